@@ -1,0 +1,74 @@
+"""Checking arrays, and allocating them so that the plan can predict what they cost."""
+
+import math
+import mmap
+from contextlib import suppress
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from streampca import wording
+from streampca.errors import InputError
+
+Array = NDArray[Any]
+Floats = NDArray[np.float64]
+Order = Literal["C", "F"]
+
+_SMALLEST_MAPPED_BYTES = 1 << 17
+
+
+def zeros(shape: tuple[int, ...], dtype: DTypeLike = np.float64, order: Order = "C") -> Array:
+    """Like `np.zeros`, but the memory goes back to the system as soon as the array is dropped.
+
+    malloc keeps freed blocks of up to 32 MiB for each thread, so with `np.zeros` the buffers of
+    pass 1 would still be resident during the solve.
+    """
+    n_bytes = math.prod(shape) * np.dtype(dtype).itemsize
+    if n_bytes < _SMALLEST_MAPPED_BYTES:
+        return np.zeros(shape, dtype, order)
+    pages = mmap.mmap(-1, n_bytes, access=mmap.ACCESS_COPY)
+    with suppress(AttributeError, OSError):  # only a hint, and only on Linux
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, dtype).reshape(shape, order=order)
+
+
+def carve(buffer: Array, shape: tuple[int, ...], dtype: DTypeLike, order: Order = "C") -> Array:
+    """View the start of a flat `buffer` as a contiguous array."""
+    return np.ndarray(shape, dtype, buffer, order=order)
+
+
+def order_of(block: Array) -> Order:
+    """The memory order that copies `block` without transposing it."""
+    rows, columns = block.shape
+    return "F" if min(rows, columns) > 1 and abs(block.strides[0]) < abs(block.strides[1]) else "C"
+
+
+def check_matrix(shape: tuple[int, ...], dtype: np.dtype[Any], name: str) -> None:
+    """Refuse anything but a 2-D array of real numbers or booleans."""
+    if dtype.kind not in "biuf":
+        raise InputError(
+            f"{name} holds {dtype} values, not real numbers. Give an array of floats, integers "
+            "or booleans."
+        )
+    if len(shape) != 2:
+        raise InputError(
+            f"{name} has {wording.count(len(shape), 'dimension')} ({wording.shape(shape)}). "
+            "Give a 2-D array, with one sample a row."
+        )
+    if shape[1] == 0:
+        raise InputError(f"{name} has no columns. Give an array with at least one.")
+
+
+def as_matrix(values: Any, name: str = "The array") -> Array:
+    """`values` as a plain 2-D array, without a copy where possible. Masked values become NaN."""
+    if hasattr(values, "nnz"):
+        raise InputError(f"{name} is sparse. Give dense rows, as from its `toarray()`.")
+    try:
+        matrix = np.asarray(values)
+    except ValueError as error:
+        raise InputError(f"{name} is not rectangular. Give rows of one length.") from error
+    check_matrix(matrix.shape, matrix.dtype, name)
+    if isinstance(values, np.ma.MaskedArray) and np.any(values.mask):
+        return np.where(values.mask, np.nan, matrix)
+    return matrix

@@ -1,0 +1,52 @@
+"""The Gram product of one tile of rows, and the tiles and panels that it is cut into.
+
+These sizes fix the order of every sum, so they depend on the width and the precision alone,
+never on the budget or the number of workers.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from streampca.core import blas
+from streampca.core.arrays import Array
+from streampca.options import Precision
+
+# Calls a function on each panel, in any order: the built-in `map`, or a thread pool's.
+PanelMap = Callable[[Callable[[slice], None], Iterable[slice]], Iterable[None]]
+
+_PANEL_COLUMNS = 512
+_WIDEST_WITHOUT_PANELS = 1024
+
+
+def tile_rows(columns: int, precision: Precision = "float64") -> int:
+    """Rows multiplied at once: enough to hide the cost of a call, few enough to stay in cache."""
+    if precision == "mixed":
+        return 1024  # float32 sums lose accuracy with their length
+    return min(max(2**18 // columns // 1024, 1), 4) * 1024
+
+
+def tiles(start: int, stop: int, most_rows: int) -> Iterator[slice]:
+    """Cut a range of rows evenly into the fewest tiles of at most `most_rows`."""
+    rows = stop - start
+    count = -(-rows // most_rows)
+    for index in range(count):
+        yield slice(start + rows * index // count, start + rows * (index + 1) // count)
+
+
+def panels(columns: int) -> list[slice]:
+    """Ranges of a Gram matrix's columns that threads can fill apart, the most costly first."""
+    width = columns if columns <= _WIDEST_WITHOUT_PANELS else _PANEL_COLUMNS
+    return [slice(start, min(start + width, columns)) for start in range(0, columns, width)][::-1]
+
+
+def add_gram(
+    gram: Array, rows: Array, *, sign: float = 1.0, keep: float = 1.0, panel_map: PanelMap = map
+) -> None:
+    """Upper triangle of the column-major `gram` = keep · gram + sign · rowsᵀ rows."""
+
+    def fill(panel: slice) -> None:
+        above = slice(panel.start)
+        if panel.start:
+            blas.gemm(rows[:, above], rows[:, panel], gram[above, panel], sign, keep)
+        blas.syrk(rows[:, panel], gram[panel, panel], sign, keep)
+
+    list(panel_map(fill, panels(len(gram))))

@@ -1,0 +1,46 @@
+"""Pooling groups of rows from their means: the rule of Chan, Golub and LeVeque (1979).
+
+The Gram matrix of all the rows about their common mean is the sum of the groups' own, plus
+Σ wᵢ (μᵢ − μ)(μᵢ − μ)ᵀ. Every term is positive, so nothing cancels.
+"""
+
+import numpy as np
+
+from streampca.core.arrays import Array, Floats
+from streampca.core.gram import PanelMap, add_gram
+
+# A sum of squares below this may have lost digits to underflow.
+FAINT = 1e-280
+
+
+def pool_means(
+    gram: Floats, weights: Floats, shifts: Floats, remainders: Floats, panel_map: PanelMap = map
+) -> tuple[Floats, Floats]:
+    """Add the spread between groups to `gram`, and return their pooled shift and remainder.
+
+    Row i of `shifts + remainders` is the mean of group i. Means stay in two terms because at an
+    offset of 1e9 one float64 holds only seven digits of the differences between them.
+    """
+    anchor = shifts[np.argmax(weights)]
+    offsets = (shifts - anchor) + remainders
+    centre = np.average(offsets, axis=0, weights=weights)
+    deviations = (offsets - centre) * np.sqrt(weights)[:, None]
+    add_gram(gram, deviations, panel_map=panel_map)
+    mark_underflow(gram, deviations)
+
+    # Knuth's two-sum: the remainder is exactly what rounding takes from `anchor + centre`.
+    shift = anchor + centre
+    absorbed = shift - anchor
+    return shift, (anchor - (shift - absorbed)) + (centre - absorbed)
+
+
+def mark_underflow(gram: Floats, rows: Array) -> None:
+    """Keep a column whose squares underflow from passing for a constant one.
+
+    Its diagonal entry is raised to a value that no sum notices, but that the solve can tell
+    from zero.
+    """
+    faint = np.flatnonzero(gram.diagonal() < FAINT)
+    if faint.size:
+        varying = faint[rows[:, faint].any(axis=0)]
+        gram[varying, varying] = np.maximum(gram[varying, varying], FAINT * 1e-20)

@@ -1,0 +1,43 @@
+"""What streampca raises, and the exit status that the command gives for each."""
+
+from typing import ClassVar
+
+
+class StreamPCAError(Exception):
+    """Base of every error that streampca raises on purpose."""
+
+    exit_status: ClassVar[int] = 1
+
+
+class RunError(StreamPCAError):
+    """The job failed while running, as on a full disk. It is safe to run again."""
+
+
+class InputError(StreamPCAError, ValueError):
+    """An input or option was refused. The message gives the place, the cause and the remedy."""
+
+    exit_status = 2
+
+
+class OutputBusyError(StreamPCAError):
+    """Another run is writing the same output."""
+
+    exit_status = 4
+
+
+class StreamPCAWarning(UserWarning):
+    """The result stands, but something about the data deserves a look."""
+
+
+class BadValueError(InputError):
+    """One value that cannot be used. Layers that know better where it lies say so with `moved`."""
+
+    def __init__(self, row: int, column: int, cause: str, place: str = "The input") -> None:
+        super().__init__(row, column, cause, place)
+        self.row, self.column, self.cause, self.place = row, column, cause, place
+
+    def moved(self, rows: int, place: str | None = None) -> "BadValueError":
+        return BadValueError(self.row + rows, self.column, self.cause, place or self.place)
+
+    def __str__(self) -> str:
+        return f"{self.place}: row {self.row}, column {self.column} (counting from 0) {self.cause}"

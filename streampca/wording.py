@@ -1,0 +1,25 @@
+"""Sizes, counts and lists as messages spell them."""
+
+from collections.abc import Sequence
+
+
+def size(n_bytes: float) -> str:
+    """Decimal units, as `--memory` reads them."""
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if n_bytes >= scale:
+            value = n_bytes / scale
+            return f"{value:,.{0 if value >= 100 else 1}f} {unit}"
+    return f"{n_bytes:.0f} B"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def shape(lengths: Sequence[int]) -> str:
+    return " x ".join(f"{length:,}" for length in lengths) or "scalar"
+
+
+def some(items: Sequence[object], most: int = 10) -> str:
+    shown = ", ".join(str(item) for item in items[:most])
+    return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
