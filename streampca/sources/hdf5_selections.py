@@ -1,0 +1,52 @@
+"""Measuring the selections that a virtual dataset stores."""
+
+from h5py import h5s
+
+
+def is_empty(space: h5s.SpaceID) -> bool:
+    return bool(space.get_select_type() == h5s.SEL_NONE)
+
+
+def _blocks(space: h5s.SpaceID, shape: tuple[int, ...]) -> h5s.SpaceID:
+    """`space`'s selection as finite hyperslabs of an array of `shape`.
+
+    A stored selection may be "all" with no extent, or may run on without limit.
+    """
+    everything = space.get_select_type() == h5s.SEL_ALL
+    if not everything and not space.is_regular_hyperslab():
+        return space
+    if everything:
+        slab = [(0, 1, 1, length) for length in shape]
+    else:
+        slab = list(zip(*space.get_regular_hyperslab(), strict=True))
+        for axis, ((start, stride, count, block), length) in enumerate(
+            zip(slab, shape, strict=False)
+        ):
+            if count == h5s.UNLIMITED:
+                count = max(-(-(length - start) // stride), 0)
+            if block == h5s.UNLIMITED:
+                block = max(length - start, 0)
+            slab[axis] = start, stride, count, block
+    starts, strides, counts, blocks = zip(*slab, strict=True)
+    finite = h5s.create_simple(shape if len(shape) == len(slab) else (1,) * len(slab))
+    finite.select_hyperslab(starts, counts, strides, blocks)
+    return finite
+
+
+def count(space: h5s.SpaceID, shape: tuple[int, ...]) -> int:
+    return int(_blocks(space, shape).get_select_npoints())
+
+
+def bounds(space: h5s.SpaceID, shape: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The first and the last position selected."""
+    return _blocks(space, shape).get_select_bounds() or ((), ())
+
+
+def add_selection(union: h5s.SpaceID, space: h5s.SpaceID, shape: tuple[int, ...]) -> None:
+    blocks = _blocks(space, shape)
+    if blocks.is_regular_hyperslab():
+        start, stride, count, block = blocks.get_regular_hyperslab()
+        union.select_hyperslab(start, count, stride, block, h5s.SELECT_OR)
+        return
+    for first, last in blocks.get_select_hyper_blocklist():
+        union.select_hyperslab(tuple(first), tuple(last - first + 1), op=h5s.SELECT_OR)

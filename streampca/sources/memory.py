@@ -1,0 +1,108 @@
+"""Arrays that the caller already holds: NumPy's, and anything that slices like one."""
+
+import mmap
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from streampca.core.arrays import Array, as_matrix, carve, check_matrix, order_of
+from streampca.errors import InputError
+from streampca.sources.source import Read, Source
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ArraySource(Source):
+    """Blocks are views of the array, so reading takes no memory."""
+
+    array: Array
+
+    def buffer_bytes(self, rows: int) -> int:
+        return 0
+
+    @contextmanager
+    def open(self) -> Iterator[Read]:
+        yield lambda rows, columns, buffer: self.array[rows, columns]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class MappedSource(Source):
+    """A memory map. Its pages count as resident once touched, so each read lets them go again."""
+
+    array: Array
+    pages: mmap.mmap
+
+    def library_bytes(self, rows: int) -> int:
+        # The kernel maps up to a huge page around each run of bytes that is touched.
+        runs = self.shape[1] if order_of(self.array) == "F" else 1
+        spanned = rows * min(abs(stride) for stride in self.array.strides) * runs
+        return min(max(spanned, rows * abs(self.array.strides[0])) + runs * 2**22, len(self.pages))
+
+    @contextmanager
+    def open(self) -> Iterator[Read]:
+        def read(rows: slice, columns: slice, buffer: Array) -> Array:
+            mapped = self.array[rows, columns]
+            block = carve(buffer, mapped.shape, self.dtype, order_of(mapped))
+            block[...] = mapped
+            self.pages.madvise(mmap.MADV_DONTNEED)
+            return block
+
+        yield read
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class SlicedSource(Source):
+    """Any object with `shape`, `dtype` and 2-D slicing, whose slices are new arrays."""
+
+    array: Any
+
+    def buffer_bytes(self, rows: int) -> int:
+        return 0
+
+    def library_bytes(self, rows: int) -> int:
+        rows = max(rows, self.chunks[0] if self.chunks else 0)
+        return 4 * rows * self.shape[1] * self.dtype.itemsize
+
+    @contextmanager
+    def open(self) -> Iterator[Read]:
+        def read(rows: slice, columns: slice, buffer: Array) -> Array:
+            block = as_matrix(self.array[rows, columns], self.name)
+            if block.shape != (rows.stop - rows.start, columns.stop - columns.start):
+                raise InputError(
+                    f"{self.name} gave a block of shape {block.shape} for rows {rows.start} to "
+                    f"{rows.stop}. Keep its shape as it is while it is being read."
+                )
+            return block
+
+        yield read
+
+
+def array_source(array: Any, name: str) -> Source:
+    sliceable = isinstance(getattr(array, "dtype", None), np.dtype) and not hasattr(array, "nnz")
+    if sliceable and (np.ma.isMaskedArray(array) or not isinstance(array, np.ndarray)):
+        shape = tuple(array.shape)
+        check_matrix(shape, array.dtype, name)
+        chunks = _chunks(array)
+        return SlicedSource(name=name, shape=shape, dtype=array.dtype, chunks=chunks, array=array)
+
+    matrix = as_matrix(array, name)
+    common: dict[str, Any] = {"name": name, "shape": matrix.shape, "dtype": matrix.dtype}
+    # Dropping the pages of a copy-on-write map would discard its changes.
+    if isinstance(array, np.memmap) and array.mode != "c" and hasattr(mmap, "MADV_DONTNEED"):
+        pages: Any = array
+        while isinstance(pages, np.ndarray):
+            pages = pages.base
+        if isinstance(pages, mmap.mmap):
+            return MappedSource(**common, array=matrix, pages=pages)
+    return ArraySource(**common, array=matrix)
+
+
+def _chunks(array: Any) -> tuple[int, int] | None:
+    """h5py and zarr give a length for each axis; Dask gives the length of every chunk."""
+    chunks = getattr(array, "chunks", None)
+    if not isinstance(chunks, tuple) or len(chunks) != 2:
+        return None
+    rows, columns = (max(int(np.max(lengths)), 1) for lengths in chunks)
+    return rows, columns

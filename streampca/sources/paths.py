@@ -1,0 +1,55 @@
+"""From what the user typed (paths, globs, `@FILE` lists) to the places that it names."""
+
+import glob
+import os
+from pathlib import Path
+
+from natsort import natsorted
+
+from streampca.errors import InputError
+from streampca.sources.places import LocalPlace, Place
+
+
+def single(name: str | os.PathLike[str]) -> Place:
+    found = expand(name)
+    if len(found) > 1:
+        raise InputError(f"{name} matches {len(found):,} files. Name just one.")
+    return found[0]
+
+
+def expand(name: str | os.PathLike[str]) -> list[Place]:
+    """A name that exists is taken as it is, even with `@` or `[` in it."""
+    text = os.fspath(name)
+    if text.startswith("@") and not Path(text).exists():
+        return [place for line in _listed(text[1:]) for place in _matches(line, f" (from {text})")]
+    return _matches(text, "")
+
+
+def _matches(text: str, context: str) -> list[Place]:
+    place = LocalPlace.of(text)
+    if text and place.path.exists():
+        return [place]
+    if glob.escape(text) == text:
+        raise InputError(f"{text or repr(text)}{context} does not exist. Check the path.")
+    found = natsorted(glob.glob(str(Path(text).expanduser()), recursive=True))  # noqa: PTH207
+    if not found:
+        raise InputError(f"No file matches {text}{context}. Check the pattern.")
+    return [LocalPlace.of(path) for path in found]
+
+
+def _listed(name: str) -> list[str]:
+    try:
+        text = Path(name).expanduser().read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise InputError(
+            f"The list of inputs {name} cannot be read: {error.strerror}. Check the path."
+        ) from error
+    except UnicodeDecodeError as error:
+        raise InputError(
+            f"The list of inputs {name} is not UTF-8 text. Save it as UTF-8."
+        ) from error
+    lines = [line.strip().strip('"') for line in text.splitlines()]
+    names = [line for line in lines if line and not line.startswith("#")]
+    if not names:
+        raise InputError(f"The list of inputs {name} is empty. Give one path a line.")
+    return names

@@ -1,0 +1,158 @@
+"""Places that hold bytes, so that a format need not know where its files are kept."""
+
+import hashlib
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from typing import IO, ClassVar, NamedTuple
+
+import numpy as np
+
+from streampca.core.arrays import Array
+
+
+class Entry(NamedTuple):
+    """A file below some place."""
+
+    key: str
+    size: int
+    modified_ns: int
+    checksum: str = ""  # where the store keeps one
+
+
+class Place(ABC):
+    """A file or folder, read-only and picklable. `str()` names it in messages."""
+
+    # Copies of a file's bytes that `read` allocates on the way to the caller's buffer.
+    copies: ClassVar[int] = 2
+
+    @abstractmethod
+    def __truediv__(self, key: str) -> "Place": ...
+
+    @property
+    @abstractmethod
+    def address(self) -> str:
+        """One spelling for all the ways to name this place."""
+
+    @property
+    def stem(self) -> str:
+        """The name without its suffix, of which `.zarr.zip` is one."""
+        return PurePath(PurePath(str(self)).name.removesuffix(".zip")).stem
+
+    @abstractmethod
+    def is_file(self) -> bool: ...
+
+    @abstractmethod
+    def is_folder(self) -> bool: ...
+
+    @abstractmethod
+    def folders(self) -> list[str]:
+        """The names of the folders directly inside."""
+
+    @abstractmethod
+    def walk(self) -> Iterator[Entry]:
+        """Every file below a folder, in any order; or a file itself, with an empty key."""
+
+    @abstractmethod
+    def open(self) -> IO[bytes]:
+        """For reading at any offset. Raises `FileNotFoundError` only if the file is absent."""
+
+    def modified(self) -> int:
+        return max((entry.modified_ns for entry in self.walk()), default=0)
+
+    def read(self, buffer: Array | None = None) -> Array:
+        """The whole file as bytes, at the start of `buffer` if they fit there."""
+        with self.open() as file:
+            return read_range(file, 0, file.seek(0, os.SEEK_END), buffer)
+
+
+@dataclass(frozen=True)
+class LocalPlace(Place):
+    path: Path  # absolute, so that a worker or a later `chdir` finds the same file
+    spelling: str
+
+    copies: ClassVar[int] = 0
+
+    @classmethod
+    def of(cls, path: str | os.PathLike[str]) -> "LocalPlace":
+        return cls(Path(path).expanduser().absolute(), os.fspath(path))
+
+    def __str__(self) -> str:
+        return self.spelling
+
+    def __truediv__(self, key: str) -> "LocalPlace":
+        return LocalPlace(self.path / key, f"{self.spelling.rstrip('/')}/{key}") if key else self
+
+    @property
+    def address(self) -> str:
+        return self.path.resolve().as_posix()
+
+    def is_file(self) -> bool:
+        return self.path.is_file()
+
+    def is_folder(self) -> bool:
+        return self.path.is_dir()
+
+    def folders(self) -> list[str]:
+        with os.scandir(self.path) as entries:
+            return [entry.name for entry in entries if entry.is_dir()]
+
+    def walk(self) -> Iterator[Entry]:
+        if self.is_folder():
+            return _walk_folder(str(self.path), "")
+        return iter([_entry("", self.path.stat())])
+
+    def open(self) -> IO[bytes]:
+        return self.path.open("rb", buffering=0)
+
+
+def _walk_folder(folder: str, prefix: str) -> Iterator[Entry]:
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.is_dir():
+                yield from _walk_folder(entry.path, f"{prefix}{entry.name}/")
+            else:
+                yield _entry(prefix + entry.name, entry.stat())
+
+
+def _entry(key: str, status: os.stat_result) -> Entry:
+    return Entry(key, status.st_size, status.st_mtime_ns)
+
+
+def read_range(file: IO[bytes], offset: int, size: int, buffer: Array | None = None) -> Array:
+    """Exactly `size` bytes from `offset`, at the start of `buffer` if they fit there."""
+    data = buffer[:size] if buffer is not None and len(buffer) >= size else np.empty(size, "u1")
+    file.seek(offset)
+    filled = 0
+    while filled < size:
+        received = file.readinto(data[filled:].data)  # type: ignore[attr-defined]
+        if not received:
+            raise EOFError(f"it ends before byte {offset + size:,}")
+        filled += received
+    return data
+
+
+def fingerprint(entries: Iterable[object]) -> str:
+    """A digest that ignores the order of `entries`, and holds only one at a time."""
+    digests = (hashlib.sha256(repr(entry).encode()).digest()[:8] for entry in entries)
+    return f"{sum(int.from_bytes(digest) for digest in digests) % 2**64:016x}"
+
+
+@dataclass(frozen=True)
+class Watched:
+    """A place as it was when first seen."""
+
+    place: Place
+    fingerprint: str
+
+    @classmethod
+    def of(cls, place: Place) -> "Watched":
+        return cls(place, fingerprint(place.walk()))
+
+    def has_changed(self) -> bool:
+        try:
+            return fingerprint(self.place.walk()) != self.fingerprint
+        except FileNotFoundError:
+            return True

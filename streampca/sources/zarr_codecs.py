@@ -1,0 +1,135 @@
+"""Decoding one Zarr chunk: common codecs in the calling thread, the rest by zarr itself.
+
+zarr's reader goes through one event loop and several copies of each chunk. Calling the codecs
+directly lets zstd and Blosc write straight into the caller's buffer.
+"""
+
+import json
+import struct
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numcodecs
+import numpy as np
+import zarr
+from numcodecs.compat import ensure_contiguous_ndarray
+from zarr.buffer.cpu import Buffer
+from zarr.storage import MemoryStore
+
+from streampca.core.arrays import Array, Order
+
+Metadata = dict[str, Any]
+
+_DECODE_IN_PLACE = {"zstd", "blosc"}
+_V3_CODECS: dict[str, Metadata] = {
+    "zstd": {"id": "zstd"},
+    "gzip": {"id": "gzip"},
+    "blosc": {"id": "blosc"},
+    "crc32c": {"id": "crc32c", "location": "end"},
+}
+_SENTINEL = np.frombuffer(bytes.fromhex("5d9bf1c2a7e03846"), np.uint8)
+
+
+def open_in_memory(metadata: Metadata, files: dict[str, Any] | None = None) -> "zarr.Array[Any]":
+    """Have zarr check and interpret `metadata`, away from any store."""
+    files = {} if files is None else files
+    version = metadata["zarr_format"]
+    files["zarr.json" if version == 3 else ".zarray"] = Buffer.from_bytes(
+        json.dumps(metadata).encode()
+    )
+    return zarr.open_array(MemoryStore(files, read_only=True), mode="r", zarr_format=version)
+
+
+@dataclass(frozen=True)
+class DirectDecoder:
+    """Codecs that turn bytes into bytes, in the order of decoding, over values laid out plainly."""
+
+    configs: tuple[Metadata, ...]
+    dtype: np.dtype[Any]
+    order: Order
+
+    @property
+    def copies(self) -> int:
+        """Chunks' worth of memory that decoding allocates, with what malloc keeps of it."""
+        names = [config["id"] for config in self.configs]
+        return 0 if not names or (len(names) == 1 and names[0] in _DECODE_IN_PLACE) else 4
+
+    @cached_property
+    def _codecs(self) -> list[Any]:
+        return [numcodecs.get_codec(config) for config in self.configs]
+
+    def decode(self, data: Array, out: Array) -> Array:
+        target = out.reshape(-1, order=self.order).view(np.uint8)
+        for codec in self._codecs:
+            if codec.codec_id == "blosc":
+                _check_blosc_length(data)
+            last = codec is self._codecs[-1]
+            if last and codec.codec_id in _DECODE_IN_PLACE and _fills(codec, data, target):
+                return out
+            data = ensure_contiguous_ndarray(codec.decode(data)).view(np.uint8)
+        if data.size != target.size:
+            raise ValueError(f"it holds {data.size:,} bytes instead of {target.size:,}")
+        return data.view(self.dtype).reshape(out.shape, order=self.order)
+
+
+@dataclass(frozen=True)
+class LibraryDecoder:
+    """Any other pipeline: zarr reads the bytes as the only chunk of an array in memory."""
+
+    metadata: Metadata
+    dtype: np.dtype[Any]
+    order: Order = "C"
+    copies: int = 8
+
+    def decode(self, data: Array, out: Array) -> Array:
+        files = {"c/0/0": Buffer.from_array_like(data)}
+        return np.asarray(open_in_memory(self.metadata, files)[...], self.dtype)
+
+
+Decoder = DirectDecoder | LibraryDecoder
+
+
+def decoder_v2(metadata: Metadata, dtype: np.dtype[Any]) -> Decoder:
+    configs = [metadata.get("compressor"), *reversed(metadata.get("filters") or [])]
+    return DirectDecoder(tuple(filter(None, configs)), dtype, metadata["order"])
+
+
+def decoder_v3(
+    metadata: Metadata, codecs: list[Metadata], chunks: tuple[int, int], dtype: np.dtype[Any]
+) -> Decoder:
+    """For chunks of shape `chunks` encoded by `codecs`, which in a shard are not the array's."""
+    order: Order = "C"
+    rest = list(codecs)
+    if rest[0]["name"] == "transpose":
+        order = "F" if list(rest.pop(0)["configuration"]["order"]) == [1, 0] else "C"
+    serializer, *compressors = rest
+    if serializer["name"] == "bytes" and all(codec["name"] in _V3_CODECS for codec in compressors):
+        big_endian = serializer.get("configuration", {}).get("endian") == "big"
+        configs = tuple(_V3_CODECS[codec["name"]] for codec in reversed(compressors))
+        return DirectDecoder(configs, dtype.newbyteorder(">" if big_endian else "<"), order)
+    one_chunk = {
+        "shape": chunks,
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunks}},
+        "chunk_key_encoding": {"name": "default"},
+        "codecs": codecs,
+        "attributes": {},
+    }
+    return LibraryDecoder(metadata | one_chunk, dtype)
+
+
+def _fills(codec: Any, data: Array, target: Array) -> bool:
+    """Decode into `target`, and tell whether that reached its end. The codecs do not say."""
+    if target.size < _SENTINEL.size:
+        return False
+    tail = target[-_SENTINEL.size :]
+    tail[:] = _SENTINEL
+    codec.decode(data, out=target)
+    return bool(tail.tobytes() != _SENTINEL.tobytes())
+
+
+def _check_blosc_length(data: Array) -> None:
+    """Blosc trusts its header, and would read past the end of a truncated chunk."""
+    (promised,) = struct.unpack_from("<I", data.data, 12)
+    if promised > data.size:
+        raise ValueError(f"it holds {data.size:,} of {promised:,} compressed bytes")
