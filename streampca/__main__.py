@@ -1,0 +1,6 @@
+"""`python -m streampca`."""
+
+from streampca.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,59 @@
+"""`streampca inspect`."""
+
+from dataclasses import asdict
+
+from streampca import wording
+from streampca.core.model import Model
+from streampca.engine import describe
+from streampca.engine.job import load_model
+from streampca.outputs.model_file import is_model
+from streampca.sources import paths
+from streampca.sources.catalog import Listed
+from streampca.sources.opening import list_arrays
+from streampca.sources.source import reading
+
+_MOST_INPUTS_SHOWN = 20
+
+
+def inspection(path: str) -> tuple[describe.Record, str]:
+    place = paths.single(path)
+    if place.is_file():
+        with reading(place), place.open() as file:
+            found_model = is_model(file)
+        if found_model:
+            model = load_model(place, with_moments=False)
+            record = describe.model_record(model) | describe.provenance_record(model)
+            return {"kind": "model"} | record, _model_text(model)
+    arrays = list_arrays(place)
+    return {"kind": "data", "arrays": [asdict(array) for array in arrays]}, _arrays_text(arrays)
+
+
+def _model_text(model: Model) -> str:
+    options = {name: value for name, value in model.options.items() if name != "shard"}
+    lines = [
+        ("Model", f"{model.id}, from streampca {model.version}"),
+        ("Data", f"{model.rows:,} rows x {len(model.mean):,} columns"),
+        ("Options", ", ".join(f"{name}={value}" for name, value in options.items())),
+    ]
+    if shard := model.options.get("shard"):
+        lines.append(("Shard", f"{shard['index']}/{shard['count']}"))
+    for origin in model.inputs[:_MOST_INPUTS_SHOWN]:
+        array = f"{origin.dataset} in {origin.path}" if origin.dataset else origin.path
+        lines.append(("Input", f"{array}, rows {origin.start}:{origin.stop}"))
+    if (more := len(model.inputs) - _MOST_INPUTS_SHOWN) > 0:
+        lines.append(("Input", f"and {more:,} more, which --json lists"))
+    lines += [("Warning", note) for note in model.notes]
+    return f"{describe.variance_table(model, whole=True)}\n\n{describe.aligned(lines)}"
+
+
+def _arrays_text(arrays: list[Listed]) -> str:
+    if not arrays:
+        return "No arrays."
+    rows = [("Array", "Shape", "Type", "Chunks", "Encoding")]
+    for array in arrays:
+        chunks = wording.shape(array.chunks) if array.chunks else "-"
+        rows.append(
+            (array.name, wording.shape(array.shape), array.dtype, chunks, array.encoding or "-")
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

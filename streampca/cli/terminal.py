@@ -1,0 +1,69 @@
+"""What the commands print while a job runs, and when it is done."""
+
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from streampca import wording
+from streampca.core.gram import panels
+from streampca.engine import describe
+from streampca.engine.commands import DryRun, Result
+from streampca.engine.interrupts import SIGNALS
+from streampca.engine.observer import Observer
+
+_MOST_WARNINGS_SHOWN = 20
+
+
+class TerminalObserver(Observer):
+    delay_seconds = 0.0
+
+    def __init__(self, quiet: bool) -> None:
+        super().__init__(quiet)
+        self.warnings: list[str] = []
+
+    def warn(self, text: str) -> None:
+        self.warnings.append(text)
+        if len(self.warnings) <= _MOST_WARNINGS_SHOWN:
+            print(f"warning: {text}", file=sys.stderr)
+        elif len(self.warnings) == _MOST_WARNINGS_SHOWN + 1:
+            print("warning: There are more warnings. --json lists them all.", file=sys.stderr)
+
+    @contextmanager
+    def uninterruptible(self, columns: int) -> Iterator[None]:
+        """Let a signal end the process at once. Before a wide solve, pass 1 saves its result."""
+        if len(panels(columns)) == 1:
+            yield
+            return
+        self.tell(f"Solving the {wording.shape((columns, columns))} covariance")
+        handlers = {number: signal.getsignal(number) for number in SIGNALS}
+        for number, handler in handlers.items():
+            if handler != signal.SIG_IGN:
+                signal.signal(number, signal.SIG_DFL)
+        try:
+            yield
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+
+
+def summary(result: Result | None) -> tuple[describe.Record, str]:
+    if result is None:
+        return {"rows": 0, "outputs": []}, "Nothing to do."
+    if isinstance(result, DryRun):
+        return result.record, result.text
+    record, model = describe.outcome_record(result), result.model
+    share = model.explained_variance_ratio.sum()
+    lines = [
+        ("Data", f"{result.rows:,} rows x {record['columns']:,} columns"),
+        ("Components", f"{model.n_components:,}, with {share:.2%} of the variance"),
+    ]
+    if result.model_output:
+        lines.append(("Model", result.model_output))
+    if result.outputs:
+        skipped = f" ({result.outputs_skipped:,} finished earlier)" * bool(result.outputs_skipped)
+        lines.append(("Output", wording.some(result.outputs, 3) + skipped))
+    peak = wording.size(record["peak_memory_bytes"])
+    lines.append(("Took", f"{result.seconds:,.1f} s, with a peak memory of {peak}"))
+    table = f"{describe.variance_table(model)}\n\n" if result.model_output else ""
+    return record, table + describe.aligned(lines)

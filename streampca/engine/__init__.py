@@ -1,0 +1,1 @@
+"""Running jobs: the plan, the two passes, their executors and their checkpoints."""

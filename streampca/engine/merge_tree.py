@@ -1,0 +1,115 @@
+"""Merging segments' moments in a binary tree whose shape depends only on their number.
+
+Results are added in order, and two neighbours merge as soon as they span equally many segments,
+like the digits of a binary counter. So at most log₂(segments) wait, and they are all that a
+checkpoint has to save.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+
+from streampca.core.moments import Moments, absorb
+from streampca.engine.checkpoint import Checkpoint, Span
+from streampca.engine.executor import Executor, Handle
+from streampca.errors import BadValueError
+
+# Older results wait on disk, so that memory does not grow with the rows. Each is needed half as
+# often as the one after it, so that costs next to nothing.
+_WAITING_BYTES = 16_000_000
+
+
+def most_waiting(columns: int) -> int:
+    """How many results may wait in memory."""
+    return max(_WAITING_BYTES // (8 * columns**2), 1)
+
+
+def merge_at(first_row: int, first: Moments, second: Moments) -> Moments:
+    """Merge neighbours, using up `second`. `first_row` places any error among all the rows."""
+    try:
+        return absorb(first, second)
+    except BadValueError as error:
+        raise error.moved(first_row) from None
+
+
+@dataclass
+class _Node:
+    span: Span
+    handle: Handle | None
+    shelved: bool = False
+
+
+class MergeTree:
+    """Starts from the moments in `checkpoint`."""
+
+    def __init__(self, executor: Executor, checkpoint: Checkpoint, columns: int) -> None:
+        self._executor, self._checkpoint = executor, checkpoint
+        self._nodes = [_Node(span, None, shelved=True) for span in checkpoint.state.spans]
+        self._most_waiting = most_waiting(columns)
+        self._whole = True  # not while a merge is under way, nor after one has failed
+
+    @property
+    def rows(self) -> int:
+        return sum(node.span.rows for node in self._nodes)
+
+    @property
+    def segments(self) -> int:
+        return sum(node.span.segments for node in self._nodes)
+
+    def add(self, handle: Handle, rows: int, segments: int = 1) -> None:
+        self._nodes.append(_Node(Span(self.rows, rows, segments), handle))
+        while (
+            len(self._nodes) > 1 and self._nodes[-2].span.segments == self._nodes[-1].span.segments
+        ):
+            self._merge_last_two()
+        if not self._executor.distributed:
+            for node in self._nodes[: -self._most_waiting]:
+                self._shelve(node)
+                node.handle = None
+
+    def save(self) -> None:
+        if not (self._whole and self._nodes):
+            return
+        # On a cluster this also ends each result's history: the scheduler can forget the tasks
+        # behind it, and a lost worker costs only what was done since.
+        if self._checkpoint.resumable or self._executor.distributed:
+            for node in self._nodes:
+                self._shelve(node)
+                if self._executor.distributed:
+                    node.handle = None
+        self._checkpoint.save(spans=tuple(node.span for node in self._nodes))
+        self._clear_shelf()
+
+    def finish(self) -> Moments:
+        while len(self._nodes) > 1:
+            self._merge_last_two()
+        self._whole = False
+        moments: Moments = self._executor.fetch(self._take(self._nodes.pop()))
+        return moments
+
+    def _merge_last_two(self) -> None:
+        self._whole = False
+        second, first = self._nodes.pop(), self._nodes.pop()
+        first_row = first.span.first_row
+        span = Span(
+            first_row,
+            first.span.rows + second.span.rows,
+            first.span.segments + second.span.segments,
+        )
+        merge = partial(merge_at, first_row)
+        self._nodes.append(
+            _Node(span, self._executor.combine(merge, self._take(first), self._take(second)))
+        )
+        self._whole = True
+        if first.shelved:
+            self._clear_shelf()
+
+    def _take(self, node: _Node) -> Handle:
+        return self._checkpoint.unshelve(node.span) if node.handle is None else node.handle
+
+    def _shelve(self, node: _Node) -> None:
+        if not node.shelved:
+            self._checkpoint.shelve(node.span, self._executor.fetch(node.handle))
+            node.shelved = True
+
+    def _clear_shelf(self) -> None:
+        self._checkpoint.clear_shelf([node.span for node in self._nodes])

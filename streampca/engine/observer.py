@@ -1,0 +1,112 @@
+"""What a running job tells its user: notes, and the progress of each pass."""
+
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+
+from tqdm import tqdm
+
+from streampca import wording
+from streampca.errors import StreamPCAWarning
+
+_SECONDS_BETWEEN_LINES = 30.0
+
+
+class Observer:
+    """How Python callers hear of a job. The command line has its own subclass."""
+
+    # A pass that ends sooner than this shows no progress at all.
+    delay_seconds = 2.0
+
+    def __init__(self, quiet: bool) -> None:
+        self.quiet = quiet
+
+    def warn(self, text: str) -> None:
+        warnings.warn(text, StreamPCAWarning, stacklevel=_depth_of_caller())
+
+    def tell(self, text: str) -> None:
+        if not self.quiet:
+            print(text, file=sys.stderr, flush=True)
+
+    def uninterruptible(self, columns: int) -> AbstractContextManager[None]:
+        """Surrounds the solve, during which Python cannot handle a signal."""
+        return nullcontext()
+
+    @contextmanager
+    def progress(
+        self, label: str, total: int | None, done: int, row_bytes: int
+    ) -> Iterator["Progress"]:
+        progress = Progress(self, label, total, done, row_bytes)
+        try:
+            yield progress
+            progress.show(last=True)
+        finally:
+            progress.close()
+
+
+class Progress:
+    """A bar on a terminal, and a plain line now and then anywhere else."""
+
+    def __init__(
+        self, observer: Observer, label: str, total: int | None, done: int, row_bytes: int
+    ) -> None:
+        self._observer, self._label, self._total, self._row_bytes = (
+            observer,
+            label,
+            total,
+            row_bytes,
+        )
+        self._done_before = self._done = done
+        self._started = self._last_line = time.monotonic()
+        self._lock = threading.Lock()
+        self._bar = None
+        if not observer.quiet and sys.stderr is not None and sys.stderr.isatty():
+            self._bar = tqdm(
+                desc=label,
+                total=total,
+                initial=done,
+                unit=" rows",
+                unit_scale=True,
+                dynamic_ncols=True,
+                delay=observer.delay_seconds,
+            )
+
+    def advance(self, rows: int) -> None:
+        """Safe to call from any thread."""
+        with self._lock:
+            self._done += rows
+
+    def show(self, last: bool = False) -> None:
+        now, done = time.monotonic(), self._done
+        elapsed = now - self._started
+        rate = (done - self._done_before) / max(elapsed, 1e-9)
+        throughput = f"{wording.size(rate * self._row_bytes)}/s"
+        if self._bar is not None:
+            self._bar.set_postfix_str(throughput, refresh=False)
+            self._bar.update(done - self._bar.n)
+        elif last and elapsed >= self._observer.delay_seconds:
+            self._observer.tell(f"{self._label}: {done:,} rows in {elapsed:,.1f} s, {throughput}")
+        elif now - self._last_line >= _SECONDS_BETWEEN_LINES:
+            self._last_line = now
+            line = f"{done:,} rows, {throughput}"
+            if self._total:
+                left = tqdm.format_interval((self._total - done) / rate) if rate else "?"
+                line = f"{done / self._total:.0%}, {line}, {left} left"
+            self._observer.tell(f"{self._label}: {line}")
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+def _depth_of_caller() -> int:
+    """The `stacklevel` at which a warning names the user's own line."""
+    package = str(Path(__file__).parents[1])
+    depth, frame = 1, sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(package):
+        depth, frame = depth + 1, frame.f_back
+    return depth

@@ -1,0 +1,65 @@
+"""What a pass needs, and how an executor has chosen to run it within a budget.
+
+A `Demand` follows from the data and the mathematics. A `Schedule` follows from the machine too,
+and so must never affect a result.
+"""
+
+import math
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from streampca.sources.source import Source
+
+
+@dataclass(frozen=True, kw_only=True)
+class Demand:
+    sources: Sequence[Source]
+    tile_rows: int
+    tasks: int | None  # about how many; None where the rows are not known
+    panels: int = 1  # threads that can share one task's arithmetic
+    thread_bytes: int  # for each thread that calls BLAS
+    working_bytes: int  # for each worker, besides what it needs for reading
+    task_bytes: int  # for each task, from its start until its result is taken
+    coordinator_bytes: int
+
+    def buffer_bytes(self, block_rows: int) -> int:
+        return max((s.buffer_bytes(self._rows(s, block_rows)) for s in self.sources), default=0)
+
+    def library_bytes(self, block_rows: int) -> int:
+        return max((s.library_bytes(self._rows(s, block_rows)) for s in self.sources), default=0)
+
+    def worker_bytes(self, block_rows: int) -> int:
+        """One worker with its thread, reading at most `block_rows` at a time."""
+        reading = self.buffer_bytes(block_rows) + self.library_bytes(block_rows)
+        return reading + self.working_bytes + self.thread_bytes
+
+    def block_rows_within(self, n_bytes: int) -> int:
+        """The longest useful read for one worker and one task, or the shortest if none fits."""
+        longest = max((self._rows(source, math.inf) for source in self.sources), default=0)
+        choices = range(self.tile_rows, max(longest, 1) + self.tile_rows, self.tile_rows)
+        # A read that is shorter but no smaller would only decode a chunk again.
+        room = max(n_bytes - self.task_bytes, self.worker_bytes(choices[0]))
+        return choices[bisect_right(choices, room, key=self.worker_bytes) - 1]
+
+    def decodes(self, block_rows: int) -> int:
+        """How many times a stored chunk is decoded, at most."""
+        bands = (self._rows(source, math.inf) for source in self.sources if source.chunks)
+        return max((math.ceil(band / block_rows) for band in bands), default=1)
+
+    def _rows(self, source: Source, block_rows: float) -> int:
+        return int(min(source.band_rows(self.tile_rows), source.shape[0], block_rows))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedule:
+    workers: int  # tasks that run at once
+    threads: int  # in all; more than `workers` where they share panels
+    share_panels: bool = False
+    in_flight: int  # tasks started whose results have not been taken
+    block_rows: int
+    buffer_bytes: int
+    decodes: int
+    peak_bytes: int  # in this process, on top of what it held before the pass
+    kept_bytes: int = 0  # of that, what each thread may leave with malloc and BLAS afterwards
+    segments_a_task: int = 1  # pass 1 only; a power of two

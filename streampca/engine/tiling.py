@@ -1,0 +1,39 @@
+"""Reading a segment as tiles. Where tiles are cut never depends on how much is read at once."""
+
+from collections.abc import Iterator
+
+from streampca.core.arrays import Array
+from streampca.core.gram import tiles
+from streampca.sources.stack import Piece, Segment
+
+_SEGMENT_VALUES = 1 << 22
+
+
+def least_segment_rows(columns: int, tile_rows: int) -> int:
+    """Long enough that a task's overhead vanishes, and short enough to share out evenly."""
+    return tile_rows * max(_SEGMENT_VALUES // (columns * tile_rows), 1)
+
+
+def blas_thread_bytes(columns: int) -> int:
+    """A thread's stack, and the buffers in which BLAS packs its operands."""
+    return 4_000_000 + 3_072 * max(columns, 1024)
+
+
+def read_tiles(segment: Segment, tile_rows: int, block_rows: int, buffer: Array) -> Iterator[Array]:
+    """Each tile in turn, valid until the next. Reads at most `block_rows` at a time."""
+    for piece in segment.pieces:
+        columns = slice(0, piece.source.shape[1])
+        with piece.source.open() as read:
+            for block in _blocks(piece, tile_rows, block_rows):
+                first = block[0].start
+                values = read(slice(first, block[-1].stop), columns, buffer)
+                for tile in block:
+                    yield values[tile.start - first : tile.stop - first]
+
+
+def _blocks(piece: Piece, tile_rows: int, block_rows: int) -> Iterator[list[slice]]:
+    band = piece.source.band_rows(tile_rows)
+    step = block_rows // tile_rows
+    for start in range(piece.start - piece.start % band, piece.stop, band):
+        cuts = list(tiles(max(start, piece.start), min(start + band, piece.stop), tile_rows))
+        yield from (cuts[index : index + step] for index in range(0, len(cuts), step))

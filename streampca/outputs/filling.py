@@ -1,0 +1,81 @@
+"""Gathering consecutive rows into whole chunks, so that each chunk has one writer.
+
+A task's rows need not start or end at a chunk's edge. It writes the chunks that are all its
+own, and hands back the rows at either end for the coordinator to join with its neighbours'.
+"""
+
+from dataclasses import dataclass
+
+import deflate
+import numpy as np
+
+from streampca.core.arrays import Array, zeros
+from streampca.outputs.writers import Writer
+
+
+@dataclass(frozen=True)
+class Written:
+    """Chunks up to row `stop` were written, and their CRC-32s add up to `checksum`."""
+
+    stop: int
+    checksum: int
+
+
+Handed = Written | Array
+
+
+class ChunkFiller:
+    """Takes the rows of `writer`'s array from `row` on. With `write=False` it hands back all."""
+
+    def __init__(self, writer: Writer, row: int, write: bool = True) -> None:
+        self._writer, self._write = writer, write
+        self._layout = layout = writer.layout
+        self._start = self._row = row
+        self._buffer = zeros((layout.chunk_rows, layout.shape[1]), layout.dtype)
+        self._handed: list[Handed] = []
+
+    def put(self, rows: Array) -> None:
+        chunk_rows = self._layout.chunk_rows
+        while len(rows):
+            filled = self._row - self._start
+            edge = min(self._row - self._row % chunk_rows + chunk_rows, self._layout.shape[0])
+            taken = min(len(rows), edge - self._row)
+            self._buffer[filled : filled + taken] = rows[:taken]
+            rows, self._row = rows[taken:], self._row + taken
+            if self._row == edge:
+                self._release(self._write and self._start % chunk_rows == 0)
+
+    def skip_to(self, row: int) -> None:
+        """Pass over chunks that someone else wrote."""
+        assert self._start == self._row
+        self._start = self._row = row
+
+    def take_handed(self, *, last: bool = False) -> list[Handed]:
+        """What has been written or set aside since the last call, in the order of its rows."""
+        if last and self._row > self._start:
+            self._release(write=False)
+        handed, self._handed = self._handed, []
+        return handed
+
+    def _release(self, write: bool) -> None:
+        rows = self._buffer[: self._row - self._start]
+        if write:
+            self._writer.write(self._start, rows)
+            self._handed.append(Written(self._row, _checksum(rows)))
+        else:
+            copy = zeros(rows.shape, rows.dtype)
+            copy[...] = rows
+            self._handed.append(copy)
+        self._start = self._row
+
+
+def is_intact(writer: Writer, written: Written) -> bool:
+    """Whether the chunks that a checkpoint vouches for read back as they were written."""
+    step = writer.layout.chunk_rows
+    starts = range(0, written.stop, step)
+    chunks = (writer.read(start, min(step, written.stop - start)) for start in starts)
+    return sum(map(_checksum, chunks)) == written.checksum
+
+
+def _checksum(rows: Array) -> int:
+    return int(deflate.crc32(rows.reshape(-1).view(np.uint8)))
