@@ -1,0 +1,107 @@
+"""Runs the contestants in turn, each in its own process, and prints a table for each workload."""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from benchmark.contestants import CONTESTANTS, SINGLE_THREADED_BLAS
+from benchmark.workloads import WORKLOADS, Workload, reference_variances
+
+EXACT = 1e-12  # of the largest eigenvalue
+_SLOW_SECONDS = 15  # anything slower is far behind, and runs only once
+
+
+@dataclass
+class Tally:
+    seconds: list[float] = field(default_factory=list)
+    peak_bytes: int = 0
+    error: float = 0.0
+    failure: str = ""
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.seconds)
+
+
+def prepare(workload: Workload, folder: Path) -> np.ndarray:
+    """Make the workload unless it is there, and return its reference variances."""
+    reference = workload.path(folder).with_suffix(".reference.npy")
+    if not reference.exists():
+        print(f"Making {workload.path(folder)}", file=sys.stderr)
+        workload.write(folder)
+        np.save(reference, reference_variances(workload.path(folder)))
+    return np.load(reference)
+
+
+def run_once(name: str, path: Path, reference: np.ndarray, tally: Tally, timeout: float) -> None:
+    command = [sys.executable, "-m", "benchmark.contestants", name, str(path)]
+    limits = {"OPENBLAS_NUM_THREADS": "1"} if name in SINGLE_THREADED_BLAS else {}
+    try:
+        done = subprocess.run(
+            command, capture_output=True, text=True, timeout=timeout, env=os.environ | limits
+        )
+    except subprocess.TimeoutExpired:
+        tally.failure = f"no result in {timeout:g} s"
+        return
+    if done.returncode:
+        tally.failure = f"failed: {(done.stderr.splitlines() or [done.returncode])[-1]}"
+        return
+    result = json.loads(done.stdout.splitlines()[-1])
+    tally.seconds.append(result["seconds"])
+    tally.peak_bytes = max(tally.peak_bytes, result["peak"])
+    tally.error = max(tally.error, np.abs(result["variances"] - reference).max() / reference[0])
+
+
+def report(workload: Workload, tallies: dict[str, Tally]) -> None:
+    print(f"\n### {workload.name}: {workload.rows:,} x {workload.columns} {workload.dtype}\n")
+    print("| Contestant | Median s | Range | Peak MB | Error / λ₁ |\n|---|--:|--:|--:|--:|")
+    for name, tally in tallies.items():
+        if tally.failure:
+            print(f"| {name} | {tally.failure} | | | |")
+            continue
+        spread = f"{min(tally.seconds):.2f} to {max(tally.seconds):.2f}"
+        print(
+            f"| {name} | {tally.median:.2f} | {spread if len(tally.seconds) > 1 else 'one run'} "
+            f"| {tally.peak_bytes / 1e6:,.0f} | {tally.error:.0e} |"
+        )
+    exact = {name: t.median for name, t in tallies.items() if not t.failure and t.error <= EXACT}
+    peers = {name: seconds for name, seconds in exact.items() if not name.startswith("streampca")}
+    if "streampca" in exact and peers:
+        best = min(peers, key=peers.__getitem__)
+        ratio = peers[best] / exact["streampca"]
+        print(f"\nstreampca runs at {ratio:.2f}× the speed of the fastest exact peer, {best}.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--contestants", nargs="+", choices=CONTESTANTS, default=list(CONTESTANTS))
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--timeout", type=float, default=120, help="seconds for one run")
+    parser.add_argument("--scale", type=float, default=1, help="multiplies the rows")
+    parser.add_argument("--data", type=Path, default=Path("bench-data"), help="about 4 GB")
+    arguments = parser.parse_args()
+
+    arguments.data.mkdir(parents=True, exist_ok=True)
+    for name in arguments.workloads:
+        workload = replace(WORKLOADS[name], rows=int(WORKLOADS[name].rows * arguments.scale))
+        reference = prepare(workload, arguments.data)
+        tallies = {contestant: Tally() for contestant in arguments.contestants}
+        for _ in range(arguments.repeats):  # in turn, so that a noisy minute hits them all alike
+            for contestant, tally in tallies.items():
+                if not tally.failure and sum(tally.seconds[:1]) < _SLOW_SECONDS:
+                    path = workload.path(arguments.data)
+                    run_once(contestant, path, reference, tally, arguments.timeout)
+        report(workload, tallies)
+        sys.stdout.flush()
+
+
+if __name__ == "__main__":
+    main()

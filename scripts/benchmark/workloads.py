@@ -1,0 +1,99 @@
+"""The benchmark's data, made from a seed, and its reference eigenvalues."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+import scipy.linalg
+import zarr
+
+N_COMPONENTS = 32
+BLOCK_VALUES = 8_000_000
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    rows: int
+    columns: int
+    storage: str  # "zarr", "contiguous" or "gzip"
+    dtype: str = "float32"
+
+    def path(self, folder: Path) -> Path:
+        suffix = "zarr" if self.storage == "zarr" else "h5"
+        return folder / f"{self.name}-{self.rows}.{suffix}"
+
+    def blocks(self, block_rows: int) -> Iterator[np.ndarray]:
+        """Up to 96 factors with deviations 10 / j^0.7, noise of 0.1, and means of about 3."""
+        random = np.random.default_rng(0)
+        factors = min(96, self.columns)
+        directions = np.linalg.qr(random.standard_normal((self.columns, factors)))[0].T
+        loadings = (directions * (10 / np.arange(1, factors + 1) ** 0.7)[:, None]).astype("f4")
+        means = (3 + 0.3 * random.standard_normal(self.columns)).astype("f4")
+        for start in range(0, self.rows, block_rows):
+            rows = min(block_rows, self.rows - start)
+            block = random.standard_normal((rows, factors), "f4") @ loadings + means
+            block += 0.1 * random.standard_normal(block.shape, "f4")
+            if self.dtype == "uint8":
+                block = np.clip(np.rint(40 * block), 0, 255)
+            yield (block.round(2) if self.storage == "gzip" else block).astype(self.dtype)
+
+    def write(self, folder: Path) -> None:
+        path, shape = self.path(folder), (self.rows, self.columns)
+        if self.storage == "zarr":
+            chunks = (8192, self.columns)
+            self._fill(
+                zarr.create_array(
+                    path, shape=shape, dtype=self.dtype, chunks=chunks, overwrite=True
+                )
+            )
+            return
+        filters = {"compression": "gzip", "shuffle": True} if self.storage == "gzip" else {}
+        with h5py.File(path, "w") as file:
+            self._fill(file.create_dataset("X", shape, self.dtype, **filters))
+
+    def _fill(self, array: Any) -> None:
+        step = block_rows(array)
+        for index, block in enumerate(self.blocks(step)):
+            array[index * step : index * step + len(block)] = block
+
+
+WORKLOADS = {
+    workload.name: workload
+    for workload in (
+        Workload("embeddings", 400_000, 768, "zarr"),
+        Workload("plain", 1_500_000, 256, "contiguous"),
+        Workload("gzip", 4_000_000, 64, "gzip"),
+        Workload("pixels", 400_000, 784, "contiguous", "uint8"),
+    )
+}
+
+
+def open_array(path: Path) -> Any:
+    return zarr.open_array(path, mode="r") if path.is_dir() else h5py.File(path)["X"]
+
+
+def block_rows(array: Any) -> int:
+    """About 8 million values, in whole chunks."""
+    chunk_rows = array.chunks[0] if array.chunks else 1
+    return chunk_rows * max(round(BLOCK_VALUES / array.shape[1] / chunk_rows), 1)
+
+
+def read_blocks(array: Any) -> Iterator[np.ndarray]:
+    step = block_rows(array)
+    return (array[start : start + step] for start in range(0, array.shape[0], step))
+
+
+def reference_variances(path: Path) -> np.ndarray:
+    """A float64 SVD of the values centred twice, by way of a running QR. No Gram matrix."""
+    array = open_array(path)
+    rows, columns = array.shape
+    mean = sum(block.sum(axis=0, dtype="f8") for block in read_blocks(array)) / rows
+    rest = sum((block - mean).sum(axis=0) for block in read_blocks(array)) / rows
+    triangle = np.zeros((columns, columns))
+    for block in read_blocks(array):
+        triangle = scipy.linalg.lapack.dtpqrt(0, 32, triangle, block - mean - rest)[0]
+    return scipy.linalg.svdvals(np.triu(triangle))[:N_COMPONENTS] ** 2 / (rows - 1)
