@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from streampca.core import bad_values
-from streampca.core.arrays import Array, Floats, carve, order_of, zeros
+from streampca.core.arrays import Array, Floats, carve, order_of, subtract_row, zeros
 from streampca.core.gram import PanelMap, add_gram, tile_rows
 from streampca.core.pooling import mark_underflow, pool_means
 from streampca.options import Precision
@@ -104,7 +104,7 @@ class Accumulator:
     def _shifted(self, values: Array, shift: Array, kind: type[Any]) -> tuple[Array, Array]:
         """The tile `values - shift` and its column sums, both as `kind`."""
         tile = carve(self._tile, values.shape, kind, order_of(values))
-        np.subtract(values, shift, out=tile, dtype=shift.dtype)
+        subtract_row(values, shift, tile)
         if self.missing_columns.size:
             tile[:, self.missing_columns] = 0
         return tile, self._ones[kind][: len(tile)] @ tile

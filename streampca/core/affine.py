@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from streampca.core import bad_values, blas
-from streampca.core.arrays import Array, Floats, carve, order_of, zeros
+from streampca.core.arrays import Array, Floats, carve, order_of, subtract_row, zeros
 from streampca.core.gram import tile_rows, tiles
 from streampca.errors import BadValueError
 
@@ -33,7 +33,7 @@ class AffineMap:
     def apply_to_tile(self, values: Array, out: Array, scratch: Floats) -> None:
         """Map at most `tile_rows` rows into `out`, which may be of any float type."""
         tile = carve(scratch, values.shape, np.float64, order_of(values))
-        np.subtract(values, self.shift, out=tile, dtype=np.float64)
+        subtract_row(values, self.shift, tile)
         if self.ignored_columns.size:
             tile[:, self.ignored_columns] = 0
         product = np.matmul(tile, self.matrix, out=carve(scratch[tile.size :], out.shape, "f8"))

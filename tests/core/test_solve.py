@@ -1,0 +1,189 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.decomposition import PCA
+
+import streampca
+from streampca import InputError, StreamPCAWarning
+from streampca.core import eigen
+from tests.helpers import assert_exact, centred, sample
+
+
+@pytest.mark.parametrize("whiten", [False, True])
+@pytest.mark.parametrize("n_components", [1, 5, 0.5, 0.95, None])
+def test_matches_scikit_learn_with_its_signs(n_components, whiten):
+    data = sample(300, 12, offset=5)
+    ours = streampca.fit(data, n_components=n_components, whiten=whiten)
+    theirs = PCA(n_components, whiten=whiten, svd_solver="full").fit(data)
+    for name in ("components", "explained_variance", "explained_variance_ratio", "mean"):
+        np.testing.assert_allclose(getattr(ours, name), getattr(theirs, f"{name}_"), atol=1e-11)
+    scores = theirs.transform(data)
+    np.testing.assert_allclose(ours.transform(data), scores, atol=1e-10)
+    np.testing.assert_allclose(
+        ours.inverse_transform(scores), theirs.inverse_transform(scores), atol=1e-10
+    )
+
+
+@given(st.integers(0, 2**16), st.integers(1, 8), st.sampled_from([0, 1e4, 1e9]))
+def test_the_scores_covariance_is_the_diagonal_of_variances(seed, n_components, offset):
+    data = sample(400, 8, seed=seed, offset=offset)
+    model = streampca.fit(data, n_components=n_components, ddof=0)
+    scores = model.transform(data)
+    np.testing.assert_allclose(
+        scores.T @ scores / len(data), np.diag(model.explained_variance), rtol=0, atol=1e-12
+    )
+    assert np.abs(scores.mean(axis=0)).max() < 1e-12
+
+
+@pytest.mark.parametrize("ddof", [0, 1])
+@pytest.mark.parametrize("standardize", [False, True])
+@pytest.mark.parametrize("center", [False, True])
+def test_centring_and_scaling_follow_prcomp(center, standardize, ddof):
+    data = sample(200, 5, offset=2) * [1, 10, 1e3, 1e-3, 5]
+    prepared = centred(data) if center else data
+    if standardize:  # R's scale() divides by the root mean square, centred or not
+        prepared = prepared / np.sqrt((prepared**2).sum(axis=0) / (200 - ddof))
+    left, singular, _ = np.linalg.svd(prepared, full_matrices=False)
+    expected = singular**2 / (200 - ddof)
+
+    model = streampca.fit(data, center=center, standardize=standardize, ddof=ddof)
+    np.testing.assert_allclose(model.explained_variance, expected, atol=1e-12 * expected[0])
+    assert model.explained_variance_ratio.sum() == pytest.approx(1)
+    scores = model.transform(data)
+    np.testing.assert_allclose(np.abs(scores[:, 0]), np.abs(left[:, 0]) * singular[0], atol=1e-8)
+    np.testing.assert_allclose(model.inverse_transform(scores), data, atol=1e-9)
+
+
+@pytest.mark.parametrize("precision", ["float64", "mixed"])
+@pytest.mark.parametrize("constant", [0, 0.1, 1e9 / 3])
+def test_a_constant_column_gets_scale_one(constant, precision):
+    data = sample(10_001, 4)
+    data[:, 1] = constant
+    blocks = [data[:7], data[7:]]
+    model = streampca.fit(blocks, n_components=3, standardize=True, precision=precision)
+    assert model.scale[1] == 1
+    assert model.total_variance == pytest.approx(3)
+
+
+@pytest.mark.parametrize("offset", [0, 1e3, 1e4, 1e5])
+def test_the_identity_at_an_offset(offset):
+    model = streampca.fit(np.eye(2, dtype="f4") + np.float32(offset), n_components=1)
+    assert model.explained_variance[0] == pytest.approx(1, abs=1e-15)
+    assert abs(model.components[0] @ [1, -1]) == pytest.approx(np.sqrt(2), abs=1e-15)
+
+
+@pytest.mark.parametrize("precision", ["float64", "mixed"])
+def test_a_null_component_is_reported_and_whitens_to_zero(precision):
+    data = sample(1000, 10)
+    data[:, 9] = data[:, 3]
+    with pytest.warns(StreamPCAWarning, match="rank 9"):
+        model = streampca.fit(data, whiten=True, precision=precision)
+    assert (model.explained_variance >= 0).all()
+    assert model.below_floor.tolist() == [False] * 9 + [True]
+    scores = model.transform(data)
+    assert not scores[:, 9].any()
+    np.testing.assert_allclose(scores[:, :9].var(axis=0, ddof=1), 1, rtol=1e-5)
+
+
+@pytest.mark.parametrize("n_components", [2, 0.9])
+def test_no_variance_gives_zeros_and_a_warning(n_components):
+    data = np.full((20, 3), 7.3)
+    with pytest.warns(StreamPCAWarning, match="no variance"):
+        model = streampca.fit(data, n_components=n_components, standardize=True, whiten=True)
+    assert not model.explained_variance.any()
+    assert not model.explained_variance_ratio.any()
+    assert not model.transform(data).any()
+
+
+def test_a_flat_spectrum_in_small_blocks():
+    data = np.random.default_rng(0).random((500, 20))
+    assert_exact(streampca.fit(iter(np.split(data, 20)), n_components=5), data)
+
+
+@pytest.mark.parametrize("n_components", [1, 2, 7, 60])
+@pytest.mark.parametrize("classes", [257, 300])
+def test_tied_eigenvalues_all_come_back(classes, n_components):
+    data = np.tile(np.eye(classes), (2, 1))
+    model = streampca.fit(data, n_components=n_components)
+    assert model.n_components == n_components
+    assert_exact(model, data)
+
+
+def test_a_subset_that_comes_back_short_is_solved_again(monkeypatch):
+    real = eigen.eigh
+
+    def short(matrix, **options):
+        values, vectors = real(matrix, **options)
+        return (values[1:], vectors[:, 1:]) if options["subset_by_index"] else (values, vectors)
+
+    monkeypatch.setattr(eigen, "eigh", short)
+    data = sample(400, 300)
+    model = streampca.fit(data, n_components=5)
+    assert model.n_components == 5
+    assert_exact(model, data)
+
+
+@pytest.mark.parametrize("scale", [1e-130, 1e150])
+def test_extreme_scales_are_exact(scale):
+    data = sample(400, 300)
+    expected = streampca.fit(data, n_components=3).explained_variance
+    variances = streampca.fit(data * scale, n_components=3).explained_variance
+    np.testing.assert_allclose(variances / scale**2, expected, rtol=1e-12)
+
+
+def test_squares_that_underflow_are_refused_only_where_they_matter():
+    data = sample(100, 3)
+    with pytest.raises(InputError, match="underflow"):
+        streampca.fit(data * 1e-170)
+    data[:, 1] *= 1e-170
+    with pytest.raises(InputError, match=r"column 1 .* underflow"):
+        streampca.fit(data, standardize=True)
+    assert_exact(streampca.fit(data, n_components=2), data)
+
+
+def test_squares_that_overflow_only_without_centring_are_refused():
+    with pytest.raises(InputError, match="overflow"):
+        streampca.fit(np.full((5, 2), 1e200), center=False)
+
+
+def test_more_columns_than_rows():
+    data = sample(5, 30)
+    with pytest.warns(StreamPCAWarning, match="rank 4"):
+        model = streampca.fit(data)
+    assert model.n_components == 5
+    assert_exact(model, data)
+
+
+def test_columns_missing_in_every_row_are_left_out():
+    data = sample(9000, 6)
+    data[:, [0, 4]] = np.nan
+    present = data[:, [1, 2, 3, 5]]
+    with pytest.warns(StreamPCAWarning, match="2 columns missing in every row: 0, 4"):
+        model = streampca.fit(data)
+    assert model.column_index.tolist() == [1, 2, 3, 5]
+    assert_exact(model, present)
+    np.testing.assert_allclose(model.inverse_transform(model.transform(data)), data, atol=1e-12)
+
+
+def test_transform_changes_neither_its_input_nor_the_model():
+    data = sample(100, 4)
+    np.save("data.npy", data)
+    mapped = np.load("data.npy", mmap_mode="r")
+    model = streampca.fit(mapped, whiten=True)
+    components = model.components.copy()
+    np.testing.assert_array_equal(model.transform(mapped), model.transform(mapped))
+    np.testing.assert_array_equal(model.components, components)
+    np.testing.assert_array_equal(mapped, data)
+
+
+def test_transform_refuses_the_wrong_width_and_gaps():
+    model = streampca.fit(sample(20, 4), n_components=2)
+    with pytest.raises(InputError, match="3 columns, but the model was fitted on 4"):
+        model.transform(sample(5, 3))
+    with pytest.raises(InputError, match="3 columns, but the model has 2 components"):
+        model.inverse_transform(sample(5, 3))
+    rows = sample(6000, 4)
+    rows[5000, 3] = np.nan
+    with pytest.raises(InputError, match="row 5000, column 3"):
+        model.transform(rows)

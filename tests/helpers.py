@@ -1,0 +1,108 @@
+"""Seeded data, the independent answer, and ways to run the command."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import h5py
+import numpy as np
+import zarr
+from typer.testing import CliRunner
+
+from streampca.cli.commands import app
+
+ROOT = Path(__file__).parents[1]
+COMMAND = [sys.executable, "-m", "streampca"]
+
+
+def sample(rows, columns, *, seed=0, offset=0.0, dtype="f8"):
+    """Correlated columns with a falling spectrum and a spread of about 1."""
+    random = np.random.default_rng(seed)
+    factors = random.standard_normal((rows, columns)) / np.arange(1, columns + 1) ** 0.5
+    mixing = np.linalg.qr(random.standard_normal((columns, columns)))[0]
+    return (factors @ mixing + offset).astype(dtype)
+
+
+def centred(data):
+    """Twice, because at a large offset the first mean is itself rounded."""
+    values = np.asarray(data, "f8")
+    values = values - values.mean(axis=0)
+    return values - values.mean(axis=0)
+
+
+def reference(data, ddof=1):
+    """Variances and components from a float64 SVD."""
+    _, singular, vectors = np.linalg.svd(centred(data), full_matrices=False)
+    return singular**2 / (len(data) - ddof), vectors
+
+
+def assert_exact(model, data, tolerance=1e-12):
+    """Eigenvalues match the SVD's, and the components are orthonormal eigenvectors."""
+    ddof = model.options["ddof"]
+    expected = reference(data, ddof)[0]
+    bound = tolerance * expected[0]
+    assert model.rows == len(data)
+    assert (model.explained_variance >= 0).all()
+    assert np.abs(model.explained_variance - expected[: model.n_components]).max() <= bound
+    values, vectors = centred(data), model.components
+    image = vectors @ values.T @ values / (len(data) - ddof)
+    assert np.abs(image - model.explained_variance[:, None] * vectors).max() <= bound
+    np.testing.assert_allclose(vectors @ vectors.T, np.eye(len(vectors)), atol=1e-12)
+
+
+def bits(model):
+    moments = model.moments
+    arrays = (model.components, model.explained_variance, moments.gram, moments.shift)
+    return b"".join(array.tobytes() for array in (*arrays, moments.remainder))
+
+
+def write_hdf5(path, data, name="X", **options):
+    with h5py.File(path, "a") as file:
+        file.create_dataset(name, data=data, **options)
+    return str(path)
+
+
+def write_zarr(path, data, **options):
+    zarr.create_array(path, shape=data.shape, dtype=data.dtype, **options)[...] = data
+    return str(path)
+
+
+def write_npy(path, data):
+    np.save(path, data)
+    return str(path)
+
+
+def read_output(path, name="scores"):
+    """Read with each format's own library."""
+    path = Path(path)
+    if path.suffix == ".npy":
+        return np.load(path)
+    if path.suffix == ".zarr":
+        return zarr.open_group(path, mode="r")[name][...]
+    with h5py.File(path) as file:
+        return file[name][...]
+
+
+def contents(folder="."):
+    """Every file below `folder`, hidden ones too, with its bytes; None for a folder."""
+    paths = sorted(Path(folder).rglob("*"))
+    return {str(p.relative_to(folder)): p.read_bytes() if p.is_file() else None for p in paths}
+
+
+def invoke(line):
+    """Run a command in this process."""
+    return CliRunner().invoke(app, line.split(), catch_exceptions=False)
+
+
+def succeed(line):
+    result = invoke(f"{line} --json")
+    assert result.exit_code == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def spawn(line, **options):
+    """Run a command in a process of its own."""
+    return subprocess.run(
+        [*COMMAND, *line.split()], capture_output=True, text=True, timeout=240, **options
+    )
