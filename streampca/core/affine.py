@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from streampca.core import bad_values, blas
+from streampca.core import bad_values
 from streampca.core.arrays import Array, Floats, carve, order_of, subtract_row, zeros
+from streampca.core.blas_threads import single_thread
 from streampca.core.gram import tile_rows, tiles
 from streampca.errors import BadValueError
 
@@ -53,7 +54,7 @@ class AffineMap:
     def apply(self, rows: Array) -> Floats:
         out = np.empty((len(rows), len(self.bias)))
         scratch = self.new_scratch()
-        with blas.single_thread():
+        with single_thread():
             for tile in tiles(0, len(rows), self.tile_rows):
                 try:
                     self.apply_to_tile(rows[tile], out[tile], scratch)

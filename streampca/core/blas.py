@@ -1,4 +1,4 @@
-"""BLAS calls that accumulate in place and release the GIL, on one thread.
+"""BLAS calls that accumulate in place and release the GIL.
 
 `scipy.linalg.blas` holds the GIL and `a.T @ a` cannot accumulate, so these go through the
 function pointers that SciPy exports for Cython.
@@ -6,15 +6,12 @@ function pointers that SciPy exports for Cython.
 
 import ctypes
 import sys
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import numpy as np
 from scipy.linalg import cython_blas
-from threadpoolctl import ThreadpoolController
 
 from streampca.core.arrays import Array
 
@@ -77,35 +74,3 @@ def _routine(name: str, n_arguments: int) -> Callable[..., None]:
     signature = get_name(("PyCapsule_GetName", ctypes.pythonapi))(capsule)
     address = get_pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, signature)
     return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * n_arguments)(address)
-
-
-class _SingleThread:
-    """The limit is process-wide, so it is lifted only when the last of its holders leaves."""
-
-    def __init__(self) -> None:
-        self._pools = ThreadpoolController()  # NumPy's and SciPy's, both imported above
-        self._lock = threading.Lock()
-        self._holders = 0
-        self._limit: Any = None
-
-    @contextmanager
-    def hold(self) -> Iterator[None]:
-        """Keep BLAS to one thread.
-
-        Its own threading changes the last bits with the thread count, is slower here than one
-        call per worker, and in OpenBLAS has crashed on wide `syrk` (numpy issue 19685).
-        """
-        with self._lock:
-            if self._holders == 0:
-                self._limit = self._pools.limit(limits=1, user_api="blas")
-            self._holders += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._holders -= 1
-                if self._holders == 0:
-                    self._limit.restore_original_limits()
-
-
-single_thread = _SingleThread().hold

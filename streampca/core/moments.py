@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from streampca.core import bad_values, blas
+from streampca.core import bad_values
 from streampca.core.accumulator import Accumulator
 from streampca.core.arrays import Array, Floats, as_matrix
+from streampca.core.blas_threads import single_thread
 from streampca.core.gram import tile_rows, tiles
 from streampca.core.pooling import pool_means
 from streampca.errors import InputError
@@ -52,7 +53,7 @@ class Moments:
         matrix = as_matrix(rows)
         accumulator = Accumulator(matrix.shape[1], "float64")
         accumulator.start()
-        with blas.single_thread():
+        with single_thread():
             for tile in tiles(0, len(matrix), tile_rows(matrix.shape[1])):
                 accumulator.add(matrix[tile])
             return finish(accumulator)
@@ -110,7 +111,7 @@ def absorb(first: Moments, second: Moments) -> Moments:
         column = int(disagree[0])
         raise bad_values.gap(0 if first.gaps[column] else first.count, column)
 
-    with blas.single_thread():
+    with single_thread():
         shift, remainder = pool_means(
             second.gram,
             np.array([first.weight, second.weight]),

@@ -3,8 +3,8 @@
 import numpy as np
 
 from streampca import wording
-from streampca.core import blas
 from streampca.core.arrays import Array, Floats, zeros
+from streampca.core.blas_threads import single_thread
 from streampca.core.eigen import eigensolve_bytes, leading_eigenpairs
 from streampca.core.gram import add_gram
 from streampca.core.model import Model
@@ -74,7 +74,7 @@ def solve(moments: Moments, options: Options, place: str = "The input") -> Model
         matrix /= scale * unit
         return matrix
 
-    with blas.single_thread():
+    with single_thread():
         values, vectors = leading_eigenpairs(
             covariance, used.size, most_components(moments.count, used.size, options)
         )

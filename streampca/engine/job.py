@@ -166,7 +166,7 @@ def check_rows(job: Job) -> None:
                     f"{source.name} holds the scores of model {source.stamp['model_id']}, not of "
                     f"this one ({job.model.id}). Give the model that made them."
                 )
-    if rows.rows == 0:
+    if rows.rows == 0 and not job.output_per_input:
         raise InputError(f"{rows.name} has no rows. Give an array with at least one.")
 
 

@@ -49,20 +49,25 @@ class MomentsTask:
         buffer = zeros((self.buffer_bytes,), np.uint8)
         most_rows = tile_rows(self.columns, self.precision)
 
-        def moments_of(segments: tuple[Segment, ...]) -> Moments:
-            first_row = segments[0].first_row
-            if half := len(segments) // 2:
-                return merge_at(first_row, moments_of(segments[:half]), moments_of(segments[half:]))
+        def moments_of(segment: Segment) -> Moments:
             accumulator.start()
             try:
-                for tile in read_tiles(segments[0], most_rows, self.block_rows, buffer):
+                for tile in read_tiles(segment, most_rows, self.block_rows, buffer):
                     accumulator.add(tile)
                     workplace.advance(len(tile))
             except BadValueError as error:
-                raise error.moved(first_row) from None
+                raise error.moved(segment.first_row) from None
             return core_moments.finish(accumulator)
 
-        return lambda subtree: moments_of(subtree.segments)
+        return lambda subtree: _merged(subtree.segments, moments_of)
+
+
+def _merged(segments: tuple[Segment, ...], moments_of: Callable[[Segment], Moments]) -> Moments:
+    half = len(segments) // 2
+    if not half:
+        return moments_of(segments[0])
+    first, second = _merged(segments[:half], moments_of), _merged(segments[half:], moments_of)
+    return merge_at(segments[0].first_row, first, second)
 
 
 def demand(rows: Stack | Stream, precision: Precision) -> Demand:

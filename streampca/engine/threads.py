@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from typing import Any
 
-from streampca.core import blas
+from streampca.core.blas_threads import limit_this_thread, single_thread
 from streampca.engine.executor import Executor, Handle, Item, Task, Watch, Workplace
 from streampca.engine.schedule import Demand, Schedule
 
@@ -85,9 +85,9 @@ class Threads(Executor):
             return item, future.result()
 
         with (
-            blas.single_thread(),
-            ThreadPoolExecutor(schedule.threads, "streampca-panel") as helpers,
-            ThreadPoolExecutor(schedule.workers, "streampca") as workers,
+            single_thread(),
+            ThreadPoolExecutor(schedule.threads, "streampca-panel", limit_this_thread) as helpers,
+            ThreadPoolExecutor(schedule.workers, "streampca", limit_this_thread) as workers,
         ):
             try:
                 for item in items:

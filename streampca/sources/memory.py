@@ -12,6 +12,9 @@ from streampca.core.arrays import Array, as_matrix, carve, check_matrix, order_o
 from streampca.errors import InputError
 from streampca.sources.source import Read, Source
 
+_MAPPED_AROUND_A_RUN_BYTES = 1 << 22  # touching a byte can map the huge page around it
+_COLUMNS_AT_ONCE = 4  # of a column-major map, where each column is a run of its own
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ArraySource(Source):
@@ -35,18 +38,20 @@ class MappedSource(Source):
     pages: mmap.mmap
 
     def library_bytes(self, rows: int) -> int:
-        # The kernel maps up to a huge page around each run of bytes that is touched.
-        runs = self.shape[1] if order_of(self.array) == "F" else 1
-        spanned = rows * min(abs(stride) for stride in self.array.strides) * runs
-        return min(max(spanned, rows * abs(self.array.strides[0])) + runs * 2**22, len(self.pages))
+        runs = _COLUMNS_AT_ONCE if order_of(self.array) == "F" else 1
+        touched = runs * (rows * abs(self.array.strides[0]) + _MAPPED_AROUND_A_RUN_BYTES)
+        return min(touched, len(self.pages))
 
     @contextmanager
     def open(self) -> Iterator[Read]:
         def read(rows: slice, columns: slice, buffer: Array) -> Array:
             mapped = self.array[rows, columns]
-            block = carve(buffer, mapped.shape, self.dtype, order_of(mapped))
-            block[...] = mapped
-            self.pages.madvise(mmap.MADV_DONTNEED)
+            order = order_of(self.array)
+            block = carve(buffer, mapped.shape, self.dtype, order)
+            step = _COLUMNS_AT_ONCE if order == "F" else self.shape[1]
+            for first in range(0, block.shape[1], step):
+                block[:, first : first + step] = mapped[:, first : first + step]
+                self.pages.madvise(mmap.MADV_DONTNEED)
             return block
 
         yield read
