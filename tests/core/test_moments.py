@@ -27,7 +27,9 @@ def test_any_split_merged_in_any_order_is_exact(seed, rows, columns, offset, cho
 
 
 @given(
-    seeds, st.sampled_from("? i1 u1 i2 u2 i4 u4 i8 u8 f2 f4 f8 g".split()), st.sampled_from("<>")
+    seeds,
+    st.sampled_from(["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8", "g"]),
+    st.sampled_from("<>"),
 )
 def test_every_type_is_exact_up_to_its_limits(seed, code, byte_order):
     dtype, random = np.dtype(code), np.random.default_rng(seed)

@@ -1,4 +1,4 @@
-"""Public files written by other tools. They are not part of the project, so these may be skipped."""
+"""Public files written by other tools. They are kept outside the project, and may be absent."""
 
 import pytest
 

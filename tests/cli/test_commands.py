@@ -1,0 +1,120 @@
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import streampca
+from streampca.engine import observer
+from tests.helpers import COMMAND, contents, invoke, reference, sample, succeed, write_hdf5
+
+DATA = sample(3000, 30)
+
+
+@pytest.fixture(autouse=True)
+def _data():
+    write_hdf5("data.h5", DATA, chunks=(500, 30), compression="gzip")
+
+
+def test_the_json_summary():
+    summary = succeed("reduce data.h5 -k 4 -o scores.zarr")
+    assert [summary[key] for key in ("rows", "columns", "n_components", "rows_read")] == [
+        3000,
+        30,
+        4,
+        3000,
+    ]
+    np.testing.assert_allclose(summary["explained_variance"], reference(DATA)[0][:4], 1e-12)
+    assert summary["seconds"] > 0
+    assert (summary["model"], summary["outputs"]) == ("scores.model.h5", ["scores.zarr"])
+
+
+def test_a_refusal_is_json_too():
+    result = invoke("fit absent.h5 -o model.h5 --json")
+    assert json.loads(result.stdout)["exit_status"] == result.exit_code == 2
+
+
+def test_flags_mean_what_the_keywords_do():
+    succeed(
+        "fit data.h5 -o model.h5 -k 0.8 --standardize --no-center --whiten --ddof 0 "
+        "--precision mixed"
+    )
+    options = {"standardize": True, "center": False, "whiten": True, "ddof": 0}
+    expected = streampca.fit("data.h5", n_components=0.8, precision="mixed", **options)
+    assert streampca.load("model.h5").id == expected.id
+
+
+def test_the_summary_has_the_variance_table():
+    result = invoke("fit data.h5 -o model.h5")
+    assert f"{reference(DATA)[0][0]:.8g}" in result.stdout
+    assert "100.00%" in result.stdout
+    assert "Pass 1: 3,000 rows in" in result.stderr
+
+
+def test_a_dry_run_prints_the_plan_and_writes_nothing():
+    before = contents()
+    text = invoke("reduce data.h5 -k 10 -o scores.zarr --dry-run").stdout
+    for expected in ("Pass 1 of 2", "Pass 2 of 2", "Peak memory", "Output size  240 kB"):
+        assert expected in text
+    assert (
+        succeed("reduce data.h5 -k 10 -o s.h5 --dtype float16 --dry-run")["output_bytes"] == 60_000
+    )
+    assert contents() == before
+
+
+def test_inspect():
+    (array,) = succeed("inspect data.h5")["arrays"]
+    assert (array["name"], array["shape"], array["chunks"]) == ("/X", [3000, 30], [500, 30])
+    succeed("reduce data.h5 -k 3 -o scores.zarr")
+    assert "/scores  3,000 x 3  float64" in invoke("inspect scores.zarr").stdout
+    assert "data.h5, rows 0:3000" in invoke("inspect scores.model.h5").stdout
+    assert succeed("inspect scores.model.h5")["options"]["n_components"] == 3
+
+
+def test_a_log_gets_plain_lines_unless_quiet(monkeypatch):
+    monkeypatch.setattr(observer, "_SECONDS_BETWEEN_LINES", 0)
+    log = invoke("fit data.h5 -o model.h5").stderr
+    assert "left\n" in log
+    assert "\r" not in log
+    assert not invoke("fit data.h5 -o other.h5 --quiet").stderr
+
+
+def test_a_terminal_gets_a_bar():
+    termios = pytest.importorskip("termios")
+    ours, theirs = os.openpty()
+    termios.tcsetwinsize(theirs, (24, 120))
+    subprocess.run(
+        [*COMMAND, "fit", "data.h5", "-o", "m.h5"],
+        stderr=theirs,
+        stdout=subprocess.PIPE,
+        check=True,
+    )
+    shown = os.read(ours, 10_000).decode()
+    os.close(ours)
+    os.close(theirs)
+    for expected in ("Pass 1: 100%", "3.00k/3.00k", "<00:00", "rows/s", "B/s"):
+        assert expected in shown
+
+
+@pytest.mark.parametrize(
+    "command", ["", "reduce", "fit", "transform", "inverse", "inspect", "merge"]
+)
+def test_help_shows_an_example(command):
+    assert f"Example:\n    streampca {command}" in invoke(f"{command} --help").stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "unwanted"),
+    [
+        ("--help", {"numpy", "pydantic", "rich"}),
+        ("reduce data.h5 -k 2 -o s.zarr", {"dask", "sklearn", "zarr"}),
+    ],
+)
+def test_only_what_is_used_is_imported(arguments, unwanted):
+    command = [sys.executable, "-X", "importtime", "-m", "streampca", *arguments.split()]
+    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    imported = {line.split("|")[-1].strip() for line in log.splitlines()}
+    assert "typer" in imported
+    assert not imported & unwanted

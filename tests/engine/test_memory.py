@@ -1,0 +1,145 @@
+"""Measured peaks against the plan, each in a fresh process."""
+
+import json
+import re
+import subprocess
+import sys
+
+import h5py
+import numpy as np
+import pytest
+import zarr
+
+from streampca.engine import machine
+from tests.helpers import invoke, spawn, write_hdf5, write_npy, write_zarr
+
+
+def noise(rows, columns, dtype="f4"):
+    return (np.random.default_rng(0).random((rows, columns), "f4") * 100).astype(dtype)
+
+
+def measured(line):
+    done = spawn(f"{line} --json --overwrite")
+    assert done.returncode == 0, done.stderr
+    summary = json.loads(done.stdout)
+    assert summary["peak_memory_bytes"] <= summary["predicted_peak_memory_bytes"]
+    return summary["peak_memory_bytes"], summary["predicted_peak_memory_bytes"]
+
+
+def at_the_least_budget(line):
+    """The amount that a refusal names is enough, and the job stays under it."""
+    refused = spawn(f"{line} --overwrite --memory 10MB")
+    assert refused.returncode == 2
+    least = int(re.search(r"Raise --memory to (\d+)MB", refused.stderr)[1])
+    peak, predicted = measured(f"{line} --memory {least}MB")
+    assert predicted <= least * 1e6
+    return peak, predicted
+
+
+JOBS = {
+    "large zstd chunks": lambda: write_zarr("data", noise(40_000, 500), chunks=(12_000, 500)),
+    "gzip shards": lambda: write_zarr(
+        "data",
+        noise(20_000, 300),
+        chunks=(8000, 300),
+        shards=(16_000, 300),
+        compressors=zarr.codecs.GzipCodec(level=1),
+    ),
+    "column chunks": lambda: write_hdf5("data", noise(200_000, 100), chunks=(100_000, 1)),
+    "large lzf chunks": lambda: write_hdf5(
+        "data", noise(30_000, 400).round(), chunks=(10_000, 400), compression="lzf"
+    ),
+    "tiny chunks": lambda: write_hdf5("data", noise(4000, 600), chunks=(4, 3)),
+    "wide": lambda: write_hdf5("data", noise(3000, 2500, "u1")),
+}
+
+
+@pytest.mark.parametrize("make", JOBS.values(), ids=JOBS)
+def test_the_peak_is_within_the_plan_and_the_plan_is_not_idle(make):
+    line = f"reduce {make()} -k 20 -o scores.zarr --workers 3"
+    for peak, predicted in (at_the_least_budget(line), measured(line)):
+        assert peak > 0.5 * predicted
+
+
+def test_every_component_and_the_other_commands():
+    for name, rows in (("a", 1600), ("b", 1700)):
+        write_npy(f"{name}.npy", noise(rows, 1500))
+    at_the_least_budget("fit a.npy -o a.h5 --precision mixed")
+    measured("fit b.npy -o b.h5")
+    at_the_least_budget("merge a.h5 b.h5 -o model.h5")
+    at_the_least_budget("transform model.h5 a.npy -o scores.h5")
+    at_the_least_budget("inverse model.h5 scores.h5 -o restored.npy --dtype float64")
+    at_the_least_budget("reduce a.npy -k 0.9 -o scores.npy")
+
+
+def test_float16_is_converted_block_by_block_and_memory_does_not_grow_with_the_rows():
+    block, peaks = noise(100_000, 100, "f2"), []
+    for repeats in (2, 10):  # the second is 200 MB, and 800 MB as float64
+        with h5py.File("data.h5", "w") as file:
+            array = file.create_dataset("X", (repeats * len(block), 100), "f2")
+            for index in range(repeats):
+                array[index * len(block) : (index + 1) * len(block)] = block
+        peaks.append(measured("reduce data.h5 -k 50 -o scores.h5 --memory 180MB --workers 2")[0])
+    assert peaks[1] < min(1.05 * peaks[0], 180e6)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        "'data.npy'",
+        "np.load('data.npy', mmap_mode='r')",
+        "np.load('data.npy', mmap_mode='r').reshape(100, -1).T",
+        "(np.random.default_rng(seed).random((5000, 100)) for seed in range(60))",
+    ],
+)
+def test_from_python_the_budget_bounds_the_increase(data):
+    write_npy("data.npy", noise(400_000, 100))
+    program = f"""
+import numpy as np
+from streampca import fit
+from streampca.engine.machine import peak_resident_bytes, resident_bytes
+ballast = np.ones(20_000_000)
+before = resident_bytes()
+fit({data}, n_components=3, memory="80MB")
+print(peak_resident_bytes() - before)
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert int(done.stdout) < 80e6
+
+
+def test_a_job_too_wide_is_refused_with_what_it_needs():
+    write_npy("wide.npy", noise(10, 200_000))
+    result = invoke("fit wide.npy -k 3 -o model.h5 --memory 8GB")
+    assert result.exit_code == 2
+    assert re.search(r"needs 6\d\d GB .* 200,000 x 200,000", result.stderr)
+
+
+@pytest.mark.parametrize(
+    ("cgroup", "files"),
+    [
+        (
+            "0::/job/step\n",
+            {
+                "job/memory.max": "1000000",
+                "job/step/memory.max": "max",
+                "job/cpu.max": "50000 100000",
+            },
+        ),
+        (
+            "4:memory:/job/step\n2:cpu,cpuacct:/job\n",
+            {
+                "memory/job/memory.limit_in_bytes": "1000000",
+                "cpu/job/cpu.cfs_quota_us": "100000",
+                "cpu/job/cpu.cfs_period_us": "100000",
+            },
+        ),
+    ],
+)
+def test_defaults_respect_an_enclosing_cgroup(tmp_path, cgroup, files):
+    paths = {"proc/self/cgroup": cgroup} | {f"sys/fs/cgroup/{k}": v for k, v in files.items()}
+    for name, text in paths.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert machine.usable_memory(tmp_path) == 800_000
+    assert machine.usable_cores(tmp_path) == 1

@@ -1,0 +1,83 @@
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import streampca
+from streampca import InputError
+from tests.helpers import assert_exact, bits, invoke, sample, succeed, write_hdf5, write_npy
+
+DATA = sample(9001, 6, offset=1e9)
+
+
+def test_merged_models_equal_one_fit_and_need_no_data(tmp_path):
+    for name, block in zip("abc", np.split(DATA, [10, 5000]), strict=True):
+        streampca.fit(write_npy(f"{name}.npy", block), n_components=2, output=f"{name}.h5")
+        (tmp_path / f"{name}.npy").unlink()
+    summary = succeed("merge a.h5 b.h5 c.h5 -k 4 -o all.h5")
+    assert (summary["rows"], summary["rows_read"], summary["n_components"]) == (9001, 0, 4)
+    merged = streampca.load("all.h5")
+    assert_exact(merged, DATA)
+    assert [origin.stop for origin in merged.inputs] == [10, 4990, 4001]
+
+
+def test_one_model_is_solved_again_keeping_the_options_not_given():
+    model = streampca.fit(DATA, n_components=2, standardize=True, whiten=True)
+    before = bits(model)
+    again = streampca.merge(model, whiten=False, ddof=0)
+    expected = streampca.fit(DATA, n_components=2, standardize=True, ddof=0)
+    assert again.options == expected.options
+    assert bits(again) == bits(expected)
+    streampca.merge([streampca.fit(DATA + 1, standardize=True, whiten=True), model])
+    assert bits(model) == before
+
+
+def test_what_merge_refuses():
+    model = streampca.fit(write_npy("a.npy", DATA))
+    shutil.copy("a.npy", "copy.npy")
+    with_gap = DATA.copy()
+    with_gap[:, 0] = np.nan
+    with pytest.warns(streampca.StreamPCAWarning):
+        masked = streampca.fit(with_gap)
+    for other, message in [
+        (streampca.fit(DATA[:, :5]), "5 columns, but model 0 of the list has 6"),
+        (masked, "left out different columns"),
+        (streampca.fit("./a.npy", n_components=1), r"rows 0 to 9000 of .*a\.npy"),
+        (streampca.fit("copy.npy"), "the same model"),
+        (streampca.fit(DATA[:9], standardize=True), "differ in --standardize"),
+        (replace(streampca.fit(DATA[:9]), moments=None), "holds no moments"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            streampca.merge([model, other])
+
+
+@pytest.fixture
+def _shards():
+    write_hdf5("day-1.h5", DATA[:2000], chunks=(700, 6), compression="gzip")
+    write_hdf5("day-2.h5", DATA[2000:], chunks=(5000, 1), compression="gzip")
+    for index in range(4):
+        summary = succeed(f"fit day-*.h5 --shard {index}/4 -k 3 -o shard-{index}.h5")
+        assert summary["rows_read"] in (2250, 2251)
+
+
+@pytest.mark.usefixtures("_shards")
+def test_shards_make_up_the_whole_job_in_any_order():
+    merged = streampca.merge("shard-*.h5")
+    assert_exact(merged, DATA)
+    assert bits(streampca.merge([f"shard-{index}.h5" for index in (2, 0, 3, 1)])) == bits(merged)
+
+
+@pytest.mark.usefixtures("_shards")
+def test_merge_names_shards_that_are_missing_or_given_twice():
+    result = invoke("merge shard-0.h5 shard-2.h5 shard-2.h5 -o all.h5")
+    assert result.exit_code == 2
+    assert "missing: 1/4, 3/4; given twice: 2/4" in result.stderr
+
+
+@pytest.mark.usefixtures("_shards")
+def test_an_input_that_changed_between_shards_is_refused():
+    write_hdf5("day-2.h5", [1], "note")
+    succeed("fit day-*.h5 --shard 3/4 -k 3 -o shard-3.h5 --overwrite")
+    with pytest.raises(InputError, match=r"day-2\.h5 changed between the shards"):
+        streampca.merge("shard-*.h5")

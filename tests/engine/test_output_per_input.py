@@ -1,0 +1,75 @@
+"""`{stem}` in the output's name."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import streampca
+from tests.helpers import contents, invoke, read_output, sample, succeed, write_hdf5, write_npy
+
+DATA = sample(9000, 6)
+BLOCKS = dict(zip("abcd", np.split(DATA, [1, 1, 6000]), strict=True))
+
+
+@pytest.fixture(autouse=True)
+def _inputs():
+    Path("in").mkdir()
+    Path("out").mkdir()
+    for stem, block in BLOCKS.items():
+        write_npy(f"in/{stem}.npy", block)
+
+
+def assert_scores(model_path, suffix, blocks=BLOCKS):
+    model = streampca.load(model_path)
+    for stem, block in blocks.items():
+        scores = read_output(f"out/{stem}.{suffix}")
+        np.testing.assert_allclose(scores, model.transform(block), atol=1e-12)
+
+
+@pytest.mark.parametrize("suffix", ["zarr", "h5", "npy"])
+def test_only_what_is_not_finished_is_written(suffix):
+    succeed(f"reduce in/*.npy -k 2 -o out/{{stem}}.{suffix}")
+    assert_scores("out/scores.model.h5", suffix)
+    assert len(list(Path("out").iterdir())) == 5
+
+    line = f"transform out/scores.model.h5 in/*.npy -o out/{{stem}}.{suffix}"
+    write_npy("in/e.npy", DATA[:50])
+    summary = succeed(line)
+    assert (summary["outputs_skipped"], summary["rows_written"]) == (4, 50)
+
+    changed = np.vstack([BLOCKS["d"][:-1], DATA[:1]])
+    write_npy("in/d.npy", changed)
+    before = contents("out")
+    assert f"d.{suffix} already exists" in invoke(line).stderr
+    assert contents("out") == before
+    assert succeed(f"{line} --overwrite")["rows_written"] == 3000
+    assert_scores("out/scores.model.h5", suffix, BLOCKS | {"d": changed})
+
+    succeed("fit in/c.npy -k 2 -o other.h5")
+    succeed(f"transform other.h5 in/*.npy -o out/{{stem}}.{suffix} --overwrite")
+    assert_scores("other.h5", suffix, BLOCKS | {"d": changed})
+
+
+@pytest.mark.parametrize("shards", [3, 6])
+def test_shards_divide_the_inputs(shards):
+    succeed("fit in/*.npy -k 2 -o model.h5")
+    lines = (
+        f"transform model.h5 in/*.npy -o out/{{stem}}.zarr --shard {i}/{shards}"
+        for i in range(shards)
+    )
+    outputs = [output for line in lines for output in succeed(line)["outputs"]]
+    assert outputs == [f"out/{stem}.zarr" for stem in BLOCKS]
+    assert_scores("model.h5", "zarr")
+
+
+def test_what_is_refused():
+    write_hdf5("in/a.h5", DATA)
+    for line, message in [
+        ("reduce in/* -k 2 -o out/{stem}.zarr", "share the stem 'a'"),
+        ("reduce in/*.npy -k 2 -o in/{stem}.npy --overwrite", "would change the input"),
+        ("reduce in/*.npy -k 2 -o {stem}/scores.npy", "in a folder's name"),
+    ]:
+        result = invoke(line)
+        assert result.exit_code == 2
+        assert message in result.stderr

@@ -1,0 +1,89 @@
+"""The same bits for any budget and any number of threads."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from threadpoolctl import threadpool_info, threadpool_limits
+
+import streampca
+from streampca.engine import machine, merge_tree
+from streampca.sources import hdf5_chunks
+from tests.helpers import assert_exact, bits, read_output, sample, write_hdf5, write_zarr
+
+pytestmark = pytest.mark.filterwarnings("ignore:The budget cannot hold")
+
+
+@pytest.fixture(autouse=True)
+def _steady_memory(monkeypatch):
+    """What this process holds drifts, and these tests pick budgets to the megabyte."""
+    monkeypatch.setattr(machine, "resident_bytes", lambda: 0)
+
+
+def least_memory(*arguments, **options):
+    with pytest.raises(streampca.InputError, match="Raise --memory") as refusal:
+        streampca.reduce(*arguments, memory=1, **options)
+    return re.search(r"to (\w+) or more", str(refusal.value))[1]
+
+
+def reduced(path, **options):
+    model = streampca.reduce(path, "scores.zarr", n_components=5, overwrite=True, **options)
+    return bits(model), read_output("scores.zarr").tobytes()
+
+
+@pytest.mark.parametrize("precision", ["float64", "mixed"])
+@pytest.mark.parametrize("chunks", [None, (20_011, 1), (300, 70)])
+def test_workers_and_budgets(chunks, precision):
+    data = sample(110_000, 200, offset=1e3, dtype="f4")
+    path = write_hdf5("data.h5", data, chunks=chunks)
+    expected = reduced(path, workers=1, precision=precision)
+    least = least_memory(path, "other.zarr", n_components=5, precision=precision)
+    for options in ({"workers": 2}, {"workers": 7}, {"workers": 3, "memory": least}):
+        assert reduced(path, precision=precision, **options) == expected
+    if precision == "float64":
+        assert_exact(streampca.load("scores.model.h5"), data)
+
+
+def test_threads_that_share_panels_and_results_that_wait_on_disk():
+    data = np.random.default_rng(0).integers(-9, 9, (27_000, 1100), "i1")
+    path = write_zarr("data.zarr", data, chunks=(1000, 1100))
+    assert merge_tree.most_waiting(1100) == 1
+    expected = reduced(path, workers=1)
+    assert reduced(path, workers=5) == expected
+    variances = np.linalg.eigvalsh(np.cov(data, rowvar=False))[::-1][:5]
+    model = streampca.load("scores.model.h5")
+    np.testing.assert_allclose(model.explained_variance, variances, rtol=1e-12)
+
+
+def test_where_results_wait_does_not_matter(monkeypatch):
+    data = sample(7 * 8192, 512, dtype="f2")
+    expected = bits(streampca.fit(data, n_components=2))
+    monkeypatch.setattr(merge_tree, "_WAITING_BYTES", 0)
+    assert bits(streampca.fit(data, n_components=2)) == expected
+
+
+def test_the_callers_blas_threads_neither_matter_nor_change():
+    data = sample(2000, 400)
+    with threadpool_limits(1):
+        expected = bits(streampca.fit(data))
+    with threadpool_limits(2), ThreadPoolExecutor(3) as threads:
+        before = threadpool_info()
+        assert set(threads.map(lambda _: bits(streampca.fit(data)), range(3))) == {expected}
+        assert threadpool_info() == before
+
+
+@pytest.mark.parametrize("tight", [False, True])
+def test_chunks_are_decoded_as_often_as_the_plan_says(monkeypatch, tight):
+    path = write_hdf5("data.h5", sample(60_000, 200, dtype="f4"), chunks=(30_000, 1), shuffle=True)
+    options = {"n_components": 2}
+    if tight:
+        options["memory"] = least_memory(path, "scores.npy", **options)
+    plan = streampca.reduce(path, "scores.npy", dry_run=True, **options)
+    planned = [stage["decodes_per_chunk"] for stage in plan["passes"]]
+    assert (min(planned) > 1) == tight
+
+    decoded, real = [], hdf5_chunks._unshuffle
+    monkeypatch.setattr(hdf5_chunks, "_unshuffle", lambda *given: decoded.append(real(*given)))
+    streampca.reduce(path, "scores.npy", **options)
+    assert len(decoded) == 400 * sum(planned)

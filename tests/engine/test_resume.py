@@ -1,0 +1,172 @@
+"""Runs that stop early, at chosen points. `test_kills.py` stops them at random ones."""
+
+import errno
+import os
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import streampca
+from streampca.engine import mapping_pass, merge_tree, tiling
+from streampca.outputs import publishing, writers
+from tests.helpers import contents, invoke, read_output, sample, succeed, write_hdf5
+
+ROWS = 90_000
+DATA = sample(ROWS, 16, offset=100, dtype="f4")
+
+
+@pytest.fixture(autouse=True)
+def _short_segments(monkeypatch):
+    monkeypatch.setattr(tiling, "_SEGMENT_VALUES", 1)
+    # Chunks of a prime length, so that output chunks straddle the segments.
+    write_hdf5("data.h5", DATA, chunks=(5003, 16))
+    Path("out").mkdir()
+
+
+def line(suffix="zarr"):
+    return f"reduce data.h5 -k 3 -o out/scores.{suffix} --workers 2"
+
+
+def uninterrupted(suffix="zarr"):
+    Path("whole").mkdir()
+    succeed(line(suffix).replace("out/", "whole/"))
+    return contents("whole")
+
+
+def run_until(owner, name, calls, event, command):
+    """Run `command`, with `event` just before the given call of `owner.name`."""
+    real, count = getattr(owner, name), iter(range(1, 10**6))
+
+    def counted(*arguments, **options):
+        if next(count) == calls:
+            event()
+        return real(*arguments, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(owner, name, counted)
+        return invoke(command)
+
+
+def press_ctrl_c():
+    signal.raise_signal(signal.SIGINT)
+
+
+def fill_the_disk():
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def visible():
+    return [path.name for path in Path("out").iterdir() if not path.name.startswith(".")]
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+@pytest.mark.parametrize("segments", [1, 4, 7])
+def test_pass_1_reads_only_what_is_left(number, status, segments):
+    stopped = run_until(
+        merge_tree.MergeTree, "add", segments, lambda: signal.raise_signal(number), line()
+    )
+    assert (stopped.exit_code, visible()) == (status, [])
+    assert succeed(line())["rows_read"] == ROWS - segments * 2 * 5003
+    assert contents("out") == uninterrupted()
+
+
+@pytest.mark.parametrize("suffix", ["zarr", "h5", "npy"])
+def test_pass_2_writes_only_what_is_left(suffix):
+    assert (
+        run_until(mapping_pass._Collector, "take", 2, press_ctrl_c, line(suffix)).exit_code == 130
+    )
+    assert not visible()
+    summary = succeed(line(suffix))
+    assert summary["rows_read"] == 0
+    assert 0 < summary["rows_written"] < ROWS
+    assert contents("out") == uninterrupted(suffix)
+
+
+@pytest.mark.parametrize("calls", [1, 2])
+def test_a_stop_while_publishing_needs_no_overwrite(calls):
+    assert (
+        run_until(publishing.Target, "publish", calls, interrupt_at_once, line()).exit_code == 130
+    )
+    summary = succeed(line())
+    assert (summary["rows_read"], summary["rows_written"]) == (0, 0)
+    assert contents("out") == uninterrupted()
+
+
+def interrupt_at_once():
+    raise KeyboardInterrupt
+
+
+def test_a_full_disk_leaves_the_previous_outputs_and_a_checkpoint():
+    succeed(f"{line()} --whiten")
+    before = contents("out")
+    failed = run_until(writers.ZarrWriter, "write", 12, fill_the_disk, f"{line()} --overwrite")
+    assert failed.exit_code == 1
+    assert "Writing out/scores.zarr failed: No space left on device" in failed.stderr
+    assert {k: v for k, v in contents("out").items() if not k.startswith(".")} == before
+    assert succeed(f"{line()} --overwrite")["rows_read"] == 0
+    assert contents("out") == uninterrupted()
+
+
+def flip_a_bit(pattern):
+    path = min(Path("out").glob(pattern))
+    stored = bytearray(path.read_bytes())
+    stored[min(len(stored) // 2, 9000)] ^= 1
+    path.write_bytes(stored)
+
+
+PASS_1, PASS_2 = (merge_tree.MergeTree, "add", 5), (mapping_pass._Collector, "take", 2)
+
+
+@pytest.mark.parametrize(
+    ("point", "suffix", "pattern"),
+    [
+        (PASS_1, "zarr", ".*/checkpoint/state.json"),
+        (PASS_1, "zarr", ".*/checkpoint/*.npz"),
+        (PASS_2, "zarr", ".*/new/scores.zarr/scores/c.0.0"),
+        (PASS_2, "npy", ".*/new/scores.npy"),
+    ],
+)
+def test_damage_is_set_aside_with_a_note(point, suffix, pattern):
+    run_until(*point, press_ctrl_c, line(suffix))
+    flip_a_bit(pattern)
+    assert "damaged, so it was set aside" in succeed(line(suffix))["warnings"][0]
+    assert contents("out") == uninterrupted(suffix)
+
+
+def test_a_staged_model_that_is_lost_is_fitted_again():
+    run_until(*PASS_2, press_ctrl_c, line())
+    os.truncate(min(Path("out").glob(".*/new/scores.model.h5")), 100)
+    assert succeed(line())["rows_read"] == ROWS
+    assert contents("out") == uninterrupted()
+
+
+@pytest.mark.parametrize("point", [PASS_1, PASS_2])
+@pytest.mark.parametrize("change", ["input", "option"])
+def test_the_checkpoint_of_another_job_is_set_aside(point, change):
+    run_until(*point, press_ctrl_c, line())
+    if change == "input":
+        os.utime("data.h5")
+    summary = succeed(line() + " --standardize" * (change == "option"))
+    assert "belongs to other inputs" in summary["warnings"][0]
+    assert summary["rows_read"] == ROWS
+    model = streampca.load("out/scores.model.h5")
+    np.testing.assert_allclose(read_output("out/scores.zarr"), model.transform(DATA), atol=1e-5)
+    assert len(list(Path("out").iterdir())) == 2
+
+
+def test_a_refused_command_leaves_the_checkpoint_for_the_right_one():
+    run_until(*PASS_1, press_ctrl_c, line())
+    assert invoke(f"{line()} --memory 1MB").exit_code == 2
+    assert invoke(line().replace("-k 3", "-k 300")).exit_code == 2
+    assert succeed(f"{line()} --workers 1")["rows_read"] < ROWS
+
+
+@pytest.mark.parametrize("point", [PASS_1, PASS_2])
+@pytest.mark.parametrize("change", [os.utime, lambda path: os.truncate(path, 10_000), os.remove])
+def test_an_input_that_changes_during_a_run_is_refused(point, change):
+    result = run_until(*point, lambda: change("data.h5"), f"{line()} --checkpoint-every 0")
+    assert result.exit_code == 2
+    assert "data.h5 changed while it was being read" in result.stderr
+    assert not contents("out")
