@@ -9,18 +9,14 @@ as a dict.
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, Literal, overload
 
 from streampca.core.model import Model
 from streampca.core.moments import Moments
-from streampca.core.solve import solve
 from streampca.engine import machine
 from streampca.engine.commands import Caller, DryRun, Result
 from streampca.engine.job import PathLike, load_model
 from streampca.engine.observer import Observer
-from streampca.engine.run import model_notes
-from streampca.options import SOLVING, Options
 from streampca.sources import paths
 
 __all__ = ["Model", "Moments", "fit", "inverse", "load", "merge", "reduce", "transform"]
@@ -31,8 +27,8 @@ Plan = dict[str, Any]
 @overload
 def fit(data: Any, *, dry_run: Literal[True], **options: Any) -> Plan: ...
 @overload
-def fit(data: Any, *, output: PathLike | None = None, **options: Any) -> Model: ...
-def fit(data: Any, *, output: PathLike | None = None, **options: Any) -> Model | Plan:
+def fit(data: Any, output: PathLike | None = None, **options: Any) -> Model: ...
+def fit(data: Any, output: PathLike | None = None, **options: Any) -> Model | Plan:
     """Find the principal components of `data`, in one pass over its rows.
 
     Parameters
@@ -46,26 +42,17 @@ def fit(data: Any, *, output: PathLike | None = None, **options: Any) -> Model |
         `n_components` is a count, or a fraction of the variance; without it, every component is
         kept. See `help(streampca.api)` for the others.
     """
-    if not isinstance(data, Moments):
-        return _model_or_plan(_caller(options).fit(data, output, options))
-    parsed = Options.parse(options, (*SOLVING, "overwrite", "quiet"))
-    model = solve(data, parsed, "The moments")
-    model = replace(model, notes=tuple(model_notes(model)))
-    for note in model.notes:
-        Observer(parsed.quiet).warn(note)
-    if output is not None:
-        model.save(output, overwrite=parsed.overwrite)
-    return model
+    if isinstance(data, Moments):
+        return _model_or_plan(_caller(options).merge([data], output, options))
+    return _model_or_plan(_caller(options).fit(data, output, options))
 
 
 @overload
 def reduce(data: Any, output: PathLike, *, dry_run: Literal[True], **options: Any) -> Plan: ...
 @overload
+def reduce(data: Any, output: PathLike, model: PathLike | None = None, **options: Any) -> Model: ...
 def reduce(
-    data: Any, output: PathLike, *, model: PathLike | None = None, **options: Any
-) -> Model: ...
-def reduce(
-    data: Any, output: PathLike, *, model: PathLike | None = None, **options: Any
+    data: Any, output: PathLike, model: PathLike | None = None, **options: Any
 ) -> Model | Plan:
     """Fit `n_components` to `data` and write its scores, in two passes. Returns the model.
 

@@ -29,6 +29,10 @@ class StreamPCAWarning(UserWarning):
     """The result stands, but something about the data deserves a look."""
 
 
+class InputChangedError(InputError):
+    """An input is not as it was when the job began."""
+
+
 class BadValueError(InputError):
     """One value that cannot be used. Layers that know better where it lies say so with `moved`."""
 
@@ -41,3 +45,9 @@ class BadValueError(InputError):
 
     def __str__(self) -> str:
         return f"{self.place}: row {self.row}, column {self.column} (counting from 0) {self.cause}"
+
+
+def missing_extra(what: str, extra: str) -> InputError:
+    return InputError(
+        f'{what} needs an extra. In streampca\'s clone, run: pip install ".[{extra}]"'
+    )

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from difflib import get_close_matches
 from numbers import Integral, Real
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -19,10 +20,11 @@ from streampca.errors import InputError
 
 Precision = Literal["float64", "mixed"]
 
+CLUSTERS = ("scheduler", "cluster", "client")
 # Which options each part of a job takes. A job accepts those of its parts.
 SOLVING = ("n_components", "center", "standardize", "whiten", "ddof")
 ACCUMULATING = ("precision",)
-READING = ("dataset", "workers", "checkpoint_every")
+READING = ("dataset", "workers", "checkpoint_every", *CLUSTERS, "cluster_timeout")
 SHARING = ("shard",)
 WRITING = ("dtype",)
 RUNNING = ("memory", "overwrite", "quiet", "dry_run")
@@ -52,6 +54,10 @@ def _dtype_name(value: object) -> object:
     return None if value is None else getattr(value, "__name__", str(value))
 
 
+def _path_as_text(value: object) -> object:
+    return str(value) if isinstance(value, Path) else value
+
+
 class Options(BaseModel):
     """Each description completes the sentence "Give ..." in the message for a bad value."""
 
@@ -74,6 +80,12 @@ class Options(BaseModel):
     shard: Annotated[tuple[int, int] | None, PlainValidator(_share)] = Field(
         None, description="I/N with I counted from 0, such as 0/8 up to 7/8"
     )
+    scheduler: Annotated[str | None, BeforeValidator(_path_as_text)] = Field(
+        None, min_length=1, description="local, a scheduler's address, or a scheduler file"
+    )
+    cluster: Path | None = Field(None, description="the path of a TOML file")
+    client: Any = None
+    cluster_timeout: float | None = Field(None, gt=0, description="a number of seconds")
     checkpoint_every: float = Field(60, ge=0, description="a number of seconds, 0 or more")
     overwrite: bool = False
     quiet: bool = False
@@ -88,16 +100,14 @@ class Options(BaseModel):
         for name in values:
             if name not in accepted:
                 raise InputError(_not_accepted(name, accepted))
+        if len(ways := [flag(name) for name in CLUSTERS if name in values]) > 1:
+            raise InputError(f"{' and '.join(ways)} each name a cluster. Give just one.")
         try:
             return cls(**values)
         except ValidationError as error:
             name = str(error.errors()[0]["loc"][0])
             wanted = cls.model_fields[name].description or "True or False"
             raise InputError(f"{flag(name)} cannot be {values[name]!r}. Give {wanted}.") from None
-
-    def given(self, names: Collection[str]) -> dict[str, Any]:
-        """Those of `names` that the user set, rather than left to their default."""
-        return {name: getattr(self, name) for name in names if name in self.model_fields_set}
 
 
 def flag(name: str) -> str:

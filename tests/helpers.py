@@ -3,10 +3,13 @@
 import json
 import subprocess
 import sys
+from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 
 import h5py
 import numpy as np
+import pytest
 import zarr
 from typer.testing import CliRunner
 
@@ -106,3 +109,18 @@ def spawn(line, **options):
     return subprocess.run(
         [*COMMAND, *line.split()], capture_output=True, text=True, timeout=240, **options
     )
+
+
+@contextmanager
+def before_call(owner, name, number, event):
+    """Have `event` happen just before that call of `owner.name`, counting from 1."""
+    real, calls = getattr(owner, name), count(1)
+
+    def counted(*arguments, **options):
+        if next(calls) == number:
+            event()
+        return real(*arguments, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(owner, name, counted)
+        yield

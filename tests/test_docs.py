@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 
 import streampca
 from streampca.cli.commands import app
+from streampca.engine import machine
 from tests.helpers import ROOT, sample, succeed, write_hdf5, write_npy, write_zarr
 
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
@@ -21,7 +22,8 @@ def text(name):
 
 
 @pytest.fixture
-def _example_files():
+def _example_files(monkeypatch):
+    monkeypatch.setattr(machine, "resident_bytes", lambda: 10**8)  # as in a fresh process
     for seed, name in enumerate(["data.h5", "new.h5", "day-1.h5", "day-2.h5", "day-10.h5"]):
         write_hdf5(name, sample(300, 64, seed=seed))
     write_zarr("data.zarr", sample(300, 64))

@@ -70,6 +70,26 @@ Memory = Annotated[
 Workers = Annotated[
     str | None, Option("--workers", metavar="N", help="Default: the cores that the job may use.")
 ]
+Scheduler = Annotated[
+    str | None,
+    Option(
+        "--scheduler",
+        metavar="local|ADDRESS|FILE",
+        help="Run on Dask: start a cluster here, or join one. Default: threads.",
+    ),
+]
+Cluster = Annotated[
+    str | None,
+    Option("--cluster", metavar="FILE", help="Start Dask workers through a batch system."),
+]
+ClusterTimeout = Annotated[
+    str | None,
+    Option(
+        "--cluster-timeout",
+        metavar="SECONDS",
+        help="How long to wait for a scheduler or workers. Default: 30, or 3600 in a queue.",
+    ),
+]
 Shard = Annotated[
     str | None, Option("--shard", metavar="I/N", help="Do only share I of N, counted from 0.")
 ]

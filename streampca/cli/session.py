@@ -54,7 +54,13 @@ class Session:
         self.show(record | {"warnings": self._observer.warnings}, text)
 
     def show(self, record: Mapping[str, Any], text: str) -> None:
-        print(json.dumps(record) if self._json else text)
+        try:
+            print(json.dumps(record) if self._json else text, flush=True)
+        except BrokenPipeError:
+            raise  # as into `head`, which typer ends quietly
+        except OSError as error:
+            self._json = False
+            raise RunError(f"The job is done, but printing failed: {error.strerror}.") from error
 
     def _fail(self, message: str, status: int) -> None:
         print(message, file=sys.stderr)

@@ -1,7 +1,6 @@
 """What the commands print while a job runs, and when it is done."""
 
 import signal
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -10,7 +9,7 @@ from streampca.core.gram import panels
 from streampca.engine import describe
 from streampca.engine.commands import DryRun, Result
 from streampca.engine.interrupts import SIGNALS
-from streampca.engine.observer import Observer
+from streampca.engine.observer import Observer, to_standard_error
 
 _MOST_WARNINGS_SHOWN = 20
 
@@ -25,9 +24,9 @@ class TerminalObserver(Observer):
     def warn(self, text: str) -> None:
         self.warnings.append(text)
         if len(self.warnings) <= _MOST_WARNINGS_SHOWN:
-            print(f"warning: {text}", file=sys.stderr)
+            to_standard_error(f"warning: {text}")
         elif len(self.warnings) == _MOST_WARNINGS_SHOWN + 1:
-            print("warning: There are more warnings. --json lists them all.", file=sys.stderr)
+            to_standard_error("warning: There are more warnings. --json lists them all.")
 
     @contextmanager
     def uninterruptible(self, columns: int) -> Iterator[None]:

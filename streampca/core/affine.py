@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from streampca.core import bad_values
-from streampca.core.arrays import Array, Floats, carve, order_of, subtract_row, zeros
+from streampca.core.arrays import Array, Floats, as_matrix, carve, order_of, subtract_row, zeros
 from streampca.core.blas_threads import single_thread
 from streampca.core.gram import tile_rows, tiles
 from streampca.errors import BadValueError
@@ -51,7 +51,8 @@ class AffineMap:
                 f"{out.dtype} cannot hold. Choose a wider --dtype.",
             )
 
-    def apply(self, rows: Array) -> Floats:
+    def apply(self, rows: Array, place: str = "The array") -> Floats:
+        rows = as_matrix(rows, place)
         out = np.empty((len(rows), len(self.bias)))
         scratch = self.new_scratch()
         with single_thread():
@@ -59,7 +60,7 @@ class AffineMap:
                 try:
                     self.apply_to_tile(rows[tile], out[tile], scratch)
                 except BadValueError as error:
-                    raise error.moved(tile.start) from None
+                    raise error.moved(tile.start, place) from None
         return out
 
 

@@ -56,6 +56,10 @@ def subtract_row(values: Array, row: Array, out: Array) -> None:
         np.subtract(values, row, out=out, dtype=row.dtype)
 
 
+def is_dask_array(values: object) -> bool:
+    return type(values).__module__.startswith("dask.array") and hasattr(values, "map_blocks")
+
+
 def check_matrix(shape: tuple[int, ...], dtype: np.dtype[Any], name: str) -> None:
     """Refuse anything but a 2-D array of real numbers or booleans."""
     if dtype.kind not in "biuf":
@@ -76,6 +80,13 @@ def as_matrix(values: Any, name: str = "The array") -> Array:
     """`values` as a plain 2-D array, without a copy where possible. Masked values become NaN."""
     if hasattr(values, "nnz"):
         raise InputError(f"{name} is sparse. Give dense rows, as from its `toarray()`.")
+    attributes = getattr(values, "attrs", {})
+    for key in ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned"):
+        if key in attributes and str(np.ravel(attributes[key])[0]) != "nan":
+            raise InputError(
+                f"{name} has the attribute {key}, so its stored values are not its data. Give it "
+                "to streampca.fit or streampca.transform, which decode it."
+            )
     try:
         matrix = np.asarray(values)
     except ValueError as error:

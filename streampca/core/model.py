@@ -4,7 +4,7 @@ import hashlib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from streampca import wording
 from streampca.core.affine import AffineMap
-from streampca.core.arrays import Floats, as_matrix, zeros
+from streampca.core.arrays import Floats, as_matrix, check_matrix, is_dask_array, zeros
 from streampca.core.moments import Moments
 from streampca.errors import InputError
 from streampca.version import __version__
@@ -92,17 +92,17 @@ class Model:
             digest.update(np.ascontiguousarray(part, "<f8").data)
         return digest.hexdigest()[:16]
 
-    def transform(self, rows: ArrayLike) -> Floats:
-        """The float64 scores, of shape (m, k), of m rows in memory."""
-        matrix = as_matrix(rows)
+    def transform(self, rows: ArrayLike) -> Any:
+        """The float64 scores, of shape (m, k), of m rows in memory. A Dask array stays lazy."""
+        matrix = _matrix(rows)
         check_width(self, matrix.shape[1], "The array")
-        return projection(self).apply(matrix)
+        return _mapped(matrix, projection(self))
 
-    def inverse_transform(self, scores: ArrayLike) -> Floats:
+    def inverse_transform(self, scores: ArrayLike) -> Any:
         """The float64 rows that `scores` stand for, with NaN in columns that were left out."""
-        matrix = as_matrix(scores)
+        matrix = _matrix(scores)
         check_scores_width(self, matrix.shape[1], "The array")
-        return reconstruction(self).apply(matrix)
+        return _mapped(matrix, reconstruction(self))
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the model to an HDF5 file, whole or not at all."""
@@ -164,6 +164,21 @@ def check_scores_width(model: Model, columns: int, place: str) -> None:
             f"{place} has {wording.count(columns, 'column')}, but the model has "
             f"{wording.count(model.n_components, 'component')}. Give scores that this model made."
         )
+
+
+def _matrix(values: Any) -> Any:
+    if not is_dask_array(values):
+        return as_matrix(values)
+    check_matrix(values.shape, values.dtype, "The array")
+    return values
+
+
+def _mapped(matrix: Any, affine: AffineMap) -> Any:
+    if not is_dask_array(matrix):
+        return affine.apply(matrix)
+    chunks = matrix.chunks[0], (len(affine.bias),)
+    apply = partial(affine.apply, place="A block of the array")
+    return matrix.rechunk({1: -1}).map_blocks(apply, chunks=chunks, meta=np.empty((0, 0)))
 
 
 def _spreads(model: Model) -> Floats:

@@ -14,8 +14,9 @@ import numpy as np
 
 from streampca.core import moments as core_moments
 from streampca.core.moments import Moments
+from streampca.outputs.claims import keep
+from streampca.outputs.disk import remove, sync, writing
 from streampca.outputs.filling import Written
-from streampca.outputs.publishing import keep, remove, sync, writing
 
 
 class Span(NamedTuple):
@@ -30,8 +31,12 @@ class Span(NamedTuple):
 class State:
     spans: tuple[Span, ...] = ()  # pass 1: all the rows done, from the first on
     model_id: str | None = None  # the model is solved, and staged or published
-    output: str | None = None  # pass 2: the output under way,
+    output: int = 0  # pass 2: the index of the output under way,
     written: Written | None = None  # and how much of it
+
+    def has_written(self, output: int, rows: int) -> bool:
+        """Whether all `rows` of an output are written, whether or not it is published yet."""
+        return (output, rows) <= (self.output, self.written.stop if self.written else -1)
 
 
 class Checkpoint:
@@ -51,10 +56,6 @@ class Checkpoint:
     @property
     def resumable(self) -> bool:
         return self._job is not None
-
-    @property
-    def is_empty(self) -> bool:
-        return self.state == State()
 
     def load(self) -> str | None:
         """Take up the state that an earlier run left. If it cannot be used, say why."""

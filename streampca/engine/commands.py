@@ -8,7 +8,7 @@ from streampca.core.model import Model
 from streampca.engine import describe, job, merging, run
 from streampca.engine.job import Job, PathLike
 from streampca.engine.observer import Observer
-from streampca.engine.run import Outcome
+from streampca.engine.results import Outcome
 from streampca.options import (
     ACCUMULATING,
     READING,
@@ -60,7 +60,7 @@ class Caller:
         return self._run(found)
 
     def merge(
-        self, models: Sequence[Model | PathLike], output: PathLike | None, given: Mapping[str, Any]
+        self, models: Sequence[merging.Mergeable], output: PathLike | None, given: Mapping[str, Any]
     ) -> Result:
         options = Options.parse(given, (*SOLVING, *RUNNING))
         merge = merging.Merge(models, output, options, self.baseline_bytes)
@@ -74,7 +74,7 @@ class Caller:
         if not found.options.dry_run:
             return run.run_job(found, self.observer, self.baseline_bytes)
         plan, rows = run.plan_job(found, self.baseline_bytes), found.rows
-        for note in [*rows.notes(), *plan.notes()]:
+        for note in [*found.notes(), *plan.notes()]:
             self.observer.warn(note)
         return _dry_run(
             describe.plan_record(plan, rows.name, rows.rows, rows.columns), found.options

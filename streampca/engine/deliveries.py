@@ -8,13 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from streampca.core.affine import AffineMap
-from streampca.engine.checkpoint import Checkpoint
 from streampca.engine.job import Job, Output
 from streampca.engine.mapping_pass import Delivery, chunk_rows
-from streampca.engine.observer import Observer
-from streampca.errors import InputError
+from streampca.engine.passes import Runner
+from streampca.errors import InputError, RunError
+from streampca.outputs.disk import remove, writing
 from streampca.outputs.filling import Written, is_intact
-from streampca.outputs.publishing import remove, writing
 from streampca.outputs.writers import Layout, Writer, writer_for
 from streampca.sources import paths
 from streampca.sources.opening import open_input
@@ -26,35 +25,32 @@ _ROWS_SPOT_CHECKED = 16
 
 
 class Deliveries:
-    def __init__(
-        self,
-        job: Job,
-        affine: AffineMap,
-        model_id: str,
-        work: Path,
-        checkpoint: Checkpoint,
-        observer: Observer,
-    ) -> None:
+    def __init__(self, job: Job, affine: AffineMap, model_id: str, work: Path, runner: Runner):
         self._job, self._affine, self._model_id = job, affine, model_id
-        self._work, self._checkpoint, self._observer = work, checkpoint, observer
+        self._work, self._checkpoint, self._observer = work, runner.checkpoint, runner.observer
 
     def unfinished(self, before_publishing: Callable[[], None]) -> list[Delivery]:
         """Refuses, before any is written, an output that exists and may not be replaced."""
         deliveries = []
-        for output in self._job.outputs():
+        for index, output in enumerate(self._job.outputs):
             layout = self._layout(output)
-            if self._is_finished(output, layout):
+            # An earlier run of this job has passed the check, and may have begun to publish.
+            ours = self._checkpoint.state.has_written(index, layout.shape[0])
+            staged = output.target.is_staged(self._work)
+            may_skip = not staged if ours else self._job.stems and not self._job.options.overwrite
+            if may_skip and self._is_finished(output, layout):
                 continue
-            output.target.check_replaceable(self._job.options.overwrite)
-            writer = writer_for(output.target)(output.target.staged(self._work), layout)
-            written = self._written_earlier(output, writer)
+            if not (ours and staged):
+                output.target.check_replaceable(self._job.options.overwrite)
+            writer, written = self._written_earlier(index, output, layout)
             deliveries.append(
                 Delivery(
+                    index=index,
                     name=str(output.target),
                     rows=output.rows,
                     written=written,
-                    open=writer.reopen if written.stop else partial(_create, output, writer),
-                    publish=partial(self._publish, output, before_publishing),
+                    open=partial(self._open, output, layout, writer),
+                    publish=partial(self._publish, index, output, before_publishing),
                 )
             )
         return deliveries
@@ -76,64 +72,68 @@ class Deliveries:
             },
         )
 
-    def _publish(self, output: Output, before: Callable[[], None], written: Written) -> None:
+    def _open(self, output: Output, layout: Layout, resumed: Writer | None) -> Writer:
+        if resumed:
+            return resumed
+        with writing(output.target):
+            remove(output.target.staged(self._work))
+            return writer_for(output.target).create(output.target, self._work, layout)
+
+    def _publish(
+        self, index: int, output: Output, before: Callable[[], None], written: Written
+    ) -> None:
         output.rows.check_unchanged()
-        if not self._job.output_per_input:  # there, each output's own stamp says that it is done
-            self._checkpoint.save(output=str(output.target), written=written)
+        # Of many outputs, those published since the last checkpoint are known by their stamps.
+        if not self._job.stems or not output.target.works_in_place:
+            self._checkpoint.save(output=index, written=written)
         before()
         output.target.publish(self._work)
 
-    def _written_earlier(self, output: Output, writer: Writer) -> Written:
+    def _written_earlier(
+        self, index: int, output: Output, layout: Layout
+    ) -> tuple[Writer | None, Written]:
         state = self._checkpoint.state
-        if state.output != str(output.target) or state.written is None:
-            return Written(0, 0)
-        with suppress(Exception):  # whatever the damage, the remedy is the same
-            if is_intact(writer.reopen(), state.written):
-                return state.written
+        if state.output != index or not (state.written and state.written.stop):
+            return None, Written(0, 0)
+        if self._job.stems and not output.target.is_staged(self._work):  # published since
+            return None, Written(0, 0)
+        try:
+            writer = writer_for(output.target).reopen(output.target, self._work, layout)
+            if is_intact(writer, state.written):
+                return writer, state.written
+        except RunError:
+            raise  # the store did not answer, which says nothing of what it holds
+        except Exception:  # whatever the damage, the remedy is the same
+            pass
         self._observer.warn(
             f"The part of {output.target} that an earlier run wrote is damaged, so it was set "
             "aside and is written again."
         )
-        self._checkpoint.save(output=None, written=None)
-        return Written(0, 0)
+        self._checkpoint.save(written=None)
+        return None, Written(0, 0)
 
     def _is_finished(self, output: Output, layout: Layout) -> bool:
-        if not output.target.exists():
-            return False
-        if not self._job.output_per_input:
-            # Only if the last run was killed between publishing it and cleaning up.
-            state = self._checkpoint.state
-            whole = state.written is not None and state.written.stop == layout.shape[0]
-            if not whole or output.target.is_staged(self._work):
+        """Whether the output exists, and this model made it from this input."""
+        with suppress(InputError):
+            (found,) = open_input(paths.single(output.target.location), layout.name)
+            if found.notes or (found.shape, found.dtype) != (layout.shape, layout.dtype):
                 return False
-        try:
-            (found,) = open_input(paths.single(output.target.address), layout.name)
-        except InputError:
-            return False
-        if found.notes or (found.shape, found.dtype) != (layout.shape, layout.dtype):
-            return False
-        if output.target.suffix == ".npy":
-            return self._passes_spot_check(found, output)
-        return all(
-            found.stamp.get(key) == layout.attributes[key] for key in ("model_id", "input_id")
-        )
+            if output.target.suffix == ".npy":
+                return self._passes_spot_check(found, output)
+            return all(
+                found.stamp.get(key) == layout.attributes[key] for key in ("model_id", "input_id")
+            )
+        return False
 
     def _passes_spot_check(self, found: Source, output: Output) -> bool:
         """`.npy` has no room for a stamp: it must be newer than its input, and begin alike."""
-        inputs = (seen.place for source in output.rows.sources for seen in source.watched)
-        written_at = found.watched[0].place.modified()
-        if any(place.modified() > written_at for place in inputs):
+        arrived = max((watched.place.arrived() for watched in output.rows.watched()), default=0)
+        if arrived > next(found.watched[0].place.walk()).modified_ns:
             return False
         if not output.rows.rows:
             return True
-        source = next(piece.source for piece in output.rows.pieces if piece.rows)
+        source = output.rows.sources[0]
         rows = min(source.band_rows(self._affine.tile_rows), source.shape[0], _ROWS_SPOT_CHECKED)
         expected = self._affine.apply(source.head(rows))
-        tolerance = max(4 * float(np.finfo(found.dtype).eps), 1e-12) * np.nanmax(np.abs(expected))
-        return np.allclose(found.head(rows), expected, rtol=0, atol=tolerance, equal_nan=True)
-
-
-def _create(output: Output, writer: Writer) -> Writer:
-    with writing(output.target):
-        remove(writer.path)
-        return writer.create()
+        tolerance = max(2 * float(np.finfo(found.dtype).eps), 1e-10) * np.abs(expected).max(axis=0)
+        return not (np.abs(found.head(rows) - expected) > tolerance).any()

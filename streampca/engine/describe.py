@@ -7,7 +7,7 @@ from streampca import wording
 from streampca.core.model import Model
 from streampca.engine import machine
 from streampca.engine.plan import Plan
-from streampca.engine.run import Outcome
+from streampca.engine.results import Outcome
 
 Record = dict[str, Any]
 

@@ -1,12 +1,14 @@
 """What a way of running provides. Executors know tasks and their order, and nothing of PCA."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, Self
 
 from streampca.core.gram import PanelMap
 from streampca.engine.schedule import Demand, Schedule
+from streampca.sources.places import Watched
+from streampca.sources.stack import Swap
 
 # A result wherever the executor keeps it: the value itself, or a reference to it on a cluster.
 Handle = Any
@@ -17,6 +19,9 @@ class Item(Protocol):
 
     @property
     def rows(self) -> int: ...
+
+    def with_sources(self, swap: Swap) -> Self:
+        """A copy that reads each piece from `swap(piece)`."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,10 @@ class Executor(ABC):
         self, demand: Demand, room_bytes: int, most_workers: int | None = None
     ) -> Schedule:
         """The fastest way to run within `room_bytes` here, or the smallest if none fits."""
+
+    @abstractmethod
+    def start(self, files: Sequence[Watched]) -> None:
+        """Get ready to run tasks, on workers that see `files` as this process does."""
 
     @abstractmethod
     def map(

@@ -3,18 +3,20 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 
 from streampca import wording
-from streampca.core.model import Model, check_scores_width, check_width
-from streampca.core.solve import check_solvable
+from streampca.core.model import Model
 from streampca.errors import InputError
 from streampca.options import Options
+from streampca.outputs.claims import target_named
 from streampca.outputs.model_file import read_model
-from streampca.outputs.publishing import Target
+from streampca.outputs.target import Target
 from streampca.outputs.writers import writer_for
+from streampca.overlap import overlapped
 from streampca.sources import paths
 from streampca.sources.opening import Input, find_inputs, open_input
 from streampca.sources.places import Place, fingerprint
@@ -25,6 +27,8 @@ from streampca.sources.stream import Stream
 PathLike = str | os.PathLike[str]
 
 STEM = "{stem}"
+# In standard deviations. Beyond it, float32 would keep under four digits of a row's deviations.
+_LARGEST_FLOAT32_OFFSET = 1e3
 
 
 @dataclass(frozen=True)
@@ -46,25 +50,36 @@ class Job:
     target: Target | None = None  # of pass 2; its name may hold `STEM`
     stems: tuple[tuple[str, int], ...] = ()  # then, the stem and the row count of each input
     shard: dict[str, Any] | None = None  # for the model to record
+    partial: str | None = None  # says so, where one output holds only some of the inputs
 
     @property
-    def output_per_input(self) -> bool:
-        return self.target is not None and STEM in self.target.name
+    def targets(self) -> list[Target]:
+        return [target for target in (self.target, self.model_target) if target]
 
     @property
+    def workers_write(self) -> bool:
+        """Whether workers on other machines can write pass 2's results themselves."""
+        assert self.target is not None
+        own_files = bool(self.stems) and self.target.works_in_place
+        return own_files or writer_for(self.target).distributed
+
+    @cached_property
     def dtype(self) -> np.dtype[Any]:
         """Of pass 2's results."""
         assert isinstance(self.rows, Stack)
         double = any(dtype.kind == "f" and dtype.itemsize >= 8 for dtype in self.rows.dtypes)
-        return np.dtype(self.options.dtype or ("float64" if double else "float32")).newbyteorder(
-            "<"
-        )
+        if self.model and self.verb == "inverse":
+            spread = self.model.scale * np.sqrt(self.model.total_variance / len(self.model.mean))
+            double |= bool((np.abs(self.model.mean) > _LARGEST_FLOAT32_OFFSET * spread).any())
+        name = self.options.dtype or ("float64" if double else "float32")
+        return np.dtype(name).newbyteorder("<")
 
+    @cached_property
     def outputs(self) -> list[Output]:
         if self.target is None:
             return []
         assert isinstance(self.rows, Stack)
-        if not self.output_per_input:
+        if not self.stems:
             return [Output(self.target, self.rows)]
         outputs, start = [], 0
         for stem, rows in self.stems:
@@ -73,9 +88,21 @@ class Job:
             start += rows
         return outputs
 
+    def notes(self) -> list[str]:
+        return self.rows.notes() + ([self.partial] if self.partial else [])
+
+
+def model_target_named(name: PathLike | None) -> Target | None:
+    target = None if name is None else target_named(name)
+    if target and STEM in str(target):
+        raise InputError(
+            f"{target} has {STEM} in it, but all the inputs make one model. Take it out."
+        )
+    return target
+
 
 def fit_job(data: Any, output: PathLike | None, options: Options) -> Job:
-    model_target = None if output is None else Target.of(output)
+    model_target = model_target_named(output)
     rows, _ = _open(find_inputs(data), options.dataset)
     shard = None
     if options.shard:
@@ -101,7 +128,7 @@ def reduce_job(data: Any, output: PathLike, model: PathLike | None, options: Opt
         verb="reduce",
         options=options,
         rows=rows,
-        model_target=target.sibling(f"{stem}.model.h5") if model is None else Target.of(model),
+        model_target=model_target_named(model) or target.sibling(f"{stem}.model.h5"),
         target=target,
         stems=tuple(zip(stems, lengths, strict=False)),
     )
@@ -116,7 +143,7 @@ def mapping_job(
 ) -> Job | None:
     """None where `--shard` leaves this run no input."""
     target = _array_target(output)
-    model_address = None
+    model_address = partial = None
     if not isinstance(model, Model):
         place = paths.single(model)
         model, model_address = load_model(place, with_moments=False), place.address
@@ -127,6 +154,12 @@ def mapping_job(
             raise InputError("--shard divides a list of inputs, and a stream is none. Give paths.")
         index, count = options.shard
         share = slice(len(inputs) * index // count, len(inputs) * (index + 1) // count)
+        if not stems and count > 1:
+            partial = (
+                f"{target} holds only shard {index}/{count}: {len(inputs[share]):,} of "
+                f"{wording.count(len(inputs), 'input')}. Give each shard its own output, or put "
+                f"{STEM} in its name."
+            )
         inputs, stems = inputs[share], stems[share]
         if not inputs:
             return None
@@ -138,6 +171,7 @@ def mapping_job(
         rows=rows,
         model=model,
         model_address=model_address,
+        partial=partial,
         target=target,
         stems=tuple(zip(stems, lengths, strict=False)),
     )
@@ -145,29 +179,11 @@ def mapping_job(
 
 def load_model(place: Place, *, with_moments: bool = True) -> Model:
     if not place.is_file():
-        raise InputError(f"{place} is not a model file. Give one that fit, reduce or merge wrote.")
+        raise InputError(
+            f"{place} is absent or is not a model file. Give one that fit, reduce or merge wrote."
+        )
     with reading(place), place.open() as file:
         return read_model(file, place, with_moments=with_moments)
-
-
-def check_rows(job: Job) -> None:
-    """Refuse rows whose shape does not suit the job."""
-    rows = job.rows
-    if job.model is None:
-        check_solvable(rows.rows, rows.columns, job.options, rows.name)
-        return
-    if job.verb == "transform":
-        check_width(job.model, rows.columns, rows.name)
-    else:
-        check_scores_width(job.model, rows.columns, rows.name)
-        for source in rows.sources:
-            if source.stamp.get("model_id", job.model.id) != job.model.id:
-                raise InputError(
-                    f"{source.name} holds the scores of model {source.stamp['model_id']}, not of "
-                    f"this one ({job.model.id}). Give the model that made them."
-                )
-    if rows.rows == 0 and not job.output_per_input:
-        raise InputError(f"{rows.name} has no rows. Give an array with at least one.")
 
 
 def _open(
@@ -176,13 +192,14 @@ def _open(
     """The rows of all the inputs, and how many each has."""
     if isinstance(inputs, Stream):
         return inputs, []
-    opened = [open_input(item, dataset, preferred) for item in inputs]
+    in_flight = inputs[0].most_requests if isinstance(inputs[0], Place) and inputs[1:] else 1
+    opened = list(overlapped(lambda item: open_input(item, dataset, preferred), inputs, in_flight))
     lengths = [sum(source.shape[0] for source in sources) for sources in opened]
     return Stack.of(source for sources in opened for source in sources), lengths
 
 
 def _array_target(output: PathLike) -> Target:
-    target = Target.of(output)
+    target = target_named(output)
     writer_for(target)
     if STEM in str(target).removesuffix(target.name):
         raise InputError(f"{target} has {STEM} in a folder's name. Put it in the file's name.")

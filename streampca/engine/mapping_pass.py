@@ -3,7 +3,8 @@
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -11,16 +12,23 @@ import numpy as np
 from streampca.core.affine import AffineMap, map_tile_rows, map_working_bytes
 from streampca.core.arrays import zeros
 from streampca.engine.executor import Handle, Workplace
+from streampca.engine.job import Job
 from streampca.engine.passes import Runner
 from streampca.engine.schedule import Demand, Schedule
-from streampca.engine.tiling import blas_thread_bytes, least_segment_rows, read_tiles
+from streampca.engine.tiling import (
+    blas_thread_bytes,
+    least_segment_rows,
+    outgoing_bytes,
+    read_tiles,
+)
 from streampca.errors import BadValueError
+from streampca.outputs.disk import writing
 from streampca.outputs.filling import ChunkFiller, Handed, Written
-from streampca.outputs.publishing import writing
 from streampca.outputs.writers import Writer
-from streampca.sources.stack import Segment, Stack
+from streampca.sources.stack import Segment, Stack, Swap
 
 _CHUNK_BYTES = 1 << 21
+_CHUNK_COPIES = 3  # being filled, padded, and on its way to the store
 _CHUNKS_WANTED = 1024
 _CHUNKS_AN_UNALIGNED_SEGMENT = 4
 
@@ -29,6 +37,7 @@ _CHUNKS_AN_UNALIGNED_SEGMENT = 4
 class Delivery:
     """One output to fill."""
 
+    index: int  # among all of the job's
     name: str
     rows: Stack
     written: Written  # by an earlier run
@@ -49,6 +58,9 @@ class Part:
     @property
     def rows(self) -> int:
         return self.segment.rows
+
+    def with_sources(self, swap: Swap) -> "Part":
+        return replace(self, segment=self.segment.with_sources(swap))
 
 
 @dataclass(frozen=True)
@@ -94,36 +106,46 @@ def chunk_rows(rows: Stack, columns_out: int, dtype: np.dtype[Any]) -> int:
     return max(min(next(even, most), rows.rows), 1)
 
 
-def demand(rows: Stack, columns_out: int, dtype: np.dtype[Any], hand_back_all: bool) -> Demand:
+def demand(job: Job, columns_out: int, distributed: bool) -> Demand:
+    rows = job.rows
+    assert isinstance(rows, Stack)
     tile_rows = map_tile_rows(rows.columns, columns_out)
-    row_bytes = columns_out * dtype.itemsize
+    row_bytes = columns_out * job.dtype.itemsize
     chunk_bytes = min(max(_CHUNK_BYTES, row_bytes), max(rows.rows, 1) * row_bytes)
-    lengths = [
-        part.rows for part in _segments(rows, tile_rows, chunk_rows(rows, columns_out, dtype))
-    ]
-    handed_bytes = max(max(lengths) * row_bytes if hand_back_all else 0, 2 * chunk_bytes, 1)
+
+    def segments() -> Iterator[Segment]:
+        return _segments(rows, tile_rows, chunk_rows(rows, columns_out, job.dtype))
+
+    hand_back_all = distributed and not job.workers_write
+    longest = max(segment.rows for segment in segments()) if hand_back_all else 0
     return Demand(
         sources=rows.sources,
         tile_rows=tile_rows,
-        tasks=max(len(lengths), len(rows.sources)),
+        tasks=max(sum(1 for _ in segments()), len(job.stems)),
         thread_bytes=blas_thread_bytes(columns_out),
         working_bytes=map_working_bytes(rows.columns, columns_out)
         + tile_rows * row_bytes
-        + 2 * chunk_bytes,
-        task_bytes=handed_bytes,
-        coordinator_bytes=8 * rows.columns * columns_out + 2 * chunk_bytes,
+        + _CHUNK_COPIES * chunk_bytes,
+        task_bytes=max(longest * row_bytes, 2 * chunk_bytes),
+        coordinator_bytes=_CHUNK_COPIES * chunk_bytes,
+        shared_bytes=8 * rows.columns * columns_out,
+        outgoing_bytes=outgoing_bytes(segments()),
+        groupable=not hand_back_all,
     )
 
 
 def run(
-    task: MappingTask,
+    job: Job,
+    affine: AffineMap,
     deliveries: Sequence[Delivery],
     schedule: Schedule,
     runner: Runner,
     label: str,
 ) -> None:
-    tile_rows = task.affine.tile_rows
+    tile_rows = affine.tile_rows
+    task = MappingTask(affine, job.dtype, schedule.block_rows, schedule.buffer_bytes)
     collector = _Collector(deliveries, runner)
+    write = job.workers_write or not runner.executor.distributed
 
     def first_row(delivery: Delivery) -> int:
         """Resume from the start of a band, so that the tiles are cut as they were."""
@@ -131,16 +153,19 @@ def run(
         return done if done == delivery.rows.rows else delivery.rows.band_start(done, tile_rows)
 
     def parts() -> Iterator[Part]:
+        rows_left = total - done
         for delivery in deliveries:
-            writer, rows, start = delivery.open(), delivery.rows, first_row(delivery)
-            # Machines cannot share one file. With an output for each input, each gets a single
-            # task; a lone output is written here, from the rows that the workers hand back.
-            shared = writer.distributed or not runner.executor.distributed
-            whole = not shared and len(deliveries) > 1
+            writer, rows, row = delivery.open(), delivery.rows, first_row(delivery)
+            # Machines cannot share a single file, so one task writes it all.
+            whole = write and runner.executor.distributed and not writer.distributed
             step = max(rows.rows, 1) if whole else writer.layout.chunk_rows
-            for segment in _segments(rows.between(start, rows.rows), tile_rows, step):
-                moved = Segment(start + segment.first_row, segment.pieces)
-                yield Part(delivery.name, writer, moved, delivery.written.stop, shared or whole)
+            segments = _segments(rows.between(row, rows.rows), tile_rows, step)
+            for first in segments:
+                more = schedule.segments_a_task(rows_left // max(first.rows, 1)) - 1
+                group = (first, *islice(segments, more))
+                joined = Segment(row, tuple(piece for each in group for piece in each.pieces))
+                row, rows_left = row + joined.rows, rows_left - joined.rows
+                yield Part(delivery.name, writer, joined, delivery.written.stop, write)
 
     total = sum(delivery.rows.rows for delivery in deliveries)
     done = sum(map(first_row, deliveries))
@@ -184,8 +209,8 @@ class _Collector:
             self._written = self.current.written if self._waiting else Written(0, 0)
 
     def save(self) -> None:
-        if self._written.stop:
-            self._runner.checkpoint.save(output=self.current.name, written=self._written)
+        if self._waiting and (self._written.stop or self.current.index):
+            self._runner.checkpoint.save(output=self.current.index, written=self._written)
 
     def _count(self, chunk: Written) -> None:
         self._written = Written(chunk.stop, self._written.checksum + chunk.checksum)

@@ -2,9 +2,9 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -14,17 +14,19 @@ from streampca import wording
 from streampca.core.model import Model, Origin
 from streampca.core.moments import Moments, absorb
 from streampca.core.solve import check_solvable, most_components, solve, solve_bytes
-from streampca.engine.job import PathLike, load_model
+from streampca.engine.job import PathLike, load_model, model_target_named
 from streampca.engine.observer import Observer
 from streampca.engine.plan import Budget, Plan
-from streampca.engine.run import Outcome, model_notes
+from streampca.engine.results import Outcome, model_notes, with_provenance
 from streampca.engine.tiling import blas_thread_bytes
 from streampca.errors import InputError
 from streampca.options import SOLVING, Options, flag
-from streampca.outputs.model_file import model_file_bytes, write_model
-from streampca.outputs.publishing import Target, claim, writing
+from streampca.outputs.model_file import model_file_bytes, publish_model
+from streampca.outputs.target import check_apart
 from streampca.sources import paths
 from streampca.sources.places import Place
+
+Mergeable = Model | Moments | PathLike
 
 
 @dataclass(frozen=True)
@@ -32,54 +34,51 @@ class _Member:
     """What is checked of a model. Its large arrays are read only when its turn comes."""
 
     name: str
-    source: Model | Place
+    source: Model | Moments | Place
     rows: int
-    columns: tuple[int, bytes]
-    options: dict[str, Any]
-    inputs: tuple[Origin, ...]
-    notes: tuple[str, ...]
-    id: str
+    columns: tuple[int, bytes]  # how many, and which are used
+    options: Mapping[str, Any] = field(default_factory=dict)
+    inputs: tuple[Origin, ...] = ()
+    notes: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, source: Model | Place, index: int) -> "_Member":
-        held = isinstance(source, Model)
+    def of(cls, source: Model | Moments | Place, index: int) -> "_Member":
+        if isinstance(source, Moments):
+            used = np.flatnonzero(source.gaps == 0).astype(np.int64)
+            return cls("the moments", source, source.count, (source.columns, used.tobytes()))
         model = source if isinstance(source, Model) else load_model(source, with_moments=False)
         return cls(
-            name=f"model {index} of the list" if held else str(source),
+            name=str(source) if isinstance(source, Place) else f"model {index} of the list",
             source=source,
             rows=model.rows,
             columns=(model.input_columns, model.column_index.tobytes()),
-            options=dict(model.options),
+            options=model.options,
             inputs=model.inputs,
             notes=tuple(note for note in model.notes if note not in model_notes(model)),
-            id=model.id,
         )
 
-    def moments(self) -> Moments:
-        """With a Gram matrix that the caller may use up."""
-        source = self.source
-        moments = (source if isinstance(source, Model) else load_model(source)).moments
+    def moments(self, *, to_use_up: bool) -> Moments:
+        source = load_model(self.source) if isinstance(self.source, Place) else self.source
+        moments = source.moments if isinstance(source, Model) else source
         if moments is None:
             raise InputError(f"{self.name} holds no moments to merge. Fit its data again.")
-        return (
-            replace(moments, gram=np.copy(moments.gram)) if isinstance(source, Model) else moments
-        )
+        if to_use_up and source is self.source:  # the caller's own
+            return replace(moments, gram=np.copy(moments.gram))
+        return moments
 
 
 class Merge:
     def __init__(
         self,
-        models: Sequence[Model | PathLike],
+        models: Sequence[Mergeable],
         output: PathLike | None,
         options: Options,
         baseline_bytes: int,
     ) -> None:
         """Checks and plans. Options that are not given are those of the models."""
-        sources = [
-            source
-            for model in models
-            for source in ([model] if isinstance(model, Model) else paths.expand(model))
-        ]
+        sources: list[Model | Moments | Place] = []
+        for model in models:
+            sources += [model] if isinstance(model, Model | Moments) else paths.expand(model)
         if not sources:
             raise InputError("merge needs at least one model. Give some.")
         members = [_Member.of(source, index) for index, source in enumerate(sources)]
@@ -87,17 +86,17 @@ class Merge:
         _check_columns(members)
         _check_no_overlap(members)
         self._options = options = _inherited(options, members)
-        self._target = None if output is None else Target.of(output)
-        if self._target:
-            self._target.check_writable()
-            files = {source.address for source in sources if isinstance(source, Place)}
-            data = {origin.path for member in members for origin in member.inputs}
-            Target.check_apart([self._target], files | data)
+        self._target = model_target_named(output)
+        targets = [self._target] if self._target else []
+        for target in targets:
+            target.check_writable()
+        files = {source.address for source in sources if isinstance(source, Place)}
+        check_apart(targets, files | {origin.path for each in members for origin in each.inputs})
 
-        self.name = f"The merge of {wording.count(len(members), 'model')}"
+        self.name = "The merged data" if members[1:] else f"The data of {members[0].name}"
         self.rows, self.columns = sum(member.rows for member in members), members[0].columns[0]
         check_solvable(self.rows, self.columns, options, self.name)
-        budget = Budget.measure(options, baseline_bytes)
+        budget = Budget.measure(options, baseline_bytes, targets)
         # Beside the running total: the next model with its components, or the solve.
         working = max(16 * self.columns**2, solve_bytes(self.rows, self.columns, options))
         peak = budget.spent_bytes + 8 * self.columns**2 + working + blas_thread_bytes(self.columns)
@@ -108,20 +107,13 @@ class Merge:
             budget=budget,
             n_components=components,
             solve_peak_bytes=peak,
-            model_bytes=model_file_bytes(self.columns, components) * bool(self._target),
+            model_bytes=model_file_bytes(self.columns, components) * len(targets),
         )
 
     def run(self, observer: Observer) -> Outcome:
         started, target = time.perf_counter(), self._target
-        with ExitStack() as exits:
-            if target:
-                work = exits.enter_context(claim(target))
-                target.check_replaceable(self._options.overwrite)
-            model = self._solve(observer)
-            if target:
-                with writing(target):
-                    write_model(model, target.staged(work))
-                target.publish(work)
+        make = partial(self._solve, observer)
+        model = publish_model(make, target, overwrite=self._options.overwrite) if target else make()
         for note in model.notes:
             observer.warn(note)
         seconds = time.perf_counter() - started
@@ -129,27 +121,38 @@ class Merge:
         return Outcome(model, self.plan, model.rows, model_output=output, seconds=seconds)
 
     def _solve(self, observer: Observer) -> Model:
-        members = self._members
-        moments = members[0].moments()
-        for member in members[1:]:
-            moments = absorb(moments, member.moments())
+        moments = self._pooled()
         with observer.uninterruptible(moments.columns):
             model = solve(moments, self._options, self.name)
-        options = dict(model.options)
-        if len(datasets := {member.options.get("dataset") for member in members} - {None}) == 1:
-            options["dataset"] = datasets.pop()
-        notes = dict.fromkeys(note for member in members for note in member.notes)
-        inputs = tuple(origin for member in members for origin in member.inputs)
-        return replace(model, options=options, inputs=inputs, notes=(*notes, *model_notes(model)))
+        inputs = (origin for member in self._members for origin in member.inputs)
+        notes = (note for member in self._members for note in member.notes)
+        return with_provenance(model, inputs, notes, {})
+
+    def _pooled(self) -> Moments:
+        total = None
+        first_seen: dict[tuple[int, int], _Member] = {}
+        for member in self._members:
+            moments = member.moments(to_use_up=total is not None)
+            # The same rows under another path, or from memory, show as the very same sums.
+            sums = moments.count, hash(moments.shift.tobytes() + moments.gram.diagonal().tobytes())
+            twin = first_seen.setdefault(sums, member)
+            if twin is not member and "shard" not in member.options:
+                raise InputError(
+                    f"{twin.name} and {member.name} were fitted on the same rows, which would "
+                    "count twice. Leave one out."
+                )
+            total = moments if total is None else absorb(total, moments)
+        assert total is not None
+        return total
 
 
 def _inherited(options: Options, members: list[_Member]) -> Options:
     inherited = {}
     for name in set(SOLVING) - options.model_fields_set:
-        values = {member.options[name] for member in members}
+        values = {member.options[name] for member in members if member.options}
         if len(values) == 1:
             inherited[name] = values.pop()
-        elif name != "n_components":  # whose default, every component, loses nothing
+        elif values and name != "n_components":  # whose default, every component, loses nothing
             raise InputError(f"The models differ in {flag(name)}. Say which the merge should use.")
     return options.model_copy(update=inherited)
 
@@ -219,11 +222,3 @@ def _check_no_overlap(members: list[_Member]) -> None:
                     f"{min(stop, later_stop) - 1} of {array}, which would count twice. "
                     "Leave one out."
                 )
-    # The same rows under another path, or from memory, show as the very same model.
-    first_seen: dict[tuple[str, int], _Member] = {}
-    for member in members:
-        if (twin := first_seen.setdefault((member.id, member.rows), member)) is not member:
-            raise InputError(
-                f"{twin.name} and {member.name} are the same model, so their rows would count "
-                "twice. Leave one out."
-            )

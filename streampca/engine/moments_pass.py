@@ -1,7 +1,7 @@
 """Pass 1: the moments of each segment, merged in a fixed tree."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
@@ -16,10 +16,15 @@ from streampca.engine.executor import Handle, Workplace
 from streampca.engine.merge_tree import MergeTree, merge_at, most_waiting
 from streampca.engine.passes import Runner
 from streampca.engine.schedule import Demand, Schedule
-from streampca.engine.tiling import blas_thread_bytes, least_segment_rows, read_tiles
+from streampca.engine.tiling import (
+    blas_thread_bytes,
+    least_segment_rows,
+    outgoing_bytes,
+    read_tiles,
+)
 from streampca.errors import BadValueError
 from streampca.options import Precision
-from streampca.sources.stack import Segment, Stack
+from streampca.sources.stack import Segment, Stack, Swap
 from streampca.sources.stream import Stream
 
 _LONGEST_FOR_WIDTH = 32_768  # so that an interruption loses minutes at most
@@ -35,6 +40,9 @@ class Subtree:
     @property
     def rows(self) -> int:
         return sum(segment.rows for segment in self.segments)
+
+    def with_sources(self, swap: Swap) -> "Subtree":
+        return Subtree(tuple(segment.with_sources(swap) for segment in self.segments))
 
 
 @dataclass(frozen=True)
@@ -73,12 +81,11 @@ def _merged(segments: tuple[Segment, ...], moments_of: Callable[[Segment], Momen
 def demand(rows: Stack | Stream, precision: Precision) -> Demand:
     columns, most_rows = rows.columns, tile_rows(rows.columns, precision)
     moments_bytes = 8 * columns * (columns + 8)
+    tasks = _count_segments(rows, precision)
     if isinstance(rows, Stream):
-        tasks = None
-        copy_bytes = 8 * columns * rows.segment_rows(most_rows)
+        outgoing = copy_bytes = 8 * columns * rows.segment_rows(most_rows)
     else:
-        tasks = sum(1 for _ in _segments(rows, precision))
-        copy_bytes = 0
+        outgoing, copy_bytes = outgoing_bytes(_segments(rows, precision)), 0
     levels = math.inf if tasks is None else (tasks - 1).bit_length()
     waiting_bytes = int(min(most_waiting(columns), levels, 64)) * moments_bytes
     return Demand(
@@ -90,6 +97,7 @@ def demand(rows: Stack | Stream, precision: Precision) -> Demand:
         working_bytes=Accumulator.working_bytes(columns, precision),
         task_bytes=moments_bytes + copy_bytes,
         coordinator_bytes=waiting_bytes + 2 * min(moments_bytes, _SHELF_COPY_BYTES) + copy_bytes,
+        outgoing_bytes=outgoing,
     )
 
 
@@ -107,7 +115,9 @@ def run(
 
     try:
         with runner.observer.progress(label, rows.rows, resumed, rows.row_bytes) as progress:
-            subtrees = _subtrees(left, tree.segments, schedule.segments_a_task)
+            subtrees = _subtrees(
+                left, tree.segments, _count_segments(rows, precision) or 0, schedule
+            )
             runner.run(task, subtrees, schedule, progress, take=take, save=tree.save)
         if len(panels(rows.columns)) > 1:
             tree.save()  # a solve this wide takes a while
@@ -126,12 +136,16 @@ def _segments(rows: Stack | Stream, precision: Precision) -> Iterator[Segment]:
     return rows.segments(most_rows, max(least_segment_rows(rows.columns, most_rows), for_width))
 
 
-def _subtrees(segments: Iterable[Segment], position: int, most: int) -> Iterator[Subtree]:
+def _count_segments(rows: Stack | Stream, precision: Precision) -> int | None:
+    return None if isinstance(rows, Stream) else sum(1 for _ in _segments(rows, precision))
+
+
+def _subtrees(
+    segments: Iterator[Segment], position: int, total: int, schedule: Schedule
+) -> Iterator[Subtree]:
     """Group segments by powers of two, each group starting at a multiple of its size."""
-    segments = iter(segments)
-    while group := tuple(islice(segments, math.gcd(position, most))):
+    while group := tuple(
+        islice(segments, math.gcd(position, schedule.segments_a_task(total - position)))
+    ):
         position += len(group)
-        while group:
-            size = 1 << len(group).bit_length() - 1
-            yield Subtree(group[:size])
-            group = group[size:]
+        yield Subtree(group)

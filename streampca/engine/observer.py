@@ -5,7 +5,7 @@ import threading
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from tqdm import tqdm
@@ -30,7 +30,7 @@ class Observer:
 
     def tell(self, text: str) -> None:
         if not self.quiet:
-            print(text, file=sys.stderr, flush=True)
+            to_standard_error(text)
 
     def uninterruptible(self, columns: int) -> AbstractContextManager[None]:
         """Surrounds the solve, during which Python cannot handle a signal."""
@@ -101,6 +101,11 @@ class Progress:
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
+
+
+def to_standard_error(line: str) -> None:
+    with suppress(OSError):  # a log that is full or closed is no reason to stop a job
+        print(line, file=sys.stderr, flush=True)
 
 
 def _depth_of_caller() -> int:

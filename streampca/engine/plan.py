@@ -1,6 +1,7 @@
 """The plan: workers and buffers for each stage of a job, within the memory budget."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from streampca import wording
@@ -12,8 +13,7 @@ from streampca.engine.schedule import Demand, Schedule
 from streampca.errors import InputError
 from streampca.options import Options
 from streampca.outputs.model_file import model_file_bytes
-from streampca.outputs.writers import writer_for
-from streampca.sources.stack import Stack
+from streampca.outputs.target import Target
 
 # Library code that is paged in as it first runs, and small objects.
 _UNCOUNTED_BYTES = 14_000_000
@@ -27,9 +27,10 @@ class Budget:
     spent_bytes: int  # before any pass: imports, the inputs' descriptions, a given model
 
     @classmethod
-    def measure(cls, options: Options, baseline_bytes: int) -> "Budget":
+    def measure(cls, options: Options, baseline_bytes: int, targets: Iterable[Target]) -> "Budget":
         """`baseline_bytes` of this process are the caller's own, and do not count."""
         spent = max(machine.resident_bytes() - baseline_bytes, 0) + _UNCOUNTED_BYTES
+        spent += max((target.publishing_bytes for target in targets), default=0)
         return cls(int(options.memory or max(machine.usable_memory() - baseline_bytes, 0)), spent)
 
     def refusal(self, name: str, needed_bytes: int, cause: str) -> InputError:
@@ -85,11 +86,10 @@ def make_plan(
     planner = _Planner(job, executor, budget, n_components)
     plan = planner.within(budget.limit_bytes)
     # What pass 1's threads leave behind can crowd out the later stages.
-    while plan.peak_bytes > budget.limit_bytes and plan.accumulate:
-        fewer = plan.accumulate.schedule.threads * 3 // 4
-        if not fewer:
-            break
-        plan = planner.within(budget.limit_bytes, fewer)
+    threads = plan.accumulate.schedule.threads if plan.accumulate else 1
+    while plan.peak_bytes > budget.limit_bytes and threads > 1:
+        threads = threads * 3 // 4
+        plan = planner.within(budget.limit_bytes, threads)
     if plan.peak_bytes > budget.limit_bytes:
         plan = planner.within(0)
     if plan.peak_bytes > budget.limit_bytes:
@@ -109,11 +109,9 @@ class _Planner:
         self._map: Demand | None = None
         self._output_bytes = 0
         if job.target:
-            assert isinstance(rows, Stack)
             columns = model.input_columns if model and job.verb == "inverse" else self._components
-            hand_back_all = executor.distributed and not writer_for(job.target).distributed
-            self._map = mapping_pass.demand(rows, columns, job.dtype, hand_back_all)
-            self._output_bytes = rows.rows * columns * job.dtype.itemsize
+            self._map = mapping_pass.demand(job, columns, executor.distributed)
+            self._output_bytes = self._rows * columns * job.dtype.itemsize
 
     def within(self, limit_bytes: int, most_threads: int | None = None) -> Plan:
         job, columns = self._job, self._job.rows.columns
@@ -138,14 +136,12 @@ class _Planner:
 
         if self._map:
             # New threads take over what the old ones left, so only the surplus counts.
-            surplus = max(threads - 1, 0) * kept_each
-            schedule = self._executor.schedule(self._map, limit_bytes - held)
-            if (
-                held + schedule.peak_bytes + max(threads - schedule.threads, 0) * kept_each
-                > limit_bytes
-            ):
-                schedule = self._executor.schedule(self._map, limit_bytes - held - surplus)
-            held += max(threads - schedule.threads, 0) * kept_each
+            for reserve in (0, max(threads - 1, 0) * kept_each):
+                schedule = self._executor.schedule(self._map, limit_bytes - held - reserve)
+                surplus = max(threads - schedule.threads, 0) * kept_each
+                if held + surplus + schedule.peak_bytes <= limit_bytes:
+                    break
+            held += surplus
             label = "Pass 2 of 2" if self._accumulate else job.verb.capitalize()
             stage = Stage(label, schedule, held + schedule.peak_bytes)
             plan = replace(plan, map=stage, output_bytes=self._output_bytes)

@@ -22,6 +22,9 @@ class Demand:
     working_bytes: int  # for each worker, besides what it needs for reading
     task_bytes: int  # for each task, from its start until its result is taken
     coordinator_bytes: int
+    shared_bytes: int = 0  # the recipe that all the tasks share
+    outgoing_bytes: int = 0  # for each task, the rows that only this process holds
+    groupable: bool = True  # whether a task of several segments has no larger a result
 
     def buffer_bytes(self, block_rows: int) -> int:
         return max((s.buffer_bytes(self._rows(s, block_rows)) for s in self.sources), default=0)
@@ -62,4 +65,9 @@ class Schedule:
     decodes: int
     peak_bytes: int  # in this process, on top of what it held before the pass
     kept_bytes: int = 0  # of that, what each thread may leave with malloc and BLAS afterwards
-    segments_a_task: int = 1  # pass 1 only; a power of two
+    most_segments_a_task: int = 1  # a power of two
+
+    def segments_a_task(self, segments_left: int) -> int:
+        """A power of two, and smaller towards the end so that the workers finish together."""
+        share = max(segments_left // (3 * self.workers), 1)
+        return min(self.most_segments_a_task, 1 << share.bit_length() - 1)

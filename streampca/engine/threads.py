@@ -2,13 +2,14 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from typing import Any
 
 from streampca.core.blas_threads import limit_this_thread, single_thread
 from streampca.engine.executor import Executor, Handle, Item, Task, Watch, Workplace
 from streampca.engine.schedule import Demand, Schedule
+from streampca.sources.places import Watched
 
 _POLL_SECONDS = 0.1
 _MOST_KEPT_BY_MALLOC = 64 << 20
@@ -27,7 +28,8 @@ class Threads(Executor):
         self, demand: Demand, room_bytes: int, most_workers: int | None = None
     ) -> Schedule:
         cores = min(self._cores, most_workers or self._cores)
-        room = room_bytes - demand.coordinator_bytes
+        coordinator_bytes = demand.coordinator_bytes + demand.shared_bytes
+        room = room_bytes - coordinator_bytes
         # Decoding each chunk once comes first, then workers, then helpers, then spare tasks.
         block_rows = demand.block_rows_within(room)
         each = demand.worker_bytes(block_rows) + demand.task_bytes
@@ -51,12 +53,15 @@ class Threads(Executor):
             block_rows=block_rows,
             buffer_bytes=demand.buffer_bytes(block_rows),
             decodes=demand.decodes(block_rows),
-            peak_bytes=demand.coordinator_bytes
+            peak_bytes=coordinator_bytes
             + workers * each
             + helpers * demand.thread_bytes
             + spares * demand.task_bytes,
             kept_bytes=library + demand.thread_bytes,
         )
+
+    def start(self, files: Sequence[Watched]) -> None:
+        pass
 
     def map(
         self, task: Task, items: Iterable[Item], schedule: Schedule, watch: Watch

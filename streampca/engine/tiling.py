@@ -1,6 +1,6 @@
 """Reading a segment as tiles. Where tiles are cut never depends on how much is read at once."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from streampca.core.arrays import Array
 from streampca.core.gram import tiles
@@ -19,16 +19,28 @@ def blas_thread_bytes(columns: int) -> int:
     return 4_000_000 + 3_072 * max(columns, 1024)
 
 
+def outgoing_bytes(segments: Iterable[Segment]) -> int:
+    """The most that one of `segments` has in arrays which no other process can open."""
+    return max(
+        (
+            sum(piece.source.portable_bytes(piece.rows) for piece in segment.pieces)
+            for segment in segments
+        ),
+        default=0,
+    )
+
+
 def read_tiles(segment: Segment, tile_rows: int, block_rows: int, buffer: Array) -> Iterator[Array]:
     """Each tile in turn, valid until the next. Reads at most `block_rows` at a time."""
     for piece in segment.pieces:
-        columns = slice(0, piece.source.shape[1])
-        with piece.source.open() as read:
-            for block in _blocks(piece, tile_rows, block_rows):
-                first = block[0].start
-                values = read(slice(first, block[-1].stop), columns, buffer)
+        blocks = list(_blocks(piece, tile_rows, block_rows))
+        spans = [slice(block[0].start, block[-1].stop) for block in blocks]
+        with piece.source.open(spans) as read:
+            for block, rows in zip(blocks, spans, strict=True):
+                first, values = rows.start, read(rows, piece.source.all_columns, buffer)
                 for tile in block:
                     yield values[tile.start - first : tile.stop - first]
+        piece.source.check_same_file()
 
 
 def _blocks(piece: Piece, tile_rows: int, block_rows: int) -> Iterator[list[slice]]:

@@ -11,6 +11,9 @@ import numpy as np
 
 from streampca.core.arrays import Array, zeros
 from streampca.outputs.writers import Writer
+from streampca.overlap import overlapped
+
+_READS_IN_FLIGHT = 2  # no more than pass 2 has budgeted for
 
 
 @dataclass(frozen=True)
@@ -73,8 +76,11 @@ def is_intact(writer: Writer, written: Written) -> bool:
     """Whether the chunks that a checkpoint vouches for read back as they were written."""
     step = writer.layout.chunk_rows
     starts = range(0, written.stop, step)
-    chunks = (writer.read(start, min(step, written.stop - start)) for start in starts)
-    return sum(map(_checksum, chunks)) == written.checksum
+
+    def checksum_at(start: int) -> int:
+        return _checksum(writer.read(start, min(step, written.stop - start)))
+
+    return sum(overlapped(checksum_at, starts, _READS_IN_FLIGHT)) == written.checksum
 
 
 def _checksum(rows: Array) -> int:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -15,7 +15,9 @@ from streampca.core import moments as core_moments
 from streampca.core.arrays import Array, zeros
 from streampca.core.model import Model, Origin
 from streampca.errors import InputError, StreamPCAError
-from streampca.outputs.publishing import Target, claim, writing
+from streampca.outputs.claims import claim, target_named
+from streampca.outputs.disk import writing
+from streampca.outputs.target import Target, check_apart
 
 FORMAT_VERSION = 1
 
@@ -33,14 +35,21 @@ _CHUNK_BYTES = 1 << 19
 
 
 def save_model(model: Model, path: str | os.PathLike[str], *, overwrite: bool) -> None:
-    target = Target.of(path)
+    target = target_named(path)
     target.check_writable()
-    Target.check_apart([target], {origin.path for origin in model.inputs})
+    check_apart([target], {origin.path for origin in model.inputs})
+    publish_model(lambda: model, target, overwrite=overwrite)
+
+
+def publish_model(make: Callable[[], Model], target: Target, *, overwrite: bool) -> Model:
+    """`make` is called only once the target is held, and known to be free."""
     with claim(target) as work:
         target.check_replaceable(overwrite)
+        model = make()
         with writing(target):
             write_model(model, target.staged(work))
         target.publish(work)
+    return model
 
 
 def write_model(model: Model, path: Path) -> None:

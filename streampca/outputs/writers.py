@@ -4,7 +4,7 @@ import json
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -15,7 +15,8 @@ from numpy.lib import format as npy_format
 
 from streampca.core.arrays import Array
 from streampca.errors import InputError
-from streampca.outputs.publishing import Target
+from streampca.outputs.target import Target
+from streampca.urls import Url
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,19 +39,20 @@ class Layout:
 class Writer(ABC):
     """Picklable, and holds no file open. Each chunk must have one writer."""
 
-    path: Path
     layout: Layout
 
     # Whether several machines may write to it at once.
     distributed: ClassVar[bool] = False
 
+    @classmethod
     @abstractmethod
-    def create(self) -> Self:
-        """Make the empty array, and return the writer to use for it."""
+    def create(cls, target: Target, work: Path, layout: Layout) -> Self:
+        """Stage an empty array."""
 
-    def reopen(self) -> Self:
-        """Return the writer to use for an array that `create` made earlier."""
-        return self
+    @classmethod
+    @abstractmethod
+    def reopen(cls, target: Target, work: Path, layout: Layout) -> Self:
+        """For the array that `create` staged earlier. Raises if that is damaged."""
 
     @abstractmethod
     def write(self, first_row: int, chunk: Array) -> None:
@@ -65,7 +67,8 @@ class Writer(ABC):
 class _FlatWriter(Writer):
     """The values are plain bytes from `offset` on, so threads write them with no lock."""
 
-    offset: int = 0
+    path: Path
+    offset: int
 
     def write(self, first_row: int, chunk: Array) -> None:
         with self.path.open("r+b") as file:
@@ -78,31 +81,33 @@ class _FlatWriter(Writer):
 
 
 class NpyWriter(_FlatWriter):
-    def create(self) -> Self:
+    @classmethod
+    def create(cls, target: Target, work: Path, layout: Layout) -> Self:
         header = {
-            "descr": self.layout.dtype.str,
+            "descr": layout.dtype.str,
             "fortran_order": False,
-            "shape": self.layout.shape,
+            "shape": layout.shape,
         }
-        with self.path.open("wb") as file:
+        with target.staged(work).open("wb") as file:
             npy_format.write_array_header_1_0(file, header)
-        return self.reopen()
+        return cls.reopen(target, work, layout)
 
-    def reopen(self) -> Self:
-        with self.path.open("rb") as file:
+    @classmethod
+    def reopen(cls, target: Target, work: Path, layout: Layout) -> Self:
+        with target.staged(work).open("rb") as file:
             npy_format.read_magic(file)
             shape, _, dtype = npy_format.read_array_header_1_0(file)
-            _check_same(self.layout, shape, dtype)
-            return replace(self, offset=file.tell())
+            _check_same(layout, shape, dtype)
+            return cls(layout, target.staged(work), file.tell())
 
 
 class Hdf5Writer(_FlatWriter):
-    def create(self) -> Self:
-        layout = self.layout
+    @classmethod
+    def create(cls, target: Target, work: Path, layout: Layout) -> Self:
         properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
         properties.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
         # Through a Python file, a full disk is an OSError and HDF5 takes no lock of its own.
-        with self.path.open("w+b") as raw, h5py.File(raw, "w") as file:
+        with target.staged(work).open("w+b") as raw, h5py.File(raw, "w") as file:
             file.attrs.update(layout.attributes)
             array = file.create_dataset(
                 layout.name, layout.shape, layout.dtype, dcpl=properties, fill_time="never"
@@ -116,58 +121,37 @@ class Hdf5Writer(_FlatWriter):
                     f"This is a netCDF dimension but not a netCDF variable.{length:10}"
                 )
                 axis.attach_scale(scale)
-        return self.reopen()
+        return cls.reopen(target, work, layout)
 
-    def reopen(self) -> Self:
-        with self.path.open("rb") as raw, h5py.File(raw, "r") as file:
-            array = file[self.layout.name]
-            _check_same(self.layout, array.shape, array.dtype)
-            return replace(self, offset=array.id.get_offset() or 0)
+    @classmethod
+    def reopen(cls, target: Target, work: Path, layout: Layout) -> Self:
+        with target.staged(work).open("rb") as raw, h5py.File(raw, "r") as file:
+            array = file[layout.name]
+            _check_same(layout, array.shape, array.dtype)
+            return cls(layout, target.staged(work), array.id.get_offset() or 0)
 
 
+@dataclass(frozen=True)
 class ZarrWriter(Writer):
     """Zarr v3 with a checksum on each chunk, and no compression: scores barely compress."""
 
+    chunks: Path | Url  # the array's folder
+
     distributed = True
 
-    def create(self) -> Self:
-        layout = self.layout
-        array = {
-            "zarr_format": 3,
-            "node_type": "array",
-            "shape": layout.shape,
-            "data_type": layout.dtype.name,
-            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": self._chunk_shape}},
-            "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
-            "fill_value": "NaN",
-            "codecs": [
-                {"name": "bytes", "configuration": {"endian": "little"}},
-                {"name": "crc32c"},
-            ],
-            "dimension_names": layout.dimensions,
-            "attributes": {},
-        }
-        consolidated = {
-            "kind": "inline",
-            "must_understand": False,
-            "metadata": {layout.name: array},
-        }
-        group = {
-            "zarr_format": 3,
-            "node_type": "group",
-            "attributes": dict(layout.attributes),
-            "consolidated_metadata": consolidated,  # xarray warns without it
-        }
-        (self.path / layout.name).mkdir(parents=True)
-        (self.path / layout.name / "zarr.json").write_text(json.dumps(array, indent=2))
-        (self.path / "zarr.json").write_text(json.dumps(group, indent=2))
-        return self
+    @classmethod
+    def create(cls, target: Target, work: Path, layout: Layout) -> Self:
+        (target.staged(work) / layout.name).mkdir(parents=True)
+        for key, text in _zarr_metadata(layout).items():
+            (target.staged(work) / key).write_text(text)
+        return cls(layout, target.chunk_home(work, fresh=True) / layout.name)
 
-    def reopen(self) -> Self:
-        json.loads((self.path / "zarr.json").read_bytes())
-        array = json.loads((self.path / self.layout.name / "zarr.json").read_bytes())
-        _check_same(self.layout, array["shape"], np.dtype(array["data_type"]))
-        return self
+    @classmethod
+    def reopen(cls, target: Target, work: Path, layout: Layout) -> Self:
+        for key, text in _zarr_metadata(layout).items():
+            if (target.staged(work) / key).read_text() != text:
+                raise ValueError(f"{key} is not as it was written")
+        return cls(layout, target.chunk_home(work, fresh=False) / layout.name)
 
     def write(self, first_row: int, chunk: Array) -> None:
         if len(chunk) < self.layout.chunk_rows:  # Zarr stores even the last chunk at full size
@@ -175,9 +159,7 @@ class ZarrWriter(Writer):
             padded[: len(chunk)] = chunk
             chunk = padded
         data = chunk.reshape(-1).view(np.uint8)
-        with self._chunk_path(first_row).open("wb") as file:
-            file.write(data.data)
-            file.write(_crc32c(data))
+        self._chunk_path(first_row).write_bytes(b"".join([data.data, _crc32c(data)]))
 
     def read(self, first_row: int, rows: int) -> Array:
         stored = np.frombuffer(self._chunk_path(first_row).read_bytes(), np.uint8)
@@ -190,8 +172,33 @@ class ZarrWriter(Writer):
     def _chunk_shape(self) -> tuple[int, int]:
         return self.layout.chunk_rows, self.layout.shape[1]
 
-    def _chunk_path(self, first_row: int) -> Path:
-        return self.path / self.layout.name / f"c.{first_row // self.layout.chunk_rows}.0"
+    def _chunk_path(self, first_row: int) -> Path | Url:
+        return self.chunks / f"c.{first_row // self.layout.chunk_rows}.0"
+
+
+def _zarr_metadata(layout: Layout) -> dict[str, str]:
+    chunk_shape = layout.chunk_rows, layout.shape[1]
+    array = {
+        "zarr_format": 3,
+        "node_type": "array",
+        "shape": layout.shape,
+        "data_type": layout.dtype.name,
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunk_shape}},
+        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
+        "fill_value": "NaN",
+        "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}],
+        "dimension_names": layout.dimensions,
+        "attributes": dict(layout.attributes),  # here too, since an array can be opened alone
+    }
+    consolidated = {"kind": "inline", "must_understand": False, "metadata": {layout.name: array}}
+    group = {
+        "zarr_format": 3,
+        "node_type": "group",
+        "attributes": dict(layout.attributes),
+        "consolidated_metadata": consolidated,  # xarray warns without it
+    }
+    files = {f"{layout.name}/zarr.json": array, "zarr.json": group}
+    return {key: json.dumps(metadata, indent=2) for key, metadata in files.items()}
 
 
 _WRITERS: dict[str, type[Writer]] = {

@@ -34,6 +34,17 @@ def choose(arrays: Sequence[Listed], place: object, preferred: str | None = None
         for array in arrays
         if array.numeric and (len(array.shape) >= 2 or array.name.endswith("/indptr"))
     ]
+    sparse = [array.name.removesuffix("/indptr") for array in candidates if len(array.shape) < 2]
+    if sparse:
+        dense = [array for array in candidates if len(array.shape) >= 2]
+        remedy = (
+            f"Name a dense one with --dataset: {wording.some(dense)}."
+            if dense
+            else "Give a dense array."
+        )
+        raise InputError(
+            f"{place} holds sparse data ({wording.some(sparse)}), which cannot be read. {remedy}"
+        )
     if len(candidates) > 1:
         raise InputError(
             f"{place} holds more than one array that could be the data: "

@@ -2,18 +2,20 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 from streampca.core.arrays import Array, Order, carve
 from streampca.sources.source import Read, Source, reading
 
-# load(row, column, out, spare) returns the chunk whose first value is at (row, column).
+Corner = tuple[int, int]  # the row and column of a chunk's first value
+
+# load(corner, out, spare) returns that chunk.
 #
 # `out` is a contiguous array of the chunk's full shape, to decode into and return where the
 # library allows. `spare` is `spare_bytes` of scratch, for the encoded bytes.
-Load = Callable[[int, int, Array, Array], Array]
+Load = Callable[[Corner, Array, Array], Array]
 
 _NARROW_COLUMNS = 4
 
@@ -24,7 +26,7 @@ class ChunkedSource(Source):
     chunk_order: Order = "C"
 
     @abstractmethod
-    def open_chunks(self) -> AbstractContextManager[Load]: ...
+    def open_chunks(self, upcoming: Iterable[Corner] | None) -> AbstractContextManager[Load]: ...
 
     @property
     def chunk_bytes(self) -> int:
@@ -40,7 +42,7 @@ class ChunkedSource(Source):
         return _aligned(self.spare_bytes) + _aligned(self.chunk_bytes) + block
 
     @contextmanager
-    def open(self) -> Iterator[Read]:
+    def open(self, upcoming: Iterable[slice] | None = None) -> Iterator[Read]:
         # Chunks of a few columns stay column-major: BLAS takes that, and transposing is slow.
         narrow = self.chunks[1] <= _NARROW_COLUMNS < min(self.shape[1], self.chunks[0])
         block_order: Order = "F" if narrow else self.chunk_order
@@ -56,7 +58,7 @@ class ChunkedSource(Source):
 
             def decode(row: int, column: int, out: Array) -> Array:
                 with reading(f"{self.name}, in the chunk at row {row}, column {column},"):
-                    return load(row, column, out, spare)
+                    return load((row, column), out, spare)
 
             if len(parts) == 1:
                 row, column, in_chunk, _ = parts[0]
@@ -72,7 +74,13 @@ class ChunkedSource(Source):
                     target[...] = chunk[in_chunk]
             return block
 
-        with self.open_chunks() as load:
+        corners = (
+            (row, column)
+            for rows in upcoming or ()
+            for row, _, _ in _overlaps(rows, self.chunks[0])
+            for column in range(0, self.shape[1], self.chunks[1])
+        )
+        with self.open_chunks(corners if upcoming else None) as load:
             yield read
 
 

@@ -8,10 +8,11 @@ import h5py
 from h5py import h5d, h5t
 
 from streampca.core.arrays import check_matrix
+from streampca.errors import InputError
 from streampca.sources import catalog
 from streampca.sources.conventions import apply_conventions
 from streampca.sources.flat import FlatSource
-from streampca.sources.hdf5_chunks import Hdf5Source, is_known_pipeline
+from streampca.sources.hdf5_chunks import Hdf5Source, chunk_index, is_known_pipeline
 from streampca.sources.hdf5_files import open_file
 from streampca.sources.hdf5_storage import Storage, examine, filters_of, name_of, stacked_members
 from streampca.sources.places import LocalPlace, Place, Watched
@@ -19,7 +20,8 @@ from streampca.sources.source import Source, stamp_in
 
 # Below this, a Python call for each chunk costs more than waiting for h5py's lock.
 _SMALL_CHUNK_BYTES = 1 << 13
-# HDF5 takes some kilobytes for each chunk that one read touches.
+_OPEN_SOURCE_BYTES = 700_000
+_TOUCHED_CHUNK_BYTES = 8_000  # what HDF5 takes for each chunk that one read touches
 _MOST_CHUNKS_A_READ = 256
 _ROWS_A_READ = 1024
 
@@ -36,9 +38,12 @@ def open_sources(place: Place, dataset: str | None, preferred: str | None) -> li
         found = file.get(name)
         if not isinstance(found, h5py.Dataset):
             raise catalog.not_found(name, _list(file), place)
-        sources = _stored_sources(found, place, (watched,))
+        sources = _stored_sources(file, found, place, (watched,))
+        fill = None if found.is_virtual else found.fillvalue  # there, unmapped parts are counted
         stamp = stamp_in(file.attrs)
-        return [apply_conventions(replace(part, stamp=stamp), found.attrs) for part in sources]
+        return [
+            apply_conventions(replace(part, stamp=stamp), found.attrs, fill) for part in sources
+        ]
 
 
 def _list(file: h5py.File) -> list[catalog.Listed]:
@@ -65,10 +70,12 @@ def _list(file: h5py.File) -> list[catalog.Listed]:
 
 
 def _stored_sources(
-    dataset: h5py.Dataset, place: Place, watched: tuple[Watched, ...]
+    file: h5py.File, dataset: h5py.Dataset, place: Place, watched: tuple[Watched, ...]
 ) -> list[Source]:
     """One source, or one for each member of a virtual dataset that stacks them."""
-    if isinstance(place, LocalPlace) and dataset.file.filename != str(place.path):
+    if dataset.file.filename != file.filename:
+        if not isinstance(place, LocalPlace):
+            raise InputError(f"{place} links to another file for its data. Give that file's URL.")
         place = LocalPlace.of(dataset.file.filename)  # reached through an external link
         watched = (*watched, Watched.of(place))
     check_matrix(dataset.shape or (), dataset.dtype, name_of(dataset, place))
@@ -82,7 +89,7 @@ def _stored_sources(
     for member_place, member_name in members:
         with open_file(member_place) as file:
             member_watched = (*watched, Watched.of(member_place))
-            sources += _stored_sources(file[member_name], member_place, member_watched)
+            sources += _stored_sources(file, file[member_name], member_place, member_watched)
     return sources
 
 
@@ -109,12 +116,16 @@ def _source(
     filters = tuple(code for code, _ in filters_of(dataset))
     chunks = _reading_chunks(dataset, storage)
     decode_here = plain_type and chunks == dataset.chunks and is_known_pipeline(filters)
+    # Whether chunk offsets count a user block depends on HDF5's version.
+    indexed = decode_here and place.most_requests > 1 and not dataset.file.userblock_size
     return Hdf5Source(
         **common,
         chunks=chunks,
         filters=filters if decode_here else None,
         stored_chunk_bytes=storage.chunk_bytes,
+        virtual_bytes=_virtual_bytes(storage, chunks) if dataset.is_virtual else 0,
         fill=dataset.fillvalue,
+        index=chunk_index(dataset) if indexed else None,
     )
 
 
@@ -122,10 +133,17 @@ def _reading_chunks(dataset: h5py.Dataset, storage: Storage) -> tuple[int, int]:
     """The stored chunks, or groups of them where they are small."""
     columns = dataset.shape[1]
     if dataset.chunks is None:
-        return storage.chunk_rows * max(_ROWS_A_READ // storage.chunk_rows, 1), columns
+        rows = min(_ROWS_A_READ, _MOST_CHUNKS_A_READ * storage.least_chunk_values // columns)
+        return storage.chunk_rows * max(rows // storage.chunk_rows, 1), columns
     chunk_rows, chunk_columns = dataset.chunks
     if storage.chunk_bytes >= _SMALL_CHUNK_BYTES:
         return chunk_rows, chunk_columns
     across = min(math.ceil(columns / chunk_columns), _MOST_CHUNKS_A_READ)
     down = max(min(_MOST_CHUNKS_A_READ // across, _ROWS_A_READ // chunk_rows), 1)
     return down * chunk_rows, across * chunk_columns
+
+
+def _virtual_bytes(storage: Storage, chunks: tuple[int, int]) -> int:
+    """HDF5 keeps each source of a virtual dataset open once it has read from it."""
+    touched = 2 * math.prod(chunks) // storage.least_chunk_values
+    return len(storage.watched) * _OPEN_SOURCE_BYTES + touched * _TOUCHED_CHUNK_BYTES

@@ -2,12 +2,14 @@
 
 h5py holds one lock for the whole of a read, decompression included, so threads that read
 through it take turns. Here it only fetches the stored bytes. Reading them by offset instead
-would need an index of every chunk, and so memory that grows with the rows.
+needs an index of every chunk, and so memory that grows with the rows. That is worth it only
+behind a URL, where the lock would allow one request at a time.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import deflate
@@ -16,9 +18,11 @@ import numpy as np
 from h5py import h5z
 
 from streampca.core.arrays import Array
-from streampca.sources.chunked import ChunkedSource, Load
+from streampca.sources.chunked import ChunkedSource, Corner, Load
+from streampca.sources.fetching import fetching, fetching_bytes, requests_in_flight
 from streampca.sources.hdf5_files import open_file
 from streampca.sources.places import Place
+from streampca.sources.source import Source
 
 _KNOWN_PIPELINE = (h5z.FILTER_SHUFFLE, h5z.FILTER_DEFLATE, h5z.FILTER_FLETCHER32)
 _LIBRARY_CACHE_BYTES = 6_000_000  # metadata, the selection of each chunk, and type conversion
@@ -26,6 +30,20 @@ _LIBRARY_CACHE_BYTES = 6_000_000  # metadata, the selection of each chunk, and t
 
 def is_known_pipeline(filters: tuple[int, ...]) -> bool:
     return filters == tuple(code for code in _KNOWN_PIPELINE if code in filters)
+
+
+def chunk_index(dataset: h5py.Dataset) -> Array:
+    """The offset, size and filter mask of each chunk, by its place in the grid."""
+    down, across = dataset.chunks
+    grid = -(-dataset.shape[0] // down), -(-dataset.shape[1] // across)
+    index = np.zeros(grid, "u8, u4, u4")
+
+    def record(chunk: Any) -> None:
+        row, column = chunk.chunk_offset
+        index[row // down, column // across] = chunk.byte_offset, chunk.size, chunk.filter_mask
+
+    dataset.id.chunk_iter(record)
+    return index
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -36,33 +54,55 @@ class Hdf5Source(ChunkedSource):
     # several stored chunks, or be a mere reading size where the layout has none.
     filters: tuple[int, ...] | None
     stored_chunk_bytes: int
+    virtual_bytes: int  # what HDF5 holds for the sources of a virtual dataset
     fill: Any
+    index: Array | None = None  # see `chunk_index`
+    index_start: int = 0  # its first row of chunks
 
     def library_bytes(self, rows: int) -> int:
         # The stored bytes, and a filter's input and output. HDF5 finds the size of inflated
         # data by doubling its buffer, which takes one more.
-        return (4 if self.filters is None else 3) * self.stored_chunk_bytes + _LIBRARY_CACHE_BYTES
+        decoding = (4 if self.filters is None else 3) * self.stored_chunk_bytes
+        caches = self.virtual_bytes + _LIBRARY_CACHE_BYTES
+        return decoding + fetching_bytes(self.place, self.chunk_bytes) + caches
+
+    def portable(self, start: int, stop: int) -> Source:
+        if self.index is None:
+            return self
+        first, last = (row // self.chunks[0] - self.index_start for row in (start, stop - 1))
+        index_start = self.index_start + first
+        return replace(self, index=self.index[first : last + 1], index_start=index_start)
 
     @contextmanager
-    def open_chunks(self) -> Iterator[Load]:
-        with open_file(self.place) as file:
-            dataset = file[self.dataset]
+    def open_chunks(self, upcoming: Iterable[Corner] | None) -> Iterator[Load]:
+        @cache
+        def dataset() -> h5py.Dataset:
+            return exits.enter_context(open_file(self.place))[self.dataset]
 
-            def load(row: int, column: int, out: Array, spare: Array) -> Array:
-                chunk = self._decode_here(dataset, row, column, out)
-                return self._read_by_h5py(dataset, row, column, out) if chunk is None else chunk
+        def stored_bytes(corner: Corner, spare: Array | None) -> tuple[int, Any] | None:
+            """The mask of the filters that were skipped, and the bytes."""
+            if self.index is not None:
+                row, column = corner[0] // self.chunks[0], corner[1] // self.chunks[1]
+                offset, size, skipped = self.index[row - self.index_start, column].tolist()
+                return (skipped, self.place.read_range(offset, size)) if size else None
+            identifier = dataset().id
+            with suppress(RuntimeError, OSError, ValueError):  # unwritten or damaged: h5py knows
+                return identifier.read_direct_chunk(corner)  # type: ignore[no-any-return]
+            return None
 
+        def load(corner: Corner, out: Array, spare: Array) -> Array:
+            stored = None if self.filters is None else fetch(corner, None)
+            chunk = None if stored is None else self._decode_here(*stored, *corner, out)
+            return self._read_by_h5py(dataset(), *corner, out) if chunk is None else chunk
+
+        in_flight = 1 if self.index is None else requests_in_flight(self.place, self.chunk_bytes)
+        with ExitStack() as exits, fetching(stored_bytes, upcoming, in_flight) as fetch:
             yield load
 
     def _decode_here(
-        self, dataset: h5py.Dataset, row: int, column: int, out: Array
+        self, skipped: int, data: Any, row: int, column: int, out: Array
     ) -> Array | None:
-        if self.filters is None:
-            return None
-        try:
-            skipped, data = dataset.id.read_direct_chunk((row, column))
-        except (RuntimeError, OSError, ValueError):
-            return None  # never written, or damaged: h5py knows which
+        assert self.filters is not None
         at_edge = row + self.chunks[0] > self.shape[0] or column + self.chunks[1] > self.shape[1]
         if at_edge and self.filters and len(data) == self.chunk_bytes:
             return None  # a file can opt out of filtering edge chunks, and no mask says so

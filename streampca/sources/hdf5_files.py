@@ -2,7 +2,7 @@
 
 import errno
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import h5py
 import hdf5plugin  # noqa: F401 (importing it registers its filters with HDF5)
@@ -17,15 +17,17 @@ _METADATA_CACHE_BYTES = 1 << 18
 
 @contextmanager
 def open_file(place: Place) -> Iterator[h5py.File]:
-    assert isinstance(place, LocalPlace)
-    with reading(place):
-        try:
-            # Reads are aligned to chunks, so a chunk cache would only cost memory.
-            file = h5py.File(place.path, "r", rdcc_nbytes=0)
-        except OSError as error:
-            _explain_lock(error, place)
-            raise
-    with file:
+    with ExitStack() as exits:
+        with reading(place):
+            name = (
+                place.path if isinstance(place, LocalPlace) else exits.enter_context(place.open())
+            )
+            try:
+                # Reads are aligned to chunks, so a chunk cache would only cost memory.
+                file = exits.enter_context(h5py.File(name, "r", rdcc_nbytes=0))
+            except OSError as error:
+                _explain_lock(error, place)
+                raise
         cache = file.id.get_mdc_config()
         cache.set_initial_size = True
         cache.initial_size = cache.min_size = cache.max_size = _METADATA_CACHE_BYTES

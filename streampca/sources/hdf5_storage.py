@@ -32,6 +32,7 @@ class Storage:
     notes: list[str] = field(default_factory=list)
     chunk_rows: int = 1
     chunk_bytes: int = 0
+    least_chunk_values: int = 2**32
 
 
 def name_of(dataset: h5py.Dataset, place: Place) -> str:
@@ -48,6 +49,11 @@ def filters_of(dataset: h5py.Dataset) -> list[tuple[int, str]]:
 def examine(dataset: h5py.Dataset, place: Place, storage: Storage, depth: int = 0) -> None:
     """Add what `dataset` depends on to `storage`, and refuse it if some of that is absent."""
     name = name_of(dataset, place)
+    if (dataset.is_virtual or dataset.external) and not isinstance(place, LocalPlace):
+        raise InputError(
+            f"{name} keeps its values in other files, which HDF5 cannot follow from a URL. "
+            "Give the URLs of those files."
+        )
     if dataset.is_virtual:
         _examine_virtual(dataset, place, storage, depth)
     elif dataset.external:
@@ -63,8 +69,9 @@ def examine(dataset: h5py.Dataset, place: Place, storage: Storage, depth: int = 
         unwritten = total - dataset.id.get_num_chunks()
         storage.notes += unwritten_note(name, unwritten, total, dataset.fillvalue)
         storage.chunk_rows = max(storage.chunk_rows, dataset.chunks[0])
-        chunk_bytes = math.prod(dataset.chunks) * dataset.dtype.itemsize
-        storage.chunk_bytes = max(storage.chunk_bytes, chunk_bytes)
+        values = math.prod(dataset.chunks)
+        storage.chunk_bytes = max(storage.chunk_bytes, values * dataset.dtype.itemsize)
+        storage.least_chunk_values = min(storage.least_chunk_values, values)
     elif dataset.size and not dataset.id.get_storage_size():
         storage.notes += unwritten_note(name, 1, 1, dataset.fillvalue)
 

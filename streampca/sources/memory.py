@@ -1,9 +1,9 @@
 """Arrays that the caller already holds: NumPy's, and anything that slices like one."""
 
 import mmap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -17,24 +17,40 @@ _COLUMNS_AT_ONCE = 4  # of a column-major map, where each column is a run of its
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class ArraySource(Source):
+class _HeldSource(Source):
+    array: Any
+
+    def portable(self, start: int, stop: int) -> Source:
+        """Only this process has the values, so the rows themselves must travel."""
+        rows = as_matrix(self.array[start:stop, self.all_columns], self.name)
+        common = {field.name: getattr(self, field.name) for field in fields(Source)}
+        return ArraySource(**common, array=rows.copy(order_of(rows)), first_row=start)
+
+    def portable_bytes(self, rows: int) -> int:
+        return rows * self.shape[1] * self.dtype.itemsize
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ArraySource(_HeldSource):
     """Blocks are views of the array, so reading takes no memory."""
 
-    array: Array
+    first_row: int = 0  # of `array`, where it holds only some of the rows
 
     def buffer_bytes(self, rows: int) -> int:
         return 0
 
     @contextmanager
-    def open(self) -> Iterator[Read]:
-        yield lambda rows, columns, buffer: self.array[rows, columns]
+    def open(self, upcoming: Iterable[slice] | None = None) -> Iterator[Read]:
+        first = self.first_row
+        yield lambda rows, columns, buffer: self.array[
+            rows.start - first : rows.stop - first, columns
+        ]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class MappedSource(Source):
+class MappedSource(_HeldSource):
     """A memory map. Its pages count as resident once touched, so each read lets them go again."""
 
-    array: Array
     pages: mmap.mmap
 
     def library_bytes(self, rows: int) -> int:
@@ -43,7 +59,7 @@ class MappedSource(Source):
         return min(touched, len(self.pages))
 
     @contextmanager
-    def open(self) -> Iterator[Read]:
+    def open(self, upcoming: Iterable[slice] | None = None) -> Iterator[Read]:
         def read(rows: slice, columns: slice, buffer: Array) -> Array:
             mapped = self.array[rows, columns]
             order = order_of(self.array)
@@ -58,10 +74,8 @@ class MappedSource(Source):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class SlicedSource(Source):
+class SlicedSource(_HeldSource):
     """Any object with `shape`, `dtype` and 2-D slicing, whose slices are new arrays."""
-
-    array: Any
 
     def buffer_bytes(self, rows: int) -> int:
         return 0
@@ -71,7 +85,7 @@ class SlicedSource(Source):
         return 4 * rows * self.shape[1] * self.dtype.itemsize
 
     @contextmanager
-    def open(self) -> Iterator[Read]:
+    def open(self, upcoming: Iterable[slice] | None = None) -> Iterator[Read]:
         def read(rows: slice, columns: slice, buffer: Array) -> Array:
             block = as_matrix(self.array[rows, columns], self.name)
             if block.shape != (rows.stop - rows.start, columns.stop - columns.start):
@@ -105,9 +119,7 @@ def array_source(array: Any, name: str) -> Source:
 
 
 def _chunks(array: Any) -> tuple[int, int] | None:
-    """h5py and zarr give a length for each axis; Dask gives the length of every chunk."""
-    chunks = getattr(array, "chunks", None)
-    if not isinstance(chunks, tuple) or len(chunks) != 2:
-        return None
-    rows, columns = (max(int(np.max(lengths)), 1) for lengths in chunks)
-    return rows, columns
+    match getattr(array, "chunks", None):
+        case (int() as rows, int() as columns):
+            return rows, columns
+    return None

@@ -2,16 +2,20 @@
 
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from importlib import import_module
+from itertools import chain, islice
 from typing import Any, NamedTuple, Protocol, cast
 
 import h5py
 
+from streampca.core.arrays import is_dask_array
 from streampca.errors import InputError
 from streampca.sources import paths
 from streampca.sources.catalog import Listed
+from streampca.sources.conventions import apply_conventions
+from streampca.sources.dask_arrays import dask_sources
 from streampca.sources.memory import array_source
 from streampca.sources.places import LocalPlace, Place, read_range
 from streampca.sources.source import Source, reading
@@ -43,14 +47,22 @@ class Format(Protocol):
 
 def find_inputs(data: Any) -> list[Input] | Stream:
     """`data` is a path or an array-like, a list of those to stack, or an iterable of blocks."""
+    if isinstance(data, Mapping) or (hasattr(data, "attrs") and not hasattr(data, "shape")):
+        raise InputError(f"A {type(data).__name__} holds arrays, and is not one. Give one of them.")
+    if isinstance(data, Iterable) and not (
+        _is_path(data) or hasattr(data, "shape") or isinstance(data, list | tuple)
+    ):
+        items = iter(data)
+        first = list(islice(items, 1))
+        if not (first and _is_path(first[0])):
+            return Stream(chain(iter(first), items))
+        data = [*first, *items]  # as from `Path.glob`
     if isinstance(data, list | tuple) and not data:
         raise InputError("The list of inputs is empty. Give at least one.")
     if isinstance(data, list | tuple) and any(_is_path(item) or _is_2d(item) for item in data):
         named = {f"Item {index} of the list": item for index, item in enumerate(data)}
     elif _is_path(data) or hasattr(data, "shape") or isinstance(data, list | tuple):
         named = {"The array": data}
-    elif isinstance(data, Iterable):
-        return Stream(data)
     else:
         raise InputError(
             f"An object of type {type(data).__name__} cannot be read. Give a path, a 2-D array, "
@@ -74,10 +86,12 @@ def open_input(
             array.file.flush()
         if _can_reopen(array.file.filename):
             return _stored(LocalPlace.of(array.file.filename), array.name, None)
+    if is_dask_array(array):
+        return dask_sources(array, item.name)
     zarr = sys.modules.get("zarr")
     if zarr and isinstance(array, zarr.Array) and isinstance(array.store, zarr.storage.LocalStore):
         return _stored(LocalPlace.of(array.store.root), array.path or None, None)
-    return [array_source(array, item.name)]
+    return [apply_conventions(array_source(array, item.name), getattr(array, "attrs", {}))]
 
 
 def list_arrays(place: Place) -> list[Listed]:
@@ -114,7 +128,7 @@ def _format_name(place: Place) -> str:
     if place.is_folder():
         return "zarr"
     if not place.is_file():
-        raise InputError(f"{place} is not a regular file, and cannot be read twice. Give a file.")
+        raise InputError(f"{place} does not exist, or is not a regular file. Check the path.")
     with place.open() as file:
         size = file.seek(0, os.SEEK_END)
         start = read_range(file, 0, min(size, 8)).tobytes()

@@ -2,18 +2,23 @@
 
 import glob
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from natsort import natsorted
 
 from streampca.errors import InputError
 from streampca.sources.places import LocalPlace, Place
+from streampca.sources.remote import UrlPlace
+from streampca.urls import Url, is_url, without_secrets
 
 
 def single(name: str | os.PathLike[str]) -> Place:
     found = expand(name)
     if len(found) > 1:
-        raise InputError(f"{name} matches {len(found):,} files. Name just one.")
+        raise InputError(
+            f"{without_secrets(os.fspath(name))} matches {len(found):,} files. Name just one."
+        )
     return found[0]
 
 
@@ -26,20 +31,32 @@ def expand(name: str | os.PathLike[str]) -> list[Place]:
 
 
 def _matches(text: str, context: str) -> list[Place]:
+    if is_url(text):
+        return _url_matches(Url(text), context)
+    text = text.removeprefix("file://")
     place = LocalPlace.of(text)
     if text and place.path.exists():
         return [place]
     if glob.escape(text) == text:
         raise InputError(f"{text or repr(text)}{context} does not exist. Check the path.")
-    found = natsorted(glob.glob(str(Path(text).expanduser()), recursive=True))  # noqa: PTH207
+    found = natsorted(glob.glob(str(place.path) if text.startswith("~") else text, recursive=True))  # noqa: PTH207
     if not found:
         raise InputError(f"No file matches {text}{context}. Check the pattern.")
     return [LocalPlace.of(path) for path in found]
 
 
+def _url_matches(url: Url, context: str) -> list[Place]:
+    if "*" in str(url) or "[" in url.name:  # a question mark starts a query instead
+        with suppress(FileNotFoundError):
+            if found := natsorted(url.glob(), key=str):
+                return [UrlPlace(match) for match in found]
+        raise InputError(f"No file matches {url}{context}. Check the pattern and the bucket.")
+    return [UrlPlace(url)]  # whether it exists is asked when it is opened, many at a time
+
+
 def _listed(name: str) -> list[str]:
     try:
-        text = Path(name).expanduser().read_text(encoding="utf-8-sig")
+        text = LocalPlace.of(name).path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise InputError(
             f"The list of inputs {name} cannot be read: {error.strerror}. Check the path."

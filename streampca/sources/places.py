@@ -27,6 +27,8 @@ class Place(ABC):
 
     # Copies of a file's bytes that `read` allocates on the way to the caller's buffer.
     copies: ClassVar[int] = 2
+    # Requests worth keeping in flight at once.
+    most_requests: ClassVar[int] = 1
 
     @abstractmethod
     def __truediv__(self, key: str) -> "Place": ...
@@ -59,13 +61,19 @@ class Place(ABC):
     def open(self) -> IO[bytes]:
         """For reading at any offset. Raises `FileNotFoundError` only if the file is absent."""
 
-    def modified(self) -> int:
+    def arrived(self) -> int:
+        """When its contents last came to be here, in nanoseconds."""
         return max((entry.modified_ns for entry in self.walk()), default=0)
 
     def read(self, buffer: Array | None = None) -> Array:
-        """The whole file as bytes, at the start of `buffer` if they fit there."""
+        """The whole file as bytes. With no `copies`, they are in `buffer` if they fit there."""
         with self.open() as file:
             return read_range(file, 0, file.seek(0, os.SEEK_END), buffer)
+
+    def read_range(self, offset: int, size: int, buffer: Array | None = None) -> Array:
+        """Likewise, exactly `size` bytes from `offset`."""
+        with self.open() as file:
+            return read_range(file, offset, size, buffer)
 
 
 @dataclass(frozen=True)
@@ -77,7 +85,8 @@ class LocalPlace(Place):
 
     @classmethod
     def of(cls, path: str | os.PathLike[str]) -> "LocalPlace":
-        return cls(Path(path).expanduser().absolute(), os.fspath(path))
+        # pathlib raises on an unknown user, where the name should be taken as it is.
+        return cls(Path(os.path.expanduser(path)).absolute(), os.fspath(path))  # noqa: PTH111
 
     def __str__(self) -> str:
         return self.spelling
@@ -103,6 +112,10 @@ class LocalPlace(Place):
         if self.is_folder():
             return _walk_folder(str(self.path), "")
         return iter([_entry("", self.path.stat())])
+
+    def arrived(self) -> int:
+        # A copy or a move can keep an old modification time, but not an old ctime.
+        return max(super().arrived(), self.path.stat().st_ctime_ns)
 
     def open(self) -> IO[bytes]:
         return self.path.open("rb", buffering=0)
@@ -150,6 +163,12 @@ class Watched:
     @classmethod
     def of(cls, place: Place) -> "Watched":
         return cls(place, fingerprint(place.walk()))
+
+    def landmark(self) -> "Watched":
+        """The file itself, or one file of a folder."""
+        if not self.place.is_folder():
+            return self
+        return Watched.of(self.place / next(self.place.walk()).key)
 
     def has_changed(self) -> bool:
         try:

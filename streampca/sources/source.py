@@ -1,8 +1,9 @@
 """What every format provides."""
 
 import errno
+import socket
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 from streampca import wording
 from streampca.core.arrays import Array, zeros
 from streampca.errors import InputError, RunError, StreamPCAError
-from streampca.sources.places import Watched
+from streampca.sources.places import LocalPlace, Watched
 
 # read(rows, columns, buffer) returns that rectangle, in either memory order.
 #
@@ -39,8 +40,13 @@ class Source(ABC):
     address: str | None = None  # of the file or store; None for an array in memory
     dataset: str | None = None
     watched: tuple[Watched, ...] = ()  # all that the values depend on
+    row_offset: int = 0  # where `name` has rows before these, for messages
     notes: tuple[str, ...] = ()  # warnings for the user
     stamp: Stamp = field(default_factory=dict)
+
+    @property
+    def all_columns(self) -> slice:
+        return slice(0, self.shape[1])
 
     def band_rows(self, tile_rows: int) -> int:
         """Rows best read together: whole chunks, and about a tile where the chunks are shorter."""
@@ -59,11 +65,36 @@ class Source(ABC):
         """The first few rows, which must lie within one band."""
         with self.open() as read:
             buffer = zeros((self.buffer_bytes(rows),), np.uint8)
-            return read(slice(0, rows), slice(0, self.shape[1]), buffer)
+            return read(slice(0, rows), self.all_columns, buffer)
 
     @abstractmethod
-    def open(self) -> AbstractContextManager[Read]:
-        """A reader for one thread."""
+    def open(self, upcoming: Iterable[slice] | None = None) -> AbstractContextManager[Read]:
+        """A reader for one thread.
+
+        `upcoming` promises that just those rows will be read, in that order and with all their
+        columns, so that they can be fetched ahead.
+        """
+
+    def portable(self, start: int, stop: int) -> "Source":
+        """A source that reads these rows alike, and is cheap to send to another process."""
+        return self
+
+    def portable_bytes(self, rows: int) -> int:
+        """The values that `portable` has to carry along."""
+        return 0
+
+    def check_same_file(self) -> None:
+        """A quick check after reading, where the reading was done. Folders and URLs cost more."""
+        for watched in self.watched:
+            if (
+                isinstance(watched.place, LocalPlace)
+                and watched.place.is_file()
+                and watched.has_changed()
+            ):
+                raise InputError(
+                    f"{watched.place}, as seen from {socket.gethostname()}, is not the file that "
+                    "the job began with. Give every worker the same file at the same path."
+                )
 
 
 @contextmanager
@@ -73,6 +104,11 @@ def reading(place: object) -> Iterator[None]:
         yield
     except (StreamPCAError, MemoryError):
         raise
+    except FileNotFoundError as error:
+        raise InputError(
+            f"{place} is not there, as seen from {socket.gethostname()}. Keep it in place while "
+            "the job runs, at the same path on every worker."
+        ) from error
     except PermissionError as error:
         raise InputError(f"{place} cannot be read: permission denied. Ask for access.") from error
     except Exception as error:
@@ -85,7 +121,7 @@ def reading(place: object) -> Iterator[None]:
 
 
 def stamp_in(attributes: Mapping[str, Any]) -> Stamp:
-    """The stamp among the attributes of the group that holds an array."""
+    """The stamp among the attributes of an array, or of the file that holds it."""
     if "streampca_version" not in attributes:
         return {}
     return {name: str(attributes[name]) for name in ("model_id", "input_id") if name in attributes}

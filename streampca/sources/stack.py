@@ -1,8 +1,8 @@
 """Several sources stacked by rows, and the segments of rows that workers take."""
 
-from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
@@ -10,9 +10,12 @@ import numpy as np
 
 from streampca import wording
 from streampca.core.model import Origin
-from streampca.errors import BadValueError, InputError
-from streampca.sources.places import fingerprint
+from streampca.errors import BadValueError, InputChangedError, InputError
+from streampca.overlap import overlapped
+from streampca.sources.places import Watched, fingerprint
 from streampca.sources.source import Source
+
+_LANDMARKS = 4
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,12 @@ class Segment:
     @property
     def rows(self) -> int:
         return sum(piece.rows for piece in self.pieces)
+
+    def with_sources(self, swap: "Swap") -> "Segment":
+        return Segment(self.first_row, tuple(replace(p, source=swap(p)) for p in self.pieces))
+
+
+Swap = Callable[[Piece], Source]
 
 
 class Stack:
@@ -65,15 +74,13 @@ class Stack:
 
     def between(self, start: int, stop: int) -> "Stack":
         """The rows from `start` up to `stop`, as a stack of their own."""
-        pieces = [
-            Piece(
-                piece.source,
-                piece.start + max(start - at, 0),
-                min(piece.start + stop - at, piece.stop),
-            )
-            for at, piece in zip(self._starts, self.pieces, strict=True)
-            if max(start, at) < min(stop, at + piece.rows)
-        ]
+        overlapping = range(bisect_right(self._starts, start) - 1, bisect_left(self._starts, stop))
+        pieces = []
+        for index in overlapping:
+            piece, shift = self.pieces[index], self.pieces[index].start - self._starts[index]
+            first, last = max(start + shift, piece.start), min(stop + shift, piece.stop)
+            if first < last:
+                pieces.append(Piece(piece.source, first, last))
         return Stack(pieces or [Piece(self.sources[0], 0, 0)])
 
     def band_start(self, row: int, tile_rows: int) -> int:
@@ -101,7 +108,7 @@ class Stack:
     def locate(self, error: BadValueError) -> BadValueError:
         """Restate a position among all the rows as one in the source that holds it."""
         piece, in_source = self._find(error.row)
-        return error.moved(in_source - error.row, piece.source.name)
+        return error.moved(piece.source.row_offset + in_source - error.row, piece.source.name)
 
     def notes(self) -> list[str]:
         notes = [note for source in self.sources for note in source.notes]
@@ -133,12 +140,24 @@ class Stack:
     def addresses(self) -> set[str]:
         """Every file and store that the values come from."""
         stores = {source.address for source in self.sources if source.address}
-        return stores | {seen.place.address for source in self.sources for seen in source.watched}
+        return stores | {watched.place.address for watched in self.watched()}
+
+    def watched(self) -> list[Watched]:
+        return list(dict.fromkeys(seen for source in self.sources for seen in source.watched))
+
+    def landmarks(self) -> list[Watched]:
+        """A few of the inputs' files, spread over them and quick to check."""
+        everything = self.watched()
+        chosen = everything[:: max(len(everything) // _LANDMARKS, 1)] + everything[-1:]
+        return [watched.landmark() for watched in dict.fromkeys(chosen)]
 
     def check_unchanged(self) -> None:
-        for watched in dict.fromkeys(seen for source in self.sources for seen in source.watched):
-            if watched.has_changed():
-                raise InputError(
+        everything = self.watched()
+        in_flight = max((watched.place.most_requests for watched in everything), default=1)
+        changes = overlapped(Watched.has_changed, everything, in_flight)
+        for watched, changed in zip(everything, changes, strict=True):
+            if changed:
+                raise InputChangedError(
                     f"{watched.place} changed while it was being read, so the result is "
                     "discarded. Run again once nothing is writing to it."
                 )

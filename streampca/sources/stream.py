@@ -11,7 +11,7 @@ from streampca.core.gram import tiles
 from streampca.errors import BadValueError, InputError
 from streampca.sources.flat import FlatSource
 from streampca.sources.memory import array_source
-from streampca.sources.places import LocalPlace
+from streampca.sources.places import LocalPlace, Watched
 from streampca.sources.source import Source
 from streampca.sources.stack import Piece, Segment, Stack
 
@@ -64,15 +64,15 @@ class Stream:
                     rows += len(block)
                     for tile in tiles(0, len(block), max(_SEGMENT_VALUES // self.columns, 1)):
                         file.write(block[tile].tobytes())
-                shape, place = (rows, self.columns), LocalPlace.of(path)
-                name = (
-                    f"{self.name} from row {sum(s.shape[0] for s in sources)}"
-                    if sources
-                    else self.name
+                source = FlatSource(
+                    name=self.name,
+                    shape=(rows, self.columns),
+                    dtype=dtype,
+                    row_offset=sum(earlier.shape[0] for earlier in sources),
+                    place=LocalPlace.of(path),
+                    offset=offset,
                 )
-                sources.append(
-                    FlatSource(name=name, shape=shape, dtype=dtype, place=place, offset=offset)
-                )
+                sources.append(source)
         return Stack.of(sources)
 
     def locate(self, error: BadValueError) -> BadValueError:
@@ -89,6 +89,9 @@ class Stream:
 
     def addresses(self) -> set[str]:
         return set()
+
+    def landmarks(self) -> list[Watched]:
+        return []
 
     def check_unchanged(self) -> None:
         pass

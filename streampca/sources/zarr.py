@@ -15,6 +15,7 @@ import numpy as np
 
 from streampca.core.arrays import check_matrix
 from streampca.errors import InputError
+from streampca.overlap import overlapped
 from streampca.sources import catalog
 from streampca.sources.chunked import count_chunks
 from streampca.sources.conventions import apply_conventions
@@ -59,14 +60,15 @@ def open_sources(place: Place, dataset: str | None, preferred: str | None) -> li
         dataset=f"/{key}" if key else None,
         watched=tuple(archive or [seen]),
         notes=unwritten_note(name, total - written, total, fill),
-        stamp=stamp_in(_metadata(root).get("attributes", {})),
+        stamp=stamp_in(metadata.get("attributes", {})),
         place=root / key,
         keys=keys,
         shards=shards,
         decoder=decoder,
         fill=fill,
+        complete=written == total,
     )
-    return [apply_conventions(source, _cf_attributes(metadata, root / key, array.fill_value))]
+    return [apply_conventions(source, _cf_attributes(metadata, root / key, fill), fill)]
 
 
 def _root(place: Place) -> Place:
@@ -196,30 +198,36 @@ def _survey(
     shards: Shards | None,
 ) -> tuple[Watched, int]:
     """In one listing: the array's fingerprint, and how many of its chunks were written."""
-    written = 0
+    written, saw_metadata = 0, False
+
+    def count(entry: Entry) -> tuple[Entry, int]:
+        if (position := keys.parse(entry.key)) is None:
+            return entry, 0
+        # Files can outlive an array that shrank, and shards reach past its edges.
+        grid = shards.grid if shards else (1, 1)
+        down, across = (
+            max(math.ceil(length / chunk) - index * step, 0)
+            for length, chunk, index, step in zip(shape, chunks, position, grid, strict=True)
+        )
+        if shards is None or not (down and across):
+            return entry, min(down, across, 1)
+        with reading(folder / entry.key):
+            index = shards.read_index(folder / entry.key)
+        return entry, int(is_written(index)[:down, :across].sum())
 
     def counted() -> Iterator[Entry]:
-        nonlocal written
-        for entry in folder.walk():
+        nonlocal written, saw_metadata
+        for entry, found in overlapped(count, folder.walk(), folder.most_requests if shards else 1):
+            written += found
+            saw_metadata |= entry.key in ("zarr.json", ".zarray")
             yield entry
-            if (position := keys.parse(entry.key)) is None:
-                continue
-            # Files can outlive an array that shrank, and shards reach past its edges.
-            down, across = (
-                math.ceil(length / chunk) - index * step
-                for length, chunk, index, step in zip(
-                    shape, chunks, position, shards.grid if shards else (1, 1), strict=True
-                )
-            )
-            if down <= 0 or across <= 0:
-                continue
-            if shards is None:
-                written += 1
-                continue
-            with reading(folder / entry.key), (folder / entry.key).open() as file:
-                written += int(is_written(shards.read_index(file))[:down, :across].sum())
 
     seen = Watched(folder, fingerprint(counted()))
+    if not saw_metadata:
+        raise InputError(
+            f"The server does not list {folder}, so missing chunks cannot be counted. Give the "
+            "URL of its object store, or download it."
+        )
     return seen, written
 
 

@@ -2,19 +2,23 @@
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import IO, Any
+from functools import cache, lru_cache
+from typing import Any
 
 import numpy as np
 
 from streampca.core.arrays import Array
-from streampca.sources.chunked import ChunkedSource, Load
+from streampca.sources.chunked import ChunkedSource, Corner, Load
+from streampca.sources.fetching import fetching, fetching_bytes, requests_in_flight
 from streampca.sources.places import Place, read_range
 from streampca.sources.zarr_codecs import Decoder
 
 _ABSENT = 2**64 - 1
+_INDEXES_KEPT = 4
 
 
 @dataclass(frozen=True)
@@ -39,14 +43,14 @@ class Shards:
     index_at_end: bool
     index_decoder: Decoder
 
-    def read_index(self, file: IO[bytes]) -> Array:
+    def read_index(self, shard: Place) -> Array:
         """The offset and length of each chunk, in an array of shape (down, across, 2)."""
-        size = file.seek(0, os.SEEK_END)
-        if size < self.index_bytes:
-            raise EOFError("a shard is shorter than its index")
-        data = read_range(
-            file, size - self.index_bytes if self.index_at_end else 0, self.index_bytes
-        )
+        with shard.open() as file:
+            size = file.seek(0, os.SEEK_END)
+            if size < self.index_bytes:
+                raise EOFError("a shard is shorter than its index")
+            start = size - self.index_bytes if self.index_at_end else 0
+            data = read_range(file, start, self.index_bytes)
         index = self.index_decoder.decode(data, np.empty((*self.grid, 2), np.uint64))
         written = index[is_written(index)]
         if (written > size).any() or (written.sum(axis=1) > size).any():
@@ -66,52 +70,55 @@ class ZarrSource(ChunkedSource):
     shards: Shards | None
     decoder: Decoder
     fill: Any
+    complete: bool  # whether every chunk was there when the array was opened
 
     @property
     def spare_bytes(self) -> int:
+        if self.place.copies:
+            return 0
         return self.chunk_bytes + self.chunk_bytes // 128 + 1024  # what will not compress grows
 
     def library_bytes(self, rows: int) -> int:
-        index = 3 * self.shards.index_bytes if self.shards else 0
-        return (self.decoder.copies + self.place.copies) * self.chunk_bytes + index
+        indexes = (_INDEXES_KEPT + 3) * self.shards.index_bytes if self.shards else 0
+        decoding = self.decoder.copies * self.chunk_bytes
+        return fetching_bytes(self.place, self.chunk_bytes) + decoding + indexes
 
     @contextmanager
-    def open_chunks(self) -> Iterator[Load]:
-        def load(row: int, column: int, out: Array, spare: Array) -> Array:
-            position = row // self.chunks[0], column // self.chunks[1]
+    def open_chunks(self, upcoming: Iterable[Corner] | None) -> Iterator[Load]:
+        index_lock = threading.Lock()
+        store_is_there = cache(self.place.is_folder)
+
+        @lru_cache(_INDEXES_KEPT)
+        def index_of(key: str) -> Array:
+            assert self.shards
+            return self.shards.read_index(self.place / key)
+
+        def stored_bytes(corner: Corner, spare: Array | None) -> Array | None:
+            row, column = corner[0] // self.chunks[0], corner[1] // self.chunks[1]
             try:
-                if self.shards:
-                    data = shard.read(self.shards, *position, spare)
-                else:
-                    data = (self.place / self.keys.spell(*position)).read(spare)
+                if self.shards is None:
+                    return (self.place / self.keys.spell(row, column)).read(spare)
+                down, across = self.shards.grid
+                key = self.keys.spell(row // down, column // across)
+                with index_lock:
+                    offset, size = index_of(key)[row % down, column % across].tolist()
+                return (
+                    None
+                    if offset == _ABSENT
+                    else (self.place / key).read_range(offset, size, spare)
+                )
             except FileNotFoundError:
-                data = None
+                if self.complete or not store_is_there():  # as on a worker that lacks the mount
+                    raise
+                return None
+
+        def load(corner: Corner, out: Array, spare: Array) -> Array:
+            data = fetch(corner, spare)
             if data is None:  # counted and reported when the array was opened
                 out[...] = self.fill
                 return out
             return self.decoder.decode(data, out)
 
-        with _OpenShard(self.place, self.keys) as shard:
+        in_flight = requests_in_flight(self.place, self.chunk_bytes)
+        with fetching(stored_bytes, upcoming, in_flight) as fetch:
             yield load
-
-
-class _OpenShard(ExitStack):
-    """Keeps the shard last read open, with its index."""
-
-    def __init__(self, place: Place, keys: Keys) -> None:
-        super().__init__()
-        self._place, self._keys = place, keys
-        self._key: str | None = None
-
-    def read(self, shards: Shards, row: int, column: int, spare: Array) -> Array | None:
-        shard_row, row = divmod(row, shards.grid[0])
-        shard_column, column = divmod(column, shards.grid[1])
-        key = self._keys.spell(shard_row, shard_column)
-        if key != self._key:
-            self.close()
-            self._key = None
-            self._file = self.enter_context((self._place / key).open())
-            self._index = shards.read_index(self._file)
-            self._key = key
-        offset, size = self._index[row, column].tolist()
-        return None if offset == _ABSENT else read_range(self._file, offset, size, spare)

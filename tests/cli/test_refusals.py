@@ -96,10 +96,13 @@ REFUSALS = {
     "transform model.h5 narrow.h5 -o s.npy": "narrow.h5 has 3 columns, but the model .* 4",
     "inverse model.h5 good.h5 -o s.npy": "good.h5 has 4 columns, but the model has 2 components",
     "inverse other.h5 scores.zarr -o s.npy": "scores.zarr holds the scores of model",
+    "inverse other.h5 scores.zarr/scores -o s.npy": "holds the scores of model",
+    "fit ~nobody-at-all/x.h5 -o m.h5": "does not exist",
+    "fit good.h5 -o m.h5 --scheduler local --cluster c.toml": "Give just one",
     "transform future.h5 good.h5 -o s.npy": "future.h5 has model format 99.* Upgrade",
     "inspect future.h5": "future.h5 has model format 99",
     "transform good.h5 model.h5 -o s.npy": "good.h5 is not a streampca model",
-    "transform good.zarr model.h5 -o s.npy": "good.zarr is not a model file",
+    "transform good.zarr model.h5 -o s.npy": "good.zarr is absent or is not a model file",
     "merge notes.txt -o m.h5": "notes.txt is damaged or is not a streampca model",
     "merge model.h5 model.h5 -o m.h5": "both cover rows 0 to 49",
     "merge model.h5 -o model.h5 --overwrite": "would change the input",
@@ -143,7 +146,7 @@ def test_an_output_too_large_for_the_disk_is_refused_up_front():
         file.create_dataset("X", (2 * shutil.disk_usage(".").total // 4000, 1000), "f4")
     result = invoke("reduce vast.h5 -k 1000 -o scores.npy")
     assert result.exit_code == 2
-    assert "its disk has" in result.stderr
+    assert "free. Make room" in result.stderr
 
 
 def test_a_file_that_another_program_is_writing():

@@ -159,7 +159,7 @@ def test_columns_missing_in_every_row_are_left_out():
     data = sample(9000, 6)
     data[:, [0, 4]] = np.nan
     present = data[:, [1, 2, 3, 5]]
-    with pytest.warns(StreamPCAWarning, match="2 columns missing in every row: 0, 4"):
+    with pytest.warns(StreamPCAWarning, match=r"2 columns missing in every row .*: 0, 4"):
         model = streampca.fit(data)
     assert model.column_index.tolist() == [1, 2, 3, 5]
     assert_exact(model, present)

@@ -36,7 +36,19 @@ def at_the_least_budget(line):
     return peak, predicted
 
 
+def cropped_virtual(parts, **layout):
+    virtual = h5py.VirtualLayout((sum(map(len, parts)), parts[0].shape[1] - 1), "f4")
+    for index, part in enumerate(parts):
+        source = h5py.VirtualSource(write_hdf5(f"{index}.h5", part, **layout), "X", part.shape)
+        virtual[index * len(part) : (index + 1) * len(part)] = source[:, 1:]
+    with h5py.File("data", "w") as file:
+        file.create_virtual_dataset("X", virtual)
+    return "data"
+
+
 JOBS = {
+    "many virtual sources": lambda: cropped_virtual([noise(200, 32)] * 200, compression="gzip"),
+    "tiny virtual chunks": lambda: cropped_virtual([noise(2000, 200)], chunks=(1, 4)),
     "large zstd chunks": lambda: write_zarr("data", noise(40_000, 500), chunks=(12_000, 500)),
     "gzip shards": lambda: write_zarr(
         "data",
@@ -49,7 +61,7 @@ JOBS = {
     "large lzf chunks": lambda: write_hdf5(
         "data", noise(30_000, 400).round(), chunks=(10_000, 400), compression="lzf"
     ),
-    "tiny chunks": lambda: write_hdf5("data", noise(4000, 600), chunks=(4, 3)),
+    "tiny chunks": lambda: write_hdf5("data", noise(1200, 600), chunks=(4, 3)),
     "wide": lambda: write_hdf5("data", noise(3000, 2500, "u1")),
 }
 

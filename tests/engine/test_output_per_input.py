@@ -1,5 +1,6 @@
 """`{stem}` in the output's name."""
 
+import os
 from pathlib import Path
 
 import numpy as np
@@ -40,15 +41,29 @@ def test_only_what_is_not_finished_is_written(suffix):
 
     changed = np.vstack([BLOCKS["d"][:-1], DATA[:1]])
     write_npy("in/d.npy", changed)
+    os.utime("in/d.npy", (0, 0))  # as `rsync -a` would leave it
     before = contents("out")
     assert f"d.{suffix} already exists" in invoke(line).stderr
     assert contents("out") == before
-    assert succeed(f"{line} --overwrite")["rows_written"] == 3000
+    assert succeed(f"{line} --overwrite")["rows_written"] == 9050
     assert_scores("out/scores.model.h5", suffix, BLOCKS | {"d": changed})
 
     succeed("fit in/c.npy -k 2 -o other.h5")
-    succeed(f"transform other.h5 in/*.npy -o out/{{stem}}.{suffix} --overwrite")
-    assert_scores("other.h5", suffix, BLOCKS | {"d": changed})
+    assert "already exists" in invoke(line.replace("out/scores.model.h5", "other.h5")).stderr
+
+
+def test_npy_scores_of_a_model_that_differs_in_a_small_component_are_not_finished():
+    data = (DATA[:, :2] * [1e7, 1]).astype("f4")
+    models = [streampca.fit(data + np.float32([0, shift])) for shift in (0, 2)]
+    streampca.transform(models[0], write_npy("x.npy", data), "out/{stem}.npy")
+    with pytest.raises(streampca.InputError, match="already exists"):
+        streampca.transform(models[1], "x.npy", "out/{stem}.npy")
+
+
+def test_a_shard_written_to_a_single_output_is_pointed_out():
+    succeed("fit in/*.npy -k 2 -o model.h5")
+    (warning,) = succeed("transform model.h5 in/*.npy -o part.npy --shard 1/2")["warnings"]
+    assert "holds only shard 1/2: 2 of 4 inputs" in warning
 
 
 @pytest.mark.parametrize("shards", [3, 6])
@@ -65,7 +80,10 @@ def test_shards_divide_the_inputs(shards):
 
 def test_what_is_refused():
     write_hdf5("in/a.h5", DATA)
+    Path("out/c.npy").symlink_to("../in/c.npy")
     for line, message in [
+        ("reduce out/c.npy -k 2 -o out/{stem}.npy --overwrite", "would change the input"),
+        ("fit in/c.npy -o out/{stem}.h5", "one model"),
         ("reduce in/* -k 2 -o out/{stem}.zarr", "share the stem 'a'"),
         ("reduce in/*.npy -k 2 -o in/{stem}.npy --overwrite", "would change the input"),
         ("reduce in/*.npy -k 2 -o {stem}/scores.npy", "in a folder's name"),

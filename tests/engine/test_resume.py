@@ -10,8 +10,8 @@ import pytest
 
 import streampca
 from streampca.engine import mapping_pass, merge_tree, tiling
-from streampca.outputs import publishing, writers
-from tests.helpers import contents, invoke, read_output, sample, succeed, write_hdf5
+from streampca.outputs import local_target, writers
+from tests.helpers import before_call, contents, invoke, read_output, sample, succeed, write_hdf5
 
 ROWS = 90_000
 DATA = sample(ROWS, 16, offset=100, dtype="f4")
@@ -36,16 +36,7 @@ def uninterrupted(suffix="zarr"):
 
 
 def run_until(owner, name, calls, event, command):
-    """Run `command`, with `event` just before the given call of `owner.name`."""
-    real, count = getattr(owner, name), iter(range(1, 10**6))
-
-    def counted(*arguments, **options):
-        if next(count) == calls:
-            event()
-        return real(*arguments, **options)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(owner, name, counted)
+    with before_call(owner, name, calls, event):
         return invoke(command)
 
 
@@ -87,7 +78,8 @@ def test_pass_2_writes_only_what_is_left(suffix):
 @pytest.mark.parametrize("calls", [1, 2])
 def test_a_stop_while_publishing_needs_no_overwrite(calls):
     assert (
-        run_until(publishing.Target, "publish", calls, interrupt_at_once, line()).exit_code == 130
+        run_until(local_target.LocalTarget, "publish", calls, interrupt_at_once, line()).exit_code
+        == 130
     )
     summary = succeed(line())
     assert (summary["rows_read"], summary["rows_written"]) == (0, 0)
@@ -170,3 +162,32 @@ def test_an_input_that_changes_during_a_run_is_refused(point, change):
     assert result.exit_code == 2
     assert "data.h5 changed while it was being read" in result.stderr
     assert not contents("out")
+
+
+def test_resuming_does_not_replace_a_model_that_has_appeared_meanwhile():
+    run_until(*PASS_2, press_ctrl_c, line())
+    Path("out/scores.model.h5").write_text("precious")
+    assert "scores.model.h5 already exists" in invoke(line()).stderr
+    assert Path("out/scores.model.h5").read_text() == "precious"
+
+
+def test_forgetting_overwrite_on_the_second_run_keeps_the_checkpoint():
+    succeed(f"{line()} --whiten")
+    run_until(*PASS_2, press_ctrl_c, f"{line()} --overwrite")
+    assert "already exists" in invoke(line()).stderr
+    assert succeed(f"{line()} --overwrite")["rows_read"] == 0
+
+
+@pytest.mark.parametrize("flag", ["", "--overwrite"])
+@pytest.mark.parametrize("suffix", ["zarr", "npy"])
+def test_an_output_for_each_input_resumes_within_one(suffix, flag):
+    for stem in "abc":
+        write_hdf5(f"{stem}.h5", DATA + ord(stem), chunks=(5003, 16))
+    command = f"reduce [abc].h5 -k 3 -o out/{{stem}}.{suffix} --workers 2 {flag}"
+    run_until(mapping_pass._Collector, "take", 7, press_ctrl_c, command)
+    summary = succeed(command)
+    assert (summary["rows_read"], summary["outputs_skipped"]) == (0, 1)
+    assert ROWS < summary["rows_written"] < 2 * ROWS
+    Path("whole").mkdir()
+    succeed(command.replace("out/", "whole/"))
+    assert contents("out") == contents("whole")

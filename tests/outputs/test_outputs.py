@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import streampca
+from streampca.outputs.claims import claim, target_named
 from streampca.outputs.filling import ChunkFiller, Written
-from streampca.outputs.publishing import Target, claim
 from streampca.outputs.writers import Layout, ZarrWriter
 from tests.helpers import contents, invoke, read_output, sample, spawn, succeed, write_npy
 
@@ -71,7 +71,7 @@ def test_each_chunk_is_written_once_wherever_tasks_end(tmp_path_factory, chunk_r
         chunk_rows=chunk_rows,
         attributes={},
     )
-    writer = ZarrWriter(tmp_path_factory.mktemp("store"), layout).create()
+    writer = ZarrWriter.create(target_named("scores.zarr"), tmp_path_factory.mktemp("work"), layout)
     coordinator, stops = ChunkFiller(writer, 0), []
     for start, stop in zip([0, *sorted(cuts)], [*sorted(cuts), 60], strict=True):
         task = ChunkFiller(writer, start, write)
@@ -84,7 +84,7 @@ def test_each_chunk_is_written_once_wherever_tasks_end(tmp_path_factory, chunk_r
                 coordinator.put(handed)
                 stops += [joined.stop for joined in coordinator.take_handed()]
     assert stops == [*range(chunk_rows, 60, chunk_rows), 60]
-    np.testing.assert_array_equal(zarr.open_group(writer.path, mode="r")["scores"], DATA[:60])
+    np.testing.assert_array_equal(zarr.open_array(writer.chunks, mode="r"), DATA[:60])
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
@@ -129,7 +129,7 @@ def test_a_run_killed_between_the_two_renames_is_undone():
 @pytest.mark.parametrize("held", ["scores.zarr", "scores.model.h5"])
 def test_a_second_run_on_the_same_output_exits_with_4(held):
     write_npy("data.npy", DATA)
-    with claim(Target.of(held)) as work:
+    with claim(target_named(held)) as work:
         second = spawn("reduce data.npy -k 2 -o scores.zarr")
         assert (second.returncode, work.is_dir()) == (4, True)
     assert f"Another run is writing {held}" in second.stderr
@@ -142,3 +142,10 @@ def test_an_output_that_is_a_link_stays_one():
     streampca.fit(DATA, output="link.h5", overwrite=True)
     assert Path("link.h5").is_symlink()
     assert h5py.is_hdf5("real.h5")
+
+
+def test_inverse_takes_float64_where_float32_would_round_the_variance_away():
+    data = 10**9 + np.random.default_rng(0).integers(20, size=(100, 4), dtype="i4")
+    model = streampca.reduce(data, "scores.npy", n_components=4)
+    streampca.inverse(model, "scores.npy", "restored.npy")
+    np.testing.assert_allclose(np.load("restored.npy"), data, rtol=0, atol=1e-4)

@@ -174,7 +174,7 @@ def test_a_fill_value_never_enters_a_sum(kind, encoding):
     data = DATA[:100].clip(0.1) + DATA[100:200] ** 2
     data[:, 4] = np.nan
     stored = write("masked", data)
-    with pytest.warns(StreamPCAWarning, match="1 column missing in every row: 4"):
+    with pytest.warns(StreamPCAWarning, match=r"1 column missing in every row .*: 4"):
         assert_exact(streampca.fit("masked"), np.delete(stored, 4, axis=1))
     data[99, 2] = np.nan
     write("stray", data)
@@ -190,3 +190,37 @@ def test_zeros_in_a_plain_zarr_array_are_no_gaps():
 def test_masked_values_are_gaps():
     with pytest.raises(InputError, match="row 7, column 0"):
         streampca.fit(np.ma.masked_equal(with_rows(7, -1), -1))
+
+
+@pytest.mark.parametrize(("dtype", "fill"), [("i2", -32767), ("f4", 9.969209968386869e36)])
+def test_netcdfs_default_fill_is_a_gap_without_any_attribute(dtype, fill):
+    with h5py.File("data.nc", "w") as file:
+        file.create_dataset("X", (3000, 6), dtype, fillvalue=fill)[:900] = DATA[:900] * 10
+    with pytest.raises(InputError, match=r"row 900, column 0 .* missing"):
+        streampca.fit("data.nc")
+
+
+def test_another_fill_value_is_pointed_out_where_it_cannot_be_counted():
+    with h5py.File("data.h5", "w") as file:
+        file.create_dataset("X", (3000, 6), "f8", fillvalue=-9999)[:900] = DATA[:900]
+    with pytest.warns(StreamPCAWarning, match="fill value -9999"):
+        streampca.fit("data.h5")
+
+
+def test_an_open_dataset_is_decoded_or_refused_by_every_route():
+    with h5py.File("core.h5", "w", driver="core", backing_store=False) as file:
+        array = file.create_dataset("X", data=DATA)
+        array.attrs["scale_factor"] = 2
+        model = streampca.fit(array)
+        assert_exact(model, 2 * DATA)
+        for in_memory in (model.transform, streampca.Moments.of):
+            with pytest.raises(InputError, match="attribute scale_factor"):
+                in_memory(array)
+
+
+@pytest.mark.parametrize("attribute", [{"missing_value": "none"}, {"scale_factor": [1, 2]}])
+def test_attributes_that_are_not_numbers_are_refused(attribute):
+    with h5py.File(write_hdf5("data.h5", DATA), "a") as file:
+        file["X"].attrs.update(attribute)
+    with pytest.raises(InputError, match="not a plain number"):
+        streampca.fit("data.h5")

@@ -54,9 +54,14 @@ def test_a_list_file_as_people_save_it(text):
     assert_exact(streampca.fit("@inputs.txt"), DATA)
 
 
+def test_paths_from_a_generator():
+    write_npy("a.npy", DATA)
+    assert_exact(streampca.fit(Path().glob("*.npy")), DATA)
+
+
 def test_an_input_given_twice_is_pointed_out():
     write_npy("a.npy", DATA)
-    with pytest.warns(StreamPCAWarning, match="more than once"):
+    with pytest.warns(StreamPCAWarning, match=r"more than once"):
         assert streampca.fit(["a.npy", "./a.npy"]).rows == 240
 
 
@@ -105,6 +110,7 @@ def test_a_stream_can_be_reduced_and_leaves_no_scratch_file():
         ([[1, 2], [3]], "not rectangular"),
         (DATA.astype(complex), "complex128"),
         (scipy.sparse.csr_array(DATA), "sparse"),
+        ({"X": DATA}, "holds arrays"),
         (3.5, "type float"),
     ],
 )
@@ -127,7 +133,7 @@ def test_the_only_matrix_is_found_among_other_arrays():
 def test_a_lone_matrix_beside_the_real_data_is_not_taken_for_it(name, shape):
     write_hdf5("data.h5", DATA[:, :2], "bounds")
     write_hdf5("data.h5", np.ones(shape), name)
-    with pytest.raises(InputError, match="more than one array"):
+    with pytest.raises(InputError, match=r"more than one array|sparse data"):
         streampca.fit("data.h5")
 
 

@@ -1,0 +1,50 @@
+"""Choosing the executor. Dask is imported only if it is used."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from streampca.engine import machine
+from streampca.engine.executor import Executor
+from streampca.engine.job import Job
+from streampca.engine.threads import Threads
+from streampca.sources.dask_arrays import DaskSource
+
+
+@contextmanager
+def executor_for(job: Job, work: Path | None = None) -> Iterator[Executor]:
+    """A cluster is started or joined only once it is needed. `work` takes its scratch files."""
+    options = job.options
+    cores = options.workers or machine.usable_cores()
+    client = options.client if options.client is not None else _client_of_dask_array(job)
+    if client is None and not (options.scheduler or options.cluster):
+        yield Threads(cores)
+        return
+
+    from streampca.engine import launchers
+    from streampca.engine.cluster import Cluster
+    from streampca.engine.connection import Connection
+    from streampca.engine.job_queue import JobQueue
+
+    launcher: launchers.Launcher
+    if options.cluster:
+        launcher = JobQueue(options.cluster, options.cluster_timeout)
+    elif options.scheduler == "local":
+        launcher = launchers.LocalProcesses(cores, work, options.cluster_timeout)
+    elif options.scheduler:
+        launcher = launchers.RunningCluster(options.scheduler, options.cluster_timeout)
+    else:
+        launcher = launchers.GivenClient(client, options.cluster_timeout)
+    with Connection(launcher, options.memory, options.workers) as connection:
+        yield Cluster(connection)
+
+
+def _client_of_dask_array(job: Job) -> Any:
+    """As Dask users expect, a Dask array goes to the default client if there is one."""
+    distributed = sys.modules.get("distributed")
+    if distributed and any(isinstance(source, DaskSource) for source in job.rows.sources):
+        with suppress(ValueError):
+            return distributed.default_client()
+    return None

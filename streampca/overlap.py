@@ -1,0 +1,28 @@
+"""Keeping several slow requests in flight, with bounded memory."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+Request = TypeVar("Request")
+Answer = TypeVar("Answer")
+
+MOST_IN_FLIGHT = 16
+
+
+def overlapped(
+    ask: Callable[[Request], Answer], requests: Iterable[Request], in_flight: int
+) -> Generator[Answer, None, None]:
+    """Like `map`, but with up to `in_flight` calls started ahead of the answer last yielded."""
+    if in_flight == 1:
+        yield from map(ask, requests)
+        return
+    waiting: deque[Future[Answer]] = deque()
+    with ThreadPoolExecutor(in_flight, "streampca-request") as threads:
+        for request in requests:
+            waiting.append(threads.submit(ask, request))
+            if len(waiting) == in_flight:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()

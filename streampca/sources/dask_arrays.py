@@ -1,0 +1,66 @@
+"""Dask arrays as sources, without importing Dask."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from streampca.core.arrays import as_matrix, check_matrix
+from streampca.errors import InputError
+from streampca.sources.source import Read, Source
+
+_LEAST_ROWS = 1024
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class DaskSource(Source):
+    """One row of a Dask array's blocks. A cluster computes `array` where the task runs."""
+
+    array: Any  # lazy, or its computed value
+
+    def buffer_bytes(self, rows: int) -> int:
+        return 0
+
+    def library_bytes(self, rows: int) -> int:
+        return 4 * self.shape[0] * self.shape[1] * self.dtype.itemsize  # what makes it is unknown
+
+    @contextmanager
+    def open(self, upcoming: Iterable[slice] | None = None) -> Iterator[Read]:
+        # The workers are the parallelism, and a pool inside each would break the budget.
+        lazy = hasattr(self.array, "compute")
+        values = as_matrix(
+            self.array.compute(scheduler="synchronous") if lazy else self.array, self.name
+        )
+        if values.shape != self.shape:
+            raise InputError(
+                f"{self.name} gave a block of shape {values.shape} where it promised {self.shape}. "
+                "Correct its chunks."
+            )
+        values = np.ascontiguousarray(values)  # so that the bits are the same wherever it was made
+        yield lambda rows, columns, buffer: values[rows, columns]
+
+
+def dask_sources(array: Any, name: str) -> list[Source]:
+    if np.isnan(array.shape).any():  # as after a filter. Counting the rows costs a pass.
+        array = array.copy().compute_chunk_sizes()
+    check_matrix(array.shape, array.dtype, name)
+    edges = [0]
+    for edge in np.cumsum(array.chunks[0]).tolist():
+        if edge - edges[-1] >= _LEAST_ROWS:
+            edges.append(edge)
+    if edges[-1] < len(array) or len(edges) == 1:
+        edges.append(len(array))
+    return [
+        DaskSource(
+            name=name,
+            shape=(stop - start, array.shape[1]),
+            dtype=array.dtype,
+            chunks=(max(stop - start, 1), array.shape[1]),
+            row_offset=start,
+            array=array[start:stop],
+        )
+        for start, stop in pairwise(edges)
+    ]

@@ -1,0 +1,196 @@
+"""Files behind a URL, through fsspec, for inputs and outputs alike.
+
+A URL may carry a password or a signature, and a library's error may repeat it. So a `Url` prints
+without them, and errors name only the kind of failure.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from streampca.errors import InputError, RunError, StreamPCAError, missing_extra
+
+Info = dict[str, Any]
+
+_SCHEME = re.compile(r"[A-Za-z][\w+.-]+(://|::)")
+_LOGIN = re.compile(r"(?<=://)[^/@:]*:(?!\d+/)[^@]*@|(?:(?<=http://)|(?<=https://))[^/@]*@")
+_ATTEMPTS = 3  # by botocore, which s3fs repeats up to five times when a connection breaks
+_UPLOAD_PART_BYTES = 8 << 20
+UPLOAD_BYTES = 6 * _UPLOAD_PART_BYTES  # two parts in flight, and the client's copies of them
+
+
+def is_url(text: str) -> bool:
+    return bool(_SCHEME.match(text)) and not text.startswith("file://")
+
+
+def without_secrets(text: str) -> str:
+    return _LOGIN.sub("", text).partition("?")[0]
+
+
+@dataclass(frozen=True)
+class Url:
+    """Absence raises `FileNotFoundError`. Any other failure raises one of our errors."""
+
+    text: str = field(repr=False)
+
+    def __str__(self) -> str:
+        return without_secrets(self.text).rstrip("/")
+
+    def __truediv__(self, key: str) -> "Url":
+        base, mark, query = self.text.partition("?")
+        return Url(f"{base.rstrip('/')}/{key}{mark}{query}") if key else self
+
+    @property
+    def name(self) -> str:
+        return str(self).rpartition("/")[2]
+
+    def with_name(self, name: str) -> "Url":
+        base, mark, query = self.text.partition("?")
+        return Url(base.rstrip("/").rpartition("/")[0] + mark + query) / name
+
+    def info(self) -> Info | None:
+        try:
+            with self._asking() as (system, path):
+                return dict(system.info(path))
+        except FileNotFoundError:
+            return None
+
+    def is_file(self) -> bool:
+        return (self.info() or {}).get("type") == "file"
+
+    def read_bytes(self, start: int | None = None, stop: int | None = None) -> bytes:
+        with self._asking() as (system, path):
+            return bytes(system.cat_file(path, start=start, end=stop))
+
+    def folders(self) -> list[str]:
+        with self._asking() as (system, path):
+            inside = [info for info in system.ls(path, detail=True) if info["type"] == "directory"]
+        return [info["name"].rstrip("/").rpartition("/")[2] for info in inside]
+
+    def walk(self) -> Iterator[tuple[str, Info]]:
+        """The key and details of every file below this one."""
+        with self._asking() as (system, path):
+            prefix = path.rstrip("/") + "/"
+            found = (
+                _list_s3(system, prefix)
+                if self._is_s3
+                else system.find(prefix, detail=True).items()
+            )
+            for name, info in found:
+                if name.startswith(prefix) and not name.endswith("/"):
+                    yield name.removeprefix(prefix), info
+
+    def glob(self) -> list["Url"]:
+        with self._asking() as (system, path):
+            return [Url(system.unstrip_protocol(match)) for match in system.glob(path)]
+
+    def write_bytes(self, data: bytes) -> None:
+        with self._asking(writing=True) as (system, path):
+            system.pipe_file(path, data)
+
+    def upload(self, local: Path) -> None:
+        """On an object store, the object appears whole or not at all."""
+        limits = {"chunksize": _UPLOAD_PART_BYTES, "max_concurrency": 2} if self._is_s3 else {}
+        with self._asking(writing=True) as (system, path):
+            system.put_file(str(local), path, **limits)
+
+    def copy_from(self, other: "Url") -> None:
+        with self._asking(writing=True) as (system, path):
+            system.cp_file(other._open()[1], path)
+
+    def unlink(self) -> None:
+        with self._asking() as (system, path):
+            system.rm_file(path)
+
+    @property
+    def _is_s3(self) -> bool:
+        return self.text.startswith(("s3://", "s3a://"))
+
+    def _open(self) -> tuple[Any, str]:
+        from fsspec.core import url_to_fs
+
+        # A cached listing would hide an input that changed.
+        options: dict[str, Any] = {"use_listings_cache": False}
+        if self._is_s3:
+            from fsspec.config import conf
+
+            configured = conf.get("s3", {}).get("config_kwargs", {})
+            bounds = {"retries": {"total_max_attempts": _ATTEMPTS, "mode": "standard"}}
+            options |= {"max_concurrency": 1, "config_kwargs": bounds | configured}
+        try:
+            system, path = url_to_fs(self.text, **options)
+        except ImportError as error:
+            if self._is_s3:
+                raise missing_extra(str(self), "s3") from None
+            raise InputError(f"{self} needs another package: {error}") from None
+        except ValueError:
+            raise InputError(f"{self} is no URL that fsspec knows. Check its start.") from None
+        return system, path
+
+    @contextmanager
+    def _asking(self, writing: bool = False) -> Iterator[tuple[Any, str]]:
+        try:
+            system, path = self._open()
+            if writing and not system.async_impl:  # a real file system, which has folders
+                system.makedirs(path.rpartition("/")[0], exist_ok=True)
+            yield system, path
+        except (StreamPCAError, MemoryError):
+            raise
+        except Exception as error:
+            raise _explained(self, error, writing) from None
+
+
+def version_of(info: Info) -> tuple[int, str]:
+    """When a file was written, in nanoseconds, and its tag; each where the store says."""
+    times = (info.get(key) for key in ("LastModified", "last_modified", "mtime", "created"))
+    time = next(filter(None, times), 0)
+    seconds = time.timestamp() if isinstance(time, datetime) else time
+    tags = (info.get(key) for key in ("ETag", "etag", "Last-Modified", "generation"))
+    # Listings can give fractions of a second that a request for one object does not.
+    whole = int(seconds) * 10**9 if isinstance(seconds, int | float) else 0
+    return whole, str(next(filter(None, tags), "")).strip('"')
+
+
+def _list_s3(system: Any, prefix: str) -> Iterator[tuple[str, Info]]:
+    """Page by page. `find` would hold a kilobyte for each of an array's chunks."""
+    bucket, key = prefix.split("/", 1)
+    page: Info = {}
+    while True:
+        listing = system.call_s3("list_objects_v2", Bucket=bucket, Prefix=key, **page)
+        for entry in listing.get("Contents", []):
+            yield f"{bucket}/{entry['Key']}", entry | {"size": entry["Size"]}
+        if not listing.get("IsTruncated"):
+            return
+        page = {"ContinuationToken": listing["NextContinuationToken"]}
+
+
+def _explained(url: Url, error: Exception, writing: bool) -> Exception:
+    cause = error.__cause__ or error
+    response = getattr(cause, "response", None)
+    code = response.get("Error", {}).get("Code") if isinstance(response, dict) else None
+    status = getattr(cause, "status", None)
+    kind = code or (f"HTTP {status}" if status else type(cause).__name__)
+    if code == "NoSuchBucket":
+        return InputError(f"The bucket of {url} does not exist. Check the URL and the endpoint.")
+    if isinstance(error, PermissionError) or status in (401, 403) or "Credential" in kind:
+        return InputError(
+            f"The request for {url} was refused ({kind}). Check the credentials in the "
+            "environment, and that they may " + ("write there." if writing else "read and list it.")
+        )
+    # fsspec reports any failed HTTP request for a file's details as its absence.
+    if isinstance(error, FileNotFoundError) and (
+        code or cause is error or status == 404 or isinstance(cause, FileNotFoundError)
+    ):
+        if writing:
+            return InputError(f"{url} cannot be written: its folder is not there. Check the URL.")
+        return FileNotFoundError(str(url))
+    if kind == "ParamValidationError":
+        return InputError(f"{url} is not a valid URL. Give credentials in the environment only.")
+    return RunError(
+        f"The request for {url} failed ({kind}). Check the connection, and run the same "
+        "command again."
+    )
