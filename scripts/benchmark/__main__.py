@@ -6,12 +6,14 @@ import os
 import statistics
 import subprocess
 import sys
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
-from benchmark.contestants import CONTESTANTS, SINGLE_THREADED_BLAS
+from benchmark.cluster import report_overheads, running_cluster
+from benchmark.contestants import CONTESTANTS, ON_A_CLUSTER, SINGLE_THREADED_BLAS
 from benchmark.workloads import WORKLOADS, Workload, reference_variances
 
 EXACT = 1e-12  # of the largest eigenvalue
@@ -82,7 +84,8 @@ def report(workload: Workload, tallies: dict[str, Tally]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--contestants", nargs="+", choices=CONTESTANTS, default=list(CONTESTANTS))
+    parser.add_argument("--contestants", nargs="+", choices=CONTESTANTS | ON_A_CLUSTER)
+    parser.add_argument("--cluster", action="store_true", help="compare on a running Dask cluster")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--timeout", type=float, default=120, help="seconds for one run")
     parser.add_argument("--scale", type=float, default=1, help="multiplies the rows")
@@ -90,16 +93,19 @@ def main() -> None:
     arguments = parser.parse_args()
 
     arguments.data.mkdir(parents=True, exist_ok=True)
+    contestants = arguments.contestants or (ON_A_CLUSTER if arguments.cluster else CONTESTANTS)
     for name in arguments.workloads:
         workload = replace(WORKLOADS[name], rows=int(WORKLOADS[name].rows * arguments.scale))
-        reference = prepare(workload, arguments.data)
-        tallies = {contestant: Tally() for contestant in arguments.contestants}
-        for _ in range(arguments.repeats):  # in turn, so that a noisy minute hits them all alike
-            for contestant, tally in tallies.items():
-                if not tally.failure and sum(tally.seconds[:1]) < _SLOW_SECONDS:
-                    path = workload.path(arguments.data)
-                    run_once(contestant, path, reference, tally, arguments.timeout)
-        report(workload, tallies)
+        path, reference = workload.path(arguments.data), prepare(workload, arguments.data)
+        tallies = {contestant: Tally() for contestant in contestants}
+        with running_cluster() if arguments.cluster else nullcontext() as client:
+            for _ in range(arguments.repeats):  # in turn, so that a noisy minute hits all alike
+                for contestant, tally in tallies.items():
+                    if not tally.failure and sum(tally.seconds[:1]) < _SLOW_SECONDS:
+                        run_once(contestant, path, reference, tally, arguments.timeout)
+            report(workload, tallies)
+            if client:
+                report_overheads(path, client)
         sys.stdout.flush()
 
 

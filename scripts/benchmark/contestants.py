@@ -6,6 +6,7 @@ opens the file and returns the leading variances. Run one with
 """
 
 import json
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -16,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmark.workloads import N_COMPONENTS, block_rows, open_array, read_blocks
+from benchmark.workloads import N_COMPONENTS, block_rows, open_array, read_blocks, read_rows
 from streampca.engine.machine import peak_resident_bytes
 
 Fit = Callable[[Path], Any]
@@ -86,11 +87,27 @@ def dask_ml(solver: str) -> Fit:
     )
 
 
+def on_the_cluster(contestant: Callable[..., Fit], **options: Any) -> Fit:
+    from distributed import Client
+
+    client = Client(os.environ["BENCHMARK_SCHEDULER"])  # and so Dask's default
+    if contestant is ours:
+        import_module("streampca.engine.cluster")
+        options["client"] = client
+    return contestant(**options)
+
+
 def _dask_array(path: Path) -> Any:
     import dask.array as da
 
     array = open_array(path)
-    return da.from_array(array, chunks=(block_rows(array), -1), name=False)
+    rows = block_rows(array)
+    if path.is_dir():
+        return da.from_array(array, chunks=(rows, -1), name=False)
+    # An open HDF5 file cannot be sent to a worker.
+    chunks = da.core.normalize_chunks((rows, -1), array.shape)
+    meta = np.empty((0, 0), array.dtype)
+    return da.map_blocks(partial(read_rows, path.absolute(), rows), chunks=chunks, meta=meta)
 
 
 def _leading(covariance: np.ndarray) -> Any:
@@ -110,11 +127,16 @@ CONTESTANTS: dict[str, Callable[[], Fit]] = {
     "dask-ml-full": partial(dask_ml, "full"),
     "dask-ml-randomized": partial(dask_ml, "randomized"),
 }
+ON_A_CLUSTER: dict[str, Callable[[], Fit]] = {
+    "streampca": ours,
+    "streampca-on-dask": partial(on_the_cluster, ours),
+    "dask-ml-full-on-dask": partial(on_the_cluster, dask_ml, solver="full"),
+}
 # Dask runs a task on every core, and BLAS threads on top of that only get in each other's way.
 SINGLE_THREADED_BLAS = {"dask-cov", "dask-ml-full", "dask-ml-randomized"}
 
 if __name__ == "__main__":
-    timed = CONTESTANTS[sys.argv[1]]()
+    timed = (CONTESTANTS | ON_A_CLUSTER)[sys.argv[1]]()
     started = time.perf_counter()
     variances = np.asarray(timed(Path(sys.argv[2])), float).tolist()
     seconds = time.perf_counter() - started

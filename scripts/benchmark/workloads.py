@@ -73,7 +73,7 @@ WORKLOADS = {
 
 
 def open_array(path: Path) -> Any:
-    return zarr.open_array(path, mode="r") if path.is_dir() else h5py.File(path)["X"]
+    return zarr.open_array(path.absolute(), mode="r") if path.is_dir() else h5py.File(path)["X"]
 
 
 def block_rows(array: Any) -> int:
@@ -85,6 +85,12 @@ def block_rows(array: Any) -> int:
 def read_blocks(array: Any) -> Iterator[np.ndarray]:
     step = block_rows(array)
     return (array[start : start + step] for start in range(0, array.shape[0], step))
+
+
+def read_rows(path: Path, rows: int, block_id: tuple[int, int] | None = None) -> np.ndarray:
+    """For `map_blocks`, which passes `block_id`."""
+    with h5py.File(path) as file:
+        return file["X"][block_id[0] * rows : (block_id[0] + 1) * rows]
 
 
 def reference_variances(path: Path) -> np.ndarray:

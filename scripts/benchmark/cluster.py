@@ -1,0 +1,76 @@
+"""A running cluster for the contestants, and what checkpoints and scheduling cost on it."""
+
+import logging
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import distributed
+
+import streampca
+from benchmark.workloads import N_COMPONENTS
+from streampca.engine.cluster import Cluster
+from streampca.engine.launchers import environment_restored
+from streampca.engine.machine import usable_cores
+from streampca.engine.merge_tree import MergeTree
+
+
+@contextmanager
+def running_cluster() -> Iterator[Any]:
+    """One single-threaded worker a core. Contestants find it in BENCHMARK_SCHEDULER."""
+    with environment_restored():  # or the peers would inherit its thread limits
+        cluster = distributed.LocalCluster(
+            n_workers=usable_cores(),
+            threads_per_worker=1,
+            host="127.0.0.1",
+            dashboard_address="127.0.0.1:0",
+            silence_logs=logging.ERROR,
+        )
+    with cluster, distributed.Client(cluster, set_as_default=False) as client:
+        os.environ["BENCHMARK_SCHEDULER"] = cluster.scheduler_address
+        client.run(exec, "import streampca.engine.cluster, streampca.sources.zarr, dask_ml")
+        yield client
+
+
+def report_overheads(path: Path, client: Any) -> None:
+    """Timed directly, since a difference of two noisy runs could not show a share so small."""
+    for name, options in (("threads", {}), ("Dask", {"client": client})):
+        with (
+            _timed(MergeTree, "save") as saves,
+            tempfile.TemporaryDirectory(dir=path.parent) as out,
+        ):
+            _fit(path, output=f"{out}/model.h5", checkpoint_every=0.5, **options)
+        mean = statistics.mean(saves)
+        print(
+            f"\nA checkpoint on {name} holds up the coordinator for {1e3 * mean:.0f} ms (mean of "
+            f"{len(saves)}): {mean / 60:.2%} of the default interval."
+        )
+    with _timed(Cluster, "combine") as merges:
+        started = time.process_time()
+        _fit(path, client=client)
+        each = (time.process_time() - started) / (len(merges) + 1)
+    print(f"\nThe client and the scheduler take {1e3 * each:.1f} ms of CPU a task, with its merge.")
+
+
+def _fit(path: Path, **options: Any) -> None:
+    streampca.fit(path, n_components=N_COMPONENTS, quiet=True, **options)
+
+
+@contextmanager
+def _timed(owner: type, name: str) -> Iterator[list[float]]:
+    seconds, real = [], getattr(owner, name)
+
+    def timed(*arguments: Any) -> Any:
+        started = time.perf_counter()
+        result = real(*arguments)
+        seconds.append(time.perf_counter() - started)
+        return result
+
+    with patch.object(owner, name, timed):
+        yield seconds

@@ -1,0 +1,308 @@
+import json
+import os
+import signal
+import subprocess
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import dask
+import dask.array as da
+import distributed
+import numpy as np
+import psutil
+import pytest
+
+import streampca
+from streampca.engine import cluster as cluster_module
+from streampca.engine import mapping_pass, merge_tree, tiling
+from tests.helpers import (
+    COMMAND,
+    assert_exact,
+    before_call,
+    bits,
+    contents,
+    invoke,
+    read_output,
+    sample,
+    succeed,
+    write_hdf5,
+    write_npy,
+    write_zarr,
+)
+from tests.servers import HOST, DaskProcesses, free_port, running, wait_until
+
+pytestmark = pytest.mark.xdist_group("dask")
+
+DATA = sample(400_000, 12, offset=1e3, dtype="f4")
+PASSES = [(merge_tree.MergeTree, "add", 4), (mapping_pass._Collector, "take", 2)]
+
+
+@pytest.fixture(autouse=True)
+def _inputs(monkeypatch):
+    monkeypatch.setattr(tiling, "_SEGMENT_VALUES", 1)  # some forty segments
+    write_hdf5(
+        "data-1.h5", DATA[:150_001], chunks=(5003, 5), compression="gzip", compression_opts=1
+    )
+    write_zarr("data-2.zarr", DATA[150_001:], chunks=(3001, 12))
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    """Two workers, for tests that leave them as they are."""
+    with DaskProcesses(tmp_path_factory.mktemp("dask")) as processes:
+        processes.add_worker()
+        processes.add_worker()
+        yield processes
+
+
+@pytest.fixture
+def own_cluster(tmp_path_factory):
+    with DaskProcesses(tmp_path_factory.mktemp("dask")) as processes:
+        yield processes
+
+
+def line(folder, output="scores.zarr"):
+    Path(folder).mkdir(exist_ok=True)
+    return f"reduce data-* -k 3 -o {folder}/{output}"
+
+
+def reduced(folder, flags="", output="scores.zarr"):
+    succeed(f"{line(folder, output)} {flags}")
+    return contents(folder)
+
+
+def test_any_number_of_workers_gives_the_bits_of_threads_even_if_one_is_killed(own_cluster):
+    expected, flags = reduced("threads"), f"--scheduler {own_cluster.address}"
+    for workers in (1, 2, 3):
+        own_cluster.add_worker()
+        assert reduced(f"workers-{workers}", flags) == expected
+    with (
+        before_call(*PASSES[0], own_cluster.workers[0].kill),
+        before_call(*PASSES[1], own_cluster.workers[1].kill),
+    ):
+        assert reduced("killed", flags) == expected
+    assert [worker.poll() for worker in own_cluster.workers] == [-9, -9, None]
+
+
+@pytest.mark.parametrize("output", ["scores.h5", "scores.npy", "{stem}.zarr", "{stem}.h5"])
+def test_every_kind_of_output(cluster, output):
+    flags = f"--scheduler {cluster.file} --checkpoint-every 0"
+    assert reduced("dask", flags, output) == reduced("threads", output=output)
+
+
+def test_only_moments_reach_the_client_and_the_tasks_stay_few(cluster, monkeypatch):
+    fetched, known = [], []
+    real_fetch, real_combine = cluster_module.Cluster.fetch, cluster_module.Cluster.combine
+
+    def combine(*arguments):
+        known.append(len(cluster.client.futures))
+        return real_combine(*arguments)
+
+    monkeypatch.setattr(cluster_module.Cluster, "combine", combine)
+    monkeypatch.setattr(
+        cluster_module.Cluster, "fetch", lambda *given: fetched.append(1) or real_fetch(*given)
+    )
+    monkeypatch.setattr(cluster_module, "_MOST_SEGMENTS_A_TASK", 1)
+    assert_exact(streampca.fit("data-*", client=cluster.client), DATA)
+    assert (len(fetched), len(known) > 35, np.median(known) < 16) == (1, True, True)
+    wait_until(
+        lambda: (
+            not cluster.client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks))
+        )
+    )
+
+
+def test_a_thousand_small_files(cluster):
+    for index, block in enumerate(np.split(DATA[:50_000], 1000)):
+        write_npy(f"small-{index}.npy", block)
+    model = streampca.reduce("small-*", "scores.zarr", n_components=3, client=cluster.client)
+    assert bits(model) == bits(streampca.fit("small-*", n_components=3))
+    np.testing.assert_allclose(
+        read_output("scores.zarr"), model.transform(DATA[:50_000]), atol=1e-5
+    )
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: DATA[:90_000], lambda: DATA[:90_000].T.copy().T, lambda: iter(np.split(DATA, 8))],
+)
+def test_rows_that_only_the_client_has(cluster, make):
+    assert bits(streampca.fit(make(), client=cluster.client)) == bits(streampca.fit(make()))
+
+
+@pytest.mark.parametrize("chunks", [(7000, 5), ((1, 0, 29_999, 500, 19_500), (12,))])
+def test_a_dask_array(cluster, chunks):
+    data = DATA[:50_000] * 2
+    lazy = da.from_array(DATA[:50_000], chunks=chunks) * 2
+    model = streampca.reduce(lazy, "dask.zarr", n_components=3, client=cluster.client)
+    assert_exact(model, data)
+    assert bits(model) == bits(streampca.reduce(lazy, "threads.zarr", n_components=3))
+    assert contents("dask.zarr") == contents("threads.zarr")
+
+    scores = model.transform(lazy)
+    assert isinstance(scores, da.Array)
+    np.testing.assert_allclose(scores.compute(), model.transform(data), atol=1e-12)
+    assert model.inverse_transform(scores).shape == data.shape
+    assert_exact(streampca.fit(lazy[lazy[:, 0] > 2000]), data[data[:, 0] > 2000])
+
+
+def test_a_persisted_dask_array_goes_to_the_default_client(cluster):
+    with distributed.Client(cluster.address):
+        lazy = da.from_array(DATA[:30_000], chunks=(4000, 12)).persist()
+        assert_exact(streampca.fit(lazy), DATA[:30_000])
+
+
+def test_a_bad_value_is_named_as_with_threads(cluster):
+    data = DATA[:50_000].copy()
+    data[43_210, 7] = np.inf
+    write_npy("data-3.npy", data)
+    result = invoke(f"{line('out')} --scheduler {cluster.address}")
+    assert (result.exit_code, contents("out")) == (2, {})
+    assert "data-3.npy: row 43210, column 7" in result.stderr
+    with pytest.raises(streampca.InputError, match="row 43210, column 7"):
+        streampca.fit(da.from_array(data, chunks=(2000, 3)), client=cluster.client)
+
+
+@pytest.mark.parametrize("point", PASSES)
+@pytest.mark.parametrize("first_on_dask", [True, False])
+def test_a_checkpoint_of_one_executor_serves_the_other(cluster, point, first_on_dask):
+    flags = [f"--scheduler {cluster.address}", ""][:: 1 if first_on_dask else -1]
+    with before_call(*point, lambda: signal.raise_signal(signal.SIGTERM)):
+        assert invoke(f"{line('out')} {flags[0]}").exit_code == 143
+    summary = succeed(f"{line('out')} {flags[1]}")
+    assert summary["rows_read"] + summary["rows_written"] < (2 if point is PASSES[0] else 1) * len(
+        DATA
+    )
+    assert contents("out") == reduced("threads")
+
+
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_lost_scheduler_leaves_the_previous_output_and_a_checkpoint(own_cluster, fault):
+    own_cluster.add_worker()
+    previous = reduced("out", "--whiten")
+    flags = (
+        f"--overwrite --scheduler {own_cluster.address} --checkpoint-every 0 --cluster-timeout 3"
+    )
+    own_cluster.client.close()
+    with before_call(*PASSES[0], lambda: own_cluster.scheduler.send_signal(fault)):
+        result = invoke(f"{line('out')} {flags}")
+    assert result.exit_code == 1
+    assert f"The scheduler at {own_cluster.address} was lost" in result.stderr
+    assert {k: v for k, v in contents("out").items() if not k.startswith(".")} == previous
+    assert succeed(f"{line('out')} --overwrite")["rows_read"] < len(DATA)
+    assert contents("out") == reduced("threads")
+
+
+def refusal(flags):
+    started = time.monotonic()
+    result = invoke(f"{line('out')} {flags} --cluster-timeout 2")
+    assert time.monotonic() - started < 15
+    assert (result.stderr.count("\n"), contents("out")) == (1, {})
+    return result.exit_code, result.stderr
+
+
+def test_a_scheduler_that_is_not_there():
+    status, message = refusal(f"--scheduler tcp://{HOST}:{free_port()}")
+    assert (status, "could not be reached within 2 s" in message) == (1, True)
+    status, message = refusal("--scheduler absent.json")
+    assert (status, "did not turn up as a scheduler file" in message) == (2, True)
+
+
+def test_workers_that_are_absent_or_unfit(own_cluster, tmp_path_factory):
+    flags = f"--scheduler {own_cluster.address}"
+    status, message = refusal(flags)
+    assert (status, "has had no workers for 2 s" in message) == (1, True)
+
+    @contextmanager
+    def worker(*options, **environment):
+        process = own_cluster.add_worker(*options, **environment)
+        yield
+        process.kill()
+        wait_until(lambda: not own_cluster.client.nthreads())
+
+    for source, expected in [
+        ("raise ImportError", "cannot import streampca"),
+        ("__version__ = '0.0'", "has streampca 0.0"),
+    ]:
+        folder = tmp_path_factory.mktemp("other")
+        (folder / "streampca.py").write_text(source)
+        with worker(PYTHONPATH=str(folder)):
+            status, message = refusal(flags)
+        assert (status, expected in message) == (2, True)
+    with worker("--memory-limit", "230MB"):
+        assert "give the workers more memory" in refusal(flags)[1]
+
+
+def test_a_worker_that_cannot_see_the_input(cluster):
+    # Each process has its own /proc/self/cwd, as each machine has its own /tmp.
+    if not Path("/proc/self/cwd").exists():
+        pytest.skip("needs /proc")
+    for name in ("data-1.h5", "data-2.zarr"):
+        result = invoke(f"fit /proc/self/cwd/{name} -o m.h5 --scheduler {cluster.address}")
+        assert result.exit_code == 2
+        assert f"cannot see {Path(name).resolve()}" in result.stderr.replace(
+            str(cluster.folder), str(Path.cwd())
+        )
+
+
+def test_a_local_cluster_listens_on_loopback_only_and_leaves_nothing_behind():
+    hosts, environment = set(), dict(os.environ)
+    others = {process.pid for process in psutil.Process().children(recursive=True)}
+
+    def ours():
+        children = psutil.Process().children(recursive=True)
+        return [
+            child
+            for child in children
+            if child.pid not in others and "resource_tracker" not in str(child.cmdline())
+        ]
+
+    def look():
+        assert len(ours()) == 2
+        for process in (psutil.Process(), *ours()):
+            hosts.update(c.laddr.ip for c in process.net_connections() if c.status == "LISTEN")
+
+    with before_call(*PASSES[0], look):
+        assert reduced("local", "--scheduler local --workers 2") == reduced("threads")
+    assert (hosts, ours(), dict(os.environ)) == ({HOST}, [], environment)
+
+
+def test_ctrl_c_saves_what_a_local_cluster_holds():
+    block = np.random.default_rng(0).integers(9, size=(8192, 1000), dtype="i1")
+    Path("inputs.txt").write_text("\n".join([write_npy("block.npy", block)] * 200))
+    command = "fit @inputs.txt -k 2 -o model.h5 --scheduler local --workers 1 --checkpoint-every 1"
+    with running(*COMMAND, *command.split(), start_new_session=True, stderr=subprocess.PIPE) as job:
+        state = Path(".model.h5.streampca/checkpoint/state.json")
+        wait_until(state.exists)
+        family = psutil.Process(job.pid).children(recursive=True)
+        os.killpg(job.pid, signal.SIGINT)
+        assert job.wait(8) == 130
+        assert b"Traceback" not in job.stderr.read()
+    assert json.loads(state.read_text().splitlines()[1])["spans"]
+    assert not psutil.wait_procs(family, 5)[1] or all(
+        p.status() == "zombie" for p in family if p.is_running()
+    )
+
+
+def test_tls_settings_are_honoured(tmp_path):
+    pytest.importorskip("cryptography")
+    security = distributed.Security.temporary()
+    (tmp_path / "tls.pem").write_text(security.tls_client_cert + security.tls_client_key)
+    pem = {"cert": str(tmp_path / "tls.pem"), "key": None}
+    tls = {"ca-file": pem["cert"], "client": pem, "scheduler": pem, "worker": pem}
+    seen = []
+    settings = {
+        "distributed.comm.require-encryption": True,
+        "distributed.comm.tls": dask.config.get("distributed.comm.tls") | tls,
+    }
+    real = cluster_module.Cluster.fetch
+
+    def fetch(self, handle):
+        seen.append(handle.client.scheduler.address)
+        return real(self, handle)
+
+    with dask.config.set(settings), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cluster_module.Cluster, "fetch", fetch)
+        assert_exact(streampca.fit("data-*", scheduler="local", workers=1), DATA)
+    assert seen[0].startswith("tls://127.0.0.1")

@@ -1,0 +1,140 @@
+"""Real servers on loopback, which the tests start and end themselves."""
+
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import ExitStack, closing, contextmanager
+from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import distributed
+
+HOST = "127.0.0.1"
+
+
+def free_port():
+    with socket.create_server((HOST, 0)) as server:
+        return server.getsockname()[1]
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.01)
+    return result
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex((HOST, port)) == 0
+
+
+@contextmanager
+def running(*command, **options):
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen([str(word) for word in command], **quiet | options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+class DaskProcesses(ExitStack):
+    """A `dask scheduler` and its `dask worker`s."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.folder, self.file, self.workers = folder, folder / "scheduler.json", []
+        port = free_port()
+        self.address = f"tcp://{HOST}:{port}"
+        self.scheduler = self._start("scheduler", "--port", port, "--scheduler-file", self.file)
+        wait_until(lambda: is_listening(port))
+        self.client = self.enter_context(distributed.Client(self.address, set_as_default=False))
+
+    def add_worker(self, *flags, **environment):
+        count = len(self.client.nthreads())
+        arguments = self.address, "--no-nanny", "--nthreads", 1, *flags
+        self.workers.append(self._start("worker", *arguments, **environment))
+        wait_until(lambda: len(self.client.nthreads()) > count)
+        return self.workers[-1]
+
+    def _start(self, kind, *arguments, **environment):
+        loopback = "--host", HOST, "--no-dashboard", "--dashboard-address", f"{HOST}:0"
+        command = sys.executable, "-m", "dask", kind, *arguments, *loopback
+        environment = os.environ | {"DASK_TEMPORARY_DIRECTORY": str(self.folder)} | environment
+        return self.enter_context(running(*command, env=environment, cwd=self.folder))
+
+
+@contextmanager
+def s3_server(folder):
+    """Yields its port. moto's, or SeaweedFS if STREAMPCA_TEST_WEED names its program."""
+    port = free_port()
+    command = [sys.executable, "-m", "moto.server", "-H", HOST, "-p", port]
+    if weed := os.environ.get("STREAMPCA_TEST_WEED"):
+        command = [weed, "server", "-s3", f"-dir={folder}", f"-ip={HOST}", f"-ip.bind={HOST}"]
+        command += ["-master.telemetry=false", "-master.peers=none", "-volume.max=200"]
+        command += ["-master.volumeSizeLimitMB=64", f"-s3.port={port}", "-s3.port.iceberg=0"]
+        parts = ("master.port", "volume.port", "filer.port")
+        command += [f"-{part}={free_port()}" for part in parts]
+        command += [f"-{part}.grpc={free_port()}" for part in (*parts, "s3.port")]
+    with running(*command, cwd=folder):
+        wait_until(lambda: is_listening(port))
+        yield port
+
+
+class Relay(ThreadingHTTPServer):
+    """Stands before an S3 server, to watch its requests and to fail some.
+
+    `verdict(method, path)` may return a status to answer with instead.
+    """
+
+    daemon_threads = True
+    request_queue_size = 128
+
+    def __init__(self, port):
+        super().__init__((HOST, 0), _RelayHandler)
+        self.target, self.verdict = port, lambda method, path: None
+        self.requests, self.in_flight, self.most_in_flight = [], set(), 0
+        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+
+class _RelayHandler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def relay(self):
+        relay, body = self.server, self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        relay.requests.append((self.command, self.path))
+        relay.in_flight.add(self)
+        relay.most_in_flight = max(relay.most_in_flight, len(relay.in_flight))
+        if status := relay.verdict(self.command, self.path):
+            code = {403: "AccessDenied", 404: "NoSuchBucket", 500: "InternalError"}[status]
+            # As real servers do, it repeats the request's credentials in its message.
+            message = f"<Message>{self.headers['Authorization']}</Message>"
+            text = f"<Error><Code>{code}</Code>{message}</Error>"
+            answer, headers = text.encode(), [("Content-Length", len(text))]
+        else:
+            with closing(HTTPConnection(HOST, relay.target)) as upstream:
+                sent = {key: value for key, value in self.headers.items() if key != "Expect"}
+                upstream.request(self.command, self.path, body, sent)
+                response = upstream.getresponse()
+                status, answer, headers = response.status, response.read(), response.getheaders()
+            if response.chunked:
+                headers = [pair for pair in headers if pair[0] != "Transfer-Encoding"]
+                headers.append(("Content-Length", len(answer)))
+        relay.in_flight.remove(self)
+        self.send_response_only(status)
+        for key, value in headers:
+            self.send_header(key, value)
+        self.end_headers()
+        self.wfile.write(b"" if self.command == "HEAD" else answer)
+
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
