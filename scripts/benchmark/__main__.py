@@ -17,7 +17,7 @@ from benchmark.contestants import CONTESTANTS, ON_A_CLUSTER, SINGLE_THREADED_BLA
 from benchmark.workloads import WORKLOADS, Workload, reference_variances
 
 EXACT = 1e-12  # of the largest eigenvalue
-_SLOW_SECONDS = 15  # anything slower is far behind, and runs only once
+_CLOSE = 1.3  # a peer slower than this times the fastest exact one runs only once
 
 
 @dataclass
@@ -61,6 +61,21 @@ def run_once(name: str, path: Path, reference: np.ndarray, tally: Tally, timeout
     tally.error = max(tally.error, np.abs(result["variances"] - reference).max() / reference[0])
 
 
+def exact_peers(tallies: dict[str, Tally]) -> dict[str, float]:
+    return {
+        name: tally.median
+        for name, tally in tallies.items()
+        if tally.seconds and tally.error <= EXACT and not name.startswith("streampca")
+    }
+
+
+def is_worth_running(name: str, tallies: dict[str, Tally]) -> bool:
+    tally = tallies[name]
+    if tally.failure or not tally.seconds or name.startswith("streampca"):
+        return not tally.failure
+    return tally.median <= _CLOSE * min(exact_peers(tallies).values(), default=0)
+
+
 def report(workload: Workload, tallies: dict[str, Tally]) -> None:
     print(f"\n### {workload.name}: {workload.rows:,} x {workload.columns} {workload.dtype}\n")
     print("| Contestant | Median s | Range | Peak MB | Error / λ₁ |\n|---|--:|--:|--:|--:|")
@@ -73,11 +88,10 @@ def report(workload: Workload, tallies: dict[str, Tally]) -> None:
             f"| {name} | {tally.median:.2f} | {spread if len(tally.seconds) > 1 else 'one run'} "
             f"| {tally.peak_bytes / 1e6:,.0f} | {tally.error:.0e} |"
         )
-    exact = {name: t.median for name, t in tallies.items() if not t.failure and t.error <= EXACT}
-    peers = {name: seconds for name, seconds in exact.items() if not name.startswith("streampca")}
-    if "streampca" in exact and peers:
+    peers, ours = exact_peers(tallies), tallies.get("streampca")
+    if ours and ours.seconds and ours.error <= EXACT and peers:
         best = min(peers, key=peers.__getitem__)
-        ratio = peers[best] / exact["streampca"]
+        ratio = peers[best] / ours.median
         print(f"\nstreampca runs at {ratio:.2f}× the speed of the fastest exact peer, {best}.")
 
 
@@ -101,7 +115,7 @@ def main() -> None:
         with running_cluster() if arguments.cluster else nullcontext() as client:
             for _ in range(arguments.repeats):  # in turn, so that a noisy minute hits all alike
                 for contestant, tally in tallies.items():
-                    if not tally.failure and sum(tally.seconds[:1]) < _SLOW_SECONDS:
+                    if is_worth_running(contestant, tallies):
                         run_once(contestant, path, reference, tally, arguments.timeout)
             report(workload, tallies)
             if client:

@@ -18,7 +18,7 @@ from streampca.version import __version__
 
 T = TypeVar("T")
 
-_GLANCE_SECONDS = 0.005
+_GLANCE_SECONDS = 0.01
 _POLL_SECONDS = 0.1
 _SECONDS_BETWEEN_ROLL_CALLS = 1.0
 
