@@ -24,7 +24,7 @@ UPLOAD_BYTES = 6 * _UPLOAD_PART_BYTES  # two parts in flight, and the client's c
 
 
 def is_url(text: str) -> bool:
-    return bool(_SCHEME.match(text)) and not text.startswith("file://")
+    return bool(_SCHEME.match(text)) and "://" in text and not text.startswith("file://")
 
 
 def without_secrets(text: str) -> str:

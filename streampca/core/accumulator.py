@@ -34,7 +34,7 @@ class Accumulator:
         most_rows = tile_rows(columns, precision)
         self._tile = zeros((most_rows * columns,))
         self._ones = {kind: np.ones(most_rows, kind) for kind in (np.float32, np.float64)}
-        self._gram32 = zeros((columns, columns), np.float32, "F") if precision == "mixed" else None
+        self._gram32 = zeros((columns, columns), np.float32) if precision == "mixed" else None
         # Entry 0 stands for the rows pooled so far, and the others for the tiles since.
         self._weights = np.zeros(_TILES_POOLED_AT_ONCE + 1)
         self._shifts = np.zeros((_TILES_POOLED_AT_ONCE + 1, columns))
@@ -51,7 +51,7 @@ class Accumulator:
     def start(self) -> None:
         self.count = 0
         self.missing_columns = np.empty(0, np.intp)
-        self._gram = zeros((self._columns, self._columns), order="F")
+        self._gram = zeros((self._columns, self._columns))
         self._weights[0] = self._shifts[0] = self._remainders[0] = 0
         self._entries = 1
         self._previous_rows = 0

@@ -21,11 +21,11 @@ _Integer = ctypes.c_int64 if sys.byteorder == "little" else ctypes.c_int
 
 
 def syrk(rows: Array, out: Array, alpha: float, beta: float) -> None:
-    """Upper triangle of `out` = alpha · rowsᵀ rows + beta · out. `out` is column-major."""
+    """Lower triangle of `out` = alpha · rowsᵀ rows + beta · out. `out` is column-major."""
     depth, width = rows.shape
     assert out.shape == (width, width)
     row_major, stride = _layout(rows)
-    _call("syrk", out, b"U", b"N" if row_major else b"T", width, depth, alpha, rows, stride, beta)
+    _call("syrk", out, b"L", b"N" if row_major else b"T", width, depth, alpha, rows, stride, beta)
 
 
 def gemm(left: Array, right: Array, out: Array, alpha: float, beta: float) -> None:

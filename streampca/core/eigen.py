@@ -15,14 +15,14 @@ def leading_eigenpairs(
 ) -> tuple[Floats, Floats]:
     """The `count` largest eigenvalues, descending, and their eigenvectors as rows.
 
-    `make_matrix` returns a new column-major matrix, of which the upper triangle is read.
+    `make_matrix` returns a new row-major matrix, of which the upper triangle is read.
     LAPACK destroys it, so a second attempt makes it again rather than keep a copy.
     """
 
     def attempt(driver: str, subset: tuple[int, int] | None = None) -> tuple[Floats, Floats]:
         values, vectors = eigh(
-            make_matrix(),
-            lower=False,
+            make_matrix().T,  # column-major, so that SciPy does not copy it
+            lower=True,
             overwrite_a=True,
             check_finite=False,
             driver=driver,

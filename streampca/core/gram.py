@@ -35,18 +35,20 @@ def tiles(start: int, stop: int, most_rows: int) -> Iterator[slice]:
 def panels(columns: int) -> list[slice]:
     """Ranges of a Gram matrix's columns that threads can fill apart, the most costly first."""
     width = columns if columns <= _WIDEST_WITHOUT_PANELS else _PANEL_COLUMNS
-    return [slice(start, min(start + width, columns)) for start in range(0, columns, width)][::-1]
+    return [slice(start, min(start + width, columns)) for start in range(0, columns, width)]
 
 
 def add_gram(
     gram: Array, rows: Array, *, sign: float = 1.0, keep: float = 1.0, panel_map: PanelMap = map
 ) -> None:
-    """Upper triangle of the column-major `gram` = keep · gram + sign · rowsᵀ rows."""
+    """Upper triangle of the row-major `gram` = keep · gram + sign · rowsᵀ rows."""
+    # BLAS sees its transpose. OpenBLAS fills a lower triangle 3 to 5% faster than an upper one.
+    lower = gram.T
 
     def fill(panel: slice) -> None:
-        above = slice(panel.start)
-        if panel.start:
-            blas.gemm(rows[:, above], rows[:, panel], gram[above, panel], sign, keep)
-        blas.syrk(rows[:, panel], gram[panel, panel], sign, keep)
+        blas.syrk(rows[:, panel], lower[panel, panel], sign, keep)
+        if panel.stop < len(gram):
+            below = slice(panel.stop, None)
+            blas.gemm(rows[:, below], rows[:, panel], lower[below, panel], sign, keep)
 
     list(panel_map(fill, panels(len(gram))))

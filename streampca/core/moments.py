@@ -69,7 +69,7 @@ class Moments:
     def __add__(self, other: "Moments") -> "Moments":
         if not isinstance(other, Moments):
             return NotImplemented
-        return absorb(self, replace(other, gram=other.gram.copy(order="F")))
+        return absorb(self, replace(other, gram=other.gram.copy()))
 
     def __radd__(self, other: int) -> "Moments":
         """Let `sum()` start from its 0."""
@@ -130,9 +130,9 @@ def absorb(first: Moments, second: Moments) -> Moments:
 
 
 def pack(moments: Moments) -> dict[str, Array]:
-    """Plain row-major arrays for storing. The Gram matrix is transposed, which copies nothing."""
+    """Plain arrays, for storing."""
     arrays = {field.name: np.asarray(getattr(moments, field.name)) for field in fields(Moments)}
-    return arrays | {"gram": moments.gram.T, "mixed": np.asarray(moments.mixed, np.int8)}
+    return arrays | {"mixed": np.asarray(moments.mixed, np.int8)}
 
 
 def unpack(arrays: Mapping[str, Any]) -> Moments:
@@ -141,7 +141,7 @@ def unpack(arrays: Mapping[str, Any]) -> Moments:
         weight=float(arrays["weight"]),
         shift=arrays["shift"],
         remainder=arrays["remainder"],
-        gram=arrays["gram"].T,
+        gram=arrays["gram"],
         gaps=arrays["gaps"],
         mixed=bool(arrays["mixed"]),
     )

@@ -65,9 +65,9 @@ def solve(moments: Moments, options: Options, place: str = "The input") -> Model
     unit = 2.0 ** np.frexp(variances.max())[1] / 2
 
     def covariance() -> Floats:
-        matrix = zeros((used.size, used.size), order="F")
-        for position, column in enumerate(used):
-            matrix[:, position] = moments.gram[used, column]
+        matrix = zeros((used.size, used.size))
+        for position, row in enumerate(used):
+            matrix[position] = moments.gram[row, used]
         if not options.center:
             add_gram(matrix, uncentred)
         matrix /= scale[:, None] * degrees

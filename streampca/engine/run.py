@@ -132,7 +132,10 @@ class _Run:
             return []
         files = self._job.rows.landmarks()
         if self._job.target and self._job.target.works_in_place and self._job.workers_write:
-            files.append(Watched.of(LocalPlace.of(self._works[0] / "lock")))
+            landmark = self._works[0] / "landmark"
+            with writing(self._job.target):
+                landmark.touch()
+            files.append(Watched.of(LocalPlace.of(landmark)))
         return files
 
     def _fit(self, plan: Plan) -> tuple[Model, int]:
