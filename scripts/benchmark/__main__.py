@@ -17,7 +17,7 @@ from benchmark.contestants import CONTESTANTS, ON_A_CLUSTER, SINGLE_THREADED_BLA
 from benchmark.workloads import WORKLOADS, Workload, reference_variances
 
 EXACT = 1e-12  # of the largest eigenvalue
-_CLOSE = 1.3  # a peer slower than this times the fastest exact one runs only once
+_CLOSE = 1.3  # only the exact peers within this factor of the fastest run more than once
 
 
 @dataclass
@@ -42,7 +42,17 @@ def prepare(workload: Workload, folder: Path) -> np.ndarray:
     return np.load(reference)
 
 
+def warm_the_page_cache(path: Path) -> None:
+    """Before every run: a peer that takes gigabytes, or an idle minute, can push the file out."""
+    for file in path.rglob("*") if path.is_dir() else [path]:
+        if file.is_file():
+            with file.open("rb", buffering=0) as stream:
+                while stream.read(1 << 20):
+                    pass
+
+
 def run_once(name: str, path: Path, reference: np.ndarray, tally: Tally, timeout: float) -> None:
+    warm_the_page_cache(path)
     command = [sys.executable, "-m", "benchmark.contestants", name, str(path)]
     limits = {"OPENBLAS_NUM_THREADS": "1"} if name in SINGLE_THREADED_BLAS else {}
     try:
@@ -73,7 +83,8 @@ def is_worth_running(name: str, tallies: dict[str, Tally]) -> bool:
     tally = tallies[name]
     if tally.failure or not tally.seconds or name.startswith("streampca"):
         return not tally.failure
-    return tally.median <= _CLOSE * min(exact_peers(tallies).values(), default=0)
+    peers = exact_peers(tallies)
+    return name in peers and peers[name] <= _CLOSE * min(peers.values())
 
 
 def report(workload: Workload, tallies: dict[str, Tally]) -> None:
