@@ -5,25 +5,20 @@ from dataclasses import asdict
 from streampca import wording
 from streampca.core.model import Model
 from streampca.engine import describe
-from streampca.engine.job import load_model
-from streampca.outputs.model_file import is_model
+from streampca.engine.job import holds_model, load_model
 from streampca.sources import paths
 from streampca.sources.catalog import Listed
 from streampca.sources.opening import list_arrays
-from streampca.sources.source import reading
 
 _MOST_INPUTS_SHOWN = 20
 
 
 def inspection(path: str) -> tuple[describe.Record, str]:
     place = paths.single(path)
-    if place.is_file():
-        with reading(place), place.open() as file:
-            found_model = is_model(file)
-        if found_model:
-            model = load_model(place, with_moments=False)
-            record = describe.model_record(model) | describe.provenance_record(model)
-            return {"kind": "model"} | record, _model_text(model)
+    if holds_model(place):
+        model = load_model(place, with_moments=False)
+        record = describe.model_record(model) | describe.provenance_record(model)
+        return {"kind": "model"} | record, _model_text(model)
     arrays = list_arrays(place)
     return {"kind": "data", "arrays": [asdict(array) for array in arrays]}, _arrays_text(arrays)
 

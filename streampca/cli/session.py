@@ -38,6 +38,7 @@ class Session:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
+        self._observer.close()
         signal.signal(signal.SIGTERM, self._previous_handler)
         if isinstance(error, MemoryError):
             error = RunError("The machine ran out of memory. Lower --memory and run again.")

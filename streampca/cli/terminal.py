@@ -1,6 +1,8 @@
 """What the commands print while a job runs, and when it is done."""
 
+import os
 import signal
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -12,6 +14,7 @@ from streampca.engine.interrupts import SIGNALS
 from streampca.engine.observer import Observer, to_standard_error
 
 _MOST_WARNINGS_SHOWN = 20
+_SECONDS_TO_STOP = 8.0
 
 
 class TerminalObserver(Observer):
@@ -20,6 +23,16 @@ class TerminalObserver(Observer):
     def __init__(self, quiet: bool) -> None:
         super().__init__(quiet)
         self.warnings: list[str] = []
+        self._last_resort: threading.Timer | None = None
+
+    def stopping(self, signal_number: int) -> None:
+        # Ending at any moment is safe, and costs only the work since the last checkpoint.
+        self._last_resort = threading.Timer(_SECONDS_TO_STOP, os._exit, [128 + signal_number])
+        self._last_resort.start()
+
+    def close(self) -> None:
+        if self._last_resort:
+            self._last_resort.cancel()
 
     def warn(self, text: str) -> None:
         self.warnings.append(text)

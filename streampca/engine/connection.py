@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import distributed
 
+from streampca import wording
 from streampca.engine.launchers import Launcher, slot_bytes
 from streampca.errors import InputError, RunError, StreamPCAError
 from streampca.sources.places import Watched
@@ -20,6 +21,7 @@ T = TypeVar("T")
 
 _GLANCE_SECONDS = 0.01
 _POLL_SECONDS = 0.1
+_SECONDS_TO_IMPORT = 15.0
 _SECONDS_BETWEEN_ROLL_CALLS = 1.0
 
 
@@ -123,7 +125,12 @@ class Connection(ExitStack):
             )
             self._workers = identity["workers"]
             if joined := sorted(set(self._workers) - self._checked):
-                self._patiently(lambda: self._check(joined), poll, 4 * launcher.answer_seconds)
+                seconds = launcher.answer_seconds + _SECONDS_TO_IMPORT
+                silent = RunError(
+                    f"One of the workers at {wording.some(joined)} did not answer within "
+                    f"{seconds:g} s. Restart it, and run the same command again."
+                )
+                self._patiently(lambda: self._check(joined), poll, seconds, silent)
         except (OSError, AttributeError) as error:  # the client drops its `scheduler` when it goes
             raise self._lost() from error
 
@@ -168,7 +175,11 @@ class Connection(ExitStack):
         self._checked.update(workers)
 
     def _patiently(
-        self, call: Callable[[], T], poll: Callable[[], None], seconds: float | None
+        self,
+        call: Callable[[], T],
+        poll: Callable[[], None],
+        seconds: float | None,
+        late: RunError | None = None,
     ) -> T:
         """Dask's calls can block for ever on a silent peer, so make them on a thread to abandon."""
         answer: Future[T] = Future()
@@ -184,7 +195,7 @@ class Connection(ExitStack):
         while not wait([answer], _POLL_SECONDS).done:
             poll()
             if seconds is not None and time.monotonic() - started > seconds:
-                raise self._lost()
+                raise late or self._lost()
         return answer.result()
 
     def _is_connected(self) -> bool:

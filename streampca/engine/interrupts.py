@@ -4,17 +4,20 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from multiprocessing import resource_tracker
 from typing import Any
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
-class _Signalled(BaseException):
-    pass
+class Signalled(BaseException):
+    """A signal has come, and this is a safe point."""
 
 
 @contextmanager
-def deferred_signals() -> Iterator[Callable[[], None]]:
+def deferred_signals(
+    on_signal: Callable[[int], None] = lambda number: None,
+) -> Iterator[Callable[[], None]]:
     """Yields a function to call at each safe point, which raises once a signal has come.
 
     When that has unwound the block, the signal goes to the handler that it was meant for.
@@ -29,11 +32,12 @@ def deferred_signals() -> Iterator[Callable[[], None]]:
 
     def record(number: int, frame: object) -> None:
         received.append(number)
+        on_signal(number)
         restore()
 
     def check() -> None:
         if received:
-            raise _Signalled
+            raise Signalled
 
     if threading.current_thread() is threading.main_thread():
         for number in SIGNALS:
@@ -49,3 +53,18 @@ def deferred_signals() -> Iterator[Callable[[], None]]:
     if received:
         signal.raise_signal(received[0])
         raise KeyboardInterrupt  # the handler returned, but the pass is over
+
+
+@contextmanager
+def children_shielded() -> Iterator[None]:
+    """Threads and processes started inside never get the signals, which wait until it ends."""
+    with deferred_signals():
+        if not hasattr(signal, "pthread_sigmask"):
+            yield
+            return
+        resource_tracker.ensure_running()  # now, because starting it lifts the mask
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+        try:
+            yield
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)

@@ -13,7 +13,7 @@ from streampca.core.model import Model
 from streampca.errors import InputError
 from streampca.options import Options
 from streampca.outputs.claims import target_named
-from streampca.outputs.model_file import read_model
+from streampca.outputs.model_file import is_model, read_model
 from streampca.outputs.target import Target
 from streampca.outputs.writers import writer_for
 from streampca.overlap import overlapped
@@ -111,6 +111,7 @@ def fit_job(data: Any, output: PathLike | None, options: Options) -> Job:
         index, count = options.shard
         whole = [(origin.path, origin.dataset) for origin in rows.origins()]
         shard = {"index": index, "count": count, "job": fingerprint(enumerate(whole))}
+        shard["version"] = rows.identity()  # of all the inputs, since they decide where shares end
         rows = rows.between(rows.rows * index // count, rows.rows * (index + 1) // count)
         rows.name = f"Shard {index}/{count} of {rows.name}"
     return Job(verb="fit", options=options, rows=rows, model_target=model_target, shard=shard)
@@ -121,14 +122,17 @@ def reduce_job(data: Any, output: PathLike, model: PathLike | None, options: Opt
         raise InputError("reduce needs the number of components. Give -k, or n_components.")
     target = _array_target(output)
     stem = target.name.removesuffix(target.name[-len(target.suffix) :]).replace(STEM, "scores")
+    model_target = model_target_named(model) or target.sibling(f"{stem}.model.h5")
     inputs = find_inputs(data)
+    if isinstance(inputs, list):  # on a rerun, `*.h5` matches the model that this job published
+        inputs = [item for item in inputs if not _is_model_at(item, model_target)] or inputs
     stems = _stems(inputs, target)
     rows, lengths = _open(inputs, options.dataset)
     return Job(
         verb="reduce",
         options=options,
         rows=rows,
-        model_target=model_target_named(model) or target.sibling(f"{stem}.model.h5"),
+        model_target=model_target,
         target=target,
         stems=tuple(zip(stems, lengths, strict=False)),
     )
@@ -184,6 +188,17 @@ def load_model(place: Place, *, with_moments: bool = True) -> Model:
         )
     with reading(place), place.open() as file:
         return read_model(file, place, with_moments=with_moments)
+
+
+def holds_model(place: Place) -> bool:
+    if not place.is_file():
+        return False
+    with reading(place), place.open() as file:
+        return is_model(file)
+
+
+def _is_model_at(item: Input, target: Target) -> bool:
+    return isinstance(item, Place) and item.address == target.address and holds_model(item)
 
 
 def _open(

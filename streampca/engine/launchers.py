@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import signal
 import tempfile
 import time
 import warnings
@@ -17,7 +16,7 @@ import dask
 import distributed
 
 from streampca.engine import machine
-from streampca.engine.interrupts import SIGNALS
+from streampca.engine.interrupts import children_shielded
 from streampca.errors import InputError, RunError
 from streampca.urls import without_secrets
 
@@ -134,33 +133,29 @@ class LocalProcesses(Launcher):
 
     @contextmanager
     def connect(self) -> Iterator[Any]:
-        with (
-            quiet_logs(),
-            environment_restored(),
-            tempfile.TemporaryDirectory(dir=self._work, ignore_cleanup_errors=True) as scratch,
-            dask.config.set({"temporary-directory": scratch}),
-            distributed.LocalCluster(
-                n_workers=self._workers,
-                threads_per_worker=1,
-                memory_limit=0,  # the plan keeps to the budget
-                host=LOOPBACK,
-                scheduler_port=0,
-                dashboard_address=f"{LOOPBACK}:0",
-                scheduler_kwargs={"dashboard": False},
-                security=distributed.Security(),
-                silence_logs=logging.CRITICAL,
-            ) as cluster,
-            self._own_client(cluster) as client,
-        ):
+        with ExitStack() as exits:
+            exits.enter_context(quiet_logs())
+            exits.enter_context(environment_restored())
+            scratch = tempfile.TemporaryDirectory(dir=self._work, ignore_cleanup_errors=True)
+            exits.enter_context(
+                dask.config.set({"temporary-directory": exits.enter_context(scratch)})
+            )
             # Ctrl-C reaches the whole process group, and the workers hold what is to be saved.
             # They end with this process in any case.
-            client.run(_ignore_signals)
+            with children_shielded():
+                cluster = distributed.LocalCluster(
+                    n_workers=self._workers,
+                    threads_per_worker=1,
+                    memory_limit=0,  # the plan keeps to the budget
+                    host=LOOPBACK,
+                    scheduler_port=0,
+                    dashboard_address=f"{LOOPBACK}:0",
+                    scheduler_kwargs={"dashboard": False},
+                    security=distributed.Security(),
+                    silence_logs=logging.CRITICAL,
+                )
+                client = exits.enter_context(self._own_client(exits.enter_context(cluster)))
             yield client
-
-
-def _ignore_signals() -> None:
-    for number in SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
 
 
 @contextmanager

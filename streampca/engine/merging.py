@@ -197,13 +197,12 @@ def _check_shards(shards: list[_Member], count: int) -> None:
             f"{shards[0].name} is one of {count} shards ({'; '.join(faults)}). Give each shard "
             "exactly once."
         )
-    versions: dict[tuple[str, str | None], str] = {}
-    for origin in (origin for member in shards for origin in member.inputs):
-        if (
-            versions.setdefault((origin.path, origin.dataset), origin.fingerprint)
-            != origin.fingerprint
-        ):
-            raise InputError(f"{origin.path} changed between the shards. Fit them all again.")
+    for member in shards:
+        if member.options["shard"]["version"] != shards[0].options["shard"]["version"]:
+            raise InputError(
+                f"An input changed between the fits of {shards[0].name} and {member.name}, so "
+                "the shards do not make a whole. Fit them all again."
+            )
 
 
 def _check_no_overlap(members: list[_Member]) -> None:

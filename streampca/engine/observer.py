@@ -32,6 +32,9 @@ class Observer:
         if not self.quiet:
             to_standard_error(text)
 
+    def stopping(self, signal_number: int) -> None:
+        """A signal has come during a pass, which will now save its state and stop."""
+
     def uninterruptible(self, columns: int) -> AbstractContextManager[None]:
         """Surrounds the solve, during which Python cannot handle a signal."""
         return nullcontext()

@@ -7,7 +7,7 @@ from typing import Any
 
 from streampca.engine.checkpoint import Checkpoint
 from streampca.engine.executor import Executor, Handle, Item, Task, Watch
-from streampca.engine.interrupts import deferred_signals
+from streampca.engine.interrupts import Signalled, deferred_signals
 from streampca.engine.observer import Observer, Progress
 from streampca.engine.schedule import Schedule
 from streampca.errors import InputError, StreamPCAError
@@ -32,10 +32,15 @@ class Runner:
         save: Callable[[], None],
     ) -> None:
         """Pass each item and its result to `take`, in order, with a `save` now and then."""
-        with deferred_signals() as check_signals:
+        with deferred_signals(self.observer.stopping) as check_signals:
 
             def poll() -> None:
-                check_signals()
+                try:
+                    check_signals()
+                except Signalled:
+                    if not self.executor.distributed:
+                        save()  # before waiting for threads, which a silent server can hold up
+                    raise
                 progress.show()
 
             results = self.executor.map(task, items, schedule, Watch(progress.advance, poll))

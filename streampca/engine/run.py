@@ -29,7 +29,7 @@ from streampca.outputs.claims import claim
 from streampca.outputs.disk import writing
 from streampca.outputs.model_file import write_model
 from streampca.sources import paths
-from streampca.sources.places import LocalPlace, Watched, fingerprint
+from streampca.sources.places import Watched, fingerprint
 from streampca.sources.stream import Stream
 from streampca.version import __version__
 
@@ -131,11 +131,8 @@ class _Run:
         if not self._executor.distributed:
             return []
         files = self._job.rows.landmarks()
-        if self._job.target and self._job.target.works_in_place and self._job.workers_write:
-            landmark = self._works[0] / "landmark"
-            with writing(self._job.target):
-                landmark.touch()
-            files.append(Watched.of(LocalPlace.of(landmark)))
+        if self._job.target and self._job.workers_write:
+            files.append(Watched.of(paths.single(self._job.target.landmark(self._works[0]))))
         return files
 
     def _fit(self, plan: Plan) -> tuple[Model, int]:

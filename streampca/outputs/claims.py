@@ -33,8 +33,11 @@ def claim(target: Target, label: str = "") -> Iterator[Path]:
         work.mkdir(parents=True, exist_ok=True)
         lock.acquire(blocking=False)
     except Timeout:
+        remedy = (
+            "divide the inputs with --shard" if "{stem}" in target.name else "choose another output"
+        )
         raise OutputBusyError(
-            f"Another run is writing {target}. Wait for it to end, or choose another output."
+            f"Another run is writing {target}. Wait for it to end, or {remedy}."
         ) from None
     except OSError as error:
         raise InputError(

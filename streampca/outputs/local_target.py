@@ -67,6 +67,11 @@ class LocalTarget(Target):
             else:
                 old.rename(work.parent / old.name)
 
+    def landmark(self, work: Path) -> str:
+        with writing(self):
+            (work / "landmark").touch()
+        return str(work / "landmark")
+
     def chunk_home(self, work: Path, *, fresh: bool) -> Path:
         return self.staged(work)
 

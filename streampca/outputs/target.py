@@ -53,6 +53,10 @@ class Target(ABC):
         """On claiming the work folder: repair what a killed run left, and make sure of access."""
 
     @abstractmethod
+    def landmark(self, work: Path) -> str:
+        """The name of a small file that a worker must see if it is to write this output."""
+
+    @abstractmethod
     def chunk_home(self, work: Path, *, fresh: bool) -> Path | Url:
         """The Zarr store that takes this output's chunks. A `fresh` one is emptied first."""
 

@@ -6,14 +6,16 @@ another, its chunks wait under a hidden prefix and are copied over once all are 
 """
 
 import hashlib
+import json
 import os
 import re
+import secrets
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from streampca.errors import InputError
+from streampca.errors import InputError, OutputBusyError, RunError
 from streampca.outputs.disk import remove, writing
 from streampca.outputs.target import ZARR_MARKERS, Target
 from streampca.overlap import MOST_IN_FLIGHT, overlapped
@@ -67,9 +69,13 @@ class UrlTarget(Target):
         super().check_room(0 if self.suffix == ".zarr" else n_bytes)
 
     def prepare(self, work: Path) -> None:
-        probe = self._hidden / "probe"
-        probe.write_bytes(b"")
-        probe.unlink()
+        # An object store has no locks, but a run can at least see that another has come by.
+        token = secrets.token_bytes()
+        (work / "token").write_bytes(token)
+        self._token(work).write_bytes(token)
+
+    def landmark(self, work: Path) -> str:
+        return self._token(work).text
 
     def chunk_home(self, work: Path, *, fresh: bool) -> Url:
         marker = self.staged(work) / _REPLACING
@@ -79,15 +85,21 @@ class UrlTarget(Target):
                 marker.touch()
         home = self._hidden if marker.exists() else self.url
         if fresh:
-            _empty(home)
+            _empty(home, only=_UNPUBLISHED_KEY)
         return home
 
     def publish(self, work: Path) -> None:
         staged = self.staged(work)
+        if not self._is_held(work):
+            raise OutputBusyError(
+                f"Another run, with another cache folder, has begun to write {self}. Let it end, "
+                "and run this again."
+            )
         if staged.is_file():
             self.url.upload(staged)
         else:
             replacing = (staged / _REPLACING).exists()
+            self._check_chunks(staged, self.chunk_home(work, fresh=False))
             if replacing:
                 for part in (self.url, *(self.url / marker for marker in ZARR_MARKERS)):
                     if part.is_file():
@@ -104,12 +116,34 @@ class UrlTarget(Target):
             remove(staged)
 
     def discard(self, work: Path) -> None:
+        if not self._is_held(work):
+            return
         for staged in work.glob("new/*/"):
             target = self.sibling(staged.name)
             if (staged / _REPLACING).exists():
                 _empty(target._hidden)
             elif staged.is_dir() and not target.exists():
-                _empty(target.url)
+                _empty(target.url, only=_UNPUBLISHED_KEY)
+        self._token(work).unlink()
+
+    def _token(self, work: Path) -> Url:
+        return self.url.with_name(f".{work.name}")
+
+    def _is_held(self, work: Path) -> bool:
+        with suppress(FileNotFoundError):
+            return self._token(work).read_bytes() == (work / "token").read_bytes()
+        return False
+
+    def _check_chunks(self, staged: Path, home: Url) -> None:
+        (metadata,) = staged.glob("*/zarr.json")
+        array = json.loads(metadata.read_text())
+        wanted = -(-array["shape"][0] // array["chunk_grid"]["configuration"]["chunk_shape"][0])
+        found = sum(key.startswith("c.") for key in _keys(home / metadata.parent.name))
+        if found != wanted:
+            raise RunError(
+                f"{home} has {found:,} chunks where {wanted:,} were written, so it is not "
+                "published. Keep other programs from changing it, and run the same command again."
+            )
 
     @property
     def _hidden(self) -> Url:
@@ -129,5 +163,6 @@ def _each(request: Callable[[str], None], keys: Iterable[str]) -> None:
         pass
 
 
-def _empty(folder: Url) -> None:
-    _each(lambda key: (folder / key).unlink(), _keys(folder))
+def _empty(folder: Url, only: re.Pattern[str] | None = None) -> None:
+    keys = (key for key in _keys(folder) if only is None or only.fullmatch(key))
+    _each(lambda key: (folder / key).unlink(), keys)

@@ -170,6 +170,12 @@ class Watched:
             return self
         return Watched.of(self.place / next(self.place.walk()).key)
 
+    def is_gone(self) -> bool:
+        try:
+            return next(self.place.walk(), None) is None
+        except FileNotFoundError:
+            return True
+
     def has_changed(self) -> bool:
         try:
             return fingerprint(self.place.walk()) != self.fingerprint

@@ -156,6 +156,11 @@ class Stack:
         in_flight = max((watched.place.most_requests for watched in everything), default=1)
         changes = overlapped(Watched.has_changed, everything, in_flight)
         for watched, changed in zip(everything, changes, strict=True):
+            if changed and watched.is_gone():  # it may come back as it was, as a mount does
+                raise InputError(
+                    f"{watched.place} went missing while it was being read. Put it back, and run "
+                    "the same command again."
+                )
             if changed:
                 raise InputChangedError(
                     f"{watched.place} changed while it was being read, so the result is "

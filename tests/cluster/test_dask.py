@@ -285,6 +285,14 @@ def test_ctrl_c_saves_what_a_local_cluster_holds():
     )
 
 
+def test_ctrl_c_while_a_local_cluster_starts_prints_no_traceback():
+    command = "fit data-1.h5 -o model.h5 --scheduler local --workers 2"
+    with running(*COMMAND, *command.split(), start_new_session=True, stderr=subprocess.PIPE) as job:
+        wait_until(lambda: len(psutil.Process(job.pid).children()) > 2)
+        os.killpg(job.pid, signal.SIGINT)
+        assert job.communicate(timeout=30)[1].startswith(b"Interrupted.")
+
+
 def test_tls_settings_are_honoured(tmp_path):
     pytest.importorskip("cryptography")
     security = distributed.Security.temporary()

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import signal
+import threading
 import time
 import uuid
 from pathlib import Path
@@ -13,10 +14,12 @@ import numpy as np
 import pytest
 import s3fs
 import zarr
+from botocore.config import Config
 
 import streampca
 from streampca.engine import mapping_pass, tiling
 from tests.helpers import (
+    COMMAND,
     before_call,
     bits,
     contents,
@@ -28,7 +31,7 @@ from tests.helpers import (
     write_npy,
     write_zarr,
 )
-from tests.servers import HOST, DaskProcesses, Relay, free_port, s3_server
+from tests.servers import HOST, DaskProcesses, Relay, free_port, running, s3_server, wait_until
 
 pytestmark = pytest.mark.xdist_group("s3")
 
@@ -52,12 +55,12 @@ class Bucket:
     def __str__(self):
         return f"s3://{self.name}"
 
-    def put(self, name, **how):
+    def put(self, name):
         files = contents(name) if Path(name).is_dir() else {"": Path(name).read_bytes()}
         for key, data in files.items():
             if data is not None:
                 key = f"{name}/{key}".rstrip("/")
-                self._client.put_object(Bucket=self.name, Key=key, Body=data, **how)
+                self._client.put_object(Bucket=self.name, Key=key, Body=data)
         return f"{self}/{name}"
 
     def contents(self, prefix):
@@ -148,6 +151,11 @@ def test_on_dask_with_workers_that_read_and_write_the_store(bucket, tmp_path_fac
     with DaskProcesses(tmp_path_factory.mktemp("dask")) as cluster:
         cluster.add_worker()
         succeed(f"reduce {inputs} -k 2 -o {bucket}/out/scores.zarr --scheduler {cluster.address}")
+        with Relay(bucket.relay.target) as elsewhere:
+            elsewhere.verdict = lambda method, path: 404
+            cluster.add_worker(AWS_ENDPOINT_URL=f"http://{HOST}:{elsewhere.server_port}")
+            result = invoke(f"reduce data.h5 -k 2 -o {bucket}/b.zarr --scheduler {cluster.address}")
+        assert (result.exit_code, "cannot see s3://" in result.stderr) == (2, True)
     assert bucket.contents("out") == files_in("local")
 
 
@@ -194,6 +202,35 @@ def test_an_interrupted_pass_2_writes_only_what_is_left(bucket):
     np.testing.assert_allclose(
         zarr.open_group("out/scores.zarr", mode="r")["scores"], expected, atol=1e-5
     )
+
+
+@pytest.mark.parametrize(
+    ("victim", "status"), [("scores.zarr/scores/c.0.0", 1), (".*.streampca", 4)]
+)
+def test_a_store_that_someone_else_has_touched_is_not_published(bucket, victim, status):
+    line = f"reduce {write_npy('data.npy', DATA)} -k 2 -o {bucket}/out/scores.zarr"
+    system = s3fs.S3FileSystem(use_listings_cache=False)
+
+    def interfere():
+        for key in system.glob(f"{bucket.name}/out/{victim}"):
+            system.rm_file(key)
+
+    with before_call(mapping_pass._Collector, "take", 3, interfere):
+        assert invoke(line).exit_code == status
+    assert "zarr.json" not in bucket.contents("out/scores.zarr")
+    succeed(line)
+    bucket.download("out")
+    assert np.isfinite(zarr.open_group("out/scores.zarr", mode="r")["scores"]).all()
+
+
+def test_sigterm_ends_a_run_whose_store_is_silent(bucket):
+    url, answer = bucket.put(INPUTS["zarr"]()), threading.Event()
+    bucket.relay.verdict = lambda method, path: path.endswith("/c/7/1") and not answer.wait(60)
+    with running(*COMMAND, "fit", url, "-o", "model.h5") as job:
+        wait_until(lambda: any(path.endswith("/c/7/1") for _, path in bucket.relay.requests))
+        job.terminate()
+        assert job.wait(12) == 143
+    answer.set()
 
 
 def test_other_objects_under_the_outputs_name_are_never_replaced(bucket):
@@ -262,15 +299,16 @@ def test_what_is_refused_before_pass_1(bucket):
 
 
 def test_a_signed_url_leaves_no_trace_in_a_model_or_a_message(bucket):
-    bucket.put(write_hdf5("data.h5", DATA, chunks=(5000, 12)), ACL="public-read")
-    plain = f"http://{HOST}:{bucket.relay.server_port}/{bucket.name}/data.h5"
-    result = invoke(f"fit {plain}?token=hush -o model.h5")
+    bucket.put(write_hdf5("data.h5", DATA, chunks=(5000, 12)))
+    client = boto3.client("s3", config=Config(signature_version="s3v4"))
+    signed = client.generate_presigned_url("get_object", {"Bucket": bucket.name, "Key": "data.h5"})
+    result = invoke(f"fit {signed} -o model.h5")
     assert result.exit_code == 0, result.stderr
-    assert streampca.load("model.h5").inputs[0].path == plain
-    assert b"hush" not in Path("model.h5").read_bytes()
+    assert streampca.load("model.h5").inputs[0].path == signed.partition("?")[0]
+    assert b"dummy" not in Path("model.h5").read_bytes() + result.output.encode()
     failed = invoke(f"fit http://me:hush@{HOST}:{free_port()}/data.h5?token=hush -o other.h5")
     assert failed.exit_code == 1
-    assert "hush" not in result.output + failed.output
+    assert "hush" not in failed.output
 
 
 def test_memory_stays_within_the_plan(bucket):

@@ -79,5 +79,14 @@ def test_merge_names_shards_that_are_missing_or_given_twice():
 def test_an_input_that_changed_between_shards_is_refused():
     write_hdf5("day-2.h5", [1], "note")
     succeed("fit day-*.h5 --shard 3/4 -k 3 -o shard-3.h5 --overwrite")
-    with pytest.raises(InputError, match=r"day-2\.h5 changed between the shards"):
+    with pytest.raises(InputError, match="An input changed between"):
         streampca.merge("shard-*.h5")
+
+
+def test_rows_added_to_a_file_that_only_one_shard_reads_are_noticed():
+    for index in range(4):
+        write_npy(f"part-{index}.npy", DATA[100 * index : 100 * index + 100])
+    succeed("fit part-*.npy --shard 0/2 -o first.h5")
+    write_npy("part-3.npy", DATA[300:500])
+    succeed("fit part-*.npy --shard 1/2 -o second.h5")
+    assert "An input changed between" in invoke("merge first.h5 second.h5 -o all.h5").stderr

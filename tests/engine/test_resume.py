@@ -156,7 +156,7 @@ def test_a_refused_command_leaves_the_checkpoint_for_the_right_one():
 
 
 @pytest.mark.parametrize("point", [PASS_1, PASS_2])
-@pytest.mark.parametrize("change", [os.utime, lambda path: os.truncate(path, 10_000), os.remove])
+@pytest.mark.parametrize("change", [os.utime, lambda path: os.truncate(path, 10_000)])
 def test_an_input_that_changes_during_a_run_is_refused(point, change):
     result = run_until(*point, lambda: change("data.h5"), f"{line()} --checkpoint-every 0")
     assert result.exit_code == 2
@@ -191,3 +191,20 @@ def test_an_output_for_each_input_resumes_within_one(suffix, flag):
     Path("whole").mkdir()
     succeed(command.replace("out/", "whole/"))
     assert contents("out") == contents("whole")
+
+
+def test_an_input_that_is_only_away_for_a_while_keeps_its_checkpoint():
+    away = run_until(
+        *PASS_1, lambda: Path("data.h5").rename("away"), f"{line()} --checkpoint-every 0"
+    )
+    assert (away.exit_code, "went missing" in away.stderr) == (2, True)
+    Path("away").rename("data.h5")
+    assert succeed(line())["rows_read"] < ROWS
+
+
+def test_a_glob_that_matches_the_published_model_still_resumes():
+    write_hdf5("more.h5", DATA + 1, chunks=(5003, 16))
+    command = "reduce *.h5 -k 3 -o {stem}.zarr"
+    assert run_until(mapping_pass._Collector, "take", 7, press_ctrl_c, command).exit_code == 130
+    assert Path("scores.model.h5").exists()
+    assert succeed(command)["outputs_skipped"] == 1
