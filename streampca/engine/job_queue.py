@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import signal
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -37,10 +38,7 @@ class JobQueue(Launcher):
             raise InputError(f"{path} needs a `kind`. Give one of {', '.join(_KINDS)}.")
         if type(self._jobs) is not int or self._jobs < 1:
             raise InputError(f"{path} needs `jobs`. Give the number of jobs to keep, 1 or more.")
-        try:
-            self._class = getattr(importlib.import_module("dask_jobqueue"), _KINDS[kind])
-        except ImportError:
-            raise missing_extra("--cluster", "jobqueue") from None
+        self._class = getattr(_import_jobqueue(), _KINDS[kind])
         self._example_job = self._checked_job()
 
     def __str__(self) -> str:
@@ -113,6 +111,18 @@ class JobQueue(Launcher):
             f"{self} could not be started: {cause}. Run this where jobs can be submitted, and "
             "check the file against the batch system's limits."
         )
+
+
+def _import_jobqueue() -> Any:
+    """Importing it sets a Ctrl-C handler that exits with status 0, so put the old one back."""
+    handler = signal.getsignal(signal.SIGINT)
+    try:
+        module = importlib.import_module("dask_jobqueue")
+    except ImportError:
+        raise missing_extra("--cluster", "jobqueue") from None
+    if handler is not None and signal.getsignal(signal.SIGINT) != handler:
+        signal.signal(signal.SIGINT, handler)
+    return module
 
 
 def _read(path: Path) -> dict[str, Any]:

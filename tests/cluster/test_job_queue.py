@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 from contextlib import ExitStack
 from pathlib import Path
@@ -118,6 +119,7 @@ def test_a_real_slurm_gives_the_bits_of_threads_and_a_cancelled_job_is_replaced(
 def test_the_example_plans_without_submitting_anything():
     plan = succeed(f"fit data.h5 -o model.h5 --cluster {ROOT}/configs/slurm.toml --dry-run")
     assert plan["passes"][0]["workers"] == 64
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 @pytest.mark.parametrize(
