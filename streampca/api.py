@@ -15,8 +15,9 @@ from streampca.core.model import Model
 from streampca.core.moments import Moments
 from streampca.engine import machine
 from streampca.engine.commands import Caller, DryRun, Result
-from streampca.engine.job import PathLike, load_model
+from streampca.engine.models import load_model
 from streampca.engine.observer import Observer
+from streampca.engine.request import PathLike
 from streampca.sources import paths
 
 __all__ = ["Model", "Moments", "fit", "inverse", "load", "merge", "reduce", "transform"]
@@ -34,8 +35,8 @@ def fit(data: Any, output: PathLike | None = None, **options: Any) -> Model | Pl
     Parameters
     ----------
     data
-        A path, glob or `@FILE`; a 2-D array or anything that slices like one; a list of those,
-        stacked by rows; an iterable of 2-D blocks; or `Moments`.
+        A path, glob or `@FILE`; an array, sparse matrix, `DataFrame`, `DataArray` or `AnnData`;
+        a list of those, stacked by rows; an iterable of 2-D blocks; or `Moments`.
     output
         Where to save the model. With one, a job on files that is interrupted can be resumed.
     **options
@@ -56,9 +57,9 @@ def reduce(
 ) -> Model | Plan:
     """Fit `n_components` to `data` and write its scores, in two passes. Returns the model.
 
-    The suffix of `output` picks the format: `.zarr`, `.h5` or `.npy`. The model is saved to
-    `model`, or beside the scores: `scores.model.h5` for `scores.zarr`. An iterable of blocks is
-    first copied to a scratch file beside `output`.
+    The suffix of `output` picks the format: `.zarr`, `.h5`, `.nc`, `.npy`, `.parquet` or `.csv`.
+    The model is saved to `model`, or beside the scores: `scores.model.h5` for `scores.zarr`. An
+    iterable of blocks is first copied to a scratch file beside `output`.
     """
     return _model_or_plan(_caller(options).reduce(data, output, model, options))
 

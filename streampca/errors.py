@@ -36,15 +36,22 @@ class InputChangedError(InputError):
 class BadValueError(InputError):
     """One value that cannot be used. Layers that know better where it lies say so with `moved`."""
 
-    def __init__(self, row: int, column: int, cause: str, place: str = "The input") -> None:
-        super().__init__(row, column, cause, place)
-        self.row, self.column, self.cause, self.place = row, column, cause, place
+    def __init__(
+        self, row: int, column: int, cause: str, place: str = "The input", label: str | None = None
+    ) -> None:
+        super().__init__(row, column, cause, place, label)
+        self.row, self.column, self.cause, self.place, self.label = row, column, cause, place, label
 
     def moved(self, rows: int, place: str | None = None) -> "BadValueError":
-        return BadValueError(self.row + rows, self.column, self.cause, place or self.place)
+        return BadValueError(self.row + int(rows), self.column, self.cause, place or self.place)
+
+    def labelled(self, label: str) -> "BadValueError":
+        """With the column as its user knows it."""
+        return BadValueError(self.row, self.column, self.cause, self.place, label)
 
     def __str__(self) -> str:
-        return f"{self.place}: row {self.row}, column {self.column} (counting from 0) {self.cause}"
+        where = f"row {self.row}, column {self.label or self.column} (counting from 0)"
+        return f"{self.place}: {where} {self.cause}"
 
 
 def missing_extra(what: str, extra: str) -> InputError:

@@ -1,12 +1,13 @@
 """The options of every job, checked once at the edge for the command line and Python alike."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from difflib import get_close_matches
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ByteSize,
@@ -17,17 +18,10 @@ from pydantic import (
 )
 
 from streampca.errors import InputError
+from streampca.option_names import CLUSTERS
 
 Precision = Literal["float64", "mixed"]
-
-CLUSTERS = ("scheduler", "cluster", "client")
-# Which options each part of a job takes. A job accepts those of its parts.
-SOLVING = ("n_components", "center", "standardize", "whiten", "ddof")
-ACCUMULATING = ("precision",)
-READING = ("dataset", "workers", "checkpoint_every", *CLUSTERS, "cluster_timeout")
-SHARING = ("shard",)
-WRITING = ("dtype",)
-RUNNING = ("memory", "overwrite", "quiet", "dry_run")
+Missing = Literal["error", "drop", "drop-columns", "mean"]
 
 
 def _count_or_fraction(value: object) -> int | float | None:
@@ -49,6 +43,44 @@ def _share(value: Any) -> tuple[int, int]:
     return index, count
 
 
+def _items(value: Any) -> tuple[int | str, ...]:
+    """Text is split at its commas. From Python, each item of a sequence stands as it is."""
+    if isinstance(value, str):
+        return (
+            (value,) if value.startswith("@") else tuple(part.strip() for part in value.split(","))
+        )
+    items: list[int | str] = []
+    for item in [value] if isinstance(value, Integral | slice) else _iterable(value):
+        if isinstance(item, slice):
+            ends = (item.start, item.stop, item.step)
+            items.append(":".join("" if end is None else str(end) for end in ends))
+        elif isinstance(item, Integral | str) and not isinstance(item, bool):
+            items.append(str(item) if isinstance(item, str) else int(item))
+        else:
+            raise ValueError(item)
+    if not items:
+        raise ValueError(value)
+    return tuple(items)
+
+
+def _iterable(value: Any) -> Iterable[Any]:
+    if not isinstance(value, Iterable):
+        raise ValueError(value)
+    return value
+
+
+def _delimiter(value: object) -> object:
+    return "\t" if value in ("\\t", "tab") else value
+
+
+def _encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise ValueError(name) from None
+    return name
+
+
 def _dtype_name(value: object) -> object:
     """Let `np.float32` and `np.dtype("float32")` stand for their name."""
     return None if value is None else getattr(value, "__name__", str(value))
@@ -56,6 +88,9 @@ def _dtype_name(value: object) -> object:
 
 def _path_as_text(value: object) -> object:
     return str(value) if isinstance(value, Path) else value
+
+
+Items = Annotated[tuple[int | str, ...] | None, PlainValidator(_items)]
 
 
 class Options(BaseModel):
@@ -71,7 +106,29 @@ class Options(BaseModel):
     whiten: bool = False
     ddof: int = Field(1, ge=0, le=1, description="0 or 1")
     precision: Precision = Field("float64", description="float64 or mixed")
+    solver: Literal["exact", "iterative"] = Field("exact", description="exact or iterative")
+    tolerance: float = Field(1e-8, ge=1e-13, lt=1, description="a number from 1e-13 to below 1")
+    max_passes: int = Field(100, ge=1, description="a whole number, 1 or more")
     dataset: str | None = Field(None, description="the name of an array in the file")
+    sample_axes: Items = Field(None, description="axes by number or name, such as 0,1 or time")
+    columns: Items = Field(None, description="names or ranges such as 0:10, or @FILE")
+    exclude: Items = Field(None, description="names or ranges such as 0:10, or @FILE")
+    column_mask: str | None = Field(None, description="the name of a boolean array in the file")
+    id_column: str | None = Field(None, description="the name of a column")
+    missing: Missing = Field("error", description="error, drop, drop-columns or mean")
+    absent_columns: Literal["error", "zero", "mean"] = Field(
+        "error", description="error, zero or mean"
+    )
+    delimiter: Annotated[str | None, BeforeValidator(_delimiter)] = Field(
+        None, pattern=r"^[\t -~]$", description="one character, or tab"
+    )
+    decimal: Literal[".", ","] = Field(".", description="a point or a comma")
+    encoding: Annotated[str, AfterValidator(_encoding)] = Field(
+        "utf-8", description="an encoding such as cp1252 or utf-16"
+    )
+    header: bool | None = None
+    skip_rows: int | None = Field(None, ge=0, description="a number of lines, 0 or more")
+    na_values: Items = Field(None, description="what stands for a gap, such as -999,n.d.")
     dtype: Annotated[
         Literal["float16", "float32", "float64"] | None, BeforeValidator(_dtype_name)
     ] = Field(None, description="float16, float32 or float64")
@@ -108,6 +165,18 @@ class Options(BaseModel):
             name = str(error.errors()[0]["loc"][0])
             wanted = cls.model_fields[name].description or "True or False"
             raise InputError(f"{flag(name)} cannot be {values[name]!r}. Give {wanted}.") from None
+
+    def given(self, names: Iterable[str]) -> dict[str, Any]:
+        """Those of `names` that were set, as JSON holds them."""
+        values = {name: getattr(self, name) for name in names if name in self.model_fields_set}
+        return {
+            name: list(value) if isinstance(value, tuple) else value
+            for name, value in values.items()
+        }
+
+    def only(self, names: Collection[str]) -> Self:
+        """With the others at their defaults, and so without a client that cannot be pickled."""
+        return self.parse(self.given(names), names)
 
 
 def flag(name: str) -> str:

@@ -16,6 +16,8 @@ from streampca.errors import InputError, RunError, StreamPCAError, missing_extra
 
 Info = dict[str, Any]
 
+ZARR_MARKERS = ("zarr.json", ".zgroup", ".zarray")  # any of which makes a folder a store
+
 _SCHEME = re.compile(r"[A-Za-z][\w+.-]+(://|::)")
 _LOGIN = re.compile(r"(?<=://)[^/@:]*:(?!\d+/)[^@]*@|(?:(?<=http://)|(?<=https://))[^/@]*@")
 _ATTEMPTS = 3  # by botocore, which s3fs repeats up to five times when a connection breaks

@@ -16,8 +16,8 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def shape(lengths: Sequence[int]) -> str:
-    return " x ".join(f"{length:,}" for length in lengths) or "scalar"
+def shape(lengths: Sequence[int | None]) -> str:
+    return " x ".join("?" if length is None else f"{length:,}" for length in lengths) or "scalar"
 
 
 def some(items: Sequence[object], most: int = 10) -> str:

@@ -31,3 +31,16 @@ settings.load_profile("seeded")
 def _in_a_scratch_folder(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def small_tiles(monkeypatch):
+    """So that a few thousand rows make several segments."""
+    from streampca.engine import summing_pass, tiling
+    from streampca.sources import sparse, stack
+
+    real = stack.Stack.tiles
+    monkeypatch.setattr(stack.Stack, "tiles", lambda self, rows: real(self, min(rows, 200)))
+    monkeypatch.setattr(tiling, "_SEGMENT_VALUES", 1)
+    monkeypatch.setattr(summing_pass, "_LONGEST_FOR_WIDTH", 1)
+    monkeypatch.setattr(sparse, "_CHUNKS_A_BAND", 1)

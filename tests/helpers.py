@@ -9,6 +9,7 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+import pandas as pd
 import pytest
 import zarr
 from typer.testing import CliRunner
@@ -81,6 +82,10 @@ def read_output(path, name="scores"):
     path = Path(path)
     if path.suffix == ".npy":
         return np.load(path)
+    if path.suffix == ".parquet":
+        return pd.read_parquet(path).to_numpy()
+    if path.suffix == ".csv":
+        return pd.read_csv(path, dtype=float).to_numpy()
     if path.suffix == ".zarr":
         return zarr.open_group(path, mode="r")[name][...]
     with h5py.File(path) as file:

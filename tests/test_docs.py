@@ -2,7 +2,6 @@
 
 import re
 import shlex
-from pathlib import Path
 
 import pytest
 import typer
@@ -11,7 +10,8 @@ from typer.testing import CliRunner
 import streampca
 from streampca.cli.commands import app
 from streampca.engine import machine
-from tests.helpers import ROOT, sample, succeed, write_hdf5, write_npy, write_zarr
+from tests.examples import write_examples
+from tests.helpers import ROOT, succeed
 
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 EXAMPLE = re.compile(r"```(sh|python)\n(.*?)```|\| `(streampca fit [^`]+)` \|$", re.S | re.M)
@@ -24,11 +24,7 @@ def text(name):
 @pytest.fixture
 def _example_files(monkeypatch):
     monkeypatch.setattr(machine, "resident_bytes", lambda: 10**8)  # as in a fresh process
-    for seed, name in enumerate(["data.h5", "new.h5", "day-1.h5", "day-2.h5", "day-10.h5"]):
-        write_hdf5(name, sample(300, 64, seed=seed))
-    write_zarr("data.zarr", sample(300, 64))
-    write_npy("data.npy", sample(300, 64))
-    Path("inputs.txt").write_text("data.h5\ndata.npy\n")
+    write_examples()
 
 
 @pytest.mark.usefixtures("_example_files")

@@ -13,7 +13,8 @@ from pathlib import Path
 import numpy as np
 
 from benchmark.cluster import report_overheads, running_cluster
-from benchmark.contestants import CONTESTANTS, ON_A_CLUSTER, SINGLE_THREADED_BLAS
+from benchmark.contestants import CONTESTANTS, ON_A_CLUSTER, ON_SPARSE_DATA, SINGLE_THREADED_BLAS
+from benchmark.large import run_large_jobs
 from benchmark.workloads import WORKLOADS, Workload, reference_variances
 
 EXACT = 1e-12  # of the largest eigenvalue
@@ -53,7 +54,11 @@ def warm_the_page_cache(path: Path) -> None:
 
 def run_once(name: str, path: Path, reference: np.ndarray, tally: Tally, timeout: float) -> None:
     warm_the_page_cache(path)
-    command = [sys.executable, "-m", "benchmark.contestants", name, str(path)]
+    python = os.environ.get("BENCHMARK_SCANPY") if name == "scanpy" else sys.executable
+    if not python:
+        tally.failure = "not installed"
+        return
+    command = [python, "-m", "benchmark.contestants", name, str(path)]
     limits = {"OPENBLAS_NUM_THREADS": "1"} if name in SINGLE_THREADED_BLAS else {}
     try:
         done = subprocess.run(
@@ -81,7 +86,7 @@ def exact_peers(tallies: dict[str, Tally]) -> dict[str, float]:
 
 def is_worth_running(name: str, tallies: dict[str, Tally]) -> bool:
     tally = tallies[name]
-    if tally.failure or not tally.seconds or name.startswith("streampca"):
+    if tally.failure or not tally.seconds or name.startswith(("streampca", "scanpy")):
         return not tally.failure
     peers = exact_peers(tallies)
     return name in peers and peers[name] <= _CLOSE * min(peers.values())
@@ -104,6 +109,8 @@ def report(workload: Workload, tallies: dict[str, Tally]) -> None:
         best = min(peers, key=peers.__getitem__)
         ratio = peers[best] / ours.median
         print(f"\nstreampca runs at {ratio:.2f}× the speed of the fastest exact peer, {best}.")
+    if ours and ours.seconds and "scanpy" in tallies and tallies["scanpy"].seconds:
+        print(f"\nIt runs at {tallies['scanpy'].median / ours.median:.2f}× the speed of scanpy.")
 
 
 def main() -> None:
@@ -111,6 +118,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--contestants", nargs="+", choices=CONTESTANTS | ON_A_CLUSTER)
     parser.add_argument("--cluster", action="store_true", help="compare on a running Dask cluster")
+    parser.add_argument("--large", action="store_true", help="run two very wide jobs instead")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--timeout", type=float, default=120, help="seconds for one run")
     parser.add_argument("--scale", type=float, default=1, help="multiplies the rows")
@@ -118,8 +126,12 @@ def main() -> None:
     arguments = parser.parse_args()
 
     arguments.data.mkdir(parents=True, exist_ok=True)
-    contestants = arguments.contestants or (ON_A_CLUSTER if arguments.cluster else CONTESTANTS)
+    if arguments.large:
+        run_large_jobs(arguments.data, arguments.scale)
+        return
     for name in arguments.workloads:
+        usual = ON_SPARSE_DATA if name == "sparse" else CONTESTANTS
+        contestants = arguments.contestants or (ON_A_CLUSTER if arguments.cluster else usual)
         workload = replace(WORKLOADS[name], rows=int(WORKLOADS[name].rows * arguments.scale))
         path, reference = workload.path(arguments.data), prepare(workload, arguments.data)
         tallies = {contestant: Tally() for contestant in contestants}

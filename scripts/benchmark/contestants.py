@@ -18,9 +18,11 @@ from typing import Any
 import numpy as np
 
 from benchmark.workloads import N_COMPONENTS, block_rows, open_array, read_blocks, read_rows
-from streampca.engine.machine import peak_resident_bytes
+from streampca.engine.machine import peak_resident_bytes, resident_bytes
 
 Fit = Callable[[Path], Any]
+
+_SCANPY_ROWS = 25_000
 
 
 def ours(**options: Any) -> Fit:
@@ -28,6 +30,9 @@ def ours(**options: Any) -> Fit:
 
     import_module("streampca.sources.hdf5")
     import_module("streampca.sources.zarr")
+    if sys.argv[2].endswith(".h5ad"):
+        import_module("streampca.core.sparse_gram")
+        options |= {"memory": 500_000_000 - resident_bytes()}  # as `--memory 500MB` leaves
     return lambda path: (
         fit(path, n_components=N_COMPONENTS, quiet=True, **options).explained_variance
     )
@@ -70,7 +75,7 @@ def in_memory(dtype: str | None = None) -> Fit:
     from sklearn.decomposition import PCA
 
     def fit(path: Path) -> Any:
-        data = open_array(path)[...]
+        data = open_array(path)[:]
         pca = PCA(N_COMPONENTS, svd_solver="covariance_eigh", copy=False)
         return pca.fit(data.astype(dtype or data.dtype, copy=False)).explained_variance_
 
@@ -85,6 +90,25 @@ def dask_ml(solver: str) -> Fit:
         .fit(_dask_array(path))
         .explained_variance_
     )
+
+
+def scanpy_on_dask() -> Fit:
+    import anndata
+    import h5py
+    import scanpy
+
+    def variances(matrix: Any) -> Any:
+        options = {"svd_solver": "covariance_eigh", "return_info": True}
+        return scanpy.pp.pca(matrix, N_COMPONENTS, **options)[3]  # the scores stay lazy
+
+    def lazy(path: Path) -> Any:
+        if path.suffix != ".h5ad":
+            return _dask_array(path)
+        chunks = int(os.environ.get("BENCHMARK_SCANPY_ROWS", _SCANPY_ROWS)), -1
+        return anndata.experimental.read_elem_lazy(h5py.File(path)["X"], chunks)
+
+    variances(lazy(Path(sys.argv[2]))[:100])  # so that numba has compiled its kernels
+    return lambda path: variances(lazy(path))
 
 
 def on_the_cluster(contestant: Callable[..., Fit], **options: Any) -> Fit:
@@ -124,6 +148,7 @@ CONTESTANTS: dict[str, Callable[[], Fit]] = {
     "sklearn-in-memory-float64": partial(in_memory, "f8"),
     "sklearn-in-memory-float32": partial(in_memory, "f4"),
     "sklearn-incremental": partial(partial_fit_loop, "sklearn.decomposition"),
+    "scanpy": scanpy_on_dask,
     "dask-ml-full": partial(dask_ml, "full"),
     "dask-ml-randomized": partial(dask_ml, "randomized"),
 }
@@ -132,8 +157,9 @@ ON_A_CLUSTER: dict[str, Callable[[], Fit]] = {
     "streampca-on-dask": partial(on_the_cluster, ours),
     "dask-ml-full-on-dask": partial(on_the_cluster, dask_ml, solver="full"),
 }
+ON_SPARSE_DATA = ("streampca", "scanpy", "numpy-loop", "sklearn-in-memory-float64")
 # Dask runs a task on every core, and BLAS threads on top of that only get in each other's way.
-SINGLE_THREADED_BLAS = {"dask-cov", "dask-ml-full", "dask-ml-randomized"}
+SINGLE_THREADED_BLAS = {"dask-cov", "dask-ml-full", "dask-ml-randomized", "scanpy"}
 
 if __name__ == "__main__":
     timed = (CONTESTANTS | ON_A_CLUSTER)[sys.argv[1]]()

@@ -1,6 +1,6 @@
 """The benchmark's data, made from a seed, and its reference eigenvalues."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 import h5py
 import numpy as np
 import scipy.linalg
+import scipy.sparse
 import zarr
 
 N_COMPONENTS = 32
@@ -19,11 +20,11 @@ class Workload:
     name: str
     rows: int
     columns: int
-    storage: str  # "zarr", "contiguous" or "gzip"
+    storage: str  # "zarr", "contiguous", "gzip" or "h5ad"
     dtype: str = "float32"
 
     def path(self, folder: Path) -> Path:
-        suffix = "zarr" if self.storage == "zarr" else "h5"
+        suffix = self.storage if self.storage in ("zarr", "h5ad") else "h5"
         return folder / f"{self.name}-{self.rows}.{suffix}"
 
     def blocks(self, block_rows: int) -> Iterator[np.ndarray]:
@@ -43,6 +44,9 @@ class Workload:
 
     def write(self, folder: Path) -> None:
         path, shape = self.path(folder), (self.rows, self.columns)
+        if self.storage == "h5ad":
+            write_h5ad(path, self._thinned())
+            return
         if self.storage == "zarr":
             chunks = (8192, self.columns)
             self._fill(
@@ -54,6 +58,14 @@ class Workload:
         filters = {"compression": "gzip", "shuffle": True} if self.storage == "gzip" else {}
         with h5py.File(path, "w") as file:
             self._fill(file.create_dataset("X", shape, self.dtype, **filters))
+
+    def _thinned(self) -> Iterator[scipy.sparse.csr_array]:
+        """8% of the values are kept, and each column's share is log-normal, as with genes."""
+        random = np.random.default_rng(1)
+        shares = random.lognormal(0, 1, self.columns)
+        shares = np.minimum(0.08 * shares / shares.mean(), 1)
+        for block in self.blocks(BLOCK_VALUES // self.columns):
+            yield scipy.sparse.csr_array(block * (random.random(block.shape, "f4") < shares))
 
     def _fill(self, array: Any) -> None:
         step = block_rows(array)
@@ -67,13 +79,47 @@ WORKLOADS = {
         Workload("embeddings", 400_000, 768, "zarr"),
         Workload("plain", 1_500_000, 256, "contiguous"),
         Workload("gzip", 4_000_000, 64, "gzip"),
+        Workload("sparse", 200_000, 2000, "h5ad"),
         Workload("pixels", 400_000, 784, "contiguous", "uint8"),
     )
 }
 
 
+def write_h5ad(path: Path, blocks: Iterable[scipy.sparse.csr_array]) -> None:
+    import anndata
+
+    matrix = scipy.sparse.vstack([block.astype("f4") for block in blocks], format="csr")
+    indices, pointers = (vector.astype("i4") for vector in (matrix.indices, matrix.indptr))
+    anndata.AnnData(
+        scipy.sparse.csr_matrix((matrix.data, indices, pointers), matrix.shape)
+    ).write_h5ad(path)
+
+
+class SparseRows:
+    """An h5ad file's matrix, which slices by rows."""
+
+    chunks = None
+
+    def __init__(self, group: h5py.Group) -> None:
+        self._group, self._pointers = group, group["indptr"][...]
+        self.shape, self.dtype = tuple(map(int, group.attrs["shape"])), group["data"].dtype
+
+    def __getitem__(self, rows: slice) -> scipy.sparse.csr_array:
+        start, stop, _ = rows.indices(self.shape[0])
+        pointers = self._pointers[start : stop + 1]
+        data, indices = (
+            self._group[name][pointers[0] : pointers[-1]] for name in ("data", "indices")
+        )
+        return scipy.sparse.csr_array(
+            (data, indices, pointers - pointers[0]), shape=(stop - start, self.shape[1])
+        )
+
+
 def open_array(path: Path) -> Any:
-    return zarr.open_array(path.absolute(), mode="r") if path.is_dir() else h5py.File(path)["X"]
+    if path.is_dir():
+        return zarr.open_array(path.absolute(), mode="r")
+    found = h5py.File(path)["X"]
+    return SparseRows(found) if isinstance(found, h5py.Group) else found
 
 
 def block_rows(array: Any) -> int:
@@ -83,8 +129,10 @@ def block_rows(array: Any) -> int:
 
 
 def read_blocks(array: Any) -> Iterator[np.ndarray]:
+    """Dense ones."""
     step = block_rows(array)
-    return (array[start : start + step] for start in range(0, array.shape[0], step))
+    blocks = (array[start : start + step] for start in range(0, array.shape[0], step))
+    return (block.toarray() if scipy.sparse.issparse(block) else block for block in blocks)
 
 
 def read_rows(path: Path, rows: int, block_id: tuple[int, int] | None = None) -> np.ndarray:

@@ -1,6 +1,6 @@
-"""The commands. Each passes its parameters on by name, so their bodies do not repeat them."""
+"""The commands."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -38,8 +38,8 @@ def streampca(
 
 
 @app.command()
+@p.with_options
 def reduce(
-    context: typer.Context,
     inputs: p.Inputs,
     n_components: p.RequiredComponents,
     output: p.ArrayOutput,
@@ -47,87 +47,43 @@ def reduce(
         str | None,
         typer.Option("--model", metavar="MODEL", help="Default: NAME.model.h5 beside NAME.zarr."),
     ] = None,
-    dataset: p.Dataset = None,
-    standardize: p.Standardize = None,
-    center: p.Center = None,
-    whiten: p.Whiten = None,
-    ddof: p.Ddof = None,
-    precision: p.Precision = None,
-    dtype: p.Dtype = None,
-    memory: p.Memory = None,
-    workers: p.Workers = None,
-    scheduler: p.Scheduler = None,
-    cluster: p.Cluster = None,
-    cluster_timeout: p.ClusterTimeout = None,
-    checkpoint_every: p.CheckpointEvery = None,
-    overwrite: p.Overwrite = False,
-    dry_run: p.DryRun = False,
-    json: p.Json = False,
-    quiet: p.Quiet = False,
+    **options: Any,
 ) -> None:
-    """Fit a model and write the scores, in two passes.
+    """Fit a model and write the scores.
 
     \b
     Example:
       streampca reduce data.h5 -d X -k 32 -o scores.zarr
     """
-    with Session(context.params) as session:
-        session.report(session.caller.reduce(inputs, output, model, session.options))
+    with Session(options) as session:
+        options = session.options | {"n_components": n_components}
+        session.report(session.caller.reduce(inputs, output, model, options))
 
 
 @app.command()
+@p.with_options
 def fit(
-    context: typer.Context,
     inputs: p.Inputs,
     output: p.ModelOutput,
-    n_components: p.Components = None,
-    dataset: p.Dataset = None,
-    standardize: p.Standardize = None,
-    center: p.Center = None,
-    whiten: p.Whiten = None,
-    ddof: p.Ddof = None,
-    precision: p.Precision = None,
-    memory: p.Memory = None,
-    workers: p.Workers = None,
-    scheduler: p.Scheduler = None,
-    cluster: p.Cluster = None,
-    cluster_timeout: p.ClusterTimeout = None,
-    shard: p.Shard = None,
-    checkpoint_every: p.CheckpointEvery = None,
-    overwrite: p.Overwrite = False,
-    dry_run: p.DryRun = False,
-    json: p.Json = False,
-    quiet: p.Quiet = False,
+    **options: Any,
 ) -> None:
-    """Fit a model, in one pass. Without -k, it keeps every component.
+    """Fit a model. Without -k, it keeps every component.
 
     \b
     Example:
       streampca fit 'day-*.h5' -k 0.95 --standardize -o model.h5
     """
-    with Session(context.params) as session:
+    with Session(options) as session:
         session.report(session.caller.fit(inputs, output, session.options))
 
 
 @app.command()
+@p.with_options
 def transform(
-    context: typer.Context,
     model: p.ModelFile,
     inputs: p.Inputs,
     output: p.ArrayOutput,
-    dataset: p.Dataset = None,
-    dtype: p.Dtype = None,
-    memory: p.Memory = None,
-    workers: p.Workers = None,
-    scheduler: p.Scheduler = None,
-    cluster: p.Cluster = None,
-    cluster_timeout: p.ClusterTimeout = None,
-    shard: p.Shard = None,
-    checkpoint_every: p.CheckpointEvery = None,
-    overwrite: p.Overwrite = False,
-    dry_run: p.DryRun = False,
-    json: p.Json = False,
-    quiet: p.Quiet = False,
+    **options: Any,
 ) -> None:
     """Write the scores of data under an existing model.
 
@@ -135,28 +91,17 @@ def transform(
     Example:
       streampca transform model.h5 new.h5 -o new-scores.zarr
     """
-    with Session(context.params) as session:
+    with Session(options) as session:
         session.report(session.caller.map("transform", model, inputs, output, session.options))
 
 
 @app.command()
+@p.with_options
 def inverse(
-    context: typer.Context,
     model: p.ModelFile,
     inputs: Annotated[list[str], typer.Argument(metavar="SCORES...", help="That model's scores.")],
     output: p.ArrayOutput,
-    dataset: p.Dataset = None,
-    dtype: p.Dtype = None,
-    memory: p.Memory = None,
-    workers: p.Workers = None,
-    scheduler: p.Scheduler = None,
-    cluster: p.Cluster = None,
-    cluster_timeout: p.ClusterTimeout = None,
-    checkpoint_every: p.CheckpointEvery = None,
-    overwrite: p.Overwrite = False,
-    dry_run: p.DryRun = False,
-    json: p.Json = False,
-    quiet: p.Quiet = False,
+    **options: Any,
 ) -> None:
     """Reconstruct rows from their scores.
 
@@ -164,15 +109,15 @@ def inverse(
     Example:
       streampca inverse scores.model.h5 scores.zarr -o restored.h5
     """
-    with Session(context.params) as session:
+    with Session(options) as session:
         session.report(session.caller.map("inverse", model, inputs, output, session.options))
 
 
 @app.command()
+@p.with_options
 def inspect(
-    context: typer.Context,
     path: Annotated[str, typer.Argument(metavar="PATH", help="A data file or a model.")],
-    json: p.Json = False,
+    **options: Any,
 ) -> None:
     """Show the arrays in a data file, or what a model holds.
 
@@ -180,29 +125,20 @@ def inspect(
     Example:
       streampca inspect data.h5
     """
-    with Session(context.params) as session:
+    with Session(options) as session:
         from streampca.cli.inspection import inspection
 
         session.show(*inspection(path))
 
 
 @app.command()
+@p.with_options
 def merge(
-    context: typer.Context,
     inputs: Annotated[
         list[str], typer.Argument(metavar="MODEL...", help="Models of different rows.")
     ],
     output: p.ModelOutput,
-    n_components: p.Components = None,
-    standardize: p.Standardize = None,
-    center: p.Center = None,
-    whiten: p.Whiten = None,
-    ddof: p.Ddof = None,
-    memory: p.Memory = None,
-    overwrite: p.Overwrite = False,
-    dry_run: p.DryRun = False,
-    json: p.Json = False,
-    quiet: p.Quiet = False,
+    **options: Any,
 ) -> None:
     """Pool models into one, without reading their data.
 
@@ -212,5 +148,5 @@ def merge(
     Example:
       streampca merge january.h5 february.h5 -k 32 -o winter.h5
     """
-    with Session(context.params) as session:
+    with Session(options) as session:
         session.report(session.caller.merge(inputs, output, session.options))

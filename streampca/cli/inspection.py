@@ -5,12 +5,12 @@ from dataclasses import asdict
 from streampca import wording
 from streampca.core.model import Model
 from streampca.engine import describe
-from streampca.engine.job import holds_model, load_model
+from streampca.engine.models import holds_model, load_model
 from streampca.sources import paths
 from streampca.sources.catalog import Listed
 from streampca.sources.opening import list_arrays
 
-_MOST_INPUTS_SHOWN = 20
+_MOST_INPUTS_SHOWN, _MOST_COLUMNS_SHOWN = 20, 50
 
 
 def inspection(path: str) -> tuple[describe.Record, str]:
@@ -28,6 +28,8 @@ def _model_text(model: Model) -> str:
     lines = [
         ("Model", f"{model.id}, from streampca {model.version}"),
         ("Data", f"{model.rows:,} rows x {len(model.mean):,} columns"),
+        *([("Columns", wording.some(model.column_names))] if model.column_names else []),
+        ("Solved", describe.route_text(model)),
         ("Options", ", ".join(f"{name}={value}" for name, value in options.items())),
     ]
     if shard := model.options.get("shard"):
@@ -44,11 +46,28 @@ def _model_text(model: Model) -> str:
 def _arrays_text(arrays: list[Listed]) -> str:
     if not arrays:
         return "No arrays."
-    rows = [("Array", "Shape", "Type", "Chunks", "Encoding")]
+    rows = [("Array", "Shape", "Type", "Chunks", "Encoding", "Dimensions")]
     for array in arrays:
         chunks = wording.shape(array.chunks) if array.chunks else "-"
+        dimensions = (
+            " x ".join(name or "?" for name in array.dimensions) if any(array.dimensions) else "-"
+        )
         rows.append(
-            (array.name, wording.shape(array.shape), array.dtype, chunks, array.encoding or "-")
+            (
+                array.name,
+                wording.shape(array.shape),
+                array.dtype,
+                chunks,
+                array.encoding or "-",
+                dimensions,
+            )
         )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    for array in arrays:
+        kinds = dict.fromkeys(column.holds for column in array.columns)
+        lines += ["", f"Columns of {array.name}"] * bool(kinds)
+        for kind in kinds:
+            names = [column.name for column in array.columns if column.holds == kind]
+            lines.append(f"  {kind}: {wording.some(names, _MOST_COLUMNS_SHOWN)}")
+    return "\n".join(lines)

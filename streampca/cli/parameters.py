@@ -1,25 +1,30 @@
 """The arguments and options that the commands share. `streampca.options` validates them."""
 
-from typing import Annotated
+from collections.abc import Callable
+from inspect import Parameter, signature
+from typing import Annotated, Any
 
 from typer import Argument, Option
+
+from streampca.option_names import ACCEPTED
 
 Inputs = Annotated[
     list[str],
     Argument(
         metavar="INPUT...",
-        help="HDF5, Zarr or .npy: paths, quoted globs, or @FILE with one a line. Stacked by rows.",
+        help="HDF5, h5ad, NetCDF, MATLAB, Zarr, .npy, Parquet or CSV: paths, quoted globs, or "
+        "@FILE with one a line. Stacked by rows.",
     ),
 ]
 ModelFile = Annotated[str, Argument(metavar="MODEL", help="A model file.")]
-
 ArrayOutput = Annotated[
     str,
     Option(
         "-o",
         "--output",
         metavar="PATH",
-        help="Ends in .zarr, .h5 or .npy. With {stem} in its name, one for each input.",
+        help="Ends in .zarr, .h5, .nc, .npy, .parquet or .csv. With {stem} in its name, one for "
+        "each input.",
     ),
 ]
 ModelOutput = Annotated[str, Option("-o", "--output", metavar="MODEL", help="The model to write.")]
@@ -27,81 +32,97 @@ ModelOutput = Annotated[str, Option("-o", "--output", metavar="MODEL", help="The
 _COMPONENTS = Option(
     "-k", "--components", metavar="K", help="A count, or a fraction of the variance such as 0.95."
 )
-Components = Annotated[str | None, _COMPONENTS]
 RequiredComponents = Annotated[str, _COMPONENTS]
-Dataset = Annotated[
-    str | None,
-    Option("-d", "--dataset", metavar="NAME", help="The array, where a file holds several."),
-]
-Standardize = Annotated[
-    bool | None,
-    Option("--standardize/--no-standardize", help="Scale each column to unit variance first."),
-]
-Center = Annotated[
-    bool | None, Option("--center/--no-center", help="Subtract each column's mean (the default).")
-]
-Whiten = Annotated[
-    bool | None, Option("--whiten/--no-whiten", help="Scale the scores to unit variance.")
-]
-Ddof = Annotated[
-    str | None,
-    Option("--ddof", metavar="0|1", help="Variances divide by rows minus this. Default: 1."),
-]
-Precision = Annotated[
-    str | None,
-    Option(
-        "--precision",
-        metavar="float64|mixed",
-        help="mixed multiplies in float32: faster, with about 8 digits. Default: float64.",
+
+
+def _value(flags: str, text: str) -> Any:
+    """`flags` ends in the value's name."""
+    *names, metavar = flags.split()
+    return Annotated[str | None, Option(*names, metavar=metavar, help=text)]
+
+
+def _switch(flags: str, text: str) -> Any:
+    return Annotated[bool | None, Option(flags, help=text)]
+
+
+_OPTIONS = {
+    "n_components": Annotated[str | None, _COMPONENTS],
+    "center": _switch("--center/--no-center", "Subtract each column's mean (the default)."),
+    "standardize": _switch(
+        "--standardize/--no-standardize", "Scale each column to unit variance first."
     ),
-]
-Dtype = Annotated[
-    str | None,
-    Option(
-        "--dtype",
-        metavar="TYPE",
-        help="float16, float32 or float64. Default: float64 for float64 input, else float32.",
+    "whiten": _switch("--whiten/--no-whiten", "Scale the scores to unit variance."),
+    "ddof": _value("--ddof 0|1", "Variances divide by rows minus this. Default: 1."),
+    "dataset": _value("-d --dataset NAME", "The array or table, where a file holds several."),
+    "columns": _value("--columns LIST", "Use only these: names or ranges such as 0:10, or @FILE."),
+    "exclude": _value("--exclude LIST", "Leave these columns out, given likewise."),
+    "column_mask": _value(
+        "--column-mask NAME", "Use the columns where this array in the file is true."
     ),
-]
-Memory = Annotated[
-    str | None,
-    Option("--memory", metavar="SIZE", help="Peak memory, such as 2GB. Default: what is free."),
-]
-Workers = Annotated[
-    str | None, Option("--workers", metavar="N", help="Default: the cores that the job may use.")
-]
-Scheduler = Annotated[
-    str | None,
-    Option(
-        "--scheduler",
-        metavar="local|ADDRESS|FILE",
-        help="Run on Dask: start a cluster here, or join one. Default: threads.",
+    "sample_axes": _value(
+        "--sample-axes LIST", "The axes that run over samples, by number or name."
     ),
-]
-Cluster = Annotated[
-    str | None,
-    Option("--cluster", metavar="FILE", help="Start Dask workers through a batch system."),
-]
-ClusterTimeout = Annotated[
-    str | None,
-    Option(
-        "--cluster-timeout",
-        metavar="SECONDS",
-        help="How long to wait for a scheduler or workers. Default: 30, or 3600 in a queue.",
+    "id_column": _value("--id-column NAME", "Row labels to carry to the output."),
+    "missing": _value(
+        "--missing HOW", "For gaps: error (the default), drop, drop-columns or mean."
     ),
-]
-Shard = Annotated[
-    str | None, Option("--shard", metavar="I/N", help="Do only share I of N, counted from 0.")
-]
-CheckpointEvery = Annotated[
-    str | None,
-    Option(
-        "--checkpoint-every",
-        metavar="SECONDS",
-        help="Running the same command again resumes from the last. Default: 60.",
+    "absent_columns": _value(
+        "--absent-columns HOW",
+        "For columns that an input lacks: error (the default), zero or mean.",
     ),
-]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace an output that exists.")]
-DryRun = Annotated[bool, Option("--dry-run", help="Print the plan and stop.")]
-Json = Annotated[bool, Option("--json", help="Print the summary as one JSON object.")]
-Quiet = Annotated[bool, Option("--quiet", help="Show no progress.")]
+    "delimiter": _value("--delimiter CHARACTER", "Of a text table. Default: detected."),
+    "decimal": _value("--decimal .|,", "The decimal mark of a text table. Default: a point."),
+    "encoding": _value("--encoding NAME", "Of a text table. Default: utf-8."),
+    "header": _switch(
+        "--header/--no-header", "Whether a text table names its columns. Default: detected."
+    ),
+    "skip_rows": _value("--skip-rows N", "Lines to skip above a text table. Default: detected."),
+    "na_values": _value("--na-values LIST", "What else marks a gap in a text table, such as -999."),
+    "precision": _value(
+        "--precision float64|mixed",
+        "mixed multiplies in float32: faster, with about 8 digits. Default: float64.",
+    ),
+    "solver": _value(
+        "--solver exact|iterative", "iterative is for data too large on both sides. Default: exact."
+    ),
+    "tolerance": _value("--tolerance T", "The residual at which iterating stops. Default: 1e-8."),
+    "max_passes": _value("--max-passes N", "The most iterations. Default: 100."),
+    "dtype": _value(
+        "--dtype TYPE",
+        "float16, float32 or float64. Default: float64 for float64 input, else float32.",
+    ),
+    "workers": _value("--workers N", "Default: the cores that the job may use."),
+    "scheduler": _value(
+        "--scheduler local|ADDRESS|FILE",
+        "Run on Dask: start a cluster here, or join one. Default: threads.",
+    ),
+    "cluster": _value("--cluster FILE", "Start Dask workers through a batch system."),
+    "cluster_timeout": _value(
+        "--cluster-timeout SECONDS",
+        "How long to wait for a scheduler or workers. Default: 30, or 3600 in a queue.",
+    ),
+    "checkpoint_every": _value(
+        "--checkpoint-every SECONDS",
+        "Running the same command again resumes from the last. Default: 60.",
+    ),
+    "shard": _value("--shard I/N", "Do only share I of N, counted from 0."),
+    "memory": _value("--memory SIZE", "Peak memory, such as 2GB. Default: what is free."),
+    "overwrite": _switch("--overwrite", "Replace an output that exists."),
+    "dry_run": _switch("--dry-run", "Print the plan and stop."),
+    "quiet": _switch("--quiet", "Show no progress."),
+    "json": _switch("--json", "Print the summary as one JSON object."),
+}
+
+
+def with_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer, in place of a command's `**options`, those that its job accepts."""
+    *own, _ = signature(command).parameters.values()
+    names = (*ACCEPTED.get(command.__name__, ()), "json")
+    added = [
+        Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=_OPTIONS[name])
+        for name in names
+        if name in _OPTIONS and name not in command.__annotations__
+    ]
+    command.__signature__ = signature(command).replace(parameters=[*own, *added])  # type: ignore[attr-defined]
+    command.__annotations__ = {each.name: each.annotation for each in (*own, *added)}
+    return command

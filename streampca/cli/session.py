@@ -14,8 +14,6 @@ from streampca.errors import RunError, StreamPCAError
 if TYPE_CHECKING:
     from streampca.engine.commands import Result
 
-_NOT_OPTIONS = ("inputs", "output", "model", "path", "json")
-
 
 class _Terminated(KeyboardInterrupt):
     pass
@@ -23,14 +21,14 @@ class _Terminated(KeyboardInterrupt):
 
 class Session:
     def __init__(self, parameters: Mapping[str, Any]) -> None:
-        self.options = {key: value for key, value in parameters.items() if key not in _NOT_OPTIONS}
+        self.options = {key: value for key, value in parameters.items() if key != "json"}
         self._json = parameters["json"]
 
     def __enter__(self) -> Self:
         from streampca.cli.terminal import TerminalObserver
         from streampca.engine.commands import Caller
 
-        self._observer = TerminalObserver(self.options.get("quiet", False))
+        self._observer = TerminalObserver(bool(self.options.get("quiet")))
         self.caller = Caller(self._observer, baseline_bytes=0)
         self._previous_handler = signal.signal(signal.SIGTERM, _terminate)
         return self

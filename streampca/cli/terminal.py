@@ -42,12 +42,12 @@ class TerminalObserver(Observer):
             to_standard_error("warning: There are more warnings. --json lists them all.")
 
     @contextmanager
-    def uninterruptible(self, columns: int) -> Iterator[None]:
-        """Let a signal end the process at once. Before a wide solve, pass 1 saves its result."""
-        if len(panels(columns)) == 1:
+    def uninterruptible(self, size: int) -> Iterator[None]:
+        """Let a signal end the process at once. Before a large solve, its matrix is saved."""
+        if len(panels(size)) == 1:
             yield
             return
-        self.tell(f"Solving the {wording.shape((columns, columns))} covariance")
+        self.tell(f"Solving the {wording.shape((size, size))} eigenproblem")
         handlers = {number: signal.getsignal(number) for number in SIGNALS}
         for number, handler in handlers.items():
             if handler != signal.SIG_IGN:
@@ -66,11 +66,21 @@ def summary(result: Result | None) -> tuple[describe.Record, str]:
         return result.record, result.text
     record, model = describe.outcome_record(result), result.model
     share = model.explained_variance_ratio.sum()
-    lines = [
-        ("Data", f"{result.rows:,} rows x {record['columns']:,} columns"),
-        ("Components", f"{model.n_components:,}, with {share:.2%} of the variance"),
-    ]
+    lines = [("Data", f"{result.rows:,} rows x {record['columns']:,} columns")]
+    if record["layout"]:
+        lines.append(("Read as", record["layout"]))
+    counts = {
+        "rows_dropped": "rows dropped",
+        "values_imputed": "gaps filled",
+        "columns_left_out": "columns left out",
+        "columns_ignored": "extra columns ignored",
+        "columns_absent": "absent columns filled",
+    }
+    if found := [f"{what}: {record[key]:,}" for key, what in counts.items() if record[key]]:
+        lines.append(("Counted", "; ".join(found)))
+    lines.append(("Components", f"{model.n_components:,}, with {share:.2%} of the variance"))
     if result.model_output:
+        lines.append(("Solved", describe.route_text(model)))
         lines.append(("Model", result.model_output))
     if result.outputs:
         skipped = f" ({result.outputs_skipped:,} finished earlier)" * bool(result.outputs_skipped)

@@ -1,39 +1,47 @@
 """The inner loop of pass 1: tiles of stored values in, a mean and a centred Gram matrix out."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from streampca.core import bad_values
 from streampca.core.arrays import Array, Floats, carve, order_of, subtract_row, zeros
-from streampca.core.gram import PanelMap, add_gram, tile_rows
+from streampca.core.blocks import Block, Split, Tiles, is_sparse
+from streampca.core.gram import PanelMap, add_gram
 from streampca.core.pooling import mark_underflow, pool_means
 from streampca.options import Precision
 
+# Adjusts a shifted tile in place; or, with their places, the shifted columns of a sparse one.
+Refine = Callable[[Array, Array | None], None]
+
+# Columns of a sparse tile that are fuller than this are multiplied faster as dense ones. Above a
+# half they would have to be in any case.
+_FULLEST_SPARSE = 0.2
 _TILES_POOLED_AT_ONCE = 16
 # Below this, a float32 sum of squares may be made of subnormal terms.
 _FAINT_IN_FLOAT32 = float(np.finfo(np.float32).tiny) * 2**24
 
 
 class Accumulator:
-    """Sums tiles of at most `tile_rows` rows. Call `start`, then `add` for each, then `finish`.
+    """Sums tiles. Call `start`, then `add` for each, then `finish`.
 
     Raw sums of squares cancel: with values near 1e8 and a spread of 1, rounding is as large as
     the variance. So each tile is shifted by the mean of the tile before it, which is known
     without another walk over the values. However the data drifts, the squares summed are then
-    only a few times the squares about the overall mean, and that bounds the cancellation.
+    only a few times the squares about the overall mean, and that bounds the cancellation. Of a
+    sparse tile only the fuller columns are shifted, by their own mean.
 
-    A column may be missing (NaN) in every row, and is then summed as zeros. Any other value
-    that is not finite raises `BadValueError`.
+    A value that is not finite raises `BadValueError`.
     """
 
-    def __init__(self, columns: int, precision: Precision, panel_map: PanelMap = map) -> None:
-        self.precision = precision
-        self._columns = columns
+    def __init__(self, tiles: Tiles, precision: Precision, panel_map: PanelMap = map) -> None:
+        self._columns = columns = tiles.columns
         self._panel_map = panel_map
-        most_rows = tile_rows(columns, precision)
-        self._tile = zeros((most_rows * columns,))
-        self._ones = {kind: np.ones(most_rows, kind) for kind in (np.float32, np.float64)}
+        self._tile = zeros((tiles.dense_values(_FULLEST_SPARSE),))
+        self._ones: dict[type, Array] = {
+            kind: np.ones(tiles.rows, kind) for kind in (np.float32, np.float64)
+        }
         self._gram32 = zeros((columns, columns), np.float32) if precision == "mixed" else None
         # Entry 0 stands for the rows pooled so far, and the others for the tiles since.
         self._weights = np.zeros(_TILES_POOLED_AT_ONCE + 1)
@@ -41,35 +49,36 @@ class Accumulator:
         self._remainders = np.zeros_like(self._shifts)
 
     @staticmethod
-    def working_bytes(columns: int, precision: Precision) -> int:
+    def working_bytes(tiles: Tiles, precision: Precision) -> int:
         """Memory held besides the Gram matrix that `finish` returns."""
-        tile = 8 * tile_rows(columns, precision) * columns
+        tile, columns = 8 * tiles.dense_values(_FULLEST_SPARSE), tiles.columns
         column_checks = tile + tile // 8  # a copy and a mask of constant or missing columns
         means = 6 * 8 * (_TILES_POOLED_AT_ONCE + 1) * columns
-        return tile + column_checks + means + (4 * columns**2 if precision == "mixed" else 0)
+        squares32 = 4 * columns**2 if precision == "mixed" else 0
+        return tile + column_checks * tiles.dense + tiles.split_bytes + means + squares32
 
     def start(self) -> None:
-        self.count = 0
-        self.missing_columns = np.empty(0, np.intp)
+        vars(self).pop("_gram", None)  # before the next is made
         self._gram = zeros((self._columns, self._columns))
         self._weights[0] = self._shifts[0] = self._remainders[0] = 0
         self._entries = 1
         self._previous_rows = 0
 
     @np.errstate(all="ignore")  # the results are checked instead
-    def add(self, values: Array) -> None:
-        self._check_missing_columns(values)
-        # The mean of a few rows is no guide to many more.
-        if len(values) > 2 * self._previous_rows:
-            self._shift = self._rough_mean(values)
-        shift, sums = self._add_in_float32(values) or self._add_in_float64(values)
+    def add(self, values: Block, refine: Refine | None = None) -> None:
+        rows = values.shape[0]
+        if is_sparse(values):
+            shift, sums = self._add_sparse(values, refine)
+        else:
+            if rows > 2 * self._previous_rows:  # the mean of a few rows is no guide to many more
+                self._shift = self._rough_mean(values)
+            shift, sums = self._add_in_float32(values) or self._add_in_float64(values, refine)
 
         entry = self._entries
-        self._weights[entry] = self._previous_rows = len(values)
+        self._weights[entry] = self._previous_rows = rows
         self._shifts[entry] = shift
-        self._remainders[entry] = sums / np.float64(len(values))
+        self._remainders[entry] = sums / np.float64(rows)
         self._shift = shift + self._remainders[entry]
-        self.count += len(values)
         self._entries += 1
         if self._entries == len(self._weights):
             self._pool()
@@ -82,39 +91,32 @@ class Accumulator:
         del self._gram
         return self._shifts[0].copy(), self._remainders[0].copy(), gram
 
-    def _check_missing_columns(self, values: Array) -> None:
-        if self.count == 0:
-            self.missing_columns = np.flatnonzero(np.isnan(values[0]))
-        if self.missing_columns.size:
-            still_missing = np.isnan(values[:, self.missing_columns]).all(axis=0)
-            if not still_missing.all():
-                raise bad_values.gap(0, int(self.missing_columns[still_missing.argmin()]))
-
     def _rough_mean(self, values: Array) -> Floats:
         # Going by way of the first row gives a constant column exactly its value, and so a
         # variance of exactly zero.
         first: Floats = values[0].astype(np.float64)
-        first[self.missing_columns] = 0
         _, sums = self._shifted(values, first, np.float64)
         if not np.isfinite(sums).all():
-            raise bad_values.worst_value(values, self.missing_columns).moved(self.count)
+            raise bad_values.worst_value(values)
         first += sums / len(values)
         return first
 
-    def _shifted(self, values: Array, shift: Array, kind: type[Any]) -> tuple[Array, Array]:
+    def _shifted(
+        self, values: Array, shift: Array, kind: type[Any], refine: Refine | None = None
+    ) -> tuple[Array, Array]:
         """The tile `values - shift` and its column sums, both as `kind`."""
         tile = carve(self._tile, values.shape, kind, order_of(values))
         subtract_row(values, shift, tile)
-        if self.missing_columns.size:
-            tile[:, self.missing_columns] = 0
+        if refine:
+            refine(tile, None)
         return tile, self._ones[kind][: len(tile)] @ tile
 
-    def _add_in_float64(self, values: Array) -> tuple[Array, Array]:
-        tile, sums = self._shifted(values, self._shift, np.float64)
+    def _add_in_float64(self, values: Array, refine: Refine | None) -> tuple[Array, Array]:
+        tile, sums = self._shifted(values, self._shift, np.float64, refine)
         add_gram(self._gram, tile, panel_map=self._panel_map)
         # NaN, infinity and overflow all reach the diagonal, which is quicker to check than a tile.
         if not np.isfinite(self._gram.diagonal()).all():
-            raise bad_values.worst_value(values, self.missing_columns).moved(self.count)
+            raise bad_values.worst_value(values)
         if values.dtype.kind == "f" and values.itemsize > 4:
             mark_underflow(self._gram, tile)
         return self._shift, sums
@@ -129,10 +131,28 @@ class Accumulator:
         add_gram(self._gram32, tile, keep=0.0, panel_map=self._panel_map)
         squares = self._gram32.diagonal()
         faint = squares < _FAINT_IN_FLOAT32
-        faint[self.missing_columns] = False
         if not np.isfinite(squares).all() or (values[:, faint] != shift[faint]).any():
             return None
         self._gram += self._gram32
+        return shift, sums
+
+    def _add_sparse(self, values: Block, refine: Refine | None) -> tuple[Array, Array]:
+        from streampca.core.sparse_gram import add_sparse_gram
+
+        tile = Split.of(values, self._tile, _FULLEST_SPARSE)
+        dense, shift = tile.dense, np.zeros(self._columns)
+        first = dense[0].copy()  # as in `_rough_mean`
+        dense -= first
+        shift[tile.dense_columns] = first + self._ones[np.float64][: len(dense)] @ dense / len(
+            dense
+        )
+        dense -= shift[tile.dense_columns] - first
+        if refine:
+            refine(dense, tile.dense_columns)
+        sums = add_sparse_gram(self._gram, tile, self._panel_map)
+        if not np.isfinite(self._gram.diagonal()).all():
+            raise bad_values.worst_value(values)
+        mark_underflow(self._gram, dense, tile.dense_columns)
         return shift, sums
 
     def _pool(self) -> None:

@@ -1,19 +1,53 @@
 """The inner loop of pass 2: one affine map, for projecting rows and for restoring them."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from streampca.core import bad_values
-from streampca.core.arrays import Array, Floats, as_matrix, carve, order_of, subtract_row, zeros
-from streampca.core.blas_threads import single_thread
-from streampca.core.gram import tile_rows, tiles
+from streampca.core.arrays import Array, Floats, carve, order_of, subtract_row, zeros
+from streampca.core.blocks import Block, Split, Tiles, is_sparse, with_values
+from streampca.core.gaps import Gaps, Mask, Means, gap_bytes
+from streampca.core.gram import passing_tile_rows
 from streampca.errors import BadValueError
+from streampca.options import Missing
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
+class Shifted:
+    """A tile less a shift. Where it is sparse, `pending` is still to come off each row."""
+
+    dense: Floats
+    dense_columns: Array | slice
+    sparse: Block | None = None
+    pending: Floats | None = None
+
+    def times(self, matrix: Floats, out: Floats) -> Floats:
+        np.matmul(self.dense, matrix[self.dense_columns], out=out)
+        if self.sparse is not None and self.pending is not None:
+            out += self.sparse @ matrix
+            out -= self.pending @ matrix
+        return out
+
+    def add_transposed_times(self, matrix: Floats, total: Floats) -> None:
+        total[self.dense_columns] += self.dense.T @ matrix
+        if self.sparse is not None and self.pending is not None:
+            total += self.sparse.T @ matrix
+            total -= np.multiply.outer(self.pending, matrix.sum(axis=0))
+
+
+@dataclass(frozen=True)
+class Mapped:
+    shifted: Shifted
+    result: Floats
+    dropped: Mask | None  # rows whose result means nothing
+    imputed: int
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class AffineMap:
-    """rows ↦ (rows − shift) @ matrix + bias, in float64, with `ignored_columns` taken as zero.
+    """rows ↦ (rows − shift) @ matrix + bias, in float64, with `ignored` columns taken as zero.
 
     The shift is not folded into the bias, because at a large offset that would cancel.
     """
@@ -21,53 +55,84 @@ class AffineMap:
     shift: Floats
     matrix: Floats
     bias: Floats
-    ignored_columns: Array
+    ignored: Mask
+    missing: Missing = "error"
+    means: Means | None = None  # for gaps
 
-    @property
-    def tile_rows(self) -> int:
-        return map_tile_rows(*self.matrix.shape)
-
-    def new_scratch(self) -> Floats:
-        return zeros((self.tile_rows * sum(self.matrix.shape),))
+    def new_scratch(self, tiles: Tiles) -> Floats:
+        return zeros((tiles.dense_values() + tiles.rows * len(self.bias),))
 
     @np.errstate(all="ignore")  # the results are checked instead
-    def apply_to_tile(self, values: Array, out: Array, scratch: Floats) -> None:
-        """Map at most `tile_rows` rows into `out`, which may be of any float type."""
-        tile = carve(scratch, values.shape, np.float64, order_of(values))
-        subtract_row(values, self.shift, tile)
-        if self.ignored_columns.size:
-            tile[:, self.ignored_columns] = 0
-        product = np.matmul(tile, self.matrix, out=carve(scratch[tile.size :], out.shape, "f8"))
-        if not np.isfinite(product).all():
-            raise bad_values.worst_value(values, self.ignored_columns)
-        np.add(product, self.bias, out=out)
+    def map(self, tile: Block, scratch: Floats) -> Mapped:
+        """What it returns lies in `scratch`."""
+        dropped, imputed = None, 0
+        if self.missing in ("drop", "mean"):
+            gaps = Gaps(tile)
+            if found := int(gaps.counts[~self.ignored].sum()):
+                tile = gaps.filled(self.means.shift if self.means else self.shift)
+                dropped = gaps.rows_with_any(self.ignored) if self.missing == "drop" else None
+                imputed = found if self.missing == "mean" else 0
+        result = carve(scratch, (tile.shape[0], len(self.bias)), np.float64)
+        shifted = self._shifted(tile, scratch[result.size :])
+        if imputed and self.means:
+            columns = None if isinstance(shifted.dense_columns, slice) else shifted.dense_columns
+            gaps.refine(self.means.remainder, shifted.dense, columns)
+        if not np.isfinite(shifted.times(self.matrix, result)).all():
+            raise bad_values.worst_value(tile, self.ignored, "drop or mean")
+        result += self.bias
+        return Mapped(shifted, result, dropped, imputed)
+
+    @np.errstate(all="ignore")
+    def apply_to_tile(self, tile: Block, out: Array, scratch: Floats) -> int:
+        """`out` may be of any float type. Returns how many gaps were filled."""
+        mapped = self.map(tile, scratch)
+        out[...] = mapped.result
+        if mapped.dropped is not None:
+            out[mapped.dropped] = np.nan
         if np.isinf(out).any():
-            row, column = np.argwhere(np.isinf(out))[0]
-            culprit = np.abs(tile[row] * self.matrix[:, column]).argmax()
+            row, column = map(int, np.argwhere(np.isinf(out))[0])
+            values = tile[row : row + 1].toarray()[0] if is_sparse(tile) else tile[row]
             raise BadValueError(
-                int(row),
-                int(culprit),
-                f"leads to a result of {product[row, column] + self.bias[column]:.3g}, which "
-                f"{out.dtype} cannot hold. Choose a wider --dtype.",
+                row,
+                int(np.nanargmax(np.abs((values - self.shift) * self.matrix[:, column]))),
+                f"leads to a result of {mapped.result[row, column]:.3g}, which {out.dtype} cannot "
+                "hold. Choose a wider --dtype.",
             )
+        return mapped.imputed
 
-    def apply(self, rows: Array, place: str = "The array") -> Floats:
-        rows = as_matrix(rows, place)
-        out = np.empty((len(rows), len(self.bias)))
-        scratch = self.new_scratch()
-        with single_thread():
-            for tile in tiles(0, len(rows), self.tile_rows):
-                try:
-                    self.apply_to_tile(rows[tile], out[tile], scratch)
-                except BadValueError as error:
-                    raise error.moved(tile.start, place) from None
-        return out
+    @cached_property
+    def _ignored_columns(self) -> Array:
+        return np.flatnonzero(self.ignored)
+
+    def _shifted(self, tile: Block, scratch: Floats) -> Shifted:
+        if not is_sparse(tile):
+            dense = carve(scratch, tile.shape, np.float64, order_of(tile))
+            subtract_row(tile, self.shift, dense)
+            if self._ignored_columns.size:
+                np.copyto(dense, 0, where=self.ignored)
+            return Shifted(dense, slice(None))
+        if self._ignored_columns.size:
+            tile = with_values(tile, np.where(self.ignored[tile.indices], 0, tile.data))
+        split = Split.of(tile, scratch)
+        np.subtract(split.dense, self.shift[split.dense_columns], out=split.dense)
+        pending = self.shift.copy()
+        pending[split.dense_columns] = 0
+        return Shifted(split.dense, split.dense_columns, split.sparse, pending)
 
 
-def map_tile_rows(columns_in: int, columns_out: int) -> int:
-    return tile_rows(max(columns_in, columns_out))
+def map_tile_rows(columns_in: int, columns_out: int, sparse: bool) -> int:
+    """`sparse` is whether all of the input is."""
+    return passing_tile_rows(columns_out if sparse else max(columns_in, columns_out))
 
 
-def map_working_bytes(columns_in: int, columns_out: int) -> int:
-    """The scratch of one worker, and the masks of its checks."""
-    return map_tile_rows(columns_in, columns_out) * (8 * columns_in + 10 * columns_out)
+def map_working_bytes(tiles: Tiles, columns_out: int, missing: Missing) -> int:
+    """The scratch of one worker, and what mapping a tile allocates."""
+    gaps = gap_bytes(tiles) if missing in ("drop", "mean") else 0
+    scratch = 8 * tiles.dense_values() + 10 * tiles.rows * columns_out
+    if tiles.sparse_values is None:
+        return scratch + gaps
+    dense_columns = min(tiles.columns, tiles.sparse_values)
+    products = (
+        8 * columns_out * (tiles.rows + min(dense_columns, 4 * tiles.dense_values() // tiles.rows))
+    )
+    return scratch + gaps + tiles.split_bytes + 8 * tiles.sparse_values + products

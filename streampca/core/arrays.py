@@ -60,26 +60,36 @@ def is_dask_array(values: object) -> bool:
     return type(values).__module__.startswith("dask.array") and hasattr(values, "map_blocks")
 
 
-def check_matrix(shape: tuple[int, ...], dtype: np.dtype[Any], name: str) -> None:
-    """Refuse anything but a 2-D array of real numbers or booleans."""
+def check_numbers(shape: tuple[int, ...], dtype: np.dtype[Any], name: str) -> None:
+    """Refuse anything but real numbers or booleans, along at least two axes."""
     if dtype.kind not in "biuf":
         raise InputError(
             f"{name} holds {dtype} values, not real numbers. Give an array of floats, integers "
             "or booleans."
         )
+    if len(shape) < 2:
+        raise _not_a_matrix(shape, name)
+
+
+def check_matrix(shape: tuple[int, ...], dtype: np.dtype[Any], name: str) -> None:
+    check_numbers(shape, dtype, name)
     if len(shape) != 2:
-        raise InputError(
-            f"{name} has {wording.count(len(shape), 'dimension')} ({wording.shape(shape)}). "
-            "Give a 2-D array, with one sample a row."
-        )
+        raise _not_a_matrix(shape, name)
     if shape[1] == 0:
         raise InputError(f"{name} has no columns. Give an array with at least one.")
+
+
+def _not_a_matrix(shape: tuple[int, ...], name: str) -> InputError:
+    return InputError(
+        f"{name} has {wording.count(len(shape), 'dimension')} ({wording.shape(shape)}). "
+        "Give a 2-D array, with one sample a row."
+    )
 
 
 def as_matrix(values: Any, name: str = "The array") -> Array:
     """`values` as a plain 2-D array, without a copy where possible. Masked values become NaN."""
     if hasattr(values, "nnz"):
-        raise InputError(f"{name} is sparse. Give dense rows, as from its `toarray()`.")
+        raise InputError(f"{name} is sparse. Give dense rows, or a list of sparse matrices.")
     attributes = getattr(values, "attrs", {})
     for key in ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned"):
         if key in attributes and str(np.ravel(attributes[key])[0]) != "nan":

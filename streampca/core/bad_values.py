@@ -3,24 +3,34 @@
 import numpy as np
 
 from streampca.core.arrays import Array
+from streampca.core.blocks import Block, is_sparse, rows_of
 from streampca.errors import BadValueError
 
-
-def gap(row: int, column: int) -> BadValueError:
-    return BadValueError(
-        row, column, "is missing (NaN or a fill value). Fill it in, or remove the row or column."
-    )
+_CHOICES = "drop, drop-columns or mean"
 
 
-def worst_value(values: Array, ignored_columns: Array) -> BadValueError:
-    """Explain a non-finite result from `values`: its first NaN or infinity, or its largest."""
+def gap(row: int, column: int, choices: str = _CHOICES) -> BadValueError:
+    cause = "is missing (NaN, empty or a fill value)"
+    return BadValueError(row, column, f"{cause}. Choose what to do with gaps: --missing {choices}.")
+
+
+def worst_value(
+    block: Block, ignored: Array | None = None, choices: str = _CHOICES
+) -> BadValueError:
+    """Explain a non-finite result from `block`: its first NaN or infinity, or its largest."""
+    values = block.data if is_sparse(block) else block
     magnitudes = np.abs(values, dtype=np.float64, casting="same_kind")
-    magnitudes[:, ignored_columns] = 0
+    if ignored is not None:
+        magnitudes[..., ignored[block.indices] if is_sparse(block) else ignored] = 0
     magnitudes[np.isnan(magnitudes)] = np.inf
-    row, column = (int(index) for index in np.unravel_index(magnitudes.argmax(), values.shape))
-    value = values[row, column]
+    worst = magnitudes.argmax()
+    if is_sparse(block):
+        row, column = int(rows_of(block, np.asarray(worst))), int(block.indices[worst])
+    else:
+        row, column = map(int, np.unravel_index(worst, values.shape))
+    value = block[row, column]
     if np.isnan(value):
-        return gap(row, column)
+        return gap(row, column, choices)
     if np.isinf(value):
         return BadValueError(row, column, f"is {value}. Replace it, or remove the row.")
     return BadValueError(

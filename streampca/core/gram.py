@@ -15,6 +15,9 @@ PanelMap = Callable[[Callable[[slice], None], Iterable[slice]], Iterable[None]]
 
 _PANEL_COLUMNS = 512
 _WIDEST_WITHOUT_PANELS = 1024
+_MOST_PASSING_VALUES = 1 << 22
+
+SPARSE_TILE_ROWS = 4096
 
 
 def tile_rows(columns: int, precision: Precision = "float64") -> int:
@@ -22,6 +25,11 @@ def tile_rows(columns: int, precision: Precision = "float64") -> int:
     if precision == "mixed":
         return 1024  # float32 sums lose accuracy with their length
     return min(max(2**18 // columns // 1024, 1), 4) * 1024
+
+
+def passing_tile_rows(columns: int) -> int:
+    """Likewise for a pass that makes no Gram matrix, and so may meet millions of columns."""
+    return min(tile_rows(columns), max(_MOST_PASSING_VALUES // columns, 1))
 
 
 def tiles(start: int, stop: int, most_rows: int) -> Iterator[slice]:

@@ -1,20 +1,23 @@
 """`Model`: the result of a fit."""
 
 import hashlib
+import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from streampca import wording
 from streampca.core.affine import AffineMap
-from streampca.core.arrays import Floats, as_matrix, check_matrix, is_dask_array, zeros
+from streampca.core.arrays import Array, Floats, zeros
+from streampca.core.columns import Columns
+from streampca.core.gaps import Means
 from streampca.core.moments import Moments
-from streampca.errors import InputError
+from streampca.options import Missing
 from streampca.version import __version__
 
 
@@ -48,8 +51,12 @@ class Model:
         What each column is divided by: ones unless standardised.
     column_index : ndarray of shape (n,)
         The places of the n columns used among the input's `input_columns`.
-    rows : int
-        Rows fitted.
+    column_names : tuple of n str, or None
+        Their names, where the input had any.
+    rows, rows_dropped : int
+        Rows fitted, and rows left out for their gaps.
+    residuals : ndarray of shape (k,), or None
+        From the iterative solver, each component's ‖Cv − λv‖ / λ₁.
     rounding_floor : float
         Variances no larger than this are rounding noise. Whitening gives such components zeros.
     options, inputs, notes, version
@@ -64,13 +71,17 @@ class Model:
     mean: Floats
     mean_remainder: Floats
     scale: Floats
-    column_index: NDArray[np.int64]
-    input_columns: int
+    data_mean: Floats  # also without centring; it stands in for gaps and absent columns
+    selection: Columns  # those that were read, and that `gaps` and `moments` span
+    used: Array  # the positions among them of the n columns
+    gaps: NDArray[np.int64]
     rows: int
+    rows_dropped: int = 0
     total_variance: float
     rounding_floor: float
     options: Mapping[str, Any]
     moments: Moments | None = None
+    residuals: Floats | None = None
     inputs: tuple[Origin, ...] = ()
     notes: tuple[str, ...] = ()
     version: str = __version__
@@ -78,6 +89,18 @@ class Model:
     @property
     def n_components(self) -> int:
         return len(self.components)
+
+    @property
+    def input_columns(self) -> int:
+        return self.selection.total
+
+    @property
+    def column_index(self) -> NDArray[np.int64]:
+        return self.selection.places[self.used].astype(np.int64)
+
+    @cached_property
+    def column_names(self) -> tuple[str, ...] | None:
+        return self.selection.only(self.used).names
 
     @property
     def below_floor(self) -> NDArray[np.bool_]:
@@ -90,19 +113,25 @@ class Model:
         digest = hashlib.sha256()
         for part in (self.components, self.mean, self.scale, self.column_index, _spreads(self)):
             digest.update(np.ascontiguousarray(part, "<f8").data)
+        if self.column_names:
+            digest.update(json.dumps(self.column_names).encode())
         return digest.hexdigest()[:16]
 
-    def transform(self, rows: ArrayLike) -> Any:
-        """The float64 scores, of shape (m, k), of m rows in memory. A Dask array stays lazy."""
-        matrix = _matrix(rows)
-        check_width(self, matrix.shape[1], "The array")
-        return _mapped(matrix, projection(self))
+    def transform(self, rows: Any, **options: Any) -> Any:
+        """The float64 scores, of shape (m, k), of m rows in memory. A Dask array stays lazy.
 
-    def inverse_transform(self, scores: ArrayLike) -> Any:
+        `rows` is read as the model's input was, and its columns are matched by name where both
+        have names. `options` are `sample_axes`, `missing` and `absent_columns`.
+        """
+        from streampca.engine.in_memory import mapped
+
+        return mapped("transform", self, rows, options)
+
+    def inverse_transform(self, scores: Any) -> Any:
         """The float64 rows that `scores` stand for, with NaN in columns that were left out."""
-        matrix = _matrix(scores)
-        check_scores_width(self, matrix.shape[1], "The array")
-        return _mapped(matrix, reconstruction(self))
+        from streampca.engine.in_memory import mapped
+
+        return mapped("inverse", self, scores, {})
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the model to an HDF5 file, whole or not at all."""
@@ -118,67 +147,56 @@ class Model:
         )
 
 
-def projection(model: Model) -> AffineMap:
-    """The map from input rows to scores."""
-    spreads = _spreads(model)
+def projection(model: Model, missing: Missing) -> AffineMap:
+    """The map from the selected columns to scores."""
+    spreads, width, used = _spreads(model), len(model.selection), model.used
     gains = np.divide(1, spreads, out=np.zeros_like(spreads), where=spreads > 0)
-    matrix = _at_input_width(model, model.components)
-    matrix /= _at_input_width(model, model.scale, 1.0)
-    matrix *= gains[:, None]
+    matrix = widened(model.components.T, used, width)
+    matrix /= widened(model.scale, used, width, 1.0)[:, None]
+    matrix *= gains
+    remainder = widened(model.mean_remainder, used, width)
     return AffineMap(
-        shift=_at_input_width(model, model.mean),
-        matrix=matrix.T,
-        bias=-np.einsum("kn,n->k", matrix, _at_input_width(model, model.mean_remainder)),
-        ignored_columns=left_out_columns(model),
+        shift=widened(model.mean, used, width),
+        matrix=matrix,
+        bias=-np.einsum("nk,n->k", matrix, remainder),
+        ignored=widened(np.zeros(len(used)), used, width, 1.0).astype(bool),
+        missing=missing,
+        means=Means(widened(model.data_mean, used, width), remainder),
     )
 
 
 def reconstruction(model: Model) -> AffineMap:
-    """The map from scores back to rows."""
-    matrix = _at_input_width(model, model.components)
-    matrix *= _at_input_width(model, model.scale)
-    matrix *= _spreads(model)[:, None]
+    """The map from scores back to `restored_columns`. Rows that were dropped stay NaN."""
+    width = len(restored_columns(model))
+    places = model.used if model.selection.names else model.column_index
+    matrix = widened(model.components.T, places, width)
+    matrix *= widened(model.scale, places, width)[:, None]
+    matrix *= _spreads(model)
     return AffineMap(
         shift=np.zeros(model.n_components),
-        matrix=matrix,
-        bias=_at_input_width(model, model.mean, np.nan),
-        ignored_columns=np.empty(0, np.intp),
+        matrix=matrix.T,
+        bias=widened(model.mean, places, width, np.nan),
+        ignored=np.zeros(model.n_components, bool),
+        missing="drop",
     )
 
 
-def left_out_columns(model: Model) -> NDArray[np.intp]:
-    return np.setdiff1d(np.arange(model.input_columns), model.column_index)
+def restored_columns(model: Model) -> Columns:
+    """The selected columns if they have names. Otherwise all, so that each keeps its place."""
+    return model.selection if model.selection.names else Columns(model.input_columns)
 
 
-def check_width(model: Model, columns: int, place: str) -> None:
-    if columns != model.input_columns:
-        raise InputError(
-            f"{place} has {wording.count(columns, 'column')}, but the model was fitted on "
-            f"{model.input_columns:,}. Give data with the same columns, or fit a model on these."
-        )
+def score_names(n_components: int) -> tuple[str, ...]:
+    return tuple(f"PC{number}" for number in range(1, n_components + 1))
 
 
-def check_scores_width(model: Model, columns: int, place: str) -> None:
-    if columns != model.n_components:
-        raise InputError(
-            f"{place} has {wording.count(columns, 'column')}, but the model has "
-            f"{wording.count(model.n_components, 'component')}. Give scores that this model made."
-        )
-
-
-def _matrix(values: Any) -> Any:
-    if not is_dask_array(values):
-        return as_matrix(values)
-    check_matrix(values.shape, values.dtype, "The array")
-    return values
-
-
-def _mapped(matrix: Any, affine: AffineMap) -> Any:
-    if not is_dask_array(matrix):
-        return affine.apply(matrix)
-    chunks = matrix.chunks[0], (len(affine.bias),)
-    apply = partial(affine.apply, place="A block of the array")
-    return matrix.rechunk({1: -1}).map_blocks(apply, chunks=chunks, meta=np.empty((0, 0)))
+def widened(values: Floats, places: Array, width: int, elsewhere: float = 0.0) -> Floats:
+    """A new array that has `values` at `places` along its first axis."""
+    wide = zeros((width, *values.shape[1:]))
+    if elsewhere:
+        wide[...] = elsewhere
+    wide[places] = values
+    return wide
 
 
 def _spreads(model: Model) -> Floats:
@@ -186,11 +204,3 @@ def _spreads(model: Model) -> Floats:
     if not model.options["whiten"]:
         return np.ones(model.n_components)
     return np.where(model.below_floor, 0.0, np.sqrt(model.explained_variance))
-
-
-def _at_input_width(model: Model, values: Floats, elsewhere: float = 0.0) -> Floats:
-    """A copy of `values` whose last axis runs over all of the input's columns."""
-    wide = zeros((*values.shape[:-1], model.input_columns))
-    wide[...] = elsewhere
-    wide[..., model.column_index] = values
-    return wide

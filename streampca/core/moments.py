@@ -1,23 +1,28 @@
 """`Moments`: all that PCA needs to know of some rows, in a form that merges."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
 
-from streampca.core import bad_values
 from streampca.core.accumulator import Accumulator
-from streampca.core.arrays import Array, Floats, as_matrix
+from streampca.core.arrays import Floats, as_matrix
 from streampca.core.blas_threads import single_thread
-from streampca.core.gram import tile_rows, tiles
+from streampca.core.blocks import Block, Tiles, canonical, is_sparse
+from streampca.core.gaps import Gaps, Means, Tally, gap_bytes, pool_tallies, tally_of
+from streampca.core.gram import SPARSE_TILE_ROWS, PanelMap, tile_rows, tiles
 from streampca.core.pooling import pool_means
-from streampca.errors import InputError
+from streampca.core.summation import Summation
+from streampca.errors import BadValueError, InputError
+from streampca.options import Missing, Precision
+
+_NUMBA_BYTES = 130_000_000
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Moments:
+class Moments(Tally):
     """The count, mean and centred Gram matrix of some rows.
 
     Make them with `Moments.of(rows)`, pool them with `+`, and solve them with `streampca.fit`.
@@ -26,7 +31,7 @@ class Moments:
     Attributes
     ----------
     count : int
-        Rows seen.
+        Rows summed. `dropped` counts those left out for their gaps.
     weight : float
         Their total weight, at 1 a row.
     shift, remainder : ndarray of shape (n,)
@@ -39,24 +44,27 @@ class Moments:
         Whether any of the rows were summed with `precision="mixed"`.
     """
 
-    count: int
     weight: float
     shift: Floats
     remainder: Floats
     gram: Floats
-    gaps: NDArray[np.int64]
     mixed: bool
 
     @classmethod
-    def of(cls, rows: ArrayLike) -> "Moments":
-        """The moments of a 2-D array in memory, which may have no rows."""
-        matrix = as_matrix(rows)
-        accumulator = Accumulator(matrix.shape[1], "float64")
-        accumulator.start()
-        with single_thread():
-            for tile in tiles(0, len(matrix), tile_rows(matrix.shape[1])):
-                accumulator.add(matrix[tile])
-            return finish(accumulator)
+    def of(cls, rows: Any) -> "Moments":
+        """The moments of a dense or sparse 2-D array in memory, which may have no rows."""
+        sparse = is_sparse(rows)
+        matrix: Block = canonical(rows, "The array", copy=True) if sparse else as_matrix(rows)
+        count, columns = matrix.shape
+        most_rows = moments_tile_rows(columns, "float64", sparse)
+        largest = Tiles(most_rows, columns, not sparse, matrix.nnz if sparse else None)
+        cuts = list(tiles(0, count, most_rows))
+        remaining = iter(cuts)
+        try:
+            with single_thread():
+                return SummingMoments(largest).summer(map)(matrix[cut] for cut in remaining)
+        except BadValueError as error:
+            raise error.moved(cuts[-1 - len(list(remaining))].start) from None
 
     @property
     def columns(self) -> int:
@@ -64,7 +72,7 @@ class Moments:
 
     @property
     def mean(self) -> Floats:
-        return np.where(self.gaps == self.count, np.nan, self.shift)
+        return np.where(self.void, np.nan, self.shift)
 
     def __add__(self, other: "Moments") -> "Moments":
         if not isinstance(other, Moments):
@@ -79,19 +87,9 @@ class Moments:
         return f"<Moments of {self.count:,} rows and {self.columns:,} columns>"
 
 
-def finish(accumulator: Accumulator) -> Moments:
-    shift, remainder, gram = accumulator.finish()
-    gaps = np.zeros(len(shift), np.int64)
-    gaps[accumulator.missing_columns] = accumulator.count
-    return Moments(
-        count=accumulator.count,
-        weight=float(accumulator.count),
-        shift=shift,
-        remainder=remainder,
-        gram=gram,
-        gaps=gaps,
-        mixed=accumulator.precision == "mixed",
-    )
+def moments_tile_rows(columns: int, precision: Precision, sparse: bool) -> int:
+    """`sparse` is whether all of the input is."""
+    return SPARSE_TILE_ROWS if sparse else tile_rows(columns, precision)
 
 
 @np.errstate(all="ignore")  # the solve refuses sums that overflowed
@@ -102,46 +100,105 @@ def absorb(first: Moments, second: Moments) -> Moments:
             f"Moments of {first.columns:,} and of {second.columns:,} columns cannot be pooled. "
             "Give rows of one width."
         )
-    np.add(first.gram, second.gram, out=second.gram)
-    if not (first.count and second.count):
-        return replace(first if first.count else second, gram=second.gram)
-
-    disagree = np.flatnonzero((first.gaps > 0) != (second.gaps > 0))
-    if disagree.size:
-        column = int(disagree[0])
-        raise bad_values.gap(0 if first.gaps[column] else first.count, column)
-
-    with single_thread():
-        shift, remainder = pool_means(
-            second.gram,
-            np.array([first.weight, second.weight]),
-            np.stack([first.shift, second.shift]),
-            np.stack([first.remainder, second.remainder]),
+    if first.missing != second.missing:
+        raise InputError(
+            f"Moments made with --missing {first.missing} and with --missing {second.missing} "
+            "cannot be pooled. Make them alike."
         )
+    tally, first_counts, second_counts = pool_tallies(first, second)
+    gram, mixed = second.gram, first.mixed or second.mixed
+    if not second_counts:
+        gram[...] = 0
+    if first_counts:
+        np.add(first.gram, gram, out=gram)
+    if first_counts and second_counts:
+        with single_thread():
+            shift, remainder = pool_means(
+                gram,
+                np.array([first.weight, second.weight]),
+                np.stack([first.shift, second.shift]),
+                np.stack([first.remainder, second.remainder]),
+            )
+    else:
+        only = first if first_counts else second
+        shift, remainder = only.shift, only.remainder
+    weight = first.weight * first_counts + second.weight * second_counts
     return Moments(
-        count=first.count + second.count,
-        weight=first.weight + second.weight,
-        shift=shift,
-        remainder=remainder,
-        gram=second.gram,
-        gaps=first.gaps + second.gaps,
-        mixed=first.mixed or second.mixed,
+        **vars(tally), weight=weight, shift=shift, remainder=remainder, gram=gram, mixed=mixed
     )
 
 
-def pack(moments: Moments) -> dict[str, Array]:
-    """Plain arrays, for storing."""
-    arrays = {field.name: np.asarray(getattr(moments, field.name)) for field in fields(Moments)}
-    return arrays | {"mixed": np.asarray(moments.mixed, np.int8)}
+@dataclass(frozen=True, eq=False)
+class SummingMoments(Summation[Moments]):
+    precision: Precision = "float64"
+    missing: Missing = "error"
+    means: Means | None = None  # for gaps, where they are not simply zeros in columns left out
 
+    result_type = Moments
+    merge = staticmethod(absorb)
 
-def unpack(arrays: Mapping[str, Any]) -> Moments:
-    return Moments(
-        count=int(arrays["count"]),
-        weight=float(arrays["weight"]),
-        shift=arrays["shift"],
-        remainder=arrays["remainder"],
-        gram=arrays["gram"],
-        gaps=arrays["gaps"],
-        mixed=bool(arrays["mixed"]),
-    )
+    def summer(self, panel_map: PanelMap) -> Callable[[Iterable[Block]], Moments]:
+        accumulator = Accumulator(self.tiles, self.precision, panel_map)
+
+        def moments_of(tiles: Iterable[Block]) -> Moments:
+            accumulator.start()
+            tally = Tally(
+                count=0, gaps=np.zeros(self.tiles.columns, np.int64), missing=self.missing
+            )
+            for tile in tiles:
+                tally = self._add(accumulator, tally, tile)
+            shift, remainder, gram = accumulator.finish()
+            return Moments(
+                **vars(tally),
+                weight=float(tally.count),
+                shift=shift,
+                remainder=remainder,
+                gram=gram,
+                mixed=self.precision == "mixed",
+            )
+
+        return moments_of
+
+    def _add(self, accumulator: Accumulator, before: Tally, tile: Block) -> Tally:
+        # Where no column can be all gaps, any gap is an error that the sums show by themselves.
+        if (
+            self.missing == "error"
+            and not (before.gaps if before.seen else Gaps(tile[:1]).counts).any()
+        ):
+            accumulator.add(tile)
+            return replace(before, count=before.count + tile.shape[0])
+
+        gaps = Gaps(tile)
+        own, kept = tally_of(tile, gaps, self.missing)
+        try:
+            tally, before_counts, own_counts = pool_tallies(before, own)
+        except BadValueError as error:
+            raise error.moved(-before.seen) from None
+        if before.count and not before_counts:
+            accumulator.start()
+        if own_counts:
+            means = self.means
+            filled = gaps.filled(means.shift if means else None)
+            refine = partial(gaps.refine, means.remainder) if means else None
+            try:
+                accumulator.add(filled if kept is None else filled[kept], refine)
+            except BadValueError as error:
+                raise error if kept is None else error.moved(kept[error.row] - error.row) from None
+        return tally
+
+    @property
+    def result_bytes(self) -> int:
+        return 8 * self.tiles.columns * (self.tiles.columns + 8)
+
+    @property
+    def working_bytes(self) -> int:
+        gaps = 0 if self.missing == "error" else gap_bytes(self.tiles)
+        return Accumulator.working_bytes(self.tiles, self.precision) + gaps
+
+    @property
+    def import_bytes(self) -> int:
+        return 0 if self.tiles.sparse_values is None else _NUMBA_BYTES
+
+    @property
+    def gram_size(self) -> int:
+        return self.tiles.columns

@@ -11,6 +11,8 @@ from streampca.core.gram import PanelMap, add_gram
 
 # A sum of squares below this may have lost digits to underflow.
 FAINT = 1e-280
+# What such a sum is raised to if its column varies: no sum notices it, but it is not zero.
+UNDERFLOW_MARK = 1e-300
 
 
 def pool_means(
@@ -27,20 +29,24 @@ def pool_means(
     deviations = (offsets - centre) * np.sqrt(weights)[:, None]
     add_gram(gram, deviations, panel_map=panel_map)
     mark_underflow(gram, deviations)
-
-    # Knuth's two-sum: the remainder is exactly what rounding takes from `anchor + centre`.
-    shift = anchor + centre
-    absorbed = shift - anchor
-    return shift, (anchor - (shift - absorbed)) + (centre - absorbed)
+    return two_sum(anchor, centre)
 
 
-def mark_underflow(gram: Floats, rows: Array) -> None:
+def two_sum(one: Floats, other: Floats) -> tuple[Floats, Floats]:
+    """Knuth's: the rounded sum, and exactly what rounding took from it."""
+    total = one + other
+    absorbed = total - one
+    return total, (one - (total - absorbed)) + (other - absorbed)
+
+
+def mark_underflow(gram: Floats, rows: Array, columns: Array | None = None) -> None:
     """Keep a column whose squares underflow from passing for a constant one.
 
-    Its diagonal entry is raised to a value that no sum notices, but that the solve can tell
-    from zero.
+    `rows` holds all of the columns, or just `columns`.
     """
-    faint = np.flatnonzero(gram.diagonal() < FAINT)
+    squares = gram.diagonal() if columns is None else gram.diagonal()[columns]
+    faint = np.flatnonzero(squares < FAINT)
     if faint.size:
         varying = faint[rows[:, faint].any(axis=0)]
-        gram[varying, varying] = np.maximum(gram[varying, varying], FAINT * 1e-20)
+        varying = varying if columns is None else columns[varying]
+        gram[varying, varying] = np.maximum(gram[varying, varying], UNDERFLOW_MARK)

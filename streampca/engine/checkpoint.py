@@ -3,36 +3,49 @@
 import hashlib
 import json
 import time
-from collections.abc import Collection, Sequence
-from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 from zipfile import ZipFile
 
 import numpy as np
 
-from streampca.core import moments as core_moments
-from streampca.core.moments import Moments
+from streampca.core.arrays import Array
 from streampca.outputs.claims import keep
 from streampca.outputs.disk import remove, sync, writing
 from streampca.outputs.filling import Written
 
+Arrays = Mapping[str, Array]
+
+_FOLDER, _MANIFEST = "checkpoint", "state.json"
+
 
 class Span(NamedTuple):
-    """Consecutive segments whose moments have been merged."""
+    """Consecutive segments whose results have been merged."""
 
+    stage: str  # the pass that they belong to
     first_row: int
     rows: int
     segments: int
 
+    @property
+    def key(self) -> str:
+        return f"{self.stage}-{self.first_row}-{self.rows}"
+
 
 @dataclass(frozen=True)
 class State:
-    spans: tuple[Span, ...] = ()  # pass 1: all the rows done, from the first on
+    results: Mapping[str, str] = field(default_factory=dict)  # of earlier passes: their shelf keys
+    spans: tuple[Span, ...] = ()  # the summing pass under way: all its rows done, from the first on
     model_id: str | None = None  # the model is solved, and staged or published
-    output: int = 0  # pass 2: the index of the output under way,
+    output: int = 0  # the mapping pass: the index of the output under way,
     written: Written | None = None  # and how much of it
+
+    @property
+    def keys(self) -> set[str]:
+        return {*self.results.values(), *(span.key for span in self.spans)}
 
     def has_written(self, output: int, rows: int) -> bool:
         """Whether all `rows` of an output are written, whether or not it is published yet."""
@@ -40,7 +53,7 @@ class State:
 
 
 class Checkpoint:
-    """Holds the `State`, and a shelf for moments, which also takes those that memory cannot.
+    """Holds the `State`, and a shelf for arrays, which also takes those that memory cannot.
 
     `job` identifies the inputs and the options. Where it is None nothing could be resumed, so
     no state is saved. `works` are the work folders that the state speaks of.
@@ -49,9 +62,14 @@ class Checkpoint:
     def __init__(self, works: Sequence[Path], job: str | None, every_seconds: float) -> None:
         self.state = State()
         self._works, self._job, self._every_seconds = works, job, every_seconds
-        self._folder = works[0] / "checkpoint"
-        self._manifest = self._folder / "state.json"
+        self._folder = works[0] / _FOLDER
+        self._manifest = self._folder / _MANIFEST
+        self._unsaved: dict[str, tuple[str, Callable[[], Arrays]]] = {}
         self._last_saved = time.monotonic()
+
+    @staticmethod
+    def exists_in(work: Path) -> bool:
+        return (work / _FOLDER / _MANIFEST).exists()
 
     @property
     def resumable(self) -> bool:
@@ -68,20 +86,21 @@ class Checkpoint:
             saved = json.loads(text)
             if saved.pop("job") != self._job:
                 return "belongs to other inputs, options or versions"
-            spans = tuple(Span(*span) for span in saved["spans"])
-            for span in spans:
-                with ZipFile(self._shelved(span)) as file:
+            saved["spans"] = tuple(Span(*span) for span in saved["spans"])
+            saved["written"] = saved["written"] and Written(**saved["written"])
+            state = State(**saved)
+            for key in state.keys:
+                with ZipFile(self._shelved(key)) as file:
                     if file.testzip():
                         return "is damaged"
         except Exception:  # zipfile raises many kinds
             return "is damaged"
-        written = saved["written"] and Written(**saved["written"])
-        self.state = State(spans, saved["model_id"], saved["output"], written)
+        self.state = state
         return None
 
     def set_aside(self) -> None:
         """Start afresh. An old checkpoint stays beside the new one until the job is done."""
-        self.state = State()
+        self.state, self._unsaved = State(), {}
         with writing(self._folder):
             if self._manifest.exists():
                 remove(self._works[0] / "set-aside")
@@ -91,24 +110,33 @@ class Checkpoint:
     def is_due(self) -> bool:
         return time.monotonic() - self._last_saved >= self._every_seconds
 
-    def save(self, **changes: Any) -> None:
-        """Moments that the new state names must be on the shelf."""
+    def remember(self, name: str, arrays: Callable[[], Arrays], version: int = 0) -> None:
+        """A result for the next `save`, so that a short job never pays for writing it."""
         if self.resumable:
-            state = replace(self.state, **changes)
-            text = json.dumps({"job": self._job} | asdict(state))
-            with writing(self._folder):
-                self._folder.mkdir(exist_ok=True)
-                for span in set(state.spans) - set(self.state.spans):
-                    sync(self._shelved(span))
-                for work in self._works:
-                    keep(work)
-                draft = self._folder / "draft.json"
-                draft.write_text(f"{_digest(text)}\n{text}")
-                sync(draft)
-                draft.replace(self._manifest)
-                sync(self._folder)
-            self.state = state
+            self._unsaved[name] = f"{name}-{version}", arrays
+
+    def recall(self, name: str) -> AbstractContextManager[Arrays] | None:
+        key = self.state.results.get(name)
+        return None if key is None else self.unshelve(key)
+
+    def save(self, **changes: Any) -> None:
+        """Spans that the new state names must be on the shelf."""
+        if self.resumable:
+            results = dict(self.state.results)
+            for name, (key, arrays) in self._unsaved.items():
+                if results.get(name) != key:
+                    self.shelve(key, arrays())
+                results[name] = key
+            state = replace(replace(self.state, results=results), **changes)
+            if state != self.state:
+                self._write(state)
+            self.state, self._unsaved = state, {}
         self._last_saved = time.monotonic()
+
+    def save_solved(self, model_id: str) -> None:
+        self._unsaved = {}
+        self.save(results={}, spans=(), model_id=model_id)
+        self.clear_shelf()
 
     def abandon(self) -> None:
         """Let the work folders go with this run, since resuming would only fail again."""
@@ -116,23 +144,38 @@ class Checkpoint:
             with suppress(OSError):
                 keep(work, wanted=False)
 
-    def shelve(self, span: Span, moments: Moments) -> None:
+    def shelve(self, key: str, arrays: Arrays) -> None:
         with writing(self._folder):
             self._folder.mkdir(exist_ok=True)
-            np.savez(self._shelved(span), allow_pickle=False, **core_moments.pack(moments))
+            np.savez(self._shelved(key), allow_pickle=False, **arrays)
 
-    def unshelve(self, span: Span) -> Moments:
-        with np.load(self._shelved(span), allow_pickle=False) as arrays:
-            return core_moments.unpack(arrays)
+    def unshelve(self, key: str) -> AbstractContextManager[Arrays]:
+        """Each array is read when it is asked for."""
+        arrays: AbstractContextManager[Arrays] = np.load(self._shelved(key), allow_pickle=False)
+        return arrays
 
-    def clear_shelf(self, in_use: Collection[Span] = ()) -> None:
-        """Delete the moments that are neither in use nor named by the saved state."""
-        needed = {self._shelved(span) for span in (*in_use, *self.state.spans)}
+    def clear_shelf(self, in_use: Collection[str] = ()) -> None:
+        """Delete what is neither in use nor named by the saved state."""
+        needed = {self._shelved(key) for key in (*in_use, *self.state.keys)}
         for file in set(self._folder.glob("*.npz")) - needed:
             file.unlink()
 
-    def _shelved(self, span: Span) -> Path:
-        return self._folder / f"{self._job}-{span.first_row}-{span.rows}.npz"
+    def _write(self, state: State) -> None:
+        text = json.dumps({"job": self._job} | asdict(state))
+        with writing(self._folder):
+            self._folder.mkdir(exist_ok=True)
+            for key in state.keys - self.state.keys:
+                sync(self._shelved(key))
+            for work in self._works:
+                keep(work)
+            draft = self._folder / "draft.json"
+            draft.write_text(f"{_digest(text)}\n{text}")
+            sync(draft)
+            draft.replace(self._manifest)
+            sync(self._folder)
+
+    def _shelved(self, key: str) -> Path:
+        return self._folder / f"{self._job}-{key}.npz"
 
 
 def _digest(text: str) -> str:

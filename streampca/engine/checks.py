@@ -1,61 +1,83 @@
 """All that can be refused about a job before it reads a row."""
 
-from streampca.core.model import check_scores_width, check_width
-from streampca.core.solve import check_solvable
+from collections.abc import Collection
+from pathlib import Path
+
+from streampca.core.fitting import check_solvable
 from streampca.engine.checkpoint import State
 from streampca.engine.job import Job
 from streampca.engine.plan import Plan
+from streampca.engine.request import Request
 from streampca.errors import InputError
+from streampca.options import flag
+from streampca.outputs.disk import check_free
 from streampca.outputs.target import check_apart
+from streampca.sources.places import Place
+
+
+def check_request(request: Request) -> None:
+    """What can be told before any input is converted, and before anything is written."""
+    options, inputs = request.options, request.inputs
+    if options.solver == "iterative" and not isinstance(options.n_components, int):
+        raise InputError("--solver iterative finds a given number of components. Give -k a count.")
+    if options.solver == "iterative" and options.shard:
+        raise InputError("--solver iterative gives no moments to merge. Drop it, or drop --shard.")
+    if options.solver != "iterative" and (idle := options.given(("tolerance", "max_passes"))):
+        raise InputError(f"{flag(min(idle))} is for --solver iterative. Give that too, or drop it.")
+    for target in request.targets:
+        target.check_writable()
+    check_targets(request, {item.address for item in request.items if isinstance(item, Place)})
+    if request.model is None:
+        check_solvable(inputs.rows, len(inputs.columns), options, inputs.name)
+
+
+def check_targets(request: Request, inputs: Collection[str]) -> None:
+    each = request.output_targets if request.stems else []
+    check_apart([*each, *request.targets], {*inputs, *filter(None, [request.model_address])})
 
 
 def check_rows(job: Job) -> None:
     rows = job.rows
+    check_targets(job, job.whole.addresses())
     if job.model is None:
         check_solvable(rows.rows, rows.columns, job.options, rows.name)
         return
-    if job.verb == "transform":
-        check_width(job.model, rows.columns, rows.name)
-    else:
-        check_scores_width(job.model, rows.columns, rows.name)
-        for source in rows.sources:
-            if source.stamp.get("model_id", job.model.id) != job.model.id:
-                raise InputError(
-                    f"{source.name} holds the scores of model {source.stamp['model_id']}, not of "
-                    f"this one ({job.model.id}). Give the model that made them."
-                )
+    for source in rows.sources if job.verb == "inverse" else ():
+        if source.stamp.get("model_id", job.model.id) != job.model.id:
+            raise InputError(
+                f"{source.name} holds the scores of model {source.stamp['model_id']}, not of "
+                f"this one ({job.model.id}). Give the model that made them."
+            )
     if rows.rows == 0 and not job.stems:
         raise InputError(f"{rows.name} has no rows. Give an array with at least one.")
 
 
-def check_targets(job: Job) -> None:
-    for target in job.targets:
-        target.check_writable()
-    inputs = job.rows.addresses() | ({job.model_address} if job.model_address else set())
-    each = [output.target for output in job.outputs] if job.stems else []
-    check_apart([*each, *job.targets], inputs)
-
-
-def check_replaceable(job: Job, state: State, model_is_ours: bool) -> None:
+def check_replaceable(
+    request: Request,
+    state: State | None = None,
+    rows: int | None = None,
+    model_is_ours: bool = False,
+) -> None:
     """Refuse to replace anything unasked, except what an earlier run of this job published.
 
     With an output for each input and a model at hand, those that exist may be finished ones.
     Telling takes the model, so `Deliveries` does it, still before it writes.
     """
-    overwrite = job.options.overwrite
-    if job.stems:
-        if not (job.model or state.model_id):
-            for output in job.outputs:
-                output.target.check_replaceable(overwrite)
-    elif job.target and not (job.rows.rows and state.has_written(0, job.rows.rows)):
-        job.target.check_replaceable(overwrite)
-    if job.model_target and not model_is_ours:
-        job.model_target.check_replaceable(overwrite)
+    overwrite, state = request.options.overwrite, state or State()
+    if request.stems:
+        if not (request.model or state.model_id):
+            for target in request.output_targets:
+                target.check_replaceable(overwrite)
+    elif request.target and not (rows and state.has_written(0, rows)):
+        request.target.check_replaceable(overwrite)
+    if request.model_target and not model_is_ours:
+        request.model_target.check_replaceable(overwrite)
 
 
-def check_room(job: Job, plan: Plan) -> None:
+def check_room(job: Job, plan: Plan, work: Path) -> None:
+    check_free(work, plan.scratch_bytes, f"A scratch copy of {job.rows.name}")
     if isinstance(job.options.n_components, float):
-        return  # the sizes are only bounds
+        return  # the sizes are not known yet
     if job.target and not job.stems:
         job.target.check_room(plan.output_bytes)
     if job.model_target:

@@ -20,7 +20,7 @@ from streampca.engine.schedule import Demand, Schedule
 from streampca.errors import InputError, RunError
 from streampca.sources.dask_arrays import DaskSource
 from streampca.sources.places import Watched
-from streampca.sources.source import Source
+from streampca.sources.source import Source, innermost, with_innermost
 from streampca.sources.stack import Piece
 
 _TASKS_IN_FLIGHT_A_SLOT = 3
@@ -42,7 +42,9 @@ class Cluster(Executor):
         self, demand: Demand, room_bytes: int, most_workers: int | None = None
     ) -> Schedule:
         slots, slot_bytes = self._connection.capacity()
-        lazy = any(isinstance(source, DaskSource) for source in demand.sources)
+        stored = [innermost(source) for source in demand.sources]
+        slot_bytes -= demand.import_bytes + max((each.import_bytes for each in stored), default=0)
+        lazy = any(isinstance(source, DaskSource) for source in stored)
         grouped = (
             demand.groupable and not lazy and demand.task_bytes <= _LARGEST_GROUPED_RESULT_BYTES
         )
@@ -138,10 +140,11 @@ class Cluster(Executor):
         lazy = []
 
         def swap(piece: Piece) -> Source:
-            if not isinstance(piece.source, DaskSource):
+            stored = innermost(piece.source)
+            if not isinstance(stored, DaskSource):
                 return piece.source.portable(piece.start, piece.stop)
-            lazy.append(piece.source.array)
-            return replace(piece.source, array=None)
+            lazy.append(stored.array)
+            return with_innermost(piece.source, replace(stored, array=None))
 
         wrapped = _Wrapped(item.with_sources(swap))
         with self._connection.failures_explained(), _large_graphs_allowed():
@@ -169,8 +172,10 @@ def _run(task: Task, item: _Wrapped, *computed: Any) -> Any:
     key = worker.get_current_task()
 
     def swap(piece: Piece) -> Source:
-        lazy = isinstance(piece.source, DaskSource)
-        return replace(piece.source, array=next(arrays)) if lazy else piece.source  # type: ignore[call-arg]
+        stored = innermost(piece.source)
+        if not isinstance(stored, DaskSource):
+            return piece.source
+        return with_innermost(piece.source, replace(stored, array=next(arrays)))
 
     def advance(rows: int) -> None:
         # Dask cannot stop a running task, and one whose client has died must not go on writing.

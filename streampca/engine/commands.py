@@ -5,19 +5,12 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from streampca.core.model import Model
-from streampca.engine import describe, job, merging, run
-from streampca.engine.job import Job, PathLike
+from streampca.engine import describe, merging, run
 from streampca.engine.observer import Observer
+from streampca.engine.request import PathLike, Request, fit_request, mapping_request, reduce_request
 from streampca.engine.results import Outcome
-from streampca.options import (
-    ACCUMULATING,
-    READING,
-    RUNNING,
-    SHARING,
-    SOLVING,
-    WRITING,
-    Options,
-)
+from streampca.option_names import ACCEPTED
+from streampca.options import Options
 
 
 @dataclass(frozen=True)
@@ -35,14 +28,13 @@ class Caller:
     baseline_bytes: int  # of this process's memory, which the budget does not count
 
     def fit(self, data: Any, output: PathLike | None, given: Mapping[str, Any]) -> Result:
-        options = Options.parse(given, (*SOLVING, *ACCUMULATING, *READING, *SHARING, *RUNNING))
-        return self._run(job.fit_job(data, output, options))
+        return self._run(fit_request(data, output, Options.parse(given, ACCEPTED["fit"])))
 
     def reduce(
         self, data: Any, output: PathLike, model: PathLike | None, given: Mapping[str, Any]
     ) -> Result:
-        options = Options.parse(given, (*SOLVING, *ACCUMULATING, *READING, *WRITING, *RUNNING))
-        return self._run(job.reduce_job(data, output, model, options))
+        options = Options.parse(given, ACCEPTED["reduce"])
+        return self._run(reduce_request(data, output, model, options))
 
     def map(
         self,
@@ -52,8 +44,7 @@ class Caller:
         output: PathLike,
         given: Mapping[str, Any],
     ) -> Result | None:
-        options = Options.parse(given, (*READING, *SHARING, *WRITING, *RUNNING))
-        found = job.mapping_job(verb, model, data, output, options)
+        found = mapping_request(verb, model, data, output, Options.parse(given, ACCEPTED[verb]))
         if found is None:
             self.observer.warn("There are more shards than inputs, and this one has none to do.")
             return None
@@ -62,7 +53,7 @@ class Caller:
     def merge(
         self, models: Sequence[merging.Mergeable], output: PathLike | None, given: Mapping[str, Any]
     ) -> Result:
-        options = Options.parse(given, (*SOLVING, *RUNNING))
+        options = Options.parse(given, ACCEPTED["merge"])
         merge = merging.Merge(models, output, options, self.baseline_bytes)
         if not options.dry_run:
             return merge.run(self.observer)
@@ -70,15 +61,14 @@ class Caller:
             describe.plan_record(merge.plan, merge.name, merge.rows, merge.columns), options
         )
 
-    def _run(self, found: Job) -> Result:
-        if not found.options.dry_run:
-            return run.run_job(found, self.observer, self.baseline_bytes)
-        plan, rows = run.plan_job(found, self.baseline_bytes), found.rows
-        for note in [*found.notes(), *plan.notes()]:
+    def _run(self, request: Request) -> Result:
+        if not request.options.dry_run:
+            return run.run_job(request, self.observer, self.baseline_bytes)
+        job, plan = run.plan_job(request, self.baseline_bytes)
+        for note in [*job.notes(), *plan.notes()]:
             self.observer.warn(note)
-        return _dry_run(
-            describe.plan_record(plan, rows.name, rows.rows, rows.columns), found.options
-        )
+        record = describe.plan_record(plan, job.rows.name, job.rows.rows, job.rows.columns)
+        return _dry_run(record | {"layout": job.inputs.layout}, request.options)
 
 
 def _dry_run(record: describe.Record, options: Options) -> DryRun:

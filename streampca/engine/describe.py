@@ -12,6 +12,11 @@ from streampca.engine.results import Outcome
 Record = dict[str, Any]
 
 _MOST_TABLE_ROWS = 20
+_ROUTES = {
+    "covariance": "exactly, from the covariance",
+    "wide": "exactly, from the Gram matrix of the rows",
+    "iterative": "iteratively",
+}
 
 
 def plan_record(plan: Plan, name: str, rows: int | None, columns: int) -> Record:
@@ -19,50 +24,65 @@ def plan_record(plan: Plan, name: str, rows: int | None, columns: int) -> Record
         "input": name,
         "rows": rows,
         "columns": columns,
+        "route": plan.route,
         "n_components": plan.n_components,
         "passes": [
             {
                 "name": stage.label,
+                "purpose": stage.purpose,
                 "workers": stage.schedule.threads,
                 "block_rows": stage.schedule.block_rows,
                 "decodes_per_chunk": stage.schedule.decodes,
                 "peak_memory_bytes": stage.peak_bytes,
             }
-            for stage in plan.passes
+            for stage in plan.passes.values()
         ],
         "solve_peak_memory_bytes": plan.solve_peak_bytes,
         "predicted_peak_memory_bytes": plan.peak_bytes,
         "memory_budget_bytes": plan.budget.limit_bytes,
         "model_bytes": plan.model_bytes,
         "output_bytes": plan.output_bytes,
+        "scratch_bytes": plan.scratch_bytes,
     }
 
 
 def plan_text(record: Record, size_known: bool) -> str:
-    bound = "" if size_known else "at most "
+    bound = "" if size_known else "at least " if record["route"] == "wide" else "at most "
     rows = "unknown" if record["rows"] is None else f"{record['rows']:,}"
     lines = [("Input", f"{record['input']}: {rows} rows x {record['columns']:,} columns")]
+    if "layout" in record:
+        lines.append(("Read as", record["layout"]))
     for stage in record["passes"]:
         decodes = stage["decodes_per_chunk"]
         decoding = (
             "nothing decoded twice" if decodes == 1 else f"chunks decoded up to {decodes} times"
         )
-        reading = f"reads of up to {stage['block_rows']:,} rows, {decoding}"
-        memory = wording.size(stage["peak_memory_bytes"])
-        lines.append(
-            (stage["name"], f"{wording.count(stage['workers'], 'worker')}, {reading}; {memory}")
-        )
+        workers = wording.count(stage["workers"], "worker")
+        how = f"{workers}, blocks of up to {stage['block_rows']:,}, {decoding}"
+        parts = stage["purpose"], how, wording.size(stage["peak_memory_bytes"])
+        lines.append((stage["name"], "; ".join(filter(None, parts))))
     if solve_bytes := record["solve_peak_memory_bytes"]:
         components = bound + wording.count(record["n_components"], "component")
-        lines.insert(2, ("Solve", f"{components}; {wording.size(solve_bytes)}"))
+        route = _ROUTES[record["route"]]
+        lines.append(("Solve", f"{components}, {route}; {wording.size(solve_bytes)}"))
     peak, budget = record["predicted_peak_memory_bytes"], record["memory_budget_bytes"]
     lines.append(
         ("Peak memory", f"{wording.size(peak)} predicted, of {wording.size(budget)} allowed")
     )
+    if record["scratch_bytes"]:
+        lines.append(("Scratch space", wording.size(record["scratch_bytes"])))
     for label, key in (("Model size", "model_bytes"), ("Output size", "output_bytes")):
         if record[key]:
             lines.append((label, bound + wording.size(record[key])))
     return aligned(lines)
+
+
+def route_text(model: Model) -> str:
+    text = _ROUTES[model.options.get("route", "covariance")]
+    if model.residuals is None:
+        return text
+    iterations = wording.count(model.options["iterations"], "iteration")
+    return f"{text}: residuals of up to {model.residuals.max():.1e} after {iterations}"
 
 
 def model_record(model: Model) -> Record:
@@ -75,13 +95,18 @@ def model_record(model: Model) -> Record:
         "total_variance": model.total_variance,
         "rounding_floor": model.rounding_floor,
         "components_below_floor": int(model.below_floor.sum()),
-        "columns_left_out": model.input_columns - len(model.mean),
+        "columns_left_out": len(model.selection) - len(model.mean),
+        "rows_dropped": model.rows_dropped,
+        "route": model.options.get("route", "covariance"),
+        "iterations": model.options.get("iterations"),
+        "residuals": None if model.residuals is None else model.residuals.tolist(),
         "model_id": model.id,
     }
 
 
 def provenance_record(model: Model) -> Record:
     return {
+        "column_names": model.column_names,
         "options": dict(model.options),
         "inputs": [asdict(origin) for origin in model.inputs],
         "warnings": list(model.notes),
@@ -90,8 +115,14 @@ def provenance_record(model: Model) -> Record:
 
 
 def outcome_record(outcome: Outcome) -> Record:
+    inputs = outcome.inputs
     return model_record(outcome.model) | {
+        "layout": inputs.layout if inputs else None,
         "rows": outcome.rows,
+        "rows_dropped": outcome.rows_dropped,
+        "values_imputed": outcome.values_imputed,
+        "columns_ignored": inputs.ignored if inputs else 0,
+        "columns_absent": inputs.absent if inputs else 0,
         "rows_read": outcome.rows_read,
         "rows_written": outcome.rows_written,
         "model": outcome.model_output,
@@ -99,7 +130,7 @@ def outcome_record(outcome: Outcome) -> Record:
         "outputs_skipped": outcome.outputs_skipped,
         "seconds": outcome.seconds,
         "peak_memory_bytes": machine.peak_resident_bytes(),
-        "predicted_peak_memory_bytes": outcome.plan and outcome.plan.peak_bytes,
+        "predicted_peak_memory_bytes": outcome.plan.peak_bytes,
     }
 
 

@@ -11,6 +11,7 @@ from streampca.engine.executor import Executor
 from streampca.engine.job import Job
 from streampca.engine.threads import Threads
 from streampca.sources.dask_arrays import DaskSource
+from streampca.sources.source import innermost
 
 
 @contextmanager
@@ -44,7 +45,7 @@ def executor_for(job: Job, work: Path | None = None) -> Iterator[Executor]:
 def _client_of_dask_array(job: Job) -> Any:
     """As Dask users expect, a Dask array goes to the default client if there is one."""
     distributed = sys.modules.get("distributed")
-    if distributed and any(isinstance(source, DaskSource) for source in job.rows.sources):
+    if distributed and any(isinstance(innermost(each), DaskSource) for each in job.rows.sources):
         with suppress(ValueError):
             return distributed.default_client()
     return None

@@ -1,4 +1,4 @@
-"""Pass 2: each segment through an affine map, into the outputs."""
+"""The last pass: each segment through an affine map, into the outputs."""
 
 import math
 from collections import deque
@@ -11,6 +11,8 @@ import numpy as np
 
 from streampca.core.affine import AffineMap, map_tile_rows, map_working_bytes
 from streampca.core.arrays import zeros
+from streampca.core.blocks import Tiles
+from streampca.core.labels import LABEL_BYTES
 from streampca.engine.executor import Handle, Workplace
 from streampca.engine.job import Job
 from streampca.engine.passes import Runner
@@ -24,12 +26,14 @@ from streampca.engine.tiling import (
 from streampca.errors import BadValueError
 from streampca.outputs.disk import writing
 from streampca.outputs.filling import ChunkFiller, Handed, Written
-from streampca.outputs.writers import Writer
+from streampca.outputs.formats import writer_for
+from streampca.outputs.writer import Writer
 from streampca.sources.stack import Segment, Stack, Swap
 
 _CHUNK_BYTES = 1 << 21
 _CHUNK_COPIES = 3  # being filled, padded, and on its way to the store
 _CHUNKS_WANTED = 1024
+_MOST_PACKED_COLUMNS = 16_384  # BLAS takes wider operands a part at a time
 _CHUNKS_AN_UNALIGNED_SEGMENT = 4
 
 
@@ -42,7 +46,7 @@ class Delivery:
     rows: Stack
     written: Written  # by an earlier run
     open: Callable[[], Writer]  # called when its turn comes
-    publish: Callable[[Written], None]
+    publish: Callable[[Writer, Written], None]
 
 
 @dataclass(frozen=True)
@@ -63,42 +67,54 @@ class Part:
         return replace(self, segment=self.segment.with_sources(swap))
 
 
+@dataclass
+class GapCounts:
+    rows_dropped: int = 0
+    values_imputed: int = 0
+
+
 @dataclass(frozen=True)
 class MappingTask:
     affine: AffineMap
+    tiles: Tiles
     dtype: np.dtype[Any]
     block_rows: int
     buffer_bytes: int
 
-    def worker(self, workplace: Workplace) -> Callable[[Part], list[Handed]]:
-        affine = self.affine
+    def worker(self, workplace: Workplace) -> Callable[[Part], tuple[list[Handed], int]]:
+        affine, tile_rows = self.affine, self.tiles.rows
         buffer = zeros((self.buffer_bytes,), np.uint8)
-        scratch = affine.new_scratch()
-        mapped = zeros((affine.tile_rows, len(affine.bias)), self.dtype)
+        scratch = affine.new_scratch(self.tiles)
+        mapped = zeros((tile_rows, len(affine.bias)), self.dtype)
 
-        def fill(part: Part) -> list[Handed]:
-            row = part.segment.first_row
+        def fill(part: Part) -> tuple[list[Handed], int]:
+            """Also returns how many gaps it filled."""
+            row, imputed = part.segment.first_row, 0
             filler = ChunkFiller(part.writer, max(row, part.first_wanted), part.write)
-            for tile in read_tiles(part.segment, affine.tile_rows, self.block_rows, buffer):
+            for tile in read_tiles(part.segment, tile_rows, self.block_rows, buffer):
+                rows = tile.shape[0]
                 try:
-                    affine.apply_to_tile(tile, mapped[: len(tile)], scratch)
+                    imputed += affine.apply_to_tile(tile, mapped[:rows], scratch)
                 except BadValueError as error:
                     raise error.moved(row) from None
                 with writing(part.name):
-                    filler.put(mapped[max(part.first_wanted - row, 0) : len(tile)])
-                row += len(tile)
-                workplace.advance(len(tile))
-            return filler.take_handed(last=True)
+                    filler.put(mapped[max(part.first_wanted - row, 0) : rows])
+                row += rows
+                workplace.advance(rows)
+            return filler.take_handed(last=True), imputed
 
         return fill
 
 
-def chunk_rows(rows: Stack, columns_out: int, dtype: np.dtype[Any]) -> int:
+def tiles_for(rows: Stack, columns_out: int) -> Tiles:
+    return rows.tiles(map_tile_rows(rows.columns, columns_out, rows.is_sparse))
+
+
+def chunk_rows(rows: Stack, tiles: Tiles, row_bytes: int) -> int:
     """Rows in an output's chunk: aligned with the input's where possible, and at most 2 MiB."""
-    tile_rows = map_tile_rows(rows.columns, columns_out)
-    wanted = max(least_segment_rows(rows.columns, tile_rows), rows.rows // _CHUNKS_WANTED)
-    most = max(min(wanted, _CHUNK_BYTES // (columns_out * dtype.itemsize)), 1)
-    band = rows.sources[0].band_rows(tile_rows)
+    wanted = max(least_segment_rows(tiles), rows.rows // _CHUNKS_WANTED)
+    most = max(min(wanted, _CHUNK_BYTES // row_bytes), 1)
+    band = rows.sources[0].band_rows(tiles.rows)
     if band <= most:
         return max(min(most - most % band, rows.rows), 1)
     fewest = math.ceil(band / most)
@@ -107,28 +123,32 @@ def chunk_rows(rows: Stack, columns_out: int, dtype: np.dtype[Any]) -> int:
 
 
 def demand(job: Job, columns_out: int, distributed: bool) -> Demand:
-    rows = job.rows
-    assert isinstance(rows, Stack)
-    tile_rows = map_tile_rows(rows.columns, columns_out)
-    row_bytes = columns_out * job.dtype.itemsize
+    assert job.target is not None
+    rows, writer = job.stack, writer_for(job.target)
+    tiles, row_bytes = tiles_for(rows, columns_out), columns_out * job.dtype.itemsize
     chunk_bytes = min(max(_CHUNK_BYTES, row_bytes), max(rows.rows, 1) * row_bytes)
 
     def segments() -> Iterator[Segment]:
-        return _segments(rows, tile_rows, chunk_rows(rows, columns_out, job.dtype))
+        return _segments(rows, tiles, chunk_rows(rows, tiles, row_bytes))
 
     hand_back_all = distributed and not job.workers_write
     longest = max(segment.rows for segment in segments()) if hand_back_all else 0
+    missing = "drop" if job.verb == "inverse" else job.options.missing
+    labelled = writer.holds_labels and any(output.labels for output in job.outputs)
+    longest_output = max(output.rows.rows for output in job.outputs)
     return Demand(
         sources=rows.sources,
-        tile_rows=tile_rows,
+        tile_rows=tiles.rows,
         tasks=max(sum(1 for _ in segments()), len(job.stems)),
-        thread_bytes=blas_thread_bytes(columns_out),
-        working_bytes=map_working_bytes(rows.columns, columns_out)
-        + tile_rows * row_bytes
+        thread_bytes=blas_thread_bytes(min(columns_out, _MOST_PACKED_COLUMNS)),
+        working_bytes=map_working_bytes(tiles, columns_out, missing)
+        + tiles.rows * row_bytes
         + _CHUNK_COPIES * chunk_bytes,
         task_bytes=max(longest * row_bytes, 2 * chunk_bytes),
-        coordinator_bytes=_CHUNK_COPIES * chunk_bytes,
-        shared_bytes=8 * rows.columns * columns_out,
+        coordinator_bytes=_CHUNK_COPIES * chunk_bytes
+        + LABEL_BYTES * labelled
+        + writer.finishing_bytes(longest_output, columns_out),
+        shared_bytes=8 * (rows.columns + 4) * (columns_out + 4),
         outgoing_bytes=outgoing_bytes(segments()),
         groupable=not hand_back_all,
     )
@@ -141,16 +161,16 @@ def run(
     schedule: Schedule,
     runner: Runner,
     label: str,
-) -> None:
-    tile_rows = affine.tile_rows
-    task = MappingTask(affine, job.dtype, schedule.block_rows, schedule.buffer_bytes)
+) -> GapCounts:
+    tiles = tiles_for(job.stack, len(affine.bias))
+    task = MappingTask(affine, tiles, job.dtype, schedule.block_rows, schedule.buffer_bytes)
     collector = _Collector(deliveries, runner)
     write = job.workers_write or not runner.executor.distributed
 
     def first_row(delivery: Delivery) -> int:
         """Resume from the start of a band, so that the tiles are cut as they were."""
         done = delivery.written.stop
-        return done if done == delivery.rows.rows else delivery.rows.band_start(done, tile_rows)
+        return done if done == delivery.rows.rows else delivery.rows.band_start(done, tiles.rows)
 
     def parts() -> Iterator[Part]:
         rows_left = total - done
@@ -159,7 +179,7 @@ def run(
             # Machines cannot share a single file, so one task writes it all.
             whole = write and runner.executor.distributed and not writer.distributed
             step = max(rows.rows, 1) if whole else writer.layout.chunk_rows
-            segments = _segments(rows.between(row, rows.rows), tile_rows, step)
+            segments = _segments(rows.between(row, rows.rows), tiles, step)
             for first in segments:
                 more = schedule.segments_a_task(rows_left // max(first.rows, 1)) - 1
                 group = (first, *islice(segments, more))
@@ -174,6 +194,7 @@ def run(
             runner.run(task, parts(), schedule, progress, take=collector.take, save=collector.save)
     except BadValueError as error:
         raise collector.current.rows.locate(error) from None
+    return collector.gaps
 
 
 class _Collector:
@@ -184,6 +205,7 @@ class _Collector:
         self._runner = runner
         self._filler: ChunkFiller | None = None
         self._written = self.current.written
+        self.gaps = GapCounts()
 
     @property
     def current(self) -> Delivery:
@@ -191,7 +213,9 @@ class _Collector:
 
     def take(self, part: Part, handle: Handle) -> None:
         filler = self._filler = self._filler or ChunkFiller(part.writer, self._written.stop)
-        for handed in self._runner.executor.fetch(handle):
+        results, imputed = self._runner.executor.fetch(handle)
+        self.gaps.values_imputed += imputed
+        for handed in results:
             if isinstance(handed, Written):
                 filler.skip_to(handed.stop)
                 self._count(handed)
@@ -203,7 +227,8 @@ class _Collector:
                 self._count(joined)
 
         if self._written.stop == self.current.rows.rows:
-            self.current.publish(self._written)
+            self.current.publish(part.writer, self._written)
+            self.gaps.rows_dropped += self._written.blank_rows
             self._waiting.popleft()
             self._filler = None
             self._written = self.current.written if self._waiting else Written(0, 0)
@@ -213,15 +238,15 @@ class _Collector:
             self._runner.checkpoint.save(output=self.current.index, written=self._written)
 
     def _count(self, chunk: Written) -> None:
-        self._written = Written(chunk.stop, self._written.checksum + chunk.checksum)
+        self._written = self._written.followed_by(chunk)
 
 
-def _segments(rows: Stack, tile_rows: int, chunk_rows: int) -> Iterator[Segment]:
+def _segments(rows: Stack, tiles: Tiles, chunk_rows: int) -> Iterator[Segment]:
     """At least one segment, each of whole output chunks wherever the input's bands allow."""
     if not rows.rows:
         return iter([Segment(0, ())])
-    chunks = math.ceil(least_segment_rows(rows.columns, tile_rows) / chunk_rows)
-    band = rows.sources[0].band_rows(tile_rows)
+    chunks = math.ceil(least_segment_rows(tiles) / chunk_rows)
+    band = rows.sources[0].band_rows(tiles.rows)
     if len(rows.sources) > 1 or (band % chunk_rows and chunk_rows % band):
         chunks = max(chunks, _CHUNKS_AN_UNALIGNED_SEGMENT)  # most chunks still have one owner
-    return rows.segments(tile_rows, chunks * chunk_rows)
+    return rows.segments(tiles.rows, chunks * chunk_rows)

@@ -1,16 +1,19 @@
-"""Merging segments' moments in a binary tree whose shape depends only on their number.
+"""Merging segments' results in a binary tree whose shape depends only on their number.
 
 Results are added in order, and two neighbours merge as soon as they span equally many segments,
 like the digits of a binary counter. So at most log₂(segments) wait, and they are all that a
 checkpoint has to save.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Generic
 
-from streampca.core.moments import Moments, absorb
-from streampca.engine.checkpoint import Checkpoint, Span
-from streampca.engine.executor import Executor, Handle
+from streampca.core.summation import Result, Summation, pack, unpack
+from streampca.engine.checkpoint import Span
+from streampca.engine.executor import Handle
+from streampca.engine.passes import Runner
 from streampca.errors import BadValueError
 
 # Older results wait on disk, so that memory does not grow with the rows. Each is needed half as
@@ -18,15 +21,17 @@ from streampca.errors import BadValueError
 _WAITING_BYTES = 16_000_000
 
 
-def most_waiting(columns: int) -> int:
+def most_waiting(result_bytes: int) -> int:
     """How many results may wait in memory."""
-    return max(_WAITING_BYTES // (8 * columns**2), 1)
+    return max(_WAITING_BYTES // result_bytes, 1)
 
 
-def merge_at(first_row: int, first: Moments, second: Moments) -> Moments:
+def merge_at(
+    merge: Callable[[Result, Result], Result], first_row: int, first: Result, second: Result
+) -> Result:
     """Merge neighbours, using up `second`. `first_row` places any error among all the rows."""
     try:
-        return absorb(first, second)
+        return merge(first, second)
     except BadValueError as error:
         raise error.moved(first_row) from None
 
@@ -38,13 +43,15 @@ class _Node:
     shelved: bool = False
 
 
-class MergeTree:
-    """Starts from the moments in `checkpoint`."""
+class MergeTree(Generic[Result]):
+    """Starts from what the checkpoint has of the pass named `stage`."""
 
-    def __init__(self, executor: Executor, checkpoint: Checkpoint, columns: int) -> None:
-        self._executor, self._checkpoint = executor, checkpoint
-        self._nodes = [_Node(span, None, shelved=True) for span in checkpoint.state.spans]
-        self._most_waiting = most_waiting(columns)
+    def __init__(self, summation: Summation[Result], stage: str, runner: Runner) -> None:
+        self._summation, self._stage = summation, stage
+        self._executor, self._checkpoint = runner.executor, runner.checkpoint
+        spans = (span for span in self._checkpoint.state.spans if span.stage == stage)
+        self._nodes = [_Node(span, None, shelved=True) for span in spans]
+        self._most_waiting = most_waiting(summation.result_bytes)
         self._whole = True  # not while a merge is under way, nor after one has failed
 
     @property
@@ -56,7 +63,7 @@ class MergeTree:
         return sum(node.span.segments for node in self._nodes)
 
     def add(self, handle: Handle, rows: int, segments: int = 1) -> None:
-        self._nodes.append(_Node(Span(self.rows, rows, segments), handle))
+        self._nodes.append(_Node(Span(self._stage, self.rows, rows, segments), handle))
         while (
             len(self._nodes) > 1 and self._nodes[-2].span.segments == self._nodes[-1].span.segments
         ):
@@ -67,7 +74,7 @@ class MergeTree:
                 node.handle = None
 
     def save(self) -> None:
-        if not (self._whole and self._nodes):
+        if not self._whole:
             return
         # On a cluster this also ends each result's history: the scheduler can forget the tasks
         # behind it, and a lost worker costs only what was done since.
@@ -79,23 +86,21 @@ class MergeTree:
         self._checkpoint.save(spans=tuple(node.span for node in self._nodes))
         self._clear_shelf()
 
-    def finish(self) -> Moments:
+    def finish(self) -> Result:
         while len(self._nodes) > 1:
             self._merge_last_two()
         self._whole = False
-        moments: Moments = self._executor.fetch(self._take(self._nodes.pop()))
-        return moments
+        result: Result = self._executor.fetch(self._take(self._nodes.pop()))
+        return result
 
     def _merge_last_two(self) -> None:
         self._whole = False
         second, first = self._nodes.pop(), self._nodes.pop()
-        first_row = first.span.first_row
-        span = Span(
-            first_row,
-            first.span.rows + second.span.rows,
-            first.span.segments + second.span.segments,
+        span = first.span._replace(
+            rows=first.span.rows + second.span.rows,
+            segments=first.span.segments + second.span.segments,
         )
-        merge = partial(merge_at, first_row)
+        merge = partial(merge_at, self._summation.merge, span.first_row)
         self._nodes.append(
             _Node(span, self._executor.combine(merge, self._take(first), self._take(second)))
         )
@@ -104,12 +109,15 @@ class MergeTree:
             self._clear_shelf()
 
     def _take(self, node: _Node) -> Handle:
-        return self._checkpoint.unshelve(node.span) if node.handle is None else node.handle
+        if node.handle is not None:
+            return node.handle
+        with self._checkpoint.unshelve(node.span.key) as arrays:
+            return unpack(self._summation.result_type, arrays)
 
     def _shelve(self, node: _Node) -> None:
         if not node.shelved:
-            self._checkpoint.shelve(node.span, self._executor.fetch(node.handle))
+            self._checkpoint.shelve(node.span.key, pack(self._executor.fetch(node.handle)))
             node.shelved = True
 
     def _clear_shelf(self) -> None:
-        self._checkpoint.clear_shelf([node.span for node in self._nodes])
+        self._checkpoint.clear_shelf([node.span.key for node in self._nodes])

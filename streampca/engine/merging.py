@@ -11,17 +11,22 @@ from typing import Any
 import numpy as np
 
 from streampca import wording
+from streampca.core.columns import Columns
+from streampca.core.fitting import check_solvable, most_components
 from streampca.core.model import Model, Origin
 from streampca.core.moments import Moments, absorb
-from streampca.core.solve import check_solvable, most_components, solve, solve_bytes
-from streampca.engine.job import PathLike, load_model, model_target_named
+from streampca.core.solve import solve, solve_bytes
+from streampca.engine.budget import Budget
+from streampca.engine.models import load_model
 from streampca.engine.observer import Observer
-from streampca.engine.plan import Budget, Plan
+from streampca.engine.plan import Plan
+from streampca.engine.request import PathLike, model_target_named
 from streampca.engine.results import Outcome, model_notes, with_provenance
 from streampca.engine.tiling import blas_thread_bytes
 from streampca.errors import InputError
-from streampca.options import SOLVING, Options, flag
-from streampca.outputs.model_file import model_file_bytes, publish_model
+from streampca.option_names import INTERPRETING, SOLVING
+from streampca.options import Options, flag
+from streampca.outputs.model_file import publish_model
 from streampca.outputs.target import check_apart
 from streampca.sources import paths
 from streampca.sources.places import Place
@@ -36,7 +41,8 @@ class _Member:
     name: str
     source: Model | Moments | Place
     rows: int
-    columns: tuple[int, bytes]  # how many, and which are used
+    columns: Columns
+    used: bytes
     options: Mapping[str, Any] = field(default_factory=dict)
     inputs: tuple[Origin, ...] = ()
     notes: tuple[str, ...] = ()
@@ -44,14 +50,21 @@ class _Member:
     @classmethod
     def of(cls, source: Model | Moments | Place, index: int) -> "_Member":
         if isinstance(source, Moments):
-            used = np.flatnonzero(source.gaps == 0).astype(np.int64)
-            return cls("the moments", source, source.count, (source.columns, used.tobytes()))
+            used = source.used.astype(np.int64).tobytes()
+            return cls("the moments", source, source.count, Columns(source.columns), used)
         model = source if isinstance(source, Model) else load_model(source, with_moments=False)
+        name = str(source) if isinstance(source, Place) else f"model {index} of the list"
+        if (route := model.options.get("route", "covariance")) != "covariance":
+            raise InputError(
+                f"{name} holds no moments to merge, because the {route} route makes none. Fit all "
+                "the inputs in one job, or with --shard, which always keeps moments."
+            )
         return cls(
-            name=str(source) if isinstance(source, Place) else f"model {index} of the list",
+            name=name,
             source=source,
             rows=model.rows,
-            columns=(model.input_columns, model.column_index.tobytes()),
+            columns=model.selection,
+            used=model.used.astype(np.int64).tobytes(),
             options=model.options,
             inputs=model.inputs,
             notes=tuple(note for note in model.notes if note not in model_notes(model)),
@@ -83,7 +96,8 @@ class Merge:
             raise InputError("merge needs at least one model. Give some.")
         members = [_Member.of(source, index) for index, source in enumerate(sources)]
         self._members = _in_shard_order(members)
-        _check_columns(members)
+        _check_gaps(members)
+        self._selection = _common_columns(members)
         _check_no_overlap(members)
         self._options = options = _inherited(options, members)
         self._target = model_target_named(output)
@@ -92,9 +106,11 @@ class Merge:
             target.check_writable()
         files = {source.address for source in sources if isinstance(source, Place)}
         check_apart(targets, files | {origin.path for each in members for origin in each.inputs})
+        if self._target and options.dry_run:
+            self._target.check_replaceable(options.overwrite)
 
         self.name = "The merged data" if members[1:] else f"The data of {members[0].name}"
-        self.rows, self.columns = sum(member.rows for member in members), members[0].columns[0]
+        self.rows, self.columns = sum(member.rows for member in members), len(self._selection)
         check_solvable(self.rows, self.columns, options, self.name)
         budget = Budget.measure(options, baseline_bytes, targets)
         # Beside the running total: the next model with its components, or the solve.
@@ -105,9 +121,10 @@ class Merge:
         components = most_components(self.rows, self.columns, options)
         self.plan = Plan(
             budget=budget,
+            route="covariance",
             n_components=components,
             solve_peak_bytes=peak,
-            model_bytes=model_file_bytes(self.columns, components) * len(targets),
+            model_bytes=8 * self.columns * (self.columns + components + 8) * len(targets),
         )
 
     def run(self, observer: Observer) -> Outcome:
@@ -118,15 +135,22 @@ class Merge:
             observer.warn(note)
         seconds = time.perf_counter() - started
         output = str(target) if target else None
-        return Outcome(model, self.plan, model.rows, model_output=output, seconds=seconds)
+        return Outcome.of(model, self.plan, model_output=output, seconds=seconds)
 
     def _solve(self, observer: Observer) -> Model:
         moments = self._pooled()
         with observer.uninterruptible(moments.columns):
-            model = solve(moments, self._options, self.name)
+            model = solve(moments, self._options, self.name, self._selection)
         inputs = (origin for member in self._members for origin in member.inputs)
         notes = (note for member in self._members for note in member.notes)
-        return with_provenance(model, inputs, notes, {})
+        first, *others = (member.options for member in self._members)
+        names = [name for name in (*INTERPRETING, "column_mask", "surveyed") if name in first]
+        agreed = {
+            name: first[name]
+            for name in names
+            if all(each.get(name) == first[name] for each in others)
+        }
+        return with_provenance(model, inputs, notes, agreed)
 
     def _pooled(self) -> Moments:
         total = None
@@ -157,19 +181,50 @@ def _inherited(options: Options, members: list[_Member]) -> Options:
     return options.model_copy(update=inherited)
 
 
-def _check_columns(members: list[_Member]) -> None:
+def _check_gaps(members: list[_Member]) -> None:
     first = members[0]
     for member in members:
-        if member.columns[0] != first.columns[0]:
+        one, other = (each.options.get("missing", "error") for each in (first, member))
+        if one != other:
             raise InputError(
-                f"{member.name} has {wording.count(member.columns[0], 'column')}, but "
-                f"{first.name} has {first.columns[0]:,}. Merge only models of the same columns."
+                f"{first.name} was fitted with --missing {one}, and {member.name} with --missing "
+                f"{other}. Fit them alike."
             )
-        if member.columns != first.columns:
+        if member.options.get("surveyed") != first.options.get("surveyed"):
             raise InputError(
-                f"{member.name} and {first.name} left out different columns as missing. Merge "
-                "only models of the same columns."
+                f"{first.name} and {member.name} did not fill their gaps with the same means, so "
+                "merging them would be inexact. Fit all the inputs in one job, or with --shard."
             )
+
+
+def _common_columns(members: list[_Member]) -> Columns:
+    """With the names, and the grid, of the first that has any."""
+    first, common = members[0], members[0].columns
+    for member in members:
+        own = member.columns
+        if len(own) != len(common):
+            fault = f"has {wording.count(len(own), 'column')}, but {first.name} has {len(common):,}"
+        elif own.names and common.names and own.names != common.names:
+            at = next(at for at, name in enumerate(own.names) if name != common.names[at])
+            fault = f"has the column {own.label(at)} where an earlier model has {common.label(at)}"
+        elif (
+            not (own.names and common.names)
+            and own.total == common.total
+            and (own.places != common.places).any()
+        ):
+            fault = f"and {first.name} were fitted on different selections of columns"
+        elif own.grid and common.grid and (difference := common.grid.difference(own.grid)):
+            fault = f"is on another grid than an earlier model: {difference}"
+        elif member.used != first.used and member.options.get("missing", "error") == "error":
+            fault = f"and {first.name} left out different columns as missing"
+        else:
+            grid = common.grid or (own.grid if own.total == common.total else None)
+            common = replace(common, names=common.names or own.names, grid=grid)
+            continue
+        raise InputError(
+            f"{member.name} {fault}. Merge only models of the same columns, in one order."
+        )
+    return common
 
 
 def _in_shard_order(members: list[_Member]) -> list[_Member]:

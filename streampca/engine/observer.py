@@ -23,7 +23,7 @@ class Observer:
     delay_seconds = 2.0
 
     def __init__(self, quiet: bool) -> None:
-        self.quiet = quiet
+        self.quiet, self._started = quiet, time.monotonic()
 
     def warn(self, text: str) -> None:
         warnings.warn(text, StreamPCAWarning, stacklevel=_depth_of_caller())
@@ -32,18 +32,23 @@ class Observer:
         if not self.quiet:
             to_standard_error(text)
 
+    def mention(self, text: str) -> None:
+        """Like `tell`, but only once the job has taken a while."""
+        if time.monotonic() - self._started >= self.delay_seconds:
+            self.tell(text)
+
     def stopping(self, signal_number: int) -> None:
         """A signal has come during a pass, which will now save its state and stop."""
 
-    def uninterruptible(self, columns: int) -> AbstractContextManager[None]:
+    def uninterruptible(self, size: int) -> AbstractContextManager[None]:
         """Surrounds the solve, during which Python cannot handle a signal."""
         return nullcontext()
 
     @contextmanager
     def progress(
-        self, label: str, total: int | None, done: int, row_bytes: int
+        self, label: str, total: int | None, done: int, row_bytes: int, unit: str = "rows"
     ) -> Iterator["Progress"]:
-        progress = Progress(self, label, total, done, row_bytes)
+        progress = Progress(self, label, total, done, row_bytes, unit)
         try:
             yield progress
             progress.show(last=True)
@@ -55,14 +60,16 @@ class Progress:
     """A bar on a terminal, and a plain line now and then anywhere else."""
 
     def __init__(
-        self, observer: Observer, label: str, total: int | None, done: int, row_bytes: int
+        self,
+        observer: Observer,
+        label: str,
+        total: int | None,
+        done: int,
+        row_bytes: int,
+        unit: str,
     ) -> None:
-        self._observer, self._label, self._total, self._row_bytes = (
-            observer,
-            label,
-            total,
-            row_bytes,
-        )
+        self._observer, self._label, self._total = observer, label, total
+        self._row_bytes, self._unit = row_bytes, unit
         self._done_before = self._done = done
         self._started = self._last_line = time.monotonic()
         self._lock = threading.Lock()
@@ -72,7 +79,7 @@ class Progress:
                 desc=label,
                 total=total,
                 initial=done,
-                unit=" rows",
+                unit=f" {unit}",
                 unit_scale=True,
                 dynamic_ncols=True,
                 delay=observer.delay_seconds,
@@ -92,10 +99,11 @@ class Progress:
             self._bar.set_postfix_str(throughput, refresh=False)
             self._bar.update(done - self._bar.n)
         elif last and elapsed >= self._observer.delay_seconds:
-            self._observer.tell(f"{self._label}: {done:,} rows in {elapsed:,.1f} s, {throughput}")
+            line = f"{done:,} {self._unit} in {elapsed:,.1f} s, {throughput}"
+            self._observer.tell(f"{self._label}: {line}")
         elif now - self._last_line >= _SECONDS_BETWEEN_LINES:
             self._last_line = now
-            line = f"{done:,} rows, {throughput}"
+            line = f"{done:,} {self._unit}, {throughput}"
             if self._total:
                 left = tqdm.format_interval((self._total - done) / rate) if rate else "?"
                 line = f"{done / self._total:.0%}, {line}, {left} left"

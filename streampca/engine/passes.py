@@ -1,4 +1,4 @@
-"""What the two passes share: progress, signals, and saving their state when they stop early."""
+"""What all passes share: progress, signals, and saving their state when they stop early."""
 
 from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
@@ -51,6 +51,7 @@ class Runner:
                         del item, handle  # the plan does not count them beside the next task
                         if self.checkpoint.is_due():
                             save()
+                check_signals()
             except InputError:
                 raise
             except BaseException:

@@ -4,37 +4,69 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from streampca import wording
-from streampca.core.model import Model, Origin, left_out_columns
+from streampca.core.arrays import Array
+from streampca.core.model import Model, Origin
 from streampca.engine.plan import Plan
+from streampca.sources.inputs import Described
+
+_MOST_COLUMNS_NAMED = 10
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Outcome:
     model: Model
     plan: Plan
     rows: int
-    rows_read: int = 0  # by pass 1, in this run
-    rows_written: int = 0  # by pass 2, in this run
+    rows_dropped: int
+    values_imputed: int
+    inputs: Described | None = None
+    rows_read: int = 0  # by the fit's main pass, in this run
+    rows_written: int = 0  # in this run
     model_output: str | None = None
     outputs: list[str] = field(default_factory=list)
     outputs_skipped: int = 0
     seconds: float = 0.0
+
+    @classmethod
+    def of(cls, model: Model, plan: Plan, **others: Any) -> "Outcome":
+        return cls(
+            model=model,
+            plan=plan,
+            rows=model.rows,
+            rows_dropped=model.rows_dropped,
+            values_imputed=values_imputed(model),
+            **others,
+        )
 
 
 def with_provenance(
     model: Model, inputs: Iterable[Origin], notes: Iterable[str], extra: Mapping[str, Any]
 ) -> Model:
     """`notes` are those on the inputs, and `extra` holds further options to record."""
-    inputs, options = tuple(inputs), dict(model.options)
+    inputs, options = tuple(inputs), {**extra, **model.options}
     if len(datasets := {origin.dataset for origin in inputs} - {None}) == 1:
         options["dataset"] = datasets.pop()
     notes = (*dict.fromkeys(notes), *model_notes(model))
-    return replace(model, options=options | dict(extra), inputs=inputs, notes=notes)
+    return replace(model, options=options, inputs=inputs, notes=notes)
+
+
+def values_imputed(model: Model) -> int:
+    return int(model.gaps[model.used].sum()) if model.options.get("missing") == "mean" else 0
 
 
 def model_notes(model: Model) -> list[str]:
-    notes = left_out_note(model)
+    seen = model.rows + model.rows_dropped
+    notes = left_out_notes(model) + gap_notes(model.rows_dropped, seen, values_imputed(model))
+    if model.residuals is not None and model.residuals.max() > model.options["tolerance"]:
+        iterations = wording.count(model.options["iterations"], "iteration")
+        notes.append(
+            f"The solver has not converged: after {iterations} the largest residual is "
+            f"{model.residuals.max():.1e}, above the tolerance of {model.options['tolerance']:g}. "
+            "Raise --max-passes, or lower -k."
+        )
     if model.total_variance == 0:
         notes.append("The data has no variance, so all variances and scores are zero.")
     elif noise := int(model.below_floor.sum()):
@@ -50,11 +82,31 @@ def model_notes(model: Model) -> list[str]:
     return notes
 
 
-def left_out_note(model: Model) -> list[str]:
-    left_out = left_out_columns(model)
-    if not left_out.size:
-        return []
+def gap_notes(dropped: int, rows: int, imputed: int) -> list[str]:
+    notes = {
+        f"Left out for gaps, and NaN in any output: {dropped:,} of {rows:,} rows.": dropped,
+        f"Filled with the column's mean: {wording.count(imputed, 'gap')}.": imputed,
+    }
+    return [note for note, count in notes.items() if count]
+
+
+def left_out_notes(model: Model) -> list[str]:
+    unused = np.setdiff1d(np.arange(len(model.selection)), model.used, assume_unique=True)
+    void = model.gaps[unused] == model.rows + model.rows_dropped
+    reasons = {"missing in every row": unused[void], "with gaps in the rows": unused[~void]}
     return [
-        f"The model leaves out {wording.count(left_out.size, 'column')} missing in every row "
-        f"that it was fitted on: {wording.some(left_out.tolist())} (counting from 0)."
+        f"The model leaves out {wording.count(positions.size, 'column')} {reason} that it was "
+        f"fitted on: {_named(model, positions)}."
+        for reason, positions in reasons.items()
+        if positions.size
     ]
+
+
+def _named(model: Model, positions: Array) -> str:
+    named = ", ".join(map(model.selection.label, positions[:_MOST_COLUMNS_NAMED]))
+    more = positions.size - _MOST_COLUMNS_NAMED
+    return (
+        named
+        + f" and {more:,} more" * (more > 0)
+        + " (counting from 0)" * (not model.selection.names)
+    )

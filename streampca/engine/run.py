@@ -5,55 +5,67 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import scipy
 
 from streampca.core.model import Model, projection, reconstruction
-from streampca.core.solve import solve
-from streampca.engine import checks, mapping_pass, moments_pass
+from streampca.engine import checks, mapping_pass
 from streampca.engine.checkpoint import Checkpoint, State
 from streampca.engine.deliveries import Deliveries
 from streampca.engine.executor import Executor
 from streampca.engine.executors import executor_for
-from streampca.engine.job import Job, load_model
+from streampca.engine.job import Job
+from streampca.engine.models import load_model
 from streampca.engine.observer import Observer
 from streampca.engine.passes import Runner
-from streampca.engine.plan import Budget, Plan, make_plan
-from streampca.engine.results import Outcome, left_out_note, model_notes, with_provenance
+from streampca.engine.plan import Plan
+from streampca.engine.planning import Planner
+from streampca.engine.request import Request
+from streampca.engine.results import (
+    Outcome,
+    gap_notes,
+    left_out_notes,
+    model_notes,
+    with_provenance,
+)
+from streampca.engine.routes.route import Fitting
 from streampca.errors import BadValueError, InputChangedError, InputError
-from streampca.options import ACCUMULATING, SOLVING
+from streampca.option_names import ACCUMULATING, INTERPRETING, SOLVING
 from streampca.outputs.claims import claim
-from streampca.outputs.disk import writing
+from streampca.outputs.disk import remove, writing
 from streampca.outputs.model_file import write_model
 from streampca.sources import paths
 from streampca.sources.places import Watched, fingerprint
-from streampca.sources.stream import Stream
 from streampca.version import __version__
 
 
-def plan_job(job: Job, baseline_bytes: int) -> Plan:
-    """Check and plan, without writing anything."""
-    if isinstance(job.rows, Stream) and job.target:
-        raise InputError("Pass 2 cannot be planned without reading the stream. Drop dry_run.")
-    checks.check_targets(job)
-    if not any(target.work_folder.exists() for target in job.targets):  # or it may be resuming
-        checks.check_replaceable(job, State(), model_is_ours=False)
-    with executor_for(job) as executor:
-        return _checked_plan(job, executor, baseline_bytes)
+def plan_job(request: Request, baseline_bytes: int) -> tuple[Job, Plan]:
+    """Check and plan, and leave nothing behind. Inputs that need it are converted all the same."""
+    checks.check_request(request)
+    if not any(target.work_folder.exists() for target in request.targets):  # or it may be resuming
+        checks.check_replaceable(request)
+    with tempfile.TemporaryDirectory(".streampca") as folder:
+        planner = Planner(request, Path(folder), baseline_bytes)
+        work = request.targets[0].work_folder if request.targets else Path(folder)
+        with executor_for(planner.job) as executor:
+            return planner.job, _checked_plan(planner, executor, work)
 
 
-def run_job(job: Job, observer: Observer, baseline_bytes: int) -> Outcome:
-    started = time.perf_counter()
-    checks.check_targets(job)
+def run_job(request: Request, observer: Observer, baseline_bytes: int) -> Outcome:
+    started, shard = time.perf_counter(), request.options.shard
+    checks.check_request(request)
     with ExitStack() as exits:
-        label = ".{}-of-{}".format(*job.options.shard) if job.options.shard and job.stems else ""
-        works = [exits.enter_context(claim(target, label)) for target in job.targets]
+        label = ".{}-of-{}".format(*shard) if shard and request.stems else ""
+        works = [exits.enter_context(claim(target, label)) for target in request.targets]
         works = works or [Path(exits.enter_context(tempfile.TemporaryDirectory(".streampca")))]
-        executor = exits.enter_context(executor_for(job, works[0]))
-        outcome = _Run(job, works, executor, observer, baseline_bytes).run()
+        if not Checkpoint.exists_in(works[0]):
+            checks.check_replaceable(request)  # before converting inputs, which takes long
+        planner = Planner(request, works[0], baseline_bytes)
+        executor = exits.enter_context(executor_for(planner.job, works[0]))
+        outcome = _Run(planner, works, executor, observer).run()
     outcome.seconds = time.perf_counter() - started
     return outcome
 
@@ -61,44 +73,36 @@ def run_job(job: Job, observer: Observer, baseline_bytes: int) -> Outcome:
 class _Run:
     """`works` are the work folders held: the first has the checkpoint, the last the model."""
 
-    def __init__(
-        self, job: Job, works: list[Path], executor: Executor, observer: Observer, baseline: int
-    ) -> None:
-        self._job, self._works, self._baseline_bytes = job, works, baseline
+    def __init__(self, planner: Planner, works: list[Path], executor: Executor, observer: Observer):
+        self._planner, self._job, self._works = planner, planner.job, works
         self._executor, self._observer = executor, observer
+        job = planner.job
         self._checkpoint = Checkpoint(works, _identity(job), job.options.checkpoint_every)
         self._runner = Runner(executor, self._checkpoint, observer)
 
     def run(self) -> Outcome:
         # Until the checkpoint is taken up, a refusal leaves it as it is for the right command.
-        unusable = self._checkpoint.load()
+        job, unusable = self._job, self._checkpoint.load()
         solved, published = self._solved_earlier()
         if self._checkpoint.state.model_id and solved is None:
             unusable = "is damaged"
         state = State() if unusable else self._checkpoint.state
-        checks.check_replaceable(self._job, state, model_is_ours=published)
-        if isinstance(self._job.rows, Stream) and self._job.target:
-            with writing(self._job.target):
-                self._job = replace(self._job, rows=self._job.rows.spool(self._works[0] / "stream"))
+        checks.check_replaceable(job, state, job.rows.rows, published)
 
-        job = self._job
-        plan = _checked_plan(job, self._executor, self._baseline_bytes)
+        plan = _checked_plan(self._planner, self._executor, self._works[0])
         for note in [*job.notes(), *plan.notes()]:
             self._observer.warn(note)
         with self._bad_data_ends_the_job():
-            self._executor.start(self._needed_by_workers())
+            self._executor.start(self._needed_by_workers(plan))
             self._take_up_checkpoint(unusable)
-            model, rows_read = (job.model or solved), 0
-            if model is None:
-                model, rows_read = self._fit(plan)
-            for note in left_out_note(model) if job.model else model_notes(model):
+            model = job.model or solved
+            outcome = Outcome.of(model, plan) if model else self._fit(plan)
+            for note in left_out_notes(job.model) if job.model else model_notes(outcome.model):
                 self._observer.warn(note)
-            outcome = Outcome(
-                model, plan, model.rows if job.rows.rows is None else job.rows.rows, rows_read
-            )
             if job.target:
                 self._map(outcome)
         self._publish_model()
+        outcome.inputs = job.inputs
         outcome.model_output = str(job.model_target) if job.model_target else None
         return outcome
 
@@ -120,100 +124,116 @@ class _Run:
             try:
                 yield
             except InputError:
-                self._job.rows.check_unchanged()  # the likelier cause of whatever went wrong
+                self._job.whole.check_unchanged()  # the likelier cause of whatever went wrong
                 raise
-        except (BadValueError, InputChangedError):
+        except InputChangedError:
             self._checkpoint.abandon()
             raise
+        except BadValueError as error:
+            self._checkpoint.abandon()
+            raise error.labelled(self._job.inputs.columns.described(error.column)) from None
 
-    def _needed_by_workers(self) -> list[Watched]:
+    def _needed_by_workers(self, plan: Plan) -> list[Watched]:
         """A few of the files that workers will use, for a cluster to check that they see them."""
         if not self._executor.distributed:
             return []
-        files = self._job.rows.landmarks()
-        if self._job.target and self._job.workers_write:
-            files.append(Watched.of(paths.single(self._job.target.landmark(self._works[0]))))
-        return files
+        job, work, names = self._job, self._works[0], []
+        if job.target and job.workers_write:
+            names.append(job.target.landmark(work))
+        if plan.scratch_bytes or self._planner.scratch.folders:
+            with writing(work):
+                (work / "scratch").touch()
+            names.append(str(work / "scratch"))
+        return job.rows.landmarks() + [Watched.of(paths.single(name)) for name in names]
 
-    def _fit(self, plan: Plan) -> tuple[Model, int]:
-        job, stage = self._job, plan.accumulate
-        assert stage is not None
-        moments, rows_read = moments_pass.run(
-            job.rows, job.options.precision, stage.schedule, self._runner, stage.label
-        )
-        job.rows.check_unchanged()
-        with self._observer.uninterruptible(moments.columns):
-            model = solve(moments, job.options, job.rows.name)
-        shard = {"shard": job.shard} if job.shard else {}
-        model = with_provenance(model, job.rows.origins(), job.rows.notes(), shard)
+    def _fit(self, plan: Plan) -> Outcome:
+        job, route = self._job, self._planner.route
+        assert route is not None
+        replan = partial(self._planner.plan, self._executor, plan)
+        fitting = Fitting(self._runner, plan, replan, self._works[0] / "fitting")
+        model, rows_read = route.fit(fitting)
+        recorded = job.options.given((*INTERPRETING, "column_mask"))
+        recorded |= {"shard": job.shard} if job.shard else {}
+        model = with_provenance(model, job.rows.origins(), job.input_notes(), recorded)
         if job.model_target:
             with writing(job.model_target):
                 write_model(model, job.model_target.staged(self._works[-1]))
-            self._checkpoint.save(spans=(), model_id=model.id)
-            self._checkpoint.clear_shelf()
-        return model, rows_read
+            self._checkpoint.save_solved(model.id)
+        with writing(fitting.folder):
+            remove(fitting.folder)
+        return Outcome.of(model, fitting.plan, rows_read=rows_read)
 
     def _map(self, outcome: Outcome) -> None:
-        job, model, plan = self._job, outcome.model, outcome.plan
+        model, plan = outcome.model, outcome.plan
+        job = self._job.for_mapping_by(model)
         if model.n_components != plan.n_components:
-            plan = make_plan(job, self._executor, plan.budget, model.n_components)
-        assert plan.map is not None
-        affine = reconstruction(model) if job.verb == "inverse" else projection(model)
+            plan = self._planner.plan(self._executor, plan, model.n_components)
+            if plan.peak_bytes > outcome.plan.peak_bytes:
+                outcome.plan = plan
+        inverse, stage = job.verb == "inverse", plan.passes["map"]
+        affine = reconstruction(model) if inverse else projection(model, job.options.missing)
         deliveries = Deliveries(job, affine, model.id, self._works[0], self._runner).unfinished(
             before_publishing=self._publish_model
         )
         outcome.outputs = [str(output.target) for output in job.outputs]
         outcome.outputs_skipped = len(outcome.outputs) - len(deliveries)
         outcome.rows_written = sum(each.rows.rows - each.written.stop for each in deliveries)
+        gaps = mapping_pass.GapCounts()
         if deliveries:
-            mapping_pass.run(
-                job, affine, deliveries, plan.map.schedule, self._runner, plan.map.label
+            gaps = mapping_pass.run(
+                job, affine, deliveries, stage.schedule, self._runner, stage.label
             )
+        if job.model:  # or the fit has counted them
+            outcome.rows = job.stack.rows
+            outcome.rows_dropped, outcome.values_imputed = gaps.rows_dropped, gaps.values_imputed
+            for note in gap_notes(gaps.rows_dropped, job.stack.rows, gaps.values_imputed):
+                self._observer.warn(note)
 
     def _publish_model(self) -> None:
-        """As late as possible, so that a failure in pass 2 leaves the previous pair intact."""
+        """As late as possible, so that a failure meanwhile leaves the previous pair intact."""
         target = self._job.model_target
         if target and target.is_staged(self._works[-1]):
             target.publish(self._works[-1])
 
     def _solved_earlier(self) -> tuple[Model | None, bool]:
         """The model that the checkpoint names, and whether it has been published."""
-        target, work, wanted = (
-            self._job.model_target,
-            self._works[-1],
-            self._checkpoint.state.model_id,
-        )
+        target, work = self._job.model_target, self._works[-1]
+        wanted = self._checkpoint.state.model_id
         if not (target and wanted):
             return None, False
 
-        def holds_it(name: str) -> bool:
+        def found_at(name: str, with_moments: bool) -> Model | None:
             with suppress(InputError):
-                return load_model(paths.single(name), with_moments=False).id == wanted
-            return False
+                model = load_model(paths.single(name), with_moments=with_moments)
+                return model if model.id == wanted else None
+            return None
 
-        published = holds_it(target.location)
-        name = str(target.staged(work)) if target.is_staged(work) else target.location
-        with suppress(InputError):
-            if (model := load_model(paths.single(name))).id == wanted:
-                # The plan counts a model that it has yet to make, so do not count it twice.
-                self._baseline_bytes += 8 * model.input_columns**2 + model.components.nbytes
-                return model, published
-        return None, published
+        if target.is_staged(work):
+            published = found_at(target.location, with_moments=False) is not None
+            model = found_at(str(target.staged(work)), with_moments=True)
+        else:
+            model = found_at(target.location, with_moments=True)
+            published = model is not None
+        if model:  # the plan counts a model that it has yet to make, so do not count it twice
+            gram_bytes = model.moments.gram.nbytes if model.moments else 0
+            self._planner.baseline_bytes += gram_bytes + model.components.nbytes
+        return model, published
 
 
 def _identity(job: Job) -> str | None:
     """A digest of all that decides the job's bits, or None if the job cannot be resumed."""
-    rows = job.rows.identity()
-    if rows is None or not job.targets:
+    if job.whole.identity() is None or not job.targets:
         return None
-    options = {name: getattr(job.options, name) for name in (*SOLVING, *ACCUMULATING, "dtype")}
+    rows = job.whole.identity(), job.inputs.identity(), job.options.shard
+    names = (*SOLVING, *ACCUMULATING, *INTERPRETING, "dtype")
+    options = {name: getattr(job.options, name) for name in names}
     model = job.model.id if job.model else job.model_target and job.model_target.address
     versions = __version__, np.__version__, scipy.__version__
     return fingerprint([json.dumps([job.verb, rows, options, model, versions])])
 
 
-def _checked_plan(job: Job, executor: Executor, baseline_bytes: int) -> Plan:
-    checks.check_rows(job)
-    plan = make_plan(job, executor, Budget.measure(job.options, baseline_bytes, job.targets))
-    checks.check_room(job, plan)
+def _checked_plan(planner: Planner, executor: Executor, work: Path) -> Plan:
+    checks.check_rows(planner.job)
+    plan = planner.plan(executor)
+    checks.check_room(planner.job, plan, work)
     return plan

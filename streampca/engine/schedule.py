@@ -24,6 +24,7 @@ class Demand:
     coordinator_bytes: int
     shared_bytes: int = 0  # the recipe that all the tasks share
     outgoing_bytes: int = 0  # for each task, the rows that only this process holds
+    import_bytes: int = 0  # for each other process, the libraries that only this pass needs
     groupable: bool = True  # whether a task of several segments has no larger a result
 
     def buffer_bytes(self, block_rows: int) -> int:
@@ -51,7 +52,7 @@ class Demand:
         return max((math.ceil(band / block_rows) for band in bands), default=1)
 
     def _rows(self, source: Source, block_rows: float) -> int:
-        return int(min(source.band_rows(self.tile_rows), source.shape[0], block_rows))
+        return int(min(source.read_rows(self.tile_rows), source.shape[0], block_rows))
 
 
 @dataclass(frozen=True, kw_only=True)

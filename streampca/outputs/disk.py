@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from streampca.errors import RunError
+from streampca import wording
+from streampca.errors import InputError, RunError
 
 
 @contextmanager
@@ -40,3 +41,13 @@ def sync(path: Path, recursively: bool = False) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def check_free(work: Path, n_bytes: int, name: object) -> None:
+    folder = next(above for above in work.parents if above.exists())
+    resuming = (work / "keep").exists()  # then it holds some of the room already
+    if not resuming and n_bytes > (free := shutil.disk_usage(folder).free):
+        raise InputError(
+            f"{name} needs {wording.size(n_bytes)}, and the disk of {folder} has "
+            f"{wording.size(free)} free. Make room, or choose another output."
+        )

@@ -10,7 +10,7 @@ import deflate
 import numpy as np
 
 from streampca.core.arrays import Array, zeros
-from streampca.outputs.writers import Writer
+from streampca.outputs.writer import Writer
 from streampca.overlap import overlapped
 
 _READS_IN_FLIGHT = 2  # no more than pass 2 has budgeted for
@@ -22,6 +22,10 @@ class Written:
 
     stop: int
     checksum: int
+    blank_rows: int = 0  # that are all NaN
+
+    def followed_by(self, more: "Written") -> "Written":
+        return Written(more.stop, self.checksum + more.checksum, self.blank_rows + more.blank_rows)
 
 
 Handed = Written | Array
@@ -64,7 +68,7 @@ class ChunkFiller:
         rows = self._buffer[: self._row - self._start]
         if write:
             self._writer.write(self._start, rows)
-            self._handed.append(Written(self._row, _checksum(rows)))
+            self._handed.append(Written(self._row, _checksum(rows), _count_blank(rows)))
         else:
             copy = zeros(rows.shape, rows.dtype)
             copy[...] = rows
@@ -85,3 +89,7 @@ def is_intact(writer: Writer, written: Written) -> bool:
 
 def _checksum(rows: Array) -> int:
     return int(deflate.crc32(rows.reshape(-1).view(np.uint8)))
+
+
+def _count_blank(rows: Array) -> int:
+    return int(np.isnan(rows[np.isnan(rows[:, 0])]).all(axis=1).sum())

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from streampca.errors import InputError
 from streampca.outputs.disk import remove, sync, writing
-from streampca.outputs.target import ZARR_MARKERS, Target
+from streampca.outputs.target import Target
+from streampca.urls import ZARR_MARKERS
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,12 @@ from typing import IO, Any
 import h5py
 import numpy as np
 
-from streampca.core import moments as core_moments
 from streampca.core.arrays import Array, zeros
+from streampca.core.columns import Columns, Coordinate, Grid
+from streampca.core.labels import TEXT, plain
 from streampca.core.model import Model, Origin
+from streampca.core.moments import Moments
+from streampca.core.summation import pack, unpack
 from streampca.errors import InputError, StreamPCAError
 from streampca.outputs.claims import claim, target_named
 from streampca.outputs.disk import writing
@@ -28,9 +31,9 @@ _ARRAYS = (
     "mean",
     "mean_remainder",
     "scale",
-    "column_index",
 )
-_NUMBERS = ("input_columns", "rows", "total_variance", "rounding_floor")
+_OPTIONAL_ARRAYS = ("data_mean", "residuals")
+_NUMBERS = ("rows", "total_variance", "rounding_floor")
 _CHUNK_BYTES = 1 << 19
 
 
@@ -65,26 +68,61 @@ def write_model(model: Model, path: Path) -> None:
         file.attrs["options"] = json.dumps(dict(model.options))
         file.attrs["inputs"] = json.dumps([asdict(origin) for origin in model.inputs])
         file.attrs["notes"] = json.dumps(model.notes)
-        for name in _NUMBERS:
+        for name in (*_NUMBERS, "input_columns", "rows_dropped"):
             file.attrs[name] = getattr(model, name)
-        for name in _ARRAYS:
+        for name in (*_ARRAYS, *_OPTIONAL_ARRAYS, "column_index", "column_names"):
             _write_array(file, name, getattr(model, name))
+        _write_selection(file.create_group("selection"), model)
         if model.moments is not None:
             group = file.create_group("moments")
-            for name, array in core_moments.pack(model.moments).items():
+            for name, array in pack(model.moments).items():
                 _write_array(group, name, array)
 
 
-def model_file_bytes(columns: int, n_components: int) -> int:
-    return 8 * columns * (columns + n_components + 8)
+def _write_selection(group: h5py.Group, model: Model) -> None:
+    columns = model.selection
+    for name, values in {
+        "index": columns.index,
+        "names": columns.names,
+        "gaps": model.gaps,
+    }.items():
+        _write_array(group, name, values)
+    if grid := columns.grid:
+        described = []
+        for number, (name, each) in enumerate(grid.coordinates.items()):
+            is_time = each.values.dtype.kind == "M"
+            _write_array(
+                group, f"coordinate{number}", each.values.view("i8") if is_time else each.values
+            )
+            dtype = each.values.dtype.str if is_time else None
+            described.append(
+                {
+                    "name": name,
+                    "axes": each.axes,
+                    "attributes": dict(each.attributes),
+                    "times": dtype,
+                }
+            )
+        layout = {"shape": grid.shape, "dimensions": grid.dimensions, "coordinates": described}
+        group.attrs["grid"] = json.dumps(layout)
 
 
-def _write_array(group: h5py.Group, name: str, array: Array) -> None:
-    if array.ndim == 0:
-        group.attrs[name] = array
+def _write_array(group: h5py.Group, name: str, values: Array | tuple[str, ...] | None) -> None:
+    if values is None:
         return
-    rows = min(max(_CHUNK_BYTES // array[0].nbytes, 1), len(array))
-    group.create_dataset(name, data=array, chunks=(rows, *array.shape[1:]), fletcher32=True)
+    array = np.array(values, TEXT) if isinstance(values, tuple) else values
+    if array.ndim == 0:
+        group.attrs[name] = array.item() if array.dtype.kind == "U" else array
+        return
+    if array.dtype == TEXT:  # of a fixed length, since other text cannot have a checksum
+        encoded = np.array([text.encode() for text in array.flat]).reshape(array.shape)
+        array = encoded.astype(h5py.string_dtype(length=encoded.itemsize))
+    chunks: list[int] = []
+    room = max(_CHUNK_BYTES // array.itemsize, 1)
+    for length in reversed(array.shape):
+        chunks.insert(0, min(length, room))
+        room //= chunks[0]
+    group.create_dataset(name, data=array, chunks=tuple(chunks), fletcher32=True)
 
 
 def is_model(raw: IO[bytes]) -> bool:
@@ -102,11 +140,22 @@ def read_model(raw: IO[bytes], name: object, *, with_moments: bool = True) -> Mo
         if with_moments and "moments" in file:
             group = file["moments"]
             arrays = {key: _read_array(array) for key, array in group.items()}
-            moments = core_moments.unpack(dict(group.attrs) | arrays)
-        numbers: dict[str, Any] = {key: file.attrs[key].item() for key in _NUMBERS}
-        numbers |= {key: _read_array(file[key]) for key in _ARRAYS}
+            moments = unpack(Moments, dict(group.attrs) | arrays)
+        parts: dict[str, Any] = {key: file.attrs[key].item() for key in _NUMBERS}
+        parts |= {key: _read_array(file[key]) for key in _ARRAYS}
+        parts |= {"data_mean": parts["mean"]}
+        parts |= {key: _read_array(file[key]) for key in _OPTIONAL_ARRAYS if key in file}
+        group = file.get("selection", {})
+        selection = _read_selection(group, int(file.attrs["input_columns"]))
+        used = np.searchsorted(selection.places, _read_array(file["column_index"]))
+        # With no counts, a column can only have been left out for being all gaps.
+        void = parts["rows"] * np.isin(np.arange(len(selection)), used, invert=True)
         return Model(
-            **numbers,
+            **parts,
+            selection=selection,
+            used=used,
+            gaps=_read_array(group["gaps"]) if group else void,
+            rows_dropped=int(file.attrs.get("rows_dropped", 0)),
             options=json.loads(file.attrs["options"]),
             inputs=tuple(Origin(**origin) for origin in json.loads(file.attrs["inputs"])),
             notes=tuple(json.loads(file.attrs["notes"])),
@@ -115,7 +164,23 @@ def read_model(raw: IO[bytes], name: object, *, with_moments: bool = True) -> Mo
         )
 
 
+def _read_selection(group: Any, total: int) -> Columns:
+    names = tuple(_read_array(group["names"])) if "names" in group else None
+    index = _read_array(group["index"]) if "index" in group else None
+    if not group or "grid" not in group.attrs:
+        return Columns(total, names, None, index)
+    layout, coordinates = json.loads(group.attrs["grid"]), {}
+    for number, each in enumerate(layout["coordinates"]):
+        values = _read_array(group[f"coordinate{number}"])
+        values = values.view(each["times"]) if each["times"] else values
+        coordinates[each["name"]] = Coordinate(tuple(each["axes"]), values, each["attributes"])
+    grid = Grid(tuple(layout["shape"]), tuple(layout["dimensions"]), coordinates)
+    return Columns(total, names, grid, index)
+
+
 def _read_array(dataset: h5py.Dataset) -> Array:
+    if dataset.dtype.kind == "S":
+        return plain(dataset[...])
     array = zeros(dataset.shape, dataset.dtype)
     dataset.read_direct(array)
     return array

@@ -1,16 +1,13 @@
 """An output's final name. It is built in a work folder, and appears whole or not at all."""
 
-import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from pathlib import Path, PurePath
 from typing import ClassVar
 
-from streampca import wording
 from streampca.errors import InputError
+from streampca.outputs.disk import check_free
 from streampca.urls import Url
-
-ZARR_MARKERS = ("zarr.json", ".zgroup", ".zarray")
 
 
 class Target(ABC):
@@ -94,13 +91,7 @@ class Target(ABC):
             )
 
     def check_room(self, n_bytes: int) -> None:
-        folder = next(above for above in self.work_folder.parents if above.exists())
-        resuming = (self.work_folder / "keep").exists()  # then it holds some of the room already
-        if not resuming and n_bytes > (free := shutil.disk_usage(folder).free):
-            raise InputError(
-                f"{self} needs {wording.size(n_bytes)}, and the disk of {folder} has "
-                f"{wording.size(free)} free. Make room, or choose another output."
-            )
+        check_free(self.work_folder, n_bytes, self)
 
 
 def check_apart(targets: Sequence[Target], inputs: Collection[str]) -> None:

@@ -17,12 +17,12 @@ from pathlib import Path
 
 from streampca.errors import InputError, OutputBusyError, RunError
 from streampca.outputs.disk import remove, writing
-from streampca.outputs.target import ZARR_MARKERS, Target
+from streampca.outputs.target import Target
 from streampca.overlap import MOST_IN_FLIGHT, overlapped
-from streampca.urls import UPLOAD_BYTES, Url
+from streampca.urls import UPLOAD_BYTES, ZARR_MARKERS, Url
 
 _REPLACING = "replacing"  # marks a staged store whose chunks are under the hidden prefix
-_UNPUBLISHED_KEY = re.compile(r"\w+/(c\.\d+\.0|zarr\.json)")
+_UNPUBLISHED_KEY = re.compile(r"\w+/(c(\.\d+)+|zarr\.json)")
 
 
 @dataclass(frozen=True)
@@ -135,15 +135,16 @@ class UrlTarget(Target):
         return False
 
     def _check_chunks(self, staged: Path, home: Url) -> None:
-        (metadata,) = staged.glob("*/zarr.json")
-        array = json.loads(metadata.read_text())
-        wanted = -(-array["shape"][0] // array["chunk_grid"]["configuration"]["chunk_shape"][0])
-        found = sum(key.startswith("c.") for key in _keys(home / metadata.parent.name))
-        if found != wanted:
-            raise RunError(
-                f"{home} has {found:,} chunks where {wanted:,} were written, so it is not "
-                "published. Keep other programs from changing it, and run the same command again."
-            )
+        for metadata in staged.glob("*/zarr.json"):
+            array, folder = json.loads(metadata.read_text()), home / metadata.parent.name
+            wanted = -(-array["shape"][0] // array["chunk_grid"]["configuration"]["chunk_shape"][0])
+            found = sum(key.startswith("c.") for key in _keys(folder))
+            if found != wanted:
+                raise RunError(
+                    f"{folder} has {found:,} chunks where {wanted:,} were written, so it is not "
+                    "published. Keep other programs from changing it, and run the same command "
+                    "again."
+                )
 
     @property
     def _hidden(self) -> Url:

@@ -1,50 +1,64 @@
 """The arrays in a file, and which of them the user means."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
+from typing import Any
+
+import numpy as np
 
 from streampca import wording
 from streampca.errors import InputError
+from streampca.sources.matrix import ROW_LABELS
+from streampca.sources.table import NUMBERS, Field
 
 
 @dataclass(frozen=True)
 class Listed:
-    """One array, as `streampca inspect` shows it."""
+    """One array or table, as `streampca inspect` shows it."""
 
     name: str
-    shape: tuple[int, ...]
+    shape: tuple[int | None, ...]  # a text table's rows are not counted
     dtype: str
     numeric: bool
     chunks: tuple[int, ...] | None = None
     encoding: str = ""
+    dimensions: tuple[str | None, ...] = ()
+    columns: tuple[Field, ...] = ()
+
+    @classmethod
+    def of(
+        cls,
+        name: str,
+        shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+        dimensions: tuple[str | None, ...] = (),
+        chunks: tuple[int, ...] | None = None,
+        encoding: str = "",
+    ) -> "Listed":
+        numeric = dtype.kind in "biuf"
+        spelt = dtype.name if numeric else "text" if dtype.kind in "OSUT" else str(dtype)[:40]
+        return cls(name, shape, spelt, numeric, chunks, encoding, dimensions)
+
+    @classmethod
+    def of_table(
+        cls, name: str, rows: int | None, fields: Sequence[Field], encoding: str
+    ) -> "Listed":
+        numeric = any(each.holds == NUMBERS for each in fields)
+        width = sum(each.holds != ROW_LABELS for each in fields)
+        return cls(name, (rows, width), "table", numeric, None, encoding, (), tuple(fields))
 
     def __str__(self) -> str:
         return f"{self.name} ({wording.shape(self.shape)} {self.dtype})"
 
 
-def choose(arrays: Sequence[Listed], place: object, preferred: str | None = None) -> str:
-    """The name of the array to read, where the user named none."""
-    if any(array.name == preferred for array in arrays) and preferred is not None:
-        return preferred
-    # Arrays of higher rank and sparse matrices count too. Otherwise the time bounds beside a
-    # climate field, or the embedding beside a count matrix, would be taken for the data.
+def choose(arrays: Sequence[Listed], aside: Collection[str], place: object) -> str:
+    """The name of the array to read, where the user named none. Those `aside` only describe it."""
     candidates = [
         array
         for array in arrays
-        if array.numeric and (len(array.shape) >= 2 or array.name.endswith("/indptr"))
+        if array.numeric and len(array.shape) >= 2 and array.name not in aside
     ]
-    sparse = [array.name.removesuffix("/indptr") for array in candidates if len(array.shape) < 2]
-    if sparse:
-        dense = [array for array in candidates if len(array.shape) >= 2]
-        remedy = (
-            f"Name a dense one with --dataset: {wording.some(dense)}."
-            if dense
-            else "Give a dense array."
-        )
-        raise InputError(
-            f"{place} holds sparse data ({wording.some(sparse)}), which cannot be read. {remedy}"
-        )
     if len(candidates) > 1:
         raise InputError(
             f"{place} holds more than one array that could be the data: "
@@ -52,7 +66,8 @@ def choose(arrays: Sequence[Listed], place: object, preferred: str | None = None
         )
     if not candidates:
         raise InputError(
-            f"{place} holds no 2-D array of numbers{_contents(arrays)}. Give a file that does."
+            f"{place} holds no matrix of numbers that could be the data{_contents(arrays)}. Give "
+            "a file that does, or name one with --dataset."
         )
     return candidates[0].name
 
@@ -60,7 +75,7 @@ def choose(arrays: Sequence[Listed], place: object, preferred: str | None = None
 def not_found(name: str, arrays: Sequence[Listed], place: object) -> InputError:
     nearest = get_close_matches(name, [array.name for array in arrays], n=1)
     remedy = f"Did you mean --dataset {nearest[0]}?" if nearest else "Name one with --dataset."
-    return InputError(f"{place} has no dense array {name!r}{_contents(arrays)}. {remedy}")
+    return InputError(f"{place} has no array {name!r}{_contents(arrays)}. {remedy}")
 
 
 def _contents(arrays: Sequence[Listed]) -> str:

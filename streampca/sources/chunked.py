@@ -1,15 +1,20 @@
-"""Rectangles from a regular grid of chunks, whatever decodes them."""
+"""Rectangles from a regular grid of chunks of any rank, whatever decodes them."""
 
 import math
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
 
 from streampca.core.arrays import Array, Order, carve
-from streampca.sources.source import Read, Source, reading
+from streampca.sources.axes import Axes, Box
+from streampca.sources.source import Read, Rectangle, Source, aligned, reading, shape_of
 
-Corner = tuple[int, int]  # the row and column of a chunk's first value
+Corner = tuple[int, ...]  # the position of a chunk's first value in the stored array
 
 # load(corner, out, spare) returns that chunk.
 #
@@ -20,8 +25,20 @@ Load = Callable[[Corner, Array, Array], Array]
 _NARROW_COLUMNS = 4
 
 
+@dataclass(frozen=True)
+class _Overlap:
+    """What one chunk gives to one box of a rectangle. Axes are in the matrix's order."""
+
+    part: Rectangle
+    box_shape: tuple[int, ...]
+    in_box: Box
+    in_chunk: Box
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ChunkedSource(Source):
+    axes: Axes
+    stored_chunks: tuple[int, ...]
     chunks: tuple[int, int]
     chunk_order: Order = "C"
 
@@ -30,65 +47,107 @@ class ChunkedSource(Source):
 
     @property
     def chunk_bytes(self) -> int:
-        return math.prod(self.chunks) * self.dtype.itemsize
+        return math.prod(self.stored_chunks) * self.dtype.itemsize
 
     @property
     def spare_bytes(self) -> int:
         return 0
 
-    def buffer_bytes(self, rows: int) -> int:
-        within_one_chunk = rows <= self.chunks[0] and self.shape[1] <= self.chunks[1]
-        block = 0 if within_one_chunk else super().buffer_bytes(rows)
-        return _aligned(self.spare_bytes) + _aligned(self.chunk_bytes) + block
+    @property
+    def column_run(self) -> int:
+        return self.chunks[1]
+
+    def buffer_bytes(self, rows: int, columns: int | None = None) -> int:
+        one_chunk = rows <= self.chunks[0] and self.shape[1] <= self.chunks[1]
+        block = 0 if one_chunk and self._is_a_matrix else super().buffer_bytes(rows, columns)
+        return aligned(self.spare_bytes) + aligned(self.chunk_bytes) + block
 
     @contextmanager
-    def open(self, upcoming: Iterable[slice] | None = None) -> Iterator[Read]:
-        # Chunks of a few columns stay column-major: BLAS takes that, and transposing is slow.
-        narrow = self.chunks[1] <= _NARROW_COLUMNS < min(self.shape[1], self.chunks[0])
-        block_order: Order = "F" if narrow else self.chunk_order
+    def open(self, upcoming: Iterable[Rectangle] | None = None) -> Iterator[Read]:
+        order, block_order = self.axes.order, self._block_order
+        stored_order = tuple(np.argsort(order).tolist())
 
         def read(rows: slice, columns: slice, buffer: Array) -> Array:
-            spare, buffer = buffer[: self.spare_bytes], buffer[_aligned(self.spare_bytes) :]
-            scratch = carve(buffer, self.chunks, self.dtype, self.chunk_order)
-            parts = [
-                (row, column, (rows_in_chunk, columns_in_chunk), (rows_in_block, columns_in_block))
-                for row, rows_in_chunk, rows_in_block in _overlaps(rows, self.chunks[0])
-                for column, columns_in_chunk, columns_in_block in _overlaps(columns, self.chunks[1])
-            ]
+            spare, buffer = buffer[: self.spare_bytes], buffer[aligned(self.spare_bytes) :]
+            scratch = carve(buffer, self.stored_chunks, self.dtype, self.chunk_order)
+            needed, shape = self._overlaps(rows, columns), shape_of(rows, columns)
 
-            def decode(row: int, column: int, out: Array) -> Array:
-                with reading(f"{self.name}, in the chunk at row {row}, column {column},"):
-                    return load((row, column), out, spare)
+            def decode(corner: Corner, out: Array) -> Array:
+                with reading(f"{self.name}, in the chunk at {corner},"):
+                    return load(corner, out, spare)
 
-            if len(parts) == 1:
-                row, column, in_chunk, _ = parts[0]
-                return decode(row, column, scratch)[in_chunk]
+            if len(needed) == 1 and self._is_a_matrix:
+                ((corner, (overlap,)),) = needed.items()
+                return decode(corner, scratch).transpose(order)[overlap.in_chunk].reshape(shape)
 
-            shape = (rows.stop - rows.start, columns.stop - columns.start)
-            block = carve(buffer[_aligned(self.chunk_bytes) :], shape, self.dtype, block_order)
-            for row, column, in_chunk, in_block in parts:
-                target = block[in_block]
-                in_place = target.shape == self.chunks and target.flags[self.chunk_order]
-                chunk = decode(row, column, target if in_place else scratch)
-                if chunk is not target:
-                    target[...] = chunk[in_chunk]
+            block = carve(buffer[aligned(self.chunk_bytes) :], shape, self.dtype, block_order)
+            for corner, overlaps in needed.items():
+                targets = [
+                    block[each.part].reshape(each.box_shape, copy=False)[each.in_box]
+                    for each in overlaps
+                ]
+                out = targets[0].transpose(stored_order)
+                in_place = out.shape == self.stored_chunks and out.flags[self.chunk_order]
+                chunk = decode(corner, out if in_place else scratch)
+                if chunk is not out:
+                    for target, overlap in zip(targets, overlaps, strict=True):
+                        target[...] = chunk.transpose(order)[overlap.in_chunk]
             return block
 
-        corners = (
-            (row, column)
-            for rows in upcoming or ()
-            for row, _, _ in _overlaps(rows, self.chunks[0])
-            for column in range(0, self.shape[1], self.chunks[1])
-        )
+        corners = (corner for rectangle in upcoming or () for corner in self._overlaps(*rectangle))
         with self.open_chunks(corners if upcoming else None) as load:
             yield read
 
+    @property
+    def _is_a_matrix(self) -> bool:
+        return len(self.stored_chunks) <= 2
+
+    @property
+    def _block_order(self) -> Order:
+        """That of the chunks, since BLAS takes either and transposing is slow."""
+        fastest = len(self.stored_chunks) - 1 if self.chunk_order == "C" else 0
+        narrow = self.chunks[1] <= _NARROW_COLUMNS < min(self.shape[1], self.chunks[0])
+        return "F" if narrow or fastest in self.axes.sample else "C"
+
+    def _overlaps(self, rows: slice, columns: slice) -> dict[Corner, list[_Overlap]]:
+        order = self.axes.order
+        places = [order.index(axis) for axis in range(len(order))]
+        overlaps = defaultdict(list)
+        for part, box in self.axes.boxes(rows, columns):
+            box_shape = tuple(side.stop - side.start for side in box)
+            cuts = (
+                _cuts(side, self.stored_chunks[axis]) for side, axis in zip(box, order, strict=True)
+            )
+            for chunk in product(*cuts):
+                firsts, in_chunk, in_box = zip(*chunk, strict=True)
+                corner = tuple(firsts[place] for place in places)
+                overlaps[corner].append(_Overlap(part, box_shape, in_box, in_chunk))
+        return overlaps
+
+
+def chunk_grid(shape: tuple[int, ...], chunks: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(-(-length // chunk) for length, chunk in zip(shape, chunks, strict=True))
+
 
 def count_chunks(shape: tuple[int, ...], chunks: tuple[int, ...]) -> int:
-    return math.prod(-(-length // chunk) for length, chunk in zip(shape, chunks, strict=True))
+    return math.prod(chunk_grid(shape, chunks))
 
 
-def _overlaps(wanted: slice, length: int) -> Iterator[tuple[int, slice, slice]]:
+def grid_position(corner: Corner, chunks: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(first // chunk for first, chunk in zip(corner, chunks, strict=True))
+
+
+def stored_lengths(
+    corner: Corner, shape: tuple[int, ...], chunks: tuple[int, ...]
+) -> tuple[int, ...]:
+    """A chunk's shape without what lies past the array's edges."""
+    return tuple(
+        min(chunk, length - first)
+        for first, length, chunk in zip(corner, shape, chunks, strict=True)
+    )
+
+
+def _cuts(wanted: slice, length: int) -> Iterator[tuple[int, slice, slice]]:
     """For each chunk along one axis: its start, and the overlap as it and `wanted` count it."""
     for first in range(wanted.start // length * length, wanted.stop, length):
         start, stop = max(first, wanted.start), min(first + length, wanted.stop)
@@ -97,7 +156,3 @@ def _overlaps(wanted: slice, length: int) -> Iterator[tuple[int, slice, slice]]:
             slice(start - first, stop - first),
             slice(start - wanted.start, stop - wanted.start),
         )
-
-
-def _aligned(n_bytes: int) -> int:
-    return -(-n_bytes // 64) * 64

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from streampca.core.arrays import Array, carve, order_of
 from streampca.errors import InputError
-from streampca.sources.source import Read, Source
+from streampca.sources.source import Read, Rectangle, Source, View, aligned
 
 # NetCDF fills what is never written with these, and means a gap by them without any attribute.
 _NETCDF_FILLS = {
@@ -24,85 +24,111 @@ _NETCDF_FILLS = {
 }
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class DecodedSource(Source):
-    """A view of `stored` with NaN for its gap markers, and packed values unpacked."""
-
-    stored: Source
-    markers: Array
+@dataclass(frozen=True, eq=False)
+class Packing:
+    markers: Array  # the stored values that stand for a gap
     unsigned: bool
     factor: float
     offset: float
 
-    def band_rows(self, tile_rows: int) -> int:
-        return self.stored.band_rows(tile_rows)
+    @classmethod
+    def of(
+        cls, attributes: Mapping[str, Any], dtype: np.dtype[Any], fill: Any, name: str
+    ) -> "Packing":
+        """`fill` is what the array's unwritten parts hold."""
+        try:
+            flag = _scalar(attributes, "_Unsigned", "")
+            unsigned = dtype.kind == "i" and flag in ("true", b"true", "True", b"True")
+            return cls(
+                _markers(attributes, dtype, fill, unsigned),
+                unsigned,
+                float(_scalar(attributes, "scale_factor", 1)),
+                float(_scalar(attributes, "add_offset", 0)),
+            )
+        except (TypeError, ValueError) as error:
+            raise InputError(
+                f"{name} has a _FillValue, missing_value, scale_factor or add_offset that is not a "
+                f"plain number ({error}). Correct or remove that attribute."
+            ) from error
 
-    def buffer_bytes(self, rows: int) -> int:
-        return super().buffer_bytes(rows) + 64 + self.stored.buffer_bytes(rows)
+    @property
+    def is_scaled(self) -> bool:
+        return (self.factor, self.offset) != (1, 0)
+
+    def decode(self, stored: Array, out: Array, mask: Array) -> Array:
+        out[...] = self._with_sign(stored)
+        if self.is_scaled:
+            out *= self.factor
+            out += self.offset
+        for marker in self.markers:  # markers are given as stored, before any unpacking
+            np.copyto(out, np.nan, where=np.equal(stored, marker, out=mask))
+        return out
+
+    def decode_labels(self, stored: Array) -> Array:
+        """Whole numbers stay whole, so gaps are masked instead."""
+        values = self._with_sign(stored)
+        values = values.astype(np.float64) * self.factor + self.offset if self.is_scaled else values
+        absent = np.isin(stored, self.markers)
+        return np.ma.array(values, mask=absent) if absent.any() else values
+
+    def _with_sign(self, stored: Array) -> Array:
+        return stored.view(stored.dtype.str.replace("i", "u")) if self.unsigned else stored
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class DecodedSource(View):
+    """With NaN for the gap markers, and packed values unpacked."""
+
+    packing: Packing
+
+    @property
+    def column_run(self) -> int:
+        return self.stored.column_run
+
+    def buffer_bytes(self, rows: int, columns: int | None = None) -> int:
+        values = rows * (columns or self.shape[1])
+        return self._own_bytes(values) + self.stored.buffer_bytes(rows, columns)
 
     def library_bytes(self, rows: int) -> int:
-        return rows * self.shape[1] + self.stored.library_bytes(rows)  # the mask
-
-    def portable(self, start: int, stop: int) -> Source:
-        return replace(self, stored=self.stored.portable(start, stop))
-
-    def portable_bytes(self, rows: int) -> int:
-        return self.stored.portable_bytes(rows)
+        return self.stored.library_bytes(rows)
 
     @contextmanager
-    def open(self, upcoming: Iterable[slice] | None = None) -> Iterator[Read]:
+    def open(self, upcoming: Iterable[Rectangle] | None = None) -> Iterator[Read]:
         def read(rows: slice, columns: slice, buffer: Array) -> Array:
-            n_bytes = (
-                (rows.stop - rows.start) * (columns.stop - columns.start) * self.dtype.itemsize
-            )
-            raw = read_stored(rows, columns, buffer[n_bytes + -n_bytes % 64 :])
+            values = (rows.stop - rows.start) * (columns.stop - columns.start)
+            raw = read_stored(rows, columns, buffer[self._own_bytes(values) :])
             block = carve(buffer, raw.shape, self.dtype, order_of(raw))
-            block[...] = raw.view(raw.dtype.str.replace("i", "u")) if self.unsigned else raw
-            if (self.factor, self.offset) != (1, 0):
-                block *= self.factor
-                block += self.offset
-            for marker in self.markers:  # markers are given as stored, before any unpacking
-                np.copyto(block, np.nan, where=raw == marker)
-            return block
+            mask = carve(buffer[block.nbytes :], raw.shape, bool, order_of(raw))
+            return self.packing.decode(raw, block, mask)
 
         with self.stored.open(upcoming) as read_stored:
             yield read
 
+    def _own_bytes(self, values: int) -> int:
+        return aligned(values * (self.dtype.itemsize + 1))  # the block and a mask
+
+
+def netcdf_fill(dtype: np.dtype[Any]) -> Any:
+    default = _NETCDF_FILLS.get(dtype.str[1:])
+    return default and dtype.type(default)
+
 
 def apply_conventions(source: Source, attributes: Mapping[str, Any], fill: Any = None) -> Source:
     """`source` as its attributes say to read it. `fill` is what its unwritten parts hold."""
-    try:
-        markers = _markers(attributes, source.dtype, fill)
-        flag = _scalar(attributes, "_Unsigned", "")
-        factor = float(_scalar(attributes, "scale_factor", 1))
-        offset = float(_scalar(attributes, "add_offset", 0))
-    except (TypeError, ValueError) as error:
-        raise InputError(
-            f"{source.name} has a _FillValue, missing_value, scale_factor or add_offset that is "
-            f"not a plain number ({error}). Correct or remove that attribute."
-        ) from error
-
-    notes = list(source.notes)
-    if fill and not np.isnan(fill) and fill not in markers and not notes:
-        notes.append(
+    packing = Packing.of(attributes, source.dtype, fill, source.name)
+    is_netcdf_byte = source.dtype.itemsize == 1 and "DIMENSION_LIST" in attributes
+    if fill and not (np.isnan(fill) or fill in packing.markers or source.notes or is_netcdf_byte):
+        note = (
             f"{source.name} has the fill value {fill}, which counts as data wherever the array "
             "was not written. If it marks gaps, say so in a _FillValue attribute."
         )
-    if "MATLAB_class" in attributes:
-        notes.append(f"{source.name} is read as stored, so its rows are MATLAB's columns.")
-    source = replace(source, notes=tuple(notes))
-
-    unsigned = source.dtype.kind == "i" and flag in ("true", b"true", "True", b"True")
-    packed = (factor, offset) != (1, 0)
-    if not (markers.size or unsigned or packed):
+        source = replace(source, notes=(note,))
+    if not (packing.markers.size or packing.unsigned or packing.is_scaled):
         return source
-
-    fits_float32 = np.can_cast(source.dtype, np.float32) and not packed
-    common = {field.name: getattr(source, field.name) for field in fields(Source)}
+    fits_float32 = np.can_cast(source.dtype, np.float32) and not packing.is_scaled
+    common = source.common_fields()
     common["dtype"] = np.dtype(np.float32 if fits_float32 else np.float64)
-    return DecodedSource(
-        **common, stored=source, markers=markers, unsigned=unsigned, factor=factor, offset=offset
-    )
+    return DecodedSource(**common, stored=source, packing=packing)
 
 
 def _scalar(attributes: Mapping[str, Any], name: str, default: Any) -> Any:
@@ -111,18 +137,16 @@ def _scalar(attributes: Mapping[str, Any], name: str, default: Any) -> Any:
 
 
 @np.errstate(all="ignore")
-def _markers(attributes: Mapping[str, Any], dtype: np.dtype[Any], fill: Any) -> Array:
-    """The stored values that stand for a gap. NaN needs no marking."""
-    markers = []
-    if (
-        fill is not None
-        and (default := _NETCDF_FILLS.get(dtype.str[1:]))
-        and fill == dtype.type(default)
-    ):
-        markers.append(dtype.type(default))
+def _markers(
+    attributes: Mapping[str, Any], dtype: np.dtype[Any], fill: Any, unsigned: bool
+) -> Array:
+    """NaN needs no marking."""
+    markers = [fill] if fill is not None and fill == netcdf_fill(dtype) else []
     for name in ("_FillValue", "missing_value"):
         for value in np.ravel(attributes.get(name, [])):
             number = float(value) if value.dtype.kind in "SU" else value
+            if unsigned and 2 ** (8 * dtype.itemsize - 1) <= number < 2 ** (8 * dtype.itemsize):
+                number = int(number) - 2 ** (8 * dtype.itemsize)  # given as it is meant
             if not np.isnan(number):
                 # A marker of 1e20 written as float64 must match float32 data rounded from it.
                 # Integers are compared by value, so a marker out of their range matches none.

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from streampca.core.arrays import as_matrix, check_matrix
+from streampca.core.arrays import as_matrix
 from streampca.errors import InputError
-from streampca.sources.source import Read, Source
+from streampca.sources.source import Read, Rectangle, Source
 
-_LEAST_ROWS = 1024
+_LEAST_ROWS, _LEAST_VALUES = 1024, 1 << 22  # blocks are joined until they reach either
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -21,14 +21,14 @@ class DaskSource(Source):
 
     array: Any  # lazy, or its computed value
 
-    def buffer_bytes(self, rows: int) -> int:
+    def buffer_bytes(self, rows: int, columns: int | None = None) -> int:
         return 0
 
     def library_bytes(self, rows: int) -> int:
         return 4 * self.shape[0] * self.shape[1] * self.dtype.itemsize  # what makes it is unknown
 
     @contextmanager
-    def open(self, upcoming: Iterable[slice] | None = None) -> Iterator[Read]:
+    def open(self, upcoming: Iterable[Rectangle] | None = None) -> Iterator[Read]:
         # The workers are the parallelism, and a pool inside each would break the budget.
         lazy = hasattr(self.array, "compute")
         values = as_matrix(
@@ -44,12 +44,10 @@ class DaskSource(Source):
 
 
 def dask_sources(array: Any, name: str) -> list[Source]:
-    if np.isnan(array.shape).any():  # as after a filter. Counting the rows costs a pass.
-        array = array.copy().compute_chunk_sizes()
-    check_matrix(array.shape, array.dtype, name)
+    least_rows = min(_LEAST_ROWS, max(_LEAST_VALUES // array.shape[1], 1))
     edges = [0]
     for edge in np.cumsum(array.chunks[0]).tolist():
-        if edge - edges[-1] >= _LEAST_ROWS:
+        if edge - edges[-1] >= least_rows:
             edges.append(edge)
     if edges[-1] < len(array) or len(edges) == 1:
         edges.append(len(array))

@@ -1,13 +1,13 @@
 """An array stored as plain bytes at a known offset: a `.npy` file, or contiguous HDF5."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from streampca.core.arrays import Array, Order, carve
 from streampca.sources.fetching import fetching, fetching_bytes, requests_in_flight
 from streampca.sources.places import Place
-from streampca.sources.source import Read, Source, reading
+from streampca.sources.source import Read, Rectangle, Source, reading, shape_of
 
 _LEAST_RUN_BYTES = 1 << 14  # column-major data takes one read a column, so make each worthwhile
 
@@ -25,30 +25,50 @@ class FlatSource(Source):
             return tile_rows
         return tile_rows * max(_LEAST_RUN_BYTES // (tile_rows * self.dtype.itemsize), 1)
 
+    @property
+    def column_run(self) -> int:
+        return self.shape[1] if self.order == "C" and self.place.copies else 1
+
+    def buffer_bytes(self, rows: int, columns: int | None = None) -> int:
+        return super().buffer_bytes(rows, None if self._has_short_rows else columns)
+
     def library_bytes(self, rows: int) -> int:
         return fetching_bytes(self.place, self._run_bytes(rows))
 
     @contextmanager
-    def open(self, upcoming: Iterable[slice] | None = None) -> Iterator[Read]:
+    def open(self, upcoming: Iterable[Rectangle] | None = None) -> Iterator[Read]:
+        def fetched(columns: slice) -> slice:
+            return self.all_columns if self._has_short_rows else columns
+
         def read(rows: slice, columns: slice, buffer: Array) -> Array:
-            filled = 0
+            filled, whole = 0, fetched(columns)
             with reading(self.name):
-                for offset, size in self._runs(rows, columns):
+                for offset, size in self._runs(rows, whole):
                     data = fetch((offset, size), buffer[filled:])
                     if self.place.copies:  # or it went straight into the buffer
                         buffer[filled : filled + size] = data
                     filled += size
-            shape = rows.stop - rows.start, columns.stop - columns.start
-            return carve(buffer, shape, self.dtype, self.order)
+            block = carve(buffer, shape_of(rows, whole), self.dtype, self.order)
+            return block[:, columns.start - whole.start : columns.stop - whole.start]
 
-        blocks = None if upcoming is None else list(upcoming)
-        runs = blocks and (run for rows in blocks for run in self._runs(rows, self.all_columns))
-        longest = max((rows.stop - rows.start for rows in blocks or []), default=0)
+        blocks = list(upcoming or ())
+        runs = (run for rows, columns in blocks for run in self._runs(rows, fetched(columns)))
+        longest = max((rows.stop - rows.start for rows, _ in blocks), default=0)
         in_flight = requests_in_flight(self.place, self._run_bytes(longest))
-        with fetching(
-            lambda run, into: self.place.read_range(*run, into), runs or None, in_flight
-        ) as fetch:
+        with ExitStack() as exits:
+            with reading(self.name):
+                read_range = exits.enter_context(self.place.ranges())
+            ahead = runs if blocks else None
+            fetch = exits.enter_context(
+                fetching(lambda run, into: read_range(*run, into), ahead, in_flight)
+            )
             yield read
+
+    @property
+    def _has_short_rows(self) -> bool:
+        """Then reading them whole is quicker than one read for a part of each."""
+        short = self.shape[1] * self.dtype.itemsize <= _LEAST_RUN_BYTES
+        return self.order == "C" and (short or self.place.copies > 0)
 
     def _run_bytes(self, rows: int) -> int:
         one_column = self.order == "F" and rows < self.shape[0]

@@ -1,22 +1,29 @@
-"""HDF5 files: listing their datasets, and choosing the fastest right way to read one."""
+"""HDF5 files, NetCDF 4 among them: their tree, and the fastest right way to read a dataset."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import h5py
 from h5py import h5d, h5t
 
-from streampca.core.arrays import check_matrix
+from streampca.core.arrays import Array
+from streampca.core.labels import LABELS_AT_ONCE
 from streampca.errors import InputError
-from streampca.sources import catalog
+from streampca.sources import hdf5_tables, stored
+from streampca.sources.axes import Axes
+from streampca.sources.catalog import Listed
 from streampca.sources.conventions import apply_conventions
-from streampca.sources.flat import FlatSource
 from streampca.sources.hdf5_chunks import Hdf5Source, chunk_index, is_known_pipeline
 from streampca.sources.hdf5_files import open_file
 from streampca.sources.hdf5_storage import Storage, examine, filters_of, name_of, stacked_members
+from streampca.sources.matrix import Matrix, Reading
 from streampca.sources.places import LocalPlace, Place, Watched
 from streampca.sources.source import Source, stamp_in
+from streampca.sources.store import Node, Store
+from streampca.sources.strided import packed_strides, plain_source
+from streampca.sources.table import Field
 
 # Below this, a Python call for each chunk costs more than waiting for h5py's lock.
 _SMALL_CHUNK_BYTES = 1 << 13
@@ -24,53 +31,99 @@ _OPEN_SOURCE_BYTES = 700_000
 _TOUCHED_CHUNK_BYTES = 8_000  # what HDF5 takes for each chunk that one read touches
 _MOST_CHUNKS_A_READ = 256
 _ROWS_A_READ = 1024
+_VALUES_A_READ = 1 << 22
+_VECTOR_VALUES_A_READ = 1 << 16
 
 
-def list_arrays(place: Place) -> list[catalog.Listed]:
+def list_arrays(place: Place) -> list[Listed]:
     with open_file(place) as file:
-        return _list(file)
+        return stored.list_arrays(Hdf5Store(place, file))
 
 
-def open_sources(place: Place, dataset: str | None, preferred: str | None) -> list[Source]:
-    watched = Watched.of(place)
+def open_matrix(place: Place, reading: Reading) -> Matrix:
     with open_file(place) as file:
-        name = dataset or catalog.choose(_list(file), place, preferred)
-        found = file.get(name)
-        if not isinstance(found, h5py.Dataset):
-            raise catalog.not_found(name, _list(file), place)
-        sources = _stored_sources(file, found, place, (watched,))
-        fill = None if found.is_virtual else found.fillvalue  # there, unmapped parts are counted
+        return stored.open_matrix(Hdf5Store(place, file), reading)
+
+
+class Hdf5Store(Store):
+    def __init__(self, place: Place, file: h5py.File) -> None:
+        self.place, self._file, self._watched = place, file, Watched.of(place)
+
+    def node(self, path: str) -> Node | None:
+        found = self._file.get(path)  # None for a link that leads nowhere
+        if isinstance(found, h5py.Dataset):
+            return Node(path, found.attrs, found.shape or (), found.dtype, _dimensions(found))
+        return Node(path, found.attrs) if isinstance(found, h5py.Group) else None
+
+    def listing(self) -> list[Listed]:
+        arrays, seen = [], set()
+
+        def visit(name: str) -> None:
+            found = self._file.get(name)
+            if isinstance(found, h5py.Dataset) and found.id not in seen:
+                seen.add(found.id)
+                if not Node(name, found.attrs).is_bare_dimension:
+                    arrays.append(_listed(f"/{name}", found))
+
+        self._file.visit_links(visit)
+        return arrays
+
+    def sources(self, node: Node, axes: Axes) -> list[Source]:
+        file, dataset = self._file, self._file[node.path]
+        parts = _stored_sources(file, dataset, axes.sample, self.place, (self._watched,))
+        fill = (
+            None if dataset.is_virtual else dataset.fillvalue
+        )  # there, unmapped parts are counted
         stamp = stamp_in(file.attrs)
         return [
-            apply_conventions(replace(part, stamp=stamp), found.attrs, fill) for part in sources
+            apply_conventions(replace(part, stamp=stamp), dataset.attrs, fill) for part in parts
         ]
 
+    def blocks(self, path: str, field: str | None) -> Iterator[Array]:
+        with open_file(self.place) as file:
+            dataset = file[path]
+            values = dataset.fields(field) if field else dataset
+            chunk = dataset.chunks[0] if dataset.chunks else 1
+            row_values = math.prod(dataset.shape[1:]) * max(dataset.dtype.itemsize // 64, 1)
+            step = chunk * max(LABELS_AT_ONCE // (chunk * max(row_values, 1)), 1)
+            for start in range(0, len(dataset), step):
+                yield values[start : start + step]
 
-def _list(file: h5py.File) -> list[catalog.Listed]:
-    arrays, seen = [], set()
 
-    def visit(name: str) -> None:
-        found = file.get(name)  # None for a link that leads nowhere
-        if isinstance(found, h5py.Dataset) and found.id not in seen:
-            seen.add(found.id)
-            numeric = found.dtype.kind in "biuf"
-            encoding = [filter_name.split()[0] for _, filter_name in filters_of(found)]
-            listed = catalog.Listed(
-                name=f"/{name}",
-                shape=found.shape or (),
-                dtype=found.dtype.name if numeric else str(found.dtype),
-                numeric=numeric,
-                chunks=found.chunks,
-                encoding="virtual" if found.is_virtual else ", ".join(encoding),
-            )
-            arrays.append(listed)
+def _listed(name: str, dataset: h5py.Dataset) -> Listed:
+    filters = ", ".join(filter_name.split()[0] for _, filter_name in filters_of(dataset))
+    encoding = "virtual" if dataset.is_virtual else filters
+    if dataset.dtype.names and dataset.ndim == 1:
+        columns = hdf5_tables.compound_columns(name, dataset.dtype)
+        fields = [Field(column.name, column.holds) for column in columns]
+        return Listed.of_table(name, len(dataset), fields, encoding)
+    shape, dimensions = dataset.shape or (), _dimensions(dataset)
+    return Listed.of(name, shape, dataset.dtype, dimensions, dataset.chunks, encoding)
 
-    file.visit_links(visit)
-    return arrays
+
+def _dimensions(dataset: h5py.Dataset) -> tuple[str | None, ...]:
+    """NetCDF names them by attaching dimension scales, and plain HDF5 may label them."""
+    attributes, rank = dataset.attrs, len(dataset.shape or ())
+    if rank and attributes.get("CLASS") == b"DIMENSION_SCALE":
+        return (dataset.name.rpartition("/")[2], *[None] * (rank - 1))
+    if "DIMENSION_LIST" not in attributes and "DIMENSION_LABELS" not in attributes:
+        return ()
+
+    def name_of_axis(axis: Any) -> str | None:
+        try:
+            return str(axis[0].name).rpartition("/")[2]
+        except (RuntimeError, OSError, KeyError, IndexError):  # none attached, or one since removed
+            return axis.label or None
+
+    return tuple(map(name_of_axis, dataset.dims))
 
 
 def _stored_sources(
-    file: h5py.File, dataset: h5py.Dataset, place: Place, watched: tuple[Watched, ...]
+    file: h5py.File,
+    dataset: h5py.Dataset,
+    sample: tuple[int, ...],
+    place: Place,
+    watched: tuple[Watched, ...],
 ) -> list[Source]:
     """One source, or one for each member of a virtual dataset that stacks them."""
     if dataset.file.filename != file.filename:
@@ -78,27 +131,27 @@ def _stored_sources(
             raise InputError(f"{place} links to another file for its data. Give that file's URL.")
         place = LocalPlace.of(dataset.file.filename)  # reached through an external link
         watched = (*watched, Watched.of(place))
-    check_matrix(dataset.shape or (), dataset.dtype, name_of(dataset, place))
     storage = Storage()
     examine(dataset, place, storage)
 
-    members = stacked_members(dataset, place)
+    members = stacked_members(dataset, place) if sample[0] == 0 and dataset.ndim > 1 else None
     if members is None:
-        return [_source(dataset, place, storage, watched)]
+        return [_source(dataset, Axes(dataset.shape, sample), place, storage, watched)]
     sources = []
     for member_place, member_name in members:
         with open_file(member_place) as file:
             member_watched = (*watched, Watched.of(member_place))
-            sources += _stored_sources(file, file[member_name], member_place, member_watched)
+            sources += _stored_sources(
+                file, file[member_name], sample, member_place, member_watched
+            )
     return sources
 
 
 def _source(
-    dataset: h5py.Dataset, place: Place, storage: Storage, watched: tuple[Watched, ...]
+    dataset: h5py.Dataset, axes: Axes, place: Place, storage: Storage, watched: tuple[Watched, ...]
 ) -> Source:
     common: dict[str, Any] = {
         "name": name_of(dataset, place),
-        "shape": dataset.shape,
         "dtype": dataset.dtype,
         "address": place.address,
         "dataset": dataset.name,
@@ -111,16 +164,20 @@ def _source(
     contiguous = dataset.id.get_create_plist().get_layout() == h5d.CONTIGUOUS
     stored_whole = dataset.size and dataset.id.get_storage_size() == dataset.nbytes
     if plain_type and contiguous and stored_whole and not dataset.external:
-        return FlatSource(**common, offset=dataset.id.get_offset())
+        strides = packed_strides(dataset.shape, dataset.dtype.itemsize)
+        return plain_source(axes, strides, **common, offset=dataset.id.get_offset())
 
     filters = tuple(code for code, _ in filters_of(dataset))
-    chunks = _reading_chunks(dataset, storage)
+    chunks = _reading_chunks(dataset, axes, storage)
     decode_here = plain_type and chunks == dataset.chunks and is_known_pipeline(filters)
     # Whether chunk offsets count a user block depends on HDF5's version.
     indexed = decode_here and place.most_requests > 1 and not dataset.file.userblock_size
     return Hdf5Source(
         **common,
-        chunks=chunks,
+        shape=axes.matrix_shape,
+        axes=axes,
+        stored_chunks=chunks,
+        chunks=axes.matrix_chunks(chunks),
         filters=filters if decode_here else None,
         stored_chunk_bytes=storage.chunk_bytes,
         virtual_bytes=_virtual_bytes(storage, chunks) if dataset.is_virtual else 0,
@@ -129,21 +186,30 @@ def _source(
     )
 
 
-def _reading_chunks(dataset: h5py.Dataset, storage: Storage) -> tuple[int, int]:
+def _reading_chunks(dataset: h5py.Dataset, axes: Axes, storage: Storage) -> tuple[int, ...]:
     """The stored chunks, or groups of them where they are small."""
-    columns = dataset.shape[1]
+    down, slab = axes.sample[0], max(math.prod(axes.lengths(axes.order[1:])), 1)
+    most = _ROWS_A_READ if axes.others else _VECTOR_VALUES_A_READ
+    most = min(most, _VALUES_A_READ // slab)
     if dataset.chunks is None:
-        rows = min(_ROWS_A_READ, _MOST_CHUNKS_A_READ * storage.least_chunk_values // columns)
-        return storage.chunk_rows * max(rows // storage.chunk_rows, 1), columns
-    chunk_rows, chunk_columns = dataset.chunks
-    if storage.chunk_bytes >= _SMALL_CHUNK_BYTES:
-        return chunk_rows, chunk_columns
-    across = min(math.ceil(columns / chunk_columns), _MOST_CHUNKS_A_READ)
-    down = max(min(_MOST_CHUNKS_A_READ // across, _ROWS_A_READ // chunk_rows), 1)
-    return down * chunk_rows, across * chunk_columns
+        most = min(most, _MOST_CHUNKS_A_READ * storage.least_chunk_values // slab)
+        step = storage.chunk_rows if down == 0 else 1
+        return tuple(
+            step * max(most // step, 1) if axis == down else max(length, 1)
+            for axis, length in enumerate(dataset.shape)
+        )
+    chunks, room = list(dataset.chunks), _MOST_CHUNKS_A_READ
+    if storage.chunk_bytes < _SMALL_CHUNK_BYTES:
+        for axis in reversed(axes.order):
+            wanted = (
+                most // chunks[axis] if axis == down else math.ceil(axes.shape[axis] / chunks[axis])
+            )
+            grouped = max(min(wanted, room), 1)
+            chunks[axis], room = chunks[axis] * grouped, room // grouped
+    return tuple(chunks)
 
 
-def _virtual_bytes(storage: Storage, chunks: tuple[int, int]) -> int:
+def _virtual_bytes(storage: Storage, chunks: tuple[int, ...]) -> int:
     """HDF5 keeps each source of a virtual dataset open once it has read from it."""
     touched = 2 * math.prod(chunks) // storage.least_chunk_values
     return len(storage.watched) * _OPEN_SOURCE_BYTES + touched * _TOUCHED_CHUNK_BYTES

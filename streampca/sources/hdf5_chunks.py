@@ -18,7 +18,14 @@ import numpy as np
 from h5py import h5z
 
 from streampca.core.arrays import Array
-from streampca.sources.chunked import ChunkedSource, Corner, Load
+from streampca.sources.chunked import (
+    ChunkedSource,
+    Corner,
+    Load,
+    chunk_grid,
+    grid_position,
+    stored_lengths,
+)
 from streampca.sources.fetching import fetching, fetching_bytes, requests_in_flight
 from streampca.sources.hdf5_files import open_file
 from streampca.sources.places import Place
@@ -34,13 +41,12 @@ def is_known_pipeline(filters: tuple[int, ...]) -> bool:
 
 def chunk_index(dataset: h5py.Dataset) -> Array:
     """The offset, size and filter mask of each chunk, by its place in the grid."""
-    down, across = dataset.chunks
-    grid = -(-dataset.shape[0] // down), -(-dataset.shape[1] // across)
-    index = np.zeros(grid, "u8, u4, u4")
+    chunks = dataset.chunks
+    index = np.zeros(chunk_grid(dataset.shape, chunks), "u8, u4, u4")
 
     def record(chunk: Any) -> None:
-        row, column = chunk.chunk_offset
-        index[row // down, column // across] = chunk.byte_offset, chunk.size, chunk.filter_mask
+        position = grid_position(chunk.chunk_offset, chunks)
+        index[position] = chunk.byte_offset, chunk.size, chunk.filter_mask
 
     dataset.id.chunk_iter(record)
     return index
@@ -50,8 +56,8 @@ def chunk_index(dataset: h5py.Dataset) -> Array:
 class Hdf5Source(ChunkedSource):
     place: Place
     dataset: str
-    # The filters to undo here, or None to read through h5py. In that case `chunks` may span
-    # several stored chunks, or be a mere reading size where the layout has none.
+    # The filters to undo here, or None to read through h5py. Then `stored_chunks` may span
+    # several of the file's, or be a mere reading size where the layout has none.
     filters: tuple[int, ...] | None
     stored_chunk_bytes: int
     virtual_bytes: int  # what HDF5 holds for the sources of a virtual dataset
@@ -67,7 +73,7 @@ class Hdf5Source(ChunkedSource):
         return decoding + fetching_bytes(self.place, self.chunk_bytes) + caches
 
     def portable(self, start: int, stop: int) -> Source:
-        if self.index is None:
+        if self.index is None or self.axes.sample != (0,):
             return self
         first, last = (row // self.chunks[0] - self.index_start for row in (start, stop - 1))
         index_start = self.index_start + first
@@ -82,8 +88,8 @@ class Hdf5Source(ChunkedSource):
         def stored_bytes(corner: Corner, spare: Array | None) -> tuple[int, Any] | None:
             """The mask of the filters that were skipped, and the bytes."""
             if self.index is not None:
-                row, column = corner[0] // self.chunks[0], corner[1] // self.chunks[1]
-                offset, size, skipped = self.index[row - self.index_start, column].tolist()
+                down, *rest = grid_position(corner, self.stored_chunks)
+                offset, size, skipped = self.index[down - self.index_start, *rest].tolist()
                 return (skipped, self.place.read_range(offset, size)) if size else None
             identifier = dataset().id
             with suppress(RuntimeError, OSError, ValueError):  # unwritten or damaged: h5py knows
@@ -92,18 +98,16 @@ class Hdf5Source(ChunkedSource):
 
         def load(corner: Corner, out: Array, spare: Array) -> Array:
             stored = None if self.filters is None else fetch(corner, None)
-            chunk = None if stored is None else self._decode_here(*stored, *corner, out)
-            return self._read_by_h5py(dataset(), *corner, out) if chunk is None else chunk
+            chunk = None if stored is None else self._decode_here(*stored, corner, out)
+            return self._read_by_h5py(dataset(), corner, out) if chunk is None else chunk
 
         in_flight = 1 if self.index is None else requests_in_flight(self.place, self.chunk_bytes)
         with ExitStack() as exits, fetching(stored_bytes, upcoming, in_flight) as fetch:
             yield load
 
-    def _decode_here(
-        self, skipped: int, data: Any, row: int, column: int, out: Array
-    ) -> Array | None:
+    def _decode_here(self, skipped: int, data: Any, corner: Corner, out: Array) -> Array | None:
         assert self.filters is not None
-        at_edge = row + self.chunks[0] > self.shape[0] or column + self.chunks[1] > self.shape[1]
+        at_edge = stored_lengths(corner, self.axes.shape, self.stored_chunks) != self.stored_chunks
         if at_edge and self.filters and len(data) == self.chunk_bytes:
             return None  # a file can opt out of filtering edge chunks, and no mask says so
 
@@ -118,16 +122,17 @@ class Hdf5Source(ChunkedSource):
         if stored.size != self.chunk_bytes:
             raise ValueError(f"it holds {stored.size:,} bytes instead of {self.chunk_bytes:,}")
         if h5z.FILTER_SHUFFLE not in applied:
-            return stored.view(self.dtype).reshape(self.chunks)
+            return stored.view(self.dtype).reshape(self.stored_chunks)
         _unshuffle(stored, out)
         return out
 
-    def _read_by_h5py(self, dataset: h5py.Dataset, row: int, column: int, out: Array) -> Array:
-        rows = min(self.chunks[0], self.shape[0] - row)
-        columns = min(self.chunks[1], self.shape[1] - column)
+    def _read_by_h5py(self, dataset: h5py.Dataset, corner: Corner, out: Array) -> Array:
+        lengths = stored_lengths(corner, self.axes.shape, self.stored_chunks)
         out[...] = self.fill  # with fill_time="never", HDF5 leaves unwritten parts untouched
-        stored = np.s_[row : row + rows, column : column + columns]
-        dataset.read_direct(out, stored, np.s_[:rows, :columns])
+        stored = tuple(
+            slice(first, first + length) for first, length in zip(corner, lengths, strict=True)
+        )
+        dataset.read_direct(out, stored, tuple(map(slice, lengths)))
         return out
 
 

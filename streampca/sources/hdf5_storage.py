@@ -90,7 +90,11 @@ def stacked_members(dataset: h5py.Dataset, place: Place) -> list[tuple[Place, st
         with _open_member(mapping, dataset, place) as (member, member_place):
             if member.dtype != dataset.dtype or member.shape[1:] != dataset.shape[1:]:
                 return None
-            box = (next_row, 0), (next_row + len(member) - 1, dataset.shape[1] - 1)
+            rest = dataset.shape[1:]
+            box = (
+                (next_row, *(0 for _ in rest)),
+                (next_row + len(member) - 1, *(n - 1 for n in rest)),
+            )
             if selections.bounds(mapping.vspace, dataset.shape) != box:
                 return None
             if selections.count(mapping.vspace, dataset.shape) != member.size:

@@ -2,45 +2,51 @@
 
 import mmap
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from streampca.core.arrays import Array, as_matrix, carve, check_matrix, order_of
+from streampca.core.arrays import Array, as_matrix, carve, order_of, zeros
 from streampca.errors import InputError
-from streampca.sources.source import Read, Source
+from streampca.sources.axes import Axes
+from streampca.sources.source import Read, Rectangle, Source, shape_of
 
 _MAPPED_AROUND_A_RUN_BYTES = 1 << 22  # touching a byte can map the huge page around it
 _COLUMNS_AT_ONCE = 4  # of a column-major map, where each column is a run of its own
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class _HeldSource(Source):
+class HeldSource(Source):
     array: Any
 
     def portable(self, start: int, stop: int) -> Source:
         """Only this process has the values, so the rows themselves must travel."""
-        rows = as_matrix(self.array[start:stop, self.all_columns], self.name)
-        common = {field.name: getattr(self, field.name) for field in fields(Source)}
-        return ArraySource(**common, array=rows.copy(order_of(rows)), first_row=start)
+        with self.open() as read:
+            buffer = zeros((self.buffer_bytes(stop - start),), np.uint8)
+            rows = read(slice(start, stop), self.all_columns, buffer)
+        return ArraySource(**self.common_fields(), array=rows.copy(order_of(rows)), first_row=start)
 
     def portable_bytes(self, rows: int) -> int:
         return rows * self.shape[1] * self.dtype.itemsize
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class ArraySource(_HeldSource):
+class ArraySource(HeldSource):
     """Blocks are views of the array, so reading takes no memory."""
 
     first_row: int = 0  # of `array`, where it holds only some of the rows
 
-    def buffer_bytes(self, rows: int) -> int:
+    @property
+    def column_run(self) -> int:
+        return 1
+
+    def buffer_bytes(self, rows: int, columns: int | None = None) -> int:
         return 0
 
     @contextmanager
-    def open(self, upcoming: Iterable[slice] | None = None) -> Iterator[Read]:
+    def open(self, upcoming: Iterable[Rectangle] | None = None) -> Iterator[Read]:
         first = self.first_row
         yield lambda rows, columns, buffer: self.array[
             rows.start - first : rows.stop - first, columns
@@ -48,7 +54,7 @@ class ArraySource(_HeldSource):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class MappedSource(_HeldSource):
+class MappedSource(HeldSource):
     """A memory map. Its pages count as resident once touched, so each read lets them go again."""
 
     pages: mmap.mmap
@@ -59,7 +65,7 @@ class MappedSource(_HeldSource):
         return min(touched, len(self.pages))
 
     @contextmanager
-    def open(self, upcoming: Iterable[slice] | None = None) -> Iterator[Read]:
+    def open(self, upcoming: Iterable[Rectangle] | None = None) -> Iterator[Read]:
         def read(rows: slice, columns: slice, buffer: Array) -> Array:
             mapped = self.array[rows, columns]
             order = order_of(self.array)
@@ -74,40 +80,54 @@ class MappedSource(_HeldSource):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class SlicedSource(_HeldSource):
-    """Any object with `shape`, `dtype` and 2-D slicing, whose slices are new arrays."""
+class SlicedSource(HeldSource):
+    """Any object with `shape`, `dtype` and slicing, whose slices may be new arrays."""
 
-    def buffer_bytes(self, rows: int) -> int:
-        return 0
+    axes: Axes
 
     def library_bytes(self, rows: int) -> int:
         rows = max(rows, self.chunks[0] if self.chunks else 0)
         return 4 * rows * self.shape[1] * self.dtype.itemsize
 
     @contextmanager
-    def open(self, upcoming: Iterable[slice] | None = None) -> Iterator[Read]:
+    def open(self, upcoming: Iterable[Rectangle] | None = None) -> Iterator[Read]:
+        order = self.axes.order
+
         def read(rows: slice, columns: slice, buffer: Array) -> Array:
-            block = as_matrix(self.array[rows, columns], self.name)
-            if block.shape != (rows.stop - rows.start, columns.stop - columns.start):
-                raise InputError(
-                    f"{self.name} gave a block of shape {block.shape} for rows {rows.start} to "
-                    f"{rows.stop}. Keep its shape as it is while it is being read."
+            block = carve(buffer, shape_of(rows, columns), self.dtype)
+            for part, box in self.axes.boxes(rows, columns):
+                values = np.ma.asanyarray(
+                    self.array[tuple(box[order.index(axis)] for axis in range(len(order)))]
                 )
+                if values.transpose(order).shape != tuple(side.stop - side.start for side in box):
+                    raise InputError(
+                        f"{self.name} gave a block of shape {values.shape} for rows {rows.start} "
+                        f"to {rows.stop}. Keep its shape as it is while it is being read."
+                    )
+                flat = values.transpose(order).reshape(block[part].shape)
+                if self.dtype.kind != "f" and (flat.dtype.kind == "f" or np.ma.is_masked(flat)):
+                    raise InputError(
+                        f"{self.name} gave decoded or masked values, though its type is "
+                        f"{self.dtype}. Give the path of its file instead."
+                    )
+                block[part] = as_matrix(flat, self.name)
             return block
 
         yield read
 
 
-def array_source(array: Any, name: str) -> Source:
-    sliceable = isinstance(getattr(array, "dtype", None), np.dtype) and not hasattr(array, "nnz")
-    if sliceable and (np.ma.isMaskedArray(array) or not isinstance(array, np.ndarray)):
-        shape = tuple(array.shape)
-        check_matrix(shape, array.dtype, name)
-        chunks = _chunks(array)
-        return SlicedSource(name=name, shape=shape, dtype=array.dtype, chunks=chunks, array=array)
+def array_source(array: Any, name: str, axes: Axes | None = None) -> Source:
+    axes = axes or Axes(array.shape)
+    common: dict[str, Any] = {"name": name, "shape": axes.matrix_shape, "dtype": array.dtype}
+    matrix = None
+    if isinstance(array, np.ndarray) and not np.ma.isMaskedArray(array):
+        with suppress(ValueError):  # if that would take a copy
+            matrix = np.asarray(array).transpose(axes.order).reshape(axes.matrix_shape, copy=False)
+    if matrix is None:
+        if np.ma.isMaskedArray(array):
+            common["dtype"] = np.result_type(array.dtype, np.float16)
+        return SlicedSource(**common, chunks=_chunks(array, axes), array=array, axes=axes)
 
-    matrix = as_matrix(array, name)
-    common: dict[str, Any] = {"name": name, "shape": matrix.shape, "dtype": matrix.dtype}
     # Dropping the pages of a copy-on-write map would discard its changes.
     if isinstance(array, np.memmap) and array.mode != "c" and hasattr(mmap, "MADV_DONTNEED"):
         pages: Any = array
@@ -118,8 +138,8 @@ def array_source(array: Any, name: str) -> Source:
     return ArraySource(**common, array=matrix)
 
 
-def _chunks(array: Any) -> tuple[int, int] | None:
-    match getattr(array, "chunks", None):
-        case (int() as rows, int() as columns):
-            return rows, columns
-    return None
+def _chunks(array: Any, axes: Axes) -> tuple[int, int] | None:
+    chunks = getattr(array, "chunks", None)
+    if not isinstance(chunks, tuple) or len(chunks) != len(axes.shape):
+        return None
+    return axes.matrix_chunks(chunks) if all(isinstance(side, int) for side in chunks) else None

@@ -7,35 +7,42 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy_format
 
-from streampca.core.arrays import check_matrix
+from streampca.core.arrays import check_numbers
+from streampca.sources.annotated import Annotations, array_matrix
+from streampca.sources.axes import Axes
 from streampca.sources.catalog import Listed
-from streampca.sources.flat import FlatSource
+from streampca.sources.matrix import Matrix, Reading
 from streampca.sources.places import Place, Watched
 from streampca.sources.source import Source
+from streampca.sources.strided import packed_strides, plain_source
 
 
 def list_arrays(place: Place) -> list[Listed]:
     shape, fortran_order, dtype, _ = _header(place)
-    encoding = "column-major" if fortran_order else ""
-    return [Listed("/", shape, str(dtype), dtype.kind in "biuf", encoding=encoding)]
+    return [Listed.of("/", shape, dtype, encoding="column-major" if fortran_order else "")]
 
 
-def open_sources(place: Place, dataset: str | None, preferred: str | None) -> list[Source]:
-    """The file's one array. `dataset` is ignored, so `.npy` files can be stacked with others."""
+def open_matrix(place: Place, reading: Reading) -> Matrix:
+    """The file's one array. `--dataset` is ignored, so `.npy` files can be stacked with others."""
     watched = Watched.of(place)
     shape, fortran_order, dtype, offset = _header(place)
-    check_matrix(shape, dtype, str(place))
-    source = FlatSource(
-        name=str(place),
-        shape=(shape[0], shape[1]),
-        dtype=dtype,
-        address=place.address,
-        watched=(watched,),
-        place=place,
-        offset=offset,
-        order="F" if fortran_order else "C",
-    )
-    return [source]
+    check_numbers(shape, dtype, str(place))
+
+    def opener(axes: Axes) -> list[Source]:
+        source = plain_source(
+            axes,
+            packed_strides(shape, dtype.itemsize, "F" if fortran_order else "C"),
+            name=str(place),
+            dtype=dtype,
+            address=place.address,
+            watched=(watched,),
+            place=place,
+            offset=offset,
+        )
+        return [source]
+
+    about = Annotations(dimensions=(None,) * len(shape))
+    return array_matrix(str(place), shape, about, opener, reading)
 
 
 def _header(place: Place) -> tuple[tuple[int, ...], bool, np.dtype[Any], int]:

@@ -1,27 +1,42 @@
 """From whatever the user gave as input to its rows."""
 
 import os
-import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from importlib import import_module
 from itertools import chain, islice
-from typing import Any, NamedTuple, Protocol, cast
+from typing import IO, Any, NamedTuple, Protocol, cast
+from zipfile import ZipFile
 
 import h5py
 
-from streampca.core.arrays import is_dask_array
 from streampca.errors import InputError
 from streampca.sources import paths
 from streampca.sources.catalog import Listed
-from streampca.sources.conventions import apply_conventions
-from streampca.sources.dask_arrays import dask_sources
-from streampca.sources.memory import array_source
+from streampca.sources.matrix import Matrix, Reading
+from streampca.sources.objects import held_matrix, is_instance
 from streampca.sources.places import LocalPlace, Place, read_range
-from streampca.sources.source import Source, reading
+from streampca.sources.source import reading
 from streampca.sources.stream import Stream
 
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_SIGNATURES = {
+    b"\x93NUMPY": "npy",
+    b"CDF\x01": "netcdf3",
+    b"CDF\x02": "netcdf3",
+    b"CDF\x05": "netcdf3",
+    b"PAR1": "parquet",
+}
+_NOT_READ = {
+    b"MATLAB 5": "a MATLAB file older than v7.3. Save it again with save(..., '-v7.3')",
+    b"%%Matrix": "a Matrix Market file. Give its .h5 or .h5ad, or a SciPy matrix from Python",
+    b"ARROW1": "an Arrow or Feather file. Save it as Parquet",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
+    b"GRIB": "a GRIB file. Convert it to NetCDF",
+}
+_TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
+_BINARY_SUFFIXES = (".h5", ".hdf5", ".h5ad", ".loom", ".mat", ".nc", ".npy", ".parquet")
 
 
 class Held(NamedTuple):
@@ -31,7 +46,7 @@ class Held(NamedTuple):
     array: Any
 
 
-Input = Place | Held
+Input = Place | Held | Stream
 
 
 class Format(Protocol):
@@ -39,13 +54,10 @@ class Format(Protocol):
 
     def list_arrays(self, place: Place) -> list[Listed]: ...
 
-    def open_sources(
-        self, place: Place, dataset: str | None, preferred: str | None
-    ) -> list[Source]:
-        """The array `dataset`; without that, `preferred` if it is there, or the only candidate."""
+    def open_matrix(self, place: Place, reading: Reading) -> Matrix: ...
 
 
-def find_inputs(data: Any) -> list[Input] | Stream:
+def find_inputs(data: Any) -> list[Input]:
     """`data` is a path or an array-like, a list of those to stack, or an iterable of blocks."""
     if isinstance(data, Mapping) or (hasattr(data, "attrs") and not hasattr(data, "shape")):
         raise InputError(f"A {type(data).__name__} holds arrays, and is not one. Give one of them.")
@@ -55,17 +67,19 @@ def find_inputs(data: Any) -> list[Input] | Stream:
         items = iter(data)
         first = list(islice(items, 1))
         if not (first and _is_path(first[0])):
-            return Stream(chain(iter(first), items))
+            return [Stream(chain(iter(first), items))]
         data = [*first, *items]  # as from `Path.glob`
     if isinstance(data, list | tuple) and not data:
         raise InputError("The list of inputs is empty. Give at least one.")
-    if isinstance(data, list | tuple) and any(_is_path(item) or _is_2d(item) for item in data):
+    if isinstance(data, list | tuple) and any(
+        _is_path(item) or len(getattr(item, "shape", ())) >= 2 for item in data
+    ):
         named = {f"Item {index} of the list": item for index, item in enumerate(data)}
     elif _is_path(data) or hasattr(data, "shape") or isinstance(data, list | tuple):
         named = {"The array": data}
     else:
         raise InputError(
-            f"An object of type {type(data).__name__} cannot be read. Give a path, a 2-D array, "
+            f"An object of type {type(data).__name__} cannot be read. Give a path, an array, "
             "a list of those, or an iterable of 2-D blocks."
         )
     inputs: list[Input] = []
@@ -74,24 +88,30 @@ def find_inputs(data: Any) -> list[Input] | Stream:
     return inputs
 
 
-def open_input(
-    item: Input, dataset: str | None = None, preferred: str | None = None
-) -> list[Source]:
+def open_input(item: Input, how: Reading) -> Matrix:
     if isinstance(item, Place):
-        return _stored(item, dataset, preferred)
+        return _stored(item, how)
+    if isinstance(item, Stream):
+        return item.matrix()
     # Reading an open array from its file is faster, and checks for missing and changing data.
     array = item.array
     if isinstance(array, h5py.Dataset) and array.name and array.file.driver in ("sec2", "windows"):
         if array.file.mode != "r":
             array.file.flush()
         if _can_reopen(array.file.filename):
-            return _stored(LocalPlace.of(array.file.filename), array.name, None)
-    if is_dask_array(array):
-        return dask_sources(array, item.name)
-    zarr = sys.modules.get("zarr")
-    if zarr and isinstance(array, zarr.Array) and isinstance(array.store, zarr.storage.LocalStore):
-        return _stored(LocalPlace.of(array.store.root), array.path or None, None)
-    return [apply_conventions(array_source(array, item.name), getattr(array, "attrs", {}))]
+            return _stored(LocalPlace.of(array.file.filename), how, array.name)
+    if is_instance(array, "zarr", "Array") and is_instance(
+        array.store, "zarr.storage", "LocalStore"
+    ):
+        return _stored(LocalPlace.of(array.store.root), how, array.path or None)
+    if is_instance(array, "anndata", "AnnData") and (array.isbacked or how.options.dataset):
+        if not array.isbacked or array.is_view:
+            raise InputError(
+                f"{item.name} is an AnnData object, of which only a whole X can be read. Give its "
+                "file's path with --dataset, or the matrix itself."
+            )
+        return _stored(LocalPlace.of(array.filename), how)
+    return held_matrix(array, item.name, how)
 
 
 def list_arrays(place: Place) -> list[Listed]:
@@ -103,10 +123,6 @@ def _is_path(item: Any) -> bool:
     return isinstance(item, str | os.PathLike)
 
 
-def _is_2d(item: Any) -> bool:
-    return len(getattr(item, "shape", ())) == 2
-
-
 def _can_reopen(file_name: str) -> bool:
     """Not if the caller opened it with other lock settings, or it has since been moved."""
     with suppress(OSError), h5py.File(file_name, "r"):
@@ -114,9 +130,12 @@ def _can_reopen(file_name: str) -> bool:
     return False
 
 
-def _stored(place: Place, dataset: str | None, preferred: str | None) -> list[Source]:
+def _stored(place: Place, how: Reading, dataset: str | None = None) -> Matrix:
+    if dataset:
+        how = replace(how, options=how.options.model_copy(update={"dataset": dataset}))
     with reading(place):
-        return _format_of(place).open_sources(place, dataset, preferred)
+        matrix = _format_of(place).open_matrix(place, how)
+    return replace(matrix, read=reading(matrix.name)(matrix.read))
 
 
 def _format_of(place: Place) -> Format:
@@ -131,17 +150,36 @@ def _format_name(place: Place) -> str:
         raise InputError(f"{place} does not exist, or is not a regular file. Check the path.")
     with place.open() as file:
         size = file.seek(0, os.SEEK_END)
+        if not size:
+            raise InputError(f"{place} is empty. Check that it was copied in full.")
         start = read_range(file, 0, min(size, 8)).tobytes()
-        if start.startswith(b"\x93NUMPY"):
-            return "npy"
-        if start.startswith(b"PK"):
-            return "zarr"
+        for signature, name in _SIGNATURES.items():
+            if start.startswith(signature):
+                return name
+        if start.startswith(b"PK\3\4"):
+            return _zipped_format(place, file)
         offset = 0
         while offset + 8 <= size:  # a user block may come first, as in MATLAB's files
             if read_range(file, offset, 8).tobytes() == _HDF5_SIGNATURE:
                 return "hdf5"
             offset = max(512, 2 * offset)
-    raise InputError(
-        f"{place} is {'not HDF5, Zarr or .npy, or its start is damaged' if size else 'empty'}. "
-        "Check that it is the right file, and that it was copied in full."
-    )
+    for signature, what in _NOT_READ.items():
+        if start.startswith(signature):
+            raise InputError(f"{place} is {what}.")
+    if (
+        str(place).lower().endswith(_BINARY_SUFFIXES)
+        and not start.replace(b"\t", b" ").decode("latin-1").isprintable()
+    ):
+        raise InputError(
+            f"{place} is in no format that streampca reads, or its start is damaged. Check that it "
+            "is the right file, and that it was copied in full."
+        )
+    return "csv"  # text has no signature
+
+
+def _zipped_format(place: Place, file: IO[bytes]) -> str:
+    with ZipFile(file) as archive:
+        names = [name for name in archive.namelist() if not name.startswith("__MACOSX")]
+    if "xl/workbook.xml" in names:
+        raise InputError(f"{place} is an Excel workbook. Save it as CSV.")
+    return "csv" if len(names) == 1 and names[0].lower().endswith(_TEXT_SUFFIXES) else "zarr"

@@ -26,7 +26,11 @@ def expand(name: str | os.PathLike[str]) -> list[Place]:
     """A name that exists is taken as it is, even with `@` or `[` in it."""
     text = os.fspath(name)
     if text.startswith("@") and not Path(text).exists():
-        return [place for line in _listed(text[1:]) for place in _matches(line, f" (from {text})")]
+        return [
+            place
+            for line in lines_of(text[1:], "inputs")
+            for place in _matches(line, f" (from {text})")
+        ]
     return _matches(text, "")
 
 
@@ -54,19 +58,20 @@ def _url_matches(url: Url, context: str) -> list[Place]:
     return [UrlPlace(url)]  # whether it exists is asked when it is opened, many at a time
 
 
-def _listed(name: str) -> list[str]:
+def lines_of(name: str, things: str) -> list[str]:
+    """A list file's entries. `things` says what it lists, for messages."""
     try:
         text = LocalPlace.of(name).path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise InputError(
-            f"The list of inputs {name} cannot be read: {error.strerror}. Check the path."
+            f"The list of {things} {name} cannot be read: {error.strerror}. Check the path."
         ) from error
     except UnicodeDecodeError as error:
         raise InputError(
-            f"The list of inputs {name} is not UTF-8 text. Save it as UTF-8."
+            f"The list of {things} {name} is not UTF-8 text. Save it as UTF-8."
         ) from error
     lines = [line.strip().strip('"') for line in text.splitlines()]
     names = [line for line in lines if line and not line.startswith("#")]
     if not names:
-        raise InputError(f"The list of inputs {name} is empty. Give one path a line.")
+        raise InputError(f"The list of {things} {name} is empty. Give one a line.")
     return names

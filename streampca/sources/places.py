@@ -2,9 +2,12 @@
 
 import hashlib
 import os
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path, PurePath
 from typing import IO, ClassVar, NamedTuple
 
@@ -40,8 +43,8 @@ class Place(ABC):
 
     @property
     def stem(self) -> str:
-        """The name without its suffix, of which `.zarr.zip` is one."""
-        return PurePath(PurePath(str(self)).name.removesuffix(".zip")).stem
+        """The name without its suffix, of which `.zarr.zip` and `.csv.gz` are each one."""
+        return PurePath(re.sub(r"\.(zip|gz|bz2|xz|zst)$", "", PurePath(str(self)).name)).stem
 
     @abstractmethod
     def is_file(self) -> bool: ...
@@ -74,6 +77,15 @@ class Place(ABC):
         """Likewise, exactly `size` bytes from `offset`."""
         with self.open() as file:
             return read_range(file, offset, size, buffer)
+
+    @contextmanager
+    def ranges(self) -> Iterator[Callable[[int, int, Array | None], Array]]:
+        """`read_range` for many reads, from as many threads as `most_requests`."""
+        if self.most_requests > 1:
+            yield self.read_range
+            return
+        with self.open() as file:
+            yield partial(read_range, file)
 
 
 @dataclass(frozen=True)

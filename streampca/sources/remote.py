@@ -13,7 +13,7 @@ from streampca.core.arrays import Array
 from streampca.errors import InputError
 from streampca.overlap import MOST_IN_FLIGHT
 from streampca.sources.places import Entry, Place
-from streampca.urls import Info, Url, version_of
+from streampca.urls import ZARR_MARKERS, Info, Url, version_of
 
 _BLOCK_BYTES = 1 << 16  # HDF5 and zip files read their metadata a few bytes at a time
 _LARGEST_REQUEST_BYTES = 1 << 23
@@ -43,8 +43,8 @@ class UrlPlace(Place):
         # A web server answers for a folder with a page, or not at all.
         maybe_folder = info.get("mimetype", "text/html") == "text/html"
         if self.address.startswith("http") and maybe_folder and "." not in self.url.name[:1]:
-            markers = ("zarr.json", ".zarray", ".zgroup")
-            if self.url.name not in markers and any((self.url / key).is_file() for key in markers):
+            markers = () if self.url.name in ZARR_MARKERS else ZARR_MARKERS
+            if any((self.url / key).is_file() for key in markers):
                 return {"type": "directory"}
         return info
 

@@ -5,33 +5,37 @@ import socket
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, ClassVar
 
 import numpy as np
 
 from streampca import wording
 from streampca.core.arrays import Array, zeros
+from streampca.core.blocks import Block
 from streampca.errors import InputError, RunError, StreamPCAError
 from streampca.sources.places import LocalPlace, Watched
 
-# read(rows, columns, buffer) returns that rectangle, in either memory order.
+Rectangle = tuple[slice, slice]  # rows and columns
+
+# read(rows, columns, buffer) returns that rectangle: sparse, or dense in either memory order.
 #
 # `rows` lies within one band (see `Source.band_rows`). `buffer` is a flat uint8
 # array of at least `Source.buffer_bytes`. The block returned is a view of it or of the source's
 # own memory: it must not be written to, and it is valid until the next read.
-Read = Callable[[slice, slice, Array], Array]
+Read = Callable[[slice, slice, Array], Block]
 
 # What an array that streampca wrote says of where it came from.
 Stamp = Mapping[str, str]
 
 # Errors of the machine rather than of the file, which may well be gone on the next run.
 _PASSING_ERRORS = {errno.EIO, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ESTALE}
+_NO_ROOM_ERRORS = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Source(ABC):
-    """A 2-D array: a picklable description, which opens its file wherever it is read."""
+    """A matrix: a picklable description, which opens its file wherever it is read."""
 
     name: str  # for messages, as in "/X in data.h5"
     shape: tuple[int, int]
@@ -44,35 +48,55 @@ class Source(ABC):
     notes: tuple[str, ...] = ()  # warnings for the user
     stamp: Stamp = field(default_factory=dict)
 
+    # What a process takes to load the libraries that only this format needs.
+    import_bytes: ClassVar[int] = 0
+
     @property
     def all_columns(self) -> slice:
         return slice(0, self.shape[1])
 
+    @property
+    def is_sparse(self) -> bool:
+        return False
+
+    @property
+    def column_run(self) -> int:
+        """To read any column costs as much as to read this many."""
+        return self.shape[1]
+
+    def most_values(self, rows: int) -> int:
+        """That a block of this many rows stores."""
+        return rows * self.shape[1]
+
     def band_rows(self, tile_rows: int) -> int:
-        """Rows best read together: whole chunks, and about a tile where the chunks are shorter."""
+        """Rows that belong together: whole chunks, and about a tile where chunks are shorter."""
         chunk_rows = self.chunks[0] if self.chunks else 1
         return chunk_rows * max(tile_rows // chunk_rows, 1)
 
-    def buffer_bytes(self, rows: int) -> int:
-        """The buffer that a read of up to `rows` rows needs from its caller."""
-        return rows * self.shape[1] * self.dtype.itemsize
+    def read_rows(self, tile_rows: int) -> int:
+        """The most rows that are worth reading at once."""
+        return self.band_rows(tile_rows)
+
+    def buffer_bytes(self, rows: int, columns: int | None = None) -> int:
+        """The buffer that a read of up to `rows` rows needs, of all or of so many columns."""
+        return rows * (columns or self.shape[1]) * self.dtype.itemsize
 
     def library_bytes(self, rows: int) -> int:
         """What libraries allocate during such a read, outside that buffer."""
         return 0
 
-    def head(self, rows: int) -> Array:
+    def head(self, rows: int) -> Block:
         """The first few rows, which must lie within one band."""
         with self.open() as read:
             buffer = zeros((self.buffer_bytes(rows),), np.uint8)
             return read(slice(0, rows), self.all_columns, buffer)
 
     @abstractmethod
-    def open(self, upcoming: Iterable[slice] | None = None) -> AbstractContextManager[Read]:
+    def open(self, upcoming: Iterable[Rectangle] | None = None) -> AbstractContextManager[Read]:
         """A reader for one thread.
 
-        `upcoming` promises that just those rows will be read, in that order and with all their
-        columns, so that they can be fetched ahead.
+        `upcoming` promises that just those rectangles will be read, in that order, so that they
+        can be fetched ahead.
         """
 
     def portable(self, start: int, stop: int) -> "Source":
@@ -82,6 +106,10 @@ class Source(ABC):
     def portable_bytes(self, rows: int) -> int:
         """The values that `portable` has to carry along."""
         return 0
+
+    def common_fields(self) -> dict[str, Any]:
+        """For making another kind of source that stands for the same array."""
+        return {each.name: getattr(self, each.name) for each in fields(Source)}
 
     def check_same_file(self) -> None:
         """A quick check after reading, where the reading was done. Folders and URLs cost more."""
@@ -95,6 +123,45 @@ class Source(ABC):
                     f"{watched.place}, as seen from {socket.gethostname()}, is not the file that "
                     "the job began with. Give every worker the same file at the same path."
                 )
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class View(Source):
+    """The rows of `stored`, changed in some way as they are read."""
+
+    stored: Source
+
+    def band_rows(self, tile_rows: int) -> int:
+        return self.stored.band_rows(tile_rows)
+
+    def read_rows(self, tile_rows: int) -> int:
+        return self.stored.read_rows(tile_rows)
+
+    def portable(self, start: int, stop: int) -> Source:
+        return replace(self, stored=self.stored.portable(start, stop))
+
+    def portable_bytes(self, rows: int) -> int:
+        return self.stored.portable_bytes(rows)
+
+
+def innermost(source: Source) -> Source:
+    return innermost(source.stored) if isinstance(source, View) else source
+
+
+def with_innermost(source: Source, other: Source) -> Source:
+    """The same views, of `other`."""
+    if isinstance(source, View):
+        return replace(source, stored=with_innermost(source.stored, other))
+    return other
+
+
+def shape_of(rows: slice, columns: slice) -> tuple[int, int]:
+    return rows.stop - rows.start, columns.stop - columns.start
+
+
+def aligned(n_bytes: int) -> int:
+    """Where the next array may start in a buffer."""
+    return -(-n_bytes // 64) * 64
 
 
 @contextmanager
@@ -114,9 +181,14 @@ def reading(place: object) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, OSError) and error.errno in _PASSING_ERRORS:
             raise RunError(f"Reading {place} failed: {error}. Run the job again.") from error
+        if isinstance(error, OSError) and error.errno in _NO_ROOM_ERRORS:
+            raise RunError(
+                f"The scratch copy of {place} does not fit on the output's disk. Make room, and "
+                "run the same command again."
+            ) from error
+        cause = " ".join(str(error).split()).rstrip(".") or repr(error)
         raise InputError(
-            f"{place} is truncated or corrupt: {str(error).rstrip('.') or repr(error)}. "
-            "Copy or write it again."
+            f"{place} is truncated or corrupt: {cause}. Copy or write it again."
         ) from error
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from streampca import wording
+from streampca.core.blocks import Tiles
 from streampca.core.model import Origin
 from streampca.errors import BadValueError, InputChangedError, InputError
 from streampca.overlap import overlapped
@@ -16,6 +16,7 @@ from streampca.sources.places import Watched, fingerprint
 from streampca.sources.source import Source
 
 _LANDMARKS = 4
+_MOST_SPARSE_VALUES, _LEAST_SPARSE_ROWS = 1 << 21, 256  # of a tile
 
 
 @dataclass(frozen=True)
@@ -54,18 +55,14 @@ class Stack:
         self.pieces = tuple(pieces)
         self.sources = tuple(piece.source for piece in pieces)
         first = self.sources[0]
-        for source in self.sources:
-            if source.shape[1] != first.shape[1]:
-                raise InputError(
-                    f"{source.name} has {wording.count(source.shape[1], 'column')}, but "
-                    f"{first.name} has {first.shape[1]:,}. Inputs are stacked by rows, so give "
-                    "inputs of one width."
-                )
         *self._starts, self.rows = accumulate((piece.rows for piece in pieces), initial=0)
         self.columns = first.shape[1]
         self.dtypes: set[np.dtype[Any]] = {source.dtype for source in self.sources}
-        self.row_bytes = self.columns * first.dtype.itemsize
-        others = len(pieces) - 1
+        self.is_sparse = all(source.is_sparse for source in self.sources)
+        self.row_bytes = (
+            first.most_values(first.shape[0]) * first.dtype.itemsize // max(first.shape[0], 1)
+        )
+        others = len({source.name for source in self.sources}) - 1
         self.name = f"{first.name} (and {others:,} more)" if others else first.name
 
     @classmethod
@@ -82,6 +79,14 @@ class Stack:
             if first < last:
                 pieces.append(Piece(piece.source, first, last))
         return Stack(pieces or [Piece(self.sources[0], 0, 0)])
+
+    def tiles(self, rows: int) -> Tiles:
+        """Of that many rows, or fewer where sparse ones are very full."""
+        while True:
+            values = [source.most_values(rows) for source in self.sources if source.is_sparse]
+            if max(values, default=0) <= _MOST_SPARSE_VALUES or rows <= _LEAST_SPARSE_ROWS:
+                return Tiles(rows, self.columns, not self.is_sparse, max(values, default=None))
+            rows //= 2
 
     def band_start(self, row: int, tile_rows: int) -> int:
         """The first row of the band that holds `row`."""
@@ -112,30 +117,37 @@ class Stack:
 
     def notes(self) -> list[str]:
         notes = [note for source in self.sources for note in source.notes]
-        seen = set()
+        seen: set[object] = set()
         for source in self.sources:
-            if source.address and (source.address, source.dataset) in seen:
+            key = source.address, source.dataset, source.row_offset
+            if source.address and source.shape[0] and key in seen:
                 notes.append(f"{source.name} is given more than once, so its rows count again.")
-            seen.add((source.address, source.dataset))
+            seen.add(key if source.shape[0] else None)
         return list(dict.fromkeys(notes))
 
     def origins(self) -> tuple[Origin, ...]:
-        return tuple(
-            Origin(
-                path=piece.source.address,
-                dataset=piece.source.dataset,
-                start=piece.start,
-                stop=piece.stop,
-                fingerprint=fingerprint(seen.fingerprint for seen in piece.source.watched),
-            )
-            for piece in self.pieces
-            if piece.source.address
-        )
+        """One for each run of an array's rows, however many sources it is read through."""
+        origins: list[Origin] = []
+        for piece in self.pieces:
+            source = piece.source
+            if source.address:
+                origin = Origin(
+                    path=source.address,
+                    dataset=source.dataset,
+                    start=source.row_offset + piece.start,
+                    stop=source.row_offset + piece.stop,
+                    fingerprint=fingerprint(seen.fingerprint for seen in source.watched),
+                )
+                last = origins[-1] if origins else None
+                if last and replace(last, start=last.stop, stop=origin.stop) == origin:
+                    origin = replace(origins.pop(), stop=origin.stop)
+                origins.append(origin)
+        return tuple(origins)
 
     def identity(self) -> str | None:
         """A digest that stays the same as long as the rows do. Arrays in memory have none."""
-        origins = self.origins()
-        return fingerprint(enumerate(origins)) if len(origins) == len(self.pieces) else None
+        stored = all(source.address for source in self.sources)
+        return fingerprint(enumerate(self.origins())) if stored else None
 
     def addresses(self) -> set[str]:
         """Every file and store that the values come from."""

@@ -7,13 +7,19 @@ from typing import Any
 
 from streampca import wording
 from streampca.core.arrays import Array, as_matrix, zeros
+from streampca.core.blocks import Tiles
+from streampca.core.columns import Columns
 from streampca.core.gram import tiles
 from streampca.errors import BadValueError, InputError
 from streampca.sources.flat import FlatSource
+from streampca.sources.matrix import Matrix, Rows
 from streampca.sources.memory import array_source
+from streampca.sources.objects import column_names
 from streampca.sources.places import LocalPlace, Watched
+from streampca.sources.scratch import Scratch
+from streampca.sources.selected import selected
 from streampca.sources.source import Source
-from streampca.sources.stack import Piece, Segment, Stack
+from streampca.sources.stack import Piece, Segment
 
 _SEGMENT_VALUES = 1 << 20  # each segment in flight holds its own copy of the rows
 
@@ -24,17 +30,38 @@ class Stream:
     name = "The stream of blocks"
     rows = None
     sources: tuple[Source, ...] = ()
+    is_sparse = False
 
     def __init__(self, blocks: Iterable[Any]) -> None:
-        matrices = (
-            as_matrix(block, f"Block {index} of the stream") for index, block in enumerate(blocks)
+        blocks = iter(blocks)
+        try:
+            first = next(blocks)
+        except StopIteration:
+            raise InputError(
+                f"{self.name} is empty. Give one that has not been read yet."
+            ) from None
+        matrix = as_matrix(first, "Block 0 of the stream")
+        self.columns, self._names = matrix.shape[1], column_names(first)
+        self.row_bytes = self.columns * matrix.itemsize
+        self._blocks = chain(iter([first]), blocks)
+
+    def matrix(self) -> Matrix:
+        """For a job that must count the rows or read them twice, and so copies them first."""
+
+        def read(places: Array, scratch: Scratch) -> Rows:
+            sources = self._spool(scratch.new_folder() / "stream")
+            return Rows([selected(source, places) for source in sources])
+
+        return Matrix(
+            name=self.name,
+            rows=None,
+            columns=Columns(self.columns, self._names),
+            layout="rows are the blocks' rows; columns are their columns",
+            read=read,
         )
-        first = next(matrices, None)
-        if first is None:
-            raise InputError(f"{self.name} is empty. Give one that has not been read yet.")
-        self.columns = first.shape[1]
-        self.row_bytes = self.columns * first.itemsize
-        self._blocks: Iterator[Array] = chain(iter([first]), matrices)
+
+    def tiles(self, rows: int) -> Tiles:
+        return Tiles(rows, self.columns)
 
     def segment_rows(self, tile_rows: int) -> int:
         return tile_rows * max(_SEGMENT_VALUES // (tile_rows * self.columns), 1)
@@ -54,8 +81,7 @@ class Stream:
         if filled:
             yield self._segment(first_row, buffer[:filled])
 
-    def spool(self, path: Path) -> Stack:
-        """Copy the rows to a scratch file, for a job that must count them or read them twice."""
+    def _spool(self, path: Path) -> list[FlatSource]:
         sources: list[FlatSource] = []
         with path.open("wb") as file:
             for dtype, blocks in groupby(self._checked_blocks(), key=lambda block: block.dtype):
@@ -73,7 +99,7 @@ class Stream:
                     offset=offset,
                 )
                 sources.append(source)
-        return Stack.of(sources)
+        return sources
 
     def locate(self, error: BadValueError) -> BadValueError:
         return error.moved(0, self.name)
@@ -97,7 +123,13 @@ class Stream:
         pass
 
     def _checked_blocks(self) -> Iterator[Array]:
-        for index, block in enumerate(self._blocks):
+        for index, given in enumerate(self._blocks):
+            block = as_matrix(given, f"Block {index} of the stream")
+            if self._names and column_names(given) not in (None, self._names):
+                raise InputError(
+                    f"Block {index} of the stream has other columns than the first, or has them in "
+                    "another order. Make them alike, or give a list, which is matched by name."
+                )
             if block.shape[1] != self.columns:
                 raise InputError(
                     f"Block {index} of the stream has {wording.count(block.shape[1], 'column')}, "

@@ -1,7 +1,6 @@
 """Finding a Zarr array's chunks, in files of their own or inside shards."""
 
 import os
-import re
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from streampca.core.arrays import Array
-from streampca.sources.chunked import ChunkedSource, Corner, Load
+from streampca.sources.chunked import ChunkedSource, Corner, Load, grid_position
 from streampca.sources.fetching import fetching, fetching_bytes, requests_in_flight
 from streampca.sources.places import Place, read_range
 from streampca.sources.zarr_codecs import Decoder
@@ -28,23 +27,26 @@ class Keys:
     prefix: str
     separator: str
 
-    def spell(self, row: int, column: int) -> str:
-        return f"{self.prefix}{row}{self.separator}{column}"
+    def spell(self, position: tuple[int, ...]) -> str:
+        return self.prefix + self.separator.join(map(str, position))
 
-    def parse(self, key: str) -> tuple[int, int] | None:
-        match = re.fullmatch(rf"{re.escape(self.prefix)}(\d+){re.escape(self.separator)}(\d+)", key)
-        return (int(match[1]), int(match[2])) if match else None
+    def parse(self, key: str, rank: int) -> tuple[int, ...] | None:
+        parts = key.removeprefix(self.prefix).split(self.separator)
+        is_chunk = (
+            key.startswith(self.prefix) and len(parts) == rank and all(map(str.isdecimal, parts))
+        )
+        return tuple(map(int, parts)) if is_chunk else None
 
 
 @dataclass(frozen=True)
 class Shards:
-    grid: tuple[int, int]  # chunks in a shard, down and across
+    grid: tuple[int, ...]  # chunks in a shard, along each axis
     index_bytes: int
     index_at_end: bool
     index_decoder: Decoder
 
     def read_index(self, shard: Place) -> Array:
-        """The offset and length of each chunk, in an array of shape (down, across, 2)."""
+        """The offset and length of each chunk, in an array of shape (*grid, 2)."""
         with shard.open() as file:
             size = file.seek(0, os.SEEK_END)
             if size < self.index_bytes:
@@ -94,14 +96,14 @@ class ZarrSource(ChunkedSource):
             return self.shards.read_index(self.place / key)
 
         def stored_bytes(corner: Corner, spare: Array | None) -> Array | None:
-            row, column = corner[0] // self.chunks[0], corner[1] // self.chunks[1]
+            position = grid_position(corner, self.stored_chunks)
             try:
                 if self.shards is None:
-                    return (self.place / self.keys.spell(row, column)).read(spare)
-                down, across = self.shards.grid
-                key = self.keys.spell(row // down, column // across)
+                    return (self.place / self.keys.spell(position)).read(spare)
+                shard, inside = zip(*map(divmod, position, self.shards.grid), strict=True)
+                key = self.keys.spell(shard)
                 with index_lock:
-                    offset, size = index_of(key)[row % down, column % across].tolist()
+                    offset, size = index_of(key)[inside].tolist()
                 return (
                     None
                     if offset == _ABSENT

@@ -31,7 +31,7 @@ _V3_CODECS: dict[str, Metadata] = {
 _SENTINEL = np.frombuffer(bytes.fromhex("5d9bf1c2a7e03846"), np.uint8)
 
 
-def open_in_memory(metadata: Metadata, files: dict[str, Any] | None = None) -> "zarr.Array[Any]":
+def open_in_memory(metadata: Metadata, files: Any = None) -> "zarr.Array[Any]":
     """Have zarr check and interpret `metadata`, away from any store."""
     files = {} if files is None else files
     version = metadata["zarr_format"]
@@ -83,7 +83,7 @@ class LibraryDecoder:
     copies: int = 8
 
     def decode(self, data: Array, out: Array) -> Array:
-        files = {"c/0/0": Buffer.from_array_like(data)}
+        files = {"c" + "/0" * out.ndim: Buffer.from_array_like(data)}
         return np.asarray(open_in_memory(self.metadata, files)[...], self.dtype)
 
 
@@ -96,13 +96,18 @@ def decoder_v2(metadata: Metadata, dtype: np.dtype[Any]) -> Decoder:
 
 
 def decoder_v3(
-    metadata: Metadata, codecs: list[Metadata], chunks: tuple[int, int], dtype: np.dtype[Any]
+    metadata: Metadata, codecs: list[Metadata], chunks: tuple[int, ...], dtype: np.dtype[Any]
 ) -> Decoder:
     """For chunks of shape `chunks` encoded by `codecs`, which in a shard are not the array's."""
     order: Order = "C"
     rest = list(codecs)
-    if rest[0]["name"] == "transpose":
-        order = "F" if list(rest.pop(0)["configuration"]["order"]) == [1, 0] else "C"
+    axes = list(range(len(chunks)))
+    stored_axes = (
+        list(rest[0]["configuration"]["order"]) if rest[0]["name"] == "transpose" else None
+    )
+    if stored_axes in (axes, axes[::-1]):
+        order = "C" if stored_axes == axes else "F"
+        del rest[0]
     serializer, *compressors = rest
     if serializer["name"] == "bytes" and all(codec["name"] in _V3_CODECS for codec in compressors):
         big_endian = serializer.get("configuration", {}).get("endian") == "big"

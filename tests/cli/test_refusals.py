@@ -10,6 +10,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+import scipy.io
 
 import streampca
 from tests.helpers import contents, invoke, sample, write_hdf5, write_npy, write_zarr
@@ -53,6 +54,9 @@ def folder(tmp_path_factory):
         Path("notes.txt").write_text("a,b\n1,2\n")
         Path("utf16.txt").write_text("good.h5\n", encoding="utf-16")
         Path("empty.h5").touch()
+        for name in ("photo.h5", "photo.jpg"):
+            Path(name).write_bytes(b"\xff\xd8\xff\xe0" + bytes(range(256)))
+        scipy.io.savemat("old.mat", {"X": DATA})
         Path("photos.zarr").mkdir()
         Path("photos.zarr/cat.jpg").write_text("precious")
         Path("link.h5").symlink_to("good.h5")
@@ -70,7 +74,10 @@ REFUSALS = {
     "fit @absent.txt -o m.h5": "absent.txt cannot be read",
     "fit @utf16.txt -o m.h5": "utf16.txt is not UTF-8",
     "fit @notes.txt -o m.h5": r"a,b \(from @notes.txt\) does not exist",
-    "fit notes.txt -o m.h5": "notes.txt is not HDF5",
+    "fit notes.txt -o m.h5": "notes.txt has 1 row",
+    "fit photo.h5 -o m.h5": "photo.h5 is in no format that streampca reads",
+    "fit photo.jpg -o m.h5": "photo.jpg is not utf-8 text, nor any other format",
+    "fit old.mat -o m.h5": "old.mat is a MATLAB file older than v7.3",
     "fit empty.h5 -o m.h5": "empty.h5 is empty",
     "fit short.h5 -o m.h5": "short.h5 is truncated",
     "fit short.npy -o m.h5": "short.npy is truncated",
@@ -79,10 +86,19 @@ REFUSALS = {
     "fit arrays.npz -o m.h5": "arrays.npz is a zip file but not a Zarr store",
     "fit two.h5 -o m.h5": r"two.h5 .* /test \(50 x 4 float64\), /train .* --dataset",
     "fit two.h5 -d trian -o m.h5": "Did you mean --dataset /train",
-    "fit text.h5 -o m.h5": "text.h5 holds no 2-D array of numbers",
+    "fit text.h5 -o m.h5": "text.h5 holds no matrix of numbers",
     "fit text.h5 -d X -o m.h5": "/X in text.h5 holds .*S8 values",
     "fit complex.npy -o m.h5": "complex.npy holds complex128",
-    "fit cube.h5 -o m.h5": "cube.h5 has 3 dimensions",
+    "fit cube.h5 --sample-axes 3 -o m.h5": "cube.h5 has no axis '3'",
+    "fit cube.h5 --sample-axes 0,1,2 -o m.h5": "leave at least one for the columns",
+    "fit good.h5 --columns 9 -o m.h5": "no column '9' for --columns",
+    "fit good.h5 --exclude 0: -o m.h5": "leaves none of the columns",
+    "fit good.h5 --column-mask keep -o m.h5": "no 'keep' beside /X in good.h5",
+    "fit good.h5 --missing skip -o m.h5": "--missing cannot be 'skip'",
+    "fit good.h5 --solver iterative -o m.h5": "Give -k a count",
+    "fit good.h5 -k 2 --solver iterative --shard 0/2 -o m.h5": "no moments to merge",
+    "fit good.h5 --tolerance 1e-3 -o m.h5": "--tolerance is for --solver iterative",
+    "reduce good.h5 -k 2 -o s.nc --dtype float16": "NetCDF, which has no float16",
     "fit vector.npy -o m.h5": "vector.npy has 1 dimension",
     "fit good.h5 nan.npy -o m.h5": "nan.npy: row 31, column 2 .*NaN",
     "reduce inf.h5 -k 2 -o s.zarr": "/X in inf.h5: row 31, column 2 .* inf",
@@ -94,7 +110,7 @@ REFUSALS = {
     "fit good.h5 -k 5 -o m.h5": "good.h5 has 4 columns, too few for 5 .* Lower -k to 4",
     "fit good.h5 narrow.h5 -o m.h5": "narrow.h5 has 3 columns, but /X in good.h5 has 4",
     "transform model.h5 narrow.h5 -o s.npy": "narrow.h5 has 3 columns, but the model .* 4",
-    "inverse model.h5 good.h5 -o s.npy": "good.h5 has 4 columns, but the model has 2 components",
+    "inverse model.h5 good.h5 -o s.npy": "4 columns, but a row of the model's scores has 2",
     "inverse other.h5 scores.zarr -o s.npy": "scores.zarr holds the scores of model",
     "inverse other.h5 scores.zarr/scores -o s.npy": "holds the scores of model",
     "fit ~nobody-at-all/x.h5 -o m.h5": "does not exist",
@@ -106,6 +122,7 @@ REFUSALS = {
     "merge notes.txt -o m.h5": "notes.txt is damaged or is not a streampca model",
     "merge model.h5 model.h5 -o m.h5": "both cover rows 0 to 49",
     "merge model.h5 -o model.h5 --overwrite": "would change the input",
+    "merge model.h5 -o other.h5 --dry-run": "other.h5 already exists",
     "merge model.h5 -o other.h5": "other.h5 already exists",
     "reduce good.h5 -k 2 -o scores.zarr": "scores.zarr already exists. Pass --overwrite",
     "reduce good.h5 -k 2 -o scores.zarr --dry-run": "scores.zarr already exists",

@@ -16,6 +16,7 @@ import pytest
 import streampca
 from streampca.engine import cluster as cluster_module
 from streampca.engine import mapping_pass, merge_tree, tiling
+from tests import makers
 from tests.helpers import (
     COMMAND,
     assert_exact,
@@ -89,6 +90,34 @@ def test_any_number_of_workers_gives_the_bits_of_threads_even_if_one_is_killed(o
 def test_every_kind_of_output(cluster, output):
     flags = f"--scheduler {cluster.file} --checkpoint-every 0"
     assert reduced("dask", flags, output) == reduced("threads", output=output)
+
+
+@pytest.mark.usefixtures("small_tiles")
+@pytest.mark.parametrize("kind", [*makers.FORMATS, "SciPy CSC", "DataFrame", "DataArray of Dask"])
+def test_every_format_gives_the_bytes_of_threads(cluster, kind):
+    data = makers.MAKERS[kind](makers.DATA)
+    options = {"n_components": 3, "exclude": [4]}
+    model = streampca.reduce(data, "dask.zarr", client=cluster.client, **options)
+    assert bits(model) == bits(streampca.reduce(data, "threads.zarr", **options))
+    assert contents("dask.zarr") == contents("threads.zarr")
+
+
+@pytest.mark.filterwarnings("ignore:Left out", "ignore:Filled")
+@pytest.mark.parametrize("missing", ["drop", "mean"])
+@pytest.mark.parametrize("route", ["copied", "in place", "in memory", "iterative"])
+def test_the_other_routes_give_the_bytes_of_threads(cluster, route, missing):
+    data = np.random.default_rng(0).random((150, 9000), "f4") + np.arange(150)[:, None] % 7
+    data[[3, 90], [8000, 17]] = np.nan
+    if route != "in memory":
+        data = write_hdf5("wide.h5", data, chunks=(50, 1000 if route == "in place" else 9000))
+    options = {
+        "n_components": 1,
+        "missing": missing,
+        "solver": "iterative" if route == "iterative" else None,
+    }
+    model = streampca.reduce(data, "dask.zarr", client=cluster.client, **options)
+    assert model.id == streampca.reduce(data, "threads.zarr", **options).id
+    assert contents("dask.zarr") == contents("threads.zarr")
 
 
 def test_only_moments_reach_the_client_and_the_tasks_stay_few(cluster, monkeypatch):

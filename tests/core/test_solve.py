@@ -179,9 +179,9 @@ def test_transform_changes_neither_its_input_nor_the_model():
 
 def test_transform_refuses_the_wrong_width_and_gaps():
     model = streampca.fit(sample(20, 4), n_components=2)
-    with pytest.raises(InputError, match="3 columns, but the model was fitted on 4"):
+    with pytest.raises(InputError, match="3 columns, but the model has 4"):
         model.transform(sample(5, 3))
-    with pytest.raises(InputError, match="3 columns, but the model has 2 components"):
+    with pytest.raises(InputError, match="3 columns, but a row of the model's scores has 2"):
         model.inverse_transform(sample(5, 3))
     rows = sample(6000, 4)
     rows[5000, 3] = np.nan

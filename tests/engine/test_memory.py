@@ -120,11 +120,12 @@ print(peak_resident_bytes() - before)
     assert int(done.stdout) < 80e6
 
 
-def test_a_job_too_wide_is_refused_with_what_it_needs():
-    write_npy("wide.npy", noise(10, 200_000))
-    result = invoke("fit wide.npy -k 3 -o model.h5 --memory 8GB")
+def test_a_job_too_large_on_both_sides_is_refused_with_what_it_needs():
+    with h5py.File("data.h5", "w") as file:
+        file.create_dataset("X", (300_000, 200_000), "f4")
+    result = invoke("fit data.h5 -k 3 -o model.h5 --memory 8GB")
     assert result.exit_code == 2
-    assert re.search(r"needs 6\d\d GB .* 200,000 x 200,000", result.stderr)
+    assert re.search(r"needs 6\d\d GB .* 200,000 x 200,000 .* --solver iterative", result.stderr)
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ def assert_scores(model_path, suffix, blocks=BLOCKS):
         np.testing.assert_allclose(scores, model.transform(block), atol=1e-12)
 
 
-@pytest.mark.parametrize("suffix", ["zarr", "h5", "npy"])
+@pytest.mark.parametrize("suffix", ["zarr", "h5", "npy", "parquet", "csv"])
 def test_only_what_is_not_finished_is_written(suffix):
     succeed(f"reduce in/*.npy -k 2 -o out/{{stem}}.{suffix}")
     assert_scores("out/scores.model.h5", suffix)

@@ -48,7 +48,7 @@ def test_workers_and_budgets(chunks, precision):
 def test_threads_that_share_panels_and_results_that_wait_on_disk():
     data = np.random.default_rng(0).integers(-9, 9, (27_000, 1100), "i1")
     path = write_zarr("data.zarr", data, chunks=(1000, 1100))
-    assert merge_tree.most_waiting(1100) == 1
+    assert merge_tree.most_waiting(8 * 1100**2) == 1
     expected = reduced(path, workers=1)
     assert reduced(path, workers=5) == expected
     variances = np.linalg.eigvalsh(np.cov(data, rowvar=False))[::-1][:5]

@@ -10,7 +10,8 @@ import pytest
 
 import streampca
 from streampca.engine import mapping_pass, merge_tree, tiling
-from streampca.outputs import local_target, writers
+from streampca.outputs import local_target
+from streampca.outputs.zarr import ZarrWriter
 from tests.helpers import before_call, contents, invoke, read_output, sample, succeed, write_hdf5
 
 ROWS = 90_000
@@ -63,7 +64,7 @@ def test_pass_1_reads_only_what_is_left(number, status, segments):
     assert contents("out") == uninterrupted()
 
 
-@pytest.mark.parametrize("suffix", ["zarr", "h5", "npy"])
+@pytest.mark.parametrize("suffix", ["zarr", "h5", "npy", "parquet"])
 def test_pass_2_writes_only_what_is_left(suffix):
     assert (
         run_until(mapping_pass._Collector, "take", 2, press_ctrl_c, line(suffix)).exit_code == 130
@@ -93,7 +94,7 @@ def interrupt_at_once():
 def test_a_full_disk_leaves_the_previous_outputs_and_a_checkpoint():
     succeed(f"{line()} --whiten")
     before = contents("out")
-    failed = run_until(writers.ZarrWriter, "write", 12, fill_the_disk, f"{line()} --overwrite")
+    failed = run_until(ZarrWriter, "write", 12, fill_the_disk, f"{line()} --overwrite")
     assert failed.exit_code == 1
     assert "Writing out/scores.zarr failed: No space left on device" in failed.stderr
     assert {k: v for k, v in contents("out").items() if not k.startswith(".")} == before

@@ -10,13 +10,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import streampca
+from streampca.core.columns import Columns
 from streampca.outputs.claims import claim, target_named
 from streampca.outputs.filling import ChunkFiller, Written
-from streampca.outputs.writers import Layout, ZarrWriter
+from streampca.outputs.writer import Headings, Layout
+from streampca.outputs.zarr import ZarrWriter
 from tests.helpers import contents, invoke, read_output, sample, spawn, succeed, write_npy
 
 DATA = sample(5000, 6, offset=3)
-SUFFIXES = ["zarr", "h5", "npy"]
+SUFFIXES = ["zarr", "h5", "npy", "parquet"]
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
@@ -65,13 +67,18 @@ def test_zarr_scores_carry_a_checksum():
 def test_each_chunk_is_written_once_wherever_tasks_end(tmp_path_factory, chunk_rows, cuts, write):
     layout = Layout(
         name="scores",
-        dimensions=("row", "component"),
+        column_dimension="component",
         shape=(60, 6),
         dtype=DATA.dtype,
         chunk_rows=chunk_rows,
         attributes={},
     )
-    writer = ZarrWriter.create(target_named("scores.zarr"), tmp_path_factory.mktemp("work"), layout)
+    writer = ZarrWriter.create(
+        target_named("scores.zarr"),
+        tmp_path_factory.mktemp("work"),
+        layout,
+        Headings([], Columns(6)),
+    )
     coordinator, stops = ChunkFiller(writer, 0), []
     for start, stop in zip([0, *sorted(cuts)], [*sorted(cuts), 60], strict=True):
         task = ChunkFiller(writer, start, write)

@@ -115,7 +115,7 @@ def test_a_flipped_bit_in_an_hdf5_chunk_is_refused(options, chunk_rows):
     stored = bytearray(Path("data.h5").read_bytes())
     stored[offset] ^= 1
     Path("data.h5").write_bytes(stored)
-    with pytest.raises(InputError, match=r"data\.h5, in the chunk at row .* corrupt"):
+    with pytest.raises(InputError, match=r"data\.h5, in the chunk at .* corrupt"):
         streampca.fit("data.h5")
 
 
@@ -131,7 +131,7 @@ def test_a_short_zarr_chunk_is_refused(compressor, fault):
         chunk.write_bytes(compressor.encode(few) if compressor else few.tobytes())
     else:
         os.truncate(chunk, chunk.stat().st_size - 10 if fault == "truncated" else 0)
-    with pytest.raises(InputError, match=r"chunk at row 1000, column 0, is truncated or corrupt"):
+    with pytest.raises(InputError, match=r"chunk at \(1000, 0\), is truncated or corrupt"):
         streampca.fit("data.zarr")
 
 
@@ -213,9 +213,9 @@ def test_an_open_dataset_is_decoded_or_refused_by_every_route():
         array.attrs["scale_factor"] = 2
         model = streampca.fit(array)
         assert_exact(model, 2 * DATA)
-        for in_memory in (model.transform, streampca.Moments.of):
-            with pytest.raises(InputError, match="attribute scale_factor"):
-                in_memory(array)
+        np.testing.assert_allclose(model.transform(array), model.transform(2 * DATA), atol=1e-14)
+        with pytest.raises(InputError, match="attribute scale_factor"):
+            streampca.Moments.of(array)
 
 
 @pytest.mark.parametrize("attribute", [{"missing_value": "none"}, {"scale_factor": [1, 2]}])

@@ -109,7 +109,7 @@ def test_a_stream_can_be_reduced_and_leaves_no_scratch_file():
         ([], "is empty"),
         ([[1, 2], [3]], "not rectangular"),
         (DATA.astype(complex), "complex128"),
-        (scipy.sparse.csr_array(DATA), "sparse"),
+        (iter([scipy.sparse.csr_array(DATA)]), "Block 0 of the stream is sparse"),
         ({"X": DATA}, "holds arrays"),
         (3.5, "type float"),
     ],
@@ -129,11 +129,10 @@ def test_the_only_matrix_is_found_among_other_arrays():
     assert_exact(streampca.fit("data.h5"), DATA)
 
 
-@pytest.mark.parametrize(("name", "shape"), [("field", (4, 3, 2)), ("counts/indptr", (5,))])
-def test_a_lone_matrix_beside_the_real_data_is_not_taken_for_it(name, shape):
+def test_a_lone_matrix_beside_the_real_data_is_not_taken_for_it():
     write_hdf5("data.h5", DATA[:, :2], "bounds")
-    write_hdf5("data.h5", np.ones(shape), name)
-    with pytest.raises(InputError, match=r"more than one array|sparse data"):
+    write_hdf5("data.h5", np.ones((4, 3, 2)), "field")
+    with pytest.raises(InputError, match="more than one array"):
         streampca.fit("data.h5")
 
 

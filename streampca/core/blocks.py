@@ -1,0 +1,99 @@
+"""Blocks of rows, dense or sparse, and the few things that are done to both alike."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from streampca.core.arrays import Array, Floats, carve, check_matrix
+from streampca.errors import InputError
+
+# A dense array, or a `scipy.sparse.csr_array` of float64 with sorted indices and no duplicates.
+Block = Any
+
+# For each stored value of a block that `Split.of` takes apart, besides the dense part.
+SPLIT_BYTES = 32
+
+
+def is_sparse(block: Any) -> bool:
+    return hasattr(block, "nnz")
+
+
+def canonical(matrix: Any, name: str, *, copy: bool) -> Block:
+    """Any SciPy matrix as a block. Without `copy`, its own arrays may be reordered."""
+    from scipy.sparse import csr_array
+
+    check_matrix(matrix.shape, matrix.dtype, name)
+    if getattr(matrix, "format", None) == "coo":  # or duplicates would be summed in its own type
+        matrix = type(matrix)((matrix.data.astype(np.float64), matrix.coords), shape=matrix.shape)
+    block = csr_array(matrix, dtype=np.float64, copy=copy)
+    # SciPy's routines trust the indices, and would read and write out of bounds.
+    if block.nnz and not 0 <= block.indices.min() <= block.indices.max() < block.shape[1]:
+        raise index_error(name, block.shape[1])
+    block.sum_duplicates()
+    return block
+
+
+def index_error(name: str, length: int) -> InputError:
+    return InputError(
+        f"{name} has `indices` outside 0 to {length - 1:,}, so it is damaged. Write it again."
+    )
+
+
+def with_values(block: Block, values: Floats) -> Block:
+    """A sparse block with other values in the same places."""
+    return type(block)((values, block.indices, block.indptr), shape=block.shape)
+
+
+def rows_of(block: Block, positions: Array) -> Array:
+    """The rows that hold these of a sparse block's stored values."""
+    return np.searchsorted(block.indptr, positions, side="right") - 1
+
+
+@dataclass(frozen=True)
+class Split:
+    """A sparse block with its fuller columns taken out as a dense one.
+
+    A column that is at least half zeros has a mean no larger than its spread, so its raw sums
+    lose at most a bit to cancellation. The others have to be shifted, which makes them dense.
+    """
+
+    sparse: Block  # as wide as the block, with nothing in `dense_columns`
+    dense_columns: Array
+    dense: Floats  # the caller may change it
+
+    @classmethod
+    def of(cls, block: Block, scratch: Floats, fullest: float = 0.5) -> "Split":
+        """`scratch` takes the columns that store more than `fullest` of their rows."""
+        rows, columns = block.shape
+        is_dense = np.bincount(block.indices, minlength=columns) > fullest * rows
+        dense_columns = np.flatnonzero(is_dense)
+        dense = carve(scratch, (rows, dense_columns.size), np.float64)
+        if not dense_columns.size:
+            return cls(block, dense_columns, dense)
+        block[:, dense_columns].toarray(out=dense)
+        others = np.flatnonzero(~is_dense).astype(block.indices.dtype)
+        rest = block[:, others]
+        spread_out = rest.data, others[rest.indices], rest.indptr
+        return cls(type(block)(spread_out, shape=block.shape), dense_columns, dense)
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """The largest tile that a pass will meet, from which its buffers are sized."""
+
+    rows: int
+    columns: int
+    dense: bool = True  # whether any tile is
+    sparse_values: int | None = None  # stored in one tile, where any is sparse
+
+    def dense_values(self, fullest: float = 0.5) -> int:
+        """In a dense tile, or in the dense part of a sparse one."""
+        whole = self.rows * self.columns
+        return whole if self.dense else min(whole, int((self.sparse_values or 0) / fullest) + 1)
+
+    @property
+    def split_bytes(self) -> int:
+        if self.sparse_values is None:
+            return 0
+        return SPLIT_BYTES * self.sparse_values + 64 * self.columns

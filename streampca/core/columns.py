@@ -1,0 +1,118 @@
+"""What a matrix's columns are: their places in the input, their names, and the grid they lie on."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from streampca import wording
+from streampca.core.arrays import Array
+
+
+@dataclass(frozen=True, eq=False)
+class Coordinate:
+    axes: tuple[int, ...]  # of the grid
+    values: Array
+    attributes: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """The axes that were flattened, in C order, to give the input's columns."""
+
+    shape: tuple[int, ...]
+    dimensions: tuple[str | None, ...]
+    coordinates: Mapping[str, Coordinate] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        named = " x ".join(name or "?" for name in self.dimensions)
+        return (
+            f"{named} ({wording.shape(self.shape)})"
+            if any(self.dimensions)
+            else wording.shape(self.shape)
+        )
+
+    def difference(self, other: "Grid") -> str | None:
+        """Why the same place is not the same cell in `other`, said of `other`."""
+        names, other_names = self.dimensions, other.dimensions
+        if len(self.shape) != len(other.shape):
+            flattened = min(len(self.shape), len(other.shape)) == 1
+            same_cells = [n for n in self.shape if n > 1] == [n for n in other.shape if n > 1]
+            if not (flattened or same_cells):
+                return f"its columns are {other}, not {self}"
+        elif self.shape != other.shape or any(
+            name and name in names and names[axis] != name for axis, name in enumerate(other_names)
+        ):
+            return f"its columns are {other}, not {self}"
+        for name, ours in self.coordinates.items():
+            other_name = self._counterpart(name, other)
+            if other_name is None:
+                continue
+            theirs = other.coordinates[other_name].values
+            if not _are_alike(ours.values, theirs):
+                flips = (np.flip(theirs, axis) for axis in range(theirs.ndim))
+                flipped = any(_are_alike(ours.values, flip) for flip in flips)
+                return f"its {other_name} {'runs the other way' if flipped else 'has other values'}"
+        return None
+
+    def _counterpart(self, name: str, other: "Grid") -> str | None:
+        """The coordinate of `other` with this name; or with another, as `lat` is to `latitude`."""
+        if name in other.coordinates:
+            return name
+        if len(self.shape) == len(other.shape) and name in self.dimensions:
+            renamed = other.dimensions[self.dimensions.index(name)]
+            return renamed if renamed in other.coordinates else None
+        return None
+
+
+@dataclass(frozen=True, eq=False)
+class Columns:
+    """Some or all of an input's columns, in its order."""
+
+    total: int  # in the input
+    names: tuple[str, ...] | None = None
+    grid: Grid | None = None
+    index: Array | None = None  # their places, unless they are all there
+
+    def __len__(self) -> int:
+        return self.total if self.index is None else len(self.index)
+
+    @property
+    def places(self) -> Array:
+        return np.arange(self.total) if self.index is None else self.index
+
+    def only(self, positions: Array) -> "Columns":
+        """`positions` must rise."""
+        if len(positions) == len(self):
+            return self
+        names = self.names and tuple(self.names[position] for position in positions)
+        return replace(self, index=self.places[positions], names=names)
+
+    def label(self, position: int) -> str:
+        if self.names:
+            return repr(self.names[position])
+        return str(position if self.index is None else self.index[position])
+
+    def described(self, position: int) -> str:
+        """Its label, and where it lies on a grid of several axes."""
+        if self.names or not self.grid or len(self.grid.shape) < 2:
+            return self.label(position)
+        cell = zip(
+            self.grid.dimensions,
+            np.unravel_index(self.places[position], self.grid.shape),
+            strict=True,
+        )
+        spelt = ", ".join(f"{name} {at}" if name else str(at) for name, at in cell)
+        return f"{self.label(position)} [{spelt}]"
+
+
+def _are_alike(one: Array, other: Array) -> bool:
+    """Floats may differ by float32's rounding, since tools store one grid in either type."""
+    one, other = np.squeeze(one), np.squeeze(other)
+    if one.shape != other.shape:
+        return False
+    kinds = {one.dtype.kind, other.dtype.kind}
+    if "f" not in kinds or not kinds <= set("fiu"):
+        return bool((one == other).all())
+    tolerance = 2.0**-22 * np.nanmax(np.abs(one), initial=0)
+    return bool(np.isclose(one, other, rtol=0, atol=tolerance, equal_nan=True).all())

@@ -1,0 +1,173 @@
+"""What every route shares: which columns count, their scale, and turning eigenpairs to a model."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from streampca import wording
+from streampca.core.arrays import Array, Floats
+from streampca.core.columns import Columns
+from streampca.core.gaps import Tally
+from streampca.core.model import Model
+from streampca.core.moments import Moments
+from streampca.core.pooling import FAINT
+from streampca.errors import InputError
+from streampca.option_names import SOLVING
+from streampca.options import Options
+
+# float32 products leave noise of up to this share of λ₁ in directions that have no variance.
+_MIXED_FLOOR = 1e-6
+
+
+def check_solvable(rows: int | None, columns: int, options: Options, place: str) -> None:
+    """Refuse a shape that cannot give the components asked for. `rows` may be unknown."""
+    if rows is not None and rows < 2:
+        raise InputError(
+            f"{place} has {wording.count(rows, 'row')}, and a variance needs at least 2. "
+            "Give more rows."
+        )
+    most, noun = (rows, "row") if rows is not None and rows < columns else (columns, "column")
+    if isinstance(options.n_components, int) and options.n_components > most:
+        raise InputError(
+            f"{place} has {wording.count(most, noun)}, too few for "
+            f"{options.n_components:,} components. Lower -k to {most:,} or less."
+        )
+
+
+def check_enough_left(rows: int, dropped: int, columns: int, options: Options, place: str) -> None:
+    """Likewise, once the rows and columns with gaps are out."""
+    if dropped and rows < 2:
+        raise InputError(
+            f"{place} has gaps in {dropped:,} of its {rows + dropped:,} rows, which leaves too "
+            "few. Try --missing mean or drop-columns."
+        )
+    if rows and not columns:
+        remedy = (
+            "Try --missing drop or mean, or check" if options.missing == "drop-columns" else "Check"
+        )
+        raise InputError(
+            f"{place} has missing values in every column. {remedy} that it was written in full."
+        )
+    check_solvable(rows, columns, options, f"{place}, without its gaps," if dropped else place)
+
+
+def most_components(rows: int, columns: int, options: Options) -> int:
+    """The number of components, or its bound where a fraction of the variance decides."""
+    wanted = options.n_components
+    return wanted if isinstance(wanted, int) else min(rows, columns)
+
+
+def count_kept(variances: Floats, total: float, options: Options) -> int:
+    """For a fraction, the fewest components that explain more than it, as in scikit-learn."""
+    if not isinstance(options.n_components, float):
+        return len(variances)
+    if not total:
+        return 1
+    shares = np.cumsum(np.maximum(variances, 0) / total)
+    return min(int(np.searchsorted(shares, options.n_components, side="right")) + 1, len(shares))
+
+
+def unit_near(largest: float) -> float:
+    """LAPACK's MRRR driver loses accuracy far from 1. A power of two rescales without rounding."""
+    return float(2.0 ** np.frexp(largest)[1] / 2)
+
+
+def scale_of(squares: Floats, degrees: float, options: Options) -> Floats:
+    scale = np.ones(len(squares))
+    if options.standardize:
+        np.sqrt(squares / degrees, out=scale, where=squares > 0)
+    return scale
+
+
+@dataclass(frozen=True, eq=False)
+class Scaling:
+    """How the columns that are used enter the covariance."""
+
+    columns: Columns
+    tally: Tally
+    used: Array
+    degrees: float
+    mean: Floats  # of the data, whether or not it is centred
+    remainder: Floats
+    scale: Floats
+    variances: Floats  # after scaling
+
+    @classmethod
+    @np.errstate(all="ignore")  # the results are checked instead
+    def of(
+        cls,
+        tally: Tally,
+        shift: Floats,
+        remainder: Floats,
+        squares: Floats,
+        options: Options,
+        place: str,
+        columns: Columns,
+    ) -> "Scaling":
+        """From every column's mean in two terms, and its squares about that."""
+        used = tally.used
+        check_enough_left(tally.count, tally.dropped, used.size, options, place)
+        uncentred = np.sqrt(tally.count) * shift[used] * (not options.center)
+        squares = squares[used] + uncentred**2
+        _check_range(squares, uncentred, columns.only(used), options, place)
+        degrees = float(tally.count - options.ddof)
+        scale = scale_of(squares, degrees, options)
+        variances = squares / degrees / scale**2
+        return cls(columns, tally, used, degrees, shift[used], remainder[used], scale, variances)
+
+    @property
+    def total_variance(self) -> float:
+        return float(self.variances.sum())
+
+
+def make_model(
+    scaling: Scaling,
+    variances: Floats,
+    components: Floats,
+    options: Options,
+    route: str,
+    moments: Moments | None = None,
+) -> Model:
+    """Takes over `components`, and makes each row's largest entry positive, as in scikit-learn."""
+    for component in components:
+        component *= np.sign(component[np.abs(component).argmax()])
+    variances = np.maximum(variances, 0)  # rounding can take a zero eigenvalue below zero
+    tally, total, size = scaling.tally, scaling.total_variance, scaling.used.size
+    mixed = moments is not None and moments.mixed
+    noise = max(size * float(np.finfo(np.float64).eps), _MIXED_FLOOR * mixed)
+    return Model(
+        components=components,
+        explained_variance=variances,
+        explained_variance_ratio=variances / total if total else np.zeros_like(variances),
+        mean=scaling.mean if options.center else np.zeros(size),
+        mean_remainder=scaling.remainder if options.center else np.zeros(size),
+        scale=scaling.scale,
+        data_mean=scaling.mean,
+        selection=scaling.columns,
+        used=scaling.used,
+        gaps=tally.gaps,
+        rows=tally.count,
+        rows_dropped=tally.dropped,
+        total_variance=total,
+        rounding_floor=noise * float(variances[0]),
+        options={name: getattr(options, name) for name in SOLVING}
+        | {"precision": "mixed" if mixed else "float64", "missing": tally.missing, "route": route},
+        moments=moments,
+    )
+
+
+def _check_range(
+    squares: Floats, means: Floats, used: Columns, options: Options, place: str
+) -> None:
+    """Refuse sums of squares that float64 could not hold, where they bear on the result."""
+    if not np.isfinite(squares.sum()):
+        raise InputError(
+            f"{place}: the squares of column {used.label(int(np.argmax(squares)))} overflow "
+            "float64. Rescale the data."
+        )
+    faint = (squares < FAINT) & ((squares != 0) | (means != 0))
+    if faint.any() and (options.standardize or squares.max() < FAINT):
+        raise InputError(
+            f"{place}: column {used.label(int(np.argmax(faint)))} varies so little that its "
+            "squares underflow float64. Rescale the data."
+        )

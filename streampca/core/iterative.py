@@ -1,0 +1,169 @@
+"""Leading eigenpairs from products with the covariance, for data too large on both sides.
+
+This is block Lanczos with full reorthogonalisation and thick restarts, written as a Davidson
+iteration: each pass multiplies the residuals of the best vectors so far, which span the next
+Krylov block. The products are kept beside the basis, so residuals cost no further pass.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from streampca.core.affine import AffineMap, map_working_bytes
+from streampca.core.arrays import Floats, zeros
+from streampca.core.blas_threads import single_thread
+from streampca.core.blocks import Block
+from streampca.core.gram import PanelMap, tiles
+from streampca.core.summation import Summation
+from streampca.core.wide import orthonormalise
+from streampca.options import Missing
+
+_SEED = 0
+_EXTRA_VECTORS = 12  # beyond those wanted, so that a close neighbour does not slow the last down
+_BLOCKS_IN_THE_BASIS = 6
+_BLOCKS_AFTER_A_RESTART = 3
+_COLUMNS_AT_ONCE = 4096
+
+
+def block_size(columns: int, n_components: int) -> int:
+    return min(n_components + _EXTRA_VECTORS, columns)
+
+
+def search_bytes(columns: int, n_components: int) -> tuple[int, int]:
+    """What a `Search` holds, and what one of its steps takes on top."""
+    block = block_size(columns, n_components)
+    basis = min(_BLOCKS_IN_THE_BASIS * block, columns)
+    return 16 * basis * columns, 8 * (4 * block * columns + 6 * basis**2 + basis * _COLUMNS_AT_ONCE)
+
+
+class Search:
+    """Call `advance`, then `extend` with the covariance times `block`, until `residuals` are small.
+
+    Vectors are rows.
+    """
+
+    def __init__(self, columns: int, n_components: int) -> None:
+        self._wanted, self._block_size = n_components, block_size(columns, n_components)
+        shape = min(_BLOCKS_IN_THE_BASIS * self._block_size, columns), columns
+        self.basis, self.images = zeros(shape), zeros(shape)
+        self.size = 0
+        self.residuals = np.full(n_components, np.inf)  # ‖Cv − λv‖ / λ₁
+
+    @property
+    def block(self) -> Floats:
+        """The vectors to multiply next. None are left once the basis spans everything."""
+        return self.basis[self.size : self.size + self._block_size]
+
+    def extend(self, images: Floats) -> None:
+        self.images[self.size : self.size + len(images)] = images
+        self.size += len(images)
+
+    def state(self) -> dict[str, Floats]:
+        """Views of all that a later `advance` depends on, a block at a time."""
+        blocks = {"block": self.block}
+        for start in range(0, self.size, self._block_size):
+            rows = slice(start, min(start + self._block_size, self.size))
+            blocks |= {f"basis{start}": self.basis[rows], f"images{start}": self.images[rows]}
+        return blocks
+
+    def advance(self) -> None:
+        """Find the best vectors in the basis, and choose the next block."""
+        with single_thread():
+            if not self.size:
+                np.random.default_rng(_SEED).standard_normal(out=self.block)
+                orthonormalise(self.block)
+                return
+            residuals = self._rayleigh_ritz()
+            room, columns = self.basis.shape
+            if room < columns and self.size + self._block_size > room:
+                self._restart()
+            self._choose_block(residuals)
+
+    def eigenpairs(self) -> tuple[Floats, Floats]:
+        with single_thread():
+            vectors = self._mix[: self._wanted] @ self.basis[: self.size]
+        return self._values[: self._wanted], vectors
+
+    def _rayleigh_ritz(self) -> Floats:
+        basis, images = self.basis[: self.size], self.images[: self.size]
+        projected = basis @ images.T
+        values, vectors = np.linalg.eigh((projected + projected.T) / 2)
+        self._values, self._mix = values[::-1], vectors.T[::-1].copy()
+        best = self._mix[: self._block_size]
+        residuals: Floats = best @ images
+        residuals -= (best * self._values[: len(best), None]) @ basis
+        residuals /= self._values[0] if self._values[0] > 0 else 1
+        self.residuals = np.sqrt(np.einsum("ij,ij->i", residuals, residuals))[: self._wanted]
+        return residuals
+
+    def _restart(self) -> None:
+        kept = _BLOCKS_AFTER_A_RESTART * self._block_size
+        for vectors in (self.basis, self.images):
+            for columns in tiles(0, vectors.shape[1], _COLUMNS_AT_ONCE):
+                vectors[:kept, columns] = self._mix[:kept] @ vectors[: self.size, columns]
+        self.size, self._mix = kept, np.eye(kept)
+
+    def _choose_block(self, residuals: Floats) -> None:
+        block, basis = self.block, self.basis[: self.size]
+        if not len(block):
+            return
+        # A residual that has vanished gives way to noise, which is as good a direction as any.
+        np.random.default_rng([_SEED, self.size]).standard_normal(out=block)
+        block *= np.finfo(np.float64).eps / np.sqrt(block.shape[1])
+        block += residuals[: len(block)]
+        for _ in range(3):  # twice is enough, unless the first round leaves mere rounding error
+            block -= (block @ basis.T) @ basis
+            orthonormalise(block)
+
+
+@dataclass(frozen=True, eq=False)
+class Product:
+    values: Floats
+
+
+@dataclass(frozen=True, eq=False)
+class Multiplying(Summation[Product]):
+    """AᵀAV for the shifted rows A, where `project` takes them to AV."""
+
+    vectors: int
+    missing: Missing
+    project: AffineMap | None = None  # not needed for planning
+
+    result_type = Product
+
+    def summer(self, panel_map: PanelMap) -> Callable[[Iterable[Block]], Product]:
+        project = self.project
+        assert project is not None
+        scratch = project.new_scratch(self.tiles)
+
+        def product(tiles: Iterable[Block]) -> Product:
+            total = zeros(project.matrix.shape)
+            for tile in tiles:
+                mapped = project.map(tile, scratch)
+                if mapped.dropped is not None:
+                    mapped.result[mapped.dropped] = 0
+                mapped.shifted.add_transposed_times(mapped.result, total)
+            return Product(total)
+
+        return product
+
+    @staticmethod
+    def merge(first: Product, second: Product) -> Product:
+        return Product(np.add(first.values, second.values, out=second.values))
+
+    @property
+    def result_bytes(self) -> int:
+        return 8 * self.tiles.columns * self.vectors
+
+    @property
+    def working_bytes(self) -> int:
+        return map_working_bytes(self.tiles, self.vectors, self.missing) + 2 * self.result_bytes
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.result_bytes
+
+    @property
+    def least_segment_rows(self) -> int:
+        return 4 * self.tiles.rows if not self.tiles.dense else 16 * self.vectors

@@ -1,0 +1,74 @@
+"""The shape that every summing pass has: tiles in, and a result that merges with its neighbours."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, Generic, TypeVar
+
+import numpy as np
+
+from streampca.core.arrays import Array
+from streampca.core.blocks import Block, Tiles
+from streampca.core.gram import PanelMap
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True, eq=False)
+class Summation(ABC, Generic[Result]):
+    """A picklable recipe. Its result is a dataclass of arrays and scalars."""
+
+    tiles: Tiles
+
+    result_type: ClassVar[type]
+
+    @abstractmethod
+    def summer(self, panel_map: PanelMap) -> Callable[[Iterable[Block]], Result]:
+        """Allocate one thread's buffers, and return the function that sums a run of tiles.
+
+        A `BadValueError` counts its row from the start of the tile that was taken last.
+        """
+
+    @staticmethod
+    @abstractmethod
+    def merge(first: Result, second: Result) -> Result:
+        """Of consecutive rows. It may use up `second`. Errors count from `first`'s first row."""
+
+    @property
+    @abstractmethod
+    def result_bytes(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def working_bytes(self) -> int:
+        """What a summer holds besides its result."""
+
+    @property
+    def shared_bytes(self) -> int:
+        """The recipe's own arrays."""
+        return 0
+
+    @property
+    def import_bytes(self) -> int:
+        """What a process takes to load the libraries that only this recipe needs."""
+        return 0
+
+    @property
+    def gram_size(self) -> int:
+        """The side of the Gram matrix that it fills, if any."""
+        return 0
+
+    @property
+    def least_segment_rows(self) -> int:
+        """Rows enough that a result is cheap beside summing them."""
+        return 0
+
+
+def pack(result: Any) -> dict[str, Array]:
+    """Plain arrays, for storing."""
+    return {field.name: np.asarray(getattr(result, field.name)) for field in fields(result)}
+
+
+def unpack(kind: type[Result], arrays: Mapping[str, Any]) -> Result:
+    values = {name: np.asarray(array) for name, array in arrays.items()}
+    return kind(**{name: array if array.ndim else array.item() for name, array in values.items()})

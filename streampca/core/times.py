@@ -1,0 +1,108 @@
+"""CF times. In any calendar they are held as `datetime64`: a count since that calendar's 1970."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import cftime
+import numpy as np
+
+from streampca.core.arrays import Array
+
+GREGORIAN = "proleptic_gregorian"
+
+_SYNONYMS = {
+    "standard": GREGORIAN,
+    "gregorian": GREGORIAN,
+    "365_day": "noleap",
+    "366_day": "all_leap",
+}
+_MICROSECONDS = "microseconds since 1970-01-01"
+_UNITS = {
+    "D": "days",
+    "h": "hours",
+    "m": "minutes",
+    "s": "seconds",
+    "ms": "milliseconds",
+    "us": "microseconds",
+    "ns": "nanoseconds",
+}
+
+
+def same_calendar(one: str, other: str) -> bool:
+    """Whether a count since 1970 means the same moment in both."""
+    return _SYNONYMS.get(one, one) == _SYNONYMS.get(other, other)
+
+
+@dataclass(frozen=True)
+class Clock:
+    """What a file's numbers mean as times, in ticks of `dtype`."""
+
+    dtype: np.dtype[Any]
+    epoch: int
+    step: int
+
+    @classmethod
+    def of(cls, units: str, calendar: str) -> "Clock | None":
+        """None for units that name no moment, as months do not in most calendars."""
+        nano = units.startswith("nanosecond")  # xarray writes these, and cftime knows none
+        try:
+            start, then = cftime.num2date([0, 1], units.replace("nano", "micro"), calendar)
+            epoch = int(cftime.date2num(start, _MICROSECONDS, calendar))
+        except (ValueError, OverflowError, TypeError):
+            return None
+        if nano:
+            # cftime drops the digits of the epoch that lie below a microsecond.
+            digits = units.partition(".")[2][:9]
+            return cls(
+                np.dtype("M8[ns]"),
+                epoch * 1000 + (int(digits[6:].ljust(3, "0")) if digits.isdecimal() else 0),
+                1,
+            )
+        return cls(np.dtype("M8[us]"), epoch, (then - start) // timedelta(microseconds=1))
+
+    def decode(self, numbers: Array) -> Array:
+        absent = np.ma.getmaskarray(numbers) | ~np.isfinite(np.ma.getdata(numbers))
+        absent |= np.ma.getdata(numbers) == np.iinfo(np.int64).min  # how xarray stores NaT
+        known = np.where(absent, 0, np.ma.getdata(numbers))
+        ticks = known.astype(np.int64) * self.step + self.epoch
+        if known.dtype.kind == "f":
+            ticks += np.rint((known - np.trunc(known)).astype("f8") * self.step).astype(np.int64)
+        return np.where(absent, np.array("NaT", self.dtype), ticks.astype(self.dtype))
+
+
+def coarsest_unit(blocks: Iterable[Array]) -> tuple[np.dtype[Any], str]:
+    """The type that counts all these times in the largest whole units, and its CF `units`."""
+    codes = list(_UNITS)
+    for block in blocks:
+        known = np.ma.compressed(block)
+        known = known[~np.isnat(known)]
+        while len(codes) > 1 and (known.astype(f"M8[{codes[0]}]") != known).any():
+            del codes[0]
+    return np.dtype(f"M8[{codes[0]}]"), f"{_UNITS[codes[0]]} since 1970-01-01"
+
+
+def from_dates(dates: Array) -> tuple[Array, str]:
+    """From cftime's objects: the times, and their calendar."""
+    calendar = dates.flat[0].calendar
+    counts = cftime.date2num(dates, _MICROSECONDS, calendar)
+    return np.asarray(counts, np.int64).astype("M8[us]"), calendar
+
+
+def as_text(values: Array, calendar: str) -> Array:
+    """ISO 8601, with nothing for NaT."""
+    known = ~np.isnat(values)
+    if calendar == GREGORIAN or values.dtype == "M8[ns]":
+        # One format for the whole column, unless a time has a fraction of a second.
+        whole = values.astype("M8[s]")
+        coarse = values if values.dtype == "M8[D]" else whole
+        text = np.where(whole == values, coarse.astype(str), values.astype(str))
+        return np.where(known, text, "").astype(object)
+    text = np.full(values.shape, "", object)
+    counts = values[known].astype("M8[us]").astype(np.int64)
+    if counts.size:
+        text[known] = [
+            date.isoformat() for date in cftime.num2date(counts, _MICROSECONDS, calendar)
+        ]
+    return text

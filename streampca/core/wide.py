@@ -1,0 +1,246 @@
+"""Exact PCA through the m × m Gram matrix of the rows, for more columns than rows.
+
+AAᵀ has the same non-zero eigenvalues as AᵀA, and Aᵀu is the component for its eigenvector u.
+A tile here is some of A's columns, transposed, with every row. So it can be centred, scaled and
+rid of its gaps on its own.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import scipy.linalg
+
+from streampca.core.arrays import Array, Floats, zeros
+from streampca.core.blas_threads import single_thread
+from streampca.core.blocks import Tiles
+from streampca.core.eigen import leading_eigenpairs
+from streampca.core.fitting import (
+    check_enough_left,
+    count_kept,
+    most_components,
+    scale_of,
+    unit_near,
+)
+from streampca.core.gaps import Gaps, Mask, gap_bytes
+from streampca.core.gram import PanelMap, add_gram
+from streampca.core.summation import Summation
+from streampca.core.survey import Survey, survey_tile, survey_tile_bytes
+from streampca.errors import BadValueError, InputError
+from streampca.options import Options
+
+
+@dataclass(frozen=True, eq=False)
+class RowGaps:
+    dropped: Mask
+
+
+@dataclass(frozen=True, eq=False)
+class FindingRowGaps(Summation[RowGaps]):
+    """Which rows have a gap outside the columns that are all gaps."""
+
+    result_type = RowGaps
+
+    def summer(self, panel_map: PanelMap) -> Callable[[Iterable[Array]], RowGaps]:
+        def find(tiles: Iterable[Array]) -> RowGaps:
+            dropped = np.zeros(self.tiles.columns, bool)
+            for tile in tiles:
+                gaps = Gaps(tile.T)
+                dropped |= gaps.rows_with_any(gaps.counts == len(dropped))
+            return RowGaps(dropped)
+
+        return find
+
+    @staticmethod
+    def merge(first: RowGaps, second: RowGaps) -> RowGaps:
+        return RowGaps(first.dropped | second.dropped)
+
+    @property
+    def result_bytes(self) -> int:
+        return self.tiles.columns
+
+    @property
+    def working_bytes(self) -> int:
+        return gap_bytes(self.tiles)
+
+
+@dataclass(frozen=True, eq=False)
+class Preparation:
+    """Centring and scaling whole columns."""
+
+    options: Options
+    kept_rows: Array | None = None  # where some are dropped
+
+    @np.errstate(all="ignore")  # `Scaling` checks the range
+    def apply(self, tile: Array, scratch: Floats) -> tuple[Survey, Floats]:
+        """The survey of `tile`'s columns, and their values as they enter the covariance."""
+        options, kept = self.options, self.kept_rows
+        try:
+            survey, values = survey_tile(
+                tile.T if kept is None else tile.T[kept], options.missing, scratch
+            )
+        except BadValueError as error:
+            row = error.row if kept is None else int(kept[error.row])
+            raise BadValueError(error.column, row, error.cause) from None
+        squares = survey.squares
+        if not options.center:
+            values += survey.remainder
+            values += survey.shift
+            squares = squares + survey.count * survey.shift**2
+        if options.standardize:
+            values /= scale_of(squares, survey.count - options.ddof, options)
+        if options.missing == "drop-columns":
+            np.copyto(values, 0, where=survey.gaps > 0)
+        return survey, values
+
+    @staticmethod
+    def working_bytes(tiles: Tiles) -> int:
+        return survey_tile_bytes(Tiles(tiles.columns, tiles.rows))
+
+
+@dataclass(frozen=True, eq=False)
+class RowGram:
+    gram: Floats  # its upper triangle
+    used_columns: int
+
+
+@dataclass(frozen=True, eq=False)
+class SummingRowGram(Summation[RowGram]):
+    preparation: Preparation
+
+    result_type = RowGram
+
+    def summer(self, panel_map: PanelMap) -> Callable[[Iterable[Array]], RowGram]:
+        scratch, kept = zeros((self.tiles.dense_values(),)), self.preparation.kept_rows
+        rows = self.tiles.columns if kept is None else len(kept)
+
+        def row_gram(tiles: Iterable[Array]) -> RowGram:
+            gram, used = zeros((rows, rows)), 0
+            for tile in tiles:
+                survey, values = self.preparation.apply(tile, scratch)
+                add_gram(gram, values.T, panel_map=panel_map)
+                used += survey.used.size
+            return RowGram(gram, used)
+
+        return row_gram
+
+    @staticmethod
+    @np.errstate(all="ignore")
+    def merge(first: RowGram, second: RowGram) -> RowGram:
+        gram = np.add(first.gram, second.gram, out=second.gram)
+        return RowGram(gram, first.used_columns + second.used_columns)
+
+    @property
+    def result_bytes(self) -> int:
+        return 8 * self.tiles.columns**2
+
+    @property
+    def working_bytes(self) -> int:
+        return Preparation.working_bytes(self.tiles)
+
+    @property
+    def gram_size(self) -> int:
+        return self.tiles.columns
+
+
+@dataclass(frozen=True, eq=False)
+class RowSolution:
+    """The variances to keep, and the eigenvectors of the rows' Gram matrix that go with them."""
+
+    variances: Floats
+    vectors: Floats
+
+
+@np.errstate(all="ignore")
+def solve_rows(summed: RowGram, dropped: int, options: Options, place: str) -> RowSolution:
+    rows, trace = len(summed.gram), float(summed.gram.trace())
+    check_enough_left(rows, dropped, summed.used_columns, options, place)
+    if not np.isfinite(trace):
+        raise InputError(f"{place}: its squares overflow float64. Rescale the data.")
+    unit, degrees = unit_near(summed.gram.diagonal().max()), rows - options.ddof
+    with single_thread():
+        values, vectors = leading_eigenpairs(
+            lambda: np.divide(summed.gram, unit, out=zeros(summed.gram.shape)),
+            rows,
+            most_components(rows, summed.used_columns, options),
+        )
+    variances = values * unit / degrees
+    kept = count_kept(variances, trace / degrees, options)
+    leading = zeros((kept, rows))
+    leading[...] = vectors[:kept]
+    return RowSolution(variances[:kept], leading)
+
+
+@dataclass(frozen=True, eq=False)
+class Loadings:
+    """Aᵀu for some columns, and what a model records of them. They run along each last axis."""
+
+    components: Floats
+    gaps: Array
+    shift: Floats
+    remainder: Floats
+    squares: Floats
+
+    @classmethod
+    def blank(cls, n_components: int, columns: int) -> "Loadings":
+        sums = (zeros((columns,)) for _ in range(3))
+        return cls(zeros((n_components, columns)), zeros((columns,), np.int64), *sums)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Loadings"]) -> "Loadings":
+        alike = zip(*(vars(part).values() for part in parts), strict=True)
+        return cls(*(np.concatenate(arrays, axis=-1) for arrays in alike))
+
+    @staticmethod
+    def bytes_of(n_components: int, columns: int) -> int:
+        return 8 * columns * (n_components + 4)
+
+
+@dataclass(frozen=True, eq=False)
+class FindingLoadings(Summation[Loadings]):
+    preparation: Preparation
+    n_components: int
+    most_columns: int  # in one result
+    vectors: Floats | None = None  # not needed for planning
+
+    result_type = Loadings
+
+    def summer(self, panel_map: PanelMap) -> Callable[[Iterable[Array]], Loadings]:
+        scratch, vectors = zeros((self.tiles.dense_values(),)), self.vectors
+        assert vectors is not None
+
+        def of_tile(tile: Array) -> Loadings:
+            survey, values = self.preparation.apply(tile, scratch)
+            gaps = survey.gaps if self.preparation.kept_rows is None else Gaps(tile.T).counts
+            sums = survey.shift, survey.remainder, survey.squares
+            return Loadings(vectors @ values, gaps, *sums)
+
+        return lambda tiles: Loadings.joined([of_tile(tile) for tile in tiles])
+
+    @staticmethod
+    def merge(first: Loadings, second: Loadings) -> Loadings:
+        return Loadings.joined([first, second])
+
+    @property
+    def result_bytes(self) -> int:
+        return Loadings.bytes_of(self.n_components, self.most_columns)
+
+    @property
+    def working_bytes(self) -> int:
+        return Preparation.working_bytes(self.tiles) + self.result_bytes
+
+    @property
+    def shared_bytes(self) -> int:
+        return 8 * self.n_components * self.tiles.columns
+
+
+def orthonormalise(vectors: Floats) -> None:
+    """In place, row by row.
+
+    Aᵀu magnifies u's rounding error along the leading components, and is only noise where there
+    is no variance. Householder QR removes the first, and completes the basis for the second.
+    """
+    with single_thread():
+        basis, _ = scipy.linalg.qr(vectors.T, overwrite_a=True, mode="economic", check_finite=False)
+    if not np.shares_memory(basis, vectors):
+        vectors[...] = basis.T

@@ -1,0 +1,38 @@
+"""The memory that a job may take, and what it has taken before it reads a row."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from streampca import wording
+from streampca.engine import machine
+from streampca.errors import InputError
+from streampca.options import Options
+from streampca.outputs.target import Target
+
+# Library code that is paged in as it first runs, and small objects.
+_UNCOUNTED_BYTES = 14_000_000
+# What a process holds varies a little from run to run, so a refusal asks for this much more.
+_ADVICE_MARGIN_BYTES = 3_000_000
+
+
+@dataclass(frozen=True)
+class Budget:
+    limit_bytes: int
+    spent_bytes: int  # before any pass: imports, the inputs' descriptions, a given model
+
+    @classmethod
+    def measure(cls, options: Options, baseline_bytes: int, targets: Iterable[Target]) -> "Budget":
+        """`baseline_bytes` of this process are the caller's own, and do not count."""
+        spent = max(machine.resident_bytes() - baseline_bytes, 0) + _UNCOUNTED_BYTES
+        spent += max((target.publishing_bytes for target in targets), default=0)
+        return cls(int(options.memory or max(machine.usable_memory() - baseline_bytes, 0)), spent)
+
+    def refusal(self, name: str, needed_bytes: int, cause: str, other: str = "") -> InputError:
+        """`other` is a further remedy."""
+        megabytes = math.ceil((needed_bytes + _ADVICE_MARGIN_BYTES) / 1e6)
+        amount = f"{megabytes}MB" if megabytes < 10_000 else f"{math.ceil(megabytes / 1000)}GB"
+        return InputError(
+            f"{name} needs {wording.size(needed_bytes)} of memory{cause}, and the budget is "
+            f"{wording.size(self.limit_bytes)}. Raise --memory to {amount} or more{other}."
+        )

@@ -1,0 +1,76 @@
+"""Telling whether an output that exists is just what a job would write."""
+
+import csv
+import io
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from streampca.core.affine import AffineMap
+from streampca.core.arrays import Array
+from streampca.engine.job import Output
+from streampca.errors import InputError
+from streampca.outputs.writer import Layout
+from streampca.sources import paths
+from streampca.sources.matrix import Reading
+from streampca.sources.opening import open_input
+from streampca.sources.places import Place
+from streampca.sources.scratch import Scratch
+
+_ROWS_SPOT_CHECKED = 16
+
+
+def is_finished(output: Output, layout: Layout, affine: AffineMap) -> bool:
+    """Whether the output exists, and this model made it from this input."""
+    suffix, (rows, columns) = output.target.suffix, layout.shape
+    with suppress(InputError, OSError, ValueError, csv.Error):
+        place = paths.single(output.target.location)
+        if suffix == ".csv":
+            return _passes_spot_check(_first_rows(place, columns), place, output, layout, affine)
+        matrix = open_input(place, Reading(preferred=f"/{layout.name}"))
+        extra = matrix.columns.total - columns  # a table starts with its labels
+        if matrix.rows != rows or extra < 0 or (extra and not matrix.is_table):
+            return False
+        found = matrix.read(np.arange(columns) + extra, Scratch(Path(), _no_conversion)).sources[0]
+        dtype = np.promote_types(layout.dtype, "f4") if matrix.is_table else layout.dtype
+        if found.notes or found.dtype != dtype:
+            return False
+        if suffix == ".npy":
+            head = found.head(min(rows, _ROWS_SPOT_CHECKED)) if rows else np.empty((0, columns))
+            return _passes_spot_check(head, place, output, layout, affine)
+        return all(
+            found.stamp.get(key) == layout.attributes[key] for key in ("model_id", "input_id")
+        )
+    return False
+
+
+def _no_conversion(name: str, bytes_each: int, most_threads: int) -> int:
+    raise InputError(f"{name} is not as streampca writes it.")
+
+
+def _first_rows(place: Place, columns: int) -> Array:
+    with io.TextIOWrapper(place.open(), "utf-8", newline="") as text:
+        rows = list(islice(csv.reader(text), 1, 1 + _ROWS_SPOT_CHECKED))
+    return np.array([row[-columns:] for row in rows], float).reshape(len(rows), columns)
+
+
+def _passes_spot_check(
+    head: Array, place: Place, output: Output, layout: Layout, affine: AffineMap
+) -> bool:
+    """A format with no room for a stamp must be newer than its input, and begin alike."""
+    arrived = max((watched.place.arrived() for watched in output.rows.watched()), default=0)
+    if arrived > next(place.walk()).modified_ns or len(head) != min(
+        layout.shape[0], _ROWS_SPOT_CHECKED
+    ):
+        return False
+    if not len(head):
+        return True
+    source = output.rows.sources[0]
+    rows = min(source.band_rows(len(head)), source.shape[0], len(head))
+    expected = np.empty((rows, layout.shape[1]))
+    affine.apply_to_tile(source.head(rows), expected, affine.new_scratch(output.rows.tiles(rows)))
+    largest = np.abs(np.nan_to_num(expected)).max(axis=0)
+    tolerance = max(2 * float(np.finfo(layout.dtype).eps), 1e-10) * largest
+    return bool(np.isclose(head[:rows], expected, rtol=0, atol=tolerance, equal_nan=True).all())

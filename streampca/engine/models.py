@@ -1,0 +1,47 @@
+"""Model files as inputs, and how a model says that further inputs are to be read."""
+
+from streampca.core.columns import Columns
+from streampca.core.model import Model, score_names
+from streampca.errors import InputError
+from streampca.option_names import INTERPRETING
+from streampca.options import Options
+from streampca.outputs.model_file import is_model, read_model
+from streampca.sources.matching import Wanted
+from streampca.sources.matrix import Reading
+from streampca.sources.places import Place
+from streampca.sources.source import reading
+
+
+def load_model(place: Place, *, with_moments: bool = True) -> Model:
+    if not place.is_file():
+        raise InputError(
+            f"{place} is absent or is not a model file. Give one that fit, reduce or merge wrote."
+        )
+    with reading(place), place.open() as file:
+        return read_model(file, place, with_moments=with_moments)
+
+
+def holds_model(place: Place) -> bool:
+    if not place.is_file():
+        return False
+    with reading(place), place.open() as file:
+        return is_model(file)
+
+
+def expectations(verb: str, model: Model, options: Options) -> tuple[Reading, Wanted]:
+    """How to read the input of `transform` or `inverse`, and the columns to find in it."""
+    inverse = verb == "inverse"
+    names = {"id_column"} if inverse else set(INTERPRETING)
+    recorded = {name: model.options[name] for name in names & model.options.keys()}
+    parsed = Options.parse(recorded, names)
+    inherited = frozenset(recorded.keys() - options.model_fields_set)
+    options = options.model_copy(update={name: getattr(parsed, name) for name in inherited})
+    if inverse:
+        scores = Columns(model.n_components, score_names(model.n_components))
+        return Reading(options, inherited, "/scores"), Wanted(scores, "a row of the model's scores")
+    grid = model.selection.grid
+    rank = len(parsed.sample_axes or ()) + (len(grid.shape) if grid else 1)
+    how = Reading(
+        options, inherited, model.options.get("dataset"), model.options.get("column_mask"), rank
+    )
+    return how, Wanted(model.selection, "the model", model.used)

@@ -1,0 +1,167 @@
+"""What a job is asked to do: its outputs named, and its inputs described from their metadata."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from streampca import wording
+from streampca.core.model import Model
+from streampca.engine.models import expectations, holds_model, load_model
+from streampca.errors import InputError
+from streampca.options import Options
+from streampca.outputs.claims import target_named
+from streampca.outputs.formats import writer_for
+from streampca.outputs.target import Target
+from streampca.sources import paths
+from streampca.sources.inputs import Described, describe
+from streampca.sources.matrix import Reading
+from streampca.sources.opening import Input, find_inputs
+from streampca.sources.places import Place
+from streampca.sources.stream import Stream
+
+PathLike = str | os.PathLike[str]
+
+STEM = "{stem}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    verb: Literal["fit", "reduce", "transform", "inverse"]
+    options: Options
+    items: Sequence[Input]
+    inputs: Described
+    model: Model | None = None  # where none is to be fitted
+    model_address: str | None = None  # of the file that it came from
+    model_target: Target | None = None
+    target: Target | None = None  # of the scores or restored rows; its name may hold `STEM`
+    stems: Sequence[str] = ()  # then, one for each input
+    partial: str | None = None  # says so, where one output holds only some of the inputs
+
+    @property
+    def targets(self) -> list[Target]:
+        return [target for target in (self.target, self.model_target) if target]
+
+    @property
+    def output_targets(self) -> list[Target]:
+        target = self.target
+        if not (target and self.stems):
+            return [target] if target else []
+        return [target.sibling(target.name.replace(STEM, stem)) for stem in self.stems]
+
+    @property
+    def stream(self) -> Stream | None:
+        return self.items[0] if isinstance(self.items[0], Stream) else None
+
+
+def model_target_named(name: PathLike | None) -> Target | None:
+    target = None if name is None else target_named(name)
+    if target and STEM in str(target):
+        raise InputError(
+            f"{target} has {STEM} in it, but all the inputs make one model. Take it out."
+        )
+    return target
+
+
+def fit_request(data: Any, output: PathLike | None, options: Options) -> Request:
+    model_target, items = model_target_named(output), find_inputs(data)
+    inputs = describe(items, Reading(options))
+    return Request(
+        verb="fit", options=options, items=items, inputs=inputs, model_target=model_target
+    )
+
+
+def reduce_request(
+    data: Any, output: PathLike, model: PathLike | None, options: Options
+) -> Request:
+    if options.n_components is None:
+        raise InputError("reduce needs the number of components. Give -k, or n_components.")
+    target = _array_target(output, options)
+    stem = target.name.removesuffix(target.name[-len(target.suffix) :]).replace(STEM, "scores")
+    model_target = model_target_named(model) or target.sibling(f"{stem}.model.h5")
+    items = find_inputs(data)
+    # On a rerun, `*.h5` matches the model that this job published.
+    items = [item for item in items if not _is_model_at(item, model_target)] or items
+    return Request(
+        verb="reduce",
+        options=options,
+        items=items,
+        stems=_stems(items, target),
+        inputs=describe(items, Reading(options)),
+        model_target=model_target,
+        target=target,
+    )
+
+
+def mapping_request(
+    verb: Literal["transform", "inverse"],
+    model: Model | PathLike,
+    data: Any,
+    output: PathLike,
+    options: Options,
+) -> Request | None:
+    """None where `--shard` leaves this run no input."""
+    target = _array_target(output, options)
+    model_address = partial = None
+    if not isinstance(model, Model):
+        place = paths.single(model)
+        model, model_address = load_model(place, with_moments=False), place.address
+    items = find_inputs(data)
+    stems = _stems(items, target)
+    if options.shard:
+        if isinstance(items[0], Stream):
+            raise InputError("--shard divides a list of inputs, and a stream is none. Give paths.")
+        index, count = options.shard
+        share = slice(len(items) * index // count, len(items) * (index + 1) // count)
+        if not stems and count > 1:
+            partial = (
+                f"{target} holds only shard {index}/{count}: {len(items[share]):,} of "
+                f"{wording.count(len(items), 'input')}. Give each shard its own output, or put "
+                f"{STEM} in its name."
+            )
+        items, stems = items[share], stems[share]
+        if not items:
+            return None
+    how, wanted = expectations(verb, model, options)
+    return Request(
+        verb=verb,
+        options=how.options,
+        items=items,
+        inputs=describe(items, how, wanted),
+        model=model,
+        model_address=model_address,
+        partial=partial,
+        target=target,
+        stems=stems,
+    )
+
+
+def _is_model_at(item: Input, target: Target) -> bool:
+    return isinstance(item, Place) and item.address == target.address and holds_model(item)
+
+
+def _array_target(output: PathLike, options: Options) -> Target:
+    target = target_named(output)
+    writer_for(target)
+    if target.suffix == ".nc" and options.dtype == "float16":
+        raise InputError(f"{target} is NetCDF, which has no float16. Choose another --dtype.")
+    if STEM in str(target).removesuffix(target.name):
+        raise InputError(f"{target} has {STEM} in a folder's name. Put it in the file's name.")
+    return target
+
+
+def _stems(items: Sequence[Input], target: Target) -> list[str]:
+    if STEM not in target.name:
+        return []
+    by_stem: dict[str, list[Place]] = {}
+    for item in items:
+        if not isinstance(item, Place):
+            raise InputError(f"{target} needs the inputs' names, and arrays have none. Give paths.")
+        by_stem.setdefault(item.stem, []).append(item)
+    for stem, alike in by_stem.items():
+        if len(alike) > 1:
+            raise InputError(
+                f"{wording.some(alike)} share the stem {stem!r}, so they would share an output. "
+                "Rename them, or run them apart."
+            )
+    return list(by_stem)

@@ -1,0 +1,40 @@
+"""The ways from rows to a model. The shape and the options choose one, never the budget."""
+
+from streampca.core.eigen import eigensolve_bytes
+from streampca.core.fitting import most_components
+from streampca.engine.job import Job
+from streampca.engine.request import Request
+from streampca.engine.routes.covariance import Covariance
+from streampca.engine.routes.iterative import Iterative
+from streampca.engine.routes.route import Route
+from streampca.engine.routes.wide import Wide
+
+# Up to here the covariance is cheap, and gives a model that can be merged.
+_MOST_COLUMNS_NEVER_WIDE = 4096
+
+
+def route_for(job: Job) -> Route:
+    if job.options.solver == "iterative":
+        return Iterative(job)
+    return Wide(job) if _is_wide(job, job.rows.rows) else Covariance(job)
+
+
+def eigenproblem_size(request: Request, rows: int | None) -> int:
+    """The side of the matrix that an exact route solves."""
+    if request.model or request.options.solver == "iterative":
+        return 0
+    return rows or 0 if _is_wide(request, rows) else len(request.inputs.columns)
+
+
+def least_bytes(request: Request) -> int:
+    """What the solve is sure to need, as far as the inputs' metadata tells."""
+    rows = request.inputs.rows
+    size = eigenproblem_size(request, 1 if rows is None else rows)
+    wanted = most_components(rows or 1, size, request.options)
+    return 8 * size**2 + eigensolve_bytes(size, wanted)
+
+
+def _is_wide(request: Request, rows: int | None) -> bool:
+    columns = len(request.inputs.columns)
+    may_be_wide = columns > _MOST_COLUMNS_NEVER_WIDE and not request.options.shard
+    return may_be_wide and rows is not None and rows < columns

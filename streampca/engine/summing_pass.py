@@ -1,0 +1,169 @@
+"""A pass that sums: one result for each segment of the rows, taken in order."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, Protocol
+
+import numpy as np
+
+from streampca.core.arrays import zeros
+from streampca.core.blocks import Block, Tiles
+from streampca.core.gram import panels
+from streampca.core.summation import Summation
+from streampca.engine.executor import Handle, Workplace
+from streampca.engine.merge_tree import merge_at, most_waiting
+from streampca.engine.passes import Runner
+from streampca.engine.schedule import Demand, Schedule
+from streampca.engine.tiling import (
+    blas_thread_bytes,
+    least_segment_rows,
+    outgoing_bytes,
+    read_tiles,
+)
+from streampca.errors import BadValueError
+from streampca.sources.stack import Segment, Stack, Swap
+from streampca.sources.stream import Stream
+
+_LONGEST_FOR_WIDTH = 32_768  # so that an interruption loses minutes at most
+_SHELF_COPY_BYTES = 16 << 20  # NumPy writes an array to a zip file in pieces of this size
+
+
+class Collector(Protocol):
+    """Takes the results. It counts those that it has from a checkpoint too."""
+
+    @property
+    def rows(self) -> int: ...
+
+    @property
+    def segments(self) -> int: ...
+
+    def add(self, handle: Handle, rows: int, segments: int) -> None: ...
+
+    def save(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Subtree:
+    """Segments that make a whole subtree of the merge tree, and so can be one task."""
+
+    segments: tuple[Segment, ...]
+
+    @property
+    def rows(self) -> int:
+        return sum(segment.rows for segment in self.segments)
+
+    def with_sources(self, swap: Swap) -> "Subtree":
+        return Subtree(tuple(segment.with_sources(swap) for segment in self.segments))
+
+
+@dataclass(frozen=True)
+class SummingTask:
+    summation: Summation[Any]
+    block_rows: int
+    buffer_bytes: int
+
+    def worker(self, workplace: Workplace) -> Callable[[Subtree], Any]:
+        summer = self.summation.summer(workplace.panel_map)
+        buffer = zeros((self.buffer_bytes,), np.uint8)
+
+        def sum_of(segment: Segment) -> Any:
+            row = segment.first_row
+
+            def tiles() -> Iterator[Block]:
+                nonlocal row
+                for tile in read_tiles(segment, self.summation.tiles.rows, self.block_rows, buffer):
+                    yield tile
+                    row += tile.shape[0]
+                    workplace.advance(tile.shape[0])
+
+            try:
+                return summer(tiles())
+            except BadValueError as error:
+                raise error.moved(row) from None
+
+        return lambda subtree: self._merged(subtree.segments, sum_of)
+
+    def _merged(self, segments: tuple[Segment, ...], sum_of: Callable[[Segment], Any]) -> Any:
+        half = len(segments) // 2
+        if not half:
+            return sum_of(segments[0])
+        first, second = self._merged(segments[:half], sum_of), self._merged(segments[half:], sum_of)
+        return merge_at(self.summation.merge, segments[0].first_row, first, second)
+
+
+def demand(rows: Stack | Stream, summation: Summation[Any]) -> Demand:
+    tiles, result_bytes = summation.tiles, summation.result_bytes
+    tasks = _count_segments(rows, summation)
+    if isinstance(rows, Stream):
+        outgoing = copy_bytes = 8 * tiles.columns * rows.segment_rows(tiles.rows)
+    else:
+        outgoing, copy_bytes = outgoing_bytes(_segments(rows, summation)), 0
+    levels = math.inf if tasks is None else (tasks - 1).bit_length()
+    waiting_bytes = int(min(most_waiting(result_bytes), levels, 64)) * result_bytes
+    return Demand(
+        sources=rows.sources,
+        tile_rows=tiles.rows,
+        tasks=tasks,
+        panels=len(panels(summation.gram_size or 1)),
+        thread_bytes=blas_thread_bytes(summation.gram_size),
+        working_bytes=summation.working_bytes,
+        task_bytes=result_bytes + copy_bytes,
+        coordinator_bytes=waiting_bytes + 2 * min(result_bytes, _SHELF_COPY_BYTES) + copy_bytes,
+        shared_bytes=summation.shared_bytes,
+        outgoing_bytes=outgoing,
+        import_bytes=summation.import_bytes,
+    )
+
+
+def run(
+    rows: Stack | Stream,
+    summation: Summation[Any],
+    collector: Collector,
+    schedule: Schedule,
+    runner: Runner,
+    label: str,
+    unit: str = "rows",
+) -> int:
+    """Returns how many of the rows this run had to read."""
+    resumed, done = collector.rows, collector.segments
+    task = SummingTask(summation, schedule.block_rows, schedule.buffer_bytes)
+    left = islice(_segments(rows, summation), done, None)
+    subtrees = _subtrees(left, done, _count_segments(rows, summation) or 0, schedule)
+
+    def take(subtree: Subtree, handle: Handle) -> None:
+        collector.add(handle, subtree.rows, len(subtree.segments))
+
+    with runner.observer.progress(label, rows.rows, resumed, rows.row_bytes, unit) as progress:
+        runner.run(task, subtrees, schedule, progress, take=take, save=collector.save)
+    return collector.rows - resumed
+
+
+def segment_rows(tiles: Tiles, gram_size: int = 0) -> int:
+    """Segments grow with a Gram matrix, so that it is small beside the rows behind it."""
+    for_width = min(max(8 * gram_size, 8192), _LONGEST_FOR_WIDTH) if gram_size else 0
+    return max(least_segment_rows(tiles), for_width)
+
+
+def _segments(rows: Stack | Stream, summation: Summation[Any]) -> Iterator[Segment]:
+    tiles = summation.tiles
+    if isinstance(rows, Stream):
+        return rows.segments(tiles.rows)
+    least = max(segment_rows(tiles, summation.gram_size), summation.least_segment_rows)
+    return rows.segments(tiles.rows, least)
+
+
+def _count_segments(rows: Stack | Stream, summation: Summation[Any]) -> int | None:
+    return None if isinstance(rows, Stream) else sum(1 for _ in _segments(rows, summation))
+
+
+def _subtrees(
+    segments: Iterator[Segment], position: int, total: int, schedule: Schedule
+) -> Iterator[Subtree]:
+    """Group segments by powers of two, each group starting at a multiple of its size."""
+    while group := tuple(
+        islice(segments, math.gcd(position, schedule.segments_a_task(total - position)))
+    ):
+        position += len(group)
+        yield Subtree(group)

@@ -1,0 +1,76 @@
+"""HDF5 that follows NetCDF 4's conventions, and so serves for both."""
+
+from pathlib import Path
+from typing import Self
+
+import h5py
+
+from streampca.core.labels import TEXT
+from streampca.outputs.coordinates import Coordinates, Variable
+from streampca.outputs.disk import sync
+from streampca.outputs.target import Target
+from streampca.outputs.writer import FlatWriter, Headings, Layout
+
+_METADATA_CACHE_BYTES = 1 << 20  # text passes through it
+
+
+class Hdf5Writer(FlatWriter):
+    @classmethod
+    def create(cls, target: Target, work: Path, layout: Layout, headings: Headings) -> Self:
+        coordinates = Coordinates.of(layout, headings)
+        properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+        properties.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+        # Through a Python file, a full disk is an OSError and HDF5 takes no lock of its own.
+        with target.staged(work).open("w+b") as raw, h5py.File(raw, "w", track_order=True) as file:
+            cache = file.id.get_mdc_config()
+            cache.set_initial_size = True
+            cache.initial_size = cache.min_size = cache.max_size = _METADATA_CACHE_BYTES
+            file.id.set_mdc_config(cache)
+
+            file.attrs.update(layout.attributes)
+            array = file.create_dataset(
+                layout.name, layout.shape, layout.dtype, dcpl=properties, fill_time="never"
+            )
+            array.attrs.update(coordinates.attributes)
+            for variable in coordinates.variables:
+                _write_variable(file, variable)
+            for axis, name, length in zip(
+                array.dims, coordinates.dimensions, layout.shape, strict=True
+            ):
+                axis.attach_scale(_scale(file, name, length))
+            for variable in coordinates.variables:
+                if variable.labels.name != variable.dimension:
+                    file[variable.labels.name].dims[0].attach_scale(file[variable.dimension])
+        if coordinates.variables:
+            sync(target.staged(work))  # a checkpoint's checksum vouches only for the array
+        return cls.reopen(target, work, layout)
+
+    @classmethod
+    def reopen(cls, target: Target, work: Path, layout: Layout) -> Self:
+        with target.staged(work).open("rb") as raw, h5py.File(raw, "r") as file:
+            array = file[layout.name]
+            layout.check_same(array.shape, array.dtype)
+            return cls(layout, target.staged(work), array.id.get_offset() or 0)
+
+
+def _write_variable(file: h5py.File, variable: Variable) -> None:
+    labels, start = variable.labels, 0
+    is_text = labels.dtype == TEXT
+    dataset = file.create_dataset(
+        labels.name, labels.shape, h5py.string_dtype() if is_text else labels.dtype
+    )
+    dataset.attrs.update(variable.attributes)
+    for block in labels.blocks():
+        # HDF5 ends its strings with a null, and so cannot hold one.
+        values = [text.replace("\0", "\\0") for text in block] if is_text else block
+        dataset[start : start + len(block)] = values
+        start += len(block)
+
+
+def _scale(file: h5py.File, name: str, length: int) -> h5py.Dataset:
+    if name in file:
+        file[name].make_scale(name)
+    else:  # NetCDF's way to name a dimension that has no coordinate. It stores no values.
+        bare = f"This is a netCDF dimension but not a netCDF variable.{length:10}"
+        file.create_dataset(name, (length,), "f4").make_scale(bare)
+    return file[name]

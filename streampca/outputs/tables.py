@@ -1,0 +1,146 @@
+"""Parquet and CSV. These can only be written in order, so the values gather in a scratch file."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, Self
+
+import numpy as np
+
+from streampca.core import times
+from streampca.core.arrays import Array
+from streampca.core.labels import LABELS_AT_ONCE, TEXT, Labels
+from streampca.errors import missing_extra
+from streampca.outputs.coordinates import unique_names
+from streampca.outputs.target import Target
+from streampca.outputs.writer import FlatWriter, Headings, Layout
+
+try:
+    import pyarrow as pa
+    import pyarrow.compute as pc
+    import pyarrow.csv as pa_csv
+    import pyarrow.parquet as pq
+except ImportError:
+    raise missing_extra("Parquet or CSV", "tables") from None
+
+_VALUES_AT_ONCE = 1 << 20
+_BYTES_A_VALUE, _BYTES_A_COLUMN, _LIBRARY_BYTES = 32, 8000, 30_000_000
+_BYTES_A_COLUMN_CHUNK = 1500  # in a Parquet file's footer, which is held until the end
+_FORMULA = r"^(\s*[=+\-@]|[\t\r])"
+
+
+@dataclass(frozen=True)
+class _TableWriter(FlatWriter):
+    staged: Path
+
+    @classmethod
+    def create(cls, target: Target, work: Path, layout: Layout, headings: Headings) -> Self:
+        writer = cls.reopen(target, work, layout)
+        writer.path.parent.mkdir(exist_ok=True)
+        for path in (writer.path, writer.staged):
+            path.write_bytes(b"")
+        return writer
+
+    @classmethod
+    def reopen(cls, target: Target, work: Path, layout: Layout) -> Self:
+        return cls(layout, work / "values" / target.name, 0, target.staged(work))
+
+    @staticmethod
+    def finishing_bytes(rows: int, columns: int) -> int:
+        values = min(rows, _rows_at_once(columns)) * columns
+        return _LIBRARY_BYTES + _BYTES_A_VALUE * values + _BYTES_A_COLUMN * columns
+
+    def finish(self, headings: Headings) -> None:
+        columns = headings.columns.names or [str(place) for place in headings.columns.places]
+        names = [*unique_names((each.name for each in headings.labels), columns), *columns]
+        with self.staged.open("wb") as file:
+            self._write(file, (pa.table(arrays, names) for arrays in self._parts(headings)))
+
+    def clean_up(self) -> None:
+        self.path.unlink(missing_ok=True)
+
+    def _parts(self, headings: Headings) -> Iterator[list[Any]]:
+        """At least one, even with no rows."""
+        rows, columns = self.layout.shape
+        step = _rows_at_once(columns)
+        blocks = [(each, each.in_blocks_of(step)) for each in headings.labels]
+        for start in range(0, max(rows, 1), step):
+            values = self.read(start, min(step, rows - start)).reshape(-1, columns)
+            labels = [
+                self._label_column(each, next(rest, np.empty(0, each.dtype)))
+                for each, rest in blocks
+            ]
+            yield [*labels, *map(self._value_column, np.ascontiguousarray(values.T))]
+
+    @abstractmethod
+    def _label_column(self, labels: Labels, block: Array) -> Any: ...
+
+    def _value_column(self, values: Array) -> Any:
+        return pa.array(values)
+
+    @abstractmethod
+    def _write(self, file: IO[bytes], tables: Iterator[Any]) -> None: ...
+
+
+class ParquetWriter(_TableWriter):
+    @staticmethod
+    def finishing_bytes(rows: int, columns: int) -> int:
+        footer = _BYTES_A_COLUMN_CHUNK * columns * -(-rows // _rows_at_once(columns))
+        return _TableWriter.finishing_bytes(rows, columns) + footer
+
+    def _label_column(self, labels: Labels, block: Array) -> Any:
+        if block.dtype.kind == "M" and not times.same_calendar(labels.calendar, times.GREGORIAN):
+            block = labels.as_text(block)  # Parquet knows no other calendar
+        column = _as_arrow(block)
+        return column if labels.arrow_type is None else column.cast(labels.arrow_type)
+
+    def _write(self, file: IO[bytes], tables: Iterator[Any]) -> None:
+        table = next(tables)
+        schema = table.schema.with_metadata(dict(self.layout.attributes))
+        # Scores barely compress, and a dictionary of them is all cost.
+        texts = [field.name for field in schema if pa.types.is_string(field.type)]
+        with pq.ParquetWriter(
+            file, schema, use_dictionary=texts, write_page_checksum=True
+        ) as writer:
+            while table is not None:
+                writer.write_table(table)
+                del table
+                table = next(tables, None)
+
+
+class CsvWriter(_TableWriter):
+    def _label_column(self, labels: Labels, block: Array) -> Any:
+        if block.dtype == TEXT:
+            return _not_formulas(_as_arrow(block))
+        if block.dtype.kind != "M":
+            return _as_arrow(block)
+        text = _as_arrow(labels.as_text(block))
+        in_utc = getattr(labels.arrow_type, "tz", None)
+        return pc.replace_substring_regex(text, "(.)$", r"\1Z") if in_utc else text
+
+    def _value_column(self, values: Array) -> Any:
+        return pa.array(values.astype(np.promote_types(values.dtype, np.float32), copy=False))
+
+    def _write(self, file: IO[bytes], tables: Iterator[Any]) -> None:
+        for index, table in enumerate(tables):
+            names = _not_formulas(pa.array(table.column_names)).to_pylist()
+            batch_rows = max(_rows_at_once(len(names)) // 16, 1)
+            options = pa_csv.WriteOptions(include_header=not index, batch_size=batch_rows)
+            pa_csv.write_csv(table.rename_columns(names), file, options)
+
+
+def _rows_at_once(columns: int) -> int:
+    return min(max(_VALUES_AT_ONCE // columns, 1), 2 * LABELS_AT_ONCE)
+
+
+def _as_arrow(block: Array) -> Any:
+    values, absent = np.ma.getdata(block), np.ma.getmaskarray(block)
+    if values.dtype.kind == "M" and values.dtype != "M8[D]":
+        values = values.astype(np.promote_types(values.dtype, "M8[s]"))
+    return pa.array(values, pa.string() if values.dtype == TEXT else None, mask=absent)
+
+
+def _not_formulas(texts: Any) -> Any:
+    """A spreadsheet runs a cell that starts like a formula, quoted or not."""
+    return pc.replace_substring_regex(texts, _FORMULA, r"'\1", max_replacements=1)

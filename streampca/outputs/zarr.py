@@ -1,0 +1,152 @@
+"""Zarr v3 with a checksum on each chunk, and no compression: scores barely compress."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import google_crc32c
+import numpy as np
+
+from streampca.core.arrays import Array
+from streampca.core.labels import LABELS_AT_ONCE, TEXT
+from streampca.outputs.coordinates import Coordinates, Variable
+from streampca.outputs.disk import sync
+from streampca.outputs.target import Target
+from streampca.outputs.writer import Headings, Layout, Writer
+from streampca.urls import Url
+
+Metadata = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class ZarrWriter(Writer):
+    chunks: Path | Url  # the array's folder
+
+    distributed = True
+
+    @classmethod
+    def create(cls, target: Target, work: Path, layout: Layout, headings: Headings) -> Self:
+        coordinates, staged = Coordinates.of(layout, headings), target.staged(work)
+        # The attributes go on the array too, since it can be opened alone.
+        attributes = {**layout.attributes, **coordinates.attributes}
+        chunks = layout.chunk_rows, layout.shape[1]
+        arrays = {
+            layout.name: _array(
+                layout.shape, chunks, layout.dtype, coordinates.dimensions, attributes
+            )
+        }
+        for variable in coordinates.variables:
+            labels, dimensions = variable.labels, (variable.dimension,)
+            chunk = (_chunk_length(variable),)
+            arrays[labels.name] = _array(
+                labels.shape, chunk, labels.dtype, dimensions, variable.attributes
+            )
+        for name, array in arrays.items():
+            (staged / name).mkdir(parents=True)
+            (staged / name / "zarr.json").write_text(_as_json(array))
+        (staged / "zarr.json").write_text(_as_json(_group(arrays, layout.attributes)))
+
+        home = target.chunk_home(work, fresh=True)
+        for variable in coordinates.variables:
+            _write_variable(variable, home / variable.labels.name)
+        if coordinates.variables:
+            sync(staged, recursively=True)  # a checkpoint's checksum vouches only for the array
+        return cls(layout, home / layout.name)
+
+    @classmethod
+    def reopen(cls, target: Target, work: Path, layout: Layout) -> Self:
+        staged = target.staged(work)
+        group = json.loads((staged / "zarr.json").read_text())
+        arrays = group["consolidated_metadata"]["metadata"]
+        for name, array in arrays.items():
+            if json.loads((staged / name / "zarr.json").read_text()) != array:
+                raise ValueError(f"the metadata of {name} is not as it was written")
+        if group != _group(arrays, layout.attributes):
+            raise ValueError("its metadata is not as it was written")
+        layout.check_same(arrays[layout.name]["shape"], np.dtype(arrays[layout.name]["data_type"]))
+        return cls(layout, target.chunk_home(work, fresh=False) / layout.name)
+
+    def write(self, first_row: int, chunk: Array) -> None:
+        data = _padded(chunk, self.layout.chunk_rows, np.nan).reshape(-1).view(np.uint8)
+        self._chunk_path(first_row).write_bytes(b"".join([data.data, _crc32c(data)]))
+
+    def read(self, first_row: int, rows: int) -> Array:
+        stored = np.frombuffer(self._chunk_path(first_row).read_bytes(), np.uint8)
+        data = stored[: self.layout.chunk_rows * self.layout.row_bytes]
+        if stored[len(data) :].tobytes() != _crc32c(data):
+            raise ValueError(f"the chunk at row {first_row} fails its checksum")
+        return data[: rows * self.layout.row_bytes].view(self.layout.dtype)
+
+    def _chunk_path(self, first_row: int) -> Path | Url:
+        return self.chunks / f"c.{first_row // self.layout.chunk_rows}.0"
+
+
+def _chunk_length(variable: Variable) -> int:
+    return min(max(variable.labels.shape[0], 1), LABELS_AT_ONCE)
+
+
+def _write_variable(variable: Variable, folder: Path | Url) -> None:
+    length = _chunk_length(variable)
+    for index, block in enumerate(map(np.ma.getdata, variable.labels.in_blocks_of(length))):
+        if block.dtype == TEXT:
+            from numcodecs import VLenUTF8
+
+            data = np.frombuffer(VLenUTF8().encode(_padded(block, length, "")), np.uint8)
+        else:
+            data = _padded(block, length, 0).astype(block.dtype.newbyteorder("<")).view(np.uint8)
+        (folder / f"c.{index}").write_bytes(b"".join([data.data, _crc32c(data)]))
+
+
+def _padded(chunk: Array, length: int, fill: Any) -> Array:
+    """Zarr stores even the last chunk at full size."""
+    if len(chunk) == length:
+        return chunk
+    padded = np.full((length, *chunk.shape[1:]), fill, chunk.dtype)
+    padded[: len(chunk)] = chunk
+    return padded
+
+
+def _array(
+    shape: tuple[int, ...],
+    chunks: tuple[int, ...],
+    dtype: np.dtype[Any],
+    dimensions: tuple[str, ...],
+    attributes: Mapping[str, Any],
+) -> Metadata:
+    is_text = dtype == TEXT
+    serializer = {"name": "bytes", "configuration": {"endian": "little"}}
+    return {
+        "zarr_format": 3,
+        "node_type": "array",
+        "shape": shape,
+        "data_type": "string" if is_text else dtype.name,
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunks}},
+        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
+        "fill_value": "" if is_text else "NaN" if dtype.kind == "f" else 0,
+        "codecs": [
+            {"name": "vlen-utf8", "configuration": {}} if is_text else serializer,
+            {"name": "crc32c"},
+        ],
+        "dimension_names": dimensions,
+        "attributes": dict(attributes),
+    }
+
+
+def _group(arrays: Metadata, attributes: Mapping[str, str]) -> Metadata:
+    consolidated = {"kind": "inline", "must_understand": False, "metadata": arrays}
+    return {
+        "zarr_format": 3,
+        "node_type": "group",
+        "attributes": dict(attributes),
+        "consolidated_metadata": consolidated,  # xarray warns without it
+    }
+
+
+def _as_json(metadata: Metadata) -> str:
+    return json.dumps(metadata, indent=2, default=int)
+
+
+def _crc32c(data: Array) -> bytes:
+    return int(google_crc32c.value(data)).to_bytes(4, "little")

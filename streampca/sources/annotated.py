@@ -1,0 +1,169 @@
+"""From an array, and what its file says about its axes, to a `Matrix`."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from streampca import wording
+from streampca.core.arrays import Array
+from streampca.core.columns import Columns, Coordinate, Grid
+from streampca.core.labels import TEXT, Labels
+from streampca.errors import InputError
+from streampca.options import flag
+from streampca.sources.axes import Axes
+from streampca.sources.matrix import Matrix, Reading, Rows
+from streampca.sources.scratch import Scratch
+from streampca.sources.selected import selected
+from streampca.sources.source import Source
+
+# Gives the sources of an array seen through some axes; or, where that takes scratch space, a
+# function that will.
+Opener = Callable[[Axes], list[Source] | Callable[[Scratch], Source]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Annotations:
+    dimensions: tuple[str | None, ...]
+    sample_axis: int = 0
+    coordinates: Sequence[Labels] = ()  # each along some of the dimensions
+    # Finds what an option names, given the dimensions that it should lie along.
+    find: Callable[[str, tuple[str | None, ...]], Labels | None] = lambda name, dimensions: None
+    units: str | None = None
+    notes: tuple[str, ...] = ()
+    meanings: Mapping[int, str] = field(default_factory=dict)  # of axes that have no name
+
+
+def array_matrix(
+    name: str, shape: tuple[int, ...], about: Annotations, opener: Opener, reading: Reading
+) -> Matrix:
+    given = reading.sample_axes(about.dimensions) or (about.sample_axis,)
+    axes = Axes.chosen(given, shape, about.dimensions, name)
+    rows, width = axes.matrix_shape
+    if not width:
+        raise InputError(f"{name} has no columns. Give an array with at least one.")
+    opened = opener(axes)
+    labels = _row_labels(about, axes)
+    if ids := _named_by("id_column", axes.sample, axes, about, reading, name):
+        labels = [each for each in labels if each.name != ids.name] + [_flattened(ids)]
+    mask = _named_by("column_mask", axes.others, axes, about, reading, name)
+
+    def read(places: Array, scratch: Scratch) -> Rows:
+        sources = opened if isinstance(opened, list) else [opened(scratch)]
+        return Rows([selected(source, places) for source in sources], labels)
+
+    return Matrix(
+        name=name,
+        rows=rows,
+        columns=_columns(about, axes),
+        layout=f"rows are {_spelt(axes.sample, axes, about)}; "
+        f"columns are {_spelt(axes.others, axes, about)}",
+        read=read,
+        mask=as_mask(mask, name) if mask else None,
+        units=about.units,
+        notes=about.notes,
+    )
+
+
+def as_mask(mask: Labels, name: str) -> Array:
+    values = mask.values().reshape(-1)
+    if values.dtype.kind in "biuf":
+        values = np.nan_to_num(np.ma.filled(values, 0))
+        if np.isin(values, (0, 1)).all():
+            return values.astype(bool)
+    raise InputError(
+        f"{mask.name} beside {name} holds values other than true and false, or 1 and 0. Give "
+        "--column-mask an array of those."
+    )
+
+
+def _spelt(group: tuple[int, ...], axes: Axes, about: Annotations) -> str:
+    names = (about.dimensions[axis] or about.meanings.get(axis, f"axis {axis}") for axis in group)
+    return f"{' x '.join(names)} ({wording.shape(axes.lengths(group))})"
+
+
+def _along(
+    group: tuple[int, ...], axes: Axes, about: Annotations
+) -> list[tuple[tuple[int, ...], Labels]]:
+    """The coordinates that lie along some of `group`, each after its axes' places in that."""
+    names = [about.dimensions[axis] for axis in group]
+    found = []
+    for each in about.coordinates:
+        if each.dimensions and all(name and name in names for name in each.dimensions):
+            places = tuple(map(names.index, each.dimensions))
+            if each.shape == axes.lengths([group[place] for place in places]):
+                found.append((places, each))
+    return found
+
+
+def _row_labels(about: Annotations, axes: Axes) -> list[Labels]:
+    lengths, labels = axes.lengths(axes.sample), []
+    for places, each in _along(axes.sample, axes, about):
+        first, last = places[0], places[-1]
+        if places == tuple(range(first, last + 1)):
+            repeats = math.prod(lengths[last + 1 :]), math.prod(lengths[:first])
+            labels.append(_flattened(each).repeated(*repeats))
+    return labels
+
+
+def _flattened(labels: Labels) -> Labels:
+    if len(labels.shape) == 1:
+        return labels
+    return replace(
+        labels,
+        shape=(math.prod(labels.shape),),
+        dimensions=(),
+        blocks=lambda: (block.reshape(-1) for block in labels.blocks()),
+    )
+
+
+def _columns(about: Annotations, axes: Axes) -> Columns:
+    width, along = axes.matrix_shape[1], _along(axes.others, axes, about)
+    dimensions = tuple(about.dimensions[axis] for axis in axes.others)
+    if len(axes.others) == 1:
+        if names := next((each for _, each in along if each.dtype == TEXT), None):
+            return Columns(width, names=tuple(np.ma.filled(names.values(), "")))
+        if not along:
+            return Columns(width)
+    coordinates = {
+        each.name: Coordinate(places, _unmasked(each.values()), each.attributes)
+        for places, each in along
+    }
+    return Columns(width, grid=Grid(axes.lengths(axes.others), dimensions, coordinates))
+
+
+def _unmasked(values: Array) -> Array:
+    if not np.ma.is_masked(values):
+        return np.ma.getdata(values)
+    if values.dtype == TEXT:
+        return np.asarray(np.ma.filled(values, ""))
+    return np.asarray(np.ma.filled(values.astype(np.float64), np.nan))
+
+
+def _named_by(
+    option: str, group: tuple[int, ...], axes: Axes, about: Annotations, reading: Reading, name: str
+) -> Labels | None:
+    """The array that an option names, which must have one value for each place along `group`."""
+    wanted = getattr(reading.options, option)
+    if wanted is None:
+        return None
+    dimensions, shape = tuple(about.dimensions[axis] for axis in group), axes.lengths(group)
+    found = about.find(wanted, dimensions)
+    if found is None and option in reading.inherited:
+        return None
+    if found is None:
+        raise InputError(
+            f"There is no {wanted!r} beside {name}. Give {flag(option)} the name of an array in "
+            "the same file, as `streampca inspect` lists them."
+        )
+    long = [length for length in shape if length > 1]
+    fits = [length for length in found.shape if length > 1] in (long, [math.prod(shape)])
+    named = [each for each in found.dimensions if each and each in about.dimensions]
+    if not fits or named != [each for each in dimensions if each in named]:
+        spelt = Grid(found.shape, found.dimensions or (None,) * len(found.shape))
+        raise InputError(
+            f"{wanted} is {spelt}, and {name} needs {_spelt(group, axes, about)}. Give "
+            f"{flag(option)} an array with those axes, in that order."
+        )
+    return found

@@ -1,0 +1,210 @@
+"""Objects that the caller holds, with the names and labels that they carry.
+
+Their libraries are known by duck typing, so that none has to be imported.
+"""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from streampca.core import times
+from streampca.core.arrays import (
+    Array,
+    as_matrix,
+    carve,
+    check_matrix,
+    check_numbers,
+    is_dask_array,
+)
+from streampca.core.blocks import canonical, is_sparse
+from streampca.core.labels import Labels
+from streampca.sources.annotated import Annotations, Opener, array_matrix
+from streampca.sources.axes import Axes
+from streampca.sources.conventions import apply_conventions
+from streampca.sources.dask_arrays import dask_sources
+from streampca.sources.matrix import Matrix, Reading, Rows
+from streampca.sources.memory import ArraySource, HeldSource, array_source
+from streampca.sources.scratch import Scratch
+from streampca.sources.source import Read, Rectangle, Source
+from streampca.sources.sparse import sparse_source
+from streampca.sources.sparse_groups import as_rows
+from streampca.sources.table import NUMBERS, Field, spelt, table_matrix
+
+
+def held_matrix(value: Any, name: str, reading: Reading) -> Matrix:
+    if is_instance(value, "pandas", "DataFrame"):
+        return _frame_matrix(value, name, reading)
+    attributes = getattr(value, "attrs", {})
+    if is_instance(value, "anndata", "AnnData"):
+        values, about = value.X, _anndata_annotations(value)
+    elif is_instance(value, "xarray", "DataArray"):
+        # `data` would load an array that is still in its file.
+        values, about = (
+            value.data if value.chunks else _Lazy(value.variable),
+            _xarray_annotations(value),
+        )
+    else:
+        values = (
+            value if isinstance(getattr(value, "dtype", None), np.dtype) else as_matrix(value, name)
+        )
+        about = Annotations(dimensions=(None,) * len(values.shape))
+    if is_dask_array(values) and np.isnan(values.shape).any():  # as after a filter
+        values = values.copy().compute_chunk_sizes()  # which costs a pass
+    shape = tuple(values.shape)
+    check_numbers(shape, values.dtype, name)
+    return array_matrix(name, shape, about, _opener(values, name, attributes), reading)
+
+
+def is_instance(value: Any, module: str, kind: str) -> bool:
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], kind))
+
+
+def _opener(values: Any, name: str, attributes: Any) -> Opener:
+    def open_sparse(axes: Axes) -> list[Source] | Callable[[Scratch], Source]:
+        check_matrix(values.shape, values.dtype, name)
+        matrix = values if values.format in ("csr", "csc") else canonical(values, name, copy=True)
+        stored = matrix.indptr, matrix.indices, matrix.data
+        vectors = (
+            ArraySource(name=name, shape=(len(each), 1), dtype=each.dtype, array=each[:, None])
+            for each in stored
+        )
+        axis = int(matrix.format == "csc")
+        source = sparse_source(name, matrix.shape[::-1] if axis else matrix.shape, *vectors)
+        return as_rows(source, axes.sample == (axis,))
+
+    def open_dense(axes: Axes) -> list[Source]:
+        if is_dask_array(values):
+            sources = dask_sources(values.transpose(axes.order).reshape(axes.matrix_shape), name)
+        else:
+            sources = [array_source(values, name, axes)]
+        return [apply_conventions(source, attributes) for source in sources]
+
+    return open_sparse if is_sparse(values) else open_dense
+
+
+class _Lazy:
+    """An xarray variable that slices to NumPy's arrays."""
+
+    def __init__(self, variable: Any) -> None:
+        self._variable, self.shape, self.dtype = variable, variable.shape, variable.dtype
+        self.chunks = variable.encoding.get("chunksizes") or variable.encoding.get("chunks")
+
+    def __getitem__(self, box: Any) -> Array:
+        return np.asarray(self._variable[box].values)
+
+
+def _xarray_annotations(array: Any) -> Annotations:
+    def labels(name: str) -> Labels:
+        coordinate = array.coords[name]
+        values = coordinate.values
+        attributes = {key: text for key, text in coordinate.attrs.items() if isinstance(text, str)}
+        if values.size and hasattr(values.flat[0], "calendar"):
+            values, attributes["calendar"] = times.from_dates(values)
+        return Labels.of(str(name), values, dimensions=coordinate.dims, attributes=attributes)
+
+    names = [
+        name
+        for name, each in array.coords.items()
+        if each.ndim and not _is_multi_index(array, name)
+    ]
+    return Annotations(
+        dimensions=tuple(map(str, array.dims)),
+        coordinates=[
+            labels(name) for name in sorted(names, key=lambda name: name not in array.dims)
+        ],
+        find=lambda name, along: labels(name) if name in array.coords else None,
+        units=array.attrs.get("units"),
+    )
+
+
+def _is_multi_index(array: Any, name: str) -> bool:
+    return name in array.dims and getattr(array.indexes.get(name), "nlevels", 1) > 1
+
+
+def _anndata_annotations(data: Any) -> Annotations:
+    def find(name: str, along: tuple[str | None, ...]) -> Labels | None:
+        (dimension,) = along
+        frame, column = getattr(data, str(dimension)), name.removeprefix(f"{dimension}/")
+        return _series_labels(frame[column], column) if column in frame else None
+
+    names = [
+        replace(_series_labels(frame.index, f"{each}_names"), dimensions=(each,))
+        for each, frame in (("obs", data.obs), ("var", data.var))
+    ]
+    return Annotations(dimensions=("obs", "var"), coordinates=names, find=find)
+
+
+def _series_labels(series: Any, name: str) -> Labels:
+    """Of a pandas series or index."""
+    if series.dtype.kind == "M":
+        return Labels.of(name, series.to_numpy(f"M8[{series.array.unit}]"))
+    absent = np.asarray(series.isna())
+    if kind := getattr(series.dtype, "numpy_dtype", None):  # a nullable number, or a string
+        values = (
+            series.to_numpy(kind, na_value=0) if kind.kind in "biuf" else series.to_numpy(object)
+        )
+    else:
+        values = np.asarray(series)
+    return Labels.of(name, np.ma.array(values, mask=absent) if absent.any() else values)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class FrameSource(HeldSource):
+    """`array` is a pandas frame."""
+
+    places: Array
+
+    def library_bytes(self, rows: int) -> int:
+        return 24 * rows * self.shape[1]
+
+    @contextmanager
+    def open(self, upcoming: Iterable[Rectangle] | None = None) -> Iterator[Read]:
+        def read(rows: slice, columns: slice, buffer: Array) -> Array:
+            part = self.array.iloc[rows].iloc[:, self.places[columns]]
+            block = carve(buffer, part.shape, self.dtype, "F")
+            block[...] = part.to_numpy(self.dtype, na_value=np.nan)
+            return block
+
+        yield read
+
+
+def _frame_matrix(frame: Any, name: str, reading: Reading) -> Matrix:
+    kinds = {"b": NUMBERS, "i": NUMBERS, "u": NUMBERS, "f": NUMBERS, "M": "times", "m": "times"}
+    fields = [
+        Field(spelt(label), kinds.get(dtype.kind, "text or other objects"))
+        for label, dtype in frame.dtypes.items()
+    ]
+    index = frame.index
+    levels = [] if _counts(index) else [index.get_level_values(n) for n in range(index.nlevels)]
+    unnamed = ["index"] if len(levels) == 1 else [f"level_{n}" for n in range(len(levels))]
+
+    def read(places: Array, label_places: Sequence[int], scratch: Scratch) -> Rows:
+        short = all(dtype in (np.float16, np.float32) for dtype in frame.dtypes.iloc[places])
+        dtype = np.dtype(np.float32 if short else np.float64)
+        source = FrameSource(
+            name=name, shape=(len(frame), len(places)), dtype=dtype, array=frame, places=places
+        )
+        labels = [
+            _series_labels(level, str(level.name or default))
+            for level, default in zip(levels, unnamed, strict=True)
+        ]
+        labels += [_series_labels(frame.iloc[:, at], fields[at].name) for at in label_places]
+        return Rows([source], labels)
+
+    return table_matrix(name, fields, len(frame), read, reading, named=not _counts(frame.columns))
+
+
+def column_names(block: Any) -> tuple[str, ...] | None:
+    """Of a pandas frame that has any."""
+    if not is_instance(block, "pandas", "DataFrame") or _counts(block.columns):
+        return None
+    return tuple(map(spelt, block.columns))
+
+
+def _counts(index: Any) -> bool:
+    """Whether it is the index that pandas makes up where it is given none."""
+    return type(index).__name__ == "RangeIndex" and (index.start, index.step) == (0, 1)

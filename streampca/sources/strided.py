@@ -1,0 +1,93 @@
+"""Plain bytes whose rows are not simply one after another, nor their columns."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from streampca.core.arrays import Array, Order
+from streampca.sources.axes import Axes
+from streampca.sources.chunked import ChunkedSource, Corner, Load, stored_lengths
+from streampca.sources.fetching import fetching, fetching_bytes, requests_in_flight
+from streampca.sources.flat import FlatSource
+from streampca.sources.places import Place
+from streampca.sources.source import Source
+
+_LONGEST_RUN_BYTES = 1 << 20
+_LEAST_RUN_BYTES = 1 << 14
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class StridedSource(ChunkedSource):
+    """Its chunks are runs of the file that one read can fetch."""
+
+    place: Place
+    offset: int
+    strides: tuple[int, ...]
+
+    @property
+    def spare_bytes(self) -> int:
+        return self._span(self.stored_chunks)
+
+    def library_bytes(self, rows: int) -> int:
+        return fetching_bytes(self.place, self.spare_bytes)
+
+    @contextmanager
+    def open_chunks(self, upcoming: Iterable[Corner] | None) -> Iterator[Load]:
+        def stored_bytes(corner: Corner, spare: Array | None) -> Array:
+            size = self._span(stored_lengths(corner, self.axes.shape, self.stored_chunks))
+            return self.place.read_range(self.offset + _dot(corner, self.strides), size, spare)
+
+        def load(corner: Corner, out: Array, spare: Array) -> Array:
+            shape = stored_lengths(corner, self.axes.shape, self.stored_chunks)
+            return np.ndarray(shape, self.dtype, fetch(corner, spare), strides=self.strides)
+
+        in_flight = requests_in_flight(self.place, self.spare_bytes)
+        with fetching(stored_bytes, upcoming, in_flight) as fetch:
+            yield load
+
+    def _span(self, shape: tuple[int, ...]) -> int:
+        return _dot([length - 1 for length in shape], self.strides) + self.dtype.itemsize
+
+
+def packed_strides(shape: tuple[int, ...], item_bytes: int, order: Order = "C") -> tuple[int, ...]:
+    lengths = shape[::-1] if order == "C" else shape
+    strides = np.cumprod([item_bytes, *lengths[:-1]]).tolist()
+    return tuple(strides[::-1] if order == "C" else strides)
+
+
+def plain_source(axes: Axes, strides: tuple[int, ...], **common: Any) -> Source:
+    """For values at `offset` in `place`, laid out by `strides`."""
+    item = common["dtype"].itemsize
+    orders: dict[Order, tuple[int, ...]] = {"C": axes.order, "F": axes.others + axes.sample}
+    for order, outermost_first in orders.items():
+        packed = zip(
+            outermost_first, packed_strides(axes.lengths(outermost_first), item), strict=True
+        )
+        if not all(axes.shape) or all(
+            axes.shape[axis] == 1 or strides[axis] == stride for axis, stride in packed
+        ):
+            return FlatSource(**common, shape=axes.matrix_shape, order=order)
+
+    pivot = axes.sample[0]
+    step = strides[pivot]
+    along = min(_LONGEST_RUN_BYTES // step, max(1024, _LEAST_RUN_BYTES // step), axes.shape[pivot])
+    chunks = [
+        length if stride < step else 1 for length, stride in zip(axes.shape, strides, strict=True)
+    ]
+    chunks[pivot] = max(along, 1)
+    return StridedSource(
+        **common,
+        shape=axes.matrix_shape,
+        axes=axes,
+        stored_chunks=tuple(chunks),
+        chunks=axes.matrix_chunks(chunks),
+        chunk_order="F" if strides[0] == item else "C",
+        strides=strides,
+    )
+
+
+def _dot(one: Iterable[int], other: Iterable[int]) -> int:
+    return sum(first * second for first, second in zip(one, other, strict=True))

@@ -1,0 +1,119 @@
+"""The transpose of stacked inputs, whose rows are whole columns: what the wide route reads."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from streampca.core.arrays import Array, Order, carve, zeros
+from streampca.sources.memory import ArraySource
+from streampca.sources.source import Read, Rectangle, Source, aligned
+from streampca.sources.stack import Piece
+
+_ROWS_AT_ONCE = 256
+_COLUMNS_A_BAND = 4096  # so that each of the many reads is worth its call
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Flipped(Source):
+    """One piece of an input, transposed."""
+
+    piece: Piece
+
+    @classmethod
+    def of(cls, piece: Piece) -> "Flipped":
+        source = piece.source
+        shape = source.shape[1], piece.rows
+        return cls(name=source.name, shape=shape, dtype=source.dtype, piece=piece)
+
+    def buffer_bytes(self, rows: int, columns: int | None = None) -> int:
+        stored = self.piece.source.buffer_bytes(min(self._step, self.piece.rows), rows)
+        return aligned(super().buffer_bytes(rows)) + stored
+
+    def library_bytes(self, rows: int) -> int:
+        return self.piece.source.library_bytes(min(self._step, self.piece.rows))
+
+    def portable_bytes(self, rows: int) -> int:
+        return self.piece.source.portable_bytes(self.piece.rows) * rows // self.shape[0]
+
+    def check_same_file(self) -> None:
+        self.piece.source.check_same_file()
+
+    @contextmanager
+    def open(self, upcoming: Iterable[Rectangle] | None = None) -> Iterator[Read]:
+        piece, step = self.piece, self._step
+        starts = range(piece.start - piece.start % step, piece.stop, step)
+        steps = [slice(max(start, piece.start), min(start + step, piece.stop)) for start in starts]
+
+        def read(rows: slice, columns: slice, buffer: Array) -> Array:
+            block = carve(buffer, (piece.rows, rows.stop - rows.start), self.dtype)
+            for each in steps:
+                stored = read_stored(each, rows, buffer[aligned(block.nbytes) :])
+                block[each.start - piece.start : each.stop - piece.start] = stored
+            return block.T[:, columns]
+
+        ahead = upcoming and [(each, rows) for rows, _ in upcoming for each in steps]
+        with piece.source.open(ahead) as read_stored:
+            yield read
+
+    @property
+    def _step(self) -> int:
+        return self.piece.source.band_rows(_ROWS_AT_ONCE)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class SideBySide(Source):
+    """Sources of equal length, joined by columns."""
+
+    parts: tuple[Source, ...]
+    order: Order
+
+    @classmethod
+    def of(cls, name: str, parts: Sequence[Source], order: Order, run: int = 1) -> "SideBySide":
+        """`run` rows are stored together."""
+        shape = parts[0].shape[0], sum(part.shape[1] for part in parts)
+        dtype = np.result_type(*{part.dtype for part in parts})
+        chunks = (run, shape[1]) if run > 1 else None
+        return cls(
+            name=name, shape=shape, dtype=dtype, chunks=chunks, parts=tuple(parts), order=order
+        )
+
+    def band_rows(self, tile_rows: int) -> int:
+        return super().band_rows(tile_rows if self.chunks else max(tile_rows, _COLUMNS_A_BAND))
+
+    def buffer_bytes(self, rows: int, columns: int | None = None) -> int:
+        return aligned(super().buffer_bytes(rows)) + max(p.buffer_bytes(rows) for p in self.parts)
+
+    def library_bytes(self, rows: int) -> int:
+        return max(part.library_bytes(rows) for part in self.parts)
+
+    def portable(self, start: int, stop: int) -> Source:
+        if not self.portable_bytes(stop - start):
+            return self
+        with self.open() as read:
+            buffer = zeros((self.buffer_bytes(stop - start),), np.uint8)
+            rows = read(slice(start, stop), self.all_columns, buffer)
+        return ArraySource(**self.common_fields(), array=rows, first_row=start)
+
+    def portable_bytes(self, rows: int) -> int:
+        held = any(part.portable_bytes(rows) for part in self.parts)
+        return held * rows * self.shape[1] * self.dtype.itemsize
+
+    def check_same_file(self) -> None:
+        for part in self.parts:
+            part.check_same_file()
+
+    @contextmanager
+    def open(self, upcoming: Iterable[Rectangle] | None = None) -> Iterator[Read]:
+        def read(rows: slice, columns: slice, buffer: Array) -> Array:
+            block = carve(buffer, (rows.stop - rows.start, self.shape[1]), self.dtype, self.order)
+            start = 0
+            for part in self.parts:  # opened in turn, since there may be thousands
+                with part.open([(rows, part.all_columns)]) as read_part:
+                    values = read_part(rows, part.all_columns, buffer[aligned(block.nbytes) :])
+                    block[:, start : start + part.shape[1]] = values
+                start += part.shape[1]
+            return block[:, columns]
+
+        yield read

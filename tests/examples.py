@@ -1,0 +1,46 @@
+"""The files that the docs' examples name."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from tests import makers
+from tests.helpers import sample, write_hdf5, write_npy, write_zarr
+
+
+def write_examples():
+    counts = np.random.default_rng(0).poisson(np.exp(sample(300, 64))).astype("f4")
+    Path(makers.tenx(counts)).rename("filtered_feature_bc_matrix.h5")
+    Path(makers.loom(counts)).rename("cells.loom")
+    makers.matlab(counts)
+    cells = makers.annotated(counts)
+    cells.layers["counts"], cells.var["highly_variable"] = cells.X, np.arange(64) % 2 == 0
+    cells.write_h5ad("cells.h5ad")
+
+    for seed, name in enumerate(["data.h5", "new.h5", "day-1.h5", "day-2.h5", "day-10.h5"]):
+        write_hdf5(name, sample(300, 64, seed=seed))
+    write_zarr("data.zarr", sample(300, 64))
+    write_npy("data.npy", sample(300, 64))
+    Path("inputs.txt").write_text("data.h5\ndata.npy\n")
+
+    for year in (2000, 2001, 2002):
+        axes = {
+            "time": pd.date_range(f"{year}", periods=12, freq="MS"),
+            "lat": [-30, 0, 30, 90],
+            "lon": range(5),
+        }
+        xr.DataArray(sample(12, 20, seed=year).reshape(12, 4, 5), axes, name="tas").to_netcdf(
+            f"tas-{year}.nc"
+        )
+    for part in range(2):
+        vectors = list(sample(100, 64, seed=part, dtype="f2"))
+        pd.DataFrame({"id": np.arange(100) + 100 * part, "embedding": vectors}).to_parquet(
+            f"part-{part}.parquet"
+        )
+
+    table = pd.DataFrame(sample(50, 4), columns=["height", "weight", "age", "income"])
+    table.to_hdf("store.h5", key="frame")
+    table.mask(table > 1).to_csv("survey.csv", index=False)
+    table.assign(name=[f"person {number}" for number in range(50)]).to_csv("table.csv", index=False)

@@ -1,0 +1,134 @@
+"""NetCDF and xarray: coordinates, times, and inputs that must share a grid."""
+
+import netCDF4
+import numpy as np
+import pytest
+import xarray as xr
+
+import streampca
+from streampca import InputError, StreamPCAWarning
+from tests.helpers import assert_exact, sample, succeed
+
+DATA = sample(12, 12, offset=280)
+
+
+def field(values=DATA, units="days since 2000-01-01", calendar="noleap"):
+    steps = len(values)
+    time = xr.Variable(
+        "time", np.arange(steps) * 30.5, {"units": units, "calendar": calendar, "bounds": "span"}
+    )
+    variables = {
+        "tas": (("time", "lat", "lon"), values.reshape(steps, 3, 4)),
+        "span": (("time", "ends"), np.zeros((steps, 2))),
+    }
+    area = (("lat", "lon"), np.ones((3, 4)))
+    return xr.Dataset(
+        variables, {"time": time, "lat": [-10.1, 0, 10.1], "lon": range(4), "area": area}
+    )
+
+
+WRITERS = {
+    "NetCDF 3": lambda dataset, path, **options: dataset.to_netcdf(
+        path, format="NETCDF3_64BIT", **options
+    ),
+    "NetCDF 4": xr.Dataset.to_netcdf,
+    "Zarr": lambda dataset, path, **options: dataset.to_zarr(path, consolidated=False, **options),
+}
+
+
+@pytest.mark.parametrize("write", WRITERS.values(), ids=WRITERS)
+def test_a_land_mask_a_stray_gap_and_a_fill_value(write):
+    data, encoding = DATA.copy(), {"tas": {"_FillValue": 1e20}}
+    data[:, [1, 6]] = np.nan
+    write(field(data), "masked", encoding=encoding)
+    summary = succeed("fit masked -k 3 -o model.h5")
+    assert summary["layout"] == "rows are time (12); columns are lat x lon (3 x 4)"
+    assert summary["columns_left_out"] == 2
+    assert_exact(streampca.load("model.h5"), np.delete(DATA, [1, 6], axis=1))
+    data[11, 9] = np.nan
+    write(field(data), "stray", encoding=encoding)
+    with pytest.raises(InputError, match=r"row 11, column 9 \[lat 2, lon 1\] .* missing"):
+        streampca.fit("stray")
+
+
+@pytest.mark.parametrize("suffix", ["nc", "zarr"])
+@pytest.mark.parametrize("calendar", ["noleap", "360_day", "standard"])
+def test_times_are_decoded_file_by_file(calendar, suffix):
+    field(DATA[:5], "days since 2000-01-01", calendar).to_netcdf("a.nc", format="NETCDF3_64BIT")
+    field(DATA[5:], "hours since 2001-03-01 06:00", calendar).to_netcdf("b.nc")
+    streampca.reduce(["a.nc", "b.nc"], f"scores.{suffix}", n_components=2)
+    expected = np.concatenate([xr.load_dataset(name)["time"] for name in ("a.nc", "b.nc")])
+    scores = xr.load_dataset(f"scores.{suffix}")["scores"]
+    assert scores.dims == ("time", "component")
+    np.testing.assert_array_equal(scores["time"], expected)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda each: each.isel(lat=slice(None, None, -1)), "its lat runs the other way"),
+        (
+            lambda each: each.isel(lat=slice(None, None, -1)).rename(lat="y"),
+            "its y runs the other way",
+        ),
+        (lambda each: each.assign_coords(lon=each.lon + 0.5), "its lon has other values"),
+        (
+            lambda each: each.transpose("time", "lon", "lat", ...),
+            r"its columns are lon x lat \(4 x 3\)",
+        ),
+    ],
+)
+def test_another_grid_is_refused(change, message):
+    field().to_netcdf("a.nc")
+    change(field(DATA + 1)).to_netcdf("b.nc")
+    streampca.fit("a.nc", n_components=2, output="model.h5")
+    model, other = streampca.load("model.h5"), streampca.fit("b.nc", n_components=2)
+    for attempt in (
+        lambda: streampca.fit(["a.nc", "b.nc"]),
+        lambda: streampca.transform(model, "b.nc", "scores.nc"),
+        lambda: model.transform(change(field())["tas"]),
+        lambda: streampca.merge([model, other]),
+    ):
+        with pytest.raises(InputError, match=f"another grid .*{message}"):
+            attempt()
+
+
+def test_one_grid_in_two_precisions_and_two_units():
+    field(DATA[:6]).assign(tas=lambda each: each.tas.assign_attrs(units="K")).to_netcdf("a.nc")
+    later = field(DATA[6:]).assign(tas=lambda each: each.tas.assign_attrs(units="degC"))
+    later.to_netcdf("b.nc", encoding={"lat": {"dtype": "f4"}})
+    with pytest.warns(StreamPCAWarning, match="differ in their units"):
+        assert_exact(streampca.fit(["a.nc", "b.nc"], n_components=3), DATA)
+
+
+def test_sample_axes_by_name_are_recorded_and_label_the_rows():
+    field().to_netcdf("a.nc")
+    field().transpose("lat", "time", "lon", ...).to_netcdf("b.nc")
+    model = streampca.fit("a.nc", sample_axes="lat,lon", n_components=2)
+    assert_exact(model, DATA.T)
+    streampca.transform(model, "b.nc", "scores.nc")
+    scores = xr.load_dataset("scores.nc")["scores"]
+    np.testing.assert_allclose(scores, model.transform(DATA.T), atol=1e-12)
+    assert scores["lon"].values.tolist() == [0, 1, 2, 3] * 3
+
+
+@pytest.mark.parametrize("kind", ["NETCDF3_CLASSIC", "NETCDF4"])
+def test_unsigned_packed_bytes(kind):
+    stored = np.random.default_rng(0).integers(0, 255, (30, 3), "u1")
+    stored[7, 1] = 255
+    with netCDF4.Dataset("data.nc", "w", format=kind) as file:
+        values = file.createVariable(
+            "X", "i1", (file.createDimension("t", 30), file.createDimension("x", 3)), fill_value=-1
+        )
+        values.set_auto_maskandscale(False)
+        values[:] = stored.view("i1")
+        values.setncatts({"_Unsigned": "true", "scale_factor": 0.25})
+    with pytest.warns(StreamPCAWarning, match="1 of 30 rows"):
+        assert_exact(streampca.fit("data.nc", missing="drop"), np.delete(stored, 7, 0) / 4)
+
+
+def test_a_truncated_netcdf_3_file_is_refused(tmp_path):
+    field().to_netcdf("a.nc", format="NETCDF3_CLASSIC", unlimited_dims="time")
+    (tmp_path / "a.nc").write_bytes((tmp_path / "a.nc").read_bytes()[:-40])
+    with pytest.raises(InputError, match=r"a\.nc is truncated"):
+        streampca.fit("a.nc")

@@ -1,0 +1,148 @@
+"""A table as people save it gives the clean file's result, or a message that names the cause."""
+
+import bz2
+import gzip
+import lzma
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+
+import streampca
+from streampca import InputError, StreamPCAWarning
+from streampca.sources import csv as csv_source
+from tests.helpers import assert_exact, sample
+
+DATA = (sample(40, 3) * 100).round(2)
+NAMES = ("höhe", "b", "c")
+ROWS = "".join(",".join(map(str, row)) + "\n" for row in DATA.tolist())
+CLEAN = ",".join(NAMES) + "\n" + ROWS
+LINES = CLEAN.splitlines()
+
+
+def fitted(content, **options):
+    Path("data.csv").write_bytes(content.encode() if isinstance(content, str) else content)
+    return streampca.fit("data.csv", **options)
+
+
+def zipped(text):
+    with zipfile.ZipFile("data.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("table.csv", text)
+    return Path("data.zip").read_bytes()
+
+
+def with_cell(cell, line=30):
+    changed = LINES[line].split(",")
+    return "\n".join([*LINES[:line], f"{changed[0]},{cell},{changed[2]}", *LINES[line + 1 :]])
+
+
+SAME = {
+    "clean": lambda: CLEAN,
+    "semicolons": lambda: CLEAN.replace(",", ";"),
+    "tabs": lambda: CLEAN.replace(",", "\t"),
+    "bars": lambda: CLEAN.replace(",", "|"),
+    "CRLF and a byte-order mark": lambda: "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "CR": lambda: CLEAN.replace("\n", "\r"),
+    "no last newline": lambda: CLEAN.rstrip(),
+    "quotes": lambda: "\n".join('"' + line.replace(",", '","') + '"' for line in LINES),
+    "spaces after commas": lambda: CLEAN.replace(",", ", "),
+    "blank rows": lambda: "\n" + CLEAN.replace("\n", "\n\n", 5) + "\n  \n",
+    "a title": lambda: "Survey of 2019\n\n" + CLEAN,
+    "a padded title": lambda: "Survey of 2019,,\n,,\n" + CLEAN,
+    "comments above": lambda: "# made by a logger\n# version 2\n" + CLEAN,
+    "Excel's sep line": lambda: "sep=;\n" + CLEAN.replace(",", ";"),
+    "R's row names": lambda: "\n".join(
+        [LINES[0], *(f"{n},{line}" for n, line in enumerate(LINES[1:]))]
+    ),
+    "pandas' index": lambda: pd.DataFrame(DATA, columns=NAMES).to_csv(),
+    "gzip": lambda: gzip.compress(CLEAN.encode()),
+    "bzip2": lambda: bz2.compress(CLEAN.encode()),
+    "xz": lambda: lzma.compress(CLEAN.encode()),
+    "zstd": lambda: pa.compress(CLEAN.encode(), "zstd", asbytes=True),
+    "zip": lambda: zipped(CLEAN),
+}
+
+
+@pytest.mark.parametrize("make", SAME.values(), ids=SAME)
+def test_the_same_as_a_clean_file(make):
+    model = fitted(make())
+    assert model.column_names == NAMES
+    assert_exact(model, DATA)
+
+
+@pytest.mark.parametrize("content", [ROWS, f"A title\n{ROWS}"])
+def test_no_header(content):
+    model = fitted(content)
+    assert model.column_names is None
+    assert_exact(model, DATA)
+
+
+@pytest.mark.parametrize(
+    ("content", "message", "options"),
+    [
+        (CLEAN.replace(",", ";").replace(".", ","), "--decimal ','", {"decimal": ","}),
+        (CLEAN.replace(",", "\t").replace(".", ","), "--decimal ','", {"decimal": ","}),
+        (CLEAN.encode("cp1252"), "--encoding cp1252", {"encoding": "cp1252"}),
+        (CLEAN.encode("utf-16"), "--encoding utf-16", {"encoding": "utf-16"}),
+        (CLEAN.replace(",", " "), "--delimiter", {"delimiter": " "}),
+        ("1990,1991,1992\n" + ROWS, "--no-header or --header", {"header": True}),
+    ],
+    ids=range(6),
+)
+def test_the_message_names_the_option_that_reads_it(content, message, options):
+    with pytest.raises(InputError, match=message):
+        fitted(content)
+    model = fitted(content, **options)
+    assert_exact(model, DATA)
+    streampca.transform(model, "data.csv", "scores.npy")  # with no option repeated
+    np.testing.assert_allclose(np.load("scores.npy"), model.transform(DATA), atol=1e-12)
+
+
+@pytest.mark.parametrize("line", [1, 30, 40])
+@pytest.mark.parametrize("cell", ["n.d.", '"1,234.5"', "12%", "<0.5"])
+def test_stray_text_in_a_number_column_is_named(line, cell):
+    with pytest.raises(
+        InputError, match=f"line {line + 1}, column 'b' holds '{cell.strip(chr(34))}'"
+    ):
+        fitted(with_cell(cell, line))
+
+
+@pytest.mark.parametrize(
+    ("cell", "options"), [("", {}), ("NA", {}), ("-999", {"na_values": "-999,?"})]
+)
+def test_gaps(cell, options):
+    with pytest.raises(InputError, match=r"row 29, column 'b' .* missing"):
+        fitted(with_cell(cell), **options)
+    with pytest.warns(StreamPCAWarning, match="1 of 40 rows"):
+        assert_exact(fitted(with_cell(cell), missing="drop", **options), np.delete(DATA, 29, 0))
+
+
+@pytest.mark.parametrize("line", [1, 20, 40])
+@pytest.mark.parametrize("row", ["1,2", "1,2,3,4"])
+def test_a_row_of_another_length_is_never_skipped(line, row):
+    with pytest.raises(InputError, match=f"line {line + 1} has . fields"):
+        fitted("\n".join([*LINES[:line], row, *LINES[line:]]))
+
+
+def test_text_columns_are_named_and_may_hold_anything_across_runs(monkeypatch):
+    monkeypatch.setattr(csv_source, "_RUN_CHARACTERS", 1)
+    frame = pd.DataFrame(DATA, columns=NAMES)
+    frame.insert(1, "note", [f'line one\n"{n}", and two' for n in range(40)])
+    frame["day"] = pd.date_range("2020-01-01", periods=40)
+    with pytest.warns(StreamPCAWarning, match="2 columns of text are left out: 'note', 'day'"):
+        assert_exact(fitted(frame.to_csv(index=False)), DATA)
+
+
+def test_rows_skipped_by_a_models_option_are_pointed_out():
+    model = fitted("1,2\n3\n" + CLEAN, skip_rows=2)
+    Path("clean.csv").write_text(CLEAN)
+    with pytest.warns(StreamPCAWarning, match="skips lines that look like data: 2"):
+        streampca.transform(model, "clean.csv", "scores.npy")
+
+
+def test_a_truncated_gzip_file_is_refused():
+    with pytest.raises(InputError, match="truncated or corrupt"):
+        fitted(gzip.compress(CLEAN.encode())[:-20])
