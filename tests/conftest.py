@@ -36,6 +36,7 @@ def _in_a_scratch_folder(tmp_path, tmp_path_factory, monkeypatch):
 @pytest.fixture
 def small_tiles(monkeypatch):
     """So that a few thousand rows make several segments."""
+    from streampca.core import moments
     from streampca.engine import summing_pass, tiling
     from streampca.sources import sparse, stack
 
@@ -43,4 +44,5 @@ def small_tiles(monkeypatch):
     monkeypatch.setattr(stack.Stack, "tiles", lambda self, rows: real(self, min(rows, 200)))
     monkeypatch.setattr(tiling, "_SEGMENT_VALUES", 1)
     monkeypatch.setattr(summing_pass, "_LONGEST_FOR_WIDTH", 1)
+    monkeypatch.setattr(moments.SummingMoments, "least_segment_rows", 0)
     monkeypatch.setattr(sparse, "_CHUNKS_A_BAND", 1)

@@ -7,7 +7,7 @@ import numpy as np
 
 from streampca.core import bad_values
 from streampca.core.arrays import Array, Floats, carve, order_of, subtract_row, zeros
-from streampca.core.blocks import Block, Split, Tiles, is_sparse
+from streampca.core.blocks import Block, Tiles, is_sparse
 from streampca.core.gram import PanelMap, add_gram
 from streampca.core.pooling import mark_underflow, pool_means
 from streampca.options import Precision
@@ -17,7 +17,7 @@ Refine = Callable[[Array, Array | None], None]
 
 # Columns of a sparse tile that are fuller than this are multiplied faster as dense ones. Above a
 # half they would have to be in any case.
-_FULLEST_SPARSE = 0.2
+_FULLEST_SPARSE = 0.4
 _TILES_POOLED_AT_ONCE = 16
 # Below this, a float32 sum of squares may be made of subnormal terms.
 _FAINT_IN_FLOAT32 = float(np.finfo(np.float32).tiny) * 2**24
@@ -137,9 +137,9 @@ class Accumulator:
         return shift, sums
 
     def _add_sparse(self, values: Block, refine: Refine | None) -> tuple[Array, Array]:
-        from streampca.core.sparse_gram import add_sparse_gram
+        from streampca.core.sparse_gram import add_sparse_gram, split
 
-        tile = Split.of(values, self._tile, _FULLEST_SPARSE)
+        tile = split(values, self._tile, _FULLEST_SPARSE)
         dense, shift = tile.dense, np.zeros(self._columns)
         first = dense[0].copy()  # as in `_rough_mean`
         dense -= first

@@ -63,10 +63,10 @@ class Split:
     dense: Floats  # the caller may change it
 
     @classmethod
-    def of(cls, block: Block, scratch: Floats, fullest: float = 0.5) -> "Split":
-        """`scratch` takes the columns that store more than `fullest` of their rows."""
+    def of(cls, block: Block, scratch: Floats) -> "Split":
+        """`scratch` takes the columns that store more than half of their rows."""
         rows, columns = block.shape
-        is_dense = np.bincount(block.indices, minlength=columns) > fullest * rows
+        is_dense = np.bincount(block.indices, minlength=columns) > rows / 2
         dense_columns = np.flatnonzero(is_dense)
         dense = carve(scratch, (rows, dense_columns.size), np.float64)
         if not dense_columns.size:

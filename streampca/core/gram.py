@@ -17,7 +17,7 @@ _PANEL_COLUMNS = 512
 _WIDEST_WITHOUT_PANELS = 1024
 _MOST_PASSING_VALUES = 1 << 22
 
-SPARSE_TILE_ROWS = 4096
+SPARSE_TILE_ROWS = 2048
 
 
 def tile_rows(columns: int, precision: Precision = "float64") -> int:

@@ -200,5 +200,9 @@ class SummingMoments(Summation[Moments]):
         return 0 if self.tiles.sparse_values is None else _NUMBA_BYTES
 
     @property
+    def least_segment_rows(self) -> int:
+        return 0 if self.tiles.dense else 16 * self.tiles.rows  # sparse rows are quicker to sum
+
+    @property
     def gram_size(self) -> int:
         return self.tiles.columns

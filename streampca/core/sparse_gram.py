@@ -5,26 +5,46 @@ from typing import Any
 
 import numpy as np
 
-from streampca.core.arrays import Array, Floats
-from streampca.core.blocks import Split
+from streampca.core.arrays import Array, Floats, carve
+from streampca.core.blocks import Block, Split
 from streampca.core.gram import PanelMap, panels
 from streampca.core.pooling import FAINT, UNDERFLOW_MARK
 from streampca.errors import missing_extra
 
 try:
     import numba
+    from llvmlite import ir
+    from numba.core import cgutils
+    from numba.extending import intrinsic
 except ImportError:
     raise missing_extra("Sparse data", "sparse") from None
 
 _DENSE_PANEL_COLUMNS = 256
+_ENTRIES_AHEAD = 4
+
+
+def split(block: Block, scratch: Floats, fullest: float) -> Split:
+    """As `Split.of`, in a third of the time."""
+    (rows, columns), counts = block.shape, np.zeros(block.shape[1], np.uint32)
+    pointers, indices = _unsigned(block.indptr), _unsigned(block.indices)
+    _count(indices, counts)
+    dense_columns = np.flatnonzero(counts > fullest * rows)
+    dense = carve(scratch, (rows, dense_columns.size), np.float64)
+    if not dense_columns.size:
+        return Split(block, dense_columns, dense)
+    dense[...] = 0
+    places = np.full(columns, -1, np.int32)
+    places[dense_columns] = np.arange(dense_columns.size)
+    left = block.nnz - int(counts[dense_columns].sum())
+    rest = np.empty(left), np.empty(left, np.int32), np.zeros(rows + 1, np.int32)
+    _deal(pointers, indices, block.data, places, dense, *rest)
+    return Split(type(block)(rest, shape=block.shape), dense_columns, dense)
 
 
 def add_sparse_gram(gram: Floats, tile: Split, panel_map: PanelMap) -> Floats:
     """Add tileᵀ tile to the upper triangle of `gram`, and return the tile's column sums."""
     sparse, dense, dense_columns = tile.sparse, tile.dense, tile.dense_columns
-    # Unsigned indices spare the kernels Python's check for negative ones.
-    pointers = sparse.indptr.astype(np.uint32)
-    indices = sparse.indices.astype(np.int32, copy=False).view(np.uint32)
+    pointers, indices = _unsigned(sparse.indptr), _unsigned(sparse.indices)
     starts, entries = np.zeros(len(gram) + 2, np.uint32), np.empty((sparse.nnz, 2), np.uint32)
     _index_by_column(pointers, indices, starts, entries)
     sums = np.zeros(len(gram))
@@ -45,9 +65,63 @@ def add_sparse_gram(gram: Floats, tile: Split, panel_map: PanelMap) -> Floats:
     return sums
 
 
+def _unsigned(indices: Array) -> Array:
+    """Which spares the kernels Python's check for negative ones."""
+    return indices.astype(np.int32, copy=False).view(np.uint32)
+
+
 def _kernel(signature: str) -> Callable[[Callable[..., None]], Any]:
     # Fused multiply-adds are allowed, but no reordering of sums.
     return numba.njit(signature, nogil=True, cache=True, fastmath={"contract"})
+
+
+def _prefetching(typing_context: Any, array: Any, index: Any) -> Any:
+    """Start loading `array[index]`, which may lie past its end."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        start = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+        address = builder.bitcast(builder.gep(start, [arguments[1]]), cgutils.voidptr_t)
+        flags = [cgutils.int32_t(flag) for flag in (0, 3, 1)]  # to read, into every cache, as data
+        kind = ir.FunctionType(ir.VoidType(), [address.type, *(flag.type for flag in flags)])
+        builder.call(
+            cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0"),
+            [address, *flags],
+        )
+
+    return numba.void(array, numba.intp), generate
+
+
+_prefetch: Any = intrinsic(_prefetching)
+
+
+@_kernel("void(u4[::1], u4[::1])")
+def _count(indices: Array, counts: Array) -> None:
+    for column in indices:
+        counts[column] += 1
+
+
+@_kernel("void(u4[::1], u4[::1], f8[::1], i4[::1], f8[:, ::1], f8[::1], i4[::1], i4[::1])")
+def _deal(
+    pointers: Array,
+    indices: Array,
+    values: Floats,
+    places: Array,
+    dense: Floats,
+    rest_values: Floats,
+    rest_indices: Array,
+    rest_pointers: Array,
+) -> None:
+    """Each value goes to its column's place in `dense`, or else to the rest."""
+    kept = 0
+    for row in range(len(dense)):
+        for position in range(pointers[row], pointers[row + 1]):
+            column = indices[position]
+            if places[column] < 0:
+                rest_values[kept], rest_indices[kept] = values[position], column
+                kept += 1
+            else:
+                dense[row, places[column]] = values[position]
+        rest_pointers[row + 1] = kept
 
 
 @_kernel("void(u4[::1], u4[::1], u4[::1], u4[:, ::1])")
@@ -89,20 +163,24 @@ def _add_sparse_columns(
     for column in range(first, stop):
         if starts[column] == starts[column + 1]:
             continue
-        varies = False
+        total, varies = 0.0, False
         for entry in range(starts[column], starts[column + 1]):
             row, position = entries[entry, 0], entries[entry, 1]
+            soon = entries[min(entry + _ENTRIES_AHEAD, len(entries) - 1), 1]
+            for line in range(
+                3
+            ):  # of 64 bytes. The processor's own prefetcher takes it from there.
+                _prefetch(values, soon + 8 * line)
+                _prefetch(indices, soon + 16 * line)
             value = values[position]
-            sums[column] += value
+            total += value
             varies |= value != 0
-            later_indices = indices[position : pointers[row + 1]]
-            later_values = values[position : pointers[row + 1]]
-            for later in range(len(later_indices)):
-                products[later_indices[later]] += value * later_values[later]
-            dense_row = dense[row]
+            for later in range(np.uint64(position), np.uint64(pointers[row + 1])):
+                products[indices[later]] += value * values[later]
             for other in range(len(with_dense)):
-                with_dense[other] += value * dense_row[other]
+                with_dense[other] += value * dense[row, other]
 
+        sums[column] = total
         if varies and products[column] < FAINT:
             products[column] = max(products[column], UNDERFLOW_MARK)
         target, summed = gram[column, column:], products[column:]

@@ -93,6 +93,7 @@ class _Table:
         each = _BYTES_A_CHARACTER * self._run_characters + _BYTES_A_COLUMN * len(fields)
         threads = scratch.reserve(name, each, _MOST_THREADS)
         folder, rows, blank_rows = scratch.new_folder(), 0, 0
+        sums = last = np.zeros(len(places))
         schema = pa.schema([(str(place), pa.string()) for place in label_places])
         with (
             reading(name),
@@ -107,14 +108,21 @@ class _Table:
                 values.write(parsed.values.data)
                 labels.write(parsed.labels)
                 rows, blank_rows = rows + len(parsed.values), blank_rows + parsed.blank_rows
-        note = f"{name}: skipped {wording.count(blank_rows, 'row')} with every field empty."
+                if len(parsed.values):
+                    with np.errstate(all="ignore"):
+                        sums, last = sums + np.nansum(parsed.values, axis=0), parsed.values[-1]
+        notes = {
+            f"skipped {wording.count(blank_rows, 'row')} with every field empty": blank_rows,
+            "its last row is the sum of the others. If that is a total, remove it": rows > 3
+            and _is_total(last, sums),
+        }
         source = FlatSource(
             name=name,
             shape=(rows, len(places)),
             dtype=np.dtype(np.float64),
             address=self._place.address,
             watched=(self._watched,),
-            notes=(note,) * bool(blank_rows),
+            notes=tuple(f"{name}: {note}." for note, applies in notes.items() if applies),
             place=LocalPlace.of(folder / "values"),
             offset=0,
         )
@@ -238,6 +246,14 @@ def _sample(text: IO[str], skipped: int) -> list[str]:
         if "\0" in line:
             break
     return lines or [""]
+
+
+@np.errstate(all="ignore")
+def _is_total(last: Array, sums: Array) -> bool:
+    """`sums` include `last`. A spreadsheet may round its totals, and leave some out."""
+    given = np.isfinite(last) & (last != 0)
+    agree = np.isclose(2 * last[given], sums[given], rtol=1e-3, atol=0)
+    return bool(2 * agree.sum() > len(last))
 
 
 def _as_mask(flags: Any) -> Array:

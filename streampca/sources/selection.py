@@ -16,7 +16,7 @@ from streampca.sources.matrix import ROW_LABELS, Matrix
 
 _RANGE = re.compile(r"(-?\d*):(-?\d*)(?::(-?0*[1-9]\d*)?)?")
 _INDEX = re.compile(r"-?\d+")
-_ID_NAME = re.compile(r"(\w+[_ ])?id|index|row_?(number|names?)", re.IGNORECASE)
+_ID_NAME = re.compile(r"(\w+[_ ])?id|index|date|time(stamp)?|row_?(number|names?)", re.IGNORECASE)
 
 
 def choose_columns(matrix: Matrix, options: Options) -> tuple[Array, list[str]]:

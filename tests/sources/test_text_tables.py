@@ -146,3 +146,10 @@ def test_rows_skipped_by_a_models_option_are_pointed_out():
 def test_a_truncated_gzip_file_is_refused():
     with pytest.raises(InputError, match="truncated or corrupt"):
         fitted(gzip.compress(CLEAN.encode())[:-20])
+
+
+def test_a_row_of_totals_and_dates_as_numbers_are_pointed_out():
+    with pytest.warns(StreamPCAWarning, match="last row is the sum of the others"):
+        fitted(CLEAN + ",".join(map(str, DATA.sum(axis=0).round(2))))
+    with pytest.warns(StreamPCAWarning, match="'Date' counts as data"):
+        fitted(CLEAN.replace("höhe", "Date"))
