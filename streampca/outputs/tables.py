@@ -24,6 +24,8 @@ try:
 except ImportError:
     raise missing_extra("Parquet or CSV", "tables") from None
 
+pa.array([])  # Arrow imports pandas, if it is there, on first use. The budget has to see that.
+
 _VALUES_AT_ONCE = 1 << 20
 _BYTES_A_VALUE, _BYTES_A_COLUMN, _LIBRARY_BYTES = 32, 8000, 30_000_000
 _BYTES_A_COLUMN_CHUNK = 1500  # in a Parquet file's footer, which is held until the end

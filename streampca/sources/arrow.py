@@ -17,6 +17,8 @@ try:
 except ImportError:
     raise missing_extra("Parquet or CSV", "tables") from None
 
+pa.array([])  # Arrow imports pandas, if it is there, on first use. The budget has to see that.
+
 __all__ = ["labels", "number_type", "numbers", "pa", "pa_csv", "pc", "pq"]
 
 

@@ -18,6 +18,7 @@ from botocore.config import Config
 
 import streampca
 from streampca.engine import mapping_pass, tiling
+from tests import makers
 from tests.helpers import (
     COMMAND,
     before_call,
@@ -124,6 +125,18 @@ def test_an_input_gives_the_same_bits_as_its_local_copy(bucket, kind):
     remote = streampca.fit(bucket.put(name), workers=1)
     assert bits(remote) == bits(streampca.fit(name))
     assert bucket.relay.most_in_flight > 1 or kind in ONE_REQUEST_AT_A_TIME
+
+
+@pytest.mark.parametrize(
+    "kind", ["10x", "AnnData Zarr CSC", "NetCDF 3 records", "Parquet", "TSV, compressed"]
+)
+def test_other_formats_with_their_labels(bucket, kind):
+    name = makers.FORMATS[kind](makers.DATA)
+    streampca.reduce(bucket.put(name), f"{bucket}/out/scores.zarr", n_components=2)
+    streampca.reduce(name, "local.zarr", n_components=2)
+    remote, local = bucket.contents("out/scores.zarr"), files_in("local.zarr")
+    assert remote.keys() == local.keys()
+    assert all(remote[key] == data for key, data in local.items() if "/c." in key)
 
 
 @pytest.mark.parametrize("output", ["scores.zarr", "scores.h5", "{stem}.zarr", "{stem}.npy"])

@@ -7,10 +7,15 @@ import sys
 
 import h5py
 import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet
 import pytest
+import scipy.sparse
 import zarr
 
 from streampca.engine import machine
+from tests import makers
 from tests.helpers import invoke, spawn, write_hdf5, write_npy, write_zarr
 
 
@@ -71,6 +76,33 @@ def test_the_peak_is_within_the_plan_and_the_plan_is_not_idle(make):
     line = f"reduce {make()} -k 20 -o scores.zarr --workers 3"
     for peak, predicted in (at_the_least_budget(line), measured(line)):
         assert peak > 0.5 * predicted
+
+
+def sparse_cells(kind):
+    counts = scipy.sparse.random_array((150_000, 400), density=0.05, dtype="f4", rng=0)
+    return makers.h5ad(counts, kind)
+
+
+def table(write, name):
+    write(pa.table(makers.frame(noise(100_000, 40)).assign(id=range(100_000))), name)
+    return f"{name} --id-column id"
+
+
+OTHER_JOBS = {
+    "CSC": lambda: f"{sparse_cells(scipy.sparse.csc_matrix)} -o scores.nc",
+    "CSV": lambda: f"{table(pyarrow.csv.write_csv, 'data')} -o scores.csv",
+    "Parquet": lambda: f"{table(pyarrow.parquet.write_table, 'data')} -o scores.parquet",
+    "wide route": lambda: f"{write_hdf5('data', noise(500, 40_000), chunks=(1, 40_000))} -o s.h5",
+    "iterative": lambda: (
+        f"{write_hdf5('data', noise(300, 30_000))} -o s.h5 --solver iterative --max-passes 7"
+    ),
+}
+
+
+@pytest.mark.parametrize("make", OTHER_JOBS.values(), ids=OTHER_JOBS)
+def test_other_formats_and_routes(make):
+    peak, predicted = measured(f"reduce {make()} -k 20 --memory 500MB")
+    assert 0.5 * predicted < peak < 500e6
 
 
 def test_every_component_and_the_other_commands():

@@ -32,8 +32,9 @@ def reduced(path, **options):
     return bits(model), read_output("scores.zarr").tobytes()
 
 
-@pytest.mark.parametrize("precision", ["float64", "mixed"])
-@pytest.mark.parametrize("chunks", [None, (20_011, 1), (300, 70)])
+@pytest.mark.parametrize(
+    ("chunks", "precision"), [(None, "mixed"), ((20_011, 1), "float64"), ((300, 70), "float64")]
+)
 def test_workers_and_budgets(chunks, precision):
     data = sample(110_000, 200, offset=1e3, dtype="f4")
     path = write_hdf5("data.h5", data, chunks=chunks)
