@@ -89,7 +89,7 @@ def _not_a_matrix(shape: tuple[int, ...], name: str) -> InputError:
 def as_matrix(values: Any, name: str = "The array") -> Array:
     """`values` as a plain 2-D array, without a copy where possible. Masked values become NaN."""
     if hasattr(values, "nnz"):
-        raise InputError(f"{name} is sparse. Give dense rows, or a list of sparse matrices.")
+        raise InputError(f"{name} is sparse. Give dense blocks, or sparse matrices in a list.")
     attributes = getattr(values, "attrs", {})
     for key in ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned"):
         if key in attributes and str(np.ravel(attributes[key])[0]) != "nan":

@@ -1,5 +1,6 @@
 """What a matrix's columns are: their places in the input, their names, and the grid they lie on."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -7,6 +8,11 @@ import numpy as np
 
 from streampca import wording
 from streampca.core.arrays import Array
+
+_POSITIONS = {  # their usual names, and CF's units
+    "latitude": (r"(nav_|x)?lat(itude)?", r"degrees?_?(north|N)"),
+    "longitude": (r"(nav_|x)?lon(g|gitude)?", r"degrees?_?(east|E)"),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,21 +54,49 @@ class Grid:
             other_name = self._counterpart(name, other)
             if other_name is None:
                 continue
-            theirs = other.coordinates[other_name].values
-            if not _are_alike(ours.values, theirs):
-                flips = (np.flip(theirs, axis) for axis in range(theirs.ndim))
-                flipped = any(_are_alike(ours.values, flip) for flip in flips)
+            theirs = other.coordinates[other_name]
+            laid_out_alike = self.shape == other.shape and ours.axes == theirs.axes
+            if laid_out_alike and _are_alike(ours.values, theirs.values):
+                continue
+            expected, found = self.in_each_cell(name).ravel(), other.in_each_cell(other_name)
+            if not _are_alike(expected, found.ravel()):
+                flips = (np.flip(found, axis).ravel() for axis in theirs.axes)
+                flipped = any(_are_alike(expected, flip) for flip in flips)
                 return f"its {other_name} {'runs the other way' if flipped else 'has other values'}"
         return None
+
+    def in_each_cell(self, name: str) -> Array:
+        """A coordinate, spread over the whole grid."""
+        coordinate = self.coordinates[name]
+        shape = [length if axis in coordinate.axes else 1 for axis, length in enumerate(self.shape)]
+        in_order = coordinate.values.transpose(np.argsort(coordinate.axes))
+        return np.broadcast_to(in_order.reshape(shape), self.shape)
 
     def _counterpart(self, name: str, other: "Grid") -> str | None:
         """The coordinate of `other` with this name; or with another, as `lat` is to `latitude`."""
         if name in other.coordinates:
             return name
-        if len(self.shape) == len(other.shape) and name in self.dimensions:
-            renamed = other.dimensions[self.dimensions.index(name)]
+        position = position_in(name, self.coordinates[name].attributes)
+        for candidate, each in other.coordinates.items() if position else ():
+            if position_in(candidate, each.attributes) == position:
+                return candidate
+        ours, theirs = (
+            [d for d, n in zip(grid.dimensions, grid.shape, strict=True) if n > 1]
+            for grid in (self, other)
+        )
+        if len(ours) == len(theirs) and name in ours:
+            renamed = theirs[ours.index(name)]
             return renamed if renamed in other.coordinates else None
         return None
+
+
+def position_in(name: str, attributes: Mapping[str, str]) -> str | None:
+    """Whether a coordinate is a latitude or a longitude, if either."""
+    for position, (names, units) in _POSITIONS.items():
+        named = re.fullmatch(names, name.lower()) or attributes.get("standard_name") == position
+        if named or re.fullmatch(units, attributes.get("units", "")):
+            return position
+    return None
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,7 +142,6 @@ class Columns:
 
 def _are_alike(one: Array, other: Array) -> bool:
     """Floats may differ by float32's rounding, since tools store one grid in either type."""
-    one, other = np.squeeze(one), np.squeeze(other)
     if one.shape != other.shape:
         return False
     kinds = {one.dtype.kind, other.dtype.kind}

@@ -20,6 +20,7 @@ from streampca.core.wide import orthonormalise
 from streampca.options import Missing
 
 _SEED = 0
+_LEAST_RESIDUAL = 1e-13  # that rounding is sure to allow
 _EXTRA_VECTORS = 12  # beyond those wanted, so that a close neighbour does not slow the last down
 _BLOCKS_IN_THE_BASIS = 6
 _BLOCKS_AFTER_A_RESTART = 3
@@ -28,6 +29,13 @@ _COLUMNS_AT_ONCE = 4096
 
 def block_size(columns: int, n_components: int) -> int:
     return min(n_components + _EXTRA_VECTORS, columns)
+
+
+def has_converged(residuals: Floats, variances: Floats, tolerance: float) -> bool:
+    """Residuals are shares of λ₁, so beside a vast λ₁ they must also be small against their own."""
+    shares = variances / variances[0] if variances[0] > 0 else np.ones(len(variances))
+    own = np.maximum(np.sqrt(tolerance) * shares, _LEAST_RESIDUAL)
+    return bool((residuals <= np.minimum(tolerance, own)).all())
 
 
 def search_bytes(columns: int, n_components: int) -> tuple[int, int]:
@@ -80,10 +88,14 @@ class Search:
                 self._restart()
             self._choose_block(residuals)
 
+    @property
+    def variances(self) -> Floats:
+        return self._values[: self._wanted]
+
     def eigenpairs(self) -> tuple[Floats, Floats]:
         with single_thread():
             vectors = self._mix[: self._wanted] @ self.basis[: self.size]
-        return self._values[: self._wanted], vectors
+        return self.variances, vectors
 
     def _rayleigh_ritz(self) -> Floats:
         basis, images = self.basis[: self.size], self.images[: self.size]

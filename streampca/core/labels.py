@@ -42,6 +42,14 @@ class Labels:
             name=name, shape=values.shape, dtype=plain(values[:0]).dtype, blocks=blocks, **details
         )
 
+    @classmethod
+    def of_range(cls, name: str, numbers: range) -> "Labels":
+        def blocks() -> Iterator[Array]:
+            for start in range(0, len(numbers), LABELS_AT_ONCE):
+                yield np.array(numbers[start : start + LABELS_AT_ONCE], np.int64)
+
+        return cls(name=name, shape=(len(numbers),), dtype=np.dtype(np.int64), blocks=blocks)
+
     @property
     def calendar(self) -> str:
         return self.attributes.get("calendar", times.GREGORIAN)

@@ -16,6 +16,7 @@ from streampca.engine.request import Request
 from streampca.errors import InputError
 from streampca.outputs.formats import writer_for
 from streampca.outputs.target import Target
+from streampca.sources.catalog import dataset_notes
 from streampca.sources.inputs import shared_labels
 from streampca.sources.matrix import Rows
 from streampca.sources.places import fingerprint
@@ -142,7 +143,12 @@ class Job(Request):
         return replace(self, means=widened(model.data_mean, model.used, len(model.selection)))
 
     def input_notes(self) -> list[str]:
-        return list(dict.fromkeys([*self.inputs.notes, *self.rows.notes()]))
+        datasets = [source.dataset for source in self.rows.sources]
+        if self.model and self.verb == "transform" and not self.options.dataset:
+            datasets.insert(0, self.model.options.get("dataset"))
+        return list(
+            dict.fromkeys([*self.inputs.notes, *self.rows.notes(), *dataset_notes(datasets)])
+        )
 
     def notes(self) -> list[str]:
         return [*self.input_notes(), *filter(None, [self.partial]), *self._label_notes()]
@@ -157,5 +163,12 @@ class Job(Request):
             )
         everywhere = {each.name for output in self.outputs for each in output.labels}
         lost = {each.name for rows in self.opened for each in rows.labels} - everywhere
-        names = wording.some(sorted(lost))
-        return [f"Only some inputs have the row labels {names}, so none are written."] * bool(lost)
+        units = {each.attributes.get("units", "") for rows in self.opened for each in rows.labels}
+        undecoded = sorted(unit for unit in units if " since " in unit)
+        notes = {
+            f"Only some inputs have the row labels {wording.some(sorted(lost))}, so none "
+            "are written.": lost,
+            f"Times in {wording.some(undecoded, 3)} name no dates, so each input's own "
+            "numbers label its rows.": undecoded and len(self.opened) > 1 and not self.stems,
+        }
+        return [note for note, applies in notes.items() if applies]

@@ -29,6 +29,7 @@ from streampca.options import Options, flag
 from streampca.outputs.model_file import publish_model
 from streampca.outputs.target import check_apart
 from streampca.sources import paths
+from streampca.sources.catalog import dataset_notes
 from streampca.sources.places import Place
 
 Mergeable = Model | Moments | PathLike
@@ -142,7 +143,8 @@ class Merge:
         with observer.uninterruptible(moments.columns):
             model = solve(moments, self._options, self.name, self._selection)
         inputs = (origin for member in self._members for origin in member.inputs)
-        notes = (note for member in self._members for note in member.notes)
+        notes = [note for member in self._members for note in member.notes]
+        notes += dataset_notes(member.options.get("dataset") for member in self._members)
         first, *others = (member.options for member in self._members)
         names = [name for name in (*INTERPRETING, "column_mask", "surveyed") if name in first]
         agreed = {

@@ -8,6 +8,7 @@ import numpy as np
 
 from streampca import wording
 from streampca.core.arrays import Array
+from streampca.core.iterative import has_converged
 from streampca.core.model import Model, Origin
 from streampca.engine.plan import Plan
 from streampca.sources.inputs import Described
@@ -60,11 +61,13 @@ def values_imputed(model: Model) -> int:
 def model_notes(model: Model) -> list[str]:
     seen = model.rows + model.rows_dropped
     notes = left_out_notes(model) + gap_notes(model.rows_dropped, seen, values_imputed(model))
-    if model.residuals is not None and model.residuals.max() > model.options["tolerance"]:
+    if model.residuals is not None and not has_converged(
+        model.residuals, model.explained_variance, model.options["tolerance"]
+    ):
         iterations = wording.count(model.options["iterations"], "iteration")
         notes.append(
             f"The solver has not converged: after {iterations} the largest residual is "
-            f"{model.residuals.max():.1e}, above the tolerance of {model.options['tolerance']:g}. "
+            f"{model.residuals.max():.1e}, for a tolerance of {model.options['tolerance']:g}. "
             "Raise --max-passes, or lower -k."
         )
     if model.total_variance == 0:

@@ -153,6 +153,8 @@ class _Run:
         fitting = Fitting(self._runner, plan, replan, self._works[0] / "fitting")
         model, rows_read = route.fit(fitting)
         recorded = job.options.given((*INTERPRETING, "column_mask"))
+        if job.inputs.has_usual_axes:  # another format's usual axes may be other ones
+            recorded.pop("sample_axes", None)
         recorded |= {"shard": job.shard} if job.shard else {}
         model = with_provenance(model, job.rows.origins(), job.input_notes(), recorded)
         if job.model_target:

@@ -8,7 +8,7 @@ import numpy as np
 
 from streampca import wording
 from streampca.core.arrays import Array
-from streampca.core.columns import Columns, Coordinate, Grid
+from streampca.core.columns import Columns, Coordinate, Grid, position_in
 from streampca.core.labels import TEXT, Labels
 from streampca.errors import InputError
 from streampca.options import flag
@@ -61,6 +61,7 @@ def array_matrix(
         f"columns are {_spelt(axes.others, axes, about)}",
         read=read,
         mask=as_mask(mask, name) if mask else None,
+        has_usual_axes=axes.sample == (about.sample_axis,),
         units=about.units,
         notes=about.notes,
     )
@@ -119,11 +120,17 @@ def _flattened(labels: Labels) -> Labels:
 
 
 def _columns(about: Annotations, axes: Axes) -> Columns:
-    width, along = axes.matrix_shape[1], _along(axes.others, axes, about)
-    dimensions = tuple(about.dimensions[axis] for axis in axes.others)
+    first_steps = [
+        _at_first_step(each, about.dimensions[axes.sample[0]]) for each in about.coordinates
+    ]
+    along = _along(axes.others, axes, replace(about, coordinates=first_steps))
+    width, dimensions = axes.matrix_shape[1], tuple(about.dimensions[axis] for axis in axes.others)
     if len(axes.others) == 1:
-        if names := next((each for _, each in along if each.dtype == TEXT), None):
-            return Columns(width, names=tuple(np.ma.filled(names.values(), "")))
+        for text in (each for _, each in along if each.dtype == TEXT):
+            # A station's country does not name it, and must not hide the coordinate that does.
+            names = tuple(np.ma.filled(text.values(), ""))
+            if len(along) == 1 or text.name in dimensions or len(set(names)) == width:
+                return Columns(width, names=names)
         if not along:
             return Columns(width)
     coordinates = {
@@ -131,6 +138,21 @@ def _columns(about: Annotations, axes: Axes) -> Columns:
         for places, each in along
     }
     return Columns(width, grid=Grid(axes.lengths(axes.others), dimensions, coordinates))
+
+
+def _at_first_step(coordinate: Labels, sample_dimension: str | None) -> Labels:
+    """Some models store their latitudes and longitudes again for every time."""
+    is_repeated = len(coordinate.shape) > 1 and coordinate.dimensions[:1] == (sample_dimension,)
+    if not (
+        is_repeated and coordinate.shape[0] and position_in(coordinate.name, coordinate.attributes)
+    ):
+        return coordinate
+    return replace(
+        coordinate,
+        shape=coordinate.shape[1:],
+        dimensions=coordinate.dimensions[1:],
+        blocks=lambda: iter([next(coordinate.blocks())[0]]),
+    )
 
 
 def _unmasked(values: Array) -> Array:

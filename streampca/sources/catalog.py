@@ -1,6 +1,6 @@
 """The arrays in a file, and which of them the user means."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any
@@ -80,3 +80,13 @@ def not_found(name: str, arrays: Sequence[Listed], place: object) -> InputError:
 
 def _contents(arrays: Sequence[Listed]) -> str:
     return f"; it has {wording.some(arrays)}" if arrays else "; it has no arrays at all"
+
+
+def dataset_notes(datasets: Iterable[str | None]) -> list[str]:
+    """`datasets` are those of the inputs, after any that a model was fitted on."""
+    names = [name for name in dict.fromkeys(datasets) if name not in (None, "/")]
+    note = (
+        f"Arrays of different names are taken for the same thing: {wording.some(names)}. If they "
+        "are not, choose with --dataset."
+    )
+    return [note] * (len(names) > 1)

@@ -31,7 +31,12 @@ _DESCRIPTIONS = ("units", "standard_name", "long_name", "axis", "positive")
 def annotations(store: Store, node: Node, rank: int) -> Annotations:
     dimensions = node.dimensions or (None,) * rank
     names = [*filter(None, dimensions), *(node.text("coordinates") or "").split()]
-    found = (_nearest(store, node, name) for name in dict.fromkeys(names))
+    found = [each for name in dict.fromkeys(names) if (each := _nearest(store, node, name))]
+    clocks = [each for each in found if " since " in (each.text("units") or "")]
+    note = (
+        f"{store.name_of(node)} holds one moment and has no time axis, so its own axes are taken "
+        "as rows and columns. To make each file a row, give the files a time axis of length 1."
+    )
 
     def find(name: str, along: object) -> Labels | None:
         named = _nearest(store, node, name)
@@ -39,7 +44,8 @@ def annotations(store: Store, node: Node, rank: int) -> Annotations:
 
     return Annotations(
         dimensions=dimensions,
-        coordinates=[decoded(store, each) for each in found if each and each.shape],
+        coordinates=[decoded(store, each) for each in found if each.shape],
+        notes=(note,) * (bool(clocks) and not any(each.shape for each in clocks)),
         find=find,
         units=node.text("units"),
     )

@@ -113,10 +113,17 @@ def netcdf_fill(dtype: np.dtype[Any]) -> Any:
     return default and dtype.type(default)
 
 
-def apply_conventions(source: Source, attributes: Mapping[str, Any], fill: Any = None) -> Source:
-    """`source` as its attributes say to read it. `fill` is what its unwritten parts hold."""
-    packing = Packing.of(attributes, source.dtype, fill, source.name)
-    is_netcdf_byte = source.dtype.itemsize == 1 and "DIMENSION_LIST" in attributes
+def apply_conventions(
+    source: Source, attributes: Mapping[str, Any], fill: Any = None, *, is_netcdf: bool = False
+) -> Source:
+    """`source` as its attributes say to read it. `fill` is what its unwritten parts hold.
+
+    Values that come from NetCDF, even by way of xarray, can hold its default fill unannounced.
+    """
+    has_default = is_netcdf and (source.dtype.kind == "f" or "_FillValue" not in attributes)
+    default = netcdf_fill(source.dtype) if has_default else fill
+    packing = Packing.of(attributes, source.dtype, default, source.name)
+    is_netcdf_byte = source.dtype.itemsize == 1 and is_netcdf
     if fill and not (np.isnan(fill) or fill in packing.markers or source.notes or is_netcdf_byte):
         note = (
             f"{source.name} has the fill value {fill}, which counts as data wherever the array "

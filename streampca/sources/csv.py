@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -25,7 +25,7 @@ from streampca.sources.matrix import Matrix, Reading, Rows
 from streampca.sources.places import LocalPlace, Place, Watched
 from streampca.sources.scratch import Scratch
 from streampca.sources.source import reading
-from streampca.sources.table import table_matrix
+from streampca.sources.table import NUMBERS, table_matrix
 
 _SAMPLE_CHARACTERS = 1 << 18
 _SAMPLE_LINES = 24  # at least
@@ -49,7 +49,7 @@ def list_arrays(place: Place) -> list[Listed]:
 def open_matrix(place: Place, reading: Reading) -> Matrix:
     table = _Table(place, reading.options)
     layout = table.layout
-    return table_matrix(
+    matrix = table_matrix(
         str(place),
         layout.fields,
         None,
@@ -59,6 +59,7 @@ def open_matrix(place: Place, reading: Reading) -> Matrix:
         detail=layout.detail,
         notes=layout.notes,
     )
+    return replace(matrix, is_text=True)
 
 
 @dataclass(frozen=True)
@@ -146,6 +147,8 @@ class _Table:
     def _parse(self, run: _Run, places: Array, label_places: Sequence[int]) -> _Parsed:
         table = self._split(run)
         columns = [column.combine_chunks() for column in table.columns]
+        if self.dialect.quote in run.text and len(table) < run.text.count("\n"):
+            self._check_no_rows_in_cells(columns, run)
         cells = pc.utf8_trim_whitespace(pa.concat_arrays([columns[place] for place in places]))
         shape = len(places), len(table)
 
@@ -153,8 +156,25 @@ class _Table:
         for column in columns if blank.any() else ():
             blank &= _as_mask(pc.equal(pc.utf8_trim_whitespace(column), ""))
         values = self._numbers(cells, run, places).reshape(shape).T[~blank]
+        values[np.isin(values, self._cells.gap_values)] = np.nan
         labels = pa.table({str(place): columns[place].filter(~blank) for place in label_places})
         return _Parsed(np.ascontiguousarray(values), labels, int(blank.sum()))
+
+    def _check_no_rows_in_cells(self, columns: list[Any], run: _Run) -> None:
+        """A stray quote makes one cell of all that follows, up to the next."""
+        delimiter, fields = self.dialect.delimiter, self.layout.fields
+        numbers = sum(each.holds == NUMBERS for each in fields)
+        for column in columns:
+            for cell in column.filter(pc.match_substring(column, "\n")).to_pylist():
+                parts = cell.replace("\n", delimiter).split(delimiter)
+                found = sum(self._cells.is_value(part.strip()) for part in parts[1:-1])
+                if cell.count(delimiter) >= len(fields) - 1 and found >= numbers:
+                    start = self.dialect.quote + cell.partition("\n")[0] + "\n"
+                    line = run.first_line + run.text.count("\n", 0, max(run.text.find(start), 0))
+                    raise InputError(
+                        f"{self._place}: a quote in line {line} is not closed there, and takes in "
+                        "the rows after it. Close it, or remove it."
+                    )
 
     def _split(self, run: _Run) -> Any:
         names, dialect = [str(place) for place in range(len(self.layout.fields))], self.dialect
@@ -195,9 +215,7 @@ class _Table:
 
     def _numbers(self, cells: Any, run: _Run, places: Array) -> Array:
         plain = pc.if_else(pc.is_in(cells, pa.array(self._cells.gaps)), None, cells)
-        if (
-            self._options.decimal == ","
-        ):  # a point may then be a thousands separator, so it must fail
+        if self._options.decimal == ",":  # a point may then part thousands, so it must fail
             plain = pc.replace_substring(pc.replace_substring(plain, ".", "_"), ",", ".")
         with suppress(pa.ArrowInvalid):
             return arrow.numbers(plain.cast(pa.float64()))
@@ -206,7 +224,7 @@ class _Table:
         by_row = np.array(cells.to_pylist(), object).reshape(len(places), -1).T
         for row in by_row:
             for place, cell in zip(places, row, strict=True):
-                if cell not in self._cells.gaps and self._cells.number(cell) is None:
+                if not self._cells.is_value(cell):
                     raise self._not_a_number(cell, int(place), run)
         raise ValueError("a number cannot be parsed")
 

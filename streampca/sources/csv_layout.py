@@ -7,9 +7,9 @@ word for a header and a column with one for text. Each of those would lose data 
 import csv
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import NamedTuple
 
 from streampca import wording
@@ -35,7 +35,8 @@ _DRESSED = re.compile(
 _DATE = re.compile(
     r"\d{1,2}\.\d{1,2}\.(\d\d){1,2}|\d+(\.\d+){3}|\d{4}-\d\d-\d\d.*|\d+ [A-Z][a-z]{2}"
 )
-_INDEX_NAMES = ("", "Unnamed: 0")
+_INDEX_NAME = re.compile(r"|Unnamed: [\d.]+")
+_YEARS = range(1800, 2201)
 
 
 class _Row(NamedTuple):
@@ -59,13 +60,18 @@ class Cells:
     def __init__(self, options: Options) -> None:
         self.gaps = frozenset((*GAPS, *map(str, options.na_values or ())))
         self._swap = str.maketrans(",.", ".,") if options.decimal == "," else {}
+        # -999 also stands for -999.0, as a column of floats spells it.
+        self.gap_values = [value for gap in self.gaps if (value := self.number(gap)) is not None]
 
     def number(self, cell: str) -> float | None:
         plain = BOOLEANS.get(cell) or cell.translate(self._swap)
         return float(plain) if _NUMBER.fullmatch(plain) else None
 
+    def is_value(self, cell: str) -> bool:
+        return cell in self.gaps or self.number(cell) is not None
+
     def is_word(self, cell: str) -> bool:
-        if cell in self.gaps or self.number(cell) is not None:
+        if self.is_value(cell):
             return False
         return not _DRESSED.fullmatch(cell) or bool(_DATE.fullmatch(cell))
 
@@ -89,7 +95,7 @@ def find_layout(name: str, lines: list[str], dialect: Dialect, options: Options)
     header = None if position is None else rows[position]
     body = rows if position is None else rows[position + 1 :]
     # Without a header these are titles. Below one, they are units or more levels of names.
-    is_preamble = _is_title if header is None else _is_header
+    is_preamble = _is_title if header is None else _is_only_words
     first = 0
     while (
         first < len(body) - 1
@@ -98,20 +104,27 @@ def find_layout(name: str, lines: list[str], dialect: Dialect, options: Options)
     ):
         first += 1
     notes = [
-        f"{name}: line {row.line} has no numbers, so it is taken as part of the heading."
+        f"{name}: line {row.line} has no numbers, so it is taken as part of the heading. If it "
+        f"names the columns, give --skip-rows {row.line - 1} --header."
         for row in body[:first]
         if header or (len(row.cells) == width and 0 not in numeric)
     ]
     numeric = _number_columns(body[first:], width, cells)
     skipped_rows = _rows(lines[: options.skip_rows or 0], dialect, 0)
-    if data := [
+    if lost := [
         row.line
         for row in skipped_rows
         if len(row.cells) == width > 1
         and numeric
-        and all(cells.number(cell) is not None for cell in _under(row, width, numeric))
+        and (
+            all(cells.number(cell) is not None for cell in _under(row, width, numeric))
+            or (header is None and _is_header(row, width, numeric, cells))
+        )
     ]:
-        notes.append(f"{name}: --skip-rows skips lines that look like data: {wording.some(data)}.")
+        notes.append(
+            f"{name}: --skip-rows skips lines that look like part of the table: "
+            f"{wording.some(lost)}. If they are, give a lower one."
+        )
 
     names = [str(place) for place in range(width)]
     if header:
@@ -120,8 +133,10 @@ def find_layout(name: str, lines: list[str], dialect: Dialect, options: Options)
         trailing = all(not row.cells[-1] for row in later)
         names = (header.cells + [""] * short if trailing else [""] * short + header.cells)[:width]
     fields = [Field(each, NUMBERS if at in numeric else "text") for at, each in enumerate(names)]
-    if header and names[0] in _INDEX_NAMES and width > 1:
-        fields[0] = Field(names[0] or "row_names", ROW_LABELS)
+    unnamed = len(list(takewhile(_INDEX_NAME.fullmatch, names[:-1]))) if header else 0
+    fields[:unnamed] = [
+        Field(each or "row_names" + "_" * at, ROW_LABELS) for at, each in enumerate(names[:unnamed])
+    ]
     skipped = body[first - 1] if first else header
     return Layout(
         fields=fields,
@@ -161,9 +176,18 @@ def _under(row: _Row, width: int, numeric: set[int]) -> list[str]:
 
 def _is_header(row: _Row, width: int, numeric: set[int], cells: Cells) -> bool:
     under = _under(row, width, numeric)
-    words = sum(map(cells.is_word, under))
+    words = list(filter(cells.is_word, under))
     only_one = sum(map(bool, row.cells)) == 1 and (width > 2 or len(row.cells) < width)
-    return words > 0 and 2 * words >= len(under) and not only_one
+    # One word several times over, beside numbers, is a marker of gaps.
+    enough = len(words) == len(under) or 2 * len(set(words)) >= len(under)
+    return bool(words) and enough and not only_one
+
+
+def _is_only_words(row: _Row, width: int, numeric: set[int], cells: Cells) -> bool:
+    under = _under(row, width, numeric)
+    return _is_header(row, width, numeric, cells) and all(
+        cells.number(each) is None for each in under
+    )
 
 
 def _is_title(row: _Row, width: int, numeric: set[int], cells: Cells) -> bool:
@@ -180,8 +204,24 @@ def _header_position(
     if options.header and options.skip_rows is not None:
         return 0
     for position, row in enumerate(rows):
-        if _is_header(row, width, numeric, cells) or not numeric:
+        if not numeric:
             return position
+        if _is_header(row, width, numeric, cells):
+            # A title may have commas too. Of the lines in a heading, the names are the fullest.
+            heading = [
+                row,
+                *takewhile(
+                    lambda each: _is_only_words(each, width, numeric, cells),
+                    rows[position + 1 : -1],
+                ),
+            ]
+            fullness = [
+                sum(map(bool, each.cells[-width:][1:])) - each.cells[0].startswith("# ")
+                for each in heading
+            ]
+            return position + (
+                0 if options.skip_rows is not None else fullness.index(max(fullness))
+            )
         under = _under(row, width, numeric)
         if (
             2 * sum(map(bool, under)) <= len(under)
@@ -209,20 +249,30 @@ def _could_be_names(rows: list[_Row], width: int, numeric: set[int], cells: Cell
         for row in rows[:50]
     )
 
+    def rises(values: list[float]) -> bool:
+        return all(a < b for a, b in pairwise(values))
+
     def in_order(values: list[float]) -> bool:
-        return len({(a > b) - (a < b) for a, b in pairwise(values)} | {1}) == 1 or all(
-            a < b for a, b in pairwise(values)
-        )
+        return rises(values) or rises(values[::-1])
 
     def whole(values: list[float]) -> bool:
         return all(value.is_integer() for value in values)
+
+    def years(values: list[float]) -> bool:
+        return whole(values) and all(int(value) in _YEARS for value in values)
+
+    def sets_it_apart(test: Callable[[list[float]], bool]) -> bool:
+        return test(first) and 2 * sum(map(test, rest)) < len(rest)
 
     if len(first) < 2 or not rest or not in_order(first):
         return False
     counts = whole(first) and len({b - a for a, b in pairwise(first)}) == 1
     unnamed_first = len(rows[0].cells) < width or not rows[0].cells[0]
-    if counts and (unnamed_first or not all(map(whole, rest))):
+    if counts and (unnamed_first or first[:3] == [0, 1, 2] or not all(map(whole, rest))):
         return True
-    return (len(first) >= 8 or (counts and len(first) > 3)) and 2 * sum(map(in_order, rest)) < len(
-        rest
+    long = len(first) >= 8 or (counts and len(first) > 3)
+    return (
+        sets_it_apart(years)
+        or (long and sets_it_apart(in_order))
+        or (len(first) > 2 and sets_it_apart(whole))
     )

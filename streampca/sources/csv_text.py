@@ -85,5 +85,8 @@ def sniff(lines: list[str], options: Options) -> Dialect:
             delimiter, quote, escape = database.execute(query, given).fetchall()[0]
         except duckdb.Error:
             delimiter, quote, escape = options.delimiter or ",", "", ""
-    quote = quote if len(quote) == 1 else '"'
+    # Two stray apostrophes are enough for DuckDB, and the rows between them would become one cell.
+    paired = sum(line.count("'") >= 2 for line in sample)
+    if quote != "'" or 2 * paired <= len(sample):
+        quote, escape = '"', escape if quote == '"' else ""
     return Dialect(delimiter, quote, escape if len(escape) == 1 and escape != quote else None)

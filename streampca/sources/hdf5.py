@@ -9,7 +9,7 @@ import h5py
 from h5py import h5d, h5t
 
 from streampca.core.arrays import Array
-from streampca.core.labels import LABELS_AT_ONCE
+from streampca.core.labels import LABELS_AT_ONCE, TEXT
 from streampca.errors import InputError
 from streampca.sources import hdf5_tables, stored
 from streampca.sources.axes import Axes
@@ -52,7 +52,7 @@ class Hdf5Store(Store):
     def node(self, path: str) -> Node | None:
         found = self._file.get(path)  # None for a link that leads nowhere
         if isinstance(found, h5py.Dataset):
-            return Node(path, found.attrs, found.shape or (), found.dtype, _dimensions(found))
+            return Node(path, found.attrs, found.shape or (), _dtype(found), _dimensions(found))
         return Node(path, found.attrs) if isinstance(found, h5py.Group) else None
 
     def listing(self) -> list[Listed]:
@@ -74,9 +74,10 @@ class Hdf5Store(Store):
         fill = (
             None if dataset.is_virtual else dataset.fillvalue
         )  # there, unmapped parts are counted
-        stamp = stamp_in(file.attrs)
+        stamp, is_netcdf = stamp_in(file.attrs), "DIMENSION_LIST" in dataset.attrs
         return [
-            apply_conventions(replace(part, stamp=stamp), dataset.attrs, fill) for part in parts
+            apply_conventions(replace(part, stamp=stamp), dataset.attrs, fill, is_netcdf=is_netcdf)
+            for part in parts
         ]
 
     def blocks(self, path: str, field: str | None) -> Iterator[Array]:
@@ -93,12 +94,19 @@ class Hdf5Store(Store):
 def _listed(name: str, dataset: h5py.Dataset) -> Listed:
     filters = ", ".join(filter_name.split()[0] for _, filter_name in filters_of(dataset))
     encoding = "virtual" if dataset.is_virtual else filters
-    if dataset.dtype.names and dataset.ndim == 1:
+    if _dtype(dataset).names and dataset.ndim == 1:
         columns = hdf5_tables.compound_columns(name, dataset.dtype)
         fields = [Field(column.name, column.holds) for column in columns]
         return Listed.of_table(name, len(dataset), fields, encoding)
     shape, dimensions = dataset.shape or (), _dimensions(dataset)
-    return Listed.of(name, shape, dataset.dtype, dimensions, dataset.chunks, encoding)
+    return Listed.of(name, shape, _dtype(dataset), dimensions, dataset.chunks, encoding)
+
+
+def _dtype(dataset: h5py.Dataset) -> Any:
+    try:
+        return dataset.dtype
+    except TypeError:  # as for HDF5's own time type, which NumPy has no match for
+        return TEXT
 
 
 def _dimensions(dataset: h5py.Dataset) -> tuple[str | None, ...]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from streampca import wording
 from streampca.core.arrays import Array, carve
 from streampca.core.labels import Labels
 from streampca.errors import InputError
@@ -25,6 +26,7 @@ from streampca.sources.store import Node, Store, joined
 from streampca.sources.table import NUMBERS, Field, spelt, table_matrix
 
 _LIBRARY_BYTES = 6_000_000
+_PICKLED, _CATEGORIES = "pickled objects", "categories"
 
 
 @dataclass(frozen=True)
@@ -99,9 +101,16 @@ class Table:
         mask = wanted.options.column_mask and store.array(joined("", wanted.options.column_mask))
 
         def read(places: Array, label_places: Sequence[int], scratch: Scratch) -> Rows:
+            for place in label_places:  # now, rather than after the fit
+                next(labels[place].blocks(), None)
             source = self._source(name, tuple(columns[place] for place in places), watched)
             return Rows([source], [labels[place] for place in label_places])
 
+        made_up = [each.name for each in columns if each.name.startswith("values_block_")]
+        note = (
+            f"{name} keeps some column names as pickled objects, which are never read, so they are "
+            f"called {wording.some(made_up, 3)}, and match by place. Write them as plain str."
+        )
         return table_matrix(
             name,
             [Field(column.name, column.holds) for column in columns],
@@ -109,6 +118,7 @@ class Table:
             read,
             wanted,
             mask=as_mask(store.labels(mask), name) if mask else None,
+            notes=(note,) * bool(made_up),
         )
 
     def _source(self, name: str, columns: tuple[_Column, ...], watched: Watched) -> Source:
@@ -146,6 +156,11 @@ class Table:
                     f"The column {column.name!r} of {store.name_of(self.node)} is pickled, and so "
                     "is never read. Write the frame again with format='table'."
                 )
+            if column.holds == _CATEGORIES:
+                raise InputError(
+                    f"The column {column.name!r} of {store.name_of(self.node)} holds only the "
+                    "codes of categories. Write it as text, or give --id-column another."
+                )
             for block in stored.blocks():
                 values = block.reshape(len(block), -1)[:, column.element]
                 yield values.view(column.times) if column.times else values
@@ -157,9 +172,6 @@ class Table:
         )
         stored = store.labels(node, column.field)
         return replace(stored, name=column.name, dtype=column.times or stored.dtype, blocks=blocks)
-
-
-_PICKLED = "pickled objects"
 
 
 def table_at(store: Store, node: Node, reading: Reading) -> Matrix | None:
@@ -183,6 +195,11 @@ def compound_columns(path: str, dtype: np.dtype[Any]) -> list[_Column]:
 def pandas_frame(store: Store, group: Node) -> Table | None:
     kind = group.text("pandas_type")
     if kind == "frame_table" and (table := store.array(joined(group.path, "table"))):
+        if not table.dtype.names:
+            raise InputError(
+                f"{store.name_of(group)} has a column of a type that h5py cannot read, such as "
+                "datetime.date. Write it again with datetime64."
+            )
         return Table(store, group, (table.shape or (0,))[0], _table_columns(store, group, table))
     if kind == "frame":
         return _fixed_frame(store, group)
@@ -195,7 +212,7 @@ def _holds(dtype: np.dtype[Any], kind: str | None = None) -> str:
         return "times"
     is_enumerated = "enum" in (dtype.metadata or {}) and dtype.kind != "b"
     if kind == "category" or is_enumerated:
-        return "categories"
+        return _CATEGORIES
     return NUMBERS if dtype.kind in "biuf" else "text" if dtype.kind in "SUO" else "other values"
 
 
@@ -275,5 +292,7 @@ def _fixed_frame(store: Store, group: Node) -> Table | None:
     columns.sort(key=lambda each: order.get(each.name, 0))
     if index and index.text("CLASS") != "VLARRAY":
         times = _times(index.text("kind"))
-        columns.append(_Column("index", ROW_LABELS, index.path, index.dtype, times=times))
+        named = index.text("name")  # "N." is a pickled None
+        label = named if named and named != "N." else "index"
+        columns.append(_Column(label, ROW_LABELS, index.path, index.dtype, times=times))
     return Table(store, group, rows, columns)

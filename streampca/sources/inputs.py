@@ -45,6 +45,10 @@ class Described:
     def ignored(self) -> int:
         return len({name for _, each in self.matched for name in each.extra})
 
+    @property
+    def has_usual_axes(self) -> bool:
+        return all(matrix.has_usual_axes for matrix, _ in self.matched)
+
     def identity(self) -> str:
         """A digest of which columns are taken from each input."""
         return fingerprint(
@@ -82,6 +86,8 @@ def describe(items: Sequence[Input], how: Reading, wanted: Wanted | None = None)
     notes: list[str] = []
     for matrix in matrices:
         notes += matrix.notes
+        if how.options.na_values and not matrix.is_text and "na_values" not in how.inherited:
+            notes.append(f"{matrix.name} is no text table, so --na-values does nothing to it.")
         if wanted is None:
             places, selection_notes = choose_columns(matrix, how.options)
             notes += selection_notes

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from streampca.core.arrays import Array
 from streampca.core.columns import Columns
@@ -22,6 +23,7 @@ class Reading:
     preferred: str | None = None  # the dataset to take, if it is there and none is named
     aside: str | None = None  # an array that is not the data
     rank: int | None = None  # of the arrays that inherited sample axes are meant for
+    about: Any = None  # `Annotations` that replace the file's own
 
     def sample_axes(self, dimensions: Sequence[str | None]) -> tuple[int | str, ...] | None:
         axes = self.options.sample_axes
@@ -48,6 +50,8 @@ class Matrix:
     others: Mapping[int, str] = field(default_factory=dict)  # what columns hold, if not numbers
     mask: Array | None = None  # from `--column-mask`
     is_table: bool = False
+    is_text: bool = False
+    has_usual_axes: bool = True  # whether its samples are where the format has them by default
     alias: str | None = None  # a name under which `--columns` takes them all
     units: str | None = None
     notes: tuple[str, ...] = ()

@@ -16,7 +16,7 @@ from streampca.core.labels import LABELS_AT_ONCE
 from streampca.sources import stored
 from streampca.sources.axes import Axes
 from streampca.sources.catalog import Listed
-from streampca.sources.conventions import apply_conventions, netcdf_fill
+from streampca.sources.conventions import apply_conventions
 from streampca.sources.matrix import Matrix, Reading
 from streampca.sources.places import Place, Watched, read_range
 from streampca.sources.source import Source
@@ -74,8 +74,7 @@ class Netcdf3Store(Store):
             place=self.place,
             offset=variable.offset,
         )
-        fill = None if "_FillValue" in node.attributes else netcdf_fill(node.dtype)
-        return [apply_conventions(source, node.attributes, fill)]
+        return [apply_conventions(source, node.attributes, is_netcdf=True)]
 
     def blocks(self, path: str, field: str | None) -> Iterator[Array]:
         variable = self._variables[path]

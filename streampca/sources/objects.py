@@ -22,6 +22,7 @@ from streampca.core.arrays import (
 )
 from streampca.core.blocks import canonical, is_sparse
 from streampca.core.labels import Labels
+from streampca.errors import InputError
 from streampca.sources.annotated import Annotations, Opener, array_matrix
 from streampca.sources.axes import Axes
 from streampca.sources.conventions import apply_conventions
@@ -29,6 +30,7 @@ from streampca.sources.dask_arrays import dask_sources
 from streampca.sources.matrix import Matrix, Reading, Rows
 from streampca.sources.memory import ArraySource, HeldSource, array_source
 from streampca.sources.scratch import Scratch
+from streampca.sources.single_cell import is_in_anndata
 from streampca.sources.source import Read, Rectangle, Source
 from streampca.sources.sparse import sparse_source
 from streampca.sources.sparse_groups import as_rows
@@ -38,32 +40,37 @@ from streampca.sources.table import NUMBERS, Field, spelt, table_matrix
 def held_matrix(value: Any, name: str, reading: Reading) -> Matrix:
     if is_instance(value, "pandas", "DataFrame"):
         return _frame_matrix(value, name, reading)
-    attributes = getattr(value, "attrs", {})
+    if hasattr(value, "columns") and hasattr(value, "to_pandas"):
+        raise InputError(
+            f"{name} is a table of {type(value).__module__.partition('.')[0]}, whose column names "
+            "would be lost. Give its to_pandas(), or save it as Parquet."
+        )
+    attributes, is_xarray = getattr(value, "attrs", {}), is_instance(value, "xarray", "DataArray")
     if is_instance(value, "anndata", "AnnData"):
-        values, about = value.X, _anndata_annotations(value)
-    elif is_instance(value, "xarray", "DataArray"):
+        values, about = _anndata_matrix(value, name, reading)
+    elif is_xarray:
         # `data` would load an array that is still in its file.
-        values, about = (
-            value.data if value.chunks else _Lazy(value.variable),
-            _xarray_annotations(value),
-        )
+        values = value.data if value.chunks else _Lazy(value.variable)
+        about = _xarray_annotations(value)
     else:
-        values = (
-            value if isinstance(getattr(value, "dtype", None), np.dtype) else as_matrix(value, name)
-        )
+        has_type = isinstance(getattr(value, "dtype", None), np.dtype)
+        values = value if has_type else as_matrix(value, name)
         about = Annotations(dimensions=(None,) * len(values.shape))
+    if hasattr(values, "to_memory") or (is_dask_array(values) and is_sparse(values._meta)):
+        raise InputError(f"{name} is a sparse matrix that is not in memory. Give its file's path.")
     if is_dask_array(values) and np.isnan(values.shape).any():  # as after a filter
         values = values.copy().compute_chunk_sizes()  # which costs a pass
     shape = tuple(values.shape)
     check_numbers(shape, values.dtype, name)
-    return array_matrix(name, shape, about, _opener(values, name, attributes), reading)
+    opener = _opener(values, name, attributes, is_xarray and values.dtype.kind == "f")
+    return array_matrix(name, shape, about, opener, reading)
 
 
 def is_instance(value: Any, module: str, kind: str) -> bool:
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], kind))
 
 
-def _opener(values: Any, name: str, attributes: Any) -> Opener:
+def _opener(values: Any, name: str, attributes: Any, by_xarray: bool) -> Opener:
     def open_sparse(axes: Axes) -> list[Source] | Callable[[Scratch], Source]:
         check_matrix(values.shape, values.dtype, name)
         matrix = values if values.format in ("csr", "csc") else canonical(values, name, copy=True)
@@ -81,7 +88,7 @@ def _opener(values: Any, name: str, attributes: Any) -> Opener:
             sources = dask_sources(values.transpose(axes.order).reshape(axes.matrix_shape), name)
         else:
             sources = [array_source(values, name, axes)]
-        return [apply_conventions(source, attributes) for source in sources]
+        return [apply_conventions(source, attributes, is_netcdf=by_xarray) for source in sources]
 
     return open_sparse if is_sparse(values) else open_dense
 
@@ -125,15 +132,39 @@ def _is_multi_index(array: Any, name: str) -> bool:
     return name in array.dims and getattr(array.indexes.get(name), "nlevels", 1) > 1
 
 
-def _anndata_annotations(data: Any) -> Annotations:
+def _anndata_matrix(data: Any, name: str, reading: Reading) -> tuple[Any, Annotations]:
+    path = anndata_path(reading)
+    part, _, key = path.partition("/")
+    owner = data.raw if path in ("raw/X", "raw.X") else data
+    if part in ("layers", "obsm"):
+        values = getattr(data, part).get(key)
+    else:
+        values = owner.X if owner is not None and (path == "X" or owner is not data) else None
+    if values is None:
+        raise InputError(
+            f"{name} has no {path}. Give dataset= one that it has, such as layers/counts."
+        )
+    about = anndata_annotations(data, owner.var)
+    return values, replace(about, dimensions=("obs", None)) if part == "obsm" else about
+
+
+def anndata_path(reading: Reading) -> str:
+    """What to read of an AnnData object: what is asked for, what the model read of one, or X."""
+    recorded = reading.preferred if is_in_anndata(reading.preferred) else None
+    return (reading.options.dataset or recorded or "X").strip("/")
+
+
+def anndata_annotations(data: Any, var: Any) -> Annotations:
+    frames = {"obs": data.obs, "var": var}
+
     def find(name: str, along: tuple[str | None, ...]) -> Labels | None:
         (dimension,) = along
-        frame, column = getattr(data, str(dimension)), name.removeprefix(f"{dimension}/")
+        frame, column = frames.get(str(dimension), {}), name.removeprefix(f"{dimension}/")
         return _series_labels(frame[column], column) if column in frame else None
 
     names = [
         replace(_series_labels(frame.index, f"{each}_names"), dimensions=(each,))
-        for each, frame in (("obs", data.obs), ("var", data.var))
+        for each, frame in frames.items()
     ]
     return Annotations(dimensions=("obs", "var"), coordinates=names, find=find)
 
@@ -195,12 +226,12 @@ def _frame_matrix(frame: Any, name: str, reading: Reading) -> Matrix:
         labels += [_series_labels(frame.iloc[:, at], fields[at].name) for at in label_places]
         return Rows([source], labels)
 
-    return table_matrix(name, fields, len(frame), read, reading, named=not _counts(frame.columns))
+    return table_matrix(name, fields, len(frame), read, reading)
 
 
 def column_names(block: Any) -> tuple[str, ...] | None:
-    """Of a pandas frame that has any."""
-    if not is_instance(block, "pandas", "DataFrame") or _counts(block.columns):
+    """Of a pandas frame."""
+    if not is_instance(block, "pandas", "DataFrame"):
         return None
     return tuple(map(spelt, block.columns))
 

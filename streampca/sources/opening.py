@@ -15,7 +15,7 @@ from streampca.errors import InputError
 from streampca.sources import paths
 from streampca.sources.catalog import Listed
 from streampca.sources.matrix import Matrix, Reading
-from streampca.sources.objects import held_matrix, is_instance
+from streampca.sources.objects import anndata_annotations, anndata_path, held_matrix, is_instance
 from streampca.sources.places import LocalPlace, Place, read_range
 from streampca.sources.source import reading
 from streampca.sources.stream import Stream
@@ -59,7 +59,7 @@ class Format(Protocol):
 
 def find_inputs(data: Any) -> list[Input]:
     """`data` is a path or an array-like, a list of those to stack, or an iterable of blocks."""
-    if isinstance(data, Mapping) or (hasattr(data, "attrs") and not hasattr(data, "shape")):
+    if (isinstance(data, Mapping) or hasattr(data, "attrs")) and not hasattr(data, "shape"):
         raise InputError(f"A {type(data).__name__} holds arrays, and is not one. Give one of them.")
     if isinstance(data, Iterable) and not (
         _is_path(data) or hasattr(data, "shape") or isinstance(data, list | tuple)
@@ -104,13 +104,15 @@ def open_input(item: Input, how: Reading) -> Matrix:
         array.store, "zarr.storage", "LocalStore"
     ):
         return _stored(LocalPlace.of(array.store.root), how, array.path or None)
-    if is_instance(array, "anndata", "AnnData") and (array.isbacked or how.options.dataset):
-        if not array.isbacked or array.is_view:
+    if is_instance(array, "anndata", "AnnData") and array.isbacked and anndata_path(how) == "X":
+        if array.is_view:
             raise InputError(
-                f"{item.name} is an AnnData object, of which only a whole X can be read. Give its "
-                "file's path with --dataset, or the matrix itself."
+                f"{item.name} is a view of a backed AnnData. Give its to_memory(), or the whole "
+                "with column_mask."
             )
-        return _stored(LocalPlace.of(array.filename), how)
+        # Only the values are in the file. Its user may have changed the annotations since.
+        how = replace(how, about=anndata_annotations(array, array.var))
+        return _stored(LocalPlace.of(array.filename), how, "X")
     return held_matrix(array, item.name, how)
 
 

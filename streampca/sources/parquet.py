@@ -161,6 +161,7 @@ class _Table:
             Field(each.name, ROW_LABELS if each.name in index else _holds(each.type))
             for each in self.schema
         ]
+        self._ranges = [each for each in index if isinstance(each, dict)]
         self.lists = [each.name for each in self.fields if each.holds == _LISTS]
 
     def chosen_list(self, reading: Reading) -> str | None:
@@ -202,7 +203,7 @@ class _Table:
 
         def read(places: Array, label_places: Sequence[int], scratch: Scratch) -> Rows:
             chosen = tuple(names[place] for place in places)
-            labels = [self._labels(names[place]) for place in label_places]
+            labels = [*self._range_labels(), *(self._labels(names[at]) for at in label_places)]
             return Rows(self._sources(chosen, len(chosen), False), labels)
 
         if len(set(names)) < len(names):
@@ -225,7 +226,7 @@ class _Table:
 
         def read(places: Array, scratch: Scratch) -> Rows:
             sources = [selected(source, places) for source in self._sources((column,), width, True)]
-            return Rows(sources, [self._labels(each) for each in labels])
+            return Rows(sources, [*self._range_labels(), *map(self._labels, labels)])
 
         return Matrix(
             name=name,
@@ -283,6 +284,13 @@ class _Table:
                 replace(empty, shape=shape, row_offset=offset, group=index, page_bytes=pages)
             )
         return sources or [empty]
+
+    def _range_labels(self) -> Iterator[Labels]:
+        """pandas stores an index that is a range only in its metadata."""
+        for each in self._ranges:
+            numbers = range(each["start"], each["stop"], each["step"])
+            if len(numbers) == self.rows and (each["name"] or numbers != range(self.rows)):
+                yield Labels.of_range(str(each["name"] or "index"), numbers)
 
     def _labels(self, name: str) -> Labels:
         file = self._file

@@ -21,6 +21,11 @@ def default_dataset(store: Store) -> str | None:
     return "/X" if _is_anndata(store, "") else "/matrix" if _is_loom(store) else None
 
 
+def is_in_anndata(path: str | None) -> bool:
+    """Whether it names one of the matrices that AnnData keeps beside X."""
+    return path is not None and path.startswith(("/layers/", "/obsm/", "/raw/", "/raw."))
+
+
 def annotations(store: Store, node: Node, shape: tuple[int, ...]) -> Annotations | None:
     if len(shape) != 2:
         return None

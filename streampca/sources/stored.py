@@ -44,7 +44,8 @@ def open_matrix(store: Store, reading: Reading) -> Matrix:
         return sparse.open(axes) if sparse else store.sources(node, axes)
 
     about = (
-        single_cell.annotations(store, node, shape)
+        reading.about
+        or single_cell.annotations(store, node, shape)
         or _matlab_annotations(store, node, shape)
         or cf.annotations(store, node, len(shape))
     )
@@ -62,6 +63,11 @@ def _chosen(store: Store, reading: Reading) -> Node:
     for path in filter(None, (reading.preferred, single_cell.default_dataset(store))):
         if node := store.node(path):
             return node
+        if single_cell.is_in_anndata(path) and single_cell.default_dataset(store):
+            raise InputError(
+                f"{store.place} has no {path}, which the model was fitted on. Name the matrix that "
+                "stands for it with --dataset."
+            )
 
     arrays = list_arrays(store)
     nodes = [node for array in arrays if (node := store.node(array.name))]

@@ -114,7 +114,8 @@ class ZarrStore(Store):
             fill=fill,
             complete=written == total,
         )
-        return [apply_conventions(source, node.attributes, fill)]
+        by_xarray = any(node.dimensions) and node.dtype.kind == "f"
+        return [apply_conventions(source, node.attributes, fill, is_netcdf=by_xarray)]
 
     def blocks(self, path: str, field: str | None) -> Iterator[Array]:
         name = self.name_of(Node(path))

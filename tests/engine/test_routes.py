@@ -21,6 +21,7 @@ from tests.helpers import (
     centred,
     contents,
     invoke,
+    reference,
     sample,
     succeed,
     write_hdf5,
@@ -225,6 +226,12 @@ def test_the_iterative_solver_reports_its_true_residuals():
 )
 def test_the_iterative_solver_with_ties_and_low_rank(data):
     assert_exact(streampca.fit(data, n_components=4, solver="iterative", tolerance=1e-13), data)
+
+
+def test_the_iterative_solver_goes_on_beside_a_vast_first_variance():
+    data = np.random.default_rng(0).standard_normal((400, 300)) * np.r_[1e5, np.ones(299)]
+    model = streampca.fit(data, n_components=4, solver="iterative")
+    np.testing.assert_allclose(model.explained_variance, reference(data)[0][:4], rtol=1e-4)
 
 
 STOPS = {

@@ -120,3 +120,12 @@ def test_labels_that_cannot_go_out_are_pointed_out():
         reduced(IDS["text"], "scores.npy")
     with pytest.warns(StreamPCAWarning, match="Only some inputs have the row labels obs_names"):
         streampca.reduce([makers.annotated(DATA), DATA + 1], "other.zarr", n_components=1)
+
+
+def test_named_indexes_of_pandas():
+    frame = pd.DataFrame(DATA, pd.RangeIndex(100, 104, name="key"), ["x", "y"])
+    frame.to_parquet("data.parquet")
+    frame.to_hdf("data.h5", key="frame")
+    for name in ("data.parquet", "data.h5"):
+        streampca.reduce(name, "scores.csv", n_components=1, overwrite=True)
+        assert pd.read_csv("scores.csv")["key"].tolist() == [100, 101, 102, 103]

@@ -71,6 +71,15 @@ def test_times_are_decoded_file_by_file(calendar, suffix):
             lambda each: each.isel(lat=slice(None, None, -1)).rename(lat="y"),
             "its y runs the other way",
         ),
+        (
+            lambda each: (
+                each.isel(lat=slice(None, None, -1))
+                .rename(lat="latitude", lon="longitude")
+                .drop_vars("span")
+                .expand_dims("level", 1)
+            ),
+            "its latitude runs the other way",
+        ),
         (lambda each: each.assign_coords(lon=each.lon + 0.5), "its lon has other values"),
         (
             lambda each: each.transpose("time", "lon", "lat", ...),
@@ -132,3 +141,48 @@ def test_a_truncated_netcdf_3_file_is_refused(tmp_path):
     (tmp_path / "a.nc").write_bytes((tmp_path / "a.nc").read_bytes()[:-40])
     with pytest.raises(InputError, match=r"a\.nc is truncated"):
         streampca.fit("a.nc")
+
+
+def test_latitudes_stored_for_every_time_are_compared():
+    def written(path, sign):
+        latitudes = np.broadcast_to(sign * np.arange(-1, 2)[:, None], (12, 3, 4))
+        xr.DataArray(
+            DATA.reshape(12, 3, 4), {"XLAT": (("t", "y", "x"), latitudes)}, ("t", "y", "x"), "T2"
+        ).to_netcdf(path)
+        return path
+
+    with pytest.raises(InputError, match="its XLAT runs the other way"):
+        streampca.fit([written("a.nc", 1), written("b.nc", -1)])
+
+
+def test_a_stacked_grid_is_the_same_grid():
+    model = streampca.fit(field()["tas"], n_components=2)
+    np.testing.assert_allclose(
+        model.transform(field()["tas"].stack(cell=("lat", "lon"))), model.transform(DATA)
+    )
+
+
+def test_a_text_coordinate_does_not_hide_the_one_that_identifies_columns():
+    coordinates = {"station": [1, 2, 3, 4], "country": ("station", ["DE", "DE", "FR", "FR"])}
+    stations = xr.DataArray(DATA[:, :4], coordinates, ("time", "station"))
+    with pytest.raises(InputError, match="its station has other values"):
+        streampca.fit([stations, stations.isel(station=[1, 0, 3, 2])])
+
+
+@pytest.mark.parametrize("dtype", ["f4", "i2"])
+def test_the_default_fill_is_a_gap_even_with_filling_off(dtype):
+    with netCDF4.Dataset("data.nc", "w") as file:
+        axes = file.createDimension("t", 12), file.createDimension("x", 12)
+        file.createVariable("X", dtype, axes, fill_value=False)[:] = np.ma.array(
+            DATA, mask=np.arange(144) == 17
+        )
+    for data in ["data.nc", xr.load_dataarray("data.nc")][: 1 + (dtype == "f4")]:
+        with pytest.raises(InputError, match=r"row 1, column 5 .* missing"):
+            streampca.fit(data)
+
+
+def test_variables_of_different_names_and_times_that_name_no_dates_are_pointed_out():
+    field(DATA[:6], "months since 2000-01-01", "standard").to_netcdf("a.nc")
+    field(DATA[6:], "months since 2001-01-01", "standard").rename(tas="pr").to_netcdf("b.nc")
+    names, times = succeed("reduce a.nc b.nc -k 2 -o scores.nc")["warnings"]
+    assert ("/tas, /pr" in names, "name no dates" in times) == (True, True)

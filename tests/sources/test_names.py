@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import anndata
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -131,3 +132,40 @@ def test_lists_in_parquet():
         streampca.fit(written(list(DATA), x=DATA[:, 0], y=DATA[:, 1]))
     assert_exact(streampca.fit("data.parquet", dataset="/", exclude="vector"), DATA[:, :2])
     assert_exact(streampca.fit(written(list(DATA), id=range(60)), id_column="id"), DATA)
+
+
+def test_frames_with_default_names_and_tables_of_other_libraries():
+    plain = pd.DataFrame(DATA)
+    assert_exact(streampca.fit([plain[:30], plain[30:].iloc[:, ::-1]]), DATA)
+    with pytest.raises(InputError, match="a table of pyarrow"):
+        streampca.fit(pa.table(FRAME))
+
+
+def test_a_model_of_a_layer_never_scores_x():
+    cells = makers.annotated(DATA)
+    cells.write_h5ad("without.h5ad")
+    cells.layers["counts"] = DATA**2
+    cells.write_h5ad("with.h5ad")
+    model = streampca.fit("with.h5ad", dataset="layers/counts")
+    np.testing.assert_allclose(model.transform(cells), model.transform(DATA**2), atol=1e-13)
+    for lacking in ("without.h5ad", makers.annotated(DATA)):
+        with pytest.raises(InputError, match=r"has no /?layers/counts"):
+            streampca.transform(model, lacking, "scores.npy")
+    with pytest.warns(StreamPCAWarning, match=r"different names .*: /layers/counts, /X"):
+        streampca.merge([model, streampca.fit("without.h5ad")])
+
+
+def test_a_backed_anndata_has_the_annotations_in_memory():
+    cells = anndata.read_h5ad(makers.h5ad(DATA), backed="r")
+    cells.var["keep"] = [True, True, False, False, True]
+    assert streampca.fit(cells, column_mask="keep").column_names == ("g0", "g1", "g4")
+    with pytest.raises(InputError, match="Give its file's path"):
+        streampca.fit(cells.X)
+
+
+def test_a_formats_usual_axes_are_not_carried_to_another():
+    model = streampca.fit(makers.loom(makers.DATA), sample_axes=1)
+    square = makers.DATA[:23]
+    np.testing.assert_allclose(
+        model.transform(square), (square - model.mean) @ model.components.T, atol=1e-10
+    )

@@ -58,6 +58,10 @@ SAME = {
         [LINES[0], *(f"{n},{line}" for n, line in enumerate(LINES[1:]))]
     ),
     "pandas' index": lambda: pd.DataFrame(DATA, columns=NAMES).to_csv(),
+    "pandas' index, twice": lambda: (
+        pd.DataFrame(DATA, columns=NAMES).reset_index(names="Unnamed: 0").to_csv()
+    ),
+    "single quotes": lambda: "\n".join("'" + line.replace(",", "','") + "'" for line in LINES),
     "gzip": lambda: gzip.compress(CLEAN.encode()),
     "bzip2": lambda: bz2.compress(CLEAN.encode()),
     "xz": lambda: lzma.compress(CLEAN.encode()),
@@ -88,9 +92,10 @@ def test_no_header(content):
         (CLEAN.encode("cp1252"), "--encoding cp1252", {"encoding": "cp1252"}),
         (CLEAN.encode("utf-16"), "--encoding utf-16", {"encoding": "utf-16"}),
         (CLEAN.replace(",", " "), "--delimiter", {"delimiter": " "}),
-        ("1990,1991,1992\n" + ROWS, "--no-header or --header", {"header": True}),
+        ("1990,2000,2015\n" + ROWS, "--no-header or --header", {"header": True}),
+        ("0,1,2\n" + ROWS, "--no-header or --header", {"header": True}),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_the_message_names_the_option_that_reads_it(content, message, options):
     with pytest.raises(InputError, match=message):
@@ -111,7 +116,7 @@ def test_stray_text_in_a_number_column_is_named(line, cell):
 
 
 @pytest.mark.parametrize(
-    ("cell", "options"), [("", {}), ("NA", {}), ("-999", {"na_values": "-999,?"})]
+    ("cell", "options"), [("", {}), ("NA", {}), ("-999.0", {"na_values": "-999,?"})]
 )
 def test_gaps(cell, options):
     with pytest.raises(InputError, match=r"row 29, column 'b' .* missing"):
@@ -139,7 +144,7 @@ def test_text_columns_are_named_and_may_hold_anything_across_runs(monkeypatch):
 def test_rows_skipped_by_a_models_option_are_pointed_out():
     model = fitted("1,2\n3\n" + CLEAN, skip_rows=2)
     Path("clean.csv").write_text(CLEAN)
-    with pytest.warns(StreamPCAWarning, match="skips lines that look like data: 2"):
+    with pytest.warns(StreamPCAWarning, match="skips lines that look like part of the table: 1, 2"):
         streampca.transform(model, "clean.csv", "scores.npy")
 
 
@@ -153,3 +158,28 @@ def test_a_row_of_totals_and_dates_as_numbers_are_pointed_out():
         fitted(CLEAN + ",".join(map(str, DATA.sum(axis=0).round(2))))
     with pytest.warns(StreamPCAWarning, match="'Date' counts as data"):
         fitted(CLEAN.replace("höhe", "Date"))
+
+
+@pytest.mark.parametrize("title", ["# Station Oslo, Norway", "Exported on,Monday,", "# a, b, c"])
+def test_a_title_with_commas_is_no_header(title):
+    model = fitted(f"{title}\n{CLEAN}")
+    assert model.column_names == NAMES
+    assert_exact(model, DATA)
+
+
+def with_notes(notes):
+    cells = ["note", *(notes.get(line, "plain") for line in range(1, len(LINES)))]
+    return "".join(f"{line},{cell}\n" for line, cell in zip(LINES, cells, strict=True))
+
+
+def test_stray_quotes_never_take_in_rows():
+    assert_exact(fitted(with_notes({3: "'s-Hertogenbosch", 19: "Cox'"}), exclude="note"), DATA)
+    for notes in ({10: '"cut off'}, {10: '"', 11: '"'}, {10: '"', 20: '"'}):
+        with pytest.raises(InputError, match="a quote in line 11 is not closed"):
+            fitted(with_notes(notes), exclude="note")
+
+
+@pytest.mark.parametrize("heading", ["", "a,b,c,d\n"])
+def test_a_first_row_of_markers_is_no_heading(heading):
+    with pytest.raises(InputError, match=r"holds '\?'"):
+        fitted(f"{heading}?,?,1.5,0.2\n" + ROWS.replace("\n", ",1\n"))

@@ -9,7 +9,7 @@ from streampca.core.affine import AffineMap, map_tile_rows
 from streampca.core.arrays import Array, Floats
 from streampca.core.fitting import Scaling, make_model
 from streampca.core.gaps import Means
-from streampca.core.iterative import Multiplying, Search, block_size, search_bytes
+from streampca.core.iterative import Multiplying, Search, block_size, has_converged, search_bytes
 from streampca.core.model import Model, widened
 from streampca.core.survey import Surveying
 from streampca.engine import summing_pass
@@ -69,7 +69,7 @@ class Iterative(Route):
             search.advance()
             worst = search.residuals.max()
             fitting.runner.observer.mention(f"Iteration {done}: residuals of up to {worst:.1e}")
-            if worst <= options.tolerance:
+            if has_converged(search.residuals, search.variances, options.tolerance):
                 break
         job.whole.check_unchanged()
         model = make_model(scaling, *search.eigenpairs(), options, self.name)
