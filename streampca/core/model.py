@@ -133,6 +133,24 @@ class Model:
 
         return mapped("inverse", self, scores, {})
 
+    def affine(self) -> tuple[Floats, Floats]:
+        """`matrix` and `bias` such that `rows @ matrix + bias` gives the scores.
+
+        `rows` has the columns that `inverse_transform` returns, and no gaps. With the mean folded
+        into the bias, this loses digits that `transform` keeps if the mean is far from zero.
+        """
+        mapping = projection(self, "error")
+        bias = mapping.bias - np.einsum("nk,n->k", mapping.matrix, mapping.shift)
+        if self.selection.names:
+            return mapping.matrix, bias
+        return widened(mapping.matrix, self.selection.places, self.input_columns), bias
+
+    def to_xarray(self) -> Any:
+        """The components as a `DataArray` on the input's grid, with NaN in columns left out."""
+        from streampca.core.as_xarray import components_as_xarray
+
+        return components_as_xarray(self)
+
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the model to an HDF5 file, whole or not at all."""
         from streampca.outputs.model_file import save_model
@@ -167,8 +185,7 @@ def projection(model: Model, missing: Missing) -> AffineMap:
 
 def reconstruction(model: Model) -> AffineMap:
     """The map from scores back to `restored_columns`. Rows that were dropped stay NaN."""
-    width = len(restored_columns(model))
-    places = model.used if model.selection.names else model.column_index
+    width, places = len(restored_columns(model)), restored_places(model)
     matrix = widened(model.components.T, places, width)
     matrix *= widened(model.scale, places, width)[:, None]
     matrix *= _spreads(model)
@@ -184,6 +201,11 @@ def reconstruction(model: Model) -> AffineMap:
 def restored_columns(model: Model) -> Columns:
     """The selected columns if they have names. Otherwise all, so that each keeps its place."""
     return model.selection if model.selection.names else Columns(model.input_columns)
+
+
+def restored_places(model: Model) -> Array:
+    """Of the columns used, among `restored_columns`."""
+    return model.used if model.selection.names else model.column_index
 
 
 def score_names(n_components: int) -> tuple[str, ...]:

@@ -90,6 +90,12 @@ def from_dates(dates: Array) -> tuple[Array, str]:
     return np.asarray(counts, np.int64).astype("M8[us]"), calendar
 
 
+def as_dates(values: Array, calendar: str) -> Array:
+    """As cftime's objects."""
+    counts = values.astype("M8[us]").astype(np.int64)
+    return np.asarray(cftime.num2date(counts, _MICROSECONDS, calendar))
+
+
 def as_text(values: Array, calendar: str) -> Array:
     """ISO 8601, with nothing for NaT."""
     known = ~np.isnat(values)
@@ -100,9 +106,6 @@ def as_text(values: Array, calendar: str) -> Array:
         text = np.where(whole == values, coarse.astype(str), values.astype(str))
         return np.where(known, text, "").astype(object)
     text = np.full(values.shape, "", object)
-    counts = values[known].astype("M8[us]").astype(np.int64)
-    if counts.size:
-        text[known] = [
-            date.isoformat() for date in cftime.num2date(counts, _MICROSECONDS, calendar)
-        ]
+    if known.any():
+        text[known] = [date.isoformat() for date in as_dates(values[known], calendar)]
     return text

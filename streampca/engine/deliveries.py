@@ -85,7 +85,8 @@ class Deliveries:
             )
 
     def _headings(self, output: Output) -> Headings:
-        return Headings(output.labels, self._columns, self._job.verb == "inverse")
+        job = self._job
+        return Headings(output.labels, self._columns, job.verb == "inverse", job.inputs.are_lists)
 
     def _publish(
         self,

@@ -34,7 +34,7 @@ def is_finished(output: Output, layout: Layout, affine: AffineMap) -> bool:
         if matrix.rows != rows or extra < 0 or (extra and not matrix.is_table):
             return False
         found = matrix.read(np.arange(columns) + extra, Scratch(Path(), _no_conversion)).sources[0]
-        dtype = np.promote_types(layout.dtype, "f4") if matrix.is_table else layout.dtype
+        dtype = np.promote_types(layout.dtype, "f4") if suffix == ".parquet" else layout.dtype
         if found.notes or found.dtype != dtype:
             return False
         if suffix == ".npy":

@@ -1,7 +1,7 @@
 """Parquet and CSV. These can only be written in order, so the values gather in a scratch file."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Self
@@ -54,7 +54,7 @@ class _TableWriter(FlatWriter):
         return _LIBRARY_BYTES + _BYTES_A_VALUE * values + _BYTES_A_COLUMN * columns
 
     def finish(self, headings: Headings) -> None:
-        columns = headings.columns.names or [str(place) for place in headings.columns.places]
+        columns = self._value_names(headings)
         names = [*unique_names((each.name for each in headings.labels), columns), *columns]
         with self.staged.open("wb") as file:
             self._write(file, (pa.table(arrays, names) for arrays in self._parts(headings)))
@@ -73,13 +73,16 @@ class _TableWriter(FlatWriter):
                 self._label_column(each, next(rest, np.empty(0, each.dtype)))
                 for each, rest in blocks
             ]
-            yield [*labels, *map(self._value_column, np.ascontiguousarray(values.T))]
+            yield [*labels, *self._value_columns(values, headings)]
 
     @abstractmethod
     def _label_column(self, labels: Labels, block: Array) -> Any: ...
 
-    def _value_column(self, values: Array) -> Any:
-        return pa.array(values)
+    def _value_names(self, headings: Headings) -> Sequence[str]:
+        return headings.columns.names or [str(place) for place in headings.columns.places]
+
+    def _value_columns(self, values: Array, headings: Headings) -> list[Any]:
+        return [pa.array(column) for column in np.ascontiguousarray(values.T)]
 
     @abstractmethod
     def _write(self, file: IO[bytes], tables: Iterator[Any]) -> None: ...
@@ -96,6 +99,14 @@ class ParquetWriter(_TableWriter):
             block = labels.as_text(block)  # Parquet knows no other calendar
         column = _as_arrow(block)
         return column if labels.arrow_type is None else column.cast(labels.arrow_type)
+
+    def _value_names(self, headings: Headings) -> Sequence[str]:
+        return [self.layout.name] if headings.as_list else super()._value_names(headings)
+
+    def _value_columns(self, values: Array, headings: Headings) -> list[Any]:
+        if not headings.as_list:
+            return super()._value_columns(values, headings)
+        return [pa.FixedSizeListArray.from_arrays(values.reshape(-1), values.shape[1])]
 
     def _write(self, file: IO[bytes], tables: Iterator[Any]) -> None:
         table = next(tables)
@@ -121,8 +132,9 @@ class CsvWriter(_TableWriter):
         in_utc = getattr(labels.arrow_type, "tz", None)
         return pc.replace_substring_regex(text, "(.)$", r"\1Z") if in_utc else text
 
-    def _value_column(self, values: Array) -> Any:
-        return pa.array(values.astype(np.promote_types(values.dtype, np.float32), copy=False))
+    def _value_columns(self, values: Array, headings: Headings) -> list[Any]:
+        printable = values.astype(np.promote_types(values.dtype, np.float32), copy=False)
+        return super()._value_columns(printable, headings)
 
     def _write(self, file: IO[bytes], tables: Iterator[Any]) -> None:
         for index, table in enumerate(tables):

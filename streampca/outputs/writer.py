@@ -41,6 +41,7 @@ class Headings:
     labels: Sequence[Labels]
     columns: Columns
     own_names: bool = False  # whether the columns' names are the user's, rather than PC1 and so on
+    as_list: bool = False  # whether a table that can should hold them all in one column
 
 
 @dataclass(frozen=True)

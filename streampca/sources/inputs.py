@@ -49,6 +49,11 @@ class Described:
     def has_usual_axes(self) -> bool:
         return all(matrix.has_usual_axes for matrix, _ in self.matched)
 
+    @property
+    def are_lists(self) -> bool:
+        """Whether each input is a table's column of lists."""
+        return all(matrix.alias for matrix, _ in self.matched)
+
     def identity(self) -> str:
         """A digest of which columns are taken from each input."""
         return fingerprint(

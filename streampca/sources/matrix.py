@@ -52,6 +52,6 @@ class Matrix:
     is_table: bool = False
     is_text: bool = False
     has_usual_axes: bool = True  # whether its samples are where the format has them by default
-    alias: str | None = None  # a name under which `--columns` takes them all
+    alias: str | None = None  # of the column of lists that holds them, which `--columns` accepts
     units: str | None = None
     notes: tuple[str, ...] = ()

@@ -206,7 +206,9 @@ def test_a_checkpoint_of_one_executor_serves_the_other(cluster, point, first_on_
     assert contents("out") == reduced("threads")
 
 
-@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.parametrize(
+    "fault", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)]
+)
 def test_a_lost_scheduler_leaves_the_previous_output_and_a_checkpoint(own_cluster, fault):
     own_cluster.add_worker()
     previous = reduced("out", "--whiten")

@@ -157,6 +157,7 @@ def test_outputs_are_the_same_as_local_ones_and_can_be_replaced(bucket, output):
     assert invoke(again).exit_code == (0 if "{stem}" in output else 2)
 
 
+@pytest.mark.slow
 def test_on_dask_with_workers_that_read_and_write_the_store(bucket, tmp_path_factory):
     inputs = f"{bucket.put(INPUTS['hdf5 gzip']())} {bucket.put(INPUTS['zarr shards']())}"
     Path("local").mkdir()
@@ -172,7 +173,7 @@ def test_on_dask_with_workers_that_read_and_write_the_store(bucket, tmp_path_fac
     assert bucket.contents("out") == files_in("local")
 
 
-@pytest.mark.parametrize("replacing", [False, True])
+@pytest.mark.parametrize("replacing", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_store_appears_only_when_whole_wherever_its_writing_fails(bucket, replacing):
     line = f"reduce {write_npy('data.npy', DATA[:10_000])} -k 2 -o {bucket}/out/scores.zarr"
     Path("local").mkdir()
@@ -236,6 +237,7 @@ def test_a_store_that_someone_else_has_touched_is_not_published(bucket, victim, 
     assert np.isfinite(zarr.open_group("out/scores.zarr", mode="r")["scores"]).all()
 
 
+@pytest.mark.slow
 def test_sigterm_ends_a_run_whose_store_is_silent(bucket):
     url, answer = bucket.put(INPUTS["zarr"]()), threading.Event()
     bucket.relay.verdict = lambda method, path: path.endswith("/c/7/1") and not answer.wait(60)

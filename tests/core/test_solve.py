@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -187,3 +188,14 @@ def test_transform_refuses_the_wrong_width_and_gaps():
     rows[5000, 3] = np.nan
     with pytest.raises(InputError, match="row 5000, column 3"):
         model.transform(rows)
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_the_model_as_a_matrix_and_a_bias(named):
+    data = sample(100, 6, offset=5)
+    given = pd.DataFrame(data, columns=list("abcdef")) if named else data
+    model = streampca.fit(given, n_components=3, exclude=[1], standardize=True, whiten=True)
+    matrix, bias = model.affine()
+    kept = np.delete(data, 1, axis=1)
+    expected = PCA(3, whiten=True).fit_transform(kept / kept.std(axis=0, ddof=1))
+    np.testing.assert_allclose((kept if named else data) @ matrix + bias, expected, atol=1e-11)

@@ -71,9 +71,14 @@ JOBS = {
 }
 
 
-@pytest.mark.parametrize("make", JOBS.values(), ids=JOBS)
-def test_the_peak_is_within_the_plan_and_the_plan_is_not_idle(make):
-    line = f"reduce {make()} -k 20 -o scores.zarr --workers 3"
+QUICK_JOBS = ("large zstd chunks", "large lzf chunks")
+
+
+@pytest.mark.parametrize(
+    "job", [job if job in QUICK_JOBS else pytest.param(job, marks=pytest.mark.slow) for job in JOBS]
+)
+def test_the_peak_is_within_the_plan_and_the_plan_is_not_idle(job):
+    line = f"reduce {JOBS[job]()} -k 20 -o scores.zarr --workers 3"
     for peak, predicted in (at_the_least_budget(line), measured(line)):
         assert peak > 0.5 * predicted
 
@@ -105,6 +110,7 @@ def test_other_formats_and_routes(make):
     assert 0.5 * predicted < peak < 500e6
 
 
+@pytest.mark.slow
 def test_every_component_and_the_other_commands():
     for name, rows in (("a", 1600), ("b", 1700)):
         write_npy(f"{name}.npy", noise(rows, 1500))

@@ -33,7 +33,12 @@ def reduced(path, **options):
 
 
 @pytest.mark.parametrize(
-    ("chunks", "precision"), [(None, "mixed"), ((20_011, 1), "float64"), ((300, 70), "float64")]
+    ("chunks", "precision"),
+    [
+        (None, "mixed"),
+        ((20_011, 1), "float64"),
+        pytest.param((300, 70), "float64", marks=pytest.mark.slow),
+    ],
 )
 def test_workers_and_budgets(chunks, precision):
     data = sample(110_000, 200, offset=1e3, dtype="f4")

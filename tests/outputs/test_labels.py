@@ -129,3 +129,21 @@ def test_named_indexes_of_pandas():
     for name in ("data.parquet", "data.h5"):
         streampca.reduce(name, "scores.csv", n_components=1, overwrite=True)
         assert pd.read_csv("scores.csv")["key"].tolist() == [100, 101, 102, 103]
+
+
+def test_a_column_of_lists_gives_a_column_of_lists():
+    vectors = sample(30, 5, dtype="f2")
+    for stem, rows in (("a", range(10)), ("b", range(10, 30))):
+        pq.write_table(pa.table({"id": rows, "vector": list(vectors[rows])}), f"{stem}.parquet")
+    succeed("fit ?.parquet -k 5 --id-column id -o model.h5")
+    line = "transform model.h5 ?.parquet --dtype float16 -o {stem}-small.parquet"
+    assert (succeed(line)["outputs_skipped"], succeed(line)["outputs_skipped"]) == (0, 2)
+    table = pq.read_table("b-small.parquet")
+    assert table.schema.types == [pa.int64(), pa.list_(pa.float16(), 5)]
+    expected = streampca.load("model.h5").transform(vectors[10:]).astype("f2")
+    np.testing.assert_array_equal(np.stack(table["scores"].to_numpy()), expected)
+
+    succeed("inverse model.h5 b-small.parquet -o back.parquet")
+    back = pq.read_table("back.parquet")
+    assert back["id"].to_pylist() == list(range(10, 30))
+    np.testing.assert_allclose(np.stack(back["data"].to_numpy()), vectors[10:], atol=2e-3)

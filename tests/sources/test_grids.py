@@ -186,3 +186,21 @@ def test_variables_of_different_names_and_times_that_name_no_dates_are_pointed_o
     field(DATA[6:], "months since 2001-01-01", "standard").rename(tas="pr").to_netcdf("b.nc")
     names, times = succeed("reduce a.nc b.nc -k 2 -o scores.nc")["warnings"]
     assert ("/tas, /pr" in names, "name no dates" in times) == (True, True)
+
+
+@pytest.mark.filterwarnings("ignore:The model leaves out")
+def test_components_come_back_on_the_grid():
+    data = DATA.copy()
+    data[:, 6] = np.nan
+    field(data).to_netcdf("a.nc")
+    tas = xr.load_dataset("a.nc")["tas"]
+    streampca.fit("a.nc", n_components=2, output="model.h5")
+    model = streampca.load("model.h5")
+    maps = model.to_xarray()
+    xr.testing.assert_equal(maps.isnull().all("component"), tas.isnull().all("time"))
+    scores = ((tas - tas.mean("time")) * maps).sum(["lat", "lon"])
+    np.testing.assert_allclose(scores, model.transform(data), atol=1e-12)
+
+    field().to_netcdf("b.nc")
+    in_time = streampca.fit("b.nc", sample_axes="lat,lon", n_components=2)
+    np.testing.assert_array_equal(in_time.to_xarray()["time"], tas["time"])

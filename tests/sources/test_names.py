@@ -60,6 +60,7 @@ def test_stacked_inputs_are_matched_by_name():
 def test_transform_matches_by_name_and_counts_the_rest():
     model = streampca.fit(FRAME, n_components=2, output="model.h5")
     assert streampca.load("model.h5").column_names == tuple("abcde")
+    np.testing.assert_array_equal(model.to_xarray().sel(column="c"), model.components[:, 2])
     np.testing.assert_allclose(
         model.transform(FRAME[list("edcba")]), model.transform(DATA), atol=1e-14
     )
