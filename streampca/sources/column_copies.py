@@ -13,7 +13,7 @@ import deflate
 import numpy as np
 from scipy.sparse import csr_array
 
-from streampca.core.arrays import Array, carve
+from streampca.core.arrays import Array, carve, zeros
 from streampca.core.blocks import Block, is_sparse
 from streampca.sources.flat import FlatSource
 from streampca.sources.places import LocalPlace
@@ -32,7 +32,8 @@ def write_copy(tile: Block, path: Path) -> Array:
         flipped = tile.tocsc()
         arrays = [flipped.indptr.astype("i8"), flipped.data, flipped.indices.astype("i4")]
     else:
-        arrays = [np.ascontiguousarray(tile.T)]
+        arrays = [zeros(tile.T.shape, tile.dtype)]  # malloc would keep it into the later passes
+        arrays[0][...] = tile.T
     crc = 0
     with path.open("wb") as file:
         for array in arrays:
