@@ -13,7 +13,7 @@ from streampca.errors import (
 from streampca.version import __version__
 
 if TYPE_CHECKING:
-    from streampca.api import Model, Moments, fit, inverse, load, merge, reduce, transform
+    from streampca.api import Model, Moments, annotate, fit, inverse, load, merge, reduce, transform
 
 __all__ = [
     "InputError",
@@ -24,6 +24,7 @@ __all__ = [
     "StreamPCAError",
     "StreamPCAWarning",
     "__version__",
+    "annotate",
     "fit",
     "inverse",
     "load",

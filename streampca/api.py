@@ -13,14 +13,14 @@ from typing import Any, Literal, overload
 
 from streampca.core.model import Model
 from streampca.core.moments import Moments
-from streampca.engine import machine
+from streampca.engine import annotating, machine
 from streampca.engine.commands import Caller, DryRun, Result
 from streampca.engine.models import load_model
 from streampca.engine.observer import Observer
 from streampca.engine.request import PathLike
 from streampca.sources import paths
 
-__all__ = ["Model", "Moments", "fit", "inverse", "load", "merge", "reduce", "transform"]
+__all__ = ["Model", "Moments", "annotate", "fit", "inverse", "load", "merge", "reduce", "transform"]
 
 Plan = dict[str, Any]
 
@@ -94,6 +94,18 @@ def merge(models: Models, output: PathLike | None = None, **options: Any) -> Mod
 def load(path: PathLike) -> Model:
     """Read a model file."""
     return load_model(paths.single(path))
+
+
+def annotate(adata: Any, model: Model | PathLike, scores: Any) -> None:
+    """Put the results into an `AnnData`, where `scanpy.pp.pca` would have put its own.
+
+    It fills `obsm["X_pca"]`, `varm["PCs"]` and `uns["pca"]`, and after `top_variable` also
+    `var["highly_variable"]`. `scores` is a file of this model's scores, whose cells are matched by
+    name, or an array with a row for each cell.
+    """
+    if not isinstance(model, Model):
+        model = load_model(paths.single(model), with_moments=False)
+    annotating.annotate(adata, model, scores)
 
 
 def _caller(options: dict[str, Any]) -> Caller:

@@ -43,11 +43,12 @@ class BadValueError(InputError):
         self.row, self.column, self.cause, self.place, self.label = row, column, cause, place, label
 
     def moved(self, rows: int, place: str | None = None) -> "BadValueError":
-        return BadValueError(self.row + int(rows), self.column, self.cause, place or self.place)
+        row = self.row + int(rows)
+        return BadValueError(row, self.column, self.cause, place or self.place, self.label)
 
     def labelled(self, label: str) -> "BadValueError":
-        """With the column as its user knows it."""
-        return BadValueError(self.row, self.column, self.cause, self.place, label)
+        """With the column as its user knows it, unless it has that already."""
+        return BadValueError(self.row, self.column, self.cause, self.place, self.label or label)
 
     def __str__(self) -> str:
         where = f"row {self.row}, column {self.label or self.column} (counting from 0)"

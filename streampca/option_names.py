@@ -8,14 +8,20 @@ PARSING = ("delimiter", "decimal", "encoding", "header", "skip_rows", "na_values
 # A model records these, and `transform` takes them from it unless they are given.
 INTERPRETING = ("sample_axes", "id_column", "missing", "absent_columns", *PARSING)
 
-_FITTING = (*SOLVING, "dataset", *SELECTING, *INTERPRETING, *ACCUMULATING)
+# Each names an array with a value for every row; or, in Python, is one.
+MARKING = ("row_mask", "weights", "center_by")
+ROW_WISE = ("normalize_total", "log1p", "normalize_l2")
+PREPARING = (*MARKING, *ROW_WISE, "top_variable", "clip", "column_weights")
+
+_FITTING = (*SOLVING, "dataset", *SELECTING, *PREPARING, *INTERPRETING, *ACCUMULATING)
+_MAPPING = ("center_by", "dtype")
 _PASSING = ("workers", *CLUSTERS, "cluster_timeout", "checkpoint_every")
 _RUNNING = ("memory", "overwrite", "dry_run", "quiet")
 
 ACCEPTED = {
     "fit": (*_FITTING, *_PASSING, "shard", *_RUNNING),
     "reduce": (*_FITTING, "dtype", *_PASSING, *_RUNNING),
-    "transform": ("dataset", *INTERPRETING, "dtype", *_PASSING, "shard", *_RUNNING),
-    "inverse": ("dataset", "id_column", *PARSING, "dtype", *_PASSING, "shard", *_RUNNING),
+    "transform": ("dataset", *INTERPRETING, "row_mask", *_MAPPING, *_PASSING, "shard", *_RUNNING),
+    "inverse": ("dataset", "id_column", *PARSING, *_MAPPING, *_PASSING, "shard", *_RUNNING),
     "merge": (*SOLVING, *_RUNNING),
 }

@@ -1,6 +1,6 @@
 """The options of every job, checked once at the edge for the command line and Python alike."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sized
 from difflib import get_close_matches
 from numbers import Integral, Real
 from pathlib import Path
@@ -18,7 +18,9 @@ from pydantic import (
 )
 
 from streampca.errors import InputError
-from streampca.option_names import CLUSTERS
+from streampca.option_names import CLUSTERS, MARKING
+
+_NAMES_OR_VALUES = (*MARKING, "column_weights")
 
 Precision = Literal["float64", "mixed"]
 Missing = Literal["error", "drop", "drop-columns", "mean"]
@@ -90,6 +92,21 @@ def _path_as_text(value: object) -> object:
     return str(value) if isinstance(value, Path) else value
 
 
+def _name_or_values(value: Any) -> Any:
+    if isinstance(value, Mapping) or not len(value if isinstance(value, Sized) else ""):
+        raise ValueError(value)
+    return value
+
+
+def _total(value: Any) -> float | str:
+    if value != "median" and not (isinstance(value, str | Real) and 0 < float(value) < 1e100):
+        raise ValueError(value)
+    if isinstance(value, bool):
+        raise ValueError(value)
+    return value if value == "median" else float(value)
+
+
+NameOrValues = Annotated[Any, PlainValidator(_name_or_values)]
 Items = Annotated[tuple[int | str, ...] | None, PlainValidator(_items)]
 
 
@@ -115,6 +132,17 @@ class Options(BaseModel):
     exclude: Items = Field(None, description="names or ranges such as 0:10, or @FILE")
     column_mask: str | None = Field(None, description="the name of a boolean array in the file")
     id_column: str | None = Field(None, description="the name of a column")
+    row_mask: NameOrValues = Field(None, description="the name of a boolean array or column")
+    weights: NameOrValues = Field(None, description="the name of an array or column of weights")
+    center_by: NameOrValues = Field(None, description="a row label such as time.month or obs/batch")
+    normalize_total: Annotated[float | Literal["median"] | None, PlainValidator(_total)] = Field(
+        None, description="a positive number such as 10000, or median"
+    )
+    log1p: bool = False
+    normalize_l2: bool = False
+    top_variable: int | None = Field(None, ge=1, description="a number of columns, such as 2000")
+    clip: float | None = Field(None, gt=0, lt=1e100, description="a positive number such as 10")
+    column_weights: NameOrValues = Field(None, description="coslat, or the name of an array")
     missing: Missing = Field("error", description="error, drop, drop-columns or mean")
     absent_columns: Literal["error", "zero", "mean"] = Field(
         "error", description="error, zero or mean"
@@ -166,12 +194,22 @@ class Options(BaseModel):
             wanted = cls.model_fields[name].description or "True or False"
             raise InputError(f"{flag(name)} cannot be {values[name]!r}. Give {wanted}.") from None
 
+    @property
+    def normalizes(self) -> bool:
+        return self.normalize_total is not None or self.normalize_l2
+
+    def name_in(self, option: str) -> str | None:
+        """What an option names, unless it holds the values themselves."""
+        value = getattr(self, option)
+        return value if isinstance(value, str) else None
+
     def given(self, names: Iterable[str]) -> dict[str, Any]:
-        """Those of `names` that were set, as JSON holds them."""
-        values = {name: getattr(self, name) for name in names if name in self.model_fields_set}
+        """Those of `names` that were set, as JSON holds them. Arrays are left out."""
         return {
-            name: list(value) if isinstance(value, tuple) else value
-            for name, value in values.items()
+            name: list(value) if isinstance(value := getattr(self, name), tuple) else value
+            for name in names
+            if name in self.model_fields_set
+            and (name not in _NAMES_OR_VALUES or self.name_in(name))
         }
 
     def only(self, names: Collection[str]) -> Self:

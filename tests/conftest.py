@@ -50,3 +50,15 @@ def small_tiles(monkeypatch):
     monkeypatch.setattr(summing_pass, "_LONGEST_FOR_WIDTH", 1)
     monkeypatch.setattr(moments.SummingMoments, "least_segment_rows", 0)
     monkeypatch.setattr(sparse, "_CHUNKS_A_BAND", 1)
+
+
+@pytest.fixture
+def by(monkeypatch):
+    """The options for a route, where there are more columns than rows."""
+    from streampca.engine import routes
+
+    def options(route):
+        monkeypatch.setattr(routes, "_MOST_COLUMNS_NEVER_WIDE", 0 if route == "wide" else 4096)
+        return {"solver": "iterative", "tolerance": 1e-13} if route == "iterative" else {}
+
+    return options

@@ -17,6 +17,7 @@ from typer.testing import CliRunner
 from streampca.cli.commands import app
 
 ROOT = Path(__file__).parents[1]
+SAMPLES = ROOT.parent / "shared" / "samples"  # public files, which may be absent
 COMMAND = [sys.executable, "-m", "streampca"]
 
 

@@ -29,6 +29,7 @@ def _model_text(model: Model) -> str:
         ("Model", f"{model.id}, from streampca {model.version}"),
         ("Data", f"{model.rows:,} rows x {len(model.mean):,} columns"),
         *([("Columns", wording.some(model.column_names))] if model.column_names else []),
+        *([("Steps", "; ".join(steps))] if (steps := describe.step_texts(model)) else []),
         ("Solved", describe.route_text(model)),
         ("Options", ", ".join(f"{name}={value}" for name, value in options.items())),
     ]

@@ -63,6 +63,19 @@ _OPTIONS = {
         "--sample-axes LIST", "The axes that run over samples, by number or name."
     ),
     "id_column": _value("--id-column NAME", "Row labels to carry to the output."),
+    "row_mask": _value("--row-mask NAME", "Use the rows where this array or column is true."),
+    "weights": _value("--weights NAME", "An array or column: how many times each row counts."),
+    "normalize_total": _value("--normalize-total T|median", "Scale each row to this sum."),
+    "log1p": _switch("--log1p", "Take log(1 + x), after --normalize-total."),
+    "normalize_l2": _switch("--normalize-l2", "Scale each row to length 1, after --log1p."),
+    "top_variable": _value("--top-variable N", "Use only the N most variable columns."),
+    "center_by": _value(
+        "--center-by NAME", "Subtract each group's own mean: time.month, obs/batch or any label."
+    ),
+    "clip": _value("--clip C", "With --standardize, limit values to C standard deviations."),
+    "column_weights": _value(
+        "--column-weights NAME|coslat", "Multiply the centred columns. coslat is for lat-lon grids."
+    ),
     "missing": _value(
         "--missing HOW", "For gaps: error (the default), drop, drop-columns or mean."
     ),

@@ -69,7 +69,10 @@ def summary(result: Result | None) -> tuple[describe.Record, str]:
     lines = [("Data", f"{result.rows:,} rows x {record['columns']:,} columns")]
     if record["layout"]:
         lines.append(("Read as", record["layout"]))
+    if record["steps"] and result.model_output:
+        lines.append(("Steps", "; ".join(record["steps"])))
     counts = {
+        "rows_masked": "rows masked",
         "rows_dropped": "rows dropped",
         "values_imputed": "gaps filled",
         "columns_left_out": "columns left out",

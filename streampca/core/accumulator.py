@@ -1,24 +1,29 @@
 """The inner loop of pass 1: tiles of stored values in, a mean and a centred Gram matrix out."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from streampca.core import bad_values
 from streampca.core.arrays import Array, Floats, carve, order_of, subtract_row, zeros
-from streampca.core.blocks import Block, Tiles, is_sparse
+from streampca.core.blocks import Block, Tiles, is_sparse, with_values
 from streampca.core.gram import PanelMap, add_gram
 from streampca.core.pooling import mark_underflow, pool_means
+from streampca.errors import BadValueError
 from streampca.options import Precision
 
 # Adjusts a shifted tile in place; or, with their places, the shifted columns of a sparse one.
-Refine = Callable[[Array, Array | None], None]
+# `rows=` says which of the tile's rows it is given.
+Refine = Callable[..., None]
 
 # Columns of a sparse tile that are fuller than this are multiplied faster as dense ones. Above a
 # half they would have to be in any case.
 _FULLEST_SPARSE = 0.4
 _TILES_POOLED_AT_ONCE = 16
+_WEIGHT_CLASS_BITS = 8
 # Below this, a float32 sum of squares may be made of subnormal terms.
 _FAINT_IN_FLOAT32 = float(np.finfo(np.float32).tiny) * 2**24
 
@@ -65,23 +70,20 @@ class Accumulator:
         self._previous_rows = 0
 
     @np.errstate(all="ignore")  # the results are checked instead
-    def add(self, values: Block, refine: Refine | None = None) -> None:
+    def add(
+        self, values: Block, weights: Floats | None = None, refine: Refine | None = None
+    ) -> None:
         rows = values.shape[0]
-        if is_sparse(values):
-            shift, sums = self._add_sparse(values, refine)
+        if not is_sparse(values):
+            # The mean of a few rows is no guide to many more, nor that of light rows to heavy ones.
+            if rows > 2 * self._previous_rows or weights is not None:
+                self._shift = self._rough_mean(values, weights)
+            added = self._add_in_float32(values) if weights is None else None
+            self._enter(*(added or self._add_in_float64(values, weights, refine)), rows, weights)
+        elif weights is None:
+            self._enter(*self._add_sparse(values, None, refine), rows, None)
         else:
-            if rows > 2 * self._previous_rows:  # the mean of a few rows is no guide to many more
-                self._shift = self._rough_mean(values)
-            shift, sums = self._add_in_float32(values) or self._add_in_float64(values, refine)
-
-        entry = self._entries
-        self._weights[entry] = self._previous_rows = rows
-        self._shifts[entry] = shift
-        self._remainders[entry] = sums / np.float64(rows)
-        self._shift = shift + self._remainders[entry]
-        self._entries += 1
-        if self._entries == len(self._weights):
-            self._pool()
+            self._add_sparse_by_weight(values, weights, refine)
 
     @np.errstate(all="ignore")
     def finish(self) -> tuple[Floats, Floats, Floats]:
@@ -91,14 +93,25 @@ class Accumulator:
         del self._gram
         return self._shifts[0].copy(), self._remainders[0].copy(), gram
 
-    def _rough_mean(self, values: Array) -> Floats:
+    def _enter(self, shift: Array, sums: Array, rows: int, weights: Floats | None) -> None:
+        entry = self._entries
+        self._weights[entry] = rows if weights is None else weights.sum()
+        self._previous_rows = rows if weights is None else 0
+        self._shifts[entry] = shift
+        self._remainders[entry] = sums / self._weights[entry]
+        self._shift = shift + self._remainders[entry]
+        self._entries += 1
+        if self._entries == len(self._weights):
+            self._pool()
+
+    def _rough_mean(self, values: Array, weights: Floats | None) -> Floats:
         # Going by way of the first row gives a constant column exactly its value, and so a
         # variance of exactly zero.
         first: Floats = values[0].astype(np.float64)
-        _, sums = self._shifted(values, first, np.float64)
+        tile, sums = self._shifted(values, first, np.float64)
         if not np.isfinite(sums).all():
             raise bad_values.worst_value(values)
-        first += sums / len(values)
+        first += sums / len(values) if weights is None else weights @ tile / weights.sum()
         return first
 
     def _shifted(
@@ -111,8 +124,13 @@ class Accumulator:
             refine(tile, None)
         return tile, self._ones[kind][: len(tile)] @ tile
 
-    def _add_in_float64(self, values: Array, refine: Refine | None) -> tuple[Array, Array]:
+    def _add_in_float64(
+        self, values: Array, weights: Floats | None, refine: Refine | None
+    ) -> tuple[Array, Array]:
         tile, sums = self._shifted(values, self._shift, np.float64, refine)
+        if weights is not None:
+            sums = weights @ tile
+            tile *= np.sqrt(weights)[:, None]
         add_gram(self._gram, tile, panel_map=self._panel_map)
         # NaN, infinity and overflow all reach the diagonal, which is quicker to check than a tile.
         if not np.isfinite(self._gram.diagonal()).all():
@@ -136,20 +154,40 @@ class Accumulator:
         self._gram += self._gram32
         return shift, sums
 
-    def _add_sparse(self, values: Block, refine: Refine | None) -> tuple[Array, Array]:
+    def _add_sparse_by_weight(self, values: Block, weights: Floats, refine: Refine | None) -> None:
+        """Unshifted columns cancel as far as the weights differ, so like weights go together."""
+        classes = np.log2(weights.max() / weights) // _WEIGHT_CLASS_BITS
+        for rows in (np.flatnonzero(classes == each) for each in np.unique(classes)):
+            part = values if len(rows) == len(weights) else values[rows]
+            try:
+                added = self._add_sparse(part, weights[rows], refine and partial(refine, rows=rows))
+            except BadValueError as error:
+                raise error.moved(rows[error.row] - error.row) from None
+            self._enter(*added, len(rows), weights[rows])
+
+    def _add_sparse(
+        self, values: Block, weights: Floats | None, refine: Refine | None
+    ) -> tuple[Array, Array]:
         from streampca.core.sparse_gram import add_sparse_gram, split
 
         tile = split(values, self._tile, _FULLEST_SPARSE)
         dense, shift = tile.dense, np.zeros(self._columns)
+        each = self._ones[np.float64][: len(dense)] if weights is None else weights
         first = dense[0].copy()  # as in `_rough_mean`
         dense -= first
-        shift[tile.dense_columns] = first + self._ones[np.float64][: len(dense)] @ dense / len(
-            dense
-        )
+        shift[tile.dense_columns] = first + each @ dense / each.sum()
         dense -= shift[tile.dense_columns] - first
         if refine:
             refine(dense, tile.dense_columns)
-        sums = add_sparse_gram(self._gram, tile, self._panel_map)
+        if weights is None:
+            sums = add_sparse_gram(self._gram, tile, self._panel_map)
+        else:
+            sums, roots = weights @ tile.sparse, np.sqrt(weights)
+            sums[tile.dense_columns] = weights @ dense
+            dense *= roots[:, None]
+            scaled = tile.sparse.data * np.repeat(roots, np.diff(tile.sparse.indptr))
+            weighted = replace(tile, sparse=with_values(tile.sparse, scaled))
+            add_sparse_gram(self._gram, weighted, self._panel_map)
         if not np.isfinite(self._gram.diagonal()).all():
             raise bad_values.worst_value(values)
         mark_underflow(self._gram, dense, tile.dense_columns)

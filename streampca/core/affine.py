@@ -7,9 +7,10 @@ import numpy as np
 
 from streampca.core import bad_values
 from streampca.core.arrays import Array, Floats, carve, order_of, subtract_row, zeros
-from streampca.core.blocks import Block, Split, Tiles, is_sparse, with_values
+from streampca.core.blocks import Block, Split, Tile, Tiles, is_sparse, with_values
 from streampca.core.gaps import Gaps, Mask, Means, gap_bytes
 from streampca.core.gram import passing_tile_rows
+from streampca.core.steps import NO_STEPS, Steps
 from streampca.errors import BadValueError
 from streampca.options import Missing
 
@@ -58,6 +59,7 @@ class AffineMap:
     ignored: Mask
     missing: Missing = "error"
     means: Means | None = None  # for gaps
+    then_undo: Steps = NO_STEPS
 
     def new_scratch(self, tiles: Tiles) -> Floats:
         return zeros((tiles.dense_values() + tiles.rows * len(self.bias),))
@@ -83,15 +85,29 @@ class AffineMap:
         return Mapped(shifted, result, dropped, imputed)
 
     @np.errstate(all="ignore")
-    def apply_to_tile(self, tile: Block, out: Array, scratch: Floats) -> int:
-        """`out` may be of any float type. Returns how many gaps were filled."""
-        mapped = self.map(tile, scratch)
+    def apply_to_tile(self, tile: Tile, out: Array, scratch: Floats) -> int:
+        """`out` has every row that was read, in any float type. Returns the gaps filled."""
+        try:
+            if tile.kept is None:
+                return self._apply(tile, out, scratch)
+            results = np.empty((len(tile.kept), out.shape[1]), out.dtype)
+            imputed = self._apply(tile, results, scratch) if len(results) else 0
+        except BadValueError as error:
+            raise tile.placed(error) from None
+        out[...] = np.nan
+        out[tile.kept] = results
+        return imputed
+
+    def _apply(self, tile: Tile, out: Array, scratch: Floats) -> int:
+        block = tile.values
+        mapped = self.map(block, scratch)
+        self.then_undo.undo(mapped.result, tile.groups)
         out[...] = mapped.result
         if mapped.dropped is not None:
             out[mapped.dropped] = np.nan
         if np.isinf(out).any():
             row, column = map(int, np.argwhere(np.isinf(out))[0])
-            values = tile[row : row + 1].toarray()[0] if is_sparse(tile) else tile[row]
+            values = block[row : row + 1].toarray()[0] if is_sparse(block) else block[row]
             raise BadValueError(
                 row,
                 int(np.nanargmax(np.abs((values - self.shift) * self.matrix[:, column]))),

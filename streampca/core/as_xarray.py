@@ -6,7 +6,7 @@ import numpy as np
 
 from streampca.core import times
 from streampca.core.columns import Coordinate, Grid
-from streampca.core.model import Model, restored_columns, restored_places, widened
+from streampca.core.model import Model, restored_columns, restored_places, unweighting, widened
 from streampca.errors import InputError
 
 try:
@@ -28,7 +28,8 @@ def components_as_xarray(model: Model) -> Any:
     coordinates["component"] = np.arange(1, model.n_components + 1)
     for name in ("explained_variance", "explained_variance_ratio"):
         coordinates[name] = "component", getattr(model, name).copy()
-    values = widened(model.components.T, restored_places(model), len(columns), np.nan).T
+    unweighted = model.components * unweighting(model)
+    values = widened(unweighted.T, restored_places(model), len(columns), np.nan).T
     return xarray.DataArray(
         values.reshape(model.n_components, *grid.shape),
         coordinates,

@@ -6,13 +6,16 @@ from typing import Any
 import numpy as np
 
 from streampca.core.arrays import Array, Floats, carve, check_matrix
-from streampca.errors import InputError
+from streampca.errors import BadValueError, InputError
 
 # A dense array, or a `scipy.sparse.csr_array` of float64 with sorted indices and no duplicates.
 Block = Any
 
 # For each stored value of a block that `Split.of` takes apart, besides the dense part.
 SPLIT_BYTES = 32
+
+
+ABSENT = -1  # as the place of a column
 
 
 def is_sparse(block: Any) -> bool:
@@ -43,6 +46,27 @@ def index_error(name: str, length: int) -> InputError:
 def with_values(block: Block, values: Floats) -> Block:
     """A sparse block with other values in the same places."""
     return type(block)((values, block.indices, block.indptr), shape=block.shape)
+
+
+def take_columns(block: Block, take: Array) -> Block:
+    """A copy of those columns, in that order, with zeros for any that is `ABSENT`."""
+    if not is_sparse(block):
+        taken = block[:, take]
+        taken[:, take == ABSENT] = 0
+        return taken
+    rows, columns = block.shape
+    with_blank = type(block)((block.data, block.indices, block.indptr), shape=(rows, columns + 1))
+    taken = with_blank[:, np.where(take == ABSENT, columns, take).astype(block.indices.dtype)]
+    taken.sort_indices()
+    return taken
+
+
+def with_columns(block: Block, columns: Array, values: Floats) -> Block:
+    """A sparse block with dense `values` in place of some of its columns."""
+    others = with_values(block, np.where(np.isin(block.indices, columns), 0, block.data))
+    new = type(block)(np.broadcast_to(values, (block.shape[0], len(columns))))
+    places = columns.astype(new.indices.dtype)[new.indices]
+    return others + type(block)((new.data, places, new.indptr), shape=block.shape)
 
 
 def rows_of(block: Block, positions: Array) -> Array:
@@ -76,6 +100,23 @@ class Split:
         rest = block[:, others]
         spread_out = rest.data, others[rest.indices], rest.indptr
         return cls(type(block)(spread_out, shape=block.shape), dense_columns, dense)
+
+
+@dataclass(frozen=True, eq=False)
+class Tile:
+    """Rows as they enter the arithmetic."""
+
+    values: Block
+    weights: Floats | None = None  # all positive
+    groups: Array | None = None
+    kept: Array | None = None  # which of the rows that were read these are, unless they all are
+    first_row: int = 0  # of those, in their pass
+    totals: Floats | None = None  # that the rows had, if they have been scaled to another
+
+    def placed(self, error: BadValueError) -> BadValueError:
+        """Restate a row of `values` as one of the pass."""
+        skipped = 0 if self.kept is None or error.row < 0 else self.kept[error.row] - error.row
+        return error.moved(self.first_row + skipped)
 
 
 @dataclass(frozen=True)

@@ -107,6 +107,7 @@ class Columns:
     names: tuple[str, ...] | None = None
     grid: Grid | None = None
     index: Array | None = None  # their places, unless they are all there
+    weights: Array | None = None  # from `--column-weights`
 
     def __len__(self) -> int:
         return self.total if self.index is None else len(self.index)
@@ -120,7 +121,8 @@ class Columns:
         if len(positions) == len(self):
             return self
         names = self.names and tuple(self.names[position] for position in positions)
-        return replace(self, index=self.places[positions], names=names)
+        weights = None if self.weights is None else self.weights[positions]
+        return replace(self, index=self.places[positions], names=names, weights=weights)
 
     def label(self, position: int) -> str:
         if self.names:

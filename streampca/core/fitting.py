@@ -11,6 +11,7 @@ from streampca.core.gaps import Tally
 from streampca.core.model import Model
 from streampca.core.moments import Moments
 from streampca.core.pooling import FAINT
+from streampca.core.steps import Steps
 from streampca.errors import InputError
 from streampca.option_names import SOLVING
 from streampca.options import Options
@@ -49,6 +50,22 @@ def check_enough_left(rows: int, dropped: int, columns: int, options: Options, p
             f"{place} has missing values in every column. {remedy} that it was written in full."
         )
     check_solvable(rows, columns, options, f"{place}, without its gaps," if dropped else place)
+
+
+def degrees_of(weight: float, options: Options, place: str) -> float:
+    """What sums of squares are divided by."""
+    if weight < 2 * options.ddof:
+        raise InputError(
+            f"{place}: the weights add up to {weight:.6g}. They count rows, and a variance needs "
+            "at least 2. Scale them up, or give --ddof 0, for which their scale does not matter."
+        )
+    return weight - options.ddof
+
+
+@np.errstate(divide="ignore")
+def divisors_of(scale: Floats, weights: Floats | None) -> Floats:
+    """What takes centred columns to the covariance. It is infinite for a weight of zero."""
+    return scale if weights is None else scale / np.nan_to_num(weights)
 
 
 def most_components(rows: int, columns: int, options: Options) -> int:
@@ -90,7 +107,9 @@ class Scaling:
     mean: Floats  # of the data, whether or not it is centred
     remainder: Floats
     scale: Floats
-    variances: Floats  # after scaling
+    divisors: Floats  # the scale, with the column weights
+    variances: Floats  # after dividing
+    steps: Steps
 
     @classmethod
     @np.errstate(all="ignore")  # the results are checked instead
@@ -103,17 +122,22 @@ class Scaling:
         options: Options,
         place: str,
         columns: Columns,
+        steps: Steps,
     ) -> "Scaling":
         """From every column's mean in two terms, and its squares about that."""
         used = tally.used
         check_enough_left(tally.count, tally.dropped, used.size, options, place)
-        uncentred = np.sqrt(tally.count) * shift[used] * (not options.center)
+        uncentred = np.sqrt(tally.weight) * shift[used] * (not options.center)
         squares = squares[used] + uncentred**2
         _check_range(squares, uncentred, columns.only(used), options, place)
-        degrees = float(tally.count - options.ddof)
-        scale = scale_of(squares, degrees, options)
-        variances = squares / degrees / scale**2
-        return cls(columns, tally, used, degrees, shift[used], remainder[used], scale, variances)
+        degrees = degrees_of(tally.weight, options, place)
+        scale = (
+            steps.clipping.scale[used] if steps.clipping else scale_of(squares, degrees, options)
+        )
+        divisors = divisors_of(scale, _checked_weights(columns.only(used), place))
+        variances = squares / degrees / divisors**2
+        means = shift[used], remainder[used]
+        return cls(columns, tally, used, degrees, *means, scale, divisors, variances, steps)
 
     @property
     def total_variance(self) -> float:
@@ -145,6 +169,7 @@ def make_model(
         data_mean=scaling.mean,
         selection=scaling.columns,
         used=scaling.used,
+        steps=scaling.steps,
         gaps=tally.gaps,
         rows=tally.count,
         rows_dropped=tally.dropped,
@@ -154,6 +179,16 @@ def make_model(
         | {"precision": "mixed" if mixed else "float64", "missing": tally.missing, "route": route},
         moments=moments,
     )
+
+
+def _checked_weights(used: Columns, place: str) -> Floats | None:
+    """Only now is it known which columns are left out, and so may lack a weight."""
+    if used.weights is not None and (lacking := np.isnan(used.weights)).any():
+        raise InputError(
+            f"{place}: column {used.described(int(lacking.argmax()))} has data, but its value in "
+            "--column-weights is missing. Give it one, or leave the column out."
+        )
+    return used.weights
 
 
 def _check_range(

@@ -57,13 +57,22 @@ class Gaps:
         values[self._found] = 0 if fill is None else fill[block.indices[self._found]]
         return with_values(block, values)
 
-    def refine(self, remainder: Floats, shifted: Array, columns: Array | None = None) -> None:
+    def refine(
+        self,
+        remainder: Floats,
+        shifted: Array,
+        columns: Array | None = None,
+        rows: Array | None = None,
+    ) -> None:
         """Give back what rounding took from each fill, once a shift has made room for it.
 
-        `shifted` is the filled block, or those `columns` of a sparse one. At an offset of 1e9, a
-        mean in one float64 would cost the eigenvalues their last digits.
+        `shifted` is the filled block, or those `columns` and `rows` of a sparse one. At an offset
+        of 1e9, a mean in one float64 would cost the eigenvalues their last digits.
         """
         if not self.counts.any():
+            return
+        if rows is not None:
+            Gaps(self._block[rows]).refine(remainder, shifted, columns)
             return
         if columns is None:
             np.add(shifted, remainder, out=shifted, where=self._found)
@@ -91,9 +100,14 @@ class Tally:
     """The rows and the gaps behind some sums."""
 
     count: int  # rows summed
+    weight: float  # theirs
     gaps: NDArray[np.int64]  # in each column, those of dropped rows too
     dropped: int = 0
     missing: Missing = "error"
+
+    @staticmethod
+    def blank(columns: int, missing: Missing) -> "Tally":
+        return Tally(count=0, weight=0.0, gaps=np.zeros(columns, np.int64), missing=missing)
 
     @property
     def seen(self) -> int:
@@ -127,6 +141,7 @@ def pool_tallies(first: Tally, second: Tally) -> tuple[Tally, bool, bool]:
     count = first.count * bool(counts[0]) + second.count * bool(counts[1])
     both = Tally(
         count=count,
+        weight=first.weight * bool(counts[0]) + second.weight * bool(counts[1]),
         gaps=first.gaps + second.gaps,
         dropped=first.seen + second.seen - count,
         missing=first.missing,
@@ -134,7 +149,9 @@ def pool_tallies(first: Tally, second: Tally) -> tuple[Tally, bool, bool]:
     return both, bool(counts[0]), bool(counts[1])
 
 
-def tally_of(block: Block, gaps: Gaps, missing: Missing) -> tuple[Tally, Array | None]:
+def tally_of(
+    block: Block, gaps: Gaps, missing: Missing, weights: Floats | None = None
+) -> tuple[Tally, Array | None]:
     """The tally of one block, and which of its rows are kept where not all are."""
     rows = block.shape[0]
     void, kept = gaps.counts == rows, None
@@ -143,4 +160,8 @@ def tally_of(block: Block, gaps: Gaps, missing: Missing) -> tuple[Tally, Array |
     elif missing == "drop" and (dropped := gaps.rows_with_any(void)).any():
         kept = np.flatnonzero(~dropped)
     count = rows if kept is None else len(kept)
-    return Tally(count=count, gaps=gaps.counts, dropped=rows - count, missing=missing), kept
+    weight = float(count if weights is None else (weights if kept is None else weights[kept]).sum())
+    tally = Tally(
+        count=count, weight=weight, gaps=gaps.counts, dropped=rows - count, missing=missing
+    )
+    return tally, kept

@@ -13,7 +13,7 @@ import numpy as np
 from streampca.core.affine import AffineMap, map_working_bytes
 from streampca.core.arrays import Floats, zeros
 from streampca.core.blas_threads import single_thread
-from streampca.core.blocks import Block
+from streampca.core.blocks import Tile
 from streampca.core.gram import PanelMap, tiles
 from streampca.core.summation import Summation
 from streampca.core.wide import orthonormalise
@@ -144,15 +144,17 @@ class Multiplying(Summation[Product]):
 
     result_type = Product
 
-    def summer(self, panel_map: PanelMap) -> Callable[[Iterable[Block]], Product]:
+    def summer(self, panel_map: PanelMap) -> Callable[[Iterable[Tile]], Product]:
         project = self.project
         assert project is not None
         scratch = project.new_scratch(self.tiles)
 
-        def product(tiles: Iterable[Block]) -> Product:
+        def product(tiles: Iterable[Tile]) -> Product:
             total = zeros(project.matrix.shape)
             for tile in tiles:
-                mapped = project.map(tile, scratch)
+                mapped = project.map(tile.values, scratch)
+                if tile.weights is not None:
+                    mapped.result[...] *= tile.weights[:, None]
                 if mapped.dropped is not None:
                     mapped.result[mapped.dropped] = 0
                 mapped.shifted.add_transposed_times(mapped.result, total)

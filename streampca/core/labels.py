@@ -1,5 +1,6 @@
 """Values that go with the rows or the columns: cell names, times, ids and coordinates."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -97,6 +98,11 @@ class Labels:
         elif values.dtype != TEXT:
             values = values.astype(str).astype(TEXT)
         return np.ma.array(values, mask=np.ma.getmask(block))
+
+
+def safe_name(name: str) -> str:
+    """As NetCDF and Zarr can take it."""
+    return re.sub(r"\W", "_", name).lstrip("_") or "label"
 
 
 def plain(values: Array) -> Array:

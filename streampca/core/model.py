@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -17,6 +17,8 @@ from streampca.core.arrays import Array, Floats, zeros
 from streampca.core.columns import Columns
 from streampca.core.gaps import Means
 from streampca.core.moments import Moments
+from streampca.core.steps import NO_STEPS, Steps
+from streampca.errors import InputError
 from streampca.options import Missing
 from streampca.version import __version__
 
@@ -37,7 +39,8 @@ class Model:
     """Principal components, from `streampca.fit`, `reduce`, `merge` or `load`.
 
     With k components of n columns, the scores of a row x are `components @ ((x − mean) / scale)`,
-    divided by `sqrt(explained_variance)` if the model whitens.
+    divided by `sqrt(explained_variance)` if the model whitens. There x has been through the steps
+    that `options` records, such as `log1p`, and any `column_weights` multiply the scaled columns.
 
     Attributes
     ----------
@@ -53,8 +56,10 @@ class Model:
         The places of the n columns used among the input's `input_columns`.
     column_names : tuple of n str, or None
         Their names, where the input had any.
-    rows, rows_dropped : int
-        Rows fitted, and rows left out for their gaps.
+    column_weights : ndarray of shape (n,), or None
+        What each centred, scaled column is multiplied by.
+    rows, rows_dropped, rows_masked : int
+        Rows fitted, rows left out for their gaps, and those left out by a mask or a weight of 0.
     residuals : ndarray of shape (k,), or None
         From the iterative solver, each component's ‖Cv − λv‖ / λ₁.
     rounding_floor : float
@@ -77,6 +82,8 @@ class Model:
     gaps: NDArray[np.int64]
     rows: int
     rows_dropped: int = 0
+    rows_masked: int = 0
+    steps: Steps = NO_STEPS
     total_variance: float
     rounding_floor: float
     options: Mapping[str, Any]
@@ -103,6 +110,10 @@ class Model:
         return self.selection.only(self.used).names
 
     @property
+    def column_weights(self) -> Floats | None:
+        return None if self.selection.weights is None else self.selection.weights[self.used]
+
+    @property
     def below_floor(self) -> NDArray[np.bool_]:
         """For each component, whether its variance is only rounding noise."""
         return self.explained_variance <= self.rounding_floor
@@ -115,23 +126,31 @@ class Model:
             digest.update(np.ascontiguousarray(part, "<f8").data)
         if self.column_names:
             digest.update(json.dumps(self.column_names).encode())
+        if self.column_weights is not None:
+            digest.update(np.ascontiguousarray(self.column_weights, "<f8").data)
+        if self.steps.flags():
+            digest.update(self.steps.digest().encode())
         return digest.hexdigest()[:16]
 
     def transform(self, rows: Any, **options: Any) -> Any:
         """The float64 scores, of shape (m, k), of m rows in memory. A Dask array stays lazy.
 
         `rows` is read as the model's input was, and its columns are matched by name where both
-        have names. `options` are `sample_axes`, `missing` and `absent_columns`.
+        have names. `options` are `sample_axes`, `missing`, `absent_columns`, `row_mask` and
+        `center_by`.
         """
         from streampca.engine.in_memory import mapped
 
         return mapped("transform", self, rows, options)
 
-    def inverse_transform(self, scores: Any) -> Any:
-        """The float64 rows that `scores` stand for, with NaN in columns that were left out."""
+    def inverse_transform(self, scores: Any, *, center_by: Any = None) -> Any:
+        """The float64 rows that `scores` stand for, with NaN in columns that were left out.
+
+        Group means are added back if `center_by`, or the scores' own labels, give the groups.
+        """
         from streampca.engine.in_memory import mapped
 
-        return mapped("inverse", self, scores, {})
+        return mapped("inverse", self, scores, {"center_by": center_by})
 
     def affine(self) -> tuple[Floats, Floats]:
         """`matrix` and `bias` such that `rows @ matrix + bias` gives the scores.
@@ -139,6 +158,11 @@ class Model:
         `rows` has the columns that `inverse_transform` returns, and no gaps. With the mean folded
         into the bias, this loses digits that `transform` keeps if the mean is far from zero.
         """
+        if flags := self.steps.flags():
+            raise InputError(
+                f"The model was fitted with {' and '.join(flags)}, which no matrix and bias can "
+                "do. Use its transform(). Or prepare the rows yourself, and fit on those."
+            )
         mapping = projection(self, "error")
         bias = mapping.bias - np.einsum("nk,n->k", mapping.matrix, mapping.shift)
         if self.selection.names:
@@ -146,7 +170,10 @@ class Model:
         return widened(mapping.matrix, self.selection.places, self.input_columns), bias
 
     def to_xarray(self) -> Any:
-        """The components as a `DataArray` on the input's grid, with NaN in columns left out."""
+        """The components as a `DataArray` on the input's grid, without any column weights.
+
+        Columns that were left out, or had a weight of zero, are NaN.
+        """
         from streampca.core.as_xarray import components_as_xarray
 
         return components_as_xarray(self)
@@ -172,6 +199,8 @@ def projection(model: Model, missing: Missing) -> AffineMap:
     matrix = widened(model.components.T, used, width)
     matrix /= widened(model.scale, used, width, 1.0)[:, None]
     matrix *= gains
+    if model.column_weights is not None:
+        matrix *= widened(model.column_weights, used, width)[:, None]
     remainder = widened(model.mean_remainder, used, width)
     return AffineMap(
         shift=widened(model.mean, used, width),
@@ -183,24 +212,42 @@ def projection(model: Model, missing: Missing) -> AffineMap:
     )
 
 
-def reconstruction(model: Model) -> AffineMap:
-    """The map from scores back to `restored_columns`. Rows that were dropped stay NaN."""
+def reconstruction(model: Model, grouped: bool) -> AffineMap:
+    """The map from scores back to `restored_columns`. Rows that were dropped stay NaN.
+
+    `grouped` is whether the scores' groups are known.
+    """
     width, places = len(restored_columns(model)), restored_places(model)
+    factors = model.scale * unweighting(model)
     matrix = widened(model.components.T, places, width)
-    matrix *= widened(model.scale, places, width)[:, None]
+    matrix *= widened(np.nan_to_num(factors), places, width)[:, None]
     matrix *= _spreads(model)
+    undoing = model.steps.inverse(grouped)
+    if centring := undoing.centring:
+        tables = (table.T[model.used] for table in (centring.shifts, centring.remainders))
+        shifts, remainders = (widened(table, places, width).T for table in tables)
+        undoing = replace(undoing, centring=replace(centring, shifts=shifts, remainders=remainders))
     return AffineMap(
         shift=np.zeros(model.n_components),
         matrix=matrix.T,
-        bias=widened(model.mean, places, width, np.nan),
+        bias=widened(np.where(np.isnan(factors), np.nan, model.mean), places, width, np.nan),
         ignored=np.zeros(model.n_components, bool),
         missing="drop",
+        then_undo=undoing,
     )
+
+
+def unweighting(model: Model) -> Floats:
+    """What takes the column weights out again. Of a column that had none, nothing is known."""
+    if (weights := model.column_weights) is None:
+        return np.ones(len(model.mean))
+    return 1 / np.where(weights > 0, weights, np.nan)
 
 
 def restored_columns(model: Model) -> Columns:
     """The selected columns if they have names. Otherwise all, so that each keeps its place."""
-    return model.selection if model.selection.names else Columns(model.input_columns)
+    columns = model.selection
+    return columns if columns.names else Columns(columns.total, grid=columns.grid)
 
 
 def restored_places(model: Model) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 from streampca.core.accumulator import Accumulator
 from streampca.core.arrays import Floats, as_matrix
 from streampca.core.blas_threads import single_thread
-from streampca.core.blocks import Block, Tiles, canonical, is_sparse
+from streampca.core.blocks import Block, Tile, Tiles, canonical, is_sparse
 from streampca.core.gaps import Gaps, Means, Tally, gap_bytes, pool_tallies, tally_of
 from streampca.core.gram import SPARSE_TILE_ROWS, PanelMap, tile_rows, tiles
 from streampca.core.pooling import pool_means
@@ -33,7 +33,7 @@ class Moments(Tally):
     count : int
         Rows summed. `dropped` counts those left out for their gaps.
     weight : float
-        Their total weight, at 1 a row.
+        Their total weight: 1 a row, unless they had `weights`.
     shift, remainder : ndarray of shape (n,)
         The column means, as a float64 and what rounding left over.
     gram : ndarray of shape (n, n)
@@ -44,7 +44,6 @@ class Moments(Tally):
         Whether any of the rows were summed with `precision="mixed"`.
     """
 
-    weight: float
     shift: Floats
     remainder: Floats
     gram: Floats
@@ -62,7 +61,7 @@ class Moments(Tally):
         remaining = iter(cuts)
         try:
             with single_thread():
-                return SummingMoments(largest).summer(map)(matrix[cut] for cut in remaining)
+                return SummingMoments(largest).summer(map)(Tile(matrix[cut]) for cut in remaining)
         except BadValueError as error:
             raise error.moved(cuts[-1 - len(list(remaining))].start) from None
 
@@ -122,10 +121,7 @@ def absorb(first: Moments, second: Moments) -> Moments:
     else:
         only = first if first_counts else second
         shift, remainder = only.shift, only.remainder
-    weight = first.weight * first_counts + second.weight * second_counts
-    return Moments(
-        **vars(tally), weight=weight, shift=shift, remainder=remainder, gram=gram, mixed=mixed
-    )
+    return Moments(**vars(tally), shift=shift, remainder=remainder, gram=gram, mixed=mixed)
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,23 +130,22 @@ class SummingMoments(Summation[Moments]):
     missing: Missing = "error"
     means: Means | None = None  # for gaps, where they are not simply zeros in columns left out
 
+    weighted: bool = False
+
     result_type = Moments
     merge = staticmethod(absorb)
 
-    def summer(self, panel_map: PanelMap) -> Callable[[Iterable[Block]], Moments]:
+    def summer(self, panel_map: PanelMap) -> Callable[[Iterable[Tile]], Moments]:
         accumulator = Accumulator(self.tiles, self.precision, panel_map)
 
-        def moments_of(tiles: Iterable[Block]) -> Moments:
+        def moments_of(tiles: Iterable[Tile]) -> Moments:
             accumulator.start()
-            tally = Tally(
-                count=0, gaps=np.zeros(self.tiles.columns, np.int64), missing=self.missing
-            )
+            tally = Tally.blank(self.tiles.columns, self.missing)
             for tile in tiles:
                 tally = self._add(accumulator, tally, tile)
             shift, remainder, gram = accumulator.finish()
             return Moments(
                 **vars(tally),
-                weight=float(tally.count),
                 shift=shift,
                 remainder=remainder,
                 gram=gram,
@@ -159,17 +154,20 @@ class SummingMoments(Summation[Moments]):
 
         return moments_of
 
-    def _add(self, accumulator: Accumulator, before: Tally, tile: Block) -> Tally:
+    def _add(self, accumulator: Accumulator, before: Tally, tile: Tile) -> Tally:
+        values, weights = tile.values, tile.weights
         # Where no column can be all gaps, any gap is an error that the sums show by themselves.
         if (
             self.missing == "error"
-            and not (before.gaps if before.seen else Gaps(tile[:1]).counts).any()
+            and not (before.gaps if before.seen else Gaps(values[:1]).counts).any()
         ):
-            accumulator.add(tile)
-            return replace(before, count=before.count + tile.shape[0])
-
-        gaps = Gaps(tile)
-        own, kept = tally_of(tile, gaps, self.missing)
+            accumulator.add(values, weights)
+            weight = values.shape[0] if weights is None else float(weights.sum())
+            return replace(
+                before, count=before.count + values.shape[0], weight=before.weight + weight
+            )
+        gaps = Gaps(values)
+        own, kept = tally_of(values, gaps, self.missing, weights)
         try:
             tally, before_counts, own_counts = pool_tallies(before, own)
         except BadValueError as error:
@@ -180,8 +178,10 @@ class SummingMoments(Summation[Moments]):
             means = self.means
             filled = gaps.filled(means.shift if means else None)
             refine = partial(gaps.refine, means.remainder) if means else None
+            if kept is not None:
+                filled, weights = filled[kept], None if weights is None else weights[kept]
             try:
-                accumulator.add(filled if kept is None else filled[kept], refine)
+                accumulator.add(filled, weights, refine)
             except BadValueError as error:
                 raise error if kept is None else error.moved(kept[error.row] - error.row) from None
         return tally
@@ -193,7 +193,8 @@ class SummingMoments(Summation[Moments]):
     @property
     def working_bytes(self) -> int:
         gaps = 0 if self.missing == "error" else gap_bytes(self.tiles)
-        return Accumulator.working_bytes(self.tiles, self.precision) + gaps
+        weighing = 28 * (self.tiles.sparse_values or 0) * self.weighted
+        return Accumulator.working_bytes(self.tiles, self.precision) + gaps + weighing
 
     @property
     def import_bytes(self) -> int:

@@ -10,6 +10,7 @@ from streampca.core.fitting import Scaling, count_kept, make_model, most_compone
 from streampca.core.gram import add_gram
 from streampca.core.model import Model
 from streampca.core.moments import Moments
+from streampca.core.steps import Steps
 from streampca.options import Options
 
 
@@ -19,13 +20,13 @@ def solve_bytes(rows: int, columns: int, options: Options) -> int:
 
 
 @np.errstate(all="ignore")  # the results are checked instead
-def solve(moments: Moments, options: Options, place: str, columns: Columns) -> Model:
+def solve(moments: Moments, options: Options, place: str, columns: Columns, steps: Steps) -> Model:
     """Eigendecompose the covariance of `moments`, which stay as they are."""
     squares = moments.gram.diagonal()
     scaling = Scaling.of(
-        moments, moments.shift, moments.remainder, squares, options, place, columns
+        moments, moments.shift, moments.remainder, squares, options, place, columns, steps
     )
-    used, scale = scaling.used, scaling.scale
+    used, divisors = scaling.used, scaling.divisors
     unit = unit_near(scaling.variances.max())
 
     def covariance() -> Floats:
@@ -34,8 +35,8 @@ def solve(moments: Moments, options: Options, place: str, columns: Columns) -> M
             matrix[position] = moments.gram[row, used]
         if not options.center:  # the mean counts as one more row of deviations
             add_gram(matrix, np.sqrt(moments.weight) * moments.shift[None, used])
-        matrix /= scale[:, None] * scaling.degrees
-        matrix /= scale * unit
+        matrix /= divisors[:, None] * scaling.degrees
+        matrix /= divisors * unit
         return matrix
 
     with single_thread():

@@ -2,13 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 
 from streampca.core.arrays import Array
-from streampca.core.blocks import Block, Tiles
+from streampca.core.blocks import Tile, Tiles
 from streampca.core.gram import PanelMap
 
 Result = TypeVar("Result")
@@ -23,7 +23,7 @@ class Summation(ABC, Generic[Result]):
     result_type: ClassVar[type]
 
     @abstractmethod
-    def summer(self, panel_map: PanelMap) -> Callable[[Iterable[Block]], Result]:
+    def summer(self, panel_map: PanelMap) -> Callable[[Iterable[Tile]], Result]:
         """Allocate one thread's buffers, and return the function that sums a run of tiles.
 
         A `BadValueError` counts its row from the start of the tile that was taken last.
@@ -32,7 +32,9 @@ class Summation(ABC, Generic[Result]):
     @staticmethod
     @abstractmethod
     def merge(first: Result, second: Result) -> Result:
-        """Of consecutive rows. It may use up `second`. Errors count from `first`'s first row."""
+        """Of consecutive rows. It may use up `second`. An error is in the first row of either,
+        and its row is 0 for `first`.
+        """
 
     @property
     @abstractmethod
@@ -65,10 +67,22 @@ class Summation(ABC, Generic[Result]):
 
 
 def pack(result: Any) -> dict[str, Array]:
-    """Plain arrays, for storing."""
-    return {field.name: np.asarray(getattr(result, field.name)) for field in fields(result)}
+    """Plain arrays, for storing. Those of a result inside it are named `outer.inner`."""
+    arrays: dict[str, Array] = {}
+    for field in fields(result):
+        if is_dataclass(value := getattr(result, field.name)):
+            arrays |= {f"{field.name}.{name}": array for name, array in pack(value).items()}
+        else:
+            arrays[field.name] = np.asarray(value)
+    return arrays
 
 
-def unpack(kind: type[Result], arrays: Mapping[str, Any]) -> Result:
-    values = {name: np.asarray(array) for name, array in arrays.items()}
-    return kind(**{name: array if array.ndim else array.item() for name, array in values.items()})
+def unpack(kind: type[Result], arrays: Mapping[str, Any], prefix: str = "") -> Result:
+    values: dict[str, Any] = {}
+    for field in fields(kind):  # type: ignore[arg-type]
+        if isinstance(field.type, type) and is_dataclass(field.type):
+            values[field.name] = unpack(field.type, arrays, f"{prefix}{field.name}.")
+        elif prefix + field.name in arrays:
+            array = np.asarray(arrays[prefix + field.name])
+            values[field.name] = array if array.ndim else array.item()
+    return kind(**values)

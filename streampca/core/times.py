@@ -30,6 +30,17 @@ _UNITS = {
 }
 
 
+_SEASONS = ("DJF", "MAM", "JJA", "SON")
+PARTS = ("year", "season", "month", "day", "dayofyear", "hour")  # as xarray names them
+
+
+def part_of(date: Any, part: str) -> str:
+    """Of one of cftime's dates."""
+    if part == "season":
+        return _SEASONS[date.month % 12 // 3]
+    return str(date.dayofyr if part == "dayofyear" else getattr(date, part))
+
+
 def same_calendar(one: str, other: str) -> bool:
     """Whether a count since 1970 means the same moment in both."""
     return _SYNONYMS.get(one, one) == _SYNONYMS.get(other, other)

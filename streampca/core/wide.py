@@ -13,11 +13,13 @@ import scipy.linalg
 
 from streampca.core.arrays import Array, Floats, zeros
 from streampca.core.blas_threads import single_thread
-from streampca.core.blocks import Tiles
+from streampca.core.blocks import Tile, Tiles
 from streampca.core.eigen import leading_eigenpairs
 from streampca.core.fitting import (
     check_enough_left,
     count_kept,
+    degrees_of,
+    divisors_of,
     most_components,
     scale_of,
     unit_near,
@@ -41,11 +43,11 @@ class FindingRowGaps(Summation[RowGaps]):
 
     result_type = RowGaps
 
-    def summer(self, panel_map: PanelMap) -> Callable[[Iterable[Array]], RowGaps]:
-        def find(tiles: Iterable[Array]) -> RowGaps:
+    def summer(self, panel_map: PanelMap) -> Callable[[Iterable[Tile]], RowGaps]:
+        def find(tiles: Iterable[Tile]) -> RowGaps:
             dropped = np.zeros(self.tiles.columns, bool)
             for tile in tiles:
-                gaps = Gaps(tile.T)
+                gaps = Gaps(tile.values.T)
                 dropped |= gaps.rows_with_any(gaps.counts == len(dropped))
             return RowGaps(dropped)
 
@@ -69,16 +71,24 @@ class Preparation:
     """Centring and scaling whole columns."""
 
     options: Options
+    row_weights: Floats | None = None
+    column_weights: Floats | None = None
+    scale: Floats | None = None  # where it is known beforehand
     kept_rows: Array | None = None  # where some are dropped
 
+    @property
+    def nbytes(self) -> int:
+        return sum(getattr(part, "nbytes", 0) for part in vars(self).values())
+
     @np.errstate(all="ignore")  # `Scaling` checks the range
-    def apply(self, tile: Array, scratch: Floats) -> tuple[Survey, Floats]:
+    def apply(self, tile: Tile, scratch: Floats) -> tuple[Survey, Floats]:
         """The survey of `tile`'s columns, and their values as they enter the covariance."""
-        options, kept = self.options, self.kept_rows
+        options, kept, weights = self.options, self.kept_rows, self.row_weights
+        block, own = tile.values.T, slice(tile.first_row, tile.first_row + len(tile.values))
+        if kept is not None:
+            block, weights = block[kept], None if weights is None else weights[kept]
         try:
-            survey, values = survey_tile(
-                tile.T if kept is None else tile.T[kept], options.missing, scratch
-            )
+            survey, values = survey_tile(block, options.missing, scratch, weights)
         except BadValueError as error:
             row = error.row if kept is None else int(kept[error.row])
             raise BadValueError(error.column, row, error.cause) from None
@@ -86,9 +96,15 @@ class Preparation:
         if not options.center:
             values += survey.remainder
             values += survey.shift
-            squares = squares + survey.count * survey.shift**2
-        if options.standardize:
-            values /= scale_of(squares, survey.count - options.ddof, options)
+            squares = squares + survey.weight * survey.shift**2
+        if options.standardize or self.column_weights is not None:
+            found = scale_of(squares, survey.weight - options.ddof, options)
+            values /= divisors_of(
+                found if self.scale is None else self.scale[own],
+                None if self.column_weights is None else self.column_weights[own],
+            )
+        if weights is not None:
+            values *= np.sqrt(weights)[:, None]
         if options.missing == "drop-columns":
             np.copyto(values, 0, where=survey.gaps > 0)
         return survey, values
@@ -110,11 +126,11 @@ class SummingRowGram(Summation[RowGram]):
 
     result_type = RowGram
 
-    def summer(self, panel_map: PanelMap) -> Callable[[Iterable[Array]], RowGram]:
+    def summer(self, panel_map: PanelMap) -> Callable[[Iterable[Tile]], RowGram]:
         scratch, kept = zeros((self.tiles.dense_values(),)), self.preparation.kept_rows
         rows = self.tiles.columns if kept is None else len(kept)
 
-        def row_gram(tiles: Iterable[Array]) -> RowGram:
+        def row_gram(tiles: Iterable[Tile]) -> RowGram:
             gram, used = zeros((rows, rows)), 0
             for tile in tiles:
                 survey, values = self.preparation.apply(tile, scratch)
@@ -139,6 +155,10 @@ class SummingRowGram(Summation[RowGram]):
         return Preparation.working_bytes(self.tiles)
 
     @property
+    def shared_bytes(self) -> int:
+        return self.preparation.nbytes
+
+    @property
     def gram_size(self) -> int:
         return self.tiles.columns
 
@@ -152,12 +172,14 @@ class RowSolution:
 
 
 @np.errstate(all="ignore")
-def solve_rows(summed: RowGram, dropped: int, options: Options, place: str) -> RowSolution:
+def solve_rows(
+    summed: RowGram, weight: float, dropped: int, options: Options, place: str
+) -> RowSolution:
     rows, trace = len(summed.gram), float(summed.gram.trace())
     check_enough_left(rows, dropped, summed.used_columns, options, place)
     if not np.isfinite(trace):
         raise InputError(f"{place}: its squares overflow float64. Rescale the data.")
-    unit, degrees = unit_near(summed.gram.diagonal().max()), rows - options.ddof
+    unit, degrees = unit_near(summed.gram.diagonal().max()), degrees_of(weight, options, place)
     with single_thread():
         values, vectors = leading_eigenpairs(
             lambda: np.divide(summed.gram, unit, out=zeros(summed.gram.shape)),
@@ -205,13 +227,13 @@ class FindingLoadings(Summation[Loadings]):
 
     result_type = Loadings
 
-    def summer(self, panel_map: PanelMap) -> Callable[[Iterable[Array]], Loadings]:
+    def summer(self, panel_map: PanelMap) -> Callable[[Iterable[Tile]], Loadings]:
         scratch, vectors = zeros((self.tiles.dense_values(),)), self.vectors
         assert vectors is not None
 
-        def of_tile(tile: Array) -> Loadings:
+        def of_tile(tile: Tile) -> Loadings:
             survey, values = self.preparation.apply(tile, scratch)
-            gaps = survey.gaps if self.preparation.kept_rows is None else Gaps(tile.T).counts
+            gaps = survey.gaps if self.preparation.kept_rows is None else Gaps(tile.values.T).counts
             sums = survey.shift, survey.remainder, survey.squares
             return Loadings(vectors @ values, gaps, *sums)
 
@@ -231,7 +253,7 @@ class FindingLoadings(Summation[Loadings]):
 
     @property
     def shared_bytes(self) -> int:
-        return 8 * self.n_components * self.tiles.columns
+        return 8 * self.n_components * self.tiles.columns + self.preparation.nbytes
 
 
 def orthonormalise(vectors: Floats) -> None:

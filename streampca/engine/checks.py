@@ -7,6 +7,7 @@ from streampca.core.fitting import check_solvable
 from streampca.engine.checkpoint import State
 from streampca.engine.job import Job
 from streampca.engine.plan import Plan
+from streampca.engine.preparing import fills_with_means
 from streampca.engine.request import Request
 from streampca.errors import InputError
 from streampca.options import flag
@@ -24,11 +25,30 @@ def check_request(request: Request) -> None:
         raise InputError("--solver iterative gives no moments to merge. Drop it, or drop --shard.")
     if options.solver != "iterative" and (idle := options.given(("tolerance", "max_passes"))):
         raise InputError(f"{flag(min(idle))} is for --solver iterative. Give that too, or drop it.")
+    _check_steps(request)
     for target in request.targets:
         target.check_writable()
     check_targets(request, {item.address for item in request.items if isinstance(item, Place)})
     if request.model is None:
         check_solvable(inputs.rows, len(inputs.columns), options, inputs.name)
+        check_solvable(None, request.planned_columns, options, "The choice of --top-variable")
+
+
+def _check_steps(request: Request) -> None:
+    options = request.options
+    if options.clip and not options.standardize:
+        raise InputError("--clip limits standardised values. Give --standardize too, or drop it.")
+    needs_rows = "--clip" if options.clip else "--center-by" * (options.center_by is not None)
+    unsure = (
+        "--top-variable"
+        if options.top_variable
+        else "--absent-columns mean" * fills_with_means(request)
+    )
+    if options.missing == "drop" and needs_rows and unsure and not request.model:
+        raise InputError(
+            f"{needs_rows} must know which rows --missing drop leaves, and with {unsure} that is "
+            "settled only afterwards. Give --missing mean or drop-columns instead."
+        )
 
 
 def check_targets(request: Request, inputs: Collection[str]) -> None:
@@ -40,7 +60,8 @@ def check_rows(job: Job) -> None:
     rows = job.rows
     check_targets(job, job.whole.addresses())
     if job.model is None:
-        check_solvable(rows.rows, rows.columns, job.options, rows.name)
+        name = f"{rows.name}, without its masked rows," if rows.masked else rows.name
+        check_solvable(job.rows_fitted, rows.columns, job.options, name)
         return
     for source in rows.sources if job.verb == "inverse" else ():
         if source.stamp.get("model_id", job.model.id) != job.model.id:

@@ -140,11 +140,14 @@ class Cluster(Executor):
         lazy = []
 
         def swap(piece: Piece) -> Source:
-            stored = innermost(piece.source)
+            stored, portable = (
+                innermost(piece.source),
+                piece.source.portable(piece.start, piece.stop),
+            )
             if not isinstance(stored, DaskSource):
-                return piece.source.portable(piece.start, piece.stop)
+                return portable
             lazy.append(stored.array)
-            return with_innermost(piece.source, replace(stored, array=None))
+            return with_innermost(portable, replace(stored, array=None))
 
         wrapped = _Wrapped(item.with_sources(swap))
         with self._connection.failures_explained(), _large_graphs_allowed():

@@ -62,10 +62,13 @@ class Deliveries:
         columns, dtype = len(self._affine.bias), self._job.dtype
         inverse = self._job.verb == "inverse"
         inputs = [(origin.dataset, origin.fingerprint) for origin in output.rows.origins()]
+        inputs += [(None, digest)] if (digest := output.rows.marks_digest()) else []
+        grid = self._columns.grid
         return Layout(
             name="data" if inverse else "scores",
             column_dimension="column" if inverse else "component",
             shape=(output.rows.rows, columns),
+            cells=grid.shape if grid and not self._columns.names else (columns,),
             dtype=dtype,
             chunk_rows=chunk_rows(output.rows, self._tiles, columns * dtype.itemsize),
             attributes={

@@ -85,6 +85,25 @@ def route_text(model: Model) -> str:
     return f"{text}: residuals of up to {model.residuals.max():.1e} after {iterations}"
 
 
+def step_texts(model: Model) -> list[str]:
+    """What is done to the rows before they are projected, in order."""
+    steps, options, weights = model.steps, model.options, model.column_weights
+    groups = wording.count(len(steps.centring.groups) if steps.centring else 0, "group")
+    chosen = wording.count(len(model.selection), "column")
+    median = ", the median" * (options.get("normalize_total") == "median")
+    texts = {
+        f"rows scaled to a total of {steps.total or 0:.10g}{median}": steps.total,
+        "log(1 + x)": steps.log1p,
+        "rows scaled to length 1": steps.unit_length,
+        f"{chosen} chosen by {options.get('ranked_by')}": options.get("ranked_by"),
+        f"the means of {groups} subtracted": steps.centring,
+        "standardised": options["standardize"],
+        f"clipped at {options.get('clip', 0):g}": steps.clipping,
+        "columns weighted": weights is not None,
+    }
+    return [text for text, applies in texts.items() if applies]
+
+
 def model_record(model: Model) -> Record:
     return {
         "rows": model.rows,
@@ -97,6 +116,8 @@ def model_record(model: Model) -> Record:
         "components_below_floor": int(model.below_floor.sum()),
         "columns_left_out": len(model.selection) - len(model.mean),
         "rows_dropped": model.rows_dropped,
+        "rows_masked": model.rows_masked,
+        "steps": step_texts(model),
         "route": model.options.get("route", "covariance"),
         "iterations": model.options.get("iterations"),
         "residuals": None if model.residuals is None else model.residuals.tolist(),
@@ -120,6 +141,7 @@ def outcome_record(outcome: Outcome) -> Record:
         "layout": inputs.layout if inputs else None,
         "rows": outcome.rows,
         "rows_dropped": outcome.rows_dropped,
+        "rows_masked": outcome.rows_masked,
         "values_imputed": outcome.values_imputed,
         "columns_ignored": inputs.ignored if inputs else 0,
         "columns_absent": inputs.absent if inputs else 0,

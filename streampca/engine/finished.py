@@ -11,6 +11,7 @@ import numpy as np
 from streampca.core.affine import AffineMap
 from streampca.core.arrays import Array
 from streampca.engine.job import Output
+from streampca.engine.mapping_pass import map_here
 from streampca.errors import InputError
 from streampca.outputs.writer import Layout
 from streampca.sources import paths
@@ -67,10 +68,7 @@ def _passes_spot_check(
         return False
     if not len(head):
         return True
-    source = output.rows.sources[0]
-    rows = min(source.band_rows(len(head)), source.shape[0], len(head))
-    expected = np.empty((rows, layout.shape[1]))
-    affine.apply_to_tile(source.head(rows), expected, affine.new_scratch(output.rows.tiles(rows)))
+    expected = map_here(output.rows.between(0, len(head)), affine)
     largest = np.abs(np.nan_to_num(expected)).max(axis=0)
     tolerance = max(2 * float(np.finfo(layout.dtype).eps), 1e-10) * largest
-    return bool(np.isclose(head[:rows], expected, rtol=0, atol=tolerance, equal_nan=True).all())
+    return bool(np.isclose(head, expected, rtol=0, atol=tolerance, equal_nan=True).all())

@@ -1,5 +1,6 @@
 """A job: a request whose inputs are ready to be read by rows."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -8,19 +9,40 @@ from typing import Any
 import numpy as np
 
 from streampca import wording
-from streampca.core.arrays import Floats
+from streampca.core.affine import AffineMap
+from streampca.core.arrays import Array
 from streampca.core.columns import Columns
+from streampca.core.gaps import Means
 from streampca.core.labels import Labels
-from streampca.core.model import Model, restored_columns, score_names, widened
+from streampca.core.model import (
+    Model,
+    projection,
+    reconstruction,
+    restored_columns,
+    score_names,
+)
+from streampca.core.steps import NO_STEPS, Steps
+from streampca.core.survey import Survey
+from streampca.engine.preparing import (
+    first_steps,
+    mark_rows,
+    steps_of,
+    unmasked_notes,
+    without_idle_labels,
+)
 from streampca.engine.request import Request
 from streampca.errors import InputError
+from streampca.option_names import MARKING
 from streampca.outputs.formats import writer_for
 from streampca.outputs.target import Target
 from streampca.sources.catalog import dataset_notes
 from streampca.sources.inputs import shared_labels
+from streampca.sources.marking import Marking, Marks
 from streampca.sources.matrix import Rows
 from streampca.sources.places import fingerprint
+from streampca.sources.row_marks import RowMarks
 from streampca.sources.scratch import Scratch
+from streampca.sources.selected import selected
 from streampca.sources.stack import Stack
 from streampca.sources.stream import Stream
 
@@ -40,36 +62,52 @@ class Output:
 @dataclass(frozen=True, kw_only=True)
 class Job(Request):
     opened: Sequence[Rows] = ()  # for each input; none where a stream is read as it comes
-    means: Floats | None = None  # for absent columns, once known
+    marks: RowMarks | None = None
+    steps: Steps = NO_STEPS
+    chosen: Array | None = None  # the positions, among the inputs' columns, of the most variable
+    means: Means | None = None  # to fill gaps with, once known
+    surveyed: str | None = None  # a digest of what fills gaps and absent columns, if there are any
+    weighs: bool = False  # whether the rows' weights count, as they do in the fit
 
     @classmethod
     def of(cls, request: Request, scratch: Scratch) -> "Job":
-        """Converts the inputs that cannot be read by rows as they are."""
-        options = request.options
-        reads_once = not (request.target or options.missing == "mean" or options.solver != "exact")
+        """Converts the inputs that cannot be read by rows as they are, and marks their rows."""
+        options, steps = request.options, first_steps(request)
+        job = cls(**vars(request), steps=steps, weighs=request.model is None)
+        marked = any(getattr(options, option) is not None for option in MARKING)
+        surveys = options.missing == "mean" or options.top_variable or options.clip
+        reads_twice = surveys or options.normalize_total == "median" or options.solver != "exact"
+        reads_once = not (request.target or marked or reads_twice)
         if request.stream and reads_once and request.inputs.columns.index is None:
-            return cls(**vars(request))
+            return job
         if request.stream and options.dry_run:
             raise InputError("This job cannot be planned without reading the stream. Drop dry_run.")
-        return cls(**vars(request), opened=request.inputs.read(scratch))
+        opened = request.inputs.read(scratch)
+        marks = mark_rows(request, opened, scratch)
+        return replace(job, opened=without_idle_labels(request, opened), marks=marks)
 
-    @property
-    def needs_means(self) -> bool:
-        """Whether `whole` still has gaps in place of absent columns."""
-        return (
-            self.options.absent_columns == "mean" and self.inputs.absent > 0 and self.means is None
-        )
+    @cached_property
+    def columns(self) -> Columns:
+        columns = self.inputs.columns
+        return columns if self.chosen is None else columns.only(self.chosen)
 
     @cached_property
     def whole(self) -> Stack | Stream:
         """The rows of all the inputs."""
         if self.stream and not self.opened:
-            return self.stream
-        width = len(self.inputs.columns)
-        fill = np.full(width, np.nan if self.needs_means else 0.0)
-        if self.means is not None and self.options.absent_columns == "mean":
-            fill = self.means
-        return Stack.of(self.inputs.completed(self.opened, fill))
+            return self.stream.with_steps(self.steps)
+        sources, row = [], 0
+        for rows, (take, picking) in zip(
+            self.opened, self.inputs.pickings(self.chosen), strict=True
+        ):
+            for source in rows.sources:
+                source = source if take is None else selected(source, take)
+                marks = Marks(self.marks.path, row, self.weighs) if self.marks else None
+                sources.append(
+                    Marking.of(source, picking, marks) if marks or self.steps else source
+                )
+                row += source.shape[0]
+        return Stack.of(sources, self.steps)
 
     @cached_property
     def rows(self) -> Stack | Stream:
@@ -87,6 +125,10 @@ class Job(Request):
         """The same, in any job that reads its rows more than once."""
         assert isinstance(self.rows, Stack)
         return self.rows
+
+    @property
+    def rows_fitted(self) -> int | None:
+        return None if self.rows.rows is None else self.rows.rows - self.rows.masked
 
     @cached_property
     def shard(self) -> dict[str, Any] | None:
@@ -137,21 +179,53 @@ class Job(Request):
             return restored_columns(self.model)
         return Columns(n_components, score_names(n_components))
 
+    def width_out(self, n_components: int) -> int:
+        return len(self.columns_out(0)) if self.verb == "inverse" else n_components
+
+    def affine(self, model: Model) -> AffineMap:
+        if self.verb == "inverse":
+            return reconstruction(model, grouped=self.marks is not None)
+        return projection(model, self.options.missing)
+
+    def mapping_table_bytes(self, columns_out: int) -> int:
+        """Of the steps that the last pass applies, or undoes."""
+        if self.verb == "inverse" and self.marks:
+            return 16 * len(self.marks.groups) * (columns_out + 2 * len(self.inputs.columns))
+        return self.steps.nbytes
+
+    def filling_gaps_with(self, survey: Survey, means: Means) -> "Job":
+        """Moments of rows with gaps may then be merged only with those that were filled alike."""
+        digest = hashlib.sha256(survey.shifts.tobytes()).hexdigest()[:16]
+        surveyed = digest if survey.gaps[survey.used].any() else self.surveyed
+        return replace(self, means=means, surveyed=surveyed)
+
     def for_mapping_by(self, model: Model) -> "Job":
-        if not self.needs_means:
-            return self
-        return replace(self, means=widened(model.data_mean, model.used, len(model.selection)))
+        """After this job's own fit."""
+        places, chosen = model.selection.places, None
+        if len(places) < len(self.inputs.columns):
+            chosen = self.inputs.columns.places.searchsorted(places)
+        return replace(self, steps=steps_of(model, self), chosen=chosen, weighs=False)
 
     def input_notes(self) -> list[str]:
         datasets = [source.dataset for source in self.rows.sources]
         if self.model and self.verb == "transform" and not self.options.dataset:
             datasets.insert(0, self.model.options.get("dataset"))
-        return list(
-            dict.fromkeys([*self.inputs.notes, *self.rows.notes(), *dataset_notes(datasets)])
-        )
+        notes = [*self.inputs.notes, *self.rows.notes(), *dataset_notes(datasets)]
+        return list(dict.fromkeys([*notes, *(self.marks.notes if self.marks else ())]))
+
+    def restoring_notes(self) -> list[str]:
+        if not (self.model and self.verb == "inverse"):
+            return []
+        steps = self.model.steps
+        undone = steps.inverse(grouped=self.marks is not None).flags()
+        if not (left := [each for each in steps.flags() if each not in undone]):
+            return []
+        hint = " The scores have no labels to tell the groups by." * ("--center-by" in left)
+        return [f"The restored rows are as they were after {' and '.join(left)}.{hint}"]
 
     def notes(self) -> list[str]:
-        return [*self.input_notes(), *filter(None, [self.partial]), *self._label_notes()]
+        notes = [*self.input_notes(), *self.restoring_notes(), *unmasked_notes(self)]
+        return [*notes, *filter(None, [self.partial]), *self._label_notes()]
 
     def _label_notes(self) -> list[str]:
         if not self.target:

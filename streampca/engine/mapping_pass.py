@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from streampca.core.affine import AffineMap, map_tile_rows, map_working_bytes
-from streampca.core.arrays import zeros
+from streampca.core.arrays import Floats, zeros
+from streampca.core.blas_threads import single_thread
 from streampca.core.blocks import Tiles
 from streampca.core.labels import LABEL_BYTES
 from streampca.engine.executor import Handle, Workplace
@@ -18,10 +19,11 @@ from streampca.engine.job import Job
 from streampca.engine.passes import Runner
 from streampca.engine.schedule import Demand, Schedule
 from streampca.engine.tiling import (
+    TileReader,
     blas_thread_bytes,
     least_segment_rows,
     outgoing_bytes,
-    read_tiles,
+    tiles_here,
 )
 from streampca.errors import BadValueError
 from streampca.outputs.disk import writing
@@ -78,25 +80,19 @@ class MappingTask:
     affine: AffineMap
     tiles: Tiles
     dtype: np.dtype[Any]
-    block_rows: int
-    buffer_bytes: int
+    reader: TileReader
 
     def worker(self, workplace: Workplace) -> Callable[[Part], tuple[list[Handed], int]]:
-        affine, tile_rows = self.affine, self.tiles.rows
-        buffer = zeros((self.buffer_bytes,), np.uint8)
+        affine, read = self.affine, self.reader.start()
         scratch = affine.new_scratch(self.tiles)
-        mapped = zeros((tile_rows, len(affine.bias)), self.dtype)
+        mapped = zeros((self.tiles.rows, len(affine.bias)), self.dtype)
 
         def fill(part: Part) -> tuple[list[Handed], int]:
             """Also returns how many gaps it filled."""
             row, imputed = part.segment.first_row, 0
             filler = ChunkFiller(part.writer, max(row, part.first_wanted), part.write)
-            for tile in read_tiles(part.segment, tile_rows, self.block_rows, buffer):
-                rows = tile.shape[0]
-                try:
-                    imputed += affine.apply_to_tile(tile, mapped[:rows], scratch)
-                except BadValueError as error:
-                    raise error.moved(row) from None
+            for rows, tile in read(part.segment):
+                imputed += affine.apply_to_tile(tile, mapped[:rows], scratch)
                 with writing(part.name):
                     filler.put(mapped[max(part.first_wanted - row, 0) : rows])
                 row += rows
@@ -104,6 +100,16 @@ class MappingTask:
             return filler.take_handed(last=True), imputed
 
         return fill
+
+
+def map_here(rows: Stack, affine: AffineMap) -> Floats:
+    """The float64 results of `rows`, by this thread and with no plan."""
+    tiles, results = tiles_for(rows, len(affine.bias)), np.empty((rows.rows, len(affine.bias)))
+    scratch = affine.new_scratch(tiles)
+    with single_thread():
+        for count, tile in tiles_here(rows, tiles):
+            affine.apply_to_tile(tile, results[tile.first_row : tile.first_row + count], scratch)
+    return results
 
 
 def tiles_for(rows: Stack, columns_out: int) -> Tiles:
@@ -142,13 +148,15 @@ def demand(job: Job, columns_out: int, distributed: bool) -> Demand:
         tasks=max(sum(1 for _ in segments()), len(job.stems)),
         thread_bytes=blas_thread_bytes(min(columns_out, _MOST_PACKED_COLUMNS)),
         working_bytes=map_working_bytes(tiles, columns_out, missing)
-        + tiles.rows * row_bytes
+        + rows.preparing_bytes(tiles.rows)
+        + tiles.rows * (row_bytes + (row_bytes + 8 * columns_out) * bool(job.marks))
         + _CHUNK_COPIES * chunk_bytes,
         task_bytes=max(longest * row_bytes, 2 * chunk_bytes),
         coordinator_bytes=_CHUNK_COPIES * chunk_bytes
         + LABEL_BYTES * labelled
         + writer.finishing_bytes(longest_output, columns_out),
-        shared_bytes=8 * (rows.columns + 4) * (columns_out + 4),
+        shared_bytes=8 * (rows.columns + 4) * (columns_out + 4)
+        + job.mapping_table_bytes(columns_out),
         outgoing_bytes=outgoing_bytes(segments()),
         groupable=not hand_back_all,
     )
@@ -163,7 +171,8 @@ def run(
     label: str,
 ) -> GapCounts:
     tiles = tiles_for(job.stack, len(affine.bias))
-    task = MappingTask(affine, tiles, job.dtype, schedule.block_rows, schedule.buffer_bytes)
+    reader = TileReader(job.stack.steps, tiles.rows, schedule.block_rows, schedule.buffer_bytes)
+    task = MappingTask(affine, tiles, job.dtype, reader)
     collector = _Collector(deliveries, runner)
     write = job.workers_write or not runner.executor.distributed
 
@@ -228,7 +237,7 @@ class _Collector:
 
         if self._written.stop == self.current.rows.rows:
             self.current.publish(part.writer, self._written)
-            self.gaps.rows_dropped += self._written.blank_rows
+            self.gaps.rows_dropped += self._written.blank_rows - self.current.rows.masked
             self._waiting.popleft()
             self._filler = None
             self._written = self.current.written if self._waiting else Written(0, 0)

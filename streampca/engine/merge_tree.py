@@ -27,13 +27,16 @@ def most_waiting(result_bytes: int) -> int:
 
 
 def merge_at(
-    merge: Callable[[Result, Result], Result], first_row: int, first: Result, second: Result
+    merge: Callable[[Result, Result], Result],
+    starts: tuple[int, int],
+    first: Result,
+    second: Result,
 ) -> Result:
-    """Merge neighbours, using up `second`. `first_row` places any error among all the rows."""
+    """Merge neighbours, using up `second`. Their first rows, `starts`, place any error."""
     try:
         return merge(first, second)
     except BadValueError as error:
-        raise error.moved(first_row) from None
+        raise error.moved(starts[bool(error.row)] - error.row) from None
 
 
 @dataclass
@@ -100,7 +103,7 @@ class MergeTree(Generic[Result]):
             rows=first.span.rows + second.span.rows,
             segments=first.span.segments + second.span.segments,
         )
-        merge = partial(merge_at, self._summation.merge, span.first_row)
+        merge = partial(merge_at, self._summation.merge, (span.first_row, second.span.first_row))
         self._nodes.append(
             _Node(span, self._executor.combine(merge, self._take(first), self._take(second)))
         )

@@ -16,6 +16,7 @@ from streampca.core.fitting import check_solvable, most_components
 from streampca.core.model import Model, Origin
 from streampca.core.moments import Moments, absorb
 from streampca.core.solve import solve, solve_bytes
+from streampca.core.steps import NO_STEPS, Steps
 from streampca.engine.budget import Budget
 from streampca.engine.models import load_model
 from streampca.engine.observer import Observer
@@ -24,13 +25,15 @@ from streampca.engine.request import PathLike, model_target_named
 from streampca.engine.results import Outcome, model_notes, with_provenance
 from streampca.engine.tiling import blas_thread_bytes
 from streampca.errors import InputError
-from streampca.option_names import INTERPRETING, SOLVING
+from streampca.option_names import INTERPRETING, PREPARING, SOLVING
 from streampca.options import Options, flag
 from streampca.outputs.model_file import publish_model
 from streampca.outputs.target import check_apart
 from streampca.sources import paths
 from streampca.sources.catalog import dataset_notes
 from streampca.sources.places import Place
+
+_AGREED = (*INTERPRETING, *PREPARING, "column_mask", "surveyed", "normalized_columns", "ranked_by")
 
 Mergeable = Model | Moments | PathLike
 
@@ -47,6 +50,8 @@ class _Member:
     options: Mapping[str, Any] = field(default_factory=dict)
     inputs: tuple[Origin, ...] = ()
     notes: tuple[str, ...] = ()
+    rows_masked: int = 0
+    steps_digest: str = NO_STEPS.digest()
 
     @classmethod
     def of(cls, source: Model | Moments | Place, index: int) -> "_Member":
@@ -66,10 +71,17 @@ class _Member:
             rows=model.rows,
             columns=model.selection,
             used=model.used.astype(np.int64).tobytes(),
+            rows_masked=model.rows_masked,
+            steps_digest=model.steps.digest(),
             options=model.options,
             inputs=model.inputs,
             notes=tuple(note for note in model.notes if note not in model_notes(model)),
         )
+
+    def steps(self) -> Steps:
+        source = self.source
+        source = load_model(source, with_moments=False) if isinstance(source, Place) else source
+        return source.steps if isinstance(source, Model) else NO_STEPS
 
     def moments(self, *, to_use_up: bool) -> Moments:
         source = load_model(self.source) if isinstance(self.source, Place) else self.source
@@ -98,6 +110,7 @@ class Merge:
         members = [_Member.of(source, index) for index, source in enumerate(sources)]
         self._members = _in_shard_order(members)
         _check_gaps(members)
+        _check_steps(members, options)
         self._selection = _common_columns(members)
         _check_no_overlap(members)
         self._options = options = _inherited(options, members)
@@ -141,12 +154,15 @@ class Merge:
     def _solve(self, observer: Observer) -> Model:
         moments = self._pooled()
         with observer.uninterruptible(moments.columns):
-            model = solve(moments, self._options, self.name, self._selection)
+            model = solve(
+                moments, self._options, self.name, self._selection, self._members[0].steps()
+            )
+        model = replace(model, rows_masked=sum(member.rows_masked for member in self._members))
         inputs = (origin for member in self._members for origin in member.inputs)
         notes = [note for member in self._members for note in member.notes]
         notes += dataset_notes(member.options.get("dataset") for member in self._members)
         first, *others = (member.options for member in self._members)
-        names = [name for name in (*INTERPRETING, "column_mask", "surveyed") if name in first]
+        names = [name for name in _AGREED if name in first]
         agreed = {
             name: first[name]
             for name in names
@@ -199,6 +215,28 @@ def _check_gaps(members: list[_Member]) -> None:
             )
 
 
+def _check_steps(members: list[_Member], options: Options) -> None:
+    first = members[0]
+    for member in members:
+        if member.steps_digest != first.steps_digest:
+            names = [n for n in PREPARING if member.options.get(n) != first.options.get(n)]
+            how = (
+                f"differ in {flag(names[0])}"
+                if names
+                else "each learnt their steps from their own rows"
+            )
+            raise InputError(
+                f"{first.name} and {member.name} {how}, so their rows were not prepared alike. Fit "
+                "all the inputs in one job, or with --shard."
+            )
+    given = options.given(("standardize", "center", "ddof")) if "clip" in first.options else {}
+    for name in (name for name, value in given.items() if value != first.options[name]):
+        raise InputError(
+            f"The rows of {first.name} were clipped, at limits that depend on {flag(name)}. Keep "
+            "that as it is, or fit the data again."
+        )
+
+
 def _common_columns(members: list[_Member]) -> Columns:
     """With the names, and the grid, of the first that has any."""
     first, common = members[0], members[0].columns
@@ -215,6 +253,8 @@ def _common_columns(members: list[_Member]) -> Columns:
             and (own.places != common.places).any()
         ):
             fault = f"and {first.name} were fitted on different selections of columns"
+        elif not _weighted_alike(own, common):
+            fault = f"and {first.name} differ in their --column-weights"
         elif own.grid and common.grid and (difference := common.grid.difference(own.grid)):
             fault = f"is on another grid than an earlier model: {difference}"
         elif member.used != first.used and member.options.get("missing", "error") == "error":
@@ -227,6 +267,12 @@ def _common_columns(members: list[_Member]) -> Columns:
             f"{member.name} {fault}. Merge only models of the same columns, in one order."
         )
     return common
+
+
+def _weighted_alike(one: Columns, other: Columns) -> bool:
+    if one.weights is None or other.weights is None:
+        return one.weights is other.weights
+    return bool(np.allclose(one.weights, other.weights, rtol=1e-6, atol=0, equal_nan=True))
 
 
 def _in_shard_order(members: list[_Member]) -> list[_Member]:

@@ -3,7 +3,7 @@
 from streampca.core.columns import Columns
 from streampca.core.model import Model, score_names
 from streampca.errors import InputError
-from streampca.option_names import INTERPRETING
+from streampca.option_names import INTERPRETING, MARKING, ROW_WISE
 from streampca.options import Options
 from streampca.outputs.model_file import is_model, read_model
 from streampca.sources.matching import Wanted
@@ -31,17 +31,19 @@ def holds_model(place: Place) -> bool:
 def expectations(verb: str, model: Model, options: Options) -> tuple[Reading, Wanted]:
     """How to read the input of `transform` or `inverse`, and the columns to find in it."""
     inverse = verb == "inverse"
-    names = {"id_column"} if inverse else set(INTERPRETING)
+    names = {"id_column", "center_by"} if inverse else {*INTERPRETING, *MARKING, *ROW_WISE}
     recorded = {name: model.options[name] for name in names & model.options.keys()}
     parsed = Options.parse(recorded, names)
     inherited = frozenset(recorded.keys() - options.model_fields_set)
+    if options.center_by is not None and not model.steps.centring:
+        raise InputError("The model was fitted without --center-by. Drop it, or fit again with it.")
     options = options.model_copy(update={name: getattr(parsed, name) for name in inherited})
     if inverse:
         scores = Columns(model.n_components, score_names(model.n_components))
         return Reading(options, inherited, "/scores"), Wanted(scores, "a row of the model's scores")
     grid = model.selection.grid
     rank = len(parsed.sample_axes or ()) + (len(grid.shape) if grid else 1)
-    how = Reading(
-        options, inherited, model.options.get("dataset"), model.options.get("column_mask"), rank
-    )
-    return how, Wanted(model.selection, "the model", model.used)
+    aside = model.options.get("column_mask"), model.options.get("column_weights")
+    how = Reading(options, inherited, model.options.get("dataset"), aside, rank)
+    spanned = model.options.get("normalized_columns")
+    return how, Wanted(model.selection, "the model", model.used, spanned=spanned)

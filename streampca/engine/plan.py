@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from streampca import wording
 from streampca.engine.budget import Budget
@@ -36,7 +36,7 @@ class Plan:
     budget: Budget
     passes: Mapping[str, Stage] = field(default_factory=dict)
     solve_peak_bytes: int = 0
-    converting_peak_bytes: int = 0
+    earlier_peak_bytes: int = 0  # of converting the inputs, or of passes under an earlier plan
     route: str | None = None
     n_components: int = 0  # or a stand-in, where a fraction of the variance decides
     model_bytes: int = 0
@@ -46,7 +46,10 @@ class Plan:
     @property
     def peak_bytes(self) -> int:
         passes = (stage.peak_bytes for stage in self.passes.values())
-        return max(self.solve_peak_bytes, self.converting_peak_bytes, *passes)
+        return max(self.solve_peak_bytes, self.earlier_peak_bytes, *passes)
+
+    def at_least(self, earlier: "Plan") -> "Plan":
+        return replace(self, earlier_peak_bytes=max(self.earlier_peak_bytes, earlier.peak_bytes))
 
     def notes(self) -> list[str]:
         decodes = max((stage.schedule.decodes for stage in self.passes.values()), default=1)

@@ -1,6 +1,7 @@
 """From a job to its plan, or to a refusal that says what it needs."""
 
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 from streampca import wording
@@ -8,9 +9,11 @@ from streampca.engine import machine, mapping_pass
 from streampca.engine.budget import Budget
 from streampca.engine.executor import Executor
 from streampca.engine.job import Job
+from streampca.engine.learning import Learning
 from streampca.engine.plan import Plan, Step, chunks_as_cause, plan_steps
 from streampca.engine.request import Request
 from streampca.engine.routes import eigenproblem_size, least_bytes, route_for
+from streampca.engine.routes.route import Route
 from streampca.outputs.disk import remove, writing
 from streampca.sources.scratch import Scratch
 
@@ -25,18 +28,29 @@ class Planner:
         with writing(work):
             remove(self.scratch.root)
             self.job = Job.of(request, self.scratch)
-        self.route = None if request.model else route_for(self.job)
+        self.learning = None if request.model else Learning(self.job)
+        # What is planned for: at first a stand-in, where passes have yet to learn the steps.
+        self._planned = self.learning.expected() if self.learning else self.job
+
+    @cached_property
+    def route(self) -> Route | None:
+        return None if self._request.model else route_for(self._planned)
+
+    def settle(self, job: Job) -> None:
+        """Go on with the job as it has turned out."""
+        self.job = self._planned = job
+        vars(self).pop("route", None)
 
     def plan(self, executor: Executor, earlier: Plan | None = None, n_components: int = 0) -> Plan:
         """Planning again, `n_components` is the count that the solve has settled on."""
-        job, route = self.job, self.route
+        job, route = self._planned, self.route  # which may import what the budget has to see
         budget = earlier.budget if earlier else self._budget()
         if job.model:
             n_components = job.model.n_components
         elif route:
             n_components = n_components or route.planned_components
         steps = route.steps(n_components) if route else []
-        columns_out = len(job.columns_out(n_components))
+        columns_out = job.width_out(n_components)
         if job.target:
             steps.append(
                 Step(
@@ -46,18 +60,24 @@ class Planner:
                     label=route.mapping_label if route else job.verb.capitalize(),
                 )
             )
+        if self.learning and route:
+            held = self.learning.held_bytes
+            steps = [replace(step, held_bytes=step.held_bytes + held) for step in steps]
+            steps = self.learning.steps(numbered=route.mapping_label is None) + steps
         plan = plan_steps(steps, executor, budget)
         if plan.peak_bytes > budget.limit_bytes:
-            cause, other = self._cause(budget, plan.peak_bytes, job.rows.rows)
+            cause, other = self._cause(budget, plan.peak_bytes, job.rows_fitted)
             raise budget.refusal(
                 job.rows.name, plan.peak_bytes, cause or chunks_as_cause(steps), other
             )
         return replace(
             plan,
-            converting_peak_bytes=self._converting_peak_bytes,
+            earlier_peak_bytes=self._converting_peak_bytes,
             route=route.name if route else None,
             n_components=n_components,
-            model_bytes=route.model_bytes(n_components) if route and job.model_target else 0,
+            model_bytes=route.model_bytes(n_components) + job.steps.nbytes
+            if route and job.model_target
+            else 0,
             output_bytes=job.stack.rows * columns_out * job.dtype.itemsize if job.target else 0,
             scratch_bytes=route.scratch_bytes if route else 0,
         )
@@ -83,7 +103,7 @@ class Planner:
     def _cause(self, budget: Budget, needed: int, rows: int | None) -> tuple[str, str]:
         """What takes most of the memory that even the smallest plan needs, and what else helps."""
         request = self._request
-        options, columns = request.options, len(request.inputs.columns)
+        options, columns = request.options, request.planned_columns
         if budget.spent_bytes > needed / 2:
             return f", {wording.size(budget.spent_bytes)} of it before any rows are read", ""
         if request.model:

@@ -50,6 +50,11 @@ class Request:
         return [target.sibling(target.name.replace(STEM, stem)) for stem in self.stems]
 
     @property
+    def planned_columns(self) -> int:
+        """How many the model is to span."""
+        return min(len(self.inputs.columns), self.options.top_variable or len(self.inputs.columns))
+
+    @property
     def stream(self) -> Stream | None:
         return self.items[0] if isinstance(self.items[0], Stream) else None
 

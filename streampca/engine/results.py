@@ -22,6 +22,7 @@ class Outcome:
     plan: Plan
     rows: int
     rows_dropped: int
+    rows_masked: int
     values_imputed: int
     inputs: Described | None = None
     rows_read: int = 0  # by the fit's main pass, in this run
@@ -38,6 +39,7 @@ class Outcome:
             plan=plan,
             rows=model.rows,
             rows_dropped=model.rows_dropped,
+            rows_masked=model.rows_masked,
             values_imputed=values_imputed(model),
             **others,
         )
@@ -91,6 +93,12 @@ def gap_notes(dropped: int, rows: int, imputed: int) -> list[str]:
         f"Filled with the column's mean: {wording.count(imputed, 'gap')}.": imputed,
     }
     return [note for note, count in notes.items() if count]
+
+
+def ungrouped_notes(rows: int) -> list[str]:
+    return [f"In no group that the model knows, and so NaN: {wording.count(rows, 'row')}."] * bool(
+        rows
+    )
 
 
 def left_out_notes(model: Model) -> list[str]:

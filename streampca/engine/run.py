@@ -1,23 +1,27 @@
 """Running a job from its claims to its published outputs, from the start or from a checkpoint."""
 
+import hashlib
 import json
 import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import scipy
 
-from streampca.core.model import Model, projection, reconstruction
+from streampca.core.model import Model
 from streampca.engine import checks, mapping_pass
 from streampca.engine.checkpoint import Checkpoint, State
 from streampca.engine.deliveries import Deliveries
 from streampca.engine.executor import Executor
 from streampca.engine.executors import executor_for
 from streampca.engine.job import Job
+from streampca.engine.learning import by_dispersion, learning_notes
 from streampca.engine.models import load_model
 from streampca.engine.observer import Observer
 from streampca.engine.passes import Runner
@@ -29,11 +33,12 @@ from streampca.engine.results import (
     gap_notes,
     left_out_notes,
     model_notes,
+    ungrouped_notes,
     with_provenance,
 )
 from streampca.engine.routes.route import Fitting
 from streampca.errors import BadValueError, InputChangedError, InputError
-from streampca.option_names import ACCUMULATING, INTERPRETING, SOLVING
+from streampca.option_names import ACCUMULATING, INTERPRETING, PREPARING, ROW_WISE, SOLVING
 from streampca.outputs.claims import claim
 from streampca.outputs.disk import remove, writing
 from streampca.outputs.model_file import write_model
@@ -131,7 +136,7 @@ class _Run:
             raise
         except BadValueError as error:
             self._checkpoint.abandon()
-            raise error.labelled(self._job.inputs.columns.described(error.column)) from None
+            raise error.labelled(self._planner.job.columns.described(error.column)) from None
 
     def _needed_by_workers(self, plan: Plan) -> list[Watched]:
         """A few of the files that workers will use, for a cluster to check that they see them."""
@@ -147,33 +152,38 @@ class _Run:
         return job.rows.landmarks() + [Watched.of(paths.single(name)) for name in names]
 
     def _fit(self, plan: Plan) -> Outcome:
-        job, route = self._job, self._planner.route
-        assert route is not None
-        replan = partial(self._planner.plan, self._executor, plan)
+        planner, first_plan = self._planner, plan
+        replan = partial(planner.plan, self._executor, plan)
         fitting = Fitting(self._runner, plan, replan, self._works[0] / "fitting")
+        if planner.learning:
+            planner.settle(planner.learning.learn(fitting))
+            checks.check_rows(planner.job)
+            fitting.plan = replan(0)
+        job, route = planner.job, planner.route
+        assert route is not None
         model, rows_read = route.fit(fitting)
-        recorded = job.options.given((*INTERPRETING, "column_mask"))
-        if job.inputs.has_usual_axes:  # another format's usual axes may be other ones
-            recorded.pop("sample_axes", None)
-        recorded |= {"shard": job.shard} if job.shard else {}
-        model = with_provenance(model, job.rows.origins(), job.input_notes(), recorded)
+        model = replace(model, rows_masked=job.rows.masked)
+        for note in (notes := learning_notes(job)):
+            self._observer.warn(note)
+        model = with_provenance(
+            model, job.rows.origins(), job.input_notes() + notes, _recorded(job)
+        )
         if job.model_target:
             with writing(job.model_target):
                 write_model(model, job.model_target.staged(self._works[-1]))
             self._checkpoint.save_solved(model.id)
         with writing(fitting.folder):
             remove(fitting.folder)
-        return Outcome.of(model, fitting.plan, rows_read=rows_read)
+        return Outcome.of(model, fitting.plan.at_least(first_plan), rows_read=rows_read)
 
     def _map(self, outcome: Outcome) -> None:
         model, plan = outcome.model, outcome.plan
-        job = self._job.for_mapping_by(model)
-        if model.n_components != plan.n_components:
+        job = self._job if self._job.model else self._planner.job.for_mapping_by(model)
+        if model.n_components != plan.n_components or self._planner.learning:
+            self._planner.settle(replace(job, weighs=self._job.weighs))
             plan = self._planner.plan(self._executor, plan, model.n_components)
-            if plan.peak_bytes > outcome.plan.peak_bytes:
-                outcome.plan = plan
-        inverse, stage = job.verb == "inverse", plan.passes["map"]
-        affine = reconstruction(model) if inverse else projection(model, job.options.missing)
+            outcome.plan = plan.at_least(outcome.plan)
+        affine, stage = job.affine(model), plan.passes["map"]
         deliveries = Deliveries(job, affine, model.id, self._works[0], self._runner).unfinished(
             before_publishing=self._publish_model
         )
@@ -186,9 +196,10 @@ class _Run:
                 job, affine, deliveries, stage.schedule, self._runner, stage.label
             )
         if job.model:  # or the fit has counted them
-            outcome.rows = job.stack.rows
+            outcome.rows, outcome.rows_masked = job.stack.rows, job.stack.masked
             outcome.rows_dropped, outcome.values_imputed = gaps.rows_dropped, gaps.values_imputed
-            for note in gap_notes(gaps.rows_dropped, job.stack.rows, gaps.values_imputed):
+            notes = gap_notes(gaps.rows_dropped, job.stack.rows, gaps.values_imputed)
+            for note in notes + ungrouped_notes(job.stack.masked * (job.verb == "inverse")):
                 self._observer.warn(note)
 
     def _publish_model(self) -> None:
@@ -222,13 +233,30 @@ class _Run:
         return model, published
 
 
+def _recorded(job: Job) -> dict[str, Any]:
+    """The options that say how a model's rows were read and prepared."""
+    recorded = job.options.given((*INTERPRETING, "column_mask", *PREPARING))
+    if job.inputs.has_usual_axes:  # another format's usual axes may be other ones
+        recorded.pop("sample_axes", None)
+    found = {
+        "shard": job.shard,
+        "normalized_columns": job.inputs.spanned,
+        "ranked_by": job.options.top_variable
+        and ("dispersion" if by_dispersion(job.options) else "variance"),
+    }
+    return recorded | {name: value for name, value in found.items() if value}
+
+
 def _identity(job: Job) -> str | None:
     """A digest of all that decides the job's bits, or None if the job cannot be resumed."""
     if job.whole.identity() is None or not job.targets:
         return None
-    rows = job.whole.identity(), job.inputs.identity(), job.options.shard
-    names = (*SOLVING, *ACCUMULATING, *INTERPRETING, "dtype")
+    rows = job.whole.identity(), job.inputs.identity(), job.whole.marks_digest(), job.options.shard
+    names = (*SOLVING, *ACCUMULATING, *INTERPRETING, *ROW_WISE, "top_variable", "clip", "dtype")
     options = {name: getattr(job.options, name) for name in names}
+    options["groups"] = job.marks and job.marks.groups
+    if not job.model and job.columns.weights is not None:
+        options["column_weights"] = hashlib.sha256(job.columns.weights.tobytes()).hexdigest()
     model = job.model.id if job.model else job.model_target and job.model_target.address
     versions = __version__, np.__version__, scipy.__version__
     return fingerprint([json.dumps([job.verb, rows, options, model, versions])])

@@ -6,10 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, Protocol
 
-import numpy as np
-
-from streampca.core.arrays import zeros
-from streampca.core.blocks import Block, Tiles
+from streampca.core.blocks import Tile, Tiles
 from streampca.core.gram import panels
 from streampca.core.summation import Summation
 from streampca.engine.executor import Handle, Workplace
@@ -17,10 +14,10 @@ from streampca.engine.merge_tree import merge_at, most_waiting
 from streampca.engine.passes import Runner
 from streampca.engine.schedule import Demand, Schedule
 from streampca.engine.tiling import (
+    TileReader,
     blas_thread_bytes,
     least_segment_rows,
     outgoing_bytes,
-    read_tiles,
 )
 from streampca.errors import BadValueError
 from streampca.sources.stack import Segment, Stack, Swap
@@ -61,27 +58,26 @@ class Subtree:
 @dataclass(frozen=True)
 class SummingTask:
     summation: Summation[Any]
-    block_rows: int
-    buffer_bytes: int
+    reader: TileReader
 
     def worker(self, workplace: Workplace) -> Callable[[Subtree], Any]:
-        summer = self.summation.summer(workplace.panel_map)
-        buffer = zeros((self.buffer_bytes,), np.uint8)
+        summer, read = self.summation.summer(workplace.panel_map), self.reader.start()
 
         def sum_of(segment: Segment) -> Any:
-            row = segment.first_row
+            current: Tile | None = None  # while the summer has it
 
-            def tiles() -> Iterator[Block]:
-                nonlocal row
-                for tile in read_tiles(segment, self.summation.tiles.rows, self.block_rows, buffer):
-                    yield tile
-                    row += tile.shape[0]
-                    workplace.advance(tile.shape[0])
+            def tiles() -> Iterator[Tile]:
+                nonlocal current
+                for rows, current in read(segment):
+                    if current.values.shape[0]:
+                        yield current
+                    current = None
+                    workplace.advance(rows)
 
             try:
                 return summer(tiles())
             except BadValueError as error:
-                raise error.moved(row) from None
+                raise current.placed(error) if current else error from None
 
         return lambda subtree: self._merged(subtree.segments, sum_of)
 
@@ -90,7 +86,8 @@ class SummingTask:
         if not half:
             return sum_of(segments[0])
         first, second = self._merged(segments[:half], sum_of), self._merged(segments[half:], sum_of)
-        return merge_at(self.summation.merge, segments[0].first_row, first, second)
+        starts = segments[0].first_row, segments[half].first_row
+        return merge_at(self.summation.merge, starts, first, second)
 
 
 def demand(rows: Stack | Stream, summation: Summation[Any]) -> Demand:
@@ -108,10 +105,10 @@ def demand(rows: Stack | Stream, summation: Summation[Any]) -> Demand:
         tasks=tasks,
         panels=len(panels(summation.gram_size or 1)),
         thread_bytes=blas_thread_bytes(summation.gram_size),
-        working_bytes=summation.working_bytes,
+        working_bytes=summation.working_bytes + rows.preparing_bytes(tiles.rows),
         task_bytes=result_bytes + copy_bytes,
         coordinator_bytes=waiting_bytes + 2 * min(result_bytes, _SHELF_COPY_BYTES) + copy_bytes,
-        shared_bytes=summation.shared_bytes,
+        shared_bytes=summation.shared_bytes + rows.steps.nbytes,
         outgoing_bytes=outgoing,
         import_bytes=summation.import_bytes,
     )
@@ -128,7 +125,10 @@ def run(
 ) -> int:
     """Returns how many of the rows this run had to read."""
     resumed, done = collector.rows, collector.segments
-    task = SummingTask(summation, schedule.block_rows, schedule.buffer_bytes)
+    reader = TileReader(
+        rows.steps, summation.tiles.rows, schedule.block_rows, schedule.buffer_bytes
+    )
+    task = SummingTask(summation, reader)
     left = islice(_segments(rows, summation), done, None)
     subtrees = _subtrees(left, done, _count_segments(rows, summation) or 0, schedule)
 

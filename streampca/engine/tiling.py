@@ -1,11 +1,15 @@
 """Reading a segment as tiles. Where tiles are cut never depends on how much is read at once."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 
-from streampca.core.arrays import Array
-from streampca.core.blocks import Block, Tiles
+import numpy as np
+
+from streampca.core.arrays import Array, zeros
+from streampca.core.blocks import Block, Tile, Tiles
 from streampca.core.gram import tiles
-from streampca.sources.stack import Piece, Segment
+from streampca.core.steps import Reusable, Steps
+from streampca.sources.stack import Piece, Segment, Stack
 
 _SEGMENT_VALUES = 1 << 22
 _LEAST_SEGMENT_ROWS, _MOST_SEGMENT_TILES = 64, 1024
@@ -34,8 +38,37 @@ def outgoing_bytes(segments: Iterable[Segment]) -> int:
     )
 
 
-def read_tiles(segment: Segment, tile_rows: int, block_rows: int, buffer: Array) -> Iterator[Block]:
-    """Each tile in turn, valid until the next. Reads at most `block_rows` at a time."""
+@dataclass(frozen=True)
+class TileReader:
+    """A picklable recipe for one worker's reading."""
+
+    steps: Steps
+    tile_rows: int
+    block_rows: int  # the most to read at a time
+    buffer_bytes: int
+
+    def start(self) -> Callable[[Segment], Iterator[tuple[int, Tile]]]:
+        """Allocate its buffers. A tile is valid until the next, and comes with the rows read."""
+        buffer, scratch = zeros((self.buffer_bytes,), np.uint8), Reusable()
+
+        def read(segment: Segment) -> Iterator[tuple[int, Tile]]:
+            row = segment.first_row
+            for block in _read(segment, self.tile_rows, self.block_rows, buffer):
+                yield block.shape[0], self.steps.apply(block, row, scratch)
+                row += block.shape[0]
+
+        return read
+
+
+def tiles_here(rows: Stack, largest: Tiles) -> Iterator[tuple[int, Tile]]:
+    """All of them, for this thread and with no plan."""
+    lengths = [min(each.source.read_rows(largest.rows), each.rows) for each in rows.pieces]
+    needs = (source.buffer_bytes(n) for source, n in zip(rows.sources, lengths, strict=True))
+    reader = TileReader(rows.steps, largest.rows, max(*lengths, largest.rows), max(needs))
+    return reader.start()(Segment(0, rows.pieces))
+
+
+def _read(segment: Segment, tile_rows: int, block_rows: int, buffer: Array) -> Iterator[Block]:
     for piece in segment.pieces:
         blocks, columns = list(_blocks(piece, tile_rows, block_rows)), piece.source.all_columns
         spans = [slice(block[0].start, block[-1].stop) for block in blocks]

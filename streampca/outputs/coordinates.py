@@ -1,6 +1,5 @@
 """Headings as CF coordinates, the way that xarray reads them from NetCDF and Zarr."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,7 +8,8 @@ import numpy as np
 
 from streampca.core import times
 from streampca.core.arrays import Array
-from streampca.core.labels import TEXT, Labels
+from streampca.core.columns import Grid
+from streampca.core.labels import TEXT, Labels, safe_name
 from streampca.outputs.writer import Headings, Layout
 
 
@@ -18,32 +18,39 @@ class Variable:
     """Its blocks hold text or plain numbers, and none is masked."""
 
     labels: Labels
-    dimension: str
+    dimensions: tuple[str, ...]
     attributes: dict[str, Any]
+
+    @property
+    def is_a_dimension(self) -> bool:
+        return self.dimensions == (self.labels.name,)
 
 
 @dataclass(frozen=True)
 class Coordinates:
-    dimensions: tuple[str, str]
+    dimensions: tuple[str, ...]
     variables: list[Variable]
 
     @classmethod
     def of(cls, layout: Layout, headings: Headings) -> "Coordinates":
         """A dimension that gave the rows, such as time, keeps its name."""
-        safe = (re.sub(r"\W", "_", each.name).lstrip("_") or "label" for each in headings.labels)
-        names = unique_names(safe, (layout.name, layout.column_dimension, "row"))
+        columns = headings.columns
+        grid = None if columns.names else columns.grid
+        dimensions, variables = _of_grid(grid, layout) if grid else ([layout.column_dimension], [])
+        if headings.own_names and columns.names:
+            column_names = Labels.of(layout.column_dimension, np.array(columns.names, TEXT))
+            variables.append(_encoded(column_names, (layout.column_dimension,)))
+        taken = layout.name, "row", *dimensions, *(each.labels.name for each in variables)
+        names = unique_names((safe_name(each.name) for each in headings.labels), taken)
         pairs = list(zip(names, headings.labels, strict=True))
         row = next((name for name, each in pairs if each.dimensions == (name,)), "row")
-        variables = [_encoded(replace(each, name=name), row) for name, each in pairs]
-        if headings.own_names and headings.columns.names:
-            columns = Labels.of(layout.column_dimension, np.array(headings.columns.names, TEXT))
-            variables.append(_encoded(columns, layout.column_dimension))
-        return cls((row, layout.column_dimension), variables)
+        of_rows = [_encoded(replace(each, name=name), (row,)) for name, each in pairs]
+        return cls((row, *dimensions), of_rows + variables)
 
     @property
     def attributes(self) -> dict[str, str]:
         """For the array that they describe."""
-        names = [each.labels.name for each in self.variables if each.labels.name != each.dimension]
+        names = [each.labels.name for each in self.variables if not each.is_a_dimension]
         return {"coordinates": " ".join(names)} if names else {}
 
 
@@ -57,7 +64,23 @@ def unique_names(names: Iterable[str], taken: Iterable[str]) -> list[str]:
     return unique
 
 
-def _encoded(labels: Labels, dimension: str) -> Variable:
+def _of_grid(grid: Grid, layout: Layout) -> tuple[list[str], list[Variable]]:
+    own = [name or f"dim_{axis}" for axis, name in enumerate(grid.dimensions)]
+    everything = list(dict.fromkeys([*own, *grid.coordinates]))
+    safe = unique_names(map(safe_name, everything), (layout.name, "row"))
+    names = dict(zip(everything, safe, strict=True))
+    dimensions = unique_names((names[name] for name in own), ())
+    variables = [
+        _encoded(
+            Labels.of(names[name], each.values, attributes=each.attributes),
+            tuple(dimensions[axis] for axis in each.axes),
+        )
+        for name, each in grid.coordinates.items()
+    ]
+    return dimensions, variables
+
+
+def _encoded(labels: Labels, dimensions: tuple[str, ...]) -> Variable:
     attributes: dict[str, Any] = dict(labels.attributes)
     dtype = labels.dtype
     convert: Callable[[Array], Array] = np.asanyarray
@@ -86,7 +109,7 @@ def _encoded(labels: Labels, dimension: str) -> Variable:
     def blocks() -> Iterator[Array]:
         return (np.ma.filled(convert(block).astype(dtype), absent) for block in labels.blocks())
 
-    return Variable(replace(labels, dtype=dtype, blocks=blocks), dimension, attributes)
+    return Variable(replace(labels, dtype=dtype, blocks=blocks), dimensions, attributes)
 
 
 def _counting(unit: np.dtype[Any]) -> Callable[[Array], Array]:

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Self
 
 import h5py
+import numpy as np
 
 from streampca.core.labels import TEXT
 from streampca.outputs.coordinates import Coordinates, Variable
@@ -29,18 +30,18 @@ class Hdf5Writer(FlatWriter):
 
             file.attrs.update(layout.attributes)
             array = file.create_dataset(
-                layout.name, layout.shape, layout.dtype, dcpl=properties, fill_time="never"
+                layout.name, layout.stored_shape, layout.dtype, dcpl=properties, fill_time="never"
             )
             array.attrs.update(coordinates.attributes)
             for variable in coordinates.variables:
                 _write_variable(file, variable)
             for axis, name, length in zip(
-                array.dims, coordinates.dimensions, layout.shape, strict=True
+                array.dims, coordinates.dimensions, layout.stored_shape, strict=True
             ):
                 axis.attach_scale(_scale(file, name, length))
             for variable in coordinates.variables:
-                if variable.labels.name != variable.dimension:
-                    file[variable.labels.name].dims[0].attach_scale(file[variable.dimension])
+                for axis, name in enumerate(() if variable.is_a_dimension else variable.dimensions):
+                    file[variable.labels.name].dims[axis].attach_scale(file[name])
         if coordinates.variables:
             sync(target.staged(work))  # a checkpoint's checksum vouches only for the array
         return cls.reopen(target, work, layout)
@@ -62,7 +63,9 @@ def _write_variable(file: h5py.File, variable: Variable) -> None:
     dataset.attrs.update(variable.attributes)
     for block in labels.blocks():
         # HDF5 ends its strings with a null, and so cannot hold one.
-        values = [text.replace("\0", "\\0") for text in block] if is_text else block
+        values = (
+            np.frompyfunc(lambda text: text.replace("\0", "\\0"), 1, 1)(block) if is_text else block
+        )
         dataset[start : start + len(block)] = values
         start += len(block)
 

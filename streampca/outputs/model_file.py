@@ -16,13 +16,15 @@ from streampca.core.columns import Columns, Coordinate, Grid
 from streampca.core.labels import TEXT, plain
 from streampca.core.model import Model, Origin
 from streampca.core.moments import Moments
+from streampca.core.steps import NO_STEPS, Centring, Clipping, Steps
 from streampca.core.summation import pack, unpack
 from streampca.errors import InputError, StreamPCAError
 from streampca.outputs.claims import claim, target_named
 from streampca.outputs.disk import writing
 from streampca.outputs.target import Target, check_apart
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_PLAIN_FORMAT_VERSION = 1  # is still written where there are no steps and no column weights
 
 _ARRAYS = (
     "components",
@@ -62,17 +64,20 @@ def write_model(model: Model, path: Path) -> None:
         path.open("w+b") as raw,
         h5py.File(raw, "w", libver=("v108", "v108"), rdcc_nbytes=0) as file,
     ):
-        file.attrs["format_version"] = FORMAT_VERSION
+        is_plain = not model.steps and model.column_weights is None
+        file.attrs["format_version"] = _PLAIN_FORMAT_VERSION if is_plain else FORMAT_VERSION
         file.attrs["streampca_version"] = model.version
         file.attrs["model_id"] = model.id
         file.attrs["options"] = json.dumps(dict(model.options))
         file.attrs["inputs"] = json.dumps([asdict(origin) for origin in model.inputs])
         file.attrs["notes"] = json.dumps(model.notes)
-        for name in (*_NUMBERS, "input_columns", "rows_dropped"):
+        for name in (*_NUMBERS, "input_columns", "rows_dropped", "rows_masked"):
             file.attrs[name] = getattr(model, name)
-        for name in (*_ARRAYS, *_OPTIONAL_ARRAYS, "column_index", "column_names"):
+        for name in (*_ARRAYS, *_OPTIONAL_ARRAYS, "column_index", "column_names", "column_weights"):
             _write_array(file, name, getattr(model, name))
         _write_selection(file.create_group("selection"), model)
+        if model.steps:
+            _write_steps(file.create_group("steps"), model.steps)
         if model.moments is not None:
             group = file.create_group("moments")
             for name, array in pack(model.moments).items():
@@ -85,6 +90,7 @@ def _write_selection(group: h5py.Group, model: Model) -> None:
         "index": columns.index,
         "names": columns.names,
         "gaps": model.gaps,
+        "weights": columns.weights,
     }.items():
         _write_array(group, name, values)
     if grid := columns.grid:
@@ -105,6 +111,16 @@ def _write_selection(group: h5py.Group, model: Model) -> None:
             )
         layout = {"shape": grid.shape, "dimensions": grid.dimensions, "coordinates": described}
         group.attrs["grid"] = json.dumps(layout)
+
+
+def _write_steps(group: h5py.Group, steps: Steps | Centring | Clipping) -> None:
+    for name, part in vars(steps).items():
+        if isinstance(part, Centring | Clipping):
+            _write_steps(group.create_group(name), part)
+        elif isinstance(part, np.ndarray | tuple):
+            _write_array(group, name, part)
+        elif part is not None:
+            group.attrs[name] = part
 
 
 def _write_array(group: h5py.Group, name: str, values: Array | tuple[str, ...] | None) -> None:
@@ -156,6 +172,8 @@ def read_model(raw: IO[bytes], name: object, *, with_moments: bool = True) -> Mo
             used=used,
             gaps=_read_array(group["gaps"]) if group else void,
             rows_dropped=int(file.attrs.get("rows_dropped", 0)),
+            rows_masked=int(file.attrs.get("rows_masked", 0)),
+            steps=_read_steps(file["steps"]) if "steps" in file else NO_STEPS,
             options=json.loads(file.attrs["options"]),
             inputs=tuple(Origin(**origin) for origin in json.loads(file.attrs["inputs"])),
             notes=tuple(json.loads(file.attrs["notes"])),
@@ -167,15 +185,26 @@ def read_model(raw: IO[bytes], name: object, *, with_moments: bool = True) -> Mo
 def _read_selection(group: Any, total: int) -> Columns:
     names = tuple(_read_array(group["names"])) if "names" in group else None
     index = _read_array(group["index"]) if "index" in group else None
+    weights = _read_array(group["weights"]) if "weights" in group else None
     if not group or "grid" not in group.attrs:
-        return Columns(total, names, None, index)
+        return Columns(total, names, None, index, weights)
     layout, coordinates = json.loads(group.attrs["grid"]), {}
     for number, each in enumerate(layout["coordinates"]):
         values = _read_array(group[f"coordinate{number}"])
         values = values.view(each["times"]) if each["times"] else values
         coordinates[each["name"]] = Coordinate(tuple(each["axes"]), values, each["attributes"])
     grid = Grid(tuple(layout["shape"]), tuple(layout["dimensions"]), coordinates)
-    return Columns(total, names, grid, index)
+    return Columns(total, names, grid, index, weights)
+
+
+def _read_steps(group: h5py.Group, kind: Any = Steps) -> Any:
+    parts = {name: np.asarray(value).item() for name, value in group.attrs.items()}
+    for name, part in group.items():
+        if isinstance(part, h5py.Group):
+            parts[name] = _read_steps(part, {"centring": Centring, "clipping": Clipping}[name])
+        else:
+            parts[name] = tuple(_read_array(part)) if part.dtype.kind == "S" else _read_array(part)
+    return kind(**parts)
 
 
 def _read_array(dataset: h5py.Dataset) -> Array:

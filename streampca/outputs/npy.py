@@ -14,7 +14,7 @@ class NpyWriter(FlatWriter):
 
     @classmethod
     def create(cls, target: Target, work: Path, layout: Layout, headings: Headings) -> Self:
-        header = {"descr": layout.dtype.str, "fortran_order": False, "shape": layout.shape}
+        header = {"descr": layout.dtype.str, "fortran_order": False, "shape": layout.stored_shape}
         with target.staged(work).open("wb") as file:
             npy_format.write_array_header_1_0(file, header)
         return cls.reopen(target, work, layout)

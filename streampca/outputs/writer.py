@@ -21,6 +21,7 @@ class Layout:
     name: str
     column_dimension: str
     shape: tuple[int, int]
+    cells: tuple[int, ...]  # the shape of one row, for formats that have more than two axes
     dtype: np.dtype[Any]  # little-endian
     chunk_rows: int
     attributes: Mapping[str, str]
@@ -29,9 +30,13 @@ class Layout:
     def row_bytes(self) -> int:
         return self.shape[1] * self.dtype.itemsize
 
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        return self.shape[0], *self.cells
+
     def check_same(self, shape: Sequence[int], dtype: np.dtype[Any]) -> None:
-        if tuple(shape) != self.shape or dtype.name != self.dtype.name:
-            raise ValueError(f"it holds {shape} {dtype}, not {self.shape} {self.dtype}")
+        if tuple(shape) != self.stored_shape or dtype.name != self.dtype.name:
+            raise ValueError(f"it holds {shape} {dtype}, not {self.stored_shape} {self.dtype}")
 
 
 @dataclass(frozen=True)

@@ -31,15 +31,15 @@ class ZarrWriter(Writer):
         coordinates, staged = Coordinates.of(layout, headings), target.staged(work)
         # The attributes go on the array too, since it can be opened alone.
         attributes = {**layout.attributes, **coordinates.attributes}
-        chunks = layout.chunk_rows, layout.shape[1]
+        chunks = layout.chunk_rows, *layout.cells
         arrays = {
             layout.name: _array(
-                layout.shape, chunks, layout.dtype, coordinates.dimensions, attributes
+                layout.stored_shape, chunks, layout.dtype, coordinates.dimensions, attributes
             )
         }
         for variable in coordinates.variables:
-            labels, dimensions = variable.labels, (variable.dimension,)
-            chunk = (_chunk_length(variable),)
+            labels, dimensions = variable.labels, variable.dimensions
+            chunk = _chunk_length(variable), *labels.shape[1:]
             arrays[labels.name] = _array(
                 labels.shape, chunk, labels.dtype, dimensions, variable.attributes
             )
@@ -80,7 +80,9 @@ class ZarrWriter(Writer):
         return data[: rows * self.layout.row_bytes].view(self.layout.dtype)
 
     def _chunk_path(self, first_row: int) -> Path | Url:
-        return self.chunks / f"c.{first_row // self.layout.chunk_rows}.0"
+        return (
+            self.chunks / f"c.{first_row // self.layout.chunk_rows}{'.0' * len(self.layout.cells)}"
+        )
 
 
 def _chunk_length(variable: Variable) -> int:
@@ -93,10 +95,17 @@ def _write_variable(variable: Variable, folder: Path | Url) -> None:
         if block.dtype == TEXT:
             from numcodecs import VLenUTF8
 
-            data = np.frombuffer(VLenUTF8().encode(_padded(block, length, "")), np.uint8)
+            data = np.frombuffer(VLenUTF8().encode(_padded(block, length, "").ravel()), np.uint8)
         else:
-            data = _padded(block, length, 0).astype(block.dtype.newbyteorder("<")).view(np.uint8)
-        (folder / f"c.{index}").write_bytes(b"".join([data.data, _crc32c(data)]))
+            data = (
+                _padded(block, length, 0)
+                .astype(block.dtype.newbyteorder("<"))
+                .ravel()
+                .view(np.uint8)
+            )
+        (folder / f"c.{index}{'.0' * (block.ndim - 1)}").write_bytes(
+            b"".join([data.data, _crc32c(data)])
+        )
 
 
 def _padded(chunk: Array, length: int, fill: Any) -> Array:

@@ -12,8 +12,9 @@ from streampca.core.columns import Columns, Coordinate, Grid, position_in
 from streampca.core.labels import TEXT, Labels
 from streampca.errors import InputError
 from streampca.options import flag
+from streampca.sources import column_weights
 from streampca.sources.axes import Axes
-from streampca.sources.matrix import Matrix, Reading, Rows
+from streampca.sources.matrix import Matrix, Named, Reading, Rows, not_there
 from streampca.sources.scratch import Scratch
 from streampca.sources.selected import selected
 from streampca.sources.source import Source
@@ -31,6 +32,7 @@ class Annotations:
     # Finds what an option names, given the dimensions that it should lie along.
     find: Callable[[str, tuple[str | None, ...]], Labels | None] = lambda name, dimensions: None
     units: str | None = None
+    is_logged: bool = False
     notes: tuple[str, ...] = ()
     meanings: Mapping[int, str] = field(default_factory=dict)  # of axes that have no name
 
@@ -48,6 +50,8 @@ def array_matrix(
     if ids := _named_by("id_column", axes.sample, axes, about, reading, name):
         labels = [each for each in labels if each.name != ids.name] + [_flattened(ids)]
     mask = _named_by("column_mask", axes.others, axes, about, reading, name)
+    marking = _marking(labels, axes, about, reading, name)
+    weights = _column_weights(axes, about, reading, name)
 
     def read(places: Array, scratch: Scratch) -> Rows:
         sources = opened if isinstance(opened, list) else [opened(scratch)]
@@ -56,11 +60,13 @@ def array_matrix(
     return Matrix(
         name=name,
         rows=rows,
-        columns=_columns(about, axes),
+        columns=replace(_columns(about, axes), weights=weights),
         layout=f"rows are {_spelt(axes.sample, axes, about)}; "
         f"columns are {_spelt(axes.others, axes, about)}",
         read=read,
         mask=as_mask(mask, name) if mask else None,
+        marking=marking,
+        is_logged=about.is_logged,
         has_usual_axes=axes.sample == (about.sample_axis,),
         units=about.units,
         notes=about.notes,
@@ -119,12 +125,16 @@ def _flattened(labels: Labels) -> Labels:
     )
 
 
-def _columns(about: Annotations, axes: Axes) -> Columns:
+def _along_columns(about: Annotations, axes: Axes) -> list[tuple[tuple[int, ...], Labels]]:
     first_steps = [
         _at_first_step(each, about.dimensions[axes.sample[0]]) for each in about.coordinates
     ]
-    along = _along(axes.others, axes, replace(about, coordinates=first_steps))
-    width, dimensions = axes.matrix_shape[1], tuple(about.dimensions[axis] for axis in axes.others)
+    return _along(axes.others, axes, replace(about, coordinates=first_steps))
+
+
+def _columns(about: Annotations, axes: Axes) -> Columns:
+    along = _along_columns(about, axes)
+    width, dimensions = axes.matrix_shape[1], _dimensions(axes.others, about)
     if len(axes.others) == 1:
         for text in (each for _, each in along if each.dtype == TEXT):
             # A station's country does not name it, and must not hide the coordinate that does.
@@ -170,22 +180,85 @@ def _named_by(
     wanted = getattr(reading.options, option)
     if wanted is None:
         return None
-    dimensions, shape = tuple(about.dimensions[axis] for axis in group), axes.lengths(group)
-    found = about.find(wanted, dimensions)
-    if found is None and option in reading.inherited:
+    found = about.find(wanted, _dimensions(group, about))
+    if found is None and option not in reading.inherited:
+        raise not_there(option, wanted, f"Beside {name} there is no", ())
+    return found and _fitting(found, option, group, axes, about, name)
+
+
+def _marking(
+    labels: list[Labels], axes: Axes, about: Annotations, reading: Reading, name: str
+) -> dict[str, Named]:
+    """Adds to `labels` those that the options name."""
+
+    def find(option: str, wanted: str) -> str | None:
+        if any(each.name == wanted for each in labels):
+            return wanted
+        if not (found := about.find(wanted, _dimensions(axes.sample, about))):
+            return None
+        found = _flattened(_fitting(found, option, axes.sample, axes, about, name))
+        taken = [each.name for each in labels]
+        labels.append(replace(found, name=wanted) if found.name in taken else found)
+        return labels[-1].name
+
+    marking = {}
+    for option, named in reading.marking(find):
+        if named is None:
+            wanted = getattr(reading.options, option)
+            raise not_there(option, wanted, f"Beside {name} there is no", ())
+        marking[option] = named
+    return marking
+
+
+def _column_weights(axes: Axes, about: Annotations, reading: Reading, name: str) -> Array | None:
+    wanted = reading.options.name_in("column_weights")
+    if wanted is None:
         return None
-    if found is None:
+    dimensions = _dimensions(axes.others, about)
+    if wanted == "coslat":
+        usual = (about.find(each, dimensions) for each in column_weights.LATITUDE_NAMES)
+        candidates = [
+            each
+            for each in (*about.coordinates, *filter(None, usual))
+            if position_in(each.name, each.attributes) == "latitude"
+        ]
+    elif found := about.find(wanted, dimensions):
+        candidates = [found]
+    else:
+        raise not_there("column_weights", wanted, f"Beside {name} there is no", ())
+    if along := _along_columns(replace(about, coordinates=candidates), axes):
+        places, labels = along[0]
+        spread = Coordinate(places, column_weights.numbers(labels.values(), labels.name, name))
+        grid = Grid(axes.lengths(axes.others), dimensions, {labels.name: spread})
+        values = grid.in_each_cell(labels.name).ravel()
+    elif candidates:
+        labels = _fitting(candidates[0], "column_weights", axes.others, axes, about, name)
+        values = column_weights.numbers(labels.values(), labels.name, name).ravel()
+    else:
         raise InputError(
-            f"There is no {wanted!r} beside {name}. Give {flag(option)} the name of an array in "
-            "the same file, as `streampca inspect` lists them."
+            f"{name} has no latitudes for --column-weights coslat. Give them the name lat or the "
+            "units degrees_north, or give the name of an array of weights."
         )
+    if wanted == "coslat":
+        return column_weights.of_latitudes(values, labels, name)
+    return column_weights.checked(values, labels.name, name)
+
+
+def _dimensions(group: tuple[int, ...], about: Annotations) -> tuple[str | None, ...]:
+    return tuple(about.dimensions[axis] for axis in group)
+
+
+def _fitting(
+    found: Labels, option: str, group: tuple[int, ...], axes: Axes, about: Annotations, name: str
+) -> Labels:
+    dimensions, shape = _dimensions(group, about), axes.lengths(group)
     long = [length for length in shape if length > 1]
     fits = [length for length in found.shape if length > 1] in (long, [math.prod(shape)])
     named = [each for each in found.dimensions if each and each in about.dimensions]
     if not fits or named != [each for each in dimensions if each in named]:
         spelt = Grid(found.shape, found.dimensions or (None,) * len(found.shape))
         raise InputError(
-            f"{wanted} is {spelt}, and {name} needs {_spelt(group, axes, about)}. Give "
+            f"{found.name} is {spelt}, and {name} needs {_spelt(group, axes, about)}. Give "
             f"{flag(option)} an array with those axes, in that order."
         )
     return found

@@ -8,10 +8,10 @@ import numpy as np
 
 from streampca import wording
 from streampca.core.arrays import Array
+from streampca.core.blocks import ABSENT
 from streampca.core.columns import Columns
 from streampca.errors import InputError
 from streampca.sources.matrix import Matrix
-from streampca.sources.selected import ABSENT
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class Wanted:
     owner: str  # whose they are, for messages
     needed: Array | None = None  # positions among them; the others may be absent unremarked
     passed_over: Collection[str] = ()  # names that the owner had and did not select
+    spanned: int | None = None  # how many columns its rows were measured over, if they were
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,18 @@ class Match:
     take: Array  # the place of each wanted column, or `ABSENT`
     absent: tuple[str, ...] = ()
     extra: tuple[str, ...] = ()
+    spanned: Array | None = None  # the places of all its numbers, where rows are measured whole
+
+    @property
+    def places_read(self) -> Array:
+        return self.take[self.take != ABSENT] if self.spanned is None else self.spanned
+
+    def among_read(self) -> Array:
+        """`take`, as positions in `places_read`."""
+        present = self.take != ABSENT
+        if self.spanned is None:
+            return np.where(present, np.cumsum(present) - 1, ABSENT)
+        return np.where(present, self.spanned.searchsorted(self.take), ABSENT)
 
 
 def match(wanted: Wanted, matrix: Matrix, absent_columns: str) -> Match:

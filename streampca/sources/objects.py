@@ -106,12 +106,7 @@ class _Lazy:
 
 def _xarray_annotations(array: Any) -> Annotations:
     def labels(name: str) -> Labels:
-        coordinate = array.coords[name]
-        values = coordinate.values
-        attributes = {key: text for key, text in coordinate.attrs.items() if isinstance(text, str)}
-        if values.size and hasattr(values.flat[0], "calendar"):
-            values, attributes["calendar"] = times.from_dates(values)
-        return Labels.of(str(name), values, dimensions=coordinate.dims, attributes=attributes)
+        return _coordinate_labels(array.coords[name], str(name))
 
     names = [
         name
@@ -126,6 +121,14 @@ def _xarray_annotations(array: Any) -> Annotations:
         find=lambda name, along: labels(name) if name in array.coords else None,
         units=array.attrs.get("units"),
     )
+
+
+def _coordinate_labels(coordinate: Any, name: str) -> Labels:
+    values = coordinate.values
+    attributes = {key: text for key, text in coordinate.attrs.items() if isinstance(text, str)}
+    if values.size and hasattr(values.flat[0], "calendar"):
+        values, attributes["calendar"] = times.from_dates(values)
+    return Labels.of(name, values, dimensions=coordinate.dims, attributes=attributes)
 
 
 def _is_multi_index(array: Any, name: str) -> bool:
@@ -144,7 +147,7 @@ def _anndata_matrix(data: Any, name: str, reading: Reading) -> tuple[Any, Annota
         raise InputError(
             f"{name} has no {path}. Give dataset= one that it has, such as layers/counts."
         )
-    about = anndata_annotations(data, owner.var)
+    about = anndata_annotations(data, owner.var, is_x=path == "X")
     return values, replace(about, dimensions=("obs", None)) if part == "obsm" else about
 
 
@@ -154,22 +157,23 @@ def anndata_path(reading: Reading) -> str:
     return (reading.options.dataset or recorded or "X").strip("/")
 
 
-def anndata_annotations(data: Any, var: Any) -> Annotations:
+def anndata_annotations(data: Any, var: Any, is_x: bool = True) -> Annotations:
     frames = {"obs": data.obs, "var": var}
 
     def find(name: str, along: tuple[str | None, ...]) -> Labels | None:
         (dimension,) = along
         frame, column = frames.get(str(dimension), {}), name.removeprefix(f"{dimension}/")
-        return _series_labels(frame[column], column) if column in frame else None
+        return series_labels(frame[column], column) if column in frame else None
 
     names = [
-        replace(_series_labels(frame.index, f"{each}_names"), dimensions=(each,))
+        replace(series_labels(frame.index, f"{each}_names"), dimensions=(each,))
         for each, frame in frames.items()
     ]
-    return Annotations(dimensions=("obs", "var"), coordinates=names, find=find)
+    is_logged = is_x and "log1p" in data.uns
+    return Annotations(dimensions=("obs", "var"), coordinates=names, find=find, is_logged=is_logged)
 
 
-def _series_labels(series: Any, name: str) -> Labels:
+def series_labels(series: Any, name: str) -> Labels:
     """Of a pandas series or index."""
     if series.dtype.kind == "M":
         return Labels.of(name, series.to_numpy(f"M8[{series.array.unit}]"))
@@ -212,6 +216,9 @@ def _frame_matrix(frame: Any, name: str, reading: Reading) -> Matrix:
     index = frame.index
     levels = [] if _counts(index) else [index.get_level_values(n) for n in range(index.nlevels)]
     unnamed = ["index"] if len(levels) == 1 else [f"level_{n}" for n in range(len(levels))]
+    level_names = [
+        str(level.name or default) for level, default in zip(levels, unnamed, strict=True)
+    ]
 
     def read(places: Array, label_places: Sequence[int], scratch: Scratch) -> Rows:
         short = all(dtype in (np.float16, np.float32) for dtype in frame.dtypes.iloc[places])
@@ -219,14 +226,11 @@ def _frame_matrix(frame: Any, name: str, reading: Reading) -> Matrix:
         source = FrameSource(
             name=name, shape=(len(frame), len(places)), dtype=dtype, array=frame, places=places
         )
-        labels = [
-            _series_labels(level, str(level.name or default))
-            for level, default in zip(levels, unnamed, strict=True)
-        ]
-        labels += [_series_labels(frame.iloc[:, at], fields[at].name) for at in label_places]
+        labels = list(map(series_labels, levels, level_names))
+        labels += [series_labels(frame.iloc[:, at], fields[at].name) for at in label_places]
         return Rows([source], labels)
 
-    return table_matrix(name, fields, len(frame), read, reading)
+    return table_matrix(name, fields, len(frame), read, reading, index_names=level_names)
 
 
 def column_names(block: Any) -> tuple[str, ...] | None:

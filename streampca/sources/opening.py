@@ -92,7 +92,7 @@ def open_input(item: Input, how: Reading) -> Matrix:
     if isinstance(item, Place):
         return _stored(item, how)
     if isinstance(item, Stream):
-        return item.matrix()
+        return item.matrix(how)
     # Reading an open array from its file is faster, and checks for missing and changing data.
     array = item.array
     if isinstance(array, h5py.Dataset) and array.name and array.file.driver in ("sec2", "windows"):

@@ -14,6 +14,7 @@ from streampca.core.arrays import Array, carve
 from streampca.core.columns import Columns
 from streampca.core.labels import LABELS_AT_ONCE, Labels
 from streampca.errors import InputError
+from streampca.option_names import MARKING
 from streampca.sources import arrow, catalog
 from streampca.sources.arrow import pa, pq
 from streampca.sources.catalog import Listed
@@ -22,7 +23,7 @@ from streampca.sources.places import LocalPlace, Place, Watched
 from streampca.sources.scratch import Scratch
 from streampca.sources.selected import selected
 from streampca.sources.source import Read, Rectangle, Source, reading, stamp_in
-from streampca.sources.table import NUMBERS, Field, check_table_options, id_place, table_matrix
+from streampca.sources.table import NUMBERS, Field, check_table_options, labelling, table_matrix
 
 _LISTS = "lists of numbers"
 _BUFFER_BYTES = 1 << 16  # for each column. Without one, Arrow reads a whole column chunk at once.
@@ -177,7 +178,8 @@ class _Table:
             each.name
             for each in self.fields
             if each.holds == NUMBERS
-            and each.name not in (options.id_column, *(options.exclude or ()))
+            and each.name
+            not in (*map(options.name_in, ("id_column", *MARKING)), *(options.exclude or ()))
         ]
         if not lists or set(options.columns or ()) & set(numbers):
             return None
@@ -215,8 +217,10 @@ class _Table:
         check_table_options(name, reading)
         if not width:
             raise InputError(f"{name} has no values. Give a file that has some.")
-        ids = id_place(self.schema.names, self.name, reading)
-        labels = [f.name for at, f in enumerate(self.fields) if f.holds == ROW_LABELS or at == ids]
+        named, marking = labelling(self.schema.names, self.name, reading)
+        labels = [
+            f.name for at, f in enumerate(self.fields) if f.holds == ROW_LABELS or at in named
+        ]
         unread = [repr(each) for each in self.schema.names if each not in (column, *labels)]
         note = (
             f"{wording.count(len(unread), 'column')} beside the lists in {column!r} "
@@ -234,6 +238,7 @@ class _Table:
             columns=Columns(width),
             layout=f"rows are the table's rows; columns are the {width:,} values of {column!r}",
             read=read,
+            marking=marking,
             alias=column,
             notes=(note,) * bool(unread),
         )

@@ -58,7 +58,8 @@ def _anndata(store: Store, node: Node) -> Annotations | None:
     for dimension, path in tables.items():
         if (table := store.node(path)) and (index := _column(store, table, _index_name(table))):
             names.append(replace(index, name=f"{dimension}_names", dimensions=(dimension,)))
-    return _annotations(store, ("obs", "var" if "var" in tables else None), 0, names, tables)
+    about = _annotations(store, ("obs", "var" if "var" in tables else None), 0, names, tables)
+    return replace(about, is_logged=inside == "X" and bool(store.node(f"{home}/uns/log1p")))
 
 
 def _index_name(table: Node) -> str:

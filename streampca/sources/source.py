@@ -68,6 +68,10 @@ class Source(ABC):
         """That a block of this many rows stores."""
         return rows * self.shape[1]
 
+    def values_read(self, rows: int) -> int:
+        """Likewise, with those of any columns that are read only to measure the rows."""
+        return self.most_values(rows)
+
     def band_rows(self, tile_rows: int) -> int:
         """Rows that belong together: whole chunks, and about a tile where chunks are shorter."""
         chunk_rows = self.chunks[0] if self.chunks else 1

@@ -1,21 +1,27 @@
 """Several sources stacked by rows, and the segments of rows that workers take."""
 
+import hashlib
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
+from streampca.core.arrays import Array
 from streampca.core.blocks import Tiles
 from streampca.core.model import Origin
+from streampca.core.steps import NO_STEPS, Steps
 from streampca.errors import BadValueError, InputChangedError, InputError
 from streampca.overlap import overlapped
+from streampca.sources.marking import Marking
 from streampca.sources.places import Watched, fingerprint
 from streampca.sources.source import Source
 
 _LANDMARKS = 4
+_MARKS_AT_ONCE = 1 << 16
 _MOST_SPARSE_VALUES, _LEAST_SPARSE_ROWS = 1 << 21, 256  # of a tile
 
 
@@ -51,23 +57,25 @@ Swap = Callable[[Piece], Source]
 
 
 class Stack:
-    def __init__(self, pieces: Sequence[Piece]) -> None:
-        self.pieces = tuple(pieces)
+    """Its tiles are those that come out of `steps`."""
+
+    def __init__(self, pieces: Sequence[Piece], steps: Steps = NO_STEPS) -> None:
+        self.pieces, self.steps = tuple(pieces), steps
         self.sources = tuple(piece.source for piece in pieces)
         first = self.sources[0]
         *self._starts, self.rows = accumulate((piece.rows for piece in pieces), initial=0)
         self.columns = first.shape[1]
         self.dtypes: set[np.dtype[Any]] = {source.dtype for source in self.sources}
-        self.is_sparse = all(source.is_sparse for source in self.sources)
+        self.is_sparse = all(source.is_sparse for source in self.sources) and not steps.centring
         self.row_bytes = (
-            first.most_values(first.shape[0]) * first.dtype.itemsize // max(first.shape[0], 1)
+            first.values_read(first.shape[0]) * first.dtype.itemsize // max(first.shape[0], 1)
         )
         others = len({source.name for source in self.sources}) - 1
         self.name = f"{first.name} (and {others:,} more)" if others else first.name
 
     @classmethod
-    def of(cls, sources: Iterable[Source]) -> "Stack":
-        return cls([Piece(source, 0, source.shape[0]) for source in sources])
+    def of(cls, sources: Iterable[Source], steps: Steps = NO_STEPS) -> "Stack":
+        return cls([Piece(source, 0, source.shape[0]) for source in sources], steps)
 
     def between(self, start: int, stop: int) -> "Stack":
         """The rows from `start` up to `stop`, as a stack of their own."""
@@ -78,15 +86,52 @@ class Stack:
             first, last = max(start + shift, piece.start), min(stop + shift, piece.stop)
             if first < last:
                 pieces.append(Piece(piece.source, first, last))
-        return Stack(pieces or [Piece(self.sources[0], 0, 0)])
+        return Stack(pieces or [Piece(self.sources[0], 0, 0)], self.steps)
 
     def tiles(self, rows: int) -> Tiles:
-        """Of that many rows, or fewer where sparse ones are very full."""
-        while True:
-            values = [source.most_values(rows) for source in self.sources if source.is_sparse]
-            if max(values, default=0) <= _MOST_SPARSE_VALUES or rows <= _LEAST_SPARSE_ROWS:
-                return Tiles(rows, self.columns, not self.is_sparse, max(values, default=None))
+        """Of that many rows, or fewer where they store far more than their columns suggest."""
+
+        def is_large(source: Source) -> bool:
+            if source.is_sparse:
+                return source.values_read(rows) > _MOST_SPARSE_VALUES
+            return source.values_read(rows) > max(source.most_values(rows), _MOST_SPARSE_VALUES)
+
+        while rows > _LEAST_SPARSE_ROWS and any(map(is_large, self.sources)):
             rows //= 2
+        sparse = [self._values_made(each, rows) for each in self.sources if each.is_sparse]
+        most = None if self.steps.centring else max(sparse, default=None)
+        return Tiles(rows, self.columns, not self.is_sparse, most)
+
+    def preparing_bytes(self, rows: int) -> int:
+        """What a worker takes to put tiles of that many rows through the steps."""
+        return max(
+            self.steps.working_bytes(
+                source.values_read(rows), self._values_made(source, rows), source.is_sparse
+            )
+            if isinstance(source, Marking)
+            else 0
+            for source in self.sources
+        )
+
+    def marks(self) -> Iterator[Array]:
+        """Of all the rows, a block at a time, if they have any."""
+        for piece in self.pieces:
+            if isinstance(piece.source, Marking) and piece.source.marks:
+                for start in range(piece.start, piece.stop, _MARKS_AT_ONCE):
+                    yield piece.source.marks.read(start, min(start + _MARKS_AT_ONCE, piece.stop))
+
+    @cached_property
+    def masked(self) -> int:
+        """How many rows a mask, or a weight of zero, leaves out."""
+        return sum(int(np.count_nonzero(~(marks["weight"] > 0))) for marks in self.marks())
+
+    def marks_digest(self) -> str | None:
+        """None if they change nothing."""
+        digest, matter = hashlib.sha256(), bool(self.steps.centring)
+        for marks in self.marks():
+            digest.update(marks.tobytes())
+            matter |= bool((marks["weight"] != 1).any() or marks["group"].any())
+        return digest.hexdigest()[:16] if matter else None
 
     def band_start(self, row: int, tile_rows: int) -> int:
         """The first row of the band that holds `row`."""
@@ -178,6 +223,12 @@ class Stack:
                     f"{watched.place} changed while it was being read, so the result is "
                     "discarded. Run again once nothing is writing to it."
                 )
+
+    def _values_made(self, source: Source, rows: int) -> int:
+        whole = rows * self.columns
+        if self.steps.centring:
+            return whole
+        return min(source.most_values(rows) + self.steps.values_added(rows), whole)
 
     def _find(self, row: int) -> tuple[Piece, int]:
         index = bisect_right(self._starts, row) - 1

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from streampca.core.arrays import check_numbers
 from streampca.errors import InputError
+from streampca.option_names import MARKING
 from streampca.sources import catalog, cf, hdf5_tables, single_cell
 from streampca.sources.annotated import Annotations, array_matrix
 from streampca.sources.axes import Axes
@@ -72,7 +73,8 @@ def _chosen(store: Store, reading: Reading) -> Node:
     arrays = list_arrays(store)
     nodes = [node for array in arrays if (node := store.node(array.name))]
     aside = cf.supporting(store, nodes) | {node.path for node in nodes if _is_matlab_clutter(node)}
-    aside |= {"/" + name.strip("/") for name in (options.column_mask, reading.aside) if name}
+    named = map(options.name_in, ("column_mask", "column_weights", *MARKING))
+    aside |= {"/" + name.strip("/") for name in (*named, *reading.aside) if name}
     path = catalog.choose(arrays, aside, store.place)
     return next(node for node in nodes if node.path == path)
 

@@ -1,5 +1,6 @@
 """An iterable of blocks: rows of unknown number, which can be read only once."""
 
+import copy
 from collections.abc import Iterable, Iterator
 from itertools import chain, groupby
 from pathlib import Path
@@ -10,9 +11,10 @@ from streampca.core.arrays import Array, as_matrix, zeros
 from streampca.core.blocks import Tiles
 from streampca.core.columns import Columns
 from streampca.core.gram import tiles
+from streampca.core.steps import NO_STEPS, Steps
 from streampca.errors import BadValueError, InputError
 from streampca.sources.flat import FlatSource
-from streampca.sources.matrix import Matrix, Rows
+from streampca.sources.matrix import Matrix, Reading, Rows
 from streampca.sources.memory import array_source
 from streampca.sources.objects import column_names
 from streampca.sources.places import LocalPlace, Watched
@@ -31,6 +33,8 @@ class Stream:
     rows = None
     sources: tuple[Source, ...] = ()
     is_sparse = False
+    masked = 0
+    steps = NO_STEPS
 
     def __init__(self, blocks: Iterable[Any]) -> None:
         blocks = iter(blocks)
@@ -45,8 +49,12 @@ class Stream:
         self.row_bytes = self.columns * matrix.itemsize
         self._blocks = chain(iter([first]), blocks)
 
-    def matrix(self) -> Matrix:
+    def matrix(self, reading: Reading) -> Matrix:
         """For a job that must count the rows or read them twice, and so copies them first."""
+
+        named = [option for option, _ in reading.marking(lambda option, name: None)]
+        for option in named + ["column_weights"] * bool(reading.options.name_in("column_weights")):
+            raise InputError(f"{self.name} has no arrays to name. Give {option} the values.")
 
         def read(places: Array, scratch: Scratch) -> Rows:
             sources = self._spool(scratch.new_folder() / "stream")
@@ -62,6 +70,18 @@ class Stream:
 
     def tiles(self, rows: int) -> Tiles:
         return Tiles(rows, self.columns)
+
+    def with_steps(self, steps: Steps) -> "Stream":
+        stream = copy.copy(self)
+        stream.steps = steps
+        return stream
+
+    def preparing_bytes(self, rows: int) -> int:
+        values = rows * self.columns
+        return self.steps.working_bytes(values, values, False) if self.steps else 0
+
+    def marks_digest(self) -> None:
+        return None
 
     def segment_rows(self, tile_rows: int) -> int:
         return tile_rows * max(_SEGMENT_VALUES // (tile_rows * self.columns), 1)

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from difflib import get_close_matches
 
 from streampca import wording
 from streampca.core.arrays import Array
 from streampca.core.columns import Columns
 from streampca.errors import InputError
-from streampca.sources.matrix import ROW_LABELS, Matrix, Reading, Rows
+from streampca.sources.matrix import ROW_LABELS, Matrix, Named, Reading, Rows, not_there
 from streampca.sources.scratch import Scratch
 
 NUMBERS = "numbers"
@@ -34,11 +33,15 @@ def table_matrix(
     detail: str = "",
     mask: Array | None = None,
     notes: tuple[str, ...] = (),
+    index_names: Sequence[str] = (),  # of row labels that `read` gives unasked
 ) -> Matrix:
     check_table_options(name, reading, has_mask=mask is not None)
     others = {place: each.holds for place, each in enumerate(fields) if each.holds != NUMBERS}
-    if (ids := id_place([each.name for each in fields], name, reading)) is not None:
-        others[ids] = ROW_LABELS
+    names = [each.name for each in fields]
+    named_places, marking = labelling(
+        names + [n for n in index_names if n not in names], name, reading
+    )
+    others |= {place: ROW_LABELS for place in named_places if place < len(fields)}
     label_places = [place for place, holds in others.items() if holds == ROW_LABELS]
     if mask is not None and len(mask) != len(fields):
         raise InputError(
@@ -48,10 +51,11 @@ def table_matrix(
     return Matrix(
         name=name,
         rows=rows,
-        columns=Columns(len(fields), tuple(each.name for each in fields) if named else None),
+        columns=Columns(len(fields), tuple(names) if named else None),
         layout=f"rows are the table's rows; columns are its number columns{detail}",
         read=lambda places, scratch: read(places, label_places, scratch),
         others=others,
+        marking=marking,
         is_table=True,
         mask=mask,
         notes=notes,
@@ -67,21 +71,33 @@ def check_table_options(name: str, reading: Reading, has_mask: bool = False) -> 
             f"There is no array {options.column_mask!r} beside {name} for --column-mask. Choose a "
             "table's columns with --columns or --exclude."
         )
-
-
-def id_place(names: Sequence[str], table: str, reading: Reading) -> int | None:
-    wanted = reading.options.id_column
-    if wanted is None or (wanted not in names and "id_column" in reading.inherited):
-        return None
-    if wanted not in names:
-        nearest = get_close_matches(wanted, names, n=1)
-        remedy = (
-            f"Did you mean {nearest[0]!r}?" if nearest else f"Give one of {wording.some(names)}."
+    if options.name_in("column_weights"):
+        raise InputError(
+            f"{name} is a table, with no latitudes or arrays beside it for --column-weights. "
+            "From Python, column_weights can be the weights themselves."
         )
-        raise InputError(f"{table} has no column {wanted!r} for --id-column. {remedy}")
-    if names.count(wanted) > 1:
-        raise InputError(f"{table} has several columns named {wanted!r}. Rename all but one.")
-    return names.index(wanted)
+
+
+def labelling(
+    names: Sequence[str], table: str, reading: Reading
+) -> tuple[list[int], dict[str, Named]]:
+    """The places of the columns that options name, and which option marks the rows by which."""
+    found = dict(reading.marking(lambda option, name: name if name in names else None))
+    ids = reading.options.id_column
+    if ids and (ids in names or "id_column" not in reading.inherited):
+        found["id_column"] = Named(ids) if ids in names else None
+    marking = {}
+    for option, named in found.items():
+        if named is None:
+            wanted = getattr(reading.options, option)
+            raise not_there(option, wanted, f"{table} has no column", names)
+        if names.count(named.label) > 1:
+            raise InputError(
+                f"{table} has several columns named {named.label!r}. Rename all but one."
+            )
+        marking[option] = named
+    places = [names.index(named.label) for named in marking.values()]
+    return places, {option: named for option, named in marking.items() if option != "id_column"}
 
 
 def spelt(name: object) -> str:

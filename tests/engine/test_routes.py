@@ -37,17 +37,6 @@ STORES = {
 }
 
 
-@pytest.fixture
-def by(monkeypatch):
-    """The options for a route, where there are more columns than rows."""
-
-    def options(route):
-        monkeypatch.setattr(routes, "_MOST_COLUMNS_NEVER_WIDE", 0 if route == "wide" else 4096)
-        return {"solver": "iterative", "tolerance": 1e-13} if route == "iterative" else {}
-
-    return options
-
-
 def planted(rows, columns, seed=0):
     random = np.random.default_rng(seed)
     factors = random.standard_normal((rows, 4)) * [8, 4, 2, 1]

@@ -29,7 +29,7 @@ def test_everything_survives_saving_and_pickling(model):
     for copy in (streampca.load("model.h5"), pickle.loads(pickle.dumps(model))):
         assert bits(copy) == bits(model)
         for field in fields(model):
-            if field.name not in ("moments", "selection"):
+            if field.name not in ("moments", "selection", "steps"):
                 np.testing.assert_equal(getattr(copy, field.name), getattr(model, field.name))
         assert vars(copy.selection) == vars(model.selection)
         np.testing.assert_array_equal(copy.transform(DATA), model.transform(DATA))

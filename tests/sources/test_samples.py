@@ -4,9 +4,7 @@ import numpy as np
 import pytest
 
 import streampca
-from tests.helpers import ROOT
-
-SAMPLES = ROOT.parent / "shared" / "samples"
+from tests.helpers import SAMPLES
 
 pytestmark = [
     pytest.mark.skipif(not SAMPLES.is_dir(), reason="the sample files are absent"),

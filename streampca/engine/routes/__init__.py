@@ -16,25 +16,26 @@ _MOST_COLUMNS_NEVER_WIDE = 4096
 def route_for(job: Job) -> Route:
     if job.options.solver == "iterative":
         return Iterative(job)
-    return Wide(job) if _is_wide(job, job.rows.rows) else Covariance(job)
+    return Wide(job) if _is_wide(job, job.rows_fitted, len(job.columns)) else Covariance(job)
 
 
 def eigenproblem_size(request: Request, rows: int | None) -> int:
     """The side of the matrix that an exact route solves."""
     if request.model or request.options.solver == "iterative":
         return 0
-    return rows or 0 if _is_wide(request, rows) else len(request.inputs.columns)
+    columns = request.planned_columns
+    return rows or 0 if _is_wide(request, rows, columns) else columns
 
 
 def least_bytes(request: Request) -> int:
     """What the solve is sure to need, as far as the inputs' metadata tells."""
-    rows = request.inputs.rows
+    may_be_fewer = request.options.row_mask is not None or request.options.weights is not None
+    rows = None if may_be_fewer else request.inputs.rows
     size = eigenproblem_size(request, 1 if rows is None else rows)
     wanted = most_components(rows or 1, size, request.options)
     return 8 * size**2 + eigensolve_bytes(size, wanted)
 
 
-def _is_wide(request: Request, rows: int | None) -> bool:
-    columns = len(request.inputs.columns)
+def _is_wide(request: Request, rows: int | None, columns: int) -> bool:
     may_be_wide = columns > _MOST_COLUMNS_NEVER_WIDE and not request.options.shard
     return may_be_wide and rows is not None and rows < columns

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from streampca.core.arrays import Array
-from streampca.core.blocks import Block
+from streampca.core.blocks import Tile
 from streampca.core.gram import PanelMap
 from streampca.core.summation import Summation
 from streampca.engine import summing_pass
@@ -34,12 +34,12 @@ class Copying(Summation[Copies]):
 
     result_type = Copies
 
-    def summer(self, panel_map: PanelMap) -> Callable[[Iterable[Block]], Copies]:
-        def copy(tiles: Iterable[Block]) -> Copies:
-            files = []
+    def summer(self, panel_map: PanelMap) -> Callable[[Iterable[Tile]], Copies]:
+        def copy(tiles: Iterable[Tile]) -> Copies:
+            files = [np.empty(0, COPY)]
             for tile in tiles:
                 with writing(self.folder):  # a new name each time, since a task may run twice
-                    files.append(write_copy(tile, self.folder / secrets.token_hex(8)))
+                    files.append(write_copy(tile.values, self.folder / secrets.token_hex(8)))
             return Copies(np.concatenate(files))
 
         return copy
@@ -65,16 +65,21 @@ class ByColumns:
         self._run = max(source.column_run for source in rows.sources)
         self._copies = self._run >= min(rows.columns, _WIDEST_CHUNKS_READ_IN_PLACE + 1)
         self._dtype = np.result_type(
-            *(np.float64 if s.is_sparse else s.dtype for s in rows.sources)
+            *(np.float64 if s.is_sparse or rows.steps else s.dtype for s in rows.sources)
         )
 
     @property
     def scratch_bytes(self) -> int:
-        return self._copies * sum(
-            piece.source.most_values(piece.rows)
-            * (12 if piece.source.is_sparse else piece.source.dtype.itemsize)
-            for piece in self._rows.pieces
-        )
+        rows, made = self._rows, 0
+        for piece in rows.pieces:
+            if piece.source.is_sparse and not rows.steps.centring:
+                made += 12 * (
+                    piece.source.most_values(piece.rows) + rows.steps.values_added(piece.rows)
+                )
+            else:
+                item_bytes = 8 if rows.steps else piece.source.dtype.itemsize
+                made += item_bytes * piece.rows * rows.columns
+        return self._copies * made
 
     def steps(self) -> list[Step]:
         if not self._copies:
@@ -87,7 +92,7 @@ class ByColumns:
         """Takes no less memory to read than what `transposed` will give."""
         if not self._copies:
             return self._in_place()
-        tiles, rows = passing_tiles(self._rows), self._rows.rows
+        tiles, rows = passing_tiles(self._rows), self._rows.rows - self._rows.masked
         values = DENSE if tiles.sparse_values is None else tiles.sparse_values
         lengths = [min(tiles.rows, rows - start) for start in range(0, rows, tiles.rows)]
         files = np.array([("", length, values, self._dtype.str, 0) for length in lengths], COPY)

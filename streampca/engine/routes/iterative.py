@@ -28,7 +28,7 @@ class Iterative(Route):
         assert isinstance(self.job.options.n_components, int)
         return self.job.options.n_components
 
-    def _steps(self, n_components: int) -> list[Step]:
+    def steps(self, n_components: int) -> list[Step]:
         job, columns = self.job, self.columns
         searching, advancing = search_bytes(columns, n_components)
         held = searching + VECTOR_BYTES * columns + blas_thread_bytes(0)
@@ -49,11 +49,12 @@ class Iterative(Route):
             Step(name="solve", held_bytes=held + advancing),
         ]
 
-    def _fit(self, job: Job, means: Means | None, fitting: Fitting) -> tuple[Model, int]:
+    def fit(self, fitting: Fitting) -> tuple[Model, int]:
+        job = self.job
         options, checkpoint = job.options, fitting.runner.checkpoint
         survey = fitting.sum_once("survey", job.rows, _surveying(job))
         rows_read, sums = fitting.rows_read, (survey.shift, survey.remainder, survey.squares)
-        scaling = Scaling.of(survey, *sums, options, job.rows.name, job.inputs.columns)
+        scaling = Scaling.of(survey, *sums, options, job.rows.name, job.columns, job.steps)
 
         search = Search(scaling.used.size, self.planned_components)
         done = _resume(search, fitting)
@@ -64,7 +65,7 @@ class Iterative(Route):
                 self._multiplying(job), project=_projecting(job, scaling, search.block)
             )
             product = fitting.sum("product", job.rows, multiplying, number=done).values
-            search.extend(product[scaling.used].T / (scaling.scale * scaling.degrees))
+            search.extend(product[scaling.used].T / (scaling.divisors * scaling.degrees))
             del multiplying, product  # the plan does not count them beside the next
             search.advance()
             worst = search.residuals.max()
@@ -92,7 +93,7 @@ def _projecting(job: Job, scaling: Scaling, block: Floats) -> AffineMap:
     """From rows to their products with each row of `block`, once centred and scaled."""
     used, width, center = scaling.used, job.rows.columns, job.options.center
     matrix = widened(block.T, used, width)
-    matrix /= widened(scaling.scale, used, width, 1.0)[:, None]
+    matrix /= widened(scaling.divisors, used, width, 1.0)[:, None]
     return AffineMap(
         shift=widened(scaling.mean * center, used, width),
         matrix=matrix,

@@ -1,18 +1,16 @@
-"""What every route provides, and the survey of column means that any of them may need first."""
+"""What every route provides, and what it has to run its passes with."""
 
-import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import ClassVar
 
 from streampca.core.blocks import Tiles
-from streampca.core.gaps import Means
 from streampca.core.gram import SPARSE_TILE_ROWS, panels, passing_tile_rows
 from streampca.core.model import Model
 from streampca.core.summation import Result, Summation, pack, unpack
-from streampca.core.survey import Surveying
 from streampca.engine import summing_pass
 from streampca.engine.job import Job
 from streampca.engine.merge_tree import MergeTree
@@ -69,17 +67,20 @@ class Fitting:
         return result
 
     def sum_once(
-        self, name: str, rows: Stack | Stream, summation: Summation[Result], unit: str = "rows"
+        self,
+        name: str,
+        rows: Stack | Stream,
+        summation: Summation[Result],
+        unit: str = "rows",
+        number: int | None = None,
     ) -> Result:
-        return self.once(
-            name, summation.result_type, lambda: self.sum(name, rows, summation, unit=unit)
-        )
+        summed = partial(self.sum, name, rows, summation, number=number, unit=unit)
+        return self.once(f"{name}{number or ''}", summation.result_type, summed)
 
 
 class Route(ABC):
     name: ClassVar[str]
     mapping_label: ClassVar[str | None] = None
-    fills_gaps_itself: ClassVar[bool] = True
     scratch_bytes = 0  # on disk
 
     def __init__(self, job: Job) -> None:
@@ -93,44 +94,12 @@ class Route(ABC):
     def model_bytes(self, n_components: int) -> int:
         return self.columns * (8 * n_components + VECTOR_BYTES)
 
-    def steps(self, n_components: int) -> list[Step]:
-        steps = self._steps(n_components)
-        if not (option := self._why_means):
-            return steps
-        whole = self.job.whole
-        means = Step(
-            name="means",
-            purpose=f"an extra pass, to find the column means for {option}",
-            demand=summing_pass.demand(whole, Surveying(passing_tiles(whole), "mean")),
-            label=self.mapping_label and "Means",
-        )
-        held = VECTOR_BYTES * self.columns
-        return [means, *(replace(step, held_bytes=step.held_bytes + held) for step in steps)]
+    @abstractmethod
+    def steps(self, n_components: int) -> list[Step]: ...
 
+    @abstractmethod
     def fit(self, fitting: Fitting) -> tuple[Model, int]:
         """The model, and the rows that the route's main pass read in this run."""
-        if not self._why_means:
-            return self._fit(self.job, None, fitting)
-        whole = self.job.whole
-        survey = fitting.sum_once("means", whole, Surveying(passing_tiles(whole), "mean"))
-        means = Means(survey.shift, survey.remainder)
-        model, rows_read = self._fit(replace(self.job, means=means.shift), means, fitting)
-        if survey.gaps[survey.used].any():  # then only moments filled alike may be merged
-            digest = hashlib.sha256(survey.shift.tobytes()).hexdigest()[:16]
-            model = replace(model, options={**model.options, "surveyed": digest})
-        return model, rows_read
-
-    @abstractmethod
-    def _steps(self, n_components: int) -> list[Step]: ...
-
-    @abstractmethod
-    def _fit(self, job: Job, means: Means | None, fitting: Fitting) -> tuple[Model, int]: ...
-
-    @property
-    def _why_means(self) -> str | None:
-        if self.job.options.missing == "mean" and not self.fills_gaps_itself:
-            return "--missing mean"
-        return "--absent-columns mean" if self.job.needs_means else None
 
 
 def passing_tiles(rows: Stack | Stream) -> Tiles:

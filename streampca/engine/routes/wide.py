@@ -8,7 +8,7 @@ from streampca.core.arrays import Array, Floats
 from streampca.core.blocks import Tiles
 from streampca.core.eigen import eigensolve_bytes
 from streampca.core.fitting import Scaling, check_enough_left, make_model, most_components
-from streampca.core.gaps import Means, Tally
+from streampca.core.gaps import Tally
 from streampca.core.gram import tile_rows
 from streampca.core.model import Model
 from streampca.core.wide import (
@@ -41,9 +41,18 @@ class Wide(Route):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self._rows = job.stack.rows
+        weights = np.concatenate(
+            [marks["weight"] for marks in job.stack.marks()] or [np.ones(job.stack.rows)]
+        )
+        self._kept = np.flatnonzero(weights > 0)  # the scratch copy holds only these
+        self._rows, self._weights = len(self._kept), weights[self._kept]
         self._tiles = Tiles(tile_rows(self._rows), self._rows)
-        self._preparation = Preparation(job.options.only((*SOLVING, "missing")))
+        self._preparation = Preparation(
+            job.options.only((*SOLVING, "missing")),
+            row_weights=None if (self._weights == 1).all() else self._weights,
+            column_weights=job.columns.weights,
+            scale=job.steps.clipping.scale if job.steps.clipping else None,
+        )
         self._columns_read = 0
         self.scratch_bytes = ByColumns(job.stack).scratch_bytes
 
@@ -54,7 +63,7 @@ class Wide(Route):
         fraction = isinstance(options.n_components, float)
         return 1 if fraction else most_components(self._rows, self.columns, options)
 
-    def _steps(self, n_components: int) -> list[Step]:
+    def steps(self, n_components: int) -> list[Step]:
         rows, options, by_columns = self._rows, self.job.options, ByColumns(self.job.stack)
         columns, steps = by_columns.for_planning(), by_columns.steps()
         if options.missing == "drop":
@@ -83,7 +92,8 @@ class Wide(Route):
             ),
         ]
 
-    def _fit(self, job: Job, means: Means | None, fitting: Fitting) -> tuple[Model, int]:
+    def fit(self, fitting: Fitting) -> tuple[Model, int]:
+        job = self.job
         columns = ByColumns(job.stack).transposed(fitting)
         try:
             preparation, dropped = self._without_gaps(columns, fitting)
@@ -92,17 +102,28 @@ class Wide(Route):
             )
             loadings = self._loadings(columns, preparation, solution, fitting)
         except BadValueError as error:
-            raise job.rows.locate(BadValueError(error.column, error.row, error.cause)) from None
+            row = int(self._kept[error.column])
+            raise job.rows.locate(BadValueError(row, error.row, error.cause)) from None
         job.whole.check_unchanged()
 
         options, rows = job.options, self._rows - dropped
-        tally = Tally(count=rows, gaps=loadings.gaps, dropped=dropped, missing=options.missing)
+        tally = Tally(
+            count=rows,
+            weight=self._weight(preparation),
+            gaps=loadings.gaps,
+            dropped=dropped,
+            missing=options.missing,
+        )
         sums = loadings.shift, loadings.remainder, loadings.squares
-        scaling = Scaling.of(tally, *sums, options, job.rows.name, job.inputs.columns)
+        scaling = Scaling.of(tally, *sums, options, job.rows.name, job.columns, job.steps)
         components = _compacted(loadings.components, scaling.used)
         orthonormalise(components)
         model = make_model(scaling, solution.variances, components, options, self.name)
-        return model, self._rows * self._columns_read // self.columns
+        return model, job.stack.rows * self._columns_read // self.columns
+
+    def _weight(self, preparation: Preparation) -> float:
+        kept = preparation.kept_rows
+        return float((self._weights if kept is None else self._weights[kept]).sum())
 
     def _without_gaps(self, columns: Stack, fitting: Fitting) -> tuple[Preparation, int]:
         """Also returns how many rows that drops."""
@@ -123,7 +144,9 @@ class Wide(Route):
         )
         self._columns_read = fitting.rows_read
         with fitting.runner.observer.uninterruptible(self._rows):
-            return solve_rows(summed, dropped, self.job.options, self.job.rows.name)
+            return solve_rows(
+                summed, self._weight(preparation), dropped, self.job.options, self.job.rows.name
+            )
 
     def _loadings(
         self, columns: Stack, preparation: Preparation, solution: RowSolution, fitting: Fitting

@@ -1,0 +1,82 @@
+"""The steps that change each row by itself: `--normalize-total`, `--log1p`, `--normalize-l2`.
+
+A gap stays a gap, and adds nothing to its row's total or length. A row of zeros stays zeros.
+"""
+
+import numpy as np
+
+from streampca.core.arrays import Array, Floats
+from streampca.core.blocks import Block, is_sparse, rows_of, with_values
+from streampca.errors import BadValueError
+
+# Outside this range, a sum of squares may have overflowed or underflowed.
+_SHORTEST, _LONGEST = 1e-140, 1e140
+
+
+def stored_values(block: Block) -> Floats:
+    return block.data if is_sparse(block) else block  # type: ignore[no-any-return]
+
+
+def totals_of(block: Block) -> Floats:
+    values = stored_values(block)
+    if np.fmin.reduce(values, axis=None, initial=0) < 0:
+        raise _first(block, values < 0, "and --normalize-total is for counts. Give the raw counts.")
+    totals = _row_sums(block, values)
+    if np.isinf(totals).any():
+        raise _largest_in(block, np.isinf(totals), "so its row has no total. Replace it.")
+    return totals
+
+
+def lengths_of(block: Block) -> Floats:
+    if is_sparse(block):
+        lengths = np.sqrt(_row_sums(block, block.data**2))
+    else:
+        lengths = np.sqrt(np.einsum("ij,ij->i", block, block))
+        gappy = np.isnan(lengths)
+        lengths[gappy] = np.sqrt(np.nansum(block[gappy] ** 2, axis=1))
+    extreme = (lengths < _SHORTEST) | (lengths > _LONGEST)
+    if extreme.any():
+        suspects = block[extreme]
+        extreme[extreme] = _row_sums(suspects, np.abs(stored_values(suspects))) > 0
+    if extreme.any():
+        raise _largest_in(block, extreme, "so float64 cannot give its row's length. Rescale it.")
+    return lengths
+
+
+def divide_rows(block: Block, divisors: Floats) -> None:
+    divisors, values = np.where(divisors > 0, divisors, 1), stored_values(block)
+    values /= np.repeat(divisors, np.diff(block.indptr)) if is_sparse(block) else divisors[:, None]
+
+
+def take_logs(block: Block) -> None:
+    values = stored_values(block)
+    if np.fmin.reduce(values, axis=None, initial=0) <= -1:
+        raise _first(block, values <= -1, "and --log1p needs values above -1. Give the raw counts.")
+    np.log1p(values, out=values)
+
+
+def _row_sums(block: Block, values: Floats) -> Floats:
+    """Of `values`, which lie as the block's stored ones do."""
+
+    def summed(values: Floats) -> Floats:
+        matrix = with_values(block, values) if is_sparse(block) else values
+        return matrix @ np.ones(block.shape[1])
+
+    sums = summed(values)
+    return summed(np.where(np.isnan(values), 0, values)) if np.isnan(sums).any() else sums
+
+
+def _first(block: Block, found: Array, cause: str) -> BadValueError:
+    position = found.argmax()
+    if is_sparse(block):
+        row, column = int(rows_of(block, np.asarray(position))), int(block.indices[position])
+    else:
+        row, column = map(int, np.unravel_index(position, block.shape))
+    return BadValueError(row, column, f"is {block[row, column]:.6g}, {cause}")
+
+
+def _largest_in(block: Block, rows: Array, cause: str) -> BadValueError:
+    row = int(rows.argmax())
+    values = block[row : row + 1].toarray()[0] if is_sparse(block) else block[row]
+    column = int(np.nanargmax(np.abs(values)))
+    return BadValueError(row, column, f"is {values[column]:.6g}, {cause}")

@@ -1,0 +1,165 @@
+"""From raw counts to components, against scanpy's rules."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import anndata
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+import xarray as xr
+
+import streampca
+from streampca import InputError, StreamPCAWarning
+from tests import makers
+from tests.helpers import SAMPLES, centred, invoke, read_output, sample, succeed
+
+JOB = "--log1p --standardize --clip 10 -k 10 -o scores.zarr"
+
+
+def counts(cells=600, genes=400):
+    random = np.random.default_rng(1)
+    rates = np.exp(2 * sample(cells, genes) + random.normal(-3, 2, genes))
+    return random.poisson(rates * random.uniform(0.5, 2, (cells, 1))).astype("f4")
+
+
+def in_pandas(data, total, genes):
+    """The genes chosen, and their values as they enter the PCA."""
+    frame = pd.DataFrame(data, dtype="f8")
+    totals = frame.sum(axis=1)
+    frame = frame.div(totals, axis=0) * (totals.median() if total == "median" else total)
+    dispersion = np.log(frame.var() / frame.mean())
+    alike = dispersion.groupby(pd.cut(np.log1p(frame.mean()), 20), observed=True)
+    score = (dispersion - alike.transform("mean")) / alike.transform("std")
+    score[(alike.transform("count") == 1) & dispersion.notna()] = 1
+    logs = np.log1p(frame.loc[:, score >= score.nlargest(genes).min()])
+    return logs.columns, centred(((logs - logs.mean()) / logs.std()).clip(-10, 10))
+
+
+def assert_same_scores(ours, theirs, tolerance):
+    signs = np.sign((ours * theirs).sum(axis=0))
+    np.testing.assert_allclose(ours * signs, theirs, atol=tolerance * np.abs(theirs).max())
+
+
+@pytest.mark.parametrize(
+    ("make", "total"),
+    [(makers.tenx, 1e4), (makers.h5ad, "median"), (makers.loom, "median")],
+)
+def test_counts_to_components_in_one_command(make, total):
+    data = counts()
+    path = make(data)
+    summary = succeed(f"reduce {path} --normalize-total {total} --top-variable 100 {JOB}")
+    genes, values = in_pandas(data, total, 100)
+    np.testing.assert_array_equal(streampca.load("scores.model.h5").column_index, genes)
+    left, singular, _ = np.linalg.svd(values, full_matrices=False)
+    np.testing.assert_allclose(summary["explained_variance"], singular[:10] ** 2 / 599, rtol=1e-12)
+    assert_same_scores(read_output("scores.zarr"), (left * singular)[:, :10], 1e-6)
+    assert "100 columns chosen by dispersion" in summary["steps"]
+
+    assert succeed(f"transform scores.model.h5 {path} -o again.zarr")["warnings"] == []
+    np.testing.assert_array_equal(read_output("again.zarr"), read_output("scores.zarr"))
+
+
+@pytest.mark.skipif("SCANPY_PYTHON" not in os.environ, reason="SCANPY_PYTHON names no Python")
+@pytest.mark.skipif(not SAMPLES.is_dir(), reason="the sample files are absent")
+@pytest.mark.parametrize(("total", "genes"), [(1e4, 100), ("median", 50), (1e4, 150), (1e4, 2000)])
+def test_against_scanpy_itself(total, genes):
+    path, script = SAMPLES / "tenx_v3.h5", Path(__file__).with_name("scanpy_pipeline.py")
+    arguments = script, path, total, genes, "theirs.h5ad"
+    subprocess.run([os.environ["SCANPY_PYTHON"], *map(str, arguments)], check=True)
+    succeed(f"reduce {path} --normalize-total {total} --top-variable {genes} {JOB}")
+    theirs = anndata.read_h5ad("theirs.h5ad")
+    ours = anndata.AnnData(obs=theirs.obs[[]], var=theirs.var[[]])
+    streampca.annotate(ours, "scores.model.h5", "scores.zarr")
+    np.testing.assert_array_equal(ours.var["highly_variable"], theirs.var["highly_variable"])
+    assert ours.uns["pca"].keys() == theirs.uns["pca"].keys()
+    for key in ("variance", "variance_ratio"):
+        np.testing.assert_allclose(ours.uns["pca"][key], theirs.uns["pca"][key], rtol=1e-5)
+    assert_same_scores(ours.obsm["X_pca"], theirs.obsm["X_pca"], 1e-4)
+    assert_same_scores(ours.varm["PCs"], theirs.varm["PCs"], 1e-4)
+
+
+@pytest.fixture
+def cells():
+    cells = makers.annotated(counts(200, 60))
+    cells.obs["passed"] = np.arange(200) % 5 > 0
+    cells.obs["batch"] = pd.Categorical(np.where(np.arange(200) < 90, "a", "b"))
+    cells.write_h5ad("cells.h5ad")
+    return cells
+
+
+def test_a_mask_and_batches_from_obs(cells):
+    line = "reduce cells.h5ad --row-mask passed --center-by obs/batch --log1p -k 60 -o s.zarr"
+    summary = succeed(line)
+    assert (summary["rows"], summary["rows_masked"], summary["rows_dropped"]) == (160, 40, 0)
+    logs = np.log1p(cells.to_df().astype("f8"))[cells.obs["passed"]]
+    values = logs - logs.groupby(cells.obs["batch"], observed=True).transform("mean")
+    np.testing.assert_allclose(summary["total_variance"], values.var().sum(), rtol=1e-12)
+    scores = xr.open_zarr("s.zarr")["scores"]
+    assert set(scores.coords) == {"obs_names", "batch"}
+    np.testing.assert_array_equal(scores.notnull().all("component"), cells.obs["passed"])
+
+    again = succeed("transform s.model.h5 cells.h5ad -o again.npy")
+    assert (again["rows_masked"], again["rows_dropped"]) == (40, 0)
+    np.testing.assert_allclose(streampca.load("s.model.h5").transform(cells), scores, atol=1e-5)
+    succeed("inverse s.model.h5 s.zarr -o restored.npy")
+    restored = np.load("restored.npy")[cells.obs["passed"]]
+    np.testing.assert_allclose(restored, np.expm1(logs), rtol=1e-4, atol=1e-4)
+
+    del cells.obs["passed"]
+    cells.write_h5ad("new.h5ad")
+    new = succeed("transform s.model.h5 new.h5ad -o new.npy")
+    assert "no row is masked" in new["warnings"][0]
+    assert np.isfinite(np.load("new.npy")).all()
+
+
+def test_logging_twice_is_warned_of(cells):
+    cells.layers["counts"], cells.uns["log1p"] = cells.X, {"base": None}
+    cells.write_h5ad("cells.h5ad")
+    assert "logged already" in invoke("fit cells.h5ad --log1p -k 2 -o a.h5").stderr
+    assert succeed("fit cells.h5ad -d layers/counts --log1p -k 2 -o b.h5")["warnings"] == []
+    with pytest.warns(StreamPCAWarning, match="logged already"):
+        streampca.fit(cells, log1p=True, n_components=2)
+
+
+def test_the_plan_shows_the_passes(cells):
+    plan = succeed(f"reduce cells.h5ad --normalize-total median --top-variable 20 {JOB} --dry-run")
+    purposes = [each["purpose"] for each in plan["passes"]]
+    assert ["median" in purposes[0], "--top-variable, --clip" in purposes[1]] == [True, True]
+    assert len(purposes) == 4
+
+
+def test_annotate_fills_scanpys_keys(cells):
+    succeed(f"reduce cells.h5ad --normalize-total 100 --top-variable 20 {JOB}")
+    model, scores = streampca.load("scores.model.h5"), read_output("scores.zarr")
+    shuffled = cells[::-2, ::-1].copy()
+    for each in (cells, shuffled):
+        streampca.annotate(each, model, "scores.zarr")
+    np.testing.assert_array_equal(cells.obsm["X_pca"], scores)
+    np.testing.assert_array_equal(shuffled.obsm["X_pca"], scores[::-2])
+    np.testing.assert_array_equal(shuffled.varm["PCs"], cells.varm["PCs"][::-1])
+    chosen = cells.var["highly_variable"].to_numpy()
+    np.testing.assert_array_equal(cells.varm["PCs"][chosen], model.components.T)
+    assert not cells.varm["PCs"][~chosen].any()
+    cells.write_h5ad("annotated.h5ad")
+    stored = anndata.read_h5ad("annotated.h5ad").uns["pca"]
+    assert stored["params"] == {"zero_center": True, "mask_var": "highly_variable"}
+    np.testing.assert_array_equal(stored["variance_ratio"], model.explained_variance_ratio)
+
+
+def test_annotate_refuses_what_does_not_belong_together(cells):
+    model = streampca.reduce("cells.h5ad", "s.h5", n_components=2)
+    other, renamed = streampca.fit(cells, n_components=2, log1p=True), cells.copy()
+    renamed.obs_names = "x" + renamed.obs_names
+    for data, arguments, message in [
+        (cells, (other, "s.h5"), "not of this one"),
+        (cells, (model, np.zeros((5, 2))), "are 5 x 2, for 200 cells"),
+        (cells[:, :10].copy(), (model, "s.h5"), "50 of the genes of the model"),
+        (renamed, (model, "s.h5"), "200 of the cells"),
+        (scipy.sparse.eye(2), (model, "s.h5"), "fills an AnnData"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            streampca.annotate(data, *arguments)
+    assert [*cells.obsm, *cells.varm, *cells.uns] == []
