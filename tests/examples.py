@@ -17,6 +17,7 @@ def write_examples():
     makers.matlab(counts)
     cells = makers.annotated(counts)
     cells.layers["counts"], cells.var["highly_variable"] = cells.X, np.arange(64) % 2 == 0
+    cells.obs["passed_qc"] = np.arange(300) % 10 > 0
     cells.write_h5ad("cells.h5ad")
 
     for seed, name in enumerate(["data.h5", "new.h5", "day-1.h5", "day-2.h5", "day-10.h5"]):
@@ -43,4 +44,6 @@ def write_examples():
     table = pd.DataFrame(sample(50, 4), columns=["height", "weight", "age", "income"])
     table.to_hdf("store.h5", key="frame")
     table.mask(table > 1).to_csv("survey.csv", index=False)
-    table.assign(name=[f"person {number}" for number in range(50)]).to_csv("table.csv", index=False)
+    names = [f"person {number}" for number in range(50)]
+    table = table.assign(name=names, households=np.arange(50) % 4, adult=table["age"] > -1)
+    table.to_csv("table.csv", index=False)

@@ -127,6 +127,29 @@ def h5ad(data, kind=scipy.sparse.csr_matrix, **options):
     return "data.h5ad"
 
 
+EVERY_STEP = {
+    "row_mask": "kept",
+    "weights": "times",
+    "normalize_total": "median",
+    "log1p": True,
+    "top_variable": 20,
+    "center_by": "batch",
+    "standardize": True,
+    "clip": 3,
+    "column_weights": "trust",
+}
+
+
+def cells_for_every_step(rows=1000, columns=40):
+    random = np.random.default_rng(0)
+    cells = annotated(random.poisson(random.gamma(0.3, 2, (rows, columns))).astype("f4"))
+    cells.obs["kept"], cells.obs["times"] = random.random(rows) < 0.9, random.integers(0, 3, rows)
+    cells.obs["batch"] = pd.Categorical(random.choice(["a", "b", "c"], rows))
+    cells.var["trust"] = random.random(columns)
+    cells.write_h5ad("cells.h5ad")
+    return "cells.h5ad"
+
+
 def anndata_zarr(data, kind):
     with warnings.catch_warnings(action="ignore"):  # of the next default Zarr version
         annotated(data, kind).write_zarr("data.zarr")

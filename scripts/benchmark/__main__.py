@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmark.cluster import report_overheads, running_cluster
 from benchmark.contestants import CONTESTANTS, ON_A_CLUSTER, ON_SPARSE_DATA, SINGLE_THREADED_BLAS
-from benchmark.large import run_large_jobs
+from benchmark.large import LARGE_JOBS, run_large_jobs
 from benchmark.workloads import WORKLOADS, Workload, reference_variances
 
 EXACT = 1e-12  # of the largest eigenvalue
@@ -118,7 +118,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--contestants", nargs="+", choices=CONTESTANTS | ON_A_CLUSTER)
     parser.add_argument("--cluster", action="store_true", help="compare on a running Dask cluster")
-    parser.add_argument("--large", action="store_true", help="run two very wide jobs instead")
+    parser.add_argument("--large", nargs="+", choices=LARGE_JOBS, help="run whole jobs instead")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--timeout", type=float, default=120, help="seconds for one run")
     parser.add_argument("--scale", type=float, default=1, help="multiplies the rows")
@@ -127,7 +127,7 @@ def main() -> None:
 
     arguments.data.mkdir(parents=True, exist_ok=True)
     if arguments.large:
-        run_large_jobs(arguments.data, arguments.scale)
+        run_large_jobs(arguments.large, arguments.data, arguments.scale)
         return
     for name in arguments.workloads:
         usual = ON_SPARSE_DATA if name == "sparse" else CONTESTANTS

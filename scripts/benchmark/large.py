@@ -1,4 +1,4 @@
-"""Two jobs too wide for a covariance matrix, run as commands and checked by other methods."""
+"""Jobs that are very wide or very long, run as commands and checked by other methods."""
 
 import json
 import subprocess
@@ -14,22 +14,44 @@ import scipy.linalg
 import scipy.sparse
 from scipy.sparse.linalg import LinearOperator, eigsh
 
+import streampca
+from benchmark import cells
 from benchmark.workloads import open_array, write_h5ad
 
 N_COMPONENTS = 20
 
 
-def run_large_jobs(folder: Path, scale: float) -> None:
+def run_large_jobs(names: list[str], folder: Path, scale: float) -> None:
     print("| Job | Passes | Seconds | Peak MB | Error / λ₁ |\n|---|--:|--:|--:|--:|", flush=True)
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        files = write_daily_fields(Path(scratch), int(2000 * scale))
-        summary = _reduced([f"{scratch}/*.nc", "--memory", "1GB"], scratch)
-        _report("Daily fields", 4, summary, _variances_by_qr(files))
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        path = Path(scratch, "planted.h5ad")
-        write_h5ad(path, _planted_rows(int(200_000 * scale), 60_000))
-        summary = _reduced([str(path), "--memory", "2GB", "--solver", "iterative"], scratch)
-        _report("Sparse", summary["iterations"] + 2, summary, _variances_by_arpack(path))
+    for name in names:
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            LARGE_JOBS[name](Path(scratch), scale)
+
+
+def _fields(folder: Path, scale: float) -> None:
+    files = write_daily_fields(folder, int(2000 * scale))
+    summary = _reduced(folder / "*.nc", f"-k {N_COMPONENTS} --memory 1GB")
+    _report("Daily fields", 4, summary, _variances_by_qr(files))
+
+
+def _sparse(folder: Path, scale: float) -> None:
+    write_h5ad(path := folder / "planted.h5ad", _planted_rows(int(200_000 * scale), 60_000))
+    summary = _reduced(path, f"-k {N_COMPONENTS} --memory 2GB --solver iterative")
+    _report("Sparse", summary["iterations"] + 2, summary, _variances_by_arpack(path))
+
+
+def _cells(folder: Path, scale: float) -> None:
+    counts, times = cells.distinct_cells(), max(round(20 * scale), 1)
+    cells.write_repeated(path := folder / "cells.h5ad", counts, times)
+    summary = _reduced(path, f"-k {cells.N_COMPONENTS} --memory 1GB {cells.FLAGS}")
+    reference = cells.variances_in_memory(
+        counts, times, streampca.load(summary["model"]).column_index
+    )
+    name = f"Cells, {counts.nnz / np.prod(counts.shape):.1%} non-zero"
+    _report(name, 3, summary, reference)
+
+
+LARGE_JOBS = {"fields": _fields, "sparse": _sparse, "cells": _cells}
 
 
 def write_daily_fields(folder: Path, days: int) -> list[Path]:
@@ -80,9 +102,9 @@ def _planted_rows(rows: int, columns: int) -> Iterator[scipy.sparse.csr_array]:
         yield block
 
 
-def _reduced(arguments: list[str], folder: str) -> dict:
-    options = ["-k", str(N_COMPONENTS), "-o", f"{folder}/scores.zarr", "--json"]
-    command = [sys.executable, "-m", "streampca", "reduce", *arguments, *options]
+def _reduced(path: Path, flags: str) -> dict:
+    options = [*flags.split(), "-o", path.with_name("scores.zarr"), "--json"]
+    command = [sys.executable, "-m", "streampca", "reduce", path, *options]
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
 

@@ -93,7 +93,7 @@ REFUSALS = {
     "fit cube.h5 --sample-axes 0,1,2 -o m.h5": "leave at least one for the columns",
     "fit good.h5 --columns 9 -o m.h5": "no column '9' for --columns",
     "fit good.h5 --exclude 0: -o m.h5": "leaves none of the columns",
-    "fit good.h5 --column-mask keep -o m.h5": "no 'keep' beside /X in good.h5",
+    "fit good.h5 --column-mask keep -o m.h5": "Beside /X in good.h5 there is no 'keep'",
     "fit good.h5 --missing skip -o m.h5": "--missing cannot be 'skip'",
     "fit good.h5 --solver iterative -o m.h5": "Give -k a count",
     "fit good.h5 -k 2 --solver iterative --shard 0/2 -o m.h5": "no moments to merge",

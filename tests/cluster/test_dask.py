@@ -120,6 +120,23 @@ def test_the_other_routes_give_the_bytes_of_threads(cluster, route, missing):
     assert contents("dask.zarr") == contents("threads.zarr")
 
 
+@pytest.mark.usefixtures("small_tiles")
+@pytest.mark.filterwarnings("ignore:--top-variable")
+@pytest.mark.parametrize("kind", ["h5ad", "wide", "Dask array"])
+def test_steps_give_the_bytes_of_threads(cluster, by, kind):
+    data, options = makers.cells_for_every_step(), makers.EVERY_STEP
+    if kind == "wide":
+        data = makers.cells_for_every_step(50, 900)
+        options = options | by("wide") | {"top_variable": 500}
+    elif kind == "Dask array":
+        data, rows = da.from_array(np.abs(DATA[:1000]), (300, 5)), np.arange(1000)
+        marks = {"row_mask": rows % 7 > 0, "weights": rows % 3, "center_by": rows % 2}
+        options = options | marks | {"top_variable": 5, "column_weights": range(12)}
+    model = streampca.reduce(data, "dask.zarr", n_components=2, client=cluster.client, **options)
+    assert model.id == streampca.reduce(data, "threads.zarr", n_components=2, **options).id
+    assert contents("dask.zarr") == contents("threads.zarr")
+
+
 def test_only_moments_reach_the_client_and_the_tasks_stay_few(cluster, monkeypatch):
     fetched, known = [], []
     real_fetch, real_combine = cluster_module.Cluster.fetch, cluster_module.Cluster.combine

@@ -110,6 +110,32 @@ def test_other_formats_and_routes(make):
     assert 0.5 * predicted < peak < 500e6
 
 
+def grouped(rows, columns, groups):
+    write_hdf5("data", np.arange(rows) % groups, "batch")
+    return f"{write_hdf5('data', noise(rows, columns))} -d X --center-by batch"
+
+
+COUNTING = "--normalize-total median --log1p --top-variable 200 --standardize --clip 10"
+PREPARED_JOBS = {
+    "sparse counts": lambda: f"{sparse_cells(scipy.sparse.csr_matrix)} {COUNTING}",
+    "dense counts": lambda: f"{write_hdf5('data', noise(3000, 12_000, 'u1'))} {COUNTING}",
+    "every step": lambda: (
+        f"{makers.cells_for_every_step(20_000, 1000)} {COUNTING} --center-by batch "
+        "--weights times --row-mask kept"
+    ),
+    "many groups": lambda: grouped(40_000, 300, 10_000),
+    "wide anomalies": lambda: grouped(400, 60_000, 12),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make", PREPARED_JOBS.values(), ids=PREPARED_JOBS)
+def test_steps_keep_to_the_plan(make):
+    line = f"reduce {make()} -k 20 -o scores.zarr --workers 2"
+    for peak, predicted in (at_the_least_budget(line), measured(line)):
+        assert peak > 0.4 * predicted
+
+
 @pytest.mark.slow
 def test_every_component_and_the_other_commands():
     for name, rows in (("a", 1600), ("b", 1700)):

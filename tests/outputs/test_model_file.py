@@ -78,3 +78,19 @@ def test_format_1_still_opens():
     more = np.array([[5, 5, 5], [1, 0, 3], [8, 0, 0]])
     merged = streampca.merge([model, streampca.fit(more, n_components=2)])
     assert_exact(merged, np.vstack([rows, more]))
+
+
+def test_format_2_still_opens():
+    rows = np.array([[1, 2, 0, 4], [3, 1, 1, 1], [4, 7, 0, 2], [0, 5, 2, 2], [2, 2, 9, 1], [1] * 4])
+    values = np.log1p(rows / rows.sum(axis=1, keepdims=True) * 10)
+    for group in (slice(0, None, 2), slice(1, None, 2)):
+        values[group] -= values[group].mean(axis=0)
+    values = (values / values.std(axis=0, ddof=1)).clip(-1, 1)
+    values = (values - values.mean(axis=0)) * np.cos(np.radians([0, 0, 60, 60])) ** 0.5
+
+    model = streampca.load(FIXTURES / "model-format-2.h5")
+    assert_exact(model, values)
+    scores = model.transform(rows.reshape(6, 2, 2), center_by=["a", "b"] * 3)
+    np.testing.assert_allclose(scores, values @ model.components.T, atol=1e-14)
+    assert model.to_xarray()["lat"].values.tolist() == [0, 60]
+    assert_exact(streampca.merge(model, n_components=4), values)

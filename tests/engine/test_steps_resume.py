@@ -1,0 +1,38 @@
+"""A job with every step gives the same bytes on any workers, interrupted in any pass or not."""
+
+import signal
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from streampca.engine import mapping_pass, merge_tree
+from tests.helpers import before_call, contents, invoke, succeed
+from tests.makers import EVERY_STEP, cells_for_every_step
+
+pytestmark = pytest.mark.usefixtures("small_tiles")
+
+STOPS = {
+    "totals": (merge_tree.MergeTree, "add", 2),
+    "survey": (merge_tree.MergeTree, "add", 7),
+    "moments": (merge_tree.MergeTree, "add", 12),
+    "scores": (mapping_pass._Collector, "take", 2),
+}
+
+
+@pytest.mark.parametrize("stage", STOPS)
+def test_each_pass_resumes_to_the_same_bytes(stage):
+    flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in EVERY_STEP.items())
+    line = f"reduce {cells_for_every_step()} -k 3 {flags.replace(' True', '')}"
+    for folder in ("out", "whole"):
+        Path(folder).mkdir()
+    succeed(f"{line} -o whole/scores.zarr --workers 1")
+    line += " -o out/scores.zarr --workers 3"
+    with before_call(*STOPS[stage], partial(signal.raise_signal, signal.SIGINT)):
+        interrupted = invoke(line)
+    resumed = invoke(line).stderr
+    assert interrupted.exit_code == 130
+    assert ("Resuming" in resumed, "set aside" in resumed) == (True, False)
+    first_pass = list(STOPS).index(stage) + 1
+    assert (f"Pass {first_pass} " in resumed, f"Pass {first_pass - 1} " in resumed) == (True, False)
+    assert contents("out") == contents("whole")
