@@ -33,11 +33,12 @@ def lengths_of(block: Block) -> Floats:
     else:
         lengths = np.sqrt(np.einsum("ij,ij->i", block, block))
         gappy = np.isnan(lengths)
-        lengths[gappy] = np.sqrt(np.nansum(block[gappy] ** 2, axis=1))
+        lengths[gappy] = np.sqrt(_squares_around_gaps(block[gappy]))
     extreme = (lengths < _SHORTEST) | (lengths > _LONGEST)
     if extreme.any():
         suspects = block[extreme]
-        extreme[extreme] = _row_sums(suspects, np.abs(stored_values(suspects))) > 0
+        np.abs(stored_values(suspects), out=stored_values(suspects))
+        extreme[extreme] = _row_sums(suspects, stored_values(suspects)) > 0
     if extreme.any():
         raise _largest_in(block, extreme, "so float64 cannot give its row's length. Rescale it.")
     return lengths
@@ -53,6 +54,12 @@ def take_logs(block: Block) -> None:
     if np.fmin.reduce(values, axis=None, initial=0) <= -1:
         raise _first(block, values <= -1, "and --log1p needs values above -1. Give the raw counts.")
     np.log1p(values, out=values)
+
+
+def _squares_around_gaps(rows: Floats) -> Floats:
+    """Uses up `rows`."""
+    np.copyto(rows, 0, where=np.isnan(rows))
+    return np.einsum("ij,ij->i", rows, rows)  # type: ignore[no-any-return]
 
 
 def _row_sums(block: Block, values: Floats) -> Floats:

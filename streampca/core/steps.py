@@ -94,7 +94,9 @@ class Steps:
     def working_bytes(self, values_read: int, values_made: int, sparse: bool) -> int:
         """What `apply` holds at once, for a tile that stores so many values before and after."""
         if not sparse:
-            return 26 * values_read * self._normalizes + 26 * values_made
+            picked = 16 * (values_made != values_read)  # and the tile before, not yet let go
+            made = picked + 8 * bool(self.centring) + 2
+            return (16 + 9 * self._normalizes) * values_read + made * values_made
         return 28 * values_read + (24 if self.centring else 48) * values_made
 
     @np.errstate(all="ignore")  # whatever is not finite is refused where it is summed

@@ -10,7 +10,7 @@ from scipy.sparse import csr_array
 from streampca.core import bad_values, row_steps
 from streampca.core.arrays import Array, Floats, carve, order_of, zeros
 from streampca.core.blocks import Block, Tile, Tiles, is_sparse, with_values
-from streampca.core.gaps import Gaps, Tally, gap_bytes, pool_tallies, tally_of
+from streampca.core.gaps import Gaps, Tally, pool_tallies, tally_of
 from streampca.core.gram import PanelMap, tiles
 from streampca.core.pooling import FAINT, UNDERFLOW_MARK, two_sum
 from streampca.core.summation import Summation
@@ -97,7 +97,7 @@ class Surveying(Summation[Survey]):
     @property
     def working_bytes(self) -> int:
         pooling = 128 * max(_MEANS_POOLED_AT_ONCE * (self.groups > 1), self.tiles.columns)
-        return survey_tile_bytes(self.tiles, self.groups) + pooling
+        return survey_tile_bytes(self.tiles, self.missing, self.groups) + pooling
 
     @property
     def least_segment_rows(self) -> int:
@@ -158,10 +158,11 @@ class SurveyingCounts(Summation[Surveys]):
         return replace(self.then, groups=1)
 
 
-def survey_tile_bytes(tiles: Tiles, groups: int = 1) -> int:
-    dense = tiles.dense * tiles.dense_values() * (18 if groups == 1 else 26)
+def survey_tile_bytes(tiles: Tiles, missing: Missing, groups: int = 1) -> int:
+    # The centred copy, one temporary, the rows that are kept, and masks.
+    dense = tiles.dense * tiles.dense_values() * (20 + 8 * (missing == "drop") + 8 * (groups > 1))
     means = 96 * min(groups, tiles.rows) * tiles.columns
-    return dense + 32 * (tiles.sparse_values or 0) + gap_bytes(tiles) + means
+    return dense + 60 * (tiles.sparse_values or 0) + means
 
 
 @np.errstate(all="ignore")  # the results are checked instead

@@ -109,9 +109,8 @@ class Preparation:
             np.copyto(values, 0, where=survey.gaps > 0)
         return survey, values
 
-    @staticmethod
-    def working_bytes(tiles: Tiles) -> int:
-        return survey_tile_bytes(Tiles(tiles.columns, tiles.rows))
+    def working_bytes(self, tiles: Tiles) -> int:
+        return survey_tile_bytes(Tiles(tiles.columns, tiles.rows), self.options.missing)
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,7 +151,7 @@ class SummingRowGram(Summation[RowGram]):
 
     @property
     def working_bytes(self) -> int:
-        return Preparation.working_bytes(self.tiles)
+        return self.preparation.working_bytes(self.tiles)
 
     @property
     def shared_bytes(self) -> int:
@@ -249,7 +248,7 @@ class FindingLoadings(Summation[Loadings]):
 
     @property
     def working_bytes(self) -> int:
-        return Preparation.working_bytes(self.tiles) + self.result_bytes
+        return self.preparation.working_bytes(self.tiles) + self.result_bytes
 
     @property
     def shared_bytes(self) -> int:

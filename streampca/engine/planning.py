@@ -5,6 +5,7 @@ from functools import cached_property
 from pathlib import Path
 
 from streampca import wording
+from streampca.core.labels import LABEL_BYTES
 from streampca.engine import machine, mapping_pass
 from streampca.engine.budget import Budget
 from streampca.engine.executor import Executor
@@ -64,6 +65,8 @@ class Planner:
             held = self.learning.held_bytes
             steps = [replace(step, held_bytes=step.held_bytes + held) for step in steps]
             steps = self.learning.steps(numbered=route.mapping_label is None) + steps
+        if job.marks:  # they are made by now, since a refusal should name all that the job needs
+            steps.insert(0, Step(name="marks", held_bytes=LABEL_BYTES))
         plan = plan_steps(steps, executor, budget)
         if plan.peak_bytes > budget.limit_bytes:
             cause, other = self._cause(budget, plan.peak_bytes, job.rows_fitted)

@@ -12,7 +12,7 @@ import numpy as np
 
 from streampca import wording
 from streampca.core.arrays import Array, Floats
-from streampca.core.labels import LABEL_BYTES, LABELS_AT_ONCE, TEXT, Labels
+from streampca.core.labels import LABELS_AT_ONCE, TEXT, Labels
 from streampca.core.marks import MARK
 from streampca.errors import InputError
 from streampca.options import Options, flag
@@ -55,7 +55,6 @@ class Marker:
     ) -> RowMarks:
         lengths = [sum(source.shape[0] for source in rows.sources) for rows in opened]
         given = {option: self._given(option, sum(lengths)) for option in self.used}
-        scratch.reserve(matrices[0].name, LABEL_BYTES, 1)
         scratch.root.mkdir(exist_ok=True)
         path, start = scratch.root / "marks", 0
         with reading(matrices[0].name), path.open("wb") as file:

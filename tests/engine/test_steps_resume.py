@@ -23,7 +23,7 @@ STOPS = {
 @pytest.mark.parametrize("stage", STOPS)
 def test_each_pass_resumes_to_the_same_bytes(stage):
     flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in EVERY_STEP.items())
-    line = f"reduce {cells_for_every_step()} -k 3 {flags.replace(' True', '')}"
+    line = f"reduce {cells_for_every_step(2000)} -k 3 {flags.replace(' True', '')}"
     for folder in ("out", "whole"):
         Path(folder).mkdir()
     succeed(f"{line} -o whole/scores.zarr --workers 1")
