@@ -50,7 +50,8 @@ def write_repeated(path: Path, cells: scipy.sparse.csr_array, times: int) -> Non
 
 def variances_in_memory(cells: scipy.sparse.csr_array, times: int, genes: np.ndarray) -> np.ndarray:
     counts, degrees = cells.astype("f8"), cells.shape[0] - 1 / times
-    values = np.log1p(counts[:, genes].toarray() * (10_000 / counts.sum(axis=1))[:, None])
+    # By columns, since NumPy sums pairwise only along the axis that is contiguous.
+    values = np.log1p(counts[:, genes].toarray("F") * (10_000 / counts.sum(axis=1))[:, None])
     values -= values.mean(axis=0)
     values /= np.sqrt((values**2).sum(axis=0) / degrees)
     values = values.clip(-10, 10)

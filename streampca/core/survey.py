@@ -159,10 +159,11 @@ class SurveyingCounts(Summation[Surveys]):
 
 
 def survey_tile_bytes(tiles: Tiles, missing: Missing, groups: int = 1) -> int:
-    # The centred copy, one temporary, the rows that are kept, and masks.
-    dense = tiles.dense * tiles.dense_values() * (20 + 8 * (missing == "drop") + 8 * (groups > 1))
+    # For each value: a centred copy, temporaries and masks; the rows that are kept; its group.
+    extra = 12 * (missing == "drop") + 8 * (groups > 1)
+    dense = tiles.dense * tiles.dense_values() * (20 + extra)
     means = 96 * min(groups, tiles.rows) * tiles.columns
-    return dense + 60 * (tiles.sparse_values or 0) + means
+    return dense + (36 + extra) * (tiles.sparse_values or 0) + means
 
 
 @np.errstate(all="ignore")  # the results are checked instead
