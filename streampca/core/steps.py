@@ -97,7 +97,8 @@ class Steps:
             picked = 16 * (values_made != values_read)  # and the tile before, not yet let go
             made = picked + 8 * bool(self.centring) + 2
             return (16 + 9 * self._normalizes) * values_read + made * values_made
-        return 28 * values_read + (24 if self.centring else 48) * values_made
+        rebuilds = not self.centring and (self.clipping or self.fill is not None)
+        return 28 * values_read + (48 if rebuilds else 24) * values_made
 
     @np.errstate(all="ignore")  # whatever is not finite is refused where it is summed
     def apply(self, read: Block | Marked, first_row: int, scratch: "Reusable") -> Tile:
