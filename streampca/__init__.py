@@ -13,9 +13,24 @@ from streampca.errors import (
 from streampca.version import __version__
 
 if TYPE_CHECKING:
-    from streampca.api import Model, Moments, annotate, fit, inverse, load, merge, reduce, transform
+    from streampca.api import (
+        Model,
+        Moments,
+        annotate,
+        fit,
+        inverse,
+        load,
+        merge,
+        reduce,
+        report,
+        transform,
+    )
+    from streampca.estimator import PCA, IncrementalPCA
+    from streampca.plotting import plot_diagnostics, plot_loadings, plot_scores, plot_scree
 
 __all__ = [
+    "PCA",
+    "IncrementalPCA",
     "InputError",
     "Model",
     "Moments",
@@ -29,7 +44,12 @@ __all__ = [
     "inverse",
     "load",
     "merge",
+    "plot_diagnostics",
+    "plot_loadings",
+    "plot_scores",
+    "plot_scree",
     "reduce",
+    "report",
     "transform",
 ]
 
@@ -37,7 +57,8 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # NumPy, SciPy and h5py take most of a second to import, which `--help` must not pay.
     if name in __all__:
-        return getattr(import_module("streampca.api"), name)
+        home = "estimator" if "PCA" in name else "plotting" if "plot_" in name else "api"
+        return getattr(import_module(f"streampca.{home}"), name)
     raise AttributeError(f"module 'streampca' has no attribute {name!r}")
 
 

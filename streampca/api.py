@@ -11,16 +11,27 @@ import os
 from collections.abc import Sequence
 from typing import Any, Literal, overload
 
+from streampca.commands import Caller, DryRun, Result
 from streampca.core.model import Model
 from streampca.core.moments import Moments
 from streampca.engine import annotating, machine
-from streampca.engine.commands import Caller, DryRun, Result
-from streampca.engine.models import load_model
+from streampca.engine.models import as_model, load_model
 from streampca.engine.observer import Observer
 from streampca.engine.request import PathLike
 from streampca.sources import paths
 
-__all__ = ["Model", "Moments", "annotate", "fit", "inverse", "load", "merge", "reduce", "transform"]
+__all__ = [
+    "Model",
+    "Moments",
+    "annotate",
+    "fit",
+    "inverse",
+    "load",
+    "merge",
+    "reduce",
+    "report",
+    "transform",
+]
 
 Plan = dict[str, Any]
 
@@ -103,9 +114,12 @@ def annotate(adata: Any, model: Model | PathLike, scores: Any) -> None:
     `var["highly_variable"]`. `scores` is a file of this model's scores, whose cells are matched by
     name, or an array with a row for each cell.
     """
-    if not isinstance(model, Model):
-        model = load_model(paths.single(model), with_moments=False)
-    annotating.annotate(adata, model, scores)
+    annotating.annotate(adata, as_model(model), scores)
+
+
+def report(model: Model | PathLike, output: PathLike, scores: Any = None, **options: Any) -> None:
+    """Write one self-contained HTML page about a model, and about its `scores` if given."""
+    _caller(options).report(model, scores, output, options)
 
 
 def _caller(options: dict[str, Any]) -> Caller:

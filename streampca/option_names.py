@@ -17,11 +17,16 @@ _FITTING = (*SOLVING, "dataset", *SELECTING, *PREPARING, *INTERPRETING, *ACCUMUL
 _MAPPING = ("center_by", "dtype")
 _PASSING = ("workers", *CLUSTERS, "cluster_timeout", "checkpoint_every")
 _RUNNING = ("memory", "overwrite", "dry_run", "quiet")
+_JUDGING = ("diagnostics", "confidence")
 
 ACCEPTED = {
-    "fit": (*_FITTING, *_PASSING, "shard", *_RUNNING),
-    "reduce": (*_FITTING, "dtype", *_PASSING, *_RUNNING),
-    "transform": ("dataset", *INTERPRETING, "row_mask", *_MAPPING, *_PASSING, "shard", *_RUNNING),
+    "fit": (*_FITTING, "report", *_PASSING, "shard", *_RUNNING),
+    "reduce": (*_FITTING, "dtype", *_JUDGING, "report", *_PASSING, *_RUNNING),
+    "transform": (
+        *("dataset", *INTERPRETING, "row_mask", *_MAPPING, *_JUDGING),
+        *(*_PASSING, "shard", *_RUNNING),
+    ),
     "inverse": ("dataset", "id_column", *PARSING, *_MAPPING, *_PASSING, "shard", *_RUNNING),
     "merge": (*SOLVING, *_RUNNING),
+    "report": ("confidence", "memory", "overwrite", "quiet"),
 }

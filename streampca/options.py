@@ -26,8 +26,10 @@ Precision = Literal["float64", "mixed"]
 Missing = Literal["error", "drop", "drop-columns", "mean"]
 
 
-def _count_or_fraction(value: object) -> int | float | None:
+def _count_or_fraction(value: object) -> int | float | str | None:
     if isinstance(value, str):
+        if value == "mle":
+            return value
         value = int(value) if value.isdecimal() else float(value)
     if value is None:
         return None
@@ -115,8 +117,11 @@ class Options(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    n_components: Annotated[int | float | None, PlainValidator(_count_or_fraction)] = Field(
-        None, description="a count such as 32, or a fraction of the variance below 1 such as 0.95"
+    n_components: Annotated[
+        int | float | Literal["mle"] | None, PlainValidator(_count_or_fraction)
+    ] = Field(
+        None,
+        description="a count such as 32, a fraction of the variance below 1 such as 0.95, or mle",
     )
     center: bool = True
     standardize: bool = False
@@ -160,6 +165,11 @@ class Options(BaseModel):
     dtype: Annotated[
         Literal["float16", "float32", "float64"] | None, BeforeValidator(_dtype_name)
     ] = Field(None, description="float16, float32 or float64")
+    diagnostics: bool = False
+    confidence: float = Field(0.99, ge=0.5, lt=1, description="a probability such as 0.99")
+    report: Annotated[str | None, BeforeValidator(_path_as_text)] = Field(
+        None, min_length=1, description="the path of an HTML file"
+    )
     memory: ByteSize | None = Field(None, gt=0, description="a size such as 500MB or 2GiB")
     workers: int | None = Field(None, ge=1, description="a whole number, 1 or more")
     shard: Annotated[tuple[int, int] | None, PlainValidator(_share)] = Field(
@@ -197,6 +207,11 @@ class Options(BaseModel):
     @property
     def normalizes(self) -> bool:
         return self.normalize_total is not None or self.normalize_l2
+
+    @property
+    def learns_count(self) -> bool:
+        """Whether the eigenvalues decide how many components there are."""
+        return isinstance(self.n_components, float | str)
 
     def name_in(self, option: str) -> str | None:
         """What an option names, unless it holds the values themselves."""

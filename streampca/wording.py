@@ -23,3 +23,9 @@ def shape(lengths: Sequence[int | None]) -> str:
 def some(items: Sequence[object], most: int = 10) -> str:
     shown = ", ".join(str(item) for item in items[:most])
     return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
+
+
+def shortened(text: object, most: int = 40) -> str:
+    """On one line, and printable."""
+    spelt = "".join(each if each.isprintable() else " " for each in str(text)[: most + 1])
+    return spelt if len(spelt) <= most else spelt[: most - 1] + "…"

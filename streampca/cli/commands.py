@@ -150,3 +150,27 @@ def merge(
     """
     with Session(options) as session:
         session.report(session.caller.merge(inputs, output, session.options))
+
+
+@app.command()
+@p.with_options
+def report(
+    model: p.ModelFile,
+    output: Annotated[
+        str, typer.Option("-o", "--output", metavar="FILE.html", help="The page to write.")
+    ],
+    scores: Annotated[
+        list[str] | None,
+        typer.Option("--scores", metavar="SCORES", help="That model's scores: a path or a glob."),
+    ] = None,
+    **options: Any,
+) -> None:
+    """Write one self-contained HTML page about a model and its scores.
+
+    \b
+    Example:
+      streampca report scores.model.h5 --scores scores.zarr -o report.html
+    """
+    with Session(options) as session:
+        name = session.caller.report(model, scores or None, output, session.options)
+        session.show_with_warnings({"report": name}, f"Report  {name}")

@@ -24,20 +24,8 @@ def inspection(path: str) -> tuple[describe.Record, str]:
 
 
 def _model_text(model: Model) -> str:
-    options = {name: value for name, value in model.options.items() if name != "shard"}
-    lines = [
-        ("Model", f"{model.id}, from streampca {model.version}"),
-        ("Data", f"{model.rows:,} rows x {len(model.mean):,} columns"),
-        *([("Columns", wording.some(model.column_names))] if model.column_names else []),
-        *([("Steps", "; ".join(steps))] if (steps := describe.step_texts(model)) else []),
-        ("Solved", describe.route_text(model)),
-        ("Options", ", ".join(f"{name}={value}" for name, value in options.items())),
-    ]
-    if shard := model.options.get("shard"):
-        lines.append(("Shard", f"{shard['index']}/{shard['count']}"))
-    for origin in model.inputs[:_MOST_INPUTS_SHOWN]:
-        array = f"{origin.dataset} in {origin.path}" if origin.dataset else origin.path
-        lines.append(("Input", f"{array}, rows {origin.start}:{origin.stop}"))
+    lines = describe.provenance_lines(model)
+    lines += [("Input", describe.origin_text(each)) for each in model.inputs[:_MOST_INPUTS_SHOWN]]
     if (more := len(model.inputs) - _MOST_INPUTS_SHOWN) > 0:
         lines.append(("Input", f"and {more:,} more, which --json lists"))
     lines += [("Warning", note) for note in model.notes]

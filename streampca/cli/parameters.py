@@ -30,7 +30,10 @@ ArrayOutput = Annotated[
 ModelOutput = Annotated[str, Option("-o", "--output", metavar="MODEL", help="The model to write.")]
 
 _COMPONENTS = Option(
-    "-k", "--components", metavar="K", help="A count, or a fraction of the variance such as 0.95."
+    "-k",
+    "--components",
+    metavar="K",
+    help="A count, a fraction of the variance such as 0.95, or mle.",
 )
 RequiredComponents = Annotated[str, _COMPONENTS]
 
@@ -104,6 +107,9 @@ _OPTIONS = {
         "--dtype TYPE",
         "float16, float32 or float64. Default: float64 for float64 input, else float32.",
     ),
+    "diagnostics": _switch("--diagnostics", "Also write each row's t2 and spe, to find outliers."),
+    "confidence": _value("--confidence P", "The level of their control limits. Default: 0.99."),
+    "report": _value("--report FILE", "Also write an HTML report."),
     "workers": _value("--workers N", "Default: the cores that the job may use."),
     "scheduler": _value(
         "--scheduler local|ADDRESS|FILE",

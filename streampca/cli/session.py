@@ -12,7 +12,7 @@ import typer
 from streampca.errors import RunError, StreamPCAError
 
 if TYPE_CHECKING:
-    from streampca.engine.commands import Result
+    from streampca.commands import Result
 
 
 class _Terminated(KeyboardInterrupt):
@@ -26,7 +26,7 @@ class Session:
 
     def __enter__(self) -> Self:
         from streampca.cli.terminal import TerminalObserver
-        from streampca.engine.commands import Caller
+        from streampca.commands import Caller
 
         self._observer = TerminalObserver(bool(self.options.get("quiet")))
         self.caller = Caller(self._observer, baseline_bytes=0)
@@ -49,8 +49,10 @@ class Session:
     def report(self, result: "Result | None") -> None:
         from streampca.cli.terminal import summary
 
-        record, text = summary(result)
-        self.show(record | {"warnings": self._observer.warnings}, text)
+        self.show_with_warnings(*summary(result))
+
+    def show_with_warnings(self, record: Mapping[str, Any], text: str) -> None:
+        self.show({**record, "warnings": self._observer.warnings}, text)
 
     def show(self, record: Mapping[str, Any], text: str) -> None:
         try:

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from streampca import wording
+from streampca.commands import DryRun, Result
 from streampca.core.gram import panels
 from streampca.engine import describe
-from streampca.engine.commands import DryRun, Result
 from streampca.engine.interrupts import SIGNALS
 from streampca.engine.observer import Observer, to_standard_error
 
@@ -82,12 +82,16 @@ def summary(result: Result | None) -> tuple[describe.Record, str]:
     if found := [f"{what}: {record[key]:,}" for key, what in counts.items() if record[key]]:
         lines.append(("Counted", "; ".join(found)))
     lines.append(("Components", f"{model.n_components:,}, with {share:.2%} of the variance"))
+    if result.outliers:
+        lines.append(("Outliers", describe.outliers_text(result.outliers)))
     if result.model_output:
         lines.append(("Solved", describe.route_text(model)))
         lines.append(("Model", result.model_output))
     if result.outputs:
         skipped = f" ({result.outputs_skipped:,} finished earlier)" * bool(result.outputs_skipped)
         lines.append(("Output", wording.some(result.outputs, 3) + skipped))
+    if result.report:
+        lines.append(("Report", result.report))
     peak = wording.size(record["peak_memory_bytes"])
     lines.append(("Took", f"{result.seconds:,.1f} s, with a peak memory of {peak}"))
     table = f"{describe.variance_table(model)}\n\n" if result.model_output else ""

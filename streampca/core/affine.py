@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -9,10 +10,13 @@ from streampca.core import bad_values
 from streampca.core.arrays import Array, Floats, carve, order_of, subtract_row, zeros
 from streampca.core.blocks import Block, Split, Tile, Tiles, is_sparse, with_values
 from streampca.core.gaps import Gaps, Mask, Means, gap_bytes
+from streampca.core.gauge import MEASURES, Gauge
 from streampca.core.gram import passing_tile_rows
 from streampca.core.steps import NO_STEPS, Steps
 from streampca.errors import BadValueError
 from streampca.options import Missing
+
+VALUES = "values"
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,20 @@ class Shifted:
             out += self.sparse @ matrix
             out -= self.pending @ matrix
         return out
+
+    def squared_lengths(self, remainder: Floats, gains: Floats) -> Floats:
+        """Of the rows less `remainder`, times `gains`. It uses up `dense`."""
+        dense = self.dense
+        dense -= remainder[self.dense_columns]
+        dense *= gains[self.dense_columns]
+        squares: Floats = np.einsum("ij,ij->i", dense, dense)
+        if self.sparse is not None and self.pending is not None:
+            offsets, columns = (self.pending + remainder) * gains, self.sparse.indices
+            offsets[self.dense_columns] = 0
+            values = self.sparse.data * gains[columns]
+            values *= values - 2 * offsets[columns]
+            squares += with_values(self.sparse, values) @ np.ones(len(gains)) + offsets @ offsets
+        return squares
 
     def add_transposed_times(self, matrix: Floats, total: Floats) -> None:
         total[self.dense_columns] += self.dense.T @ matrix
@@ -60,6 +78,10 @@ class AffineMap:
     missing: Missing = "error"
     means: Means | None = None  # for gaps
     then_undo: Steps = NO_STEPS
+    gauge: Gauge | None = None
+
+    def record(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
+        return record_type(len(self.bias), dtype, self.gauge is not None)
 
     def new_scratch(self, tiles: Tiles) -> Floats:
         return zeros((tiles.dense_values() + tiles.rows * len(self.bias),))
@@ -86,11 +108,11 @@ class AffineMap:
 
     @np.errstate(all="ignore")
     def apply_to_tile(self, tile: Tile, out: Array, scratch: Floats) -> int:
-        """`out` has every row that was read, in any float type. Returns the gaps filled."""
+        """`out` has every row that was read, each a `record`. Returns the gaps filled."""
         try:
             if tile.kept is None:
                 return self._apply(tile, out, scratch)
-            results = np.empty((len(tile.kept), out.shape[1]), out.dtype)
+            results = np.empty(len(tile.kept), out.dtype)
             imputed = self._apply(tile, results, scratch) if len(results) else 0
         except BadValueError as error:
             raise tile.placed(error) from None
@@ -98,13 +120,17 @@ class AffineMap:
         out[tile.kept] = results
         return imputed
 
-    def _apply(self, tile: Tile, out: Array, scratch: Floats) -> int:
-        block = tile.values
+    def _apply(self, tile: Tile, records: Array, scratch: Floats) -> int:
+        block, out = tile.values, records[VALUES]
         mapped = self.map(block, scratch)
         self.then_undo.undo(mapped.result, tile.groups)
         out[...] = mapped.result
+        if gauge := self.gauge:
+            squared_lengths = mapped.shifted.squared_lengths(gauge.remainder, gauge.gains)
+            for name, values in gauge.measures(squared_lengths, mapped.result).items():
+                records[name] = values
         if mapped.dropped is not None:
-            out[mapped.dropped] = np.nan
+            records[mapped.dropped] = np.nan
         if np.isinf(out).any():
             row, column = map(int, np.argwhere(np.isinf(out))[0])
             values = block[row : row + 1].toarray()[0] if is_sparse(block) else block[row]
@@ -136,9 +162,14 @@ class AffineMap:
         return Shifted(split.dense, split.dense_columns, split.sparse, pending)
 
 
+def record_type(columns: int, dtype: np.dtype[Any], gauged: bool) -> np.dtype[Any]:
+    """The results for one row."""
+    return np.dtype([(VALUES, dtype, (columns,)), *((name, "<f8") for name in MEASURES * gauged)])
+
+
 def map_tile_rows(columns_in: int, columns_out: int, sparse: bool) -> int:
     """`sparse` is whether all of the input is."""
-    return passing_tile_rows(columns_out if sparse else max(columns_in, columns_out))
+    return passing_tile_rows(max(columns_out, 1) if sparse else max(columns_in, columns_out))
 
 
 def map_working_bytes(tiles: Tiles, columns_out: int, missing: Missing) -> int:
@@ -152,3 +183,7 @@ def map_working_bytes(tiles: Tiles, columns_out: int, missing: Missing) -> int:
         8 * columns_out * (tiles.rows + min(dense_columns, 4 * tiles.dense_values() // tiles.rows))
     )
     return scratch + gaps + tiles.split_bytes + 8 * tiles.sparse_values + products
+
+
+def gauge_working_bytes(tiles: Tiles, columns_out: int) -> int:
+    return 8 * tiles.rows * (columns_out + 8) + 24 * (tiles.sparse_values or 0) + 48 * tiles.columns

@@ -11,6 +11,7 @@ from streampca.core.gaps import Tally
 from streampca.core.model import Model
 from streampca.core.moments import Moments
 from streampca.core.pooling import FAINT
+from streampca.core.spectrum import count_by_evidence, count_for_share
 from streampca.core.steps import Steps
 from streampca.errors import InputError
 from streampca.option_names import SOLVING
@@ -26,6 +27,12 @@ def check_solvable(rows: int | None, columns: int, options: Options, place: str)
         raise InputError(
             f"{place} has {wording.count(rows, 'row')}, and a variance needs at least 2. "
             "Give more rows."
+        )
+    chosen = min(columns, options.top_variable or columns)
+    if options.n_components == "mle" and rows is not None and rows < chosen:
+        raise InputError(
+            f"{place} has {rows:,} rows and {chosen:,} columns, and -k mle needs at least as many "
+            "rows as columns. Give -k a count or a fraction."
         )
     most, noun = (rows, "row") if rows is not None and rows < columns else (columns, "column")
     if isinstance(options.n_components, int) and options.n_components > most:
@@ -69,19 +76,22 @@ def divisors_of(scale: Floats, weights: Floats | None) -> Floats:
 
 
 def most_components(rows: int, columns: int, options: Options) -> int:
-    """The number of components, or its bound where a fraction of the variance decides."""
+    """The number of components, or its bound where the eigenvalues decide."""
     wanted = options.n_components
     return wanted if isinstance(wanted, int) else min(rows, columns)
 
 
-def count_kept(variances: Floats, total: float, options: Options) -> int:
-    """For a fraction, the fewest components that explain more than it, as in scikit-learn."""
-    if not isinstance(options.n_components, float):
-        return len(variances)
+def count_kept(
+    spectrum: Floats, total: float, most: int, weight: float, options: Options, mixed: bool = False
+) -> int:
+    """`most` is from `most_components`."""
+    if not options.learns_count:
+        return most
     if not total:
         return 1
-    shares = np.cumsum(np.maximum(variances, 0) / total)
-    return min(int(np.searchsorted(shares, options.n_components, side="right")) + 1, len(shares))
+    if isinstance(options.n_components, float):
+        return count_for_share(spectrum[:most], total, options.n_components)
+    return count_by_evidence(spectrum, weight, _rounding_floor(spectrum, len(spectrum), mixed))
 
 
 def unit_near(largest: float) -> float:
@@ -146,19 +156,18 @@ class Scaling:
 
 def make_model(
     scaling: Scaling,
-    variances: Floats,
+    spectrum: Floats,
     components: Floats,
     options: Options,
     route: str,
     moments: Moments | None = None,
 ) -> Model:
-    """Takes over `components`, and makes each row's largest entry positive, as in scikit-learn."""
-    for component in components:
-        component *= np.sign(component[np.abs(component).argmax()])
-    variances = np.maximum(variances, 0)  # rounding can take a zero eigenvalue below zero
+    """Takes over `components`. `spectrum` has their variances, and any known to follow."""
+    orient(components)
+    spectrum = np.maximum(spectrum, 0)  # rounding can take a zero eigenvalue below zero
+    variances = spectrum[: len(components)].copy()
     tally, total, size = scaling.tally, scaling.total_variance, scaling.used.size
     mixed = moments is not None and moments.mixed
-    noise = max(size * float(np.finfo(np.float64).eps), _MIXED_FLOOR * mixed)
     return Model(
         components=components,
         explained_variance=variances,
@@ -174,11 +183,25 @@ def make_model(
         rows=tally.count,
         rows_dropped=tally.dropped,
         total_variance=total,
-        rounding_floor=noise * float(variances[0]),
+        total_weight=tally.weight,
+        spectrum=spectrum[: min(tally.count, size)],
+        column_variances=scaling.variances,
+        rounding_floor=_rounding_floor(spectrum, size, mixed),
         options={name: getattr(options, name) for name in SOLVING}
         | {"precision": "mixed" if mixed else "float64", "missing": tally.missing, "route": route},
         moments=moments,
     )
+
+
+def orient(components: Floats) -> None:
+    """Make each row's largest entry positive, as in scikit-learn."""
+    for component in components:
+        component *= np.sign(component[np.abs(component).argmax()])
+
+
+def _rounding_floor(spectrum: Floats, columns: int, mixed: bool) -> float:
+    noise = max(columns * float(np.finfo(np.float64).eps), _MIXED_FLOOR * mixed)
+    return noise * float(spectrum[0])
 
 
 def _checked_weights(used: Columns, place: str) -> Floats | None:

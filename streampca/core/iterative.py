@@ -95,7 +95,8 @@ class Search:
     def eigenpairs(self) -> tuple[Floats, Floats]:
         with single_thread():
             vectors = self._mix[: self._wanted] @ self.basis[: self.size]
-        return self.variances, vectors
+        # The next is only a lower bound, but tells whether the last is close to its neighbour.
+        return self._values[: self._wanted + 1], vectors
 
     def _rayleigh_ritz(self) -> Floats:
         basis, images = self.basis[: self.size], self.images[: self.size]

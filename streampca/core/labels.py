@@ -29,6 +29,7 @@ class Labels:
     blocks: Callable[[], Iterator[Array]]  # along the first axis
     dimensions: tuple[str | None, ...] = ()
     attributes: Mapping[str, str] = field(default_factory=dict)
+    zone: str | None = None  # that the times had, before they were taken to UTC
     arrow_type: Any = None  # that they came from, for Parquet to give back
 
     @classmethod

@@ -16,7 +16,9 @@ from streampca.core.affine import AffineMap
 from streampca.core.arrays import Array, Floats, zeros
 from streampca.core.columns import Columns
 from streampca.core.gaps import Means
+from streampca.core.gauge import Contributions, Diagnostics
 from streampca.core.moments import Moments
+from streampca.core.spectrum import nearest_gaps, sampling_errors
 from streampca.core.steps import NO_STEPS, Steps
 from streampca.errors import InputError
 from streampca.options import Missing
@@ -62,6 +64,11 @@ class Model:
         Rows fitted, rows left out for their gaps, and those left out by a mask or a weight of 0.
     residuals : ndarray of shape (k,), or None
         From the iterative solver, each component's ‖Cv − λv‖ / λ₁.
+    spectrum : ndarray
+        The variances along all min(rows, n) components, kept or not, as far as they are known.
+    sampling_error, separation, separated : ndarray of shape (k,)
+        North's rule: each variance's standard error, the gap to its nearest neighbour in those
+        units, and whether that is over 1.
     rounding_floor : float
         Variances no larger than this are rounding noise. Whitening gives such components zeros.
     options, inputs, notes, version
@@ -85,6 +92,9 @@ class Model:
     rows_masked: int = 0
     steps: Steps = NO_STEPS
     total_variance: float
+    total_weight: float  # of the rows
+    spectrum: Floats
+    column_variances: Floats | None = None  # as the columns enter the covariance
     rounding_floor: float
     options: Mapping[str, Any]
     moments: Moments | None = None
@@ -118,11 +128,34 @@ class Model:
         """For each component, whether its variance is only rounding noise."""
         return self.explained_variance <= self.rounding_floor
 
+    @property
+    def sampling_error(self) -> Floats:
+        return sampling_errors(self.explained_variance, sample_size(self))
+
+    @property
+    @np.errstate(invalid="ignore", divide="ignore")
+    def separation(self) -> Floats:
+        """NaN for the last, if the variance after it is not known. Zero below the floor."""
+        zeros_follow = len(self.spectrum) < len(self.mean)
+        beyond = (0 if zeros_follow else -np.inf) if knows_spectrum(self) else np.nan
+        gaps = nearest_gaps(self.spectrum, beyond)[: self.n_components]
+        return np.where(self.below_floor, 0, gaps / self.sampling_error)
+
+    @property
+    def separated(self) -> NDArray[np.bool_]:
+        return self.separation > 1
+
     @cached_property
     def id(self) -> str:
         """A digest of all that decides the scores. Scores files carry it."""
         digest = hashlib.sha256()
-        for part in (self.components, self.mean, self.scale, self.column_index, _spreads(self)):
+        for part in (
+            self.components,
+            self.mean,
+            self.scale,
+            self.column_index,
+            score_spreads(self),
+        ):
             digest.update(np.ascontiguousarray(part, "<f8").data)
         if self.column_names:
             digest.update(json.dumps(self.column_names).encode())
@@ -133,7 +166,7 @@ class Model:
         return digest.hexdigest()[:16]
 
     def transform(self, rows: Any, **options: Any) -> Any:
-        """The float64 scores, of shape (m, k), of m rows in memory. A Dask array stays lazy.
+        """The float64 scores, of shape (m, k), of m rows. Those of a Dask array stay lazy.
 
         `rows` is read as the model's input was, and its columns are matched by name where both
         have names. `options` are `sample_axes`, `missing`, `absent_columns`, `row_mask` and
@@ -151,6 +184,21 @@ class Model:
         from streampca.engine.in_memory import mapped
 
         return mapped("inverse", self, scores, {"center_by": center_by})
+
+    def diagnostics(self, rows: Any, confidence: float = 0.99, **options: Any) -> Diagnostics:
+        """Hotelling's T² and the squared prediction error of each row, with their limits.
+
+        `rows` and `options` are as for `transform`.
+        """
+        from streampca.engine.in_memory import diagnosed
+
+        return diagnosed(self, rows, options | {"confidence": confidence})[1]
+
+    def contributions(self, rows: Any, **options: Any) -> Contributions:
+        """Each of the n columns' share of a row's T² and SPE, for one row or for several."""
+        from streampca.engine.in_memory import contributions
+
+        return contributions(self, rows, options)
 
     def affine(self) -> tuple[Floats, Floats]:
         """`matrix` and `bias` such that `rows @ matrix + bias` gives the scores.
@@ -184,6 +232,11 @@ class Model:
 
         save_model(self, path, overwrite=overwrite)
 
+    def _repr_html_(self) -> str:
+        from streampca.reporting.notebook import model_html
+
+        return model_html(self)
+
     def __repr__(self) -> str:
         return (
             f"<Model: {wording.count(self.n_components, 'component')} of "
@@ -192,9 +245,18 @@ class Model:
         )
 
 
+def sample_size(model: Model) -> float:
+    """Weights count rows. Where they add up to fewer than there are, they can only be relative."""
+    return max(model.total_weight, model.rows)
+
+
+def knows_spectrum(model: Model) -> bool:
+    return len(model.spectrum) >= min(model.rows, len(model.mean))
+
+
 def projection(model: Model, missing: Missing) -> AffineMap:
     """The map from the selected columns to scores."""
-    spreads, width, used = _spreads(model), len(model.selection), model.used
+    spreads, width, used = score_spreads(model), len(model.selection), model.used
     gains = np.divide(1, spreads, out=np.zeros_like(spreads), where=spreads > 0)
     matrix = widened(model.components.T, used, width)
     matrix /= widened(model.scale, used, width, 1.0)[:, None]
@@ -221,7 +283,7 @@ def reconstruction(model: Model, grouped: bool) -> AffineMap:
     factors = model.scale * unweighting(model)
     matrix = widened(model.components.T, places, width)
     matrix *= widened(np.nan_to_num(factors), places, width)[:, None]
-    matrix *= _spreads(model)
+    matrix *= score_spreads(model)
     undoing = model.steps.inverse(grouped)
     if centring := undoing.centring:
         tables = (table.T[model.used] for table in (centring.shifts, centring.remainders))
@@ -268,7 +330,7 @@ def widened(values: Floats, places: Array, width: int, elsewhere: float = 0.0) -
     return wide
 
 
-def _spreads(model: Model) -> Floats:
+def score_spreads(model: Model) -> Floats:
     """What each score is divided by. Zero where whitening would only amplify rounding noise."""
     if not model.options["whiten"]:
         return np.ones(model.n_components)

@@ -1,19 +1,22 @@
 """`Moments`: all that PCA needs to know of some rows, in a form that merges."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from streampca import wording
 from streampca.core.accumulator import Accumulator
 from streampca.core.arrays import Floats, as_matrix
 from streampca.core.blas_threads import single_thread
 from streampca.core.blocks import Block, Tile, Tiles, canonical, is_sparse
 from streampca.core.gaps import Gaps, Means, Tally, gap_bytes, pool_tallies, tally_of
 from streampca.core.gram import SPARSE_TILE_ROWS, PanelMap, tile_rows, tiles
+from streampca.core.marks import MARK, Marked
 from streampca.core.pooling import pool_means
+from streampca.core.steps import NO_STEPS, Reusable
 from streampca.core.summation import Summation
 from streampca.errors import BadValueError, InputError
 from streampca.options import Missing, Precision
@@ -50,20 +53,31 @@ class Moments(Tally):
     mixed: bool
 
     @classmethod
-    def of(cls, rows: Any) -> "Moments":
-        """The moments of a dense or sparse 2-D array in memory, which may have no rows."""
+    def of(cls, rows: Any, weights: Any = None) -> "Moments":
+        """The moments of a dense or sparse 2-D array in memory, which may have no rows.
+
+        `weights` says how many times each row counts.
+        """
         sparse = is_sparse(rows)
         matrix: Block = canonical(rows, "The array", copy=True) if sparse else as_matrix(rows)
         count, columns = matrix.shape
+        marks = np.zeros(count, MARK)
+        marks["weight"] = 1 if weights is None else checked_weights(weights, count, "weights")
         most_rows = moments_tile_rows(columns, "float64", sparse)
         largest = Tiles(most_rows, columns, not sparse, matrix.nnz if sparse else None)
-        cuts = list(tiles(0, count, most_rows))
-        remaining = iter(cuts)
+        marked, tile = Marked(matrix, marks=marks), Tile(matrix)
+
+        def each_tile() -> Iterator[Tile]:
+            nonlocal tile
+            for cut in tiles(0, count, most_rows):
+                if (tile := NO_STEPS.apply(marked[cut], cut.start, Reusable())).values.shape[0]:
+                    yield tile
+
         try:
             with single_thread():
-                return SummingMoments(largest).summer(map)(Tile(matrix[cut]) for cut in remaining)
+                return SummingMoments(largest).summer(map)(each_tile())
         except BadValueError as error:
-            raise error.moved(cuts[-1 - len(list(remaining))].start) from None
+            raise tile.placed(error) from None
 
     @property
     def columns(self) -> int:
@@ -84,6 +98,23 @@ class Moments(Tally):
 
     def __repr__(self) -> str:
         return f"<Moments of {self.count:,} rows and {self.columns:,} columns>"
+
+
+def checked_weights(given: Any, rows: int | None, name: str) -> Floats:
+    weights = np.asarray(given)
+    if weights.dtype.kind not in "biuf" or weights.shape != (
+        weights.size if rows is None else rows,
+    ):
+        raise InputError(
+            f"{name} has the shape {wording.shape(weights.shape)} and the type {weights.dtype}. "
+            "Give one number for each row."
+        )
+    if (wrong := ~(np.isfinite(weights) & (weights >= 0))).any():
+        raise InputError(
+            f"{name} is {weights[wrong][0]} in row {wrong.argmax()} (counting from 0). Give "
+            "finite numbers, 0 or more."
+        )
+    return weights.astype(np.float64, copy=False)
 
 
 def moments_tile_rows(columns: int, precision: Precision, sparse: bool) -> int:

@@ -39,11 +39,11 @@ def solve(moments: Moments, options: Options, place: str, columns: Columns, step
         matrix /= divisors * unit
         return matrix
 
+    most = most_components(moments.count, used.size, options)
     with single_thread():
-        values, vectors = leading_eigenpairs(
-            covariance, used.size, most_components(moments.count, used.size, options)
-        )
-    kept = count_kept(values * unit, scaling.total_variance, options)
+        values, vectors = leading_eigenpairs(covariance, used.size, most)
+    spectrum, total = values * unit, scaling.total_variance
+    kept = count_kept(spectrum, total, most, moments.weight, options, moments.mixed)
     components = zeros((kept, used.size))
     components[...] = vectors[:kept]
-    return make_model(scaling, values[:kept] * unit, components, options, "covariance", moments)
+    return make_model(scaling, spectrum, components, options, "covariance", moments)

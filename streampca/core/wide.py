@@ -164,9 +164,9 @@ class SummingRowGram(Summation[RowGram]):
 
 @dataclass(frozen=True, eq=False)
 class RowSolution:
-    """The variances to keep, and the eigenvectors of the rows' Gram matrix that go with them."""
+    """The variances, and the eigenvectors of the rows' Gram matrix for those that are kept."""
 
-    variances: Floats
+    spectrum: Floats
     vectors: Floats
 
 
@@ -179,17 +179,16 @@ def solve_rows(
     if not np.isfinite(trace):
         raise InputError(f"{place}: its squares overflow float64. Rescale the data.")
     unit, degrees = unit_near(summed.gram.diagonal().max()), degrees_of(weight, options, place)
+    most = most_components(rows, summed.used_columns, options)
     with single_thread():
         values, vectors = leading_eigenpairs(
-            lambda: np.divide(summed.gram, unit, out=zeros(summed.gram.shape)),
-            rows,
-            most_components(rows, summed.used_columns, options),
+            lambda: np.divide(summed.gram, unit, out=zeros(summed.gram.shape)), rows, most
         )
-    variances = values * unit / degrees
-    kept = count_kept(variances, trace / degrees, options)
+    spectrum = values * unit / degrees
+    kept = count_kept(spectrum[: summed.used_columns], trace / degrees, most, weight, options)
     leading = zeros((kept, rows))
     leading[...] = vectors[:kept]
-    return RowSolution(variances[:kept], leading)
+    return RowSolution(spectrum, leading)
 
 
 @dataclass(frozen=True, eq=False)

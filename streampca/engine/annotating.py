@@ -2,9 +2,7 @@
 
 import os
 import re
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,17 +10,11 @@ import numpy as np
 from streampca import wording
 from streampca.core.arrays import Array, as_matrix
 from streampca.core.model import Model, widened
-from streampca.engine.checks import check_rows
-from streampca.engine.job import Job
-from streampca.engine.models import expectations
-from streampca.engine.request import Request
+from streampca.engine.in_memory import opened_scores
 from streampca.engine.tiling import tiles_here
 from streampca.errors import InputError
-from streampca.options import Options
-from streampca.sources.inputs import describe, shared_labels
+from streampca.sources.inputs import shared_labels
 from streampca.sources.objects import is_instance
-from streampca.sources.opening import find_inputs
-from streampca.sources.scratch import Scratch
 
 _ROWS_AT_ONCE = 4096
 _CELL_NAMES = ("obs_names", "barcodes", "CellID", "cell_names", "cell_id")
@@ -92,13 +84,7 @@ def _scores_for(data: Any, model: Model, scores: Any) -> Array:
 
 def _read(model: Model, scores: Any) -> tuple[Array, list[str] | None]:
     """The values, and the names of their cells."""
-    how, wanted = expectations("inverse", model, Options())
-    items = find_inputs(scores)
-    inputs = describe(items, how, wanted)
-    request = Request(verb="inverse", options=how.options, items=items, inputs=inputs, model=model)
-    with tempfile.TemporaryDirectory(".streampca") as folder:
-        job = Job(**vars(request), opened=inputs.read(Scratch(Path(folder), lambda *_: 1)))
-        check_rows(job)
+    with opened_scores(model, scores, _CELL_NAMES) as job:
         values = np.empty((job.stack.rows, model.n_components), job.dtype)
         for count, tile in tiles_here(job.stack, job.stack.tiles(_ROWS_AT_ONCE)):
             values[tile.first_row : tile.first_row + count] = tile.values

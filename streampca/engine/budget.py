@@ -36,3 +36,8 @@ class Budget:
             f"{name} needs {wording.size(needed_bytes)} of memory{cause}, and the budget is "
             f"{wording.size(self.limit_bytes)}. Raise --memory to {amount} or more{other}."
         )
+
+
+def reporting_bytes(columns: int) -> int:
+    """What drawing a report takes, with reading back scores that streampca wrote."""
+    return 90_000_000 + 64 * columns

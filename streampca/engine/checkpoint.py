@@ -15,7 +15,7 @@ import numpy as np
 from streampca.core.arrays import Array
 from streampca.outputs.claims import keep
 from streampca.outputs.disk import remove, sync, writing
-from streampca.outputs.filling import Written
+from streampca.outputs.filling import RowCounts, Written
 
 Arrays = Mapping[str, Array]
 
@@ -87,7 +87,8 @@ class Checkpoint:
             if saved.pop("job") != self._job:
                 return "belongs to other inputs, options or versions"
             saved["spans"] = tuple(Span(*span) for span in saved["spans"])
-            saved["written"] = saved["written"] and Written(**saved["written"])
+            if written := saved["written"]:
+                saved["written"] = Written(**written | {"counts": RowCounts(*written["counts"])})
             state = State(**saved)
             for key in state.keys:
                 with ZipFile(self._shelved(key)) as file:

@@ -12,8 +12,8 @@ from streampca.engine.request import Request
 from streampca.errors import InputError
 from streampca.options import flag
 from streampca.outputs.disk import check_free
+from streampca.outputs.formats import writer_for
 from streampca.outputs.target import check_apart
-from streampca.sources.places import Place
 
 
 def check_request(request: Request) -> None:
@@ -25,10 +25,16 @@ def check_request(request: Request) -> None:
         raise InputError("--solver iterative gives no moments to merge. Drop it, or drop --shard.")
     if options.solver != "iterative" and (idle := options.given(("tolerance", "max_passes"))):
         raise InputError(f"{flag(min(idle))} is for --solver iterative. Give that too, or drop it.")
+    if options.given(["confidence"]) and not (options.diagnostics or options.report):
+        raise InputError("--confidence is for --diagnostics. Give that too, or drop it.")
+    if options.diagnostics and request.target and not writer_for(request.target).holds_labels:
+        raise InputError(
+            f"{request.target} has no room for --diagnostics. Choose another format, such as .h5."
+        )
     _check_steps(request)
     for target in request.targets:
         target.check_writable()
-    check_targets(request, {item.address for item in request.items if isinstance(item, Place)})
+    check_targets(request, {place.address for place in request.places})
     if request.model is None:
         check_solvable(inputs.rows, len(inputs.columns), options, inputs.name)
         check_solvable(None, request.planned_columns, options, "The choice of --top-variable")
@@ -97,7 +103,7 @@ def check_replaceable(
 
 def check_room(job: Job, plan: Plan, work: Path) -> None:
     check_free(work, plan.scratch_bytes, f"A scratch copy of {job.rows.name}")
-    if isinstance(job.options.n_components, float):
+    if job.options.learns_count:
         return  # the sizes are not known yet
     if job.target and not job.stems:
         job.target.check_room(plan.output_bytes)

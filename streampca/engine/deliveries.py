@@ -28,7 +28,7 @@ class Deliveries:
         self._tiles = tiles_for(job.stack, len(affine.bias))
         self._options = [
             (name, value)
-            for name in INTERPRETING
+            for name in (*INTERPRETING, "diagnostics", "confidence")
             if (value := getattr(job.options, name)) != Options.model_fields[name].default
         ]
 
@@ -63,19 +63,21 @@ class Deliveries:
         inverse = self._job.verb == "inverse"
         inputs = [(origin.dataset, origin.fingerprint) for origin in output.rows.origins()]
         inputs += [(None, digest)] if (digest := output.rows.marks_digest()) else []
-        grid = self._columns.grid
+        grid, gauge = self._columns.grid, self._affine.gauge
         return Layout(
             name="data" if inverse else "scores",
             column_dimension="column" if inverse else "component",
             shape=(output.rows.rows, columns),
             cells=grid.shape if grid and not self._columns.names else (columns,),
             dtype=dtype,
-            chunk_rows=chunk_rows(output.rows, self._tiles, columns * dtype.itemsize),
+            chunk_rows=chunk_rows(output.rows, self._tiles, self._job.row_bytes_out(columns)),
             attributes={
                 "streampca_version": __version__,
                 "model_id": self._model_id,
-                "input_id": fingerprint([*enumerate(inputs), *self._options]),
+                "input_id": fingerprint([*enumerate(inputs), *self._options, dtype.name]),
             },
+            limits=gauge.limits if gauge else {},
+            confidence=gauge.confidence if gauge else None,
         )
 
     def _open(self, output: Output, layout: Layout, resumed: Writer | None) -> Writer:

@@ -1,13 +1,14 @@
 """Plans, outcomes and models as plain data for JSON, and as text for people."""
 
+import math
 from dataclasses import asdict
 from typing import Any
 
 from streampca import wording
-from streampca.core.model import Model
+from streampca.core.model import Model, Origin
 from streampca.engine import machine
 from streampca.engine.plan import Plan
-from streampca.engine.results import Outcome
+from streampca.engine.results import Outcome, Outliers
 
 Record = dict[str, Any]
 
@@ -114,6 +115,8 @@ def model_record(model: Model) -> Record:
         "total_variance": model.total_variance,
         "rounding_floor": model.rounding_floor,
         "components_below_floor": int(model.below_floor.sum()),
+        "sampling_error": model.sampling_error.tolist(),
+        "separated": [None if math.isnan(each) else each > 1 for each in model.separation.tolist()],
         "columns_left_out": len(model.selection) - len(model.mean),
         "rows_dropped": model.rows_dropped,
         "rows_masked": model.rows_masked,
@@ -135,6 +138,26 @@ def provenance_record(model: Model) -> Record:
     }
 
 
+def provenance_lines(model: Model) -> list[tuple[str, str]]:
+    options = {name: value for name, value in model.options.items() if name != "shard"}
+    shard = model.options.get("shard")
+    lines = {
+        "Model": f"{model.id}, from streampca {model.version}",
+        "Data": f"{model.rows:,} rows x {len(model.mean):,} columns",
+        "Columns": wording.some(model.column_names or ()),
+        "Steps": "; ".join(step_texts(model)),
+        "Solved": route_text(model),
+        "Options": ", ".join(f"{name}={value}" for name, value in options.items()),
+        "Shard": f"{shard['index']}/{shard['count']}" if shard else "",
+    }
+    return [(label, text) for label, text in lines.items() if text]
+
+
+def origin_text(origin: Origin) -> str:
+    array = f"{origin.dataset} in {origin.path}" if origin.dataset else origin.path
+    return f"{array}, rows {origin.start}:{origin.stop}"
+
+
 def outcome_record(outcome: Outcome) -> Record:
     inputs = outcome.inputs
     return model_record(outcome.model) | {
@@ -150,18 +173,49 @@ def outcome_record(outcome: Outcome) -> Record:
         "model": outcome.model_output,
         "outputs": outcome.outputs,
         "outputs_skipped": outcome.outputs_skipped,
+        "diagnostics": outcome.outliers and outliers_record(outcome.outliers),
+        "report": outcome.report,
         "seconds": outcome.seconds,
         "peak_memory_bytes": machine.peak_resident_bytes(),
         "predicted_peak_memory_bytes": outcome.plan.peak_bytes,
     }
 
 
+def outliers_record(outliers: Outliers) -> Record:
+    limits, counts = outliers.limits.items(), outliers.counts
+    return {
+        "confidence": outliers.confidence,
+        **{f"{name}_limit": limit if math.isfinite(limit) else None for name, limit in limits},
+        "rows": outliers.rows_judged,
+        "t2_outliers": counts.past_t2,
+        "spe_outliers": counts.past_spe,
+        "outliers": counts.past_either,
+    }
+
+
+def outliers_text(outliers: Outliers) -> str:
+    limits, counts, rows = outliers.limits, outliers.counts, outliers.rows_judged
+    return (
+        f"{counts.past_either:,} of {rows:,} rows ({counts.past_either / max(rows, 1):.2%}) at "
+        f"{100 * outliers.confidence:g}% confidence: {counts.past_t2:,} with T2 over "
+        f"{limits['t2']:.4g}, {counts.past_spe:,} with SPE over {limits['spe']:.4g}"
+    )
+
+
+def cautions(model: Model) -> list[str]:
+    """For each component, why not to trust it, if there is a reason."""
+    return [
+        "below the rounding floor" if below else "not separated" if separation <= 1 else ""
+        for below, separation in zip(model.below_floor, model.separation, strict=True)
+    ]
+
+
 def variance_table(model: Model, *, whole: bool = False) -> str:
-    cumulative = model.explained_variance_ratio.cumsum()
-    below_floor = model.below_floor
+    shares, remarks = model.explained_variance_ratio, cautions(model)
+    cumulative = shares.cumsum()
     lines = [
-        f"{index + 1:>9}  {variance:>14.8g}  {model.explained_variance_ratio[index]:>7.2%}  "
-        f"{cumulative[index]:>10.2%}{'  below the rounding floor' * int(below_floor[index])}"
+        f"{index + 1:>9}  {variance:>14.8g}  {shares[index]:>7.2%}  {cumulative[index]:>10.2%}  "
+        f"{remarks[index]}".rstrip()
         for index, variance in enumerate(model.explained_variance)
     ]
     if not whole and len(lines) > _MOST_TABLE_ROWS:

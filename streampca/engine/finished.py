@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from streampca.core.affine import AffineMap
+from streampca.core.affine import VALUES, AffineMap
 from streampca.core.arrays import Array
 from streampca.engine.job import Output
 from streampca.engine.mapping_pass import map_here
@@ -29,9 +29,11 @@ def is_finished(output: Output, layout: Layout, affine: AffineMap) -> bool:
     with suppress(InputError, OSError, ValueError, csv.Error):
         place = paths.single(output.target.location)
         if suffix == ".csv":
-            return _passes_spot_check(_first_rows(place, columns), place, output, layout, affine)
+            return _passes_spot_check(_first_rows(place, layout), place, output, layout, affine)
         matrix = open_input(place, Reading(preferred=f"/{layout.name}"))
-        extra = matrix.columns.total - columns  # a table starts with its labels
+        has_measures = matrix.is_table and bool(layout.limits)
+        # A table starts with its labels.
+        extra = matrix.columns.total - columns - len(layout.limits) * has_measures
         if matrix.rows != rows or extra < 0 or (extra and not matrix.is_table):
             return False
         found = matrix.read(np.arange(columns) + extra, Scratch(Path(), _no_conversion)).sources[0]
@@ -51,10 +53,14 @@ def _no_conversion(name: str, bytes_each: int, most_threads: int) -> int:
     raise InputError(f"{name} is not as streampca writes it.")
 
 
-def _first_rows(place: Place, columns: int) -> Array:
+def _first_rows(place: Place, layout: Layout) -> Array:
     with io.TextIOWrapper(place.open(), "utf-8", newline="") as text:
-        rows = list(islice(csv.reader(text), 1, 1 + _ROWS_SPOT_CHECKED))
-    return np.array([row[-columns:] for row in rows], float).reshape(len(rows), columns)
+        names, *rows = islice(csv.reader(text), 1 + _ROWS_SPOT_CHECKED)
+    stop = len(names) - len(layout.limits)
+    if names[stop:] != list(layout.limits):
+        raise ValueError(names)
+    values = [row[stop - layout.shape[1] : stop] for row in rows]
+    return np.array(values, float).reshape(len(rows), layout.shape[1])
 
 
 def _passes_spot_check(
@@ -68,7 +74,7 @@ def _passes_spot_check(
         return False
     if not len(head):
         return True
-    expected = map_here(output.rows.between(0, len(head)), affine)
+    expected = map_here(output.rows.between(0, len(head)), affine)[VALUES]
     largest = np.abs(np.nan_to_num(expected)).max(axis=0)
     tolerance = max(2 * float(np.finfo(layout.dtype).eps), 1e-10) * largest
     return bool(np.isclose(head, expected, rtol=0, atol=tolerance, equal_nan=True).all())

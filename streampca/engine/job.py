@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from streampca import wording
-from streampca.core.affine import AffineMap
+from streampca.core.affine import AffineMap, record_type
 from streampca.core.arrays import Array
 from streampca.core.columns import Columns
+from streampca.core.diagnostics import gauged_projection
 from streampca.core.gaps import Means
 from streampca.core.labels import Labels
 from streampca.core.model import (
@@ -77,7 +78,7 @@ class Job(Request):
         marked = any(getattr(options, option) is not None for option in MARKING)
         surveys = options.missing == "mean" or options.top_variable or options.clip
         reads_twice = surveys or options.normalize_total == "median" or options.solver != "exact"
-        reads_once = not (request.target or marked or reads_twice)
+        reads_once = request.verb == "fit" and not (marked or reads_twice)
         if request.stream and reads_once and request.inputs.columns.index is None:
             return job
         if request.stream and options.dry_run:
@@ -185,7 +186,12 @@ class Job(Request):
     def affine(self, model: Model) -> AffineMap:
         if self.verb == "inverse":
             return reconstruction(model, grouped=self.marks is not None)
+        if self.options.diagnostics:
+            return gauged_projection(model, self.options.missing, self.options.confidence)
         return projection(model, self.options.missing)
+
+    def row_bytes_out(self, columns_out: int) -> int:
+        return record_type(columns_out, self.dtype, self.options.diagnostics).itemsize
 
     def mapping_table_bytes(self, columns_out: int) -> int:
         """Of the steps that the last pass applies, or undoes."""

@@ -3,14 +3,14 @@
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from streampca.core.affine import AffineMap, map_tile_rows, map_working_bytes
-from streampca.core.arrays import Floats, zeros
+from streampca.core.affine import AffineMap, gauge_working_bytes, map_tile_rows, map_working_bytes
+from streampca.core.arrays import Array, zeros
 from streampca.core.blas_threads import single_thread
 from streampca.core.blocks import Tiles
 from streampca.core.labels import LABEL_BYTES
@@ -27,7 +27,7 @@ from streampca.engine.tiling import (
 )
 from streampca.errors import BadValueError
 from streampca.outputs.disk import writing
-from streampca.outputs.filling import ChunkFiller, Handed, Written
+from streampca.outputs.filling import ChunkFiller, Handed, RowCounts, Written
 from streampca.outputs.formats import writer_for
 from streampca.outputs.writer import Writer
 from streampca.sources.stack import Segment, Stack, Swap
@@ -70,7 +70,10 @@ class Part:
 
 
 @dataclass
-class GapCounts:
+class Counts:
+    """Of the outputs that a run has finished."""
+
+    rows: RowCounts = field(default_factory=RowCounts)
     rows_dropped: int = 0
     values_imputed: int = 0
 
@@ -85,7 +88,7 @@ class MappingTask:
     def worker(self, workplace: Workplace) -> Callable[[Part], tuple[list[Handed], int]]:
         affine, read = self.affine, self.reader.start()
         scratch = affine.new_scratch(self.tiles)
-        mapped = zeros((self.tiles.rows, len(affine.bias)), self.dtype)
+        mapped = zeros((self.tiles.rows,), affine.record(self.dtype))
 
         def fill(part: Part) -> tuple[list[Handed], int]:
             """Also returns how many gaps it filled."""
@@ -102,9 +105,10 @@ class MappingTask:
         return fill
 
 
-def map_here(rows: Stack, affine: AffineMap) -> Floats:
-    """The float64 results of `rows`, by this thread and with no plan."""
-    tiles, results = tiles_for(rows, len(affine.bias)), np.empty((rows.rows, len(affine.bias)))
+def map_here(rows: Stack, affine: AffineMap) -> Array:
+    """The float64 records of `rows`, by this thread and with no plan."""
+    tiles = tiles_for(rows, len(affine.bias))
+    results = np.empty(rows.rows, affine.record(np.dtype(np.float64)))
     scratch = affine.new_scratch(tiles)
     with single_thread():
         for count, tile in tiles_here(rows, tiles):
@@ -131,7 +135,7 @@ def chunk_rows(rows: Stack, tiles: Tiles, row_bytes: int) -> int:
 def demand(job: Job, columns_out: int, distributed: bool) -> Demand:
     assert job.target is not None
     rows, writer = job.stack, writer_for(job.target)
-    tiles, row_bytes = tiles_for(rows, columns_out), columns_out * job.dtype.itemsize
+    tiles, row_bytes = tiles_for(rows, columns_out), job.row_bytes_out(columns_out)
     chunk_bytes = min(max(_CHUNK_BYTES, row_bytes), max(rows.rows, 1) * row_bytes)
 
     def segments() -> Iterator[Segment]:
@@ -148,6 +152,7 @@ def demand(job: Job, columns_out: int, distributed: bool) -> Demand:
         tasks=max(sum(1 for _ in segments()), len(job.stems)),
         thread_bytes=blas_thread_bytes(min(columns_out, _MOST_PACKED_COLUMNS)),
         working_bytes=map_working_bytes(tiles, columns_out, missing)
+        + gauge_working_bytes(tiles, columns_out) * job.options.diagnostics
         + rows.preparing_bytes(tiles.rows)
         + tiles.rows * (row_bytes + (row_bytes + 8 * columns_out) * bool(job.marks))
         + _CHUNK_COPIES * chunk_bytes,
@@ -169,7 +174,7 @@ def run(
     schedule: Schedule,
     runner: Runner,
     label: str,
-) -> GapCounts:
+) -> Counts:
     tiles = tiles_for(job.stack, len(affine.bias))
     reader = TileReader(job.stack.steps, tiles.rows, schedule.block_rows, schedule.buffer_bytes)
     task = MappingTask(affine, tiles, job.dtype, reader)
@@ -203,7 +208,7 @@ def run(
             runner.run(task, parts(), schedule, progress, take=collector.take, save=collector.save)
     except BadValueError as error:
         raise collector.current.rows.locate(error) from None
-    return collector.gaps
+    return collector.counts
 
 
 class _Collector:
@@ -214,7 +219,7 @@ class _Collector:
         self._runner = runner
         self._filler: ChunkFiller | None = None
         self._written = self.current.written
-        self.gaps = GapCounts()
+        self.counts = Counts()
 
     @property
     def current(self) -> Delivery:
@@ -223,7 +228,7 @@ class _Collector:
     def take(self, part: Part, handle: Handle) -> None:
         filler = self._filler = self._filler or ChunkFiller(part.writer, self._written.stop)
         results, imputed = self._runner.executor.fetch(handle)
-        self.gaps.values_imputed += imputed
+        self.counts.values_imputed += imputed
         for handed in results:
             if isinstance(handed, Written):
                 filler.skip_to(handed.stop)
@@ -237,7 +242,8 @@ class _Collector:
 
         if self._written.stop == self.current.rows.rows:
             self.current.publish(part.writer, self._written)
-            self.gaps.rows_dropped += self._written.blank_rows - self.current.rows.masked
+            self.counts.rows_dropped += self._written.counts.blank - self.current.rows.masked
+            self.counts.rows = self.counts.rows.plus(self._written.counts)
             self._waiting.popleft()
             self._filler = None
             self._written = self.current.written if self._waiting else Written(0, 0)

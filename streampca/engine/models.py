@@ -1,11 +1,16 @@
 """Model files as inputs, and how a model says that further inputs are to be read."""
 
+import os
+
+from streampca.core import times
 from streampca.core.columns import Columns
+from streampca.core.gauge import MEASURES
 from streampca.core.model import Model, score_names
 from streampca.errors import InputError
 from streampca.option_names import INTERPRETING, MARKING, ROW_WISE
 from streampca.options import Options
 from streampca.outputs.model_file import is_model, read_model
+from streampca.sources import paths
 from streampca.sources.matching import Wanted
 from streampca.sources.matrix import Reading
 from streampca.sources.places import Place
@@ -19,6 +24,13 @@ def load_model(place: Place, *, with_moments: bool = True) -> Model:
         )
     with reading(place), place.open() as file:
         return read_model(file, place, with_moments=with_moments)
+
+
+def as_model(model: Model | str | os.PathLike[str]) -> Model:
+    """If it has to be read, without its moments."""
+    if isinstance(model, Model):
+        return model
+    return load_model(paths.single(model), with_moments=False)
 
 
 def holds_model(place: Place) -> bool:
@@ -37,10 +49,17 @@ def expectations(verb: str, model: Model, options: Options) -> tuple[Reading, Wa
     inherited = frozenset(recorded.keys() - options.model_fields_set)
     if options.center_by is not None and not model.steps.centring:
         raise InputError("The model was fitted without --center-by. Drop it, or fit again with it.")
+    parts = {(each.name_in("center_by") or "").rpartition(".")[2] for each in (options, parsed)}
+    if len(parts & set(times.PARTS)) > 1:
+        raise InputError(
+            f"The model's groups are those of {parsed.center_by}, not of {options.center_by}. "
+            "Give --center-by the same part of the time, or drop it."
+        )
     options = options.model_copy(update={name: getattr(parsed, name) for name in inherited})
     if inverse:
         scores = Columns(model.n_components, score_names(model.n_components))
-        return Reading(options, inherited, "/scores"), Wanted(scores, "a row of the model's scores")
+        wanted = Wanted(scores, "a row of the model's scores", passed_over=MEASURES)
+        return Reading(options, inherited, "/scores", MEASURES), wanted
     grid = model.selection.grid
     rank = len(parsed.sample_axes or ()) + (len(grid.shape) if grid else 1)
     aside = model.options.get("column_mask"), model.options.get("column_weights")

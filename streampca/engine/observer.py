@@ -56,6 +56,9 @@ class Observer:
             progress.close()
 
 
+QUIET = Observer(quiet=True)
+
+
 class Progress:
     """A bar on a terminal, and a plain line now and then anywhere else."""
 

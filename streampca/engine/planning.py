@@ -7,7 +7,7 @@ from pathlib import Path
 from streampca import wording
 from streampca.core.labels import LABEL_BYTES
 from streampca.engine import machine, mapping_pass
-from streampca.engine.budget import Budget
+from streampca.engine.budget import Budget, reporting_bytes
 from streampca.engine.executor import Executor
 from streampca.engine.job import Job
 from streampca.engine.learning import Learning
@@ -61,6 +61,9 @@ class Planner:
                     label=route.mapping_label if route else job.verb.capitalize(),
                 )
             )
+        if job.options.report and route:
+            held = route.model_bytes(n_components) + reporting_bytes(job.planned_columns)
+            steps.append(Step(name="report", held_bytes=held))
         if self.learning and route:
             held = self.learning.held_bytes
             steps = [replace(step, held_bytes=step.held_bytes + held) for step in steps]
@@ -81,7 +84,7 @@ class Planner:
             model_bytes=route.model_bytes(n_components) + job.steps.nbytes
             if route and job.model_target
             else 0,
-            output_bytes=job.stack.rows * columns_out * job.dtype.itemsize if job.target else 0,
+            output_bytes=job.stack.rows * job.row_bytes_out(columns_out) if job.target else 0,
             scratch_bytes=route.scratch_bytes if route else 0,
         )
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from streampca.errors import InputError
 from streampca.option_names import MARKING
 from streampca.sources.groups import Groups
 from streampca.sources.matrix import Rows
+from streampca.sources.objects import check_same_order
 from streampca.sources.row_marks import Marker, RowMarks
 from streampca.sources.scratch import Scratch
 
@@ -57,6 +59,8 @@ def mark_rows(request: Request, opened: Sequence[Rows], scratch: Scratch) -> Row
         )
     if not (used := [option for option in used if not (model and option == "weights")]):
         return None
+    for option, item in product(used, request.items):
+        check_same_order(getattr(options, option), getattr(item, "array", None), option)
     marker = Marker(
         options,
         used,

@@ -50,6 +50,10 @@ class Request:
         return [target.sibling(target.name.replace(STEM, stem)) for stem in self.stems]
 
     @property
+    def places(self) -> list[Place]:
+        return [item for item in self.items if isinstance(item, Place)]
+
+    @property
     def planned_columns(self) -> int:
         """How many the model is to span."""
         return min(len(self.inputs.columns), self.options.top_variable or len(self.inputs.columns))

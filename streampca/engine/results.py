@@ -11,9 +11,21 @@ from streampca.core.arrays import Array
 from streampca.core.iterative import has_converged
 from streampca.core.model import Model, Origin
 from streampca.engine.plan import Plan
+from streampca.outputs.filling import RowCounts
 from streampca.sources.inputs import Described
 
 _MOST_COLUMNS_NAMED = 10
+
+
+@dataclass(frozen=True)
+class Outliers:
+    confidence: float
+    limits: Mapping[str, float]
+    counts: RowCounts
+
+    @property
+    def rows_judged(self) -> int:
+        return self.counts.rows - self.counts.blank
 
 
 @dataclass(kw_only=True)
@@ -30,6 +42,8 @@ class Outcome:
     model_output: str | None = None
     outputs: list[str] = field(default_factory=list)
     outputs_skipped: int = 0
+    outliers: Outliers | None = None
+    report: str | None = None
     seconds: float = 0.0
 
     @classmethod
@@ -72,19 +86,23 @@ def model_notes(model: Model) -> list[str]:
             f"{model.residuals.max():.1e}, for a tolerance of {model.options['tolerance']:g}. "
             "Raise --max-passes, or lower -k."
         )
+    return notes + rank_notes(model)
+
+
+def rank_notes(model: Model) -> list[str]:
     if model.total_variance == 0:
-        notes.append("The data has no variance, so all variances and scores are zero.")
-    elif noise := int(model.below_floor.sum()):
-        zeros = " Whitening gives zeros there." if model.options["whiten"] else ""
-        remedies = ["--standardize"] * (not model.options["standardize"])
-        remedies += ["--precision float64"] * (model.options["precision"] == "mixed")
-        hint = f" If columns differ greatly in scale, try {' or '.join(remedies)}." * bool(remedies)
-        notes.append(
-            f"The data has rank {model.n_components - noise:,} as far as rounding can tell: the "
-            f"variance of the last {wording.count(noise, 'component')} is below "
-            f"{model.rounding_floor:.3g}.{zeros}{hint}"
-        )
-    return notes
+        return ["The data has no variance, so all variances and scores are zero."]
+    if not (noise := int(model.below_floor.sum())):
+        return []
+    zeros = " Whitening gives zeros there." if model.options["whiten"] else ""
+    remedies = ["--standardize"] * (not model.options["standardize"])
+    remedies += ["--precision float64"] * (model.options["precision"] == "mixed")
+    hint = f" If columns differ greatly in scale, try {' or '.join(remedies)}." * bool(remedies)
+    return [
+        f"The data has rank {model.n_components - noise:,} as far as rounding can tell: the "
+        f"variance of the last {wording.count(noise, 'component')} is below "
+        f"{model.rounding_floor:.3g}.{zeros}{hint}"
+    ]
 
 
 def gap_notes(dropped: int, rows: int, imputed: int) -> list[str]:

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import scipy
 
+from streampca.core.diagnostics import limit_notes
 from streampca.core.model import Model
 from streampca.engine import checks, mapping_pass
 from streampca.engine.checkpoint import Checkpoint, State
@@ -30,6 +31,7 @@ from streampca.engine.planning import Planner
 from streampca.engine.request import Request
 from streampca.engine.results import (
     Outcome,
+    Outliers,
     gap_notes,
     left_out_notes,
     model_notes,
@@ -190,15 +192,22 @@ class _Run:
         outcome.outputs = [str(output.target) for output in job.outputs]
         outcome.outputs_skipped = len(outcome.outputs) - len(deliveries)
         outcome.rows_written = sum(each.rows.rows - each.written.stop for each in deliveries)
-        gaps = mapping_pass.GapCounts()
+        counts = mapping_pass.Counts()
         if deliveries:
-            gaps = mapping_pass.run(
+            counts = mapping_pass.run(
                 job, affine, deliveries, stage.schedule, self._runner, stage.label
             )
+        if affine.gauge:
+            outcome.outliers = Outliers(affine.gauge.confidence, affine.gauge.limits, counts.rows)
+            for note in limit_notes(model):
+                self._observer.warn(note)
         if job.model:  # or the fit has counted them
             outcome.rows, outcome.rows_masked = job.stack.rows, job.stack.masked
-            outcome.rows_dropped, outcome.values_imputed = gaps.rows_dropped, gaps.values_imputed
-            notes = gap_notes(gaps.rows_dropped, job.stack.rows, gaps.values_imputed)
+            outcome.rows_dropped, outcome.values_imputed = (
+                counts.rows_dropped,
+                counts.values_imputed,
+            )
+            notes = gap_notes(counts.rows_dropped, job.stack.rows, counts.values_imputed)
             for note in notes + ungrouped_notes(job.stack.masked * (job.verb == "inverse")):
                 self._observer.warn(note)
 
@@ -252,7 +261,15 @@ def _identity(job: Job) -> str | None:
     if job.whole.identity() is None or not job.targets:
         return None
     rows = job.whole.identity(), job.inputs.identity(), job.whole.marks_digest(), job.options.shard
-    names = (*SOLVING, *ACCUMULATING, *INTERPRETING, *ROW_WISE, "top_variable", "clip", "dtype")
+    names: tuple[str, ...] = (
+        *SOLVING,
+        *ACCUMULATING,
+        *INTERPRETING,
+        *ROW_WISE,
+        "top_variable",
+        "clip",
+    )
+    names += ("dtype", "diagnostics", "confidence")
     options = {name: getattr(job.options, name) for name in names}
     options["groups"] = job.marks and job.marks.groups
     if not job.model and job.columns.weights is not None:

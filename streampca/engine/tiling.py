@@ -60,12 +60,15 @@ class TileReader:
         return read
 
 
-def tiles_here(rows: Stack, largest: Tiles) -> Iterator[tuple[int, Tile]]:
-    """All of them, for this thread and with no plan."""
+def reader_here(rows: Stack, largest: Tiles) -> TileReader:
+    """For this thread, and with no plan."""
     lengths = [min(each.source.read_rows(largest.rows), each.rows) for each in rows.pieces]
     needs = (source.buffer_bytes(n) for source, n in zip(rows.sources, lengths, strict=True))
-    reader = TileReader(rows.steps, largest.rows, max(*lengths, largest.rows), max(needs))
-    return reader.start()(Segment(0, rows.pieces))
+    return TileReader(rows.steps, largest.rows, max(*lengths, largest.rows), max(needs))
+
+
+def tiles_here(rows: Stack, largest: Tiles) -> Iterator[tuple[int, Tile]]:
+    return reader_here(rows, largest).start()(Segment(0, rows.pieces))
 
 
 def _read(segment: Segment, tile_rows: int, block_rows: int, buffer: Array) -> Iterator[Block]:

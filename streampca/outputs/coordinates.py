@@ -40,7 +40,12 @@ class Coordinates:
         if headings.own_names and columns.names:
             column_names = Labels.of(layout.column_dimension, np.array(columns.names, TEXT))
             variables.append(_encoded(column_names, (layout.column_dimension,)))
-        taken = layout.name, "row", *dimensions, *(each.labels.name for each in variables)
+        taken = (
+            *layout.arrays.values(),
+            "row",
+            *dimensions,
+            *(each.labels.name for each in variables),
+        )
         names = unique_names((safe_name(each.name) for each in headings.labels), taken)
         pairs = list(zip(names, headings.labels, strict=True))
         row = next((name for name, each in pairs if each.dimensions == (name,)), "row")

@@ -4,16 +4,39 @@ A task's rows need not start or end at a chunk's edge. It writes the chunks that
 own, and hands back the rows at either end for the coordinator to join with its neighbours'.
 """
 
-from dataclasses import dataclass
+import operator
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import deflate
 import numpy as np
 
+from streampca.core.affine import VALUES
 from streampca.core.arrays import Array, zeros
 from streampca.outputs.writer import Writer
 from streampca.overlap import overlapped
 
 _READS_IN_FLIGHT = 2  # no more than pass 2 has budgeted for
+
+
+class RowCounts(NamedTuple):
+    rows: int = 0
+    blank: int = 0  # all NaN
+    past_t2: int = 0
+    past_spe: int = 0
+    past_either: int = 0
+
+    @classmethod
+    def of(cls, records: Array, limits: Mapping[str, float]) -> "RowCounts":
+        values = records[VALUES]
+        blank = np.isnan(values[np.isnan(values[:, 0])]).all(axis=1)
+        past = [records[name] > limit for name, limit in limits.items()]
+        either = [np.any(past, axis=0)] * bool(past)
+        return cls(len(records), *(int(each.sum()) for each in (blank, *past, *either)))
+
+    def plus(self, more: "RowCounts") -> "RowCounts":
+        return RowCounts(*map(operator.add, self, more))
 
 
 @dataclass(frozen=True)
@@ -22,10 +45,10 @@ class Written:
 
     stop: int
     checksum: int
-    blank_rows: int = 0  # that are all NaN
+    counts: RowCounts = field(default_factory=RowCounts)
 
     def followed_by(self, more: "Written") -> "Written":
-        return Written(more.stop, self.checksum + more.checksum, self.blank_rows + more.blank_rows)
+        return Written(more.stop, self.checksum + more.checksum, self.counts.plus(more.counts))
 
 
 Handed = Written | Array
@@ -38,7 +61,7 @@ class ChunkFiller:
         self._writer, self._write = writer, write
         self._layout = layout = writer.layout
         self._start = self._row = row
-        self._buffer = zeros((layout.chunk_rows, layout.shape[1]), layout.dtype)
+        self._buffer = zeros((layout.chunk_rows,), layout.record)
         self._handed: list[Handed] = []
 
     def put(self, rows: Array) -> None:
@@ -68,7 +91,8 @@ class ChunkFiller:
         rows = self._buffer[: self._row - self._start]
         if write:
             self._writer.write(self._start, rows)
-            self._handed.append(Written(self._row, _checksum(rows), _count_blank(rows)))
+            counts = RowCounts.of(rows, self._layout.limits)
+            self._handed.append(Written(self._row, _checksum(rows), counts))
         else:
             copy = zeros(rows.shape, rows.dtype)
             copy[...] = rows
@@ -89,7 +113,3 @@ def is_intact(writer: Writer, written: Written) -> bool:
 
 def _checksum(rows: Array) -> int:
     return int(deflate.crc32(rows.reshape(-1).view(np.uint8)))
-
-
-def _count_blank(rows: Array) -> int:
-    return int(np.isnan(rows[np.isnan(rows[:, 0])]).all(axis=1).sum())

@@ -19,8 +19,6 @@ class Hdf5Writer(FlatWriter):
     @classmethod
     def create(cls, target: Target, work: Path, layout: Layout, headings: Headings) -> Self:
         coordinates = Coordinates.of(layout, headings)
-        properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
-        properties.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
         # Through a Python file, a full disk is an OSError and HDF5 takes no lock of its own.
         with target.staged(work).open("w+b") as raw, h5py.File(raw, "w", track_order=True) as file:
             cache = file.id.get_mdc_config()
@@ -30,7 +28,11 @@ class Hdf5Writer(FlatWriter):
 
             file.attrs.update(layout.attributes)
             array = file.create_dataset(
-                layout.name, layout.stored_shape, layout.dtype, dcpl=properties, fill_time="never"
+                layout.name,
+                layout.stored_shape,
+                layout.dtype,
+                dcpl=_allocated_early(),
+                fill_time="never",
             )
             array.attrs.update(coordinates.attributes)
             for variable in coordinates.variables:
@@ -39,6 +41,12 @@ class Hdf5Writer(FlatWriter):
                 array.dims, coordinates.dimensions, layout.stored_shape, strict=True
             ):
                 axis.attach_scale(_scale(file, name, length))
+            for name in layout.limits:
+                measure = file.create_dataset(
+                    name, layout.shape[:1], "<f8", dcpl=_allocated_early(), fill_time="never"
+                )
+                measure.attrs.update(layout.measure_attributes(name))
+                measure.dims[0].attach_scale(file[coordinates.dimensions[0]])
             for variable in coordinates.variables:
                 for axis, name in enumerate(() if variable.is_a_dimension else variable.dimensions):
                     file[variable.labels.name].dims[axis].attach_scale(file[name])
@@ -51,7 +59,14 @@ class Hdf5Writer(FlatWriter):
         with target.staged(work).open("rb") as raw, h5py.File(raw, "r") as file:
             array = file[layout.name]
             layout.check_same(array.shape, array.dtype)
-            return cls(layout, target.staged(work), array.id.get_offset() or 0)
+            offsets = {key: file[name].id.get_offset() or 0 for key, name in layout.arrays.items()}
+            return cls(layout, target.staged(work), offsets)
+
+
+def _allocated_early() -> h5py.h5p.PropDCID:
+    properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    properties.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+    return properties
 
 
 def _write_variable(file: h5py.File, variable: Variable) -> None:

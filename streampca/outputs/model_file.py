@@ -34,7 +34,7 @@ _ARRAYS = (
     "mean_remainder",
     "scale",
 )
-_OPTIONAL_ARRAYS = ("data_mean", "residuals")
+_OPTIONAL_ARRAYS = ("data_mean", "residuals", "spectrum", "column_variances")
 _NUMBERS = ("rows", "total_variance", "rounding_floor")
 _CHUNK_BYTES = 1 << 19
 
@@ -71,7 +71,7 @@ def write_model(model: Model, path: Path) -> None:
         file.attrs["options"] = json.dumps(dict(model.options))
         file.attrs["inputs"] = json.dumps([asdict(origin) for origin in model.inputs])
         file.attrs["notes"] = json.dumps(model.notes)
-        for name in (*_NUMBERS, "input_columns", "rows_dropped", "rows_masked"):
+        for name in (*_NUMBERS, "input_columns", "rows_dropped", "rows_masked", "total_weight"):
             file.attrs[name] = getattr(model, name)
         for name in (*_ARRAYS, *_OPTIONAL_ARRAYS, "column_index", "column_names", "column_weights"):
             _write_array(file, name, getattr(model, name))
@@ -159,7 +159,7 @@ def read_model(raw: IO[bytes], name: object, *, with_moments: bool = True) -> Mo
             moments = unpack(Moments, dict(group.attrs) | arrays)
         parts: dict[str, Any] = {key: file.attrs[key].item() for key in _NUMBERS}
         parts |= {key: _read_array(file[key]) for key in _ARRAYS}
-        parts |= {"data_mean": parts["mean"]}
+        parts |= {"data_mean": parts["mean"], "spectrum": parts["explained_variance"]}
         parts |= {key: _read_array(file[key]) for key in _OPTIONAL_ARRAYS if key in file}
         group = file.get("selection", {})
         selection = _read_selection(group, int(file.attrs["input_columns"]))
@@ -173,6 +173,7 @@ def read_model(raw: IO[bytes], name: object, *, with_moments: bool = True) -> Mo
             gaps=_read_array(group["gaps"]) if group else void,
             rows_dropped=int(file.attrs.get("rows_dropped", 0)),
             rows_masked=int(file.attrs.get("rows_masked", 0)),
+            total_weight=float(file.attrs.get("total_weight", parts["rows"])),
             steps=_read_steps(file["steps"]) if "steps" in file else NO_STEPS,
             options=json.loads(file.attrs["options"]),
             inputs=tuple(Origin(**origin) for origin in json.loads(file.attrs["inputs"])),

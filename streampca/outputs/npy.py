@@ -5,6 +5,7 @@ from typing import Self
 
 from numpy.lib import format as npy_format
 
+from streampca.core.affine import VALUES
 from streampca.outputs.target import Target
 from streampca.outputs.writer import FlatWriter, Headings, Layout
 
@@ -25,4 +26,4 @@ class NpyWriter(FlatWriter):
             npy_format.read_magic(file)
             shape, _, dtype = npy_format.read_array_header_1_0(file)
             layout.check_same(shape, dtype)
-            return cls(layout, target.staged(work), file.tell())
+            return cls(layout, target.staged(work), {VALUES: file.tell()})

@@ -9,6 +9,7 @@ from typing import IO, Any, Self
 import numpy as np
 
 from streampca.core import times
+from streampca.core.affine import VALUES
 from streampca.core.arrays import Array
 from streampca.core.labels import LABELS_AT_ONCE, TEXT, Labels
 from streampca.errors import missing_extra
@@ -46,7 +47,9 @@ class _TableWriter(FlatWriter):
 
     @classmethod
     def reopen(cls, target: Target, work: Path, layout: Layout) -> Self:
-        return cls(layout, work / "values" / target.name, 0, target.staged(work))
+        fields: Any = layout.record.fields
+        offsets = {name: layout.shape[0] * fields[name][1] for name in layout.arrays}
+        return cls(layout, work / "values" / target.name, offsets, target.staged(work))
 
     @staticmethod
     def finishing_bytes(rows: int, columns: int) -> int:
@@ -54,7 +57,7 @@ class _TableWriter(FlatWriter):
         return _LIBRARY_BYTES + _BYTES_A_VALUE * values + _BYTES_A_COLUMN * columns
 
     def finish(self, headings: Headings) -> None:
-        columns = self._value_names(headings)
+        columns = [*self._value_names(headings), *self.layout.limits]
         names = [*unique_names((each.name for each in headings.labels), columns), *columns]
         with self.staged.open("wb") as file:
             self._write(file, (pa.table(arrays, names) for arrays in self._parts(headings)))
@@ -68,12 +71,13 @@ class _TableWriter(FlatWriter):
         step = _rows_at_once(columns)
         blocks = [(each, each.in_blocks_of(step)) for each in headings.labels]
         for start in range(0, max(rows, 1), step):
-            values = self.read(start, min(step, rows - start)).reshape(-1, columns)
+            records = self.read(start, min(step, rows - start))
             labels = [
                 self._label_column(each, next(rest, np.empty(0, each.dtype)))
                 for each, rest in blocks
             ]
-            yield [*labels, *self._value_columns(values, headings)]
+            measures = [pa.array(records[name].copy()) for name in self.layout.limits]
+            yield [*labels, *self._value_columns(records[VALUES], headings), *measures]
 
     @abstractmethod
     def _label_column(self, labels: Labels, block: Array) -> Any: ...

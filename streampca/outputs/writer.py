@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from streampca.core.affine import VALUES, record_type
 from streampca.core.arrays import Array
 from streampca.core.columns import Columns
 from streampca.core.labels import Labels
@@ -25,10 +26,21 @@ class Layout:
     dtype: np.dtype[Any]  # little-endian
     chunk_rows: int
     attributes: Mapping[str, str]
+    limits: Mapping[str, float] = field(default_factory=dict)  # of the measures that go beside it
+    confidence: float | None = None
 
     @property
-    def row_bytes(self) -> int:
-        return self.shape[1] * self.dtype.itemsize
+    def record(self) -> np.dtype[Any]:
+        return record_type(self.shape[1], self.dtype, bool(self.limits))
+
+    @property
+    def arrays(self) -> dict[str, str]:
+        """The name of the array for each field of a record."""
+        return {VALUES: self.name} | {name: name for name in self.limits}
+
+    def measure_attributes(self, name: str) -> dict[str, Any]:
+        limit = {"control_limit": self.limits[name]} if np.isfinite(self.limits[name]) else {}
+        return {"confidence": self.confidence, **limit}
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
@@ -57,7 +69,7 @@ class Writer(ABC):
 
     # Whether several machines may write to it at once.
     distributed: ClassVar[bool] = False
-    holds_labels: ClassVar[bool] = True
+    holds_labels: ClassVar[bool] = True  # and measures
 
     @classmethod
     @abstractmethod
@@ -69,13 +81,25 @@ class Writer(ABC):
     def reopen(cls, target: Target, work: Path, layout: Layout) -> Self:
         """For the array that `create` staged earlier. Raises if that is damaged."""
 
-    @abstractmethod
-    def write(self, first_row: int, chunk: Array) -> None:
-        """Write one whole chunk, of which the array's last may be short."""
+    def write(self, first_row: int, records: Array) -> None:
+        """Write one whole chunk, of which the last may be short."""
+        for name in self.layout.arrays:
+            self._write_field(name, first_row, np.ascontiguousarray(records[name]))
 
-    @abstractmethod
     def read(self, first_row: int, rows: int) -> Array:
         """Read back what `write` wrote."""
+        records = np.empty(rows, self.layout.record)
+        for name in self.layout.arrays:
+            stored = self._read_field(name, first_row, rows)
+            records[name] = stored.view(records[name].dtype).reshape(records[name].shape)
+        return records
+
+    @abstractmethod
+    def _write_field(self, name: str, first_row: int, values: Array) -> None: ...
+
+    @abstractmethod
+    def _read_field(self, name: str, first_row: int, rows: int) -> Array:
+        """As bytes."""
 
     @staticmethod
     def finishing_bytes(rows: int, columns: int) -> int:
@@ -90,16 +114,19 @@ class Writer(ABC):
 
 @dataclass(frozen=True)
 class FlatWriter(Writer):
-    """The values are plain bytes from `offset` on, so threads write them with no lock."""
+    """Each field is plain bytes from its offset on, so threads write them with no lock."""
 
     path: Path
-    offset: int
+    offsets: Mapping[str, int]
 
-    def write(self, first_row: int, chunk: Array) -> None:
+    def _write_field(self, name: str, first_row: int, values: Array) -> None:
         with self.path.open("r+b") as file:
-            file.seek(self.offset + first_row * self.layout.row_bytes)
-            file.write(chunk.data)
+            file.seek(self._offset(name, first_row))
+            file.write(values.data)
 
-    def read(self, first_row: int, rows: int) -> Array:
-        offset = self.offset + first_row * self.layout.row_bytes
-        return np.fromfile(self.path, self.layout.dtype, rows * self.layout.shape[1], offset=offset)
+    def _read_field(self, name: str, first_row: int, rows: int) -> Array:
+        size = rows * self.layout.record[name].itemsize
+        return np.fromfile(self.path, np.uint8, size, offset=self._offset(name, first_row))
+
+    def _offset(self, name: str, row: int) -> int:
+        return self.offsets[name] + row * self.layout.record[name].itemsize

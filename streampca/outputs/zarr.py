@@ -9,6 +9,7 @@ from typing import Any, Self
 import google_crc32c
 import numpy as np
 
+from streampca.core.affine import VALUES
 from streampca.core.arrays import Array
 from streampca.core.labels import LABELS_AT_ONCE, TEXT
 from streampca.outputs.coordinates import Coordinates, Variable
@@ -22,7 +23,7 @@ Metadata = dict[str, Any]
 
 @dataclass(frozen=True)
 class ZarrWriter(Writer):
-    chunks: Path | Url  # the array's folder
+    home: Path | Url  # the store that takes the chunks
 
     distributed = True
 
@@ -37,6 +38,9 @@ class ZarrWriter(Writer):
                 layout.stored_shape, chunks, layout.dtype, coordinates.dimensions, attributes
             )
         }
+        for name in layout.limits:
+            along_rows = layout.shape[:1], chunks[:1], np.dtype("f8"), coordinates.dimensions[:1]
+            arrays[name] = _array(*along_rows, layout.measure_attributes(name))
         for variable in coordinates.variables:
             labels, dimensions = variable.labels, variable.dimensions
             chunk = _chunk_length(variable), *labels.shape[1:]
@@ -53,7 +57,7 @@ class ZarrWriter(Writer):
             _write_variable(variable, home / variable.labels.name)
         if coordinates.variables:
             sync(staged, recursively=True)  # a checkpoint's checksum vouches only for the array
-        return cls(layout, home / layout.name)
+        return cls(layout, home)
 
     @classmethod
     def reopen(cls, target: Target, work: Path, layout: Layout) -> Self:
@@ -66,23 +70,24 @@ class ZarrWriter(Writer):
         if group != _group(arrays, layout.attributes):
             raise ValueError("its metadata is not as it was written")
         layout.check_same(arrays[layout.name]["shape"], np.dtype(arrays[layout.name]["data_type"]))
-        return cls(layout, target.chunk_home(work, fresh=False) / layout.name)
+        return cls(layout, target.chunk_home(work, fresh=False))
 
-    def write(self, first_row: int, chunk: Array) -> None:
-        data = _padded(chunk, self.layout.chunk_rows, np.nan).reshape(-1).view(np.uint8)
-        self._chunk_path(first_row).write_bytes(b"".join([data.data, _crc32c(data)]))
+    def _write_field(self, name: str, first_row: int, values: Array) -> None:
+        data = _padded(values, self.layout.chunk_rows, np.nan).reshape(-1).view(np.uint8)
+        self._chunk_path(name, first_row).write_bytes(b"".join([data.data, _crc32c(data)]))
 
-    def read(self, first_row: int, rows: int) -> Array:
-        stored = np.frombuffer(self._chunk_path(first_row).read_bytes(), np.uint8)
-        data = stored[: self.layout.chunk_rows * self.layout.row_bytes]
+    def _read_field(self, name: str, first_row: int, rows: int) -> Array:
+        stored = np.frombuffer(self._chunk_path(name, first_row).read_bytes(), np.uint8)
+        row_bytes = self.layout.record[name].itemsize
+        data = stored[: self.layout.chunk_rows * row_bytes]
         if stored[len(data) :].tobytes() != _crc32c(data):
             raise ValueError(f"the chunk at row {first_row} fails its checksum")
-        return data[: rows * self.layout.row_bytes].view(self.layout.dtype)
+        return data[: rows * row_bytes]
 
-    def _chunk_path(self, first_row: int) -> Path | Url:
-        return (
-            self.chunks / f"c.{first_row // self.layout.chunk_rows}{'.0' * len(self.layout.cells)}"
-        )
+    def _chunk_path(self, name: str, first_row: int) -> Path | Url:
+        others = ".0" * len(self.layout.cells) if name == VALUES else ""
+        key = f"c.{first_row // self.layout.chunk_rows}{others}"
+        return self.home / self.layout.arrays[name] / key
 
 
 def _chunk_length(variable: Variable) -> int:

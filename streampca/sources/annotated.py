@@ -49,6 +49,9 @@ def array_matrix(
     labels = _row_labels(about, axes)
     if ids := _named_by("id_column", axes.sample, axes, about, reading, name):
         labels = [each for each in labels if each.name != ids.name] + [_flattened(ids)]
+    lacking = (each for each in reading.carried if each not in [own.name for own in labels])
+    carried = [about.find(each, _dimensions(axes.sample, about)) for each in lacking]
+    labels += [each for each in carried if each and each.shape == (rows,)]
     mask = _named_by("column_mask", axes.others, axes, about, reading, name)
     marking = _marking(labels, axes, about, reading, name)
     weights = _column_weights(axes, about, reading, name)
@@ -259,6 +262,6 @@ def _fitting(
         spelt = Grid(found.shape, found.dimensions or (None,) * len(found.shape))
         raise InputError(
             f"{found.name} is {spelt}, and {name} needs {_spelt(group, axes, about)}. Give "
-            f"{flag(option)} an array with those axes, in that order."
+            f"{flag(option)} an array with those axes, in that order, or check --sample-axes."
         )
     return found

@@ -1,13 +1,14 @@
 """The values of `--column-weights`. A missing one is NaN, which matters only in a column used."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from streampca import wording
 from streampca.core.arrays import Array, Floats
-from streampca.core.columns import Columns
+from streampca.core.columns import Columns, Coordinate, Grid
 from streampca.core.labels import Labels
 from streampca.errors import InputError
 
@@ -47,8 +48,16 @@ def given(values: Any, columns: Columns, others: Collection[int], owner: str) ->
     weights = numbers(np.ma.asarray(values), "column_weights", owner)
     places = np.setdiff1d(np.arange(columns.total), list(others))
     grid, names = columns.grid, getattr(values, "dims", None)
-    if grid and weights.shape == grid.shape and names in (None, grid.dimensions):
+    if grid and names and set(names) <= set(grid.dimensions):
+        weights = _on_grid(weights, values, grid, owner)
+    elif grid and not names and weights.shape == grid.shape:
         weights = weights.ravel()
+    elif columns.names and (labels := _labels_of(values)):
+        own = [columns.names[place] for place in places] if others else list(columns.names)
+        if labels != own and sorted(labels) == sorted(own):
+            raise InputError(
+                f"column_weights names the columns of {owner} in another order. Reorder it."
+            )
     if weights.shape not in ((columns.total,), places.shape):
         found = f"{' x '.join(names)} ({wording.shape(weights.shape)})" if names else ""
         raise InputError(
@@ -58,3 +67,26 @@ def given(values: Any, columns: Columns, others: Collection[int], owner: str) ->
     whole = np.full(columns.total, np.nan)
     whole[places if len(weights) < columns.total else slice(None)] = weights
     return checked(whole, "column_weights", owner)
+
+
+def _on_grid(weights: Floats, array: Any, grid: Grid, owner: str) -> Floats:
+    """Spread a `DataArray` along the dimensions that it lacks, if its coordinates agree."""
+    axes = tuple(map(grid.dimensions.index, array.dims))
+    if weights.shape != tuple(grid.shape[axis] for axis in axes):
+        return weights
+    coordinates = {
+        name: Coordinate((axis,), array[name].values)
+        for axis, name in zip(axes, array.dims, strict=True)
+        if name in array.coords and array[name].dtype.kind in "iuf"
+    }
+    if difference := grid.difference(replace(grid, coordinates=coordinates)):
+        raise InputError(
+            f"column_weights is on another grid than {owner}: {difference}. Put it on the same."
+        )
+    return replace(grid, coordinates={"": Coordinate(axes, weights)}).in_each_cell("").ravel()
+
+
+def _labels_of(values: Any) -> list[str]:
+    """Of a series, or of a `DataArray` along one dimension."""
+    series = values.to_series() if hasattr(values, "dims") else values
+    return list(map(str, series.keys())) if hasattr(series, "keys") else []

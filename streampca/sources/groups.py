@@ -16,7 +16,7 @@ from streampca.errors import InputError
 MOST_GROUPS = 100_000
 NO_LABEL, UNKNOWN = -1, -2
 
-_ISO_TIME = re.compile(r"(-?\d{4,})-(\d\d)-(\d\d)(?:[T ](\d\d).*)?")
+_ISO_TIME = re.compile(r"(-?\d{4,})-(\d\d)-(\d\d)(?:[T ](\d\d)[\d:.,]* ?(?:Z|UTC|[+-][\d:]+)?)?")
 
 
 class Groups:
@@ -73,6 +73,12 @@ class Groups:
             raise InputError(
                 f"{labels.name} for {owner} holds numbers that name no dates, so it has no {part}. "
                 "Give it units such as 'days since 2000-01-01', or give --center-by another label."
+            )
+        if labels.zone not in (None, "UTC", "+00:00", "Etc/UTC"):
+            raise InputError(
+                f"{labels.name} for {owner} is in the zone {labels.zone}, where its {part} may not "
+                f"be that in UTC. Give --center-by a column of the {part} itself, or times with no "
+                "zone."
             )
         if part == "dayofyear":
             self.calendar = self.calendar or labels.calendar

@@ -33,6 +33,7 @@ class Reading:
     preferred: str | None = None  # the dataset to take, if it is there and none is named
     aside: tuple[str | None, ...] = ()  # arrays that are not the data
     rank: int | None = None  # of the arrays that inherited sample axes are meant for
+    carried: tuple[str, ...] = ()  # to read as row labels, if they are there
     about: Any = None  # `Annotations` that replace the file's own
 
     def sample_axes(self, dimensions: Sequence[str | None]) -> tuple[int | str, ...] | None:

@@ -118,7 +118,7 @@ def _xarray_annotations(array: Any) -> Annotations:
         coordinates=[
             labels(name) for name in sorted(names, key=lambda name: name not in array.dims)
         ],
-        find=lambda name, along: labels(name) if name in array.coords else None,
+        find=lambda name, along: labels(name) if name in names else None,
         units=array.attrs.get("units"),
     )
 
@@ -173,10 +173,27 @@ def anndata_annotations(data: Any, var: Any, is_x: bool = True) -> Annotations:
     return Annotations(dimensions=("obs", "var"), coordinates=names, find=find, is_logged=is_logged)
 
 
+def check_same_order(given: Any, data: Any, option: str) -> None:
+    """Values from Python go by place, so refuse a series whose own index says otherwise."""
+    if is_instance(given, "xarray", "DataArray") and given.ndim == 1:
+        index, own = (getattr(each, "indexes", {}).get(given.dims[0]) for each in (given, data))
+    elif is_instance(given, "pandas", "Series"):
+        index, own = given.index, getattr(getattr(data, "obs", data), "index", None)
+    else:
+        return
+    if index is None or own is None or not is_instance(own, "pandas", "Index") or index.equals(own):
+        return
+    if len(index) == len(own) and index.isin(own).all():
+        raise InputError(
+            f"{option} has the labels of the input's rows in another order. Reorder it like them."
+        )
+
+
 def series_labels(series: Any, name: str) -> Labels:
     """Of a pandas series or index."""
     if series.dtype.kind == "M":
-        return Labels.of(name, series.to_numpy(f"M8[{series.array.unit}]"))
+        zone = getattr(series.dtype, "tz", None)
+        return Labels.of(name, series.to_numpy(f"M8[{series.array.unit}]"), zone=zone and str(zone))
     absent = np.asarray(series.isna())
     if kind := getattr(series.dtype, "numpy_dtype", None):  # a nullable number, or a string
         values = (

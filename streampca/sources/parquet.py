@@ -221,7 +221,8 @@ class _Table:
         labels = [
             f.name for at, f in enumerate(self.fields) if f.holds == ROW_LABELS or at in named
         ]
-        unread = [repr(each) for each in self.schema.names if each not in (column, *labels)]
+        known = column, *labels, *reading.aside
+        unread = [repr(each) for each in self.schema.names if each not in known]
         note = (
             f"{wording.count(len(unread), 'column')} beside the lists in {column!r} "
             f"{'is' if len(unread) == 1 else 'are'} left out: {wording.some(unread)}. --id-column "

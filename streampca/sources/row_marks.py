@@ -76,7 +76,10 @@ class Marker:
             return None
         if is_instance(given, "pandas", "Series") or is_instance(given, "pandas", "Index"):
             given = series_labels(given, option).values()
-        values: Array = np.asanyarray(given)
+        try:
+            values: Array = np.asanyarray(given)
+        except ValueError:
+            raise InputError(f"{option} is ragged. Give one value for each row.") from None
         if values.shape != (rows,):
             raise InputError(
                 f"{option} has the shape {wording.shape(values.shape)}, and the input has "

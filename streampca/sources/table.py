@@ -97,6 +97,7 @@ def labelling(
             )
         marking[option] = named
     places = [names.index(named.label) for named in marking.values()]
+    places += [names.index(name) for name in reading.carried if name in names]
     return places, {option: named for option, named in marking.items() if option != "id_column"}
 
 

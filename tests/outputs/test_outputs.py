@@ -83,7 +83,7 @@ def test_each_chunk_is_written_once_wherever_tasks_end(tmp_path_factory, chunk_r
     coordinator, stops = ChunkFiller(writer, 0), []
     for start, stop in zip([0, *sorted(cuts)], [*sorted(cuts), 60], strict=True):
         task = ChunkFiller(writer, start, write)
-        task.put(DATA[start:stop])
+        task.put(DATA[start:stop].view(layout.record)[:, 0])
         for handed in task.take_handed(last=True):
             if isinstance(handed, Written):
                 coordinator.skip_to(handed.stop)
@@ -92,7 +92,7 @@ def test_each_chunk_is_written_once_wherever_tasks_end(tmp_path_factory, chunk_r
                 coordinator.put(handed)
                 stops += [joined.stop for joined in coordinator.take_handed()]
     assert stops == [*range(chunk_rows, 60, chunk_rows), 60]
-    np.testing.assert_array_equal(zarr.open_array(writer.chunks, mode="r"), DATA[:60])
+    np.testing.assert_array_equal(zarr.open_array(writer.home / "scores", mode="r"), DATA[:60])
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)

@@ -117,8 +117,10 @@ def test_weights_by_name_spread_over_the_grid():
     np.testing.assert_array_equal(by_latitude.column_weights, np.delete(np.arange(24) // 4, 9))
     doubled = streampca.fit("d.nc", column_weights="area")
     assert doubled.total_variance == pytest.approx(4 * float(array.var("time", ddof=1).sum()))
-    with pytest.raises(InputError, match="lon x lat"):
-        streampca.fit(array[:, :4], column_weights=array[0, :4].T)
+    square = array[:, :4]
+    flipped = streampca.fit(square, column_weights=(square.lat + 90 + 0 * square.lon).T)
+    expected = np.repeat(square.lat.values + 90, 4)[flipped.column_index]
+    np.testing.assert_array_equal(flipped.column_weights, expected)
 
 
 def test_days_of_other_calendars_or_unseen_days_are_refused():

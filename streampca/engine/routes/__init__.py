@@ -16,7 +16,7 @@ _MOST_COLUMNS_NEVER_WIDE = 4096
 def route_for(job: Job) -> Route:
     if job.options.solver == "iterative":
         return Iterative(job)
-    return Wide(job) if _is_wide(job, job.rows_fitted, len(job.columns)) else Covariance(job)
+    return Wide(job) if _goes_wide(job, job.rows_fitted, len(job.columns)) else Covariance(job)
 
 
 def eigenproblem_size(request: Request, rows: int | None) -> int:
@@ -24,7 +24,7 @@ def eigenproblem_size(request: Request, rows: int | None) -> int:
     if request.model or request.options.solver == "iterative":
         return 0
     columns = request.planned_columns
-    return rows or 0 if _is_wide(request, rows, columns) else columns
+    return rows or 0 if _goes_wide(request, rows, columns) else columns
 
 
 def least_bytes(request: Request) -> int:
@@ -36,6 +36,9 @@ def least_bytes(request: Request) -> int:
     return 8 * size**2 + eigensolve_bytes(size, wanted)
 
 
-def _is_wide(request: Request, rows: int | None, columns: int) -> bool:
-    may_be_wide = columns > _MOST_COLUMNS_NEVER_WIDE and not request.options.shard
-    return may_be_wide and rows is not None and rows < columns
+def is_wide(rows: int, columns: int) -> bool:
+    return columns > max(rows, _MOST_COLUMNS_NEVER_WIDE)
+
+
+def _goes_wide(request: Request, rows: int | None, columns: int) -> bool:
+    return not request.options.shard and rows is not None and is_wide(rows, columns)

@@ -60,8 +60,7 @@ class Wide(Route):
     def planned_components(self) -> int:
         """Of a fraction the least: at this width, its bound would seldom fit."""
         options = self.job.options
-        fraction = isinstance(options.n_components, float)
-        return 1 if fraction else most_components(self._rows, self.columns, options)
+        return 1 if options.learns_count else most_components(self._rows, self.columns, options)
 
     def steps(self, n_components: int) -> list[Step]:
         rows, options, by_columns = self._rows, self.job.options, ByColumns(self.job.stack)
@@ -118,7 +117,7 @@ class Wide(Route):
         scaling = Scaling.of(tally, *sums, options, job.rows.name, job.columns, job.steps)
         components = _compacted(loadings.components, scaling.used)
         orthonormalise(components)
-        model = make_model(scaling, solution.variances, components, options, self.name)
+        model = make_model(scaling, solution.spectrum, components, options, self.name)
         return model, job.stack.rows * self._columns_read // self.columns
 
     def _weight(self, preparation: Preparation) -> float:
@@ -151,7 +150,7 @@ class Wide(Route):
     def _loadings(
         self, columns: Stack, preparation: Preparation, solution: RowSolution, fitting: Fitting
     ) -> Loadings:
-        runner, count = fitting.runner, len(solution.variances)
+        runner, count = fitting.runner, len(solution.vectors)
         if count != fitting.plan.n_components:
             runner.checkpoint.save(spans=())  # should more memory be needed, this much is done
             fitting.plan = fitting.replan(count)

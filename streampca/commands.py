@@ -1,11 +1,14 @@
 """One entry for each verb, shared by the Python API and the command line."""
 
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from streampca.core.model import Model
 from streampca.engine import describe, merging, run
+from streampca.engine.budget import Budget
+from streampca.engine.models import as_model
 from streampca.engine.observer import Observer
 from streampca.engine.request import PathLike, Request, fit_request, mapping_request, reduce_request
 from streampca.engine.results import Outcome
@@ -61,7 +64,37 @@ class Caller:
             describe.plan_record(merge.plan, merge.name, merge.rows, merge.columns), options
         )
 
+    def report(
+        self, model: Model | PathLike, scores: Any, output: PathLike, given: Mapping[str, Any]
+    ) -> str:
+        """Returns the output's name."""
+        from streampca.reporting import page
+
+        options, model = Options.parse(given, ACCEPTED["report"]), as_model(model)
+        target = page.report_target(output, options, [origin.path for origin in model.inputs])
+        budget = Budget.measure(options, self.baseline_bytes, [target])
+        page.write_report(model, scores, target, options, self.observer, budget)
+        return str(target)
+
     def _run(self, request: Request) -> Result:
+        options = request.options
+        if not options.report:
+            return self._run_or_plan(request)
+        from streampca.reporting import page  # now, so that the budget sees matplotlib
+
+        addresses = [each.address for each in request.targets] + [
+            each.address for each in request.places
+        ]
+        target = page.report_target(options.report, options, addresses)
+        result = self._run_or_plan(request)
+        if isinstance(result, Outcome):
+            started, scores = time.perf_counter(), [t.location for t in request.output_targets]
+            page.write_report(result.model, scores or None, target, options, self.observer)
+            result.report = str(target)
+            result.seconds += time.perf_counter() - started
+        return result
+
+    def _run_or_plan(self, request: Request) -> Result:
         if not request.options.dry_run:
             return run.run_job(request, self.observer, self.baseline_bytes)
         job, plan = run.plan_job(request, self.baseline_bytes)
@@ -72,4 +105,4 @@ class Caller:
 
 
 def _dry_run(record: describe.Record, options: Options) -> DryRun:
-    return DryRun(record, describe.plan_text(record, not isinstance(options.n_components, float)))
+    return DryRun(record, describe.plan_text(record, not options.learns_count))

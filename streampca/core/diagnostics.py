@@ -1,0 +1,90 @@
+"""A model's control limits, and the columns' contributions to a row's T² and SPE."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+from scipy.special import chdtri, fdtri, ndtri
+
+from streampca.core.affine import AffineMap
+from streampca.core.arrays import Floats
+from streampca.core.gauge import Contributions, Gauge
+from streampca.core.model import (
+    Model,
+    knows_spectrum,
+    projection,
+    sample_size,
+    score_spreads,
+    widened,
+)
+from streampca.options import Missing
+
+
+def gauged_projection(model: Model, missing: Missing, confidence: float) -> AffineMap:
+    return replace(projection(model, missing), gauge=gauge_of(model, confidence))
+
+
+def gauge_of(model: Model, confidence: float) -> Gauge:
+    width, counts = len(model.selection), ~model.below_floor
+    to_length = score_spreads(model) ** 2 * counts
+    return Gauge(
+        remainder=widened(model.mean_remainder, model.used, width),
+        gains=widened(column_gains(model), model.used, width),
+        to_length=to_length,
+        to_t2=to_length / np.where(counts, model.explained_variance, 1),
+        limits={"t2": _t2_limit(model, confidence), "spe": _spe_limit(model, confidence)},
+        confidence=confidence,
+    )
+
+
+def limit_notes(model: Model) -> list[str]:
+    note = (
+        "The model does not know the variances after its last component, so its limit for SPE is "
+        "an upper bound, and flags too few rows. The exact solver finds them."
+    )
+    return [note] * (not knows_spectrum(model))
+
+
+def column_gains(model: Model) -> Floats:
+    return (1 if model.column_weights is None else model.column_weights) / model.scale
+
+
+def contributions_of(model: Model, centred: Floats) -> Contributions:
+    """The complete decomposition of Alcala and Qin (2009), for rows of the model's columns."""
+    counts = ~model.below_floor
+    components, spreads = model.components[counts], np.sqrt(model.explained_variance[counts])
+    scaled = centred * column_gains(model)
+    scores = scaled @ components.T
+    return Contributions((scores / spreads @ components) ** 2, (scaled - scores @ components) ** 2)
+
+
+def _t2_limit(model: Model, confidence: float) -> float:
+    """For a new row from the normal distribution that the model's rows came from."""
+    rank, rows = int((~model.below_floor).sum()), sample_size(model)
+    if not 0 < rank < rows:
+        return math.inf
+    factor = rank * (rows + 1) * (rows - model.options["ddof"]) / (rows * (rows - rank))
+    return float(factor * fdtri(rank, rows - rank, confidence))
+
+
+def _spe_limit(model: Model, confidence: float) -> float:
+    """Jackson and Mudholkar (1979), from the sums of powers of the variances that are left."""
+    floor, spectrum = model.rounding_floor, model.spectrum
+    least = floor * len(model.mean)  # which rounding alone may reach
+    left = spectrum[model.n_components :]
+    left, repeats = left[left > floor], np.ones(np.count_nonzero(left > floor))
+    unknown = model.total_variance - spectrum.sum()
+    if not knows_spectrum(model) and unknown > least:  # at worst, in as few directions as can be
+        largest = min(max(spectrum[-1], floor), unknown)
+        left, repeats = np.append(left, largest), np.append(repeats, unknown / largest)
+    if not left.size:
+        return least
+    first, second, third = (repeats @ (left / left[0]) ** power for power in (1, 2, 3))
+    h = 1 - 2 * first * third / (3 * second**2)
+    if h > 0:
+        step = ndtri(confidence) * np.sqrt(2 * second) / first + second * (h - 1) / first**2
+        limit = first * np.exp(np.log1p(h * step) / h)
+    else:  # where their formula fails, the χ² that has the same three moments
+        degrees = second**3 / third**2
+        limit = first + third / second * (chdtri(degrees, 1 - confidence) - degrees)
+    return max(float(limit * left[0]), least)

@@ -1,0 +1,62 @@
+"""What the eigenvalues alone can tell: how many to keep, and which are told apart."""
+
+import numpy as np
+from scipy.special import gammaln
+
+from streampca.core.arrays import Floats
+
+
+def count_for_share(spectrum: Floats, total: float, share: float) -> int:
+    """The fewest components that explain more than `share`, as in scikit-learn."""
+    shares = np.cumsum(np.maximum(spectrum, 0) / total)
+    return min(int(np.searchsorted(shares, share, side="right")) + 1, len(shares))
+
+
+def count_by_evidence(spectrum: Floats, rows: float, floor: float) -> int:
+    """The most probable rank, by equation 30 of Minka, "Automatic choice of dimensionality for
+    PCA" (2000). Eigenvalues are raised to the rounding floor, so units do not matter.
+    """
+    size, floor = len(spectrum), floor / spectrum[0]
+    values = np.maximum(spectrum / spectrum[0], floor)
+    ranks = np.arange(1, min(int((values > floor).sum()), size - 1) + 1)
+    if not ranks.size:
+        return 1
+    logs, rest = np.log(values), size - ranks
+    noise = np.cumsum(values[::-1])[::-1][ranks] / rest
+
+    def log_gaps(larger: Floats | float, smaller: Floats | float) -> Floats:
+        """A tie would make the evidence infinite. At this gap, it adds nothing to it."""
+        gaps = np.subtract(larger, smaller)
+        return np.log(np.where(gaps > floor, gaps, larger / np.sqrt(rows)))
+
+    def log_inverse_gaps(rank: int, smaller: float) -> float:
+        """Σ log(1 / smaller − 1 / λ) over the first `rank` eigenvalues."""
+        return float((log_gaps(values[:rank], smaller) - logs[:rank] - np.log(smaller)).sum())
+
+    hessian = np.cumsum(
+        [
+            log_gaps(values[rank - 1], values[rank:]).sum()
+            + log_inverse_gaps(rank - 1, values[rank - 1])
+            for rank in ranks.tolist()
+        ]
+    )
+    hessian += rest * np.array(list(map(log_inverse_gaps, ranks.tolist(), noise)))
+    angles, halves = size * ranks - ranks * (ranks + 1) / 2, (rest + 1) / 2
+    evidence = (
+        np.cumsum(gammaln(halves) - halves * np.log(np.pi) - np.log(2))
+        - rows / 2 * (np.cumsum(logs)[ranks - 1] + rest * np.log(noise))
+        + (angles + ranks) / 2 * np.log(2 * np.pi / rows)
+        - hessian / 2
+    )
+    return int(ranks[evidence.argmax()])
+
+
+def sampling_errors(variances: Floats, rows: float) -> Floats:
+    """North et al. (1982), for independent rows."""
+    return variances * np.sqrt(2 / rows)  # type: ignore[no-any-return]
+
+
+def nearest_gaps(spectrum: Floats, beyond: float) -> Floats:
+    """To each eigenvalue's closer neighbour. `beyond` is the one after the last."""
+    gaps = -np.diff(spectrum, prepend=np.inf, append=beyond)
+    return np.minimum(gaps[:-1], gaps[1:])

@@ -1,0 +1,22 @@
+"""The scikit-learn estimators. Importing this imports scikit-learn."""
+
+from typing import Any
+
+from streampca.errors import missing_extra
+
+try:
+    import sklearn  # noqa: F401
+except ImportError:
+
+    class _Absent:
+        """So that `from streampca import *` works without the extra."""
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            raise missing_extra("The estimator", "sklearn")
+
+    PCA: Any = _Absent
+    IncrementalPCA: Any = _Absent
+else:
+    from streampca.estimator.pca import PCA, IncrementalPCA
+
+__all__ = ["PCA", "IncrementalPCA"]

@@ -1,0 +1,69 @@
+"""The rows that `partial_fit` has seen: most as moments, and the latest still as rows."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from streampca.core.arrays import Floats
+from streampca.core.blocks import Block, is_sparse
+from streampca.core.gram import tiles
+from streampca.core.moments import Moments, absorb
+from streampca.engine.routes import is_wide
+from streampca.overlap import overlapped
+
+# Moments cost n² to make and to pool, so a piece must have many rows; and a batch several pieces.
+_PIECE_ROWS, _PIECE_VALUES = 4096, 1 << 20
+_MOST_WAITING_ROWS = 1024
+_MOST_BYTES_IN_FLIGHT = 1 << 29
+
+
+@dataclass(frozen=True)
+class Batches:
+    """Adding makes a new one, so a batch that is refused leaves no trace."""
+
+    moments: Moments | None = None
+    waiting: tuple[tuple[Block, Floats], ...] = ()  # rows and their weights
+    waiting_rows: int = 0
+
+    @property
+    def rows(self) -> int:
+        return self.waiting_rows + (self.moments.count if self.moments else 0)
+
+    def plus(self, rows: Block, weights: Floats | None, workers: int) -> "Batches":
+        count, columns = rows.shape
+        weights = np.ones(count) if weights is None else weights
+        total = self.waiting_rows + count
+        if not count:
+            return self
+        if total < _MOST_WAITING_ROWS or (not self.moments and is_wide(total, columns)):
+            return Batches(self.moments, (*self.waiting, (rows.copy(), weights.copy())), total)
+        summed = replace(self, moments=_pooled(self.moments, rows, weights, workers))
+        return summed.flushed(workers)
+
+    def flushed(self, workers: int) -> "Batches":
+        if not self.waiting:
+            return self
+        return Batches(_pooled(self.moments, *self._joined(), workers))
+
+    def as_data(self, workers: int) -> tuple[Any, Floats | None]:
+        """What to give `fit`, and its weights."""
+        return (self.flushed(workers).moments, None) if self.moments else self._joined()
+
+    def _joined(self) -> tuple[Block, Floats]:
+        blocks, weights = zip(*self.waiting, strict=True)
+        if not any(map(is_sparse, blocks)):
+            return np.concatenate(blocks), np.concatenate(weights)
+        rows = scipy.sparse.vstack(list(map(scipy.sparse.csr_array, blocks)), "csr")
+        return rows, np.concatenate(weights)
+
+
+def _pooled(total: Moments | None, rows: Block, weights: Floats, workers: int) -> Moments:
+    count, columns = rows.shape
+    pieces = list(tiles(0, count, max(_PIECE_ROWS, _PIECE_VALUES // columns)))
+    in_flight = max(min(workers, len(pieces), _MOST_BYTES_IN_FLIGHT // (8 * columns**2)), 1)
+    for part in overlapped(lambda at: Moments.of(rows[at], weights[at]), pieces, in_flight):
+        total = absorb(total, part) if total else part
+    assert total is not None
+    return total

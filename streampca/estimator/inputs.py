@@ -1,0 +1,39 @@
+"""Telling arrays that scikit-learn can check from data that has to be streamed."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from streampca.core.arrays import Floats
+from streampca.core.moments import checked_weights
+from streampca.errors import InputError
+from streampca.sources.objects import is_instance
+
+
+def is_streamed(data: Any) -> bool:
+    """Whether `np.asarray` would load it, or not know it."""
+    if isinstance(data, list | tuple):
+        return bool(data) and (isinstance(data[0], str | os.PathLike) or _is_chunked(data[0]))
+    is_map = isinstance(data, np.memmap) and data.ndim == 2
+    is_named = isinstance(data, str | os.PathLike | Iterator)
+    return is_named or is_map or _is_chunked(data) or is_instance(data, "anndata", "AnnData")
+
+
+def row_weights(given: Any, rows: int | None) -> Floats | str | None:
+    """`rows` is None for streamed data, whose weights may also be named."""
+    if given is None or (rows is None and isinstance(given, str)):
+        return given
+    if np.isscalar(given) and rows is not None:
+        given = np.full(rows, given)
+    return checked_weights(given, rows, "sample_weight")
+
+
+def check_some_weight(weights: Floats | str | None) -> None:
+    if isinstance(weights, np.ndarray) and not weights.any():
+        raise InputError("sample_weight is zero for every row. Give some a positive weight.")
+
+
+def _is_chunked(data: Any) -> bool:
+    return hasattr(type(data), "chunks") and len(getattr(data, "shape", ())) >= 2

@@ -1,0 +1,273 @@
+"""`PCA` and `IncrementalPCA`: scikit-learn's interface over streampca's API."""
+
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+import sklearn.decomposition
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+
+from streampca.core.arrays import Floats
+from streampca.core.columns import Columns
+from streampca.core.gram import passing_tile_rows
+from streampca.core.model import Model, score_spreads
+from streampca.engine import in_memory, machine
+from streampca.engine.tiling import tiles_here
+from streampca.errors import InputError
+from streampca.estimator.batches import Batches
+from streampca.estimator.inputs import check_some_weight, is_streamed, row_weights
+from streampca.estimator.likelihood import Gaussian, noise_variance
+from streampca.estimator.solving import solved
+from streampca.options import Options
+from streampca.sources.matching import Wanted
+from streampca.sources.matrix import Reading
+
+_OPTIONS = ("n_components", "whiten", "ddof", "dataset", "memory", "workers")
+_SHARED_WITH_SKLEARN = (
+    "components_",
+    "explained_variance_",
+    "explained_variance_ratio_",
+    "singular_values_",
+    "mean_",
+    "noise_variance_",
+    "n_components_",
+    "n_samples_",
+)
+_SOLVED = (*_SHARED_WITH_SKLEARN, "var_", "_model")
+
+
+class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # type: ignore[misc]
+    """Exact PCA, in place of scikit-learn's `PCA` or `IncrementalPCA`.
+
+    `X` may also be a path, a glob, a list of paths, or an h5py, Zarr or Dask array. Those are
+    streamed, and sparse matrices stay sparse. Fitted attributes are float64.
+
+    Parameters
+    ----------
+    n_components : int, float, "mle" or None
+        A count, a fraction of the variance, Minka's estimate, or all of them.
+    whiten : bool
+        Scale the scores to unit variance.
+    ddof : {0, 1}
+        Variances divide by the rows' total weight less this. Give 0 if the weights are no counts.
+    dataset, memory, workers
+        The array inside a file, the budget of `fit`, and the number of threads.
+    copy, svd_solver, tol, iterated_power, n_oversamples, power_iteration_normalizer, \
+random_state, batch_size
+        Accepted, and without effect: the method is exact, and never writes to `X`.
+
+    Attributes
+    ----------
+    model_ : streampca.Model
+        For saving, diagnostics and plots. The other attributes are scikit-learn's.
+    """
+
+    def __init__(
+        self,
+        n_components: int | float | str | None = None,
+        *,
+        copy: bool = True,
+        whiten: bool = False,
+        svd_solver: str = "auto",
+        tol: float = 0.0,
+        iterated_power: int | str = "auto",
+        n_oversamples: int = 10,
+        power_iteration_normalizer: str = "auto",
+        random_state: Any = None,
+        batch_size: int | None = None,
+        ddof: int = 1,
+        dataset: str | None = None,
+        memory: int | str | None = None,
+        workers: int | None = None,
+    ) -> None:
+        self.n_components, self.copy, self.whiten = n_components, copy, whiten
+        self.svd_solver, self.tol, self.iterated_power = svd_solver, tol, iterated_power
+        self.n_oversamples = n_oversamples
+        self.power_iteration_normalizer = power_iteration_normalizer
+        self.random_state, self.batch_size = random_state, batch_size
+        self.ddof, self.dataset, self.memory, self.workers = ddof, dataset, memory, workers
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """`sample_weight` says how many times each row counts. For a file it may be a name."""
+        self._forget((*_SOLVED, "_batches", "n_features_in_", "feature_names_in_"))
+        options, streamed = self._options(), is_streamed(X)
+        data = X if streamed else self._checked(X, reset=True, ensure_min_samples=2)
+        weights = row_weights(sample_weight, None if streamed else data.shape[0])
+        check_some_weight(weights)
+        model = solved(data, options | {"weights": weights})
+        if streamed:
+            self._take_columns(model.selection)
+        self._batches = Batches(model.moments) if model.moments else None
+        self.n_samples_seen_ = model.rows
+        self.batch_size_ = self.batch_size or 5 * len(model.mean)
+        self._take(model)
+        return self
+
+    def partial_fit(
+        self, X: Any, y: Any = None, check_input: bool = True, sample_weight: Any = None
+    ) -> Self:
+        """Add any number of rows. Nothing is solved until a result is asked for."""
+        options, batches = self._options(), vars(self).get("_batches", Batches())
+        if batches is None:
+            raise InputError(
+                "partial_fit cannot follow a fit on more columns than rows, which keeps no "
+                "moments. Give all the rows to partial_fit."
+            )
+        first, workers = "_batches" not in vars(self), self.workers or machine.usable_cores()
+        if is_streamed(X):
+            batches = self._with_streamed(batches, X, row_weights(sample_weight, None), first)
+        else:
+            rows = self._checked(X, reset=first)
+            weights: Any = row_weights(sample_weight, rows.shape[0])
+            batches = batches.plus(rows, weights, workers)
+        self._forget(_SOLVED)
+        self._batches, self._unsolved_options, self.n_samples_seen_ = batches, options, batches.rows
+        return self
+
+    def transform(self, X: Any) -> Any:
+        """The scores, as float32 for a float32 array. Those of a Dask array stay lazy."""
+        model, (rows, options) = self.model_, self._readable(X)
+        scores = model.transform(rows, **options)
+        return scores.astype(_float_type(rows), copy=False)
+
+    def inverse_transform(self, X: Any) -> Any:
+        model = self.model_
+        if not is_streamed(X):
+            X = check_array(X, ensure_min_features=0, input_name="X")
+        rows = (
+            model.inverse_transform(X) if model.n_components else X @ model.components + model.mean
+        )
+        return rows.astype(_float_type(X), copy=False)
+
+    def score_samples(self, X: Any) -> Floats:
+        """Each row's log-likelihood under probabilistic PCA."""
+        model, (rows, options) = self.model_, self._readable(X)
+        plain = replace(model, options={**model.options, "whiten": False})
+        scores, measures = in_memory.diagnosed(plain, rows, options)
+        residuals = np.maximum(measures.spe - (scores[:, model.below_floor] ** 2).sum(axis=1), 0)
+        return self._gaussian().log_densities(scores, residuals)
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """The mean of `score_samples`."""
+        densities = self.score_samples(X)
+        weights: Any = row_weights(sample_weight, len(densities))
+        return float(np.average(densities, weights=weights))
+
+    def get_covariance(self) -> Floats:
+        return self._gaussian().covariance()
+
+    def get_precision(self) -> Floats:
+        return self._gaussian().precision()
+
+    def to_sklearn(self) -> Any:
+        """A fitted `sklearn.decomposition.PCA`, which serves where streampca is not installed."""
+        model = self.model_
+        other = sklearn.decomposition.PCA(model.n_components, whiten=model.options["whiten"])
+        for name in (*_SHARED_WITH_SKLEARN, "n_features_in_", "feature_names_in_"):
+            if hasattr(self, name):
+                value = getattr(self, name)
+                setattr(other, name, value.copy() if isinstance(value, np.ndarray) else value)
+        other.components_[score_spreads(model) == 0] = 0  # or whitening would amplify noise
+        if container := getattr(self, "_sklearn_output_config", {}).get("transform"):
+            other.set_output(transform=container)
+        return other
+
+    @property
+    def model_(self) -> Model:
+        """It follows the attributes, since people flip the signs in `components_`."""
+        check_is_fitted(self)
+        model: Model = self._model
+        return replace(
+            model,
+            components=self.components_,
+            explained_variance=self.explained_variance_,
+            mean=self.mean_,
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _SOLVED or "_batches" not in vars(self):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        assert self._batches is not None
+        data, weights = self._batches.as_data(self.workers or machine.usable_cores())
+        self._take(solved(data, self._unsolved_options | {"weights": weights}))
+        return vars(self)[name]
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return "_batches" in vars(self)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+    @property
+    def _n_features_out(self) -> int:
+        return len(self.components_)
+
+    def _options(self) -> dict[str, Any]:
+        options = {name: getattr(self, name) for name in _OPTIONS}
+        Options.parse(options | {"n_components": self.n_components or None}, _OPTIONS)
+        return options
+
+    def _checked(self, X: Any, **checks: Any) -> Any:
+        values = X.astype(np.float64).filled(np.nan) if np.ma.is_masked(X) else X
+        return validate_data(self, values, accept_sparse="csr", dtype="numeric", **checks)
+
+    def _readable(self, X: Any) -> tuple[Any, dict[str, Any]]:
+        """With the options to read it by."""
+        if is_streamed(X):
+            return X, {"dataset": self.dataset}
+        return self._checked(X, reset=False), {}
+
+    def _with_streamed(self, batches: Batches, X: Any, weights: Any, first: bool) -> Batches:
+        given = {"dataset": self.dataset, "weights": weights}
+        how = Reading(Options.parse(given, given))
+        wanted = None if first else Wanted(self._columns(), "the first batch")
+        with in_memory.opened(X, how, wanted) as job:
+            stack = job.stack
+            tiles = stack.tiles(8 * passing_tile_rows(stack.columns))
+            for _, tile in tiles_here(stack, tiles):
+                rows = check_array(tile.values, accept_sparse=True, ensure_min_samples=0)
+                batches = batches.plus(rows, tile.weights, self.workers or machine.usable_cores())
+        if first:
+            self._take_columns(job.columns)
+        return batches
+
+    def _columns(self) -> Columns:
+        names = getattr(self, "feature_names_in_", None)
+        return Columns(self.n_features_in_, None if names is None else tuple(names))
+
+    def _take_columns(self, columns: Columns) -> None:
+        self.n_features_in_ = len(columns)
+        if columns.names:
+            self.feature_names_in_ = np.array(columns.names, object)
+
+    def _take(self, model: Model) -> None:
+        if not model.selection.names and (columns := self._columns()).names:
+            model = replace(model, selection=columns)
+        assert model.column_variances is not None
+        degrees = model.total_weight - model.options["ddof"]
+        self._model, self.components_, self.mean_ = model, model.components, model.mean
+        self.explained_variance_ = model.explained_variance
+        self.explained_variance_ratio_ = model.explained_variance_ratio
+        self.singular_values_ = np.sqrt(model.explained_variance * degrees)
+        self.var_ = model.column_variances * degrees / model.total_weight
+        self.noise_variance_ = noise_variance(model)
+        self.n_components_, self.n_samples_ = model.n_components, model.rows
+
+    def _forget(self, names: tuple[str, ...]) -> None:
+        for name in names:
+            self.__dict__.pop(name, None)
+
+    def _gaussian(self) -> Gaussian:
+        return Gaussian.of(self.model_, self.noise_variance_)
+
+
+class IncrementalPCA(PCA):
+    """`PCA` under scikit-learn's other name, which also starts the names of its outputs."""
+
+
+def _float_type(values: Any) -> type:
+    return np.float32 if getattr(values, "dtype", None) == np.float32 else np.float64

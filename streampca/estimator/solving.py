@@ -1,0 +1,76 @@
+"""A fit, and its model brought into line with what scikit-learn's `PCA` would hold."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from streampca.commands import Caller
+from streampca.core.fitting import orient
+from streampca.core.model import Model
+from streampca.core.moments import Moments
+from streampca.core.wide import orthonormalise
+from streampca.engine import machine
+from streampca.engine.observer import QUIET, Observer
+from streampca.engine.results import Outcome, rank_notes
+from streampca.errors import InputError
+
+
+class _Collecting(Observer):
+    def __init__(self) -> None:
+        super().__init__(quiet=True)
+        self.notes: list[str] = []
+
+    def warn(self, text: str) -> None:
+        self.notes.append(text)
+
+
+def solved(data: Any, options: Mapping[str, Any]) -> Model:
+    """`n_components` may be 0 here."""
+    wanted, observer = options["n_components"], _Collecting()
+    caller = Caller(observer, machine.resident_bytes())
+    given = {**options, "n_components": 1 if wanted == 0 else wanted}
+    if isinstance(data, Moments):
+        result = caller.merge([data], None, given | {"workers": None, "dataset": None})
+    else:
+        result = caller.fit(data, None, given)
+    assert isinstance(result, Outcome)
+    model = result.model
+    if len(model.mean) < len(model.selection):
+        raise InputError(
+            "X has columns that are NaN in every row. Remove them, or use streampca.fit, which "
+            "leaves them out."
+        )
+    # Whoever asks for every component expects the last to be empty, unless they are whitened.
+    expected = rank_notes(model) if wanted is None and not options["whiten"] else []
+    for note in (note for note in observer.notes if note not in expected):
+        QUIET.warn(note)
+    count = model.n_components if wanted != 0 else 0
+    if wanted is None and model.moments:  # a row of weight 3 is three rows
+        count = max(count, min(int(model.total_weight), len(model.mean)))
+    return _with_count(model, count)
+
+
+def _with_count(model: Model, count: int) -> Model:
+    """Components with no variance are arbitrary, so they are made to depend on the others alone."""
+    rank = min(int((~model.below_floor).sum()), count)
+    if rank == count == model.n_components:
+        return model
+    filler = np.random.default_rng(0).standard_normal((count - rank, len(model.mean)))
+    components = np.concatenate([model.components[:rank], filler])
+    if count > rank:
+        orthonormalise(components)
+        orient(components)
+        components[:rank] = model.components[:rank]
+
+    def resized(values: Any) -> Any:
+        return np.append(values, np.zeros(count))[:count]
+
+    return replace(
+        model,
+        components=components,
+        explained_variance=resized(model.explained_variance),
+        explained_variance_ratio=resized(model.explained_variance_ratio),
+        spectrum=np.append(model.spectrum, np.zeros(max(count - len(model.spectrum), 0))),
+    )

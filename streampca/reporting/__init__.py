@@ -1,0 +1,1 @@
+"""Plots, the HTML report, and a model's summary in a notebook."""

@@ -1,0 +1,123 @@
+"""The report: one HTML page that needs nothing beside it."""
+
+from collections.abc import Collection, Sequence
+from pathlib import PurePath
+from typing import Any
+
+from streampca import wording
+from streampca.core.diagnostics import limit_notes
+from streampca.core.model import Model
+from streampca.engine import describe
+from streampca.engine.budget import Budget, reporting_bytes
+from streampca.engine.observer import Observer
+from streampca.engine.request import PathLike
+from streampca.engine.tiling import reader_here
+from streampca.errors import InputError
+from streampca.options import Options
+from streampca.outputs.claims import claim, target_named
+from streampca.outputs.disk import writing
+from streampca.outputs.target import Target, check_apart
+from streampca.reporting import figures
+from streampca.reporting.components import component_rows
+from streampca.reporting.plots import MEASURE_TITLES
+from streampca.reporting.scores import Scores
+from streampca.reporting.templating import filled
+
+Facts = list[tuple[str, str]]
+
+_MOST_COMPONENTS, _MOST_LISTED = 200, 50
+
+
+def report_target(name: PathLike, options: Options, others: Collection[str]) -> Target:
+    """Checked, as far as can be done without writing. `others` are the job's own addresses."""
+    target = target_named(name)
+    if target.suffix not in (".html", ".htm"):
+        raise InputError(f"{target} is to hold a report. End its name in .html.")
+    target.check_writable()
+    check_apart([target], others)
+    target.check_replaceable(options.overwrite)
+    return target
+
+
+def write_report(
+    model: Model,
+    scores: Any,
+    target: Target,
+    options: Options,
+    observer: Observer,
+    budget: Budget | None = None,
+) -> None:
+    """Without `budget`, a job's plan has allowed for it."""
+    with claim(target) as work:
+        target.check_replaceable(options.overwrite)
+        if scores is None:
+            _check_memory(budget, target, reporting_bytes(model.input_columns))
+            page = _page(model, None, options.confidence)
+        else:
+            with Scores.open(model, scores, observer) as opened:
+                reading = reader_here(opened.stack, opened.tiles).buffer_bytes
+                _check_memory(budget, target, reporting_bytes(model.input_columns) + reading)
+                page = _page(model, opened, options.confidence)
+        with writing(target):
+            target.staged(work).write_text(page, encoding="utf-8", errors="replace")
+        target.publish(work)
+
+
+def _check_memory(budget: Budget | None, target: Target, n_bytes: int) -> None:
+    if budget and budget.spent_bytes + n_bytes > budget.limit_bytes:
+        raise budget.refusal(str(target), budget.spent_bytes + n_bytes, "")
+
+
+def _page(model: Model, scores: Scores | None, confidence: float) -> str:
+    drawn = {"scree": figures.variance_figure(model), "loadings": figures.loadings_figure(model)}
+    densities = chart = worst_labels = None
+    left_out, provenance = _left_out(model), _provenance(model)
+    if scores:
+        densities = scores.densities(figures.score_axes(model))
+        chart = scores.control_chart(confidence)
+        worst_labels = scores.labels_of(chart.worst_rows)
+        drawn["scores"] = figures.scores_figure(model, densities)
+        drawn["diagnostics"] = figures.control_figure(chart)
+        left_out.append(("Rows with no scores", f"{scores.stack.rows - densities.rows:,}"))
+        provenance.append(("Scores", scores.stack.name))
+    warnings = [*model.notes, *(limit_notes(model) if chart and "spe" in chart.series else ())]
+    files = list(dict.fromkeys(PurePath(origin.path).name for origin in model.inputs))
+    return filled(
+        "report.html",
+        title=wording.some(files, 1) or "data in memory",
+        model=model,
+        size=wording.count(model.n_components, "component"),
+        components=component_rows(model, _MOST_COMPONENTS),
+        figures=drawn,
+        densities=densities,
+        chart=chart,
+        confidence=confidence,
+        titles=MEASURE_TITLES,
+        worst_labels=worst_labels,
+        left_out=left_out + _listed("Warning", warnings),
+        provenance=provenance,
+    )
+
+
+def _left_out(model: Model) -> Facts:
+    counts = {
+        "Rows masked": model.rows_masked,
+        "Rows dropped for gaps": model.rows_dropped,
+        "Columns not selected": model.input_columns - len(model.selection),
+        "Columns left out for gaps": len(model.selection) - len(model.mean),
+    }
+    unexplained = max(1 - model.explained_variance_ratio.sum(), 0) * bool(model.total_variance)
+    return [
+        *((name, f"{count:,}") for name, count in counts.items()),
+        ("Variance not explained", f"{unexplained:.2%}"),
+    ]
+
+
+def _provenance(model: Model) -> Facts:
+    inputs = [describe.origin_text(origin) for origin in model.inputs]
+    return describe.provenance_lines(model) + _listed("Input", inputs)
+
+
+def _listed(name: str, texts: Sequence[str]) -> Facts:
+    more = [f"and {len(texts) - _MOST_LISTED:,} more"] * (len(texts) > _MOST_LISTED)
+    return [(name, text) for text in (*texts[:_MOST_LISTED], *more)]

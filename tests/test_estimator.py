@@ -1,0 +1,192 @@
+"""The estimator, against scikit-learn's own."""
+
+import os
+import pickle
+import subprocess
+import sys
+
+import dask.array as da
+import h5py
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+import sklearn.decomposition
+import zarr
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.datasets import load_iris
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+
+import streampca
+from streampca import PCA, IncrementalPCA, InputError
+from streampca.estimator import pca
+from tests.helpers import assert_exact, sample, write_hdf5, write_zarr
+
+DATA = sample(300, 12, offset=3)
+
+
+def close(ours, theirs):
+    np.testing.assert_allclose(ours, theirs, rtol=1e-9, atol=1e-9 * np.abs(theirs).max(initial=0))
+
+
+def test_every_check_of_scikit_learn_passes_and_none_is_skipped():
+    program = """
+import sys, streampca
+assert "sklearn" not in sys.modules and streampca.fit and "sklearn" not in sys.modules
+from sklearn.utils.estimator_checks import check_estimator
+results = check_estimator(streampca.PCA())
+assert {result["status"] for result in results} == {"passed"}
+"""
+    environment = os.environ | {"SCIPY_ARRAY_API": "1"}  # or one check skips itself
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, env=environment)
+    assert done.returncode == 0, done.stderr.decode()[-3000:]
+
+
+@pytest.mark.parametrize("whiten", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "count", "route"),
+    [
+        *(((300, 12), count, "covariance") for count in (None, 0, 4, 0.8, "mle")),
+        ((15, 40), 5, "covariance"),
+        ((15, 40), 0.9, "wide"),
+    ],
+)
+def test_every_attribute_and_method_matches(shape, count, route, whiten, by):
+    by(route)
+    data, new = (pd.DataFrame(sample(*shape, seed=n, offset=3)).add_prefix("c") for n in (0, 1))
+    ours = PCA(count, whiten=whiten).fit(data)
+    theirs = sklearn.decomposition.PCA(count, whiten=whiten, svd_solver="full").fit(data)
+    assert ours.model_.options["route"] == route
+    assert ours.get_params().keys() >= theirs.get_params().keys()
+    assert list(ours.feature_names_in_) == list(theirs.feature_names_in_)
+    assert list(ours.get_feature_names_out()) == list(theirs.get_feature_names_out())
+    for estimator in (ours, pickle.loads(pickle.dumps(ours)), ours.to_sklearn()):
+        for name in set(vars(theirs)) - {"feature_names_in_"}:
+            if name.endswith("_"):
+                close(getattr(estimator, name), getattr(theirs, name))
+        for method in ("transform", "score_samples", "score"):
+            close(getattr(estimator, method)(new), getattr(theirs, method)(new))
+        close(estimator.get_covariance(), theirs.get_covariance())
+        close(estimator.get_precision(), theirs.get_precision())
+        if count != 0:
+            scores = theirs.transform(new)
+            close(estimator.inverse_transform(scores), theirs.inverse_transform(scores))
+
+
+def test_the_attributes_of_incremental_pca_match():
+    ours, theirs = IncrementalPCA().fit(DATA), sklearn.decomposition.IncrementalPCA().fit(DATA)
+    for estimator in (ours, theirs):
+        estimator.partial_fit(DATA[:50] ** 2)
+    for name in (name for name in vars(theirs) if name.endswith("_")):
+        close(getattr(ours, name), getattr(theirs, name))
+    assert list(ours.get_feature_names_out()) == list(theirs.get_feature_names_out())
+
+
+@given(st.lists(st.sampled_from([1, 1, 2, 700, 1500]), min_size=4, max_size=6), st.booleans())
+def test_partial_fit_is_exact_for_any_batches(lengths, some_sparse):
+    data, estimator = sample(sum(lengths), 5, offset=1e9), PCA(3)
+    for number, batch in enumerate(np.split(data, np.cumsum(lengths)[:-1])):
+        reused = batch.copy()
+        estimator.partial_fit(scipy.sparse.csr_array(batch) if some_sparse * number % 2 else reused)
+        reused[...] = 0
+    assert_exact(estimator.model_, data)
+
+
+def test_partial_fit_solves_only_when_asked_and_survives_a_bad_batch(monkeypatch):
+    solves, real = [], pca.solved
+    monkeypatch.setattr(pca, "solved", lambda *given: solves.append(1) or real(*given))
+    estimator = PCA(2)
+    for row in DATA:
+        estimator.partial_fit(row[None])
+    for bad in (DATA * np.nan, DATA[:, 1:]):
+        with pytest.raises(ValueError, match=r"NaN|features"):
+            estimator.partial_fit(bad)
+    assert (solves, estimator.n_samples_seen_) == ([], 300)
+    assert_exact(estimator.model_, DATA)
+    estimator.transform(DATA)
+    assert solves == [1]
+    assert_exact(estimator.partial_fit(DATA[:9]).model_, np.vstack([DATA, DATA[:9]]))
+
+
+def test_wide_batches_make_no_covariance(by):
+    by("wide")
+    data = sample(1100, 1200)
+    estimator = PCA(3).partial_fit(data[:1050]).partial_fit(data[1050:])
+    assert estimator.model_.options["route"] == "wide"
+    assert_exact(estimator.model_, data)
+    with pytest.raises(InputError, match="Give all the rows"):
+        PCA(3).fit(data[:9]).partial_fit(data[9:])
+
+
+@pytest.mark.parametrize("method", ["fit", "partial_fit"])
+def test_weights_equal_repeating_rows(method):
+    data, weights = sample(5000, 4), np.arange(5000) % 4
+    estimator = getattr(PCA(3), method)(data, sample_weight=weights)
+    theirs = sklearn.decomposition.PCA(3, svd_solver="full").fit(data.repeat(weights, axis=0))
+    for name in ("components_", "singular_values_", "noise_variance_", "mean_"):
+        close(getattr(estimator, name), getattr(theirs, name))
+    with pytest.raises(InputError, match=r"-1 in row 0"):
+        getattr(PCA(), method)(data, sample_weight=weights - 1)
+
+
+STREAMED = {
+    "path": lambda: write_hdf5("data.h5", DATA),
+    "paths": lambda: [write_hdf5("a.h5", DATA[:1]), write_zarr("b.zarr", DATA[1:])],
+    "h5py": lambda: h5py.File(write_hdf5("data.h5", DATA))["X"],
+    "zarr": lambda: zarr.open_array(write_zarr("data.zarr", DATA)),
+    "dask": lambda: da.from_array(DATA, chunks=(70, 5)),
+    "sparse": lambda: scipy.sparse.csc_matrix(DATA),
+}
+
+
+@pytest.mark.parametrize("make", STREAMED.values(), ids=STREAMED)
+def test_stored_inputs_are_not_loaded(make, monkeypatch):
+    data, theirs = make(), sklearn.decomposition.PCA(3, svd_solver="full").fit(DATA)
+    for kind in (h5py.Dataset, zarr.Array, da.Array):
+        monkeypatch.setattr(kind, "__array__", lambda *_, **__: pytest.fail("it was loaded"))
+    for estimator in (PCA(3).fit(data), PCA(3).partial_fit(data)):
+        scores = estimator.transform(data)
+        close(scores.compute() if isinstance(data, da.Array) else scores, theirs.transform(DATA))
+        close(estimator.score(data), theirs.score(DATA))
+        assert estimator.n_features_in_ == 12
+
+
+def test_in_a_pipeline_and_a_search_it_chooses_as_scikit_learn_does():
+    data, classes = load_iris(return_X_y=True, as_frame=True)
+    ours, theirs = (
+        GridSearchCV(
+            make_pipeline(kind().set_output(transform="pandas"), LogisticRegression(max_iter=500)),
+            {"pca__n_components": [1, 3]},
+            cv=3,
+        ).fit(data, classes)
+        for kind in (PCA, sklearn.decomposition.PCA)
+    )
+    close(ours.cv_results_["mean_test_score"], theirs.cv_results_["mean_test_score"])
+    pd.testing.assert_frame_equal(*(s.best_estimator_[0].transform(data) for s in (ours, theirs)))
+
+
+def test_flipping_the_components_flips_the_scores():
+    estimator = PCA(2).fit(DATA)
+    scores = estimator.transform(DATA)
+    estimator.components_ = -estimator.components_
+    close(estimator.transform(DATA), -scores)
+
+
+def test_without_the_extras_each_names_its_install_command():
+    streampca.fit(DATA, "model.h5")
+    program = """
+import sys
+sys.modules["sklearn"] = sys.modules["matplotlib"] = None
+from streampca import *
+assert "<table" in load("model.h5")._repr_html_()
+for call in (PCA, lambda: plot_scree("model.h5"), lambda: report("model.h5", "a.html")):
+    try:
+        call()
+    except InputError as error:
+        print(str(error).split()[-1])
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stdout.split() == ['".[sklearn]"', '".[plot]"', '".[plot]"'], done.stderr
