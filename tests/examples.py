@@ -26,6 +26,9 @@ def write_examples():
     write_npy("data.npy", sample(300, 64))
     Path("inputs.txt").write_text("data.h5\ndata.npy\n")
 
+    for seed, name in enumerate(["d00_te.dat", "d06_te.dat"]):
+        np.savetxt(name, sample(200, 52, seed=seed))
+
     for year in (2000, 2001, 2002):
         axes = {
             "time": pd.date_range(f"{year}", periods=12, freq="MS"),

@@ -111,6 +111,10 @@ def report(workload: Workload, tallies: dict[str, Tally]) -> None:
         print(f"\nstreampca runs at {ratio:.2f}× the speed of the fastest exact peer, {best}.")
     if ours and ours.seconds and "scanpy" in tallies and tallies["scanpy"].seconds:
         print(f"\nIt runs at {tallies['scanpy'].median / ours.median:.2f}× the speed of scanpy.")
+    loops = [tallies.get(name) for name in ("sklearn-incremental", "streampca-partial-fit")]
+    if all(tally and tally.seconds for tally in loops):
+        ratio = loops[0].median / loops[1].median
+        print(f"\nIts partial_fit loop runs at {ratio:.1f}× the speed of IncrementalPCA's.")
 
 
 def main() -> None:

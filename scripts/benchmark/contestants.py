@@ -141,6 +141,7 @@ def _leading(covariance: np.ndarray) -> Any:
 CONTESTANTS: dict[str, Callable[[], Fit]] = {
     "streampca": ours,
     "streampca-mixed": partial(ours, precision="mixed"),
+    "streampca-partial-fit": partial(partial_fit_loop, "streampca"),
     "numpy-loop": numpy_loop,
     "dask-cov": dask_cov,
     "intelex-float64": partial(partial_fit_loop, "sklearnex.preview.decomposition", "f8"),

@@ -50,4 +50,5 @@ def strongest(model: Model, index: int, count: int) -> Array:
 def column_name(model: Model, position: int) -> str:
     if model.column_names:
         return wording.shortened(model.column_names[position])
-    return wording.shortened(model.selection.described(int(model.used[position])))
+    place, _, cell = model.selection.described(int(model.used[position])).partition(" ")
+    return wording.shortened(cell or f"column {place}")
