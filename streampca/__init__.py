@@ -17,12 +17,14 @@ if TYPE_CHECKING:
         Model,
         Moments,
         annotate,
+        compare,
         fit,
         inverse,
         load,
         merge,
         reduce,
         report,
+        run,
         transform,
     )
     from streampca.estimator import PCA, IncrementalPCA
@@ -40,6 +42,7 @@ __all__ = [
     "StreamPCAWarning",
     "__version__",
     "annotate",
+    "compare",
     "fit",
     "inverse",
     "load",
@@ -50,6 +53,7 @@ __all__ = [
     "plot_scree",
     "reduce",
     "report",
+    "run",
     "transform",
 ]
 

@@ -24,12 +24,14 @@ __all__ = [
     "Model",
     "Moments",
     "annotate",
+    "compare",
     "fit",
     "inverse",
     "load",
     "merge",
     "reduce",
     "report",
+    "run",
     "transform",
 ]
 
@@ -120,6 +122,16 @@ def annotate(adata: Any, model: Model | PathLike, scores: Any) -> None:
 def report(model: Model | PathLike, output: PathLike, scores: Any = None, **options: Any) -> None:
     """Write one self-contained HTML page about a model, and about its `scores` if given."""
     _caller(options).report(model, scores, output, options)
+
+
+def compare(old: Model | PathLike, new: Model | PathLike) -> dict[str, Any]:
+    """What two models can tell of how their data differs: angles, shifts and the columns."""
+    return _caller({}).compare(old, new)
+
+
+def run(config: PathLike, **options: Any) -> dict[str, Any]:
+    """Do one run of the nightly job in a TOML file. Returns its summary, with any `alerts`."""
+    return _caller(options).run(config, options)
 
 
 def _caller(options: dict[str, Any]) -> Caller:

@@ -3,17 +3,20 @@
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from streampca.core.model import Model
-from streampca.engine import describe, merging, run
+from streampca.engine import comparing, describe, merging, run
 from streampca.engine.budget import Budget
-from streampca.engine.models import as_model
+from streampca.engine.models import as_model, load_model
 from streampca.engine.observer import Observer
 from streampca.engine.request import PathLike, Request, fit_request, mapping_request, reduce_request
 from streampca.engine.results import Outcome
 from streampca.option_names import ACCEPTED
 from streampca.options import Options
+from streampca.outputs.history import CURRENT_MODEL, HISTORY, read_history
+from streampca.sources import paths
 
 
 @dataclass(frozen=True)
@@ -70,11 +73,26 @@ class Caller:
         """Returns the output's name."""
         from streampca.reporting import page
 
+        # A nightly job's current model has its history beside it.
+        is_current = not isinstance(model, Model) and Path(model).name == CURRENT_MODEL
+        runs = read_history(Path(str(model)).with_name(HISTORY)) if is_current else ()
         options, model = Options.parse(given, ACCEPTED["report"]), as_model(model)
         target = page.report_target(output, options, [origin.path for origin in model.inputs])
         budget = Budget.measure(options, self.baseline_bytes, [target])
-        page.write_report(model, scores, target, options, self.observer, budget)
+        page.write_report(model, scores, target, options, self.observer, budget, runs)
         return str(target)
+
+    def compare(self, old: Model | PathLike, new: Model | PathLike) -> describe.Record:
+        later = new if isinstance(new, Model) else load_model(paths.single(new))
+        record, notes = comparing.compare(as_model(old), later)
+        for note in notes:
+            self.observer.warn(note)
+        return record
+
+    def run(self, config: PathLike, given: Mapping[str, Any]) -> describe.Record:
+        from streampca.jobs.nightly import run_nightly
+
+        return run_nightly(config, given, self.observer, self.baseline_bytes)
 
     def _run(self, request: Request) -> Result:
         options = request.options

@@ -1,5 +1,7 @@
 """What streampca raises, and the exit status that the command gives for each."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import ClassVar
 
 
@@ -17,6 +19,7 @@ class InputError(StreamPCAError, ValueError):
     """An input or option was refused. The message gives the place, the cause and the remedy."""
 
     exit_status = 2
+    culprit: str | None = None  # the address of the one input at fault, where that is known
 
 
 class OutputBusyError(StreamPCAError):
@@ -27,6 +30,10 @@ class OutputBusyError(StreamPCAError):
 
 class StreamPCAWarning(UserWarning):
     """The result stands, but something about the data deserves a look."""
+
+
+class NoMatchError(InputError):
+    """A path or a glob names nothing."""
 
 
 class InputChangedError(InputError):
@@ -48,11 +55,22 @@ class BadValueError(InputError):
 
     def labelled(self, label: str) -> "BadValueError":
         """With the column as its user knows it, unless it has that already."""
-        return BadValueError(self.row, self.column, self.cause, self.place, self.label or label)
+        error = BadValueError(self.row, self.column, self.cause, self.place, self.label or label)
+        error.culprit = self.culprit
+        return error
 
     def __str__(self) -> str:
         where = f"row {self.row}, column {self.label or self.column} (counting from 0)"
         return f"{self.place}: {where} {self.cause}"
+
+
+@contextmanager
+def blaming(address: str | None) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        error.culprit = error.culprit or address
+        raise
 
 
 def missing_extra(what: str, extra: str) -> InputError:

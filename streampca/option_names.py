@@ -29,4 +29,8 @@ ACCEPTED = {
     "inverse": ("dataset", "id_column", *PARSING, *_MAPPING, *_PASSING, "shard", *_RUNNING),
     "merge": (*SOLVING, *_RUNNING),
     "report": ("confidence", "memory", "overwrite", "quiet"),
+    "run": ("memory", "workers", "accept", "dry_run", "quiet"),
 }
+NIGHTLY = tuple(
+    name for name in ACCEPTED["reduce"] if name not in ("client", "overwrite", "dry_run")
+)

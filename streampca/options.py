@@ -1,6 +1,6 @@
 """The options of every job, checked once at the edge for the command line and Python alike."""
 
-from collections.abc import Collection, Iterable, Mapping, Sized
+from collections.abc import Callable, Collection, Iterable, Mapping, Sized
 from difflib import get_close_matches
 from numbers import Integral, Real
 from pathlib import Path
@@ -183,26 +183,33 @@ class Options(BaseModel):
     cluster_timeout: float | None = Field(None, gt=0, description="a number of seconds")
     checkpoint_every: float = Field(60, ge=0, description="a number of seconds, 0 or more")
     overwrite: bool = False
+    accept: bool = False
     quiet: bool = False
     dry_run: bool = False
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any], accepted: Collection[str]) -> Self:
-        """Validate keywords. `None` means "not given", so the default applies."""
+    def parse(
+        cls,
+        given: Mapping[str, Any],
+        accepted: Collection[str],
+        spell: Callable[[str], str] | None = None,
+    ) -> Self:
+        """Validate keywords. `None` means "not given". `spell` names one in a message."""
+        spell = spell or flag
         values = {name: value for name, value in given.items() if value is not None}
         if "no_center" in values:  # the flag's own spelling
             values["center"] = not values.pop("no_center")
         for name in values:
             if name not in accepted:
                 raise InputError(_not_accepted(name, accepted))
-        if len(ways := [flag(name) for name in CLUSTERS if name in values]) > 1:
+        if len(ways := [spell(name) for name in CLUSTERS if name in values]) > 1:
             raise InputError(f"{' and '.join(ways)} each name a cluster. Give just one.")
         try:
             return cls(**values)
         except ValidationError as error:
             name = str(error.errors()[0]["loc"][0])
             wanted = cls.model_fields[name].description or "True or False"
-            raise InputError(f"{flag(name)} cannot be {values[name]!r}. Give {wanted}.") from None
+            raise InputError(f"{spell(name)} cannot be {values[name]!r}. Give {wanted}.") from None
 
     @property
     def normalizes(self) -> bool:

@@ -24,6 +24,7 @@ def write_examples():
         write_hdf5(name, sample(300, 64, seed=seed))
     write_zarr("data.zarr", sample(300, 64))
     write_npy("data.npy", sample(300, 64))
+    Path("job.toml").write_text('inputs = ["day-*.h5"]\noutput = "out"\nn_components = 4')
     Path("inputs.txt").write_text("data.h5\ndata.npy\n")
 
     for seed, name in enumerate(["d00_te.dat", "d06_te.dat"]):

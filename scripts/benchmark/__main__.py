@@ -6,6 +6,7 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,6 +16,7 @@ import numpy as np
 from benchmark.cluster import report_overheads, running_cluster
 from benchmark.contestants import CONTESTANTS, ON_A_CLUSTER, ON_SPARSE_DATA, SINGLE_THREADED_BLAS
 from benchmark.large import LARGE_JOBS, run_large_jobs
+from benchmark.nightly import report_nights
 from benchmark.workloads import WORKLOADS, Workload, reference_variances
 
 EXACT = 1e-12  # of the largest eigenvalue
@@ -123,6 +125,7 @@ def main() -> None:
     parser.add_argument("--contestants", nargs="+", choices=CONTESTANTS | ON_A_CLUSTER)
     parser.add_argument("--cluster", action="store_true", help="compare on a running Dask cluster")
     parser.add_argument("--large", nargs="+", choices=LARGE_JOBS, help="run whole jobs instead")
+    parser.add_argument("--nightly", action="store_true", help="time a year of nights instead")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--timeout", type=float, default=120, help="seconds for one run")
     parser.add_argument("--scale", type=float, default=1, help="multiplies the rows")
@@ -130,6 +133,10 @@ def main() -> None:
     arguments = parser.parse_args()
 
     arguments.data.mkdir(parents=True, exist_ok=True)
+    if arguments.nightly:
+        with tempfile.TemporaryDirectory(dir=arguments.data) as folder:
+            report_nights(Path(folder), arguments.scale)
+        return
     if arguments.large:
         run_large_jobs(arguments.large, arguments.data, arguments.scale)
         return

@@ -174,3 +174,46 @@ def report(
     with Session(options) as session:
         name = session.caller.report(model, scores or None, output, session.options)
         session.show_with_warnings({"report": name}, f"Report  {name}")
+
+
+@app.command()
+@p.with_options
+def compare(
+    old: Annotated[str, typer.Argument(metavar="OLD", help="The earlier model.")],
+    new: Annotated[str, typer.Argument(metavar="NEW", help="The later one.")],
+    **options: Any,
+) -> None:
+    """Show the drift between two models.
+
+    \b
+    Example:
+      streampca compare january.h5 february.h5
+    """
+    with Session(options) as session:
+        from streampca.engine import comparing, describe
+
+        record = session.caller.compare(old, new)
+        session.show_with_warnings(record, describe.aligned(comparing.drift_lines(record)))
+
+
+@app.command()
+@p.with_options
+def run(
+    config: Annotated[str, typer.Argument(metavar="JOB.toml", help="The job's config.")],
+    **options: Any,
+) -> None:
+    """Bring a nightly job up to date, reading only what is new.
+
+    \b
+    Example:
+      streampca run nightly.toml
+    """
+    with Session(options) as session:
+        from streampca.cli.nightly import night_text
+        from streampca.engine.observer import to_standard_error
+
+        record = session.caller.run(config, session.options)
+        for alert in record.get("alerts", ()):
+            to_standard_error(f"alert: {alert['message']}")
+        session.show_with_warnings(record, night_text(record))
+    raise typer.Exit(record.get("exit_status", 0))

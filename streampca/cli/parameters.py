@@ -127,6 +127,7 @@ _OPTIONS = {
     "shard": _value("--shard I/N", "Do only share I of N, counted from 0."),
     "memory": _value("--memory SIZE", "Peak memory, such as 2GB. Default: what is free."),
     "overwrite": _switch("--overwrite", "Replace an output that exists."),
+    "accept": _switch("--accept", "Publish even if an alert would hold the results back."),
     "dry_run": _switch("--dry-run", "Print the plan and stop."),
     "quiet": _switch("--quiet", "Show no progress."),
     "json": _switch("--json", "Print the summary as one JSON object."),

@@ -52,7 +52,7 @@ class Session:
         self.show_with_warnings(*summary(result))
 
     def show_with_warnings(self, record: Mapping[str, Any], text: str) -> None:
-        self.show({**record, "warnings": self._observer.warnings}, text)
+        self.show({**record, "warnings": list(self._observer.warnings)}, text)
 
     def show(self, record: Mapping[str, Any], text: str) -> None:
         try:

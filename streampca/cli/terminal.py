@@ -22,7 +22,6 @@ class TerminalObserver(Observer):
 
     def __init__(self, quiet: bool) -> None:
         super().__init__(quiet)
-        self.warnings: list[str] = []
         self._last_resort: threading.Timer | None = None
 
     def stopping(self, signal_number: int) -> None:
@@ -34,8 +33,7 @@ class TerminalObserver(Observer):
         if self._last_resort:
             self._last_resort.cancel()
 
-    def warn(self, text: str) -> None:
-        self.warnings.append(text)
+    def _show_warning(self, text: str) -> None:
         if len(self.warnings) <= _MOST_WARNINGS_SHOWN:
             to_standard_error(f"warning: {text}")
         elif len(self.warnings) == _MOST_WARNINGS_SHOWN + 1:

@@ -186,4 +186,8 @@ def map_working_bytes(tiles: Tiles, columns_out: int, missing: Missing) -> int:
 
 
 def gauge_working_bytes(tiles: Tiles, columns_out: int) -> int:
-    return 8 * tiles.rows * (columns_out + 8) + 24 * (tiles.sparse_values or 0) + 48 * tiles.columns
+    return (
+        8 * tiles.rows * (2 * columns_out + 8)
+        + 24 * (tiles.sparse_values or 0)
+        + 48 * tiles.columns
+    )

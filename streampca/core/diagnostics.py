@@ -34,6 +34,7 @@ def gauge_of(model: Model, confidence: float) -> Gauge:
         to_t2=to_length / np.where(counts, model.explained_variance, 1),
         limits={"t2": _t2_limit(model, confidence), "spe": _spe_limit(model, confidence)},
         confidence=confidence,
+        rotation=model.rotation,
     )
 
 

@@ -23,9 +23,13 @@ class Gauge:
     to_t2: Floats
     limits: Mapping[str, float]
     confidence: float
+    rotation: Floats | None = None  # that the scores have had
+
+    def squares(self, scores: Floats) -> Floats:
+        return (scores if self.rotation is None else scores @ self.rotation.T) ** 2
 
     def measures(self, squared_lengths: Floats, scores: Floats) -> dict[str, Floats]:
-        squares = scores**2
+        squares = self.squares(scores)
         spe = squared_lengths - squares @ self.to_length
         rounding = 4 * len(self.gains) * np.finfo(np.float64).eps * squared_lengths
         return {"t2": squares @ self.to_t2, "spe": np.where(spe < rounding, 0, spe)}

@@ -74,6 +74,16 @@ class Labels:
         if sum(map(len, waiting)):
             yield np.ma.concatenate(waiting)
 
+    def between(self, start: int, stop: int) -> "Labels":
+        def blocks() -> Iterator[Array]:
+            first = 0
+            for block in self.blocks():
+                if len(own := block[max(start - first, 0) : max(stop - first, 0)]):
+                    yield own
+                first += len(block)
+
+        return replace(self, shape=(stop - start,), blocks=blocks)
+
     def repeated(self, each: int, rounds: int) -> "Labels":
         """For an axis that is one of several which run over the rows."""
         rows = self.shape[0] * each * rounds

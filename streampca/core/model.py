@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from streampca import wording
 from streampca.core.affine import AffineMap
 from streampca.core.arrays import Array, Floats, zeros
+from streampca.core.blas_threads import single_thread
 from streampca.core.columns import Columns
 from streampca.core.gaps import Means
 from streampca.core.gauge import Contributions, Diagnostics
@@ -47,7 +48,8 @@ class Model:
     Attributes
     ----------
     components : ndarray of shape (k, n)
-        Orthonormal rows, by falling variance. The largest entry of each is positive.
+        Orthonormal rows, by falling variance. The largest entry of each is positive, except in a
+        nightly job, whose signs follow its previous model.
     explained_variance, explained_variance_ratio : ndarray of shape (k,)
         The variance along each component, and its share of `total_variance`.
     mean, mean_remainder : ndarray of shape (n,)
@@ -64,6 +66,8 @@ class Model:
         Rows fitted, rows left out for their gaps, and those left out by a mask or a weight of 0.
     residuals : ndarray of shape (k,), or None
         From the iterative solver, each component's ‖Cv − λv‖ / λ₁.
+    rotation : ndarray of shape (k, k), or None
+        From a nightly job with `align = "rotate"`. The scores are multiplied by it last.
     spectrum : ndarray
         The variances along all min(rows, n) components, kept or not, as far as they are known.
     sampling_error, separation, separated : ndarray of shape (k,)
@@ -99,6 +103,7 @@ class Model:
     options: Mapping[str, Any]
     moments: Moments | None = None
     residuals: Floats | None = None
+    rotation: Floats | None = None
     inputs: tuple[Origin, ...] = ()
     notes: tuple[str, ...] = ()
     version: str = __version__
@@ -159,8 +164,9 @@ class Model:
             digest.update(np.ascontiguousarray(part, "<f8").data)
         if self.column_names:
             digest.update(json.dumps(self.column_names).encode())
-        if self.column_weights is not None:
-            digest.update(np.ascontiguousarray(self.column_weights, "<f8").data)
+        for optional in (self.column_weights, self.rotation):
+            if optional is not None:
+                digest.update(np.ascontiguousarray(optional, "<f8").data)
         if self.steps.flags():
             digest.update(self.steps.digest().encode())
         return digest.hexdigest()[:16]
@@ -263,6 +269,9 @@ def projection(model: Model, missing: Missing) -> AffineMap:
     matrix *= gains
     if model.column_weights is not None:
         matrix *= widened(model.column_weights, used, width)[:, None]
+    if model.rotation is not None:
+        with single_thread():
+            matrix = matrix @ model.rotation
     remainder = widened(model.mean_remainder, used, width)
     return AffineMap(
         shift=widened(model.mean, used, width),
@@ -284,6 +293,9 @@ def reconstruction(model: Model, grouped: bool) -> AffineMap:
     matrix = widened(model.components.T, places, width)
     matrix *= widened(np.nan_to_num(factors), places, width)[:, None]
     matrix *= score_spreads(model)
+    if model.rotation is not None:
+        with single_thread():
+            matrix = matrix @ model.rotation
     undoing = model.steps.inverse(grouped)
     if centring := undoing.centring:
         tables = (table.T[model.used] for table in (centring.shifts, centring.remainders))

@@ -14,7 +14,7 @@ import numpy as np
 
 from streampca.core.arrays import Array
 from streampca.outputs.claims import keep
-from streampca.outputs.disk import remove, sync, writing
+from streampca.outputs.disk import remove, replacing, sync, writing
 from streampca.outputs.filling import RowCounts, Written
 
 Arrays = Mapping[str, Array]
@@ -169,11 +169,8 @@ class Checkpoint:
                 sync(self._shelved(key))
             for work in self._works:
                 keep(work)
-            draft = self._folder / "draft.json"
+        with replacing(self._manifest) as draft:
             draft.write_text(f"{_digest(text)}\n{text}")
-            sync(draft)
-            draft.replace(self._manifest)
-            sync(self._folder)
 
     def _shelved(self, key: str) -> Path:
         return self._folder / f"{self._job}-{key}.npz"

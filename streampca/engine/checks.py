@@ -9,11 +9,12 @@ from streampca.engine.job import Job
 from streampca.engine.plan import Plan
 from streampca.engine.preparing import fills_with_means
 from streampca.engine.request import Request
-from streampca.errors import InputError
+from streampca.errors import InputError, blaming
 from streampca.options import flag
 from streampca.outputs.disk import check_free
 from streampca.outputs.formats import writer_for
 from streampca.outputs.target import check_apart
+from streampca.sources.source import UNWRITTEN
 
 
 def check_request(request: Request) -> None:
@@ -36,7 +37,8 @@ def check_request(request: Request) -> None:
         target.check_writable()
     check_targets(request, {place.address for place in request.places})
     if request.model is None:
-        check_solvable(inputs.rows, len(inputs.columns), options, inputs.name)
+        rows = None if request.pooled else inputs.rows
+        check_solvable(rows, len(inputs.columns), options, inputs.name)
         check_solvable(None, request.planned_columns, options, "The choice of --top-variable")
 
 
@@ -62,8 +64,17 @@ def check_targets(request: Request, inputs: Collection[str]) -> None:
     check_apart([*each, *request.targets], {*inputs, *filter(None, [request.model_address])})
 
 
+def check_chunks(job: Job) -> None:
+    for (matrix, _), rows in zip(job.inputs.matched, job.opened, strict=False):
+        notes = (note for source in rows.sources for note in source.notes if UNWRITTEN in note)
+        if job.needs_every_chunk and (note := next(notes, None)):
+            with blaming(matrix.address):
+                raise InputError(f"{note} If it is whole, set allow_missing_chunks = true.")
+
+
 def check_rows(job: Job) -> None:
     rows = job.rows
+    check_chunks(job)
     check_targets(job, job.whole.addresses())
     if job.model is None:
         name = f"{rows.name}, without its masked rows," if rows.masked else rows.name

@@ -1,25 +1,26 @@
 """Choosing the executor. Dask is imported only if it is used."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from streampca.engine import machine
 from streampca.engine.executor import Executor
-from streampca.engine.job import Job
 from streampca.engine.threads import Threads
+from streampca.options import Options
 from streampca.sources.dask_arrays import DaskSource
-from streampca.sources.source import innermost
+from streampca.sources.source import Source, innermost
 
 
 @contextmanager
-def executor_for(job: Job, work: Path | None = None) -> Iterator[Executor]:
+def executor_for(
+    options: Options, sources: Sequence[Source], work: Path | None = None
+) -> Iterator[Executor]:
     """A cluster is started or joined only once it is needed. `work` takes its scratch files."""
-    options = job.options
     cores = options.workers or machine.usable_cores()
-    client = options.client if options.client is not None else _client_of_dask_array(job)
+    client = options.client if options.client is not None else _client_of_dask_array(sources)
     if client is None and not (options.scheduler or options.cluster):
         yield Threads(cores)
         return
@@ -42,10 +43,10 @@ def executor_for(job: Job, work: Path | None = None) -> Iterator[Executor]:
         yield Cluster(connection)
 
 
-def _client_of_dask_array(job: Job) -> Any:
+def _client_of_dask_array(sources: Sequence[Source]) -> Any:
     """As Dask users expect, a Dask array goes to the default client if there is one."""
     distributed = sys.modules.get("distributed")
-    if distributed and any(isinstance(innermost(each), DaskSource) for each in job.rows.sources):
+    if distributed and any(isinstance(innermost(each), DaskSource) for each in sources):
         with suppress(ValueError):
             return distributed.default_client()
     return None

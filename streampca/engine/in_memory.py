@@ -3,7 +3,7 @@
 import tempfile
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -23,7 +23,7 @@ from streampca.engine.checks import check_rows
 from streampca.engine.job import Job
 from streampca.engine.mapping_pass import map_here, tiles_for
 from streampca.engine.models import expectations
-from streampca.engine.observer import QUIET, Observer
+from streampca.engine.observer import Observer
 from streampca.engine.request import Request
 from streampca.engine.tiling import tiles_here
 from streampca.errors import BadValueError
@@ -66,7 +66,7 @@ def diagnosed(model: Model, rows: Any, given: Mapping[str, Any]) -> tuple[Floats
         records = map_here(job.stack, affine)
     assert affine.gauge is not None
     for note in limit_notes(model):
-        QUIET.warn(note)
+        Observer(quiet=True).warn(note)
     t2, spe = (records[name].copy() for name in MEASURES)
     limits = affine.gauge.limits
     return records[VALUES], Diagnostics(t2, spe, limits["t2"], limits["spe"], options.confidence)
@@ -95,19 +95,24 @@ def contributions(model: Model, rows: Any, given: Mapping[str, Any]) -> Contribu
         return contributions_of(model, centred[:, model.used] - model.mean_remainder)
 
 
-@contextmanager
 def opened(
     data: Any,
     how: Reading,
     wanted: Wanted | None,
     verb: Verb = "transform",
     model: Model | None = None,
-    observer: Observer = QUIET,
-) -> Iterator[Job]:
+    observer: Observer | None = None,
+) -> AbstractContextManager[Job]:
     """Without a model, the job's rows are just as they are stored."""
     items = find_inputs(data.tocsr() if is_sparse(data) and not how.options.sample_axes else data)
     inputs = describe(items, how, wanted)
     request = Request(verb=verb, options=how.options, items=items, inputs=inputs, model=model)
+    return opened_request(request, observer or Observer(quiet=True))
+
+
+@contextmanager
+def opened_request(request: Request, observer: Observer) -> Iterator[Job]:
+    inputs = request.inputs
     # Named but not made, since few inputs need it and this may be called for each row.
     scratch = Scratch(Path(tempfile.gettempdir(), f"{uuid.uuid4()}.streampca"), lambda *_: 1)
     try:
@@ -125,7 +130,7 @@ def opened(
 
 @contextmanager
 def opened_scores(
-    model: Model, scores: Any, carried: Sequence[str], observer: Observer = QUIET
+    model: Model, scores: Any, carried: Sequence[str], observer: Observer | None = None
 ) -> Iterator[Job]:
     """The model's scores as they are stored, with those of `carried` that lie beside them."""
     how, wanted = expectations("inverse", model, Options())

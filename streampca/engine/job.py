@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -129,7 +130,8 @@ class Job(Request):
 
     @property
     def rows_fitted(self) -> int | None:
-        return None if self.rows.rows is None else self.rows.rows - self.rows.masked
+        is_known = self.rows.rows is not None and not self.pooled
+        return (self.rows.rows or 0) - self.rows.masked if is_known else None
 
     @cached_property
     def shard(self) -> dict[str, Any] | None:
@@ -168,12 +170,16 @@ class Job(Request):
             return (
                 [Output(self.target, self.stack, shared_labels(self.opened))] if self.target else []
             )
-        outputs, start = [], 0
-        for target, rows in zip(self.output_targets, self.opened, strict=True):
-            stop = start + sum(source.shape[0] for source in rows.sources)
-            outputs.append(Output(target, self.stack.between(start, stop), rows.labels))
-            start = stop
-        return outputs
+        parts = [self.stack.between(*span) for span in self.part_spans]
+        labels = [[each.between(*span) for each in self.opened[0].labels] for span in self.spans]
+        labels = labels or [list(rows.labels) for rows in self.opened]
+        return list(map(Output, self.output_targets, parts, labels))
+
+    @property
+    def part_spans(self) -> Sequence[tuple[int, int]]:
+        """Where each input's rows lie among all of them."""
+        lengths = (sum(source.shape[0] for source in rows.sources) for rows in self.opened)
+        return self.spans or list(pairwise(accumulate(lengths, initial=0)))
 
     def columns_out(self, n_components: int) -> Columns:
         if self.model and self.verb == "inverse":

@@ -3,7 +3,6 @@
 import importlib
 import inspect
 import signal
-import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from difflib import get_close_matches
@@ -14,6 +13,7 @@ import distributed
 
 from streampca.engine.launchers import LOOPBACK, Launcher, quiet_logs, slot_bytes
 from streampca.errors import InputError, RunError, missing_extra
+from streampca.toml_files import read_toml
 
 _KINDS = {
     "slurm": "SLURMCluster",
@@ -32,7 +32,7 @@ class JobQueue(Launcher):
         super().__init__(None)
         self.worker_seconds = timeout_seconds or _QUEUE_WAIT_SECONDS
         self._path = path
-        self._settings = settings = _read(path)
+        self._settings = settings = read_toml(path)
         kind, self._jobs = str(settings.pop("kind", "")).lower(), settings.pop("jobs", None)
         if kind not in _KINDS:
             raise InputError(f"{path} needs a `kind`. Give one of {', '.join(_KINDS)}.")
@@ -123,15 +123,6 @@ def _import_jobqueue() -> Any:
     if handler is not None and signal.getsignal(signal.SIGINT) != handler:
         signal.signal(signal.SIGINT, handler)
     return module
-
-
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from error
-    except ValueError as error:
-        raise InputError(f"{path} is not TOML in UTF-8: {error}. Correct it.") from error
 
 
 def _keywords(kind: type) -> set[str]:

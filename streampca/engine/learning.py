@@ -30,6 +30,13 @@ def by_dispersion(options: Options) -> bool:
     return bool(options.normalize_total or options.log1p) and not options.normalize_l2
 
 
+def surveys(options: Options) -> bool:
+    """Whether a fit may need a pass over all its rows before it can sum any."""
+    fills = "mean" in (options.missing, options.absent_columns)
+    learns = options.top_variable or options.clip or options.normalize_total == "median"
+    return bool(fills or learns or options.center_by is not None)
+
+
 class Learning:
     """Shards each learn from all the rows, so that they learn the same and can be merged."""
 

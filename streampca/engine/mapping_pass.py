@@ -25,7 +25,7 @@ from streampca.engine.tiling import (
     outgoing_bytes,
     tiles_here,
 )
-from streampca.errors import BadValueError
+from streampca.errors import BadValueError, InputError, blaming
 from streampca.outputs.disk import writing
 from streampca.outputs.filling import ChunkFiller, Handed, RowCounts, Written
 from streampca.outputs.formats import writer_for
@@ -206,8 +206,10 @@ def run(
     try:
         with runner.observer.progress(label, total, done, deliveries[0].rows.row_bytes) as progress:
             runner.run(task, parts(), schedule, progress, take=collector.take, save=collector.save)
-    except BadValueError as error:
-        raise collector.current.rows.locate(error) from None
+    except InputError as error:
+        rows = collector.current.rows
+        with blaming(rows.sources[0].address if job.stems else None):
+            raise rows.locate(error) if isinstance(error, BadValueError) else error from None
     return collector.counts
 
 

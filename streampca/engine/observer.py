@@ -24,8 +24,14 @@ class Observer:
 
     def __init__(self, quiet: bool) -> None:
         self.quiet, self._started = quiet, time.monotonic()
+        self.warnings: dict[str, None] = {}
 
     def warn(self, text: str) -> None:
+        if text not in self.warnings:
+            self.warnings[text] = None
+            self._show_warning(text)
+
+    def _show_warning(self, text: str) -> None:
         warnings.warn(text, StreamPCAWarning, stacklevel=_depth_of_caller())
 
     def tell(self, text: str) -> None:
@@ -54,9 +60,6 @@ class Observer:
             progress.show(last=True)
         finally:
             progress.close()
-
-
-QUIET = Observer(quiet=True)
 
 
 class Progress:

@@ -15,6 +15,7 @@ from streampca.engine.plan import Plan, Step, chunks_as_cause, plan_steps
 from streampca.engine.request import Request
 from streampca.engine.routes import eigenproblem_size, least_bytes, route_for
 from streampca.engine.routes.route import Route
+from streampca.engine.verdicts import judging_step
 from streampca.outputs.disk import remove, writing
 from streampca.sources.scratch import Scratch
 
@@ -61,6 +62,8 @@ class Planner:
                     label=route.mapping_label if route else job.verb.capitalize(),
                 )
             )
+        elif job.model:
+            steps.append(judging_step(job))
         if job.options.report and route:
             held = route.model_bytes(n_components) + reporting_bytes(job.planned_columns)
             steps.append(Step(name="report", held_bytes=held))

@@ -36,6 +36,9 @@ class Request:
     model_target: Target | None = None
     target: Target | None = None  # of the scores or restored rows; its name may hold `STEM`
     stems: Sequence[str] = ()  # then, one for each input
+    spans: Sequence[tuple[int, int]] = ()  # the parts of a lone input, in place of the inputs
+    pooled: bool = False  # whether its moments will join those of other rows
+    needs_every_chunk: bool = False
     partial: str | None = None  # says so, where one output holds only some of the inputs
 
     @property
@@ -85,7 +88,7 @@ def reduce_request(
 ) -> Request:
     if options.n_components is None:
         raise InputError("reduce needs the number of components. Give -k, or n_components.")
-    target = _array_target(output, options)
+    target = array_target(output, options)
     stem = target.name.removesuffix(target.name[-len(target.suffix) :]).replace(STEM, "scores")
     model_target = model_target_named(model) or target.sibling(f"{stem}.model.h5")
     items = find_inputs(data)
@@ -110,7 +113,7 @@ def mapping_request(
     options: Options,
 ) -> Request | None:
     """None where `--shard` leaves this run no input."""
-    target = _array_target(output, options)
+    target = array_target(output, options)
     model_address = partial = None
     if not isinstance(model, Model):
         place = paths.single(model)
@@ -149,7 +152,7 @@ def _is_model_at(item: Input, target: Target) -> bool:
     return isinstance(item, Place) and item.address == target.address and holds_model(item)
 
 
-def _array_target(output: PathLike, options: Options) -> Target:
+def array_target(output: PathLike, options: Options) -> Target:
     target = target_named(output)
     writer_for(target)
     if target.suffix == ".nc" and options.dtype == "float16":

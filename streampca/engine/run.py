@@ -57,11 +57,13 @@ def plan_job(request: Request, baseline_bytes: int) -> tuple[Job, Plan]:
     with tempfile.TemporaryDirectory(".streampca") as folder:
         planner = Planner(request, Path(folder), baseline_bytes)
         work = request.targets[0].work_folder if request.targets else Path(folder)
-        with executor_for(planner.job) as executor:
+        with executor_for(request.options, planner.job.rows.sources) as executor:
             return planner.job, _checked_plan(planner, executor, work)
 
 
-def run_job(request: Request, observer: Observer, baseline_bytes: int) -> Outcome:
+def run_job(
+    request: Request, observer: Observer, baseline_bytes: int, executor: Executor | None = None
+) -> Outcome:
     started, shard = time.perf_counter(), request.options.shard
     checks.check_request(request)
     with ExitStack() as exits:
@@ -71,7 +73,9 @@ def run_job(request: Request, observer: Observer, baseline_bytes: int) -> Outcom
         if not Checkpoint.exists_in(works[0]):
             checks.check_replaceable(request)  # before converting inputs, which takes long
         planner = Planner(request, works[0], baseline_bytes)
-        executor = exits.enter_context(executor_for(planner.job, works[0]))
+        executor = executor or exits.enter_context(
+            executor_for(request.options, planner.job.rows.sources, works[0])
+        )
         outcome = _Run(planner, works, executor, observer).run()
     outcome.seconds = time.perf_counter() - started
     return outcome
@@ -100,7 +104,9 @@ class _Run:
         for note in [*job.notes(), *plan.notes()]:
             self._observer.warn(note)
         with self._bad_data_ends_the_job():
-            self._executor.start(self._needed_by_workers(plan))
+            self._executor.start(
+                needed_by_workers(self._planner, plan, self._executor, self._works[0])
+            )
             self._take_up_checkpoint(unusable)
             model = job.model or solved
             outcome = Outcome.of(model, plan) if model else self._fit(plan)
@@ -128,30 +134,11 @@ class _Run:
     def _bad_data_ends_the_job(self) -> Iterator[None]:
         """Data that must be mended first takes the checkpoint with it. Other refusals do not."""
         try:
-            try:
+            with bad_values_named(self._planner):
                 yield
-            except InputError:
-                self._job.whole.check_unchanged()  # the likelier cause of whatever went wrong
-                raise
-        except InputChangedError:
+        except (InputChangedError, BadValueError):
             self._checkpoint.abandon()
             raise
-        except BadValueError as error:
-            self._checkpoint.abandon()
-            raise error.labelled(self._planner.job.columns.described(error.column)) from None
-
-    def _needed_by_workers(self, plan: Plan) -> list[Watched]:
-        """A few of the files that workers will use, for a cluster to check that they see them."""
-        if not self._executor.distributed:
-            return []
-        job, work, names = self._job, self._works[0], []
-        if job.target and job.workers_write:
-            names.append(job.target.landmark(work))
-        if plan.scratch_bytes or self._planner.scratch.folders:
-            with writing(work):
-                (work / "scratch").touch()
-            names.append(str(work / "scratch"))
-        return job.rows.landmarks() + [Watched.of(paths.single(name)) for name in names]
 
     def _fit(self, plan: Plan) -> Outcome:
         planner, first_plan = self._planner, plan
@@ -168,7 +155,7 @@ class _Run:
         for note in (notes := learning_notes(job)):
             self._observer.warn(note)
         model = with_provenance(
-            model, job.rows.origins(), job.input_notes() + notes, _recorded(job)
+            model, job.rows.origins(), job.input_notes() + notes, recorded_options(job)
         )
         if job.model_target:
             with writing(job.model_target):
@@ -242,7 +229,34 @@ class _Run:
         return model, published
 
 
-def _recorded(job: Job) -> dict[str, Any]:
+@contextmanager
+def bad_values_named(planner: Planner) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        planner.job.whole.check_unchanged()  # the likelier cause of whatever went wrong
+        if isinstance(error, BadValueError):
+            raise error.labelled(planner.job.columns.described(error.column)) from None
+        raise
+
+
+def needed_by_workers(
+    planner: Planner, plan: Plan, executor: Executor, work: Path
+) -> list[Watched]:
+    """A few of the files that workers will use, for a cluster to check that they see them."""
+    if not executor.distributed:
+        return []
+    job, names = planner.job, []
+    if job.target and job.workers_write:
+        names.append(job.target.landmark(work))
+    if plan.scratch_bytes or planner.scratch.folders:
+        with writing(work):
+            (work / "scratch").touch()
+        names.append(str(work / "scratch"))
+    return job.rows.landmarks() + [Watched.of(paths.single(name)) for name in names]
+
+
+def recorded_options(job: Job) -> dict[str, Any]:
     """The options that say how a model's rows were read and prepared."""
     recorded = job.options.given((*INTERPRETING, "column_mask", *PREPARING))
     if job.inputs.has_usual_axes:  # another format's usual axes may be other ones

@@ -12,23 +12,19 @@ from streampca.core.model import Model
 from streampca.core.moments import Moments
 from streampca.core.wide import orthonormalise
 from streampca.engine import machine
-from streampca.engine.observer import QUIET, Observer
+from streampca.engine.observer import Observer
 from streampca.engine.results import Outcome, rank_notes
 from streampca.errors import InputError
 
 
 class _Collecting(Observer):
-    def __init__(self) -> None:
-        super().__init__(quiet=True)
-        self.notes: list[str] = []
-
-    def warn(self, text: str) -> None:
-        self.notes.append(text)
+    def _show_warning(self, text: str) -> None:
+        pass
 
 
 def solved(data: Any, options: Mapping[str, Any]) -> Model:
     """`n_components` may be 0 here."""
-    wanted, observer = options["n_components"], _Collecting()
+    wanted, observer = options["n_components"], _Collecting(quiet=True)
     caller = Caller(observer, machine.resident_bytes())
     given = {**options, "n_components": 1 if wanted == 0 else wanted}
     if isinstance(data, Moments):
@@ -44,8 +40,8 @@ def solved(data: Any, options: Mapping[str, Any]) -> Model:
         )
     # Whoever asks for every component expects the last to be empty, unless they are whitened.
     expected = rank_notes(model) if wanted is None and not options["whiten"] else []
-    for note in (note for note in observer.notes if note not in expected):
-        QUIET.warn(note)
+    for note in (note for note in observer.warnings if note not in expected):
+        Observer(quiet=True).warn(note)
     count = model.n_components if wanted != 0 else 0
     if wanted is None and model.moments:  # a row of weight 3 is three rows
         count = max(count, min(int(model.total_weight), len(model.mean)))

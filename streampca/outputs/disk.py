@@ -21,6 +21,17 @@ def writing(name: object) -> Iterator[None]:
         ) from error
 
 
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a draft to write, which then takes the place of `path`, whole or not at all."""
+    draft = path.with_name(f".{path.name}.draft")
+    with writing(path):
+        yield draft
+        sync(draft)
+        draft.replace(path)
+        sync(path.parent)
+
+
 def remove(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path)

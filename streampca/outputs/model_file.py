@@ -23,8 +23,7 @@ from streampca.outputs.claims import claim, target_named
 from streampca.outputs.disk import writing
 from streampca.outputs.target import Target, check_apart
 
-FORMAT_VERSION = 2
-_PLAIN_FORMAT_VERSION = 1  # is still written where there are no steps and no column weights
+FORMAT_VERSION = 3
 
 _ARRAYS = (
     "components",
@@ -34,7 +33,7 @@ _ARRAYS = (
     "mean_remainder",
     "scale",
 )
-_OPTIONAL_ARRAYS = ("data_mean", "residuals", "spectrum", "column_variances")
+_OPTIONAL_ARRAYS = ("data_mean", "residuals", "spectrum", "column_variances", "rotation")
 _NUMBERS = ("rows", "total_variance", "rounding_floor")
 _CHUNK_BYTES = 1 << 19
 
@@ -64,8 +63,7 @@ def write_model(model: Model, path: Path) -> None:
         path.open("w+b") as raw,
         h5py.File(raw, "w", libver=("v108", "v108"), rdcc_nbytes=0) as file,
     ):
-        is_plain = not model.steps and model.column_weights is None
-        file.attrs["format_version"] = _PLAIN_FORMAT_VERSION if is_plain else FORMAT_VERSION
+        file.attrs["format_version"] = _oldest_format_for(model)
         file.attrs["streampca_version"] = model.version
         file.attrs["model_id"] = model.id
         file.attrs["options"] = json.dumps(dict(model.options))
@@ -82,6 +80,13 @@ def write_model(model: Model, path: Path) -> None:
             group = file.create_group("moments")
             for name, array in pack(model.moments).items():
                 _write_array(group, name, array)
+
+
+def _oldest_format_for(model: Model) -> int:
+    """A reader that passed over steps, weights or a rotation would give wrong scores."""
+    if model.rotation is not None:
+        return 3
+    return 2 if model.steps or model.column_weights is not None else 1
 
 
 def _write_selection(group: h5py.Group, model: Model) -> None:

@@ -10,6 +10,7 @@ from markupsafe import Markup
 from streampca.core.model import Model
 from streampca.reporting import plots
 from streampca.reporting.maps import has_pictures
+from streampca.reporting.nights import Night
 from streampca.reporting.scores import ControlChart, Densities
 
 from matplotlib import style  # isort: skip (`plots` says which extra is missing)
@@ -52,6 +53,11 @@ def scores_figure(model: Model, densities: Densities) -> Markup:
 
 def control_figure(chart: ControlChart) -> Markup:
     return svg([partial(plots.draw_control, chart=chart, name=n) for n in chart.series], 1, 2.1)
+
+
+def drift_figure(nights: Sequence[Night]) -> Markup:
+    draw = partial(plots.draw_nights, nights=nights)
+    return svg([partial(draw, title=title) for title in nights[0].measures], 2, 2.2)
 
 
 def svg(panels: Sequence[Callable[[plots.Axes], None]], across: int, inches: float) -> Markup:

@@ -1,6 +1,6 @@
 """The report: one HTML page that needs nothing beside it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import PurePath
 from typing import Any
 
@@ -9,6 +9,7 @@ from streampca.core.diagnostics import limit_notes
 from streampca.core.model import Model
 from streampca.engine import describe
 from streampca.engine.budget import Budget, reporting_bytes
+from streampca.engine.describe import Record
 from streampca.engine.observer import Observer
 from streampca.engine.request import PathLike
 from streampca.engine.tiling import reader_here
@@ -19,6 +20,7 @@ from streampca.outputs.disk import writing
 from streampca.outputs.target import Target, check_apart
 from streampca.reporting import figures
 from streampca.reporting.components import component_rows
+from streampca.reporting.nights import nights_in
 from streampca.reporting.plots import MEASURE_TITLES
 from streampca.reporting.scores import Scores
 from streampca.reporting.templating import filled
@@ -46,18 +48,19 @@ def write_report(
     options: Options,
     observer: Observer,
     budget: Budget | None = None,
+    runs: Iterable[Record] = (),
 ) -> None:
-    """Without `budget`, a job's plan has allowed for it."""
+    """Without `budget`, a job's plan has allowed for it. `runs` are a nightly job's history."""
     with claim(target) as work:
         target.check_replaceable(options.overwrite)
         if scores is None:
             _check_memory(budget, target, reporting_bytes(model.input_columns))
-            page = _page(model, None, options.confidence)
+            page = _page(model, None, options.confidence, runs)
         else:
             with Scores.open(model, scores, observer) as opened:
                 reading = reader_here(opened.stack, opened.tiles).buffer_bytes
                 _check_memory(budget, target, reporting_bytes(model.input_columns) + reading)
-                page = _page(model, opened, options.confidence)
+                page = _page(model, opened, options.confidence, runs)
         with writing(target):
             target.staged(work).write_text(page, encoding="utf-8", errors="replace")
         target.publish(work)
@@ -68,7 +71,7 @@ def _check_memory(budget: Budget | None, target: Target, n_bytes: int) -> None:
         raise budget.refusal(str(target), budget.spent_bytes + n_bytes, "")
 
 
-def _page(model: Model, scores: Scores | None, confidence: float) -> str:
+def _page(model: Model, scores: Scores | None, confidence: float, runs: Iterable[Record]) -> str:
     drawn = {"scree": figures.variance_figure(model), "loadings": figures.loadings_figure(model)}
     densities = chart = worst_labels = None
     left_out, provenance = _left_out(model), _provenance(model)
@@ -80,6 +83,8 @@ def _page(model: Model, scores: Scores | None, confidence: float) -> str:
         drawn["diagnostics"] = figures.control_figure(chart)
         left_out.append(("Rows with no scores", f"{scores.stack.rows - densities.rows:,}"))
         provenance.append(("Scores", scores.stack.name))
+    if nights := nights_in(runs):
+        drawn["drift"] = figures.drift_figure(nights)
     warnings = [*model.notes, *(limit_notes(model) if chart and "spe" in chart.series else ())]
     files = list(dict.fromkeys(PurePath(origin.path).name for origin in model.inputs))
     return filled(
@@ -91,6 +96,9 @@ def _page(model: Model, scores: Scores | None, confidence: float) -> str:
         figures=drawn,
         densities=densities,
         chart=chart,
+        alerts=[(night.time, text) for night in nights for text in night.alerts][::-1][
+            :_MOST_LISTED
+        ],
         confidence=confidence,
         titles=MEASURE_TITLES,
         worst_labels=worst_labels,

@@ -1,6 +1,6 @@
 """The plots. Each draws on axes that it is given. Importing this imports matplotlib."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from streampca.engine import describe
 from streampca.errors import InputError, missing_extra
 from streampca.reporting.components import column_name, strongest
 from streampca.reporting.maps import has_pictures, label_at, picture_of
+from streampca.reporting.nights import Night
 from streampca.reporting.scores import ControlChart, Densities
 
 try:
@@ -118,6 +119,17 @@ def draw_control(axes: Axes, chart: ControlChart, name: str) -> None:
     if axes.get_legend_handles_labels()[0]:
         axes.legend(frameon=False, ncols=3, loc="lower right", bbox_to_anchor=(1, 0.97))
     axes.set(xlabel="Row", ylabel=MEASURE_TITLES[name])
+
+
+def draw_nights(axes: Axes, nights: Sequence[Night], title: str) -> None:
+    runs = np.array([night.run for night in nights])
+    values = np.array([night.measures[title] for night in nights], float)
+    axes.plot(runs, values, color=BLUE, linewidth=1, marker="." * (len(runs) <= _MOST_MARKED))
+    if alerted := [at for at, night in enumerate(nights) if night.alerts][-_MOST_MARKED:]:
+        axes.plot(runs[alerted], values[alerted], "o", color=RED, markersize=4, label="alert")
+        axes.legend(frameon=False)
+    axes.set(xlabel="Run", title=title)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
 
 
 def _draw_picture(axes: Axes, model: Model, index: int, title: str) -> None:

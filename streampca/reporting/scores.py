@@ -15,7 +15,7 @@ from streampca.core.labels import LABELS_AT_ONCE, Labels
 from streampca.core.model import Model, score_names
 from streampca.engine.in_memory import opened_scores
 from streampca.engine.job import Job
-from streampca.engine.observer import QUIET, Observer
+from streampca.engine.observer import Observer
 from streampca.engine.tiling import tiles_here
 from streampca.sources.inputs import shared_labels
 from streampca.sources.opening import find_inputs, list_arrays
@@ -86,7 +86,9 @@ class Scores:
 
     @classmethod
     @contextmanager
-    def open(cls, model: Model, scores: Any, observer: Observer = QUIET) -> Iterator["Scores"]:
+    def open(
+        cls, model: Model, scores: Any, observer: Observer | None = None
+    ) -> Iterator["Scores"]:
         """`scores` is anything that `inverse` takes."""
         first = find_inputs(scores)[0] if not isinstance(scores, Iterator) else None
         tables = list_arrays(first) if isinstance(first, Place) else []
@@ -119,7 +121,10 @@ class Scores:
             for name in (MEASURES if stored else ["t2"])
         }
         chart = ControlChart(bucket_rows, np.zeros(length, int), series, np.empty(0, int))
-        computed = ((at, {"t2": each**2 @ gauge.to_t2}) for at, each in self._blocks(slice(None)))
+        computed = (
+            (at, {"t2": gauge.squares(each) @ gauge.to_t2})
+            for at, each in self._blocks(slice(None))
+        )
         for places, measures in self._stored_measures() if stored else computed:
             if places.size:
                 chart.add(places, measures)

@@ -13,7 +13,7 @@ from streampca.core.blocks import ABSENT
 from streampca.core.columns import Columns
 from streampca.core.labels import Labels, stacked
 from streampca.core.marks import Picking
-from streampca.errors import InputError
+from streampca.errors import InputError, blaming
 from streampca.options import Options, flag
 from streampca.overlap import overlapped
 from streampca.sources import column_weights
@@ -118,7 +118,8 @@ def describe(items: Sequence[Input], how: Reading, wanted: Wanted | None = None)
             )
             wanted, found = Wanted(columns.only(places), matrix.name, None, names), Match(places)
         else:
-            found = match(wanted, matrix, how.options.absent_columns)
+            with blaming(matrix.address):
+                found = match(wanted, matrix, how.options.absent_columns)
             wanted = _enriched(wanted, matrix, found)
         if how.options.normalizes:
             spanned = np.setdiff1d(np.arange(matrix.columns.total), list(matrix.others))

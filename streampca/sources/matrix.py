@@ -84,6 +84,7 @@ class Matrix:
     is_text: bool = False
     has_usual_axes: bool = True  # whether its samples are where the format has them by default
     alias: str | None = None  # of the column of lists that holds them, which `--columns` accepts
+    address: str | None = None  # of its file
     units: str | None = None
     notes: tuple[str, ...] = ()
 

@@ -11,7 +11,7 @@ from zipfile import ZipFile
 
 import h5py
 
-from streampca.errors import InputError
+from streampca.errors import InputError, blaming
 from streampca.sources import paths
 from streampca.sources.catalog import Listed
 from streampca.sources.matrix import Matrix, Reading
@@ -135,9 +135,10 @@ def _can_reopen(file_name: str) -> bool:
 def _stored(place: Place, how: Reading, dataset: str | None = None) -> Matrix:
     if dataset:
         how = replace(how, options=how.options.model_copy(update={"dataset": dataset}))
-    with reading(place):
+    with blaming(place.address), reading(place):
         matrix = _format_of(place).open_matrix(place, how)
-    return replace(matrix, read=reading(matrix.name)(matrix.read))
+    read = reading(matrix.name)(matrix.read)
+    return replace(matrix, address=place.address, read=blaming(place.address)(read))
 
 
 def _format_of(place: Place) -> Format:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from natsort import natsorted
 
-from streampca.errors import InputError
+from streampca.errors import InputError, NoMatchError
 from streampca.sources.places import LocalPlace, Place
 from streampca.sources.remote import UrlPlace
 from streampca.urls import Url, is_url, without_secrets
@@ -42,10 +42,10 @@ def _matches(text: str, context: str) -> list[Place]:
     if text and place.path.exists():
         return [place]
     if glob.escape(text) == text:
-        raise InputError(f"{text or repr(text)}{context} does not exist. Check the path.")
+        raise NoMatchError(f"{text or repr(text)}{context} does not exist. Check the path.")
     found = natsorted(glob.glob(str(place.path) if text.startswith("~") else text, recursive=True))  # noqa: PTH207
     if not found:
-        raise InputError(f"No file matches {text}{context}. Check the pattern.")
+        raise NoMatchError(f"No file matches {text}{context}. Check the pattern.")
     return [LocalPlace.of(path) for path in found]
 
 
@@ -54,7 +54,7 @@ def _url_matches(url: Url, context: str) -> list[Place]:
         with suppress(FileNotFoundError):
             if found := natsorted(url.glob(), key=str):
                 return [UrlPlace(match) for match in found]
-        raise InputError(f"No file matches {url}{context}. Check the pattern and the bucket.")
+        raise NoMatchError(f"No file matches {url}{context}. Check the pattern and the bucket.")
     return [UrlPlace(url)]  # whether it exists is asked when it is opened, many at a time
 
 

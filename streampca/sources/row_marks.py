@@ -14,7 +14,7 @@ from streampca import wording
 from streampca.core.arrays import Array, Floats
 from streampca.core.labels import LABELS_AT_ONCE, TEXT, Labels
 from streampca.core.marks import MARK
-from streampca.errors import InputError
+from streampca.errors import InputError, blaming
 from streampca.options import Options, flag
 from streampca.sources.groups import NO_LABEL, UNKNOWN, Groups
 from streampca.sources.matrix import Matrix, Rows
@@ -65,8 +65,9 @@ class Marker:
                         labels[option] = _Label(Labels.of(option, values[start : start + length]))
                     elif named := matrix.marking.get(option):
                         labels[option] = _Label(by_name[named.label], named.part)
-                for marks in self._marks(labels, length, matrix.name):
-                    file.write(marks.tobytes())
+                with blaming(matrix.address), reading(matrix.name):
+                    for marks in self._marks(labels, length, matrix.name):
+                        file.write(marks.tobytes())
                 start += length
         return RowMarks(path, self.groups.names, self.groups.calendar, self._group_notes())
 

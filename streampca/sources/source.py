@@ -203,11 +203,14 @@ def stamp_in(attributes: Mapping[str, Any]) -> Stamp:
     return {name: str(attributes[name]) for name in ("model_id", "input_id") if name in attributes}
 
 
+UNWRITTEN = "never written or went missing"
+
+
 def unwritten_note(name: str, unwritten: int, total: int, fill: object) -> tuple[str, ...]:
     if not unwritten:
         return ()
     return (
         f"{name}: {unwritten:,} of {wording.count(total, 'chunk')} "
-        f"{'was' if unwritten == 1 else 'were'} never written or went missing, and read as the "
+        f"{'was' if unwritten == 1 else 'were'} {UNWRITTEN}, and read as the "
         f"fill value {fill}. If you do not expect that, the data is incomplete.",
     )

@@ -5,7 +5,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, compress
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from streampca.core.arrays import Array
 from streampca.core.blocks import Tiles
 from streampca.core.model import Origin
 from streampca.core.steps import NO_STEPS, Steps
-from streampca.errors import BadValueError, InputChangedError, InputError
+from streampca.errors import BadValueError, InputChangedError, InputError, blaming
 from streampca.overlap import overlapped
 from streampca.sources.marking import Marking
 from streampca.sources.places import Watched, fingerprint
@@ -212,13 +212,13 @@ class Stack:
         everything = self.watched()
         in_flight = max((watched.place.most_requests for watched in everything), default=1)
         changes = overlapped(Watched.has_changed, everything, in_flight)
-        for watched, changed in zip(everything, changes, strict=True):
-            if changed and watched.is_gone():  # it may come back as it was, as a mount does
-                raise InputError(
-                    f"{watched.place} went missing while it was being read. Put it back, and run "
-                    "the same command again."
-                )
-            if changed:
+        for watched in compress(everything, changes):
+            with blaming(next(each.address for each in self.sources if watched in each.watched)):
+                if watched.is_gone():  # it may come back as it was, as a mount does
+                    raise InputError(
+                        f"{watched.place} went missing while it was being read. Put it back, and "
+                        "run the same command again."
+                    )
                 raise InputChangedError(
                     f"{watched.place} changed while it was being read, so the result is "
                     "discarded. Run again once nothing is writing to it."

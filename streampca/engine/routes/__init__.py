@@ -41,4 +41,5 @@ def is_wide(rows: int, columns: int) -> bool:
 
 
 def _goes_wide(request: Request, rows: int | None, columns: int) -> bool:
-    return not request.options.shard and rows is not None and is_wide(rows, columns)
+    keeps_moments = request.options.shard or request.pooled
+    return not keeps_moments and rows is not None and is_wide(rows, columns)

@@ -1,0 +1,1 @@
+"""Nightly jobs: their config files, their state on disk, and one run."""

@@ -1,0 +1,230 @@
+"""One run of a nightly job."""
+
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any
+
+from streampca import wording
+from streampca.core.alignment import Common, aligned
+from streampca.core.model import Model
+from streampca.engine import comparing, describe, machine
+from streampca.engine.describe import Record
+from streampca.engine.executors import executor_for
+from streampca.engine.models import as_model
+from streampca.engine.observer import Observer
+from streampca.engine.request import PathLike
+from streampca.engine.results import model_notes
+from streampca.errors import InputError, StreamPCAError
+from streampca.jobs import publishing, watching
+from streampca.jobs.agenda import Agenda
+from streampca.jobs.config import Config, load_config, resolved
+from streampca.jobs.context import Context
+from streampca.jobs.fitting import fitted
+from streampca.jobs.folder import Folder
+from streampca.jobs.listing import Member, matching_places
+from streampca.jobs.manifest import Manifest
+from streampca.option_names import ACCEPTED
+from streampca.options import Options
+from streampca.outputs.disk import writing
+from streampca.outputs.history import CURRENT_MODEL, HISTORY, read_history
+from streampca.outputs.target import Target
+from streampca.sources.places import fingerprint
+
+ALERT_STATUS = 3
+
+_FOR_THE_SUMMARY_ONLY = ("explained_variance_ratio", "sampling_error", "separated", "residuals")
+
+
+def run_nightly(
+    path: PathLike, given: Mapping[str, Any], observer: Observer, baseline_bytes: int
+) -> Record:
+    """Returns the run's summary."""
+    flags = Options.parse(given, ACCEPTED["run"])
+    config = load_config(path, flags.given(ACCEPTED["run"]))
+    observer.quiet |= config.options.quiet
+    folder = Folder(config.output)
+    folder.check_ours()
+    night = _Night(config, folder, observer, baseline_bytes)
+    if flags.dry_run:
+        return night.planned()
+    with folder.held():
+        try:
+            return night.run()
+        except (StreamPCAError, KeyboardInterrupt) as error:
+            cause = str(error) or "Interrupted."
+            with suppress(StreamPCAError):
+                folder.log(night.stamp() | {"status": "failed", "error": cause})
+            raise
+
+
+class _Night:
+    def __init__(self, config: Config, folder: Folder, observer: Observer, baseline: int) -> None:
+        self._config, self._folder, self._observer = config, folder, observer
+        self._baseline_bytes, self._started = baseline, time.perf_counter()
+        self._skipped: dict[str, str] = {}  # addresses, and why
+        self._owed_alerts: list[Record] = []
+        model = config.settings.model
+        self._frozen = as_model(resolved(model, config.path)) if model else None
+
+    def stamp(self) -> Record:
+        now = datetime.now(UTC).isoformat(timespec="seconds")
+        return {"time": now, "seconds": time.perf_counter() - self._started}
+
+    def planned(self) -> Record:
+        places = matching_places(self._config, self._observer)
+        manifest = Manifest.load(self._folder.root)
+        return Agenda.of(self._config, manifest, places, self._frozen, (), self._observer).record()
+
+    def run(self) -> Record:
+        config, folder, observer = self._config, self._folder, self._observer
+        manifest = Manifest.load(folder.root)
+        if manifest.unsettled:
+            observer.warn("The last run was stopped after it had committed, and is now completed.")
+            self._owed_alerts = manifest.unsettled.record["alerts"]
+            manifest = folder.settle(manifest)
+        if config.options.report:  # now, so that the budget sees matplotlib
+            self._report_target()
+        places = matching_places(config, observer)
+        with executor_for(config.options, (), folder.work) as executor:
+            context = Context(config, folder, executor, observer, self._baseline_bytes)
+            while True:
+                try:
+                    agenda = Agenda.of(
+                        config, manifest, places, self._frozen, self._skipped, observer
+                    )
+                    return self._carry_out(agenda, context)
+                except InputError as error:
+                    if not self._may_skip(error, len(places)):
+                        raise
+                    observer.warn(f"Skipped until the next run: {error}")
+                    self._skipped[str(error.culprit)] = str(error)
+
+    def _may_skip(self, error: InputError, inputs: int) -> bool:
+        is_new = error.culprit is not None and error.culprit not in self._skipped
+        others = inputs - len(self._skipped) - 1
+        return self._config.settings.on_error == "skip" and is_new and others > 0
+
+    def _carry_out(self, agenda: Agenda, context: Context) -> Record:
+        config, manifest, members = self._config, agenda.manifest, agenda.members
+        previous = as_model(self._folder.root / manifest.model.path) if manifest.model else None
+        model = self._frozen or previous
+        if not self._frozen and agenda.changes_the_model:
+            model, members = self._fit(agenda, previous, context)
+        assert model is not None
+        is_new = model is not previous and not (
+            self._frozen and previous and previous.id == model.id
+        )
+        tonight, members = self._judge(agenda, members, self._frozen or previous, context)
+        drift = self._drift(previous, model) if previous and is_new else None
+        alerts = self._owed_alerts + watching.alerts_for(config.alerts, members, drift, tonight)
+        scored = agenda.to_score(members, model.id)
+        status = "published" if agenda.changes_the_model or scored else "unchanged"
+        if status == "published" and alerts and config.settings.hold_on_alert:
+            status = "published" if config.options.accept else "held"
+        staged = (
+            publishing.stage(model, is_new, scored, agenda, context)
+            if status == "published"
+            else None
+        )
+        summary: Record = describe.model_record(model) | {
+            "status": status,
+            "run": manifest.run + bool(staged),
+            "exit_status": ALERT_STATUS * bool(alerts),
+            "inputs": len(members),
+            "inputs_read": list(context.inputs_read),
+            "inputs_removed": agenda.removed,
+            "inputs_skipped": [{"input": key, "error": why} for key, why in self._skipped.items()],
+            "rows_read": context.rows_read,
+            "model": str(self._folder.root / CURRENT_MODEL),
+            "outputs": [str(self._folder.root / p) for p in staged.lasting_scores]
+            if staged
+            else [],
+            "drift": drift,
+            "tonight": tonight,
+            "alerts": alerts,
+            "warnings": list(self._observer.warnings),
+        }
+        record = self.stamp() | {k: v for k, v in summary.items() if k not in _FOR_THE_SUMMARY_ONLY}
+        if staged:
+            manifest = publishing.next_manifest(agenda, members, staged, record, self._folder)
+            manifest.commit(self._folder.root)
+            self._folder.settle(manifest)
+            self._tidy(context, is_new)
+        else:
+            self._folder.log(record)
+        if config.options.report and (staged or not self._report_target().exists()):
+            self._report(model if staged else previous, summary["outputs"])
+        return summary | self.stamp() | {"peak_memory_bytes": machine.peak_resident_bytes()}
+
+    def _fit(
+        self, agenda: Agenda, previous: Model | None, context: Context
+    ) -> tuple[Model, list[Member]]:
+        if changed := agenda.changed_options:
+            self._observer.warn(
+                f"Rebuilding the moments of every input, because {wording.some(changed)} changed."
+            )
+        context.store.in_use.clear()
+        model, members = fitted(agenda.members, fingerprint(agenda.reading.items()), context)
+        for note in model_notes(model):
+            self._observer.warn(note)
+        if not previous:
+            return model, members
+        rotate = self._config.settings.align == "rotate"
+        model = aligned(model, previous, rotate)
+        if rotate and model.rotation is None:
+            self._observer.warn(
+                "The model has another number of components than the last, or other columns, so "
+                "it cannot be rotated onto that. Its scores start a new basis."
+            )
+        return model, members
+
+    def _judge(
+        self, agenda: Agenda, members: Sequence[Member], model: Model | None, context: Context
+    ) -> tuple[Record | None, Sequence[Member]]:
+        arrivals = [member for member in members if member.entry.name in agenda.arrivals]
+        if not (model and arrivals):
+            return None, members
+        try:
+            verdict, arrivals = watching.judged(arrivals, model, context)
+        except InputError as error:
+            if self._frozen:
+                raise
+            self._observer.warn(f"The previous model cannot judge the new rows. {error}")
+            return None, members
+        known = {member.entry.name: member for member in arrivals if self._frozen}
+        return verdict, [known.get(member.entry.name, member) for member in members]
+
+    def _drift(self, previous: Model, model: Model) -> Record | None:
+        if not Common.of(previous, model).new.size:
+            self._observer.warn("The model shares no columns with the last, so drift is unknown.")
+            return None
+        drift, notes = comparing.compare(previous, model)
+        if drift["max_angle"] is None and self._config.alerts.max_angle is not None:
+            notes.append("No component is well separated yet, so max_angle has none to watch.")
+        for note in notes:
+            self._observer.warn(note)
+        return drift
+
+    def _tidy(self, context: Context, has_fitted: bool) -> None:
+        if has_fitted and not self._frozen:
+            with writing(self._folder.root):
+                context.store.clear_unused()
+
+    def _report_target(self) -> Target:
+        from streampca.reporting import page
+
+        assert self._config.options.report is not None
+        options = self._config.options.model_copy(update={"overwrite": True})
+        return page.report_target(self._config.options.report, options, ())
+
+    def _report(self, model: Model | None, scores: Sequence[str]) -> None:
+        from streampca.reporting import page
+
+        if model:
+            options = self._config.options.model_copy(update={"overwrite": True})
+            runs = read_history(self._folder.root / HISTORY)
+            page.write_report(
+                model, scores or None, self._report_target(), options, self._observer, runs=runs
+            )

@@ -1,0 +1,28 @@
+"""A nightly job's history: one line of JSON for each run."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+HISTORY, CURRENT_MODEL = "history.jsonl", "model.h5"  # side by side
+
+
+def append_run(path: Path, record: Mapping[str, Any]) -> None:
+    with path.open("a+b") as file:
+        file.seek(max(file.tell() - 1, 0))
+        is_torn = file.read(1) not in (b"", b"\n")
+        file.write(b"\n" * is_torn + json.dumps(record).encode() + b"\n")
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def read_history(path: Path) -> Iterator[dict[str, Any]]:
+    """Without a line that a crash has torn."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        for line in file:
+            with suppress(ValueError):
+                if isinstance(record := json.loads(line), dict):
+                    yield record

@@ -1,0 +1,16 @@
+"""Reading the files that users configure with."""
+
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from streampca.errors import InputError
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from error
+    except ValueError as error:
+        raise InputError(f"{path} is not TOML in UTF-8: {error}. Correct it.") from error

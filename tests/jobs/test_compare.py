@@ -1,0 +1,41 @@
+"""Drift between two models, against SciPy and NumPy."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.linalg
+
+import streampca
+from tests.helpers import invoke, succeed
+from tests.jobs.nights import AXES, rows_of
+
+
+def test_the_measures_are_those_of_the_data():
+    turn = np.radians(30)
+    turned = np.array([AXES[0], np.cos(turn) * AXES[1] + np.sin(turn) * AXES[6], AXES[2]])
+    first, second = rows_of(1, 50_000), rows_of(2, 50_000, axes=turned)
+    second[:, 4] += 6
+    frames = [pd.DataFrame(data).add_prefix("c") for data in (first, second)]
+    old = streampca.fit(frames[0], "old.h5", n_components=5)
+    new = streampca.fit(frames[1].iloc[:, ::-1], "new.h5", n_components=5)
+    drift = succeed("compare old.h5 new.h5")
+    angles = scipy.linalg.subspace_angles(old.components.T, new.components[:, ::-1].T)
+    np.testing.assert_allclose(drift["principal_angles"], np.degrees(angles)[::-1], atol=1e-5)
+    assert (drift["max_angle"], drift["separated_components"]) == (pytest.approx(30, abs=1), 3)
+    shift = np.linalg.norm(second.mean(axis=0) - first.mean(axis=0))
+    assert drift["mean_shift"] == pytest.approx(shift / np.sqrt(old.total_variance))
+    along = (second @ old.components.T).var(axis=0).sum() / second.var(axis=0).sum()
+    assert drift["explained_by_old"] == pytest.approx(along)
+    assert drift["columns"][0]["column"] == "c4"
+    assert "30." in invoke("compare old.h5 new.h5").stdout.splitlines()[0]
+
+
+def test_noise_alone_has_no_angle_to_speak_of():
+    for seed in range(40):
+        pair = np.random.default_rng(seed).standard_normal((2, 400, 2 + seed % 5))
+        assert streampca.compare(*map(streampca.fit, pair))["max_angle"] is None
+
+
+def test_models_of_other_columns_are_refused():
+    with pytest.raises(streampca.InputError, match="no columns in common"):
+        streampca.compare(streampca.fit(rows_of(1)), streampca.fit(rows_of(1)[:, :5]))
