@@ -35,12 +35,13 @@ def plot_loadings(model: Model | PathLike, component: int = 1, *, ax: Any = None
 
 
 def plot_scores(
-    model: Model | PathLike, scores: Any, components: Sequence[int] = (1, 2), *, ax: Any = None
+    model: Model | PathLike, scores: Any, components: Sequence[int] | None = None, *, ax: Any = None
 ) -> Any:
     """The density of all the scores along one or two components, in bounded memory."""
     from streampca.reporting import plots
 
     model = as_model(model)
+    components = (1, 2)[: model.n_components] if components is None else components
     shown = tuple(plots.index_of(model, number) for number in components)
     if len(shown) not in (1, 2):
         raise InputError(f"A plot cannot show {len(shown)} components. Give one or two.")

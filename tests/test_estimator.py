@@ -175,6 +175,16 @@ def test_flipping_the_components_flips_the_scores():
     close(estimator.transform(DATA), -scores)
 
 
+def test_changes_between_a_batch_and_its_solve_hold():
+    estimator = PCA(8).partial_fit(DATA[:5])
+    assert (hasattr(estimator, "components_"), "PCA" in estimator._repr_html_()) == (False, True)
+    estimator.set_params(n_components=2).mean_ = np.zeros(12)
+    close(estimator.transform(DATA), DATA @ estimator.components_.T)
+    close(PCA(2).fit(DATA).set_params(whiten=True).transform(DATA).std(axis=0, ddof=1), [1, 1])
+    with pytest.raises(InputError, match="12 columns"):
+        PCA(50).partial_fit(DATA)
+
+
 def test_without_the_extras_each_names_its_install_command():
     streampca.fit(DATA, "model.h5")
     program = """

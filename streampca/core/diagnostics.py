@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 from scipy.special import chdtri, fdtri, ndtri
 
+from streampca import wording
 from streampca.core.affine import AffineMap
 from streampca.core.arrays import Floats
 from streampca.core.gauge import Contributions, Gauge
@@ -18,6 +19,8 @@ from streampca.core.model import (
     widened,
 )
 from streampca.options import Missing
+
+_ROWS_A_COMPONENT = 20  # for limits that take the model for the truth
 
 
 def gauged_projection(model: Model, missing: Missing, confidence: float) -> AffineMap:
@@ -39,11 +42,18 @@ def gauge_of(model: Model, confidence: float) -> Gauge:
 
 
 def limit_notes(model: Model) -> list[str]:
-    note = (
+    rows, rank = sample_size(model), int((~model.below_floor).sum())
+    notes = {
         "The model does not know the variances after its last component, so its limit for SPE is "
-        "an upper bound, and flags too few rows. The exact solver finds them."
-    )
-    return [note] * (not knows_spectrum(model))
+        "an upper bound, and flags too few rows. The exact solver finds them.": not knows_spectrum(
+            model
+        ),
+        f"The control limits are rough, since {rows:,.0f} rows are few for "
+        f"{wording.count(rank, 'component')} of {wording.count(len(model.mean), 'column')}. A fitted "
+        "outlier may pass for a component, and new rows are flagged too often.": rows
+        < max(_ROWS_A_COMPONENT * rank, len(model.mean)),
+    }
+    return [note for note, applies in notes.items() if applies]
 
 
 def column_gains(model: Model) -> Floats:

@@ -82,16 +82,16 @@ def most_components(rows: int, columns: int, options: Options) -> int:
 
 
 def count_kept(
-    spectrum: Floats, total: float, most: int, weight: float, options: Options, mixed: bool = False
+    spectrum: Floats, total: float, most: int, rows: float, options: Options, mixed: bool = False
 ) -> int:
-    """`most` is from `most_components`."""
+    """`most` is from `most_components`, and `rows` from `rows_that_count`."""
     if not options.learns_count:
         return most
     if not total:
         return 1
     if isinstance(options.n_components, float):
         return count_for_share(spectrum[:most], total, options.n_components)
-    return count_by_evidence(spectrum, weight, _rounding_floor(spectrum, len(spectrum), mixed))
+    return count_by_evidence(spectrum, rows, _rounding_floor(spectrum, len(spectrum), mixed))
 
 
 def unit_near(largest: float) -> float:

@@ -19,7 +19,7 @@ from streampca.core.columns import Columns
 from streampca.core.gaps import Means
 from streampca.core.gauge import Contributions, Diagnostics
 from streampca.core.moments import Moments
-from streampca.core.spectrum import nearest_gaps, sampling_errors
+from streampca.core.spectrum import nearest_gaps, rows_that_count, sampling_errors
 from streampca.core.steps import NO_STEPS, Steps
 from streampca.errors import InputError
 from streampca.options import Missing
@@ -196,9 +196,9 @@ class Model:
 
         `rows` and `options` are as for `transform`.
         """
-        from streampca.engine.in_memory import diagnosed
+        from streampca.engine.in_memory import diagnostics
 
-        return diagnosed(self, rows, options | {"confidence": confidence})[1]
+        return diagnostics(self, rows, options | {"confidence": confidence})
 
     def contributions(self, rows: Any, **options: Any) -> Contributions:
         """Each of the n columns' share of a row's T² and SPE, for one row or for several."""
@@ -252,8 +252,7 @@ class Model:
 
 
 def sample_size(model: Model) -> float:
-    """Weights count rows. Where they add up to fewer than there are, they can only be relative."""
-    return max(model.total_weight, model.rows)
+    return rows_that_count(model.rows, model.total_weight, model.options["ddof"])
 
 
 def knows_spectrum(model: Model) -> bool:

@@ -10,6 +10,7 @@ from streampca.core.fitting import Scaling, count_kept, make_model, most_compone
 from streampca.core.gram import add_gram
 from streampca.core.model import Model
 from streampca.core.moments import Moments
+from streampca.core.spectrum import rows_that_count
 from streampca.core.steps import Steps
 from streampca.options import Options
 
@@ -43,7 +44,8 @@ def solve(moments: Moments, options: Options, place: str, columns: Columns, step
     with single_thread():
         values, vectors = leading_eigenpairs(covariance, used.size, most)
     spectrum, total = values * unit, scaling.total_variance
-    kept = count_kept(spectrum, total, most, moments.weight, options, moments.mixed)
+    rows = rows_that_count(moments.count, moments.weight, options.ddof)
+    kept = count_kept(spectrum, total, most, rows, options, moments.mixed)
     components = zeros((kept, used.size))
     components[...] = vectors[:kept]
     return make_model(scaling, spectrum, components, options, "covariance", moments)

@@ -6,6 +6,11 @@ from scipy.special import gammaln
 from streampca.core.arrays import Floats
 
 
+def rows_that_count(rows: int, weight: float, ddof: int) -> float:
+    """Weights count rows, unless `ddof` is 0 or they add up to fewer than there are."""
+    return max(weight, rows) if ddof else rows
+
+
 def count_for_share(spectrum: Floats, total: float, share: float) -> int:
     """The fewest components that explain more than `share`, as in scikit-learn."""
     shares = np.cumsum(np.maximum(spectrum, 0) / total)

@@ -26,6 +26,7 @@ from streampca.core.fitting import (
 )
 from streampca.core.gaps import Gaps, Mask, gap_bytes
 from streampca.core.gram import PanelMap, add_gram
+from streampca.core.spectrum import rows_that_count
 from streampca.core.summation import Summation
 from streampca.core.survey import Survey, survey_tile, survey_tile_bytes
 from streampca.errors import BadValueError, InputError
@@ -185,7 +186,8 @@ def solve_rows(
             lambda: np.divide(summed.gram, unit, out=zeros(summed.gram.shape)), rows, most
         )
     spectrum = values * unit / degrees
-    kept = count_kept(spectrum[: summed.used_columns], trace / degrees, most, weight, options)
+    counted = rows_that_count(rows, weight, options.ddof)
+    kept = count_kept(spectrum[: summed.used_columns], trace / degrees, most, counted, options)
     leading = zeros((kept, rows))
     leading[...] = vectors[:kept]
     return RowSolution(spectrum, leading)

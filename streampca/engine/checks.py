@@ -80,14 +80,19 @@ def check_rows(job: Job) -> None:
         name = f"{rows.name}, without its masked rows," if rows.masked else rows.name
         check_solvable(job.rows_fitted, rows.columns, job.options, name)
         return
-    for source in rows.sources if job.verb == "inverse" else ():
-        if source.stamp.get("model_id", job.model.id) != job.model.id:
+    check_stamps(job)
+    if rows.rows == 0 and not job.stems:
+        raise InputError(f"{rows.name} has no rows. Give an array with at least one.")
+
+
+def check_stamps(job: Job) -> None:
+    for source in job.rows.sources if job.verb == "inverse" else ():
+        assert job.model is not None
+        if "model_id" in source.stamp and source.stamp["model_id"] != job.model.id:
             raise InputError(
                 f"{source.name} holds the scores of model {source.stamp['model_id']}, not of "
                 f"this one ({job.model.id}). Give the model that made them."
             )
-    if rows.rows == 0 and not job.stems:
-        raise InputError(f"{rows.name} has no rows. Give an array with at least one.")
 
 
 def check_replaceable(

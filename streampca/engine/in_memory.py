@@ -19,7 +19,7 @@ from streampca.core.diagnostics import contributions_of, limit_notes
 from streampca.core.gauge import MEASURES, Contributions, Diagnostics
 from streampca.core.model import Model
 from streampca.core.steps import NO_STEPS
-from streampca.engine.checks import check_rows
+from streampca.engine.checks import check_rows, check_stamps
 from streampca.engine.job import Job
 from streampca.engine.mapping_pass import map_here, tiles_for
 from streampca.engine.models import expectations
@@ -53,7 +53,14 @@ def mapped(verb: Verb, model: Model, rows: Any, given: Mapping[str, Any]) -> Any
             each, chunks=(whole_rows.chunks[0], (width,)), meta=np.empty((0, 0))
         )
     with opened(rows, how, wanted, verb, model) as job:
+        check_stamps(job)
         return map_here(job.stack, job.affine(model))[VALUES]
+
+
+def diagnostics(model: Model, rows: Any, given: Mapping[str, Any]) -> Diagnostics:
+    for note in limit_notes(model):
+        Observer(quiet=True).warn(note)
+    return diagnosed(model, rows, given)[1]
 
 
 def diagnosed(model: Model, rows: Any, given: Mapping[str, Any]) -> tuple[Floats, Diagnostics]:
@@ -65,8 +72,6 @@ def diagnosed(model: Model, rows: Any, given: Mapping[str, Any]) -> tuple[Floats
         affine = job.affine(model)
         records = map_here(job.stack, affine)
     assert affine.gauge is not None
-    for note in limit_notes(model):
-        Observer(quiet=True).warn(note)
     t2, spe = (records[name].copy() for name in MEASURES)
     limits = affine.gauge.limits
     return records[VALUES], Diagnostics(t2, spe, limits["t2"], limits["spe"], options.confidence)
@@ -75,8 +80,12 @@ def diagnosed(model: Model, rows: Any, given: Mapping[str, Any]) -> tuple[Floats
 def contributions(model: Model, rows: Any, given: Mapping[str, Any]) -> Contributions:
     if is_instance(rows, "pandas", "Series"):
         return _first(contributions(model, rows.to_frame().T.infer_objects(), given))
-    if not is_sparse(rows) and getattr(rows, "ndim", None) == 1:
-        return _first(contributions(model, np.asanyarray(rows)[None], given))
+    if not is_sparse(rows) and _is_one_row(rows, model):
+        return _first(
+            contributions(
+                model, rows.expand_dims("row") if hasattr(rows, "dims") else rows[None], given
+            )
+        )
     how, wanted = expectations("transform", model, Options.parse(given, _ACCEPTED))
     with opened(rows, how, wanted, "transform", model) as job, single_thread():
         stack, affine = job.stack, job.affine(model)
@@ -143,6 +152,11 @@ def opened_scores(
 
 def _dense(block: Block) -> Block:
     return block.toarray() if is_sparse(block) else block
+
+
+def _is_one_row(rows: Any, model: Model) -> bool:
+    shape, grid = getattr(rows, "shape", ()), model.selection.grid
+    return len(shape) == 1 or bool(grid and shape == grid.shape)
 
 
 def _first(found: Contributions) -> Contributions:

@@ -30,6 +30,10 @@ def as_model(model: Model | str | os.PathLike[str]) -> Model:
     """If it has to be read, without its moments."""
     if isinstance(model, Model):
         return model
+    if not isinstance(model, str | os.PathLike):
+        raise InputError(
+            f"A {type(model).__name__} is no model. Give a Model, a path, or an estimator's model_."
+        )
     return load_model(paths.single(model), with_moments=False)
 
 

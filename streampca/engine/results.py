@@ -86,7 +86,16 @@ def model_notes(model: Model) -> list[str]:
             f"{model.residuals.max():.1e}, for a tolerance of {model.options['tolerance']:g}. "
             "Raise --max-passes, or lower -k."
         )
+    if model.options["n_components"] == "mle" and _keeps_just_the_rank(model):
+        notes.append(
+            "-k mle kept every component that has any variance, as it does once a column is "
+            "constant or follows from others. If the data has noise, leave those columns out."
+        )
     return notes + rank_notes(model)
+
+
+def _keeps_just_the_rank(model: Model) -> bool:
+    return model.n_components == (model.spectrum > model.rounding_floor).sum() < len(model.mean)
 
 
 def rank_notes(model: Model) -> list[str]:

@@ -25,7 +25,9 @@ def row_weights(given: Any, rows: int | None) -> Floats | str | None:
     """`rows` is None for streamed data, whose weights may also be named."""
     if given is None or (rows is None and isinstance(given, str)):
         return given
-    if np.isscalar(given) and rows is not None:
+    if np.isscalar(given):
+        if rows is None or isinstance(given, str):
+            raise InputError(f"sample_weight cannot be {given!r} here. Give one for each row.")
         given = np.full(rows, given)
     return checked_weights(given, rows, "sample_weight")
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from streampca.core.arrays import Floats
-from streampca.core.model import Model, sample_size
+from streampca.core.model import Model
 
 
 def noise_variance(model: Model) -> float:
     """The mean of the variances that were not kept."""
-    left = min(int(sample_size(model)), len(model.mean)) - model.n_components
+    left = min(max(int(model.total_weight), model.rows), len(model.mean)) - model.n_components
     return float(model.spectrum[model.n_components :].sum() / left) if left > 0 else 0.0
 
 

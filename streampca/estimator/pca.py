@@ -6,10 +6,12 @@ from typing import Any, Self
 import numpy as np
 import sklearn.decomposition
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from streampca.core.arrays import Floats
 from streampca.core.columns import Columns
+from streampca.core.fitting import check_solvable
 from streampca.core.gram import passing_tile_rows
 from streampca.core.model import Model, score_spreads
 from streampca.engine import in_memory, machine
@@ -108,7 +110,7 @@ random_state, batch_size
         self, X: Any, y: Any = None, check_input: bool = True, sample_weight: Any = None
     ) -> Self:
         """Add any number of rows. Nothing is solved until a result is asked for."""
-        options, batches = self._options(), vars(self).get("_batches", Batches())
+        options, batches = _checked_options(self._options()), vars(self).get("_batches", Batches())
         if batches is None:
             raise InputError(
                 "partial_fit cannot follow a fit on more columns than rows, which keeps no "
@@ -120,9 +122,10 @@ random_state, batch_size
         else:
             rows = self._checked(X, reset=first)
             weights: Any = row_weights(sample_weight, rows.shape[0])
+            check_solvable(None, rows.shape[1], options, "X")
             batches = batches.plus(rows, weights, workers)
         self._forget(_SOLVED)
-        self._batches, self._unsolved_options, self.n_samples_seen_ = batches, options, batches.rows
+        self._batches, self.n_samples_seen_ = batches, batches.rows
         return self
 
     def transform(self, X: Any) -> Any:
@@ -173,24 +176,20 @@ random_state, batch_size
             other.set_output(transform=container)
         return other
 
-    @property
-    def model_(self) -> Model:
-        """It follows the attributes, since people flip the signs in `components_`."""
-        check_is_fitted(self)
-        model: Model = self._model
-        return replace(
-            model,
-            components=self.components_,
-            explained_variance=self.explained_variance_,
-            mean=self.mean_,
-        )
-
     def __getattr__(self, name: str) -> Any:
+        """Solves, if rows have come since. What the user has assigned meanwhile stays."""
+        if name == "model_":
+            return self._as_it_stands()
         if name not in _SOLVED or "_batches" not in vars(self):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         assert self._batches is not None
+        assigned = {key: value for key, value in vars(self).items() if key in _SOLVED}
         data, weights = self._batches.as_data(self.workers or machine.usable_cores())
-        self._take(solved(data, self._unsolved_options | {"weights": weights}))
+        try:
+            self._take(solved(data, self._options() | {"weights": weights}))
+        except InputError as error:
+            raise NotFittedError(str(error)) from None  # which `hasattr` takes for a no
+        self.__dict__.update(assigned)
         return vars(self)[name]
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -206,10 +205,20 @@ random_state, batch_size
     def _n_features_out(self) -> int:
         return len(self.components_)
 
+    def _as_it_stands(self) -> Model:
+        """The model follows the attributes, since people flip the signs in `components_`."""
+        check_is_fitted(self)
+        model: Model = self._model
+        return replace(
+            model,
+            components=self.components_,
+            explained_variance=self.explained_variance_,
+            mean=self.mean_,
+            options={**model.options, "whiten": bool(self.whiten)},
+        )
+
     def _options(self) -> dict[str, Any]:
-        options = {name: getattr(self, name) for name in _OPTIONS}
-        Options.parse(options | {"n_components": self.n_components or None}, _OPTIONS)
-        return options
+        return {name: getattr(self, name) for name in _OPTIONS}
 
     def _checked(self, X: Any, **checks: Any) -> Any:
         values = X.astype(np.float64).filled(np.nan) if np.ma.is_masked(X) else X
@@ -267,6 +276,10 @@ random_state, batch_size
 
 class IncrementalPCA(PCA):
     """`PCA` under scikit-learn's other name, which also starts the names of its outputs."""
+
+
+def _checked_options(options: dict[str, Any]) -> Options:
+    return Options.parse(options | {"n_components": options["n_components"] or None}, _OPTIONS)
 
 
 def _float_type(values: Any) -> type:

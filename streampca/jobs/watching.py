@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 from functools import partial
 
+from streampca.core.diagnostics import limit_notes
 from streampca.core.judging import Judging, Verdict
 from streampca.core.model import Model
 from streampca.engine import checks
@@ -36,6 +37,8 @@ def judged(
     fitting = Fitting(
         context.runner(), plan, partial(planner.plan, context.executor, plan), context.work
     )
+    for note in limit_notes(model) if config.alerts.max_outlier_fraction is not None else ():
+        context.observer.warn(note)
     total, summation = Verdict(), judging(job)
     for member, rows in zip(members, parts_of(job, job.stack), strict=True):
         with blaming(member.place.address if member.place else None), bad_values_named(planner):

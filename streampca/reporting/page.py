@@ -85,7 +85,7 @@ def _page(model: Model, scores: Scores | None, confidence: float, runs: Iterable
         provenance.append(("Scores", scores.stack.name))
     if nights := nights_in(runs):
         drawn["drift"] = figures.drift_figure(nights)
-    warnings = [*model.notes, *(limit_notes(model) if chart and "spe" in chart.series else ())]
+    warnings = [*model.notes, *(limit_notes(model) if chart else ())]
     files = list(dict.fromkeys(PurePath(origin.path).name for origin in model.inputs))
     return filled(
         "report.html",

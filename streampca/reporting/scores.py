@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -134,7 +135,9 @@ class Scores:
         named = [each for name, each in self._labels.items() if name not in MEASURES]
         texts = {each.name: _texts_at(each, rows) for each in named[:_MOST_LABELS]}
         if len({source.name for source in self.stack.sources}) > 1:
-            texts["File"] = [self.stack.between(row, row + 1).name for row in rows]
+            pieces = [self.stack.between(row, row + 1).pieces[0] for row in rows]
+            texts["File"] = [PurePath(piece.source.address or "").name for piece in pieces]
+            texts["Row there"] = [str(piece.source.row_offset + piece.start) for piece in pieces]
         return texts
 
     def _blocks(self, components: list[int] | slice) -> Iterator[tuple[Array, Floats]]:

@@ -57,3 +57,9 @@ def test_components_within_the_sampling_error_of_a_neighbour_are_marked():
     np.testing.assert_allclose(streampca.load("model.h5").separation[:2], [5, 0.2])
     lines = invoke("inspect model.h5").stdout.splitlines()[1:6]
     assert [not line.endswith("not separated") for line in lines] == summary["separated"]
+
+
+def test_under_ddof_0_the_scale_of_the_weights_decides_nothing():
+    data, options = sample(400, 12), {"n_components": "mle", "ddof": 0}
+    one, other = (streampca.fit(data, weights=np.full(400, w), **options) for w in (1, 1000))
+    np.testing.assert_allclose(one.separation, other.separation)

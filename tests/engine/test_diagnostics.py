@@ -98,6 +98,15 @@ def test_the_limits_flag_one_percent_of_normal_rows(rest):
         assert share == pytest.approx(0.01, abs=3 * np.sqrt(0.01 * 0.99 / rows))
 
 
+def test_few_rows_are_warned_of_and_other_scores_refused():
+    model = streampca.fit(DATA[:30], n_components=3)
+    with pytest.warns(streampca.StreamPCAWarning, match="limits are rough"):
+        model.diagnostics(DATA)
+    streampca.reduce(DATA, "other.h5", n_components=3)
+    with pytest.raises(streampca.InputError, match="the model that made them"):
+        model.inverse_transform("other.h5")
+
+
 def test_without_the_spectrum_the_limit_errs_high_and_says_so():
     data = sample(900, 60)
     exact = streampca.fit(data, n_components=3).diagnostics(data)
