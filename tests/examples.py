@@ -28,7 +28,7 @@ def write_examples():
     Path("inputs.txt").write_text("data.h5\ndata.npy\n")
 
     for seed, name in enumerate(["d00_te.dat", "d06_te.dat"]):
-        np.savetxt(name, sample(200, 52, seed=seed))
+        np.savetxt(name, sample(960, 52, seed=seed))
 
     for year in (2000, 2001, 2002):
         axes = {

@@ -1,8 +1,8 @@
 """streampca and its peers, each at its best settings.
 
 A contestant does its imports and any set-up, and returns the function to time. That function
-opens the file and returns the leading variances. Run one with
-`python -m benchmark.contestants NAME PATH`.
+opens the file and returns the leading variances, or a function that finds them afterwards.
+Run one with `python -m benchmark.contestants NAME PATH`.
 """
 
 import json
@@ -13,11 +13,12 @@ from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
 
-from benchmark.workloads import N_COMPONENTS, block_rows, open_array, read_blocks, read_rows
+from benchmark.workloads import N_COMPONENTS, dask_array, open_array, read_blocks
 from streampca.engine.machine import peak_resident_bytes, resident_bytes
 
 Fit = Callable[[Path], Any]
@@ -56,7 +57,7 @@ def numpy_loop() -> Fit:
 def dask_cov() -> Fit:
     import dask.array as da
 
-    return lambda path: _leading(da.cov(_dask_array(path), rowvar=False).compute())
+    return lambda path: _leading(da.cov(dask_array(path), rowvar=False).compute())
 
 
 def partial_fit_loop(module: str, dtype: str | None = None) -> Fit:
@@ -87,7 +88,7 @@ def dask_ml(solver: str) -> Fit:
 
     return lambda path: (
         PCA(N_COMPONENTS, svd_solver=solver, random_state=0)
-        .fit(_dask_array(path))
+        .fit(dask_array(path))
         .explained_variance_
     )
 
@@ -103,7 +104,7 @@ def scanpy_on_dask() -> Fit:
 
     def lazy(path: Path) -> Any:
         if path.suffix != ".h5ad":
-            return _dask_array(path)
+            return dask_array(path)
         chunks = _SCANPY_ROWS, -1
         return anndata.experimental.read_elem_lazy(h5py.File(path)["X"], chunks)
 
@@ -121,17 +122,8 @@ def on_the_cluster(contestant: Callable[..., Fit], **options: Any) -> Fit:
     return contestant(**options)
 
 
-def _dask_array(path: Path) -> Any:
-    import dask.array as da
-
-    array = open_array(path)
-    rows = block_rows(array)
-    if path.is_dir():
-        return da.from_array(array, chunks=(rows, -1), name=False)
-    # An open HDF5 file cannot be sent to a worker.
-    chunks = da.core.normalize_chunks((rows, -1), array.shape)
-    meta = np.empty((0, 0), array.dtype)
-    return da.map_blocks(partial(read_rows, path.absolute(), rows), chunks=chunks, meta=meta)
+def _from_module(name: str) -> Any:
+    return resolve_name(f"benchmark.{name}")
 
 
 def _leading(covariance: np.ndarray) -> Any:
@@ -141,6 +133,7 @@ def _leading(covariance: np.ndarray) -> Any:
 CONTESTANTS: dict[str, Callable[[], Fit]] = {
     "streampca": ours,
     "streampca-mixed": partial(ours, precision="mixed"),
+    "streampca-one-thread": partial(ours, workers=1),
     "streampca-partial-fit": partial(partial_fit_loop, "streampca"),
     "numpy-loop": numpy_loop,
     "dask-cov": dask_cov,
@@ -152,6 +145,9 @@ CONTESTANTS: dict[str, Callable[[], Fit]] = {
     "scanpy": scanpy_on_dask,
     "dask-ml-full": partial(dask_ml, "full"),
     "dask-ml-randomized": partial(dask_ml, "randomized"),
+    "floor": partial(_from_module, "floor:decode_and_multiply"),
+    "streampca-scores": lambda: _from_module("scoring:by_streampca")(),
+    "dask-scores": lambda: _from_module("scoring:by_dask")(),
 }
 ON_A_CLUSTER: dict[str, Callable[[], Fit]] = {
     "streampca": ours,
@@ -160,11 +156,12 @@ ON_A_CLUSTER: dict[str, Callable[[], Fit]] = {
 }
 ON_SPARSE_DATA = ("streampca", "scanpy", "numpy-loop", "sklearn-in-memory-float64")
 # Dask runs a task on every core, and BLAS threads on top of that only get in each other's way.
-SINGLE_THREADED_BLAS = {"dask-cov", "dask-ml-full", "dask-ml-randomized"}
+SINGLE_THREADED_BLAS = {"dask-cov", "dask-ml-full", "dask-ml-randomized", "dask-scores"}
 
 if __name__ == "__main__":
     timed = (CONTESTANTS | ON_A_CLUSTER)[sys.argv[1]]()
     started = time.perf_counter()
-    variances = np.asarray(timed(Path(sys.argv[2])), float).tolist()
-    seconds = time.perf_counter() - started
-    print(json.dumps({"seconds": seconds, "peak": peak_resident_bytes(), "variances": variances}))
+    found = timed(Path(sys.argv[2]))
+    seconds, peak = time.perf_counter() - started, peak_resident_bytes()
+    variances = np.asarray(found() if callable(found) else found, float).tolist()
+    print(json.dumps({"seconds": seconds, "peak": peak, "variances": variances}))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -139,6 +140,19 @@ def read_rows(path: Path, rows: int, block_id: tuple[int, int] | None = None) ->
     """For `map_blocks`, which passes `block_id`."""
     with h5py.File(path) as file:
         return file["X"][block_id[0] * rows : (block_id[0] + 1) * rows]
+
+
+def dask_array(path: Path) -> Any:
+    import dask.array as da
+
+    array = open_array(path)
+    rows = block_rows(array)
+    if path.is_dir():
+        return da.from_array(array, chunks=(rows, -1), name=False)
+    # An open HDF5 file cannot be sent to a worker.
+    chunks = da.core.normalize_chunks((rows, -1), array.shape)
+    meta = np.empty((0, 0), array.dtype)
+    return da.map_blocks(partial(read_rows, path.absolute(), rows), chunks=chunks, meta=meta)
 
 
 def reference_variances(path: Path) -> np.ndarray:

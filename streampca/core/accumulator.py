@@ -9,8 +9,8 @@ import numpy as np
 
 from streampca.core import bad_values
 from streampca.core.arrays import Array, Floats, carve, order_of, subtract_row, zeros
-from streampca.core.blocks import Block, Tiles, is_sparse, with_values
-from streampca.core.gram import PanelMap, add_gram
+from streampca.core.blocks import Block, Tiles, are_small_integers, is_sparse, with_values
+from streampca.core.gram import PanelMap, add_gram, add_upper
 from streampca.core.pooling import mark_underflow, pool_means
 from streampca.errors import BadValueError
 from streampca.options import Precision
@@ -41,13 +41,16 @@ class Accumulator:
     """
 
     def __init__(self, tiles: Tiles, precision: Precision, panel_map: PanelMap = map) -> None:
+        self._mixed = precision == "mixed"
         self._columns = columns = tiles.columns
         self._panel_map = panel_map
         self._tile = zeros((tiles.dense_values(_FULLEST_SPARSE),))
         self._ones: dict[type, Array] = {
             kind: np.ones(tiles.rows, kind) for kind in (np.float32, np.float64)
         }
-        self._gram32 = zeros((columns, columns), np.float32) if precision == "mixed" else None
+        self._gram32 = zeros(
+            (columns, columns) if self._mixed or tiles.small_integers else (0,), np.float32
+        )
         # Entry 0 stands for the rows pooled so far, and the others for the tiles since.
         self._weights = np.zeros(_TILES_POOLED_AT_ONCE + 1)
         self._shifts = np.zeros((_TILES_POOLED_AT_ONCE + 1, columns))
@@ -59,7 +62,7 @@ class Accumulator:
         tile, columns = 8 * tiles.dense_values(_FULLEST_SPARSE), tiles.columns
         column_checks = tile + tile // 8  # a copy and a mask of constant or missing columns
         means = 6 * 8 * (_TILES_POOLED_AT_ONCE + 1) * columns
-        squares32 = 4 * columns**2 if precision == "mixed" else 0
+        squares32 = 4 * columns**2 if precision == "mixed" or tiles.small_integers else 0
         return tile + column_checks * tiles.dense + tiles.split_bytes + means + squares32
 
     def start(self) -> None:
@@ -68,6 +71,7 @@ class Accumulator:
         self._weights[0] = self._shifts[0] = self._remainders[0] = 0
         self._entries = 1
         self._previous_rows = 0
+        self._integers_fit = bool(self._gram32.size)
 
     @np.errstate(all="ignore")  # the results are checked instead
     def add(
@@ -78,7 +82,11 @@ class Accumulator:
             # The mean of a few rows is no guide to many more, nor that of light rows to heavy ones.
             if rows > 2 * self._previous_rows or weights is not None:
                 self._shift = self._rough_mean(values, weights)
-            added = self._add_in_float32(values) if weights is None else None
+            added = None
+            if weights is None and self._integers_fit and are_small_integers(values.dtype):
+                added = self._add_integers(values)
+            if weights is None and self._mixed and not added:
+                added = self._add_in_float32(values)
             self._enter(*(added or self._add_in_float64(values, weights, refine)), rows, weights)
         elif weights is None:
             self._enter(*self._add_sparse(values, None, refine), rows, None)
@@ -139,10 +147,23 @@ class Accumulator:
             mark_underflow(self._gram, tile)
         return self._shift, sums
 
-    def _add_in_float32(self, values: Array) -> tuple[Array, Array] | None:
-        """Add the tile if precision is mixed and its squares keep to float32's normal range."""
-        if self._gram32 is None:
+    def _add_integers(self, values: Array) -> tuple[Array, Array] | None:
+        """Add the tile by way of float32, which is twice as fast, if that rounds nothing.
+
+        A whole shift keeps the values whole, and is no further from their mean than their spread.
+        No partial sum exceeds the largest sum of squares, so if that is below 2²⁴ all are exact.
+        """
+        shift = np.rint(self._shift).astype(np.float32)
+        tile, sums = self._shifted(values, shift, np.float32)
+        add_gram(self._gram32, tile, keep=0.0, panel_map=self._panel_map)
+        if self._gram32.diagonal().max() >= 2**24:
+            self._integers_fit = values.itemsize == 1  # whose failures are rare
             return None
+        add_upper(self._gram, self._gram32, self._panel_map)
+        return shift, sums
+
+    def _add_in_float32(self, values: Array) -> tuple[Array, Array] | None:
+        """Add the tile if its squares keep to float32's normal range."""
         # Values that float32 cannot hold are shifted first and rounded afterwards.
         shift = self._shift.astype(np.float32) if np.can_cast(values.dtype, "f4") else self._shift
         tile, sums = self._shifted(values, shift, np.float32)
@@ -151,7 +172,7 @@ class Accumulator:
         faint = squares < _FAINT_IN_FLOAT32
         if not np.isfinite(squares).all() or (values[:, faint] != shift[faint]).any():
             return None
-        self._gram += self._gram32
+        add_upper(self._gram, self._gram32, self._panel_map)
         return shift, sums
 
     def _add_sparse_by_weight(self, values: Block, weights: Floats, refine: Refine | None) -> None:

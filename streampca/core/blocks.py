@@ -22,6 +22,10 @@ def is_sparse(block: Any) -> bool:
     return hasattr(block, "nnz")
 
 
+def are_small_integers(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "biu" and dtype.itemsize <= 2
+
+
 def canonical(matrix: Any, name: str, *, copy: bool) -> Block:
     """Any SciPy matrix as a block. Without `copy`, its own arrays may be reordered."""
     from scipy.sparse import csr_array
@@ -127,6 +131,7 @@ class Tiles:
     columns: int
     dense: bool = True  # whether any tile is
     sparse_values: int | None = None  # stored in one tile, where any is sparse
+    small_integers: bool = False  # whether all tiles hold those
 
     def dense_values(self, fullest: float = 0.5) -> int:
         """In a dense tile, or in the dense part of a sparse one."""

@@ -43,17 +43,19 @@ def gauge_of(model: Model, confidence: float) -> Gauge:
 
 def limit_notes(model: Model) -> list[str]:
     rows, rank = sample_size(model), int((~model.below_floor).sum())
-    notes = {
-        "The model does not know the variances after its last component, so its limit for SPE is "
-        "an upper bound, and flags too few rows. The exact solver finds them.": not knows_spectrum(
-            model
-        ),
-        f"The control limits are rough, since {rows:,.0f} rows are few for "
-        f"{wording.count(rank, 'component')} of {wording.count(len(model.mean), 'column')}. A fitted "
-        "outlier may pass for a component, and new rows are flagged too often.": rows
-        < max(_ROWS_A_COMPONENT * rank, len(model.mean)),
-    }
-    return [note for note, applies in notes.items() if applies]
+    notes = []
+    if not knows_spectrum(model) and model.squared_variances is None:
+        notes.append(
+            "The model does not know the variances after its last component, so its limit for SPE "
+            "is an upper bound, and flags too few rows. The exact solver finds them."
+        )
+    if rows < max(_ROWS_A_COMPONENT * rank, len(model.mean)):
+        notes.append(
+            f"The control limits are rough, since {rows:,.0f} rows are few for "
+            f"{wording.count(rank, 'component')} of {wording.count(len(model.mean), 'column')}. A "
+            "fitted outlier may pass for a component, and new rows are flagged too often."
+        )
+    return notes
 
 
 def column_gains(model: Model) -> Floats:
@@ -80,17 +82,10 @@ def _t2_limit(model: Model, confidence: float) -> float:
 
 def _spe_limit(model: Model, confidence: float) -> float:
     """Jackson and Mudholkar (1979), from the sums of powers of the variances that are left."""
-    floor, spectrum = model.rounding_floor, model.spectrum
-    least = floor * len(model.mean)  # which rounding alone may reach
-    left = spectrum[model.n_components :]
-    left, repeats = left[left > floor], np.ones(np.count_nonzero(left > floor))
-    unknown = model.total_variance - spectrum.sum()
-    if not knows_spectrum(model) and unknown > least:  # at worst, in as few directions as can be
-        largest = min(max(spectrum[-1], floor), unknown)
-        left, repeats = np.append(left, largest), np.append(repeats, unknown / largest)
-    if not left.size:
+    least = model.rounding_floor * len(model.mean)  # which rounding alone may reach
+    first, second, third = _powers_left(model)
+    if not first:
         return least
-    first, second, third = (repeats @ (left / left[0]) ** power for power in (1, 2, 3))
     h = 1 - 2 * first * third / (3 * second**2)
     if h > 0:
         step = ndtri(confidence) * np.sqrt(2 * second) / first + second * (h - 1) / first**2
@@ -98,4 +93,23 @@ def _spe_limit(model: Model, confidence: float) -> float:
     else:  # where their formula fails, the χ² that has the same three moments
         degrees = second**3 / third**2
         limit = first + third / second * (chdtri(degrees, 1 - confidence) - degrees)
-    return max(float(limit * left[0]), least)
+    return max(float(limit * model.spectrum[0]), least)
+
+
+def _powers_left(model: Model) -> Floats:
+    """Sums of the first three powers of the variances not kept, in units of the largest of all.
+
+    Where they are not all known, a sum that cannot be told is taken at its upper bound.
+    """
+    unit = model.spectrum[0] or 1
+    spectrum, floor = model.spectrum / unit, model.rounding_floor / unit
+    left = spectrum[model.n_components :]
+    sums: Floats = (left[left > floor, None] ** [1, 2, 3]).sum(axis=0)
+    unknown = model.total_variance / unit - spectrum.sum()
+    if not knows_spectrum(model) and unknown > floor * len(model.mean):
+        largest = min(max(spectrum[-1], floor), unknown)
+        squares = largest * unknown
+        if model.squared_variances is not None:
+            squares = min(model.squared_variances - spectrum @ spectrum + floor, squares)
+        sums += unknown, squares, largest * squares
+    return sums

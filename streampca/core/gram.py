@@ -8,21 +8,20 @@ from collections.abc import Callable, Iterable, Iterator
 
 from streampca.core import blas
 from streampca.core.arrays import Array
-from streampca.options import Precision
 
 # Calls a function on each panel, in any order: the built-in `map`, or a thread pool's.
 PanelMap = Callable[[Callable[[slice], None], Iterable[slice]], Iterable[None]]
 
-_PANEL_COLUMNS = 512
+_PANEL_COLUMNS, _STRIP_ROWS = 512, 256
 _WIDEST_WITHOUT_PANELS = 1024
 _MOST_PASSING_VALUES = 1 << 22
 
 SPARSE_TILE_ROWS = 2048
 
 
-def tile_rows(columns: int, precision: Precision = "float64") -> int:
+def tile_rows(columns: int, in_float32: bool = False) -> int:
     """Rows multiplied at once: enough to hide the cost of a call, few enough to stay in cache."""
-    if precision == "mixed":
+    if in_float32:
         return 1024  # float32 sums lose accuracy with their length
     return min(max(2**18 // columns // 1024, 1), 4) * 1024
 
@@ -60,3 +59,14 @@ def add_gram(
             blas.gemm(rows[:, below], rows[:, panel], lower[below, panel], sign, keep)
 
     list(panel_map(fill, panels(len(gram))))
+
+
+def add_upper(gram: Array, more: Array, panel_map: PanelMap = map) -> None:
+    """`gram += more`, leaving out most of the zeros below the diagonal."""
+
+    def add(panel: slice) -> None:
+        for first in range(panel.start, panel.stop, _STRIP_ROWS):
+            strip = slice(first, min(first + _STRIP_ROWS, panel.stop)), slice(first, None)
+            gram[strip] += more[strip]
+
+    list(panel_map(add, panels(len(gram))))

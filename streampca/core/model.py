@@ -98,6 +98,7 @@ class Model:
     total_variance: float
     total_weight: float  # of the rows
     spectrum: Floats
+    squared_variances: float | None = None  # Σ(λ / λ₁)², even where the spectrum is cut short
     column_variances: Floats | None = None  # as the columns enter the covariance
     rounding_floor: float
     options: Mapping[str, Any]

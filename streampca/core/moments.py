@@ -11,7 +11,7 @@ from streampca import wording
 from streampca.core.accumulator import Accumulator
 from streampca.core.arrays import Floats, as_matrix
 from streampca.core.blas_threads import single_thread
-from streampca.core.blocks import Block, Tile, Tiles, canonical, is_sparse
+from streampca.core.blocks import Block, Tile, Tiles, are_small_integers, canonical, is_sparse
 from streampca.core.gaps import Gaps, Means, Tally, gap_bytes, pool_tallies, tally_of
 from streampca.core.gram import SPARSE_TILE_ROWS, PanelMap, tile_rows, tiles
 from streampca.core.marks import MARK, Marked
@@ -63,8 +63,9 @@ class Moments(Tally):
         count, columns = matrix.shape
         marks = np.zeros(count, MARK)
         marks["weight"] = 1 if weights is None else checked_weights(weights, count, "weights")
-        most_rows = moments_tile_rows(columns, "float64", sparse)
-        largest = Tiles(most_rows, columns, not sparse, matrix.nnz if sparse else None)
+        integers = are_small_integers(matrix.dtype)
+        most_rows = moments_tile_rows(columns, integers, sparse)
+        largest = Tiles(most_rows, columns, not sparse, matrix.nnz if sparse else None, integers)
         marked, tile = Marked(matrix, marks=marks), Tile(matrix)
 
         def each_tile() -> Iterator[Tile]:
@@ -117,9 +118,9 @@ def checked_weights(given: Any, rows: int | None, name: str) -> Floats:
     return weights.astype(np.float64, copy=False)
 
 
-def moments_tile_rows(columns: int, precision: Precision, sparse: bool) -> int:
+def moments_tile_rows(columns: int, in_float32: bool, sparse: bool) -> int:
     """`sparse` is whether all of the input is."""
-    return SPARSE_TILE_ROWS if sparse else tile_rows(columns, precision)
+    return SPARSE_TILE_ROWS if sparse else tile_rows(columns, in_float32)
 
 
 @np.errstate(all="ignore")  # the solve refuses sums that overflowed

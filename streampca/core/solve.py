@@ -1,5 +1,7 @@
 """From moments to a model: the covariance and its eigenvectors."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from streampca.core.arrays import Floats, zeros
@@ -33,7 +35,9 @@ def solve(moments: Moments, options: Options, place: str, columns: Columns, step
     def covariance() -> Floats:
         matrix = zeros((used.size, used.size))
         for position, row in enumerate(used):
-            matrix[position] = moments.gram[row, used]
+            np.take(
+                moments.gram[row], used[position:], out=matrix[position, position:], mode="clip"
+            )
         if not options.center:  # the mean counts as one more row of deviations
             add_gram(matrix, np.sqrt(moments.weight) * moments.shift[None, used])
         matrix /= divisors[:, None] * scaling.degrees
@@ -42,10 +46,11 @@ def solve(moments: Moments, options: Options, place: str, columns: Columns, step
 
     most = most_components(moments.count, used.size, options)
     with single_thread():
-        values, vectors = leading_eigenpairs(covariance, used.size, most)
-    spectrum, total = values * unit, scaling.total_variance
+        found = leading_eigenpairs(covariance, used.size, most)
+    spectrum, total = found.values * unit, scaling.total_variance
     rows = rows_that_count(moments.count, moments.weight, options.ddof)
     kept = count_kept(spectrum, total, most, rows, options, moments.mixed)
     components = zeros((kept, used.size))
-    components[...] = vectors[:kept]
-    return make_model(scaling, spectrum, components, options, "covariance", moments)
+    components[...] = found.vectors[:kept]
+    model = make_model(scaling, spectrum, components, options, "covariance", moments)
+    return replace(model, squared_variances=found.squares)

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import scipy.linalg
 
 from streampca.core.arrays import Array, Floats, zeros
 from streampca.core.blas_threads import single_thread
@@ -169,6 +168,7 @@ class RowSolution:
 
     spectrum: Floats
     vectors: Floats
+    squares: float
 
 
 @np.errstate(all="ignore")
@@ -182,15 +182,15 @@ def solve_rows(
     unit, degrees = unit_near(summed.gram.diagonal().max()), degrees_of(weight, options, place)
     most = most_components(rows, summed.used_columns, options)
     with single_thread():
-        values, vectors = leading_eigenpairs(
+        found = leading_eigenpairs(
             lambda: np.divide(summed.gram, unit, out=zeros(summed.gram.shape)), rows, most
         )
-    spectrum = values * unit / degrees
+    spectrum = found.values * unit / degrees
     counted = rows_that_count(rows, weight, options.ddof)
     kept = count_kept(spectrum[: summed.used_columns], trace / degrees, most, counted, options)
     leading = zeros((kept, rows))
-    leading[...] = vectors[:kept]
-    return RowSolution(spectrum, leading)
+    leading[...] = found.vectors[:kept]
+    return RowSolution(spectrum, leading, found.squares)
 
 
 @dataclass(frozen=True, eq=False)
@@ -254,15 +254,3 @@ class FindingLoadings(Summation[Loadings]):
     @property
     def shared_bytes(self) -> int:
         return 8 * self.n_components * self.tiles.columns + self.preparation.nbytes
-
-
-def orthonormalise(vectors: Floats) -> None:
-    """In place, row by row.
-
-    Aᵀu magnifies u's rounding error along the leading components, and is only noise where there
-    is no variance. Householder QR removes the first, and completes the basis for the second.
-    """
-    with single_thread():
-        basis, _ = scipy.linalg.qr(vectors.T, overwrite_a=True, mode="economic", check_finite=False)
-    if not np.shares_memory(basis, vectors):
-        vectors[...] = basis.T

@@ -8,8 +8,8 @@ import numpy as np
 
 from streampca import wording
 from streampca.core.arrays import Array
-from streampca.core.iterative import has_converged
 from streampca.core.model import Model, Origin
+from streampca.core.search import has_converged
 from streampca.engine.plan import Plan
 from streampca.outputs.filling import RowCounts
 from streampca.sources.inputs import Described
@@ -95,7 +95,9 @@ def model_notes(model: Model) -> list[str]:
 
 
 def _keeps_just_the_rank(model: Model) -> bool:
-    return model.n_components == (model.spectrum > model.rounding_floor).sum() < len(model.mean)
+    return (
+        model.n_components == int((model.spectrum > model.rounding_floor).sum()) < len(model.mean)
+    )
 
 
 def rank_notes(model: Model) -> list[str]:

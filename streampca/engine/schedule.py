@@ -49,7 +49,7 @@ class Demand:
     def decodes(self, block_rows: int) -> int:
         """How many times a stored chunk is decoded, at most."""
         bands = (self._rows(source, math.inf) for source in self.sources if source.chunks)
-        return max((math.ceil(band / block_rows) for band in bands), default=1)
+        return max([1, *(math.ceil(band / block_rows) for band in bands)])
 
     def _rows(self, source: Source, block_rows: float) -> int:
         return int(min(source.read_rows(self.tile_rows), source.shape[0], block_rows))

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from streampca.core.arrays import Floats
-from streampca.core.model import Model
+from streampca.core.model import Model, knows_spectrum
 
 
 def noise_variance(model: Model) -> float:
     """The mean of the variances that were not kept."""
     left = min(max(int(model.total_weight), model.rows), len(model.mean)) - model.n_components
-    return float(model.spectrum[model.n_components :].sum() / left) if left > 0 else 0.0
+    unknown = 0 if knows_spectrum(model) else max(model.total_variance - model.spectrum.sum(), 0)
+    return float((model.spectrum[model.n_components :].sum() + unknown) / left) if left > 0 else 0.0
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from streampca.commands import Caller
 from streampca.core.fitting import orient
 from streampca.core.model import Model
 from streampca.core.moments import Moments
-from streampca.core.wide import orthonormalise
+from streampca.core.search import orthonormalise
 from streampca.engine import machine
 from streampca.engine.observer import Observer
 from streampca.engine.results import Outcome, rank_notes

@@ -27,7 +27,6 @@ class Agenda:
     manifest: Manifest
     members: Sequence[Member]
     earlier: Sequence[Member]  # that have left the window, and are there to be scored again
-    arrivals: frozenset[str]  # the names of those that are new or changed
     array_fingerprint: str | None
     reading: dict[str, Any]
     solving: dict[str, Any]
@@ -61,15 +60,14 @@ class Agenda:
             raise InputError(f"{config.path} has no rows that can be read. Check its inputs.")
         names = {member.entry.name for member in members}
         earlier = [
-            member_of(place, None, config)
+            replace(member_of(place, None, config), is_new=False)
             for place in readable
             if settings.rescore and place.stem in manifest.scores and place.stem not in names
         ]
-        arrivals = frozenset(member.entry.name for member in members if member.is_new)
         if not frozen and (reading != manifest.reading or "frozen" in manifest.solving):
-            members = [replace(member, is_new=member.place is not None) for member in members]
+            members = [replace(member, is_due=member.place is not None) for member in members]
         solving = {"frozen": frozen.id} if frozen else solving
-        return cls(config, manifest, members, earlier, arrivals, array, reading, solving)
+        return cls(config, manifest, members, earlier, array, reading, solving)
 
     @property
     def changed_options(self) -> list[str]:
@@ -89,7 +87,7 @@ class Agenda:
     def changes_the_model(self) -> bool:
         manifest, names = self.manifest, [member.entry.name for member in self.members]
         return (
-            any(member.is_new for member in self.members)
+            any(member.is_due for member in self.members)
             or names != [entry.name for entry in manifest.inputs]
             or (self.reading, self.solving) != (manifest.reading, manifest.solving)
         )
@@ -100,18 +98,24 @@ class Agenda:
         given = _set_options(self.config, ("dtype", "diagnostics", "confidence", "id_column"))
         return fingerprint([*given.items(), self.config.settings.scores_format])
 
+    def to_judge(self, members: Sequence[Member]) -> list[Member]:
+        """Not one that has only come back into the window."""
+        seen = {file.input_version for file in self.manifest.scores.values()}
+        return [member for member in members if member.is_new and member.entry.version not in seen]
+
     def to_score(self, members: Sequence[Member], model_id: str | None) -> list[Member]:
         """`model_id` is None for a model that is yet to be made."""
         settings = self.config.settings
 
         def is_due(member: Member) -> bool:
             known = self.manifest.scores.get(member.entry.name)
+            known = known if known and (self.config.output / known.path).exists() else None
             if settings.rescore and not (
                 known and (known.model_id, known.settings) == (model_id, self.scoring)
             ):
                 return True
             is_current = known and known.input_version == member.entry.version
-            return member.entry.name in self.arrivals and not is_current
+            return member.is_new and not is_current
 
         present = [member for member in (*self.earlier, *members) if member.place]
         return list(filter(is_due, present)) if settings.scores_format != "none" else []
@@ -123,7 +127,7 @@ class Agenda:
         model_id = self.solving.get("frozen") or (same and manifest.model and manifest.model.id)
         return {
             "status": "dry run",
-            "would_read": [member.entry.label for member in self.members if member.is_new],
+            "would_read": [member.entry.label for member in self.members if member.is_due],
             "would_remove": self.removed,
             "would_fit": self.changes_the_model and not is_frozen,
             "would_score": [m.entry.label for m in self.to_score(self.members, model_id or None)],

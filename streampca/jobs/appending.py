@@ -17,7 +17,8 @@ from streampca.errors import InputError
 from streampca.jobs.config import Config
 from streampca.jobs.listing import Member, member_of
 from streampca.jobs.manifest import Entry, Manifest
-from streampca.sources.places import Place
+from streampca.sources.places import Place, fingerprint
+from streampca.sources.source import innermost
 from streampca.sources.stack import Stack
 
 _SPANS_CHECKED = 8
@@ -38,9 +39,10 @@ def spans_of(
         )
     whole = member_of(places[0], None, config)
     spans = [entry for entry in manifest.inputs if entry.span and entry.path == whole.entry.path]
-    members = [replace(whole, entry=entry, is_new=False) for entry in spans]
+    members = [replace(whole, entry=entry, is_new=False, is_due=False) for entry in spans]
     with in_memory.opened_request(request, observer) as job:
-        if whole.entry.fingerprint != manifest.array_fingerprint and (
+        files = fingerprint(seen.fingerprint for seen in job.stack.watched())
+        if files != manifest.array_fingerprint and (
             fault := _difference(spans, job.stack, manifest.run)
         ):
             observer.warn(f"{job.stack.name} {fault}, so all of it is read again.")
@@ -51,11 +53,11 @@ def spans_of(
             entry = Entry(
                 name=f"{whole.entry.name}.rows-{start}-{stop}",
                 path=whole.entry.path,
-                fingerprint=f"{_spot_digest(job.stack, (start, stop))}-{whole.entry.fingerprint}",
+                fingerprint=f"{_spot_digest(job.stack, (start, stop))}-{files}",
                 span=(start, stop),
             )
             members.append(replace(whole, entry=entry))
-    return members[-(config.settings.window or 0) :], whole.entry.fingerprint
+    return members[-(config.settings.window or 0) :], files
 
 
 def span_of(entry: Entry) -> tuple[int, int]:
@@ -76,10 +78,11 @@ def _difference(spans: Sequence[Entry], rows: Stack, run: int) -> str | None:
 
 
 def _spot_digest(rows: Stack, span: tuple[int, int]) -> str:
-    """Of a few rows at its start, in its middle and at its end."""
+    """Of a few rows at its start, in its middle and at its end, as stored, whatever the options."""
     digest, (start, stop) = hashlib.sha256(), span
     for first in (start, (start + stop) // 2, max(stop - 16, start)):
-        some = rows.between(first, min(first + 16, stop))
+        pieces = rows.between(first, min(first + 16, stop)).pieces
+        some = Stack([replace(piece, source=innermost(piece.source)) for piece in pieces])
         for _, tile in tiles_here(some, some.tiles(16)):
             values = tile.values.toarray() if is_sparse(tile.values) else tile.values
             digest.update(np.asarray(values, "<f8").tobytes())

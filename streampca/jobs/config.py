@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from streampca.engine.learning import surveys
 from streampca.engine.request import PathLike
 from streampca.errors import InputError
 from streampca.option_names import ACCEPTED, NIGHTLY
@@ -193,6 +194,9 @@ def _check_together(config: Config) -> None:
         "object store afterwards": is_url(settings.output),
         "keep_missing is for files that get archived, and append_only for one that stays. Give "
         "just one": settings.keep_missing and settings.append_only,
+        "keep_missing cannot go with an option that surveys all the rows, such as center_by or "
+        'missing = "mean", since a new value would need the archived files. Give just '
+        "one": settings.keep_missing and surveys(options),
         "diagnostics are written beside the scores. Give a scores_format that has room for "
         "them": options.diagnostics and settings.scores_format in ("npy", "none"),
         "rescore needs scores. Give a scores_format": settings.rescore and not has_scores,

@@ -35,7 +35,7 @@ from streampca.version import __version__
 def fitted(members: Sequence[Member], reading: str, context: Context) -> tuple[Model, list[Member]]:
     """With what has been learnt of the members. `reading` is a digest of how they are read."""
     everything = surveys(context.config.options)  # since all the inputs decide what is learnt
-    wanted = {member.entry.name for member in members if member.is_new or everything}
+    wanted = {member.entry.name for member in members if member.is_due or everything}
     while True:
         try:
             return _fitted(members, wanted, reading, context)
@@ -116,7 +116,7 @@ class _StoredFitting(Fitting):
         lacking = [member for member in self.members if not keys[member.entry.name]]
         if unopened := [m.entry.name for m in lacking if m.entry.name not in parts]:
             raise Lost(unopened)
-        if again := [member.entry.label for member in lacking if not member.is_new]:
+        if again := [member.entry.label for member in lacking if not member.is_due]:
             self._say_why(name, again)
         for member in lacking:
             assert member.place is not None

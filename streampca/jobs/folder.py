@@ -15,6 +15,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from streampca.core.model import Model
+from streampca.engine.models import as_model
 from streampca.errors import InputError, OutputBusyError
 from streampca.jobs import manifest as manifests
 from streampca.jobs.manifest import Manifest, ModelFile, ScoresFile
@@ -33,6 +35,10 @@ class Folder:
     @property
     def work(self) -> Path:
         return self._state / "work"
+
+    @property
+    def owed(self) -> Path:
+        return self._state / "owed.json"
 
     def check_ours(self) -> None:
         ours = (CURRENT_MODEL, manifests.NAME, HISTORY, "models", "scores")
@@ -77,6 +83,20 @@ class Folder:
         with writing(self.root / HISTORY):
             append_run(self.root / HISTORY, record)
 
+    def committed_model(self, manifest: Manifest) -> Model | None:
+        if not (file := manifest.model):
+            return None
+        try:
+            model = as_model(self.root / file.path)
+        except InputError as error:
+            raise InputError(
+                f"{self.root / file.path}, the job's current model, is lost or damaged. Copy "
+                f"{self.root / CURRENT_MODEL} there, or restore it from a backup."
+            ) from error
+        if not (self.root / CURRENT_MODEL).exists():
+            self._copy_as_current(file)
+        return model
+
     def settle(self, manifest: Manifest) -> Manifest:
         """Finish a commit. It may be repeated."""
         left = manifest.unsettled
@@ -85,8 +105,7 @@ class Folder:
         with writing(self.root):
             for built, lasting in left.moves.items():
                 self._link(self.root / built, self.root / lasting)
-            with replacing(self.root / CURRENT_MODEL) as draft:
-                shutil.copyfile(self.root / manifest.model.path, draft)
+            self._copy_as_current(manifest.model)
             for path in set(left.retired) - set(left.moves.values()):
                 remove(self.root / path)
             if left.record not in read_history(self.root / HISTORY):
@@ -113,6 +132,10 @@ class Folder:
     @property
     def _state(self) -> Path:
         return self.root / "state"
+
+    def _copy_as_current(self, file: ModelFile) -> None:
+        with replacing(self.root / CURRENT_MODEL) as draft:
+            shutil.copyfile(self.root / file.path, draft)
 
     def _clear_staging(self, but: Path | None = None) -> None:
         for folder in set(self._state.glob("new-*")) - {but}:

@@ -21,6 +21,7 @@ class Member:
     entry: Entry
     place: Place | None  # None once it is archived
     is_new: bool = False  # or changed
+    is_due: bool = False  # to be summed: it is new, or the options have changed
     modified_ns: int = 0
 
 
@@ -48,7 +49,7 @@ def members_of(
     known = {entry.name: entry for entry in manifest.inputs}
     present = {relative_path(place, config): place for place in places}
     _check_stems((place.stem, path) for path, place in present.items())
-    names = {place.stem for place in places}
+    names = {place.stem for place in places if place.address not in skipped}
     archived = {
         entry.path: entry
         for entry in manifest.inputs
@@ -57,13 +58,14 @@ def members_of(
     readable = [path for path, place in present.items() if place.address not in skipped]
     members = [
         member_of(present[path], known.get(present[path].stem), config)
-        if path in present
+        if path not in archived
         else Member(archived[path], None)
         for path in natsorted([*readable, *archived])[-(config.settings.window or 0) :]
     ]
     if config.settings.keep_missing:  # or a new file would oust an archived one of its name
-        new = [member.entry for member in members if member.is_new]
-        _check_stems({(entry.name, entry.path) for entry in (*new, *manifest.inputs)})
+        new = [m.entry for m in members if m.is_new and m.entry.name in known]
+        others = (e for e in new if e.fingerprint != known[e.name].fingerprint)
+        _check_stems({(e.name, e.path) for entry in others for e in (entry, known[entry.name])})
     return members
 
 
@@ -72,9 +74,10 @@ def member_of(place: Place, known: Entry | None, config: Config) -> Member:
         files = list(place.walk())
     path, modified = relative_path(place, config), max((f.modified_ns for f in files), default=0)
     entry = Entry(name=place.stem, path=path, fingerprint=fingerprint(files))
-    if known and known.fingerprint == entry.fingerprint and not _other_files_changed(known):
-        return Member(known.model_copy(update={"path": path}), place, False, modified)
-    return Member(entry, place, True, modified)
+    is_same = known and (known.path, known.fingerprint) == (path, entry.fingerprint)
+    if known and is_same and not _other_files_changed(known):
+        return Member(known, place, modified_ns=modified)
+    return Member(entry, place, True, True, modified)
 
 
 def relative_path(place: Place, config: Config) -> str:

@@ -39,7 +39,7 @@ class Entry(_Record):
 
     @property
     def version(self) -> str:
-        return fingerprint([(self.name, self.fingerprint), *self.depends.items()])
+        return fingerprint([(self.name, self.path, self.fingerprint), *self.depends.items()])
 
 
 class ModelFile(_Record):

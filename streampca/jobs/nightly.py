@@ -19,12 +19,14 @@ from streampca.engine.results import model_notes
 from streampca.errors import InputError, StreamPCAError
 from streampca.jobs import publishing, watching
 from streampca.jobs.agenda import Agenda
+from streampca.jobs.alerts import Owed, alerts_for
 from streampca.jobs.config import Config, load_config, resolved
 from streampca.jobs.context import Context
 from streampca.jobs.fitting import fitted
 from streampca.jobs.folder import Folder
 from streampca.jobs.listing import Member, matching_places
 from streampca.jobs.manifest import Manifest
+from streampca.jobs.publishing import Staged
 from streampca.option_names import ACCEPTED
 from streampca.options import Options
 from streampca.outputs.disk import writing
@@ -64,7 +66,7 @@ class _Night:
         self._config, self._folder, self._observer = config, folder, observer
         self._baseline_bytes, self._started = baseline, time.perf_counter()
         self._skipped: dict[str, str] = {}  # addresses, and why
-        self._owed_alerts: list[Record] = []
+        self._unknown: dict[str, str] = {}  # alerts that cannot be measured, and why
         model = config.settings.model
         self._frozen = as_model(resolved(model, config.path)) if model else None
 
@@ -82,7 +84,6 @@ class _Night:
         manifest = Manifest.load(folder.root)
         if manifest.unsettled:
             observer.warn("The last run was stopped after it had committed, and is now completed.")
-            self._owed_alerts = manifest.unsettled.record["alerts"]
             manifest = folder.settle(manifest)
         if config.options.report:  # now, so that the budget sees matplotlib
             self._report_target()
@@ -107,56 +108,66 @@ class _Night:
         return self._config.settings.on_error == "skip" and is_new and others > 0
 
     def _carry_out(self, agenda: Agenda, context: Context) -> Record:
-        config, manifest, members = self._config, agenda.manifest, agenda.members
-        previous = as_model(self._folder.root / manifest.model.path) if manifest.model else None
+        config, folder, manifest = self._config, self._folder, agenda.manifest
+        previous, members, self._unknown = folder.committed_model(manifest), agenda.members, {}
         model = self._frozen or previous
-        if not self._frozen and agenda.changes_the_model:
+        if has_fitted := not self._frozen and agenda.changes_the_model:
             model, members = self._fit(agenda, previous, context)
         assert model is not None
-        is_new = model is not previous and not (
-            self._frozen and previous and previous.id == model.id
-        )
+        is_new = has_fitted or not previous or previous.id != model.id
         tonight, members = self._judge(agenda, members, self._frozen or previous, context)
         drift = self._drift(previous, model) if previous and is_new else None
-        alerts = self._owed_alerts + watching.alerts_for(config.alerts, members, drift, tonight)
-        scored = agenda.to_score(members, model.id)
+        scored, owed = agenda.to_score(members, model.id), Owed.load(folder.owed)
         status = "published" if agenda.changes_the_model or scored else "unchanged"
+        alerts = alerts_for(config.alerts, members, drift, tonight, self._unknown)
+        if owed and owed.run > manifest.run:
+            alerts = _joined(alerts, owed.still_standing(config.alerts, members))
         if status == "published" and alerts and config.settings.hold_on_alert:
             status = "published" if config.options.accept else "held"
-        staged = (
-            publishing.stage(model, is_new, scored, agenda, context)
-            if status == "published"
-            else None
-        )
-        summary: Record = describe.model_record(model) | {
+        unheard = owed.alerts if owed and owed.run <= manifest.run else []
+        if status != "unchanged":
+            versions = {member.entry.version for member in members if member.is_new}
+            Owed(run=manifest.run + 1, versions=versions, alerts=alerts).save(folder.owed)
+        staged = None
+        if status == "published":
+            staged = publishing.stage(model, is_new, scored, agenda, context)
+        findings: Record = {"drift": drift, "tonight": tonight, "alerts": _joined(alerts, unheard)}
+        summary = self._summary(model, status, agenda, staged, context) | findings
+        summary["exit_status"] = ALERT_STATUS * bool(summary["alerts"])
+        record = self.stamp() | {k: v for k, v in summary.items() if k not in _FOR_THE_SUMMARY_ONLY}
+        if staged:
+            manifest = publishing.next_manifest(agenda, members, staged, record, folder)
+            manifest.commit(folder.root)
+            folder.settle(manifest)
+        else:
+            folder.log(record)
+        if staged and has_fitted:
+            with writing(folder.root):
+                context.store.clear_unused()
+        if config.options.report and (
+            status != "unchanged" or owed or not self._report_target().exists()
+        ):
+            self._report(model if staged else previous, summary["outputs"])
+        if status != "held":
+            folder.owed.unlink(missing_ok=True)
+        return summary | self.stamp() | {"peak_memory_bytes": machine.peak_resident_bytes()}
+
+    def _summary(
+        self, model: Model, status: str, agenda: Agenda, staged: Staged | None, context: Context
+    ) -> Record:
+        root = self._folder.root
+        return describe.model_record(model) | {
             "status": status,
-            "run": manifest.run + bool(staged),
-            "exit_status": ALERT_STATUS * bool(alerts),
-            "inputs": len(members),
+            "run": agenda.manifest.run + bool(staged),
+            "inputs": len(agenda.members),
             "inputs_read": list(context.inputs_read),
             "inputs_removed": agenda.removed,
             "inputs_skipped": [{"input": key, "error": why} for key, why in self._skipped.items()],
             "rows_read": context.rows_read,
-            "model": str(self._folder.root / CURRENT_MODEL),
-            "outputs": [str(self._folder.root / p) for p in staged.lasting_scores]
-            if staged
-            else [],
-            "drift": drift,
-            "tonight": tonight,
-            "alerts": alerts,
+            "model": str(root / CURRENT_MODEL),
+            "outputs": [str(root / path) for path in staged.lasting_scores] if staged else [],
             "warnings": list(self._observer.warnings),
         }
-        record = self.stamp() | {k: v for k, v in summary.items() if k not in _FOR_THE_SUMMARY_ONLY}
-        if staged:
-            manifest = publishing.next_manifest(agenda, members, staged, record, self._folder)
-            manifest.commit(self._folder.root)
-            self._folder.settle(manifest)
-            self._tidy(context, is_new)
-        else:
-            self._folder.log(record)
-        if config.options.report and (staged or not self._report_target().exists()):
-            self._report(model if staged else previous, summary["outputs"])
-        return summary | self.stamp() | {"peak_memory_bytes": machine.peak_resident_bytes()}
 
     def _fit(
         self, agenda: Agenda, previous: Model | None, context: Context
@@ -183,7 +194,7 @@ class _Night:
     def _judge(
         self, agenda: Agenda, members: Sequence[Member], model: Model | None, context: Context
     ) -> tuple[Record | None, Sequence[Member]]:
-        arrivals = [member for member in members if member.entry.name in agenda.arrivals]
+        arrivals = agenda.to_judge(members)
         if not (model and arrivals):
             return None, members
         try:
@@ -191,14 +202,18 @@ class _Night:
         except InputError as error:
             if self._frozen:
                 raise
-            self._observer.warn(f"The previous model cannot judge the new rows. {error}")
+            self._cannot_measure(
+                "max_outlier_fraction", f"The previous model cannot judge the new rows. {error}"
+            )
             return None, members
         known = {member.entry.name: member for member in arrivals if self._frozen}
         return verdict, [known.get(member.entry.name, member) for member in members]
 
     def _drift(self, previous: Model, model: Model) -> Record | None:
         if not Common.of(previous, model).new.size:
-            self._observer.warn("The model shares no columns with the last, so drift is unknown.")
+            self._cannot_measure(
+                "max_angle", "The model shares no columns with the last, so drift is unknown."
+            )
             return None
         drift, notes = comparing.compare(previous, model)
         if drift["max_angle"] is None and self._config.alerts.max_angle is not None:
@@ -207,10 +222,9 @@ class _Night:
             self._observer.warn(note)
         return drift
 
-    def _tidy(self, context: Context, has_fitted: bool) -> None:
-        if has_fitted and not self._frozen:
-            with writing(self._folder.root):
-                context.store.clear_unused()
+    def _cannot_measure(self, alert: str, why: str) -> None:
+        self._unknown[alert] = why
+        self._observer.warn(why)
 
     def _report_target(self) -> Target:
         from streampca.reporting import page
@@ -228,3 +242,8 @@ class _Night:
             page.write_report(
                 model, scores or None, self._report_target(), options, self._observer, runs=runs
             )
+
+
+def _joined(alerts: list[Record], earlier: list[Record]) -> list[Record]:
+    names = {alert["name"] for alert in alerts}
+    return alerts + [alert for alert in earlier if alert["name"] not in names]

@@ -20,11 +20,13 @@ from streampca.sources.stack import Stack
 def fit_request(
     members: Sequence[Member], wanted: Collection[str], config: Config
 ) -> tuple[Request, list[Member]]:
-    """With the members that it opens. As in a fit from scratch, the first decides the columns."""
+    """With the members that it opens. The first that is known to be good decides the columns."""
     present, options = [member for member in members if member.place], config.options_for("fit")
     opened = [member for member in present if member.entry.name in wanted] or present[:1]
-    places = _places([present[0], *opened])
-    inputs, items = describe(places, Reading(options)), _places(opened)
+    first = next((member for member in present if not member.is_new), present[0])
+    items = _places(opened)
+    places = items if first is opened[0] else [*_places([first]), *items]
+    inputs = describe(places, Reading(options))
     inputs = replace(inputs, matched=inputs.matched[len(places) - len(items) :])
     request = Request(verb="fit", options=options, items=items, inputs=inputs, pooled=True)
     return _for(opened, request, config), opened
@@ -73,7 +75,7 @@ def with_facts(members: Sequence[Member], job: Job) -> list[Member]:
         return replace(member, entry=member.entry.model_copy(update=facts))
 
     parts = zip(members, parts_of(job, job.stack), strict=True)
-    return [filled(member, rows) if member.is_new else member for member, rows in parts]
+    return [filled(member, rows) if member.is_due else member for member, rows in parts]
 
 
 def _places(members: Sequence[Member]) -> list[Place]:

@@ -61,7 +61,7 @@ def next_manifest(
 ) -> Manifest:
     """Scores stay until their user deletes them, or they are written again."""
     old, entries = agenda.manifest, [member.entry for member in members]
-    outdated = {*agenda.arrivals, *_cut_up_anew(agenda)}
+    outdated = {*(m.entry.name for m in members if m.is_new), *_cut_up_anew(agenda)}
     versions = {entry.name: entry.version for entry in entries}
     scores = {
         name: file
@@ -96,7 +96,7 @@ def next_manifest(
 def _cut_up_anew(agenda: Agenda) -> list[str]:
     """The scores of a growing array that is read from its start again."""
     first = agenda.members[0].entry
-    if not (first.span and first.span[0] == 0 and first.name in agenda.arrivals):
+    if not (first.span and first.span[0] == 0 and agenda.members[0].is_new):
         return []
     prefix = first.name.removesuffix("0-{1}".format(*first.span))
     return [name for name in agenda.manifest.scores if name.startswith(prefix)]

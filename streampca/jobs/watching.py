@@ -1,22 +1,18 @@
-"""Judging tonight's rows by last night's model, and the alerts."""
+"""Judging tonight's rows by last night's model."""
 
-import time
 from collections.abc import Sequence
-from datetime import timedelta
 from functools import partial
 
 from streampca.core.diagnostics import limit_notes
 from streampca.core.judging import Judging, Verdict
 from streampca.core.model import Model
 from streampca.engine import checks
-from streampca.engine.comparing import column_text
 from streampca.engine.describe import Record
 from streampca.engine.planning import Planner
 from streampca.engine.routes.route import Fitting
 from streampca.engine.run import bad_values_named
 from streampca.engine.verdicts import judging
 from streampca.errors import blaming
-from streampca.jobs.config import Alerts
 from streampca.jobs.context import Context
 from streampca.jobs.listing import Member
 from streampca.jobs.opening import parts_of, transform_request, with_facts
@@ -27,7 +23,9 @@ def judged(
 ) -> tuple[Record, list[Member]]:
     """A refit would absorb a fault, so `model` is the one from before. Adds the members' facts."""
     config = context.config
-    judge = {"diagnostics": True, "confidence": config.options.confidence}
+    judge: Record = {"diagnostics": True, "confidence": config.options.confidence}
+    if config.options.missing == "drop-columns":  # which the model cannot do any more
+        judge["missing"] = "mean"
     options = config.options_for("transform").model_copy(update=judge)
     request = transform_request(members, model, options, config, None)
     planner = Planner(request, context.work, context.baseline_bytes)
@@ -51,27 +49,3 @@ def judged(
         "explained": 1 - total.unexplained / total.squares if total.squares else None,
     }
     return record, with_facts(members, job)
-
-
-def alerts_for(
-    limits: Alerts, members: Sequence[Member], drift: Record | None, tonight: Record | None
-) -> list[Record]:
-    age = time.time() - max(member.modified_ns for member in members) / 1e9
-    angle = drift["max_angle"] if drift else None
-    fraction = tonight["outlier_fraction"] if tonight else None
-    suspect = f" Changed most: {column_text(drift['columns'][0])}." if drift else ""
-    found = {
-        "max_input_age": (age, f"The newest input is {timedelta(seconds=round(age))} old"),
-        "max_angle": (angle, f"A well-separated component turned by {angle or 0:.1f} degrees"),
-        "max_outlier_fraction": (fraction, f"{fraction or 0:.1%} of the new rows are outliers"),
-    }
-    return [
-        {
-            "name": name,
-            "value": value,
-            "limit": limit,
-            "message": f"{what}, which is over {name}.{suspect * (name != 'max_input_age')}",
-        }
-        for name, (value, what) in found.items()
-        if (limit := getattr(limits, name)) is not None and value is not None and value > limit
-    ]

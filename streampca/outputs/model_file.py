@@ -71,6 +71,8 @@ def write_model(model: Model, path: Path) -> None:
         file.attrs["notes"] = json.dumps(model.notes)
         for name in (*_NUMBERS, "input_columns", "rows_dropped", "rows_masked", "total_weight"):
             file.attrs[name] = getattr(model, name)
+        if model.squared_variances is not None:
+            file.attrs["squared_variances"] = model.squared_variances
         for name in (*_ARRAYS, *_OPTIONAL_ARRAYS, "column_index", "column_names", "column_weights"):
             _write_array(file, name, getattr(model, name))
         _write_selection(file.create_group("selection"), model)
@@ -178,6 +180,7 @@ def read_model(raw: IO[bytes], name: object, *, with_moments: bool = True) -> Mo
             gaps=_read_array(group["gaps"]) if group else void,
             rows_dropped=int(file.attrs.get("rows_dropped", 0)),
             rows_masked=int(file.attrs.get("rows_masked", 0)),
+            squared_variances=file.attrs.get("squared_variances"),
             total_weight=float(file.attrs.get("total_weight", parts["rows"])),
             steps=_read_steps(file["steps"]) if "steps" in file else NO_STEPS,
             options=json.loads(file.attrs["options"]),

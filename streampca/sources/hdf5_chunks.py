@@ -123,7 +123,7 @@ class Hdf5Source(ChunkedSource):
             raise ValueError(f"it holds {stored.size:,} bytes instead of {self.chunk_bytes:,}")
         if h5z.FILTER_SHUFFLE not in applied:
             return stored.view(self.dtype).reshape(self.stored_chunks)
-        _unshuffle(stored, out)
+        unshuffle(stored, out)
         return out
 
     def _read_by_h5py(self, dataset: h5py.Dataset, corner: Corner, out: Array) -> Array:
@@ -136,7 +136,7 @@ class Hdf5Source(ChunkedSource):
         return out
 
 
-def _unshuffle(stored: Array, out: Array) -> None:
+def unshuffle(stored: Array, out: Array) -> None:
     """Shuffling stores the first byte of every value, then every second byte, and so on."""
     planes = stored.reshape(out.itemsize, -1)
     interleaved = out.reshape(-1).view(np.uint8).reshape(-1, out.itemsize)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from streampca.core.arrays import Array
-from streampca.core.blocks import Tiles
+from streampca.core.blocks import Tiles, are_small_integers
 from streampca.core.model import Origin
 from streampca.core.steps import NO_STEPS, Steps
 from streampca.errors import BadValueError, InputChangedError, InputError, blaming
@@ -67,6 +67,9 @@ class Stack:
         self.columns = first.shape[1]
         self.dtypes: set[np.dtype[Any]] = {source.dtype for source in self.sources}
         self.is_sparse = all(source.is_sparse for source in self.sources) and not steps.centring
+        self.holds_small_integers = not steps and all(
+            are_small_integers(source.dtype) and not source.is_sparse for source in self.sources
+        )
         self.row_bytes = (
             first.values_read(first.shape[0]) * first.dtype.itemsize // max(first.shape[0], 1)
         )
@@ -100,7 +103,7 @@ class Stack:
             rows //= 2
         sparse = [self._values_made(each, rows) for each in self.sources if each.is_sparse]
         most = None if self.steps.centring else max(sparse, default=None)
-        return Tiles(rows, self.columns, not self.is_sparse, most)
+        return Tiles(rows, self.columns, not self.is_sparse, most, self.holds_small_integers)
 
     def preparing_bytes(self, rows: int) -> int:
         """What a worker takes to put tiles of that many rows through the steps."""

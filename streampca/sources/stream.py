@@ -32,7 +32,7 @@ class Stream:
     name = "The stream of blocks"
     rows = None
     sources: tuple[Source, ...] = ()
-    is_sparse = False
+    is_sparse = holds_small_integers = False
     masked = 0
     steps = NO_STEPS
 

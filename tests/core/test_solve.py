@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -199,3 +201,26 @@ def test_the_model_as_a_matrix_and_a_bias(named):
     kept = np.delete(data, 1, axis=1)
     expected = PCA(3, whiten=True).fit_transform(kept / kept.std(axis=0, ddof=1))
     np.testing.assert_allclose((kept if named else data) @ matrix + bias, expected, atol=1e-11)
+
+
+@pytest.mark.parametrize("spectrum", ["falling", "tied", "flat", "short"])
+def test_the_search_for_a_few_of_many_components_is_as_exact(spectrum, monkeypatch):
+    from streampca.core import eigen
+
+    random, size = np.random.default_rng(0), 800
+    spreads = {
+        "falling": 1 / np.arange(1, size + 1),
+        "tied": np.r_[np.full(3, 9), np.full(5, 4), np.full(size - 8, 0.1)],
+        "flat": np.linspace(1, 0.999, size),  # which it hands over to the direct solve
+        "short": np.r_[3, 2, np.zeros(size - 2)],
+    }[spectrum]
+    basis = np.linalg.qr(centred(random.standard_normal((900, size))))[0] * spreads
+    data = basis @ np.linalg.qr(random.standard_normal((size, size)))[0]
+    with warnings.catch_warnings(action="ignore"):  # of the rank
+        direct = streampca.fit(data, n_components=5)
+        monkeypatch.setattr(eigen, "_LARGEST_ALWAYS_DIRECT", 0)
+        model = streampca.fit(data, n_components=5)
+        limits = [each.diagnostics(data[:1]).spe_limit for each in (model, direct)]
+    assert_exact(model, data)
+    assert len(model.spectrum) == (size if spectrum == "flat" else 6)
+    assert limits[0] == pytest.approx(limits[1], rel=0.1)

@@ -206,6 +206,44 @@ def test_a_sensor_fault_is_judged_by_the_previous_model_and_held():
     assert "which is over max_outlier_fraction" in Path("r.html").read_text(encoding="utf-8")
 
 
+def test_good_rows_do_not_release_a_hold_and_what_cannot_be_measured_holds():
+    configure({"max_outlier_fraction": 0.1}, hold_on_alert=True)
+    deliver(1, rows_of(1, 3000))
+    night()
+    deliver(2, rows_of(2, 100) + 4)
+    night(3)
+    deliver(3, rows_of(3, 3000))
+    summary = night(3)
+    assert (summary["status"], summary["tonight"]["outlier_fraction"] < 0.1) == ("held", True)
+    deliver(2)
+    assert night()["status"] == "published"
+    configure({"max_angle": 10}, hold_on_alert=True, window=1)
+    deliver(4, rows_of(4)[:, :5])
+    assert "shares no columns" in night(3)["alerts"][0]["message"]
+
+
+def test_a_bad_file_that_sorts_first_does_not_decide_the_columns():
+    configure(on_error="skip")
+    data = deliver(1)
+    night()
+    deliver(0, rows_of(0)[:, :7])
+    Path("out/model.h5").unlink()
+    assert "day-0.h5" in night()["inputs_skipped"][0]["input"]
+    assert_exact(current(), data)
+
+
+def test_a_growing_array_behind_a_link_and_under_new_options():
+    with h5py.File("link.h5", "w") as file:
+        file["X"] = h5py.ExternalLink("data/day-1.h5", "X")
+    data, keys = rows_of(1, 900), {"inputs": "link.h5", "dataset": "X", "append_only": True}
+    for rows, exclude, read in ((300, None, 300), (300, "0", 300), (600, "0", 300)):
+        configure(**keys, exclude=exclude)
+        deliver(1, data[:rows])
+        assert night()["rows_read"] == read
+    deliver(1, data[::-1])
+    assert night()["rows_read"] == 900
+
+
 def test_a_dead_feed_alerts_with_nothing_new():
     configure({"max_input_age": "2 days"})
     deliver(1)
@@ -272,9 +310,8 @@ def test_a_run_that_dies_at_any_flush_leaves_a_true_manifest_and_loses_no_alert(
                 night(3)
             break
         except Died:
-            is_done = manifest()["run"] == 2 and not manifest()["unsettled"]
-        nights.assert_the_manifest_is_true(data)
-        night(0 if is_done else 3)
+            nights.assert_the_manifest_is_true(data)
+        night(3)
         nights.assert_the_manifest_is_true(data | {"day-2": second})
         assert current().id == manifest()["model"]["id"]
         assert len(names_in("out/models")) == 1

@@ -74,7 +74,8 @@ class Covariance(Route):
 
 def _summation(job: Job) -> SummingMoments:
     rows, options = job.rows, job.options
-    tiles = rows.tiles(moments_tile_rows(rows.columns, options.precision, rows.is_sparse))
+    in_float32 = options.precision == "mixed" or rows.holds_small_integers
+    tiles = rows.tiles(moments_tile_rows(rows.columns, in_float32, rows.is_sparse))
     fill = job.means if options.missing == "mean" else None
     return SummingMoments(
         tiles, options.precision, options.missing, fill, options.weights is not None

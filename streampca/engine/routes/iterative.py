@@ -9,8 +9,9 @@ from streampca.core.affine import AffineMap, map_tile_rows
 from streampca.core.arrays import Array, Floats
 from streampca.core.fitting import Scaling, make_model
 from streampca.core.gaps import Means
-from streampca.core.iterative import Multiplying, Search, block_size, has_converged, search_bytes
+from streampca.core.iterative import Multiplying
 from streampca.core.model import Model, widened
+from streampca.core.search import Search, block_size, has_converged, search_bytes
 from streampca.core.survey import Surveying
 from streampca.engine import summing_pass
 from streampca.engine.job import Job

@@ -11,6 +11,7 @@ from streampca.core.fitting import Scaling, check_enough_left, make_model, most_
 from streampca.core.gaps import Tally
 from streampca.core.gram import tile_rows
 from streampca.core.model import Model
+from streampca.core.search import orthonormalise
 from streampca.core.wide import (
     FindingLoadings,
     FindingRowGaps,
@@ -18,7 +19,6 @@ from streampca.core.wide import (
     Preparation,
     RowSolution,
     SummingRowGram,
-    orthonormalise,
     solve_rows,
 )
 from streampca.engine import summing_pass
@@ -118,6 +118,7 @@ class Wide(Route):
         components = _compacted(loadings.components, scaling.used)
         orthonormalise(components)
         model = make_model(scaling, solution.spectrum, components, options, self.name)
+        model = replace(model, squared_variances=solution.squares)
         return model, job.stack.rows * self._columns_read // self.columns
 
     def _weight(self, preparation: Preparation) -> float:
