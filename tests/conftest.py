@@ -54,6 +54,17 @@ def small_tiles(monkeypatch):
 
 
 @pytest.fixture
+def short_segments(monkeypatch):
+    """Of about 8,192 rows, in tiles of 4,096."""
+    from streampca.core import gram
+    from streampca.engine import summing_pass, tiling
+
+    monkeypatch.setattr(gram, "_MOST_TILE_ROWS", 4096)
+    monkeypatch.setattr(tiling, "_SEGMENT_VALUES", 1)
+    monkeypatch.setattr(summing_pass, "_SHORTEST_FOR_WIDTH", 8192)
+
+
+@pytest.fixture
 def by(monkeypatch):
     """The options for a route, where there are more columns than rows."""
     from streampca.engine import routes

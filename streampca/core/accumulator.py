@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from streampca.core import bad_values
-from streampca.core.arrays import Array, Floats, carve, order_of, subtract_row, zeros
+from streampca.core.arrays import Array, Floats, carve, order_of, zeros
+from streampca.core.blas import column_sums, subtract_row
 from streampca.core.blocks import Block, Tiles, are_small_integers, is_sparse, with_values
 from streampca.core.gram import PanelMap, add_gram, add_upper
 from streampca.core.pooling import mark_underflow, pool_means
@@ -21,7 +22,7 @@ Refine = Callable[..., None]
 
 # Columns of a sparse tile that are fuller than this are multiplied faster as dense ones. Above a
 # half they would have to be in any case.
-_FULLEST_SPARSE = 0.4
+_FULLEST_SPARSE = 0.3
 _TILES_POOLED_AT_ONCE = 16
 _WEIGHT_CLASS_BITS = 8
 # Below this, a float32 sum of squares may be made of subnormal terms.
@@ -45,9 +46,6 @@ class Accumulator:
         self._columns = columns = tiles.columns
         self._panel_map = panel_map
         self._tile = zeros((tiles.dense_values(_FULLEST_SPARSE),))
-        self._ones: dict[type, Array] = {
-            kind: np.ones(tiles.rows, kind) for kind in (np.float32, np.float64)
-        }
         self._gram32 = zeros(
             (columns, columns) if self._mixed or tiles.small_integers else (0,), np.float32
         )
@@ -130,7 +128,7 @@ class Accumulator:
         subtract_row(values, shift, tile)
         if refine:
             refine(tile, None)
-        return tile, self._ones[kind][: len(tile)] @ tile
+        return tile, column_sums(tile)
 
     def _add_in_float64(
         self, values: Array, weights: Floats | None, refine: Refine | None
@@ -140,10 +138,13 @@ class Accumulator:
             sums = weights @ tile
             tile *= np.sqrt(weights)[:, None]
         add_gram(self._gram, tile, panel_map=self._panel_map)
-        # NaN, infinity and overflow all reach the diagonal, which is quicker to check than a tile.
-        if not np.isfinite(self._gram.diagonal()).all():
+        # NaN and infinity reach the sums, and overflow the diagonal: both quicker than the tile.
+        is_double = values.dtype.kind == "f" and values.itemsize > 4
+        if not np.isfinite(
+            self._gram.diagonal() if is_double or weights is not None else sums
+        ).all():
             raise bad_values.worst_value(values)
-        if values.dtype.kind == "f" and values.itemsize > 4:
+        if is_double:
             mark_underflow(self._gram, tile)
         return self._shift, sums
 
@@ -193,7 +194,7 @@ class Accumulator:
 
         tile = split(values, self._tile, _FULLEST_SPARSE)
         dense, shift = tile.dense, np.zeros(self._columns)
-        each = self._ones[np.float64][: len(dense)] if weights is None else weights
+        each = np.ones(len(dense)) if weights is None else weights
         first = dense[0].copy()  # as in `_rough_mean`
         dense -= first
         shift[tile.dense_columns] = first + each @ dense / each.sum()

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from streampca.core import bad_values
-from streampca.core.arrays import Array, Floats, carve, order_of, subtract_row, zeros
+from streampca.core.arrays import Array, Floats, carve, order_of, zeros
+from streampca.core.blas import matmul, subtract_row
 from streampca.core.blocks import Block, Split, Tile, Tiles, is_sparse, with_values
 from streampca.core.gaps import Gaps, Mask, Means, gap_bytes
 from streampca.core.gauge import MEASURES, Gauge
@@ -29,7 +30,7 @@ class Shifted:
     pending: Floats | None = None
 
     def times(self, matrix: Floats, out: Floats) -> Floats:
-        np.matmul(self.dense, matrix[self.dense_columns], out=out)
+        matmul(self.dense, matrix[self.dense_columns], out)
         if self.sparse is not None and self.pending is not None:
             out += self.sparse @ matrix
             out -= self.pending @ matrix

@@ -44,18 +44,6 @@ def order_of(block: Array) -> Order:
     return "F" if min(rows, columns) > 1 and abs(block.strides[0]) < abs(block.strides[1]) else "C"
 
 
-def subtract_row(values: Array, row: Array, out: Array) -> None:
-    """`out = values - row`, worked out in `row`'s type."""
-    with np.errstate():  # which also restores the buffer size
-        # With a larger buffer NumPy copies `row` into it again and again, which takes as long as
-        # the subtraction. Casting on its own is faster too.
-        np.setbufsize(256)
-        if out.dtype == row.dtype != values.dtype:
-            np.copyto(out, values)
-            values = out
-        np.subtract(values, row, out=out, dtype=row.dtype)
-
-
 def is_dask_array(values: object) -> bool:
     return type(values).__module__.startswith("dask.array") and hasattr(values, "map_blocks")
 

@@ -20,6 +20,12 @@ _PER_THREAD = [
 ]
 _PROCESS_WIDE = [library for library in _LIBRARIES if library not in _PER_THREAD]
 
+# Whether small products are done without packing their operands.
+HAS_SMALL_KERNELS = bool(_LIBRARIES) and all(
+    getattr(library, "architecture", None) in ("SkylakeX", "Cooperlake", "SapphireRapids")
+    for library in _LIBRARIES
+)
+
 _lock = threading.Lock()
 _holders: list[list[int]] = []  # the process-wide limits that each holder found
 

@@ -14,6 +14,7 @@ PanelMap = Callable[[Callable[[slice], None], Iterable[slice]], Iterable[None]]
 
 _PANEL_COLUMNS, _STRIP_ROWS = 512, 256
 _WIDEST_WITHOUT_PANELS = 1024
+_TILE_VALUES, _MOST_TILE_ROWS = 1 << 19, 1 << 15
 _MOST_PASSING_VALUES = 1 << 22
 
 SPARSE_TILE_ROWS = 2048
@@ -23,12 +24,12 @@ def tile_rows(columns: int, in_float32: bool = False) -> int:
     """Rows multiplied at once: enough to hide the cost of a call, few enough to stay in cache."""
     if in_float32:
         return 1024  # float32 sums lose accuracy with their length
-    return min(max(2**18 // columns // 1024, 1), 4) * 1024
+    return min(max(_TILE_VALUES // columns // 1024, 1) * 1024, _MOST_TILE_ROWS)
 
 
 def passing_tile_rows(columns: int) -> int:
     """Likewise for a pass that makes no Gram matrix, and so may meet millions of columns."""
-    return min(tile_rows(columns), max(_MOST_PASSING_VALUES // columns, 1))
+    return min(tile_rows(2 * columns), 4096, max(_MOST_PASSING_VALUES // columns, 1))
 
 
 def tiles(start: int, stop: int, most_rows: int) -> Iterator[slice]:

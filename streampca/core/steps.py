@@ -59,7 +59,7 @@ class Steps:
     fill: Floats | None = None  # for columns that an input lacks, in place of stored zeros
 
     def __bool__(self) -> bool:
-        return bool(self._parts())
+        return any(part is not None and part is not False for part in vars(self).values())
 
     @property
     def nbytes(self) -> int:

@@ -23,6 +23,7 @@ from streampca.errors import BadValueError
 from streampca.sources.stack import Segment, Stack, Swap
 from streampca.sources.stream import Stream
 
+_SHORTEST_FOR_WIDTH = 16_384
 _LONGEST_FOR_WIDTH = 32_768  # so that an interruption loses minutes at most
 _SHELF_COPY_BYTES = 16 << 20  # NumPy writes an array to a zip file in pieces of this size
 
@@ -142,7 +143,7 @@ def run(
 
 def segment_rows(tiles: Tiles, gram_size: int = 0) -> int:
     """Segments grow with a Gram matrix, so that it is small beside the rows behind it."""
-    for_width = min(max(8 * gram_size, 8192), _LONGEST_FOR_WIDTH) if gram_size else 0
+    for_width = min(max(8 * gram_size, _SHORTEST_FOR_WIDTH), _LONGEST_FOR_WIDTH) if gram_size else 0
     return max(least_segment_rows(tiles), for_width)
 
 

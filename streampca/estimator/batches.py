@@ -5,16 +5,18 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
+from sklearn.utils import assert_all_finite
 
 from streampca.core.arrays import Floats
 from streampca.core.blocks import Block, is_sparse
 from streampca.core.gram import tiles
 from streampca.core.moments import Moments, absorb
 from streampca.engine.routes import is_wide
+from streampca.errors import BadValueError
 from streampca.overlap import overlapped
 
 # Moments cost n² to make and to pool, so a piece must have many rows; and a batch several pieces.
-_PIECE_ROWS, _PIECE_VALUES = 4096, 1 << 20
+_PIECE_ROWS, _PIECE_VALUES = 4096, 1 << 22
 _MOST_WAITING_ROWS = 1024
 _MOST_BYTES_IN_FLIGHT = 1 << 29
 
@@ -38,6 +40,7 @@ class Batches:
         if not count:
             return self
         if total < _MOST_WAITING_ROWS or (not self.moments and is_wide(total, columns)):
+            assert_all_finite(rows, input_name="X")
             return Batches(self.moments, (*self.waiting, (rows.copy(), weights.copy())), total)
         summed = replace(self, moments=_pooled(self.moments, rows, weights, workers))
         return summed.flushed(workers)
@@ -63,7 +66,13 @@ def _pooled(total: Moments | None, rows: Block, weights: Floats, workers: int) -
     count, columns = rows.shape
     pieces = list(tiles(0, count, max(_PIECE_ROWS, _PIECE_VALUES // columns)))
     in_flight = max(min(workers, len(pieces), _MOST_BYTES_IN_FLIGHT // (8 * columns**2)), 1)
-    for part in overlapped(lambda at: Moments.of(rows[at], weights[at]), pieces, in_flight):
-        total = absorb(total, part) if total else part
+    try:
+        for part in overlapped(lambda at: Moments.of(rows[at], weights[at]), pieces, in_flight):
+            if part.gaps.any() or not weights.all():  # which the sums have passed over
+                assert_all_finite(rows, input_name="X")
+            total = absorb(total, part) if total else part
+    except BadValueError:
+        assert_all_finite(rows, input_name="X")
+        raise
     assert total is not None
     return total

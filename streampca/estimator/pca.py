@@ -120,7 +120,7 @@ random_state, batch_size
         if is_streamed(X):
             batches = self._with_streamed(batches, X, row_weights(sample_weight, None), first)
         else:
-            rows = self._checked(X, reset=first)
+            rows = self._checked(X, reset=first, ensure_all_finite=False)  # as they are summed
             weights: Any = row_weights(sample_weight, rows.shape[0])
             check_solvable(None, rows.shape[1], options, "X")
             batches = batches.plus(rows, weights, workers)
@@ -238,8 +238,9 @@ random_state, batch_size
             stack = job.stack
             tiles = stack.tiles(8 * passing_tile_rows(stack.columns))
             for _, tile in tiles_here(stack, tiles):
-                rows = check_array(tile.values, accept_sparse=True, ensure_min_samples=0)
-                batches = batches.plus(rows, tile.weights, self.workers or machine.usable_cores())
+                batches = batches.plus(
+                    tile.values, tile.weights, self.workers or machine.usable_cores()
+                )
         if first:
             self._take_columns(job.columns)
         return batches

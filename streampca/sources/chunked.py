@@ -73,8 +73,11 @@ class ChunkedSource(Source):
             needed, shape = self._overlaps(rows, columns), shape_of(rows, columns)
 
             def decode(corner: Corner, out: Array) -> Array:
-                with reading(f"{self.name}, in the chunk at {corner},"):
+                try:  # rather than `with`, which for small chunks costs as much as loading them
                     return load(corner, out, spare)
+                except Exception:
+                    with reading(f"{self.name}, in the chunk at {corner},"):
+                        raise
 
             if len(needed) == 1 and self._is_a_matrix:
                 ((corner, (overlap,)),) = needed.items()

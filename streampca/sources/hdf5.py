@@ -14,8 +14,14 @@ from streampca.errors import InputError
 from streampca.sources import hdf5_tables, stored
 from streampca.sources.axes import Axes
 from streampca.sources.catalog import Listed
+from streampca.sources.chunked import count_chunks
 from streampca.sources.conventions import apply_conventions
-from streampca.sources.hdf5_chunks import Hdf5Source, chunk_index, is_known_pipeline
+from streampca.sources.hdf5_chunks import (
+    MOST_INDEXED_CHUNKS,
+    Hdf5Source,
+    chunk_index,
+    is_known_pipeline,
+)
 from streampca.sources.hdf5_files import open_file
 from streampca.sources.hdf5_storage import Storage, examine, filters_of, name_of, stacked_members
 from streampca.sources.matrix import Matrix, Reading
@@ -178,8 +184,11 @@ def _source(
     filters = tuple(code for code, _ in filters_of(dataset))
     chunks = _reading_chunks(dataset, axes, storage)
     decode_here = plain_type and chunks == dataset.chunks and is_known_pipeline(filters)
+    worthwhile = (
+        place.most_requests > 1 or count_chunks(dataset.shape, chunks) <= MOST_INDEXED_CHUNKS
+    )
     # Whether chunk offsets count a user block depends on HDF5's version.
-    indexed = decode_here and place.most_requests > 1 and not dataset.file.userblock_size
+    indexed = decode_here and worthwhile and not dataset.file.userblock_size
     return Hdf5Source(
         **common,
         shape=axes.matrix_shape,

@@ -1,11 +1,12 @@
 """Decoding HDF5 chunks: gzip, shuffle and fletcher32 in the calling thread, the rest by h5py.
 
 h5py holds one lock for the whole of a read, decompression included, so threads that read
-through it take turns. Here it only fetches the stored bytes. Reading them by offset instead
-needs an index of every chunk, and so memory that grows with the rows. That is worth it only
-behind a URL, where the lock would allow one request at a time.
+through it take turns, and hold the GIL too. So the stored bytes are read by their offsets. That
+needs an index of every chunk, which grows with the rows: beyond `MOST_INDEXED_CHUNKS`, h5py fetches
+the bytes of a local file instead. Behind a URL, its lock would allow one request at a time.
 """
 
+from array import array
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -29,7 +30,9 @@ from streampca.sources.chunked import (
 from streampca.sources.fetching import fetching, fetching_bytes, requests_in_flight
 from streampca.sources.hdf5_files import open_file
 from streampca.sources.places import Place
-from streampca.sources.source import Source
+from streampca.sources.source import Source, reading
+
+MOST_INDEXED_CHUNKS = 1 << 16
 
 _KNOWN_PIPELINE = (h5z.FILTER_SHUFFLE, h5z.FILTER_DEFLATE, h5z.FILTER_FLETCHER32)
 _LIBRARY_CACHE_BYTES = 6_000_000  # metadata, the selection of each chunk, and type conversion
@@ -43,12 +46,14 @@ def chunk_index(dataset: h5py.Dataset) -> Array:
     """The offset, size and filter mask of each chunk, by its place in the grid."""
     chunks = dataset.chunks
     index = np.zeros(chunk_grid(dataset.shape, chunks), "u8, u4, u4")
-
-    def record(chunk: Any) -> None:
-        position = grid_position(chunk.chunk_offset, chunks)
-        index[position] = chunk.byte_offset, chunk.size, chunk.filter_mask
-
-    dataset.id.chunk_iter(record)
+    found = array("Q")
+    dataset.id.chunk_iter(
+        lambda c: found.extend((*c.chunk_offset, c.byte_offset, c.size, c.filter_mask))
+    )
+    *corners, offsets, sizes, masks = np.array(found, np.int64).reshape(-1, len(chunks) + 3).T
+    positions = tuple(corner // length for corner, length in zip(corners, chunks, strict=True))
+    for name, values in zip(index.dtype.names or (), (offsets, sizes, masks), strict=True):
+        index[name][positions] = values
     return index
 
 
@@ -90,7 +95,7 @@ class Hdf5Source(ChunkedSource):
             if self.index is not None:
                 down, *rest = grid_position(corner, self.stored_chunks)
                 offset, size, skipped = self.index[down - self.index_start, *rest].tolist()
-                return (skipped, self.place.read_range(offset, size)) if size else None
+                return (skipped, read_range(offset, size, None)) if size else None
             identifier = dataset().id
             with suppress(RuntimeError, OSError, ValueError):  # unwritten or damaged: h5py knows
                 return identifier.read_direct_chunk(corner)  # type: ignore[no-any-return]
@@ -102,7 +107,10 @@ class Hdf5Source(ChunkedSource):
             return self._read_by_h5py(dataset(), corner, out) if chunk is None else chunk
 
         in_flight = 1 if self.index is None else requests_in_flight(self.place, self.chunk_bytes)
-        with ExitStack() as exits, fetching(stored_bytes, upcoming, in_flight) as fetch:
+        with ExitStack() as exits:
+            with reading(self.name):
+                read_range = exits.enter_context(self.place.ranges())
+            fetch = exits.enter_context(fetching(stored_bytes, upcoming, in_flight))
             yield load
 
     def _decode_here(self, skipped: int, data: Any, corner: Corner, out: Array) -> Array | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -94,7 +94,10 @@ class SideBySide(Source):
         with self.open() as read:
             buffer = zeros((self.buffer_bytes(stop - start),), np.uint8)
             rows = read(slice(start, stop), self.all_columns, buffer)
-        return ArraySource(**self.common_fields(), array=rows, first_row=start)
+        # Still side by side, since its bands decide where the tiles are cut.
+        return replace(
+            self, parts=(ArraySource(**self.common_fields(), array=rows, first_row=start),)
+        )
 
     def portable_bytes(self, rows: int) -> int:
         held = any(part.portable_bytes(rows) for part in self.parts)

@@ -15,7 +15,7 @@ import pytest
 
 import streampca
 from streampca.engine import cluster as cluster_module
-from streampca.engine import mapping_pass, merge_tree, tiling
+from streampca.engine import mapping_pass, merge_tree
 from tests import makers
 from tests.helpers import (
     COMMAND,
@@ -40,8 +40,7 @@ PASSES = [(merge_tree.MergeTree, "add", 4), (mapping_pass._Collector, "take", 2)
 
 
 @pytest.fixture(autouse=True)
-def _inputs(monkeypatch):
-    monkeypatch.setattr(tiling, "_SEGMENT_VALUES", 1)  # some forty segments
+def _inputs(short_segments):  # some forty
     write_hdf5(
         "data-1.h5", DATA[:150_001], chunks=(5003, 5), compression="gzip", compression_opts=1
     )

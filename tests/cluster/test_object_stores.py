@@ -119,7 +119,7 @@ ONE_REQUEST_AT_A_TIME = {
 
 
 @pytest.mark.parametrize("kind", INPUTS | ONE_REQUEST_AT_A_TIME)
-def test_an_input_gives_the_same_bits_as_its_local_copy(bucket, kind):
+def test_an_input_gives_the_same_bits_as_its_local_copy(bucket, kind, short_segments):
     name = (INPUTS | ONE_REQUEST_AT_A_TIME)[kind]()
     bucket.relay.verdict = lambda method, path: time.sleep(0.01)
     remote = streampca.fit(bucket.put(name), workers=1)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import streampca
-from streampca.engine import mapping_pass, merge_tree, tiling
+from streampca.engine import mapping_pass, merge_tree
 from streampca.outputs import local_target
 from streampca.outputs.zarr import ZarrWriter
 from tests.helpers import before_call, contents, invoke, read_output, sample, succeed, write_hdf5
@@ -19,8 +19,7 @@ DATA = sample(ROWS, 16, offset=100, dtype="f4")
 
 
 @pytest.fixture(autouse=True)
-def _short_segments(monkeypatch):
-    monkeypatch.setattr(tiling, "_SEGMENT_VALUES", 1)
+def _input(short_segments):
     # Chunks of a prime length, so that output chunks straddle the segments.
     write_hdf5("data.h5", DATA, chunks=(5003, 16))
     Path("out").mkdir()
