@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 import numpy as np
-from scipy.special import chdtri, fdtri, ndtri
+import scipy  # whose `special` loads only when it is used
 
 from streampca import wording
 from streampca.core.affine import AffineMap
@@ -77,7 +77,7 @@ def _t2_limit(model: Model, confidence: float) -> float:
     if not 0 < rank < rows:
         return math.inf
     factor = rank * (rows + 1) * (rows - model.options["ddof"]) / (rows * (rows - rank))
-    return float(factor * fdtri(rank, rows - rank, confidence))
+    return float(factor * scipy.special.fdtri(rank, rows - rank, confidence))
 
 
 def _spe_limit(model: Model, confidence: float) -> float:
@@ -88,11 +88,14 @@ def _spe_limit(model: Model, confidence: float) -> float:
         return least
     h = 1 - 2 * first * third / (3 * second**2)
     if h > 0:
-        step = ndtri(confidence) * np.sqrt(2 * second) / first + second * (h - 1) / first**2
+        step = (
+            scipy.special.ndtri(confidence) * np.sqrt(2 * second) / first
+            + second * (h - 1) / first**2
+        )
         limit = first * np.exp(np.log1p(h * step) / h)
     else:  # where their formula fails, the χ² that has the same three moments
         degrees = second**3 / third**2
-        limit = first + third / second * (chdtri(degrees, 1 - confidence) - degrees)
+        limit = first + third / second * (scipy.special.chdtri(degrees, 1 - confidence) - degrees)
     return max(float(limit * model.spectrum[0]), least)
 
 

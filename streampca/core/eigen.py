@@ -10,7 +10,7 @@ from scipy.linalg import LinAlgError, blas, eigh, eigh_tridiagonal, eigvalsh_tri
 from streampca.core.arrays import Floats
 from streampca.core.search import LEAST_RESIDUAL, Search, block_size, search_bytes
 
-_LARGEST_ALWAYS_DIRECT = 2500
+_LARGEST_ALWAYS_DIRECT = 4000  # at half this, a flat spectrum took twice as long by the search
 _EVD_LIMIT = 32_767  # from here, the size of its workspace overflows a 32-bit integer
 
 

@@ -1,7 +1,8 @@
 """What the eigenvalues alone can tell: how many to keep, and which are told apart."""
 
+import math
+
 import numpy as np
-from scipy.special import gammaln
 
 from streampca.core.arrays import Floats
 
@@ -48,7 +49,7 @@ def count_by_evidence(spectrum: Floats, rows: float, floor: float) -> int:
     hessian += rest * np.array(list(map(log_inverse_gaps, ranks.tolist(), noise)))
     angles, halves = size * ranks - ranks * (ranks + 1) / 2, (rest + 1) / 2
     evidence = (
-        np.cumsum(gammaln(halves) - halves * np.log(np.pi) - np.log(2))
+        np.cumsum(np.vectorize(math.lgamma)(halves) - halves * np.log(np.pi) - np.log(2))
         - rows / 2 * (np.cumsum(logs)[ranks - 1] + rest * np.log(noise))
         + (angles + ranks) / 2 * np.log(2 * np.pi / rows)
         - hessian / 2

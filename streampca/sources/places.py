@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path, PurePath
 from typing import IO, ClassVar, NamedTuple
 
@@ -106,7 +106,7 @@ class LocalPlace(Place):
     def __truediv__(self, key: str) -> "LocalPlace":
         return LocalPlace(self.path / key, f"{self.spelling.rstrip('/')}/{key}") if key else self
 
-    @property
+    @cached_property
     def address(self) -> str:
         return self.path.resolve().as_posix()
 
