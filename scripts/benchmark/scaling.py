@@ -38,7 +38,7 @@ def from_the_disk(folder: Path, scale: float) -> None:
     times = int(1.1 * psutil.virtual_memory().total / (4 * _BLOCK_ROWS * _COLUMNS)) + 1
     (path, reference), ours, disk, least = _repeated(folder, times, scale), Tally(), [], []
     one_block = _repeated(folder, 1, scale)[0]
-    for _ in range(3):
+    for _ in range(2):
         _evict(path)
         disk.append(_seconds(floor.read_through, path))
         floor.read_through(one_block)

@@ -15,6 +15,8 @@ Block = Any
 SPLIT_BYTES = 32
 
 
+_NARROWEST_AS_INTEGERS = 128
+
 ABSENT = -1  # as the place of a column
 
 
@@ -24,6 +26,11 @@ def is_sparse(block: Any) -> bool:
 
 def are_small_integers(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "biu" and dtype.itemsize <= 2
+
+
+def sum_faster_as_integers(dtype: np.dtype[Any], columns: int) -> bool:
+    """That takes short tiles, which of narrow data would be all overhead."""
+    return are_small_integers(dtype) and columns >= _NARROWEST_AS_INTEGERS
 
 
 def canonical(matrix: Any, name: str, *, copy: bool) -> Block:

@@ -11,7 +11,7 @@ from streampca import wording
 from streampca.core.accumulator import Accumulator
 from streampca.core.arrays import Floats, as_matrix
 from streampca.core.blas_threads import single_thread
-from streampca.core.blocks import Block, Tile, Tiles, are_small_integers, canonical, is_sparse
+from streampca.core.blocks import Block, Tile, Tiles, canonical, is_sparse, sum_faster_as_integers
 from streampca.core.gaps import Gaps, Means, Tally, gap_bytes, pool_tallies, tally_of
 from streampca.core.gram import SPARSE_TILE_ROWS, PanelMap, tile_rows, tiles
 from streampca.core.marks import MARK, Marked
@@ -63,7 +63,7 @@ class Moments(Tally):
         count, columns = matrix.shape
         marks = np.zeros(count, MARK)
         marks["weight"] = 1 if weights is None else checked_weights(weights, count, "weights")
-        integers = are_small_integers(matrix.dtype)
+        integers = sum_faster_as_integers(matrix.dtype, columns)
         most_rows = moments_tile_rows(columns, integers, sparse)
         largest = Tiles(most_rows, columns, not sparse, matrix.nnz if sparse else None, integers)
         marked, tile = Marked(matrix, marks=marks), Tile(matrix)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from streampca.core.arrays import Array
-from streampca.core.blocks import Tiles, are_small_integers
+from streampca.core.blocks import Tiles, sum_faster_as_integers
 from streampca.core.model import Origin
 from streampca.core.steps import NO_STEPS, Steps
 from streampca.errors import BadValueError, InputChangedError, InputError, blaming
@@ -68,7 +68,8 @@ class Stack:
         self.dtypes: set[np.dtype[Any]] = {source.dtype for source in self.sources}
         self.is_sparse = all(source.is_sparse for source in self.sources) and not steps.centring
         self.holds_small_integers = not steps and all(
-            are_small_integers(source.dtype) and not source.is_sparse for source in self.sources
+            sum_faster_as_integers(source.dtype, self.columns) and not source.is_sparse
+            for source in self.sources
         )
         self.row_bytes = (
             first.values_read(first.shape[0]) * first.dtype.itemsize // max(first.shape[0], 1)

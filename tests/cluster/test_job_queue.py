@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from streampca.engine import merge_tree, tiling
+from streampca.engine import merge_tree
 from tests.helpers import ROOT, before_call, contents, invoke, sample, succeed, write_hdf5
 from tests.servers import HOST, free_port, running, wait_until
 
@@ -47,8 +47,7 @@ PartitionName=normal Nodes=localhost Default=YES State=UP
 
 
 @pytest.fixture(autouse=True)
-def _data(monkeypatch):
-    monkeypatch.setattr(tiling, "_SEGMENT_VALUES", 1)
+def _data(short_segments):
     write_hdf5("data.h5", sample(200_000, 8, dtype="f4"), chunks=(5003, 8))
 
 

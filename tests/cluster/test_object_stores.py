@@ -17,7 +17,7 @@ import zarr
 from botocore.config import Config
 
 import streampca
-from streampca.engine import mapping_pass, tiling
+from streampca.engine import mapping_pass
 from tests import makers
 from tests.helpers import (
     COMMAND,
@@ -80,10 +80,9 @@ class Bucket:
 
 
 @pytest.fixture
-def bucket(port, monkeypatch):
+def bucket(port, monkeypatch, short_segments):
     with Relay(port) as relay:
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://{HOST}:{relay.server_port}")
-        monkeypatch.setattr(tiling, "_SEGMENT_VALUES", 1)
         s3fs.S3FileSystem.clear_instance_cache()
         yield Bucket(port, relay)
 
@@ -119,7 +118,7 @@ ONE_REQUEST_AT_A_TIME = {
 
 
 @pytest.mark.parametrize("kind", INPUTS | ONE_REQUEST_AT_A_TIME)
-def test_an_input_gives_the_same_bits_as_its_local_copy(bucket, kind, short_segments):
+def test_an_input_gives_the_same_bits_as_its_local_copy(bucket, kind):
     name = (INPUTS | ONE_REQUEST_AT_A_TIME)[kind]()
     bucket.relay.verdict = lambda method, path: time.sleep(0.01)
     remote = streampca.fit(bucket.put(name), workers=1)

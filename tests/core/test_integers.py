@@ -23,6 +23,7 @@ CASES = {
 @pytest.mark.parametrize("precision", ["float64", "mixed"])
 @pytest.mark.parametrize("name", CASES)
 def test_each_sum_of_products_is_right_to_its_own_scale(name, precision, monkeypatch):
+    monkeypatch.setattr("streampca.core.blocks._NARROWEST_AS_INTEGERS", 1)
     exact = CASES[name].astype(int).astype(object)
     sums = exact.sum(axis=0)
     expected = ((ROWS * (exact.T @ exact) - np.outer(sums, sums)) / ROWS).astype(float)
