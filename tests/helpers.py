@@ -21,6 +21,11 @@ SAMPLES = ROOT.parent / "shared" / "samples"  # public files, which may be absen
 COMMAND = [sys.executable, "-m", "streampca"]
 
 
+def slow(value):
+    """A parameter that is left out unless the slow tests are asked for."""
+    return pytest.param(value, marks=pytest.mark.slow)
+
+
 def sample(rows, columns, *, seed=0, offset=0.0, dtype="f8"):
     """Correlated columns with a falling spectrum and a spread of about 1."""
     random = np.random.default_rng(seed)

@@ -15,9 +15,6 @@ import numpy as np
 
 from streampca.core.arrays import Array
 
-_AHEAD_BYTES = 32 << 20  # past the end of a segment, so that the next finds its start in memory
-_ADVICE_BYTES = 1 << 20  # Linux passes over whatever lies beyond about this in one call
-
 
 class Entry(NamedTuple):
     """A file below some place."""
@@ -134,27 +131,6 @@ class LocalPlace(Place):
 
     def open(self) -> IO[bytes]:
         return self.path.open("rb", buffering=0)
-
-    @contextmanager
-    def ranges(self) -> Iterator[Callable[[int, int, Array | None], Array]]:
-        """Reads that follow one another have the disk work ahead while their caller computes."""
-        end = advised = -1
-
-        def read(offset: int, size: int, buffer: Array | None) -> Array:
-            nonlocal end, advised
-            data, follows, end = (
-                read_range(file, offset, size, buffer),
-                offset == end,
-                offset + size,
-            )
-            advised = max(advised, end) if follows else end
-            while follows and advised < end + _AHEAD_BYTES and hasattr(os, "posix_fadvise"):
-                os.posix_fadvise(file.fileno(), advised, _ADVICE_BYTES, os.POSIX_FADV_WILLNEED)
-                advised += _ADVICE_BYTES
-            return data
-
-        with self.open() as file:
-            yield read
 
 
 def _walk_folder(folder: str, prefix: str) -> Iterator[Entry]:

@@ -26,6 +26,7 @@ from tests.helpers import (
     contents,
     invoke,
     sample,
+    slow,
     spawn,
     succeed,
     write_hdf5,
@@ -127,7 +128,8 @@ def test_an_input_gives_the_same_bits_as_its_local_copy(bucket, kind):
 
 
 @pytest.mark.parametrize(
-    "kind", ["10x", "AnnData Zarr CSC", "NetCDF 3 records", "Parquet", "TSV, compressed"]
+    "kind",
+    ["NetCDF 3 records", "Parquet", "TSV, compressed", *map(slow, ("10x", "AnnData Zarr CSC"))],
 )
 def test_other_formats_with_their_labels(bucket, kind):
     name = makers.FORMATS[kind](makers.DATA)
@@ -138,7 +140,7 @@ def test_other_formats_with_their_labels(bucket, kind):
     assert all(remote[key] == data for key, data in local.items() if "/c." in key)
 
 
-@pytest.mark.parametrize("output", ["scores.zarr", "scores.h5", "{stem}.zarr", "{stem}.npy"])
+@pytest.mark.parametrize("output", ["scores.zarr", "scores.h5", slow("{stem}.zarr"), "{stem}.npy"])
 def test_outputs_are_the_same_as_local_ones_and_can_be_replaced(bucket, output):
     for day, block in enumerate(np.split(DATA, 2), start=9):
         bucket.put(write_npy(f"day-{day}.npy", block))
@@ -172,7 +174,7 @@ def test_on_dask_with_workers_that_read_and_write_the_store(bucket, tmp_path_fac
     assert bucket.contents("out") == files_in("local")
 
 
-@pytest.mark.parametrize("replacing", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("replacing", [False, slow(True)])
 def test_a_store_appears_only_when_whole_wherever_its_writing_fails(bucket, replacing):
     line = f"reduce {write_npy('data.npy', DATA[:10_000])} -k 2 -o {bucket}/out/scores.zarr"
     Path("local").mkdir()

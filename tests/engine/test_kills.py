@@ -1,9 +1,12 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.helpers import ROOT
 
 
+@pytest.mark.slow
 def test_the_short_form_of_the_kill_script():
     command = [
         sys.executable,
