@@ -3,6 +3,8 @@
 They are read and checked once, before any pass, and kept in a scratch file of 12 bytes a row.
 """
 
+import unicodedata
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -161,7 +163,19 @@ class Marker:
             f"--center-by has {wording.count(len(alone), 'group')} of just one row, which is then "
             f"all zeros: {wording.some(alone)}."
         )
-        return (note,) * bool(alone)
+        return (note,) * bool(alone) + _lookalike_notes(self.groups.names)
+
+
+def _lookalike_notes(names: Sequence[str]) -> tuple[str, ...]:
+    alike = defaultdict(list)
+    for name in names:
+        alike["".join(unicodedata.normalize("NFKC", name).casefold().split())].append(repr(name))
+    found = [" and ".join(each) for each in alike.values() if each[1:]]
+    note = (
+        f"--center-by keeps apart groups that differ only in case or spacing: "
+        f"{wording.some(found, 3)}. If they are one group, spell them alike."
+    )
+    return (note,) * bool(found)
 
 
 @dataclass(frozen=True)

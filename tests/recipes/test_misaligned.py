@@ -67,3 +67,8 @@ def test_an_empty_shard_and_a_rerun_with_another_type():
     assert pd.read_parquet("out-in-1.parquet").shape == (0, 3)
     result = invoke("transform out-scores.model.h5 in-*.parquet -o out-{stem}.parquet")
     assert (result.exit_code, "already exists" in result.stderr) == (2, True)
+
+
+def test_groups_that_look_alike_are_warned_of():
+    with pytest.warns(streampca.StreamPCAWarning, match="'North ' and 'north'"):
+        streampca.fit(FRAME, center_by=["North ", "north", "south"] * 16)
