@@ -19,6 +19,7 @@ from streampca.sources.conventions import apply_conventions
 from streampca.sources.hdf5_chunks import (
     MOST_INDEXED_CHUNKS,
     Hdf5Source,
+    can_be_indexed,
     chunk_index,
     is_known_pipeline,
 )
@@ -187,8 +188,7 @@ def _source(
     worthwhile = (
         place.most_requests > 1 or count_chunks(dataset.shape, chunks) <= MOST_INDEXED_CHUNKS
     )
-    # Whether chunk offsets count a user block depends on HDF5's version.
-    indexed = decode_here and worthwhile and not dataset.file.userblock_size
+    indexed = decode_here and worthwhile and can_be_indexed(dataset)
     return Hdf5Source(
         **common,
         shape=axes.matrix_shape,

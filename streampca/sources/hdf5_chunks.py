@@ -42,6 +42,14 @@ def is_known_pipeline(filters: tuple[int, ...]) -> bool:
     return filters == tuple(code for code in _KNOWN_PIPELINE if code in filters)
 
 
+def can_be_indexed(dataset: h5py.Dataset) -> bool:
+    """Whether chunk offsets count a user block depends on HDF5's version. And where only a later
+    axis is unlimited, HDF5 2.0 can report a chunk at the place of another.
+    """
+    unlimited = [axis for axis, most in enumerate(dataset.maxshape) if most is None]
+    return not dataset.file.userblock_size and (len(unlimited) != 1 or unlimited == [0])
+
+
 def chunk_index(dataset: h5py.Dataset) -> Array:
     """The offset, size and filter mask of each chunk, by its place in the grid."""
     chunks = dataset.chunks
