@@ -61,7 +61,7 @@ def drift_between(old: Model, new: Model, common: Common) -> Drift:
         explained_by_old=_explained(old, new, common, cosines),
         explained_by_new=float(new.explained_variance_ratio.sum()),
         columns_compared=len(common.new),
-        columns=_columns(old, new, common, shift, square[:separated, :separated]),
+        columns=_columns(old, new, common, shift, separated),
     )
 
 
@@ -125,11 +125,11 @@ def _explained(old: Model, new: Model, common: Common, cosines: Floats) -> float
 
 
 def _columns(
-    old: Model, new: Model, common: Common, shift: Floats, cosines: Floats
+    old: Model, new: Model, common: Common, shift: Floats, separated: int
 ) -> list[ColumnDrift]:
     spreads, correlations = [], []
     for model, at in ((old, common.old), (new, common.new)):
-        shown = model.components[: len(cosines), at].T * np.sqrt(model.spectrum[: len(cosines)])
+        shown = model.components[:separated, at].T * np.sqrt(model.spectrum[:separated])
         variances = model.column_variances
         if variances is None:
             variances = model.explained_variance @ model.components**2

@@ -116,7 +116,7 @@ random_state, batch_size
                 "partial_fit cannot follow a fit on more columns than rows, which keeps no "
                 "moments. Give all the rows to partial_fit."
             )
-        first, workers = "_batches" not in vars(self), self.workers or machine.usable_cores()
+        first, workers = "_batches" not in vars(self), self._threads()
         if is_streamed(X):
             batches = self._with_streamed(batches, X, row_weights(sample_weight, None), first)
         else:
@@ -184,7 +184,7 @@ random_state, batch_size
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         assert self._batches is not None
         assigned = {key: value for key, value in vars(self).items() if key in _SOLVED}
-        data, weights = self._batches.as_data(self.workers or machine.usable_cores())
+        data, weights = self._batches.as_data(self._threads())
         try:
             self._take(solved(data, self._options() | {"weights": weights}))
         except InputError as error:
@@ -217,6 +217,9 @@ random_state, batch_size
             options={**model.options, "whiten": bool(self.whiten)},
         )
 
+    def _threads(self) -> int:
+        return self.workers or machine.usable_cores()
+
     def _options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _OPTIONS}
 
@@ -238,9 +241,7 @@ random_state, batch_size
             stack = job.stack
             tiles = stack.tiles(8 * passing_tile_rows(stack.columns))
             for _, tile in tiles_here(stack, tiles):
-                batches = batches.plus(
-                    tile.values, tile.weights, self.workers or machine.usable_cores()
-                )
+                batches = batches.plus(tile.values, tile.weights, self._threads())
         if first:
             self._take_columns(job.columns)
         return batches
