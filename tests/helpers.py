@@ -47,6 +47,12 @@ def reference(data, ddof=1):
     return singular**2 / (len(data) - ddof), vectors
 
 
+def assert_close(actual, desired, *, rtol=0, atol=0):
+    """A tolerance that is not given is 0. NumPy's own default lets float32 rounding pass."""
+    __tracebackhide__ = True
+    np.testing.assert_allclose(actual, desired, rtol=rtol, atol=atol)
+
+
 def assert_exact(model, data, tolerance=1e-12):
     """Eigenvalues match the SVD's, and the components are orthonormal eigenvectors."""
     ddof = model.options["ddof"]
@@ -58,7 +64,7 @@ def assert_exact(model, data, tolerance=1e-12):
     values, vectors = centred(data), model.components
     image = vectors @ values.T @ values / (len(data) - ddof)
     assert np.abs(image - model.explained_variance[:, None] * vectors).max() <= bound
-    np.testing.assert_allclose(vectors @ vectors.T, np.eye(len(vectors)), atol=1e-12)
+    assert_close(vectors @ vectors.T, np.eye(len(vectors)), atol=1e-12)
 
 
 def bits(model):

@@ -23,13 +23,13 @@ from sklearn.pipeline import make_pipeline
 import streampca
 from streampca import PCA, IncrementalPCA, InputError
 from streampca.estimator import pca
-from tests.helpers import assert_exact, sample, write_hdf5, write_zarr
+from tests.helpers import assert_close, assert_exact, sample, write_hdf5, write_zarr
 
 DATA = sample(300, 12, offset=3)
 
 
 def close(ours, theirs):
-    np.testing.assert_allclose(ours, theirs, rtol=1e-9, atol=1e-9 * np.abs(theirs).max(initial=0))
+    assert_close(ours, theirs, rtol=1e-9, atol=1e-9 * np.abs(theirs).max(initial=0))
 
 
 def test_every_check_of_scikit_learn_passes_and_none_is_skipped():
@@ -165,7 +165,8 @@ def test_in_a_pipeline_and_a_search_it_chooses_as_scikit_learn_does():
         for kind in (PCA, sklearn.decomposition.PCA)
     )
     close(ours.cv_results_["mean_test_score"], theirs.cv_results_["mean_test_score"])
-    pd.testing.assert_frame_equal(*(s.best_estimator_[0].transform(data) for s in (ours, theirs)))
+    frames = (search.best_estimator_[0].transform(data) for search in (ours, theirs))
+    pd.testing.assert_frame_equal(*frames, rtol=0, atol=1e-12)
 
 
 def test_flipping_the_components_flips_the_scores():

@@ -3,12 +3,20 @@ import os
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 
 import streampca
 from streampca.engine import observer
-from tests.helpers import COMMAND, contents, invoke, reference, sample, succeed, write_hdf5
+from tests.helpers import (
+    COMMAND,
+    assert_close,
+    contents,
+    invoke,
+    reference,
+    sample,
+    succeed,
+    write_hdf5,
+)
 
 DATA = sample(3000, 30)
 
@@ -26,7 +34,7 @@ def test_the_json_summary():
         4,
         3000,
     ]
-    np.testing.assert_allclose(summary["explained_variance"], reference(DATA)[0][:4], 1e-12)
+    assert_close(summary["explained_variance"], reference(DATA)[0][:4], rtol=1e-12)
     assert summary["seconds"] > 0
     assert (summary["model"], summary["outputs"]) == ("scores.model.h5", ["scores.zarr"])
 

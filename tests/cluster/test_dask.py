@@ -19,6 +19,7 @@ from streampca.engine import mapping_pass, merge_tree
 from tests import makers
 from tests.helpers import (
     COMMAND,
+    assert_close,
     assert_exact,
     before_call,
     bits,
@@ -163,9 +164,7 @@ def test_a_thousand_small_files(cluster):
         write_npy(f"small-{index}.npy", block)
     model = streampca.reduce("small-*", "scores.zarr", n_components=3, client=cluster.client)
     assert bits(model) == bits(streampca.fit("small-*", n_components=3))
-    np.testing.assert_allclose(
-        read_output("scores.zarr"), model.transform(DATA[:50_000]), atol=1e-5
-    )
+    assert_close(read_output("scores.zarr"), model.transform(DATA[:50_000]), atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -187,7 +186,7 @@ def test_a_dask_array(cluster, chunks):
 
     scores = model.transform(lazy)
     assert isinstance(scores, da.Array)
-    np.testing.assert_allclose(scores.compute(), model.transform(data), atol=1e-12)
+    assert_close(scores.compute(), model.transform(data), atol=1e-12)
     assert model.inverse_transform(scores).shape == data.shape
     assert_exact(streampca.fit(lazy[lazy[:, 0] > 2000]), data[data[:, 0] > 2000])
 

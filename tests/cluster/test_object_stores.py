@@ -21,6 +21,7 @@ from streampca.engine import mapping_pass
 from tests import makers
 from tests.helpers import (
     COMMAND,
+    assert_close,
     before_call,
     bits,
     contents,
@@ -214,9 +215,7 @@ def test_an_interrupted_pass_2_writes_only_what_is_left(bucket):
     assert 0 < succeed(line)["rows_written"] < len(DATA)
     bucket.download("out")
     expected = streampca.load("out/scores.model.h5").transform(DATA)
-    np.testing.assert_allclose(
-        zarr.open_group("out/scores.zarr", mode="r")["scores"], expected, atol=1e-5
-    )
+    assert_close(zarr.open_group("out/scores.zarr", mode="r")["scores"], expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import streampca
 from streampca import InputError, Moments
-from tests.helpers import assert_exact, centred, sample
+from tests.helpers import assert_close, assert_exact, centred, sample
 
 pytestmark = pytest.mark.filterwarnings("ignore:The data has")
 
@@ -62,14 +62,14 @@ def test_drift_does_not_cancel(drift):
 def test_nist_numacc4():
     values = np.array([10000000.2] + [10000000.1, 10000000.3] * 500)[:, None]
     deviation = np.sqrt(streampca.fit(values).explained_variance[0])
-    assert deviation == pytest.approx(0.10000000055879354, rel=1e-14)
+    assert_close(deviation, 0.10000000055879354, rtol=1e-14)
 
 
 @pytest.mark.parametrize("order", "CF")
 def test_panels_make_up_the_whole_gram_matrix(order):
     data = np.random.default_rng(0).standard_normal((40, 1537)).copy(order)
     expected = np.triu(centred(data).T @ centred(data))
-    np.testing.assert_allclose(Moments.of(data).gram, expected, rtol=0, atol=1e-12)
+    assert_close(Moments.of(data).gram, expected, atol=1e-12)
 
 
 def test_adding_and_solving_change_nothing():
@@ -89,7 +89,7 @@ def test_counts_beyond_int32_do_not_wrap():
         moments += moments
     assert moments.count == 50_000 * 2**20
     variances = streampca.fit(moments, ddof=0).explained_variance
-    np.testing.assert_allclose(variances, streampca.fit(data, ddof=0).explained_variance, 1e-13)
+    assert_close(variances, streampca.fit(data, ddof=0).explained_variance, rtol=1e-13)
 
 
 def test_widths_must_agree():

@@ -10,7 +10,7 @@ from sklearn.decomposition import PCA
 import streampca
 from streampca import InputError, StreamPCAWarning
 from streampca.core import eigen
-from tests.helpers import assert_exact, centred, sample
+from tests.helpers import assert_close, assert_exact, centred, sample
 
 
 @pytest.mark.parametrize("whiten", [False, True])
@@ -20,12 +20,10 @@ def test_matches_scikit_learn_with_its_signs(n_components, whiten):
     ours = streampca.fit(data, n_components=n_components, whiten=whiten)
     theirs = PCA(n_components, whiten=whiten, svd_solver="full").fit(data)
     for name in ("components", "explained_variance", "explained_variance_ratio", "mean"):
-        np.testing.assert_allclose(getattr(ours, name), getattr(theirs, f"{name}_"), atol=1e-11)
+        assert_close(getattr(ours, name), getattr(theirs, f"{name}_"), atol=1e-11)
     scores = theirs.transform(data)
-    np.testing.assert_allclose(ours.transform(data), scores, atol=1e-10)
-    np.testing.assert_allclose(
-        ours.inverse_transform(scores), theirs.inverse_transform(scores), atol=1e-10
-    )
+    assert_close(ours.transform(data), scores, atol=1e-10)
+    assert_close(ours.inverse_transform(scores), theirs.inverse_transform(scores), atol=1e-10)
 
 
 @given(st.integers(0, 2**16), st.integers(1, 8), st.sampled_from([0, 1e4, 1e9]))
@@ -33,9 +31,7 @@ def test_the_scores_covariance_is_the_diagonal_of_variances(seed, n_components, 
     data = sample(400, 8, seed=seed, offset=offset)
     model = streampca.fit(data, n_components=n_components, ddof=0)
     scores = model.transform(data)
-    np.testing.assert_allclose(
-        scores.T @ scores / len(data), np.diag(model.explained_variance), rtol=0, atol=1e-12
-    )
+    assert_close(scores.T @ scores / len(data), np.diag(model.explained_variance), atol=1e-12)
     assert np.abs(scores.mean(axis=0)).max() < 1e-12
 
 
@@ -51,11 +47,11 @@ def test_centring_and_scaling_follow_prcomp(center, standardize, ddof):
     expected = singular**2 / (200 - ddof)
 
     model = streampca.fit(data, center=center, standardize=standardize, ddof=ddof)
-    np.testing.assert_allclose(model.explained_variance, expected, atol=1e-12 * expected[0])
-    assert model.explained_variance_ratio.sum() == pytest.approx(1)
+    assert_close(model.explained_variance, expected, atol=1e-12 * expected[0])
+    assert_close(model.explained_variance_ratio.sum(), 1, rtol=1e-12)
     scores = model.transform(data)
-    np.testing.assert_allclose(np.abs(scores[:, 0]), np.abs(left[:, 0]) * singular[0], atol=1e-8)
-    np.testing.assert_allclose(model.inverse_transform(scores), data, atol=1e-9)
+    assert_close(np.abs(scores[:, 0]), np.abs(left[:, 0]) * singular[0], atol=1e-8)
+    assert_close(model.inverse_transform(scores), data, atol=1e-9)
 
 
 @pytest.mark.parametrize("precision", ["float64", "mixed"])
@@ -66,14 +62,14 @@ def test_a_constant_column_gets_scale_one(constant, precision):
     blocks = [data[:7], data[7:]]
     model = streampca.fit(blocks, n_components=3, standardize=True, precision=precision)
     assert model.scale[1] == 1
-    assert model.total_variance == pytest.approx(3)
+    assert_close(model.total_variance, 3, rtol=1e-12)
 
 
 @pytest.mark.parametrize("offset", [0, 1e3, 1e4, 1e5])
 def test_the_identity_at_an_offset(offset):
     model = streampca.fit(np.eye(2, dtype="f4") + np.float32(offset), n_components=1)
-    assert model.explained_variance[0] == pytest.approx(1, abs=1e-15)
-    assert abs(model.components[0] @ [1, -1]) == pytest.approx(np.sqrt(2), abs=1e-15)
+    assert_close(model.explained_variance[0], 1, atol=1e-15)
+    assert_close(abs(model.components[0] @ [1, -1]), np.sqrt(2), atol=1e-15)
 
 
 @pytest.mark.parametrize("precision", ["float64", "mixed"])
@@ -86,7 +82,7 @@ def test_a_null_component_is_reported_and_whitens_to_zero(precision):
     assert model.below_floor.tolist() == [False] * 9 + [True]
     scores = model.transform(data)
     assert not scores[:, 9].any()
-    np.testing.assert_allclose(scores[:, :9].var(axis=0, ddof=1), 1, rtol=1e-5)
+    assert_close(scores[:, :9].var(axis=0, ddof=1), 1, rtol=1e-5)
 
 
 @pytest.mark.parametrize("n_components", [2, 0.9])
@@ -132,7 +128,7 @@ def test_extreme_scales_are_exact(scale):
     data = sample(400, 300)
     expected = streampca.fit(data, n_components=3).explained_variance
     variances = streampca.fit(data * scale, n_components=3).explained_variance
-    np.testing.assert_allclose(variances / scale**2, expected, rtol=1e-12)
+    assert_close(variances / scale**2, expected, rtol=1e-12)
 
 
 def test_squares_that_underflow_are_refused_only_where_they_matter():
@@ -166,7 +162,7 @@ def test_columns_missing_in_every_row_are_left_out():
         model = streampca.fit(data)
     assert model.column_index.tolist() == [1, 2, 3, 5]
     assert_exact(model, present)
-    np.testing.assert_allclose(model.inverse_transform(model.transform(data)), data, atol=1e-12)
+    assert_close(model.inverse_transform(model.transform(data)), data, atol=1e-12)
 
 
 def test_transform_changes_neither_its_input_nor_the_model():
@@ -200,7 +196,7 @@ def test_the_model_as_a_matrix_and_a_bias(named):
     matrix, bias = model.affine()
     kept = np.delete(data, 1, axis=1)
     expected = PCA(3, whiten=True).fit_transform(kept / kept.std(axis=0, ddof=1))
-    np.testing.assert_allclose((kept if named else data) @ matrix + bias, expected, atol=1e-11)
+    assert_close((kept if named else data) @ matrix + bias, expected, atol=1e-11)
 
 
 @pytest.mark.parametrize("spectrum", ["falling", "tied", "flat", "short"])
@@ -223,4 +219,4 @@ def test_the_search_for_a_few_of_many_components_is_as_exact(spectrum, monkeypat
         limits = [each.diagnostics(data[:1]).spe_limit for each in (model, direct)]
     assert_exact(model, data)
     assert len(model.spectrum) == (size if spectrum == "flat" else 6)
-    assert limits[0] == pytest.approx(limits[1], rel=0.1)
+    assert_close(limits[0], limits[1], rtol=0.1)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import streampca
 from streampca import InputError
 from streampca.sources import sparse_by_columns
-from tests.helpers import assert_exact, centred
+from tests.helpers import assert_close, assert_exact, centred
 from tests.makers import h5ad
 
 pytestmark = pytest.mark.filterwarnings("ignore:The data has")
@@ -27,10 +27,8 @@ def test_dense_csr_and_csc_give_one_centred_answer():
     for kind in (scipy.sparse.csr_array, scipy.sparse.csc_array):
         model = streampca.fit(kind(data))
         assert_exact(model, data)
-        np.testing.assert_allclose(model.components, dense.components, atol=1e-13)
-        np.testing.assert_allclose(
-            model.transform(kind(data)), centred(data) @ dense.components.T, atol=1e-12
-        )
+        assert_close(model.components, dense.components, atol=1e-13)
+        assert_close(model.transform(kind(data)), centred(data) @ dense.components.T, atol=1e-12)
 
 
 @given(
@@ -47,13 +45,13 @@ def test_full_columns_at_any_offset_beside_sparse_ones(seed, rows, offset, drift
     assert_exact(model, data)
     expected = centred(data) @ model.components.T
     scores = model.transform(scipy.sparse.csr_array(data))
-    np.testing.assert_allclose(scores, expected, atol=1e-12 * np.abs(expected).max())
+    assert_close(scores, expected, atol=1e-12 * np.abs(expected).max())
 
 
 def test_panels_make_up_the_whole_gram_matrix():
     data = counts(300, 1100)
     gram = streampca.Moments.of(scipy.sparse.csr_array(data)).gram
-    np.testing.assert_allclose(gram, np.triu(centred(data).T @ centred(data)), rtol=0, atol=1e-10)
+    assert_close(gram, np.triu(centred(data).T @ centred(data)), atol=1e-10)
 
 
 def test_sparse_and_dense_inputs_stack():
@@ -64,12 +62,12 @@ def test_sparse_and_dense_inputs_stack():
         scipy.sparse.csc_array(data[5900:]),
     ]
     model = streampca.reduce(parts, "scores.npy", n_components=3, standardize=True)
-    np.testing.assert_allclose(
+    assert_close(
         model.components,
         streampca.fit(data, n_components=3, standardize=True).components,
         atol=1e-11,
     )
-    np.testing.assert_allclose(np.load("scores.npy"), model.transform(data), atol=1e-12)
+    assert_close(np.load("scores.npy"), model.transform(data), atol=1e-12)
 
 
 def test_duplicates_add_up_without_wrapping_and_the_matrix_is_left_as_it_is():
@@ -85,9 +83,7 @@ def test_a_csc_matrix_larger_than_one_bucket(monkeypatch):
     data = counts(3000, 10)
     data[1000:1700] = 0
     model = streampca.reduce(scipy.sparse.csc_array(data), "scores.npy", n_components=3)
-    np.testing.assert_allclose(
-        np.load("scores.npy"), centred(data) @ model.components.T, atol=1e-12
-    )
+    assert_close(np.load("scores.npy"), centred(data) @ model.components.T, atol=1e-12)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import streampca
-from tests.helpers import assert_exact, centred, invoke, reference, sample, succeed, write_npy
+from tests.helpers import (
+    assert_close,
+    assert_exact,
+    centred,
+    invoke,
+    reference,
+    sample,
+    succeed,
+    write_npy,
+)
 
 
 def planted(rows, spreads, seed=0):
@@ -22,7 +31,7 @@ def test_a_few_components_come_with_every_eigenvalue(route, shape, by):
     streampca.fit(data, "model.h5", n_components=5, **by(route))
     model, expected = streampca.load("model.h5"), reference(data)[0]
     assert_exact(model, data)
-    np.testing.assert_allclose(model.spectrum, expected, rtol=0, atol=1e-12 * expected[0])
+    assert_close(model.spectrum, expected, atol=1e-12 * expected[0])
 
 
 @given(st.integers(2, 14), st.integers(1, 13), st.floats(0.05, 1.5), st.integers(0, 99))
@@ -53,8 +62,8 @@ def test_components_within_the_sampling_error_of_a_neighbour_are_marked():
     write_npy("data.npy", planted(200, np.sqrt([10, 5, 4.9, 2, 1, 0.95])))
     summary = succeed("fit data.npy -k 5 -o model.h5")
     assert summary["separated"] == [True, False, False, True, False]
-    np.testing.assert_allclose(summary["sampling_error"], [1, 0.5, 0.49, 0.2, 0.1])
-    np.testing.assert_allclose(streampca.load("model.h5").separation[:2], [5, 0.2])
+    assert_close(summary["sampling_error"], [1, 0.5, 0.49, 0.2, 0.1], rtol=1e-12)
+    assert_close(streampca.load("model.h5").separation[:2], [5, 0.2], rtol=1e-12)
     lines = invoke("inspect model.h5").stdout.splitlines()[1:6]
     assert [not line.endswith("not separated") for line in lines] == summary["separated"]
 
@@ -62,4 +71,4 @@ def test_components_within_the_sampling_error_of_a_neighbour_are_marked():
 def test_under_ddof_0_the_scale_of_the_weights_decides_nothing():
     data, options = sample(400, 12), {"n_components": "mle", "ddof": 0}
     one, other = (streampca.fit(data, weights=np.full(400, w), **options) for w in (1, 1000))
-    np.testing.assert_allclose(one.separation, other.separation)
+    assert_close(one.separation, other.separation, rtol=1e-12)

@@ -13,7 +13,16 @@ import xarray as xr
 
 import streampca
 from streampca.engine import mapping_pass
-from tests.helpers import before_call, centred, contents, invoke, sample, succeed, write_npy
+from tests.helpers import (
+    assert_close,
+    before_call,
+    centred,
+    contents,
+    invoke,
+    sample,
+    succeed,
+    write_npy,
+)
 
 DATA = sample(900, 10)
 
@@ -38,7 +47,7 @@ def test_they_are_written_beside_the_scores_and_counted(suffix):
     line = f"-o {{stem}}.{suffix} --diagnostics --confidence 0.9"
     counts = succeed(f"reduce data.npy -k 3 --whiten {line}")["diagnostics"]
     t2, spe = direct(DATA, 3)
-    np.testing.assert_allclose(stored(f"data.{suffix}"), (t2, spe), rtol=1e-10)
+    assert_close(stored(f"data.{suffix}"), (t2, spe), rtol=1e-10)
     past = t2 > counts["t2_limit"], spe > counts["spe_limit"]
     expected = [900, past[0].sum(), past[1].sum(), (past[0] | past[1]).sum()]
     assert [counts[key] for key in ("rows", "t2_outliers", "spe_outliers", "outliers")] == expected
@@ -62,8 +71,8 @@ def test_with_scaling_sparsity_and_a_large_offset(kind):
     model = streampca.fit(kind(data), n_components=4, standardize=True, column_weights=weights)
     found, parts = model.diagnostics(kind(data)), model.contributions(kind(data))
     expected = direct(data, 4, centred(data).std(axis=0, ddof=1) / weights)
-    np.testing.assert_allclose((found.t2, found.spe), expected, rtol=1e-10)
-    np.testing.assert_allclose((parts.t2.sum(axis=1), parts.spe.sum(axis=1)), expected, rtol=1e-10)
+    assert_close((found.t2, found.spe), expected, rtol=1e-10)
+    assert_close((parts.t2.sum(axis=1), parts.spe.sum(axis=1)), expected, rtol=1e-10)
 
 
 def test_contributions_name_the_column_at_fault_in_one_row():
@@ -83,7 +92,7 @@ def test_rounding_flags_nothing_but_a_step_off_the_data_is_flagged():
         model = streampca.fit(flat, n_components=count)
         found = model.diagnostics(np.vstack([flat, flat[:1] + 1e-4 * DATA[:1]]))
         assert np.flatnonzero(found.spe > found.spe_limit).tolist() == [900]
-        np.testing.assert_allclose(found.t2[:900], direct(flat, 3)[0], rtol=1e-9)
+        assert_close(found.t2[:900], direct(flat, 3)[0], rtol=1e-9)
 
 
 @pytest.mark.parametrize("rest", [np.ones(30), np.linspace(1, 2, 10), np.r_[8, np.ones(200)]])
@@ -93,9 +102,9 @@ def test_the_limits_flag_one_percent_of_normal_rows(rest):
     fitted, new = np.random.default_rng(0).standard_normal((2, rows, len(spreads))) * spreads
     found = streampca.fit(fitted, n_components=3).diagnostics(new)
     expected = 3 * (rows**2 - 1) / (rows * (rows - 3)) * scipy.stats.f.ppf(0.99, 3, rows - 3)
-    assert found.t2_limit == pytest.approx(expected, rel=1e-12)
+    assert_close(found.t2_limit, expected, rtol=1e-12)
     for share in (np.mean(found.t2 > found.t2_limit), np.mean(found.spe > found.spe_limit)):
-        assert share == pytest.approx(0.01, abs=3 * np.sqrt(0.01 * 0.99 / rows))
+        assert_close(share, 0.01, atol=3 * np.sqrt(0.01 * 0.99 / rows))
 
 
 def test_few_rows_are_warned_of_and_other_scores_refused():

@@ -7,7 +7,16 @@ import numpy as np
 import pytest
 
 import streampca
-from tests.helpers import contents, invoke, read_output, sample, succeed, write_hdf5, write_npy
+from tests.helpers import (
+    assert_close,
+    contents,
+    invoke,
+    read_output,
+    sample,
+    succeed,
+    write_hdf5,
+    write_npy,
+)
 
 DATA = sample(9000, 6)
 BLOCKS = dict(zip("abcd", np.split(DATA, [1, 1, 6000]), strict=True))
@@ -25,7 +34,7 @@ def assert_scores(model_path, suffix, blocks=BLOCKS):
     model = streampca.load(model_path)
     for stem, block in blocks.items():
         scores = read_output(f"out/{stem}.{suffix}")
-        np.testing.assert_allclose(scores, model.transform(block), atol=1e-12)
+        assert_close(scores, model.transform(block), atol=1e-12)
 
 
 @pytest.mark.parametrize("suffix", ["zarr", "h5", "npy", "parquet", "csv"])

@@ -10,7 +10,15 @@ from threadpoolctl import threadpool_info, threadpool_limits
 import streampca
 from streampca.engine import machine, merge_tree
 from streampca.sources import hdf5_chunks
-from tests.helpers import assert_exact, bits, read_output, sample, write_hdf5, write_zarr
+from tests.helpers import (
+    assert_close,
+    assert_exact,
+    bits,
+    read_output,
+    sample,
+    write_hdf5,
+    write_zarr,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:The budget cannot hold")
 
@@ -59,7 +67,7 @@ def test_threads_that_share_panels_and_results_that_wait_on_disk():
     assert reduced(path, workers=5) == expected
     variances = np.linalg.eigvalsh(np.cov(data, rowvar=False))[::-1][:5]
     model = streampca.load("scores.model.h5")
-    np.testing.assert_allclose(model.explained_variance, variances, rtol=1e-12)
+    assert_close(model.explained_variance, variances, rtol=1e-12)
 
 
 def test_where_results_wait_does_not_matter(monkeypatch):

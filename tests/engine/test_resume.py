@@ -5,14 +5,22 @@ import os
 import signal
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import streampca
 from streampca.engine import mapping_pass, merge_tree
 from streampca.outputs import local_target
 from streampca.outputs.zarr import ZarrWriter
-from tests.helpers import before_call, contents, invoke, read_output, sample, succeed, write_hdf5
+from tests.helpers import (
+    assert_close,
+    before_call,
+    contents,
+    invoke,
+    read_output,
+    sample,
+    succeed,
+    write_hdf5,
+)
 
 ROWS = 90_000
 DATA = sample(ROWS, 16, offset=100, dtype="f4")
@@ -144,7 +152,7 @@ def test_the_checkpoint_of_another_job_is_set_aside(point, change):
     assert "belongs to other inputs" in summary["warnings"][0]
     assert summary["rows_read"] == ROWS
     model = streampca.load("out/scores.model.h5")
-    np.testing.assert_allclose(read_output("out/scores.zarr"), model.transform(DATA), atol=1e-5)
+    assert_close(read_output("out/scores.zarr"), model.transform(DATA), atol=1e-5)
     assert len(list(Path("out").iterdir())) == 2
 
 

@@ -16,6 +16,7 @@ from streampca.engine import merge_tree, routes, summing_pass, tiling
 from streampca.engine.routes import wide
 from streampca.sources import hdf5_chunks
 from tests.helpers import (
+    assert_close,
     assert_exact,
     before_call,
     centred,
@@ -88,11 +89,11 @@ def test_every_route_gives_the_svd(by, route, missing, seed, store, center, stan
     bound, vectors = 1e-12 * expected[0], model.components
     assert np.abs(model.explained_variance - expected).max() <= bound
     assert np.abs(vectors @ covariance - expected[:, None] * vectors).max() <= bound
-    assert model.total_variance == pytest.approx(covariance.trace(), rel=1e-12)
+    assert_close(model.total_variance, covariance.trace(), rtol=1e-12)
 
     scores = model.transform(scipy.sparse.csr_array(data) if store == "sparse" else data)
     assert np.isnan(scores[~rows]).all()
-    np.testing.assert_allclose(scores[rows], values @ vectors.T, atol=1e-12 * expected[0] ** 0.5)
+    assert_close(scores[rows], values @ vectors.T, atol=1e-12 * expected[0] ** 0.5)
 
 
 @pytest.mark.parametrize("route", ROUTES)
@@ -179,8 +180,8 @@ def test_a_fraction_of_the_variance_on_the_wide_route(by):
     data = planted(40, 300)
     expected = streampca.fit(data, n_components=0.95, whiten=True)
     model = streampca.reduce(data, "scores.npy", n_components=0.95, whiten=True, **by("wide"))
-    np.testing.assert_allclose(model.components, expected.components, atol=1e-12)
-    np.testing.assert_allclose(np.load("scores.npy"), expected.transform(data), atol=1e-11)
+    assert_close(model.components, expected.components, atol=1e-12)
+    assert_close(np.load("scores.npy"), expected.transform(data), atol=1e-11)
 
 
 @pytest.mark.parametrize(("width", "decodes"), [(20_000, 1), (5000, 2)])
@@ -205,7 +206,7 @@ def test_the_iterative_solver_reports_its_true_residuals():
     for each in (early, model):
         errors = each.components @ covariance - each.explained_variance[:, None] * each.components
         residuals = np.linalg.norm(errors, axis=1) / each.explained_variance[0]
-        np.testing.assert_allclose(each.residuals, residuals, atol=1e-13)
+        assert_close(each.residuals, residuals, atol=1e-13)
     assert_exact(model, data, tolerance=1e-8)
 
 
@@ -220,7 +221,7 @@ def test_the_iterative_solver_with_ties_and_low_rank(data):
 def test_the_iterative_solver_goes_on_beside_a_vast_first_variance():
     data = np.random.default_rng(0).standard_normal((400, 300)) * np.r_[1e5, np.ones(299)]
     model = streampca.fit(data, n_components=4, solver="iterative")
-    np.testing.assert_allclose(model.explained_variance, reference(data)[0][:4], rtol=1e-4)
+    assert_close(model.explained_variance, reference(data)[0][:4], rtol=1e-4)
 
 
 STOPS = {

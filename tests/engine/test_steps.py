@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import streampca
 from streampca import InputError, StreamPCAWarning
 from streampca.core import medians
-from tests.helpers import assert_exact, centred, read_output, sample, write_npy
+from tests.helpers import assert_close, assert_exact, centred, read_output, sample, write_npy
 from tests.makers import annotated
 
 pytestmark = pytest.mark.filterwarnings("ignore::streampca.StreamPCAWarning")
@@ -110,16 +110,14 @@ def test_any_steps_give_the_svd_of_the_prepared_rows(by, route, seed, store, tot
     expected, vectors = np.linalg.eigvalsh(covariance)[::-1][:3], model.components
     assert np.abs(model.explained_variance - expected).max() <= 1e-12 * expected[0]
     assert np.abs(vectors @ covariance - expected[:, None] * vectors).max() <= 1e-12 * expected[0]
-    assert model.total_variance == pytest.approx(covariance.trace(), rel=1e-12)
+    assert_close(model.total_variance, covariance.trace(), rtol=1e-12)
 
     scores = np.where(mask[:, None], values @ vectors.T, np.nan)
-    np.testing.assert_allclose(read_output("s.npy"), scores, atol=1e-11 * expected[0] ** 0.5)
+    assert_close(read_output("s.npy"), scores, atol=1e-11 * expected[0] ** 0.5)
     loaded = streampca.load("s.model.h5")
     marks = {key: options[key] for key in options.keys() & {"row_mask", "center_by"}}
     assert loaded.id == model.id
-    np.testing.assert_allclose(
-        loaded.transform(data, **marks), scores, atol=1e-11 * expected[0] ** 0.5
-    )
+    assert_close(loaded.transform(data, **marks), scores, atol=1e-11 * expected[0] ** 0.5)
 
 
 @pytest.mark.usefixtures("small_tiles")
@@ -266,18 +264,18 @@ def test_inverse_undoes_what_can_be_undone_and_says_what_cannot():
     model = streampca.fit(data, log1p=True, center_by=groups, column_weights=weights)
     scores = model.transform(data, center_by=groups)
     restored = model.inverse_transform(scores, center_by=groups)
-    np.testing.assert_allclose(restored[:, :5], data[:, :5], atol=1e-11)
+    assert_close(restored[:, :5], data[:, :5], atol=1e-11)
     assert np.isnan(restored[:, 5]).all()
     with pytest.warns(StreamPCAWarning, match="as they were after --log1p and --center-by"):
         anomalies = model.inverse_transform(scores)
-    np.testing.assert_allclose(anomalies[::2, :5], centred(np.log1p(data[::2, :5])), atol=1e-12)
+    assert_close(anomalies[::2, :5], centred(np.log1p(data[::2, :5])), atol=1e-12)
 
 
 def test_affine_takes_in_weights_and_refuses_other_steps():
     data = counts(50, 6)
     model = streampca.fit(data, standardize=True, column_weights=range(6), top_variable=4)
     matrix, bias = model.affine()
-    np.testing.assert_allclose(data @ matrix + bias, model.transform(data), atol=1e-12)
+    assert_close(data @ matrix + bias, model.transform(data), atol=1e-12)
     for flag, options in {
         "--log1p": {"log1p": True},
         "--normalize-l2": {"normalize_l2": True},
@@ -305,7 +303,7 @@ def test_shards_learn_alike_and_merge_but_separate_fits_do_not():
     whole = streampca.fit(path, **options)
     merged = streampca.merge([streampca.fit(path, shard=(i, 3), **options) for i in range(3)])
     assert merged.rows_masked == whole.rows_masked == 134
-    np.testing.assert_allclose(
+    assert_close(
         merged.transform(data, center_by=groups), whole.transform(data, center_by=groups), atol=1e-9
     )
     with pytest.raises(InputError, match="limits that depend on --standardize"):
@@ -335,5 +333,5 @@ def test_an_absent_column_is_the_mean_of_the_prepared_ones(kind):
     values[40:, 5] = values[:40, 5].mean()
     assert_exact(model, values)
     scores = centred(values) @ model.components.T
-    np.testing.assert_allclose(read_output("s.npy"), scores, atol=1e-12)
-    np.testing.assert_allclose(model.transform(lacking), scores[40:], atol=1e-12)
+    assert_close(read_output("s.npy"), scores, atol=1e-12)
+    assert_close(model.transform(lacking), scores[40:], atol=1e-12)

@@ -9,7 +9,7 @@ import h5py
 import numpy as np
 
 import streampca
-from tests.helpers import contents, invoke, read_output
+from tests.helpers import assert_close, contents, invoke, read_output
 
 COLUMNS = 12
 AXES = np.linalg.qr(np.random.default_rng(0).standard_normal((COLUMNS, COLUMNS)))[0]
@@ -69,4 +69,4 @@ def assert_the_manifest_is_true(data_by_name):
     for name, data in data_by_name.items():
         scores = found["scores"][name]
         expected = models[scores["model_id"]].transform(data)
-        np.testing.assert_allclose(read_output(f"out/{scores['path']}"), expected, atol=1e-9)
+        assert_close(read_output(f"out/{scores['path']}"), expected, atol=1e-9)

@@ -6,7 +6,7 @@ import pytest
 import scipy.linalg
 
 import streampca
-from tests.helpers import invoke, succeed
+from tests.helpers import assert_close, invoke, succeed
 from tests.jobs.nights import AXES, rows_of
 
 
@@ -20,12 +20,13 @@ def test_the_measures_are_those_of_the_data():
     new = streampca.fit(frames[1].iloc[:, ::-1], "new.h5", n_components=5)
     drift = succeed("compare old.h5 new.h5")
     angles = scipy.linalg.subspace_angles(old.components.T, new.components[:, ::-1].T)
-    np.testing.assert_allclose(drift["principal_angles"], np.degrees(angles)[::-1], atol=1e-5)
-    assert (drift["max_angle"], drift["separated_components"]) == (pytest.approx(30, abs=1), 3)
+    assert_close(drift["principal_angles"], np.degrees(angles)[::-1], atol=1e-5)
+    assert_close(drift["max_angle"], 30, atol=1)
+    assert drift["separated_components"] == 3
     shift = np.linalg.norm(second.mean(axis=0) - first.mean(axis=0))
-    assert drift["mean_shift"] == pytest.approx(shift / np.sqrt(old.total_variance))
+    assert_close(drift["mean_shift"], shift / np.sqrt(old.total_variance), rtol=1e-12)
     along = (second @ old.components.T).var(axis=0).sum() / second.var(axis=0).sum()
-    assert drift["explained_by_old"] == pytest.approx(along)
+    assert_close(drift["explained_by_old"], along, rtol=1e-12)
     assert drift["columns"][0]["column"] == "c4"
     assert "30." in invoke("compare old.h5 new.h5").stdout.splitlines()[0]
 

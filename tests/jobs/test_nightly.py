@@ -21,7 +21,16 @@ import streampca
 from streampca.engine import merge_tree
 from streampca.jobs import store
 from tests import makers
-from tests.helpers import ROOT, assert_exact, before_call, contents, invoke, read_output, succeed
+from tests.helpers import (
+    ROOT,
+    assert_close,
+    assert_exact,
+    before_call,
+    contents,
+    invoke,
+    read_output,
+    succeed,
+)
 from tests.jobs import nights
 from tests.jobs.nights import configure, current, deliver, manifest, night, results, rows_of
 
@@ -110,7 +119,7 @@ def test_surveyed_values_are_those_of_all_the_inputs(options):
         Path(makers.cells_for_every_step(rows)).rename(f"day-{day}.h5ad")
         summary = night()
     scratch = streampca.fit("day-*.h5ad", n_components=3, **options)
-    np.testing.assert_allclose(current().explained_variance, scratch.explained_variance, rtol=1e-12)
+    assert_close(current().explained_variance, scratch.explained_variance, rtol=1e-12)
     assert current().rows_masked == scratch.rows_masked
     rebuilt = any("Rebuilding the moments" in note for note in summary["warnings"])
     assert (summary["rows_read"], rebuilt) == ((700, True) if "clip" in options else (400, False))
@@ -177,13 +186,11 @@ def test_signs_and_swaps_and_the_rotation():
     assert (drift["swapped"], drift["max_angle"] < 2) == ([[1, 2], [2, 1]], True)
     assert (new.components[[1, 0, 2]] * old.components).sum(axis=1).min() > 0.99
     scores = read_output("out/scores/day-2.zarr")
-    np.testing.assert_allclose(scores, (data - new.mean) @ old.components.T, atol=0.01)
+    assert_close(scores, (data - new.mean) @ old.components.T, atol=0.01)
     plain = streampca.fit(data, n_components=3)
-    np.testing.assert_allclose(
-        read_output("out/scores/day-2.zarr", "t2"), plain.diagnostics(data).t2
-    )
-    np.testing.assert_allclose(
-        new.inverse_transform(scores), plain.inverse_transform(plain.transform(data))
+    assert_close(read_output("out/scores/day-2.zarr", "t2"), plain.diagnostics(data).t2, rtol=1e-12)
+    assert_close(
+        new.inverse_transform(scores), plain.inverse_transform(plain.transform(data)), rtol=1e-12
     )
     deliver(3, -rows_of(3, 20_000, spreads=(2.5, 9, 5)))
     night()
@@ -389,7 +396,7 @@ def test_state_of_format_1_carries_on():
     shutil.unpack_archive(FIXTURES / "state-format-1.zip", "out")
     old, data = current(), [rows_of(day, 50) for day in range(3)]
     expected = (data[1] - old.mean) @ old.components.T @ old.rotation
-    np.testing.assert_allclose(old.transform(data[1]), expected, atol=1e-10)
+    assert_close(old.transform(data[1]), expected, atol=1e-10)
     configure(keep_missing=True, align="rotate", scores_format="npy")
     deliver(2, data[2])
     assert night()["rows_read"] == 50

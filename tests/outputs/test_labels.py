@@ -15,7 +15,7 @@ import xarray as xr
 import streampca
 from streampca import StreamPCAWarning
 from tests import makers
-from tests.helpers import sample, succeed
+from tests.helpers import assert_close, sample, succeed
 
 DATA = sample(4, 2)
 IDS = {
@@ -46,7 +46,7 @@ def test_parquet(kind):
     table = pq.read_table("scores.parquet")
     assert table.column_names == ["key", "PC1", "PC2"]
     assert table["key"].combine_chunks().equals(ids)
-    np.testing.assert_allclose(table["PC2"], model.transform(DATA)[:, 1], atol=1e-15)
+    assert_close(table["PC2"], model.transform(DATA)[:, 1], atol=1e-15)
 
 
 @pytest.mark.parametrize(
@@ -76,9 +76,7 @@ def test_in_csv_a_formula_stays_text_and_a_number_a_number():
         model = reduced(ids, "scores.csv")
         header, *rows = csv.reader(Path("scores.csv").read_text().splitlines())
         assert (header, [row[0] for row in rows]) == (["key", "PC1", "PC2"], expected)
-        np.testing.assert_allclose(
-            np.array(rows)[:, 1:].astype(float), model.transform(DATA), atol=1e-15
-        )
+        assert_close(np.array(rows)[:, 1:].astype(float), model.transform(DATA), atol=1e-15)
 
 
 def test_ids_in_csv_keep_their_spelling():
@@ -112,7 +110,7 @@ def test_inverse_gives_back_names_labels_and_dropped_rows(suffix):
     succeed(f"reduce data.csv -k 2 --id-column key --missing drop -o scores.{suffix}")
     assert succeed(f"inverse scores.model.h5 scores.{suffix} -o back.csv")["rows_dropped"] == 1
     expected = frame[["key", "=x", "y"]].rename(columns={"=x": "'=x"})
-    pd.testing.assert_frame_equal(pd.read_csv("back.csv"), expected)
+    pd.testing.assert_frame_equal(pd.read_csv("back.csv"), expected, rtol=0, atol=1e-14)
 
 
 def test_labels_that_cannot_go_out_are_pointed_out():
@@ -146,4 +144,4 @@ def test_a_column_of_lists_gives_a_column_of_lists():
     succeed("inverse model.h5 b-small.parquet -o back.parquet")
     back = pq.read_table("back.parquet")
     assert back["id"].to_pylist() == list(range(10, 30))
-    np.testing.assert_allclose(np.stack(back["data"].to_numpy()), vectors[10:], atol=2e-3)
+    assert_close(np.stack(back["data"].to_numpy()), vectors[10:], atol=2e-3)

@@ -8,7 +8,7 @@ import pytest
 
 import streampca
 from streampca import InputError
-from tests.helpers import assert_exact, bits, sample, write_hdf5
+from tests.helpers import assert_close, assert_exact, bits, sample, write_hdf5
 
 DATA = sample(200, 5, offset=1e9)
 FIXTURES = Path(__file__).with_name("fixtures")
@@ -41,7 +41,7 @@ def test_the_documented_layout_is_enough_to_score_rows(model):
         assert file["components"].shape == (3, 5)
         prepared = (DATA[:, file["column_index"]] - file["mean"]) / file["scale"]
         scores = prepared @ file["components"][...].T / np.sqrt(file["explained_variance"])
-    np.testing.assert_allclose(scores, model.transform(DATA), atol=1e-6)
+    assert_close(scores, model.transform(DATA), atol=1e-6)
 
 
 def test_a_model_needs_no_moments(model):
@@ -91,6 +91,6 @@ def test_format_2_still_opens():
     model = streampca.load(FIXTURES / "model-format-2.h5")
     assert_exact(model, values)
     scores = model.transform(rows.reshape(6, 2, 2), center_by=["a", "b"] * 3)
-    np.testing.assert_allclose(scores, values @ model.components.T, atol=1e-14)
+    assert_close(scores, values @ model.components.T, atol=1e-14)
     assert model.to_xarray()["lat"].values.tolist() == [0, 60]
     assert_exact(streampca.merge(model, n_components=4), values)

@@ -15,7 +15,16 @@ from streampca.outputs.claims import claim, target_named
 from streampca.outputs.filling import ChunkFiller, Written
 from streampca.outputs.writer import Headings, Layout
 from streampca.outputs.zarr import ZarrWriter
-from tests.helpers import contents, invoke, read_output, sample, spawn, succeed, write_npy
+from tests.helpers import (
+    assert_close,
+    contents,
+    invoke,
+    read_output,
+    sample,
+    spawn,
+    succeed,
+    write_npy,
+)
 
 DATA = sample(5000, 6, offset=3)
 SUFFIXES = ["zarr", "h5", "npy", "parquet"]
@@ -32,7 +41,7 @@ def test_scores_are_rounded_once_to_their_type(suffix, stored, asked, written):
     scores = read_output(f"scores.{suffix}")
     assert scores.dtype == written
     expected = (data - model.mean) @ model.components.T
-    np.testing.assert_allclose(scores, expected, rtol=np.finfo(written).eps, atol=1e-7)
+    assert_close(scores, expected, rtol=np.finfo(written).eps, atol=1e-7)
     assert {path.name for path in Path().iterdir()} == {f"scores.{suffix}", "scores.model.h5"}
 
 
@@ -41,7 +50,7 @@ def test_inverse_restores_the_rows(suffix):
     write_npy("data.npy", DATA)
     succeed(f"reduce data.npy -k 6 --standardize --whiten -o scores.{suffix} --model model.h5")
     succeed(f"inverse model.h5 scores.{suffix} -o restored.{suffix}")
-    np.testing.assert_allclose(read_output(f"restored.{suffix}", "data"), DATA, atol=1e-12)
+    assert_close(read_output(f"restored.{suffix}", "data"), DATA, atol=1e-12)
 
 
 @pytest.mark.filterwarnings("error")
@@ -52,7 +61,7 @@ def test_xarray_opens_the_scores(suffix, engine):
     assert list(opened.variables) == ["scores"]
     assert opened["scores"].dims == ("row", "component")
     assert opened.attrs["model_id"] == model.id
-    np.testing.assert_allclose(opened["scores"], model.transform(DATA), atol=1e-12)
+    assert_close(opened["scores"], model.transform(DATA), atol=1e-12)
 
 
 def test_zarr_scores_carry_a_checksum():
@@ -156,4 +165,4 @@ def test_inverse_takes_float64_where_float32_would_round_the_variance_away():
     data = 10**9 + np.random.default_rng(0).integers(20, size=(100, 4), dtype="i4")
     model = streampca.reduce(data, "scores.npy", n_components=4)
     streampca.inverse(model, "scores.npy", "restored.npy")
-    np.testing.assert_allclose(np.load("restored.npy"), data, rtol=0, atol=1e-4)
+    assert_close(np.load("restored.npy"), data, atol=1e-4)

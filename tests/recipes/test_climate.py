@@ -6,7 +6,7 @@ import xarray as xr
 
 import streampca
 from streampca import InputError
-from tests.helpers import SAMPLES, invoke, sample, succeed
+from tests.helpers import SAMPLES, assert_close, invoke, sample, succeed
 
 pytestmark = pytest.mark.filterwarnings("ignore::streampca.StreamPCAWarning")
 
@@ -43,13 +43,13 @@ def eofs(array, label, latitudes):
 def check_job(paths, array, label, latitudes):
     summary = succeed(f"reduce {paths} --center-by {label} --column-weights coslat -k 3 -o pcs.nc")
     variances, maps, scores = eofs(array, label, latitudes)
-    np.testing.assert_allclose(summary["explained_variance"], variances, rtol=1e-12)
+    assert_close(summary["explained_variance"], variances, rtol=1e-12)
     model = streampca.load("pcs.model.h5")
     found = model.to_xarray()
-    np.testing.assert_allclose(found, maps, atol=1e-10)
+    assert_close(found, maps, atol=1e-10)
     np.testing.assert_array_equal(found[latitudes.name], latitudes)
-    np.testing.assert_allclose(xr.load_dataset("pcs.nc")["scores"], scores, atol=1e-9)
-    np.testing.assert_allclose(model.transform(array[5:9]), scores[5:9], atol=1e-9)
+    assert_close(xr.load_dataset("pcs.nc")["scores"], scores, atol=1e-9)
+    assert_close(model.transform(array[5:9]), scores[5:9], atol=1e-9)
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,7 @@ def test_inverse_gives_the_field_back(scores, output):
     restored = xr.load_dataset(output, engine="zarr" if "zarr" in output else "h5netcdf")["data"]
     assert restored.dims[1:] == ("lat", "lon")
     np.testing.assert_array_equal(restored.area, array.area)
-    np.testing.assert_allclose(restored, array.where(abs(array.lat) < 90), atol=1e-9)
+    assert_close(restored, array.where(abs(array.lat) < 90), atol=1e-9)
     if scores != "s.csv":
         np.testing.assert_array_equal(restored.time, array.time)
 
@@ -105,7 +105,7 @@ def test_inverse_gives_images_their_shape_and_knows_finished_ones():
         for skipped in (0, 1):
             summary = succeed(f"inverse s.model.h5 s.npy -o {{stem}}-back.{suffix}")
             assert summary["outputs_skipped"] == skipped
-    np.testing.assert_allclose(np.load("s-back.npy"), images, atol=1e-12)
+    assert_close(np.load("s-back.npy"), images, atol=1e-12)
 
 
 def test_weights_by_name_spread_over_the_grid():
@@ -116,7 +116,7 @@ def test_weights_by_name_spread_over_the_grid():
     by_latitude = streampca.fit("d.nc", dataset="tas", column_weights="gw")
     np.testing.assert_array_equal(by_latitude.column_weights, np.delete(np.arange(24) // 4, 9))
     doubled = streampca.fit("d.nc", column_weights="area")
-    assert doubled.total_variance == pytest.approx(4 * float(array.var("time", ddof=1).sum()))
+    assert_close(doubled.total_variance, 4 * float(array.var("time", ddof=1).sum()), rtol=1e-12)
     square = array[:, :4]
     flipped = streampca.fit(square, column_weights=(square.lat + 90 + 0 * square.lon).T)
     expected = np.repeat(square.lat.values + 90, 4)[flipped.column_index]

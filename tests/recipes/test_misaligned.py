@@ -8,7 +8,7 @@ import xarray as xr
 
 import streampca
 from tests import makers
-from tests.helpers import invoke, sample, succeed
+from tests.helpers import assert_close, invoke, sample, succeed
 
 FIELD = xr.DataArray(
     sample(90, 6).reshape(90, 3, 2),
@@ -23,13 +23,13 @@ def test_annotate_matches_cells_by_name_in_every_format(suffix):
     model = streampca.reduce("cells.h5ad", f"scores.{suffix}", n_components=2)
     cells = anndata.read_h5ad("cells.h5ad")[::-2].copy()
     streampca.annotate(cells, model, f"scores.{suffix}")
-    np.testing.assert_allclose(cells.obsm["X_pca"], model.transform(cells), atol=1e-12)
+    assert_close(cells.obsm["X_pca"], model.transform(cells), atol=1e-12)
 
 
 def test_weights_along_one_dimension_are_spread_over_the_grid():
     weights = np.sqrt(np.cos(np.radians(FIELD.lat)))
     model = streampca.fit(FIELD, column_weights=weights)
-    np.testing.assert_allclose(model.column_weights, np.repeat(weights.values, 2))
+    assert_close(model.column_weights, np.repeat(weights.values, 2), rtol=1e-12)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ import xarray as xr
 import streampca
 from streampca import InputError, StreamPCAWarning
 from tests import makers
-from tests.helpers import SAMPLES, centred, invoke, read_output, sample, succeed
+from tests.helpers import SAMPLES, assert_close, centred, invoke, read_output, sample, succeed
 
 JOB = "--log1p --standardize --clip 10 -k 10 -o scores.zarr"
 
@@ -40,7 +40,7 @@ def in_pandas(data, total, genes):
 
 def assert_same_scores(ours, theirs, tolerance):
     signs = np.sign((ours * theirs).sum(axis=0))
-    np.testing.assert_allclose(ours * signs, theirs, atol=tolerance * np.abs(theirs).max())
+    assert_close(ours * signs, theirs, atol=tolerance * np.abs(theirs).max())
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,7 @@ def test_counts_to_components_in_one_command(make, total):
     genes, values = in_pandas(data, total, 100)
     np.testing.assert_array_equal(streampca.load("scores.model.h5").column_index, genes)
     left, singular, _ = np.linalg.svd(values, full_matrices=False)
-    np.testing.assert_allclose(summary["explained_variance"], singular[:10] ** 2 / 599, rtol=1e-12)
+    assert_close(summary["explained_variance"], singular[:10] ** 2 / 599, rtol=1e-12)
     assert_same_scores(read_output("scores.zarr"), (left * singular)[:, :10], 1e-6)
     assert "100 columns chosen by dispersion" in summary["steps"]
 
@@ -76,7 +76,7 @@ def test_against_scanpy_itself(total, genes):
     np.testing.assert_array_equal(ours.var["highly_variable"], theirs.var["highly_variable"])
     assert ours.uns["pca"].keys() == theirs.uns["pca"].keys()
     for key in ("variance", "variance_ratio"):
-        np.testing.assert_allclose(ours.uns["pca"][key], theirs.uns["pca"][key], rtol=1e-5)
+        assert_close(ours.uns["pca"][key], theirs.uns["pca"][key], rtol=1e-5)
     assert_same_scores(ours.obsm["X_pca"], theirs.obsm["X_pca"], 1e-4)
     assert_same_scores(ours.varm["PCs"], theirs.varm["PCs"], 1e-4)
 
@@ -96,17 +96,17 @@ def test_a_mask_and_batches_from_obs(cells):
     assert (summary["rows"], summary["rows_masked"], summary["rows_dropped"]) == (160, 40, 0)
     logs = np.log1p(cells.to_df().astype("f8"))[cells.obs["passed"]]
     values = logs - logs.groupby(cells.obs["batch"], observed=True).transform("mean")
-    np.testing.assert_allclose(summary["total_variance"], values.var().sum(), rtol=1e-12)
+    assert_close(summary["total_variance"], values.var().sum(), rtol=1e-12)
     scores = xr.open_zarr("s.zarr")["scores"]
     assert set(scores.coords) == {"obs_names", "batch"}
     np.testing.assert_array_equal(scores.notnull().all("component"), cells.obs["passed"])
 
     again = succeed("transform s.model.h5 cells.h5ad -o again.npy")
     assert (again["rows_masked"], again["rows_dropped"]) == (40, 0)
-    np.testing.assert_allclose(streampca.load("s.model.h5").transform(cells), scores, atol=1e-5)
+    assert_close(streampca.load("s.model.h5").transform(cells), scores, atol=1e-5)
     succeed("inverse s.model.h5 s.zarr -o restored.npy")
     restored = np.load("restored.npy")[cells.obs["passed"]]
-    np.testing.assert_allclose(restored, np.expm1(logs), rtol=1e-4, atol=1e-4)
+    assert_close(restored, np.expm1(logs), rtol=1e-4, atol=1e-4)
 
     del cells.obs["passed"]
     cells.write_h5ad("new.h5ad")

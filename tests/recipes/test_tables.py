@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import streampca
-from tests.helpers import assert_exact, centred, invoke, sample, succeed
+from tests.helpers import assert_close, assert_exact, centred, invoke, sample, succeed
 
 
 @pytest.mark.parametrize("suffix", ["parquet", "npy"])
@@ -33,7 +33,7 @@ def test_shards_of_embeddings_each_give_a_reduced_shard(suffix):
         assert last["id"].tolist() == list(range(2**60 + 275, 2**60 + 300))
     scores = np.stack(last["scores"]) if suffix == "parquet" else np.load("out/part-11.npy")
     assert scores.dtype == "f2"
-    np.testing.assert_allclose(scores, (centred(unit) @ model.components.T)[275:], atol=5e-4)
+    assert_close(scores, (centred(unit) @ model.components.T)[275:], atol=5e-4)
     line = f"transform out/scores.model.h5 part-*.{suffix} --dtype float16 -o out/{{stem}}.{suffix}"
     assert succeed(line)["outputs_skipped"] == 12
 
@@ -66,7 +66,7 @@ def test_a_table_names_its_own_weights_mask_and_dates(table, name, flags):
     assert_exact(replace(model, rows=len(values)), values.to_numpy())
     scores = pd.read_csv("s.csv")
     assert set(scores) - {"index"} == {"date", "PC1", "PC2", "PC3"}
-    np.testing.assert_allclose(model.transform(table), scores.iloc[:, -3:], atol=1e-12)
+    assert_close(model.transform(table), scores.iloc[:, -3:], atol=1e-12)
     assert scores["PC1"].notna().tolist() == table["keep"].tolist()
 
 

@@ -11,7 +11,7 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 import streampca
-from tests.helpers import invoke, sample, spawn, succeed, write_hdf5, write_npy
+from tests.helpers import assert_close, invoke, sample, spawn, succeed, write_hdf5, write_npy
 from tests.reporting.browser import evaluate, needs_chromium
 
 NAMES = [
@@ -91,7 +91,7 @@ def test_a_map_has_north_up_and_blank_land_however_it_is_stored():
     with pytest.warns(streampca.StreamPCAWarning, match="leaves out 1 column"):
         model = streampca.fit(field, n_components=1, column_weights="coslat")
     drawn = streampca.plot_loadings(model, ax=axes())
-    np.testing.assert_allclose(drawn.images[0].get_array().filled(np.nan), model.to_xarray()[0].T)
+    assert_close(drawn.images[0].get_array().filled(np.nan), model.to_xarray()[0].T, rtol=1e-12)
     assert (drawn.get_ylabel(), drawn.yaxis_inverted()) == ("lat", False)
 
 
@@ -99,10 +99,10 @@ def test_the_other_plots_and_the_notebook_summary():
     frame = pd.DataFrame(sample(300, 6), columns=NAMES)
     model = streampca.reduce(frame, "s.zarr", n_components=3, diagnostics=True)
     scree = streampca.plot_scree(model, ax=axes()).lines[0].get_ydata()
-    np.testing.assert_allclose(scree, model.spectrum / model.total_variance)
+    assert_close(scree, model.spectrum / model.total_variance, rtol=1e-12)
     values, limit = streampca.plot_diagnostics(model, "s.zarr", "spe", ax=axes()).lines
     expected = model.diagnostics(frame)
-    np.testing.assert_allclose(values.get_ydata(), expected.spe)
+    assert_close(values.get_ydata(), expected.spe, rtol=1e-12)
     assert limit.get_ydata()[0] == expected.spe_limit
     assert ("<script" in model._repr_html_(), "&lt;script" in model._repr_html_()) == (False, True)
     with pytest.raises(streampca.InputError, match="from 1 to 3"):

@@ -13,7 +13,7 @@ import zarr
 
 import streampca
 from streampca import InputError, StreamPCAWarning
-from tests.helpers import assert_exact, sample, write_hdf5, write_zarr
+from tests.helpers import assert_close, assert_exact, sample, write_hdf5, write_zarr
 
 DATA = sample(3000, 6)
 
@@ -213,7 +213,7 @@ def test_an_open_dataset_is_decoded_or_refused_by_every_route():
         array.attrs["scale_factor"] = 2
         model = streampca.fit(array)
         assert_exact(model, 2 * DATA)
-        np.testing.assert_allclose(model.transform(array), model.transform(2 * DATA), atol=1e-14)
+        assert_close(model.transform(array), model.transform(2 * DATA), atol=1e-14)
         with pytest.raises(InputError, match="attribute scale_factor"):
             streampca.Moments.of(array)
 

@@ -20,6 +20,7 @@ from streampca.sources.matrix import Reading
 from streampca.sources.opening import find_inputs
 from streampca.sources.scratch import Scratch
 from tests.helpers import (
+    assert_close,
     assert_exact,
     before_call,
     contents,
@@ -70,7 +71,7 @@ def test_every_source(make):
 
     model = streampca.reduce(made, "scores.npy", n_components=4, dtype="float64")
     assert_exact(model, DATA)
-    np.testing.assert_allclose(read_output("scores.npy"), model.transform(DATA), atol=1e-10)
+    assert_close(read_output("scores.npy"), model.transform(DATA), atol=1e-10)
 
 
 @pytest.mark.parametrize("kind", [kind for kind in FILES if kind != "hdf5 external"])
@@ -117,7 +118,7 @@ def test_any_rank_and_sample_axes(tmp_path_factory, choices, shape, kind):
     matrix = np.moveaxis(data, axes, range(len(axes))).reshape(np.prod(np.take(shape, axes)), -1)
     assert_exact(model, matrix)
     expected = (matrix - matrix.mean(axis=0)) @ model.components.T
-    np.testing.assert_allclose(model.transform(data), expected, atol=1e-14)
+    assert_close(model.transform(data), expected, atol=1e-14)
 
 
 @pytest.mark.filterwarnings("ignore:The data has")

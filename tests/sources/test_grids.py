@@ -7,7 +7,7 @@ import xarray as xr
 
 import streampca
 from streampca import InputError, StreamPCAWarning
-from tests.helpers import assert_exact, sample, succeed
+from tests.helpers import assert_close, assert_exact, sample, succeed
 
 DATA = sample(12, 12, offset=280)
 
@@ -117,7 +117,7 @@ def test_sample_axes_by_name_are_recorded_and_label_the_rows():
     assert_exact(model, DATA.T)
     streampca.transform(model, "b.nc", "scores.nc")
     scores = xr.load_dataset("scores.nc")["scores"]
-    np.testing.assert_allclose(scores, model.transform(DATA.T), atol=1e-12)
+    assert_close(scores, model.transform(DATA.T), atol=1e-12)
     assert scores["lon"].values.tolist() == [0, 1, 2, 3] * 3
 
 
@@ -157,8 +157,10 @@ def test_latitudes_stored_for_every_time_are_compared():
 
 def test_a_stacked_grid_is_the_same_grid():
     model = streampca.fit(field()["tas"], n_components=2)
-    np.testing.assert_allclose(
-        model.transform(field()["tas"].stack(cell=("lat", "lon"))), model.transform(DATA)
+    assert_close(
+        model.transform(field()["tas"].stack(cell=("lat", "lon"))),
+        model.transform(DATA),
+        rtol=1e-12,
     )
 
 
@@ -199,7 +201,7 @@ def test_components_come_back_on_the_grid():
     maps = model.to_xarray()
     xr.testing.assert_equal(maps.isnull().all("component"), tas.isnull().all("time"))
     scores = ((tas - tas.mean("time")) * maps).sum(["lat", "lon"])
-    np.testing.assert_allclose(scores, model.transform(data), atol=1e-12)
+    assert_close(scores, model.transform(data), atol=1e-12)
 
     field().to_netcdf("b.nc")
     in_time = streampca.fit("b.nc", sample_axes="lat,lon", n_components=2)

@@ -10,6 +10,7 @@ import scipy.sparse
 import streampca
 from streampca import InputError, StreamPCAWarning
 from tests.helpers import (
+    assert_close,
     assert_exact,
     bits,
     contents,
@@ -29,14 +30,14 @@ def test_inputs_of_different_formats_and_types_stack_in_the_order_given():
     inputs.append(Path(write_hdf5("a.h5", parts[3])))
     model = streampca.reduce(inputs, "scores.zarr", n_components=3)
     assert_exact(model, np.vstack(parts))
-    np.testing.assert_allclose(read_output("scores.zarr"), model.transform(np.vstack(parts)), 1e-9)
+    assert_close(read_output("scores.zarr"), model.transform(np.vstack(parts)), rtol=1e-9)
 
 
 def test_a_glob_stacks_in_natural_order():
     for day, block in enumerate(np.split(DATA, 12), start=1):
         write_npy(f"day-{day}.npy", block)
     model = streampca.reduce("day-*.npy", "scores.h5", n_components=2)
-    np.testing.assert_allclose(read_output("scores.h5"), model.transform(DATA), atol=1e-12)
+    assert_close(read_output("scores.h5"), model.transform(DATA), atol=1e-12)
 
 
 @pytest.mark.parametrize(
@@ -89,13 +90,13 @@ def test_a_long_stream_that_reuses_its_buffer():
     model = streampca.fit(blocks(), n_components=6)
     assert_exact(model, data)
     total = data.var(axis=0, ddof=1).sum()
-    np.testing.assert_allclose(model.explained_variance_ratio, model.explained_variance / total)
+    assert_close(model.explained_variance_ratio, model.explained_variance / total, rtol=1e-12)
 
 
 def test_a_stream_can_be_reduced_and_leaves_no_scratch_file():
     blocks = [DATA[:40].astype("f4"), DATA[40:80], DATA[80:]]
     model = streampca.reduce(iter(blocks), "scores.npy", n_components=2)
-    np.testing.assert_allclose(np.load("scores.npy"), model.transform(np.vstack(blocks)), 1e-9)
+    assert_close(np.load("scores.npy"), model.transform(np.vstack(blocks)), rtol=1e-9)
     assert set(contents()) == {"scores.npy", "scores.model.h5"}
 
 
@@ -141,4 +142,4 @@ def test_transform_reads_the_dataset_that_the_model_did():
     write_hdf5("data.h5", DATA + 1, "Y")
     model = streampca.fit("data.h5", dataset="Y", n_components=2)
     streampca.transform(model, "data.h5", "scores.npy")
-    np.testing.assert_allclose(np.load("scores.npy"), model.transform(DATA + 1), atol=1e-12)
+    assert_close(np.load("scores.npy"), model.transform(DATA + 1), atol=1e-12)

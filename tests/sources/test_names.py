@@ -13,7 +13,7 @@ import scipy.sparse
 import streampca
 from streampca import InputError, StreamPCAWarning
 from tests import makers
-from tests.helpers import assert_exact, sample, succeed, write_hdf5
+from tests.helpers import assert_close, assert_exact, sample, succeed, write_hdf5
 
 DATA = sample(60, 5, offset=3)
 FRAME = pd.DataFrame(DATA, columns=list("abcde"))
@@ -61,9 +61,7 @@ def test_transform_matches_by_name_and_counts_the_rest():
     model = streampca.fit(FRAME, n_components=2, output="model.h5")
     assert streampca.load("model.h5").column_names == tuple("abcde")
     np.testing.assert_array_equal(model.to_xarray().sel(column="c"), model.components[:, 2])
-    np.testing.assert_allclose(
-        model.transform(FRAME[list("edcba")]), model.transform(DATA), atol=1e-14
-    )
+    assert_close(model.transform(FRAME[list("edcba")]), model.transform(DATA), atol=1e-14)
 
     FRAME.assign(z=1.0)[list("zedba")].to_parquet("new.parquet")
     with pytest.raises(
@@ -73,9 +71,7 @@ def test_transform_matches_by_name_and_counts_the_rest():
     for how, value in (("zero", 0), ("mean", DATA[:, 2].mean())):
         summary = succeed(f"transform model.h5 new.parquet --absent-columns {how} -o {how}.npy")
         assert (summary["columns_ignored"], summary["columns_absent"]) == (1, 1)
-        np.testing.assert_allclose(
-            np.load(f"{how}.npy"), model.transform(FRAME.assign(c=value)), atol=1e-14
-        )
+        assert_close(np.load(f"{how}.npy"), model.transform(FRAME.assign(c=value)), atol=1e-14)
 
 
 @pytest.mark.filterwarnings("ignore:.*absent, and filled")
@@ -88,13 +84,13 @@ def test_absent_columns_of_a_later_input(kind, how):
     filled = DATA.copy()
     filled[40:, 2] = 0 if how == "zero" else DATA[:40, 2].mean()
     assert_exact(model, filled)
-    np.testing.assert_allclose(np.load("scores.npy"), model.transform(filled), atol=1e-13)
+    assert_close(np.load("scores.npy"), model.transform(filled), atol=1e-13)
 
 
 def test_duplicate_names_are_refused_only_where_a_match_is_ambiguous():
     twice = FRAME.set_axis(list("abade"), axis=1)
     model = streampca.fit(twice)
-    np.testing.assert_allclose(model.transform(twice), model.transform(DATA), atol=1e-14)
+    assert_close(model.transform(twice), model.transform(DATA), atol=1e-14)
     with pytest.raises(InputError, match="duplicate names: 'a'"):
         model.transform(twice.iloc[:, ::-1])
 
@@ -148,7 +144,7 @@ def test_a_model_of_a_layer_never_scores_x():
     cells.layers["counts"] = DATA**2
     cells.write_h5ad("with.h5ad")
     model = streampca.fit("with.h5ad", dataset="layers/counts")
-    np.testing.assert_allclose(model.transform(cells), model.transform(DATA**2), atol=1e-13)
+    assert_close(model.transform(cells), model.transform(DATA**2), atol=1e-13)
     for lacking in ("without.h5ad", makers.annotated(DATA)):
         with pytest.raises(InputError, match=r"has no /?layers/counts"):
             streampca.transform(model, lacking, "scores.npy")
@@ -167,6 +163,4 @@ def test_a_backed_anndata_has_the_annotations_in_memory():
 def test_a_formats_usual_axes_are_not_carried_to_another():
     model = streampca.fit(makers.loom(makers.DATA), sample_axes=1)
     square = makers.DATA[:23]
-    np.testing.assert_allclose(
-        model.transform(square), (square - model.mean) @ model.components.T, atol=1e-10
-    )
+    assert_close(model.transform(square), (square - model.mean) @ model.components.T, atol=1e-10)

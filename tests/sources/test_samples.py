@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import streampca
-from tests.helpers import SAMPLES
+from tests.helpers import SAMPLES, assert_close
 
 pytestmark = [
     pytest.mark.skipif(not SAMPLES.is_dir(), reason="the sample files are absent"),
@@ -40,14 +40,14 @@ PBMC = [40.351198627, 26.196982045, 18.604110898]
 def test_published_variances(name, options, variances):
     model = streampca.reduce(SAMPLES / name, "scores.nc", n_components=len(variances), **options)
     # They are published to nine decimals, or to ten digits.
-    assert model.explained_variance == pytest.approx(variances, abs=1e-9 * max(variances[0], 1))
+    assert_close(model.explained_variance, variances, atol=1e-9 * max(variances[0], 1))
 
 
 def test_a_packed_unsigned_swath():
     options = {"dataset": "soil_moisture", "missing": "drop", "n_components": 3}
     model = streampca.fit(SAMPLES / "nc4_packed_unsigned.nc", **options)
     assert (model.rows, model.rows_dropped) == (146, 3018)
-    assert model.explained_variance == pytest.approx([22366.02, 7589.575, 5708.336], rel=3e-7)
+    assert_close(model.explained_variance, [22366.02, 7589.575, 5708.336], rtol=3e-7)
 
 
 def test_three_layers_that_store_the_same_counts():
@@ -56,19 +56,15 @@ def test_three_layers_that_store_the_same_counts():
         for name in ("counts", "csc_counts", "dense_counts")
     )
     for model in (csr, csc):
-        np.testing.assert_allclose(model.components, dense.components, atol=1e-11)
+        assert_close(model.components, dense.components, atol=1e-11)
         assert model.column_names == dense.column_names
 
 
 def test_usarrests_as_prcomp_prints_it():
     plain = streampca.fit(SAMPLES / "usarrests.csv")
-    assert plain.explained_variance[:3] == pytest.approx(
-        [7011.114851, 201.992366, 42.112651], abs=1e-6
-    )
+    assert_close(plain.explained_variance[:3], [7011.114851, 201.992366, 42.112651], atol=1e-6)
     scaled = streampca.fit(SAMPLES / "usarrests.csv", standardize=True)
     assert scaled.column_names == ("Murder", "Assault", "UrbanPop", "Rape")
     deviations = [1.5748783, 0.9948694, 0.5971291, 0.4164494]
-    assert np.sqrt(scaled.explained_variance) == pytest.approx(deviations, abs=5e-8)
-    assert scaled.components[0] == pytest.approx(
-        [0.5358995, 0.5831836, 0.2781909, 0.5434321], abs=5e-8
-    )
+    assert_close(np.sqrt(scaled.explained_variance), deviations, atol=5e-8)
+    assert_close(scaled.components[0], [0.5358995, 0.5831836, 0.2781909, 0.5434321], atol=5e-8)

@@ -14,7 +14,7 @@ import pytest
 import streampca
 from streampca import InputError, StreamPCAWarning
 from streampca.sources import csv as csv_source
-from tests.helpers import assert_exact, sample
+from tests.helpers import assert_close, assert_exact, sample
 
 DATA = (sample(40, 3) * 100).round(2)
 NAMES = ("höhe", "b", "c")
@@ -103,7 +103,7 @@ def test_the_message_names_the_option_that_reads_it(content, message, options):
     model = fitted(content, **options)
     assert_exact(model, DATA)
     streampca.transform(model, "data.csv", "scores.npy")  # with no option repeated
-    np.testing.assert_allclose(np.load("scores.npy"), model.transform(DATA), atol=1e-12)
+    assert_close(np.load("scores.npy"), model.transform(DATA), atol=1e-12)
 
 
 @pytest.mark.parametrize("line", [1, 30, 40])
