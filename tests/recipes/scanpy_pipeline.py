@@ -1,11 +1,11 @@
-"""scanpy's own pipeline: `python scanpy_pipeline.py COUNTS.h5 TOTAL GENES OUTPUT.h5ad`."""
+"""scanpy's own pipeline: `python scanpy_pipeline.py COUNTS TOTAL GENES OUTPUT.h5ad`."""
 
 import sys
 
 import scanpy as sc
 
 counts, total, genes, output = sys.argv[1:]
-cells = sc.read_10x_h5(counts)
+cells = sc.read_h5ad(counts) if counts.endswith(".h5ad") else sc.read_10x_h5(counts)
 cells.var_names_make_unique()
 sc.pp.normalize_total(cells, target_sum=None if total == "median" else float(total))
 sc.pp.log1p(cells)

@@ -62,13 +62,31 @@ def test_counts_to_components_in_one_command(make, total):
     np.testing.assert_array_equal(read_output("again.zarr"), read_output("scores.zarr"))
 
 
-@pytest.mark.skipif("SCANPY_PYTHON" not in os.environ, reason="SCANPY_PYTHON names no Python")
-@pytest.mark.skipif(not SAMPLES.is_dir(), reason="the sample files are absent")
-@pytest.mark.parametrize(("total", "genes"), [(1e4, 100), ("median", 50), (1e4, 150), (1e4, 2000)])
-def test_against_scanpy_itself(total, genes):
-    path, script = SAMPLES / "tenx_v3.h5", Path(__file__).with_name("scanpy_pipeline.py")
-    arguments = script, path, total, genes, "theirs.h5ad"
-    subprocess.run([os.environ["SCANPY_PYTHON"], *map(str, arguments)], check=True)
+def on_the_sample(total, genes):
+    absent = pytest.mark.skipif(not SAMPLES.is_dir(), reason="the sample files are absent")
+    return pytest.param("tenx_v3.h5", total, genes, marks=absent)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(
+    not os.environ.keys() & {"SCANPY_PYTHON", "CI"}, reason="SCANPY_PYTHON names no Python"
+)
+@pytest.mark.parametrize(
+    ("name", "total", "genes"),
+    [
+        ("generated", 1e4, 100),
+        on_the_sample(1e4, 100),
+        on_the_sample("median", 50),
+        on_the_sample(1e4, 150),
+        on_the_sample(1e4, 2000),
+    ],
+)
+def test_against_scanpy_itself(name, total, genes):
+    python = os.environ.get("SCANPY_PYTHON")
+    assert python, "In CI, SCANPY_PYTHON must name a Python that has scanpy."
+    path = makers.h5ad(counts()) if name == "generated" else SAMPLES / name
+    arguments = Path(__file__).with_name("scanpy_pipeline.py"), path, total, genes, "theirs.h5ad"
+    subprocess.run([python, *map(str, arguments)], check=True)
     succeed(f"reduce {path} --normalize-total {total} --top-variable {genes} {JOB}")
     theirs = anndata.read_h5ad("theirs.h5ad")
     ours = anndata.AnnData(obs=theirs.obs[[]], var=theirs.var[[]])
