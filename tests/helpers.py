@@ -129,8 +129,11 @@ def spawn(line, **options):
 
 
 @contextmanager
-def before_call(owner, name, number, event):
-    """Have `event` happen just before that call of `owner.name`, counting from 1."""
+def before_call(owner, name, number, event=lambda: None, *, optional=False):
+    """Have `event` happen just before that call of `owner.name`, counting from 1.
+
+    Unless it is `optional`, the test fails if that call never comes.
+    """
     real, calls = getattr(owner, name), count(1)
 
     def counted(*arguments, **options):
@@ -141,3 +144,5 @@ def before_call(owner, name, number, event):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(owner, name, counted)
         yield
+    made = next(calls) - 1
+    assert optional or made >= number, f"Call {number} of {name} never came: there were {made}."

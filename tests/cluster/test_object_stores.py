@@ -138,7 +138,9 @@ def test_other_formats_with_their_labels(bucket, kind):
     streampca.reduce(name, "local.zarr", n_components=2)
     remote, local = bucket.contents("out/scores.zarr"), files_in("local.zarr")
     assert remote.keys() == local.keys()
-    assert all(remote[key] == data for key, data in local.items() if "/c." in key)
+    chunks = [key for key in local if "/c." in key]
+    assert chunks
+    assert all(remote[key] == local[key] for key in chunks)
 
 
 @pytest.mark.parametrize("output", ["scores.zarr", "scores.h5", slow("{stem}.zarr"), "{stem}.npy"])

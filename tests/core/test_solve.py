@@ -10,7 +10,7 @@ from sklearn.decomposition import PCA
 import streampca
 from streampca import InputError, StreamPCAWarning
 from streampca.core import eigen
-from tests.helpers import assert_close, assert_exact, centred, sample
+from tests.helpers import assert_close, assert_exact, before_call, centred, sample
 
 
 @pytest.mark.parametrize("whiten", [False, True])
@@ -109,16 +109,20 @@ def test_tied_eigenvalues_all_come_back(classes, n_components):
     assert_exact(model, data)
 
 
-def test_a_subset_that_comes_back_short_is_solved_again(monkeypatch):
-    real = eigen.eigh
+@pytest.mark.parametrize("fault", ["short", "error"])
+def test_a_subset_that_comes_back_short_is_solved_again(monkeypatch, fault):
+    real = eigen.eigh_tridiagonal
 
-    def short(matrix, **options):
-        values, vectors = real(matrix, **options)
-        return (values[1:], vectors[:, 1:]) if options["subset_by_index"] else (values, vectors)
+    def faulty(*arguments, **options):
+        if fault == "error":
+            raise np.linalg.LinAlgError
+        values, vectors = real(*arguments, **options)
+        return values[1:], vectors[:, 1:]
 
-    monkeypatch.setattr(eigen, "eigh", short)
+    monkeypatch.setattr(eigen, "eigh_tridiagonal", faulty)
     data = sample(400, 300)
-    model = streampca.fit(data, n_components=5)
+    with before_call(eigen, "eigh_tridiagonal", 1):
+        model = streampca.fit(data, n_components=5)
     assert model.n_components == 5
     assert_exact(model, data)
 

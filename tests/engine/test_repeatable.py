@@ -13,6 +13,7 @@ from streampca.sources import hdf5_chunks
 from tests.helpers import (
     assert_close,
     assert_exact,
+    before_call,
     bits,
     read_output,
     sample,
@@ -59,12 +60,14 @@ def test_workers_and_budgets(chunks, precision):
         assert_exact(streampca.load("scores.model.h5"), data)
 
 
+@pytest.mark.usefixtures("short_segments")
 def test_threads_that_share_panels_and_results_that_wait_on_disk():
     data = np.random.default_rng(0).integers(-9, 9, (27_000, 1100), "i1")
     path = write_zarr("data.zarr", data, chunks=(1000, 1100))
     assert merge_tree.most_waiting(8 * 1100**2) == 1
     expected = reduced(path, workers=1)
-    assert reduced(path, workers=5) == expected
+    with before_call(merge_tree.MergeTree, "add", 3):  # which sends the first two to the disk
+        assert reduced(path, workers=5) == expected
     variances = np.linalg.eigvalsh(np.cov(data, rowvar=False))[::-1][:5]
     model = streampca.load("scores.model.h5")
     assert_close(model.explained_variance, variances, rtol=1e-12)
@@ -74,7 +77,8 @@ def test_where_results_wait_does_not_matter(monkeypatch):
     data = sample(7 * 8192, 512, dtype="f2")
     expected = bits(streampca.fit(data, n_components=2))
     monkeypatch.setattr(merge_tree, "_WAITING_BYTES", 0)
-    assert bits(streampca.fit(data, n_components=2)) == expected
+    with before_call(merge_tree.MergeTree, "_shelve", 1):
+        assert bits(streampca.fit(data, n_components=2)) == expected
 
 
 def test_the_callers_blas_threads_neither_matter_nor_change():

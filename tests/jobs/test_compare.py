@@ -24,7 +24,8 @@ def test_the_measures_are_those_of_the_data():
     assert_close(drift["max_angle"], 30, atol=1)
     assert drift["separated_components"] == 3
     shift = np.linalg.norm(second.mean(axis=0) - first.mean(axis=0))
-    assert_close(drift["mean_shift"], shift / np.sqrt(old.total_variance), rtol=1e-12)
+    # NumPy adds these 50,000 values of about 1,000 one by one, which costs it a few digits.
+    assert_close(drift["mean_shift"], shift / np.sqrt(old.total_variance), rtol=1e-11)
     along = (second @ old.components.T).var(axis=0).sum() / second.var(axis=0).sum()
     assert_close(drift["explained_by_old"], along, rtol=1e-12)
     assert drift["columns"][0]["column"] == "c4"

@@ -84,7 +84,7 @@ def test_a_long_history_costs_few_loads_and_gives_the_bits_of_a_fresh_start(monk
     loads, real = [], store.Store.get
     monkeypatch.setattr(store.Store, "get", lambda *given: loads.append(1) or real(*given))
     night()
-    assert len(loads) < 30
+    assert 0 < len(loads) < 30
     grown = current()
     shutil.rmtree("out")
     night()
@@ -313,7 +313,7 @@ def test_a_run_that_dies_at_any_flush_leaves_a_true_manifest_and_loses_no_alert(
         shutil.rmtree("out")
         shutil.copytree("start", "out")
         try:
-            with before_call(os, "fsync", number, die):
+            with before_call(os, "fsync", number, die, optional=True):
                 night(3)
             break
         except Died:
