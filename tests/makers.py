@@ -172,7 +172,8 @@ def tenx(data):
 
 def loom(data):
     with h5py.File("data.loom", "w") as file:
-        file.create_dataset("matrix", data=data.T, chunks=(16, 64), compression="gzip")
+        chunks = (16, min(64, len(data)))
+        file.create_dataset("matrix", data=data.T, chunks=chunks, compression="gzip")
         file["row_attrs/Gene"] = np.char.add(b"g", np.arange(data.shape[1]).astype("S4"))
         file["col_attrs/CellID"] = np.arange(len(data)).astype("S8")
         file["col_attrs/umap"] = data[:, :2]
