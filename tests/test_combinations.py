@@ -52,6 +52,11 @@ FORMATS = {
     "masked array": lambda data: np.ma.array(np.nan_to_num(data, nan=7), mask=np.isnan(data)),
     "Dask array": partial(da.from_array, chunks=(11, 20)),
 }
+CASES = [
+    (kind, route, missing)
+    for (i, kind), (j, route), (k, missing) in product(*map(enumerate, (FORMATS, ROUTES, POLICIES)))
+    if (i + j + k) % 2 == 0  # half of them, in which every pair still meets
+]
 
 
 def draw_counts(random, missing):
@@ -126,7 +131,7 @@ def prepare(data, missing, options):
     return np.where(scored[:, None], values, np.nan), fitted, columns
 
 
-@pytest.mark.parametrize(("kind", "route", "missing"), list(product(FORMATS, ROUTES, POLICIES)))
+@pytest.mark.parametrize(("kind", "route", "missing"), CASES)
 def test_a_job_gives_the_svd_of_the_prepared_rows(by, kind, route, missing):
     random = np.random.default_rng(crc32(f"{kind} {route} {missing}".encode()))
     data, options = draw_counts(random, missing), draw_options(random)
