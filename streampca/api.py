@@ -12,13 +12,14 @@ from collections.abc import Sequence
 from typing import Any, Literal, overload
 
 from streampca.commands import Caller, DryRun, Result
-from streampca.core.model import Model
-from streampca.core.moments import Moments
-from streampca.engine import annotating, machine
+from streampca.core.model.data import Model
+from streampca.core.reductions.moments import Moments
+from streampca.engine import machine
 from streampca.engine.models import as_model, load_model
 from streampca.engine.observer import Observer
 from streampca.engine.request import PathLike
-from streampca.sources import paths
+from streampca.storage import paths
+from streampca.verbs import annotate as annotating
 
 __all__ = [
     "Model",

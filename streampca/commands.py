@@ -6,22 +6,24 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from streampca.core.model import Model
-from streampca.engine import comparing, describe, merging, run
+from streampca.core.model.data import Model
+from streampca.engine import run
 from streampca.engine.budget import Budget
 from streampca.engine.models import as_model, load_model
 from streampca.engine.observer import Observer
 from streampca.engine.request import PathLike, Request, fit_request, mapping_request, reduce_request
-from streampca.engine.results import Outcome
 from streampca.option_names import ACCEPTED
 from streampca.options import Options
 from streampca.outputs.history import CURRENT_MODEL, HISTORY, read_history
-from streampca.sources import paths
+from streampca.storage import paths
+from streampca.verbs import compare, summaries
+from streampca.verbs import merge as merging
+from streampca.verbs.outcome import Outcome
 
 
 @dataclass(frozen=True)
 class DryRun:
-    record: describe.Record
+    record: summaries.Record
     text: str
 
 
@@ -64,14 +66,14 @@ class Caller:
         if not options.dry_run:
             return merge.run(self.observer)
         return _dry_run(
-            describe.plan_record(merge.plan, merge.name, merge.rows, merge.columns), options
+            summaries.plan_record(merge.plan, merge.name, merge.rows, merge.columns), options
         )
 
     def report(
         self, model: Model | PathLike, scores: Any, output: PathLike, given: Mapping[str, Any]
     ) -> str:
         """Returns the output's name."""
-        from streampca.reporting import page
+        from streampca.report import page
 
         # A nightly job's current model has its history beside it.
         is_current = not isinstance(model, Model) and Path(model).name == CURRENT_MODEL
@@ -82,15 +84,15 @@ class Caller:
         page.write_report(model, scores, target, options, self.observer, budget, runs)
         return str(target)
 
-    def compare(self, old: Model | PathLike, new: Model | PathLike) -> describe.Record:
+    def compare(self, old: Model | PathLike, new: Model | PathLike) -> summaries.Record:
         later = new if isinstance(new, Model) else load_model(paths.single(new))
-        record, notes = comparing.compare(as_model(old), later)
+        record, notes = compare.compare(as_model(old), later)
         for note in notes:
             self.observer.warn(note)
         return record
 
-    def run(self, config: PathLike, given: Mapping[str, Any]) -> describe.Record:
-        from streampca.jobs.nightly import run_nightly
+    def run(self, config: PathLike, given: Mapping[str, Any]) -> summaries.Record:
+        from streampca.nightly.night import run_nightly
 
         return run_nightly(config, given, self.observer, self.baseline_bytes)
 
@@ -98,7 +100,7 @@ class Caller:
         options = request.options
         if not options.report:
             return self._run_or_plan(request)
-        from streampca.reporting import page  # now, so that the budget sees matplotlib
+        from streampca.report import page
 
         addresses = [each.address for each in request.targets] + [
             each.address for each in request.places
@@ -118,9 +120,9 @@ class Caller:
         job, plan = run.plan_job(request, self.baseline_bytes)
         for note in [*job.notes(), *plan.notes()]:
             self.observer.warn(note)
-        record = describe.plan_record(plan, job.rows.name, job.rows.rows, job.rows.columns)
+        record = summaries.plan_record(plan, job.rows.name, job.rows.rows, job.rows.columns)
         return _dry_run(record | {"layout": job.inputs.layout}, request.options)
 
 
-def _dry_run(record: describe.Record, options: Options) -> DryRun:
-    return DryRun(record, describe.plan_text(record, not options.learns_count))
+def _dry_run(record: summaries.Record, options: Options) -> DryRun:
+    return DryRun(record, summaries.plan_text(record, not options.learns_count))

@@ -9,9 +9,9 @@ PARSING = ("delimiter", "decimal", "encoding", "header", "skip_rows", "na_values
 INTERPRETING = ("sample_axes", "id_column", "missing", "absent_columns", *PARSING)
 
 # Each names an array with a value for every row; or, in Python, is one.
-MARKING = ("row_mask", "weights", "center_by")
+PER_ROW = ("row_mask", "weights", "center_by")
 ROW_WISE = ("normalize_total", "log1p", "normalize_l2")
-PREPARING = (*MARKING, *ROW_WISE, "top_variable", "clip", "column_weights")
+PREPARING = (*PER_ROW, *ROW_WISE, "top_variable", "clip", "column_weights")
 
 _FITTING = (*SOLVING, "dataset", *SELECTING, *PREPARING, *INTERPRETING, *ACCUMULATING)
 _MAPPING = ("center_by", "dtype")

@@ -18,9 +18,9 @@ from pydantic import (
 )
 
 from streampca.errors import InputError
-from streampca.option_names import CLUSTERS, MARKING
+from streampca.option_names import CLUSTERS, PER_ROW
 
-_NAMES_OR_VALUES = (*MARKING, "column_weights")
+_NAMES_OR_VALUES = (*PER_ROW, "column_weights")
 
 Precision = Literal["float64", "mixed"]
 Missing = Literal["error", "drop", "drop-columns", "mean"]

@@ -7,18 +7,18 @@ count from 1. Each draws on `ax`, or in a new figure, and returns the axes.
 from collections.abc import Sequence
 from typing import Any
 
-from streampca.core.gauge import MEASURES
-from streampca.core.model import Model
+from streampca.core.model.data import Model
+from streampca.core.model.monitor import MEASURES
 from streampca.engine.models import as_model
 from streampca.engine.request import PathLike
 from streampca.errors import InputError
 from streampca.options import Options
-from streampca.reporting.scores import Scores
+from streampca.report.scores import Scores
 
 
 def plot_scree(model: Model | PathLike, *, cumulative: bool = False, ax: Any = None) -> Any:
     """Each component's share of the variance with its sampling error, or their running sum."""
-    from streampca.reporting import plots
+    from streampca.report import plots
 
     draw, model = plots.draw_cumulative if cumulative else plots.draw_scree, as_model(model)
     draw(ax := ax or plots.new_axes(), model)
@@ -27,7 +27,7 @@ def plot_scree(model: Model | PathLike, *, cumulative: bool = False, ax: Any = N
 
 def plot_loadings(model: Model | PathLike, component: int = 1, *, ax: Any = None) -> Any:
     """The largest loadings by name; or all, as a picture, if the columns lie on a grid."""
-    from streampca.reporting import plots
+    from streampca.report import plots
 
     index = plots.index_of(model := as_model(model), component)
     plots.draw_loadings(ax := ax or plots.new_axes(), model, index)
@@ -38,7 +38,7 @@ def plot_scores(
     model: Model | PathLike, scores: Any, components: Sequence[int] | None = None, *, ax: Any = None
 ) -> Any:
     """The density of all the scores along one or two components, in bounded memory."""
-    from streampca.reporting import plots
+    from streampca.report import plots
 
     model = as_model(model)
     components = (1, 2)[: model.n_components] if components is None else components
@@ -60,7 +60,7 @@ def plot_diagnostics(
     ax: Any = None,
 ) -> Any:
     """The control chart of `"t2"`, or of `"spe"` if the scores were written with diagnostics."""
-    from streampca.reporting import plots
+    from streampca.report import plots
 
     options = Options.parse({"confidence": confidence}, ["confidence"])
     with Scores.open(as_model(model), scores) as opened:

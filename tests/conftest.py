@@ -41,36 +41,36 @@ def _in_a_scratch_folder(tmp_path, tmp_path_factory, monkeypatch):
 @pytest.fixture
 def small_tiles(monkeypatch):
     """So that a few thousand rows make several segments."""
-    from streampca.core import moments
-    from streampca.engine import summing_pass, tiling
+    from streampca.core.reductions import moments
+    from streampca.engine.passes import summing, tiling
     from streampca.sources import sparse, stack
 
     real = stack.Stack.tiles
     monkeypatch.setattr(stack.Stack, "tiles", lambda self, rows: real(self, min(rows, 200)))
     monkeypatch.setattr(tiling, "_SEGMENT_VALUES", 1)
-    monkeypatch.setattr(summing_pass, "_LONGEST_FOR_WIDTH", 1)
-    monkeypatch.setattr(moments.SummingMoments, "least_segment_rows", 0)
+    monkeypatch.setattr(summing, "_LONGEST_FOR_WIDTH", 1)
+    monkeypatch.setattr(moments.MomentsReduction, "least_segment_rows", 0)
     monkeypatch.setattr(sparse, "_CHUNKS_A_BAND", 1)
 
 
 @pytest.fixture
 def short_segments(monkeypatch):
     """Of about 8,192 rows, in tiles of 4,096."""
-    from streampca.core import gram
-    from streampca.engine import summing_pass, tiling
+    from streampca.core.kernels import gram
+    from streampca.engine.passes import summing, tiling
 
     monkeypatch.setattr(gram, "_MOST_TILE_ROWS", 4096)
     monkeypatch.setattr(tiling, "_SEGMENT_VALUES", 1)
-    monkeypatch.setattr(summing_pass, "_SHORTEST_FOR_WIDTH", 8192)
+    monkeypatch.setattr(summing, "_SHORTEST_FOR_WIDTH", 8192)
 
 
 @pytest.fixture
 def by(monkeypatch):
     """The options for a route, where there are more columns than rows."""
-    from streampca.engine import routes
+    from streampca.routes import choosing
 
     def options(route):
-        monkeypatch.setattr(routes, "_MOST_COLUMNS_NEVER_WIDE", 0 if route == "wide" else 4096)
+        monkeypatch.setattr(choosing, "_MOST_COLUMNS_NEVER_WIDE", 0 if route == "wide" else 4096)
         return {"solver": "iterative", "tolerance": 1e-13} if route == "iterative" else {}
 
     return options

@@ -15,10 +15,10 @@ import distributed
 
 import streampca
 from benchmark.workloads import N_COMPONENTS
-from streampca.engine.cluster import Cluster
-from streampca.engine.launchers import environment_restored
+from streampca.engine.executors.dask.cluster import Cluster
+from streampca.engine.executors.dask.launchers import environment_restored
 from streampca.engine.machine import usable_cores
-from streampca.engine.merge_tree import MergeTree
+from streampca.engine.passes.merge_tree import MergeTree
 
 
 @contextmanager
@@ -34,7 +34,10 @@ def running_cluster() -> Iterator[Any]:
         )
     with cluster, distributed.Client(cluster, set_as_default=False) as client:
         os.environ["BENCHMARK_SCHEDULER"] = cluster.scheduler_address
-        client.run(exec, "import streampca.engine.cluster, streampca.sources.zarr, dask_ml")
+        client.run(
+            exec,
+            "import streampca.engine.executors.dask.cluster, streampca.formats.zarr.zarr, dask_ml",
+        )
         yield client
 
 

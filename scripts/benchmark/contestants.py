@@ -29,10 +29,10 @@ _SCANPY_ROWS = 25_000  # the fastest of 8,000, 25,000 and 100,000
 def ours(**options: Any) -> Fit:
     from streampca import fit
 
-    import_module("streampca.sources.hdf5")
-    import_module("streampca.sources.zarr")
+    import_module("streampca.formats.hdf5.hdf5")
+    import_module("streampca.formats.zarr.zarr")
     if sys.argv[2].endswith(".h5ad"):
-        import_module("streampca.core.sparse_gram")
+        import_module("streampca.core.kernels.sparse_gram")
         options |= {"memory": 500_000_000 - resident_bytes()}  # as `--memory 500MB` leaves
     return lambda path: (
         fit(path, n_components=N_COMPONENTS, quiet=True, **options).explained_variance
@@ -117,7 +117,7 @@ def on_the_cluster(contestant: Callable[..., Fit], **options: Any) -> Fit:
 
     client = Client(os.environ["BENCHMARK_SCHEDULER"])  # and so Dask's default
     if contestant is ours:
-        import_module("streampca.engine.cluster")
+        import_module("streampca.engine.executors.dask.cluster")
         options["client"] = client
     return contestant(**options)
 

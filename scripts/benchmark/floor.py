@@ -11,11 +11,11 @@ import numcodecs
 import numpy as np
 
 from benchmark.workloads import open_array
-from streampca.core import blas
-from streampca.core.blas_threads import single_thread
-from streampca.core.gram import tile_rows
+from streampca.core.kernels import blas
+from streampca.core.kernels.blas_threads import single_thread
+from streampca.core.kernels.gram import tile_rows
 from streampca.engine.machine import usable_cores
-from streampca.sources.hdf5_chunks import unshuffle
+from streampca.formats.hdf5.hdf5_chunks import unshuffle
 
 _READ_BYTES = 1 << 20
 

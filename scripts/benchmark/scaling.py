@@ -14,7 +14,7 @@ import streampca
 from benchmark import floor
 from benchmark.running import Tally, run_once
 from benchmark.workloads import Workload, read_blocks, reference_variances
-from streampca.core import solve
+from streampca.core.solve import covariance
 from streampca.engine.machine import peak_resident_bytes
 
 _BLOCK_ROWS, _COLUMNS = 600_000, 256
@@ -58,14 +58,14 @@ def many_columns(folder: Path, scale: float) -> None:
     """In this process, so that the solve can be timed."""
     workload = Workload("square", int(50_000 * scale), 16_000, "contiguous")
     workload.write(folder)
-    path, solving, real = workload.path(folder), [], solve.leading_eigenpairs
+    path, solving, real = workload.path(folder), [], covariance.leading_eigenpairs
     tile_seconds = [_seconds(floor.multiply, 16_384, 4096)]
 
     def timed_solve(*arguments: object) -> object:
         solving.append(time.perf_counter())
         return real(*arguments)
 
-    solve.leading_eigenpairs = timed_solve
+    covariance.leading_eigenpairs = timed_solve
     started = time.perf_counter()
     budget = 6_000_000_000 - psutil.Process().memory_info().rss  # as `--memory 6GB` leaves
     model = streampca.fit(path, n_components=50, memory=budget, quiet=True)

@@ -40,7 +40,7 @@ def streampca(
 @app.command()
 @p.with_options
 def reduce(
-    inputs: p.Inputs,
+    inputs: p.InputPaths,
     n_components: p.RequiredComponents,
     output: p.ArrayOutput,
     model: Annotated[
@@ -63,7 +63,7 @@ def reduce(
 @app.command()
 @p.with_options
 def fit(
-    inputs: p.Inputs,
+    inputs: p.InputPaths,
     output: p.ModelOutput,
     **options: Any,
 ) -> None:
@@ -81,7 +81,7 @@ def fit(
 @p.with_options
 def transform(
     model: p.ModelFile,
-    inputs: p.Inputs,
+    inputs: p.InputPaths,
     output: p.ArrayOutput,
     **options: Any,
 ) -> None:
@@ -190,10 +190,10 @@ def compare(
       streampca compare january.h5 february.h5
     """
     with Session(options) as session:
-        from streampca.engine import comparing, describe
+        from streampca.verbs import compare, summaries
 
         record = session.caller.compare(old, new)
-        session.show_with_warnings(record, describe.aligned(comparing.drift_lines(record)))
+        session.show_with_warnings(record, summaries.aligned(compare.drift_lines(record)))
 
 
 @app.command()

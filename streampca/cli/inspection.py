@@ -3,33 +3,33 @@
 from dataclasses import asdict
 
 from streampca import wording
-from streampca.core.model import Model
-from streampca.engine import describe
+from streampca.core.model.data import Model
 from streampca.engine.models import holds_model, load_model
-from streampca.sources import paths
-from streampca.sources.catalog import Listed
-from streampca.sources.opening import list_arrays
+from streampca.formats.catalog import Listed
+from streampca.inputs.opening import list_arrays
+from streampca.storage import paths
+from streampca.verbs import summaries
 
 _MOST_INPUTS_SHOWN, _MOST_COLUMNS_SHOWN = 20, 50
 
 
-def inspection(path: str) -> tuple[describe.Record, str]:
+def inspection(path: str) -> tuple[summaries.Record, str]:
     place = paths.single(path)
     if holds_model(place):
         model = load_model(place, with_moments=False)
-        record = describe.model_record(model) | describe.provenance_record(model)
+        record = summaries.model_record(model) | summaries.provenance_record(model)
         return {"kind": "model"} | record, _model_text(model)
     arrays = list_arrays(place)
     return {"kind": "data", "arrays": [asdict(array) for array in arrays]}, _arrays_text(arrays)
 
 
 def _model_text(model: Model) -> str:
-    lines = describe.provenance_lines(model)
-    lines += [("Input", describe.origin_text(each)) for each in model.inputs[:_MOST_INPUTS_SHOWN]]
+    lines = summaries.provenance_lines(model)
+    lines += [("Input", summaries.origin_text(each)) for each in model.inputs[:_MOST_INPUTS_SHOWN]]
     if (more := len(model.inputs) - _MOST_INPUTS_SHOWN) > 0:
         lines.append(("Input", f"and {more:,} more, which --json lists"))
     lines += [("Warning", note) for note in model.notes]
-    return f"{describe.variance_table(model, whole=True)}\n\n{describe.aligned(lines)}"
+    return f"{summaries.variance_table(model, whole=True)}\n\n{summaries.aligned(lines)}"
 
 
 def _arrays_text(arrays: list[Listed]) -> str:

@@ -1,8 +1,8 @@
 """What `streampca run` prints."""
 
 from streampca import wording
-from streampca.engine import comparing, describe
-from streampca.engine.describe import Record
+from streampca.verbs import compare, summaries
+from streampca.verbs.summaries import Record
 
 _STATUSES = {
     "published": "Published as run {run}",
@@ -31,10 +31,10 @@ def night_text(record: Record) -> str:
         explained = f", and it explains {tonight['explained'] or 0:.2%} of their variance"
         outliers = f"{tonight['outlier_fraction']:.2%} of {tonight['rows']:,} are outliers"
         lines.append(("New rows", f"{outliers} to model {tonight['model_id']}{explained}"))
-    lines += comparing.drift_lines(record["drift"])[:6] if record["drift"] else []
+    lines += compare.drift_lines(record["drift"])[:6] if record["drift"] else []
     peak = wording.size(record["peak_memory_bytes"])
     lines.append(("Took", f"{record['seconds']:,.1f} s, with a peak memory of {peak}"))
-    return describe.aligned([line for line in lines if line[1]])
+    return summaries.aligned([line for line in lines if line[1]])
 
 
 def _plan_text(record: Record) -> str:
@@ -43,4 +43,4 @@ def _plan_text(record: Record) -> str:
         lines += [(f"Would {verb}", label) for label in record[f"would_{verb}"]]
     lines += [("Would fit", "a new model")] * record["would_fit"]
     lines += [("Would score", label) for label in record["would_score"]]
-    return describe.aligned(lines) if lines else "Nothing to do."
+    return summaries.aligned(lines) if lines else "Nothing to do."

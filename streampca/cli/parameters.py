@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from streampca.option_names import ACCEPTED
 
-Inputs = Annotated[
+InputPaths = Annotated[
     list[str],
     Argument(
         metavar="INPUT...",

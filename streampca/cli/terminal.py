@@ -8,10 +8,10 @@ from contextlib import contextmanager
 
 from streampca import wording
 from streampca.commands import DryRun, Result
-from streampca.core.gram import panels
-from streampca.engine import describe
+from streampca.core.kernels.gram import panels
 from streampca.engine.interrupts import SIGNALS
 from streampca.engine.observer import Observer, to_standard_error
+from streampca.verbs import summaries
 
 _MOST_WARNINGS_SHOWN = 20
 _SECONDS_TO_STOP = 8.0
@@ -57,12 +57,12 @@ class TerminalObserver(Observer):
                 signal.signal(number, handler)
 
 
-def summary(result: Result | None) -> tuple[describe.Record, str]:
+def summary(result: Result | None) -> tuple[summaries.Record, str]:
     if result is None:
         return {"rows": 0, "outputs": []}, "Nothing to do."
     if isinstance(result, DryRun):
         return result.record, result.text
-    record, model = describe.outcome_record(result), result.model
+    record, model = summaries.outcome_record(result), result.model
     share = model.explained_variance_ratio.sum()
     lines = [("Data", f"{result.rows:,} rows x {record['columns']:,} columns")]
     if record["layout"]:
@@ -81,9 +81,9 @@ def summary(result: Result | None) -> tuple[describe.Record, str]:
         lines.append(("Counted", "; ".join(found)))
     lines.append(("Components", f"{model.n_components:,}, with {share:.2%} of the variance"))
     if result.outliers:
-        lines.append(("Outliers", describe.outliers_text(result.outliers)))
+        lines.append(("Outliers", summaries.outliers_text(result.outliers)))
     if result.model_output:
-        lines.append(("Solved", describe.route_text(model)))
+        lines.append(("Solved", summaries.route_text(model)))
         lines.append(("Model", result.model_output))
     if result.outputs:
         skipped = f" ({result.outputs_skipped:,} finished earlier)" * bool(result.outputs_skipped)
@@ -92,5 +92,5 @@ def summary(result: Result | None) -> tuple[describe.Record, str]:
         lines.append(("Report", result.report))
     peak = wording.size(record["peak_memory_bytes"])
     lines.append(("Took", f"{result.seconds:,.1f} s, with a peak memory of {peak}"))
-    table = f"{describe.variance_table(model)}\n\n" if result.model_output else ""
-    return record, table + describe.aligned(lines)
+    table = f"{summaries.variance_table(model)}\n\n" if result.model_output else ""
+    return record, table + summaries.aligned(lines)

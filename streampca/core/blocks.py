@@ -131,7 +131,7 @@ class Tile:
 
 
 @dataclass(frozen=True)
-class Tiles:
+class TileSize:
     """The largest tile that a pass will meet, from which its buffers are sized."""
 
     rows: int

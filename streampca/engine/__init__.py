@@ -1,1 +1,1 @@
-"""Running jobs: the plan, the two passes, their executors and their checkpoints."""
+"""The engine plans passes over rows and runs them. It knows no verbs."""

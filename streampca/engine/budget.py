@@ -8,7 +8,7 @@ from streampca import wording
 from streampca.engine import machine
 from streampca.errors import InputError
 from streampca.options import Options
-from streampca.outputs.target import Target
+from streampca.storage.targets.target import Target
 
 # Library code that is paged in as it first runs, and small objects.
 _UNCOUNTED_BYTES = 14_000_000

@@ -13,9 +13,9 @@ from zipfile import ZipFile
 import numpy as np
 
 from streampca.core.arrays import Array
-from streampca.outputs.claims import keep
-from streampca.outputs.disk import remove, replacing, sync, writing
 from streampca.outputs.filling import RowCounts, Written
+from streampca.storage.disk import remove, replacing, sync, writing
+from streampca.storage.targets.claims import keep
 
 Arrays = Mapping[str, Array]
 

@@ -10,21 +10,21 @@ from typing import Any
 import numpy as np
 
 from streampca import wording
-from streampca.core.affine import AffineMap, record_type
 from streampca.core.arrays import Array
-from streampca.core.columns import Columns
-from streampca.core.diagnostics import gauged_projection
-from streampca.core.gaps import Means
-from streampca.core.labels import Labels
-from streampca.core.model import (
+from streampca.core.labels.columns import Columns
+from streampca.core.labels.labels import Labels
+from streampca.core.model.affine import AffineMap, record_type
+from streampca.core.model.data import (
     Model,
     projection,
     reconstruction,
     restored_columns,
     score_names,
 )
-from streampca.core.steps import NO_STEPS, Steps
-from streampca.core.survey import Survey
+from streampca.core.model.diagnostics import monitored_projection
+from streampca.core.prepare.steps import NO_STEPS, Steps
+from streampca.core.reductions.gaps import Means
+from streampca.core.reductions.survey import Survey
 from streampca.engine.preparing import (
     first_steps,
     mark_rows,
@@ -34,19 +34,19 @@ from streampca.engine.preparing import (
 )
 from streampca.engine.request import Request
 from streampca.errors import InputError
-from streampca.option_names import MARKING
+from streampca.formats.catalog import dataset_notes
+from streampca.formats.matrix import Rows
+from streampca.inputs.describing import shared_labels
+from streampca.inputs.row_info import RowInfoFile
+from streampca.inputs.stream import Stream
+from streampca.option_names import PER_ROW
 from streampca.outputs.formats import writer_for
-from streampca.outputs.target import Target
-from streampca.sources.catalog import dataset_notes
-from streampca.sources.inputs import shared_labels
-from streampca.sources.marking import Marking, Marks
-from streampca.sources.matrix import Rows
-from streampca.sources.places import fingerprint
-from streampca.sources.row_marks import RowMarks
-from streampca.sources.scratch import Scratch
-from streampca.sources.selected import selected
 from streampca.sources.stack import Stack
-from streampca.sources.stream import Stream
+from streampca.sources.views.selected import selected
+from streampca.sources.views.with_row_info import RowInfo, WithRowInfo
+from streampca.storage.places import fingerprint
+from streampca.storage.scratch import Scratch
+from streampca.storage.targets.target import Target
 
 # In standard deviations. Beyond it, float32 would keep under four digits of a row's deviations.
 _LARGEST_FLOAT32_OFFSET = 1e3
@@ -64,7 +64,7 @@ class Output:
 @dataclass(frozen=True, kw_only=True)
 class Job(Request):
     opened: Sequence[Rows] = ()  # for each input; none where a stream is read as it comes
-    marks: RowMarks | None = None
+    row_info: RowInfoFile | None = None
     steps: Steps = NO_STEPS
     chosen: Array | None = None  # the positions, among the inputs' columns, of the most variable
     means: Means | None = None  # to fill gaps with, once known
@@ -73,20 +73,20 @@ class Job(Request):
 
     @classmethod
     def of(cls, request: Request, scratch: Scratch) -> "Job":
-        """Converts the inputs that cannot be read by rows as they are, and marks their rows."""
+        """Converts the inputs that cannot be read by rows as they are, and row_info their rows."""
         options, steps = request.options, first_steps(request)
         job = cls(**vars(request), steps=steps, weighs=request.model is None)
-        marked = any(getattr(options, option) is not None for option in MARKING)
+        raw = any(getattr(options, option) is not None for option in PER_ROW)
         surveys = options.missing == "mean" or options.top_variable or options.clip
         reads_twice = surveys or options.normalize_total == "median" or options.solver != "exact"
-        reads_once = request.verb == "fit" and not (marked or reads_twice)
+        reads_once = request.verb == "fit" and not (raw or reads_twice)
         if request.stream and reads_once and request.inputs.columns.index is None:
             return job
         if request.stream and options.dry_run:
             raise InputError("This job cannot be planned without reading the stream. Drop dry_run.")
         opened = request.inputs.read(scratch)
-        marks = mark_rows(request, opened, scratch)
-        return replace(job, opened=without_idle_labels(request, opened), marks=marks)
+        row_info = mark_rows(request, opened, scratch)
+        return replace(job, opened=without_idle_labels(request, opened), row_info=row_info)
 
     @cached_property
     def columns(self) -> Columns:
@@ -104,9 +104,9 @@ class Job(Request):
         ):
             for source in rows.sources:
                 source = source if take is None else selected(source, take)
-                marks = Marks(self.marks.path, row, self.weighs) if self.marks else None
+                row_info = RowInfo(self.row_info.path, row, self.weighs) if self.row_info else None
                 sources.append(
-                    Marking.of(source, picking, marks) if marks or self.steps else source
+                    WithRowInfo.of(source, picking, row_info) if row_info or self.steps else source
                 )
                 row += source.shape[0]
         return Stack.of(sources, self.steps)
@@ -191,9 +191,9 @@ class Job(Request):
 
     def affine(self, model: Model) -> AffineMap:
         if self.verb == "inverse":
-            return reconstruction(model, grouped=self.marks is not None)
+            return reconstruction(model, grouped=self.row_info is not None)
         if self.options.diagnostics:
-            return gauged_projection(model, self.options.missing, self.options.confidence)
+            return monitored_projection(model, self.options.missing, self.options.confidence)
         return projection(model, self.options.missing)
 
     def row_bytes_out(self, columns_out: int) -> int:
@@ -201,8 +201,8 @@ class Job(Request):
 
     def mapping_table_bytes(self, columns_out: int) -> int:
         """Of the steps that the last pass applies, or undoes."""
-        if self.verb == "inverse" and self.marks:
-            return 16 * len(self.marks.groups) * (columns_out + 2 * len(self.inputs.columns))
+        if self.verb == "inverse" and self.row_info:
+            return 16 * len(self.row_info.groups) * (columns_out + 2 * len(self.inputs.columns))
         return self.steps.nbytes
 
     def filling_gaps_with(self, survey: Survey, means: Means) -> "Job":
@@ -223,13 +223,13 @@ class Job(Request):
         if self.model and self.verb == "transform" and not self.options.dataset:
             datasets.insert(0, self.model.options.get("dataset"))
         notes = [*self.inputs.notes, *self.rows.notes(), *dataset_notes(datasets)]
-        return list(dict.fromkeys([*notes, *(self.marks.notes if self.marks else ())]))
+        return list(dict.fromkeys([*notes, *(self.row_info.notes if self.row_info else ())]))
 
     def restoring_notes(self) -> list[str]:
         if not (self.model and self.verb == "inverse"):
             return []
         steps = self.model.steps
-        undone = steps.inverse(grouped=self.marks is not None).flags()
+        undone = steps.inverse(grouped=self.row_info is not None).flags()
         if not (left := [each for each in steps.flags() if each not in undone]):
             return []
         hint = " The scores have no labels to tell the groups by." * ("--center-by" in left)

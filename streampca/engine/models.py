@@ -2,19 +2,19 @@
 
 import os
 
-from streampca.core import times
-from streampca.core.columns import Columns
-from streampca.core.gauge import MEASURES
-from streampca.core.model import Model, score_names
+from streampca.core.labels import times
+from streampca.core.labels.columns import Columns
+from streampca.core.model.data import Model, score_names
+from streampca.core.model.monitor import MEASURES
 from streampca.errors import InputError
-from streampca.option_names import INTERPRETING, MARKING, ROW_WISE
+from streampca.formats.matrix import Reading
+from streampca.inputs.matching import Wanted
+from streampca.option_names import INTERPRETING, PER_ROW, ROW_WISE
 from streampca.options import Options
 from streampca.outputs.model_file import is_model, read_model
-from streampca.sources import paths
-from streampca.sources.matching import Wanted
-from streampca.sources.matrix import Reading
-from streampca.sources.places import Place
 from streampca.sources.source import reading
+from streampca.storage import paths
+from streampca.storage.places import Place
 
 
 def load_model(place: Place, *, with_moments: bool = True) -> Model:
@@ -47,7 +47,7 @@ def holds_model(place: Place) -> bool:
 def expectations(verb: str, model: Model, options: Options) -> tuple[Reading, Wanted]:
     """How to read the input of `transform` or `inverse`, and the columns to find in it."""
     inverse = verb == "inverse"
-    names = {"id_column", "center_by"} if inverse else {*INTERPRETING, *MARKING, *ROW_WISE}
+    names = {"id_column", "center_by"} if inverse else {*INTERPRETING, *PER_ROW, *ROW_WISE}
     recorded = {name: model.options[name] for name in names & model.options.keys()}
     parsed = Options.parse(recorded, names)
     inherited = frozenset(recorded.keys() - options.model_fields_set)

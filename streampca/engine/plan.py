@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from streampca import wording
 from streampca.engine.budget import Budget
-from streampca.engine.executor import Executor
+from streampca.engine.executors.executor import Executor
 from streampca.engine.schedule import Demand, Schedule
 
 

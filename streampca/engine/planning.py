@@ -5,19 +5,20 @@ from functools import cached_property
 from pathlib import Path
 
 from streampca import wording
-from streampca.core.labels import LABEL_BYTES
-from streampca.engine import machine, mapping_pass
+from streampca.core.labels.labels import LABEL_BYTES
+from streampca.engine import machine
 from streampca.engine.budget import Budget, reporting_bytes
-from streampca.engine.executor import Executor
+from streampca.engine.executors.executor import Executor
 from streampca.engine.job import Job
-from streampca.engine.learning import Learning
+from streampca.engine.passes import mapping
 from streampca.engine.plan import Plan, Step, chunks_as_cause, plan_steps
 from streampca.engine.request import Request
-from streampca.engine.routes import eigenproblem_size, least_bytes, route_for
-from streampca.engine.routes.route import Route
 from streampca.engine.verdicts import judging_step
-from streampca.outputs.disk import remove, writing
-from streampca.sources.scratch import Scratch
+from streampca.routes.choosing import eigenproblem_size, least_bytes, route_for
+from streampca.routes.learning import Learning
+from streampca.routes.route import Route
+from streampca.storage.disk import remove, writing
+from streampca.storage.scratch import Scratch
 
 
 class Planner:
@@ -57,7 +58,7 @@ class Planner:
             steps.append(
                 Step(
                     name="map",
-                    demand=mapping_pass.demand(job, columns_out, executor.distributed),
+                    demand=mapping.demand(job, columns_out, executor.distributed),
                     held_bytes=route.model_bytes(n_components) if route else 0,
                     label=route.mapping_label if route else job.verb.capitalize(),
                 )
@@ -71,8 +72,8 @@ class Planner:
             held = self.learning.held_bytes
             steps = [replace(step, held_bytes=step.held_bytes + held) for step in steps]
             steps = self.learning.steps(numbered=route.mapping_label is None) + steps
-        if job.marks:  # they are made by now, since a refusal should name all that the job needs
-            steps.insert(0, Step(name="marks", held_bytes=LABEL_BYTES))
+        if job.row_info:  # they are made by now, since a refusal should name all that the job needs
+            steps.insert(0, Step(name="row_info", held_bytes=LABEL_BYTES))
         plan = plan_steps(steps, executor, budget)
         if plan.peak_bytes > budget.limit_bytes:
             cause, other = self._cause(budget, plan.peak_bytes, job.rows_fitted)

@@ -1,4 +1,4 @@
-"""The steps and the row marks that a request calls for, as far as they are known before a pass."""
+"""The steps and the row row_info that a request calls for."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,16 +7,16 @@ from itertools import product
 import numpy as np
 
 from streampca import wording
-from streampca.core.model import Model, widened
-from streampca.core.steps import NO_STEPS, Steps
+from streampca.core.model.data import Model, widened
+from streampca.core.prepare.steps import NO_STEPS, Steps
 from streampca.engine.request import Request
 from streampca.errors import InputError
-from streampca.option_names import MARKING
-from streampca.sources.groups import Groups
-from streampca.sources.matrix import Rows
-from streampca.sources.objects import check_same_order
-from streampca.sources.row_marks import Marker, RowMarks
-from streampca.sources.scratch import Scratch
+from streampca.formats.matrix import Rows
+from streampca.formats.objects import check_same_order
+from streampca.inputs.groups import Groups
+from streampca.inputs.row_info import RowInfoFile, RowInfoWriter
+from streampca.option_names import PER_ROW
+from streampca.storage.scratch import Scratch
 
 
 def fills_with_means(request: Request) -> bool:
@@ -44,10 +44,10 @@ def steps_of(model: Model, request: Request) -> Steps:
     return replace(model.steps, fill=widened(model.data_mean, model.used, len(model.selection)))
 
 
-def mark_rows(request: Request, opened: Sequence[Rows], scratch: Scratch) -> RowMarks | None:
+def mark_rows(request: Request, opened: Sequence[Rows], scratch: Scratch) -> RowInfoFile | None:
     options, model = request.options, request.model
     centring = model.steps.centring if model else None
-    used = [option for option in MARKING if len(_lacking(request, option)) < len(opened)]
+    used = [option for option in PER_ROW if len(_lacking(request, option)) < len(opened)]
     if centring and (lacking := _lacking(request, "center_by")):
         if request.verb == "inverse":
             return None
@@ -61,21 +61,21 @@ def mark_rows(request: Request, opened: Sequence[Rows], scratch: Scratch) -> Row
         return None
     for option, item in product(used, request.items):
         check_same_order(getattr(options, option), getattr(item, "array", None), option)
-    marker = Marker(
+    marker = RowInfoWriter(
         options,
         used,
         Groups(centring.groups, centring.calendar) if centring else Groups(),
         needs_every_group=request.verb == "reduce",
         masks_ungrouped=request.verb == "inverse",  # which the fit has masked before
     )
-    return marker.mark([matrix for matrix, _ in request.inputs.matched], opened, scratch)
+    return marker.write([matrix for matrix, _ in request.inputs.matched], opened, scratch)
 
 
 def without_idle_labels(request: Request, opened: Sequence[Rows]) -> list[Rows]:
     """A mask and weights are read as row labels, but do not go out with the scores."""
     trimmed = []
     for (matrix, _), rows in zip(request.inputs.matched, opened, strict=True):
-        named = {option: each.label for option, each in matrix.marking.items()}
+        named = {option: each.label for option, each in matrix.per_row.items()}
         wanted = {named.pop("center_by", None), request.options.id_column}
         idle = set(named.values()) - wanted
         trimmed.append(
@@ -95,4 +95,4 @@ def _lacking(request: Request, option: str) -> list[str]:
     options = request.options
     if getattr(options, option) is not None and not options.name_in(option):
         return []
-    return [matrix.name for matrix, _ in request.inputs.matched if option not in matrix.marking]
+    return [matrix.name for matrix, _ in request.inputs.matched if option not in matrix.per_row]

@@ -6,19 +6,19 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from streampca import wording
-from streampca.core.model import Model
+from streampca.core.model.data import Model
 from streampca.engine.models import expectations, holds_model, load_model
 from streampca.errors import InputError
+from streampca.formats.matrix import Reading
+from streampca.inputs.describing import Inputs, describe
+from streampca.inputs.opening import Input, find_inputs
+from streampca.inputs.stream import Stream
 from streampca.options import Options
-from streampca.outputs.claims import target_named
 from streampca.outputs.formats import writer_for
-from streampca.outputs.target import Target
-from streampca.sources import paths
-from streampca.sources.inputs import Described, describe
-from streampca.sources.matrix import Reading
-from streampca.sources.opening import Input, find_inputs
-from streampca.sources.places import Place
-from streampca.sources.stream import Stream
+from streampca.storage import paths
+from streampca.storage.places import Place
+from streampca.storage.targets.claims import target_named
+from streampca.storage.targets.target import Target
 
 PathLike = str | os.PathLike[str]
 
@@ -30,7 +30,7 @@ class Request:
     verb: Literal["fit", "reduce", "transform", "inverse"]
     options: Options
     items: Sequence[Input]
-    inputs: Described
+    inputs: Inputs
     model: Model | None = None  # where none is to be fitted
     model_address: str | None = None  # of the file that it came from
     model_target: Target | None = None

@@ -14,22 +14,31 @@ from typing import Any
 import numpy as np
 import scipy
 
-from streampca.core.diagnostics import limit_notes
-from streampca.core.model import Model
-from streampca.engine import checks, mapping_pass
+from streampca.core.model.data import Model
+from streampca.core.model.diagnostics import limit_notes
 from streampca.engine.checkpoint import Checkpoint, State
-from streampca.engine.deliveries import Deliveries
-from streampca.engine.executor import Executor
-from streampca.engine.executors import executor_for
+from streampca.engine.executors.choosing import executor_for
+from streampca.engine.executors.executor import Executor
 from streampca.engine.job import Job
-from streampca.engine.learning import by_dispersion, learning_notes
 from streampca.engine.models import load_model
 from streampca.engine.observer import Observer
-from streampca.engine.passes import Runner
+from streampca.engine.passes import mapping
 from streampca.engine.plan import Plan
 from streampca.engine.planning import Planner
 from streampca.engine.request import Request
-from streampca.engine.results import (
+from streampca.engine.runner import Runner
+from streampca.errors import BadValueError, InputChangedError, InputError
+from streampca.option_names import ACCUMULATING, INTERPRETING, PREPARING, ROW_WISE, SOLVING
+from streampca.outputs.model_file import write_model
+from streampca.projection.deliveries import Deliveries
+from streampca.routes.learning import by_dispersion, learning_notes
+from streampca.routes.route import Fitting
+from streampca.storage import paths
+from streampca.storage.disk import remove, writing
+from streampca.storage.places import Watched, fingerprint
+from streampca.storage.targets.claims import claim
+from streampca.verbs import checks
+from streampca.verbs.outcome import (
     Outcome,
     Outliers,
     gap_notes,
@@ -38,14 +47,6 @@ from streampca.engine.results import (
     ungrouped_notes,
     with_provenance,
 )
-from streampca.engine.routes.route import Fitting
-from streampca.errors import BadValueError, InputChangedError, InputError
-from streampca.option_names import ACCUMULATING, INTERPRETING, PREPARING, ROW_WISE, SOLVING
-from streampca.outputs.claims import claim
-from streampca.outputs.disk import remove, writing
-from streampca.outputs.model_file import write_model
-from streampca.sources import paths
-from streampca.sources.places import Watched, fingerprint
 from streampca.version import __version__
 
 
@@ -179,13 +180,13 @@ class _Run:
         outcome.outputs = [str(output.target) for output in job.outputs]
         outcome.outputs_skipped = len(outcome.outputs) - len(deliveries)
         outcome.rows_written = sum(each.rows.rows - each.written.stop for each in deliveries)
-        counts = mapping_pass.Counts()
+        counts = mapping.Counts()
         if deliveries:
-            counts = mapping_pass.run(
-                job, affine, deliveries, stage.schedule, self._runner, stage.label
+            counts = mapping.run(job, affine, deliveries, stage.schedule, self._runner, stage.label)
+        if affine.monitor:
+            outcome.outliers = Outliers(
+                affine.monitor.confidence, affine.monitor.limits, counts.rows
             )
-        if affine.gauge:
-            outcome.outliers = Outliers(affine.gauge.confidence, affine.gauge.limits, counts.rows)
             for note in limit_notes(model):
                 self._observer.warn(note)
         if job.model:  # or the fit has counted them
@@ -274,7 +275,12 @@ def _identity(job: Job) -> str | None:
     """A digest of all that decides the job's bits, or None if the job cannot be resumed."""
     if job.whole.identity() is None or not job.targets:
         return None
-    rows = job.whole.identity(), job.inputs.identity(), job.whole.marks_digest(), job.options.shard
+    rows = (
+        job.whole.identity(),
+        job.inputs.identity(),
+        job.whole.row_info_digest(),
+        job.options.shard,
+    )
     names: tuple[str, ...] = (
         *SOLVING,
         *ACCUMULATING,
@@ -285,7 +291,7 @@ def _identity(job: Job) -> str | None:
     )
     names += ("dtype", "diagnostics", "confidence")
     options = {name: getattr(job.options, name) for name in names}
-    options["groups"] = job.marks and job.marks.groups
+    options["groups"] = job.row_info and job.row_info.groups
     if not job.model and job.columns.weights is not None:
         options["column_weights"] = hashlib.sha256(job.columns.weights.tobytes()).hexdigest()
     model = job.model.id if job.model else job.model_target and job.model_target.address

@@ -9,11 +9,11 @@ from sklearn.utils import assert_all_finite
 
 from streampca.core.arrays import Floats
 from streampca.core.blocks import Block, is_sparse
-from streampca.core.gram import tiles
-from streampca.core.moments import Moments, absorb
-from streampca.engine.routes import is_wide
+from streampca.core.kernels.gram import tiles
+from streampca.core.reductions.moments import Moments, absorb
 from streampca.errors import BadValueError
-from streampca.overlap import overlapped
+from streampca.routes.choosing import is_wide
+from streampca.storage.overlap import overlapped
 
 # Moments cost n² to make and to pool, so a piece must have many rows; and a batch several pieces.
 _PIECE_ROWS, _PIECE_VALUES = 4096, 1 << 22

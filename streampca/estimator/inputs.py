@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from streampca.core.arrays import Floats
-from streampca.core.moments import checked_weights
+from streampca.core.reductions.moments import checked_weights
 from streampca.errors import InputError
-from streampca.sources.objects import is_instance
+from streampca.formats.objects import is_instance
 
 
 def is_streamed(data: Any) -> bool:

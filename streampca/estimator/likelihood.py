@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from streampca.core.arrays import Floats
-from streampca.core.model import Model, knows_spectrum
+from streampca.core.model.data import Model, knows_spectrum
 
 
 def noise_variance(model: Model) -> float:

@@ -10,20 +10,21 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from streampca.core.arrays import Floats
-from streampca.core.columns import Columns
-from streampca.core.fitting import check_solvable
-from streampca.core.gram import passing_tile_rows
-from streampca.core.model import Model, score_spreads
-from streampca.engine import in_memory, machine
-from streampca.engine.tiling import tiles_here
+from streampca.core.kernels.gram import passing_tile_rows
+from streampca.core.labels.columns import Columns
+from streampca.core.model.data import Model, score_spreads
+from streampca.core.solve.scaling import check_solvable
+from streampca.engine import machine
+from streampca.engine.passes.tiling import tiles_here
 from streampca.errors import InputError
 from streampca.estimator.batches import Batches
 from streampca.estimator.inputs import check_some_weight, is_streamed, row_weights
 from streampca.estimator.likelihood import Gaussian, noise_variance
 from streampca.estimator.solving import solved
+from streampca.formats.matrix import Reading
+from streampca.inputs.matching import Wanted
 from streampca.options import Options
-from streampca.sources.matching import Wanted
-from streampca.sources.matrix import Reading
+from streampca.verbs import in_memory
 
 _OPTIONS = ("n_components", "whiten", "ddof", "dataset", "memory", "workers")
 _SHARED_WITH_SKLEARN = (

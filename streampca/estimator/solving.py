@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from streampca.commands import Caller
-from streampca.core.fitting import orient
-from streampca.core.model import Model
-from streampca.core.moments import Moments
-from streampca.core.search import orthonormalise
+from streampca.core.model.data import Model
+from streampca.core.reductions.moments import Moments
+from streampca.core.solve.scaling import orient
+from streampca.core.solve.search import orthonormalise
 from streampca.engine import machine
 from streampca.engine.observer import Observer
-from streampca.engine.results import Outcome, rank_notes
 from streampca.errors import InputError
+from streampca.verbs.outcome import Outcome, rank_notes
 
 
 class _Collecting(Observer):

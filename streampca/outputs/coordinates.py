@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from streampca.core import times
 from streampca.core.arrays import Array
-from streampca.core.columns import Grid
-from streampca.core.labels import TEXT, Labels, safe_name
+from streampca.core.labels import times
+from streampca.core.labels.columns import Grid
+from streampca.core.labels.labels import TEXT, Labels, safe_name
 from streampca.outputs.writer import Headings, Layout
 
 

@@ -12,10 +12,10 @@ from typing import NamedTuple
 import deflate
 import numpy as np
 
-from streampca.core.affine import VALUES
 from streampca.core.arrays import Array, zeros
+from streampca.core.model.affine import VALUES
 from streampca.outputs.writer import Writer
-from streampca.overlap import overlapped
+from streampca.storage.overlap import overlapped
 
 _READS_IN_FLIGHT = 2  # no more than pass 2 has budgeted for
 

@@ -3,8 +3,8 @@
 from pkgutil import resolve_name
 
 from streampca.errors import InputError
-from streampca.outputs.target import Target
 from streampca.outputs.writer import Writer
+from streampca.storage.targets.target import Target
 
 _WRITERS = {
     ".zarr": "zarr:ZarrWriter",

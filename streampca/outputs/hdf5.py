@@ -6,11 +6,11 @@ from typing import Self
 import h5py
 import numpy as np
 
-from streampca.core.labels import TEXT
+from streampca.core.labels.labels import TEXT
 from streampca.outputs.coordinates import Coordinates, Variable
-from streampca.outputs.disk import sync
-from streampca.outputs.target import Target
 from streampca.outputs.writer import FlatWriter, Headings, Layout
+from streampca.storage.disk import sync
+from streampca.storage.targets.target import Target
 
 _METADATA_CACHE_BYTES = 1 << 20  # text passes through it
 

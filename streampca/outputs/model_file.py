@@ -12,16 +12,16 @@ import h5py
 import numpy as np
 
 from streampca.core.arrays import Array, zeros
-from streampca.core.columns import Columns, Coordinate, Grid
-from streampca.core.labels import TEXT, plain
-from streampca.core.model import Model, Origin
-from streampca.core.moments import Moments
-from streampca.core.steps import NO_STEPS, Centring, Clipping, Steps
-from streampca.core.summation import pack, unpack
+from streampca.core.labels.columns import Columns, Coordinate, Grid
+from streampca.core.labels.labels import TEXT, plain
+from streampca.core.model.data import Model, Origin
+from streampca.core.prepare.steps import NO_STEPS, Centring, Clipping, Steps
+from streampca.core.reductions.moments import Moments
+from streampca.core.reductions.reduction import pack, unpack
 from streampca.errors import InputError, StreamPCAError
-from streampca.outputs.claims import claim, target_named
-from streampca.outputs.disk import writing
-from streampca.outputs.target import Target, check_apart
+from streampca.storage.disk import writing
+from streampca.storage.targets.claims import claim, target_named
+from streampca.storage.targets.target import Target, check_apart
 
 FORMAT_VERSION = 3
 
@@ -172,12 +172,12 @@ def read_model(raw: IO[bytes], name: object, *, with_moments: bool = True) -> Mo
         selection = _read_selection(group, int(file.attrs["input_columns"]))
         used = np.searchsorted(selection.places, _read_array(file["column_index"]))
         # With no counts, a column can only have been left out for being all gaps.
-        void = parts["rows"] * np.isin(np.arange(len(selection)), used, invert=True)
+        all_missing = parts["rows"] * np.isin(np.arange(len(selection)), used, invert=True)
         return Model(
             **parts,
             selection=selection,
             used=used,
-            gaps=_read_array(group["gaps"]) if group else void,
+            gaps=_read_array(group["gaps"]) if group else all_missing,
             rows_dropped=int(file.attrs.get("rows_dropped", 0)),
             rows_masked=int(file.attrs.get("rows_masked", 0)),
             squared_variances=file.attrs.get("squared_variances"),

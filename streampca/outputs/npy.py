@@ -5,9 +5,9 @@ from typing import Self
 
 from numpy.lib import format as npy_format
 
-from streampca.core.affine import VALUES
-from streampca.outputs.target import Target
+from streampca.core.model.affine import VALUES
 from streampca.outputs.writer import FlatWriter, Headings, Layout
+from streampca.storage.targets.target import Target
 
 
 class NpyWriter(FlatWriter):

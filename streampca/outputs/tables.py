@@ -8,14 +8,14 @@ from typing import IO, Any, Self
 
 import numpy as np
 
-from streampca.core import times
-from streampca.core.affine import VALUES
 from streampca.core.arrays import Array
-from streampca.core.labels import LABELS_AT_ONCE, TEXT, Labels
+from streampca.core.labels import times
+from streampca.core.labels.labels import LABELS_AT_ONCE, TEXT, Labels
+from streampca.core.model.affine import VALUES
 from streampca.errors import missing_extra
 from streampca.outputs.coordinates import unique_names
-from streampca.outputs.target import Target
 from streampca.outputs.writer import FlatWriter, Headings, Layout
+from streampca.storage.targets.target import Target
 
 try:
     import pyarrow as pa

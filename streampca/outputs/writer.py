@@ -8,11 +8,11 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from streampca.core.affine import VALUES, record_type
 from streampca.core.arrays import Array
-from streampca.core.columns import Columns
-from streampca.core.labels import Labels
-from streampca.outputs.target import Target
+from streampca.core.labels.columns import Columns
+from streampca.core.labels.labels import Labels
+from streampca.core.model.affine import VALUES, record_type
+from streampca.storage.targets.target import Target
 
 
 @dataclass(frozen=True, kw_only=True)

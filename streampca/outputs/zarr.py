@@ -9,14 +9,14 @@ from typing import Any, Self
 import google_crc32c
 import numpy as np
 
-from streampca.core.affine import VALUES
 from streampca.core.arrays import Array
-from streampca.core.labels import LABELS_AT_ONCE, TEXT
+from streampca.core.labels.labels import LABELS_AT_ONCE, TEXT
+from streampca.core.model.affine import VALUES
 from streampca.outputs.coordinates import Coordinates, Variable
-from streampca.outputs.disk import sync
-from streampca.outputs.target import Target
 from streampca.outputs.writer import Headings, Layout, Writer
-from streampca.urls import Url
+from streampca.storage.disk import sync
+from streampca.storage.targets.target import Target
+from streampca.storage.urls import Url
 
 Metadata = dict[str, Any]
 

@@ -1,1 +1,1 @@
-"""Where rows come from: one module a format behind `Source`, and views over sources."""
+"""A source reads rectangles of a matrix, whatever format holds it."""

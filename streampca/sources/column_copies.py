@@ -16,8 +16,8 @@ from scipy.sparse import csr_array
 from streampca.core.arrays import Array, carve, zeros
 from streampca.core.blocks import Block, is_sparse
 from streampca.sources.flat import FlatSource
-from streampca.sources.places import LocalPlace
 from streampca.sources.source import Read, Rectangle, Source, reading
+from streampca.storage.places import LocalPlace
 
 DENSE = -1
 # What is known of one file. `values` counts those of a sparse tile.

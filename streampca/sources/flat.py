@@ -5,9 +5,9 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from streampca.core.arrays import Array, Order, carve
-from streampca.sources.fetching import fetching, fetching_bytes, requests_in_flight
-from streampca.sources.places import Place
 from streampca.sources.source import Read, Rectangle, Source, reading, shape_of
+from streampca.storage.fetching import fetching, fetching_bytes, requests_in_flight
+from streampca.storage.places import Place
 
 _LEAST_RUN_BYTES = 1 << 14  # column-major data takes one read a column, so make each worthwhile
 

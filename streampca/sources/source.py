@@ -14,7 +14,7 @@ from streampca import wording
 from streampca.core.arrays import Array, zeros
 from streampca.core.blocks import Block
 from streampca.errors import InputError, RunError, StreamPCAError
-from streampca.sources.places import LocalPlace, Watched
+from streampca.storage.places import LocalPlace, Watched
 
 Rectangle = tuple[slice, slice]  # rows and columns
 

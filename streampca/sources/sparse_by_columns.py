@@ -18,10 +18,10 @@ from scipy.sparse import csr_array
 from streampca.core.arrays import Array, zeros
 from streampca.core.blocks import Block
 from streampca.sources.flat import FlatSource
-from streampca.sources.places import LocalPlace
-from streampca.sources.scratch import Scratch
 from streampca.sources.source import Source
 from streampca.sources.sparse import SparseSource, sparse_source
+from streampca.storage.places import LocalPlace
+from streampca.storage.scratch import Scratch
 
 _VALUES_AT_ONCE = 1 << 20
 _CELL_ROWS = 64  # buckets are made of whole cells

@@ -11,17 +11,17 @@ from typing import Any
 import numpy as np
 
 from streampca.core.arrays import Array
-from streampca.core.blocks import Tiles, sum_faster_as_integers
-from streampca.core.model import Origin
-from streampca.core.steps import NO_STEPS, Steps
+from streampca.core.blocks import TileSize, sum_faster_as_integers
+from streampca.core.model.data import Origin
+from streampca.core.prepare.steps import NO_STEPS, Steps
 from streampca.errors import BadValueError, InputChangedError, InputError, blaming
-from streampca.overlap import overlapped
-from streampca.sources.marking import Marking
-from streampca.sources.places import Watched, fingerprint
 from streampca.sources.source import Source
+from streampca.sources.views.with_row_info import WithRowInfo
+from streampca.storage.overlap import overlapped
+from streampca.storage.places import Watched, fingerprint
 
 _LANDMARKS = 4
-_MARKS_AT_ONCE = 1 << 16
+_ROW_INFO_AT_ONCE = 1 << 16
 _MOST_SPARSE_VALUES, _LEAST_SPARSE_ROWS = 1 << 21, 256  # of a tile
 
 
@@ -92,7 +92,7 @@ class Stack:
                 pieces.append(Piece(piece.source, first, last))
         return Stack(pieces or [Piece(self.sources[0], 0, 0)], self.steps)
 
-    def tiles(self, rows: int) -> Tiles:
+    def tiles(self, rows: int) -> TileSize:
         """Of that many rows, or fewer where they store far more than their columns suggest."""
 
         def is_large(source: Source) -> bool:
@@ -104,7 +104,7 @@ class Stack:
             rows //= 2
         sparse = [self._values_made(each, rows) for each in self.sources if each.is_sparse]
         most = None if self.steps.centring else max(sparse, default=None)
-        return Tiles(rows, self.columns, not self.is_sparse, most, self.holds_small_integers)
+        return TileSize(rows, self.columns, not self.is_sparse, most, self.holds_small_integers)
 
     def preparing_bytes(self, rows: int) -> int:
         """What a worker takes to put tiles of that many rows through the steps."""
@@ -112,29 +112,31 @@ class Stack:
             self.steps.working_bytes(
                 source.values_read(rows), self._values_made(source, rows), source.is_sparse
             )
-            if isinstance(source, Marking)
+            if isinstance(source, WithRowInfo)
             else 0
             for source in self.sources
         )
 
-    def marks(self) -> Iterator[Array]:
+    def row_info(self) -> Iterator[Array]:
         """Of all the rows, a block at a time, if they have any."""
         for piece in self.pieces:
-            if isinstance(piece.source, Marking) and piece.source.marks:
-                for start in range(piece.start, piece.stop, _MARKS_AT_ONCE):
-                    yield piece.source.marks.read(start, min(start + _MARKS_AT_ONCE, piece.stop))
+            if isinstance(piece.source, WithRowInfo) and piece.source.row_info:
+                for start in range(piece.start, piece.stop, _ROW_INFO_AT_ONCE):
+                    yield piece.source.row_info.read(
+                        start, min(start + _ROW_INFO_AT_ONCE, piece.stop)
+                    )
 
     @cached_property
     def masked(self) -> int:
         """How many rows a mask, or a weight of zero, leaves out."""
-        return sum(int(np.count_nonzero(~(marks["weight"] > 0))) for marks in self.marks())
+        return sum(int(np.count_nonzero(~(row_info["weight"] > 0))) for row_info in self.row_info())
 
-    def marks_digest(self) -> str | None:
+    def row_info_digest(self) -> str | None:
         """None if they change nothing."""
         digest, matter = hashlib.sha256(), bool(self.steps.centring)
-        for marks in self.marks():
-            digest.update(marks.tobytes())
-            matter |= bool((marks["weight"] != 1).any() or marks["group"].any())
+        for row_info in self.row_info():
+            digest.update(row_info.tobytes())
+            matter |= bool((row_info["weight"] != 1).any() or row_info["group"].any())
         return digest.hexdigest()[:16] if matter else None
 
     def band_start(self, row: int, tile_rows: int) -> int:

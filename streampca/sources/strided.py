@@ -10,10 +10,10 @@ import numpy as np
 from streampca.core.arrays import Array, Order
 from streampca.sources.axes import Axes
 from streampca.sources.chunked import ChunkedSource, Corner, Load, stored_lengths
-from streampca.sources.fetching import fetching, fetching_bytes, requests_in_flight
 from streampca.sources.flat import FlatSource
-from streampca.sources.places import Place
 from streampca.sources.source import Source
+from streampca.storage.fetching import fetching, fetching_bytes, requests_in_flight
+from streampca.storage.places import Place
 
 _LONGEST_RUN_BYTES = 1 << 20
 _LEAST_RUN_BYTES = 1 << 14

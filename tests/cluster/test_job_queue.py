@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from streampca.engine import merge_tree
+from streampca.engine.passes import merge_tree
 from tests.helpers import ROOT, before_call, contents, invoke, sample, succeed, write_hdf5
 from tests.servers import HOST, free_port, running, wait_until
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import streampca
-from streampca.core.accumulator import Accumulator
+from streampca.core.kernels.accumulator import Accumulator
 
 RANDOM, ROWS = np.random.default_rng(0), 5000
 COIN = RANDOM.random((ROWS, 6)) < 0.5

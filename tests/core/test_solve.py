@@ -9,7 +9,7 @@ from sklearn.decomposition import PCA
 
 import streampca
 from streampca import InputError, StreamPCAWarning
-from streampca.core import eigen
+from streampca.core.solve import eigen
 from tests.helpers import assert_close, assert_exact, before_call, centred, sample
 
 
@@ -205,7 +205,7 @@ def test_the_model_as_a_matrix_and_a_bias(named):
 
 @pytest.mark.parametrize("spectrum", ["falling", "tied", "flat", "short"])
 def test_the_search_for_a_few_of_many_components_is_as_exact(spectrum, monkeypatch):
-    from streampca.core import eigen
+    from streampca.core.solve import eigen
 
     random, size = np.random.default_rng(0), 800
     spreads = {

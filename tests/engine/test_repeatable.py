@@ -8,8 +8,9 @@ import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import streampca
-from streampca.engine import machine, merge_tree
-from streampca.sources import hdf5_chunks
+from streampca.engine import machine
+from streampca.engine.passes import merge_tree
+from streampca.formats.hdf5 import hdf5_chunks
 from tests.helpers import (
     assert_close,
     assert_exact,

@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 
 import streampca
 from streampca import InputError, StreamPCAWarning
-from streampca.engine import merge_tree, routes, summing_pass, tiling
-from streampca.engine.routes import wide
-from streampca.sources import hdf5_chunks
+from streampca.engine.passes import merge_tree, summing, tiling
+from streampca.formats.hdf5 import hdf5_chunks
+from streampca.routes import route as route_module
+from streampca.routes import wide
 from tests.helpers import (
     assert_close,
     assert_exact,
@@ -238,9 +239,9 @@ STOPS = {
 @pytest.fixture
 def stopped(monkeypatch):
     monkeypatch.setattr(tiling, "_SEGMENT_VALUES", 1)
-    monkeypatch.setattr(summing_pass, "_LONGEST_FOR_WIDTH", 1)
-    real = routes.route.passing_tile_rows
-    monkeypatch.setattr(routes.route, "passing_tile_rows", lambda columns: min(real(columns), 32))
+    monkeypatch.setattr(summing, "_LONGEST_FOR_WIDTH", 1)
+    real = route_module.passing_tile_rows
+    monkeypatch.setattr(route_module, "passing_tile_rows", lambda columns: min(real(columns), 32))
     data = planted(190, 9000).astype("f4")
     data[100, 10] = np.nan
     write_hdf5("data.h5", data, chunks=(1, 9000))

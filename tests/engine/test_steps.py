@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import streampca
 from streampca import InputError, StreamPCAWarning
-from streampca.core import medians
+from streampca.core.reductions import medians
 from tests.helpers import assert_close, assert_exact, centred, read_output, sample, write_npy
 from tests.makers import annotated
 

@@ -18,8 +18,8 @@ import zarr
 from filelock import FileLock
 
 import streampca
-from streampca.engine import merge_tree
-from streampca.jobs import store
+from streampca.engine.passes import merge_tree
+from streampca.nightly import cache
 from tests import makers
 from tests.helpers import (
     ROOT,
@@ -81,8 +81,8 @@ def test_a_long_history_costs_few_loads_and_gives_the_bits_of_a_fresh_start(monk
         deliver(day, rows_of(day, rows=5))
     night()
     deliver(80)
-    loads, real = [], store.Store.get
-    monkeypatch.setattr(store.Store, "get", lambda *given: loads.append(1) or real(*given))
+    loads, real = [], cache.SumCache.get
+    monkeypatch.setattr(cache.SumCache, "get", lambda *given: loads.append(1) or real(*given))
     night()
     assert 0 < len(loads) < 30
     grown = current()

@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import streampca
-from streampca.core.columns import Columns
-from streampca.outputs.claims import claim, target_named
+from streampca.core.labels.columns import Columns
 from streampca.outputs.filling import ChunkFiller, Written
 from streampca.outputs.writer import Headings, Layout
 from streampca.outputs.zarr import ZarrWriter
+from streampca.storage.targets.claims import claim, target_named
 from tests.helpers import (
     assert_close,
     contents,

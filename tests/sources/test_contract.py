@@ -14,11 +14,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import streampca
-from streampca.engine import mapping_pass, merge_tree
-from streampca.sources.inputs import describe
-from streampca.sources.matrix import Reading
-from streampca.sources.opening import find_inputs
-from streampca.sources.scratch import Scratch
+from streampca.engine.passes import mapping, merge_tree
+from streampca.formats.matrix import Reading
+from streampca.inputs.describing import describe
+from streampca.inputs.opening import find_inputs
+from streampca.storage.scratch import Scratch
 from tests.helpers import (
     assert_close,
     assert_exact,
@@ -92,7 +92,7 @@ def test_a_job_stopped_in_each_pass_resumes_to_the_same_bytes(make):
         f"reduce {path} -k 3 -o resumed/scores.zarr",
         partial(signal.raise_signal, signal.SIGINT),
     )
-    for point in ((merge_tree.MergeTree, "add"), (mapping_pass._Collector, "take")):
+    for point in ((merge_tree.MergeTree, "add"), (mapping._Collector, "take")):
         with before_call(*point, 1, stop):
             assert invoke(line).exit_code == 130
     assert succeed(line)["rows_read"] == 0

@@ -13,7 +13,7 @@ import pytest
 
 import streampca
 from streampca import InputError, StreamPCAWarning
-from streampca.sources import csv as csv_source
+from streampca.formats.tables import csv as csv_source
 from tests.helpers import assert_close, assert_exact, sample
 
 DATA = (sample(40, 3) * 100).round(2)

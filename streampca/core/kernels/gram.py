@@ -1,0 +1,73 @@
+"""The Gram product of one tile of rows, and the tiles and panels that it is cut into.
+
+These sizes fix the order of every sum, so they depend on the width and the precision alone,
+never on the budget or the number of workers.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from streampca.core.arrays import Array
+from streampca.core.kernels import blas
+
+# Calls a function on each panel, in any order: the built-in `map`, or a thread pool's.
+PanelMap = Callable[[Callable[[slice], None], Iterable[slice]], Iterable[None]]
+
+_PANEL_COLUMNS, _STRIP_ROWS = 512, 256
+_WIDEST_WITHOUT_PANELS = 1024
+_TILE_VALUES, _MOST_TILE_ROWS = 1 << 19, 1 << 15
+_MOST_PASSING_VALUES = 1 << 22
+
+SPARSE_TILE_ROWS = 2048
+
+
+def tile_rows(columns: int, in_float32: bool = False) -> int:
+    """Rows multiplied at once: enough to hide the cost of a call, few enough to stay in cache."""
+    if in_float32:
+        return 1024  # float32 sums lose accuracy with their length
+    return min(max(_TILE_VALUES // columns // 1024, 1) * 1024, _MOST_TILE_ROWS)
+
+
+def passing_tile_rows(columns: int) -> int:
+    """Likewise for a pass that makes no Gram matrix, and so may meet millions of columns."""
+    return min(tile_rows(2 * columns), 4096, max(_MOST_PASSING_VALUES // columns, 1))
+
+
+def tiles(start: int, stop: int, most_rows: int) -> Iterator[slice]:
+    """Cut a range of rows evenly into the fewest tiles of at most `most_rows`."""
+    rows = stop - start
+    count = -(-rows // most_rows)
+    for index in range(count):
+        yield slice(start + rows * index // count, start + rows * (index + 1) // count)
+
+
+def panels(columns: int) -> list[slice]:
+    """Ranges of a Gram matrix's columns that threads can fill apart, the most costly first."""
+    width = columns if columns <= _WIDEST_WITHOUT_PANELS else _PANEL_COLUMNS
+    return [slice(start, min(start + width, columns)) for start in range(0, columns, width)]
+
+
+def add_gram(
+    gram: Array, rows: Array, *, sign: float = 1.0, keep: float = 1.0, panel_map: PanelMap = map
+) -> None:
+    """Upper triangle of the row-major `gram` = keep · gram + sign · rowsᵀ rows."""
+    # BLAS sees its transpose. OpenBLAS fills a lower triangle 3 to 5% faster than an upper one.
+    lower = gram.T
+
+    def fill(panel: slice) -> None:
+        blas.syrk(rows[:, panel], lower[panel, panel], sign, keep)
+        if panel.stop < len(gram):
+            below = slice(panel.stop, None)
+            blas.gemm(rows[:, below], rows[:, panel], lower[below, panel], sign, keep)
+
+    list(panel_map(fill, panels(len(gram))))
+
+
+def add_upper(gram: Array, more: Array, panel_map: PanelMap = map) -> None:
+    """`gram += more`, leaving out most of the zeros below the diagonal."""
+
+    def add(panel: slice) -> None:
+        for first in range(panel.start, panel.stop, _STRIP_ROWS):
+            strip = slice(first, min(first + _STRIP_ROWS, panel.stop)), slice(first, None)
+            gram[strip] += more[strip]
+
+    list(panel_map(add, panels(len(gram))))

@@ -1,0 +1,1 @@
+"""Labels name the rows and the columns: ids, times, names and coordinates."""

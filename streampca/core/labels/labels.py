@@ -1,0 +1,157 @@
+"""Values that go with the rows or the columns: cell names, times, ids and coordinates."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from streampca.core.arrays import Array
+from streampca.core.labels import times
+
+TEXT = np.dtype(object)
+LABELS_AT_ONCE = 1 << 15
+LABEL_BYTES = 24_000_000  # what reading and writing them takes
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Labels:
+    """Read only when they are asked for, a block at a time.
+
+    Blocks hold numbers, `str` objects or `datetime64`, and may be masked where a label is absent.
+    Times count from 1970 in the calendar that `attributes` names.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    blocks: Callable[[], Iterator[Array]]  # along the first axis
+    dimensions: tuple[str | None, ...] = ()
+    attributes: Mapping[str, str] = field(default_factory=dict)
+    zone: str | None = None  # that the times had, before they were taken to UTC
+    arrow_type: Any = None  # that they came from, for Parquet to give back
+
+    @classmethod
+    def of(cls, name: str, values: Array, **details: Any) -> "Labels":
+        """From an array in memory."""
+
+        def blocks() -> Iterator[Array]:
+            for start in range(0, len(values), LABELS_AT_ONCE):
+                yield plain(values[start : start + LABELS_AT_ONCE])
+
+        return cls(
+            name=name, shape=values.shape, dtype=plain(values[:0]).dtype, blocks=blocks, **details
+        )
+
+    @classmethod
+    def of_range(cls, name: str, numbers: range) -> "Labels":
+        def blocks() -> Iterator[Array]:
+            for start in range(0, len(numbers), LABELS_AT_ONCE):
+                yield np.array(numbers[start : start + LABELS_AT_ONCE], np.int64)
+
+        return cls(name=name, shape=(len(numbers),), dtype=np.dtype(np.int64), blocks=blocks)
+
+    @property
+    def calendar(self) -> str:
+        return self.attributes.get("calendar", times.GREGORIAN)
+
+    def values(self) -> Array:
+        blocks = list(self.blocks()) or [np.empty(self.shape, self.dtype)]
+        masked = any(map(np.ma.is_masked, blocks))
+        return (np.ma.concatenate if masked else np.concatenate)(blocks)
+
+    def in_blocks_of(self, rows: int) -> Iterator[Array]:
+        """All but the last are of just that length."""
+        waiting: list[Array] = []
+        for block in self.blocks():
+            waiting.append(block)
+            if sum(map(len, waiting)) >= rows:
+                joined = np.ma.concatenate(waiting)
+                whole = len(joined) - len(joined) % rows
+                yield from (joined[start : start + rows] for start in range(0, whole, rows))
+                waiting = [joined[whole:]]
+        if sum(map(len, waiting)):
+            yield np.ma.concatenate(waiting)
+
+    def between(self, start: int, stop: int) -> "Labels":
+        def blocks() -> Iterator[Array]:
+            first = 0
+            for block in self.blocks():
+                if len(own := block[max(start - first, 0) : max(stop - first, 0)]):
+                    yield own
+                first += len(block)
+
+        return replace(self, shape=(stop - start,), blocks=blocks)
+
+    def repeated(self, each: int, rounds: int) -> "Labels":
+        """For an axis that is one of several which run over the rows."""
+        rows = self.shape[0] * each * rounds
+
+        def blocks() -> Iterator[Array]:
+            values = self.values()
+            for start in range(0, rows, LABELS_AT_ONCE):
+                yield values[
+                    np.arange(start, min(start + LABELS_AT_ONCE, rows)) // each % len(values)
+                ]
+
+        return (
+            self
+            if each == rounds == 1
+            else replace(self, shape=(rows,), blocks=blocks, dimensions=())
+        )
+
+    def as_text(self, block: Array) -> Array:
+        """One of its blocks as `str` objects, still masked where it was."""
+        values = np.ma.getdata(block)
+        if values.dtype.kind == "M":
+            values = times.as_text(values, self.calendar)
+        elif values.dtype != TEXT:
+            values = values.astype(str).astype(TEXT)
+        return np.ma.array(values, mask=np.ma.getmask(block))
+
+
+def safe_name(name: str) -> str:
+    """As NetCDF and Zarr can take it."""
+    return re.sub(r"\W", "_", name).lstrip("_") or "label"
+
+
+def plain(values: Array) -> Array:
+    """Text of any kind as `str` objects, and numbers in the machine's byte order."""
+    if values.dtype.kind in "biufM":
+        return values.astype(values.dtype.newbyteorder("="), copy=False)
+    texts = [
+        value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
+        for value in np.ma.getdata(values).reshape(-1).tolist()
+    ]
+    text = np.array(texts, TEXT).reshape(values.shape)
+    return np.ma.array(text, mask=np.ma.getmask(values)) if np.ma.is_masked(values) else text
+
+
+def stacked(parts: Sequence[Labels]) -> Labels:
+    """The labels of several inputs, one after another. Where their types clash they become text."""
+    first = parts[0]
+    kinds = {part.dtype.kind for part in parts}
+    alike = (len(kinds) == 1 or kinds <= set("iu") or kinds <= set("iuf")) and all(
+        times.same_calendar(part.calendar, first.calendar)
+        and part.attributes.get("units") == first.attributes.get("units")
+        for part in parts
+    )
+    dtype = np.result_type(*(part.dtype for part in parts)) if alike else TEXT
+    if dtype.kind == "f" and any(p.dtype.kind in "iu" and p.dtype.itemsize == 8 for p in parts):
+        dtype, alike = TEXT, False  # float64 would round large ids
+
+    def blocks() -> Iterator[Array]:
+        for part in parts:
+            for block in part.blocks():
+                yield block.astype(dtype, copy=False) if alike else part.as_text(block)
+
+    same_type = all(part.arrow_type == first.arrow_type for part in parts)
+    return replace(
+        first,
+        shape=(sum(part.shape[0] for part in parts),),
+        dtype=dtype,
+        blocks=blocks,
+        attributes=first.attributes if alike else {},
+        arrow_type=first.arrow_type if same_type and alike else None,
+    )

@@ -1,0 +1,196 @@
+"""The inner loop of pass 2: one affine map, for projecting rows and for restoring them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from streampca.core import bad_values
+from streampca.core.arrays import Array, Floats, carve, order_of, zeros
+from streampca.core.blocks import Block, Split, Tile, TileSize, is_sparse, with_values
+from streampca.core.kernels.blas import matmul, subtract_row
+from streampca.core.kernels.gram import passing_tile_rows
+from streampca.core.model.monitor import MEASURES, Monitor
+from streampca.core.prepare.steps import NO_STEPS, Steps
+from streampca.core.reductions.gaps import Gaps, Mask, Means, gap_bytes
+from streampca.errors import BadValueError
+from streampca.options import Missing
+
+VALUES = "values"
+
+
+@dataclass(frozen=True)
+class Shifted:
+    """A tile less a shift. Where it is sparse, `pending` is still to come off each row."""
+
+    dense: Floats
+    dense_columns: Array | slice
+    sparse: Block | None = None
+    pending: Floats | None = None
+
+    def times(self, matrix: Floats, out: Floats) -> Floats:
+        matmul(self.dense, matrix[self.dense_columns], out)
+        if self.sparse is not None and self.pending is not None:
+            out += self.sparse @ matrix
+            out -= self.pending @ matrix
+        return out
+
+    def squared_lengths(self, remainder: Floats, gains: Floats) -> Floats:
+        """Of the rows less `remainder`, times `gains`. It uses up `dense`."""
+        dense = self.dense
+        dense -= remainder[self.dense_columns]
+        dense *= gains[self.dense_columns]
+        squares: Floats = np.einsum("ij,ij->i", dense, dense)
+        if self.sparse is not None and self.pending is not None:
+            offsets, columns = (self.pending + remainder) * gains, self.sparse.indices
+            offsets[self.dense_columns] = 0
+            values = self.sparse.data * gains[columns]
+            values *= values - 2 * offsets[columns]
+            squares += with_values(self.sparse, values) @ np.ones(len(gains)) + offsets @ offsets
+        return squares
+
+    def add_transposed_times(self, matrix: Floats, total: Floats) -> None:
+        total[self.dense_columns] += self.dense.T @ matrix
+        if self.sparse is not None and self.pending is not None:
+            total += self.sparse.T @ matrix
+            total -= np.multiply.outer(self.pending, matrix.sum(axis=0))
+
+
+@dataclass(frozen=True)
+class Mapped:
+    shifted: Shifted
+    result: Floats
+    dropped: Mask | None  # rows whose result means nothing
+    imputed: int
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class AffineMap:
+    """rows ↦ (rows − shift) @ matrix + bias, in float64, with `ignored` columns taken as zero.
+
+    The shift is not folded into the bias, because at a large offset that would cancel.
+    """
+
+    shift: Floats
+    matrix: Floats
+    bias: Floats
+    ignored: Mask
+    missing: Missing = "error"
+    means: Means | None = None  # for gaps
+    then_undo: Steps = NO_STEPS
+    monitor: Monitor | None = None
+
+    def record(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
+        return record_type(len(self.bias), dtype, self.monitor is not None)
+
+    def new_scratch(self, tiles: TileSize) -> Floats:
+        return zeros((tiles.dense_values() + tiles.rows * len(self.bias),))
+
+    @np.errstate(all="ignore")  # the results are checked instead
+    def map(self, tile: Block, scratch: Floats) -> Mapped:
+        """What it returns lies in `scratch`."""
+        dropped, imputed = None, 0
+        if self.missing in ("drop", "mean"):
+            gaps = Gaps(tile)
+            if found := int(gaps.counts[~self.ignored].sum()):
+                tile = gaps.filled(self.means.shift if self.means else self.shift)
+                dropped = gaps.rows_with_any(self.ignored) if self.missing == "drop" else None
+                imputed = found if self.missing == "mean" else 0
+        result = carve(scratch, (tile.shape[0], len(self.bias)), np.float64)
+        shifted = self._shifted(tile, scratch[result.size :])
+        if imputed and self.means:
+            columns = None if isinstance(shifted.dense_columns, slice) else shifted.dense_columns
+            gaps.refine(self.means.remainder, shifted.dense, columns)
+        if not np.isfinite(shifted.times(self.matrix, result)).all():
+            raise bad_values.worst_value(tile, self.ignored, "drop or mean")
+        result += self.bias
+        return Mapped(shifted, result, dropped, imputed)
+
+    @np.errstate(all="ignore")
+    def apply_to_tile(self, tile: Tile, out: Array, scratch: Floats) -> int:
+        """`out` has every row that was read, each a `record`. Returns the gaps filled."""
+        try:
+            if tile.kept is None:
+                return self._apply(tile, out, scratch)
+            results = np.empty(len(tile.kept), out.dtype)
+            imputed = self._apply(tile, results, scratch) if len(results) else 0
+        except BadValueError as error:
+            raise tile.placed(error) from None
+        out[...] = np.nan
+        out[tile.kept] = results
+        return imputed
+
+    def _apply(self, tile: Tile, records: Array, scratch: Floats) -> int:
+        block, out = tile.values, records[VALUES]
+        mapped = self.map(block, scratch)
+        self.then_undo.undo(mapped.result, tile.groups)
+        out[...] = mapped.result
+        if monitor := self.monitor:
+            squared_lengths = mapped.shifted.squared_lengths(monitor.remainder, monitor.gains)
+            for name, values in monitor.measures(squared_lengths, mapped.result).items():
+                records[name] = values
+        if mapped.dropped is not None:
+            records[mapped.dropped] = np.nan
+        if np.isinf(out).any():
+            row, column = map(int, np.argwhere(np.isinf(out))[0])
+            values = block[row : row + 1].toarray()[0] if is_sparse(block) else block[row]
+            raise BadValueError(
+                row,
+                int(np.nanargmax(np.abs((values - self.shift) * self.matrix[:, column]))),
+                f"leads to a result of {mapped.result[row, column]:.3g}, which {out.dtype} cannot "
+                "hold. Choose a wider --dtype.",
+            )
+        return mapped.imputed
+
+    @cached_property
+    def _ignored_columns(self) -> Array:
+        return np.flatnonzero(self.ignored)
+
+    def _shifted(self, tile: Block, scratch: Floats) -> Shifted:
+        if not is_sparse(tile):
+            dense = carve(scratch, tile.shape, np.float64, order_of(tile))
+            subtract_row(tile, self.shift, dense)
+            if self._ignored_columns.size:
+                np.copyto(dense, 0, where=self.ignored)
+            return Shifted(dense, slice(None))
+        if self._ignored_columns.size:
+            tile = with_values(tile, np.where(self.ignored[tile.indices], 0, tile.data))
+        split = Split.of(tile, scratch)
+        np.subtract(split.dense, self.shift[split.dense_columns], out=split.dense)
+        pending = self.shift.copy()
+        pending[split.dense_columns] = 0
+        return Shifted(split.dense, split.dense_columns, split.sparse, pending)
+
+
+def record_type(columns: int, dtype: np.dtype[Any], monitored: bool) -> np.dtype[Any]:
+    """The results for one row."""
+    return np.dtype(
+        [(VALUES, dtype, (columns,)), *((name, "<f8") for name in MEASURES * monitored)]
+    )
+
+
+def map_tile_rows(columns_in: int, columns_out: int, sparse: bool) -> int:
+    """`sparse` is whether all of the input is."""
+    return passing_tile_rows(max(columns_out, 1) if sparse else max(columns_in, columns_out))
+
+
+def map_working_bytes(tiles: TileSize, columns_out: int, missing: Missing) -> int:
+    """The scratch of one worker, and what mapping a tile allocates."""
+    gaps = gap_bytes(tiles) if missing in ("drop", "mean") else 0
+    scratch = 8 * tiles.dense_values() + 10 * tiles.rows * columns_out
+    if tiles.sparse_values is None:
+        return scratch + gaps
+    dense_columns = min(tiles.columns, tiles.sparse_values)
+    products = (
+        8 * columns_out * (tiles.rows + min(dense_columns, 4 * tiles.dense_values() // tiles.rows))
+    )
+    return scratch + gaps + tiles.split_bytes + 8 * tiles.sparse_values + products
+
+
+def monitor_working_bytes(tiles: TileSize, columns_out: int) -> int:
+    return (
+        8 * tiles.rows * (2 * columns_out + 8)
+        + 24 * (tiles.sparse_values or 0)
+        + 48 * tiles.columns
+    )

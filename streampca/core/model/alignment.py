@@ -1,0 +1,64 @@
+"""Making a model's axes follow an earlier one's."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from streampca.core.arrays import Array, Floats
+from streampca.core.kernels.blas_threads import single_thread
+from streampca.core.model.data import Model
+
+
+@dataclass(frozen=True)
+class Common:
+    """The columns that two models share, as positions in each."""
+
+    old: Array
+    new: Array
+
+    @classmethod
+    def of(cls, old: Model, new: Model) -> "Common":
+        """By name where both have unique ones, and otherwise by place in an input of one shape."""
+        names = old.column_names or (), new.column_names or ()
+        if all(each and len(set(each)) == len(each) for each in names):
+            keys: tuple[Array, ...] = tuple(map(np.array, names))
+        else:
+            grids = old.selection.grid, new.selection.grid
+            differ = grids[0] and grids[1] and grids[0].difference(grids[1])
+            alike = old.input_columns == new.input_columns and not differ
+            keys = old.column_index, new.column_index[: None if alike else 0]
+        return cls(*np.intersect1d(keys[0], keys[1], assume_unique=True, return_indices=True)[1:])
+
+    def cosines(self, old: Model, new: Model) -> Floats:
+        """Of each new component with each old one."""
+        with single_thread():
+            return new.components[:, self.new] @ old.components[:, self.old].T
+
+
+def swaps(cosines: Floats) -> dict[int, int]:
+    """For each new component that is mostly another old one, that one."""
+    partners, places = np.abs(cosines).argmax(axis=1), np.arange(len(cosines))
+    swapped = (cosines[places, partners] ** 2 > 0.5) & (partners != places)
+    return dict(zip(places[swapped].tolist(), partners[swapped].tolist(), strict=True))
+
+
+def aligned(new: Model, old: Model, rotate: bool) -> Model:
+    """Each sign follows the old component in its place, or the one that it swapped with.
+
+    The rotation is the one that brings the scores closest to the old ones (orthogonal Procrustes).
+    """
+    common = Common.of(old, new)
+    if not common.new.size:
+        return new
+    cosines = common.cosines(old, new)
+    partners = dict(enumerate(range(min(cosines.shape)))) | swaps(cosines)
+    signs = np.ones((new.n_components, 1))
+    for place, partner in partners.items():
+        signs[place] = -1 if cosines[place, partner] < 0 else 1
+    new = replace(new, components=new.components * signs)
+    if not rotate or old.n_components != new.n_components:
+        return new
+    with single_thread():
+        onto_old = cosines * signs if old.rotation is None else (cosines * signs) @ old.rotation
+        left, _, right = np.linalg.svd(onto_old)
+        return replace(new, rotation=left @ right)

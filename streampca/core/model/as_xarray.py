@@ -1,0 +1,50 @@
+"""A model's components in the shape that its input had. Importing this imports xarray."""
+
+from typing import Any
+
+import numpy as np
+
+from streampca.core.labels import times
+from streampca.core.labels.columns import Coordinate, Grid
+from streampca.core.model.data import Model, restored_columns, restored_places, unweighting, widened
+from streampca.errors import InputError
+
+try:
+    import xarray
+except ImportError:
+    raise InputError("to_xarray needs xarray. Run: pip install xarray") from None
+
+
+def components_as_xarray(model: Model) -> Any:
+    columns = restored_columns(model)
+    grid = (None if columns.names else model.selection.grid) or Grid((len(columns),), ("column",))
+    dimensions = [name or f"dim_{axis}" for axis, name in enumerate(grid.dimensions)]
+    coordinates: dict[str, Any] = {
+        name: ([dimensions[axis] for axis in each.axes], *_decoded(each))
+        for name, each in grid.coordinates.items()
+    }
+    if columns.names:
+        coordinates["column"] = list(columns.names)
+    coordinates["component"] = np.arange(1, model.n_components + 1)
+    for name in ("explained_variance", "explained_variance_ratio"):
+        coordinates[name] = "component", getattr(model, name).copy()
+    unweighted = model.components * unweighting(model)
+    values = widened(unweighted.T, restored_places(model), len(columns), np.nan).T
+    return xarray.DataArray(
+        values.reshape(model.n_components, *grid.shape),
+        coordinates,
+        ["component", *dimensions],
+        name="components",
+        attrs={"model_id": model.id},
+    )
+
+
+def _decoded(coordinate: Coordinate) -> tuple[Any, dict[str, str]]:
+    attributes = dict(coordinate.attributes)
+    if coordinate.values.dtype.kind != "M":
+        return coordinate.values, attributes
+    calendar = attributes.pop("calendar", times.GREGORIAN)
+    gregorian = times.same_calendar(calendar, times.GREGORIAN)
+    return coordinate.values if gregorian else times.as_dates(
+        coordinate.values, calendar
+    ), attributes

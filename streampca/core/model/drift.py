@@ -1,0 +1,152 @@
+"""What two models can tell of how their data differs."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from streampca.core.arrays import Floats
+from streampca.core.kernels.blas_threads import single_thread
+from streampca.core.model.alignment import Common, swaps
+from streampca.core.model.data import Model, knows_spectrum, sample_size, widened
+from streampca.core.model.diagnostics import column_gains
+
+# How far sampling alone may turn a component, in degrees, if it is to count as well separated:
+# from the true one, which rules out ties that happen to lie apart; and between the two models.
+_MOST_WOBBLE, _MOST_CHANCE_TURN = 5.0, 2.5
+_COLUMNS_NAMED = 5
+
+
+@dataclass(frozen=True)
+class ColumnDrift:
+    column: str | int  # its name, or its place in the input
+    mean_shift: float  # in standard deviations
+    spread_ratio: float | None  # new over old
+    loading_change: float  # in its correlations with the well-separated components
+
+
+@dataclass(frozen=True)
+class Drift:
+    """Angles are in degrees, and components count from 1."""
+
+    max_angle: float | None  # among the well-separated components, if there are any
+    separated_components: int
+    principal_angles: list[float]  # between the spans of all the components
+    swapped: list[tuple[int, int]]  # an old component, and its new place
+    mean_shift: float  # its length, over the root of the old total variance
+    explained_by_old: float  # the share of the new model's variance along the old components
+    explained_by_new: float
+    columns_compared: int
+    columns: list[ColumnDrift]  # those that changed most
+
+
+@np.errstate(all="ignore")
+def drift_between(old: Model, new: Model, common: Common) -> Drift:
+    cosines, count = common.cosines(old, new), min(old.n_components, new.n_components)
+    square, chance = cosines[:count, :count], _chance_factor(old, new)
+    firm = [_firm_runs(model, count, chance) for model in (old, new)]
+    angles = [_turn(square[:, run]) for run in firm[0]] + [
+        _turn(square.T[:, run]) for run in firm[1]
+    ]
+    separated = max((runs[-1].stop for runs in firm if runs), default=0)
+    shift = new.data_mean[common.new] - old.data_mean[common.old]
+    shift += new.mean_remainder[common.new] - old.mean_remainder[common.old]
+    distance = np.linalg.norm(shift * column_gains(old)[common.old])
+    return Drift(
+        max_angle=max(angles, default=None),
+        separated_components=separated,
+        principal_angles=_angles(cosines).tolist(),
+        swapped=sorted((partner + 1, place + 1) for place, partner in swaps(cosines).items()),
+        mean_shift=float(distance / np.sqrt(old.total_variance or new.total_variance or 1)),
+        explained_by_old=_explained(old, new, common, cosines),
+        explained_by_new=float(new.explained_variance_ratio.sum()),
+        columns_compared=len(common.new),
+        columns=_columns(old, new, common, shift, separated),
+    )
+
+
+def _angles(cosines: Floats) -> Floats:
+    angles: Floats = np.degrees(np.arccos(np.linalg.svdvals(cosines).clip(0, 1)))
+    return angles
+
+
+def _turn(cosines: Floats) -> float:
+    """Of some components, towards as many of the other model's as lie closest: a swap is none."""
+    closest = np.argsort(-(cosines**2).sum(axis=1))[: cosines.shape[1]]
+    return float(_angles(cosines[closest]).max())
+
+
+def _firm_runs(model: Model, count: int, chance: float) -> list[slice]:
+    """Runs of the first `count` components that a clear gap parts from all the others.
+
+    Within a run they may mix freely. Noise has no clear gaps, so it ends no run.
+    """
+    values, rows = model.spectrum, sample_size(model)
+    most = np.radians(min(_MOST_WOBBLE, _MOST_CHANCE_TURN / max(chance * np.sqrt(rows), 1e-9)))
+    last = min(count, int((~model.below_floor).sum()), len(values) - (not knows_spectrum(model)))
+
+    def mixing(one: float, others: Floats) -> float:
+        """A component's expected squared angle towards those (Anderson, 1963)."""
+        return float((one * others / (one - others) ** 2).sum() / rows)
+
+    def is_firm(end: int) -> bool:
+        if end == len(values):
+            return True
+        both = mixing(values[end - 1], values[end:]), mixing(values[end], values[:end])
+        return bool(np.max(both) < most**2)
+
+    ends = [0, *filter(is_firm, range(1, last + 1))]
+    return [slice(*run) for run in pairwise(ends) if run != (0, len(model.mean))]
+
+
+def _chance_factor(old: Model, new: Model) -> float:
+    """The sampling error of their difference, for an error of 1 in one row. Shared rows cancel."""
+    shared = sum(each.stop - each.start for each in set(old.inputs) & set(new.inputs))
+    read = [sum(each.stop - each.start for each in set(m.inputs)) or 1 for m in (old, new)]
+    one, other = sample_size(old), sample_size(new)
+    overlap = shared / np.sqrt(read[0] * read[1] * one * other)
+    return float(np.sqrt(max(1 / one + 1 / other - 2 * overlap, 0)))
+
+
+def _explained(old: Model, new: Model, common: Common, cosines: Floats) -> float:
+    """Without the new model's moments, only as far as its own components tell."""
+    if not new.total_variance:
+        return 1.0
+    if new.moments is None:
+        return float(new.explained_variance_ratio @ (cosines**2).sum(axis=1))
+    moments, scaled = new.moments, old.components[:, common.old] * column_gains(new)[common.new]
+    vectors = widened(scaled.T, new.used[common.new], moments.columns)
+    with single_thread():
+        squares = 2 * np.vdot(vectors, moments.gram @ vectors)  # it holds one triangle
+        squares -= moments.gram.diagonal() @ (vectors**2).sum(axis=1)
+        if not new.options["center"]:
+            squares += moments.weight * ((moments.shift @ vectors) ** 2).sum()
+    return float(squares / (moments.weight - new.options["ddof"]) / new.total_variance)
+
+
+def _columns(
+    old: Model, new: Model, common: Common, shift: Floats, separated: int
+) -> list[ColumnDrift]:
+    spreads, correlations = [], []
+    for model, at in ((old, common.old), (new, common.new)):
+        shown = model.components[:separated, at].T * np.sqrt(model.spectrum[:separated])
+        variances = model.column_variances
+        if variances is None:
+            variances = model.explained_variance @ model.components**2
+        spreads.append(np.nan_to_num(np.sqrt(variances[at]) / column_gains(model)[at]))
+        correlations.append(np.nan_to_num(shown / np.sqrt(variances[at, None]), posinf=0, neginf=0))
+    left, _, right = np.linalg.svd(correlations[1].T @ correlations[0])
+    changes = np.linalg.norm(correlations[1] @ (left @ right) - correlations[0], axis=1)
+    unit = np.where(spreads[0] > 0, spreads[0], spreads[1])
+    shifts = np.divide(shift, unit, out=np.sign(shift), where=unit > 0)
+    widening = np.nan_to_num((spreads[1] - spreads[0]) / np.maximum(*spreads))
+    ratios, names = spreads[1] / spreads[0], new.column_names or new.column_index.tolist()
+    return [
+        ColumnDrift(
+            names[common.new[at]],
+            float(shifts[at]),
+            float(ratios[at]) if np.isfinite(ratios[at]) else None,
+            float(changes[at]),
+        )
+        for at in np.argsort(-(shifts**2 + widening**2 + changes**2))[:_COLUMNS_NAMED]
+    ]

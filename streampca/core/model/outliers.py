@@ -1,0 +1,66 @@
+"""Rows judged by a model, with only the totals kept."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import astuple, dataclass
+
+import numpy as np
+
+from streampca.core.blocks import Tile
+from streampca.core.kernels.gram import PanelMap
+from streampca.core.model.affine import AffineMap, map_working_bytes, monitor_working_bytes
+from streampca.core.reductions.reduction import Reduction
+
+
+@dataclass(frozen=True)
+class OutlierTotals:
+    rows: int = 0
+    outliers: int = 0  # past either limit
+    squares: float = 0.0  # about the model's mean
+    unexplained: float = 0.0
+
+
+@dataclass(frozen=True, eq=False)
+class OutlierReduction(Reduction[OutlierTotals]):
+    project: AffineMap  # with a monitor
+
+    result_type = OutlierTotals
+
+    def reducer(self, panel_map: PanelMap) -> Callable[[Iterable[Tile]], OutlierTotals]:
+        scratch, monitor = self.project.new_scratch(self.tiles), self.project.monitor
+        assert monitor is not None
+
+        @np.errstate(all="ignore")
+        def judge(tiles: Iterable[Tile]) -> OutlierTotals:
+            total = OutlierTotals()
+            for tile in tiles:
+                mapped = self.project.map(tile.values, scratch)
+                kept = slice(None) if mapped.dropped is None else ~mapped.dropped
+                squares = mapped.shifted.squared_lengths(monitor.remainder, monitor.gains)[kept]
+                measures = monitor.measures(squares, mapped.result[kept])
+                within = np.all(
+                    [measures[n] <= limit for n, limit in monitor.limits.items()], axis=0
+                )
+                sums = float(squares.sum()), float(measures["spe"].sum())
+                total = self.merge(total, OutlierTotals(len(squares), int((~within).sum()), *sums))
+            return total
+
+        return judge
+
+    @staticmethod
+    def merge(first: OutlierTotals, second: OutlierTotals) -> OutlierTotals:
+        return OutlierTotals(*(a + b for a, b in zip(astuple(first), astuple(second), strict=True)))
+
+    @property
+    def result_bytes(self) -> int:
+        return 256
+
+    @property
+    def working_bytes(self) -> int:
+        count, missing = len(self.project.bias), self.project.missing
+        return map_working_bytes(self.tiles, count, missing) + monitor_working_bytes(
+            self.tiles, count
+        )
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.project.matrix.nbytes + 64 * self.tiles.columns

@@ -1,0 +1,1 @@
+"""Steps prepare the stored rows before their components are found."""

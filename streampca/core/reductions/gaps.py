@@ -1,0 +1,174 @@
+"""Missing values: finding them, and what each choice of `--missing` does with them.
+
+A column that is missing in every row is all_missing, and is left out whatever the choice.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streampca.core import bad_values
+from streampca.core.arrays import Array, Floats
+from streampca.core.blocks import Block, TileSize, is_sparse, rows_of, with_values
+from streampca.options import Missing
+
+Mask = NDArray[np.bool_]
+
+
+class Gaps:
+    """Where one block's NaNs are."""
+
+    def __init__(self, block: Block) -> None:
+        self._block = block
+        self.counts = np.zeros(block.shape[1], np.int64)  # in each column
+        if is_sparse(block):
+            self._found: Array = np.flatnonzero(np.isnan(block.data))
+            self.counts += np.bincount(block.indices[self._found], minlength=block.shape[1])
+        elif block.dtype.kind == "f":
+            self._found = np.isnan(block)
+            if self._found.any():
+                self._found.sum(axis=0, out=self.counts)
+
+    def rows_with_any(self, ignored: Mask) -> Mask:
+        rows = np.zeros(self._block.shape[0], bool)
+        if not self.counts[~ignored].any():
+            return rows
+        if not is_sparse(self._block):
+            return (self._found & ~ignored).any(axis=1, out=rows)
+        rows[rows_of(self._block, self._found[~ignored[self._block.indices[self._found]]])] = True
+        return rows
+
+    def refuse_any(self, ignored: Mask) -> None:
+        rows = self.rows_with_any(ignored)
+        if rows.any():
+            row = int(rows.argmax())
+            in_that_row = Gaps(self._block[row : row + 1]).counts.astype(bool)
+            raise bad_values.gap(row, int((in_that_row & ~ignored).argmax()))
+
+    def filled(self, fill: Floats | None = None) -> Block:
+        """The block with each gap replaced by its column's `fill`, or by zero."""
+        block = self._block
+        if not self.counts.any():
+            return block
+        if not is_sparse(block):
+            return np.where(self._found, 0 if fill is None else fill, block)
+        values = block.data.copy()
+        values[self._found] = 0 if fill is None else fill[block.indices[self._found]]
+        return with_values(block, values)
+
+    def refine(
+        self,
+        remainder: Floats,
+        shifted: Array,
+        columns: Array | None = None,
+        rows: Array | None = None,
+    ) -> None:
+        """Give back what rounding took from each fill, once a shift has made room for it.
+
+        `shifted` is the filled block, or those `columns` and `rows` of a sparse one. At an offset
+        of 1e9, a mean in one float64 would cost the eigenvalues their last digits.
+        """
+        if not self.counts.any():
+            return
+        if rows is not None:
+            Gaps(self._block[rows]).refine(remainder, shifted, columns)
+            return
+        if columns is None:
+            np.add(shifted, remainder, out=shifted, where=self._found)
+            return
+        found = self._found[np.isin(self._block.indices[self._found], columns)]
+        own = self._block.indices[found]
+        shifted[rows_of(self._block, found), np.searchsorted(columns, own)] += remainder[own]
+
+
+@dataclass(frozen=True, eq=False)
+class Means:
+    """What fills each column's gaps, in two terms."""
+
+    shift: Floats
+    remainder: Floats
+
+
+def gap_bytes(tiles: TileSize) -> int:
+    """For `Gaps` of one tile: two masks, a filled copy, and a copy of the rows that are kept."""
+    return 18 * tiles.rows * tiles.columns * tiles.dense + 28 * (tiles.sparse_values or 0)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Tally:
+    """The rows and the gaps behind some sums."""
+
+    count: int  # rows summed
+    weight: float  # theirs
+    gaps: NDArray[np.int64]  # in each column, those of dropped rows too
+    dropped: int = 0
+    missing: Missing = "error"
+
+    @staticmethod
+    def blank(columns: int, missing: Missing) -> "Tally":
+        return Tally(count=0, weight=0.0, gaps=np.zeros(columns, np.int64), missing=missing)
+
+    @property
+    def seen(self) -> int:
+        return self.count + self.dropped
+
+    @property
+    def all_missing(self) -> Mask:
+        all_missing: Mask = self.gaps == self.seen
+        return all_missing
+
+    @property
+    def used(self) -> NDArray[np.intp]:
+        """The columns that a model is made of."""
+        return np.flatnonzero(
+            self.gaps == 0 if self.missing == "drop-columns" else ~self.all_missing
+        )
+
+
+def pool_tallies(first: Tally, second: Tally) -> tuple[Tally, bool, bool]:
+    """The tally of both, and whether the sums of each still count.
+
+    Rows are dropped for gaps outside the columns that are all missing so far. Where such a
+    column has values elsewhere, every one of those rows had a gap after all. So dropping takes no
+    pass of its own.
+    """
+    all_missing = first.all_missing & second.all_missing
+    counts = [tally.count > 0 for tally in (first, second)]
+    if first.missing == "drop":
+        counts = [
+            tally.count > 0 and (tally.all_missing == all_missing).all()
+            for tally in (first, second)
+        ]
+    elif (
+        first.missing == "error" and all(counts) and (first.all_missing != second.all_missing).any()
+    ):
+        column = int((first.all_missing != second.all_missing).argmax())
+        raise bad_values.gap(0 if first.all_missing[column] else first.count, column)
+    count = first.count * bool(counts[0]) + second.count * bool(counts[1])
+    both = Tally(
+        count=count,
+        weight=first.weight * bool(counts[0]) + second.weight * bool(counts[1]),
+        gaps=first.gaps + second.gaps,
+        dropped=first.seen + second.seen - count,
+        missing=first.missing,
+    )
+    return both, bool(counts[0]), bool(counts[1])
+
+
+def tally_of(
+    block: Block, gaps: Gaps, missing: Missing, weights: Floats | None = None
+) -> tuple[Tally, Array | None]:
+    """The tally of one block, and which of its rows are kept where not all are."""
+    rows = block.shape[0]
+    all_missing, kept = gaps.counts == rows, None
+    if missing == "error":
+        gaps.refuse_any(all_missing)
+    elif missing == "drop" and (dropped := gaps.rows_with_any(all_missing)).any():
+        kept = np.flatnonzero(~dropped)
+    count = rows if kept is None else len(kept)
+    weight = float(count if weights is None else (weights if kept is None else weights[kept]).sum())
+    tally = Tally(
+        count=count, weight=weight, gaps=gaps.counts, dropped=rows - count, missing=missing
+    )
+    return tally, kept

@@ -1,0 +1,81 @@
+"""The exact median of the rows' totals, in memory that does not grow with the rows.
+
+A pass tallies the distinct totals, and for counts those are few. Where they are too many it tallies
+ranges instead, and the next pass looks only inside the range that holds the median.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from streampca.core.arrays import Array, Floats
+from streampca.core.blocks import Tile
+from streampca.core.kernels.gram import PanelMap
+from streampca.core.reductions.reduction import Reduction
+
+_MOST_BINS = 1 << 17
+
+
+@dataclass(frozen=True, eq=False)
+class Histogram:
+    """Positive floats sort as their bits do, so a bin is those bits without the last few."""
+
+    bins: Array
+    weights: Floats
+    bits_dropped: int = 0
+
+    @classmethod
+    def of(cls, bins: Array, weights: Floats, bits_dropped: int) -> "Histogram":
+        while True:
+            bins, places = np.unique(bins, return_inverse=True)
+            weights = np.bincount(places, weights).astype(np.float64)
+            if len(bins) <= _MOST_BINS:
+                return cls(bins, weights, bits_dropped)
+            bins, bits_dropped = bins >> 1, bits_dropped + 1
+
+    def middle(self) -> tuple[float, float]:
+        """Bounds on the two middle values, which are those values if no bits were dropped."""
+        cumulative = self.weights.cumsum()
+        half = cumulative[-1] / 2
+        low, high = self.bins[
+            [cumulative.searchsorted(half), cumulative.searchsorted(half, "right")]
+        ]
+        ends = np.array([low << self.bits_dropped, (high + 1 << self.bits_dropped) - 1])
+        return float(ends.view(np.float64)[0]), float(ends.view(np.float64)[1])
+
+
+@dataclass(frozen=True, eq=False)
+class TotalsReduction(Reduction[Histogram]):
+    """Of the rows whose total is not zero, as in scanpy."""
+
+    between: tuple[float, float] = 0.0, np.inf  # where the median is known to lie
+
+    result_type = Histogram
+
+    def reducer(self, panel_map: PanelMap) -> Callable[[Iterable[Tile]], Histogram]:
+        def tally(tiles: Iterable[Tile]) -> Histogram:
+            total = Histogram(np.empty(0, np.int64), np.empty(0))
+            for tile in tiles:
+                assert tile.totals is not None
+                counted = tile.totals > 0
+                weights = np.ones(len(counted)) if tile.weights is None else tile.weights
+                bins = tile.totals[counted].clip(*self.between).view(np.int64)
+                total = self.merge(total, Histogram(bins, weights[counted]))
+            return total
+
+        return tally
+
+    @staticmethod
+    def merge(first: Histogram, second: Histogram) -> Histogram:
+        dropped = max(first.bits_dropped, second.bits_dropped)
+        bins = [each.bins >> dropped - each.bits_dropped for each in (first, second)]
+        return Histogram.of(np.concatenate(bins), np.append(first.weights, second.weights), dropped)
+
+    @property
+    def result_bytes(self) -> int:
+        return 16 * _MOST_BINS
+
+    @property
+    def working_bytes(self) -> int:
+        return 10 * self.result_bytes

@@ -1,0 +1,318 @@
+"""Each column's mean and spread, around its gaps: what some fits must learn before they start."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from streampca.core import bad_values
+from streampca.core.arrays import Array, Floats, carve, order_of, zeros
+from streampca.core.blocks import Block, Tile, TileSize, is_sparse, with_values
+from streampca.core.kernels.gram import PanelMap, tiles
+from streampca.core.kernels.pooling import UNDERFLOW_LIMIT, UNDERFLOW_SENTINEL, two_sum
+from streampca.core.prepare import row_steps
+from streampca.core.reductions.gaps import Gaps, Tally, pool_tallies, tally_of
+from streampca.core.reductions.reduction import Reduction
+from streampca.errors import BadValueError
+from streampca.options import Missing
+
+_MEANS_POOLED_AT_ONCE = 1 << 16
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Survey(Tally):
+    """Of the values that are there, in the rows that are kept. Zeros where there are none."""
+
+    # A row for each group of rows, or just one.
+    present: Floats  # the values' weight
+    shifts: Floats
+    remainders: Floats
+    squares: Floats  # about the groups' own means, summed over the groups
+
+    @property
+    def shift(self) -> Floats:
+        (only,) = self.shifts
+        return only  # type: ignore[no-any-return]
+
+    @property
+    def remainder(self) -> Floats:
+        (only,) = self.remainders
+        return only  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True, eq=False)
+class SurveyReduction(Reduction[Survey]):
+    missing: Missing
+    groups: int = 1
+
+    result_type = Survey
+
+    def reducer(self, panel_map: PanelMap) -> Callable[[Iterable[Tile]], Survey]:
+        scratch = self.new_scratch()
+
+        def survey(tiles: Iterable[Tile]) -> Survey:
+            total = self.blank()
+            for tile in tiles:
+                total = self.add(total, tile, scratch)
+            return total
+
+        return survey
+
+    def new_scratch(self) -> Floats:
+        return zeros((self.tiles.dense_values() * self.tiles.dense,))
+
+    def blank(self) -> Survey:
+        shape = self.groups, self.tiles.columns
+        return Survey(
+            **vars(Tally.blank(self.tiles.columns, self.missing)),
+            present=zeros(shape),
+            shifts=zeros(shape),
+            remainders=zeros(shape),
+            squares=np.zeros(self.tiles.columns),
+        )
+
+    def add(self, total: Survey, tile: Tile, scratch: Floats) -> Survey:
+        """Uses up `total`."""
+        met, groups = np.zeros(1, int), None
+        if self.groups > 1 and tile.groups is not None:
+            met, groups = np.unique(tile.groups, return_inverse=True)
+        own, _ = survey_tile(tile.values, self.missing, scratch, tile.weights, groups)
+        try:
+            tally, total_counts, own_counts = pool_tallies(total, own)
+        except BadValueError as error:
+            raise error.moved(-total.seen) from None
+        return _pooled(tally, total, total_counts, own if own_counts else None, met)
+
+    @staticmethod
+    def merge(first: Survey, second: Survey) -> Survey:
+        tally, first_counts, second_counts = pool_tallies(first, second)
+        groups = np.arange(len(first.present))
+        return _pooled(tally, second, second_counts, first if first_counts else None, groups)
+
+    @property
+    def result_bytes(self) -> int:
+        return (24 * self.groups + 16) * self.tiles.columns
+
+    @property
+    def working_bytes(self) -> int:
+        pooling = 128 * max(_MEANS_POOLED_AT_ONCE * (self.groups > 1), self.tiles.columns)
+        return survey_tile_bytes(self.tiles, self.missing, self.groups) + pooling
+
+    @property
+    def least_segment_rows(self) -> int:
+        return 4 * self.groups
+
+
+@dataclass(frozen=True, eq=False)
+class Surveys:
+    counts: Survey
+    values: Survey
+
+
+@dataclass(frozen=True, eq=False)
+class CountsSurveyReduction(Reduction[Surveys]):
+    """In one pass: the tiles as they come, and then by groups, or logged, or both."""
+
+    then: SurveyReduction
+    log1p: bool
+
+    result_type = Surveys
+
+    def reducer(self, panel_map: PanelMap) -> Callable[[Iterable[Tile]], Surveys]:
+        first, scratch = self._first, self.then.new_scratch()
+
+        def survey(tiles: Iterable[Tile]) -> Surveys:
+            counts, values = first.blank(), self.then.blank()
+            for tile in tiles:
+                counts, block = first.add(counts, tile, scratch), tile.values
+                if self.log1p:
+                    copy = row_steps.stored_values(block).astype(np.float64)
+                    block = with_values(block, copy) if is_sparse(block) else copy
+                    row_steps.take_logs(block)
+                values = self.then.add(values, replace(tile, values=block), scratch)
+            return Surveys(counts, values)
+
+        return survey
+
+    @staticmethod
+    def merge(first: Surveys, second: Surveys) -> Surveys:
+        counts = SurveyReduction.merge(first.counts, second.counts)
+        return Surveys(counts, SurveyReduction.merge(first.values, second.values))
+
+    @property
+    def result_bytes(self) -> int:
+        return self._first.result_bytes + self.then.result_bytes
+
+    @property
+    def working_bytes(self) -> int:
+        values = max(self.tiles.dense_values() * self.tiles.dense, self.tiles.sparse_values or 0)
+        return self.then.working_bytes + 16 * values
+
+    @property
+    def least_segment_rows(self) -> int:
+        return self.then.least_segment_rows
+
+    @property
+    def _first(self) -> SurveyReduction:
+        return replace(self.then, groups=1)
+
+
+def survey_tile_bytes(tiles: TileSize, missing: Missing, groups: int = 1) -> int:
+    # For each value: a centred copy, temporaries and masks; the rows that are kept; its group.
+    extra = 12 * (missing == "drop") + 8 * (groups > 1)
+    dense = tiles.dense * tiles.dense_values() * (20 + extra)
+    means = 96 * min(groups, tiles.rows) * tiles.columns
+    return dense + (36 + extra) * (tiles.sparse_values or 0) + means
+
+
+@np.errstate(all="ignore")  # the results are checked instead
+def survey_tile(
+    block: Block,
+    missing: Missing,
+    scratch: Floats,
+    weights: Floats | None = None,
+    groups: Array | None = None,
+) -> tuple[Survey, Floats]:
+    """Also returns, for a dense block, its kept rows less their means, with zeros for gaps.
+
+    `groups` numbers them from 0.
+    """
+    gaps = Gaps(block)
+    tally, kept = tally_of(block, gaps, missing, weights)
+    by = _Grouping(np.ones(block.shape[0]) if weights is None else weights, groups)
+    if kept is not None:
+        block, by = block[kept], by.only(kept)
+    has_gaps = bool(gaps.counts.any())
+    if is_sparse(block):
+        centred = block.data.copy()
+        present, shifts, remainders, squares = _sparse_sums(block, centred, by, has_gaps)
+    else:
+        centred = carve(scratch, block.shape, np.float64, order_of(block))
+        centred[...] = block
+        present, shifts, remainders, squares = _dense_sums(centred, by, has_gaps)
+    if not np.isfinite(squares).all():
+        error = bad_values.worst_value(Gaps(block).filled())
+        raise error if kept is None else error.moved(int(kept[error.row]) - error.row)
+    means: dict[str, Any] = {"present": present, "shifts": shifts, "remainders": remainders}
+    return Survey(**vars(tally), **means, squares=squares), centred
+
+
+class _Grouping:
+    """Weighted sums over each group of a tile's rows."""
+
+    def __init__(self, weights: Floats, groups: Array | None, count: int | None = None) -> None:
+        self.weights, self.groups = weights, groups
+        self.count = count or (1 if groups is None else int(groups.max()) + 1)
+        self.places = np.zeros(len(weights), int) if groups is None else groups
+        self.totals = np.bincount(self.places, weights, self.count).astype(np.float64)[:, None]
+        self._matrix = weights[None]
+        if groups is not None:
+            rows = np.arange(len(weights))
+            self._matrix = csr_array((weights, (groups, rows)), shape=(self.count, len(rows)))
+
+    def only(self, rows: Array) -> "_Grouping":
+        groups = None if self.groups is None else self.groups[rows]
+        return _Grouping(self.weights[rows], groups, self.count)
+
+    def sums(self, tile: Array) -> Floats:
+        return self._matrix @ tile
+
+    def for_each_row(self, table: Floats) -> Floats:
+        return table if self.groups is None else table[self.groups]
+
+    def some_value(self, tile: Floats, has_gaps: bool) -> Floats:
+        """Of each group and column, or zero where there is none."""
+        found = np.zeros((self.count, tile.shape[1]))
+        met, firsts = np.unique(self.places, return_index=True)
+        found[met] = tile[firsts]
+        for group in np.flatnonzero(np.isnan(found).any(axis=1)) if has_gaps else ():
+            members = tile if self.groups is None else tile[self.groups == group]
+            found[group] = np.fmax.reduce(members)
+        return np.where(np.isnan(found), 0, found)
+
+
+_Sums = tuple[Floats, Floats, Floats, Floats]  # weights, means in two terms, and squares
+
+
+def _dense_sums(tile: Floats, by: _Grouping, has_gaps: bool) -> _Sums:
+    """Centres each group's part of each column twice, in place."""
+    gaps = np.isnan(tile) if has_gaps else None
+    present = np.repeat(by.totals, tile.shape[1], axis=1) if gaps is None else by.sums(~gaps)
+    divisor = np.where(present > 0, present, 1)
+
+    def subtract(means: Floats) -> Floats:
+        """Returns the means that are left."""
+        np.subtract(tile, by.for_each_row(means), out=tile)
+        if gaps is not None:
+            np.copyto(tile, 0, where=gaps)
+        return by.sums(tile) / divisor
+
+    # Going by way of one of its values gives a constant column a variance of exactly zero.
+    pivot = by.some_value(tile, has_gaps)
+    rough = subtract(pivot)
+    rest = subtract(rough)
+    subtract(rest)
+    shifts, remainders = two_sum(pivot, rough)
+    if (by.weights == 1).all():
+        squares = np.einsum("ij,ij->j", tile, tile)
+    else:
+        squares = np.einsum("i,ij,ij->j", by.weights, tile, tile)
+    tiny = np.flatnonzero((squares < UNDERFLOW_LIMIT) & present.any(axis=0))
+    squares[tiny[tile[:, tiny].any(axis=0)]] += UNDERFLOW_SENTINEL
+    return present, shifts, remainders + rest, squares
+
+
+def _sparse_sums(block: Block, values: Floats, by: _Grouping, has_gaps: bool) -> _Sums:
+    """Centres the stored `values`, and counts the zeros by their weight, so nothing cancels."""
+    shape = by.count, block.shape[1]
+    cells = block.indices
+    if by.groups is not None:
+        cells = cells + np.repeat(by.groups * shape[1], np.diff(block.indptr))
+    spread = csr_array((values, cells, block.indptr), shape=(block.shape[0], shape[0] * shape[1]))
+
+    def sums(values: Floats) -> Floats:
+        return (by.weights @ with_values(spread, values)).reshape(shape)  # type: ignore[no-any-return]
+
+    stored, gaps = sums(np.ones(len(values))), np.isnan(values) if has_gaps else slice(0)
+    unstored = np.maximum(by.totals - stored, 0)
+    present = unstored + (sums(np.isfinite(values) * 1.0) if has_gaps else stored)
+    values[gaps], pivot = 0, np.zeros(shape)
+    if (full := (unstored == 0) & (present > 0)).any():  # only these can have a large offset
+        known = ~gaps if isinstance(gaps, np.ndarray) else slice(None)
+        pivot.put(cells[known], values[known])
+        pivot *= full
+        values -= pivot.take(cells)
+        values[gaps] = 0
+    rest = sums(values) / np.where(present > 0, present, 1)
+    values -= rest.take(cells)
+    values[gaps] = 0
+    squares = (sums(values**2) + unstored * rest**2).sum(axis=0)
+    if (tiny := (squares < UNDERFLOW_LIMIT) & stored.any(axis=0)).any():
+        squares[tiny & sums(np.abs(values)).any(axis=0)] += UNDERFLOW_SENTINEL
+    return present, *two_sum(pivot, rest), squares
+
+
+@np.errstate(all="ignore")  # the solve refuses sums that overflowed
+def _pooled(tally: Tally, into: Survey, counts: bool, other: Survey | None, at: Array) -> Survey:
+    """The rule of `core.pooling`, with each mean's own weight. `other` has the groups `at`."""
+    if into.count and not counts:
+        for array in (into.present, into.shifts, into.remainders, into.squares):
+            array[...] = 0
+    at_once = max(_MEANS_POOLED_AT_ONCE // len(into.squares), 1)
+    for theirs in tiles(0, len(at), at_once) if other else ():
+        assert other is not None
+        ours = at[theirs]
+        one, two = into.present[ours], other.present[theirs]
+        share = np.where(two > 0, two / (one + two), 0)
+        anchor = np.where(one >= two, into.shifts[ours], other.shifts[theirs])
+        offset = np.where(one > 0, (into.shifts[ours] - anchor) + into.remainders[ours], 0)
+        step = np.where(two > 0, (other.shifts[theirs] - anchor) + other.remainders[theirs], 0)
+        step -= offset
+        into.shifts[ours], into.remainders[ours] = two_sum(anchor, offset + step * share)
+        into.present[ours] = one + two
+        between = step**2 * one * share
+        between[(between < UNDERFLOW_LIMIT) & (step * one * two != 0)] += UNDERFLOW_SENTINEL
+        np.add(into.squares, between.sum(axis=0), out=into.squares)
+    return replace(into, **vars(tally), squares=into.squares + (other.squares if other else 0))

@@ -1,0 +1,67 @@
+"""The pass of the iterative route: the covariance times a block of vectors, never formed."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from streampca.core.arrays import Floats, zeros
+from streampca.core.blocks import Tile
+from streampca.core.kernels.gram import PanelMap
+from streampca.core.model.affine import AffineMap, map_working_bytes
+from streampca.core.reductions.reduction import Reduction
+from streampca.options import Missing
+
+
+@dataclass(frozen=True, eq=False)
+class Product:
+    values: Floats
+
+
+@dataclass(frozen=True, eq=False)
+class ProductReduction(Reduction[Product]):
+    """AᵀAV for the shifted rows A, where `project` takes them to AV."""
+
+    vectors: int
+    missing: Missing
+    project: AffineMap | None = None  # not needed for planning
+
+    result_type = Product
+
+    def reducer(self, panel_map: PanelMap) -> Callable[[Iterable[Tile]], Product]:
+        project = self.project
+        assert project is not None
+        scratch = project.new_scratch(self.tiles)
+
+        def product(tiles: Iterable[Tile]) -> Product:
+            total = zeros(project.matrix.shape)
+            for tile in tiles:
+                mapped = project.map(tile.values, scratch)
+                if tile.weights is not None:
+                    mapped.result[...] *= tile.weights[:, None]
+                if mapped.dropped is not None:
+                    mapped.result[mapped.dropped] = 0
+                mapped.shifted.add_transposed_times(mapped.result, total)
+            return Product(total)
+
+        return product
+
+    @staticmethod
+    def merge(first: Product, second: Product) -> Product:
+        return Product(np.add(first.values, second.values, out=second.values))
+
+    @property
+    def result_bytes(self) -> int:
+        return 8 * self.tiles.columns * self.vectors
+
+    @property
+    def working_bytes(self) -> int:
+        return map_working_bytes(self.tiles, self.vectors, self.missing) + 2 * self.result_bytes
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.result_bytes
+
+    @property
+    def least_segment_rows(self) -> int:
+        return 4 * self.tiles.rows if not self.tiles.dense else 16 * self.vectors

@@ -1,0 +1,231 @@
+"""What every route shares: which columns count, their scale, and turning eigenpairs to a model."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from streampca import wording
+from streampca.core.arrays import Array, Floats
+from streampca.core.kernels.pooling import UNDERFLOW_LIMIT
+from streampca.core.labels.columns import Columns
+from streampca.core.model.data import Model
+from streampca.core.model.spectrum import count_by_evidence, count_for_share
+from streampca.core.prepare.steps import Steps
+from streampca.core.reductions.gaps import Tally
+from streampca.core.reductions.moments import Moments
+from streampca.errors import InputError
+from streampca.option_names import SOLVING
+from streampca.options import Options
+
+# float32 products leave noise of up to this share of λ₁ in directions that have no variance.
+_MIXED_FLOOR = 1e-6
+
+
+def check_solvable(rows: int | None, columns: int, options: Options, place: str) -> None:
+    """Refuse a shape that cannot give the components asked for. `rows` may be unknown."""
+    if rows is not None and rows < 2:
+        raise InputError(
+            f"{place} has {wording.count(rows, 'row')}, and a variance needs at least 2. "
+            "Give more rows."
+        )
+    chosen = min(columns, options.top_variable or columns)
+    if options.n_components == "mle" and rows is not None and rows < chosen:
+        raise InputError(
+            f"{place} has {rows:,} rows and {chosen:,} columns, and -k mle needs at least as many "
+            "rows as columns. Give -k a count or a fraction."
+        )
+    most, noun = (rows, "row") if rows is not None and rows < columns else (columns, "column")
+    if isinstance(options.n_components, int) and options.n_components > most:
+        raise InputError(
+            f"{place} has {wording.count(most, noun)}, too few for "
+            f"{options.n_components:,} components. Lower -k to {most:,} or less."
+        )
+
+
+def check_enough_left(rows: int, dropped: int, columns: int, options: Options, place: str) -> None:
+    """Likewise, once the rows and columns with gaps are out."""
+    if dropped and rows < 2:
+        raise InputError(
+            f"{place} has gaps in {dropped:,} of its {rows + dropped:,} rows, which leaves too "
+            "few. Try --missing mean or drop-columns."
+        )
+    if rows and not columns:
+        remedy = (
+            "Try --missing drop or mean, or check" if options.missing == "drop-columns" else "Check"
+        )
+        raise InputError(
+            f"{place} has missing values in every column. {remedy} that it was written in full."
+        )
+    check_solvable(rows, columns, options, f"{place}, without its gaps," if dropped else place)
+
+
+def degrees_of(weight: float, options: Options, place: str) -> float:
+    """What sums of squares are divided by."""
+    if weight < 2 * options.ddof:
+        raise InputError(
+            f"{place}: the weights add up to {weight:.6g}. They count rows, and a variance needs "
+            "at least 2. Scale them up, or give --ddof 0, for which their scale does not matter."
+        )
+    return weight - options.ddof
+
+
+@np.errstate(divide="ignore")
+def divisors_of(scale: Floats, weights: Floats | None) -> Floats:
+    """What takes centred columns to the covariance. It is infinite for a weight of zero."""
+    return scale if weights is None else scale / np.nan_to_num(weights)
+
+
+def most_components(rows: int, columns: int, options: Options) -> int:
+    """The number of components, or its bound where the eigenvalues decide."""
+    wanted = options.n_components
+    return wanted if isinstance(wanted, int) else min(rows, columns)
+
+
+def count_kept(
+    spectrum: Floats, total: float, most: int, rows: float, options: Options, mixed: bool = False
+) -> int:
+    """`most` is from `most_components`, and `rows` from `rows_that_count`."""
+    if not options.learns_count:
+        return most
+    if not total:
+        return 1
+    if isinstance(options.n_components, float):
+        return count_for_share(spectrum[:most], total, options.n_components)
+    return count_by_evidence(spectrum, rows, _rounding_floor(spectrum, len(spectrum), mixed))
+
+
+def unit_near(largest: float) -> float:
+    """LAPACK's MRRR driver loses accuracy far from 1. A power of two rescales without rounding."""
+    return float(2.0 ** np.frexp(largest)[1] / 2)
+
+
+def scale_of(squares: Floats, degrees: float, options: Options) -> Floats:
+    scale = np.ones(len(squares))
+    if options.standardize:
+        np.sqrt(squares / degrees, out=scale, where=squares > 0)
+    return scale
+
+
+@dataclass(frozen=True, eq=False)
+class Scaling:
+    """How the columns that are used enter the covariance."""
+
+    columns: Columns
+    tally: Tally
+    used: Array
+    degrees: float
+    mean: Floats  # of the data, whether or not it is centred
+    remainder: Floats
+    scale: Floats
+    divisors: Floats  # the scale, with the column weights
+    variances: Floats  # after dividing
+    steps: Steps
+
+    @classmethod
+    @np.errstate(all="ignore")  # the results are checked instead
+    def of(
+        cls,
+        tally: Tally,
+        shift: Floats,
+        remainder: Floats,
+        squares: Floats,
+        options: Options,
+        place: str,
+        columns: Columns,
+        steps: Steps,
+    ) -> "Scaling":
+        """From every column's mean in two terms, and its squares about that."""
+        used = tally.used
+        check_enough_left(tally.count, tally.dropped, used.size, options, place)
+        uncentred = np.sqrt(tally.weight) * shift[used] * (not options.center)
+        squares = squares[used] + uncentred**2
+        _check_range(squares, uncentred, columns.only(used), options, place)
+        degrees = degrees_of(tally.weight, options, place)
+        scale = (
+            steps.clipping.scale[used] if steps.clipping else scale_of(squares, degrees, options)
+        )
+        divisors = divisors_of(scale, _checked_weights(columns.only(used), place))
+        variances = squares / degrees / divisors**2
+        means = shift[used], remainder[used]
+        return cls(columns, tally, used, degrees, *means, scale, divisors, variances, steps)
+
+    @property
+    def total_variance(self) -> float:
+        return float(self.variances.sum())
+
+
+def make_model(
+    scaling: Scaling,
+    spectrum: Floats,
+    components: Floats,
+    options: Options,
+    route: str,
+    moments: Moments | None = None,
+) -> Model:
+    """Takes over `components`. `spectrum` has their variances, and any known to follow."""
+    orient(components)
+    spectrum = np.maximum(spectrum, 0)  # rounding can take a zero eigenvalue below zero
+    variances = spectrum[: len(components)].copy()
+    tally, total, size = scaling.tally, scaling.total_variance, scaling.used.size
+    mixed = moments is not None and moments.mixed
+    return Model(
+        components=components,
+        explained_variance=variances,
+        explained_variance_ratio=variances / total if total else np.zeros_like(variances),
+        mean=scaling.mean if options.center else np.zeros(size),
+        mean_remainder=scaling.remainder if options.center else np.zeros(size),
+        scale=scaling.scale,
+        data_mean=scaling.mean,
+        selection=scaling.columns,
+        used=scaling.used,
+        steps=scaling.steps,
+        gaps=tally.gaps,
+        rows=tally.count,
+        rows_dropped=tally.dropped,
+        total_variance=total,
+        total_weight=tally.weight,
+        spectrum=spectrum[: min(tally.count, size)],
+        column_variances=scaling.variances,
+        rounding_floor=_rounding_floor(spectrum, size, mixed),
+        options={name: getattr(options, name) for name in SOLVING}
+        | {"precision": "mixed" if mixed else "float64", "missing": tally.missing, "route": route},
+        moments=moments,
+    )
+
+
+def orient(components: Floats) -> None:
+    """Make each row's largest entry positive, as in scikit-learn."""
+    for component in components:
+        component *= np.sign(component[np.abs(component).argmax()])
+
+
+def _rounding_floor(spectrum: Floats, columns: int, mixed: bool) -> float:
+    noise = max(columns * float(np.finfo(np.float64).eps), _MIXED_FLOOR * mixed)
+    return noise * float(spectrum[0])
+
+
+def _checked_weights(used: Columns, place: str) -> Floats | None:
+    """Only now is it known which columns are left out, and so may lack a weight."""
+    if used.weights is not None and (lacking := np.isnan(used.weights)).any():
+        raise InputError(
+            f"{place}: column {used.described(int(lacking.argmax()))} has data, but its value in "
+            "--column-weights is missing. Give it one, or leave the column out."
+        )
+    return used.weights
+
+
+def _check_range(
+    squares: Floats, means: Floats, used: Columns, options: Options, place: str
+) -> None:
+    """Refuse sums of squares that float64 could not hold, where they bear on the result."""
+    if not np.isfinite(squares.sum()):
+        raise InputError(
+            f"{place}: the squares of column {used.label(int(np.argmax(squares)))} overflow "
+            "float64. Rescale the data."
+        )
+    tiny = (squares < UNDERFLOW_LIMIT) & ((squares != 0) | (means != 0))
+    if tiny.any() and (options.standardize or squares.max() < UNDERFLOW_LIMIT):
+        raise InputError(
+            f"{place}: column {used.label(int(np.argmax(tiny)))} varies so little that its "
+            "squares underflow float64. Rescale the data."
+        )

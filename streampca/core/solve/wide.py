@@ -1,0 +1,256 @@
+"""Exact PCA through the m × m Gram matrix of the rows, for more columns than rows.
+
+AAᵀ has the same non-zero eigenvalues as AᵀA, and Aᵀu is the component for its eigenvector u.
+A tile here is some of A's columns, transposed, with every row. So it can be centred, scaled and
+rid of its gaps on its own.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from streampca.core.arrays import Array, Floats, zeros
+from streampca.core.blocks import Tile, TileSize
+from streampca.core.kernels.blas_threads import single_thread
+from streampca.core.kernels.gram import PanelMap, add_gram
+from streampca.core.model.spectrum import rows_that_count
+from streampca.core.reductions.gaps import Gaps, Mask, gap_bytes
+from streampca.core.reductions.reduction import Reduction
+from streampca.core.reductions.survey import Survey, survey_tile, survey_tile_bytes
+from streampca.core.solve.eigen import leading_eigenpairs
+from streampca.core.solve.scaling import (
+    check_enough_left,
+    count_kept,
+    degrees_of,
+    divisors_of,
+    most_components,
+    scale_of,
+    unit_near,
+)
+from streampca.errors import BadValueError, InputError
+from streampca.options import Options
+
+
+@dataclass(frozen=True, eq=False)
+class RowGaps:
+    dropped: Mask
+
+
+@dataclass(frozen=True, eq=False)
+class RowGapsReduction(Reduction[RowGaps]):
+    """Which rows have a gap outside the columns that are all gaps."""
+
+    result_type = RowGaps
+
+    def reducer(self, panel_map: PanelMap) -> Callable[[Iterable[Tile]], RowGaps]:
+        def find(tiles: Iterable[Tile]) -> RowGaps:
+            dropped = np.zeros(self.tiles.columns, bool)
+            for tile in tiles:
+                gaps = Gaps(tile.values.T)
+                dropped |= gaps.rows_with_any(gaps.counts == len(dropped))
+            return RowGaps(dropped)
+
+        return find
+
+    @staticmethod
+    def merge(first: RowGaps, second: RowGaps) -> RowGaps:
+        return RowGaps(first.dropped | second.dropped)
+
+    @property
+    def result_bytes(self) -> int:
+        return self.tiles.columns
+
+    @property
+    def working_bytes(self) -> int:
+        return gap_bytes(self.tiles)
+
+
+@dataclass(frozen=True, eq=False)
+class Preparation:
+    """Centring and scaling whole columns."""
+
+    options: Options
+    row_weights: Floats | None = None
+    column_weights: Floats | None = None
+    scale: Floats | None = None  # where it is known beforehand
+    kept_rows: Array | None = None  # where some are dropped
+
+    @property
+    def nbytes(self) -> int:
+        return sum(getattr(part, "nbytes", 0) for part in vars(self).values())
+
+    @np.errstate(all="ignore")  # `Scaling` checks the range
+    def apply(self, tile: Tile, scratch: Floats) -> tuple[Survey, Floats]:
+        """The survey of `tile`'s columns, and their values as they enter the covariance."""
+        options, kept, weights = self.options, self.kept_rows, self.row_weights
+        block, own = tile.values.T, slice(tile.first_row, tile.first_row + len(tile.values))
+        if kept is not None:
+            block, weights = block[kept], None if weights is None else weights[kept]
+        try:
+            survey, values = survey_tile(block, options.missing, scratch, weights)
+        except BadValueError as error:
+            row = error.row if kept is None else int(kept[error.row])
+            raise BadValueError(error.column, row, error.cause) from None
+        squares = survey.squares
+        if not options.center:
+            values += survey.remainder
+            values += survey.shift
+            squares = squares + survey.weight * survey.shift**2
+        if options.standardize or self.column_weights is not None:
+            found = scale_of(squares, survey.weight - options.ddof, options)
+            values /= divisors_of(
+                found if self.scale is None else self.scale[own],
+                None if self.column_weights is None else self.column_weights[own],
+            )
+        if weights is not None:
+            values *= np.sqrt(weights)[:, None]
+        if options.missing == "drop-columns":
+            np.copyto(values, 0, where=survey.gaps > 0)
+        return survey, values
+
+    def working_bytes(self, tiles: TileSize) -> int:
+        return survey_tile_bytes(TileSize(tiles.columns, tiles.rows), self.options.missing)
+
+
+@dataclass(frozen=True, eq=False)
+class RowGram:
+    gram: Floats  # its upper triangle
+    used_columns: int
+
+
+@dataclass(frozen=True, eq=False)
+class RowGramReduction(Reduction[RowGram]):
+    preparation: Preparation
+
+    result_type = RowGram
+
+    def reducer(self, panel_map: PanelMap) -> Callable[[Iterable[Tile]], RowGram]:
+        scratch, kept = zeros((self.tiles.dense_values(),)), self.preparation.kept_rows
+        rows = self.tiles.columns if kept is None else len(kept)
+
+        def row_gram(tiles: Iterable[Tile]) -> RowGram:
+            gram, used = zeros((rows, rows)), 0
+            for tile in tiles:
+                survey, values = self.preparation.apply(tile, scratch)
+                add_gram(gram, values.T, panel_map=panel_map)
+                used += survey.used.size
+            return RowGram(gram, used)
+
+        return row_gram
+
+    @staticmethod
+    @np.errstate(all="ignore")
+    def merge(first: RowGram, second: RowGram) -> RowGram:
+        gram = np.add(first.gram, second.gram, out=second.gram)
+        return RowGram(gram, first.used_columns + second.used_columns)
+
+    @property
+    def result_bytes(self) -> int:
+        return 8 * self.tiles.columns**2
+
+    @property
+    def working_bytes(self) -> int:
+        return self.preparation.working_bytes(self.tiles)
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.preparation.nbytes
+
+    @property
+    def gram_size(self) -> int:
+        return self.tiles.columns
+
+
+@dataclass(frozen=True, eq=False)
+class RowSolution:
+    """The variances, and the eigenvectors of the rows' Gram matrix for those that are kept."""
+
+    spectrum: Floats
+    vectors: Floats
+    squares: float
+
+
+@np.errstate(all="ignore")
+def solve_rows(
+    summed: RowGram, weight: float, dropped: int, options: Options, place: str
+) -> RowSolution:
+    rows, trace = len(summed.gram), float(summed.gram.trace())
+    check_enough_left(rows, dropped, summed.used_columns, options, place)
+    if not np.isfinite(trace):
+        raise InputError(f"{place}: its squares overflow float64. Rescale the data.")
+    unit, degrees = unit_near(summed.gram.diagonal().max()), degrees_of(weight, options, place)
+    most = most_components(rows, summed.used_columns, options)
+    with single_thread():
+        found = leading_eigenpairs(
+            lambda: np.divide(summed.gram, unit, out=zeros(summed.gram.shape)), rows, most
+        )
+    spectrum = found.values * unit / degrees
+    counted = rows_that_count(rows, weight, options.ddof)
+    kept = count_kept(spectrum[: summed.used_columns], trace / degrees, most, counted, options)
+    leading = zeros((kept, rows))
+    leading[...] = found.vectors[:kept]
+    return RowSolution(spectrum, leading, found.squares)
+
+
+@dataclass(frozen=True, eq=False)
+class Loadings:
+    """Aᵀu for some columns, and what a model records of them. They run along each last axis."""
+
+    components: Floats
+    gaps: Array
+    shift: Floats
+    remainder: Floats
+    squares: Floats
+
+    @classmethod
+    def blank(cls, n_components: int, columns: int) -> "Loadings":
+        sums = (zeros((columns,)) for _ in range(3))
+        return cls(zeros((n_components, columns)), zeros((columns,), np.int64), *sums)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Loadings"]) -> "Loadings":
+        alike = zip(*(vars(part).values() for part in parts), strict=True)
+        return cls(*(np.concatenate(arrays, axis=-1) for arrays in alike))
+
+    @staticmethod
+    def bytes_of(n_components: int, columns: int) -> int:
+        return 8 * columns * (n_components + 4)
+
+
+@dataclass(frozen=True, eq=False)
+class LoadingsReduction(Reduction[Loadings]):
+    preparation: Preparation
+    n_components: int
+    most_columns: int  # in one result
+    vectors: Floats | None = None  # not needed for planning
+
+    result_type = Loadings
+
+    def reducer(self, panel_map: PanelMap) -> Callable[[Iterable[Tile]], Loadings]:
+        scratch, vectors = zeros((self.tiles.dense_values(),)), self.vectors
+        assert vectors is not None
+
+        def of_tile(tile: Tile) -> Loadings:
+            survey, values = self.preparation.apply(tile, scratch)
+            gaps = survey.gaps if self.preparation.kept_rows is None else Gaps(tile.values.T).counts
+            sums = survey.shift, survey.remainder, survey.squares
+            return Loadings(vectors @ values, gaps, *sums)
+
+        return lambda tiles: Loadings.joined([of_tile(tile) for tile in tiles])
+
+    @staticmethod
+    def merge(first: Loadings, second: Loadings) -> Loadings:
+        return Loadings.joined([first, second])
+
+    @property
+    def result_bytes(self) -> int:
+        return Loadings.bytes_of(self.n_components, self.most_columns)
+
+    @property
+    def working_bytes(self) -> int:
+        return self.preparation.working_bytes(self.tiles) + self.result_bytes
+
+    @property
+    def shared_bytes(self) -> int:
+        return 8 * self.n_components * self.tiles.columns + self.preparation.nbytes

@@ -1,0 +1,52 @@
+"""Choosing the executor. Dask is imported only if it is used."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from streampca.engine import machine
+from streampca.engine.executors.executor import Executor
+from streampca.engine.executors.threads import Threads
+from streampca.options import Options
+from streampca.sources.dask_arrays import DaskSource
+from streampca.sources.source import Source, innermost
+
+
+@contextmanager
+def executor_for(
+    options: Options, sources: Sequence[Source], work: Path | None = None
+) -> Iterator[Executor]:
+    """A cluster is started or joined only once it is needed. `work` takes its scratch files."""
+    cores = options.workers or machine.usable_cores()
+    client = options.client if options.client is not None else _client_of_dask_array(sources)
+    if client is None and not (options.scheduler or options.cluster):
+        yield Threads(cores)
+        return
+
+    from streampca.engine.executors.dask import launchers
+    from streampca.engine.executors.dask.cluster import Cluster
+    from streampca.engine.executors.dask.connection import Connection
+    from streampca.engine.executors.dask.job_queue import JobQueue
+
+    launcher: launchers.Launcher
+    if options.cluster:
+        launcher = JobQueue(options.cluster, options.cluster_timeout)
+    elif options.scheduler == "local":
+        launcher = launchers.LocalProcesses(cores, work, options.cluster_timeout)
+    elif options.scheduler:
+        launcher = launchers.RunningCluster(options.scheduler, options.cluster_timeout)
+    else:
+        launcher = launchers.GivenClient(client, options.cluster_timeout)
+    with Connection(launcher, options.memory, options.workers) as connection:
+        yield Cluster(connection)
+
+
+def _client_of_dask_array(sources: Sequence[Source]) -> Any:
+    """As Dask users expect, a Dask array goes to the default client if there is one."""
+    distributed = sys.modules.get("distributed")
+    if distributed and any(isinstance(innermost(each), DaskSource) for each in sources):
+        with suppress(ValueError):
+            return distributed.default_client()
+    return None

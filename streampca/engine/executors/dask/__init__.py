@@ -1,0 +1,1 @@
+"""This package runs passes on Dask. Importing its modules imports `distributed`."""

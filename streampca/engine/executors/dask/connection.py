@@ -1,0 +1,219 @@
+"""Staying in touch with a Dask cluster: checking its workers, and never waiting on it for ever."""
+
+import pkgutil
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError, Future, wait
+from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial
+from typing import Any, TypeVar
+
+import distributed
+
+from streampca import wording
+from streampca.engine.executors.dask.launchers import Launcher, slot_bytes
+from streampca.errors import InputError, RunError, StreamPCAError
+from streampca.storage.places import Watched
+from streampca.version import __version__
+
+T = TypeVar("T")
+
+_GLANCE_SECONDS = 0.01
+_POLL_SECONDS = 0.1
+_SECONDS_TO_IMPORT = 15.0
+_SECONDS_BETWEEN_ROLL_CALLS = 1.0
+
+
+class Connection(ExitStack):
+    """Connects when first needed, and on exit closes whatever it started."""
+
+    def __init__(
+        self, launcher: Launcher, budget_bytes: int | None, most_slots: int | None
+    ) -> None:
+        super().__init__()
+        self._launcher, self._budget_bytes, self._most_slots = launcher, budget_bytes, most_slots
+        self._files: Sequence[Watched] = ()
+        self._workers: dict[str, Any] = {}
+        self._checked: set[str] = set()
+        self._last_roll_call = self._last_had_workers = time.monotonic()
+
+    @cached_property
+    def client(self) -> Any:
+        client = self.enter_context(self._launcher.connect())
+        self._last_had_workers = time.monotonic()
+        return client
+
+    @property
+    def slots(self) -> int:
+        threads: int = sum(worker["nthreads"] for worker in self._workers.values())
+        return min(threads, self._most_slots or threads)
+
+    def capacity(self) -> tuple[int, int]:
+        """How many tasks can run at once, and the memory that each may take."""
+        if promised := self._launcher.capacity(self._budget_bytes):
+            return promised
+        self._await_workers()
+        rooms = (
+            slot_bytes(worker["memory_limit"], worker["nthreads"], self._budget_bytes)
+            for worker in self._workers.values()
+        )
+        return self.slots, min(rooms)
+
+    def start(self, files: Sequence[Watched]) -> None:
+        """Wait for workers, and refuse any that cannot do the job, now or when it joins."""
+        self._files = files
+        self._checked.clear()
+        self._await_workers()
+
+    def wait_for(self, future: Any, poll: Callable[[], None]) -> None:
+        """Until the task is done. Raises its error."""
+        with self.failures_explained():
+            self._keep_watch(poll)
+            while not future.done():
+                time.sleep(_GLANCE_SECONDS)
+                self._keep_watch(poll)
+            if future.status in ("error", "cancelled"):
+                self._patiently(future.result, poll, self._launcher.answer_seconds)
+
+    def result_of(self, future: Any, poll: Callable[[], None]) -> Any:
+        with self.failures_explained():
+            return self._patiently(future.result, partial(self._keep_watch, poll), None)
+
+    @contextmanager
+    def failures_explained(self) -> Iterator[None]:
+        try:
+            yield
+        except StreamPCAError:
+            raise
+        except distributed.KilledWorker as error:
+            raise RunError(
+                "Workers kept dying on one part of the job, perhaps for lack of memory. Look at "
+                "their logs, and run the same command again."
+            ) from error
+        except Exception as error:
+            if isinstance(error, CancelledError | OSError) and not self._is_connected():
+                raise self._lost() from error
+            self._roll_call(lambda: None)  # a worker that has just joined may be unfit
+            if isinstance(error, CancelledError):
+                raise self._lost() from error
+            raise RunError(
+                f"A task failed on the cluster with {type(error).__name__}: {error}. Look at the "
+                "workers' logs, and run the same command again."
+            ) from error
+
+    def _await_workers(self) -> None:
+        self._roll_call(lambda: None)
+        while not self._workers:
+            time.sleep(2 * _POLL_SECONDS)
+            self._roll_call(lambda: None)
+
+    def _keep_watch(self, poll: Callable[[], None]) -> None:
+        poll()
+        if time.monotonic() - self._last_roll_call >= _SECONDS_BETWEEN_ROLL_CALLS:
+            self._roll_call(poll)
+
+    def _roll_call(self, poll: Callable[[], None]) -> None:
+        client, launcher = self.client, self._launcher
+        if not self._is_connected():
+            raise self._lost()
+        try:
+            identity = self._patiently(
+                lambda: client.sync(client.scheduler.identity, n_workers=-1),
+                poll,
+                launcher.answer_seconds,
+            )
+            self._workers = identity["workers"]
+            if joined := sorted(set(self._workers) - self._checked):
+                seconds = launcher.answer_seconds + _SECONDS_TO_IMPORT
+                silent = RunError(
+                    f"One of the workers at {wording.some(joined)} did not answer within "
+                    f"{seconds:g} s. Restart it, and run the same command again."
+                )
+                self._patiently(lambda: self._check(joined), poll, seconds, silent)
+        except (OSError, AttributeError) as error:  # the client drops its `scheduler` when it goes
+            raise self._lost() from error
+
+        self._last_roll_call = now = time.monotonic()
+        if self._workers:
+            self._last_had_workers = now
+        elif launcher.failure:
+            raise launcher.failure
+        elif now - self._last_had_workers > launcher.worker_seconds:
+            raise RunError(
+                f"{launcher} has had no workers for {launcher.worker_seconds:g} s. Start some, or "
+                "raise --cluster-timeout, and run the same command again."
+            )
+
+    def _check(self, workers: list[str]) -> None:
+        # The scheduler unpickles tasks too. This function is in every Python, unlike ours.
+        ask = pkgutil.resolve_name, "streampca:__version__"
+        versions = self.client.run(*ask, workers=workers, on_error="return")
+        if not self._checked:
+            try:
+                versions["scheduler"] = self.client.run_on_scheduler(*ask)
+            except (ImportError, AttributeError) as error:
+                versions["scheduler"] = error
+        for address, version in versions.items():
+            if version != __version__ and not isinstance(version, OSError):
+                who = "The scheduler" if address == "scheduler" else f"The worker at {address}"
+                has = (
+                    f"has streampca {version}"
+                    if isinstance(version, str)
+                    else "cannot import streampca"
+                )
+                raise InputError(f"{who} {has}. Install streampca {__version__} there, as here.")
+
+        # An OSError is a worker that has left again, and Dask deals with that.
+        faults = self.client.run(_first_unseen, self._files, workers=workers, on_error="return")
+        for address, fault in faults.items():
+            if fault is not None and not isinstance(fault, OSError):
+                raise InputError(
+                    f"The worker at {address} cannot see {fault}. Every worker needs the inputs "
+                    "and the output's folder at the same paths as here, and its own credentials."
+                )
+        self._checked.update(workers)
+
+    def _patiently(
+        self,
+        call: Callable[[], T],
+        poll: Callable[[], None],
+        seconds: float | None,
+        late: RunError | None = None,
+    ) -> T:
+        """Dask's calls can block for ever on a silent peer, so make them on a thread to abandon."""
+        answer: Future[T] = Future()
+
+        def make_call() -> None:
+            try:
+                answer.set_result(call())
+            except BaseException as error:
+                answer.set_exception(error)
+
+        threading.Thread(target=make_call, name="streampca-dask", daemon=True).start()
+        started = time.monotonic()
+        while not wait([answer], _POLL_SECONDS).done:
+            poll()
+            if seconds is not None and time.monotonic() - started > seconds:
+                raise late or self._lost()
+        return answer.result()
+
+    def _is_connected(self) -> bool:
+        return bool(self.client.status == "running")
+
+    def _lost(self) -> RunError:
+        self._launcher.lost = True
+        return RunError(
+            f"{self._launcher} was lost, or does not answer. Any previous output is intact. Run "
+            "the same command again to carry on from the last checkpoint."
+        )
+
+
+def _first_unseen(files: Sequence[Watched]) -> str | None:
+    for file in files:
+        try:
+            if file.has_changed():
+                return f"{file.place.address}, or sees another file there"
+        except (StreamPCAError, OSError) as error:
+            return f"{file.place.address} ({str(error).rstrip('.')})"
+    return None

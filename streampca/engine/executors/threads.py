@@ -1,0 +1,111 @@
+"""The default executor: threads that each decode their own rows and call single-threaded BLAS."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
+from typing import Any
+
+from streampca.core.kernels.blas_threads import limit_this_thread, single_thread
+from streampca.engine.executors.executor import Executor, Handle, Item, Task, Watch, Workplace
+from streampca.engine.schedule import Demand, Schedule
+from streampca.storage.places import Watched
+
+_POLL_SECONDS = 0.1
+_MOST_KEPT_BY_MALLOC = 64 << 20
+# Spare tasks keep a worker busy while an earlier result is awaited. With results larger than
+# this, tasks are so long that the wait does not matter.
+_LARGEST_SPARE_TASK_BYTES = 32 << 20
+
+
+class Threads(Executor):
+    distributed = False
+
+    def __init__(self, cores: int) -> None:
+        self._cores = cores
+
+    def schedule(
+        self, demand: Demand, room_bytes: int, most_workers: int | None = None
+    ) -> Schedule:
+        cores = min(self._cores, most_workers or self._cores)
+        coordinator_bytes = demand.coordinator_bytes + demand.shared_bytes
+        room = room_bytes - coordinator_bytes
+        # Decoding each chunk once comes first, then workers, then helpers, then spare tasks.
+        block_rows = demand.block_rows_within(room)
+        each = demand.worker_bytes(block_rows) + demand.task_bytes
+        workers = max(min(cores, demand.tasks or cores, room // each), 1)
+        left = max(room - workers * each, 0)
+
+        # Threads that fill panels do all of the workers' arithmetic, so they come on top.
+        helpers = min(cores, workers * demand.panels, left // demand.thread_bytes)
+        helpers = helpers if demand.panels > 1 and helpers >= max(workers, 2) else 0
+        left -= helpers * demand.thread_bytes
+
+        spares = 0
+        if demand.task_bytes <= _LARGEST_SPARE_TASK_BYTES and workers > 1:
+            spares = min(workers, left // demand.task_bytes, (demand.tasks or 2 * cores) - workers)
+        library = min(demand.library_bytes(block_rows), _MOST_KEPT_BY_MALLOC)
+        return Schedule(
+            workers=workers,
+            threads=helpers or workers,
+            share_panels=bool(helpers),
+            in_flight=workers + spares,
+            block_rows=block_rows,
+            buffer_bytes=demand.buffer_bytes(block_rows),
+            decodes=demand.decodes(block_rows),
+            peak_bytes=coordinator_bytes
+            + workers * each
+            + helpers * demand.thread_bytes
+            + spares * demand.task_bytes,
+            kept_bytes=library + demand.thread_bytes,
+        )
+
+    def start(self, files: Sequence[Watched]) -> None:
+        pass
+
+    def map(
+        self, task: Task, items: Iterable[Item], schedule: Schedule, watch: Watch
+    ) -> Generator[tuple[Any, Handle], None, None]:
+        abandoned = threading.Event()
+        this_thread = threading.local()
+        running: deque[tuple[Item, Future[Any]]] = deque()
+
+        def advance(rows: int) -> None:
+            if abandoned.is_set():
+                raise CancelledError
+            watch.advance(rows)
+
+        def run(item: Item) -> Any:
+            if not hasattr(this_thread, "worker"):
+                panel_map = helpers.map if schedule.share_panels else map
+                this_thread.worker = task.worker(Workplace(panel_map, advance))
+            advance(0)
+            return this_thread.worker(item)
+
+        def oldest() -> tuple[Item, Any]:
+            item, future = running.popleft()
+            watch.poll()
+            while not wait([future], _POLL_SECONDS).done:
+                watch.poll()
+            return item, future.result()
+
+        with (
+            single_thread(),
+            ThreadPoolExecutor(schedule.threads, "streampca-panel", limit_this_thread) as helpers,
+            ThreadPoolExecutor(schedule.workers, "streampca", limit_this_thread) as workers,
+        ):
+            try:
+                for item in items:
+                    running.append((item, workers.submit(run, item)))
+                    if len(running) == schedule.in_flight:
+                        yield oldest()
+                while running:
+                    yield oldest()
+            finally:
+                abandoned.set()
+
+    def combine(self, function: Callable[[Any, Any], Any], first: Handle, second: Handle) -> Handle:
+        return function(first, second)
+
+    def fetch(self, handle: Handle) -> Any:
+        return handle

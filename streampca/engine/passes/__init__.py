@@ -1,0 +1,1 @@
+"""A pass is one sweep over the rows. It either sums them or maps them to outputs."""

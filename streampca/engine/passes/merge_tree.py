@@ -1,0 +1,126 @@
+"""Merging segments' results in a binary tree whose shape depends only on their number.
+
+Results are added in order, and two neighbours merge as soon as they span equally many segments,
+like the digits of a binary counter. So at most log₂(segments) wait, and they are all that a
+checkpoint has to save.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Generic
+
+from streampca.core.reductions.reduction import Reduction, Result, pack, unpack
+from streampca.engine.checkpoint import Span
+from streampca.engine.executors.executor import Handle
+from streampca.engine.runner import Runner
+from streampca.errors import BadValueError
+
+# Older results wait on disk, so that memory does not grow with the rows. Each is needed half as
+# often as the one after it, so that costs next to nothing.
+_WAITING_BYTES = 16_000_000
+
+
+def most_waiting(result_bytes: int) -> int:
+    """How many results may wait in memory."""
+    return max(_WAITING_BYTES // result_bytes, 1)
+
+
+def merge_at(
+    merge: Callable[[Result, Result], Result],
+    starts: tuple[int, int],
+    first: Result,
+    second: Result,
+) -> Result:
+    """Merge neighbours, using up `second`. Their first rows, `starts`, place any error."""
+    try:
+        return merge(first, second)
+    except BadValueError as error:
+        raise error.moved(starts[bool(error.row)] - error.row) from None
+
+
+@dataclass
+class _Partial:
+    span: Span
+    handle: Handle | None
+    shelved: bool = False
+
+
+class MergeTree(Generic[Result]):
+    """Starts from what the checkpoint has of the pass named `stage`."""
+
+    def __init__(self, reduction: Reduction[Result], stage: str, runner: Runner) -> None:
+        self._summation, self._stage = reduction, stage
+        self._executor, self._checkpoint = runner.executor, runner.checkpoint
+        spans = (span for span in self._checkpoint.state.spans if span.stage == stage)
+        self._nodes = [_Partial(span, None, shelved=True) for span in spans]
+        self._most_waiting = most_waiting(reduction.result_bytes)
+        self._whole = True  # not while a merge is under way, nor after one has failed
+
+    @property
+    def rows(self) -> int:
+        return sum(node.span.rows for node in self._nodes)
+
+    @property
+    def segments(self) -> int:
+        return sum(node.span.segments for node in self._nodes)
+
+    def add(self, handle: Handle, rows: int, segments: int = 1) -> None:
+        self._nodes.append(_Partial(Span(self._stage, self.rows, rows, segments), handle))
+        while (
+            len(self._nodes) > 1 and self._nodes[-2].span.segments == self._nodes[-1].span.segments
+        ):
+            self._merge_last_two()
+        if not self._executor.distributed:
+            for node in self._nodes[: -self._most_waiting]:
+                self._shelve(node)
+                node.handle = None
+
+    def save(self) -> None:
+        if not self._whole:
+            return
+        # On a cluster this also ends each result's history: the scheduler can forget the tasks
+        # behind it, and a lost worker costs only what was done since.
+        if self._checkpoint.resumable or self._executor.distributed:
+            for node in self._nodes:
+                self._shelve(node)
+                if self._executor.distributed:
+                    node.handle = None
+        self._checkpoint.save(spans=tuple(node.span for node in self._nodes))
+        self._clear_shelf()
+
+    def finish(self) -> Result:
+        while len(self._nodes) > 1:
+            self._merge_last_two()
+        self._whole = False
+        result: Result = self._executor.fetch(self._take(self._nodes.pop()))
+        return result
+
+    def _merge_last_two(self) -> None:
+        self._whole = False
+        second, first = self._nodes.pop(), self._nodes.pop()
+        span = first.span._replace(
+            rows=first.span.rows + second.span.rows,
+            segments=first.span.segments + second.span.segments,
+        )
+        merge = partial(merge_at, self._summation.merge, (span.first_row, second.span.first_row))
+        self._nodes.append(
+            _Partial(span, self._executor.combine(merge, self._take(first), self._take(second)))
+        )
+        self._whole = True
+        if first.shelved:
+            self._clear_shelf()
+
+    def _take(self, node: _Partial) -> Handle:
+        if node.handle is not None:
+            return node.handle
+        with self._checkpoint.unshelve(node.span.key) as arrays:
+            return unpack(self._summation.result_type, arrays)
+
+    def _shelve(self, node: _Partial) -> None:
+        if not node.shelved:
+            self._checkpoint.shelve(node.span.key, pack(self._executor.fetch(node.handle)))
+            node.shelved = True
+
+    def _clear_shelf(self) -> None:
+        self._checkpoint.clear_shelf([node.span.key for node in self._nodes])

@@ -1,0 +1,91 @@
+"""Reading a segment as tiles. Where tiles are cut never depends on how much is read at once."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from streampca.core.arrays import Array, zeros
+from streampca.core.blocks import Block, Tile, TileSize
+from streampca.core.kernels.gram import tiles
+from streampca.core.prepare.steps import Reusable, Steps
+from streampca.sources.stack import Piece, Segment, Stack
+
+_SEGMENT_VALUES = 1 << 22
+_LEAST_SEGMENT_ROWS, _MOST_SEGMENT_TILES = 64, 1024
+
+
+def least_segment_rows(tiles: TileSize) -> int:
+    """Long enough that a task's overhead vanishes, and short enough to share out evenly."""
+    values = tiles.rows * tiles.columns if tiles.dense else 4 * (tiles.sparse_values or 1)
+    count = min(_SEGMENT_VALUES // values, _MOST_SEGMENT_TILES)
+    return tiles.rows * max(count, _LEAST_SEGMENT_ROWS // tiles.rows, 1)
+
+
+def blas_thread_bytes(columns: int) -> int:
+    """A thread's stack, and the buffers in which BLAS packs its operands."""
+    return 4_000_000 + 3_072 * max(columns, 1024)
+
+
+def outgoing_bytes(segments: Iterable[Segment]) -> int:
+    """The most that one of `segments` has in arrays which no other process can open."""
+    return max(
+        (
+            sum(piece.source.portable_bytes(piece.rows) for piece in segment.pieces)
+            for segment in segments
+        ),
+        default=0,
+    )
+
+
+@dataclass(frozen=True)
+class TileReader:
+    """A picklable recipe for one worker's reading."""
+
+    steps: Steps
+    tile_rows: int
+    block_rows: int  # the most to read at a time
+    buffer_bytes: int
+
+    def start(self) -> Callable[[Segment], Iterator[tuple[int, Tile]]]:
+        """Allocate its buffers. A tile is valid until the next, and comes with the rows read."""
+        buffer, scratch = zeros((self.buffer_bytes,), np.uint8), Reusable()
+
+        def read(segment: Segment) -> Iterator[tuple[int, Tile]]:
+            row = segment.first_row
+            for block in _read(segment, self.tile_rows, self.block_rows, buffer):
+                yield block.shape[0], self.steps.apply(block, row, scratch)
+                row += block.shape[0]
+
+        return read
+
+
+def reader_here(rows: Stack, largest: TileSize) -> TileReader:
+    """For this thread, and with no plan."""
+    lengths = [min(each.source.read_rows(largest.rows), each.rows) for each in rows.pieces]
+    needs = (source.buffer_bytes(n) for source, n in zip(rows.sources, lengths, strict=True))
+    return TileReader(rows.steps, largest.rows, max(*lengths, largest.rows), max(needs))
+
+
+def tiles_here(rows: Stack, largest: TileSize) -> Iterator[tuple[int, Tile]]:
+    return reader_here(rows, largest).start()(Segment(0, rows.pieces))
+
+
+def _read(segment: Segment, tile_rows: int, block_rows: int, buffer: Array) -> Iterator[Block]:
+    for piece in segment.pieces:
+        blocks, columns = list(_blocks(piece, tile_rows, block_rows)), piece.source.all_columns
+        spans = [slice(block[0].start, block[-1].stop) for block in blocks]
+        with piece.source.open([(rows, columns) for rows in spans]) as read:
+            for block, rows in zip(blocks, spans, strict=True):
+                first, values = rows.start, read(rows, columns, buffer)
+                for tile in block:  # a slice of a sparse block is a copy
+                    yield values[tile.start - first : tile.stop - first] if block[1:] else values
+        piece.source.check_same_file()
+
+
+def _blocks(piece: Piece, tile_rows: int, block_rows: int) -> Iterator[list[slice]]:
+    band = piece.source.band_rows(tile_rows)
+    step = -(-min(block_rows, piece.source.read_rows(tile_rows)) // tile_rows)
+    for start in range(piece.start - piece.start % band, piece.stop, band):
+        cuts = list(tiles(max(start, piece.start), min(start + band, piece.stop), tile_rows))
+        yield from (cuts[index : index + step] for index in range(0, len(cuts), step))

@@ -1,0 +1,1 @@
+"""Each format describes its files as a `Matrix`, from which sources are opened."""

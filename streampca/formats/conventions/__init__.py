@@ -1,0 +1,1 @@
+"""Conventions such as CF and AnnData say what the arrays of a store mean."""

@@ -1,0 +1,115 @@
+"""NetCDF's and CF's way to say what an array's axes are, which xarray follows in Zarr too."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from streampca.core.arrays import Array
+from streampca.core.labels import times
+from streampca.core.labels.labels import TEXT, Labels, plain
+from streampca.formats.conventions.annotated import Annotations
+from streampca.formats.store import Node, Store, joined
+from streampca.sources.views.decoded import Packing
+
+# Attributes that name other arrays, as "lat lon" or as "area: cell_area".
+_REFERENCES = (
+    "coordinates",
+    "bounds",
+    "climatology",
+    "grid_mapping",
+    "cell_measures",
+    "ancillary_variables",
+    "formula_terms",
+)
+_BOUNDS = re.compile(r".*_(bnds|bounds|vertices)|(bnds|bounds|vertices)_.*")
+_POSITION_UNITS = re.compile(r"degrees?_?(north|east|N|E)")
+_DESCRIPTIONS = ("units", "standard_name", "long_name", "axis", "positive")
+
+
+def annotations(store: Store, node: Node, rank: int) -> Annotations:
+    dimensions = node.dimensions or (None,) * rank
+    names = [*filter(None, dimensions), *(node.text("coordinates") or "").split()]
+    found = [each for name in dict.fromkeys(names) if (each := _nearest(store, node, name))]
+    clocks = [each for each in found if " since " in (each.text("units") or "")]
+    note = (
+        f"{store.name_of(node)} holds one moment and has no time axis, so its own axes are taken "
+        "as rows and columns. To make each file a row, give the files a time axis of length 1."
+    )
+
+    def find(name: str, along: object) -> Labels | None:
+        named = _nearest(store, node, name)
+        return decoded(store, named) if named else None
+
+    return Annotations(
+        dimensions=dimensions,
+        coordinates=[decoded(store, each) for each in found if each.shape],
+        notes=(note,) * (bool(clocks) and not any(each.shape for each in clocks)),
+        find=find,
+        units=node.text("units"),
+    )
+
+
+def supporting(store: Store, arrays: Sequence[Node]) -> set[str]:
+    """The paths of coordinates, bounds and the like, which are there only to describe the data."""
+    paths = set()
+    for node in filter(None, [store.node("/"), *arrays]):
+        names = (name for key in _REFERENCES for name in (node.text(key) or "").split())
+        found = (_nearest(store, node, name) for name in names if not name.endswith(":"))
+        paths |= {each.path for each in found if each and each.path != node.path}
+        is_bounds = _BOUNDS.fullmatch(node.name) and node.dimensions and any(node.dimensions)
+        if is_bounds or _POSITION_UNITS.fullmatch(node.text("units") or ""):
+            paths.add(node.path)
+    return paths
+
+
+def decoded(store: Store, node: Node) -> Labels:
+    """A coordinate, unpacked, and as times where its units make it so."""
+    stored = store.labels(node)
+    attributes = {key: text for key in _DESCRIPTIONS if (text := node.text(key))}
+    if node.dtype == "S1" and len(stored.shape) > 1:
+        return _joined_characters(store, node, stored)
+    if stored.dtype.kind not in "iuf":
+        return replace(stored, attributes=attributes)
+
+    packing = Packing.of(node.attributes, stored.dtype, None, store.name_of(node))
+    calendar = (node.text("calendar") or "standard").lower()
+    clock = times.Clock.of(attributes.get("units", ""), calendar)
+    dtype = packing.decode_labels(np.empty(0, stored.dtype)).dtype
+    if clock:
+        del attributes["units"]
+        attributes["calendar"], dtype = calendar, clock.dtype
+    elif node.text("dtype") == "bool":  # as xarray stores booleans
+        dtype = np.dtype(bool)
+
+    def blocks() -> Iterator[Array]:
+        for block in map(packing.decode_labels, stored.blocks()):
+            yield clock.decode(block) if clock else block.astype(dtype, copy=False)
+
+    return replace(stored, dtype=dtype, blocks=blocks, attributes=attributes)
+
+
+def _joined_characters(store: Store, node: Node, stored: Labels) -> Labels:
+    """NetCDF 3 has no strings, so their characters run along a last axis."""
+    path, length = node.path, stored.shape[-1]
+
+    def blocks() -> Iterator[Array]:
+        for block in store.blocks(path, None):
+            yield plain(np.ascontiguousarray(block).view(f"S{length}")[..., 0])
+
+    return replace(
+        stored,
+        shape=stored.shape[:-1],
+        dimensions=stored.dimensions[:-1],
+        dtype=TEXT,
+        blocks=blocks,
+    )
+
+
+def _nearest(store: Store, node: Node, name: str) -> Node | None:
+    """The array of that name in `node`'s group, or in the nearest group above that has one."""
+    folder = node.parent
+    while not (found := store.array(joined(folder, name))) and folder:
+        folder = folder.rpartition("/")[0]
+    return None if found is None or found.is_bare_dimension else found

@@ -1,0 +1,92 @@
+"""The values of `--column-weights`. A missing one is NaN, which matters only in a column used."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from streampca import wording
+from streampca.core.arrays import Array, Floats
+from streampca.core.labels.columns import Columns, Coordinate, Grid
+from streampca.core.labels.labels import Labels
+from streampca.errors import InputError
+
+LATITUDE_NAMES = ("lat", "latitude", "nav_lat", "XLAT", "Latitude", "LATITUDE", "LAT")
+_POLE_DEGREES = 1e-5  # about a metre, and above float32's rounding of a right angle
+
+
+def numbers(values: Array, label: str, owner: str) -> Floats:
+    if values.dtype.kind not in "biuf":
+        raise InputError(f"{label} for {owner} holds no numbers. Give --column-weights numbers.")
+    return np.ma.filled(values.astype(np.float64), np.nan)
+
+
+def checked(weights: Floats, label: str, owner: str) -> Floats:
+    if (wrong := (weights < 0) | np.isinf(weights)).any():
+        raise InputError(
+            f"{label} for {owner} holds {weights[wrong][0]:g}, at {int(wrong.argmax())} (counting "
+            "from 0). Give --column-weights finite numbers, 0 or more."
+        )
+    return weights
+
+
+def of_latitudes(values: Floats, latitudes: Labels, owner: str) -> Floats:
+    """√cos, so that each cell's variance counts by its area."""
+    in_radians = latitudes.attributes.get("units", "").startswith("rad")
+    from_pole = 90 - np.abs(np.degrees(values) if in_radians else values)
+    if (wrong := from_pole < -100 * _POLE_DEGREES).any():
+        raise InputError(
+            f"{latitudes.name} for {owner} holds {values[wrong][0]:g}, which is no latitude. "
+            "Correct it, or give --column-weights the name of an array of weights."
+        )
+    return np.sqrt(np.sin(np.radians(np.where(from_pole < _POLE_DEGREES, 0, from_pole))))
+
+
+def given(values: Any, columns: Columns, others: Collection[int], owner: str) -> Floats:
+    """From Python: one for each of the input's columns, or for each that holds numbers."""
+    weights = numbers(np.ma.asarray(values), "column_weights", owner)
+    places = np.setdiff1d(np.arange(columns.total), list(others))
+    grid, names = columns.grid, getattr(values, "dims", None)
+    if grid and names and set(names) <= set(grid.dimensions):
+        weights = _on_grid(weights, values, grid, owner)
+    elif grid and not names and weights.shape == grid.shape:
+        weights = weights.ravel()
+    elif columns.names and (labels := _labels_of(values)):
+        own = [columns.names[place] for place in places] if others else list(columns.names)
+        if labels != own and sorted(labels) == sorted(own):
+            raise InputError(
+                f"column_weights names the columns of {owner} in another order. Reorder it."
+            )
+    if weights.shape not in ((columns.total,), places.shape):
+        found = f"{' x '.join(names)} ({wording.shape(weights.shape)})" if names else ""
+        raise InputError(
+            f"column_weights is {found or wording.shape(weights.shape)}, and the columns of "
+            f"{owner} are {grid or len(places)}. Give one weight for each, in their order."
+        )
+    whole = np.full(columns.total, np.nan)
+    whole[places if len(weights) < columns.total else slice(None)] = weights
+    return checked(whole, "column_weights", owner)
+
+
+def _on_grid(weights: Floats, array: Any, grid: Grid, owner: str) -> Floats:
+    """Spread a `DataArray` along the dimensions that it lacks, if its coordinates agree."""
+    axes = tuple(map(grid.dimensions.index, array.dims))
+    if weights.shape != tuple(grid.shape[axis] for axis in axes):
+        return weights
+    coordinates = {
+        name: Coordinate((axis,), array[name].values)
+        for axis, name in zip(axes, array.dims, strict=True)
+        if name in array.coords and array[name].dtype.kind in "iuf"
+    }
+    if difference := grid.difference(replace(grid, coordinates=coordinates)):
+        raise InputError(
+            f"column_weights is on another grid than {owner}: {difference}. Put it on the same."
+        )
+    return replace(grid, coordinates={"": Coordinate(axes, weights)}).in_each_cell("").ravel()
+
+
+def _labels_of(values: Any) -> list[str]:
+    """Of a series, or of a `DataArray` along one dimension."""
+    series = values.to_series() if hasattr(values, "dims") else values
+    return list(map(str, series.keys())) if hasattr(series, "keys") else []

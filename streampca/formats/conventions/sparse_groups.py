@@ -1,0 +1,79 @@
+"""Groups that hold the three vectors of a sparse matrix, as each tool names and marks them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from streampca.errors import InputError
+from streampca.formats.catalog import Listed
+from streampca.formats.store import Node, Store, joined
+from streampca.sources.axes import Axes
+from streampca.sources.source import Source
+from streampca.sources.sparse import SparseSource, sparse_source
+from streampca.sources.sparse_by_columns import by_rows
+from streampca.storage.scratch import Scratch
+
+_USUAL = ("indptr", "indices", "data")
+_MATLAB = ("jc", "ir", "data")
+
+
+@dataclass(frozen=True)
+class SparseGroup:
+    store: Store
+    group: Node
+    vectors: tuple[Node, ...]  # pointers, indices and values
+    shape: tuple[int, int]
+    compressed_axis: int | None  # that the pointers run over, where the file says
+
+    @classmethod
+    def at(cls, store: Store, group: Node) -> "SparseGroup | None":
+        names = _MATLAB if "MATLAB_sparse" in group.attributes else _USUAL
+        found = (store.array(joined(group.path, name)) for name in names if group.shape is None)
+        vectors = tuple(node for node in found if node and len(node.shape or ()) == 1)
+        if len(vectors) < len(names):
+            return None
+        lines, attributes = (vectors[0].shape or (1,))[0] - 1, group.attributes
+        if names == _MATLAB:
+            return cls(store, group, vectors, (lines, int(attributes["MATLAB_sparse"])), 0)
+        kind = group.text("encoding-type") or group.text("h5sparse_format") or ""
+        axis = {"csr": 0, "csc": 1}.get(kind[:3])
+        shape = attributes.get("shape", attributes.get("h5sparse_shape"))
+        if shape is None and (stored := store.array(joined(group.path, "shape"))):
+            shape = store.labels(stored).values()
+            if store.array(joined(group.path, "barcodes")):  # 10x Genomics: features by cells
+                axis = 1
+        rows, columns = (lines, 0) if shape is None else map(int, shape)
+        if axis is None and (rows == lines) != (columns == lines) and shape is not None:
+            axis = int(columns == lines)
+        return cls(store, group, vectors, (rows, columns), axis)
+
+    def holds(self, path: str) -> bool:
+        return any(vector.path == path for vector in self.vectors)
+
+    def listed(self, arrays: Sequence[Listed]) -> Listed:
+        values = next(array for array in arrays if array.name == self.vectors[2].path)
+        kind = {0: "CSR", 1: "CSC", None: "sparse"}[self.compressed_axis]
+        encoding = ", ".join(filter(None, (kind, f"{values.shape[0]:,} values", values.encoding)))
+        return replace(
+            values, name=self.group.path, shape=self.shape, chunks=None, encoding=encoding
+        )
+
+    def open(self, axes: Axes) -> list[Source] | Callable[[Scratch], Source]:
+        name = self.store.name_of(self.group)
+        if self.compressed_axis is None:
+            raise InputError(
+                f"{name} is sparse, but does not say its shape and whether it is CSR or CSC. Give "
+                "it the attributes `shape` and `encoding-type`, as AnnData does."
+            )
+        vectors = [self.store.sources(node, Axes(node.shape or ())) for node in self.vectors]
+        if any(len(parts) > 1 for parts in vectors):
+            raise InputError(f"{name} is sparse, and made of virtual datasets. Give their sources.")
+        shape = self.shape[::-1] if self.compressed_axis else self.shape
+        stored = sparse_source(name, shape, *(parts[0] for parts in vectors))
+        return as_rows(stored, axes.sample == (self.compressed_axis,))
+
+
+def as_rows(
+    stored: SparseSource, lines_are_rows: bool
+) -> list[Source] | Callable[[Scratch], Source]:
+    return [stored] if lines_are_rows else partial(by_rows, stored)

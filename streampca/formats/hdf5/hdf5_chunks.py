@@ -1,0 +1,161 @@
+"""Decoding HDF5 chunks: gzip, shuffle and fletcher32 in the calling thread, the rest by h5py.
+
+h5py holds one lock for the whole of a read, decompression included, so threads that read
+through it take turns, and hold the GIL too. So the stored bytes are read by their offsets. That
+needs an index of every chunk, which grows with the rows: beyond `MOST_INDEXED_CHUNKS`, h5py fetches
+the bytes of a local file instead. Behind a URL, its lock would allow one request at a time.
+"""
+
+from array import array
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import deflate
+import h5py
+import numpy as np
+from h5py import h5z
+
+from streampca.core.arrays import Array
+from streampca.formats.hdf5.hdf5_files import open_file
+from streampca.sources.chunked import (
+    ChunkedSource,
+    Corner,
+    Load,
+    chunk_grid,
+    grid_position,
+    stored_lengths,
+)
+from streampca.sources.source import Source, reading
+from streampca.storage.fetching import fetching, fetching_bytes, requests_in_flight
+from streampca.storage.places import Place
+
+MOST_INDEXED_CHUNKS = 1 << 16
+
+_KNOWN_PIPELINE = (h5z.FILTER_SHUFFLE, h5z.FILTER_DEFLATE, h5z.FILTER_FLETCHER32)
+_LIBRARY_CACHE_BYTES = 6_000_000  # metadata, the selection of each chunk, and type conversion
+
+
+def is_known_pipeline(filters: tuple[int, ...]) -> bool:
+    return filters == tuple(code for code in _KNOWN_PIPELINE if code in filters)
+
+
+def can_be_indexed(dataset: h5py.Dataset) -> bool:
+    """Whether chunk offsets count a user block depends on HDF5's version. And where only a later
+    axis is unlimited, HDF5 2.0 can report a chunk at the place of another.
+    """
+    unlimited = [axis for axis, most in enumerate(dataset.maxshape) if most is None]
+    return not dataset.file.userblock_size and (len(unlimited) != 1 or unlimited == [0])
+
+
+def chunk_index(dataset: h5py.Dataset) -> Array:
+    """The offset, size and filter mask of each chunk, by its place in the grid."""
+    chunks = dataset.chunks
+    index = np.zeros(chunk_grid(dataset.shape, chunks), "u8, u4, u4")
+    found = array("Q")
+    dataset.id.chunk_iter(
+        lambda c: found.extend((*c.chunk_offset, c.byte_offset, c.size, c.filter_mask))
+    )
+    *corners, offsets, sizes, masks = np.array(found, np.int64).reshape(-1, len(chunks) + 3).T
+    positions = tuple(corner // length for corner, length in zip(corners, chunks, strict=True))
+    for name, values in zip(index.dtype.names or (), (offsets, sizes, masks), strict=True):
+        index[name][positions] = values
+    return index
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Hdf5Source(ChunkedSource):
+    place: Place
+    dataset: str
+    # The filters to undo here, or None to read through h5py. Then `stored_chunks` may span
+    # several of the file's, or be a mere reading size where the layout has none.
+    filters: tuple[int, ...] | None
+    stored_chunk_bytes: int
+    virtual_bytes: int  # what HDF5 holds for the sources of a virtual dataset
+    fill: Any
+    index: Array | None = None  # see `chunk_index`
+    index_start: int = 0  # its first row of chunks
+
+    def library_bytes(self, rows: int) -> int:
+        # The stored bytes, and a filter's input and output. HDF5 finds the size of inflated
+        # data by doubling its buffer, which takes one more.
+        decoding = (4 if self.filters is None else 3) * self.stored_chunk_bytes
+        caches = self.virtual_bytes + _LIBRARY_CACHE_BYTES
+        return decoding + fetching_bytes(self.place, self.chunk_bytes) + caches
+
+    def portable(self, start: int, stop: int) -> Source:
+        if self.index is None or self.axes.sample != (0,):
+            return self
+        first, last = (row // self.chunks[0] - self.index_start for row in (start, stop - 1))
+        index_start = self.index_start + first
+        return replace(self, index=self.index[first : last + 1], index_start=index_start)
+
+    @contextmanager
+    def open_chunks(self, upcoming: Iterable[Corner] | None) -> Iterator[Load]:
+        @cache
+        def dataset() -> h5py.Dataset:
+            return exits.enter_context(open_file(self.place))[self.dataset]
+
+        def stored_bytes(corner: Corner, spare: Array | None) -> tuple[int, Any] | None:
+            """The mask of the filters that were skipped, and the bytes."""
+            if self.index is not None:
+                down, *rest = grid_position(corner, self.stored_chunks)
+                offset, size, skipped = self.index[down - self.index_start, *rest].tolist()
+                return (skipped, read_range(offset, size, None)) if size else None
+            identifier = dataset().id
+            with suppress(RuntimeError, OSError, ValueError):  # unwritten or damaged: h5py knows
+                return identifier.read_direct_chunk(corner)  # type: ignore[no-any-return]
+            return None
+
+        def load(corner: Corner, out: Array, spare: Array) -> Array:
+            stored = None if self.filters is None else fetch(corner, None)
+            chunk = None if stored is None else self._decode_here(*stored, corner, out)
+            return self._read_by_h5py(dataset(), corner, out) if chunk is None else chunk
+
+        in_flight = 1 if self.index is None else requests_in_flight(self.place, self.chunk_bytes)
+        with ExitStack() as exits:
+            with reading(self.name):
+                read_range = exits.enter_context(self.place.ranges())
+            fetch = exits.enter_context(fetching(stored_bytes, upcoming, in_flight))
+            yield load
+
+    def _decode_here(self, skipped: int, data: Any, corner: Corner, out: Array) -> Array | None:
+        assert self.filters is not None
+        at_edge = stored_lengths(corner, self.axes.shape, self.stored_chunks) != self.stored_chunks
+        if at_edge and self.filters and len(data) == self.chunk_bytes:
+            return None  # a file can opt out of filtering edge chunks, and no mask says so
+
+        applied = [code for bit, code in enumerate(self.filters) if not skipped >> bit & 1]
+        if h5z.FILTER_FLETCHER32 in applied:
+            from numcodecs import Fletcher32
+
+            data = Fletcher32().decode(data)
+        if h5z.FILTER_DEFLATE in applied:
+            data = deflate.zlib_decompress(data, self.chunk_bytes)
+        stored = np.frombuffer(data, np.uint8)
+        if stored.size != self.chunk_bytes:
+            raise ValueError(f"it holds {stored.size:,} bytes instead of {self.chunk_bytes:,}")
+        if h5z.FILTER_SHUFFLE not in applied:
+            return stored.view(self.dtype).reshape(self.stored_chunks)
+        unshuffle(stored, out)
+        return out
+
+    def _read_by_h5py(self, dataset: h5py.Dataset, corner: Corner, out: Array) -> Array:
+        lengths = stored_lengths(corner, self.axes.shape, self.stored_chunks)
+        out[...] = self.fill  # with fill_time="never", HDF5 leaves unwritten parts untouched
+        stored = tuple(
+            slice(first, first + length) for first, length in zip(corner, lengths, strict=True)
+        )
+        dataset.read_direct(out, stored, tuple(map(slice, lengths)))
+        return out
+
+
+def unshuffle(stored: Array, out: Array) -> None:
+    """Shuffling stores the first byte of every value, then every second byte, and so on."""
+    planes = stored.reshape(out.itemsize, -1)
+    interleaved = out.reshape(-1).view(np.uint8).reshape(-1, out.itemsize)
+    # One plane at a time is six times faster than assigning the transpose.
+    for position, plane in enumerate(planes):
+        interleaved[:, position] = plane

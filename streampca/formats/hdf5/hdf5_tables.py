@@ -1,0 +1,298 @@
+"""Tables in HDF5: compound datasets, and the two formats of pandas' `HDFStore`."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from streampca import wording
+from streampca.core.arrays import Array, carve
+from streampca.core.labels.labels import Labels
+from streampca.errors import InputError
+from streampca.formats.catalog import Listed
+from streampca.formats.conventions.annotated import as_mask
+from streampca.formats.hdf5.hdf5_files import open_file
+from streampca.formats.hdf5.hdf5_storage import Storage, examine
+from streampca.formats.hdf5.literals import literal_in
+from streampca.formats.matrix import ROW_LABELS, Matrix, Reading, Rows
+from streampca.formats.store import Node, Store, joined
+from streampca.formats.tables.table import NUMBERS, Field, spelt, table_matrix
+from streampca.sources.source import Read, Rectangle, Source, reading
+from streampca.storage.places import Place, Watched
+from streampca.storage.scratch import Scratch
+
+_LIBRARY_BYTES = 6_000_000
+_PICKLED, _CATEGORIES = "pickled objects", "categories"
+
+
+@dataclass(frozen=True)
+class _Column:
+    """One value of each record of a dataset, or of each row of a plain one."""
+
+    name: str
+    holds: str
+    dataset: str
+    dtype: np.dtype[Any]
+    field: str | None = None
+    element: int = 0  # where the field or the row is an array
+    times: np.dtype[Any] | None = None  # what its integers stand for
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class RecordSource(Source):
+    place: Place
+    columns: tuple[_Column, ...]
+    record_bytes: int
+    stored_chunk_bytes: int
+
+    def buffer_bytes(self, rows: int, columns: int | None = None) -> int:
+        return super().buffer_bytes(rows)
+
+    def library_bytes(self, rows: int) -> int:
+        return 3 * rows * self.record_bytes + 4 * self.stored_chunk_bytes + _LIBRARY_BYTES
+
+    @contextmanager
+    def open(self, upcoming: Iterable[Rectangle] | None = None) -> Iterator[Read]:
+        parts: dict[str, dict[str | None, list[tuple[int, int]]]] = defaultdict(dict)
+        for place, each in enumerate(self.columns):
+            parts[each.dataset].setdefault(each.field, []).append((place, each.element))
+
+        def read(rows: slice, columns: slice, buffer: Array) -> Array:
+            block = carve(buffer, (rows.stop - rows.start, self.shape[1]), self.dtype)
+            for path, fields in parts.items():
+                with reading(self.name):
+                    records = (file[path] if None in fields else file[path].fields(list(fields)))[
+                        rows
+                    ]
+                for field, pairs in fields.items():
+                    places, elements = map(list, zip(*pairs, strict=True))
+                    values = records if field is None else records[field]
+                    block[:, places] = values.reshape(len(block), -1)[:, elements]
+            return block[:, columns]
+
+        with open_file(self.place) as file:
+            yield read
+
+
+@dataclass(frozen=True)
+class Table:
+    store: Store
+    node: Node
+    rows: int
+    columns: Sequence[_Column]
+
+    def holds(self, path: str) -> bool:
+        """Whether an array is one of a pandas frame's parts."""
+        inside = path.removeprefix(f"{self.node.path}/")
+        return inside != path and ("/" not in inside or inside.startswith(("_i_", "meta/")))
+
+    def listed(self, arrays: Sequence[Listed]) -> Listed:
+        fields = [Field(column.name, column.holds) for column in self.columns]
+        return Listed.of_table(self.node.path, self.rows, fields, "pandas")
+
+    def matrix(self, wanted: Reading) -> Matrix:
+        store, name = self.store, self.store.name_of(self.node)
+        watched, columns = Watched.of(store.place), self.columns
+        labels = [self._labels(column) for column in columns]
+        mask = wanted.options.column_mask and store.array(joined("", wanted.options.column_mask))
+
+        def read(places: Array, label_places: Sequence[int], scratch: Scratch) -> Rows:
+            for place in label_places:  # now, rather than after the fit
+                next(labels[place].blocks(), None)
+            source = self._source(name, tuple(columns[place] for place in places), watched)
+            return Rows([source], [labels[place] for place in label_places])
+
+        made_up = [each.name for each in columns if each.name.startswith("values_block_")]
+        note = (
+            f"{name} keeps some column names as pickled objects, which are never read, so they are "
+            f"called {wording.some(made_up, 3)}, and match by place. Write them as plain str."
+        )
+        return table_matrix(
+            name,
+            [Field(column.name, column.holds) for column in columns],
+            self.rows,
+            read,
+            wanted,
+            mask=as_mask(store.labels(mask), name) if mask else None,
+            notes=(note,) * bool(made_up),
+        )
+
+    def _source(self, name: str, columns: tuple[_Column, ...], watched: Watched) -> Source:
+        place, storage = self.store.place, Storage()
+        with open_file(place) as file:
+            datasets = [file[path] for path in dict.fromkeys(each.dataset for each in columns)]
+            for dataset in datasets:
+                if dataset.file.filename != file.filename:
+                    raise InputError(
+                        f"{name} is a link to a table in another file. Give that file."
+                    )
+                examine(dataset, place, storage)
+            record_bytes = sum(each.dtype.itemsize * math.prod(each.shape[1:]) for each in datasets)
+        return RecordSource(
+            name=name,
+            shape=(self.rows, len(columns)),
+            dtype=np.result_type(*{column.dtype for column in columns}),
+            chunks=(storage.chunk_rows, len(columns)) if storage.chunk_bytes else None,
+            address=place.address,
+            dataset=self.node.path,
+            watched=(watched, *storage.watched),
+            notes=tuple(storage.notes),
+            place=place,
+            columns=columns,
+            record_bytes=record_bytes,
+            stored_chunk_bytes=storage.chunk_bytes,
+        )
+
+    def _labels(self, column: _Column) -> Labels:
+        store = self.store
+
+        def blocks() -> Iterator[Array]:
+            if column.holds == _PICKLED:
+                raise InputError(
+                    f"The column {column.name!r} of {store.name_of(self.node)} is pickled, and so "
+                    "is never read. Write the frame again with format='table'."
+                )
+            if column.holds == _CATEGORIES:
+                raise InputError(
+                    f"The column {column.name!r} of {store.name_of(self.node)} holds only the "
+                    "codes of categories. Write it as text, or give --id-column another."
+                )
+            for block in stored.blocks():
+                values = block.reshape(len(block), -1)[:, column.element]
+                yield values.view(column.times) if column.times else values
+
+        node = Node(
+            column.dataset,
+            shape=(self.rows,),
+            dtype=np.dtype([(column.field, column.dtype)]) if column.field else column.dtype,
+        )
+        stored = store.labels(node, column.field)
+        return replace(stored, name=column.name, dtype=column.times or stored.dtype, blocks=blocks)
+
+
+def table_at(store: Store, node: Node, reading: Reading) -> Matrix | None:
+    parent = store.node(node.parent or "/") if node.name == "table" else None
+    table = pandas_frame(store, parent or node)
+    if table is None and node.dtype.names and len(node.shape or ()) == 1 and node.shape:
+        table = Table(store, node, node.shape[0], compound_columns(node.path, node.dtype))
+    return table.matrix(reading) if table else None
+
+
+def compound_columns(path: str, dtype: np.dtype[Any]) -> list[_Column]:
+    columns = []
+    for name in dtype.names or ():
+        base, count = dtype[name].base, math.prod(dtype[name].shape)
+        for element in range(count):
+            label = f"{name}[{element}]" if dtype[name].shape else name
+            columns.append(_Column(label, _holds(base), path, base, name, element))
+    return columns
+
+
+def pandas_frame(store: Store, group: Node) -> Table | None:
+    kind = group.text("pandas_type")
+    if kind == "frame_table" and (table := store.array(joined(group.path, "table"))):
+        if not table.dtype.names:
+            raise InputError(
+                f"{store.name_of(group)} has a column of a type that h5py cannot read, such as "
+                "datetime.date. Write it again with datetime64."
+            )
+        return Table(store, group, (table.shape or (0,))[0], _table_columns(store, group, table))
+    if kind == "frame":
+        return _fixed_frame(store, group)
+    return None
+
+
+def _holds(dtype: np.dtype[Any], kind: str | None = None) -> str:
+    """`kind` is pandas' word for what the values stand for."""
+    if kind and kind.startswith(("datetime", "timedelta", "date", "period")):
+        return "times"
+    is_enumerated = "enum" in (dtype.metadata or {}) and dtype.kind != "b"
+    if kind == "category" or is_enumerated:
+        return _CATEGORIES
+    return NUMBERS if dtype.kind in "biuf" else "text" if dtype.kind in "SUO" else "other values"
+
+
+def _times(kind: str | None) -> np.dtype[Any] | None:
+    if not (kind and kind.startswith("datetime64")):
+        return None
+    return np.dtype(f"M8[{kind.partition('[')[2].partition(',')[0].rstrip(']') or 'ns'}]")
+
+
+def _table_columns(store: Store, group: Node, table: Node) -> list[_Column]:
+    """In the frame's own order, with the index last."""
+    levels = literal_in(group.attributes.get("levels"))
+    index_fields = levels if isinstance(levels, list) else ["index"]
+    by_field = defaultdict(list)
+    for column in compound_columns(table.path, table.dtype):
+        by_field[column.field].append(column)
+
+    columns = []
+    for field, members in by_field.items():
+        if field == "index" and field not in index_fields:
+            continue  # mere row numbers, where the real index has several levels
+        names = literal_in(table.attributes.get(f"{field}_kind"))
+        if not (isinstance(names, list) and len(names) == len(members)):
+            names = [member.name for member in members]
+        kind = table.text("index_kind") if field == "index" else table.text(f"{field}_dtype")
+        kind = "category" if table.text(f"{field}_meta") == "category" else kind
+        for member, name in zip(members, names, strict=True):
+            holds = ROW_LABELS if field in index_fields else _holds(member.dtype, kind)
+            columns.append(replace(member, name=spelt(name), holds=holds, times=_times(kind)))
+
+    match literal_in(group.attributes.get("non_index_axes")):
+        case [(1, list() as names)]:
+            order = {spelt(name): place for place, name in enumerate(names)}
+        case [(0, _)]:
+            raise InputError(
+                f"{store.name_of(group)} is stored by columns. Write it again without `axes`."
+            )
+        case _:
+            order = {}
+    return sorted(columns, key=lambda each: (each.holds == ROW_LABELS, order.get(each.name, 0)))
+
+
+def _fixed_frame(store: Store, group: Node) -> Table | None:
+    def names_in(key: str) -> list[str]:
+        """Of an axis, which may have several levels."""
+        levels = int(group.attributes.get(f"{key}_nlevels", 0))
+        parts = [[f"{key}_level{n}", f"{key}_label{n}"] for n in range(levels)] or [[key]]
+        nodes = [[store.array(joined(group.path, name)) for name in part] for part in parts]
+        if any(node is None or node.text("kind") == "object" for part in nodes for node in part):
+            raise InputError(
+                f"The column names of {store.name_of(group)} are pickled, and so are never read. "
+                "Write the frame again with names that are all text."
+            )
+        values = [[store.labels(node).values() for node in part if node] for part in nodes]
+        by_level = [(each[0][each[1]] if levels else each[0]).tolist() for each in values]
+        return [spelt(name if levels else name[0]) for name in zip(*by_level, strict=True)]
+
+    index = store.array(joined(group.path, "axis1"))
+    first_level = store.array(joined(group.path, "axis1_label0"))
+    rows = ((index or first_level or group).shape or (0,))[0]
+    columns = []
+    for number in range(int(group.attributes.get("nblocks", 0))):
+        block = store.array(joined(group.path, f"block{number}_values"))
+        if block is None or "shape" in block.attributes:  # how pandas stores an empty array
+            return None
+        kind = block.text("value_type")
+        holds = _PICKLED if block.text("CLASS") == "VLARRAY" else _holds(block.dtype, kind)
+        if holds == NUMBERS and not block.attributes.get("transposed"):
+            raise InputError(
+                f"{store.name_of(group)} is stored by columns. Write it again with format='table'."
+            )
+        for element, name in enumerate(names_in(f"block{number}_items")):
+            columns.append(
+                _Column(name, holds, block.path, block.dtype, None, element, _times(kind))
+            )
+    order = {name: place for place, name in enumerate(names_in("axis0"))}
+    columns.sort(key=lambda each: order.get(each.name, 0))
+    if index and index.text("CLASS") != "VLARRAY":
+        times = _times(index.text("kind"))
+        named = index.text("name")  # "N." is a pickled None
+        label = named if named and named != "N." else "index"
+        columns.append(_Column(label, ROW_LABELS, index.path, index.dtype, times=times))
+    return Table(store, group, rows, columns)

@@ -1,0 +1,99 @@
+"""One input, described: what every format gives, before any of its rows are read."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from typing import Any, NamedTuple
+
+from streampca import wording
+from streampca.core.arrays import Array
+from streampca.core.labels import times
+from streampca.core.labels.columns import Columns
+from streampca.core.labels.labels import Labels, safe_name
+from streampca.errors import InputError
+from streampca.option_names import PER_ROW
+from streampca.options import Options, flag
+from streampca.sources.source import Source
+from streampca.storage.scratch import Scratch
+
+ROW_LABELS = "row labels"
+
+
+class Named(NamedTuple):
+    label: str
+    part: str | None = None  # of a time, such as its month
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How to read an input. What came from a model is dropped where it does not apply."""
+
+    options: Options = field(default_factory=Options)
+    inherited: frozenset[str] = frozenset()  # the options that did
+    preferred: str | None = None  # the dataset to take, if it is there and none is named
+    aside: tuple[str | None, ...] = ()  # arrays that are not the data
+    rank: int | None = None  # of the arrays that inherited sample axes are meant for
+    carried: tuple[str, ...] = ()  # to read as row labels, if they are there
+    about: Any = None  # `Annotations` that replace the file's own
+
+    def sample_axes(self, dimensions: Sequence[str | None]) -> tuple[int | str, ...] | None:
+        axes = self.options.sample_axes
+        if axes is None or "sample_axes" not in self.inherited:
+            return axes
+        names = [axis for axis in axes if not str(axis).removeprefix("-").isdecimal()]
+        numbers_apply = len(names) == len(axes) or len(dimensions) == self.rank
+        return axes if numbers_apply and all(name in dimensions for name in names) else None
+
+    def per_row(self, find: Callable[[str, str], str | None]) -> Iterator[tuple[str, Named | None]]:
+        """Each option that names something for every row, with what it names if that is there.
+
+        `find` takes an option and a name to try, and gives the name of those row labels.
+        """
+        for option in PER_ROW:
+            if not (name := self.options.name_in(option)):
+                continue
+            tries: list[tuple[str, str | None]] = [(name, None)]
+            time, _, part = name.rpartition(".")
+            tries += [(time, part)] * (option == "center_by" and bool(time) and part in times.PARTS)
+            if option in self.inherited:  # as another format, or a file of scores, would call it
+                tries += [(each.rpartition("/")[2], part) for each, part in tries]
+                tries += [(safe_name(each), part) for each, part in tries]
+            found = (Named(label, part) for each, part in tries if (label := find(option, each)))
+            if (named := next(found, None)) or option not in self.inherited:
+                yield option, named
+
+
+@dataclass(frozen=True)
+class Rows:
+    sources: Sequence[Source]
+    labels: Sequence[Labels] = ()
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Matrix:
+    name: str
+    rows: int | None  # unknown where only reading them tells
+    columns: Columns
+    layout: str  # what was taken as rows and columns
+    read: Callable[[Array, Scratch], Rows]  # the columns at these places, in this order
+    others: Mapping[int, str] = field(default_factory=dict)  # what columns hold, if not numbers
+    mask: Array | None = None  # from `--column-mask`
+    per_row: Mapping[str, Named] = field(default_factory=dict)  # by option
+    is_logged: bool = False  # by its file's own account
+    is_table: bool = False
+    is_text: bool = False
+    has_usual_axes: bool = True  # whether its samples are where the format has them by default
+    alias: str | None = None  # of the column of lists that holds them, which `--columns` accepts
+    address: str | None = None  # of its file
+    units: str | None = None
+    notes: tuple[str, ...] = ()
+
+
+def not_there(option: str, wanted: str, owner: str, known: Sequence[str]) -> InputError:
+    nearest = get_close_matches(wanted.rpartition("/")[2], known, n=1)
+    remedy = f"Did you mean {nearest[0]!r}?" if nearest else f"Give one of {wording.some(known)}."
+    if not known:
+        remedy = "Give the name of an array in the same file, as `streampca inspect` lists them."
+    if option == "center_by" and "." in wanted:
+        remedy += f" After a time's name can come .{', .'.join(times.PARTS)}."
+    return InputError(f"{owner} {wanted!r} for {flag(option)}. {remedy}")

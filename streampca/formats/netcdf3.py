@@ -1,0 +1,166 @@
+"""NetCDF 3: the classic, 64-bit offset and 64-bit data formats.
+
+SciPy's reader keeps the variables' offsets to itself, maps the file, and lacks the last of these.
+"""
+
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO, Any
+
+import numpy as np
+
+from streampca.core.arrays import Array
+from streampca.core.labels.labels import LABELS_AT_ONCE
+from streampca.formats import store_matrix
+from streampca.formats.catalog import Listed
+from streampca.formats.matrix import Matrix, Reading
+from streampca.formats.store import Node, Store
+from streampca.sources.axes import Axes
+from streampca.sources.source import Source
+from streampca.sources.strided import packed_strides, plain_source
+from streampca.sources.views.decoded import apply_conventions
+from streampca.storage.places import Place, Watched, read_range
+
+_TYPES = dict(
+    enumerate(["i1", "S1", ">i2", ">i4", ">f4", ">f8", "u1", ">u2", ">u4", ">i8", ">u8"], 1)
+)
+
+
+def list_arrays(place: Place) -> list[Listed]:
+    return store_matrix.list_arrays(Netcdf3Store(place))
+
+
+def open_matrix(place: Place, reading: Reading) -> Matrix:
+    return store_matrix.open_matrix(Netcdf3Store(place), reading)
+
+
+@dataclass(frozen=True)
+class _StoredVariable:
+    node: Node
+    offset: int
+    strides: tuple[int, ...]
+
+
+class Netcdf3Store(Store):
+    def __init__(self, place: Place) -> None:
+        self.place, self._watched = place, Watched.of(place)
+        with place.open() as file:
+            header = _Header(file)
+            self._root = Node("/", header.attributes)
+            self._variables = {variable.node.path: variable for variable in header.variables()}
+
+    def node(self, path: str) -> Node | None:
+        variable = self._variables.get(path)
+        return self._root if path == "/" else variable.node if variable else None
+
+    def listing(self) -> list[Listed]:
+        nodes = (variable.node for variable in self._variables.values())
+        return [
+            Listed.of(node.path, node.shape or (), node.dtype, node.dimensions) for node in nodes
+        ]
+
+    def sources(self, node: Node, axes: Axes) -> list[Source]:
+        variable = self._variables[node.path]
+        source = plain_source(
+            axes,
+            variable.strides,
+            name=self.name_of(node),
+            dtype=node.dtype,
+            address=self.place.address,
+            dataset=node.path,
+            watched=(self._watched,),
+            place=self.place,
+            offset=variable.offset,
+        )
+        return [apply_conventions(source, node.attributes, is_netcdf=True)]
+
+    def blocks(self, path: str, field: str | None) -> Iterator[Array]:
+        variable = self._variables[path]
+        dtype, (length, *rest) = variable.node.dtype, variable.node.shape or (1,)
+        slab = math.prod(rest) * dtype.itemsize
+        stride = variable.strides[0] if variable.strides else slab
+        with self.place.open() as file:
+            for start in range(0, length, LABELS_AT_ONCE):
+                count, first = min(LABELS_AT_ONCE, length - start), variable.offset + start * stride
+                # Along the record dimension, the other variables lie in between.
+                runs = (
+                    [(first, count * slab)]
+                    if stride == slab
+                    else [(first + index * stride, slab) for index in range(count)]
+                )
+                data = np.concatenate([read_range(file, *run) for run in runs])
+                yield data.view(dtype).reshape(count, *rest)
+
+
+class _Header:
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._size = file, file.seek(0, os.SEEK_END)
+        self._position = 0
+        version = self._bytes(4)[3]
+        self._count_bytes, self._offset_bytes = 8 if version == 5 else 4, 4 if version == 1 else 8
+        self._records = self._count()
+        self._dimensions = [(self._name(), self._count()) for _ in self._list()]
+        self.attributes = self._attributes()
+
+    def variables(self) -> list[_StoredVariable]:
+        found = [self._variable() for _ in self._list()]
+        slabs = [
+            math.prod(shape[1:]) * dtype.itemsize
+            for _, _, _, shape, dtype, _ in found
+            if shape[:1] == (0,)
+        ]
+        # Each variable's share of a record is padded to four bytes, unless it is the only one.
+        record_bytes = sum(slab + -slab % 4 * (len(slabs) > 1) for slab in slabs)
+        variables = []
+        for name, attributes, dimensions, shape, dtype, offset in found:
+            strides = packed_strides(shape, dtype.itemsize) if shape else ()
+            if shape[:1] == (0,):
+                shape, strides = (self._records, *shape[1:]), (record_bytes, *strides[1:])
+            last = sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+            if all(shape) and offset + last + dtype.itemsize > self._size:
+                raise EOFError(f"it ends before its variable {name} does")
+            node = Node(f"/{name}", attributes, shape, dtype, dimensions)
+            variables.append(_StoredVariable(node, offset, strides))
+        return variables
+
+    def _variable(
+        self,
+    ) -> tuple[str, dict[str, Any], tuple[str, ...], tuple[int, ...], np.dtype[Any], int]:
+        name = self._name()
+        dimensions = [self._dimensions[self._count()] for _ in range(self._count())]
+        attributes, dtype = self._attributes(), self._type()
+        self._count()  # its size, which overflows for large variables
+        names, shape = (tuple(each[part] for each in dimensions) for part in (0, 1))
+        return name, attributes, names, shape, dtype, self._number(self._offset_bytes)  # type: ignore[return-value]
+
+    def _attributes(self) -> dict[str, Any]:
+        attributes = {}
+        for _ in self._list():
+            name, dtype = self._name(), self._type()
+            data = self._bytes(self._count() * dtype.itemsize)
+            attributes[name] = data.rstrip(b"\0") if dtype == "S1" else np.frombuffer(data, dtype)
+        return attributes
+
+    def _list(self) -> range:
+        self._number(4)  # a tag that says what the list is of
+        return range(self._count())
+
+    def _type(self) -> np.dtype[Any]:
+        return np.dtype(_TYPES[self._number(4)])
+
+    def _name(self) -> str:
+        return self._bytes(self._count()).decode(errors="backslashreplace")
+
+    def _count(self) -> int:
+        return self._number(self._count_bytes)
+
+    def _number(self, size: int) -> int:
+        return int.from_bytes(self._bytes(size))
+
+    def _bytes(self, size: int) -> bytes:
+        start, self._position = self._position, self._position + size + -size % 4
+        if start + size > self._size:
+            raise EOFError("it ends inside its header")
+        return read_range(self._file, start, size).tobytes()

@@ -1,0 +1,59 @@
+"""NumPy's `.npy` files."""
+
+import math
+import os
+from typing import Any
+
+import numpy as np
+from numpy.lib import format as npy_format
+
+from streampca.core.arrays import check_numbers
+from streampca.formats.catalog import Listed
+from streampca.formats.conventions.annotated import Annotations, array_matrix
+from streampca.formats.matrix import Matrix, Reading
+from streampca.sources.axes import Axes
+from streampca.sources.source import Source
+from streampca.sources.strided import packed_strides, plain_source
+from streampca.storage.places import Place, Watched
+
+
+def list_arrays(place: Place) -> list[Listed]:
+    shape, fortran_order, dtype, _ = _header(place)
+    return [Listed.of("/", shape, dtype, encoding="column-major" if fortran_order else "")]
+
+
+def open_matrix(place: Place, reading: Reading) -> Matrix:
+    """The file's one array. `--dataset` is ignored, so `.npy` files can be stacked with others."""
+    watched = Watched.of(place)
+    shape, fortran_order, dtype, offset = _header(place)
+    check_numbers(shape, dtype, str(place))
+
+    def opener(axes: Axes) -> list[Source]:
+        source = plain_source(
+            axes,
+            packed_strides(shape, dtype.itemsize, "F" if fortran_order else "C"),
+            name=str(place),
+            dtype=dtype,
+            address=place.address,
+            watched=(watched,),
+            place=place,
+            offset=offset,
+        )
+        return [source]
+
+    about = Annotations(dimensions=(None,) * len(shape))
+    return array_matrix(str(place), shape, about, opener, reading)
+
+
+def _header(place: Place) -> tuple[tuple[int, ...], bool, np.dtype[Any], int]:
+    with place.open() as file:
+        if npy_format.read_magic(file) == (1, 0):
+            shape, fortran_order, dtype = npy_format.read_array_header_1_0(file)
+        else:
+            shape, fortran_order, dtype = npy_format.read_array_header_2_0(file)
+        offset = file.tell()
+        stored, promised = file.seek(0, os.SEEK_END) - offset, math.prod(shape) * dtype.itemsize
+    # More bytes than promised mean that arrays were appended, whose rows would be lost.
+    if stored != promised and not dtype.hasobject:
+        raise ValueError(f"its header promises {promised:,} bytes of values, but {stored:,} follow")
+    return shape, fortran_order, dtype, offset

@@ -1,0 +1,262 @@
+"""Objects that the caller holds, with the names and labels that they carry.
+
+Their libraries are known by duck typing, so that none has to be imported.
+"""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from streampca.core.arrays import (
+    Array,
+    as_matrix,
+    carve,
+    check_matrix,
+    check_numbers,
+    is_dask_array,
+)
+from streampca.core.blocks import canonical, is_sparse
+from streampca.core.labels import times
+from streampca.core.labels.labels import Labels
+from streampca.errors import InputError
+from streampca.formats.conventions.annotated import Annotations, Opener, array_matrix
+from streampca.formats.conventions.single_cell import is_in_anndata
+from streampca.formats.conventions.sparse_groups import as_rows
+from streampca.formats.matrix import Matrix, Reading, Rows
+from streampca.formats.tables.table import NUMBERS, Field, spelt, table_matrix
+from streampca.sources.axes import Axes
+from streampca.sources.dask_arrays import dask_sources
+from streampca.sources.memory import ArraySource, HeldSource, array_source
+from streampca.sources.source import Read, Rectangle, Source
+from streampca.sources.sparse import sparse_source
+from streampca.sources.views.decoded import apply_conventions
+from streampca.storage.scratch import Scratch
+
+
+def held_matrix(value: Any, name: str, reading: Reading) -> Matrix:
+    if is_instance(value, "pandas", "DataFrame"):
+        return _frame_matrix(value, name, reading)
+    if hasattr(value, "columns") and hasattr(value, "to_pandas"):
+        raise InputError(
+            f"{name} is a table of {type(value).__module__.partition('.')[0]}, whose column names "
+            "would be lost. Give its to_pandas(), or save it as Parquet."
+        )
+    attributes, is_xarray = getattr(value, "attrs", {}), is_instance(value, "xarray", "DataArray")
+    if is_instance(value, "anndata", "AnnData"):
+        values, about = _anndata_matrix(value, name, reading)
+    elif is_xarray:
+        # `data` would load an array that is still in its file.
+        values = value.data if value.chunks else _Lazy(value.variable)
+        about = _xarray_annotations(value)
+    else:
+        has_type = isinstance(getattr(value, "dtype", None), np.dtype)
+        values = value if has_type else as_matrix(value, name)
+        about = Annotations(dimensions=(None,) * len(values.shape))
+    if hasattr(values, "to_memory") or (is_dask_array(values) and is_sparse(values._meta)):
+        raise InputError(f"{name} is a sparse matrix that is not in memory. Give its file's path.")
+    if is_dask_array(values) and np.isnan(values.shape).any():  # as after a filter
+        values = values.copy().compute_chunk_sizes()  # which costs a pass
+    shape = tuple(values.shape)
+    check_numbers(shape, values.dtype, name)
+    opener = _opener(values, name, attributes, is_xarray and values.dtype.kind == "f")
+    return array_matrix(name, shape, about, opener, reading)
+
+
+def is_instance(value: Any, module: str, kind: str) -> bool:
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], kind))
+
+
+def _opener(values: Any, name: str, attributes: Any, by_xarray: bool) -> Opener:
+    def open_sparse(axes: Axes) -> list[Source] | Callable[[Scratch], Source]:
+        check_matrix(values.shape, values.dtype, name)
+        matrix = values if values.format in ("csr", "csc") else canonical(values, name, copy=True)
+        stored = matrix.indptr, matrix.indices, matrix.data
+        vectors = (
+            ArraySource(name=name, shape=(len(each), 1), dtype=each.dtype, array=each[:, None])
+            for each in stored
+        )
+        axis = int(matrix.format == "csc")
+        source = sparse_source(name, matrix.shape[::-1] if axis else matrix.shape, *vectors)
+        return as_rows(source, axes.sample == (axis,))
+
+    def open_dense(axes: Axes) -> list[Source]:
+        if is_dask_array(values):
+            sources = dask_sources(values.transpose(axes.order).reshape(axes.matrix_shape), name)
+        else:
+            sources = [array_source(values, name, axes)]
+        return [apply_conventions(source, attributes, is_netcdf=by_xarray) for source in sources]
+
+    return open_sparse if is_sparse(values) else open_dense
+
+
+class _Lazy:
+    """An xarray variable that slices to NumPy's arrays."""
+
+    def __init__(self, variable: Any) -> None:
+        self._variable, self.shape, self.dtype = variable, variable.shape, variable.dtype
+        self.chunks = variable.encoding.get("chunksizes") or variable.encoding.get("chunks")
+
+    def __getitem__(self, box: Any) -> Array:
+        return np.asarray(self._variable[box].values)
+
+
+def _xarray_annotations(array: Any) -> Annotations:
+    def labels(name: str) -> Labels:
+        return _coordinate_labels(array.coords[name], str(name))
+
+    names = [
+        name
+        for name, each in array.coords.items()
+        if each.ndim and not _is_multi_index(array, name)
+    ]
+    return Annotations(
+        dimensions=tuple(map(str, array.dims)),
+        coordinates=[
+            labels(name) for name in sorted(names, key=lambda name: name not in array.dims)
+        ],
+        find=lambda name, along: labels(name) if name in names else None,
+        units=array.attrs.get("units"),
+    )
+
+
+def _coordinate_labels(coordinate: Any, name: str) -> Labels:
+    values = coordinate.values
+    attributes = {key: text for key, text in coordinate.attrs.items() if isinstance(text, str)}
+    if values.size and hasattr(values.flat[0], "calendar"):
+        values, attributes["calendar"] = times.from_dates(values)
+    return Labels.of(name, values, dimensions=coordinate.dims, attributes=attributes)
+
+
+def _is_multi_index(array: Any, name: str) -> bool:
+    return name in array.dims and getattr(array.indexes.get(name), "nlevels", 1) > 1
+
+
+def _anndata_matrix(data: Any, name: str, reading: Reading) -> tuple[Any, Annotations]:
+    path = anndata_path(reading)
+    part, _, key = path.partition("/")
+    owner = data.raw if path in ("raw/X", "raw.X") else data
+    if part in ("layers", "obsm"):
+        values = getattr(data, part).get(key)
+    else:
+        values = owner.X if owner is not None and (path == "X" or owner is not data) else None
+    if values is None:
+        raise InputError(
+            f"{name} has no {path}. Give dataset= one that it has, such as layers/counts."
+        )
+    about = anndata_annotations(data, owner.var, is_x=path == "X")
+    return values, replace(about, dimensions=("obs", None)) if part == "obsm" else about
+
+
+def anndata_path(reading: Reading) -> str:
+    """What to read of an AnnData object: what is asked for, what the model read of one, or X."""
+    recorded = reading.preferred if is_in_anndata(reading.preferred) else None
+    return (reading.options.dataset or recorded or "X").strip("/")
+
+
+def anndata_annotations(data: Any, var: Any, is_x: bool = True) -> Annotations:
+    frames = {"obs": data.obs, "var": var}
+
+    def find(name: str, along: tuple[str | None, ...]) -> Labels | None:
+        (dimension,) = along
+        frame, column = frames.get(str(dimension), {}), name.removeprefix(f"{dimension}/")
+        return series_labels(frame[column], column) if column in frame else None
+
+    names = [
+        replace(series_labels(frame.index, f"{each}_names"), dimensions=(each,))
+        for each, frame in frames.items()
+    ]
+    is_logged = is_x and "log1p" in data.uns
+    return Annotations(dimensions=("obs", "var"), coordinates=names, find=find, is_logged=is_logged)
+
+
+def check_same_order(given: Any, data: Any, option: str) -> None:
+    """Values from Python go by place, so refuse a series whose own index says otherwise."""
+    if is_instance(given, "xarray", "DataArray") and given.ndim == 1:
+        index, own = (getattr(each, "indexes", {}).get(given.dims[0]) for each in (given, data))
+    elif is_instance(given, "pandas", "Series"):
+        index, own = given.index, getattr(getattr(data, "obs", data), "index", None)
+    else:
+        return
+    if index is None or own is None or not is_instance(own, "pandas", "Index") or index.equals(own):
+        return
+    if len(index) == len(own) and index.isin(own).all():
+        raise InputError(
+            f"{option} has the labels of the input's rows in another order. Reorder it like them."
+        )
+
+
+def series_labels(series: Any, name: str) -> Labels:
+    """Of a pandas series or index."""
+    if series.dtype.kind == "M":
+        zone = getattr(series.dtype, "tz", None)
+        return Labels.of(name, series.to_numpy(f"M8[{series.array.unit}]"), zone=zone and str(zone))
+    absent = np.asarray(series.isna())
+    if kind := getattr(series.dtype, "numpy_dtype", None):  # a nullable number, or a string
+        values = (
+            series.to_numpy(kind, na_value=0) if kind.kind in "biuf" else series.to_numpy(object)
+        )
+    else:
+        values = np.asarray(series)
+    return Labels.of(name, np.ma.array(values, mask=absent) if absent.any() else values)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class FrameSource(HeldSource):
+    """`array` is a pandas frame."""
+
+    places: Array
+
+    def library_bytes(self, rows: int) -> int:
+        return 24 * rows * self.shape[1]
+
+    @contextmanager
+    def open(self, upcoming: Iterable[Rectangle] | None = None) -> Iterator[Read]:
+        def read(rows: slice, columns: slice, buffer: Array) -> Array:
+            part = self.array.iloc[rows].iloc[:, self.places[columns]]
+            block = carve(buffer, part.shape, self.dtype, "F")
+            block[...] = part.to_numpy(self.dtype, na_value=np.nan)
+            return block
+
+        yield read
+
+
+def _frame_matrix(frame: Any, name: str, reading: Reading) -> Matrix:
+    kinds = {"b": NUMBERS, "i": NUMBERS, "u": NUMBERS, "f": NUMBERS, "M": "times", "m": "times"}
+    fields = [
+        Field(spelt(label), kinds.get(dtype.kind, "text or other objects"))
+        for label, dtype in frame.dtypes.items()
+    ]
+    index = frame.index
+    levels = [] if _counts(index) else [index.get_level_values(n) for n in range(index.nlevels)]
+    unnamed = ["index"] if len(levels) == 1 else [f"level_{n}" for n in range(len(levels))]
+    level_names = [
+        str(level.name or default) for level, default in zip(levels, unnamed, strict=True)
+    ]
+
+    def read(places: Array, label_places: Sequence[int], scratch: Scratch) -> Rows:
+        short = all(dtype in (np.float16, np.float32) for dtype in frame.dtypes.iloc[places])
+        dtype = np.dtype(np.float32 if short else np.float64)
+        source = FrameSource(
+            name=name, shape=(len(frame), len(places)), dtype=dtype, array=frame, places=places
+        )
+        labels = list(map(series_labels, levels, level_names))
+        labels += [series_labels(frame.iloc[:, at], fields[at].name) for at in label_places]
+        return Rows([source], labels)
+
+    return table_matrix(name, fields, len(frame), read, reading, index_names=level_names)
+
+
+def column_names(block: Any) -> tuple[str, ...] | None:
+    """Of a pandas frame."""
+    if not is_instance(block, "pandas", "DataFrame"):
+        return None
+    return tuple(map(spelt, block.columns))
+
+
+def _counts(index: Any) -> bool:
+    """Whether it is the index that pandas makes up where it is given none."""
+    return type(index).__name__ == "RangeIndex" and (index.start, index.step) == (0, 1)

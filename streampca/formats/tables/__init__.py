@@ -1,0 +1,1 @@
+"""This package reads Parquet and delimited text."""

@@ -1,0 +1,86 @@
+"""Arrow's arrays as NumPy's. Importing this imports pyarrow."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from streampca.core.arrays import Array
+from streampca.core.labels.labels import TEXT, Labels
+from streampca.errors import InputError, missing_extra
+
+try:
+    import pyarrow as pa
+    import pyarrow.compute as pc
+    import pyarrow.csv as pa_csv
+    import pyarrow.parquet as pq
+except ImportError:
+    raise missing_extra("Parquet or CSV", "tables") from None
+
+pa.array([])  # Arrow imports pandas, if it is there, on first use. The budget has to see that.
+
+__all__ = ["labels", "number_type", "numbers", "pa", "pa_csv", "pc", "pq"]
+
+
+def number_type(types: Iterable[Any]) -> np.dtype[Any]:
+    """A float type, since any value may be null, that holds all of these exactly where one can."""
+    short = all(
+        pa.types.is_null(kind) or kind == pa.float32() or kind.bit_width <= 16 for kind in types
+    )
+    return np.dtype(np.float32 if short else np.float64)
+
+
+def numbers(column: Any) -> Array:
+    """With NaN for nulls."""
+    kind = column.type
+    if not (pa.types.is_floating(kind) or pa.types.is_integer(kind)):
+        # Arrow's own cast of a decimal is not always the nearest float.
+        column = (column.cast(pa.string()) if pa.types.is_decimal(kind) else column).cast("f8")
+    return _as_numpy(column)
+
+
+def labels(
+    name: str, kind: Any, rows: int, columns: Callable[[], Iterator[Any]], table: str
+) -> Labels:
+    if pa.types.is_nested(kind):
+        raise InputError(f"The column {name!r} of {table} holds {kind}. Give --id-column another.")
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    return Labels(
+        name=name,
+        shape=(rows,),
+        dtype=_label_values(pa.array([], kind)).dtype,
+        blocks=lambda: (_label_values(column.cast(kind)) for column in columns()),
+        zone=getattr(kind, "tz", None),
+        arrow_type=None if _is_opaque(kind) or pa.types.is_null(kind) else kind,
+    )
+
+
+def _is_opaque(kind: Any) -> bool:
+    types = pa.types
+    binary = (
+        types.is_binary,
+        types.is_large_binary,
+        types.is_fixed_size_binary,
+        types.is_time,
+        types.is_duration,
+    )
+    return isinstance(kind, pa.BaseExtensionType) or any(is_one(kind) for is_one in binary)
+
+
+def _label_values(column: Any) -> Array:
+    kind, types = column.type, pa.types
+    absent = _as_numpy(column.is_null())
+    if types.is_integer(kind) or types.is_boolean(kind):
+        values = _as_numpy(column.fill_null(pa.scalar(0).cast(kind)))
+    elif types.is_floating(kind) or types.is_timestamp(kind) or types.is_date(kind):
+        values = _as_numpy(column)
+    else:
+        items = column.to_pylist()
+        values = np.array(
+            [item.hex() if isinstance(item, bytes) else str(item) for item in items], TEXT
+        )
+    return np.ma.array(values, mask=absent) if column.null_count else values
+
+
+def _as_numpy(column: Any) -> Array:
+    return np.asarray(column.to_numpy(zero_copy_only=False))

@@ -1,0 +1,305 @@
+"""CSV and TSV. Parsing costs more than the PCA, so a file is parsed once, into scratch space."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from streampca import wording
+from streampca.core.arrays import Array
+from streampca.core.labels.labels import Labels
+from streampca.errors import InputError
+from streampca.formats.catalog import Listed
+from streampca.formats.matrix import Matrix, Reading, Rows
+from streampca.formats.tables import arrow
+from streampca.formats.tables.arrow import pa, pa_csv, pc
+from streampca.formats.tables.csv_layout import BOOLEANS, Cells, find_layout
+from streampca.formats.tables.csv_text import not_text, open_text, sniff
+from streampca.formats.tables.table import NUMBERS, table_matrix
+from streampca.options import Options
+from streampca.sources.flat import FlatSource
+from streampca.sources.source import reading
+from streampca.storage.overlap import overlapped
+from streampca.storage.places import LocalPlace, Place, Watched
+from streampca.storage.scratch import Scratch
+
+_SAMPLE_CHARACTERS = 1 << 18
+_SAMPLE_LINES = 24  # at least
+_LONGEST_LINE = 1 << 24
+_RUN_CHARACTERS = 1 << 19
+_LONGEST_QUOTED = 1 << 20
+_BYTES_A_CHARACTER = 56  # at the peak of parsing a run of one-digit numbers
+_BYTES_A_COLUMN = 4000
+_MOST_THREADS = 4
+
+
+def list_arrays(place: Place) -> list[Listed]:
+    table = _TextTable(place, Options())
+    return [
+        Listed.of_table(
+            "/", None, table.layout.fields, f"text, split at {table.dialect.delimiter!r}"
+        )
+    ]
+
+
+def open_matrix(place: Place, reading: Reading) -> Matrix:
+    table = _TextTable(place, reading.options)
+    layout = table.layout
+    matrix = table_matrix(
+        str(place),
+        layout.fields,
+        None,
+        table.read,
+        reading,
+        named=layout.named,
+        detail=layout.detail,
+        notes=layout.notes,
+    )
+    return replace(matrix, is_text=True)
+
+
+@dataclass(frozen=True)
+class _LineBatch:
+    """Whole rows of the text."""
+
+    first_line: int
+    text: str
+
+
+@dataclass(frozen=True)
+class _Parsed:
+    values: Array
+    labels: Any  # an Arrow table of text
+    blank_rows: int
+
+
+class _TextTable:
+    def __init__(self, place: Place, options: Options) -> None:
+        self._place, self._options, self._watched = place, options, Watched.of(place)
+        with open_text(place, options.encoding) as text:
+            lines = _sample(text, options.skip_rows or 0)
+        if any("\0" in line for line in lines):
+            raise not_text(place, options.encoding)
+        self.dialect = sniff(lines, options)
+        self.layout = find_layout(str(place), lines, self.dialect, options)
+        self._run_characters = max(_RUN_CHARACTERS, 8 * max(map(len, lines)))
+        self._cells = Cells(options)
+
+    def read(self, places: Array, label_places: Sequence[int], scratch: Scratch) -> Rows:
+        name, fields = str(self._place), self.layout.fields
+        each = _BYTES_A_CHARACTER * self._run_characters + _BYTES_A_COLUMN * len(fields)
+        threads = scratch.reserve(name, each, _MOST_THREADS)
+        folder, rows, blank_rows = scratch.new_folder(), 0, 0
+        sums = last = np.zeros(len(places))
+        schema = pa.schema([(str(place), pa.string()) for place in label_places])
+        with (
+            reading(name),
+            open_text(self._place, self._options.encoding) as text,
+            (folder / "values").open("wb") as values,
+            pa.ipc.new_stream(str(folder / "labels"), schema) as labels,
+        ):
+            runs = self._runs(text)
+            for parsed in overlapped(
+                lambda run: self._parse(run, places, label_places), runs, threads
+            ):
+                values.write(parsed.values.data)
+                labels.write(parsed.labels)
+                rows, blank_rows = rows + len(parsed.values), blank_rows + parsed.blank_rows
+                if len(parsed.values):
+                    with np.errstate(all="ignore"):
+                        sums, last = sums + np.nansum(parsed.values, axis=0), parsed.values[-1]
+        notes = {
+            f"skipped {wording.count(blank_rows, 'row')} with every field empty": blank_rows,
+            "its last row is the sum of the others. If that is a total, remove it": rows > 3
+            and _is_total(last, sums),
+        }
+        source = FlatSource(
+            name=name,
+            shape=(rows, len(places)),
+            dtype=np.dtype(np.float64),
+            address=self._place.address,
+            watched=(self._watched,),
+            notes=tuple(f"{name}: {note}." for note, applies in notes.items() if applies),
+            place=LocalPlace.of(folder / "values"),
+            offset=0,
+        )
+        kept = [_labels(folder / "labels", at, fields[at].name, rows, name) for at in label_places]
+        return Rows([source], kept)
+
+    def _runs(self, text: IO[str]) -> Iterator[_LineBatch]:
+        line, quote = self.layout.lines_before + 1, self.dialect.quote
+        for _ in range(self.layout.lines_before):
+            text.readline()
+        while run := text.read(self._run_characters) + text.readline(_LONGEST_LINE):
+            # A quoted cell may hold line breaks. A stray quote must not swallow the whole file.
+            more, extra, is_open = [], 0, run.count(quote) % 2
+            while is_open and extra < _LONGEST_QUOTED and (following := text.readline()):
+                more.append(following)
+                extra, is_open = extra + len(following), (is_open + following.count(quote)) % 2
+            run += "".join(more)
+            yield _LineBatch(line, run)
+            line += run.count("\n")
+
+    def _parse(self, run: _LineBatch, places: Array, label_places: Sequence[int]) -> _Parsed:
+        table = self._split(run)
+        columns = [column.combine_chunks() for column in table.columns]
+        if self.dialect.quote in run.text and len(table) < run.text.count("\n"):
+            self._check_no_rows_in_cells(columns, run)
+        cells = pc.utf8_trim_whitespace(pa.concat_arrays([columns[place] for place in places]))
+        shape = len(places), len(table)
+
+        blank = _as_mask(pc.equal(pc.binary_length(cells), 0)).reshape(shape).all(axis=0)
+        for column in columns if blank.any() else ():
+            blank &= _as_mask(pc.equal(pc.utf8_trim_whitespace(column), ""))
+        values = self._numbers(cells, run, places).reshape(shape).T[~blank]
+        values[np.isin(values, self._cells.gap_values)] = np.nan
+        labels = pa.table({str(place): columns[place].filter(~blank) for place in label_places})
+        return _Parsed(np.ascontiguousarray(values), labels, int(blank.sum()))
+
+    def _check_no_rows_in_cells(self, columns: list[Any], run: _LineBatch) -> None:
+        """A stray quote makes one cell of all that follows, up to the next."""
+        delimiter, fields = self.dialect.delimiter, self.layout.fields
+        numbers = sum(each.holds == NUMBERS for each in fields)
+        for column in columns:
+            for cell in column.filter(pc.match_substring(column, "\n")).to_pylist():
+                parts = cell.replace("\n", delimiter).split(delimiter)
+                found = sum(self._cells.is_value(part.strip()) for part in parts[1:-1])
+                if cell.count(delimiter) >= len(fields) - 1 and found >= numbers:
+                    start = self.dialect.quote + cell.partition("\n")[0] + "\n"
+                    line = run.first_line + run.text.count("\n", 0, max(run.text.find(start), 0))
+                    raise InputError(
+                        f"{self._place}: a quote in line {line} is not closed there, and takes in "
+                        "the rows after it. Close it, or remove it."
+                    )
+
+    def _split(self, run: _LineBatch) -> Any:
+        names, dialect = [str(place) for place in range(len(self.layout.fields))], self.dialect
+        ragged = []
+
+        def on_ragged(row: Any) -> str:
+            if not row.text.strip(f" \t{dialect.delimiter}{dialect.quote}"):
+                return "skip"
+            ragged.append((row.text, row.actual_columns))
+            return "error"
+
+        data = run.text.encode()
+        try:
+            return pa_csv.read_csv(
+                pa.BufferReader(data),
+                pa_csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data) + 1),
+                pa_csv.ParseOptions(
+                    delimiter=dialect.delimiter,
+                    quote_char=dialect.quote,
+                    escape_char=dialect.escape or False,
+                    newlines_in_values=True,
+                    invalid_row_handler=on_ragged,
+                ),
+                pa_csv.ConvertOptions(
+                    column_types=dict.fromkeys(names, pa.string()), check_utf8=False
+                ),
+            )
+        except pa.ArrowInvalid:
+            if not ragged:
+                raise
+        text, count = ragged[0]
+        line = run.first_line + f"\n{run.text}\n".partition(f"\n{text.rstrip()}")[0].count("\n")
+        raise InputError(
+            f"{self._place}: line {line} has {wording.count(count, 'field')} where the others have "
+            f"{len(names):,}: {text[:60]!r}. Correct or remove that line. If it is split at the "
+            "wrong places, give --delimiter, or --decimal , for decimal commas."
+        )
+
+    def _numbers(self, cells: Any, run: _LineBatch, places: Array) -> Array:
+        plain = pc.if_else(pc.is_in(cells, pa.array(self._cells.gaps)), None, cells)
+        if self._options.decimal == ",":  # a point may then part thousands, so it must fail
+            plain = pc.replace_substring(pc.replace_substring(plain, ".", "_"), ",", ".")
+        with suppress(pa.ArrowInvalid):
+            return arrow.numbers(plain.cast(pa.float64()))
+        with suppress(pa.ArrowInvalid):
+            return arrow.numbers(_booleans_as_digits(plain).cast(pa.float64()))
+        by_row = np.array(cells.to_pylist(), object).reshape(len(places), -1).T
+        for row in by_row:
+            for place, cell in zip(places, row, strict=True):
+                if not self._cells.is_value(cell):
+                    raise self._not_a_number(cell, int(place), run)
+        raise ValueError("a number cannot be parsed")
+
+    def _not_a_number(self, cell: str, place: int, run: _LineBatch) -> InputError:
+        edge = rf"[\s{re.escape(self.dialect.delimiter + self.dialect.quote)}]"
+        found = re.search(rf"(?<={edge}){re.escape(cell)}(?={edge})", f"\n{run.text}\n")
+        line = run.first_line + run.text.count("\n", 0, max(found.start() - 1, 0) if found else 0)
+        name = self.layout.fields[place].name
+        if self._options.decimal == "." and re.fullmatch(r"[-+]?\d*,\d+([eE].*)?|.*[;\t].*", cell):
+            remedy = "For decimal commas, give --decimal ','. Remove any thousands separators."
+        elif self._options.decimal == "," and "." in cell:
+            remedy = "For decimal points, give --decimal '.'. Remove any thousands separators."
+        elif len(self.layout.fields) == 1 and " " in cell:
+            remedy = "If spaces separate the fields, give --delimiter ' '."
+        else:
+            remedy = (
+                f"If it marks a gap, give --na-values {cell[:40]!r}. Otherwise correct it, or "
+                f"leave the column out with --exclude {name!r}."
+            )
+            if not self.layout.named and line == self.layout.lines_before + 1:
+                remedy += " If that line names the columns, give --header."
+        column = repr(name) if self.layout.named else f"{place} (counting from 0)"
+        return InputError(
+            f"{self._place}: line {line}, column {column} holds {cell[:60]!r}, which is not a "
+            f"plain number. {remedy}"
+        )
+
+
+def _sample(text: IO[str], skipped: int) -> list[str]:
+    lines: list[str] = []
+    characters = 0
+    while characters < _SAMPLE_CHARACTERS or len(lines) < _SAMPLE_LINES + skipped:
+        if not (line := text.readline(_LONGEST_LINE)):
+            break
+        lines.append(line)
+        characters += len(line)
+        if "\0" in line:
+            break
+    return lines or [""]
+
+
+@np.errstate(all="ignore")
+def _is_total(last: Array, sums: Array) -> bool:
+    """`sums` include `last`. A spreadsheet may round its totals, and leave some out."""
+    given = np.isfinite(last) & (last != 0)
+    agree = np.isclose(2 * last[given], sums[given], rtol=1e-3, atol=0)
+    return bool(2 * agree.sum() > len(last))
+
+
+def _as_mask(flags: Any) -> Array:
+    return np.array(flags.to_numpy(zero_copy_only=False))
+
+
+def _booleans_as_digits(cells: Any) -> Any:
+    digits = pa.array(BOOLEANS.values()).take(pc.index_in(cells, pa.array(BOOLEANS)))
+    return pc.coalesce(digits, cells)
+
+
+def _labels(path: Path, place: int, name: str, rows: int, table: str) -> Labels:
+    """As numbers if every one of them would be written back just as it is spelt."""
+
+    def cells() -> Iterator[Any]:
+        with pa.OSFile(str(path)) as file:
+            for batch in pa.ipc.open_stream(file):
+                yield pc.utf8_trim_whitespace(batch.column(str(place)))
+
+    def survives(kind: Any) -> bool:
+        try:
+            spellings = ((each, each.cast(kind).cast(pa.string())) for each in cells())
+            return all(
+                pc.replace_substring_regex(one, r"\.0$", "").equals(other)
+                for one, other in spellings
+            )
+        except pa.ArrowInvalid:
+            return False
+
+    kind = next(filter(survives, (pa.int64(), pa.float64())), pa.string())
+    return arrow.labels(name, kind, rows, cells, table)

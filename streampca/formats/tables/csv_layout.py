@@ -1,0 +1,278 @@
+"""What the first lines of a text table are: titles, a header, and columns of numbers or text.
+
+DuckDB has opinions on these too, but it passes over short rows, and takes a row with one stray
+word for a header and a column with one for text. Each of those would lose data in silence.
+"""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise, takewhile
+from typing import NamedTuple
+
+from streampca import wording
+from streampca.errors import InputError
+from streampca.formats.matrix import ROW_LABELS
+from streampca.formats.tables.csv_text import Dialect
+from streampca.formats.tables.table import NUMBERS, Field
+from streampca.options import Options
+
+GAPS = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None")
+BOOLEANS = {
+    spelling: str(int(value))
+    for value in (True, False)
+    for spelling in (str(value), str(value).upper(), str(value).lower())
+}
+
+_NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|[iI]nf(inity)?)")
+# Meant as numbers: 1,5 and 1 234.5, $12, 12%, (12), 12 kg; and rows cut at the wrong places.
+_DRESSED = re.compile(
+    r"[-+−(<>'=]*[$€£¥]?\s?[-−]?\d([\d.,'’\s]*\d)?([eE][-+]?\d+)?(\s?[%$€£)]|\s[^\W\d]{1,3}|-)?"  # noqa: RUF001
+    r"|.*[;\t]\s*-?\d+|\d+[;\t].*|[-+.\deE]+(\s+[-+.\deE]+)+"
+)
+_DATE = re.compile(
+    r"\d{1,2}\.\d{1,2}\.(\d\d){1,2}|\d+(\.\d+){3}|\d{4}-\d\d-\d\d.*|\d+ [A-Z][a-z]{2}"
+)
+_INDEX_NAME = re.compile(r"|Unnamed: [\d.]+")
+_YEARS = range(1800, 2201)
+
+
+class _Row(NamedTuple):
+    line: int  # the first, counting from 1
+    last_line: int
+    cells: list[str]
+
+
+@dataclass(frozen=True)
+class TextLayout:
+    fields: Sequence[Field]
+    named: bool
+    lines_before: int  # the first row of data
+    detail: str
+    notes: tuple[str, ...] = ()
+
+
+class Cells:
+    """Telling what a cell holds."""
+
+    def __init__(self, options: Options) -> None:
+        self.gaps = frozenset((*GAPS, *map(str, options.na_values or ())))
+        self._swap = str.maketrans(",.", ".,") if options.decimal == "," else {}
+        # -999 also stands for -999.0, as a column of floats spells it.
+        self.gap_values = [value for gap in self.gaps if (value := self.number(gap)) is not None]
+
+    def number(self, cell: str) -> float | None:
+        plain = BOOLEANS.get(cell) or cell.translate(self._swap)
+        return float(plain) if _NUMBER.fullmatch(plain) else None
+
+    def is_value(self, cell: str) -> bool:
+        return cell in self.gaps or self.number(cell) is not None
+
+    def is_word(self, cell: str) -> bool:
+        if self.is_value(cell):
+            return False
+        return not _DRESSED.fullmatch(cell) or bool(_DATE.fullmatch(cell))
+
+    def are_numbers(self, cells: Sequence[str]) -> bool:
+        """Whether a column is meant as numbers, though some of its cells may not be."""
+        distinct = set(cells) - self.gaps
+        words = set(filter(self.is_word, distinct))
+        in_cells = sum(cell in words for cell in cells), sum(cell in distinct for cell in cells)
+        return 2 * len(words) <= len(distinct) or 2 * in_cells[0] <= in_cells[1]
+
+
+def find_layout(name: str, lines: list[str], dialect: Dialect, options: Options) -> TextLayout:
+    rows = _rows(lines, dialect, options.skip_rows or 0)
+    if not rows:
+        raise InputError(f"{name} has no rows. Check that it is the right file.")
+    cells, later = Cells(options), rows[len(rows) // 2 :]
+    width = Counter(len(row.cells) for row in later).most_common(1)[0][0]
+    numeric = _number_columns(later, width, cells)
+
+    position = _header_position(name, rows, width, numeric, cells, options)
+    header = None if position is None else rows[position]
+    body = rows if position is None else rows[position + 1 :]
+    # Without a header these are titles. Below one, they are units or more levels of names.
+    is_preamble = _is_title if header is None else _is_only_words
+    first = 0
+    while (
+        first < len(body) - 1
+        and options.skip_rows is None
+        and is_preamble(body[first], width, numeric, cells)
+    ):
+        first += 1
+    notes = [
+        f"{name}: line {row.line} has no numbers, so it is taken as part of the heading. If it "
+        f"names the columns, give --skip-rows {row.line - 1} --header."
+        for row in body[:first]
+        if header or (len(row.cells) == width and 0 not in numeric)
+    ]
+    numeric = _number_columns(body[first:], width, cells)
+    skipped_rows = _rows(lines[: options.skip_rows or 0], dialect, 0)
+    if lost := [
+        row.line
+        for row in skipped_rows
+        if len(row.cells) == width > 1
+        and numeric
+        and (
+            all(cells.number(cell) is not None for cell in _under(row, width, numeric))
+            or (header is None and _is_header(row, width, numeric, cells))
+        )
+    ]:
+        notes.append(
+            f"{name}: --skip-rows skips lines that look like part of the table: "
+            f"{wording.some(lost)}. If they are, give a lower one."
+        )
+
+    names = [str(place) for place in range(width)]
+    if header:
+        # R writes no name above the row names, and some programs end only the rows with a comma.
+        short = width - len(header.cells)
+        trailing = all(not row.cells[-1] for row in later)
+        names = (header.cells + [""] * short if trailing else [""] * short + header.cells)[:width]
+    fields = [Field(each, NUMBERS if at in numeric else "text") for at, each in enumerate(names)]
+    unnamed = len(list(takewhile(_INDEX_NAME.fullmatch, names[:-1]))) if header else 0
+    fields[:unnamed] = [
+        Field(each or "row_names" + "_" * at, ROW_LABELS) for at, each in enumerate(names[:unnamed])
+    ]
+    skipped = body[first - 1] if first else header
+    return TextLayout(
+        fields=fields,
+        named=header is not None,
+        lines_before=skipped.last_line if skipped else options.skip_rows or 0,
+        detail=f", named in line {header.line}" if header else ", with no header",
+        notes=tuple(notes),
+    )
+
+
+def _rows(lines: list[str], dialect: Dialect, skipped: int) -> list[_Row]:
+    reader = csv.reader(
+        lines[skipped:],
+        delimiter=dialect.delimiter,
+        quotechar=dialect.quote,
+        escapechar=dialect.escape,
+    )
+    rows, line = [], skipped
+    for cells in reader:
+        stripped = [cell.strip() for cell in cells]
+        if any(stripped):
+            rows.append(_Row(line + 1, skipped + reader.line_num, stripped))
+        line = skipped + reader.line_num
+    return rows
+
+
+def _number_columns(rows: Sequence[_Row], width: int, cells: Cells) -> set[int]:
+    whole = [row.cells for row in rows if len(row.cells) == width]
+    return {place for place in range(width) if cells.are_numbers([row[place] for row in whole])}
+
+
+def _under(row: _Row, width: int, numeric: set[int]) -> list[str]:
+    """A row's cells in the number columns, if it is long enough to be a row or a header."""
+    padded = [""] * (width - len(row.cells)) + row.cells
+    return [padded[place] for place in sorted(numeric)] if len(row.cells) >= width - 1 else []
+
+
+def _is_header(row: _Row, width: int, numeric: set[int], cells: Cells) -> bool:
+    under = _under(row, width, numeric)
+    words = list(filter(cells.is_word, under))
+    only_one = sum(map(bool, row.cells)) == 1 and (width > 2 or len(row.cells) < width)
+    # One word several times over, beside numbers, is a marker of gaps.
+    enough = len(words) == len(under) or 2 * len(set(words)) >= len(under)
+    return bool(words) and enough and not only_one
+
+
+def _is_only_words(row: _Row, width: int, numeric: set[int], cells: Cells) -> bool:
+    under = _under(row, width, numeric)
+    return _is_header(row, width, numeric, cells) and all(
+        cells.number(each) is None for each in under
+    )
+
+
+def _is_title(row: _Row, width: int, numeric: set[int], cells: Cells) -> bool:
+    has_numbers = any(cells.number(cell) is not None for cell in row.cells)
+    is_row = len(row.cells) == width and any(row.cells[1:])
+    return not (has_numbers or is_row or row.cells[0] in cells.gaps)
+
+
+def _header_position(
+    name: str, rows: list[_Row], width: int, numeric: set[int], cells: Cells, options: Options
+) -> int | None:
+    if options.header is False:
+        return None
+    if options.header and options.skip_rows is not None:
+        return 0
+    for position, row in enumerate(rows):
+        if not numeric:
+            return position
+        if _is_header(row, width, numeric, cells):
+            # A title may have commas too. Of the lines in a heading, the names are the fullest.
+            heading = [
+                row,
+                *takewhile(
+                    lambda each: _is_only_words(each, width, numeric, cells),
+                    rows[position + 1 : -1],
+                ),
+            ]
+            fullness = [
+                sum(map(bool, each.cells[-width:][1:])) - each.cells[0].startswith("# ")
+                for each in heading
+            ]
+            return position + (
+                0 if options.skip_rows is not None else fullness.index(max(fullness))
+            )
+        under = _under(row, width, numeric)
+        if (
+            2 * sum(map(bool, under)) <= len(under)
+            or not under
+            or _is_title(row, width, numeric, cells)
+        ):
+            continue
+        if options.header:
+            return position
+        if not _could_be_names(rows[position:], width, numeric, cells):
+            return None
+        if len(row.cells) < width or not row.cells[0]:  # as pandas and R head their row names
+            return position
+        raise InputError(
+            f"{name}: line {row.line} could be a row of data, or names that are numbers, such as "
+            "years or wavelengths. Say which with --no-header or --header."
+        )
+    return None
+
+
+def _could_be_names(rows: list[_Row], width: int, numeric: set[int], cells: Cells) -> bool:
+    """Whether the first row's numbers run in order, in a way that sets it apart from the rest."""
+    first, *rest = (
+        [value for cell in _under(row, width, numeric) if (value := cells.number(cell)) is not None]
+        for row in rows[:50]
+    )
+
+    def rises(values: list[float]) -> bool:
+        return all(a < b for a, b in pairwise(values))
+
+    def in_order(values: list[float]) -> bool:
+        return rises(values) or rises(values[::-1])
+
+    def whole(values: list[float]) -> bool:
+        return all(value.is_integer() for value in values)
+
+    def years(values: list[float]) -> bool:
+        return whole(values) and all(int(value) in _YEARS for value in values)
+
+    def sets_it_apart(test: Callable[[list[float]], bool]) -> bool:
+        return test(first) and 2 * sum(map(test, rest)) < len(rest)
+
+    if len(first) < 2 or not rest or not in_order(first):
+        return False
+    counts = whole(first) and len({b - a for a, b in pairwise(first)}) == 1
+    unnamed_first = len(rows[0].cells) < width or not rows[0].cells[0]
+    if counts and (unnamed_first or first[:3] == [0, 1, 2] or not all(map(whole, rest))):
+        return True
+    long = len(first) >= 8 or (counts and len(first) > 3)
+    return (
+        sets_it_apart(years)
+        or (long and sets_it_apart(in_order))
+        or (len(first) > 2 and sets_it_apart(whole))
+    )

@@ -1,0 +1,106 @@
+"""From a table's columns to a `Matrix`, whatever format holds it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from streampca import wording
+from streampca.core.arrays import Array
+from streampca.core.labels.columns import Columns
+from streampca.errors import InputError
+from streampca.formats.matrix import ROW_LABELS, Matrix, Named, Reading, Rows, not_there
+from streampca.storage.scratch import Scratch
+
+NUMBERS = "numbers"
+
+# read(places, label_places, scratch) gives those columns as rows, and those as their labels.
+ReadTable = Callable[[Array, Sequence[int], Scratch], Rows]
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    holds: str = NUMBERS  # or what it holds instead, such as "text", or `ROW_LABELS` for an index
+
+
+def table_matrix(
+    name: str,
+    fields: Sequence[Field],
+    rows: int | None,
+    read: ReadTable,
+    reading: Reading,
+    *,
+    named: bool = True,
+    detail: str = "",
+    mask: Array | None = None,
+    notes: tuple[str, ...] = (),
+    index_names: Sequence[str] = (),  # of row labels that `read` gives unasked
+) -> Matrix:
+    check_table_options(name, reading, has_mask=mask is not None)
+    others = {place: each.holds for place, each in enumerate(fields) if each.holds != NUMBERS}
+    names = [each.name for each in fields]
+    named_places, per_row = labelling(
+        names + [n for n in index_names if n not in names], name, reading
+    )
+    others |= {place: ROW_LABELS for place in named_places if place < len(fields)}
+    label_places = [place for place, holds in others.items() if holds == ROW_LABELS]
+    if mask is not None and len(mask) != len(fields):
+        raise InputError(
+            f"--column-mask has {wording.count(len(mask), 'value')}, and {name} has "
+            f"{wording.count(len(fields), 'column')}. Give one value for each."
+        )
+    return Matrix(
+        name=name,
+        rows=rows,
+        columns=Columns(len(fields), tuple(names) if named else None),
+        layout=f"rows are the table's rows; columns are its number columns{detail}",
+        read=lambda places, scratch: read(places, label_places, scratch),
+        others=others,
+        per_row=per_row,
+        is_table=True,
+        mask=mask,
+        notes=notes,
+    )
+
+
+def check_table_options(name: str, reading: Reading, has_mask: bool = False) -> None:
+    options = reading.options
+    if options.sample_axes not in (None, (0,), ("0",)) and "sample_axes" not in reading.inherited:
+        raise InputError(f"{name} is a table, whose rows are the samples. Drop --sample-axes.")
+    if options.column_mask and not has_mask:
+        raise InputError(
+            f"There is no array {options.column_mask!r} beside {name} for --column-mask. Choose a "
+            "table's columns with --columns or --exclude."
+        )
+    if options.name_in("column_weights"):
+        raise InputError(
+            f"{name} is a table, with no latitudes or arrays beside it for --column-weights. "
+            "From Python, column_weights can be the weights themselves."
+        )
+
+
+def labelling(
+    names: Sequence[str], table: str, reading: Reading
+) -> tuple[list[int], dict[str, Named]]:
+    """The places of the columns that options name, and which option marks the rows by which."""
+    found = dict(reading.per_row(lambda option, name: name if name in names else None))
+    ids = reading.options.id_column
+    if ids and (ids in names or "id_column" not in reading.inherited):
+        found["id_column"] = Named(ids) if ids in names else None
+    per_row = {}
+    for option, named in found.items():
+        if named is None:
+            wanted = getattr(reading.options, option)
+            raise not_there(option, wanted, f"{table} has no column", names)
+        if names.count(named.label) > 1:
+            raise InputError(
+                f"{table} has several columns named {named.label!r}. Rename all but one."
+            )
+        per_row[option] = named
+    places = [names.index(named.label) for named in per_row.values()]
+    places += [names.index(name) for name in reading.carried if name in names]
+    return places, {option: named for option, named in per_row.items() if option != "id_column"}
+
+
+def spelt(name: object) -> str:
+    """A pandas column's name, which may have several levels."""
+    return "/".join(map(str, name)) if isinstance(name, tuple) else str(name)

@@ -1,0 +1,1 @@
+"""This package reads Zarr v2 and v3."""

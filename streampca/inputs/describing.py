@@ -1,0 +1,231 @@
+"""All of a job's inputs, with their columns chosen and brought into line."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from streampca import wording
+from streampca.core.arrays import Array
+from streampca.core.blocks import ABSENT
+from streampca.core.labels.columns import Columns
+from streampca.core.labels.labels import Labels, stacked
+from streampca.core.row_info import Picking
+from streampca.errors import InputError, blaming
+from streampca.formats.conventions import column_weights
+from streampca.formats.matrix import Matrix, Reading, Rows
+from streampca.inputs.matching import Match, Wanted, match
+from streampca.inputs.opening import Input, open_input
+from streampca.inputs.selection import choose_columns
+from streampca.options import Options, flag
+from streampca.storage.overlap import overlapped
+from streampca.storage.places import Place, fingerprint
+from streampca.storage.scratch import Scratch
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Known from the inputs' metadata, before anything slow is done."""
+
+    name: str
+    columns: Columns
+    layout: str
+    matched: Sequence[tuple[Matrix, Match]]
+    notes: Sequence[str]
+
+    @property
+    def rows(self) -> int | None:
+        counts = [matrix.rows for matrix, _ in self.matched]
+        return None if None in counts else sum(filter(None, counts))
+
+    @property
+    def absent(self) -> int:
+        return len({name for _, each in self.matched for name in each.absent})
+
+    @property
+    def ignored(self) -> int:
+        return len({name for _, each in self.matched for name in each.extra})
+
+    @property
+    def has_usual_axes(self) -> bool:
+        return all(matrix.has_usual_axes for matrix, _ in self.matched)
+
+    @property
+    def are_lists(self) -> bool:
+        """Whether each input is a table's column of lists."""
+        return all(matrix.alias for matrix, _ in self.matched)
+
+    def identity(self) -> str:
+        """A digest of which columns are taken from each input."""
+        return fingerprint(
+            enumerate(hashlib.sha256(each.take.tobytes()).digest() for _, each in self.matched)
+        )
+
+    @property
+    def spanned(self) -> int | None:
+        """How many columns the first input's rows are measured over, if they are."""
+        places = self.matched[0][1].spanned
+        return None if places is None else len(places)
+
+    def read(self, scratch: Scratch) -> list[Rows]:
+        """Each input's rows, without the columns that it lacks."""
+        return [matrix.read(each.places_read, scratch) for matrix, each in self.matched]
+
+    def pickings(self, chosen: Array | None) -> Iterator[tuple[Array | None, Picking]]:
+        """For each input as `read` gave it: the columns to read, and what is left to the steps.
+
+        `chosen` are positions among `columns`.
+        """
+        last = None
+        for _, each in self.matched:
+            if last is None or not (each.take is last.take and each.spanned is last.spanned):
+                last, take = each, each.among_read()[slice(None) if chosen is None else chosen]
+                absent = np.flatnonzero(take == ABSENT) if ABSENT in take else None
+                if each.spanned is None or np.array_equal(take, np.arange(len(each.spanned))):
+                    found: tuple[Array | None, Picking] = take, Picking(absent=absent)
+                else:
+                    found = None, Picking(take, each.spanned, absent)
+            yield found
+
+
+def describe(items: Sequence[Input], how: Reading, wanted: Wanted | None = None) -> Inputs:
+    """Without `wanted`, the options choose among the first input's columns."""
+    # Only the first input's mask and column weights are used, so the others need not have them.
+    first_only = ("column_mask", "column_weights")
+    later = replace(
+        how,
+        options=how.options.model_copy(update=dict.fromkeys(first_only)),
+        aside=(*how.aside, *map(how.options.name_in, first_only)),
+    )
+    in_flight = items[0].most_requests if isinstance(items[0], Place) and items[1:] else 1
+    matrices = overlapped(
+        lambda at: open_input(items[at], later if at else how), range(len(items)), in_flight
+    )
+
+    matched: list[tuple[Matrix, Match]] = []
+    notes: list[str] = []
+    for matrix in matrices:
+        notes += matrix.notes
+        notes += _option_notes(matrix, how)
+        if wanted is None:
+            places, selection_notes = choose_columns(matrix, how.options)
+            notes += selection_notes
+            columns, names = (
+                _with_given_weights(matrix, how.options),
+                set(matrix.columns.names or ()),
+            )
+            wanted, found = Wanted(columns.only(places), matrix.name, None, names), Match(places)
+        else:
+            with blaming(matrix.address):
+                found = match(wanted, matrix, how.options.absent_columns)
+            wanted = _enriched(wanted, matrix, found)
+        if how.options.normalizes:
+            spanned = np.setdiff1d(np.arange(matrix.columns.total), list(matrix.others))
+            found = replace(found, spanned=spanned, extra=())
+            notes += _spanning_notes(matrix, found, wanted)
+            wanted = replace(wanted, spanned=wanted.spanned or len(spanned))
+        if matched and np.array_equal(found.take, (last := matched[-1][1]).take):
+            same = found.spanned is None or np.array_equal(found.spanned, last.spanned)  # type: ignore[arg-type]
+            found = replace(found, take=last.take, spanned=last.spanned if same else found.spanned)
+        # Thousands of inputs must not each keep their names and coordinates.
+        matched.append((replace(matrix, columns=Columns(0), others={}, mask=None), found))
+    assert wanted is not None
+    first = matched[0][0]
+    name = f"{first.name} (and {len(matched) - 1:,} more)" if matched[1:] else first.name
+    notes += _match_notes(matched, wanted.owner, how.options.absent_columns)
+    return Inputs(name, wanted.columns, first.layout, matched, notes)
+
+
+def shared_labels(inputs: Iterable[Rows]) -> list[Labels]:
+    """The labels that every one of the inputs has."""
+    by_name = [{each.name: each for each in rows.labels} for rows in inputs]
+    names = [name for name in by_name[0] if all(name in own for own in by_name)]
+    return [stacked([own[name] for own in by_name]) for name in names]
+
+
+def _option_notes(matrix: Matrix, how: Reading) -> list[str]:
+    options, is_given = how.options, "na_values" not in how.inherited
+    for_counts = [flag(name) for name in ("normalize_total", "log1p") if getattr(options, name)]
+    notes = {
+        f"{matrix.name} is no text table, so --na-values does nothing to it.": options.na_values
+        and is_given
+        and not matrix.is_text,
+        f"{matrix.name} is logged already, by its uns/log1p, and {' and '.join(for_counts)} "
+        f"{'are' if for_counts[1:] else 'is'} for raw counts. Name those with --dataset, such as "
+        "layers/counts.": matrix.is_logged and for_counts,
+        f"{matrix.name} is logged already, so --top-variable goes by variance. For scanpy's rule, "
+        "give the raw counts, with --log1p.": matrix.is_logged
+        and options.top_variable
+        and not for_counts,
+    }
+    return [note for note, applies in notes.items() if applies]
+
+
+def _with_given_weights(matrix: Matrix, options: Options) -> Columns:
+    if options.column_weights is None or options.name_in("column_weights"):
+        return matrix.columns
+    weights = column_weights.given(
+        options.column_weights, matrix.columns, matrix.others, matrix.name
+    )
+    return replace(matrix.columns, weights=weights)
+
+
+def _spanning_notes(matrix: Matrix, found: Match, wanted: Wanted) -> list[str]:
+    """A row's total or length takes in columns that are not selected, so those matter too."""
+    own, selected = len(found.places_read), len(found.take)
+    if wanted.spanned is None:
+        left_out = [matrix.columns.label(at) for at in np.setdiff1d(found.places_read, found.take)]
+        note = (
+            f"{matrix.name}: rows are normalised before columns are selected, so these count too: "
+            f"{wording.some(left_out)}. To keep an id out of that, give --id-column."
+        )
+        return [note] * bool(left_out and matrix.is_table)
+    if own == selected < wanted.spanned:
+        raise InputError(
+            f"{matrix.name} has just the {own:,} selected columns, but {wanted.owner} normalises "
+            f"each row over all {wanted.spanned:,}. Give the rows whole."
+        )
+    note = (
+        f"The rows of {matrix.name} are normalised over its {wording.count(own, 'column')}, and "
+        f"those of {wanted.owner} over {wanted.spanned:,}. Check that they compare."
+    )
+    return [note] * (own != wanted.spanned)
+
+
+def _enriched(wanted: Wanted, matrix: Matrix, found: Match) -> Wanted:
+    """Names or a grid that only a later input has must still be checked against those after it."""
+    columns, own = wanted.columns, matrix.columns
+    if own.names and not columns.names:
+        columns = replace(columns, names=tuple(own.names[place] for place in found.take))
+    has_coordinates = columns.grid is not None and bool(columns.grid.coordinates)
+    if own.grid and own.total == columns.total and not has_coordinates:
+        columns = replace(
+            columns, grid=own.grid if own.grid.coordinates else columns.grid or own.grid
+        )
+    return wanted if columns is wanted.columns else replace(wanted, columns=columns)
+
+
+def _match_notes(
+    matched: Sequence[tuple[Matrix, Match]], owner: str, absent_columns: str
+) -> list[str]:
+    alike = defaultdict(list)
+    for matrix, each in matched:
+        if each.extra:
+            count = wording.count(len(each.extra), "extra column")
+            alike[
+                f"{count} that {owner} does not use, and so ignored: {wording.some(each.extra)}"
+            ].append(matrix.name)
+        if each.absent:
+            count = f"{wording.count(len(each.absent), 'column')} of {owner} absent"
+            filled = "zero" if absent_columns == "zero" else "the mean"
+            alike[f"{count}, and filled with {filled}: {wording.some(each.absent)}"].append(
+                matrix.name
+            )
+    notes = [f"{wording.some(names, 3)}: {text}." for text, names in alike.items()]
+    units = {matrix.units: matrix.name for matrix, _ in reversed(matched) if matrix.units}
+    if len(units) > 1:
+        spelt = wording.some([f"{unit} for {name}" for unit, name in units.items()])
+        notes.append(f"The inputs differ in their units, and nothing is converted: {spelt}.")
+    return notes

@@ -1,0 +1,196 @@
+"""From whatever the user gave as input to its rows."""
+
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from importlib import import_module
+from itertools import chain, islice
+from typing import IO, Any, NamedTuple, Protocol, cast
+from zipfile import ZipFile
+
+import h5py
+
+from streampca.errors import InputError, blaming
+from streampca.formats.catalog import Listed
+from streampca.formats.matrix import Matrix, Reading
+from streampca.formats.objects import anndata_annotations, anndata_path, held_matrix, is_instance
+from streampca.inputs.stream import Stream
+from streampca.sources.source import reading
+from streampca.storage import paths
+from streampca.storage.places import LocalPlace, Place, read_range
+
+_MODULES = {
+    "csv": "tables.csv",
+    "hdf5": "hdf5.hdf5",
+    "netcdf3": "netcdf3",
+    "npy": "npy",
+    "parquet": "tables.parquet",
+    "zarr": "zarr.zarr",
+}
+_HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_SIGNATURES = {
+    b"\x93NUMPY": "npy",
+    b"CDF\x01": "netcdf3",
+    b"CDF\x02": "netcdf3",
+    b"CDF\x05": "netcdf3",
+    b"PAR1": "parquet",
+}
+_NOT_READ = {
+    b"MATLAB 5": "a MATLAB file older than v7.3. Save it again with save(..., '-v7.3')",
+    b"%%Matrix": "a Matrix Market file. Give its .h5 or .h5ad, or a SciPy matrix from Python",
+    b"ARROW1": "an Arrow or Feather file. Save it as Parquet",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
+    b"GRIB": "a GRIB file. Convert it to NetCDF",
+}
+_TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
+_BINARY_SUFFIXES = (".h5", ".hdf5", ".h5ad", ".loom", ".mat", ".nc", ".npy", ".parquet")
+
+
+class Held(NamedTuple):
+    """An array that the caller passed as an object."""
+
+    name: str
+    array: Any
+
+
+Input = Place | Held | Stream
+
+
+class Format(Protocol):
+    """What the module of each format defines."""
+
+    def list_arrays(self, place: Place) -> list[Listed]: ...
+
+    def open_matrix(self, place: Place, reading: Reading) -> Matrix: ...
+
+
+def find_inputs(data: Any) -> list[Input]:
+    """`data` is a path or an array-like, a list of those to stack, or an iterable of blocks."""
+    if (isinstance(data, Mapping) or hasattr(data, "attrs")) and not hasattr(data, "shape"):
+        raise InputError(f"A {type(data).__name__} holds arrays, and is not one. Give one of them.")
+    if isinstance(data, Iterable) and not (
+        _is_path(data) or hasattr(data, "shape") or isinstance(data, list | tuple)
+    ):
+        items = iter(data)
+        first = list(islice(items, 1))
+        if not (first and _is_path(first[0])):
+            return [Stream(chain(iter(first), items))]
+        data = [*first, *items]  # as from `Path.glob`
+    if isinstance(data, list | tuple) and not data:
+        raise InputError("The list of inputs is empty. Give at least one.")
+    if isinstance(data, list | tuple) and any(
+        _is_path(item) or len(getattr(item, "shape", ())) >= 2 for item in data
+    ):
+        named = {f"Item {index} of the list": item for index, item in enumerate(data)}
+    elif _is_path(data) or hasattr(data, "shape") or isinstance(data, list | tuple):
+        named = {"The array": data}
+    else:
+        raise InputError(
+            f"An object of type {type(data).__name__} cannot be read. Give a path, an array, "
+            "a list of those, or an iterable of 2-D blocks."
+        )
+    inputs: list[Input] = []
+    for name, item in named.items():
+        inputs += paths.expand(item) if _is_path(item) else [Held(name, item)]
+    return inputs
+
+
+def open_input(item: Input, how: Reading) -> Matrix:
+    if isinstance(item, Place):
+        return _stored(item, how)
+    if isinstance(item, Stream):
+        return item.matrix(how)
+    # Reading an open array from its file is faster, and checks for missing and changing data.
+    array = item.array
+    if isinstance(array, h5py.Dataset) and array.name and array.file.driver in ("sec2", "windows"):
+        if array.file.mode != "r":
+            array.file.flush()
+        if _can_reopen(array.file.filename):
+            return _stored(LocalPlace.of(array.file.filename), how, array.name)
+    if is_instance(array, "zarr", "Array") and is_instance(
+        array.store, "zarr.storage", "LocalStore"
+    ):
+        return _stored(LocalPlace.of(array.store.root), how, array.path or None)
+    if is_instance(array, "anndata", "AnnData") and array.isbacked and anndata_path(how) == "X":
+        if array.is_view:
+            raise InputError(
+                f"{item.name} is a view of a backed AnnData. Give its to_memory(), or the whole "
+                "with column_mask."
+            )
+        # Only the values are in the file. Its user may have changed the annotations since.
+        how = replace(how, about=anndata_annotations(array, array.var))
+        return _stored(LocalPlace.of(array.filename), how, "X")
+    return held_matrix(array, item.name, how)
+
+
+def list_arrays(place: Place) -> list[Listed]:
+    with reading(place):
+        return _format_of(place).list_arrays(place)
+
+
+def _is_path(item: Any) -> bool:
+    return isinstance(item, str | os.PathLike)
+
+
+def _can_reopen(file_name: str) -> bool:
+    """Not if the caller opened it with other lock settings, or it has since been moved."""
+    with suppress(OSError), h5py.File(file_name, "r"):
+        return True
+    return False
+
+
+def _stored(place: Place, how: Reading, dataset: str | None = None) -> Matrix:
+    if dataset:
+        how = replace(how, options=how.options.model_copy(update={"dataset": dataset}))
+    with blaming(place.address), reading(place):
+        matrix = _format_of(place).open_matrix(place, how)
+    read = reading(matrix.name)(matrix.read)
+    return replace(matrix, address=place.address, read=blaming(place.address)(read))
+
+
+def _format_of(place: Place) -> Format:
+    """Goes by content, since suffixes mislead. A format's libraries load only when it is met."""
+    return cast(Format, import_module(f"streampca.formats.{_MODULES[_format_name(place)]}"))
+
+
+def _format_name(place: Place) -> str:
+    if place.is_folder():
+        return "zarr"
+    if not place.is_file():
+        raise InputError(f"{place} does not exist, or is not a regular file. Check the path.")
+    with place.open() as file:
+        size = file.seek(0, os.SEEK_END)
+        if not size:
+            raise InputError(f"{place} is empty. Check that it was copied in full.")
+        start = read_range(file, 0, min(size, 8)).tobytes()
+        for signature, name in _SIGNATURES.items():
+            if start.startswith(signature):
+                return name
+        if start.startswith(b"PK\3\4"):
+            return _zipped_format(place, file)
+        offset = 0
+        while offset + 8 <= size:  # a user block may come first, as in MATLAB's files
+            if read_range(file, offset, 8).tobytes() == _HDF5_SIGNATURE:
+                return "hdf5"
+            offset = max(512, 2 * offset)
+    for signature, what in _NOT_READ.items():
+        if start.startswith(signature):
+            raise InputError(f"{place} is {what}.")
+    if (
+        str(place).lower().endswith(_BINARY_SUFFIXES)
+        and not start.replace(b"\t", b" ").decode("latin-1").isprintable()
+    ):
+        raise InputError(
+            f"{place} is in no format that streampca reads, or its start is damaged. Check that it "
+            "is the right file, and that it was copied in full."
+        )
+    return "csv"  # text has no signature
+
+
+def _zipped_format(place: Place, file: IO[bytes]) -> str:
+    with ZipFile(file) as archive:
+        names = [name for name in archive.namelist() if not name.startswith("__MACOSX")]
+    if "xl/workbook.xml" in names:
+        raise InputError(f"{place} is an Excel workbook. Save it as CSV.")
+    return "csv" if len(names) == 1 and names[0].lower().endswith(_TEXT_SUFFIXES) else "zarr"

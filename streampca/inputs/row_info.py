@@ -1,0 +1,203 @@
+"""Each row's weight and group, from `--row-mask`, `--weights` and `--center-by`.
+
+They are read and checked once, before any pass, and kept in a scratch file of 12 bytes a row.
+"""
+
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from streampca import wording
+from streampca.core.arrays import Array, Floats
+from streampca.core.labels.labels import LABELS_AT_ONCE, TEXT, Labels
+from streampca.core.row_info import ROW_INFO
+from streampca.errors import InputError, blaming
+from streampca.formats.matrix import Matrix, Rows
+from streampca.formats.objects import is_instance, series_labels
+from streampca.inputs.groups import NO_LABEL, UNKNOWN, Groups
+from streampca.options import Options, flag
+from streampca.sources.source import reading
+from streampca.storage.scratch import Scratch
+
+_TRUTHS = {"true": "1", "false": "0"}
+
+
+@dataclass(frozen=True)
+class RowInfoFile:
+    path: Path
+    groups: tuple[str, ...]
+    calendar: str
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class _Label:
+    labels: Labels
+    part: str | None = None  # of a time
+
+
+@dataclass
+class RowInfoWriter:
+    """Makes the row_info of a job's inputs, in their order."""
+
+    options: Options
+    used: Sequence[str]  # the options to go by
+    groups: Groups
+    needs_every_group: bool = False  # even that of a row with no weight, because it is scored
+    masks_ungrouped: bool = False  # rather than refuse them
+    _rows_in_group: Array = field(default_factory=lambda: np.zeros(0, int))
+
+    def write(
+        self, matrices: Sequence[Matrix], opened: Sequence[Rows], scratch: Scratch
+    ) -> RowInfoFile:
+        lengths = [sum(source.shape[0] for source in rows.sources) for rows in opened]
+        given = {option: self._given(option, sum(lengths)) for option in self.used}
+        scratch.root.mkdir(exist_ok=True)
+        path, start = scratch.root / "row_info", 0
+        with reading(matrices[0].name), path.open("wb") as file:
+            for matrix, rows, length in zip(matrices, opened, lengths, strict=True):
+                by_name, labels = {each.name: each for each in rows.labels}, {}
+                for option, values in given.items():
+                    if values is not None:
+                        labels[option] = _Label(Labels.of(option, values[start : start + length]))
+                    elif named := matrix.per_row.get(option):
+                        labels[option] = _Label(by_name[named.label], named.part)
+                with blaming(matrix.address), reading(matrix.name):
+                    for row_info in self._row_info(labels, length, matrix.name):
+                        file.write(row_info.tobytes())
+                start += length
+        return RowInfoFile(path, self.groups.names, self.groups.calendar, self._group_notes())
+
+    def _given(self, option: str, rows: int) -> Array | None:
+        given: Any = getattr(self.options, option)
+        if given is None or isinstance(given, str):
+            return None
+        if is_instance(given, "pandas", "Series") or is_instance(given, "pandas", "Index"):
+            given = series_labels(given, option).values()
+        try:
+            values: Array = np.asanyarray(given)
+        except ValueError:
+            raise InputError(f"{option} is ragged. Give one value for each row.") from None
+        if values.shape != (rows,):
+            raise InputError(
+                f"{option} has the shape {wording.shape(values.shape)}, and the input has "
+                f"{wording.count(rows, 'row')}. Give one value for each."
+            )
+        if values.dtype == TEXT:  # where None and NaN stand for no value
+            absent = [each is None or each != each for each in np.ma.getdata(values)]
+            values = np.ma.array(values, mask=np.ma.getmaskarray(values) | absent)
+        return values
+
+    def _row_info(self, labels: Mapping[str, _Label], rows: int, owner: str) -> Iterator[Array]:
+        blocks = {
+            option: each.labels.in_blocks_of(LABELS_AT_ONCE) for option, each in labels.items()
+        }
+        for first in range(0, rows, LABELS_AT_ONCE):
+            row_info = np.zeros(min(LABELS_AT_ONCE, rows - first), ROW_INFO)
+            weights = row_info["weight"]
+            weights[...] = 1
+            for option, label in labels.items():
+                block, place = (
+                    next(blocks[option]),
+                    _Position(owner, label.labels.name, option, first),
+                )
+                if option == "row_mask":
+                    mask = self._numbers(block)
+                    place.refuse_any((mask != 0) & (mask != 1), block, "true or false, or 1 or 0")
+                    weights[mask == 0] = np.nan
+                elif option == "weights":
+                    own, wanted = self._numbers(block), ~np.isnan(weights)
+                    wrong = wanted & ~(np.isfinite(own) & (own >= 0))
+                    place.refuse_any(wrong, block, "a finite number, 0 or more")
+                    weights *= own
+                else:
+                    self._put_in_groups(row_info, block, label, place)
+            yield row_info
+
+    def _numbers(self, block: Array) -> Floats:
+        """NaN for what is not one."""
+        if block.dtype.kind in "biuf":
+            return np.ma.filled(block.astype(np.float64), np.nan)
+        if block.dtype != TEXT:
+            return np.full(len(block), np.nan)
+        texts, places = np.unique(np.ma.filled(block, ""), return_inverse=True)
+        return np.array([self._number(text) for text in texts])[places]
+
+    def _number(self, text: str) -> float:
+        if self.options.decimal == ",":  # a point may then part thousands, so it must fail
+            text = text.replace(".", "?").replace(",", ".")
+        try:
+            return float(_TRUTHS.get(text.lower(), text))
+        except ValueError:
+            return np.nan
+
+    def _put_in_groups(
+        self, row_info: Array, block: Array, label: _Label, place: "_Position"
+    ) -> None:
+        weights, about = row_info["weight"], (label.labels, label.part, place.owner)
+        wanted = weights >= 0 if self.needs_every_group else weights > 0
+        numbers = np.zeros(len(row_info), np.int32)
+        numbers[wanted] = self.groups.numbers(block[wanted], *about)
+        if self.masks_ungrouped:
+            weights[numbers < 0], numbers[numbers < 0] = np.nan, 0
+        place.refuse_any(numbers == NO_LABEL, block, "a label, or leave it out with --row-mask")
+        for row in np.flatnonzero(numbers == UNKNOWN)[:1]:
+            name = self.groups.names_in(block[row : row + 1], *about)[0][0]
+            raise self.groups.unknown(name, place.owner, place.first_row + int(row))
+        row_info["group"] = numbers
+        counts = np.bincount(numbers[weights > 0], minlength=len(self.groups.names))
+        counts[: len(self._rows_in_group)] += self._rows_in_group
+        self._rows_in_group = counts
+
+    def _group_notes(self) -> tuple[str, ...]:
+        if self.groups.is_closed:
+            return ()
+        names = np.array(self.groups.names, TEXT)
+        if weightless := names[self._rows_in_group == 0].tolist():
+            raise InputError(
+                f"--center-by has groups whose rows all have the weight 0, so they have no mean: "
+                f"{wording.some(weightless)}. Leave them out with --row-mask."
+            )
+        alone = names[self._rows_in_group == 1].tolist()
+        note = (
+            f"--center-by has {wording.count(len(alone), 'group')} of just one row, which is then "
+            f"all zeros: {wording.some(alone)}."
+        )
+        return (note,) * bool(alone) + _lookalike_notes(self.groups.names)
+
+
+def _lookalike_notes(names: Sequence[str]) -> tuple[str, ...]:
+    alike = defaultdict(list)
+    for name in names:
+        alike["".join(unicodedata.normalize("NFKC", name).casefold().split())].append(repr(name))
+    found = [" and ".join(each) for each in alike.values() if each[1:]]
+    note = (
+        f"--center-by keeps apart groups that differ only in case or spacing: "
+        f"{wording.some(found, 3)}. If they are one group, spell them alike."
+    )
+    return (note,) * bool(found)
+
+
+@dataclass(frozen=True)
+class _Position:
+    owner: str
+    label: str
+    option: str
+    first_row: int
+
+    def refuse_any(self, wrong: Array, block: Array, wanted: str) -> None:
+        if not wrong.any():
+            return
+        row = int(wrong.argmax())
+        value = block[row]
+        is_absent = value is np.ma.masked or value != value or str(value) == ""
+        spelt = "missing" if is_absent else repr(value[:40]) if isinstance(value, str) else value
+        raise InputError(
+            f"{self.owner}: in row {self.first_row + row} (counting from 0), {self.label} is "
+            f"{spelt}. For {flag(self.option)}, give each row {wanted}."
+        )

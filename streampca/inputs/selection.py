@@ -1,0 +1,105 @@
+"""Which of an input's columns to use: `--columns`, `--exclude` and `--column-mask`."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from difflib import get_close_matches
+
+import numpy as np
+
+from streampca import wording
+from streampca.core.arrays import Array
+from streampca.errors import InputError
+from streampca.formats.matrix import ROW_LABELS, Matrix
+from streampca.options import Options
+from streampca.storage import paths
+
+_RANGE = re.compile(r"(-?\d*):(-?\d*)(?::(-?0*[1-9]\d*)?)?")
+_INDEX = re.compile(r"-?\d+")
+_ID_NAME = re.compile(r"(\w+[_ ])?id|index|date|time(stamp)?|row_?(number|names?)", re.IGNORECASE)
+
+
+def choose_columns(matrix: Matrix, options: Options) -> tuple[Array, list[str]]:
+    """Their places, in the input's order, and notes on what that leaves out."""
+    wanted = np.ones(matrix.columns.total, bool) if matrix.mask is None else matrix.mask.copy()
+    if options.columns and options.columns != (matrix.alias,):
+        asked, one_by_one = _listed(options.columns, matrix, "--columns")
+        wanted &= asked
+        for place in one_by_one:
+            if holds := matrix.others.get(place):
+                raise InputError(
+                    f"The column {matrix.columns.label(place)} of {matrix.name} holds {holds}, "
+                    "not numbers to analyse. Take it out of --columns."
+                )
+    if options.exclude:
+        wanted &= ~_listed(options.exclude, matrix, "--exclude")[0]
+
+    left_out = defaultdict(list)
+    for place, holds in matrix.others.items():
+        if wanted[place] and holds != ROW_LABELS:
+            left_out[holds].append(matrix.columns.label(place))
+        wanted[place] = False
+    if not wanted.any():
+        raise _nothing_left(matrix, options)
+    notes = [
+        f"{matrix.name}: {wording.count(len(labels), 'column')} of {holds} "
+        f"{'is' if len(labels) == 1 else 'are'} left out: {wording.some(labels, 30)}."
+        for holds, labels in left_out.items()
+    ]
+    places = np.flatnonzero(wanted)
+    return places, notes + ([] if options.columns else _id_note(matrix, places))
+
+
+def _listed(items: Sequence[int | str], matrix: Matrix, flag: str) -> tuple[Array, list[int]]:
+    """A mask of the columns that `items` stand for, and those of them that were named singly."""
+    total, by_name = matrix.columns.total, defaultdict(list)
+    for place, name in enumerate(matrix.columns.names or ()):
+        by_name[name].append(place)
+    first = items[0]
+    if len(items) == 1 and isinstance(first, str) and first[:1] == "@" and first not in by_name:
+        items = paths.lines_of(first[1:], "columns")
+
+    mask, one_by_one = np.zeros(total, bool), []
+    for item in items:
+        if isinstance(item, str) and item in by_name:  # before places, since names can be numbers
+            if len(by_name[item]) > 1 and flag == "--columns":
+                raise InputError(
+                    f"{matrix.name} has several columns named {item!r}, at "
+                    f"{wording.some(by_name[item])} (counting from 0). Give {flag} their places."
+                )
+            one_by_one += by_name[item]
+        elif ends := _RANGE.fullmatch(str(item)):
+            mask[slice(*(int(end) if end else None for end in ends.groups()))] = True
+        elif _INDEX.fullmatch(str(item)) and -total <= int(item) < total:
+            one_by_one.append(int(item) % total)
+        else:
+            nearest = get_close_matches(str(item), list(by_name), n=1)
+            known = f"names such as {wording.some(list(by_name), 5)}, or " * bool(by_name)
+            remedy = (
+                f"Did you mean {nearest[0]!r}?"
+                if nearest
+                else f"Give {known}places from 0 to {total - 1}."
+            )
+            raise InputError(f"{matrix.name} has no column {item!r} for {flag}. {remedy}")
+    mask[one_by_one] = True
+    return mask, one_by_one
+
+
+def _nothing_left(matrix: Matrix, options: Options) -> InputError:
+    if len(matrix.others) < matrix.columns.total:
+        return InputError(f"The selection leaves none of the columns of {matrix.name}. Widen it.")
+    return InputError(
+        f"{matrix.name} has no columns of numbers. Check that it is the right file; if it is text "
+        "that was split at the wrong places, give --delimiter."
+    )
+
+
+def _id_note(matrix: Matrix, places: Array) -> list[str]:
+    names = matrix.columns.names
+    suspects = [repr(names[at]) for at in places if _ID_NAME.fullmatch(names[at])] if names else []
+    if not suspects or not matrix.is_table:
+        return []
+    return [
+        f"{matrix.name}: {wording.some(suspects)} counts as data, though it is named like a label. "
+        "If it is one, give --id-column or --exclude."
+    ]

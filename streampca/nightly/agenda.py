@@ -1,0 +1,151 @@
+"""What a run has to do: the inputs as they are now, against the manifest."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from streampca.core.model.data import Model
+from streampca.engine.observer import Observer
+from streampca.errors import InputError
+from streampca.nightly.appending import spans_of
+from streampca.nightly.config import Config
+from streampca.nightly.listing import Member, member_of, members_of
+from streampca.nightly.manifest import Manifest
+from streampca.nightly.opening import fit_request, transform_request
+from streampca.option_names import INTERPRETING, PREPARING, SELECTING, SOLVING
+from streampca.options import Options
+from streampca.storage.paths import lines_of
+from streampca.storage.places import Place, fingerprint
+from streampca.verbs.summaries import Record
+
+_READING = ("dataset", *SELECTING, *INTERPRETING, *PREPARING, "precision")
+
+
+@dataclass(frozen=True)
+class Agenda:
+    config: Config
+    manifest: Manifest
+    members: Sequence[Member]
+    earlier: Sequence[Member]  # that have left the window, and are there to be scored again
+    array_fingerprint: str | None
+    reading: dict[str, Any]
+    solving: dict[str, Any]
+
+    @classmethod
+    def of(
+        cls,
+        config: Config,
+        manifest: Manifest,
+        places: Sequence[Place],
+        frozen: Model | None,
+        skipped: Collection[str],
+        observer: Observer,
+    ) -> "Agenda":
+        settings, array = config.settings, None
+        reading = {} if frozen else _set_options(config, _READING)
+        solving = _set_options(config, SOLVING) | {"align": settings.align}
+        if not (readable := [place for place in places if place.address not in skipped]):
+            raise InputError(f"No input of {config.path} can be read. Mend one, and run it again.")
+        if settings.append_only:
+            whole = [member_of(readable[0], None, config)]
+            request = (
+                transform_request(whole, frozen, config.options_for("transform"), config, None)
+                if frozen
+                else fit_request(whole, (), config)[0]
+            )
+            members, array = spans_of(places, manifest, config, request, observer)
+        else:
+            members = members_of(places, manifest, config, skipped)
+        if not any(member.place for member in members):
+            raise InputError(f"{config.path} has no rows that can be read. Check its inputs.")
+        names = {member.entry.name for member in members}
+        earlier = [
+            replace(member_of(place, None, config), is_new=False)
+            for place in readable
+            if settings.rescore and place.stem in manifest.scores and place.stem not in names
+        ]
+        if not frozen and (reading != manifest.reading or "frozen" in manifest.solving):
+            members = [replace(member, is_due=member.place is not None) for member in members]
+        solving = {"frozen": frozen.id} if frozen else solving
+        return cls(config, manifest, members, earlier, array, reading, solving)
+
+    @property
+    def changed_options(self) -> list[str]:
+        """Those that change the moments."""
+        old, new = self.manifest.reading, self.reading
+        fitted = self.manifest.run and not any(
+            "frozen" in s for s in (self.solving, self.manifest.solving)
+        )
+        return sorted(key for key in old | new if old.get(key) != new.get(key)) if fitted else []
+
+    @property
+    def removed(self) -> list[str]:
+        names = {member.entry.name for member in self.members}
+        return [entry.label for entry in self.manifest.inputs if entry.name not in names]
+
+    @property
+    def changes_the_model(self) -> bool:
+        manifest, names = self.manifest, [member.entry.name for member in self.members]
+        return (
+            any(member.is_due for member in self.members)
+            or names != [entry.name for entry in manifest.inputs]
+            or (self.reading, self.solving) != (manifest.reading, manifest.solving)
+        )
+
+    @property
+    def scoring(self) -> str:
+        """A digest of the options that decide how scores are written."""
+        given = _set_options(self.config, ("dtype", "diagnostics", "confidence", "id_column"))
+        return fingerprint([*given.items(), self.config.settings.scores_format])
+
+    def to_judge(self, members: Sequence[Member]) -> list[Member]:
+        """Not one that has only come back into the window."""
+        seen = {file.input_version for file in self.manifest.scores.values()}
+        return [member for member in members if member.is_new and member.entry.version not in seen]
+
+    def to_score(self, members: Sequence[Member], model_id: str | None) -> list[Member]:
+        """`model_id` is None for a model that is yet to be made."""
+        settings = self.config.settings
+
+        def is_due(member: Member) -> bool:
+            known = self.manifest.scores.get(member.entry.name)
+            known = known if known and (self.config.output / known.path).exists() else None
+            if settings.rescore and not (
+                known and (known.model_id, known.settings) == (model_id, self.scoring)
+            ):
+                return True
+            is_current = known and known.input_version == member.entry.version
+            return member.is_new and not is_current
+
+        present = [member for member in (*self.earlier, *members) if member.place]
+        return list(filter(is_due, present)) if settings.scores_format != "none" else []
+
+    def record(self) -> Record:
+        """For a dry run."""
+        manifest, is_frozen = self.manifest, "frozen" in self.solving
+        same = manifest.model and not self.changes_the_model
+        model_id = self.solving.get("frozen") or (same and manifest.model and manifest.model.id)
+        return {
+            "status": "dry run",
+            "would_read": [member.entry.label for member in self.members if member.is_due],
+            "would_remove": self.removed,
+            "would_fit": self.changes_the_model and not is_frozen,
+            "would_score": [m.entry.label for m in self.to_score(self.members, model_id or None)],
+            "changed_options": self.changed_options,
+        }
+
+
+def _set_options(config: Config, names: Collection[str]) -> dict[str, Any]:
+    """Those that are not at their defaults. A list file counts by what it holds."""
+    found = {
+        name: value
+        for name, value in config.as_written.items()
+        if name in names and value != Options.model_fields[name].default
+    }
+    for name in found.keys() & {"columns", "exclude"}:
+        found[name] = [
+            each
+            for item in getattr(config.options, name)
+            for each in (lines_of(item[1:], "columns") if str(item).startswith("@") else [item])
+        ]
+    return found

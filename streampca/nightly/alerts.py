@@ -1,0 +1,81 @@
+"""Which alerts fire, and those that an earlier run still owes."""
+
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from streampca.nightly.config import Alerts
+from streampca.nightly.listing import Member
+from streampca.storage.disk import replacing
+from streampca.verbs.compare import column_text
+from streampca.verbs.summaries import Record
+
+
+def alerts_for(
+    limits: Alerts,
+    members: Sequence[Member],
+    drift: Record | None,
+    tonight: Record | None,
+    unknown: Mapping[str, str],
+) -> list[Record]:
+    """`unknown` says, for an alert's name, why it cannot be measured. Then it fires."""
+    age = time.time() - max(member.modified_ns for member in members) / 1e9
+    angle = drift["max_angle"] if drift else None
+    fraction = tonight["outlier_fraction"] if tonight else None
+    suspect = f" Changed most: {column_text(drift['columns'][0])}." if drift else ""
+    found = {
+        "max_input_age": (age, f"The newest input is {timedelta(seconds=round(age))} old", ""),
+        "max_angle": (
+            angle,
+            f"A well-separated component turned {angle or 0:.1f} degrees",
+            suspect,
+        ),
+        "max_outlier_fraction": (
+            fraction,
+            f"{fraction or 0:.1%} of new rows are outliers",
+            suspect,
+        ),
+    }
+    return [
+        {
+            "name": name,
+            "value": value,
+            "limit": limit,
+            "message": unknown.get(name) or f"{what}, which is over {name}.{hint}",
+        }
+        for name, (value, what, hint) in found.items()
+        if (limit := getattr(limits, name)) is not None
+        if name in unknown or (value is not None and value > limit)
+    ]
+
+
+class Owed(BaseModel):
+    """A run's alerts, on disk from before it commits or holds until it has ended and published."""
+
+    run: int  # that it would be
+    versions: set[str]  # of its new inputs
+    alerts: list[Record]
+
+    @classmethod
+    def load(cls, path: Path) -> "Owed | None":
+        with suppress(FileNotFoundError, ValueError):
+            return cls.model_validate_json(path.read_bytes())
+        return None
+
+    def save(self, path: Path) -> None:
+        with replacing(path) as draft:
+            draft.write_text(self.model_dump_json(), encoding="utf-8")
+
+    def still_standing(self, limits: Alerts, members: Sequence[Member]) -> list[Record]:
+        """Of a run that was held. Good rows that have come since must not dilute the bad ones."""
+        if not self.versions <= {member.entry.version for member in members}:
+            return []
+        return [
+            alert
+            for alert in self.alerts
+            if alert["name"] != "max_input_age" and alert["limit"] == getattr(limits, alert["name"])
+        ]

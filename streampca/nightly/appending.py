@@ -1,0 +1,89 @@
+"""One growing array, as a member for the rows that each run found new."""
+
+import hashlib
+import random
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from streampca import wording
+from streampca.core.blocks import is_sparse
+from streampca.engine.observer import Observer
+from streampca.engine.passes.tiling import tiles_here
+from streampca.engine.request import Request
+from streampca.errors import InputError
+from streampca.nightly.config import Config
+from streampca.nightly.listing import Member, member_of
+from streampca.nightly.manifest import Entry, Manifest
+from streampca.sources.source import innermost
+from streampca.sources.stack import Stack
+from streampca.storage.places import Place, fingerprint
+from streampca.verbs import in_memory
+
+_SPANS_CHECKED = 8
+
+
+def spans_of(
+    places: Sequence[Place],
+    manifest: Manifest,
+    config: Config,
+    request: Request,
+    observer: Observer,
+) -> tuple[list[Member], str]:
+    """With the fingerprint of their file. `request` says how to read it."""
+    if len(places) > 1:
+        raise InputError(
+            f"{config.path}: append_only is for one growing array, and {wording.some(places, 3)} "
+            "match. Name just one."
+        )
+    whole = member_of(places[0], None, config)
+    spans = [entry for entry in manifest.inputs if entry.span and entry.path == whole.entry.path]
+    members = [replace(whole, entry=entry, is_new=False, is_due=False) for entry in spans]
+    with in_memory.opened_request(request, observer) as job:
+        files = fingerprint(seen.fingerprint for seen in job.stack.watched())
+        if files != manifest.array_fingerprint and (
+            fault := _difference(spans, job.stack, manifest.run)
+        ):
+            observer.warn(f"{job.stack.name} {fault}, so all of it is read again.")
+            members = []
+        start, stop = span_of(members[-1].entry)[1] if members else 0, job.stack.rows
+        if start < stop:
+            # With the file's, since the same few rows may come back among different others.
+            entry = Entry(
+                name=f"{whole.entry.name}.rows-{start}-{stop}",
+                path=whole.entry.path,
+                fingerprint=f"{_spot_digest(job.stack, (start, stop))}-{files}",
+                span=(start, stop),
+            )
+            members.append(replace(whole, entry=entry))
+    return members[-(config.settings.window or 0) :], files
+
+
+def span_of(entry: Entry) -> tuple[int, int]:
+    assert entry.span is not None
+    return entry.span
+
+
+def _difference(spans: Sequence[Entry], rows: Stack, run: int) -> str | None:
+    """Looks at the oldest and the newest, and at other ones in each run."""
+    if spans and rows.rows < span_of(spans[-1])[1]:
+        return f"has shrunk to {wording.count(rows.rows, 'row')}"
+    between = spans[1:-1]
+    others = random.Random(run).sample(between, min(len(between), _SPANS_CHECKED - 2))
+    for entry in (*spans[:1], *others, *spans[1:][-1:]):
+        if not entry.fingerprint.startswith(_spot_digest(rows, span_of(entry))):
+            return "has changed within rows {} to {}".format(*span_of(entry))
+    return None
+
+
+def _spot_digest(rows: Stack, span: tuple[int, int]) -> str:
+    """Of a few rows at its start, in its middle and at its end, as stored, whatever the options."""
+    digest, (start, stop) = hashlib.sha256(), span
+    for first in (start, (start + stop) // 2, max(stop - 16, start)):
+        pieces = rows.between(first, min(first + 16, stop)).pieces
+        some = Stack([replace(piece, source=innermost(piece.source)) for piece in pieces])
+        for _, tile in tiles_here(some, some.tiles(16)):
+            values = tile.values.toarray() if is_sparse(tile.values) else tile.values
+            digest.update(np.asarray(values, "<f8").tobytes())
+    return digest.hexdigest()[:16]

@@ -1,0 +1,127 @@
+"""Each input's sums on disk, and those of fixed groups of inputs.
+
+An input's name alone decides whether a group starts at it. So a new, late or deleted input changes
+only the few groups above it, and the same inputs give the same bits whatever the job's history.
+"""
+
+import hashlib
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, Generic
+
+import numpy as np
+
+from streampca.core.reductions.reduction import Reduction, Result, pack, unpack
+from streampca.errors import BadValueError
+from streampca.storage.disk import remove, replacing
+from streampca.storage.places import fingerprint
+
+_BITS_A_LEVEL = 3  # for groups of about 8
+
+
+@dataclass(frozen=True)
+class Leaf:
+    name: str
+    key: str
+
+
+class Lost(Exception):
+    """An input's own sums are absent or damaged."""
+
+    def __init__(self, names: Collection[str]) -> None:
+        self.names = names
+
+
+@dataclass(frozen=True)
+class Clash(Exception):
+    """An input has a column of nothing but gaps, and others have values there."""
+
+    name: str
+    error: BadValueError
+
+
+class SumCache:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.in_use: set[str] = set()
+
+    def has(self, key: str) -> bool:
+        return self._path(key).exists()
+
+    def put(self, key: str, result: Any) -> None:
+        with replacing(self._path(key)) as draft, draft.open("wb") as file:
+            np.savez(file, allow_pickle=False, **pack(result))
+
+    def get(self, key: str, kind: type[Result]) -> Result | None:
+        """A damaged one is deleted."""
+        try:
+            with np.load(self._path(key), allow_pickle=False) as arrays:
+                return unpack(kind, arrays)
+        except MemoryError:
+            raise
+        except Exception:  # zipfile raises many kinds
+            remove(self._path(key))
+            return None
+
+    def merged(self, leaves: Sequence[Leaf], reduction: Reduction[Result]) -> Result:
+        root = _Group.of(leaves)
+        self.in_use |= root.keys()
+        return _Merging(self, reduction).result(root)
+
+    def clear_unused(self) -> None:
+        for path in set(self._folder.glob("*")) - set(map(self._path, self.in_use)):
+            path.unlink()
+
+    def _path(self, key: str) -> Path:
+        return self._folder / f"{key}.npz"
+
+
+@dataclass(frozen=True)
+class _Group:
+    key: str
+    name: str  # of its first input
+    parts: tuple["_Group", ...] = ()
+
+    @classmethod
+    def of(cls, leaves: Sequence[Leaf]) -> "_Group":
+        if len(leaves) == 1:
+            return cls(leaves[0].key, leaves[0].name)
+        levels = [_level(leaf.name) for leaf in leaves[1:]]
+        top = max(levels)
+        cuts = [0, *(at for at, level in enumerate(levels, 1) if level == top), len(leaves)]
+        parts = tuple(cls.of(leaves[start:stop]) for start, stop in pairwise(cuts))
+        return cls("group-" + fingerprint(enumerate(p.key for p in parts)), leaves[0].name, parts)
+
+    def keys(self) -> set[str]:
+        return {self.key}.union(*(part.keys() for part in self.parts))
+
+
+@dataclass(frozen=True)
+class _Merging(Generic[Result]):
+    store: SumCache
+    reduction: Reduction[Result]
+
+    def result(self, group: _Group) -> Result:
+        total: Result | None = self.store.get(group.key, self.reduction.result_type)
+        if total is not None:
+            return total
+        if not group.parts:
+            raise Lost([group.name])
+        for part in group.parts:  # first to the disk, so that only two are ever in memory
+            if not self.store.has(part.key):
+                self.result(part)
+        total = self.result(group.parts[0])
+        for part in group.parts[1:]:
+            try:
+                total = self.reduction.merge(total, self.result(part))
+            except BadValueError as error:
+                raise Clash(part.name if error.row else group.name, error) from None
+        self.store.put(group.key, total)
+        return total
+
+
+def _level(name: str) -> int:
+    number = int.from_bytes(hashlib.sha256(name.encode(errors="replace")).digest())
+    return ((number & -number).bit_length() - 1) // _BITS_A_LEVEL

@@ -1,0 +1,205 @@
+"""A job's TOML file, checked in full before anything is read."""
+
+import glob
+import os
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from streampca.engine.request import PathLike
+from streampca.errors import InputError
+from streampca.option_names import ACCEPTED, NIGHTLY
+from streampca.options import Options
+from streampca.routes.learning import surveys
+from streampca.storage import paths
+from streampca.storage.toml_files import read_toml
+from streampca.storage.urls import is_url
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+_DURATION = re.compile(r"([\d.]+) *(s|m|h|d|w|sec|min|(second|minute|hour|day|week)s?)")
+_FOR_A_FIT = ("keep_missing", "align")
+
+
+def _seconds(value: Any) -> Any:
+    found = _DURATION.fullmatch(value.strip()) if isinstance(value, str) else None
+    return float(found[1]) * _SECONDS[found[2][0]] if found else value
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _format(value: Any) -> Any:
+    return value.lower().removeprefix(".") if isinstance(value, str) else value
+
+
+class _Section(BaseModel):
+    """Each description completes "Give ..."."""
+
+    model_config = ConfigDict(frozen=True, strict=True)
+
+
+class Alerts(_Section):
+    max_angle: float | None = Field(None, ge=0, lt=90, description="degrees, from 0 to below 90")
+    max_outlier_fraction: float | None = Field(
+        None, ge=0, lt=1, description="a fraction below 1, such as 0.05"
+    )
+    max_input_age: Annotated[float | None, BeforeValidator(_seconds)] = Field(
+        None, gt=0, description='a time such as "36h" or "2d", or a number of seconds'
+    )
+
+
+class Settings(_Section):
+    inputs: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_as_list)] = Field(
+        min_length=1, description='paths or globs, such as ["data/day-*.h5"]'
+    )
+    output: str = Field(min_length=1, description='a folder, such as "out"')
+    model: str | None = Field(None, min_length=1, description="the path of a model file")
+    window: int | None = Field(None, ge=1, description="a number of inputs, 1 or more")
+    keep: int = Field(30, ge=1, description="a number of models, 1 or more")
+    keep_missing: bool = False
+    append_only: bool = False
+    allow_missing_chunks: bool = False
+    align: Literal["signs", "rotate"] = Field("signs", description='"signs" or "rotate"')
+    scores_format: Annotated[
+        Literal["zarr", "h5", "nc", "npy", "parquet", "csv", "none"], BeforeValidator(_format)
+    ] = Field("zarr", description='"zarr", "h5", "nc", "npy", "parquet", "csv" or "none"')
+    rescore: bool = False
+    on_error: Literal["fail", "skip"] = Field("fail", description='"fail" or "skip"')
+    hold_on_alert: bool = False
+
+
+@dataclass(frozen=True)
+class Config:
+    path: Path
+    settings: Settings
+    alerts: Alerts
+    options: Options  # with their paths resolved
+    as_written: Mapping[str, Any]
+
+    @property
+    def folder(self) -> Path:
+        return self.path.absolute().parent
+
+    @property
+    def output(self) -> Path:
+        return Path(resolved(self.settings.output, self.path))
+
+    def patterns(self) -> list[str]:
+        """For the inputs. Those in a list file start at this file's folder too."""
+        names: list[str] = []
+        for name in self.settings.inputs:
+            is_list = name.startswith("@")
+            names += paths.lines_of(resolved(name[1:], self.path), "inputs") if is_list else [name]
+        return [
+            whole
+            if Path(whole := resolved(name, self.path)).exists()
+            else resolved(name, Path(glob.escape(str(self.path))))
+            for name in names
+        ]
+
+    def options_for(self, verb: str) -> Options:
+        unwanted = {"report", *["confidence"] * (not self.options.diagnostics)}
+        return self.options.only(set(ACCEPTED[verb]) - unwanted)
+
+
+def load_config(name: PathLike, overrides: Mapping[str, Any]) -> Config:
+    """`overrides` are options from the command line, which the caller has checked."""
+    path = Path(name).expanduser()
+    given = read_toml(path)
+    alerts = given.pop("alerts", {})
+    if not isinstance(alerts, dict):
+        raise InputError(f"{path}: alerts is a table. Write [alerts], with its keys below it.")
+    if "hold_on_alert" in alerts:
+        given["hold_on_alert"] = alerts.pop("hold_on_alert")
+    top = [*Settings.model_fields, *NIGHTLY, "no_center", "alerts"]
+    _check_keys(path, given, top, Alerts.model_fields, "Move it below [alerts].")
+    _check_keys(path, alerts, Alerts.model_fields, top, "Move it above [alerts].")
+    settings = _validated(Settings, given, path)
+    options = {key: value for key, value in given.items() if key not in Settings.model_fields}
+    try:
+        written = Options.parse(options, NIGHTLY, spell=str).given(NIGHTLY)
+        parsed = Options.parse(_with_paths(written, path) | dict(overrides), Options.model_fields)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    config = Config(path, settings, _validated(Alerts, alerts, path), parsed, written)
+    _check_together(config)
+    return config
+
+
+def resolved(name: str, config: Path) -> str:
+    if is_url(name):
+        return name
+    return str(config.parent / os.path.expanduser(name.removeprefix("file://")))  # noqa: PTH111
+
+
+def _check_keys(
+    path: Path, given: Collection[str], known: Collection[str], other: Collection[str], move: str
+) -> None:
+    for key in (key for key in given if key not in known):
+        spelt = {"k": "n_components"}.get(key, key.lower())
+        nearest = get_close_matches(spelt, [*known, *other], n=1)
+        remedy = f"Did you mean {nearest[0]!r}?" if nearest else "docs/nightly.md lists the keys."
+        if key in other:
+            raise InputError(f"{path} has {key!r} in the wrong place. {move}")
+        raise InputError(f"{path} has an unknown key {key!r}. {remedy}")
+
+
+_AnySection = TypeVar("_AnySection", bound=_Section)
+
+
+def _validated(kind: type[_AnySection], given: Mapping[str, Any], path: Path) -> _AnySection:
+    try:
+        return kind(**given)
+    except ValidationError as error:
+        key = str(error.errors()[0]["loc"][0])
+        fault = f"{key} cannot be {given[key]!r}" if key in given else f"{key} is missing"
+        wanted = kind.model_fields[key].description or "true or false"
+        raise InputError(f"{path}: {fault}. Give {wanted}.") from None
+
+
+def _with_paths(options: Mapping[str, Any], config: Path) -> dict[str, Any]:
+    found = dict(options)
+    scheduler = found.get("scheduler", "local")
+    is_file = scheduler != "local" and not scheduler.rpartition(":")[2].isdecimal()
+    for key in found.keys() & {"cluster", "report", *["scheduler"] * is_file}:
+        found[key] = resolved(str(found[key]), config)
+    for key in found.keys() & {"columns", "exclude"}:
+        found[key] = [
+            "@" + resolved(item[1:], config) if str(item).startswith("@") else item
+            for item in found[key]
+        ]
+    return found
+
+
+def _check_together(config: Config) -> None:
+    settings, options, alerts = config.settings, config.options, config.alerts
+    frozen, has_scores = settings.model is not None, settings.scores_format != "none"
+    for_a_fit = sorted(config.as_written.keys() - {*ACCEPTED["transform"], "report"})
+    for_a_fit += [key for key in _FOR_A_FIT if key in settings.model_fields_set]
+    for_a_fit += ["max_angle"] * (alerts.max_angle is not None)
+    faults = {
+        f"{' and '.join(for_a_fit)} cannot apply to a frozen model. Take that out, or take "
+        "out model": frozen and for_a_fit,
+        "n_components is missing. Give it, or a model to score with": not frozen
+        and options.n_components is None,
+        "the iterative solver reads all the rows again and again, and keeps no moments. Take "
+        "solver out": options.solver == "iterative",
+        "output has to be a folder on a file system, for its lock and its renames. Copy it to the "
+        "object store afterwards": is_url(settings.output),
+        "keep_missing is for files that get archived, and append_only for one that stays. Give "
+        "just one": settings.keep_missing and settings.append_only,
+        "keep_missing cannot go with an option that surveys all the rows, such as center_by or "
+        'missing = "mean", since a new value would need the archived files. Give just '
+        "one": settings.keep_missing and surveys(options),
+        "diagnostics are written beside the scores. Give a scores_format that has room for "
+        "them": options.diagnostics and settings.scores_format in ("npy", "none"),
+        "rescore needs scores. Give a scores_format": settings.rescore and not has_scores,
+    }
+    for fault in (fault for fault, applies in faults.items() if applies):
+        raise InputError(f"{config.path}: {fault}.")

@@ -1,0 +1,164 @@
+"""A job's output folder: its lock, and getting from one manifest to the next.
+
+A run builds its files under `state`, and commits a manifest that names them there. Only then are
+they linked into their lasting places, and a second manifest names those. So each manifest is true
+for as long as it is the current one, and the next run can finish what a killed one committed.
+"""
+
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from streampca.core.model.data import Model
+from streampca.engine.models import as_model
+from streampca.errors import InputError, OutputBusyError
+from streampca.nightly import manifest as manifests
+from streampca.nightly.manifest import Manifest, ModelFile, ScoresFile
+from streampca.outputs.history import CURRENT_MODEL, HISTORY, append_run, read_history
+from streampca.storage.disk import remove, replacing, sync, writing
+
+
+@dataclass(frozen=True)
+class Folder:
+    root: Path
+
+    @property
+    def sums(self) -> Path:
+        return self._state / "sums"
+
+    @property
+    def work(self) -> Path:
+        return self._state / "work"
+
+    @property
+    def owed(self) -> Path:
+        return self._state / "owed.json"
+
+    def check_ours(self) -> None:
+        ours = (CURRENT_MODEL, manifests.NAME, HISTORY, "models", "scores")
+        taken = [name for name in ours if (self.root / name).exists()]
+        if taken and not (self._state.exists() or Manifest.load(self.root).run):
+            raise InputError(
+                f"{self.root} holds {taken[0]}, which no job wrote and a run would replace. Choose "
+                "another output."
+            )
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """The lock is the operating system's, so it dies with its process."""
+        lock = FileLock(self._state / "lock")
+        try:
+            for folder in (self.sums, self.work):
+                folder.mkdir(parents=True, exist_ok=True)
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise OutputBusyError(f"Another run holds {self.root}. Wait for it to end.") from None
+        except OSError as error:
+            raise InputError(
+                f"{self.root} cannot be written: {error.strerror}. Choose another output."
+            ) from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def staging(self, key: str) -> Path:
+        """For a night's new files. The same night finds it again, and another clears it away."""
+        folder = self._state / f"new-{key}"
+        with writing(self.root):
+            self._clear_staging(but=folder)
+            (folder / "scores").mkdir(parents=True, exist_ok=True)
+        return folder
+
+    def relative(self, path: Path) -> str:
+        return path.relative_to(self.root).as_posix()
+
+    def log(self, record: Mapping[str, Any]) -> None:
+        with writing(self.root / HISTORY):
+            append_run(self.root / HISTORY, record)
+
+    def committed_model(self, manifest: Manifest) -> Model | None:
+        if not (file := manifest.model):
+            return None
+        try:
+            model = as_model(self.root / file.path)
+        except InputError as error:
+            raise InputError(
+                f"{self.root / file.path}, the job's current model, is lost or damaged. Copy "
+                f"{self.root / CURRENT_MODEL} there, or restore it from a backup."
+            ) from error
+        if not (self.root / CURRENT_MODEL).exists():
+            self._copy_as_current(file)
+        return model
+
+    def settle(self, manifest: Manifest) -> Manifest:
+        """Finish a commit. It may be repeated."""
+        left = manifest.unsettled
+        assert left is not None
+        assert manifest.model is not None
+        with writing(self.root):
+            for built, lasting in left.moves.items():
+                self._link(self.root / built, self.root / lasting)
+            self._copy_as_current(manifest.model)
+            for path in set(left.retired) - set(left.moves.values()):
+                remove(self.root / path)
+            if left.record not in read_history(self.root / HISTORY):
+                self.log(left.record)
+
+        def moved(file: ModelFile | ScoresFile) -> Any:
+            return file.model_copy(update={"path": left.moves.get(file.path, file.path)})
+
+        settled = manifest.model_copy(
+            update={
+                "model": moved(manifest.model),
+                "models": list(map(moved, manifest.models)),
+                "scores": {name: moved(file) for name, file in manifest.scores.items()},
+                "unsettled": None,
+            }
+        )
+        settled.commit(self.root)
+        with writing(self.root):
+            self._clear_staging()
+            remove(self.work)
+            self.work.mkdir()
+        return settled
+
+    @property
+    def _state(self) -> Path:
+        return self.root / "state"
+
+    def _copy_as_current(self, file: ModelFile) -> None:
+        with replacing(self.root / CURRENT_MODEL) as draft:
+            shutil.copyfile(self.root / file.path, draft)
+
+    def _clear_staging(self, but: Path | None = None) -> None:
+        for folder in set(self._state.glob("new-*")) - {but}:
+            remove(folder)
+
+    def _link(self, built: Path, lasting: Path) -> None:
+        work = self.work / "settling"
+        remove(work)
+        for folder in (lasting.parent, work):
+            folder.mkdir(parents=True, exist_ok=True)
+        if built.is_dir():
+            shutil.copytree(built, work / "new", copy_function=_link_or_copy)
+        else:
+            _link_or_copy(built, work / "new")
+        sync(work / "new", recursively=True)
+        if lasting.is_dir():  # which no manifest names by now
+            lasting.rename(work / "old")
+        (work / "new").replace(lasting)
+        sync(lasting.parent)
+
+
+def _link_or_copy(source: str | Path, target: str | Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # on a file system with no hard links
+        shutil.copyfile(source, target)

@@ -1,0 +1,99 @@
+"""`manifest.json`: all that a job has committed. Its paths start at the output folder."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from streampca.core.model.data import Origin
+from streampca.errors import InputError
+from streampca.storage.disk import replacing
+from streampca.storage.places import fingerprint
+from streampca.version import __version__
+
+FORMAT_VERSION = 1
+NAME = "manifest.json"
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, protected_namespaces=())
+
+
+class Entry(_Record):
+    """An input; or, of a growing array, the rows that one run found new."""
+
+    name: str  # which its scores get
+    path: str  # from the config's folder
+    fingerprint: str  # of the file, or of a few of the rows
+    span: tuple[int, int] | None = None
+    # The rest is known once it has been opened.
+    depends: dict[str, str] = {}  # other files that its values lie in, with their fingerprints
+    rows_masked: int = 0
+    origins: tuple[Origin, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def label(self) -> str:
+        return self.path + (", rows {}:{}".format(*self.span) if self.span else "")
+
+    @property
+    def version(self) -> str:
+        return fingerprint([(self.name, self.path, self.fingerprint), *self.depends.items()])
+
+
+class ModelFile(_Record):
+    id: str
+    path: str
+
+
+class ScoresFile(_Record):
+    path: str
+    model_id: str
+    input_version: str
+    settings: str  # a digest of the options that they were written with
+
+
+class Unsettled(_Record):
+    """What is left to do after a commit."""
+
+    moves: dict[str, str]  # from where a file was built to its lasting place
+    retired: list[str]
+    record: dict[str, Any]  # for the history
+
+
+class Manifest(_Record):
+    format_version: int = FORMAT_VERSION
+    streampca_version: str = __version__
+    run: int = 0  # counts commits
+    model: ModelFile | None = None
+    models: list[ModelFile] = []  # oldest first
+    scores: dict[str, ScoresFile] = {}
+    inputs: list[Entry] = []
+    array_fingerprint: str | None = None  # of the file that a growing array lies in
+    reading: dict[str, Any] = {}  # the options that decide the moments
+    solving: dict[str, Any] = {}  # those that decide the model from them
+    unsettled: Unsettled | None = None
+
+    @classmethod
+    def load(cls, folder: Path) -> "Manifest":
+        path = folder / NAME
+        if not path.exists():
+            return cls()
+        try:
+            stored = json.loads(path.read_bytes())
+            if (version := stored["format_version"]) <= FORMAT_VERSION:
+                return cls.model_validate(stored)
+        except (OSError, KeyError, TypeError, ValueError) as error:
+            raise InputError(
+                f"{path} is damaged ({type(error).__name__}). Restore it from a backup, or delete "
+                "it to start from the inputs that are there."
+            ) from error
+        raise InputError(
+            f"{path} has format {version}, and this streampca reads formats up to "
+            f"{FORMAT_VERSION}. Upgrade streampca."
+        )
+
+    def commit(self, folder: Path) -> None:
+        with replacing(folder / NAME) as draft:
+            draft.write_text(json.dumps(self.model_dump(mode="json"), indent=1), encoding="utf-8")

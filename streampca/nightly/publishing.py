@@ -1,0 +1,102 @@
+"""Building a night's model file and scores, and the manifest that commits them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from streampca.core.model.data import Model
+from streampca.engine import run
+from streampca.nightly.agenda import Agenda
+from streampca.nightly.context import Context
+from streampca.nightly.folder import Folder
+from streampca.nightly.listing import Member
+from streampca.nightly.manifest import Manifest, ModelFile, ScoresFile, Unsettled
+from streampca.nightly.opening import transform_request
+from streampca.outputs.model_file import write_model
+from streampca.storage.disk import replacing
+from streampca.storage.places import fingerprint
+from streampca.verbs.summaries import Record
+
+
+@dataclass(frozen=True)
+class Staged:
+    model: ModelFile
+    scores: dict[str, ScoresFile]
+    moves: dict[str, str]
+
+    @property
+    def lasting_scores(self) -> list[str]:
+        return [self.moves[file.path] for file in self.scores.values()]
+
+
+def stage(
+    model: Model, is_new: bool, scored: Sequence[Member], agenda: Agenda, context: Context
+) -> Staged:
+    config, folder, manifest = context.config, context.folder, agenda.manifest
+    versions = [member.entry.version for member in scored]
+    staging = folder.staging(fingerprint([model.id, agenda.scoring, *versions]))
+    model_file, scores, moves = manifest.model, {}, {}
+    if is_new or not model_file:
+        with replacing(staging / "model.h5") as draft:
+            write_model(model, draft)
+        model_file = ModelFile(id=model.id, path=folder.relative(staging / "model.h5"))
+        moves[model_file.path] = f"models/{manifest.run + 1:06}-{model.id}.h5"
+    if scored:
+        options = config.options_for("transform")
+        request = transform_request(scored, model, options, config, staging / "scores")
+        run.run_job(request, context.observer, context.baseline_bytes, context.executor)
+    for member in scored:
+        lasting = f"scores/{member.entry.name}.{config.settings.scores_format}"
+        file = ScoresFile(
+            path=folder.relative(staging / lasting),
+            model_id=model.id,
+            input_version=member.entry.version,
+            settings=agenda.scoring,
+        )
+        scores[member.entry.name], moves[file.path] = file, lasting
+    return Staged(model_file, scores, moves)
+
+
+def next_manifest(
+    agenda: Agenda, members: Sequence[Member], staged: Staged, record: Record, folder: Folder
+) -> Manifest:
+    """Scores stay until their user deletes them, or they are written again."""
+    old, entries = agenda.manifest, [member.entry for member in members]
+    outdated = {*(m.entry.name for m in members if m.is_new), *_cut_up_anew(agenda)}
+    versions = {entry.name: entry.version for entry in entries}
+    scores = {
+        name: file
+        for name, file in old.scores.items()
+        if (folder.root / file.path).exists()
+        and (name not in outdated or file.input_version == versions.get(name))
+    } | staged.scores
+    history = [file for file in old.models if file != staged.model] + [staged.model]
+    newest = {file.id: file for file in history}
+    wanted = {file.model_id for file in scores.values()}
+    models = [
+        file
+        for age, file in enumerate(reversed(history))
+        if age < agenda.config.settings.keep or (file.id in wanted and newest[file.id] == file)
+    ][::-1]
+    kept = {file.path for file in models} | {file.path for file in scores.values()}
+    before = [file.path for file in old.models] + [file.path for file in old.scores.values()]
+    retired = [path for path in before if path not in kept]
+    return Manifest(
+        run=old.run + 1,
+        model=staged.model,
+        models=models,
+        scores=scores,
+        inputs=entries,
+        array_fingerprint=agenda.array_fingerprint,
+        reading=agenda.reading,
+        solving=agenda.solving,
+        unsettled=Unsettled(moves=staged.moves, retired=retired, record=record),
+    )
+
+
+def _cut_up_anew(agenda: Agenda) -> list[str]:
+    """The scores of a growing array that is read from its start again."""
+    first = agenda.members[0].entry
+    if not (first.span and first.span[0] == 0 and agenda.members[0].is_new):
+        return []
+    prefix = first.name.removesuffix("0-{1}".format(*first.span))
+    return [name for name in agenda.manifest.scores if name.startswith(prefix)]

@@ -1,0 +1,38 @@
+"""What the report shows of a nightly job's history."""
+
+from collections import deque
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from streampca.verbs.summaries import Record
+
+_MOST_NIGHTS = 2000
+_MEASURES = {
+    "Largest angle, in degrees": ("drift", "max_angle"),
+    "Shift of the mean, in standard deviations": ("drift", "mean_shift"),
+    "Share of new rows that are outliers": ("tonight", "outlier_fraction"),
+    "Share of their variance that the old model explains": ("tonight", "explained"),
+}
+
+
+@dataclass(frozen=True)
+class PastRun:
+    run: int
+    time: str
+    measures: Mapping[str, float | None]
+    alerts: list[str]
+
+
+def nights_in(runs: Iterable[Record]) -> list[PastRun]:
+    """The latest runs that measured anything. One that was held has the number that it missed."""
+    nights = (
+        PastRun(
+            run["run"] + (run["status"] == "held"),
+            run["time"],
+            {title: (run[part] or {}).get(key) for title, (part, key) in _MEASURES.items()},
+            [alert["message"] for alert in run["alerts"]],
+        )
+        for run in runs
+        if run.get("drift") or run.get("tonight")
+    )
+    return list(deque(nights, _MOST_NIGHTS))

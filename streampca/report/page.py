@@ -1,0 +1,131 @@
+"""The report: one HTML page that needs nothing beside it."""
+
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import PurePath
+from typing import Any
+
+from streampca import wording
+from streampca.core.model.data import Model
+from streampca.core.model.diagnostics import limit_notes
+from streampca.engine.budget import Budget, reporting_bytes
+from streampca.engine.observer import Observer
+from streampca.engine.passes.tiling import reader_here
+from streampca.engine.request import PathLike
+from streampca.errors import InputError
+from streampca.options import Options
+from streampca.report import figures
+from streampca.report.components import component_rows
+from streampca.report.nights import nights_in
+from streampca.report.plots import MEASURE_TITLES
+from streampca.report.scores import Scores
+from streampca.report.templating import filled
+from streampca.storage.disk import writing
+from streampca.storage.targets.claims import claim, target_named
+from streampca.storage.targets.target import Target, check_apart
+from streampca.verbs import summaries
+from streampca.verbs.summaries import Record
+
+Facts = list[tuple[str, str]]
+
+_MOST_COMPONENTS, _MOST_LISTED = 200, 50
+
+
+def report_target(name: PathLike, options: Options, others: Collection[str]) -> Target:
+    """Checked, as far as can be done without writing. `others` are the job's own addresses."""
+    target = target_named(name)
+    if target.suffix not in (".html", ".htm"):
+        raise InputError(f"{target} is to hold a report. End its name in .html.")
+    target.check_writable()
+    check_apart([target], others)
+    target.check_replaceable(options.overwrite)
+    return target
+
+
+def write_report(
+    model: Model,
+    scores: Any,
+    target: Target,
+    options: Options,
+    observer: Observer,
+    budget: Budget | None = None,
+    runs: Iterable[Record] = (),
+) -> None:
+    """Without `budget`, a job's plan has allowed for it. `runs` are a nightly job's history."""
+    with claim(target) as work:
+        target.check_replaceable(options.overwrite)
+        if scores is None:
+            _check_memory(budget, target, reporting_bytes(model.input_columns))
+            page = _page(model, None, options.confidence, runs)
+        else:
+            with Scores.open(model, scores, observer) as opened:
+                reading = reader_here(opened.stack, opened.tiles).buffer_bytes
+                _check_memory(budget, target, reporting_bytes(model.input_columns) + reading)
+                page = _page(model, opened, options.confidence, runs)
+        with writing(target):
+            target.staged(work).write_text(page, encoding="utf-8", errors="replace")
+        target.publish(work)
+
+
+def _check_memory(budget: Budget | None, target: Target, n_bytes: int) -> None:
+    if budget and budget.spent_bytes + n_bytes > budget.limit_bytes:
+        raise budget.refusal(str(target), budget.spent_bytes + n_bytes, "")
+
+
+def _page(model: Model, scores: Scores | None, confidence: float, runs: Iterable[Record]) -> str:
+    drawn = {"scree": figures.variance_figure(model), "loadings": figures.loadings_figure(model)}
+    densities = chart = worst_labels = None
+    left_out, provenance = _left_out(model), _provenance(model)
+    if scores:
+        densities = scores.densities(figures.score_axes(model))
+        chart = scores.control_chart(confidence)
+        worst_labels = scores.labels_of(chart.worst_rows)
+        drawn["scores"] = figures.scores_figure(model, densities)
+        drawn["diagnostics"] = figures.control_figure(chart)
+        left_out.append(("Rows with no scores", f"{scores.stack.rows - densities.rows:,}"))
+        provenance.append(("Scores", scores.stack.name))
+    if nights := nights_in(runs):
+        drawn["drift"] = figures.drift_figure(nights)
+    warnings = [*model.notes, *(limit_notes(model) if chart else ())]
+    files = list(dict.fromkeys(PurePath(origin.path).name for origin in model.inputs))
+    return filled(
+        "report.html",
+        title=wording.some(files, 1) or "data in memory",
+        model=model,
+        size=wording.count(model.n_components, "component"),
+        components=component_rows(model, _MOST_COMPONENTS),
+        figures=drawn,
+        densities=densities,
+        chart=chart,
+        alerts=[(night.time, text) for night in nights for text in night.alerts][::-1][
+            :_MOST_LISTED
+        ],
+        confidence=confidence,
+        titles=MEASURE_TITLES,
+        worst_labels=worst_labels,
+        left_out=left_out + _listed("Warning", warnings),
+        provenance=provenance,
+    )
+
+
+def _left_out(model: Model) -> Facts:
+    counts = {
+        "Rows masked": model.rows_masked,
+        "Rows dropped for gaps": model.rows_dropped,
+        "Columns not selected": model.input_columns - len(model.selection),
+        "Columns left out for gaps": len(model.selection) - len(model.mean),
+    }
+    unexplained = max(1 - model.explained_variance_ratio.sum(), 0) * bool(model.total_variance)
+    return [
+        *((name, f"{count:,}") for name, count in counts.items()),
+        ("Variance not explained", f"{unexplained:.2%}"),
+    ]
+
+
+def _provenance(model: Model) -> Facts:
+    inputs = [summaries.origin_text(origin) for origin in model.inputs]
+    return summaries.provenance_lines(model) + _listed("Input", inputs)
+
+
+def _listed(name: str, texts: Sequence[str]) -> Facts:
+    more = [f"and {len(texts) - _MOST_LISTED:,} more"] * (len(texts) > _MOST_LISTED)
+    return [(name, text) for text in (*texts[:_MOST_LISTED], *more)]

@@ -1,0 +1,185 @@
+"""Boiling any number of scores down to what a plot can show, in a few sweeps over them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+
+from streampca.core.arrays import Array, Floats
+from streampca.core.kernels.gram import passing_tile_rows
+from streampca.core.labels.labels import LABELS_AT_ONCE, Labels
+from streampca.core.model.data import Model, score_names
+from streampca.core.model.diagnostics import monitor_of
+from streampca.core.model.monitor import MEASURES
+from streampca.engine.job import Job
+from streampca.engine.observer import Observer
+from streampca.engine.passes.tiling import tiles_here
+from streampca.inputs.describing import shared_labels
+from streampca.inputs.opening import find_inputs, list_arrays
+from streampca.storage.places import Place
+from streampca.verbs.in_memory import opened_scores
+
+_FARTHEST = 10  # standard deviations. Beyond them, one row would squeeze the rest into a bin.
+_FEWEST_BINS, _MOST_BINS = 30, 150
+_MOST_BUCKETS, _WORST_ROWS, _MOST_LABELS = 800, 20, 4
+
+
+@dataclass(frozen=True)
+class Densities:
+    rows: int
+    beyond: int  # rows that are counted in a bin at the edge
+    edges: Mapping[int, Floats]  # for each component, counted from 0
+    counts: Mapping[tuple[int, ...], Array]  # for each set of axes
+
+
+@dataclass
+class Series:
+    """One measure along the rows, in buckets of consecutive ones."""
+
+    limit: float
+    largest: Floats
+    sums: Floats
+    worst: Floats
+    past: int = 0
+
+    @np.errstate(all="ignore")
+    def excess(self, values: Floats) -> Floats:
+        return np.nan_to_num(values / self.limit, posinf=np.inf)
+
+
+@dataclass
+class ControlChart:
+    bucket_rows: int
+    rows_in_bucket: Array
+    series: dict[str, Series]
+    worst_rows: Array
+
+    @property
+    def judged(self) -> int:
+        return int(self.rows_in_bucket.sum())
+
+    def add(self, rows: Array, measures: Mapping[str, Floats]) -> None:
+        buckets, length = rows // self.bucket_rows, len(self.rows_in_bucket)
+        self.rows_in_bucket += np.bincount(buckets, minlength=length)
+        for name, series in self.series.items():
+            values = measures[name]
+            np.fmax.at(series.largest, buckets, values)
+            series.sums += np.bincount(buckets, values, length)
+            series.past += int((values > series.limit).sum())
+            series.worst = np.append(series.worst, values)
+        excess = np.max([each.excess(each.worst) for each in self.series.values()], axis=0)
+        least = np.partition(excess, -min(_WORST_ROWS, len(excess)))[-_WORST_ROWS:].min()
+        kept = np.flatnonzero(excess >= least)
+        kept = kept[np.argsort(-excess[kept], kind="stable")[:_WORST_ROWS]]
+        self.worst_rows = np.append(self.worst_rows, rows)[kept]
+        for series in self.series.values():
+            series.worst = series.worst[kept]
+
+
+class Scores:
+    def __init__(self, model: Model, job: Job) -> None:
+        self._model, self.stack = model, job.stack
+        self._labels = {each.name: each for each in shared_labels(job.opened)}
+        self.tiles = job.stack.tiles(passing_tile_rows(job.stack.columns))
+
+    @classmethod
+    @contextmanager
+    def open(
+        cls, model: Model, scores: Any, observer: Observer | None = None
+    ) -> Iterator["Scores"]:
+        """`scores` is anything that `inverse` takes."""
+        first = find_inputs(scores)[0] if not isinstance(scores, Iterator) else None
+        tables = list_arrays(first) if isinstance(first, Place) else []
+        beside = {column.name: None for table in tables for column in table.columns}
+        own = {*score_names(model.n_components), "scores"}
+        carried = [name for name in beside | dict.fromkeys(MEASURES) if name not in own]
+        with opened_scores(model, scores, carried, observer) as job:
+            yield cls(model, job)
+
+    def densities(self, axes: Sequence[tuple[int, ...]]) -> Densities:
+        components = sorted({component for each in axes for component in each})
+        rows, lows, highs = self._extent(components)
+        bins = int(np.clip(np.sqrt(rows), _FEWEST_BINS, _MOST_BINS))
+        counts, beyond = {each: np.zeros((bins,) * len(each), np.int64) for each in axes}, 0
+        for _, values in self._blocks(components):
+            beyond += int(((values < lows) | (values > highs)).any(axis=1).sum())
+            places = ((values - lows) * (bins / (highs - lows))).clip(0, bins - 1).astype(np.intp)
+            for each, table in counts.items():
+                own = tuple(places[:, components.index(component)] for component in each)
+                np.add.at(table.reshape(-1), np.ravel_multi_index(own, table.shape), 1)
+        edges = np.linspace(lows, highs, bins + 1).T
+        return Densities(rows, beyond, dict(zip(components, edges, strict=True)), counts)
+
+    def control_chart(self, confidence: float) -> ControlChart:
+        monitor, rows = monitor_of(self._model, confidence), self.stack.rows
+        bucket_rows = -(-rows // _MOST_BUCKETS)
+        length, stored = -(-rows // bucket_rows), self._labels.keys() >= set(MEASURES)
+        series = {
+            name: Series(
+                monitor.limits[name], np.full(length, np.nan), np.zeros(length), np.empty(0)
+            )
+            for name in (MEASURES if stored else ["t2"])
+        }
+        chart = ControlChart(bucket_rows, np.zeros(length, int), series, np.empty(0, int))
+        computed = (
+            (at, {"t2": monitor.squares(each) @ monitor.to_t2})
+            for at, each in self._blocks(slice(None))
+        )
+        for places, measures in self._stored_measures() if stored else computed:
+            if places.size:
+                chart.add(places, measures)
+        return chart
+
+    def labels_of(self, rows: Array) -> dict[str, list[str]]:
+        named = [each for name, each in self._labels.items() if name not in MEASURES]
+        texts = {each.name: _texts_at(each, rows) for each in named[:_MOST_LABELS]}
+        if len({source.name for source in self.stack.sources}) > 1:
+            pieces = [self.stack.between(row, row + 1).pieces[0] for row in rows]
+            texts["File"] = [PurePath(piece.source.address or "").name for piece in pieces]
+            texts["Row there"] = [str(piece.source.row_offset + piece.start) for piece in pieces]
+        return texts
+
+    def _blocks(self, components: list[int] | slice) -> Iterator[tuple[Array, Floats]]:
+        """The rows that have scores, and those."""
+        for _, tile in tiles_here(self.stack, self.tiles):
+            values = tile.values[:, components].astype(np.float64)
+            known = np.flatnonzero(np.isfinite(values).all(axis=1))
+            yield tile.first_row + known, values if len(known) == len(values) else values[known]
+
+    def _stored_measures(self) -> Iterator[tuple[Array, dict[str, Floats]]]:
+        columns = (self._labels[name].in_blocks_of(LABELS_AT_ONCE) for name in MEASURES)
+        for number, blocks in enumerate(zip(*columns, strict=True)):
+            values = np.array([np.ma.filled(each, np.nan).astype(np.float64) for each in blocks])
+            known = np.flatnonzero(~np.isnan(values).any(axis=0))
+            yield (
+                number * LABELS_AT_ONCE + known,
+                dict(zip(MEASURES, values[:, known], strict=True)),
+            )
+
+    def _extent(self, components: list[int]) -> tuple[int, Floats, Floats]:
+        rows, sums, squares = 0, np.zeros(len(components)), np.zeros(len(components))
+        lows, highs = sums + np.inf, sums - np.inf
+        for _, values in self._blocks(components):
+            by_component = np.ascontiguousarray(values.T)
+            rows, sums = rows + len(values), sums + by_component.sum(axis=1)
+            squares += np.einsum("ij,ij->i", by_component, by_component)
+            lows = np.minimum(lows, by_component.min(axis=1, initial=np.inf))
+            highs = np.maximum(highs, by_component.max(axis=1, initial=-np.inf))
+        means = sums / max(rows, 1)
+        reach = _FARTHEST * np.sqrt(np.maximum(squares / max(rows, 1) - means**2, 0))
+        lows, highs = np.maximum(lows, means - reach), np.minimum(highs, means + reach)
+        spread = lows < highs
+        half = np.maximum(np.abs(means), 1)
+        return rows, np.where(spread, lows, means - half), np.where(spread, highs, means + half)
+
+
+def _texts_at(labels: Labels, rows: Array) -> list[str]:
+    texts, start = np.full(len(rows), "", object), 0
+    for block in labels.blocks():
+        if (here := (start <= rows) & (rows < start + len(block))).any():
+            texts[here] = np.ma.filled(labels.as_text(block[rows[here] - start]), "")
+        start += len(block)
+    return list(texts)

@@ -1,0 +1,128 @@
+"""Getting at a job's rows as blocks of whole columns: directly, or by way of a scratch copy."""
+
+import secrets
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from streampca.core.arrays import Array
+from streampca.core.blocks import Tile
+from streampca.core.kernels.gram import PanelMap
+from streampca.core.reductions.reduction import Reduction
+from streampca.engine.passes import summing
+from streampca.engine.plan import Step
+from streampca.routes.route import Fitting, passing_tiles
+from streampca.sources.column_copies import COPY, DENSE, copy_source, is_intact, write_copy
+from streampca.sources.stack import Stack
+from streampca.sources.views.transposed import Flipped, SideBySide
+from streampca.storage.disk import remove, writing
+
+_WIDEST_CHUNKS_READ_IN_PLACE = 16_384
+
+
+@dataclass(frozen=True, eq=False)
+class Copies:
+    files: Array  # of `COPY`
+
+
+@dataclass(frozen=True, eq=False)
+class CopyReduction(Reduction[Copies]):
+    folder: Path
+    item_bytes: int
+
+    result_type = Copies
+
+    def reducer(self, panel_map: PanelMap) -> Callable[[Iterable[Tile]], Copies]:
+        def copy(tiles: Iterable[Tile]) -> Copies:
+            files = [np.empty(0, COPY)]
+            for tile in tiles:
+                with writing(self.folder):  # a new name each time, since a task may run twice
+                    files.append(write_copy(tile.values, self.folder / secrets.token_hex(8)))
+            return Copies(np.concatenate(files))
+
+        return copy
+
+    @staticmethod
+    def merge(first: Copies, second: Copies) -> Copies:
+        return Copies(np.concatenate([first.files, second.files]))
+
+    @property
+    def result_bytes(self) -> int:
+        return 1 << 16
+
+    @property
+    def working_bytes(self) -> int:
+        tiles = self.tiles
+        dense = tiles.dense * tiles.rows * tiles.columns * self.item_bytes
+        return dense + 16 * ((tiles.sparse_values or 0) + tiles.columns)
+
+
+class ByColumns:
+    def __init__(self, rows: Stack) -> None:
+        self._rows = rows
+        self._run = max(source.column_run for source in rows.sources)
+        self._copies = self._run >= min(rows.columns, _WIDEST_CHUNKS_READ_IN_PLACE + 1)
+        self._dtype = np.result_type(
+            *(np.float64 if s.is_sparse or rows.steps else s.dtype for s in rows.sources)
+        )
+
+    @property
+    def scratch_bytes(self) -> int:
+        rows, made = self._rows, 0
+        for piece in rows.pieces:
+            if piece.source.is_sparse and not rows.steps.centring:
+                made += 12 * (
+                    piece.source.most_values(piece.rows) + rows.steps.values_added(piece.rows)
+                )
+            else:
+                item_bytes = 8 if rows.steps else piece.source.dtype.itemsize
+                made += item_bytes * piece.rows * rows.columns
+        return self._copies * made
+
+    def steps(self) -> list[Step]:
+        if not self._copies:
+            return []
+        demand = summing.demand(self._rows, self._copying(Path()))
+        purpose = "an extra pass, to copy whole rows to scratch space, where they lie by columns"
+        return [Step(name="copy", purpose=purpose, demand=demand)]
+
+    def for_planning(self) -> Stack:
+        """Takes no less memory to read than what `transposed` will give."""
+        if not self._copies:
+            return self._in_place()
+        tiles, rows = passing_tiles(self._rows), self._rows.rows - self._rows.masked
+        values = DENSE if tiles.sparse_values is None else tiles.sparse_values
+        lengths = [min(tiles.rows, rows - start) for start in range(0, rows, tiles.rows)]
+        files = np.array([("", length, values, self._dtype.str, 0) for length in lengths], COPY)
+        return self._of_copies(files, Path())
+
+    def transposed(self, fitting: Fitting) -> Stack:
+        if not self._copies:
+            return self._in_place()
+        folder, checkpoint = fitting.folder, fitting.runner.checkpoint
+        with writing(folder):
+            if not checkpoint.state.keys:
+                remove(folder)
+            folder.mkdir(exist_ok=True)
+        files = fitting.sum_once("copy", self._rows, self._copying(folder)).files
+        resumed = fitting.rows_read < self._rows.rows
+        if resumed and not all(is_intact(file, folder) for file in files):
+            fitting.runner.observer.warn(
+                f"The scratch copy in {folder} is damaged, so it was set aside and is made again."
+            )
+            checkpoint.set_aside()
+            return self.transposed(fitting)
+        return self._of_copies(files, folder)
+
+    def _copying(self, folder: Path) -> CopyReduction:
+        return CopyReduction(passing_tiles(self._rows), folder, self._dtype.itemsize)
+
+    def _in_place(self) -> Stack:
+        parts = [Flipped.of(piece) for piece in self._rows.pieces if piece.rows]
+        return Stack.of([SideBySide.of(self._rows.name, parts, "F", self._run)])
+
+    def _of_copies(self, files: Array, folder: Path) -> Stack:
+        parts = [copy_source(file, folder, self._rows.columns) for file in files]
+        return Stack.of([SideBySide.of(self._rows.name, parts, "C")])

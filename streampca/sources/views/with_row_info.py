@@ -1,0 +1,84 @@
+"""A view that gives each block with its rows' row_info, for `core.steps`."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from streampca.core.arrays import Array
+from streampca.core.row_info import ROW_INFO, Picking, RawBlock
+from streampca.sources.source import Read, Rectangle, Source, View, reading
+
+
+@dataclass(frozen=True, eq=False)
+class RowInfo:
+    """A source's row_info: in a scratch file, or held where they have to travel."""
+
+    store: Path | Array
+    offset: int  # of the source's first row, in `store`
+    weighs: bool = True  # or every row that is not masked has the weight 1
+
+    def read(self, start: int, stop: int) -> Array:
+        first = self.offset + start
+        if isinstance(self.store, Path):
+            with reading(self.store):
+                row_info = np.fromfile(
+                    self.store, ROW_INFO, stop - start, offset=first * ROW_INFO.itemsize
+                )
+        else:
+            row_info = self.store[first : first + stop - start].copy()
+        if not self.weighs:
+            row_info["weight"][~np.isnan(row_info["weight"])] = 1
+        return row_info
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class WithRowInfo(View):
+    """Its shape is that of the job's columns, but its blocks may hold more, to be picked from."""
+
+    picking: Picking
+    row_info: RowInfo | None
+
+    @classmethod
+    def of(cls, source: Source, picking: Picking, row_info: RowInfo | None) -> "WithRowInfo":
+        columns = source.shape[1] if picking.take is None else len(picking.take)
+        common: dict[str, Any] = source.common_fields() | {"shape": (source.shape[0], columns)}
+        return cls(**common, stored=source, picking=picking, row_info=row_info)
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.stored.is_sparse
+
+    def most_values(self, rows: int) -> int:
+        filled = 0 if self.picking.absent is None else rows * len(self.picking.absent)
+        return min(self.stored.most_values(rows) + filled, rows * self.shape[1])
+
+    def values_read(self, rows: int) -> int:
+        return self.stored.most_values(rows)
+
+    def buffer_bytes(self, rows: int, columns: int | None = None) -> int:
+        return self.stored.buffer_bytes(rows)
+
+    def library_bytes(self, rows: int) -> int:
+        return self.stored.library_bytes(rows) + 4 * rows * ROW_INFO.itemsize
+
+    def portable(self, start: int, stop: int) -> Source:
+        row_info = self.row_info and RowInfo(self.row_info.read(start, stop), -start)
+        return replace(self, stored=self.stored.portable(start, stop), row_info=row_info)
+
+    def portable_bytes(self, rows: int) -> int:
+        return self.stored.portable_bytes(rows) + rows * ROW_INFO.itemsize * bool(self.row_info)
+
+    @contextmanager
+    def open(self, upcoming: Iterable[Rectangle] | None = None) -> Iterator[Read]:
+        whole = self.stored.all_columns
+
+        def read(rows: slice, columns: slice, buffer: Array) -> RawBlock:
+            row_info = self.row_info.read(rows.start, rows.stop) if self.row_info else None
+            return RawBlock(read_stored(rows, whole, buffer), self.picking, row_info)
+
+        with self.stored.open(upcoming and [(rows, whole) for rows, _ in upcoming]) as read_stored:
+            yield read

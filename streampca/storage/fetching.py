@@ -1,0 +1,44 @@
+"""Fetching stored bytes ahead of their use, where each request waits on a network."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
+from typing import TypeVar
+
+from streampca.core.arrays import Array
+from streampca.storage.overlap import overlapped
+from streampca.storage.places import Place
+
+Request = TypeVar("Request")
+Answer = TypeVar("Answer")
+
+_AHEAD_BYTES = 1 << 24
+
+
+def requests_in_flight(place: Place, request_bytes: int) -> int:
+    return min(max(_AHEAD_BYTES // max(request_bytes, 1), 2), place.most_requests)
+
+
+def fetching_bytes(place: Place, request_bytes: int) -> int:
+    """What `fetching` allocates outside the caller's buffer."""
+    return requests_in_flight(place, request_bytes) * place.copies * request_bytes
+
+
+@contextmanager
+def fetching(
+    fetch: Callable[[Request, Array | None], Answer],
+    upcoming: Iterable[Request] | None,
+    in_flight: int,
+) -> Iterator[Callable[[Request, Array | None], Answer]]:
+    """Yields a stand-in for `fetch(request, buffer)`, to call with just the `upcoming` requests."""
+    if upcoming is None or in_flight == 1:
+        yield fetch
+        return
+
+    def next_answer(request: Request, buffer: Array | None) -> Answer:
+        expected, answer = next(answers)
+        assert expected == request
+        return answer
+
+    answers = overlapped(lambda request: (request, fetch(request, None)), upcoming, in_flight)
+    with closing(answers):
+        yield next_answer

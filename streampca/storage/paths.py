@@ -1,0 +1,77 @@
+"""From what the user typed (paths, globs, `@FILE` lists) to the places that it names."""
+
+import glob
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from natsort import natsorted
+
+from streampca.errors import InputError, NoMatchError
+from streampca.storage.places import LocalPlace, Place
+from streampca.storage.remote import UrlPlace
+from streampca.storage.urls import Url, is_url, without_secrets
+
+
+def single(name: str | os.PathLike[str]) -> Place:
+    found = expand(name)
+    if len(found) > 1:
+        raise InputError(
+            f"{without_secrets(os.fspath(name))} matches {len(found):,} files. Name just one."
+        )
+    return found[0]
+
+
+def expand(name: str | os.PathLike[str]) -> list[Place]:
+    """A name that exists is taken as it is, even with `@` or `[` in it."""
+    text = os.fspath(name)
+    if text.startswith("@") and not Path(text).exists():
+        return [
+            place
+            for line in lines_of(text[1:], "inputs")
+            for place in _matches(line, f" (from {text})")
+        ]
+    return _matches(text, "")
+
+
+def _matches(text: str, context: str) -> list[Place]:
+    if is_url(text):
+        return _url_matches(Url(text), context)
+    text = text.removeprefix("file://")
+    place = LocalPlace.of(text)
+    if text and place.path.exists():
+        return [place]
+    if glob.escape(text) == text:
+        raise NoMatchError(f"{text or repr(text)}{context} does not exist. Check the path.")
+    found = natsorted(glob.glob(str(place.path) if text.startswith("~") else text, recursive=True))  # noqa: PTH207
+    if not found:
+        raise NoMatchError(f"No file matches {text}{context}. Check the pattern.")
+    return [LocalPlace.of(path) for path in found]
+
+
+def _url_matches(url: Url, context: str) -> list[Place]:
+    if "*" in str(url) or "[" in url.name:  # a question mark starts a query instead
+        with suppress(FileNotFoundError):
+            if found := natsorted(url.glob(), key=str):
+                return [UrlPlace(match) for match in found]
+        raise NoMatchError(f"No file matches {url}{context}. Check the pattern and the bucket.")
+    return [UrlPlace(url)]  # whether it exists is asked when it is opened, many at a time
+
+
+def lines_of(name: str, things: str) -> list[str]:
+    """A list file's entries. `things` says what it lists, for messages."""
+    try:
+        text = LocalPlace.of(name).path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise InputError(
+            f"The list of {things} {name} cannot be read: {error.strerror}. Check the path."
+        ) from error
+    except UnicodeDecodeError as error:
+        raise InputError(
+            f"The list of {things} {name} is not UTF-8 text. Save it as UTF-8."
+        ) from error
+    lines = [line.strip().strip('"') for line in text.splitlines()]
+    names = [line for line in lines if line and not line.startswith("#")]
+    if not names:
+        raise InputError(f"The list of {things} {name} is empty. Give one a line.")
+    return names

@@ -1,0 +1,195 @@
+"""Places that hold bytes, so that a format need not know where its files are kept."""
+
+import hashlib
+import os
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path, PurePath
+from typing import IO, ClassVar, NamedTuple
+
+import numpy as np
+
+from streampca.core.arrays import Array
+
+
+class FileEntry(NamedTuple):
+    """A file below some place."""
+
+    key: str
+    size: int
+    modified_ns: int
+    checksum: str = ""  # where the store keeps one
+
+
+class Place(ABC):
+    """A file or folder, read-only and picklable. `str()` names it in messages."""
+
+    # Copies of a file's bytes that `read` allocates on the way to the caller's buffer.
+    copies: ClassVar[int] = 2
+    # Requests worth keeping in flight at once.
+    most_requests: ClassVar[int] = 1
+
+    @abstractmethod
+    def __truediv__(self, key: str) -> "Place": ...
+
+    @property
+    @abstractmethod
+    def address(self) -> str:
+        """One spelling for all the ways to name this place."""
+
+    @property
+    def stem(self) -> str:
+        """The name without its suffix, of which `.zarr.zip` and `.csv.gz` are each one."""
+        return PurePath(re.sub(r"\.(zip|gz|bz2|xz|zst)$", "", PurePath(str(self)).name)).stem
+
+    @abstractmethod
+    def is_file(self) -> bool: ...
+
+    @abstractmethod
+    def is_folder(self) -> bool: ...
+
+    @abstractmethod
+    def folders(self) -> list[str]:
+        """The names of the folders directly inside."""
+
+    @abstractmethod
+    def walk(self) -> Iterator[FileEntry]:
+        """Every file below a folder, in any order; or a file itself, with an empty key."""
+
+    @abstractmethod
+    def open(self) -> IO[bytes]:
+        """For reading at any offset. Raises `FileNotFoundError` only if the file is absent."""
+
+    def arrived(self) -> int:
+        """When its contents last came to be here, in nanoseconds."""
+        return max((entry.modified_ns for entry in self.walk()), default=0)
+
+    def read(self, buffer: Array | None = None) -> Array:
+        """The whole file as bytes. With no `copies`, they are in `buffer` if they fit there."""
+        with self.open() as file:
+            return read_range(file, 0, file.seek(0, os.SEEK_END), buffer)
+
+    def read_range(self, offset: int, size: int, buffer: Array | None = None) -> Array:
+        """Likewise, exactly `size` bytes from `offset`."""
+        with self.open() as file:
+            return read_range(file, offset, size, buffer)
+
+    @contextmanager
+    def ranges(self) -> Iterator[Callable[[int, int, Array | None], Array]]:
+        """`read_range` for many reads, from as many threads as `most_requests`."""
+        if self.most_requests > 1:
+            yield self.read_range
+            return
+        with self.open() as file:
+            yield partial(read_range, file)
+
+
+@dataclass(frozen=True)
+class LocalPlace(Place):
+    path: Path  # absolute, so that a worker or a later `chdir` finds the same file
+    spelling: str
+
+    copies: ClassVar[int] = 0
+
+    @classmethod
+    def of(cls, path: str | os.PathLike[str]) -> "LocalPlace":
+        # pathlib raises on an unknown user, where the name should be taken as it is.
+        return cls(Path(os.path.expanduser(path)).absolute(), os.fspath(path))  # noqa: PTH111
+
+    def __str__(self) -> str:
+        return self.spelling
+
+    def __truediv__(self, key: str) -> "LocalPlace":
+        return LocalPlace(self.path / key, f"{self.spelling.rstrip('/')}/{key}") if key else self
+
+    @cached_property
+    def address(self) -> str:
+        return self.path.resolve().as_posix()
+
+    def is_file(self) -> bool:
+        return self.path.is_file()
+
+    def is_folder(self) -> bool:
+        return self.path.is_dir()
+
+    def folders(self) -> list[str]:
+        with os.scandir(self.path) as entries:
+            return [entry.name for entry in entries if entry.is_dir()]
+
+    def walk(self) -> Iterator[FileEntry]:
+        if self.is_folder():
+            return _walk_folder(str(self.path), "")
+        return iter([_entry("", self.path.stat())])
+
+    def arrived(self) -> int:
+        # A copy or a move can keep an old modification time, but not an old ctime.
+        return max(super().arrived(), self.path.stat().st_ctime_ns)
+
+    def open(self) -> IO[bytes]:
+        return self.path.open("rb", buffering=0)
+
+
+def _walk_folder(folder: str, prefix: str) -> Iterator[FileEntry]:
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.is_dir():
+                yield from _walk_folder(entry.path, f"{prefix}{entry.name}/")
+            else:
+                yield _entry(prefix + entry.name, entry.stat())
+
+
+def _entry(key: str, status: os.stat_result) -> FileEntry:
+    return FileEntry(key, status.st_size, status.st_mtime_ns)
+
+
+def read_range(file: IO[bytes], offset: int, size: int, buffer: Array | None = None) -> Array:
+    """Exactly `size` bytes from `offset`, at the start of `buffer` if they fit there."""
+    data = buffer[:size] if buffer is not None and len(buffer) >= size else np.empty(size, "u1")
+    file.seek(offset)
+    filled = 0
+    while filled < size:
+        received = file.readinto(data[filled:].data)  # type: ignore[attr-defined]
+        if not received:
+            raise EOFError(f"it ends before byte {offset + size:,}")
+        filled += received
+    return data
+
+
+def fingerprint(entries: Iterable[object]) -> str:
+    """A digest that ignores the order of `entries`, and holds only one at a time."""
+    digests = (hashlib.sha256(repr(entry).encode()).digest()[:8] for entry in entries)
+    return f"{sum(int.from_bytes(digest) for digest in digests) % 2**64:016x}"
+
+
+@dataclass(frozen=True)
+class Watched:
+    """A place as it was when first seen."""
+
+    place: Place
+    fingerprint: str
+
+    @classmethod
+    def of(cls, place: Place) -> "Watched":
+        return cls(place, fingerprint(place.walk()))
+
+    def landmark(self) -> "Watched":
+        """The file itself, or one file of a folder."""
+        if not self.place.is_folder():
+            return self
+        return Watched.of(self.place / next(self.place.walk()).key)
+
+    def is_gone(self) -> bool:
+        try:
+            return next(self.place.walk(), None) is None
+        except FileNotFoundError:
+            return True
+
+    def has_changed(self) -> bool:
+        try:
+            return fingerprint(self.place.walk()) != self.fingerprint
+        except FileNotFoundError:
+            return True

@@ -1,0 +1,114 @@
+"""URLs as places."""
+
+import gc
+import io
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import IO, Any, ClassVar
+
+import numpy as np
+
+from streampca.core.arrays import Array
+from streampca.errors import InputError
+from streampca.storage.overlap import MOST_IN_FLIGHT
+from streampca.storage.places import FileEntry, Place
+from streampca.storage.urls import ZARR_MARKERS, Info, Url, version_of
+
+_BLOCK_BYTES = 1 << 16  # HDF5 and zip files read their metadata a few bytes at a time
+_LARGEST_REQUEST_BYTES = 1 << 23
+
+
+@dataclass(frozen=True)
+class UrlPlace(Place):
+    url: Url
+
+    copies: ClassVar[int] = 3
+    most_requests: ClassVar[int] = MOST_IN_FLIGHT
+
+    def __str__(self) -> str:
+        return str(self.url)
+
+    def __truediv__(self, key: str) -> "UrlPlace":
+        return UrlPlace(self.url / key) if key else self
+
+    @property
+    def address(self) -> str:
+        return str(self.url)
+
+    @cached_property
+    def _info(self) -> Info:
+        """Asked for once. Only `walk` must see changes."""
+        info = self.url.info() or {}
+        # A web server answers for a folder with a page, or not at all.
+        maybe_folder = info.get("mimetype", "text/html") == "text/html"
+        if self.address.startswith("http") and maybe_folder and "." not in self.url.name[:1]:
+            markers = () if self.url.name in ZARR_MARKERS else ZARR_MARKERS
+            if any((self.url / key).is_file() for key in markers):
+                return {"type": "directory"}
+        return info
+
+    def is_file(self) -> bool:
+        return self._info.get("type") == "file"
+
+    def is_folder(self) -> bool:
+        return self._info.get("type") == "directory"
+
+    def folders(self) -> list[str]:
+        return self.url.folders()
+
+    def walk(self) -> Iterator[FileEntry]:
+        found = self.url.walk() if self.is_folder() else [("", self.url.info())]
+        for key, info in found:
+            if info is None:
+                raise FileNotFoundError(str(self))
+            yield FileEntry(key, info["size"] or 0, *version_of(info))
+
+    def open(self) -> IO[bytes]:
+        if not self.is_file():
+            raise FileNotFoundError(str(self))
+        if self._info["size"] is None:
+            raise InputError(f"The server does not say how long {self} is. Download it first.")
+        return io.BufferedReader(_RangeFile(self, self._info["size"]), _BLOCK_BYTES)
+
+    def read(self, buffer: Array | None = None) -> Array:
+        return np.frombuffer(self.url.read_bytes(), np.uint8)
+
+    def read_range(self, offset: int, size: int, buffer: Array | None = None) -> Array:
+        data = self.url.read_bytes(offset, offset + size)
+        if len(data) > size:
+            raise InputError(f"The server does not serve parts of {self}. Download it first.")
+        if len(data) < size:
+            raise EOFError(f"it ends before byte {offset + size:,}")
+        return np.frombuffer(data, np.uint8)
+
+
+class _RangeFile(io.RawIOBase):
+    def __init__(self, place: UrlPlace, size: int) -> None:
+        self._place, self._size, self._position = place, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = (0, self._position, self._size)[whence] + offset
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        size = min(len(buffer), self._size - self._position, _LARGEST_REQUEST_BYTES)
+        if size <= 0:
+            return 0
+        # h5py calls this with its lock held. Were fsspec's thread to collect an h5py object
+        # meanwhile, it would wait for that lock, and this for it.
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            buffer[:size] = self._place.read_range(self._position, size).data
+        finally:
+            if collecting:
+                gc.enable()
+        self._position += size
+        return size

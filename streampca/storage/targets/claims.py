@@ -1,0 +1,72 @@
+"""Naming an output, and holding its work folder against other runs."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from streampca.errors import InputError, OutputBusyError, StreamPCAError
+from streampca.storage.disk import remove, writing
+from streampca.storage.targets.local_target import LocalTarget
+from streampca.storage.targets.target import Target
+from streampca.storage.targets.url_target import UrlTarget
+from streampca.storage.urls import Url, is_url
+
+
+def target_named(name: str | os.PathLike[str]) -> Target:
+    text = os.fspath(name)
+    return UrlTarget(Url(text)) if is_url(text) else LocalTarget.of(text.removeprefix("file://"))
+
+
+@contextmanager
+def claim(target: Target, label: str = "") -> Iterator[Path]:
+    """Yields the work folder of `target`, and removes it afterwards.
+
+    After a failure it stays if `keep` said so. The lock is the operating system's, so it dies
+    with its process. Runs with different labels do not exclude each other.
+    """
+    work = target.work_folder.with_suffix(f"{label}.streampca")
+    lock = FileLock(work / "lock")
+    try:
+        work.mkdir(parents=True, exist_ok=True)
+        lock.acquire(blocking=False)
+    except Timeout:
+        remedy = (
+            "divide the inputs with --shard" if "{stem}" in target.name else "choose another output"
+        )
+        raise OutputBusyError(
+            f"Another run is writing {target}. Wait for it to end, or {remedy}."
+        ) from None
+    except OSError as error:
+        raise InputError(
+            f"{target} cannot be written: {error.strerror} for {work}. Choose another output."
+        ) from error
+
+    finished = False
+    try:
+        with writing(target):
+            target.prepare(work)
+            (work / "new").mkdir(exist_ok=True)
+        yield work
+        finished = True
+    finally:
+        with suppress(OSError, StreamPCAError):  # what is left goes with the next run
+            if finished or not (work / "keep").exists():
+                keep(work, wanted=False)
+                target.discard(work)
+                # The lock file goes last. filelock notices one unlinked under a waiting run.
+                for child in sorted(work.iterdir(), key=lambda child: child.name == "lock"):
+                    remove(child)
+        lock.release()
+        with suppress(OSError):  # another run may have moved in already
+            work.rmdir()
+
+
+def keep(work: Path, wanted: bool = True) -> None:
+    """Say whether the work folder is worth keeping should this run fail."""
+    if wanted:
+        (work / "keep").touch()
+    else:
+        remove(work / "keep")

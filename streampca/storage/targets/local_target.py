@@ -1,0 +1,94 @@
+"""Outputs on a file system: built beside their final name, then renamed into place."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from streampca.errors import InputError
+from streampca.storage.disk import remove, sync, writing
+from streampca.storage.targets.target import Target
+from streampca.storage.urls import ZARR_MARKERS
+
+
+@dataclass(frozen=True)
+class LocalTarget(Target):
+    path: Path
+    spelling: str
+
+    works_in_place = True
+
+    @classmethod
+    def of(cls, name: str) -> "LocalTarget":
+        # With links resolved, an output is replaced and a link to it is kept. Unlike pathlib's,
+        # these two do not raise on an unknown user or a loop of links.
+        return cls(Path(os.path.realpath(os.path.expanduser(name))), name)  # noqa: PTH111
+
+    def __str__(self) -> str:
+        return self.spelling
+
+    @property
+    def address(self) -> str:
+        return Path(os.path.realpath(self.path)).as_posix()
+
+    @property
+    def location(self) -> str:
+        return str(self.path)
+
+    @property
+    def work_folder(self) -> Path:
+        return self.path.with_name(f".{self.path.name}.streampca")
+
+    def sibling(self, name: str) -> "LocalTarget":
+        return LocalTarget(self.path.with_name(name), str(Path(self.spelling).with_name(name)))
+
+    def exists(self) -> bool:
+        return os.path.lexists(self.path)
+
+    def holds_other_files(self) -> bool:
+        if not self.path.is_dir():
+            return self.path.exists() and not self.path.is_file()
+        is_store = any((self.path / marker).exists() for marker in ZARR_MARKERS)
+        return not is_store and any(self.path.iterdir())
+
+    def check_writable(self) -> None:
+        if not self.path.parent.is_dir() or not self.path.name:
+            raise InputError(
+                f"{self} cannot be written: there is no folder {Path(self.spelling).parent}. "
+                "Create it, or choose another output."
+            )
+        if not os.access(self.path.parent, os.W_OK | os.X_OK):
+            raise InputError(
+                f"{self} cannot be written: its folder is read-only. Choose another output."
+            )
+
+    def prepare(self, work: Path) -> None:
+        for old in work.glob("old/*"):
+            if (work.parent / old.name).exists():
+                remove(old)
+            else:
+                old.rename(work.parent / old.name)
+
+    def landmark(self, work: Path) -> str:
+        with writing(self):
+            (work / "landmark").touch()
+        return str(work / "landmark")
+
+    def chunk_home(self, work: Path, *, fresh: bool) -> Path:
+        return self.staged(work)
+
+    def publish(self, work: Path) -> None:
+        staged, old = self.staged(work), work / "old" / self.path.name
+        with writing(self):
+            sync(staged, recursively=True)
+            # A rename cannot replace a folder, so that takes two. `prepare` undoes the first.
+            if self.exists() and (self.path.is_dir() or staged.is_dir()):
+                old.parent.mkdir(exist_ok=True)
+                self.path.rename(old)
+            try:
+                staged.replace(self.path)
+                sync(self.path.parent)
+            finally:
+                self.prepare(work)
+
+    def discard(self, work: Path) -> None:
+        self.prepare(work)

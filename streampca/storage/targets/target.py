@@ -1,0 +1,110 @@
+"""An output's final name. It is built in a work folder, and appears whole or not at all."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from pathlib import Path, PurePath
+from typing import ClassVar
+
+from streampca.errors import InputError
+from streampca.storage.disk import check_free
+from streampca.storage.urls import Url
+
+
+class Target(ABC):
+    """`str()` names it in messages."""
+
+    # Whether the work folder lies beside the output, where a cluster's workers can see it too.
+    works_in_place: ClassVar[bool]
+    publishing_bytes: ClassVar[int] = 0
+
+    @property
+    @abstractmethod
+    def address(self) -> str:
+        """One spelling for all the ways to name it."""
+
+    @property
+    @abstractmethod
+    def location(self) -> str:
+        """A name that opens it as an input. It may hold credentials."""
+
+    @property
+    @abstractmethod
+    def work_folder(self) -> Path: ...
+
+    @abstractmethod
+    def sibling(self, name: str) -> "Target": ...
+
+    @abstractmethod
+    def exists(self) -> bool: ...
+
+    @abstractmethod
+    def holds_other_files(self) -> bool:
+        """Whether it is a folder with contents, and no Zarr store."""
+
+    @abstractmethod
+    def check_writable(self) -> None:
+        """As far as can be told without writing."""
+
+    @abstractmethod
+    def prepare(self, work: Path) -> None:
+        """On claiming the work folder: repair what a killed run left, and make sure of access."""
+
+    @abstractmethod
+    def landmark(self, work: Path) -> str:
+        """The name of a small file that a worker must see if it is to write this output."""
+
+    @abstractmethod
+    def chunk_home(self, work: Path, *, fresh: bool) -> Path | Url:
+        """The Zarr store that takes this output's chunks. A `fresh` one is emptied first."""
+
+    @abstractmethod
+    def publish(self, work: Path) -> None:
+        """Put what is staged in place. After an interruption, calling it again finishes that."""
+
+    @abstractmethod
+    def discard(self, work: Path) -> None:
+        """Before the work folder goes: remove what was written outside it and never published."""
+
+    @property
+    def name(self) -> str:
+        return PurePath(str(self)).name
+
+    @property
+    def suffix(self) -> str:
+        return PurePath(self.name).suffix.lower()
+
+    def staged(self, work: Path) -> Path:
+        return work / "new" / self.name
+
+    def is_staged(self, work: Path) -> bool:
+        return self.staged(work).exists()
+
+    def check_replaceable(self, overwrite: bool) -> None:
+        if self.holds_other_files():
+            raise InputError(
+                f"{self} exists and is neither a file nor a Zarr store, so it will not be "
+                "replaced. Choose another output."
+            )
+        if not overwrite and self.exists():
+            raise InputError(
+                f"{self} already exists. Pass --overwrite to replace it, or choose another name."
+            )
+
+    def check_room(self, n_bytes: int) -> None:
+        check_free(self.work_folder, n_bytes, self)
+
+
+def check_apart(targets: Sequence[Target], inputs: Collection[str]) -> None:
+    """Refuse an output that is, holds or lies inside an input or another output."""
+    taken = {address: f"the input {address}, and inputs are only read" for address in inputs}
+    holding = {above: taken[address] for address in inputs for above in _above(address)}
+    for target in targets:
+        address = target.address
+        clashes = [holding.get(address), *map(taken.get, (address, *_above(address)))]
+        if clash := next(filter(None, clashes), None):
+            raise InputError(f"Writing {target} would change {clash}. Choose another output.")
+        taken[address] = f"the output {target}"
+
+
+def _above(address: str) -> list[str]:
+    return [address[:index] for index, character in enumerate(address) if character == "/"]

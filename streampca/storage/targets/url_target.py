@@ -1,0 +1,169 @@
+"""Outputs in an object store, which has no rename.
+
+A single file is built in a local work folder and uploaded. A Zarr store's chunks go straight to
+the object store, and it becomes a store when its root metadata is written, last. If it replaces
+another, its chunks wait under a hidden prefix and are copied over once all are there.
+"""
+
+import hashlib
+import json
+import os
+import re
+import secrets
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from streampca.errors import InputError, OutputBusyError, RunError
+from streampca.storage.disk import remove, writing
+from streampca.storage.overlap import MOST_IN_FLIGHT, overlapped
+from streampca.storage.targets.target import Target
+from streampca.storage.urls import UPLOAD_BYTES, ZARR_MARKERS, Url
+
+_REPLACING = "replacing"  # marks a staged store whose chunks are under the hidden prefix
+_UNPUBLISHED_KEY = re.compile(r"\w+/(c(\.\d+)+|zarr\.json)")
+
+
+@dataclass(frozen=True)
+class UrlTarget(Target):
+    url: Url
+
+    works_in_place = False
+    publishing_bytes = UPLOAD_BYTES
+
+    def __str__(self) -> str:
+        return str(self.url)
+
+    @property
+    def address(self) -> str:
+        return str(self.url)
+
+    @property
+    def location(self) -> str:
+        return self.url.text
+
+    @property
+    def work_folder(self) -> Path:
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
+        digest = hashlib.sha256(self.address.encode()).hexdigest()[:16]
+        return cache / "streampca" / f"{digest}.streampca"
+
+    def sibling(self, name: str) -> "UrlTarget":
+        return UrlTarget(self.url.with_name(name))
+
+    def exists(self) -> bool:
+        return self.url.is_file() or self._is_store()
+
+    def holds_other_files(self) -> bool:
+        if self.exists():
+            return False
+        return any(not _UNPUBLISHED_KEY.fullmatch(key) for key in _keys(self.url))
+
+    def check_writable(self) -> None:
+        if self.address.startswith("http") or not self.suffix:
+            raise InputError(f"{self} cannot be written. Give a file's name in an object store.")
+        self.url.info()  # a missing bucket and missing credentials show here
+
+    def check_room(self, n_bytes: int) -> None:
+        super().check_room(0 if self.suffix == ".zarr" else n_bytes)
+
+    def prepare(self, work: Path) -> None:
+        # An object store has no locks, but a run can at least see that another has come by.
+        token = secrets.token_bytes()
+        (work / "token").write_bytes(token)
+        self._token(work).write_bytes(token)
+
+    def landmark(self, work: Path) -> str:
+        return self._token(work).text
+
+    def chunk_home(self, work: Path, *, fresh: bool) -> Url:
+        marker = self.staged(work) / _REPLACING
+        if fresh:
+            marker.parent.mkdir(exist_ok=True)
+            if self.exists():
+                marker.touch()
+        home = self._hidden if marker.exists() else self.url
+        if fresh:
+            _empty(home, only=_UNPUBLISHED_KEY)
+        return home
+
+    def publish(self, work: Path) -> None:
+        staged = self.staged(work)
+        if not self._is_held(work):
+            raise OutputBusyError(
+                f"Another run, with another cache folder, has begun to write {self}. Let it end, "
+                "and run this again."
+            )
+        if staged.is_file():
+            self.url.upload(staged)
+        else:
+            replacing = (staged / _REPLACING).exists()
+            self._check_chunks(staged, self.chunk_home(work, fresh=False))
+            if replacing:
+                for part in (self.url, *(self.url / marker for marker in ZARR_MARKERS)):
+                    if part.is_file():
+                        part.unlink()
+                _empty(self.url)
+                _each(
+                    lambda key: (self.url / key).copy_from(self._hidden / key), _keys(self._hidden)
+                )
+            for metadata in (*staged.glob("*/zarr.json"), staged / "zarr.json"):
+                (self.url / metadata.relative_to(staged).as_posix()).upload(metadata)
+            if replacing:
+                _empty(self._hidden)
+        with writing(self):
+            remove(staged)
+
+    def discard(self, work: Path) -> None:
+        if not self._is_held(work):
+            return
+        for staged in work.glob("new/*/"):
+            target = self.sibling(staged.name)
+            if (staged / _REPLACING).exists():
+                _empty(target._hidden)
+            elif staged.is_dir() and not target.exists():
+                _empty(target.url, only=_UNPUBLISHED_KEY)
+        self._token(work).unlink()
+
+    def _token(self, work: Path) -> Url:
+        return self.url.with_name(f".{work.name}")
+
+    def _is_held(self, work: Path) -> bool:
+        with suppress(FileNotFoundError):
+            return self._token(work).read_bytes() == (work / "token").read_bytes()
+        return False
+
+    def _check_chunks(self, staged: Path, home: Url) -> None:
+        for metadata in staged.glob("*/zarr.json"):
+            array, folder = json.loads(metadata.read_text()), home / metadata.parent.name
+            wanted = -(-array["shape"][0] // array["chunk_grid"]["configuration"]["chunk_shape"][0])
+            found = sum(key.startswith("c.") for key in _keys(folder))
+            if found != wanted:
+                raise RunError(
+                    f"{folder} has {found:,} chunks where {wanted:,} were written, so it is not "
+                    "published. Keep other programs from changing it, and run the same command "
+                    "again."
+                )
+
+    @property
+    def _hidden(self) -> Url:
+        return self.url.with_name(f".{self.name}.streampca")
+
+    def _is_store(self) -> bool:
+        return self.suffix == ".zarr" and any((self.url / key).is_file() for key in ZARR_MARKERS)
+
+
+def _keys(folder: Url) -> Iterable[str]:
+    with suppress(FileNotFoundError):
+        yield from (key for key, _ in folder.walk())
+
+
+def _each(request: Callable[[str], None], keys: Iterable[str]) -> None:
+    for _ in overlapped(request, keys, MOST_IN_FLIGHT):
+        pass
+
+
+def _empty(folder: Url, only: re.Pattern[str] | None = None) -> None:
+    keys = (key for key in _keys(folder) if only is None or only.fullmatch(key))
+    _each(lambda key: (folder / key).unlink(), keys)

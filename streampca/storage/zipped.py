@@ -1,0 +1,122 @@
+"""The members of a zip file, as places."""
+
+import io
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import IO, Any
+from zipfile import ZIP_STORED, ZipFile, ZipInfo
+
+import numpy as np
+
+from streampca.core.arrays import Array
+from streampca.storage.places import FileEntry, Place, read_range
+
+_LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the two fields that follow it
+
+
+class _Archive:
+    """One open zip file for all of its members. It reopens wherever it is unpickled."""
+
+    def __init__(self, place: Place) -> None:
+        self.place = place
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Archive, (self.place,)
+
+    def __del__(self) -> None:
+        if "file" in self.__dict__:
+            self.file.close()
+
+    @cached_property
+    def file(self) -> IO[bytes]:
+        return self.place.open()
+
+    @cached_property
+    def zip(self) -> ZipFile:
+        return ZipFile(self.file)
+
+    @cached_property
+    def members(self) -> dict[str, ZipInfo]:
+        # A rewrite appends the same name again, and the last is the live one.
+        return {info.filename: info for info in self.zip.infolist() if not info.is_dir()}
+
+
+@dataclass(frozen=True)
+class ZipPlace(Place):
+    archive: _Archive
+    key: str = ""
+
+    @classmethod
+    def inside(cls, place: Place) -> "ZipPlace":
+        """The top of a zip file, or its only folder, which is what zipping a folder gives."""
+        top = cls(_Archive(place))
+        names = {key.partition("/")[0] for key in top.archive.members} - {"__MACOSX"}
+        only = names.pop() if len(names) == 1 else ""
+        return top / only if (top / only).is_folder() else top
+
+    def __str__(self) -> str:
+        return f"{self.archive.place}/{self.key}".rstrip("/")
+
+    def __truediv__(self, key: str) -> "ZipPlace":
+        return ZipPlace(self.archive, f"{self.key}/{key}".strip("/"))
+
+    @property
+    def address(self) -> str:
+        return self.archive.place.address
+
+    def is_file(self) -> bool:
+        return self.key in self.archive.members
+
+    def is_folder(self) -> bool:
+        return any(self.walk())
+
+    def folders(self) -> list[str]:
+        return list({entry.key.partition("/")[0] for entry in self.walk() if "/" in entry.key})
+
+    def walk(self) -> Iterator[FileEntry]:
+        prefix = f"{self.key}/" if self.key else ""
+        for key, info in self.archive.members.items():
+            if key.startswith(prefix):
+                yield FileEntry(key.removeprefix(prefix), info.file_size, 0, str(info.CRC))
+
+    def read(self, buffer: Array | None = None) -> Array:
+        return np.frombuffer(self.archive.zip.read(self._info()), np.uint8)  # checks the CRC
+
+    def open(self) -> IO[bytes]:
+        info = self._info()
+        if info.compress_type != ZIP_STORED:
+            return self.archive.zip.open(info)
+        # Before Python 3.12, zipfile seeks by reading, which would read a shard once per chunk.
+        file = self.archive.place.open()
+        lengths = _LOCAL_HEADER.unpack(
+            read_range(file, info.header_offset, _LOCAL_HEADER.size).data
+        )
+        start = info.header_offset + _LOCAL_HEADER.size + sum(lengths)
+        return _Window(file, start, info.file_size)  # type: ignore[return-value]
+
+    def _info(self) -> ZipInfo:
+        if not self.is_file():
+            raise FileNotFoundError(str(self))
+        return self.archive.members[self.key]
+
+
+class _Window(io.RawIOBase):
+    """A range of another file's bytes."""
+
+    def __init__(self, file: IO[bytes], start: int, size: int) -> None:
+        self._file, self._start, self._stop = file, start, start + size
+        file.seek(start)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        base = (self._start, self._file.tell(), self._stop)[whence]
+        return self._file.seek(base + offset) - self._start
+
+    def readinto(self, buffer: Any) -> int:
+        room = max(self._stop - self._file.tell(), 0)
+        return self._file.readinto(buffer[:room])  # type: ignore[attr-defined, no-any-return]
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()

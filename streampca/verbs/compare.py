@@ -1,0 +1,63 @@
+"""Two models' drift, as plain data and as text."""
+
+from dataclasses import asdict
+
+from streampca import wording
+from streampca.core.model.alignment import Common
+from streampca.core.model.data import Model
+from streampca.core.model.drift import drift_between
+from streampca.errors import InputError
+from streampca.verbs.summaries import Record, step_texts
+
+
+def compare(old: Model, new: Model) -> tuple[Record, list[str]]:
+    """With warnings."""
+    common = Common.of(old, new)
+    if not common.new.size:
+        raise InputError(
+            f"The models {old.id} and {new.id} have no columns in common, by name or by place. "
+            "Give models of the same columns."
+        )
+    record, unshared = asdict(drift_between(old, new, common)), len(old.mean) + len(new.mean)
+    unshared -= 2 * len(common.new)
+    record["swapped"] = list(map(list, record["swapped"]))
+    prepared = [
+        (m.steps.flags(), m.options["standardize"], m.options["center"]) for m in (old, new)
+    ]
+    notes = {
+        f"Only one of the models has {wording.count(unshared, 'column')} of theirs, which adds to "
+        "the angles between them.": unshared,
+        "The models prepare their rows differently, which adds to their drift: "
+        + " against ".join("; ".join(step_texts(m)) or "no steps" for m in (old, new))
+        + ".": prepared[0] != prepared[1],
+    }
+    record = {"old_model_id": old.id, "new_model_id": new.id, **record}
+    return record, [note for note, applies in notes.items() if applies]
+
+
+def drift_lines(record: Record) -> list[tuple[str, str]]:
+    angle = "unknown, since no component is well separated"
+    if record["max_angle"] is not None:
+        separated = wording.count(record["separated_components"], "well-separated component")
+        angle = f"{record['max_angle']:.2f} degrees at most, among {separated}"
+    swapped = [f"PC{old} is now PC{new}" for old, new in record["swapped"]]
+    lines = [
+        ("Angle", angle),
+        ("Principal angles", wording.some([f"{a:.2f}" for a in record["principal_angles"][::-1]])),
+        ("Swapped", wording.some(swapped) or "none"),
+        ("Mean shift", f"{record['mean_shift']:.3g} standard deviations"),
+        (
+            "Explained",
+            f"{record['explained_by_old']:.2%} of the new variance by the old components, "
+            f"{record['explained_by_new']:.2%} by the new",
+        ),
+    ]
+    return lines + [("Changed most", column_text(each)) for each in record["columns"]]
+
+
+def column_text(column: Record) -> str:
+    spread = "" if column["spread_ratio"] is None else f", spread x{column['spread_ratio']:.3g}"
+    return (
+        f"column {column['column']!r}: mean {column['mean_shift']:+.2g} standard deviations"
+        f"{spread}, loadings changed by {column['loading_change']:.2g}"
+    )
