@@ -12,8 +12,8 @@ from streampca.engine.budget import Budget
 from streampca.engine.models import as_model, load_model
 from streampca.engine.observer import Observer
 from streampca.engine.request import PathLike, Request, fit_request, mapping_request, reduce_request
-from streampca.option_names import ACCEPTED
-from streampca.options import Options
+from streampca.options.parsing import parse_options
+from streampca.options.table import Options, accepted_by
 from streampca.outputs.history import CURRENT_MODEL, HISTORY, read_history
 from streampca.storage import paths
 from streampca.verbs import compare, summaries
@@ -36,12 +36,12 @@ class Caller:
     baseline_bytes: int  # of this process's memory, which the budget does not count
 
     def fit(self, data: Any, output: PathLike | None, given: Mapping[str, Any]) -> Result:
-        return self._run(fit_request(data, output, Options.parse(given, ACCEPTED["fit"])))
+        return self._run(fit_request(data, output, parse_options(given, accepted_by("fit"))))
 
     def reduce(
         self, data: Any, output: PathLike, model: PathLike | None, given: Mapping[str, Any]
     ) -> Result:
-        options = Options.parse(given, ACCEPTED["reduce"])
+        options = parse_options(given, accepted_by("reduce"))
         return self._run(reduce_request(data, output, model, options))
 
     def map(
@@ -52,7 +52,7 @@ class Caller:
         output: PathLike,
         given: Mapping[str, Any],
     ) -> Result | None:
-        found = mapping_request(verb, model, data, output, Options.parse(given, ACCEPTED[verb]))
+        found = mapping_request(verb, model, data, output, parse_options(given, accepted_by(verb)))
         if found is None:
             self.observer.warn("There are more shards than inputs, and this one has none to do.")
             return None
@@ -61,7 +61,7 @@ class Caller:
     def merge(
         self, models: Sequence[merging.Mergeable], output: PathLike | None, given: Mapping[str, Any]
     ) -> Result:
-        options = Options.parse(given, ACCEPTED["merge"])
+        options = parse_options(given, accepted_by("merge"))
         merge = merging.Merge(models, output, options, self.baseline_bytes)
         if not options.dry_run:
             return merge.run(self.observer)
@@ -78,7 +78,7 @@ class Caller:
         # A nightly job's current model has its history beside it.
         is_current = not isinstance(model, Model) and Path(model).name == CURRENT_MODEL
         runs = read_history(Path(str(model)).with_name(HISTORY)) if is_current else ()
-        options, model = Options.parse(given, ACCEPTED["report"]), as_model(model)
+        options, model = parse_options(given, accepted_by("report")), as_model(model)
         target = page.report_target(output, options, [origin.path for origin in model.inputs])
         budget = Budget.measure(options, self.baseline_bytes, [target])
         page.write_report(model, scores, target, options, self.observer, budget, runs)

@@ -1,6 +1,6 @@
 """What streampca raises, and the exit status that the command gives for each."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import ClassVar
 
@@ -9,6 +9,10 @@ class StreamPCAError(Exception):
     """Base of every error that streampca raises on purpose."""
 
     exit_status: ClassVar[int] = 1
+
+    def reword(self, change: Callable[[str], str]) -> None:
+        """Rewrite the message in place."""
+        self.args = (change(str(self)),)
 
 
 class RunError(StreamPCAError):
@@ -58,6 +62,10 @@ class BadValueError(InputError):
         error = BadValueError(self.row, self.column, self.cause, self.place, self.label or label)
         error.culprit = self.culprit
         return error
+
+    def reword(self, change: Callable[[str], str]) -> None:
+        self.cause = change(self.cause)
+        self.args = self.row, self.column, self.cause, self.place, self.label
 
     def __str__(self) -> str:
         where = f"row {self.row}, column {self.label or self.column} (counting from 0)"

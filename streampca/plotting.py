@@ -12,7 +12,7 @@ from streampca.core.model.monitor import MEASURES
 from streampca.engine.models import as_model
 from streampca.engine.request import PathLike
 from streampca.errors import InputError
-from streampca.options import Options
+from streampca.options.parsing import parse_options
 from streampca.report.scores import Scores
 
 
@@ -62,7 +62,7 @@ def plot_diagnostics(
     """The control chart of `"t2"`, or of `"spe"` if the scores were written with diagnostics."""
     from streampca.report import plots
 
-    options = Options.parse({"confidence": confidence}, ["confidence"])
+    options = parse_options({"confidence": confidence}, ["confidence"])
     with Scores.open(as_model(model), scores) as opened:
         chart = opened.control_chart(options.confidence)
     if measure not in chart.series:

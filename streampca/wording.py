@@ -1,6 +1,7 @@
 """Sizes, counts and lists as messages spell them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
 
 
 def size(n_bytes: float) -> str:
@@ -29,3 +30,14 @@ def shortened(text: object, most: int = 40) -> str:
     """On one line, and printable."""
     spelt = "".join(each if each.isprintable() else " " for each in str(text)[: most + 1])
     return spelt if len(spelt) <= most else spelt[: most - 1] + "…"
+
+
+def either(words: Sequence[str]) -> str:
+    """Join alternatives, as in "a, b or c"."""
+    return " or ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+
+
+def did_you_mean(word: str, known: Iterable[str], spelling: str = "{!r}") -> str | None:
+    """Suggest the known word that is closest to a mistyped one, if any is close."""
+    nearest = get_close_matches(word, list(known), n=1)
+    return f"Did you mean {spelling.format(nearest[0])}?" if nearest else None

@@ -5,11 +5,11 @@ from typing import Annotated, Any
 import typer
 
 from streampca.cli import parameters as p
+from streampca.cli.options import PanelledCommand, with_options
 from streampca.cli.session import Session
 from streampca.version import __version__
 
 app = typer.Typer(
-    add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,  # importing rich would double the time that --help takes
@@ -37,8 +37,8 @@ def streampca(
     """
 
 
-@app.command()
-@p.with_options
+@app.command(cls=PanelledCommand)
+@with_options
 def reduce(
     inputs: p.InputPaths,
     n_components: p.RequiredComponents,
@@ -60,8 +60,8 @@ def reduce(
         session.report(session.caller.reduce(inputs, output, model, options))
 
 
-@app.command()
-@p.with_options
+@app.command(cls=PanelledCommand)
+@with_options
 def fit(
     inputs: p.InputPaths,
     output: p.ModelOutput,
@@ -77,8 +77,8 @@ def fit(
         session.report(session.caller.fit(inputs, output, session.options))
 
 
-@app.command()
-@p.with_options
+@app.command(cls=PanelledCommand)
+@with_options
 def transform(
     model: p.ModelFile,
     inputs: p.InputPaths,
@@ -95,8 +95,8 @@ def transform(
         session.report(session.caller.map("transform", model, inputs, output, session.options))
 
 
-@app.command()
-@p.with_options
+@app.command(cls=PanelledCommand)
+@with_options
 def inverse(
     model: p.ModelFile,
     inputs: Annotated[list[str], typer.Argument(metavar="SCORES...", help="That model's scores.")],
@@ -113,8 +113,8 @@ def inverse(
         session.report(session.caller.map("inverse", model, inputs, output, session.options))
 
 
-@app.command()
-@p.with_options
+@app.command(cls=PanelledCommand)
+@with_options
 def inspect(
     path: Annotated[str, typer.Argument(metavar="PATH", help="A data file or a model.")],
     **options: Any,
@@ -131,8 +131,8 @@ def inspect(
         session.show(*inspection(path))
 
 
-@app.command()
-@p.with_options
+@app.command(cls=PanelledCommand)
+@with_options
 def merge(
     inputs: Annotated[
         list[str], typer.Argument(metavar="MODEL...", help="Models of different rows.")
@@ -152,8 +152,8 @@ def merge(
         session.report(session.caller.merge(inputs, output, session.options))
 
 
-@app.command()
-@p.with_options
+@app.command(cls=PanelledCommand)
+@with_options
 def report(
     model: p.ModelFile,
     output: Annotated[
@@ -176,8 +176,8 @@ def report(
         session.show_with_warnings({"report": name}, f"Report  {name}")
 
 
-@app.command()
-@p.with_options
+@app.command(cls=PanelledCommand)
+@with_options
 def compare(
     old: Annotated[str, typer.Argument(metavar="OLD", help="The earlier model.")],
     new: Annotated[str, typer.Argument(metavar="NEW", help="The later one.")],
@@ -196,8 +196,8 @@ def compare(
         session.show_with_warnings(record, summaries.aligned(compare.drift_lines(record)))
 
 
-@app.command()
-@p.with_options
+@app.command(cls=PanelledCommand)
+@with_options
 def run(
     config: Annotated[str, typer.Argument(metavar="JOB.toml", help="The job's config.")],
     **options: Any,

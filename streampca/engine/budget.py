@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from streampca import wording
 from streampca.engine import machine
 from streampca.errors import InputError
-from streampca.options import Options
+from streampca.options.table import Options
 from streampca.storage.targets.target import Target
 
 # Library code that is paged in as it first runs, and small objects.

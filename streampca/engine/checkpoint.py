@@ -12,12 +12,10 @@ from zipfile import ZipFile
 
 import numpy as np
 
-from streampca.core.arrays import Array
 from streampca.outputs.filling import RowCounts, Written
+from streampca.storage.array_folder import Arrays
 from streampca.storage.disk import remove, replacing, sync, writing
 from streampca.storage.targets.claims import keep
-
-Arrays = Mapping[str, Array]
 
 _FOLDER, _MANIFEST = "checkpoint", "state.json"
 

@@ -39,14 +39,14 @@ from streampca.formats.matrix import Rows
 from streampca.inputs.describing import shared_labels
 from streampca.inputs.row_info import RowInfoFile
 from streampca.inputs.stream import Stream
-from streampca.option_names import PER_ROW
+from streampca.options.table import PER_ROW
 from streampca.outputs.formats import writer_for
 from streampca.sources.stack import Stack
 from streampca.sources.views.selected import selected
 from streampca.sources.views.with_row_info import RowInfo, WithRowInfo
-from streampca.storage.places import fingerprint
 from streampca.storage.scratch import Scratch
 from streampca.storage.targets.target import Target
+from streampca.stored import fingerprint
 
 # In standard deviations. Beyond it, float32 would keep under four digits of a row's deviations.
 _LARGEST_FLOAT32_OFFSET = 1e3

@@ -9,8 +9,8 @@ from streampca.core.model.monitor import MEASURES
 from streampca.errors import InputError
 from streampca.formats.matrix import Reading
 from streampca.inputs.matching import Wanted
-from streampca.option_names import INTERPRETING, PER_ROW, ROW_WISE
-from streampca.options import Options
+from streampca.options.parsing import parse_options
+from streampca.options.table import INHERITED, Options
 from streampca.outputs.model_file import is_model, read_model
 from streampca.sources.source import reading
 from streampca.storage import paths
@@ -47,10 +47,10 @@ def holds_model(place: Place) -> bool:
 def expectations(verb: str, model: Model, options: Options) -> tuple[Reading, Wanted]:
     """How to read the input of `transform` or `inverse`, and the columns to find in it."""
     inverse = verb == "inverse"
-    names = {"id_column", "center_by"} if inverse else {*INTERPRETING, *PER_ROW, *ROW_WISE}
+    names = {"id_column", "center_by"} if inverse else set(INHERITED)
     recorded = {name: model.options[name] for name in names & model.options.keys()}
-    parsed = Options.parse(recorded, names)
-    inherited = frozenset(recorded.keys() - options.model_fields_set)
+    parsed = parse_options(recorded, names)
+    inherited = frozenset(recorded.keys() - options.given_names)
     if options.center_by is not None and not model.steps.centring:
         raise InputError("The model was fitted without --center-by. Drop it, or fit again with it.")
     parts = {(each.name_in("center_by") or "").rpartition(".")[2] for each in (options, parsed)}
@@ -59,7 +59,7 @@ def expectations(verb: str, model: Model, options: Options) -> tuple[Reading, Wa
             f"The model's groups are those of {parsed.center_by}, not of {options.center_by}. "
             "Give --center-by the same part of the time, or drop it."
         )
-    options = options.model_copy(update={name: getattr(parsed, name) for name in inherited})
+    options = options.updated({name: getattr(parsed, name) for name in inherited})
     if inverse:
         scores = Columns(model.n_components, score_names(model.n_components))
         wanted = Wanted(scores, "a row of the model's scores", passed_over=MEASURES)

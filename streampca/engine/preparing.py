@@ -15,7 +15,7 @@ from streampca.formats.matrix import Rows
 from streampca.formats.objects import check_same_order
 from streampca.inputs.groups import Groups
 from streampca.inputs.row_info import RowInfoFile, RowInfoWriter
-from streampca.option_names import PER_ROW
+from streampca.options.table import PER_ROW
 from streampca.storage.scratch import Scratch
 
 

@@ -13,7 +13,7 @@ from streampca.formats.matrix import Reading
 from streampca.inputs.describing import Inputs, describe
 from streampca.inputs.opening import Input, find_inputs
 from streampca.inputs.stream import Stream
-from streampca.options import Options
+from streampca.options.table import Options
 from streampca.outputs.formats import writer_for
 from streampca.storage import paths
 from streampca.storage.places import Place
@@ -165,15 +165,9 @@ def array_target(output: PathLike, options: Options) -> Target:
 def _stems(items: Sequence[Input], target: Target) -> list[str]:
     if STEM not in target.name:
         return []
-    by_stem: dict[str, list[Place]] = {}
-    for item in items:
-        if not isinstance(item, Place):
-            raise InputError(f"{target} needs the inputs' names, and arrays have none. Give paths.")
-        by_stem.setdefault(item.stem, []).append(item)
-    for stem, alike in by_stem.items():
-        if len(alike) > 1:
-            raise InputError(
-                f"{wording.some(alike)} share the stem {stem!r}, so they would share an output. "
-                "Rename them, or run them apart."
-            )
-    return list(by_stem)
+    places = [item for item in items if isinstance(item, Place)]
+    if len(places) < len(items):
+        raise InputError(f"{target} needs the inputs' names, and arrays have none. Give paths.")
+    consequence = "so they would share an output. Rename them, or run them apart."
+    paths.check_stems_differ(((place.stem, place) for place in places), consequence)
+    return [place.stem for place in places]

@@ -28,15 +28,16 @@ from streampca.engine.planning import Planner
 from streampca.engine.request import Request
 from streampca.engine.runner import Runner
 from streampca.errors import BadValueError, InputChangedError, InputError
-from streampca.option_names import ACCUMULATING, INTERPRETING, PREPARING, ROW_WISE, SOLVING
+from streampca.options.table import DIGESTED, RECORDED
 from streampca.outputs.model_file import write_model
 from streampca.projection.deliveries import Deliveries
 from streampca.routes.learning import by_dispersion, learning_notes
 from streampca.routes.route import Fitting
 from streampca.storage import paths
 from streampca.storage.disk import remove, writing
-from streampca.storage.places import Watched, fingerprint
+from streampca.storage.places import Watched
 from streampca.storage.targets.claims import claim
+from streampca.stored import fingerprint
 from streampca.verbs import checks
 from streampca.verbs.outcome import (
     Outcome,
@@ -259,7 +260,7 @@ def needed_by_workers(
 
 def recorded_options(job: Job) -> dict[str, Any]:
     """The options that say how a model's rows were read and prepared."""
-    recorded = job.options.given((*INTERPRETING, "column_mask", *PREPARING))
+    recorded = job.options.given(RECORDED)
     if job.inputs.has_usual_axes:  # another format's usual axes may be other ones
         recorded.pop("sample_axes", None)
     found = {
@@ -281,16 +282,8 @@ def _identity(job: Job) -> str | None:
         job.whole.row_info_digest(),
         job.options.shard,
     )
-    names: tuple[str, ...] = (
-        *SOLVING,
-        *ACCUMULATING,
-        *INTERPRETING,
-        *ROW_WISE,
-        "top_variable",
-        "clip",
-    )
-    names += ("dtype", "diagnostics", "confidence")
-    options = {name: getattr(job.options, name) for name in names}
+    options = job.options.changed(DIGESTED)
+    options["dtype"] = job.options.dtype
     options["groups"] = job.row_info and job.row_info.groups
     if not job.model and job.columns.weights is not None:
         options["column_weights"] = hashlib.sha256(job.columns.weights.tobytes()).hexdigest()

@@ -23,7 +23,8 @@ from streampca.estimator.likelihood import Gaussian, noise_variance
 from streampca.estimator.solving import solved
 from streampca.formats.matrix import Reading
 from streampca.inputs.matching import Wanted
-from streampca.options import Options
+from streampca.options.parsing import parse_options
+from streampca.options.table import Options
 from streampca.verbs import in_memory
 
 _OPTIONS = ("n_components", "whiten", "ddof", "dataset", "memory", "workers")
@@ -236,7 +237,7 @@ random_state, batch_size
 
     def _with_streamed(self, batches: Batches, X: Any, weights: Any, first: bool) -> Batches:
         given = {"dataset": self.dataset, "weights": weights}
-        how = Reading(Options.parse(given, given))
+        how = Reading(parse_options(given, given))
         wanted = None if first else Wanted(self._columns(), "the first batch")
         with in_memory.opened(X, how, wanted) as job:
             stack = job.stack
@@ -282,7 +283,7 @@ class IncrementalPCA(PCA):
 
 
 def _checked_options(options: dict[str, Any]) -> Options:
-    return Options.parse(options | {"n_components": options["n_components"] or None}, _OPTIONS)
+    return parse_options(options | {"n_components": options["n_components"] or None}, _OPTIONS)
 
 
 def _float_type(values: Any) -> type:

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from difflib import get_close_matches
 from typing import Any
 
 import numpy as np
@@ -73,8 +72,8 @@ def choose(arrays: Sequence[Listed], aside: Collection[str], place: object) -> s
 
 
 def not_found(name: str, arrays: Sequence[Listed], place: object) -> InputError:
-    nearest = get_close_matches(name, [array.name for array in arrays], n=1)
-    remedy = f"Did you mean --dataset {nearest[0]}?" if nearest else "Name one with --dataset."
+    guess = wording.did_you_mean(name, (array.name for array in arrays), "--dataset {}")
+    remedy = guess or "Name one with --dataset."
     return InputError(f"{place} has no array {name!r}{_contents(arrays)}. {remedy}")
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from difflib import get_close_matches
 from typing import Any, NamedTuple
 
 from streampca import wording
@@ -11,8 +10,8 @@ from streampca.core.labels import times
 from streampca.core.labels.columns import Columns
 from streampca.core.labels.labels import Labels, safe_name
 from streampca.errors import InputError
-from streampca.option_names import PER_ROW
-from streampca.options import Options, flag
+from streampca.options.parsing import flag
+from streampca.options.table import PER_ROW, Options
 from streampca.sources.source import Source
 from streampca.storage.scratch import Scratch
 
@@ -90,8 +89,8 @@ class Matrix:
 
 
 def not_there(option: str, wanted: str, owner: str, known: Sequence[str]) -> InputError:
-    nearest = get_close_matches(wanted.rpartition("/")[2], known, n=1)
-    remedy = f"Did you mean {nearest[0]!r}?" if nearest else f"Give one of {wording.some(known)}."
+    guess = wording.did_you_mean(wanted.rpartition("/")[2], known)
+    remedy = guess or f"Give one of {wording.some(known)}."
     if not known:
         remedy = "Give the name of an array in the same file, as `streampca inspect` lists them."
     if option == "center_by" and "." in wanted:

@@ -12,7 +12,7 @@ from streampca.formats.conventions.sparse_groups import SparseGroup
 from streampca.formats.hdf5 import hdf5_tables
 from streampca.formats.matrix import Matrix, Reading
 from streampca.formats.store import Node, Store
-from streampca.option_names import PER_ROW
+from streampca.options.table import PER_ROW
 from streampca.sources.axes import Axes
 from streampca.sources.source import Source
 from streampca.storage.scratch import Scratch

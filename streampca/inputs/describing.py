@@ -19,10 +19,12 @@ from streampca.formats.matrix import Matrix, Reading, Rows
 from streampca.inputs.matching import Match, Wanted, match
 from streampca.inputs.opening import Input, open_input
 from streampca.inputs.selection import choose_columns
-from streampca.options import Options, flag
+from streampca.options.parsing import flag
+from streampca.options.table import Options
 from streampca.storage.overlap import overlapped
-from streampca.storage.places import Place, fingerprint
+from streampca.storage.places import Place
 from streampca.storage.scratch import Scratch
+from streampca.stored import fingerprint
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,7 @@ def describe(items: Sequence[Input], how: Reading, wanted: Wanted | None = None)
     first_only = ("column_mask", "column_weights")
     later = replace(
         how,
-        options=how.options.model_copy(update=dict.fromkeys(first_only)),
+        options=how.options.updated(dict.fromkeys(first_only)),
         aside=(*how.aside, *map(how.options.name_in, first_only)),
     )
     in_flight = items[0].most_requests if isinstance(items[0], Place) and items[1:] else 1
@@ -121,7 +123,7 @@ def describe(items: Sequence[Input], how: Reading, wanted: Wanted | None = None)
             with blaming(matrix.address):
                 found = match(wanted, matrix, how.options.absent_columns)
             wanted = _enriched(wanted, matrix, found)
-        if how.options.normalizes:
+        if how.options.normalize_total or how.options.normalize_l2:
             spanned = np.setdiff1d(np.arange(matrix.columns.total), list(matrix.others))
             found = replace(found, spanned=spanned, extra=())
             notes += _spanning_notes(matrix, found, wanted)

@@ -142,7 +142,7 @@ def _can_reopen(file_name: str) -> bool:
 
 def _stored(place: Place, how: Reading, dataset: str | None = None) -> Matrix:
     if dataset:
-        how = replace(how, options=how.options.model_copy(update={"dataset": dataset}))
+        how = replace(how, options=how.options.updated({"dataset": dataset}))
     with blaming(place.address), reading(place):
         matrix = _format_of(place).open_matrix(place, how)
     read = reading(matrix.name)(matrix.read)

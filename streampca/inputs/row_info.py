@@ -20,7 +20,8 @@ from streampca.errors import InputError, blaming
 from streampca.formats.matrix import Matrix, Rows
 from streampca.formats.objects import is_instance, series_labels
 from streampca.inputs.groups import NO_LABEL, UNKNOWN, Groups
-from streampca.options import Options, flag
+from streampca.options.parsing import flag
+from streampca.options.table import Options
 from streampca.sources.source import reading
 from streampca.storage.scratch import Scratch
 

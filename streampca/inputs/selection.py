@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from difflib import get_close_matches
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from streampca import wording
 from streampca.core.arrays import Array
 from streampca.errors import InputError
 from streampca.formats.matrix import ROW_LABELS, Matrix
-from streampca.options import Options
+from streampca.options.table import Options
 from streampca.storage import paths
 
 _RANGE = re.compile(r"(-?\d*):(-?\d*)(?::(-?0*[1-9]\d*)?)?")
@@ -73,13 +72,9 @@ def _listed(items: Sequence[int | str], matrix: Matrix, flag: str) -> tuple[Arra
         elif _INDEX.fullmatch(str(item)) and -total <= int(item) < total:
             one_by_one.append(int(item) % total)
         else:
-            nearest = get_close_matches(str(item), list(by_name), n=1)
-            known = f"names such as {wording.some(list(by_name), 5)}, or " * bool(by_name)
-            remedy = (
-                f"Did you mean {nearest[0]!r}?"
-                if nearest
-                else f"Give {known}places from 0 to {total - 1}."
-            )
+            known = f"names such as {wording.some(list(by_name), 5)}, or " if by_name else ""
+            guess = wording.did_you_mean(str(item), by_name)
+            remedy = guess or f"Give {known}places from 0 to {total - 1}."
             raise InputError(f"{matrix.name} has no column {item!r} for {flag}. {remedy}")
     mask[one_by_one] = True
     return mask, one_by_one

@@ -12,13 +12,12 @@ from streampca.nightly.config import Config
 from streampca.nightly.listing import Member, member_of, members_of
 from streampca.nightly.manifest import Manifest
 from streampca.nightly.opening import fit_request, transform_request
-from streampca.option_names import INTERPRETING, PREPARING, SELECTING, SOLVING
-from streampca.options import Options
+from streampca.options.row import Affects
+from streampca.options.table import SOLVING, Options, affecting
 from streampca.storage.paths import lines_of
-from streampca.storage.places import Place, fingerprint
+from streampca.storage.places import Place
+from streampca.stored import fingerprint
 from streampca.verbs.summaries import Record
-
-_READING = ("dataset", *SELECTING, *INTERPRETING, *PREPARING, "precision")
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class Agenda:
         observer: Observer,
     ) -> "Agenda":
         settings, array = config.settings, None
-        reading = {} if frozen else _set_options(config, _READING)
+        reading = {} if frozen else _set_options(config, affecting(Affects.MOMENTS))
         solving = _set_options(config, SOLVING) | {"align": settings.align}
         if not (readable := [place for place in places if place.address not in skipped]):
             raise InputError(f"No input of {config.path} can be read. Mend one, and run it again.")
@@ -95,7 +94,7 @@ class Agenda:
     @property
     def scoring(self) -> str:
         """A digest of the options that decide how scores are written."""
-        given = _set_options(self.config, ("dtype", "diagnostics", "confidence", "id_column"))
+        given = _set_options(self.config, (*affecting(Affects.SCORES), "id_column"))
         return fingerprint([*given.items(), self.config.settings.scores_format])
 
     def to_judge(self, members: Sequence[Member]) -> list[Member]:
@@ -140,7 +139,7 @@ def _set_options(config: Config, names: Collection[str]) -> dict[str, Any]:
     found = {
         name: value
         for name, value in config.as_written.items()
-        if name in names and value != Options.model_fields[name].default
+        if name in names and value != getattr(Options, name)
     }
     for name in found.keys() & {"columns", "exclude"}:
         found[name] = [

@@ -18,7 +18,8 @@ from streampca.nightly.listing import Member, member_of
 from streampca.nightly.manifest import Entry, Manifest
 from streampca.sources.source import innermost
 from streampca.sources.stack import Stack
-from streampca.storage.places import Place, fingerprint
+from streampca.storage.places import Place
+from streampca.stored import fingerprint
 from streampca.verbs import in_memory
 
 _SPANS_CHECKED = 8

@@ -13,10 +13,10 @@ from typing import Any, Generic
 
 import numpy as np
 
-from streampca.core.reductions.reduction import Reduction, Result, pack, unpack
+from streampca.core.reductions.reduction import Reduction, Result
 from streampca.errors import BadValueError
 from streampca.storage.disk import remove, replacing
-from streampca.storage.places import fingerprint
+from streampca.stored import fingerprint, pack, unpack
 
 _BITS_A_LEVEL = 3  # for groups of about 8
 

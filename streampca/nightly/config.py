@@ -5,16 +5,17 @@ import os
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from streampca import wording
 from streampca.engine.request import PathLike
 from streampca.errors import InputError
-from streampca.option_names import ACCEPTED, NIGHTLY
-from streampca.options import Options
+from streampca.options.parsing import parse_options
+from streampca.options.spelling import as_keys
+from streampca.options.table import CONFIG_KEYS, ROWS, Options, accepted_by
 from streampca.routes.learning import surveys
 from streampca.storage import paths
 from streampca.storage.toml_files import read_toml
@@ -104,8 +105,8 @@ class Config:
         ]
 
     def options_for(self, verb: str) -> Options:
-        unwanted = {"report", *["confidence"] * (not self.options.diagnostics)}
-        return self.options.only(set(ACCEPTED[verb]) - unwanted)
+        unwanted = {"report"} if self.options.diagnostics else {"report", "confidence"}
+        return self.options.only(set(accepted_by(verb)) - unwanted)
 
 
 def load_config(name: PathLike, overrides: Mapping[str, Any]) -> Config:
@@ -117,16 +118,16 @@ def load_config(name: PathLike, overrides: Mapping[str, Any]) -> Config:
         raise InputError(f"{path}: alerts is a table. Write [alerts], with its keys below it.")
     if "hold_on_alert" in alerts:
         given["hold_on_alert"] = alerts.pop("hold_on_alert")
-    top = [*Settings.model_fields, *NIGHTLY, "no_center", "alerts"]
+    top = [*Settings.model_fields, *CONFIG_KEYS, "no_center", "alerts"]
     _check_keys(path, given, top, Alerts.model_fields, "Move it below [alerts].")
     _check_keys(path, alerts, Alerts.model_fields, top, "Move it above [alerts].")
     settings = _validated(Settings, given, path)
     options = {key: value for key, value in given.items() if key not in Settings.model_fields}
     try:
-        written = Options.parse(options, NIGHTLY, spell=str).given(NIGHTLY)
-        parsed = Options.parse(_with_paths(written, path) | dict(overrides), Options.model_fields)
+        written = parse_options(options, CONFIG_KEYS).given(CONFIG_KEYS)
+        parsed = parse_options(_with_paths(written, path) | dict(overrides), ROWS)
     except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+        raise InputError(f"{path}: {as_keys(str(error), ROWS)}") from None
     config = Config(path, settings, _validated(Alerts, alerts, path), parsed, written)
     _check_together(config)
     return config
@@ -143,8 +144,7 @@ def _check_keys(
 ) -> None:
     for key in (key for key in given if key not in known):
         spelt = {"k": "n_components"}.get(key, key.lower())
-        nearest = get_close_matches(spelt, [*known, *other], n=1)
-        remedy = f"Did you mean {nearest[0]!r}?" if nearest else "docs/nightly.md lists the keys."
+        remedy = wording.did_you_mean(spelt, [*known, *other]) or "docs/nightly.md lists the keys."
         if key in other:
             raise InputError(f"{path} has {key!r} in the wrong place. {move}")
         raise InputError(f"{path} has an unknown key {key!r}. {remedy}")
@@ -180,7 +180,7 @@ def _with_paths(options: Mapping[str, Any], config: Path) -> dict[str, Any]:
 def _check_together(config: Config) -> None:
     settings, options, alerts = config.settings, config.options, config.alerts
     frozen, has_scores = settings.model is not None, settings.scores_format != "none"
-    for_a_fit = sorted(config.as_written.keys() - {*ACCEPTED["transform"], "report"})
+    for_a_fit = sorted(config.as_written.keys() - {*accepted_by("transform"), "report"})
     for_a_fit += [key for key in _FOR_A_FIT if key in settings.model_fields_set]
     for_a_fit += ["max_angle"] * (alerts.max_angle is not None)
     faults = {

@@ -26,7 +26,7 @@ from streampca.nightly.opening import fit_request, parts_of, with_facts
 from streampca.routes.learning import learning_notes, surveys
 from streampca.routes.route import Fitting
 from streampca.sources.stack import Stack
-from streampca.storage.places import fingerprint
+from streampca.stored import fingerprint
 from streampca.verbs import checks
 from streampca.verbs.outcome import with_provenance
 from streampca.version import __version__

@@ -13,15 +13,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from streampca.core.model.data import Model
 from streampca.engine.models import as_model
-from streampca.errors import InputError, OutputBusyError
+from streampca.errors import InputError
 from streampca.nightly import manifest as manifests
 from streampca.nightly.manifest import Manifest, ModelFile, ScoresFile
 from streampca.outputs.history import CURRENT_MODEL, HISTORY, append_run, read_history
-from streampca.storage.disk import remove, replacing, sync, writing
+from streampca.storage.disk import move_into_place, remove, replacing, writing
+from streampca.storage.locks import locked
 
 
 @dataclass(frozen=True)
@@ -51,22 +50,12 @@ class Folder:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """The lock is the operating system's, so it dies with its process."""
-        lock = FileLock(self._state / "lock")
-        try:
-            for folder in (self.sums, self.work):
-                folder.mkdir(parents=True, exist_ok=True)
-            lock.acquire(blocking=False)
-        except Timeout:
-            raise OutputBusyError(f"Another run holds {self.root}. Wait for it to end.") from None
-        except OSError as error:
-            raise InputError(
-                f"{self.root} cannot be written: {error.strerror}. Choose another output."
-            ) from error
-        try:
+        """Keep other runs out of the folder for as long as the block lasts."""
+        with locked(self._state, self.root):
+            with writing(self.root):
+                for folder in (self.sums, self.work):
+                    folder.mkdir(exist_ok=True)
             yield
-        finally:
-            lock.release()
 
     def staging(self, key: str) -> Path:
         """For a night's new files. The same night finds it again, and another clears it away."""
@@ -97,8 +86,8 @@ class Folder:
             self._copy_as_current(file)
         return model
 
-    def settle(self, manifest: Manifest) -> Manifest:
-        """Finish a commit. It may be repeated."""
+    def settle(self, manifest: Manifest, *, again: bool = False) -> Manifest:
+        """Finish a commit. `again` is whether an earlier run may have done some of that."""
         left = manifest.unsettled
         assert left is not None
         assert manifest.model is not None
@@ -108,7 +97,7 @@ class Folder:
             self._copy_as_current(manifest.model)
             for path in set(left.retired) - set(left.moves.values()):
                 remove(self.root / path)
-            if left.record not in read_history(self.root / HISTORY):
+            if not (again and left.record in read_history(self.root / HISTORY)):
                 self.log(left.record)
 
         def moved(file: ModelFile | ScoresFile) -> Any:
@@ -150,11 +139,7 @@ class Folder:
             shutil.copytree(built, work / "new", copy_function=_link_or_copy)
         else:
             _link_or_copy(built, work / "new")
-        sync(work / "new", recursively=True)
-        if lasting.is_dir():  # which no manifest names by now
-            lasting.rename(work / "old")
-        (work / "new").replace(lasting)
-        sync(lasting.parent)
+        move_into_place(work / "new", lasting, work / "old")  # no manifest names the old by now
 
 
 def _link_or_copy(source: str | Path, target: str | Path) -> None:

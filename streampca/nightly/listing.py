@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 from natsort import natsorted
 
-from streampca import wording
 from streampca.engine.observer import Observer
 from streampca.errors import InputError, NoMatchError, blaming
 from streampca.nightly.config import Config
 from streampca.nightly.manifest import Entry, Manifest
 from streampca.sources.source import reading
 from streampca.storage import paths
-from streampca.storage.places import LocalPlace, Place, Watched, fingerprint
+from streampca.storage.places import LocalPlace, Place, Watched
+from streampca.stored import files_fingerprint
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def member_of(place: Place, known: Entry | None, config: Config) -> Member:
     with blaming(place.address), reading(place):
         files = list(place.walk())
     path, modified = relative_path(place, config), max((f.modified_ns for f in files), default=0)
-    entry = Entry(name=place.stem, path=path, fingerprint=fingerprint(files))
+    entry = Entry(name=place.stem, path=path, fingerprint=files_fingerprint(files))
     is_same = known and (known.path, known.fingerprint) == (path, entry.fingerprint)
     if known and is_same and not _other_files_changed(known):
         return Member(known, place, modified_ns=modified)
@@ -95,12 +95,5 @@ def _other_files_changed(entry: Entry) -> bool:
 
 
 def _check_stems(named: Iterable[tuple[str, str]]) -> None:
-    by_stem: dict[str, list[str]] = {}
-    for stem, path in sorted(named):
-        by_stem.setdefault(stem, []).append(path)
-    for stem, alike in by_stem.items():
-        if len(alike) > 1:
-            raise InputError(
-                f"{wording.some(alike)} share the stem {stem!r}, by which a job knows an input and "
-                "names its scores. Rename them."
-            )
+    consequence = "by which a job knows an input and names its scores. Rename them."
+    paths.check_stems_differ(sorted(named), consequence)

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict
 from streampca.core.model.data import Origin
 from streampca.errors import InputError
 from streampca.storage.disk import replacing
-from streampca.storage.places import fingerprint
+from streampca.stored import fingerprint
 from streampca.version import __version__
 
 FORMAT_VERSION = 1

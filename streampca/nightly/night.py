@@ -25,12 +25,12 @@ from streampca.nightly.folder import Folder
 from streampca.nightly.listing import Member, matching_places
 from streampca.nightly.manifest import Manifest
 from streampca.nightly.publishing import Staged
-from streampca.option_names import ACCEPTED
-from streampca.options import Options
+from streampca.options.parsing import parse_options
+from streampca.options.table import accepted_by
 from streampca.outputs.history import CURRENT_MODEL, HISTORY, read_history
 from streampca.storage.disk import writing
-from streampca.storage.places import fingerprint
 from streampca.storage.targets.target import Target
+from streampca.stored import fingerprint
 from streampca.verbs import compare, summaries
 from streampca.verbs.outcome import model_notes
 from streampca.verbs.summaries import Record
@@ -44,8 +44,8 @@ def run_nightly(
     path: PathLike, given: Mapping[str, Any], observer: Observer, baseline_bytes: int
 ) -> Record:
     """Returns the run's summary."""
-    flags = Options.parse(given, ACCEPTED["run"])
-    config = load_config(path, flags.given(ACCEPTED["run"]))
+    flags = parse_options(given, accepted_by("run"))
+    config = load_config(path, flags.given(accepted_by("run")))
     observer.quiet |= config.options.quiet
     folder = Folder(config.output)
     folder.check_ours()
@@ -85,7 +85,7 @@ class _Night:
         manifest = Manifest.load(folder.root)
         if manifest.unsettled:
             observer.warn("The last run was stopped after it had committed, and is now completed.")
-            manifest = folder.settle(manifest)
+            manifest = folder.settle(manifest, again=True)
         if config.options.report:  # now, so that the budget sees matplotlib
             self._report_target()
         places = matching_places(config, observer)
@@ -231,14 +231,14 @@ class _Night:
         from streampca.report import page
 
         assert self._config.options.report is not None
-        options = self._config.options.model_copy(update={"overwrite": True})
+        options = self._config.options.updated({"overwrite": True})
         return page.report_target(self._config.options.report, options, ())
 
     def _report(self, model: Model | None, scores: Sequence[str]) -> None:
         from streampca.report import page
 
         if model:
-            options = self._config.options.model_copy(update={"overwrite": True})
+            options = self._config.options.updated({"overwrite": True})
             runs = read_history(self._folder.root / HISTORY)
             page.write_report(
                 model, scores or None, self._report_target(), options, self._observer, runs=runs

@@ -12,7 +12,7 @@ from streampca.formats.matrix import Reading
 from streampca.inputs.describing import describe
 from streampca.nightly.config import Config
 from streampca.nightly.listing import Member
-from streampca.options import Options
+from streampca.options.table import Options
 from streampca.sources.stack import Stack
 from streampca.storage.places import LocalPlace, Place
 

@@ -13,7 +13,7 @@ from streampca.nightly.manifest import Manifest, ModelFile, ScoresFile, Unsettle
 from streampca.nightly.opening import transform_request
 from streampca.outputs.model_file import write_model
 from streampca.storage.disk import replacing
-from streampca.storage.places import fingerprint
+from streampca.stored import fingerprint
 from streampca.verbs.summaries import Record
 
 

@@ -26,7 +26,7 @@ def judged(
     judge: Record = {"diagnostics": True, "confidence": config.options.confidence}
     if config.options.missing == "drop-columns":  # which the model cannot do any more
         judge["missing"] = "mean"
-    options = config.options_for("transform").model_copy(update=judge)
+    options = config.options_for("transform").updated(judge)
     request = transform_request(members, model, options, config, None)
     planner = Planner(request, context.work, context.baseline_bytes)
     checks.check_chunks(job := planner.job)

@@ -4,7 +4,6 @@ import json
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,11 +16,11 @@ from streampca.core.labels.labels import TEXT, plain
 from streampca.core.model.data import Model, Origin
 from streampca.core.prepare.steps import NO_STEPS, Centring, Clipping, Steps
 from streampca.core.reductions.moments import Moments
-from streampca.core.reductions.reduction import pack, unpack
 from streampca.errors import InputError, StreamPCAError
 from streampca.storage.disk import writing
 from streampca.storage.targets.claims import claim, target_named
 from streampca.storage.targets.target import Target, check_apart
+from streampca.stored import pack, unpack
 
 FORMAT_VERSION = 3
 
@@ -67,7 +66,7 @@ def write_model(model: Model, path: Path) -> None:
         file.attrs["streampca_version"] = model.version
         file.attrs["model_id"] = model.id
         file.attrs["options"] = json.dumps(dict(model.options))
-        file.attrs["inputs"] = json.dumps([asdict(origin) for origin in model.inputs])
+        file.attrs["inputs"] = json.dumps([pack(origin) for origin in model.inputs])
         file.attrs["notes"] = json.dumps(model.notes)
         for name in (*_NUMBERS, "input_columns", "rows_dropped", "rows_masked", "total_weight"):
             file.attrs[name] = getattr(model, name)
@@ -81,7 +80,7 @@ def write_model(model: Model, path: Path) -> None:
         if model.moments is not None:
             group = file.create_group("moments")
             for name, array in pack(model.moments).items():
-                _write_array(group, name, array)
+                _write_array(group, name, np.asarray(array))
 
 
 def _oldest_format_for(model: Model) -> int:
@@ -184,7 +183,7 @@ def read_model(raw: IO[bytes], name: object, *, with_moments: bool = True) -> Mo
             total_weight=float(file.attrs.get("total_weight", parts["rows"])),
             steps=_read_steps(file["steps"]) if "steps" in file else NO_STEPS,
             options=json.loads(file.attrs["options"]),
-            inputs=tuple(Origin(**origin) for origin in json.loads(file.attrs["inputs"])),
+            inputs=tuple(unpack(Origin, origin) for origin in json.loads(file.attrs["inputs"])),
             notes=tuple(json.loads(file.attrs["notes"])),
             version=file.attrs["streampca_version"],
             moments=moments,

@@ -9,14 +9,13 @@ from streampca.engine.job import Job, Output
 from streampca.engine.passes.mapping import Delivery, chunk_rows, tiles_for
 from streampca.engine.runner import Runner
 from streampca.errors import RunError
-from streampca.option_names import INTERPRETING
-from streampca.options import Options
+from streampca.options.table import DIGESTED, accepted_by
 from streampca.outputs.filling import Written, is_intact
 from streampca.outputs.formats import writer_for
 from streampca.outputs.writer import Headings, Layout, Writer
 from streampca.projection.finished import is_finished
 from streampca.storage.disk import remove, writing
-from streampca.storage.places import fingerprint
+from streampca.stored import fingerprint
 from streampca.version import __version__
 
 
@@ -26,11 +25,7 @@ class Deliveries:
         self._work, self._checkpoint, self._observer = work, runner.checkpoint, runner.observer
         self._columns = job.columns_out(len(affine.bias))
         self._tiles = tiles_for(job.stack, len(affine.bias))
-        self._options = [
-            (name, value)
-            for name in (*INTERPRETING, "diagnostics", "confidence")
-            if (value := getattr(job.options, name)) != Options.model_fields[name].default
-        ]
+        self._options = job.options.changed(set(DIGESTED) & set(accepted_by("transform"))).items()
 
     def unfinished(self, before_publishing: Callable[[], None]) -> list[Delivery]:
         """Refuses, before any is written, an output that exists and may not be replaced."""

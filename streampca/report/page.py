@@ -12,7 +12,7 @@ from streampca.engine.observer import Observer
 from streampca.engine.passes.tiling import reader_here
 from streampca.engine.request import PathLike
 from streampca.errors import InputError
-from streampca.options import Options
+from streampca.options.table import Options
 from streampca.report import figures
 from streampca.report.components import component_rows
 from streampca.report.nights import nights_in

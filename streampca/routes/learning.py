@@ -20,7 +20,7 @@ from streampca.engine.plan import Step
 from streampca.engine.preparing import fills_with_means
 from streampca.errors import InputError
 from streampca.inputs.stream import Stream
-from streampca.options import Missing, Options
+from streampca.options.table import Missing, Options
 from streampca.routes.route import VECTOR_BYTES, Fitting, passing_tiles
 from streampca.sources.stack import Stack
 

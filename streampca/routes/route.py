@@ -10,7 +10,7 @@ from typing import ClassVar
 from streampca.core.blocks import TileSize
 from streampca.core.kernels.gram import SPARSE_TILE_ROWS, panels, passing_tile_rows
 from streampca.core.model.data import Model
-from streampca.core.reductions.reduction import Reduction, Result, pack, unpack
+from streampca.core.reductions.reduction import Reduction, Result
 from streampca.engine.job import Job
 from streampca.engine.passes import summing
 from streampca.engine.passes.merge_tree import MergeTree
@@ -19,6 +19,7 @@ from streampca.engine.runner import Runner
 from streampca.errors import BadValueError
 from streampca.inputs.stream import Stream
 from streampca.sources.stack import Stack
+from streampca.stored import pack, unpack
 
 # For each column: a survey or a model's vectors, and their temporaries.
 VECTOR_BYTES = 120

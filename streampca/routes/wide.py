@@ -28,7 +28,7 @@ from streampca.engine.passes.tiling import blas_thread_bytes
 from streampca.engine.plan import Step
 from streampca.engine.runner import Runner
 from streampca.errors import BadValueError
-from streampca.option_names import SOLVING
+from streampca.options.table import SOLVING
 from streampca.routes.by_columns import ByColumns
 from streampca.routes.route import VECTOR_BYTES, Fitting, Route
 from streampca.sources.stack import Stack

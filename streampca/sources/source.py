@@ -203,14 +203,15 @@ def stamp_in(attributes: Mapping[str, Any]) -> Stamp:
     return {name: str(attributes[name]) for name in ("model_id", "input_id") if name in attributes}
 
 
-UNWRITTEN = "never written or went missing"
+class UnwrittenNote(str):
+    """A note that some chunks were never written. A nightly job refuses such an input."""
 
 
 def unwritten_note(name: str, unwritten: int, total: int, fill: object) -> tuple[str, ...]:
-    if not unwritten:
-        return ()
-    return (
+    """Return the note for an array that lacks some of its chunks, or no note if it has them all."""
+    note = UnwrittenNote(
         f"{name}: {unwritten:,} of {wording.count(total, 'chunk')} "
-        f"{'was' if unwritten == 1 else 'were'} {UNWRITTEN}, and read as the "
-        f"fill value {fill}. If you do not expect that, the data is incomplete.",
+        f"{'was' if unwritten == 1 else 'were'} never written or went missing, and read as the "
+        f"fill value {fill}. If you do not expect that, the data is incomplete."
     )
+    return (note,) if unwritten else ()

@@ -18,7 +18,8 @@ from streampca.errors import BadValueError, InputChangedError, InputError, blami
 from streampca.sources.source import Source
 from streampca.sources.views.with_row_info import WithRowInfo
 from streampca.storage.overlap import overlapped
-from streampca.storage.places import Watched, fingerprint
+from streampca.storage.places import Watched
+from streampca.stored import fingerprint, origins_fingerprint
 
 _LANDMARKS = 4
 _ROW_INFO_AT_ONCE = 1 << 16
@@ -167,7 +168,7 @@ class Stack:
         return error.moved(piece.source.row_offset + in_source - error.row, piece.source.name)
 
     def notes(self) -> list[str]:
-        notes = [note for source in self.sources for note in source.notes]
+        notes = [str(note) for source in self.sources for note in source.notes]
         seen: set[object] = set()
         for source in self.sources:
             key = source.address, source.dataset, source.row_offset
@@ -197,8 +198,8 @@ class Stack:
 
     def identity(self) -> str | None:
         """A digest that stays the same as long as the rows do. Arrays in memory have none."""
-        stored = all(source.address for source in self.sources)
-        return fingerprint(enumerate(self.origins())) if stored else None
+        has_files = all(source.address for source in self.sources)
+        return origins_fingerprint(self.origins()) if has_files else None
 
     def addresses(self) -> set[str]:
         """Every file and store that the values come from."""

@@ -32,6 +32,19 @@ def replacing(path: Path) -> Iterator[Path]:
         sync(path.parent)
 
 
+def move_into_place(new: Path, path: Path, aside: Path) -> None:
+    """Flush a new file or folder to the disk, and rename it to `path`.
+
+    A rename cannot replace a folder, so where one is involved the old output goes to `aside` first.
+    """
+    sync(new, recursively=True)
+    if os.path.lexists(path) and (path.is_dir() or new.is_dir()):
+        aside.parent.mkdir(exist_ok=True)
+        path.rename(aside)
+    new.replace(path)
+    sync(path.parent)
+
+
 def remove(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path)

@@ -2,11 +2,14 @@
 
 import glob
 import os
+from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from natsort import natsorted
 
+from streampca import wording
 from streampca.errors import InputError, NoMatchError
 from streampca.storage.places import LocalPlace, Place
 from streampca.storage.remote import UrlPlace
@@ -75,3 +78,13 @@ def lines_of(name: str, things: str) -> list[str]:
     if not names:
         raise InputError(f"The list of {things} {name} is empty. Give one a line.")
     return names
+
+
+def check_stems_differ(named: Iterable[tuple[str, object]], consequence: str) -> None:
+    """Refuse inputs, each given as its stem and its name, of which two have the same stem."""
+    by_stem = defaultdict(list)
+    for stem, name in named:
+        by_stem[stem].append(name)
+    for stem, alike in by_stem.items():
+        if len(alike) > 1:
+            raise InputError(f"{wording.some(alike)} share the stem {stem!r}, {consequence}")

@@ -1,10 +1,9 @@
 """Places that hold bytes, so that a format need not know where its files are kept."""
 
-import hashlib
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -14,6 +13,7 @@ from typing import IO, ClassVar, NamedTuple
 import numpy as np
 
 from streampca.core.arrays import Array
+from streampca.stored import files_fingerprint
 
 
 class FileEntry(NamedTuple):
@@ -159,12 +159,6 @@ def read_range(file: IO[bytes], offset: int, size: int, buffer: Array | None = N
     return data
 
 
-def fingerprint(entries: Iterable[object]) -> str:
-    """A digest that ignores the order of `entries`, and holds only one at a time."""
-    digests = (hashlib.sha256(repr(entry).encode()).digest()[:8] for entry in entries)
-    return f"{sum(int.from_bytes(digest) for digest in digests) % 2**64:016x}"
-
-
 @dataclass(frozen=True)
 class Watched:
     """A place as it was when first seen."""
@@ -174,7 +168,7 @@ class Watched:
 
     @classmethod
     def of(cls, place: Place) -> "Watched":
-        return cls(place, fingerprint(place.walk()))
+        return cls(place, files_fingerprint(place.walk()))
 
     def landmark(self) -> "Watched":
         """The file itself, or one file of a folder."""
@@ -190,6 +184,6 @@ class Watched:
 
     def has_changed(self) -> bool:
         try:
-            return fingerprint(self.place.walk()) != self.fingerprint
+            return files_fingerprint(self.place.walk()) != self.fingerprint
         except FileNotFoundError:
             return True

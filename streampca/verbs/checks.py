@@ -10,9 +10,9 @@ from streampca.engine.plan import Plan
 from streampca.engine.preparing import fills_with_means
 from streampca.engine.request import Request
 from streampca.errors import InputError, blaming
-from streampca.options import flag
+from streampca.options.parsing import flag
 from streampca.outputs.formats import writer_for
-from streampca.sources.source import UNWRITTEN
+from streampca.sources.source import UnwrittenNote
 from streampca.storage.disk import check_free
 from streampca.storage.targets.target import check_apart
 
@@ -66,7 +66,7 @@ def check_targets(request: Request, inputs: Collection[str]) -> None:
 
 def check_chunks(job: Job) -> None:
     for (matrix, _), rows in zip(job.inputs.matched, job.opened, strict=False):
-        notes = (note for source in rows.sources for note in source.notes if UNWRITTEN in note)
+        notes = (n for source in rows.sources for n in source.notes if isinstance(n, UnwrittenNote))
         if job.needs_every_chunk and (note := next(notes, None)):
             with blaming(matrix.address):
                 raise InputError(f"{note} If it is whole, set allow_missing_chunks = true.")

@@ -31,19 +31,19 @@ from streampca.formats.objects import is_instance
 from streampca.inputs.describing import describe
 from streampca.inputs.matching import Wanted
 from streampca.inputs.opening import find_inputs
-from streampca.option_names import PER_ROW
-from streampca.options import Options
+from streampca.options.parsing import parse_options
+from streampca.options.table import IN_MEMORY, PER_ROW, Options, accepted_by
 from streampca.storage.disk import remove
 from streampca.storage.scratch import Scratch
 from streampca.verbs.checks import check_rows, check_stamps
 
 Verb = Literal["transform", "inverse"]
 
-_ACCEPTED = ("dataset", "sample_axes", "missing", "absent_columns", "row_mask", "center_by")
+_ACCEPTED = accepted_by(IN_MEMORY)
 
 
 def mapped(verb: Verb, model: Model, rows: Any, given: Mapping[str, Any]) -> Any:
-    how, wanted = expectations(verb, model, Options.parse(given, _ACCEPTED))
+    how, wanted = expectations(verb, model, parse_options(given, _ACCEPTED))
     has_marks = any(given.get(option) is not None for option in PER_ROW)
     if is_dask_array(rows) and rows.ndim == 2 and not (has_marks or how.sample_axes((None, None))):
         each = partial(mapped, verb, model, given=given)
@@ -65,7 +65,7 @@ def diagnostics(model: Model, rows: Any, given: Mapping[str, Any]) -> Diagnostic
 
 def diagnosed(model: Model, rows: Any, given: Mapping[str, Any]) -> tuple[Floats, Diagnostics]:
     """With the scores."""
-    options = Options.parse(
+    options = parse_options(
         {**given, "diagnostics": True}, (*_ACCEPTED, "diagnostics", "confidence")
     )
     with opened(rows, *expectations("transform", model, options), "transform", model) as job:
@@ -86,7 +86,7 @@ def contributions(model: Model, rows: Any, given: Mapping[str, Any]) -> Contribu
                 model, rows.expand_dims("row") if hasattr(rows, "dims") else rows[None], given
             )
         )
-    how, wanted = expectations("transform", model, Options.parse(given, _ACCEPTED))
+    how, wanted = expectations("transform", model, parse_options(given, _ACCEPTED))
     with opened(rows, how, wanted, "transform", model) as job, single_thread():
         stack, affine = job.stack, job.affine(model)
         tiles, centred = tiles_for(stack, stack.columns), np.empty((stack.rows, stack.columns))
@@ -143,7 +143,7 @@ def opened_scores(
 ) -> Iterator[Job]:
     """The model's scores as they are stored, with those of `carried` that lie beside them."""
     how, wanted = expectations("inverse", model, Options())
-    options = how.options.model_copy(update={"center_by": None})
+    options = how.options.updated({"center_by": None})
     how = replace(how, options=options, carried=tuple(carried))
     with opened(scores, how, wanted, "inverse", replace(model, steps=NO_STEPS), observer) as job:
         check_rows(replace(job, model=model))

@@ -25,15 +25,15 @@ from streampca.engine.plan import Plan
 from streampca.engine.request import PathLike, model_target_named
 from streampca.errors import InputError
 from streampca.formats.catalog import dataset_notes
-from streampca.option_names import INTERPRETING, PREPARING, SOLVING
-from streampca.options import Options, flag
+from streampca.options.parsing import flag
+from streampca.options.table import RECORDED, SOLVING, Options
 from streampca.outputs.model_file import publish_model
 from streampca.storage import paths
 from streampca.storage.places import Place
 from streampca.storage.targets.target import check_apart
 from streampca.verbs.outcome import Outcome, model_notes, with_provenance
 
-_AGREED = (*INTERPRETING, *PREPARING, "column_mask", "surveyed", "normalized_columns", "ranked_by")
+_AGREED = (*RECORDED, "surveyed", "normalized_columns", "ranked_by")
 
 Mergeable = Model | Moments | PathLike
 
@@ -190,13 +190,13 @@ class Merge:
 
 def _inherited(options: Options, members: list[_Operand]) -> Options:
     inherited = {}
-    for name in set(SOLVING) - options.model_fields_set:
+    for name in set(SOLVING) - options.given_names:
         values = {member.options[name] for member in members if member.options}
         if len(values) == 1:
             inherited[name] = values.pop()
         elif values and name != "n_components":  # whose default, every component, loses nothing
             raise InputError(f"The models differ in {flag(name)}. Say which the merge should use.")
-    return options.model_copy(update=inherited)
+    return options.updated(inherited)
 
 
 def _check_gaps(members: list[_Operand]) -> None:
@@ -219,7 +219,7 @@ def _check_steps(members: list[_Operand], options: Options) -> None:
     first = members[0]
     for member in members:
         if member.steps_digest != first.steps_digest:
-            names = [n for n in PREPARING if member.options.get(n) != first.options.get(n)]
+            names = [n for n in RECORDED if member.options.get(n) != first.options.get(n)]
             how = (
                 f"differ in {flag(names[0])}"
                 if names

@@ -1,13 +1,13 @@
 """Plans, outcomes and models as plain data for JSON, and as text for people."""
 
 import math
-from dataclasses import asdict
 from typing import Any
 
 from streampca import wording
 from streampca.core.model.data import Model, Origin
 from streampca.engine import machine
 from streampca.engine.plan import Plan
+from streampca.stored import pack
 from streampca.verbs.outcome import Outcome, Outliers
 
 Record = dict[str, Any]
@@ -132,7 +132,7 @@ def provenance_record(model: Model) -> Record:
     return {
         "column_names": model.column_names,
         "options": dict(model.options),
-        "inputs": [asdict(origin) for origin in model.inputs],
+        "inputs": [pack(origin) for origin in model.inputs],
         "warnings": list(model.notes),
         "streampca_version": model.version,
     }

@@ -14,7 +14,7 @@ from streampca.core.kernels.blas import column_sums, subtract_row
 from streampca.core.kernels.gram import PanelMap, add_gram, add_upper
 from streampca.core.kernels.pooling import flag_underflow, pool_means
 from streampca.errors import BadValueError
-from streampca.options import Precision
+from streampca.options.table import Precision
 
 # Adjusts a shifted tile in place; or, with their places, the shifted columns of a sparse one.
 # `rows=` says which of the tile's rows it is given.

@@ -15,7 +15,7 @@ from streampca.core.model.monitor import MEASURES, Monitor
 from streampca.core.prepare.steps import NO_STEPS, Steps
 from streampca.core.reductions.gaps import Gaps, Mask, Means, gap_bytes
 from streampca.errors import BadValueError
-from streampca.options import Missing
+from streampca.options.table import Missing
 
 VALUES = "values"
 

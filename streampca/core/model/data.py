@@ -1,12 +1,11 @@
 """`Model`: the result of a fit."""
 
-import hashlib
 import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,7 +21,8 @@ from streampca.core.prepare.steps import NO_STEPS, Steps
 from streampca.core.reductions.gaps import Means
 from streampca.core.reductions.moments import Moments
 from streampca.errors import InputError
-from streampca.options import Missing
+from streampca.options.table import Missing
+from streampca.stored import StoredAs, values_digest
 from streampca.version import __version__
 
 
@@ -30,11 +30,11 @@ from streampca.version import __version__
 class Origin:
     """Rows `start` up to `stop` of a stored array, as it was when a model read them."""
 
-    path: str
-    dataset: str | None
-    start: int
-    stop: int
-    fingerprint: str
+    path: Annotated[str, StoredAs("path")]
+    dataset: Annotated[str | None, StoredAs("dataset")]
+    start: Annotated[int, StoredAs("start")]
+    stop: Annotated[int, StoredAs("stop")]
+    fingerprint: Annotated[str, StoredAs("fingerprint")]
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -154,23 +154,14 @@ class Model:
     @cached_property
     def id(self) -> str:
         """A digest of all that decides the scores. Scores files carry it."""
-        digest = hashlib.sha256()
-        for part in (
-            self.components,
-            self.mean,
-            self.scale,
-            self.column_index,
-            score_spreads(self),
-        ):
-            digest.update(np.ascontiguousarray(part, "<f8").data)
+        parts: list[object] = [self.components, self.mean, self.scale, self.column_index]
+        parts.append(score_spreads(self))
         if self.column_names:
-            digest.update(json.dumps(self.column_names).encode())
-        for optional in (self.column_weights, self.rotation):
-            if optional is not None:
-                digest.update(np.ascontiguousarray(optional, "<f8").data)
+            parts.append(json.dumps(self.column_names))
+        parts += [each for each in (self.column_weights, self.rotation) if each is not None]
         if self.steps.flags():
-            digest.update(self.steps.digest().encode())
-        return digest.hexdigest()[:16]
+            parts.append(self.steps.digest())
+        return values_digest(parts)
 
     def transform(self, rows: Any, **options: Any) -> Any:
         """The float64 scores, of shape (m, k), of m rows. Those of a Dask array stay lazy.

@@ -18,7 +18,7 @@ from streampca.core.model.data import (
     widened,
 )
 from streampca.core.model.monitor import Contributions, Monitor
-from streampca.options import Missing
+from streampca.options.table import Missing
 
 _ROWS_A_COMPONENT = 20  # for limits that take the model for the truth
 

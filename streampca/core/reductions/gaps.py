@@ -4,6 +4,7 @@ A column that is missing in every row is all_missing, and is left out whatever t
 """
 
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +12,8 @@ from numpy.typing import NDArray
 from streampca.core import bad_values
 from streampca.core.arrays import Array, Floats
 from streampca.core.blocks import Block, TileSize, is_sparse, rows_of, with_values
-from streampca.options import Missing
+from streampca.options.table import Missing
+from streampca.stored import StoredAs
 
 Mask = NDArray[np.bool_]
 
@@ -99,11 +101,13 @@ def gap_bytes(tiles: TileSize) -> int:
 class Tally:
     """The rows and the gaps behind some sums."""
 
-    count: int  # rows summed
-    weight: float  # theirs
-    gaps: NDArray[np.int64]  # in each column, those of dropped rows too
-    dropped: int = 0
-    missing: Missing = "error"
+    count: Annotated[int, StoredAs("count")]  # rows summed
+    weight: Annotated[float, StoredAs("weight")]  # theirs
+    gaps: Annotated[
+        NDArray[np.int64], StoredAs("gaps")
+    ]  # in each column, those of dropped rows too
+    dropped: Annotated[int, StoredAs("dropped")] = 0
+    missing: Annotated[Missing, StoredAs("missing")] = "error"
 
     @staticmethod
     def blank(columns: int, missing: Missing) -> "Tally":

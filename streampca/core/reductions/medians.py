@@ -6,6 +6,7 @@ ranges instead, and the next pass looks only inside the range that holds the med
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from streampca.core.arrays import Array, Floats
 from streampca.core.blocks import Tile
 from streampca.core.kernels.gram import PanelMap
 from streampca.core.reductions.reduction import Reduction
+from streampca.stored import StoredAs
 
 _MOST_BINS = 1 << 17
 
@@ -21,9 +23,9 @@ _MOST_BINS = 1 << 17
 class Histogram:
     """Positive floats sort as their bits do, so a bin is those bits without the last few."""
 
-    bins: Array
-    weights: Floats
-    bits_dropped: int = 0
+    bins: Annotated[Array, StoredAs("bins")]
+    weights: Annotated[Floats, StoredAs("weights")]
+    bits_dropped: Annotated[int, StoredAs("bits_dropped")] = 0
 
     @classmethod
     def of(cls, bins: Array, weights: Floats, bits_dropped: int) -> "Histogram":

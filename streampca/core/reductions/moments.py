@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
@@ -26,7 +26,8 @@ from streampca.core.reductions.gaps import Gaps, Means, Tally, gap_bytes, pool_t
 from streampca.core.reductions.reduction import Reduction
 from streampca.core.row_info import ROW_INFO, RawBlock
 from streampca.errors import BadValueError, InputError
-from streampca.options import Missing, Precision
+from streampca.options.table import Missing, Precision
+from streampca.stored import StoredAs
 
 _NUMBA_BYTES = 130_000_000
 
@@ -54,10 +55,10 @@ class Moments(Tally):
         Whether any of the rows were summed with `precision="mixed"`.
     """
 
-    shift: Floats
-    remainder: Floats
-    gram: Floats
-    mixed: bool
+    shift: Annotated[Floats, StoredAs("shift")]
+    remainder: Annotated[Floats, StoredAs("remainder")]
+    gram: Annotated[Floats, StoredAs("gram")]
+    mixed: Annotated[bool, StoredAs("mixed")]
 
     @classmethod
     def of(cls, rows: Any, weights: Any = None) -> "Moments":

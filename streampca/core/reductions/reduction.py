@@ -1,13 +1,10 @@
 """The shape that every summing pass has: tiles in, and a result that merges with its neighbours."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, fields, is_dataclass
-from typing import Any, ClassVar, Generic, TypeVar
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import ClassVar, Generic, TypeVar
 
-import numpy as np
-
-from streampca.core.arrays import Array
 from streampca.core.blocks import Tile, TileSize
 from streampca.core.kernels.gram import PanelMap
 
@@ -64,25 +61,3 @@ class Reduction(ABC, Generic[Result]):
     def least_segment_rows(self) -> int:
         """Rows enough that a result is cheap beside summing them."""
         return 0
-
-
-def pack(result: Any) -> dict[str, Array]:
-    """Plain arrays, for storing. Those of a result inside it are named `outer.inner`."""
-    arrays: dict[str, Array] = {}
-    for field in fields(result):
-        if is_dataclass(value := getattr(result, field.name)):
-            arrays |= {f"{field.name}.{name}": array for name, array in pack(value).items()}
-        else:
-            arrays[field.name] = np.asarray(value)
-    return arrays
-
-
-def unpack(kind: type[Result], arrays: Mapping[str, Any], prefix: str = "") -> Result:
-    values: dict[str, Any] = {}
-    for field in fields(kind):  # type: ignore[arg-type]
-        if isinstance(field.type, type) and is_dataclass(field.type):
-            values[field.name] = unpack(field.type, arrays, f"{prefix}{field.name}.")
-        elif prefix + field.name in arrays:
-            array = np.asarray(arrays[prefix + field.name])
-            values[field.name] = array if array.ndim else array.item()
-    return kind(**values)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -16,7 +16,8 @@ from streampca.core.prepare import row_steps
 from streampca.core.reductions.gaps import Gaps, Tally, pool_tallies, tally_of
 from streampca.core.reductions.reduction import Reduction
 from streampca.errors import BadValueError
-from streampca.options import Missing
+from streampca.options.table import Missing
+from streampca.stored import StoredAs
 
 _MEANS_POOLED_AT_ONCE = 1 << 16
 
@@ -26,10 +27,12 @@ class Survey(Tally):
     """Of the values that are there, in the rows that are kept. Zeros where there are none."""
 
     # A row for each group of rows, or just one.
-    present: Floats  # the values' weight
-    shifts: Floats
-    remainders: Floats
-    squares: Floats  # about the groups' own means, summed over the groups
+    present: Annotated[Floats, StoredAs("present")]  # the values' weight
+    shifts: Annotated[Floats, StoredAs("shifts")]
+    remainders: Annotated[Floats, StoredAs("remainders")]
+    squares: Annotated[
+        Floats, StoredAs("squares")
+    ]  # about the groups' own means, summed over the groups
 
     @property
     def shift(self) -> Floats:
@@ -107,8 +110,8 @@ class SurveyReduction(Reduction[Survey]):
 
 @dataclass(frozen=True, eq=False)
 class Surveys:
-    counts: Survey
-    values: Survey
+    counts: Annotated[Survey, StoredAs("counts")]
+    values: Annotated[Survey, StoredAs("values")]
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,7 +14,7 @@ from streampca.core.prepare.steps import Steps
 from streampca.core.reductions.moments import Moments
 from streampca.core.solve.eigen import eigensolve_bytes, leading_eigenpairs
 from streampca.core.solve.scaling import Scaling, count_kept, make_model, most_components, unit_near
-from streampca.options import Options
+from streampca.options.table import Options
 
 
 def solve_bytes(rows: int, columns: int, options: Options) -> int:

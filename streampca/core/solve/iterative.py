@@ -10,7 +10,7 @@ from streampca.core.blocks import Tile
 from streampca.core.kernels.gram import PanelMap
 from streampca.core.model.affine import AffineMap, map_working_bytes
 from streampca.core.reductions.reduction import Reduction
-from streampca.options import Missing
+from streampca.options.table import Missing
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,8 +14,7 @@ from streampca.core.prepare.steps import Steps
 from streampca.core.reductions.gaps import Tally
 from streampca.core.reductions.moments import Moments
 from streampca.errors import InputError
-from streampca.option_names import SOLVING
-from streampca.options import Options
+from streampca.options.table import SOLVING, Options
 
 # float32 products leave noise of up to this share of λ₁ in directions that have no variance.
 _MIXED_FLOOR = 1e-6

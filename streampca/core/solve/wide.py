@@ -29,7 +29,7 @@ from streampca.core.solve.scaling import (
     unit_near,
 )
 from streampca.errors import BadValueError, InputError
-from streampca.options import Options
+from streampca.options.table import Options
 
 
 @dataclass(frozen=True, eq=False)

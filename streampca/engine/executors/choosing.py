@@ -9,7 +9,7 @@ from typing import Any
 from streampca.engine import machine
 from streampca.engine.executors.executor import Executor
 from streampca.engine.executors.threads import Threads
-from streampca.options import Options
+from streampca.options.table import Options
 from streampca.sources.dask_arrays import DaskSource
 from streampca.sources.source import Source, innermost
 

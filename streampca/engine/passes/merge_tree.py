@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Generic
 
-from streampca.core.reductions.reduction import Reduction, Result, pack, unpack
+from streampca.core.reductions.reduction import Reduction, Result
 from streampca.engine.checkpoint import Span
 from streampca.engine.executors.executor import Handle
 from streampca.engine.runner import Runner
 from streampca.errors import BadValueError
+from streampca.stored import pack, unpack
 
 # Older results wait on disk, so that memory does not grow with the rows. Each is needed half as
 # often as the one after it, so that costs next to nothing.

@@ -13,7 +13,7 @@ from streampca.core.labels.labels import TEXT, Labels
 from streampca.errors import InputError
 from streampca.formats.conventions import column_weights
 from streampca.formats.matrix import Matrix, Named, Reading, Rows, not_there
-from streampca.options import flag
+from streampca.options.parsing import flag
 from streampca.sources.axes import Axes
 from streampca.sources.source import Source
 from streampca.sources.views.selected import selected

@@ -20,7 +20,7 @@ from streampca.formats.tables.arrow import pa, pa_csv, pc
 from streampca.formats.tables.csv_layout import BOOLEANS, Cells, find_layout
 from streampca.formats.tables.csv_text import not_text, open_text, sniff
 from streampca.formats.tables.table import NUMBERS, table_matrix
-from streampca.options import Options
+from streampca.options.table import Options
 from streampca.sources.flat import FlatSource
 from streampca.sources.source import reading
 from streampca.storage.overlap import overlapped

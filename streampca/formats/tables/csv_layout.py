@@ -17,7 +17,7 @@ from streampca.errors import InputError
 from streampca.formats.matrix import ROW_LABELS
 from streampca.formats.tables.csv_text import Dialect
 from streampca.formats.tables.table import NUMBERS, Field
-from streampca.options import Options
+from streampca.options.table import Options
 
 GAPS = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None")
 BOOLEANS = {

@@ -16,7 +16,7 @@ from zipfile import ZipFile
 
 from streampca.errors import InputError, missing_extra
 from streampca.formats.tables.arrow import pa
-from streampca.options import Options
+from streampca.options.table import Options
 from streampca.storage.places import Place
 
 _SNIFFED_LINES = 200

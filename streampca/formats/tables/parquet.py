@@ -26,7 +26,7 @@ from streampca.formats.tables.table import (
     labelling,
     table_matrix,
 )
-from streampca.option_names import PER_ROW
+from streampca.options.table import PER_ROW
 from streampca.sources.source import Read, Rectangle, Source, reading, stamp_in
 from streampca.sources.views.selected import selected
 from streampca.storage.places import LocalPlace, Place, Watched

@@ -34,8 +34,9 @@ from streampca.sources.chunked import chunk_grid, count_chunks
 from streampca.sources.source import Source, reading, stamp_in, unwritten_note
 from streampca.sources.views.decoded import apply_conventions
 from streampca.storage.overlap import overlapped
-from streampca.storage.places import FileEntry, Place, Watched, fingerprint
+from streampca.storage.places import FileEntry, Place, Watched
 from streampca.storage.zipped import ZipPlace
+from streampca.stored import files_fingerprint
 
 _DEEPEST_UNMARKED_FOLDER = 2  # so that naming a home directory is refused quickly
 
@@ -288,7 +289,7 @@ def _survey(
             saw_metadata |= entry.key in ("zarr.json", ".zarray")
             yield entry
 
-    seen = Watched(folder, fingerprint(counted()))
+    seen = Watched(folder, files_fingerprint(counted()))
     if not saw_metadata:
         raise InputError(
             f"The server does not list {folder}, so missing chunks cannot be counted. Give the "

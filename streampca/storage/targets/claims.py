@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
-from streampca.errors import InputError, OutputBusyError, StreamPCAError
+from streampca.errors import StreamPCAError
 from streampca.storage.disk import remove, writing
+from streampca.storage.locks import locked
 from streampca.storage.targets.local_target import LocalTarget
 from streampca.storage.targets.target import Target
 from streampca.storage.targets.url_target import UrlTarget
@@ -28,40 +27,33 @@ def claim(target: Target, label: str = "") -> Iterator[Path]:
     with its process. Runs with different labels do not exclude each other.
     """
     work = target.work_folder.with_suffix(f"{label}.streampca")
-    lock = FileLock(work / "lock")
+    remedy = (
+        "divide the inputs with --shard" if "{stem}" in target.name else "choose another output"
+    )
     try:
-        work.mkdir(parents=True, exist_ok=True)
-        lock.acquire(blocking=False)
-    except Timeout:
-        remedy = (
-            "divide the inputs with --shard" if "{stem}" in target.name else "choose another output"
-        )
-        raise OutputBusyError(
-            f"Another run is writing {target}. Wait for it to end, or {remedy}."
-        ) from None
-    except OSError as error:
-        raise InputError(
-            f"{target} cannot be written: {error.strerror} for {work}. Choose another output."
-        ) from error
-
-    finished = False
-    try:
-        with writing(target):
-            target.prepare(work)
-            (work / "new").mkdir(exist_ok=True)
-        yield work
-        finished = True
+        with locked(work, target, f", or {remedy}"):
+            try:
+                with writing(target):
+                    target.prepare(work)
+                    (work / "new").mkdir(exist_ok=True)
+                yield work
+            except BaseException:
+                if not (work / "keep").exists():
+                    _empty(work, target)
+                raise
+            _empty(work, target)
     finally:
-        with suppress(OSError, StreamPCAError):  # what is left goes with the next run
-            if finished or not (work / "keep").exists():
-                keep(work, wanted=False)
-                target.discard(work)
-                # The lock file goes last. filelock notices one unlinked under a waiting run.
-                for child in sorted(work.iterdir(), key=lambda child: child.name == "lock"):
-                    remove(child)
-        lock.release()
-        with suppress(OSError):  # another run may have moved in already
+        with suppress(OSError):  # it is kept, or another run has moved in
             work.rmdir()
+
+
+def _empty(work: Path, target: Target) -> None:
+    with suppress(OSError, StreamPCAError):  # what is left goes with the next run
+        keep(work, wanted=False)
+        target.discard(work)
+        # The lock file goes last. filelock notices one unlinked under a waiting run.
+        for child in sorted(work.iterdir(), key=lambda child: child.name == "lock"):
+            remove(child)
 
 
 def keep(work: Path, wanted: bool = True) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from streampca.errors import InputError
-from streampca.storage.disk import remove, sync, writing
+from streampca.storage.disk import move_into_place, remove, writing
 from streampca.storage.targets.target import Target
 from streampca.storage.urls import ZARR_MARKERS
 
@@ -77,18 +77,11 @@ class LocalTarget(Target):
         return self.staged(work)
 
     def publish(self, work: Path) -> None:
-        staged, old = self.staged(work), work / "old" / self.path.name
         with writing(self):
-            sync(staged, recursively=True)
-            # A rename cannot replace a folder, so that takes two. `prepare` undoes the first.
-            if self.exists() and (self.path.is_dir() or staged.is_dir()):
-                old.parent.mkdir(exist_ok=True)
-                self.path.rename(old)
             try:
-                staged.replace(self.path)
-                sync(self.path.parent)
+                move_into_place(self.staged(work), self.path, work / "old" / self.path.name)
             finally:
-                self.prepare(work)
+                self.prepare(work)  # which deletes the old output, or else puts it back
 
     def discard(self, work: Path) -> None:
         self.prepare(work)

@@ -5,12 +5,12 @@ import inspect
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 import distributed
 
+from streampca import wording
 from streampca.engine.executors.dask.launchers import LOOPBACK, Launcher, quiet_logs, slot_bytes
 from streampca.errors import InputError, RunError, missing_extra
 from streampca.storage.toml_files import read_toml
@@ -91,8 +91,8 @@ class JobQueue(Launcher):
         job_keys = _keywords(self._class.job_cls)
         known = job_keys | _keywords(self._class) - {"n_workers", "asynchronous", "loop", "job_cls"}
         for key in self._settings.keys() - known:
-            nearest = get_close_matches(key, [*known, "kind", "jobs"], n=1)
-            remedy = f"Did you mean {nearest[0]!r}?" if nearest else "See dask-jobqueue's options."
+            guess = wording.did_you_mean(key, [*known, "kind", "jobs"])
+            remedy = guess or "See dask-jobqueue's options."
             raise InputError(f"{self._path} has an unknown key {key!r}. {remedy}")
         options = {
             key: self._settings[key] for key in self._settings.keys() & job_keys - {"security"}

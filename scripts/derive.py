@@ -1,0 +1,113 @@
+"""Write the files that follow from the table of options and that cannot read it as they run.
+
+Those are the Python keywords' types, which editors and mypy need spelt out, and the manual's
+reference. Run this after changing the table. A test fails until you have.
+"""
+
+import ast
+import inspect
+import re
+import subprocess
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+from streampca.options.table import IN_MEMORY, ROWS, Options
+
+ROOT = Path(__file__).parents[1]
+KEYWORDS, REFERENCE = ROOT / "streampca/options/keywords.py", ROOT / "docs/options.md"
+
+KEYWORDS_HEAD = '''\
+"""These are the types of the Python keywords. `scripts/derive.py` writes them from the table."""
+
+from pathlib import Path
+from typing import Any, Literal, TypedDict
+
+from streampca.options.readers import Items, PathLike
+from streampca.options.table import Missing, Precision
+'''
+REFERENCE_HEAD = """\
+# Options
+
+<!-- scripts/derive.py writes this page from streampca/options/table.py. -->
+
+An option's Python keyword is also its key in a [nightly config](nightly.md), which takes those
+of `reduce` apart from {not_keys}. Messages spell an option as you did. A `LIST` is
+comma-separated, or a list in Python and TOML. `no_center=True` also stands for `center=False`.
+"""
+
+
+def keywords() -> str:
+    """Return a module with a `TypedDict` for each verb, built from those that verbs share."""
+    shared = defaultdict(list)
+    for name, row in ROWS.items():
+        if name != "dry_run":  # it changes what a function returns, so the overloads declare it
+            shared[row.verbs].append(name)
+    classes, bases = [KEYWORDS_HEAD], defaultdict(list)
+    for verbs, names in shared.items():
+        base = f"_With{camel_case(names[0])}"
+        lines = [f"    {name}: {keyword_type(name)}" for name in names]
+        if "center" in names:
+            lines.append("    no_center: bool | None")
+        classes.append("\n".join([f"class {base}(TypedDict, total=False):", *lines]))
+        for verb in verbs:
+            bases[verb].append(base)
+    for verb, own in bases.items():
+        name = "InMemory" if verb == IN_MEMORY else camel_case(verb)
+        docstring = f'"""These are the keywords of `streampca.{verb}`."""'
+        classes.append(f"class {name}Keywords({', '.join(own)}):\n    {docstring}")
+    return tidied("\n\n\n".join(classes))
+
+
+def keyword_type(name: str) -> str:
+    """Return the annotation of the argument of an option's reader, or else that of its field."""
+    if read := ROWS[name].read:
+        annotation = ast.parse(inspect.getsource(read)).body[0].args.args[0].annotation
+    else:
+        (body,) = (node.body for node in ast.parse(inspect.getsource(Options)).body)
+        fields = {node.target.id: node for node in body if isinstance(node, ast.AnnAssign)}
+        annotation = fields[name].annotation
+    text = ast.unparse(annotation).removesuffix(" | None")
+    return text if text == "Any" else f"{text} | None"  # None means that it is not given
+
+
+def reference() -> str:
+    """Return the manual's page of options, with a table for each panel of `--help`."""
+    panels = defaultdict(list)
+    for name, row in ROWS.items():
+        flags = ", ".join(f"`{each}`" for flag in row.flags for each in flag.split("/"))
+        value = " ".join(f"`{word}`" for word in row.usage.split()[len(row.flags) :])
+        meaning = re.sub(r"--[\w-]+", r"`\g<0>`", row.help)
+        if row.page:
+            meaning += f" [More]({row.page})."
+        cells = f"{flags} {value}".strip(), f"`{name}`", meaning, ", ".join(row.verbs)
+        panels[row.panel].append(" | ".join(cell.replace("|", r"\|") for cell in cells))
+    not_keys = [f"`{name}`" for name, row in ROWS.items() if not row.in_config]
+    parts = [REFERENCE_HEAD.format(not_keys=f"{', '.join(not_keys[:-1])} and {not_keys[-1]}")]
+    for panel, rows in panels.items():
+        lines = ["Flag | Keyword | Meaning | Taken by", "--- | --- | --- | ---", *rows]
+        parts.append(f"## {panel}\n\n" + "".join(f"| {line} |\n" for line in lines))
+    return "\n".join(parts)
+
+
+def camel_case(name: str) -> str:
+    return name.title().replace("_", "")
+
+
+def tidied(source: str) -> str:
+    """Return `source` without unused imports, and formatted."""
+    for task in (["check", "--select", "F401,I", "--fix"], ["format"]):
+        command = [sys.executable, "-m", "ruff", *task, "--quiet", "--stdin-filename", KEYWORDS]
+        done = subprocess.run(command, input=source, capture_output=True, text=True, check=True)
+        source = done.stdout
+    return source
+
+
+def derived() -> dict[Path, str]:
+    """Return what each derived file should hold."""
+    return {KEYWORDS: keywords(), REFERENCE: reference()}
+
+
+if __name__ == "__main__":
+    for path, text in derived().items():
+        path.write_text(text, encoding="utf-8")

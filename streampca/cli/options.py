@@ -1,0 +1,58 @@
+"""The commands' options, their panels in `--help` and their completion all come from the table."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from inspect import Parameter, signature
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from streampca.options.parsing import choices_of
+from streampca.options.table import ROWS, Options, accepted_by
+
+_JSON = typer.Option("--json", help="Print the summary as one JSON object.")
+
+
+class PanelledCommand(TyperCommand):
+    """A command whose help is in panels. typer's own need rich, which doubles the time it takes."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        panels: dict[str, list[Any]] = defaultdict(list, Arguments=[], Options=[])
+        for parameter in self.get_params(ctx):
+            general = "Arguments" if parameter.param_type_name == "argument" else "Options"
+            panel = getattr(parameter, "rich_help_panel", None) or general
+            panels[panel].append(parameter.get_help_record(ctx))
+        for panel, records in panels.items():
+            with formatter.section(panel):
+                formatter.write_dl(list(filter(None, records)))
+
+
+def flag_of(name: str) -> Any:
+    """Return typer's description of an option. Its value stays text until `parse_options`."""
+    row = ROWS[name]
+    return typer.Option(
+        *row.flags,
+        metavar=" ".join(row.usage.split()[len(row.flags) :]) or None,
+        help=row.help,
+        rich_help_panel=row.panel,
+        autocompletion=(lambda: choices_of(name)) if choices_of(name) else None,
+    )
+
+
+def with_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer, in place of a command's `**options`, those that its verb accepts."""
+    *own, _ = signature(command).parameters.values()
+    annotations: dict[str, Any] = {}
+    for name in accepted_by(command.__name__):
+        if ROWS[name].flags and name not in command.__annotations__:
+            is_switch = Options.__annotations__[name] in (bool, bool | None)
+            annotations[name] = Annotated[bool | None if is_switch else str | None, flag_of(name)]
+    annotations["json"] = Annotated[bool | None, _JSON]
+    added = [
+        Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+        for name, annotation in annotations.items()
+    ]
+    command.__signature__ = signature(command).replace(parameters=[*own, *added])  # type: ignore[attr-defined]
+    command.__annotations__ = {each.name: each.annotation for each in (*own, *added)}
+    return command

@@ -1,0 +1,1 @@
+"""This package declares the options. It imports nothing heavy, since `--help` reads it."""

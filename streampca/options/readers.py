@@ -1,0 +1,97 @@
+"""These functions take an option's value, as users write it, to the type of its field.
+
+The annotation of each one's argument is the type of the Python keyword. A value that makes no
+sense raises `ValueError`, and the table of options supplies the message.
+"""
+
+import os
+from collections.abc import Iterable, Mapping, Sized
+from numbers import Integral, Real
+from typing import Any, Literal
+
+PathLike = str | os.PathLike[str]
+Items = str | int | slice | Iterable[str | int | slice]
+
+
+def count_or_fraction(value: float | Literal["mle"]) -> int | float | str:
+    """Read a number of components, a share of the variance, or "mle"."""
+    number: Any = value
+    if isinstance(number, str):
+        if number == "mle":
+            return number
+        number = int(number) if number.isdecimal() else float(number)
+    if isinstance(number, Integral) and not isinstance(number, bool) and int(number) >= 1:
+        return int(number)
+    if isinstance(number, Real) and 0 < float(number) < 1:
+        return float(number)
+    raise ValueError(value)
+
+
+def share(value: str | tuple[int, int]) -> tuple[int, int]:
+    """Read "I/N" as the index of a shard and the number of shards."""
+    index, count = map(int, value if isinstance(value, tuple | list) else str(value).split("/"))
+    if not 0 <= index < count:
+        raise ValueError(value)
+    return index, count
+
+
+def items(value: Items) -> tuple[int | str, ...]:
+    """Read a list. Text is split at its commas, and each item of a sequence stands as it is."""
+    if isinstance(value, str):
+        return (value,) if value.startswith("@") else tuple(map(str.strip, value.split(",")))
+    found: list[int | str] = []
+    for item in value if isinstance(value, Iterable) else [value]:
+        if isinstance(item, slice):
+            ends = (item.start, item.stop, item.step)
+            found.append(":".join("" if end is None else str(end) for end in ends))
+        elif isinstance(item, Integral | str) and not isinstance(item, bool):
+            found.append(str(item) if isinstance(item, str) else int(item))
+        else:
+            raise ValueError(item)
+    if not found:
+        raise ValueError(value)
+    return tuple(found)
+
+
+def delimiter(value: str) -> str:
+    """Let "tab" and a typed backslash-t stand for a tab."""
+    return "\t" if value in ("\\t", "tab") else value
+
+
+def encoding(value: str) -> str:
+    """Check that Python knows a text encoding by this name."""
+    "".encode(value)
+    return value
+
+
+def dtype_name(value: Any) -> str:
+    """Let `np.float32` and `np.dtype("float32")` stand for their name."""
+    return str(getattr(value, "__name__", value))
+
+
+def path(value: PathLike) -> str:
+    """Read a path as text."""
+    return os.fspath(value)
+
+
+def size(value: float | str) -> int:
+    """Read a number of bytes, which may have a unit such as MB or GiB."""
+    from pydantic import ByteSize, TypeAdapter
+
+    return int(TypeAdapter(ByteSize).validate_python(value))
+
+
+def name_or_values(value: Any) -> Any:
+    """Accept the name of an array, or the array itself."""
+    if isinstance(value, Mapping) or not (isinstance(value, Sized) and len(value)):
+        raise ValueError(value)
+    return value
+
+
+def total(value: float | Literal["median"]) -> float | str:
+    """Read the sum that rows are scaled to."""
+    if value == "median":
+        return value
+    if isinstance(value, bool) or not (isinstance(value, str | Real) and 0 < float(value) < 1e100):
+        raise ValueError(value)
+    return float(value)

@@ -1,0 +1,321 @@
+"""The table of options has one row for each.
+
+The flags, `--help`, the config keys, the digests and what a model records are all read from it.
+`scripts/derive.py` writes the Python keywords' types and the manual's reference from it.
+"""
+
+# ruff: noqa: RUF009 (each call makes a field, and no shared default)
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from streampca.options import readers
+from streampca.options.row import Affects, Option, option
+
+Precision = Literal["float64", "mixed"]
+Missing = Literal["error", "drop", "drop-columns", "mean"]
+
+IN_MEMORY = "Model.transform"  # stands for all the methods of a model that take rows
+FITS = ("fit", "reduce")
+READS = (*FITS, "transform")
+STREAMS = (*READS, "inverse")
+
+# The rows of a panel have these in common, unless they say otherwise.
+_solving = partial(option, panel="The model", verbs=(*FITS, "merge"), affects=Affects.SOLVE)
+_method = partial(option, panel="The method", verbs=FITS, recorded=False)
+_reading = partial(option, panel="Reading", verbs=(*READS, IN_MEMORY))
+_parsing = partial(option, panel="Text tables", verbs=STREAMS, page="tables.md#csv-and-tsv")
+_choosing = partial(option, panel="Columns", verbs=FITS, page="columns.md", indirect=True)
+_preparing = partial(option, panel="Preparing the rows", verbs=FITS, page="steps.md")
+_labelling = partial(_preparing, read=readers.name_or_values, indirect=True, per_row=True)
+_writing = partial(option, panel="Outputs", affects=Affects.SCORES)
+_running = partial(option, panel="Running", verbs=STREAMS, affects=Affects.NOTHING)
+_cluster = partial(_running, panel="Clusters", page="cluster.md")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Options:
+    """The options of one job, checked. A field's name is its Python keyword and its config key."""
+
+    # fmt: off
+    n_components: int | float | Literal["mle"] | None = _solving(
+        None, "-k --components K",
+        "A count; a fraction below 1, for the fewest components that explain more than that share "
+        "of the variance; or mle.",
+        read=readers.count_or_fraction, page="diagnostics.md#how-many-components",
+        expects="a count such as 32, a fraction of the variance below 1 such as 0.95, or mle",
+    )
+    center: bool = _solving(
+        True, "--center/--no-center", "Subtract each column's mean, which is the default."
+    )
+    standardize: bool = _solving(
+        False, "--standardize/--no-standardize",
+        "Divide each column by its standard deviation. A constant column gets scale 1. Without "
+        "centring the divisor is the root mean square, as in R.",
+    )
+    whiten: bool = _solving(False, "--whiten/--no-whiten", "Scale the scores to unit variance.")
+    ddof: int = _solving(
+        1, "--ddof 0|1", "Variances divide by the number of rows minus this. Default: 1.",
+        limits={"ge": 0, "le": 1}, expects="0 or 1",
+    )
+
+    precision: Precision = _method(
+        "float64", "--precision float64|mixed",
+        "mixed multiplies in float32, which is faster and keeps about 8 digits. Default: float64.",
+        page="accuracy.md#mixed-precision",
+    )
+    solver: Literal["exact", "iterative"] = _method(
+        "exact", "--solver exact|iterative",
+        "iterative is for data that is too large on both sides. Default: exact.",
+        page="routes.md#the-iterative-solver",
+    )
+    tolerance: float = _method(
+        1e-8, "--tolerance T", "The residual at which the iterative solver stops. Default: 1e-8.",
+        limits={"ge": 1e-13, "lt": 1}, expects="a number from 1e-13 to below 1",
+    )
+    max_passes: int = _method(
+        100, "--max-passes N", "The most iterations of the iterative solver. Default: 100.",
+        limits={"ge": 1}, expects="a whole number, 1 or more",
+    )
+
+    dataset: str | None = _reading(
+        None, "-d --dataset NAME", "The array or table to read, where a file holds several.",
+        verbs=(*STREAMS, IN_MEMORY), expects="the name of an array in the file",
+        indirect=True, recorded=False,
+    )
+    sample_axes: tuple[int | str, ...] | None = _reading(
+        None, "--sample-axes LIST", "The axes that run over samples, by number or name.",
+        read=readers.items, expects="axes by number or name, such as 0,1 or time",
+        page="inputs.md#rows-and-columns",
+    )
+    id_column: str | None = _reading(
+        None, "--id-column NAME",
+        "A column, or an array in the same file, to carry to the output as row labels.",
+        verbs=STREAMS, expects="the name of a column",
+    )
+    missing: Missing = _reading(
+        "error", "--missing HOW",
+        "What to do with missing values: error (the default), drop, drop-columns or mean.",
+        page="gaps.md",
+    )
+    absent_columns: Literal["error", "zero", "mean"] = _reading(
+        "error", "--absent-columns HOW",
+        "What to do with columns that an input lacks: error (the default), zero or mean.",
+        page="columns.md#matching-them",
+    )
+
+    delimiter: str | None = _parsing(
+        None, "--delimiter CHARACTER", "The character between cells. Default: detected.",
+        read=readers.delimiter, limits={"pattern": r"^[\t -~]$"}, expects="one character, or tab",
+    )
+    decimal: Literal[".", ","] = _parsing(
+        ".", "--decimal .|,", "The decimal mark. Default: a point.", expects="a point or a comma"
+    )
+    encoding: str = _parsing(
+        "utf-8", "--encoding NAME", "The text's encoding. Default: utf-8.",
+        read=readers.encoding, expects="an encoding such as cp1252 or utf-16",
+    )
+    header: bool | None = _parsing(
+        None, "--header/--no-header", "Whether a line names the columns. Default: detected."
+    )
+    skip_rows: int | None = _parsing(
+        None, "--skip-rows N", "The lines to skip above the table. Default: detected.",
+        limits={"ge": 0}, expects="a number of lines, 0 or more",
+    )
+    na_values: tuple[int | str, ...] | None = _parsing(
+        None, "--na-values LIST", "What else stands for a missing value, such as -999.",
+        read=readers.items, expects="what stands for a gap, such as -999,n.d.",
+    )
+
+    columns: tuple[int | str, ...] | None = _choosing(
+        None, "--columns LIST", "Use only these columns: names, ranges such as 0:10, or @FILE.",
+        read=readers.items, expects="names or ranges such as 0:10, or @FILE", recorded=False,
+    )
+    exclude: tuple[int | str, ...] | None = _choosing(
+        None, "--exclude LIST", "Leave out these columns: names, ranges such as 0:10, or @FILE.",
+        read=readers.items, expects="names or ranges such as 0:10, or @FILE", recorded=False,
+    )
+    column_mask: str | None = _choosing(
+        None, "--column-mask NAME", "Use the columns where this array in the file is true.",
+        expects="the name of a boolean array in the file", inherited=False,
+    )
+
+    row_mask: Any = _labelling(
+        None, "--row-mask NAME", "Use the rows where this array or column is true.",
+        verbs=(*READS, IN_MEMORY), expects="the name of a boolean array or column",
+    )
+    weights: Any = _labelling(
+        None, "--weights NAME", "An array or column that says how many times each row counts.",
+        expects="the name of an array or column of weights", page="steps.md#weights",
+    )
+    center_by: Any = _labelling(
+        None, "--center-by NAME",
+        "Subtract each group's own mean. The groups are those of a row label, such as time.month.",
+        verbs=(*STREAMS, IN_MEMORY), expects="a row label such as time.month or obs/batch",
+        page="steps.md#groups",
+    )
+    normalize_total: float | Literal["median"] | None = _preparing(
+        None, "--normalize-total T|median", "Scale each row to this sum, or to the median sum.",
+        read=readers.total, expects="a positive number such as 10000, or median",
+    )
+    log1p: bool = _preparing(False, "--log1p", "Take log(1 + x), after --normalize-total.")
+    normalize_l2: bool = _preparing(
+        False, "--normalize-l2", "Scale each row to length 1, after --log1p."
+    )
+    top_variable: int | None = _preparing(
+        None, "--top-variable N", "Use only the N most variable columns.",
+        limits={"ge": 1}, expects="a number of columns, such as 2000", inherited=False,
+        page="steps.md#the-most-variable-columns",
+    )
+    clip: float | None = _preparing(
+        None, "--clip C", "With --standardize, limit values to C standard deviations.",
+        limits={"gt": 0, "lt": 1e100}, expects="a positive number such as 10", inherited=False,
+    )
+    column_weights: Any = _labelling(
+        None, "--column-weights NAME|coslat",
+        "Multiply the centred columns by this array. coslat weighs a lat-lon grid by area.",
+        expects="coslat, or the name of an array", per_row=False, inherited=False,
+        page="steps.md#weights",
+    )
+
+    dtype: Literal["float16", "float32", "float64"] | None = _writing(
+        None, "--dtype TYPE",
+        "float16, float32 or float64. Default: float64 for float64 input, else float32.",
+        verbs=("reduce", "transform", "inverse"), read=readers.dtype_name, indirect=True,
+    )
+    diagnostics: bool = _writing(
+        False, "--diagnostics", "Also write each row's t2 and spe, to find outliers.",
+        verbs=("reduce", "transform"), page="diagnostics.md#odd-rows",
+    )
+    confidence: float = _writing(
+        0.99, "--confidence P", "The level of the control limits for t2 and spe. Default: 0.99.",
+        verbs=("reduce", "transform", "report"), limits={"ge": 0.5, "lt": 1},
+        expects="a probability such as 0.99",
+    )
+    report: str | None = _writing(
+        None, "--report FILE", "Also write an HTML report.",
+        verbs=FITS, read=readers.path, limits={"min_length": 1}, affects=Affects.NOTHING,
+        expects="the path of an HTML file", page="report.md",
+    )
+    overwrite: bool = _writing(
+        False, "--overwrite", "Replace an output that exists.",
+        verbs=(*STREAMS, "merge", "report"), affects=Affects.NOTHING, in_config=False,
+    )
+
+    scheduler: str | None = _cluster(
+        None, "--scheduler local|ADDRESS|FILE",
+        "Run on Dask instead of threads: start a cluster here, or join one.",
+        read=readers.path, limits={"min_length": 1},
+        expects="local, a scheduler's address, or a scheduler file",
+    )
+    cluster: Path | None = _cluster(
+        None, "--cluster FILE",
+        "A TOML file that starts Dask workers through a batch system such as Slurm.",
+        read=readers.path, expects="the path of a TOML file",
+    )
+    client: Any = _cluster(None, "", "A distributed.Client to run on.", in_config=False)
+    cluster_timeout: float | None = _cluster(
+        None, "--cluster-timeout SECONDS",
+        "How long to wait for a scheduler or for workers. Default: 30, or 3600 in a queue.",
+        limits={"gt": 0}, expects="a number of seconds",
+    )
+    shard: tuple[int, int] | None = _cluster(
+        None, "--shard I/N",
+        "Do only share I of N, counted from 0: of the rows in a fit, and otherwise of the inputs.",
+        verbs=("fit", "transform", "inverse"), read=readers.share,
+        expects="I/N with I counted from 0, such as 0/8 up to 7/8",
+        affects=Affects.MOMENTS, indirect=True, recorded=False,
+    )
+
+    memory: int | None = _running(
+        None, "--memory SIZE", "The peak memory, such as 2GB. Default: most of what is free.",
+        verbs=(*STREAMS, "merge", "report", "run"), read=readers.size, limits={"gt": 0},
+        expects="a size such as 500MB or 2GiB", page="memory.md",
+    )
+    workers: int | None = _running(
+        None, "--workers N", "How many workers. Default: the cores that the job may use.",
+        verbs=(*STREAMS, "run"), limits={"ge": 1}, expects="a whole number, 1 or more",
+    )
+    checkpoint_every: float = _running(
+        60, "--checkpoint-every SECONDS",
+        "The time between checkpoints, from which the same command resumes. Default: 60.",
+        limits={"ge": 0}, expects="a number of seconds, 0 or more", page="resuming.md",
+    )
+    accept: bool = _running(
+        False, "--accept", "Publish even if an alert would hold the results back.", verbs=("run",)
+    )
+    dry_run: bool = _running(
+        False, "--dry-run", "Print the plan and stop.",
+        verbs=(*STREAMS, "merge", "run"), in_config=False,
+    )
+    quiet: bool = _running(
+        False, "--quiet", "Show no progress. Warnings and errors still appear.",
+        verbs=(*STREAMS, "merge", "report", "run"),
+    )
+    # fmt: on
+
+    given_names: frozenset[str] = frozenset()  # the options that were set, even to their defaults
+
+    @property
+    def learns_count(self) -> bool:
+        """Whether the eigenvalues decide how many components there are."""
+        return isinstance(self.n_components, float | str)
+
+    def name_in(self, name: str) -> str | None:
+        """Return what an option names, or None if it is unset or holds the values themselves."""
+        value = getattr(self, name)
+        return value if isinstance(value, str) else None
+
+    def given(self, names: Iterable[str]) -> dict[str, Any]:
+        """Return those of `names` that were set, as JSON holds them. Arrays are left out."""
+        return {
+            name: list(value) if isinstance(value := getattr(self, name), tuple) else value
+            for name in names
+            if name in self.given_names
+            and (ROWS[name].read is not readers.name_or_values or self.name_in(name))
+        }
+
+    def changed(self, names: Iterable[str]) -> dict[str, Any]:
+        """Return those of `names` that are not at their defaults, which is how digests see them.
+
+        So a new option changes no stored digest until it is used.
+        """
+        values = {name: getattr(self, name) for name in names}
+        return {name: value for name, value in values.items() if value != getattr(Options, name)}
+
+    def updated(self, values: Mapping[str, Any]) -> Self:
+        """Return a copy in which these values, which are not checked, count as given."""
+        return replace(self, **values, given_names=self.given_names | set(values))
+
+    def only(self, names: Collection[str]) -> "Options":
+        """Return a copy with the others at their defaults, and so with no client to pickle."""
+        return Options().updated({name: getattr(self, name) for name in self.given(names)})
+
+
+ROWS: Mapping[str, Option] = {
+    each.name: each.metadata["row"] for each in fields(Options) if each.metadata
+}
+
+
+def accepted_by(verb: str) -> tuple[str, ...]:
+    """Return the names of the options that a verb takes."""
+    return tuple(name for name, row in ROWS.items() if verb in row.verbs)
+
+
+def affecting(*results: Affects) -> tuple[str, ...]:
+    """Return the names of the options that can change any of these results."""
+    return tuple(name for name, row in ROWS.items() if row.affects in results)
+
+
+SOLVING = affecting(Affects.SOLVE)
+PER_ROW = tuple(name for name, row in ROWS.items() if row.per_row)
+RECORDED = tuple(name for name in affecting(Affects.MOMENTS) if ROWS[name].recorded)
+INHERITED = tuple(name for name in RECORDED if ROWS[name].inherited)
+CONFIG_KEYS = tuple(name for name in accepted_by("reduce") if ROWS[name].in_config)
+# These enter, by their values, the identity of a checkpoint and of an output.
+DIGESTED = tuple(
+    name for name, row in ROWS.items() if row.affects != Affects.NOTHING and not row.indirect
+)

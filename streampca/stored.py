@@ -1,0 +1,113 @@
+"""This module owns the spellings and digests that users' stored files depend on.
+
+Model ids, the stamps on scores and a nightly job's keys outlive a release, so none of them may
+follow from the name of a class, a field or a function. Changing a string here makes finished
+outputs look stale, and loses the moments of archived inputs. `tests/released` holds them in place.
+"""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+_Record = TypeVar("_Record")
+
+# A nightly job files each input's sums under the name of the pass that made them.
+TOTALS_PASS, SURVEY_PASS, MEANS_PASS, MOMENTS_PASS = "totals", "learn", "means", "moments"
+
+_FILE = "Entry(key={!r}, size={!r}, modified_ns={!r}, checksum={!r})"
+_ORIGIN = (
+    "({number}, Origin(path={path!r}, dataset={dataset!r}, start={start!r}, stop={stop!r}, "
+    "fingerprint={fingerprint!r}))"
+)
+
+
+@dataclass(frozen=True)
+class StoredAs:
+    """In a field's annotation, this gives the name that files know the field by.
+
+    A result that only checkpoints hold may go without, since a new version retires those.
+    """
+
+    name: str
+
+
+def stored_names(kind: Any) -> dict[str, str]:
+    """Return the stored name for each field of a dataclass."""
+    return {each.name: getattr(each.type, "__metadata__", [each])[0].name for each in fields(kind)}
+
+
+def pack(record: Any) -> dict[str, Any]:
+    """Return a dataclass's values by their stored names. Nested ones are named `outer.inner`."""
+    parts: dict[str, Any] = {}
+    for attribute, name in stored_names(record).items():
+        if is_dataclass(value := getattr(record, attribute)):
+            parts |= {f"{name}.{inner}": part for inner, part in pack(value).items()}
+        else:
+            parts[name] = value
+    return parts
+
+
+def unpack(kind: type[_Record], parts: Mapping[str, Any], prefix: str = "") -> _Record:
+    """Undo `pack`. NumPy's scalars and 0-D arrays become Python's own numbers and text."""
+    values: dict[str, Any] = {}
+    for each, name in zip(fields(kind), stored_names(kind).values(), strict=True):  # type: ignore[arg-type]
+        inner: Any = getattr(each.type, "__origin__", each.type)
+        if is_dataclass(inner):
+            values[each.name] = unpack(inner, parts, f"{prefix}{name}.")  # type: ignore[arg-type]
+        elif prefix + name in parts:
+            part = parts[prefix + name]
+            values[each.name] = part.item() if getattr(part, "ndim", None) == 0 else part
+    return kind(**values)
+
+
+def fingerprint(entries: Iterable[object]) -> str:
+    """Digest Python's own kinds of value, in any order, holding only one at a time."""
+    return _unordered(map(_spelling, entries))
+
+
+def files_fingerprint(files: Iterable[tuple[str, int, int, str]]) -> str:
+    """Digest the key, size, modification time and checksum of each file of an input."""
+    return _unordered(_FILE.format(*file) for file in files)
+
+
+def origins_fingerprint(origins: Iterable[Any]) -> str:
+    """Digest a sequence of `Origin`s."""
+    return _unordered(_ORIGIN.format(number=at, **pack(each)) for at, each in enumerate(origins))
+
+
+def values_digest(parts: Iterable[object]) -> str:
+    """Digest arrays as little-endian float64, and anything else as its text, in order."""
+    digest = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, np.ndarray):
+            digest.update(np.ascontiguousarray(part, "<f8").data)
+        else:
+            digest.update((part if isinstance(part, str) else _spelling(part)).encode())
+    return digest.hexdigest()[:16]
+
+
+def nested_digest(value: object) -> str:
+    """Digest an array by its bytes, or a list by its items. Anything else stands for itself."""
+    if isinstance(value, np.ndarray):
+        return hashlib.sha256(value.tobytes()).hexdigest()
+    if isinstance(value, list):
+        return fingerprint(enumerate(map(nested_digest, value)))
+    return _spelling(value)
+
+
+def _unordered(texts: Iterable[str]) -> str:
+    digests = (hashlib.sha256(text.encode()).digest()[:8] for text in texts)
+    return f"{sum(int.from_bytes(digest) for digest in digests) % 2**64:016x}"
+
+
+def _spelling(value: object) -> str:
+    """Write a value as a Python literal. One of our own classes would put its name in a digest."""
+    waiting = [value]
+    while waiting:
+        part = waiting.pop()
+        assert not type(part).__module__.startswith("streampca"), f"{type(part)} has no spelling"
+        waiting += part if isinstance(part, tuple | list) else ()
+    return repr(value)
