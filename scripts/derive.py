@@ -32,30 +32,34 @@ REFERENCE_HEAD = """\
 <!-- scripts/derive.py writes this page from streampca/options/table.py. -->
 
 An option's Python keyword is also its key in a [nightly config](nightly.md), which takes those
-of `reduce` apart from {not_keys}. Messages spell an option as you did. A `LIST` is
+of `reduce` apart from {not_keys}. Errors spell an option as you did. A `LIST` is
 comma-separated, or a list in Python and TOML. `no_center=True` also stands for `center=False`.
 """
 
 
 def keywords() -> str:
-    """Return a module with a `TypedDict` for each verb, built from those that verbs share."""
-    shared = defaultdict(list)
+    """Return a module with a `TypedDict` for each verb, and for each set that shares keywords."""
+    lines = {frozenset([verb]): [] for row in ROWS.values() for verb in row.verbs}
     for name, row in ROWS.items():
-        if name != "dry_run":  # it changes what a function returns, so the overloads declare it
-            shared[row.verbs].append(name)
-    classes, bases = [KEYWORDS_HEAD], defaultdict(list)
-    for verbs, names in shared.items():
-        base = f"_With{camel_case(names[0])}"
-        lines = [f"    {name}: {keyword_type(name)}" for name in names]
-        if "center" in names:
-            lines.append("    no_center: bool | None")
-        classes.append("\n".join([f"class {base}(TypedDict, total=False):", *lines]))
-        for verb in verbs:
-            bases[verb].append(base)
-    for verb, own in bases.items():
-        name = "InMemory" if verb == IN_MEMORY else camel_case(verb)
-        docstring = f'"""These are the keywords of `streampca.{verb}`."""'
-        classes.append(f"class {name}Keywords({', '.join(own)}):\n    {docstring}")
+        # Where dry_run changes what a function returns, its overloads declare that instead.
+        verbs = frozenset(row.verbs) - ({"fit", "reduce", "merge"} if name == "dry_run" else set())
+        lines.setdefault(verbs, []).append(f"{name}: {keyword_type(name)}")
+        if name == "center":
+            lines[verbs].append("no_center: bool | None")
+
+    def class_name(verbs: frozenset[str]) -> str:
+        if len(verbs) > 1:
+            return f"_With{camel_case(lines[verbs][0].partition(':')[0])}"
+        return f"{'InMemory' if IN_MEMORY in verbs else camel_case(min(verbs))}Keywords"
+
+    classes = [KEYWORDS_HEAD]
+    for verbs in sorted(lines, key=len, reverse=True):
+        wider = [each for each in lines if each > verbs]
+        bases = [class_name(each) for each in wider if not any(each > other for other in wider)]
+        docstring = [f'"""These are the keywords of `streampca.{min(verbs)}`."""']
+        body = [*docstring, *lines[verbs]] if len(verbs) == 1 else lines[verbs]
+        head = f"class {class_name(verbs)}({', '.join(bases) or 'TypedDict'}, total=False):"
+        classes.append("\n    ".join([head, *body]))
     return tidied("\n\n\n".join(classes))
 
 

@@ -10,6 +10,7 @@ from streampca.errors import (
     StreamPCAError,
     StreamPCAWarning,
 )
+from streampca.pickles import answer_to_moved_modules as _answer_to_moved_modules
 from streampca.version import __version__
 
 if TYPE_CHECKING:
@@ -56,6 +57,8 @@ __all__ = [
     "run",
     "transform",
 ]
+
+_answer_to_moved_modules()
 
 
 def __getattr__(name: str) -> Any:

@@ -1,25 +1,35 @@
-"""The Python API.
-
-Every function takes the command line's options as keywords, with underscores: `n_components`
-for `-k`, then `dataset`, `standardize`, `center`, `whiten`, `ddof`, `precision`, `dtype`,
-`memory`, `workers`, `overwrite`, `quiet` and the rest of `docs/commands.md`. `memory` bounds how
-much the call adds to the process. With `dry_run=True` a function prints its plan and returns it
-as a dict.
-"""
+"""The Python API checks its keywords against the table of options, and calls the verbs."""
 
 import os
-from collections.abc import Sequence
-from typing import Any, Literal, overload
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, Literal, Unpack, overload
 
-from streampca.commands import Caller, DryRun, Result
-from streampca.core.model.data import Model
 from streampca.core.reductions.moments import Moments
-from streampca.engine import machine
-from streampca.engine.models import as_model, load_model
 from streampca.engine.observer import Observer
-from streampca.engine.request import PathLike
+from streampca.model import Model, public
+from streampca.options.documenting import explaining_options_of
+from streampca.options.keywords import (
+    FitKeywords,
+    InverseKeywords,
+    MergeKeywords,
+    ReduceKeywords,
+    ReportKeywords,
+    RunKeywords,
+    TransformKeywords,
+)
+from streampca.options.parsing import parse_options
+from streampca.options.readers import PathLike
+from streampca.options.spelling import as_keywords, called_from_python
+from streampca.options.table import Options, accepted_by
+from streampca.outputs.saved_models import as_model, load_model
+from streampca.reporting import verb as reporting
 from streampca.storage import paths
-from streampca.verbs import annotate as annotating
+from streampca.verbs import annotating, comparing, fitting, merging, projecting
+from streampca.verbs.caller import Caller
+from streampca.verbs.job_summaries import plan_record, plan_text
+from streampca.verbs.outcome import DryRun, Outcome
+from streampca.verbs.summaries import Record
 
 __all__ = [
     "Model",
@@ -36,15 +46,32 @@ __all__ = [
     "transform",
 ]
 
-Plan = dict[str, Any]
+Models = Model | PathLike | Sequence[Model | PathLike]
 
 
 @overload
-def fit(data: Any, *, dry_run: Literal[True], **options: Any) -> Plan: ...
+def fit(
+    data: Any,
+    output: PathLike | None = None,
+    *,
+    dry_run: Literal[True],
+    **options: Unpack[FitKeywords],
+) -> Record: ...
 @overload
-def fit(data: Any, output: PathLike | None = None, **options: Any) -> Model: ...
-def fit(data: Any, output: PathLike | None = None, **options: Any) -> Model | Plan:
+def fit(
+    data: Any,
+    output: PathLike | None = None,
+    *,
+    dry_run: bool = False,
+    **options: Unpack[FitKeywords],
+) -> Model: ...
+@called_from_python
+@explaining_options_of("fit")
+def fit(data: Any, output: PathLike | None = None, **options: Any) -> Model | Record:
     """Find the principal components of `data`, in one pass over its rows.
+
+    Without `n_components`, every component is kept. `memory` bounds how much the call adds to the
+    process. A dry run returns its plan as a dict.
 
     Parameters
     ----------
@@ -53,63 +80,98 @@ def fit(data: Any, output: PathLike | None = None, **options: Any) -> Model | Pl
         a list of those, stacked by rows; an iterable of 2-D blocks; or `Moments`.
     output
         Where to save the model. With one, a job on files that is interrupted can be resumed.
-    **options
-        `n_components` is a count, or a fraction of the variance; without it, every component is
-        kept. See `help(streampca.api)` for the others.
     """
     if isinstance(data, Moments):
-        return _model_or_plan(_caller(options).merge([data], output, options))
-    return _model_or_plan(_caller(options).fit(data, output, options))
+        return _model_or_plan(merging.merge([data], output, *_call("merge", options)))
+    verb = partial(fitting.fit, data, output)
+    return _model_or_plan(reporting.with_report(verb, *_call("fit", options)))
 
 
 @overload
-def reduce(data: Any, output: PathLike, *, dry_run: Literal[True], **options: Any) -> Plan: ...
+def reduce(
+    data: Any,
+    output: PathLike,
+    model: PathLike | None = None,
+    *,
+    dry_run: Literal[True],
+    **options: Unpack[ReduceKeywords],
+) -> Record: ...
 @overload
-def reduce(data: Any, output: PathLike, model: PathLike | None = None, **options: Any) -> Model: ...
+def reduce(
+    data: Any,
+    output: PathLike,
+    model: PathLike | None = None,
+    *,
+    dry_run: bool = False,
+    **options: Unpack[ReduceKeywords],
+) -> Model: ...
+@called_from_python
+@explaining_options_of("reduce")
 def reduce(
     data: Any, output: PathLike, model: PathLike | None = None, **options: Any
-) -> Model | Plan:
-    """Fit `n_components` to `data` and write its scores, in two passes. Returns the model.
+) -> Model | Record:
+    """Fit `n_components` to `data` and write its scores, in two passes, and return the model.
 
     The suffix of `output` picks the format: `.zarr`, `.h5`, `.nc`, `.npy`, `.parquet` or `.csv`.
     The model is saved to `model`, or beside the scores: `scores.model.h5` for `scores.zarr`. An
     iterable of blocks is first copied to a scratch file beside `output`.
     """
-    return _model_or_plan(_caller(options).reduce(data, output, model, options))
+    verb = partial(fitting.reduce, data, output, model)
+    return _model_or_plan(reporting.with_report(verb, *_call("reduce", options)))
 
 
-def transform(model: Model | PathLike, data: Any, output: PathLike, **options: Any) -> Plan | None:
+@called_from_python
+@explaining_options_of("transform")
+def transform(
+    model: Model | PathLike, data: Any, output: PathLike, **options: Unpack[TransformKeywords]
+) -> Record | None:
     """Write the scores of `data`, in one pass. For rows in memory, see `Model.transform`."""
-    return _plan_if_any(_caller(options).map("transform", model, data, output, options))
+    return _plan_if_any(projecting.transform(model, data, output, *_call("transform", options)))
 
 
-def inverse(model: Model | PathLike, scores: Any, output: PathLike, **options: Any) -> Plan | None:
+@called_from_python
+@explaining_options_of("inverse")
+def inverse(
+    model: Model | PathLike, scores: Any, output: PathLike, **options: Unpack[InverseKeywords]
+) -> Record | None:
     """Write the rows that `scores` stand for, in one pass, as the array `data` of `output`."""
-    return _plan_if_any(_caller(options).map("inverse", model, scores, output, options))
-
-
-Models = Model | PathLike | Sequence[Model | PathLike]
+    return _plan_if_any(projecting.inverse(model, scores, output, *_call("inverse", options)))
 
 
 @overload
-def merge(models: Models, *, dry_run: Literal[True], **options: Any) -> Plan: ...
+def merge(  # type: ignore[overload-overlap]
+    models: Models,
+    output: PathLike | None = None,
+    *,
+    dry_run: Literal[True],
+    **options: Unpack[MergeKeywords],
+) -> Record: ...
 @overload
-def merge(models: Models, output: PathLike | None = None, **options: Any) -> Model: ...
-def merge(models: Models, output: PathLike | None = None, **options: Any) -> Model | Plan:
-    """The model of all the rows behind `models`, without reading any of them.
+def merge(
+    models: Models,
+    output: PathLike | None = None,
+    *,
+    dry_run: bool = False,
+    **options: Unpack[MergeKeywords],
+) -> Model: ...
+@called_from_python
+@explaining_options_of("merge")
+def merge(models: Models, output: PathLike | None = None, **options: Any) -> Model | Record:
+    """Return the model of all the rows behind `models`, without reading any of them.
 
     Options that are not given are those of the models, so merging one model solves it again
     with some options changed.
     """
     listed = [models] if isinstance(models, Model | str | os.PathLike) else models
-    return _model_or_plan(_caller(options).merge(listed, output, options))
+    return _model_or_plan(merging.merge(listed, output, *_call("merge", options)))
 
 
 def load(path: PathLike) -> Model:
     """Read a model file."""
-    return load_model(paths.single(path))
+    return public(load_model(paths.single(path)))
 
 
+@called_from_python
 def annotate(adata: Any, model: Model | PathLike, scores: Any) -> None:
     """Put the results into an `AnnData`, where `scanpy.pp.pca` would have put its own.
 
@@ -120,34 +182,46 @@ def annotate(adata: Any, model: Model | PathLike, scores: Any) -> None:
     annotating.annotate(adata, as_model(model), scores)
 
 
-def report(model: Model | PathLike, output: PathLike, scores: Any = None, **options: Any) -> None:
+@called_from_python
+@explaining_options_of("report")
+def report(
+    model: Model | PathLike,
+    output: PathLike,
+    scores: Any = None,
+    **options: Unpack[ReportKeywords],
+) -> None:
     """Write one self-contained HTML page about a model, and about its `scores` if given."""
-    _caller(options).report(model, scores, output, options)
+    reporting.report(model, scores, output, *_call("report", options))
 
 
-def compare(old: Model | PathLike, new: Model | PathLike) -> dict[str, Any]:
-    """What two models can tell of how their data differs: angles, shifts and the columns."""
-    return _caller({}).compare(old, new)
+def compare(old: Model | PathLike, new: Model | PathLike) -> Record:
+    """Measure how the data of two models differs: the angles, the shifts and the columns."""
+    return comparing.compare(old, new, Observer(quiet=False))
 
 
-def run(config: PathLike, **options: Any) -> dict[str, Any]:
-    """Do one run of the nightly job in a TOML file. Returns its summary, with any `alerts`."""
-    return _caller(options).run(config, options)
+@called_from_python
+@explaining_options_of("run")
+def run(config: PathLike, **options: Unpack[RunKeywords]) -> Record:
+    """Do one run of the nightly job in a TOML file, and return its summary, with any `alerts`."""
+    from streampca.nightly.night import run_nightly
+
+    return run_nightly(config, *_call("run", options))
 
 
-def _caller(options: dict[str, Any]) -> Caller:
-    return Caller(Observer(bool(options.get("quiet"))), machine.resident_bytes())
+def _call(verb: str, given: Mapping[str, Any]) -> tuple[Options, Caller]:
+    """Return the last two arguments of every verb."""
+    caller = Caller.in_python(bool(given.get("quiet")))
+    return parse_options(given, accepted_by(verb)), caller
 
 
-def _model_or_plan(result: Result) -> Model | Plan:
-    if isinstance(result, DryRun):
-        print(result.text)
-        return result.record
-    return result.model
+def _model_or_plan(result: Outcome | DryRun) -> Model | Record:
+    return _shown(result) if isinstance(result, DryRun) else public(result.model)
 
 
-def _plan_if_any(result: Result | None) -> Plan | None:
-    if isinstance(result, DryRun):
-        print(result.text)
-        return result.record
-    return None
+def _plan_if_any(result: Outcome | DryRun | None) -> Record | None:
+    return _shown(result) if isinstance(result, DryRun) else None
+
+
+def _shown(dry_run: DryRun) -> Record:
+    print(as_keywords(plan_text(dry_run)))
+    return plan_record(dry_run)

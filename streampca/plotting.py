@@ -9,16 +9,17 @@ from typing import Any
 
 from streampca.core.model.data import Model
 from streampca.core.model.monitor import MEASURES
-from streampca.engine.models import as_model
-from streampca.engine.request import PathLike
 from streampca.errors import InputError
 from streampca.options.parsing import parse_options
-from streampca.report.scores import Scores
+from streampca.options.readers import PathLike
+from streampca.options.spelling import called_from_python
+from streampca.outputs.saved_models import as_model
+from streampca.reporting.scores import Scores
 
 
 def plot_scree(model: Model | PathLike, *, cumulative: bool = False, ax: Any = None) -> Any:
     """Each component's share of the variance with its sampling error, or their running sum."""
-    from streampca.report import plots
+    from streampca.reporting import plots
 
     draw, model = plots.draw_cumulative if cumulative else plots.draw_scree, as_model(model)
     draw(ax := ax or plots.new_axes(), model)
@@ -27,18 +28,19 @@ def plot_scree(model: Model | PathLike, *, cumulative: bool = False, ax: Any = N
 
 def plot_loadings(model: Model | PathLike, component: int = 1, *, ax: Any = None) -> Any:
     """The largest loadings by name; or all, as a picture, if the columns lie on a grid."""
-    from streampca.report import plots
+    from streampca.reporting import plots
 
     index = plots.index_of(model := as_model(model), component)
     plots.draw_loadings(ax := ax or plots.new_axes(), model, index)
     return ax
 
 
+@called_from_python
 def plot_scores(
     model: Model | PathLike, scores: Any, components: Sequence[int] | None = None, *, ax: Any = None
 ) -> Any:
     """The density of all the scores along one or two components, in bounded memory."""
-    from streampca.report import plots
+    from streampca.reporting import plots
 
     model = as_model(model)
     components = (1, 2)[: model.n_components] if components is None else components
@@ -51,6 +53,7 @@ def plot_scores(
     return ax
 
 
+@called_from_python
 def plot_diagnostics(
     model: Model | PathLike,
     scores: Any,
@@ -60,7 +63,7 @@ def plot_diagnostics(
     ax: Any = None,
 ) -> Any:
     """The control chart of `"t2"`, or of `"spe"` if the scores were written with diagnostics."""
-    from streampca.report import plots
+    from streampca.reporting import plots
 
     options = parse_options({"confidence": confidence}, ["confidence"])
     with Scores.open(as_model(model), scores) as opened:

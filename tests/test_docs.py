@@ -47,7 +47,8 @@ def test_every_command_option_and_summary_key_is_documented():
     for name, command in typer.main.get_command(app).commands.items():
         flags = (flag for option in command.params for flag in option.opts + option.secondary_opts)
         names |= {name, *(flag for flag in flags if flag.startswith("-"))}
-    assert [name for name in names if not re.search(f"`{name}[` ]", text("commands.md"))] == []
+    manual = text("commands.md") + text("options.md")
+    assert [name for name in names if not re.search(f"`{name}[` ]", manual)] == []
 
 
 def test_every_public_name_is_documented():

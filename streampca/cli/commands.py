@@ -1,5 +1,6 @@
 """The commands."""
 
+from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -55,9 +56,11 @@ def reduce(
     Example:
       streampca reduce data.h5 -d X -k 32 -o scores.zarr
     """
-    with Session(options) as session:
-        options = session.options | {"n_components": n_components}
-        session.report(session.caller.reduce(inputs, output, model, options))
+    with Session("reduce", options | {"n_components": n_components}) as session:
+        from streampca.reporting.verb import with_report
+        from streampca.verbs import fitting
+
+        session.report(with_report(partial(fitting.reduce, inputs, output, model), *session.call))
 
 
 @app.command(cls=PanelledCommand)
@@ -73,8 +76,11 @@ def fit(
     Example:
       streampca fit 'day-*.h5' -k 0.95 --standardize -o model.h5
     """
-    with Session(options) as session:
-        session.report(session.caller.fit(inputs, output, session.options))
+    with Session("fit", options) as session:
+        from streampca.reporting.verb import with_report
+        from streampca.verbs import fitting
+
+        session.report(with_report(partial(fitting.fit, inputs, output), *session.call))
 
 
 @app.command(cls=PanelledCommand)
@@ -91,8 +97,10 @@ def transform(
     Example:
       streampca transform model.h5 new.h5 -o new-scores.zarr
     """
-    with Session(options) as session:
-        session.report(session.caller.map("transform", model, inputs, output, session.options))
+    with Session("transform", options) as session:
+        from streampca.verbs import projecting
+
+        session.report(projecting.transform(model, inputs, output, *session.call))
 
 
 @app.command(cls=PanelledCommand)
@@ -109,8 +117,10 @@ def inverse(
     Example:
       streampca inverse scores.model.h5 scores.zarr -o restored.h5
     """
-    with Session(options) as session:
-        session.report(session.caller.map("inverse", model, inputs, output, session.options))
+    with Session("inverse", options) as session:
+        from streampca.verbs import projecting
+
+        session.report(projecting.inverse(model, inputs, output, *session.call))
 
 
 @app.command(cls=PanelledCommand)
@@ -125,7 +135,7 @@ def inspect(
     Example:
       streampca inspect data.h5
     """
-    with Session(options) as session:
+    with Session("inspect", options) as session:
         from streampca.cli.inspection import inspection
 
         session.show(*inspection(path))
@@ -148,8 +158,10 @@ def merge(
     Example:
       streampca merge january.h5 february.h5 -k 32 -o winter.h5
     """
-    with Session(options) as session:
-        session.report(session.caller.merge(inputs, output, session.options))
+    with Session("merge", options) as session:
+        from streampca.verbs import merging
+
+        session.report(merging.merge(inputs, output, *session.call))
 
 
 @app.command(cls=PanelledCommand)
@@ -171,8 +183,10 @@ def report(
     Example:
       streampca report scores.model.h5 --scores scores.zarr -o report.html
     """
-    with Session(options) as session:
-        name = session.caller.report(model, scores or None, output, session.options)
+    with Session("report", options) as session:
+        from streampca.reporting import verb as reporting
+
+        name = reporting.report(model, scores or None, output, *session.call)
         session.show_with_warnings({"report": name}, f"Report  {name}")
 
 
@@ -189,11 +203,11 @@ def compare(
     Example:
       streampca compare january.h5 february.h5
     """
-    with Session(options) as session:
-        from streampca.verbs import compare, summaries
+    with Session("compare", options) as session:
+        from streampca.verbs import comparing, summaries
 
-        record = session.caller.compare(old, new)
-        session.show_with_warnings(record, summaries.aligned(compare.drift_lines(record)))
+        record = comparing.compare(old, new, session.observer)
+        session.show_with_warnings(record, summaries.aligned(comparing.drift_lines(record)))
 
 
 @app.command(cls=PanelledCommand)
@@ -208,11 +222,12 @@ def run(
     Example:
       streampca run nightly.toml
     """
-    with Session(options) as session:
+    with Session("run", options) as session:
         from streampca.cli.nightly import night_text
         from streampca.engine.observer import to_standard_error
+        from streampca.nightly.night import run_nightly
 
-        record = session.caller.run(config, session.options)
+        record = run_nightly(config, *session.call)
         for alert in record.get("alerts", ()):
             to_standard_error(f"alert: {alert['message']}")
         session.show_with_warnings(record, night_text(record))

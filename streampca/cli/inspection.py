@@ -4,9 +4,9 @@ from dataclasses import asdict
 
 from streampca import wording
 from streampca.core.model.data import Model
-from streampca.engine.models import holds_model, load_model
 from streampca.formats.catalog import Listed
 from streampca.inputs.opening import list_arrays
+from streampca.outputs.saved_models import holds_model, load_model
 from streampca.storage import paths
 from streampca.verbs import summaries
 

@@ -1,7 +1,7 @@
 """What `streampca run` prints."""
 
 from streampca import wording
-from streampca.verbs import compare, summaries
+from streampca.verbs import comparing, summaries
 from streampca.verbs.summaries import Record
 
 _STATUSES = {
@@ -31,7 +31,7 @@ def night_text(record: Record) -> str:
         explained = f", and it explains {tonight['explained'] or 0:.2%} of their variance"
         outliers = f"{tonight['outlier_fraction']:.2%} of {tonight['rows']:,} are outliers"
         lines.append(("New rows", f"{outliers} to model {tonight['model_id']}{explained}"))
-    lines += compare.drift_lines(record["drift"])[:6] if record["drift"] else []
+    lines += comparing.drift_lines(record["drift"])[:6] if record["drift"] else []
     peak = wording.size(record["peak_memory_bytes"])
     lines.append(("Took", f"{record['seconds']:,.1f} s, with a peak memory of {peak}"))
     return summaries.aligned([line for line in lines if line[1]])

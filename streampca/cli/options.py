@@ -8,8 +8,8 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from streampca.options.parsing import choices_of
-from streampca.options.table import ROWS, Options, accepted_by
+from streampca.options.parsing import choices_of, is_switch
+from streampca.options.table import ROWS, accepted_by
 
 _JSON = typer.Option("--json", help="Print the summary as one JSON object.")
 
@@ -46,8 +46,8 @@ def with_options(command: Callable[..., None]) -> Callable[..., None]:
     annotations: dict[str, Any] = {}
     for name in accepted_by(command.__name__):
         if ROWS[name].flags and name not in command.__annotations__:
-            is_switch = Options.__annotations__[name] in (bool, bool | None)
-            annotations[name] = Annotated[bool | None if is_switch else str | None, flag_of(name)]
+            kind = bool | None if is_switch(name) else str | None
+            annotations[name] = Annotated[kind, flag_of(name)]
     annotations["json"] = Annotated[bool | None, _JSON]
     added = [
         Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

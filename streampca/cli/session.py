@@ -3,6 +3,7 @@
 import json
 import signal
 import sys
+import time
 from collections.abc import Mapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
@@ -10,9 +11,12 @@ from typing import TYPE_CHECKING, Any, Self
 import typer
 
 from streampca.errors import RunError, StreamPCAError
+from streampca.options.parsing import parse_options
+from streampca.options.table import Options, accepted_by
 
 if TYPE_CHECKING:
-    from streampca.commands import Result
+    from streampca.verbs.caller import Caller
+    from streampca.verbs.outcome import DryRun, Outcome
 
 
 class _Terminated(KeyboardInterrupt):
@@ -20,23 +24,27 @@ class _Terminated(KeyboardInterrupt):
 
 
 class Session:
-    def __init__(self, parameters: Mapping[str, Any]) -> None:
-        self.options = {key: value for key, value in parameters.items() if key != "json"}
+    """One command's run, which turns any of our errors into a message and an exit status."""
+
+    def __init__(self, verb: str, parameters: Mapping[str, Any]) -> None:
+        self._verb, self._given = (
+            verb,
+            {key: value for key, value in parameters.items() if key != "json"},
+        )
         self._json = parameters["json"]
 
     def __enter__(self) -> Self:
         from streampca.cli.terminal import TerminalObserver
-        from streampca.commands import Caller
 
-        self._observer = TerminalObserver(bool(self.options.get("quiet")))
-        self.caller = Caller(self._observer, baseline_bytes=0)
+        self.observer = TerminalObserver(bool(self._given.get("quiet")))
+        self._started = time.perf_counter()
         self._previous_handler = signal.signal(signal.SIGTERM, _terminate)
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
-        self._observer.close()
+        self.observer.close()
         signal.signal(signal.SIGTERM, self._previous_handler)
         if isinstance(error, MemoryError):
             error = RunError("The machine ran out of memory. Lower --memory and run again.")
@@ -46,13 +54,21 @@ class Session:
             number = signal.SIGTERM if isinstance(error, _Terminated) else signal.SIGINT
             self._fail("Interrupted. Run the same command again to carry on.", 128 + number)
 
-    def report(self, result: "Result | None") -> None:
+    @property
+    def call(self) -> tuple[Options, "Caller"]:
+        """The last two arguments of every verb. The whole process counts towards the budget."""
+        from streampca.verbs.caller import Caller
+
+        options = parse_options(self._given, accepted_by(self._verb))
+        return options, Caller(self.observer, baseline_bytes=0)
+
+    def report(self, result: "Outcome | DryRun | None") -> None:
         from streampca.cli.terminal import summary
 
-        self.show_with_warnings(*summary(result))
+        self.show_with_warnings(*summary(result, time.perf_counter() - self._started))
 
     def show_with_warnings(self, record: Mapping[str, Any], text: str) -> None:
-        self.show({**record, "warnings": list(self._observer.warnings)}, text)
+        self.show({**record, "warnings": list(self.observer.warnings)}, text)
 
     def show(self, record: Mapping[str, Any], text: str) -> None:
         try:

@@ -1,5 +1,6 @@
 """What the commands print while a job runs, and when it is done."""
 
+import math
 import os
 import signal
 import threading
@@ -7,14 +8,24 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from streampca import wording
-from streampca.commands import DryRun, Result
 from streampca.core.kernels.gram import panels
 from streampca.engine.interrupts import SIGNALS
 from streampca.engine.observer import Observer, to_standard_error
 from streampca.verbs import summaries
+from streampca.verbs.job_summaries import outcome_record, plan_record, plan_text
+from streampca.verbs.outcome import DryRun, Outcome
+from streampca.verbs.summaries import Record
 
 _MOST_WARNINGS_SHOWN = 20
 _SECONDS_TO_STOP = 8.0
+_COUNTS = {
+    "rows_masked": "rows masked",
+    "rows_dropped": "rows dropped",
+    "values_imputed": "gaps filled",
+    "columns_left_out": "columns left out",
+    "columns_ignored": "extra columns ignored",
+    "columns_absent": "absent columns filled",
+}
 
 
 class TerminalObserver(Observer):
@@ -57,40 +68,38 @@ class TerminalObserver(Observer):
                 signal.signal(number, handler)
 
 
-def summary(result: Result | None) -> tuple[summaries.Record, str]:
+def summary(result: Outcome | DryRun | None, seconds: float) -> tuple[Record, str]:
+    """Return what a verb has done, both as `--json` prints it and as text."""
     if result is None:
         return {"rows": 0, "outputs": []}, "Nothing to do."
     if isinstance(result, DryRun):
-        return result.record, result.text
-    record, model = summaries.outcome_record(result), result.model
-    share = model.explained_variance_ratio.sum()
-    lines = [("Data", f"{result.rows:,} rows x {record['columns']:,} columns")]
-    if record["layout"]:
-        lines.append(("Read as", record["layout"]))
-    if record["steps"] and result.model_output:
-        lines.append(("Steps", "; ".join(record["steps"])))
-    counts = {
-        "rows_masked": "rows masked",
-        "rows_dropped": "rows dropped",
-        "values_imputed": "gaps filled",
-        "columns_left_out": "columns left out",
-        "columns_ignored": "extra columns ignored",
-        "columns_absent": "absent columns filled",
-    }
-    if found := [f"{what}: {record[key]:,}" for key, what in counts.items() if record[key]]:
-        lines.append(("Counted", "; ".join(found)))
-    lines.append(("Components", f"{model.n_components:,}, with {share:.2%} of the variance"))
-    if result.outliers:
-        lines.append(("Outliers", summaries.outliers_text(result.outliers)))
-    if result.model_output:
-        lines.append(("Solved", summaries.route_text(model)))
-        lines.append(("Model", result.model_output))
-    if result.outputs:
-        skipped = f" ({result.outputs_skipped:,} finished earlier)" * bool(result.outputs_skipped)
-        lines.append(("Output", wording.some(result.outputs, 3) + skipped))
-    if result.report:
-        lines.append(("Report", result.report))
+        return plan_record(result), plan_text(result)
+    record, model = outcome_record(result, seconds), result.model
+    share, skipped = model.explained_variance_ratio.sum(), record["outputs_skipped"]
     peak = wording.size(record["peak_memory_bytes"])
-    lines.append(("Took", f"{result.seconds:,.1f} s, with a peak memory of {peak}"))
-    table = f"{summaries.variance_table(model)}\n\n" if result.model_output else ""
-    return record, table + summaries.aligned(lines)
+    lines = {
+        "Data": f"{result.rows:,} rows x {record['columns']:,} columns",
+        "Read as": record["layout"],
+        "Steps": record["model"] and "; ".join(record["steps"]),
+        "Counted": "; ".join(f"{what}: {record[k]:,}" for k, what in _COUNTS.items() if record[k]),
+        "Components": f"{model.n_components:,}, with {share:.2%} of the variance",
+        "Outliers": record["diagnostics"] and _outliers_text(record["diagnostics"]),
+        "Solved": record["model"] and summaries.route_text(model),
+        "Model": record["model"],
+        "Output": wording.some(record["outputs"], 3)
+        + (f" ({skipped:,} finished earlier)" if skipped else ""),
+        "Report": result.report,
+        "Took": f"{seconds:,.1f} s, with a peak memory of {peak}",
+    }
+    table = f"{summaries.variance_table(model)}\n\n" if record["model"] else ""
+    return record, table + summaries.aligned([line for line in lines.items() if line[1]])
+
+
+def _outliers_text(found: Record) -> str:
+    t2, spe = (math.inf if found[key] is None else found[key] for key in ("t2_limit", "spe_limit"))
+    return (
+        f"{found['outliers']:,} of {found['rows']:,} rows "
+        f"({found['outliers'] / max(found['rows'], 1):.2%}) at {100 * found['confidence']:g}% "
+        f"confidence: {found['t2_outliers']:,} with T2 over {t2:.4g}, {found['spe_outliers']:,} "
+        f"with SPE over {spe:.4g}"
+    )

@@ -122,7 +122,7 @@ class Tile:
     groups: Array | None = None
     kept: Array | None = None  # which of the rows that were read these are, unless they all are
     first_row: int = 0  # of those, in their pass
-    totals: Floats | None = None  # that the rows had, if they have been scaled to another
+    measures: Floats | None = None  # that the last row step took of the rows, such as their totals
 
     def placed(self, error: BadValueError) -> BadValueError:
         """Restate a row of `values` as one of the pass."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from streampca.core.arrays import Array
-from streampca.core.blocks import Block
+from streampca.core.blocks import Block, Tile
 
 # A row that `--row-mask` leaves out has the weight NaN.
 ROW_INFO = np.dtype([("weight", "<f8"), ("group", "<i4")])
@@ -33,3 +33,13 @@ class RawBlock:
     def __getitem__(self, rows: slice | Array) -> "RawBlock":
         row_info = None if self.row_info is None else self.row_info[rows]
         return replace(self, values=self.values[rows], row_info=row_info)
+
+    def unmasked(self, first_row: int) -> Tile:
+        """Return the rows of positive weight as a tile that no step has changed yet."""
+        if self.row_info is None:
+            return Tile(self.values, first_row=first_row)
+        counts = self.row_info["weight"] > 0
+        kept = None if counts.all() else np.flatnonzero(counts)
+        values = self.values if kept is None else self.values[kept]
+        weights, groups = self.row_info["weight"][counts], self.row_info["group"][counts]
+        return Tile(values, None if (weights == 1).all() else weights, groups, kept, first_row)

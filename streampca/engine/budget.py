@@ -1,11 +1,12 @@
 """The memory that a job may take, and what it has taken before it reads a row."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from streampca import wording
 from streampca.engine import machine
+from streampca.engine.schedule import Memory
 from streampca.errors import InputError
 from streampca.options.table import Options
 from streampca.storage.targets.target import Target
@@ -15,11 +16,18 @@ _UNCOUNTED_BYTES = 14_000_000
 # What a process holds varies a little from run to run, so a refusal asks for this much more.
 _ADVICE_MARGIN_BYTES = 3_000_000
 
+# Given the bytes that a job needs, this returns a refusal's clauses for the cause and a remedy.
+Blame = Callable[[int], tuple[str, str]]
+
 
 @dataclass(frozen=True)
 class Budget:
     limit_bytes: int
     spent_bytes: int  # before any pass: imports, the inputs' descriptions, a given model
+
+    @property
+    def spent(self) -> Memory:
+        return Memory({"Python and libraries": self.spent_bytes})
 
     @classmethod
     def measure(cls, options: Options, baseline_bytes: int, targets: Iterable[Target]) -> "Budget":
@@ -28,8 +36,14 @@ class Budget:
         spent += max((target.publishing_bytes for target in targets), default=0)
         return cls(int(options.memory or max(machine.usable_memory() - baseline_bytes, 0)), spent)
 
-    def refusal(self, name: str, needed_bytes: int, cause: str, other: str = "") -> InputError:
-        """`other` is a further remedy."""
+    def cause_of(self, needed_bytes: int, blame: Blame | None) -> tuple[str, str]:
+        """Say what takes most of the memory that even the smallest plan needs, and what helps."""
+        if self.spent_bytes > needed_bytes / 2:
+            return f", {wording.size(self.spent_bytes)} of it before any rows are read", ""
+        return blame(needed_bytes) if blame else ("", "")
+
+    def refusal(self, name: str, needed_bytes: int, cause: str = "", other: str = "") -> InputError:
+        """Return the error for a job that cannot fit. `other` is a remedy besides more memory."""
         megabytes = math.ceil((needed_bytes + _ADVICE_MARGIN_BYTES) / 1e6)
         amount = f"{megabytes}MB" if megabytes < 10_000 else f"{math.ceil(megabytes / 1000)}GB"
         return InputError(

@@ -10,10 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from zipfile import ZipFile
 
-import numpy as np
-
 from streampca.outputs.filling import RowCounts, Written
-from streampca.storage.array_folder import Arrays
+from streampca.storage.array_folder import ArrayFolder, Arrays
 from streampca.storage.disk import remove, replacing, sync, writing
 from streampca.storage.targets.claims import keep
 
@@ -23,19 +21,21 @@ _FOLDER, _MANIFEST = "checkpoint", "state.json"
 class Span(NamedTuple):
     """Consecutive segments whose results have been merged."""
 
-    stage: str  # the pass that they belong to
+    pass_key: str  # of the pass that they belong to
     first_row: int
     rows: int
     segments: int
 
     @property
     def key(self) -> str:
-        return f"{self.stage}-{self.first_row}-{self.rows}"
+        return f"{self.pass_key}-{self.first_row}-{self.rows}"
 
 
 @dataclass(frozen=True)
 class State:
-    results: Mapping[str, str] = field(default_factory=dict)  # of earlier passes: their shelf keys
+    results: Mapping[str, str] = field(
+        default_factory=dict
+    )  # of earlier passes: their keys in `spilled`
     spans: tuple[Span, ...] = ()  # the summing pass under way: all its rows done, from the first on
     model_id: str | None = None  # the model is solved, and staged or published
     output: int = 0  # the mapping pass: the index of the output under way,
@@ -51,7 +51,7 @@ class State:
 
 
 class Checkpoint:
-    """Holds the `State`, and a shelf for arrays, which also takes those that memory cannot.
+    """A job's saved `State`, and the arrays spilled to disk for it or for lack of memory.
 
     `job` identifies the inputs and the options. Where it is None nothing could be resumed, so
     no state is saved. `works` are the work folders that the state speaks of.
@@ -60,7 +60,8 @@ class Checkpoint:
     def __init__(self, works: Sequence[Path], job: str | None, every_seconds: float) -> None:
         self.state = State()
         self._works, self._job, self._every_seconds = works, job, every_seconds
-        self._folder = works[0] / _FOLDER
+        self.work, self._folder = works[0], works[0] / _FOLDER
+        self.spilled = ArrayFolder(self._folder, f"{job}-")
         self._manifest = self._folder / _MANIFEST
         self._unsaved: dict[str, tuple[str, Callable[[], Arrays]]] = {}
         self._last_saved = time.monotonic()
@@ -89,7 +90,7 @@ class Checkpoint:
                 saved["written"] = Written(**written | {"counts": RowCounts(*written["counts"])})
             state = State(**saved)
             for key in state.keys:
-                with ZipFile(self._shelved(key)) as file:
+                with ZipFile(self.spilled.path(key)) as file:
                     if file.testzip():
                         return "is damaged"
         except Exception:  # zipfile raises many kinds
@@ -102,8 +103,8 @@ class Checkpoint:
         self.state, self._unsaved = State(), {}
         with writing(self._folder):
             if self._manifest.exists():
-                remove(self._works[0] / "set-aside")
-                self._folder.rename(self._works[0] / "set-aside")
+                remove(self.work / "set-aside")
+                self._folder.rename(self.work / "set-aside")
             remove(self._folder)
 
     def is_due(self) -> bool:
@@ -116,15 +117,15 @@ class Checkpoint:
 
     def recall(self, name: str) -> AbstractContextManager[Arrays] | None:
         key = self.state.results.get(name)
-        return None if key is None else self.unshelve(key)
+        return None if key is None else self.spilled.open(key)
 
     def save(self, **changes: Any) -> None:
-        """Spans that the new state names must be on the shelf."""
+        """Save the state with these changes. The spans that it names must have been spilled."""
         if self.resumable:
             results = dict(self.state.results)
             for name, (key, arrays) in self._unsaved.items():
                 if results.get(name) != key:
-                    self.shelve(key, arrays())
+                    self.spilled.put(key, arrays(), durably=False)
                 results[name] = key
             state = replace(replace(self.state, results=results), **changes)
             if state != self.state:
@@ -135,7 +136,7 @@ class Checkpoint:
     def save_solved(self, model_id: str) -> None:
         self._unsaved = {}
         self.save(results={}, spans=(), model_id=model_id)
-        self.clear_shelf()
+        self.clear_spilled()
 
     def abandon(self) -> None:
         """Let the work folders go with this run, since resuming would only fail again."""
@@ -143,35 +144,20 @@ class Checkpoint:
             with suppress(OSError):
                 keep(work, wanted=False)
 
-    def shelve(self, key: str, arrays: Arrays) -> None:
-        with writing(self._folder):
-            self._folder.mkdir(exist_ok=True)
-            np.savez(self._shelved(key), allow_pickle=False, **arrays)
-
-    def unshelve(self, key: str) -> AbstractContextManager[Arrays]:
-        """Each array is read when it is asked for."""
-        arrays: AbstractContextManager[Arrays] = np.load(self._shelved(key), allow_pickle=False)
-        return arrays
-
-    def clear_shelf(self, in_use: Collection[str] = ()) -> None:
-        """Delete what is neither in use nor named by the saved state."""
-        needed = {self._shelved(key) for key in (*in_use, *self.state.keys)}
-        for file in set(self._folder.glob("*.npz")) - needed:
-            file.unlink()
+    def clear_spilled(self, in_use: Collection[str] = ()) -> None:
+        """Delete the arrays that are neither in use nor named by the saved state."""
+        self.spilled.keep_only([*in_use, *self.state.keys])
 
     def _write(self, state: State) -> None:
         text = json.dumps({"job": self._job} | asdict(state))
         with writing(self._folder):
             self._folder.mkdir(exist_ok=True)
             for key in state.keys - self.state.keys:
-                sync(self._shelved(key))
+                sync(self.spilled.path(key))
             for work in self._works:
                 keep(work)
         with replacing(self._manifest) as draft:
             draft.write_text(f"{_digest(text)}\n{text}")
-
-    def _shelved(self, key: str) -> Path:
-        return self._folder / f"{self._job}-{key}.npz"
 
 
 def _digest(text: str) -> str:

@@ -26,10 +26,12 @@ class Observer:
         self.quiet, self._started = quiet, time.monotonic()
         self.warnings: dict[str, None] = {}
 
-    def warn(self, text: str) -> None:
-        if text not in self.warnings:
-            self.warnings[text] = None
-            self._show_warning(text)
+    def warn(self, *notes: str) -> None:
+        """Show each of these notes that has not been shown yet."""
+        for text in notes:
+            if text not in self.warnings:
+                self.warnings[text] = None
+                self._show_warning(text)
 
     def _show_warning(self, text: str) -> None:
         warnings.warn(text, StreamPCAWarning, stacklevel=_depth_of_caller())

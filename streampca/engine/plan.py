@@ -1,58 +1,50 @@
-"""The plan: workers and buffers for each step of a job, within the memory budget."""
+"""The plan gives each pass its workers and buffers, so that the whole job keeps to the budget."""
 
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import partial
 
-from streampca import wording
 from streampca.engine.budget import Budget
 from streampca.engine.executors.executor import Executor
-from streampca.engine.schedule import Demand, Schedule
+from streampca.engine.passes.stage import Pass, Stage
+from streampca.engine.schedule import Demand, Memory, Schedule
 
-
-@dataclass(frozen=True, kw_only=True)
-class Step:
-    """A pass over the data; or, without a `demand`, arithmetic in the calling thread."""
-
-    name: str
-    purpose: str = ""
-    demand: Demand | None = None
-    held_bytes: int = 0  # by the calling thread meanwhile, with the results of earlier steps
-    label: str | None = None  # where passes cannot be numbered
+_LEFT_BEHIND = "kept by earlier threads"
 
 
 @dataclass(frozen=True)
-class Stage:
-    """A pass, as it is to be run."""
+class PlannedPass:
+    """A pass as it is to be run."""
 
     label: str
     purpose: str
     schedule: Schedule
-    peak_bytes: int
+    memory: Memory  # of the whole process, at the pass's peak
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
+    """How a job will run and what it will take, as `--dry-run` shows it."""
+
     budget: Budget
-    passes: Mapping[str, Stage] = field(default_factory=dict)
-    solve_peak_bytes: int = 0
+    passes: Mapping[str, PlannedPass] = field(default_factory=dict)
+    solve_memory: Memory = field(default_factory=Memory)  # of the largest stage that is no pass
     earlier_peak_bytes: int = 0  # of converting the inputs, or of passes under an earlier plan
-    route: str | None = None
-    n_components: int = 0  # or a stand-in, where a fraction of the variance decides
-    model_bytes: int = 0
-    output_bytes: int = 0
     scratch_bytes: int = 0
+    output_bytes: int = 0
+    # The engine does not know these, so whoever asks for the plan fills them in.
+    route: str | None = None
+    n_components: int = 0  # or a stand-in, where the variances decide
+    model_bytes: int = 0
 
     @property
     def peak_bytes(self) -> int:
-        passes = (stage.peak_bytes for stage in self.passes.values())
-        return max(self.solve_peak_bytes, self.earlier_peak_bytes, *passes)
-
-    def at_least(self, earlier: "Plan") -> "Plan":
-        return replace(self, earlier_peak_bytes=max(self.earlier_peak_bytes, earlier.peak_bytes))
+        passes = (each.memory.total() for each in self.passes.values())
+        return max(self.solve_memory.total(), self.earlier_peak_bytes, *passes)
 
     def notes(self) -> list[str]:
-        decodes = max((stage.schedule.decodes for stage in self.passes.values()), default=1)
+        """Return a warning if the budget is so tight that it slows the job down."""
+        decodes = max((each.schedule.decodes for each in self.passes.values()), default=1)
         if decodes == 1:
             return []
         return [
@@ -61,46 +53,60 @@ class Plan:
         ]
 
 
-def plan_steps(steps: Sequence[Step], executor: Executor, budget: Budget) -> Plan:
-    """The fastest plan within the budget, or else the smallest."""
-    plan = _within(steps, executor, budget, budget.limit_bytes)
-    # What one pass's threads leave behind can crowd out the later steps.
-    threads = max(stage.schedule.threads for stage in plan.passes.values())
-    while plan.peak_bytes > budget.limit_bytes and threads > 1:
-        threads = threads * 3 // 4
-        plan = _within(steps, executor, budget, budget.limit_bytes, threads)
-    return plan if plan.peak_bytes <= budget.limit_bytes else _within(steps, executor, budget, 0)
-
-
-def chunks_as_cause(steps: Sequence[Step]) -> str:
-    sources = (source for step in steps if step.demand for source in step.demand.sources)
-    largest = max((source.chunks for source in sources if source.chunks), key=math.prod, default=())
-    return f" to decode chunks of {wording.shape(largest)}" if largest else ""
-
-
-def _within(
-    steps: Sequence[Step],
+def make_plan(
+    stages: Sequence[Stage],
+    demands: Mapping[str, Demand],
     executor: Executor,
     budget: Budget,
-    limit: int,
-    most_threads: int | None = None,
+    numbered: bool,
 ) -> Plan:
-    passes: dict[str, Stage] = {}
-    count = sum(step.demand is not None for step in steps)
-    solve_peak = kept_each = threads = 0
-    for step in steps:
-        held = budget.spent_bytes + step.held_bytes
-        if step.demand is None:
-            solve_peak = max(solve_peak, held + threads * kept_each)
+    """Return the fastest plan within the budget, or else the smallest.
+
+    `demands` has that of each pass by its name. With `numbered`, passes are labelled "Pass 1 of 2"
+    and so on, rather than by their titles.
+    """
+    within = partial(_plan_within, stages, demands, executor, budget, numbered)
+    plan = within(budget.limit_bytes, None)
+    # What one pass's threads leave behind can crowd out the later stages.
+    threads = max(each.schedule.threads for each in plan.passes.values())
+    while plan.peak_bytes > budget.limit_bytes and threads > 1:
+        threads = threads * 3 // 4
+        plan = within(budget.limit_bytes, threads)
+    return plan if plan.peak_bytes <= budget.limit_bytes else within(0, None)
+
+
+def _plan_within(
+    stages: Sequence[Stage],
+    demands: Mapping[str, Demand],
+    executor: Executor,
+    budget: Budget,
+    numbered: bool,
+    limit: int,
+    most_threads: int | None,
+) -> Plan:
+    passes: dict[str, PlannedPass] = {}
+    solve_memory, kept_each, threads = Memory(), 0, 0
+    for stage in stages:
+        held = budget.spent + stage.held
+        if not isinstance(stage, Pass):
+            memory = held + Memory({_LEFT_BEHIND: threads * kept_each})
+            solve_memory = max(solve_memory, memory, key=Memory.total)
             continue
         # New threads take over what the old ones left, so only the surplus counts.
-        most = None if step is steps[-1] else most_threads
+        most = None if stage is stages[-1] else most_threads
         for reserve in (0, max(threads - 1, 0) * kept_each):
-            schedule = executor.schedule(step.demand, limit - held - reserve, most)
-            peak = held + max(threads - schedule.threads, 0) * kept_each + schedule.peak_bytes
-            if peak <= limit:
+            schedule = executor.schedule(demands[stage.name], limit - held.total() - reserve, most)
+            surplus = Memory({_LEFT_BEHIND: max(threads - schedule.threads, 0) * kept_each})
+            if (memory := held + surplus + schedule.memory).total() <= limit:
                 break
         threads, kept_each = max(threads, schedule.threads), max(kept_each, schedule.kept_bytes)
-        label = step.label or f"Pass {len(passes) + 1}" + f" of {count}" * (count > 1)
-        passes[step.name] = Stage(label, step.purpose, schedule, peak)
-    return Plan(budget=budget, passes=passes, solve_peak_bytes=solve_peak)
+        number = f"Pass {len(passes) + 1}" + (f" of {len(demands)}" if len(demands) > 1 else "")
+        label = number if numbered else stage.title
+        passes[stage.name] = PlannedPass(label, stage.purpose, schedule, memory)
+    return Plan(
+        budget=budget,
+        passes=passes,
+        solve_memory=solve_memory,
+        scratch_bytes=sum(stage.scratch_bytes for stage in stages),
+        output_bytes=sum(stage.output_bytes for stage in stages),
+    )

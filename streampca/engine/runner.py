@@ -1,33 +1,146 @@
-"""What all passes share: progress, signals, and saving their state when they stop early."""
+"""The `Runner` plans a job's passes, and runs the engine's two primitives: sum and map."""
 
-from collections.abc import Callable, Iterable
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
+from streampca import wording
+from streampca.core.kernels.gram import panels
+from streampca.core.labels.labels import LABEL_BYTES
+from streampca.core.model.affine import AffineMap
+from streampca.core.reductions.reduction import Result
+from streampca.engine.budget import Blame, Budget
 from streampca.engine.checkpoint import Checkpoint
 from streampca.engine.executors.executor import Executor, Handle, Item, Task, Watch
 from streampca.engine.interrupts import Signalled, deferred_signals
 from streampca.engine.observer import Observer, Progress
-from streampca.engine.schedule import Schedule
-from streampca.errors import InputError, StreamPCAError
+from streampca.engine.passes.collecting import Counts, OutputCollector
+from streampca.engine.passes.mapping import Delivery, MapPass
+from streampca.engine.passes.merge_tree import MergeTree
+from streampca.engine.passes.stage import Pass, Stage
+from streampca.engine.passes.summing import Collector, Subtree, SumPass
+from streampca.engine.plan import Plan, make_plan
+from streampca.engine.schedule import Demand, Memory, Schedule
+from streampca.errors import BadValueError, InputError, StreamPCAError, blaming
+from streampca.inputs.prepared import PreparedRows
+from streampca.stored import pack, unpack
 
 
-@dataclass(frozen=True)
+@dataclass
 class Runner:
-    """The services that one job's passes run on."""
+    """What one job's passes run on: the executor, the checkpoint and the observer."""
 
     executor: Executor
     checkpoint: Checkpoint
     observer: Observer
+    measure_budget: Callable[[], Budget]  # called for the first plan, once libraries are loaded
+    peak_bytes: int = 0  # the most that any of its plans has predicted
+    planned: Plan = field(init=False)
+    rows_read: Counter[str] = field(default_factory=Counter)  # by each summing pass, in this run
 
-    def run(
+    @cached_property
+    def budget(self) -> Budget:
+        return self.measure_budget()
+
+    @property
+    def scratch_folder(self) -> Path:
+        """A place where a route may make a folder, which lasts as long as the checkpoint."""
+        return self.checkpoint.work / "fitting"
+
+    def plan(
+        self,
+        stages: Sequence[Stage],
+        rows: PreparedRows,
+        *,
+        numbered: bool = False,
+        blame: Blame | None = None,
+    ) -> Plan:
+        """Schedule all of a job's stages within the budget, or refuse the job with all it needs.
+
+        A job plans again when it has learnt something that changes its sizes.
+        """
+        budget, distributed = self.budget, self.executor.distributed
+        if rows.row_info:  # it is made by now, but a refusal should name all that the job needs
+            stages = [Stage(name="row info", held=Memory({"row labels": LABEL_BYTES})), *stages]
+        demands = {each.name: each.demand(distributed) for each in stages if isinstance(each, Pass)}
+        plan = make_plan(stages, demands, self.executor, budget, numbered)
+        if plan.peak_bytes > budget.limit_bytes:
+            cause, remedy = budget.cause_of(plan.peak_bytes, blame)
+            cause = cause or _largest_chunks(demands.values())
+            raise budget.refusal(rows.own.name, plan.peak_bytes, cause, remedy)
+        self.planned = replace(plan, earlier_peak_bytes=self.peak_bytes)
+        self.peak_bytes = self.planned.peak_bytes
+        return self.planned
+
+    def sum(self, summing: SumPass[Result]) -> Result:
+        """Run a summing pass that has been planned, and return its result."""
+        if not summing.remembered:
+            return self._sum_by_tree(summing)
+        kind = summing.reduction.result_type
+        return self.once(summing.key, kind, partial(self._sum_by_tree, summing))
+
+    def sum_into(self, summing: SumPass[Any], collector: Collector) -> None:
+        """Run a summing pass, and give each segment's result to `collector`, in order."""
+        planned, rows, resumed = self.planned.passes[summing.name], summing.rows, collector.rows
+        label = f"{planned.label} {summing.number}" if summing.number else planned.label
+
+        def take(subtree: Subtree, handle: Handle) -> None:
+            collector.add(handle, subtree.rows, len(subtree.segments))
+
+        task, schedule = summing.task(planned.schedule), planned.schedule
+        subtrees = summing.subtrees(collector.segments, schedule)
+        with self.observer.progress(label, rows.rows, resumed, rows.row_bytes, summing.unit) as bar:
+            self._run(task, subtrees, schedule, bar, take, collector.save)
+        self.rows_read[summing.name] = collector.rows - resumed
+
+    def map(self, mapping: MapPass, affine: AffineMap, deliveries: Sequence[Delivery]) -> Counts:
+        """Run a mapping pass that has been planned, and publish each output as it is finished."""
+        planned, distributed = self.planned.passes[mapping.name], self.executor.distributed
+        collector = OutputCollector(deliveries, self.executor, self.checkpoint)
+        task = mapping.task(affine, planned.schedule)
+        parts = mapping.parts(deliveries, planned.schedule, distributed)
+        total, done = sum(d.rows.rows for d in deliveries), sum(map(mapping.first_row, deliveries))
+        row_bytes = deliveries[0].rows.row_bytes
+        try:
+            with self.observer.progress(planned.label, total, done, row_bytes) as bar:
+                self._run(task, parts, planned.schedule, bar, collector.take, collector.save)
+        except InputError as error:
+            with blaming(collector.current.address):
+                rows = collector.current.rows
+                raise rows.locate(error) if isinstance(error, BadValueError) else error from None
+        return collector.counts
+
+    def once(self, key: str, kind: type[Result], make: Callable[[], Result]) -> Result:
+        """Return the result of `make`, which a later run then finds in the checkpoint."""
+        if earlier := self.checkpoint.recall(key):
+            with earlier as arrays:
+                return unpack(kind, arrays)
+        result = make()
+        self.checkpoint.remember(key, lambda: pack(result))
+        return result
+
+    def _sum_by_tree(self, summing: SumPass[Result]) -> Result:
+        reduction = summing.reduction
+        tree = MergeTree(reduction, summing.key, self.executor, self.checkpoint)
+        try:
+            self.sum_into(summing, tree)
+            if len(panels(reduction.gram_size or 1)) > 1:
+                tree.save()  # a solve this large takes a while
+            return tree.finish() if tree.rows else reduction.reducer(map)(())
+        except BadValueError as error:
+            raise summing.rows.locate(error) from None
+
+    def _run(
         self,
         task: Task,
         items: Iterable[Item],
         schedule: Schedule,
         progress: Progress,
-        *,
         take: Callable[[Any, Handle], None],
         save: Callable[[], None],
     ) -> None:
@@ -58,3 +171,10 @@ class Runner:
                 with suppress(StreamPCAError):  # the first error is the one to report
                     save()
                 raise
+
+
+def _largest_chunks(demands: Iterable[Demand]) -> str:
+    """Name the inputs' largest chunks, as what a job's memory goes on if nothing else is."""
+    chunks = (source.chunks for demand in demands for source in demand.sources if source.chunks)
+    largest = max(chunks, key=math.prod, default=())
+    return f" to decode chunks of {wording.shape(largest)}" if largest else ""

@@ -6,10 +6,14 @@ and so must never affect a result.
 
 import math
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from streampca.sources.source import Source
+
+Memory = Counter[str]  # bytes, under names that `--dry-run` prints
+BLAS_BUFFERS, RESULTS_IN_FLIGHT = "BLAS buffers", "results in flight"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,10 +23,10 @@ class Demand:
     tasks: int | None  # about how many; None where the rows are not known
     panels: int = 1  # threads that can share one task's arithmetic
     thread_bytes: int  # for each thread that calls BLAS
-    working_bytes: int  # for each worker, besides what it needs for reading
+    working: Memory  # for each worker, besides what it needs for reading
     task_bytes: int  # for each task, from its start until its result is taken
-    coordinator_bytes: int
-    shared_bytes: int = 0  # the recipe that all the tasks share
+    coordinator: Memory  # for the thread that takes the results
+    shared_bytes: int = 0  # the arrays that all the tasks are given
     outgoing_bytes: int = 0  # for each task, the rows that only this process holds
     import_bytes: int = 0  # for each other process, the libraries that only this pass needs
     groupable: bool = True  # whether a task of several segments has no larger a result
@@ -33,10 +37,16 @@ class Demand:
     def library_bytes(self, block_rows: int) -> int:
         return max((s.library_bytes(self._rows(s, block_rows)) for s in self.sources), default=0)
 
+    def worker_memory(self, block_rows: int) -> Memory:
+        """Return what one worker and its thread take, reading at most `block_rows` at a time."""
+        reading = {
+            "read buffers": self.buffer_bytes(block_rows),
+            "decoding": self.library_bytes(block_rows),
+        }
+        return Memory(reading | {BLAS_BUFFERS: self.thread_bytes}) + self.working
+
     def worker_bytes(self, block_rows: int) -> int:
-        """One worker with its thread, reading at most `block_rows` at a time."""
-        reading = self.buffer_bytes(block_rows) + self.library_bytes(block_rows)
-        return reading + self.working_bytes + self.thread_bytes
+        return self.worker_memory(block_rows).total()
 
     def block_rows_within(self, n_bytes: int) -> int:
         """The longest useful read for one worker and one task, or the shortest if none fits."""
@@ -64,7 +74,7 @@ class Schedule:
     block_rows: int
     buffer_bytes: int
     decodes: int
-    peak_bytes: int  # in this process, on top of what it held before the pass
+    memory: Memory  # in this process, on top of what it held before the pass
     kept_bytes: int = 0  # of that, what each thread may leave with malloc and BLAS afterwards
     most_segments_a_task: int = 1  # a power of two
 

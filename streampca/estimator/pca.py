@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 from streampca.core.arrays import Floats
 from streampca.core.kernels.gram import passing_tile_rows
 from streampca.core.labels.columns import Columns
-from streampca.core.model.data import Model, score_spreads
+from streampca.core.model.data import score_spreads
 from streampca.core.solve.scaling import check_solvable
 from streampca.engine import machine
 from streampca.engine.passes.tiling import tiles_here
@@ -22,8 +22,13 @@ from streampca.estimator.inputs import check_some_weight, is_streamed, row_weigh
 from streampca.estimator.likelihood import Gaussian, noise_variance
 from streampca.estimator.solving import solved
 from streampca.formats.matrix import Reading
+from streampca.inputs.describing import describe
 from streampca.inputs.matching import Wanted
+from streampca.inputs.opening import find_inputs
+from streampca.inputs.preparing import rows_to_fit
+from streampca.model import Model
 from streampca.options.parsing import parse_options
+from streampca.options.spelling import called_from_python
 from streampca.options.table import Options
 from streampca.verbs import in_memory
 
@@ -92,6 +97,7 @@ random_state, batch_size
         self.random_state, self.batch_size = random_state, batch_size
         self.ddof, self.dataset, self.memory, self.workers = ddof, dataset, memory, workers
 
+    @called_from_python
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """`sample_weight` says how many times each row counts. For a file it may be a name."""
         self._forget((*_SOLVED, "_batches", "n_features_in_", "feature_names_in_"))
@@ -108,6 +114,7 @@ random_state, batch_size
         self._take(model)
         return self
 
+    @called_from_python
     def partial_fit(
         self, X: Any, y: Any = None, check_input: bool = True, sample_weight: Any = None
     ) -> Self:
@@ -145,6 +152,7 @@ random_state, batch_size
         )
         return rows.astype(_float_type(X), copy=False)
 
+    @called_from_python
     def score_samples(self, X: Any) -> Floats:
         """Each row's log-likelihood under probabilistic PCA."""
         model, (rows, options) = self.model_, self._readable(X)
@@ -239,13 +247,14 @@ random_state, batch_size
         given = {"dataset": self.dataset, "weights": weights}
         how = Reading(parse_options(given, given))
         wanted = None if first else Wanted(self._columns(), "the first batch")
-        with in_memory.opened(X, how, wanted) as job:
-            stack = job.stack
-            tiles = stack.tiles(8 * passing_tile_rows(stack.columns))
-            for _, tile in tiles_here(stack, tiles):
-                batches = batches.plus(tile.values, tile.weights, self._threads())
+        with in_memory.scratch_here() as scratch:
+            rows = rows_to_fit(describe(find_inputs(X), how, wanted), scratch, scored=True)
+            tiles = rows.stack.tiles(8 * passing_tile_rows(rows.stack.columns))
+            with in_memory.reading_here(rows):
+                for _, tile in tiles_here(rows.stack, tiles):
+                    batches = batches.plus(tile.values, tile.weights, self._threads())
         if first:
-            self._take_columns(job.columns)
+            self._take_columns(rows.columns)
         return batches
 
     def _columns(self) -> Columns:

@@ -6,15 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from streampca.commands import Caller
-from streampca.core.model.data import Model
 from streampca.core.reductions.moments import Moments
 from streampca.core.solve.scaling import orient
 from streampca.core.solve.search import orthonormalise
 from streampca.engine import machine
 from streampca.engine.observer import Observer
 from streampca.errors import InputError
-from streampca.verbs.outcome import Outcome, rank_notes
+from streampca.model import Model, public
+from streampca.options.parsing import parse_options
+from streampca.options.spelling import called_from_python
+from streampca.options.table import accepted_by
+from streampca.routes.notes import rank_notes
+from streampca.verbs import fitting, merging
+from streampca.verbs.caller import Caller
+from streampca.verbs.outcome import Outcome
 
 
 class _Collecting(Observer):
@@ -22,17 +27,19 @@ class _Collecting(Observer):
         pass
 
 
+@called_from_python
 def solved(data: Any, options: Mapping[str, Any]) -> Model:
     """`n_components` may be 0 here."""
     wanted, observer = options["n_components"], _Collecting(quiet=True)
     caller = Caller(observer, machine.resident_bytes())
     given = {**options, "n_components": 1 if wanted == 0 else wanted}
     if isinstance(data, Moments):
-        result = caller.merge([data], None, given | {"workers": None, "dataset": None})
+        given |= {"workers": None, "dataset": None}
+        result = merging.merge([data], None, parse_options(given, accepted_by("merge")), caller)
     else:
-        result = caller.fit(data, None, given)
+        result = fitting.fit(data, None, parse_options(given, accepted_by("fit")), caller)
     assert isinstance(result, Outcome)
-    model = result.model
+    model = public(result.model)
     if len(model.mean) < len(model.selection):
         raise InputError(
             "X has columns that are NaN in every row. Remove them, or use streampca.fit, which "
@@ -40,8 +47,7 @@ def solved(data: Any, options: Mapping[str, Any]) -> Model:
         )
     # Whoever asks for every component expects the last to be empty, unless they are whitened.
     expected = rank_notes(model) if wanted is None and not options["whiten"] else []
-    for note in (note for note in observer.warnings if note not in expected):
-        Observer(quiet=True).warn(note)
+    Observer(quiet=True).warn(*(note for note in observer.warnings if note not in expected))
     count = model.n_components if wanted != 0 else 0
     if wanted is None and model.moments:  # a row of weight 3 is three rows
         count = max(count, min(int(model.total_weight), len(model.mean)))

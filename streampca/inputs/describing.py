@@ -4,6 +4,7 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from streampca.core.arrays import Array
 from streampca.core.blocks import ABSENT
 from streampca.core.labels.columns import Columns
 from streampca.core.labels.labels import Labels, stacked
+from streampca.core.prepare.step import RowStep
+from streampca.core.prepare.steps import wanted_kinds
 from streampca.core.row_info import Picking
 from streampca.errors import InputError, blaming
 from streampca.formats.conventions import column_weights
@@ -19,8 +22,10 @@ from streampca.formats.matrix import Matrix, Reading, Rows
 from streampca.inputs.matching import Match, Wanted, match
 from streampca.inputs.opening import Input, open_input
 from streampca.inputs.selection import choose_columns
+from streampca.inputs.stream import Stream
 from streampca.options.parsing import flag
 from streampca.options.table import Options
+from streampca.sources.source import UnwrittenNote
 from streampca.storage.overlap import overlapped
 from streampca.storage.places import Place
 from streampca.storage.scratch import Scratch
@@ -32,10 +37,34 @@ class Inputs:
     """Known from the inputs' metadata, before anything slow is done."""
 
     name: str
+    items: Sequence[Input]
+    options: Options  # with any that they inherit from a model
     columns: Columns
     layout: str
     matched: Sequence[tuple[Matrix, Match]]
     notes: Sequence[str]
+    spans: Sequence[tuple[int, int]] = ()  # the parts of a lone input that count as inputs
+    needs_every_chunk: bool = False  # whether an array with unwritten chunks is refused
+
+    @property
+    def stream(self) -> Stream | None:
+        return self.items[0] if isinstance(self.items[0], Stream) else None
+
+    @cached_property
+    def effective_options(self) -> Options:
+        """The options, without a choice for absent columns where no input lacks any."""
+        return self.options if self.absent else replace(self.options, absent_columns="error")
+
+    @property
+    def planned_columns(self) -> int:
+        """How many columns the model is to span."""
+        return min(len(self.columns), self.options.top_variable or len(self.columns))
+
+    def lacking(self, option: str) -> list[str]:
+        """Return the names of the inputs that have no values for a per-row option."""
+        if getattr(self.options, option) is not None and not self.options.name_in(option):
+            return []  # it holds the values for all of them
+        return [matrix.name for matrix, _ in self.matched if option not in matrix.per_row]
 
     @property
     def rows(self) -> int | None:
@@ -72,8 +101,15 @@ class Inputs:
         return None if places is None else len(places)
 
     def read(self, scratch: Scratch) -> list[Rows]:
-        """Each input's rows, without the columns that it lacks."""
-        return [matrix.read(each.places_read, scratch) for matrix, each in self.matched]
+        """Open each input's rows, without the columns that it lacks."""
+        opened = []
+        for matrix, each in self.matched:
+            opened.append(rows := matrix.read(each.places_read, scratch))
+            for note in (note for source in rows.sources for note in source.notes):
+                if self.needs_every_chunk and isinstance(note, UnwrittenNote):
+                    with blaming(matrix.address):
+                        raise InputError(f"{note} If it is whole, set allow_missing_chunks = true.")
+        return opened
 
     def pickings(self, chosen: Array | None) -> Iterator[tuple[Array | None, Picking]]:
         """For each input as `read` gave it: the columns to read, and what is left to the steps.
@@ -123,7 +159,7 @@ def describe(items: Sequence[Input], how: Reading, wanted: Wanted | None = None)
             with blaming(matrix.address):
                 found = match(wanted, matrix, how.options.absent_columns)
             wanted = _enriched(wanted, matrix, found)
-        if how.options.normalize_total or how.options.normalize_l2:
+        if any(kind.measures_rows() for kind in wanted_kinds(how.options, RowStep)):
             spanned = np.setdiff1d(np.arange(matrix.columns.total), list(matrix.others))
             found = replace(found, spanned=spanned, extra=())
             notes += _spanning_notes(matrix, found, wanted)
@@ -137,7 +173,7 @@ def describe(items: Sequence[Input], how: Reading, wanted: Wanted | None = None)
     first = matched[0][0]
     name = f"{first.name} (and {len(matched) - 1:,} more)" if matched[1:] else first.name
     notes += _match_notes(matched, wanted.owner, how.options.absent_columns)
-    return Inputs(name, wanted.columns, first.layout, matched, notes)
+    return Inputs(name, items, how.options, wanted.columns, first.layout, matched, notes)
 
 
 def shared_labels(inputs: Iterable[Rows]) -> list[Labels]:
@@ -149,7 +185,7 @@ def shared_labels(inputs: Iterable[Rows]) -> list[Labels]:
 
 def _option_notes(matrix: Matrix, how: Reading) -> list[str]:
     options, is_given = how.options, "na_values" not in how.inherited
-    for_counts = [flag(name) for name in ("normalize_total", "log1p") if getattr(options, name)]
+    for_counts = [flag(kind.option) for kind in wanted_kinds(options, RowStep) if kind.for_counts]
     notes = {
         f"{matrix.name} is no text table, so --na-values does nothing to it.": options.na_values
         and is_given

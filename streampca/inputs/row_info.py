@@ -7,6 +7,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +18,12 @@ from streampca.core.arrays import Array, Floats
 from streampca.core.labels.labels import LABELS_AT_ONCE, TEXT, Labels
 from streampca.core.row_info import ROW_INFO
 from streampca.errors import InputError, blaming
-from streampca.formats.matrix import Matrix, Rows
-from streampca.formats.objects import is_instance, series_labels
+from streampca.formats.matrix import Rows
+from streampca.formats.objects import check_same_order, is_instance, series_labels
+from streampca.inputs.describing import Inputs
 from streampca.inputs.groups import NO_LABEL, UNKNOWN, Groups
 from streampca.options.parsing import flag
-from streampca.options.table import Options
+from streampca.options.table import PER_ROW, Options
 from streampca.sources.source import reading
 from streampca.storage.scratch import Scratch
 
@@ -47,17 +49,19 @@ class RowInfoWriter:
     """Makes the row_info of a job's inputs, in their order."""
 
     options: Options
-    used: Sequence[str]  # the options to go by
     groups: Groups
+    ignored: Sequence[str] = ()  # the per-row options that it does not go by
     needs_every_group: bool = False  # even that of a row with no weight, because it is scored
     masks_ungrouped: bool = False  # rather than refuse them
     _rows_in_group: Array = field(default_factory=lambda: np.zeros(0, int))
 
-    def write(
-        self, matrices: Sequence[Matrix], opened: Sequence[Rows], scratch: Scratch
-    ) -> RowInfoFile:
+    def write(self, inputs: Inputs, opened: Sequence[Rows], scratch: Scratch) -> RowInfoFile | None:
+        """Write the file, or return None if no option gives any input's rows a weight or group."""
+        matrices, names = [matrix for matrix, _ in inputs.matched], self._options_in_use(inputs)
+        if not names:
+            return None
         lengths = [sum(source.shape[0] for source in rows.sources) for rows in opened]
-        given = {option: self._given(option, sum(lengths)) for option in self.used}
+        given = {option: self._given(option, sum(lengths)) for option in names}
         scratch.root.mkdir(exist_ok=True)
         path, start = scratch.root / "row_info", 0
         with reading(matrices[0].name), path.open("wb") as file:
@@ -73,6 +77,13 @@ class RowInfoWriter:
                         file.write(row_info.tobytes())
                 start += length
         return RowInfoFile(path, self.groups.names, self.groups.calendar, self._group_notes())
+
+    def _options_in_use(self, inputs: Inputs) -> list[str]:
+        wanted = (name for name in PER_ROW if name not in self.ignored)
+        names = [name for name in wanted if len(inputs.lacking(name)) < len(inputs.matched)]
+        for name, item in product(names, inputs.items):
+            check_same_order(getattr(self.options, name), getattr(item, "array", None), name)
+        return names
 
     def _given(self, option: str, rows: int) -> Array | None:
         given: Any = getattr(self.options, option)

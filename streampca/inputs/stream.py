@@ -78,7 +78,7 @@ class Stream:
 
     def preparing_bytes(self, rows: int) -> int:
         values = rows * self.columns
-        return self.steps.working_bytes(values, values, False) if self.steps else 0
+        return self.steps.working_bytes(values, values) if self.steps else 0
 
     def row_info_digest(self) -> None:
         return None

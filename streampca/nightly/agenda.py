@@ -11,7 +11,7 @@ from streampca.nightly.appending import spans_of
 from streampca.nightly.config import Config
 from streampca.nightly.listing import Member, member_of, members_of
 from streampca.nightly.manifest import Manifest
-from streampca.nightly.opening import fit_request, transform_request
+from streampca.nightly.opening import inputs_to_fit, inputs_to_score
 from streampca.options.row import Affects
 from streampca.options.table import SOLVING, Options, affecting
 from streampca.storage.paths import lines_of
@@ -47,12 +47,12 @@ class Agenda:
             raise InputError(f"No input of {config.path} can be read. Mend one, and run it again.")
         if settings.append_only:
             whole = [member_of(readable[0], None, config)]
-            request = (
-                transform_request(whole, frozen, config.options_for("transform"), config, None)
-                if frozen
-                else fit_request(whole, (), config)[0]
-            )
-            members, array = spans_of(places, manifest, config, request, observer)
+            if frozen:
+                inputs = inputs_to_score(whole, frozen, config.options_for("transform"), config)
+            else:
+                inputs, _ = inputs_to_fit(whole, (), config)
+            inputs = replace(inputs, needs_every_chunk=False)  # only a few rows are looked at here
+            members, array = spans_of(places, manifest, config, inputs, observer)
         else:
             members = members_of(places, manifest, config, skipped)
         if not any(member.place for member in members):
@@ -97,7 +97,7 @@ class Agenda:
         given = _set_options(self.config, (*affecting(Affects.SCORES), "id_column"))
         return fingerprint([*given.items(), self.config.settings.scores_format])
 
-    def to_judge(self, members: Sequence[Member]) -> list[Member]:
+    def to_monitor(self, members: Sequence[Member]) -> list[Member]:
         """Not one that has only come back into the window."""
         seen = {file.input_version for file in self.manifest.scores.values()}
         return [member for member in members if member.is_new and member.entry.version not in seen]

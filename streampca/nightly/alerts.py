@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from streampca.nightly.config import Alerts
 from streampca.nightly.listing import Member
 from streampca.storage.disk import replacing
-from streampca.verbs.compare import column_text
+from streampca.verbs.comparing import column_text
 from streampca.verbs.summaries import Record
 
 

@@ -11,8 +11,9 @@ from streampca import wording
 from streampca.core.blocks import is_sparse
 from streampca.engine.observer import Observer
 from streampca.engine.passes.tiling import tiles_here
-from streampca.engine.request import Request
 from streampca.errors import InputError
+from streampca.inputs.describing import Inputs
+from streampca.inputs.preparing import rows_as_stored
 from streampca.nightly.config import Config
 from streampca.nightly.listing import Member, member_of
 from streampca.nightly.manifest import Entry, Manifest
@@ -20,7 +21,7 @@ from streampca.sources.source import innermost
 from streampca.sources.stack import Stack
 from streampca.storage.places import Place
 from streampca.stored import fingerprint
-from streampca.verbs import in_memory
+from streampca.verbs.in_memory import reading_here, scratch_here
 
 _SPANS_CHECKED = 8
 
@@ -29,10 +30,10 @@ def spans_of(
     places: Sequence[Place],
     manifest: Manifest,
     config: Config,
-    request: Request,
+    inputs: Inputs,
     observer: Observer,
 ) -> tuple[list[Member], str]:
-    """With the fingerprint of their file. `request` says how to read it."""
+    """Return a growing array's members, with one for any new rows, and its file's fingerprint."""
     if len(places) > 1:
         raise InputError(
             f"{config.path}: append_only is for one growing array, and {wording.some(places, 3)} "
@@ -41,20 +42,20 @@ def spans_of(
     whole = member_of(places[0], None, config)
     spans = [entry for entry in manifest.inputs if entry.span and entry.path == whole.entry.path]
     members = [replace(whole, entry=entry, is_new=False, is_due=False) for entry in spans]
-    with in_memory.opened_request(request, observer) as job:
-        files = fingerprint(seen.fingerprint for seen in job.stack.watched())
+    with scratch_here() as scratch, reading_here(rows := rows_as_stored(inputs, scratch), observer):
+        files = fingerprint(seen.fingerprint for seen in rows.stack.watched())
         if files != manifest.array_fingerprint and (
-            fault := _difference(spans, job.stack, manifest.run)
+            fault := _difference(spans, rows.stack, manifest.run)
         ):
-            observer.warn(f"{job.stack.name} {fault}, so all of it is read again.")
+            observer.warn(f"{rows.stack.name} {fault}, so all of it is read again.")
             members = []
-        start, stop = span_of(members[-1].entry)[1] if members else 0, job.stack.rows
+        start, stop = span_of(members[-1].entry)[1] if members else 0, rows.stack.rows
         if start < stop:
             # With the file's, since the same few rows may come back among different others.
             entry = Entry(
                 name=f"{whole.entry.name}.rows-{start}-{stop}",
                 path=whole.entry.path,
-                fingerprint=f"{_spot_digest(job.stack, (start, stop))}-{files}",
+                fingerprint=f"{_spot_digest(rows.stack, (start, stop))}-{files}",
                 span=(start, stop),
             )
             members.append(replace(whole, entry=entry))

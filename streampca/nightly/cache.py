@@ -5,17 +5,17 @@ only the few groups above it, and the same inputs give the same bits whatever th
 """
 
 import hashlib
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Generic
 
-import numpy as np
-
 from streampca.core.reductions.reduction import Reduction, Result
 from streampca.errors import BadValueError
-from streampca.storage.disk import remove, replacing
+from streampca.storage.array_folder import ArrayFolder
+from streampca.storage.disk import remove
 from streampca.stored import fingerprint, pack, unpack
 
 _BITS_A_LEVEL = 3  # for groups of about 8
@@ -43,26 +43,28 @@ class Clash(Exception):
 
 
 class SumCache:
+    """The sums that a job keeps between runs, each under a digest of all that decides it."""
+
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self._arrays = ArrayFolder(folder)
         self.in_use: set[str] = set()
+        self.rows_read: Counter[str] = Counter()  # for each input that this run had to sum
 
     def has(self, key: str) -> bool:
-        return self._path(key).exists()
+        return self._arrays.path(key).exists()
 
     def put(self, key: str, result: Any) -> None:
-        with replacing(self._path(key)) as draft, draft.open("wb") as file:
-            np.savez(file, allow_pickle=False, **pack(result))
+        self._arrays.put(key, pack(result), durably=True)
 
     def get(self, key: str, kind: type[Result]) -> Result | None:
-        """A damaged one is deleted."""
+        """Return the sums under `key`, or None if they are absent. Damaged ones are deleted."""
         try:
-            with np.load(self._path(key), allow_pickle=False) as arrays:
+            with self._arrays.open(key) as arrays:
                 return unpack(kind, arrays)
         except MemoryError:
             raise
         except Exception:  # zipfile raises many kinds
-            remove(self._path(key))
+            remove(self._arrays.path(key))
             return None
 
     def merged(self, leaves: Sequence[Leaf], reduction: Reduction[Result]) -> Result:
@@ -71,11 +73,7 @@ class SumCache:
         return _Merging(self, reduction).result(root)
 
     def clear_unused(self) -> None:
-        for path in set(self._folder.glob("*")) - set(map(self._path, self.in_use)):
-            path.unlink()
-
-    def _path(self, key: str) -> Path:
-        return self._folder / f"{key}.npz"
+        self._arrays.keep_only(self.in_use)
 
 
 @dataclass(frozen=True)
@@ -100,17 +98,17 @@ class _Group:
 
 @dataclass(frozen=True)
 class _Merging(Generic[Result]):
-    store: SumCache
+    cache: SumCache
     reduction: Reduction[Result]
 
     def result(self, group: _Group) -> Result:
-        total: Result | None = self.store.get(group.key, self.reduction.result_type)
+        total: Result | None = self.cache.get(group.key, self.reduction.result_type)
         if total is not None:
             return total
         if not group.parts:
             raise Lost([group.name])
         for part in group.parts:  # first to the disk, so that only two are ever in memory
-            if not self.store.has(part.key):
+            if not self.cache.has(part.key):
                 self.result(part)
         total = self.result(group.parts[0])
         for part in group.parts[1:]:
@@ -118,7 +116,7 @@ class _Merging(Generic[Result]):
                 total = self.reduction.merge(total, self.result(part))
             except BadValueError as error:
                 raise Clash(part.name if error.row else group.name, error) from None
-        self.store.put(group.key, total)
+        self.cache.put(group.key, total)
         return total
 
 

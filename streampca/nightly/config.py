@@ -11,12 +11,12 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from streampca import wording
-from streampca.engine.request import PathLike
+from streampca.core.prepare.surveyed import needs_survey
 from streampca.errors import InputError
 from streampca.options.parsing import parse_options
+from streampca.options.readers import PathLike
 from streampca.options.spelling import as_keys
 from streampca.options.table import CONFIG_KEYS, ROWS, Options, accepted_by
-from streampca.routes.learning import surveys
 from streampca.storage import paths
 from streampca.storage.toml_files import read_toml
 from streampca.storage.urls import is_url
@@ -82,6 +82,11 @@ class Config:
     alerts: Alerts
     options: Options  # with their paths resolved
     as_written: Mapping[str, Any]
+    overridden: Collection[str]  # the options that the caller gave instead
+
+    def spelt(self, message: str) -> str:
+        """Respell the options in an error's message as this file's keys."""
+        return as_keys(message, set(CONFIG_KEYS) - set(self.overridden))
 
     @property
     def folder(self) -> Path:
@@ -128,7 +133,7 @@ def load_config(name: PathLike, overrides: Mapping[str, Any]) -> Config:
         parsed = parse_options(_with_paths(written, path) | dict(overrides), ROWS)
     except InputError as error:
         raise InputError(f"{path}: {as_keys(str(error), ROWS)}") from None
-    config = Config(path, settings, _validated(Alerts, alerts, path), parsed, written)
+    config = Config(path, settings, _validated(Alerts, alerts, path), parsed, written, overrides)
     _check_together(config)
     return config
 
@@ -196,7 +201,7 @@ def _check_together(config: Config) -> None:
         "just one": settings.keep_missing and settings.append_only,
         "keep_missing cannot go with an option that surveys all the rows, such as center_by or "
         'missing = "mean", since a new value would need the archived files. Give just '
-        "one": settings.keep_missing and surveys(options),
+        "one": settings.keep_missing and needs_survey(options),
         "diagnostics are written beside the scores. Give a scores_format that has room for "
         "them": options.diagnostics and settings.scores_format in ("npy", "none"),
         "rescore needs scores. Give a scores_format": settings.rescore and not has_scores,

@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from streampca.core.model.data import Model
-from streampca.engine.models import as_model
 from streampca.errors import InputError
 from streampca.nightly import manifest as manifests
 from streampca.nightly.manifest import Manifest, ModelFile, ScoresFile
 from streampca.outputs.history import CURRENT_MODEL, HISTORY, append_run, read_history
+from streampca.outputs.saved_models import as_model
 from streampca.storage.disk import move_into_place, remove, replacing, writing
 from streampca.storage.locks import locked
 

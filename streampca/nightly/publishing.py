@@ -1,19 +1,22 @@
 """Building a night's model file and scores, and the manifest that commits them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from streampca.core.model.data import Model
-from streampca.engine import run
 from streampca.nightly.agenda import Agenda
-from streampca.nightly.context import Context
 from streampca.nightly.folder import Folder
 from streampca.nightly.listing import Member
 from streampca.nightly.manifest import Manifest, ModelFile, ScoresFile, Unsettled
-from streampca.nightly.opening import transform_request
+from streampca.nightly.opening import inputs_to_score
 from streampca.outputs.model_file import write_model
+from streampca.projection.destination import STEM, Destination
+from streampca.projection.projection import Projection
 from streampca.storage.disk import replacing
 from streampca.stored import fingerprint
+from streampca.verbs.caller import Caller
+from streampca.verbs.outputs import Outputs
+from streampca.verbs.projecting import project_inputs
 from streampca.verbs.summaries import Record
 
 
@@ -29,9 +32,9 @@ class Staged:
 
 
 def stage(
-    model: Model, is_new: bool, scored: Sequence[Member], agenda: Agenda, context: Context
+    model: Model, is_new: bool, scored: Sequence[Member], agenda: Agenda, caller: Caller
 ) -> Staged:
-    config, folder, manifest = context.config, context.folder, agenda.manifest
+    config, folder, manifest = agenda.config, Folder(agenda.config.output), agenda.manifest
     versions = [member.entry.version for member in scored]
     staging = folder.staging(fingerprint([model.id, agenda.scoring, *versions]))
     model_file, scores, moves = manifest.model, {}, {}
@@ -42,8 +45,11 @@ def stage(
         moves[model_file.path] = f"models/{manifest.run + 1:06}-{model.id}.h5"
     if scored:
         options = config.options_for("transform")
-        request = transform_request(scored, model, options, config, staging / "scores")
-        run.run_job(request, context.observer, context.baseline_bytes, context.executor)
+        name = staging / "scores" / f"{STEM}.{config.settings.scores_format}"
+        stems = [member.entry.name for member in scored]
+        outputs = Outputs(options, replace(Destination.named(name, options), stems=stems))
+        inputs = inputs_to_score(scored, model, options, config)
+        project_inputs(Projection, model, inputs, outputs, caller)
     for member in scored:
         lasting = f"scores/{member.entry.name}.{config.settings.scores_format}"
         file = ScoresFile(

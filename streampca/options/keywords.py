@@ -6,16 +6,72 @@ from streampca.options.readers import Items, PathLike
 from streampca.options.table import Missing, Precision
 
 
-class _WithNComponents(TypedDict, total=False):
+class _WithMemory(TypedDict, total=False):
+    memory: float | str | None
+    quiet: bool | None
+
+
+class _WithOverwrite(_WithMemory, total=False):
+    overwrite: bool | None
+
+
+class _WithDataset(TypedDict, total=False):
+    dataset: str | None
+    center_by: Any
+
+
+class _WithWorkers(_WithMemory, total=False):
+    workers: int | None
+
+
+class _WithSampleAxes(_WithDataset, total=False):
+    sample_axes: Items | None
+    missing: Missing | None
+    absent_columns: Literal["error", "zero", "mean"] | None
+    row_mask: Any
+
+
+class _WithIdColumn(_WithDataset, _WithOverwrite, _WithWorkers, total=False):
+    id_column: str | None
+    delimiter: str | None
+    decimal: Literal[".", ","] | None
+    encoding: str | None
+    header: bool | None
+    skip_rows: int | None
+    na_values: Items | None
+    scheduler: PathLike | None
+    cluster: PathLike | None
+    client: Any
+    cluster_timeout: float | None
+    checkpoint_every: float | None
+
+
+class _WithNComponents(_WithOverwrite, total=False):
     n_components: float | Literal["mle"] | None
     center: bool | None
+    no_center: bool | None
     standardize: bool | None
     whiten: bool | None
     ddof: int | None
-    no_center: bool | None
 
 
-class _WithPrecision(TypedDict, total=False):
+class _WithDtype(_WithIdColumn, total=False):
+    dtype: Any
+
+
+class _WithConfidence(_WithOverwrite, total=False):
+    confidence: float | None
+
+
+class _WithShard(_WithIdColumn, total=False):
+    shard: str | tuple[int, int] | None
+
+
+class _WithDryRun(_WithWorkers, total=False):
+    dry_run: bool | None
+
+
+class _WithPrecision(_WithNComponents, _WithSampleAxes, _WithIdColumn, total=False):
     precision: Precision | None
     solver: Literal["exact", "iterative"] | None
     tolerance: float | None
@@ -33,128 +89,39 @@ class _WithPrecision(TypedDict, total=False):
     report: PathLike | None
 
 
-class _WithDataset(TypedDict, total=False):
-    dataset: str | None
-    center_by: Any
-
-
-class _WithSampleAxes(TypedDict, total=False):
-    sample_axes: Items | None
-    missing: Missing | None
-    absent_columns: Literal["error", "zero", "mean"] | None
-    row_mask: Any
-
-
-class _WithIdColumn(TypedDict, total=False):
-    id_column: str | None
-    delimiter: str | None
-    decimal: Literal[".", ","] | None
-    encoding: str | None
-    header: bool | None
-    skip_rows: int | None
-    na_values: Items | None
-    scheduler: PathLike | None
-    cluster: PathLike | None
-    client: Any
-    cluster_timeout: float | None
-    checkpoint_every: float | None
-
-
-class _WithDtype(TypedDict, total=False):
-    dtype: Any
-
-
-class _WithDiagnostics(TypedDict, total=False):
+class _WithDiagnostics(_WithSampleAxes, _WithDtype, _WithConfidence, total=False):
     diagnostics: bool | None
 
 
-class _WithConfidence(TypedDict, total=False):
-    confidence: float | None
-
-
-class _WithOverwrite(TypedDict, total=False):
-    overwrite: bool | None
-
-
-class _WithShard(TypedDict, total=False):
-    shard: str | tuple[int, int] | None
-
-
-class _WithMemory(TypedDict, total=False):
-    memory: float | str | None
-    quiet: bool | None
-
-
-class _WithWorkers(TypedDict, total=False):
-    workers: int | None
-
-
-class _WithAccept(TypedDict, total=False):
-    accept: bool | None
-
-
-class FitKeywords(
-    _WithNComponents,
-    _WithPrecision,
-    _WithDataset,
-    _WithSampleAxes,
-    _WithIdColumn,
-    _WithOverwrite,
-    _WithShard,
-    _WithMemory,
-    _WithWorkers,
-):
+class FitKeywords(_WithPrecision, _WithShard, total=False):
     """These are the keywords of `streampca.fit`."""
 
 
-class ReduceKeywords(
-    _WithNComponents,
-    _WithPrecision,
-    _WithDataset,
-    _WithSampleAxes,
-    _WithIdColumn,
-    _WithDtype,
-    _WithDiagnostics,
-    _WithConfidence,
-    _WithOverwrite,
-    _WithMemory,
-    _WithWorkers,
-):
+class ReduceKeywords(_WithPrecision, _WithDiagnostics, total=False):
     """These are the keywords of `streampca.reduce`."""
 
 
-class MergeKeywords(_WithNComponents, _WithOverwrite, _WithMemory):
+class MergeKeywords(_WithNComponents, total=False):
     """These are the keywords of `streampca.merge`."""
 
 
-class TransformKeywords(
-    _WithDataset,
-    _WithSampleAxes,
-    _WithIdColumn,
-    _WithDtype,
-    _WithDiagnostics,
-    _WithConfidence,
-    _WithOverwrite,
-    _WithShard,
-    _WithMemory,
-    _WithWorkers,
-):
+class TransformKeywords(_WithDiagnostics, _WithShard, _WithDryRun, total=False):
     """These are the keywords of `streampca.transform`."""
 
 
-class InverseKeywords(
-    _WithDataset, _WithIdColumn, _WithDtype, _WithOverwrite, _WithShard, _WithMemory, _WithWorkers
-):
+class InverseKeywords(_WithDtype, _WithShard, _WithDryRun, total=False):
     """These are the keywords of `streampca.inverse`."""
 
 
-class InMemoryKeywords(_WithDataset, _WithSampleAxes):
+class InMemoryKeywords(_WithSampleAxes, total=False):
     """These are the keywords of `streampca.Model.transform`."""
 
 
-class ReportKeywords(_WithConfidence, _WithOverwrite, _WithMemory):
+class ReportKeywords(_WithConfidence, total=False):
     """These are the keywords of `streampca.report`."""
 
 
-class RunKeywords(_WithMemory, _WithWorkers, _WithAccept):
+class RunKeywords(_WithDryRun, total=False):
     """These are the keywords of `streampca.run`."""
+
+    accept: bool | None

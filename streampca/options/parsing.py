@@ -37,6 +37,11 @@ def choices_of(name: str) -> tuple[str, ...]:
     return tuple(word for each in literals for word in get_args(each))
 
 
+def is_switch(name: str) -> bool:
+    """Tell whether an option is only on or off, so that its flag takes no value."""
+    return Options.__annotations__[name] in (bool, bool | None)
+
+
 def _checked(name: str, value: Any) -> Any:
     row = ROWS[name]
     try:

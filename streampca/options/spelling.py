@@ -1,7 +1,8 @@
-"""Messages spell an option as their reader did: as a flag, a Python keyword or a config key.
+"""Errors spell an option as their reader did: as a flag, a Python keyword or a config key.
 
 They are written with flags, wherever they arise, and respelt on their way to a caller who uses
-something else. So a worker need not know who called, and a model's notes are the same for all.
+something else, so a worker need not know who called. Warnings stay as they are written, because
+models store them and programs filter them by their text.
 """
 
 import re
@@ -11,27 +12,21 @@ from functools import wraps
 from typing import ParamSpec, TypeVar
 
 from streampca.errors import StreamPCAError
-from streampca.options.parsing import choices_of, flag
-from streampca.options.table import ROWS, Options
-
-Spelling = Callable[[str], str]
+from streampca.options.parsing import choices_of, flag, is_switch
+from streampca.options.table import ROWS
 
 _Arguments = ParamSpec("_Arguments")
 _Returned = TypeVar("_Returned")
 
 _NAMES = {flag(name): name for name in ROWS} | {"--no-header": "header", "--no-center": "center"}
 _WORDS = "|".join(word for name in ROWS for word in choices_of(name) if word[0].isalpha())
-_CHOICE = rf"(?:{_WORDS}|local)(?![\w-])"
+_CHOICE = rf"(?:{_WORDS}|local|cp1252|utf-16)(?![\w-])"
+_SETTING = re.compile(r"\b(give|pass|try|with|or) $", re.IGNORECASE)  # rather than just naming
 # A flag, and any value after it: a number, quoted text, or one or more of an option's words.
 _MENTION = re.compile(
     rf"(?<![^\s(])({'|'.join(_NAMES)})(?![\w/-]|\.\w)"
     rf"(?: (\d+\b(?!,\d)|'[^']*'|{_CHOICE}(?:(?:, | or ){_CHOICE})*))?"
 )
-
-
-def as_flags(text: str) -> str:
-    """Leave a message as it is written."""
-    return text
 
 
 def as_keywords(text: str) -> str:
@@ -45,7 +40,7 @@ def as_keys(text: str, keys: Collection[str]) -> str:
 
 
 @contextmanager
-def errors_spelt(spell: Spelling) -> Iterator[None]:
+def errors_spelt(spell: Callable[[str], str]) -> Iterator[None]:
     """Respell the message of any of our errors that leaves the block."""
     try:
         yield
@@ -72,11 +67,12 @@ def _respelt(text: str, names: Collection[str], equals: str, truths: tuple[str, 
         name, value = _NAMES[mention[1]], mention[2]
         if name not in names:
             return mention[0]
-        if Options.__annotations__[name] in (bool, bool | None) and not text.startswith(
-            " cannot be", mention.end()
-        ):
-            truth = truths[not mention[1].startswith("--no-")]
-            return mention[0].replace(mention[1], name + equals + truth)
+        if is_switch(name):
+            is_off = mention[1].startswith("--no-")
+            is_set = is_off or _SETTING.search(text, 0, mention.start())
+            return mention[0].replace(
+                mention[1], name + equals + truths[not is_off] if is_set else name
+            )
         if value and value[0].isalpha():
             value = re.sub(_CHOICE, r'"\g<0>"', value)
         return name + equals + value if value else name

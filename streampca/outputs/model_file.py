@@ -1,8 +1,7 @@
 """The model file: plain HDF5, laid out as `docs/files.md` says."""
 
 import json
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -14,12 +13,9 @@ from streampca.core.arrays import Array, zeros
 from streampca.core.labels.columns import Columns, Coordinate, Grid
 from streampca.core.labels.labels import TEXT, plain
 from streampca.core.model.data import Model, Origin
-from streampca.core.prepare.steps import NO_STEPS, Centring, Clipping, Steps
+from streampca.core.prepare.steps import NO_STEPS, Steps
 from streampca.core.reductions.moments import Moments
 from streampca.errors import InputError, StreamPCAError
-from streampca.storage.disk import writing
-from streampca.storage.targets.claims import claim, target_named
-from streampca.storage.targets.target import Target, check_apart
 from streampca.stored import pack, unpack
 
 FORMAT_VERSION = 3
@@ -34,25 +30,8 @@ _ARRAYS = (
 )
 _OPTIONAL_ARRAYS = ("data_mean", "residuals", "spectrum", "column_variances", "rotation")
 _NUMBERS = ("rows", "total_variance", "rounding_floor")
+_STEP_DEFAULTS = {"total": None, "log1p": False, "unit_length": False}
 _CHUNK_BYTES = 1 << 19
-
-
-def save_model(model: Model, path: str | os.PathLike[str], *, overwrite: bool) -> None:
-    target = target_named(path)
-    target.check_writable()
-    check_apart([target], {origin.path for origin in model.inputs})
-    publish_model(lambda: model, target, overwrite=overwrite)
-
-
-def publish_model(make: Callable[[], Model], target: Target, *, overwrite: bool) -> Model:
-    """`make` is called only once the target is held, and known to be free."""
-    with claim(target) as work:
-        target.check_replaceable(overwrite)
-        model = make()
-        with writing(target):
-            write_model(model, target.staged(work))
-        target.publish(work)
-    return model
 
 
 def write_model(model: Model, path: Path) -> None:
@@ -76,7 +55,7 @@ def write_model(model: Model, path: Path) -> None:
             _write_array(file, name, getattr(model, name))
         _write_selection(file.create_group("selection"), model)
         if model.steps:
-            _write_steps(file.create_group("steps"), model.steps)
+            _write_steps(file.create_group("steps"), _STEP_DEFAULTS | model.steps.stored())
         if model.moments is not None:
             group = file.create_group("moments")
             for name, array in pack(model.moments).items():
@@ -119,14 +98,12 @@ def _write_selection(group: h5py.Group, model: Model) -> None:
         group.attrs["grid"] = json.dumps(layout)
 
 
-def _write_steps(group: h5py.Group, steps: Steps | Centring | Clipping) -> None:
-    for name, part in vars(steps).items():
-        if isinstance(part, Centring | Clipping):
+def _write_steps(group: h5py.Group, stored: Mapping[str, Any]) -> None:
+    for name, part in stored.items():
+        if isinstance(part, dict):
             _write_steps(group.create_group(name), part)
-        elif isinstance(part, np.ndarray | tuple):
-            _write_array(group, name, part)
         elif part is not None:
-            group.attrs[name] = part
+            _write_array(group, name, part if isinstance(part, tuple) else np.asarray(part))
 
 
 def _write_array(group: h5py.Group, name: str, values: Array | tuple[str, ...] | None) -> None:
@@ -181,7 +158,7 @@ def read_model(raw: IO[bytes], name: object, *, with_moments: bool = True) -> Mo
             rows_masked=int(file.attrs.get("rows_masked", 0)),
             squared_variances=file.attrs.get("squared_variances"),
             total_weight=float(file.attrs.get("total_weight", parts["rows"])),
-            steps=_read_steps(file["steps"]) if "steps" in file else NO_STEPS,
+            steps=Steps.from_stored(_read_steps(file["steps"])) if "steps" in file else NO_STEPS,
             options=json.loads(file.attrs["options"]),
             inputs=tuple(unpack(Origin, origin) for origin in json.loads(file.attrs["inputs"])),
             notes=tuple(json.loads(file.attrs["notes"])),
@@ -205,14 +182,14 @@ def _read_selection(group: Any, total: int) -> Columns:
     return Columns(total, names, grid, index, weights)
 
 
-def _read_steps(group: h5py.Group, kind: Any = Steps) -> Any:
+def _read_steps(group: h5py.Group) -> dict[str, Any]:
     parts = {name: np.asarray(value).item() for name, value in group.attrs.items()}
     for name, part in group.items():
         if isinstance(part, h5py.Group):
-            parts[name] = _read_steps(part, {"centring": Centring, "clipping": Clipping}[name])
+            parts[name] = _read_steps(part)
         else:
             parts[name] = tuple(_read_array(part)) if part.dtype.kind == "S" else _read_array(part)
-    return kind(**parts)
+    return parts
 
 
 def _read_array(dataset: h5py.Dataset) -> Array:

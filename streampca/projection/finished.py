@@ -10,12 +10,12 @@ import numpy as np
 
 from streampca.core.arrays import Array
 from streampca.core.model.affine import VALUES, AffineMap
-from streampca.engine.job import Output
 from streampca.engine.passes.mapping import map_here
 from streampca.errors import InputError
 from streampca.formats.matrix import Reading
 from streampca.inputs.opening import open_input
 from streampca.outputs.writer import Layout
+from streampca.projection.destination import Output
 from streampca.storage import paths
 from streampca.storage.places import Place
 from streampca.storage.scratch import Scratch

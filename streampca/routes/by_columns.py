@@ -10,10 +10,11 @@ import numpy as np
 from streampca.core.arrays import Array
 from streampca.core.blocks import Tile
 from streampca.core.kernels.gram import PanelMap
-from streampca.core.reductions.reduction import Reduction
-from streampca.engine.passes import summing
-from streampca.engine.plan import Step
-from streampca.routes.route import Fitting, passing_tiles
+from streampca.core.reductions.reduction import Footprint, Reduction
+from streampca.engine.passes.stage import Stage
+from streampca.engine.passes.summing import SumPass
+from streampca.engine.runner import Runner
+from streampca.routes.route import passing_tiles
 from streampca.sources.column_copies import COPY, DENSE, copy_source, is_intact, write_copy
 from streampca.sources.stack import Stack
 from streampca.sources.views.transposed import Flipped, SideBySide
@@ -49,14 +50,12 @@ class CopyReduction(Reduction[Copies]):
         return Copies(np.concatenate([first.files, second.files]))
 
     @property
-    def result_bytes(self) -> int:
-        return 1 << 16
-
-    @property
-    def working_bytes(self) -> int:
+    def footprint(self) -> Footprint:
         tiles = self.tiles
-        dense = tiles.dense * tiles.rows * tiles.columns * self.item_bytes
-        return dense + 16 * ((tiles.sparse_values or 0) + tiles.columns)
+        dense = tiles.rows * tiles.columns * self.item_bytes if tiles.dense else 0
+        return Footprint(
+            1 << 16, {"tiles": dense + 16 * ((tiles.sparse_values or 0) + tiles.columns)}
+        )
 
 
 class ByColumns:
@@ -68,25 +67,21 @@ class ByColumns:
             *(np.float64 if s.is_sparse or rows.steps else s.dtype for s in rows.sources)
         )
 
-    @property
-    def scratch_bytes(self) -> int:
+    def _scratch_bytes(self) -> int:
         rows, made = self._rows, 0
         for piece in rows.pieces:
-            if piece.source.is_sparse and not rows.steps.centring:
+            if piece.source.is_sparse and rows.steps.keeps_sparse:
                 made += 12 * (
                     piece.source.most_values(piece.rows) + rows.steps.values_added(piece.rows)
                 )
             else:
                 item_bytes = 8 if rows.steps else piece.source.dtype.itemsize
                 made += item_bytes * piece.rows * rows.columns
-        return self._copies * made
+        return made
 
-    def steps(self) -> list[Step]:
-        if not self._copies:
-            return []
-        demand = summing.demand(self._rows, self._copying(Path()))
-        purpose = "an extra pass, to copy whole rows to scratch space, where they lie by columns"
-        return [Step(name="copy", purpose=purpose, demand=demand)]
+    def stages(self) -> list[Stage]:
+        """Return the pass that makes the scratch copy, if one is needed."""
+        return [self._copy_pass(Path())] if self._copies else []
 
     def for_planning(self) -> Stack:
         """Takes no less memory to read than what `transposed` will give."""
@@ -98,26 +93,33 @@ class ByColumns:
         files = np.array([("", length, values, self._dtype.str, 0) for length in lengths], COPY)
         return self._of_copies(files, Path())
 
-    def transposed(self, fitting: Fitting) -> Stack:
+    def transposed(self, runner: Runner) -> Stack:
         if not self._copies:
             return self._in_place()
-        folder, checkpoint = fitting.folder, fitting.runner.checkpoint
+        folder, checkpoint = runner.scratch_folder, runner.checkpoint
         with writing(folder):
             if not checkpoint.state.keys:
                 remove(folder)
             folder.mkdir(exist_ok=True)
-        files = fitting.sum_once("copy", self._rows, self._copying(folder)).files
-        resumed = fitting.rows_read < self._rows.rows
+        files = runner.sum(self._copy_pass(folder)).files
+        resumed = runner.rows_read["copy"] < self._rows.rows
         if resumed and not all(is_intact(file, folder) for file in files):
-            fitting.runner.observer.warn(
+            runner.observer.warn(
                 f"The scratch copy in {folder} is damaged, so it was set aside and is made again."
             )
             checkpoint.set_aside()
-            return self.transposed(fitting)
+            return self.transposed(runner)
         return self._of_copies(files, folder)
 
-    def _copying(self, folder: Path) -> CopyReduction:
-        return CopyReduction(passing_tiles(self._rows), folder, self._dtype.itemsize)
+    def _copy_pass(self, folder: Path) -> SumPass[Copies]:
+        return SumPass(
+            name="copy",
+            purpose="an extra pass, to copy whole rows to scratch space, where they lie by columns",
+            scratch_bytes=self._scratch_bytes(),
+            rows=self._rows,
+            reduction=CopyReduction(passing_tiles(self._rows), folder, self._dtype.itemsize),
+            remembered=True,
+        )
 
     def _in_place(self) -> Stack:
         parts = [Flipped.of(piece) for piece in self._rows.pieces if piece.rows]

@@ -1,9 +1,12 @@
-"""The ways from rows to a model. The shape and the options choose one, never the budget."""
+"""The shape of the data and the options choose a route. The budget never does."""
 
+from dataclasses import dataclass, replace
+
+from streampca import wording
 from streampca.core.solve.eigen import eigensolve_bytes
 from streampca.core.solve.scaling import most_components
-from streampca.engine.job import Job
-from streampca.engine.request import Request
+from streampca.inputs.describing import Inputs
+from streampca.options.table import Options
 from streampca.routes.covariance import Covariance
 from streampca.routes.iterative import Iterative
 from streampca.routes.route import Route
@@ -13,33 +16,55 @@ from streampca.routes.wide import Wide
 _MOST_COLUMNS_NEVER_WIDE = 4096
 
 
-def route_for(job: Job) -> Route:
-    if job.options.solver == "iterative":
-        return Iterative(job)
-    return Wide(job) if _goes_wide(job, job.rows_fitted, len(job.columns)) else Covariance(job)
-
-
-def eigenproblem_size(request: Request, rows: int | None) -> int:
-    """The side of the matrix that an exact route solves."""
-    if request.model or request.options.solver == "iterative":
-        return 0
-    columns = request.planned_columns
-    return rows or 0 if _goes_wide(request, rows, columns) else columns
-
-
-def least_bytes(request: Request) -> int:
-    """What the solve is sure to need, as far as the inputs' metadata tells."""
-    may_be_fewer = request.options.row_mask is not None or request.options.weights is not None
-    rows = None if may_be_fewer else request.inputs.rows
-    size = eigenproblem_size(request, 1 if rows is None else rows)
-    wanted = most_components(rows or 1, size, request.options)
-    return 8 * size**2 + eigensolve_bytes(size, wanted)
-
-
 def is_wide(rows: int, columns: int) -> bool:
+    """Tell whether the Gram matrix of the rows is the one to solve, rather than the covariance."""
     return columns > max(rows, _MOST_COLUMNS_NEVER_WIDE)
 
 
-def _goes_wide(request: Request, rows: int | None, columns: int) -> bool:
-    keeps_moments = request.options.shard or request.pooled
-    return not keeps_moments and rows is not None and is_wide(rows, columns)
+@dataclass(frozen=True)
+class Eigenproblem:
+    """What a fit will have to solve, as far as its shape and its options tell."""
+
+    options: Options
+    rows: int | None  # None if they are not known
+    columns: int
+    pooled: bool = False  # whether the moments are to join those of other rows
+
+    @classmethod
+    def of(cls, inputs: Inputs, pooled: bool = False) -> "Eigenproblem":
+        """Go by the inputs' metadata alone."""
+        return cls(inputs.options, inputs.rows, inputs.planned_columns, pooled)
+
+    @property
+    def route(self) -> type[Route]:
+        if self.options.solver == "iterative":
+            return Iterative
+        may_be_wide = self.rows is not None and not (self.pooled or self.options.shard)
+        return Wide if may_be_wide and is_wide(self.rows or 0, self.columns) else Covariance
+
+    @property
+    def size(self) -> int:
+        """The side of the matrix that an exact route solves."""
+        return {Iterative: 0, Wide: self.rows or 0, Covariance: self.columns}[self.route]
+
+    @property
+    def least_bytes(self) -> int:
+        """What the solve is sure to need, even if a mask leaves hardly any rows."""
+        may_be_fewer = self.options.row_mask is not None or self.options.weights is not None
+        rows = 1 if may_be_fewer or self.rows is None else self.rows
+        size = replace(self, rows=rows).size
+        return 8 * size**2 + eigensolve_bytes(size, most_components(rows or 1, size, self.options))
+
+    def blame(self, needed_bytes: int) -> tuple[str, str]:
+        """Say what takes most of a job's memory, if the solve does, and what else would help."""
+        size, wanted = self.size, self.options.n_components
+        if 8 * size**2 > needed_bytes / 8:
+            matrix = "covariance" if size == self.columns else "Gram matrix of its rows"
+            hint = "" if isinstance(wanted, int) else " (less with a small -k)"
+            remedy = (
+                "" if self.options.shard else ", or find a few components with --solver iterative"
+            )
+            return f" for the {wording.shape((size, size))} {matrix} and its solve{hint}", remedy
+        if 8 * self.columns * (wanted if isinstance(wanted, int) else size) > needed_bytes / 40:
+            return f" for components of {self.columns:,} columns", ", or lower -k"
+        return "", ""

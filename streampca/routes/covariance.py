@@ -1,84 +1,89 @@
-"""The main route: one pass for the moments, and an eigensolve of their n × n covariance."""
+"""The main route takes one pass for the moments, and eigendecomposes their n × n covariance."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from importlib import import_module
 
 from streampca.core.model.data import Model
 from streampca.core.reductions.gaps import Means
-from streampca.core.reductions.moments import MomentsReduction, moments_tile_rows
-from streampca.core.reductions.survey import SurveyReduction
+from streampca.core.reductions.moments import Moments, MomentsReduction, moments_tile_rows
+from streampca.core.reductions.survey import Survey, SurveyReduction
 from streampca.core.solve.covariance import solve, solve_bytes
 from streampca.core.solve.scaling import most_components
-from streampca.engine.job import Job
-from streampca.engine.passes import summing
+from streampca.engine.passes.stage import Stage
+from streampca.engine.passes.summing import SumPass
 from streampca.engine.passes.tiling import blas_thread_bytes
-from streampca.engine.plan import Step
-from streampca.routes.route import VECTOR_BYTES, Fitting, Route, passing_tiles
+from streampca.engine.runner import Runner
+from streampca.engine.schedule import BLAS_BUFFERS, Memory
+from streampca.inputs.prepared import PreparedRows
+from streampca.routes.route import VECTOR_BYTES, Route, passing_tiles
+from streampca.stored import MEANS_PASS, MOMENTS_PASS
 
 
 class Covariance(Route):
+    """The exact route for tall data, and the only one whose models can be merged."""
+
     name = "covariance"
 
-    def __init__(self, job: Job) -> None:
-        super().__init__(job)
-        self._rows = self.columns if job.rows_fitted is None else job.rows_fitted
-        if any(source.is_sparse for source in job.rows.sources) and not job.steps.centring:
-            import_module(
-                "streampca.core.kernels.sparse_gram"
-            )  # now, so that the budget sees numba
+    def __init__(self, rows: PreparedRows, row_count: int | None) -> None:
+        super().__init__(rows, row_count)
+        self._most_rows = self.columns if row_count is None else row_count
+        self._needs_means = self.options.missing == "mean" and rows.gap_fill is None
+        if any(source.is_sparse for source in rows.own.sources) and rows.steps.keeps_sparse:
+            import_module("streampca.core.kernels.sparse_gram")  # so that the budget sees numba
 
     @property
     def planned_components(self) -> int:
-        return most_components(self._rows, self.columns, self.job.options)
+        return most_components(self._most_rows, self.columns, self.options)
 
     def model_bytes(self, n_components: int) -> int:
         return super().model_bytes(n_components) + 8 * self.columns**2
 
-    def steps(self, n_components: int) -> list[Step]:
-        job, columns, steps = self.job, self.columns, []
+    def stages(self, n_components: int) -> list[Stage]:
+        solving = solve_memory(
+            self.columns, solve_bytes(self._most_rows, self.columns, self.options)
+        )
+        stages = [_moments_pass(self.rows), Stage(name="solve", held=solving)]
+        if not self._needs_means:
+            return stages
+        means = {"column means": VECTOR_BYTES * self.columns}
+        return [self._means_pass(), *(stage.holding(means) for stage in stages)]
+
+    def fit(self, runner: Runner, replan: Callable[[int], object]) -> Model:
+        rows = self.rows
         if self._needs_means:
-            purpose = "an extra pass, to find the column means for --missing mean"
-            demand = summing.demand(job.whole, self._surveying)
-            steps.append(Step(name="means", purpose=purpose, demand=demand))
-        held = VECTOR_BYTES * columns * self._needs_means
-        solving = 8 * columns**2 + solve_bytes(self._rows, columns, job.options)
-        return [
-            *steps,
-            Step(
-                name="moments",
-                demand=summing.demand(job.rows, _summation(job)),
-                held_bytes=held,
-            ),
-            Step(name="solve", held_bytes=held + solving + blas_thread_bytes(columns)),
-        ]
+            survey = runner.sum(self._means_pass())
+            rows = rows.filling_gaps_with(survey, Means(survey.shift, survey.remainder))
+        moments = runner.sum(_moments_pass(rows))
+        self.rows_read = runner.rows_read[MOMENTS_PASS]
+        rows.whole.check_unchanged()
+        with runner.observer.uninterruptible(self.columns):
+            model = solve(moments, self.options, rows.own.name, rows.columns, rows.steps)
+        if rows.gap_fill_digest:
+            model = replace(model, options={**model.options, "surveyed": rows.gap_fill_digest})
+        return model
 
-    def fit(self, fitting: Fitting) -> tuple[Model, int]:
-        job = self.job
-        if self._needs_means:
-            survey = fitting.sum_once("means", job.whole, self._surveying)
-            job = job.filling_gaps_with(survey, Means(survey.shift, survey.remainder))
-        moments = fitting.sum("moments", job.rows, _summation(job))
-        job.whole.check_unchanged()
-        with fitting.runner.observer.uninterruptible(self.columns):
-            model = solve(moments, job.options, job.rows.name, job.columns, job.steps)
-        if job.surveyed:
-            model = replace(model, options={**model.options, "surveyed": job.surveyed})
-        return model, fitting.rows_read
-
-    @property
-    def _needs_means(self) -> bool:
-        return self.job.options.missing == "mean" and self.job.means is None
-
-    @property
-    def _surveying(self) -> SurveyReduction:
-        return SurveyReduction(passing_tiles(self.job.whole), "mean")
+    def _means_pass(self) -> SumPass[Survey]:
+        return SumPass(
+            name=MEANS_PASS,
+            purpose="an extra pass, to find the column means for --missing mean",
+            rows=self.rows.whole,
+            reduction=SurveyReduction(passing_tiles(self.rows.whole), "mean"),
+            remembered=True,
+        )
 
 
-def _summation(job: Job) -> MomentsReduction:
-    rows, options = job.rows, job.options
-    in_float32 = options.precision == "mixed" or rows.holds_small_integers
-    tiles = rows.tiles(moments_tile_rows(rows.columns, in_float32, rows.is_sparse))
-    fill = job.means if options.missing == "mean" else None
-    return MomentsReduction(
-        tiles, options.precision, options.missing, fill, options.weights is not None
-    )
+def solve_memory(size: int, eigensolver_bytes: int) -> Memory:
+    """Return the terms of an exact solve of a size × size Gram matrix."""
+    terms = {"Gram matrix": 8 * size**2, "eigensolver": eigensolver_bytes}
+    return Memory(terms | {BLAS_BUFFERS: blas_thread_bytes(size)})
+
+
+def _moments_pass(rows: PreparedRows) -> SumPass[Moments]:
+    own, options = rows.own, rows.options
+    in_float32 = options.precision == "mixed" or own.holds_small_integers
+    tiles = own.tiles(moments_tile_rows(own.columns, in_float32, own.is_sparse))
+    fill = rows.gap_fill if options.missing == "mean" else None
+    weighted = options.weights is not None
+    reduction = MomentsReduction(tiles, options.precision, options.missing, fill, weighted)
+    return SumPass(name=MOMENTS_PASS, rows=own, reduction=reduction)

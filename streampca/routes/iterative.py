@@ -1,5 +1,6 @@
 """The route for data too large on both sides: a survey, then one pass for each block product."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -9,90 +10,94 @@ from streampca.core.arrays import Array, Floats
 from streampca.core.model.affine import AffineMap, map_tile_rows
 from streampca.core.model.data import Model, widened
 from streampca.core.reductions.gaps import Means
-from streampca.core.reductions.survey import SurveyReduction
-from streampca.core.solve.iterative import ProductReduction
+from streampca.core.reductions.survey import Survey, SurveyReduction
+from streampca.core.solve.iterative import Product, ProductReduction
 from streampca.core.solve.scaling import Scaling, make_model
 from streampca.core.solve.search import Search, block_size, has_converged, search_bytes
-from streampca.engine.job import Job
-from streampca.engine.passes import summing
+from streampca.engine.checkpoint import Checkpoint
+from streampca.engine.passes.stage import Stage
+from streampca.engine.passes.summing import SumPass
 from streampca.engine.passes.tiling import blas_thread_bytes
-from streampca.engine.plan import Step
-from streampca.routes.route import VECTOR_BYTES, Fitting, Route, passing_tiles
+from streampca.engine.runner import Runner
+from streampca.engine.schedule import BLAS_BUFFERS, Memory
+from streampca.inputs.prepared import PreparedRows
+from streampca.routes.route import VECTOR_BYTES, Route, passing_tiles
 
 
 class Iterative(Route):
-    name = "iterative"
-    mapping_label = "Scores"
+    """The route for a few components of data whose exact matrix would be too large."""
+
+    name, numbers_passes = "iterative", False
 
     @property
     def planned_components(self) -> int:
-        assert isinstance(self.job.options.n_components, int)
-        return self.job.options.n_components
+        assert isinstance(self.options.n_components, int)
+        return self.options.n_components
 
-    def steps(self, n_components: int) -> list[Step]:
-        job, columns = self.job, self.columns
-        searching, advancing = search_bytes(columns, n_components)
-        held = searching + VECTOR_BYTES * columns + blas_thread_bytes(0)
-        return [
-            Step(
-                name="survey",
-                label="Survey",
-                purpose="the columns' means and variances",
-                demand=summing.demand(job.rows, _surveying(job)),
-            ),
-            Step(
-                name="product",
-                label="Iteration",
-                purpose=f"repeated until it converges, up to {job.options.max_passes:,} times",
-                demand=summing.demand(job.rows, self._multiplying(job)),
-                held_bytes=held,
-            ),
-            Step(name="solve", held_bytes=held + advancing),
-        ]
+    def stages(self, n_components: int) -> list[Stage]:
+        searching, advancing = search_bytes(self.columns, n_components)
+        held = {
+            "search basis": searching,
+            "column statistics": VECTOR_BYTES * self.columns,
+            BLAS_BUFFERS: blas_thread_bytes(0),
+        }
+        solving = Stage(name="solve", held=Memory({"eigensolver": advancing}))
+        return [self._survey_pass(), self._product_pass().holding(held), solving.holding(held)]
 
-    def fit(self, fitting: Fitting) -> tuple[Model, int]:
-        job = self.job
-        options, checkpoint = job.options, fitting.runner.checkpoint
-        survey = fitting.sum_once("survey", job.rows, _surveying(job))
-        rows_read, sums = fitting.rows_read, (survey.shift, survey.remainder, survey.squares)
-        scaling = Scaling.of(survey, *sums, options, job.rows.name, job.columns, job.steps)
+    def fit(self, runner: Runner, replan: Callable[[int], object]) -> Model:
+        rows, options, checkpoint = self.rows, self.options, runner.checkpoint
+        survey = runner.sum(self._survey_pass())
+        self.rows_read = runner.rows_read["survey"]
+        sums = survey.shift, survey.remainder, survey.squares
+        scaling = Scaling.of(survey, *sums, options, rows.own.name, rows.columns, rows.steps)
 
         search = Search(scaling.used.size, self.planned_components)
-        done = _resume(search, fitting)
+        done = _resume(search, checkpoint)
         while len(search.block) and done < options.max_passes:
             checkpoint.remember("search", partial(_saved, search, done), done)
             done += 1
-            multiplying = replace(
-                self._multiplying(job), project=_projecting(job, scaling, search.block)
-            )
-            product = fitting.sum("product", job.rows, multiplying, number=done).values
+            multiplying = self._product_pass(_projecting(rows, scaling, search.block), done)
+            product = runner.sum(multiplying).values
             search.extend(product[scaling.used].T / (scaling.divisors * scaling.degrees))
             del multiplying, product  # the plan does not count them beside the next
             search.advance()
             worst = search.residuals.max()
-            fitting.runner.observer.mention(f"Iteration {done}: residuals of up to {worst:.1e}")
+            runner.observer.mention(f"Iteration {done}: residuals of up to {worst:.1e}")
             if has_converged(search.residuals, search.variances, options.tolerance):
                 break
-        job.whole.check_unchanged()
+        rows.whole.check_unchanged()
         model = make_model(scaling, *search.eigenpairs(), options, self.name)
         recorded = {"tolerance": options.tolerance, "iterations": done}
-        return replace(
-            model, residuals=search.residuals, options={**model.options, **recorded}
-        ), rows_read
+        return replace(model, residuals=search.residuals, options={**model.options, **recorded})
 
-    def _multiplying(self, job: Job) -> ProductReduction:
-        vectors = block_size(self.columns, self.planned_components)
-        tiles = job.rows.tiles(map_tile_rows(self.columns, vectors, job.rows.is_sparse))
-        return ProductReduction(tiles, vectors, job.options.missing)
+    def _survey_pass(self) -> SumPass[Survey]:
+        return SumPass(
+            name="survey",
+            title="Survey",
+            purpose="the columns' means and variances",
+            rows=self.rows.own,
+            reduction=SurveyReduction(passing_tiles(self.rows.own), self.options.missing),
+            remembered=True,
+        )
+
+    def _product_pass(
+        self, project: AffineMap | None = None, number: int | None = None
+    ) -> SumPass[Product]:
+        own, vectors = self.rows.own, block_size(self.columns, self.planned_components)
+        tiles = own.tiles(map_tile_rows(self.columns, vectors, own.is_sparse))
+        return SumPass(
+            name="product",
+            title="Iteration",
+            purpose=f"repeated until it converges, up to {self.options.max_passes:,} times",
+            rows=own,
+            reduction=ProductReduction(tiles, vectors, self.options.missing, project),
+            number=number,
+        )
 
 
-def _surveying(job: Job) -> SurveyReduction:
-    return SurveyReduction(passing_tiles(job.rows), job.options.missing)
-
-
-def _projecting(job: Job, scaling: Scaling, block: Floats) -> AffineMap:
+def _projecting(rows: PreparedRows, scaling: Scaling, block: Floats) -> AffineMap:
     """From rows to their products with each row of `block`, once centred and scaled."""
-    used, width, center = scaling.used, job.rows.columns, job.options.center
+    used, width, center = scaling.used, rows.own.columns, rows.options.center
     matrix = widened(block.T, used, width)
     matrix /= widened(scaling.divisors, used, width, 1.0)[:, None]
     return AffineMap(
@@ -100,7 +105,7 @@ def _projecting(job: Job, scaling: Scaling, block: Floats) -> AffineMap:
         matrix=matrix,
         bias=-np.einsum("nk,n->k", matrix, widened(scaling.remainder * center, used, width)),
         ignored=np.isin(np.arange(width), used, invert=True),
-        missing=job.options.missing,
+        missing=rows.options.missing,
         means=Means(widened(scaling.mean, used, width), widened(scaling.remainder, used, width)),
     )
 
@@ -109,9 +114,9 @@ def _saved(search: Search, done: int) -> dict[str, Array]:
     return {"done": np.array(done), "size": np.array(search.size), **search.state()}
 
 
-def _resume(search: Search, fitting: Fitting) -> int:
+def _resume(search: Search, checkpoint: Checkpoint) -> int:
     """Returns how many iterations are done."""
-    earlier = fitting.runner.checkpoint.recall("search")
+    earlier = checkpoint.recall("search")
     if earlier is None:
         search.advance()
         return 0

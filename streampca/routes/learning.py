@@ -1,217 +1,179 @@
-"""The passes before the fit, which learn what the steps need: a median, and one survey."""
+"""Before the route's own passes, a fit learns its steps: in passes of their own, and one survey.
+
+Every shard learns from all the rows, so that shards learn the same and can be merged.
+"""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from streampca import wording
-from streampca.core.arrays import Array, Floats
+from streampca.core.arrays import Array
 from streampca.core.prepare import top_variable
-from streampca.core.prepare.steps import Centring, Clipping, Steps
+from streampca.core.prepare.column_steps import FillAbsent
+from streampca.core.prepare.row_steps import Log1p
+from streampca.core.prepare.step import ColumnStatistics, ColumnStep, OwnPass, RowStep
+from streampca.core.prepare.steps import Steps, wanted_kinds
+from streampca.core.prepare.surveyed import own_passes, ranks_by_dispersion, survey_reasons
+from streampca.core.prepare.top_variable import CountsSurveyReduction, Surveys
 from streampca.core.reductions.gaps import Means
-from streampca.core.reductions.medians import TotalsReduction
 from streampca.core.reductions.reduction import Reduction
-from streampca.core.reductions.survey import CountsSurveyReduction, Survey, SurveyReduction, Surveys
-from streampca.core.solve.scaling import check_enough_left, degrees_of, scale_of
-from streampca.engine.job import Job
-from streampca.engine.passes import summing
-from streampca.engine.plan import Step
-from streampca.engine.preparing import fills_with_means
+from streampca.core.reductions.survey import Survey, SurveyReduction
+from streampca.core.solve.scaling import check_enough_left
+from streampca.engine.passes.summing import SumPass
+from streampca.engine.runner import Runner
 from streampca.errors import InputError
-from streampca.inputs.stream import Stream
-from streampca.options.table import Missing, Options
-from streampca.routes.route import VECTOR_BYTES, Fitting, passing_tiles
-from streampca.sources.stack import Stack
+from streampca.inputs.prepared import PreparedRows
+from streampca.routes.route import VECTOR_BYTES, passing_tiles
+from streampca.stored import SURVEY_PASS
+
+_GROUP_BYTES = 26  # for each group and column: its mean in two terms, its weight and two masks
 
 
-def by_dispersion(options: Options) -> bool:
-    """Whether `--top-variable` takes the values for counts."""
-    return bool(options.normalize_total or options.log1p) and not options.normalize_l2
+def learning_passes(rows: PreparedRows) -> list[SumPass[Any]]:
+    """Return the passes that `learnt` will run, which may be none."""
+    passes = [_own_pass(rows, kind, own) for kind, own in own_passes(rows.options)]
+    return [*passes, _survey_pass(rows)] if _reasons(rows) else passes
 
 
-def surveys(options: Options) -> bool:
-    """Whether a fit may need a pass over all its rows before it can sum any."""
-    fills = "mean" in (options.missing, options.absent_columns)
-    learns = options.top_variable or options.clip or options.normalize_total == "median"
-    return bool(fills or learns or options.center_by is not None)
+def learnt_bytes(rows: PreparedRows) -> int:
+    """Return what the survey's findings take, which is held for the rest of the job."""
+    each_column = VECTOR_BYTES + _GROUP_BYTES * len(rows.groups)
+    return len(rows.columns) * each_column if _reasons(rows) else 0
 
 
-class Learning:
-    """Shards each learn from all the rows, so that they learn the same and can be merged."""
-
-    def __init__(self, job: Job) -> None:
-        self._job, options = job, job.options
-        self._groups = job.row_info.groups if job.row_info else ()
-        reasons = {
-            "--top-variable": options.top_variable,
-            "--center-by": self._groups,
-            "--clip": options.clip,
-            "--absent-columns mean": fills_with_means(job),
-        }
-        self._reasons = [flag for flag, applies in reasons.items() if applies]
-        self._counts = bool(options.top_variable) and by_dispersion(options)
-        self._values = not self._counts or len(self._reasons) > 1 or options.missing == "mean"
-
-    def __bool__(self) -> bool:
-        return bool(self._reasons) or self._job.options.normalize_total == "median"
-
-    def steps(self, numbered: bool) -> list[Step]:
-        steps = []
-        if self._job.options.normalize_total == "median":
-            whole = _only_totalled(self._job)
-            steps.append(
-                Step(
-                    name="totals",
-                    purpose="an extra pass, to find the median total",
-                    demand=summing.demand(whole, TotalsReduction(passing_tiles(whole))),
-                    label=None if numbered else "Totals",
-                )
-            )
-        if self._reasons:
-            surveyed, surveying = self._surveying(self._job)
-            steps.append(
-                Step(
-                    name="learn",
-                    purpose=f"an extra pass, to survey the columns for {', '.join(self._reasons)}",
-                    demand=summing.demand(surveyed.whole, surveying),
-                    label=None if numbered else "Preparation",
-                )
-            )
-        return steps
-
-    @property
-    def held_bytes(self) -> int:
-        """By what has been learnt, for the rest of the job."""
-        if not self._reasons:
-            return 0
-        return len(self._job.columns) * (VECTOR_BYTES + 26 * len(self._groups))
-
-    def expected(self) -> Job:
-        """A stand-in for the job that `learn` will give, to plan with."""
-        job, options = self._job, self._job.options
-        if not self._reasons:
-            return job
-        width, steps = job.planned_columns, job.steps
-        vector, table = np.zeros(width), np.broadcast_to(0.0, (len(self._groups), width))
-        if self._groups:
-            steps = replace(steps, centring=Centring(self._groups, table, table))
-        if options.clip:
-            steps = replace(steps, clipping=Clipping(vector, vector, vector))
-        means = None if options.clip else Means(vector, vector)
-        chosen = np.arange(width) if options.top_variable else None
-        return replace(job, steps=steps, chosen=chosen, means=means)
-
-    def learn(self, fitting: Fitting) -> Job:
-        job = self._job
-        if job.options.normalize_total == "median":
-            job = replace(job, steps=replace(job.steps, total=_median_total(job, fitting)))
-        if not self._reasons:
-            return job
-        surveyed, surveying = self._surveying(job)
-        found: Survey | Surveys = fitting.sum_once("learn", surveyed.whole, surveying)
-        counts, values = (
-            (found.counts, found.values) if isinstance(found, Surveys) else (found, found)
-        )
-        check_enough_left(
-            values.count, values.dropped, values.used.size, job.options, job.whole.name
-        )
-        if job.options.top_variable:
-            job = replace(job, chosen=self._most_variable(counts, values))
-        return self._with_column_steps(job, values) if self._values else job
-
-    def _surveying(self, job: Job) -> tuple[Job, Reduction[Any]]:
-        """The job whose rows to survey, and how. Dispersions are of the counts, before any log."""
-        logs_later = self._counts and job.steps.log1p
-        surveyed = replace(job, steps=replace(job.steps, log1p=False)) if logs_later else job
-        surveying = SurveyReduction(
-            passing_tiles(surveyed.whole), self._missing, len(self._groups) or 1
-        )
-        if self._counts and self._values and (logs_later or self._groups):
-            return surveyed, CountsSurveyReduction(surveying.tiles, surveying, logs_later)
-        return surveyed, surveying
-
-    @property
-    def _missing(self) -> Missing:
-        """Rows cannot be dropped yet for gaps in columns that may not be chosen, or are absent."""
-        job, missing = self._job, self._job.options.missing
-        unsure = fills_with_means(job) or (missing == "drop" and job.options.top_variable)
-        return "mean" if unsure else missing
-
-    def _most_variable(self, counts: Survey, values: Survey) -> Array:
-        job, usable = self._job, values.used
-        assert job.options.top_variable is not None
-        if not self._counts:
-            return usable[
-                top_variable.by_variance(values.squares[usable], job.options.top_variable)
-            ]
-        variances = counts.squares[usable] / np.maximum(counts.present[0, usable] - 1, 1)
-        chosen = top_variable.by_dispersion(
-            counts.shift[usable], variances, job.options.top_variable
-        )
-        if not chosen.size:
-            raise InputError(
-                f"No column of {job.whole.name} has a dispersion to be chosen by, since none has "
-                "both a positive mean and a variance. Check that it holds counts."
-            )
-        return usable[chosen]
-
-    def _with_column_steps(self, job: Job, survey: Survey) -> Job:
-        options, steps = job.options, job.steps
-        chosen = slice(None) if job.chosen is None else job.chosen
-        shifts, remainders = survey.shifts[:, chosen], survey.remainders[:, chosen]
-        means = Means(shifts[0], remainders[0])
-        if self._groups:
-            assert job.row_info is not None
-            # In place, since the table can be large. A later run that recalls it does the same.
-            shifts[survey.present[:, chosen] == 0] = np.nan
-            centring = Centring(self._groups, shifts, remainders, job.row_info.calendar)
-            steps, means = (
-                replace(steps, centring=centring),
-                Means(*np.zeros((2, len(job.columns)))),
-            )
-        if options.clip:
-            clipping = _clipping(survey.squares[chosen], means.shift, survey.weight, job)
-            steps = replace(steps, clipping=clipping)
-        if fills_with_means(job):
-            steps = replace(steps, fill=means.shift)
-        job = replace(job, steps=steps)
-        if options.missing == "mean" or fills_with_means(job):
-            job = job.filling_gaps_with(survey, means)
-        return replace(job, means=None) if options.clip else job  # clipping moves them
+def expected(rows: PreparedRows) -> PreparedRows:
+    """Return a stand-in for what `learnt` will give, of the right sizes to plan with."""
+    if not _reasons(rows):
+        return rows
+    width = rows.inputs.planned_columns
+    vector, table = np.zeros(width), np.broadcast_to(0.0, (len(rows.groups), width))
+    means = Means(vector, vector)
+    blank = ColumnStatistics(rows.groups, "", table, table, means, vector, 2.0, "")
+    steps, gap_fill = _column_steps(rows, blank)
+    chosen = np.arange(width) if rows.options.top_variable else None
+    return replace(rows, steps=steps, chosen=chosen, gap_fill=gap_fill)
 
 
-def learning_notes(job: Job) -> list[str]:
-    wanted, chosen = job.options.top_variable, len(job.columns)
+def learnt(rows: PreparedRows, runner: Runner) -> PreparedRows:
+    """Run the learning passes, and return the rows with all their steps and chosen columns."""
+    for kind, own in own_passes(rows.options):
+        first = _own_pass(rows, kind, own)
+        step = own.learn(first.reduction, partial(_run_again, runner, first), rows.whole.name)
+        rows = replace(rows, steps=rows.steps.plus(step))
+    if not _reasons(rows):
+        return rows
+    options, found = rows.options, runner.sum(_survey_pass(rows))
+    counts, values = (found.counts, found.values) if isinstance(found, Surveys) else (found, found)
+    check_enough_left(values.count, values.dropped, values.used.size, options, rows.whole.name)
+    if options.top_variable:
+        rows = replace(rows, chosen=_most_variable(rows, counts, values))
+    if not _surveys_values(rows):
+        return rows
+    steps, gap_fill = _column_steps(rows, _statistics(rows, values))
+    if options.missing == "mean" or steps.get(FillAbsent):
+        rows = rows.filling_gaps_with(values, gap_fill)
+    return replace(rows, steps=steps)
+
+
+def learning_notes(rows: PreparedRows) -> list[str]:
+    """Return a warning if `--top-variable` chose another number of columns than it was given."""
+    wanted, chosen = rows.options.top_variable, len(rows.columns)
     if not wanted or chosen == wanted:
         return []
     why = "several tie for the last place" if chosen > wanted else "no more can be ranked"
     return [f"--top-variable {wanted} chose {wording.count(chosen, 'column')}, because {why}."]
 
 
-def _only_totalled(job: Job) -> Stack | Stream:
-    return replace(job, steps=Steps(total=1.0)).whole
+def _reasons(rows: PreparedRows) -> list[str]:
+    return survey_reasons(rows.inputs.effective_options)
 
 
-def _median_total(job: Job, fitting: Fitting) -> float:
-    whole = _only_totalled(job)
-    tallying, number = TotalsReduction(passing_tiles(whole)), None
-    while True:
-        histogram = fitting.sum_once("totals", whole, tallying, number=number)
-        if not histogram.bins.size:
-            raise InputError(
-                f"{job.whole.name} holds only zeros, so it has no median total. Check it."
-            )
-        low, high = histogram.middle()
-        if not histogram.bits_dropped:
-            return (low + high) / 2
-        tallying, number = replace(tallying, between=(low, high)), (number or 1) + 1
+def _own_pass(rows: PreparedRows, kind: type[RowStep], own: OwnPass) -> SumPass[Any]:
+    whole = replace(rows, steps=rows.steps.up_to(kind)).whole
+    return SumPass(
+        name=own.name,
+        title=own.title,
+        purpose=f"an extra pass, {own.purpose}",
+        rows=whole,
+        reduction=own.reduction(passing_tiles(whole)),
+        remembered=True,
+    )
 
 
-def _clipping(squares: Floats, means: Floats, weight: float, job: Job) -> Clipping:
-    options = job.options
-    assert options.clip is not None
-    if not options.center:
-        squares, means = squares + weight * means**2, np.zeros(len(means))
-    scale = scale_of(squares, degrees_of(weight, options, job.whole.name), options)
-    return Clipping(means - options.clip * scale, means + options.clip * scale, scale)
+def _run_again(runner: Runner, first: SumPass[Any], reduction: Any, number: int | None) -> Any:
+    return runner.sum(replace(first, reduction=reduction, number=number))
+
+
+def _surveys_values(rows: PreparedRows) -> bool:
+    """Tell whether the prepared values need a survey, or only the counts behind them."""
+    options = rows.options
+    return not ranks_by_dispersion(options) or len(_reasons(rows)) > 1 or options.missing == "mean"
+
+
+def _survey_pass(rows: PreparedRows) -> SumPass[Any]:
+    options, of_counts = rows.options, ranks_by_dispersion(rows.options)
+    logs_later = of_counts and options.log1p  # dispersions are those of the counts
+    whole = replace(rows, steps=rows.steps.without(Log1p)).whole if logs_later else rows.whole
+    # Rows cannot be dropped yet for gaps in columns that may not be chosen, or are absent.
+    unsure = rows.steps.get(FillAbsent) or (options.missing == "drop" and options.top_variable)
+    missing = "mean" if unsure else options.missing
+    survey = SurveyReduction(passing_tiles(whole), missing, len(rows.groups) or 1)
+    of_both = of_counts and _surveys_values(rows) and (logs_later or rows.groups)
+    reduction: Reduction[Any] = (
+        CountsSurveyReduction(survey.tiles, survey, logs_later) if of_both else survey
+    )
+    return SumPass(
+        name=SURVEY_PASS,
+        title="Preparation",
+        purpose=f"an extra pass, to survey the columns for {', '.join(_reasons(rows))}",
+        rows=whole,
+        reduction=reduction,
+        remembered=True,
+    )
+
+
+def _most_variable(rows: PreparedRows, counts: Survey, values: Survey) -> Array:
+    wanted, usable = rows.options.top_variable, values.used
+    assert wanted is not None
+    if not ranks_by_dispersion(rows.options):
+        return usable[top_variable.by_variance(values.squares[usable], wanted)]
+    variances = counts.squares[usable] / np.maximum(counts.present[0, usable] - 1, 1)
+    chosen = top_variable.by_dispersion(counts.shift[usable], variances, wanted)
+    if not chosen.size:
+        raise InputError(
+            f"No column of {rows.whole.name} has a dispersion to be chosen by, since none has "
+            "both a positive mean and a variance. Check that it holds counts."
+        )
+    return usable[chosen]
+
+
+def _statistics(rows: PreparedRows, survey: Survey) -> ColumnStatistics:
+    chosen = slice(None) if rows.chosen is None else rows.chosen
+    shifts, remainders = survey.shifts[:, chosen], survey.remainders[:, chosen]
+    if rows.groups:  # in place, since the table can be large. A run that recalls it does the same.
+        shifts[survey.present[:, chosen] == 0] = np.nan
+    return ColumnStatistics(
+        groups=rows.groups,
+        calendar=rows.row_info.calendar if rows.row_info else "",
+        shifts=shifts,
+        remainders=remainders,
+        means=Means(shifts[0], remainders[0]),
+        squares=survey.squares[chosen],
+        weight=survey.weight,
+        rows_name=rows.whole.name,
+    )
+
+
+def _column_steps(rows: PreparedRows, found: ColumnStatistics) -> tuple[Steps, Means | None]:
+    """Return the steps with those of the columns added, and the means they leave if known."""
+    steps, options, are_means_known = rows.steps, rows.inputs.effective_options, True
+    for kind in wanted_kinds(options, ColumnStep):
+        steps = steps.plus(step := kind.learn(found, options))
+        if means := step.means_after(found.means):
+            found = replace(found, means=means)
+        else:
+            are_means_known = False
+    return steps, found.means if are_means_known else None

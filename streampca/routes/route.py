@@ -1,108 +1,50 @@
-"""What every route provides, and what it has to run its passes with."""
+"""A `Route` is one way to get from prepared rows to a model."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
 from typing import ClassVar
 
 from streampca.core.blocks import TileSize
-from streampca.core.kernels.gram import SPARSE_TILE_ROWS, panels, passing_tile_rows
+from streampca.core.kernels.gram import SPARSE_TILE_ROWS, passing_tile_rows
 from streampca.core.model.data import Model
-from streampca.core.reductions.reduction import Reduction, Result
-from streampca.engine.job import Job
-from streampca.engine.passes import summing
-from streampca.engine.passes.merge_tree import MergeTree
-from streampca.engine.plan import Plan, Step
+from streampca.engine.passes.stage import Stage
 from streampca.engine.runner import Runner
-from streampca.errors import BadValueError
+from streampca.inputs.prepared import PreparedRows
 from streampca.inputs.stream import Stream
 from streampca.sources.stack import Stack
-from streampca.stored import pack, unpack
 
-# For each column: a survey or a model's vectors, and their temporaries.
-VECTOR_BYTES = 120
-
-
-@dataclass
-class Fitting:
-    """One run of a route."""
-
-    runner: Runner
-    plan: Plan
-    replan: Callable[[int], Plan]  # for that many components
-    folder: Path  # for the route to make and fill, if it needs scratch space
-    rows_read: int = 0  # by the last pass
-
-    def sum(
-        self,
-        name: str,
-        rows: Stack | Stream,
-        reduction: Reduction[Result],
-        *,
-        number: int | None = None,
-        unit: str = "rows",
-    ) -> Result:
-        """Run the planned pass `name`, or the `number`th of several such."""
-        stage, suffix = self.plan.passes[name], "" if number is None else f" {number}"
-        tree = MergeTree(reduction, name + suffix.strip(), self.runner)
-        try:
-            self.rows_read = summing.run(
-                rows, reduction, tree, stage.schedule, self.runner, stage.label + suffix, unit
-            )
-            if len(panels(reduction.gram_size or 1)) > 1:
-                tree.save()  # a solve this large takes a while
-            return tree.finish() if tree.rows else reduction.reducer(map)(())
-        except BadValueError as error:
-            raise rows.locate(error) from None
-
-    def once(self, name: str, kind: type[Result], make: Callable[[], Result]) -> Result:
-        """The result of `make`, which a later run finds in the checkpoint."""
-        if earlier := self.runner.checkpoint.recall(name):
-            with earlier as arrays:
-                self.rows_read = 0
-                return unpack(kind, arrays)
-        result = make()
-        self.runner.checkpoint.remember(name, lambda: pack(result))
-        return result
-
-    def sum_once(
-        self,
-        name: str,
-        rows: Stack | Stream,
-        reduction: Reduction[Result],
-        unit: str = "rows",
-        number: int | None = None,
-    ) -> Result:
-        summed = partial(self.sum, name, rows, reduction, number=number, unit=unit)
-        return self.once(f"{name}{number or ''}", reduction.result_type, summed)
+VECTOR_BYTES = 120  # for each column: a survey's or a model's vectors, and their temporaries
 
 
 class Route(ABC):
-    name: ClassVar[str]
-    mapping_label: ClassVar[str | None] = None
-    scratch_bytes = 0  # on disk
+    """A route declares its stages, and then runs the same passes through a `Runner`."""
 
-    def __init__(self, job: Job) -> None:
-        self.job = job
-        self.columns = job.rows.columns
+    name: ClassVar[str]
+    numbers_passes: ClassVar[bool] = True  # which a route cannot if it repeats them
+    rows_read = 0  # by its main pass, once it has run
+
+    def __init__(self, rows: PreparedRows, row_count: int | None) -> None:
+        """`row_count` is how many rows the model is to have, if that is known beforehand."""
+        self.rows, self.options, self.row_count = rows, rows.options, row_count
+        self.columns = rows.own.columns
 
     @property
     @abstractmethod
-    def planned_components(self) -> int: ...
+    def planned_components(self) -> int:
+        """The number of components, or a stand-in for it where the variances decide."""
 
     def model_bytes(self, n_components: int) -> int:
         return self.columns * (8 * n_components + VECTOR_BYTES)
 
     @abstractmethod
-    def steps(self, n_components: int) -> list[Step]: ...
+    def stages(self, n_components: int) -> list[Stage]:
+        """Return its passes and its solve in order, for the plan."""
 
     @abstractmethod
-    def fit(self, fitting: Fitting) -> tuple[Model, int]:
-        """The model, and the rows that the route's main pass read in this run."""
+    def fit(self, runner: Runner, replan: Callable[[int], object]) -> Model:
+        """Run the stages. `replan` plans the whole job again for a number of components."""
 
 
 def passing_tiles(rows: Stack | Stream) -> TileSize:
-    """For a pass that makes no Gram matrix."""
+    """Return the size of the tiles for a pass that makes no Gram matrix."""
     return rows.tiles(SPARSE_TILE_ROWS if rows.is_sparse else passing_tile_rows(rows.columns))

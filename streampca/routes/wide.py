@@ -1,6 +1,9 @@
 """The route for more columns than rows: passes over blocks of columns, around an m × m solve."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +12,7 @@ from streampca.core.blocks import TileSize
 from streampca.core.kernels.gram import tile_rows
 from streampca.core.model.data import Model
 from streampca.core.reductions.gaps import Tally
+from streampca.core.reductions.reduction import Reduction, Result
 from streampca.core.solve.eigen import eigensolve_bytes
 from streampca.core.solve.scaling import Scaling, check_enough_left, make_model, most_components
 from streampca.core.solve.search import orthonormalise
@@ -16,157 +20,158 @@ from streampca.core.solve.wide import (
     Loadings,
     LoadingsReduction,
     Preparation,
+    RowGaps,
     RowGapsReduction,
+    RowGram,
     RowGramReduction,
     RowSolution,
     solve_rows,
 )
 from streampca.engine.executors.executor import Handle
-from streampca.engine.job import Job
-from streampca.engine.passes import summing
+from streampca.engine.passes.stage import Stage
+from streampca.engine.passes.summing import SumPass, segment_rows
 from streampca.engine.passes.tiling import blas_thread_bytes
-from streampca.engine.plan import Step
 from streampca.engine.runner import Runner
+from streampca.engine.schedule import BLAS_BUFFERS, Memory
 from streampca.errors import BadValueError
+from streampca.inputs.prepared import PreparedRows
 from streampca.options.table import SOLVING
 from streampca.routes.by_columns import ByColumns
-from streampca.routes.route import VECTOR_BYTES, Fitting, Route
+from streampca.routes.covariance import solve_memory
+from streampca.routes.route import VECTOR_BYTES, Route
 from streampca.sources.stack import Stack
-
-_COLUMNS = "columns"
 
 
 class Wide(Route):
+    """The exact route for wide data. Its passes run over the input transposed."""
+
     name = "wide"
 
-    def __init__(self, job: Job) -> None:
-        super().__init__(job)
+    def __init__(self, rows: PreparedRows, row_count: int | None) -> None:
+        super().__init__(rows, row_count)
+        stack = rows.stack
         weights = np.concatenate(
-            [row_info["weight"] for row_info in job.stack.row_info()] or [np.ones(job.stack.rows)]
+            [each["weight"] for each in stack.row_info()] or [np.ones(stack.rows)]
         )
         self._kept = np.flatnonzero(weights > 0)  # the scratch copy holds only these
-        self._rows, self._weights = len(self._kept), weights[self._kept]
-        self._tiles = TileSize(tile_rows(self._rows), self._rows)
+        self._count, self._weights = len(self._kept), weights[self._kept]
+        self._tiles = TileSize(tile_rows(self._count), self._count)
+        self._by_columns = ByColumns(stack)
         self._preparation = Preparation(
-            job.options.only((*SOLVING, "missing")),
+            self.options.only((*SOLVING, "missing")),
             row_weights=None if (self._weights == 1).all() else self._weights,
-            column_weights=job.columns.weights,
-            scale=job.steps.clipping.scale if job.steps.clipping else None,
+            column_weights=rows.columns.weights,
+            scale=rows.steps.scale,
         )
-        self._columns_read = 0
-        self.scratch_bytes = ByColumns(job.stack).scratch_bytes
 
     @property
     def planned_components(self) -> int:
-        """Of a fraction the least: at this width, its bound would seldom fit."""
-        options = self.job.options
-        return 1 if options.learns_count else most_components(self._rows, self.columns, options)
+        """For a fraction this is the least, since at this width its bound would seldom fit."""
+        options = self.options
+        return 1 if options.learns_count else most_components(self._count, self.columns, options)
 
-    def steps(self, n_components: int) -> list[Step]:
-        rows, options, by_columns = self._rows, self.job.options, ByColumns(self.job.stack)
-        columns, steps = by_columns.for_planning(), by_columns.steps()
-        if options.missing == "drop":
-            demand = summing.demand(columns, RowGapsReduction(self._tiles))
-            purpose = "an extra pass, to find the rows with gaps for --missing drop"
-            steps.append(Step(name="gaps", purpose=purpose, demand=demand))
-        solving = eigensolve_bytes(rows, most_components(rows, self.columns, options))
-        held = Loadings.bytes_of(n_components, self.columns) + blas_thread_bytes(rows)
-        finding = self._finding_loadings(columns, self._preparation, n_components)
+    def stages(self, n_components: int) -> list[Stage]:
+        count, columns = self._count, self._by_columns.for_planning()
+        solving = eigensolve_bytes(count, most_components(count, self.columns, self.options))
+        finding = self._loadings_pass(columns, self._preparation, n_components)
+        held = {
+            "components": Loadings.bytes_of(n_components, self.columns),
+            BLAS_BUFFERS: blas_thread_bytes(count),
+        }
+        finishing = {
+            "column statistics": VECTOR_BYTES * self.columns,
+            "shared arrays": finding.reduction.footprint.shared,
+        }
         return [
-            *steps,
-            Step(
-                name="gram",
-                purpose="the Gram matrix of the rows",
-                demand=summing.demand(columns, RowGramReduction(self._tiles, self._preparation)),
-            ),
-            Step(name="solve", held_bytes=8 * rows**2 + solving + blas_thread_bytes(rows)),
-            Step(
-                name="loadings",
-                purpose="the components",
-                demand=replace(summing.demand(columns, finding), groupable=False),
-                held_bytes=held,
-            ),
-            Step(
-                name="finish", held_bytes=held + VECTOR_BYTES * self.columns + finding.shared_bytes
-            ),
+            *self._by_columns.stages(),
+            *([self._gaps_pass(columns)] if self.options.missing == "drop" else []),
+            self._gram_pass(columns, self._preparation),
+            Stage(name="solve", held=solve_memory(count, solving)),
+            finding.holding(held),
+            Stage(name="finish", held=Memory(held | finishing)),
         ]
 
-    def fit(self, fitting: Fitting) -> tuple[Model, int]:
-        job = self.job
-        columns = ByColumns(job.stack).transposed(fitting)
+    def fit(self, runner: Runner, replan: Callable[[int], object]) -> Model:
+        rows, options = self.rows, self.options
+        columns = self._by_columns.transposed(runner)
         try:
-            preparation, dropped = self._without_gaps(columns, fitting)
-            solution = fitting.once(
-                "solution", RowSolution, lambda: self._solve(columns, preparation, dropped, fitting)
+            preparation, dropped = self._without_gaps(columns, runner)
+            solve = partial(self._solve, columns, preparation, dropped, runner)
+            solution = runner.once("solution", RowSolution, solve)
+            if (count := len(solution.vectors)) != self.planned_components:
+                runner.checkpoint.save(spans=())  # should more memory be needed, this much is done
+                replan(count)
+            gathered = _Gathered(count, self.columns, runner)
+            runner.sum_into(
+                self._loadings_pass(columns, preparation, count, solution.vectors), gathered
             )
-            loadings = self._loadings(columns, preparation, solution, fitting)
         except BadValueError as error:
             row = int(self._kept[error.column])
-            raise job.rows.locate(BadValueError(row, error.row, error.cause)) from None
-        job.whole.check_unchanged()
+            raise rows.own.locate(BadValueError(row, error.row, error.cause)) from None
+        rows.whole.check_unchanged()
+        self.rows_read = rows.stack.rows * runner.rows_read["gram"] // self.columns
 
-        options, rows = job.options, self._rows - dropped
+        loadings = gathered.loadings
         tally = Tally(
-            count=rows,
+            count=self._count - dropped,
             weight=self._weight(preparation),
             gaps=loadings.gaps,
             dropped=dropped,
             missing=options.missing,
         )
         sums = loadings.shift, loadings.remainder, loadings.squares
-        scaling = Scaling.of(tally, *sums, options, job.rows.name, job.columns, job.steps)
+        scaling = Scaling.of(tally, *sums, options, rows.own.name, rows.columns, rows.steps)
         components = _compacted(loadings.components, scaling.used)
         orthonormalise(components)
         model = make_model(scaling, solution.spectrum, components, options, self.name)
-        model = replace(model, squared_variances=solution.squares)
-        return model, job.stack.rows * self._columns_read // self.columns
+        return replace(model, squared_variances=solution.squares)
 
     def _weight(self, preparation: Preparation) -> float:
         kept = preparation.kept_rows
         return float((self._weights if kept is None else self._weights[kept]).sum())
 
-    def _without_gaps(self, columns: Stack, fitting: Fitting) -> tuple[Preparation, int]:
-        """Also returns how many rows that drops."""
-        options = self.job.options
-        if options.missing != "drop":
+    def _without_gaps(self, columns: Stack, runner: Runner) -> tuple[Preparation, int]:
+        """Return the preparation without the rows that `--missing drop` drops, and their count."""
+        if self.options.missing != "drop":
             return self._preparation, 0
-        found = fitting.sum_once("gaps", columns, RowGapsReduction(self._tiles), _COLUMNS)
-        kept = np.flatnonzero(~found.dropped)
-        dropped = self._rows - len(kept)
-        check_enough_left(len(kept), dropped, self.columns, options, self.job.rows.name)
+        kept = np.flatnonzero(~runner.sum(self._gaps_pass(columns)).dropped)
+        dropped = self._count - len(kept)
+        check_enough_left(len(kept), dropped, self.columns, self.options, self.rows.own.name)
         return replace(self._preparation, kept_rows=kept if dropped else None), dropped
 
     def _solve(
-        self, columns: Stack, preparation: Preparation, dropped: int, fitting: Fitting
+        self, columns: Stack, preparation: Preparation, dropped: int, runner: Runner
     ) -> RowSolution:
-        summed = fitting.sum(
-            "gram", columns, RowGramReduction(self._tiles, preparation), unit=_COLUMNS
+        summed, weight = (
+            runner.sum(self._gram_pass(columns, preparation)),
+            self._weight(preparation),
         )
-        self._columns_read = fitting.rows_read
-        with fitting.runner.observer.uninterruptible(self._rows):
-            return solve_rows(
-                summed, self._weight(preparation), dropped, self.job.options, self.job.rows.name
-            )
+        with runner.observer.uninterruptible(self._count):
+            return solve_rows(summed, weight, dropped, self.options, self.rows.own.name)
 
-    def _loadings(
-        self, columns: Stack, preparation: Preparation, solution: RowSolution, fitting: Fitting
-    ) -> Loadings:
-        runner, count = fitting.runner, len(solution.vectors)
-        if count != fitting.plan.n_components:
-            runner.checkpoint.save(spans=())  # should more memory be needed, this much is done
-            fitting.plan = fitting.replan(count)
-        stage, gathered = fitting.plan.passes["loadings"], _Gathered(count, self.columns, runner)
-        finding = replace(
-            self._finding_loadings(columns, preparation, count), vectors=solution.vectors
-        )
-        summing.run(columns, finding, gathered, stage.schedule, runner, stage.label, _COLUMNS)
-        return gathered.loadings
+    def _gaps_pass(self, columns: Stack) -> SumPass[RowGaps]:
+        purpose = "an extra pass, to find the rows with gaps for --missing drop"
+        finding = RowGapsReduction(self._tiles)
+        return _pass("gaps", purpose, columns, finding, remembered=True)
 
-    def _finding_loadings(
-        self, columns: Stack, preparation: Preparation, n_components: int
-    ) -> LoadingsReduction:
-        segments = columns.segments(self._tiles.rows, summing.segment_rows(self._tiles))
-        return LoadingsReduction(self._tiles, preparation, n_components, next(segments).rows)
+    def _gram_pass(self, columns: Stack, preparation: Preparation) -> SumPass[RowGram]:
+        summing = RowGramReduction(self._tiles, preparation)
+        return _pass("gram", "the Gram matrix of the rows", columns, summing)
+
+    def _loadings_pass(
+        self, columns: Stack, preparation: Preparation, count: int, vectors: Floats | None = None
+    ) -> SumPass[Loadings]:
+        longest = next(columns.segments(self._tiles.rows, segment_rows(self._tiles))).rows
+        finding = LoadingsReduction(self._tiles, preparation, count, longest, vectors)
+        return _pass("loadings", "the components", columns, finding, groupable=False)
+
+
+def _pass(
+    name: str, purpose: str, columns: Stack, reduction: Reduction[Result], **others: Any
+) -> SumPass[Result]:
+    return SumPass(
+        name=name, purpose=purpose, rows=columns, reduction=reduction, unit="columns", **others
+    )
 
 
 class _Gathered:
@@ -190,7 +195,7 @@ class _Gathered:
         checkpoint, done = self._runner.checkpoint, np.array([self.rows, self.segments])
         checkpoint.remember("loadings", lambda: {"done": done, **self._views()}, self.rows)
         checkpoint.save(spans=())
-        checkpoint.clear_shelf()
+        checkpoint.clear_spilled()
 
     def _views(self) -> dict[str, Array]:
         """Of what is done, with each component apart so that none takes much to read back."""

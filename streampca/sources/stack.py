@@ -13,6 +13,7 @@ import numpy as np
 from streampca.core.arrays import Array
 from streampca.core.blocks import TileSize, sum_faster_as_integers
 from streampca.core.model.data import Origin
+from streampca.core.prepare.column_steps import CenterBy
 from streampca.core.prepare.steps import NO_STEPS, Steps
 from streampca.errors import BadValueError, InputChangedError, InputError, blaming
 from streampca.sources.source import Source
@@ -67,7 +68,7 @@ class Stack:
         *self._starts, self.rows = accumulate((piece.rows for piece in pieces), initial=0)
         self.columns = first.shape[1]
         self.dtypes: set[np.dtype[Any]] = {source.dtype for source in self.sources}
-        self.is_sparse = all(source.is_sparse for source in self.sources) and not steps.centring
+        self.is_sparse = all(source.is_sparse for source in self.sources) and steps.keeps_sparse
         self.holds_small_integers = not steps and all(
             sum_faster_as_integers(source.dtype, self.columns) and not source.is_sparse
             for source in self.sources
@@ -104,14 +105,16 @@ class Stack:
         while rows > _LEAST_SPARSE_ROWS and any(map(is_large, self.sources)):
             rows //= 2
         sparse = [self._values_made(each, rows) for each in self.sources if each.is_sparse]
-        most = None if self.steps.centring else max(sparse, default=None)
+        most = max(sparse, default=None) if self.steps.keeps_sparse else None
         return TileSize(rows, self.columns, not self.is_sparse, most, self.holds_small_integers)
 
     def preparing_bytes(self, rows: int) -> int:
         """What a worker takes to put tiles of that many rows through the steps."""
         return max(
             self.steps.working_bytes(
-                source.values_read(rows), self._values_made(source, rows), source.is_sparse
+                source.values_read(rows),
+                self._values_made(source, rows),
+                rows * source.stored.shape[1] if source.is_sparse else None,
             )
             if isinstance(source, WithRowInfo)
             else 0
@@ -134,7 +137,7 @@ class Stack:
 
     def row_info_digest(self) -> str | None:
         """None if they change nothing."""
-        digest, matter = hashlib.sha256(), bool(self.steps.centring)
+        digest, matter = hashlib.sha256(), bool(self.steps.get(CenterBy))
         for row_info in self.row_info():
             digest.update(row_info.tobytes())
             matter |= bool((row_info["weight"] != 1).any() or row_info["group"].any())
@@ -233,7 +236,7 @@ class Stack:
 
     def _values_made(self, source: Source, rows: int) -> int:
         whole = rows * self.columns
-        if self.steps.centring:
+        if not self.steps.keeps_sparse:
             return whole
         return min(source.most_values(rows) + self.steps.values_added(rows), whole)
 

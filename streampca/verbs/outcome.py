@@ -1,155 +1,70 @@
-"""What a job leaves for its summary, and what it has to say about a model."""
+"""A verb returns an `Outcome`, or a `DryRun`, from which its summary is made."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass
 
-import numpy as np
-
-from streampca import wording
-from streampca.core.arrays import Array
-from streampca.core.model.data import Model, Origin
-from streampca.core.solve.search import has_converged
+from streampca.core.model.data import Model
 from streampca.engine.plan import Plan
 from streampca.inputs.describing import Inputs
-from streampca.outputs.filling import RowCounts
-
-_MOST_COLUMNS_NAMED = 10
-
-
-@dataclass(frozen=True)
-class Outliers:
-    confidence: float
-    limits: Mapping[str, float]
-    counts: RowCounts
-
-    @property
-    def rows_scored(self) -> int:
-        return self.counts.rows - self.counts.blank
+from streampca.inputs.prepared import PreparedRows
+from streampca.options.table import Options
+from streampca.projection.projection import Delivered
+from streampca.routes.notes import values_imputed
+from streampca.verbs.outputs import Outputs
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Outcome:
+    """What a job has done. Its counts are of the rows that it fitted, or else that it mapped."""
+
     model: Model
-    plan: Plan
+    predicted_peak_bytes: int
     rows: int
     rows_dropped: int
     rows_masked: int
     values_imputed: int
-    inputs: Inputs | None = None
-    rows_read: int = 0  # by the fit's main pass, in this run
-    rows_written: int = 0  # in this run
-    model_output: str | None = None
-    outputs: list[str] = field(default_factory=list)
-    outputs_skipped: int = 0
-    outliers: Outliers | None = None
+    outputs: Outputs
+    inputs: Inputs | None  # a merge has none
+    rows_read: int  # by the fit's main pass, in this run
+    delivered: Delivered | None
     report: str | None = None
-    seconds: float = 0.0
 
     @classmethod
-    def of(cls, model: Model, plan: Plan, **others: Any) -> "Outcome":
+    def of(
+        cls,
+        model: Model,
+        predicted_peak_bytes: int,
+        outputs: Outputs,
+        inputs: Inputs | None = None,
+        rows_read: int = 0,
+        delivered: Delivered | None = None,
+    ) -> "Outcome":
+        """Make an outcome with the counts of the model's own fit."""
         return cls(
             model=model,
-            plan=plan,
+            predicted_peak_bytes=predicted_peak_bytes,
             rows=model.rows,
             rows_dropped=model.rows_dropped,
             rows_masked=model.rows_masked,
             values_imputed=values_imputed(model),
-            **others,
+            outputs=outputs,
+            inputs=inputs,
+            rows_read=rows_read,
+            delivered=delivered,
         )
 
 
-def with_provenance(
-    model: Model, inputs: Iterable[Origin], notes: Iterable[str], extra: Mapping[str, Any]
-) -> Model:
-    """`notes` are those on the inputs, and `extra` holds further options to record."""
-    inputs, options = tuple(inputs), {**extra, **model.options}
-    if len(datasets := {origin.dataset for origin in inputs} - {None}) == 1:
-        options["dataset"] = datasets.pop()
-    notes = (*dict.fromkeys(notes), *model_notes(model))
-    return replace(model, options=options, inputs=inputs, notes=notes)
+@dataclass(frozen=True)
+class DryRun:
+    """The plan of a job that was not run, and the shape of its data."""
 
+    plan: Plan
+    options: Options
+    name: str
+    rows: int | None
+    columns: int
+    layout: str | None = None
 
-def values_imputed(model: Model) -> int:
-    return int(model.gaps[model.used].sum()) if model.options.get("missing") == "mean" else 0
-
-
-def model_notes(model: Model) -> list[str]:
-    seen = model.rows + model.rows_dropped
-    notes = left_out_notes(model) + gap_notes(model.rows_dropped, seen, values_imputed(model))
-    if model.residuals is not None and not has_converged(
-        model.residuals, model.explained_variance, model.options["tolerance"]
-    ):
-        iterations = wording.count(model.options["iterations"], "iteration")
-        notes.append(
-            f"The solver has not converged: after {iterations} the largest residual is "
-            f"{model.residuals.max():.1e}, for a tolerance of {model.options['tolerance']:g}. "
-            "Raise --max-passes, or lower -k."
-        )
-    if model.options["n_components"] == "mle" and _keeps_just_the_rank(model):
-        notes.append(
-            "-k mle kept every component that has any variance, as it does once a column is "
-            "constant or follows from others. If the data has noise, leave those columns out."
-        )
-    return notes + rank_notes(model)
-
-
-def _keeps_just_the_rank(model: Model) -> bool:
-    return (
-        model.n_components == int((model.spectrum > model.rounding_floor).sum()) < len(model.mean)
-    )
-
-
-def rank_notes(model: Model) -> list[str]:
-    if model.total_variance == 0:
-        return ["The data has no variance, so all variances and scores are zero."]
-    if not (noise := int(model.below_floor.sum())):
-        return []
-    zeros = " Whitening gives zeros there." if model.options["whiten"] else ""
-    remedies = ["--standardize"] * (not model.options["standardize"])
-    remedies += ["--precision float64"] * (model.options["precision"] == "mixed")
-    hint = f" If columns differ greatly in scale, try {' or '.join(remedies)}." * bool(remedies)
-    return [
-        f"The data has rank {model.n_components - noise:,} as far as rounding can tell: the "
-        f"variance of the last {wording.count(noise, 'component')} is below "
-        f"{model.rounding_floor:.3g}.{zeros}{hint}"
-    ]
-
-
-def gap_notes(dropped: int, rows: int, imputed: int) -> list[str]:
-    notes = {
-        f"Left out for gaps, and NaN in any output: {dropped:,} of {rows:,} rows.": dropped,
-        f"Filled with the column's mean: {wording.count(imputed, 'gap')}.": imputed,
-    }
-    return [note for note, count in notes.items() if count]
-
-
-def ungrouped_notes(rows: int) -> list[str]:
-    return [f"In no group that the model knows, and so NaN: {wording.count(rows, 'row')}."] * bool(
-        rows
-    )
-
-
-def left_out_notes(model: Model) -> list[str]:
-    unused = np.setdiff1d(np.arange(len(model.selection)), model.used, assume_unique=True)
-    all_missing = model.gaps[unused] == model.rows + model.rows_dropped
-    reasons = {
-        "missing in every row": unused[all_missing],
-        "with gaps in the rows": unused[~all_missing],
-    }
-    return [
-        f"The model leaves out {wording.count(positions.size, 'column')} {reason} that it was "
-        f"fitted on: {_named(model, positions)}."
-        for reason, positions in reasons.items()
-        if positions.size
-    ]
-
-
-def _named(model: Model, positions: Array) -> str:
-    named = ", ".join(map(model.selection.label, positions[:_MOST_COLUMNS_NAMED]))
-    more = positions.size - _MOST_COLUMNS_NAMED
-    return (
-        named
-        + f" and {more:,} more" * (more > 0)
-        + " (counting from 0)" * (not model.selection.names)
-    )
+    @classmethod
+    def of(cls, plan: Plan, rows: PreparedRows) -> "DryRun":
+        own = rows.own
+        return cls(plan, rows.options, own.name, own.rows, own.columns, rows.inputs.layout)

@@ -1,85 +1,26 @@
-"""Plans, outcomes and models as plain data for JSON, and as text for people."""
+"""These functions give a model as plain data for JSON, and as text for people."""
 
 import math
 from typing import Any
 
 from streampca import wording
 from streampca.core.model.data import Model, Origin
-from streampca.engine import machine
-from streampca.engine.plan import Plan
+from streampca.core.prepare.column_steps import Clip, FillAbsent
+from streampca.core.prepare.step import ColumnStep, RowStep
 from streampca.stored import pack
-from streampca.verbs.outcome import Outcome, Outliers
 
 Record = dict[str, Any]
 
 _MOST_TABLE_ROWS = 20
-_ROUTES = {
+ROUTE_TEXTS = {
     "covariance": "exactly, from the covariance",
     "wide": "exactly, from the Gram matrix of the rows",
     "iterative": "iteratively",
 }
 
 
-def plan_record(plan: Plan, name: str, rows: int | None, columns: int) -> Record:
-    return {
-        "input": name,
-        "rows": rows,
-        "columns": columns,
-        "route": plan.route,
-        "n_components": plan.n_components,
-        "passes": [
-            {
-                "name": stage.label,
-                "purpose": stage.purpose,
-                "workers": stage.schedule.threads,
-                "block_rows": stage.schedule.block_rows,
-                "decodes_per_chunk": stage.schedule.decodes,
-                "peak_memory_bytes": stage.peak_bytes,
-            }
-            for stage in plan.passes.values()
-        ],
-        "solve_peak_memory_bytes": plan.solve_peak_bytes,
-        "predicted_peak_memory_bytes": plan.peak_bytes,
-        "memory_budget_bytes": plan.budget.limit_bytes,
-        "model_bytes": plan.model_bytes,
-        "output_bytes": plan.output_bytes,
-        "scratch_bytes": plan.scratch_bytes,
-    }
-
-
-def plan_text(record: Record, size_known: bool) -> str:
-    bound = "" if size_known else "at least " if record["route"] == "wide" else "at most "
-    rows = "unknown" if record["rows"] is None else f"{record['rows']:,}"
-    lines = [("Input", f"{record['input']}: {rows} rows x {record['columns']:,} columns")]
-    if "layout" in record:
-        lines.append(("Read as", record["layout"]))
-    for stage in record["passes"]:
-        decodes = stage["decodes_per_chunk"]
-        decoding = (
-            "nothing decoded twice" if decodes == 1 else f"chunks decoded up to {decodes} times"
-        )
-        workers = wording.count(stage["workers"], "worker")
-        how = f"{workers}, blocks of up to {stage['block_rows']:,}, {decoding}"
-        parts = stage["purpose"], how, wording.size(stage["peak_memory_bytes"])
-        lines.append((stage["name"], "; ".join(filter(None, parts))))
-    if solve_bytes := record["solve_peak_memory_bytes"]:
-        components = bound + wording.count(record["n_components"], "component")
-        route = _ROUTES[record["route"]]
-        lines.append(("Solve", f"{components}, {route}; {wording.size(solve_bytes)}"))
-    peak, budget = record["predicted_peak_memory_bytes"], record["memory_budget_bytes"]
-    lines.append(
-        ("Peak memory", f"{wording.size(peak)} predicted, of {wording.size(budget)} allowed")
-    )
-    if record["scratch_bytes"]:
-        lines.append(("Scratch space", wording.size(record["scratch_bytes"])))
-    for label, key in (("Model size", "model_bytes"), ("Output size", "output_bytes")):
-        if record[key]:
-            lines.append((label, bound + wording.size(record[key])))
-    return aligned(lines)
-
-
 def route_text(model: Model) -> str:
-    text = _ROUTES[model.options.get("route", "covariance")]
+    text = ROUTE_TEXTS[model.options.get("route", "covariance")]
     if model.residuals is None:
         return text
     iterations = wording.count(model.options["iterations"], "iteration")
@@ -88,21 +29,17 @@ def route_text(model: Model) -> str:
 
 def step_texts(model: Model) -> list[str]:
     """What is done to the rows before they are projected, in order."""
-    steps, options, weights = model.steps, model.options, model.column_weights
-    groups = wording.count(len(steps.centring.groups) if steps.centring else 0, "group")
-    chosen = wording.count(len(model.selection), "column")
-    median = ", the median" * (options.get("normalize_total") == "median")
-    texts = {
-        f"rows scaled to a total of {steps.total or 0:.10g}{median}": steps.total,
-        "log(1 + x)": steps.log1p,
-        "rows scaled to length 1": steps.unit_length,
-        f"{chosen} chosen by {options.get('ranked_by')}": options.get("ranked_by"),
-        f"the means of {groups} subtracted": steps.centring,
-        "standardised": options["standardize"],
-        f"clipped at {options.get('clip', 0):g}": steps.clipping,
-        "columns weighted": weights is not None,
-    }
-    return [text for text, applies in texts.items() if applies]
+    options, steps = model.options, model.steps.without(FillAbsent)
+    texts = [step.describe(options) for step in steps.of_kind(RowStep)]
+    if ranked_by := options.get("ranked_by"):
+        texts.append(f"{wording.count(len(model.selection), 'column')} chosen by {ranked_by}")
+    texts += [step.describe(options) for step in steps.without(Clip).of_kind(ColumnStep)]
+    if options["standardize"]:
+        texts.append("standardised")
+    texts += [step.describe(options) for step in steps.of_kind(Clip)]  # in standard deviations
+    if model.column_weights is not None:
+        texts.append("columns weighted")
+    return texts
 
 
 def model_record(model: Model) -> Record:
@@ -156,50 +93,6 @@ def provenance_lines(model: Model) -> list[tuple[str, str]]:
 def origin_text(origin: Origin) -> str:
     array = f"{origin.dataset} in {origin.path}" if origin.dataset else origin.path
     return f"{array}, rows {origin.start}:{origin.stop}"
-
-
-def outcome_record(outcome: Outcome) -> Record:
-    inputs = outcome.inputs
-    return model_record(outcome.model) | {
-        "layout": inputs.layout if inputs else None,
-        "rows": outcome.rows,
-        "rows_dropped": outcome.rows_dropped,
-        "rows_masked": outcome.rows_masked,
-        "values_imputed": outcome.values_imputed,
-        "columns_ignored": inputs.ignored if inputs else 0,
-        "columns_absent": inputs.absent if inputs else 0,
-        "rows_read": outcome.rows_read,
-        "rows_written": outcome.rows_written,
-        "model": outcome.model_output,
-        "outputs": outcome.outputs,
-        "outputs_skipped": outcome.outputs_skipped,
-        "diagnostics": outcome.outliers and outliers_record(outcome.outliers),
-        "report": outcome.report,
-        "seconds": outcome.seconds,
-        "peak_memory_bytes": machine.peak_resident_bytes(),
-        "predicted_peak_memory_bytes": outcome.plan.peak_bytes,
-    }
-
-
-def outliers_record(outliers: Outliers) -> Record:
-    limits, counts = outliers.limits.items(), outliers.counts
-    return {
-        "confidence": outliers.confidence,
-        **{f"{name}_limit": limit if math.isfinite(limit) else None for name, limit in limits},
-        "rows": outliers.rows_scored,
-        "t2_outliers": counts.past_t2,
-        "spe_outliers": counts.past_spe,
-        "outliers": counts.past_either,
-    }
-
-
-def outliers_text(outliers: Outliers) -> str:
-    limits, counts, rows = outliers.limits, outliers.counts, outliers.rows_scored
-    return (
-        f"{counts.past_either:,} of {rows:,} rows ({counts.past_either / max(rows, 1):.2%}) at "
-        f"{100 * outliers.confidence:g}% confidence: {counts.past_t2:,} with T2 over "
-        f"{limits['t2']:.4g}, {counts.past_spe:,} with SPE over {limits['spe']:.4g}"
-    )
 
 
 def cautions(model: Model) -> list[str]:

@@ -182,7 +182,7 @@ def test_python_keywords_are_checked_too():
         streampca.fit(DATA, standardise=True)
     with pytest.raises(streampca.InputError, match="no option 'whiten'"):
         streampca.transform(streampca.fit(DATA), DATA, "scores.npy", whiten=True)
-    with pytest.raises(streampca.InputError, match="-k cannot be True"):
+    with pytest.raises(streampca.InputError, match="n_components cannot be True"):
         streampca.fit(DATA, n_components=True)
     model = streampca.fit(DATA, n_components=np.int32(2), no_center=True, memory=2e9)
     assert (model.n_components, model.mean.any()) == (2, False)

@@ -15,7 +15,7 @@ import pytest
 
 import streampca
 from streampca.engine.executors.dask import cluster as cluster_module
-from streampca.engine.passes import mapping, merge_tree
+from streampca.engine.passes import collecting, merge_tree
 from tests import makers
 from tests.helpers import (
     COMMAND,
@@ -37,7 +37,7 @@ from tests.servers import HOST, DaskProcesses, free_port, running, wait_until
 pytestmark = pytest.mark.xdist_group("dask")
 
 DATA = sample(400_000, 12, offset=1e3, dtype="f4")
-PASSES = [(merge_tree.MergeTree, "add", 4), (mapping._Collector, "take", 2)]
+PASSES = [(merge_tree.MergeTree, "add", 4), (collecting.OutputCollector, "take", 2)]
 
 
 @pytest.fixture(autouse=True)

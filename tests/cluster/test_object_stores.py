@@ -17,7 +17,8 @@ import zarr
 from botocore.config import Config
 
 import streampca
-from streampca.engine.passes import mapping
+from streampca.engine.passes import collecting
+from streampca.engine.runner import Runner
 from tests import makers
 from tests.helpers import (
     COMMAND,
@@ -210,7 +211,9 @@ def test_a_store_appears_only_when_whole_wherever_its_writing_fails(bucket, repl
 
 def test_an_interrupted_pass_2_writes_only_what_is_left(bucket):
     line = f"reduce {write_npy('data.npy', DATA)} -k 2 -o {bucket}/out/scores.zarr"
-    with before_call(mapping._Collector, "take", 3, lambda: signal.raise_signal(signal.SIGINT)):
+    with before_call(
+        collecting.OutputCollector, "take", 3, lambda: signal.raise_signal(signal.SIGINT)
+    ):
         assert invoke(line).exit_code == 130
     assert 0 < succeed(line)["rows_written"] < len(DATA)
     bucket.download("out")
@@ -229,7 +232,7 @@ def test_a_store_that_someone_else_has_touched_is_not_published(bucket, victim, 
         for key in system.glob(f"{bucket.name}/out/{victim}"):
             system.rm_file(key)
 
-    with before_call(mapping._Collector, "take", 3, interfere):
+    with before_call(collecting.OutputCollector, "take", 3, interfere):
         assert invoke(line).exit_code == status
     assert "zarr.json" not in bucket.contents("out/scores.zarr")
     succeed(line)
@@ -287,7 +290,7 @@ def test_a_passing_failure_is_tried_again(bucket):
 def test_an_object_that_changes_between_the_passes_is_refused(bucket):
     url = bucket.put(write_npy("data.npy", DATA))
     write_npy("data.npy", DATA + 1)
-    with before_call(mapping, "run", 1, lambda: bucket.put("data.npy")):
+    with before_call(Runner, "map", 1, lambda: bucket.put("data.npy")):
         result = invoke(f"reduce {url} -k 2 -o {bucket}/out/scores.zarr")
     assert (result.exit_code, bucket.contents("out")) == (2, {})
     assert "changed while it was being read" in result.stderr

@@ -45,7 +45,7 @@ def test_what_merge_refuses():
         (masked, "left out different columns"),
         (streampca.fit("./a.npy", n_components=1), r"rows 0 to 9000 of .*a\.npy"),
         (streampca.fit("copy.npy", n_components=2), "the same rows"),
-        (streampca.fit(DATA[:9], standardize=True), "differ in --standardize"),
+        (streampca.fit(DATA[:9], standardize=True), "differ in standardize"),
         (replace(streampca.fit(DATA[:9]), moments=None), "holds no moments"),
     ]:
         with pytest.raises(InputError, match=message):

@@ -32,7 +32,7 @@ def _steady_memory(monkeypatch):
 
 
 def least_memory(*arguments, **options):
-    with pytest.raises(streampca.InputError, match="Raise --memory") as refusal:
+    with pytest.raises(streampca.InputError, match="Raise memory") as refusal:
         streampca.reduce(*arguments, memory=1, **options)
     return re.search(r"to (\w+) or more", str(refusal.value))[1]
 
@@ -78,7 +78,7 @@ def test_where_results_wait_does_not_matter(monkeypatch):
     data = sample(7 * 8192, 512, dtype="f2")
     expected = bits(streampca.fit(data, n_components=2))
     monkeypatch.setattr(merge_tree, "_WAITING_BYTES", 0)
-    with before_call(merge_tree.MergeTree, "_shelve", 1):
+    with before_call(merge_tree.MergeTree, "_spill", 1):
         assert bits(streampca.fit(data, n_components=2)) == expected
 
 

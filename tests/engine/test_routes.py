@@ -133,7 +133,7 @@ def test_what_was_done_about_gaps_is_counted_and_planned():
         assert list(map(again.get, keys)) == [100, *counts[1:]]
         np.testing.assert_array_equal(np.load("again.npy"), np.load(f"{missing}.npy"))
     data[50, 1] = np.nan
-    with pytest.raises(InputError, match=r"row 50, column 1 .* --missing drop or mean"):
+    with pytest.raises(InputError, match=r"row 50, column 1 .* missing=.drop. or .mean."):
         streampca.load("drop-columns.model.h5").transform(data)
 
 
@@ -151,7 +151,7 @@ def test_imputed_models_merge_only_where_their_means_agree():
     with pytest.raises(InputError, match="did not fill their gaps with the same means"):
         streampca.merge([streampca.fit(path, missing="mean") for path in paths])
     with pytest.raises(
-        InputError, match="--missing mean, and model 1 of the list with --missing error"
+        InputError, match='missing="mean", and model 1 of the list with missing="error"'
     ):
         streampca.merge([streampca.fit(paths[0], missing="mean"), streampca.fit(sample(9, 4))])
 

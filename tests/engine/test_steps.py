@@ -172,7 +172,7 @@ def test_the_median_is_exact_however_many_totals_differ(monkeypatch, seed, rows,
     data = np.exp(np.random.default_rng(seed).normal(0, spread, (rows, 1))) * [1, 0]
     data[:5] = [0, 0]
     model = streampca.fit(data, normalize_total="median")
-    assert model.steps.total == np.median(data[5:, 0])
+    assert model.steps.stored()["total"] == np.median(data[5:, 0])
 
 
 @pytest.mark.parametrize("route", ROUTES)
@@ -197,9 +197,9 @@ def test_top_variable_goes_by_variance_within_groups(by, route):
     [
         (np.nan, 4, {}, "is missing"),
         (np.inf, 4, {"standardize": True, "clip": 3}, "is inf"),
-        (-2, 4, {"log1p": True}, "is -2, and --log1p"),
-        (-2, 1, {"normalize_total": 10}, "is -2, and --normalize-total"),
-        (-2, 4, {"normalize_total": "median"}, "is -2, and --normalize-total"),
+        (-2, 4, {"log1p": True}, "is -2, and log1p"),
+        (-2, 1, {"normalize_total": 10}, "is -2, and normalize_total"),
+        (-2, 4, {"normalize_total": "median"}, "is -2, and normalize_total"),
         (1e200, 1, {"normalize_l2": True}, r"is 1e\+200, so float64"),
     ],
 )
@@ -214,12 +214,12 @@ def test_a_bad_value_is_named_where_it_lies(by, route, store, value, column, opt
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"weights": [1, 1, -1, 1]}, "in row 2 .* weights is -1. For --weights"),
+        ({"weights": [1, 1, -1, 1]}, "in row 2 .* weights is -1. For weights"),
         ({"weights": [1, np.inf, 1, 1]}, "in row 1 .* is inf"),
         ({"weights": [1, np.nan, 1, 1]}, "in row 1 .* is missing"),
-        ({"weights": [0.25] * 4}, "add up to 1. .* --ddof 0"),
+        ({"weights": [0.25] * 4}, "add up to 1. .* ddof=0"),
         ({"weights": [1, 1]}, "has the shape 2, and the input has 4 rows"),
-        ({"weights": "w"}, "there is no 'w' for --weights"),
+        ({"weights": "w"}, "there is no 'w' for weights"),
         ({"row_mask": [0, 1, 2, 3]}, "in row 2 .* true or false"),
         ({"row_mask": [0, 0, 0, 1]}, "without its masked rows, has 1 row"),
         ({"center_by": ["a", None, "b", "b"]}, "in row 1 .* is missing"),
@@ -227,9 +227,9 @@ def test_a_bad_value_is_named_where_it_lies(by, route, store, value, column, opt
         ({"column_weights": [1, np.nan, 1]}, "column 1 has data"),
         ({"column_weights": [1, 1]}, "one weight for each"),
         ({"column_weights": "coslat"}, "has no latitudes"),
-        ({"clip": 3}, "Give --standardize too"),
+        ({"clip": 3}, "Give standardize=True too"),
         ({"normalize_total": 0}, "a positive number"),
-        ({"top_variable": 2, "n_components": 3}, "--top-variable has 2 columns"),
+        ({"top_variable": 2, "n_components": 3}, "top_variable has 2 columns"),
         ({"top_variable": 2, "missing": "drop", "center_by": [0, 0, 1, 1]}, "must know which"),
     ],
 )
@@ -277,11 +277,11 @@ def test_affine_takes_in_weights_and_refuses_other_steps():
     matrix, bias = model.affine()
     assert_close(data @ matrix + bias, model.transform(data), atol=1e-12)
     for flag, options in {
-        "--log1p": {"log1p": True},
-        "--normalize-l2": {"normalize_l2": True},
-        "--normalize-total": {"normalize_total": 5},
-        "--clip": {"clip": 2, "standardize": True},
-        "--center-by": {"center_by": np.arange(50) % 2},
+        "with log1p=True": {"log1p": True},
+        "with normalize_l2=True": {"normalize_l2": True},
+        "with normalize_total,": {"normalize_total": 5},
+        "with clip,": {"clip": 2, "standardize": True},
+        "with center_by,": {"center_by": np.arange(50) % 2},
     }.items():
         with pytest.raises(InputError, match=flag):
             streampca.fit(data, **options).affine()
@@ -306,7 +306,7 @@ def test_shards_learn_alike_and_merge_but_separate_fits_do_not():
     assert_close(
         merged.transform(data, center_by=groups), whole.transform(data, center_by=groups), atol=1e-9
     )
-    with pytest.raises(InputError, match="limits that depend on --standardize"):
+    with pytest.raises(InputError, match="limits that depend on standardize"):
         streampca.merge(whole, standardize=False)
 
     def halves(first, second):
@@ -315,9 +315,9 @@ def test_shards_learn_alike_and_merge_but_separate_fits_do_not():
     assert_exact(streampca.merge(halves({"log1p": True}, {"log1p": True})), np.log1p(data))
     clipped = {"standardize": True, "clip": 2}
     for first, second, message in [
-        ({"log1p": True}, {}, "differ in --log1p"),
+        ({"log1p": True}, {}, "differ in log1p"),
         (clipped, clipped, "each learnt their steps"),
-        ({"column_weights": np.arange(30)}, {}, "differ in their --column-weights"),
+        ({"column_weights": np.arange(30)}, {}, "differ in their column_weights"),
     ]:
         with pytest.raises(InputError, match=message):
             streampca.merge(halves(first, second))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from streampca.engine.passes import mapping, merge_tree
+from streampca.engine.passes import collecting, merge_tree
 from tests.helpers import before_call, contents, invoke, succeed
 from tests.makers import EVERY_STEP, cells_for_every_step
 
@@ -16,7 +16,7 @@ STOPS = {
     "totals": (merge_tree.MergeTree, "add", 2),
     "survey": (merge_tree.MergeTree, "add", 7),
     "moments": (merge_tree.MergeTree, "add", 12),
-    "scores": (mapping._Collector, "take", 2),
+    "scores": (collecting.OutputCollector, "take", 2),
 }
 
 

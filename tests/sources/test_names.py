@@ -33,7 +33,7 @@ def test_ranges_select_in_every_format(kind):
 def test_names_from_a_file_and_masks_beside_the_data():
     Path("names.txt").write_bytes(b"\xef\xbb\xbfd\r\n\r\n b \r\n")
     assert streampca.fit(FRAME, columns="@names.txt").column_names == ("b", "d")
-    with pytest.raises(InputError, match=r"no column 'cc' for --exclude. Did you mean 'c'"):
+    with pytest.raises(InputError, match=r"no column 'cc' for exclude. Did you mean 'c'"):
         streampca.fit(FRAME, exclude="cc")
 
     write_hdf5("data.h5", DATA[:, :4].reshape(60, 2, 2))
@@ -64,9 +64,7 @@ def test_transform_matches_by_name_and_counts_the_rest():
     assert_close(model.transform(FRAME[list("edcba")]), model.transform(DATA), atol=1e-14)
 
     FRAME.assign(z=1.0)[list("zedba")].to_parquet("new.parquet")
-    with pytest.raises(
-        InputError, match=r"lacks 1 column of the model: 'c'\. Give --absent-columns"
-    ):
+    with pytest.raises(InputError, match=r"lacks 1 column of the model: 'c'\. Give absent_columns"):
         streampca.transform(model, "new.parquet", "scores.npy")
     for how, value in (("zero", 0), ("mean", DATA[:, 2].mean())):
         summary = succeed(f"transform model.h5 new.parquet --absent-columns {how} -o {how}.npy")

@@ -87,13 +87,13 @@ def test_no_header(content):
 @pytest.mark.parametrize(
     ("content", "message", "options"),
     [
-        (CLEAN.replace(",", ";").replace(".", ","), "--decimal ','", {"decimal": ","}),
-        (CLEAN.replace(",", "\t").replace(".", ","), "--decimal ','", {"decimal": ","}),
-        (CLEAN.encode("cp1252"), "--encoding cp1252", {"encoding": "cp1252"}),
-        (CLEAN.encode("utf-16"), "--encoding utf-16", {"encoding": "utf-16"}),
-        (CLEAN.replace(",", " "), "--delimiter", {"delimiter": " "}),
-        ("1990,2000,2015\n" + ROWS, "--no-header or --header", {"header": True}),
-        ("0,1,2\n" + ROWS, "--no-header or --header", {"header": True}),
+        (CLEAN.replace(",", ";").replace(".", ","), "decimal=','", {"decimal": ","}),
+        (CLEAN.replace(",", "\t").replace(".", ","), "decimal=','", {"decimal": ","}),
+        (CLEAN.encode("cp1252"), 'encoding="cp1252"', {"encoding": "cp1252"}),
+        (CLEAN.encode("utf-16"), 'encoding="utf-16"', {"encoding": "utf-16"}),
+        (CLEAN.replace(",", " "), "delimiter=' '", {"delimiter": " "}),
+        ("1990,2000,2015\n" + ROWS, "header=False or header=True", {"header": True}),
+        ("0,1,2\n" + ROWS, "header=False or header=True", {"header": True}),
     ],
     ids=range(7),
 )

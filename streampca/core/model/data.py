@@ -1,9 +1,8 @@
-"""`Model`: the result of a fit."""
+"""A `Model` is the result of a fit. The functions here make the affine maps that apply it."""
 
 import json
-import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Any
 
@@ -15,12 +14,10 @@ from streampca.core.arrays import Array, Floats, zeros
 from streampca.core.kernels.blas_threads import single_thread
 from streampca.core.labels.columns import Columns
 from streampca.core.model.affine import AffineMap
-from streampca.core.model.monitor import Contributions, Diagnostics
 from streampca.core.model.spectrum import nearest_gaps, rows_that_count, sampling_errors
 from streampca.core.prepare.steps import NO_STEPS, Steps
 from streampca.core.reductions.gaps import Means
 from streampca.core.reductions.moments import Moments
-from streampca.errors import InputError
 from streampca.options.table import Missing
 from streampca.stored import StoredAs, values_digest
 from streampca.version import __version__
@@ -39,47 +36,7 @@ class Origin:
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Model:
-    """Principal components, from `streampca.fit`, `reduce`, `merge` or `load`.
-
-    With k components of n columns, the scores of a row x are `components @ ((x − mean) / scale)`,
-    divided by `sqrt(explained_variance)` if the model whitens. There x has been through the steps
-    that `options` records, such as `log1p`, and any `column_weights` multiply the scaled columns.
-
-    Attributes
-    ----------
-    components : ndarray of shape (k, n)
-        Orthonormal rows, by falling variance. The largest entry of each is positive, except in a
-        nightly job, whose signs follow its previous model.
-    explained_variance, explained_variance_ratio : ndarray of shape (k,)
-        The variance along each component, and its share of `total_variance`.
-    mean, mean_remainder : ndarray of shape (n,)
-        What is subtracted from each row (zeros without centring), and its rounding error.
-    scale : ndarray of shape (n,)
-        What each column is divided by: ones unless standardised.
-    column_index : ndarray of shape (n,)
-        The places of the n columns used among the input's `input_columns`.
-    column_names : tuple of n str, or None
-        Their names, where the input had any.
-    column_weights : ndarray of shape (n,), or None
-        What each centred, scaled column is multiplied by.
-    rows, rows_dropped, rows_masked : int
-        Rows fitted, rows left out for their gaps, and those left out by a mask or a weight of 0.
-    residuals : ndarray of shape (k,), or None
-        From the iterative solver, each component's ‖Cv − λv‖ / λ₁.
-    rotation : ndarray of shape (k, k), or None
-        From a nightly job with `align = "rotate"`. The scores are multiplied by it last.
-    spectrum : ndarray
-        The variances along all min(rows, n) components, kept or not, as far as they are known.
-    sampling_error, separation, separated : ndarray of shape (k,)
-        North's rule: each variance's standard error, the gap to its nearest neighbour in those
-        units, and whether that is over 1.
-    rounding_floor : float
-        Variances no larger than this are rounding noise. Whitening gives such components zeros.
-    options, inputs, notes, version
-        The options of the fit, the files that it read, its warnings, and streampca's version.
-    moments : Moments or None
-        The state from which `streampca.merge` can solve again.
-    """
+    """The data of a fitted model. `streampca.Model` describes it, and adds methods with I/O."""
 
     components: Floats
     explained_variance: Floats
@@ -163,78 +120,6 @@ class Model:
             parts.append(self.steps.digest())
         return values_digest(parts)
 
-    def transform(self, rows: Any, **options: Any) -> Any:
-        """The float64 scores, of shape (m, k), of m rows. Those of a Dask array stay lazy.
-
-        `rows` is read as the model's input was, and its columns are matched by name where both
-        have names. `options` are `sample_axes`, `missing`, `absent_columns`, `row_mask` and
-        `center_by`.
-        """
-        from streampca.verbs.in_memory import mapped
-
-        return mapped("transform", self, rows, options)
-
-    def inverse_transform(self, scores: Any, *, center_by: Any = None) -> Any:
-        """The float64 rows that `scores` stand for, with NaN in columns that were left out.
-
-        Group means are added back if `center_by`, or the scores' own labels, give the groups.
-        """
-        from streampca.verbs.in_memory import mapped
-
-        return mapped("inverse", self, scores, {"center_by": center_by})
-
-    def diagnostics(self, rows: Any, confidence: float = 0.99, **options: Any) -> Diagnostics:
-        """Hotelling's T² and the squared prediction error of each row, with their limits.
-
-        `rows` and `options` are as for `transform`.
-        """
-        from streampca.verbs.in_memory import diagnostics
-
-        return diagnostics(self, rows, options | {"confidence": confidence})
-
-    def contributions(self, rows: Any, **options: Any) -> Contributions:
-        """Each of the n columns' share of a row's T² and SPE, for one row or for several."""
-        from streampca.verbs.in_memory import contributions
-
-        return contributions(self, rows, options)
-
-    def affine(self) -> tuple[Floats, Floats]:
-        """`matrix` and `bias` such that `rows @ matrix + bias` gives the scores.
-
-        `rows` has the columns that `inverse_transform` returns, and no gaps. With the mean folded
-        into the bias, this loses digits that `transform` keeps if the mean is far from zero.
-        """
-        if flags := self.steps.flags():
-            raise InputError(
-                f"The model was fitted with {' and '.join(flags)}, which no matrix and bias can "
-                "do. Use its transform(). Or prepare the rows yourself, and fit on those."
-            )
-        mapping = projection(self, "error")
-        bias = mapping.bias - np.einsum("nk,n->k", mapping.matrix, mapping.shift)
-        if self.selection.names:
-            return mapping.matrix, bias
-        return widened(mapping.matrix, self.selection.places, self.input_columns), bias
-
-    def to_xarray(self) -> Any:
-        """The components as a `DataArray` on the input's grid, without any column weights.
-
-        Columns that were left out, or had a weight of zero, are NaN.
-        """
-        from streampca.core.model.as_xarray import components_as_xarray
-
-        return components_as_xarray(self)
-
-    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Write the model to an HDF5 file, whole or not at all."""
-        from streampca.outputs.model_file import save_model
-
-        save_model(self, path, overwrite=overwrite)
-
-    def _repr_html_(self) -> str:
-        from streampca.report.notebook import model_html
-
-        return model_html(self)
-
     def __repr__(self) -> str:
         return (
             f"<Model: {wording.count(self.n_components, 'component')} of "
@@ -287,11 +172,9 @@ def reconstruction(model: Model, grouped: bool) -> AffineMap:
     if model.rotation is not None:
         with single_thread():
             matrix = matrix @ model.rotation
-    undoing = model.steps.inverse(grouped)
-    if centring := undoing.centring:
-        tables = (table.T[model.used] for table in (centring.shifts, centring.remainders))
-        shifts, remainders = (widened(table, places, width).T for table in tables)
-        undoing = replace(undoing, centring=replace(centring, shifts=shifts, remainders=remainders))
+    undoing = model.steps.undoable(grouped).rearranged(
+        lambda table: widened(table.T[model.used], places, width).T
+    )
     return AffineMap(
         shift=np.zeros(model.n_components),
         matrix=matrix.T,

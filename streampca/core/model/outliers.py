@@ -8,7 +8,7 @@ import numpy as np
 from streampca.core.blocks import Tile
 from streampca.core.kernels.gram import PanelMap
 from streampca.core.model.affine import AffineMap, map_working_bytes, monitor_working_bytes
-from streampca.core.reductions.reduction import Reduction
+from streampca.core.reductions.reduction import Footprint, Reduction
 
 
 @dataclass(frozen=True)
@@ -51,16 +51,10 @@ class OutlierReduction(Reduction[OutlierTotals]):
         return OutlierTotals(*(a + b for a, b in zip(astuple(first), astuple(second), strict=True)))
 
     @property
-    def result_bytes(self) -> int:
-        return 256
-
-    @property
-    def working_bytes(self) -> int:
-        count, missing = len(self.project.bias), self.project.missing
-        return map_working_bytes(self.tiles, count, missing) + monitor_working_bytes(
-            self.tiles, count
-        )
-
-    @property
-    def shared_bytes(self) -> int:
-        return self.project.matrix.nbytes + 64 * self.tiles.columns
+    def footprint(self) -> Footprint:
+        project, count = self.project, len(self.project.bias)
+        working = {
+            "tiles": map_working_bytes(self.tiles, count, project.missing),
+            "diagnostics": monitor_working_bytes(self.tiles, count),
+        }
+        return Footprint(256, working, shared=project.matrix.nbytes + 64 * self.tiles.columns)

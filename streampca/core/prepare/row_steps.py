@@ -1,89 +1,109 @@
-"""The steps that change each row by itself: `--normalize-total`, `--log1p`, `--normalize-l2`.
+"""These steps change each row by itself. They run in the order in which they are defined here.
 
-A gap stays a gap, and adds nothing to its row's total or length. A row of zeros stays zeros.
+A missing value stays missing, and adds nothing to its row's total or length. A row of zeros stays
+zeros.
 """
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
 from streampca.core.arrays import Array, Floats
-from streampca.core.blocks import Block, is_sparse, rows_of, with_values
-from streampca.errors import BadValueError
-
-# Outside this range, a sum of squares may have overflowed or underflowed.
-_SHORTEST, _LONGEST = 1e-140, 1e140
-
-
-def stored_values(block: Block) -> Floats:
-    return block.data if is_sparse(block) else block  # type: ignore[no-any-return]
-
-
-def totals_of(block: Block) -> Floats:
-    values = stored_values(block)
-    if np.fmin.reduce(values, axis=None, initial=0) < 0:
-        raise _first(block, values < 0, "and --normalize-total is for counts. Give the raw counts.")
-    totals = _row_sums(block, values)
-    if np.isinf(totals).any():
-        raise _largest_in(block, np.isinf(totals), "so its row has no total. Replace it.")
-    return totals
+from streampca.core.blocks import Block
+from streampca.core.prepare.row_sums import (
+    divide_rows,
+    first_bad,
+    lengths_of,
+    stored_values,
+    totals_of,
+)
+from streampca.core.prepare.step import OwnPass, RowStep, Undoing
+from streampca.core.reductions.medians import Histogram, TotalsReduction
+from streampca.errors import InputError
+from streampca.options.table import Options
+from streampca.stored import TOTALS_PASS
 
 
-def lengths_of(block: Block) -> Floats:
-    if is_sparse(block):
-        lengths = np.sqrt(_row_sums(block, block.data**2))
-    else:
-        lengths = np.sqrt(np.einsum("ij,ij->i", block, block))
-        gappy = np.isnan(lengths)
-        lengths[gappy] = np.sqrt(_squares_around_gaps(block[gappy]))
-    extreme = (lengths < _SHORTEST) | (lengths > _LONGEST)
-    if extreme.any():
-        suspects = block[extreme]
-        np.abs(stored_values(suspects), out=stored_values(suspects))
-        extreme[extreme] = _row_sums(suspects, stored_values(suspects)) > 0
-    if extreme.any():
-        raise _largest_in(block, extreme, "so float64 cannot give its row's length. Rescale it.")
-    return lengths
+@dataclass(frozen=True)
+class NormalizeTotal(RowStep):
+    """This step scales each row to one sum, as scanpy's `normalize_total` does."""
+
+    total: float
+
+    option, stored_name = "normalize_total", "total"
+    keeps_sparse = for_counts = True
+
+    @classmethod
+    def from_option(cls, value: Any) -> Self:
+        return cls(1.0 if value == "median" else value)  # any total serves until that is learnt
+
+    @classmethod
+    def own_pass(cls, options: Options) -> OwnPass | None:
+        if options.normalize_total != "median":
+            return None
+        purpose = "to find the median total"
+        return OwnPass(TOTALS_PASS, "Totals", purpose, TotalsReduction, cls._learn_median)
+
+    @classmethod
+    def _learn_median(
+        cls, tally: TotalsReduction, run: Callable[[Any, int | None], Histogram], rows_name: str
+    ) -> Self:
+        """Narrow the range that holds the median until its totals can be told apart."""
+        number = None
+        while (histogram := run(tally, number)).bins.size:
+            low, high = histogram.middle()
+            if not histogram.bits_dropped:
+                return cls((low + high) / 2)
+            tally, number = replace(tally, between=(low, high)), (number or 1) + 1
+        raise InputError(f"{rows_name} holds only zeros, so it has no median total. Check it.")
+
+    def measure(self, block: Block) -> Floats:
+        return totals_of(block)
+
+    def apply(self, block: Block, measures: Floats) -> None:
+        divide_rows(block, measures / self.total)
+
+    def describe(self, recorded: Mapping[str, Any]) -> str:
+        median = ", the median" if recorded.get(self.option) == "median" else ""
+        return f"rows scaled to a total of {self.total:.10g}{median}"
 
 
-def divide_rows(block: Block, divisors: Floats) -> None:
-    divisors, values = np.where(divisors > 0, divisors, 1), stored_values(block)
-    values /= np.repeat(divisors, np.diff(block.indptr)) if is_sparse(block) else divisors[:, None]
+@dataclass(frozen=True)
+class Log1p(RowStep):
+    """This step takes log(1 + x) of each value."""
+
+    option = stored_name = "log1p"
+    keeps_sparse = for_counts = True
+    undoing, dense_bytes = Undoing.EXACT, 0
+
+    def apply(self, block: Block, measures: None = None) -> None:
+        values = stored_values(block)
+        if np.fmin.reduce(values, axis=None, initial=0) <= -1:
+            cause = "and --log1p needs values above -1. Give the raw counts."
+            raise first_bad(block, values <= -1, cause)
+        np.log1p(values, out=values)
+
+    def undo(self, values: Floats, groups: Array | None) -> None:
+        np.expm1(values, out=values)
+
+    def describe(self, recorded: Mapping[str, Any]) -> str:
+        return "log(1 + x)"
 
 
-def take_logs(block: Block) -> None:
-    values = stored_values(block)
-    if np.fmin.reduce(values, axis=None, initial=0) <= -1:
-        raise _first(block, values <= -1, "and --log1p needs values above -1. Give the raw counts.")
-    np.log1p(values, out=values)
+@dataclass(frozen=True)
+class NormalizeL2(RowStep):
+    """This step scales each row to length 1."""
 
+    option, stored_name = "normalize_l2", "unit_length"
+    keeps_sparse = True
 
-def _squares_around_gaps(rows: Floats) -> Floats:
-    """Uses up `rows`."""
-    np.copyto(rows, 0, where=np.isnan(rows))
-    return np.einsum("ij,ij->i", rows, rows)  # type: ignore[no-any-return]
+    def measure(self, block: Block) -> Floats:
+        return lengths_of(block)
 
+    def apply(self, block: Block, measures: Floats) -> None:
+        divide_rows(block, measures)
 
-def _row_sums(block: Block, values: Floats) -> Floats:
-    """Of `values`, which lie as the block's stored ones do."""
-
-    def summed(values: Floats) -> Floats:
-        matrix = with_values(block, values) if is_sparse(block) else values
-        return matrix @ np.ones(block.shape[1])
-
-    sums = summed(values)
-    return summed(np.where(np.isnan(values), 0, values)) if np.isnan(sums).any() else sums
-
-
-def _first(block: Block, found: Array, cause: str) -> BadValueError:
-    position = found.argmax()
-    if is_sparse(block):
-        row, column = int(rows_of(block, np.asarray(position))), int(block.indices[position])
-    else:
-        row, column = map(int, np.unravel_index(position, block.shape))
-    return BadValueError(row, column, f"is {block[row, column]:.6g}, {cause}")
-
-
-def _largest_in(block: Block, rows: Array, cause: str) -> BadValueError:
-    row = int(rows.argmax())
-    values = block[row : row + 1].toarray()[0] if is_sparse(block) else block[row]
-    column = int(np.nanargmax(np.abs(values)))
-    return BadValueError(row, column, f"is {values[column]:.6g}, {cause}")
+    def describe(self, recorded: Mapping[str, Any]) -> str:
+        return "rows scaled to length 1"

@@ -1,196 +1,212 @@
-"""The pipeline that takes stored rows to the values whose components are found.
+"""`Steps` is the pipeline that takes stored rows to the values whose components are found.
 
-In order: leave out masked rows, scale to a total, take logs, scale to length 1, choose the
-columns, subtract each group's mean, clip, and fill absent columns. Centring, standardising and
-column weights come after, and are the solve's.
+Masked rows are left out first. Then come the row steps, the choice of columns and the column
+steps. Centring, standardising and column weights come after, and are left to the solve.
 """
 
-import hashlib
-from collections.abc import Mapping
-from dataclasses import dataclass, fields, is_dataclass, replace
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Any, TypeVar
 
 import numpy as np
 
-from streampca.core.arrays import Array, Floats, carve, order_of, zeros
-from streampca.core.blocks import (
-    Block,
-    Tile,
-    is_sparse,
-    take_columns,
-    with_columns,
-    with_values,
-)
-from streampca.core.prepare import row_steps
+from streampca.core.arrays import Array, Floats, Order, carve, order_of, zeros
+from streampca.core.blocks import Block, Tile, is_sparse, take_columns, with_values
+from streampca.core.prepare import row_steps  # noqa: F401 (defining a step is what lists it)
+from streampca.core.prepare.column_steps import CenterBy, Clip, FillAbsent
+from streampca.core.prepare.step import ColumnStep, RowStep, Step, Undoing
 from streampca.core.row_info import Picking, RawBlock
-from streampca.errors import BadValueError
+from streampca.errors import BadValueError, InputError
+from streampca.options.parsing import flag
+from streampca.options.table import Options
+from streampca.stored import values_digest
+
+_Kind = TypeVar("_Kind", bound=Step)
+
+# These are the bytes for each value of a tile, besides what the steps themselves allocate.
+_COPY_BYTES = 16  # a float64 copy, and the one of the tile before, which is not yet let go
+_MASK_BYTES = 2
+_SPARSE_READ_BYTES = 28  # such copies with their indices, and a factor for each value
+_SPARSE_MADE_BYTES = 24
 
 
-@dataclass(frozen=True, eq=False)
-class Centring:
-    """Each group's column means, in two terms. NaN where a group had no value in a column."""
-
-    groups: tuple[str, ...]
-    shifts: Floats
-    remainders: Floats
-    calendar: str = ""  # of the times, where the groups depend on it
+def step_kinds(base: type[Any] = Step) -> list[Any]:
+    """Return the classes of all the steps, or of those below `base`, in the order that they run."""
+    kinds = [*RowStep.__subclasses__(), *ColumnStep.__subclasses__()]
+    return [kind for kind in kinds if issubclass(kind, base)]
 
 
-@dataclass(frozen=True, eq=False)
-class Clipping:
-    """Limits in the columns' own units, so that zeros between them can stay unstored."""
-
-    low: Floats
-    high: Floats
-    scale: Floats  # the spread before clipping, which is what the columns are divided by
-
-    @property
-    def moved_zeros(self) -> Array:
-        return np.flatnonzero((self.low > 0) | (self.high < 0))
+def wanted_kinds(options: Options, base: type[_Kind]) -> list[type[_Kind]]:
+    """Return the classes of the row steps, or of the column steps, that `options` asks for."""
+    return [kind for kind in step_kinds(base) if kind.is_wanted(options)]
 
 
 @dataclass(frozen=True, eq=False)
 class Steps:
-    total: float | None = None
-    log1p: bool = False
-    unit_length: bool = False
-    centring: Centring | None = None
-    clipping: Clipping | None = None
-    fill: Floats | None = None  # for columns that an input lacks, in place of stored zeros
+    """The steps of a job or a model, in order. There is at most one of each class."""
+
+    steps: tuple[Step, ...] = ()
+
+    def __iter__(self) -> Iterator[Step]:
+        return iter(self.steps)
 
     def __bool__(self) -> bool:
-        return any(part is not None and part is not False for part in vars(self).values())
+        return bool(self.steps)
+
+    def of_kind(self, kind: type[Any]) -> list[Any]:
+        return [step for step in self if isinstance(step, kind)]
+
+    def get(self, kind: type[_Kind]) -> _Kind | None:
+        return next(iter(self.of_kind(kind)), None)
+
+    def without(self, kind: type[Step]) -> "Steps":
+        return Steps(tuple(step for step in self if not isinstance(step, kind)))
+
+    def up_to(self, kind: type[Step]) -> "Steps":
+        """Return the steps up to and including the one of this class."""
+        return Steps(self.steps[: list(map(type, self)).index(kind) + 1])
+
+    def plus(self, step: Step) -> "Steps":
+        """Return these steps with `step` in its place, instead of any other of its class."""
+        steps, order = (*self.without(type(step)), step), step_kinds()
+        return Steps(tuple(sorted(steps, key=lambda each: order.index(type(each)))))
+
+    @property
+    def keeps_sparse(self) -> bool:
+        return all(step.keeps_sparse for step in self)
+
+    @property
+    def scale(self) -> Floats | None:
+        """What standardising divides the columns by, where a step has already fixed that."""
+        return clip.scale if (clip := self.get(Clip)) else None
+
+    def flags(self) -> list[str]:
+        """Return the flags of the steps that change values which are there."""
+        return [flag(step.option) for step in self.without(FillAbsent)]
+
+    def stored(self) -> dict[str, Any]:
+        """Return what model files and pickles hold of each step, under its stored name."""
+        return {step.stored_name: step.stored() for step in self}
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> "Steps":
+        """Undo `stored`. None and False stand for a step that is not there."""
+        kinds = {kind.stored_name: kind for kind in step_kinds()}
+        found = {key: part for key, part in stored.items() if not (part is None or part is False)}
+        if unknown := sorted(found.keys() - kinds.keys()):
+            raise InputError(
+                f"The model has the step {unknown[0]!r}, which this streampca does not know. "
+                "Upgrade streampca."
+            )
+        return cls(tuple(kinds[key].from_stored(found[key]) for key in kinds if key in found))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.stored()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Version 0.1.0 pickled a step of several fields as an object, rather than as a dict.
+        stored = {name: getattr(part, "__dict__", part) for name, part in state.items()}
+        vars(self).update(vars(self.from_stored(stored)))
+
+    def digest(self) -> str:
+        """Digest all that decides the values of an input that lacks no column."""
+        return values_digest(chain.from_iterable(self.without(FillAbsent)._parts().items()))
 
     @property
     def nbytes(self) -> int:
         return sum(getattr(part, "nbytes", 0) for part in self._parts().values())
 
-    def flags(self) -> list[str]:
-        """Of the options behind these steps, in their order."""
-        steps = {
-            "--normalize-total": self.total,
-            "--log1p": self.log1p,
-            "--normalize-l2": self.unit_length,
-            "--center-by": self.centring,
-            "--clip": self.clipping,
-        }
-        return [flag for flag, step in steps.items() if step]
-
-    def digest(self) -> str:
-        """Of all that decides the values of an input that lacks no column."""
-        digest = hashlib.sha256()
-        for name, part in replace(self, fill=None)._parts().items():
-            is_array = isinstance(part, np.ndarray)
-            digest.update(name.encode())
-            digest.update(
-                np.ascontiguousarray(part, "<f8").data if is_array else str(part).encode()
-            )
-        return digest.hexdigest()[:16]
-
     def values_added(self, rows: int) -> int:
-        """The most that a sparse tile gains, where it stays sparse."""
-        return rows * len(self.clipping.moved_zeros) if self.clipping else 0
+        """Return the most stored values that a sparse tile gains, where it stays sparse."""
+        return sum(step.values_added(rows) for step in self.of_kind(ColumnStep))
 
-    def working_bytes(self, values_read: int, values_made: int, sparse: bool) -> int:
-        """What `apply` holds at once, for a tile that stores so many values before and after."""
-        if not sparse:
-            picked = 16 * (values_made != values_read)  # and the tile before, not yet let go
-            made = picked + 8 * bool(self.centring) + 2
-            return (16 + 9 * self._normalizes) * values_read + made * values_made
-        rebuilds = not self.centring and (self.clipping or self.fill is not None)
-        return 28 * values_read + (48 if rebuilds else 24) * values_made
+    def working_bytes(self, read: int, made: int, dense_read: int | None = None) -> int:
+        """Return what `apply` holds at once, for a tile that stores `read` values and then `made`.
+
+        `dense_read` is given for a sparse tile, and is how many values it would have if dense.
+        """
+        by_rows, by_columns = self.of_kind(RowStep), self.of_kind(ColumnStep)
+        if dense_read is None:
+            picked = _COPY_BYTES if made != read else 0
+            own = [max([0, *(s.dense_bytes for s in some)]) for some in (by_rows, by_columns)]
+            return (_COPY_BYTES + own[0]) * read + (picked + _MASK_BYTES + own[1]) * made
+        if not all(step.keeps_sparse for step in by_rows):
+            return _SPARSE_READ_BYTES * read + self.working_bytes(dense_read, made)
+        own_sparse = max([0, *(step.sparse_bytes for step in self)]) if self.keeps_sparse else 0
+        return _SPARSE_READ_BYTES * read + (_SPARSE_MADE_BYTES + own_sparse) * made
 
     @np.errstate(all="ignore")  # whatever is not finite is refused where it is summed
     def apply(self, read: Block | RawBlock, first_row: int, scratch: "Reusable") -> Tile:
-        """The tile's values may lie in `scratch`. Errors count rows from `first_row`."""
+        """Prepare a block as it was read. The tile's values may lie in `scratch`.
+
+        Errors count rows from `first_row`.
+        """
         raw = read if isinstance(read, RawBlock) else RawBlock(read)
-        kept = weights = groups = None
-        if raw.row_info is not None:
-            if not (counts := raw.row_info["weight"] > 0).all():
-                raw = raw[kept := np.flatnonzero(counts)]
-            assert raw.row_info is not None
-            weights, groups = raw.row_info["weight"].copy(), raw.row_info["group"].copy()
-            weights = None if (weights == 1).all() else weights
-        tile = Tile(raw.values, weights, groups, kept, first_row)
+        tile = raw.unmasked(first_row)
         if not self:
             return tile
         try:
-            values, totals = self._row_wise(raw, scratch)
+            values, measures = self._apply_row_steps(tile.values, raw.picking, scratch)
         except BadValueError as error:
             raise tile.placed(error) from None
-        values = self._column_wise(values, groups, raw.picking, scratch)
-        return replace(tile, values=values, totals=totals)
+        for step in self.of_kind(ColumnStep):
+            values = step.apply(scratch.fit_for(step, values), tile.groups, raw.picking.absent)
+        return replace(tile, values=values, measures=measures)
 
-    def inverse(self, grouped: bool) -> "Steps":
-        """Those that `undo` can take back. `grouped` is whether the rows' groups are known."""
-        centring = self.centring if grouped else None
-        reaches_logs = centring is self.centring and not self.unit_length
-        return Steps(log1p=self.log1p and reaches_logs, centring=centring)
+    def undoable(self, grouped: bool) -> "Steps":
+        """Return the steps that `undo` can take back. `grouped` is whether groups are known."""
+        steps: list[Step] = []
+        for step in reversed(self.steps):
+            if step.undoing == Undoing.IMPOSSIBLE or (isinstance(step, CenterBy) and not grouped):
+                break
+            if step.undoing == Undoing.EXACT:
+                steps.insert(0, step)
+        return Steps(tuple(steps))
+
+    def rearranged(self, move: Callable[[Floats], Floats]) -> "Steps":
+        """Return the steps for undoing other columns, as `ColumnStep.rearranged` does."""
+        return Steps(tuple(s.rearranged(move) if isinstance(s, ColumnStep) else s for s in self))
 
     @np.errstate(all="ignore")
     def undo(self, values: Floats, groups: Array | None) -> None:
-        if self.centring:
-            values += self.centring.remainders[groups]
-            values += self.centring.shifts[groups]
-        if self.log1p:
-            np.expm1(values, out=values)
-
-    @property
-    def _normalizes(self) -> bool:
-        return self.total is not None or self.unit_length
+        """Take the steps back in a dense tile, in place, from the last to the first."""
+        for step in reversed(self.steps):
+            step.undo(values, groups)
 
     def _parts(self) -> dict[str, Any]:
-        return {
-            name: part
-            for name, part in _flattened(self).items()
-            if part is not None and part is not False
-        }
+        """Return every stored value under its path, such as `/centring/shifts`."""
+        parts: dict[str, Any] = {}
+        for name, stored in self.stored().items():
+            nested = {f"/{k}": v for k, v in stored.items()} if isinstance(stored, dict) else None
+            parts |= {f"/{name}{key}": part for key, part in (nested or {"": stored}).items()}
+        return parts
 
-    def _row_wise(self, raw: RawBlock, scratch: "Reusable") -> tuple[Block, Floats | None]:
-        """Returns a float64 copy of the job's columns. They are chosen as early as can be."""
-        picking, totals = raw.picking, None
-        values: Block = raw.values if is_sparse(raw.values) else scratch.copy_of(raw.values)
+    def _apply_row_steps(
+        self, read: Block, picking: Picking, scratch: "Reusable"
+    ) -> tuple[Block, Floats | None]:
+        """Return a float64 copy of the job's columns, and the last measures taken of the rows.
 
-        def own_columns(values: Block) -> Block:
-            if picking.take is not None:
-                return take_columns(values, picking.take)
-            is_read = values is raw.values
-            return with_values(values, values.data.copy()) if is_read else values
-
-        whole = True
+        The columns are picked as soon as no step has to measure whole rows any more.
+        """
+        steps: list[RowStep] = self.of_kind(RowStep)
+        last_to_measure = next((step for step in reversed(steps) if step.measures_rows()), None)
+        values, take, measures = (
+            read if is_sparse(read) else scratch.copy_of(read),
+            picking.take,
+            None,
+        )
         try:
-            if self.total is not None:
-                totals = row_steps.totals_of(values)
-            if not self.unit_length:
-                values, whole = own_columns(values), False
-            elif is_sparse(values):
-                values = with_values(values, values.data.copy())
-            if self.total is not None and totals is not None:
-                row_steps.divide_rows(values, totals / self.total)
-            if self.log1p:
-                row_steps.take_logs(values)
-            if self.unit_length:
-                row_steps.divide_rows(values, row_steps.lengths_of(values))
-                values = own_columns(values)
+            for step in steps:
+                values = scratch.fit_for(step, values)
+                measures = step.measure(values)
+                if step is last_to_measure and take is not None:
+                    values, take = take_columns(values, take), None
+                values = _writable(values, read)
+                step.apply(values, measures)
         except BadValueError as error:
-            raise _among_picked(error, picking) if whole else error from None
-        return values, totals
-
-    def _column_wise(
-        self, values: Block, groups: Array | None, picking: Picking, scratch: "Reusable"
-    ) -> Block:
-        if self.centring:
-            if is_sparse(values):
-                values = values.toarray(out=scratch.array(values.shape))
-            values -= self.centring.shifts[groups]
-            values -= self.centring.remainders[groups]
-        if self.clipping:
-            values = _clipped(values, self.clipping)
-        if self.fill is not None and picking.absent is not None:
-            if is_sparse(values):
-                return with_columns(values, picking.absent, self.fill[picking.absent])
-            values[:, picking.absent] = self.fill[picking.absent]
-        return values
+            raise error if take is None else _among_picked(error, picking) from None
+        return _writable(values, read) if take is None else take_columns(values, take), measures
 
 
 NO_STEPS = Steps()
@@ -202,42 +218,32 @@ class Reusable:
     def __init__(self) -> None:
         self._buffer = zeros((0,))
 
-    def array(self, shape: tuple[int, int], like: Array | None = None) -> Floats:
-        if self._buffer.size < shape[0] * shape[1]:
-            del self._buffer
-            self._buffer = zeros((shape[0] * shape[1],))
-        return carve(self._buffer, shape, np.float64, "C" if like is None else order_of(like))
-
     def copy_of(self, values: Array) -> Floats:
-        copy = self.array((values.shape[0], values.shape[1]), values)
+        copy = self._array(values.shape, order_of(values))
         copy[...] = values
         return copy
 
+    def fit_for(self, step: Step, values: Block) -> Block:
+        """Return `values`, made dense here if they are sparse and the step cannot keep them so."""
+        if step.keeps_sparse or not is_sparse(values):
+            return values
+        return values.toarray(out=self._array(values.shape, "C"))
 
-def _flattened(value: Any, prefix: str = "") -> Mapping[str, Any]:
-    if not is_dataclass(value):
-        return {prefix: value}
-    parts = (
-        _flattened(getattr(value, each.name), f"{prefix}/{each.name}") for each in fields(value)
-    )
-    return {name: part for nested in parts for name, part in nested.items()}
+    def _array(self, shape: tuple[int, ...], order: Order) -> Floats:
+        if self._buffer.size < shape[0] * shape[1]:
+            del self._buffer
+            self._buffer = zeros((shape[0] * shape[1],))
+        return carve(self._buffer, shape, np.float64, order)
+
+
+def _writable(values: Block, read: Block) -> Block:
+    """Copy a sparse block's values if they are still those that the source lent."""
+    return with_values(values, values.data.copy()) if values is read else values
 
 
 def _among_picked(error: BadValueError, picking: Picking) -> BadValueError:
-    if picking.take is None or picking.places is None:
-        return error
+    """Restate an error's column among all that were read as one among the job's."""
+    assert picking.places is not None
     if (found := np.flatnonzero(picking.take == error.column)).size:
         return BadValueError(error.row, int(found[0]), error.cause)
     return BadValueError(error.row, 0, error.cause, label=str(picking.places[error.column]))
-
-
-def _clipped(values: Block, limits: Clipping) -> Block:
-    if not is_sparse(values):
-        return np.clip(values, limits.low, limits.high, out=values, where=~np.isinf(values))
-    data, columns = values.data, values.indices
-    np.clip(data, limits.low[columns], limits.high[columns], out=data, where=~np.isinf(data))
-    if not (moved := limits.moved_zeros).size:
-        return values
-    dense = values[:, moved].toarray()
-    np.clip(dense, limits.low[moved], limits.high[moved], out=dense, where=dense == 0)
-    return with_columns(values, moved, dense)

@@ -1,8 +1,19 @@
 """Choosing the most variable columns."""
 
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Annotated
+
 import numpy as np
 
 from streampca.core.arrays import Array, Floats
+from streampca.core.blocks import Tile, is_sparse, with_values
+from streampca.core.kernels.gram import PanelMap
+from streampca.core.prepare.row_steps import Log1p
+from streampca.core.prepare.row_sums import stored_values
+from streampca.core.reductions.reduction import Footprint, Reduction
+from streampca.core.reductions.survey import Survey, SurveyReduction
+from streampca.stored import StoredAs
 
 _BINS = 20
 _TIE = 1e-9  # normalised dispersions this close differ only by the order of their sums
@@ -33,3 +44,55 @@ def by_dispersion(means: Floats, variances: Floats, wanted: int) -> Array:
             scores[members] = (own - own.mean()) / spread
     ranked = np.sort(scores[~np.isnan(scores)])[::-1][:wanted]
     return np.flatnonzero(scores >= ranked.min(initial=np.inf) - _TIE)
+
+
+@dataclass(frozen=True, eq=False)
+class Surveys:
+    counts: Annotated[Survey, StoredAs("counts")]
+    values: Annotated[Survey, StoredAs("values")]
+
+
+@dataclass(frozen=True, eq=False)
+class CountsSurveyReduction(Reduction[Surveys]):
+    """In one pass: the tiles as they come, and then by groups, or logged, or both."""
+
+    then: SurveyReduction
+    log1p: bool
+
+    result_type = Surveys
+
+    def reducer(self, panel_map: PanelMap) -> Callable[[Iterable[Tile]], Surveys]:
+        first, scratch = self._first, self.then.new_scratch()
+
+        def survey(tiles: Iterable[Tile]) -> Surveys:
+            counts, values = first.blank(), self.then.blank()
+            for tile in tiles:
+                counts, block = first.add(counts, tile, scratch), tile.values
+                if self.log1p:
+                    copy = stored_values(block).astype(np.float64)
+                    block = with_values(block, copy) if is_sparse(block) else copy
+                    Log1p().apply(block)
+                values = self.then.add(values, replace(tile, values=block), scratch)
+            return Surveys(counts, values)
+
+        return survey
+
+    @staticmethod
+    def merge(first: Surveys, second: Surveys) -> Surveys:
+        counts = SurveyReduction.merge(first.counts, second.counts)
+        return Surveys(counts, SurveyReduction.merge(first.values, second.values))
+
+    @property
+    def footprint(self) -> Footprint:
+        tiles, then = self.tiles, self.then.footprint
+        values = max(tiles.dense_values() if tiles.dense else 0, tiles.sparse_values or 0)
+        working = {**then.working, "logged copies": 16 * values}
+        return Footprint(self._first.footprint.result + then.result, working)
+
+    @property
+    def least_segment_rows(self) -> int:
+        return self.then.least_segment_rows
+
+    @property
+    def _first(self) -> SurveyReduction:
+        return replace(self.then, groups=1)

@@ -13,7 +13,7 @@ import numpy as np
 from streampca.core.arrays import Array, Floats
 from streampca.core.blocks import Tile
 from streampca.core.kernels.gram import PanelMap
-from streampca.core.reductions.reduction import Reduction
+from streampca.core.reductions.reduction import Footprint, Reduction
 from streampca.stored import StoredAs
 
 _MOST_BINS = 1 << 17
@@ -59,10 +59,10 @@ class TotalsReduction(Reduction[Histogram]):
         def tally(tiles: Iterable[Tile]) -> Histogram:
             total = Histogram(np.empty(0, np.int64), np.empty(0))
             for tile in tiles:
-                assert tile.totals is not None
-                counted = tile.totals > 0
+                assert tile.measures is not None
+                counted = tile.measures > 0
                 weights = np.ones(len(counted)) if tile.weights is None else tile.weights
-                bins = tile.totals[counted].clip(*self.between).view(np.int64)
+                bins = tile.measures[counted].clip(*self.between).view(np.int64)
                 total = self.merge(total, Histogram(bins, weights[counted]))
             return total
 
@@ -75,9 +75,9 @@ class TotalsReduction(Reduction[Histogram]):
         return Histogram.of(np.concatenate(bins), np.append(first.weights, second.weights), dropped)
 
     @property
-    def result_bytes(self) -> int:
-        return 16 * _MOST_BINS
+    def parameters(self) -> object:
+        return self.between
 
     @property
-    def working_bytes(self) -> int:
-        return 10 * self.result_bytes
+    def footprint(self) -> Footprint:
+        return Footprint(16 * _MOST_BINS, {"merging histograms": 160 * _MOST_BINS})

@@ -21,11 +21,11 @@ from streampca.core.kernels.accumulator import Accumulator
 from streampca.core.kernels.blas_threads import single_thread
 from streampca.core.kernels.gram import SPARSE_TILE_ROWS, PanelMap, tile_rows, tiles
 from streampca.core.kernels.pooling import pool_means
-from streampca.core.prepare.steps import NO_STEPS, Reusable
 from streampca.core.reductions.gaps import Gaps, Means, Tally, gap_bytes, pool_tallies, tally_of
-from streampca.core.reductions.reduction import Reduction
+from streampca.core.reductions.reduction import Footprint, Reduction
 from streampca.core.row_info import ROW_INFO, RawBlock
 from streampca.errors import BadValueError, InputError
+from streampca.options.spelling import called_from_python
 from streampca.options.table import Missing, Precision
 from streampca.stored import StoredAs
 
@@ -60,7 +60,10 @@ class Moments(Tally):
     gram: Annotated[Floats, StoredAs("gram")]
     mixed: Annotated[bool, StoredAs("mixed")]
 
+    void = Tally.all_missing  # its released name
+
     @classmethod
+    @called_from_python
     def of(cls, rows: Any, weights: Any = None) -> "Moments":
         """The moments of a dense or sparse 2-D array in memory, which may have no rows.
 
@@ -79,7 +82,7 @@ class Moments(Tally):
         def each_tile() -> Iterator[Tile]:
             nonlocal tile
             for cut in tiles(0, count, most_rows):
-                if (tile := NO_STEPS.apply(raw[cut], cut.start, Reusable())).values.shape[0]:
+                if (tile := raw[cut].unmasked(cut.start)).values.shape[0]:
                     yield tile
 
         try:
@@ -96,6 +99,7 @@ class Moments(Tally):
     def mean(self) -> Floats:
         return np.where(self.all_missing, np.nan, self.shift)
 
+    @called_from_python
     def __add__(self, other: "Moments") -> "Moments":
         if not isinstance(other, Moments):
             return NotImplemented
@@ -227,18 +231,19 @@ class MomentsReduction(Reduction[Moments]):
         return tally
 
     @property
-    def result_bytes(self) -> int:
-        return 8 * self.tiles.columns * (self.tiles.columns + 8)
+    def gap_fill(self) -> Means | None:
+        return self.means
 
     @property
-    def working_bytes(self) -> int:
-        gaps = 0 if self.missing == "error" else gap_bytes(self.tiles)
-        weighing = 28 * (self.tiles.sparse_values or 0) * self.weighted
-        return Accumulator.working_bytes(self.tiles, self.precision) + gaps + weighing
-
-    @property
-    def import_bytes(self) -> int:
-        return 0 if self.tiles.sparse_values is None else _NUMBA_BYTES
+    def footprint(self) -> Footprint:
+        tiles = self.tiles
+        working = {
+            "tiles": Accumulator.working_bytes(tiles, self.precision),
+            "missing values": 0 if self.missing == "error" else gap_bytes(tiles),
+            "weighted copies": 28 * (tiles.sparse_values or 0) if self.weighted else 0,
+        }
+        imports = 0 if tiles.sparse_values is None else _NUMBA_BYTES
+        return Footprint(8 * tiles.columns * (tiles.columns + 8), working, imports=imports)
 
     @property
     def least_segment_rows(self) -> int:

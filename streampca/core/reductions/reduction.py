@@ -1,14 +1,24 @@
 """The shape that every summing pass has: tiles in, and a result that merges with its neighbours."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import ClassVar, Generic, TypeVar
+from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 from streampca.core.blocks import Tile, TileSize
 from streampca.core.kernels.gram import PanelMap
+from streampca.core.reductions.gaps import Means
 
 Result = TypeVar("Result")
+
+
+class Footprint(NamedTuple):
+    """The memory that a reduction takes, in bytes."""
+
+    result: int
+    working: Mapping[str, int]  # held by each reducer besides its result, in named terms
+    shared: int = 0  # the reduction's own arrays
+    imports: int = 0  # what a process takes to load the libraries that only it needs
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,23 +44,18 @@ class Reduction(ABC, Generic[Result]):
         """
 
     @property
-    @abstractmethod
-    def result_bytes(self) -> int: ...
+    def parameters(self) -> object:
+        """Whatever decides the result besides the rows and the options, for a cache's keys."""
+        return None
+
+    @property
+    def gap_fill(self) -> Means | None:
+        """The means that fill missing values, which decide the result only where there are any."""
+        return None
 
     @property
     @abstractmethod
-    def working_bytes(self) -> int:
-        """What a reducer holds besides its result."""
-
-    @property
-    def shared_bytes(self) -> int:
-        """The recipe's own arrays."""
-        return 0
-
-    @property
-    def import_bytes(self) -> int:
-        """What a process takes to load the libraries that only this recipe needs."""
-        return 0
+    def footprint(self) -> Footprint: ...
 
     @property
     def gram_size(self) -> int:

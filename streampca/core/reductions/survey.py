@@ -12,9 +12,8 @@ from streampca.core.arrays import Array, Floats, carve, order_of, zeros
 from streampca.core.blocks import Block, Tile, TileSize, is_sparse, with_values
 from streampca.core.kernels.gram import PanelMap, tiles
 from streampca.core.kernels.pooling import UNDERFLOW_LIMIT, UNDERFLOW_SENTINEL, two_sum
-from streampca.core.prepare import row_steps
 from streampca.core.reductions.gaps import Gaps, Tally, pool_tallies, tally_of
-from streampca.core.reductions.reduction import Reduction
+from streampca.core.reductions.reduction import Footprint, Reduction
 from streampca.errors import BadValueError
 from streampca.options.table import Missing
 from streampca.stored import StoredAs
@@ -95,71 +94,17 @@ class SurveyReduction(Reduction[Survey]):
         return _pooled(tally, second, second_counts, first if first_counts else None, groups)
 
     @property
-    def result_bytes(self) -> int:
-        return (24 * self.groups + 16) * self.tiles.columns
-
-    @property
-    def working_bytes(self) -> int:
-        pooling = 128 * max(_MEANS_POOLED_AT_ONCE * (self.groups > 1), self.tiles.columns)
-        return survey_tile_bytes(self.tiles, self.missing, self.groups) + pooling
+    def footprint(self) -> Footprint:
+        working = {
+            "tiles": survey_tile_bytes(self.tiles, self.missing, self.groups),
+            "pooling": 128
+            * max(_MEANS_POOLED_AT_ONCE if self.groups > 1 else 0, self.tiles.columns),
+        }
+        return Footprint((24 * self.groups + 16) * self.tiles.columns, working)
 
     @property
     def least_segment_rows(self) -> int:
         return 4 * self.groups
-
-
-@dataclass(frozen=True, eq=False)
-class Surveys:
-    counts: Annotated[Survey, StoredAs("counts")]
-    values: Annotated[Survey, StoredAs("values")]
-
-
-@dataclass(frozen=True, eq=False)
-class CountsSurveyReduction(Reduction[Surveys]):
-    """In one pass: the tiles as they come, and then by groups, or logged, or both."""
-
-    then: SurveyReduction
-    log1p: bool
-
-    result_type = Surveys
-
-    def reducer(self, panel_map: PanelMap) -> Callable[[Iterable[Tile]], Surveys]:
-        first, scratch = self._first, self.then.new_scratch()
-
-        def survey(tiles: Iterable[Tile]) -> Surveys:
-            counts, values = first.blank(), self.then.blank()
-            for tile in tiles:
-                counts, block = first.add(counts, tile, scratch), tile.values
-                if self.log1p:
-                    copy = row_steps.stored_values(block).astype(np.float64)
-                    block = with_values(block, copy) if is_sparse(block) else copy
-                    row_steps.take_logs(block)
-                values = self.then.add(values, replace(tile, values=block), scratch)
-            return Surveys(counts, values)
-
-        return survey
-
-    @staticmethod
-    def merge(first: Surveys, second: Surveys) -> Surveys:
-        counts = SurveyReduction.merge(first.counts, second.counts)
-        return Surveys(counts, SurveyReduction.merge(first.values, second.values))
-
-    @property
-    def result_bytes(self) -> int:
-        return self._first.result_bytes + self.then.result_bytes
-
-    @property
-    def working_bytes(self) -> int:
-        values = max(self.tiles.dense_values() * self.tiles.dense, self.tiles.sparse_values or 0)
-        return self.then.working_bytes + 16 * values
-
-    @property
-    def least_segment_rows(self) -> int:
-        return self.then.least_segment_rows
-
-    @property
-    def _first(self) -> SurveyReduction:
-        return replace(self.then, groups=1)
 
 
 def survey_tile_bytes(tiles: TileSize, missing: Missing, groups: int = 1) -> int:

@@ -9,7 +9,7 @@ from streampca.core.arrays import Floats, zeros
 from streampca.core.blocks import Tile
 from streampca.core.kernels.gram import PanelMap
 from streampca.core.model.affine import AffineMap, map_working_bytes
-from streampca.core.reductions.reduction import Reduction
+from streampca.core.reductions.reduction import Footprint, Reduction
 from streampca.options.table import Missing
 
 
@@ -51,16 +51,10 @@ class ProductReduction(Reduction[Product]):
         return Product(np.add(first.values, second.values, out=second.values))
 
     @property
-    def result_bytes(self) -> int:
-        return 8 * self.tiles.columns * self.vectors
-
-    @property
-    def working_bytes(self) -> int:
-        return map_working_bytes(self.tiles, self.vectors, self.missing) + 2 * self.result_bytes
-
-    @property
-    def shared_bytes(self) -> int:
-        return self.result_bytes
+    def footprint(self) -> Footprint:
+        block = 8 * self.tiles.columns * self.vectors
+        tiles = map_working_bytes(self.tiles, self.vectors, self.missing)
+        return Footprint(block, {"tiles": tiles, "products": 2 * block}, shared=block)
 
     @property
     def least_segment_rows(self) -> int:

@@ -10,6 +10,7 @@ from streampca.core.kernels.pooling import UNDERFLOW_LIMIT
 from streampca.core.labels.columns import Columns
 from streampca.core.model.data import Model
 from streampca.core.model.spectrum import count_by_evidence, count_for_share
+from streampca.core.prepare.standardizing import degrees_of, divisors_of, scale_of
 from streampca.core.prepare.steps import Steps
 from streampca.core.reductions.gaps import Tally
 from streampca.core.reductions.moments import Moments
@@ -58,22 +59,6 @@ def check_enough_left(rows: int, dropped: int, columns: int, options: Options, p
     check_solvable(rows, columns, options, f"{place}, without its gaps," if dropped else place)
 
 
-def degrees_of(weight: float, options: Options, place: str) -> float:
-    """What sums of squares are divided by."""
-    if weight < 2 * options.ddof:
-        raise InputError(
-            f"{place}: the weights add up to {weight:.6g}. They count rows, and a variance needs "
-            "at least 2. Scale them up, or give --ddof 0, for which their scale does not matter."
-        )
-    return weight - options.ddof
-
-
-@np.errstate(divide="ignore")
-def divisors_of(scale: Floats, weights: Floats | None) -> Floats:
-    """What takes centred columns to the covariance. It is infinite for a weight of zero."""
-    return scale if weights is None else scale / np.nan_to_num(weights)
-
-
 def most_components(rows: int, columns: int, options: Options) -> int:
     """The number of components, or its bound where the eigenvalues decide."""
     wanted = options.n_components
@@ -96,13 +81,6 @@ def count_kept(
 def unit_near(largest: float) -> float:
     """LAPACK's MRRR driver loses accuracy far from 1. A power of two rescales without rounding."""
     return float(2.0 ** np.frexp(largest)[1] / 2)
-
-
-def scale_of(squares: Floats, degrees: float, options: Options) -> Floats:
-    scale = np.ones(len(squares))
-    if options.standardize:
-        np.sqrt(squares / degrees, out=scale, where=squares > 0)
-    return scale
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,9 +118,7 @@ class Scaling:
         squares = squares[used] + uncentred**2
         _check_range(squares, uncentred, columns.only(used), options, place)
         degrees = degrees_of(tally.weight, options, place)
-        scale = (
-            steps.clipping.scale[used] if steps.clipping else scale_of(squares, degrees, options)
-        )
+        scale = scale_of(squares, degrees, options) if steps.scale is None else steps.scale[used]
         divisors = divisors_of(scale, _checked_weights(columns.only(used), place))
         variances = squares / degrees / divisors**2
         means = shift[used], remainder[used]

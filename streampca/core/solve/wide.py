@@ -15,19 +15,12 @@ from streampca.core.blocks import Tile, TileSize
 from streampca.core.kernels.blas_threads import single_thread
 from streampca.core.kernels.gram import PanelMap, add_gram
 from streampca.core.model.spectrum import rows_that_count
+from streampca.core.prepare.standardizing import degrees_of, divisors_of, scale_of
 from streampca.core.reductions.gaps import Gaps, Mask, gap_bytes
-from streampca.core.reductions.reduction import Reduction
+from streampca.core.reductions.reduction import Footprint, Reduction
 from streampca.core.reductions.survey import Survey, survey_tile, survey_tile_bytes
 from streampca.core.solve.eigen import leading_eigenpairs
-from streampca.core.solve.scaling import (
-    check_enough_left,
-    count_kept,
-    degrees_of,
-    divisors_of,
-    most_components,
-    scale_of,
-    unit_near,
-)
+from streampca.core.solve.scaling import check_enough_left, count_kept, most_components, unit_near
 from streampca.errors import BadValueError, InputError
 from streampca.options.table import Options
 
@@ -58,12 +51,8 @@ class RowGapsReduction(Reduction[RowGaps]):
         return RowGaps(first.dropped | second.dropped)
 
     @property
-    def result_bytes(self) -> int:
-        return self.tiles.columns
-
-    @property
-    def working_bytes(self) -> int:
-        return gap_bytes(self.tiles)
+    def footprint(self) -> Footprint:
+        return Footprint(self.tiles.columns, {"missing values": gap_bytes(self.tiles)})
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,16 +135,9 @@ class RowGramReduction(Reduction[RowGram]):
         return RowGram(gram, first.used_columns + second.used_columns)
 
     @property
-    def result_bytes(self) -> int:
-        return 8 * self.tiles.columns**2
-
-    @property
-    def working_bytes(self) -> int:
-        return self.preparation.working_bytes(self.tiles)
-
-    @property
-    def shared_bytes(self) -> int:
-        return self.preparation.nbytes
+    def footprint(self) -> Footprint:
+        working = {"tiles": self.preparation.working_bytes(self.tiles)}
+        return Footprint(8 * self.tiles.columns**2, working, self.preparation.nbytes)
 
     @property
     def gram_size(self) -> int:
@@ -244,13 +226,8 @@ class LoadingsReduction(Reduction[Loadings]):
         return Loadings.joined([first, second])
 
     @property
-    def result_bytes(self) -> int:
-        return Loadings.bytes_of(self.n_components, self.most_columns)
-
-    @property
-    def working_bytes(self) -> int:
-        return self.preparation.working_bytes(self.tiles) + self.result_bytes
-
-    @property
-    def shared_bytes(self) -> int:
-        return 8 * self.n_components * self.tiles.columns + self.preparation.nbytes
+    def footprint(self) -> Footprint:
+        result = Loadings.bytes_of(self.n_components, self.most_columns)
+        working = {"tiles": self.preparation.working_bytes(self.tiles), "components": result}
+        vectors = 8 * self.n_components * self.tiles.columns
+        return Footprint(result, working, vectors + self.preparation.nbytes)

@@ -8,7 +8,7 @@ from typing import Any
 
 from streampca.core.kernels.blas_threads import limit_this_thread, single_thread
 from streampca.engine.executors.executor import Executor, Handle, Item, Task, Watch, Workplace
-from streampca.engine.schedule import Demand, Schedule
+from streampca.engine.schedule import BLAS_BUFFERS, RESULTS_IN_FLIGHT, Demand, Memory, Schedule
 from streampca.storage.places import Watched
 
 _POLL_SECONDS = 0.1
@@ -28,8 +28,8 @@ class Threads(Executor):
         self, demand: Demand, room_bytes: int, most_workers: int | None = None
     ) -> Schedule:
         cores = min(self._cores, most_workers or self._cores)
-        coordinator_bytes = demand.coordinator_bytes + demand.shared_bytes
-        room = room_bytes - coordinator_bytes
+        memory = demand.coordinator + Memory({"shared arrays": demand.shared_bytes})
+        room = room_bytes - memory.total()
         # Decoding each chunk once comes first, then workers, then helpers, then spare tasks.
         block_rows = demand.block_rows_within(room)
         each = demand.worker_bytes(block_rows) + demand.task_bytes
@@ -45,6 +45,9 @@ class Threads(Executor):
         if demand.task_bytes <= _LARGEST_SPARE_TASK_BYTES and workers > 1:
             spares = min(workers, left // demand.task_bytes, (demand.tasks or 2 * cores) - workers)
         library = min(demand.library_bytes(block_rows), _MOST_KEPT_BY_MALLOC)
+        memory.update({name: workers * n for name, n in demand.worker_memory(block_rows).items()})
+        memory[BLAS_BUFFERS] += helpers * demand.thread_bytes
+        memory[RESULTS_IN_FLIGHT] = (workers + spares) * demand.task_bytes
         return Schedule(
             workers=workers,
             threads=helpers or workers,
@@ -53,10 +56,7 @@ class Threads(Executor):
             block_rows=block_rows,
             buffer_bytes=demand.buffer_bytes(block_rows),
             decodes=demand.decodes(block_rows),
-            peak_bytes=coordinator_bytes
-            + workers * each
-            + helpers * demand.thread_bytes
-            + spares * demand.task_bytes,
+            memory=memory,
             kept_bytes=library + demand.thread_bytes,
         )
 

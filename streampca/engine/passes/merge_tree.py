@@ -11,9 +11,8 @@ from functools import partial
 from typing import Generic
 
 from streampca.core.reductions.reduction import Reduction, Result
-from streampca.engine.checkpoint import Span
-from streampca.engine.executors.executor import Handle
-from streampca.engine.runner import Runner
+from streampca.engine.checkpoint import Checkpoint, Span
+from streampca.engine.executors.executor import Executor, Handle
 from streampca.errors import BadValueError
 from streampca.stored import pack, unpack
 
@@ -44,18 +43,24 @@ def merge_at(
 class _Partial:
     span: Span
     handle: Handle | None
-    shelved: bool = False
+    spilled: bool = False
 
 
 class MergeTree(Generic[Result]):
-    """Starts from what the checkpoint has of the pass named `stage`."""
+    """The merged results of a summing pass so far, starting from those in the checkpoint."""
 
-    def __init__(self, reduction: Reduction[Result], stage: str, runner: Runner) -> None:
-        self._summation, self._stage = reduction, stage
-        self._executor, self._checkpoint = runner.executor, runner.checkpoint
-        spans = (span for span in self._checkpoint.state.spans if span.stage == stage)
-        self._nodes = [_Partial(span, None, shelved=True) for span in spans]
-        self._most_waiting = most_waiting(reduction.result_bytes)
+    def __init__(
+        self,
+        reduction: Reduction[Result],
+        pass_key: str,
+        executor: Executor,
+        checkpoint: Checkpoint,
+    ) -> None:
+        self._summation, self._pass_key = reduction, pass_key
+        self._executor, self._checkpoint = executor, checkpoint
+        spans = (span for span in self._checkpoint.state.spans if span.pass_key == pass_key)
+        self._nodes = [_Partial(span, None, spilled=True) for span in spans]
+        self._most_waiting = most_waiting(reduction.footprint.result)
         self._whole = True  # not while a merge is under way, nor after one has failed
 
     @property
@@ -67,14 +72,14 @@ class MergeTree(Generic[Result]):
         return sum(node.span.segments for node in self._nodes)
 
     def add(self, handle: Handle, rows: int, segments: int = 1) -> None:
-        self._nodes.append(_Partial(Span(self._stage, self.rows, rows, segments), handle))
+        self._nodes.append(_Partial(Span(self._pass_key, self.rows, rows, segments), handle))
         while (
             len(self._nodes) > 1 and self._nodes[-2].span.segments == self._nodes[-1].span.segments
         ):
             self._merge_last_two()
         if not self._executor.distributed:
             for node in self._nodes[: -self._most_waiting]:
-                self._shelve(node)
+                self._spill(node)
                 node.handle = None
 
     def save(self) -> None:
@@ -84,11 +89,11 @@ class MergeTree(Generic[Result]):
         # behind it, and a lost worker costs only what was done since.
         if self._checkpoint.resumable or self._executor.distributed:
             for node in self._nodes:
-                self._shelve(node)
+                self._spill(node)
                 if self._executor.distributed:
                     node.handle = None
         self._checkpoint.save(spans=tuple(node.span for node in self._nodes))
-        self._clear_shelf()
+        self._clear_spilled()
 
     def finish(self) -> Result:
         while len(self._nodes) > 1:
@@ -109,19 +114,20 @@ class MergeTree(Generic[Result]):
             _Partial(span, self._executor.combine(merge, self._take(first), self._take(second)))
         )
         self._whole = True
-        if first.shelved:
-            self._clear_shelf()
+        if first.spilled:
+            self._clear_spilled()
 
     def _take(self, node: _Partial) -> Handle:
         if node.handle is not None:
             return node.handle
-        with self._checkpoint.unshelve(node.span.key) as arrays:
+        with self._checkpoint.spilled.open(node.span.key) as arrays:
             return unpack(self._summation.result_type, arrays)
 
-    def _shelve(self, node: _Partial) -> None:
-        if not node.shelved:
-            self._checkpoint.shelve(node.span.key, pack(self._executor.fetch(node.handle)))
-            node.shelved = True
+    def _spill(self, node: _Partial) -> None:
+        if not node.spilled:
+            arrays = pack(self._executor.fetch(node.handle))
+            self._checkpoint.spilled.put(node.span.key, arrays, durably=False)
+            node.spilled = True
 
-    def _clear_shelf(self) -> None:
-        self._checkpoint.clear_shelf([node.span.key for node in self._nodes])
+    def _clear_spilled(self) -> None:
+        self._checkpoint.clear_spilled([node.span.key for node in self._nodes])

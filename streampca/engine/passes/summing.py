@@ -4,28 +4,28 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, Protocol
+from typing import Any, Generic, Protocol
 
 from streampca.core.blocks import Tile, TileSize
 from streampca.core.kernels.gram import panels
-from streampca.core.reductions.reduction import Reduction
+from streampca.core.reductions.reduction import Reduction, Result
 from streampca.engine.executors.executor import Handle, Workplace
 from streampca.engine.passes.merge_tree import merge_at, most_waiting
+from streampca.engine.passes.stage import Pass
 from streampca.engine.passes.tiling import (
     TileReader,
     blas_thread_bytes,
     least_segment_rows,
     outgoing_bytes,
 )
-from streampca.engine.runner import Runner
-from streampca.engine.schedule import Demand, Schedule
+from streampca.engine.schedule import Demand, Memory, Schedule
 from streampca.errors import BadValueError
 from streampca.inputs.stream import Stream
 from streampca.sources.stack import Segment, Stack, Swap
 
 _SHORTEST_FOR_WIDTH = 16_384
 _LONGEST_FOR_WIDTH = 32_768  # so that an interruption loses minutes at most
-_SHELF_COPY_BYTES = 16 << 20  # NumPy writes an array to a zip file in pieces of this size
+_SPILL_COPY_BYTES = 16 << 20  # NumPy writes an array to a zip file in pieces of this size
 
 
 class Collector(Protocol):
@@ -91,80 +91,78 @@ class SummingTask:
         return merge_at(self.reduction.merge, starts, first, second)
 
 
-def demand(rows: Stack | Stream, reduction: Reduction[Any]) -> Demand:
-    tiles, result_bytes = reduction.tiles, reduction.result_bytes
-    tasks = _count_segments(rows, reduction)
-    if isinstance(rows, Stream):
-        outgoing = copy_bytes = 8 * tiles.columns * rows.segment_rows(tiles.rows)
-    else:
-        outgoing, copy_bytes = outgoing_bytes(_segments(rows, reduction)), 0
-    levels = math.inf if tasks is None else (tasks - 1).bit_length()
-    waiting_bytes = int(min(most_waiting(result_bytes), levels, 64)) * result_bytes
-    return Demand(
-        sources=rows.sources,
-        tile_rows=tiles.rows,
-        tasks=tasks,
-        panels=len(panels(reduction.gram_size or 1)),
-        thread_bytes=blas_thread_bytes(reduction.gram_size),
-        working_bytes=reduction.working_bytes + rows.preparing_bytes(tiles.rows),
-        task_bytes=result_bytes + copy_bytes,
-        coordinator_bytes=waiting_bytes + 2 * min(result_bytes, _SHELF_COPY_BYTES) + copy_bytes,
-        shared_bytes=reduction.shared_bytes + rows.steps.nbytes,
-        outgoing_bytes=outgoing,
-        import_bytes=reduction.import_bytes,
-    )
+@dataclass(frozen=True, kw_only=True)
+class SumPass(Pass, Generic[Result]):
+    """A pass that sums a reduction over each segment of `rows`, and merges the results in order."""
 
+    rows: Stack | Stream
+    reduction: Reduction[Result]
+    remembered: bool = False  # whether the checkpoint keeps its result for a later run
+    number: int | None = None  # of a pass that is run several times
+    groupable: bool = True  # whether a task of several segments has no larger a result
+    unit: str = "rows"  # for its progress
 
-def run(
-    rows: Stack | Stream,
-    reduction: Reduction[Any],
-    collector: Collector,
-    schedule: Schedule,
-    runner: Runner,
-    label: str,
-    unit: str = "rows",
-) -> int:
-    """Returns how many of the rows this run had to read."""
-    resumed, done = collector.rows, collector.segments
-    reader = TileReader(
-        rows.steps, reduction.tiles.rows, schedule.block_rows, schedule.buffer_bytes
-    )
-    task = SummingTask(reduction, reader)
-    left = islice(_segments(rows, reduction), done, None)
-    subtrees = _subtrees(left, done, _count_segments(rows, reduction) or 0, schedule)
+    @property
+    def key(self) -> str:
+        """The name that the checkpoint knows it by."""
+        return f"{self.name}{self.number or ''}"
 
-    def take(subtree: Subtree, handle: Handle) -> None:
-        collector.add(handle, subtree.rows, len(subtree.segments))
+    def demand(self, distributed: bool) -> Demand:
+        rows, reduction, footprint = self.rows, self.reduction, self.reduction.footprint
+        tiles, result_bytes, tasks = reduction.tiles, footprint.result, self._count_segments()
+        if isinstance(rows, Stream):
+            outgoing = copy_bytes = 8 * tiles.columns * rows.segment_rows(tiles.rows)
+        else:
+            outgoing, copy_bytes = outgoing_bytes(self._segments()), 0
+        levels = math.inf if tasks is None else (tasks - 1).bit_length()
+        waiting = int(min(most_waiting(result_bytes), levels, 64))
+        working = {**footprint.working, "steps": rows.preparing_bytes(tiles.rows)}
+        coordinator = {
+            "results waiting to merge": waiting * result_bytes,
+            "checkpoints": 2 * min(result_bytes, _SPILL_COPY_BYTES),
+            "copied rows": copy_bytes,
+        }
+        return Demand(
+            sources=rows.sources,
+            tile_rows=tiles.rows,
+            tasks=tasks,
+            panels=len(panels(reduction.gram_size or 1)),
+            thread_bytes=blas_thread_bytes(reduction.gram_size),
+            working=Memory(working),
+            task_bytes=result_bytes + copy_bytes,
+            coordinator=Memory(coordinator),
+            shared_bytes=footprint.shared + rows.steps.nbytes,
+            outgoing_bytes=outgoing,
+            import_bytes=footprint.imports,
+            groupable=self.groupable,
+        )
 
-    with runner.observer.progress(label, rows.rows, resumed, rows.row_bytes, unit) as progress:
-        runner.run(task, subtrees, schedule, progress, take=take, save=collector.save)
-    return collector.rows - resumed
+    def task(self, schedule: Schedule) -> SummingTask:
+        steps, tile_rows = self.rows.steps, self.reduction.tiles.rows
+        reader = TileReader(steps, tile_rows, schedule.block_rows, schedule.buffer_bytes)
+        return SummingTask(self.reduction, reader)
+
+    def subtrees(self, done: int, schedule: Schedule) -> Iterator[Subtree]:
+        """Group the segments after the first `done` by powers of two, aligned as in the tree."""
+        segments, total = islice(self._segments(), done, None), self._count_segments() or 0
+        while group := tuple(
+            islice(segments, math.gcd(done, schedule.segments_a_task(total - done)))
+        ):
+            done += len(group)
+            yield Subtree(group)
+
+    def _segments(self) -> Iterator[Segment]:
+        reduction, tiles = self.reduction, self.reduction.tiles
+        if isinstance(self.rows, Stream):
+            return self.rows.segments(tiles.rows)
+        least = max(segment_rows(tiles, reduction.gram_size), reduction.least_segment_rows)
+        return self.rows.segments(tiles.rows, least)
+
+    def _count_segments(self) -> int | None:
+        return None if isinstance(self.rows, Stream) else sum(1 for _ in self._segments())
 
 
 def segment_rows(tiles: TileSize, gram_size: int = 0) -> int:
     """Segments grow with a Gram matrix, so that it is small beside the rows behind it."""
     for_width = min(max(8 * gram_size, _SHORTEST_FOR_WIDTH), _LONGEST_FOR_WIDTH) if gram_size else 0
     return max(least_segment_rows(tiles), for_width)
-
-
-def _segments(rows: Stack | Stream, reduction: Reduction[Any]) -> Iterator[Segment]:
-    tiles = reduction.tiles
-    if isinstance(rows, Stream):
-        return rows.segments(tiles.rows)
-    least = max(segment_rows(tiles, reduction.gram_size), reduction.least_segment_rows)
-    return rows.segments(tiles.rows, least)
-
-
-def _count_segments(rows: Stack | Stream, reduction: Reduction[Any]) -> int | None:
-    return None if isinstance(rows, Stream) else sum(1 for _ in _segments(rows, reduction))
-
-
-def _subtrees(
-    segments: Iterator[Segment], position: int, total: int, schedule: Schedule
-) -> Iterator[Subtree]:
-    """Group segments by powers of two, each group starting at a multiple of its size."""
-    while group := tuple(
-        islice(segments, math.gcd(position, schedule.segments_a_task(total - position)))
-    ):
-        position += len(group)
-        yield Subtree(group)

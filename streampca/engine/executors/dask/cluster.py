@@ -16,7 +16,7 @@ from streampca import wording
 from streampca.core.kernels.blas_threads import single_thread
 from streampca.engine.executors.dask.connection import Connection
 from streampca.engine.executors.executor import Executor, Handle, Item, Task, Watch, Workplace
-from streampca.engine.schedule import Demand, Schedule
+from streampca.engine.schedule import RESULTS_IN_FLIGHT, Demand, Memory, Schedule
 from streampca.errors import InputError, RunError
 from streampca.sources.dask_arrays import DaskSource
 from streampca.sources.source import Source, innermost, with_innermost
@@ -65,9 +65,12 @@ class Cluster(Executor):
                 "or give the workers more memory or fewer threads."
             )
         in_flight = _TASKS_IN_FLIGHT_A_SLOT * slots
-        # Rows that only this process holds are copied for each task on their way out.
-        outgoing = demand.outgoing_bytes * 3 * in_flight
-        here = demand.coordinator_bytes + 3 * (demand.task_bytes + demand.shared_bytes)
+        here = {  # whatever travels is held up to three times: itself, pickled, and being sent
+            "Dask client": _DASK_CLIENT_BYTES,
+            RESULTS_IN_FLIGHT: 3 * demand.task_bytes,
+            "shared arrays": 3 * demand.shared_bytes,
+            "rows sent to workers": 3 * in_flight * demand.outgoing_bytes,
+        }
         return Schedule(
             workers=slots,
             threads=slots,
@@ -75,7 +78,7 @@ class Cluster(Executor):
             block_rows=block_rows,
             buffer_bytes=demand.buffer_bytes(block_rows),
             decodes=demand.decodes(block_rows),
-            peak_bytes=_DASK_CLIENT_BYTES + here + outgoing,
+            memory=demand.coordinator + Memory(here),
             kept_bytes=(_DASK_CLIENT_BYTES + demand.task_bytes) // slots,
             most_segments_a_task=1 if demand.outgoing_bytes else group,
         )

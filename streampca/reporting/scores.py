@@ -14,11 +14,10 @@ from streampca.core.labels.labels import LABELS_AT_ONCE, Labels
 from streampca.core.model.data import Model, score_names
 from streampca.core.model.diagnostics import monitor_of
 from streampca.core.model.monitor import MEASURES
-from streampca.engine.job import Job
 from streampca.engine.observer import Observer
 from streampca.engine.passes.tiling import tiles_here
-from streampca.inputs.describing import shared_labels
 from streampca.inputs.opening import find_inputs, list_arrays
+from streampca.inputs.prepared import PreparedRows
 from streampca.storage.places import Place
 from streampca.verbs.in_memory import opened_scores
 
@@ -80,10 +79,10 @@ class ControlChart:
 
 
 class Scores:
-    def __init__(self, model: Model, job: Job) -> None:
-        self._model, self.stack = model, job.stack
-        self._labels = {each.name: each for each in shared_labels(job.opened)}
-        self.tiles = job.stack.tiles(passing_tile_rows(job.stack.columns))
+    def __init__(self, model: Model, rows: PreparedRows) -> None:
+        self._model, self.stack = model, rows.stack
+        self._labels = {each.name: each for each in rows.labels()}
+        self.tiles = rows.stack.tiles(passing_tile_rows(rows.stack.columns))
 
     @classmethod
     @contextmanager
@@ -96,8 +95,8 @@ class Scores:
         beside = {column.name: None for table in tables for column in table.columns}
         own = {*score_names(model.n_components), "scores"}
         carried = [name for name in beside | dict.fromkeys(MEASURES) if name not in own]
-        with opened_scores(model, scores, carried, observer) as job:
-            yield cls(model, job)
+        with opened_scores(model, scores, carried, observer) as rows:
+            yield cls(model, rows)
 
     def densities(self, axes: Sequence[tuple[int, ...]]) -> Densities:
         components = sorted({component for each in axes for component in each})

@@ -8,10 +8,10 @@ import numpy as np
 from streampca import wording
 from streampca.core.model.data import Model
 from streampca.errors import InputError, missing_extra
-from streampca.report.components import column_name, strongest
-from streampca.report.maps import has_pictures, label_at, picture_of
-from streampca.report.nights import PastRun
-from streampca.report.scores import ControlChart, Densities
+from streampca.reporting.components import column_name, strongest
+from streampca.reporting.maps import has_pictures, label_at, picture_of
+from streampca.reporting.nights import PastRun
+from streampca.reporting.scores import ControlChart, Densities
 from streampca.verbs import summaries
 
 try:

@@ -1,8 +1,8 @@
 """A model, as Jupyter shows it. This needs no extra."""
 
 from streampca.core.model.data import Model
-from streampca.report.components import component_rows
-from streampca.report.templating import filled
+from streampca.reporting.components import component_rows
+from streampca.reporting.templating import filled
 from streampca.verbs import summaries
 
 _MOST_COMPONENTS = 10

@@ -8,10 +8,10 @@ from functools import partial
 from markupsafe import Markup
 
 from streampca.core.model.data import Model
-from streampca.report import plots
-from streampca.report.maps import has_pictures
-from streampca.report.nights import PastRun
-from streampca.report.scores import ControlChart, Densities
+from streampca.reporting import plots
+from streampca.reporting.maps import has_pictures
+from streampca.reporting.nights import PastRun
+from streampca.reporting.scores import ControlChart, Densities
 
 from matplotlib import style  # isort: skip (`plots` says which extra is missing)
 from matplotlib.backends import backend_svg  # isort: skip

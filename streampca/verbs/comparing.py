@@ -6,33 +6,42 @@ from streampca import wording
 from streampca.core.model.alignment import Common
 from streampca.core.model.data import Model
 from streampca.core.model.drift import drift_between
+from streampca.engine.observer import Observer
 from streampca.errors import InputError
+from streampca.options.readers import PathLike
+from streampca.outputs.saved_models import as_model, load_model
+from streampca.storage import paths
 from streampca.verbs.summaries import Record, step_texts
 
 
-def compare(old: Model, new: Model) -> tuple[Record, list[str]]:
-    """With warnings."""
+def compare(old: Model | PathLike, new: Model | PathLike, observer: Observer) -> Record:
+    """Measure the drift between two models, and warn of what else sets them apart."""
+    old, new = as_model(old), new if isinstance(new, Model) else load_model(paths.single(new))
     common = Common.of(old, new)
     if not common.new.size:
         raise InputError(
             f"The models {old.id} and {new.id} have no columns in common, by name or by place. "
             "Give models of the same columns."
         )
-    record, unshared = asdict(drift_between(old, new, common)), len(old.mean) + len(new.mean)
-    unshared -= 2 * len(common.new)
+    return drift_record(old, new, common, observer)
+
+
+def drift_record(old: Model, new: Model, common: Common, observer: Observer) -> Record:
+    """Do the work of `compare`, for two models that are known to have some columns in common."""
+    record = asdict(drift_between(old, new, common))
     record["swapped"] = list(map(list, record["swapped"]))
-    prepared = [
-        (m.steps.flags(), m.options["standardize"], m.options["center"]) for m in (old, new)
-    ]
-    notes = {
-        f"Only one of the models has {wording.count(unshared, 'column')} of theirs, which adds to "
-        "the angles between them.": unshared,
-        "The models prepare their rows differently, which adds to their drift: "
-        + " against ".join("; ".join(step_texts(m)) or "no steps" for m in (old, new))
-        + ".": prepared[0] != prepared[1],
-    }
-    record = {"old_model_id": old.id, "new_model_id": new.id, **record}
-    return record, [note for note, applies in notes.items() if applies]
+    if unshared := len(old.mean) + len(new.mean) - 2 * len(common.new):
+        observer.warn(
+            f"Only one of the models has {wording.count(unshared, 'column')} of theirs, which adds "
+            "to the angles between them."
+        )
+    ways = [(m.steps.flags(), m.options["standardize"], m.options["center"]) for m in (old, new)]
+    if ways[0] != ways[1]:
+        both = " against ".join("; ".join(step_texts(m)) or "no steps" for m in (old, new))
+        observer.warn(
+            f"The models prepare their rows differently, which adds to their drift: {both}."
+        )
+    return {"old_model_id": old.id, "new_model_id": new.id, **record}
 
 
 def drift_lines(record: Record) -> list[tuple[str, str]]:

@@ -10,15 +10,15 @@ from streampca.core.model.diagnostics import limit_notes
 from streampca.engine.budget import Budget, reporting_bytes
 from streampca.engine.observer import Observer
 from streampca.engine.passes.tiling import reader_here
-from streampca.engine.request import PathLike
 from streampca.errors import InputError
+from streampca.options.readers import PathLike
 from streampca.options.table import Options
-from streampca.report import figures
-from streampca.report.components import component_rows
-from streampca.report.nights import nights_in
-from streampca.report.plots import MEASURE_TITLES
-from streampca.report.scores import Scores
-from streampca.report.templating import filled
+from streampca.reporting import figures
+from streampca.reporting.components import component_rows
+from streampca.reporting.nights import nights_in
+from streampca.reporting.plots import MEASURE_TITLES
+from streampca.reporting.scores import Scores
+from streampca.reporting.templating import filled
 from streampca.storage.disk import writing
 from streampca.storage.targets.claims import claim, target_named
 from streampca.storage.targets.target import Target, check_apart
@@ -68,7 +68,7 @@ def write_report(
 
 def _check_memory(budget: Budget | None, target: Target, n_bytes: int) -> None:
     if budget and budget.spent_bytes + n_bytes > budget.limit_bytes:
-        raise budget.refusal(str(target), budget.spent_bytes + n_bytes, "")
+        raise budget.refusal(str(target), budget.spent_bytes + n_bytes)
 
 
 def _page(model: Model, scores: Scores | None, confidence: float, runs: Iterable[Record]) -> str:

@@ -13,7 +13,7 @@ from streampca.core.model.data import Model, widened
 from streampca.engine.passes.tiling import tiles_here
 from streampca.errors import InputError
 from streampca.formats.objects import is_instance
-from streampca.inputs.describing import shared_labels
+from streampca.projection.projection import Projection
 from streampca.verbs.in_memory import opened_scores
 
 _ROWS_AT_ONCE = 4096
@@ -84,11 +84,11 @@ def _scores_for(data: Any, model: Model, scores: Any) -> Array:
 
 def _read(model: Model, scores: Any) -> tuple[Array, list[str] | None]:
     """The values, and the names of their cells."""
-    with opened_scores(model, scores, _CELL_NAMES) as job:
-        values = np.empty((job.stack.rows, model.n_components), job.dtype)
-        for count, tile in tiles_here(job.stack, job.stack.tiles(_ROWS_AT_ONCE)):
+    with opened_scores(model, scores, _CELL_NAMES) as rows:
+        values = np.empty((rows.stack.rows, model.n_components), Projection(rows, 0).dtype)
+        for count, tile in tiles_here(rows.stack, rows.stack.tiles(_ROWS_AT_ONCE)):
             values[tile.first_row : tile.first_row + count] = tile.values
-        texts = (each for each in shared_labels(job.opened) if each.name in _CELL_NAMES)
+        texts = (each for each in rows.labels() if each.name in _CELL_NAMES)
         names = next((each.as_text(each.values()).tolist() for each in texts), None)
     return values, names
 

@@ -1,0 +1,30 @@
+"""These functions turn sums of squares into the divisors of variances and of columns."""
+
+import numpy as np
+
+from streampca.core.arrays import Floats
+from streampca.errors import InputError
+from streampca.options.table import Options
+
+
+def degrees_of(weight: float, options: Options, place: str) -> float:
+    """What sums of squares are divided by."""
+    if weight < 2 * options.ddof:
+        raise InputError(
+            f"{place}: the weights add up to {weight:.6g}. They count rows, and a variance needs "
+            "at least 2. Scale them up, or give --ddof 0, for which their scale does not matter."
+        )
+    return weight - options.ddof
+
+
+@np.errstate(divide="ignore")
+def divisors_of(scale: Floats, weights: Floats | None) -> Floats:
+    """What takes centred columns to the covariance. It is infinite for a weight of zero."""
+    return scale if weights is None else scale / np.nan_to_num(weights)
+
+
+def scale_of(squares: Floats, degrees: float, options: Options) -> Floats:
+    scale = np.ones(len(squares))
+    if options.standardize:
+        np.sqrt(squares / degrees, out=scale, where=squares > 0)
+    return scale

@@ -1,0 +1,51 @@
+"""A model says how further inputs are to be read, and which columns must be found in them."""
+
+from collections.abc import Collection
+
+from streampca.core.labels import times
+from streampca.core.labels.columns import Columns
+from streampca.core.model.data import Model, score_names
+from streampca.core.model.monitor import MEASURES
+from streampca.core.prepare.column_steps import CenterBy
+from streampca.errors import InputError
+from streampca.formats.matrix import Reading
+from streampca.inputs.matching import Wanted
+from streampca.options.parsing import parse_options
+from streampca.options.table import INHERITED, Options
+
+
+def reading_of_rows(model: Model, options: Options) -> tuple[Reading, Wanted]:
+    """Return how to read rows that `model` is to score, and the columns to find in them."""
+    recorded = model.options
+    options, inherited = _inheriting(model, options, INHERITED)
+    grid = model.selection.grid
+    rank = len(recorded.get("sample_axes") or ()) + (len(grid.shape) if grid else 1)
+    aside = recorded.get("column_mask"), recorded.get("column_weights")
+    spanned = recorded.get("normalized_columns")
+    wanted = Wanted(model.selection, "the model", model.used, spanned=spanned)
+    return Reading(options, inherited, recorded.get("dataset"), aside, rank), wanted
+
+
+def reading_of_scores(model: Model, options: Options) -> tuple[Reading, Wanted]:
+    """Return how to read the scores that `model` has written, and the columns to find in them."""
+    options, inherited = _inheriting(model, options, ("id_column", "center_by"))
+    scores = Columns(model.n_components, score_names(model.n_components))
+    wanted = Wanted(scores, "a row of the model's scores", passed_over=MEASURES)
+    return Reading(options, inherited, "/scores", MEASURES), wanted
+
+
+def _inheriting(
+    model: Model, options: Options, names: Collection[str]
+) -> tuple[Options, frozenset[str]]:
+    """Fill in those of `names` that the model records and that are not given, and list them."""
+    recorded = parse_options({name: model.options.get(name) for name in names}, names)
+    if options.center_by is not None and not model.steps.get(CenterBy):
+        raise InputError("The model was fitted without --center-by. Drop it, or fit again with it.")
+    parts = {(each.name_in("center_by") or "").rpartition(".")[2] for each in (options, recorded)}
+    if len(parts & set(times.PARTS)) > 1:
+        raise InputError(
+            f"The model's groups are those of {recorded.center_by}, not of {options.center_by}. "
+            "Give --center-by the same part of the time, or drop it."
+        )
+    inherited = recorded.given_names - options.given_names
+    return options.updated({name: getattr(recorded, name) for name in inherited}), inherited

@@ -1,0 +1,148 @@
+"""`PreparedRows` is what every pass reads: the stacked inputs with their weights and steps."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate, pairwise
+
+from streampca.core.arrays import Array
+from streampca.core.labels.columns import Columns
+from streampca.core.labels.labels import Labels
+from streampca.core.model.data import Model, widened
+from streampca.core.prepare.column_steps import FillAbsent
+from streampca.core.prepare.steps import NO_STEPS, Steps
+from streampca.core.reductions.gaps import Means
+from streampca.core.reductions.survey import Survey
+from streampca.errors import BadValueError, InputError
+from streampca.formats.catalog import dataset_notes
+from streampca.formats.matrix import Rows
+from streampca.inputs.describing import Inputs, shared_labels
+from streampca.inputs.row_info import RowInfoFile
+from streampca.inputs.stream import Stream
+from streampca.options.table import Options
+from streampca.sources.stack import Stack
+from streampca.sources.views.selected import selected
+from streampca.sources.views.with_row_info import RowInfo, WithRowInfo
+from streampca.stored import nested_digest
+
+
+@dataclass(frozen=True, kw_only=True)
+class PreparedRows:
+    """The opened inputs, and how their rows are prepared. It knows no verb and no output.
+
+    The functions of `preparing.py` make one. A fit replaces it as it learns its steps.
+    """
+
+    inputs: Inputs
+    opened: Sequence[Rows] = ()  # one for each input, or none for a stream that is read only once
+    row_info: RowInfoFile | None = None  # each row's weight and group, if any option gives them
+    weighs: bool = False  # whether the weights count, as in a fit, or only the mask does
+    steps: Steps = NO_STEPS
+    chosen: Array | None = None  # the positions, among the inputs' columns, of the most variable
+    gap_fill: Means | None = None  # for missing values, once a survey has found it
+    gap_fill_digest: str | None = None  # set only if something is filled, for `merge` to compare
+    shard: tuple[int, int] | None = None  # the share of the rows that this run fits
+
+    @property
+    def options(self) -> Options:
+        return self.inputs.options
+
+    @cached_property
+    def columns(self) -> Columns:
+        columns = self.inputs.columns
+        return columns if self.chosen is None else columns.only(self.chosen)
+
+    @property
+    def groups(self) -> tuple[str, ...]:
+        return self.row_info.groups if self.row_info else ()
+
+    @cached_property
+    def whole(self) -> Stack | Stream:
+        """The rows of all the inputs, from which every shard learns the same steps."""
+        if self.inputs.stream and not self.opened:
+            return self.inputs.stream.with_steps(self.steps)
+        sources, row = [], 0
+        pickings = self.inputs.pickings(self.chosen)
+        for rows, (take, picking) in zip(self.opened, pickings, strict=True):
+            for source in rows.sources:
+                source = source if take is None else selected(source, take)
+                info = RowInfo(self.row_info.path, row, self.weighs) if self.row_info else None
+                if info or self.steps:
+                    source = WithRowInfo.of(source, picking, info)
+                sources.append(source)
+                row += source.shape[0]
+        return Stack.of(sources, self.steps)
+
+    @cached_property
+    def own(self) -> Stack | Stream:
+        """This run's share of the rows, which is all of them unless it is a shard."""
+        if not self.shard:
+            return self.whole
+        whole, (index, count) = self.whole, self.shard
+        if not (isinstance(whole, Stack) and whole.identity()):
+            raise InputError("--shard needs files, which every shard can read alike. Give paths.")
+        rows = whole.between(whole.rows * index // count, whole.rows * (index + 1) // count)
+        rows.name = f"Shard {index}/{count} of {whole.name}"
+        return rows
+
+    @property
+    def stack(self) -> Stack:
+        """The same as `own`, for a job that reads its rows more than once and so has no stream."""
+        assert isinstance(self.own, Stack)
+        return self.own
+
+    def parts(self, rows: Stack | None = None) -> list[Stack]:
+        """Cut the rows, or the same rows with other steps, into one stack for each input."""
+        lengths = (sum(source.shape[0] for source in each.sources) for each in self.opened)
+        spans = self.inputs.spans or pairwise(accumulate(lengths, initial=0))
+        return [(rows or self.stack).between(*span) for span in spans]
+
+    def labels(self) -> list[Labels]:
+        """Return the row labels that all the inputs have."""
+        return shared_labels(self.opened)
+
+    def labels_of_parts(self) -> list[list[Labels]]:
+        """Return all the row labels of each of `parts`."""
+        if spans := self.inputs.spans:
+            return [[each.between(*span) for each in self.opened[0].labels] for span in spans]
+        return [list(each.labels) for each in self.opened]
+
+    def filling_gaps_with(self, survey: Survey, means: Means | None) -> "PreparedRows":
+        """Record what fills missing values. Moments then merge only with those filled alike."""
+        digest = self.gap_fill_digest
+        if survey.gaps[survey.used].any():
+            digest = nested_digest(survey.shifts)[:16]
+        return replace(self, gap_fill=means, gap_fill_digest=digest)
+
+    def as_fitted(self, model: Model) -> "PreparedRows":
+        """Return the rows with the steps and the columns of the model that was fitted on them."""
+        places, chosen = model.selection.places, None
+        if len(places) < len(self.inputs.columns):
+            chosen = self.inputs.columns.places.searchsorted(places)
+        return replace(self, steps=steps_of(model, self.inputs), chosen=chosen)
+
+    def notes(self, model_dataset: str | None = None) -> list[str]:
+        """Return the warnings about the inputs. `model_dataset` is the one that was fitted."""
+        datasets = dataset_notes([model_dataset, *(each.dataset for each in self.own.sources)])
+        notes = [*self.inputs.notes, *self.own.notes(), *datasets]
+        return list(dict.fromkeys([*notes, *(self.row_info.notes if self.row_info else ())]))
+
+    @contextmanager
+    def explaining_errors(self) -> Iterator[None]:
+        """Give a bad value its column's name, unless the true cause is an input that changed."""
+        try:
+            yield
+        except InputError as error:
+            self.whole.check_unchanged()
+            if isinstance(error, BadValueError) and not error.label:
+                raise error.labelled(self.columns.described(error.column)) from None
+            raise
+
+
+def steps_of(model: Model, inputs: Inputs) -> Steps:
+    """Return a model's steps for these inputs, which may lack other columns than its own did."""
+    if not FillAbsent.is_wanted(inputs.effective_options):
+        return model.steps.without(FillAbsent)
+    means = widened(model.data_mean, model.used, len(model.selection))
+    return model.steps.plus(model.steps.get(FillAbsent) or FillAbsent(means))

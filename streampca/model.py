@@ -1,0 +1,142 @@
+"""The public `Model` is the data of `core`, with the methods that read rows or write files."""
+
+from dataclasses import fields
+from typing import Any, Unpack
+
+import numpy as np
+
+from streampca.core.arrays import Floats
+from streampca.core.model import data
+from streampca.core.model.data import projection, widened
+from streampca.core.model.diagnostics import limit_notes
+from streampca.core.model.monitor import Contributions, Diagnostics
+from streampca.engine.observer import Observer
+from streampca.errors import InputError
+from streampca.options.documenting import explaining_options_of
+from streampca.options.keywords import InMemoryKeywords
+from streampca.options.readers import PathLike
+from streampca.options.spelling import called_from_python
+from streampca.options.table import IN_MEMORY
+from streampca.outputs.saved_models import save_model
+from streampca.projection.projection import Projection, Reconstruction
+from streampca.verbs import in_memory
+
+
+class Model(data.Model):
+    """A model holds principal components, from `streampca.fit`, `reduce`, `merge` or `load`.
+
+    With k components of n columns, the scores of a row x are `components @ ((x − mean) / scale)`,
+    divided by `sqrt(explained_variance)` if the model whitens. There x has been through the steps
+    that `options` records, such as `log1p`, and any `column_weights` multiply the scaled columns.
+
+    Attributes
+    ----------
+    components : ndarray of shape (k, n)
+        Orthonormal rows, by falling variance. The largest entry of each is positive, except in a
+        nightly job, whose signs follow its previous model.
+    explained_variance, explained_variance_ratio : ndarray of shape (k,)
+        The variance along each component, and its share of `total_variance`.
+    mean, mean_remainder : ndarray of shape (n,)
+        What is subtracted from each row (zeros without centring), and its rounding error.
+    scale : ndarray of shape (n,)
+        What each column is divided by: ones unless standardised.
+    column_index : ndarray of shape (n,)
+        The places of the n columns used among the input's `input_columns`.
+    column_names : tuple of n str, or None
+        Their names, where the input had any.
+    column_weights : ndarray of shape (n,), or None
+        What each centred, scaled column is multiplied by.
+    rows, rows_dropped, rows_masked : int
+        Rows fitted, rows left out for their gaps, and those left out by a mask or a weight of 0.
+    residuals : ndarray of shape (k,), or None
+        From the iterative solver, each component's ‖Cv − λv‖ / λ₁.
+    rotation : ndarray of shape (k, k), or None
+        From a nightly job with `align = "rotate"`. The scores are multiplied by it last.
+    spectrum : ndarray
+        The variances along all min(rows, n) components, kept or not, as far as they are known.
+    sampling_error, separation, separated : ndarray of shape (k,)
+        North's rule: each variance's standard error, the gap to its nearest neighbour in those
+        units, and whether that is over 1.
+    rounding_floor : float
+        Variances no larger than this are rounding noise. Whitening gives such components zeros.
+    options, inputs, notes, version
+        The options of the fit, the files that it read, its warnings, and streampca's version.
+    moments : Moments or None
+        The state from which `streampca.merge` can solve again.
+    """
+
+    @called_from_python
+    @explaining_options_of(IN_MEMORY)
+    def transform(self, rows: Any, **options: Unpack[InMemoryKeywords]) -> Any:
+        """Return the float64 scores, of shape (m, k), of m rows. A Dask array stays lazy.
+
+        `rows` is read as the model's input was, and its columns are matched by name where both
+        have names.
+        """
+        return in_memory.mapped(Projection, self, rows, options)
+
+    @called_from_python
+    def inverse_transform(self, scores: Any, *, center_by: Any = None) -> Any:
+        """Return the float64 rows that `scores` stand for, with NaN in columns left out.
+
+        Group means are added back if `center_by`, or the scores' own labels, give the groups.
+        """
+        return in_memory.mapped(Reconstruction, self, scores, {"center_by": center_by})
+
+    @called_from_python
+    def diagnostics(
+        self, rows: Any, confidence: float = 0.99, **options: Unpack[InMemoryKeywords]
+    ) -> Diagnostics:
+        """Return Hotelling's T² and the squared prediction error of each row, with their limits.
+
+        `rows` and `options` are as for `transform`.
+        """
+        Observer(quiet=True).warn(*limit_notes(self))
+        return in_memory.diagnosed(self, rows, {**options, "confidence": confidence})[1]
+
+    @called_from_python
+    def contributions(self, rows: Any, **options: Unpack[InMemoryKeywords]) -> Contributions:
+        """Return each of the n columns' share of a row's T² and SPE, for one row or several."""
+        return in_memory.contributions(self, rows, options)
+
+    @called_from_python
+    def affine(self) -> tuple[Floats, Floats]:
+        """Return `matrix` and `bias` such that `rows @ matrix + bias` gives the scores.
+
+        `rows` has the columns that `inverse_transform` returns, and no gaps. With the mean folded
+        into the bias, this loses digits that `transform` keeps if the mean is far from zero.
+        """
+        if flags := self.steps.flags():
+            raise InputError(
+                f"The model was fitted with {' and '.join(flags)}, which no matrix and bias can "
+                "do. Use its transform(). Or prepare the rows yourself, and fit on those."
+            )
+        mapping = projection(self, "error")
+        bias = mapping.bias - np.einsum("nk,n->k", mapping.matrix, mapping.shift)
+        if self.selection.names:
+            return mapping.matrix, bias
+        return widened(mapping.matrix, self.selection.places, self.input_columns), bias
+
+    def to_xarray(self) -> Any:
+        """Return the components as a `DataArray` on the input's grid, without column weights.
+
+        Columns that were left out, or had a weight of zero, are NaN.
+        """
+        from streampca.core.model.as_xarray import components_as_xarray
+
+        return components_as_xarray(self)
+
+    @called_from_python
+    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """Write the model to an HDF5 file, whole or not at all."""
+        save_model(self, path, overwrite=overwrite)
+
+    def _repr_html_(self) -> str:
+        from streampca.reporting.notebook import model_html
+
+        return model_html(self)
+
+
+def public(model: data.Model) -> Model:
+    """Give a model, as the verbs return it, its public methods."""
+    return Model(**{each.name: getattr(model, each.name) for each in fields(model)})

@@ -1,0 +1,104 @@
+"""A `Destination` names where a projection writes: one output, or one for each input."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from streampca import wording
+from streampca.core.labels.labels import Labels
+from streampca.errors import InputError
+from streampca.inputs.opening import Input
+from streampca.inputs.prepared import PreparedRows
+from streampca.options.readers import PathLike
+from streampca.options.table import Options
+from streampca.outputs.formats import writer_for
+from streampca.sources.stack import Stack
+from streampca.storage import paths
+from streampca.storage.places import Place
+from streampca.storage.targets.claims import target_named
+from streampca.storage.targets.target import Target
+
+STEM = "{stem}"
+
+
+@dataclass(frozen=True)
+class Output:
+    """One file or store to write, and the rows that go into it."""
+
+    target: Target
+    rows: Stack
+    labels: Sequence[Labels]
+
+
+@dataclass(frozen=True)
+class Destination:
+    """The output that the user named, with a stem for each input if `STEM` is in its name."""
+
+    target: Target
+    stems: Sequence[str] = ()
+
+    @classmethod
+    def named(cls, output: PathLike, options: Options) -> "Destination":
+        """Refuse a name whose format cannot be written, or cannot hold what the options ask."""
+        target = target_named(output)
+        holds_measures = writer_for(target).holds_labels
+        if target.suffix == ".nc" and options.dtype == "float16":
+            raise InputError(f"{target} is NetCDF, which has no float16. Choose another --dtype.")
+        if STEM in str(target).removesuffix(target.name):
+            raise InputError(f"{target} has {STEM} in a folder's name. Put it in the file's name.")
+        if options.given(["confidence"]) and not (options.diagnostics or options.report):
+            raise InputError("--confidence is for --diagnostics. Give that too, or drop it.")
+        if options.diagnostics and not holds_measures:
+            raise InputError(
+                f"{target} has no room for --diagnostics. Choose another format, such as .h5."
+            )
+        return cls(target)
+
+    def for_inputs(self, items: Sequence[Input]) -> "Destination":
+        """Take the stems from the inputs' names, if there is to be an output for each."""
+        if STEM not in self.target.name:
+            return self
+        places = [item for item in items if isinstance(item, Place)]
+        if len(places) < len(items):
+            raise InputError(
+                f"{self.target} needs the inputs' names, and arrays have none. Give paths."
+            )
+        consequence = "so they would share an output. Rename them, or run them apart."
+        paths.check_stems_differ(((place.stem, place) for place in places), consequence)
+        return replace(self, stems=[place.stem for place in places])
+
+    @property
+    def targets(self) -> list[Target]:
+        target = self.target
+        return [target.sibling(target.name.replace(STEM, stem)) for stem in self.stems] or [target]
+
+    @property
+    def workers_write(self) -> bool:
+        """Whether workers on other machines can write their results themselves."""
+        has_own_files = bool(self.stems) and self.target.works_in_place
+        return has_own_files or writer_for(self.target).distributed
+
+    def outputs(self, rows: PreparedRows) -> list[Output]:
+        if not self.stems:
+            return [Output(self.target, rows.stack, rows.labels())]
+        return list(map(Output, self.targets, rows.parts(), rows.labels_of_parts()))
+
+    def label_notes(self, rows: PreparedRows) -> list[str]:
+        """Return warnings about row labels that cannot be written as the inputs have them."""
+        labels = [each for opened in rows.opened for each in opened.labels]
+        written = {each.name for each in (labels if self.stems else rows.labels())}
+        if not writer_for(self.target).holds_labels:
+            note = f"{self.target} has no room for row labels. The other formats do."
+            return [note] if rows.options.id_column and written else []
+        notes = []
+        if lost := sorted({each.name for each in labels} - written):
+            notes.append(
+                f"Only some inputs have the row labels {wording.some(lost)}, so none are written."
+            )
+        units = {each.attributes.get("units", "") for each in labels}
+        undecoded = sorted(unit for unit in units if " since " in unit)
+        if undecoded and len(rows.opened) > 1 and not self.stems:
+            notes.append(
+                f"Times in {wording.some(undecoded, 3)} name no dates, so each input's own "
+                "numbers label its rows."
+            )
+        return notes

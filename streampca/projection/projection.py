@@ -1,0 +1,238 @@
+"""A `Projection` takes rows through a model to their scores, and a `Reconstruction` goes back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, ClassVar
+
+import numpy as np
+
+from streampca import wording
+from streampca.core.labels.columns import Columns
+from streampca.core.model.affine import AffineMap, record_type
+from streampca.core.model.data import (
+    Model,
+    projection,
+    reconstruction,
+    restored_columns,
+    score_names,
+)
+from streampca.core.model.diagnostics import limit_notes, monitored_projection
+from streampca.core.model.monitor import Monitor
+from streampca.engine.passes.collecting import Counts
+from streampca.engine.passes.mapping import MapPass
+from streampca.engine.runner import Runner
+from streampca.formats.matrix import Reading
+from streampca.inputs.describing import Inputs
+from streampca.inputs.expectations import reading_of_rows, reading_of_scores
+from streampca.inputs.matching import Wanted
+from streampca.inputs.prepared import PreparedRows
+from streampca.inputs.preparing import rows_to_score, scores_to_restore
+from streampca.options.table import DIGESTED, Options, accepted_by
+from streampca.outputs.formats import writer_for
+from streampca.outputs.writer import Headings, Layout
+from streampca.projection.deliveries import delivery_of
+from streampca.projection.destination import Destination, Output
+from streampca.sources.stack import Stack
+from streampca.storage.scratch import Scratch
+from streampca.stored import fingerprint
+from streampca.version import __version__
+
+# In standard deviations. Beyond it, float32 would keep under four digits of a row's deviations.
+_LARGEST_FLOAT32_OFFSET = 1e3
+
+
+@dataclass(frozen=True)
+class Delivered:
+    """What one run of a projection has done."""
+
+    outputs: list[str]
+    outputs_skipped: int  # since an earlier run had finished them
+    rows_written: int
+    counts: Counts
+    monitor: Monitor | None  # whose limits the counts are of
+
+
+@dataclass(frozen=True)
+class Projection:
+    """The pass that writes the scores of some rows.
+
+    It can be planned before there is a model, since only the number of components matters.
+    """
+
+    rows: PreparedRows
+    n_components: int
+
+    title: ClassVar[str] = "Transform"
+    is_inverse: ClassVar[bool] = False
+
+    @classmethod
+    def reading(cls, model: Model, options: Options) -> tuple[Reading, Wanted]:
+        """Return how the model says that its inputs are read, and the columns to find in them."""
+        return reading_of_rows(model, options)
+
+    @classmethod
+    def open(cls, inputs: Inputs, model: Model, scratch: Scratch) -> "Projection":
+        return cls(rows_to_score(inputs, model, scratch), model.n_components)
+
+    @property
+    def columns(self) -> Columns:
+        """The columns that it writes."""
+        return Columns(self.n_components, score_names(self.n_components))
+
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        """The type that it writes."""
+        name = self.rows.options.dtype or ("float64" if self._needs_float64() else "float32")
+        return np.dtype(name).newbyteorder("<")
+
+    def affine(self, model: Model) -> AffineMap:
+        """Return the map that takes each prepared tile to its results."""
+        options = self.rows.options
+        if options.diagnostics:
+            return monitored_projection(model, options.missing, options.confidence)
+        return projection(model, options.missing)
+
+    def notes(self, model: Model) -> list[str]:
+        """Return the warnings about the inputs, as those of a model that was fitted on others."""
+        options, inputs = self.rows.options, self.rows.inputs
+        fitted = None if options.dataset or self.is_inverse else model.options.get("dataset")
+        notes = [*self.rows.notes(fitted), *self.step_notes()]
+        if (mask := options.name_in("row_mask")) and (lacking := inputs.lacking("row_mask")):
+            notes.append(f"{wording.some(lacking, 3)}: there is no {mask}, so no row is masked.")
+        return notes
+
+    def step_notes(self) -> list[str]:
+        """Return a warning if some of the model's steps cannot be followed."""
+        return []
+
+    def map_pass(self, destination: Destination, title: str = "") -> MapPass:
+        """Return its pass, to be planned."""
+        rows, outputs = self.rows, destination.outputs(self.rows)
+        columns, diagnostics = len(self.columns), rows.options.diagnostics
+        record = record_type(columns, self.dtype, diagnostics)
+        return MapPass(
+            name="map",
+            title=title or self.title,
+            output_bytes=rows.stack.rows * record.itemsize,
+            rows=rows.stack,
+            record=record,
+            missing="drop" if self.is_inverse else rows.options.missing,
+            skips_rows=rows.row_info is not None,
+            table_bytes=self._table_bytes(),
+            writer=writer_for(destination.target),
+            workers_write=destination.workers_write,
+            output_rows=[output.rows.rows for output in outputs],
+            labelled=any(output.labels for output in outputs),
+        )
+
+    def run(
+        self,
+        model: Model,
+        destination: Destination,
+        runner: Runner,
+        before_publishing: Callable[[], None] = lambda: None,
+    ) -> Delivered:
+        """Write and publish every output that an earlier run has not finished."""
+        mapping, affine = self.map_pass(destination), self.affine(model)
+        outputs, columns = destination.outputs(self.rows), self.columns
+        deliver = partial(
+            delivery_of,
+            affine=affine,
+            options=self.rows.options,
+            one_of_many=bool(destination.stems),
+            runner=runner,
+            before_publishing=before_publishing,
+        )
+        deliveries = []
+        for index, output in enumerate(outputs):  # any refusal comes before the first is written
+            headings = Headings(output.labels, columns, self.is_inverse, self.rows.inputs.are_lists)
+            layout = self._layout(output, columns, mapping, affine, model.id)
+            if delivery := deliver(index, output, layout, headings):
+                deliveries.append(delivery)
+        rows_left = sum(each.rows.rows - each.written.stop for each in deliveries)
+        with self.rows.explaining_errors():
+            counts = runner.map(mapping, affine, deliveries) if deliveries else Counts()
+        if affine.monitor:
+            runner.observer.warn(*limit_notes(model))
+        names, skipped = [str(each.target) for each in outputs], len(outputs) - len(deliveries)
+        return Delivered(names, skipped, rows_left, counts, affine.monitor)
+
+    def _layout(
+        self, output: Output, columns: Columns, mapping: MapPass, affine: AffineMap, model_id: str
+    ) -> Layout:
+        grid, monitor = None if columns.names else columns.grid, affine.monitor
+        return Layout(
+            name="data" if self.is_inverse else "scores",
+            column_dimension="column" if self.is_inverse else "component",
+            shape=(output.rows.rows, len(columns)),
+            cells=grid.shape if grid else (len(columns),),
+            dtype=self.dtype,
+            chunk_rows=mapping.chunk_rows(output.rows),
+            attributes={
+                "streampca_version": __version__,
+                "model_id": model_id,
+                "input_id": input_id(output.rows, self.rows.options, self.dtype),
+            },
+            limits=monitor.limits if monitor else {},
+            confidence=monitor.confidence if monitor else None,
+        )
+
+    def _needs_float64(self) -> bool:
+        dtypes = (source.dtype for each in self.rows.opened for source in each.sources)
+        return any(dtype.kind == "f" and dtype.itemsize >= 8 for dtype in dtypes)
+
+    def _table_bytes(self) -> int:
+        """Return the size of what the steps have learnt, which every task is given."""
+        return self.rows.steps.nbytes
+
+
+@dataclass(frozen=True)
+class Reconstruction(Projection):
+    """The pass that writes the rows which a model's scores stand for."""
+
+    model: Model
+
+    title, is_inverse = "Inverse", True
+
+    @classmethod
+    def reading(cls, model: Model, options: Options) -> tuple[Reading, Wanted]:
+        return reading_of_scores(model, options)
+
+    @classmethod
+    def open(cls, inputs: Inputs, model: Model, scratch: Scratch) -> "Reconstruction":
+        return cls(scores_to_restore(inputs, model, scratch), model.n_components, model)
+
+    @property
+    def columns(self) -> Columns:
+        return restored_columns(self.model)
+
+    def affine(self, model: Model) -> AffineMap:
+        return reconstruction(model, grouped=self.rows.row_info is not None)
+
+    def step_notes(self) -> list[str]:
+        steps = self.model.steps
+        undone = steps.undoable(grouped=self.rows.row_info is not None).flags()
+        if not (left := [each for each in steps.flags() if each not in undone]):
+            return []
+        hint = " The scores have no labels to tell the groups by." if "--center-by" in left else ""
+        return [f"The restored rows are as they were after {' and '.join(left)}.{hint}"]
+
+    def _needs_float64(self) -> bool:
+        model = self.model
+        spread = model.scale * np.sqrt(model.total_variance / len(model.mean))
+        is_far = bool((np.abs(model.mean) > _LARGEST_FLOAT32_OFFSET * spread).any())
+        return is_far or super()._needs_float64()
+
+    def _table_bytes(self) -> int:
+        # Each group's means are in two terms, for the restored columns and on their way there.
+        return 16 * len(self.rows.groups) * (len(self.columns) + 2 * len(self.rows.columns))
+
+
+def input_id(rows: Stack, options: Options, dtype: np.dtype[Any]) -> str:
+    """Digest all that decides an output besides the model. Outputs are stamped with it."""
+    inputs = [(origin.dataset, origin.fingerprint) for origin in rows.origins()]
+    if digest := rows.row_info_digest():
+        inputs.append((None, digest))
+    changed = options.changed(set(DIGESTED) & set(accepted_by("transform")))
+    return fingerprint([*enumerate(inputs), *changed.items(), dtype.name])

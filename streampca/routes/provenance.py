@@ -1,0 +1,47 @@
+"""A model records where its rows came from, how they were read, and what to beware of."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from streampca.core.model.data import Model, Origin
+from streampca.core.prepare.surveyed import ranks_by_dispersion
+from streampca.inputs.prepared import PreparedRows
+from streampca.options.table import RECORDED
+from streampca.routes.notes import model_notes
+from streampca.stored import fingerprint
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """What a model is told of the rows behind its sums."""
+
+    origins: Sequence[Origin]
+    notes: Sequence[str]  # warnings about the inputs
+    rows_masked: int
+
+    def added_to(self, model: Model, recorded: Mapping[str, Any]) -> Model:
+        """Return the model with this provenance, the `recorded` options and its own warnings."""
+        options = {**recorded, **model.options}
+        if len(datasets := {origin.dataset for origin in self.origins} - {None}) == 1:
+            options["dataset"] = datasets.pop()
+        notes = (*dict.fromkeys(self.notes), *model_notes(model))
+        inputs, masked = tuple(self.origins), self.rows_masked
+        return replace(model, options=options, inputs=inputs, notes=notes, rows_masked=masked)
+
+
+def recorded_options(rows: PreparedRows) -> dict[str, Any]:
+    """Return the options, and the facts beside them, that say how rows were read and prepared."""
+    recorded = rows.options.given(RECORDED)
+    if rows.inputs.has_usual_axes:  # another format's usual axes may be other ones
+        recorded.pop("sample_axes", None)
+    if rows.shard:
+        job = fingerprint(enumerate((each.path, each.dataset) for each in rows.whole.origins()))
+        # The version is that of all the inputs, since they decide where the shares end.
+        (index, count), version = rows.shard, rows.whole.identity()
+        recorded["shard"] = {"index": index, "count": count, "job": job, "version": version}
+    if rows.inputs.spanned:
+        recorded["normalized_columns"] = rows.inputs.spanned
+    if rows.options.top_variable:
+        recorded["ranked_by"] = "dispersion" if ranks_by_dispersion(rows.options) else "variance"
+    return recorded

@@ -1,0 +1,115 @@
+"""The verbs `fit` and `reduce` find the components of some inputs, and `reduce` scores them too."""
+
+from dataclasses import replace
+from typing import Any
+
+from streampca.engine.budget import reporting_bytes
+from streampca.engine.passes.stage import Stage
+from streampca.engine.schedule import Memory
+from streampca.errors import InputError
+from streampca.formats.matrix import Reading
+from streampca.inputs.describing import describe
+from streampca.inputs.opening import Input, find_inputs
+from streampca.inputs.prepared import PreparedRows
+from streampca.inputs.preparing import rows_to_fit
+from streampca.options.readers import PathLike
+from streampca.options.table import Options
+from streampca.outputs.saved_models import holds_model
+from streampca.projection.destination import STEM, Destination
+from streampca.projection.projection import Projection
+from streampca.routes.choosing import Eigenproblem
+from streampca.routes.fit import Fit, check_fittable
+from streampca.routes.notes import model_notes
+from streampca.storage.places import Place
+from streampca.storage.targets.target import Target
+from streampca.verbs.caller import Caller
+from streampca.verbs.identity import job_identity
+from streampca.verbs.outcome import DryRun, Outcome
+from streampca.verbs.outputs import Outputs, model_target_named
+from streampca.verbs.workspace import Workspace
+
+
+def fit(data: Any, output: PathLike | None, options: Options, caller: Caller) -> Outcome | DryRun:
+    """Fit a model to `data`, and save it if there is an `output`."""
+    outputs = Outputs(options, model_target=model_target_named(output))
+    inputs = describe(find_inputs(data), Reading(options))
+    check_fittable(inputs)
+    with Workspace(outputs, caller) as workspace:
+        workspace.claim(inputs)
+        rows = rows_to_fit(inputs, workspace.scratch(Eigenproblem.of(inputs)))
+        fitting = Fit(rows, then=_report_stages)
+        model_address = outputs.model_target.address if outputs.model_target else None
+        runner = workspace.runner(rows, job_identity("fit", rows, model_address))
+        plan = fitting.plan(runner)
+        workspace.check_room(plan, rows)
+        if options.dry_run:
+            caller.observer.warn(*rows.notes(), *plan.notes())
+            return DryRun.of(plan if output else replace(plan, model_bytes=0), rows)
+
+        with workspace.running(runner, rows, rows.notes()) as model:
+            if model is None:
+                workspace.stage_model(model := fitting.run(runner), runner)
+            caller.observer.warn(*model_notes(model))
+    return Outcome.of(model, runner.peak_bytes, outputs, inputs, fitting.rows_read)
+
+
+def reduce(
+    data: Any, output: PathLike, model_output: PathLike | None, options: Options, caller: Caller
+) -> Outcome | DryRun:
+    """Fit a model to `data`, and write both the model and the scores."""
+    if options.n_components is None:
+        raise InputError("reduce needs the number of components. Give -k.")
+    # Name the outputs, and describe the inputs from their metadata.
+    destination = Destination.named(output, options)
+    model_target = model_target_named(model_output) or _model_beside(destination.target)
+    items = _without_model(find_inputs(data), model_target)
+    destination = destination.for_inputs(items)
+    outputs = Outputs(options, destination, model_target)
+    inputs = describe(items, Reading(options))
+    check_fittable(inputs)
+
+    def scoring(rows: PreparedRows, n_components: int) -> list[Stage]:
+        scores = Projection(rows, n_components).map_pass(destination, "Scores")
+        return [scores, *_report_stages(rows, n_components)]
+
+    with Workspace(outputs, caller) as workspace:
+        # Claim the outputs, open the inputs, and plan every pass or refuse the job.
+        workspace.claim(inputs)
+        rows = rows_to_fit(inputs, workspace.scratch(Eigenproblem.of(inputs)), scored=True)
+        fitting = Fit(rows, then=scoring)
+        runner = workspace.runner(rows, job_identity("reduce", rows, model_target.address))
+        plan = fitting.plan(runner)
+        workspace.check_room(plan, rows)
+        notes = [*rows.notes(), *destination.label_notes(rows)]
+        if options.dry_run:
+            caller.observer.warn(*notes, *plan.notes())
+            return DryRun.of(plan, rows)
+
+        # Fit, unless an earlier run has, and project. The model is published just before scores.
+        with workspace.running(runner, rows, notes) as model:
+            if model is None:
+                workspace.stage_model(model := fitting.run(runner), runner)
+            caller.observer.warn(*model_notes(model))
+            projection = Projection(fitting.rows_to_score(model, runner), model.n_components)
+            delivered = projection.run(model, destination, runner, workspace.publish_model)
+    return Outcome.of(model, runner.peak_bytes, outputs, inputs, fitting.rows_read, delivered)
+
+
+def _report_stages(rows: PreparedRows, n_components: int) -> list[Stage]:
+    """Allow in the plan for a report, which is drawn once the verb has returned."""
+    drawing = Memory({"report": reporting_bytes(rows.inputs.planned_columns)})
+    return [Stage(name="report", held=drawing)] if rows.options.report else []
+
+
+def _model_beside(scores: Target) -> Target:
+    stem = scores.name[: -len(scores.suffix)].replace(STEM, "scores")
+    return scores.sibling(f"{stem}.model.h5")
+
+
+def _without_model(items: list[Input], target: Target) -> list[Input]:
+    """Leave out the model that this job has published, which `*.h5` matches on a second run."""
+
+    def is_ours(item: Input) -> bool:
+        return isinstance(item, Place) and item.address == target.address and holds_model(item)
+
+    return [item for item in items if not is_ours(item)] or items

@@ -1,0 +1,224 @@
+"""Models can be merged only if their rows are distinct, and were read and prepared alike."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from streampca import wording
+from streampca.core.labels.columns import Columns
+from streampca.core.model.data import Model, Origin
+from streampca.core.prepare.steps import NO_STEPS, Steps
+from streampca.core.reductions.moments import Moments
+from streampca.errors import InputError
+from streampca.options.parsing import flag
+from streampca.options.table import RECORDED, SOLVING, Options
+from streampca.outputs.saved_models import load_model
+from streampca.routes.notes import model_notes
+from streampca.storage.places import Place
+
+
+@dataclass(frozen=True)
+class Operand:
+    """What is checked of a model. Its large arrays are read only when its turn comes."""
+
+    name: str
+    source: Model | Moments | Place
+    rows: int
+    columns: Columns
+    used: bytes
+    options: Mapping[str, Any] = field(default_factory=dict)
+    inputs: tuple[Origin, ...] = ()
+    notes: tuple[str, ...] = ()
+    rows_masked: int = 0
+    steps_digest: str = NO_STEPS.digest()
+
+    @classmethod
+    def of(cls, source: Model | Moments | Place, index: int) -> "Operand":
+        if isinstance(source, Moments):
+            used = source.used.astype(np.int64).tobytes()
+            return cls("the moments", source, source.count, Columns(source.columns), used)
+        model = source if isinstance(source, Model) else load_model(source, with_moments=False)
+        name = str(source) if isinstance(source, Place) else f"model {index} of the list"
+        if (route := model.options.get("route", "covariance")) != "covariance":
+            raise InputError(
+                f"{name} holds no moments to merge, because the {route} route makes none. Fit all "
+                "the inputs in one job, or with --shard, which always keeps moments."
+            )
+        return cls(
+            name=name,
+            source=source,
+            rows=model.rows,
+            columns=model.selection,
+            used=model.used.astype(np.int64).tobytes(),
+            rows_masked=model.rows_masked,
+            steps_digest=model.steps.digest(),
+            options=model.options,
+            inputs=model.inputs,
+            notes=tuple(note for note in model.notes if note not in model_notes(model)),
+        )
+
+    def steps(self) -> Steps:
+        source = self.source
+        source = load_model(source, with_moments=False) if isinstance(source, Place) else source
+        return source.steps if isinstance(source, Model) else NO_STEPS
+
+    def moments(self, *, to_use_up: bool) -> Moments:
+        source = load_model(self.source) if isinstance(self.source, Place) else self.source
+        moments = source.moments if isinstance(source, Model) else source
+        if moments is None:
+            raise InputError(f"{self.name} holds no moments to merge. Fit its data again.")
+        if to_use_up and source is self.source:  # the caller's own
+            return replace(moments, gram=np.copy(moments.gram))
+        return moments
+
+
+def check_mergeable(operands: list[Operand], options: Options) -> Columns:
+    """Refuse models whose moments must not be pooled, and return the columns that they share."""
+    _check_gaps(operands)
+    _check_steps(operands, options)
+    columns = _common_columns(operands)
+    _check_no_overlap(operands)
+    return columns
+
+
+def with_inherited(options: Options, operands: list[Operand]) -> Options:
+    """Fill in the options of the solve that are not given, from the models."""
+    inherited = {}
+    for name in set(SOLVING) - options.given_names:
+        values = {operand.options[name] for operand in operands if operand.options}
+        if len(values) == 1:
+            inherited[name] = values.pop()
+        elif values and name != "n_components":  # whose default, every component, loses nothing
+            raise InputError(f"The models differ in {flag(name)}. Say which the merge should use.")
+    return options.updated(inherited)
+
+
+def _check_gaps(operands: list[Operand]) -> None:
+    first = operands[0]
+    for operand in operands:
+        one, other = (each.options.get("missing", "error") for each in (first, operand))
+        if one != other:
+            raise InputError(
+                f"{first.name} was fitted with --missing {one}, and {operand.name} with --missing "
+                f"{other}. Fit them alike."
+            )
+        if operand.options.get("surveyed") != first.options.get("surveyed"):
+            raise InputError(
+                f"{first.name} and {operand.name} did not fill their gaps with the same means, so "
+                "merging them would be inexact. Fit all the inputs in one job, or with --shard."
+            )
+
+
+def _check_steps(operands: list[Operand], options: Options) -> None:
+    first = operands[0]
+    for operand in operands:
+        if operand.steps_digest != first.steps_digest:
+            names = [n for n in RECORDED if operand.options.get(n) != first.options.get(n)]
+            how = (
+                f"differ in {flag(names[0])}"
+                if names
+                else "each learnt their steps from their own rows"
+            )
+            raise InputError(
+                f"{first.name} and {operand.name} {how}, so their rows were not prepared alike. "
+                "Fit all the inputs in one job, or with --shard."
+            )
+    given = options.given(("standardize", "center", "ddof")) if "clip" in first.options else {}
+    for name in (name for name, value in given.items() if value != first.options[name]):
+        raise InputError(
+            f"The rows of {first.name} were clipped, at limits that depend on {flag(name)}. Keep "
+            "that as it is, or fit the data again."
+        )
+
+
+def _common_columns(operands: list[Operand]) -> Columns:
+    """With the names, and the grid, of the first that has any."""
+    first, common = operands[0], operands[0].columns
+    for operand in operands:
+        own = operand.columns
+        if len(own) != len(common):
+            fault = f"has {wording.count(len(own), 'column')}, but {first.name} has {len(common):,}"
+        elif own.names and common.names and own.names != common.names:
+            at = next(at for at, name in enumerate(own.names) if name != common.names[at])
+            fault = f"has the column {own.label(at)} where an earlier model has {common.label(at)}"
+        elif (
+            not (own.names and common.names)
+            and own.total == common.total
+            and (own.places != common.places).any()
+        ):
+            fault = f"and {first.name} were fitted on different selections of columns"
+        elif not _weighted_alike(own, common):
+            fault = f"and {first.name} differ in their --column-weights"
+        elif own.grid and common.grid and (difference := common.grid.difference(own.grid)):
+            fault = f"is on another grid than an earlier model: {difference}"
+        elif operand.used != first.used and operand.options.get("missing", "error") == "error":
+            fault = f"and {first.name} left out different columns as missing"
+        else:
+            grid = common.grid or (own.grid if own.total == common.total else None)
+            common = replace(common, names=common.names or own.names, grid=grid)
+            continue
+        raise InputError(
+            f"{operand.name} {fault}. Merge only models of the same columns, in one order."
+        )
+    return common
+
+
+def _weighted_alike(one: Columns, other: Columns) -> bool:
+    if one.weights is None or other.weights is None:
+        return one.weights is other.weights
+    return bool(np.allclose(one.weights, other.weights, rtol=1e-6, atol=0, equal_nan=True))
+
+
+def in_shard_order(operands: list[Operand]) -> list[Operand]:
+    """Check that each sharded job is whole, and sort its shards, so that their order is moot."""
+    jobs: dict[tuple[str, int] | int, list[Operand]] = defaultdict(list)
+    for position, operand in enumerate(operands):
+        shard = operand.options.get("shard")
+        jobs[(shard["job"], shard["count"]) if shard else position].append(operand)
+    for key, shards in jobs.items():
+        if isinstance(key, tuple):
+            shards.sort(key=lambda operand: operand.options["shard"]["index"])
+            _check_shards(shards, key[1])
+    return [operand for shards in jobs.values() for operand in shards]
+
+
+def _check_shards(shards: list[Operand], count: int) -> None:
+    seen = Counter(operand.options["shard"]["index"] for operand in shards)
+    faults = []
+    if missing := [f"{index}/{count}" for index in range(count) if index not in seen]:
+        faults.append(f"missing: {wording.some(missing, 50)}")
+    if twice := [f"{index}/{count}" for index, times in seen.items() if times > 1]:
+        faults.append(f"given twice: {wording.some(twice, 50)}")
+    if faults:
+        raise InputError(
+            f"{shards[0].name} is one of {count} shards ({'; '.join(faults)}). Give each shard "
+            "exactly once."
+        )
+    for operand in shards:
+        if operand.options["shard"]["version"] != shards[0].options["shard"]["version"]:
+            raise InputError(
+                f"An input changed between the fits of {shards[0].name} and {operand.name}, so "
+                "the shards do not make a whole. Fit them all again."
+            )
+
+
+def _check_no_overlap(operands: list[Operand]) -> None:
+    ranges: dict[str, list[tuple[int, int, int]]] = defaultdict(list)
+    for index, operand in enumerate(operands):
+        for origin in set(operand.inputs):
+            if origin.stop > origin.start:
+                ranges[origin.path + (origin.dataset or "")].append(
+                    (origin.start, origin.stop, index)
+                )
+    for array, spans in ranges.items():
+        for (_, stop, one), (start, later_stop, other) in pairwise(sorted(spans)):
+            if start < stop:
+                raise InputError(
+                    f"{operands[one].name} and {operands[other].name} both cover rows {start} to "
+                    f"{min(stop, later_stop) - 1} of {array}, which would count twice. "
+                    "Leave one out."
+                )

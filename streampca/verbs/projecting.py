@@ -1,0 +1,116 @@
+"""The verbs `transform` and `inverse` take inputs through a model that exists already."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from streampca import wording
+from streampca.core.model.data import Model
+from streampca.errors import InputError
+from streampca.inputs.describing import Inputs, describe
+from streampca.inputs.opening import Input, find_inputs
+from streampca.inputs.preparing import check_has_rows
+from streampca.inputs.stream import Stream
+from streampca.options.readers import PathLike
+from streampca.options.table import Options
+from streampca.outputs.saved_models import load_model
+from streampca.projection.destination import STEM, Destination
+from streampca.projection.projection import Projection, Reconstruction
+from streampca.routes.notes import gap_notes, left_out_notes
+from streampca.storage import paths
+from streampca.verbs.caller import Caller
+from streampca.verbs.identity import job_identity
+from streampca.verbs.outcome import DryRun, Outcome
+from streampca.verbs.outputs import Outputs
+from streampca.verbs.workspace import Workspace
+
+
+def project(
+    direction: type[Projection],
+    model: Model | PathLike,
+    data: Any,
+    output: PathLike,
+    options: Options,
+    caller: Caller,
+) -> Outcome | DryRun | None:
+    """Write the scores of `data`, or the rows that they stand for, as `direction` has it.
+
+    The result is None if `--shard` leaves this run no input.
+    """
+    destination, model_address = Destination.named(output, options), None
+    if not isinstance(model, Model):
+        place = paths.single(model)
+        model, model_address = load_model(place, with_moments=False), place.address
+    items = find_inputs(data)
+    destination = destination.for_inputs(items)
+    notes: list[str] = []
+    if options.shard:
+        items, destination, notes = _share(items, destination, *options.shard)
+    if not items:
+        caller.observer.warn("There are more shards than inputs, and this one has none to do.")
+        return None
+    inputs = describe(items, *direction.reading(model, options))
+    outputs = Outputs(options, destination, model_address=model_address)
+    return project_inputs(direction, model, inputs, outputs, caller, notes)
+
+
+transform, inverse = partial(project, Projection), partial(project, Reconstruction)
+
+
+def project_inputs(
+    direction: type[Projection],
+    model: Model,
+    inputs: Inputs,
+    outputs: Outputs,
+    caller: Caller,
+    notes: Sequence[str] = (),
+) -> Outcome | DryRun:
+    """Carry on from described inputs, which is where a nightly job comes in with its own."""
+    destination = outputs.destination
+    assert destination is not None
+    with Workspace(outputs, caller) as workspace:
+        workspace.claim(inputs)
+        projection = direction.open(inputs, model, workspace.scratch())
+        rows = projection.rows
+        if not destination.stems:
+            check_has_rows(rows)
+        runner = workspace.runner(rows, job_identity(direction.title, rows, model.id))
+        plan = runner.plan([projection.map_pass(destination)], rows)
+        workspace.check_room(plan, rows)
+        notes = [*projection.notes(model), *notes, *destination.label_notes(rows)]
+        if outputs.options.dry_run:
+            caller.observer.warn(*notes, *plan.notes())
+            return DryRun.of(replace(plan, n_components=model.n_components), rows)
+
+        with workspace.running(runner, rows, notes):
+            caller.observer.warn(*left_out_notes(model))
+            delivered = projection.run(model, destination, runner)
+        counts, stack, masked = delivered.counts, rows.stack, rows.stack.masked
+    caller.observer.warn(*gap_notes(counts.rows_dropped, stack.rows, counts.values_imputed))
+    if direction.is_inverse and masked:
+        ungrouped = wording.count(masked, "row")
+        caller.observer.warn(f"In no group that the model knows, and so NaN: {ungrouped}.")
+    return replace(
+        Outcome.of(model, runner.peak_bytes, outputs, inputs, delivered=delivered),
+        rows=stack.rows,
+        rows_masked=masked,
+        rows_dropped=counts.rows_dropped,
+        values_imputed=counts.values_imputed,
+    )
+
+
+def _share(
+    items: list[Input], destination: Destination, index: int, count: int
+) -> tuple[list[Input], Destination, list[str]]:
+    """Return one shard's inputs and outputs, and a warning if its one output is only a part."""
+    if isinstance(items[0], Stream):
+        raise InputError("--shard divides a list of inputs, and a stream is none. Give paths.")
+    share = slice(len(items) * index // count, len(items) * (index + 1) // count)
+    note = (
+        f"{destination.target} holds only shard {index}/{count}: {len(items[share]):,} of "
+        f"{wording.count(len(items), 'input')}. Give each shard its own output, or put "
+        f"{STEM} in its name."
+    )
+    notes = [note] if count > 1 and not destination.stems else []
+    return items[share], replace(destination, stems=destination.stems[share]), notes

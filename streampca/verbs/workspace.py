@@ -1,0 +1,189 @@
+"""A `Workspace` holds what a verb needs while it runs: work folders, scratch space and workers."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+from streampca.core.model.data import Model
+from streampca.engine import machine
+from streampca.engine.budget import Budget
+from streampca.engine.checkpoint import Checkpoint, State
+from streampca.engine.executors.choosing import executor_for
+from streampca.engine.plan import Plan
+from streampca.engine.runner import Runner
+from streampca.errors import BadValueError, InputChangedError, InputError
+from streampca.inputs.describing import Inputs
+from streampca.inputs.prepared import PreparedRows
+from streampca.outputs.model_file import write_model
+from streampca.outputs.saved_models import load_model
+from streampca.routes.choosing import Eigenproblem
+from streampca.storage import paths
+from streampca.storage.disk import check_free, remove, writing
+from streampca.storage.places import Place, Watched
+from streampca.storage.scratch import Scratch
+from streampca.storage.targets.claims import claim
+from streampca.verbs.caller import Caller
+from streampca.verbs.outputs import Outputs
+
+
+class Workspace(ExitStack):
+    """The claimed outputs of one job. On exit it lets go of them, and of any cluster it started.
+
+    A dry run claims nothing, and converts its inputs in a temporary folder.
+    """
+
+    def __init__(self, outputs: Outputs, caller: Caller, folder: Path | None = None) -> None:
+        """`folder` is where a job with no outputs works, in place of a temporary one."""
+        super().__init__()
+        self._outputs, self._options, self._caller = outputs, outputs.options, caller
+        self._works, self._converting_bytes = [folder] if folder else [], 0
+
+    def claim(self, inputs: Inputs) -> None:
+        """Check the outputs and lock them against other runs, before anything slow is done."""
+        outputs, options = self._outputs, self._options
+        for target in outputs.targets:
+            target.check_writable()
+        outputs.check_apart_from({each.address for each in inputs.items if isinstance(each, Place)})
+        if options.dry_run:
+            may_resume = any(target.work_folder.exists() for target in outputs.targets)
+        else:
+            has_stems = outputs.destination and outputs.destination.stems
+            label = ".{}-of-{}".format(*options.shard) if options.shard and has_stems else ""
+            self._works = [self.enter_context(claim(each, label)) for each in outputs.targets]
+            may_resume = bool(self._works) and Checkpoint.exists_in(self._works[0])
+        if not self._works:
+            self._works = [Path(self.enter_context(tempfile.TemporaryDirectory(".streampca")))]
+        if not may_resume:
+            outputs.check_replaceable(State())
+
+    def scratch(self, problem: Eigenproblem | None = None) -> Scratch:
+        """Return empty space for converting inputs within the budget.
+
+        Converting takes long, so it also refuses a job whose `problem` cannot fit afterwards.
+        """
+        self._scratch = Scratch(self._works[0] / "converted", partial(self._reserve, problem))
+        with writing(self._works[0]):
+            remove(self._scratch.root)
+        return self._scratch
+
+    def runner(self, rows: PreparedRows, identity: str | None = None) -> Runner:
+        """Return the runner for the opened rows. It keeps a checkpoint if it has an `identity`."""
+        outputs, options, caller = self._outputs, self._options, self._caller
+        outputs.check_apart_from(rows.whole.addresses())
+        executor = caller.executor or self.enter_context(
+            executor_for(options, rows.own.sources, self._works[0])
+        )
+        identity = identity if outputs.targets else None
+        checkpoint = Checkpoint(self._works, identity, options.checkpoint_every)
+        return Runner(executor, checkpoint, caller.observer, self._budget, self._converting_bytes)
+
+    def check_room(self, plan: Plan, rows: PreparedRows) -> None:
+        """Refuse a job whose scratch copy or outputs would not fit on their disks."""
+        targets = self._outputs.targets
+        work = targets[0].work_folder if targets and self._options.dry_run else self._works[0]
+        check_free(work, plan.scratch_bytes, f"A scratch copy of {rows.own.name}")
+        self._outputs.check_room(plan)
+
+    @contextmanager
+    def running(
+        self, runner: Runner, rows: PreparedRows, notes: Sequence[str]
+    ) -> Iterator[Model | None]:
+        """Take up any checkpoint, and yield the model if an earlier run has solved it already.
+
+        Data that must be mended takes the checkpoint with it. Other refusals leave it as it is.
+        """
+        checkpoint, observer = runner.checkpoint, runner.observer
+        unusable = checkpoint.load()
+        solved, is_published = self._solved_earlier(checkpoint.state.model_id)
+        if checkpoint.state.model_id and solved is None:
+            unusable = "is damaged"
+        state = State() if unusable else checkpoint.state
+        self._outputs.check_replaceable(state, rows.own.rows, is_published)
+        try:
+            self.start(runner, rows, notes)
+            if unusable:
+                observer.warn(
+                    f"The checkpoint in {checkpoint.work} {unusable}, so it was set aside and the "
+                    "job starts from its first row."
+                )
+            if state == State():
+                checkpoint.set_aside()
+            else:
+                observer.tell("Resuming from the checkpoint of an earlier run.")
+            yield solved
+        except (InputChangedError, BadValueError):
+            checkpoint.abandon()
+            raise
+        self.publish_model()
+
+    def start(self, runner: Runner, rows: PreparedRows, notes: Sequence[str]) -> None:
+        """Give the warnings so far, and wait for workers that see the job's files."""
+        runner.observer.warn(*notes, *runner.planned.notes())
+        if not runner.executor.distributed:
+            return
+        destination, work, names = self._outputs.destination, self._works[0], []
+        if destination and destination.workers_write:
+            names.append(destination.target.landmark(work))
+        if runner.planned.scratch_bytes or self._scratch.folders:
+            with writing(work):
+                (work / "scratch").touch()
+            names.append(str(work / "scratch"))
+        with rows.explaining_errors():
+            files = rows.own.landmarks() + [Watched.of(paths.single(name)) for name in names]
+            runner.executor.start(files)
+
+    def stage_model(self, model: Model, runner: Runner) -> None:
+        """Write a new model into its work folder, where it replaces the sums in the checkpoint."""
+        if target := self._outputs.model_target:
+            with writing(target):
+                write_model(model, target.staged(self._works[-1]))
+            runner.checkpoint.save_solved(model.id)
+        with writing(runner.scratch_folder):
+            remove(runner.scratch_folder)
+
+    def publish_model(self) -> None:
+        """Publish a staged model. That comes late, so a failure leaves the previous pair intact."""
+        target = self._outputs.model_target
+        if target and target.is_staged(self._works[-1]):
+            target.publish(self._works[-1])
+
+    def _solved_earlier(self, model_id: str | None) -> tuple[Model | None, bool]:
+        """Return the model that the checkpoint names, and whether it has been published."""
+        target, work = self._outputs.model_target, self._works[-1]
+        if not (target and model_id):
+            return None, False
+        is_staged = target.is_staged(work)
+        published = _model_with_id(model_id, target.location, with_moments=not is_staged)
+        if not is_staged:
+            return published, published is not None
+        is_published, published = published is not None, None  # let it go before the next is read
+        return _model_with_id(model_id, str(target.staged(work)), with_moments=True), is_published
+
+    def _budget(self) -> Budget:
+        return Budget.measure(self._options, self._caller.baseline_bytes, self._outputs.targets)
+
+    def _reserve(
+        self, problem: Eigenproblem | None, name: str, bytes_each: int, most_threads: int
+    ) -> int:
+        """Return how many threads may convert an input, each of which takes `bytes_each`."""
+        budget = self._budget()
+        converting = budget.spent_bytes + bytes_each
+        solving = budget.spent_bytes + (problem.least_bytes if problem else 0)
+        if problem and solving > max(budget.limit_bytes, converting):
+            raise budget.refusal(name, solving, *budget.cause_of(solving, problem.blame))
+        if converting > budget.limit_bytes:
+            raise budget.refusal(name, converting, " to convert it")
+        cores = self._options.workers or machine.usable_cores()
+        threads = min(most_threads, cores, (budget.limit_bytes - budget.spent_bytes) // bytes_each)
+        peak = budget.spent_bytes + threads * bytes_each
+        self._converting_bytes = max(self._converting_bytes, peak)
+        return threads
+
+
+def _model_with_id(model_id: str, name: str, *, with_moments: bool) -> Model | None:
+    with suppress(InputError):
+        model = load_model(paths.single(name), with_moments=with_moments)
+        return model if model.id == model_id else None
+    return None
