@@ -1,4 +1,4 @@
-"""Exact PCA for data larger than memory. Only the names in `__all__` are public."""
+"""streampca does exact PCA of data larger than memory. Only the names in `__all__` are public."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -15,8 +15,6 @@ from streampca.version import __version__
 
 if TYPE_CHECKING:
     from streampca.api import (
-        Model,
-        Moments,
         annotate,
         compare,
         fit,
@@ -28,7 +26,9 @@ if TYPE_CHECKING:
         run,
         transform,
     )
+    from streampca.core.reductions.moments import Moments
     from streampca.estimator import PCA, IncrementalPCA
+    from streampca.model import Model
     from streampca.plotting import plot_diagnostics, plot_loadings, plot_scores, plot_scree
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""`python -m streampca`."""
+"""This makes `python -m streampca` run the command."""
 
 from streampca.cli import main
 

@@ -6,9 +6,10 @@ from functools import partial
 from typing import Any, Literal, Unpack, overload
 
 from streampca.core.reductions.moments import Moments
+from streampca.engine.machine import resident_bytes
 from streampca.engine.observer import Observer
 from streampca.model import Model, public
-from streampca.options.documenting import explaining_options_of
+from streampca.options.documenting import taking_options_of
 from streampca.options.keywords import (
     FitKeywords,
     InverseKeywords,
@@ -31,21 +32,6 @@ from streampca.verbs.job_summaries import plan_record, plan_text
 from streampca.verbs.outcome import DryRun, Outcome
 from streampca.verbs.summaries import Record
 
-__all__ = [
-    "Model",
-    "Moments",
-    "annotate",
-    "compare",
-    "fit",
-    "inverse",
-    "load",
-    "merge",
-    "reduce",
-    "report",
-    "run",
-    "transform",
-]
-
 Models = Model | PathLike | Sequence[Model | PathLike]
 
 
@@ -65,8 +51,7 @@ def fit(
     dry_run: bool = False,
     **options: Unpack[FitKeywords],
 ) -> Model: ...
-@called_from_python
-@explaining_options_of("fit")
+@taking_options_of("fit")
 def fit(data: Any, output: PathLike | None = None, **options: Any) -> Model | Record:
     """Find the principal components of `data`, in one pass over its rows.
 
@@ -105,8 +90,7 @@ def reduce(
     dry_run: bool = False,
     **options: Unpack[ReduceKeywords],
 ) -> Model: ...
-@called_from_python
-@explaining_options_of("reduce")
+@taking_options_of("reduce")
 def reduce(
     data: Any, output: PathLike, model: PathLike | None = None, **options: Any
 ) -> Model | Record:
@@ -120,8 +104,7 @@ def reduce(
     return _model_or_plan(reporting.with_report(verb, *_call("reduce", options)))
 
 
-@called_from_python
-@explaining_options_of("transform")
+@taking_options_of("transform")
 def transform(
     model: Model | PathLike, data: Any, output: PathLike, **options: Unpack[TransformKeywords]
 ) -> Record | None:
@@ -129,8 +112,7 @@ def transform(
     return _plan_if_any(projecting.transform(model, data, output, *_call("transform", options)))
 
 
-@called_from_python
-@explaining_options_of("inverse")
+@taking_options_of("inverse")
 def inverse(
     model: Model | PathLike, scores: Any, output: PathLike, **options: Unpack[InverseKeywords]
 ) -> Record | None:
@@ -154,8 +136,7 @@ def merge(
     dry_run: bool = False,
     **options: Unpack[MergeKeywords],
 ) -> Model: ...
-@called_from_python
-@explaining_options_of("merge")
+@taking_options_of("merge")
 def merge(models: Models, output: PathLike | None = None, **options: Any) -> Model | Record:
     """Return the model of all the rows behind `models`, without reading any of them.
 
@@ -182,13 +163,9 @@ def annotate(adata: Any, model: Model | PathLike, scores: Any) -> None:
     annotating.annotate(adata, as_model(model), scores)
 
 
-@called_from_python
-@explaining_options_of("report")
+@taking_options_of("report")
 def report(
-    model: Model | PathLike,
-    output: PathLike,
-    scores: Any = None,
-    **options: Unpack[ReportKeywords],
+    model: Model | PathLike, output: PathLike, scores: Any = None, **options: Unpack[ReportKeywords]
 ) -> None:
     """Write one self-contained HTML page about a model, and about its `scores` if given."""
     reporting.report(model, scores, output, *_call("report", options))
@@ -199,8 +176,7 @@ def compare(old: Model | PathLike, new: Model | PathLike) -> Record:
     return comparing.compare(old, new, Observer(quiet=False))
 
 
-@called_from_python
-@explaining_options_of("run")
+@taking_options_of("run")
 def run(config: PathLike, **options: Unpack[RunKeywords]) -> Record:
     """Do one run of the nightly job in a TOML file, and return its summary, with any `alerts`."""
     from streampca.nightly.night import run_nightly
@@ -209,8 +185,8 @@ def run(config: PathLike, **options: Unpack[RunKeywords]) -> Record:
 
 
 def _call(verb: str, given: Mapping[str, Any]) -> tuple[Options, Caller]:
-    """Return the last two arguments of every verb."""
-    caller = Caller.in_python(bool(given.get("quiet")))
+    """Return the last two arguments of every verb. The budget is for what the call adds."""
+    caller = Caller(Observer(bool(given.get("quiet"))), resident_bytes())
     return parse_options(given, accepted_by(verb)), caller
 
 

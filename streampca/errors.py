@@ -1,4 +1,4 @@
-"""What streampca raises, and the exit status that the command gives for each."""
+"""These are the errors that streampca raises, each with the command's exit status for it."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -6,7 +6,7 @@ from typing import ClassVar
 
 
 class StreamPCAError(Exception):
-    """Base of every error that streampca raises on purpose."""
+    """This is the base of every error that streampca raises on purpose."""
 
     exit_status: ClassVar[int] = 1
 
@@ -45,7 +45,7 @@ class InputChangedError(InputError):
 
 
 class BadValueError(InputError):
-    """One value that cannot be used. Layers that know better where it lies say so with `moved`."""
+    """One value cannot be used. Layers that know better where it lies say so with `moved`."""
 
     def __init__(
         self, row: int, column: int, cause: str, place: str = "The input", label: str | None = None
@@ -54,11 +54,12 @@ class BadValueError(InputError):
         self.row, self.column, self.cause, self.place, self.label = row, column, cause, place, label
 
     def moved(self, rows: int, place: str | None = None) -> "BadValueError":
+        """Return the error that many rows further on, and in `place` if that is given."""
         row = self.row + int(rows)
         return BadValueError(row, self.column, self.cause, place or self.place, self.label)
 
     def labelled(self, label: str) -> "BadValueError":
-        """With the column as its user knows it, unless it has that already."""
+        """Return the error with the column as its user knows it, unless it has that already."""
         error = BadValueError(self.row, self.column, self.cause, self.place, self.label or label)
         error.culprit = self.culprit
         return error
@@ -74,6 +75,7 @@ class BadValueError(InputError):
 
 @contextmanager
 def blaming(address: str | None) -> Iterator[None]:
+    """Name the input at `address` as the culprit of any refusal that has none yet."""
     try:
         yield
     except InputError as error:

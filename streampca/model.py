@@ -12,7 +12,7 @@ from streampca.core.model.diagnostics import limit_notes
 from streampca.core.model.monitor import Contributions, Diagnostics
 from streampca.engine.observer import Observer
 from streampca.errors import InputError
-from streampca.options.documenting import explaining_options_of
+from streampca.options.documenting import taking_options_of
 from streampca.options.keywords import InMemoryKeywords
 from streampca.options.readers import PathLike
 from streampca.options.spelling import called_from_python
@@ -65,8 +65,7 @@ class Model(data.Model):
         The state from which `streampca.merge` can solve again.
     """
 
-    @called_from_python
-    @explaining_options_of(IN_MEMORY)
+    @taking_options_of(IN_MEMORY)
     def transform(self, rows: Any, **options: Unpack[InMemoryKeywords]) -> Any:
         """Return the float64 scores, of shape (m, k), of m rows. A Dask array stays lazy.
 

@@ -1,3 +1,3 @@
-"""The version, apart so that reading it imports nothing else."""
+"""The version stands apart, so that reading it imports nothing else."""
 
 __version__ = "0.1.0"

@@ -1,11 +1,11 @@
-"""Sizes, counts and lists as messages spell them."""
+"""These functions spell sizes, counts and lists as messages show them."""
 
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
 
 def size(n_bytes: float) -> str:
-    """Decimal units, as `--memory` reads them."""
+    """Spell a size in decimal units, as `--memory` reads them."""
     for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if n_bytes >= scale:
             value = n_bytes / scale
@@ -22,12 +22,13 @@ def shape(lengths: Sequence[int | None]) -> str:
 
 
 def some(items: Sequence[object], most: int = 10) -> str:
+    """List the first `most` items, and count the rest."""
     shown = ", ".join(str(item) for item in items[:most])
     return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
 
 
 def shortened(text: object, most: int = 40) -> str:
-    """On one line, and printable."""
+    """Return text on one line and printable, cut to `most` characters."""
     spelt = "".join(each if each.isprintable() else " " for each in str(text)[: most + 1])
     return spelt if len(spelt) <= most else spelt[: most - 1] + "…"
 

@@ -1,4 +1,4 @@
-"""The `streampca` command. Nothing heavy is imported until a command runs."""
+"""This package is the `streampca` command. Nothing heavy is imported until a command runs."""
 
 import os
 

@@ -1,14 +1,38 @@
-"""The commands."""
+"""Each command turns its arguments into a call of one verb, which it imports only then."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Annotated, Any
 
 import typer
 
-from streampca.cli import parameters as p
-from streampca.cli.options import PanelledCommand, with_options
+from streampca.cli.options import PanelledCommand, flag_of, with_options
 from streampca.cli.session import Session
 from streampca.version import __version__
+
+InputPaths = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="INPUT...",
+        help="HDF5, h5ad, NetCDF, MATLAB, Zarr, .npy, Parquet or CSV: paths, quoted globs, or "
+        "@FILE with one a line. Stacked by rows.",
+    ),
+]
+ModelFile = Annotated[str, typer.Argument(metavar="MODEL", help="A model file.")]
+ArrayOutput = Annotated[
+    str,
+    typer.Option(
+        "-o",
+        "--output",
+        metavar="PATH",
+        help="Ends in .zarr, .h5, .nc, .npy, .parquet or .csv. With {stem} in its name, one for "
+        "each input.",
+    ),
+]
+ModelOutput = Annotated[
+    str, typer.Option("-o", "--output", metavar="MODEL", help="The model to write.")
+]
+RequiredComponents = Annotated[str, flag_of("n_components")]
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -16,6 +40,11 @@ app = typer.Typer(
     rich_markup_mode=None,  # importing rich would double the time that --help takes
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
+
+
+def command(function: Callable[..., None]) -> None:
+    """Add a function as a command, with the options of the verb that it is named after."""
+    app.command(cls=PanelledCommand)(with_options(function))
 
 
 def _show_version(wanted: bool) -> None:
@@ -38,12 +67,11 @@ def streampca(
     """
 
 
-@app.command(cls=PanelledCommand)
-@with_options
+@command
 def reduce(
-    inputs: p.InputPaths,
-    n_components: p.RequiredComponents,
-    output: p.ArrayOutput,
+    inputs: InputPaths,
+    n_components: RequiredComponents,
+    output: ArrayOutput,
     model: Annotated[
         str | None,
         typer.Option("--model", metavar="MODEL", help="Default: NAME.model.h5 beside NAME.zarr."),
@@ -63,13 +91,8 @@ def reduce(
         session.report(with_report(partial(fitting.reduce, inputs, output, model), *session.call))
 
 
-@app.command(cls=PanelledCommand)
-@with_options
-def fit(
-    inputs: p.InputPaths,
-    output: p.ModelOutput,
-    **options: Any,
-) -> None:
+@command
+def fit(inputs: InputPaths, output: ModelOutput, **options: Any) -> None:
     """Fit a model. Without -k, it keeps every component.
 
     \b
@@ -83,14 +106,8 @@ def fit(
         session.report(with_report(partial(fitting.fit, inputs, output), *session.call))
 
 
-@app.command(cls=PanelledCommand)
-@with_options
-def transform(
-    model: p.ModelFile,
-    inputs: p.InputPaths,
-    output: p.ArrayOutput,
-    **options: Any,
-) -> None:
+@command
+def transform(model: ModelFile, inputs: InputPaths, output: ArrayOutput, **options: Any) -> None:
     """Write the scores of data under an existing model.
 
     \b
@@ -103,12 +120,11 @@ def transform(
         session.report(projecting.transform(model, inputs, output, *session.call))
 
 
-@app.command(cls=PanelledCommand)
-@with_options
+@command
 def inverse(
-    model: p.ModelFile,
+    model: ModelFile,
     inputs: Annotated[list[str], typer.Argument(metavar="SCORES...", help="That model's scores.")],
-    output: p.ArrayOutput,
+    output: ArrayOutput,
     **options: Any,
 ) -> None:
     """Reconstruct rows from their scores.
@@ -123,8 +139,7 @@ def inverse(
         session.report(projecting.inverse(model, inputs, output, *session.call))
 
 
-@app.command(cls=PanelledCommand)
-@with_options
+@command
 def inspect(
     path: Annotated[str, typer.Argument(metavar="PATH", help="A data file or a model.")],
     **options: Any,
@@ -141,13 +156,12 @@ def inspect(
         session.show(*inspection(path))
 
 
-@app.command(cls=PanelledCommand)
-@with_options
+@command
 def merge(
     inputs: Annotated[
         list[str], typer.Argument(metavar="MODEL...", help="Models of different rows.")
     ],
-    output: p.ModelOutput,
+    output: ModelOutput,
     **options: Any,
 ) -> None:
     """Pool models into one, without reading their data.
@@ -164,10 +178,9 @@ def merge(
         session.report(merging.merge(inputs, output, *session.call))
 
 
-@app.command(cls=PanelledCommand)
-@with_options
+@command
 def report(
-    model: p.ModelFile,
+    model: ModelFile,
     output: Annotated[
         str, typer.Option("-o", "--output", metavar="FILE.html", help="The page to write.")
     ],
@@ -190,8 +203,7 @@ def report(
         session.show_with_warnings({"report": name}, f"Report  {name}")
 
 
-@app.command(cls=PanelledCommand)
-@with_options
+@command
 def compare(
     old: Annotated[str, typer.Argument(metavar="OLD", help="The earlier model.")],
     new: Annotated[str, typer.Argument(metavar="NEW", help="The later one.")],
@@ -210,8 +222,7 @@ def compare(
         session.show_with_warnings(record, summaries.aligned(comparing.drift_lines(record)))
 
 
-@app.command(cls=PanelledCommand)
-@with_options
+@command
 def run(
     config: Annotated[str, typer.Argument(metavar="JOB.toml", help="The job's config.")],
     **options: Any,

@@ -1,4 +1,4 @@
-"""`streampca inspect`."""
+"""`streampca inspect` lists the arrays in a data file, or shows what a model holds."""
 
 from dataclasses import asdict
 
@@ -14,6 +14,7 @@ _MOST_INPUTS_SHOWN, _MOST_COLUMNS_SHOWN = 20, 50
 
 
 def inspection(path: str) -> tuple[summaries.Record, str]:
+    """Describe a file, both as `--json` prints it and as text."""
     place = paths.single(path)
     if holds_model(place):
         model = load_model(place, with_moments=False)
@@ -38,24 +39,15 @@ def _arrays_text(arrays: list[Listed]) -> str:
     rows = [("Array", "Shape", "Type", "Chunks", "Encoding", "Dimensions")]
     for array in arrays:
         chunks = wording.shape(array.chunks) if array.chunks else "-"
-        dimensions = (
-            " x ".join(name or "?" for name in array.dimensions) if any(array.dimensions) else "-"
-        )
-        rows.append(
-            (
-                array.name,
-                wording.shape(array.shape),
-                array.dtype,
-                chunks,
-                array.encoding or "-",
-                dimensions,
-            )
-        )
+        dimensions = " x ".join(name or "?" for name in array.dimensions)
+        storage = chunks, array.encoding or "-", dimensions if any(array.dimensions) else "-"
+        rows.append((array.name, wording.shape(array.shape), array.dtype, *storage))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     for array in arrays:
         kinds = dict.fromkeys(column.holds for column in array.columns)
-        lines += ["", f"Columns of {array.name}"] * bool(kinds)
+        if kinds:
+            lines += ["", f"Columns of {array.name}"]
         for kind in kinds:
             names = [column.name for column in array.columns if column.holds == kind]
             lines.append(f"  {kind}: {wording.some(names, _MOST_COLUMNS_SHOWN)}")

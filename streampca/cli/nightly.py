@@ -1,4 +1,4 @@
-"""What `streampca run` prints."""
+"""These functions word what `streampca run` prints."""
 
 from streampca import wording
 from streampca.verbs import comparing, summaries
@@ -41,6 +41,7 @@ def _plan_text(record: Record) -> str:
     lines = [("Changed option", name) for name in record["changed_options"]]
     for verb in ("read", "remove"):
         lines += [(f"Would {verb}", label) for label in record[f"would_{verb}"]]
-    lines += [("Would fit", "a new model")] * record["would_fit"]
+    if record["would_fit"]:
+        lines.append(("Would fit", "a new model"))
     lines += [("Would score", label) for label in record["would_score"]]
     return summaries.aligned(lines) if lines else "Nothing to do."

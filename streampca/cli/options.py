@@ -15,7 +15,7 @@ _JSON = typer.Option("--json", help="Print the summary as one JSON object.")
 
 
 class PanelledCommand(TyperCommand):
-    """A command whose help is in panels. typer's own need rich, which doubles the time it takes."""
+    """This command shows its help in panels. typer's own need rich, which is slow to import."""
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         panels: dict[str, list[Any]] = defaultdict(list, Arguments=[], Options=[])

@@ -1,4 +1,4 @@
-"""One command's dealings with its process: signals, messages and the exit status."""
+"""A `Session` deals with the process for one command: its signals, output and exit status."""
 
 import json
 import signal
@@ -20,11 +20,11 @@ if TYPE_CHECKING:
 
 
 class _Terminated(KeyboardInterrupt):
-    pass
+    """SIGTERM has come, which stops a job as Ctrl-C does."""
 
 
 class Session:
-    """One command's run, which turns any of our errors into a message and an exit status."""
+    """A session surrounds one command, and turns our errors into a message and an exit status."""
 
     def __init__(self, verb: str, parameters: Mapping[str, Any]) -> None:
         self._verb, self._given = (
@@ -56,7 +56,7 @@ class Session:
 
     @property
     def call(self) -> tuple[Options, "Caller"]:
-        """The last two arguments of every verb. The whole process counts towards the budget."""
+        """These are the last two arguments of every verb. The budget is the whole process's."""
         from streampca.verbs.caller import Caller
 
         options = parse_options(self._given, accepted_by(self._verb))

@@ -1,4 +1,4 @@
-"""What the commands print while a job runs, and when it is done."""
+"""The commands print progress and warnings while a job runs, and a summary when it is done."""
 
 import math
 import os
@@ -29,6 +29,8 @@ _COUNTS = {
 
 
 class TerminalObserver(Observer):
+    """This observer writes to standard error, and sees to it that a signal ends the process."""
+
     delay_seconds = 0.0
 
     def __init__(self, quiet: bool) -> None:
@@ -78,7 +80,7 @@ def summary(result: Outcome | DryRun | None, seconds: float) -> tuple[Record, st
     share, skipped = model.explained_variance_ratio.sum(), record["outputs_skipped"]
     peak = wording.size(record["peak_memory_bytes"])
     lines = {
-        "Data": f"{result.rows:,} rows x {record['columns']:,} columns",
+        "Data": f"{record['rows']:,} rows x {record['columns']:,} columns",
         "Read as": record["layout"],
         "Steps": record["model"] and "; ".join(record["steps"]),
         "Counted": "; ".join(f"{what}: {record[k]:,}" for k, what in _COUNTS.items() if record[k]),

@@ -3,16 +3,19 @@
 import inspect
 import textwrap
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
-from streampca.options.spelling import as_keywords
+from streampca.options.spelling import as_keywords, called_from_python
 from streampca.options.table import ROWS, accepted_by
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def explaining_options_of(verb: str) -> Callable[[_Function], _Function]:
-    """Return a decorator that adds a verb's options to a function's docstring."""
+def taking_options_of(verb: str) -> Callable[[_Function], _Function]:
+    """Return the decorator for a public function that takes a verb's options as keywords.
+
+    It adds them to the function's docstring, and has its errors spell them as keywords.
+    """
 
     def explain(function: _Function) -> _Function:
         lines = [inspect.cleandoc(function.__doc__ or ""), "", "Other Parameters", "-" * 16]
@@ -20,6 +23,6 @@ def explaining_options_of(verb: str) -> Callable[[_Function], _Function]:
             text = textwrap.fill(as_keywords(ROWS[name].help), 76)
             lines += [name, textwrap.indent(text, "    ")]
         function.__doc__ = "\n".join(lines)
-        return function
+        return cast(_Function, called_from_python(function))
 
     return explain

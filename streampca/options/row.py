@@ -17,7 +17,7 @@ class Affects(Enum):
 
 @dataclass(frozen=True)
 class Option:
-    """An option's flags, help, checks and effects.
+    """A row gives an option's flags, help, checks and effects.
 
     The defaults are the cautious ones: unless its row says otherwise, an option enters every
     digest, is recorded in the model, and is taken from there by `transform`.

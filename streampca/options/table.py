@@ -38,7 +38,7 @@ _cluster = partial(_running, panel="Clusters", page="cluster.md")
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Options:
-    """The options of one job, checked. A field's name is its Python keyword and its config key."""
+    """These are one job's options, checked. A field's name is its keyword and its config key."""
 
     # fmt: off
     n_components: int | float | Literal["mle"] | None = _solving(
@@ -261,7 +261,7 @@ class Options:
 
     @property
     def learns_count(self) -> bool:
-        """Whether the eigenvalues decide how many components there are."""
+        """This is whether the eigenvalues decide how many components there are."""
         return isinstance(self.n_components, float | str)
 
     def name_in(self, name: str) -> str | None:

@@ -22,7 +22,7 @@ STEM = "{stem}"
 
 @dataclass(frozen=True)
 class Output:
-    """One file or store to write, and the rows that go into it."""
+    """An output is one file or store to write, with the rows that go into it."""
 
     target: Target
     rows: Stack
@@ -31,7 +31,7 @@ class Output:
 
 @dataclass(frozen=True)
 class Destination:
-    """The output that the user named, with a stem for each input if `STEM` is in its name."""
+    """A destination is the name that the user gave, and a stem for each input if it has `STEM`."""
 
     target: Target
     stems: Sequence[str] = ()
@@ -73,7 +73,7 @@ class Destination:
 
     @property
     def workers_write(self) -> bool:
-        """Whether workers on other machines can write their results themselves."""
+        """This is whether workers on other machines can write their results themselves."""
         has_own_files = bool(self.stems) and self.target.works_in_place
         return has_own_files or writer_for(self.target).distributed
 

@@ -1,4 +1,4 @@
-"""Telling whether an output that exists is just what a job would write."""
+"""A job skips an output that exists if that is just what it would write. This module tells."""
 
 import csv
 import io
@@ -24,16 +24,15 @@ _ROWS_SPOT_CHECKED = 16
 
 
 def is_finished(output: Output, layout: Layout, affine: AffineMap) -> bool:
-    """Whether the output exists, and this model made it from this input."""
+    """Tell whether the output exists, and this model made it from this input."""
     suffix, (rows, columns) = output.target.suffix, layout.shape
     with suppress(InputError, OSError, ValueError, csv.Error):
         place = paths.single(output.target.location)
         if suffix == ".csv":
             return _passes_spot_check(_first_rows(place, layout), place, output, layout, affine)
         matrix = open_input(place, Reading(preferred=f"/{layout.name}"))
-        has_measures = matrix.is_table and bool(layout.limits)
-        # A table starts with its labels.
-        extra = matrix.columns.total - columns - len(layout.limits) * has_measures
+        # A table starts with its labels, and ends with any diagnostics.
+        extra = matrix.columns.total - columns - (len(layout.limits) if matrix.is_table else 0)
         if matrix.rows != rows or extra < 0 or (extra and not matrix.is_table):
             return False
         found = matrix.read(np.arange(columns) + extra, Scratch(Path(), _no_conversion)).sources[0]
@@ -66,11 +65,10 @@ def _first_rows(place: Place, layout: Layout) -> Array:
 def _passes_spot_check(
     head: Array, place: Place, output: Output, layout: Layout, affine: AffineMap
 ) -> bool:
-    """A format with no room for a stamp must be newer than its input, and begin alike."""
+    """Tell whether a file with no room for a stamp is newer than its input, and begins alike."""
     arrived = max((watched.place.arrived() for watched in output.rows.watched()), default=0)
-    if arrived > next(place.walk()).modified_ns or len(head) != min(
-        layout.shape[0], _ROWS_SPOT_CHECKED
-    ):
+    is_older = arrived > next(place.walk()).modified_ns
+    if is_older or len(head) != min(layout.shape[0], _ROWS_SPOT_CHECKED):
         return False
     if not len(head):
         return True

@@ -44,7 +44,7 @@ _LARGEST_FLOAT32_OFFSET = 1e3
 
 @dataclass(frozen=True)
 class Delivered:
-    """What one run of a projection has done."""
+    """This says what one run of a projection has done."""
 
     outputs: list[str]
     outputs_skipped: int  # since an earlier run had finished them
@@ -55,7 +55,7 @@ class Delivered:
 
 @dataclass(frozen=True)
 class Projection:
-    """The pass that writes the scores of some rows.
+    """A projection is the pass that writes the scores of some rows.
 
     It can be planned before there is a model, since only the number of components matters.
     """
@@ -73,16 +73,17 @@ class Projection:
 
     @classmethod
     def open(cls, inputs: Inputs, model: Model, scratch: Scratch) -> "Projection":
+        """Open described inputs for a model that was fitted on others."""
         return cls(rows_to_score(inputs, model, scratch), model.n_components)
 
     @property
     def columns(self) -> Columns:
-        """The columns that it writes."""
+        """These are the columns that it writes."""
         return Columns(self.n_components, score_names(self.n_components))
 
     @cached_property
     def dtype(self) -> np.dtype[Any]:
-        """The type that it writes."""
+        """This is the type that it writes: as given, or float32 unless that would lose digits."""
         name = self.rows.options.dtype or ("float64" if self._needs_float64() else "float32")
         return np.dtype(name).newbyteorder("<")
 
@@ -189,7 +190,7 @@ class Projection:
 
 @dataclass(frozen=True)
 class Reconstruction(Projection):
-    """The pass that writes the rows which a model's scores stand for."""
+    """A reconstruction is the pass that writes the rows which a model's scores stand for."""
 
     model: Model
 

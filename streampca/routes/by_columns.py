@@ -1,4 +1,4 @@
-"""Getting at a job's rows as blocks of whole columns: directly, or by way of a scratch copy."""
+"""The wide route reads blocks of whole columns: directly, or by way of a scratch copy."""
 
 import secrets
 from collections.abc import Callable, Iterable
@@ -30,6 +30,8 @@ class Copies:
 
 @dataclass(frozen=True, eq=False)
 class CopyReduction(Reduction[Copies]):
+    """This writes each tile to a file of its own, column by column, and lists the files."""
+
     folder: Path
     item_bytes: int
 
@@ -59,6 +61,8 @@ class CopyReduction(Reduction[Copies]):
 
 
 class ByColumns:
+    """This gives some rows transposed. They are copied first if their chunks hold whole rows."""
+
     def __init__(self, rows: Stack) -> None:
         self._rows = rows
         self._run = max(source.column_run for source in rows.sources)
@@ -68,23 +72,22 @@ class ByColumns:
         )
 
     def _scratch_bytes(self) -> int:
-        rows, made = self._rows, 0
-        for piece in rows.pieces:
-            if piece.source.is_sparse and rows.steps.keeps_sparse:
-                made += 12 * (
-                    piece.source.most_values(piece.rows) + rows.steps.values_added(piece.rows)
-                )
+        """Return the size of the copy. A sparse value takes 12 bytes, with its index."""
+        steps, size = self._rows.steps, 0
+        for piece in self._rows.pieces:
+            source = piece.source
+            if source.is_sparse and steps.keeps_sparse:
+                size += 12 * (source.most_values(piece.rows) + steps.values_added(piece.rows))
             else:
-                item_bytes = 8 if rows.steps else piece.source.dtype.itemsize
-                made += item_bytes * piece.rows * rows.columns
-        return made
+                size += (8 if steps else source.dtype.itemsize) * piece.rows * self._rows.columns
+        return size
 
     def stages(self) -> list[Stage]:
         """Return the pass that makes the scratch copy, if one is needed."""
         return [self._copy_pass(Path())] if self._copies else []
 
     def for_planning(self) -> Stack:
-        """Takes no less memory to read than what `transposed` will give."""
+        """Return a stand-in for what `transposed` will give, which takes no less memory to read."""
         if not self._copies:
             return self._in_place()
         tiles, rows = passing_tiles(self._rows), self._rows.rows - self._rows.masked
@@ -94,6 +97,7 @@ class ByColumns:
         return self._of_copies(files, Path())
 
     def transposed(self, runner: Runner) -> Stack:
+        """Return the stack whose rows are the columns, running the copying pass if need be."""
         if not self._copies:
             return self._in_place()
         folder, checkpoint = runner.scratch_folder, runner.checkpoint

@@ -23,7 +23,7 @@ def is_wide(rows: int, columns: int) -> bool:
 
 @dataclass(frozen=True)
 class Eigenproblem:
-    """What a fit will have to solve, as far as its shape and its options tell."""
+    """An eigenproblem is what a fit will have to solve, as far as its shape and options tell."""
 
     options: Options
     rows: int | None  # None if they are not known
@@ -44,12 +44,12 @@ class Eigenproblem:
 
     @property
     def size(self) -> int:
-        """The side of the matrix that an exact route solves."""
+        """This is the side of the matrix that an exact route solves."""
         return {Iterative: 0, Wide: self.rows or 0, Covariance: self.columns}[self.route]
 
     @property
     def least_bytes(self) -> int:
-        """What the solve is sure to need, even if a mask leaves hardly any rows."""
+        """The solve is sure to need this much, even if a mask leaves hardly any rows."""
         may_be_fewer = self.options.row_mask is not None or self.options.weights is not None
         rows = 1 if may_be_fewer or self.rows is None else self.rows
         size = replace(self, rows=rows).size

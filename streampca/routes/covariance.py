@@ -21,7 +21,7 @@ from streampca.stored import MEANS_PASS, MOMENTS_PASS
 
 
 class Covariance(Route):
-    """The exact route for tall data, and the only one whose models can be merged."""
+    """This is the exact route for tall data, and the only one whose models can be merged."""
 
     name = "covariance"
 

@@ -29,12 +29,16 @@ Afterwards = Callable[[PreparedRows, int], Sequence[Stage]]
 
 
 class Fit:
-    """The passes of one fit, and the way to run them to a model. Call `plan`, and then `run`."""
+    """A fit holds its passes, and runs them to a model. Call `plan`, and then `run`."""
 
     def __init__(
         self, rows: PreparedRows, then: Afterwards = lambda *_: (), *, pooled: bool = False
     ) -> None:
-        """`pooled` is whether the runner adds the sums of other rows, as a nightly job's does."""
+        """Declare the passes, and refuse rows that are too few for the options.
+
+        `then` gives the stages that follow the fit, so that every plan covers the whole job.
+        `pooled` is whether the runner adds the sums of other rows, as a nightly job's does.
+        """
         self._then, self._pooled, self._n_components = then, pooled, 0
         self._learnt_bytes, self.rows_read = learnt_bytes(rows), 0  # by the main pass, in this run
         self._check_solvable(rows)

@@ -1,4 +1,4 @@
-"""The route for data too large on both sides: a survey, then one pass for each block product."""
+"""Data that is too large on both sides takes a survey, and then a pass for each block product."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -25,7 +25,7 @@ from streampca.routes.route import VECTOR_BYTES, Route, passing_tiles
 
 
 class Iterative(Route):
-    """The route for a few components of data whose exact matrix would be too large."""
+    """This route finds a few components of data whose exact matrix would be too large."""
 
     name, numbers_passes = "iterative", False
 
@@ -96,17 +96,19 @@ class Iterative(Route):
 
 
 def _projecting(rows: PreparedRows, scaling: Scaling, block: Floats) -> AffineMap:
-    """From rows to their products with each row of `block`, once centred and scaled."""
-    used, width, center = scaling.used, rows.own.columns, rows.options.center
+    """Return the map from rows to their products with each row of `block`, centred and scaled."""
+    used, width = scaling.used, rows.own.columns
+    means = Means(widened(scaling.mean, used, width), widened(scaling.remainder, used, width))
+    centre = means if rows.options.center else Means(*np.zeros((2, width)))
     matrix = widened(block.T, used, width)
     matrix /= widened(scaling.divisors, used, width, 1.0)[:, None]
     return AffineMap(
-        shift=widened(scaling.mean * center, used, width),
+        shift=centre.shift,
         matrix=matrix,
-        bias=-np.einsum("nk,n->k", matrix, widened(scaling.remainder * center, used, width)),
+        bias=-np.einsum("nk,n->k", matrix, centre.remainder),
         ignored=np.isin(np.arange(width), used, invert=True),
         missing=rows.options.missing,
-        means=Means(widened(scaling.mean, used, width), widened(scaling.remainder, used, width)),
+        means=means,
     )
 
 
@@ -115,7 +117,7 @@ def _saved(search: Search, done: int) -> dict[str, Array]:
 
 
 def _resume(search: Search, checkpoint: Checkpoint) -> int:
-    """Returns how many iterations are done."""
+    """Start the search, or take it up from the checkpoint, and return the iterations done."""
     earlier = checkpoint.recall("search")
     if earlier is None:
         search.advance()

@@ -15,6 +15,7 @@ def values_imputed(model: Model) -> int:
 
 
 def model_notes(model: Model) -> list[str]:
+    """Return all the warnings that follow from a model itself, whatever its inputs were."""
     seen = model.rows + model.rows_dropped
     notes = left_out_notes(model) + gap_notes(model.rows_dropped, seen, values_imputed(model))
     if model.residuals is not None and not has_converged(
@@ -41,14 +42,16 @@ def _keeps_just_the_rank(model: Model) -> bool:
 
 
 def rank_notes(model: Model) -> list[str]:
+    """Return a warning if some components have no variance beyond rounding."""
     if model.total_variance == 0:
         return ["The data has no variance, so all variances and scores are zero."]
     if not (noise := int(model.below_floor.sum())):
         return []
     zeros = " Whitening gives zeros there." if model.options["whiten"] else ""
-    remedies = ["--standardize"] * (not model.options["standardize"])
-    remedies += ["--precision float64"] * (model.options["precision"] == "mixed")
-    hint = f" If columns differ greatly in scale, try {' or '.join(remedies)}." * bool(remedies)
+    remedies = [] if model.options["standardize"] else ["--standardize"]
+    if model.options["precision"] == "mixed":
+        remedies.append("--precision float64")
+    hint = f" If columns differ greatly in scale, try {' or '.join(remedies)}." if remedies else ""
     return [
         f"The data has rank {model.n_components - noise:,} as far as rounding can tell: the "
         f"variance of the last {wording.count(noise, 'component')} is below "
@@ -57,14 +60,17 @@ def rank_notes(model: Model) -> list[str]:
 
 
 def gap_notes(dropped: int, rows: int, imputed: int) -> list[str]:
-    notes = {
-        f"Left out for gaps, and NaN in any output: {dropped:,} of {rows:,} rows.": dropped,
-        f"Filled with the column's mean: {wording.count(imputed, 'gap')}.": imputed,
-    }
-    return [note for note, count in notes.items() if count]
+    """Return warnings for the rows that were dropped, and the missing values that were filled."""
+    notes = []
+    if dropped:
+        notes.append(f"Left out for gaps, and NaN in any output: {dropped:,} of {rows:,} rows.")
+    if imputed:
+        notes.append(f"Filled with the column's mean: {wording.count(imputed, 'gap')}.")
+    return notes
 
 
 def left_out_notes(model: Model) -> list[str]:
+    """Return warnings that name the columns which a model leaves out for their gaps."""
     unused = np.setdiff1d(np.arange(len(model.selection)), model.used, assume_unique=True)
     all_missing = model.gaps[unused] == model.rows + model.rows_dropped
     reasons = {
@@ -81,9 +87,6 @@ def left_out_notes(model: Model) -> list[str]:
 
 def _named(model: Model, positions: Array) -> str:
     named = ", ".join(map(model.selection.label, positions[:_MOST_COLUMNS_NAMED]))
-    more = positions.size - _MOST_COLUMNS_NAMED
-    return (
-        named
-        + f" and {more:,} more" * (more > 0)
-        + " (counting from 0)" * (not model.selection.names)
-    )
+    if (more := positions.size - _MOST_COLUMNS_NAMED) > 0:
+        named += f" and {more:,} more"
+    return named if model.selection.names else f"{named} (counting from 0)"

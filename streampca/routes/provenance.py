@@ -14,7 +14,7 @@ from streampca.stored import fingerprint
 
 @dataclass(frozen=True)
 class Provenance:
-    """What a model is told of the rows behind its sums."""
+    """Provenance is what a model is told of the rows behind its sums."""
 
     origins: Sequence[Origin]
     notes: Sequence[str]  # warnings about the inputs

@@ -24,16 +24,17 @@ class Route(ABC):
     rows_read = 0  # by its main pass, once it has run
 
     def __init__(self, rows: PreparedRows, row_count: int | None) -> None:
-        """`row_count` is how many rows the model is to have, if that is known beforehand."""
+        """Make the route. `row_count` is how many rows the model is to have, if that is known."""
         self.rows, self.options, self.row_count = rows, rows.options, row_count
         self.columns = rows.own.columns
 
     @property
     @abstractmethod
     def planned_components(self) -> int:
-        """The number of components, or a stand-in for it where the variances decide."""
+        """This is the number of components, or a stand-in for it where the variances decide."""
 
     def model_bytes(self, n_components: int) -> int:
+        """Return the size of the model, which is held for as long as scores are written."""
         return self.columns * (8 * n_components + VECTOR_BYTES)
 
     @abstractmethod

@@ -1,4 +1,4 @@
-"""The route for more columns than rows: passes over blocks of columns, around an m × m solve."""
+"""With more columns than rows, a fit passes over blocks of columns, around an m × m solve."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,20 +13,11 @@ from streampca.core.kernels.gram import tile_rows
 from streampca.core.model.data import Model
 from streampca.core.reductions.gaps import Tally
 from streampca.core.reductions.reduction import Reduction, Result
+from streampca.core.solve import wide
 from streampca.core.solve.eigen import eigensolve_bytes
 from streampca.core.solve.scaling import Scaling, check_enough_left, make_model, most_components
 from streampca.core.solve.search import orthonormalise
-from streampca.core.solve.wide import (
-    Loadings,
-    LoadingsReduction,
-    Preparation,
-    RowGaps,
-    RowGapsReduction,
-    RowGram,
-    RowGramReduction,
-    RowSolution,
-    solve_rows,
-)
+from streampca.core.solve.wide import Loadings, Preparation, RowSolution, solve_rows
 from streampca.engine.executors.executor import Handle
 from streampca.engine.passes.stage import Stage
 from streampca.engine.passes.summing import SumPass, segment_rows
@@ -43,7 +34,7 @@ from streampca.sources.stack import Stack
 
 
 class Wide(Route):
-    """The exact route for wide data. Its passes run over the input transposed."""
+    """This is the exact route for wide data. Its passes run over the input transposed."""
 
     name = "wide"
 
@@ -102,9 +93,8 @@ class Wide(Route):
                 runner.checkpoint.save(spans=())  # should more memory be needed, this much is done
                 replan(count)
             gathered = _Gathered(count, self.columns, runner)
-            runner.sum_into(
-                self._loadings_pass(columns, preparation, count, solution.vectors), gathered
-            )
+            finding = self._loadings_pass(columns, preparation, count, solution.vectors)
+            runner.sum_into(finding, gathered)
         except BadValueError as error:
             row = int(self._kept[error.column])
             raise rows.own.locate(BadValueError(row, error.row, error.cause)) from None
@@ -142,27 +132,25 @@ class Wide(Route):
     def _solve(
         self, columns: Stack, preparation: Preparation, dropped: int, runner: Runner
     ) -> RowSolution:
-        summed, weight = (
-            runner.sum(self._gram_pass(columns, preparation)),
-            self._weight(preparation),
-        )
+        summed = runner.sum(self._gram_pass(columns, preparation))
+        weight = self._weight(preparation)
         with runner.observer.uninterruptible(self._count):
             return solve_rows(summed, weight, dropped, self.options, self.rows.own.name)
 
-    def _gaps_pass(self, columns: Stack) -> SumPass[RowGaps]:
+    def _gaps_pass(self, columns: Stack) -> SumPass[wide.RowGaps]:
         purpose = "an extra pass, to find the rows with gaps for --missing drop"
-        finding = RowGapsReduction(self._tiles)
+        finding = wide.RowGapsReduction(self._tiles)
         return _pass("gaps", purpose, columns, finding, remembered=True)
 
-    def _gram_pass(self, columns: Stack, preparation: Preparation) -> SumPass[RowGram]:
-        summing = RowGramReduction(self._tiles, preparation)
+    def _gram_pass(self, columns: Stack, preparation: Preparation) -> SumPass[wide.RowGram]:
+        summing = wide.RowGramReduction(self._tiles, preparation)
         return _pass("gram", "the Gram matrix of the rows", columns, summing)
 
     def _loadings_pass(
         self, columns: Stack, preparation: Preparation, count: int, vectors: Floats | None = None
     ) -> SumPass[Loadings]:
         longest = next(columns.segments(self._tiles.rows, segment_rows(self._tiles))).rows
-        finding = LoadingsReduction(self._tiles, preparation, count, longest, vectors)
+        finding = wide.LoadingsReduction(self._tiles, preparation, count, longest, vectors)
         return _pass("loadings", "the components", columns, finding, groupable=False)
 
 
@@ -175,7 +163,7 @@ def _pass(
 
 
 class _Gathered:
-    """Puts each segment's loadings in their place. Merging them would copy them again and again."""
+    """This collector puts each segment's loadings in place. Merging would keep copying them."""
 
     def __init__(self, n_components: int, columns: int, runner: Runner) -> None:
         self.loadings, self._runner = Loadings.blank(n_components, columns), runner
@@ -198,14 +186,14 @@ class _Gathered:
         checkpoint.clear_spilled()
 
     def _views(self) -> dict[str, Array]:
-        """Of what is done, with each component apart so that none takes much to read back."""
+        """Return views of what is done, each component apart so that none is large to read back."""
         arrays = dict(vars(self.loadings))
         arrays |= {f"component{n}": row for n, row in enumerate(arrays.pop("components"))}
         return {name: array[: self.rows] for name, array in arrays.items()}
 
 
 def _compacted(components: Floats, used: Array) -> Floats:
-    """`components[:, used]`, in their own memory."""
+    """Return `components[:, used]`, written over `components` so as to take no more memory."""
     compact = components.reshape(-1)[: len(components) * used.size].reshape(-1, used.size)
     for target, component in zip(compact, components, strict=True):
         target[...] = component[used]

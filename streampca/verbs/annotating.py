@@ -1,4 +1,4 @@
-"""Putting a model and its scores into an `AnnData`, under the keys that scanpy uses."""
+"""The verb `annotate` puts a model and its scores into an `AnnData`, under scanpy's keys."""
 
 import os
 import re
@@ -22,7 +22,7 @@ _MADE_UNIQUE = re.compile(r"-\d+$")  # as by anndata's `var_names_make_unique`
 
 
 def annotate(data: Any, model: Model, scores: Any) -> None:
-    """Checks everything first, so that a refusal leaves `data` as it was."""
+    """Fill `data` with the results. Everything is checked first, so a refusal changes nothing."""
     if not is_instance(data, "anndata", "AnnData"):
         raise InputError(f"annotate fills an AnnData, not a {type(data).__name__}. Give one.")
     values = _scores_for(data, model, scores)
@@ -34,10 +34,8 @@ def annotate(data: Any, model: Model, scores: Any) -> None:
         "variance_ratio": model.explained_variance_ratio.copy(),
     }
     if dataset.startswith("obsm/"):  # whose columns are no genes
-        params["obsm"], summary["components"] = (
-            dataset.removeprefix("obsm/"),
-            model.components.T.copy(),
-        )
+        params["obsm"] = dataset.removeprefix("obsm/")
+        summary["components"] = model.components.T.copy()
     else:
         places = _gene_places(data, model)
         data.varm["PCs"] = np.array(widened(model.components.T, places, data.n_vars))
@@ -52,7 +50,7 @@ def annotate(data: Any, model: Model, scores: Any) -> None:
 
 
 def _gene_places(data: Any, model: Model) -> Array:
-    """Of the model's columns, among `data`'s."""
+    """Return the place of each of the model's columns among the genes of `data`."""
     own, names = [str(name) for name in data.var_names], model.column_names
     in_place = data.n_vars == model.input_columns
     if in_place and (not names or _are_the_same(names, [own[at] for at in model.column_index])):
@@ -83,7 +81,7 @@ def _scores_for(data: Any, model: Model, scores: Any) -> Array:
 
 
 def _read(model: Model, scores: Any) -> tuple[Array, list[str] | None]:
-    """The values, and the names of their cells."""
+    """Read a file of scores, and the names of their cells if it has any."""
     with opened_scores(model, scores, _CELL_NAMES) as rows:
         values = np.empty((rows.stack.rows, model.n_components), Projection(rows, 0).dtype)
         for count, tile in tiles_here(rows.stack, rows.stack.tiles(_ROWS_AT_ONCE)):

@@ -2,20 +2,14 @@
 
 from dataclasses import dataclass
 
-from streampca.engine import machine
 from streampca.engine.executors.executor import Executor
 from streampca.engine.observer import Observer
 
 
 @dataclass(frozen=True)
 class Caller:
-    """What a verb needs to know of its surroundings."""
+    """A caller holds what a verb needs to know of its surroundings."""
 
     observer: Observer
     baseline_bytes: int  # of this process's memory, which the budget does not count
     executor: Executor | None = None  # that several jobs share, in place of one of their own
-
-    @classmethod
-    def in_python(cls, quiet: bool) -> "Caller":
-        """Return the caller for a Python call, whose budget is for what the call adds."""
-        return cls(Observer(quiet), machine.resident_bytes())

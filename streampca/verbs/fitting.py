@@ -50,7 +50,7 @@ def fit(data: Any, output: PathLike | None, options: Options, caller: Caller) ->
             if model is None:
                 workspace.stage_model(model := fitting.run(runner), runner)
             caller.observer.warn(*model_notes(model))
-    return Outcome.of(model, runner.peak_bytes, outputs, inputs, fitting.rows_read)
+    return Outcome(model, runner.peak_bytes, outputs, inputs, fitting.rows_read)
 
 
 def reduce(
@@ -92,7 +92,7 @@ def reduce(
             caller.observer.warn(*model_notes(model))
             projection = Projection(fitting.rows_to_score(model, runner), model.n_components)
             delivered = projection.run(model, destination, runner, workspace.publish_model)
-    return Outcome.of(model, runner.peak_bytes, outputs, inputs, fitting.rows_read, delivered)
+    return Outcome(model, runner.peak_bytes, outputs, inputs, fitting.rows_read, delivered)
 
 
 def _report_stages(rows: PreparedRows, n_components: int) -> list[Stage]:

@@ -6,6 +6,7 @@ from streampca import wording
 from streampca.engine import machine
 from streampca.engine.schedule import Memory
 from streampca.projection.projection import Delivered
+from streampca.routes.notes import values_imputed
 from streampca.verbs.outcome import DryRun, Outcome
 from streampca.verbs.summaries import ROUTE_TEXTS, Record, aligned, model_record
 
@@ -83,10 +84,8 @@ def outcome_record(outcome: Outcome, seconds: float) -> Record:
     inputs, delivered, target = outcome.inputs, outcome.delivered, outcome.outputs.model_target
     return model_record(outcome.model) | {
         "layout": inputs.layout if inputs else None,
-        "rows": outcome.rows,
-        "rows_dropped": outcome.rows_dropped,
-        "rows_masked": outcome.rows_masked,
-        "values_imputed": outcome.values_imputed,
+        "values_imputed": values_imputed(outcome.model),
+        **outcome.own_counts,
         "columns_ignored": inputs.ignored if inputs else 0,
         "columns_absent": inputs.absent if inputs else 0,
         "rows_read": outcome.rows_read,

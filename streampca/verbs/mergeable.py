@@ -23,7 +23,7 @@ from streampca.storage.places import Place
 
 @dataclass(frozen=True)
 class Operand:
-    """What is checked of a model. Its large arrays are read only when its turn comes."""
+    """An operand is what is checked of one model. Its moments are read only when its turn comes."""
 
     name: str
     source: Model | Moments | Place
@@ -136,7 +136,7 @@ def _check_steps(operands: list[Operand], options: Options) -> None:
 
 
 def _common_columns(operands: list[Operand]) -> Columns:
-    """With the names, and the grid, of the first that has any."""
+    """Return the models' columns, with the names and the grid of the first that has any."""
     first, common = operands[0], operands[0].columns
     for operand in operands:
         own = operand.columns

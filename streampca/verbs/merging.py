@@ -63,7 +63,7 @@ def merge(
     make = partial(_solved, operands, columns, options, name, caller.observer)
     model = publish_model(make, target, overwrite=options.overwrite) if target else make()
     caller.observer.warn(*model.notes)
-    return Outcome.of(model, plan.peak_bytes, outputs)
+    return Outcome(model, plan.peak_bytes, outputs)
 
 
 def _plan(name: str, rows: int, columns: int, outputs: Outputs, caller: Caller) -> Plan:

@@ -15,7 +15,7 @@ from streampca.storage.targets.target import Target, check_apart
 
 @dataclass(frozen=True)
 class Outputs:
-    """A job's scores or restored rows, its model file and its report. Each is optional."""
+    """A job may write scores or restored rows, a model file and a report."""
 
     options: Options
     destination: Destination | None = None
@@ -24,7 +24,7 @@ class Outputs:
 
     @property
     def targets(self) -> list[Target]:
-        """Those whose work folders the job holds. The first has the checkpoint."""
+        """The job holds the work folders of these. The first has the checkpoint."""
         first = self.destination.target if self.destination else None
         return [target for target in (first, self.model_target) if target]
 

@@ -91,13 +91,13 @@ def project_inputs(
     if direction.is_inverse and masked:
         ungrouped = wording.count(masked, "row")
         caller.observer.warn(f"In no group that the model knows, and so NaN: {ungrouped}.")
-    return replace(
-        Outcome.of(model, runner.peak_bytes, outputs, inputs, delivered=delivered),
-        rows=stack.rows,
-        rows_masked=masked,
-        rows_dropped=counts.rows_dropped,
-        values_imputed=counts.values_imputed,
-    )
+    own_counts = {
+        "rows": stack.rows,
+        "rows_dropped": counts.rows_dropped,
+        "rows_masked": masked,
+        "values_imputed": counts.values_imputed,
+    }
+    return Outcome(model, runner.peak_bytes, outputs, inputs, 0, delivered, own_counts)
 
 
 def _share(

@@ -28,7 +28,7 @@ def route_text(model: Model) -> str:
 
 
 def step_texts(model: Model) -> list[str]:
-    """What is done to the rows before they are projected, in order."""
+    """Return a phrase for each thing that is done to the rows before they are projected."""
     options, steps = model.options, model.steps.without(FillAbsent)
     texts = [step.describe(options) for step in steps.of_kind(RowStep)]
     if ranked_by := options.get("ranked_by"):
@@ -96,7 +96,7 @@ def origin_text(origin: Origin) -> str:
 
 
 def cautions(model: Model) -> list[str]:
-    """For each component, why not to trust it, if there is a reason."""
+    """Return for each component the reason not to trust it, or "" if there is none."""
     return [
         "below the rounding floor" if below else "not separated" if separation <= 1 else ""
         for below, separation in zip(model.below_floor, model.separation, strict=True)

@@ -29,13 +29,13 @@ from streampca.verbs.outputs import Outputs
 
 
 class Workspace(ExitStack):
-    """The claimed outputs of one job. On exit it lets go of them, and of any cluster it started.
+    """A workspace claims one job's outputs. On exit it lets go of them, and of any cluster.
 
     A dry run claims nothing, and converts its inputs in a temporary folder.
     """
 
     def __init__(self, outputs: Outputs, caller: Caller, folder: Path | None = None) -> None:
-        """`folder` is where a job with no outputs works, in place of a temporary one."""
+        """Make a workspace. A job with no outputs works in `folder`, or else a temporary one."""
         super().__init__()
         self._outputs, self._options, self._caller = outputs, outputs.options, caller
         self._works, self._converting_bytes = [folder] if folder else [], 0

@@ -11,6 +11,7 @@ _SHORTEST, _LONGEST = 1e-140, 1e140
 
 
 def stored_values(block: Block) -> Floats:
+    """Return a dense block itself, or the values that a sparse one stores, to change in place."""
     return block.data if is_sparse(block) else block  # type: ignore[no-any-return]
 
 
@@ -44,18 +45,19 @@ def lengths_of(block: Block) -> Floats:
 
 
 def divide_rows(block: Block, divisors: Floats) -> None:
+    """Divide each row in place, unless its divisor is zero."""
     divisors, values = np.where(divisors > 0, divisors, 1), stored_values(block)
     values /= np.repeat(divisors, np.diff(block.indptr)) if is_sparse(block) else divisors[:, None]
 
 
 def _squares_around_gaps(rows: Floats) -> Floats:
-    """Uses up `rows`."""
+    """Sum each row's squares without its missing values, which are overwritten with zeros."""
     np.copyto(rows, 0, where=np.isnan(rows))
     return np.einsum("ij,ij->i", rows, rows)  # type: ignore[no-any-return]
 
 
 def _row_sums(block: Block, values: Floats) -> Floats:
-    """Of `values`, which lie as the block's stored ones do."""
+    """Sum each row of `values`, which lie as the block's stored ones do, passing over NaN."""
 
     def summed(values: Floats) -> Floats:
         matrix = with_values(block, values) if is_sparse(block) else values

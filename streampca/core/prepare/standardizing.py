@@ -8,7 +8,7 @@ from streampca.options.table import Options
 
 
 def degrees_of(weight: float, options: Options, place: str) -> float:
-    """What sums of squares are divided by."""
+    """Return the degrees of freedom, which sums of squares are divided by."""
     if weight < 2 * options.ddof:
         raise InputError(
             f"{place}: the weights add up to {weight:.6g}. They count rows, and a variance needs "
@@ -19,11 +19,12 @@ def degrees_of(weight: float, options: Options, place: str) -> float:
 
 @np.errstate(divide="ignore")
 def divisors_of(scale: Floats, weights: Floats | None) -> Floats:
-    """What takes centred columns to the covariance. It is infinite for a weight of zero."""
+    """Return what centred columns are divided by, which is infinite for a weight of zero."""
     return scale if weights is None else scale / np.nan_to_num(weights)
 
 
 def scale_of(squares: Floats, degrees: float, options: Options) -> Floats:
+    """Return each column's standard deviation, or 1 if it is constant or not standardised."""
     scale = np.ones(len(squares))
     if options.standardize:
         np.sqrt(squares / degrees, out=scale, where=squares > 0)

@@ -28,9 +28,9 @@ class Undoing(Enum):
 
 @dataclass(frozen=True, eq=False)
 class Step(ABC):
-    """One change that every tile goes through on its way from the input to the arithmetic.
+    """A step is one change that every tile goes through between the input and the arithmetic.
 
-    A step is a frozen dataclass. Its fields hold all that it was given or has learnt, since they
+    It is a frozen dataclass. Its fields hold all that it was given or has learnt, since they
     are what the model stores and what its id digests. The class attributes default to the answer
     that is safe for any step.
     """
@@ -71,7 +71,7 @@ class Step(ABC):
 
 @dataclass(frozen=True)
 class OwnPass:
-    """The pass in which a row step learns from the rows, as the steps before it leave them."""
+    """In this pass a row step learns from the rows, as the steps before it leave them."""
 
     name: str  # under which nightly jobs store its sums
     title: str
@@ -82,7 +82,7 @@ class OwnPass:
 
 
 class RowStep(Step):
-    """A step that changes each row by itself, before any step that goes by columns.
+    """A row step changes each row by itself, before any step that goes by columns.
 
     It must leave NaN as it is, since that is a missing value for `--missing` to deal with. A value
     that it cannot take raises the `BadValueError` that `row_sums.first_bad` makes.
@@ -116,7 +116,7 @@ class RowStep(Step):
 
 @dataclass(frozen=True, eq=False)
 class ColumnStatistics:
-    """What the survey has found of the n chosen columns, as a column step will meet them."""
+    """This is what the survey has found of the n chosen columns, as a step will meet them."""
 
     groups: tuple[str, ...]  # of rows, or none
     calendar: str
@@ -129,7 +129,7 @@ class ColumnStatistics:
 
 
 class ColumnStep(Step):
-    """A step that treats each column by what a survey of all the rows has found."""
+    """A column step treats each column by what a survey of all the rows has found."""
 
     @classmethod
     @abstractmethod

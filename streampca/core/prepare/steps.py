@@ -44,7 +44,7 @@ def wanted_kinds(options: Options, base: type[_Kind]) -> list[type[_Kind]]:
 
 @dataclass(frozen=True, eq=False)
 class Steps:
-    """The steps of a job or a model, in order. There is at most one of each class."""
+    """These are the steps of a job or a model, in order. There is at most one of each class."""
 
     steps: tuple[Step, ...] = ()
 
@@ -78,7 +78,7 @@ class Steps:
 
     @property
     def scale(self) -> Floats | None:
-        """What standardising divides the columns by, where a step has already fixed that."""
+        """Standardising divides the columns by this, where a step has already fixed it."""
         return clip.scale if (clip := self.get(Clip)) else None
 
     def flags(self) -> list[str]:
@@ -213,7 +213,7 @@ NO_STEPS = Steps()
 
 
 class Reusable:
-    """One thread's float64 buffer, which grows to the largest tile that it meets."""
+    """This is one thread's float64 buffer, which grows to the largest tile that it meets."""
 
     def __init__(self) -> None:
         self._buffer = zeros((0,))

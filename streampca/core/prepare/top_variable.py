@@ -1,4 +1,4 @@
-"""Choosing the most variable columns."""
+"""`--top-variable` chooses columns by their variance, or by the dispersion of their counts."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -20,14 +20,15 @@ _TIE = 1e-9  # normalised dispersions this close differ only by the order of the
 
 
 def by_variance(squares: Floats, wanted: int) -> Array:
-    """Their positions. Of equals, the first."""
+    """Return the indices of the `wanted` columns of largest variance. Ties go to the earlier."""
     return np.sort(np.argsort(-squares, kind="stable")[:wanted])
 
 
 @np.errstate(all="ignore")
 def by_dispersion(means: Floats, variances: Floats, wanted: int) -> Array:
-    """The rule of Satija et al. (2015), as scanpy's default flavour "seurat" applies it to counts.
+    """Return the indices of the `wanted` columns of counts whose dispersion is largest.
 
+    This is the rule of Satija et al. (2015), as scanpy's default flavour "seurat" applies it.
     The log of each column's variance over its mean is standardised among the columns of about
     that mean. Constant columns are never chosen, and all that tie for the last place are.
     """
@@ -54,7 +55,7 @@ class Surveys:
 
 @dataclass(frozen=True, eq=False)
 class CountsSurveyReduction(Reduction[Surveys]):
-    """In one pass: the tiles as they come, and then by groups, or logged, or both."""
+    """This surveys the tiles twice in one pass: as they come, then by groups, logged or both."""
 
     then: SurveyReduction
     log1p: bool
