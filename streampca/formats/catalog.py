@@ -88,4 +88,4 @@ def dataset_notes(datasets: Iterable[str | None]) -> list[str]:
         f"Arrays of different names are taken for the same thing: {wording.some(names)}. If they "
         "are not, choose with --dataset."
     )
-    return [note] * (len(names) > 1)
+    return [note] if len(names) > 1 else []

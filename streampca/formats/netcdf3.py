@@ -6,7 +6,7 @@ SciPy's reader keeps the variables' offsets to itself, maps the file, and lacks 
 import math
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import IO, Any
 
 import numpy as np
@@ -37,10 +37,10 @@ def open_matrix(place: Place, reading: Reading) -> Matrix:
 
 
 @dataclass(frozen=True)
-class _StoredVariable:
-    node: Node
-    offset: int
-    strides: tuple[int, ...]
+class _StoredVariable(Node):
+    shape: tuple[int, ...] = ()
+    offset: int = 0
+    strides: tuple[int, ...] = ()
 
 
 class Netcdf3Store(Store):
@@ -49,17 +49,14 @@ class Netcdf3Store(Store):
         with place.open() as file:
             header = _Header(file)
             self._root = Node("/", header.attributes)
-            self._variables = {variable.node.path: variable for variable in header.variables()}
+            self._variables = {variable.path: variable for variable in header.variables()}
 
     def node(self, path: str) -> Node | None:
-        variable = self._variables.get(path)
-        return self._root if path == "/" else variable.node if variable else None
+        return self._root if path == "/" else self._variables.get(path)
 
     def listing(self) -> list[Listed]:
-        nodes = (variable.node for variable in self._variables.values())
-        return [
-            Listed.of(node.path, node.shape or (), node.dtype, node.dimensions) for node in nodes
-        ]
+        variables = self._variables.values()
+        return [Listed.of(each.path, each.shape, each.dtype, each.dimensions) for each in variables]
 
     def sources(self, node: Node, axes: Axes) -> list[Source]:
         variable = self._variables[node.path]
@@ -78,18 +75,17 @@ class Netcdf3Store(Store):
 
     def blocks(self, path: str, field: str | None) -> Iterator[Array]:
         variable = self._variables[path]
-        dtype, (length, *rest) = variable.node.dtype, variable.node.shape or (1,)
+        dtype, (length, *rest) = variable.dtype, variable.shape or (1,)
         slab = math.prod(rest) * dtype.itemsize
         stride = variable.strides[0] if variable.strides else slab
         with self.place.open() as file:
             for start in range(0, length, LABELS_AT_ONCE):
                 count, first = min(LABELS_AT_ONCE, length - start), variable.offset + start * stride
                 # Along the record dimension, the other variables lie in between.
-                runs = (
-                    [(first, count * slab)]
-                    if stride == slab
-                    else [(first + index * stride, slab) for index in range(count)]
-                )
+                if stride == slab:
+                    runs = [(first, count * slab)]
+                else:
+                    runs = [(first + index * stride, slab) for index in range(count)]
                 data = np.concatenate([read_range(file, *run) for run in runs])
                 yield data.view(dtype).reshape(count, *rest)
 
@@ -99,41 +95,37 @@ class _Header:
         self._file, self._size = file, file.seek(0, os.SEEK_END)
         self._position = 0
         version = self._bytes(4)[3]
-        self._count_bytes, self._offset_bytes = 8 if version == 5 else 4, 4 if version == 1 else 8
+        self._count_bytes = 8 if version == 5 else 4
+        self._offset_bytes = 4 if version == 1 else 8
         self._records = self._count()
         self._dimensions = [(self._name(), self._count()) for _ in self._list()]
         self.attributes = self._attributes()
 
-    def variables(self) -> list[_StoredVariable]:
+    def variables(self) -> Iterator[_StoredVariable]:
         found = [self._variable() for _ in self._list()]
-        slabs = [
-            math.prod(shape[1:]) * dtype.itemsize
-            for _, _, _, shape, dtype, _ in found
-            if shape[:1] == (0,)
-        ]
+        in_records = [each for each in found if each.shape[:1] == (0,)]
+        slabs = [math.prod(each.shape[1:]) * each.dtype.itemsize for each in in_records]
         # Each variable's share of a record is padded to four bytes, unless it is the only one.
-        record_bytes = sum(slab + -slab % 4 * (len(slabs) > 1) for slab in slabs)
-        variables = []
-        for name, attributes, dimensions, shape, dtype, offset in found:
-            strides = packed_strides(shape, dtype.itemsize) if shape else ()
+        record_bytes = slabs[0] if len(slabs) == 1 else sum(slab + -slab % 4 for slab in slabs)
+        for variable in found:
+            shape, strides = variable.shape, variable.strides
             if shape[:1] == (0,):
                 shape, strides = (self._records, *shape[1:]), (record_bytes, *strides[1:])
             last = sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
-            if all(shape) and offset + last + dtype.itemsize > self._size:
-                raise EOFError(f"it ends before its variable {name} does")
-            node = Node(f"/{name}", attributes, shape, dtype, dimensions)
-            variables.append(_StoredVariable(node, offset, strides))
-        return variables
+            if all(shape) and variable.offset + last + variable.dtype.itemsize > self._size:
+                raise EOFError(f"it ends before its variable {variable.path[1:]} does")
+            yield replace(variable, shape=shape, strides=strides)
 
-    def _variable(
-        self,
-    ) -> tuple[str, dict[str, Any], tuple[str, ...], tuple[int, ...], np.dtype[Any], int]:
-        name = self._name()
+    def _variable(self) -> _StoredVariable:
+        path = f"/{self._name()}"
         dimensions = [self._dimensions[self._count()] for _ in range(self._count())]
         attributes, dtype = self._attributes(), self._type()
         self._count()  # its size, which overflows for large variables
-        names, shape = (tuple(each[part] for each in dimensions) for part in (0, 1))
-        return name, attributes, names, shape, dtype, self._number(self._offset_bytes)  # type: ignore[return-value]
+        offset = self._number(self._offset_bytes)
+        names = tuple(name for name, _ in dimensions)
+        shape = tuple(length for _, length in dimensions)
+        strides = packed_strides(shape, dtype.itemsize) if shape else ()
+        return _StoredVariable(path, attributes, shape, dtype, names, offset, strides)
 
     def _attributes(self) -> dict[str, Any]:
         attributes = {}

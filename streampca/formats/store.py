@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from streampca.core.arrays import Array
-from streampca.core.labels.labels import TEXT, Labels, plain
+from streampca.core.labels.labels import LABELS_AT_ONCE, TEXT, Labels, plain
 from streampca.formats.catalog import Listed
 from streampca.sources.axes import Axes
 from streampca.sources.source import Source, reading
@@ -75,23 +75,22 @@ class Store(ABC):
 
     def labels(self, node: Node, field: str | None = None, **details: Any) -> Labels:
         assert node.shape is not None
-        dtype, path, name = (
-            node.dtype[field] if field else node.dtype,
-            node.path,
-            self.name_of(node),
-        )
+        dtype = node.dtype[field] if field else node.dtype
+        path, where = node.path, self.name_of(node)
 
         def blocks() -> Iterator[Array]:
-            with reading(name):
+            with reading(where):
                 yield from map(plain, self.blocks(path, field))
 
-        common: dict[str, Any] = {
-            "name": field or node.name,
-            "dimensions": node.dimensions,
-        } | details
+        details = {"name": field or node.name, "dimensions": node.dimensions} | details
         kind = plain(np.empty(0, dtype.base)).dtype
-        return Labels(shape=node.shape + dtype.shape, dtype=kind, blocks=blocks, **common)
+        return Labels(shape=node.shape + dtype.shape, dtype=kind, blocks=blocks, **details)
+
+
+def block_slices(rows: int, chunk_rows: int, row_values: int) -> Iterator[slice]:
+    step = chunk_rows * max(LABELS_AT_ONCE // (chunk_rows * max(row_values, 1)), 1)
+    return (slice(start, start + step) for start in range(0, rows, step))
 
 
 def joined(folder: str, name: str) -> str:
-    return "/" + f"{folder}/{name}".strip("/") if not name.startswith("/") else name
+    return name if name.startswith("/") else "/" + f"{folder}/{name}".strip("/")

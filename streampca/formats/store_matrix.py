@@ -1,6 +1,6 @@
 """From a store to the `Matrix` that its user means, by the conventions that the store follows."""
 
-from collections.abc import Callable
+from functools import partial
 
 from streampca.core.arrays import check_numbers
 from streampca.errors import InputError
@@ -13,9 +13,6 @@ from streampca.formats.hdf5 import hdf5_tables
 from streampca.formats.matrix import Matrix, Reading
 from streampca.formats.store import Node, Store
 from streampca.options.table import PER_ROW
-from streampca.sources.axes import Axes
-from streampca.sources.source import Source
-from streampca.storage.scratch import Scratch
 
 
 def list_arrays(store: Store) -> list[Listed]:
@@ -42,10 +39,7 @@ def open_matrix(store: Store, reading: Reading) -> Matrix:
     else:
         shape = node.shape
         check_numbers(shape, node.dtype, name)
-
-    def opener(axes: Axes) -> list[Source] | Callable[[Scratch], Source]:
-        return sparse.open(axes) if sparse else store.sources(node, axes)
-
+    opener = sparse.open if sparse else partial(store.sources, node)
     about = (
         reading.about
         or single_cell.annotations(store, node, shape)

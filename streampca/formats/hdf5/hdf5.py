@@ -6,47 +6,23 @@ from dataclasses import replace
 from typing import Any
 
 import h5py
-from h5py import h5d, h5t
 
 from streampca.core.arrays import Array
-from streampca.core.labels.labels import LABELS_AT_ONCE, TEXT
+from streampca.core.labels.labels import TEXT
 from streampca.errors import InputError
 from streampca.formats import store_matrix
 from streampca.formats.catalog import Listed
 from streampca.formats.hdf5 import hdf5_tables
-from streampca.formats.hdf5.hdf5_chunks import (
-    MOST_INDEXED_CHUNKS,
-    Hdf5Source,
-    can_be_indexed,
-    chunk_index,
-    is_known_pipeline,
-)
+from streampca.formats.hdf5.hdf5_chunks import dataset_source
 from streampca.formats.hdf5.hdf5_files import open_file
-from streampca.formats.hdf5.hdf5_storage import (
-    Storage,
-    examine,
-    filters_of,
-    name_of,
-    stacked_members,
-)
+from streampca.formats.hdf5.hdf5_storage import Storage, examine, filters_of, stacked_members
 from streampca.formats.matrix import Matrix, Reading
-from streampca.formats.store import Node, Store
+from streampca.formats.store import Node, Store, block_slices
 from streampca.formats.tables.table import Field
 from streampca.sources.axes import Axes
-from streampca.sources.chunked import count_chunks
 from streampca.sources.source import Source, stamp_in
-from streampca.sources.strided import packed_strides, plain_source
 from streampca.sources.views.decoded import apply_conventions
 from streampca.storage.places import LocalPlace, Place, Watched
-
-# Below this, a Python call for each chunk costs more than waiting for h5py's lock.
-_SMALL_CHUNK_BYTES = 1 << 13
-_OPEN_SOURCE_BYTES = 700_000
-_TOUCHED_CHUNK_BYTES = 8_000  # what HDF5 takes for each chunk that one read touches
-_MOST_CHUNKS_A_READ = 256
-_ROWS_A_READ = 1024
-_VALUES_A_READ = 1 << 22
-_VECTOR_VALUES_A_READ = 1 << 16
 
 
 def list_arrays(place: Place) -> list[Listed]:
@@ -85,9 +61,8 @@ class Hdf5Store(Store):
     def sources(self, node: Node, axes: Axes) -> list[Source]:
         file, dataset = self._file, self._file[node.path]
         parts = _stored_sources(file, dataset, axes.sample, self.place, (self._watched,))
-        fill = (
-            None if dataset.is_virtual else dataset.fillvalue
-        )  # there, unmapped parts are counted
+        # The unmapped parts of a virtual dataset have a note of their own.
+        fill = None if dataset.is_virtual else dataset.fillvalue
         stamp, is_netcdf = stamp_in(file.attrs), "DIMENSION_LIST" in dataset.attrs
         return [
             apply_conventions(replace(part, stamp=stamp), dataset.attrs, fill, is_netcdf=is_netcdf)
@@ -98,11 +73,10 @@ class Hdf5Store(Store):
         with open_file(self.place) as file:
             dataset = file[path]
             values = dataset.fields(field) if field else dataset
-            chunk = dataset.chunks[0] if dataset.chunks else 1
+            chunk_rows = dataset.chunks[0] if dataset.chunks else 1
             row_values = math.prod(dataset.shape[1:]) * max(dataset.dtype.itemsize // 64, 1)
-            step = chunk * max(LABELS_AT_ONCE // (chunk * max(row_values, 1)), 1)
-            for start in range(0, len(dataset), step):
-                yield values[start : start + step]
+            for rows in block_slices(len(dataset), chunk_rows, row_values):
+                yield values[rows]
 
 
 def _listed(name: str, dataset: h5py.Dataset) -> Listed:
@@ -158,7 +132,7 @@ def _stored_sources(
 
     members = stacked_members(dataset, place) if sample[0] == 0 and dataset.ndim > 1 else None
     if members is None:
-        return [_source(dataset, Axes(dataset.shape, sample), place, storage, watched)]
+        return [dataset_source(dataset, Axes(dataset.shape, sample), place, storage, watched)]
     sources = []
     for member_place, member_name in members:
         with open_file(member_place) as file:
@@ -167,73 +141,3 @@ def _stored_sources(
                 file, file[member_name], sample, member_place, member_watched
             )
     return sources
-
-
-def _source(
-    dataset: h5py.Dataset, axes: Axes, place: Place, storage: Storage, watched: tuple[Watched, ...]
-) -> Source:
-    common: dict[str, Any] = {
-        "name": name_of(dataset, place),
-        "dtype": dataset.dtype,
-        "address": place.address,
-        "dataset": dataset.name,
-        "watched": (*watched, *storage.watched),
-        "notes": tuple(storage.notes),
-        "place": place,
-    }
-    # A 12-bit integer, say, is reported as int16 but stored otherwise.
-    plain_type = dataset.id.get_type() == h5t.py_create(dataset.dtype, logical=True)
-    contiguous = dataset.id.get_create_plist().get_layout() == h5d.CONTIGUOUS
-    stored_whole = dataset.size and dataset.id.get_storage_size() == dataset.nbytes
-    if plain_type and contiguous and stored_whole and not dataset.external:
-        strides = packed_strides(dataset.shape, dataset.dtype.itemsize)
-        return plain_source(axes, strides, **common, offset=dataset.id.get_offset())
-
-    filters = tuple(code for code, _ in filters_of(dataset))
-    chunks = _reading_chunks(dataset, axes, storage)
-    decode_here = plain_type and chunks == dataset.chunks and is_known_pipeline(filters)
-    worthwhile = (
-        place.most_requests > 1 or count_chunks(dataset.shape, chunks) <= MOST_INDEXED_CHUNKS
-    )
-    indexed = decode_here and worthwhile and can_be_indexed(dataset)
-    return Hdf5Source(
-        **common,
-        shape=axes.matrix_shape,
-        axes=axes,
-        stored_chunks=chunks,
-        chunks=axes.matrix_chunks(chunks),
-        filters=filters if decode_here else None,
-        stored_chunk_bytes=storage.chunk_bytes,
-        virtual_bytes=_virtual_bytes(storage, chunks) if dataset.is_virtual else 0,
-        fill=dataset.fillvalue,
-        index=chunk_index(dataset) if indexed else None,
-    )
-
-
-def _reading_chunks(dataset: h5py.Dataset, axes: Axes, storage: Storage) -> tuple[int, ...]:
-    """The stored chunks, or groups of them where they are small."""
-    down, slab = axes.sample[0], max(math.prod(axes.lengths(axes.order[1:])), 1)
-    most = _ROWS_A_READ if axes.others else _VECTOR_VALUES_A_READ
-    most = min(most, _VALUES_A_READ // slab)
-    if dataset.chunks is None:
-        most = min(most, _MOST_CHUNKS_A_READ * storage.least_chunk_values // slab)
-        step = storage.chunk_rows if down == 0 else 1
-        return tuple(
-            step * max(most // step, 1) if axis == down else max(length, 1)
-            for axis, length in enumerate(dataset.shape)
-        )
-    chunks, room = list(dataset.chunks), _MOST_CHUNKS_A_READ
-    if storage.chunk_bytes < _SMALL_CHUNK_BYTES:
-        for axis in reversed(axes.order):
-            wanted = (
-                most // chunks[axis] if axis == down else math.ceil(axes.shape[axis] / chunks[axis])
-            )
-            grouped = max(min(wanted, room), 1)
-            chunks[axis], room = chunks[axis] * grouped, room // grouped
-    return tuple(chunks)
-
-
-def _virtual_bytes(storage: Storage, chunks: tuple[int, ...]) -> int:
-    """HDF5 keeps each source of a virtual dataset open once it has read from it."""
-    touched = 2 * math.prod(chunks) // storage.least_chunk_values
-    return len(storage.watched) * _OPEN_SOURCE_BYTES + touched * _TOUCHED_CHUNK_BYTES

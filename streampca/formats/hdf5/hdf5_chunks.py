@@ -2,10 +2,11 @@
 
 h5py holds one lock for the whole of a read, decompression included, so threads that read
 through it take turns, and hold the GIL too. So the stored bytes are read by their offsets. That
-needs an index of every chunk, which grows with the rows: beyond `MOST_INDEXED_CHUNKS`, h5py fetches
-the bytes of a local file instead. Behind a URL, its lock would allow one request at a time.
+needs an index of every chunk, which grows with the rows: beyond `_MOST_INDEXED_CHUNKS`, h5py
+fetches the bytes of a local file instead. Behind a URL, its lock would allow one request at a time.
 """
 
+import math
 from array import array
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -16,33 +17,108 @@ from typing import Any
 import deflate
 import h5py
 import numpy as np
-from h5py import h5z
+from h5py import h5d, h5t, h5z
 
 from streampca.core.arrays import Array
 from streampca.formats.hdf5.hdf5_files import open_file
+from streampca.formats.hdf5.hdf5_storage import Storage, filters_of, name_of
+from streampca.sources.axes import Axes
 from streampca.sources.chunked import (
     ChunkedSource,
     Corner,
     Load,
     chunk_grid,
+    count_chunks,
     grid_position,
     stored_lengths,
 )
 from streampca.sources.source import Source, reading
+from streampca.sources.strided import packed_strides, plain_source
 from streampca.storage.fetching import fetching, fetching_bytes, requests_in_flight
-from streampca.storage.places import Place
+from streampca.storage.places import Place, Watched
 
-MOST_INDEXED_CHUNKS = 1 << 16
-
+_MOST_INDEXED_CHUNKS = 1 << 16
 _KNOWN_PIPELINE = (h5z.FILTER_SHUFFLE, h5z.FILTER_DEFLATE, h5z.FILTER_FLETCHER32)
 _LIBRARY_CACHE_BYTES = 6_000_000  # metadata, the selection of each chunk, and type conversion
+# Below this, a Python call for each chunk costs more than waiting for h5py's lock.
+_SMALL_CHUNK_BYTES = 1 << 13
+_OPEN_SOURCE_BYTES = 700_000
+_TOUCHED_CHUNK_BYTES = 8_000  # what HDF5 takes for each chunk that one read touches
+_MOST_CHUNKS_A_READ = 256
+_ROWS_A_READ = 1024
+_VALUES_A_READ = 1 << 22
+_VECTOR_VALUES_A_READ = 1 << 16
 
 
-def is_known_pipeline(filters: tuple[int, ...]) -> bool:
-    return filters == tuple(code for code in _KNOWN_PIPELINE if code in filters)
+def dataset_source(
+    dataset: h5py.Dataset, axes: Axes, place: Place, storage: Storage, watched: tuple[Watched, ...]
+) -> Source:
+    common: dict[str, Any] = {
+        "name": name_of(dataset, place),
+        "dtype": dataset.dtype,
+        "address": place.address,
+        "dataset": dataset.name,
+        "watched": (*watched, *storage.watched),
+        "notes": tuple(storage.notes),
+        "place": place,
+    }
+    # A 12-bit integer, say, is reported as int16 but stored otherwise.
+    plain_type = dataset.id.get_type() == h5t.py_create(dataset.dtype, logical=True)
+    contiguous = dataset.id.get_create_plist().get_layout() == h5d.CONTIGUOUS
+    stored_whole = dataset.size and dataset.id.get_storage_size() == dataset.nbytes
+    if plain_type and contiguous and stored_whole and not dataset.external:
+        strides = packed_strides(dataset.shape, dataset.dtype.itemsize)
+        return plain_source(axes, strides, **common, offset=dataset.id.get_offset())
+
+    filters = tuple(code for code, _ in filters_of(dataset))
+    chunks = _reading_chunks(dataset, axes, storage)
+    known_pipeline = filters == tuple(code for code in _KNOWN_PIPELINE if code in filters)
+    decode_here = plain_type and chunks == dataset.chunks and known_pipeline
+    few_chunks = count_chunks(dataset.shape, chunks) <= _MOST_INDEXED_CHUNKS
+    indexed = decode_here and (few_chunks or place.most_requests > 1) and _can_be_indexed(dataset)
+    return Hdf5Source(
+        **common,
+        shape=axes.matrix_shape,
+        axes=axes,
+        stored_chunks=chunks,
+        chunks=axes.matrix_chunks(chunks),
+        filters=filters if decode_here else None,
+        stored_chunk_bytes=storage.chunk_bytes,
+        virtual_bytes=_virtual_bytes(storage, chunks) if dataset.is_virtual else 0,
+        fill=dataset.fillvalue,
+        index=_chunk_index(dataset) if indexed else None,
+    )
 
 
-def can_be_indexed(dataset: h5py.Dataset) -> bool:
+def _reading_chunks(dataset: h5py.Dataset, axes: Axes, storage: Storage) -> tuple[int, ...]:
+    """The stored chunks, or groups of them where they are small."""
+    down, slab = axes.sample[0], max(math.prod(axes.lengths(axes.order[1:])), 1)
+    most = _ROWS_A_READ if axes.others else _VECTOR_VALUES_A_READ
+    most = min(most, _VALUES_A_READ // slab)
+    if dataset.chunks is None:
+        most = min(most, _MOST_CHUNKS_A_READ * storage.least_chunk_values // slab)
+        step = storage.chunk_rows if down == 0 else 1
+        return tuple(
+            step * max(most // step, 1) if axis == down else max(length, 1)
+            for axis, length in enumerate(dataset.shape)
+        )
+    chunks, room = list(dataset.chunks), _MOST_CHUNKS_A_READ
+    if storage.chunk_bytes < _SMALL_CHUNK_BYTES:
+        for axis in reversed(axes.order):
+            across = math.ceil(axes.shape[axis] / chunks[axis])
+            wanted = most // chunks[axis] if axis == down else across
+            grouped = max(min(wanted, room), 1)
+            chunks[axis], room = chunks[axis] * grouped, room // grouped
+    return tuple(chunks)
+
+
+def _virtual_bytes(storage: Storage, chunks: tuple[int, ...]) -> int:
+    """HDF5 keeps each source of a virtual dataset open once it has read from it."""
+    touched = 2 * math.prod(chunks) // storage.least_chunk_values
+    return len(storage.watched) * _OPEN_SOURCE_BYTES + touched * _TOUCHED_CHUNK_BYTES
+
+
+def _can_be_indexed(dataset: h5py.Dataset) -> bool:
     """Whether chunk offsets count a user block depends on HDF5's version. And where only a later
     axis is unlimited, HDF5 2.0 can report a chunk at the place of another.
     """
@@ -50,7 +126,7 @@ def can_be_indexed(dataset: h5py.Dataset) -> bool:
     return not dataset.file.userblock_size and (len(unlimited) != 1 or unlimited == [0])
 
 
-def chunk_index(dataset: h5py.Dataset) -> Array:
+def _chunk_index(dataset: h5py.Dataset) -> Array:
     """The offset, size and filter mask of each chunk, by its place in the grid."""
     chunks = dataset.chunks
     index = np.zeros(chunk_grid(dataset.shape, chunks), "u8, u4, u4")
@@ -75,7 +151,7 @@ class Hdf5Source(ChunkedSource):
     stored_chunk_bytes: int
     virtual_bytes: int  # what HDF5 holds for the sources of a virtual dataset
     fill: Any
-    index: Array | None = None  # see `chunk_index`
+    index: Array | None = None  # see `_chunk_index`
     index_start: int = 0  # its first row of chunks
 
     def library_bytes(self, rows: int) -> int:

@@ -3,25 +3,19 @@
 from h5py import h5s
 
 
-def is_empty(space: h5s.SpaceID) -> bool:
-    return bool(space.get_select_type() == h5s.SEL_NONE)
-
-
 def _blocks(space: h5s.SpaceID, shape: tuple[int, ...]) -> h5s.SpaceID:
     """`space`'s selection as finite hyperslabs of an array of `shape`.
 
     A stored selection may be "all" with no extent, or may run on without limit.
     """
-    everything = space.get_select_type() == h5s.SEL_ALL
-    if not everything and not space.is_regular_hyperslab():
-        return space
-    if everything:
+    if space.get_select_type() == h5s.SEL_ALL:
         slab = [(0, 1, 1, length) for length in shape]
+    elif not space.is_regular_hyperslab():
+        return space
     else:
         slab = list(zip(*space.get_regular_hyperslab(), strict=True))
-        for axis, ((start, stride, count, block), length) in enumerate(
-            zip(slab, shape, strict=False)
-        ):
+        for axis, length in enumerate(shape[: len(slab)]):
+            start, stride, count, block = slab[axis]
             if count == h5s.UNLIMITED:
                 count = max(-(-(length - start) // stride), 0)
             if block == h5s.UNLIMITED:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import h5py
-from h5py import h5z
+from h5py import h5s, h5z
 
 from streampca.errors import InputError
 from streampca.formats.hdf5 import hdf5_selections as selections
@@ -81,27 +81,26 @@ def stacked_members(dataset: h5py.Dataset, place: Place) -> list[tuple[Place, st
     if not dataset.is_virtual:
         return None
     members, next_row = [], 0
-    mappings = [
-        mapping for mapping in dataset.virtual_sources() if not selections.is_empty(mapping.vspace)
-    ]
-    for mapping in sorted(
-        mappings, key=lambda mapping: selections.bounds(mapping.vspace, dataset.shape)
-    ):
+    shape, row_shape = dataset.shape, dataset.shape[1:]
+    mappings = _mappings(dataset)
+    for mapping in sorted(mappings, key=lambda each: selections.bounds(each.vspace, shape)):
         with _open_member(mapping, dataset, place) as (member, member_place):
-            if member.dtype != dataset.dtype or member.shape[1:] != dataset.shape[1:]:
+            if member.dtype != dataset.dtype or member.shape[1:] != row_shape:
                 return None
-            rest = dataset.shape[1:]
-            box = (
-                (next_row, *(0 for _ in rest)),
-                (next_row + len(member) - 1, *(n - 1 for n in rest)),
-            )
-            if selections.bounds(mapping.vspace, dataset.shape) != box:
+            first = (next_row, *(0 for _ in row_shape))
+            last = (next_row + len(member) - 1, *(length - 1 for length in row_shape))
+            if selections.bounds(mapping.vspace, shape) != (first, last):
                 return None
-            if selections.count(mapping.vspace, dataset.shape) != member.size:
+            if selections.count(mapping.vspace, shape) != member.size:
                 return None
             members.append((member_place, mapping.dset_name))
             next_row += len(member)
     return members if members and next_row == len(dataset) else None
+
+
+def _mappings(dataset: h5py.Dataset) -> list["h5py.VDSmap"]:
+    mappings = dataset.virtual_sources()
+    return [mapping for mapping in mappings if mapping.vspace.get_select_type() != h5s.SEL_NONE]
 
 
 def _examine_virtual(dataset: h5py.Dataset, place: Place, storage: Storage, depth: int) -> None:
@@ -111,9 +110,7 @@ def _examine_virtual(dataset: h5py.Dataset, place: Place, storage: Storage, dept
     seen = set()
     mapped = dataset.id.get_space()
     mapped.select_none()
-    for mapping in dataset.virtual_sources():
-        if selections.is_empty(mapping.vspace):
-            continue
+    for mapping in _mappings(dataset):
         with _open_member(mapping, dataset, place) as (member, member_place):
             if (member_place.address, member.name) not in seen:
                 seen.add((member_place.address, member.name))
@@ -162,7 +159,8 @@ def _find_member(file_name: str, place: Place) -> Place | None:
     prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", str(home))
     folders = [Path(prefix) for prefix in prefixes.split(os.pathsep) if prefix]
     folders += [home, Path(), place.path.resolve().parent]
-    candidates = [path] * path.is_absolute() + [Path(folder, relative) for folder in folders]
+    candidates = [path] if path.is_absolute() else []
+    candidates += [Path(folder, relative) for folder in folders]
     return next((LocalPlace.of(found) for found in candidates if found.is_file()), None)
 
 

@@ -65,9 +65,8 @@ class RecordSource(Source):
             block = carve(buffer, (rows.stop - rows.start, self.shape[1]), self.dtype)
             for path, fields in parts.items():
                 with reading(self.name):
-                    records = (file[path] if None in fields else file[path].fields(list(fields)))[
-                        rows
-                    ]
+                    dataset = file[path] if None in fields else file[path].fields(list(fields))
+                    records = dataset[rows]
                 for field, pairs in fields.items():
                     places, elements = map(list, zip(*pairs, strict=True))
                     values = records if field is None else records[field]
@@ -118,7 +117,7 @@ class Table:
             read,
             wanted,
             mask=as_mask(store.labels(mask), name) if mask else None,
-            notes=(note,) * bool(made_up),
+            notes=(note,) if made_up else (),
         )
 
     def _source(self, name: str, columns: tuple[_Column, ...], watched: Watched) -> Source:
@@ -165,19 +164,15 @@ class Table:
                 values = block.reshape(len(block), -1)[:, column.element]
                 yield values.view(column.times) if column.times else values
 
-        node = Node(
-            column.dataset,
-            shape=(self.rows,),
-            dtype=np.dtype([(column.field, column.dtype)]) if column.field else column.dtype,
-        )
-        stored = store.labels(node, column.field)
+        dtype = np.dtype([(column.field, column.dtype)]) if column.field else column.dtype
+        stored = store.labels(Node(column.dataset, shape=(self.rows,), dtype=dtype), column.field)
         return replace(stored, name=column.name, dtype=column.times or stored.dtype, blocks=blocks)
 
 
 def table_at(store: Store, node: Node, reading: Reading) -> Matrix | None:
     parent = store.node(node.parent or "/") if node.name == "table" else None
     table = pandas_frame(store, parent or node)
-    if table is None and node.dtype.names and len(node.shape or ()) == 1 and node.shape:
+    if table is None and node.dtype.names and node.shape and len(node.shape) == 1:
         table = Table(store, node, node.shape[0], compound_columns(node.path, node.dtype))
     return table.matrix(reading) if table else None
 

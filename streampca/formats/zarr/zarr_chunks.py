@@ -1,5 +1,6 @@
 """Finding a Zarr array's chunks, in files of their own or inside shards."""
 
+import math
 import os
 import threading
 from collections.abc import Iterable, Iterator
@@ -11,10 +12,20 @@ from typing import Any
 import numpy as np
 
 from streampca.core.arrays import Array
-from streampca.formats.zarr.zarr_codecs import Decoder
-from streampca.sources.chunked import ChunkedSource, Corner, Load, grid_position
+from streampca.errors import InputError
+from streampca.formats.zarr.zarr_codecs import (
+    Decoder,
+    DirectDecoder,
+    Metadata,
+    codec_names,
+    decoder_v3,
+)
+from streampca.sources.chunked import ChunkedSource, Corner, Load, chunk_grid, grid_position
+from streampca.sources.source import reading
 from streampca.storage.fetching import fetching, fetching_bytes, requests_in_flight
-from streampca.storage.places import Place, read_range
+from streampca.storage.overlap import overlapped
+from streampca.storage.places import FileEntry, Place, Watched, read_range
+from streampca.stored import files_fingerprint
 
 _ABSENT = 2**64 - 1
 _INDEXES_KEPT = 4
@@ -32,10 +43,8 @@ class Keys:
 
     def parse(self, key: str, rank: int) -> tuple[int, ...] | None:
         parts = key.removeprefix(self.prefix).split(self.separator)
-        is_chunk = (
-            key.startswith(self.prefix) and len(parts) == rank and all(map(str.isdecimal, parts))
-        )
-        return tuple(map(int, parts)) if is_chunk else None
+        is_position = len(parts) == rank and all(map(str.isdecimal, parts))
+        return tuple(map(int, parts)) if is_position and key.startswith(self.prefix) else None
 
 
 @dataclass(frozen=True)
@@ -54,15 +63,10 @@ class Shards:
             start = size - self.index_bytes if self.index_at_end else 0
             data = read_range(file, start, self.index_bytes)
         index = self.index_decoder.decode(data, np.empty((*self.grid, 2), np.uint64))
-        written = index[is_written(index)]
+        written = index[index[..., 0] != _ABSENT]
         if (written > size).any() or (written.sum(axis=1) > size).any():
             raise EOFError("a shard's index points past its end")
         return index
-
-
-def is_written(index: Array) -> Array:
-    written: Array = index[..., 0] != _ABSENT
-    return written
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -104,11 +108,9 @@ class ZarrSource(ChunkedSource):
                 key = self.keys.spell(shard)
                 with index_lock:
                     offset, size = index_of(key)[inside].tolist()
-                return (
-                    None
-                    if offset == _ABSENT
-                    else (self.place / key).read_range(offset, size, spare)
-                )
+                if offset == _ABSENT:
+                    return None
+                return (self.place / key).read_range(offset, size, spare)
             except FileNotFoundError:
                 if self.complete or not store_is_there():  # as on a worker that lacks the mount
                     raise
@@ -124,3 +126,77 @@ class ZarrSource(ChunkedSource):
         in_flight = requests_in_flight(self.place, self.chunk_bytes)
         with fetching(stored_bytes, upcoming, in_flight) as fetch:
             yield load
+
+
+def layout_of(
+    metadata: Metadata, dtype: np.dtype[Any], name: str
+) -> tuple[Keys, Shards | None, tuple[int, ...], Decoder]:
+    if metadata["zarr_format"] == 2:
+        keys = Keys("", metadata.get("dimension_separator") or ".")
+        configs = [metadata.get("compressor"), *reversed(metadata.get("filters") or [])]
+        decoder = DirectDecoder(tuple(filter(None, configs)), dtype, metadata["order"])
+        return keys, None, tuple(metadata["chunks"]), decoder
+
+    grid, encoding = metadata["chunk_grid"], metadata["chunk_key_encoding"]
+    if grid["name"] != "regular" or encoding["name"] not in ("default", "v2"):
+        raise InputError(f"{name} has an irregular grid of chunks. Write it with one chunk shape.")
+    separator = encoding.get("configuration", {}).get("separator")
+    if encoding["name"] == "default":
+        keys = Keys(f"c{separator or '/'}", separator or "/")
+    else:
+        keys = Keys("", separator or ".")
+
+    chunks, codecs, shards = tuple(grid["configuration"]["chunk_shape"]), metadata["codecs"], None
+    if [codec["name"] for codec in codecs] == ["sharding_indexed"]:
+        sharding = codecs[0]["configuration"]
+        outer, chunks, codecs = chunks, tuple(sharding["chunk_shape"]), sharding["codecs"]
+        inner_grid = chunk_grid(outer, chunks)
+        index_codecs = sharding["index_codecs"]
+        checksums = sum(codec["name"] == "crc32c" for codec in index_codecs)
+        shards = Shards(
+            grid=inner_grid,
+            index_bytes=16 * math.prod(inner_grid) + 4 * checksums,
+            index_at_end=sharding.get("index_location", "end") == "end",
+            index_decoder=decoder_v3(metadata, index_codecs, (*inner_grid, 2), np.dtype(np.uint64)),
+        )
+    if "sharding_indexed" in codec_names({"codecs": codecs}):
+        raise InputError(
+            f"{name} has shards inside other codecs, where missing chunks cannot be counted. "
+            "Write it with one level of shards."
+        )
+    return keys, shards, chunks, decoder_v3(metadata, codecs, chunks, dtype)
+
+
+def survey(
+    folder: Place, grid: tuple[int, ...], keys: Keys, shards: Shards | None
+) -> tuple[Watched, int]:
+    """In one listing: the array's fingerprint, and how many of its chunks were written."""
+    written, saw_metadata = 0, False
+
+    def count(entry: FileEntry) -> tuple[FileEntry, int]:
+        if (position := keys.parse(entry.key, len(grid))) is None:
+            return entry, 0
+        # Files can outlive an array that shrank, and shards reach past its edges.
+        steps = shards.grid if shards else (1,) * len(grid)
+        sides = zip(grid, position, steps, strict=True)
+        inside = [max(total - index * step, 0) for total, index, step in sides]
+        if shards is None or not all(inside):
+            return entry, int(all(inside))
+        with reading(folder / entry.key):
+            offsets = shards.read_index(folder / entry.key)[..., 0]
+        return entry, int((offsets[tuple(map(slice, inside))] != _ABSENT).sum())
+
+    def counted() -> Iterator[FileEntry]:
+        nonlocal written, saw_metadata
+        for entry, found in overlapped(count, folder.walk(), folder.most_requests if shards else 1):
+            written += found
+            saw_metadata |= entry.key in ("zarr.json", ".zarray")
+            yield entry
+
+    seen = Watched(folder, files_fingerprint(counted()))
+    if not saw_metadata:
+        raise InputError(
+            f"The server does not list {folder}, so missing chunks cannot be counted. Give the "
+            "URL of its object store, or download it."
+        )
+    return seen, written

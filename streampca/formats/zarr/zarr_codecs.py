@@ -6,6 +6,7 @@ directly lets zstd and Blosc write straight into the caller's buffer.
 
 import json
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -29,6 +30,15 @@ _V3_CODECS: dict[str, Metadata] = {
     "crc32c": {"id": "crc32c", "location": "end"},
 }
 _SENTINEL = np.frombuffer(bytes.fromhex("5d9bf1c2a7e03846"), np.uint8)
+
+
+def codec_names(metadata: Metadata) -> Iterator[str]:
+    for codec in [*(metadata.get("filters") or []), metadata.get("compressor")]:
+        if codec:
+            yield codec["id"]
+    for codec in metadata.get("codecs", []):
+        yield codec["name"]
+        yield from codec_names(codec.get("configuration", {}))
 
 
 def open_in_memory(metadata: Metadata, files: Any = None) -> "zarr.Array[Any]":
@@ -90,26 +100,15 @@ class LibraryDecoder:
 Decoder = DirectDecoder | LibraryDecoder
 
 
-def decoder_v2(metadata: Metadata, dtype: np.dtype[Any]) -> Decoder:
-    configs = [metadata.get("compressor"), *reversed(metadata.get("filters") or [])]
-    return DirectDecoder(tuple(filter(None, configs)), dtype, metadata["order"])
-
-
 def decoder_v3(
     metadata: Metadata, codecs: list[Metadata], chunks: tuple[int, ...], dtype: np.dtype[Any]
 ) -> Decoder:
     """For chunks of shape `chunks` encoded by `codecs`, which in a shard are not the array's."""
-    order: Order = "C"
-    rest = list(codecs)
-    axes = list(range(len(chunks)))
-    stored_axes = (
-        list(rest[0]["configuration"]["order"]) if rest[0]["name"] == "transpose" else None
-    )
-    if stored_axes in (axes, axes[::-1]):
-        order = "C" if stored_axes == axes else "F"
-        del rest[0]
-    serializer, *compressors = rest
+    axes, first = list(range(len(chunks))), codecs[0]
+    stored_axes = list(first["configuration"]["order"]) if first["name"] == "transpose" else None
+    serializer, *compressors = codecs[1:] if stored_axes in (axes, axes[::-1]) else codecs
     if serializer["name"] == "bytes" and all(codec["name"] in _V3_CODECS for codec in compressors):
+        order: Order = "C" if stored_axes in (None, axes) else "F"
         big_endian = serializer.get("configuration", {}).get("endian") == "big"
         configs = tuple(_V3_CODECS[codec["name"]] for codec in reversed(compressors))
         return DirectDecoder(configs, dtype.newbyteorder(">" if big_endian else "<"), order)
