@@ -1,4 +1,4 @@
-"""The arrays in a file, and which of them the user means."""
+"""This module describes the arrays in a file, and works out which of them the user means."""
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from streampca.formats.tables.table import NUMBERS, Field
 
 @dataclass(frozen=True)
 class Listed:
-    """One array or table, as `streampca inspect` shows it."""
+    """This describes one array or table, as `streampca inspect` shows it."""
 
     name: str
     shape: tuple[int | None, ...]  # a text table's rows are not counted
@@ -43,6 +43,7 @@ class Listed:
     def of_table(
         cls, name: str, rows: int | None, fields: Sequence[Field], encoding: str
     ) -> "Listed":
+        """Describe a table. Its row labels do not count towards its width."""
         numeric = any(each.holds == NUMBERS for each in fields)
         width = sum(each.holds != ROW_LABELS for each in fields)
         return cls(name, (rows, width), "table", numeric, None, encoding, (), tuple(fields))
@@ -52,7 +53,10 @@ class Listed:
 
 
 def choose(arrays: Sequence[Listed], aside: Collection[str], place: object) -> str:
-    """The name of the array to read, where the user named none. Those `aside` only describe it."""
+    """Return the name of the only array that could be the data, or refuse to guess.
+
+    The arrays named in `aside` only describe the data, and so are not candidates.
+    """
     candidates = [
         array
         for array in arrays
@@ -72,6 +76,7 @@ def choose(arrays: Sequence[Listed], aside: Collection[str], place: object) -> s
 
 
 def not_found(name: str, arrays: Sequence[Listed], place: object) -> InputError:
+    """Return the error for a dataset that is not among `arrays`, with a guess at what was meant."""
     guess = wording.did_you_mean(name, (array.name for array in arrays), "--dataset {}")
     remedy = guess or "Name one with --dataset."
     return InputError(f"{place} has no array {name!r}{_contents(arrays)}. {remedy}")
@@ -82,7 +87,10 @@ def _contents(arrays: Sequence[Listed]) -> str:
 
 
 def dataset_notes(datasets: Iterable[str | None]) -> list[str]:
-    """`datasets` are those of the inputs, after any that a model was fitted on."""
+    """Return a warning if arrays of different names are being taken for the same thing.
+
+    `datasets` names the arrays of the inputs, after any that a model was fitted on.
+    """
     names = [name for name in dict.fromkeys(datasets) if name not in (None, "/")]
     note = (
         f"Arrays of different names are taken for the same thing: {wording.some(names)}. If they "

@@ -1,4 +1,4 @@
-"""NetCDF 3: the classic, 64-bit offset and 64-bit data formats.
+"""This module reads NetCDF 3 files, in the classic, 64-bit offset and 64-bit data formats.
 
 SciPy's reader keeps the variables' offsets to itself, maps the file, and lacks the last of these.
 """
@@ -38,12 +38,16 @@ def open_matrix(place: Place, reading: Reading) -> Matrix:
 
 @dataclass(frozen=True)
 class _StoredVariable(Node):
+    """A stored variable is a node that knows its offset in the file and its strides, in bytes."""
+
     shape: tuple[int, ...] = ()
     offset: int = 0
     strides: tuple[int, ...] = ()
 
 
 class Netcdf3Store(Store):
+    """This store holds a NetCDF 3 file's header, which it reads once. The file has no groups."""
+
     def __init__(self, place: Place) -> None:
         self.place, self._watched = place, Watched.of(place)
         with place.open() as file:
@@ -91,6 +95,8 @@ class Netcdf3Store(Store):
 
 
 class _Header:
+    """This parser reads a header in order: up to the variables at first, and those on request."""
+
     def __init__(self, file: IO[bytes]) -> None:
         self._file, self._size = file, file.seek(0, os.SEEK_END)
         self._position = 0
@@ -102,6 +108,7 @@ class _Header:
         self.attributes = self._attributes()
 
     def variables(self) -> Iterator[_StoredVariable]:
+        """Read the rest of the header, and yield the variables. Refuse a truncated file."""
         found = [self._variable() for _ in self._list()]
         in_records = [each for each in found if each.shape[:1] == (0,)]
         slabs = [math.prod(each.shape[1:]) * each.dtype.itemsize for each in in_records]
@@ -117,6 +124,7 @@ class _Header:
             yield replace(variable, shape=shape, strides=strides)
 
     def _variable(self) -> _StoredVariable:
+        """Read the next variable's entry, in which the record dimension has a length of zero."""
         path = f"/{self._name()}"
         dimensions = [self._dimensions[self._count()] for _ in range(self._count())]
         attributes, dtype = self._attributes(), self._type()
@@ -136,6 +144,7 @@ class _Header:
         return attributes
 
     def _list(self) -> range:
+        """Read the start of a list, and return a range over its items."""
         self._number(4)  # a tag that says what the list is of
         return range(self._count())
 
@@ -152,6 +161,7 @@ class _Header:
         return int.from_bytes(self._bytes(size))
 
     def _bytes(self, size: int) -> bytes:
+        """Read the next `size` bytes, and skip the padding up to a multiple of four."""
         start, self._position = self._position, self._position + size + -size % 4
         if start + size > self._size:
             raise EOFError("it ends inside its header")

@@ -1,4 +1,4 @@
-"""NumPy's `.npy` files."""
+"""This module reads NumPy's `.npy` files."""
 
 import math
 import os
@@ -23,7 +23,7 @@ def list_arrays(place: Place) -> list[Listed]:
 
 
 def open_matrix(place: Place, reading: Reading) -> Matrix:
-    """The file's one array. `--dataset` is ignored, so `.npy` files can be stacked with others."""
+    """Describe the file's one array. `--dataset` is ignored, so that it can stack with others."""
     watched = Watched.of(place)
     shape, fortran_order, dtype, offset = _header(place)
     check_numbers(shape, dtype, str(place))
@@ -46,6 +46,7 @@ def open_matrix(place: Place, reading: Reading) -> Matrix:
 
 
 def _header(place: Place) -> tuple[tuple[int, ...], bool, np.dtype[Any], int]:
+    """Return the array's shape, whether it is column-major, its type, and its offset in bytes."""
     with place.open() as file:
         if npy_format.read_magic(file) == (1, 0):
             shape, fortran_order, dtype = npy_format.read_array_header_1_0(file)

@@ -1,4 +1,4 @@
-"""Files that hold a tree of named arrays. CF, AnnData and the like are read from these."""
+"""A store is a file with a tree of named arrays, from which CF, AnnData and the like are read."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
@@ -17,9 +17,12 @@ from streampca.storage.places import Place
 
 @dataclass(frozen=True)
 class Node:
-    """An array, or a group, which has no shape. Its attributes last while its store is open."""
+    """A node is an array, or a group, which has no shape.
 
-    path: str  # from "/"
+    Its attributes can be read only while its store is open.
+    """
+
+    path: str  # absolute, so it starts with "/"
     attributes: Mapping[str, Any] = field(default_factory=dict)
     shape: tuple[int, ...] | None = None
     dtype: np.dtype[Any] = TEXT
@@ -31,15 +34,19 @@ class Node:
 
     @property
     def parent(self) -> str:
+        """This is the path of the enclosing group, or an empty string if that is the root."""
         return self.path.rpartition("/")[0]
 
     @property
     def is_bare_dimension(self) -> bool:
-        """NetCDF 4 keeps a dimension that has no coordinate as an array with no values."""
+        """This tells whether the node is NetCDF 4's placeholder for a dimension.
+
+        NetCDF 4 keeps a dimension that has no coordinate as an array with no values.
+        """
         return (self.text("NAME") or "").startswith("This is a netCDF dimension")
 
     def text(self, attribute: str) -> str | None:
-        """An attribute, if it is text."""
+        """Return an attribute as a string, or None if it is absent or is not text."""
         value = self.attributes.get(attribute)
         if isinstance(value, np.ndarray) and value.size == 1:
             value = value.item()
@@ -49,31 +56,42 @@ class Node:
 
 
 class Store(ABC):
+    """A store presents the trees of HDF5, Zarr and NetCDF 3 through one interface."""
+
     place: Place
 
     @abstractmethod
-    def node(self, path: str) -> Node | None: ...
+    def node(self, path: str) -> Node | None:
+        """Return the array or group at `path`, or None if there is neither."""
 
     @abstractmethod
     def listing(self) -> list[Listed]:
-        """Every array."""
+        """List every array in the store, the parts of sparse matrices and tables included."""
 
     @abstractmethod
     def sources(self, node: Node, axes: Axes) -> list[Source]:
-        """An array of numbers, decoded as its attributes say."""
+        """Return an array of numbers as sources to stack, decoded as its attributes say."""
 
     @abstractmethod
     def blocks(self, path: str, field: str | None) -> Iterator[Array]:
-        """An array of any type as stored, or one field of it. Works after the store is closed."""
+        """Yield an array of any type, or one field of it, as stored and in blocks of rows.
+
+        This still works after the store is closed.
+        """
 
     def name_of(self, node: Node) -> str:
         return str(self.place) if node.path == "/" else f"{node.path} in {self.place}"
 
     def array(self, path: str) -> Node | None:
+        """Return the array at `path`, or None if there is a group or nothing."""
         node = self.node(path)
         return node if node and node.shape is not None else None
 
     def labels(self, node: Node, field: str | None = None, **details: Any) -> Labels:
+        """Return an array, or one field of it, as labels that are read on demand.
+
+        `details` are further fields of `Labels`, and may replace the name and the dimensions.
+        """
         assert node.shape is not None
         dtype = node.dtype[field] if field else node.dtype
         path, where = node.path, self.name_of(node)
@@ -88,9 +106,11 @@ class Store(ABC):
 
 
 def block_slices(rows: int, chunk_rows: int, row_values: int) -> Iterator[slice]:
+    """Cut `rows` into slices of whole chunks, of about `LABELS_AT_ONCE` values where they fit."""
     step = chunk_rows * max(LABELS_AT_ONCE // (chunk_rows * max(row_values, 1)), 1)
     return (slice(start, start + step) for start in range(0, rows, step))
 
 
 def joined(folder: str, name: str) -> str:
+    """Return the absolute path of `name` in `folder`, or `name` itself if that is absolute."""
     return name if name.startswith("/") else "/" + f"{folder}/{name}".strip("/")

@@ -1,4 +1,4 @@
-"""From a store to the `Matrix` that its user means, by the conventions that the store follows."""
+"""This module finds the `Matrix` that the user means in a store, by the store's conventions."""
 
 from functools import partial
 
@@ -16,7 +16,7 @@ from streampca.options.table import PER_ROW
 
 
 def list_arrays(store: Store) -> list[Listed]:
-    """With each sparse matrix and each table as one entry, instead of its parts."""
+    """List a store's arrays by name, with one entry for each sparse matrix and each table."""
     arrays = store.listing()
     groups = dict.fromkeys(array.name.rpartition("/")[0] for array in arrays)
     for node in filter(None, (store.node(path or "/") for path in groups)):
@@ -28,6 +28,7 @@ def list_arrays(store: Store) -> list[Listed]:
 
 
 def open_matrix(store: Store, reading: Reading) -> Matrix:
+    """Describe the table, sparse matrix or dense array that `reading` chooses in a store."""
     node = _chosen(store, reading)
     name = store.name_of(node)
     if table := hdf5_tables.table_at(store, node, reading):
@@ -50,6 +51,11 @@ def open_matrix(store: Store, reading: Reading) -> Matrix:
 
 
 def _chosen(store: Store, reading: Reading) -> Node:
+    """Return the node that holds the data.
+
+    That is the first of: the root if it is an array, the dataset that the user named, the one that
+    the model was fitted on, a single-cell format's default, and the only likely matrix.
+    """
     options = reading.options
     if root := store.array("/"):
         return root  # there is nothing to choose from, so it can be stacked with other files
@@ -76,13 +82,17 @@ def _chosen(store: Store, reading: Reading) -> Node:
 
 
 def _is_matlab_clutter(node: Node) -> bool:
-    """MATLAB makes a matrix of everything: text, scalars, and the insides of its cell arrays."""
+    """Tell whether a node is one of MATLAB's matrices that cannot be the data.
+
+    MATLAB makes a matrix of everything: text, scalars, and the insides of its cell arrays.
+    """
     kind = node.text("MATLAB_class")
     thin = node.shape is not None and sum(length > 1 for length in node.shape) < 2
     return node.path.startswith("/#") or kind == "char" or bool(kind and thin)
 
 
 def _matlab_annotations(store: Store, node: Node, shape: tuple[int, ...]) -> Annotations | None:
+    """Describe the axes of a MATLAB matrix, or return None if MATLAB did not write the node."""
     kind = node.text("MATLAB_class")
     if kind is None:
         return None

@@ -1,4 +1,4 @@
-"""HDF5 files, NetCDF 4 among them: their tree, and the fastest right way to read a dataset."""
+"""This module walks the tree of an HDF5 or NetCDF 4 file, and follows its links to the data."""
 
 import math
 from collections.abc import Iterator
@@ -36,16 +36,19 @@ def open_matrix(place: Place, reading: Reading) -> Matrix:
 
 
 class Hdf5Store(Store):
+    """This store reads an open HDF5 file, which its caller owns and closes."""
+
     def __init__(self, place: Place, file: h5py.File) -> None:
         self.place, self._file, self._watched = place, file, Watched.of(place)
 
     def node(self, path: str) -> Node | None:
-        found = self._file.get(path)  # None for a link that leads nowhere
+        found = self._file.get(path)  # None if a link leads nowhere
         if isinstance(found, h5py.Dataset):
             return Node(path, found.attrs, found.shape or (), _dtype(found), _dimensions(found))
         return Node(path, found.attrs) if isinstance(found, h5py.Group) else None
 
     def listing(self) -> list[Listed]:
+        """List each dataset once, whatever its links, and skip NetCDF's bare dimensions."""
         arrays, seen = [], set()
 
         def visit(name: str) -> None:
@@ -70,6 +73,10 @@ class Hdf5Store(Store):
         ]
 
     def blocks(self, path: str, field: str | None) -> Iterator[Array]:
+        """Yield a dataset in blocks of whole chunks, from a handle of its own.
+
+        A wide value, such as a long string or a record, counts as one value for every 64 bytes.
+        """
         with open_file(self.place) as file:
             dataset = file[path]
             values = dataset.fields(field) if field else dataset
@@ -80,6 +87,7 @@ class Hdf5Store(Store):
 
 
 def _listed(name: str, dataset: h5py.Dataset) -> Listed:
+    """Describe a dataset for the listing. A vector of records is described as a table."""
     filters = ", ".join(filter_name.split()[0] for _, filter_name in filters_of(dataset))
     encoding = "virtual" if dataset.is_virtual else filters
     if _dtype(dataset).names and dataset.ndim == 1:
@@ -91,14 +99,18 @@ def _listed(name: str, dataset: h5py.Dataset) -> Listed:
 
 
 def _dtype(dataset: h5py.Dataset) -> Any:
+    """Return a dataset's type, or `TEXT` if NumPy has no match for it."""
     try:
         return dataset.dtype
-    except TypeError:  # as for HDF5's own time type, which NumPy has no match for
+    except TypeError:  # as for HDF5's own time type
         return TEXT
 
 
 def _dimensions(dataset: h5py.Dataset) -> tuple[str | None, ...]:
-    """NetCDF names them by attaching dimension scales, and plain HDF5 may label them."""
+    """Return the name of each axis, or an empty tuple if the dataset names none.
+
+    NetCDF names axes by attaching dimension scales, and plain HDF5 may label them.
+    """
     attributes, rank = dataset.attrs, len(dataset.shape or ())
     if rank and attributes.get("CLASS") == b"DIMENSION_SCALE":
         return (dataset.name.rpartition("/")[2], *[None] * (rank - 1))
@@ -121,7 +133,11 @@ def _stored_sources(
     place: Place,
     watched: tuple[Watched, ...],
 ) -> list[Source]:
-    """One source, or one for each member of a virtual dataset that stacks them."""
+    """Return a dataset's source, or one for each member if it is a virtual stack of datasets.
+
+    The values are as stored, before any convention is applied. `sample` holds the axes that run
+    over the rows, and `watched` the files that were passed through to reach the dataset.
+    """
     if dataset.file.filename != file.filename:
         if not isinstance(place, LocalPlace):
             raise InputError(f"{place} links to another file for its data. Give that file's URL.")

@@ -1,9 +1,13 @@
-"""Decoding HDF5 chunks: gzip, shuffle and fletcher32 in the calling thread, the rest by h5py.
+"""This module chooses the fastest right way to read an HDF5 dataset, and decodes its chunks.
 
-h5py holds one lock for the whole of a read, decompression included, so threads that read
-through it take turns, and hold the GIL too. So the stored bytes are read by their offsets. That
-needs an index of every chunk, which grows with the rows: beyond `_MOST_INDEXED_CHUNKS`, h5py
-fetches the bytes of a local file instead. Behind a URL, its lock would allow one request at a time.
+h5py holds one lock for the whole of a read, decompression included, so threads that read through it
+take turns, and hold the GIL too. So gzip, shuffle and fletcher32 are undone in the calling thread,
+and only other filters are left to h5py.
+
+For the same reason, the stored bytes are read by their offsets. That needs an index of every chunk,
+which grows with the rows: beyond `_MOST_INDEXED_CHUNKS`, h5py fetches the bytes of a local file
+instead. Behind a URL the index is always wanted, since the lock would allow only one request at a
+time.
 """
 
 import math
@@ -40,7 +44,7 @@ from streampca.storage.places import Place, Watched
 _MOST_INDEXED_CHUNKS = 1 << 16
 _KNOWN_PIPELINE = (h5z.FILTER_SHUFFLE, h5z.FILTER_DEFLATE, h5z.FILTER_FLETCHER32)
 _LIBRARY_CACHE_BYTES = 6_000_000  # metadata, the selection of each chunk, and type conversion
-# Below this, a Python call for each chunk costs more than waiting for h5py's lock.
+# Below this size, a Python call for each chunk costs more than waiting for h5py's lock.
 _SMALL_CHUNK_BYTES = 1 << 13
 _OPEN_SOURCE_BYTES = 700_000
 _TOUCHED_CHUNK_BYTES = 8_000  # what HDF5 takes for each chunk that one read touches
@@ -53,6 +57,10 @@ _VECTOR_VALUES_A_READ = 1 << 16
 def dataset_source(
     dataset: h5py.Dataset, axes: Axes, place: Place, storage: Storage, watched: tuple[Watched, ...]
 ) -> Source:
+    """Return a source of a dataset's values as stored, given the `storage` that `examine` found.
+
+    A contiguous dataset of an ordinary type is read as plain bytes, without HDF5.
+    """
     common: dict[str, Any] = {
         "name": name_of(dataset, place),
         "dtype": dataset.dtype,
@@ -91,43 +99,56 @@ def dataset_source(
 
 
 def _reading_chunks(dataset: h5py.Dataset, axes: Axes, storage: Storage) -> tuple[int, ...]:
-    """The stored chunks, or groups of them where they are small."""
-    down, slab = axes.sample[0], max(math.prod(axes.lengths(axes.order[1:])), 1)
-    most = _ROWS_A_READ if axes.others else _VECTOR_VALUES_A_READ
-    most = min(most, _VALUES_A_READ // slab)
+    """Return the shape of one read: a stored chunk, or a group of them where they are small.
+
+    A dataset without chunks of its own is read in runs of rows. If it is virtual, those are
+    multiples of its sources' tallest chunks.
+    """
+    row_axis, row_values = axes.sample[0], max(math.prod(axes.lengths(axes.order[1:])), 1)
+    most_rows = _ROWS_A_READ if axes.others else _VECTOR_VALUES_A_READ
+    most_rows = min(most_rows, _VALUES_A_READ // row_values)
     if dataset.chunks is None:
-        most = min(most, _MOST_CHUNKS_A_READ * storage.least_chunk_values // slab)
-        step = storage.chunk_rows if down == 0 else 1
+        most_rows = min(most_rows, _MOST_CHUNKS_A_READ * storage.least_chunk_values // row_values)
+        step = storage.chunk_rows if row_axis == 0 else 1
         return tuple(
-            step * max(most // step, 1) if axis == down else max(length, 1)
+            step * max(most_rows // step, 1) if axis == row_axis else max(length, 1)
             for axis, length in enumerate(dataset.shape)
         )
     chunks, room = list(dataset.chunks), _MOST_CHUNKS_A_READ
     if storage.chunk_bytes < _SMALL_CHUNK_BYTES:
         for axis in reversed(axes.order):
             across = math.ceil(axes.shape[axis] / chunks[axis])
-            wanted = most // chunks[axis] if axis == down else across
+            wanted = most_rows // chunks[axis] if axis == row_axis else across
             grouped = max(min(wanted, room), 1)
             chunks[axis], room = chunks[axis] * grouped, room // grouped
     return tuple(chunks)
 
 
 def _virtual_bytes(storage: Storage, chunks: tuple[int, ...]) -> int:
-    """HDF5 keeps each source of a virtual dataset open once it has read from it."""
+    """Return the memory that HDF5 holds while it reads a virtual dataset by these chunks.
+
+    It keeps each source open once it has read from it. The count of source chunks that one read
+    touches is doubled, to allow for those that it only partly covers.
+    """
     touched = 2 * math.prod(chunks) // storage.least_chunk_values
     return len(storage.watched) * _OPEN_SOURCE_BYTES + touched * _TOUCHED_CHUNK_BYTES
 
 
 def _can_be_indexed(dataset: h5py.Dataset) -> bool:
-    """Whether chunk offsets count a user block depends on HDF5's version. And where only a later
-    axis is unlimited, HDF5 2.0 can report a chunk at the place of another.
+    """Tell whether HDF5 can be trusted to report where the dataset's chunks are.
+
+    Whether chunk offsets count a user block depends on HDF5's version. And where only a later axis
+    is unlimited, HDF5 2.0 can report a chunk at the place of another.
     """
     unlimited = [axis for axis, most in enumerate(dataset.maxshape) if most is None]
     return not dataset.file.userblock_size and (len(unlimited) != 1 or unlimited == [0])
 
 
 def _chunk_index(dataset: h5py.Dataset) -> Array:
-    """The offset, size and filter mask of each chunk, by its place in the grid."""
+    """Return the offset, size and filter mask of each chunk, as records shaped like the grid.
+
+    A chunk that was never written has a size of zero.
+    """
     chunks = dataset.chunks
     index = np.zeros(chunk_grid(dataset.shape, chunks), "u8, u4, u4")
     found = array("Q")
@@ -143,25 +164,34 @@ def _chunk_index(dataset: h5py.Dataset) -> Array:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Hdf5Source(ChunkedSource):
+    """This source reads an HDF5 dataset that cannot be read as plain bytes.
+
+    `filters` holds the filters to undo here, in the order of writing, or is None to read through
+    h5py. In that case each of `stored_chunks` may span several of the file's chunks, or be a mere
+    reading size where the file has none.
+    """
+
     place: Place
     dataset: str
-    # The filters to undo here, or None to read through h5py. Then `stored_chunks` may span
-    # several of the file's, or be a mere reading size where the layout has none.
     filters: tuple[int, ...] | None
-    stored_chunk_bytes: int
+    stored_chunk_bytes: int  # of the largest chunk in the file or its sources, decoded
     virtual_bytes: int  # what HDF5 holds for the sources of a virtual dataset
     fill: Any
-    index: Array | None = None  # see `_chunk_index`
-    index_start: int = 0  # its first row of chunks
+    index: Array | None = None  # from `_chunk_index`
+    index_start: int = 0  # the row of chunks at which `index` starts
 
     def library_bytes(self, rows: int) -> int:
-        # The stored bytes, and a filter's input and output. HDF5 finds the size of inflated
-        # data by doubling its buffer, which takes one more.
+        """Return the memory that fetching and decoding take outside the caller's buffer.
+
+        Decoding holds three chunks: the stored bytes, and a filter's input and output. HDF5 finds
+        the size of inflated data by doubling its buffer, so reading through h5py takes a fourth.
+        """
         decoding = (4 if self.filters is None else 3) * self.stored_chunk_bytes
         caches = self.virtual_bytes + _LIBRARY_CACHE_BYTES
         return decoding + fetching_bytes(self.place, self.chunk_bytes) + caches
 
     def portable(self, start: int, stop: int) -> Source:
+        """Return a source that carries only the part of the index that these rows need."""
         if self.index is None or self.axes.sample != (0,):
             return self
         first, last = (row // self.chunks[0] - self.index_start for row in (start, stop - 1))
@@ -175,13 +205,13 @@ class Hdf5Source(ChunkedSource):
             return exits.enter_context(open_file(self.place))[self.dataset]
 
         def stored_bytes(corner: Corner, spare: Array | None) -> tuple[int, Any] | None:
-            """The mask of the filters that were skipped, and the bytes."""
+            """Return a chunk's mask of skipped filters and its bytes, or None if that fails."""
             if self.index is not None:
-                down, *rest = grid_position(corner, self.stored_chunks)
-                offset, size, skipped = self.index[down - self.index_start, *rest].tolist()
+                chunk_row, *rest = grid_position(corner, self.stored_chunks)
+                offset, size, skipped = self.index[chunk_row - self.index_start, *rest].tolist()
                 return (skipped, read_range(offset, size, None)) if size else None
             identifier = dataset().id
-            with suppress(RuntimeError, OSError, ValueError):  # unwritten or damaged: h5py knows
+            with suppress(RuntimeError, OSError, ValueError):  # unwritten or damaged: ask h5py
                 return identifier.read_direct_chunk(corner)  # type: ignore[no-any-return]
             return None
 
@@ -198,6 +228,11 @@ class Hdf5Source(ChunkedSource):
             yield load
 
     def _decode_here(self, skipped: int, data: Any, corner: Corner, out: Array) -> Array | None:
+        """Undo a chunk's filters, or return None to leave it to h5py.
+
+        `skipped` has a bit set for each filter that was not applied. The result is `out` if the
+        chunk was shuffled, and otherwise a view of the decoded bytes.
+        """
         assert self.filters is not None
         at_edge = stored_lengths(corner, self.axes.shape, self.stored_chunks) != self.stored_chunks
         if at_edge and self.filters and len(data) == self.chunk_bytes:
@@ -229,7 +264,10 @@ class Hdf5Source(ChunkedSource):
 
 
 def unshuffle(stored: Array, out: Array) -> None:
-    """Shuffling stores the first byte of every value, then every second byte, and so on."""
+    """Undo HDF5's shuffle filter, from the bytes in `stored` into the C-contiguous `out`.
+
+    Shuffling stores the first byte of every value, then every second byte, and so on.
+    """
     planes = stored.reshape(out.itemsize, -1)
     interleaved = out.reshape(-1).view(np.uint8).reshape(-1, out.itemsize)
     # One plane at a time is six times faster than assigning the transpose.

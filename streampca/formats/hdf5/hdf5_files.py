@@ -1,4 +1,4 @@
-"""Opening an HDF5 file for reading, with caches that stay small."""
+"""This module opens an HDF5 file for reading, with caches that stay small."""
 
 import errno
 from collections.abc import Iterator
@@ -36,6 +36,7 @@ def open_file(place: Place) -> Iterator[h5py.File]:
 
 
 def _explain_lock(error: OSError, place: Place) -> None:
+    """Raise an error with a remedy if `error` comes from a file lock, and otherwise return."""
     if error.errno == errno.EAGAIN or "already open for write" in str(error):
         raise InputError(
             f"{place} is open for writing in another program. Wait until it is closed."

@@ -1,10 +1,10 @@
-"""Measuring the selections that a virtual dataset stores."""
+"""This module measures the selections that a virtual dataset stores."""
 
 from h5py import h5s
 
 
 def _blocks(space: h5s.SpaceID, shape: tuple[int, ...]) -> h5s.SpaceID:
-    """`space`'s selection as finite hyperslabs of an array of `shape`.
+    """Return the selection of `space` as finite hyperslabs of an array of `shape`.
 
     A stored selection may be "all" with no extent, or may run on without limit.
     """
@@ -28,15 +28,20 @@ def _blocks(space: h5s.SpaceID, shape: tuple[int, ...]) -> h5s.SpaceID:
 
 
 def count(space: h5s.SpaceID, shape: tuple[int, ...]) -> int:
+    """Return how many values `space` selects from an array of `shape`."""
     return int(_blocks(space, shape).get_select_npoints())
 
 
 def bounds(space: h5s.SpaceID, shape: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The first and the last position selected."""
+    """Return the first and last corners of the box around a selection, both inclusive.
+
+    Both are empty tuples if nothing is selected.
+    """
     return _blocks(space, shape).get_select_bounds() or ((), ())
 
 
 def add_selection(union: h5s.SpaceID, space: h5s.SpaceID, shape: tuple[int, ...]) -> None:
+    """Add what `space` selects from an array of `shape` to `union`, in place."""
     blocks = _blocks(space, shape)
     if blocks.is_regular_hyperslab():
         start, stride, count, block = blocks.get_regular_hyperslab()

@@ -1,7 +1,7 @@
-"""Where an HDF5 dataset's values really are, and whether they are all there.
+"""This module finds where an HDF5 dataset's values really are, and whether they are all there.
 
-HDF5 reads anything absent as the fill value without a word: an unwritten chunk, a missing
-source of a virtual dataset, the end of a short external file.
+HDF5 silently reads anything absent as the fill value: an unwritten chunk, a missing source of a
+virtual dataset, or the end of a short external file.
 """
 
 import math
@@ -26,7 +26,12 @@ _DEEPEST_NESTING = 16
 
 @dataclass
 class Storage:
-    """What a dataset depends on besides its own file."""
+    """This collects what `examine` learns about a dataset and the datasets behind it.
+
+    `watched` holds the files that it draws values from, and `notes` the warnings for the user.
+    `chunk_rows` and `chunk_bytes` are the largest among all their chunks, and `least_chunk_values`
+    is the size of the smallest chunk.
+    """
 
     watched: list[Watched] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -40,14 +45,17 @@ def name_of(dataset: h5py.Dataset, place: Place) -> str:
 
 
 def filters_of(dataset: h5py.Dataset) -> list[tuple[int, str]]:
-    """The code and name of each filter, in the order of writing."""
+    """Return the code and name of each filter, in the order of writing."""
     properties = dataset.id.get_create_plist()
     filters = (properties.get_filter(index) for index in range(properties.get_nfilters()))
     return [(code, name.decode(errors="replace") or str(code)) for code, _, _, name in filters]
 
 
 def examine(dataset: h5py.Dataset, place: Place, storage: Storage, depth: int = 0) -> None:
-    """Add what `dataset` depends on to `storage`, and refuse it if some of that is absent."""
+    """Add what `dataset` depends on to `storage`, and refuse it if a file or filter is absent.
+
+    Values that were never written are allowed, with a note.
+    """
     name = name_of(dataset, place)
     if (dataset.is_virtual or dataset.external) and not isinstance(place, LocalPlace):
         raise InputError(
@@ -77,7 +85,10 @@ def examine(dataset: h5py.Dataset, place: Place, storage: Storage, depth: int = 
 
 
 def stacked_members(dataset: h5py.Dataset, place: Place) -> list[tuple[Place, str]] | None:
-    """The members of a virtual dataset that merely stacks whole datasets by rows, in order."""
+    """Return the file and path of each member of a virtual dataset, in the order of their rows.
+
+    The result is None unless the dataset is virtual and merely stacks whole datasets by rows.
+    """
     if not dataset.is_virtual:
         return None
     members, next_row = [], 0
@@ -99,11 +110,13 @@ def stacked_members(dataset: h5py.Dataset, place: Place) -> list[tuple[Place, st
 
 
 def _mappings(dataset: h5py.Dataset) -> list["h5py.VDSmap"]:
+    """Return the mappings of a virtual dataset, except those that select nothing."""
     mappings = dataset.virtual_sources()
     return [mapping for mapping in mappings if mapping.vspace.get_select_type() != h5s.SEL_NONE]
 
 
 def _examine_virtual(dataset: h5py.Dataset, place: Place, storage: Storage, depth: int) -> None:
+    """Examine each source of a virtual dataset once, and note values that no source supplies."""
     name = name_of(dataset, place)
     if depth > _DEEPEST_NESTING:
         raise InputError(f"{name} is a virtual dataset that refers to itself. Write it again.")
@@ -128,6 +141,8 @@ def _examine_virtual(dataset: h5py.Dataset, place: Place, storage: Storage, dept
 def _open_member(
     mapping: "h5py.VDSmap", dataset: h5py.Dataset, place: Place
 ) -> Iterator[tuple[h5py.Dataset, Place]]:
+    """Yield a mapping's source and its file, or refuse one that is missing or has changed shape."""
+
     def absent(cause: str) -> InputError:
         return InputError(
             f"{name_of(dataset, place)} is a virtual dataset whose source {mapping.dset_name} in "
@@ -165,6 +180,7 @@ def _find_member(file_name: str, place: Place) -> Place | None:
 
 
 def _examine_external(dataset: h5py.Dataset, name: str, storage: Storage) -> None:
+    """Watch the raw files that hold a dataset's values, and refuse a missing or short one."""
     remaining = dataset.nbytes
     prefix = os.fsdecode(dataset.id.get_access_plist().get_efile_prefix())
     for file_name, offset, size in dataset.external:

@@ -1,4 +1,4 @@
-"""Tables in HDF5: compound datasets, and the two formats of pandas' `HDFStore`."""
+"""This module reads tables in HDF5: compound datasets, and both formats of pandas' `HDFStore`."""
 
 import math
 from collections import defaultdict
@@ -31,35 +31,49 @@ _PICKLED, _CATEGORIES = "pickled objects", "categories"
 
 @dataclass(frozen=True)
 class _Column:
-    """One value of each record of a dataset, or of each row of a plain one."""
+    """A column is one value of each record of a dataset, or of each row of a plain dataset.
+
+    `holds` says what kind of values it has, as in `Field`.
+    """
 
     name: str
     holds: str
     dataset: str
     dtype: np.dtype[Any]
     field: str | None = None
-    element: int = 0  # where the field or the row is an array
-    times: np.dtype[Any] | None = None  # what its integers stand for
+    element: int = 0  # its flat position, where the field or the row is an array
+    times: np.dtype[Any] | None = None  # the type of the times that its integers stand for
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class RecordSource(Source):
+    """This source gathers a table's columns of numbers from the datasets that hold them.
+
+    `record_bytes` is the size of one row of all those datasets together, and `stored_chunk_bytes`
+    is that of their largest chunk.
+    """
+
     place: Place
     columns: tuple[_Column, ...]
     record_bytes: int
     stored_chunk_bytes: int
 
     def buffer_bytes(self, rows: int, columns: int | None = None) -> int:
+        """Return the size of whole rows, since all columns are read however few are wanted."""
         return super().buffer_bytes(rows)
 
     def library_bytes(self, rows: int) -> int:
+        """Allow for three copies of the records as they are gathered, and for decoding a chunk.
+
+        HDF5 takes four times a chunk's size to decode it, as `Hdf5Source.library_bytes` explains.
+        """
         return 3 * rows * self.record_bytes + 4 * self.stored_chunk_bytes + _LIBRARY_BYTES
 
     @contextmanager
     def open(self, upcoming: Iterable[Rectangle] | None = None) -> Iterator[Read]:
         parts: dict[str, dict[str | None, list[tuple[int, int]]]] = defaultdict(dict)
-        for place, each in enumerate(self.columns):
-            parts[each.dataset].setdefault(each.field, []).append((place, each.element))
+        for position, each in enumerate(self.columns):
+            parts[each.dataset].setdefault(each.field, []).append((position, each.element))
 
         def read(rows: slice, columns: slice, buffer: Array) -> Array:
             block = carve(buffer, (rows.stop - rows.start, self.shape[1]), self.dtype)
@@ -68,9 +82,9 @@ class RecordSource(Source):
                     dataset = file[path] if None in fields else file[path].fields(list(fields))
                     records = dataset[rows]
                 for field, pairs in fields.items():
-                    places, elements = map(list, zip(*pairs, strict=True))
+                    positions, elements = map(list, zip(*pairs, strict=True))
                     values = records if field is None else records[field]
-                    block[:, places] = values.reshape(len(block), -1)[:, elements]
+                    block[:, positions] = values.reshape(len(block), -1)[:, elements]
             return block[:, columns]
 
         with open_file(self.place) as file:
@@ -79,17 +93,20 @@ class RecordSource(Source):
 
 @dataclass(frozen=True)
 class Table:
+    """A table is a compound dataset or the group of a pandas frame, with its columns in order."""
+
     store: Store
     node: Node
     rows: int
     columns: Sequence[_Column]
 
     def holds(self, path: str) -> bool:
-        """Whether an array is one of a pandas frame's parts."""
+        """Tell whether the array at `path` is one of the parts of this pandas frame."""
         inside = path.removeprefix(f"{self.node.path}/")
         return inside != path and ("/" not in inside or inside.startswith(("_i_", "meta/")))
 
     def listed(self, arrays: Sequence[Listed]) -> Listed:
+        """Describe this pandas frame as one entry of a listing."""
         fields = [Field(column.name, column.holds) for column in self.columns]
         return Listed.of_table(self.node.path, self.rows, fields, "pandas")
 
@@ -100,15 +117,15 @@ class Table:
         mask = wanted.options.column_mask and store.array(joined("", wanted.options.column_mask))
 
         def read(places: Array, label_places: Sequence[int], scratch: Scratch) -> Rows:
-            for place in label_places:  # now, rather than after the fit
+            for place in label_places:  # refuse unreadable labels now, not after the fit
                 next(labels[place].blocks(), None)
             source = self._source(name, tuple(columns[place] for place in places), watched)
             return Rows([source], [labels[place] for place in label_places])
 
-        made_up = [each.name for each in columns if each.name.startswith("values_block_")]
+        unnamed = [each.name for each in columns if each.name.startswith("values_block_")]
         note = (
             f"{name} keeps some column names as pickled objects, which are never read, so they are "
-            f"called {wording.some(made_up, 3)}, and match by place. Write them as plain str."
+            f"called {wording.some(unnamed, 3)}, and match by place. Write them as plain str."
         )
         return table_matrix(
             name,
@@ -117,10 +134,11 @@ class Table:
             read,
             wanted,
             mask=as_mask(store.labels(mask), name) if mask else None,
-            notes=(note,) if made_up else (),
+            notes=(note,) if unnamed else (),
         )
 
     def _source(self, name: str, columns: tuple[_Column, ...], watched: Watched) -> Source:
+        """Return a source of these columns, and refuse a table that is linked from another file."""
         place, storage = self.store.place, Storage()
         with open_file(place) as file:
             datasets = [file[path] for path in dict.fromkeys(each.dataset for each in columns)]
@@ -147,6 +165,7 @@ class Table:
         )
 
     def _labels(self, column: _Column) -> Labels:
+        """Return a column as labels. Pickles and bare category codes are refused when read."""
         store = self.store
 
         def blocks() -> Iterator[Array]:
@@ -170,6 +189,10 @@ class Table:
 
 
 def table_at(store: Store, node: Node, reading: Reading) -> Matrix | None:
+    """Return the matrix of the table at `node`, or None if there is no table.
+
+    A pandas frame may be named by its group, or by the dataset `table` inside that.
+    """
     parent = store.node(node.parent or "/") if node.name == "table" else None
     table = pandas_frame(store, parent or node)
     if table is None and node.dtype.names and node.shape and len(node.shape) == 1:
@@ -178,6 +201,7 @@ def table_at(store: Store, node: Node, reading: Reading) -> Matrix | None:
 
 
 def compound_columns(path: str, dtype: np.dtype[Any]) -> list[_Column]:
+    """Return a column for each field of `dtype`, or for each element if the field is an array."""
     columns = []
     for name in dtype.names or ():
         base, count = dtype[name].base, math.prod(dtype[name].shape)
@@ -188,6 +212,7 @@ def compound_columns(path: str, dtype: np.dtype[Any]) -> list[_Column]:
 
 
 def pandas_frame(store: Store, group: Node) -> Table | None:
+    """Return the frame that pandas stored in `group`, or None if it has none or an empty one."""
     kind = group.text("pandas_type")
     if kind == "frame_table" and (table := store.array(joined(group.path, "table"))):
         if not table.dtype.names:
@@ -202,7 +227,7 @@ def pandas_frame(store: Store, group: Node) -> Table | None:
 
 
 def _holds(dtype: np.dtype[Any], kind: str | None = None) -> str:
-    """`kind` is pandas' word for what the values stand for."""
+    """Say what a column holds. `kind` is pandas' word for what its values stand for."""
     if kind and kind.startswith(("datetime", "timedelta", "date", "period")):
         return "times"
     is_enumerated = "enum" in (dtype.metadata or {}) and dtype.kind != "b"
@@ -212,13 +237,14 @@ def _holds(dtype: np.dtype[Any], kind: str | None = None) -> str:
 
 
 def _times(kind: str | None) -> np.dtype[Any] | None:
+    """Return the type that a `kind` such as "datetime64[us, UTC]" names, or None if not a time."""
     if not (kind and kind.startswith("datetime64")):
         return None
     return np.dtype(f"M8[{kind.partition('[')[2].partition(',')[0].rstrip(']') or 'ns'}]")
 
 
 def _table_columns(store: Store, group: Node, table: Node) -> list[_Column]:
-    """In the frame's own order, with the index last."""
+    """Return the columns of a frame in pandas' "table" format, in order, with the index last."""
     levels = literal_in(group.attributes.get("levels"))
     index_fields = levels if isinstance(levels, list) else ["index"]
     by_field = defaultdict(list)
@@ -240,7 +266,7 @@ def _table_columns(store: Store, group: Node, table: Node) -> list[_Column]:
 
     match literal_in(group.attributes.get("non_index_axes")):
         case [(1, list() as names)]:
-            order = {spelt(name): place for place, name in enumerate(names)}
+            order = {spelt(name): position for position, name in enumerate(names)}
         case [(0, _)]:
             raise InputError(
                 f"{store.name_of(group)} is stored by columns. Write it again without `axes`."
@@ -251,8 +277,13 @@ def _table_columns(store: Store, group: Node, table: Node) -> list[_Column]:
 
 
 def _fixed_frame(store: Store, group: Node) -> Table | None:
+    """Return a frame in pandas' "fixed" format, or None if a block of it is absent or empty.
+
+    That format stores one array for each block of columns of the same type.
+    """
+
     def names_in(key: str) -> list[str]:
-        """Of an axis, which may have several levels."""
+        """Return the column names stored under `key`, with their levels joined if several."""
         levels = int(group.attributes.get(f"{key}_nlevels", 0))
         parts = [[f"{key}_level{n}", f"{key}_label{n}"] for n in range(levels)] or [[key]]
         nodes = [[store.array(joined(group.path, name)) for name in part] for part in parts]
@@ -283,7 +314,7 @@ def _fixed_frame(store: Store, group: Node) -> Table | None:
             columns.append(
                 _Column(name, holds, block.path, block.dtype, None, element, _times(kind))
             )
-    order = {name: place for place, name in enumerate(names_in("axis0"))}
+    order = {name: position for position, name in enumerate(names_in("axis0"))}
     columns.sort(key=lambda each: order.get(each.name, 0))
     if index and index.text("CLASS") != "VLARRAY":
         times = _times(index.text("kind"))

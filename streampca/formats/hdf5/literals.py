@@ -1,7 +1,7 @@
-"""The column names in pandas' attributes, which are pickles, without unpickling them.
+"""This module reads the column names that pandas pickles in attributes, without unpickling.
 
 `pickletools` only lists a pickle's instructions. Those that spell out lists, tuples, text and
-numbers are followed here. Anything else, and so anything that could run code, gives up.
+numbers are followed here. The reading stops at any other, and so at any that could run code.
 """
 
 import pickletools
@@ -12,7 +12,7 @@ _MARK = object()
 
 
 def literal_in(attribute: object) -> Any:
-    """None unless `attribute` is a pickle of plain values."""
+    """Return the value in `attribute` if it is a pickle of plain values, and otherwise None."""
     if not isinstance(attribute, bytes):
         return None
     stack: list[Any] = []

@@ -1,7 +1,8 @@
-"""Zarr v2 and v3 stores: listing their arrays, and describing one.
+"""This module lists and describes the arrays of a Zarr store, of version 2 or 3.
 
-The hierarchy is walked here because zarr refuses a whole group over one array that it cannot
-read, and a store whose root has no metadata. Consolidated metadata is ignored: it goes stale.
+The hierarchy is walked here because zarr refuses a whole group over one array that it cannot read,
+and refuses a store whose root has no metadata. Consolidated metadata is ignored, because it goes
+stale.
 """
 
 import base64
@@ -30,7 +31,7 @@ from streampca.sources.views.decoded import apply_conventions
 from streampca.storage.places import Place, Watched
 from streampca.storage.zipped import ZipPlace
 
-_DEEPEST_UNMARKED_FOLDER = 2  # so that naming a home directory is refused quickly
+_DEEPEST_PLAIN_FOLDER = 2  # so that naming a home directory is refused quickly
 
 
 def list_arrays(place: Place) -> list[Listed]:
@@ -42,11 +43,13 @@ def open_matrix(place: Place, reading: Reading) -> Matrix:
 
 
 class ZarrStore(Store):
+    """This store reads a Zarr hierarchy from a folder or a zip file."""
+
     def __init__(self, place: Place) -> None:
         self.place = place
         self._archive = (Watched.of(place),) if place.is_file() else ()
         self._root = ZipPlace.inside(place) if place.is_file() else place
-        self._known: dict[str, Metadata] = {}  # behind a URL, each look is a request
+        self._known: dict[str, Metadata] = {}  # cached, as each look at a URL is a request
 
     def node(self, path: str) -> Node | None:
         metadata = self._metadata(path)
@@ -59,13 +62,14 @@ class ZarrStore(Store):
         return Node(path, attributes, tuple(metadata["shape"]), _dtype(metadata), tuple(dimensions))
 
     def listing(self) -> list[Listed]:
-        def visit(path: str, unmarked: int) -> Iterator[str]:
+        def visit(path: str, depth: int) -> Iterator[str]:
+            """Yield the paths of arrays. `depth` counts the plain folders since the last group."""
             metadata = self._metadata(path)
             if _is_array(metadata):
                 yield path
-            elif metadata or unmarked < _DEEPEST_UNMARKED_FOLDER:
+            elif metadata or depth < _DEEPEST_PLAIN_FOLDER:
                 for child in sorted(self._folder(path).folders()):
-                    yield from visit(f"{path.rstrip('/')}/{child}", 0 if metadata else unmarked + 1)
+                    yield from visit(f"{path.rstrip('/')}/{child}", 0 if metadata else depth + 1)
 
         nodes = filter(None, map(self.node, visit("/", 0)))
         arrays = [_listed(node, self._metadata(node.path)) for node in nodes]
@@ -120,15 +124,19 @@ class ZarrStore(Store):
         return self._root / path.strip("/")
 
     def _metadata(self, path: str) -> Metadata:
+        """Return the metadata of the array or group at `path`, or an empty dict if neither."""
         if path not in self._known:
-            above = path.rpartition("/")[0]
-            has_no_children = path != "/" and _is_array(self._metadata(above or "/"))
-            self._known[path] = {} if has_no_children else _metadata(self._folder(path))
+            parent = path.rpartition("/")[0]
+            is_inside_array = path != "/" and _is_array(self._metadata(parent or "/"))
+            self._known[path] = {} if is_inside_array else _metadata(self._folder(path))
         return self._known[path]
 
 
 class _Files(dict[str, Any]):
-    """A folder's files, for zarr's `MemoryStore` to look up. zarr decodes what is not numbers."""
+    """This mapping reads a folder's files as zarr's `MemoryStore` looks them up.
+
+    It lets zarr itself decode labels, which need not be numbers.
+    """
 
     def __init__(self, folder: Place) -> None:
         self._folder = folder
@@ -141,6 +149,7 @@ class _Files(dict[str, Any]):
 
 
 def _json(place: Place) -> Metadata:
+    """Return the object in a JSON file, or an empty dict if there is no such file."""
     if not place.is_file():
         return {}
     with reading(place):
@@ -156,7 +165,7 @@ def _is_array(metadata: Metadata) -> bool:
 
 
 def _dtype(metadata: Metadata) -> np.dtype[Any]:
-    """Anything that NumPy does not know by its name is left for zarr to decode, as objects."""
+    """Return an array's type, or `TEXT` if NumPy does not know it and zarr has to decode it."""
     stored_type = metadata.get("data_type") or metadata["dtype"]
     if isinstance(stored_type, dict) and stored_type.get("name") == "numpy.datetime64":
         return np.dtype(f"M8[{stored_type['configuration']['unit']}]")
@@ -176,6 +185,7 @@ def _listed(node: Node, metadata: Metadata) -> Listed:
 
 
 def _interpret(metadata: Metadata, name: str, files: _Files | None = None) -> Any:
+    """Return zarr's own array for `metadata`, and refuse pickles and what zarr cannot read."""
     if any("pickle" in codec for codec in codec_names(metadata)):
         raise InputError(
             f"{name} is stored with the pickle codec, which can run code and so is never read. "
@@ -191,12 +201,14 @@ def _interpret(metadata: Metadata, name: str, files: _Files | None = None) -> An
 
 
 def _attributes(metadata: Metadata, folder: Place) -> Metadata:
-    """With xarray's marker for gaps under its CF name."""
+    """Return a node's attributes, with xarray's marker for gaps as a number in `_FillValue`.
+
+    In version 2 that marker is the array's fill value, but only if xarray wrote the array: zarr's
+    own default of 0 is not a gap. In version 3, xarray spells a float marker in base64.
+    """
     is_v2 = metadata.get("zarr_format") == 2
     attributes = _json(folder / ".zattrs") if is_v2 else dict(metadata.get("attributes", {}))
     if "_ARRAY_DIMENSIONS" in attributes and is_v2:
-        # Only in an array that xarray wrote is version 2's fill value a gap. zarr's own default
-        # of 0 is not.
         if metadata["fill_value"] is not None and _dtype(metadata).kind in "iuf":
             attributes.setdefault("_FillValue", metadata["fill_value"])
     elif isinstance(marker := attributes.get("_FillValue"), str) and marker.endswith("="):

@@ -1,4 +1,4 @@
-"""Finding a Zarr array's chunks, in files of their own or inside shards."""
+"""This module finds and reads a Zarr array's chunks, in files of their own or inside shards."""
 
 import math
 import os
@@ -33,7 +33,7 @@ _INDEXES_KEPT = 4
 
 @dataclass(frozen=True)
 class Keys:
-    """How a position in the grid of files is spelt: `c/0/1`, `0.1` and so on."""
+    """This says how a position in the grid of files is spelt: `c/0/1`, `0.1` and so on."""
 
     prefix: str
     separator: str
@@ -42,6 +42,7 @@ class Keys:
         return self.prefix + self.separator.join(map(str, position))
 
     def parse(self, key: str, rank: int) -> tuple[int, ...] | None:
+        """Return the position that a file's name spells, or None if it names no chunk or shard."""
         parts = key.removeprefix(self.prefix).split(self.separator)
         is_position = len(parts) == rank and all(map(str.isdecimal, parts))
         return tuple(map(int, parts)) if is_position and key.startswith(self.prefix) else None
@@ -49,13 +50,18 @@ class Keys:
 
 @dataclass(frozen=True)
 class Shards:
+    """This describes how an array packs its chunks into shards, each with its own index."""
+
     grid: tuple[int, ...]  # chunks in a shard, along each axis
     index_bytes: int
     index_at_end: bool
     index_decoder: Decoder
 
     def read_index(self, shard: Place) -> Array:
-        """The offset and length of each chunk, in an array of shape (*grid, 2)."""
+        """Return each chunk's offset and length in bytes, in an array of shape (*grid, 2).
+
+        A chunk that was never written has the offset `_ABSENT`.
+        """
         with shard.open() as file:
             size = file.seek(0, os.SEEK_END)
             if size < self.index_bytes:
@@ -71,6 +77,8 @@ class Shards:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ZarrSource(ChunkedSource):
+    """This source reads a Zarr array from the folder `place`. Absent chunks read as `fill`."""
+
     place: Place
     keys: Keys
     shards: Shards | None
@@ -80,11 +88,19 @@ class ZarrSource(ChunkedSource):
 
     @property
     def spare_bytes(self) -> int:
+        """This is the room for one encoded chunk, or none if the place makes its own copy.
+
+        It exceeds a chunk's size, because data that will not compress grows a little.
+        """
         if self.place.copies:
             return 0
-        return self.chunk_bytes + self.chunk_bytes // 128 + 1024  # what will not compress grows
+        return self.chunk_bytes + self.chunk_bytes // 128 + 1024
 
     def library_bytes(self, rows: int) -> int:
+        """Return the memory that fetching, decoding and shard indexes take outside the buffer.
+
+        Besides the indexes that are kept, three more are allowed for reading and checking one.
+        """
         indexes = (_INDEXES_KEPT + 3) * self.shards.index_bytes if self.shards else 0
         decoding = self.decoder.copies * self.chunk_bytes
         return fetching_bytes(self.place, self.chunk_bytes) + decoding + indexes
@@ -100,6 +116,7 @@ class ZarrSource(ChunkedSource):
             return self.shards.read_index(self.place / key)
 
         def stored_bytes(corner: Corner, spare: Array | None) -> Array | None:
+            """Return a chunk's encoded bytes, or None if it was never written."""
             position = grid_position(corner, self.stored_chunks)
             try:
                 if self.shards is None:
@@ -131,6 +148,11 @@ class ZarrSource(ChunkedSource):
 def layout_of(
     metadata: Metadata, dtype: np.dtype[Any], name: str
 ) -> tuple[Keys, Shards | None, tuple[int, ...], Decoder]:
+    """Return how an array's files are named and sharded, its chunks' shape, and their decoder.
+
+    With shards, the chunks are those inside a shard. Its index takes 16 bytes for each chunk, and 4
+    for each checksum.
+    """
     if metadata["zarr_format"] == 2:
         keys = Keys("", metadata.get("dimension_separator") or ".")
         configs = [metadata.get("compressor"), *reversed(metadata.get("filters") or [])]
@@ -170,10 +192,14 @@ def layout_of(
 def survey(
     folder: Place, grid: tuple[int, ...], keys: Keys, shards: Shards | None
 ) -> tuple[Watched, int]:
-    """In one listing: the array's fingerprint, and how many of its chunks were written."""
+    """Return an array's fingerprint and the number of chunks written, from one listing.
+
+    `grid` gives the number of chunks along each axis. The index of every shard is read.
+    """
     written, saw_metadata = 0, False
 
     def count(entry: FileEntry) -> tuple[FileEntry, int]:
+        """Return a file's entry, with the number of the array's chunks that the file holds."""
         if (position := keys.parse(entry.key, len(grid))) is None:
             return entry, 0
         # Files can outlive an array that shrank, and shards reach past its edges.

@@ -1,6 +1,6 @@
-"""Decoding one Zarr chunk: common codecs in the calling thread, the rest by zarr itself.
+"""This module decodes one Zarr chunk: common codecs in the calling thread, and the rest by zarr.
 
-zarr's reader goes through one event loop and several copies of each chunk. Calling the codecs
+zarr's reader goes through one event loop and makes several copies of each chunk. Calling the codecs
 directly lets zstd and Blosc write straight into the caller's buffer.
 """
 
@@ -33,6 +33,7 @@ _SENTINEL = np.frombuffer(bytes.fromhex("5d9bf1c2a7e03846"), np.uint8)
 
 
 def codec_names(metadata: Metadata) -> Iterator[str]:
+    """Yield the name of every codec in metadata of either version, those inside shards included."""
     for codec in [*(metadata.get("filters") or []), metadata.get("compressor")]:
         if codec:
             yield codec["id"]
@@ -42,7 +43,10 @@ def codec_names(metadata: Metadata) -> Iterator[str]:
 
 
 def open_in_memory(metadata: Metadata, files: Any = None) -> "zarr.Array[Any]":
-    """Have zarr check and interpret `metadata`, away from any store."""
+    """Have zarr check and interpret `metadata`, away from any store.
+
+    `files` maps the keys of any chunks to their buffers. The metadata is added to it in place.
+    """
     files = {} if files is None else files
     version = metadata["zarr_format"]
     files["zarr.json" if version == 3 else ".zarray"] = Buffer.from_bytes(
@@ -53,7 +57,10 @@ def open_in_memory(metadata: Metadata, files: Any = None) -> "zarr.Array[Any]":
 
 @dataclass(frozen=True)
 class DirectDecoder:
-    """Codecs that turn bytes into bytes, in the order of decoding, over values laid out plainly."""
+    """This decoder calls codecs that turn bytes into bytes, and finds plain values underneath.
+
+    `configs` holds their numcodecs configurations, in the order of decoding.
+    """
 
     configs: tuple[Metadata, ...]
     dtype: np.dtype[Any]
@@ -61,7 +68,7 @@ class DirectDecoder:
 
     @property
     def copies(self) -> int:
-        """Chunks' worth of memory that decoding allocates, with what malloc keeps of it."""
+        """This is how many chunks' worth of memory decoding takes, with what malloc keeps of it."""
         names = [config["id"] for config in self.configs]
         return 0 if not names or (len(names) == 1 and names[0] in _DECODE_IN_PLACE) else 4
 
@@ -70,6 +77,7 @@ class DirectDecoder:
         return [numcodecs.get_codec(config) for config in self.configs]
 
     def decode(self, data: Array, out: Array) -> Array:
+        """Return the chunk in `data`: `out` if the last codec could fill it, or another array."""
         target = out.reshape(-1, order=self.order).view(np.uint8)
         for codec in self._codecs:
             if codec.codec_id == "blosc":
@@ -85,7 +93,11 @@ class DirectDecoder:
 
 @dataclass(frozen=True)
 class LibraryDecoder:
-    """Any other pipeline: zarr reads the bytes as the only chunk of an array in memory."""
+    """This decoder has zarr read the bytes as the only chunk of an array in memory.
+
+    It serves any pipeline that `DirectDecoder` does not. `copies` is how many chunks' worth of
+    memory that takes.
+    """
 
     metadata: Metadata
     dtype: np.dtype[Any]
@@ -103,7 +115,11 @@ Decoder = DirectDecoder | LibraryDecoder
 def decoder_v3(
     metadata: Metadata, codecs: list[Metadata], chunks: tuple[int, ...], dtype: np.dtype[Any]
 ) -> Decoder:
-    """For chunks of shape `chunks` encoded by `codecs`, which in a shard are not the array's."""
+    """Return a decoder for chunks of shape `chunks` that `codecs` encoded.
+
+    In a shard, those differ from the shape and codecs in the array's `metadata`. A transpose that
+    keeps or reverses the axes is only a memory order, so it needs no codec.
+    """
     axes, first = list(range(len(chunks))), codecs[0]
     stored_axes = list(first["configuration"]["order"]) if first["name"] == "transpose" else None
     serializer, *compressors = codecs[1:] if stored_axes in (axes, axes[::-1]) else codecs
@@ -123,7 +139,7 @@ def decoder_v3(
 
 
 def _fills(codec: Any, data: Array, target: Array) -> bool:
-    """Decode into `target`, and tell whether that reached its end. The codecs do not say."""
+    """Decode into `target`, and tell whether that reached its end, which the codecs do not say."""
     if target.size < _SENTINEL.size:
         return False
     tail = target[-_SENTINEL.size :]
@@ -133,7 +149,7 @@ def _fills(codec: Any, data: Array, target: Array) -> bool:
 
 
 def _check_blosc_length(data: Array) -> None:
-    """Blosc trusts its header, and would read past the end of a truncated chunk."""
+    """Refuse a truncated Blosc chunk, since Blosc trusts its header and would read past the end."""
     (promised,) = struct.unpack_from("<I", data.data, 12)
     if promised > data.size:
         raise ValueError(f"it holds {data.size:,} of {promised:,} compressed bytes")
