@@ -1,6 +1,6 @@
 """Headings as CF coordinates, the way that xarray reads them from NetCDF and Zarr."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,22 +14,9 @@ from streampca.outputs.writer import Headings, Layout
 
 
 @dataclass(frozen=True)
-class Variable:
-    """Its blocks hold text or plain numbers, and none is masked."""
-
-    labels: Labels
-    dimensions: tuple[str, ...]
-    attributes: dict[str, Any]
-
-    @property
-    def is_a_dimension(self) -> bool:
-        return self.dimensions == (self.labels.name,)
-
-
-@dataclass(frozen=True)
 class Coordinates:
     dimensions: tuple[str, ...]
-    variables: list[Variable]
+    variables: list[Labels]
 
     @classmethod
     def of(cls, layout: Layout, headings: Headings) -> "Coordinates":
@@ -40,23 +27,21 @@ class Coordinates:
         if headings.own_names and columns.names:
             column_names = Labels.of(layout.column_dimension, np.array(columns.names, TEXT))
             variables.append(_encoded(column_names, (layout.column_dimension,)))
-        taken = (
-            *layout.arrays.values(),
-            "row",
-            *dimensions,
-            *(each.labels.name for each in variables),
-        )
+        taken = *layout.arrays.values(), "row", *dimensions, *(each.name for each in variables)
         names = unique_names((safe_name(each.name) for each in headings.labels), taken)
-        pairs = list(zip(names, headings.labels, strict=True))
-        row = next((name for name, each in pairs if each.dimensions == (name,)), "row")
-        of_rows = [_encoded(replace(each, name=name), (row,)) for name, each in pairs]
-        return cls((row, *dimensions), of_rows + variables)
+        of_rows = [replace(old, name=new) for old, new in zip(headings.labels, names, strict=True)]
+        row = next((each.name for each in of_rows if is_dimension(each)), "row")
+        return cls((row, *dimensions), [_encoded(each, (row,)) for each in of_rows] + variables)
 
     @property
     def attributes(self) -> dict[str, str]:
         """For the array that they describe."""
-        names = [each.labels.name for each in self.variables if not each.is_a_dimension]
+        names = [each.name for each in self.variables if not is_dimension(each)]
         return {"coordinates": " ".join(names)} if names else {}
+
+
+def is_dimension(variable: Labels) -> bool:
+    return variable.dimensions == (variable.name,)
 
 
 def unique_names(names: Iterable[str], taken: Iterable[str]) -> list[str]:
@@ -69,7 +54,7 @@ def unique_names(names: Iterable[str], taken: Iterable[str]) -> list[str]:
     return unique
 
 
-def _of_grid(grid: Grid, layout: Layout) -> tuple[list[str], list[Variable]]:
+def _of_grid(grid: Grid, layout: Layout) -> tuple[list[str], list[Labels]]:
     own = [name or f"dim_{axis}" for axis, name in enumerate(grid.dimensions)]
     everything = list(dict.fromkeys([*own, *grid.coordinates]))
     safe = unique_names(map(safe_name, everything), (layout.name, "row"))
@@ -85,42 +70,34 @@ def _of_grid(grid: Grid, layout: Layout) -> tuple[list[str], list[Variable]]:
     return dimensions, variables
 
 
-def _encoded(labels: Labels, dimensions: tuple[str, ...]) -> Variable:
+def _encoded(labels: Labels, dimensions: tuple[str, ...]) -> Labels:
+    if labels.dtype.kind == "M":
+        labels = _as_time_counts(labels)
     attributes: dict[str, Any] = dict(labels.attributes)
     dtype = labels.dtype
-    convert: Callable[[Array], Array] = np.asanyarray
-    absent: Any = np.nan
-    if dtype == TEXT:
-        absent = ""
-    elif dtype.kind == "f":
-        dtype = np.dtype("f4" if dtype.itemsize <= 4 else "f8")
-    elif dtype.kind == "M":
-        unit, attributes["units"] = times.coarsest_unit(labels.blocks())
-        attributes["calendar"] = labels.calendar
-        dtype, convert = np.dtype("i8"), _counting(unit)
+    fill: Any = "" if dtype == TEXT else 0
+    if dtype.kind == "f":
+        dtype, fill = np.dtype("f4" if dtype.itemsize <= 4 else "f8"), np.nan
+    elif dtype.kind in "biu" and any(map(np.ma.is_masked, labels.blocks())):
+        dtype = np.dtype("u8" if dtype == "u8" else "i8")  # so that no label is the fill value
+        attributes["_FillValue"] = fill = dtype.type(np.iinfo(dtype).min or np.iinfo(dtype).max)
     elif dtype.kind == "b":
-        dtype = np.dtype("i1")
-
-    if dtype.kind in "iu":
-        absent = np.iinfo(dtype).min or np.iinfo(dtype).max
-        if any(np.ma.is_masked(convert(block)) for block in labels.blocks()):
-            dtype = np.dtype("u8" if dtype == "u8" else "i8")  # so that no label is the marker
-            attributes["_FillValue"] = absent = dtype.type(
-                np.iinfo(dtype).min or np.iinfo(dtype).max
-            )
-        elif labels.dtype.kind == "b":
-            attributes["dtype"] = "bool"
+        dtype, attributes["dtype"] = np.dtype("i1"), "bool"
 
     def blocks() -> Iterator[Array]:
-        return (np.ma.filled(convert(block).astype(dtype), absent) for block in labels.blocks())
+        return (np.ma.filled(block.astype(dtype), fill) for block in labels.blocks())
 
-    return Variable(replace(labels, dtype=dtype, blocks=blocks), dimensions, attributes)
+    return replace(labels, dtype=dtype, blocks=blocks, dimensions=dimensions, attributes=attributes)
 
 
-def _counting(unit: np.dtype[Any]) -> Callable[[Array], Array]:
-    def counts(block: Array) -> Array:
-        values = np.ma.getdata(block)
-        absent = np.ma.getmaskarray(block) | np.isnat(values)
-        return np.ma.array(values.astype(unit).view("i8"), mask=absent)
+def _as_time_counts(labels: Labels) -> Labels:
+    unit, units = times.coarsest_unit(labels.blocks())
 
-    return counts
+    def blocks() -> Iterator[Array]:
+        for block in labels.blocks():
+            values = np.ma.getdata(block)
+            missing = np.ma.getmaskarray(block) | np.isnat(values)
+            yield np.ma.array(values.astype(unit).view("i8"), mask=missing)
+
+    attributes = {**labels.attributes, "units": units, "calendar": labels.calendar}
+    return replace(labels, dtype=np.dtype("i8"), blocks=blocks, attributes=attributes)

@@ -32,8 +32,8 @@ class RowCounts(NamedTuple):
         values = records[VALUES]
         blank = np.isnan(values[np.isnan(values[:, 0])]).all(axis=1)
         past = [records[name] > limit for name, limit in limits.items()]
-        either = [np.any(past, axis=0)] * bool(past)
-        return cls(len(records), *(int(each.sum()) for each in (blank, *past, *either)))
+        flags = [blank, *past, np.any(past, axis=0)] if past else [blank]
+        return cls(len(records), *(int(each.sum()) for each in flags))
 
     def plus(self, more: "RowCounts") -> "RowCounts":
         return RowCounts(*map(operator.add, self, more))

@@ -1,13 +1,13 @@
 """HDF5 that follows NetCDF 4's conventions, and so serves for both."""
 
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import h5py
 import numpy as np
 
-from streampca.core.labels.labels import TEXT
-from streampca.outputs.coordinates import Coordinates, Variable
+from streampca.core.labels.labels import TEXT, Labels
+from streampca.outputs.coordinates import Coordinates, is_dimension
 from streampca.outputs.writer import FlatWriter, Headings, Layout
 from streampca.storage.disk import sync
 from streampca.storage.targets.target import Target
@@ -27,13 +27,7 @@ class Hdf5Writer(FlatWriter):
             file.id.set_mdc_config(cache)
 
             file.attrs.update(layout.attributes)
-            array = file.create_dataset(
-                layout.name,
-                layout.stored_shape,
-                layout.dtype,
-                dcpl=_allocated_early(),
-                fill_time="never",
-            )
+            array = _create_flat(file, layout.name, layout.stored_shape, layout.dtype)
             array.attrs.update(coordinates.attributes)
             for variable in coordinates.variables:
                 _write_variable(file, variable)
@@ -42,14 +36,13 @@ class Hdf5Writer(FlatWriter):
             ):
                 axis.attach_scale(_scale(file, name, length))
             for name in layout.limits:
-                measure = file.create_dataset(
-                    name, layout.shape[:1], "<f8", dcpl=_allocated_early(), fill_time="never"
-                )
+                measure = _create_flat(file, name, layout.shape[:1], "<f8")
                 measure.attrs.update(layout.measure_attributes(name))
                 measure.dims[0].attach_scale(file[coordinates.dimensions[0]])
             for variable in coordinates.variables:
-                for axis, name in enumerate(() if variable.is_a_dimension else variable.dimensions):
-                    file[variable.labels.name].dims[axis].attach_scale(file[name])
+                if not is_dimension(variable):
+                    for index, dimension in enumerate(variable.dimensions):
+                        file[variable.name].dims[index].attach_scale(file[dimension])
         if coordinates.variables:
             sync(target.staged(work))  # a checkpoint's checksum vouches only for the array
         return cls.reopen(target, work, layout)
@@ -63,25 +56,21 @@ class Hdf5Writer(FlatWriter):
             return cls(layout, target.staged(work), offsets)
 
 
-def _allocated_early() -> h5py.h5p.PropDCID:
+def _create_flat(file: h5py.File, name: str, shape: tuple[int, ...], dtype: Any) -> h5py.Dataset:
     properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
     properties.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
-    return properties
+    return file.create_dataset(name, shape, dtype, dcpl=properties, fill_time="never")
 
 
-def _write_variable(file: h5py.File, variable: Variable) -> None:
-    labels, start = variable.labels, 0
-    is_text = labels.dtype == TEXT
-    dataset = file.create_dataset(
-        labels.name, labels.shape, h5py.string_dtype() if is_text else labels.dtype
-    )
+def _write_variable(file: h5py.File, variable: Labels) -> None:
+    is_text, start = variable.dtype == TEXT, 0
+    dtype = h5py.string_dtype() if is_text else variable.dtype
+    dataset = file.create_dataset(variable.name, variable.shape, dtype)
     dataset.attrs.update(variable.attributes)
-    for block in labels.blocks():
-        # HDF5 ends its strings with a null, and so cannot hold one.
-        values = (
-            np.frompyfunc(lambda text: text.replace("\0", "\\0"), 1, 1)(block) if is_text else block
-        )
-        dataset[start : start + len(block)] = values
+    for block in variable.blocks():
+        if is_text:  # HDF5 ends its strings with a null, and so cannot hold one
+            block = np.frompyfunc(lambda text: text.replace("\0", "\\0"), 1, 1)(block)
+        dataset[start : start + len(block)] = block
         start += len(block)
 
 

@@ -13,8 +13,8 @@ HISTORY, CURRENT_MODEL = "history.jsonl", "model.h5"  # side by side
 def append_run(path: Path, record: Mapping[str, Any]) -> None:
     with path.open("a+b") as file:
         file.seek(max(file.tell() - 1, 0))
-        is_torn = file.read(1) not in (b"", b"\n")
-        file.write(b"\n" * is_torn + json.dumps(record).encode() + b"\n")
+        separator = b"" if file.read(1) in (b"", b"\n") else b"\n"
+        file.write(separator + json.dumps(record).encode() + b"\n")
         file.flush()
         os.fsync(file.fileno())
 

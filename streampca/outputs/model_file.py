@@ -71,28 +71,19 @@ def _oldest_format_for(model: Model) -> int:
 
 def _write_selection(group: h5py.Group, model: Model) -> None:
     columns = model.selection
-    for name, values in {
-        "index": columns.index,
-        "names": columns.names,
-        "gaps": model.gaps,
-        "weights": columns.weights,
-    }.items():
-        _write_array(group, name, values)
+    _write_array(group, "index", columns.index)
+    _write_array(group, "names", columns.names)
+    _write_array(group, "gaps", model.gaps)
+    _write_array(group, "weights", columns.weights)
     if grid := columns.grid:
         described = []
         for number, (name, each) in enumerate(grid.coordinates.items()):
-            is_time = each.values.dtype.kind == "M"
-            _write_array(
-                group, f"coordinate{number}", each.values.view("i8") if is_time else each.values
-            )
-            dtype = each.values.dtype.str if is_time else None
+            values, times = each.values, None
+            if values.dtype.kind == "M":  # HDF5 has no type for times
+                values, times = values.view("i8"), values.dtype.str
+            _write_array(group, f"coordinate{number}", values)
             described.append(
-                {
-                    "name": name,
-                    "axes": each.axes,
-                    "attributes": dict(each.attributes),
-                    "times": dtype,
-                }
+                {"name": name, "axes": each.axes, "attributes": {**each.attributes}, "times": times}
             )
         layout = {"shape": grid.shape, "dimensions": grid.dimensions, "coordinates": described}
         group.attrs["grid"] = json.dumps(layout)
@@ -148,12 +139,12 @@ def read_model(raw: IO[bytes], name: object, *, with_moments: bool = True) -> Mo
         selection = _read_selection(group, int(file.attrs["input_columns"]))
         used = np.searchsorted(selection.places, _read_array(file["column_index"]))
         # With no counts, a column can only have been left out for being all gaps.
-        all_missing = parts["rows"] * np.isin(np.arange(len(selection)), used, invert=True)
+        implied_gaps = np.where(np.isin(np.arange(len(selection)), used), 0, parts["rows"])
         return Model(
             **parts,
             selection=selection,
             used=used,
-            gaps=_read_array(group["gaps"]) if group else all_missing,
+            gaps=_read_array(group["gaps"]) if group else implied_gaps,
             rows_dropped=int(file.attrs.get("rows_dropped", 0)),
             rows_masked=int(file.attrs.get("rows_masked", 0)),
             squared_variances=file.attrs.get("squared_variances"),

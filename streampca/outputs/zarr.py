@@ -10,9 +10,9 @@ import google_crc32c
 import numpy as np
 
 from streampca.core.arrays import Array
-from streampca.core.labels.labels import LABELS_AT_ONCE, TEXT
+from streampca.core.labels.labels import LABELS_AT_ONCE, TEXT, Labels
 from streampca.core.model.affine import VALUES
-from streampca.outputs.coordinates import Coordinates, Variable
+from streampca.outputs.coordinates import Coordinates
 from streampca.outputs.writer import Headings, Layout, Writer
 from streampca.storage.disk import sync
 from streampca.storage.targets.target import Target
@@ -42,10 +42,9 @@ class ZarrWriter(Writer):
             along_rows = layout.shape[:1], chunks[:1], np.dtype("f8"), coordinates.dimensions[:1]
             arrays[name] = _array(*along_rows, layout.measure_attributes(name))
         for variable in coordinates.variables:
-            labels, dimensions = variable.labels, variable.dimensions
-            chunk = _chunk_length(variable), *labels.shape[1:]
-            arrays[labels.name] = _array(
-                labels.shape, chunk, labels.dtype, dimensions, variable.attributes
+            chunk = _chunk_length(variable), *variable.shape[1:]
+            arrays[variable.name] = _array(
+                variable.shape, chunk, variable.dtype, variable.dimensions, variable.attributes
             )
         for name, array in arrays.items():
             (staged / name).mkdir(parents=True)
@@ -54,7 +53,7 @@ class ZarrWriter(Writer):
 
         home = target.chunk_home(work, fresh=True)
         for variable in coordinates.variables:
-            _write_variable(variable, home / variable.labels.name)
+            _write_variable(variable, home / variable.name)
         if coordinates.variables:
             sync(staged, recursively=True)  # a checkpoint's checksum vouches only for the array
         return cls(layout, home)
@@ -73,8 +72,8 @@ class ZarrWriter(Writer):
         return cls(layout, target.chunk_home(work, fresh=False))
 
     def _write_field(self, name: str, first_row: int, values: Array) -> None:
-        data = _padded(values, self.layout.chunk_rows, np.nan).reshape(-1).view(np.uint8)
-        self._chunk_path(name, first_row).write_bytes(b"".join([data.data, _crc32c(data)]))
+        chunk = _padded(values, self.layout.chunk_rows, np.nan)
+        _write_chunk(self._chunk_path(name, first_row), chunk)
 
     def _read_field(self, name: str, first_row: int, rows: int) -> Array:
         stored = np.frombuffer(self._chunk_path(name, first_row).read_bytes(), np.uint8)
@@ -90,27 +89,25 @@ class ZarrWriter(Writer):
         return self.home / self.layout.arrays[name] / key
 
 
-def _chunk_length(variable: Variable) -> int:
-    return min(max(variable.labels.shape[0], 1), LABELS_AT_ONCE)
+def _chunk_length(variable: Labels) -> int:
+    return min(max(variable.shape[0], 1), LABELS_AT_ONCE)
 
 
-def _write_variable(variable: Variable, folder: Path | Url) -> None:
+def _write_variable(variable: Labels, folder: Path | Url) -> None:
     length = _chunk_length(variable)
-    for index, block in enumerate(map(np.ma.getdata, variable.labels.in_blocks_of(length))):
+    for index, block in enumerate(map(np.ma.getdata, variable.in_blocks_of(length))):
         if block.dtype == TEXT:
             from numcodecs import VLenUTF8
 
-            data = np.frombuffer(VLenUTF8().encode(_padded(block, length, "").ravel()), np.uint8)
+            chunk = np.frombuffer(VLenUTF8().encode(_padded(block, length, "").ravel()), np.uint8)
         else:
-            data = (
-                _padded(block, length, 0)
-                .astype(block.dtype.newbyteorder("<"))
-                .ravel()
-                .view(np.uint8)
-            )
-        (folder / f"c.{index}{'.0' * (block.ndim - 1)}").write_bytes(
-            b"".join([data.data, _crc32c(data)])
-        )
+            chunk = _padded(block, length, 0).astype(block.dtype.newbyteorder("<"))
+        _write_chunk(folder / f"c.{index}{'.0' * (block.ndim - 1)}", chunk)
+
+
+def _write_chunk(path: Path | Url, chunk: Array) -> None:
+    data = chunk.ravel().view(np.uint8)
+    path.write_bytes(b"".join([data.data, _crc32c(data)]))
 
 
 def _padded(chunk: Array, length: int, fill: Any) -> Array:
@@ -126,7 +123,7 @@ def _array(
     shape: tuple[int, ...],
     chunks: tuple[int, ...],
     dtype: np.dtype[Any],
-    dimensions: tuple[str, ...],
+    dimensions: tuple[str | None, ...],
     attributes: Mapping[str, Any],
 ) -> Metadata:
     is_text = dtype == TEXT
