@@ -35,32 +35,29 @@ def score_axes(model: Model) -> list[tuple[int, ...]]:
     return [pair for pair in _SCORE_AXES if pair[1] < model.n_components] or [(0,)]
 
 
-def variance_figure(model: Model) -> Markup:
-    draws = plots.draw_scree, plots.draw_cumulative
-    return svg([partial(draw, model=model) for draw in draws], 2, 3.1)
-
-
-def loadings_figure(model: Model) -> Markup:
+def draw_all(
+    model: Model, densities: Densities | None, chart: ControlChart | None, nights: Sequence[PastRun]
+) -> dict[str, Markup]:
+    panels = [partial(draw, model=model) for draw in (plots.draw_scree, plots.draw_cumulative)]
+    figures = {"scree": _svg(panels, 2, 3.1)}
     indices = range(min(model.n_components, _MOST_LOADINGS))
     panels = [partial(plots.draw_loadings, model=model, index=index) for index in indices]
-    return svg(panels, _PANELS_ACROSS, 2.9 if has_pictures(model) else 2.6)
+    figures["loadings"] = _svg(panels, _PANELS_ACROSS, 2.9 if has_pictures(model) else 2.6)
+    if densities:
+        draw = partial(plots.draw_density, model=model, densities=densities)
+        panels = [partial(draw, shown=shown) for shown in densities.counts]
+        figures["scores"] = _svg(panels, _PANELS_ACROSS, 2.9)
+    if chart:
+        panels = [partial(plots.draw_control, chart=chart, name=name) for name in chart.series]
+        figures["diagnostics"] = _svg(panels, 1, 2.1)
+    if nights:
+        titles = nights[0].measures
+        panels = [partial(plots.draw_nights, nights=nights, title=title) for title in titles]
+        figures["drift"] = _svg(panels, 2, 2.2)
+    return figures
 
 
-def scores_figure(model: Model, densities: Densities) -> Markup:
-    draw = partial(plots.draw_density, model=model, densities=densities)
-    return svg([partial(draw, shown=each) for each in densities.counts], _PANELS_ACROSS, 2.9)
-
-
-def control_figure(chart: ControlChart) -> Markup:
-    return svg([partial(plots.draw_control, chart=chart, name=n) for n in chart.series], 1, 2.1)
-
-
-def drift_figure(nights: Sequence[PastRun]) -> Markup:
-    draw = partial(plots.draw_nights, nights=nights)
-    return svg([partial(draw, title=title) for title in nights[0].measures], 2, 2.2)
-
-
-def svg(panels: Sequence[Callable[[plots.Axes], None]], across: int, inches: float) -> Markup:
+def _svg(panels: Sequence[Callable[[plots.Axes], None]], across: int, inches: float) -> Markup:
     """`inches` is the height of a panel."""
     down, text = -(-len(panels) // across), io.StringIO()
     with style.context(["default", _STYLE]), warnings.catch_warnings():

@@ -85,7 +85,7 @@ def _side(grid: Grid, axis: int) -> Side:
 @np.errstate(invalid="ignore")
 def _reduced(values: Floats) -> Floats:
     step = int(np.ceil(np.sqrt(values.size / _MOST_PIXELS)))
-    sums, counts = np.nan_to_num(values), np.isfinite(values) * 1.0
+    sums, counts = np.nan_to_num(values), np.isfinite(values).astype(np.float64)
     for axis, length in enumerate(values.shape):
         starts = np.arange(0, length, max(step, length // 400))
         sums, counts = (np.add.reduceat(each, starts, axis) for each in (sums, counts))

@@ -27,7 +27,7 @@ def nights_in(runs: Iterable[Record]) -> list[PastRun]:
     """The latest runs that measured anything. One that was held has the number that it missed."""
     nights = (
         PastRun(
-            run["run"] + (run["status"] == "held"),
+            run["run"] + 1 if run["status"] == "held" else run["run"],
             run["time"],
             {title: (run[part] or {}).get(key) for title, (part, key) in _MEASURES.items()},
             [alert["message"] for alert in run["alerts"]],

@@ -1,6 +1,7 @@
 """The report: one HTML page that needs nothing beside it."""
 
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import nullcontext
 from pathlib import PurePath
 from typing import Any
 
@@ -53,38 +54,30 @@ def write_report(
     """Without `budget`, a job's plan has allowed for it. `runs` are a nightly job's history."""
     with claim(target) as work:
         target.check_replaceable(options.overwrite)
-        if scores is None:
-            _check_memory(budget, target, reporting_bytes(model.input_columns))
-            page = _page(model, None, options.confidence, runs)
-        else:
-            with Scores.open(model, scores, observer) as opened:
-                reading = reader_here(opened.stack, opened.tiles).buffer_bytes
-                _check_memory(budget, target, reporting_bytes(model.input_columns) + reading)
-                page = _page(model, opened, options.confidence, runs)
+        with nullcontext() if scores is None else Scores.open(model, scores, observer) as opened:
+            needed_bytes = reporting_bytes(model.input_columns)
+            if opened:
+                needed_bytes += reader_here(opened.stack, opened.tiles).buffer_bytes
+            if budget and budget.spent_bytes + needed_bytes > budget.limit_bytes:
+                raise budget.refusal(str(target), budget.spent_bytes + needed_bytes)
+            page = _page(model, opened, options.confidence, runs)
         with writing(target):
             target.staged(work).write_text(page, encoding="utf-8", errors="replace")
         target.publish(work)
 
 
-def _check_memory(budget: Budget | None, target: Target, n_bytes: int) -> None:
-    if budget and budget.spent_bytes + n_bytes > budget.limit_bytes:
-        raise budget.refusal(str(target), budget.spent_bytes + n_bytes)
-
-
 def _page(model: Model, scores: Scores | None, confidence: float, runs: Iterable[Record]) -> str:
-    drawn = {"scree": figures.variance_figure(model), "loadings": figures.loadings_figure(model)}
     densities = chart = worst_labels = None
-    left_out, provenance = _left_out(model), _provenance(model)
+    left_out, inputs = _left_out(model), [summaries.origin_text(each) for each in model.inputs]
+    provenance = summaries.provenance_lines(model) + _listed("Input", inputs)
     if scores:
         densities = scores.densities(figures.score_axes(model))
         chart = scores.control_chart(confidence)
         worst_labels = scores.labels_of(chart.worst_rows)
-        drawn["scores"] = figures.scores_figure(model, densities)
-        drawn["diagnostics"] = figures.control_figure(chart)
         left_out.append(("Rows with no scores", f"{scores.stack.rows - densities.rows:,}"))
         provenance.append(("Scores", scores.stack.name))
-    if nights := nights_in(runs):
-        drawn["drift"] = figures.drift_figure(nights)
+    nights = nights_in(runs)
+    alerts = [(night.time, text) for night in nights for text in night.alerts]
     warnings = [*model.notes, *(limit_notes(model) if chart else ())]
     files = list(dict.fromkeys(PurePath(origin.path).name for origin in model.inputs))
     return filled(
@@ -93,12 +86,10 @@ def _page(model: Model, scores: Scores | None, confidence: float, runs: Iterable
         model=model,
         size=wording.count(model.n_components, "component"),
         components=component_rows(model, _MOST_COMPONENTS),
-        figures=drawn,
+        figures=figures.draw_all(model, densities, chart, nights),
         densities=densities,
         chart=chart,
-        alerts=[(night.time, text) for night in nights for text in night.alerts][::-1][
-            :_MOST_LISTED
-        ],
+        alerts=alerts[::-1][:_MOST_LISTED],
         confidence=confidence,
         titles=MEASURE_TITLES,
         worst_labels=worst_labels,
@@ -114,18 +105,14 @@ def _left_out(model: Model) -> Facts:
         "Columns not selected": model.input_columns - len(model.selection),
         "Columns left out for gaps": len(model.selection) - len(model.mean),
     }
-    unexplained = max(1 - model.explained_variance_ratio.sum(), 0) * bool(model.total_variance)
+    unexplained = max(1 - model.explained_variance_ratio.sum(), 0) if model.total_variance else 0
     return [
         *((name, f"{count:,}") for name, count in counts.items()),
         ("Variance not explained", f"{unexplained:.2%}"),
     ]
 
 
-def _provenance(model: Model) -> Facts:
-    inputs = [summaries.origin_text(origin) for origin in model.inputs]
-    return summaries.provenance_lines(model) + _listed("Input", inputs)
-
-
 def _listed(name: str, texts: Sequence[str]) -> Facts:
-    more = [f"and {len(texts) - _MOST_LISTED:,} more"] * (len(texts) > _MOST_LISTED)
-    return [(name, text) for text in (*texts[:_MOST_LISTED], *more)]
+    if len(texts) > _MOST_LISTED:
+        texts = [*texts[:_MOST_LISTED], f"and {len(texts) - _MOST_LISTED:,} more"]
+    return [(name, text) for text in texts]

@@ -65,7 +65,7 @@ def draw_scree(axes: Axes, model: Model) -> None:
 
 def draw_cumulative(axes: Axes, model: Model) -> None:
     shares = np.append(0, model.explained_variance_ratio.cumsum())
-    axes.plot(shares, color=BLUE, marker="o" * (len(shares) <= 60), markersize=4)
+    axes.plot(shares, color=BLUE, marker="o" if len(shares) <= 60 else "", markersize=4)
     _by_component(axes, "Cumulative share")
     axes.set_ylim(0, 1.02)
 
@@ -124,7 +124,8 @@ def draw_control(axes: Axes, chart: ControlChart, name: str) -> None:
 def draw_nights(axes: Axes, nights: Sequence[PastRun], title: str) -> None:
     runs = np.array([night.run for night in nights])
     values = np.array([night.measures[title] for night in nights], float)
-    axes.plot(runs, values, color=BLUE, linewidth=1, marker="." * (len(runs) <= _MOST_MARKED))
+    marker = "." if len(runs) <= _MOST_MARKED else ""
+    axes.plot(runs, values, color=BLUE, linewidth=1, marker=marker)
     if alerted := [at for at, night in enumerate(nights) if night.alerts][-_MOST_MARKED:]:
         axes.plot(runs[alerted], values[alerted], "o", color=RED, markersize=4, label="alert")
         axes.legend(frameon=False)
@@ -151,7 +152,7 @@ def _draw_picture(axes: Axes, model: Model, index: int, title: str) -> None:
         labels = [wording.shortened(label_at(side, place), 10) for place in places]
         axis.set_ticks(places, labels, **_USERS_TEXT)
         axis.set_label_text(wording.shortened(side.name), **_USERS_TEXT)
-    where = f" at {wording.shortened(picture.where)}" * bool(picture.where)
+    where = f" at {wording.shortened(picture.where)}" if picture.where else ""
     axes.set_title(title + where, **_USERS_TEXT)
     axes.figure.colorbar(image, cax=axes.inset_axes((1.03, 0, 0.04, 1)))
 

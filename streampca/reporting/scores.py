@@ -34,31 +34,26 @@ class Densities:
     counts: Mapping[tuple[int, ...], Array]  # for each set of axes
 
 
-@dataclass
 class Series:
     """One measure along the rows, in buckets of consecutive ones."""
 
-    limit: float
-    largest: Floats
-    sums: Floats
-    worst: Floats
-    past: int = 0
+    def __init__(self, limit: float, buckets: int) -> None:
+        self.limit, self.past = limit, 0
+        self.largest, self.sums = np.full(buckets, np.nan), np.zeros(buckets)
+        self.worst: Floats = np.empty(0)
 
     @np.errstate(all="ignore")
     def excess(self, values: Floats) -> Floats:
         return np.nan_to_num(values / self.limit, posinf=np.inf)
 
 
-@dataclass
 class ControlChart:
-    bucket_rows: int
-    rows_in_bucket: Array
-    series: dict[str, Series]
-    worst_rows: Array
-
-    @property
-    def judged(self) -> int:
-        return int(self.rows_in_bucket.sum())
+    def __init__(self, rows: int, limits: Mapping[str, float]) -> None:
+        self.bucket_rows = -(-rows // _MOST_BUCKETS)
+        buckets = -(-rows // self.bucket_rows)
+        self.rows_in_bucket = np.zeros(buckets, int)
+        self.series = {name: Series(limit, buckets) for name, limit in limits.items()}
+        self.worst_rows: Array = np.empty(0, int)
 
     def add(self, rows: Array, measures: Mapping[str, Floats]) -> None:
         buckets, length = rows // self.bucket_rows, len(self.rows_in_bucket)
@@ -113,16 +108,10 @@ class Scores:
         return Densities(rows, beyond, dict(zip(components, edges, strict=True)), counts)
 
     def control_chart(self, confidence: float) -> ControlChart:
-        monitor, rows = monitor_of(self._model, confidence), self.stack.rows
-        bucket_rows = -(-rows // _MOST_BUCKETS)
-        length, stored = -(-rows // bucket_rows), self._labels.keys() >= set(MEASURES)
-        series = {
-            name: Series(
-                monitor.limits[name], np.full(length, np.nan), np.zeros(length), np.empty(0)
-            )
-            for name in (MEASURES if stored else ["t2"])
-        }
-        chart = ControlChart(bucket_rows, np.zeros(length, int), series, np.empty(0, int))
+        monitor = monitor_of(self._model, confidence)
+        stored = self._labels.keys() >= set(MEASURES)
+        limits = {name: monitor.limits[name] for name in (MEASURES if stored else ["t2"])}
+        chart = ControlChart(self.stack.rows, limits)
         computed = (
             (at, {"t2": monitor.squares(each) @ monitor.to_t2})
             for at, each in self._blocks(slice(None))
@@ -153,10 +142,8 @@ class Scores:
         for number, blocks in enumerate(zip(*columns, strict=True)):
             values = np.array([np.ma.filled(each, np.nan).astype(np.float64) for each in blocks])
             known = np.flatnonzero(~np.isnan(values).any(axis=0))
-            yield (
-                number * LABELS_AT_ONCE + known,
-                dict(zip(MEASURES, values[:, known], strict=True)),
-            )
+            rows = number * LABELS_AT_ONCE + known
+            yield rows, dict(zip(MEASURES, values[:, known], strict=True))
 
     def _extent(self, components: list[int]) -> tuple[int, Floats, Floats]:
         rows, sums, squares = 0, np.zeros(len(components)), np.zeros(len(components))
