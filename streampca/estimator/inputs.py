@@ -32,10 +32,5 @@ def row_weights(given: Any, rows: int | None) -> Floats | str | None:
     return checked_weights(given, rows, "sample_weight")
 
 
-def check_some_weight(weights: Floats | str | None) -> None:
-    if isinstance(weights, np.ndarray) and not weights.any():
-        raise InputError("sample_weight is zero for every row. Give some a positive weight.")
-
-
 def _is_chunked(data: Any) -> bool:
     return hasattr(type(data), "chunks") and len(getattr(data, "shape", ())) >= 2

@@ -18,7 +18,7 @@ from streampca.engine import machine
 from streampca.engine.passes.tiling import tiles_here
 from streampca.errors import InputError
 from streampca.estimator.batches import Batches
-from streampca.estimator.inputs import check_some_weight, is_streamed, row_weights
+from streampca.estimator.inputs import is_streamed, row_weights
 from streampca.estimator.likelihood import Gaussian, noise_variance
 from streampca.estimator.solving import solved
 from streampca.formats.matrix import Reading
@@ -29,7 +29,6 @@ from streampca.inputs.preparing import rows_to_fit
 from streampca.model import Model
 from streampca.options.parsing import parse_options
 from streampca.options.spelling import called_from_python
-from streampca.options.table import Options
 from streampca.verbs import in_memory
 
 _OPTIONS = ("n_components", "whiten", "ddof", "dataset", "memory", "workers")
@@ -104,7 +103,8 @@ random_state, batch_size
         options, streamed = self._options(), is_streamed(X)
         data = X if streamed else self._checked(X, reset=True, ensure_min_samples=2)
         weights = row_weights(sample_weight, None if streamed else data.shape[0])
-        check_some_weight(weights)
+        if isinstance(weights, np.ndarray) and not weights.any():
+            raise InputError("sample_weight is zero for every row. Give some a positive weight.")
         model = solved(data, options | {"weights": weights})
         if streamed:
             self._take_columns(model.selection)
@@ -119,7 +119,8 @@ random_state, batch_size
         self, X: Any, y: Any = None, check_input: bool = True, sample_weight: Any = None
     ) -> Self:
         """Add any number of rows. Nothing is solved until a result is asked for."""
-        options, batches = _checked_options(self._options()), vars(self).get("_batches", Batches())
+        given = self._options() | {"n_components": self.n_components or None}
+        options, batches = parse_options(given, _OPTIONS), vars(self).get("_batches", Batches())
         if batches is None:
             raise InputError(
                 "partial_fit cannot follow a fit on more columns than rows, which keeps no "
@@ -140,17 +141,15 @@ random_state, batch_size
     def transform(self, X: Any) -> Any:
         """The scores, as float32 for a float32 array. Those of a Dask array stay lazy."""
         model, (rows, options) = self.model_, self._readable(X)
-        scores = model.transform(rows, **options)
-        return scores.astype(_float_type(rows), copy=False)
+        return _in_type_of(rows, model.transform(rows, **options))
 
     def inverse_transform(self, X: Any) -> Any:
         model = self.model_
         if not is_streamed(X):
             X = check_array(X, ensure_min_features=0, input_name="X")
-        rows = (
-            model.inverse_transform(X) if model.n_components else X @ model.components + model.mean
-        )
-        return rows.astype(_float_type(X), copy=False)
+        if not model.n_components:
+            return _in_type_of(X, X @ model.components + model.mean)
+        return _in_type_of(X, model.inverse_transform(X))
 
     @called_from_python
     def score_samples(self, X: Any) -> Floats:
@@ -159,7 +158,7 @@ random_state, batch_size
         plain = replace(model, options={**model.options, "whiten": False})
         scores, measures = in_memory.diagnosed(plain, rows, options)
         residuals = np.maximum(measures.spe - (scores[:, model.below_floor] ** 2).sum(axis=1), 0)
-        return self._gaussian().log_densities(scores, residuals)
+        return Gaussian(model, self.noise_variance_).log_densities(scores, residuals)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """The mean of `score_samples`."""
@@ -168,10 +167,10 @@ random_state, batch_size
         return float(np.average(densities, weights=weights))
 
     def get_covariance(self) -> Floats:
-        return self._gaussian().covariance()
+        return Gaussian(self.model_, self.noise_variance_).covariance()
 
     def get_precision(self) -> Floats:
-        return self._gaussian().precision()
+        return Gaussian(self.model_, self.noise_variance_).precision()
 
     def to_sklearn(self) -> Any:
         """A fitted `sklearn.decomposition.PCA`, which serves where streampca is not installed."""
@@ -283,17 +282,11 @@ random_state, batch_size
         for name in names:
             self.__dict__.pop(name, None)
 
-    def _gaussian(self) -> Gaussian:
-        return Gaussian.of(self.model_, self.noise_variance_)
-
 
 class IncrementalPCA(PCA):
     """`PCA` under scikit-learn's other name, which also starts the names of its outputs."""
 
 
-def _checked_options(options: dict[str, Any]) -> Options:
-    return parse_options(options | {"n_components": options["n_components"] or None}, _OPTIONS)
-
-
-def _float_type(values: Any) -> type:
-    return np.float32 if getattr(values, "dtype", None) == np.float32 else np.float64
+def _in_type_of(given: Any, result: Any) -> Any:
+    is_single = getattr(given, "dtype", None) == np.float32
+    return result.astype(np.float32 if is_single else np.float64, copy=False)
