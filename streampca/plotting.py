@@ -1,4 +1,4 @@
-"""The report's plots as functions. They import matplotlib when they are called.
+"""These functions draw the report's plots, and import matplotlib when they are called.
 
 `model` is a `Model` or a path, and `scores` is a path, a list of paths or an array. Components
 count from 1. Each draws on `ax`, or in a new figure, and returns the axes.
@@ -18,7 +18,7 @@ from streampca.reporting.scores import Scores
 
 
 def plot_scree(model: Model | PathLike, *, cumulative: bool = False, ax: Any = None) -> Any:
-    """Each component's share of the variance with its sampling error, or their running sum."""
+    """Plot each component's share of the variance with its sampling error, or the running sum."""
     from streampca.reporting import plots
 
     draw, model = plots.draw_cumulative if cumulative else plots.draw_scree, as_model(model)
@@ -27,7 +27,7 @@ def plot_scree(model: Model | PathLike, *, cumulative: bool = False, ax: Any = N
 
 
 def plot_loadings(model: Model | PathLike, component: int = 1, *, ax: Any = None) -> Any:
-    """The largest loadings by name; or all, as a picture, if the columns lie on a grid."""
+    """Plot the largest loadings by name, or all as a picture if the columns lie on a grid."""
     from streampca.reporting import plots
 
     index = plots.index_of(model := as_model(model), component)
@@ -39,7 +39,7 @@ def plot_loadings(model: Model | PathLike, component: int = 1, *, ax: Any = None
 def plot_scores(
     model: Model | PathLike, scores: Any, components: Sequence[int] | None = None, *, ax: Any = None
 ) -> Any:
-    """The density of all the scores along one or two components, in bounded memory."""
+    """Plot the density of all the scores along one or two components, in bounded memory."""
     from streampca.reporting import plots
 
     model = as_model(model)
@@ -62,7 +62,7 @@ def plot_diagnostics(
     confidence: float = 0.99,
     ax: Any = None,
 ) -> Any:
-    """The control chart of `"t2"`, or of `"spe"` if the scores were written with diagnostics."""
+    """Plot the control chart of `"t2"`, or of `"spe"` for scores written with diagnostics."""
     from streampca.reporting import plots
 
     options = parse_options({"confidence": confidence}, ["confidence"])

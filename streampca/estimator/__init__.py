@@ -1,4 +1,4 @@
-"""The scikit-learn estimators. Importing this imports scikit-learn."""
+"""This package holds the scikit-learn estimators. Importing it imports scikit-learn."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ try:
 except ImportError:
 
     class _Absent:
-        """So that `from streampca import *` works without the extra."""
+        """This stands in for them, so that `from streampca import *` works without the extra."""
 
         def __init__(self, *arguments: Any, **options: Any) -> None:
             raise missing_extra("The estimator", "sklearn")

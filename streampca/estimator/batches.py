@@ -1,4 +1,4 @@
-"""The rows that `partial_fit` has seen: most as moments, and the latest still as rows."""
+"""`partial_fit` keeps most of the rows that it has seen as moments, and the latest as rows."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,7 +15,7 @@ from streampca.errors import BadValueError
 from streampca.routes.choosing import is_wide
 from streampca.storage.overlap import overlapped
 
-# Moments cost n² to make and to pool, so a piece must have many rows; and a batch several pieces.
+# Moments cost n² to make and to pool, so a piece needs many rows. Threads need several pieces.
 _PIECE_ROWS, _PIECE_VALUES = 4096, 1 << 22
 _MOST_WAITING_ROWS = 1024
 _MOST_BYTES_IN_FLIGHT = 1 << 29
@@ -23,7 +23,7 @@ _MOST_BYTES_IN_FLIGHT = 1 << 29
 
 @dataclass(frozen=True)
 class Batches:
-    """Adding makes a new one, so a batch that is refused leaves no trace."""
+    """These are the rows so far. Adding makes a new value, so a refused batch leaves no trace."""
 
     moments: Moments | None = None
     waiting: tuple[tuple[Block, Floats], ...] = ()  # rows and their weights
@@ -34,6 +34,7 @@ class Batches:
         return self.waiting_rows + (self.moments.count if self.moments else 0)
 
     def plus(self, rows: Block, weights: Floats | None, workers: int) -> "Batches":
+        """Add a batch. It waits as a copy while the rows are few, or too few for their width."""
         count, columns = rows.shape
         weights = np.ones(count) if weights is None else weights
         total = self.waiting_rows + count
@@ -46,12 +47,13 @@ class Batches:
         return summed.flushed(workers)
 
     def flushed(self, workers: int) -> "Batches":
+        """Return these batches with the waiting rows summed into the moments."""
         if not self.waiting:
             return self
         return Batches(_pooled(self.moments, *self._joined(), workers))
 
     def as_data(self, workers: int) -> tuple[Any, Floats | None]:
-        """What to give `fit`, and its weights."""
+        """Return what to give `fit`: the moments if there are any, or else rows and weights."""
         return (self.flushed(workers).moments, None) if self.moments else self._joined()
 
     def _joined(self) -> tuple[Block, Floats]:
@@ -63,12 +65,16 @@ class Batches:
 
 
 def _pooled(total: Moments | None, rows: Block, weights: Floats, workers: int) -> Moments:
+    """Return `total` with the rows summed into it, and refuse any that are not finite.
+
+    The moments of each piece in flight take 8n² bytes.
+    """
     count, columns = rows.shape
     pieces = list(tiles(0, count, max(_PIECE_ROWS, _PIECE_VALUES // columns)))
     in_flight = max(min(workers, len(pieces), _MOST_BYTES_IN_FLIGHT // (8 * columns**2)), 1)
     try:
         for part in overlapped(lambda at: Moments.of(rows[at], weights[at]), pieces, in_flight):
-            if part.gaps.any() or not weights.all():  # which the sums have passed over
+            if part.gaps.any() or not weights.all():  # the sums pass over those values
                 assert_all_finite(rows, input_name="X")
             total = absorb(total, part) if total else part
     except BadValueError:

@@ -1,4 +1,4 @@
-"""Telling arrays that scikit-learn can check from data that has to be streamed."""
+"""This module tells arrays that scikit-learn can check from data that has to be streamed."""
 
 import os
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from streampca.formats.objects import is_instance
 
 
 def is_streamed(data: Any) -> bool:
-    """Whether `np.asarray` would load it, or not know it."""
+    """Tell whether `data` is something that `np.asarray` would load whole, or not understand."""
     if isinstance(data, list | tuple):
         return bool(data) and (isinstance(data[0], str | os.PathLike) or _is_chunked(data[0]))
     is_map = isinstance(data, np.memmap) and data.ndim == 2
@@ -22,7 +22,10 @@ def is_streamed(data: Any) -> bool:
 
 
 def row_weights(given: Any, rows: int | None) -> Floats | str | None:
-    """`rows` is None for streamed data, whose weights may also be named."""
+    """Return `sample_weight` as a checked weight for each row, a name, or None.
+
+    `rows` is None for streamed data, whose weights may also be named.
+    """
     if given is None or (rows is None and isinstance(given, str)):
         return given
     if np.isscalar(given):

@@ -1,4 +1,4 @@
-"""Probabilistic PCA (Tipping and Bishop, 1999), as scikit-learn's `PCA` defines it."""
+"""This is probabilistic PCA (Tipping and Bishop, 1999), as scikit-learn's `PCA` defines it."""
 
 import numpy as np
 
@@ -7,17 +7,20 @@ from streampca.core.model.data import Model, knows_spectrum
 
 
 def noise_variance(model: Model) -> float:
-    """The mean of the variances that were not kept."""
+    """Return the mean of the variances that were not kept."""
     left = min(max(int(model.total_weight), model.rows), len(model.mean)) - model.n_components
     unknown = 0 if knows_spectrum(model) else max(model.total_variance - model.spectrum.sum(), 0)
     return float((model.spectrum[model.n_components :].sum() + unknown) / left) if left > 0 else 0.0
 
 
 class Gaussian:
-    """With `variances` along the components, and `noise` in every other direction."""
+    """This distribution has `variances` along the components, and `noise` in other directions.
+
+    Where they divide, both are raised to a floor, which is at least the model's rounding floor.
+    When whitening, scikit-learn scales the components by their spread here as well.
+    """
 
     def __init__(self, model: Model, noise: float) -> None:
-        """When whitening, scikit-learn scales the components by their spread here as well."""
         excess = np.maximum(model.explained_variance - noise, 0)
         if model.options["whiten"]:
             excess *= model.explained_variance
@@ -33,7 +36,7 @@ class Gaussian:
         return self._matrix(1 / self._divisors, 1 / self._noise_divisor if self._noise_axes else 0)
 
     def log_densities(self, scores: Floats, residuals: Floats) -> Floats:
-        """From unwhitened scores, and the squared lengths of what they leave."""
+        """Return each row's log-density, from its unwhitened scores and its squared residual."""
         distances = scores**2 @ (1 / self._divisors)
         if self._noise_axes:
             distances += residuals / self._noise_divisor
@@ -41,6 +44,7 @@ class Gaussian:
         return -(distances + volume + self.components.shape[1] * np.log(2 * np.pi)) / 2  # type: ignore[no-any-return]
 
     def _matrix(self, along: Floats, elsewhere: float) -> Floats:
+        """Return the n × n matrix with these eigenvalues along the components and elsewhere."""
         matrix = (self.components.T * (along - elsewhere)) @ self.components
         matrix[np.diag_indices_from(matrix)] += elsewhere
         return matrix

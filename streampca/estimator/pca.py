@@ -1,4 +1,4 @@
-"""`PCA` and `IncrementalPCA`: scikit-learn's interface over streampca's API."""
+"""`PCA` and `IncrementalPCA` put scikit-learn's interface over streampca's API."""
 
 from dataclasses import replace
 from typing import Any, Self
@@ -46,7 +46,7 @@ _SOLVED = (*_SHARED_WITH_SKLEARN, "var_", "_model")
 
 
 class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # type: ignore[misc]
-    """Exact PCA, in place of scikit-learn's `PCA` or `IncrementalPCA`.
+    """This estimator does exact PCA, in place of scikit-learn's `PCA` or `IncrementalPCA`.
 
     `X` may also be a path, a glob, a list of paths, or an h5py, Zarr or Dask array. Those are
     streamed, and sparse matrices stay sparse. Fitted attributes are float64.
@@ -98,7 +98,10 @@ random_state, batch_size
 
     @called_from_python
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """`sample_weight` says how many times each row counts. For a file it may be a name."""
+        """Fit the components to `X`, and forget any earlier rows.
+
+        `sample_weight` says how many times each row counts. For a file it may be a name.
+        """
         self._forget((*_SOLVED, "_batches", "n_features_in_", "feature_names_in_"))
         options, streamed = self._options(), is_streamed(X)
         data = X if streamed else self._checked(X, reset=True, ensure_min_samples=2)
@@ -130,7 +133,7 @@ random_state, batch_size
         if is_streamed(X):
             batches = self._with_streamed(batches, X, row_weights(sample_weight, None), first)
         else:
-            rows = self._checked(X, reset=first, ensure_all_finite=False)  # as they are summed
+            rows = self._checked(X, reset=first, ensure_all_finite=False)  # summing checks that
             weights: Any = row_weights(sample_weight, rows.shape[0])
             check_solvable(None, rows.shape[1], options, "X")
             batches = batches.plus(rows, weights, workers)
@@ -139,7 +142,7 @@ random_state, batch_size
         return self
 
     def transform(self, X: Any) -> Any:
-        """The scores, as float32 for a float32 array. Those of a Dask array stay lazy."""
+        """Return the scores, as float32 for a float32 array. Those of a Dask array stay lazy."""
         model, (rows, options) = self.model_, self._readable(X)
         return _in_type_of(rows, model.transform(rows, **options))
 
@@ -153,7 +156,7 @@ random_state, batch_size
 
     @called_from_python
     def score_samples(self, X: Any) -> Floats:
-        """Each row's log-likelihood under probabilistic PCA."""
+        """Return each row's log-likelihood under probabilistic PCA."""
         model, (rows, options) = self.model_, self._readable(X)
         plain = replace(model, options={**model.options, "whiten": False})
         scores, measures = in_memory.diagnosed(plain, rows, options)
@@ -161,7 +164,7 @@ random_state, batch_size
         return Gaussian(model, self.noise_variance_).log_densities(scores, residuals)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
-        """The mean of `score_samples`."""
+        """Return the mean of `score_samples`, weighted by `sample_weight`."""
         densities = self.score_samples(X)
         weights: Any = row_weights(sample_weight, len(densities))
         return float(np.average(densities, weights=weights))
@@ -173,7 +176,7 @@ random_state, batch_size
         return Gaussian(self.model_, self.noise_variance_).precision()
 
     def to_sklearn(self) -> Any:
-        """A fitted `sklearn.decomposition.PCA`, which serves where streampca is not installed."""
+        """Return a fitted `sklearn.decomposition.PCA`, for use where streampca is absent."""
         model = self.model_
         other = sklearn.decomposition.PCA(model.n_components, whiten=model.options["whiten"])
         for name in (*_SHARED_WITH_SKLEARN, "n_features_in_", "feature_names_in_"):
@@ -186,7 +189,10 @@ random_state, batch_size
         return other
 
     def __getattr__(self, name: str) -> Any:
-        """Solves, if rows have come since. What the user has assigned meanwhile stays."""
+        """Solve when a fitted attribute is asked for, if rows have come since the last solve.
+
+        What the user has assigned meanwhile stays.
+        """
         if name == "model_":
             return self._as_it_stands()
         if name not in _SOLVED or "_batches" not in vars(self):
@@ -215,7 +221,7 @@ random_state, batch_size
         return len(self.components_)
 
     def _as_it_stands(self) -> Model:
-        """The model follows the attributes, since people flip the signs in `components_`."""
+        """Return the model with the present attributes, as people flip signs in `components_`."""
         check_is_fitted(self)
         model: Model = self._model
         return replace(
@@ -233,16 +239,18 @@ random_state, batch_size
         return {name: getattr(self, name) for name in _OPTIONS}
 
     def _checked(self, X: Any, **checks: Any) -> Any:
+        """Validate an array as scikit-learn does, with masked values taken for NaN."""
         values = X.astype(np.float64).filled(np.nan) if np.ma.is_masked(X) else X
         return validate_data(self, values, accept_sparse="csr", dtype="numeric", **checks)
 
     def _readable(self, X: Any) -> tuple[Any, dict[str, Any]]:
-        """With the options to read it by."""
+        """Return `X`, checked if it is in memory, and the options to read it with."""
         if is_streamed(X):
             return X, {"dataset": self.dataset}
         return self._checked(X, reset=False), {}
 
     def _with_streamed(self, batches: Batches, X: Any, weights: Any, first: bool) -> Batches:
+        """Return `batches` with the rows of a streamed input added, a tile at a time."""
         given = {"dataset": self.dataset, "weights": weights}
         how = Reading(parse_options(given, given))
         wanted = None if first else Wanted(self._columns(), "the first batch")
@@ -266,6 +274,7 @@ random_state, batch_size
             self.feature_names_in_ = np.array(columns.names, object)
 
     def _take(self, model: Model) -> None:
+        """Set the fitted attributes from a model."""
         if not model.selection.names and (columns := self._columns()).names:
             model = replace(model, selection=columns)
         assert model.column_variances is not None
@@ -284,9 +293,10 @@ random_state, batch_size
 
 
 class IncrementalPCA(PCA):
-    """`PCA` under scikit-learn's other name, which also starts the names of its outputs."""
+    """This is `PCA` under scikit-learn's other name, which also starts its outputs' names."""
 
 
 def _in_type_of(given: Any, result: Any) -> Any:
+    """Return `result` as float32 if `given` is, and as float64 otherwise."""
     is_single = getattr(given, "dtype", None) == np.float32
     return result.astype(np.float32 if is_single else np.float64, copy=False)

@@ -1,4 +1,4 @@
-"""A fit, and its model brought into line with what scikit-learn's `PCA` would hold."""
+"""This module fits, and brings the model into line with what scikit-learn's `PCA` would hold."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -23,13 +23,15 @@ from streampca.verbs.outcome import Outcome
 
 
 class _Collecting(Observer):
+    """This observer keeps warnings without showing them, so that some can be left out."""
+
     def _show_warning(self, text: str) -> None:
         pass
 
 
 @called_from_python
 def solved(data: Any, options: Mapping[str, Any]) -> Model:
-    """`n_components` may be 0 here."""
+    """Fit a model to data or to `Moments`. Unlike elsewhere, `n_components` may be 0."""
     wanted, observer = options["n_components"], _Collecting(quiet=True)
     caller = Caller(observer, machine.resident_bytes())
     given = {**options, "n_components": 1 if wanted == 0 else wanted}
@@ -55,7 +57,10 @@ def solved(data: Any, options: Mapping[str, Any]) -> Model:
 
 
 def _with_count(model: Model, count: int) -> Model:
-    """Components with no variance are arbitrary, so they are made to depend on the others alone."""
+    """Return the model with exactly `count` components.
+
+    Components with no variance are arbitrary, so they are made to depend on the others alone.
+    """
     rank = min(int((~model.below_floor).sum()), count)
     if rank == count == model.n_components:
         return model

@@ -1,1 +1,1 @@
-"""What a job writes: arrays of scores, the model file, and publishing them whole."""
+"""This package writes what a job leaves behind: arrays of scores, the model and the history."""

@@ -1,4 +1,4 @@
-"""Headings as CF coordinates, the way that xarray reads them from NetCDF and Zarr."""
+"""Headings become CF coordinates here, so that xarray reads them from NetCDF and Zarr."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -15,12 +15,21 @@ from streampca.outputs.writer import Headings, Layout
 
 @dataclass(frozen=True)
 class Coordinates:
+    """These are the names of an array's dimensions, and the variables that label them.
+
+    Each variable is ready to store: it names its dimensions, and its blocks hold text or plain
+    numbers, none of which is masked.
+    """
+
     dimensions: tuple[str, ...]
     variables: list[Labels]
 
     @classmethod
     def of(cls, layout: Layout, headings: Headings) -> "Coordinates":
-        """A dimension that gave the rows, such as time, keeps its name."""
+        """Encode the headings under names that are safe and unique.
+
+        A dimension that gave the rows, such as time, keeps its name.
+        """
         columns = headings.columns
         grid = None if columns.names else columns.grid
         dimensions, variables = _of_grid(grid, layout) if grid else ([layout.column_dimension], [])
@@ -35,16 +44,18 @@ class Coordinates:
 
     @property
     def attributes(self) -> dict[str, str]:
-        """For the array that they describe."""
+        """These are the attributes that tie the coordinates to the array that they describe."""
         names = [each.name for each in self.variables if not is_dimension(each)]
         return {"coordinates": " ".join(names)} if names else {}
 
 
 def is_dimension(variable: Labels) -> bool:
+    """Tell whether a variable is the coordinate of the dimension that has its name."""
     return variable.dimensions == (variable.name,)
 
 
 def unique_names(names: Iterable[str], taken: Iterable[str]) -> list[str]:
+    """Append underscores to each name until it differs from `taken` and from those before it."""
     unique, seen = [], set(taken)
     for name in names:
         while name in seen:
@@ -55,11 +66,12 @@ def unique_names(names: Iterable[str], taken: Iterable[str]) -> list[str]:
 
 
 def _of_grid(grid: Grid, layout: Layout) -> tuple[list[str], list[Labels]]:
-    own = [name or f"dim_{axis}" for axis, name in enumerate(grid.dimensions)]
-    everything = list(dict.fromkeys([*own, *grid.coordinates]))
-    safe = unique_names(map(safe_name, everything), (layout.name, "row"))
-    names = dict(zip(everything, safe, strict=True))
-    dimensions = unique_names((names[name] for name in own), ())
+    """Return the dimensions of the columns' grid, and its coordinates as variables."""
+    axis_names = [name or f"dim_{axis}" for axis, name in enumerate(grid.dimensions)]
+    all_names = list(dict.fromkeys([*axis_names, *grid.coordinates]))
+    safe = unique_names(map(safe_name, all_names), (layout.name, "row"))
+    names = dict(zip(all_names, safe, strict=True))
+    dimensions = unique_names((names[name] for name in axis_names), ())
     variables = [
         _encoded(
             Labels.of(names[name], each.values, attributes=each.attributes),
@@ -71,6 +83,11 @@ def _of_grid(grid: Grid, layout: Layout) -> tuple[list[str], list[Labels]]:
 
 
 def _encoded(labels: Labels, dimensions: tuple[str, ...]) -> Labels:
+    """Return labels as a variable along `dimensions`, with a fill value where they are masked.
+
+    Integers and booleans are read once here, to learn whether they need a `_FillValue`. That
+    attribute is a number, unlike the others.
+    """
     if labels.dtype.kind == "M":
         labels = _as_time_counts(labels)
     attributes: dict[str, Any] = dict(labels.attributes)
@@ -91,6 +108,7 @@ def _encoded(labels: Labels, dimensions: tuple[str, ...]) -> Labels:
 
 
 def _as_time_counts(labels: Labels) -> Labels:
+    """Return times as CF counts of the largest unit that holds them all, with NaT masked."""
     unit, units = times.coarsest_unit(labels.blocks())
 
     def blocks() -> Iterator[Array]:

@@ -1,7 +1,7 @@
-"""Gathering consecutive rows into whole chunks, so that each chunk has one writer.
+"""This module gathers consecutive rows into whole chunks, so that each chunk has one writer.
 
-A task's rows need not start or end at a chunk's edge. It writes the chunks that are all its
-own, and hands back the rows at either end for the coordinator to join with its neighbours'.
+A task's rows need not start or end at a chunk's edge. It writes the chunks that are all its own,
+and hands back the rows at either end for the coordinator to join with its neighbours'.
 """
 
 import operator
@@ -17,18 +17,21 @@ from streampca.core.model.affine import VALUES
 from streampca.outputs.writer import Writer
 from streampca.storage.overlap import overlapped
 
-_READS_IN_FLIGHT = 2  # no more than pass 2 has budgeted for
+_READS_IN_FLIGHT = 2  # no more than the mapping pass has budgeted for
 
 
 class RowCounts(NamedTuple):
+    """These count the rows written, the blank ones, and those past the control limits."""
+
     rows: int = 0
-    blank: int = 0  # all NaN
+    blank: int = 0  # rows that are all NaN
     past_t2: int = 0
     past_spe: int = 0
     past_either: int = 0
 
     @classmethod
     def of(cls, records: Array, limits: Mapping[str, float]) -> "RowCounts":
+        """Count a chunk's rows. `limits` is empty, or holds that of T² and then that of SPE."""
         values = records[VALUES]
         blank = np.isnan(values[np.isnan(values[:, 0])]).all(axis=1)
         past = [records[name] > limit for name, limit in limits.items()]
@@ -55,7 +58,10 @@ Handed = Written | Array
 
 
 class ChunkFiller:
-    """Takes the rows of `writer`'s array from `row` on. With `write=False` it hands back all."""
+    """A filler takes the rows of `writer`'s array from `row` on, and writes each whole chunk.
+
+    It holds a buffer of one chunk. With `write=False` it writes nothing, and hands back all rows.
+    """
 
     def __init__(self, writer: Writer, row: int, write: bool = True) -> None:
         self._writer, self._write = writer, write
@@ -65,6 +71,7 @@ class ChunkFiller:
         self._handed: list[Handed] = []
 
     def put(self, rows: Array) -> None:
+        """Copy in the next rows, as records, and release each chunk whose end they reach."""
         chunk_rows = self._layout.chunk_rows
         while len(rows):
             filled = self._row - self._start
@@ -81,13 +88,17 @@ class ChunkFiller:
         self._start = self._row = row
 
     def take_handed(self, *, last: bool = False) -> list[Handed]:
-        """What has been written or set aside since the last call, in the order of its rows."""
+        """Return what was written or set aside since the last call, in the order of its rows.
+
+        With `last=True`, that includes the rows of a chunk that is not yet full.
+        """
         if last and self._row > self._start:
             self._release(write=False)
         handed, self._handed = self._handed, []
         return handed
 
     def _release(self, write: bool) -> None:
+        """Empty the buffer, either by writing its rows or by setting a copy aside."""
         rows = self._buffer[: self._row - self._start]
         if write:
             self._writer.write(self._start, rows)
@@ -101,7 +112,7 @@ class ChunkFiller:
 
 
 def is_intact(writer: Writer, written: Written) -> bool:
-    """Whether the chunks that a checkpoint vouches for read back as they were written."""
+    """Tell whether the chunks that a checkpoint vouches for read back as they were written."""
     step = writer.layout.chunk_rows
     starts = range(0, written.stop, step)
 

@@ -1,4 +1,4 @@
-"""The writer for each suffix. Its libraries load only when it is asked for."""
+"""Each suffix has a writer, whose libraries are imported only when it is asked for."""
 
 from pkgutil import resolve_name
 

@@ -1,4 +1,4 @@
-"""HDF5 that follows NetCDF 4's conventions, and so serves for both."""
+"""This module writes HDF5 that follows NetCDF 4's conventions, and so serves for both."""
 
 from pathlib import Path
 from typing import Any, Self
@@ -16,6 +16,8 @@ _METADATA_CACHE_BYTES = 1 << 20  # text passes through it
 
 
 class Hdf5Writer(FlatWriter):
+    """This writer lays the file out with h5py, and then fills its arrays as plain bytes."""
+
     @classmethod
     def create(cls, target: Target, work: Path, layout: Layout, headings: Headings) -> Self:
         coordinates = Coordinates.of(layout, headings)
@@ -57,6 +59,7 @@ class Hdf5Writer(FlatWriter):
 
 
 def _create_flat(file: h5py.File, name: str, shape: tuple[int, ...], dtype: Any) -> h5py.Dataset:
+    """Create a contiguous dataset and allocate it at once, so that it has an offset to write at."""
     properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
     properties.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
     return file.create_dataset(name, shape, dtype, dcpl=properties, fill_time="never")
@@ -75,9 +78,10 @@ def _write_variable(file: h5py.File, variable: Labels) -> None:
 
 
 def _scale(file: h5py.File, name: str, length: int) -> h5py.Dataset:
+    """Make the dimension scale `name`, from the coordinate of that name if there is one."""
     if name in file:
         file[name].make_scale(name)
-    else:  # NetCDF's way to name a dimension that has no coordinate. It stores no values.
+    else:  # This is how NetCDF names a dimension that has no coordinate. It stores no values.
         bare = f"This is a netCDF dimension but not a netCDF variable.{length:10}"
         file.create_dataset(name, (length,), "f4").make_scale(bare)
     return file[name]

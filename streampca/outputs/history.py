@@ -1,4 +1,4 @@
-"""A nightly job's history: one line of JSON for each run."""
+"""A nightly job's history holds one line of JSON for each run."""
 
 import json
 import os
@@ -11,6 +11,7 @@ HISTORY, CURRENT_MODEL = "history.jsonl", "model.h5"  # side by side
 
 
 def append_run(path: Path, record: Mapping[str, Any]) -> None:
+    """Append a record durably, on a line of its own even if a crash has torn the last one."""
     with path.open("a+b") as file:
         file.seek(max(file.tell() - 1, 0))
         separator = b"" if file.read(1) in (b"", b"\n") else b"\n"
@@ -20,7 +21,7 @@ def append_run(path: Path, record: Mapping[str, Any]) -> None:
 
 
 def read_history(path: Path) -> Iterator[dict[str, Any]]:
-    """Without a line that a crash has torn."""
+    """Yield the runs, oldest first, and skip any line that a crash has torn."""
     with suppress(FileNotFoundError), path.open("rb") as file:
         for line in file:
             with suppress(ValueError):

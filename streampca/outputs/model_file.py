@@ -1,4 +1,4 @@
-"""The model file: plain HDF5, laid out as `docs/files.md` says."""
+"""The model file is plain HDF5, laid out as `docs/files.md` says."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -35,7 +35,7 @@ _CHUNK_BYTES = 1 << 19
 
 
 def write_model(model: Model, path: Path) -> None:
-    """The file holds no time, so the same job gives the same bytes."""
+    """Write a model to a local path. The file holds no time, so a job always gives equal bytes."""
     # The 1.8 format puts a checksum on metadata, and any HDF5 since 2008 reads it.
     with (
         path.open("w+b") as raw,
@@ -63,7 +63,10 @@ def write_model(model: Model, path: Path) -> None:
 
 
 def _oldest_format_for(model: Model) -> int:
-    """A reader that passed over steps, weights or a rotation would give wrong scores."""
+    """Return the oldest format version whose readers understand all of this model.
+
+    A reader that passed over steps, weights or a rotation would give wrong scores.
+    """
     if model.rotation is not None:
         return 3
     return 2 if model.steps or model.column_weights is not None else 1
@@ -98,13 +101,14 @@ def _write_steps(group: h5py.Group, stored: Mapping[str, Any]) -> None:
 
 
 def _write_array(group: h5py.Group, name: str, values: Array | tuple[str, ...] | None) -> None:
+    """Write an array in checksummed chunks, a scalar as an attribute, and nothing for None."""
     if values is None:
         return
     array = np.array(values, TEXT) if isinstance(values, tuple) else values
     if array.ndim == 0:
         group.attrs[name] = array.item() if array.dtype.kind == "U" else array
         return
-    if array.dtype == TEXT:  # of a fixed length, since other text cannot have a checksum
+    if array.dtype == TEXT:  # only text of a fixed length can have a checksum
         encoded = np.array([text.encode() for text in array.flat]).reshape(array.shape)
         array = encoded.astype(h5py.string_dtype(length=encoded.itemsize))
     chunks: list[int] = []
@@ -124,7 +128,10 @@ def is_model(raw: IO[bytes]) -> bool:
 
 
 def read_model(raw: IO[bytes], name: object, *, with_moments: bool = True) -> Model:
-    """`with_moments=False` saves their 8n² bytes, where only the components are needed."""
+    """Read a model from an open file, which errors call `name`.
+
+    `with_moments=False` saves the moments' 8n² bytes, where only the components are needed.
+    """
     with _open(raw, name) as file:
         moments = None
         if with_moments and "moments" in file:
@@ -138,7 +145,7 @@ def read_model(raw: IO[bytes], name: object, *, with_moments: bool = True) -> Mo
         group = file.get("selection", {})
         selection = _read_selection(group, int(file.attrs["input_columns"]))
         used = np.searchsorted(selection.places, _read_array(file["column_index"]))
-        # With no counts, a column can only have been left out for being all gaps.
+        # In a file with no counts of gaps, a column was only left out if it was all missing.
         implied_gaps = np.where(np.isin(np.arange(len(selection)), used), 0, parts["rows"])
         return Model(
             **parts,
@@ -193,6 +200,7 @@ def _read_array(dataset: h5py.Dataset) -> Array:
 
 @contextmanager
 def _open(raw: IO[bytes], name: object) -> Iterator[h5py.File]:
+    """Open a model file, and refuse it if it is too new or proves damaged while it is read."""
     try:
         with h5py.File(raw, "r", rdcc_nbytes=0) as file:
             version = file.attrs.get("format_version")

@@ -1,4 +1,4 @@
-"""NumPy's `.npy` files."""
+"""This module writes NumPy's `.npy` files."""
 
 from pathlib import Path
 from typing import Self
@@ -11,6 +11,8 @@ from streampca.storage.targets.target import Target
 
 
 class NpyWriter(FlatWriter):
+    """This writer stores the values alone, since the format has room for only one array."""
+
     holds_labels = False
 
     @classmethod

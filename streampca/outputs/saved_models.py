@@ -22,7 +22,10 @@ def save_model(model: Model, path: str | os.PathLike[str], *, overwrite: bool) -
 
 
 def publish_model(make: Callable[[], Model], target: Target, *, overwrite: bool) -> Model:
-    """`make` is called only once the target is held, and known to be free."""
+    """Make a model, publish it whole at `target`, and return it.
+
+    `make` is called only once the target is claimed, and known to be free.
+    """
     with claim(target) as work:
         target.check_replaceable(overwrite)
         model = make()
@@ -53,6 +56,7 @@ def as_model(model: Model | str | os.PathLike[str]) -> Model:
 
 
 def holds_model(place: Place) -> bool:
+    """Tell whether `place` is a model file, from its attributes alone."""
     if not place.is_file():
         return False
     with reading(place), place.open() as file:

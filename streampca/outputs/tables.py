@@ -1,4 +1,4 @@
-"""Parquet and CSV. These can only be written in order, so the values gather in a scratch file."""
+"""Parquet and CSV can only be written in order, so their values gather in a scratch file first."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
@@ -28,13 +28,15 @@ except ImportError:
 pa.array([])  # Arrow imports pandas, if it is there, on first use. The budget has to see that.
 
 _VALUES_AT_ONCE = 1 << 20
-_BYTES_A_VALUE, _BYTES_A_COLUMN, _LIBRARY_BYTES = 32, 8000, 30_000_000
-_BYTES_A_COLUMN_CHUNK = 1500  # in a Parquet file's footer, which is held until the end
+_BYTES_PER_VALUE, _BYTES_PER_COLUMN, _LIBRARY_BYTES = 32, 8000, 30_000_000
+_BYTES_PER_COLUMN_CHUNK = 1500  # in a Parquet file's footer, which is held until the end
 _FORMULA = r"^(\s*[=+\-@]|[\t\r])"
 
 
 @dataclass(frozen=True)
 class _TableWriter(FlatWriter):
+    """This writer fills the scratch file at `path`, and `finish` makes the table `staged` of it."""
+
     staged: Path
 
     @classmethod
@@ -54,7 +56,7 @@ class _TableWriter(FlatWriter):
     @staticmethod
     def finishing_bytes(rows: int, columns: int) -> int:
         values = min(rows, _rows_at_once(columns)) * columns
-        return _LIBRARY_BYTES + _BYTES_A_VALUE * values + _BYTES_A_COLUMN * columns
+        return _LIBRARY_BYTES + _BYTES_PER_VALUE * values + _BYTES_PER_COLUMN * columns
 
     def finish(self, headings: Headings) -> None:
         columns = [*self._value_names(headings), *self.layout.limits]
@@ -66,7 +68,7 @@ class _TableWriter(FlatWriter):
         self.path.unlink(missing_ok=True)
 
     def _parts(self, headings: Headings) -> Iterator[list[Any]]:
-        """At least one, even with no rows."""
+        """Yield the Arrow columns of each batch of rows. Even with no rows, there is one batch."""
         rows, columns = self.layout.shape
         step = _rows_at_once(columns)
         blocks = [(each, each.in_blocks_of(step)) for each in headings.labels]
@@ -93,9 +95,11 @@ class _TableWriter(FlatWriter):
 
 
 class ParquetWriter(_TableWriter):
+    """This writer makes a row group of each batch, and gives labels back their Arrow types."""
+
     @staticmethod
     def finishing_bytes(rows: int, columns: int) -> int:
-        footer = _BYTES_A_COLUMN_CHUNK * columns * -(-rows // _rows_at_once(columns))
+        footer = _BYTES_PER_COLUMN_CHUNK * columns * -(-rows // _rows_at_once(columns))
         return _TableWriter.finishing_bytes(rows, columns) + footer
 
     def _label_column(self, labels: Labels, block: Array) -> Any:
@@ -122,14 +126,16 @@ class ParquetWriter(_TableWriter):
         ) as writer:
             while table is not None:
                 writer.write_table(table)
-                del table
+                del table  # before the next is built
                 table = next(tables, None)
 
 
 class CsvWriter(_TableWriter):
+    """This writer spells times as text, and escapes text that looks like a formula."""
+
     def _label_column(self, labels: Labels, block: Array) -> Any:
         if block.dtype == TEXT:
-            return _not_formulas(_as_arrow(block))
+            return _escape_formulas(_as_arrow(block))
         if block.dtype.kind != "M":
             return _as_arrow(block)
         text = _as_arrow(labels.as_text(block))
@@ -142,7 +148,7 @@ class CsvWriter(_TableWriter):
 
     def _write(self, file: IO[bytes], tables: Iterator[Any]) -> None:
         for index, table in enumerate(tables):
-            names = _not_formulas(pa.array(table.column_names)).to_pylist()
+            names = _escape_formulas(pa.array(table.column_names)).to_pylist()
             batch_rows = max(_rows_at_once(len(names)) // 16, 1)
             options = pa_csv.WriteOptions(include_header=not index, batch_size=batch_rows)
             pa_csv.write_csv(table.rename_columns(names), file, options)
@@ -153,12 +159,15 @@ def _rows_at_once(columns: int) -> int:
 
 
 def _as_arrow(block: Array) -> Any:
-    values, absent = np.ma.getdata(block), np.ma.getmaskarray(block)
+    values, missing = np.ma.getdata(block), np.ma.getmaskarray(block)
     if values.dtype.kind == "M" and values.dtype != "M8[D]":
         values = values.astype(np.promote_types(values.dtype, "M8[s]"))
-    return pa.array(values, pa.string() if values.dtype == TEXT else None, mask=absent)
+    return pa.array(values, pa.string() if values.dtype == TEXT else None, mask=missing)
 
 
-def _not_formulas(texts: Any) -> Any:
-    """A spreadsheet runs a cell that starts like a formula, quoted or not."""
+def _escape_formulas(texts: Any) -> Any:
+    """Put an apostrophe before each text that starts like a formula.
+
+    A spreadsheet would run such a cell, quoted or not.
+    """
     return pc.replace_substring_regex(texts, _FORMULA, r"'\1", max_replacements=1)

@@ -1,4 +1,4 @@
-"""Writing a large 2-D array a chunk of rows at a time, from any thread and in any order."""
+"""A writer stores a large 2-D array a chunk of rows at a time, from any thread, in any order."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,7 @@ from streampca.storage.targets.target import Target
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
-    """The array to write. Formats that have no place for the names leave them out."""
+    """A layout describes the array to write. Formats with no place for its names leave them out."""
 
     name: str
     column_dimension: str
@@ -26,16 +26,17 @@ class Layout:
     dtype: np.dtype[Any]  # little-endian
     chunk_rows: int
     attributes: Mapping[str, str]
-    limits: Mapping[str, float] = field(default_factory=dict)  # of the measures that go beside it
+    limits: Mapping[str, float] = field(default_factory=dict)  # control limits, by measure
     confidence: float | None = None
 
     @property
     def record(self) -> np.dtype[Any]:
+        """This is the structured type of one row: its values, and any measures beside them."""
         return record_type(self.shape[1], self.dtype, bool(self.limits))
 
     @property
     def arrays(self) -> dict[str, str]:
-        """The name of the array for each field of a record."""
+        """This gives the name of the stored array for each field of a record."""
         return {VALUES: self.name} | {name: name for name in self.limits}
 
     def measure_attributes(self, name: str) -> dict[str, Any]:
@@ -47,13 +48,14 @@ class Layout:
         return self.shape[0], *self.cells
 
     def check_same(self, shape: Sequence[int], dtype: np.dtype[Any]) -> None:
+        """Raise `ValueError` unless a stored array has this layout's shape and type."""
         if tuple(shape) != self.stored_shape or dtype.name != self.dtype.name:
             raise ValueError(f"it holds {shape} {dtype}, not {self.stored_shape} {self.dtype}")
 
 
 @dataclass(frozen=True)
 class Headings:
-    """What its rows and columns are called. These stay with the process that made the writer."""
+    """Headings name an array's rows and columns. They stay in the process that made the writer."""
 
     labels: Sequence[Labels]
     columns: Columns
@@ -63,13 +65,12 @@ class Headings:
 
 @dataclass(frozen=True)
 class Writer(ABC):
-    """Picklable, and holds no file open. Each chunk must have one writer."""
+    """A writer can be pickled, and holds no file open. Each chunk must have only one writer."""
 
     layout: Layout
 
-    # Whether several machines may write to it at once.
-    distributed: ClassVar[bool] = False
-    holds_labels: ClassVar[bool] = True  # and measures
+    distributed: ClassVar[bool] = False  # whether several machines may write to it at once
+    holds_labels: ClassVar[bool] = True  # whether it has room for labels and measures
 
     @classmethod
     @abstractmethod
@@ -79,7 +80,7 @@ class Writer(ABC):
     @classmethod
     @abstractmethod
     def reopen(cls, target: Target, work: Path, layout: Layout) -> Self:
-        """For the array that `create` staged earlier. Raises if that is damaged."""
+        """Return a writer for the array that `create` staged earlier, or raise if it is damaged."""
 
     def write(self, first_row: int, records: Array) -> None:
         """Write one whole chunk, of which the last may be short."""
@@ -99,22 +100,23 @@ class Writer(ABC):
 
     @abstractmethod
     def _read_field(self, name: str, first_row: int, rows: int) -> Array:
-        """As bytes."""
+        """Return one field of these rows, as a flat array of bytes."""
 
     @staticmethod
     def finishing_bytes(rows: int, columns: int) -> int:
+        """Return the memory that `finish` needs for an array of this shape."""
         return 0
 
     def finish(self, headings: Headings) -> None:  # noqa: B027
         """Once every chunk is written, make what is staged ready to publish. It may be repeated."""
 
     def clean_up(self) -> None:  # noqa: B027
-        """Once it is published."""
+        """Remove any scratch files, once the output is published."""
 
 
 @dataclass(frozen=True)
 class FlatWriter(Writer):
-    """Each field is plain bytes from its offset on, so threads write them with no lock."""
+    """This writer keeps each field as plain bytes from its offset on, so threads need no lock."""
 
     path: Path
     offsets: Mapping[str, int]

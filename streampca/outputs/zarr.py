@@ -1,4 +1,4 @@
-"""Zarr v3 with a checksum on each chunk, and no compression: scores barely compress."""
+"""This module writes Zarr v3 with checksums, and no compression: scores barely compress."""
 
 import json
 from collections.abc import Mapping
@@ -23,6 +23,8 @@ Metadata = dict[str, Any]
 
 @dataclass(frozen=True)
 class ZarrWriter(Writer):
+    """This writer stores each chunk as a file of its own, so many machines can write at once."""
+
     home: Path | Url  # the store that takes the chunks
 
     distributed = True
@@ -106,12 +108,13 @@ def _write_variable(variable: Labels, folder: Path | Url) -> None:
 
 
 def _write_chunk(path: Path | Url, chunk: Array) -> None:
+    """Write a chunk's bytes, and after them their CRC-32C."""
     data = chunk.ravel().view(np.uint8)
     path.write_bytes(b"".join([data.data, _crc32c(data)]))
 
 
 def _padded(chunk: Array, length: int, fill: Any) -> Array:
-    """Zarr stores even the last chunk at full size."""
+    """Pad a chunk to `length` rows, since Zarr stores even the last one at full size."""
     if len(chunk) == length:
         return chunk
     padded = np.full((length, *chunk.shape[1:]), fill, chunk.dtype)
@@ -126,6 +129,7 @@ def _array(
     dimensions: tuple[str | None, ...],
     attributes: Mapping[str, Any],
 ) -> Metadata:
+    """Return the contents of an array's `zarr.json`."""
     is_text = dtype == TEXT
     serializer = {"name": "bytes", "configuration": {"endian": "little"}}
     return {
@@ -146,6 +150,7 @@ def _array(
 
 
 def _group(arrays: Metadata, attributes: Mapping[str, str]) -> Metadata:
+    """Return the contents of the root's `zarr.json`, which repeats that of each array."""
     consolidated = {"kind": "inline", "must_understand": False, "metadata": arrays}
     return {
         "zarr_format": 3,

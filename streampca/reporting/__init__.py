@@ -1,1 +1,1 @@
-"""Plots, the HTML report, and a model's summary in a notebook."""
+"""This package makes the plots, the HTML report, and a model's summary in a notebook."""

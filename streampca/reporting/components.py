@@ -1,4 +1,4 @@
-"""What each component is made of, as rows of a table."""
+"""This module says what each component is made of, as the rows of a table."""
 
 from dataclasses import dataclass
 
@@ -14,6 +14,8 @@ _COLUMNS_NAMED = 3
 
 @dataclass(frozen=True)
 class ComponentRow:
+    """A row gives one component's variance, any caution about it, and its strongest columns."""
+
     number: int
     variance: float
     sampling_error: float
@@ -43,11 +45,12 @@ def component_rows(model: Model, most: int) -> list[ComponentRow]:
 
 
 def strongest(model: Model, index: int, count: int) -> Array:
-    """The positions of a component's largest loadings in magnitude."""
+    """Return the positions of a component's `count` loadings of largest magnitude, in order."""
     return np.argsort(-np.abs(model.components[index]), kind="stable")[:count]
 
 
 def column_name(model: Model, position: int) -> str:
+    """Return a short name for one of the model's columns: its own, its cell's, or its number."""
     if model.column_names:
         return wording.shortened(model.column_names[position])
     place, _, cell = model.selection.described(int(model.used[position])).partition(" ")

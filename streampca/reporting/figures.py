@@ -1,4 +1,4 @@
-"""The report's figures, as SVG to put straight into the page."""
+"""The report's figures are drawn as SVG, to be put straight into the page."""
 
 import io
 import warnings
@@ -31,13 +31,14 @@ _STYLE = {
 
 
 def score_axes(model: Model) -> list[tuple[int, ...]]:
-    """The components of each density plot."""
+    """Return the indices of the components that each density plot shows."""
     return [pair for pair in _SCORE_AXES if pair[1] < model.n_components] or [(0,)]
 
 
 def draw_all(
     model: Model, densities: Densities | None, chart: ControlChart | None, nights: Sequence[PastRun]
 ) -> dict[str, Markup]:
+    """Draw each figure for which there is data, and return them by their names in the template."""
     panels = [partial(draw, model=model) for draw in (plots.draw_scree, plots.draw_cumulative)]
     figures = {"scree": _svg(panels, 2, 3.1)}
     indices = range(min(model.n_components, _MOST_LOADINGS))
@@ -58,7 +59,7 @@ def draw_all(
 
 
 def _svg(panels: Sequence[Callable[[plots.Axes], None]], across: int, inches: float) -> Markup:
-    """`inches` is the height of a panel."""
+    """Draw the panels in a grid that is `across` of them wide. `inches` is the height of each."""
     down, text = -(-len(panels) // across), io.StringIO()
     with style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")

@@ -1,4 +1,4 @@
-"""A component laid out as a picture, where the columns lie on a grid of two or more axes."""
+"""A component is laid out as a picture where the columns lie on a grid of two or more axes."""
 
 from dataclasses import dataclass
 
@@ -14,6 +14,8 @@ _MOST_PIXELS = 40_000
 
 @dataclass(frozen=True)
 class Side:
+    """A side is one axis of the grid. It `rises` if its coordinate grows with the index."""
+
     name: str
     length: int
     values: Array | None  # of its own coordinate, if it has one
@@ -23,18 +25,25 @@ class Side:
 
 @dataclass(frozen=True)
 class Picture:
+    """A picture holds a component's loadings on two axes of the grid, and NaN for any gap."""
+
     values: Floats  # perhaps averaged over blocks of cells
     sides: tuple[Side, Side]  # vertical and horizontal
-    where: str  # along any further axes
+    where: str  # the slice taken along any further axes
 
 
 def has_pictures(model: Model) -> bool:
+    """Tell whether the columns have no names, and lie on a grid with two axes longer than 1."""
     grid = model.selection.grid
     return not model.column_names and bool(grid and sum(n > 1 for n in grid.shape) >= 2)
 
 
 def picture_of(model: Model, index: int) -> Picture:
-    """Of more than two axes, it shows the slice that holds most of the component."""
+    """Lay a component out on the grid, without its column weights.
+
+    Latitude and longitude are shown if there are any, and otherwise the longest axes. Along any
+    further axes, the slice that holds most of the component is taken.
+    """
     grid = model.selection.grid
     assert grid is not None
     loadings = model.components[index] * unweighting(model)
@@ -54,10 +63,11 @@ def picture_of(model: Model, index: int) -> Picture:
         for axis, at in zip(others, cell, strict=True)
         if sides[axis].length > 1
     )
-    return Picture(_reduced(cube[cell]), (sides[shown[0]], sides[shown[1]]), ", ".join(where))
+    return Picture(_downsampled(cube[cell]), (sides[shown[0]], sides[shown[1]]), ", ".join(where))
 
 
 def label_at(side: Side, place: int) -> str:
+    """Return the text for an index along a side: its coordinate there, or the index itself."""
     value = place if side.values is None else side.values[place]
     return f"{value:.4g}" if isinstance(value, np.floating) else str(value)
 
@@ -83,7 +93,8 @@ def _side(grid: Grid, axis: int) -> Side:
 
 
 @np.errstate(invalid="ignore")
-def _reduced(values: Floats) -> Floats:
+def _downsampled(values: Floats) -> Floats:
+    """Average blocks of cells, passing over NaN, so that about `_MOST_PIXELS` at most remain."""
     step = int(np.ceil(np.sqrt(values.size / _MOST_PIXELS)))
     sums, counts = np.nan_to_num(values), np.isfinite(values).astype(np.float64)
     for axis, length in enumerate(values.shape):

@@ -1,4 +1,4 @@
-"""What the report shows of a nightly job's history."""
+"""This module picks out what the report shows of a nightly job's history."""
 
 from collections import deque
 from collections.abc import Iterable, Mapping
@@ -17,6 +17,8 @@ _MEASURES = {
 
 @dataclass(frozen=True)
 class PastRun:
+    """A past run has its measures of drift, by the titles of their plots, and its alerts."""
+
     run: int
     time: str
     measures: Mapping[str, float | None]
@@ -24,7 +26,10 @@ class PastRun:
 
 
 def nights_in(runs: Iterable[Record]) -> list[PastRun]:
-    """The latest runs that measured anything. One that was held has the number that it missed."""
+    """Return the latest runs that measured anything, oldest first.
+
+    A run that was held takes the number that it would have been published under.
+    """
     nights = (
         PastRun(
             run["run"] + 1 if run["status"] == "held" else run["run"],

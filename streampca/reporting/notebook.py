@@ -1,4 +1,4 @@
-"""A model, as Jupyter shows it. This needs no extra."""
+"""This module renders a model as Jupyter shows it, and needs no extra."""
 
 from streampca.core.model.data import Model
 from streampca.reporting.components import component_rows

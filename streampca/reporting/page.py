@@ -1,4 +1,4 @@
-"""The report: one HTML page that needs nothing beside it."""
+"""The report is one HTML page that needs nothing beside it."""
 
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import nullcontext
@@ -32,7 +32,10 @@ _MOST_COMPONENTS, _MOST_LISTED = 200, 50
 
 
 def report_target(name: PathLike, options: Options, others: Collection[str]) -> Target:
-    """Checked, as far as can be done without writing. `others` are the job's own addresses."""
+    """Return the report's target, checked as far as can be done without writing.
+
+    `others` are the job's own addresses, which the report must not replace.
+    """
     target = target_named(name)
     if target.suffix not in (".html", ".htm"):
         raise InputError(f"{target} is to hold a report. End its name in .html.")
@@ -51,7 +54,11 @@ def write_report(
     budget: Budget | None = None,
     runs: Iterable[Record] = (),
 ) -> None:
-    """Without `budget`, a job's plan has allowed for it. `runs` are a nightly job's history."""
+    """Write and publish the page for a model, and for its scores unless they are None.
+
+    `budget` is None where a job's plan has allowed for the report. `runs` are a nightly job's
+    history.
+    """
     with claim(target) as work:
         target.check_replaceable(options.overwrite)
         with nullcontext() if scores is None else Scores.open(model, scores, observer) as opened:
@@ -113,6 +120,7 @@ def _left_out(model: Model) -> Facts:
 
 
 def _listed(name: str, texts: Sequence[str]) -> Facts:
+    """Return a fact for each of the first `_MOST_LISTED` texts, and one that counts the rest."""
     if len(texts) > _MOST_LISTED:
         texts = [*texts[:_MOST_LISTED], f"and {len(texts) - _MOST_LISTED:,} more"]
     return [(name, text) for text in texts]

@@ -1,4 +1,4 @@
-"""The plots. Each draws on axes that it is given. Importing this imports matplotlib."""
+"""Each plot draws on the axes that it is given. Importing this module imports matplotlib."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -31,13 +31,14 @@ _USERS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
 def new_axes() -> Axes:
-    """In a figure of pyplot's, so that a notebook shows it."""
+    """Return axes in a new figure of pyplot's, so that a notebook shows it."""
     from matplotlib import pyplot
 
     return pyplot.subplots(layout="constrained")[1]
 
 
 def index_of(model: Model, number: Any) -> int:
+    """Return the index of a component that the user counts from 1, or refuse the number."""
     if not isinstance(number, int | np.integer) or not 1 <= number <= model.n_components:
         raise InputError(
             f"The model has no component {number!r}. Give one from 1 to {model.n_components}."
@@ -46,7 +47,7 @@ def index_of(model: Model, number: Any) -> int:
 
 
 def draw_scree(axes: Axes, model: Model) -> None:
-    """With some of the components that were not kept, where those are known."""
+    """Draw each component's share of the variance, and of some that were not kept, if known."""
     kept, total = model.n_components, model.total_variance or 1
     shares = model.spectrum[: kept + max(kept // 2, 5)] / total
     numbers = np.arange(1, len(shares) + 1)
@@ -86,6 +87,7 @@ def draw_loadings(axes: Axes, model: Model, index: int) -> None:
 
 
 def draw_density(axes: Axes, model: Model, densities: Densities, shown: tuple[int, ...]) -> None:
+    """Draw a histogram of the scores along the one or two components in `shown`."""
     counts, edges = densities.counts[shown], [densities.edges[index] for index in shown]
     axes.set_xlabel(_component_title(model, shown[0]))
     if len(shown) == 1:
@@ -106,6 +108,7 @@ def draw_density(axes: Axes, model: Model, densities: Densities, shown: tuple[in
 
 @np.errstate(invalid="ignore")
 def draw_control(axes: Axes, chart: ControlChart, name: str) -> None:
+    """Draw the control chart of the measure `name`, with a point for each bucket of rows."""
     series, step = chart.series[name], chart.bucket_rows
     rows, means = np.arange(len(series.sums)) * step, series.sums / chart.rows_in_bucket
     if step > 1:
@@ -122,6 +125,7 @@ def draw_control(axes: Axes, chart: ControlChart, name: str) -> None:
 
 
 def draw_nights(axes: Axes, nights: Sequence[PastRun], title: str) -> None:
+    """Draw the measure called `title` for each run, and mark the runs that raised an alert."""
     runs = np.array([night.run for night in nights])
     values = np.array([night.measures[title] for night in nights], float)
     marker = "." if len(runs) <= _MOST_MARKED else ""
@@ -158,6 +162,7 @@ def _draw_picture(axes: Axes, model: Model, index: int, title: str) -> None:
 
 
 def _by_component(axes: Axes, measure: str) -> None:
+    """Label and format axes that show a share, called `measure`, against the component."""
     axes.set(xlabel="Component", ylabel=measure)
     axes.set_ylim(bottom=0)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))

@@ -1,4 +1,4 @@
-"""Boiling any number of scores down to what a plot can show, in a few sweeps over them."""
+"""This module boils any number of scores down to what a plot can show, in a few passes."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -28,6 +28,8 @@ _MOST_BUCKETS, _WORST_ROWS, _MOST_LABELS = 800, 20, 4
 
 @dataclass(frozen=True)
 class Densities:
+    """These are histograms of the scores, each along one or two components."""
+
     rows: int
     beyond: int  # rows that are counted in a bin at the edge
     edges: Mapping[int, Floats]  # for each component, counted from 0
@@ -35,7 +37,11 @@ class Densities:
 
 
 class Series:
-    """One measure along the rows, in buckets of consecutive ones."""
+    """A series follows one measure along the rows, in buckets of consecutive ones.
+
+    `largest` and `sums` have a value for each bucket, and `worst` for each of the chart's
+    `worst_rows`. `past` counts the rows that are past the control limit.
+    """
 
     def __init__(self, limit: float, buckets: int) -> None:
         self.limit, self.past = limit, 0
@@ -44,10 +50,13 @@ class Series:
 
     @np.errstate(all="ignore")
     def excess(self, values: Floats) -> Floats:
+        """Return values as multiples of the control limit, with 0 where that is undefined."""
         return np.nan_to_num(values / self.limit, posinf=np.inf)
 
 
 class ControlChart:
+    """A chart holds a series for each measure, and the rows that are farthest past a limit."""
+
     def __init__(self, rows: int, limits: Mapping[str, float]) -> None:
         self.bucket_rows = -(-rows // _MOST_BUCKETS)
         buckets = -(-rows // self.bucket_rows)
@@ -56,6 +65,7 @@ class ControlChart:
         self.worst_rows: Array = np.empty(0, int)
 
     def add(self, rows: Array, measures: Mapping[str, Floats]) -> None:
+        """Add the measures of one or more rows, which are given by their numbers."""
         buckets, length = rows // self.bucket_rows, len(self.rows_in_bucket)
         self.rows_in_bucket += np.bincount(buckets, minlength=length)
         for name, series in self.series.items():
@@ -74,6 +84,8 @@ class ControlChart:
 
 
 class Scores:
+    """These are a model's scores, open for reading a tile at a time, with their row labels."""
+
     def __init__(self, model: Model, rows: PreparedRows) -> None:
         self._model, self.stack = model, rows.stack
         self._labels = {each.name: each for each in rows.labels()}
@@ -84,7 +96,7 @@ class Scores:
     def open(
         cls, model: Model, scores: Any, observer: Observer | None = None
     ) -> Iterator["Scores"]:
-        """`scores` is anything that `inverse` takes."""
+        """Open anything that `inverse` takes, with the labels and measures stored beside it."""
         first = find_inputs(scores)[0] if not isinstance(scores, Iterator) else None
         tables = list_arrays(first) if isinstance(first, Place) else []
         beside = {column.name: None for table in tables for column in table.columns}
@@ -94,6 +106,7 @@ class Scores:
             yield cls(model, rows)
 
     def densities(self, axes: Sequence[tuple[int, ...]]) -> Densities:
+        """Count the scores in bins along each set of components, in two passes."""
         components = sorted({component for each in axes for component in each})
         rows, lows, highs = self._extent(components)
         bins = int(np.clip(np.sqrt(rows), _FEWEST_BINS, _MOST_BINS))
@@ -108,6 +121,7 @@ class Scores:
         return Densities(rows, beyond, dict(zip(components, edges, strict=True)), counts)
 
     def control_chart(self, confidence: float) -> ControlChart:
+        """Chart the stored T² and SPE, or else T² alone, which the scores suffice to compute."""
         monitor = monitor_of(self._model, confidence)
         stored = self._labels.keys() >= set(MEASURES)
         limits = {name: monitor.limits[name] for name in (MEASURES if stored else ["t2"])}
@@ -122,6 +136,7 @@ class Scores:
         return chart
 
     def labels_of(self, rows: Array) -> dict[str, list[str]]:
+        """Return some labels of these rows as text, and their files if there are several."""
         named = [each for name, each in self._labels.items() if name not in MEASURES]
         texts = {each.name: _texts_at(each, rows) for each in named[:_MOST_LABELS]}
         if len({source.name for source in self.stack.sources}) > 1:
@@ -131,13 +146,14 @@ class Scores:
         return texts
 
     def _blocks(self, components: list[int] | slice) -> Iterator[tuple[Array, Floats]]:
-        """The rows that have scores, and those."""
+        """Yield, for each tile, the numbers of the rows with finite scores, and those scores."""
         for _, tile in tiles_here(self.stack, self.tiles):
             values = tile.values[:, components].astype(np.float64)
             known = np.flatnonzero(np.isfinite(values).all(axis=1))
             yield tile.first_row + known, values if len(known) == len(values) else values[known]
 
     def _stored_measures(self) -> Iterator[tuple[Array, dict[str, Floats]]]:
+        """Yield, for each block, the numbers of the rows that have measures, and the measures."""
         columns = (self._labels[name].in_blocks_of(LABELS_AT_ONCE) for name in MEASURES)
         for number, blocks in enumerate(zip(*columns, strict=True)):
             values = np.array([np.ma.filled(each, np.nan).astype(np.float64) for each in blocks])
@@ -146,6 +162,7 @@ class Scores:
             yield rows, dict(zip(MEASURES, values[:, known], strict=True))
 
     def _extent(self, components: list[int]) -> tuple[int, Floats, Floats]:
+        """Return how many rows have scores, and each component's lowest and highest bin edge."""
         rows, sums, squares = 0, np.zeros(len(components)), np.zeros(len(components))
         lows, highs = sums + np.inf, sums - np.inf
         for _, values in self._blocks(components):

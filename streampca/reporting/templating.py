@@ -1,4 +1,4 @@
-"""Filling the HTML templates. Every value is escaped, unless it is `Markup`."""
+"""This module fills the HTML templates. Every value is escaped, unless it is `Markup`."""
 
 from typing import Any
 
