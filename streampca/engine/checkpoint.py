@@ -33,9 +33,7 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class State:
-    results: Mapping[str, str] = field(
-        default_factory=dict
-    )  # of earlier passes: their keys in `spilled`
+    results: Mapping[str, str] = field(default_factory=dict)
     spans: tuple[Span, ...] = ()  # the summing pass under way: all its rows done, from the first on
     model_id: str | None = None  # the model is solved, and staged or published
     output: int = 0  # the mapping pass: the index of the output under way,

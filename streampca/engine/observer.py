@@ -4,8 +4,7 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
 from tqdm import tqdm
@@ -52,19 +51,8 @@ class Observer:
         """Surrounds the solve, during which Python cannot handle a signal."""
         return nullcontext()
 
-    @contextmanager
-    def progress(
-        self, label: str, total: int | None, done: int, row_bytes: int, unit: str = "rows"
-    ) -> Iterator["Progress"]:
-        progress = Progress(self, label, total, done, row_bytes, unit)
-        try:
-            yield progress
-            progress.show(last=True)
-        finally:
-            progress.close()
 
-
-class Progress:
+class Progress(AbstractContextManager["Progress"]):
     """A bar on a terminal, and a plain line now and then anywhere else."""
 
     def __init__(
@@ -74,7 +62,7 @@ class Progress:
         total: int | None,
         done: int,
         row_bytes: int,
-        unit: str,
+        unit: str = "rows",
     ) -> None:
         self._observer, self._label, self._total = observer, label, total
         self._row_bytes, self._unit = row_bytes, unit
@@ -117,9 +105,13 @@ class Progress:
                 line = f"{done / self._total:.0%}, {line}, {left} left"
             self._observer.tell(f"{self._label}: {line}")
 
-    def close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
+    def __exit__(self, error_type: type[BaseException] | None, *details: object) -> None:
+        try:
+            if error_type is None:
+                self.show(last=True)
+        finally:
+            if self._bar is not None:
+                self._bar.close()
 
 
 def to_standard_error(line: str) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 
 from streampca.engine.budget import Budget
 from streampca.engine.executors.executor import Executor
@@ -65,7 +64,36 @@ def make_plan(
     `demands` has that of each pass by its name. With `numbered`, passes are labelled "Pass 1 of 2"
     and so on, rather than by their titles.
     """
-    within = partial(_plan_within, stages, demands, executor, budget, numbered)
+
+    def within(limit: int, most_threads: int | None) -> Plan:
+        passes: dict[str, PlannedPass] = {}
+        solve_memory, kept_each, threads = Memory(), 0, 0
+        for stage in stages:
+            held = budget.spent + stage.held
+            if not isinstance(stage, Pass):
+                memory = held + Memory({_LEFT_BEHIND: threads * kept_each})
+                solve_memory = max(solve_memory, memory, key=Memory.total)
+                continue
+            # New threads take over what the old ones left, so only the surplus counts.
+            most = None if stage is stages[-1] else most_threads
+            for reserve in (0, max(threads - 1, 0) * kept_each):
+                room = limit - held.total() - reserve
+                schedule = executor.schedule(demands[stage.name], room, most)
+                surplus = Memory({_LEFT_BEHIND: max(threads - schedule.threads, 0) * kept_each})
+                if (memory := held + surplus + schedule.memory).total() <= limit:
+                    break
+            threads, kept_each = max(threads, schedule.threads), max(kept_each, schedule.kept_bytes)
+            number = f"Pass {len(passes) + 1}" + (f" of {len(demands)}" if len(demands) > 1 else "")
+            label = number if numbered else stage.title
+            passes[stage.name] = PlannedPass(label, stage.purpose, schedule, memory)
+        return Plan(
+            budget=budget,
+            passes=passes,
+            solve_memory=solve_memory,
+            scratch_bytes=sum(stage.scratch_bytes for stage in stages),
+            output_bytes=sum(stage.output_bytes for stage in stages),
+        )
+
     plan = within(budget.limit_bytes, None)
     # What one pass's threads leave behind can crowd out the later stages.
     threads = max(each.schedule.threads for each in plan.passes.values())
@@ -73,40 +101,3 @@ def make_plan(
         threads = threads * 3 // 4
         plan = within(budget.limit_bytes, threads)
     return plan if plan.peak_bytes <= budget.limit_bytes else within(0, None)
-
-
-def _plan_within(
-    stages: Sequence[Stage],
-    demands: Mapping[str, Demand],
-    executor: Executor,
-    budget: Budget,
-    numbered: bool,
-    limit: int,
-    most_threads: int | None,
-) -> Plan:
-    passes: dict[str, PlannedPass] = {}
-    solve_memory, kept_each, threads = Memory(), 0, 0
-    for stage in stages:
-        held = budget.spent + stage.held
-        if not isinstance(stage, Pass):
-            memory = held + Memory({_LEFT_BEHIND: threads * kept_each})
-            solve_memory = max(solve_memory, memory, key=Memory.total)
-            continue
-        # New threads take over what the old ones left, so only the surplus counts.
-        most = None if stage is stages[-1] else most_threads
-        for reserve in (0, max(threads - 1, 0) * kept_each):
-            schedule = executor.schedule(demands[stage.name], limit - held.total() - reserve, most)
-            surplus = Memory({_LEFT_BEHIND: max(threads - schedule.threads, 0) * kept_each})
-            if (memory := held + surplus + schedule.memory).total() <= limit:
-                break
-        threads, kept_each = max(threads, schedule.threads), max(kept_each, schedule.kept_bytes)
-        number = f"Pass {len(passes) + 1}" + (f" of {len(demands)}" if len(demands) > 1 else "")
-        label = number if numbered else stage.title
-        passes[stage.name] = PlannedPass(label, stage.purpose, schedule, memory)
-    return Plan(
-        budget=budget,
-        passes=passes,
-        solve_memory=solve_memory,
-        scratch_bytes=sum(stage.scratch_bytes for stage in stages),
-        output_bytes=sum(stage.output_bytes for stage in stages),
-    )

@@ -94,7 +94,8 @@ class Runner:
 
         task, schedule = summing.task(planned.schedule), planned.schedule
         subtrees = summing.subtrees(collector.segments, schedule)
-        with self.observer.progress(label, rows.rows, resumed, rows.row_bytes, summing.unit) as bar:
+        bar = Progress(self.observer, label, rows.rows, resumed, rows.row_bytes, summing.unit)
+        with bar:
             self._run(task, subtrees, schedule, bar, take, collector.save)
         self.rows_read[summing.name] = collector.rows - resumed
 
@@ -107,7 +108,7 @@ class Runner:
         total, done = sum(d.rows.rows for d in deliveries), sum(map(mapping.first_row, deliveries))
         row_bytes = deliveries[0].rows.row_bytes
         try:
-            with self.observer.progress(planned.label, total, done, row_bytes) as bar:
+            with Progress(self.observer, planned.label, total, done, row_bytes) as bar:
                 self._run(task, parts, planned.schedule, bar, collector.take, collector.save)
         except InputError as error:
             with blaming(collector.current.address):

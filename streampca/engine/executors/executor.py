@@ -50,9 +50,7 @@ class Executor(ABC):
     distributed: ClassVar[bool]
 
     @abstractmethod
-    def schedule(
-        self, demand: Demand, room_bytes: int, most_workers: int | None = None
-    ) -> Schedule:
+    def schedule(self, demand: Demand, room_bytes: int, most_workers: int | None) -> Schedule:
         """The fastest way to run within `room_bytes` here, or the smallest if none fits."""
 
     @abstractmethod

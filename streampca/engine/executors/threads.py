@@ -24,9 +24,7 @@ class Threads(Executor):
     def __init__(self, cores: int) -> None:
         self._cores = cores
 
-    def schedule(
-        self, demand: Demand, room_bytes: int, most_workers: int | None = None
-    ) -> Schedule:
+    def schedule(self, demand: Demand, room_bytes: int, most_workers: int | None) -> Schedule:
         cores = min(self._cores, most_workers or self._cores)
         memory = demand.coordinator + Memory({"shared arrays": demand.shared_bytes})
         room = room_bytes - memory.total()

@@ -36,7 +36,8 @@ def merge_at(
     try:
         return merge(first, second)
     except BadValueError as error:
-        raise error.moved(starts[bool(error.row)] - error.row) from None
+        start = starts[1] if error.row else starts[0]
+        raise error.moved(start - error.row) from None
 
 
 @dataclass
@@ -72,13 +73,12 @@ class MergeTree(Generic[Result]):
         return sum(node.span.segments for node in self._nodes)
 
     def add(self, handle: Handle, rows: int, segments: int = 1) -> None:
-        self._nodes.append(_Partial(Span(self._pass_key, self.rows, rows, segments), handle))
-        while (
-            len(self._nodes) > 1 and self._nodes[-2].span.segments == self._nodes[-1].span.segments
-        ):
+        nodes = self._nodes
+        nodes.append(_Partial(Span(self._pass_key, self.rows, rows, segments), handle))
+        while len(nodes) > 1 and nodes[-2].span.segments == nodes[-1].span.segments:
             self._merge_last_two()
         if not self._executor.distributed:
-            for node in self._nodes[: -self._most_waiting]:
+            for node in nodes[: -self._most_waiting]:
                 self._spill(node)
                 node.handle = None
 
@@ -110,9 +110,8 @@ class MergeTree(Generic[Result]):
             segments=first.span.segments + second.span.segments,
         )
         merge = partial(merge_at, self._summation.merge, (span.first_row, second.span.first_row))
-        self._nodes.append(
-            _Partial(span, self._executor.combine(merge, self._take(first), self._take(second)))
-        )
+        merged = self._executor.combine(merge, self._take(first), self._take(second))
+        self._nodes.append(_Partial(span, merged))
         self._whole = True
         if first.spilled:
             self._clear_spilled()

@@ -145,9 +145,9 @@ class SumPass(Pass, Generic[Result]):
     def subtrees(self, done: int, schedule: Schedule) -> Iterator[Subtree]:
         """Group the segments after the first `done` by powers of two, aligned as in the tree."""
         segments, total = islice(self._segments(), done, None), self._count_segments() or 0
-        while group := tuple(
-            islice(segments, math.gcd(done, schedule.segments_a_task(total - done)))
-        ):
+        for first in segments:
+            count = math.gcd(done, schedule.segments_a_task(total - done))
+            group = (first, *islice(segments, count - 1))
             done += len(group)
             yield Subtree(group)
 

@@ -29,13 +29,11 @@ def blas_thread_bytes(columns: int) -> int:
 
 def outgoing_bytes(segments: Iterable[Segment]) -> int:
     """The most that one of `segments` has in arrays which no other process can open."""
-    return max(
-        (
-            sum(piece.source.portable_bytes(piece.rows) for piece in segment.pieces)
-            for segment in segments
-        ),
-        default=0,
-    )
+
+    def portable_bytes(segment: Segment) -> int:
+        return sum(piece.source.portable_bytes(piece.rows) for piece in segment.pieces)
+
+    return max(map(portable_bytes, segments), default=0)
 
 
 @dataclass(frozen=True)

@@ -38,26 +38,18 @@ class Cluster(Executor):
         self._connection = connection
         self._poll: Callable[[], None] = lambda: None
 
-    def schedule(
-        self, demand: Demand, room_bytes: int, most_workers: int | None = None
-    ) -> Schedule:
+    def schedule(self, demand: Demand, room_bytes: int, most_workers: int | None) -> Schedule:
         slots, slot_bytes = self._connection.capacity()
         stored = [innermost(source) for source in demand.sources]
         slot_bytes -= demand.import_bytes + max((each.import_bytes for each in stored), default=0)
-        lazy = any(isinstance(source, DaskSource) for source in stored)
-        grouped = (
-            demand.groupable and not lazy and demand.task_bytes <= _LARGEST_GROUPED_RESULT_BYTES
-        )
-        group = _MOST_SEGMENTS_A_TASK if grouped else 1
+        is_lazy = any(isinstance(source, DaskSource) for source in stored)
+        is_small = demand.task_bytes <= _LARGEST_GROUPED_RESULT_BYTES
+        group = _MOST_SEGMENTS_A_TASK if demand.groupable and is_small and not is_lazy else 1
         # A worker also keeps finished results, a merge's operands, and their copies in transit.
         results_bytes = (_TASKS_IN_FLIGHT_A_SLOT + group.bit_length()) * demand.task_bytes
-        block_rows = demand.block_rows_within(slot_bytes - results_bytes - demand.shared_bytes)
-        needed = (
-            demand.worker_bytes(block_rows)
-            + demand.task_bytes
-            + results_bytes
-            + demand.shared_bytes
-        )
+        held = results_bytes + demand.shared_bytes
+        block_rows = demand.block_rows_within(slot_bytes - held)
+        needed = held + demand.worker_bytes(block_rows) + demand.task_bytes
         if needed > slot_bytes:
             raise InputError(
                 f"Each thread of a Dask worker needs {wording.size(needed)} for this job, and has "
@@ -106,9 +98,8 @@ class Cluster(Executor):
                 arguments = self._portable(item)
                 running.append((item, self._submit(_run, shared, *arguments, priority=-position)))
                 # Workers may join a queue's cluster long after the plan was made.
-                if len(running) >= max(
-                    schedule.in_flight, _TASKS_IN_FLIGHT_A_SLOT * self._connection.slots
-                ):
+                capacity = _TASKS_IN_FLIGHT_A_SLOT * self._connection.slots
+                if len(running) >= max(schedule.in_flight, capacity):
                     yield oldest()
             while running:
                 yield oldest()
@@ -122,39 +113,43 @@ class Cluster(Executor):
                 future.release()
 
     def combine(self, function: Callable[[Any, Any], Any], first: Handle, second: Handle) -> Handle:
-        return self._submit(
-            _combine, _Wrapped(function), _sendable(first), _sendable(second), priority=1
+        operands = (
+            each if isinstance(each, distributed.Future) else _Wrapped(each)
+            for each in (first, second)
         )
+        return self._submit(_combine, _Wrapped(function), *operands, priority=1)
 
     def fetch(self, handle: Handle) -> Any:
         if not isinstance(handle, distributed.Future):
             return handle
         return self._connection.result_of(handle, self._poll)
 
+    @contextmanager
+    def _submitting(self) -> Iterator[Any]:
+        with self._connection.failures_explained(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sending large graph")
+            yield self._connection.client
+
     def _submit(self, function: Callable[..., Any], *arguments: Any, priority: int = 0) -> Any:
-        with self._connection.failures_explained(), _large_graphs_allowed():
+        with self._submitting() as client:
             # Were it pure, Dask could answer with the result for an input that has since changed.
-            return self._connection.client.submit(
-                function, *arguments, pure=False, priority=priority
-            )
+            return client.submit(function, *arguments, pure=False, priority=priority)
 
     def _portable(self, item: Item) -> tuple[Any, ...]:
         """The item with only what a worker needs, then the futures of any Dask arrays in it."""
         lazy = []
 
         def swap(piece: Piece) -> Source:
-            stored, portable = (
-                innermost(piece.source),
-                piece.source.portable(piece.start, piece.stop),
-            )
+            stored = innermost(piece.source)
+            portable = piece.source.portable(piece.start, piece.stop)
             if not isinstance(stored, DaskSource):
                 return portable
             lazy.append(stored.array)
             return with_innermost(portable, replace(stored, array=None))
 
         wrapped = _Wrapped(item.with_sources(swap))
-        with self._connection.failures_explained(), _large_graphs_allowed():
-            return (wrapped, *(self._connection.client.compute(lazy) if lazy else ()))
+        with self._submitting() as client:
+            return (wrapped, *(client.compute(lazy) if lazy else ()))
 
 
 class _Wrapped:
@@ -162,10 +157,6 @@ class _Wrapped:
 
     def __init__(self, value: Any) -> None:
         self.value = value
-
-
-def _sendable(handle: Handle) -> Any:
-    return handle if isinstance(handle, distributed.Future) else _Wrapped(handle)
 
 
 def _unwrap(value: Any) -> Any:
@@ -205,10 +196,3 @@ def _deadline(seconds: float) -> Callable[[], None]:
             raise RunError("The cluster did not hand over its results in time.")
 
     return poll
-
-
-@contextmanager
-def _large_graphs_allowed() -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Sending large graph")
-        yield

@@ -157,11 +157,8 @@ class Connection(ExitStack):
         for address, version in versions.items():
             if version != __version__ and not isinstance(version, OSError):
                 who = "The scheduler" if address == "scheduler" else f"The worker at {address}"
-                has = (
-                    f"has streampca {version}"
-                    if isinstance(version, str)
-                    else "cannot import streampca"
-                )
+                is_installed = isinstance(version, str)
+                has = f"has streampca {version}" if is_installed else "cannot import streampca"
                 raise InputError(f"{who} {has}. Install streampca {__version__} there, as here.")
 
         # An OSError is a worker that has left again, and Dask deals with that.

@@ -87,12 +87,11 @@ class RunningCluster(Launcher):
 
     @contextmanager
     def connect(self) -> Iterator[Any]:
+        address = self._address()
         with quiet_logs(), ExitStack() as exits:
             try:
-                client = exits.enter_context(self._own_client(self._address()))
+                client = exits.enter_context(self._own_client(address))
             except (OSError, ValueError, TypeError, RuntimeError) as error:
-                if isinstance(error, InputError):
-                    raise
                 raise RunError(
                     f"{self} could not be reached within {self.answer_seconds:g} s "
                     f"({type(error.__cause__ or error).__name__}). Check that it is running, its "
@@ -133,13 +132,13 @@ class LocalProcesses(Launcher):
 
     @contextmanager
     def connect(self) -> Iterator[Any]:
-        with ExitStack() as exits:
-            exits.enter_context(quiet_logs())
-            exits.enter_context(environment_restored())
-            scratch = tempfile.TemporaryDirectory(dir=self._work, ignore_cleanup_errors=True)
-            exits.enter_context(
-                dask.config.set({"temporary-directory": exits.enter_context(scratch)})
-            )
+        with (
+            quiet_logs(),
+            environment_restored(),
+            tempfile.TemporaryDirectory(dir=self._work, ignore_cleanup_errors=True) as scratch,
+            dask.config.set({"temporary-directory": scratch}),
+            ExitStack() as exits,
+        ):
             # Ctrl-C reaches the whole process group, and the workers hold what is to be saved.
             # They end with this process in any case.
             with children_shielded():
@@ -173,10 +172,8 @@ def environment_restored() -> Iterator[None]:
 @contextmanager
 def quiet_logs() -> Iterator[None]:
     """Failures reach the user as one message, rather than as Dask's tracebacks."""
-    loggers = [logging.getLogger(name) for name in ("distributed", "tornado", "asyncio")]
-    loggers += [
-        logging.getLogger(f"distributed.{part}") for part in ("client", "scheduler", "core")
-    ]
+    parts = ("distributed.client", "distributed.scheduler", "distributed.core")
+    loggers = [logging.getLogger(name) for name in ("distributed", "tornado", "asyncio", *parts)]
     levels = [logger.level for logger in loggers]
     for logger in loggers:
         logger.setLevel(logging.CRITICAL + 1)
