@@ -72,10 +72,9 @@ class Agenda:
     def changed_options(self) -> list[str]:
         """Those that change the moments."""
         old, new = self.manifest.reading, self.reading
-        fitted = self.manifest.run and not any(
-            "frozen" in s for s in (self.solving, self.manifest.solving)
-        )
-        return sorted(key for key in old | new if old.get(key) != new.get(key)) if fitted else []
+        if not self.manifest.run or "frozen" in self.solving or "frozen" in self.manifest.solving:
+            return []
+        return sorted(key for key in old | new if old.get(key) != new.get(key))
 
     @property
     def removed(self) -> list[str]:
@@ -121,15 +120,15 @@ class Agenda:
 
     def record(self) -> Record:
         """For a dry run."""
-        manifest, is_frozen = self.manifest, "frozen" in self.solving
-        same = manifest.model and not self.changes_the_model
-        model_id = self.solving.get("frozen") or (same and manifest.model and manifest.model.id)
+        model_id = self.solving.get("frozen")
+        if not model_id and self.manifest.model and not self.changes_the_model:
+            model_id = self.manifest.model.id
         return {
             "status": "dry run",
             "would_read": [member.entry.label for member in self.members if member.is_due],
             "would_remove": self.removed,
-            "would_fit": self.changes_the_model and not is_frozen,
-            "would_score": [m.entry.label for m in self.to_score(self.members, model_id or None)],
+            "would_fit": self.changes_the_model and "frozen" not in self.solving,
+            "would_score": [m.entry.label for m in self.to_score(self.members, model_id)],
             "changed_options": self.changed_options,
         }
 

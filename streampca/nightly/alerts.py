@@ -27,30 +27,20 @@ def alerts_for(
     angle = drift["max_angle"] if drift else None
     fraction = tonight["outlier_fraction"] if tonight else None
     suspect = f" Changed most: {column_text(drift['columns'][0])}." if drift else ""
-    found = {
-        "max_input_age": (age, f"The newest input is {timedelta(seconds=round(age))} old", ""),
-        "max_angle": (
-            angle,
-            f"A well-separated component turned {angle or 0:.1f} degrees",
-            suspect,
-        ),
-        "max_outlier_fraction": (
-            fraction,
-            f"{fraction or 0:.1%} of new rows are outliers",
-            suspect,
-        ),
-    }
-    return [
-        {
-            "name": name,
-            "value": value,
-            "limit": limit,
-            "message": unknown.get(name) or f"{what}, which is over {name}.{hint}",
-        }
-        for name, (value, what, hint) in found.items()
-        if (limit := getattr(limits, name)) is not None
-        if name in unknown or (value is not None and value > limit)
+    turned = f"A well-separated component turned {angle or 0:.1f} degrees"
+    outlying = f"{fraction or 0:.1%} of new rows are outliers"
+    findings = [
+        ("max_input_age", age, f"The newest input is {timedelta(seconds=round(age))} old", ""),
+        ("max_angle", angle, turned, suspect),
+        ("max_outlier_fraction", fraction, outlying, suspect),
     ]
+    alerts: list[Record] = []
+    for name, value, finding, hint in findings:
+        limit = getattr(limits, name)
+        if limit is not None and (name in unknown or (value is not None and value > limit)):
+            message = unknown.get(name) or f"{finding}, which is over {name}.{hint}"
+            alerts.append({"name": name, "value": value, "limit": limit, "message": message})
+    return alerts
 
 
 class Owed(BaseModel):

@@ -6,11 +6,11 @@ only the few groups above it, and the same inputs give the same bits whatever th
 
 import hashlib
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Generic
+from typing import Any
 
 from streampca.core.reductions.reduction import Reduction, Result
 from streampca.errors import BadValueError
@@ -19,12 +19,6 @@ from streampca.storage.disk import remove
 from streampca.stored import fingerprint, pack, unpack
 
 _BITS_A_LEVEL = 3  # for groups of about 8
-
-
-@dataclass(frozen=True)
-class Leaf:
-    name: str
-    key: str
 
 
 class Lost(Exception):
@@ -67,13 +61,31 @@ class SumCache:
             remove(self._arrays.path(key))
             return None
 
-    def merged(self, leaves: Sequence[Leaf], reduction: Reduction[Result]) -> Result:
-        root = _Group.of(leaves)
+    def merged(self, keys: Mapping[str, str], reduction: Reduction[Result]) -> Result:
+        root = _Group.of([_Group(key, name) for name, key in keys.items()])
         self.in_use |= root.keys()
-        return _Merging(self, reduction).result(root)
+        return self._sum_of(root, reduction)
 
     def clear_unused(self) -> None:
         self._arrays.keep_only(self.in_use)
+
+    def _sum_of(self, group: "_Group", reduction: Reduction[Result]) -> Result:
+        total = self.get(group.key, reduction.result_type)
+        if total is not None:
+            return total
+        if not group.parts:
+            raise Lost([group.name])
+        for part in group.parts:  # first to the disk, so that only two are ever in memory
+            if not self.has(part.key):
+                self._sum_of(part, reduction)
+        total = self._sum_of(group.parts[0], reduction)
+        for part in group.parts[1:]:
+            try:
+                total = reduction.merge(total, self._sum_of(part, reduction))
+            except BadValueError as error:
+                raise Clash(part.name if error.row else group.name, error) from None
+        self.put(group.key, total)
+        return total
 
 
 @dataclass(frozen=True)
@@ -83,9 +95,9 @@ class _Group:
     parts: tuple["_Group", ...] = ()
 
     @classmethod
-    def of(cls, leaves: Sequence[Leaf]) -> "_Group":
+    def of(cls, leaves: Sequence["_Group"]) -> "_Group":
         if len(leaves) == 1:
-            return cls(leaves[0].key, leaves[0].name)
+            return leaves[0]
         levels = [_level(leaf.name) for leaf in leaves[1:]]
         top = max(levels)
         cuts = [0, *(at for at, level in enumerate(levels, 1) if level == top), len(leaves)]
@@ -94,30 +106,6 @@ class _Group:
 
     def keys(self) -> set[str]:
         return {self.key}.union(*(part.keys() for part in self.parts))
-
-
-@dataclass(frozen=True)
-class _Merging(Generic[Result]):
-    cache: SumCache
-    reduction: Reduction[Result]
-
-    def result(self, group: _Group) -> Result:
-        total: Result | None = self.cache.get(group.key, self.reduction.result_type)
-        if total is not None:
-            return total
-        if not group.parts:
-            raise Lost([group.name])
-        for part in group.parts:  # first to the disk, so that only two are ever in memory
-            if not self.cache.has(part.key):
-                self.result(part)
-        total = self.result(group.parts[0])
-        for part in group.parts[1:]:
-            try:
-                total = self.reduction.merge(total, self.result(part))
-            except BadValueError as error:
-                raise Clash(part.name if error.row else group.name, error) from None
-        self.cache.put(group.key, total)
-        return total
 
 
 def _level(name: str) -> int:

@@ -89,10 +89,6 @@ class Config:
         return as_keys(message, set(CONFIG_KEYS) - set(self.overridden))
 
     @property
-    def folder(self) -> Path:
-        return self.path.absolute().parent
-
-    @property
     def output(self) -> Path:
         return Path(resolved(self.settings.output, self.path))
 
@@ -134,7 +130,8 @@ def load_config(name: PathLike, overrides: Mapping[str, Any]) -> Config:
     except InputError as error:
         raise InputError(f"{path}: {as_keys(str(error), ROWS)}") from None
     config = Config(path, settings, _validated(Alerts, alerts, path), parsed, written, overrides)
-    _check_together(config)
+    if conflict := _conflict(config):
+        raise InputError(f"{path}: {conflict}.")
     return config
 
 
@@ -172,7 +169,8 @@ def _with_paths(options: Mapping[str, Any], config: Path) -> dict[str, Any]:
     found = dict(options)
     scheduler = found.get("scheduler", "local")
     is_file = scheduler != "local" and not scheduler.rpartition(":")[2].isdecimal()
-    for key in found.keys() & {"cluster", "report", *["scheduler"] * is_file}:
+    path_keys = {"cluster", "report", "scheduler"} if is_file else {"cluster", "report"}
+    for key in found.keys() & path_keys:
         found[key] = resolved(str(found[key]), config)
     for key in found.keys() & {"columns", "exclude"}:
         found[key] = [
@@ -182,29 +180,42 @@ def _with_paths(options: Mapping[str, Any], config: Path) -> dict[str, Any]:
     return found
 
 
-def _check_together(config: Config) -> None:
-    settings, options, alerts = config.settings, config.options, config.alerts
-    frozen, has_scores = settings.model is not None, settings.scores_format != "none"
-    for_a_fit = sorted(config.as_written.keys() - {*accepted_by("transform"), "report"})
-    for_a_fit += [key for key in _FOR_A_FIT if key in settings.model_fields_set]
-    for_a_fit += ["max_angle"] * (alerts.max_angle is not None)
-    faults = {
-        f"{' and '.join(for_a_fit)} cannot apply to a frozen model. Take that out, or take "
-        "out model": frozen and for_a_fit,
-        "n_components is missing. Give it, or a model to score with": not frozen
-        and options.n_components is None,
-        "the iterative solver reads all the rows again and again, and keeps no moments. Take "
-        "solver out": options.solver == "iterative",
-        "output has to be a folder on a file system, for its lock and its renames. Copy it to the "
-        "object store afterwards": is_url(settings.output),
-        "keep_missing is for files that get archived, and append_only for one that stays. Give "
-        "just one": settings.keep_missing and settings.append_only,
-        "keep_missing cannot go with an option that surveys all the rows, such as center_by or "
-        'missing = "mean", since a new value would need the archived files. Give just '
-        "one": settings.keep_missing and needs_survey(options),
-        "diagnostics are written beside the scores. Give a scores_format that has room for "
-        "them": options.diagnostics and settings.scores_format in ("npy", "none"),
-        "rescore needs scores. Give a scores_format": settings.rescore and not has_scores,
-    }
-    for fault in (fault for fault, applies in faults.items() if applies):
-        raise InputError(f"{config.path}: {fault}.")
+def _conflict(config: Config) -> str | None:
+    settings, options = config.settings, config.options
+    if settings.model is not None:
+        for_a_fit = sorted(config.as_written.keys() - {*accepted_by("transform"), "report"})
+        for_a_fit += [key for key in _FOR_A_FIT if key in settings.model_fields_set]
+        if config.alerts.max_angle is not None:
+            for_a_fit.append("max_angle")
+        if for_a_fit:
+            keys = " and ".join(for_a_fit)
+            return f"{keys} cannot apply to a frozen model. Take that out, or take out model"
+    elif options.n_components is None:
+        return "n_components is missing. Give it, or a model to score with"
+    if options.solver == "iterative":
+        return (
+            "the iterative solver reads all the rows again and again, and keeps no moments. Take "
+            "solver out"
+        )
+    if is_url(settings.output):
+        return (
+            "output has to be a folder on a file system, for its lock and its renames. Copy it to "
+            "the object store afterwards"
+        )
+    if settings.keep_missing and settings.append_only:
+        return (
+            "keep_missing is for files that get archived, and append_only for one that stays. Give "
+            "just one"
+        )
+    if settings.keep_missing and needs_survey(options):
+        return (
+            "keep_missing cannot go with an option that surveys all the rows, such as center_by or "
+            'missing = "mean", since a new value would need the archived files. Give just one'
+        )
+    if options.diagnostics and settings.scores_format in ("npy", "none"):
+        return (
+            "diagnostics are written beside the scores. Give a scores_format that has room for them"
+        )
+    if settings.rescore and settings.scores_format == "none":
+        return "rescore needs scores. Give a scores_format"
+    return None

@@ -18,8 +18,8 @@ from streampca.engine.passes.summing import SumPass
 from streampca.engine.runner import Runner
 from streampca.errors import InputError, blaming
 from streampca.inputs.preparing import rows_to_fit
-from streampca.nightly.cache import Clash, Leaf, Lost, SumCache
-from streampca.nightly.config import Config
+from streampca.nightly.agenda import Agenda
+from streampca.nightly.cache import Clash, Lost, SumCache
 from streampca.nightly.folder import Folder
 from streampca.nightly.listing import Member
 from streampca.nightly.opening import inputs_to_fit, with_facts
@@ -34,31 +34,22 @@ from streampca.verbs.workspace import Workspace
 from streampca.version import __version__
 
 
-def fitted(
-    members: Sequence[Member], reading: str, config: Config, cache: SumCache, caller: Caller
-) -> tuple[Model, list[Member]]:
-    """Fit all the members, and return them with what opening them has told.
-
-    `reading` is a digest of the options that decide the moments.
-    """
-    everything = needs_survey(config.options)  # since all the inputs decide what is learnt
-    wanted = {member.entry.name for member in members if member.is_due or everything}
+def fitted(agenda: Agenda, cache: SumCache, caller: Caller) -> tuple[Model, list[Member]]:
+    """Fit all the members, and return them with what opening them has told."""
+    everything = needs_survey(agenda.config.options)  # since all the inputs decide what is learnt
+    wanted = {member.entry.name for member in agenda.members if member.is_due or everything}
     while True:
         try:
-            return _fitted(members, wanted, reading, config, cache, caller)
+            return _fitted(agenda, wanted, cache, caller)
         except Lost as lost:
-            _check_present([m for m in members if m.entry.name in lost.names])
+            _check_present([m for m in agenda.members if m.entry.name in lost.names])
             wanted |= set(lost.names)
 
 
 def _fitted(
-    members: Sequence[Member],
-    wanted: set[str],
-    reading: str,
-    config: Config,
-    cache: SumCache,
-    caller: Caller,
+    agenda: Agenda, wanted: set[str], cache: SumCache, caller: Caller
 ) -> tuple[Model, list[Member]]:
+    config, members = agenda.config, agenda.members
     inputs, opened = inputs_to_fit(members, wanted, config)
     check_fittable(inputs, pooled=True)
     workspace = Workspace(Outputs(inputs.options), caller, Folder(config.output).work)
@@ -72,7 +63,7 @@ def _fitted(
         cache=cache,
         members=members,
         opened=list(known),
-        reading=reading,
+        reading=fingerprint(agenda.reading.items()),
     )
     fit.plan(runner)
     workspace.start(runner, rows, rows.notes())
@@ -115,7 +106,7 @@ class CachingRunner(Runner):
             keys[member.entry.name] = key
             del result
         try:
-            return self.cache.merged([Leaf(*named) for named in keys.items()], summing.reduction)
+            return self.cache.merged(keys, summing.reduction)
         except Clash as clash:
             member = next(member for member in self.members if member.entry.name == clash.name)
             with blaming(member.place.address if member.place else None):
@@ -130,11 +121,8 @@ class CachingRunner(Runner):
         rows, steps, means = self.fit.rows, summing.rows.steps, summing.reduction.gap_fill
         absent = steps.get(FillAbsent)
         preparing = steps.digest(), nested_digest(absent and absent.means), rows.groups
-        recipe = (
-            self.reading,
-            _columns_digest(rows.columns),
-            (*preparing, summing.reduction.parameters),
-        )
+        columns, parameters = _columns_digest(rows.columns), summing.reduction.parameters
+        recipe = self.reading, columns, (*preparing, parameters)
         filling = nested_digest(means and [means.shift, means.remainder])
 
         def key_of(member: Member, has_gaps: bool) -> str:

@@ -9,7 +9,6 @@ import os
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,21 +22,11 @@ from streampca.storage.disk import move_into_place, remove, replacing, writing
 from streampca.storage.locks import locked
 
 
-@dataclass(frozen=True)
 class Folder:
-    root: Path
-
-    @property
-    def sums(self) -> Path:
-        return self._state / "sums"
-
-    @property
-    def work(self) -> Path:
-        return self._state / "work"
-
-    @property
-    def owed(self) -> Path:
-        return self._state / "owed.json"
+    def __init__(self, root: Path) -> None:
+        self.root, self._state = root, root / "state"
+        self.sums, self.work = self._state / "sums", self._state / "work"
+        self.owed = self._state / "owed.json"
 
     def check_ours(self) -> None:
         ours = (CURRENT_MODEL, manifests.NAME, HISTORY, "models", "scores")
@@ -117,10 +106,6 @@ class Folder:
             remove(self.work)
             self.work.mkdir()
         return settled
-
-    @property
-    def _state(self) -> Path:
-        return self.root / "state"
 
     def _copy_as_current(self, file: ModelFile) -> None:
         with replacing(self.root / CURRENT_MODEL) as draft:

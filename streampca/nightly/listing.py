@@ -77,13 +77,13 @@ def member_of(place: Place, known: Entry | None, config: Config) -> Member:
     is_same = known and (known.path, known.fingerprint) == (path, entry.fingerprint)
     if known and is_same and not _other_files_changed(known):
         return Member(known, place, modified_ns=modified)
-    return Member(entry, place, True, True, modified)
+    return Member(entry, place, is_new=True, is_due=True, modified_ns=modified)
 
 
 def relative_path(place: Place, config: Config) -> str:
     """So that the whole job can be moved."""
     if isinstance(place, LocalPlace):
-        return os.path.relpath(place.path, config.folder)
+        return os.path.relpath(place.path, config.path.absolute().parent)
     return str(place)
 
 

@@ -31,7 +31,6 @@ from streampca.outputs.saved_models import as_model
 from streampca.routes.notes import model_notes
 from streampca.storage.disk import writing
 from streampca.storage.targets.target import Target
-from streampca.stored import fingerprint
 from streampca.verbs import summaries
 from streampca.verbs.caller import Caller
 from streampca.verbs.comparing import drift_record
@@ -182,7 +181,7 @@ class Night:
         root = self._folder.root
         return summaries.model_record(model) | {
             "status": status,
-            "run": agenda.manifest.run + bool(staged),
+            "run": agenda.manifest.run + 1 if staged else agenda.manifest.run,
             "inputs": len(agenda.members),
             "inputs_read": list(self._cache.rows_read),
             "inputs_removed": agenda.removed,
@@ -199,8 +198,7 @@ class Night:
                 f"Rebuilding the moments of every input, because {wording.some(changed)} changed."
             )
         self._cache.in_use.clear()
-        reading = fingerprint(agenda.reading.items())
-        model, members = fitted(agenda.members, reading, self._config, self._cache, self._caller)
+        model, members = fitted(agenda, self._cache, self._caller)
         self._observer.warn(*model_notes(model))
         if not previous:
             return model, members
