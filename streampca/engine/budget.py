@@ -1,4 +1,4 @@
-"""The memory that a job may take, and what it has taken before it reads a row."""
+"""This module measures a job's memory budget, and words the refusal of a job that exceeds it."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -11,7 +11,7 @@ from streampca.errors import InputError
 from streampca.options.table import Options
 from streampca.storage.targets.target import Target
 
-# Library code that is paged in as it first runs, and small objects.
+# This allows for library code that is paged in as it first runs, and for small objects.
 _UNCOUNTED_BYTES = 14_000_000
 # What a process holds varies a little from run to run, so a refusal asks for this much more.
 _ADVICE_MARGIN_BYTES = 3_000_000
@@ -22,6 +22,8 @@ Blame = Callable[[int], tuple[str, str]]
 
 @dataclass(frozen=True)
 class Budget:
+    """A budget is the memory that a job may take, and how much of that it has taken already."""
+
     limit_bytes: int
     spent_bytes: int  # before any pass: imports, the inputs' descriptions, a given model
 
@@ -31,13 +33,19 @@ class Budget:
 
     @classmethod
     def measure(cls, options: Options, baseline_bytes: int, targets: Iterable[Target]) -> "Budget":
-        """`baseline_bytes` of this process are the caller's own, and do not count."""
+        """Return the budget that `options` give, or else the machine's, with what is spent so far.
+
+        `baseline_bytes` of this process are the caller's own, and do not count.
+        """
         spent = max(machine.resident_bytes() - baseline_bytes, 0) + _UNCOUNTED_BYTES
         spent += max((target.publishing_bytes for target in targets), default=0)
         return cls(int(options.memory or max(machine.usable_memory() - baseline_bytes, 0)), spent)
 
     def cause_of(self, needed_bytes: int, blame: Blame | None) -> tuple[str, str]:
-        """Say what takes most of the memory that even the smallest plan needs, and what helps."""
+        """Return a refusal's clauses for what takes most of `needed_bytes`, and for what helps.
+
+        Either clause may be empty.
+        """
         if self.spent_bytes > needed_bytes / 2:
             return f", {wording.size(self.spent_bytes)} of it before any rows are read", ""
         return blame(needed_bytes) if blame else ("", "")
@@ -53,5 +61,8 @@ class Budget:
 
 
 def reporting_bytes(columns: int) -> int:
-    """What drawing a report takes, with reading back scores that streampca wrote."""
+    """Return the memory for drawing a report, and for reading back scores that streampca wrote.
+
+    Most of it is fixed. The rest allows for eight float64 vectors along the columns.
+    """
     return 90_000_000 + 64 * columns

@@ -1,4 +1,4 @@
-"""What a job has finished, kept in its work folder so that the same command can carry on."""
+"""A checkpoint keeps what a job has finished in its work folder, so that the job can resume."""
 
 import hashlib
 import json
@@ -19,7 +19,7 @@ _FOLDER, _MANIFEST = "checkpoint", "state.json"
 
 
 class Span(NamedTuple):
-    """Consecutive segments whose results have been merged."""
+    """A span is a run of consecutive segments whose results have been merged."""
 
     pass_key: str  # of the pass that they belong to
     first_row: int
@@ -33,6 +33,11 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class State:
+    """This records how far a job has come.
+
+    `results` gives, for each finished result's name, its key among the arrays spilled to disk.
+    """
+
     results: Mapping[str, str] = field(default_factory=dict)
     spans: tuple[Span, ...] = ()  # the summing pass under way: all its rows done, from the first on
     model_id: str | None = None  # the model is solved, and staged or published
@@ -41,18 +46,20 @@ class State:
 
     @property
     def keys(self) -> set[str]:
+        """These are the keys of all the spilled arrays that resuming needs."""
         return {*self.results.values(), *(span.key for span in self.spans)}
 
     def has_written(self, output: int, rows: int) -> bool:
-        """Whether all `rows` of an output are written, whether or not it is published yet."""
+        """Tell whether all `rows` of an output are written, whether or not it is published yet."""
         return (output, rows) <= (self.output, self.written.stop if self.written else -1)
 
 
 class Checkpoint:
-    """A job's saved `State`, and the arrays spilled to disk for it or for lack of memory.
+    """A checkpoint holds a job's saved `State`, and the arrays that the job spills to disk.
 
-    `job` identifies the inputs and the options. Where it is None nothing could be resumed, so
-    no state is saved. `works` are the work folders that the state speaks of.
+    Arrays are spilled for the state's sake, or for lack of memory. `job` identifies the inputs and
+    the options. Where it is None nothing could be resumed, so no state is saved. `works` are the
+    work folders that the state refers to, the first of which holds the checkpoint.
     """
 
     def __init__(self, works: Sequence[Path], job: str | None, every_seconds: float) -> None:
@@ -73,7 +80,7 @@ class Checkpoint:
         return self._job is not None
 
     def load(self) -> str | None:
-        """Take up the state that an earlier run left. If it cannot be used, say why."""
+        """Take up the state that an earlier run left. If it cannot be used, return the reason."""
         if not self._manifest.exists():
             return None
         try:
@@ -106,14 +113,19 @@ class Checkpoint:
             remove(self._folder)
 
     def is_due(self) -> bool:
+        """Tell whether it is time to save again."""
         return time.monotonic() - self._last_saved >= self._every_seconds
 
     def remember(self, name: str, arrays: Callable[[], Arrays], version: int = 0) -> None:
-        """A result for the next `save`, so that a short job never pays for writing it."""
+        """Hold a result until the next `save`, so that a short job never pays for writing it.
+
+        `arrays` is called only then. A result that changes needs a new `version` each time.
+        """
         if self.resumable:
             self._unsaved[name] = f"{name}-{version}", arrays
 
     def recall(self, name: str) -> AbstractContextManager[Arrays] | None:
+        """Open the arrays that were saved under `name`, or return None if there are none."""
         key = self.state.results.get(name)
         return None if key is None else self.spilled.open(key)
 
@@ -132,12 +144,13 @@ class Checkpoint:
         self._last_saved = time.monotonic()
 
     def save_solved(self, model_id: str) -> None:
+        """Record that the model is solved, and delete the sums that it makes needless."""
         self._unsaved = {}
         self.save(results={}, spans=(), model_id=model_id)
         self.clear_spilled()
 
     def abandon(self) -> None:
-        """Let the work folders go with this run, since resuming would only fail again."""
+        """Let the work folders be deleted with this run, since resuming would only fail again."""
         for work in self._works:
             with suppress(OSError):
                 keep(work, wanted=False)

@@ -1,4 +1,4 @@
-"""Putting off Ctrl-C and SIGTERM until a pass is at a point where its state can be saved."""
+"""This module defers Ctrl-C and SIGTERM until a pass reaches a point where it can be saved."""
 
 import signal
 import threading
@@ -11,17 +11,17 @@ SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Signalled(BaseException):
-    """A signal has come, and this is a safe point."""
+    """This is raised at the first safe point after a signal has come."""
 
 
 @contextmanager
 def deferred_signals(
     on_signal: Callable[[int], None] = lambda number: None,
 ) -> Iterator[Callable[[], None]]:
-    """Yields a function to call at each safe point, which raises once a signal has come.
+    """Yield a function to call at each safe point, which raises once a signal has come.
 
-    When that has unwound the block, the signal goes to the handler that it was meant for.
-    A second signal goes there at once.
+    When that has unwound the block, the signal goes to the handler that it was meant for. A second
+    signal goes there at once.
     """
     received: list[int] = []
     handlers: dict[signal.Signals, Any] = {}
@@ -57,7 +57,10 @@ def deferred_signals(
 
 @contextmanager
 def children_shielded() -> Iterator[None]:
-    """Threads and processes started inside never get the signals, which wait until it ends."""
+    """Keep the signals from threads and processes that start inside the block.
+
+    A signal that comes meanwhile is handled by this process when the block ends.
+    """
     with deferred_signals():
         if not hasattr(signal, "pthread_sigmask"):
             yield

@@ -1,4 +1,4 @@
-"""The cores and memory that this process may really use, and what it uses now."""
+"""This module finds the cores and memory that this process may really use, and what it uses now."""
 
 import math
 import os
@@ -13,7 +13,7 @@ _SHARE_OF_FREE_MEMORY = 0.8
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """By affinity and by the CPU quota of every enclosing cgroup."""
+    """Count the cores that affinity, and the CPU quota of every enclosing cgroup, allow."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     limits = [cores or 1]
     for folder in _cgroups("cpu", root):
@@ -27,7 +27,7 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def usable_memory(root: Path = Path("/")) -> int:
-    """The default budget: most of what is free, within the limit of every enclosing cgroup."""
+    """Return the default budget in bytes: most of what is free, within every cgroup's limit."""
     limits = [psutil.virtual_memory().available + resident_bytes()]
     for folder in _cgroups("memory", root):
         for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
@@ -52,7 +52,7 @@ def peak_resident_bytes() -> int:
 
 
 def _cgroups(controller: str, root: Path) -> Iterator[Path]:
-    """This process's cgroup and all above it: Slurm sets its limits partway up."""
+    """Yield this process's cgroup and all above it, since Slurm sets its limits partway up."""
     with suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)
@@ -63,7 +63,7 @@ def _cgroups(controller: str, root: Path) -> Iterator[Path]:
 
 
 def _numbers(file: Path) -> list[int]:
-    """Nothing where the file is absent, or says "max"."""
+    """Return the integers in a file, or none if it is absent or says "max"."""
     try:
         return [int(word) for word in file.read_text().split()]
     except (OSError, ValueError):

@@ -1,4 +1,4 @@
-"""What a running job tells its user: notes, and the progress of each pass."""
+"""A running job gives its user warnings, notes and each pass's progress through this module."""
 
 import sys
 import threading
@@ -16,7 +16,7 @@ _SECONDS_BETWEEN_LINES = 30.0
 
 
 class Observer:
-    """How Python callers hear of a job. The command line has its own subclass."""
+    """An observer tells a Python caller about a job. The command line has its own subclass."""
 
     # A pass that ends sooner than this shows no progress at all.
     delay_seconds = 2.0
@@ -36,24 +36,31 @@ class Observer:
         warnings.warn(text, StreamPCAWarning, stacklevel=_depth_of_caller())
 
     def tell(self, text: str) -> None:
+        """Print a line on standard error, unless the job is to be quiet."""
         if not self.quiet:
             to_standard_error(text)
 
     def mention(self, text: str) -> None:
-        """Like `tell`, but only once the job has taken a while."""
+        """Print a line as `tell` does, but only once the job has taken a while."""
         if time.monotonic() - self._started >= self.delay_seconds:
             self.tell(text)
 
     def stopping(self, signal_number: int) -> None:
-        """A signal has come during a pass, which will now save its state and stop."""
+        """React to a signal that came during a pass, which will now save its state and stop."""
 
     def uninterruptible(self, size: int) -> AbstractContextManager[None]:
-        """Surrounds the solve, during which Python cannot handle a signal."""
+        """Return a context for the solve, during which Python cannot handle a signal.
+
+        `size` is the side of the matrix that is solved.
+        """
         return nullcontext()
 
 
 class Progress(AbstractContextManager["Progress"]):
-    """A bar on a terminal, and a plain line now and then anywhere else."""
+    """This shows a pass's progress: as a bar on a terminal, and elsewhere as occasional lines.
+
+    `done` counts the rows that an earlier run finished. `total` is None where it is unknown.
+    """
 
     def __init__(
         self,
@@ -82,11 +89,12 @@ class Progress(AbstractContextManager["Progress"]):
             )
 
     def advance(self, rows: int) -> None:
-        """Safe to call from any thread."""
+        """Count more rows as done. Any thread may call this."""
         with self._lock:
             self._done += rows
 
     def show(self, last: bool = False) -> None:
+        """Update the bar, or print a line if one is due. The `last` line sums up the pass."""
         now, done = time.monotonic(), self._done
         elapsed = now - self._started
         rate = (done - self._done_before) / max(elapsed, 1e-9)
@@ -120,7 +128,7 @@ def to_standard_error(line: str) -> None:
 
 
 def _depth_of_caller() -> int:
-    """The `stacklevel` at which a warning names the user's own line."""
+    """Return the `stacklevel` at which a warning names the user's own line."""
     package = str(Path(__file__).parents[1])
     depth, frame = 1, sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename.startswith(package):

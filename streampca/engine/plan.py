@@ -13,7 +13,7 @@ _LEFT_BEHIND = "kept by earlier threads"
 
 @dataclass(frozen=True)
 class PlannedPass:
-    """A pass as it is to be run."""
+    """This says how one pass is to be run, and what memory it will take."""
 
     label: str
     purpose: str
@@ -23,7 +23,7 @@ class PlannedPass:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """How a job will run and what it will take, as `--dry-run` shows it."""
+    """A plan says how a job will run and what it will take, as `--dry-run` shows it."""
 
     budget: Budget
     passes: Mapping[str, PlannedPass] = field(default_factory=dict)
@@ -61,11 +61,15 @@ def make_plan(
 ) -> Plan:
     """Return the fastest plan within the budget, or else the smallest.
 
-    `demands` has that of each pass by its name. With `numbered`, passes are labelled "Pass 1 of 2"
-    and so on, rather than by their titles.
+    `demands` gives each pass's demand by its name. With `numbered`, passes are labelled "Pass 1 of
+    2" and so on, rather than by their titles.
     """
 
     def within(limit: int, most_threads: int | None) -> Plan:
+        """Schedule each stage within `limit` bytes, or as small as it goes.
+
+        `most_threads` binds all but the last stage, whose threads can crowd out nothing.
+        """
         passes: dict[str, PlannedPass] = {}
         solve_memory, kept_each, threads = Memory(), 0, 0
         for stage in stages:

@@ -33,7 +33,7 @@ from streampca.stored import pack, unpack
 
 @dataclass
 class Runner:
-    """What one job's passes run on: the executor, the checkpoint and the observer."""
+    """A runner holds what one job's passes run on: the executor, checkpoint and observer."""
 
     executor: Executor
     checkpoint: Checkpoint
@@ -49,7 +49,7 @@ class Runner:
 
     @property
     def scratch_folder(self) -> Path:
-        """A place where a route may make a folder, which lasts as long as the checkpoint."""
+        """This is where a route may make a folder, which lasts as long as the checkpoint."""
         return self.checkpoint.work / "fitting"
 
     def plan(
@@ -145,7 +145,10 @@ class Runner:
         take: Callable[[Any, Handle], None],
         save: Callable[[], None],
     ) -> None:
-        """Pass each item and its result to `take`, in order, with a `save` now and then."""
+        """Give each item and its result to `take`, in order, and call `save` now and then.
+
+        It also saves when it is interrupted or fails, unless the input is at fault.
+        """
         with deferred_signals(self.observer.stopping) as check_signals:
 
             def poll() -> None:
@@ -175,7 +178,7 @@ class Runner:
 
 
 def _largest_chunks(demands: Iterable[Demand]) -> str:
-    """Name the inputs' largest chunks, as what a job's memory goes on if nothing else is."""
+    """Return a refusal's clause that blames the inputs' largest chunks, if they have any."""
     chunks = (source.chunks for demand in demands for source in demand.sources if source.chunks)
     largest = max(chunks, key=math.prod, default=())
     return f" to decode chunks of {wording.shape(largest)}" if largest else ""

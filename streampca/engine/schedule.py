@@ -1,7 +1,7 @@
-"""What a pass needs, and how an executor has chosen to run it within a budget.
+"""This module describes what a pass needs, and how an executor runs it within a budget.
 
-A `Demand` follows from the data and the mathematics. A `Schedule` follows from the machine too,
-and so must never affect a result.
+A `Demand` follows from the data and the mathematics. A `Schedule` follows from the machine too, and
+so must never affect a result.
 """
 
 import math
@@ -18,6 +18,8 @@ BLAS_BUFFERS, RESULTS_IN_FLIGHT = "BLAS buffers", "results in flight"
 
 @dataclass(frozen=True, kw_only=True)
 class Demand:
+    """A demand lists what a pass needs: for each thread, worker and task, and once for all."""
+
     sources: Sequence[Source]
     tile_rows: int
     tasks: int | None  # about how many; None where the rows are not known
@@ -32,9 +34,11 @@ class Demand:
     groupable: bool = True  # whether a task of several segments has no larger a result
 
     def buffer_bytes(self, block_rows: int) -> int:
+        """Return the size of the buffer that a worker reads its blocks into."""
         return max((s.buffer_bytes(self._rows(s, block_rows)) for s in self.sources), default=0)
 
     def library_bytes(self, block_rows: int) -> int:
+        """Return what a format's library allocates for itself while it decodes a block."""
         return max((s.library_bytes(self._rows(s, block_rows)) for s in self.sources), default=0)
 
     def worker_memory(self, block_rows: int) -> Memory:
@@ -49,7 +53,10 @@ class Demand:
         return self.worker_memory(block_rows).total()
 
     def block_rows_within(self, n_bytes: int) -> int:
-        """The longest useful read for one worker and one task, or the shortest if none fits."""
+        """Return the rows of the longest useful read with which a worker and a task fit `n_bytes`.
+
+        If none fits, return the longest that takes no more memory than the shortest.
+        """
         longest = max((self._rows(source, math.inf) for source in self.sources), default=0)
         choices = range(self.tile_rows, max(longest, 1) + self.tile_rows, self.tile_rows)
         # A read that is shorter but no smaller would only decode a chunk again.
@@ -57,7 +64,7 @@ class Demand:
         return choices[bisect_right(choices, room, key=self.worker_bytes) - 1]
 
     def decodes(self, block_rows: int) -> int:
-        """How many times a stored chunk is decoded, at most."""
+        """Return how many times a stored chunk is decoded, at most."""
         bands = (self._rows(source, math.inf) for source in self.sources if source.chunks)
         return max([1, *(math.ceil(band / block_rows) for band in bands)])
 
@@ -67,6 +74,8 @@ class Demand:
 
 @dataclass(frozen=True, kw_only=True)
 class Schedule:
+    """A schedule is an executor's choice of workers and read sizes for one pass."""
+
     workers: int  # tasks that run at once
     threads: int  # in all; more than `workers` where they share panels
     share_panels: bool = False
@@ -79,6 +88,9 @@ class Schedule:
     most_segments_a_task: int = 1  # a power of two
 
     def segments_a_task(self, segments_left: int) -> int:
-        """A power of two, and smaller towards the end so that the workers finish together."""
+        """Return how many segments the next task takes, which is a power of two.
+
+        Tasks get smaller towards the end, so that the workers finish together.
+        """
         share = max(segments_left // (3 * self.workers), 1)
         return min(self.most_segments_a_task, 1 << share.bit_length() - 1)

@@ -1,1 +1,1 @@
-"""Nightly jobs: their config files, their state on disk, and one run."""
+"""This package reads a nightly job's config file, keeps its state on disk, and does one run."""

@@ -1,4 +1,4 @@
-"""What a run has to do: the inputs as they are now, against the manifest."""
+"""This module finds what a run has to do, by comparing the inputs with the manifest."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -22,6 +22,11 @@ from streampca.verbs.summaries import Record
 
 @dataclass(frozen=True)
 class Agenda:
+    """An agenda holds a run's members and options, beside the manifest of the last run.
+
+    `array_fingerprint`, `reading` and `solving` are tonight's values of the manifest's fields.
+    """
+
     config: Config
     manifest: Manifest
     members: Sequence[Member]
@@ -40,6 +45,10 @@ class Agenda:
         skipped: Collection[str],
         observer: Observer,
     ) -> "Agenda":
+        """Draw up the agenda for the inputs at `places`, except those whose address is `skipped`.
+
+        `frozen` is the model to score with, in a job that fits none.
+        """
         settings, array = config.settings, None
         reading = {} if frozen else _set_options(config, affecting(Affects.MOMENTS))
         solving = _set_options(config, SOLVING) | {"align": settings.align}
@@ -70,7 +79,7 @@ class Agenda:
 
     @property
     def changed_options(self) -> list[str]:
-        """Those that change the moments."""
+        """These are the options that decide the moments, and have changed since the last fit."""
         old, new = self.manifest.reading, self.reading
         if not self.manifest.run or "frozen" in self.solving or "frozen" in self.manifest.solving:
             return []
@@ -78,6 +87,7 @@ class Agenda:
 
     @property
     def removed(self) -> list[str]:
+        """These are the labels of the last run's inputs that are no longer members."""
         names = {member.entry.name for member in self.members}
         return [entry.label for entry in self.manifest.inputs if entry.name not in names]
 
@@ -92,20 +102,23 @@ class Agenda:
 
     @property
     def scoring(self) -> str:
-        """A digest of the options that decide how scores are written."""
+        """This is a digest of the options that decide how scores are written."""
         given = _set_options(self.config, (*affecting(Affects.SCORES), "id_column"))
         return fingerprint([*given.items(), self.config.settings.scores_format])
 
     def to_monitor(self, members: Sequence[Member]) -> list[Member]:
-        """Not one that has only come back into the window."""
+        """Return the new members, except any that has only come back into the window."""
         seen = {file.input_version for file in self.manifest.scores.values()}
         return [member for member in members if member.is_new and member.entry.version not in seen]
 
     def to_score(self, members: Sequence[Member], model_id: str | None) -> list[Member]:
-        """`model_id` is None for a model that is yet to be made."""
+        """Return the members whose scores must be written.
+
+        `model_id` is None for a model that is yet to be made.
+        """
         settings = self.config.settings
 
-        def is_due(member: Member) -> bool:
+        def needs_scores(member: Member) -> bool:
             known = self.manifest.scores.get(member.entry.name)
             known = known if known and (self.config.output / known.path).exists() else None
             if settings.rescore and not (
@@ -116,10 +129,10 @@ class Agenda:
             return member.is_new and not is_current
 
         present = [member for member in (*self.earlier, *members) if member.place]
-        return list(filter(is_due, present)) if settings.scores_format != "none" else []
+        return list(filter(needs_scores, present)) if settings.scores_format != "none" else []
 
     def record(self) -> Record:
-        """For a dry run."""
+        """Return the summary of a dry run."""
         model_id = self.solving.get("frozen")
         if not model_id and self.manifest.model and not self.changes_the_model:
             model_id = self.manifest.model.id
@@ -134,7 +147,10 @@ class Agenda:
 
 
 def _set_options(config: Config, names: Collection[str]) -> dict[str, Any]:
-    """Those that are not at their defaults. A list file counts by what it holds."""
+    """Return those of the named options that are not at their defaults.
+
+    A list file counts by what it holds.
+    """
     found = {
         name: value
         for name, value in config.as_written.items()

@@ -1,4 +1,4 @@
-"""Which alerts fire, and those that an earlier run still owes."""
+"""This module decides which alerts fire, and keeps those that an earlier run still owes."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -22,7 +22,10 @@ def alerts_for(
     tonight: Record | None,
     unknown: Mapping[str, str],
 ) -> list[Record]:
-    """`unknown` says, for an alert's name, why it cannot be measured. Then it fires."""
+    """Return a record for each measure that is over its limit.
+
+    `unknown` says, for an alert's name, why it cannot be measured. Such an alert fires too.
+    """
     age = time.time() - max(member.modified_ns for member in members) / 1e9
     angle = drift["max_angle"] if drift else None
     fraction = tonight["outlier_fraction"] if tonight else None
@@ -44,7 +47,10 @@ def alerts_for(
 
 
 class Owed(BaseModel):
-    """A run's alerts, on disk from before it commits or holds until it has ended and published."""
+    """These are a run's alerts, which stay on disk until a run has ended without being held.
+
+    They are saved before the run commits or holds, so that a kill cannot lose them.
+    """
 
     run: int  # that it would be
     versions: set[str]  # of its new inputs
@@ -52,6 +58,7 @@ class Owed(BaseModel):
 
     @classmethod
     def load(cls, path: Path) -> "Owed | None":
+        """Return the saved alerts, or None if the file is absent or damaged."""
         with suppress(FileNotFoundError, ValueError):
             return cls.model_validate_json(path.read_bytes())
         return None
@@ -61,7 +68,10 @@ class Owed(BaseModel):
             draft.write_text(self.model_dump_json(), encoding="utf-8")
 
     def still_standing(self, limits: Alerts, members: Sequence[Member]) -> list[Record]:
-        """Of a run that was held. Good rows that have come since must not dilute the bad ones."""
+        """Return the alerts of a held run that still apply: its inputs and limits are the same.
+
+        Good rows that have come since must not dilute the bad ones.
+        """
         if not self.versions <= {member.entry.version for member in members}:
             return []
         return [

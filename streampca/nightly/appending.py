@@ -1,4 +1,4 @@
-"""One growing array, as a member for the rows that each run found new."""
+"""This module cuts one growing array into members: one for the rows that each run found new."""
 
 import hashlib
 import random
@@ -51,7 +51,7 @@ def spans_of(
             members = []
         start, stop = span_of(members[-1].entry)[1] if members else 0, rows.stack.rows
         if start < stop:
-            # With the file's, since the same few rows may come back among different others.
+            # The file's fingerprint counts too, since the same few rows may recur among others.
             entry = Entry(
                 name=f"{whole.entry.name}.rows-{start}-{stop}",
                 path=whole.entry.path,
@@ -68,7 +68,10 @@ def span_of(entry: Entry) -> tuple[int, int]:
 
 
 def _difference(spans: Sequence[Entry], rows: Stack, run: int) -> str | None:
-    """Looks at the oldest and the newest, and at other ones in each run."""
+    """Say how the array differs from the `spans` that earlier runs read, or return None.
+
+    This checks the oldest span, the newest, and a few others that differ from run to run.
+    """
     if spans and rows.rows < span_of(spans[-1])[1]:
         return f"has shrunk to {wording.count(rows.rows, 'row')}"
     between = spans[1:-1]
@@ -80,7 +83,7 @@ def _difference(spans: Sequence[Entry], rows: Stack, run: int) -> str | None:
 
 
 def _spot_digest(rows: Stack, span: tuple[int, int]) -> str:
-    """Of a few rows at its start, in its middle and at its end, as stored, whatever the options."""
+    """Digest a few rows at a span's start, middle and end, as stored, whatever the options."""
     digest, (start, stop) = hashlib.sha256(), span
     for first in (start, (start + stop) // 2, max(stop - 16, start)):
         pieces = rows.between(first, min(first + 16, stop)).pieces

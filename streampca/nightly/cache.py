@@ -1,4 +1,4 @@
-"""Each input's sums on disk, and those of fixed groups of inputs.
+"""The cache keeps each input's sums on disk, and those of fixed groups of inputs.
 
 An input's name alone decides whether a group starts at it. So a new, late or deleted input changes
 only the few groups above it, and the same inputs give the same bits whatever the job's history.
@@ -22,7 +22,7 @@ _BITS_A_LEVEL = 3  # for groups of about 8
 
 
 class Lost(Exception):
-    """An input's own sums are absent or damaged."""
+    """The sums of the named inputs are absent or damaged, so those must be read again."""
 
     def __init__(self, names: Collection[str]) -> None:
         self.names = names
@@ -30,14 +30,14 @@ class Lost(Exception):
 
 @dataclass(frozen=True)
 class Clash(Exception):
-    """An input has a column of nothing but gaps, and others have values there."""
+    """A column is all missing in the named input, and other inputs have values there."""
 
     name: str
     error: BadValueError
 
 
 class SumCache:
-    """The sums that a job keeps between runs, each under a digest of all that decides it."""
+    """This holds a job's sums between runs, each under a digest of all that decides it."""
 
     def __init__(self, folder: Path) -> None:
         self._arrays = ArrayFolder(folder)
@@ -62,14 +62,17 @@ class SumCache:
             return None
 
     def merged(self, keys: Mapping[str, str], reduction: Reduction[Result]) -> Result:
+        """Return the total of the inputs' sums. `keys` gives their keys by name, in order."""
         root = _Group.of([_Group(key, name) for name, key in keys.items()])
         self.in_use |= root.keys()
         return self._sum_of(root, reduction)
 
     def clear_unused(self) -> None:
+        """Delete all the sums that are not `in_use`."""
         self._arrays.keep_only(self.in_use)
 
     def _sum_of(self, group: "_Group", reduction: Reduction[Result]) -> Result:
+        """Return a group's sums, merging and storing them first if they are not in the cache."""
         total = self.get(group.key, reduction.result_type)
         if total is not None:
             return total
@@ -90,12 +93,15 @@ class SumCache:
 
 @dataclass(frozen=True)
 class _Group:
+    """A group is a node of the tree of sums. One with no parts is a single input."""
+
     key: str
     name: str  # of its first input
     parts: tuple["_Group", ...] = ()
 
     @classmethod
     def of(cls, leaves: Sequence["_Group"]) -> "_Group":
+        """Build the tree over `leaves`, cutting before each name of the highest level."""
         if len(leaves) == 1:
             return leaves[0]
         levels = [_level(leaf.name) for leaf in leaves[1:]]
@@ -109,5 +115,6 @@ class _Group:
 
 
 def _level(name: str) -> int:
+    """Return the highest level at which a group starts at a name, from its hash's last zeros."""
     number = int.from_bytes(hashlib.sha256(name.encode(errors="replace")).digest())
     return ((number & -number).bit_length() - 1) // _BITS_A_LEVEL

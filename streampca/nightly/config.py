@@ -1,4 +1,4 @@
-"""A job's TOML file, checked in full before anything is read."""
+"""This module loads a job's TOML file, and checks it in full before any input is read."""
 
 import glob
 import os
@@ -27,6 +27,7 @@ _FOR_A_FIT = ("keep_missing", "align")
 
 
 def _seconds(value: Any) -> Any:
+    """Convert a duration such as "36h" to seconds. Anything else is left for pydantic to check."""
     found = _DURATION.fullmatch(value.strip()) if isinstance(value, str) else None
     return float(found[1]) * _SECONDS[found[2][0]] if found else value
 
@@ -40,12 +41,14 @@ def _format(value: Any) -> Any:
 
 
 class _Section(BaseModel):
-    """Each description completes "Give ..."."""
+    """A section is a table of the file. Each field's description completes "Give ..."."""
 
     model_config = ConfigDict(frozen=True, strict=True)
 
 
 class Alerts(_Section):
+    """These are the limits of the `[alerts]` table. None means that there is no limit."""
+
     max_angle: float | None = Field(None, ge=0, lt=90, description="degrees, from 0 to below 90")
     max_outlier_fraction: float | None = Field(
         None, ge=0, lt=1, description="a fraction below 1, such as 0.05"
@@ -56,6 +59,8 @@ class Alerts(_Section):
 
 
 class Settings(_Section):
+    """These are the keys that only a nightly job has, as opposed to the verbs' options."""
+
     inputs: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_as_list)] = Field(
         min_length=1, description='paths or globs, such as ["data/day-*.h5"]'
     )
@@ -77,6 +82,8 @@ class Settings(_Section):
 
 @dataclass(frozen=True)
 class Config:
+    """A config is a job's file, checked, and with the caller's options laid over it."""
+
     path: Path
     settings: Settings
     alerts: Alerts
@@ -93,7 +100,10 @@ class Config:
         return Path(resolved(self.settings.output, self.path))
 
     def patterns(self) -> list[str]:
-        """For the inputs. Those in a list file start at this file's folder too."""
+        """Return the inputs' paths and globs. Relative ones start at this file's folder.
+
+        So do those in a list file.
+        """
         names: list[str] = []
         for name in self.settings.inputs:
             is_list = name.startswith("@")
@@ -106,12 +116,19 @@ class Config:
         ]
 
     def options_for(self, verb: str) -> Options:
+        """Return the options that `verb` takes, less those that only the job itself uses.
+
+        Those are `report`, and `confidence` unless diagnostics are written.
+        """
         unwanted = {"report"} if self.options.diagnostics else {"report", "confidence"}
         return self.options.only(set(accepted_by(verb)) - unwanted)
 
 
 def load_config(name: PathLike, overrides: Mapping[str, Any]) -> Config:
-    """`overrides` are options from the command line, which the caller has checked."""
+    """Read and check a job's file.
+
+    `overrides` are options from the command line, which the caller has checked.
+    """
     path = Path(name).expanduser()
     given = read_toml(path)
     alerts = given.pop("alerts", {})
@@ -136,6 +153,7 @@ def load_config(name: PathLike, overrides: Mapping[str, Any]) -> Config:
 
 
 def resolved(name: str, config: Path) -> str:
+    """Return a URL as it is, and a path as seen from the folder of the file `config`."""
     if is_url(name):
         return name
     return str(config.parent / os.path.expanduser(name.removeprefix("file://")))  # noqa: PTH111
@@ -144,6 +162,7 @@ def resolved(name: str, config: Path) -> str:
 def _check_keys(
     path: Path, given: Collection[str], known: Collection[str], other: Collection[str], move: str
 ) -> None:
+    """Refuse a key that is not `known`. If it belongs to the `other` table, advise `move`."""
     for key in (key for key in given if key not in known):
         spelt = {"k": "n_components"}.get(key, key.lower())
         remedy = wording.did_you_mean(spelt, [*known, *other]) or "docs/nightly.md lists the keys."
@@ -166,6 +185,7 @@ def _validated(kind: type[_AnySection], given: Mapping[str, Any], path: Path) ->
 
 
 def _with_paths(options: Mapping[str, Any], config: Path) -> dict[str, Any]:
+    """Return the options with each path in them resolved against the folder of `config`."""
     found = dict(options)
     scheduler = found.get("scheduler", "local")
     is_file = scheduler != "local" and not scheduler.rpartition(":")[2].isdecimal()
@@ -181,6 +201,7 @@ def _with_paths(options: Mapping[str, Any], config: Path) -> dict[str, Any]:
 
 
 def _conflict(config: Config) -> str | None:
+    """Describe the first settings that cannot go together, with a remedy, or return None."""
     settings, options = config.settings, config.options
     if settings.model is not None:
         for_a_fit = sorted(config.as_written.keys() - {*accepted_by("transform"), "report"})

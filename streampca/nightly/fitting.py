@@ -35,7 +35,10 @@ from streampca.version import __version__
 
 
 def fitted(agenda: Agenda, cache: SumCache, caller: Caller) -> tuple[Model, list[Member]]:
-    """Fit all the members, and return them with what opening them has told."""
+    """Fit all the members, and return the model and the members with what opening them has told.
+
+    If the cache turns out to lack a member's sums, the fit starts again with that one opened too.
+    """
     everything = needs_survey(agenda.config.options)  # since all the inputs decide what is learnt
     wanted = {member.entry.name for member in agenda.members if member.is_due or everything}
     while True:
@@ -49,6 +52,7 @@ def fitted(agenda: Agenda, cache: SumCache, caller: Caller) -> tuple[Model, list
 def _fitted(
     agenda: Agenda, wanted: set[str], cache: SumCache, caller: Caller
 ) -> tuple[Model, list[Member]]:
+    """Try the fit with only the `wanted` members opened. Raise `Lost` if it needs others."""
     config, members = agenda.config, agenda.members
     inputs, opened = inputs_to_fit(members, wanted, config)
     check_fittable(inputs, pooled=True)
@@ -78,13 +82,13 @@ def _fitted(
 
 @dataclass(kw_only=True)
 class CachingRunner(Runner):
-    """A runner that sums each member apart, and only if the cache lacks its sums."""
+    """This runner sums each member apart, and only if the cache lacks its sums."""
 
     fit: Fit
     cache: SumCache
     members: Sequence[Member]
     opened: Sequence[str]  # the names of the members that are the parts of the fit's rows
-    reading: str
+    reading: str  # a digest of the options that decide the moments
 
     def sum(self, summing: SumPass[Result]) -> Result:
         assert isinstance(summing.rows, Stack)
@@ -97,7 +101,7 @@ class CachingRunner(Runner):
         if unopened := [m.entry.name for m in lacking if m.entry.name not in parts]:
             raise Lost(unopened)
         if again := [member.entry.label for member in lacking if not member.is_due]:
-            self._say_why(summing.name, again)
+            self._warn_of_rebuilding(summing.name, again)
         for member in lacking:
             own = replace(summing, rows=parts[member.entry.name], remembered=False, number=None)
             result = self._sum_member(own, member, key_of(member, True))
@@ -148,7 +152,8 @@ class CachingRunner(Runner):
         self.cache.rows_read.update({member.entry.label: own.rows_read[MOMENTS_PASS]})
         return result
 
-    def _say_why(self, pass_name: str, paths: Sequence[str]) -> None:
+    def _warn_of_rebuilding(self, pass_name: str, paths: Sequence[str]) -> None:
+        """Warn that inputs which have not changed are read again."""
         surveyed = "a surveyed value or " if needs_survey(self.fit.rows.options) else ""
         what = "moments" if pass_name == MOMENTS_PASS else "surveys"
         self.observer.warn(
@@ -159,6 +164,7 @@ class CachingRunner(Runner):
 
 
 def _check_present(needed: Sequence[Member]) -> None:
+    """Refuse to go on if a member that must be read again has been archived."""
     if archived := [member.entry.path for member in needed if member.place is None]:
         raise InputError(
             f"The kept moments of {wording.some(archived, 3)} no longer apply or are lost, and the "

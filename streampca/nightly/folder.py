@@ -1,4 +1,4 @@
-"""A job's output folder: its lock, and getting from one manifest to the next.
+"""This module locks a job's output folder, and takes it from one manifest to the next.
 
 A run builds its files under `state`, and commits a manifest that names them there. Only then are
 they linked into their lasting places, and a second manifest names those. So each manifest is true
@@ -23,12 +23,15 @@ from streampca.storage.locks import locked
 
 
 class Folder:
+    """This is a job's output folder. All that only the job itself needs lies under `state`."""
+
     def __init__(self, root: Path) -> None:
         self.root, self._state = root, root / "state"
         self.sums, self.work = self._state / "sums", self._state / "work"
         self.owed = self._state / "owed.json"
 
     def check_ours(self) -> None:
+        """Refuse a folder in which a run would replace files that no job wrote."""
         ours = (CURRENT_MODEL, manifests.NAME, HISTORY, "models", "scores")
         taken = [name for name in ours if (self.root / name).exists()]
         if taken and not (self._state.exists() or Manifest.load(self.root).run):
@@ -47,7 +50,10 @@ class Folder:
             yield
 
     def staging(self, key: str) -> Path:
-        """For a night's new files. The same night finds it again, and another clears it away."""
+        """Return the folder for a night's new files.
+
+        A night with the same `key` finds it again, and any other clears it away.
+        """
         folder = self._state / f"new-{key}"
         with writing(self.root):
             self._clear_staging(but=folder)
@@ -58,10 +64,12 @@ class Folder:
         return path.relative_to(self.root).as_posix()
 
     def log(self, record: Mapping[str, Any]) -> None:
+        """Append a run's record to the history."""
         with writing(self.root / HISTORY):
             append_run(self.root / HISTORY, record)
 
     def committed_model(self, manifest: Manifest) -> Model | None:
+        """Load the manifest's model, if any, and restore the current copy if that is gone."""
         if not (file := manifest.model):
             return None
         try:
@@ -116,6 +124,7 @@ class Folder:
             remove(folder)
 
     def _link(self, built: Path, lasting: Path) -> None:
+        """Give a built file or folder its lasting name too, in place of whatever has that name."""
         work = self.work / "settling"
         remove(work)
         for folder in (lasting.parent, work):

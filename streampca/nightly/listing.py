@@ -1,4 +1,4 @@
-"""Which inputs a run is about, told from their names, sizes and times alone."""
+"""This module finds which inputs a run is about, from their names, sizes and times alone."""
 
 import os
 from collections.abc import Collection, Iterable, Sequence
@@ -18,6 +18,8 @@ from streampca.stored import files_fingerprint
 
 @dataclass(frozen=True)
 class Member:
+    """A member is one input of a run, or one span of the rows of a growing array."""
+
     entry: Entry
     place: Place | None  # None once it is archived
     is_new: bool = False  # or changed
@@ -26,6 +28,7 @@ class Member:
 
 
 def matching_places(config: Config, observer: Observer) -> list[Place]:
+    """Return what the config's inputs match, except anything inside the job's own output."""
     found: dict[str, Place] = {}
     own, unmatched = LocalPlace.of(config.output).address + "/", []
     for pattern in config.patterns():
@@ -45,7 +48,7 @@ def matching_places(config: Config, observer: Observer) -> list[Place]:
 def members_of(
     places: Sequence[Place], manifest: Manifest, config: Config, skipped: Collection[str]
 ) -> list[Member]:
-    """Those in the window, in natural sort order."""
+    """Return the members that are in the window, in natural sort order."""
     known = {entry.name: entry for entry in manifest.inputs}
     present = {relative_path(place, config): place for place in places}
     _check_stems((place.stem, path) for path, place in present.items())
@@ -70,6 +73,7 @@ def members_of(
 
 
 def member_of(place: Place, known: Entry | None, config: Config) -> Member:
+    """Return the member at `place`, which is new unless the `known` entry still describes it."""
     with blaming(place.address), reading(place):
         files = list(place.walk())
     path, modified = relative_path(place, config), max((f.modified_ns for f in files), default=0)
@@ -81,7 +85,10 @@ def member_of(place: Place, known: Entry | None, config: Config) -> Member:
 
 
 def relative_path(place: Place, config: Config) -> str:
-    """So that the whole job can be moved."""
+    """Return a local input's path from the config's folder, so that the whole job can be moved.
+
+    Any other input keeps its URL.
+    """
     if isinstance(place, LocalPlace):
         return os.path.relpath(place.path, config.path.absolute().parent)
     return str(place)

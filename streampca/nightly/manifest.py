@@ -1,4 +1,8 @@
-"""`manifest.json`: all that a job has committed. Its paths start at the output folder."""
+"""The file `manifest.json` records all that a job has committed.
+
+The paths of its models and scores start at the output folder. The names of the fields here are a
+stored format.
+"""
 
 import json
 from pathlib import Path
@@ -21,7 +25,7 @@ class _Record(BaseModel):
 
 
 class Entry(_Record):
-    """An input; or, of a growing array, the rows that one run found new."""
+    """An entry describes an input or, of a growing array, the rows that one run found new."""
 
     name: str  # which its scores get
     path: str  # from the config's folder
@@ -35,19 +39,25 @@ class Entry(_Record):
 
     @property
     def label(self) -> str:
+        """This is the entry's name in messages and summaries."""
         return self.path + (", rows {}:{}".format(*self.span) if self.span else "")
 
     @property
     def version(self) -> str:
+        """This digest changes whenever the input does, or a file that it depends on."""
         return fingerprint([(self.name, self.path, self.fingerprint), *self.depends.items()])
 
 
 class ModelFile(_Record):
+    """This names a saved model."""
+
     id: str
     path: str
 
 
 class ScoresFile(_Record):
+    """This names one input's scores, and all that they were made from."""
+
     path: str
     model_id: str
     input_version: str
@@ -55,7 +65,7 @@ class ScoresFile(_Record):
 
 
 class Unsettled(_Record):
-    """What is left to do after a commit."""
+    """This lists what is left to do after a commit."""
 
     moves: dict[str, str]  # from where a file was built to its lasting place
     retired: list[str]
@@ -63,6 +73,8 @@ class Unsettled(_Record):
 
 
 class Manifest(_Record):
+    """A manifest is a job's state after a run. The default one is that of a job yet to run."""
+
     format_version: int = FORMAT_VERSION
     streampca_version: str = __version__
     run: int = 0  # counts commits

@@ -1,4 +1,4 @@
-"""One run of a nightly job."""
+"""This module does one run of a nightly job."""
 
 import time
 from collections.abc import Sequence
@@ -63,7 +63,7 @@ def run_nightly(path: PathLike, flags: Options, caller: Caller) -> Record:
 
 
 class Night:
-    """One run: it fits what is new, looks for drift and outliers, and publishes or holds back."""
+    """A night fits what is new, looks for drift and outliers, and publishes or holds back."""
 
     def __init__(self, config: Config, folder: Folder, caller: Caller) -> None:
         self._config, self._folder, self._caller = config, folder, caller
@@ -75,15 +75,21 @@ class Night:
         self._frozen = as_model(resolved(model, config.path)) if model else None
 
     def stamp(self) -> Record:
+        """Return the time, and the seconds that the run has taken so far, for its record."""
         now = datetime.now(UTC).isoformat(timespec="seconds")
         return {"time": now, "seconds": time.perf_counter() - self._started}
 
     def planned(self) -> Record:
+        """Return what a run would do, without doing any of it."""
         places = matching_places(self._config, self._observer)
         manifest = Manifest.load(self._folder.root)
         return Agenda.of(self._config, manifest, places, self._frozen, (), self._observer).record()
 
     def run(self) -> Record:
+        """Do the run, and return its summary. The caller holds the folder's lock.
+
+        Under `on_error = "skip"`, it starts again without each input that proves faulty.
+        """
         config, folder, observer = self._config, self._folder, self._observer
         manifest = Manifest.load(folder.root)
         if manifest.unsettled:
@@ -107,11 +113,13 @@ class Night:
                     observer.warn(f"Skipped until the next run: {cause}")
 
     def _may_skip(self, error: InputError, inputs: int) -> bool:
+        """Tell whether the run may go on without the input that `error` blames."""
         is_new = error.culprit is not None and error.culprit not in self._skipped
         others = inputs - len(self._skipped) - 1
         return self._config.settings.on_error == "skip" and is_new and others > 0
 
     def _carry_out(self, agenda: Agenda) -> Record:
+        """Fit, monitor, decide, publish and report as the agenda needs, and return the summary."""
         folder, members, self._unknown = self._folder, agenda.members, {}
         previous = folder.committed_model(agenda.manifest)
         model = self._frozen or previous
@@ -193,6 +201,7 @@ class Night:
         }
 
     def _fit(self, agenda: Agenda, previous: Model | None) -> tuple[Model, list[Member]]:
+        """Fit a model, and align it with the `previous` one if there is any."""
         if changed := agenda.changed_options:
             self._observer.warn(
                 f"Rebuilding the moments of every input, because {wording.some(changed)} changed."
@@ -214,6 +223,11 @@ class Night:
     def _monitor(
         self, agenda: Agenda, members: Sequence[Member], model: Model | None
     ) -> tuple[Record | None, Sequence[Member]]:
+        """Check the new rows against the control limits of `model`.
+
+        Return their totals, if they could be checked, and the members. Under a frozen model no fit
+        opens the members, so they gain here what opening them has told.
+        """
         arrivals = agenda.to_monitor(members)
         if not (model and arrivals):
             return None, members
@@ -243,6 +257,7 @@ class Night:
         return drift
 
     def _cannot_measure(self, alert: str, why: str) -> None:
+        """Warn that an alert cannot be measured, which makes it fire if it has a limit."""
         self._unknown[alert] = why = self._config.spelt(why)
         self._observer.warn(why)
 
@@ -265,5 +280,6 @@ class Night:
 
 
 def _joined(alerts: list[Record], earlier: list[Record]) -> list[Record]:
+    """Return `alerts`, followed by the `earlier` ones of other names."""
     names = {alert["name"] for alert in alerts}
     return alerts + [alert for alert in earlier if alert["name"] not in names]

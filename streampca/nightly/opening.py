@@ -67,9 +67,11 @@ def with_facts(members: Sequence[Member], rows: PreparedRows) -> list[Member]:
 
 
 def _places(members: Sequence[Member]) -> list[Place]:
+    """Return the members' places, each once, since the spans of a growing array share theirs."""
     return list({m.place.address: m.place for m in members if m.place}.values())
 
 
 def _as_members(inputs: Inputs, members: Sequence[Member], config: Config) -> Inputs:
+    """Return the inputs cut into the members' spans, under the job's rule on missing chunks."""
     spans = [member.entry.span for member in members if member.entry.span]
     return replace(inputs, spans=spans, needs_every_chunk=not config.settings.allow_missing_chunks)

@@ -1,4 +1,4 @@
-"""Building a night's model file and scores, and the manifest that commits them."""
+"""This module builds a night's model file and scores, and the manifest that commits them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -22,6 +22,8 @@ from streampca.verbs.summaries import Record
 
 @dataclass(frozen=True)
 class Staged:
+    """These are a night's files before the commit. `moves` gives each new one's lasting path."""
+
     model: ModelFile
     scores: dict[str, ScoresFile]
     moves: dict[str, str]
@@ -34,6 +36,7 @@ class Staged:
 def stage(
     model: Model, is_new: bool, scored: Sequence[Member], agenda: Agenda, caller: Caller
 ) -> Staged:
+    """Write the model if it `is_new`, and the scores of `scored`, into the staging folder."""
     config, folder, manifest = agenda.config, Folder(agenda.config.output), agenda.manifest
     versions = [member.entry.version for member in scored]
     staging = folder.staging(fingerprint([model.id, agenda.scoring, *versions]))
@@ -65,7 +68,11 @@ def stage(
 def next_manifest(
     agenda: Agenda, members: Sequence[Member], staged: Staged, record: Record, folder: Folder
 ) -> Manifest:
-    """Scores stay until their user deletes them, or they are written again."""
+    """Return the manifest that commits the staged files, and retires those no longer needed.
+
+    Scores stay until their user deletes them, or their input changes, or they are written again.
+    The last `keep` models stay, and so does any that some scores were made with.
+    """
     old, entries = agenda.manifest, [member.entry for member in members]
     outdated = {*(m.entry.name for m in members if m.is_new), *_cut_up_anew(agenda)}
     versions = {entry.name: entry.version for entry in entries}
@@ -100,7 +107,7 @@ def next_manifest(
 
 
 def _cut_up_anew(agenda: Agenda) -> list[str]:
-    """The scores of a growing array that is read from its start again."""
+    """Return the names of a growing array's scores, if it is read from its start again."""
     first = agenda.members[0].entry
     if not (first.span and first.span[0] == 0 and agenda.members[0].is_new):
         return []

@@ -1,4 +1,4 @@
-"""Choosing the executor. Dask is imported only if it is used."""
+"""This module chooses a job's executor. It imports Dask only if that is used."""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,10 @@ from streampca.sources.source import Source, innermost
 def executor_for(
     options: Options, sources: Sequence[Source], work: Path | None = None
 ) -> Iterator[Executor]:
-    """A cluster is started or joined only once it is needed. `work` takes its scratch files."""
+    """Yield the executor that the options ask for, and afterwards close whatever it started.
+
+    A cluster is started or joined only once it is needed. `work` takes its scratch files.
+    """
     cores = options.workers or machine.usable_cores()
     client = options.client if options.client is not None else _client_of_dask_array(sources)
     if client is None and not (options.scheduler or options.cluster):
@@ -44,7 +47,7 @@ def executor_for(
 
 
 def _client_of_dask_array(sources: Sequence[Source]) -> Any:
-    """As Dask users expect, a Dask array goes to the default client if there is one."""
+    """Return Dask's default client, if any, where a source is a Dask array, as users expect."""
     distributed = sys.modules.get("distributed")
     if distributed and any(isinstance(innermost(each), DaskSource) for each in sources):
         with suppress(ValueError):

@@ -1,4 +1,4 @@
-"""What a way of running provides. Executors know tasks and their order, and nothing of PCA."""
+"""This module defines an executor, which knows tasks and their order, and nothing of PCA."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Sequence
@@ -10,30 +10,30 @@ from streampca.engine.schedule import Demand, Schedule
 from streampca.sources.stack import Swap
 from streampca.storage.places import Watched
 
-# A result wherever the executor keeps it: the value itself, or a reference to it on a cluster.
+# A handle is a result as the executor keeps it: the value itself, or a reference on a cluster.
 Handle = Any
 
 
 class Item(Protocol):
-    """What one task works on."""
+    """An item is the share of the rows that one task works on."""
 
     @property
     def rows(self) -> int: ...
 
     def with_sources(self, swap: Swap) -> Self:
-        """A copy that reads each piece from `swap(piece)`."""
+        """Return a copy that reads each piece from `swap(piece)`."""
 
 
 @dataclass(frozen=True)
 class Workplace:
-    """What an executor lends to a worker."""
+    """A workplace is what an executor lends to a worker."""
 
     panel_map: PanelMap
     advance: Callable[[int], None]  # reports rows done, and raises if the pass was abandoned
 
 
 class Task(Protocol):
-    """A picklable recipe for a worker."""
+    """A task is a picklable recipe for a worker."""
 
     def worker(self, workplace: Workplace) -> Callable[[Any], Any]:
         """Allocate one thread's buffers, and return the function that it calls on each item."""
@@ -41,17 +41,20 @@ class Task(Protocol):
 
 @dataclass(frozen=True)
 class Watch:
+    """An executor reports its progress through these callbacks, and is stopped through them."""
+
     advance: Callable[[int], None]  # counts rows done; safe in any thread
     poll: Callable[[], None]  # to call often from the coordinating thread; raises to stop the pass
 
 
 class Executor(ABC):
-    # Whether tasks run in other processes, perhaps on other machines.
-    distributed: ClassVar[bool]
+    """An executor schedules a pass's tasks, runs them, and holds their results."""
+
+    distributed: ClassVar[bool]  # whether tasks run in other processes, perhaps on other machines
 
     @abstractmethod
     def schedule(self, demand: Demand, room_bytes: int, most_workers: int | None) -> Schedule:
-        """The fastest way to run within `room_bytes` here, or the smallest if none fits."""
+        """Return the fastest schedule within `room_bytes` of this process, or else the smallest."""
 
     @abstractmethod
     def start(self, files: Sequence[Watched]) -> None:
@@ -61,11 +64,18 @@ class Executor(ABC):
     def map(
         self, task: Task, items: Iterable[Item], schedule: Schedule, watch: Watch
     ) -> Generator[tuple[Any, Handle], None, None]:
-        """Each item with its finished result, in order. The first to fail raises its error."""
+        """Yield each item with its result, in order. The first to fail raises its error.
+
+        A result is finished by the time that it is yielded.
+        """
 
     @abstractmethod
     def combine(self, function: Callable[[Any, Any], Any], first: Handle, second: Handle) -> Handle:
-        """`function(first, second)`, which may use up `second`. Values will do as handles."""
+        """Return a handle to `function(first, second)`, which may use up `second`.
+
+        A plain value will do as either handle.
+        """
 
     @abstractmethod
-    def fetch(self, handle: Handle) -> Any: ...
+    def fetch(self, handle: Handle) -> Any:
+        """Return the value behind a handle, in this process."""

@@ -1,4 +1,4 @@
-"""The default executor: threads that each decode their own rows and call single-threaded BLAS."""
+"""By default, tasks run on threads that decode their own rows and call single-threaded BLAS."""
 
 import threading
 from collections import deque
@@ -19,6 +19,8 @@ _LARGEST_SPARE_TASK_BYTES = 32 << 20
 
 
 class Threads(Executor):
+    """This executor runs tasks on threads of this process, so a handle is the result itself."""
+
     distributed = False
 
     def __init__(self, cores: int) -> None:

@@ -13,7 +13,7 @@ from streampca.storage.disk import writing
 
 @dataclass
 class Counts:
-    """Of the outputs that a run has finished."""
+    """These counts describe the outputs that a run has finished."""
 
     rows: RowCounts = field(default_factory=RowCounts)
     rows_dropped: int = 0
@@ -21,7 +21,7 @@ class Counts:
 
 
 class OutputCollector:
-    """Takes the tasks' results in order: joins the rows handed back, and publishes outputs."""
+    """This takes the tasks' results in order, joins the rows handed back, and publishes outputs."""
 
     def __init__(
         self, deliveries: Sequence[Delivery], executor: Executor, checkpoint: Checkpoint
@@ -34,9 +34,11 @@ class OutputCollector:
 
     @property
     def current(self) -> Delivery:
+        """This is the output that is being filled."""
         return self._waiting[0]
 
     def take(self, part: Part, handle: Handle) -> None:
+        """Write what one task handed back, and publish the output if that completes it."""
         filler = self._filler = self._filler or ChunkFiller(part.writer, self._written.stop)
         results, imputed = self._executor.fetch(handle)
         self.counts.values_imputed += imputed
@@ -60,6 +62,7 @@ class OutputCollector:
             self._written = self.current.written if self._waiting else Written(0, 0)
 
     def save(self) -> None:
+        """Record in the checkpoint how far the outputs have come."""
         if self._waiting and (self._written.stop or self.current.index):
             self._checkpoint.save(output=self.current.index, written=self._written)
 

@@ -1,4 +1,4 @@
-"""The last pass: each segment through an affine map, into the outputs."""
+"""A mapping pass takes each segment through an affine map, into the outputs."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -45,7 +45,7 @@ _CHUNKS_AN_UNALIGNED_SEGMENT = 4
 
 @dataclass(frozen=True)
 class Delivery:
-    """One output to fill."""
+    """A delivery is one output to fill, with the rows that it is made from."""
 
     index: int  # among all of the job's
     name: str
@@ -58,7 +58,7 @@ class Delivery:
 
 @dataclass(frozen=True)
 class Part:
-    """One task's share of an output. Rows before `first_wanted` are there already."""
+    """A part is one task's share of an output. Rows before `first_wanted` are written already."""
 
     name: str
     writer: Writer
@@ -76,6 +76,8 @@ class Part:
 
 @dataclass(frozen=True)
 class MappingTask:
+    """This task maps the rows of a `Part`, and writes the chunks that are all its own."""
+
     affine: AffineMap
     tiles: TileSize
     record: np.dtype[Any]
@@ -87,7 +89,7 @@ class MappingTask:
         mapped = zeros((self.tiles.rows,), self.record)
 
         def fill(part: Part) -> tuple[list[Handed], int]:
-            """Also returns how many gaps it filled."""
+            """Return what was written or is handed back, and how many gaps were filled."""
             row, imputed = part.segment.first_row, 0
             filler = ChunkFiller(part.writer, max(row, part.first_wanted), part.write)
             for rows, tile in read(part.segment):
@@ -102,7 +104,7 @@ class MappingTask:
 
 
 def map_here(rows: Stack, affine: AffineMap) -> Array:
-    """The float64 records of `rows`, by this thread and with no plan."""
+    """Map `rows` to float64 records in this thread, with no plan."""
     tiles = tiles_for(rows, len(affine.bias))
     results = np.empty(rows.rows, affine.record(np.dtype(np.float64)))
     scratch = affine.new_scratch(tiles)
@@ -113,12 +115,13 @@ def map_here(rows: Stack, affine: AffineMap) -> Array:
 
 
 def tiles_for(rows: Stack, columns_out: int) -> TileSize:
+    """Return the size of the tiles in which `rows` are mapped to `columns_out` columns."""
     return rows.tiles(map_tile_rows(rows.columns, columns_out, rows.is_sparse))
 
 
 @dataclass(frozen=True, kw_only=True)
 class MapPass(Pass):
-    """A pass that takes each segment of `rows` through an affine map, into one or more outputs."""
+    """This pass takes each segment of `rows` through an affine map, into one or more outputs."""
 
     rows: Stack
     record: np.dtype[Any]  # what is written for each row, from `record_type`
@@ -146,6 +149,12 @@ class MapPass(Pass):
         return max(min(next(even, most), rows.rows), 1)
 
     def demand(self, distributed: bool) -> Demand:
+        """Return what the pass needs.
+
+        Where rows are skipped, the kept ones take a second record each, and a float64 row. A task
+        hands back up to two part-filled chunks, or all its rows if it cannot write. The shared
+        matrix is float64.
+        """
         rows, tiles, row_bytes = self.rows, self.tiles, self.record.itemsize
         (columns,), is_monitored = self.record[VALUES].shape, len(self.record.names or ()) > 1
         chunk_bytes = min(max(_CHUNK_BYTES, row_bytes), max(rows.rows, 1) * row_bytes)
@@ -210,7 +219,7 @@ class MapPass(Pass):
 
 
 def _segments(rows: Stack, tiles: TileSize, chunk_rows: int) -> Iterator[Segment]:
-    """At least one segment, each of whole output chunks wherever the input's bands allow."""
+    """Cut `rows` into at least one segment, of whole output chunks where the bands allow."""
     if not rows.rows:
         return iter([Segment(0, ())])
     chunks = math.ceil(least_segment_rows(tiles) / chunk_rows)

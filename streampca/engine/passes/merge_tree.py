@@ -1,4 +1,4 @@
-"""Merging segments' results in a binary tree whose shape depends only on their number.
+"""Segments' results merge in a binary tree whose shape depends only on their number.
 
 Results are added in order, and two neighbours merge as soon as they span equally many segments,
 like the digits of a binary counter. So at most log₂(segments) wait, and they are all that a
@@ -22,7 +22,7 @@ _WAITING_BYTES = 16_000_000
 
 
 def most_waiting(result_bytes: int) -> int:
-    """How many results may wait in memory."""
+    """Return how many results of this size may wait in memory."""
     return max(_WAITING_BYTES // result_bytes, 1)
 
 
@@ -32,7 +32,11 @@ def merge_at(
     first: Result,
     second: Result,
 ) -> Result:
-    """Merge neighbours, using up `second`. Their first rows, `starts`, place any error."""
+    """Merge the results of neighbouring rows, using up `second`.
+
+    `starts` are their first rows. An error from `merge` gives row 0 to blame the first result, or
+    another to blame the second, and is moved to that one's first row.
+    """
     try:
         return merge(first, second)
     except BadValueError as error:
@@ -42,13 +46,15 @@ def merge_at(
 
 @dataclass
 class _Partial:
+    """This is a merged result that waits for its neighbour, behind a handle or on disk or both."""
+
     span: Span
     handle: Handle | None
     spilled: bool = False
 
 
 class MergeTree(Generic[Result]):
-    """The merged results of a summing pass so far, starting from those in the checkpoint."""
+    """This holds a summing pass's merged results so far, starting from those in the checkpoint."""
 
     def __init__(
         self,
@@ -57,12 +63,12 @@ class MergeTree(Generic[Result]):
         executor: Executor,
         checkpoint: Checkpoint,
     ) -> None:
-        self._summation, self._pass_key = reduction, pass_key
+        self._reduction, self._pass_key = reduction, pass_key
         self._executor, self._checkpoint = executor, checkpoint
         spans = (span for span in self._checkpoint.state.spans if span.pass_key == pass_key)
         self._nodes = [_Partial(span, None, spilled=True) for span in spans]
         self._most_waiting = most_waiting(reduction.footprint.result)
-        self._whole = True  # not while a merge is under way, nor after one has failed
+        self._is_consistent = True  # not while a merge is under way, nor after one has failed
 
     @property
     def rows(self) -> int:
@@ -73,6 +79,7 @@ class MergeTree(Generic[Result]):
         return sum(node.span.segments for node in self._nodes)
 
     def add(self, handle: Handle, rows: int, segments: int = 1) -> None:
+        """Take the result of the next `rows` rows, and merge all that can be merged now."""
         nodes = self._nodes
         nodes.append(_Partial(Span(self._pass_key, self.rows, rows, segments), handle))
         while len(nodes) > 1 and nodes[-2].span.segments == nodes[-1].span.segments:
@@ -83,7 +90,8 @@ class MergeTree(Generic[Result]):
                 node.handle = None
 
     def save(self) -> None:
-        if not self._whole:
+        """Spill the waiting results to disk, and name them in the checkpoint."""
+        if not self._is_consistent:
             return
         # On a cluster this also ends each result's history: the scheduler can forget the tasks
         # behind it, and a lost worker costs only what was done since.
@@ -96,23 +104,24 @@ class MergeTree(Generic[Result]):
         self._clear_spilled()
 
     def finish(self) -> Result:
+        """Merge all the waiting results, and return the total. The tree is then used up."""
         while len(self._nodes) > 1:
             self._merge_last_two()
-        self._whole = False
+        self._is_consistent = False
         result: Result = self._executor.fetch(self._take(self._nodes.pop()))
         return result
 
     def _merge_last_two(self) -> None:
-        self._whole = False
+        self._is_consistent = False
         second, first = self._nodes.pop(), self._nodes.pop()
         span = first.span._replace(
             rows=first.span.rows + second.span.rows,
             segments=first.span.segments + second.span.segments,
         )
-        merge = partial(merge_at, self._summation.merge, (span.first_row, second.span.first_row))
+        merge = partial(merge_at, self._reduction.merge, (span.first_row, second.span.first_row))
         merged = self._executor.combine(merge, self._take(first), self._take(second))
         self._nodes.append(_Partial(span, merged))
-        self._whole = True
+        self._is_consistent = True
         if first.spilled:
             self._clear_spilled()
 
@@ -120,7 +129,7 @@ class MergeTree(Generic[Result]):
         if node.handle is not None:
             return node.handle
         with self._checkpoint.spilled.open(node.span.key) as arrays:
-            return unpack(self._summation.result_type, arrays)
+            return unpack(self._reduction.result_type, arrays)
 
     def _spill(self, node: _Partial) -> None:
         if not node.spilled:

@@ -10,7 +10,7 @@ from streampca.engine.schedule import Demand, Memory
 
 @dataclass(frozen=True, kw_only=True)
 class Stage:
-    """A part of a job. Unless it is a `Pass`, it is arithmetic in the calling thread."""
+    """A stage is a part of a job. Unless it is a `Pass`, it is arithmetic in the calling thread."""
 
     name: str  # unique within a job
     held: Memory = field(default_factory=Memory)  # by the calling thread meanwhile
@@ -24,7 +24,7 @@ class Stage:
 
 @dataclass(frozen=True, kw_only=True)
 class Pass(Stage, ABC):
-    """One sweep over the rows: a single value that holds both its work and its memory.
+    """A pass is one sweep over the rows, as a single value that holds its work and its memory.
 
     The same value is given to `Runner.plan`, and later to `Runner.sum` or `Runner.map`.
     """

@@ -1,4 +1,4 @@
-"""A pass that sums: one result for each segment of the rows, taken in order."""
+"""A summing pass makes one result for each segment of the rows, and takes them in order."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -29,7 +29,7 @@ _SPILL_COPY_BYTES = 16 << 20  # NumPy writes an array to a zip file in pieces of
 
 
 class Collector(Protocol):
-    """Takes the results. It counts those that it has from a checkpoint too."""
+    """A collector takes a pass's results. Its counts include what it found in a checkpoint."""
 
     @property
     def rows(self) -> int: ...
@@ -44,7 +44,7 @@ class Collector(Protocol):
 
 @dataclass(frozen=True)
 class Subtree:
-    """Segments that make a whole subtree of the merge tree, and so can be one task."""
+    """These segments make a whole subtree of the merge tree, and so can be one task."""
 
     segments: tuple[Segment, ...]
 
@@ -58,6 +58,8 @@ class Subtree:
 
 @dataclass(frozen=True)
 class SummingTask:
+    """This task reduces each segment of a `Subtree`, and merges them as the merge tree would."""
+
     reduction: Reduction[Any]
     reader: TileReader
 
@@ -93,7 +95,7 @@ class SummingTask:
 
 @dataclass(frozen=True, kw_only=True)
 class SumPass(Pass, Generic[Result]):
-    """A pass that sums a reduction over each segment of `rows`, and merges the results in order."""
+    """This pass sums a reduction over each segment of `rows`, and merges the results in order."""
 
     rows: Stack | Stream
     reduction: Reduction[Result]
@@ -104,10 +106,15 @@ class SumPass(Pass, Generic[Result]):
 
     @property
     def key(self) -> str:
-        """The name that the checkpoint knows it by."""
+        """This is the name that the checkpoint knows the pass by."""
         return f"{self.name}{self.number or ''}"
 
     def demand(self, distributed: bool) -> Demand:
+        """Return what the pass needs.
+
+        A stream's segments are copied as float64. At most one result waits at each level of the
+        merge tree, and a stream of unknown length is allowed 64 levels.
+        """
         rows, reduction, footprint = self.rows, self.reduction, self.reduction.footprint
         tiles, result_bytes, tasks = reduction.tiles, footprint.result, self._count_segments()
         if isinstance(rows, Stream):
@@ -163,6 +170,9 @@ class SumPass(Pass, Generic[Result]):
 
 
 def segment_rows(tiles: TileSize, gram_size: int = 0) -> int:
-    """Segments grow with a Gram matrix, so that it is small beside the rows behind it."""
+    """Return the least rows in a segment, for a Gram matrix of side `gram_size` if there is one.
+
+    Segments grow with the matrix, so that it is small beside the rows behind it.
+    """
     for_width = min(max(8 * gram_size, _SHORTEST_FOR_WIDTH), _LONGEST_FOR_WIDTH) if gram_size else 0
     return max(least_segment_rows(tiles), for_width)

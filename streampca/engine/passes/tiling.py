@@ -1,4 +1,4 @@
-"""Reading a segment as tiles. Where tiles are cut never depends on how much is read at once."""
+"""This module reads a segment as tiles. Their edges never depend on how much is read at once."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -16,19 +16,22 @@ _LEAST_SEGMENT_ROWS, _MOST_SEGMENT_TILES = 64, 1024
 
 
 def least_segment_rows(tiles: TileSize) -> int:
-    """Long enough that a task's overhead vanishes, and short enough to share out evenly."""
+    """Return a length at which a task's overhead vanishes, yet segments still share out evenly."""
     values = tiles.rows * tiles.columns if tiles.dense else 4 * (tiles.sparse_values or 1)
     count = min(_SEGMENT_VALUES // values, _MOST_SEGMENT_TILES)
     return tiles.rows * max(count, _LEAST_SEGMENT_ROWS // tiles.rows, 1)
 
 
 def blas_thread_bytes(columns: int) -> int:
-    """A thread's stack, and the buffers in which BLAS packs its operands."""
+    """Return the memory for a thread's stack, and the buffers in which BLAS packs its operands.
+
+    The buffers take 3,072 bytes, or 384 float64 values, for each column.
+    """
     return 4_000_000 + 3_072 * max(columns, 1024)
 
 
 def outgoing_bytes(segments: Iterable[Segment]) -> int:
-    """The most that one of `segments` has in arrays which no other process can open."""
+    """Return the most bytes that one of `segments` has in arrays that no other process can open."""
 
     def portable_bytes(segment: Segment) -> int:
         return sum(piece.source.portable_bytes(piece.rows) for piece in segment.pieces)
@@ -38,7 +41,7 @@ def outgoing_bytes(segments: Iterable[Segment]) -> int:
 
 @dataclass(frozen=True)
 class TileReader:
-    """A picklable recipe for one worker's reading."""
+    """This is a picklable recipe for one worker's reading."""
 
     steps: Steps
     tile_rows: int
@@ -46,7 +49,11 @@ class TileReader:
     buffer_bytes: int
 
     def start(self) -> Callable[[Segment], Iterator[tuple[int, Tile]]]:
-        """Allocate its buffers. A tile is valid until the next, and comes with the rows read."""
+        """Allocate the buffers, and return a function that reads a segment as prepared tiles.
+
+        Each tile comes with the number of rows read for it, some of which the steps may have
+        dropped. It is valid only until the next.
+        """
         buffer, scratch = zeros((self.buffer_bytes,), np.uint8), Reusable()
 
         def read(segment: Segment) -> Iterator[tuple[int, Tile]]:
@@ -59,29 +66,33 @@ class TileReader:
 
 
 def reader_here(rows: Stack, largest: TileSize) -> TileReader:
-    """For this thread, and with no plan."""
+    """Return a reader of `rows` for use in this thread, with no plan."""
     lengths = [min(each.source.read_rows(largest.rows), each.rows) for each in rows.pieces]
     needs = (source.buffer_bytes(n) for source, n in zip(rows.sources, lengths, strict=True))
     return TileReader(rows.steps, largest.rows, max(*lengths, largest.rows), max(needs))
 
 
 def tiles_here(rows: Stack, largest: TileSize) -> Iterator[tuple[int, Tile]]:
+    """Read all of `rows` in this thread, with no plan, as `TileReader.start` describes."""
     return reader_here(rows, largest).start()(Segment(0, rows.pieces))
 
 
 def _read(segment: Segment, tile_rows: int, block_rows: int, buffer: Array) -> Iterator[Block]:
+    """Yield the raw values of each tile in a segment, reading a block of tiles at a time."""
     for piece in segment.pieces:
         blocks, columns = list(_blocks(piece, tile_rows, block_rows)), piece.source.all_columns
         spans = [slice(block[0].start, block[-1].stop) for block in blocks]
         with piece.source.open([(rows, columns) for rows in spans]) as read:
             for block, rows in zip(blocks, spans, strict=True):
                 first, values = rows.start, read(rows, columns, buffer)
-                for tile in block:  # a slice of a sparse block is a copy
-                    yield values[tile.start - first : tile.stop - first] if block[1:] else values
+                is_cut = len(block) > 1  # a slice of a sparse block is a copy
+                for tile in block:
+                    yield values[tile.start - first : tile.stop - first] if is_cut else values
         piece.source.check_same_file()
 
 
 def _blocks(piece: Piece, tile_rows: int, block_rows: int) -> Iterator[list[slice]]:
+    """Yield the rows of a piece's tiles, grouped into the blocks that are read at once."""
     band = piece.source.band_rows(tile_rows)
     step = -(-min(block_rows, piece.source.read_rows(tile_rows)) // tile_rows)
     for start in range(piece.start - piece.start % band, piece.stop, band):

@@ -1,4 +1,4 @@
-"""The Dask executor. Workers open the input themselves, and merge results among themselves."""
+"""On Dask, workers open the input themselves, and merge results among themselves."""
 
 import copy
 import time
@@ -32,6 +32,8 @@ _SECONDS_TO_SAVE_WHEN_STOPPING = 4.0
 
 
 class Cluster(Executor):
+    """This executor runs tasks on a Dask cluster, so a handle is a future."""
+
     distributed = True
 
     def __init__(self, connection: Connection) -> None:
@@ -90,7 +92,7 @@ class Cluster(Executor):
             watch.advance(item.rows)
             return item, future
 
-        # Made by a task rather than scattered, so that it survives the loss of any worker.
+        # A task makes this, rather than a scatter, so that it survives the loss of any worker.
         shared = self._submit(_unwrap, _Wrapped(task))
         self._poll = watch.poll
         try:
@@ -126,6 +128,7 @@ class Cluster(Executor):
 
     @contextmanager
     def _submitting(self) -> Iterator[Any]:
+        """Yield the client, explaining its failures and silencing its warning of large graphs."""
         with self._connection.failures_explained(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
             yield self._connection.client
@@ -136,7 +139,7 @@ class Cluster(Executor):
             return client.submit(function, *arguments, pure=False, priority=priority)
 
     def _portable(self, item: Item) -> tuple[Any, ...]:
-        """The item with only what a worker needs, then the futures of any Dask arrays in it."""
+        """Return the item with only what a worker needs, then the futures of its Dask arrays."""
         lazy = []
 
         def swap(piece: Piece) -> Source:
@@ -153,7 +156,7 @@ class Cluster(Executor):
 
 
 class _Wrapped:
-    """Keeps Dask from searching a dataclass for collections, and its values out of Dask's logs."""
+    """This keeps Dask from searching a value for collections, and from logging its contents."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -164,6 +167,7 @@ def _unwrap(value: Any) -> Any:
 
 
 def _run(task: Task, item: _Wrapped, *computed: Any) -> Any:
+    """Run one task on a worker. `computed` are the values of the item's Dask arrays, in order."""
     arrays = iter(computed)
     worker = distributed.get_worker()
     key = worker.get_current_task()
@@ -189,6 +193,7 @@ def _combine(function: _Wrapped, first: Any, second: Any) -> Any:
 
 
 def _deadline(seconds: float) -> Callable[[], None]:
+    """Return a function to poll, which raises once `seconds` have passed."""
     end = time.monotonic() + seconds
 
     def poll() -> None:

@@ -1,4 +1,4 @@
-"""Staying in touch with a Dask cluster: checking its workers, and never waiting on it for ever."""
+"""This module checks a Dask cluster's workers, and never waits on the cluster for ever."""
 
 import pkgutil
 import threading
@@ -26,7 +26,7 @@ _SECONDS_BETWEEN_ROLL_CALLS = 1.0
 
 
 class Connection(ExitStack):
-    """Connects when first needed, and on exit closes whatever it started."""
+    """A connection is made when it is first needed, and on exit closes whatever it started."""
 
     def __init__(
         self, launcher: Launcher, budget_bytes: int | None, most_slots: int | None
@@ -46,11 +46,12 @@ class Connection(ExitStack):
 
     @property
     def slots(self) -> int:
+        """This is the number of tasks that can run at once, as of the last roll call."""
         threads: int = sum(worker["nthreads"] for worker in self._workers.values())
         return min(threads, self._most_slots or threads)
 
     def capacity(self) -> tuple[int, int]:
-        """How many tasks can run at once, and the memory that each may take."""
+        """Return how many tasks can run at once, and the bytes that each may take."""
         if promised := self._launcher.capacity(self._budget_bytes):
             return promised
         self._await_workers()
@@ -67,7 +68,7 @@ class Connection(ExitStack):
         self._await_workers()
 
     def wait_for(self, future: Any, poll: Callable[[], None]) -> None:
-        """Until the task is done. Raises its error."""
+        """Wait until a task is done, and raise its error if it failed."""
         with self.failures_explained():
             self._keep_watch(poll)
             while not future.done():
@@ -77,11 +78,13 @@ class Connection(ExitStack):
                 self._patiently(future.result, poll, self._launcher.answer_seconds)
 
     def result_of(self, future: Any, poll: Callable[[], None]) -> Any:
+        """Wait for a task, and bring its result to this process."""
         with self.failures_explained():
             return self._patiently(future.result, partial(self._keep_watch, poll), None)
 
     @contextmanager
     def failures_explained(self) -> Iterator[None]:
+        """Turn Dask's errors into ones that give the likely cause and a remedy."""
         try:
             yield
         except StreamPCAError:
@@ -114,6 +117,7 @@ class Connection(ExitStack):
             self._roll_call(poll)
 
     def _roll_call(self, poll: Callable[[], None]) -> None:
+        """List the workers and check any new ones. Give up if there have been none for too long."""
         client, launcher = self.client, self._launcher
         if not self._is_connected():
             raise self._lost()
@@ -146,6 +150,7 @@ class Connection(ExitStack):
             )
 
     def _check(self, workers: list[str]) -> None:
+        """Refuse workers that have another version of streampca, or cannot see the job's files."""
         # The scheduler unpickles tasks too. This function is in every Python, unlike ours.
         ask = pkgutil.resolve_name, "streampca:__version__"
         versions = self.client.run(*ask, workers=workers, on_error="return")
@@ -178,7 +183,11 @@ class Connection(ExitStack):
         seconds: float | None,
         late: RunError | None = None,
     ) -> T:
-        """Dask's calls can block for ever on a silent peer, so make them on a thread to abandon."""
+        """Return `call()`, polling meanwhile. After `seconds`, raise `late` or report a loss.
+
+        Dask's calls can block for ever on a silent peer, so this one is made on a thread that can
+        be abandoned.
+        """
         answer: Future[T] = Future()
 
         def make_call() -> None:
@@ -199,6 +208,7 @@ class Connection(ExitStack):
         return bool(self.client.status == "running")
 
     def _lost(self) -> RunError:
+        """Note that the cluster is lost, and return the error that says so."""
         self._launcher.lost = True
         return RunError(
             f"{self._launcher} was lost, or does not answer. Any previous output is intact. Run "
@@ -207,6 +217,7 @@ class Connection(ExitStack):
 
 
 def _first_unseen(files: Sequence[Watched]) -> str | None:
+    """Describe the first of `files` that this worker does not see as the client does, if any."""
     for file in files:
         try:
             if file.has_changed():

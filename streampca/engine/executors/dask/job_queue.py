@@ -1,4 +1,4 @@
-"""Starting workers through a batch system, as a `--cluster` file describes them."""
+"""This module starts workers through a batch system, as a `--cluster` file describes them."""
 
 import importlib
 import inspect
@@ -28,6 +28,8 @@ _QUEUE_WAIT_SECONDS = 3600.0
 
 
 class JobQueue(Launcher):
+    """This launcher keeps a fixed number of batch jobs running, by means of dask-jobqueue."""
+
     def __init__(self, path: Path, timeout_seconds: float | None) -> None:
         super().__init__(None)
         self.worker_seconds = timeout_seconds or _QUEUE_WAIT_SECONDS
@@ -66,7 +68,7 @@ class JobQueue(Launcher):
                 raise self._not_started(error) from error
             try:
                 with self._own_client(cluster) as client:
-                    # A fixed range, so that jobs that end, as at their time limit, are replaced.
+                    # Adapting to a fixed number replaces jobs that end, as at their time limit.
                     cluster.adapt(minimum_jobs=self._jobs, maximum_jobs=self._jobs)
                     yield client
             finally:
@@ -74,7 +76,10 @@ class JobQueue(Launcher):
                     cluster.close()
 
     def _reporting_job_class(self) -> type:
-        """dask-jobqueue only logs a job that the batch system refuses, and waits for it."""
+        """Return a job class that records the batch system's refusal of a job as `failure`.
+
+        By itself, dask-jobqueue only logs the refusal, and goes on waiting for the job.
+        """
         job_class = self._class.job_cls
 
         async def start(job: Any) -> None:
@@ -87,7 +92,7 @@ class JobQueue(Launcher):
         return type(job_class.__name__, (job_class,), {"start": start})
 
     def _checked_job(self) -> Any:
-        """A job as dask-jobqueue would make it, which starts nothing."""
+        """Check the settings, and return a job as dask-jobqueue would make it, not started."""
         job_keys = _keywords(self._class.job_cls)
         known = job_keys | _keywords(self._class) - {"n_workers", "asynchronous", "loop", "job_cls"}
         for key in self._settings.keys() - known:
@@ -114,7 +119,7 @@ class JobQueue(Launcher):
 
 
 def _import_jobqueue() -> Any:
-    """Importing it sets a Ctrl-C handler that exits with status 0, so put the old one back."""
+    """Import dask-jobqueue, and take away its Ctrl-C handler, which exits with status 0."""
     handler = signal.getsignal(signal.SIGINT)
     try:
         module = importlib.import_module("dask_jobqueue")
@@ -126,7 +131,7 @@ def _import_jobqueue() -> Any:
 
 
 def _keywords(kind: type) -> set[str]:
-    """The keywords of a class, and of the dask-jobqueue classes that it passes the rest to."""
+    """Return the keywords that a class takes, with those of its bases in dask-jobqueue."""
     bases = (base for base in kind.__mro__ if base.__module__.startswith("dask_jobqueue"))
     parameters = (p for base in bases for p in inspect.signature(base).parameters.values())
     return {p.name for p in parameters if p.kind != p.VAR_KEYWORD} - {"scheduler"}

@@ -1,4 +1,4 @@
-"""The ways to come by a Dask cluster: start one here, join one, or be handed its client."""
+"""A job can start a Dask cluster here, join a running one, or be handed a client."""
 
 import json
 import logging
@@ -28,13 +28,13 @@ _SHARE_OF_MEMORY_LIMIT = 0.75  # a worker pauses at 80%
 
 
 def slot_bytes(memory_limit: int | None, threads: int, budget_bytes: int | None) -> int:
-    """What each thread of a worker may take, under the worker's own limit and under `--memory`."""
+    """Return what each thread of a worker may take, under the worker's limit and `--memory`."""
     limits = (int((memory_limit or 0) * _SHARE_OF_MEMORY_LIMIT), budget_bytes)
     return (min(filter(None, limits), default=2**62) - _WORKER_OWN_BYTES) // threads
 
 
 class Launcher(ABC):
-    """`str()` names the cluster at the start of a sentence."""
+    """A launcher is one way to get a cluster. Its `str()` names that, to open a sentence."""
 
     def __init__(self, timeout_seconds: float | None) -> None:
         self.answer_seconds = self.worker_seconds = timeout_seconds or DEFAULT_TIMEOUT_SECONDS
@@ -43,10 +43,10 @@ class Launcher(ABC):
 
     @abstractmethod
     def connect(self) -> AbstractContextManager[Any]:
-        """A `distributed.Client`."""
+        """Return a context that gives a `distributed.Client`, and closes whatever it started."""
 
     def capacity(self, budget_bytes: int | None) -> tuple[int, int] | None:
-        """As `Connection.capacity`, where that is known without starting anything."""
+        """Return what `Connection.capacity` does, if that is known without starting anything."""
         return None
 
     @contextmanager
@@ -62,6 +62,8 @@ class Launcher(ABC):
 
 
 class GivenClient(Launcher):
+    """This launcher uses the caller's own client, and leaves it open."""
+
     def __init__(self, client: Any, timeout_seconds: float | None) -> None:
         super().__init__(timeout_seconds)
         if not isinstance(client, distributed.Client) or client.asynchronous:
@@ -76,6 +78,8 @@ class GivenClient(Launcher):
 
 
 class RunningCluster(Launcher):
+    """This launcher joins a running scheduler, by its address or its scheduler file."""
+
     def __init__(self, name: str, timeout_seconds: float | None) -> None:
         super().__init__(timeout_seconds)
         is_address = "://" in name or name.rpartition(":")[2].isdecimal()
@@ -117,7 +121,7 @@ class RunningCluster(Launcher):
 
 
 class LocalProcesses(Launcher):
-    """A cluster on this machine, which listens on loopback only."""
+    """This launcher starts a cluster on this machine, which listens on loopback only."""
 
     def __init__(self, workers: int, work: Path | None, timeout_seconds: float | None) -> None:
         super().__init__(timeout_seconds)
@@ -159,7 +163,7 @@ class LocalProcesses(Launcher):
 
 @contextmanager
 def environment_restored() -> Iterator[None]:
-    """Dask's nannies set thread limits in this process's own environment."""
+    """Restore the environment variables afterwards, since Dask's nannies set thread limits."""
     before = dict(os.environ)
     try:
         yield
@@ -171,7 +175,7 @@ def environment_restored() -> Iterator[None]:
 
 @contextmanager
 def quiet_logs() -> Iterator[None]:
-    """Failures reach the user as one message, rather than as Dask's tracebacks."""
+    """Silence Dask's logs, so that a failure reaches the user as one message, not as tracebacks."""
     parts = ("distributed.client", "distributed.scheduler", "distributed.core")
     loggers = [logging.getLogger(name) for name in ("distributed", "tornado", "asyncio", *parts)]
     levels = [logger.level for logger in loggers]
