@@ -42,6 +42,11 @@ class Axes:
     def order(self) -> tuple[int, ...]:
         return self.sample + self.others
 
+    @cached_property
+    def positions(self) -> tuple[int, ...]:
+        """This is the inverse of `order`: the position there of each stored axis."""
+        return tuple(self.order.index(axis) for axis in range(len(self.shape)))
+
     @property
     def matrix_shape(self) -> tuple[int, int]:
         return math.prod(self.lengths(self.sample)), math.prod(self.lengths(self.others))
@@ -75,7 +80,8 @@ def _boxes(start: int, stop: int, shape: tuple[int, ...], done: int) -> Iterator
     slab = math.prod(shape[1:])
     while start < stop:
         index, within = divmod(start, slab)
-        if whole := (stop - start) // slab * (not within):
+        whole = (stop - start) // slab
+        if whole and not within:
             length = whole * slab
             box = slice(index, index + whole), *(slice(0, side) for side in shape[1:])
             yield slice(done, done + length), box

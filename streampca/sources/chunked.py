@@ -8,8 +8,6 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from itertools import product
 
-import numpy as np
-
 from streampca.core.arrays import Array, Order, carve
 from streampca.sources.axes import Axes, Box
 from streampca.sources.source import Read, Rectangle, Source, aligned, reading, shape_of
@@ -65,7 +63,6 @@ class ChunkedSource(Source):
     @contextmanager
     def open(self, upcoming: Iterable[Rectangle] | None = None) -> Iterator[Read]:
         order, block_order = self.axes.order, self._block_order
-        stored_order = tuple(np.argsort(order).tolist())
 
         def read(rows: slice, columns: slice, buffer: Array) -> Array:
             spare, buffer = buffer[: self.spare_bytes], buffer[aligned(self.spare_bytes) :]
@@ -89,7 +86,7 @@ class ChunkedSource(Source):
                     block[each.part].reshape(each.box_shape, copy=False)[each.in_box]
                     for each in overlaps
                 ]
-                out = targets[0].transpose(stored_order)
+                out = targets[0].transpose(self.axes.positions)
                 in_place = out.shape == self.stored_chunks and out.flags[self.chunk_order]
                 chunk = decode(corner, out if in_place else scratch)
                 if chunk is not out:
@@ -113,8 +110,7 @@ class ChunkedSource(Source):
         return "F" if narrow or fastest in self.axes.sample else "C"
 
     def _overlaps(self, rows: slice, columns: slice) -> dict[Corner, list[_Overlap]]:
-        order = self.axes.order
-        places = [order.index(axis) for axis in range(len(order))]
+        order, positions = self.axes.order, self.axes.positions
         overlaps = defaultdict(list)
         for part, box in self.axes.boxes(rows, columns):
             box_shape = tuple(side.stop - side.start for side in box)
@@ -123,7 +119,7 @@ class ChunkedSource(Source):
             )
             for chunk in product(*cuts):
                 firsts, in_chunk, in_box = zip(*chunk, strict=True)
-                corner = tuple(firsts[place] for place in places)
+                corner = tuple(firsts[position] for position in positions)
                 overlaps[corner].append(_Overlap(part, box_shape, in_box, in_chunk))
         return overlaps
 
@@ -154,8 +150,5 @@ def _cuts(wanted: slice, length: int) -> Iterator[tuple[int, slice, slice]]:
     """For each chunk along one axis: its start, and the overlap as it and `wanted` count it."""
     for first in range(wanted.start // length * length, wanted.stop, length):
         start, stop = max(first, wanted.start), min(first + length, wanted.stop)
-        yield (
-            first,
-            slice(start - first, stop - first),
-            slice(start - wanted.start, stop - wanted.start),
-        )
+        in_chunk = slice(start - first, stop - first)
+        yield first, in_chunk, slice(start - wanted.start, stop - wanted.start)

@@ -31,9 +31,8 @@ class DaskSource(Source):
     def open(self, upcoming: Iterable[Rectangle] | None = None) -> Iterator[Read]:
         # The workers are the parallelism, and a pool inside each would break the budget.
         lazy = hasattr(self.array, "compute")
-        values = as_matrix(
-            self.array.compute(scheduler="synchronous") if lazy else self.array, self.name
-        )
+        computed = self.array.compute(scheduler="synchronous") if lazy else self.array
+        values = as_matrix(computed, self.name)
         if values.shape != self.shape:
             raise InputError(
                 f"{self.name} gave a block of shape {values.shape} where it promised {self.shape}. "

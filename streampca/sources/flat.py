@@ -77,8 +77,8 @@ class FlatSource(Source):
     def _runs(self, rows: slice, columns: slice) -> Iterator[tuple[int, int]]:
         """The offset and size of each run of bytes that the rectangle takes."""
         lines, along = (rows, columns) if self.order == "C" else (columns, rows)
-        item, line_length = self.dtype.itemsize, self.shape[self.order == "C"]
-        length = along.stop - along.start
+        line_length = self.shape[1] if self.order == "C" else self.shape[0]
+        item, length = self.dtype.itemsize, along.stop - along.start
         # Whole lines follow one another in the file.
         step = lines.stop - lines.start if length == line_length else 1
         for line in range(lines.start, lines.stop, step):

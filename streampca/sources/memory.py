@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from streampca.core.arrays import Array, as_matrix, carve, order_of, zeros
+from streampca.core.arrays import Array, as_matrix, carve, order_of
 from streampca.errors import InputError
 from streampca.sources.axes import Axes
 from streampca.sources.source import Read, Rectangle, Source, shape_of
@@ -23,9 +23,7 @@ class HeldSource(Source):
 
     def portable(self, start: int, stop: int) -> Source:
         """Only this process has the values, so the rows themselves must travel."""
-        with self.open() as read:
-            buffer = zeros((self.buffer_bytes(stop - start),), np.uint8)
-            rows = read(slice(start, stop), self.all_columns, buffer)
+        rows = self.read_once(start, stop)
         return ArraySource(**self.common_fields(), array=rows.copy(order_of(rows)), first_row=start)
 
     def portable_bytes(self, rows: int) -> int:
@@ -38,9 +36,7 @@ class ArraySource(HeldSource):
 
     first_row: int = 0  # of `array`, where it holds only some of the rows
 
-    @property
-    def column_run(self) -> int:
-        return 1
+    column_run = 1
 
     def buffer_bytes(self, rows: int, columns: int | None = None) -> int:
         return 0
@@ -91,20 +87,17 @@ class SlicedSource(HeldSource):
 
     @contextmanager
     def open(self, upcoming: Iterable[Rectangle] | None = None) -> Iterator[Read]:
-        order = self.axes.order
-
         def read(rows: slice, columns: slice, buffer: Array) -> Array:
             block = carve(buffer, shape_of(rows, columns), self.dtype)
             for part, box in self.axes.boxes(rows, columns):
-                values = np.ma.asanyarray(
-                    self.array[tuple(box[order.index(axis)] for axis in range(len(order)))]
-                )
-                if values.transpose(order).shape != tuple(side.stop - side.start for side in box):
+                values = np.ma.asanyarray(self.array[tuple(box[at] for at in self.axes.positions)])
+                in_order = values.transpose(self.axes.order)
+                if in_order.shape != tuple(side.stop - side.start for side in box):
                     raise InputError(
                         f"{self.name} gave a block of shape {values.shape} for rows {rows.start} "
                         f"to {rows.stop}. Keep its shape as it is while it is being read."
                     )
-                flat = values.transpose(order).reshape(block[part].shape)
+                flat = in_order.reshape(block[part].shape)
                 if self.dtype.kind != "f" and (flat.dtype.kind == "f" or np.ma.is_masked(flat)):
                     raise InputError(
                         f"{self.name} gave decoded or masked values, though its type is "

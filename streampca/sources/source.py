@@ -91,9 +91,13 @@ class Source(ABC):
 
     def head(self, rows: int) -> Block:
         """The first few rows, which must lie within one band."""
+        return self.read_once(0, rows)
+
+    def read_once(self, start: int, stop: int) -> Block:
+        """Open the source just to read these rows. The block must not be written to."""
         with self.open() as read:
-            buffer = zeros((self.buffer_bytes(rows),), np.uint8)
-            return read(slice(0, rows), self.all_columns, buffer)
+            buffer = zeros((self.buffer_bytes(stop - start),), np.uint8)
+            return read(slice(start, stop), self.all_columns, buffer)
 
     @abstractmethod
     def open(self, upcoming: Iterable[Rectangle] | None = None) -> AbstractContextManager[Read]:
@@ -111,20 +115,17 @@ class Source(ABC):
         """The values that `portable` has to carry along."""
         return 0
 
-    def common_fields(self) -> dict[str, Any]:
+    def common_fields(self, **changes: Any) -> dict[str, Any]:
         """For making another kind of source that stands for the same array."""
-        return {each.name: getattr(self, each.name) for each in fields(Source)}
+        return {each.name: getattr(self, each.name) for each in fields(Source)} | changes
 
     def check_same_file(self) -> None:
         """A quick check after reading, where the reading was done. Folders and URLs cost more."""
         for watched in self.watched:
-            if (
-                isinstance(watched.place, LocalPlace)
-                and watched.place.is_file()
-                and watched.has_changed()
-            ):
+            place = watched.place
+            if isinstance(place, LocalPlace) and place.is_file() and watched.has_changed():
                 raise InputError(
-                    f"{watched.place}, as seen from {socket.gethostname()}, is not the file that "
+                    f"{place}, as seen from {socket.gethostname()}, is not the file that "
                     "the job began with. Give every worker the same file at the same path."
                 )
 
@@ -134,6 +135,13 @@ class View(Source):
     """The rows of `stored`, changed in some way as they are read."""
 
     stored: Source
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.stored.is_sparse
+
+    def buffer_bytes(self, rows: int, columns: int | None = None) -> int:
+        return self.stored.buffer_bytes(rows)
 
     def band_rows(self, tile_rows: int) -> int:
         return self.stored.band_rows(tile_rows)
@@ -161,6 +169,12 @@ def with_innermost(source: Source, other: Source) -> Source:
 
 def shape_of(rows: slice, columns: slice) -> tuple[int, int]:
     return rows.stop - rows.start, columns.stop - columns.start
+
+
+def split_rows(start: int, stop: int, step: int) -> Iterator[slice]:
+    """Split the rows from `start` up to `stop` at every multiple of `step`."""
+    for first in range(start - start % step, stop, step):
+        yield slice(max(first, start), min(first + step, stop))
 
 
 def aligned(n_bytes: int) -> int:

@@ -1,10 +1,9 @@
 """A sparse matrix compressed by rows, from its three vectors, whatever stores those."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -30,15 +29,12 @@ class SparseSource(Source):
     # memory grow with the rows.
     fullest_runs: tuple[int, ...]
 
-    @property
-    def is_sparse(self) -> bool:
-        return True
+    is_sparse = True
 
     def most_values(self, rows: int) -> int:
-        runs = (
-            (-(-(rows - 1) >> power) + 1) * most for power, most in enumerate(self.fullest_runs)
-        )
-        return min(self.values.shape[0], *runs)
+        runs = enumerate(self.fullest_runs)
+        bounds = ((-(-(rows - 1) >> power) + 1) * most for power, most in runs)
+        return min(self.values.shape[0], *bounds)
 
     def band_rows(self, tile_rows: int) -> int:
         chunk = max(vector.band_rows(1) for vector in (self.indices, self.values))
@@ -94,12 +90,9 @@ class SparseSource(Source):
             return block if columns == self.all_columns else block[:, columns]
 
         ahead = {rows.start: self._pointers(rows) for rows, _ in upcoming or ()}
-        runs = [
-            (slice(int(p[0]), int(p[-1])), _ONLY_COLUMN) for p in ahead.values() if p[-1] > p[0]
-        ]
-        with ExitStack() as exits:
-            read_indices = exits.enter_context(self.indices.open(runs or None))
-            read_values = exits.enter_context(self.values.open(runs or None))
+        spans = [(int(pointers[0]), int(pointers[-1])) for pointers in ahead.values()]
+        runs = [(slice(first, last), _ONLY_COLUMN) for first, last in spans if first < last] or None
+        with self.indices.open(runs) as read_indices, self.values.open(runs) as read_values:
             yield read
 
     def _pointers(self, rows: slice) -> Array:
@@ -123,14 +116,14 @@ def sparse_source(
             f"{indices.shape[0]:,} indices for {stored:,} values, so it is damaged. Write it again."
         )
     vectors = values, indices, pointers
-    common: dict[str, Any] = values.common_fields() | {
-        "name": name,
-        "shape": shape,
-        "chunks": None,
-        "dataset": values.dataset and values.dataset.rpartition("/")[0],
-        "watched": tuple(dict.fromkeys(seen for vector in vectors for seen in vector.watched)),
-        "notes": tuple(note for vector in vectors for note in vector.notes),
-    }
+    common = values.common_fields(
+        name=name,
+        shape=shape,
+        chunks=None,
+        dataset=values.dataset and values.dataset.rpartition("/")[0],
+        watched=tuple(dict.fromkeys(seen for vector in vectors for seen in vector.watched)),
+        notes=tuple(note for vector in vectors for note in vector.notes),
+    )
     runs = _fullest_runs(name, pointers, stored)
     return SparseSource(
         **common, pointers=pointers, indices=indices, values=values, fullest_runs=runs

@@ -10,7 +10,6 @@ from contextlib import ExitStack
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -18,7 +17,7 @@ from scipy.sparse import csr_array
 from streampca.core.arrays import Array, zeros
 from streampca.core.blocks import Block
 from streampca.sources.flat import FlatSource
-from streampca.sources.source import Source
+from streampca.sources.source import Source, split_rows
 from streampca.sources.sparse import SparseSource, sparse_source
 from streampca.storage.places import LocalPlace
 from streampca.storage.scratch import Scratch
@@ -59,16 +58,15 @@ def by_rows(stored: SparseSource, scratch: Scratch) -> Source:
         shape = place.path.stat().st_size // dtype.itemsize, 1
         return FlatSource(name=str(place), shape=shape, dtype=dtype, place=place, offset=0)
 
-    common: dict[str, Any] = stored.common_fields() | {"shape": (rows, columns)}
+    common = stored.common_fields(shape=(rows, columns))
     return replace(sparse_source(stored.name, (rows, columns), *map(vector, _VECTORS)), **common)
 
 
 def _runs(stored: SparseSource, step: int) -> Iterator[tuple[int, Block]]:
     buffer = zeros((stored.buffer_bytes(step),), np.uint8)
     with stored.open() as read:
-        for first in range(0, stored.shape[0], step):
-            lines = slice(first, min(first + step, stored.shape[0]))
-            yield first, read(lines, stored.all_columns, buffer)
+        for lines in split_rows(0, stored.shape[0], step):
+            yield lines.start, read(lines, stored.all_columns, buffer)
 
 
 def _deal(

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, compress
-from typing import Any
 
 import numpy as np
 
@@ -67,15 +66,13 @@ class Stack:
         first = self.sources[0]
         *self._starts, self.rows = accumulate((piece.rows for piece in pieces), initial=0)
         self.columns = first.shape[1]
-        self.dtypes: set[np.dtype[Any]] = {source.dtype for source in self.sources}
         self.is_sparse = all(source.is_sparse for source in self.sources) and steps.keeps_sparse
         self.holds_small_integers = not steps and all(
             sum_faster_as_integers(source.dtype, self.columns) and not source.is_sparse
             for source in self.sources
         )
-        self.row_bytes = (
-            first.values_read(first.shape[0]) * first.dtype.itemsize // max(first.shape[0], 1)
-        )
+        first_bytes = first.values_read(first.shape[0]) * first.dtype.itemsize
+        self.row_bytes = first_bytes // max(first.shape[0], 1)
         others = len({source.name for source in self.sources}) - 1
         self.name = f"{first.name} (and {others:,} more)" if others else first.name
 
@@ -85,9 +82,8 @@ class Stack:
 
     def between(self, start: int, stop: int) -> "Stack":
         """The rows from `start` up to `stop`, as a stack of their own."""
-        overlapping = range(bisect_right(self._starts, start) - 1, bisect_left(self._starts, stop))
         pieces = []
-        for index in overlapping:
+        for index in range(bisect_right(self._starts, start) - 1, bisect_left(self._starts, stop)):
             piece, shift = self.pieces[index], self.pieces[index].start - self._starts[index]
             first, last = max(start + shift, piece.start), min(stop + shift, piece.stop)
             if first < last:
@@ -110,25 +106,21 @@ class Stack:
 
     def preparing_bytes(self, rows: int) -> int:
         """What a worker takes to put tiles of that many rows through the steps."""
-        return max(
-            self.steps.working_bytes(
-                source.values_read(rows),
-                self._values_made(source, rows),
-                rows * source.stored.shape[1] if source.is_sparse else None,
-            )
-            if isinstance(source, WithRowInfo)
-            else 0
-            for source in self.sources
-        )
+        most = 0
+        for source in self.sources:
+            if isinstance(source, WithRowInfo):
+                read, made = source.values_read(rows), self._values_made(source, rows)
+                dense_read = rows * source.stored.shape[1] if source.is_sparse else None
+                most = max(most, self.steps.working_bytes(read, made, dense_read))
+        return most
 
     def row_info(self) -> Iterator[Array]:
         """Of all the rows, a block at a time, if they have any."""
         for piece in self.pieces:
             if isinstance(piece.source, WithRowInfo) and piece.source.row_info:
                 for start in range(piece.start, piece.stop, _ROW_INFO_AT_ONCE):
-                    yield piece.source.row_info.read(
-                        start, min(start + _ROW_INFO_AT_ONCE, piece.stop)
-                    )
+                    stop = min(start + _ROW_INFO_AT_ONCE, piece.stop)
+                    yield piece.source.row_info.read(start, stop)
 
     @cached_property
     def masked(self) -> int:
@@ -174,10 +166,11 @@ class Stack:
         notes = [str(note) for source in self.sources for note in source.notes]
         seen: set[object] = set()
         for source in self.sources:
-            key = source.address, source.dataset, source.row_offset
-            if source.address and source.shape[0] and key in seen:
-                notes.append(f"{source.name} is given more than once, so its rows count again.")
-            seen.add(key if source.shape[0] else None)
+            if source.address and source.shape[0]:
+                key = source.address, source.dataset, source.row_offset
+                if key in seen:
+                    notes.append(f"{source.name} is given more than once, so its rows count again.")
+                seen.add(key)
         return list(dict.fromkeys(notes))
 
     def origins(self) -> tuple[Origin, ...]:

@@ -63,12 +63,10 @@ def plain_source(axes: Axes, strides: tuple[int, ...], **common: Any) -> Source:
     item = common["dtype"].itemsize
     orders: dict[Order, tuple[int, ...]] = {"C": axes.order, "F": axes.others + axes.sample}
     for order, outermost_first in orders.items():
-        packed = zip(
-            outermost_first, packed_strides(axes.lengths(outermost_first), item), strict=True
-        )
-        if not all(axes.shape) or all(
-            axes.shape[axis] == 1 or strides[axis] == stride for axis, stride in packed
-        ):
+        packed = packed_strides(axes.lengths(outermost_first), item)
+        by_axis = zip(outermost_first, packed, strict=True)
+        is_packed = all(axes.shape[axis] == 1 or strides[axis] == step for axis, step in by_axis)
+        if is_packed or not all(axes.shape):
             return FlatSource(**common, shape=axes.matrix_shape, order=order)
 
     pivot = axes.sample[0]

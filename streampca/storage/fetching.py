@@ -2,14 +2,10 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
-from typing import TypeVar
 
 from streampca.core.arrays import Array
-from streampca.storage.overlap import overlapped
+from streampca.storage.overlap import Answer, Request, overlapped
 from streampca.storage.places import Place
-
-Request = TypeVar("Request")
-Answer = TypeVar("Answer")
 
 _AHEAD_BYTES = 1 << 24
 

@@ -77,11 +77,10 @@ class Url:
         """The key and details of every file below this one."""
         with self._asking() as (system, path):
             prefix = path.rstrip("/") + "/"
-            found = (
-                _list_s3(system, prefix)
-                if self._is_s3
-                else system.find(prefix, detail=True).items()
-            )
+            if self._is_s3:
+                found = _list_s3(system, prefix)
+            else:
+                found = system.find(prefix, detail=True).items()
             for name, info in found:
                 if name.startswith(prefix) and not name.endswith("/"):
                     yield name.removeprefix(prefix), info

@@ -90,10 +90,8 @@ class ZipPlace(Place):
             return self.archive.zip.open(info)
         # Before Python 3.12, zipfile seeks by reading, which would read a shard once per chunk.
         file = self.archive.place.open()
-        lengths = _LOCAL_HEADER.unpack(
-            read_range(file, info.header_offset, _LOCAL_HEADER.size).data
-        )
-        start = info.header_offset + _LOCAL_HEADER.size + sum(lengths)
+        header = read_range(file, info.header_offset, _LOCAL_HEADER.size)
+        start = info.header_offset + _LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack(header.data))
         return _Window(file, start, info.file_size)  # type: ignore[return-value]
 
     def _info(self) -> ZipInfo:

@@ -133,8 +133,7 @@ def apply_conventions(
     if not (packing.markers.size or packing.unsigned or packing.is_scaled):
         return source
     fits_float32 = np.can_cast(source.dtype, np.float32) and not packing.is_scaled
-    common = source.common_fields()
-    common["dtype"] = np.dtype(np.float32 if fits_float32 else np.float64)
+    common = source.common_fields(dtype=np.dtype(np.float32 if fits_float32 else np.float64))
     return DecodedSource(**common, stored=source, packing=packing)
 
 

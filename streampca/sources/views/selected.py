@@ -4,13 +4,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from streampca.core.arrays import Array, carve
 from streampca.core.blocks import ABSENT, Block, take_columns
-from streampca.sources.source import Read, Rectangle, Source, View, aligned
+from streampca.sources.source import Read, Rectangle, Source, View, aligned, split_rows
 
 _VALUES_AT_ONCE = 1 << 21  # of the stored columns, which may be far more than those taken
 
@@ -39,9 +38,8 @@ class DenseSelected(_Selected):
             block = carve(buffer, (rows.stop - rows.start, self.shape[1]), self.dtype)
             for step in self._steps(rows):
                 stored = read_stored(step, hull, buffer[aligned(block.nbytes) :])
-                block[step.start - rows.start : step.stop - rows.start] = take_columns(
-                    stored, places
-                )
+                in_block = slice(step.start - rows.start, step.stop - rows.start)
+                block[in_block] = take_columns(stored, places)
             return block[:, columns]
 
         ahead = upcoming and [(step, hull) for rows, _ in upcoming for step in self._steps(rows)]
@@ -55,26 +53,17 @@ class DenseSelected(_Selected):
 
     @cached_property
     def _step(self) -> int:
-        return self.stored.band_rows(
-            max(_VALUES_AT_ONCE // (self._hull.stop - self._hull.start), 1)
-        )
+        width = self._hull.stop - self._hull.start
+        return self.stored.band_rows(max(_VALUES_AT_ONCE // width, 1))
 
     def _steps(self, rows: slice) -> Iterator[slice]:
-        for start in range(rows.start - rows.start % self._step, rows.stop, self._step):
-            yield slice(max(start, rows.start), min(start + self._step, rows.stop))
+        return split_rows(rows.start, rows.stop, self._step)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class SparseSelected(_Selected):
-    @property
-    def is_sparse(self) -> bool:
-        return True
-
     def most_values(self, rows: int) -> int:
         return min(self.stored.most_values(rows), rows * self.shape[1])
-
-    def buffer_bytes(self, rows: int, columns: int | None = None) -> int:
-        return self.stored.buffer_bytes(rows)
 
     def library_bytes(self, rows: int) -> int:
         return 12 * self.most_values(rows) + self.stored.library_bytes(rows)
@@ -96,7 +85,6 @@ def selected(source: Source, take: Array) -> Source:
         source = source.stored
     if np.array_equal(take, np.arange(source.shape[1])):
         return source
-    common: dict[str, Any] = source.common_fields() | {"shape": (source.shape[0], len(take))}
-    return (SparseSelected if source.is_sparse else DenseSelected)(
-        **common, stored=source, take=take
-    )
+    view = SparseSelected if source.is_sparse else DenseSelected
+    common = source.common_fields(shape=(source.shape[0], len(take)))
+    return view(**common, stored=source, take=take)

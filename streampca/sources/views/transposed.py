@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from streampca.core.arrays import Array, Order, carve, zeros
+from streampca.core.arrays import Array, Order, carve
 from streampca.sources.memory import ArraySource
-from streampca.sources.source import Read, Rectangle, Source, aligned
+from streampca.sources.source import Read, Rectangle, Source, aligned, split_rows
 from streampca.sources.stack import Piece
 
 _ROWS_AT_ONCE = 256
@@ -42,9 +42,8 @@ class Flipped(Source):
 
     @contextmanager
     def open(self, upcoming: Iterable[Rectangle] | None = None) -> Iterator[Read]:
-        piece, step = self.piece, self._step
-        starts = range(piece.start - piece.start % step, piece.stop, step)
-        steps = [slice(max(start, piece.start), min(start + step, piece.stop)) for start in starts]
+        piece = self.piece
+        steps = list(split_rows(piece.start, piece.stop, self._step))
 
         def read(rows: slice, columns: slice, buffer: Array) -> Array:
             block = carve(buffer, (piece.rows, rows.stop - rows.start), self.dtype)
@@ -91,17 +90,14 @@ class SideBySide(Source):
     def portable(self, start: int, stop: int) -> Source:
         if not self.portable_bytes(stop - start):
             return self
-        with self.open() as read:
-            buffer = zeros((self.buffer_bytes(stop - start),), np.uint8)
-            rows = read(slice(start, stop), self.all_columns, buffer)
-        # Still side by side, since its bands decide where the tiles are cut.
-        return replace(
-            self, parts=(ArraySource(**self.common_fields(), array=rows, first_row=start),)
-        )
+        rows = self.read_once(start, stop)
+        held = ArraySource(**self.common_fields(), array=rows, first_row=start)
+        # It stays a `SideBySide`, since its bands decide where the tiles are cut.
+        return replace(self, parts=(held,))
 
     def portable_bytes(self, rows: int) -> int:
         held = any(part.portable_bytes(rows) for part in self.parts)
-        return held * rows * self.shape[1] * self.dtype.itemsize
+        return rows * self.shape[1] * self.dtype.itemsize if held else 0
 
     def check_same_file(self) -> None:
         for part in self.parts:

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -25,9 +24,8 @@ class RowInfo:
         first = self.offset + start
         if isinstance(self.store, Path):
             with reading(self.store):
-                row_info = np.fromfile(
-                    self.store, ROW_INFO, stop - start, offset=first * ROW_INFO.itemsize
-                )
+                first_byte = first * ROW_INFO.itemsize
+                row_info = np.fromfile(self.store, ROW_INFO, stop - start, offset=first_byte)
         else:
             row_info = self.store[first : first + stop - start].copy()
         if not self.weighs:
@@ -45,12 +43,8 @@ class WithRowInfo(View):
     @classmethod
     def of(cls, source: Source, picking: Picking, row_info: RowInfo | None) -> "WithRowInfo":
         columns = source.shape[1] if picking.take is None else len(picking.take)
-        common: dict[str, Any] = source.common_fields() | {"shape": (source.shape[0], columns)}
+        common = source.common_fields(shape=(source.shape[0], columns))
         return cls(**common, stored=source, picking=picking, row_info=row_info)
-
-    @property
-    def is_sparse(self) -> bool:
-        return self.stored.is_sparse
 
     def most_values(self, rows: int) -> int:
         filled = 0 if self.picking.absent is None else rows * len(self.picking.absent)
@@ -58,9 +52,6 @@ class WithRowInfo(View):
 
     def values_read(self, rows: int) -> int:
         return self.stored.most_values(rows)
-
-    def buffer_bytes(self, rows: int, columns: int | None = None) -> int:
-        return self.stored.buffer_bytes(rows)
 
     def library_bytes(self, rows: int) -> int:
         return self.stored.library_bytes(rows) + 4 * rows * ROW_INFO.itemsize
@@ -70,7 +61,8 @@ class WithRowInfo(View):
         return replace(self, stored=self.stored.portable(start, stop), row_info=row_info)
 
     def portable_bytes(self, rows: int) -> int:
-        return self.stored.portable_bytes(rows) + rows * ROW_INFO.itemsize * bool(self.row_info)
+        own = rows * ROW_INFO.itemsize if self.row_info else 0
+        return self.stored.portable_bytes(rows) + own
 
     @contextmanager
     def open(self, upcoming: Iterable[Rectangle] | None = None) -> Iterator[Read]:

@@ -53,7 +53,8 @@ class UrlTarget(Target):
         return UrlTarget(self.url.with_name(name))
 
     def exists(self) -> bool:
-        return self.url.is_file() or self._is_store()
+        markers = ZARR_MARKERS if self.suffix == ".zarr" else ()
+        return self.url.is_file() or any((self.url / key).is_file() for key in markers)
 
     def holds_other_files(self) -> bool:
         if self.exists():
@@ -99,19 +100,18 @@ class UrlTarget(Target):
             self.url.upload(staged)
         else:
             replacing = (staged / _REPLACING).exists()
-            self._check_chunks(staged, self.chunk_home(work, fresh=False))
+            home = self._hidden if replacing else self.url
+            self._check_chunks(staged, home)
             if replacing:
                 for part in (self.url, *(self.url / marker for marker in ZARR_MARKERS)):
                     if part.is_file():
                         part.unlink()
                 _empty(self.url)
-                _each(
-                    lambda key: (self.url / key).copy_from(self._hidden / key), _keys(self._hidden)
-                )
+                _each(lambda key: (self.url / key).copy_from(home / key), _keys(home))
             for metadata in (*staged.glob("*/zarr.json"), staged / "zarr.json"):
                 (self.url / metadata.relative_to(staged).as_posix()).upload(metadata)
             if replacing:
-                _empty(self._hidden)
+                _empty(home)
         with writing(self):
             remove(staged)
 
@@ -149,9 +149,6 @@ class UrlTarget(Target):
     @property
     def _hidden(self) -> Url:
         return self.url.with_name(f".{self.name}.streampca")
-
-    def _is_store(self) -> bool:
-        return self.suffix == ".zarr" and any((self.url / key).is_file() for key in ZARR_MARKERS)
 
 
 def _keys(folder: Url) -> Iterable[str]:
