@@ -1,4 +1,4 @@
-"""Seeing an array of any rank as a matrix: the sample axes are its rows, the others its columns."""
+"""This module flattens an array of any rank into a matrix."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,10 @@ Box = tuple[slice, ...]
 
 @dataclass(frozen=True)
 class Axes:
-    """Both groups of axes flatten in C order."""
+    """The `sample` axes of an array make a matrix's rows, and the others make its columns.
+
+    Both groups of axes flatten in C order.
+    """
 
     shape: tuple[int, ...]
     sample: tuple[int, ...] = (0,)
@@ -26,6 +29,7 @@ class Axes:
         dimensions: Sequence[str | None],
         name: str,
     ) -> "Axes":
+        """Resolve the numbers or names that were given to `--sample-axes`, or refuse them."""
         sample = tuple(_axis(item, dimensions, name) for item in given)
         if len(set(sample)) < len(sample) or len(sample) == len(shape):
             raise InputError(
@@ -55,7 +59,7 @@ class Axes:
         return tuple(self.shape[axis] for axis in axes)
 
     def matrix_chunks(self, chunks: Sequence[int]) -> tuple[int, int]:
-        """The shortest runs of rows and of columns that split no chunk."""
+        """Return the shortest runs of rows and of columns that split no chunk."""
 
         def run(axes: tuple[int, ...]) -> int:
             while len(axes) > 1 and self.shape[axes[0]] == 1:
@@ -65,7 +69,11 @@ class Axes:
         return run(self.sample), run(self.others)
 
     def boxes(self, rows: slice, columns: slice) -> Iterator[tuple[tuple[slice, slice], Box]]:
-        """Boxes that make up a rectangle, with their axes in `order`, each after its part of it."""
+        """Yield the boxes of the array that make up a rectangle of the matrix.
+
+        Each item is a part of the rectangle, counted from its corner, and the box that holds that
+        part, with its axes in `order`.
+        """
         across = list(_boxes(columns.start, columns.stop, self.lengths(self.others), 0))
         for in_rows, row_box in _boxes(rows.start, rows.stop, self.lengths(self.sample), 0):
             for in_columns, column_box in across:
@@ -73,7 +81,11 @@ class Axes:
 
 
 def _boxes(start: int, stop: int, shape: tuple[int, ...], done: int) -> Iterator[tuple[slice, Box]]:
-    """A flat range is the end of one slab, whole slabs, and the start of another."""
+    """Split a flat range of an array into boxes, and yield each after its span of the range.
+
+    The range is the end of one slab, whole slabs, and the start of another. Spans are counted from
+    `done`.
+    """
     if not shape:
         yield slice(done, done + 1), ()
         return

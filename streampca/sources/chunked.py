@@ -1,4 +1,4 @@
-"""Rectangles from a regular grid of chunks of any rank, whatever decodes them."""
+"""This module assembles rectangles from a regular grid of chunks, whatever decodes them."""
 
 import math
 from abc import abstractmethod
@@ -13,19 +13,17 @@ from streampca.sources.axes import Axes, Box
 from streampca.sources.source import Read, Rectangle, Source, aligned, reading, shape_of
 
 Corner = tuple[int, ...]  # the position of a chunk's first value in the stored array
-
-# load(corner, out, spare) returns that chunk.
-#
-# `out` is a contiguous array of the chunk's full shape, to decode into and return where the
-# library allows. `spare` is `spare_bytes` of scratch, for the encoded bytes.
-Load = Callable[[Corner, Array, Array], Array]
+Load = Callable[[Corner, Array, Array], Array]  # see `ChunkedSource.open_chunks`
 
 _NARROW_COLUMNS = 4
 
 
 @dataclass(frozen=True)
 class _Overlap:
-    """What one chunk gives to one box of a rectangle. Axes are in the matrix's order."""
+    """An overlap is what one chunk gives to one box of a rectangle.
+
+    `part` is where the box lies in the rectangle. Axes are in the matrix's order, `Axes.order`.
+    """
 
     part: Rectangle
     box_shape: tuple[int, ...]
@@ -35,13 +33,24 @@ class _Overlap:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ChunkedSource(Source):
+    """This source reads a chunked array of any rank. Subclasses load the chunks.
+
+    `stored_chunks` is the shape of a chunk in the array, and `chunks` is its shape in the matrix.
+    """
+
     axes: Axes
     stored_chunks: tuple[int, ...]
     chunks: tuple[int, int]
     chunk_order: Order = "C"
 
     @abstractmethod
-    def open_chunks(self, upcoming: Iterable[Corner] | None) -> AbstractContextManager[Load]: ...
+    def open_chunks(self, upcoming: Iterable[Corner] | None) -> AbstractContextManager[Load]:
+        """Open the array, and yield a function `load(corner, out, spare)` that returns a chunk.
+
+        `out` is a contiguous array of the chunk's full shape, to decode into and return where the
+        library allows. `spare` is `spare_bytes` of scratch, for the encoded bytes. `upcoming`
+        promises that just those chunks will be loaded, in that order.
+        """
 
     @property
     def chunk_bytes(self) -> int:
@@ -104,27 +113,26 @@ class ChunkedSource(Source):
 
     @property
     def _block_order(self) -> Order:
-        """That of the chunks, since BLAS takes either and transposing is slow."""
+        """Blocks take the order of the chunks, since BLAS takes either and transposing is slow."""
         fastest = len(self.stored_chunks) - 1 if self.chunk_order == "C" else 0
         narrow = self.chunks[1] <= _NARROW_COLUMNS < min(self.shape[1], self.chunks[0])
         return "F" if narrow or fastest in self.axes.sample else "C"
 
     def _overlaps(self, rows: slice, columns: slice) -> dict[Corner, list[_Overlap]]:
-        order, positions = self.axes.order, self.axes.positions
+        """Return what each chunk that the rectangle touches gives to it, by the chunk's corner."""
+        chunk_shape = [self.stored_chunks[axis] for axis in self.axes.order]
         overlaps = defaultdict(list)
         for part, box in self.axes.boxes(rows, columns):
             box_shape = tuple(side.stop - side.start for side in box)
-            cuts = (
-                _cuts(side, self.stored_chunks[axis]) for side, axis in zip(box, order, strict=True)
-            )
-            for chunk in product(*cuts):
+            for chunk in product(*map(_axis_overlaps, box, chunk_shape)):
                 firsts, in_chunk, in_box = zip(*chunk, strict=True)
-                corner = tuple(firsts[position] for position in positions)
+                corner = tuple(firsts[position] for position in self.axes.positions)
                 overlaps[corner].append(_Overlap(part, box_shape, in_box, in_chunk))
         return overlaps
 
 
 def chunk_grid(shape: tuple[int, ...], chunks: tuple[int, ...]) -> tuple[int, ...]:
+    """Return the number of chunks along each axis."""
     return tuple(-(-length // chunk) for length, chunk in zip(shape, chunks, strict=True))
 
 
@@ -139,15 +147,18 @@ def grid_position(corner: Corner, chunks: tuple[int, ...]) -> tuple[int, ...]:
 def stored_lengths(
     corner: Corner, shape: tuple[int, ...], chunks: tuple[int, ...]
 ) -> tuple[int, ...]:
-    """A chunk's shape without what lies past the array's edges."""
+    """Return a chunk's shape without what lies past the array's edges."""
     return tuple(
         min(chunk, length - first)
         for first, length, chunk in zip(corner, shape, chunks, strict=True)
     )
 
 
-def _cuts(wanted: slice, length: int) -> Iterator[tuple[int, slice, slice]]:
-    """For each chunk along one axis: its start, and the overlap as it and `wanted` count it."""
+def _axis_overlaps(wanted: slice, length: int) -> Iterator[tuple[int, slice, slice]]:
+    """Yield each chunk's start along one axis, and its overlap with `wanted`.
+
+    The overlap is given twice: counted from the start of the chunk, then from that of `wanted`.
+    """
     for first in range(wanted.start // length * length, wanted.stop, length):
         start, stop = max(first, wanted.start), min(first + length, wanted.stop)
         in_chunk = slice(start - first, stop - first)

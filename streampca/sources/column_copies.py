@@ -1,6 +1,7 @@
-"""Scratch files that each hold a few of an input's rows, column by column.
+"""This module keeps tiles of an input's rows in scratch files, stored column by column.
 
-Where a chunk holds whole rows, each block of columns would decode the whole input again.
+Without them, where a chunk holds whole rows, each block of columns would decode the whole input
+again.
 """
 
 from collections.abc import Iterable, Iterator
@@ -20,14 +21,14 @@ from streampca.sources.source import Read, Rectangle, Source, reading
 from streampca.storage.places import LocalPlace
 
 DENSE = -1
-# What is known of one file. `values` counts those of a sparse tile.
+# This record describes one file. `values` is how many a sparse tile stores, or else `DENSE`.
 COPY = np.dtype([("name", "U16"), ("rows", "i8"), ("values", "i8"), ("type", "U4"), ("crc", "u4")])
 
 _READ_BYTES = 1 << 22
 
 
 def write_copy(tile: Block, path: Path) -> Array:
-    """Returns its `COPY`."""
+    """Write a tile to `path` column by column, and return an array of its one `COPY` record."""
     if is_sparse(tile):
         flipped = tile.tocsc()
         arrays = [flipped.indptr.astype("i8"), flipped.data, flipped.indices.astype("i4")]
@@ -45,6 +46,7 @@ def write_copy(tile: Block, path: Path) -> Array:
 
 
 def is_intact(copy: Any, folder: Path) -> bool:
+    """Tell whether the file of a `COPY` record can be read and still matches its checksum."""
     crc = 0
     try:
         with (folder / copy["name"]).open("rb") as file:
@@ -56,7 +58,7 @@ def is_intact(copy: Any, folder: Path) -> bool:
 
 
 def copy_source(copy: Any, folder: Path, columns: int) -> Source:
-    """The tile, transposed."""
+    """Return a source that reads the transpose of the tile that a `COPY` record describes."""
     common: dict[str, Any] = {
         "name": f"The scratch copy in {folder}",
         "shape": (columns, int(copy["rows"])),
@@ -70,7 +72,11 @@ def copy_source(copy: Any, folder: Path, columns: int) -> Source:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class _SparseCopy(Source):
-    """Pointers, values and indices, one after another. Its blocks come out dense."""
+    """This source reads a file of pointers, then values, then indices, into dense blocks.
+
+    A read allocates up to 16 bytes for each value and its index, and 32 a row for the pointers and
+    their copies.
+    """
 
     place: LocalPlace
     values: int

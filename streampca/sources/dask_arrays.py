@@ -1,4 +1,4 @@
-"""Dask arrays as sources, without importing Dask."""
+"""This module reads Dask arrays as sources, without importing Dask."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -17,7 +17,10 @@ _LEAST_ROWS, _LEAST_VALUES = 1024, 1 << 22  # blocks are joined until they reach
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class DaskSource(Source):
-    """One row of a Dask array's blocks. A cluster computes `array` where the task runs."""
+    """This source reads one row of a Dask array's blocks.
+
+    A cluster computes `array` where the task runs.
+    """
 
     array: Any  # lazy, or its computed value
 
@@ -25,7 +28,8 @@ class DaskSource(Source):
         return 0
 
     def library_bytes(self, rows: int) -> int:
-        return 4 * self.shape[0] * self.shape[1] * self.dtype.itemsize  # what makes it is unknown
+        """Allow four times the size of the array, since what its graph allocates is unknown."""
+        return 4 * self.shape[0] * self.shape[1] * self.dtype.itemsize
 
     @contextmanager
     def open(self, upcoming: Iterable[Rectangle] | None = None) -> Iterator[Read]:
@@ -43,6 +47,7 @@ class DaskSource(Source):
 
 
 def dask_sources(array: Any, name: str) -> list[Source]:
+    """Return a source for each row of the array's blocks, joining rows of blocks that are small."""
     least_rows = min(_LEAST_ROWS, max(_LEAST_VALUES // array.shape[1], 1))
     edges = [0]
     for edge in np.cumsum(array.chunks[0]).tolist():

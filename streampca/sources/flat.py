@@ -1,4 +1,4 @@
-"""An array stored as plain bytes at a known offset: a `.npy` file, or contiguous HDF5."""
+"""This module reads a matrix stored as plain bytes, as in `.npy` files and contiguous HDF5."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,7 +14,10 @@ _LEAST_RUN_BYTES = 1 << 14  # column-major data takes one read a column, so make
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class FlatSource(Source):
-    """Read with plain reads. A memory map's pages would count against the budget."""
+    """This source reads a row-major or column-major matrix that starts `offset` bytes into a file.
+
+    It uses plain reads, because a memory map's pages would count against the budget.
+    """
 
     place: Place
     offset: int
@@ -30,7 +33,7 @@ class FlatSource(Source):
         return self.shape[1] if self.order == "C" and self.place.copies else 1
 
     def buffer_bytes(self, rows: int, columns: int | None = None) -> int:
-        return super().buffer_bytes(rows, None if self._has_short_rows else columns)
+        return super().buffer_bytes(rows, None if self._reads_whole_rows else columns)
 
     def library_bytes(self, rows: int) -> int:
         return fetching_bytes(self.place, self._run_bytes(rows))
@@ -38,7 +41,7 @@ class FlatSource(Source):
     @contextmanager
     def open(self, upcoming: Iterable[Rectangle] | None = None) -> Iterator[Read]:
         def fetched(columns: slice) -> slice:
-            return self.all_columns if self._has_short_rows else columns
+            return self.all_columns if self._reads_whole_rows else columns
 
         def read(rows: slice, columns: slice, buffer: Array) -> Array:
             filled, whole = 0, fetched(columns)
@@ -65,17 +68,18 @@ class FlatSource(Source):
             yield read
 
     @property
-    def _has_short_rows(self) -> bool:
-        """Then reading them whole is quicker than one read for a part of each."""
+    def _reads_whole_rows(self) -> bool:
+        """This tells whether reading whole rows is quicker than one read for a part of each."""
         short = self.shape[1] * self.dtype.itemsize <= _LEAST_RUN_BYTES
         return self.order == "C" and (short or self.place.copies > 0)
 
     def _run_bytes(self, rows: int) -> int:
+        """Return the length of the longest run of bytes in a read of this many rows."""
         one_column = self.order == "F" and rows < self.shape[0]
         return rows * self.dtype.itemsize * (1 if one_column else self.shape[1])
 
     def _runs(self, rows: slice, columns: slice) -> Iterator[tuple[int, int]]:
-        """The offset and size of each run of bytes that the rectangle takes."""
+        """Yield the offset and size of each run of bytes that the rectangle takes."""
         lines, along = (rows, columns) if self.order == "C" else (columns, rows)
         line_length = self.shape[1] if self.order == "C" else self.shape[0]
         item, length = self.dtype.itemsize, along.stop - along.start

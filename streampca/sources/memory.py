@@ -1,4 +1,4 @@
-"""Arrays that the caller already holds: NumPy's, and anything that slices like one."""
+"""These sources read arrays that the caller holds: NumPy's, and anything that slices like one."""
 
 import mmap
 from collections.abc import Iterable, Iterator
@@ -19,10 +19,12 @@ _COLUMNS_AT_ONCE = 4  # of a column-major map, where each column is a run of its
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class HeldSource(Source):
+    """A held source reads `array`, an object that exists only in this process."""
+
     array: Any
 
     def portable(self, start: int, stop: int) -> Source:
-        """Only this process has the values, so the rows themselves must travel."""
+        """Copy the rows into a source of their own, since no other process has the values."""
         rows = self.read_once(start, stop)
         return ArraySource(**self.common_fields(), array=rows.copy(order_of(rows)), first_row=start)
 
@@ -32,7 +34,7 @@ class HeldSource(Source):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ArraySource(HeldSource):
-    """Blocks are views of the array, so reading takes no memory."""
+    """This source gives views of a NumPy array, so reading takes no memory."""
 
     first_row: int = 0  # of `array`, where it holds only some of the rows
 
@@ -51,7 +53,10 @@ class ArraySource(HeldSource):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class MappedSource(HeldSource):
-    """A memory map. Its pages count as resident once touched, so each read lets them go again."""
+    """This source copies blocks out of a memory map.
+
+    Pages count as resident once they are touched, so each read releases them again.
+    """
 
     pages: mmap.mmap
 
@@ -77,7 +82,11 @@ class MappedSource(HeldSource):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class SlicedSource(HeldSource):
-    """Any object with `shape`, `dtype` and slicing, whose slices may be new arrays."""
+    """This source reads any object with `shape`, `dtype` and slicing.
+
+    Its slices may be new arrays. The plan allows for four copies of a slice, or of a row of chunks
+    if that is taller, since it may be decoded, masked and reshaped on the way.
+    """
 
     axes: Axes
 
@@ -110,6 +119,7 @@ class SlicedSource(HeldSource):
 
 
 def array_source(array: Any, name: str, axes: Axes | None = None) -> Source:
+    """Return the source that reads `array` with the least copying."""
     axes = axes or Axes(array.shape)
     common: dict[str, Any] = {"name": name, "shape": axes.matrix_shape, "dtype": array.dtype}
     matrix = None
@@ -119,7 +129,7 @@ def array_source(array: Any, name: str, axes: Axes | None = None) -> Source:
     if matrix is None:
         if np.ma.isMaskedArray(array):
             common["dtype"] = np.result_type(array.dtype, np.float16)
-        return SlicedSource(**common, chunks=_chunks(array, axes), array=array, axes=axes)
+        return SlicedSource(**common, chunks=_matrix_chunks(array, axes), array=array, axes=axes)
 
     # Dropping the pages of a copy-on-write map would discard its changes.
     if isinstance(array, np.memmap) and array.mode != "c" and hasattr(mmap, "MADV_DONTNEED"):
@@ -131,7 +141,8 @@ def array_source(array: Any, name: str, axes: Axes | None = None) -> Source:
     return ArraySource(**common, array=matrix)
 
 
-def _chunks(array: Any, axes: Axes) -> tuple[int, int] | None:
+def _matrix_chunks(array: Any, axes: Axes) -> tuple[int, int] | None:
+    """Return the array's chunk shape as the matrix sees it, or None if it has no regular one."""
     chunks = getattr(array, "chunks", None)
     if not isinstance(chunks, tuple) or len(chunks) != len(axes.shape):
         return None

@@ -1,4 +1,4 @@
-"""What every format provides."""
+"""This module defines `Source`, the interface through which every format is read."""
 
 import errno
 import socket
@@ -17,25 +17,17 @@ from streampca.errors import InputError, RunError, StreamPCAError
 from streampca.storage.places import LocalPlace, Watched
 
 Rectangle = tuple[slice, slice]  # rows and columns
+Read = Callable[[slice, slice, Array], Block]  # see `Source.open`
+Stamp = Mapping[str, str]  # the ids of the model and the input that streampca made an array from
 
-# read(rows, columns, buffer) returns that rectangle: sparse, or dense in either memory order.
-#
-# `rows` lies within one band (see `Source.band_rows`). `buffer` is a flat uint8
-# array of at least `Source.buffer_bytes`. The block returned is a view of it or of the source's
-# own memory: it must not be written to, and it is valid until the next read.
-Read = Callable[[slice, slice, Array], Block]
-
-# What an array that streampca wrote says of where it came from.
-Stamp = Mapping[str, str]
-
-# Errors of the machine rather than of the file, which may well be gone on the next run.
-_PASSING_ERRORS = {errno.EIO, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ESTALE}
+# These errors are the machine's rather than the file's, and may well be gone on the next run.
+_TRANSIENT_ERRORS = {errno.EIO, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ESTALE}
 _NO_ROOM_ERRORS = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Source(ABC):
-    """A matrix: a picklable description, which opens its file wherever it is read."""
+    """A source is a picklable description of a matrix, which opens its file wherever it is read."""
 
     name: str  # for messages, as in "/X in data.h5"
     shape: tuple[int, int]
@@ -43,12 +35,12 @@ class Source(ABC):
     chunks: tuple[int, int] | None = None  # to read any value of a chunk is to decode it all
     address: str | None = None  # of the file or store; None for an array in memory
     dataset: str | None = None
-    watched: tuple[Watched, ...] = ()  # all that the values depend on
-    row_offset: int = 0  # where `name` has rows before these, for messages
+    watched: tuple[Watched, ...] = ()  # every file that the values depend on
+    row_offset: int = 0  # how many rows of `name` come before these, for messages
     notes: tuple[str, ...] = ()  # warnings for the user
     stamp: Stamp = field(default_factory=dict)
 
-    # What a process takes to load the libraries that only this format needs.
+    # A process needs this much memory to load the libraries that only this format uses.
     import_bytes: ClassVar[int] = 0
 
     @property
@@ -61,36 +53,42 @@ class Source(ABC):
 
     @property
     def column_run(self) -> int:
-        """To read any column costs as much as to read this many."""
+        """Reading any one column costs as much as reading this many adjacent ones."""
         return self.shape[1]
 
     def most_values(self, rows: int) -> int:
-        """That a block of this many rows stores."""
+        """Return the most values that a block of this many rows can store."""
         return rows * self.shape[1]
 
     def values_read(self, rows: int) -> int:
-        """Likewise, with those of any columns that are read only to measure the rows."""
+        """Return `most_values`, plus those of any columns read only to measure the rows."""
         return self.most_values(rows)
 
     def band_rows(self, tile_rows: int) -> int:
-        """Rows that belong together: whole chunks, and about a tile where chunks are shorter."""
+        """Return the height of a band, which is a run of rows that are read together.
+
+        A band holds whole chunks, and is about as tall as a tile where the chunks are shorter.
+        """
         chunk_rows = self.chunks[0] if self.chunks else 1
         return chunk_rows * max(tile_rows // chunk_rows, 1)
 
     def read_rows(self, tile_rows: int) -> int:
-        """The most rows that are worth reading at once."""
+        """Return the most rows that are worth reading at once."""
         return self.band_rows(tile_rows)
 
     def buffer_bytes(self, rows: int, columns: int | None = None) -> int:
-        """The buffer that a read of up to `rows` rows needs, of all or of so many columns."""
+        """Return the size of the buffer for a read of up to `rows` rows.
+
+        The read takes `columns` columns, or all of them by default.
+        """
         return rows * (columns or self.shape[1]) * self.dtype.itemsize
 
     def library_bytes(self, rows: int) -> int:
-        """What libraries allocate during such a read, outside that buffer."""
+        """Return the bytes allocated outside the buffer during a read of up to `rows` rows."""
         return 0
 
     def head(self, rows: int) -> Block:
-        """The first few rows, which must lie within one band."""
+        """Read the first few rows, which must lie within one band."""
         return self.read_once(0, rows)
 
     def read_once(self, start: int, stop: int) -> Block:
@@ -101,26 +99,35 @@ class Source(ABC):
 
     @abstractmethod
     def open(self, upcoming: Iterable[Rectangle] | None = None) -> AbstractContextManager[Read]:
-        """A reader for one thread.
+        """Open the source for one thread, and yield a function `read(rows, columns, buffer)`.
 
-        `upcoming` promises that just those rectangles will be read, in that order, so that they
-        can be fetched ahead.
+        `read` returns that rectangle, sparse or dense in either memory order. `rows` lies within
+        one band (see `band_rows`), and `buffer` is a flat uint8 array of at least `buffer_bytes`.
+        The block returned is a view of the buffer or of the source's own memory: it must not be
+        written to, and it is valid until the next read.
+
+        `upcoming` promises that just those rectangles will be read, in that order, so that they can
+        be fetched ahead.
         """
 
     def portable(self, start: int, stop: int) -> "Source":
-        """A source that reads these rows alike, and is cheap to send to another process."""
+        """Return a source that reads these rows alike, and is cheap to send to another process."""
         return self
 
     def portable_bytes(self, rows: int) -> int:
-        """The values that `portable` has to carry along."""
+        """Return the bytes of data that `portable` has to carry along for this many rows."""
         return 0
 
     def common_fields(self, **changes: Any) -> dict[str, Any]:
-        """For making another kind of source that stands for the same array."""
+        """Return the fields of `Source`, with `changes`, to make another source of this array."""
         return {each.name: getattr(self, each.name) for each in fields(Source)} | changes
 
     def check_same_file(self) -> None:
-        """A quick check after reading, where the reading was done. Folders and URLs cost more."""
+        """Refuse a local file that differs from the one that the job began with.
+
+        This is a quick check after reading, on the machine that read. It skips folders and URLs,
+        which cost more to check.
+        """
         for watched in self.watched:
             place = watched.place
             if isinstance(place, LocalPlace) and place.is_file() and watched.has_changed():
@@ -132,7 +139,7 @@ class Source(ABC):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class View(Source):
-    """The rows of `stored`, changed in some way as they are read."""
+    """A view gives the rows of `stored`, changed in some way as they are read."""
 
     stored: Source
 
@@ -157,11 +164,12 @@ class View(Source):
 
 
 def innermost(source: Source) -> Source:
+    """Return the source that lies beneath all views."""
     return innermost(source.stored) if isinstance(source, View) else source
 
 
 def with_innermost(source: Source, other: Source) -> Source:
-    """The same views, of `other`."""
+    """Return the views of `source`, rebuilt around `other`."""
     if isinstance(source, View):
         return replace(source, stored=with_innermost(source.stored, other))
     return other
@@ -178,7 +186,7 @@ def split_rows(start: int, stop: int, step: int) -> Iterator[slice]:
 
 
 def aligned(n_bytes: int) -> int:
-    """Where the next array may start in a buffer."""
+    """Round up to a multiple of 64 bytes, where the next array may start in a buffer."""
     return -(-n_bytes // 64) * 64
 
 
@@ -197,7 +205,7 @@ def reading(place: object) -> Iterator[None]:
     except PermissionError as error:
         raise InputError(f"{place} cannot be read: permission denied. Ask for access.") from error
     except Exception as error:
-        if isinstance(error, OSError) and error.errno in _PASSING_ERRORS:
+        if isinstance(error, OSError) and error.errno in _TRANSIENT_ERRORS:
             raise RunError(f"Reading {place} failed: {error}. Run the job again.") from error
         if isinstance(error, OSError) and error.errno in _NO_ROOM_ERRORS:
             raise RunError(
@@ -211,14 +219,14 @@ def reading(place: object) -> Iterator[None]:
 
 
 def stamp_in(attributes: Mapping[str, Any]) -> Stamp:
-    """The stamp among the attributes of an array, or of the file that holds it."""
+    """Return the stamp among the attributes of an array, or of the file that holds it."""
     if "streampca_version" not in attributes:
         return {}
     return {name: str(attributes[name]) for name in ("model_id", "input_id") if name in attributes}
 
 
 class UnwrittenNote(str):
-    """A note that some chunks were never written. A nightly job refuses such an input."""
+    """This note says that some chunks were never written. A nightly job refuses such an input."""
 
 
 def unwritten_note(name: str, unwritten: int, total: int, fill: object) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""A sparse matrix compressed by rows, from its three vectors, whatever stores those."""
+"""This module reads a CSR matrix from its three vectors, whatever format stores those."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -20,13 +20,17 @@ _ONLY_COLUMN = slice(0, 1)
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class SparseSource(Source):
-    """The vectors are sources of one column. Blocks come out as `core.blocks` wants them."""
+    """This source reads a CSR matrix whose three vectors are sources of one column each.
+
+    Blocks come out as `core.blocks` wants them: float64, with sorted indices and no duplicates.
+
+    Entry j of `fullest_runs` is the most values in any aligned run of 2**j rows. That bounds the
+    size of a block without holding all the pointers, which would make memory grow with the rows.
+    """
 
     pointers: Source
     indices: Source
     values: Source
-    # Entry j is the most values in any aligned run of 2**j rows. All the pointers would make
-    # memory grow with the rows.
     fullest_runs: tuple[int, ...]
 
     is_sparse = True
@@ -47,15 +51,19 @@ class SparseSource(Source):
         return max(_buffer_bytes(vector, values) for vector in (self.indices, self.values))
 
     def library_bytes(self, rows: int) -> int:
+        """Allow for reading the vectors, and for two blocks: this one, and the last or a tile.
+
+        Each block takes 12 bytes a value, for a float64 and an index, and 12 a row for pointers.
+        """
         values = self.most_values(rows)
         vectors = sum(vector.library_bytes(values) for vector in (self.indices, self.values))
         pointers = _buffer_bytes(self.pointers, rows + 1) + self.pointers.library_bytes(rows + 1)
-        return 24 * values + 24 * rows + vectors + pointers  # a block, and the last or a tile of it
+        return 24 * values + 24 * rows + vectors + pointers
 
     def portable(self, start: int, stop: int) -> Source:
         if not self.portable_bytes(stop - start):
             return self
-        first, last = (int(read_vector(self.pointers, row, row + 1)[0]) for row in (start, stop))
+        first, last = (int(_read_vector(self.pointers, row, row + 1)[0]) for row in (start, stop))
         return replace(
             self,
             pointers=self.pointers.portable(start, stop + 1),
@@ -96,13 +104,16 @@ class SparseSource(Source):
             yield read
 
     def _pointers(self, rows: slice) -> Array:
-        return read_vector(self.pointers, rows.start, rows.stop + 1).astype(np.int64)
+        return _read_vector(self.pointers, rows.start, rows.stop + 1).astype(np.int64)
 
 
 def sparse_source(
     name: str, shape: tuple[int, int], pointers: Source, indices: Source, values: Source
 ) -> SparseSource:
-    """Reads the pointers through, and refuses them unless they add up."""
+    """Make a source of the three vectors, and refuse them unless they are consistent.
+
+    This reads all the pointers once.
+    """
     for vector, kinds in ((pointers, "iu"), (indices, "iu"), (values, "biuf")):
         if vector.dtype.kind not in kinds:
             raise InputError(
@@ -130,22 +141,26 @@ def sparse_source(
     )
 
 
-def read_vector(vector: Source, start: int, stop: int) -> Array:
+def _read_vector(vector: Source, start: int, stop: int) -> Array:
     with vector.open() as read:
         buffer = zeros((_buffer_bytes(vector, stop - start),), np.uint8)
         return read(slice(start, stop), _ONLY_COLUMN, buffer)[:, 0]  # type: ignore[no-any-return]
 
 
 def _buffer_bytes(vector: Source, length: int) -> int:
-    """These reads do not keep to bands, so even a short one may straddle two chunks."""
+    """Return the size of the buffer for reading `length` entries of a vector.
+
+    These reads do not keep to bands, so even a short one may straddle two chunks.
+    """
     return aligned(vector.buffer_bytes(max(length, vector.band_rows(1) + 1)))
 
 
 def _fullest_runs(name: str, vector: Source, stored: int) -> tuple[int, ...]:
+    """Compute `fullest_runs`, and refuse pointers that do not rise from 0 to `stored`."""
     rows = vector.shape[0] - 1
     fullest = [0] * _POINTERS_AT_ONCE.bit_length()
     for start, stop in pairwise([*range(0, max(rows, 1), _POINTERS_AT_ONCE), rows]):
-        pointers = read_vector(vector, start, stop + 1).astype(np.int64)
+        pointers = _read_vector(vector, start, stop + 1).astype(np.int64)
         falls = np.flatnonzero(np.diff(pointers) < 0)
         fault = None
         if falls.size:

@@ -1,7 +1,7 @@
-"""Turning a sparse matrix that is compressed by columns into a scratch one compressed by rows.
+"""This module converts a CSC matrix into a CSR matrix in scratch space.
 
-Read as it is, every block of rows would take a scan of the whole matrix. So its entries are dealt
-into buckets of rows on disk, each small enough to sort in memory.
+Read as it is, every block of rows would take a scan of the whole matrix. So its entries are
+distributed into buckets of rows on disk, each small enough to sort in memory.
 """
 
 from bisect import bisect_right
@@ -30,7 +30,11 @@ _VECTORS = {"pointers": np.int64, "indices": np.int32, "values": np.float64}
 
 
 def by_rows(stored: SparseSource, scratch: Scratch) -> Source:
-    """The transpose of `stored`."""
+    """Write the transpose of `stored` to scratch space, and return a source that reads it.
+
+    The rows of `stored` are the matrix's columns. It is read twice: to count the entries in each
+    cell of rows, and to fill the buckets. The counts take three int64 arrays, or 24 bytes a cell.
+    """
     columns, rows = stored.shape
     step = max(bisect_right(range(1, columns + 1), _VALUES_AT_ONCE, key=stored.most_values), 1)
     reading = stored.buffer_bytes(step) + stored.library_bytes(step) + 24 * rows // _CELL_ROWS
@@ -38,7 +42,7 @@ def by_rows(stored: SparseSource, scratch: Scratch) -> Source:
     scratch.reserve(stored.name, reading + _BYTES_A_VALUE * at_once, 1)
 
     in_cell = np.zeros(-(-rows // _CELL_ROWS), np.int64)
-    for _, block in _runs(stored, step):
+    for _, block in _column_blocks(stored, step):
         np.add.at(in_cell, block.indices // _CELL_ROWS, 1)
     scratch.reserve(stored.name, _BYTES_A_VALUE * (at_once + int(in_cell.max(initial=0))), 1)
     cost = in_cell + _CELL_ROWS  # empty rows take pointers too
@@ -49,8 +53,8 @@ def by_rows(stored: SparseSource, scratch: Scratch) -> Source:
     bucket_of_cell = bucket_of_cell.astype(np.min_scalar_type(len(edges)))  # for a radix sort
 
     folder = scratch.new_folder()
-    for first_column, block in _runs(stored, step):
-        _deal(block, first_column, bucket_of_cell, edges, folder)
+    for first_column, block in _column_blocks(stored, step):
+        _append_to_buckets(block, first_column, bucket_of_cell, edges, folder)
     _sort_buckets(edges, columns, folder)
 
     def vector(name: str) -> Source:
@@ -62,16 +66,18 @@ def by_rows(stored: SparseSource, scratch: Scratch) -> Source:
     return replace(sparse_source(stored.name, (rows, columns), *map(vector, _VECTORS)), **common)
 
 
-def _runs(stored: SparseSource, step: int) -> Iterator[tuple[int, Block]]:
+def _column_blocks(stored: SparseSource, step: int) -> Iterator[tuple[int, Block]]:
+    """Yield blocks of `step` columns, transposed, each with the index of its first column."""
     buffer = zeros((stored.buffer_bytes(step),), np.uint8)
     with stored.open() as read:
         for lines in split_rows(0, stored.shape[0], step):
             yield lines.start, read(lines, stored.all_columns, buffer)
 
 
-def _deal(
+def _append_to_buckets(
     block: Block, first_column: int, bucket_of_cell: Array, edges: Array, folder: Path
 ) -> None:
+    """Append each entry of a block to its bucket's file. `edges` has each bucket's first row."""
     buckets = bucket_of_cell[block.indices // _CELL_ROWS]
     entries = np.empty(block.nnz, _ENTRY)
     entries["row"] = block.indices - edges[buckets]
@@ -85,6 +91,7 @@ def _deal(
 
 
 def _sort_buckets(edges: Array, columns: int, folder: Path) -> None:
+    """Sort each bucket into rows, append it to the three CSR files, and delete it."""
     with ExitStack() as exits:
         files = {name: exits.enter_context((folder / name).open("wb")) for name in _VECTORS}
         files["pointers"].write(np.zeros(1, np.int64).data)

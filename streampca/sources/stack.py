@@ -1,4 +1,4 @@
-"""Several sources stacked by rows, and the segments of rows that workers take."""
+"""This module stacks sources by rows, and cuts the stack into the segments that workers take."""
 
 import hashlib
 from bisect import bisect_left, bisect_right
@@ -28,7 +28,7 @@ _MOST_SPARSE_VALUES, _LEAST_SPARSE_ROWS = 1 << 21, 256  # of a tile
 
 @dataclass(frozen=True)
 class Piece:
-    """Rows `start` up to `stop` of one source."""
+    """A piece is the rows from `start` up to `stop` of one source."""
 
     source: Source
     start: int
@@ -41,7 +41,7 @@ class Piece:
 
 @dataclass(frozen=True)
 class Segment:
-    """One task's rows: all that a worker needs to read them."""
+    """A segment is the rows of one task, with all that a worker needs to read them."""
 
     first_row: int  # among all the rows of the job
     pieces: tuple[Piece, ...]
@@ -51,6 +51,7 @@ class Segment:
         return sum(piece.rows for piece in self.pieces)
 
     def with_sources(self, swap: "Swap") -> "Segment":
+        """Return the same rows, with each piece read from the source that `swap` gives for it."""
         return Segment(self.first_row, tuple(replace(p, source=swap(p)) for p in self.pieces))
 
 
@@ -58,7 +59,10 @@ Swap = Callable[[Piece], Source]
 
 
 class Stack:
-    """Its tiles are those that come out of `steps`."""
+    """A stack is pieces of equal width, one below another, that are read as a single matrix.
+
+    It holds the `steps` that prepare its rows, and describes its tiles as they come out of those.
+    """
 
     def __init__(self, pieces: Sequence[Piece], steps: Steps = NO_STEPS) -> None:
         self.pieces, self.steps = tuple(pieces), steps
@@ -78,10 +82,11 @@ class Stack:
 
     @classmethod
     def of(cls, sources: Iterable[Source], steps: Steps = NO_STEPS) -> "Stack":
+        """Stack all the rows of each source."""
         return cls([Piece(source, 0, source.shape[0]) for source in sources], steps)
 
     def between(self, start: int, stop: int) -> "Stack":
-        """The rows from `start` up to `stop`, as a stack of their own."""
+        """Return the rows from `start` up to `stop` as a stack of their own."""
         pieces = []
         for index in range(bisect_right(self._starts, start) - 1, bisect_left(self._starts, stop)):
             piece, shift = self.pieces[index], self.pieces[index].start - self._starts[index]
@@ -91,7 +96,11 @@ class Stack:
         return Stack(pieces or [Piece(self.sources[0], 0, 0)], self.steps)
 
     def tiles(self, rows: int) -> TileSize:
-        """Of that many rows, or fewer where they store far more than their columns suggest."""
+        """Return the size of the largest tile, which has at most `rows` rows.
+
+        Tiles are made shorter where reading one takes very many values, as can happen with sparse
+        rows, or with rows of which far more columns are read than kept.
+        """
 
         def is_large(source: Source) -> bool:
             if source.is_sparse:
@@ -105,7 +114,7 @@ class Stack:
         return TileSize(rows, self.columns, not self.is_sparse, most, self.holds_small_integers)
 
     def preparing_bytes(self, rows: int) -> int:
-        """What a worker takes to put tiles of that many rows through the steps."""
+        """Return the memory that a worker needs to put tiles of `rows` rows through the steps."""
         most = 0
         for source in self.sources:
             if isinstance(source, WithRowInfo):
@@ -115,7 +124,7 @@ class Stack:
         return most
 
     def row_info(self) -> Iterator[Array]:
-        """Of all the rows, a block at a time, if they have any."""
+        """Yield the rows' weights and groups, if they have any, as blocks of `ROW_INFO`."""
         for piece in self.pieces:
             if isinstance(piece.source, WithRowInfo) and piece.source.row_info:
                 for start in range(piece.start, piece.stop, _ROW_INFO_AT_ONCE):
@@ -124,24 +133,27 @@ class Stack:
 
     @cached_property
     def masked(self) -> int:
-        """How many rows a mask, or a weight of zero, leaves out."""
+        """This is the number of rows that a mask, or a weight of zero, leaves out."""
         return sum(int(np.count_nonzero(~(row_info["weight"] > 0))) for row_info in self.row_info())
 
     def row_info_digest(self) -> str | None:
-        """None if they change nothing."""
-        digest, matter = hashlib.sha256(), bool(self.steps.get(CenterBy))
+        """Return a digest of the rows' weights and groups, or None if they change nothing."""
+        digest, matters = hashlib.sha256(), bool(self.steps.get(CenterBy))
         for row_info in self.row_info():
             digest.update(row_info.tobytes())
-            matter |= bool((row_info["weight"] != 1).any() or row_info["group"].any())
-        return digest.hexdigest()[:16] if matter else None
+            matters |= bool((row_info["weight"] != 1).any() or row_info["group"].any())
+        return digest.hexdigest()[:16] if matters else None
 
     def band_start(self, row: int, tile_rows: int) -> int:
-        """The first row of the band that holds `row`."""
+        """Return the first row of the band that holds `row`, but not one before its piece."""
         piece, in_source = self._find(row)
         return row - min(in_source % piece.source.band_rows(tile_rows), in_source - piece.start)
 
     def segments(self, tile_rows: int, least_rows: int) -> Iterator[Segment]:
-        """Runs of at least `least_rows` rows, cut only between bands so that no chunk is split."""
+        """Cut the rows into segments, of which all but the last have at least `least_rows`.
+
+        Cuts fall only between bands, so that no chunk is split.
+        """
         pieces: list[Piece] = []
         first_row = rows = 0
         for piece in self.pieces:
@@ -163,6 +175,7 @@ class Stack:
         return error.moved(piece.source.row_offset + in_source - error.row, piece.source.name)
 
     def notes(self) -> list[str]:
+        """Return the sources' warnings, and one for each input that is given more than once."""
         notes = [str(note) for source in self.sources for note in source.notes]
         seen: set[object] = set()
         for source in self.sources:
@@ -174,7 +187,7 @@ class Stack:
         return list(dict.fromkeys(notes))
 
     def origins(self) -> tuple[Origin, ...]:
-        """One for each run of an array's rows, however many sources it is read through."""
+        """Return an origin for each run of an array's rows, however many sources read it."""
         origins: list[Origin] = []
         for piece in self.pieces:
             source = piece.source
@@ -193,12 +206,12 @@ class Stack:
         return tuple(origins)
 
     def identity(self) -> str | None:
-        """A digest that stays the same as long as the rows do. Arrays in memory have none."""
+        """Return a digest that lasts as long as the rows do, or None if any are in memory."""
         has_files = all(source.address for source in self.sources)
         return origins_fingerprint(self.origins()) if has_files else None
 
     def addresses(self) -> set[str]:
-        """Every file and store that the values come from."""
+        """Return the address of every file and store that the values come from."""
         stores = {source.address for source in self.sources if source.address}
         return stores | {watched.place.address for watched in self.watched()}
 
@@ -206,18 +219,19 @@ class Stack:
         return list(dict.fromkeys(seen for source in self.sources for seen in source.watched))
 
     def landmarks(self) -> list[Watched]:
-        """A few of the inputs' files, spread over them and quick to check."""
+        """Choose a few files, spread over the inputs, by which to check that a worker sees them."""
         everything = self.watched()
         chosen = everything[:: max(len(everything) // _LANDMARKS, 1)] + everything[-1:]
         return [watched.landmark() for watched in dict.fromkeys(chosen)]
 
     def check_unchanged(self) -> None:
+        """Raise an error if any input has changed or gone missing since it was opened."""
         everything = self.watched()
         in_flight = max((watched.place.most_requests for watched in everything), default=1)
         changes = overlapped(Watched.has_changed, everything, in_flight)
         for watched in compress(everything, changes):
             with blaming(next(each.address for each in self.sources if watched in each.watched)):
-                if watched.is_gone():  # it may come back as it was, as a mount does
+                if watched.is_gone():  # it may come back unchanged, as a mount does
                     raise InputError(
                         f"{watched.place} went missing while it was being read. Put it back, and "
                         "run the same command again."
@@ -228,12 +242,14 @@ class Stack:
                 )
 
     def _values_made(self, source: Source, rows: int) -> int:
+        """Return the most values that a tile of a source stores after the steps."""
         whole = rows * self.columns
         if not self.steps.keeps_sparse:
             return whole
         return min(source.most_values(rows) + self.steps.values_added(rows), whole)
 
     def _find(self, row: int) -> tuple[Piece, int]:
+        """Return the piece that holds a row of the stack, and that row's index in its source."""
         index = bisect_right(self._starts, row) - 1
         piece = self.pieces[index]
         return piece, piece.start + row - self._starts[index]

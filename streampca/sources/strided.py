@@ -1,4 +1,4 @@
-"""Plain bytes whose rows are not simply one after another, nor their columns."""
+"""This module reads plain bytes in which neither the rows nor the columns lie end to end."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -21,7 +21,7 @@ _LEAST_RUN_BYTES = 1 << 14
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class StridedSource(ChunkedSource):
-    """Its chunks are runs of the file that one read can fetch."""
+    """This source treats each run of the file that one read can fetch as a chunk."""
 
     place: Place
     offset: int
@@ -49,17 +49,22 @@ class StridedSource(ChunkedSource):
             yield load
 
     def _span(self, shape: tuple[int, ...]) -> int:
+        """Return the bytes from the first value of a box of this shape to the end of its last."""
         return _dot([length - 1 for length in shape], self.strides) + self.dtype.itemsize
 
 
 def packed_strides(shape: tuple[int, ...], item_bytes: int, order: Order = "C") -> tuple[int, ...]:
+    """Return the strides, in bytes, of a contiguous array of this shape."""
     lengths = shape[::-1] if order == "C" else shape
     strides = np.cumprod([item_bytes, *lengths[:-1]]).tolist()
     return tuple(strides[::-1] if order == "C" else strides)
 
 
 def plain_source(axes: Axes, strides: tuple[int, ...], **common: Any) -> Source:
-    """For values at `offset` in `place`, laid out by `strides`."""
+    """Return a source for uncompressed values that are laid out by `strides`, in bytes.
+
+    `common` holds the fields of `Source` but for its shape, and also `place` and `offset`.
+    """
     item = common["dtype"].itemsize
     orders: dict[Order, tuple[int, ...]] = {"C": axes.order, "F": axes.others + axes.sample}
     for order, outermost_first in orders.items():

@@ -1,4 +1,4 @@
-"""Small operations on the local disk."""
+"""This module holds the small operations on the local disk that outputs share."""
 
 import os
 import shutil
@@ -12,6 +12,7 @@ from streampca.errors import InputError, RunError
 
 @contextmanager
 def writing(name: object) -> Iterator[None]:
+    """Turn an `OSError` into an error that says which output failed, and what to do."""
     try:
         yield
     except OSError as error:
@@ -23,7 +24,7 @@ def writing(name: object) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a draft to write, which then takes the place of `path`, whole or not at all."""
+    """Yield a draft to write, which then takes the place of `path`, whole or not at all."""
     draft = path.with_name(f".{path.name}.draft")
     with writing(path):
         yield draft
@@ -46,6 +47,7 @@ def move_into_place(new: Path, path: Path, aside: Path) -> None:
 
 
 def remove(path: Path) -> None:
+    """Delete a file or a whole folder, if it exists."""
     if path.is_dir():
         shutil.rmtree(path)
     else:
@@ -53,7 +55,7 @@ def remove(path: Path) -> None:
 
 
 def sync(path: Path, recursively: bool = False) -> None:
-    """Have a file or a folder's listing reach the disk."""
+    """Flush a file, or a folder's listing, to the disk."""
     is_folder = path.is_dir()
     if is_folder and recursively:
         for child in path.iterdir():
@@ -68,6 +70,7 @@ def sync(path: Path, recursively: bool = False) -> None:
 
 
 def check_free(work: Path, n_bytes: int, name: object) -> None:
+    """Refuse an output of `n_bytes` if the disk of its work folder has less than that free."""
     folder = next(above for above in work.parents if above.exists())
     resuming = (work / "keep").exists()  # then it holds some of the room already
     if not resuming and n_bytes > (free := shutil.disk_usage(folder).free):

@@ -1,4 +1,4 @@
-"""Fetching stored bytes ahead of their use, where each request waits on a network."""
+"""This module fetches stored bytes ahead of their use, where each request waits on a network."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
@@ -11,11 +11,12 @@ _AHEAD_BYTES = 1 << 24
 
 
 def requests_in_flight(place: Place, request_bytes: int) -> int:
+    """Return how many requests of this size to keep in flight at once."""
     return min(max(_AHEAD_BYTES // max(request_bytes, 1), 2), place.most_requests)
 
 
 def fetching_bytes(place: Place, request_bytes: int) -> int:
-    """What `fetching` allocates outside the caller's buffer."""
+    """Return the bytes that `fetching` allocates outside the caller's buffer."""
     return requests_in_flight(place, request_bytes) * place.copies * request_bytes
 
 
@@ -25,7 +26,10 @@ def fetching(
     upcoming: Iterable[Request] | None,
     in_flight: int,
 ) -> Iterator[Callable[[Request, Array | None], Answer]]:
-    """Yields a stand-in for `fetch(request, buffer)`, to call with just the `upcoming` requests."""
+    """Yield a stand-in for `fetch(request, buffer)` that fetches the `upcoming` requests ahead.
+
+    It must be called with just those requests, in their order.
+    """
     if upcoming is None or in_flight == 1:
         yield fetch
         return

@@ -1,4 +1,4 @@
-"""Keeping several slow requests in flight, with bounded memory."""
+"""This module keeps several slow requests in flight, with bounded memory."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
@@ -14,7 +14,7 @@ MOST_IN_FLIGHT = 16
 def overlapped(
     ask: Callable[[Request], Answer], requests: Iterable[Request], in_flight: int
 ) -> Generator[Answer, None, None]:
-    """Like `map`, but with up to `in_flight` calls started ahead of the answer last yielded."""
+    """Yield the answers in order, as `map` does, with up to `in_flight` calls started ahead."""
     if in_flight == 1:
         yield from map(ask, requests)
         return

@@ -1,4 +1,4 @@
-"""From what the user typed (paths, globs, `@FILE` lists) to the places that it names."""
+"""This module finds the places that a path, a URL, a glob or an `@FILE` list names."""
 
 import glob
 import os
@@ -17,6 +17,7 @@ from streampca.storage.urls import Url, is_url, without_secrets
 
 
 def single(name: str | os.PathLike[str]) -> Place:
+    """Return the one place that `name` stands for, and refuse a name that matches several."""
     found = expand(name)
     if len(found) > 1:
         raise InputError(
@@ -26,7 +27,10 @@ def single(name: str | os.PathLike[str]) -> Place:
 
 
 def expand(name: str | os.PathLike[str]) -> list[Place]:
-    """A name that exists is taken as it is, even with `@` or `[` in it."""
+    """Return the places that `name` stands for, with the matches of a glob in natural order.
+
+    A name that exists is taken as it is, even with `@` or `[` in it.
+    """
     text = os.fspath(name)
     if text.startswith("@") and not Path(text).exists():
         return [
@@ -38,6 +42,7 @@ def expand(name: str | os.PathLike[str]) -> list[Place]:
 
 
 def _matches(text: str, context: str) -> list[Place]:
+    """Return the places that one name or glob matches. `context` follows it in messages."""
     if is_url(text):
         return _url_matches(Url(text), context)
     text = text.removeprefix("file://")
@@ -62,7 +67,7 @@ def _url_matches(url: Url, context: str) -> list[Place]:
 
 
 def lines_of(name: str, things: str) -> list[str]:
-    """A list file's entries. `things` says what it lists, for messages."""
+    """Read a list file's entries, without blanks and comments. `things` names them in messages."""
     try:
         text = LocalPlace.of(name).path.read_text(encoding="utf-8-sig")
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Places that hold bytes, so that a format need not know where its files are kept."""
+"""A place holds bytes, so that a format need not know where its files are kept."""
 
 import os
 import re
@@ -17,7 +17,7 @@ from streampca.stored import files_fingerprint
 
 
 class FileEntry(NamedTuple):
-    """A file below some place."""
+    """An entry describes one file below some place. Its key is its path from there."""
 
     key: str
     size: int
@@ -26,11 +26,11 @@ class FileEntry(NamedTuple):
 
 
 class Place(ABC):
-    """A file or folder, read-only and picklable. `str()` names it in messages."""
+    """A place is a file or folder, read-only and picklable. `str()` names it in messages."""
 
-    # Copies of a file's bytes that `read` allocates on the way to the caller's buffer.
+    # `read` allocates this many copies of a file's bytes on the way to the caller's buffer.
     copies: ClassVar[int] = 2
-    # Requests worth keeping in flight at once.
+    # This many requests are worth keeping in flight at once.
     most_requests: ClassVar[int] = 1
 
     @abstractmethod
@@ -39,11 +39,11 @@ class Place(ABC):
     @property
     @abstractmethod
     def address(self) -> str:
-        """One spelling for all the ways to name this place."""
+        """The address is one spelling for all the ways to name this place."""
 
     @property
     def stem(self) -> str:
-        """The name without its suffix, of which `.zarr.zip` and `.csv.gz` are each one."""
+        """The stem is the name without its suffix. `.zarr.zip` and `.csv.gz` each count as one."""
         return PurePath(re.sub(r"\.(zip|gz|bz2|xz|zst)$", "", PurePath(str(self)).name)).stem
 
     @abstractmethod
@@ -54,33 +54,33 @@ class Place(ABC):
 
     @abstractmethod
     def folders(self) -> list[str]:
-        """The names of the folders directly inside."""
+        """Return the names of the folders directly inside."""
 
     @abstractmethod
     def walk(self) -> Iterator[FileEntry]:
-        """Every file below a folder, in any order; or a file itself, with an empty key."""
+        """Yield every file below a folder, in any order, or a file itself with an empty key."""
 
     @abstractmethod
     def open(self) -> IO[bytes]:
-        """For reading at any offset. Raises `FileNotFoundError` only if the file is absent."""
+        """Open the file to read at any offset. Raise `FileNotFoundError` only if it is absent."""
 
     def arrived(self) -> int:
-        """When its contents last came to be here, in nanoseconds."""
+        """Return when the contents were last written or moved here, in nanoseconds since 1970."""
         return max((entry.modified_ns for entry in self.walk()), default=0)
 
     def read(self, buffer: Array | None = None) -> Array:
-        """The whole file as bytes. With no `copies`, they are in `buffer` if they fit there."""
+        """Read the whole file as uint8. If `copies` is 0, it goes into `buffer` where it fits."""
         with self.open() as file:
             return read_range(file, 0, file.seek(0, os.SEEK_END), buffer)
 
     def read_range(self, offset: int, size: int, buffer: Array | None = None) -> Array:
-        """Likewise, exactly `size` bytes from `offset`."""
+        """Read exactly `size` bytes from `offset`, and use `buffer` as `read` does."""
         with self.open() as file:
             return read_range(file, offset, size, buffer)
 
     @contextmanager
     def ranges(self) -> Iterator[Callable[[int, int, Array | None], Array]]:
-        """`read_range` for many reads, from as many threads as `most_requests`."""
+        """Yield a `read_range` for many reads, which up to `most_requests` threads may share."""
         if self.most_requests > 1:
             yield self.read_range
             return
@@ -90,6 +90,8 @@ class Place(ABC):
 
 @dataclass(frozen=True)
 class LocalPlace(Place):
+    """A local place is a path on a file system. It prints as the user spelt it."""
+
     path: Path  # absolute, so that a worker or a later `chdir` finds the same file
     spelling: str
 
@@ -147,7 +149,7 @@ def _entry(key: str, status: os.stat_result) -> FileEntry:
 
 
 def read_range(file: IO[bytes], offset: int, size: int, buffer: Array | None = None) -> Array:
-    """Exactly `size` bytes from `offset`, at the start of `buffer` if they fit there."""
+    """Read exactly `size` bytes from `offset`, into the start of `buffer` if they fit there."""
     data = buffer[:size] if buffer is not None and len(buffer) >= size else np.empty(size, "u1")
     file.seek(offset)
     filled = 0
@@ -161,7 +163,7 @@ def read_range(file: IO[bytes], offset: int, size: int, buffer: Array | None = N
 
 @dataclass(frozen=True)
 class Watched:
-    """A place as it was when first seen."""
+    """This pairs a place with its fingerprint when first seen, so that a change can be noticed."""
 
     place: Place
     fingerprint: str
@@ -171,7 +173,7 @@ class Watched:
         return cls(place, files_fingerprint(place.walk()))
 
     def landmark(self) -> "Watched":
-        """The file itself, or one file of a folder."""
+        """Return something quick to check: the file itself, or one file of a folder."""
         if not self.place.is_folder():
             return self
         return Watched.of(self.place / next(self.place.walk()).key)

@@ -1,4 +1,4 @@
-"""URLs as places."""
+"""This module lets a format read a URL as it reads any other place."""
 
 import gc
 import io
@@ -21,6 +21,8 @@ _LARGEST_REQUEST_BYTES = 1 << 23
 
 @dataclass(frozen=True)
 class UrlPlace(Place):
+    """This place is a file or folder behind a URL. Every read of it is a request."""
+
     url: Url
 
     copies: ClassVar[int] = 3
@@ -38,7 +40,7 @@ class UrlPlace(Place):
 
     @cached_property
     def _info(self) -> Info:
-        """Asked for once. Only `walk` must see changes."""
+        """The details are requested only once, since only `walk` must see changes."""
         info = self.url.info() or {}
         # A web server answers for a folder with a page, or not at all.
         maybe_folder = info.get("mimetype", "text/html") == "text/html"
@@ -84,6 +86,8 @@ class UrlPlace(Place):
 
 
 class _RangeFile(io.RawIOBase):
+    """This seekable file turns each read into a request for a range of bytes."""
+
     def __init__(self, place: UrlPlace, size: int) -> None:
         self._place, self._size, self._position = place, size, 0
 

@@ -1,4 +1,4 @@
-"""Room on disk for inputs that have to be converted once before they can be read by rows."""
+"""Some inputs have to be converted once, on disk, before they can be read by rows."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -7,9 +7,13 @@ from pathlib import Path
 
 @dataclass
 class Scratch:
+    """Scratch space gives each conversion a folder under `root`, and a share of the memory.
+
+    `reserve` takes an input's name, the bytes that each thread needs to convert it, and the most
+    threads that could help. It returns how many to use, and raises if even one is over the budget.
+    """
+
     root: Path
-    # Called with an input's name, the memory that each thread takes to convert it, and the most
-    # threads that could help. Returns how many to use, and raises if even one is over the budget.
     reserve: Callable[[str, int, int], int]
     folders: list[Path] = field(default_factory=list)
 

@@ -1,4 +1,4 @@
-"""Reading the files that users configure with."""
+"""This module reads the TOML files in which users configure jobs and clusters."""
 
 import tomllib
 from pathlib import Path

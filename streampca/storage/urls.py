@@ -1,4 +1,4 @@
-"""Files behind a URL, through fsspec, for inputs and outputs alike.
+"""This module reaches files behind a URL through fsspec, for inputs and outputs alike.
 
 A URL may carry a password or a signature, and a library's error may repeat it. So a `Url` prints
 without them, and errors name only the kind of failure.
@@ -30,12 +30,16 @@ def is_url(text: str) -> bool:
 
 
 def without_secrets(text: str) -> str:
+    """Return a URL without its login and its query, either of which may hold a secret."""
     return _LOGIN.sub("", text).partition("?")[0]
 
 
 @dataclass(frozen=True)
 class Url:
-    """Absence raises `FileNotFoundError`. Any other failure raises one of our errors."""
+    """A `Url` names a remote file or folder, and makes the requests for it.
+
+    Absence raises `FileNotFoundError`. Any other failure raises one of our errors.
+    """
 
     text: str = field(repr=False)
 
@@ -43,20 +47,21 @@ class Url:
         return without_secrets(self.text).rstrip("/")
 
     def __truediv__(self, key: str) -> "Url":
-        base, mark, query = self.text.partition("?")
-        return Url(f"{base.rstrip('/')}/{key}{mark}{query}") if key else self
+        base, separator, query = self.text.partition("?")
+        return Url(f"{base.rstrip('/')}/{key}{separator}{query}") if key else self
 
     @property
     def name(self) -> str:
         return str(self).rpartition("/")[2]
 
     def with_name(self, name: str) -> "Url":
-        base, mark, query = self.text.partition("?")
-        return Url(base.rstrip("/").rpartition("/")[0] + mark + query) / name
+        base, separator, query = self.text.partition("?")
+        return Url(base.rstrip("/").rpartition("/")[0] + separator + query) / name
 
     def info(self) -> Info | None:
+        """Ask for fsspec's details of the file or folder, and return None if it is absent."""
         try:
-            with self._asking() as (system, path):
+            with self._requesting() as (system, path):
                 return dict(system.info(path))
         except FileNotFoundError:
             return None
@@ -65,17 +70,17 @@ class Url:
         return (self.info() or {}).get("type") == "file"
 
     def read_bytes(self, start: int | None = None, stop: int | None = None) -> bytes:
-        with self._asking() as (system, path):
+        with self._requesting() as (system, path):
             return bytes(system.cat_file(path, start=start, end=stop))
 
     def folders(self) -> list[str]:
-        with self._asking() as (system, path):
+        with self._requesting() as (system, path):
             inside = [info for info in system.ls(path, detail=True) if info["type"] == "directory"]
         return [info["name"].rstrip("/").rpartition("/")[2] for info in inside]
 
     def walk(self) -> Iterator[tuple[str, Info]]:
-        """The key and details of every file below this one."""
-        with self._asking() as (system, path):
+        """Yield the key and the details of every file below this folder."""
+        with self._requesting() as (system, path):
             prefix = path.rstrip("/") + "/"
             if self._is_s3:
                 found = _list_s3(system, prefix)
@@ -86,25 +91,25 @@ class Url:
                     yield name.removeprefix(prefix), info
 
     def glob(self) -> list["Url"]:
-        with self._asking() as (system, path):
+        with self._requesting() as (system, path):
             return [Url(system.unstrip_protocol(match)) for match in system.glob(path)]
 
     def write_bytes(self, data: bytes) -> None:
-        with self._asking(writing=True) as (system, path):
+        with self._requesting(writing=True) as (system, path):
             system.pipe_file(path, data)
 
     def upload(self, local: Path) -> None:
-        """On an object store, the object appears whole or not at all."""
+        """Upload a local file. In an object store, it appears whole or not at all."""
         limits = {"chunksize": _UPLOAD_PART_BYTES, "max_concurrency": 2} if self._is_s3 else {}
-        with self._asking(writing=True) as (system, path):
+        with self._requesting(writing=True) as (system, path):
             system.put_file(str(local), path, **limits)
 
     def copy_from(self, other: "Url") -> None:
-        with self._asking(writing=True) as (system, path):
+        with self._requesting(writing=True) as (system, path):
             system.cp_file(other._open()[1], path)
 
     def unlink(self) -> None:
-        with self._asking() as (system, path):
+        with self._requesting() as (system, path):
             system.rm_file(path)
 
     @property
@@ -112,6 +117,7 @@ class Url:
         return self.text.startswith(("s3://", "s3a://"))
 
     def _open(self) -> tuple[Any, str]:
+        """Return fsspec's file system for the URL, and the path within it."""
         from fsspec.core import url_to_fs
 
         # A cached listing would hide an input that changed.
@@ -133,7 +139,8 @@ class Url:
         return system, path
 
     @contextmanager
-    def _asking(self, writing: bool = False) -> Iterator[tuple[Any, str]]:
+    def _requesting(self, writing: bool = False) -> Iterator[tuple[Any, str]]:
+        """Yield the file system and the path, and translate whatever a request to them raises."""
         try:
             system, path = self._open()
             if writing and not system.async_impl:  # a real file system, which has folders
@@ -142,11 +149,11 @@ class Url:
         except (StreamPCAError, MemoryError):
             raise
         except Exception as error:
-            raise _explained(self, error, writing) from None
+            raise _translated(self, error, writing) from None
 
 
 def version_of(info: Info) -> tuple[int, str]:
-    """When a file was written, in nanoseconds, and its tag; each where the store says."""
+    """Return when a file was written, in nanoseconds, and its tag, or 0 and "" where unknown."""
     times = (info.get(key) for key in ("LastModified", "last_modified", "mtime", "created"))
     time = next(filter(None, times), 0)
     seconds = time.timestamp() if isinstance(time, datetime) else time
@@ -157,7 +164,7 @@ def version_of(info: Info) -> tuple[int, str]:
 
 
 def _list_s3(system: Any, prefix: str) -> Iterator[tuple[str, Info]]:
-    """Page by page. `find` would hold a kilobyte for each of an array's chunks."""
+    """List the objects page by page, since `find` would hold a kilobyte for each chunk."""
     bucket, key = prefix.split("/", 1)
     page: Info = {}
     while True:
@@ -169,7 +176,8 @@ def _list_s3(system: Any, prefix: str) -> Iterator[tuple[str, Info]]:
         page = {"ContinuationToken": listing["NextContinuationToken"]}
 
 
-def _explained(url: Url, error: Exception, writing: bool) -> Exception:
+def _translated(url: Url, error: Exception, writing: bool) -> Exception:
+    """Return the error to raise in place of a library's, with a remedy and without secrets."""
     cause = error.__cause__ or error
     response = getattr(cause, "response", None)
     code = response.get("Error", {}).get("Code") if isinstance(response, dict) else None

@@ -1,4 +1,4 @@
-"""The members of a zip file, as places."""
+"""This module lets a format read the members of a zip file as places."""
 
 import io
 import struct
@@ -17,7 +17,7 @@ _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the two fiel
 
 
 class _Archive:
-    """One open zip file for all of its members. It reopens wherever it is unpickled."""
+    """An archive is one open zip file that its members share. It reopens when unpickled."""
 
     def __init__(self, place: Place) -> None:
         self.place = place
@@ -45,12 +45,14 @@ class _Archive:
 
 @dataclass(frozen=True)
 class ZipPlace(Place):
+    """This place is a file or folder inside a zip file. The top has an empty key."""
+
     archive: _Archive
     key: str = ""
 
     @classmethod
     def inside(cls, place: Place) -> "ZipPlace":
-        """The top of a zip file, or its only folder, which is what zipping a folder gives."""
+        """Return the top of a zip file, or its only folder, which zipping a folder gives."""
         top = cls(_Archive(place))
         names = {key.partition("/")[0] for key in top.archive.members} - {"__MACOSX"}
         only = names.pop() if len(names) == 1 else ""
@@ -101,7 +103,7 @@ class ZipPlace(Place):
 
 
 class _Window(io.RawIOBase):
-    """A range of another file's bytes."""
+    """A window reads a range of another file's bytes as a file, and closes that one with it."""
 
     def __init__(self, file: IO[bytes], start: int, size: int) -> None:
         self._file, self._start, self._stop = file, start, start + size

@@ -1,4 +1,4 @@
-"""Attributes that change what stored numbers mean: CF's fill values and packing."""
+"""This module applies CF's fill values and packing, which change what stored numbers mean."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ from streampca.core.arrays import Array, carve, order_of
 from streampca.errors import InputError
 from streampca.sources.source import Read, Rectangle, Source, View, aligned
 
-# NetCDF fills what is never written with these, and means a gap by them without any attribute.
+# NetCDF fills what is never written with these, and they mean a gap even without an attribute.
 _NETCDF_FILLS = {
     "i2": 1 - 2**15,
     "u2": 2**16 - 1,
@@ -26,8 +26,10 @@ _NETCDF_FILLS = {
 
 @dataclass(frozen=True, eq=False)
 class Packing:
+    """A packing says which stored values are gaps, and how to unpack the others."""
+
     markers: Array  # the stored values that stand for a gap
-    unsigned: bool
+    unsigned: bool  # whether signed integers are to be read as unsigned
     factor: float
     offset: float
 
@@ -35,7 +37,7 @@ class Packing:
     def of(
         cls, attributes: Mapping[str, Any], dtype: np.dtype[Any], fill: Any, name: str
     ) -> "Packing":
-        """`fill` is what the array's unwritten parts hold."""
+        """Read the packing from an array's attributes. `fill` is what its unwritten parts hold."""
         try:
             flag = _scalar(attributes, "_Unsigned", "")
             unsigned = dtype.kind == "i" and flag in ("true", b"true", "True", b"True")
@@ -56,6 +58,7 @@ class Packing:
         return (self.factor, self.offset) != (1, 0)
 
     def decode(self, stored: Array, out: Array, mask: Array) -> Array:
+        """Unpack `stored` into `out`, with NaN for gaps. `mask` is boolean scratch space."""
         out[...] = self._with_sign(stored)
         if self.is_scaled:
             out *= self.factor
@@ -65,7 +68,7 @@ class Packing:
         return out
 
     def decode_labels(self, stored: Array) -> Array:
-        """Whole numbers stay whole, so gaps are masked instead."""
+        """Unpack labels, and mask their gaps instead, so that integers stay integers."""
         values = self._with_sign(stored)
         values = values.astype(np.float64) * self.factor + self.offset if self.is_scaled else values
         absent = np.isin(stored, self.markers)
@@ -77,7 +80,7 @@ class Packing:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class DecodedSource(View):
-    """With NaN for the gap markers, and packed values unpacked."""
+    """This view unpacks the stored values, and gives NaN for those that stand for a gap."""
 
     packing: Packing
 
@@ -109,6 +112,7 @@ class DecodedSource(View):
 
 
 def netcdf_fill(dtype: np.dtype[Any]) -> Any:
+    """Return NetCDF's default fill value for a type, or None if none stands for a gap."""
     default = _NETCDF_FILLS.get(dtype.str[1:])
     return default and dtype.type(default)
 
@@ -116,7 +120,7 @@ def netcdf_fill(dtype: np.dtype[Any]) -> Any:
 def apply_conventions(
     source: Source, attributes: Mapping[str, Any], fill: Any = None, *, is_netcdf: bool = False
 ) -> Source:
-    """`source` as its attributes say to read it. `fill` is what its unwritten parts hold.
+    """Return `source` as its attributes say to read it. `fill` is what its unwritten parts hold.
 
     Values that come from NetCDF, even by way of xarray, can hold its default fill unannounced.
     """
@@ -138,7 +142,7 @@ def apply_conventions(
 
 
 def _scalar(attributes: Mapping[str, Any], name: str, default: Any) -> Any:
-    """h5py gives NetCDF's scalar attributes as arrays of one element."""
+    """Return an attribute as a scalar, since h5py gives NetCDF's as arrays of one element."""
     return np.asarray(attributes.get(name, default)).item()
 
 
@@ -146,13 +150,13 @@ def _scalar(attributes: Mapping[str, Any], name: str, default: Any) -> Any:
 def _markers(
     attributes: Mapping[str, Any], dtype: np.dtype[Any], fill: Any, unsigned: bool
 ) -> Array:
-    """NaN needs no marking."""
+    """Return the stored values that stand for a gap, other than NaN, which needs no decoding."""
     markers = [fill] if fill is not None and fill == netcdf_fill(dtype) else []
     for name in ("_FillValue", "missing_value"):
         for value in np.ravel(attributes.get(name, [])):
             number = float(value) if value.dtype.kind in "SU" else value
             if unsigned and 2 ** (8 * dtype.itemsize - 1) <= number < 2 ** (8 * dtype.itemsize):
-                number = int(number) - 2 ** (8 * dtype.itemsize)  # given as it is meant
+                number = int(number) - 2 ** (8 * dtype.itemsize)  # it was given unsigned
             if not np.isnan(number):
                 # A marker of 1e20 written as float64 must match float32 data rounded from it.
                 # Integers are compared by value, so a marker out of their range matches none.

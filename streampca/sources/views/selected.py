@@ -1,4 +1,4 @@
-"""A view of some of a source's columns, in any order, with zeros for those that it lacks."""
+"""These views take some of a source's columns, in any order, with zeros for those that it lacks."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -16,13 +16,15 @@ _VALUES_AT_ONCE = 1 << 21  # of the stored columns, which may be far more than t
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class _Selected(View):
-    take: Array  # the stored place of each column, or `ABSENT`
+    take: Array  # the index in `stored` of each column, or `ABSENT`
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class DenseSelected(_Selected):
+    """This view reads a dense source a few rows at a time, and copies out the chosen columns."""
+
     def buffer_bytes(self, rows: int, columns: int | None = None) -> int:
-        stored = self.stored.buffer_bytes(min(rows, self._step), self._hull.stop - self._hull.start)
+        stored = self.stored.buffer_bytes(min(rows, self._step), self._span.stop - self._span.start)
         return aligned(rows * self.shape[1] * self.dtype.itemsize) + stored
 
     def library_bytes(self, rows: int) -> int:
@@ -31,29 +33,31 @@ class DenseSelected(_Selected):
 
     @contextmanager
     def open(self, upcoming: Iterable[Rectangle] | None = None) -> Iterator[Read]:
-        hull = self._hull
-        places = np.where(self.take == ABSENT, ABSENT, self.take - hull.start)
+        span = self._span
+        places = np.where(self.take == ABSENT, ABSENT, self.take - span.start)
 
         def read(rows: slice, columns: slice, buffer: Array) -> Array:
             block = carve(buffer, (rows.stop - rows.start, self.shape[1]), self.dtype)
             for step in self._steps(rows):
-                stored = read_stored(step, hull, buffer[aligned(block.nbytes) :])
+                stored = read_stored(step, span, buffer[aligned(block.nbytes) :])
                 in_block = slice(step.start - rows.start, step.stop - rows.start)
                 block[in_block] = take_columns(stored, places)
             return block[:, columns]
 
-        ahead = upcoming and [(step, hull) for rows, _ in upcoming for step in self._steps(rows)]
+        ahead = upcoming and [(step, span) for rows, _ in upcoming for step in self._steps(rows)]
         with self.stored.open(ahead) as read_stored:
             yield read
 
     @cached_property
-    def _hull(self) -> slice:
+    def _span(self) -> slice:
+        """This is the shortest range of stored columns that holds all the chosen ones."""
         present = self.take[self.take != ABSENT]
         return slice(int(present.min()), int(present.max()) + 1) if present.size else slice(0, 1)
 
     @cached_property
     def _step(self) -> int:
-        width = self._hull.stop - self._hull.start
+        """The stored source is read this many rows at a time."""
+        width = self._span.stop - self._span.start
         return self.stored.band_rows(max(_VALUES_AT_ONCE // width, 1))
 
     def _steps(self, rows: slice) -> Iterator[slice]:
@@ -62,6 +66,8 @@ class DenseSelected(_Selected):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class SparseSelected(_Selected):
+    """This view reads whole sparse rows, and copies the chosen columns at 12 bytes a value."""
+
     def most_values(self, rows: int) -> int:
         return min(self.stored.most_values(rows), rows * self.shape[1])
 
@@ -80,6 +86,7 @@ class SparseSelected(_Selected):
 
 
 def selected(source: Source, take: Array) -> Source:
+    """Return a source of the columns `take`, in which `ABSENT` stands for a column of zeros."""
     if isinstance(source, _Selected):
         take = np.where(take == ABSENT, ABSENT, source.take[take])
         source = source.stored

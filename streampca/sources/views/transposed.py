@@ -1,4 +1,4 @@
-"""The transpose of stacked inputs, whose rows are whole columns: what the wide route reads."""
+"""These sources transpose stacked inputs, so that the wide route can read whole columns."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,7 +17,7 @@ _COLUMNS_A_BAND = 4096  # so that each of the many reads is worth its call
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Flipped(Source):
-    """One piece of an input, transposed."""
+    """This source is the transpose of one piece of an input."""
 
     piece: Piece
 
@@ -58,19 +58,20 @@ class Flipped(Source):
 
     @property
     def _step(self) -> int:
+        """The piece is read this many of its own rows at a time."""
         return self.piece.source.band_rows(_ROWS_AT_ONCE)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class SideBySide(Source):
-    """Sources of equal length, joined by columns."""
+    """This source joins the columns of sources that have the same number of rows."""
 
     parts: tuple[Source, ...]
     order: Order
 
     @classmethod
     def of(cls, name: str, parts: Sequence[Source], order: Order, run: int = 1) -> "SideBySide":
-        """`run` rows are stored together."""
+        """Join `parts`, whose rows are stored in runs of `run`. Blocks have this `order`."""
         shape = parts[0].shape[0], sum(part.shape[1] for part in parts)
         dtype = np.result_type(*{part.dtype for part in parts})
         chunks = (run, shape[1]) if run > 1 else None

@@ -1,4 +1,4 @@
-"""A view that gives each block with its rows' row_info, for `core.steps`."""
+"""This view attaches each row's weight and group to a block, for the steps in `core.prepare`."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -14,13 +14,17 @@ from streampca.sources.source import Read, Rectangle, Source, View, reading
 
 @dataclass(frozen=True, eq=False)
 class RowInfo:
-    """A source's row_info: in a scratch file, or held where they have to travel."""
+    """This holds the weight and group of each of a source's rows.
+
+    They are in a scratch file, or in an array where they have to travel to another process.
+    """
 
     store: Path | Array
     offset: int  # of the source's first row, in `store`
     weighs: bool = True  # or every row that is not masked has the weight 1
 
     def read(self, start: int, stop: int) -> Array:
+        """Return a new array of `ROW_INFO` for the source's rows from `start` up to `stop`."""
         first = self.offset + start
         if isinstance(self.store, Path):
             with reading(self.store):
@@ -35,7 +39,11 @@ class RowInfo:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class WithRowInfo(View):
-    """Its shape is that of the job's columns, but its blocks may hold more, to be picked from."""
+    """This view reads `RawBlock`s, which hold all that the steps need to prepare the rows.
+
+    Its shape is that of the job's columns, but its blocks may hold more, which `picking` chooses
+    from.
+    """
 
     picking: Picking
     row_info: RowInfo | None
@@ -54,6 +62,7 @@ class WithRowInfo(View):
         return self.stored.most_values(rows)
 
     def library_bytes(self, rows: int) -> int:
+        """Allow also for four copies of the rows' weights and groups."""
         return self.stored.library_bytes(rows) + 4 * rows * ROW_INFO.itemsize
 
     def portable(self, start: int, stop: int) -> Source:

@@ -1,4 +1,4 @@
-"""Naming an output, and holding its work folder against other runs."""
+"""This module turns a name into a target, and holds its work folder against other runs."""
 
 import os
 from collections.abc import Iterator
@@ -21,10 +21,10 @@ def target_named(name: str | os.PathLike[str]) -> Target:
 
 @contextmanager
 def claim(target: Target, label: str = "") -> Iterator[Path]:
-    """Yields the work folder of `target`, and removes it afterwards.
+    """Lock and yield the work folder of `target`, and remove it afterwards.
 
-    After a failure it stays if `keep` said so. The lock is the operating system's, so it dies
-    with its process. Runs with different labels do not exclude each other.
+    After a failure it stays if `keep` said so. The lock is the operating system's, so it dies with
+    its process. Runs with different labels do not exclude each other.
     """
     work = target.work_folder.with_suffix(f"{label}.streampca")
     remedy = (
@@ -48,6 +48,7 @@ def claim(target: Target, label: str = "") -> Iterator[Path]:
 
 
 def _empty(work: Path, target: Target) -> None:
+    """Delete all that is in the work folder, and whatever the target has not published."""
     with suppress(OSError, StreamPCAError):  # what is left goes with the next run
         keep(work, wanted=False)
         target.discard(work)

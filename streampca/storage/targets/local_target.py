@@ -1,4 +1,4 @@
-"""Outputs on a file system: built beside their final name, then renamed into place."""
+"""An output on a file system is built beside its final name, then renamed into place."""
 
 import os
 from dataclasses import dataclass
@@ -12,6 +12,8 @@ from streampca.storage.urls import ZARR_MARKERS
 
 @dataclass(frozen=True)
 class LocalTarget(Target):
+    """A local target is a path with its links resolved. It prints as the user spelt it."""
+
     path: Path
     spelling: str
 
@@ -62,6 +64,7 @@ class LocalTarget(Target):
             )
 
     def prepare(self, work: Path) -> None:
+        """Delete each old output that was moved aside, or put it back if nothing replaced it."""
         for old in work.glob("old/*"):
             if (work.parent / old.name).exists():
                 remove(old)

@@ -1,4 +1,4 @@
-"""An output's final name. It is built in a work folder, and appears whole or not at all."""
+"""An output is built in a work folder, and appears under its final name whole or not at all."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
@@ -11,21 +11,21 @@ from streampca.storage.urls import Url
 
 
 class Target(ABC):
-    """`str()` names it in messages."""
+    """A target is the final name of an output. `str()` names it in messages."""
 
-    # Whether the work folder lies beside the output, where a cluster's workers can see it too.
+    # This tells whether the work folder lies beside the output, where a cluster's workers see it.
     works_in_place: ClassVar[bool]
-    publishing_bytes: ClassVar[int] = 0
+    publishing_bytes: ClassVar[int] = 0  # of memory
 
     @property
     @abstractmethod
     def address(self) -> str:
-        """One spelling for all the ways to name it."""
+        """The address is one spelling for all the ways to name this target."""
 
     @property
     @abstractmethod
     def location(self) -> str:
-        """A name that opens it as an input. It may hold credentials."""
+        """The location is a name that opens the output as an input. It may hold credentials."""
 
     @property
     @abstractmethod
@@ -39,23 +39,23 @@ class Target(ABC):
 
     @abstractmethod
     def holds_other_files(self) -> bool:
-        """Whether it is a folder with contents, and no Zarr store."""
+        """Tell whether what is there is neither a file, a Zarr store nor an empty folder."""
 
     @abstractmethod
     def check_writable(self) -> None:
-        """As far as can be told without writing."""
+        """Refuse a target that cannot be written, as far as can be told without writing."""
 
     @abstractmethod
     def prepare(self, work: Path) -> None:
-        """On claiming the work folder: repair what a killed run left, and make sure of access."""
+        """Repair what a killed run left, and make sure of access, on claiming the work folder."""
 
     @abstractmethod
     def landmark(self, work: Path) -> str:
-        """The name of a small file that a worker must see if it is to write this output."""
+        """Return the name of a small file that a worker must see if it is to write this output."""
 
     @abstractmethod
     def chunk_home(self, work: Path, *, fresh: bool) -> Path | Url:
-        """The Zarr store that takes this output's chunks. A `fresh` one is emptied first."""
+        """Return the Zarr store that takes this output's chunks. A `fresh` one is emptied first."""
 
     @abstractmethod
     def publish(self, work: Path) -> None:
@@ -63,7 +63,10 @@ class Target(ABC):
 
     @abstractmethod
     def discard(self, work: Path) -> None:
-        """Before the work folder goes: remove what was written outside it and never published."""
+        """Remove what was written outside the work folder and never published.
+
+        This is called just before the work folder is deleted.
+        """
 
     @property
     def name(self) -> str:
@@ -74,12 +77,14 @@ class Target(ABC):
         return PurePath(self.name).suffix.lower()
 
     def staged(self, work: Path) -> Path:
+        """Return the path in the work folder where the output is built."""
         return work / "new" / self.name
 
     def is_staged(self, work: Path) -> bool:
         return self.staged(work).exists()
 
     def check_replaceable(self, overwrite: bool) -> None:
+        """Refuse to replace other files at all, or an earlier output without `overwrite`."""
         if self.holds_other_files():
             raise InputError(
                 f"{self} exists and is neither a file nor a Zarr store, so it will not be "
@@ -97,14 +102,14 @@ class Target(ABC):
 def check_apart(targets: Sequence[Target], inputs: Collection[str]) -> None:
     """Refuse an output that is, holds or lies inside an input or another output."""
     taken = {address: f"the input {address}, and inputs are only read" for address in inputs}
-    holding = {above: taken[address] for address in inputs for above in _above(address)}
+    holding = {above: taken[address] for address in inputs for above in _ancestors(address)}
     for target in targets:
         address = target.address
-        clashes = [holding.get(address), *map(taken.get, (address, *_above(address)))]
+        clashes = [holding.get(address), *map(taken.get, (address, *_ancestors(address)))]
         if clash := next(filter(None, clashes), None):
             raise InputError(f"Writing {target} would change {clash}. Choose another output.")
         taken[address] = f"the output {target}"
 
 
-def _above(address: str) -> list[str]:
+def _ancestors(address: str) -> list[str]:
     return [address[:index] for index, character in enumerate(address) if character == "/"]

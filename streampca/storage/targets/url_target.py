@@ -1,7 +1,7 @@
-"""Outputs in an object store, which has no rename.
+"""This module publishes outputs in an object store, which has no rename.
 
-A single file is built in a local work folder and uploaded. A Zarr store's chunks go straight to
-the object store, and it becomes a store when its root metadata is written, last. If it replaces
+A single file is built in a local work folder and uploaded. A Zarr store's chunks go straight to the
+object store, and it becomes a store when its root metadata is written, last. If it replaces
 another, its chunks wait under a hidden prefix and are copied over once all are there.
 """
 
@@ -27,6 +27,8 @@ _UNPUBLISHED_KEY = re.compile(r"\w+/(c(\.\d+)+|zarr\.json)")
 
 @dataclass(frozen=True)
 class UrlTarget(Target):
+    """This target is a name in an object store. Its work folder is in the user's cache."""
+
     url: Url
 
     works_in_place = False
@@ -107,7 +109,7 @@ class UrlTarget(Target):
                     if part.is_file():
                         part.unlink()
                 _empty(self.url)
-                _each(lambda key: (self.url / key).copy_from(home / key), _keys(home))
+                _request_all(lambda key: (self.url / key).copy_from(home / key), _keys(home))
             for metadata in (*staged.glob("*/zarr.json"), staged / "zarr.json"):
                 (self.url / metadata.relative_to(staged).as_posix()).upload(metadata)
             if replacing:
@@ -127,14 +129,17 @@ class UrlTarget(Target):
         self._token(work).unlink()
 
     def _token(self, work: Path) -> Url:
+        """Return the object beside the output in which the latest run has put its random token."""
         return self.url.with_name(f".{work.name}")
 
     def _is_held(self, work: Path) -> bool:
+        """Tell whether the token in the object store is still this run's."""
         with suppress(FileNotFoundError):
             return self._token(work).read_bytes() == (work / "token").read_bytes()
         return False
 
     def _check_chunks(self, staged: Path, home: Url) -> None:
+        """Raise an error unless `home` holds as many chunks as each staged array should have."""
         for metadata in staged.glob("*/zarr.json"):
             array, folder = json.loads(metadata.read_text()), home / metadata.parent.name
             wanted = -(-array["shape"][0] // array["chunk_grid"]["configuration"]["chunk_shape"][0])
@@ -148,19 +153,22 @@ class UrlTarget(Target):
 
     @property
     def _hidden(self) -> Url:
+        """Chunks wait under this prefix while the store that they replace is still there."""
         return self.url.with_name(f".{self.name}.streampca")
 
 
 def _keys(folder: Url) -> Iterable[str]:
+    """Yield the key of every file below a folder, or nothing if the folder is absent."""
     with suppress(FileNotFoundError):
         yield from (key for key, _ in folder.walk())
 
 
-def _each(request: Callable[[str], None], keys: Iterable[str]) -> None:
+def _request_all(request: Callable[[str], None], keys: Iterable[str]) -> None:
     for _ in overlapped(request, keys, MOST_IN_FLIGHT):
         pass
 
 
 def _empty(folder: Url, only: re.Pattern[str] | None = None) -> None:
+    """Delete the files below a folder, or `only` those whose keys match."""
     keys = (key for key in _keys(folder) if only is None or only.fullmatch(key))
-    _each(lambda key: (folder / key).unlink(), keys)
+    _request_all(lambda key: (folder / key).unlink(), keys)
