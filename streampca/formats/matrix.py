@@ -1,6 +1,6 @@
 """One input, described: what every format gives, before any of its rows are read."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -43,23 +43,26 @@ class Reading:
         numbers_apply = len(names) == len(axes) or len(dimensions) == self.rank
         return axes if numbers_apply and all(name in dimensions for name in names) else None
 
-    def per_row(self, find: Callable[[str, str], str | None]) -> Iterator[tuple[str, Named | None]]:
-        """Each option that names something for every row, with what it names if that is there.
-
-        `find` takes an option and a name to try, and gives the name of those row labels.
-        """
+    def per_row(
+        self, find: Callable[[str, str], str | None], owner: str, known: Sequence[str] = ()
+    ) -> dict[str, Named]:
+        per_row = {}
         for option in PER_ROW:
             if not (name := self.options.name_in(option)):
                 continue
             tries: list[tuple[str, str | None]] = [(name, None)]
             time, _, part = name.rpartition(".")
-            tries += [(time, part)] * (option == "center_by" and bool(time) and part in times.PARTS)
+            if option == "center_by" and time and part in times.PARTS:
+                tries.append((time, part))
             if option in self.inherited:  # as another format, or a file of scores, would call it
                 tries += [(each.rpartition("/")[2], part) for each, part in tries]
                 tries += [(safe_name(each), part) for each, part in tries]
             found = (Named(label, part) for each, part in tries if (label := find(option, each)))
-            if (named := next(found, None)) or option not in self.inherited:
-                yield option, named
+            if named := next(found, None):
+                per_row[option] = named
+            elif option not in self.inherited:
+                raise not_there(option, name, owner, known)
+        return per_row
 
 
 @dataclass(frozen=True)
@@ -88,7 +91,7 @@ class Matrix:
     notes: tuple[str, ...] = ()
 
 
-def not_there(option: str, wanted: str, owner: str, known: Sequence[str]) -> InputError:
+def not_there(option: str, wanted: str, owner: str, known: Sequence[str] = ()) -> InputError:
     guess = wording.did_you_mean(wanted.rpartition("/")[2], known)
     remedy = guess or f"Give one of {wording.some(known)}."
     if not known:

@@ -4,9 +4,10 @@ Their libraries are known by duck typing, so that none has to be imported.
 """
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,16 +24,15 @@ from streampca.core.blocks import canonical, is_sparse
 from streampca.core.labels import times
 from streampca.core.labels.labels import Labels
 from streampca.errors import InputError
-from streampca.formats.conventions.annotated import Annotations, Opener, array_matrix
+from streampca.formats.conventions.annotated import Annotations, Opened, array_matrix
 from streampca.formats.conventions.single_cell import is_in_anndata
-from streampca.formats.conventions.sparse_groups import as_rows
+from streampca.formats.conventions.sparse_groups import open_sparse
 from streampca.formats.matrix import Matrix, Reading, Rows
 from streampca.formats.tables.table import NUMBERS, Field, spelt, table_matrix
 from streampca.sources.axes import Axes
 from streampca.sources.dask_arrays import dask_sources
 from streampca.sources.memory import ArraySource, HeldSource, array_source
-from streampca.sources.source import Read, Rectangle, Source
-from streampca.sources.sparse import sparse_source
+from streampca.sources.source import Read, Rectangle
 from streampca.sources.views.decoded import apply_conventions
 from streampca.storage.scratch import Scratch
 
@@ -62,7 +62,16 @@ def held_matrix(value: Any, name: str, reading: Reading) -> Matrix:
         values = values.copy().compute_chunk_sizes()  # which costs a pass
     shape = tuple(values.shape)
     check_numbers(shape, values.dtype, name)
-    opener = _opener(values, name, attributes, is_xarray and values.dtype.kind == "f")
+
+    def open_dense(axes: Axes) -> Opened:
+        if is_dask_array(values):
+            sources = dask_sources(values.transpose(axes.order).reshape(axes.matrix_shape), name)
+        else:
+            sources = [array_source(values, name, axes)]
+        is_netcdf = is_xarray and values.dtype.kind == "f"
+        return [apply_conventions(source, attributes, is_netcdf=is_netcdf) for source in sources]
+
+    opener = partial(_open_scipy_sparse, values, name) if is_sparse(values) else open_dense
     return array_matrix(name, shape, about, opener, reading)
 
 
@@ -70,27 +79,14 @@ def is_instance(value: Any, module: str, kind: str) -> bool:
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], kind))
 
 
-def _opener(values: Any, name: str, attributes: Any, by_xarray: bool) -> Opener:
-    def open_sparse(axes: Axes) -> list[Source] | Callable[[Scratch], Source]:
-        check_matrix(values.shape, values.dtype, name)
-        matrix = values if values.format in ("csr", "csc") else canonical(values, name, copy=True)
-        stored = matrix.indptr, matrix.indices, matrix.data
-        vectors = (
-            ArraySource(name=name, shape=(len(each), 1), dtype=each.dtype, array=each[:, None])
-            for each in stored
-        )
-        axis = int(matrix.format == "csc")
-        source = sparse_source(name, matrix.shape[::-1] if axis else matrix.shape, *vectors)
-        return as_rows(source, axes.sample == (axis,))
-
-    def open_dense(axes: Axes) -> list[Source]:
-        if is_dask_array(values):
-            sources = dask_sources(values.transpose(axes.order).reshape(axes.matrix_shape), name)
-        else:
-            sources = [array_source(values, name, axes)]
-        return [apply_conventions(source, attributes, is_netcdf=by_xarray) for source in sources]
-
-    return open_sparse if is_sparse(values) else open_dense
+def _open_scipy_sparse(values: Any, name: str, axes: Axes) -> Opened:
+    check_matrix(values.shape, values.dtype, name)
+    matrix = values if values.format in ("csr", "csc") else canonical(values, name, copy=True)
+    vectors = [
+        ArraySource(name=name, shape=(len(each), 1), dtype=each.dtype, array=each[:, None])
+        for each in (matrix.indptr, matrix.indices, matrix.data)
+    ]
+    return open_sparse(name, matrix.shape, vectors, int(matrix.format == "csc"), axes)
 
 
 class _Lazy:
@@ -106,33 +102,26 @@ class _Lazy:
 
 def _xarray_annotations(array: Any) -> Annotations:
     def labels(name: str) -> Labels:
-        return _coordinate_labels(array.coords[name], str(name))
+        coordinate = array.coords[name]
+        values = coordinate.values
+        attributes = {key: text for key, text in coordinate.attrs.items() if isinstance(text, str)}
+        if values.size and hasattr(values.flat[0], "calendar"):
+            values, attributes["calendar"] = times.from_dates(values)
+        return Labels.of(str(name), values, dimensions=coordinate.dims, attributes=attributes)
 
-    names = [
-        name
-        for name, each in array.coords.items()
-        if each.ndim and not _is_multi_index(array, name)
-    ]
+    names = [name for name in array.coords if _is_label(array, name)]
+    names.sort(key=lambda name: name not in array.dims)
     return Annotations(
         dimensions=tuple(map(str, array.dims)),
-        coordinates=[
-            labels(name) for name in sorted(names, key=lambda name: name not in array.dims)
-        ],
+        coordinates=[labels(name) for name in names],
         find=lambda name, along: labels(name) if name in names else None,
         units=array.attrs.get("units"),
     )
 
 
-def _coordinate_labels(coordinate: Any, name: str) -> Labels:
-    values = coordinate.values
-    attributes = {key: text for key, text in coordinate.attrs.items() if isinstance(text, str)}
-    if values.size and hasattr(values.flat[0], "calendar"):
-        values, attributes["calendar"] = times.from_dates(values)
-    return Labels.of(name, values, dimensions=coordinate.dims, attributes=attributes)
-
-
-def _is_multi_index(array: Any, name: str) -> bool:
-    return name in array.dims and getattr(array.indexes.get(name), "nlevels", 1) > 1
+def _is_label(array: Any, name: str) -> bool:
+    is_multi_index = name in array.dims and getattr(array.indexes.get(name), "nlevels", 1) > 1
+    return array.coords[name].ndim > 0 and not is_multi_index
 
 
 def _anndata_matrix(data: Any, name: str, reading: Reading) -> tuple[Any, Annotations]:
@@ -195,10 +184,9 @@ def series_labels(series: Any, name: str) -> Labels:
         zone = getattr(series.dtype, "tz", None)
         return Labels.of(name, series.to_numpy(f"M8[{series.array.unit}]"), zone=zone and str(zone))
     absent = np.asarray(series.isna())
-    if kind := getattr(series.dtype, "numpy_dtype", None):  # a nullable number, or a string
-        values = (
-            series.to_numpy(kind, na_value=0) if kind.kind in "biuf" else series.to_numpy(object)
-        )
+    if base := getattr(series.dtype, "numpy_dtype", None):  # a nullable number, or a string
+        is_number = base.kind in "biuf"
+        values = series.to_numpy(base, na_value=0) if is_number else series.to_numpy(object)
     else:
         values = np.asarray(series)
     return Labels.of(name, np.ma.array(values, mask=absent) if absent.any() else values)
@@ -231,7 +219,7 @@ def _frame_matrix(frame: Any, name: str, reading: Reading) -> Matrix:
         for label, dtype in frame.dtypes.items()
     ]
     index = frame.index
-    levels = [] if _counts(index) else [index.get_level_values(n) for n in range(index.nlevels)]
+    levels = [] if _is_default(index) else [index.get_level_values(n) for n in range(index.nlevels)]
     unnamed = ["index"] if len(levels) == 1 else [f"level_{n}" for n in range(len(levels))]
     level_names = [
         str(level.name or default) for level, default in zip(levels, unnamed, strict=True)
@@ -257,6 +245,6 @@ def column_names(block: Any) -> tuple[str, ...] | None:
     return tuple(map(spelt, block.columns))
 
 
-def _counts(index: Any) -> bool:
+def _is_default(index: Any) -> bool:
     """Whether it is the index that pandas makes up where it is given none."""
     return type(index).__name__ == "RangeIndex" and (index.start, index.step) == (0, 1)

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -12,7 +12,6 @@ from streampca import wording
 from streampca.core.arrays import Array
 from streampca.core.blocks import ABSENT
 from streampca.core.labels.columns import Columns
-from streampca.core.labels.labels import Labels, stacked
 from streampca.core.prepare.step import RowStep
 from streampca.core.prepare.steps import wanted_kinds
 from streampca.core.row_info import Picking
@@ -150,15 +149,13 @@ def describe(items: Sequence[Input], how: Reading, wanted: Wanted | None = None)
         if wanted is None:
             places, selection_notes = choose_columns(matrix, how.options)
             notes += selection_notes
-            columns, names = (
-                _with_given_weights(matrix, how.options),
-                set(matrix.columns.names or ()),
-            )
-            wanted, found = Wanted(columns.only(places), matrix.name, None, names), Match(places)
+            columns = _with_given_weights(matrix, how.options).only(places)
+            wanted = Wanted(columns, matrix.name, passed_over=set(matrix.columns.names or ()))
+            found = Match(places)
         else:
             with blaming(matrix.address):
                 found = match(wanted, matrix, how.options.absent_columns)
-            wanted = _enriched(wanted, matrix, found)
+            wanted = _with_names_and_grid(wanted, matrix, found)
         if any(kind.measures_rows() for kind in wanted_kinds(how.options, RowStep)):
             spanned = np.setdiff1d(np.arange(matrix.columns.total), list(matrix.others))
             found = replace(found, spanned=spanned, extra=())
@@ -176,29 +173,23 @@ def describe(items: Sequence[Input], how: Reading, wanted: Wanted | None = None)
     return Inputs(name, items, how.options, wanted.columns, first.layout, matched, notes)
 
 
-def shared_labels(inputs: Iterable[Rows]) -> list[Labels]:
-    """The labels that every one of the inputs has."""
-    by_name = [{each.name: each for each in rows.labels} for rows in inputs]
-    names = [name for name in by_name[0] if all(name in own for own in by_name)]
-    return [stacked([own[name] for own in by_name]) for name in names]
-
-
 def _option_notes(matrix: Matrix, how: Reading) -> list[str]:
-    options, is_given = how.options, "na_values" not in how.inherited
+    options, notes = how.options, []
+    if options.na_values and "na_values" not in how.inherited and not matrix.is_text:
+        notes.append(f"{matrix.name} is no text table, so --na-values does nothing to it.")
     for_counts = [flag(kind.option) for kind in wanted_kinds(options, RowStep) if kind.for_counts]
-    notes = {
-        f"{matrix.name} is no text table, so --na-values does nothing to it.": options.na_values
-        and is_given
-        and not matrix.is_text,
-        f"{matrix.name} is logged already, by its uns/log1p, and {' and '.join(for_counts)} "
-        f"{'are' if for_counts[1:] else 'is'} for raw counts. Name those with --dataset, such as "
-        "layers/counts.": matrix.is_logged and for_counts,
-        f"{matrix.name} is logged already, so --top-variable goes by variance. For scanpy's rule, "
-        "give the raw counts, with --log1p.": matrix.is_logged
-        and options.top_variable
-        and not for_counts,
-    }
-    return [note for note, applies in notes.items() if applies]
+    if matrix.is_logged and for_counts:
+        notes.append(
+            f"{matrix.name} is logged already, by its uns/log1p, and {' and '.join(for_counts)} "
+            f"{'are' if for_counts[1:] else 'is'} for raw counts. Name those with --dataset, such "
+            "as layers/counts."
+        )
+    elif matrix.is_logged and options.top_variable:
+        notes.append(
+            f"{matrix.name} is logged already, so --top-variable goes by variance. For scanpy's "
+            "rule, give the raw counts, with --log1p."
+        )
+    return notes
 
 
 def _with_given_weights(matrix: Matrix, options: Options) -> Columns:
@@ -219,7 +210,7 @@ def _spanning_notes(matrix: Matrix, found: Match, wanted: Wanted) -> list[str]:
             f"{matrix.name}: rows are normalised before columns are selected, so these count too: "
             f"{wording.some(left_out)}. To keep an id out of that, give --id-column."
         )
-        return [note] * bool(left_out and matrix.is_table)
+        return [note] if left_out and matrix.is_table else []
     if own == selected < wanted.spanned:
         raise InputError(
             f"{matrix.name} has just the {own:,} selected columns, but {wanted.owner} normalises "
@@ -229,19 +220,18 @@ def _spanning_notes(matrix: Matrix, found: Match, wanted: Wanted) -> list[str]:
         f"The rows of {matrix.name} are normalised over its {wording.count(own, 'column')}, and "
         f"those of {wanted.owner} over {wanted.spanned:,}. Check that they compare."
     )
-    return [note] * (own != wanted.spanned)
+    return [note] if own != wanted.spanned else []
 
 
-def _enriched(wanted: Wanted, matrix: Matrix, found: Match) -> Wanted:
+def _with_names_and_grid(wanted: Wanted, matrix: Matrix, found: Match) -> Wanted:
     """Names or a grid that only a later input has must still be checked against those after it."""
     columns, own = wanted.columns, matrix.columns
     if own.names and not columns.names:
         columns = replace(columns, names=tuple(own.names[place] for place in found.take))
     has_coordinates = columns.grid is not None and bool(columns.grid.coordinates)
     if own.grid and own.total == columns.total and not has_coordinates:
-        columns = replace(
-            columns, grid=own.grid if own.grid.coordinates else columns.grid or own.grid
-        )
+        grid = own.grid if own.grid.coordinates else columns.grid or own.grid
+        columns = replace(columns, grid=grid)
     return wanted if columns is wanted.columns else replace(wanted, columns=columns)
 
 
@@ -252,15 +242,13 @@ def _match_notes(
     for matrix, each in matched:
         if each.extra:
             count = wording.count(len(each.extra), "extra column")
-            alike[
-                f"{count} that {owner} does not use, and so ignored: {wording.some(each.extra)}"
-            ].append(matrix.name)
+            text = f"{count} that {owner} does not use, and so ignored: {wording.some(each.extra)}"
+            alike[text].append(matrix.name)
         if each.absent:
             count = f"{wording.count(len(each.absent), 'column')} of {owner} absent"
             filled = "zero" if absent_columns == "zero" else "the mean"
-            alike[f"{count}, and filled with {filled}: {wording.some(each.absent)}"].append(
-                matrix.name
-            )
+            text = f"{count}, and filled with {filled}: {wording.some(each.absent)}"
+            alike[text].append(matrix.name)
     notes = [f"{wording.some(names, 3)}: {text}." for text, names in alike.items()]
     units = {matrix.units: matrix.name for matrix, _ in reversed(matched) if matrix.units}
     if len(units) > 1:

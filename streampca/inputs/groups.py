@@ -7,7 +7,6 @@ from contextlib import suppress
 import cftime
 import numpy as np
 
-from streampca import wording
 from streampca.core.arrays import Array
 from streampca.core.labels import times
 from streampca.core.labels.labels import TEXT, Labels
@@ -55,9 +54,8 @@ class Groups:
             values = values.astype("M8[h]" if part == "hour" else "M8[D]")
         distinct, among_distinct = np.unique(values[known], return_inverse=True)
         if part:
-            names = [
-                times.part_of(date, part) for date in self._dates(distinct, labels, part, owner)
-            ]
+            dates = self._dates(distinct, labels, part, owner)
+            names = [times.part_of(date, part) for date in dates]
         elif distinct.dtype.kind == "f":
             names = [str(int(each) if float(each).is_integer() else each) for each in distinct]
         else:
@@ -88,13 +86,6 @@ class Groups:
                     f"{self.calendar}. Give inputs of one calendar, or centre by the month."
                 )
         return list(times.as_dates(values, labels.calendar)) if len(values) else []
-
-    def unknown(self, name: str, owner: str, row: int) -> InputError:
-        return InputError(
-            f"{owner}: row {row} (counting from 0) is in the group {name!r}, and the model has "
-            f"means only for {wording.some(self.names, 12)}. Fit it on rows of every group, or "
-            "leave the row out with --row-mask."
-        )
 
 
 def _parsed(text: str, calendar: str, part: str, label: str, owner: str) -> object:

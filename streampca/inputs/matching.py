@@ -71,7 +71,7 @@ def _by_place(wanted: Wanted, matrix: Matrix) -> Array:
         return usable
     if len(usable) == columns.total:
         return usable[columns.places]
-    selection = f", of which it uses {len(columns):,}" * (len(columns) < columns.total)
+    selection = f", of which it uses {len(columns):,}" if len(columns) < columns.total else ""
     raise InputError(
         f"{matrix.name} has {wording.count(len(usable), 'column')}, but {wanted.owner} has "
         f"{columns.total:,}{selection}. Give inputs with the same columns."

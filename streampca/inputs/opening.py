@@ -20,21 +20,13 @@ from streampca.sources.source import reading
 from streampca.storage import paths
 from streampca.storage.places import LocalPlace, Place, read_range
 
-_MODULES = {
-    "csv": "tables.csv",
-    "hdf5": "hdf5.hdf5",
-    "netcdf3": "netcdf3",
-    "npy": "npy",
-    "parquet": "tables.parquet",
-    "zarr": "zarr.zarr",
-}
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _SIGNATURES = {
     b"\x93NUMPY": "npy",
     b"CDF\x01": "netcdf3",
     b"CDF\x02": "netcdf3",
     b"CDF\x05": "netcdf3",
-    b"PAR1": "parquet",
+    b"PAR1": "tables.parquet",
 }
 _NOT_READ = {
     b"MATLAB 5": "a MATLAB file older than v7.3. Save it again with save(..., '-v7.3')",
@@ -69,27 +61,23 @@ def find_inputs(data: Any) -> list[Input]:
     """`data` is a path or an array-like, a list of those to stack, or an iterable of blocks."""
     if (isinstance(data, Mapping) or hasattr(data, "attrs")) and not hasattr(data, "shape"):
         raise InputError(f"A {type(data).__name__} holds arrays, and is not one. Give one of them.")
-    if isinstance(data, Iterable) and not (
-        _is_path(data) or hasattr(data, "shape") or isinstance(data, list | tuple)
-    ):
+    if not (_is_path(data) or hasattr(data, "shape") or isinstance(data, list | tuple)):
+        if not isinstance(data, Iterable):
+            raise InputError(
+                f"An object of type {type(data).__name__} cannot be read. Give a path, an array, "
+                "a list of those, or an iterable of 2-D blocks."
+            )
         items = iter(data)
         first = list(islice(items, 1))
         if not (first and _is_path(first[0])):
             return [Stream(chain(iter(first), items))]
         data = [*first, *items]  # as from `Path.glob`
-    if isinstance(data, list | tuple) and not data:
-        raise InputError("The list of inputs is empty. Give at least one.")
-    if isinstance(data, list | tuple) and any(
-        _is_path(item) or len(getattr(item, "shape", ())) >= 2 for item in data
-    ):
-        named = {f"Item {index} of the list": item for index, item in enumerate(data)}
-    elif _is_path(data) or hasattr(data, "shape") or isinstance(data, list | tuple):
-        named = {"The array": data}
-    else:
-        raise InputError(
-            f"An object of type {type(data).__name__} cannot be read. Give a path, an array, "
-            "a list of those, or an iterable of 2-D blocks."
-        )
+    named = {"The array": data}
+    if isinstance(data, list | tuple):
+        if not data:
+            raise InputError("The list of inputs is empty. Give at least one.")
+        if any(_is_path(item) or len(getattr(item, "shape", ())) >= 2 for item in data):
+            named = {f"Item {index} of the list": item for index, item in enumerate(data)}
     inputs: list[Input] = []
     for name, item in named.items():
         inputs += paths.expand(item) if _is_path(item) else [Held(name, item)]
@@ -151,12 +139,12 @@ def _stored(place: Place, how: Reading, dataset: str | None = None) -> Matrix:
 
 def _format_of(place: Place) -> Format:
     """Goes by content, since suffixes mislead. A format's libraries load only when it is met."""
-    return cast(Format, import_module(f"streampca.formats.{_MODULES[_format_name(place)]}"))
+    return cast(Format, import_module(f"streampca.formats.{_format_module(place)}"))
 
 
-def _format_name(place: Place) -> str:
+def _format_module(place: Place) -> str:
     if place.is_folder():
-        return "zarr"
+        return "zarr.zarr"
     if not place.is_file():
         raise InputError(f"{place} does not exist, or is not a regular file. Check the path.")
     with place.open() as file:
@@ -172,20 +160,18 @@ def _format_name(place: Place) -> str:
         offset = 0
         while offset + 8 <= size:  # a user block may come first, as in MATLAB's files
             if read_range(file, offset, 8).tobytes() == _HDF5_SIGNATURE:
-                return "hdf5"
+                return "hdf5.hdf5"
             offset = max(512, 2 * offset)
     for signature, what in _NOT_READ.items():
         if start.startswith(signature):
             raise InputError(f"{place} is {what}.")
-    if (
-        str(place).lower().endswith(_BINARY_SUFFIXES)
-        and not start.replace(b"\t", b" ").decode("latin-1").isprintable()
-    ):
+    looks_like_text = start.replace(b"\t", b" ").decode("latin-1").isprintable()
+    if str(place).lower().endswith(_BINARY_SUFFIXES) and not looks_like_text:
         raise InputError(
             f"{place} is in no format that streampca reads, or its start is damaged. Check that it "
             "is the right file, and that it was copied in full."
         )
-    return "csv"  # text has no signature
+    return "tables.csv"  # text has no signature
 
 
 def _zipped_format(place: Place, file: IO[bytes]) -> str:
@@ -193,4 +179,5 @@ def _zipped_format(place: Place, file: IO[bytes]) -> str:
         names = [name for name in archive.namelist() if not name.startswith("__MACOSX")]
     if "xl/workbook.xml" in names:
         raise InputError(f"{place} is an Excel workbook. Save it as CSV.")
-    return "csv" if len(names) == 1 and names[0].lower().endswith(_TEXT_SUFFIXES) else "zarr"
+    is_text = len(names) == 1 and names[0].lower().endswith(_TEXT_SUFFIXES)
+    return "tables.csv" if is_text else "zarr.zarr"

@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 
 from streampca.core.arrays import Array
 from streampca.core.labels.columns import Columns
-from streampca.core.labels.labels import Labels
+from streampca.core.labels.labels import Labels, stacked
 from streampca.core.model.data import Model, widened
 from streampca.core.prepare.column_steps import FillAbsent
 from streampca.core.prepare.steps import NO_STEPS, Steps
@@ -17,7 +17,7 @@ from streampca.core.reductions.survey import Survey
 from streampca.errors import BadValueError, InputError
 from streampca.formats.catalog import dataset_notes
 from streampca.formats.matrix import Rows
-from streampca.inputs.describing import Inputs, shared_labels
+from streampca.inputs.describing import Inputs
 from streampca.inputs.row_info import RowInfoFile
 from streampca.inputs.stream import Stream
 from streampca.options.table import Options
@@ -100,7 +100,9 @@ class PreparedRows:
 
     def labels(self) -> list[Labels]:
         """Return the row labels that all the inputs have."""
-        return shared_labels(self.opened)
+        by_name = [{each.name: each for each in rows.labels} for rows in self.opened]
+        names = [name for name in by_name[0] if all(name in own for own in by_name)]
+        return [stacked([own[name] for own in by_name]) for name in names]
 
     def labels_of_parts(self) -> list[list[Labels]]:
         """Return all the row labels of each of `parts`."""

@@ -18,7 +18,7 @@ from streampca.core.arrays import Array, Floats
 from streampca.core.labels.labels import LABELS_AT_ONCE, TEXT, Labels
 from streampca.core.row_info import ROW_INFO
 from streampca.errors import InputError, blaming
-from streampca.formats.matrix import Rows
+from streampca.formats.matrix import Matrix, Rows
 from streampca.formats.objects import check_same_order, is_instance, series_labels
 from streampca.inputs.describing import Inputs
 from streampca.inputs.groups import NO_LABEL, UNKNOWN, Groups
@@ -39,9 +39,24 @@ class RowInfoFile:
 
 
 @dataclass(frozen=True)
-class _Label:
+class _LabelBlock:
+    values: Array
     labels: Labels
-    part: str | None = None  # of a time
+    option: str
+    owner: str
+    first_row: int
+
+    def refuse_any(self, wrong: Array, wanted: str) -> None:
+        if not wrong.any():
+            return
+        row = int(wrong.argmax())
+        value = self.values[row]
+        is_absent = value is np.ma.masked or value != value or str(value) == ""
+        spelt = "missing" if is_absent else repr(value[:40]) if isinstance(value, str) else value
+        raise InputError(
+            f"{self.owner}: in row {self.first_row + row} (counting from 0), {self.labels.name} is "
+            f"{spelt}. For {flag(self.option)}, give each row {wanted}."
+        )
 
 
 @dataclass
@@ -69,11 +84,11 @@ class RowInfoWriter:
                 by_name, labels = {each.name: each for each in rows.labels}, {}
                 for option, values in given.items():
                     if values is not None:
-                        labels[option] = _Label(Labels.of(option, values[start : start + length]))
+                        labels[option] = Labels.of(option, values[start : start + length])
                     elif named := matrix.per_row.get(option):
-                        labels[option] = _Label(by_name[named.label], named.part)
+                        labels[option] = by_name[named.label]
                 with blaming(matrix.address), reading(matrix.name):
-                    for row_info in self._row_info(labels, length, matrix.name):
+                    for row_info in self._blocks(labels, length, matrix):
                         file.write(row_info.tobytes())
                 start += length
         return RowInfoFile(path, self.groups.names, self.groups.calendar, self._group_notes())
@@ -105,30 +120,26 @@ class RowInfoWriter:
             values = np.ma.array(values, mask=np.ma.getmaskarray(values) | absent)
         return values
 
-    def _row_info(self, labels: Mapping[str, _Label], rows: int, owner: str) -> Iterator[Array]:
-        blocks = {
-            option: each.labels.in_blocks_of(LABELS_AT_ONCE) for option, each in labels.items()
-        }
+    def _blocks(self, labels: Mapping[str, Labels], rows: int, matrix: Matrix) -> Iterator[Array]:
+        blocks = {option: each.in_blocks_of(LABELS_AT_ONCE) for option, each in labels.items()}
         for first in range(0, rows, LABELS_AT_ONCE):
             row_info = np.zeros(min(LABELS_AT_ONCE, rows - first), ROW_INFO)
             weights = row_info["weight"]
             weights[...] = 1
-            for option, label in labels.items():
-                block, place = (
-                    next(blocks[option]),
-                    _Position(owner, label.labels.name, option, first),
-                )
+            for option, each in labels.items():
+                block = _LabelBlock(next(blocks[option]), each, option, matrix.name, first)
                 if option == "row_mask":
-                    mask = self._numbers(block)
-                    place.refuse_any((mask != 0) & (mask != 1), block, "true or false, or 1 or 0")
+                    mask = self._numbers(block.values)
+                    block.refuse_any((mask != 0) & (mask != 1), "true or false, or 1 or 0")
                     weights[mask == 0] = np.nan
                 elif option == "weights":
-                    own, wanted = self._numbers(block), ~np.isnan(weights)
+                    own, wanted = self._numbers(block.values), ~np.isnan(weights)
                     wrong = wanted & ~(np.isfinite(own) & (own >= 0))
-                    place.refuse_any(wrong, block, "a finite number, 0 or more")
+                    block.refuse_any(wrong, "a finite number, 0 or more")
                     weights *= own
                 else:
-                    self._put_in_groups(row_info, block, label, place)
+                    named = matrix.per_row.get(option)
+                    self._put_in_groups(row_info, block, named.part if named else None)
             yield row_info
 
     def _numbers(self, block: Array) -> Floats:
@@ -148,19 +159,22 @@ class RowInfoWriter:
         except ValueError:
             return np.nan
 
-    def _put_in_groups(
-        self, row_info: Array, block: Array, label: _Label, place: "_Position"
-    ) -> None:
-        weights, about = row_info["weight"], (label.labels, label.part, place.owner)
+    def _put_in_groups(self, row_info: Array, block: _LabelBlock, part: str | None) -> None:
+        weights, about = row_info["weight"], (block.labels, part, block.owner)
         wanted = weights >= 0 if self.needs_every_group else weights > 0
         numbers = np.zeros(len(row_info), np.int32)
-        numbers[wanted] = self.groups.numbers(block[wanted], *about)
+        numbers[wanted] = self.groups.numbers(block.values[wanted], *about)
         if self.masks_ungrouped:
             weights[numbers < 0], numbers[numbers < 0] = np.nan, 0
-        place.refuse_any(numbers == NO_LABEL, block, "a label, or leave it out with --row-mask")
+        block.refuse_any(numbers == NO_LABEL, "a label, or leave it out with --row-mask")
         for row in np.flatnonzero(numbers == UNKNOWN)[:1]:
-            name = self.groups.names_in(block[row : row + 1], *about)[0][0]
-            raise self.groups.unknown(name, place.owner, place.first_row + int(row))
+            name = self.groups.names_in(block.values[row : row + 1], *about)[0][0]
+            raise InputError(
+                f"{block.owner}: row {block.first_row + int(row)} (counting from 0) is in the "
+                f"group {name!r}, and the model has means only for "
+                f"{wording.some(self.groups.names, 12)}. Fit it on rows of every group, or leave "
+                "the row out with --row-mask."
+            )
         row_info["group"] = numbers
         counts = np.bincount(numbers[weights > 0], minlength=len(self.groups.names))
         counts[: len(self._rows_in_group)] += self._rows_in_group
@@ -175,41 +189,22 @@ class RowInfoWriter:
                 f"--center-by has groups whose rows all have the weight 0, so they have no mean: "
                 f"{wording.some(weightless)}. Leave them out with --row-mask."
             )
-        alone = names[self._rows_in_group == 1].tolist()
-        note = (
-            f"--center-by has {wording.count(len(alone), 'group')} of just one row, which is then "
-            f"all zeros: {wording.some(alone)}."
-        )
-        return (note,) * bool(alone) + _lookalike_notes(self.groups.names)
+        notes = []
+        if alone := names[self._rows_in_group == 1].tolist():
+            notes.append(
+                f"--center-by has {wording.count(len(alone), 'group')} of just one row, which is "
+                f"then all zeros: {wording.some(alone)}."
+            )
+        if lookalikes := _lookalikes(self.groups.names):
+            notes.append(
+                "--center-by keeps apart groups that differ only in case or spacing: "
+                f"{wording.some(lookalikes, 3)}. If they are one group, spell them alike."
+            )
+        return tuple(notes)
 
 
-def _lookalike_notes(names: Sequence[str]) -> tuple[str, ...]:
+def _lookalikes(names: Sequence[str]) -> list[str]:
     alike = defaultdict(list)
     for name in names:
         alike["".join(unicodedata.normalize("NFKC", name).casefold().split())].append(repr(name))
-    found = [" and ".join(each) for each in alike.values() if each[1:]]
-    note = (
-        f"--center-by keeps apart groups that differ only in case or spacing: "
-        f"{wording.some(found, 3)}. If they are one group, spell them alike."
-    )
-    return (note,) * bool(found)
-
-
-@dataclass(frozen=True)
-class _Position:
-    owner: str
-    label: str
-    option: str
-    first_row: int
-
-    def refuse_any(self, wrong: Array, block: Array, wanted: str) -> None:
-        if not wrong.any():
-            return
-        row = int(wrong.argmax())
-        value = block[row]
-        is_absent = value is np.ma.masked or value != value or str(value) == ""
-        spelt = "missing" if is_absent else repr(value[:40]) if isinstance(value, str) else value
-        raise InputError(
-            f"{self.owner}: in row {self.first_row + row} (counting from 0), {self.label} is "
-            f"{spelt}. For {flag(self.option)}, give each row {wanted}."
-        )
+    return [" and ".join(each) for each in alike.values() if each[1:]]

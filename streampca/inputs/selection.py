@@ -38,15 +38,27 @@ def choose_columns(matrix: Matrix, options: Options) -> tuple[Array, list[str]]:
         if wanted[place] and holds != ROW_LABELS:
             left_out[holds].append(matrix.columns.label(place))
         wanted[place] = False
+    if len(matrix.others) >= matrix.columns.total:
+        raise InputError(
+            f"{matrix.name} has no columns of numbers. Check that it is the right file; if it is "
+            "text that was split at the wrong places, give --delimiter."
+        )
     if not wanted.any():
-        raise _nothing_left(matrix, options)
+        raise InputError(f"The selection leaves none of the columns of {matrix.name}. Widen it.")
     notes = [
         f"{matrix.name}: {wording.count(len(labels), 'column')} of {holds} "
         f"{'is' if len(labels) == 1 else 'are'} left out: {wording.some(labels, 30)}."
         for holds, labels in left_out.items()
     ]
-    places = np.flatnonzero(wanted)
-    return places, notes + ([] if options.columns else _id_note(matrix, places))
+    places, names = np.flatnonzero(wanted), matrix.columns.names
+    if names and matrix.is_table and not options.columns:
+        suspects = [repr(names[at]) for at in places if _ID_NAME.fullmatch(names[at])]
+        if suspects:
+            notes.append(
+                f"{matrix.name}: {wording.some(suspects)} counts as data, though it is named like "
+                "a label. If it is one, give --id-column or --exclude."
+            )
+    return places, notes
 
 
 def _listed(items: Sequence[int | str], matrix: Matrix, flag: str) -> tuple[Array, list[int]]:
@@ -78,23 +90,3 @@ def _listed(items: Sequence[int | str], matrix: Matrix, flag: str) -> tuple[Arra
             raise InputError(f"{matrix.name} has no column {item!r} for {flag}. {remedy}")
     mask[one_by_one] = True
     return mask, one_by_one
-
-
-def _nothing_left(matrix: Matrix, options: Options) -> InputError:
-    if len(matrix.others) < matrix.columns.total:
-        return InputError(f"The selection leaves none of the columns of {matrix.name}. Widen it.")
-    return InputError(
-        f"{matrix.name} has no columns of numbers. Check that it is the right file; if it is text "
-        "that was split at the wrong places, give --delimiter."
-    )
-
-
-def _id_note(matrix: Matrix, places: Array) -> list[str]:
-    names = matrix.columns.names
-    suspects = [repr(names[at]) for at in places if _ID_NAME.fullmatch(names[at])] if names else []
-    if not suspects or not matrix.is_table:
-        return []
-    return [
-        f"{matrix.name}: {wording.some(suspects)} counts as data, though it is named like a label. "
-        "If it is one, give --id-column or --exclude."
-    ]

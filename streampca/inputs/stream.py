@@ -15,6 +15,7 @@ from streampca.core.prepare.steps import NO_STEPS, Steps
 from streampca.errors import BadValueError, InputError
 from streampca.formats.matrix import Matrix, Reading, Rows
 from streampca.formats.objects import column_names
+from streampca.options.table import PER_ROW
 from streampca.sources.flat import FlatSource
 from streampca.sources.memory import array_source
 from streampca.sources.source import Source
@@ -51,13 +52,12 @@ class Stream:
 
     def matrix(self, reading: Reading) -> Matrix:
         """For a job that must count the rows or read them twice, and so copies them first."""
-
-        named = [option for option, _ in reading.per_row(lambda option, name: None)]
-        for option in named + ["column_weights"] * bool(reading.options.name_in("column_weights")):
-            raise InputError(f"{self.name} has no arrays to name. Give {option} the values.")
+        for option in (*PER_ROW, "column_weights"):
+            if reading.options.name_in(option) and option not in reading.inherited:
+                raise InputError(f"{self.name} has no arrays to name. Give {option} the values.")
 
         def read(places: Array, scratch: Scratch) -> Rows:
-            sources = self._spool(scratch.new_folder() / "stream")
+            sources = self._spill(scratch.new_folder() / "stream")
             return Rows([selected(source, places) for source in sources])
 
         return Matrix(
@@ -101,7 +101,7 @@ class Stream:
         if filled:
             yield self._segment(first_row, buffer[:filled])
 
-    def _spool(self, path: Path) -> list[FlatSource]:
+    def _spill(self, path: Path) -> list[FlatSource]:
         sources: list[FlatSource] = []
         with path.open("wb") as file:
             for dtype, blocks in groupby(self._checked_blocks(), key=lambda block: block.dtype):

@@ -1,8 +1,9 @@
 """From an array, and what its file says about its axes, to a `Matrix`."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
@@ -12,16 +13,18 @@ from streampca.core.labels.columns import Columns, Coordinate, Grid, position_in
 from streampca.core.labels.labels import TEXT, Labels
 from streampca.errors import InputError
 from streampca.formats.conventions import column_weights
-from streampca.formats.matrix import Matrix, Named, Reading, Rows, not_there
+from streampca.formats.matrix import Matrix, Reading, Rows, not_there
 from streampca.options.parsing import flag
 from streampca.sources.axes import Axes
 from streampca.sources.source import Source
 from streampca.sources.views.selected import selected
 from streampca.storage.scratch import Scratch
 
-# Gives the sources of an array seen through some axes; or, where that takes scratch space, a
-# function that will.
-Opener = Callable[[Axes], list[Source] | Callable[[Scratch], Source]]
+# An array that has to be converted first opens as a function, which does that in scratch space.
+Opened = list[Source] | Callable[[Scratch], Source]
+Opener = Callable[[Axes], Opened]
+
+_NOT_BESIDE = "Beside {} there is no"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,15 +49,17 @@ def array_matrix(
     if not width:
         raise InputError(f"{name} has no columns. Give an array with at least one.")
     opened = opener(axes)
-    labels = _row_labels(about, axes)
-    if ids := _named_by("id_column", axes.sample, axes, about, reading, name):
+    samples = _AxisGroup(name, about, axes.sample, axes.lengths(axes.sample))
+    features = _AxisGroup(name, about, axes.others, axes.lengths(axes.others))
+    labels = _row_labels(samples)
+    if ids := samples.named_by("id_column", reading):
         labels = [each for each in labels if each.name != ids.name] + [_flattened(ids)]
     lacking = (each for each in reading.carried if each not in [own.name for own in labels])
-    carried = [about.find(each, _dimensions(axes.sample, about)) for each in lacking]
+    carried = [samples.find(each) for each in lacking]
     labels += [each for each in carried if each and each.shape == (rows,)]
-    mask = _named_by("column_mask", axes.others, axes, about, reading, name)
-    per_row = _per_row(labels, axes, about, reading, name)
-    weights = _column_weights(axes, about, reading, name)
+    mask = features.named_by("column_mask", reading)
+    per_row = reading.per_row(partial(_find_row_label, labels, samples), _NOT_BESIDE.format(name))
+    weights = _column_weights(reading.options.name_in("column_weights"), samples, features)
 
     def read(places: Array, scratch: Scratch) -> Rows:
         sources = opened if isinstance(opened, list) else [opened(scratch)]
@@ -63,9 +68,8 @@ def array_matrix(
     return Matrix(
         name=name,
         rows=rows,
-        columns=replace(_columns(about, axes), weights=weights),
-        layout=f"rows are {_spelt(axes.sample, axes, about)}; "
-        f"columns are {_spelt(axes.others, axes, about)}",
+        columns=replace(_columns(samples, features), weights=weights),
+        layout=f"rows are {samples}; columns are {features}",
         read=read,
         mask=as_mask(mask, name) if mask else None,
         per_row=per_row,
@@ -88,33 +92,76 @@ def as_mask(mask: Labels, name: str) -> Array:
     )
 
 
-def _spelt(group: tuple[int, ...], axes: Axes, about: Annotations) -> str:
-    names = (about.dimensions[axis] or about.meanings.get(axis, f"axis {axis}") for axis in group)
-    return f"{' x '.join(names)} ({wording.shape(axes.lengths(group))})"
+@dataclass(frozen=True)
+class _AxisGroup:
+    owner: str  # the array's name, for messages
+    about: Annotations
+    axes: tuple[int, ...]
+    shape: tuple[int, ...]
+
+    def __str__(self) -> str:
+        names, meanings = self.about.dimensions, self.about.meanings
+        spelt = (names[axis] or meanings.get(axis, f"axis {axis}") for axis in self.axes)
+        return f"{' x '.join(spelt)} ({wording.shape(self.shape)})"
+
+    @property
+    def dimensions(self) -> tuple[str | None, ...]:
+        return tuple(self.about.dimensions[axis] for axis in self.axes)
+
+    def along(self, coordinates: Iterable[Labels]) -> Iterator[tuple[tuple[int, ...], Labels]]:
+        names = self.dimensions
+        for each in coordinates:
+            if each.dimensions and all(name and name in names for name in each.dimensions):
+                places = tuple(map(names.index, each.dimensions))
+                if each.shape == tuple(self.shape[place] for place in places):
+                    yield places, each
+
+    def find(self, name: str) -> Labels | None:
+        return self.about.find(name, self.dimensions)
+
+    def named_by(self, option: str, reading: Reading) -> Labels | None:
+        wanted = getattr(reading.options, option)
+        if wanted is None:
+            return None
+        found = self.find(wanted)
+        if found is None and option not in reading.inherited:
+            raise not_there(option, wanted, _NOT_BESIDE.format(self.owner))
+        return found and self.checked(found, option)
+
+    def checked(self, found: Labels, option: str) -> Labels:
+        long = [length for length in self.shape if length > 1]
+        fits = [length for length in found.shape if length > 1] in (long, [math.prod(self.shape)])
+        named = [each for each in found.dimensions if each and each in self.about.dimensions]
+        if not fits or named != [each for each in self.dimensions if each in named]:
+            spelt = Grid(found.shape, found.dimensions or (None,) * len(found.shape))
+            raise InputError(
+                f"{found.name} is {spelt}, and {self.owner} needs {self}. Give {flag(option)} an "
+                "array with those axes, in that order, or check --sample-axes."
+            )
+        return found
 
 
-def _along(
-    group: tuple[int, ...], axes: Axes, about: Annotations
-) -> list[tuple[tuple[int, ...], Labels]]:
-    """The coordinates that lie along some of `group`, each after its axes' places in that."""
-    names = [about.dimensions[axis] for axis in group]
-    found = []
-    for each in about.coordinates:
-        if each.dimensions and all(name and name in names for name in each.dimensions):
-            places = tuple(map(names.index, each.dimensions))
-            if each.shape == axes.lengths([group[place] for place in places]):
-                found.append((places, each))
-    return found
-
-
-def _row_labels(about: Annotations, axes: Axes) -> list[Labels]:
-    lengths, labels = axes.lengths(axes.sample), []
-    for places, each in _along(axes.sample, axes, about):
+def _row_labels(samples: _AxisGroup) -> list[Labels]:
+    labels = []
+    for places, each in samples.along(samples.about.coordinates):
         first, last = places[0], places[-1]
         if places == tuple(range(first, last + 1)):
-            repeats = math.prod(lengths[last + 1 :]), math.prod(lengths[:first])
+            repeats = math.prod(samples.shape[last + 1 :]), math.prod(samples.shape[:first])
             labels.append(_flattened(each).repeated(*repeats))
     return labels
+
+
+def _find_row_label(
+    labels: list[Labels], samples: _AxisGroup, option: str, name: str
+) -> str | None:
+    taken = [each.name for each in labels]
+    if name in taken:
+        return name
+    if not (found := samples.find(name)):
+        return None
+    found = _flattened(samples.checked(found, option))
+    labels.append(replace(found, name=name) if found.name in taken else found)
+    return labels[-1].name
 
 
 def _flattened(labels: Labels) -> Labels:
@@ -128,17 +175,11 @@ def _flattened(labels: Labels) -> Labels:
     )
 
 
-def _along_columns(about: Annotations, axes: Axes) -> list[tuple[tuple[int, ...], Labels]]:
-    first_steps = [
-        _at_first_step(each, about.dimensions[axes.sample[0]]) for each in about.coordinates
-    ]
-    return _along(axes.others, axes, replace(about, coordinates=first_steps))
-
-
-def _columns(about: Annotations, axes: Axes) -> Columns:
-    along = _along_columns(about, axes)
-    width, dimensions = axes.matrix_shape[1], _dimensions(axes.others, about)
-    if len(axes.others) == 1:
+def _columns(samples: _AxisGroup, features: _AxisGroup) -> Columns:
+    first_steps = (_at_first_step(each, samples) for each in features.about.coordinates)
+    along = list(features.along(first_steps))
+    width, dimensions = math.prod(features.shape), features.dimensions
+    if len(features.axes) == 1:
         for text in (each for _, each in along if each.dtype == TEXT):
             # A station's country does not name it, and must not hide the coordinate that does.
             names = tuple(np.ma.filled(text.values(), ""))
@@ -150,12 +191,12 @@ def _columns(about: Annotations, axes: Axes) -> Columns:
         each.name: Coordinate(places, _unmasked(each.values()), each.attributes)
         for places, each in along
     }
-    return Columns(width, grid=Grid(axes.lengths(axes.others), dimensions, coordinates))
+    return Columns(width, grid=Grid(features.shape, dimensions, coordinates))
 
 
-def _at_first_step(coordinate: Labels, sample_dimension: str | None) -> Labels:
+def _at_first_step(coordinate: Labels, samples: _AxisGroup) -> Labels:
     """Some models store their latitudes and longitudes again for every time."""
-    is_repeated = len(coordinate.shape) > 1 and coordinate.dimensions[:1] == (sample_dimension,)
+    is_repeated = len(coordinate.shape) > 1 and coordinate.dimensions[:1] == samples.dimensions[:1]
     if not (
         is_repeated and coordinate.shape[0] and position_in(coordinate.name, coordinate.attributes)
     ):
@@ -176,66 +217,28 @@ def _unmasked(values: Array) -> Array:
     return np.asarray(np.ma.filled(values.astype(np.float64), np.nan))
 
 
-def _named_by(
-    option: str, group: tuple[int, ...], axes: Axes, about: Annotations, reading: Reading, name: str
-) -> Labels | None:
-    """The array that an option names, which must have one value for each place along `group`."""
-    wanted = getattr(reading.options, option)
+def _column_weights(wanted: str | None, samples: _AxisGroup, features: _AxisGroup) -> Array | None:
     if wanted is None:
         return None
-    found = about.find(wanted, _dimensions(group, about))
-    if found is None and option not in reading.inherited:
-        raise not_there(option, wanted, f"Beside {name} there is no", ())
-    return found and _fitting(found, option, group, axes, about, name)
-
-
-def _per_row(
-    labels: list[Labels], axes: Axes, about: Annotations, reading: Reading, name: str
-) -> dict[str, Named]:
-    """Adds to `labels` those that the options name."""
-
-    def find(option: str, wanted: str) -> str | None:
-        if any(each.name == wanted for each in labels):
-            return wanted
-        if not (found := about.find(wanted, _dimensions(axes.sample, about))):
-            return None
-        found = _flattened(_fitting(found, option, axes.sample, axes, about, name))
-        taken = [each.name for each in labels]
-        labels.append(replace(found, name=wanted) if found.name in taken else found)
-        return labels[-1].name
-
-    per_row = {}
-    for option, named in reading.per_row(find):
-        if named is None:
-            wanted = getattr(reading.options, option)
-            raise not_there(option, wanted, f"Beside {name} there is no", ())
-        per_row[option] = named
-    return per_row
-
-
-def _column_weights(axes: Axes, about: Annotations, reading: Reading, name: str) -> Array | None:
-    wanted = reading.options.name_in("column_weights")
-    if wanted is None:
-        return None
-    dimensions = _dimensions(axes.others, about)
+    name = features.owner
     if wanted == "coslat":
-        usual = (about.find(each, dimensions) for each in column_weights.LATITUDE_NAMES)
+        usual = filter(None, map(features.find, column_weights.LATITUDE_NAMES))
         candidates = [
             each
-            for each in (*about.coordinates, *filter(None, usual))
+            for each in (*features.about.coordinates, *usual)
             if position_in(each.name, each.attributes) == "latitude"
         ]
-    elif found := about.find(wanted, dimensions):
+    elif found := features.find(wanted):
         candidates = [found]
     else:
-        raise not_there("column_weights", wanted, f"Beside {name} there is no", ())
-    if along := _along_columns(replace(about, coordinates=candidates), axes):
+        raise not_there("column_weights", wanted, _NOT_BESIDE.format(name))
+    if along := list(features.along(_at_first_step(each, samples) for each in candidates)):
         places, labels = along[0]
         spread = Coordinate(places, column_weights.numbers(labels.values(), labels.name, name))
-        grid = Grid(axes.lengths(axes.others), dimensions, {labels.name: spread})
+        grid = Grid(features.shape, features.dimensions, {labels.name: spread})
         values = grid.in_each_cell(labels.name).ravel()
     elif candidates:
-        labels = _fitting(candidates[0], "column_weights", axes.others, axes, about, name)
+        labels = features.checked(candidates[0], "column_weights")
         values = column_weights.numbers(labels.values(), labels.name, name).ravel()
     else:
         raise InputError(
@@ -245,23 +248,3 @@ def _column_weights(axes: Axes, about: Annotations, reading: Reading, name: str)
     if wanted == "coslat":
         return column_weights.of_latitudes(values, labels, name)
     return column_weights.checked(values, labels.name, name)
-
-
-def _dimensions(group: tuple[int, ...], about: Annotations) -> tuple[str | None, ...]:
-    return tuple(about.dimensions[axis] for axis in group)
-
-
-def _fitting(
-    found: Labels, option: str, group: tuple[int, ...], axes: Axes, about: Annotations, name: str
-) -> Labels:
-    dimensions, shape = _dimensions(group, about), axes.lengths(group)
-    long = [length for length in shape if length > 1]
-    fits = [length for length in found.shape if length > 1] in (long, [math.prod(shape)])
-    named = [each for each in found.dimensions if each and each in about.dimensions]
-    if not fits or named != [each for each in dimensions if each in named]:
-        spelt = Grid(found.shape, found.dimensions or (None,) * len(found.shape))
-        raise InputError(
-            f"{found.name} is {spelt}, and {name} needs {_spelt(group, axes, about)}. Give "
-            f"{flag(option)} an array with those axes, in that order, or check --sample-axes."
-        )
-    return found

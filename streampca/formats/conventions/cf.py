@@ -45,7 +45,7 @@ def annotations(store: Store, node: Node, rank: int) -> Annotations:
     return Annotations(
         dimensions=dimensions,
         coordinates=[decoded(store, each) for each in found if each.shape],
-        notes=(note,) * (bool(clocks) and not any(each.shape for each in clocks)),
+        notes=(note,) if clocks and not any(each.shape for each in clocks) else (),
         find=find,
         units=node.text("units"),
     )

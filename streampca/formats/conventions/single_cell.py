@@ -12,8 +12,8 @@ from streampca.formats.conventions.annotated import Annotations
 from streampca.formats.store import Node, Store, joined
 
 _LOOM_NAMES = {
-    "row_attrs": ("Gene", "var_names", "gene_names", "Accession"),
-    "col_attrs": ("CellID", "obs_names", "cell_names", "cell_id"),
+    "gene": ("Gene", "var_names", "gene_names", "Accession"),
+    "cell": ("CellID", "obs_names", "cell_names", "cell_id"),
 }
 
 
@@ -91,7 +91,7 @@ def _loom(store: Store, node: Node) -> Annotations | None:
         return None
     tables, names = {"gene": "/row_attrs", "cell": "/col_attrs"}, []
     for dimension, folder in tables.items():
-        found = (store.array(f"{folder}/{name}") for name in _LOOM_NAMES[folder[1:]])
+        found = (store.array(f"{folder}/{name}") for name in _LOOM_NAMES[dimension])
         if first := next(filter(None, found), None):
             names.append(store.labels(first, dimensions=(dimension,)))
     return _annotations(store, ("gene", "cell"), 1, names, tables)
@@ -107,11 +107,9 @@ def _annotations(
     """`tables` has the path, for each dimension, of the values that lie along it."""
 
     def find(name: str, along: tuple[str | None, ...]) -> Labels | None:
-        paths = [joined(tables[each], name) for each in along if each and each in tables] + [
-            joined("", name)
-        ]
-        for path in paths:
-            folder, _, column = path.rpartition("/")
+        homes = [tables[each] for each in along if each and each in tables]
+        for home in (*homes, ""):
+            folder, _, column = joined(home, name).rpartition("/")
             if (table := store.node(folder or "/")) and (found := _column(store, table, column)):
                 own = tuple(each for each, place in tables.items() if place == folder)
                 return replace(found, name=column, dimensions=own)

@@ -1,17 +1,17 @@
 """Groups that hold the three vectors of a sparse matrix, as each tool names and marks them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 from streampca.errors import InputError
 from streampca.formats.catalog import Listed
+from streampca.formats.conventions.annotated import Opened
 from streampca.formats.store import Node, Store, joined
 from streampca.sources.axes import Axes
 from streampca.sources.source import Source
-from streampca.sources.sparse import SparseSource, sparse_source
+from streampca.sources.sparse import sparse_source
 from streampca.sources.sparse_by_columns import by_rows
-from streampca.storage.scratch import Scratch
 
 _USUAL = ("indptr", "indices", "data")
 _MATLAB = ("jc", "ir", "data")
@@ -58,7 +58,7 @@ class SparseGroup:
             values, name=self.group.path, shape=self.shape, chunks=None, encoding=encoding
         )
 
-    def open(self, axes: Axes) -> list[Source] | Callable[[Scratch], Source]:
+    def open(self, axes: Axes) -> Opened:
         name = self.store.name_of(self.group)
         if self.compressed_axis is None:
             raise InputError(
@@ -68,12 +68,12 @@ class SparseGroup:
         vectors = [self.store.sources(node, Axes(node.shape or ())) for node in self.vectors]
         if any(len(parts) > 1 for parts in vectors):
             raise InputError(f"{name} is sparse, and made of virtual datasets. Give their sources.")
-        shape = self.shape[::-1] if self.compressed_axis else self.shape
-        stored = sparse_source(name, shape, *(parts[0] for parts in vectors))
-        return as_rows(stored, axes.sample == (self.compressed_axis,))
+        stored = [parts[0] for parts in vectors]
+        return open_sparse(name, self.shape, stored, self.compressed_axis, axes)
 
 
-def as_rows(
-    stored: SparseSource, lines_are_rows: bool
-) -> list[Source] | Callable[[Scratch], Source]:
-    return [stored] if lines_are_rows else partial(by_rows, stored)
+def open_sparse(
+    name: str, shape: tuple[int, int], vectors: Sequence[Source], compressed_axis: int, axes: Axes
+) -> Opened:
+    stored = sparse_source(name, shape[::-1] if compressed_axis else shape, *vectors)
+    return [stored] if axes.sample == (compressed_axis,) else partial(by_rows, stored)

@@ -19,7 +19,7 @@ except ImportError:
 
 pa.array([])  # Arrow imports pandas, if it is there, on first use. The budget has to see that.
 
-__all__ = ["labels", "number_type", "numbers", "pa", "pa_csv", "pc", "pq"]
+__all__ = ["as_numpy", "labels", "number_type", "numbers", "pa", "pa_csv", "pc", "pq"]
 
 
 def number_type(types: Iterable[Any]) -> np.dtype[Any]:
@@ -36,7 +36,7 @@ def numbers(column: Any) -> Array:
     if not (pa.types.is_floating(kind) or pa.types.is_integer(kind)):
         # Arrow's own cast of a decimal is not always the nearest float.
         column = (column.cast(pa.string()) if pa.types.is_decimal(kind) else column).cast("f8")
-    return _as_numpy(column)
+    return as_numpy(column)
 
 
 def labels(
@@ -57,23 +57,18 @@ def labels(
 
 def _is_opaque(kind: Any) -> bool:
     types = pa.types
-    binary = (
-        types.is_binary,
-        types.is_large_binary,
-        types.is_fixed_size_binary,
-        types.is_time,
-        types.is_duration,
-    )
-    return isinstance(kind, pa.BaseExtensionType) or any(is_one(kind) for is_one in binary)
+    binary = types.is_binary, types.is_large_binary, types.is_fixed_size_binary
+    opaque = *binary, types.is_time, types.is_duration
+    return isinstance(kind, pa.BaseExtensionType) or any(is_one(kind) for is_one in opaque)
 
 
 def _label_values(column: Any) -> Array:
     kind, types = column.type, pa.types
-    absent = _as_numpy(column.is_null())
+    absent = as_numpy(column.is_null())
     if types.is_integer(kind) or types.is_boolean(kind):
-        values = _as_numpy(column.fill_null(pa.scalar(0).cast(kind)))
+        values = as_numpy(column.fill_null(pa.scalar(0).cast(kind)))
     elif types.is_floating(kind) or types.is_timestamp(kind) or types.is_date(kind):
-        values = _as_numpy(column)
+        values = as_numpy(column)
     else:
         items = column.to_pylist()
         values = np.array(
@@ -82,5 +77,5 @@ def _label_values(column: Any) -> Array:
     return np.ma.array(values, mask=absent) if column.null_count else values
 
 
-def _as_numpy(column: Any) -> Array:
+def as_numpy(column: Any) -> Array:
     return np.asarray(column.to_numpy(zero_copy_only=False))

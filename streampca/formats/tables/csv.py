@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -39,11 +40,8 @@ _MOST_THREADS = 4
 
 def list_arrays(place: Place) -> list[Listed]:
     table = _TextTable(place, Options())
-    return [
-        Listed.of_table(
-            "/", None, table.layout.fields, f"text, split at {table.dialect.delimiter!r}"
-        )
-    ]
+    encoding = f"text, split at {table.dialect.delimiter!r}"
+    return [Listed.of_table("/", None, table.layout.fields, encoding)]
 
 
 def open_matrix(place: Place, reading: Reading) -> Matrix:
@@ -91,39 +89,37 @@ class _TextTable:
 
     def read(self, places: Array, label_places: Sequence[int], scratch: Scratch) -> Rows:
         name, fields = str(self._place), self.layout.fields
-        each = _BYTES_A_CHARACTER * self._run_characters + _BYTES_A_COLUMN * len(fields)
-        threads = scratch.reserve(name, each, _MOST_THREADS)
+        thread_bytes = _BYTES_A_CHARACTER * self._run_characters + _BYTES_A_COLUMN * len(fields)
+        threads = scratch.reserve(name, thread_bytes, _MOST_THREADS)
         folder, rows, blank_rows = scratch.new_folder(), 0, 0
         sums = last = np.zeros(len(places))
         schema = pa.schema([(str(place), pa.string()) for place in label_places])
+        parse = partial(self._parse, places=places, label_places=label_places)
         with (
             reading(name),
             open_text(self._place, self._options.encoding) as text,
             (folder / "values").open("wb") as values,
             pa.ipc.new_stream(str(folder / "labels"), schema) as labels,
         ):
-            runs = self._runs(text)
-            for parsed in overlapped(
-                lambda run: self._parse(run, places, label_places), runs, threads
-            ):
+            for parsed in overlapped(parse, self._runs(text), threads):
                 values.write(parsed.values.data)
                 labels.write(parsed.labels)
                 rows, blank_rows = rows + len(parsed.values), blank_rows + parsed.blank_rows
                 if len(parsed.values):
                     with np.errstate(all="ignore"):
                         sums, last = sums + np.nansum(parsed.values, axis=0), parsed.values[-1]
-        notes = {
-            f"skipped {wording.count(blank_rows, 'row')} with every field empty": blank_rows,
-            "its last row is the sum of the others. If that is a total, remove it": rows > 3
-            and _is_total(last, sums),
-        }
+        notes = []
+        if blank_rows:
+            notes.append(f"skipped {wording.count(blank_rows, 'row')} with every field empty")
+        if rows > 3 and _is_total(last, sums):
+            notes.append("its last row is the sum of the others. If that is a total, remove it")
         source = FlatSource(
             name=name,
             shape=(rows, len(places)),
             dtype=np.dtype(np.float64),
             address=self._place.address,
             watched=(self._watched,),
-            notes=tuple(f"{name}: {note}." for note, applies in notes.items() if applies),
+            notes=tuple(f"{name}: {note}." for note in notes),
             place=LocalPlace.of(folder / "values"),
             offset=0,
         )
@@ -152,9 +148,9 @@ class _TextTable:
         cells = pc.utf8_trim_whitespace(pa.concat_arrays([columns[place] for place in places]))
         shape = len(places), len(table)
 
-        blank = _as_mask(pc.equal(pc.binary_length(cells), 0)).reshape(shape).all(axis=0)
+        blank = arrow.as_numpy(pc.equal(pc.binary_length(cells), 0)).reshape(shape).all(axis=0)
         for column in columns if blank.any() else ():
-            blank &= _as_mask(pc.equal(pc.utf8_trim_whitespace(column), ""))
+            blank &= arrow.as_numpy(pc.equal(pc.utf8_trim_whitespace(column), ""))
         values = self._numbers(cells, run, places).reshape(shape).T[~blank]
         values[np.isin(values, self._cells.gap_values)] = np.nan
         labels = pa.table({str(place): columns[place].filter(~blank) for place in label_places})
@@ -220,7 +216,8 @@ class _TextTable:
         with suppress(pa.ArrowInvalid):
             return arrow.numbers(plain.cast(pa.float64()))
         with suppress(pa.ArrowInvalid):
-            return arrow.numbers(_booleans_as_digits(plain).cast(pa.float64()))
+            digits = pa.array(BOOLEANS.values()).take(pc.index_in(plain, pa.array(BOOLEANS)))
+            return arrow.numbers(pc.coalesce(digits, plain).cast(pa.float64()))
         by_row = np.array(cells.to_pylist(), object).reshape(len(places), -1).T
         for row in by_row:
             for place, cell in zip(places, row, strict=True):
@@ -272,15 +269,6 @@ def _is_total(last: Array, sums: Array) -> bool:
     given = np.isfinite(last) & (last != 0)
     agree = np.isclose(2 * last[given], sums[given], rtol=1e-3, atol=0)
     return bool(2 * agree.sum() > len(last))
-
-
-def _as_mask(flags: Any) -> Array:
-    return np.array(flags.to_numpy(zero_copy_only=False))
-
-
-def _booleans_as_digits(cells: Any) -> Any:
-    digits = pa.array(BOOLEANS.values()).take(pc.index_in(cells, pa.array(BOOLEANS)))
-    return pc.coalesce(digits, cells)
 
 
 def _labels(path: Path, place: int, name: str, rows: int, table: str) -> Labels:

@@ -51,7 +51,7 @@ class TextLayout:
     named: bool
     lines_before: int  # the first row of data
     detail: str
-    notes: tuple[str, ...] = ()
+    notes: tuple[str, ...]
 
 
 class Cells:
@@ -83,44 +83,68 @@ class Cells:
         return 2 * len(words) <= len(distinct) or 2 * in_cells[0] <= in_cells[1]
 
 
+class _RowClassifier:
+    def __init__(self, rows: Sequence[_Row], width: int, cells: Cells) -> None:
+        self.width, self.cells = width, cells
+        whole = [row.cells for row in rows if len(row.cells) == width]
+        self.numeric = {at for at in range(width) if cells.are_numbers([row[at] for row in whole])}
+
+    def number_cells(self, row: _Row) -> list[str]:
+        short = self.width - len(row.cells)
+        padded = [""] * short + row.cells
+        return [padded[place] for place in sorted(self.numeric)] if short <= 1 else []
+
+    def numbers(self, row: _Row) -> list[float]:
+        values = map(self.cells.number, self.number_cells(row))
+        return [value for value in values if value is not None]
+
+    def is_header(self, row: _Row) -> bool:
+        under = self.number_cells(row)
+        words = list(filter(self.cells.is_word, under))
+        filled, width = sum(map(bool, row.cells)), self.width
+        only_one = filled == 1 and (width > 2 or len(row.cells) < width)
+        # One word several times over, beside numbers, is a marker of gaps.
+        enough = len(words) == len(under) or 2 * len(set(words)) >= len(under)
+        return bool(words) and enough and not only_one
+
+    def is_only_words(self, row: _Row) -> bool:
+        return self.is_header(row) and not self.numbers(row)
+
+    def is_title(self, row: _Row) -> bool:
+        has_numbers = any(self.cells.number(cell) is not None for cell in row.cells)
+        is_row = len(row.cells) == self.width and any(row.cells[1:])
+        return not (has_numbers or is_row or row.cells[0] in self.cells.gaps)
+
+    def is_part_of_table(self, row: _Row, has_header: bool) -> bool:
+        if not (self.numeric and len(row.cells) == self.width > 1):
+            return False
+        is_data = len(self.numbers(row)) == len(self.numeric)
+        return is_data or (not has_header and self.is_header(row))
+
+
 def find_layout(name: str, lines: list[str], dialect: Dialect, options: Options) -> TextLayout:
     rows = _rows(lines, dialect, options.skip_rows or 0)
     if not rows:
         raise InputError(f"{name} has no rows. Check that it is the right file.")
     cells, later = Cells(options), rows[len(rows) // 2 :]
     width = Counter(len(row.cells) for row in later).most_common(1)[0][0]
-    numeric = _number_columns(later, width, cells)
+    classifier = _RowClassifier(later, width, cells)
 
-    position = _header_position(name, rows, width, numeric, cells, options)
+    position = _header_position(name, rows, classifier, options)
     header = None if position is None else rows[position]
     body = rows if position is None else rows[position + 1 :]
     # Without a header these are titles. Below one, they are units or more levels of names.
-    is_preamble = _is_title if header is None else _is_only_words
-    first = 0
-    while (
-        first < len(body) - 1
-        and options.skip_rows is None
-        and is_preamble(body[first], width, numeric, cells)
-    ):
-        first += 1
+    is_preamble = classifier.is_title if header is None else classifier.is_only_words
+    preamble = list(takewhile(is_preamble, body[:-1])) if options.skip_rows is None else []
     notes = [
         f"{name}: line {row.line} has no numbers, so it is taken as part of the heading. If it "
         f"names the columns, give --skip-rows {row.line - 1} --header."
-        for row in body[:first]
-        if header or (len(row.cells) == width and 0 not in numeric)
+        for row in preamble
+        if header or (len(row.cells) == width and 0 not in classifier.numeric)
     ]
-    numeric = _number_columns(body[first:], width, cells)
+    classifier = _RowClassifier(body[len(preamble) :], width, cells)
     skipped_rows = _rows(lines[: options.skip_rows or 0], dialect, 0)
-    if lost := [
-        row.line
-        for row in skipped_rows
-        if len(row.cells) == width > 1
-        and numeric
-        and (
-            all(cells.number(cell) is not None for cell in _under(row, width, numeric))
-            or (header is None and _is_header(row, width, numeric, cells))
-        )
-    ]:
+    if lost := [row.line for row in skipped_rows if classifier.is_part_of_table(row, bool(header))]:
         notes.append(
             f"{name}: --skip-rows skips lines that look like part of the table: "
             f"{wording.some(lost)}. If they are, give a lower one."
@@ -132,12 +156,13 @@ def find_layout(name: str, lines: list[str], dialect: Dialect, options: Options)
         short = width - len(header.cells)
         trailing = all(not row.cells[-1] for row in later)
         names = (header.cells + [""] * short if trailing else [""] * short + header.cells)[:width]
+    numeric = classifier.numeric
     fields = [Field(each, NUMBERS if at in numeric else "text") for at, each in enumerate(names)]
     unnamed = len(list(takewhile(_INDEX_NAME.fullmatch, names[:-1]))) if header else 0
     fields[:unnamed] = [
         Field(each or "row_names" + "_" * at, ROW_LABELS) for at, each in enumerate(names[:unnamed])
     ]
-    skipped = body[first - 1] if first else header
+    skipped = preamble[-1] if preamble else header
     return TextLayout(
         fields=fields,
         named=header is not None,
@@ -163,77 +188,34 @@ def _rows(lines: list[str], dialect: Dialect, skipped: int) -> list[_Row]:
     return rows
 
 
-def _number_columns(rows: Sequence[_Row], width: int, cells: Cells) -> set[int]:
-    whole = [row.cells for row in rows if len(row.cells) == width]
-    return {place for place in range(width) if cells.are_numbers([row[place] for row in whole])}
-
-
-def _under(row: _Row, width: int, numeric: set[int]) -> list[str]:
-    """A row's cells in the number columns, if it is long enough to be a row or a header."""
-    padded = [""] * (width - len(row.cells)) + row.cells
-    return [padded[place] for place in sorted(numeric)] if len(row.cells) >= width - 1 else []
-
-
-def _is_header(row: _Row, width: int, numeric: set[int], cells: Cells) -> bool:
-    under = _under(row, width, numeric)
-    words = list(filter(cells.is_word, under))
-    only_one = sum(map(bool, row.cells)) == 1 and (width > 2 or len(row.cells) < width)
-    # One word several times over, beside numbers, is a marker of gaps.
-    enough = len(words) == len(under) or 2 * len(set(words)) >= len(under)
-    return bool(words) and enough and not only_one
-
-
-def _is_only_words(row: _Row, width: int, numeric: set[int], cells: Cells) -> bool:
-    under = _under(row, width, numeric)
-    return _is_header(row, width, numeric, cells) and all(
-        cells.number(each) is None for each in under
-    )
-
-
-def _is_title(row: _Row, width: int, numeric: set[int], cells: Cells) -> bool:
-    has_numbers = any(cells.number(cell) is not None for cell in row.cells)
-    is_row = len(row.cells) == width and any(row.cells[1:])
-    return not (has_numbers or is_row or row.cells[0] in cells.gaps)
-
-
 def _header_position(
-    name: str, rows: list[_Row], width: int, numeric: set[int], cells: Cells, options: Options
+    name: str, rows: list[_Row], classifier: _RowClassifier, options: Options
 ) -> int | None:
     if options.header is False:
         return None
-    if options.header and options.skip_rows is not None:
+    if not classifier.numeric or (options.header and options.skip_rows is not None):
         return 0
+    width = classifier.width
     for position, row in enumerate(rows):
-        if not numeric:
-            return position
-        if _is_header(row, width, numeric, cells):
+        if classifier.is_header(row):
+            if options.skip_rows is not None:
+                return position
             # A title may have commas too. Of the lines in a heading, the names are the fullest.
-            heading = [
-                row,
-                *takewhile(
-                    lambda each: _is_only_words(each, width, numeric, cells),
-                    rows[position + 1 : -1],
-                ),
-            ]
+            heading = [row, *takewhile(classifier.is_only_words, rows[position + 1 : -1])]
             fullness = [
                 sum(map(bool, each.cells[-width:][1:])) - each.cells[0].startswith("# ")
                 for each in heading
             ]
-            return position + (
-                0 if options.skip_rows is not None else fullness.index(max(fullness))
-            )
-        under = _under(row, width, numeric)
-        if (
-            2 * sum(map(bool, under)) <= len(under)
-            or not under
-            or _is_title(row, width, numeric, cells)
-        ):
+            return position + fullness.index(max(fullness))
+        under = classifier.number_cells(row)
+        if 2 * sum(map(bool, under)) <= len(under) or classifier.is_title(row):
             continue
         if options.header:
             return position
-        if not _could_be_names(rows[position:], width, numeric, cells):
+        unnamed_first = len(row.cells) < width or not row.cells[0]
+        if not _could_be_names(list(map(classifier.numbers, rows[position:][:50])), unnamed_first):
             return None
-        if len(row.cells) < width or not row.cells[0]:  # as pandas and R head their row names
+        if unnamed_first:  # as pandas and R head their row names
             return position
         raise InputError(
             f"{name}: line {row.line} could be a row of data, or names that are numbers, such as "
@@ -242,12 +224,8 @@ def _header_position(
     return None
 
 
-def _could_be_names(rows: list[_Row], width: int, numeric: set[int], cells: Cells) -> bool:
-    """Whether the first row's numbers run in order, in a way that sets it apart from the rest."""
-    first, *rest = (
-        [value for cell in _under(row, width, numeric) if (value := cells.number(cell)) is not None]
-        for row in rows[:50]
-    )
+def _could_be_names(numbers: list[list[float]], unnamed_first: bool) -> bool:
+    first, *rest = numbers
 
     def rises(values: list[float]) -> bool:
         return all(a < b for a, b in pairwise(values))
@@ -267,7 +245,6 @@ def _could_be_names(rows: list[_Row], width: int, numeric: set[int], cells: Cell
     if len(first) < 2 or not rest or not in_order(first):
         return False
     counts = whole(first) and len({b - a for a, b in pairwise(first)}) == 1
-    unnamed_first = len(rows[0].cells) < width or not rows[0].cells[0]
     if counts and (unnamed_first or first[:3] == [0, 1, 2] or not all(map(whole, rest))):
         return True
     long = len(first) >= 8 or (counts and len(first) > 3)

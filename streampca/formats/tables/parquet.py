@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -120,7 +119,7 @@ class RowGroupSource(Source):
         if not lists.null_count:
             return present
         values = np.full((len(lists), width), np.nan, self.dtype)
-        values[lists.is_valid().to_numpy(zero_copy_only=False)] = present
+        values[arrow.as_numpy(lists.is_valid())] = present
         return values
 
 
@@ -181,13 +180,9 @@ class _ParquetTable:
                 return name.lstrip("/") or None
         if options.dataset and lists:
             raise catalog.not_found(options.dataset, list_arrays(self._file.place), self.name)
-        numbers = [
-            each.name
-            for each in self.fields
-            if each.holds == NUMBERS
-            and each.name
-            not in (*map(options.name_in, ("id_column", *PER_ROW)), *(options.exclude or ()))
-        ]
+        aside = {*map(options.name_in, ("id_column", *PER_ROW)), *(options.exclude or ())}
+        numbers = [each.name for each in self.fields if each.holds == NUMBERS]
+        numbers = [name for name in numbers if name not in aside]
         if not lists or set(options.columns or ()) & set(numbers):
             return None
         if len(lists) == 1 and (not numbers or self.list_length(lists[0]) > 4 * len(numbers)):
@@ -248,7 +243,7 @@ class _ParquetTable:
             read=read,
             per_row=per_row,
             alias=column,
-            notes=(note,) * bool(unread),
+            notes=(note,) if unread else (),
         )
 
     def _sources(self, names: tuple[str, ...], width: int, is_list: bool) -> list[Source]:
@@ -264,7 +259,6 @@ class _ParquetTable:
         ]
         small = (footer.created_by or "").startswith(_SMALL_PAGE_WRITERS)
         most = _SMALL_PAGES_BYTES if small else _LARGE_PAGES_BYTES
-        groups = [footer.row_group(index) for index in range(footer.num_row_groups)]
         stamp = {
             key.decode(): value.decode()
             for key, value in (self.schema.metadata or {}).items()
@@ -285,9 +279,10 @@ class _ParquetTable:
             page_bytes=0,
         )
         sources: list[Source] = []
-        offsets = accumulate((group.num_rows for group in groups), initial=0)
-        for index, (group, offset) in enumerate(zip(groups, offsets, strict=False)):
-            chunks = (group.column(leaf) for leaf in leaves)
+        offset = 0
+        for index in range(footer.num_row_groups):
+            group = footer.row_group(index)
+            chunks = map(group.column, leaves)
             sizes = (
                 2 * each.total_uncompressed_size + each.total_compressed_size for each in chunks
             )
@@ -296,6 +291,7 @@ class _ParquetTable:
             sources.append(
                 replace(empty, shape=shape, row_offset=offset, group=index, page_bytes=pages)
             )
+            offset += group.num_rows
         return sources or [empty]
 
     def _range_labels(self) -> Iterator[Labels]:

@@ -38,9 +38,8 @@ def table_matrix(
     check_table_options(name, reading, has_mask=mask is not None)
     others = {place: each.holds for place, each in enumerate(fields) if each.holds != NUMBERS}
     names = [each.name for each in fields]
-    named_places, per_row = labelling(
-        names + [n for n in index_names if n not in names], name, reading
-    )
+    index_only = [each for each in index_names if each not in names]
+    named_places, per_row = labelling(names + index_only, name, reading)
     others |= {place: ROW_LABELS for place in named_places if place < len(fields)}
     label_places = [place for place, holds in others.items() if holds == ROW_LABELS]
     if mask is not None and len(mask) != len(fields):
@@ -82,23 +81,21 @@ def labelling(
     names: Sequence[str], table: str, reading: Reading
 ) -> tuple[list[int], dict[str, Named]]:
     """The places of the columns that options name, and which option marks the rows by which."""
-    found = dict(reading.per_row(lambda option, name: name if name in names else None))
-    ids = reading.options.id_column
-    if ids and (ids in names or "id_column" not in reading.inherited):
-        found["id_column"] = Named(ids) if ids in names else None
-    per_row = {}
-    for option, named in found.items():
-        if named is None:
-            wanted = getattr(reading.options, option)
-            raise not_there(option, wanted, f"{table} has no column", names)
-        if names.count(named.label) > 1:
-            raise InputError(
-                f"{table} has several columns named {named.label!r}. Rename all but one."
-            )
-        per_row[option] = named
-    places = [names.index(named.label) for named in per_row.values()]
-    places += [names.index(name) for name in reading.carried if name in names]
-    return places, {option: named for option, named in per_row.items() if option != "id_column"}
+
+    def find(option: str, name: str) -> str | None:
+        if names.count(name) > 1:
+            raise InputError(f"{table} has several columns named {name!r}. Rename all but one.")
+        return name if name in names else None
+
+    per_row = reading.per_row(find, f"{table} has no column", names)
+    labels = [named.label for named in per_row.values()]
+    if ids := reading.options.id_column:
+        if find("id_column", ids):
+            labels.append(ids)
+        elif "id_column" not in reading.inherited:
+            raise not_there("id_column", ids, f"{table} has no column", names)
+    labels += [name for name in reading.carried if name in names]
+    return [names.index(name) for name in labels], per_row
 
 
 def spelt(name: object) -> str:
