@@ -1,4 +1,4 @@
-"""One input, described: what every format gives, before any of its rows are read."""
+"""Every format describes an input as a `Matrix`, before any of its rows are read."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,16 +19,22 @@ ROW_LABELS = "row labels"
 
 
 class Named(NamedTuple):
+    """This is the row label that a per-row option names."""
+
     label: str
     part: str | None = None  # of a time, such as its month
 
 
 @dataclass(frozen=True)
 class Reading:
-    """How to read an input. What came from a model is dropped where it does not apply."""
+    """A reading says how to read an input.
+
+    Options that are inherited from a model are dropped where they do not apply, whereas those that
+    the user gave are refused.
+    """
 
     options: Options = field(default_factory=Options)
-    inherited: frozenset[str] = frozenset()  # the options that did
+    inherited: frozenset[str] = frozenset()  # the options that came from a model
     preferred: str | None = None  # the dataset to take, if it is there and none is named
     aside: tuple[str | None, ...] = ()  # arrays that are not the data
     rank: int | None = None  # of the arrays that inherited sample axes are meant for
@@ -36,6 +42,7 @@ class Reading:
     about: Any = None  # `Annotations` that replace the file's own
 
     def sample_axes(self, dimensions: Sequence[str | None]) -> tuple[int | str, ...] | None:
+        """Return the axes that run over the rows, or None to take the format's usual ones."""
         axes = self.options.sample_axes
         if axes is None or "sample_axes" not in self.inherited:
             return axes
@@ -46,6 +53,11 @@ class Reading:
     def per_row(
         self, find: Callable[[str, str], str | None], owner: str, known: Sequence[str] = ()
     ) -> dict[str, Named]:
+        """Return the row label that each per-row option names, and refuse any that is not there.
+
+        `find` takes an option and a name to try, and returns the name of those row labels, or None.
+        `owner` and `known` word the refusal, as for `not_there`.
+        """
         per_row = {}
         for option in PER_ROW:
             if not (name := self.options.name_in(option)):
@@ -67,17 +79,21 @@ class Reading:
 
 @dataclass(frozen=True)
 class Rows:
+    """These are the opened rows of one input: its sources in order, and its row labels."""
+
     sources: Sequence[Source]
     labels: Sequence[Labels] = ()
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Matrix:
+    """A matrix is one input as its metadata describes it. Nothing slow is done until `read`."""
+
     name: str
     rows: int | None  # unknown where only reading them tells
     columns: Columns
     layout: str  # what was taken as rows and columns
-    read: Callable[[Array, Scratch], Rows]  # the columns at these places, in this order
+    read: Callable[[Array, Scratch], Rows]  # opens the columns at these places, in this order
     others: Mapping[int, str] = field(default_factory=dict)  # what columns hold, if not numbers
     mask: Array | None = None  # from `--column-mask`
     per_row: Mapping[str, Named] = field(default_factory=dict)  # by option
@@ -92,6 +108,10 @@ class Matrix:
 
 
 def not_there(option: str, wanted: str, owner: str, known: Sequence[str] = ()) -> InputError:
+    """Return the error for an option that names something which the input lacks.
+
+    `owner` opens the sentence, as in "data.csv has no column". `known` are the names to suggest.
+    """
     guess = wording.did_you_mean(wanted.rpartition("/")[2], known)
     remedy = guess or f"Give one of {wording.some(known)}."
     if not known:

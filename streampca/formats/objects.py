@@ -1,6 +1,6 @@
-"""Objects that the caller holds, with the names and labels that they carry.
+"""This module reads objects that the caller holds, with the names and labels that they carry.
 
-Their libraries are known by duck typing, so that none has to be imported.
+Their libraries are recognised by duck typing, so that none has to be imported.
 """
 
 import sys
@@ -38,6 +38,7 @@ from streampca.storage.scratch import Scratch
 
 
 def held_matrix(value: Any, name: str, reading: Reading) -> Matrix:
+    """Describe a frame, an AnnData, a `DataArray`, a sparse matrix or any array-like."""
     if is_instance(value, "pandas", "DataFrame"):
         return _frame_matrix(value, name, reading)
     if hasattr(value, "columns") and hasattr(value, "to_pandas"):
@@ -76,6 +77,7 @@ def held_matrix(value: Any, name: str, reading: Reading) -> Matrix:
 
 
 def is_instance(value: Any, module: str, kind: str) -> bool:
+    """Tell whether `value` is of the class `module.kind`, without importing the module."""
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], kind))
 
 
@@ -90,7 +92,7 @@ def _open_scipy_sparse(values: Any, name: str, axes: Axes) -> Opened:
 
 
 class _Lazy:
-    """An xarray variable that slices to NumPy's arrays."""
+    """This wraps an xarray variable, so that slicing it loads just that part as a NumPy array."""
 
     def __init__(self, variable: Any) -> None:
         self._variable, self.shape, self.dtype = variable, variable.shape, variable.dtype
@@ -120,11 +122,13 @@ def _xarray_annotations(array: Any) -> Annotations:
 
 
 def _is_label(array: Any, name: str) -> bool:
+    """Tell whether a coordinate can label an axis, which a scalar or a multi-index cannot."""
     is_multi_index = name in array.dims and getattr(array.indexes.get(name), "nlevels", 1) > 1
     return array.coords[name].ndim > 0 and not is_multi_index
 
 
 def _anndata_matrix(data: Any, name: str, reading: Reading) -> tuple[Any, Annotations]:
+    """Return the chosen matrix of an AnnData object, and what is known of its axes."""
     path = anndata_path(reading)
     part, _, key = path.partition("/")
     owner = data.raw if path in ("raw/X", "raw.X") else data
@@ -141,12 +145,13 @@ def _anndata_matrix(data: Any, name: str, reading: Reading) -> tuple[Any, Annota
 
 
 def anndata_path(reading: Reading) -> str:
-    """What to read of an AnnData object: what is asked for, what the model read of one, or X."""
+    """Return the path to read in an AnnData object: the one asked for, the model's, or X."""
     recorded = reading.preferred if is_in_anndata(reading.preferred) else None
     return (reading.options.dataset or recorded or "X").strip("/")
 
 
 def anndata_annotations(data: Any, var: Any, is_x: bool = True) -> Annotations:
+    """Describe the axes of an AnnData object, whose genes are those of the frame `var`."""
     frames = {"obs": data.obs, "var": var}
 
     def find(name: str, along: tuple[str | None, ...]) -> Labels | None:
@@ -163,7 +168,10 @@ def anndata_annotations(data: Any, var: Any, is_x: bool = True) -> Annotations:
 
 
 def check_same_order(given: Any, data: Any, option: str) -> None:
-    """Values from Python go by place, so refuse a series whose own index says otherwise."""
+    """Refuse a series whose index has the input's row labels in another order.
+
+    Values from Python are matched to the rows by position, so they would be misaligned in silence.
+    """
     if is_instance(given, "xarray", "DataArray") and given.ndim == 1:
         index, own = (getattr(each, "indexes", {}).get(given.dims[0]) for each in (given, data))
     elif is_instance(given, "pandas", "Series"):
@@ -179,7 +187,7 @@ def check_same_order(given: Any, data: Any, option: str) -> None:
 
 
 def series_labels(series: Any, name: str) -> Labels:
-    """Of a pandas series or index."""
+    """Return a pandas series or index as labels, masked where its values are missing."""
     if series.dtype.kind == "M":
         zone = getattr(series.dtype, "tz", None)
         return Labels.of(name, series.to_numpy(f"M8[{series.array.unit}]"), zone=zone and str(zone))
@@ -194,11 +202,12 @@ def series_labels(series: Any, name: str) -> Labels:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class FrameSource(HeldSource):
-    """`array` is a pandas frame."""
+    """This source reads the columns at `places` of a pandas frame, which is its `array`."""
 
     places: Array
 
     def library_bytes(self, rows: int) -> int:
+        """Allow for three float64 copies of a block, as pandas slices and converts it."""
         return 24 * rows * self.shape[1]
 
     @contextmanager
@@ -213,6 +222,7 @@ class FrameSource(HeldSource):
 
 
 def _frame_matrix(frame: Any, name: str, reading: Reading) -> Matrix:
+    """Describe a pandas frame as a table, with the levels of its index as row labels."""
     kinds = {"b": NUMBERS, "i": NUMBERS, "u": NUMBERS, "f": NUMBERS, "M": "times", "m": "times"}
     fields = [
         Field(spelt(label), kinds.get(dtype.kind, "text or other objects"))
@@ -239,12 +249,12 @@ def _frame_matrix(frame: Any, name: str, reading: Reading) -> Matrix:
 
 
 def column_names(block: Any) -> tuple[str, ...] | None:
-    """Of a pandas frame."""
+    """Return the column names of a pandas frame, or None for anything else."""
     if not is_instance(block, "pandas", "DataFrame"):
         return None
     return tuple(map(spelt, block.columns))
 
 
 def _is_default(index: Any) -> bool:
-    """Whether it is the index that pandas makes up where it is given none."""
+    """Tell whether this is the index that pandas makes up where it is given none."""
     return type(index).__name__ == "RangeIndex" and (index.start, index.step) == (0, 1)

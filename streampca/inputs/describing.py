@@ -1,4 +1,4 @@
-"""All of a job's inputs, with their columns chosen and brought into line."""
+"""This module describes all of a job's inputs, with their columns chosen and matched."""
 
 import hashlib
 from collections import defaultdict
@@ -33,7 +33,7 @@ from streampca.stored import fingerprint
 
 @dataclass(frozen=True)
 class Inputs:
-    """Known from the inputs' metadata, before anything slow is done."""
+    """This is what the inputs' metadata tells, before anything slow is done."""
 
     name: str
     items: Sequence[Input]
@@ -51,12 +51,12 @@ class Inputs:
 
     @cached_property
     def effective_options(self) -> Options:
-        """The options, without a choice for absent columns where no input lacks any."""
+        """These are the options, without the choice for absent columns if no input lacks any."""
         return self.options if self.absent else replace(self.options, absent_columns="error")
 
     @property
     def planned_columns(self) -> int:
-        """How many columns the model is to span."""
+        """This is the number of columns that the model is to span."""
         return min(len(self.columns), self.options.top_variable or len(self.columns))
 
     def lacking(self, option: str) -> list[str]:
@@ -67,15 +67,18 @@ class Inputs:
 
     @property
     def rows(self) -> int | None:
+        """This is the number of rows in all, or None if only reading them tells."""
         counts = [matrix.rows for matrix, _ in self.matched]
         return None if None in counts else sum(filter(None, counts))
 
     @property
     def absent(self) -> int:
+        """This is the number of wanted columns that some input lacks."""
         return len({name for _, each in self.matched for name in each.absent})
 
     @property
     def ignored(self) -> int:
+        """This is the number of columns that some input has beyond those wanted."""
         return len({name for _, each in self.matched for name in each.extra})
 
     @property
@@ -84,18 +87,18 @@ class Inputs:
 
     @property
     def are_lists(self) -> bool:
-        """Whether each input is a table's column of lists."""
+        """This is true if every input is a table's column of lists."""
         return all(matrix.alias for matrix, _ in self.matched)
 
     def identity(self) -> str:
-        """A digest of which columns are taken from each input."""
+        """Return a digest of which columns are taken from each input."""
         return fingerprint(
             enumerate(hashlib.sha256(each.take.tobytes()).digest() for _, each in self.matched)
         )
 
     @property
     def spanned(self) -> int | None:
-        """How many columns the first input's rows are measured over, if they are."""
+        """This is the number of columns that the first input's rows are normalised over, if any."""
         places = self.matched[0][1].spanned
         return None if places is None else len(places)
 
@@ -111,9 +114,10 @@ class Inputs:
         return opened
 
     def pickings(self, chosen: Array | None) -> Iterator[tuple[Array | None, Picking]]:
-        """For each input as `read` gave it: the columns to read, and what is left to the steps.
+        """Yield, for each input, the columns to take of what `read` gave, and the `Picking`.
 
-        `chosen` are positions among `columns`.
+        The columns are None where the steps need whole rows, and so pick afterwards. `chosen` are
+        positions among `columns`. Consecutive inputs that match alike share their arrays.
         """
         last = None
         for _, each in self.matched:
@@ -128,7 +132,10 @@ class Inputs:
 
 
 def describe(items: Sequence[Input], how: Reading, wanted: Wanted | None = None) -> Inputs:
-    """Without `wanted`, the options choose among the first input's columns."""
+    """Open each input's metadata, and find the wanted columns in it.
+
+    Without `wanted`, the options choose among the first input's columns.
+    """
     # Only the first input's mask and column weights are used, so the others need not have them.
     first_only = ("column_mask", "column_weights")
     later = replace(
@@ -174,6 +181,7 @@ def describe(items: Sequence[Input], how: Reading, wanted: Wanted | None = None)
 
 
 def _option_notes(matrix: Matrix, how: Reading) -> list[str]:
+    """Warn of options that do nothing to this input, or not what the user may expect."""
     options, notes = how.options, []
     if options.na_values and "na_values" not in how.inherited and not matrix.is_text:
         notes.append(f"{matrix.name} is no text table, so --na-values does nothing to it.")
@@ -193,6 +201,7 @@ def _option_notes(matrix: Matrix, how: Reading) -> list[str]:
 
 
 def _with_given_weights(matrix: Matrix, options: Options) -> Columns:
+    """Return the input's columns, with any weights that were given as values from Python."""
     if options.column_weights is None or options.name_in("column_weights"):
         return matrix.columns
     weights = column_weights.given(
@@ -202,7 +211,10 @@ def _with_given_weights(matrix: Matrix, options: Options) -> Columns:
 
 
 def _spanning_notes(matrix: Matrix, found: Match, wanted: Wanted) -> list[str]:
-    """A row's total or length takes in columns that are not selected, so those matter too."""
+    """Warn if rows are normalised over unexpected columns, and refuse rows that are cut short.
+
+    A row's total or length takes in the columns that are not selected, so those matter too.
+    """
     own, selected = len(found.places_read), len(found.take)
     if wanted.spanned is None:
         left_out = [matrix.columns.label(at) for at in np.setdiff1d(found.places_read, found.take)]
@@ -224,7 +236,7 @@ def _spanning_notes(matrix: Matrix, found: Match, wanted: Wanted) -> list[str]:
 
 
 def _with_names_and_grid(wanted: Wanted, matrix: Matrix, found: Match) -> Wanted:
-    """Names or a grid that only a later input has must still be checked against those after it."""
+    """Add names or a grid that only a later input has, to check the inputs after it against."""
     columns, own = wanted.columns, matrix.columns
     if own.names and not columns.names:
         columns = replace(columns, names=tuple(own.names[place] for place in found.take))
@@ -238,6 +250,7 @@ def _with_names_and_grid(wanted: Wanted, matrix: Matrix, found: Match) -> Wanted
 def _match_notes(
     matched: Sequence[tuple[Matrix, Match]], owner: str, absent_columns: str
 ) -> list[str]:
+    """Warn of extra columns, absent columns and differing units, once for all inputs alike."""
     alike = defaultdict(list)
     for matrix, each in matched:
         if each.extra:

@@ -1,4 +1,4 @@
-"""From the labels of `--center-by` to the numbers of groups."""
+"""This module turns the labels of `--center-by` into the numbers of groups."""
 
 import re
 from collections.abc import Sequence
@@ -19,10 +19,13 @@ _ISO_TIME = re.compile(r"(-?\d{4,})-(\d\d)-(\d\d)(?:[T ](\d\d)[\d:.,]* ?(?:Z|UTC
 
 
 class Groups:
-    """Groups are known by their labels as text, so that 1, 1.0 and "1" are one in any format."""
+    """Groups are numbered in the order in which they are met.
+
+    They are known by their labels as text, so that 1, 1.0 and "1" are one group in any format.
+    """
 
     def __init__(self, known: Sequence[str] | None = None, calendar: str = "") -> None:
-        """With `known`, no others are added."""
+        """Start with no groups, or with just those `known`, to which none are then added."""
         self.is_closed = known is not None
         self._numbers = {name: number for number, name in enumerate(known or ())}
         self.calendar = calendar  # of the times, where the groups depend on it
@@ -32,7 +35,7 @@ class Groups:
         return tuple(self._numbers)
 
     def numbers(self, block: Array, labels: Labels, part: str | None, owner: str) -> Array:
-        """For each label its group's number, or `NO_LABEL`, or `UNKNOWN`."""
+        """Return each label's group number, or `NO_LABEL` or `UNKNOWN`, adding any new groups."""
         names, places = self.names_in(block, labels, part, owner)
         for name in () if self.is_closed else filter(None, names):
             self._numbers.setdefault(name, len(self._numbers))
@@ -47,7 +50,7 @@ class Groups:
     def names_in(
         self, block: Array, labels: Labels, part: str | None, owner: str
     ) -> tuple[list[str], Array]:
-        """The distinct groups, with "" for no label, and each label's place among them."""
+        """Return the groups' names, then "" for no label, and each label's place among those."""
         values = np.ma.getdata(block)
         known = ~np.ma.getmaskarray(block) & (values == values) & (values.astype(TEXT) != "")
         if part and values.dtype.kind == "M":
@@ -65,6 +68,7 @@ class Groups:
         return [*names, ""], places
 
     def _dates(self, values: Array, labels: Labels, part: str, owner: str) -> Sequence[object]:
+        """Return labels as dates. For the day of the year, also record and check their calendar."""
         if values.dtype == TEXT:  # which names no calendar
             return [_parsed(text, self.calendar, part, labels.name, owner) for text in values]
         if values.dtype.kind != "M":

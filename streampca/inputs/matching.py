@@ -1,4 +1,4 @@
-"""Finding, in another input, the columns that a model or the first input has."""
+"""This module finds, in another input, the columns that a model or the first input has."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -16,26 +16,30 @@ from streampca.formats.matrix import Matrix
 
 @dataclass(frozen=True)
 class Wanted:
+    """These are the columns to find in an input."""
+
     columns: Columns
     owner: str  # whose they are, for messages
     needed: Array | None = None  # positions among them; the others may be absent unremarked
     passed_over: Collection[str] = ()  # names that the owner had and did not select
-    spanned: int | None = None  # how many columns its rows were measured over, if they were
+    spanned: int | None = None  # how many columns its rows were normalised over, if they were
 
 
 @dataclass(frozen=True)
 class Match:
+    """A match says where one input has the wanted columns, and names those absent or extra."""
+
     take: Array  # the place of each wanted column, or `ABSENT`
     absent: tuple[str, ...] = ()
     extra: tuple[str, ...] = ()
-    spanned: Array | None = None  # the places of all its numbers, where rows are measured whole
+    spanned: Array | None = None  # the places of all its numbers, if rows are normalised whole
 
     @property
     def places_read(self) -> Array:
         return self.take[self.take != ABSENT] if self.spanned is None else self.spanned
 
     def among_read(self) -> Array:
-        """`take`, as positions in `places_read`."""
+        """Return `take` as positions in `places_read`."""
         present = self.take != ABSENT
         if self.spanned is None:
             return np.where(present, np.cumsum(present) - 1, ABSENT)
@@ -43,7 +47,7 @@ class Match:
 
 
 def match(wanted: Wanted, matrix: Matrix, absent_columns: str) -> Match:
-    """By name where both sides have names, and otherwise by place."""
+    """Find the wanted columns: by name where both sides have names, and otherwise by place."""
     columns, found = wanted.columns, matrix.columns
     if columns.names and found.names:
         matched = _by_name(wanted, matrix, absent_columns)

@@ -1,4 +1,4 @@
-"""From whatever the user gave as input to its rows."""
+"""This module finds the inputs in whatever the user gave, and opens each in its format."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -40,7 +40,7 @@ _BINARY_SUFFIXES = (".h5", ".hdf5", ".h5ad", ".loom", ".mat", ".nc", ".npy", ".p
 
 
 class Held(NamedTuple):
-    """An array that the caller passed as an object."""
+    """This is an array that the caller passed as an object."""
 
     name: str
     array: Any
@@ -50,7 +50,7 @@ Input = Place | Held | Stream
 
 
 class Format(Protocol):
-    """What the module of each format defines."""
+    """The module of each format defines these functions."""
 
     def list_arrays(self, place: Place) -> list[Listed]: ...
 
@@ -58,7 +58,7 @@ class Format(Protocol):
 
 
 def find_inputs(data: Any) -> list[Input]:
-    """`data` is a path or an array-like, a list of those to stack, or an iterable of blocks."""
+    """Return the inputs in a path, an array-like, a list of those, or an iterable of blocks."""
     if (isinstance(data, Mapping) or hasattr(data, "attrs")) and not hasattr(data, "shape"):
         raise InputError(f"A {type(data).__name__} holds arrays, and is not one. Give one of them.")
     if not (_is_path(data) or hasattr(data, "shape") or isinstance(data, list | tuple)):
@@ -85,6 +85,7 @@ def find_inputs(data: Any) -> list[Input]:
 
 
 def open_input(item: Input, how: Reading) -> Matrix:
+    """Describe one input from its metadata."""
     if isinstance(item, Place):
         return _stored(item, how)
     if isinstance(item, Stream):
@@ -122,13 +123,17 @@ def _is_path(item: Any) -> bool:
 
 
 def _can_reopen(file_name: str) -> bool:
-    """Not if the caller opened it with other lock settings, or it has since been moved."""
+    """Tell whether an open HDF5 file can be opened again by its name.
+
+    It cannot if the caller opened it with other lock settings, or if it has since been moved.
+    """
     with suppress(OSError), h5py.File(file_name, "r"):
         return True
     return False
 
 
 def _stored(place: Place, how: Reading, dataset: str | None = None) -> Matrix:
+    """Describe an input in a file or store, so that errors in reading it name that place."""
     if dataset:
         how = replace(how, options=how.options.updated({"dataset": dataset}))
     with blaming(place.address), reading(place):
@@ -138,11 +143,12 @@ def _stored(place: Place, how: Reading, dataset: str | None = None) -> Matrix:
 
 
 def _format_of(place: Place) -> Format:
-    """Goes by content, since suffixes mislead. A format's libraries load only when it is met."""
+    """Import the module that reads a place, so that libraries load only when they are needed."""
     return cast(Format, import_module(f"streampca.formats.{_format_module(place)}"))
 
 
 def _format_module(place: Place) -> str:
+    """Return the name of a place's module in `formats`, by content, since suffixes mislead."""
     if place.is_folder():
         return "zarr.zarr"
     if not place.is_file():

@@ -29,7 +29,7 @@ from streampca.stored import nested_digest
 
 @dataclass(frozen=True, kw_only=True)
 class PreparedRows:
-    """The opened inputs, and how their rows are prepared. It knows no verb and no output.
+    """These are the opened inputs, with how their rows are prepared, for any verb or output.
 
     The functions of `preparing.py` make one. A fit replaces it as it learns its steps.
     """
@@ -59,7 +59,7 @@ class PreparedRows:
 
     @cached_property
     def whole(self) -> Stack | Stream:
-        """The rows of all the inputs, from which every shard learns the same steps."""
+        """These are the rows of all the inputs, from which every shard learns the same steps."""
         if self.inputs.stream and not self.opened:
             return self.inputs.stream.with_steps(self.steps)
         sources, row = [], 0
@@ -76,7 +76,7 @@ class PreparedRows:
 
     @cached_property
     def own(self) -> Stack | Stream:
-        """This run's share of the rows, which is all of them unless it is a shard."""
+        """This is the run's share of the rows, which is all of them unless it is a shard."""
         if not self.shard:
             return self.whole
         whole, (index, count) = self.whole, self.shard
@@ -88,7 +88,7 @@ class PreparedRows:
 
     @property
     def stack(self) -> Stack:
-        """The same as `own`, for a job that reads its rows more than once and so has no stream."""
+        """This is `own`, for a job that reads its rows more than once and so has no stream."""
         assert isinstance(self.own, Stack)
         return self.own
 

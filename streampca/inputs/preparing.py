@@ -79,6 +79,7 @@ def check_has_rows(rows: PreparedRows) -> None:
 
 
 def _can_be_read_once(inputs: Inputs) -> bool:
+    """Tell whether a fit can take a stream as it comes, without spilling it to disk."""
     options = inputs.effective_options
     has_row_info = any(getattr(options, name) is not None for name in PER_ROW)
     reads_twice = has_row_info or needs_survey(options) or options.solver != "exact"

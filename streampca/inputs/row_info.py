@@ -1,4 +1,4 @@
-"""Each row's weight and group, from `--row-mask`, `--weights` and `--center-by`.
+"""Each row gets its weight and group from `--row-mask`, `--weights` and `--center-by`.
 
 They are read and checked once, before any pass, and kept in a scratch file of 12 bytes a row.
 """
@@ -32,6 +32,8 @@ _TRUTHS = {"true": "1", "false": "0"}
 
 @dataclass(frozen=True)
 class RowInfoFile:
+    """This scratch file holds a `ROW_INFO` record for each row, whose group indexes `groups`."""
+
     path: Path
     groups: tuple[str, ...]
     calendar: str
@@ -40,6 +42,8 @@ class RowInfoFile:
 
 @dataclass(frozen=True)
 class _LabelBlock:
+    """This is one block of the labels that an option names, with its place for messages."""
+
     values: Array
     labels: Labels
     option: str
@@ -47,6 +51,7 @@ class _LabelBlock:
     first_row: int
 
     def refuse_any(self, wrong: Array, wanted: str) -> None:
+        """Refuse the first row that is `wrong`, and say that each should have what is `wanted`."""
         if not wrong.any():
             return
         row = int(wrong.argmax())
@@ -61,13 +66,13 @@ class _LabelBlock:
 
 @dataclass
 class RowInfoWriter:
-    """Makes the row_info of a job's inputs, in their order."""
+    """This writes the row weights and groups of a job's inputs, in their order."""
 
     options: Options
     groups: Groups
     ignored: Sequence[str] = ()  # the per-row options that it does not go by
     needs_every_group: bool = False  # even that of a row with no weight, because it is scored
-    masks_ungrouped: bool = False  # rather than refuse them
+    masks_ungrouped: bool = False  # whether rows in no group are masked, rather than refused
     _rows_in_group: Array = field(default_factory=lambda: np.zeros(0, int))
 
     def write(self, inputs: Inputs, opened: Sequence[Rows], scratch: Scratch) -> RowInfoFile | None:
@@ -101,6 +106,7 @@ class RowInfoWriter:
         return names
 
     def _given(self, option: str, rows: int) -> Array | None:
+        """Return the values that an option was given from Python, or None if it has none."""
         given: Any = getattr(self.options, option)
         if given is None or isinstance(given, str):
             return None
@@ -121,6 +127,7 @@ class RowInfoWriter:
         return values
 
     def _blocks(self, labels: Mapping[str, Labels], rows: int, matrix: Matrix) -> Iterator[Array]:
+        """Yield one input's `ROW_INFO` records, a block at a time. A masked row weighs NaN."""
         blocks = {option: each.in_blocks_of(LABELS_AT_ONCE) for option, each in labels.items()}
         for first in range(0, rows, LABELS_AT_ONCE):
             row_info = np.zeros(min(LABELS_AT_ONCE, rows - first), ROW_INFO)
@@ -143,7 +150,7 @@ class RowInfoWriter:
             yield row_info
 
     def _numbers(self, block: Array) -> Floats:
-        """NaN for what is not one."""
+        """Return labels as float64, with NaN for any that is not a number."""
         if block.dtype.kind in "biuf":
             return np.ma.filled(block.astype(np.float64), np.nan)
         if block.dtype != TEXT:
@@ -160,6 +167,7 @@ class RowInfoWriter:
             return np.nan
 
     def _put_in_groups(self, row_info: Array, block: _LabelBlock, part: str | None) -> None:
+        """Fill in the groups of `row_info`, whose weights must be set, and count their rows."""
         weights, about = row_info["weight"], (block.labels, part, block.owner)
         wanted = weights >= 0 if self.needs_every_group else weights > 0
         numbers = np.zeros(len(row_info), np.int32)
@@ -181,6 +189,7 @@ class RowInfoWriter:
         self._rows_in_group = counts
 
     def _group_notes(self) -> tuple[str, ...]:
+        """Refuse new groups that have no weight, and warn of those that look like mistakes."""
         if self.groups.is_closed:
             return ()
         names = np.array(self.groups.names, TEXT)
@@ -204,6 +213,7 @@ class RowInfoWriter:
 
 
 def _lookalikes(names: Sequence[str]) -> list[str]:
+    """List the sets of names that differ only in case, spacing or Unicode form."""
     alike = defaultdict(list)
     for name in names:
         alike["".join(unicodedata.normalize("NFKC", name).casefold().split())].append(repr(name))

@@ -1,4 +1,4 @@
-"""Which of an input's columns to use: `--columns`, `--exclude` and `--column-mask`."""
+"""This module chooses an input's columns by `--columns`, `--exclude` and `--column-mask`."""
 
 import re
 from collections import defaultdict
@@ -19,7 +19,7 @@ _ID_NAME = re.compile(r"(\w+[_ ])?id|index|date|time(stamp)?|row_?(number|names?
 
 
 def choose_columns(matrix: Matrix, options: Options) -> tuple[Array, list[str]]:
-    """Their places, in the input's order, and notes on what that leaves out."""
+    """Return the places of the chosen columns, in the input's order, and any warnings."""
     wanted = np.ones(matrix.columns.total, bool) if matrix.mask is None else matrix.mask.copy()
     if options.columns and options.columns != (matrix.alias,):
         asked, one_by_one = _listed(options.columns, matrix, "--columns")
@@ -62,7 +62,7 @@ def choose_columns(matrix: Matrix, options: Options) -> tuple[Array, list[str]]:
 
 
 def _listed(items: Sequence[int | str], matrix: Matrix, flag: str) -> tuple[Array, list[int]]:
-    """A mask of the columns that `items` stand for, and those of them that were named singly."""
+    """Return a mask of the columns that `items` stand for, and the places of those named singly."""
     total, by_name = matrix.columns.total, defaultdict(list)
     for place, name in enumerate(matrix.columns.names or ()):
         by_name[name].append(place)

@@ -1,4 +1,4 @@
-"""An iterable of blocks: rows of unknown number, which can be read only once."""
+"""A stream is an iterable of blocks, whose rows are not counted and can be read only once."""
 
 import copy
 from collections.abc import Iterable, Iterator
@@ -28,7 +28,7 @@ _SEGMENT_VALUES = 1 << 20  # each segment in flight holds its own copy of the ro
 
 
 class Stream:
-    """Stands in for a `Stack`, with no files behind it."""
+    """A stream stands in for a `Stack` in a fit of one pass. It has no files behind it."""
 
     name = "The stream of blocks"
     rows = None
@@ -51,7 +51,7 @@ class Stream:
         self._blocks = chain(iter([first]), blocks)
 
     def matrix(self, reading: Reading) -> Matrix:
-        """For a job that must count the rows or read them twice, and so copies them first."""
+        """Describe the stream. The matrix's `read` spills it to disk, to be read more than once."""
         for option in (*PER_ROW, "column_weights"):
             if reading.options.name_in(option) and option not in reading.inherited:
                 raise InputError(f"{self.name} has no arrays to name. Give {option} the values.")
@@ -87,7 +87,7 @@ class Stream:
         return tile_rows * max(_SEGMENT_VALUES // (tile_rows * self.columns), 1)
 
     def segments(self, tile_rows: int) -> Iterator[Segment]:
-        """Copies of the rows, cut anew so that the result does not depend on the blocks' sizes."""
+        """Yield copies of the rows, cut anew so that results do not depend on the blocks' sizes."""
         rows = self.segment_rows(tile_rows)
         first_row, filled, buffer = 0, 0, zeros((rows, self.columns))
         for block in self._checked_blocks():
@@ -102,6 +102,7 @@ class Stream:
             yield self._segment(first_row, buffer[:filled])
 
     def _spill(self, path: Path) -> list[FlatSource]:
+        """Write all the blocks to one file, and return a source for each run of one dtype."""
         sources: list[FlatSource] = []
         with path.open("wb") as file:
             for dtype, blocks in groupby(self._checked_blocks(), key=lambda block: block.dtype):

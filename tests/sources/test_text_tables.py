@@ -133,7 +133,7 @@ def test_a_row_of_another_length_is_never_skipped(line, row):
 
 
 def test_text_columns_are_named_and_may_hold_anything_across_runs(monkeypatch):
-    monkeypatch.setattr(csv_source, "_RUN_CHARACTERS", 1)
+    monkeypatch.setattr(csv_source, "_BATCH_CHARACTERS", 1)
     frame = pd.DataFrame(DATA, columns=NAMES)
     frame.insert(1, "note", [f'line one\n"{n}", and two' for n in range(40)])
     frame["day"] = pd.date_range("2020-01-01", periods=40)

@@ -1,4 +1,4 @@
-"""From an array, and what its file says about its axes, to a `Matrix`."""
+"""This module makes a `Matrix` of an array and of what its file says about its axes."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -29,10 +29,12 @@ _NOT_BESIDE = "Beside {} there is no"
 
 @dataclass(frozen=True, kw_only=True)
 class Annotations:
+    """Annotations are what a file or an object says about an array, by any convention."""
+
     dimensions: tuple[str | None, ...]
     sample_axis: int = 0
     coordinates: Sequence[Labels] = ()  # each along some of the dimensions
-    # Finds what an option names, given the dimensions that it should lie along.
+    # This finds what an option names, given the dimensions that it should lie along.
     find: Callable[[str, tuple[str | None, ...]], Labels | None] = lambda name, dimensions: None
     units: str | None = None
     is_logged: bool = False
@@ -43,6 +45,7 @@ class Annotations:
 def array_matrix(
     name: str, shape: tuple[int, ...], about: Annotations, opener: Opener, reading: Reading
 ) -> Matrix:
+    """Describe an array, whose sample axes are flattened to rows and the others to columns."""
     given = reading.sample_axes(about.dimensions) or (about.sample_axis,)
     axes = Axes.chosen(given, shape, about.dimensions, name)
     rows, width = axes.matrix_shape
@@ -81,6 +84,7 @@ def array_matrix(
 
 
 def as_mask(mask: Labels, name: str) -> Array:
+    """Return labels as a flat boolean mask, in which a missing value is false."""
     values = mask.values().reshape(-1)
     if values.dtype.kind in "biuf":
         values = np.nan_to_num(np.ma.filled(values, 0))
@@ -94,6 +98,8 @@ def as_mask(mask: Labels, name: str) -> Array:
 
 @dataclass(frozen=True)
 class _AxisGroup:
+    """These are the axes of an array that run over the rows, or those that run over the columns."""
+
     owner: str  # the array's name, for messages
     about: Annotations
     axes: tuple[int, ...]
@@ -109,6 +115,7 @@ class _AxisGroup:
         return tuple(self.about.dimensions[axis] for axis in self.axes)
 
     def along(self, coordinates: Iterable[Labels]) -> Iterator[tuple[tuple[int, ...], Labels]]:
+        """Yield `(places, coordinate)` for each coordinate that lies along some of these axes."""
         names = self.dimensions
         for each in coordinates:
             if each.dimensions and all(name and name in names for name in each.dimensions):
@@ -120,6 +127,7 @@ class _AxisGroup:
         return self.about.find(name, self.dimensions)
 
     def named_by(self, option: str, reading: Reading) -> Labels | None:
+        """Return the array that an option names, or None if it is unset or does not apply."""
         wanted = getattr(reading.options, option)
         if wanted is None:
             return None
@@ -129,6 +137,7 @@ class _AxisGroup:
         return found and self.checked(found, option)
 
     def checked(self, found: Labels, option: str) -> Labels:
+        """Return `found`, unless it lacks one value for each place along these axes, in order."""
         long = [length for length in self.shape if length > 1]
         fits = [length for length in found.shape if length > 1] in (long, [math.prod(self.shape)])
         named = [each for each in found.dimensions if each and each in self.about.dimensions]
@@ -142,6 +151,7 @@ class _AxisGroup:
 
 
 def _row_labels(samples: _AxisGroup) -> list[Labels]:
+    """Return the coordinates of the sample axes, repeated to give each row a value."""
     labels = []
     for places, each in samples.along(samples.about.coordinates):
         first, last = places[0], places[-1]
@@ -154,6 +164,7 @@ def _row_labels(samples: _AxisGroup) -> list[Labels]:
 def _find_row_label(
     labels: list[Labels], samples: _AxisGroup, option: str, name: str
 ) -> str | None:
+    """Return the name of the row label that an option names, adding it to `labels` if need be."""
     taken = [each.name for each in labels]
     if name in taken:
         return name
@@ -176,6 +187,7 @@ def _flattened(labels: Labels) -> Labels:
 
 
 def _columns(samples: _AxisGroup, features: _AxisGroup) -> Columns:
+    """Describe the columns: by name if a coordinate of text names them, or else as a grid."""
     first_steps = (_at_first_step(each, samples) for each in features.about.coordinates)
     along = list(features.along(first_steps))
     width, dimensions = math.prod(features.shape), features.dimensions
@@ -195,7 +207,10 @@ def _columns(samples: _AxisGroup, features: _AxisGroup) -> Columns:
 
 
 def _at_first_step(coordinate: Labels, samples: _AxisGroup) -> Labels:
-    """Some models store their latitudes and longitudes again for every time."""
+    """Cut a latitude or longitude down to its first time step, and leave others as they are.
+
+    Some models store their latitudes and longitudes again for every time.
+    """
     is_repeated = len(coordinate.shape) > 1 and coordinate.dimensions[:1] == samples.dimensions[:1]
     if not (
         is_repeated and coordinate.shape[0] and position_in(coordinate.name, coordinate.attributes)
@@ -218,6 +233,7 @@ def _unmasked(values: Array) -> Array:
 
 
 def _column_weights(wanted: str | None, samples: _AxisGroup, features: _AxisGroup) -> Array | None:
+    """Return each column's weight, from the array named `wanted` or from the latitudes."""
     if wanted is None:
         return None
     name = features.owner

@@ -1,4 +1,4 @@
-"""NetCDF's and CF's way to say what an array's axes are, which xarray follows in Zarr too."""
+"""NetCDF and the CF conventions say what an array's axes are, as xarray does in Zarr too."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,7 @@ from streampca.formats.conventions.annotated import Annotations
 from streampca.formats.store import Node, Store, joined
 from streampca.sources.views.decoded import Packing
 
-# Attributes that name other arrays, as "lat lon" or as "area: cell_area".
+# These attributes name other arrays, as "lat lon" or as "area: cell_area".
 _REFERENCES = (
     "coordinates",
     "bounds",
@@ -29,6 +29,7 @@ _DESCRIPTIONS = ("units", "standard_name", "long_name", "axis", "positive")
 
 
 def annotations(store: Store, node: Node, rank: int) -> Annotations:
+    """Describe an array by its dimensions, and by the coordinates that it refers to."""
     dimensions = node.dimensions or (None,) * rank
     names = [*filter(None, dimensions), *(node.text("coordinates") or "").split()]
     found = [each for name in dict.fromkeys(names) if (each := _nearest(store, node, name))]
@@ -52,7 +53,7 @@ def annotations(store: Store, node: Node, rank: int) -> Annotations:
 
 
 def supporting(store: Store, arrays: Sequence[Node]) -> set[str]:
-    """The paths of coordinates, bounds and the like, which are there only to describe the data."""
+    """Return the paths of coordinates, bounds and the like, which only describe the data."""
     paths = set()
     for node in filter(None, [store.node("/"), *arrays]):
         names = (name for key in _REFERENCES for name in (node.text(key) or "").split())
@@ -65,7 +66,7 @@ def supporting(store: Store, arrays: Sequence[Node]) -> set[str]:
 
 
 def decoded(store: Store, node: Node) -> Labels:
-    """A coordinate, unpacked, and as times where its units make it so."""
+    """Return a coordinate unpacked, and as times if its units are those of a time."""
     stored = store.labels(node)
     attributes = {key: text for key in _DESCRIPTIONS if (text := node.text(key))}
     if node.dtype == "S1" and len(stored.shape) > 1:
@@ -91,7 +92,7 @@ def decoded(store: Store, node: Node) -> Labels:
 
 
 def _joined_characters(store: Store, node: Node, stored: Labels) -> Labels:
-    """NetCDF 3 has no strings, so their characters run along a last axis."""
+    """Join the characters along the last axis, which is how NetCDF 3 stores strings."""
     path, length = node.path, stored.shape[-1]
 
     def blocks() -> Iterator[Array]:
@@ -108,7 +109,7 @@ def _joined_characters(store: Store, node: Node, stored: Labels) -> Labels:
 
 
 def _nearest(store: Store, node: Node, name: str) -> Node | None:
-    """The array of that name in `node`'s group, or in the nearest group above that has one."""
+    """Return the array of that name in `node`'s group, or in the nearest group above with one."""
     folder = node.parent
     while not (found := store.array(joined(folder, name))) and folder:
         folder = folder.rpartition("/")[0]

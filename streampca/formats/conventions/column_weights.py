@@ -1,4 +1,7 @@
-"""The values of `--column-weights`. A missing one is NaN, which matters only in a column used."""
+"""This module reads and checks the values of `--column-weights`.
+
+A missing weight is NaN, which matters only if its column is used.
+"""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -17,12 +20,14 @@ _POLE_DEGREES = 1e-5  # about a metre, and above float32's rounding of a right a
 
 
 def numbers(values: Array, label: str, owner: str) -> Floats:
+    """Return weights as float64, with NaN where they are masked."""
     if values.dtype.kind not in "biuf":
         raise InputError(f"{label} for {owner} holds no numbers. Give --column-weights numbers.")
     return np.ma.filled(values.astype(np.float64), np.nan)
 
 
 def checked(weights: Floats, label: str, owner: str) -> Floats:
+    """Return the weights, unless any is negative or infinite."""
     if (wrong := (weights < 0) | np.isinf(weights)).any():
         raise InputError(
             f"{label} for {owner} holds {weights[wrong][0]:g}, at {int(wrong.argmax())} (counting "
@@ -32,7 +37,7 @@ def checked(weights: Floats, label: str, owner: str) -> Floats:
 
 
 def of_latitudes(values: Floats, latitudes: Labels, owner: str) -> Floats:
-    """√cos, so that each cell's variance counts by its area."""
+    """Return the square roots of the cosines, so that each cell's variance counts by its area."""
     in_radians = latitudes.attributes.get("units", "").startswith("rad")
     from_pole = 90 - np.abs(np.degrees(values) if in_radians else values)
     if (wrong := from_pole < -100 * _POLE_DEGREES).any():
@@ -44,7 +49,11 @@ def of_latitudes(values: Floats, latitudes: Labels, owner: str) -> Floats:
 
 
 def given(values: Any, columns: Columns, others: Collection[int], owner: str) -> Floats:
-    """From Python: one for each of the input's columns, or for each that holds numbers."""
+    """Return a weight for each of the input's columns, from values given in Python.
+
+    There may be one for every column, or one for each that holds numbers. `others` are the places
+    of those that do not.
+    """
     weights = numbers(np.ma.asarray(values), "column_weights", owner)
     places = np.setdiff1d(np.arange(columns.total), list(others))
     grid, names = columns.grid, getattr(values, "dims", None)
@@ -87,6 +96,6 @@ def _on_grid(weights: Floats, array: Any, grid: Grid, owner: str) -> Floats:
 
 
 def _labels_of(values: Any) -> list[str]:
-    """Of a series, or of a `DataArray` along one dimension."""
+    """Return the index of a series or of a one-dimensional `DataArray`, or else nothing."""
     series = values.to_series() if hasattr(values, "dims") else values
     return list(map(str, series.keys())) if hasattr(series, "keys") else []

@@ -1,4 +1,4 @@
-"""Where AnnData, 10x Genomics and loom files keep the names of their cells and genes."""
+"""This module finds the names of cells and genes in AnnData, 10x Genomics and loom files."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -18,15 +18,17 @@ _LOOM_NAMES = {
 
 
 def default_dataset(store: Store) -> str | None:
+    """Return the path of the main matrix in an AnnData or loom file, or None in any other."""
     return "/X" if _is_anndata(store, "") else "/matrix" if _is_loom(store) else None
 
 
 def is_in_anndata(path: str | None) -> bool:
-    """Whether it names one of the matrices that AnnData keeps beside X."""
+    """Tell whether a path names one of the matrices that AnnData keeps beside X."""
     return path is not None and path.startswith(("/layers/", "/obsm/", "/raw/", "/raw."))
 
 
 def annotations(store: Store, node: Node, shape: tuple[int, ...]) -> Annotations | None:
+    """Describe a matrix by its file's convention, or return None if it follows none of these."""
     if len(shape) != 2:
         return None
     return _anndata(store, node) or _tenx(store, node) or _loom(store, node)
@@ -104,7 +106,7 @@ def _annotations(
     names: list[Labels],
     tables: Mapping[str, str],
 ) -> Annotations:
-    """`tables` has the path, for each dimension, of the values that lie along it."""
+    """Describe a matrix. `tables` has the path of the values that lie along each dimension."""
 
     def find(name: str, along: tuple[str | None, ...]) -> Labels | None:
         homes = [tables[each] for each in along if each and each in tables]
@@ -119,7 +121,7 @@ def _annotations(
 
 
 def _column(store: Store, table: Node, name: str) -> Labels | None:
-    """A column of a data frame, in any of the layouts that AnnData has had."""
+    """Return a column of a data frame, in any of the layouts that AnnData has had."""
     if table.shape is not None:
         if name not in (table.dtype.names or ()):
             return None

@@ -1,4 +1,4 @@
-"""Groups that hold the three vectors of a sparse matrix, as each tool names and marks them."""
+"""This module finds groups that hold a sparse matrix, as AnnData, 10x or MATLAB lay it out."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -19,14 +19,17 @@ _MATLAB = ("jc", "ir", "data")
 
 @dataclass(frozen=True)
 class SparseGroup:
+    """A sparse group holds the three vectors of a CSR or CSC matrix."""
+
     store: Store
     group: Node
     vectors: tuple[Node, ...]  # pointers, indices and values
     shape: tuple[int, int]
-    compressed_axis: int | None  # that the pointers run over, where the file says
+    compressed_axis: int | None  # the axis that the pointers run over, if the file tells
 
     @classmethod
     def at(cls, store: Store, group: Node) -> "SparseGroup | None":
+        """Return the sparse matrix that a group holds, or None if it holds none."""
         names = _MATLAB if "MATLAB_sparse" in group.attributes else _USUAL
         found = (store.array(joined(group.path, name)) for name in names if group.shape is None)
         vectors = tuple(node for node in found if node and len(node.shape or ()) == 1)
@@ -51,6 +54,7 @@ class SparseGroup:
         return any(vector.path == path for vector in self.vectors)
 
     def listed(self, arrays: Sequence[Listed]) -> Listed:
+        """Return one entry to stand for the three vectors, which are among `arrays`."""
         values = next(array for array in arrays if array.name == self.vectors[2].path)
         kind = {0: "CSR", 1: "CSC", None: "sparse"}[self.compressed_axis]
         encoding = ", ".join(filter(None, (kind, f"{values.shape[0]:,} values", values.encoding)))
@@ -75,5 +79,9 @@ class SparseGroup:
 def open_sparse(
     name: str, shape: tuple[int, int], vectors: Sequence[Source], compressed_axis: int, axes: Axes
 ) -> Opened:
+    """Open a matrix from its pointers, indices and values.
+
+    One that is compressed along its columns has to be converted to rows first, in scratch space.
+    """
     stored = sparse_source(name, shape[::-1] if compressed_axis else shape, *vectors)
     return [stored] if axes.sample == (compressed_axis,) else partial(by_rows, stored)

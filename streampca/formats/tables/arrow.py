@@ -1,4 +1,4 @@
-"""Arrow's arrays as NumPy's. Importing this imports pyarrow."""
+"""This module converts Arrow's arrays to NumPy's. Importing it imports pyarrow."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -23,7 +23,10 @@ __all__ = ["as_numpy", "labels", "number_type", "numbers", "pa", "pa_csv", "pc",
 
 
 def number_type(types: Iterable[Any]) -> np.dtype[Any]:
-    """A float type, since any value may be null, that holds all of these exactly where one can."""
+    """Return a float type that holds all these Arrow types exactly, where one can.
+
+    It is a float even for integers, since any value may be null.
+    """
     short = all(
         pa.types.is_null(kind) or kind == pa.float32() or kind.bit_width <= 16 for kind in types
     )
@@ -31,7 +34,7 @@ def number_type(types: Iterable[Any]) -> np.dtype[Any]:
 
 
 def numbers(column: Any) -> Array:
-    """With NaN for nulls."""
+    """Return a column of numbers as a NumPy array, with NaN for nulls."""
     kind = column.type
     if not (pa.types.is_floating(kind) or pa.types.is_integer(kind)):
         # Arrow's own cast of a decimal is not always the nearest float.
@@ -42,6 +45,7 @@ def numbers(column: Any) -> Array:
 def labels(
     name: str, kind: Any, rows: int, columns: Callable[[], Iterator[Any]], table: str
 ) -> Labels:
+    """Return a column of the Arrow type `kind` as row labels. `columns` yields it in batches."""
     if pa.types.is_nested(kind):
         raise InputError(f"The column {name!r} of {table} holds {kind}. Give --id-column another.")
     kind = kind.value_type if pa.types.is_dictionary(kind) else kind
@@ -56,6 +60,7 @@ def labels(
 
 
 def _is_opaque(kind: Any) -> bool:
+    """Tell whether a type's values cannot be restored from the text that labels hold them as."""
     types = pa.types
     binary = types.is_binary, types.is_large_binary, types.is_fixed_size_binary
     opaque = *binary, types.is_time, types.is_duration
@@ -63,6 +68,7 @@ def _is_opaque(kind: Any) -> bool:
 
 
 def _label_values(column: Any) -> Array:
+    """Return a column as numbers, times or text, masked where it is null."""
     kind, types = column.type, pa.types
     absent = as_numpy(column.is_null())
     if types.is_integer(kind) or types.is_boolean(kind):

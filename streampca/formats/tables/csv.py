@@ -1,4 +1,7 @@
-"""CSV and TSV. Parsing costs more than the PCA, so a file is parsed once, into scratch space."""
+"""This module reads CSV and TSV.
+
+Parsing costs more than the PCA, so a file is parsed only once, into scratch space.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -31,9 +34,9 @@ from streampca.storage.scratch import Scratch
 _SAMPLE_CHARACTERS = 1 << 18
 _SAMPLE_LINES = 24  # at least
 _LONGEST_LINE = 1 << 24
-_RUN_CHARACTERS = 1 << 19
+_BATCH_CHARACTERS = 1 << 19
 _LONGEST_QUOTED = 1 << 20
-_BYTES_A_CHARACTER = 56  # at the peak of parsing a run of one-digit numbers
+_BYTES_A_CHARACTER = 56  # at the peak of parsing a batch of one-digit numbers
 _BYTES_A_COLUMN = 4000
 _MOST_THREADS = 4
 
@@ -62,20 +65,28 @@ def open_matrix(place: Place, reading: Reading) -> Matrix:
 
 @dataclass(frozen=True)
 class _LineBatch:
-    """Whole rows of the text."""
+    """A batch holds whole rows of the text, which one thread parses at a time."""
 
     first_line: int
     text: str
 
+    def line_at(self, offset: int) -> int:
+        """Return the file's line number at an offset in `text`, or the first if it is negative."""
+        return self.first_line + self.text.count("\n", 0, max(offset, 0))
+
 
 @dataclass(frozen=True)
 class _Parsed:
+    """This is a parsed batch, without its blank rows. `values` is C-ordered float64."""
+
     values: Array
     labels: Any  # an Arrow table of text
     blank_rows: int
 
 
 class _TextTable:
+    """A text table learns its dialect and layout from its first lines, and parses on `read`."""
+
     def __init__(self, place: Place, options: Options) -> None:
         self._place, self._options, self._watched = place, options, Watched.of(place)
         with open_text(place, options.encoding) as text:
@@ -84,12 +95,13 @@ class _TextTable:
             raise not_text(place, options.encoding)
         self.dialect = sniff(lines, options)
         self.layout = find_layout(str(place), lines, self.dialect, options)
-        self._run_characters = max(_RUN_CHARACTERS, 8 * max(map(len, lines)))
+        self._batch_characters = max(_BATCH_CHARACTERS, 8 * max(map(len, lines)))
         self._cells = Cells(options)
 
     def read(self, places: Array, label_places: Sequence[int], scratch: Scratch) -> Rows:
+        """Parse the whole file into scratch space, and return the rows that are stored there."""
         name, fields = str(self._place), self.layout.fields
-        thread_bytes = _BYTES_A_CHARACTER * self._run_characters + _BYTES_A_COLUMN * len(fields)
+        thread_bytes = _BYTES_A_CHARACTER * self._batch_characters + _BYTES_A_COLUMN * len(fields)
         threads = scratch.reserve(name, thread_bytes, _MOST_THREADS)
         folder, rows, blank_rows = scratch.new_folder(), 0, 0
         sums = last = np.zeros(len(places))
@@ -101,7 +113,7 @@ class _TextTable:
             (folder / "values").open("wb") as values,
             pa.ipc.new_stream(str(folder / "labels"), schema) as labels,
         ):
-            for parsed in overlapped(parse, self._runs(text), threads):
+            for parsed in overlapped(parse, self._batches(text), threads):
                 values.write(parsed.values.data)
                 labels.write(parsed.labels)
                 rows, blank_rows = rows + len(parsed.values), blank_rows + parsed.blank_rows
@@ -126,38 +138,38 @@ class _TextTable:
         kept = [_labels(folder / "labels", at, fields[at].name, rows, name) for at in label_places]
         return Rows([source], kept)
 
-    def _runs(self, text: IO[str]) -> Iterator[_LineBatch]:
+    def _batches(self, text: IO[str]) -> Iterator[_LineBatch]:
         line, quote = self.layout.lines_before + 1, self.dialect.quote
         for _ in range(self.layout.lines_before):
             text.readline()
-        while run := text.read(self._run_characters) + text.readline(_LONGEST_LINE):
+        while batch := text.read(self._batch_characters) + text.readline(_LONGEST_LINE):
             # A quoted cell may hold line breaks. A stray quote must not swallow the whole file.
-            more, extra, is_open = [], 0, run.count(quote) % 2
+            more, extra, is_open = [], 0, batch.count(quote) % 2
             while is_open and extra < _LONGEST_QUOTED and (following := text.readline()):
                 more.append(following)
                 extra, is_open = extra + len(following), (is_open + following.count(quote)) % 2
-            run += "".join(more)
-            yield _LineBatch(line, run)
-            line += run.count("\n")
+            batch += "".join(more)
+            yield _LineBatch(line, batch)
+            line += batch.count("\n")
 
-    def _parse(self, run: _LineBatch, places: Array, label_places: Sequence[int]) -> _Parsed:
-        table = self._split(run)
+    def _parse(self, batch: _LineBatch, places: Array, label_places: Sequence[int]) -> _Parsed:
+        table = self._split(batch)
         columns = [column.combine_chunks() for column in table.columns]
-        if self.dialect.quote in run.text and len(table) < run.text.count("\n"):
-            self._check_no_rows_in_cells(columns, run)
+        if self.dialect.quote in batch.text and len(table) < batch.text.count("\n"):
+            self._check_no_rows_in_cells(columns, batch)
         cells = pc.utf8_trim_whitespace(pa.concat_arrays([columns[place] for place in places]))
         shape = len(places), len(table)
 
         blank = arrow.as_numpy(pc.equal(pc.binary_length(cells), 0)).reshape(shape).all(axis=0)
         for column in columns if blank.any() else ():
             blank &= arrow.as_numpy(pc.equal(pc.utf8_trim_whitespace(column), ""))
-        values = self._numbers(cells, run, places).reshape(shape).T[~blank]
+        values = self._numbers(cells, batch, places).reshape(shape).T[~blank]
         values[np.isin(values, self._cells.gap_values)] = np.nan
         labels = pa.table({str(place): columns[place].filter(~blank) for place in label_places})
         return _Parsed(np.ascontiguousarray(values), labels, int(blank.sum()))
 
-    def _check_no_rows_in_cells(self, columns: list[Any], run: _LineBatch) -> None:
-        """A stray quote makes one cell of all that follows, up to the next."""
+    def _check_no_rows_in_cells(self, columns: list[Any], batch: _LineBatch) -> None:
+        """Refuse a stray quote, which makes one cell of all the rows up to the next quote."""
         delimiter, fields = self.dialect.delimiter, self.layout.fields
         numbers = sum(each.holds == NUMBERS for each in fields)
         for column in columns:
@@ -166,13 +178,14 @@ class _TextTable:
                 found = sum(self._cells.is_value(part.strip()) for part in parts[1:-1])
                 if cell.count(delimiter) >= len(fields) - 1 and found >= numbers:
                     start = self.dialect.quote + cell.partition("\n")[0] + "\n"
-                    line = run.first_line + run.text.count("\n", 0, max(run.text.find(start), 0))
+                    line = batch.line_at(batch.text.find(start))
                     raise InputError(
                         f"{self._place}: a quote in line {line} is not closed there, and takes in "
                         "the rows after it. Close it, or remove it."
                     )
 
-    def _split(self, run: _LineBatch) -> Any:
+    def _split(self, batch: _LineBatch) -> Any:
+        """Split a batch into an Arrow table of text, and refuse a row of the wrong length."""
         names, dialect = [str(place) for place in range(len(self.layout.fields))], self.dialect
         ragged = []
 
@@ -182,7 +195,7 @@ class _TextTable:
             ragged.append((row.text, row.actual_columns))
             return "error"
 
-        data = run.text.encode()
+        data = batch.text.encode()
         try:
             return pa_csv.read_csv(
                 pa.BufferReader(data),
@@ -202,14 +215,15 @@ class _TextTable:
             if not ragged:
                 raise
         text, count = ragged[0]
-        line = run.first_line + f"\n{run.text}\n".partition(f"\n{text.rstrip()}")[0].count("\n")
+        line = batch.first_line + f"\n{batch.text}\n".partition(f"\n{text.rstrip()}")[0].count("\n")
         raise InputError(
             f"{self._place}: line {line} has {wording.count(count, 'field')} where the others have "
             f"{len(names):,}: {text[:60]!r}. Correct or remove that line. If it is split at the "
             "wrong places, give --delimiter, or --decimal , for decimal commas."
         )
 
-    def _numbers(self, cells: Any, run: _LineBatch, places: Array) -> Array:
+    def _numbers(self, cells: Any, batch: _LineBatch, places: Array) -> Array:
+        """Parse `cells`, which run column after column, as float64 with NaN for gaps."""
         plain = pc.if_else(pc.is_in(cells, pa.array(self._cells.gaps)), None, cells)
         if self._options.decimal == ",":  # a point may then part thousands, so it must fail
             plain = pc.replace_substring(pc.replace_substring(plain, ".", "_"), ",", ".")
@@ -222,13 +236,14 @@ class _TextTable:
         for row in by_row:
             for place, cell in zip(places, row, strict=True):
                 if not self._cells.is_value(cell):
-                    raise self._not_a_number(cell, int(place), run)
+                    raise self._not_a_number(cell, int(place), batch)
         raise ValueError("a number cannot be parsed")
 
-    def _not_a_number(self, cell: str, place: int, run: _LineBatch) -> InputError:
+    def _not_a_number(self, cell: str, place: int, batch: _LineBatch) -> InputError:
+        """Return the error for a cell, with its line and the likeliest remedy."""
         edge = rf"[\s{re.escape(self.dialect.delimiter + self.dialect.quote)}]"
-        found = re.search(rf"(?<={edge}){re.escape(cell)}(?={edge})", f"\n{run.text}\n")
-        line = run.first_line + run.text.count("\n", 0, max(found.start() - 1, 0) if found else 0)
+        found = re.search(rf"(?<={edge}){re.escape(cell)}(?={edge})", f"\n{batch.text}\n")
+        line = batch.line_at(found.start() - 1) if found else batch.first_line
         name = self.layout.fields[place].name
         if self._options.decimal == "." and re.fullmatch(r"[-+]?\d*,\d+([eE].*)?|.*[;\t].*", cell):
             remedy = "For decimal commas, give --decimal ','. Remove any thousands separators."
@@ -251,6 +266,7 @@ class _TextTable:
 
 
 def _sample(text: IO[str], skipped: int) -> list[str]:
+    """Return the first lines, enough to tell the layout by. Stop at any sign of binary data."""
     lines: list[str] = []
     characters = 0
     while characters < _SAMPLE_CHARACTERS or len(lines) < _SAMPLE_LINES + skipped:
@@ -265,14 +281,21 @@ def _sample(text: IO[str], skipped: int) -> list[str]:
 
 @np.errstate(all="ignore")
 def _is_total(last: Array, sums: Array) -> bool:
-    """`sums` include `last`. A spreadsheet may round its totals, and leave some out."""
+    """Tell whether the last row is the total of the others. `sums` include that row.
+
+    Most columns must agree, and only roughly, since a spreadsheet may round its totals and leave
+    some out.
+    """
     given = np.isfinite(last) & (last != 0)
     agree = np.isclose(2 * last[given], sums[given], rtol=1e-3, atol=0)
     return bool(2 * agree.sum() > len(last))
 
 
 def _labels(path: Path, place: int, name: str, rows: int, table: str) -> Labels:
-    """As numbers if every one of them would be written back just as it is spelt."""
+    """Return a column of the scratch file of labels.
+
+    They are numbers if every one would be written back just as it is spelt, and otherwise text.
+    """
 
     def cells() -> Iterator[Any]:
         with pa.OSFile(str(path)) as file:

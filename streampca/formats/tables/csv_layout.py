@@ -1,7 +1,7 @@
-"""What the first lines of a text table are: titles, a header, and columns of numbers or text.
+"""This module finds a text table's titles and header, and which of its columns hold numbers.
 
-DuckDB has opinions on these too, but it passes over short rows, and takes a row with one stray
-word for a header and a column with one for text. Each of those would lose data in silence.
+DuckDB has opinions on these too, but it passes over short rows, and takes a row with one stray word
+for a header and a column with one for text. Each of those would lose data in silence.
 """
 
 import csv
@@ -27,8 +27,8 @@ BOOLEANS = {
 }
 
 _NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|[iI]nf(inity)?)")
-# Meant as numbers: 1,5 and 1 234.5, $12, 12%, (12), 12 kg; and rows cut at the wrong places.
-_DRESSED = re.compile(
+# These are meant as numbers: 1,5 or 1 234.5, $12, 12%, (12), 12 kg, and wrongly split rows.
+_FORMATTED_NUMBER = re.compile(
     r"[-+−(<>'=]*[$€£¥]?\s?[-−]?\d([\d.,'’\s]*\d)?([eE][-+]?\d+)?(\s?[%$€£)]|\s[^\W\d]{1,3}|-)?"  # noqa: RUF001
     r"|.*[;\t]\s*-?\d+|\d+[;\t].*|[-+.\deE]+(\s+[-+.\deE]+)+"
 )
@@ -47,15 +47,17 @@ class _Row(NamedTuple):
 
 @dataclass(frozen=True)
 class TextLayout:
+    """A layout says what a text table's columns are, and where its data starts."""
+
     fields: Sequence[Field]
     named: bool
-    lines_before: int  # the first row of data
-    detail: str
+    lines_before: int  # those that come before the first row of data
+    detail: str  # on the header, to end `Matrix.layout`
     notes: tuple[str, ...]
 
 
 class Cells:
-    """Telling what a cell holds."""
+    """This tells whether a cell holds a number, a gap or a word, given the options."""
 
     def __init__(self, options: Options) -> None:
         self.gaps = frozenset((*GAPS, *map(str, options.na_values or ())))
@@ -71,12 +73,13 @@ class Cells:
         return cell in self.gaps or self.number(cell) is not None
 
     def is_word(self, cell: str) -> bool:
+        """Tell whether a cell is text, and not a gap or something that is meant as a number."""
         if self.is_value(cell):
             return False
-        return not _DRESSED.fullmatch(cell) or bool(_DATE.fullmatch(cell))
+        return not _FORMATTED_NUMBER.fullmatch(cell) or bool(_DATE.fullmatch(cell))
 
     def are_numbers(self, cells: Sequence[str]) -> bool:
-        """Whether a column is meant as numbers, though some of its cells may not be."""
+        """Tell whether a column is meant as numbers, though some of its cells may not be."""
         distinct = set(cells) - self.gaps
         words = set(filter(self.is_word, distinct))
         in_cells = sum(cell in words for cell in cells), sum(cell in distinct for cell in cells)
@@ -84,12 +87,18 @@ class Cells:
 
 
 class _RowClassifier:
+    """This tells titles, headers and data apart, by what a row has in the number columns.
+
+    It learns which columns those are from `rows`, of which most must be data.
+    """
+
     def __init__(self, rows: Sequence[_Row], width: int, cells: Cells) -> None:
         self.width, self.cells = width, cells
         whole = [row.cells for row in rows if len(row.cells) == width]
         self.numeric = {at for at in range(width) if cells.are_numbers([row[at] for row in whole])}
 
     def number_cells(self, row: _Row) -> list[str]:
+        """Return a row's cells in the number columns, or none if it is too short for a header."""
         short = self.width - len(row.cells)
         padded = [""] * short + row.cells
         return [padded[place] for place in sorted(self.numeric)] if short <= 1 else []
@@ -116,6 +125,7 @@ class _RowClassifier:
         return not (has_numbers or is_row or row.cells[0] in self.cells.gaps)
 
     def is_part_of_table(self, row: _Row, has_header: bool) -> bool:
+        """Tell whether a skipped row looks like data, or like the header that the table lacks."""
         if not (self.numeric and len(row.cells) == self.width > 1):
             return False
         is_data = len(self.numbers(row)) == len(self.numeric)
@@ -123,6 +133,7 @@ class _RowClassifier:
 
 
 def find_layout(name: str, lines: list[str], dialect: Dialect, options: Options) -> TextLayout:
+    """Work out the layout from a file's first lines, whose later half is taken to be data."""
     rows = _rows(lines, dialect, options.skip_rows or 0)
     if not rows:
         raise InputError(f"{name} has no rows. Check that it is the right file.")
@@ -173,6 +184,7 @@ def find_layout(name: str, lines: list[str], dialect: Dialect, options: Options)
 
 
 def _rows(lines: list[str], dialect: Dialect, skipped: int) -> list[_Row]:
+    """Split the lines after the first `skipped` into stripped cells, leaving out blank rows."""
     reader = csv.reader(
         lines[skipped:],
         delimiter=dialect.delimiter,
@@ -191,6 +203,10 @@ def _rows(lines: list[str], dialect: Dialect, skipped: int) -> list[_Row]:
 def _header_position(
     name: str, rows: list[_Row], classifier: _RowClassifier, options: Options
 ) -> int | None:
+    """Return the index of the row that names the columns, or None if no row does.
+
+    A first row that could equally be data or names is refused.
+    """
     if options.header is False:
         return None
     if not classifier.numeric or (options.header and options.skip_rows is not None):
@@ -225,6 +241,11 @@ def _header_position(
 
 
 def _could_be_names(numbers: list[list[float]], unnamed_first: bool) -> bool:
+    """Tell whether the first row's numbers run in order, in a way that sets it apart.
+
+    `numbers` has those of each row. `unnamed_first` says whether the first row lacks its first
+    cell.
+    """
     first, *rest = numbers
 
     def rises(values: list[float]) -> bool:

@@ -1,4 +1,4 @@
-"""A text file's characters, and the dialect that DuckDB finds in them."""
+"""This module decodes a text file, and has DuckDB find its dialect."""
 
 import bz2
 import codecs
@@ -25,6 +25,8 @@ _SNIFFED_CHARACTERS = 2000  # of each line, since DuckDB takes 16 kB for every c
 
 @dataclass(frozen=True)
 class Dialect:
+    """A dialect says how the fields of a line are separated and quoted."""
+
     delimiter: str
     quote: str
     escape: str | None  # where a quote is not simply doubled
@@ -32,7 +34,7 @@ class Dialect:
 
 @contextmanager
 def open_text(place: Place, encoding: str) -> Iterator[IO[str]]:
-    """Decompressed, decoded, and with any line ending as a newline."""
+    """Open a file decompressed and decoded, with any line ending read as a newline."""
     with ExitStack() as exits:
         raw: Any = exits.enter_context(place.open())
         start = raw.read(6)
@@ -61,6 +63,7 @@ def not_text(place: Place, encoding: str) -> InputError:
 
 
 def sniff(lines: list[str], options: Options) -> Dialect:
+    """Find the dialect of these lines, keeping to any delimiter that the options give."""
     try:
         import duckdb
     except ImportError:

@@ -1,4 +1,4 @@
-"""Parquet: a table's number columns, or one column of equally long lists."""
+"""This module reads Parquet: a table's number columns, or one column of equally long lists."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -43,7 +43,10 @@ _SMALL_PAGES_BYTES, _LARGE_PAGES_BYTES = 5 << 20, 400 << 20
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class RowGroupSource(Source):
-    """One row group. It decodes from its start, so it is one band, read a little at a time."""
+    """This source reads one row group.
+
+    A row group decodes only from its start, so it is one band, which is read a little at a time.
+    """
 
     file: Watched
     group: int
@@ -63,6 +66,7 @@ class RowGroupSource(Source):
         return super().buffer_bytes(rows)
 
     def library_bytes(self, rows: int) -> int:
+        """Count the decoded pages, one batch of values, and 16 kB for each column's reader."""
         batch = min(self._batch_rows, self.shape[0]) * self.shape[1]
         return self.page_bytes + _BYTES_A_BATCH_VALUE * batch + 16_000 * len(self.names)
 
@@ -101,6 +105,7 @@ class RowGroupSource(Source):
         return max(_VALUES_A_BATCH // self.shape[1], least)
 
     def _values(self, batch: Any, first_row: int) -> Array:
+        """Return a batch as a matrix, in which a null list is a row of NaN."""
         if not self.is_list:
             values = np.empty((len(batch), self.shape[1]), self.dtype, "F")
             for place, name in enumerate(self.names):
@@ -158,6 +163,8 @@ def _opened(file: Watched) -> Iterator[Any]:
 
 
 class _ParquetTable:
+    """This is a Parquet file as its footer describes it."""
+
     def __init__(self, place: Place) -> None:
         self._file = Watched.of(place)
         self.name, self.rows = str(place), _footer(self._file).num_rows
@@ -172,7 +179,7 @@ class _ParquetTable:
         self.lists = [each.name for each in self.fields if each.holds == _LISTS]
 
     def chosen_list(self, reading: Reading) -> str | None:
-        """The column of lists to read, or None for the number columns."""
+        """Return the column of lists to read, or None to read the number columns."""
         options, lists = reading.options, self.lists
         asked = options.columns if options.columns and len(options.columns) == 1 else ()
         for name in (options.dataset, *asked, reading.preferred):
@@ -193,6 +200,7 @@ class _ParquetTable:
         )
 
     def list_length(self, name: str) -> int:
+        """Return the length of the first list in a column, or 0 if all are null."""
         kind = self.schema.field(name).type
         if pa.types.is_fixed_size_list(kind):
             return int(kind.list_size)
@@ -247,6 +255,11 @@ class _ParquetTable:
         )
 
     def _sources(self, names: tuple[str, ...], width: int, is_list: bool) -> list[Source]:
+        """Return a source for each row group, or one empty source if there are none.
+
+        A column's pages are taken to need twice its uncompressed size plus its compressed size, up
+        to the most that the file's writer lets a page reach.
+        """
         footer, place = _footer(self._file), self._file.place
         types = [self.schema.field(name).type for name in names]
         types = [types[0].value_type] if is_list else types
@@ -295,7 +308,7 @@ class _ParquetTable:
         return sources or [empty]
 
     def _range_labels(self) -> Iterator[Labels]:
-        """pandas stores an index that is a range only in its metadata."""
+        """Yield any index that is a range, which pandas stores only in its metadata."""
         for each in self._ranges:
             numbers = range(each["start"], each["stop"], each["step"])
             if len(numbers) == self.rows and (each["name"] or numbers != range(self.rows)):
@@ -314,6 +327,7 @@ class _ParquetTable:
 
 
 def _holds(kind: Any) -> str:
+    """Say what a column of this Arrow type holds, in the words of `Field.holds`."""
     types = pa.types
     if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
         return _LISTS if _holds(kind.value_type) == NUMBERS else "other values"

@@ -1,4 +1,4 @@
-"""From a table's columns to a `Matrix`, whatever format holds it."""
+"""This module describes a table's columns as a `Matrix`, whatever format holds the table."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,12 +12,14 @@ from streampca.storage.scratch import Scratch
 
 NUMBERS = "numbers"
 
-# read(places, label_places, scratch) gives those columns as rows, and those as their labels.
+# read(places, label_places, scratch) opens the data columns and the label columns at those places.
 ReadTable = Callable[[Array, Sequence[int], Scratch], Rows]
 
 
 @dataclass(frozen=True)
 class Field:
+    """A field is one column of a table."""
+
     name: str
     holds: str = NUMBERS  # or what it holds instead, such as "text", or `ROW_LABELS` for an index
 
@@ -35,6 +37,11 @@ def table_matrix(
     notes: tuple[str, ...] = (),
     index_names: Sequence[str] = (),  # of row labels that `read` gives unasked
 ) -> Matrix:
+    """Describe a table. Columns that options name as row labels are not part of the data.
+
+    `named` says whether the fields' names are the file's own, and `detail` ends the description of
+    the layout.
+    """
     check_table_options(name, reading, has_mask=mask is not None)
     others = {place: each.holds for place, each in enumerate(fields) if each.holds != NUMBERS}
     names = [each.name for each in fields]
@@ -62,6 +69,7 @@ def table_matrix(
 
 
 def check_table_options(name: str, reading: Reading, has_mask: bool = False) -> None:
+    """Refuse the options that make sense only for an array."""
     options = reading.options
     if options.sample_axes not in (None, (0,), ("0",)) and "sample_axes" not in reading.inherited:
         raise InputError(f"{name} is a table, whose rows are the samples. Drop --sample-axes.")
@@ -80,7 +88,7 @@ def check_table_options(name: str, reading: Reading, has_mask: bool = False) -> 
 def labelling(
     names: Sequence[str], table: str, reading: Reading
 ) -> tuple[list[int], dict[str, Named]]:
-    """The places of the columns that options name, and which option marks the rows by which."""
+    """Return the places of the columns that label the rows, and each per-row option's label."""
 
     def find(option: str, name: str) -> str | None:
         if names.count(name) > 1:
@@ -99,5 +107,5 @@ def labelling(
 
 
 def spelt(name: object) -> str:
-    """A pandas column's name, which may have several levels."""
+    """Return a pandas column's name as text, with any levels joined by slashes."""
     return "/".join(map(str, name)) if isinstance(name, tuple) else str(name)
