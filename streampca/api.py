@@ -9,7 +9,6 @@ from streampca.core.reductions.moments import Moments
 from streampca.engine.machine import resident_bytes
 from streampca.engine.observer import Observer
 from streampca.model import Model, public
-from streampca.options.documenting import taking_options_of
 from streampca.options.keywords import (
     FitKeywords,
     InverseKeywords,
@@ -21,38 +20,31 @@ from streampca.options.keywords import (
 )
 from streampca.options.parsing import parse_options
 from streampca.options.readers import PathLike
-from streampca.options.spelling import as_keywords, called_from_python
+from streampca.options.spelling import as_keywords, called_from_python, taking_options_of
 from streampca.options.table import Options, accepted_by
 from streampca.outputs.saved_models import as_model, load_model
 from streampca.reporting import verb as reporting
 from streampca.storage import paths
 from streampca.verbs import annotating, comparing, fitting, merging, projecting
-from streampca.verbs.caller import Caller
 from streampca.verbs.job_summaries import plan_record, plan_text
 from streampca.verbs.outcome import DryRun, Outcome
 from streampca.verbs.summaries import Record
+from streampca.verbs.workspace import Caller
 
+ModelPath = PathLike | None
 Models = Model | PathLike | Sequence[Model | PathLike]
 
 
 @overload
 def fit(
-    data: Any,
-    output: PathLike | None = None,
-    *,
-    dry_run: Literal[True],
-    **options: Unpack[FitKeywords],
+    data: Any, output: ModelPath = None, *, dry_run: Literal[True], **options: Unpack[FitKeywords]
 ) -> Record: ...
 @overload
 def fit(
-    data: Any,
-    output: PathLike | None = None,
-    *,
-    dry_run: bool = False,
-    **options: Unpack[FitKeywords],
+    data: Any, output: ModelPath = None, *, dry_run: bool = False, **options: Unpack[FitKeywords]
 ) -> Model: ...
 @taking_options_of("fit")
-def fit(data: Any, output: PathLike | None = None, **options: Any) -> Model | Record:
+def fit(data: Any, output: ModelPath = None, **options: Any) -> Model | Record:
     """Find the principal components of `data`, in one pass over its rows.
 
     Without `n_components`, every component is kept. `memory` bounds how much the call adds to the
@@ -76,7 +68,7 @@ def fit(data: Any, output: PathLike | None = None, **options: Any) -> Model | Re
 def reduce(
     data: Any,
     output: PathLike,
-    model: PathLike | None = None,
+    model: ModelPath = None,
     *,
     dry_run: Literal[True],
     **options: Unpack[ReduceKeywords],
@@ -85,15 +77,13 @@ def reduce(
 def reduce(
     data: Any,
     output: PathLike,
-    model: PathLike | None = None,
+    model: ModelPath = None,
     *,
     dry_run: bool = False,
     **options: Unpack[ReduceKeywords],
 ) -> Model: ...
 @taking_options_of("reduce")
-def reduce(
-    data: Any, output: PathLike, model: PathLike | None = None, **options: Any
-) -> Model | Record:
+def reduce(data: Any, output: PathLike, model: ModelPath = None, **options: Any) -> Model | Record:
     """Fit `n_components` to `data` and write its scores, in two passes, and return the model.
 
     The suffix of `output` picks the format: `.zarr`, `.h5`, `.nc`, `.npy`, `.parquet` or `.csv`.
@@ -123,7 +113,7 @@ def inverse(
 @overload
 def merge(  # type: ignore[overload-overlap]
     models: Models,
-    output: PathLike | None = None,
+    output: ModelPath = None,
     *,
     dry_run: Literal[True],
     **options: Unpack[MergeKeywords],
@@ -131,13 +121,13 @@ def merge(  # type: ignore[overload-overlap]
 @overload
 def merge(
     models: Models,
-    output: PathLike | None = None,
+    output: ModelPath = None,
     *,
     dry_run: bool = False,
     **options: Unpack[MergeKeywords],
 ) -> Model: ...
 @taking_options_of("merge")
-def merge(models: Models, output: PathLike | None = None, **options: Any) -> Model | Record:
+def merge(models: Models, output: ModelPath = None, **options: Any) -> Model | Record:
     """Return the model of all the rows behind `models`, without reading any of them.
 
     Options that are not given are those of the models, so merging one model solves it again

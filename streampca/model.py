@@ -12,10 +12,9 @@ from streampca.core.model.diagnostics import limit_notes
 from streampca.core.model.monitor import Contributions, Diagnostics
 from streampca.engine.observer import Observer
 from streampca.errors import InputError
-from streampca.options.documenting import taking_options_of
 from streampca.options.keywords import InMemoryKeywords
 from streampca.options.readers import PathLike
-from streampca.options.spelling import called_from_python
+from streampca.options.spelling import called_from_python, taking_options_of
 from streampca.options.table import IN_MEMORY
 from streampca.outputs.saved_models import save_model
 from streampca.projection.projection import Projection, Reconstruction
@@ -131,7 +130,7 @@ class Model(data.Model):
         save_model(self, path, overwrite=overwrite)
 
     def _repr_html_(self) -> str:
-        from streampca.reporting.notebook import model_html
+        from streampca.reporting.templating import model_html
 
         return model_html(self)
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from streampca.cli.options import PanelledCommand, flag_of, with_options
+from streampca.cli.options import PanelledCommand, flag_of, in_a_session
 from streampca.cli.session import Session
 from streampca.version import __version__
 
@@ -32,7 +32,6 @@ ArrayOutput = Annotated[
 ModelOutput = Annotated[
     str, typer.Option("-o", "--output", metavar="MODEL", help="The model to write.")
 ]
-RequiredComponents = Annotated[str, flag_of("n_components")]
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -44,7 +43,7 @@ app = typer.Typer(
 
 def command(function: Callable[..., None]) -> None:
     """Add a function as a command, with the options of the verb that it is named after."""
-    app.command(cls=PanelledCommand)(with_options(function))
+    app.command(cls=PanelledCommand)(in_a_session(function))
 
 
 def _show_version(wanted: bool) -> None:
@@ -69,14 +68,14 @@ def streampca(
 
 @command
 def reduce(
+    session: Session,
     inputs: InputPaths,
-    n_components: RequiredComponents,
+    n_components: Annotated[str, flag_of("n_components")],
     output: ArrayOutput,
     model: Annotated[
         str | None,
         typer.Option("--model", metavar="MODEL", help="Default: NAME.model.h5 beside NAME.zarr."),
     ] = None,
-    **options: Any,
 ) -> None:
     """Fit a model and write the scores.
 
@@ -84,48 +83,45 @@ def reduce(
     Example:
       streampca reduce data.h5 -d X -k 32 -o scores.zarr
     """
-    with Session("reduce", options | {"n_components": n_components}) as session:
-        from streampca.reporting.verb import with_report
-        from streampca.verbs import fitting
+    from streampca.reporting.verb import with_report
+    from streampca.verbs import fitting
 
-        session.report(with_report(partial(fitting.reduce, inputs, output, model), *session.call))
+    session.report(with_report(partial(fitting.reduce, inputs, output, model), *session.call))
 
 
 @command
-def fit(inputs: InputPaths, output: ModelOutput, **options: Any) -> None:
+def fit(session: Session, inputs: InputPaths, output: ModelOutput) -> None:
     """Fit a model. Without -k, it keeps every component.
 
     \b
     Example:
       streampca fit 'day-*.h5' -k 0.95 --standardize -o model.h5
     """
-    with Session("fit", options) as session:
-        from streampca.reporting.verb import with_report
-        from streampca.verbs import fitting
+    from streampca.reporting.verb import with_report
+    from streampca.verbs import fitting
 
-        session.report(with_report(partial(fitting.fit, inputs, output), *session.call))
+    session.report(with_report(partial(fitting.fit, inputs, output), *session.call))
 
 
 @command
-def transform(model: ModelFile, inputs: InputPaths, output: ArrayOutput, **options: Any) -> None:
+def transform(session: Session, model: ModelFile, inputs: InputPaths, output: ArrayOutput) -> None:
     """Write the scores of data under an existing model.
 
     \b
     Example:
       streampca transform model.h5 new.h5 -o new-scores.zarr
     """
-    with Session("transform", options) as session:
-        from streampca.verbs import projecting
+    from streampca.verbs import projecting
 
-        session.report(projecting.transform(model, inputs, output, *session.call))
+    session.report(projecting.transform(model, inputs, output, *session.call))
 
 
 @command
 def inverse(
+    session: Session,
     model: ModelFile,
     inputs: Annotated[list[str], typer.Argument(metavar="SCORES...", help="That model's scores.")],
     output: ArrayOutput,
-    **options: Any,
 ) -> None:
     """Reconstruct rows from their scores.
 
@@ -133,16 +129,15 @@ def inverse(
     Example:
       streampca inverse scores.model.h5 scores.zarr -o restored.h5
     """
-    with Session("inverse", options) as session:
-        from streampca.verbs import projecting
+    from streampca.verbs import projecting
 
-        session.report(projecting.inverse(model, inputs, output, *session.call))
+    session.report(projecting.inverse(model, inputs, output, *session.call))
 
 
 @command
 def inspect(
+    session: Session,
     path: Annotated[str, typer.Argument(metavar="PATH", help="A data file or a model.")],
-    **options: Any,
 ) -> None:
     """Show the arrays in a data file, or what a model holds.
 
@@ -150,19 +145,18 @@ def inspect(
     Example:
       streampca inspect data.h5
     """
-    with Session("inspect", options) as session:
-        from streampca.cli.inspection import inspection
+    from streampca.cli.inspection import inspection
 
-        session.show(*inspection(path))
+    session.show(*inspection(path))
 
 
 @command
 def merge(
+    session: Session,
     inputs: Annotated[
         list[str], typer.Argument(metavar="MODEL...", help="Models of different rows.")
     ],
     output: ModelOutput,
-    **options: Any,
 ) -> None:
     """Pool models into one, without reading their data.
 
@@ -172,14 +166,14 @@ def merge(
     Example:
       streampca merge january.h5 february.h5 -k 32 -o winter.h5
     """
-    with Session("merge", options) as session:
-        from streampca.verbs import merging
+    from streampca.verbs import merging
 
-        session.report(merging.merge(inputs, output, *session.call))
+    session.report(merging.merge(inputs, output, *session.call))
 
 
 @command
 def report(
+    session: Session,
     model: ModelFile,
     output: Annotated[
         str, typer.Option("-o", "--output", metavar="FILE.html", help="The page to write.")
@@ -188,7 +182,6 @@ def report(
         list[str] | None,
         typer.Option("--scores", metavar="SCORES", help="That model's scores: a path or a glob."),
     ] = None,
-    **options: Any,
 ) -> None:
     """Write one self-contained HTML page about a model and its scores.
 
@@ -196,18 +189,17 @@ def report(
     Example:
       streampca report scores.model.h5 --scores scores.zarr -o report.html
     """
-    with Session("report", options) as session:
-        from streampca.reporting import verb as reporting
+    from streampca.reporting import verb as reporting
 
-        name = reporting.report(model, scores or None, output, *session.call)
-        session.show_with_warnings({"report": name}, f"Report  {name}")
+    name = reporting.report(model, scores or None, output, *session.call)
+    session.show_with_warnings({"report": name}, f"Report  {name}")
 
 
 @command
 def compare(
+    session: Session,
     old: Annotated[str, typer.Argument(metavar="OLD", help="The earlier model.")],
     new: Annotated[str, typer.Argument(metavar="NEW", help="The later one.")],
-    **options: Any,
 ) -> None:
     """Show the drift between two models.
 
@@ -215,17 +207,16 @@ def compare(
     Example:
       streampca compare january.h5 february.h5
     """
-    with Session("compare", options) as session:
-        from streampca.verbs import comparing, summaries
+    from streampca.verbs import comparing, summaries
 
-        record = comparing.compare(old, new, session.observer)
-        session.show_with_warnings(record, summaries.aligned(comparing.drift_lines(record)))
+    record = comparing.compare(old, new, session.observer)
+    session.show_with_warnings(record, summaries.aligned(comparing.drift_lines(record)))
 
 
 @command
 def run(
+    session: Session,
     config: Annotated[str, typer.Argument(metavar="JOB.toml", help="The job's config.")],
-    **options: Any,
 ) -> None:
     """Bring a nightly job up to date, reading only what is new.
 
@@ -233,13 +224,12 @@ def run(
     Example:
       streampca run nightly.toml
     """
-    with Session("run", options) as session:
-        from streampca.cli.nightly import night_text
-        from streampca.engine.observer import to_standard_error
-        from streampca.nightly.night import run_nightly
+    from streampca.cli.nightly import night_text
+    from streampca.engine.observer import to_standard_error
+    from streampca.nightly.night import run_nightly
 
-        record = run_nightly(config, *session.call)
-        for alert in record.get("alerts", ()):
-            to_standard_error(f"alert: {alert['message']}")
-        session.show_with_warnings(record, night_text(record))
+    record = run_nightly(config, *session.call)
+    for alert in record.get("alerts", ()):
+        to_standard_error(f"alert: {alert['message']}")
+    session.show_with_warnings(record, night_text(record))
     raise typer.Exit(record.get("exit_status", 0))

@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from inspect import Parameter, signature
+from functools import wraps
+from inspect import Parameter, Signature, signature
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
+from streampca.cli.session import Session
 from streampca.options.parsing import choices_of, is_switch
 from streampca.options.table import ROWS, accepted_by
 
@@ -40,11 +42,14 @@ def flag_of(name: str) -> Any:
     )
 
 
-def with_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Show typer, in place of a command's `**options`, those that its verb accepts."""
-    *own, _ = signature(command).parameters.values()
+def in_a_session(command: Callable[..., None]) -> Callable[..., None]:
+    """Return the function that typer calls for a command whose first argument is a `Session`.
+
+    It takes the command's other arguments, and all the options of the verb of that name.
+    """
+    (_, *own), verb = signature(command).parameters.values(), command.__name__
     annotations: dict[str, Any] = {}
-    for name in accepted_by(command.__name__):
+    for name in accepted_by(verb):
         if ROWS[name].flags and name not in command.__annotations__:
             kind = bool | None if is_switch(name) else str | None
             annotations[name] = Annotated[kind, flag_of(name)]
@@ -53,6 +58,12 @@ def with_options(command: Callable[..., None]) -> Callable[..., None]:
         Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
         for name, annotation in annotations.items()
     ]
-    command.__signature__ = signature(command).replace(parameters=[*own, *added])  # type: ignore[attr-defined]
-    command.__annotations__ = {each.name: each.annotation for each in (*own, *added)}
-    return command
+
+    @wraps(command)
+    def run(**given: Any) -> None:
+        with Session(verb, given) as session:
+            command(session, *(given[each.name] for each in own))
+
+    run.__signature__ = Signature([*own, *added])  # type: ignore[attr-defined]
+    run.__annotations__ = {each.name: each.annotation for each in (*own, *added)}
+    return run

@@ -15,8 +15,8 @@ from streampca.options.parsing import parse_options
 from streampca.options.table import Options, accepted_by
 
 if TYPE_CHECKING:
-    from streampca.verbs.caller import Caller
     from streampca.verbs.outcome import DryRun, Outcome
+    from streampca.verbs.workspace import Caller
 
 
 class _Terminated(KeyboardInterrupt):
@@ -27,10 +27,7 @@ class Session:
     """A session surrounds one command, and turns our errors into a message and an exit status."""
 
     def __init__(self, verb: str, parameters: Mapping[str, Any]) -> None:
-        self._verb, self._given = (
-            verb,
-            {key: value for key, value in parameters.items() if key != "json"},
-        )
+        self._verb, self._given = verb, {name: parameters.get(name) for name in accepted_by(verb)}
         self._json = parameters["json"]
 
     def __enter__(self) -> Self:
@@ -57,7 +54,7 @@ class Session:
     @property
     def call(self) -> tuple[Options, "Caller"]:
         """These are the last two arguments of every verb. The budget is the whole process's."""
-        from streampca.verbs.caller import Caller
+        from streampca.verbs.workspace import Caller
 
         options = parse_options(self._given, accepted_by(self._verb))
         return options, Caller(self.observer, baseline_bytes=0)

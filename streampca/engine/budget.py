@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from streampca import wording
 from streampca.engine import machine
-from streampca.engine.schedule import Memory
+from streampca.engine.stages import Memory
 from streampca.errors import InputError
 from streampca.options.table import Options
 from streampca.storage.targets.target import Target

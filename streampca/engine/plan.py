@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 
 from streampca.engine.budget import Budget
 from streampca.engine.executors.executor import Executor
-from streampca.engine.passes.stage import Pass, Stage
-from streampca.engine.schedule import Demand, Memory, Schedule
+from streampca.engine.stages import Demand, Memory, Pass, Schedule, Stage
 
 _LEFT_BEHIND = "kept by earlier threads"
 

@@ -22,10 +22,9 @@ from streampca.engine.observer import Observer, Progress
 from streampca.engine.passes.collecting import Counts, OutputCollector
 from streampca.engine.passes.mapping import Delivery, MapPass
 from streampca.engine.passes.merge_tree import MergeTree
-from streampca.engine.passes.stage import Pass, Stage
 from streampca.engine.passes.summing import Collector, Subtree, SumPass
 from streampca.engine.plan import Plan, make_plan
-from streampca.engine.schedule import Demand, Memory, Schedule
+from streampca.engine.stages import Demand, Memory, Pass, Schedule, Stage
 from streampca.errors import BadValueError, InputError, StreamPCAError, blaming
 from streampca.inputs.prepared import PreparedRows
 from streampca.stored import pack, unpack

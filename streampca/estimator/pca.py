@@ -25,7 +25,7 @@ from streampca.formats.matrix import Reading
 from streampca.inputs.describing import describe
 from streampca.inputs.matching import Wanted
 from streampca.inputs.opening import find_inputs
-from streampca.inputs.preparing import rows_to_fit
+from streampca.inputs.prepared import rows_to_fit
 from streampca.model import Model
 from streampca.options.parsing import parse_options
 from streampca.options.spelling import called_from_python

@@ -11,31 +11,27 @@ from streampca.core.arrays import Array, as_matrix, zeros
 from streampca.core.blocks import TileSize
 from streampca.core.kernels.gram import tiles
 from streampca.core.labels.columns import Columns
-from streampca.core.prepare.steps import NO_STEPS, Steps
+from streampca.core.prepare.steps import Steps
 from streampca.errors import BadValueError, InputError
 from streampca.formats.matrix import Matrix, Reading, Rows
 from streampca.formats.objects import column_names
 from streampca.options.table import PER_ROW
 from streampca.sources.flat import FlatSource
 from streampca.sources.memory import array_source
-from streampca.sources.source import Source
-from streampca.sources.stack import Piece, Segment
+from streampca.sources.stack import Piece, Pieces, Segment
 from streampca.sources.views.selected import selected
-from streampca.storage.places import LocalPlace, Watched
+from streampca.storage.places import LocalPlace
 from streampca.storage.scratch import Scratch
 
 _SEGMENT_VALUES = 1 << 20  # each segment in flight holds its own copy of the rows
 
 
-class Stream:
+class Stream(Pieces):
     """A stream stands in for a `Stack` in a fit of one pass. It has no files behind it."""
 
     name = "The stream of blocks"
     rows = None
-    sources: tuple[Source, ...] = ()
     is_sparse = holds_small_integers = False
-    masked = 0
-    steps = NO_STEPS
 
     def __init__(self, blocks: Iterable[Any]) -> None:
         blocks = iter(blocks)
@@ -80,9 +76,6 @@ class Stream:
         values = rows * self.columns
         return self.steps.working_bytes(values, values) if self.steps else 0
 
-    def row_info_digest(self) -> None:
-        return None
-
     def segment_rows(self, tile_rows: int) -> int:
         return tile_rows * max(_SEGMENT_VALUES // (tile_rows * self.columns), 1)
 
@@ -124,24 +117,6 @@ class Stream:
 
     def locate(self, error: BadValueError) -> BadValueError:
         return error.moved(0, self.name)
-
-    def notes(self) -> list[str]:
-        return []
-
-    def origins(self) -> tuple[()]:
-        return ()
-
-    def identity(self) -> None:
-        return None
-
-    def addresses(self) -> set[str]:
-        return set()
-
-    def landmarks(self) -> list[Watched]:
-        return []
-
-    def check_unchanged(self) -> None:
-        pass
 
     def _checked_blocks(self) -> Iterator[Array]:
         for index, given in enumerate(self._blocks):

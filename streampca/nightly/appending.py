@@ -13,7 +13,7 @@ from streampca.engine.observer import Observer
 from streampca.engine.passes.tiling import tiles_here
 from streampca.errors import InputError
 from streampca.inputs.describing import Inputs
-from streampca.inputs.preparing import rows_as_stored
+from streampca.inputs.prepared import rows_as_stored
 from streampca.nightly.config import Config
 from streampca.nightly.listing import Member, member_of
 from streampca.nightly.manifest import Entry, Manifest

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from streampca import wording
-from streampca.core.prepare.surveyed import needs_survey
+from streampca.core.prepare.steps import needs_survey
 from streampca.errors import InputError
 from streampca.options.parsing import parse_options
 from streampca.options.readers import PathLike

@@ -10,14 +10,14 @@ from streampca import wording
 from streampca.core.labels.columns import Columns
 from streampca.core.model.data import Model
 from streampca.core.prepare.column_steps import FillAbsent
-from streampca.core.prepare.surveyed import needs_survey
+from streampca.core.prepare.steps import needs_survey
 from streampca.core.reductions.gaps import Tally
 from streampca.core.reductions.reduction import Result
 from streampca.engine.checkpoint import Checkpoint
 from streampca.engine.passes.summing import SumPass
 from streampca.engine.runner import Runner
 from streampca.errors import InputError, blaming
-from streampca.inputs.preparing import rows_to_fit
+from streampca.inputs.prepared import rows_to_fit
 from streampca.nightly.agenda import Agenda
 from streampca.nightly.cache import Clash, Lost, SumCache
 from streampca.nightly.folder import Folder
@@ -28,9 +28,8 @@ from streampca.routes.fit import Fit, check_fittable
 from streampca.routes.provenance import Provenance
 from streampca.sources.stack import Stack
 from streampca.stored import MOMENTS_PASS, fingerprint, nested_digest
-from streampca.verbs.caller import Caller
 from streampca.verbs.outputs import Outputs
-from streampca.verbs.workspace import Workspace
+from streampca.verbs.workspace import Caller, Workspace
 from streampca.version import __version__
 
 

@@ -18,8 +18,7 @@ from streampca.nightly import manifest as manifests
 from streampca.nightly.manifest import Manifest, ModelFile, ScoresFile
 from streampca.outputs.history import CURRENT_MODEL, HISTORY, append_run, read_history
 from streampca.outputs.saved_models import as_model
-from streampca.storage.disk import move_into_place, remove, replacing, writing
-from streampca.storage.locks import locked
+from streampca.storage.disk import locked, move_into_place, remove, replacing, writing
 
 
 class Folder:

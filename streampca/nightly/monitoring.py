@@ -14,10 +14,9 @@ from streampca.nightly.folder import Folder
 from streampca.nightly.listing import Member
 from streampca.nightly.opening import inputs_to_score, with_facts
 from streampca.projection.projection import Projection
-from streampca.verbs.caller import Caller
 from streampca.verbs.outputs import Outputs
 from streampca.verbs.summaries import Record
-from streampca.verbs.workspace import Workspace
+from streampca.verbs.workspace import Caller, Workspace
 
 
 def monitored(

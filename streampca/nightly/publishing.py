@@ -14,10 +14,10 @@ from streampca.projection.destination import STEM, Destination
 from streampca.projection.projection import Projection
 from streampca.storage.disk import replacing
 from streampca.stored import fingerprint
-from streampca.verbs.caller import Caller
 from streampca.verbs.outputs import Outputs
 from streampca.verbs.projecting import project_inputs
 from streampca.verbs.summaries import Record
+from streampca.verbs.workspace import Caller
 
 
 @dataclass(frozen=True)

@@ -5,15 +5,17 @@ something else, so a worker need not know who called. Warnings stay as they are 
 models store them and programs filter them by their text.
 """
 
+import inspect
 import re
+import textwrap
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import wraps
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 
 from streampca.errors import StreamPCAError
 from streampca.options.parsing import choices_of, flag, is_switch
-from streampca.options.table import ROWS
+from streampca.options.table import ROWS, accepted_by
 
 _Arguments = ParamSpec("_Arguments")
 _Returned = TypeVar("_Returned")
@@ -27,6 +29,7 @@ _MENTION = re.compile(
     rf"(?<![^\s(])({'|'.join(_NAMES)})(?![\w/-]|\.\w)"
     rf"(?: (\d+\b(?!,\d)|'[^']*'|{_CHOICE}(?:(?:, | or ){_CHOICE})*))?"
 )
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def as_keywords(text: str) -> str:
@@ -78,3 +81,20 @@ def _respelt(text: str, names: Collection[str], equals: str, truths: tuple[str, 
         return name + equals + value if value else name
 
     return _MENTION.sub(respell, text)
+
+
+def taking_options_of(verb: str) -> Callable[[_Function], _Function]:
+    """Return the decorator for a public function that takes a verb's options as keywords.
+
+    It adds them to the function's docstring, and has its errors spell them as keywords.
+    """
+
+    def explain(function: _Function) -> _Function:
+        lines = [inspect.cleandoc(function.__doc__ or ""), "", "Other Parameters", "-" * 16]
+        for name in accepted_by(verb):
+            text = textwrap.fill(as_keywords(ROWS[name].help), 76)
+            lines += [name, textwrap.indent(text, "    ")]
+        function.__doc__ = "\n".join(lines)
+        return cast(_Function, called_from_python(function))
+
+    return explain

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -12,7 +13,18 @@ from streampca.core.arrays import Array
 from streampca.core.labels.columns import Columns
 from streampca.core.labels.labels import Labels
 from streampca.core.model.affine import VALUES, record_type
+from streampca.errors import InputError
 from streampca.storage.targets.target import Target
+
+_WRITERS = {
+    ".zarr": "zarr:ZarrWriter",
+    ".h5": "hdf5:Hdf5Writer",
+    ".hdf5": "hdf5:Hdf5Writer",
+    ".nc": "hdf5:Hdf5Writer",
+    ".npy": "npy:NpyWriter",
+    ".parquet": "tables:ParquetWriter",
+    ".csv": "tables:CsvWriter",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,3 +144,13 @@ class FlatWriter(Writer):
 
     def _offset(self, name: str, row: int) -> int:
         return self.offsets[name] + row * self.layout.record[name].itemsize
+
+
+def writer_for(target: Target) -> type[Writer]:
+    if target.suffix not in _WRITERS:
+        raise InputError(
+            f"The suffix of {target} names no format that can be written. End it in "
+            f"{', '.join(_WRITERS)}."
+        )
+    writer: type[Writer] = resolve_name(f"streampca.outputs.{_WRITERS[target.suffix]}")
+    return writer

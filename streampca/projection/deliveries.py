@@ -8,8 +8,7 @@ from streampca.engine.runner import Runner
 from streampca.errors import RunError
 from streampca.options.table import Options
 from streampca.outputs.filling import Written, is_intact
-from streampca.outputs.formats import writer_for
-from streampca.outputs.writer import Headings, Layout, Writer
+from streampca.outputs.writer import Headings, Layout, Writer, writer_for
 from streampca.projection.destination import Output
 from streampca.projection.finished import is_finished
 from streampca.storage.disk import remove, writing

@@ -10,7 +10,7 @@ from streampca.inputs.opening import Input
 from streampca.inputs.prepared import PreparedRows
 from streampca.options.readers import PathLike
 from streampca.options.table import Options
-from streampca.outputs.formats import writer_for
+from streampca.outputs.writer import writer_for
 from streampca.sources.stack import Stack
 from streampca.storage import paths
 from streampca.storage.places import Place

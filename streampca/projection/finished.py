@@ -40,7 +40,11 @@ def is_finished(output: Output, layout: Layout, affine: AffineMap) -> bool:
         if found.notes or found.dtype != dtype:
             return False
         if suffix == ".npy":
-            head = found.head(min(rows, _ROWS_SPOT_CHECKED)) if rows else np.empty((0, columns))
+            head = (
+                found.read_once(0, min(rows, _ROWS_SPOT_CHECKED))
+                if rows
+                else np.empty((0, columns))
+            )
             return _passes_spot_check(head, place, output, layout, affine)
         return all(
             found.stamp.get(key) == layout.attributes[key] for key in ("model_id", "input_id")

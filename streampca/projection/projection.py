@@ -26,11 +26,9 @@ from streampca.formats.matrix import Reading
 from streampca.inputs.describing import Inputs
 from streampca.inputs.expectations import reading_of_rows, reading_of_scores
 from streampca.inputs.matching import Wanted
-from streampca.inputs.prepared import PreparedRows
-from streampca.inputs.preparing import rows_to_score, scores_to_restore
+from streampca.inputs.prepared import PreparedRows, rows_to_score, scores_to_restore
 from streampca.options.table import DIGESTED, Options, accepted_by
-from streampca.outputs.formats import writer_for
-from streampca.outputs.writer import Headings, Layout
+from streampca.outputs.writer import Headings, Layout, writer_for
 from streampca.projection.deliveries import delivery_of
 from streampca.projection.destination import Destination, Output
 from streampca.sources.stack import Stack

@@ -5,6 +5,9 @@ from typing import Any
 import jinja2
 
 from streampca import wording
+from streampca.core.model.data import Model
+from streampca.reporting.components import component_rows
+from streampca.verbs import summaries
 
 _ENVIRONMENT = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__),
@@ -13,8 +16,21 @@ _ENVIRONMENT = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
+_MOST_NOTEBOOK_COMPONENTS = 10
+
+
 _ENVIRONMENT.filters |= {"format_as": format, "shortened": wording.shortened}
 
 
 def filled(template: str, **values: Any) -> str:
     return _ENVIRONMENT.get_template(template).render(values)
+
+
+def model_html(model: Model) -> str:
+    """Render a model as Jupyter shows it, which needs no extra."""
+    return filled(
+        "notebook.html",
+        model=model,
+        components=component_rows(model, _MOST_NOTEBOOK_COMPONENTS),
+        steps=summaries.step_texts(model),
+    )

@@ -11,9 +11,9 @@ from streampca.core.arrays import Array
 from streampca.core.blocks import Tile
 from streampca.core.kernels.gram import PanelMap
 from streampca.core.reductions.reduction import Footprint, Reduction
-from streampca.engine.passes.stage import Stage
 from streampca.engine.passes.summing import SumPass
 from streampca.engine.runner import Runner
+from streampca.engine.stages import Stage
 from streampca.routes.route import passing_tiles
 from streampca.sources.column_copies import COPY, DENSE, copy_source, is_intact, write_copy
 from streampca.sources.stack import Stack

@@ -10,11 +10,10 @@ from streampca.core.reductions.moments import Moments, MomentsReduction, moments
 from streampca.core.reductions.survey import Survey, SurveyReduction
 from streampca.core.solve.covariance import solve, solve_bytes
 from streampca.core.solve.scaling import most_components
-from streampca.engine.passes.stage import Stage
 from streampca.engine.passes.summing import SumPass
 from streampca.engine.passes.tiling import blas_thread_bytes
 from streampca.engine.runner import Runner
-from streampca.engine.schedule import BLAS_BUFFERS, Memory
+from streampca.engine.stages import BLAS_BUFFERS, Memory, Stage
 from streampca.inputs.prepared import PreparedRows
 from streampca.routes.route import VECTOR_BYTES, Route, passing_tiles
 from streampca.stored import MEANS_PASS, MOMENTS_PASS

@@ -5,11 +5,11 @@ from dataclasses import replace
 from functools import partial
 
 from streampca.core.model.data import Model
-from streampca.core.prepare.surveyed import survey_reasons
+from streampca.core.prepare.steps import survey_reasons
 from streampca.core.solve.scaling import check_solvable
-from streampca.engine.passes.stage import Stage
 from streampca.engine.plan import Plan
 from streampca.engine.runner import Runner
+from streampca.engine.stages import Stage
 from streampca.errors import InputError
 from streampca.inputs.describing import Inputs
 from streampca.inputs.prepared import PreparedRows

@@ -15,11 +15,10 @@ from streampca.core.solve.iterative import Product, ProductReduction
 from streampca.core.solve.scaling import Scaling, make_model
 from streampca.core.solve.search import Search, block_size, has_converged, search_bytes
 from streampca.engine.checkpoint import Checkpoint
-from streampca.engine.passes.stage import Stage
 from streampca.engine.passes.summing import SumPass
 from streampca.engine.passes.tiling import blas_thread_bytes
 from streampca.engine.runner import Runner
-from streampca.engine.schedule import BLAS_BUFFERS, Memory
+from streampca.engine.stages import BLAS_BUFFERS, Memory, Stage
 from streampca.inputs.prepared import PreparedRows
 from streampca.routes.route import VECTOR_BYTES, Route, passing_tiles
 

@@ -15,8 +15,13 @@ from streampca.core.prepare import top_variable
 from streampca.core.prepare.column_steps import FillAbsent
 from streampca.core.prepare.row_steps import Log1p
 from streampca.core.prepare.step import ColumnStatistics, ColumnStep, OwnPass, RowStep
-from streampca.core.prepare.steps import Steps, wanted_kinds
-from streampca.core.prepare.surveyed import own_passes, ranks_by_dispersion, survey_reasons
+from streampca.core.prepare.steps import (
+    Steps,
+    own_passes,
+    ranks_by_dispersion,
+    survey_reasons,
+    wanted_kinds,
+)
 from streampca.core.prepare.top_variable import CountsSurveyReduction, Surveys
 from streampca.core.reductions.gaps import Means
 from streampca.core.reductions.reduction import Reduction

@@ -7,8 +7,8 @@ from typing import ClassVar
 from streampca.core.blocks import TileSize
 from streampca.core.kernels.gram import SPARSE_TILE_ROWS, passing_tile_rows
 from streampca.core.model.data import Model
-from streampca.engine.passes.stage import Stage
 from streampca.engine.runner import Runner
+from streampca.engine.stages import Stage
 from streampca.inputs.prepared import PreparedRows
 from streampca.inputs.stream import Stream
 from streampca.sources.stack import Stack

@@ -19,11 +19,10 @@ from streampca.core.solve.scaling import Scaling, check_enough_left, make_model,
 from streampca.core.solve.search import orthonormalise
 from streampca.core.solve.wide import Loadings, Preparation, RowSolution, solve_rows
 from streampca.engine.executors.executor import Handle
-from streampca.engine.passes.stage import Stage
 from streampca.engine.passes.summing import SumPass, segment_rows
 from streampca.engine.passes.tiling import blas_thread_bytes
 from streampca.engine.runner import Runner
-from streampca.engine.schedule import BLAS_BUFFERS, Memory
+from streampca.engine.stages import BLAS_BUFFERS, Memory, Stage
 from streampca.errors import BadValueError
 from streampca.inputs.prepared import PreparedRows
 from streampca.options.table import SOLVING

@@ -87,10 +87,6 @@ class Source(ABC):
         """Return the bytes allocated outside the buffer during a read of up to `rows` rows."""
         return 0
 
-    def head(self, rows: int) -> Block:
-        """Read the first few rows, which must lie within one band."""
-        return self.read_once(0, rows)
-
     def read_once(self, start: int, stop: int) -> Block:
         """Open the source just to read these rows. The block must not be written to."""
         with self.open() as read:

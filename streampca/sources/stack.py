@@ -58,7 +58,103 @@ class Segment:
 Swap = Callable[[Piece], Source]
 
 
-class Stack:
+class Pieces:
+    """Pieces of sources know where their rows come from. A stream has none, and a `Stack` some."""
+
+    pieces: tuple[Piece, ...] = ()
+    sources: tuple[Source, ...] = ()
+    steps = NO_STEPS
+
+    def row_info(self) -> Iterator[Array]:
+        """Yield the rows' weights and groups, if they have any, as blocks of `ROW_INFO`."""
+        for piece in self.pieces:
+            if isinstance(piece.source, WithRowInfo) and piece.source.row_info:
+                for start in range(piece.start, piece.stop, _ROW_INFO_AT_ONCE):
+                    stop = min(start + _ROW_INFO_AT_ONCE, piece.stop)
+                    yield piece.source.row_info.read(start, stop)
+
+    @cached_property
+    def masked(self) -> int:
+        """This is the number of rows that a mask, or a weight of zero, leaves out."""
+        return sum(int(np.count_nonzero(~(row_info["weight"] > 0))) for row_info in self.row_info())
+
+    def row_info_digest(self) -> str | None:
+        """Return a digest of the rows' weights and groups, or None if they change nothing."""
+        digest, matters = hashlib.sha256(), bool(self.steps.get(CenterBy))
+        for row_info in self.row_info():
+            digest.update(row_info.tobytes())
+            matters |= bool((row_info["weight"] != 1).any() or row_info["group"].any())
+        return digest.hexdigest()[:16] if matters else None
+
+    def notes(self) -> list[str]:
+        """Return the sources' warnings, and one for each input that is given more than once."""
+        notes = [str(note) for source in self.sources for note in source.notes]
+        seen: set[object] = set()
+        for source in self.sources:
+            if source.address and source.shape[0]:
+                key = source.address, source.dataset, source.row_offset
+                if key in seen:
+                    notes.append(f"{source.name} is given more than once, so its rows count again.")
+                seen.add(key)
+        return list(dict.fromkeys(notes))
+
+    def origins(self) -> tuple[Origin, ...]:
+        """Return an origin for each run of an array's rows, however many sources read it."""
+        origins: list[Origin] = []
+        for piece in self.pieces:
+            source = piece.source
+            if source.address:
+                origin = Origin(
+                    path=source.address,
+                    dataset=source.dataset,
+                    start=source.row_offset + piece.start,
+                    stop=source.row_offset + piece.stop,
+                    fingerprint=fingerprint(seen.fingerprint for seen in source.watched),
+                )
+                last = origins[-1] if origins else None
+                if last and replace(last, start=last.stop, stop=origin.stop) == origin:
+                    origin = replace(origins.pop(), stop=origin.stop)
+                origins.append(origin)
+        return tuple(origins)
+
+    def identity(self) -> str | None:
+        """Return a digest that lasts as long as the rows do, or None if any are in memory."""
+        has_files = self.sources and all(source.address for source in self.sources)
+        return origins_fingerprint(self.origins()) if has_files else None
+
+    def addresses(self) -> set[str]:
+        """Return the address of every file and store that the values come from."""
+        stores = {source.address for source in self.sources if source.address}
+        return stores | {watched.place.address for watched in self.watched()}
+
+    def watched(self) -> list[Watched]:
+        return list(dict.fromkeys(seen for source in self.sources for seen in source.watched))
+
+    def landmarks(self) -> list[Watched]:
+        """Choose a few files, spread over the inputs, by which to check that a worker sees them."""
+        everything = self.watched()
+        chosen = everything[:: max(len(everything) // _LANDMARKS, 1)] + everything[-1:]
+        return [watched.landmark() for watched in dict.fromkeys(chosen)]
+
+    def check_unchanged(self) -> None:
+        """Raise an error if any input has changed or gone missing since it was opened."""
+        everything = self.watched()
+        in_flight = max((watched.place.most_requests for watched in everything), default=1)
+        changes = overlapped(Watched.has_changed, everything, in_flight)
+        for watched in compress(everything, changes):
+            with blaming(next(each.address for each in self.sources if watched in each.watched)):
+                if watched.is_gone():  # it may come back unchanged, as a mount does
+                    raise InputError(
+                        f"{watched.place} went missing while it was being read. Put it back, and "
+                        "run the same command again."
+                    )
+                raise InputChangedError(
+                    f"{watched.place} changed while it was being read, so the result is "
+                    "discarded. Run again once nothing is writing to it."
+                )
+
+
+class Stack(Pieces):
     """A stack is pieces of equal width, one below another, that are read as a single matrix.
 
     It holds the `steps` that prepare its rows, and describes its tiles as they come out of those.
@@ -123,27 +219,6 @@ class Stack:
                 most = max(most, self.steps.working_bytes(read, made, dense_read))
         return most
 
-    def row_info(self) -> Iterator[Array]:
-        """Yield the rows' weights and groups, if they have any, as blocks of `ROW_INFO`."""
-        for piece in self.pieces:
-            if isinstance(piece.source, WithRowInfo) and piece.source.row_info:
-                for start in range(piece.start, piece.stop, _ROW_INFO_AT_ONCE):
-                    stop = min(start + _ROW_INFO_AT_ONCE, piece.stop)
-                    yield piece.source.row_info.read(start, stop)
-
-    @cached_property
-    def masked(self) -> int:
-        """This is the number of rows that a mask, or a weight of zero, leaves out."""
-        return sum(int(np.count_nonzero(~(row_info["weight"] > 0))) for row_info in self.row_info())
-
-    def row_info_digest(self) -> str | None:
-        """Return a digest of the rows' weights and groups, or None if they change nothing."""
-        digest, matters = hashlib.sha256(), bool(self.steps.get(CenterBy))
-        for row_info in self.row_info():
-            digest.update(row_info.tobytes())
-            matters |= bool((row_info["weight"] != 1).any() or row_info["group"].any())
-        return digest.hexdigest()[:16] if matters else None
-
     def band_start(self, row: int, tile_rows: int) -> int:
         """Return the first row of the band that holds `row`, but not one before its piece."""
         piece, in_source = self._find(row)
@@ -173,73 +248,6 @@ class Stack:
         """Restate a position among all the rows as one in the source that holds it."""
         piece, in_source = self._find(error.row)
         return error.moved(piece.source.row_offset + in_source - error.row, piece.source.name)
-
-    def notes(self) -> list[str]:
-        """Return the sources' warnings, and one for each input that is given more than once."""
-        notes = [str(note) for source in self.sources for note in source.notes]
-        seen: set[object] = set()
-        for source in self.sources:
-            if source.address and source.shape[0]:
-                key = source.address, source.dataset, source.row_offset
-                if key in seen:
-                    notes.append(f"{source.name} is given more than once, so its rows count again.")
-                seen.add(key)
-        return list(dict.fromkeys(notes))
-
-    def origins(self) -> tuple[Origin, ...]:
-        """Return an origin for each run of an array's rows, however many sources read it."""
-        origins: list[Origin] = []
-        for piece in self.pieces:
-            source = piece.source
-            if source.address:
-                origin = Origin(
-                    path=source.address,
-                    dataset=source.dataset,
-                    start=source.row_offset + piece.start,
-                    stop=source.row_offset + piece.stop,
-                    fingerprint=fingerprint(seen.fingerprint for seen in source.watched),
-                )
-                last = origins[-1] if origins else None
-                if last and replace(last, start=last.stop, stop=origin.stop) == origin:
-                    origin = replace(origins.pop(), stop=origin.stop)
-                origins.append(origin)
-        return tuple(origins)
-
-    def identity(self) -> str | None:
-        """Return a digest that lasts as long as the rows do, or None if any are in memory."""
-        has_files = all(source.address for source in self.sources)
-        return origins_fingerprint(self.origins()) if has_files else None
-
-    def addresses(self) -> set[str]:
-        """Return the address of every file and store that the values come from."""
-        stores = {source.address for source in self.sources if source.address}
-        return stores | {watched.place.address for watched in self.watched()}
-
-    def watched(self) -> list[Watched]:
-        return list(dict.fromkeys(seen for source in self.sources for seen in source.watched))
-
-    def landmarks(self) -> list[Watched]:
-        """Choose a few files, spread over the inputs, by which to check that a worker sees them."""
-        everything = self.watched()
-        chosen = everything[:: max(len(everything) // _LANDMARKS, 1)] + everything[-1:]
-        return [watched.landmark() for watched in dict.fromkeys(chosen)]
-
-    def check_unchanged(self) -> None:
-        """Raise an error if any input has changed or gone missing since it was opened."""
-        everything = self.watched()
-        in_flight = max((watched.place.most_requests for watched in everything), default=1)
-        changes = overlapped(Watched.has_changed, everything, in_flight)
-        for watched in compress(everything, changes):
-            with blaming(next(each.address for each in self.sources if watched in each.watched)):
-                if watched.is_gone():  # it may come back unchanged, as a mount does
-                    raise InputError(
-                        f"{watched.place} went missing while it was being read. Put it back, and "
-                        "run the same command again."
-                    )
-                raise InputChangedError(
-                    f"{watched.place} changed while it was being read, so the result is "
-                    "discarded. Run again once nothing is writing to it."
-                )
 
     def _values_made(self, source: Source, rows: int) -> int:
         """Return the most values that a tile of a source stores after the steps."""

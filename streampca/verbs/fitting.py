@@ -4,14 +4,12 @@ from dataclasses import replace
 from typing import Any
 
 from streampca.engine.budget import reporting_bytes
-from streampca.engine.passes.stage import Stage
-from streampca.engine.schedule import Memory
+from streampca.engine.stages import Memory, Stage
 from streampca.errors import InputError
 from streampca.formats.matrix import Reading
 from streampca.inputs.describing import describe
 from streampca.inputs.opening import Input, find_inputs
-from streampca.inputs.prepared import PreparedRows
-from streampca.inputs.preparing import rows_to_fit
+from streampca.inputs.prepared import PreparedRows, rows_to_fit
 from streampca.options.readers import PathLike
 from streampca.options.table import Options
 from streampca.outputs.saved_models import holds_model
@@ -19,14 +17,13 @@ from streampca.projection.destination import STEM, Destination
 from streampca.projection.projection import Projection
 from streampca.routes.choosing import Eigenproblem
 from streampca.routes.fit import Fit, check_fittable
-from streampca.routes.notes import model_notes
+from streampca.routes.provenance import model_notes
 from streampca.storage.places import Place
 from streampca.storage.targets.target import Target
-from streampca.verbs.caller import Caller
 from streampca.verbs.identity import job_identity
 from streampca.verbs.outcome import DryRun, Outcome
 from streampca.verbs.outputs import Outputs, model_target_named
-from streampca.verbs.workspace import Workspace
+from streampca.verbs.workspace import Caller, Workspace
 
 
 def fit(data: Any, output: PathLike | None, options: Options, caller: Caller) -> Outcome | DryRun:

@@ -26,8 +26,7 @@ from streampca.formats.objects import is_instance
 from streampca.inputs.describing import describe
 from streampca.inputs.expectations import reading_of_scores
 from streampca.inputs.opening import Input, find_inputs
-from streampca.inputs.prepared import PreparedRows
-from streampca.inputs.preparing import check_has_rows, scores_to_restore
+from streampca.inputs.prepared import PreparedRows, check_has_rows, scores_to_restore
 from streampca.options.parsing import parse_options
 from streampca.options.table import IN_MEMORY, PER_ROW, Options, accepted_by
 from streampca.projection.projection import Projection

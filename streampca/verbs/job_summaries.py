@@ -4,9 +4,9 @@ import math
 
 from streampca import wording
 from streampca.engine import machine
-from streampca.engine.schedule import Memory
+from streampca.engine.stages import Memory
 from streampca.projection.projection import Delivered
-from streampca.routes.notes import values_imputed
+from streampca.routes.provenance import values_imputed
 from streampca.verbs.outcome import DryRun, Outcome
 from streampca.verbs.summaries import ROUTE_TEXTS, Record, aligned, model_record
 
@@ -59,10 +59,8 @@ def plan_text(dry_run: DryRun) -> str:
         how = f"{workers}, blocks of up to {schedule.block_rows:,}, {decoding}"
         lines += _stage_lines(each.label, [each.purpose, how], each.memory)
     if plan.route:
-        components = bound + wording.count(plan.n_components, "component")
-        lines += _stage_lines(
-            "Solve", [f"{components}, {ROUTE_TEXTS[plan.route]}"], plan.solve_memory
-        )
+        how = f"{bound}{wording.count(plan.n_components, 'component')}, {ROUTE_TEXTS[plan.route]}"
+        lines += _stage_lines("Solve", [how], plan.solve_memory)
     peak, budget = wording.size(plan.peak_bytes), wording.size(plan.budget.limit_bytes)
     lines.append(("Peak memory", f"{peak} predicted, of {budget} allowed"))
     if plan.scratch_bytes:

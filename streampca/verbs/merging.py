@@ -21,10 +21,10 @@ from streampca.routes.covariance import solve_memory
 from streampca.routes.provenance import Provenance
 from streampca.storage import paths
 from streampca.storage.places import Place
-from streampca.verbs.caller import Caller
 from streampca.verbs.mergeable import Operand, check_mergeable, in_shard_order, with_inherited
 from streampca.verbs.outcome import DryRun, Outcome
 from streampca.verbs.outputs import Outputs, model_target_named
+from streampca.verbs.workspace import Caller
 
 # The merged model keeps these of its operands' options, where they all agree.
 _AGREED = (*RECORDED, "surveyed", "normalized_columns", "ranked_by")

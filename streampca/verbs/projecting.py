@@ -10,20 +10,19 @@ from streampca.core.model.data import Model
 from streampca.errors import InputError
 from streampca.inputs.describing import Inputs, describe
 from streampca.inputs.opening import Input, find_inputs
-from streampca.inputs.preparing import check_has_rows
+from streampca.inputs.prepared import check_has_rows
 from streampca.inputs.stream import Stream
 from streampca.options.readers import PathLike
 from streampca.options.table import Options
 from streampca.outputs.saved_models import load_model
 from streampca.projection.destination import STEM, Destination
 from streampca.projection.projection import Projection, Reconstruction
-from streampca.routes.notes import gap_notes, left_out_notes
+from streampca.routes.provenance import gap_notes, left_out_notes
 from streampca.storage import paths
-from streampca.verbs.caller import Caller
 from streampca.verbs.identity import job_identity
 from streampca.verbs.outcome import DryRun, Outcome
 from streampca.verbs.outputs import Outputs
-from streampca.verbs.workspace import Workspace
+from streampca.verbs.workspace import Caller, Workspace
 
 
 def project(

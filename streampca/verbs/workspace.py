@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from streampca.engine import machine
 from streampca.engine.budget import Budget
 from streampca.engine.checkpoint import Checkpoint, State
 from streampca.engine.executors.choosing import executor_for
+from streampca.engine.executors.executor import Executor
+from streampca.engine.observer import Observer
 from streampca.engine.plan import Plan
 from streampca.engine.runner import Runner
 from streampca.errors import BadValueError, InputChangedError, InputError
@@ -24,8 +27,16 @@ from streampca.storage.disk import check_free, remove, writing
 from streampca.storage.places import Place, Watched
 from streampca.storage.scratch import Scratch
 from streampca.storage.targets.claims import claim
-from streampca.verbs.caller import Caller
 from streampca.verbs.outputs import Outputs
+
+
+@dataclass(frozen=True)
+class Caller:
+    """A caller holds what a verb needs to know of its surroundings."""
+
+    observer: Observer
+    baseline_bytes: int  # of this process's memory, which the budget does not count
+    executor: Executor | None = None  # that several jobs share, in place of one of their own
 
 
 class Workspace(ExitStack):

@@ -1,5 +1,6 @@
 """These steps change each row by itself. They run in the order in which they are defined here.
 
+The functions below them measure and scale the rows of a block, whether it is dense or sparse.
 A missing value stays missing, and adds nothing to its row's total or length. A row of zeros stays
 zeros.
 """
@@ -11,19 +12,15 @@ from typing import Any, Self
 import numpy as np
 
 from streampca.core.arrays import Array, Floats
-from streampca.core.blocks import Block
-from streampca.core.prepare.row_sums import (
-    divide_rows,
-    first_bad,
-    lengths_of,
-    stored_values,
-    totals_of,
-)
+from streampca.core.blocks import Block, is_sparse, rows_of, with_values
 from streampca.core.prepare.step import OwnPass, RowStep, Undoing
 from streampca.core.reductions.medians import Histogram, TotalsReduction
-from streampca.errors import InputError
+from streampca.errors import BadValueError, InputError
 from streampca.options.table import Options
 from streampca.stored import TOTALS_PASS
+
+# Outside this range, a sum of squares may have overflowed or underflowed.
+_SHORTEST, _LONGEST = 1e-140, 1e140
 
 
 @dataclass(frozen=True)
@@ -107,3 +104,77 @@ class NormalizeL2(RowStep):
 
     def describe(self, recorded: Mapping[str, Any]) -> str:
         return "rows scaled to length 1"
+
+
+def stored_values(block: Block) -> Floats:
+    """Return a dense block itself, or the values that a sparse one stores, to change in place."""
+    return block.data if is_sparse(block) else block  # type: ignore[no-any-return]
+
+
+def totals_of(block: Block) -> Floats:
+    values = stored_values(block)
+    if np.fmin.reduce(values, axis=None, initial=0) < 0:
+        raise first_bad(
+            block, values < 0, "and --normalize-total is for counts. Give the raw counts."
+        )
+    totals = _row_sums(block, values)
+    if np.isinf(totals).any():
+        raise _largest_in(block, np.isinf(totals), "so its row has no total. Replace it.")
+    return totals
+
+
+def lengths_of(block: Block) -> Floats:
+    if is_sparse(block):
+        lengths = np.sqrt(_row_sums(block, block.data**2))
+    else:
+        lengths = np.sqrt(np.einsum("ij,ij->i", block, block))
+        gappy = np.isnan(lengths)
+        lengths[gappy] = np.sqrt(_squares_around_gaps(block[gappy]))
+    extreme = (lengths < _SHORTEST) | (lengths > _LONGEST)
+    if extreme.any():
+        suspects = block[extreme]
+        np.abs(stored_values(suspects), out=stored_values(suspects))
+        extreme[extreme] = _row_sums(suspects, stored_values(suspects)) > 0
+    if extreme.any():
+        raise _largest_in(block, extreme, "so float64 cannot give its row's length. Rescale it.")
+    return lengths
+
+
+def divide_rows(block: Block, divisors: Floats) -> None:
+    """Divide each row in place, unless its divisor is zero."""
+    divisors, values = np.where(divisors > 0, divisors, 1), stored_values(block)
+    values /= np.repeat(divisors, np.diff(block.indptr)) if is_sparse(block) else divisors[:, None]
+
+
+def _squares_around_gaps(rows: Floats) -> Floats:
+    """Sum each row's squares without its missing values, which are overwritten with zeros."""
+    np.copyto(rows, 0, where=np.isnan(rows))
+    return np.einsum("ij,ij->i", rows, rows)  # type: ignore[no-any-return]
+
+
+def _row_sums(block: Block, values: Floats) -> Floats:
+    """Sum each row of `values`, which lie as the block's stored ones do, passing over NaN."""
+
+    def summed(values: Floats) -> Floats:
+        matrix = with_values(block, values) if is_sparse(block) else values
+        return matrix @ np.ones(block.shape[1])
+
+    sums = summed(values)
+    return summed(np.where(np.isnan(values), 0, values)) if np.isnan(sums).any() else sums
+
+
+def first_bad(block: Block, found: Array, cause: str) -> BadValueError:
+    """Return the error for the first value where `found`, which lies as `stored_values` do."""
+    position = found.argmax()
+    if is_sparse(block):
+        row, column = int(rows_of(block, np.asarray(position))), int(block.indices[position])
+    else:
+        row, column = map(int, np.unravel_index(position, block.shape))
+    return BadValueError(row, column, f"is {block[row, column]:.6g}, {cause}")
+
+
+def _largest_in(block: Block, rows: Array, cause: str) -> BadValueError:
+    row = int(rows.argmax())
+    values = block[row : row + 1].toarray()[0] if is_sparse(block) else block[row]
+    column = int(np.nanargmax(np.abs(values)))
+    return BadValueError(row, column, f"is {values[column]:.6g}, {cause}")

@@ -85,7 +85,7 @@ class RowStep(Step):
     """A row step changes each row by itself, before any step that goes by columns.
 
     It must leave NaN as it is, since that is a missing value for `--missing` to deal with. A value
-    that it cannot take raises the `BadValueError` that `row_sums.first_bad` makes.
+    that it cannot take raises the `BadValueError` that `first_bad` makes.
     """
 
     for_counts: ClassVar[bool] = False  # whether it takes the values for counts

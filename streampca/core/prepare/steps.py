@@ -15,7 +15,7 @@ from streampca.core.arrays import Array, Floats, Order, carve, order_of, zeros
 from streampca.core.blocks import Block, Tile, is_sparse, take_columns, with_values
 from streampca.core.prepare import row_steps  # noqa: F401 (defining a step is what lists it)
 from streampca.core.prepare.column_steps import CenterBy, Clip, FillAbsent
-from streampca.core.prepare.step import ColumnStep, RowStep, Step, Undoing
+from streampca.core.prepare.step import ColumnStep, OwnPass, RowStep, Step, Undoing
 from streampca.core.row_info import Picking, RawBlock
 from streampca.errors import BadValueError, InputError
 from streampca.options.parsing import flag
@@ -247,3 +247,27 @@ def _among_picked(error: BadValueError, picking: Picking) -> BadValueError:
     if (found := np.flatnonzero(picking.take == error.column)).size:
         return BadValueError(error.row, int(found[0]), error.cause)
     return BadValueError(error.row, 0, error.cause, label=str(picking.places[error.column]))
+
+
+def own_passes(options: Options) -> list[tuple[type[RowStep], OwnPass]]:
+    """Return each row step that learns in a pass of its own, with that pass."""
+    kinds = wanted_kinds(options, RowStep)
+    return [(kind, own) for kind in kinds if (own := kind.own_pass(options))]
+
+
+def survey_reasons(options: Options) -> list[str]:
+    """Return the flags that call for the survey of the columns."""
+    names = [kind.option for kind in wanted_kinds(options, ColumnStep)]
+    reasons = [flag(name) for name in (["top_variable", *names] if options.top_variable else names)]
+    return [f"{each} mean" if each == flag(FillAbsent.option) else each for each in reasons]
+
+
+def needs_survey(options: Options) -> bool:
+    """Tell whether a fit needs any pass over all its rows before it can sum the moments."""
+    return bool(own_passes(options) or survey_reasons(options) or options.missing == "mean")
+
+
+def ranks_by_dispersion(options: Options) -> bool:
+    """Tell whether `--top-variable` is given, and takes the values for counts."""
+    kinds = wanted_kinds(options, RowStep)
+    return bool(options.top_variable and kinds) and all(kind.for_counts for kind in kinds)

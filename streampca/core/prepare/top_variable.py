@@ -9,8 +9,7 @@ import numpy as np
 from streampca.core.arrays import Array, Floats
 from streampca.core.blocks import Tile, is_sparse, with_values
 from streampca.core.kernels.gram import PanelMap
-from streampca.core.prepare.row_steps import Log1p
-from streampca.core.prepare.row_sums import stored_values
+from streampca.core.prepare.row_steps import Log1p, stored_values
 from streampca.core.reductions.reduction import Footprint, Reduction
 from streampca.core.reductions.survey import Survey, SurveyReduction
 from streampca.stored import StoredAs

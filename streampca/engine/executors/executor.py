@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol, Self
 
 from streampca.core.kernels.gram import PanelMap
-from streampca.engine.schedule import Demand, Schedule
+from streampca.engine.stages import Demand, Schedule
 from streampca.sources.stack import Swap
 from streampca.storage.places import Watched
 

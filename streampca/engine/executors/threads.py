@@ -8,7 +8,7 @@ from typing import Any
 
 from streampca.core.kernels.blas_threads import limit_this_thread, single_thread
 from streampca.engine.executors.executor import Executor, Handle, Item, Task, Watch, Workplace
-from streampca.engine.schedule import BLAS_BUFFERS, RESULTS_IN_FLIGHT, Demand, Memory, Schedule
+from streampca.engine.stages import BLAS_BUFFERS, RESULTS_IN_FLIGHT, Demand, Memory, Schedule
 from streampca.storage.places import Watched
 
 _POLL_SECONDS = 0.1

@@ -21,7 +21,6 @@ from streampca.core.model.affine import (
     monitor_working_bytes,
 )
 from streampca.engine.executors.executor import Workplace
-from streampca.engine.passes.stage import Pass
 from streampca.engine.passes.tiling import (
     TileReader,
     blas_thread_bytes,
@@ -29,7 +28,7 @@ from streampca.engine.passes.tiling import (
     outgoing_bytes,
     tiles_here,
 )
-from streampca.engine.schedule import Demand, Memory, Schedule
+from streampca.engine.stages import Demand, Memory, Pass, Schedule
 from streampca.options.table import Missing
 from streampca.outputs.filling import ChunkFiller, Handed, Written
 from streampca.outputs.writer import Writer

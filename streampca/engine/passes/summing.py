@@ -11,14 +11,13 @@ from streampca.core.kernels.gram import panels
 from streampca.core.reductions.reduction import Reduction, Result
 from streampca.engine.executors.executor import Handle, Workplace
 from streampca.engine.passes.merge_tree import merge_at, most_waiting
-from streampca.engine.passes.stage import Pass
 from streampca.engine.passes.tiling import (
     TileReader,
     blas_thread_bytes,
     least_segment_rows,
     outgoing_bytes,
 )
-from streampca.engine.schedule import Demand, Memory, Schedule
+from streampca.engine.stages import Demand, Memory, Pass, Schedule
 from streampca.errors import BadValueError
 from streampca.inputs.stream import Stream
 from streampca.sources.stack import Segment, Stack, Swap

@@ -6,8 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from streampca.errors import StreamPCAError
-from streampca.storage.disk import remove, writing
-from streampca.storage.locks import locked
+from streampca.storage.disk import locked, remove, writing
 from streampca.storage.targets.local_target import LocalTarget
 from streampca.storage.targets.target import Target
 from streampca.storage.targets.url_target import UrlTarget

@@ -16,7 +16,7 @@ from streampca import wording
 from streampca.core.kernels.blas_threads import single_thread
 from streampca.engine.executors.dask.connection import Connection
 from streampca.engine.executors.executor import Executor, Handle, Item, Task, Watch, Workplace
-from streampca.engine.schedule import RESULTS_IN_FLIGHT, Demand, Memory, Schedule
+from streampca.engine.stages import RESULTS_IN_FLIGHT, Demand, Memory, Schedule
 from streampca.errors import InputError, RunError
 from streampca.sources.dask_arrays import DaskSource
 from streampca.sources.source import Source, innermost, with_innermost

@@ -1,14 +1,16 @@
-"""This module describes what a pass needs, and how an executor runs it within a budget.
+"""A job is a list of stages, most of which are passes. Each declares its memory in named terms.
 
-A `Demand` follows from the data and the mathematics. A `Schedule` follows from the machine too, and
-so must never affect a result.
+A pass's `Demand` follows from the data and the mathematics. The `Schedule` that an executor answers
+with follows from the machine too, and so must never affect a result.
 """
 
 import math
+from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 from streampca.sources.source import Source
 
@@ -94,3 +96,32 @@ class Schedule:
         """
         share = max(segments_left // (3 * self.workers), 1)
         return min(self.most_segments_a_task, 1 << share.bit_length() - 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stage:
+    """A stage is a part of a job. Unless it is a `Pass`, it is arithmetic in the calling thread."""
+
+    name: str  # unique within a job
+    held: Memory = field(default_factory=Memory)  # by the calling thread meanwhile
+    scratch_bytes: int = 0  # that it writes to scratch space
+    output_bytes: int = 0  # that it writes to the outputs
+
+    def holding(self, more: Mapping[str, int]) -> Self:
+        """Return the stage for a time when the calling thread holds `more` as well."""
+        return replace(self, held=self.held + Memory(more))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pass(Stage, ABC):
+    """A pass is one sweep over the rows, as a single value that holds its work and its memory.
+
+    The same value is given to `Runner.plan`, and later to `Runner.sum` or `Runner.map`.
+    """
+
+    title: str = ""  # for its progress, in a job whose passes are not simply numbered
+    purpose: str = ""  # for `--dry-run`
+
+    @abstractmethod
+    def demand(self, distributed: bool) -> Demand:
+        """Return what it needs. `distributed` is whether its tasks run in other processes."""
