@@ -1,1 +1,4 @@
-"""The mathematics: moments, the eigensolve, the model and its maps. No I/O."""
+"""This package holds the mathematics: moments, the eigensolve, the model and its maps.
+
+Nothing in it does I/O.
+"""

@@ -1,4 +1,4 @@
-"""Checking arrays, and allocating them so that the plan can predict what they cost."""
+"""This module checks arrays, and allocates them so that the plan can predict what they cost."""
 
 import math
 import mmap
@@ -19,7 +19,7 @@ _SMALLEST_MAPPED_BYTES = 1 << 17
 
 
 def zeros(shape: tuple[int, ...], dtype: DTypeLike = np.float64, order: Order = "C") -> Array:
-    """Like `np.zeros`, but the memory goes back to the system as soon as the array is dropped.
+    """Allocate like `np.zeros`, but return the memory to the system once the array is dropped.
 
     malloc keeps freed blocks of up to 32 MiB for each thread, so with `np.zeros` the buffers of
     pass 1 would still be resident during the solve.
@@ -39,12 +39,13 @@ def carve(buffer: Array, shape: tuple[int, ...], dtype: DTypeLike, order: Order 
 
 
 def order_of(block: Array) -> Order:
-    """The memory order that copies `block` without transposing it."""
+    """Return the memory order that copies `block` without transposing it."""
     rows, columns = block.shape
     return "F" if min(rows, columns) > 1 and abs(block.strides[0]) < abs(block.strides[1]) else "C"
 
 
 def is_dask_array(values: object) -> bool:
+    """Tell whether `values` is a Dask array, without importing Dask."""
     return type(values).__module__.startswith("dask.array") and hasattr(values, "map_blocks")
 
 
@@ -60,6 +61,7 @@ def check_numbers(shape: tuple[int, ...], dtype: np.dtype[Any], name: str) -> No
 
 
 def check_matrix(shape: tuple[int, ...], dtype: np.dtype[Any], name: str) -> None:
+    """Refuse anything but a 2-D array of real numbers or booleans with at least one column."""
     check_numbers(shape, dtype, name)
     if len(shape) != 2:
         raise _not_a_matrix(shape, name)
@@ -75,7 +77,10 @@ def _not_a_matrix(shape: tuple[int, ...], name: str) -> InputError:
 
 
 def as_matrix(values: Any, name: str = "The array") -> Array:
-    """`values` as a plain 2-D array, without a copy where possible. Masked values become NaN."""
+    """Return `values` as a plain 2-D array, with NaN for masked values.
+
+    It is copied only where that cannot be avoided. Sparse and packed arrays are refused.
+    """
     if hasattr(values, "nnz"):
         raise InputError(f"{name} is sparse. Give dense blocks, or sparse matrices in a list.")
     attributes = getattr(values, "attrs", {})

@@ -1,4 +1,4 @@
-"""Naming the value that stopped a computation."""
+"""This module makes the errors that name the value which stopped a computation."""
 
 import numpy as np
 
@@ -10,6 +10,7 @@ _CHOICES = "drop, drop-columns or mean"
 
 
 def gap(row: int, column: int, choices: str = _CHOICES) -> BadValueError:
+    """Return the error for a missing value. It offers `choices` as the values of `--missing`."""
     cause = "is missing (NaN, empty or a fill value)"
     return BadValueError(row, column, f"{cause}. Choose what to do with gaps: --missing {choices}.")
 
@@ -17,7 +18,11 @@ def gap(row: int, column: int, choices: str = _CHOICES) -> BadValueError:
 def worst_value(
     block: Block, ignored: Array | None = None, choices: str = _CHOICES
 ) -> BadValueError:
-    """Explain a non-finite result from `block`: its first NaN or infinity, or its largest."""
+    """Return the error that explains a non-finite result from `block`.
+
+    It names the first NaN or infinity, or else the value of largest magnitude. Columns for which
+    the mask `ignored` is true are passed over.
+    """
     values = block.data if is_sparse(block) else block
     magnitudes = np.abs(values, dtype=np.float64, casting="same_kind")
     if ignored is not None:

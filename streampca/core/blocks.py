@@ -1,4 +1,4 @@
-"""Blocks of rows, dense or sparse, and the few things that are done to both alike."""
+"""A block is some rows, dense or sparse. This module does the few things that apply to both."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +8,7 @@ import numpy as np
 from streampca.core.arrays import Array, Floats, carve, check_matrix
 from streampca.errors import BadValueError, InputError
 
-# A dense array, or a `scipy.sparse.csr_array` of float64 with sorted indices and no duplicates.
+# A block is a dense array, or a `csr_array` of float64 with sorted indices and no duplicates.
 Block = Any
 
 # For each stored value of a block that `Split.of` takes apart, besides the dense part.
@@ -17,7 +17,7 @@ SPLIT_BYTES = 32
 
 _NARROWEST_AS_INTEGERS = 128
 
-ABSENT = -1  # as the place of a column
+ABSENT = -1  # stands for the place of a column that an input lacks
 
 
 def is_sparse(block: Any) -> bool:
@@ -25,16 +25,23 @@ def is_sparse(block: Any) -> bool:
 
 
 def are_small_integers(dtype: np.dtype[Any]) -> bool:
+    """Tell whether `dtype` is boolean, or an integer of at most 16 bits."""
     return dtype.kind in "biu" and dtype.itemsize <= 2
 
 
 def sum_faster_as_integers(dtype: np.dtype[Any], columns: int) -> bool:
-    """That takes short tiles, which of narrow data would be all overhead."""
+    """Tell whether exact float32 sums beat float64 here.
+
+    They need short tiles, which cost too much on narrow data.
+    """
     return are_small_integers(dtype) and columns >= _NARROWEST_AS_INTEGERS
 
 
 def canonical(matrix: Any, name: str, *, copy: bool) -> Block:
-    """Any SciPy matrix as a block. Without `copy`, its own arrays may be reordered."""
+    """Convert any SciPy sparse matrix to a `Block`.
+
+    Without `copy`, the matrix's own arrays may be reordered in place.
+    """
     from scipy.sparse import csr_array
 
     check_matrix(matrix.shape, matrix.dtype, name)
@@ -49,18 +56,19 @@ def canonical(matrix: Any, name: str, *, copy: bool) -> Block:
 
 
 def index_error(name: str, length: int) -> InputError:
+    """Return the error for a sparse matrix whose indices fall outside an axis of `length`."""
     return InputError(
         f"{name} has `indices` outside 0 to {length - 1:,}, so it is damaged. Write it again."
     )
 
 
 def with_values(block: Block, values: Floats) -> Block:
-    """A sparse block with other values in the same places."""
+    """Return a sparse block that shares the indices of `block`, but stores `values`."""
     return type(block)((values, block.indices, block.indptr), shape=block.shape)
 
 
 def take_columns(block: Block, take: Array) -> Block:
-    """A copy of those columns, in that order, with zeros for any that is `ABSENT`."""
+    """Copy the columns `take` in that order, with zeros for any that is `ABSENT`."""
     if not is_sparse(block):
         taken = block[:, take]
         taken[:, take == ABSENT] = 0
@@ -73,7 +81,7 @@ def take_columns(block: Block, take: Array) -> Block:
 
 
 def with_columns(block: Block, columns: Array, values: Floats) -> Block:
-    """A sparse block with dense `values` in place of some of its columns."""
+    """Return a copy of a sparse block in which `columns` hold the dense `values`."""
     others = with_values(block, np.where(np.isin(block.indices, columns), 0, block.data))
     new = type(block)(np.broadcast_to(values, (block.shape[0], len(columns))))
     places = columns.astype(new.indices.dtype)[new.indices]
@@ -81,13 +89,13 @@ def with_columns(block: Block, columns: Array, values: Floats) -> Block:
 
 
 def rows_of(block: Block, positions: Array) -> Array:
-    """The rows that hold these of a sparse block's stored values."""
+    """Return the row of each of these positions among a sparse block's stored values."""
     return np.searchsorted(block.indptr, positions, side="right") - 1
 
 
 @dataclass(frozen=True)
 class Split:
-    """A sparse block with its fuller columns taken out as a dense one.
+    """A split is a sparse block whose fuller columns have been taken out as a dense array.
 
     A column that is at least half zeros has a mean no larger than its spread, so its raw sums
     lose at most a bit to cancellation. The others have to be shifted, which makes them dense.
@@ -99,7 +107,7 @@ class Split:
 
     @classmethod
     def of(cls, block: Block, scratch: Floats) -> "Split":
-        """`scratch` takes the columns that store more than half of their rows."""
+        """Move the columns that store more than half of their rows into the flat `scratch`."""
         rows, columns = block.shape
         is_dense = np.bincount(block.indices, minlength=columns) > rows / 2
         dense_columns = np.flatnonzero(is_dense)
@@ -115,38 +123,45 @@ class Split:
 
 @dataclass(frozen=True, eq=False)
 class Tile:
-    """Rows as they enter the arithmetic."""
+    """A tile is a block of rows as it enters the arithmetic, with its row weights and groups."""
 
     values: Block
     weights: Floats | None = None  # all positive
     groups: Array | None = None
     kept: Array | None = None  # which of the rows that were read these are, unless they all are
-    first_row: int = 0  # of those, in their pass
+    first_row: int = 0  # the place in the pass of the first row that was read
     measures: Floats | None = None  # that the last row step took of the rows, such as their totals
 
     def placed(self, error: BadValueError) -> BadValueError:
-        """Restate a row of `values` as one of the pass."""
+        """Return `error` with its row counted from the start of the pass, not within `values`."""
         skipped = 0 if self.kept is None or error.row < 0 else self.kept[error.row] - error.row
         return error.moved(self.first_row + skipped)
 
 
 @dataclass(frozen=True)
 class TileSize:
-    """The largest tile that a pass will meet, from which its buffers are sized."""
+    """This describes the largest tile that a pass will meet, from which its buffers are sized."""
 
     rows: int
     columns: int
-    dense: bool = True  # whether any tile is
-    sparse_values: int | None = None  # stored in one tile, where any is sparse
-    small_integers: bool = False  # whether all tiles hold those
+    dense: bool = True  # whether any tile is dense
+    sparse_values: int | None = None  # the most that one tile stores, if any is sparse
+    small_integers: bool = False  # whether every tile holds small integers
 
     def dense_values(self, fullest: float = 0.5) -> int:
-        """In a dense tile, or in the dense part of a sparse one."""
+        """Return the most values in a dense tile, or in the dense part of a sparse one.
+
+        That part takes the columns that store more than the share `fullest` of their rows.
+        """
         whole = self.rows * self.columns
         return whole if self.dense else min(whole, int((self.sparse_values or 0) / fullest) + 1)
 
     @property
     def split_bytes(self) -> int:
+        """This is the memory that splitting a sparse tile takes, besides the dense part.
+
+        It allows 32 bytes for each stored value, and 64 for each column's counts and indices.
+        """
         if self.sparse_values is None:
             return 0
         return SPLIT_BYTES * self.sparse_values + 64 * self.columns

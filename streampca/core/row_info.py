@@ -1,4 +1,4 @@
-"""Blocks as they are read for a job with steps: with what else is known of their rows."""
+"""Blocks are read together with their row weights and groups, before any step is applied."""
 
 from dataclasses import dataclass, replace
 
@@ -13,15 +13,17 @@ ROW_INFO = np.dtype([("weight", "<f8"), ("group", "<i4")])
 
 @dataclass(frozen=True, eq=False)
 class Picking:
-    """How to get the job's columns from those that were read of one input."""
+    """A picking says how to get the job's columns from those that were read of one input."""
 
-    take: Array | None = None  # where more were read, because rows are measured whole
+    take: Array | None = None  # the columns to keep, if more were read to measure whole rows
     places: Array | None = None  # of those, in the input
     absent: Array | None = None  # the job's columns that this input lacks
 
 
 @dataclass(frozen=True, eq=False)
 class RawBlock:
+    """A raw block holds rows as they were read, before masking and preprocessing."""
+
     values: Block
     picking: Picking = Picking()
     row_info: Array | None = None  # a `ROW_INFO` for each row

@@ -1,4 +1,4 @@
-"""The inner loop of pass 1: tiles of stored values in, a mean and a centred Gram matrix out."""
+"""This is the inner loop of pass 1, which turns tiles into a mean and a centred Gram matrix."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,7 +16,7 @@ from streampca.core.kernels.pooling import flag_underflow, pool_means
 from streampca.errors import BadValueError
 from streampca.options.table import Precision
 
-# Adjusts a shifted tile in place; or, with their places, the shifted columns of a sparse one.
+# This adjusts in place a shifted tile or, given their places, the shifted columns of a sparse one.
 # `rows=` says which of the tile's rows it is given.
 Refine = Callable[..., None]
 
@@ -30,7 +30,7 @@ _FLOAT32_UNDERFLOW_LIMIT = float(np.finfo(np.float32).tiny) * 2**24
 
 
 class Accumulator:
-    """Sums tiles. Call `start`, then `add` for each, then `finish`.
+    """An accumulator sums tiles. Call `start`, then `add` for each tile, then `finish`.
 
     Raw sums of squares cancel: with values near 1e8 and a spread of 1, rounding is as large as
     the variance. So each tile is shifted by the mean of the tile before it, which is known
@@ -56,7 +56,10 @@ class Accumulator:
 
     @staticmethod
     def working_bytes(tiles: TileSize, precision: Precision) -> int:
-        """Memory held besides the Gram matrix that `finish` returns."""
+        """Return the memory held besides the Gram matrix that `finish` returns.
+
+        The means take six float64 tables: the shifts, the remainders and pooling's temporaries.
+        """
         tile, columns = 8 * tiles.dense_values(_FULLEST_SPARSE), tiles.columns
         column_checks = tile + tile // 8  # a copy and a mask of constant or missing columns
         means = 6 * 8 * (_TILES_POOLED_AT_ONCE + 1) * columns
@@ -64,6 +67,7 @@ class Accumulator:
         return tile + column_checks * tiles.dense + tiles.split_bytes + means + squares32
 
     def start(self) -> None:
+        """Begin a new sum, and discard any that is under way."""
         vars(self).pop("_gram", None)  # before the next is made
         self._gram = zeros((self._columns, self._columns))
         self._weights[0] = self._shifts[0] = self._remainders[0] = 0
@@ -75,6 +79,7 @@ class Accumulator:
     def add(
         self, values: Block, weights: Floats | None = None, refine: Refine | None = None
     ) -> None:
+        """Add a tile of at least one row, which stays unchanged. `weights` must be positive."""
         rows = values.shape[0]
         if not is_sparse(values):
             # The mean of a few rows is no guide to many more, nor that of light rows to heavy ones.
@@ -93,13 +98,17 @@ class Accumulator:
 
     @np.errstate(all="ignore")
     def finish(self) -> tuple[Floats, Floats, Floats]:
-        """The mean as shift and remainder, and the Gram matrix about it, which the caller owns."""
+        """Return the mean's shift and remainder, and the Gram matrix about it.
+
+        The caller owns all three.
+        """
         self._pool()
         gram = self._gram
         del self._gram
         return self._shifts[0].copy(), self._remainders[0].copy(), gram
 
     def _enter(self, shift: Array, sums: Array, rows: int, weights: Floats | None) -> None:
+        """Record the mean of a tile just added, from the column `sums` of its rows less `shift`."""
         entry = self._entries
         self._weights[entry] = rows if weights is None else weights.sum()
         self._previous_rows = rows if weights is None else 0
@@ -123,7 +132,7 @@ class Accumulator:
     def _shifted(
         self, values: Array, shift: Array, kind: type[Any], refine: Refine | None = None
     ) -> tuple[Array, Array]:
-        """The tile `values - shift` and its column sums, both as `kind`."""
+        """Return `values - shift` in the tile buffer, and its column sums, both as `kind`."""
         tile = carve(self._tile, values.shape, kind, order_of(values))
         subtract_row(values, shift, tile)
         if refine:
@@ -133,12 +142,13 @@ class Accumulator:
     def _add_in_float64(
         self, values: Array, weights: Floats | None, refine: Refine | None
     ) -> tuple[Array, Array]:
+        """Add the tile's products, and return its shift and the column sums about that."""
         tile, sums = self._shifted(values, self._shift, np.float64, refine)
         if weights is not None:
             sums = weights @ tile
             tile *= np.sqrt(weights)[:, None]
         add_gram(self._gram, tile, panel_map=self._panel_map)
-        # NaN and infinity reach the sums, and overflow the diagonal: both quicker than the tile.
+        # NaN and infinity show in the sums, and overflow in the diagonal, so the tile is not read.
         is_double = values.dtype.kind == "f" and values.itemsize > 4
         if not np.isfinite(
             self._gram.diagonal() if is_double or weights is not None else sums
@@ -164,7 +174,7 @@ class Accumulator:
         return shift, sums
 
     def _add_in_float32(self, values: Array) -> tuple[Array, Array] | None:
-        """Add the tile if its squares keep to float32's normal range."""
+        """Add the tile if its squares keep to float32's normal range, or else return None."""
         # Values that float32 cannot hold are shifted first and rounded afterwards.
         shift = self._shift.astype(np.float32) if np.can_cast(values.dtype, "f4") else self._shift
         tile, sums = self._shifted(values, shift, np.float32)
@@ -177,7 +187,10 @@ class Accumulator:
         return shift, sums
 
     def _add_sparse_by_weight(self, values: Block, weights: Floats, refine: Refine | None) -> None:
-        """Unshifted columns cancel as far as the weights differ, so like weights go together."""
+        """Add a sparse tile in parts whose rows have like weights.
+
+        Unshifted columns lose digits to cancellation as far as the weights within a part differ.
+        """
         classes = np.log2(weights.max() / weights) // _WEIGHT_CLASS_BITS
         for rows in (np.flatnonzero(classes == each) for each in np.unique(classes)):
             part = values if len(rows) == len(weights) else values[rows]
@@ -190,6 +203,10 @@ class Accumulator:
     def _add_sparse(
         self, values: Block, weights: Floats | None, refine: Refine | None
     ) -> tuple[Array, Array]:
+        """Add the tile's products, and return its shift and the column sums about that.
+
+        The shift is zero except in the fuller columns.
+        """
         from streampca.core.kernels.sparse_gram import add_sparse_gram, split
 
         tile = split(values, self._tile, _FULLEST_SPARSE)

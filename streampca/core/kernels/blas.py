@@ -1,4 +1,4 @@
-"""BLAS calls that accumulate in place and release the GIL.
+"""These BLAS calls accumulate in place and release the GIL.
 
 `scipy.linalg.blas` holds the GIL and `a.T @ a` cannot accumulate, so these go through the
 function pointers that SciPy exports for Cython.
@@ -25,7 +25,7 @@ _FEWEST_FOR_GER = 16_384  # values. Below that, the call costs more than it save
 
 
 def syrk(rows: Array, out: Array, alpha: float, beta: float) -> None:
-    """Lower triangle of `out` = alpha · rowsᵀ rows + beta · out. `out` is column-major."""
+    """Set the lower triangle of the column-major `out` to alpha · rowsᵀ rows + beta · out."""
     depth, width = rows.shape
     assert out.shape == (width, width)
     row_major, stride = _layout(rows)
@@ -33,7 +33,7 @@ def syrk(rows: Array, out: Array, alpha: float, beta: float) -> None:
 
 
 def gemm(left: Array, right: Array, out: Array, alpha: float, beta: float) -> None:
-    """`out` = alpha · leftᵀ right + beta · out. `out` is column-major."""
+    """Set the column-major `out` to alpha · leftᵀ right + beta · out."""
     assert out.shape == (left.shape[1], right.shape[1])
     assert len(left) == len(right)
     left_row_major, left_stride = _layout(left)
@@ -44,7 +44,10 @@ def gemm(left: Array, right: Array, out: Array, alpha: float, beta: float) -> No
 
 
 def subtract_row(values: Array, row: Array, out: Array) -> None:
-    """`out = values - row`, worked out in `row`'s type. `out` is contiguous, in either order."""
+    """Set `out` to `values - row`, worked out in the type of `row`.
+
+    `out` must be contiguous, in either order.
+    """
     if out.dtype != row.dtype or out.size < _FEWEST_FOR_GER or min(out.shape) == 1:
         np.subtract(values, row, out=out, dtype=row.dtype)
         return
@@ -56,7 +59,7 @@ def subtract_row(values: Array, row: Array, out: Array) -> None:
 
 
 def column_sums(rows: Array) -> Array:
-    """Of contiguous rows. NumPy's product with a vector would hold the GIL."""
+    """Sum each column of the contiguous `rows`. NumPy's product with a vector holds the GIL."""
     (count, columns), ones = rows.shape, _ones(len(rows), rows.dtype)
     layout = (b"N", columns, count) if rows.flags.c_contiguous else (b"T", count, columns)
     sums = np.zeros(columns, rows.dtype)
@@ -65,7 +68,7 @@ def column_sums(rows: Array) -> Array:
 
 
 def matmul(rows: Array, matrix: Array, out: Array) -> None:
-    """`out = rows @ matrix`, for a narrow `matrix` and a row-major `out`."""
+    """Set the row-major `out` to `rows @ matrix`. It is tuned for a narrow `matrix`."""
     whole = len(rows) - len(rows) % _SLAB_ROWS
     is_small = 0 < _SLAB_ROWS * matrix.size <= _LARGEST_SMALL_PRODUCT
     if not (HAS_SMALL_KERNELS and is_small and rows.flags.c_contiguous):
@@ -82,7 +85,7 @@ def _ones(length: int, dtype: np.dtype[Any]) -> Array:
 
 
 def _layout(matrix: Array) -> tuple[bool, int]:
-    """Whether `matrix` is row-major, and its leading dimension."""
+    """Return whether `matrix` is row-major, and its leading dimension."""
     row_step, column_step = (stride // matrix.itemsize for stride in matrix.strides)
     if column_step == 1 and row_step >= matrix.shape[1]:
         return True, row_step
@@ -92,7 +95,10 @@ def _layout(matrix: Array) -> tuple[bool, int]:
 
 
 def _call(name: str, out: Array, *arguments: bytes | int | float | Array) -> None:
-    """`out` goes last, with its leading dimension or its step."""
+    """Call the BLAS routine `name` in the precision of `out`.
+
+    `out` is passed after `arguments`, followed by its leading dimension or its step.
+    """
     kind, size = out.dtype.char, out.itemsize
     assert out.ndim == 1 or out.strides[0] == size
     addresses: list[Any] = []
@@ -107,7 +113,10 @@ def _call(name: str, out: Array, *arguments: bytes | int | float | Array) -> Non
 
 @lru_cache(1024, typed=True)
 def _constant(value: bytes | int | float, kind: str) -> Any:
-    """Kept, because making them anew is a good part of the time for which a call holds the GIL."""
+    """Return a scalar as BLAS takes it, by reference.
+
+    These are cached because making them is a good part of the time for which a call holds the GIL.
+    """
     if isinstance(value, bytes):
         return value
     real = ctypes.c_double if kind == "d" else ctypes.c_float
@@ -116,6 +125,7 @@ def _constant(value: bytes | int | float, kind: str) -> Any:
 
 @cache
 def _routine(name: str, n_arguments: int) -> Callable[..., None]:
+    """Wrap SciPy's pointer to the BLAS routine `name` as a function that releases the GIL."""
     capsule = cython_blas.__pyx_capi__[name]
     get_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)
     get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)

@@ -1,4 +1,4 @@
-"""Keeping BLAS to one thread.
+"""This module keeps BLAS to one thread.
 
 Its own threading changes the last bits with the thread count, is slower here than one call for
 each worker, and in OpenBLAS has crashed on a wide `syrk` (numpy issue 19685).
@@ -20,7 +20,7 @@ _PER_THREAD = [
 ]
 _PROCESS_WIDE = [library for library in _LIBRARIES if library not in _PER_THREAD]
 
-# Whether small products are done without packing their operands.
+# On these processors, small products are done without packing their operands.
 HAS_SMALL_KERNELS = bool(_LIBRARIES) and all(
     getattr(library, "architecture", None) in ("SkylakeX", "Cooperlake", "SapphireRapids")
     for library in _LIBRARIES
@@ -32,7 +32,10 @@ _holders: list[list[int]] = []  # the process-wide limits that each holder found
 
 @contextmanager
 def single_thread() -> Iterator[None]:
-    """A process-wide limit is put back only when the last thread that needs it leaves."""
+    """Limit BLAS to one thread for the length of a `with` block.
+
+    A process-wide limit is put back only when the last thread that needs it leaves.
+    """
     with _lock:
         _holders.append(_swap_limits(_PROCESS_WIDE))
     own = _swap_limits(_PER_THREAD)
@@ -45,12 +48,12 @@ def single_thread() -> Iterator[None]:
 
 
 def limit_this_thread() -> None:
-    """For a new thread inside `single_thread`, which some libraries do not carry over to it."""
+    """Limit BLAS in a new thread, since some libraries do not carry `single_thread` over to it."""
     _swap_limits(_PER_THREAD)
 
 
 def _swap_limits(libraries: Sequence[Any], limits: Sequence[int] | None = None) -> list[int]:
-    """Set `limits`, or 1, and return those that were in force."""
+    """Give the libraries these `limits`, or 1 each, and return the limits that were in force."""
     found = [library.get_num_threads() for library in libraries]
     for library, limit in zip(libraries, limits or [1] * len(libraries), strict=True):
         # threadpoolctl silently ignores every thread but the first to limit OpenBLAS.

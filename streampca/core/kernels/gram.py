@@ -1,4 +1,4 @@
-"""The Gram product of one tile of rows, and the tiles and panels that it is cut into.
+"""This module takes the Gram product of a dense tile, and sizes the tiles and the panels.
 
 These sizes fix the order of every sum, so they depend on the width and the precision alone,
 never on the budget or the number of workers.
@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from streampca.core.arrays import Array
 from streampca.core.kernels import blas
 
-# Calls a function on each panel, in any order: the built-in `map`, or a thread pool's.
+# This calls a function on each panel, in any order: the built-in `map`, or a thread pool's.
 PanelMap = Callable[[Callable[[slice], None], Iterable[slice]], Iterable[None]]
 
 _PANEL_COLUMNS, _STRIP_ROWS = 512, 256
@@ -21,14 +21,20 @@ SPARSE_TILE_ROWS = 2048
 
 
 def tile_rows(columns: int, in_float32: bool = False) -> int:
-    """Rows multiplied at once: enough to hide the cost of a call, few enough to stay in cache."""
+    """Return how many rows to multiply at once.
+
+    They are enough to hide the cost of a call, and few enough to stay in the cache.
+    """
     if in_float32:
         return 1024  # float32 sums lose accuracy with their length
     return min(max(_TILE_VALUES // columns // 1024, 1) * 1024, _MOST_TILE_ROWS)
 
 
 def passing_tile_rows(columns: int) -> int:
-    """Likewise for a pass that makes no Gram matrix, and so may meet millions of columns."""
+    """Return the rows of a tile for a pass that makes no Gram matrix.
+
+    Such a pass may meet millions of columns, so its tiles can be as short as one row.
+    """
     return min(tile_rows(2 * columns), 4096, max(_MOST_PASSING_VALUES // columns, 1))
 
 
@@ -41,7 +47,7 @@ def tiles(start: int, stop: int, most_rows: int) -> Iterator[slice]:
 
 
 def panels(columns: int) -> list[slice]:
-    """Ranges of a Gram matrix's columns that threads can fill apart, the most costly first."""
+    """Cut a Gram matrix's columns into ranges that threads can fill apart, the costliest first."""
     width = columns if columns <= _WIDEST_WITHOUT_PANELS else _PANEL_COLUMNS
     return [slice(start, min(start + width, columns)) for start in range(0, columns, width)]
 
@@ -49,7 +55,7 @@ def panels(columns: int) -> list[slice]:
 def add_gram(
     gram: Array, rows: Array, *, sign: float = 1.0, keep: float = 1.0, panel_map: PanelMap = map
 ) -> None:
-    """Upper triangle of the row-major `gram` = keep · gram + sign · rowsᵀ rows."""
+    """Set the upper triangle of the row-major `gram` to keep · gram + sign · rowsᵀ rows."""
     # BLAS sees its transpose. OpenBLAS fills a lower triangle 3 to 5% faster than an upper one.
     lower = gram.T
 
@@ -63,7 +69,7 @@ def add_gram(
 
 
 def add_upper(gram: Array, more: Array, panel_map: PanelMap = map) -> None:
-    """`gram += more`, leaving out most of the zeros below the diagonal."""
+    """Add `more` to `gram` in place, skipping most of the zeros below the diagonal."""
 
     def add(panel: slice) -> None:
         for first in range(panel.start, panel.stop, _STRIP_ROWS):

@@ -1,4 +1,4 @@
-"""Pooling groups of rows from their means: the rule of Chan, Golub and LeVeque (1979).
+"""Groups of rows are pooled from their means, by the rule of Chan, Golub and LeVeque (1979).
 
 The Gram matrix of all the rows about their common mean is the sum of the groups' own, plus
 Σ wᵢ (μᵢ − μ)(μᵢ − μ)ᵀ. Every term is positive, so nothing cancels.
@@ -11,7 +11,7 @@ from streampca.core.kernels.gram import PanelMap, add_gram
 
 # A sum of squares below this may have lost digits to underflow.
 UNDERFLOW_LIMIT = 1e-280
-# What such a sum is raised to if its column varies: no sum notices it, but it is not zero.
+# Such a sum is raised to this if its column varies. No other sum notices it, but it is not zero.
 UNDERFLOW_SENTINEL = 1e-300
 
 
@@ -33,7 +33,7 @@ def pool_means(
 
 
 def two_sum(one: Floats, other: Floats) -> tuple[Floats, Floats]:
-    """Knuth's: the rounded sum, and exactly what rounding took from it."""
+    """Return the rounded sum, and exactly what rounding took from it (Knuth's TwoSum)."""
     total = one + other
     absorbed = total - one
     return total, (one - (total - absorbed)) + (other - absorbed)
@@ -42,7 +42,8 @@ def two_sum(one: Floats, other: Floats) -> tuple[Floats, Floats]:
 def flag_underflow(gram: Floats, rows: Array, columns: Array | None = None) -> None:
     """Keep a column whose squares underflow from passing for a constant one.
 
-    `rows` holds all of the columns, or just `columns`.
+    Its entry on the diagonal of `gram` is raised to `UNDERFLOW_SENTINEL`. `rows` holds the centred
+    values of all the columns, or just of `columns`.
     """
     squares = gram.diagonal() if columns is None else gram.diagonal()[columns]
     tiny = np.flatnonzero(squares < UNDERFLOW_LIMIT)

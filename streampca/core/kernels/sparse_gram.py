@@ -1,4 +1,7 @@
-"""The Gram product of one sparse tile. Importing this imports numba, and loads the kernels."""
+"""These kernels take the Gram product of one sparse tile.
+
+Importing this module imports numba, and loads the compiled kernels.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -24,7 +27,10 @@ _ENTRIES_AHEAD = 4
 
 
 def split(block: Block, scratch: Floats, fullest: float) -> Split:
-    """As `Split.of`, in a third of the time."""
+    """Split `block` as `Split.of` does, but in a third of the time.
+
+    Columns that store more than the share `fullest` of their rows go into the flat `scratch`.
+    """
     (rows, columns), counts = block.shape, np.zeros(block.shape[1], np.uint32)
     pointers, indices = _unsigned(block.indptr), _unsigned(block.indices)
     _count(indices, counts)
@@ -66,7 +72,7 @@ def add_sparse_gram(gram: Floats, tile: Split, panel_map: PanelMap) -> Floats:
 
 
 def _unsigned(indices: Array) -> Array:
-    """Which spares the kernels Python's check for negative ones."""
+    """Return `indices` as uint32, which spares the kernels the check for negative ones."""
     return indices.astype(np.int32, copy=False).view(np.uint32)
 
 
@@ -76,7 +82,7 @@ def _kernel(signature: str) -> Callable[[Callable[..., None]], Any]:
 
 
 def _prefetching(typing_context: Any, array: Any, index: Any) -> Any:
-    """Start loading `array[index]`, which may lie past its end."""
+    """Generate the code that starts loading `array[index]`, which may lie past its end."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         start = context.make_array(signature.args[0])(context, builder, arguments[0]).data
@@ -111,7 +117,7 @@ def _deal(
     rest_indices: Array,
     rest_pointers: Array,
 ) -> None:
-    """Each value goes to its column's place in `dense`, or else to the rest."""
+    """Copy each value to its column's place in `dense`, or to the rest if it has no place."""
     kept = 0
     for row in range(len(dense)):
         for position in range(pointers[row], pointers[row + 1]):
@@ -126,7 +132,10 @@ def _deal(
 
 @_kernel("void(u4[::1], u4[::1], u4[::1], u4[:, ::1])")
 def _index_by_column(pointers: Array, indices: Array, starts: Array, entries: Array) -> None:
-    """A counting sort. Column j's rows and positions end up in `entries[starts[j]:starts[j+1]]`."""
+    """Index the stored values by column, with a counting sort.
+
+    The rows and positions of column j end up in `entries[starts[j]:starts[j + 1]]`.
+    """
     for column in indices:
         starts[column + 2] += 1
     for column in range(2, len(starts)):
@@ -155,9 +164,10 @@ def _add_sparse_columns(
     dense: Floats,
     dense_columns: Array,
 ) -> None:
-    """Column by column, so that the one row of products being summed stays in the first cache.
+    """Add the products of the sparse columns `first` up to `stop` to `gram`, and set their `sums`.
 
-    It joins `gram` only when the tile is done, so no chain of additions is longer than a tile.
+    It goes column by column, so that the one row of products being summed stays in the L1 cache.
+    That row joins `gram` only when it is complete, so no chain of additions is longer than a tile.
     """
     products, with_dense = np.zeros(len(gram)), np.zeros(len(dense_columns))
     for column in range(first, stop):
@@ -195,6 +205,7 @@ def _add_sparse_columns(
 
 @_kernel("void(f8[:, ::1], intp[::1], f8[:, ::1])")
 def _add_upper_at(gram: Floats, columns: Array, product: Floats) -> None:
+    """Add the upper triangle of `product` to the rows and columns `columns` of `gram`."""
     for row in range(len(product)):
         target = gram[columns[row]]
         for other in range(row, len(columns)):

@@ -1,4 +1,4 @@
-"""What a matrix's columns are: their places in the input, their names, and the grid they lie on."""
+"""This module describes a matrix's columns: their places in the input, names and grid."""
 
 import re
 from collections.abc import Mapping
@@ -17,6 +17,8 @@ _POSITIONS = {  # their usual names, and CF's units
 
 @dataclass(frozen=True, eq=False)
 class Coordinate:
+    """A coordinate gives a value, such as a latitude, to each cell along some axes of a grid."""
+
     axes: tuple[int, ...]  # of the grid
     values: Array
     attributes: Mapping[str, str] = field(default_factory=dict)
@@ -24,7 +26,7 @@ class Coordinate:
 
 @dataclass(frozen=True, eq=False)
 class Grid:
-    """The axes that were flattened, in C order, to give the input's columns."""
+    """A grid is the axes that were flattened, in C order, to give the input's columns."""
 
     shape: tuple[int, ...]
     dimensions: tuple[str | None, ...]
@@ -39,7 +41,10 @@ class Grid:
         )
 
     def difference(self, other: "Grid") -> str | None:
-        """Why the same place is not the same cell in `other`, said of `other`."""
+        """Explain why a column is not the same cell in `other`, or return None if each one is.
+
+        The explanation is a clause about `other`, such as "its lat runs the other way".
+        """
         names, other_names = self.dimensions, other.dimensions
         if len(self.shape) != len(other.shape):
             flattened = min(len(self.shape), len(other.shape)) == 1
@@ -66,14 +71,17 @@ class Grid:
         return None
 
     def in_each_cell(self, name: str) -> Array:
-        """A coordinate, spread over the whole grid."""
+        """Return the coordinate `name` as a read-only view that has the shape of the grid."""
         coordinate = self.coordinates[name]
         shape = [length if axis in coordinate.axes else 1 for axis, length in enumerate(self.shape)]
         in_order = coordinate.values.transpose(np.argsort(coordinate.axes))
         return np.broadcast_to(in_order.reshape(shape), self.shape)
 
     def _counterpart(self, name: str, other: "Grid") -> str | None:
-        """The coordinate of `other` with this name; or with another, as `lat` is to `latitude`."""
+        """Return the name of the coordinate of `other` that matches ours, if it has one.
+
+        The names may differ, as `lat` and `latitude` do.
+        """
         if name in other.coordinates:
             return name
         position = position_in(name, self.coordinates[name].attributes)
@@ -91,7 +99,7 @@ class Grid:
 
 
 def position_in(name: str, attributes: Mapping[str, str]) -> str | None:
-    """Whether a coordinate is a latitude or a longitude, if either."""
+    """Return "latitude" or "longitude" if a coordinate is one of those, and otherwise None."""
     for position, (names, units) in _POSITIONS.items():
         named = re.fullmatch(names, name.lower()) or attributes.get("standard_name") == position
         if named or re.fullmatch(units, attributes.get("units", "")):
@@ -101,7 +109,7 @@ def position_in(name: str, attributes: Mapping[str, str]) -> str | None:
 
 @dataclass(frozen=True, eq=False)
 class Columns:
-    """Some or all of an input's columns, in its order."""
+    """These are some or all of an input's columns, in the input's order."""
 
     total: int  # in the input
     names: tuple[str, ...] | None = None
@@ -114,10 +122,11 @@ class Columns:
 
     @property
     def places(self) -> Array:
+        """This is the index of each column in the input."""
         return np.arange(self.total) if self.index is None else self.index
 
     def only(self, positions: Array) -> "Columns":
-        """`positions` must rise."""
+        """Return the columns at `positions` among these. The positions must be increasing."""
         if len(positions) == len(self):
             return self
         names = self.names and tuple(self.names[position] for position in positions)
@@ -125,12 +134,13 @@ class Columns:
         return replace(self, index=self.places[positions], names=names, weights=weights)
 
     def label(self, position: int) -> str:
+        """Name a column for a message, by its quoted name or else by its place in the input."""
         if self.names:
             return repr(self.names[position])
         return str(position if self.index is None else self.index[position])
 
     def described(self, position: int) -> str:
-        """Its label, and where it lies on a grid of several axes."""
+        """Return a column's label, followed by its cell if it lies on a grid of several axes."""
         if self.names or not self.grid or len(self.grid.shape) < 2:
             return self.label(position)
         cell = zip(
@@ -143,7 +153,10 @@ class Columns:
 
 
 def _are_alike(one: Array, other: Array) -> bool:
-    """Floats may differ by float32's rounding, since tools store one grid in either type."""
+    """Tell whether two coordinates have the same values.
+
+    Floats may differ by float32's rounding, since tools store one grid in either type.
+    """
     if one.shape != other.shape:
         return False
     kinds = {one.dtype.kind, other.dtype.kind}

@@ -1,4 +1,4 @@
-"""Values that go with the rows or the columns: cell names, times, ids and coordinates."""
+"""Labels are the values that go with rows or columns: cell names, times, ids and coordinates."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,12 +12,12 @@ from streampca.core.labels import times
 
 TEXT = np.dtype(object)
 LABELS_AT_ONCE = 1 << 15
-LABEL_BYTES = 24_000_000  # what reading and writing them takes
+LABEL_BYTES = 24_000_000  # the memory that reading and writing labels takes
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Labels:
-    """Read only when they are asked for, a block at a time.
+    """This is one array of labels, which is read only when asked for, a block at a time.
 
     Blocks hold numbers, `str` objects or `datetime64`, and may be masked where a label is absent.
     Times count from 1970 in the calendar that `attributes` names.
@@ -34,7 +34,7 @@ class Labels:
 
     @classmethod
     def of(cls, name: str, values: Array, **details: Any) -> "Labels":
-        """From an array in memory."""
+        """Wrap an array that is in memory. `details` sets the optional fields."""
 
         def blocks() -> Iterator[Array]:
             for start in range(0, len(values), LABELS_AT_ONCE):
@@ -57,12 +57,13 @@ class Labels:
         return self.attributes.get("calendar", times.GREGORIAN)
 
     def values(self) -> Array:
+        """Read all of the labels into one array."""
         blocks = list(self.blocks()) or [np.empty(self.shape, self.dtype)]
         masked = any(map(np.ma.is_masked, blocks))
         return (np.ma.concatenate if masked else np.concatenate)(blocks)
 
     def in_blocks_of(self, rows: int) -> Iterator[Array]:
-        """All but the last are of just that length."""
+        """Yield the labels in blocks of exactly `rows`, except that the last may be shorter."""
         waiting: list[Array] = []
         for block in self.blocks():
             waiting.append(block)
@@ -75,6 +76,8 @@ class Labels:
             yield np.ma.concatenate(waiting)
 
     def between(self, start: int, stop: int) -> "Labels":
+        """Return the labels of rows `start` up to `stop`."""
+
         def blocks() -> Iterator[Array]:
             first = 0
             for block in self.blocks():
@@ -85,7 +88,10 @@ class Labels:
         return replace(self, shape=(stop - start,), blocks=blocks)
 
     def repeated(self, each: int, rounds: int) -> "Labels":
-        """For an axis that is one of several which run over the rows."""
+        """Repeat each label `each` times, and the whole sequence `rounds` times.
+
+        This labels the rows by one of several axes that were flattened to give them.
+        """
         rows = self.shape[0] * each * rounds
 
         def blocks() -> Iterator[Array]:
@@ -102,7 +108,7 @@ class Labels:
         )
 
     def as_text(self, block: Array) -> Array:
-        """One of its blocks as `str` objects, still masked where it was."""
+        """Convert one of these labels' blocks to `str` objects, still masked where it was."""
         values = np.ma.getdata(block)
         if values.dtype.kind == "M":
             values = times.as_text(values, self.calendar)
@@ -112,12 +118,12 @@ class Labels:
 
 
 def safe_name(name: str) -> str:
-    """As NetCDF and Zarr can take it."""
+    """Respell `name` so that NetCDF and Zarr accept it."""
     return re.sub(r"\W", "_", name).lstrip("_") or "label"
 
 
 def plain(values: Array) -> Array:
-    """Text of any kind as `str` objects, and numbers in the machine's byte order."""
+    """Convert text of any kind to `str` objects, and numbers to the machine's byte order."""
     if values.dtype.kind in "biufM":
         return values.astype(values.dtype.newbyteorder("="), copy=False)
     texts = [
@@ -129,7 +135,7 @@ def plain(values: Array) -> Array:
 
 
 def stacked(parts: Sequence[Labels]) -> Labels:
-    """The labels of several inputs, one after another. Where their types clash they become text."""
+    """Join the labels of several inputs end to end. Where their types clash they become text."""
     first = parts[0]
     kinds = {part.dtype.kind for part in parts}
     alike = (len(kinds) == 1 or kinds <= set("iu") or kinds <= set("iuf")) and all(

@@ -1,4 +1,7 @@
-"""CF times. In any calendar they are held as `datetime64`: a count since that calendar's 1970."""
+"""This module converts CF times.
+
+In any calendar they are held as `datetime64`, which counts from that calendar's 1970.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -35,20 +38,20 @@ PARTS = ("year", "season", "month", "day", "dayofyear", "hour")  # as xarray nam
 
 
 def part_of(date: Any, part: str) -> str:
-    """Of one of cftime's dates."""
+    """Return one of the `PARTS` of a cftime date, as text."""
     if part == "season":
         return _SEASONS[date.month % 12 // 3]
     return str(date.dayofyr if part == "dayofyear" else getattr(date, part))
 
 
 def same_calendar(one: str, other: str) -> bool:
-    """Whether a count since 1970 means the same moment in both."""
+    """Tell whether a count since 1970 means the same moment in both calendars."""
     return _SYNONYMS.get(one, one) == _SYNONYMS.get(other, other)
 
 
 @dataclass(frozen=True)
 class Clock:
-    """What a file's numbers mean as times, in ticks of `dtype`."""
+    """A clock turns a file's numbers into times. `epoch` and `step` are in ticks of `dtype`."""
 
     dtype: np.dtype[Any]
     epoch: int
@@ -56,7 +59,7 @@ class Clock:
 
     @classmethod
     def of(cls, units: str, calendar: str) -> "Clock | None":
-        """None for units that name no moment, as months do not in most calendars."""
+        """Parse CF `units`, or return None if they name no moment, as months seldom do."""
         nano = units.startswith("nanosecond")  # xarray writes these, and cftime knows none
         try:
             start, then = cftime.num2date([0, 1], units.replace("nano", "micro"), calendar)
@@ -74,6 +77,7 @@ class Clock:
         return cls(np.dtype("M8[us]"), epoch, (then - start) // timedelta(microseconds=1))
 
     def decode(self, numbers: Array) -> Array:
+        """Convert `numbers` to times, with NaT for any that is masked or not finite."""
         absent = np.ma.getmaskarray(numbers) | ~np.isfinite(np.ma.getdata(numbers))
         absent |= np.ma.getdata(numbers) == np.iinfo(np.int64).min  # how xarray stores NaT
         known = np.where(absent, 0, np.ma.getdata(numbers))
@@ -84,7 +88,7 @@ class Clock:
 
 
 def coarsest_unit(blocks: Iterable[Array]) -> tuple[np.dtype[Any], str]:
-    """The type that counts all these times in the largest whole units, and its CF `units`."""
+    """Return the coarsest type that holds all of these times exactly, and its CF `units`."""
     codes = list(_UNITS)
     for block in blocks:
         known = np.ma.compressed(block)
@@ -95,20 +99,20 @@ def coarsest_unit(blocks: Iterable[Array]) -> tuple[np.dtype[Any], str]:
 
 
 def from_dates(dates: Array) -> tuple[Array, str]:
-    """From cftime's objects: the times, and their calendar."""
+    """Convert cftime dates to `datetime64`, and return those with their calendar."""
     calendar = dates.flat[0].calendar
     counts = cftime.date2num(dates, _MICROSECONDS, calendar)
     return np.asarray(counts, np.int64).astype("M8[us]"), calendar
 
 
 def as_dates(values: Array, calendar: str) -> Array:
-    """As cftime's objects."""
+    """Convert `datetime64` values to cftime dates in `calendar`."""
     counts = values.astype("M8[us]").astype(np.int64)
     return np.asarray(cftime.num2date(counts, _MICROSECONDS, calendar))
 
 
 def as_text(values: Array, calendar: str) -> Array:
-    """ISO 8601, with nothing for NaT."""
+    """Format times as ISO 8601, with an empty string for NaT."""
     known = ~np.isnat(values)
     if calendar == GREGORIAN or values.dtype == "M8[ns]":
         # One format for the whole column, unless a time has a fraction of a second.

@@ -1,4 +1,4 @@
-"""The inner loop of pass 2: one affine map, for projecting rows and for restoring them."""
+"""This is the inner loop of pass 2: one affine map, which projects rows or restores them."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,7 +22,7 @@ VALUES = "values"
 
 @dataclass(frozen=True)
 class Shifted:
-    """A tile less a shift. Where it is sparse, `pending` is still to come off each row."""
+    """This is a tile less a shift. Where it is sparse, `pending` is still to come off each row."""
 
     dense: Floats
     dense_columns: Array | slice
@@ -30,6 +30,7 @@ class Shifted:
     pending: Floats | None = None
 
     def times(self, matrix: Floats, out: Floats) -> Floats:
+        """Write the product of the shifted rows and `matrix` to `out`, and return that."""
         matmul(self.dense, matrix[self.dense_columns], out)
         if self.sparse is not None and self.pending is not None:
             out += self.sparse @ matrix
@@ -37,7 +38,7 @@ class Shifted:
         return out
 
     def squared_lengths(self, remainder: Floats, gains: Floats) -> Floats:
-        """Of the rows less `remainder`, times `gains`. It uses up `dense`."""
+        """Return the squared length of each (row − remainder) · gains. It overwrites `dense`."""
         dense = self.dense
         dense -= remainder[self.dense_columns]
         dense *= gains[self.dense_columns]
@@ -51,6 +52,7 @@ class Shifted:
         return squares
 
     def add_transposed_times(self, matrix: Floats, total: Floats) -> None:
+        """Add the product of the transposed rows and `matrix` to `total`, in place."""
         total[self.dense_columns] += self.dense.T @ matrix
         if self.sparse is not None and self.pending is not None:
             total += self.sparse.T @ matrix
@@ -59,6 +61,8 @@ class Shifted:
 
 @dataclass(frozen=True)
 class Mapped:
+    """This is a tile after an affine map. `imputed` counts the gaps that means filled."""
+
     shifted: Shifted
     result: Floats
     dropped: Mask | None  # rows whose result means nothing
@@ -67,7 +71,7 @@ class Mapped:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class AffineMap:
-    """rows ↦ (rows − shift) @ matrix + bias, in float64, with `ignored` columns taken as zero.
+    """This maps rows to (rows − shift) @ matrix + bias in float64, with `ignored` columns as zero.
 
     The shift is not folded into the bias, because at a large offset that would cancel.
     """
@@ -82,6 +86,7 @@ class AffineMap:
     monitor: Monitor | None = None
 
     def record(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
+        """Return the structured type of one row's results, whose values are of `dtype`."""
         return record_type(len(self.bias), dtype, self.monitor is not None)
 
     def new_scratch(self, tiles: TileSize) -> Floats:
@@ -89,7 +94,7 @@ class AffineMap:
 
     @np.errstate(all="ignore")  # the results are checked instead
     def map(self, tile: Block, scratch: Floats) -> Mapped:
-        """What it returns lies in `scratch`."""
+        """Map the rows of `tile`. The result and the shifted rows lie in `scratch`."""
         dropped, imputed = None, 0
         if self.missing in ("drop", "mean"):
             gaps = Gaps(tile)
@@ -109,7 +114,10 @@ class AffineMap:
 
     @np.errstate(all="ignore")
     def apply_to_tile(self, tile: Tile, out: Array, scratch: Floats) -> int:
-        """`out` has every row that was read, each a `record`. Returns the gaps filled."""
+        """Map `tile` into `out`, and return the number of gaps that were filled.
+
+        `out` has a `record` for every row that was read, and gets NaN for those that were left out.
+        """
         try:
             if tile.kept is None:
                 return self._apply(tile, out, scratch)
@@ -122,6 +130,7 @@ class AffineMap:
         return imputed
 
     def _apply(self, tile: Tile, records: Array, scratch: Floats) -> int:
+        """Fill one of `records` for each row of `tile`, and return the number of gaps filled."""
         block, out = tile.values, records[VALUES]
         mapped = self.map(block, scratch)
         self.then_undo.undo(mapped.result, tile.groups)
@@ -164,19 +173,23 @@ class AffineMap:
 
 
 def record_type(columns: int, dtype: np.dtype[Any], monitored: bool) -> np.dtype[Any]:
-    """The results for one row."""
+    """Return the structured type of one row's results: its values, then any T² and SPE."""
     return np.dtype(
         [(VALUES, dtype, (columns,)), *((name, "<f8") for name in MEASURES * monitored)]
     )
 
 
 def map_tile_rows(columns_in: int, columns_out: int, sparse: bool) -> int:
-    """`sparse` is whether all of the input is."""
+    """Return the rows of a tile in a mapping pass. `sparse` says that all of the input is."""
     return passing_tile_rows(max(columns_out, 1) if sparse else max(columns_in, columns_out))
 
 
 def map_working_bytes(tiles: TileSize, columns_out: int, missing: Missing) -> int:
-    """The scratch of one worker, and what mapping a tile allocates."""
+    """Return the memory of one worker's scratch, and of what mapping a tile allocates.
+
+    Each result takes 10 bytes: a float64, and the masks that check it. A sparse tile adds its
+    split, a copy of its values, its own product, and the rows of the matrix for its dense columns.
+    """
     gaps = gap_bytes(tiles) if missing in ("drop", "mean") else 0
     scratch = 8 * tiles.dense_values() + 10 * tiles.rows * columns_out
     if tiles.sparse_values is None:
@@ -189,6 +202,11 @@ def map_working_bytes(tiles: TileSize, columns_out: int, missing: Missing) -> in
 
 
 def monitor_working_bytes(tiles: TileSize, columns_out: int) -> int:
+    """Return the memory that measuring T² and SPE adds to mapping a tile.
+
+    It allows two float64 for each score, eight for each row, three for each stored value of a
+    sparse tile, and six for each column.
+    """
     return (
         8 * tiles.rows * (2 * columns_out + 8)
         + 24 * (tiles.sparse_values or 0)

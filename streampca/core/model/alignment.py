@@ -1,4 +1,4 @@
-"""Making a model's axes follow an earlier one's."""
+"""This module makes a model's axes follow those of an earlier model."""
 
 from dataclasses import dataclass, replace
 
@@ -11,14 +11,17 @@ from streampca.core.model.data import Model
 
 @dataclass(frozen=True)
 class Common:
-    """The columns that two models share, as positions in each."""
+    """These are the columns that two models share, as positions in each."""
 
     old: Array
     new: Array
 
     @classmethod
     def of(cls, old: Model, new: Model) -> "Common":
-        """By name where both have unique ones, and otherwise by place in an input of one shape."""
+        """Match the columns by name, if both models have unique names.
+
+        Otherwise they match by place, provided that both inputs had the same shape and grid.
+        """
         names = old.column_names or (), new.column_names or ()
         if all(each and len(set(each)) == len(each) for each in names):
             keys: tuple[Array, ...] = tuple(map(np.array, names))
@@ -30,22 +33,23 @@ class Common:
         return cls(*np.intersect1d(keys[0], keys[1], assume_unique=True, return_indices=True)[1:])
 
     def cosines(self, old: Model, new: Model) -> Floats:
-        """Of each new component with each old one."""
+        """Return the cosine between each new component (a row) and each old one (a column)."""
         with single_thread():
             return new.components[:, self.new] @ old.components[:, self.old].T
 
 
 def swaps(cosines: Floats) -> dict[int, int]:
-    """For each new component that is mostly another old one, that one."""
+    """Map the place of each new component that mostly matches another old one to that one's."""
     partners, places = np.abs(cosines).argmax(axis=1), np.arange(len(cosines))
     swapped = (cosines[places, partners] ** 2 > 0.5) & (partners != places)
     return dict(zip(places[swapped].tolist(), partners[swapped].tolist(), strict=True))
 
 
 def aligned(new: Model, old: Model, rotate: bool) -> Model:
-    """Each sign follows the old component in its place, or the one that it swapped with.
+    """Return `new` with its signs, and with `rotate` also its axes, made to follow `old`.
 
-    The rotation is the one that brings the scores closest to the old ones (orthogonal Procrustes).
+    Each sign follows the old component in its place, or the one that it swapped with. The rotation
+    is the one that brings the scores closest to the old ones (orthogonal Procrustes).
     """
     common = Common.of(old, new)
     if not common.new.size:

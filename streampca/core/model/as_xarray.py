@@ -1,4 +1,4 @@
-"""A model's components in the shape that its input had. Importing this imports xarray."""
+"""This module gives a model's components the shape of its input. Importing it imports xarray."""
 
 from typing import Any
 
@@ -16,6 +16,10 @@ except ImportError:
 
 
 def components_as_xarray(model: Model) -> Any:
+    """Return the components as a `DataArray`, without the column weights.
+
+    Columns that the model does not use are NaN.
+    """
     columns = restored_columns(model)
     grid = (None if columns.names else model.selection.grid) or Grid((len(columns),), ("column",))
     dimensions = [name or f"dim_{axis}" for axis, name in enumerate(grid.dimensions)]
@@ -40,6 +44,7 @@ def components_as_xarray(model: Model) -> Any:
 
 
 def _decoded(coordinate: Coordinate) -> tuple[Any, dict[str, str]]:
+    """Return a coordinate's values and attributes, with cftime dates for an unusual calendar."""
     attributes = dict(coordinate.attributes)
     if coordinate.values.dtype.kind != "M":
         return coordinate.values, attributes

@@ -25,7 +25,7 @@ from streampca.version import __version__
 
 @dataclass(frozen=True, kw_only=True)
 class Origin:
-    """Rows `start` up to `stop` of a stored array, as it was when a model read them."""
+    """An origin names rows `start` up to `stop` of a stored array, as a model found them."""
 
     path: Annotated[str, StoredAs("path")]
     dataset: Annotated[str | None, StoredAs("dataset")]
@@ -36,7 +36,7 @@ class Origin:
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Model:
-    """The data of a fitted model. `streampca.Model` describes it, and adds methods with I/O."""
+    """This is a fitted model's data. `streampca.Model` describes it, and adds methods with I/O."""
 
     components: Floats
     explained_variance: Floats
@@ -88,17 +88,21 @@ class Model:
 
     @property
     def below_floor(self) -> NDArray[np.bool_]:
-        """For each component, whether its variance is only rounding noise."""
+        """This tells for each component whether its variance is only rounding noise."""
         return self.explained_variance <= self.rounding_floor
 
     @property
     def sampling_error(self) -> Floats:
+        """This is each variance's standard error for independent rows (North et al., 1982)."""
         return sampling_errors(self.explained_variance, sample_size(self))
 
     @property
     @np.errstate(invalid="ignore", divide="ignore")
     def separation(self) -> Floats:
-        """NaN for the last, if the variance after it is not known. Zero below the floor."""
+        """This is the distance from each variance to its nearer neighbour, in sampling errors.
+
+        It is zero below the rounding floor, and NaN for the last if the next variance is not known.
+        """
         zeros_follow = len(self.spectrum) < len(self.mean)
         beyond = (0 if zeros_follow else -np.inf) if knows_spectrum(self) else np.nan
         gaps = nearest_gaps(self.spectrum, beyond)[: self.n_components]
@@ -110,7 +114,7 @@ class Model:
 
     @cached_property
     def id(self) -> str:
-        """A digest of all that decides the scores. Scores files carry it."""
+        """This is a digest of all that decides the scores. Scores files carry it."""
         parts: list[object] = [self.components, self.mean, self.scale, self.column_index]
         parts.append(score_spreads(self))
         if self.column_names:
@@ -129,15 +133,17 @@ class Model:
 
 
 def sample_size(model: Model) -> float:
+    """Return the number of independent rows that the model stands for."""
     return rows_that_count(model.rows, model.total_weight, model.options["ddof"])
 
 
 def knows_spectrum(model: Model) -> bool:
+    """Tell whether the model holds every eigenvalue that can be above zero."""
     return len(model.spectrum) >= min(model.rows, len(model.mean))
 
 
 def projection(model: Model, missing: Missing) -> AffineMap:
-    """The map from the selected columns to scores."""
+    """Return the map from the selected columns to scores."""
     spreads, width, used = score_spreads(model), len(model.selection), model.used
     gains = np.divide(1, spreads, out=np.zeros_like(spreads), where=spreads > 0)
     matrix = widened(model.components.T, used, width)
@@ -160,9 +166,9 @@ def projection(model: Model, missing: Missing) -> AffineMap:
 
 
 def reconstruction(model: Model, grouped: bool) -> AffineMap:
-    """The map from scores back to `restored_columns`. Rows that were dropped stay NaN.
+    """Return the map from scores back to `restored_columns`. Rows that were dropped stay NaN.
 
-    `grouped` is whether the scores' groups are known.
+    `grouped` says whether the group of each row of scores is known.
     """
     width, places = len(restored_columns(model)), restored_places(model)
     factors = model.scale * unweighting(model)
@@ -186,20 +192,23 @@ def reconstruction(model: Model, grouped: bool) -> AffineMap:
 
 
 def unweighting(model: Model) -> Floats:
-    """What takes the column weights out again. Of a column that had none, nothing is known."""
+    """Return the factors that undo the column weights, with NaN where a weight was zero."""
     if (weights := model.column_weights) is None:
         return np.ones(len(model.mean))
     return 1 / np.where(weights > 0, weights, np.nan)
 
 
 def restored_columns(model: Model) -> Columns:
-    """The selected columns if they have names. Otherwise all, so that each keeps its place."""
+    """Return the columns that an inverse transform gives.
+
+    They are the selected ones if those have names, and otherwise all, so that each keeps its place.
+    """
     columns = model.selection
     return columns if columns.names else Columns(columns.total, grid=columns.grid)
 
 
 def restored_places(model: Model) -> Array:
-    """Of the columns used, among `restored_columns`."""
+    """Return the positions of the model's columns among `restored_columns`."""
     return model.used if model.selection.names else model.column_index
 
 
@@ -208,7 +217,7 @@ def score_names(n_components: int) -> tuple[str, ...]:
 
 
 def widened(values: Floats, places: Array, width: int, elsewhere: float = 0.0) -> Floats:
-    """A new array that has `values` at `places` along its first axis."""
+    """Return a new array of length `width` that has `values` at `places` along its first axis."""
     wide = zeros((width, *values.shape[1:]))
     if elsewhere:
         wide[...] = elsewhere
@@ -217,7 +226,7 @@ def widened(values: Floats, places: Array, width: int, elsewhere: float = 0.0) -
 
 
 def score_spreads(model: Model) -> Floats:
-    """What each score is divided by. Zero where whitening would only amplify rounding noise."""
+    """Return what each score is divided by, or zero where whitening would only amplify noise."""
     if not model.options["whiten"]:
         return np.ones(model.n_components)
     return np.where(model.below_floor, 0.0, np.sqrt(model.explained_variance))

@@ -1,4 +1,4 @@
-"""A model's control limits, and the columns' contributions to a row's T² and SPE."""
+"""This module finds a model's control limits, and each column's part in a row's T² and SPE."""
 
 import math
 from dataclasses import replace
@@ -24,10 +24,12 @@ _ROWS_A_COMPONENT = 20  # for limits that take the model for the truth
 
 
 def monitored_projection(model: Model, missing: Missing, confidence: float) -> AffineMap:
+    """Return the map to scores that also measures each row's T² and SPE."""
     return replace(projection(model, missing), monitor=monitor_of(model, confidence))
 
 
 def monitor_of(model: Model, confidence: float) -> Monitor:
+    """Return the model's monitor, with control limits at `confidence`."""
     width, counts = len(model.selection), ~model.below_floor
     to_length = score_spreads(model) ** 2 * counts
     return Monitor(
@@ -42,6 +44,7 @@ def monitor_of(model: Model, confidence: float) -> Monitor:
 
 
 def limit_notes(model: Model) -> list[str]:
+    """Return a warning for each reason to distrust the model's control limits."""
     rows, rank = sample_size(model), int((~model.below_floor).sum())
     notes = []
     if not knows_spectrum(model) and model.squared_variances is None:
@@ -59,11 +62,15 @@ def limit_notes(model: Model) -> list[str]:
 
 
 def column_gains(model: Model) -> Floats:
+    """Return the factor by which each centred column enters the covariance."""
     return (1 if model.column_weights is None else model.column_weights) / model.scale
 
 
 def contributions_of(model: Model, centred: Floats) -> Contributions:
-    """The complete decomposition of Alcala and Qin (2009), for rows of the model's columns."""
+    """Share each row's T² and SPE among the model's columns, which `centred` holds.
+
+    This is the complete decomposition of Alcala and Qin (2009).
+    """
     counts = ~model.below_floor
     components, spreads = model.components[counts], np.sqrt(model.explained_variance[counts])
     scaled = centred * column_gains(model)
@@ -72,7 +79,7 @@ def contributions_of(model: Model, centred: Floats) -> Contributions:
 
 
 def _t2_limit(model: Model, confidence: float) -> float:
-    """For a new row from the normal distribution that the model's rows came from."""
+    """Return the limit of T² for a new row from the normal distribution of the model's rows."""
     rank, rows = int((~model.below_floor).sum()), sample_size(model)
     if not 0 < rank < rows:
         return math.inf
@@ -81,7 +88,7 @@ def _t2_limit(model: Model, confidence: float) -> float:
 
 
 def _spe_limit(model: Model, confidence: float) -> float:
-    """Jackson and Mudholkar (1979), from the sums of powers of the variances that are left."""
+    """Return the limit of SPE by Jackson and Mudholkar (1979), from the variances not kept."""
     least = model.rounding_floor * len(model.mean)  # which rounding alone may reach
     first, second, third = _powers_left(model)
     if not first:
@@ -100,9 +107,9 @@ def _spe_limit(model: Model, confidence: float) -> float:
 
 
 def _powers_left(model: Model) -> Floats:
-    """Sums of the first three powers of the variances not kept, in units of the largest of all.
+    """Sum the first three powers of the variances not kept, in units of the largest of all.
 
-    Where they are not all known, a sum that cannot be told is taken at its upper bound.
+    Where they are not all known, a sum that cannot be found is taken at its upper bound.
     """
     unit = model.spectrum[0] or 1
     spectrum, floor = model.spectrum / unit, model.rounding_floor / unit

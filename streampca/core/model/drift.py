@@ -1,4 +1,4 @@
-"""What two models can tell of how their data differs."""
+"""This module measures how the data of two models differs, from the models alone."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -19,6 +19,8 @@ _COLUMNS_NAMED = 5
 
 @dataclass(frozen=True)
 class ColumnDrift:
+    """This says how one column changed between two models."""
+
     column: str | int  # its name, or its place in the input
     mean_shift: float  # in standard deviations
     spread_ratio: float | None  # new over old
@@ -27,7 +29,7 @@ class ColumnDrift:
 
 @dataclass(frozen=True)
 class Drift:
-    """Angles are in degrees, and components count from 1."""
+    """A drift says how two models differ. Angles are in degrees, and components count from 1."""
 
     max_angle: float | None  # among the well-separated components, if there are any
     separated_components: int
@@ -42,6 +44,7 @@ class Drift:
 
 @np.errstate(all="ignore")
 def drift_between(old: Model, new: Model, common: Common) -> Drift:
+    """Measure the drift from `old` to `new`, over the columns that they have in `common`."""
     cosines, count = common.cosines(old, new), min(old.n_components, new.n_components)
     square, chance = cosines[:count, :count], _chance_factor(old, new)
     firm = [_firm_runs(model, count, chance) for model in (old, new)]
@@ -66,18 +69,22 @@ def drift_between(old: Model, new: Model, common: Common) -> Drift:
 
 
 def _angles(cosines: Floats) -> Floats:
+    """Return the principal angles in degrees, from the cosines between two sets of components."""
     angles: Floats = np.degrees(np.arccos(np.linalg.svdvals(cosines).clip(0, 1)))
     return angles
 
 
 def _turn(cosines: Floats) -> float:
-    """Of some components, towards as many of the other model's as lie closest: a swap is none."""
+    """Return the largest angle between some components and as many of the other model's.
+
+    The closest of those are taken, so two components that swap places have not turned.
+    """
     closest = np.argsort(-(cosines**2).sum(axis=1))[: cosines.shape[1]]
     return float(_angles(cosines[closest]).max())
 
 
 def _firm_runs(model: Model, count: int, chance: float) -> list[slice]:
-    """Runs of the first `count` components that a clear gap parts from all the others.
+    """Return the runs of the first `count` components that a clear gap parts from all others.
 
     Within a run they may mix freely. Noise has no clear gaps, so it ends no run.
     """
@@ -86,7 +93,7 @@ def _firm_runs(model: Model, count: int, chance: float) -> list[slice]:
     last = min(count, int((~model.below_floor).sum()), len(values) - (not knows_spectrum(model)))
 
     def mixing(one: float, others: Floats) -> float:
-        """A component's expected squared angle towards those (Anderson, 1963)."""
+        """Return a component's expected squared angle towards `others` (Anderson, 1963)."""
         return float((one * others / (one - others) ** 2).sum() / rows)
 
     def is_firm(end: int) -> bool:
@@ -100,7 +107,10 @@ def _firm_runs(model: Model, count: int, chance: float) -> list[slice]:
 
 
 def _chance_factor(old: Model, new: Model) -> float:
-    """The sampling error of their difference, for an error of 1 in one row. Shared rows cancel."""
+    """Return the sampling error of the models' difference, for an error of 1 in one row.
+
+    Rows that both models read cancel out.
+    """
     shared = sum(each.stop - each.start for each in set(old.inputs) & set(new.inputs))
     read = [sum(each.stop - each.start for each in set(m.inputs)) or 1 for m in (old, new)]
     one, other = sample_size(old), sample_size(new)
@@ -109,7 +119,10 @@ def _chance_factor(old: Model, new: Model) -> float:
 
 
 def _explained(old: Model, new: Model, common: Common, cosines: Floats) -> float:
-    """Without the new model's moments, only as far as its own components tell."""
+    """Return the share of the new model's variance that lies along the old components.
+
+    Without the new model's moments, only the variance along its own components is counted.
+    """
     if not new.total_variance:
         return 1.0
     if new.moments is None:
@@ -127,6 +140,7 @@ def _explained(old: Model, new: Model, common: Common, cosines: Floats) -> float
 def _columns(
     old: Model, new: Model, common: Common, shift: Floats, separated: int
 ) -> list[ColumnDrift]:
+    """Return the columns that changed most, in mean, spread and loadings together."""
     spreads, correlations = [], []
     for model, at in ((old, common.old), (new, common.new)):
         shown = model.components[:separated, at].T * np.sqrt(model.spectrum[:separated])

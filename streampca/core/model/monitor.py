@@ -1,4 +1,4 @@
-"""How odd a row is: along the components (Hotelling's T²), and away from them (SPE)."""
+"""A row can be odd along the components (Hotelling's T²), or away from them (SPE)."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,12 +13,14 @@ MEASURES = ("t2", "spe")
 
 @dataclass(frozen=True, eq=False)
 class Monitor:
-    """What takes a projection's shifted rows and its scores to the two measures."""
+    """A monitor measures T² and SPE from a projection's shifted rows and scores.
+
+    `to_length` and `to_t2` take each component's squared score to a squared length, and to its part
+    of T². Both are zero below the rounding floor, so a step along such a component counts as SPE.
+    """
 
     remainder: Floats  # of each column's mean
     gains: Floats  # that take each centred column to the covariance
-    # For each component, what takes a squared score to a squared length, and to its part of T².
-    # Both are zero below the rounding floor, so that a step along such a component counts as SPE.
     to_length: Floats
     to_t2: Floats
     limits: Mapping[str, float]
@@ -26,9 +28,11 @@ class Monitor:
     rotation: Floats | None = None  # that the scores have had
 
     def squares(self, scores: Floats) -> Floats:
+        """Return the squared scores along the components themselves, with any rotation undone."""
         return (scores if self.rotation is None else scores @ self.rotation.T) ** 2
 
     def measures(self, squared_lengths: Floats, scores: Floats) -> dict[str, Floats]:
+        """Return each row's T² and SPE by name. An SPE that rounding could explain is zero."""
         squares = self.squares(scores)
         spe = squared_lengths - squares @ self.to_length
         rounding = 4 * len(self.gains) * np.finfo(np.float64).eps * squared_lengths
@@ -37,7 +41,10 @@ class Monitor:
 
 @dataclass(frozen=True, eq=False)
 class Diagnostics:
-    """From `Model.diagnostics`. A row that is masked or dropped has NaN."""
+    """These are each row's T² and SPE with their control limits, from `Model.diagnostics`.
+
+    A row that is masked or dropped has NaN.
+    """
 
     t2: Floats
     spe: Floats
@@ -47,13 +54,16 @@ class Diagnostics:
 
     @property
     def outliers(self) -> NDArray[np.bool_]:
-        """For each row, whether it is past either limit."""
+        """This tells for each row whether it is past either limit."""
         return (self.t2 > self.t2_limit) | (self.spe > self.spe_limit)
 
 
 @dataclass(frozen=True, eq=False)
 class Contributions:
-    """From `Model.contributions`. They are never negative, and add up to each row's measure."""
+    """These are the columns' parts in each row's T² and SPE, from `Model.contributions`.
+
+    They are never negative, and add up to the row's measure.
+    """
 
     t2: Floats
     spe: Floats

@@ -1,4 +1,4 @@
-"""Rows judged by a model, with only the totals kept."""
+"""This module checks rows against a model's control limits, and keeps only the totals."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import astuple, dataclass
@@ -13,14 +13,18 @@ from streampca.core.reductions.reduction import Footprint, Reduction
 
 @dataclass(frozen=True)
 class OutlierTotals:
+    """These are the counts and the sums of squares of the rows that were checked."""
+
     rows: int = 0
     outliers: int = 0  # past either limit
     squares: float = 0.0  # about the model's mean
-    unexplained: float = 0.0
+    unexplained: float = 0.0  # the sum of the rows' SPE
 
 
 @dataclass(frozen=True, eq=False)
 class OutlierReduction(Reduction[OutlierTotals]):
+    """This reduction counts the outliers among the rows, and sums their squares and SPE."""
+
     project: AffineMap  # with a monitor
 
     result_type = OutlierTotals
@@ -30,7 +34,7 @@ class OutlierReduction(Reduction[OutlierTotals]):
         assert monitor is not None
 
         @np.errstate(all="ignore")
-        def judge(tiles: Iterable[Tile]) -> OutlierTotals:
+        def check_rows(tiles: Iterable[Tile]) -> OutlierTotals:
             total = OutlierTotals()
             for tile in tiles:
                 mapped = self.project.map(tile.values, scratch)
@@ -44,7 +48,7 @@ class OutlierReduction(Reduction[OutlierTotals]):
                 total = self.merge(total, OutlierTotals(len(squares), int((~within).sum()), *sums))
             return total
 
-        return judge
+        return check_rows
 
     @staticmethod
     def merge(first: OutlierTotals, second: OutlierTotals) -> OutlierTotals:

@@ -1,4 +1,4 @@
-"""What the eigenvalues alone can tell: how many to keep, and which are told apart."""
+"""This module chooses how many components to keep, from the eigenvalues alone."""
 
 import math
 
@@ -8,19 +8,24 @@ from streampca.core.arrays import Floats
 
 
 def rows_that_count(rows: int, weight: float, ddof: int) -> float:
-    """Weights count rows, unless `ddof` is 0 or they add up to fewer than there are."""
+    """Return the sample size of `rows` rows whose weights add up to `weight`.
+
+    Weights count as rows, unless `ddof` is 0 or they add up to fewer than there are.
+    """
     return max(weight, rows) if ddof else rows
 
 
 def count_for_share(spectrum: Floats, total: float, share: float) -> int:
-    """The fewest components that explain more than `share`, as in scikit-learn."""
+    """Return the fewest components that explain more than `share`, as in scikit-learn."""
     shares = np.cumsum(np.maximum(spectrum, 0) / total)
     return min(int(np.searchsorted(shares, share, side="right")) + 1, len(shares))
 
 
 def count_by_evidence(spectrum: Floats, rows: float, floor: float) -> int:
-    """The most probable rank, by equation 30 of Minka, "Automatic choice of dimensionality for
-    PCA" (2000). Eigenvalues are raised to the rounding floor, so units do not matter.
+    """Return the most probable rank of the covariance.
+
+    This is equation 30 of Minka, "Automatic choice of dimensionality for PCA" (2000). Eigenvalues
+    are raised to the rounding floor, so units do not matter.
     """
     size, floor = len(spectrum), floor / spectrum[0]
     values = np.maximum(spectrum / spectrum[0], floor)
@@ -31,12 +36,15 @@ def count_by_evidence(spectrum: Floats, rows: float, floor: float) -> int:
     noise = np.cumsum(values[::-1])[::-1][ranks] / rest
 
     def log_gaps(larger: Floats | float, smaller: Floats | float) -> Floats:
-        """A tie would make the evidence infinite. At this gap, it adds nothing to it."""
+        """Return log(larger − smaller), with a stand-in for the gap of a tie.
+
+        A tie would make the evidence infinite. At the stand-in's size, it adds nothing to it.
+        """
         gaps = np.subtract(larger, smaller)
         return np.log(np.where(gaps > floor, gaps, larger / np.sqrt(rows)))
 
     def log_inverse_gaps(rank: int, smaller: float) -> float:
-        """Σ log(1 / smaller − 1 / λ) over the first `rank` eigenvalues."""
+        """Return Σ log(1 / smaller − 1 / λ) over the first `rank` eigenvalues."""
         return float((log_gaps(values[:rank], smaller) - logs[:rank] - np.log(smaller)).sum())
 
     hessian = np.cumsum(
@@ -58,11 +66,11 @@ def count_by_evidence(spectrum: Floats, rows: float, floor: float) -> int:
 
 
 def sampling_errors(variances: Floats, rows: float) -> Floats:
-    """North et al. (1982), for independent rows."""
+    """Return each variance's standard error for independent rows (North et al., 1982)."""
     return variances * np.sqrt(2 / rows)  # type: ignore[no-any-return]
 
 
 def nearest_gaps(spectrum: Floats, beyond: float) -> Floats:
-    """To each eigenvalue's closer neighbour. `beyond` is the one after the last."""
+    """Return the distance to each eigenvalue's closer neighbour. `beyond` follows the last."""
     gaps = -np.diff(spectrum, prepend=np.inf, append=beyond)
     return np.minimum(gaps[:-1], gaps[1:])

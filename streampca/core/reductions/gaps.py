@@ -1,6 +1,6 @@
-"""Missing values: finding them, and what each choice of `--missing` does with them.
+"""This module finds missing values, or gaps, and does with them what `--missing` asks.
 
-A column that is missing in every row is all_missing, and is left out whatever the choice.
+A column that is missing in every row is left out, whatever the choice.
 """
 
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ Mask = NDArray[np.bool_]
 
 
 class Gaps:
-    """Where one block's NaNs are."""
+    """This records where the NaNs of one block are."""
 
     def __init__(self, block: Block) -> None:
         self._block = block
@@ -33,6 +33,7 @@ class Gaps:
                 self._found.sum(axis=0, out=self.counts)
 
     def rows_with_any(self, ignored: Mask) -> Mask:
+        """Return a mask of the rows that have a gap outside the `ignored` columns."""
         rows = np.zeros(self._block.shape[0], bool)
         if not self.counts[~ignored].any():
             return rows
@@ -42,6 +43,7 @@ class Gaps:
         return rows
 
     def refuse_any(self, ignored: Mask) -> None:
+        """Raise `BadValueError` for the first gap outside the `ignored` columns, if any."""
         rows = self.rows_with_any(ignored)
         if rows.any():
             row = int(rows.argmax())
@@ -49,7 +51,10 @@ class Gaps:
             raise bad_values.gap(row, int((in_that_row & ~ignored).argmax()))
 
     def filled(self, fill: Floats | None = None) -> Block:
-        """The block with each gap replaced by its column's `fill`, or by zero."""
+        """Return the block with each gap replaced by its column's `fill`, or by zero.
+
+        It is a copy, unless there are no gaps.
+        """
         block = self._block
         if not self.counts.any():
             return block
@@ -86,20 +91,24 @@ class Gaps:
 
 @dataclass(frozen=True, eq=False)
 class Means:
-    """What fills each column's gaps, in two terms."""
+    """These means fill each column's gaps. Each is a float64 plus what rounding left over."""
 
     shift: Floats
     remainder: Floats
 
 
 def gap_bytes(tiles: TileSize) -> int:
-    """For `Gaps` of one tile: two masks, a filled copy, and a copy of the rows that are kept."""
+    """Return the memory that handling the gaps of one tile takes.
+
+    A dense value takes 18 bytes: two masks, a filled copy, and a copy of the rows that are kept. A
+    stored value of a sparse tile takes 28, since indices go with it.
+    """
     return 18 * tiles.rows * tiles.columns * tiles.dense + 28 * (tiles.sparse_values or 0)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Tally:
-    """The rows and the gaps behind some sums."""
+    """A tally counts the rows and the gaps behind some sums."""
 
     count: Annotated[int, StoredAs("count")]  # rows summed
     weight: Annotated[float, StoredAs("weight")]  # theirs
@@ -119,19 +128,20 @@ class Tally:
 
     @property
     def all_missing(self) -> Mask:
+        """This tells for each column whether it is missing in every row seen."""
         all_missing: Mask = self.gaps == self.seen
         return all_missing
 
     @property
     def used(self) -> NDArray[np.intp]:
-        """The columns that a model is made of."""
+        """These are the positions of the columns that a model is made of."""
         return np.flatnonzero(
             self.gaps == 0 if self.missing == "drop-columns" else ~self.all_missing
         )
 
 
 def pool_tallies(first: Tally, second: Tally) -> tuple[Tally, bool, bool]:
-    """The tally of both, and whether the sums of each still count.
+    """Return the tally of both, and for each of them whether its sums still count.
 
     Rows are dropped for gaps outside the columns that are all missing so far. Where such a
     column has values elsewhere, every one of those rows had a gap after all. So dropping takes no
@@ -163,7 +173,7 @@ def pool_tallies(first: Tally, second: Tally) -> tuple[Tally, bool, bool]:
 def tally_of(
     block: Block, gaps: Gaps, missing: Missing, weights: Floats | None = None
 ) -> tuple[Tally, Array | None]:
-    """The tally of one block, and which of its rows are kept where not all are."""
+    """Return the tally of one block, and the indices of its kept rows, or None if all are kept."""
     rows = block.shape[0]
     all_missing, kept = gaps.counts == rows, None
     if missing == "error":

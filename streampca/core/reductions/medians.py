@@ -1,4 +1,4 @@
-"""The exact median of the rows' totals, in memory that does not grow with the rows.
+"""This module finds the exact median of the rows' totals, in memory that does not grow with them.
 
 A pass tallies the distinct totals, and for counts those are few. Where they are too many it tallies
 ranges instead, and the next pass looks only inside the range that holds the median.
@@ -21,7 +21,10 @@ _MOST_BINS = 1 << 17
 
 @dataclass(frozen=True, eq=False)
 class Histogram:
-    """Positive floats sort as their bits do, so a bin is those bits without the last few."""
+    """A histogram holds the weight of the rows in each bin of their totals.
+
+    Positive floats sort as their bits do, so a bin is those bits without the last `bits_dropped`.
+    """
 
     bins: Annotated[Array, StoredAs("bins")]
     weights: Annotated[Floats, StoredAs("weights")]
@@ -29,6 +32,7 @@ class Histogram:
 
     @classmethod
     def of(cls, bins: Array, weights: Floats, bits_dropped: int) -> "Histogram":
+        """Sum the weights of equal bins, and drop further bits until the bins are few enough."""
         while True:
             bins, places = np.unique(bins, return_inverse=True)
             weights = np.bincount(places, weights).astype(np.float64)
@@ -37,7 +41,7 @@ class Histogram:
             bins, bits_dropped = bins >> 1, bits_dropped + 1
 
     def middle(self) -> tuple[float, float]:
-        """Bounds on the two middle values, which are those values if no bits were dropped."""
+        """Return bounds on the two middle values. They are exact if no bits were dropped."""
         cumulative = self.weights.cumsum()
         half = cumulative[-1] / 2
         low, high = self.bins[
@@ -49,7 +53,7 @@ class Histogram:
 
 @dataclass(frozen=True, eq=False)
 class TotalsReduction(Reduction[Histogram]):
-    """Of the rows whose total is not zero, as in scanpy."""
+    """This reduction tallies the rows' totals. As in scanpy, totals of zero are left out."""
 
     between: tuple[float, float] = 0.0, np.inf  # where the median is known to lie
 
@@ -80,4 +84,5 @@ class TotalsReduction(Reduction[Histogram]):
 
     @property
     def footprint(self) -> Footprint:
+        """A bin takes 16 bytes with its weight, and a merge is allowed ten times that to sort."""
         return Footprint(16 * _MOST_BINS, {"merging histograms": 160 * _MOST_BINS})

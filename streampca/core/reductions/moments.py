@@ -1,4 +1,4 @@
-"""`Moments`: all that PCA needs to know of some rows, in a form that merges."""
+"""`Moments` hold all that PCA needs to know of some rows, in a form that merges."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -34,7 +34,7 @@ _NUMBA_BYTES = 130_000_000
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Moments(Tally):
-    """The count, mean and centred Gram matrix of some rows.
+    """Moments are the count, mean and centred Gram matrix of some rows.
 
     Make them with `Moments.of(rows)`, pool them with `+`, and solve them with `streampca.fit`.
     They take 8n² bytes for n columns, however many rows they stand for.
@@ -65,7 +65,7 @@ class Moments(Tally):
     @classmethod
     @called_from_python
     def of(cls, rows: Any, weights: Any = None) -> "Moments":
-        """The moments of a dense or sparse 2-D array in memory, which may have no rows.
+        """Return the moments of a dense or sparse 2-D array in memory, which may have no rows.
 
         `weights` says how many times each row counts.
         """
@@ -97,6 +97,7 @@ class Moments(Tally):
 
     @property
     def mean(self) -> Floats:
+        """This is the mean of each column, or NaN for one that is all missing."""
         return np.where(self.all_missing, np.nan, self.shift)
 
     @called_from_python
@@ -114,6 +115,10 @@ class Moments(Tally):
 
 
 def checked_weights(given: Any, rows: int | None, name: str) -> Floats:
+    """Return row weights as float64, and refuse any that is negative or not finite.
+
+    There must be one for each of `rows` rows, unless that is None.
+    """
     weights = np.asarray(given)
     if weights.dtype.kind not in "biuf" or weights.shape != (
         weights.size if rows is None else rows,
@@ -131,13 +136,13 @@ def checked_weights(given: Any, rows: int | None, name: str) -> Floats:
 
 
 def moments_tile_rows(columns: int, in_float32: bool, sparse: bool) -> int:
-    """`sparse` is whether all of the input is."""
+    """Return the rows of a tile in the moments pass. `sparse` says that all of the input is."""
     return SPARSE_TILE_ROWS if sparse else tile_rows(columns, in_float32)
 
 
 @np.errstate(all="ignore")  # the solve refuses sums that overflowed
 def absorb(first: Moments, second: Moments) -> Moments:
-    """`first + second` without a third Gram matrix: `second` gives up its own to the result."""
+    """Return `first + second` without a third Gram matrix, by overwriting that of `second`."""
     if first.columns != second.columns:
         raise InputError(
             f"Moments of {first.columns:,} and of {second.columns:,} columns cannot be pooled. "
@@ -170,6 +175,8 @@ def absorb(first: Moments, second: Moments) -> Moments:
 
 @dataclass(frozen=True, eq=False)
 class MomentsReduction(Reduction[Moments]):
+    """This reduction sums rows into their `Moments`."""
+
     precision: Precision = "float64"
     missing: Missing = "error"
     means: Means | None = None  # for gaps, where they are not simply zeros in columns left out
@@ -199,6 +206,7 @@ class MomentsReduction(Reduction[Moments]):
         return moments_of
 
     def _add(self, accumulator: Accumulator, before: Tally, tile: Tile) -> Tally:
+        """Add `tile` to `accumulator`, and return the tally of all the rows so far."""
         values, weights = tile.values, tile.weights
         # Where no column can be all gaps, any gap is an error that the sums show by themselves.
         if (
@@ -236,6 +244,10 @@ class MomentsReduction(Reduction[Moments]):
 
     @property
     def footprint(self) -> Footprint:
+        """A result is the Gram matrix, with room for eight vectors.
+
+        Weighting a sparse tile copies it and scales its values, at 28 bytes for each.
+        """
         tiles = self.tiles
         working = {
             "tiles": Accumulator.working_bytes(tiles, self.precision),

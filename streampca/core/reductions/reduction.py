@@ -1,4 +1,4 @@
-"""The shape that every summing pass has: tiles in, and a result that merges with its neighbours."""
+"""Every summing pass is a reduction: tiles go in, and a result that merges comes out."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
@@ -13,7 +13,7 @@ Result = TypeVar("Result")
 
 
 class Footprint(NamedTuple):
-    """The memory that a reduction takes, in bytes."""
+    """A footprint is the memory that a reduction takes, in bytes."""
 
     result: int
     working: Mapping[str, int]  # held by each reducer besides its result, in named terms
@@ -23,7 +23,7 @@ class Footprint(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Reduction(ABC, Generic[Result]):
-    """A picklable recipe. Its result is a dataclass of arrays and scalars."""
+    """A reduction is a picklable recipe whose result is a dataclass of arrays and scalars."""
 
     tiles: TileSize
 
@@ -39,18 +39,19 @@ class Reduction(ABC, Generic[Result]):
     @staticmethod
     @abstractmethod
     def merge(first: Result, second: Result) -> Result:
-        """Of consecutive rows. It may use up `second`. An error is in the first row of either,
-        and its row is 0 for `first`.
+        """Merge the results of two consecutive runs of rows. This may overwrite `second`.
+
+        A `BadValueError` lies in the first row of either run, and its row is 0 for that of `first`.
         """
 
     @property
     def parameters(self) -> object:
-        """Whatever decides the result besides the rows and the options, for a cache's keys."""
+        """This is whatever decides the result besides the rows and the options, for cache keys."""
         return None
 
     @property
     def gap_fill(self) -> Means | None:
-        """The means that fill missing values, which decide the result only where there are any."""
+        """These are the means that fill gaps. They decide the result only where there are any."""
         return None
 
     @property
@@ -59,10 +60,10 @@ class Reduction(ABC, Generic[Result]):
 
     @property
     def gram_size(self) -> int:
-        """The side of the Gram matrix that it fills, if any."""
+        """This is the side of the Gram matrix that the reduction fills, or 0 if it fills none."""
         return 0
 
     @property
     def least_segment_rows(self) -> int:
-        """Rows enough that a result is cheap beside summing them."""
+        """A segment needs this many rows for its result to be cheap beside summing them."""
         return 0

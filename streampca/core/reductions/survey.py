@@ -1,4 +1,4 @@
-"""Each column's mean and spread, around its gaps: what some fits must learn before they start."""
+"""A survey finds each column's mean and spread, which some fits must know before they start."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -23,7 +23,12 @@ _MEANS_POOLED_AT_ONCE = 1 << 16
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Survey(Tally):
-    """Of the values that are there, in the rows that are kept. Zeros where there are none."""
+    """A survey sums the values that are present, in the rows that are kept.
+
+    `present`, `shifts` and `remainders` have the shape (groups, columns), and are zero where a
+    group has no value. Each mean is its shift plus its remainder. `squares` has the shape
+    (columns,).
+    """
 
     # A row for each group of rows, or just one.
     present: Annotated[Floats, StoredAs("present")]  # the values' weight
@@ -35,17 +40,21 @@ class Survey(Tally):
 
     @property
     def shift(self) -> Floats:
+        """This is the rounded mean of each column, in a survey of one group."""
         (only,) = self.shifts
         return only  # type: ignore[no-any-return]
 
     @property
     def remainder(self) -> Floats:
+        """This is what rounding took from `shift`."""
         (only,) = self.remainders
         return only  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True, eq=False)
 class SurveyReduction(Reduction[Survey]):
+    """This reduction surveys the columns, with a mean for each of `groups` groups of rows."""
+
     missing: Missing
     groups: int = 1
 
@@ -66,6 +75,7 @@ class SurveyReduction(Reduction[Survey]):
         return zeros((self.tiles.dense_values() * self.tiles.dense,))
 
     def blank(self) -> Survey:
+        """Return the survey of no rows."""
         shape = self.groups, self.tiles.columns
         return Survey(
             **vars(Tally.blank(self.tiles.columns, self.missing)),
@@ -76,7 +86,7 @@ class SurveyReduction(Reduction[Survey]):
         )
 
     def add(self, total: Survey, tile: Tile, scratch: Floats) -> Survey:
-        """Uses up `total`."""
+        """Return the survey of `total` and `tile` together. It overwrites the arrays of `total`."""
         met, groups = np.zeros(1, int), None
         if self.groups > 1 and tile.groups is not None:
             met, groups = np.unique(tile.groups, return_inverse=True)
@@ -95,6 +105,10 @@ class SurveyReduction(Reduction[Survey]):
 
     @property
     def footprint(self) -> Footprint:
+        """A result holds three float64 for each group and column, and two more for each column.
+
+        Pooling is allowed 16 float64 temporaries for each mean that it takes at once.
+        """
         working = {
             "tiles": survey_tile_bytes(self.tiles, self.missing, self.groups),
             "pooling": 128
@@ -108,6 +122,12 @@ class SurveyReduction(Reduction[Survey]):
 
 
 def survey_tile_bytes(tiles: TileSize, missing: Missing, groups: int = 1) -> int:
+    """Return the memory that `survey_tile` takes, with its scratch.
+
+    A centred copy, temporaries and masks take 20 bytes for each dense value, or 36 for each stored
+    one. Copying the rows that are kept adds 12, and a value's group adds 8. Each mean is allowed 12
+    float64.
+    """
     # For each value: a centred copy, temporaries and masks; the rows that are kept; its group.
     extra = 12 * (missing == "drop") + 8 * (groups > 1)
     dense = tiles.dense * tiles.dense_values() * (20 + extra)
@@ -123,9 +143,10 @@ def survey_tile(
     weights: Floats | None = None,
     groups: Array | None = None,
 ) -> tuple[Survey, Floats]:
-    """Also returns, for a dense block, its kept rows less their means, with zeros for gaps.
+    """Return the survey of one block, and its centred values.
 
-    `groups` numbers them from 0.
+    For a dense block those lie in `scratch`, and are the kept rows less their means, with zeros for
+    gaps. `groups` gives the group of each row, counting from 0.
     """
     gaps = Gaps(block)
     tally, kept = tally_of(block, gaps, missing, weights)
@@ -148,7 +169,7 @@ def survey_tile(
 
 
 class _Grouping:
-    """Weighted sums over each group of a tile's rows."""
+    """A grouping takes weighted sums over each group of a tile's rows."""
 
     def __init__(self, weights: Floats, groups: Array | None, count: int | None = None) -> None:
         self.weights, self.groups = weights, groups
@@ -168,10 +189,11 @@ class _Grouping:
         return self._matrix @ tile
 
     def for_each_row(self, table: Floats) -> Floats:
+        """Expand `table`, which has a row for each group, so that it broadcasts over the tile."""
         return table if self.groups is None else table[self.groups]
 
     def some_value(self, tile: Floats, has_gaps: bool) -> Floats:
-        """Of each group and column, or zero where there is none."""
+        """Return one of the values of each group and column, or zero where there is none."""
         found = np.zeros((self.count, tile.shape[1]))
         met, firsts = np.unique(self.places, return_index=True)
         found[met] = tile[firsts]
@@ -185,13 +207,13 @@ _Sums = tuple[Floats, Floats, Floats, Floats]  # weights, means in two terms, an
 
 
 def _dense_sums(tile: Floats, by: _Grouping, has_gaps: bool) -> _Sums:
-    """Centres each group's part of each column twice, in place."""
+    """Return the sums of `tile`, and centre each group's part of each column twice, in place."""
     gaps = np.isnan(tile) if has_gaps else None
     present = np.repeat(by.totals, tile.shape[1], axis=1) if gaps is None else by.sums(~gaps)
     divisor = np.where(present > 0, present, 1)
 
     def subtract(means: Floats) -> Floats:
-        """Returns the means that are left."""
+        """Subtract `means` from the tile, and return the means of what is left."""
         np.subtract(tile, by.for_each_row(means), out=tile)
         if gaps is not None:
             np.copyto(tile, 0, where=gaps)
@@ -213,7 +235,10 @@ def _dense_sums(tile: Floats, by: _Grouping, has_gaps: bool) -> _Sums:
 
 
 def _sparse_sums(block: Block, values: Floats, by: _Grouping, has_gaps: bool) -> _Sums:
-    """Centres the stored `values`, and counts the zeros by their weight, so nothing cancels."""
+    """Return the sums of a sparse block, and centre its stored `values` in place.
+
+    The zeros are counted by their weight, so nothing cancels.
+    """
     shape = by.count, block.shape[1]
     cells = block.indices
     if by.groups is not None:
@@ -244,7 +269,11 @@ def _sparse_sums(block: Block, values: Floats, by: _Grouping, has_gaps: bool) ->
 
 @np.errstate(all="ignore")  # the solve refuses sums that overflowed
 def _pooled(tally: Tally, into: Survey, counts: bool, other: Survey | None, at: Array) -> Survey:
-    """The rule of `core.pooling`, with each mean's own weight. `other` has the groups `at`."""
+    """Pool `other` into the groups `at` of `into`, whose arrays are overwritten.
+
+    This is the rule of `kernels.pooling`, with each mean's own weight. `counts` says whether the
+    sums of `into` still count, and `other` is None if its own do not.
+    """
     if into.count and not counts:
         for array in (into.present, into.shifts, into.remainders, into.squares):
             array[...] = 0

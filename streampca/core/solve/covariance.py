@@ -1,4 +1,4 @@
-"""From moments to a model: the covariance and its eigenvectors."""
+"""This module solves moments for a model, by way of the covariance and its eigenvectors."""
 
 from dataclasses import replace
 
@@ -18,7 +18,7 @@ from streampca.options.table import Options
 
 
 def solve_bytes(rows: int, columns: int, options: Options) -> int:
-    """The peak of `solve`, besides the moments."""
+    """Return the peak memory of `solve`, besides the moments."""
     return eigensolve_bytes(columns, most_components(rows, columns, options))
 
 

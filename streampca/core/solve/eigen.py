@@ -1,4 +1,4 @@
-"""Leading eigenpairs of a symmetric matrix, and the memory that LAPACK needs for them."""
+"""This module finds leading eigenpairs of a symmetric matrix, and the memory that they need."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,18 +16,21 @@ _EVD_LIMIT = 32_767  # from here, the size of its workspace overflows a 32-bit i
 
 @dataclass(frozen=True, eq=False)
 class Eigenpairs:
+    """These are the leading eigenvectors of a matrix, and what is known of its eigenvalues."""
+
     values: Floats  # descending: all of them, or else one more than there are vectors
     vectors: Floats  # as rows
     squares: float  # the sum of the squares of all the values, over that of the largest
 
     @classmethod
     def of(cls, values: Floats, vectors: Floats, squares: float | None = None) -> "Eigenpairs":
+        """Make eigenpairs from the unscaled sum of `squares`, by default that of `values`."""
         squares = float(values @ values) if squares is None else squares
         return cls(values, vectors, squares / (values[0] ** 2 or 1))
 
 
 def leading_eigenpairs(make_matrix: Callable[[], Floats], size: int, count: int) -> Eigenpairs:
-    """With the eigenvectors of the `count` largest eigenvalues.
+    """Return eigenvalues, with the eigenvectors of the `count` largest.
 
     `make_matrix` returns a new row-major matrix, of which the upper triangle is read.
     LAPACK destroys it, so a second attempt makes it again rather than keep a copy.
@@ -57,7 +60,10 @@ def leading_eigenpairs(make_matrix: Callable[[], Floats], size: int, count: int)
 
 
 def _by_search(matrix: Floats, count: int) -> Eigenpairs | None:
-    """It gives up once it has cost about as much as the direct solve would."""
+    """Find the eigenpairs by block Lanczos, or return None if that does not converge.
+
+    It gives up once it has cost about as much as the direct solve would.
+    """
     size, search = len(matrix), Search(len(matrix), count + 1)
 
     def times(vectors: Floats) -> Floats:
@@ -71,7 +77,7 @@ def _by_search(matrix: Floats, count: int) -> Eigenpairs | None:
             break
     values, vectors = search.eigenpairs()
     values, diagonal = values[: count + 1], matrix.diagonal()
-    # Afresh, since the search has its residuals from products that it has recombined.
+    # The residuals are taken afresh, since the search has its own from recombined products.
     residuals = np.linalg.norm(times(vectors) - values[:, None] * vectors, axis=1)
     if not residuals.max() <= LEAST_RESIDUAL * values[0]:
         return None
@@ -80,7 +86,11 @@ def _by_search(matrix: Floats, count: int) -> Eigenpairs | None:
 
 
 def _by_subset(matrix: Floats, count: int) -> tuple[Floats, Floats]:
-    """What `syevr` does for a subset, step by step: its tridiagonal gives every eigenvalue."""
+    """Return every eigenvalue and the `count` leading eigenvectors. It overwrites `matrix`.
+
+    These are the steps that `syevr` takes for a subset. Taken one by one, they expose the
+    tridiagonal matrix, which gives all of the eigenvalues.
+    """
     size = len(matrix)
     work, _ = lapack.dsytrd_lwork(size, lower=True)
     reflectors, diagonal, beside, scales, _ = lapack.dsytrd(
@@ -97,7 +107,11 @@ def _by_subset(matrix: Floats, count: int) -> tuple[Floats, Floats]:
 
 
 def eigensolve_bytes(size: int, count: int) -> int:
-    """The peak of `leading_eigenpairs`, with the matrix and the vectors."""
+    """Return the peak memory of `leading_eigenpairs`, with the matrix and the vectors.
+
+    A subset takes the matrix and three copies of the vectors, and a full solve three matrices.
+    Either is allowed 128 more vectors of workspace.
+    """
     matrices = size + 3 * count if _subset_pays(size, count) else 3 * size
     searching = sum(search_bytes(size, count + 1)) if _search_pays(size, count) else 0
     return 8 * size * (matrices + 128) + searching

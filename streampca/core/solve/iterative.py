@@ -1,4 +1,4 @@
-"""The pass of the iterative route: the covariance times a block of vectors, never formed."""
+"""The iterative route's pass multiplies a block of vectors by the covariance, never forming it."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -15,12 +15,14 @@ from streampca.options.table import Missing
 
 @dataclass(frozen=True, eq=False)
 class Product:
+    """This is AᵀAV over some rows, of shape (columns, vectors)."""
+
     values: Floats
 
 
 @dataclass(frozen=True, eq=False)
 class ProductReduction(Reduction[Product]):
-    """AᵀAV for the shifted rows A, where `project` takes them to AV."""
+    """This reduction sums AᵀAV for the shifted rows A, which `project` takes to AV."""
 
     vectors: int
     missing: Missing

@@ -1,4 +1,4 @@
-"""What every route shares: which columns count, their scale, and turning eigenpairs to a model."""
+"""Every route shares this: which columns count, their scale, and how eigenpairs become a model."""
 
 from dataclasses import dataclass
 
@@ -43,7 +43,7 @@ def check_solvable(rows: int | None, columns: int, options: Options, place: str)
 
 
 def check_enough_left(rows: int, dropped: int, columns: int, options: Options, place: str) -> None:
-    """Likewise, once the rows and columns with gaps are out."""
+    """Refuse data that is too small to solve once the rows and columns with gaps are out."""
     if dropped and rows < 2:
         raise InputError(
             f"{place} has gaps in {dropped:,} of its {rows + dropped:,} rows, which leaves too "
@@ -60,7 +60,7 @@ def check_enough_left(rows: int, dropped: int, columns: int, options: Options, p
 
 
 def most_components(rows: int, columns: int, options: Options) -> int:
-    """The number of components, or its bound where the eigenvalues decide."""
+    """Return the number of components, or its upper bound where the eigenvalues decide it."""
     wanted = options.n_components
     return wanted if isinstance(wanted, int) else min(rows, columns)
 
@@ -68,7 +68,10 @@ def most_components(rows: int, columns: int, options: Options) -> int:
 def count_kept(
     spectrum: Floats, total: float, most: int, rows: float, options: Options, mixed: bool = False
 ) -> int:
-    """`most` is from `most_components`, and `rows` from `rows_that_count`."""
+    """Return how many components to keep, for a count, a share of the variance or "mle".
+
+    `most` is from `most_components`, and `rows` from `rows_that_count`.
+    """
     if not options.learns_count:
         return most
     if not total:
@@ -79,13 +82,16 @@ def count_kept(
 
 
 def unit_near(largest: float) -> float:
-    """LAPACK's MRRR driver loses accuracy far from 1. A power of two rescales without rounding."""
+    """Return a power of two near `largest`, by which to divide a matrix before solving it.
+
+    LAPACK's MRRR driver loses accuracy far from 1, and a power of two rescales without rounding.
+    """
     return float(2.0 ** np.frexp(largest)[1] / 2)
 
 
 @dataclass(frozen=True, eq=False)
 class Scaling:
-    """How the columns that are used enter the covariance."""
+    """A scaling says how the columns that are used enter the covariance."""
 
     columns: Columns
     tally: Tally
@@ -111,7 +117,10 @@ class Scaling:
         columns: Columns,
         steps: Steps,
     ) -> "Scaling":
-        """From every column's mean in two terms, and its squares about that."""
+        """Work out the scaling from every column's mean in two terms, and its squares about that.
+
+        Data that is too small to solve, or whose squares float64 cannot hold, is refused.
+        """
         used = tally.used
         check_enough_left(tally.count, tally.dropped, used.size, options, place)
         uncentred = np.sqrt(tally.weight) * shift[used] * (not options.center)
@@ -137,7 +146,10 @@ def make_model(
     route: str,
     moments: Moments | None = None,
 ) -> Model:
-    """Takes over `components`. `spectrum` has their variances, and any known to follow."""
+    """Assemble a model, which takes over `components` and fixes their signs in place.
+
+    `spectrum` has their variances, and any that are known to follow.
+    """
     orient(components)
     spectrum = np.maximum(spectrum, 0)  # rounding can take a zero eigenvalue below zero
     variances = spectrum[: len(components)].copy()
@@ -175,12 +187,16 @@ def orient(components: Floats) -> None:
 
 
 def _rounding_floor(spectrum: Floats, columns: int, mixed: bool) -> float:
+    """Return the variance at or below which a component is only rounding noise."""
     noise = max(columns * float(np.finfo(np.float64).eps), _MIXED_FLOOR * mixed)
     return noise * float(spectrum[0])
 
 
 def _checked_weights(used: Columns, place: str) -> Floats | None:
-    """Only now is it known which columns are left out, and so may lack a weight."""
+    """Return the weights of the columns used, and refuse one that is missing.
+
+    This cannot be checked earlier, because a column that is left out may lack a weight.
+    """
     if used.weights is not None and (lacking := np.isnan(used.weights)).any():
         raise InputError(
             f"{place}: column {used.described(int(lacking.argmax()))} has data, but its value in "

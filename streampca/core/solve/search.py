@@ -1,4 +1,4 @@
-"""Leading eigenpairs of a symmetric matrix, from its products with blocks of vectors.
+"""The search finds leading eigenpairs of a symmetric matrix from its products with vectors.
 
 This is block Lanczos with full reorthogonalisation and thick restarts, written as a Davidson
 iteration: each step multiplies the residuals of the best vectors so far, which span the next
@@ -13,7 +13,7 @@ from streampca.core.kernels.blas_threads import single_thread
 from streampca.core.kernels.gram import tiles
 
 _SEED = 0
-LEAST_RESIDUAL = 1e-13  # that rounding is sure to allow
+LEAST_RESIDUAL = 1e-13  # rounding is sure to allow one this small
 _EXTRA_VECTORS = 12  # beyond those wanted, so that a close neighbour does not slow the last down
 _BLOCKS_IN_THE_BASIS = 6
 _BLOCKS_AFTER_A_RESTART = 3
@@ -21,27 +21,36 @@ _COLUMNS_AT_ONCE = 4096
 
 
 def block_size(columns: int, n_components: int) -> int:
+    """Return how many vectors the search multiplies in each step."""
     return min(n_components + _EXTRA_VECTORS, columns)
 
 
 def has_converged(residuals: Floats, variances: Floats, tolerance: float) -> bool:
-    """Residuals are shares of λ₁, so beside a vast λ₁ they must also be small against their own."""
+    """Tell whether every residual is within `tolerance`.
+
+    Residuals are shares of λ₁, so beside a vast λ₁ each must also be small against its own
+    variance.
+    """
     shares = variances / variances[0] if variances[0] > 0 else np.ones(len(variances))
     own = np.maximum(np.sqrt(tolerance) * shares, LEAST_RESIDUAL)
     return bool((residuals <= np.minimum(tolerance, own)).all())
 
 
 def search_bytes(columns: int, n_components: int) -> tuple[int, int]:
-    """What a `Search` holds, and what one of its steps takes on top."""
+    """Return the memory that a `Search` holds, and what one of its steps takes on top.
+
+    It holds the basis and its images in float64. A step is allowed four blocks, six matrices for
+    the projected problem, and the strip of the basis that a restart recombines.
+    """
     block = block_size(columns, n_components)
     basis = min(_BLOCKS_IN_THE_BASIS * block, columns)
     return 16 * basis * columns, 8 * (4 * block * columns + 6 * basis**2 + basis * _COLUMNS_AT_ONCE)
 
 
 class Search:
-    """Call `advance`, then `extend` with the covariance times `block`, until `residuals` are small.
+    """A search holds the basis so far and its images under the matrix. Vectors are rows.
 
-    Vectors are rows.
+    Call `advance`, then `extend` with the matrix times `block`, until `residuals` are small.
     """
 
     def __init__(self, columns: int, n_components: int) -> None:
@@ -53,15 +62,16 @@ class Search:
 
     @property
     def block(self) -> Floats:
-        """The vectors to multiply next. None are left once the basis spans everything."""
+        """These are the vectors to multiply next. None are left once the basis spans everything."""
         return self.basis[self.size : self.size + self._block_size]
 
     def extend(self, images: Floats) -> None:
+        """Take `block` into the basis, given its products with the matrix."""
         self.images[self.size : self.size + len(images)] = images
         self.size += len(images)
 
     def state(self) -> dict[str, Floats]:
-        """Views of all that a later `advance` depends on, a block at a time."""
+        """Return views of all that a later `advance` depends on, a block at a time."""
         blocks = {"block": self.block}
         for start in range(0, self.size, self._block_size):
             rows = slice(start, min(start + self._block_size, self.size))
@@ -86,12 +96,14 @@ class Search:
         return self._values[: self._wanted]
 
     def eigenpairs(self) -> tuple[Floats, Floats]:
+        """Return the best eigenvalues so far, with one more than is wanted, and the vectors."""
         with single_thread():
             vectors = self._mix[: self._wanted] @ self.basis[: self.size]
         # The next is only a lower bound, but tells whether the last is close to its neighbour.
         return self._values[: self._wanted + 1], vectors
 
     def _rayleigh_ritz(self) -> Floats:
+        """Solve the problem within the basis, and return the residuals of its best vectors."""
         basis, images = self.basis[: self.size], self.images[: self.size]
         projected = basis @ images.T
         values, vectors = np.linalg.eigh((projected + projected.T) / 2)
@@ -104,6 +116,7 @@ class Search:
         return residuals
 
     def _restart(self) -> None:
+        """Shrink the basis to its best vectors, in place, to make room for further blocks."""
         kept = _BLOCKS_AFTER_A_RESTART * self._block_size
         for vectors in (self.basis, self.images):
             for columns in tiles(0, vectors.shape[1], _COLUMNS_AT_ONCE):
@@ -111,6 +124,7 @@ class Search:
         self.size, self._mix = kept, np.eye(kept)
 
     def _choose_block(self, residuals: Floats) -> None:
+        """Fill `block` with the residuals, made orthonormal to the basis and to each other."""
         block, basis = self.block, self.basis[: self.size]
         if not len(block):
             return
@@ -124,7 +138,7 @@ class Search:
 
 
 def orthonormalise(vectors: Floats) -> None:
-    """In place, row by row.
+    """Make the rows of `vectors` orthonormal, in place and in order.
 
     Aᵀu magnifies u's rounding error along the leading components, and is only noise where there
     is no variance. Householder QR removes the first, and completes the basis for the second.

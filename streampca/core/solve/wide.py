@@ -1,4 +1,4 @@
-"""Exact PCA through the m × m Gram matrix of the rows, for more columns than rows.
+"""With more columns than rows, exact PCA goes through the m × m Gram matrix of the rows.
 
 AAᵀ has the same non-zero eigenvalues as AᵀA, and Aᵀu is the component for its eigenvector u.
 A tile here is some of A's columns, transposed, with every row. So it can be centred, scaled and
@@ -27,12 +27,14 @@ from streampca.options.table import Options
 
 @dataclass(frozen=True, eq=False)
 class RowGaps:
+    """This marks the rows that `--missing drop` leaves out."""
+
     dropped: Mask
 
 
 @dataclass(frozen=True, eq=False)
 class RowGapsReduction(Reduction[RowGaps]):
-    """Which rows have a gap outside the columns that are all gaps."""
+    """This reduction finds the rows that have a gap outside the columns that are all missing."""
 
     result_type = RowGaps
 
@@ -57,7 +59,7 @@ class RowGapsReduction(Reduction[RowGaps]):
 
 @dataclass(frozen=True, eq=False)
 class Preparation:
-    """Centring and scaling whole columns."""
+    """A preparation centres, scales and weights tiles of whole columns."""
 
     options: Options
     row_weights: Floats | None = None
@@ -71,7 +73,10 @@ class Preparation:
 
     @np.errstate(all="ignore")  # `Scaling` checks the range
     def apply(self, tile: Tile, scratch: Floats) -> tuple[Survey, Floats]:
-        """The survey of `tile`'s columns, and their values as they enter the covariance."""
+        """Return the survey of the tile's columns, and their values as they enter the covariance.
+
+        The values lie in `scratch`, and have the shape (kept rows, columns of the tile).
+        """
         options, kept, weights = self.options, self.kept_rows, self.row_weights
         block, own = tile.values.T, slice(tile.first_row, tile.first_row + len(tile.values))
         if kept is not None:
@@ -104,12 +109,16 @@ class Preparation:
 
 @dataclass(frozen=True, eq=False)
 class RowGram:
+    """This is AAᵀ over some of the prepared columns, with a count of those that a model uses."""
+
     gram: Floats  # its upper triangle
     used_columns: int
 
 
 @dataclass(frozen=True, eq=False)
 class RowGramReduction(Reduction[RowGram]):
+    """This reduction sums the Gram matrix of the rows over tiles of columns."""
+
     preparation: Preparation
 
     result_type = RowGram
@@ -146,7 +155,7 @@ class RowGramReduction(Reduction[RowGram]):
 
 @dataclass(frozen=True, eq=False)
 class RowSolution:
-    """The variances, and the eigenvectors of the rows' Gram matrix for those that are kept."""
+    """This holds the variances, and the kept eigenvectors of the rows' Gram matrix."""
 
     spectrum: Floats
     vectors: Floats
@@ -157,6 +166,10 @@ class RowSolution:
 def solve_rows(
     summed: RowGram, weight: float, dropped: int, options: Options, place: str
 ) -> RowSolution:
+    """Eigendecompose the Gram matrix of the rows, which stays as it is.
+
+    `weight` is the total weight of those rows, and `dropped` counts the ones left out for gaps.
+    """
     rows, trace = len(summed.gram), float(summed.gram.trace())
     check_enough_left(rows, dropped, summed.used_columns, options, place)
     if not np.isfinite(trace):
@@ -177,7 +190,10 @@ def solve_rows(
 
 @dataclass(frozen=True, eq=False)
 class Loadings:
-    """Aᵀu for some columns, and what a model records of them. They run along each last axis."""
+    """Loadings are Aᵀu for some columns, with what a model records of those columns.
+
+    The columns run along the last axis of each array.
+    """
 
     components: Floats
     gaps: Array
@@ -197,11 +213,14 @@ class Loadings:
 
     @staticmethod
     def bytes_of(n_components: int, columns: int) -> int:
+        """Return the memory of the components and the four other arrays, all of 8-byte values."""
         return 8 * columns * (n_components + 4)
 
 
 @dataclass(frozen=True, eq=False)
 class LoadingsReduction(Reduction[Loadings]):
+    """This reduction multiplies each tile of columns by the eigenvectors, to give its loadings."""
+
     preparation: Preparation
     n_components: int
     most_columns: int  # in one result
