@@ -11,10 +11,6 @@ from streampca.errors import BadValueError, InputError
 # A block is a dense array, or a `csr_array` of float64 with sorted indices and no duplicates.
 Block = Any
 
-# For each stored value of a block that `Split.of` takes apart, besides the dense part.
-SPLIT_BYTES = 32
-
-
 _NARROWEST_AS_INTEGERS = 128
 
 ABSENT = -1  # stands for the place of a column that an input lacks
@@ -162,6 +158,4 @@ class TileSize:
 
         It allows 32 bytes for each stored value, and 64 for each column's counts and indices.
         """
-        if self.sparse_values is None:
-            return 0
-        return SPLIT_BYTES * self.sparse_values + 64 * self.columns
+        return 0 if self.sparse_values is None else 32 * self.sparse_values + 64 * self.columns

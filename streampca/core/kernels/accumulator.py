@@ -61,10 +61,11 @@ class Accumulator:
         The means take six float64 tables: the shifts, the remainders and pooling's temporaries.
         """
         tile, columns = 8 * tiles.dense_values(_FULLEST_SPARSE), tiles.columns
-        column_checks = tile + tile // 8  # a copy and a mask of constant or missing columns
+        # Checking for constant or missing columns takes a copy and a mask of a dense tile.
+        column_checks = tile + tile // 8 if tiles.dense else 0
         means = 6 * 8 * (_TILES_POOLED_AT_ONCE + 1) * columns
         squares32 = 4 * columns**2 if precision == "mixed" or tiles.small_integers else 0
-        return tile + column_checks * tiles.dense + tiles.split_bytes + means + squares32
+        return tile + column_checks + tiles.split_bytes + means + squares32
 
     def start(self) -> None:
         """Begin a new sum, and discard any that is under way."""
@@ -150,9 +151,8 @@ class Accumulator:
         add_gram(self._gram, tile, panel_map=self._panel_map)
         # NaN and infinity show in the sums, and overflow in the diagonal, so the tile is not read.
         is_double = values.dtype.kind == "f" and values.itemsize > 4
-        if not np.isfinite(
-            self._gram.diagonal() if is_double or weights is not None else sums
-        ).all():
+        checked = self._gram.diagonal() if is_double or weights is not None else sums
+        if not np.isfinite(checked).all():
             raise bad_values.worst_value(values)
         if is_double:
             flag_underflow(self._gram, tile)

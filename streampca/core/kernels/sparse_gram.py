@@ -177,9 +177,7 @@ def _add_sparse_columns(
         for entry in range(starts[column], starts[column + 1]):
             row, position = entries[entry, 0], entries[entry, 1]
             soon = entries[min(entry + _ENTRIES_AHEAD, len(entries) - 1), 1]
-            for line in range(
-                3
-            ):  # of 64 bytes. The processor's own prefetcher takes it from there.
+            for line in range(3):  # cache lines, after which the processor's prefetcher takes over
                 _prefetch(values, soon + 8 * line)
                 _prefetch(indices, soon + 16 * line)
             value = values[position]

@@ -33,12 +33,10 @@ class Grid:
     coordinates: Mapping[str, Coordinate] = field(default_factory=dict)
 
     def __str__(self) -> str:
+        if not any(self.dimensions):
+            return wording.shape(self.shape)
         named = " x ".join(name or "?" for name in self.dimensions)
-        return (
-            f"{named} ({wording.shape(self.shape)})"
-            if any(self.dimensions)
-            else wording.shape(self.shape)
-        )
+        return f"{named} ({wording.shape(self.shape)})"
 
     def difference(self, other: "Grid") -> str | None:
         """Explain why a column is not the same cell in `other`, or return None if each one is.
@@ -143,11 +141,8 @@ class Columns:
         """Return a column's label, followed by its cell if it lies on a grid of several axes."""
         if self.names or not self.grid or len(self.grid.shape) < 2:
             return self.label(position)
-        cell = zip(
-            self.grid.dimensions,
-            np.unravel_index(self.places[position], self.grid.shape),
-            strict=True,
-        )
+        indices = np.unravel_index(self.places[position], self.grid.shape)
+        cell = zip(self.grid.dimensions, indices, strict=True)
         spelt = ", ".join(f"{name} {at}" if name else str(at) for name, at in cell)
         return f"{self.label(position)} [{spelt}]"
 

@@ -92,20 +92,17 @@ class Labels:
 
         This labels the rows by one of several axes that were flattened to give them.
         """
+        if each == rounds == 1:
+            return self
         rows = self.shape[0] * each * rounds
 
         def blocks() -> Iterator[Array]:
             values = self.values()
             for start in range(0, rows, LABELS_AT_ONCE):
-                yield values[
-                    np.arange(start, min(start + LABELS_AT_ONCE, rows)) // each % len(values)
-                ]
+                numbers = np.arange(start, min(start + LABELS_AT_ONCE, rows))
+                yield values[numbers // each % len(values)]
 
-        return (
-            self
-            if each == rounds == 1
-            else replace(self, shape=(rows,), blocks=blocks, dimensions=())
-        )
+        return replace(self, shape=(rows,), blocks=blocks, dimensions=())
 
     def as_text(self, block: Array) -> Array:
         """Convert one of these labels' blocks to `str` objects, still masked where it was."""
@@ -138,7 +135,7 @@ def stacked(parts: Sequence[Labels]) -> Labels:
     """Join the labels of several inputs end to end. Where their types clash they become text."""
     first = parts[0]
     kinds = {part.dtype.kind for part in parts}
-    alike = (len(kinds) == 1 or kinds <= set("iu") or kinds <= set("iuf")) and all(
+    alike = (len(kinds) == 1 or kinds <= set("iuf")) and all(
         times.same_calendar(part.calendar, first.calendar)
         and part.attributes.get("units") == first.attributes.get("units")
         for part in parts

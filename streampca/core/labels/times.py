@@ -69,11 +69,8 @@ class Clock:
         if nano:
             # cftime drops the digits of the epoch that lie below a microsecond.
             digits = units.partition(".")[2][:9]
-            return cls(
-                np.dtype("M8[ns]"),
-                epoch * 1000 + (int(digits[6:].ljust(3, "0")) if digits.isdecimal() else 0),
-                1,
-            )
+            nanoseconds = int(digits[6:].ljust(3, "0")) if digits.isdecimal() else 0
+            return cls(np.dtype("M8[ns]"), epoch * 1000 + nanoseconds, 1)
         return cls(np.dtype("M8[us]"), epoch, (then - start) // timedelta(microseconds=1))
 
     def decode(self, numbers: Array) -> Array:

@@ -174,9 +174,8 @@ class AffineMap:
 
 def record_type(columns: int, dtype: np.dtype[Any], monitored: bool) -> np.dtype[Any]:
     """Return the structured type of one row's results: its values, then any T² and SPE."""
-    return np.dtype(
-        [(VALUES, dtype, (columns,)), *((name, "<f8") for name in MEASURES * monitored)]
-    )
+    measures = [(name, "<f8") for name in MEASURES] if monitored else []
+    return np.dtype([(VALUES, dtype, (columns,)), *measures])
 
 
 def map_tile_rows(columns_in: int, columns_out: int, sparse: bool) -> int:
@@ -194,10 +193,8 @@ def map_working_bytes(tiles: TileSize, columns_out: int, missing: Missing) -> in
     scratch = 8 * tiles.dense_values() + 10 * tiles.rows * columns_out
     if tiles.sparse_values is None:
         return scratch + gaps
-    dense_columns = min(tiles.columns, tiles.sparse_values)
-    products = (
-        8 * columns_out * (tiles.rows + min(dense_columns, 4 * tiles.dense_values() // tiles.rows))
-    )
+    dense_columns = min(tiles.columns, tiles.sparse_values, 4 * tiles.dense_values() // tiles.rows)
+    products = 8 * columns_out * (tiles.rows + dense_columns)
     return scratch + gaps + tiles.split_bytes + 8 * tiles.sparse_values + products
 
 
@@ -207,8 +204,5 @@ def monitor_working_bytes(tiles: TileSize, columns_out: int) -> int:
     It allows two float64 for each score, eight for each row, three for each stored value of a
     sparse tile, and six for each column.
     """
-    return (
-        8 * tiles.rows * (2 * columns_out + 8)
-        + 24 * (tiles.sparse_values or 0)
-        + 48 * tiles.columns
-    )
+    for_rows = 8 * tiles.rows * (2 * columns_out + 8)
+    return for_rows + 24 * (tiles.sparse_values or 0) + 48 * tiles.columns

@@ -55,7 +55,7 @@ def aligned(new: Model, old: Model, rotate: bool) -> Model:
     if not common.new.size:
         return new
     cosines = common.cosines(old, new)
-    partners = dict(enumerate(range(min(cosines.shape)))) | swaps(cosines)
+    partners = {place: place for place in range(min(cosines.shape))} | swaps(cosines)
     signs = np.ones((new.n_components, 1))
     for place, partner in partners.items():
         signs[place] = -1 if cosines[place, partner] < 0 else 1

@@ -49,7 +49,6 @@ def _decoded(coordinate: Coordinate) -> tuple[Any, dict[str, str]]:
     if coordinate.values.dtype.kind != "M":
         return coordinate.values, attributes
     calendar = attributes.pop("calendar", times.GREGORIAN)
-    gregorian = times.same_calendar(calendar, times.GREGORIAN)
-    return coordinate.values if gregorian else times.as_dates(
-        coordinate.values, calendar
-    ), attributes
+    if times.same_calendar(calendar, times.GREGORIAN):
+        return coordinate.values, attributes
+    return times.as_dates(coordinate.values, calendar), attributes

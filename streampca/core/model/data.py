@@ -14,7 +14,7 @@ from streampca.core.arrays import Array, Floats, zeros
 from streampca.core.kernels.blas_threads import single_thread
 from streampca.core.labels.columns import Columns
 from streampca.core.model.affine import AffineMap
-from streampca.core.model.spectrum import nearest_gaps, rows_that_count, sampling_errors
+from streampca.core.model.spectrum import rows_that_count
 from streampca.core.prepare.steps import NO_STEPS, Steps
 from streampca.core.reductions.gaps import Means
 from streampca.core.reductions.moments import Moments
@@ -94,7 +94,7 @@ class Model:
     @property
     def sampling_error(self) -> Floats:
         """This is each variance's standard error for independent rows (North et al., 1982)."""
-        return sampling_errors(self.explained_variance, sample_size(self))
+        return self.explained_variance * np.sqrt(2 / sample_size(self))  # type: ignore[no-any-return]
 
     @property
     @np.errstate(invalid="ignore", divide="ignore")
@@ -105,8 +105,9 @@ class Model:
         """
         zeros_follow = len(self.spectrum) < len(self.mean)
         beyond = (0 if zeros_follow else -np.inf) if knows_spectrum(self) else np.nan
-        gaps = nearest_gaps(self.spectrum, beyond)[: self.n_components]
-        return np.where(self.below_floor, 0, gaps / self.sampling_error)
+        drops = -np.diff(self.spectrum, prepend=np.inf, append=beyond)
+        nearest = np.minimum(drops[:-1], drops[1:])[: self.n_components]
+        return np.where(self.below_floor, 0, nearest / self.sampling_error)
 
     @property
     def separated(self) -> NDArray[np.bool_]:

@@ -95,10 +95,8 @@ def _spe_limit(model: Model, confidence: float) -> float:
         return least
     h = 1 - 2 * first * third / (3 * second**2)
     if h > 0:
-        step = (
-            scipy.special.ndtri(confidence) * np.sqrt(2 * second) / first
-            + second * (h - 1) / first**2
-        )
+        quantile = scipy.special.ndtri(confidence)
+        step = quantile * np.sqrt(2 * second) / first + second * (h - 1) / first**2
         limit = first * np.exp(np.log1p(h * step) / h)
     else:  # where their formula fails, the χ² that has the same three moments
         degrees = second**3 / third**2

@@ -48,9 +48,8 @@ def drift_between(old: Model, new: Model, common: Common) -> Drift:
     cosines, count = common.cosines(old, new), min(old.n_components, new.n_components)
     square, chance = cosines[:count, :count], _chance_factor(old, new)
     firm = [_firm_runs(model, count, chance) for model in (old, new)]
-    angles = [_turn(square[:, run]) for run in firm[0]] + [
-        _turn(square.T[:, run]) for run in firm[1]
-    ]
+    angles = [_turn(square[:, run]) for run in firm[0]]
+    angles += [_turn(square.T[:, run]) for run in firm[1]]
     separated = max((runs[-1].stop for runs in firm if runs), default=0)
     shift = new.data_mean[common.new] - old.data_mean[common.old]
     shift += new.mean_remainder[common.new] - old.mean_remainder[common.old]

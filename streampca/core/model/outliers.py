@@ -41,9 +41,8 @@ class OutlierReduction(Reduction[OutlierTotals]):
                 kept = slice(None) if mapped.dropped is None else ~mapped.dropped
                 squares = mapped.shifted.squared_lengths(monitor.remainder, monitor.gains)[kept]
                 measures = monitor.measures(squares, mapped.result[kept])
-                within = np.all(
-                    [measures[n] <= limit for n, limit in monitor.limits.items()], axis=0
-                )
+                passes = [measures[name] <= limit for name, limit in monitor.limits.items()]
+                within = np.all(passes, axis=0)
                 sums = float(squares.sum()), float(measures["spe"].sum())
                 total = self.merge(total, OutlierTotals(len(squares), int((~within).sum()), *sums))
             return total

@@ -63,14 +63,3 @@ def count_by_evidence(spectrum: Floats, rows: float, floor: float) -> int:
         - hessian / 2
     )
     return int(ranks[evidence.argmax()])
-
-
-def sampling_errors(variances: Floats, rows: float) -> Floats:
-    """Return each variance's standard error for independent rows (North et al., 1982)."""
-    return variances * np.sqrt(2 / rows)  # type: ignore[no-any-return]
-
-
-def nearest_gaps(spectrum: Floats, beyond: float) -> Floats:
-    """Return the distance to each eigenvalue's closer neighbour. `beyond` follows the last."""
-    gaps = -np.diff(spectrum, prepend=np.inf, append=beyond)
-    return np.minimum(gaps[:-1], gaps[1:])

@@ -103,7 +103,8 @@ def gap_bytes(tiles: TileSize) -> int:
     A dense value takes 18 bytes: two masks, a filled copy, and a copy of the rows that are kept. A
     stored value of a sparse tile takes 28, since indices go with it.
     """
-    return 18 * tiles.rows * tiles.columns * tiles.dense + 28 * (tiles.sparse_values or 0)
+    dense = 18 * tiles.rows * tiles.columns if tiles.dense else 0
+    return dense + 28 * (tiles.sparse_values or 0)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -147,27 +148,25 @@ def pool_tallies(first: Tally, second: Tally) -> tuple[Tally, bool, bool]:
     column has values elsewhere, every one of those rows had a gap after all. So dropping takes no
     pass of its own.
     """
-    all_missing = first.all_missing & second.all_missing
-    counts = [tally.count > 0 for tally in (first, second)]
+    first_counts, second_counts = bool(first.count), bool(second.count)
     if first.missing == "drop":
-        counts = [
-            tally.count > 0 and (tally.all_missing == all_missing).all()
-            for tally in (first, second)
-        ]
-    elif (
-        first.missing == "error" and all(counts) and (first.all_missing != second.all_missing).any()
-    ):
-        column = int((first.all_missing != second.all_missing).argmax())
-        raise bad_values.gap(0 if first.all_missing[column] else first.count, column)
-    count = first.count * bool(counts[0]) + second.count * bool(counts[1])
+        all_missing = first.all_missing & second.all_missing
+        first_counts &= np.array_equal(first.all_missing, all_missing)
+        second_counts &= np.array_equal(second.all_missing, all_missing)
+    elif first.missing == "error" and first_counts and second_counts:
+        differing = first.all_missing != second.all_missing
+        if differing.any():
+            column = int(differing.argmax())
+            raise bad_values.gap(0 if first.all_missing[column] else first.count, column)
+    count = (first.count if first_counts else 0) + (second.count if second_counts else 0)
     both = Tally(
         count=count,
-        weight=first.weight * bool(counts[0]) + second.weight * bool(counts[1]),
+        weight=(first.weight if first_counts else 0.0) + (second.weight if second_counts else 0.0),
         gaps=first.gaps + second.gaps,
         dropped=first.seen + second.seen - count,
         missing=first.missing,
     )
-    return both, bool(counts[0]), bool(counts[1])
+    return both, first_counts, second_counts
 
 
 def tally_of(

@@ -44,9 +44,8 @@ class Histogram:
         """Return bounds on the two middle values. They are exact if no bits were dropped."""
         cumulative = self.weights.cumsum()
         half = cumulative[-1] / 2
-        low, high = self.bins[
-            [cumulative.searchsorted(half), cumulative.searchsorted(half, "right")]
-        ]
+        low = self.bins[cumulative.searchsorted(half)]
+        high = self.bins[cumulative.searchsorted(half, "right")]
         ends = np.array([low << self.bits_dropped, (high + 1 << self.bits_dropped) - 1])
         return float(ends.view(np.float64)[0]), float(ends.view(np.float64)[1])
 

@@ -9,14 +9,7 @@ import numpy as np
 
 from streampca import wording
 from streampca.core.arrays import Floats, as_matrix
-from streampca.core.blocks import (
-    Block,
-    Tile,
-    TileSize,
-    canonical,
-    is_sparse,
-    sum_faster_as_integers,
-)
+from streampca.core.blocks import Tile, TileSize, canonical, is_sparse, sum_faster_as_integers
 from streampca.core.kernels.accumulator import Accumulator
 from streampca.core.kernels.blas_threads import single_thread
 from streampca.core.kernels.gram import SPARSE_TILE_ROWS, PanelMap, tile_rows, tiles
@@ -70,13 +63,13 @@ class Moments(Tally):
         `weights` says how many times each row counts.
         """
         sparse = is_sparse(rows)
-        matrix: Block = canonical(rows, "The array", copy=True) if sparse else as_matrix(rows)
+        matrix = canonical(rows, "The array", copy=True) if sparse else as_matrix(rows)
         count, columns = matrix.shape
         row_info = np.zeros(count, ROW_INFO)
         row_info["weight"] = 1 if weights is None else checked_weights(weights, count, "weights")
         integers = sum_faster_as_integers(matrix.dtype, columns)
         most_rows = moments_tile_rows(columns, integers, sparse)
-        largest = TileSize(most_rows, columns, not sparse, matrix.nnz if sparse else None, integers)
+        largest = TileSize(most_rows, columns, not sparse, getattr(matrix, "nnz", None), integers)
         raw, tile = RawBlock(matrix, row_info=row_info), Tile(matrix)
 
         def each_tile() -> Iterator[Tile]:
@@ -120,9 +113,8 @@ def checked_weights(given: Any, rows: int | None, name: str) -> Floats:
     There must be one for each of `rows` rows, unless that is None.
     """
     weights = np.asarray(given)
-    if weights.dtype.kind not in "biuf" or weights.shape != (
-        weights.size if rows is None else rows,
-    ):
+    expected = weights.size if rows is None else rows
+    if weights.dtype.kind not in "biuf" or weights.shape != (expected,):
         raise InputError(
             f"{name} has the shape {wording.shape(weights.shape)} and the type {weights.dtype}. "
             "Give one number for each row."
@@ -180,7 +172,6 @@ class MomentsReduction(Reduction[Moments]):
     precision: Precision = "float64"
     missing: Missing = "error"
     means: Means | None = None  # for gaps, where they are not simply zeros in columns left out
-
     weighted: bool = False
 
     result_type = Moments
@@ -188,6 +179,7 @@ class MomentsReduction(Reduction[Moments]):
 
     def reducer(self, panel_map: PanelMap) -> Callable[[Iterable[Tile]], Moments]:
         accumulator = Accumulator(self.tiles, self.precision, panel_map)
+        mixed = self.precision == "mixed"
 
         def moments_of(tiles: Iterable[Tile]) -> Moments:
             accumulator.start()
@@ -195,13 +187,7 @@ class MomentsReduction(Reduction[Moments]):
             for tile in tiles:
                 tally = self._add(accumulator, tally, tile)
             shift, remainder, gram = accumulator.finish()
-            return Moments(
-                **vars(tally),
-                shift=shift,
-                remainder=remainder,
-                gram=gram,
-                mixed=self.precision == "mixed",
-            )
+            return Moments(**vars(tally), shift=shift, remainder=remainder, gram=gram, mixed=mixed)
 
         return moments_of
 
@@ -214,10 +200,9 @@ class MomentsReduction(Reduction[Moments]):
             and not (before.gaps if before.seen else Gaps(values[:1]).counts).any()
         ):
             accumulator.add(values, weights)
-            weight = values.shape[0] if weights is None else float(weights.sum())
-            return replace(
-                before, count=before.count + values.shape[0], weight=before.weight + weight
-            )
+            rows = values.shape[0]
+            weight = rows if weights is None else float(weights.sum())
+            return replace(before, count=before.count + rows, weight=before.weight + weight)
         gaps = Gaps(values)
         own, kept = tally_of(values, gaps, self.missing, weights)
         try:

@@ -72,7 +72,7 @@ class SurveyReduction(Reduction[Survey]):
         return survey
 
     def new_scratch(self) -> Floats:
-        return zeros((self.tiles.dense_values() * self.tiles.dense,))
+        return zeros((self.tiles.dense_values() if self.tiles.dense else 0,))
 
     def blank(self) -> Survey:
         """Return the survey of no rows."""
@@ -109,11 +109,9 @@ class SurveyReduction(Reduction[Survey]):
 
         Pooling is allowed 16 float64 temporaries for each mean that it takes at once.
         """
-        working = {
-            "tiles": survey_tile_bytes(self.tiles, self.missing, self.groups),
-            "pooling": 128
-            * max(_MEANS_POOLED_AT_ONCE if self.groups > 1 else 0, self.tiles.columns),
-        }
+        pooled = max(_MEANS_POOLED_AT_ONCE if self.groups > 1 else 0, self.tiles.columns)
+        surveying = survey_tile_bytes(self.tiles, self.missing, self.groups)
+        working = {"tiles": surveying, "pooling": 128 * pooled}
         return Footprint((24 * self.groups + 16) * self.tiles.columns, working)
 
     @property
@@ -128,9 +126,8 @@ def survey_tile_bytes(tiles: TileSize, missing: Missing, groups: int = 1) -> int
     one. Copying the rows that are kept adds 12, and a value's group adds 8. Each mean is allowed 12
     float64.
     """
-    # For each value: a centred copy, temporaries and masks; the rows that are kept; its group.
-    extra = 12 * (missing == "drop") + 8 * (groups > 1)
-    dense = tiles.dense * tiles.dense_values() * (20 + extra)
+    extra = (12 if missing == "drop" else 0) + (8 if groups > 1 else 0)
+    dense = (20 + extra) * tiles.dense_values() if tiles.dense else 0
     means = 96 * min(groups, tiles.rows) * tiles.columns
     return dense + (36 + extra) * (tiles.sparse_values or 0) + means
 
@@ -277,9 +274,10 @@ def _pooled(tally: Tally, into: Survey, counts: bool, other: Survey | None, at: 
     if into.count and not counts:
         for array in (into.present, into.shifts, into.remainders, into.squares):
             array[...] = 0
+    if other is None:
+        return replace(into, **vars(tally))
     at_once = max(_MEANS_POOLED_AT_ONCE // len(into.squares), 1)
-    for theirs in tiles(0, len(at), at_once) if other else ():
-        assert other is not None
+    for theirs in tiles(0, len(at), at_once):
         ours = at[theirs]
         one, two = into.present[ours], other.present[theirs]
         share = np.where(two > 0, two / (one + two), 0)
@@ -292,4 +290,4 @@ def _pooled(tally: Tally, into: Survey, counts: bool, other: Survey | None, at: 
         between = step**2 * one * share
         between[(between < UNDERFLOW_LIMIT) & (step * one * two != 0)] += UNDERFLOW_SENTINEL
         np.add(into.squares, between.sum(axis=0), out=into.squares)
-    return replace(into, **vars(tally), squares=into.squares + (other.squares if other else 0))
+    return replace(into, **vars(tally), squares=into.squares + other.squares)

@@ -188,7 +188,7 @@ def orient(components: Floats) -> None:
 
 def _rounding_floor(spectrum: Floats, columns: int, mixed: bool) -> float:
     """Return the variance at or below which a component is only rounding noise."""
-    noise = max(columns * float(np.finfo(np.float64).eps), _MIXED_FLOOR * mixed)
+    noise = max(columns * float(np.finfo(np.float64).eps), _MIXED_FLOOR if mixed else 0.0)
     return noise * float(spectrum[0])
 
 
