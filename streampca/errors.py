@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import ClassVar
+from typing import Any, ClassVar
 
 
 class StreamPCAError(Exception):
@@ -57,6 +57,10 @@ class BadValueError(InputError):
         """Return the error that many rows further on, and in `place` if that is given."""
         row = self.row + int(rows)
         return BadValueError(row, self.column, self.cause, place or self.place, self.label)
+
+    def among(self, kept: Any) -> "BadValueError":
+        """Restate a row of `block[kept]` as one of the block. None stands for all its rows."""
+        return self if kept is None or self.row < 0 else self.moved(kept[self.row] - self.row)
 
     def labelled(self, label: str) -> "BadValueError":
         """Return the error with the column as its user knows it, unless it has that already."""

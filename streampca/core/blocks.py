@@ -130,8 +130,7 @@ class Tile:
 
     def placed(self, error: BadValueError) -> BadValueError:
         """Return `error` with its row counted from the start of the pass, not within `values`."""
-        skipped = 0 if self.kept is None or error.row < 0 else self.kept[error.row] - error.row
-        return error.moved(self.first_row + skipped)
+        return error.among(self.kept).moved(self.first_row)
 
 
 @dataclass(frozen=True)

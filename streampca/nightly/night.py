@@ -237,7 +237,7 @@ class Night:
             if self._frozen:
                 raise
             self._cannot_measure(
-                "max_outlier_fraction", f"The previous model cannot judge the new rows. {error}"
+                "max_outlier_fraction", f"The previous model cannot score the new rows. {error}"
             )
             return None, members
         known = {member.entry.name: member for member in arrivals if self._frozen}

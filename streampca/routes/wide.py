@@ -56,7 +56,7 @@ class Wide(Route):
 
     @property
     def planned_components(self) -> int:
-        """For a fraction this is the least, since at this width its bound would seldom fit."""
+        """This is 1 for a fraction of the variance, whose bound would seldom fit at this width."""
         options = self.options
         return 1 if options.learns_count else most_components(self._count, self.columns, options)
 

@@ -10,7 +10,7 @@ from sklearn.decomposition import PCA
 import streampca
 from streampca import InputError, StreamPCAWarning
 from streampca.core.solve import eigen
-from tests.helpers import assert_close, assert_exact, before_call, centred, sample
+from tests.helpers import assert_close, assert_exact, before_call, centred, reference, sample
 
 
 @pytest.mark.parametrize("whiten", [False, True])
@@ -224,3 +224,9 @@ def test_the_search_for_a_few_of_many_components_is_as_exact(spectrum, monkeypat
     assert_exact(model, data)
     assert len(model.spectrum) == (size if spectrum == "flat" else 6)
     assert_close(limits[0], limits[1], rtol=0.1)
+
+
+def test_a_constant_column_near_the_largest_float_has_no_variance():
+    data = sample(100, 3)
+    model = streampca.fit(np.insert(data, 1, 1e308, axis=1), n_components=3)
+    assert_close(model.explained_variance, reference(data)[0], rtol=1e-12)

@@ -197,7 +197,7 @@ class Accumulator:
             try:
                 added = self._add_sparse(part, weights[rows], refine and partial(refine, rows=rows))
             except BadValueError as error:
-                raise error.moved(rows[error.row] - error.row) from None
+                raise error.among(rows) from None
             self._enter(*added, len(rows), weights[rows])
 
     def _add_sparse(

@@ -112,10 +112,8 @@ class Tally:
     """A tally counts the rows and the gaps behind some sums."""
 
     count: Annotated[int, StoredAs("count")]  # rows summed
-    weight: Annotated[float, StoredAs("weight")]  # theirs
-    gaps: Annotated[
-        NDArray[np.int64], StoredAs("gaps")
-    ]  # in each column, those of dropped rows too
+    weight: Annotated[float, StoredAs("weight")]  # of those rows
+    gaps: Annotated[NDArray[np.int64], StoredAs("gaps")]  # in each column, dropped rows too
     dropped: Annotated[int, StoredAs("dropped")] = 0
     missing: Annotated[Missing, StoredAs("missing")] = "error"
 

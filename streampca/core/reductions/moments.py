@@ -220,7 +220,7 @@ class MomentsReduction(Reduction[Moments]):
             try:
                 accumulator.add(filled, weights, refine)
             except BadValueError as error:
-                raise error if kept is None else error.moved(kept[error.row] - error.row) from None
+                raise error.among(kept) from None
         return tally
 
     @property

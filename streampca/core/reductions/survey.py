@@ -34,9 +34,7 @@ class Survey(Tally):
     present: Annotated[Floats, StoredAs("present")]  # the values' weight
     shifts: Annotated[Floats, StoredAs("shifts")]
     remainders: Annotated[Floats, StoredAs("remainders")]
-    squares: Annotated[
-        Floats, StoredAs("squares")
-    ]  # about the groups' own means, summed over the groups
+    squares: Annotated[Floats, StoredAs("squares")]  # about each group's own means, in total
 
     @property
     def shift(self) -> Floats:
@@ -159,8 +157,7 @@ def survey_tile(
         centred[...] = block
         present, shifts, remainders, squares = _dense_sums(centred, by, has_gaps)
     if not np.isfinite(squares).all():
-        error = bad_values.worst_value(Gaps(block).filled())
-        raise error if kept is None else error.moved(int(kept[error.row]) - error.row)
+        raise bad_values.worst_value(Gaps(block).filled()).among(kept)
     means: dict[str, Any] = {"present": present, "shifts": shifts, "remainders": remainders}
     return Survey(**vars(tally), **means, squares=squares), centred
 

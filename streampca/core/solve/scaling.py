@@ -123,7 +123,7 @@ class Scaling:
         """
         used = tally.used
         check_enough_left(tally.count, tally.dropped, used.size, options, place)
-        uncentred = np.sqrt(tally.weight) * shift[used] * (not options.center)
+        uncentred = np.zeros(used.size) if options.center else np.sqrt(tally.weight) * shift[used]
         squares = squares[used] + uncentred**2
         _check_range(squares, uncentred, columns.only(used), options, place)
         degrees = degrees_of(tally.weight, options, place)
