@@ -12,7 +12,7 @@ import numpy as np
 from streampca import wording
 from streampca.core.arrays import Array
 from streampca.core.prepare import top_variable
-from streampca.core.prepare.column_steps import FillAbsent
+from streampca.core.prepare.column_steps import Clip, FillAbsent
 from streampca.core.prepare.row_steps import Log1p
 from streampca.core.prepare.step import ColumnStatistics, ColumnStep, OwnPass, RowStep
 from streampca.core.prepare.steps import (
@@ -31,6 +31,7 @@ from streampca.engine.passes.summing import SumPass
 from streampca.engine.runner import Runner
 from streampca.errors import InputError
 from streampca.inputs.prepared import PreparedRows
+from streampca.options.parsing import flag
 from streampca.routes.route import VECTOR_BYTES, passing_tiles
 from streampca.stored import SURVEY_PASS
 
@@ -174,11 +175,18 @@ def _statistics(rows: PreparedRows, survey: Survey) -> ColumnStatistics:
 
 def _column_steps(rows: PreparedRows, found: ColumnStatistics) -> tuple[Steps, Means | None]:
     """Return the steps with those of the columns added, and the means they leave if known."""
-    steps, options, are_means_known = rows.steps, rows.inputs.effective_options, True
+    steps, options = rows.steps, rows.inputs.effective_options
+    outdated_by: type[ColumnStep] | None = None
     for kind in wanted_kinds(options, ColumnStep):
+        # Clipping keeps the columns' units, so the means from before it still serve as a fill.
+        if outdated_by and (outdated_by, kind) != (Clip, FillAbsent):
+            raise InputError(
+                f"{flag(kind.option)} needs statistics of the columns, which are not known after "
+                f"{flag(outdated_by.option)}. Leave out one of them."
+            )
         steps = steps.plus(step := kind.learn(found, options))
-        if means := step.means_after(found.means):
-            found = replace(found, means=means)
+        if after := step.statistics_after(found):
+            found = after
         else:
-            are_means_known = False
-    return steps, found.means if are_means_known else None
+            outdated_by = kind
+    return steps, None if outdated_by else found.means

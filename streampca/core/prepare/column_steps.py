@@ -1,6 +1,6 @@
 """These steps learn from a survey of the columns. They run in the order of their definitions."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Self
 
@@ -42,11 +42,10 @@ class CenterBy(ColumnStep):
         values += self.remainders[groups]
         values += self.shifts[groups]
 
-    def means_after(self, means: Means) -> Means:
-        return Means(*np.zeros((2, len(means.shift))))
-
-    def rearranged(self, move: Callable[[Floats], Floats]) -> Self:
-        return replace(self, shifts=move(self.shifts), remainders=move(self.remainders))
+    def statistics_after(self, found: ColumnStatistics) -> ColumnStatistics:
+        zeros = np.broadcast_to(0.0, found.shifts.shape)
+        means = Means(*np.zeros((2, len(found.squares))))
+        return replace(found, shifts=zeros, remainders=zeros, means=means)
 
     def describe(self, recorded: Mapping[str, Any]) -> str:
         return f"the means of {wording.count(len(self.groups), 'group')} subtracted"
@@ -129,8 +128,8 @@ class FillAbsent(ColumnStep):
         block[:, absent] = self.means[absent]
         return block
 
-    def means_after(self, means: Means) -> Means:
-        return means
+    def statistics_after(self, found: ColumnStatistics) -> ColumnStatistics:
+        return found
 
     def describe(self, recorded: Mapping[str, Any]) -> str:
         return "absent columns filled with their means"

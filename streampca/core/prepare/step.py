@@ -6,7 +6,7 @@ table of options. Nothing else has to list it. Steps run in the order in which t
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from enum import Enum, auto
 from typing import Any, ClassVar, Self
 
@@ -43,6 +43,10 @@ class Step(ABC):
     # a mask. For a sparse tile, the plan has allowed for that much already.
     dense_bytes: ClassVar[int] = 9
     sparse_bytes: ClassVar[int] = 0
+
+    def __init_subclass__(cls) -> None:
+        if (cls.undoing == Undoing.EXACT) == (cls.undo is Step.undo):
+            raise TypeError(f"{cls.__name__} must define `undo` if, and only if, it is EXACT.")
 
     @classmethod
     def is_wanted(cls, options: Options) -> bool:
@@ -129,7 +133,10 @@ class ColumnStatistics:
 
 
 class ColumnStep(Step):
-    """A column step treats each column by what a survey of all the rows has found."""
+    """A column step treats each column by what a survey of all the rows has found.
+
+    The last axis of each of its arrays runs over the columns.
+    """
 
     @classmethod
     @abstractmethod
@@ -143,8 +150,8 @@ class ColumnStep(Step):
         `groups` numbers each row's group, and `absent` lists the columns that the input lacks.
         """
 
-    def means_after(self, means: Means) -> Means | None:
-        """Return the column means that it leaves, or None if finding them takes a pass."""
+    def statistics_after(self, found: ColumnStatistics) -> ColumnStatistics | None:
+        """Return the statistics that it leaves, or None, after which no other step can learn."""
         return None
 
     def values_added(self, rows: int) -> int:
@@ -153,4 +160,5 @@ class ColumnStep(Step):
 
     def rearranged(self, move: Callable[[Floats], Floats]) -> Self:
         """Return the step for undoing other columns. `move` takes an array's last axis to them."""
-        return self
+        arrays = {name: part for name, part in vars(self).items() if hasattr(part, "shape")}
+        return replace(self, **{name: move(part) for name, part in arrays.items()})
