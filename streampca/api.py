@@ -57,6 +57,11 @@ def fit(data: Any, output: ModelPath = None, **options: Any) -> Model | Record:
         a list of those, stacked by rows; an iterable of 2-D blocks; or `Moments`.
     output
         Where to save the model. With one, a job on files that is interrupted can be resumed.
+
+    Returns
+    -------
+    Model
+        For example, `fit("data.h5", n_components=32).transform(rows)` gives 32 scores a row.
     """
     if isinstance(data, Moments):
         return _model_or_plan(merging.merge([data], output, *_call("merge", options)))

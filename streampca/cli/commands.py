@@ -183,7 +183,7 @@ def report(
         typer.Option("--scores", metavar="SCORES", help="That model's scores: a path or a glob."),
     ] = None,
 ) -> None:
-    """Write one self-contained HTML page about a model and its scores.
+    """Write an HTML page about a model and its scores.
 
     \b
     Example:

@@ -19,15 +19,25 @@ _JSON = typer.Option("--json", help="Print the summary as one JSON object.")
 class PanelledCommand(TyperCommand):
     """This command shows its help in panels. typer's own need rich, which is slow to import."""
 
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return ["[OPTIONS]", *(str(each.metavar) for each in self.params if _is_argument(each))]
+
     def format_options(self, ctx: Any, formatter: Any) -> None:
         panels: dict[str, list[Any]] = defaultdict(list, Arguments=[], Options=[])
+        parameter: Any
         for parameter in self.get_params(ctx):
-            general = "Arguments" if parameter.param_type_name == "argument" else "Options"
-            panel = getattr(parameter, "rich_help_panel", None) or general
-            panels[panel].append(parameter.get_help_record(ctx))
+            if _is_argument(parameter):  # whose own record would show its Python type
+                panels["Arguments"].append((parameter.metavar, parameter.help))
+            else:
+                panel = getattr(parameter, "rich_help_panel", None) or "Options"
+                panels[panel].append(parameter.get_help_record(ctx))
         for panel, records in panels.items():
             with formatter.section(panel):
                 formatter.write_dl(list(filter(None, records)))
+
+
+def _is_argument(parameter: Any) -> bool:
+    return bool(parameter.param_type_name == "argument")
 
 
 def flag_of(name: str) -> Any:

@@ -16,7 +16,8 @@ def parse_options(given: Mapping[str, Any], accepted: Collection[str]) -> Option
         values["center"] = not values.pop("no_center")
     for name in values:
         if name not in accepted:
-            guess = None if name in ROWS else wording.did_you_mean(name, accepted)
+            meant = "n_components" if name == "k" else name
+            guess = None if name in ROWS else wording.did_you_mean(meant, accepted)
             remedy = guess or f"It takes {', '.join(accepted)}."
             raise InputError(f"This job has no option {name!r}. {remedy}")
     ways = [flag(name) for name in ("scheduler", "cluster", "client") if name in values]
@@ -42,13 +43,17 @@ def is_switch(name: str) -> bool:
     return Options.__annotations__[name] in (bool, bool | None)
 
 
+def expected(name: str) -> str:
+    """Return a phrase for the values that an option takes."""
+    return ROWS[name].expects or wording.either(choices_of(name) or ("True", "False"))
+
+
 def _checked(name: str, value: Any) -> Any:
     row = ROWS[name]
     try:
         return _validator(name)(row.read(value) if row.read else value)
     except (LookupError, TypeError, ValueError):
-        expects = row.expects or wording.either(choices_of(name) or ("True", "False"))
-        raise InputError(f"{flag(name)} cannot be {value!r}. Give {expects}.") from None
+        raise InputError(f"{flag(name)} cannot be {value!r}. Give {expected(name)}.") from None
 
 
 @cache

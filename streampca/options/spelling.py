@@ -14,7 +14,7 @@ from functools import wraps
 from typing import Any, ParamSpec, TypeVar, cast
 
 from streampca.errors import StreamPCAError
-from streampca.options.parsing import choices_of, flag, is_switch
+from streampca.options.parsing import choices_of, expected, flag, is_switch
 from streampca.options.table import ROWS, accepted_by
 
 _Arguments = ParamSpec("_Arguments")
@@ -93,7 +93,7 @@ def taking_options_of(verb: str) -> Callable[[_Function], _Function]:
         lines = [inspect.cleandoc(function.__doc__ or ""), "", "Other Parameters", "-" * 16]
         for name in accepted_by(verb):
             text = textwrap.fill(as_keywords(ROWS[name].help), 76)
-            lines += [name, textwrap.indent(text, "    ")]
+            lines += [f"{name} : {expected(name)}", textwrap.indent(text, "    ")]
         function.__doc__ = "\n".join(lines)
         return cast(_Function, called_from_python(function))
 

@@ -166,12 +166,12 @@ class Options:
         False, "--normalize-l2", "Scale each row to length 1, after --log1p."
     )
     top_variable: int | None = _preparing(
-        None, "--top-variable N", "Use only the N most variable columns.",
+        None, "--top-variable N", "Use only the most variable columns: this many.",
         limits={"ge": 1}, expects="a number of columns, such as 2000", inherited=False,
         page="steps.md#the-most-variable-columns",
     )
     clip: float | None = _preparing(
-        None, "--clip C", "With --standardize, limit values to C standard deviations.",
+        None, "--clip C", "With --standardize, limit values to this many standard deviations.",
         limits={"gt": 0, "lt": 1e100}, expects="a positive number such as 10", inherited=False,
     )
     column_weights: Any = _labelling(
@@ -216,7 +216,9 @@ class Options:
         "A TOML file that starts Dask workers through a batch system such as Slurm.",
         read=readers.path, expects="the path of a TOML file",
     )
-    client: Any = _cluster(None, "", "A distributed.Client to run on.", in_config=False)
+    client: Any = _cluster(
+        None, "", "A distributed.Client to run on.", expects="a Dask client", in_config=False
+    )
     cluster_timeout: float | None = _cluster(
         None, "--cluster-timeout SECONDS",
         "How long to wait for a scheduler or for workers. Default: 30, or 3600 in a queue.",
@@ -224,7 +226,7 @@ class Options:
     )
     shard: tuple[int, int] | None = _cluster(
         None, "--shard I/N",
-        "Do only share I of N, counted from 0: of the rows in a fit, and otherwise of the inputs.",
+        "Do only one share, from 0/8 to 7/8 say: of the rows in a fit, or else of the inputs.",
         verbs=("fit", "transform", "inverse"), read=readers.share,
         expects="I/N with I counted from 0, such as 0/8 up to 7/8",
         affects=Affects.MOMENTS, indirect=True, recorded=False,
