@@ -181,8 +181,8 @@ def run(config: PathLike, **options: Unpack[RunKeywords]) -> Record:
 
 def _call(verb: str, given: Mapping[str, Any]) -> tuple[Options, Caller]:
     """Return the last two arguments of every verb. The budget is for what the call adds."""
-    caller = Caller(Observer(bool(given.get("quiet"))), resident_bytes())
-    return parse_options(given, accepted_by(verb)), caller
+    options = parse_options(given, accepted_by(verb))  # first, since it may import pydantic
+    return options, Caller(Observer(options.quiet), resident_bytes())
 
 
 def _model_or_plan(result: Outcome | DryRun) -> Model | Record:
@@ -194,5 +194,5 @@ def _plan_if_any(result: Outcome | DryRun | None) -> Record | None:
 
 
 def _shown(dry_run: DryRun) -> Record:
-    print(as_keywords(plan_text(dry_run)))
+    print(as_keywords(plan_text(dry_run), [dry_run.name]))
     return plan_record(dry_run)

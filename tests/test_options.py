@@ -316,6 +316,21 @@ def test_an_error_spells_an_option_as_its_caller_did():
     assert succeed("run job.toml --memory 20GB")["status"] == "published"
 
 
+def test_a_path_that_looks_like_a_flag_is_not_respelt(capsys):
+    with pytest.raises(InputError, match=r"^run -k 5\.npy does not exist"):
+        streampca.fit([Path("run -k 5.npy")])
+    np.save("pca -k 5 run.npy", COUNTS)
+    streampca.fit("pca*.npy", dry_run=True)
+    assert "pca -k 5 run.npy" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("call", ["streampca.fit(X, memory=%d)", "streampca.PCA(memory=%d).fit(X)"])
+def test_checking_the_options_is_not_charged_to_the_first_calls_budget(call):
+    needed = streampca.fit(COUNTS, dry_run=True)["predicted_peak_memory_bytes"]
+    program = f"import numpy, streampca; X = numpy.eye(40, 6); {call % (needed + 5_000_000)}"
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
 @pytest.mark.parametrize(
     ("text", "respelt"),
     [
@@ -328,6 +343,8 @@ def test_an_error_spells_an_option_as_its_caller_did():
         ("Say which with --no-header or --header.", "Say which with header=False or header=True."),
         ("a--log1p.h5 and --log1p.h5 are absent.", None),
         ("The column '--clip' holds text.", None),
+        ("It has no column 'slope (-k)'.", None),
+        ("The model's -k isn't 'a'.", "The model's n_components isn't 'a'."),
         ("Run `dask scheduler --scheduler-file`.", None),
     ],
 )

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -33,13 +34,13 @@ class _Collecting(Observer):
 def solved(data: Any, options: Mapping[str, Any]) -> Model:
     """Fit a model to data or to `Moments`. Unlike elsewhere, `n_components` may be 0."""
     wanted, observer = options["n_components"], _Collecting(quiet=True)
-    caller = Caller(observer, machine.resident_bytes())
     given = {**options, "n_components": 1 if wanted == 0 else wanted}
     if isinstance(data, Moments):
         given |= {"workers": None, "dataset": None}
-        result = merging.merge([data], None, parse_options(given, accepted_by("merge")), caller)
+        verb, checked = partial(merging.merge, [data]), parse_options(given, accepted_by("merge"))
     else:
-        result = fitting.fit(data, None, parse_options(given, accepted_by("fit")), caller)
+        verb, checked = partial(fitting.fit, data), parse_options(given, accepted_by("fit"))
+    result = verb(None, checked, Caller(observer, machine.resident_bytes()))
     assert isinstance(result, Outcome)
     model = public(result.model)
     if len(model.mean) < len(model.selection):

@@ -93,7 +93,7 @@ class Config:
 
     def spelt(self, message: str) -> str:
         """Respell the options in an error's message as this file's keys."""
-        return as_keys(message, set(CONFIG_KEYS) - set(self.overridden))
+        return as_keys(message, set(CONFIG_KEYS) - set(self.overridden), self.settings.inputs)
 
     @property
     def output(self) -> Path:

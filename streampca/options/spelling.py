@@ -6,9 +6,10 @@ models store them and programs filter them by their text.
 """
 
 import inspect
+import os
 import re
 import textwrap
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar, cast
@@ -29,17 +30,21 @@ _MENTION = re.compile(
     rf"(?<![^\s(])({'|'.join(_NAMES)})(?![\w/-]|\.\w)"
     rf"(?: (\d+\b(?!,\d)|'[^']*'|{_CHOICE}(?:(?:, | or ){_CHOICE})*))?"
 )
+_QUOTED = r"(?<![^\s(])'[^'\n]*'(?!\w)"
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def as_keywords(text: str) -> str:
-    """Respell a message for Python, so that `--missing drop` becomes `missing="drop"`."""
-    return _respelt(text, ROWS, "=", ("False", "True"))
+def as_keywords(text: str, given: Iterable[object] = ()) -> str:
+    """Respell a message for Python, so that `--missing drop` becomes `missing="drop"`.
+
+    The caller's own words stay as they are: what is quoted, and any paths among `given`.
+    """
+    return _respelt(text, given, ROWS, "=", ("False", "True"))
 
 
-def as_keys(text: str, keys: Collection[str]) -> str:
+def as_keys(text: str, keys: Collection[str], given: Iterable[object] = ()) -> str:
     """Respell the options `keys` for TOML, so that `--log1p` becomes `log1p = true`."""
-    return _respelt(text, keys, " = ", ("false", "true"))
+    return _respelt(text, given, keys, " = ", ("false", "true"))
 
 
 @contextmanager
@@ -59,16 +64,29 @@ def called_from_python(
 
     @wraps(function)
     def respelling(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Returned:
-        with errors_spelt(as_keywords):
+        with errors_spelt(lambda text: as_keywords(text, [*arguments, *keywords.values()])):
             return function(*arguments, **keywords)
 
     return respelling
 
 
-def _respelt(text: str, names: Collection[str], equals: str, truths: tuple[str, str]) -> str:
+def _own_words(given: Iterable[object]) -> Iterator[str]:
+    """Yield a pattern for each name of a file or a folder in `given` that looks like a flag."""
+    for each in given:
+        if isinstance(each, list | tuple):
+            yield from _own_words(each)
+        elif isinstance(each, str | os.PathLike):
+            yield from map(re.escape, filter(_MENTION.search, re.split(r"[/\\*]", str(each))))
+
+
+def _respelt(
+    text: str, given: Iterable[object], names: Collection[str], equals: str, truths: tuple[str, str]
+) -> str:
+    own = [found.span() for found in re.finditer("|".join([_QUOTED, *_own_words(given)]), text)]
+
     def respell(mention: re.Match[str]) -> str:
         name, value = _NAMES[mention[1]], mention[2]
-        if name not in names:
+        if name not in names or any(start <= mention.start() < stop for start, stop in own):
             return mention[0]
         if is_switch(name):
             is_off = mention[1].startswith("--no-")
