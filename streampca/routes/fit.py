@@ -115,8 +115,8 @@ def check_fittable(inputs: Inputs, *, pooled: bool = False) -> None:
     if options.clip and not options.standardize:
         raise InputError("--clip limits standardised values. Give --standardize too, or drop it.")
     reasons = survey_reasons(options)
-    late = [each for each in reasons if each in ("--top-variable", "--absent-columns mean")]
-    needing_rows = [each for each in reasons if each not in late]
+    late = [reasons.pop(name) for name in ("top_variable", "absent_columns") if name in reasons]
+    needing_rows = list(reasons.values())
     if options.missing == "drop" and needing_rows and late:
         raise InputError(
             f"{needing_rows[-1]} must know which rows --missing drop leaves, and with {late[0]} "

@@ -94,7 +94,7 @@ def learning_notes(rows: PreparedRows) -> list[str]:
 
 
 def _reasons(rows: PreparedRows) -> list[str]:
-    return survey_reasons(rows.inputs.effective_options)
+    return list(survey_reasons(rows.inputs.effective_options).values())
 
 
 def _own_pass(rows: PreparedRows, kind: type[RowStep], own: OwnPass) -> SumPass[Any]:

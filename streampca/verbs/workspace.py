@@ -111,7 +111,12 @@ class Workspace(ExitStack):
         if checkpoint.state.model_id and solved is None:
             unusable = "is damaged"
         state = State() if unusable else checkpoint.state
-        self._outputs.check_replaceable(state, rows.own.rows, is_published)
+        try:
+            self._outputs.check_replaceable(state, rows.own.rows, is_published)
+        except InputError:
+            if unusable:  # which may be why outputs of its own are in the way
+                observer.warn(f"The checkpoint in {checkpoint.work} {unusable}, so it is no use.")
+            raise
         try:
             self.start(runner, rows, notes)
             if unusable:

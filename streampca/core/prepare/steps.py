@@ -255,11 +255,13 @@ def own_passes(options: Options) -> list[tuple[type[RowStep], OwnPass]]:
     return [(kind, own) for kind in kinds if (own := kind.own_pass(options))]
 
 
-def survey_reasons(options: Options) -> list[str]:
-    """Return the flags that call for the survey of the columns."""
+def survey_reasons(options: Options) -> dict[str, str]:
+    """Return the options that call for the survey of the columns, each with its spelling."""
     names = [kind.option for kind in wanted_kinds(options, ColumnStep)]
-    reasons = [flag(name) for name in (["top_variable", *names] if options.top_variable else names)]
-    return [f"{each} mean" if each == flag(FillAbsent.option) else each for each in reasons]
+    return {
+        name: f"{flag(name)} mean" if name == FillAbsent.option else flag(name)
+        for name in (["top_variable", *names] if options.top_variable else names)
+    }
 
 
 def needs_survey(options: Options) -> bool:
