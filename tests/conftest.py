@@ -4,6 +4,8 @@ import signal
 import pytest
 from hypothesis import HealthCheck, settings
 
+from streampca.core.kernels.choosing import usable_kernels
+
 # No S3 client in a test may find real credentials, a real endpoint or instance metadata.
 for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
     del os.environ[name]
@@ -36,6 +38,12 @@ settings.load_profile("seeded")
 def _in_a_scratch_folder(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(params=usable_kernels())
+def each_kernel(request, monkeypatch):
+    monkeypatch.setenv("STREAMPCA_KERNEL", request.param)
+    return request.param
 
 
 @pytest.fixture

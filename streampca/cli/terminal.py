@@ -91,6 +91,7 @@ def summary(result: Outcome | DryRun | None, seconds: float) -> tuple[Record, st
         "Output": wording.some(record["outputs"], 3)
         + (f" ({skipped:,} finished earlier)" if skipped else ""),
         "Report": result.report,
+        "Kernel": record["kernel"],
         "Took": f"{seconds:,.1f} s, with a peak memory of {peak}",
     }
     table = f"{summaries.variance_table(model)}\n\n" if record["model"] else ""

@@ -11,8 +11,6 @@ from streampca.errors import BadValueError, InputError
 # A block is a dense array, or a `csr_array` of float64 with sorted indices and no duplicates.
 Block = Any
 
-_NARROWEST_AS_INTEGERS = 128
-
 ABSENT = -1  # stands for the place of a column that an input lacks
 
 
@@ -23,14 +21,6 @@ def is_sparse(block: Any) -> bool:
 def are_small_integers(dtype: np.dtype[Any]) -> bool:
     """Tell whether `dtype` is boolean, or an integer of at most 16 bits."""
     return dtype.kind in "biu" and dtype.itemsize <= 2
-
-
-def sum_faster_as_integers(dtype: np.dtype[Any], columns: int) -> bool:
-    """Tell whether exact float32 sums beat float64 here.
-
-    They need short tiles, which cost too much on narrow data.
-    """
-    return are_small_integers(dtype) and columns >= _NARROWEST_AS_INTEGERS
 
 
 def canonical(matrix: Any, name: str, *, copy: bool) -> Block:
@@ -61,6 +51,16 @@ def index_error(name: str, length: int) -> InputError:
 def with_values(block: Block, values: Floats) -> Block:
     """Return a sparse block that shares the indices of `block`, but stores `values`."""
     return type(block)((values, block.indices, block.indptr), shape=block.shape)
+
+
+def weighted_sums(block: Block, weights: Floats) -> Floats:
+    """Return `weights @ block` for a sparse block, with the same bits on every CPU.
+
+    SciPy fuses its multiply-adds on some and not on others, which matters unless a factor is 1.
+    """
+    if not (weights == 1).all():
+        block = with_values(block, block.data * np.repeat(weights, np.diff(block.indptr)))
+    return np.ones(len(weights)) @ block  # type: ignore[no-any-return]
 
 
 def take_columns(block: Block, take: Array) -> Block:
@@ -102,10 +102,10 @@ class Split:
     dense: Floats  # the caller may change it
 
     @classmethod
-    def of(cls, block: Block, scratch: Floats) -> "Split":
-        """Move the columns that store more than half of their rows into the flat `scratch`."""
+    def of(cls, block: Block, scratch: Floats, fullest: float) -> "Split":
+        """Move the columns that store over the share `fullest` of their rows into `scratch`."""
         rows, columns = block.shape
-        is_dense = np.bincount(block.indices, minlength=columns) > rows / 2
+        is_dense = np.bincount(block.indices, minlength=columns) > fullest * rows
         dense_columns = np.flatnonzero(is_dense)
         dense = carve(scratch, (rows, dense_columns.size), np.float64)
         if not dense_columns.size:
@@ -141,20 +141,23 @@ class TileSize:
     columns: int
     dense: bool = True  # whether any tile is dense
     sparse_values: int | None = None  # the most that one tile stores, if any is sparse
-    small_integers: bool = False  # whether every tile holds small integers
+    small_integers: bool = False  # whether any tile holds small integers
 
-    def dense_values(self, fullest: float = 0.5) -> int:
-        """Return the most values in a dense tile, or in the dense part of a sparse one.
+    def dense_part(self, fullest: float) -> int:
+        """Return the most values in the dense part of a sparse tile, as `Split.of` makes it."""
+        if self.sparse_values is None:
+            return 0
+        return min(self.rows * self.columns, int(self.sparse_values / fullest) + 1)
 
-        That part takes the columns that store more than the share `fullest` of their rows.
-        """
-        whole = self.rows * self.columns
-        return whole if self.dense else min(whole, int((self.sparse_values or 0) / fullest) + 1)
+    def dense_values(self) -> int:
+        """Return the most values in a dense tile, or in a sparse one's columns over half full."""
+        return self.rows * self.columns if self.dense else self.dense_part(0.5)
 
     @property
     def split_bytes(self) -> int:
         """This is the memory that splitting a sparse tile takes, besides the dense part.
 
-        It allows 32 bytes for each stored value, and 64 for each column's counts and indices.
+        It allows 32 bytes for each stored value, for a copy and an index by column, and 64 for each
+        column's counts and indices.
         """
         return 0 if self.sparse_values is None else 32 * self.sparse_values + 64 * self.columns

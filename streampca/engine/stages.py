@@ -32,7 +32,6 @@ class Demand:
     coordinator: Memory  # for the thread that takes the results
     shared_bytes: int = 0  # the arrays that all the tasks are given
     outgoing_bytes: int = 0  # for each task, the rows that only this process holds
-    import_bytes: int = 0  # for each other process, the libraries that only this pass needs
     groupable: bool = True  # whether a task of several segments has no larger a result
 
     def buffer_bytes(self, block_rows: int) -> int:

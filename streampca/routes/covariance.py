@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from importlib import import_module
 
 from streampca.core.model.data import Model
 from streampca.core.reductions.gaps import Means
@@ -28,8 +27,6 @@ class Covariance(Route):
         super().__init__(rows, row_count)
         self._most_rows = self.columns if row_count is None else row_count
         self._needs_means = self.options.missing == "mean" and rows.gap_fill is None
-        if any(source.is_sparse for source in rows.own.sources) and rows.steps.keeps_sparse:
-            import_module("streampca.core.kernels.sparse_gram")  # so that the budget sees numba
 
     @property
     def planned_components(self) -> int:
@@ -80,8 +77,7 @@ def solve_memory(size: int, eigensolver_bytes: int) -> Memory:
 
 def _moments_pass(rows: PreparedRows) -> SumPass[Moments]:
     own, options = rows.own, rows.options
-    in_float32 = options.precision == "mixed" or own.holds_small_integers
-    tiles = own.tiles(moments_tile_rows(own.columns, in_float32, own.is_sparse))
+    tiles = own.tiles(moments_tile_rows(own.columns, own.is_sparse))
     fill = rows.gap_fill if options.missing == "mean" else None
     weighted = options.weights is not None
     reduction = MomentsReduction(tiles, options.precision, options.missing, fill, weighted)

@@ -10,7 +10,7 @@ from itertools import accumulate, compress
 import numpy as np
 
 from streampca.core.arrays import Array
-from streampca.core.blocks import TileSize, sum_faster_as_integers
+from streampca.core.blocks import TileSize, are_small_integers
 from streampca.core.model.data import Origin
 from streampca.core.prepare.column_steps import CenterBy
 from streampca.core.prepare.steps import NO_STEPS, Steps
@@ -167,9 +167,8 @@ class Stack(Pieces):
         *self._starts, self.rows = accumulate((piece.rows for piece in pieces), initial=0)
         self.columns = first.shape[1]
         self.is_sparse = all(source.is_sparse for source in self.sources) and steps.keeps_sparse
-        self.holds_small_integers = not steps and all(
-            sum_faster_as_integers(source.dtype, self.columns) and not source.is_sparse
-            for source in self.sources
+        self.holds_small_integers = not steps and any(
+            are_small_integers(source.dtype) and not source.is_sparse for source in self.sources
         )
         first_bytes = first.values_read(first.shape[0]) * first.dtype.itemsize
         self.row_bytes = first_bytes // max(first.shape[0], 1)

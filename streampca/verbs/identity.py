@@ -3,6 +3,7 @@
 import numpy as np
 import scipy
 
+from streampca.core.kernels.choosing import is_compiled
 from streampca.inputs.prepared import PreparedRows
 from streampca.options.table import DIGESTED
 from streampca.stored import fingerprint, nested_digest
@@ -20,6 +21,6 @@ def job_identity(verb: str, rows: PreparedRows, model: str | None) -> str | None
     # Indirect options count by what they point at, so two ways to say one thing are one job.
     of_rows = whole.identity(), whole.row_info_digest(), rows.groups, options.shard
     of_columns = rows.inputs.identity(), nested_digest(rows.columns.weights), options.dtype
-    versions = __version__, np.__version__, scipy.__version__
+    versions = __version__, np.__version__, scipy.__version__, is_compiled()
     job = verb, model, of_rows, of_columns, versions
     return fingerprint([job, *options.changed(DIGESTED).items()])

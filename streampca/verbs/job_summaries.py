@@ -3,6 +3,7 @@
 import math
 
 from streampca import wording
+from streampca.core.kernels.choosing import kernel_name
 from streampca.engine import machine
 from streampca.engine.stages import Memory
 from streampca.projection.projection import Delivered
@@ -19,6 +20,7 @@ def plan_record(dry_run: DryRun) -> Record:
         "rows": dry_run.rows,
         "columns": dry_run.columns,
         "route": plan.route,
+        "kernel": kernel_name(),
         "n_components": plan.n_components,
         "passes": [
             {
@@ -51,6 +53,7 @@ def plan_text(dry_run: DryRun) -> str:
     lines = [("Input", f"{dry_run.name}: {rows} rows x {dry_run.columns:,} columns")]
     if dry_run.layout:
         lines.append(("Read as", dry_run.layout))
+    lines.append(("Kernel", kernel_name()))
     for each in plan.passes.values():
         schedule, decoding = each.schedule, "nothing decoded twice"
         if schedule.decodes > 1:
@@ -93,6 +96,7 @@ def outcome_record(outcome: Outcome, seconds: float) -> Record:
         "outputs_skipped": delivered.outputs_skipped if delivered else 0,
         "diagnostics": _outliers_record(delivered) if delivered else None,
         "report": outcome.report,
+        "kernel": kernel_name(),
         "seconds": seconds,
         "peak_memory_bytes": machine.peak_resident_bytes(),
         "predicted_peak_memory_bytes": outcome.predicted_peak_bytes,

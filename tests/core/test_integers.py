@@ -1,10 +1,10 @@
-"""Small integers go through float32, and must come out as Python's own integers say."""
+"""Small integers are summed exactly, and must come out as Python's own integers say."""
 
 import numpy as np
 import pytest
 
 import streampca
-from streampca.core.kernels.accumulator import Accumulator
+from streampca.core.kernels.by_blas import BlasKernel
 
 RANDOM, ROWS = np.random.default_rng(0), 5000
 COIN = RANDOM.random((ROWS, 6)) < 0.5
@@ -22,8 +22,9 @@ CASES = {
 
 @pytest.mark.parametrize("precision", ["float64", "mixed"])
 @pytest.mark.parametrize("name", CASES)
-def test_each_sum_of_products_is_right_to_its_own_scale(name, precision, monkeypatch):
-    monkeypatch.setattr("streampca.core.blocks._NARROWEST_AS_INTEGERS", 1)
+def test_each_sum_of_products_is_right_to_its_own_scale(name, precision, each_kernel, monkeypatch):
+    monkeypatch.setattr("streampca.core.kernels.by_blas._NARROWEST_AS_INTEGERS", 1)
+    monkeypatch.setattr("streampca.core.kernels.gram._MOST_TILE_ROWS", 1024)
     exact = CASES[name].astype(int).astype(object)
     sums = exact.sum(axis=0)
     expected = ((ROWS * (exact.T @ exact) - np.outer(sums, sums)) / ROWS).astype(float)
@@ -31,8 +32,13 @@ def test_each_sum_of_products_is_right_to_its_own_scale(name, precision, monkeyp
     if name in ("jumping between tiles", "wide 16 bits"):  # some of whose tiles do not fit
         precision, bound = "float64", 1024 * np.finfo(float).eps
     else:
-        for slower in ("_add_in_float64", "_add_in_float32"):
-            monkeypatch.delattr(Accumulator, slower)
+        real = BlasKernel._add_in_float64
+
+        def only_for_pooling(self, gram, values, *rest):
+            assert values.dtype == float
+            return real(self, gram, values, *rest)
+
+        monkeypatch.setattr(BlasKernel, "_add_in_float64", only_for_pooling)
     gram = streampca.fit(CASES[name], n_components=1, precision=precision).moments.gram
     scale = np.sqrt(np.outer(expected.diagonal(), expected.diagonal()))
     assert (np.abs(gram - np.triu(expected)) <= bound * scale).all()

@@ -102,7 +102,7 @@ def test_chunks_are_decoded_as_often_as_the_plan_says(monkeypatch, tight):
     planned = [stage["decodes_per_chunk"] for stage in plan["passes"]]
     assert (min(planned) > 1) == tight
 
-    decoded, real = [], hdf5_chunks.unshuffle
-    monkeypatch.setattr(hdf5_chunks, "unshuffle", lambda *given: decoded.append(real(*given)))
+    decoded, real = [], hdf5_chunks.new_kernel  # which is called to unshuffle each chunk
+    monkeypatch.setattr(hdf5_chunks, "new_kernel", lambda: decoded.append(1) or real())
     streampca.reduce(path, "scores.npy", **options)
     assert len(decoded) == 400 * sum(planned)

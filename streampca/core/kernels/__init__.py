@@ -1,1 +1,1 @@
-"""The kernels are the inner loops: BLAS calls, Gram products and the pooling of means."""
+"""The kernels are the inner loops of both passes: compiled ones, and BLAS where there are none."""

@@ -8,11 +8,19 @@ from typing import Any
 import numpy as np
 
 from streampca.core import bad_values
-from streampca.core.arrays import Array, Floats, carve, order_of, zeros
-from streampca.core.blocks import Block, TileSize, are_small_integers, is_sparse, with_values
-from streampca.core.kernels.blas import column_sums, subtract_row
-from streampca.core.kernels.gram import PanelMap, add_gram, add_upper
-from streampca.core.kernels.pooling import flag_underflow, pool_means
+from streampca.core.arrays import Array, Floats, zeros
+from streampca.core.blocks import (
+    Block,
+    TileSize,
+    are_small_integers,
+    is_sparse,
+    weighted_sums,
+    with_values,
+)
+from streampca.core.kernels.choosing import new_kernel
+from streampca.core.kernels.gram import PanelMap
+from streampca.core.kernels.pooling import pool_means
+from streampca.core.kernels.underflow import flag_underflow
 from streampca.errors import BadValueError
 from streampca.options.table import Precision
 
@@ -25,8 +33,6 @@ Refine = Callable[..., None]
 _FULLEST_SPARSE = 0.3
 _TILES_POOLED_AT_ONCE = 16
 _WEIGHT_CLASS_BITS = 8
-# Below this, a float32 sum of squares may be made of subnormal terms.
-_FLOAT32_UNDERFLOW_LIMIT = float(np.finfo(np.float32).tiny) * 2**24
 
 
 class Accumulator:
@@ -45,10 +51,7 @@ class Accumulator:
         self._mixed = precision == "mixed"
         self._columns = columns = tiles.columns
         self._panel_map = panel_map
-        self._tile = zeros((tiles.dense_values(_FULLEST_SPARSE),))
-        self._gram32 = zeros(
-            (columns, columns) if self._mixed or tiles.small_integers else (0,), np.float32
-        )
+        self._dense_part = zeros((tiles.dense_part(_FULLEST_SPARSE),))
         # Entry 0 stands for the rows pooled so far, and the others for the tiles since.
         self._weights = np.zeros(_TILES_POOLED_AT_ONCE + 1)
         self._shifts = np.zeros((_TILES_POOLED_AT_ONCE + 1, columns))
@@ -60,21 +63,21 @@ class Accumulator:
 
         The means take six float64 tables: the shifts, the remainders and pooling's temporaries.
         """
-        tile, columns = 8 * tiles.dense_values(_FULLEST_SPARSE), tiles.columns
         # Checking for constant or missing columns takes a copy and a mask of a dense tile.
-        column_checks = tile + tile // 8 if tiles.dense else 0
-        means = 6 * 8 * (_TILES_POOLED_AT_ONCE + 1) * columns
-        squares32 = 4 * columns**2 if precision == "mixed" or tiles.small_integers else 0
-        return tile + column_checks + tiles.split_bytes + means + squares32
+        column_checks = 9 * tiles.rows * tiles.columns if tiles.dense else 0
+        split = tiles.split_bytes + 8 * tiles.dense_part(_FULLEST_SPARSE)
+        means = 6 * 8 * (_TILES_POOLED_AT_ONCE + 1) * tiles.columns
+        return new_kernel().gram_bytes(tiles, precision == "mixed") + column_checks + split + means
 
     def start(self) -> None:
         """Begin a new sum, and discard any that is under way."""
         vars(self).pop("_gram", None)  # before the next is made
+        self._kernel = new_kernel(self._panel_map)  # so that no sum depends on the one before
         self._gram = zeros((self._columns, self._columns))
         self._weights[0] = self._shifts[0] = self._remainders[0] = 0
         self._entries = 1
         self._previous_rows = 0
-        self._integers_fit = bool(self._gram32.size)
+        self._previous_type: np.dtype[Any] | None = None
 
     @np.errstate(all="ignore")  # the results are checked instead
     def add(
@@ -84,18 +87,16 @@ class Accumulator:
         rows = values.shape[0]
         if not is_sparse(values):
             # The mean of a few rows is no guide to many more, nor that of light rows to heavy ones.
-            if rows > 2 * self._previous_rows or weights is not None:
+            # That of another type may lie outside this one's range.
+            is_alike = rows <= 2 * self._previous_rows and values.dtype == self._previous_type
+            if weights is not None or not is_alike:
                 self._shift = self._rough_mean(values, weights)
-            added = None
-            if weights is None and self._integers_fit and are_small_integers(values.dtype):
-                added = self._add_integers(values)
-            if weights is None and self._mixed and not added:
-                added = self._add_in_float32(values)
-            self._enter(*(added or self._add_in_float64(values, weights, refine)), rows, weights)
+            self._enter(*self._add_dense(values, weights, refine), rows, weights)
         elif weights is None:
             self._enter(*self._add_sparse(values, None, refine), rows, None)
         else:
             self._add_sparse_by_weight(values, weights, refine)
+        self._previous_type = values.dtype
 
     @np.errstate(all="ignore")
     def finish(self) -> tuple[Floats, Floats, Floats]:
@@ -124,66 +125,30 @@ class Accumulator:
         # Going by way of the first row gives a constant column exactly its value, and so a
         # variance of exactly zero.
         first: Floats = values[0].astype(np.float64)
-        tile, sums = self._shifted(values, first, np.float64)
-        if not np.isfinite(sums).all():
-            raise bad_values.worst_value(values)
-        first += sums / len(values) if weights is None else weights @ tile / weights.sum()
-        return first
+        sums = self._kernel.sum_columns(values, first, weights)
+        return first + sums / (len(values) if weights is None else weights.sum())
 
-    def _shifted(
-        self, values: Array, shift: Array, kind: type[Any], refine: Refine | None = None
-    ) -> tuple[Array, Array]:
-        """Return `values - shift` in the tile buffer, and its column sums, both as `kind`."""
-        tile = carve(self._tile, values.shape, kind, order_of(values))
-        subtract_row(values, shift, tile)
-        if refine:
-            refine(tile, None)
-        return tile, column_sums(tile)
-
-    def _add_in_float64(
+    def _add_dense(
         self, values: Array, weights: Floats | None, refine: Refine | None
     ) -> tuple[Array, Array]:
         """Add the tile's products, and return its shift and the column sums about that."""
-        tile, sums = self._shifted(values, self._shift, np.float64, refine)
-        if weights is not None:
-            sums = weights @ tile
-            tile *= np.sqrt(weights)[:, None]
-        add_gram(self._gram, tile, panel_map=self._panel_map)
+        shift, gram = self._shift, self._gram
+        if weights is None and are_small_integers(values.dtype):
+            # The values stay whole, and this is no further from their mean than their spread.
+            shift = np.rint(shift)
+        elif weights is None and self._mixed and np.can_cast(values.dtype, "f4"):
+            shift = shift.astype(np.float32).astype(np.float64)
+        rows, pending = values, shift
+        if refine:
+            rows, pending = np.subtract(values, shift, dtype=np.float64), np.zeros_like(shift)
+            refine(rows, None)
+        sums = self._kernel.add_gram(gram, rows, pending, weights, mixed=self._mixed)
         # NaN and infinity show in the sums, and overflow in the diagonal, so the tile is not read.
         is_double = values.dtype.kind == "f" and values.itemsize > 4
-        checked = self._gram.diagonal() if is_double or weights is not None else sums
-        if not np.isfinite(checked).all():
+        if not np.isfinite(gram.diagonal() if is_double or weights is not None else sums).all():
             raise bad_values.worst_value(values)
         if is_double:
-            flag_underflow(self._gram, tile)
-        return self._shift, sums
-
-    def _add_integers(self, values: Array) -> tuple[Array, Array] | None:
-        """Add the tile by way of float32, which is twice as fast, if that rounds nothing.
-
-        A whole shift keeps the values whole, and is no further from their mean than their spread.
-        No partial sum exceeds the largest sum of squares, so if that is below 2²⁴ all are exact.
-        """
-        shift = np.rint(self._shift).astype(np.float32)
-        tile, sums = self._shifted(values, shift, np.float32)
-        add_gram(self._gram32, tile, keep=0.0, panel_map=self._panel_map)
-        if self._gram32.diagonal().max() >= 2**24:
-            self._integers_fit = values.itemsize == 1  # whose failures are rare
-            return None
-        add_upper(self._gram, self._gram32, self._panel_map)
-        return shift, sums
-
-    def _add_in_float32(self, values: Array) -> tuple[Array, Array] | None:
-        """Add the tile if its squares keep to float32's normal range, or else return None."""
-        # Values that float32 cannot hold are shifted first and rounded afterwards.
-        shift = self._shift.astype(np.float32) if np.can_cast(values.dtype, "f4") else self._shift
-        tile, sums = self._shifted(values, shift, np.float32)
-        add_gram(self._gram32, tile, keep=0.0, panel_map=self._panel_map)
-        squares = self._gram32.diagonal()
-        tiny = squares < _FLOAT32_UNDERFLOW_LIMIT
-        if not np.isfinite(squares).all() or (values[:, tiny] != shift[tiny]).any():
-            return None
-        add_upper(self._gram, self._gram32, self._panel_map)
+            flag_underflow(gram, rows, pending)
         return shift, sums
 
     def _add_sparse_by_weight(self, values: Block, weights: Floats, refine: Refine | None) -> None:
@@ -207,29 +172,25 @@ class Accumulator:
 
         The shift is zero except in the fuller columns.
         """
-        from streampca.core.kernels.sparse_gram import add_sparse_gram, split
-
-        tile = split(values, self._tile, _FULLEST_SPARSE)
+        kernel = self._kernel
+        tile = kernel.split(values, self._dense_part, _FULLEST_SPARSE)
         dense, shift = tile.dense, np.zeros(self._columns)
-        each = np.ones(len(dense)) if weights is None else weights
-        first = dense[0].copy()  # as in `_rough_mean`
-        dense -= first
-        shift[tile.dense_columns] = first + each @ dense / each.sum()
-        dense -= shift[tile.dense_columns] - first
+        shift[tile.dense_columns] = self._rough_mean(dense, weights)
+        dense -= shift[tile.dense_columns]
         if refine:
             refine(dense, tile.dense_columns)
         if weights is None:
-            sums = add_sparse_gram(self._gram, tile, self._panel_map)
+            sums = kernel.add_split_gram(self._gram, tile)
         else:
-            sums, roots = weights @ tile.sparse, np.sqrt(weights)
-            sums[tile.dense_columns] = weights @ dense
+            sparse, roots = tile.sparse, np.sqrt(weights)
+            sums = weighted_sums(sparse, weights)
+            sums[tile.dense_columns] = kernel.sum_columns(dense, weights=weights)
             dense *= roots[:, None]
-            scaled = tile.sparse.data * np.repeat(roots, np.diff(tile.sparse.indptr))
-            weighted = replace(tile, sparse=with_values(tile.sparse, scaled))
-            add_sparse_gram(self._gram, weighted, self._panel_map)
+            scaled = sparse.data * np.repeat(roots, np.diff(sparse.indptr))
+            kernel.add_split_gram(self._gram, replace(tile, sparse=with_values(sparse, scaled)))
         if not np.isfinite(self._gram.diagonal()).all():
             raise bad_values.worst_value(values)
-        flag_underflow(self._gram, dense, tile.dense_columns)
+        flag_underflow(self._gram, dense, columns=tile.dense_columns)
         return shift, sums
 
     def _pool(self) -> None:
@@ -239,9 +200,7 @@ class Accumulator:
         weights = self._weights[: self._entries]
         shifts, remainders = self._shifts[: self._entries], self._remainders[: self._entries]
         excess = remainders[1:] * np.sqrt(weights[1:, None])
-        add_gram(self._gram, excess, sign=-1.0, panel_map=self._panel_map)
-        shifts[0], remainders[0] = pool_means(
-            self._gram, weights, shifts, remainders, self._panel_map
-        )
+        self._kernel.add_gram(self._gram, excess, sign=-1)
+        shifts[0], remainders[0] = pool_means(self._gram, weights, shifts, remainders, self._kernel)
         weights[0] = weights.sum()
         self._entries = 1

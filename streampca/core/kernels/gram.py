@@ -1,7 +1,7 @@
-"""This module takes the Gram product of a dense tile, and sizes the tiles and the panels.
+"""This module sizes the tiles and the panels, and takes a Gram product by panels with BLAS.
 
-These sizes fix the order of every sum, so they depend on the width and the precision alone,
-never on the budget or the number of workers.
+These sizes fix the order of every sum, so they depend on the width alone, never on the CPU, the
+budget or the number of workers.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -20,13 +20,11 @@ _MOST_PASSING_VALUES = 1 << 22
 SPARSE_TILE_ROWS = 2048
 
 
-def tile_rows(columns: int, in_float32: bool = False) -> int:
+def tile_rows(columns: int) -> int:
     """Return how many rows to multiply at once.
 
     They are enough to hide the cost of a call, and few enough to stay in the cache.
     """
-    if in_float32:
-        return 1024  # float32 sums lose accuracy with their length
     return min(max(_TILE_VALUES // columns // 1024, 1) * 1024, _MOST_TILE_ROWS)
 
 

@@ -6,17 +6,13 @@ The Gram matrix of all the rows about their common mean is the sum of the groups
 
 import numpy as np
 
-from streampca.core.arrays import Array, Floats
-from streampca.core.kernels.gram import PanelMap, add_gram
-
-# A sum of squares below this may have lost digits to underflow.
-UNDERFLOW_LIMIT = 1e-280
-# Such a sum is raised to this if its column varies. No other sum notices it, but it is not zero.
-UNDERFLOW_SENTINEL = 1e-300
+from streampca.core.arrays import Floats
+from streampca.core.kernels.kernel import Kernel
+from streampca.core.kernels.underflow import flag_underflow
 
 
 def pool_means(
-    gram: Floats, weights: Floats, shifts: Floats, remainders: Floats, panel_map: PanelMap = map
+    gram: Floats, weights: Floats, shifts: Floats, remainders: Floats, kernel: Kernel
 ) -> tuple[Floats, Floats]:
     """Add the spread between groups to `gram`, and return their pooled shift and remainder.
 
@@ -25,9 +21,9 @@ def pool_means(
     """
     anchor = shifts[np.argmax(weights)]
     offsets = (shifts - anchor) + remainders
-    centre = np.average(offsets, axis=0, weights=weights)
+    centre = kernel.sum_columns(offsets, weights=weights) / weights.sum()
     deviations = (offsets - centre) * np.sqrt(weights)[:, None]
-    add_gram(gram, deviations, panel_map=panel_map)
+    kernel.add_gram(gram, deviations)
     flag_underflow(gram, deviations)
     return two_sum(anchor, centre)
 
@@ -37,17 +33,3 @@ def two_sum(one: Floats, other: Floats) -> tuple[Floats, Floats]:
     total = one + other
     absorbed = total - one
     return total, (one - (total - absorbed)) + (other - absorbed)
-
-
-def flag_underflow(gram: Floats, rows: Array, columns: Array | None = None) -> None:
-    """Keep a column whose squares underflow from passing for a constant one.
-
-    Its entry on the diagonal of `gram` is raised to `UNDERFLOW_SENTINEL`. `rows` holds the centred
-    values of all the columns, or just of `columns`.
-    """
-    squares = gram.diagonal() if columns is None else gram.diagonal()[columns]
-    tiny = np.flatnonzero(squares < UNDERFLOW_LIMIT)
-    if tiny.size:
-        varying = tiny[rows[:, tiny].any(axis=0)]
-        varying = varying if columns is None else columns[varying]
-        gram[varying, varying] = np.maximum(gram[varying, varying], UNDERFLOW_SENTINEL)

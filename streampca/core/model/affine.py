@@ -8,9 +8,11 @@ import numpy as np
 
 from streampca.core import bad_values
 from streampca.core.arrays import Array, Floats, carve, order_of, zeros
-from streampca.core.blocks import Block, Split, Tile, TileSize, is_sparse, with_values
-from streampca.core.kernels.blas import matmul, subtract_row
+from streampca.core.blocks import Block, Tile, TileSize, is_sparse, with_values
+from streampca.core.kernels.blas import subtract_row
+from streampca.core.kernels.choosing import new_kernel
 from streampca.core.kernels.gram import passing_tile_rows
+from streampca.core.kernels.kernel import Affine, Kernel, Lengths
 from streampca.core.model.monitor import MEASURES, Monitor
 from streampca.core.prepare.steps import NO_STEPS, Steps
 from streampca.core.reductions.gaps import Gaps, Mask, Means, gap_bytes
@@ -24,6 +26,7 @@ VALUES = "values"
 class Shifted:
     """This is a tile less a shift. Where it is sparse, `pending` is still to come off each row."""
 
+    kernel: Kernel
     dense: Floats
     dense_columns: Array | slice
     sparse: Block | None = None
@@ -31,10 +34,10 @@ class Shifted:
 
     def times(self, matrix: Floats, out: Floats) -> Floats:
         """Write the product of the shifted rows and `matrix` to `out`, and return that."""
-        matmul(self.dense, matrix[self.dense_columns], out)
+        self.kernel.multiply(self.dense, matrix[self.dense_columns], out)
         if self.sparse is not None and self.pending is not None:
-            out += self.sparse @ matrix
-            out -= self.pending @ matrix
+            self.kernel.add_sparse_product(self.sparse, matrix, out)
+            out -= self.kernel.times(self.pending, matrix)
         return out
 
     def squared_lengths(self, remainder: Floats, gains: Floats) -> Floats:
@@ -42,13 +45,14 @@ class Shifted:
         dense = self.dense
         dense -= remainder[self.dense_columns]
         dense *= gains[self.dense_columns]
-        squares: Floats = np.einsum("ij,ij->i", dense, dense)
+        squares = self.kernel.squared_lengths(dense)
         if self.sparse is not None and self.pending is not None:
             offsets, columns = (self.pending + remainder) * gains, self.sparse.indices
             offsets[self.dense_columns] = 0
             values = self.sparse.data * gains[columns]
             values *= values - 2 * offsets[columns]
-            squares += with_values(self.sparse, values) @ np.ones(len(gains)) + offsets @ offsets
+            stored = self.kernel.times(with_values(self.sparse, values), np.ones(len(gains)))
+            squares += stored + self.kernel.times(offsets, offsets)
         return squares
 
     def add_transposed_times(self, matrix: Floats, total: Floats) -> None:
@@ -132,6 +136,8 @@ class AffineMap:
     def _apply(self, tile: Tile, records: Array, scratch: Floats) -> int:
         """Fill one of `records` for each row of `tile`, and return the number of gaps filled."""
         block, out = tile.values, records[VALUES]
+        if not is_sparse(block) and self._apply_at_once(block, records, scratch):
+            return 0
         mapped = self.map(block, scratch)
         self.then_undo.undo(mapped.result, tile.groups)
         out[...] = mapped.result
@@ -152,24 +158,50 @@ class AffineMap:
             )
         return mapped.imputed
 
+    def _apply_at_once(self, values: Array, records: Array, scratch: Floats) -> bool:
+        """Fill `records` in one walk if nothing in the rows calls for care, and tell whether."""
+        affine, monitor, out = self.plain, self.monitor, records[VALUES]
+        if affine is None:
+            return False
+        if not monitor and out.dtype in (np.float32, np.float64):
+            return new_kernel().map_at_once(values, affine, out)
+        results = carve(scratch, out.shape, np.float64)
+        lengths = Lengths(np.zeros(len(out)), monitor.remainder, monitor.gains) if monitor else None
+        if not new_kernel().map_at_once(values, affine, results, lengths):
+            return False
+        out[...] = results
+        if monitor and lengths:
+            for name, measured in monitor.measures(lengths.squares, results).items():
+                records[name] = measured
+        return not np.isinf(out).any()
+
+    @cached_property
+    def plain(self) -> Affine | None:
+        """This is the whole of the map for rows without gaps, unless there is more to it."""
+        if self.then_undo or not np.isfinite(self.bias).all():
+            return None
+        ignored = self.ignored if self._ignored_columns.size else None
+        return Affine(self.matrix, self.shift, self.bias, ignored)
+
     @cached_property
     def _ignored_columns(self) -> Array:
         return np.flatnonzero(self.ignored)
 
     def _shifted(self, tile: Block, scratch: Floats) -> Shifted:
+        kernel = new_kernel()
         if not is_sparse(tile):
             dense = carve(scratch, tile.shape, np.float64, order_of(tile))
             subtract_row(tile, self.shift, dense)
             if self._ignored_columns.size:
                 np.copyto(dense, 0, where=self.ignored)
-            return Shifted(dense, slice(None))
+            return Shifted(kernel, dense, slice(None))
         if self._ignored_columns.size:
             tile = with_values(tile, np.where(self.ignored[tile.indices], 0, tile.data))
-        split = Split.of(tile, scratch)
+        split = kernel.split(tile, scratch, 0.5)
         np.subtract(split.dense, self.shift[split.dense_columns], out=split.dense)
         pending = self.shift.copy()
         pending[split.dense_columns] = 0
-        return Shifted(split.dense, split.dense_columns, split.sparse, pending)
+        return Shifted(kernel, split.dense, split.dense_columns, split.sparse, pending)
 
 
 def record_type(columns: int, dtype: np.dtype[Any], monitored: bool) -> np.dtype[Any]:

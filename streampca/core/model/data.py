@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from streampca import wording
 from streampca.core.arrays import Array, Floats, zeros
 from streampca.core.kernels.blas_threads import single_thread
+from streampca.core.kernels.choosing import new_kernel
 from streampca.core.labels.columns import Columns
 from streampca.core.model.affine import AffineMap
 from streampca.core.model.spectrum import rows_that_count
@@ -152,14 +153,15 @@ def projection(model: Model, missing: Missing) -> AffineMap:
     matrix *= gains
     if model.column_weights is not None:
         matrix *= widened(model.column_weights, used, width)[:, None]
-    if model.rotation is not None:
-        with single_thread():
-            matrix = matrix @ model.rotation
-    remainder = widened(model.mean_remainder, used, width)
+    remainder, kernel = widened(model.mean_remainder, used, width), new_kernel()
+    with single_thread():
+        if model.rotation is not None:
+            matrix = kernel.times(matrix, model.rotation)
+        bias = -kernel.times(remainder, matrix)
     return AffineMap(
         shift=widened(model.mean, used, width),
         matrix=matrix,
-        bias=-np.einsum("nk,n->k", matrix, remainder),
+        bias=bias,
         ignored=widened(np.zeros(len(used)), used, width, 1.0).astype(bool),
         missing=missing,
         means=Means(widened(model.data_mean, used, width), remainder),
@@ -178,7 +180,7 @@ def reconstruction(model: Model, grouped: bool) -> AffineMap:
     matrix *= score_spreads(model)
     if model.rotation is not None:
         with single_thread():
-            matrix = matrix @ model.rotation
+            matrix = new_kernel().times(matrix, model.rotation)
     undoing = model.steps.undoable(grouped).rearranged(
         lambda table: widened(table.T[model.used], places, width).T
     )

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streampca.core.arrays import Floats
+from streampca.core.kernels.choosing import new_kernel
 
 MEASURES = ("t2", "spe")
 
@@ -29,14 +30,17 @@ class Monitor:
 
     def squares(self, scores: Floats) -> Floats:
         """Return the squared scores along the components themselves, with any rotation undone."""
-        return (scores if self.rotation is None else scores @ self.rotation.T) ** 2
+        if self.rotation is not None:
+            scores = new_kernel().times(scores, self.rotation.T)
+        return scores**2
 
     def measures(self, squared_lengths: Floats, scores: Floats) -> dict[str, Floats]:
         """Return each row's T² and SPE by name. An SPE that rounding could explain is zero."""
-        squares = self.squares(scores)
-        spe = squared_lengths - squares @ self.to_length
+        both = np.column_stack([self.to_t2, self.to_length])
+        t2, explained = new_kernel().times(self.squares(scores), both).T
+        spe = squared_lengths - explained
         rounding = 4 * len(self.gains) * np.finfo(np.float64).eps * squared_lengths
-        return {"t2": squares @ self.to_t2, "spe": np.where(spe < rounding, 0, spe)}
+        return {"t2": t2, "spe": np.where(spe < rounding, 0, spe)}
 
 
 @dataclass(frozen=True, eq=False)

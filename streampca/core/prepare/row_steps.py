@@ -13,6 +13,7 @@ import numpy as np
 
 from streampca.core.arrays import Array, Floats
 from streampca.core.blocks import Block, is_sparse, rows_of, with_values
+from streampca.core.kernels.choosing import new_kernel
 from streampca.core.prepare.step import OwnPass, RowStep, Undoing
 from streampca.core.reductions.medians import Histogram, TotalsReduction
 from streampca.errors import BadValueError, InputError
@@ -127,7 +128,7 @@ def lengths_of(block: Block) -> Floats:
     if is_sparse(block):
         lengths = np.sqrt(_row_sums(block, block.data**2))
     else:
-        lengths = np.sqrt(np.einsum("ij,ij->i", block, block))
+        lengths = np.sqrt(new_kernel().squared_lengths(block))
         gappy = np.isnan(lengths)
         lengths[gappy] = np.sqrt(_squares_around_gaps(block[gappy]))
     extreme = (lengths < _SHORTEST) | (lengths > _LONGEST)
@@ -149,7 +150,7 @@ def divide_rows(block: Block, divisors: Floats) -> None:
 def _squares_around_gaps(rows: Floats) -> Floats:
     """Sum each row's squares without its missing values, which are overwritten with zeros."""
     np.copyto(rows, 0, where=np.isnan(rows))
-    return np.einsum("ij,ij->i", rows, rows)  # type: ignore[no-any-return]
+    return new_kernel().squared_lengths(rows)
 
 
 def _row_sums(block: Block, values: Floats) -> Floats:
@@ -157,7 +158,7 @@ def _row_sums(block: Block, values: Floats) -> Floats:
 
     def summed(values: Floats) -> Floats:
         matrix = with_values(block, values) if is_sparse(block) else values
-        return matrix @ np.ones(block.shape[1])
+        return new_kernel().times(matrix, np.ones(block.shape[1]))
 
     sums = summed(values)
     return summed(np.where(np.isnan(values), 0, values)) if np.isnan(sums).any() else sums

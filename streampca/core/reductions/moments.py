@@ -9,9 +9,10 @@ import numpy as np
 
 from streampca import wording
 from streampca.core.arrays import Floats, as_matrix
-from streampca.core.blocks import Tile, TileSize, canonical, is_sparse, sum_faster_as_integers
+from streampca.core.blocks import Tile, TileSize, are_small_integers, canonical, is_sparse
 from streampca.core.kernels.accumulator import Accumulator
 from streampca.core.kernels.blas_threads import single_thread
+from streampca.core.kernels.choosing import new_kernel
 from streampca.core.kernels.gram import SPARSE_TILE_ROWS, PanelMap, tile_rows, tiles
 from streampca.core.kernels.pooling import pool_means
 from streampca.core.reductions.gaps import Gaps, Means, Tally, gap_bytes, pool_tallies, tally_of
@@ -21,8 +22,6 @@ from streampca.errors import BadValueError, InputError
 from streampca.options.spelling import called_from_python
 from streampca.options.table import Missing, Precision
 from streampca.stored import StoredAs
-
-_NUMBA_BYTES = 130_000_000
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -67,8 +66,7 @@ class Moments(Tally):
         count, columns = matrix.shape
         row_info = np.zeros(count, ROW_INFO)
         row_info["weight"] = 1 if weights is None else checked_weights(weights, count, "weights")
-        integers = sum_faster_as_integers(matrix.dtype, columns)
-        most_rows = moments_tile_rows(columns, integers, sparse)
+        most_rows, integers = moments_tile_rows(columns, sparse), are_small_integers(matrix.dtype)
         largest = TileSize(most_rows, columns, not sparse, getattr(matrix, "nnz", None), integers)
         raw, tile = RawBlock(matrix, row_info=row_info), Tile(matrix)
 
@@ -127,9 +125,9 @@ def checked_weights(given: Any, rows: int | None, name: str) -> Floats:
     return weights.astype(np.float64, copy=False)
 
 
-def moments_tile_rows(columns: int, in_float32: bool, sparse: bool) -> int:
+def moments_tile_rows(columns: int, sparse: bool) -> int:
     """Return the rows of a tile in the moments pass. `sparse` says that all of the input is."""
-    return SPARSE_TILE_ROWS if sparse else tile_rows(columns, in_float32)
+    return SPARSE_TILE_ROWS if sparse else tile_rows(columns)
 
 
 @np.errstate(all="ignore")  # the solve refuses sums that overflowed
@@ -146,7 +144,8 @@ def absorb(first: Moments, second: Moments) -> Moments:
             "cannot be pooled. Make them alike."
         )
     tally, first_counts, second_counts = pool_tallies(first, second)
-    gram, mixed = second.gram, first.mixed or second.mixed
+    gram = np.require(second.gram, requirements=["C", "A", "W"])  # as the kernels need it
+    mixed = first.mixed or second.mixed
     if not second_counts:
         gram[...] = 0
     if first_counts:
@@ -158,6 +157,7 @@ def absorb(first: Moments, second: Moments) -> Moments:
                 np.array([first.weight, second.weight]),
                 np.stack([first.shift, second.shift]),
                 np.stack([first.remainder, second.remainder]),
+                new_kernel(),
             )
     else:
         only = first if first_counts else second
@@ -214,7 +214,7 @@ class MomentsReduction(Reduction[Moments]):
         if own_counts:
             means = self.means
             filled = gaps.filled(means.shift if means else None)
-            refine = partial(gaps.refine, means.remainder) if means else None
+            refine = partial(gaps.refine, means.remainder) if means and gaps.counts.any() else None
             if kept is not None:
                 filled, weights = filled[kept], None if weights is None else weights[kept]
             try:
@@ -239,8 +239,7 @@ class MomentsReduction(Reduction[Moments]):
             "missing values": 0 if self.missing == "error" else gap_bytes(tiles),
             "weighted copies": 28 * (tiles.sparse_values or 0) if self.weighted else 0,
         }
-        imports = 0 if tiles.sparse_values is None else _NUMBA_BYTES
-        return Footprint(8 * tiles.columns * (tiles.columns + 8), working, imports=imports)
+        return Footprint(8 * tiles.columns * (tiles.columns + 8), working)
 
     @property
     def least_segment_rows(self) -> int:

@@ -18,7 +18,6 @@ class Footprint(NamedTuple):
     result: int
     working: Mapping[str, int]  # held by each reducer besides its result, in named terms
     shared: int = 0  # the reduction's own arrays
-    imports: int = 0  # what a process takes to load the libraries that only it needs
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,9 +9,11 @@ from scipy.sparse import csr_array
 
 from streampca.core import bad_values
 from streampca.core.arrays import Array, Floats, carve, order_of, zeros
-from streampca.core.blocks import Block, Tile, TileSize, is_sparse, with_values
+from streampca.core.blocks import Block, Tile, TileSize, is_sparse, weighted_sums, with_values
+from streampca.core.kernels.choosing import new_kernel
 from streampca.core.kernels.gram import PanelMap, tiles
-from streampca.core.kernels.pooling import UNDERFLOW_LIMIT, UNDERFLOW_SENTINEL, two_sum
+from streampca.core.kernels.pooling import two_sum
+from streampca.core.kernels.underflow import UNDERFLOW_LIMIT, UNDERFLOW_SENTINEL
 from streampca.core.reductions.gaps import Gaps, Tally, pool_tallies, tally_of
 from streampca.core.reductions.reduction import Footprint, Reduction
 from streampca.errors import BadValueError
@@ -170,7 +172,7 @@ class _Grouping:
         self.count = count or (1 if groups is None else int(groups.max()) + 1)
         self.places = np.zeros(len(weights), int) if groups is None else groups
         self.totals = np.bincount(self.places, weights, self.count).astype(np.float64)[:, None]
-        self._matrix = weights[None]
+        self.kernel = new_kernel()
         if groups is not None:
             rows = np.arange(len(weights))
             self._matrix = csr_array((weights, (groups, rows)), shape=(self.count, len(rows)))
@@ -180,7 +182,9 @@ class _Grouping:
         return _Grouping(self.weights[rows], groups, self.count)
 
     def sums(self, tile: Array) -> Floats:
-        return self._matrix @ tile
+        if self.groups is None:
+            return self.kernel.sum_columns(tile, weights=self.weights)[None]
+        return self.kernel.times(self._matrix, tile.astype(np.float64, copy=False))
 
     def for_each_row(self, table: Floats) -> Floats:
         """Expand `table`, which has a row for each group, so that it broadcasts over the tile."""
@@ -219,10 +223,7 @@ def _dense_sums(tile: Floats, by: _Grouping, has_gaps: bool) -> _Sums:
     rest = subtract(rough)
     subtract(rest)
     shifts, remainders = two_sum(pivot, rough)
-    if (by.weights == 1).all():
-        squares = np.einsum("ij,ij->j", tile, tile)
-    else:
-        squares = np.einsum("i,ij,ij->j", by.weights, tile, tile)
+    squares = by.kernel.sum_columns(tile**2, weights=by.weights)
     tiny = np.flatnonzero((squares < UNDERFLOW_LIMIT) & present.any(axis=0))
     squares[tiny[tile[:, tiny].any(axis=0)]] += UNDERFLOW_SENTINEL
     return present, shifts, remainders + rest, squares
@@ -240,7 +241,7 @@ def _sparse_sums(block: Block, values: Floats, by: _Grouping, has_gaps: bool) ->
     spread = csr_array((values, cells, block.indptr), shape=(block.shape[0], shape[0] * shape[1]))
 
     def sums(values: Floats) -> Floats:
-        return (by.weights @ with_values(spread, values)).reshape(shape)  # type: ignore[no-any-return]
+        return weighted_sums(with_values(spread, values), by.weights).reshape(shape)
 
     stored, gaps = sums(np.ones(len(values))), np.isnan(values) if has_gaps else slice(0)
     unstored = np.maximum(by.totals - stored, 0)

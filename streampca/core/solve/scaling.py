@@ -6,7 +6,7 @@ import numpy as np
 
 from streampca import wording
 from streampca.core.arrays import Array, Floats
-from streampca.core.kernels.pooling import UNDERFLOW_LIMIT
+from streampca.core.kernels.underflow import UNDERFLOW_LIMIT
 from streampca.core.labels.columns import Columns
 from streampca.core.model.data import Model
 from streampca.core.model.spectrum import count_by_evidence, count_for_share

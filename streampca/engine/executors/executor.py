@@ -69,6 +69,10 @@ class Executor(ABC):
         A result is finished by the time that it is yielded.
         """
 
+    def notes(self) -> list[str]:
+        """Return the warnings about the workers that have taken part so far."""
+        return []
+
     @abstractmethod
     def combine(self, function: Callable[[Any, Any], Any], first: Handle, second: Handle) -> Handle:
         """Return a handle to `function(first, second)`, which may use up `second`.

@@ -139,7 +139,6 @@ class SumPass(Pass, Generic[Result]):
             coordinator=Memory(coordinator),
             shared_bytes=footprint.shared + rows.steps.nbytes,
             outgoing_bytes=outgoing,
-            import_bytes=footprint.imports,
             groupable=self.groupable,
         )
 

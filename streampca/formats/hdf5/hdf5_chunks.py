@@ -24,6 +24,7 @@ import numpy as np
 from h5py import h5d, h5t, h5z
 
 from streampca.core.arrays import Array
+from streampca.core.kernels.choosing import new_kernel
 from streampca.formats.hdf5.hdf5_files import open_file
 from streampca.formats.hdf5.hdf5_storage import Storage, filters_of, name_of
 from streampca.sources.axes import Axes
@@ -250,7 +251,7 @@ class Hdf5Source(ChunkedSource):
             raise ValueError(f"it holds {stored.size:,} bytes instead of {self.chunk_bytes:,}")
         if h5z.FILTER_SHUFFLE not in applied:
             return stored.view(self.dtype).reshape(self.stored_chunks)
-        unshuffle(stored, out)
+        new_kernel().unshuffle(stored, out)
         return out
 
     def _read_by_h5py(self, dataset: h5py.Dataset, corner: Corner, out: Array) -> Array:
@@ -261,15 +262,3 @@ class Hdf5Source(ChunkedSource):
         )
         dataset.read_direct(out, stored, tuple(map(slice, lengths)))
         return out
-
-
-def unshuffle(stored: Array, out: Array) -> None:
-    """Undo HDF5's shuffle filter, from the bytes in `stored` into the C-contiguous `out`.
-
-    Shuffling stores the first byte of every value, then every second byte, and so on.
-    """
-    planes = stored.reshape(out.itemsize, -1)
-    interleaved = out.reshape(-1).view(np.uint8).reshape(-1, out.itemsize)
-    # One plane at a time is six times faster than assigning the transpose.
-    for position, plane in enumerate(planes):
-        interleaved[:, position] = plane

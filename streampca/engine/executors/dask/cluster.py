@@ -43,7 +43,7 @@ class Cluster(Executor):
     def schedule(self, demand: Demand, room_bytes: int, most_workers: int | None) -> Schedule:
         slots, slot_bytes = self._connection.capacity()
         stored = [innermost(source) for source in demand.sources]
-        slot_bytes -= demand.import_bytes + max((each.import_bytes for each in stored), default=0)
+        slot_bytes -= max((each.import_bytes for each in stored), default=0)
         is_lazy = any(isinstance(source, DaskSource) for source in stored)
         is_small = demand.task_bytes <= _LARGEST_GROUPED_RESULT_BYTES
         group = _MOST_SEGMENTS_A_TASK if demand.groupable and is_small and not is_lazy else 1
@@ -79,6 +79,9 @@ class Cluster(Executor):
 
     def start(self, files: Sequence[Watched]) -> None:
         self._connection.start(files)
+
+    def notes(self) -> list[str]:
+        return self._connection.notes()
 
     def map(
         self, task: Task, items: Iterable[Item], schedule: Schedule, watch: Watch

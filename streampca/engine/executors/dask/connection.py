@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import distributed
 
 from streampca import wording
+from streampca.core.kernels.choosing import is_compiled
 from streampca.engine.executors.dask.launchers import Launcher, slot_bytes
 from streampca.errors import InputError, RunError, StreamPCAError
 from streampca.storage.places import Watched
@@ -36,6 +37,7 @@ class Connection(ExitStack):
         self._files: Sequence[Watched] = ()
         self._workers: dict[str, Any] = {}
         self._checked: set[str] = set()
+        self._on_other_kernels: set[str] = set()
         self._last_roll_call = self._last_had_workers = time.monotonic()
 
     @cached_property
@@ -66,6 +68,19 @@ class Connection(ExitStack):
         self._files = files
         self._checked.clear()
         self._await_workers()
+
+    def notes(self) -> list[str]:
+        """Return a warning if some workers' arithmetic rounds otherwise than this process's."""
+        if not self._on_other_kernels:
+            return []
+        kinds = ["BLAS", "a compiled kernel"]
+        theirs, ours = kinds if is_compiled() else kinds[::-1]
+        return [
+            f"The workers at {wording.some(sorted(self._on_other_kernels))} use {theirs}, and this "
+            f"process uses {ours}. The results are as exact, but their last bits can differ from "
+            "run to run. Install streampca with a C compiler everywhere, and set STREAMPCA_KERNEL "
+            "alike or not at all."
+        ]
 
     def wait_for(self, future: Any, poll: Callable[[], None]) -> None:
         """Wait until a task is done, and raise its error if it failed."""
@@ -174,6 +189,13 @@ class Connection(ExitStack):
                     f"The worker at {address} cannot see {fault}. Every worker needs the inputs "
                     "and the output's folder at the same paths as here, and its own credentials."
                 )
+        for address, answer in self.client.run(
+            is_compiled, workers=workers, on_error="return"
+        ).items():
+            if isinstance(answer, InputError):
+                raise InputError(f"On the worker at {address}, {answer}")
+            if answer is (not is_compiled()):
+                self._on_other_kernels.add(address)
         self._checked.update(workers)
 
     def _patiently(

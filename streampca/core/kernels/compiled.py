@@ -1,0 +1,163 @@
+"""This is the kernel that is written in C. It gives the same bits on every CPU."""
+
+import threading
+from typing import TypeVar
+
+import numpy as np
+
+from streampca.core.arrays import Array, Floats, carve, zeros
+from streampca.core.blocks import Block, Split, TileSize
+from streampca.core.kernels import _native
+from streampca.core.kernels.gram import PanelMap, panels
+from streampca.core.kernels.kernel import Affine, Kernel, Lengths
+from streampca.core.kernels.underflow import flag_varying
+
+NAMES = _native.KERNELS
+BEATS_BLAS = NAMES[0] != "portable" or _native.PORTABLE_IS_FAST
+
+_DENSE_PANEL_COLUMNS = 256
+_Optional = TypeVar("_Optional", Array, Array | None)
+
+
+class _PerThread(threading.local):
+    """Each thread packs its operands in a buffer of its own, as it would in BLAS."""
+
+    def __init__(self) -> None:
+        self.bytes = zeros((_native.SCRATCH_BYTES,), np.uint8)
+
+
+_scratch = _PerThread()
+
+
+class CompiledKernel(Kernel):
+    """This kernel takes each tile in one walk, with the instructions that `name` stands for."""
+
+    def __init__(self, name: str, panel_map: PanelMap = map) -> None:
+        super().__init__(panel_map)
+        self.name, self._place = name, NAMES.index(name)
+
+    def gram_bytes(self, tiles: TileSize, mixed: bool) -> int:
+        return 0
+
+    def sum_columns(
+        self, values: Array, shift: Floats | None = None, weights: Floats | None = None
+    ) -> Floats:
+        sums, rows = np.zeros(values.shape[1]), (_readable(values), _flat(shift), _flat(weights))
+        _native.sum_columns(self._place, _scratch.bytes, *rows, sums)
+        return sums
+
+    def add_gram(
+        self,
+        gram: Floats,
+        values: Array,
+        shift: Floats | None = None,
+        weights: Floats | None = None,
+        *,
+        sign: int = 1,
+        mixed: bool = False,
+    ) -> Floats:
+        arithmetic = _native.IN_FLOAT64
+        if weights is None and values.itemsize == 1:
+            arithmetic = _native.IN_INTEGERS
+        elif weights is None and mixed:
+            arithmetic = _native.IN_FLOAT32
+        sums = np.zeros(len(gram))
+        values, shift, weights = _readable(values), _flat(shift), _flat(weights)
+
+        def fill(panel: slice) -> None:
+            onwards = slice(panel.start, None)
+            rows = values[:, onwards], None if shift is None else shift[onwards], weights
+            results = gram[panel, onwards], sums[panel]
+            _native.add_gram(self._place, _scratch.bytes, *rows, *results, arithmetic, sign)
+
+        list(self._panel_map(fill, panels(len(gram))))
+        return sums
+
+    def split(self, block: Block, scratch: Floats, fullest: float) -> Split:
+        (rows, columns), whole = block.shape, _arrays_of(block)
+        counts = np.zeros(columns, np.uint32)
+        _native.count_by_column(*whole, counts)
+        dense_columns = np.flatnonzero(counts > fullest * rows)
+        dense = carve(scratch, (rows, dense_columns.size), np.float64)
+        if not dense_columns.size:
+            return Split(block, dense_columns, dense)
+        dense[...] = 0
+        places = np.full(columns, -1, np.int32)
+        places[dense_columns] = np.arange(dense_columns.size)
+        left = block.nnz - int(counts[dense_columns].sum())
+        pointers = np.full(rows + 1, left, np.int32)
+        rest = np.empty(left), np.empty(left, np.int32), pointers
+        sparse = _unsigned(pointers), _unsigned(rest[1]), rest[0], columns
+        _native.deal_columns(*whole, places, *sparse, _unsigned(dense_columns), dense.ravel())
+        return Split(type(block)(rest, shape=block.shape), dense_columns, dense)
+
+    def add_split_gram(self, gram: Floats, tile: Split) -> Floats:
+        columns, sparse = len(gram), _arrays_of(tile.sparse)
+        dense, places = tile.dense, _unsigned(tile.dense_columns)
+        index = np.zeros(columns + 2, np.uint32), np.empty(2 * tile.sparse.nnz, np.uint64)
+        _native.index_by_column(*sparse, *index)
+        sums, magnitudes = np.zeros(columns), np.zeros(columns)
+
+        def fill_sparse(panel: slice) -> None:
+            given = *sparse, places, dense.ravel(), *index, gram, panel.start, panel.stop
+            _native.add_sparse_gram(self._place, *given, sums, magnitudes, np.zeros(columns))
+
+        def fill_dense(panel: slice) -> None:
+            onwards = slice(panel.start, None)
+            products = np.zeros((len(places[panel]), len(places[onwards])))
+            own_sums = np.zeros(len(products))
+            given = _scratch.bytes, dense[:, onwards], None, None, products, own_sums
+            _native.add_gram(self._place, *given, _native.IN_FLOAT64, 1)
+            _native.add_upper_at(gram, products, places[onwards])
+            sums[places[panel]] = own_sums
+
+        list(self._panel_map(fill_sparse, panels(columns)))
+        firsts = range(0, len(places), _DENSE_PANEL_COLUMNS)
+        list(self._panel_map(fill_dense, [slice(at, at + _DENSE_PANEL_COLUMNS) for at in firsts]))
+        flag_varying(gram, np.flatnonzero(magnitudes))
+        return sums
+
+    def multiply(self, rows: Floats, matrix: Floats, out: Floats) -> None:
+        self.map_at_once(rows, Affine(matrix), out)
+
+    def add_sparse_product(self, rows: Block, matrix: Floats, out: Floats) -> None:
+        _native.add_sparse_product(self._place, *_arrays_of(rows), _flat(matrix), out)
+
+    def squared_lengths(self, rows: Floats) -> Floats:
+        count, columns = rows.shape
+        lengths = Lengths(np.zeros(count), np.zeros(columns), np.ones(columns))
+        self.map_at_once(rows, Affine(np.empty((columns, 0))), np.empty((count, 0)), lengths)
+        return lengths.squares
+
+    def unshuffle(self, planes: Array, out: Array) -> None:
+        _native.unshuffle(self._place, planes, out.reshape(-1).view(np.uint8), out.itemsize)
+
+    def map_at_once(
+        self, values: Array, affine: Affine, out: Array, lengths: Lengths | None = None
+    ) -> bool:
+        matrix, shift, bias, ignored = affine
+        matrix = matrix if matrix.flags.aligned else matrix.copy()
+        given = _readable(values), matrix, _flat(shift), _flat(bias), _flat(ignored), out
+        measuring = map(_flat, lengths) if lengths else [None]
+        return _native.map_rows(self._place, _scratch.bytes, *given, *measuring)
+
+
+def _readable(values: Array) -> Array:
+    """Return `values`, rounded to float64 if they are longer. C reads all other types itself."""
+    return values.astype(np.float64) if values.dtype.char == "g" else values
+
+
+def _flat(array: _Optional) -> _Optional:
+    """Return `array` contiguous and aligned. One that came from a Dask message may be neither."""
+    if array is None or ((flags := array.flags).c_contiguous and flags.aligned):
+        return array
+    return array.copy()
+
+
+def _arrays_of(block: Block) -> tuple[Array, Array, Floats, int]:
+    """Return a sparse block as the extension takes it."""
+    return _unsigned(block.indptr), _unsigned(block.indices), _flat(block.data), block.shape[1]
+
+
+def _unsigned(indices: Array) -> Array:
+    return _flat(indices.astype(np.int32, copy=False)).view(np.uint32)

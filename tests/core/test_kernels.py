@@ -1,0 +1,256 @@
+"""Each kernel against NumPy in extended precision, and the compiled ones against each other."""
+
+import numpy as np
+import pytest
+import scipy.sparse
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from streampca.core.kernels import _native
+from streampca.core.kernels.by_blas import BlasKernel
+from streampca.core.kernels.compiled import CompiledKernel
+from streampca.core.kernels.kernel import Affine, Lengths
+
+EPS, EPS32 = np.finfo("f8").eps, float(np.finfo("f4").eps)
+TYPES = ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8", "g"]
+LAYOUTS = ["rows", "columns", "strided", "reversed", "unaligned", "swapped"]
+# On each side of every vector, block, slab and panel.
+EDGES = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 23, 24, 25, 31, 33, 47, 48, 49, 65]
+SHAPES = st.one_of(
+    st.tuples(st.sampled_from([*EDGES, 255, 256, 257, 513, 1025, 2049]), st.sampled_from(EDGES)),
+    st.tuples(st.sampled_from(EDGES[:9]), st.sampled_from([191, 192, 193, 401])),
+)
+SEEDS = st.integers(0, 2**32)
+
+
+def compiled_kernels():
+    """By their places, since AVX-512 has one name with and without its 8-bit dot product."""
+    kernels = [CompiledKernel(name) for name in _native.KERNELS]
+    for place, kernel in enumerate(kernels):
+        kernel._place = place
+    return kernels
+
+
+def by_each(work):
+    """The results of a compiled kernel and of BLAS, once all the compiled ones have agreed."""
+    first, *others = (work(kernel) for kernel in compiled_kernels())
+    for other in others:
+        assert [each.tobytes() for each in other] == [each.tobytes() for each in first]
+    return first, work(BlasKernel())
+
+
+def drawn(random, shape, dtype):
+    """Values from the whole of an integer type's range, with many at its two ends."""
+    dtype = np.dtype(dtype)
+    if dtype.kind == "b":
+        return random.random(shape) < 0.5
+    if dtype.kind == "f":
+        return (random.standard_normal(shape) * 10.0 ** random.integers(-7, 4, shape)).astype(dtype)
+    limits = np.iinfo(dtype)
+    ends = random.choice(np.array([limits.min, limits.max], dtype), shape)
+    anywhere = random.integers(limits.min, limits.max, shape, dtype, endpoint=True)
+    return np.where(random.random(shape) < 0.5, ends, anywhere)
+
+
+def laid_out(values, layout):
+    """The same values, in an allocation that ends where they do, so that a sanitizer can tell."""
+    rows, columns = values.shape
+    if layout == "swapped":
+        return values.astype(values.dtype.newbyteorder())
+    view = {
+        "rows": lambda: np.empty_like(values),
+        "columns": lambda: np.empty_like(values, order="F"),
+        "strided": lambda: np.empty((2 * rows, 3 * columns), values.dtype)[1::2, 2::3],
+        "reversed": lambda: np.empty_like(values)[::-1, ::-1],
+        "unaligned": lambda: np.empty(values.nbytes + 1, "u1")[1:].view(values.dtype),
+    }[layout]().reshape(values.shape, copy=False)
+    view[...] = values
+    view.flags.writeable = False
+    return view
+
+
+def assert_within(found, expected, bounds):
+    assert (np.abs(found - expected) <= bounds).all()
+
+
+def check_gram(values, shift, weights=None, sign=1, mixed=False):
+    columns = values.shape[1]
+
+    def work(kernel):
+        gram = np.zeros((columns, columns))
+        sums = kernel.add_gram(gram, values, shift, weights, sign=sign, mixed=mixed)
+        return gram, sums, kernel.sum_columns(values, shift, weights)
+
+    rows = (values.astype("f8") - shift).astype("g" if values.size * columns < 1e7 else "f8")
+    weighted = rows if weights is None else rows * weights[:, None]
+    expected = weighted.T @ rows
+    is_whole = values.dtype.kind in "biu" and values.itemsize <= 2 and weights is None
+    may_round = mixed and weights is None and not (is_whole and values.itemsize == 1)
+    error = EPS32 if may_round else 0 if is_whole else EPS
+    error *= 4 + np.sqrt(len(values))
+    lengths = np.sqrt(expected.diagonal())
+    for gram, *sums in by_each(work):
+        assert_within(gram, sign * np.triu(expected), error * np.outer(lengths, lengths))
+        assert not np.tril(gram, -1).any()
+        for each in sums:
+            assert_within(each, weighted.sum(axis=0), error * np.abs(weighted).sum(axis=0))
+
+
+@settings(max_examples=300)
+@given(
+    SHAPES,
+    st.sampled_from(TYPES),
+    st.sampled_from(LAYOUTS),
+    st.sampled_from(["plain", "weighted", "subtracted", "mixed"]),
+    SEEDS,
+)
+def test_a_gram_matrix_of_any_shape_type_and_layout(shape, dtype, layout, how, seed):
+    random = np.random.default_rng(seed)
+    values = laid_out(drawn(random, shape, dtype), layout)
+    weights = random.lognormal(0, 2, shape[0]) if how == "weighted" else None
+    shift = values[-1].astype("f8")
+    check_gram(values, shift, weights, -1 if how == "subtracted" else 1, how == "mixed")
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "dtype", "mixed"),
+    [(9, 1024, "f4", False), (5, 1025, "f8", False), (7, 1730, "u1", False), (6, 1601, "f4", True)],
+)
+def test_a_gram_matrix_of_several_panels(rows, columns, dtype, mixed):
+    values = drawn(np.random.default_rng(0), (rows, columns), dtype)
+    check_gram(values, values[0].astype("f8"), mixed=mixed)
+
+
+@pytest.mark.parametrize(("dtype", "low", "high"), [("u1", 0, 255), ("i1", -128, 127)])
+def test_bytes_at_their_extremes_overflow_nothing(dtype, low, high):
+    values = np.tile(np.array([low, high, low, high], dtype), (70_000, 1))
+    check_gram(values, np.array([high, low, low, high], "f8"))
+
+
+def test_any_byte_but_zero_is_true():
+    values = np.random.default_rng(0).integers(0, 4, (50, 20), "u1")
+    for (gram,) in by_each(lambda kernel: [kernel.sum_columns(values.view(bool), np.zeros(20))]):
+        assert np.array_equal(gram, (values != 0).sum(axis=0))
+    gram = np.zeros((20, 20))
+    compiled_kernels()[0].add_gram(gram, values.view(bool))
+    assert np.array_equal(gram.diagonal(), (values != 0).sum(axis=0))
+
+
+@np.errstate(invalid="ignore")
+def test_every_float16_is_read_as_numpy_reads_it():
+    values = np.arange(1 << 16, dtype="u2").view("f2")[None]
+    for kernel in compiled_kernels():
+        assert np.array_equal(kernel.sum_columns(values), values[0].astype("f8"), equal_nan=True)
+
+
+@pytest.mark.parametrize("columns", [5, 1100])
+@pytest.mark.parametrize("scale", [1e-25, 1e25])
+@np.errstate(all="ignore")
+def test_mixed_precision_leaves_what_float32_cannot_square_to_float64(columns, scale):
+    values = np.random.default_rng(0).standard_normal((6, columns)).astype("f4")
+    values[:, -1] *= scale
+    check_gram(values, np.zeros(columns), mixed=True)
+
+
+@settings(max_examples=200)
+@given(
+    st.one_of(SHAPES, st.tuples(st.sampled_from([1, 3, 9, 257]), st.sampled_from([1024, 2050]))),
+    st.sampled_from([1, 2, 7, 8, 9, 24, 25, 33, 65, 193]),
+    st.sampled_from(TYPES),
+    st.sampled_from(LAYOUTS),
+    st.sampled_from(LAYOUTS[:-1]),
+    SEEDS,
+)
+def test_a_map_of_any_shape_type_and_layout(shape, count, dtype, layout, matrix_layout, seed):
+    random, (rows, columns) = np.random.default_rng(seed), shape
+    values = laid_out(drawn(random, shape, dtype), layout)
+    matrix = laid_out(random.standard_normal((columns, count)), matrix_layout)
+    shift, remainder, gains = random.standard_normal((3, columns))
+    affine = Affine(matrix, shift, random.standard_normal(count), random.random(columns) < 0.1)
+    shifted = np.where(affine.ignored, 0, values.astype("f8") - shift)
+    offsets = (shifted - remainder) * gains
+
+    def step_by_step(kernel):
+        return kernel.times(shifted, matrix) + affine.bias, kernel.squared_lengths(offsets)
+
+    results = by_each(step_by_step)
+    error = EPS * (4 + np.sqrt(columns))
+    for scores, squares in results:
+        sizes = np.abs(shifted) @ np.abs(matrix) + np.abs(affine.bias)
+        assert_within(scores, shifted @ matrix + affine.bias, error * sizes)
+        assert_within(squares, (offsets.astype("g") ** 2).sum(axis=1), error * squares)
+    scores, squares = results[0]
+    for kernel in compiled_kernels():
+        records = np.zeros(rows, [("before", "u1"), ("scores", "f4", (count,)), ("after", "u1")])
+        lengths, last = Lengths(np.zeros(rows), remainder, gains), np.empty((1, count))
+        assert kernel.map_at_once(values, affine, records["scores"], lengths)
+        assert kernel.map_at_once(values[-1:], affine, last)
+        assert np.array_equal(records["scores"], scores.astype("f4"))
+        assert not (records["before"] | records["after"]).any()
+        assert np.array_equal(lengths.squares, squares)
+        assert np.array_equal(last, scores[-1:])
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -1e300])
+@pytest.mark.parametrize("rows", [1, 300])
+def test_a_map_tells_of_a_result_that_is_not_finite(bad, rows):
+    values, out = np.ones((rows, 11)), np.empty((rows, 3), "f4")
+    values[-1, -1] = bad
+    for kernel in compiled_kernels():
+        assert not kernel.map_at_once(values, Affine(np.ones((11, 3))), out)
+        assert kernel.map_at_once(values, Affine(np.ones((11, 3)), ignored=values[-1] != 1), out)
+        assert (out == 10).all()
+
+
+@given(
+    st.sampled_from([1, 2, 9, 300]),
+    st.sampled_from([1, 7, 65, 600, 1030]),
+    st.sampled_from([0, 0.02, 0.3, 2]),
+    SEEDS,
+)
+def test_sparse_products(rows, columns, density, seed):
+    random = np.random.default_rng(seed)
+    rows = min(rows, 9) if columns > 100 else rows
+    stored = random.random((rows, columns)) < density * random.lognormal(0, 1, columns)
+    values, matrix = stored * random.standard_normal(stored.shape), random.random((columns, 11))
+    block = scipy.sparse.csr_array(values)
+
+    def work(kernel):
+        gram, tile = np.zeros((columns, columns)), kernel.split(block, np.empty(values.size), 0.3)
+        return gram, kernel.add_split_gram(gram, tile), kernel.times(block, matrix)
+
+    error, sizes = EPS * (4 + np.sqrt(max(rows, columns))), np.abs(values)
+    for gram, sums, product in by_each(work):
+        assert_within(gram, np.triu(values.T @ values), error * np.triu(sizes.T @ sizes))
+        assert_within(sums, values.sum(axis=0), error * sizes.sum(axis=0))
+        assert_within(product, values @ matrix, error * (sizes @ matrix))
+
+
+@given(st.sampled_from([1, 2, 3, 4, 8, 16]), st.integers(1, 300), SEEDS)
+def test_shuffled_bytes_are_put_back(size, count, seed):
+    values = np.random.default_rng(seed).integers(0, 256, (count, size), "u1")
+
+    def work(kernel):
+        kernel.unshuffle(values.T.flatten(), out := np.empty(count, f"V{size}"))
+        return [out]
+
+    for (out,) in by_each(work):
+        assert out.tobytes() == values.tobytes()
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"gram": np.zeros((4, 5))},
+        {"gram": np.zeros((4, 4), "f4")},
+        {"gram": np.zeros((4, 4), order="F")},
+        {"values": np.zeros((3, 4), complex)},
+        {"shift": np.zeros(3)},
+        {"weights": np.zeros(4)},
+        {"sign": 2},
+    ],
+)
+def test_the_extension_refuses_arrays_that_it_would_overrun(wrong):
+    given = {"gram": np.zeros((4, 4)), "values": np.zeros((3, 4))} | wrong
+    with pytest.raises(ValueError, match="kernel"):
+        compiled_kernels()[0].add_gram(**given)
