@@ -32,12 +32,16 @@ from streampca.options.table import IN_MEMORY, PER_ROW, Options, accepted_by
 from streampca.projection.projection import Projection
 from streampca.storage.disk import remove
 from streampca.storage.scratch import Scratch
+from streampca.verbs.direct import keep_if_direct, scores_directly
 
 _KEYWORDS = accepted_by(IN_MEMORY)
 
 
 def mapped(direction: type[Projection], model: Model, rows: Any, given: Mapping[str, Any]) -> Any:
     """Return the scores of `rows`, or the rows that they stand for. A Dask array stays lazy."""
+    is_usual = direction is Projection and not given
+    if is_usual and (scores := scores_directly(model, rows)) is not None:
+        return scores
     options = parse_options(given, _KEYWORDS)
     if is_dask_array(rows) and rows.ndim == 2 and _maps_by_blocks(direction, model, options):
         each = partial(mapped, direction, model, given=given)
@@ -47,7 +51,10 @@ def mapped(direction: type[Projection], model: Model, rows: Any, given: Mapping[
             each, chunks=(whole_rows.chunks[0], (width,)), meta=np.empty((0, 0))
         )
     with _opened(direction, model, rows, options) as projection:
-        return map_here(projection.rows.stack, projection.affine(model))[VALUES]
+        affine = projection.affine(model)
+        if is_usual:
+            keep_if_direct(model, rows, projection.rows, affine)
+        return map_here(projection.rows.stack, affine)[VALUES]
 
 
 def diagnosed(model: Model, rows: Any, given: Mapping[str, Any]) -> tuple[Floats, Diagnostics]:

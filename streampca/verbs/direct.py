@@ -1,0 +1,67 @@
+"""A service scores a row or two at a time, and opening them as an input costs far more than that.
+
+So once an array has gone the long way and needed nothing but the affine map, that map is kept, and
+later arrays of its width go straight to the kernel.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from streampca.core.arrays import Array, Floats
+from streampca.core.kernels.choosing import new_kernel
+from streampca.core.kernels.kernel import Affine
+from streampca.core.model.affine import AffineMap
+from streampca.core.model.data import Model
+from streampca.inputs.prepared import PreparedRows
+from streampca.sources.memory import ArraySource
+
+_MOST_VALUES = 1 << 20  # of the rows, and of the components: past it the long way is as quick
+
+
+@dataclass(frozen=True)
+class _Kept:
+    """This is a model's map, with the bytes of all that it was made from."""
+
+    affine: Affine
+    made_from: list[bytes]
+
+
+_KEPT: WeakKeyDictionary[Model, _Kept] = WeakKeyDictionary()
+
+
+def scores_directly(model: Model, rows: Any) -> Floats | None:
+    """Return the scores of a small plain array, or None if it has to go the long way."""
+    kept = _KEPT.get(model)
+    if kept is None or not _is_small_and_plain(rows) or rows.shape[1] != len(kept.affine.matrix):
+        return None
+    # People do change a model's arrays in place, such as to flip a component.
+    if not all(map(bytes.startswith, kept.made_from, _ingredients(model))):
+        return None
+    scores = np.empty((len(rows), len(model.components)))
+    return scores if new_kernel().map_at_once(rows, kept.affine, scores) else None
+
+
+def keep_if_direct(model: Model, rows: Any, opened: PreparedRows, affine: AffineMap) -> None:
+    """Keep the map if opening `rows` has only handed them on as they are, with nothing to say."""
+    if not (_is_small_and_plain(rows) and affine.plain and model.components.size <= _MOST_VALUES):
+        return
+    (source,), ((_, match),) = opened.stack.sources, opened.inputs.matched
+    is_as_given = type(source) is ArraySource and opened.inputs.has_usual_axes
+    if is_as_given and np.array_equal(match.take, range(rows.shape[1])) and not opened.notes():
+        _KEPT[model] = _Kept(affine.plain, [bytes(each) for each in _ingredients(model)])
+
+
+def _is_small_and_plain(rows: Any) -> bool:
+    is_matrix = type(rows) is np.ndarray and rows.ndim == 2 and rows.dtype.kind in "biuf"
+    return is_matrix and 0 < rows.size <= _MOST_VALUES
+
+
+def _ingredients(model: Model) -> list[Any]:
+    """Return what `projection` makes the map from, as contiguous buffers."""
+    arrays: list[Array | None] = [model.components, model.mean, model.mean_remainder, model.scale]
+    arrays += [model.explained_variance, model.selection.weights, model.rotation]
+    whitening = b"1" if model.options["whiten"] else b"0"
+    return [whitening, *(each.ravel("K") for each in arrays if each is not None)]

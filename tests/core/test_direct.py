@@ -1,0 +1,65 @@
+"""A small plain array skips being opened as an input, and must not be able to tell."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+import streampca
+from streampca import InputError, StreamPCAWarning
+from streampca.verbs import in_memory
+from tests.helpers import assert_close, sample
+
+DATA = sample(300, 9, offset=1e3)
+
+
+def the_long_way(model, rows):
+    return pickle.loads(pickle.dumps(model)).transform(rows)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"whiten": True, "standardize": True}, {"column_weights": range(1, 10)}]
+)
+@pytest.mark.parametrize("dtype", ["f8", "f4", ">i2"])
+def test_later_rows_go_straight_to_the_kernel_for_the_same_bits(options, dtype, monkeypatch):
+    model, rows = streampca.fit(DATA, n_components=4, **options), DATA.astype(dtype)
+    scores = model.transform(rows)
+    monkeypatch.delattr(in_memory, "describe")
+    for some in (slice(7, 8), slice(0, 30, 3)):
+        assert np.array_equal(model.transform(rows[some]), scores[some])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"exclude": [2]}, {"log1p": True}, {"standardize": True, "clip": 1}, {"sample_axes": [1]}],
+)
+def test_a_model_that_does_more_than_project_still_does(options, each_kernel):
+    model = streampca.fit(DATA[:9], n_components=2, **options)
+    model.transform(DATA[:9])
+    assert np.array_equal(model.transform(DATA[9:18]), the_long_way(model, DATA[9:18]))
+
+
+@pytest.mark.parametrize("name", ["components", "mean", "scale", "explained_variance"])
+def test_a_change_to_the_models_arrays_counts(name):
+    model = streampca.fit(DATA, n_components=4, whiten=True)
+    before = model.transform(DATA[:1])
+    getattr(model, name)[-1] *= 2
+    assert np.array_equal(model.transform(DATA[:1]), the_long_way(model, DATA[:1]))
+    assert not np.array_equal(model.transform(DATA[:1]), before)
+
+
+def test_bad_rows_are_still_refused_and_gaps_still_filled():
+    model, gappy = streampca.fit(DATA, n_components=4), np.where(np.eye(1, 9, 5), np.nan, DATA[:1])
+    model.transform(DATA[:1])
+    with pytest.raises(InputError, match="column 5"):
+        model.transform(gappy)
+    with pytest.raises(InputError, match="has 8 columns"):
+        model.transform(DATA[:1, :8])
+    with pytest.warns(StreamPCAWarning, match="Filled"):
+        model = streampca.fit(np.vstack([DATA, gappy]), n_components=4, missing="mean")
+    model.transform(DATA[:1])
+    filled = np.where(np.isnan(gappy), model.mean, gappy)
+    assert_close(model.transform(gappy), model.transform(filled), atol=1e-12)
+    assert_close(
+        model.transform(np.ma.masked_equal(np.nan_to_num(gappy), 0)), model.transform(gappy)
+    )
