@@ -77,7 +77,7 @@ class ChunkFiller:
             filled = self._row - self._start
             edge = min(self._row - self._row % chunk_rows + chunk_rows, self._layout.shape[0])
             taken = min(len(rows), edge - self._row)
-            self._buffer[filled : filled + taken] = rows[:taken]
+            _as_bytes(self._buffer[filled : filled + taken])[:] = _as_bytes(rows[:taken])
             rows, self._row = rows[taken:], self._row + taken
             if self._row == edge:
                 self._release(self._write and self._start % chunk_rows == 0)
@@ -123,4 +123,9 @@ def is_intact(writer: Writer, written: Written) -> bool:
 
 
 def _checksum(rows: Array) -> int:
-    return int(deflate.crc32(rows.reshape(-1).view(np.uint8)))
+    return int(deflate.crc32(_as_bytes(rows)))
+
+
+def _as_bytes(records: Array) -> Array:
+    """View contiguous records as bytes, which NumPy copies far faster than it does fields."""
+    return records.reshape(-1).view(np.uint8)

@@ -14,6 +14,7 @@ from streampca.core.labels.columns import Columns
 from streampca.core.labels.labels import Labels
 from streampca.core.model.affine import VALUES, record_type
 from streampca.errors import InputError
+from streampca.storage.disk import start_flushing
 from streampca.storage.targets.target import Target
 
 _WRITERS = {
@@ -135,8 +136,9 @@ class FlatWriter(Writer):
 
     def _write_field(self, name: str, first_row: int, values: Array) -> None:
         with self.path.open("r+b") as file:
-            file.seek(self._offset(name, first_row))
+            offset = file.seek(self._offset(name, first_row))
             file.write(values.data)
+            start_flushing(file, offset, values.nbytes)
 
     def _read_field(self, name: str, first_row: int, rows: int) -> Array:
         size = rows * self.layout.record[name].itemsize

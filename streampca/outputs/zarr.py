@@ -14,7 +14,7 @@ from streampca.core.labels.labels import LABELS_AT_ONCE, TEXT, Labels
 from streampca.core.model.affine import VALUES
 from streampca.outputs.coordinates import Coordinates
 from streampca.outputs.writer import Headings, Layout, Writer
-from streampca.storage.disk import sync
+from streampca.storage.disk import start_flushing, sync
 from streampca.storage.targets.target import Target
 from streampca.storage.urls import Url
 
@@ -110,7 +110,12 @@ def _write_variable(variable: Labels, folder: Path | Url) -> None:
 def _write_chunk(path: Path | Url, chunk: Array) -> None:
     """Write a chunk's bytes, and after them their CRC-32C."""
     data = chunk.ravel().view(np.uint8)
-    path.write_bytes(b"".join([data.data, _crc32c(data)]))
+    if isinstance(path, Url):
+        path.write_bytes(b"".join([data.data, _crc32c(data)]))
+        return
+    with path.open("wb") as file:
+        file.writelines([data.data, _crc32c(data)])
+        start_flushing(file)
 
 
 def _padded(chunk: Array, length: int, fill: Any) -> Array:

@@ -3,8 +3,9 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 from filelock import FileLock, Timeout
 
@@ -69,6 +70,13 @@ def sync(path: Path, recursively: bool = False) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def start_flushing(file: IO[bytes], offset: int = 0, size: int = 0) -> None:
+    """Have the system start writing part of a file, or all of it, so that `sync` waits less."""
+    file.flush()
+    with suppress(AttributeError, OSError):  # only a hint, on which Linux starts the writing
+        os.posix_fadvise(file.fileno(), offset, size, os.POSIX_FADV_DONTNEED)
 
 
 def check_free(work: Path, n_bytes: int, name: object) -> None:
