@@ -73,6 +73,7 @@ def reduced(folder, flags="", output="scores.zarr"):
     return contents(folder)
 
 
+@pytest.mark.slow
 def test_any_number_of_workers_gives_the_bits_of_threads_even_if_one_is_killed(own_cluster):
     expected, flags = reduced("threads"), f"--scheduler {own_cluster.address}"
     for workers in (1, 2, 3):
@@ -255,6 +256,7 @@ def test_a_scheduler_that_is_not_there():
     assert (status, "did not turn up as a scheduler file" in message) == (2, True)
 
 
+@pytest.mark.slow
 def test_workers_that_are_absent_or_unfit(own_cluster, tmp_path_factory):
     flags = f"--scheduler {own_cluster.address}"
     status, message = refusal(flags)
@@ -280,6 +282,17 @@ def test_workers_that_are_absent_or_unfit(own_cluster, tmp_path_factory):
         assert "give the workers more memory" in refusal(flags)[1]
 
 
+@pytest.mark.slow
+def test_workers_with_other_kernels(own_cluster):
+    own_cluster.add_worker(STREAMPCA_KERNEL="portable")
+    options = {"n_components": 3, "client": own_cluster.client}
+    here = streampca.fit("data-*", n_components=3)
+    assert bits(streampca.fit("data-*", **options)) == bits(here)
+    own_cluster.add_worker(STREAMPCA_KERNEL="blas")
+    with pytest.warns(streampca.StreamPCAWarning, match=r"at tcp://[\d.:]+ use BLAS, and this"):
+        assert_exact(streampca.fit("data-*", **options), DATA)
+
+
 def test_a_worker_that_cannot_see_the_input(cluster):
     # Each process has its own /proc/self/cwd, as each machine has its own /tmp.
     if not Path("/proc/self/cwd").exists():
@@ -292,6 +305,7 @@ def test_a_worker_that_cannot_see_the_input(cluster):
         )
 
 
+@pytest.mark.slow
 def test_a_local_cluster_listens_on_loopback_only_and_leaves_nothing_behind():
     hosts, environment = set(), dict(os.environ)
     others = {process.pid for process in psutil.Process().children(recursive=True)}
@@ -314,6 +328,7 @@ def test_a_local_cluster_listens_on_loopback_only_and_leaves_nothing_behind():
     assert (hosts, ours(), dict(os.environ)) == ({HOST}, [], environment)
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_what_a_local_cluster_holds():
     block = np.random.default_rng(0).integers(9, size=(8192, 1000), dtype="i1")
     Path("inputs.txt").write_text("\n".join([write_npy("block.npy", block)] * 200))

@@ -96,6 +96,7 @@ def write_config(**changes):
 
 
 @pytest.mark.usefixtures("_slurm")
+@pytest.mark.slow
 def test_a_real_slurm_gives_the_bits_of_threads_and_a_cancelled_job_is_replaced():
     for folder in ("threads", "slurm"):
         Path(folder).mkdir()

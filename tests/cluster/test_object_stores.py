@@ -329,6 +329,7 @@ def test_a_signed_url_leaves_no_trace_in_a_model_or_a_message(bucket):
     assert "hush" not in failed.output
 
 
+@pytest.mark.slow
 def test_memory_stays_within_the_plan(bucket):
     data = np.random.default_rng(0).random((80_000, 200), "f4")
     url = bucket.put(write_zarr("data.zarr", data, chunks=(4000, 200)))

@@ -105,6 +105,7 @@ OTHER_JOBS = {
 
 
 @pytest.mark.parametrize("make", OTHER_JOBS.values(), ids=OTHER_JOBS)
+@pytest.mark.slow
 def test_other_formats_and_routes(make):
     peak, predicted = measured(f"reduce {make()} -k 20 --memory 500MB")
     assert 0.5 * predicted < peak < 500e6
@@ -148,6 +149,7 @@ def test_every_component_and_the_other_commands():
     at_the_least_budget("reduce a.npy -k 0.9 -o scores.npy")
 
 
+@pytest.mark.slow
 def test_float16_is_converted_block_by_block_and_memory_does_not_grow_with_the_rows():
     block, peaks = noise(100_000, 100, "f2"), []
     for repeats in (2, 10):  # the second is 200 MB, and 800 MB as float64

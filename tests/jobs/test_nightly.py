@@ -299,6 +299,7 @@ class Died(BaseException):
     pass
 
 
+@pytest.mark.slow
 def test_a_run_that_dies_at_any_flush_leaves_a_true_manifest_and_loses_no_alert():
     configure({"max_outlier_fraction": 0.5}, rescore=True, scores_format="npy", keep=1)
     data = {"day-1": deliver(1)}

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from tests.helpers import assert_exact
 from tests.jobs import nights
@@ -24,6 +25,7 @@ main()
 """
 
 
+@pytest.mark.slow
 def test_the_model_is_exact_and_steady_and_alerts_only_at_the_change():
     alerts = {"max_angle": 10, "max_outlier_fraction": 0.08, "max_input_age": "1h"}
     configure(alerts, n_components=7, window=WINDOW, keep=2, on_error="skip")
