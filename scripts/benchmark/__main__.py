@@ -13,6 +13,7 @@ from benchmark.cluster import report_overheads, running_cluster
 from benchmark.contestants import CONTESTANTS, ON_A_CLUSTER, ON_SPARSE_DATA
 from benchmark.large import LARGE_JOBS, run_large_jobs
 from benchmark.nightly import report_nights
+from benchmark.one_row import report_one_row
 from benchmark.ratios import EXACT, peers, report
 from benchmark.running import Tally, run_once
 from benchmark.scaling import SCALING
@@ -51,7 +52,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--timeout", type=float, default=120, help="seconds for one run")
     parser.add_argument("--scale", type=float, default=1, help="multiplies the rows")
-    parser.add_argument("--data", type=Path, default=Path("bench-data"), help="about 4 GB")
+    parser.add_argument("--data", type=Path, default=Path("bench-data"), help="about 5 GB")
     arguments = parser.parse_args()
 
     arguments.data.mkdir(parents=True, exist_ok=True)
@@ -82,6 +83,8 @@ def main() -> None:
             if client:
                 report_overheads(path, client)
         sys.stdout.flush()
+    if not (arguments.cluster or arguments.contestants):
+        report_one_row()
     if arguments.chart:
         from benchmark.chart import draw
 

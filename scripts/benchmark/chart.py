@@ -8,7 +8,7 @@ from benchmark.ratios import EXACT
 from benchmark.running import Tally
 
 _MOST_BARS = 7
-_LEFT_OUT = ("-scores", "-one-thread", "-partial-fit")
+_LEFT_OUT = ("-scores", "-one-thread", "-partial-fit", "-blas")
 
 
 def draw(results: dict[str, dict[str, Tally]], path: Path) -> None:

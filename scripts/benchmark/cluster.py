@@ -14,7 +14,7 @@ from unittest.mock import patch
 import distributed
 
 import streampca
-from benchmark.workloads import N_COMPONENTS
+from benchmark.workloads import components_of
 from streampca.engine.executors.dask.cluster import Cluster
 from streampca.engine.executors.dask.launchers import environment_restored
 from streampca.engine.machine import usable_cores
@@ -62,7 +62,7 @@ def report_overheads(path: Path, client: Any) -> None:
 
 
 def _fit(path: Path, **options: Any) -> None:
-    streampca.fit(path, n_components=N_COMPONENTS, quiet=True, **options)
+    streampca.fit(path, n_components=components_of(path), quiet=True, **options)
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmark.workloads import N_COMPONENTS, dask_array, open_array, read_blocks
+from benchmark.workloads import components_of, dask_array, open_array, read_blocks
 from streampca.engine.machine import peak_resident_bytes, resident_bytes
 
 Fit = Callable[[Path], Any]
@@ -26,17 +26,26 @@ Fit = Callable[[Path], Any]
 _SCANPY_ROWS = 25_000  # the fastest of 8,000, 25,000 and 100,000
 
 
+def n_components() -> int:
+    return components_of(Path(sys.argv[2]))
+
+
 def ours(**options: Any) -> Fit:
     from streampca import fit
 
     import_module("streampca.formats.hdf5.hdf5")
     import_module("streampca.formats.zarr.zarr")
+    fit(np.eye(3), n_components=1, quiet=True)  # for the other imports
     if sys.argv[2].endswith(".h5ad"):
-        import_module("streampca.core.kernels.sparse_gram")
         options |= {"memory": 500_000_000 - resident_bytes()}  # as `--memory 500MB` leaves
     return lambda path: (
-        fit(path, n_components=N_COMPONENTS, quiet=True, **options).explained_variance
+        fit(path, n_components=n_components(), quiet=True, **options).explained_variance
     )
+
+
+def with_blas() -> Fit:
+    os.environ["STREAMPCA_KERNEL"] = "blas"
+    return ours()
 
 
 def numpy_loop() -> Fit:
@@ -64,7 +73,7 @@ def partial_fit_loop(module: str, dtype: str | None = None) -> Fit:
     estimator = import_module(module).IncrementalPCA
 
     def fit(path: Path) -> Any:
-        pca = estimator(n_components=N_COMPONENTS, copy=False)
+        pca = estimator(n_components=n_components(), copy=False)
         for block in read_blocks(open_array(path)):
             pca.partial_fit(block.astype(dtype or block.dtype, copy=False))
         return pca.explained_variance_
@@ -77,7 +86,7 @@ def in_memory(dtype: str | None = None) -> Fit:
 
     def fit(path: Path) -> Any:
         data = open_array(path)[:]
-        pca = PCA(N_COMPONENTS, svd_solver="covariance_eigh", copy=False)
+        pca = PCA(n_components(), svd_solver="covariance_eigh", copy=False)
         return pca.fit(data.astype(dtype or data.dtype, copy=False)).explained_variance_
 
     return fit
@@ -87,7 +96,7 @@ def dask_ml(solver: str) -> Fit:
     from dask_ml.decomposition import PCA
 
     return lambda path: (
-        PCA(N_COMPONENTS, svd_solver=solver, random_state=0)
+        PCA(n_components(), svd_solver=solver, random_state=0)
         .fit(dask_array(path))
         .explained_variance_
     )
@@ -100,7 +109,7 @@ def scanpy_on_dask() -> Fit:
 
     def variances(matrix: Any) -> Any:
         options = {"svd_solver": "covariance_eigh", "return_info": True}
-        return scanpy.pp.pca(matrix, N_COMPONENTS, **options)[3]  # the scores stay lazy
+        return scanpy.pp.pca(matrix, n_components(), **options)[3]  # the scores stay lazy
 
     def lazy(path: Path) -> Any:
         if path.suffix != ".h5ad":
@@ -127,12 +136,13 @@ def _from_module(name: str) -> Any:
 
 
 def _leading(covariance: np.ndarray) -> Any:
-    return np.linalg.eigh(covariance)[0][::-1][:N_COMPONENTS]
+    return np.linalg.eigh(covariance)[0][::-1][: n_components()]
 
 
 CONTESTANTS: dict[str, Callable[[], Fit]] = {
     "streampca": ours,
     "streampca-mixed": partial(ours, precision="mixed"),
+    "streampca-blas": with_blas,
     "streampca-one-thread": partial(ours, workers=1),
     "streampca-partial-fit": partial(partial_fit_loop, "streampca"),
     "numpy-loop": numpy_loop,
@@ -145,7 +155,7 @@ CONTESTANTS: dict[str, Callable[[], Fit]] = {
     "scanpy": scanpy_on_dask,
     "dask-ml-full": partial(dask_ml, "full"),
     "dask-ml-randomized": partial(dask_ml, "randomized"),
-    "floor": partial(_from_module, "floor:decode_and_multiply"),
+    "floor": lambda: _from_module("floor:contestant")(),
     "streampca-scores": lambda: _from_module("scoring:by_streampca")(),
     "dask-scores": lambda: _from_module("scoring:by_dask")(),
 }
@@ -154,12 +164,19 @@ ON_A_CLUSTER: dict[str, Callable[[], Fit]] = {
     "streampca-on-dask": partial(on_the_cluster, ours),
     "dask-ml-full-on-dask": partial(on_the_cluster, dask_ml, solver="full"),
 }
-ON_SPARSE_DATA = ("streampca", "scanpy", "numpy-loop", "sklearn-in-memory-float64")
+ON_SPARSE_DATA = (
+    "streampca",
+    "streampca-blas",
+    "scanpy",
+    "numpy-loop",
+    "sklearn-in-memory-float64",
+)
 # Dask runs a task on every core, and BLAS threads on top of that only get in each other's way.
 SINGLE_THREADED_BLAS = {"dask-cov", "dask-ml-full", "dask-ml-randomized", "dask-scores"}
 
 if __name__ == "__main__":
     timed = (CONTESTANTS | ON_A_CLUSTER)[sys.argv[1]]()
+    n_components()  # so that it is known before the clock starts
     started = time.perf_counter()
     found = timed(Path(sys.argv[2]))
     seconds, peak = time.perf_counter() - started, peak_resident_bytes()

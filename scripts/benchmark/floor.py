@@ -1,8 +1,12 @@
-"""The least that a float64 fit can take here: bare decoding, then bare `syrk`, on all cores."""
+"""The least that a float64 fit can take here: bare decoding, then its multiply-adds at the peak."""
 
+import ctypes
 import os
+import subprocess
+import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +15,27 @@ import numcodecs
 import numpy as np
 
 from benchmark.workloads import open_array
-from streampca.core.kernels import blas
-from streampca.core.kernels.blas_threads import single_thread
-from streampca.core.kernels.gram import tile_rows
+from streampca.core.kernels.choosing import new_kernel
 from streampca.engine.machine import usable_cores
-from streampca.formats.hdf5.hdf5_chunks import unshuffle
 
 _READ_BYTES = 1 << 20
+
+
+@cache
+def bare_multiply_adds() -> Callable[[int, float], float]:
+    """Compile `peak.c` for this CPU."""
+    with tempfile.TemporaryDirectory() as folder:
+        flags = "-O2", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC"
+        source, library = Path(__file__).with_name("peak.c"), f"{folder}/peak.so"
+        subprocess.run(["cc", *flags, source, "-o", library], check=True)
+        function = ctypes.CDLL(library).multiply_add
+    function.argtypes, function.restype = (ctypes.c_long, ctypes.c_double), ctypes.c_double
+    return function
+
+
+def contestant() -> Callable[[Path], None]:
+    bare_multiply_adds()
+    return decode_and_multiply
 
 
 def decode_and_multiply(path: Path) -> None:
@@ -27,16 +45,9 @@ def decode_and_multiply(path: Path) -> None:
 
 
 def multiply(rows: int, columns: int) -> None:
-    """One tile for each thread, again and again, so that it stays in cache."""
-    length = tile_rows(columns)
-
-    def work(tiles: Sequence[int]) -> None:
-        tile, gram = np.full((length, columns), 0.1), np.zeros((columns, columns), order="F")
-        for _ in tiles:
-            blas.syrk(tile, gram, 1.0, 1.0)
-
-    with single_thread():
-        _on_all_cores(work, range(round(rows / length)))
+    """As many multiply-adds as one triangle of the Gram matrix has, with no memory to wait for."""
+    work, each_row = bare_multiply_adds(), columns * (columns + 1) // 2
+    _on_all_cores(lambda some: work(len(some) * each_row, 0.5), range(rows))
 
 
 def decode(path: Path, array: Any) -> None:
@@ -69,11 +80,12 @@ def _unzstd(files: Sequence[Path], array: Any) -> None:
 
 
 def _inflate(path: Path, chunks: Sequence[Any], array: Any) -> None:
-    out = np.empty(array.chunks, array.dtype)
+    out, kernel = np.empty(array.chunks, array.dtype), new_kernel()
     with path.open("rb") as file:
         for chunk in chunks:
             stored = os.pread(file.fileno(), chunk.size, chunk.byte_offset)
-            unshuffle(np.frombuffer(deflate.zlib_decompress(stored, out.nbytes), np.uint8), out)
+            planes = deflate.zlib_decompress(stored, out.nbytes)
+            kernel.unshuffle(np.frombuffer(planes, np.uint8), out)
 
 
 def _on_all_cores(work: Callable[[Sequence[Any]], None], items: Sequence[Any]) -> None:

@@ -21,11 +21,13 @@ def peers(tallies: dict[str, Tally], most_error: float = math.inf) -> dict[str, 
 def speedups(tallies: dict[str, Tally]) -> dict[str, tuple[float, str]]:
     """For each measure that was run: how many times as fast streampca is, and as what."""
     exact, everyone = peers(tallies, EXACT), peers(tallies)
+    fastest = min(everyone, key=everyone.__getitem__, default="")
     pairs = {
         "float64 fit": ("streampca", min(exact, key=exact.__getitem__, default="")),
+        "against any peer": ("streampca", fastest),
         "against scanpy": ("streampca", "scanpy"),
         "against the floor": ("streampca", "floor"),
-        "mixed fit": ("streampca-mixed", min(everyone, key=everyone.__getitem__, default="")),
+        "mixed fit": ("streampca-mixed", fastest),
         "pass 2": ("streampca-scores", "dask-scores"),
         "partial_fit": ("streampca-partial-fit", "sklearn-incremental"),
         "all threads": ("streampca", "streampca-one-thread"),

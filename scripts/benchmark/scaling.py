@@ -38,6 +38,7 @@ def from_the_disk(folder: Path, scale: float) -> None:
     times = int(1.1 * psutil.virtual_memory().total / (4 * _BLOCK_ROWS * _COLUMNS)) + 1
     (path, reference), ours, disk, least = _repeated(folder, times, scale), Tally(), [], []
     one_block = _repeated(folder, 1, scale)[0]
+    floor.bare_multiply_adds()
     for _ in range(2):
         _evict(path)
         disk.append(_seconds(floor.read_through, path))
@@ -59,6 +60,7 @@ def many_columns(folder: Path, scale: float) -> None:
     workload = Workload("square", int(50_000 * scale), 16_000, "contiguous")
     workload.write(folder)
     path, solving, real = workload.path(folder), [], covariance.leading_eigenpairs
+    floor.bare_multiply_adds()
     tile_seconds = [_seconds(floor.multiply, 16_384, 4096)]
 
     def timed_solve(*arguments: object) -> object:
@@ -76,7 +78,7 @@ def many_columns(folder: Path, scale: float) -> None:
     reference = _variances_by_arpack(path, 50)
     error = np.abs(model.explained_variance - reference).max() / reference[0]
     print(
-        f"{workload.rows:,} x 16,000: {whole:.0f} s, pass 1 at {bare / first_pass:.0%} of the syrk "
+        f"{workload.rows:,} x 16,000: {whole:.0f} s, pass 1 at {bare / first_pass:.0%} of the peak "
         f"rate, the solve {1 - first_pass / whole:.0%} of the whole, {peak / 1e9:.1f} GB, error "
         f"{error:.0e}"
     )

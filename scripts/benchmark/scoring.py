@@ -9,7 +9,7 @@ from typing import Any
 import zarr
 
 import streampca
-from benchmark.workloads import N_COMPONENTS, dask_array
+from benchmark.workloads import components_of, dask_array
 
 
 def by_streampca() -> Callable[[Path], Any]:
@@ -30,7 +30,7 @@ def by_dask() -> Callable[[Path], Any]:
 
     def score(path: Path) -> Any:
         rows = dask_array(path)
-        chunks = rows.chunks[0], (N_COMPONENTS,)
+        chunks = rows.chunks[0], (components_of(path),)
         scores = rows.map_blocks(lambda block: block @ matrix + bias, chunks=chunks, dtype="f4")
         layout = {"shape": scores.shape, "chunks": scores.chunksize, "dtype": "f4"}
         stored = zarr.create_array(output, name="scores", compressors=None, **layout)
@@ -43,7 +43,7 @@ def by_dask() -> Callable[[Path], Any]:
 def _model() -> streampca.Model:
     path = Path(sys.argv[2])
     if not (saved := path.with_suffix(".model.h5")).exists():
-        streampca.fit(path, saved, n_components=N_COMPONENTS, quiet=True)
+        streampca.fit(path, saved, n_components=components_of(path), quiet=True)
     streampca.fit(path, n_components=1, dry_run=True)  # for the imports
     return streampca.load(saved)
 

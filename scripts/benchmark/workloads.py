@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import scipy.linalg
 import scipy.sparse
 import zarr
 
-N_COMPONENTS = 32
+_MOST_COMPONENTS = 32
 BLOCK_VALUES = 8_000_000
 
 
@@ -80,6 +80,7 @@ WORKLOADS = {
         Workload("embeddings", 400_000, 768, "zarr"),
         Workload("plain", 1_500_000, 256, "contiguous"),
         Workload("gzip", 4_000_000, 64, "gzip"),
+        Workload("narrow", 20_000_000, 16, "contiguous"),
         Workload("sparse", 200_000, 2000, "h5ad"),
         Workload("pixels", 400_000, 784, "contiguous", "uint8"),
     )
@@ -123,6 +124,11 @@ def open_array(path: Path) -> Any:
     return SparseRows(found) if isinstance(found, h5py.Group) else found
 
 
+@cache
+def components_of(path: Path) -> int:
+    return min(_MOST_COMPONENTS, open_array(path).shape[1] // 2)
+
+
 def block_rows(array: Any) -> int:
     """About 8 million values, in whole chunks."""
     chunk_rows = array.chunks[0] if array.chunks else 1
@@ -163,5 +169,5 @@ def reference_variances(path: Path) -> np.ndarray:
     rest = sum((block - mean).sum(axis=0) for block in read_blocks(array)) / rows
     triangle = np.zeros((columns, columns))
     for block in read_blocks(array):
-        triangle = scipy.linalg.lapack.dtpqrt(0, 32, triangle, block - mean - rest)[0]
-    return scipy.linalg.svdvals(np.triu(triangle))[:N_COMPONENTS] ** 2 / (rows - 1)
+        triangle = scipy.linalg.lapack.dtpqrt(0, min(columns, 32), triangle, block - mean - rest)[0]
+    return scipy.linalg.svdvals(np.triu(triangle))[: components_of(path)] ** 2 / (rows - 1)
