@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from streampca.core.arrays import Array, Floats
-from streampca.core.kernels.choosing import new_kernel
+from streampca.core.kernels.choosing import is_compiled, new_kernel
 from streampca.core.kernels.kernel import Affine
 from streampca.core.model.affine import AffineMap
 from streampca.core.model.data import Model
@@ -37,7 +37,8 @@ def scores_directly(model: Model, rows: Any) -> Floats | None:
     kept = _KEPT.get(model)
     if kept is None or not _is_small_and_plain(rows) or rows.shape[1] != len(kept.affine.matrix):
         return None
-    # People do change a model's arrays in place, such as to flip a component.
+    # People do change a model's arrays in place, such as to flip a component. Their lengths cannot
+    # change, and `startswith` compares an array's bytes without the copy that `==` would need.
     if not all(map(bytes.startswith, kept.made_from, _ingredients(model))):
         return None
     scores = np.empty((len(rows), len(model.components)))
@@ -46,7 +47,8 @@ def scores_directly(model: Model, rows: Any) -> Floats | None:
 
 def keep_if_direct(model: Model, rows: Any, opened: PreparedRows, affine: AffineMap) -> None:
     """Keep the map if opening `rows` has only handed them on as they are, with nothing to say."""
-    if not (_is_small_and_plain(rows) and affine.plain and model.components.size <= _MOST_VALUES):
+    is_small = _is_small_and_plain(rows) and model.components.size <= _MOST_VALUES
+    if not (is_small and affine.plain and is_compiled()):  # BLAS cannot map in one walk
         return
     (source,), ((_, match),) = opened.stack.sources, opened.inputs.matched
     is_as_given = type(source) is ArraySource and opened.inputs.has_usual_axes

@@ -1,6 +1,7 @@
 """A small plain array skips being opened as an input, and must not be able to tell."""
 
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -63,3 +64,8 @@ def test_bad_rows_are_still_refused_and_gaps_still_filled():
     assert_close(
         model.transform(np.ma.masked_equal(np.nan_to_num(gappy), 0)), model.transform(gappy)
     )
+
+
+def test_a_rotation_of_any_type(each_kernel):
+    model, swap = streampca.fit(DATA, n_components=2), np.array([[0, 1], [1, 0]])
+    assert_close(replace(model, rotation=swap).transform(DATA), model.transform(DATA) @ swap)

@@ -134,3 +134,9 @@ def test_a_column_missing_in_only_one_of_two_moments_is_refused(gaps, row):
     data[gaps, 1] = np.nan
     with pytest.raises(InputError, match=f"row {row}, column 1"):
         Moments.of(data[:20]) + Moments.of(data[20:])
+
+
+def test_a_constant_column_that_float64_cannot_hold_is_still_constant(each_kernel):
+    rows = sample(300, 5).astype(np.longdouble)
+    rows[:, 3] = np.longdouble(1) / 3
+    assert not streampca.Moments.of(rows).gram[3].any()

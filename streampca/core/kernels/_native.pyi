@@ -39,8 +39,10 @@ def map_rows(
     bias: Floats | None,
     ignored: Array | None,
     out: Array,
+    squares: Floats | None,
+    remainder: Floats | None,
+    gains: Floats | None,
     /,
-    *squares_remainder_and_gains: Floats | None,
 ) -> bool: ...
 def unshuffle(kernel: int, planes: Array, out: Array, size: int, /) -> None: ...
 def add_upper_at(gram: Floats, more: Floats, columns: Array, /) -> None: ...

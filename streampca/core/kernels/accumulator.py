@@ -156,7 +156,7 @@ class Accumulator:
 
         Unshifted columns lose digits to cancellation as far as the weights within a part differ.
         """
-        classes = np.log2(weights.max() / weights) // _WEIGHT_CLASS_BITS
+        classes = _doublings(weights, weights.max()) // _WEIGHT_CLASS_BITS
         for rows in (np.flatnonzero(classes == each) for each in np.unique(classes)):
             part = values if len(rows) == len(weights) else values[rows]
             try:
@@ -204,3 +204,9 @@ class Accumulator:
         shifts[0], remainders[0] = pool_means(self._gram, weights, shifts, remainders, self._kernel)
         weights[0] = weights.sum()
         self._entries = 1
+
+
+def _doublings(small: Floats, large: float) -> Array:
+    """Return log₂(large / small), rounded down. `np.log2` would vary with the CPU."""
+    (fractions, exponents), (fraction, exponent) = np.frexp(small), np.frexp(large)
+    return exponent - exponents - (fraction < fractions)  # type: ignore[no-any-return]

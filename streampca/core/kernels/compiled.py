@@ -138,7 +138,8 @@ class CompiledKernel(Kernel):
         matrix, shift, bias, ignored = affine
         matrix = matrix if matrix.flags.aligned else matrix.copy()
         given = _readable(values), matrix, _flat(shift), _flat(bias), _flat(ignored), out
-        measuring = map(_flat, lengths) if lengths else [None]
+        squares, remainder, gains = lengths or (None, None, None)
+        measuring = squares, _flat(remainder), _flat(gains)
         return _native.map_rows(self._place, _scratch.bytes, *given, *measuring)
 
 

@@ -102,9 +102,9 @@ class Kernel(ABC):
         return False
 
     def times(self, rows: Block, matrix: Floats) -> Floats:
-        """Return `rows @ matrix` for float64 arrays, of which either or both may be a vector."""
+        """Return `rows @ matrix` in float64. Either or both may be a vector."""
         left = rows if rows.ndim == 2 else rows[None]
-        right = matrix if matrix.ndim == 2 else matrix[:, None]
+        right = np.asarray(matrix if matrix.ndim == 2 else matrix[:, None], np.float64)
         out = np.zeros((left.shape[0], right.shape[1]))
         (self.multiply if isinstance(left, np.ndarray) else self.add_sparse_product)(
             left, right, out

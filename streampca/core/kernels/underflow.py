@@ -20,7 +20,10 @@ def flag_underflow(
     squares = gram.diagonal() if columns is None else gram.diagonal()[columns]
     tiny = np.flatnonzero(squares < UNDERFLOW_LIMIT)
     if tiny.size:
-        varying = tiny[(rows[:, tiny] != (0 if shift is None else shift[tiny])).any(axis=0)]
+        span = slice(tiny[0], tiny[-1] + 1)  # a view, where picking the columns would copy them
+        centre = 0.0 if shift is None else shift[span]
+        differs = np.not_equal(rows[:, span], centre, signature="dd->?")  # as they were summed
+        varying = tiny[differs.any(axis=0)[tiny - span.start]]
         flag_varying(gram, varying if columns is None else columns[varying])
 
 

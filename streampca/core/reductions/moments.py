@@ -144,7 +144,7 @@ def absorb(first: Moments, second: Moments) -> Moments:
             "cannot be pooled. Make them alike."
         )
     tally, first_counts, second_counts = pool_tallies(first, second)
-    gram = np.require(second.gram, requirements=["C", "A", "W"])  # as the kernels need it
+    gram = np.require(second.gram, np.float64, ["C", "A", "W"])  # as the kernels need it
     mixed = first.mixed or second.mixed
     if not second_counts:
         gram[...] = 0

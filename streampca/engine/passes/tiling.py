@@ -23,9 +23,10 @@ def least_segment_rows(tiles: TileSize) -> int:
 
 
 def blas_thread_bytes(columns: int) -> int:
-    """Return the memory for a thread's stack, and the buffers in which BLAS packs its operands.
+    """Return the memory for a thread's stack, and the buffers in which it packs its operands.
 
-    The buffers take 3,072 bytes, or 384 float64 values, for each column.
+    Those of BLAS take 3,072 bytes, or 384 float64 values, for each column. Those of a compiled
+    kernel take under 5 MB at any width.
     """
     return 4_000_000 + 3_072 * max(columns, 1024)
 

@@ -35,11 +35,11 @@ INLINE char *packed_at(Panels panels, Arithmetic arithmetic, ptrdiff_t column) {
 }
 
 INLINE Doubles multiply_add(Arithmetic arithmetic, const char *left, Doubles right, Doubles sum) {
-    const char *at = left;
     switch (arithmetic) {
-    case IN_FLOAT64: return fused(broadcast(READ(double)), right, sum);
-    case IN_FLOAT32: return (Doubles)fused32(READ(float) - (Floats){0}, (Floats)right, (Floats)sum);
-    default: return (Doubles)dot(READ(int32_t) - (Words){0}, (Words)right, (Words)sum);
+    case IN_FLOAT64: return fused(broadcast(LOAD(double, left)), right, sum);
+    case IN_FLOAT32:
+        return (Doubles)fused32(LOAD(float, left) - (Floats){0}, (Floats)right, (Floats)sum);
+    default: return (Doubles)dot(LOAD(int32_t, left) - (Words){0}, (Words)right, (Words)sum);
     }
 }
 
@@ -74,12 +74,12 @@ INLINE void multiply_vectors(Arithmetic arithmetic, int vectors, Scalars left, P
 INLINE ptrdiff_t multiply(Arithmetic arithmetic, Scalars left, Panels right, ptrdiff_t column,
                           ptrdiff_t stop, Block *out) {
     ptrdiff_t lanes = lanes_in(arithmetic), vectors = (stop - column + lanes - 1) / lanes;
-    if (vectors == 1) {
-        multiply_vectors(arithmetic, 1, left, right, column, out);
-    } else if (vectors == 2 || vectors == 4) { /* a block of one vector waits on its loads */
-        multiply_vectors(arithmetic, vectors = 2, left, right, column, out);
-    } else {
-        multiply_vectors(arithmetic, vectors = 3, left, right, column, out);
+    /* Four vectors go as two and two, since a block of one waits on its loads. */
+    vectors = vectors == 4 ? 2 : least(vectors, BLOCK_VECTORS);
+    switch (vectors) { /* so that each loop is compiled for its width */
+    case 1: multiply_vectors(arithmetic, 1, left, right, column, out); break;
+    case 2: multiply_vectors(arithmetic, 2, left, right, column, out); break;
+    default: multiply_vectors(arithmetic, 3, left, right, column, out);
     }
     return least(vectors * lanes, stop - column);
 }

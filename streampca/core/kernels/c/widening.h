@@ -13,15 +13,15 @@ INLINE float from_float16(uint32_t half) {
     return single.value;
 }
 
-#define READ(c_type) ({ c_type value; __builtin_memcpy(&value, at, sizeof value); value; })
+#define LOAD(c_type, at) ({ c_type value; __builtin_memcpy(&value, at, sizeof value); value; })
 #define BITS(width) \
-    (swapped ? __builtin_bswap##width(READ(uint##width##_t)) : READ(uint##width##_t))
+    (swapped ? __builtin_bswap##width(LOAD(uint##width##_t, at)) : LOAD(uint##width##_t, at))
 
 INLINE double value_at(const char *at, Type type, bool swapped) {
     switch (type) {
-    case BOOL: return READ(uint8_t) != 0;
-    case INT8: return READ(int8_t);
-    case UINT8: return READ(uint8_t);
+    case BOOL: return LOAD(uint8_t, at) != 0;
+    case INT8: return LOAD(int8_t, at);
+    case UINT8: return LOAD(uint8_t, at);
     case INT16: return (int16_t)BITS(16);
     case UINT16: return (uint16_t)BITS(16);
     case INT32: return (int32_t)BITS(32);
@@ -30,9 +30,11 @@ INLINE double value_at(const char *at, Type type, bool swapped) {
     case UINT64: return (double)BITS(64);
     case FLOAT16: return from_float16(BITS(16));
     case FLOAT32:
-        return swapped ? (union { uint32_t bits; float value; }){BITS(32)}.value : READ(float);
+        if (!swapped) return LOAD(float, at);
+        return (union { uint32_t bits; float value; }){BITS(32)}.value;
     default:
-        return swapped ? (union { uint64_t bits; double value; }){BITS(64)}.value : READ(double);
+        if (!swapped) return LOAD(double, at);
+        return (union { uint64_t bits; double value; }){BITS(64)}.value;
     }
 }
 
