@@ -23,7 +23,7 @@ def flag_underflow(
         span = slice(tiny[0], tiny[-1] + 1)  # a view, where picking the columns would copy them
         centre = 0.0 if shift is None else shift[span]
         differs = np.not_equal(rows[:, span], centre, signature="dd->?")  # as they were summed
-        varying = tiny[differs.any(axis=0)[tiny - span.start]]
+        varying = np.intersect1d(tiny, span.start + np.flatnonzero(differs.any(axis=0)))
         flag_varying(gram, varying if columns is None else columns[varying])
 
 
