@@ -38,6 +38,25 @@ def carve(buffer: Array, shape: tuple[int, ...], dtype: DTypeLike, order: Order 
     return np.ndarray(shape, dtype, buffer, order=order)
 
 
+class Reusable:
+    """This is one thread's buffer, which grows to the largest array that is asked of it."""
+
+    def __init__(self) -> None:
+        self._buffer = zeros((0,))
+
+    def array(self, shape: tuple[int, ...], dtype: DTypeLike, order: Order = "C") -> Array:
+        """Return an array of items no longer than float64, which the next call overwrites."""
+        if self._buffer.size < math.prod(shape):
+            del self._buffer  # before the next is made
+            self._buffer = zeros((math.prod(shape),))
+        return carve(self._buffer, shape, dtype, order)
+
+    def float64_copy(self, values: Array) -> Floats:
+        copy = self.array(values.shape, np.float64, order_of(values))
+        copy[...] = values
+        return copy
+
+
 def order_of(block: Array) -> Order:
     """Return the memory order that copies `block` without transposing it."""
     rows, columns = block.shape

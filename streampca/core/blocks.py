@@ -53,13 +53,25 @@ def with_values(block: Block, values: Floats) -> Block:
     return type(block)((values, block.indices, block.indptr), shape=block.shape)
 
 
+def for_each_value(block: Block, for_each_row: Array) -> Array:
+    """Spread one number for each row so that it broadcasts over the values that `block` stores."""
+    if is_sparse(block):
+        return np.repeat(for_each_row, np.diff(block.indptr))
+    return for_each_row[:, None]
+
+
+def with_rows_scaled(block: Block, factors: Floats) -> Block:
+    """Return a sparse block with each row multiplied by its factor."""
+    return with_values(block, block.data * for_each_value(block, factors))
+
+
 def weighted_sums(block: Block, weights: Floats) -> Floats:
     """Return `weights @ block` for a sparse block, with the same bits on every CPU.
 
     SciPy fuses its multiply-adds on some and not on others, which matters unless a factor is 1.
     """
     if not (weights == 1).all():
-        block = with_values(block, block.data * np.repeat(weights, np.diff(block.indptr)))
+        block = with_rows_scaled(block, weights)
     return np.ones(len(weights)) @ block  # type: ignore[no-any-return]
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from streampca.core.arrays import Array, zeros
-from streampca.core.blocks import Block
+from streampca.core.blocks import Block, for_each_value
 from streampca.sources.flat import FlatSource
 from streampca.sources.source import Source, split_rows
 from streampca.sources.sparse import SparseSource, sparse_source
@@ -81,7 +81,7 @@ def _append_to_buckets(
     buckets = bucket_of_cell[block.indices // _CELL_ROWS]
     entries = np.empty(block.nnz, _ENTRY)
     entries["row"] = block.indices - edges[buckets]
-    entries["column"] = np.repeat(np.arange(block.shape[0]) + first_column, np.diff(block.indptr))
+    entries["column"] = for_each_value(block, np.arange(block.shape[0]) + first_column)
     entries["value"] = block.data
     entries = entries.take(np.argsort(buckets, kind="stable"))
     for bucket, (start, stop) in enumerate(pairwise([0, *np.bincount(buckets).cumsum().tolist()])):

@@ -15,7 +15,7 @@ from streampca.core.blocks import (
     are_small_integers,
     is_sparse,
     weighted_sums,
-    with_values,
+    with_rows_scaled,
 )
 from streampca.core.kernels.choosing import new_kernel
 from streampca.core.kernels.gram import PanelMap
@@ -186,8 +186,7 @@ class Accumulator:
             sums = weighted_sums(sparse, weights)
             sums[tile.dense_columns] = kernel.sum_columns(dense, weights=weights)
             dense *= roots[:, None]
-            scaled = sparse.data * np.repeat(roots, np.diff(sparse.indptr))
-            kernel.add_split_gram(self._gram, replace(tile, sparse=with_values(sparse, scaled)))
+            kernel.add_split_gram(self._gram, replace(tile, sparse=with_rows_scaled(sparse, roots)))
         if not np.isfinite(self._gram.diagonal()).all():
             raise bad_values.worst_value(values)
         flag_underflow(self._gram, dense, columns=tile.dense_columns)

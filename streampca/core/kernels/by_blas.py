@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from streampca.core.arrays import Array, Floats, carve, order_of, zeros
+from streampca.core.arrays import Array, Floats, Reusable, order_of, zeros
 from streampca.core.blocks import Block, Split, TileSize, are_small_integers
 from streampca.core.kernels import blas
 from streampca.core.kernels.gram import PanelMap, add_gram, add_upper, tiles
@@ -25,7 +25,7 @@ class BlasKernel(Kernel):
 
     def __init__(self, panel_map: PanelMap = map) -> None:
         super().__init__(panel_map)
-        self._tile: Array = zeros((0,))
+        self._tile = Reusable()
         self._gram32: Array = zeros((0, 0), np.float32)
         self._integers_fit = True
 
@@ -42,8 +42,7 @@ class BlasKernel(Kernel):
     ) -> Floats:
         if not values.size:
             return np.zeros(values.shape[1])
-        tile = values if shift is None else self._shifted(values, shift, np.float64)
-        return (np.ones(len(tile)) if weights is None else weights) @ tile
+        return _sums(values if shift is None else self._shifted(values, shift, np.float64), weights)
 
     def add_gram(
         self,
@@ -57,7 +56,7 @@ class BlasKernel(Kernel):
     ) -> Floats:
         shift = np.zeros(len(gram)) if shift is None else shift
         whole = are_small_integers(values.dtype) and len(gram) >= _NARROWEST_AS_INTEGERS
-        if weights is not None or sign < 0 or not (mixed or (whole and self._integers_fit)):
+        if weights is not None or not (mixed or (whole and self._integers_fit)):
             return self._add_in_float64(gram, values, shift, weights, sign)
         total = np.zeros(len(gram))
         for cut in tiles(0, len(values), _FLOAT32_ROWS):
@@ -103,10 +102,7 @@ class BlasKernel(Kernel):
 
     def _shifted(self, values: Array, shift: Array, kind: type[Any]) -> Array:
         """Return `values - shift` as `kind`, in a buffer that the next call overwrites."""
-        if self._tile.size < values.size:
-            del self._tile  # before the next is made
-            self._tile = zeros((values.size,))
-        tile = carve(self._tile, values.shape, kind, order_of(values))
+        tile = self._tile.array(values.shape, kind, order_of(values))
         blas.subtract_row(values, shift, tile)
         return tile
 
@@ -119,7 +115,7 @@ class BlasKernel(Kernel):
         sign: int = 1,
     ) -> Floats:
         tile = self._shifted(values, shift, np.float64)
-        sums = blas.column_sums(tile) if weights is None else weights @ tile
+        sums = _sums(tile, weights)
         if weights is not None:
             tile *= np.sqrt(weights)[:, None]
         add_gram(gram, tile, sign=float(sign), panel_map=self._panel_map)
@@ -148,3 +144,9 @@ class BlasKernel(Kernel):
             return None
         add_upper(gram, self._gram32, self._panel_map)
         return blas.column_sums(tile)
+
+
+def _sums(rows: Array, weights: Floats | None) -> Floats:
+    if weights is None and rows.dtype == np.float64 and rows.flags.forc:
+        return blas.column_sums(rows)
+    return (np.ones(len(rows)) if weights is None else weights) @ rows

@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from streampca.core.arrays import Array, Floats
-from streampca.core.blocks import Block, is_sparse, rows_of, with_values
+from streampca.core.blocks import Block, for_each_value, is_sparse, rows_of, with_values
 from streampca.core.kernels.choosing import new_kernel
 from streampca.core.prepare.step import OwnPass, RowStep, Undoing
 from streampca.core.reductions.medians import Histogram, TotalsReduction
@@ -144,7 +144,7 @@ def lengths_of(block: Block) -> Floats:
 def divide_rows(block: Block, divisors: Floats) -> None:
     """Divide each row in place, unless its divisor is zero."""
     divisors, values = np.where(divisors > 0, divisors, 1), stored_values(block)
-    values /= np.repeat(divisors, np.diff(block.indptr)) if is_sparse(block) else divisors[:, None]
+    values /= for_each_value(block, divisors)
 
 
 def _squares_around_gaps(rows: Floats) -> Floats:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from streampca.core.arrays import Array, Floats, Order, carve, order_of, zeros
+from streampca.core.arrays import Array, Floats, Reusable
 from streampca.core.blocks import Block, Tile, is_sparse, take_columns, with_values
 from streampca.core.prepare import row_steps  # noqa: F401 (defining a step is what lists it)
 from streampca.core.prepare.column_steps import CenterBy, Clip, FillAbsent
@@ -137,7 +137,7 @@ class Steps:
         return _SPARSE_READ_BYTES * read + (_SPARSE_MADE_BYTES + own_sparse) * made
 
     @np.errstate(all="ignore")  # whatever is not finite is refused where it is summed
-    def apply(self, read: Block | RawBlock, first_row: int, scratch: "Reusable") -> Tile:
+    def apply(self, read: Block | RawBlock, first_row: int, scratch: Reusable) -> Tile:
         """Prepare a block as it was read. The tile's values may lie in `scratch`.
 
         Errors count rows from `first_row`.
@@ -151,7 +151,7 @@ class Steps:
         except BadValueError as error:
             raise tile.placed(error) from None
         for step in self.of_kind(ColumnStep):
-            values = step.apply(scratch.fit_for(step, values), tile.groups, raw.picking.absent)
+            values = step.apply(_fit_for(step, values, scratch), tile.groups, raw.picking.absent)
         return replace(tile, values=values, measures=measures)
 
     def undoable(self, grouped: bool) -> "Steps":
@@ -183,7 +183,7 @@ class Steps:
         return parts
 
     def _apply_row_steps(
-        self, read: Block, picking: Picking, scratch: "Reusable"
+        self, read: Block, picking: Picking, scratch: Reusable
     ) -> tuple[Block, Floats | None]:
         """Return a float64 copy of the job's columns, and the last measures taken of the rows.
 
@@ -191,14 +191,11 @@ class Steps:
         """
         steps: list[RowStep] = self.of_kind(RowStep)
         last_to_measure = next((step for step in reversed(steps) if step.measures_rows()), None)
-        values, take, measures = (
-            read if is_sparse(read) else scratch.copy_of(read),
-            picking.take,
-            None,
-        )
+        values = read if is_sparse(read) else scratch.float64_copy(read)
+        take, measures = picking.take, None
         try:
             for step in steps:
-                values = scratch.fit_for(step, values)
+                values = _fit_for(step, values, scratch)
                 measures = step.measure(values)
                 if step is last_to_measure and take is not None:
                     values, take = take_columns(values, take), None
@@ -212,28 +209,11 @@ class Steps:
 NO_STEPS = Steps()
 
 
-class Reusable:
-    """This is one thread's float64 buffer, which grows to the largest tile that it meets."""
-
-    def __init__(self) -> None:
-        self._buffer = zeros((0,))
-
-    def copy_of(self, values: Array) -> Floats:
-        copy = self._array(values.shape, order_of(values))
-        copy[...] = values
-        return copy
-
-    def fit_for(self, step: Step, values: Block) -> Block:
-        """Return `values`, made dense here if they are sparse and the step cannot keep them so."""
-        if step.keeps_sparse or not is_sparse(values):
-            return values
-        return values.toarray(out=self._array(values.shape, "C"))
-
-    def _array(self, shape: tuple[int, ...], order: Order) -> Floats:
-        if self._buffer.size < shape[0] * shape[1]:
-            del self._buffer
-            self._buffer = zeros((shape[0] * shape[1],))
-        return carve(self._buffer, shape, np.float64, order)
+def _fit_for(step: Step, values: Block, scratch: Reusable) -> Block:
+    """Return `values`, made dense in `scratch` if the step cannot keep them sparse."""
+    if step.keeps_sparse or not is_sparse(values):
+        return values
+    return values.toarray(out=scratch.array(values.shape, np.float64))
 
 
 def _writable(values: Block, read: Block) -> Block:

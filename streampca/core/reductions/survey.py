@@ -9,7 +9,15 @@ from scipy.sparse import csr_array
 
 from streampca.core import bad_values
 from streampca.core.arrays import Array, Floats, carve, order_of, zeros
-from streampca.core.blocks import Block, Tile, TileSize, is_sparse, weighted_sums, with_values
+from streampca.core.blocks import (
+    Block,
+    Tile,
+    TileSize,
+    for_each_value,
+    is_sparse,
+    weighted_sums,
+    with_values,
+)
 from streampca.core.kernels.choosing import new_kernel
 from streampca.core.kernels.gram import PanelMap, tiles
 from streampca.core.kernels.pooling import two_sum
@@ -237,7 +245,7 @@ def _sparse_sums(block: Block, values: Floats, by: _Grouping, has_gaps: bool) ->
     shape = by.count, block.shape[1]
     cells = block.indices
     if by.groups is not None:
-        cells = cells + np.repeat(by.groups * shape[1], np.diff(block.indptr))
+        cells = cells + for_each_value(block, by.groups * shape[1])
     spread = csr_array((values, cells, block.indptr), shape=(block.shape[0], shape[0] * shape[1]))
 
     def sums(values: Floats) -> Floats:

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from streampca.core.arrays import Array, zeros
+from streampca.core.arrays import Array, Reusable, zeros
 from streampca.core.blocks import Block, Tile, TileSize
 from streampca.core.kernels.gram import tiles
-from streampca.core.prepare.steps import Reusable, Steps
+from streampca.core.prepare.steps import Steps
 from streampca.sources.stack import Piece, Segment, Stack
 
 _SEGMENT_VALUES = 1 << 22
