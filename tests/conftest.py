@@ -55,6 +55,7 @@ def small_tiles(monkeypatch):
 
     real = stack.Stack.tiles
     monkeypatch.setattr(stack.Stack, "tiles", lambda self, rows: real(self, min(rows, 200)))
+    monkeypatch.setattr(stack, "_MOST_PARTS", 1)
     monkeypatch.setattr(tiling, "_SEGMENT_VALUES", 1)
     monkeypatch.setattr(summing, "_LONGEST_FOR_WIDTH", 1)
     monkeypatch.setattr(moments.MomentsReduction, "least_segment_rows", 0)
@@ -66,7 +67,9 @@ def short_segments(monkeypatch):
     """Of about 8,192 rows, in tiles of 4,096."""
     from streampca.core.kernels import gram
     from streampca.engine.passes import summing, tiling
+    from streampca.sources import stack
 
+    monkeypatch.setattr(stack, "_MOST_PARTS", 1)
     monkeypatch.setattr(gram, "_MOST_TILE_ROWS", 4096)
     monkeypatch.setattr(tiling, "_SEGMENT_VALUES", 1)
     monkeypatch.setattr(summing, "_SHORTEST_FOR_WIDTH", 8192)

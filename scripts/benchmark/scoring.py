@@ -44,7 +44,7 @@ def _model() -> streampca.Model:
     path = Path(sys.argv[2])
     if not (saved := path.with_suffix(".model.h5")).exists():
         streampca.fit(path, saved, n_components=components_of(path), quiet=True)
-    streampca.fit(path, n_components=1, dry_run=True)  # for the imports
+    streampca.fit(path, n_components=1, dry_run=True, quiet=True)  # for the imports
     return streampca.load(saved)
 
 

@@ -1,6 +1,6 @@
 """A block is some rows, dense or sparse. This module does the few things that apply to both."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -140,6 +140,12 @@ class Tile:
     first_row: int = 0  # the place in the pass of the first row that was read
     measures: Floats | None = None  # that the last row step took of the rows, such as their totals
 
+    def part(self, rows: slice) -> "Tile":
+        """Return some rows of a long tile, which holds nothing but values."""
+        if rows.stop - rows.start == self.values.shape[0]:
+            return self
+        return Tile(self.values[rows], first_row=self.first_row + rows.start)
+
     def placed(self, error: BadValueError) -> BadValueError:
         """Return `error` with its row counted from the start of the pass, not within `values`."""
         return error.among(self.kept).moved(self.first_row)
@@ -154,6 +160,12 @@ class TileSize:
     dense: bool = True  # whether any tile is dense
     sparse_values: int | None = None  # the most that one tile stores, if any is sparse
     small_integers: bool = False  # whether any tile holds small integers
+    parts: int = 1  # a long tile goes to the kernel whole, and is otherwise taken a part at a time
+
+    @property
+    def part(self) -> "TileSize":
+        """This is the size of the most that may be copied at once."""
+        return replace(self, rows=self.rows // self.parts, parts=1)
 
     def dense_part(self, fullest: float) -> int:
         """Return the most values in the dense part of a sparse tile, as `Split.of` makes it."""

@@ -4,8 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from streampca import wording
 from streampca.core.labels.columns import Columns
 from streampca.core.model.data import Model
@@ -28,9 +26,9 @@ from streampca.routes.fit import Fit, check_fittable
 from streampca.routes.provenance import Provenance
 from streampca.sources.stack import Stack
 from streampca.stored import MOMENTS_PASS, fingerprint, nested_digest
+from streampca.verbs.identity import arithmetic_versions
 from streampca.verbs.outputs import Outputs
 from streampca.verbs.workspace import Caller, Workspace
-from streampca.version import __version__
 
 
 def fitted(agenda: Agenda, cache: SumCache, caller: Caller) -> tuple[Model, list[Member]]:
@@ -137,7 +135,10 @@ class CachingRunner(Runner):
     def _sum_member(self, summing: SumPass[Result], member: Member, key: str) -> Result:
         """Sum one member with a checkpoint of its own, which the next run finds after a kill."""
         assert member.place is not None
-        identity, name = fingerprint([(key, __version__, np.__version__)]), summing.name
+        identity, name = (
+            fingerprint([(key, arithmetic_versions())]),
+            summing.name,
+        )
         every = self.fit.rows.options.checkpoint_every
         checkpoint = Checkpoint([self.checkpoint.work], identity, every)
         if checkpoint.load():

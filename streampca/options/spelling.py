@@ -64,8 +64,11 @@ def called_from_python(
 
     @wraps(function)
     def respelling(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Returned:
-        with errors_spelt(lambda text: as_keywords(text, [*arguments, *keywords.values()])):
+        try:  # rather than `errors_spelt`, which costs as much as scoring a row
             return function(*arguments, **keywords)
+        except StreamPCAError as error:
+            error.reword(lambda text: as_keywords(text, [*arguments, *keywords.values()]))
+            raise
 
     return respelling
 

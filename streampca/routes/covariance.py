@@ -15,6 +15,7 @@ from streampca.engine.runner import Runner
 from streampca.engine.stages import BLAS_BUFFERS, Memory, Stage
 from streampca.inputs.prepared import PreparedRows
 from streampca.routes.route import VECTOR_BYTES, Route, passing_tiles
+from streampca.sources.stack import Stack
 from streampca.stored import MEANS_PASS, MOMENTS_PASS
 
 
@@ -77,7 +78,8 @@ def solve_memory(size: int, eigensolver_bytes: int) -> Memory:
 
 def _moments_pass(rows: PreparedRows) -> SumPass[Moments]:
     own, options = rows.own, rows.options
-    tiles = own.tiles(moments_tile_rows(own.columns, own.is_sparse))
+    size = own.long_tiles if isinstance(own, Stack) else own.tiles
+    tiles = size(moments_tile_rows(own.columns, own.is_sparse))
     fill = rows.gap_fill if options.missing == "mean" else None
     weighted = options.weights is not None
     reduction = MomentsReduction(tiles, options.precision, options.missing, fill, weighted)

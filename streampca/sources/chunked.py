@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 
 from streampca.core.arrays import Array, Order, carve
@@ -43,6 +44,8 @@ class ChunkedSource(Source):
     chunks: tuple[int, int]
     chunk_order: Order = "C"
 
+    is_plain = True
+
     @abstractmethod
     def open_chunks(self, upcoming: Iterable[Corner] | None) -> AbstractContextManager[Load]:
         """Open the array, and yield a function `load(corner, out, spare)` that returns a chunk.
@@ -52,7 +55,7 @@ class ChunkedSource(Source):
         promises that just those chunks will be loaded, in that order.
         """
 
-    @property
+    @cached_property
     def chunk_bytes(self) -> int:
         return math.prod(self.stored_chunks) * self.dtype.itemsize
 

@@ -5,11 +5,13 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from streampca.core.arrays import Array, Order, carve
+from streampca.core.kernels.gram import tiles
 from streampca.sources.source import Read, Rectangle, Source, reading, shape_of
 from streampca.storage.fetching import fetching, fetching_bytes, requests_in_flight
 from streampca.storage.places import Place
 
 _LEAST_RUN_BYTES = 1 << 14  # column-major data takes one read a column, so make each worthwhile
+_REQUEST_BYTES = 1 << 21  # a store answers many short requests at once faster than one long one
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -22,6 +24,8 @@ class FlatSource(Source):
     place: Place
     offset: int
     order: Order = "C"
+
+    is_plain = True
 
     def band_rows(self, tile_rows: int) -> int:
         if self.order == "C":
@@ -75,8 +79,15 @@ class FlatSource(Source):
 
     def _run_bytes(self, rows: int) -> int:
         """Return the length of the longest run of bytes in a read of this many rows."""
-        one_column = self.order == "F" and rows < self.shape[0]
-        return rows * self.dtype.itemsize * (1 if one_column else self.shape[1])
+        if self.order == "F":
+            return rows * self.dtype.itemsize * (1 if rows < self.shape[0] else self.shape[1])
+        return min(rows, self._rows_a_run) * self.dtype.itemsize * self.shape[1]
+
+    @property
+    def _rows_a_run(self) -> int:
+        """At most this many row-major rows are asked for at once."""
+        row_bytes = self.shape[1] * self.dtype.itemsize
+        return max(_REQUEST_BYTES // row_bytes if self.place.copies else self.shape[0], 1)
 
     def _runs(self, rows: slice, columns: slice) -> Iterator[tuple[int, int]]:
         """Yield the offset and size of each run of bytes that the rectangle takes."""
@@ -85,5 +96,7 @@ class FlatSource(Source):
         item, length = self.dtype.itemsize, along.stop - along.start
         # Whole lines follow one another in the file.
         step = lines.stop - lines.start if length == line_length else 1
-        for line in range(lines.start, lines.stop, step):
-            yield self.offset + (line * line_length + along.start) * item, step * length * item
+        step = min(step, self._rows_a_run) if self.order == "C" else step
+        for run in tiles(lines.start, lines.stop, step):
+            start = self.offset + (run.start * line_length + along.start) * item
+            yield start, (run.stop - run.start) * length * item

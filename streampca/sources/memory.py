@@ -39,6 +39,7 @@ class ArraySource(HeldSource):
     first_row: int = 0  # of `array`, where it holds only some of the rows
 
     column_run = 1
+    is_plain = True
 
     def buffer_bytes(self, rows: int, columns: int | None = None) -> int:
         return 0
@@ -59,6 +60,8 @@ class MappedSource(HeldSource):
     """
 
     pages: mmap.mmap
+
+    is_plain = True
 
     def library_bytes(self, rows: int) -> int:
         runs = _COLUMNS_AT_ONCE if order_of(self.array) == "F" else 1

@@ -42,6 +42,8 @@ class Source(ABC):
 
     # A process needs this much memory to load the libraries that only this format uses.
     import_bytes: ClassVar[int] = 0
+    # A plain source lends its values as they are stored, so a long block takes little memory.
+    is_plain: ClassVar[bool] = False
 
     @property
     def all_columns(self) -> slice:

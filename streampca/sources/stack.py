@@ -24,6 +24,7 @@ from streampca.stored import fingerprint, origins_fingerprint
 _LANDMARKS = 4
 _ROW_INFO_AT_ONCE = 1 << 16
 _MOST_SPARSE_VALUES, _LEAST_SPARSE_ROWS = 1 << 21, 256  # of a tile
+_LONG_TILE_BYTES, _MOST_PARTS = 1 << 23, 4
 
 
 @dataclass(frozen=True)
@@ -207,6 +208,19 @@ class Stack(Pieces):
         sparse = [self._values_made(each, rows) for each in self.sources if each.is_sparse]
         most = max(sparse, default=None) if self.steps.keeps_sparse else None
         return TileSize(rows, self.columns, not self.is_sparse, most, self.holds_small_integers)
+
+    def long_tiles(self, part_rows: int, result_row_bytes: int = 0) -> TileSize:
+        """Do as `tiles`, but join several into one where nothing has to copy their values.
+
+        Each tile costs the interpreter the same, during which no other thread can run Python.
+        """
+        part = self.tiles(part_rows)
+        if self.steps or not all(source.is_plain for source in self.sources):
+            return part
+        row_bytes = self.columns * max(source.dtype.itemsize for source in self.sources)
+        fitting = _LONG_TILE_BYTES // (part.rows * max(row_bytes, result_row_bytes))
+        parts = max(min(fitting, _MOST_PARTS, -(-self.rows // part.rows)), 1)
+        return replace(part, rows=part.rows * parts, parts=parts)
 
     def preparing_bytes(self, rows: int) -> int:
         """Return the memory that a worker needs to put tiles of `rows` rows through the steps."""

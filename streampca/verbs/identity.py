@@ -7,7 +7,7 @@ from streampca.core.kernels.choosing import is_compiled
 from streampca.inputs.prepared import PreparedRows
 from streampca.options.table import DIGESTED
 from streampca.stored import fingerprint, nested_digest
-from streampca.version import __version__
+from streampca.version import SIZES_REVISION, __version__
 
 
 def job_identity(verb: str, rows: PreparedRows, model: str | None) -> str | None:
@@ -21,6 +21,10 @@ def job_identity(verb: str, rows: PreparedRows, model: str | None) -> str | None
     # Indirect options count by what they point at, so two ways to say one thing are one job.
     of_rows = whole.identity(), whole.row_info_digest(), rows.groups, options.shard
     of_columns = rows.inputs.identity(), nested_digest(rows.columns.weights), options.dtype
-    versions = __version__, np.__version__, scipy.__version__, is_compiled()
-    job = verb, model, of_rows, of_columns, versions
+    job = verb, model, of_rows, of_columns, arithmetic_versions()
     return fingerprint([job, *options.changed(DIGESTED).items()])
+
+
+def arithmetic_versions() -> tuple[object, ...]:
+    """Return what must stay the same for half-made sums to be carried on with the same bits."""
+    return __version__, SIZES_REVISION, np.__version__, scipy.__version__, is_compiled()

@@ -10,7 +10,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 import streampca
 from streampca.engine import machine
 from streampca.engine.passes import merge_tree
-from streampca.formats.hdf5 import hdf5_chunks
+from streampca.formats.hdf5.hdf5_chunks import Hdf5Source
 from tests.helpers import (
     assert_close,
     assert_exact,
@@ -102,7 +102,7 @@ def test_chunks_are_decoded_as_often_as_the_plan_says(monkeypatch, tight):
     planned = [stage["decodes_per_chunk"] for stage in plan["passes"]]
     assert (min(planned) > 1) == tight
 
-    decoded, real = [], hdf5_chunks.new_kernel  # which is called to unshuffle each chunk
-    monkeypatch.setattr(hdf5_chunks, "new_kernel", lambda: decoded.append(1) or real())
+    decoded, real = [], Hdf5Source._decode_here
+    monkeypatch.setattr(Hdf5Source, "_decode_here", lambda *each: decoded.append(1) or real(*each))
     streampca.reduce(path, "scores.npy", **options)
     assert len(decoded) == 400 * sum(planned)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import streampca
 from streampca import InputError, StreamPCAWarning
 from streampca.engine.passes import merge_tree, summing, tiling
-from streampca.formats.hdf5 import hdf5_chunks
+from streampca.formats.hdf5.hdf5_chunks import Hdf5Source
 from streampca.routes import route as route_module
 from streampca.routes import wide
 from tests.helpers import (
@@ -189,8 +189,8 @@ def test_a_fraction_of_the_variance_on_the_wide_route(by):
 def test_chunks_of_whole_rows_are_decoded_only_once(monkeypatch, width, decodes):
     data = planted(24, 20_000).astype("f4")
     path = write_hdf5("data.h5", data, chunks=(1, width), shuffle=True)
-    decoded, real = [], hdf5_chunks.new_kernel  # which is called to unshuffle each chunk
-    monkeypatch.setattr(hdf5_chunks, "new_kernel", lambda: decoded.append(1) or real())
+    decoded, real = [], Hdf5Source._decode_here
+    monkeypatch.setattr(Hdf5Source, "_decode_here", lambda *each: decoded.append(1) or real(*each))
     assert_exact(streampca.fit(path, n_components=3, output="model.h5"), data)
     assert len(decoded) == decodes * data.size // width
     assert set(contents()) == {"data.h5", "model.h5"}

@@ -50,6 +50,7 @@ class Accumulator:
     def __init__(self, tiles: TileSize, precision: Precision, panel_map: PanelMap = map) -> None:
         self._mixed = precision == "mixed"
         self._columns = columns = tiles.columns
+        self._part_rows = tiles.part.rows
         self._panel_map = panel_map
         self._dense_part = zeros((tiles.dense_part(_FULLEST_SPARSE),))
         # Entry 0 stands for the rows pooled so far, and the others for the tiles since.
@@ -90,7 +91,7 @@ class Accumulator:
             # That of another type may lie outside this one's range.
             is_alike = rows <= 2 * self._previous_rows and values.dtype == self._previous_type
             if weights is not None or not is_alike:
-                self._shift = self._rough_mean(values, weights)
+                self._shift = self._rough_mean(values[: self._part_rows], weights)
             self._enter(*self._add_dense(values, weights, refine), rows, weights)
         elif weights is None:
             self._enter(*self._add_sparse(values, None, refine), rows, None)

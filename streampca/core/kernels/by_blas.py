@@ -7,7 +7,7 @@ import numpy as np
 from streampca.core.arrays import Array, Floats, Reusable, order_of, zeros
 from streampca.core.blocks import Block, Split, TileSize, are_small_integers
 from streampca.core.kernels import blas
-from streampca.core.kernels.gram import PanelMap, add_gram, add_upper, tiles
+from streampca.core.kernels.gram import PanelMap, add_gram, add_upper, tile_rows, tiles
 from streampca.core.kernels.kernel import Kernel
 from streampca.core.kernels.underflow import flag_varying
 
@@ -55,10 +55,13 @@ class BlasKernel(Kernel):
         mixed: bool = False,
     ) -> Floats:
         shift = np.zeros(len(gram)) if shift is None else shift
-        whole = are_small_integers(values.dtype) and len(gram) >= _NARROWEST_AS_INTEGERS
-        if weights is not None or not (mixed or (whole and self._integers_fit)):
-            return self._add_in_float64(gram, values, shift, weights, sign)
         total = np.zeros(len(gram))
+        whole = are_small_integers(values.dtype) and len(gram) >= _NARROWEST_AS_INTEGERS
+        if weights is not None or sign < 0 or not (mixed or (whole and self._integers_fit)):
+            for cut in tiles(0, len(values), tile_rows(len(gram))):
+                own_weights = None if weights is None else weights[cut]
+                total += self._add_in_float64(gram, values[cut], shift, own_weights, sign)
+            return total
         for cut in tiles(0, len(values), _FLOAT32_ROWS):
             sums = self._add_in_float32(gram, values[cut], shift, mixed)
             total += self._add_in_float64(gram, values[cut], shift) if sums is None else sums

@@ -11,7 +11,7 @@ from streampca.core.arrays import Array, Floats, carve, order_of, zeros
 from streampca.core.blocks import Block, Tile, TileSize, is_sparse, with_values
 from streampca.core.kernels.blas import subtract_row
 from streampca.core.kernels.choosing import new_kernel
-from streampca.core.kernels.gram import passing_tile_rows
+from streampca.core.kernels.gram import passing_tile_rows, tiles
 from streampca.core.kernels.kernel import Affine, Kernel, Lengths
 from streampca.core.model.monitor import MEASURES, Monitor
 from streampca.core.prepare.steps import NO_STEPS, Steps
@@ -93,8 +93,8 @@ class AffineMap:
         """Return the structured type of one row's results, whose values are of `dtype`."""
         return record_type(len(self.bias), dtype, self.monitor is not None)
 
-    def new_scratch(self, tiles: TileSize) -> Floats:
-        return zeros((tiles.dense_values() + tiles.rows * len(self.bias),))
+    def new_scratch(self, size: TileSize) -> Floats:
+        return zeros((size.part.dense_values() + size.part.rows * len(self.bias),))
 
     @np.errstate(all="ignore")  # the results are checked instead
     def map(self, tile: Block, scratch: Floats) -> Mapped:
@@ -117,27 +117,27 @@ class AffineMap:
         return Mapped(shifted, result, dropped, imputed)
 
     @np.errstate(all="ignore")
-    def apply_to_tile(self, tile: Tile, out: Array, scratch: Floats) -> int:
+    def apply_to_tile(self, tile: Tile, out: Array, size: TileSize, scratch: Floats) -> int:
         """Map `tile` into `out`, and return the number of gaps that were filled.
 
         `out` has a `record` for every row that was read, and gets NaN for those that were left out.
         """
-        try:
-            if tile.kept is None:
-                return self._apply(tile, out, scratch)
-            results = np.empty(len(tile.kept), out.dtype)
-            imputed = self._apply(tile, results, scratch) if len(results) else 0
-        except BadValueError as error:
-            raise tile.placed(error) from None
-        out[...] = np.nan
-        out[tile.kept] = results
+        records, imputed = out if tile.kept is None else np.empty(len(tile.kept), out.dtype), 0
+        if len(records) and not self._apply_at_once(tile.values, records, scratch):
+            for cut in tiles(0, len(records), size.part.rows):
+                part = tile.part(cut)
+                try:
+                    imputed += self._apply_step_by_step(part, records[cut], scratch)
+                except BadValueError as error:
+                    raise part.placed(error) from None
+        if tile.kept is not None:
+            out[...] = np.nan
+            out[tile.kept] = records
         return imputed
 
-    def _apply(self, tile: Tile, records: Array, scratch: Floats) -> int:
+    def _apply_step_by_step(self, tile: Tile, records: Array, scratch: Floats) -> int:
         """Fill one of `records` for each row of `tile`, and return the number of gaps filled."""
         block, out = tile.values, records[VALUES]
-        if not is_sparse(block) and self._apply_at_once(block, records, scratch):
-            return 0
         mapped = self.map(block, scratch)
         self.then_undo.undo(mapped.result, tile.groups)
         out[...] = mapped.result
@@ -158,12 +158,12 @@ class AffineMap:
             )
         return mapped.imputed
 
-    def _apply_at_once(self, values: Array, records: Array, scratch: Floats) -> bool:
+    def _apply_at_once(self, values: Block, records: Array, scratch: Floats) -> bool:
         """Fill `records` in one walk if nothing in the rows calls for care, and tell whether."""
         affine, monitor, out = self.plain, self.monitor, records[VALUES]
-        if affine is None:
+        if affine is None or is_sparse(values):
             return False
-        if not monitor and out.dtype in (np.float32, np.float64):
+        if kernels_write(records.dtype):
             return new_kernel().map_at_once(values, affine, out)
         results = carve(scratch, out.shape, np.float64)
         lengths = Lengths(np.zeros(len(out)), monitor.remainder, monitor.gains) if monitor else None
@@ -208,6 +208,11 @@ def record_type(columns: int, dtype: np.dtype[Any], monitored: bool) -> np.dtype
     """Return the structured type of one row's results: its values, then any T² and SPE."""
     measures = [(name, "<f8") for name in MEASURES] if monitored else []
     return np.dtype([(VALUES, dtype, (columns,)), *measures])
+
+
+def kernels_write(record: np.dtype[Any]) -> bool:
+    """Tell whether a kernel can write such records itself, and so needs no scratch for them."""
+    return record.names == (VALUES,) and record[VALUES].base in (np.float32, np.float64)
 
 
 def map_tile_rows(columns_in: int, columns_out: int, sparse: bool) -> int:

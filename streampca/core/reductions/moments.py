@@ -193,16 +193,24 @@ class MomentsReduction(Reduction[Moments]):
 
     def _add(self, accumulator: Accumulator, before: Tally, tile: Tile) -> Tally:
         """Add `tile` to `accumulator`, and return the tally of all the rows so far."""
-        values, weights = tile.values, tile.weights
+        values, weights, rows = tile.values, tile.weights, tile.values.shape[0]
         # Where no column can be all gaps, any gap is an error that the sums show by themselves.
         if (
             self.missing == "error"
             and not (before.gaps if before.seen else Gaps(values[:1]).counts).any()
         ):
             accumulator.add(values, weights)
-            rows = values.shape[0]
             weight = rows if weights is None else float(weights.sum())
             return replace(before, count=before.count + rows, weight=before.weight + weight)
+        for cut in tiles(0, rows, self.tiles.part.rows):
+            try:
+                before = self._add_around_gaps(accumulator, before, tile.part(cut))
+            except BadValueError as error:
+                raise error.moved(cut.start) from None
+        return before
+
+    def _add_around_gaps(self, accumulator: Accumulator, before: Tally, tile: Tile) -> Tally:
+        values, weights = tile.values, tile.weights
         gaps = Gaps(values)
         own, kept = tally_of(values, gaps, self.missing, weights)
         try:
@@ -233,7 +241,7 @@ class MomentsReduction(Reduction[Moments]):
 
         Weighting a sparse tile copies it and scales its values, at 28 bytes for each.
         """
-        tiles = self.tiles
+        tiles = self.tiles.part
         working = {
             "tiles": Accumulator.working_bytes(tiles, self.precision),
             "missing values": 0 if self.missing == "error" else gap_bytes(tiles),

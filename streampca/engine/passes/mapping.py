@@ -16,6 +16,7 @@ from streampca.core.labels.labels import LABEL_BYTES
 from streampca.core.model.affine import (
     VALUES,
     AffineMap,
+    kernels_write,
     map_tile_rows,
     map_working_bytes,
     monitor_working_bytes,
@@ -92,7 +93,7 @@ class MappingTask:
             row, imputed = part.segment.first_row, 0
             filler = ChunkFiller(part.writer, max(row, part.first_wanted), part.write)
             for rows, tile in read(part.segment):
-                imputed += affine.apply_to_tile(tile, mapped[:rows], scratch)
+                imputed += affine.apply_to_tile(tile, mapped[:rows], self.tiles, scratch)
                 with writing(part.name):
                     filler.put(mapped[max(part.first_wanted - row, 0) : rows])
                 row += rows
@@ -109,7 +110,8 @@ def map_here(rows: Stack, affine: AffineMap) -> Array:
     scratch = affine.new_scratch(tiles)
     with single_thread():
         for count, tile in tiles_here(rows, tiles):
-            affine.apply_to_tile(tile, results[tile.first_row : tile.first_row + count], scratch)
+            own = results[tile.first_row : tile.first_row + count]
+            affine.apply_to_tile(tile, own, tiles, scratch)
     return results
 
 
@@ -134,7 +136,10 @@ class MapPass(Pass):
 
     @cached_property
     def tiles(self) -> TileSize:
-        return tiles_for(self.rows, self.record[VALUES].shape[0])
+        part = tiles_for(self.rows, self.record[VALUES].shape[0])
+        if not kernels_write(self.record):
+            return part
+        return self.rows.long_tiles(part.rows, self.record.itemsize)
 
     def chunk_rows(self, rows: Stack) -> int:
         """Return the rows in an output's chunk: aligned with its input's, and at most 2 MiB."""
@@ -162,7 +167,7 @@ class MapPass(Pass):
         longest = max(segment.rows for segment in segments()) if hands_back_all else 0
         kept_row_bytes = row_bytes + 8 * columns if self.skips_rows else 0
         working = {
-            "tiles": map_working_bytes(tiles, columns, self.missing)
+            "tiles": map_working_bytes(tiles.part, columns, self.missing)
             + tiles.rows * (row_bytes + kept_row_bytes),
             "diagnostics": monitor_working_bytes(tiles, columns) if is_monitored else 0,
             "steps": rows.preparing_bytes(tiles.rows),

@@ -24,6 +24,7 @@ from streampca.sources.stack import Segment, Stack, Swap
 
 _SHORTEST_FOR_WIDTH = 16_384
 _LONGEST_FOR_WIDTH = 32_768  # so that an interruption loses minutes at most
+_LONG_SEGMENT_VALUES, _FEWEST_LONG_SEGMENTS = 1 << 24, 32
 _SPILL_COPY_BYTES = 16 << 20  # NumPy writes an array to a zip file in pieces of this size
 
 
@@ -161,7 +162,7 @@ class SumPass(Pass, Generic[Result]):
         if isinstance(self.rows, Stream):
             return self.rows.segments(tiles.rows)
         least = max(segment_rows(tiles, reduction.gram_size), reduction.least_segment_rows)
-        return self.rows.segments(tiles.rows, least)
+        return self.rows.segments(tiles.rows, max(least, _long_segment_rows(self.rows, tiles)))
 
     def _count_segments(self) -> int | None:
         return None if isinstance(self.rows, Stream) else sum(1 for _ in self._segments())
@@ -174,3 +175,10 @@ def segment_rows(tiles: TileSize, gram_size: int = 0) -> int:
     """
     for_width = min(max(8 * gram_size, _SHORTEST_FOR_WIDTH), _LONGEST_FOR_WIDTH) if gram_size else 0
     return max(least_segment_rows(tiles), for_width)
+
+
+def _long_segment_rows(rows: Stack, tiles: TileSize) -> int:
+    """Return a length that suits long tiles, as far as that leaves enough segments to share out."""
+    if tiles.parts == 1:
+        return 0
+    return min(_LONG_SEGMENT_VALUES // tiles.columns, rows.rows // _FEWEST_LONG_SEGMENTS)

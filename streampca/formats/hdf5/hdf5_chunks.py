@@ -25,6 +25,7 @@ from h5py import h5d, h5t, h5z
 
 from streampca.core.arrays import Array
 from streampca.core.kernels.choosing import new_kernel
+from streampca.core.kernels.kernel import Kernel
 from streampca.formats.hdf5.hdf5_files import open_file
 from streampca.formats.hdf5.hdf5_storage import Storage, filters_of, name_of
 from streampca.sources.axes import Axes
@@ -218,9 +219,10 @@ class Hdf5Source(ChunkedSource):
 
         def load(corner: Corner, out: Array, spare: Array) -> Array:
             stored = None if self.filters is None else fetch(corner, None)
-            chunk = None if stored is None else self._decode_here(*stored, corner, out)
+            chunk = None if stored is None else self._decode_here(*stored, corner, out, kernel)
             return self._read_by_h5py(dataset(), corner, out) if chunk is None else chunk
 
+        kernel = new_kernel()
         in_flight = 1 if self.index is None else requests_in_flight(self.place, self.chunk_bytes)
         with ExitStack() as exits:
             with reading(self.name):
@@ -228,15 +230,17 @@ class Hdf5Source(ChunkedSource):
             fetch = exits.enter_context(fetching(stored_bytes, upcoming, in_flight))
             yield load
 
-    def _decode_here(self, skipped: int, data: Any, corner: Corner, out: Array) -> Array | None:
+    def _decode_here(
+        self, skipped: int, data: Any, corner: Corner, out: Array, kernel: Kernel
+    ) -> Array | None:
         """Undo a chunk's filters, or return None to leave it to h5py.
 
         `skipped` has a bit set for each filter that was not applied. The result is `out` if the
         chunk was shuffled, and otherwise a view of the decoded bytes.
         """
         assert self.filters is not None
-        at_edge = stored_lengths(corner, self.axes.shape, self.stored_chunks) != self.stored_chunks
-        if at_edge and self.filters and len(data) == self.chunk_bytes:
+        looks_unfiltered = self.filters and len(data) == self.chunk_bytes
+        if looks_unfiltered and stored_lengths(corner, self.axes.shape, out.shape) != out.shape:
             return None  # a file can opt out of filtering edge chunks, and no mask says so
 
         applied = [code for bit, code in enumerate(self.filters) if not skipped >> bit & 1]
@@ -251,7 +255,7 @@ class Hdf5Source(ChunkedSource):
             raise ValueError(f"it holds {stored.size:,} bytes instead of {self.chunk_bytes:,}")
         if h5z.FILTER_SHUFFLE not in applied:
             return stored.view(self.dtype).reshape(self.stored_chunks)
-        new_kernel().unshuffle(stored, out)
+        kernel.unshuffle(stored, out)
         return out
 
     def _read_by_h5py(self, dataset: h5py.Dataset, corner: Corner, out: Array) -> Array:

@@ -76,21 +76,29 @@ static void multiply_unpacked(const double *strip, ptrdiff_t rows, Matrix matrix
 }
 
 /* Add the bias to `results`, round them into `out`, and tell whether all of those are finite. */
-#define STORE_ROWS(name, c_type, largest)                                                  \
-    static bool name(const double *results, const double *bias, Matrix out) {              \
-        int are_finite = 1;                                                                \
-        for (ptrdiff_t row = 0; row < out.rows; row++, results += BLOCK_COLUMNS) {         \
-            char *restrict target = address(out, row, 0);                                  \
-            for (ptrdiff_t at = 0; at < out.columns; at++) {                               \
-                c_type value = (c_type)(bias ? results[at] + bias[at] : results[at]);      \
-                are_finite &= (value <= largest) & (value >= -largest);                    \
-                __builtin_memcpy(target + at * sizeof value, &value, sizeof value);        \
-            }                                                                              \
-        }                                                                                  \
-        return are_finite;                                                                 \
+#define STORE_ROWS(name, c_type, Rounded)                                                        \
+    static bool name(const double *results, const double *bias, Matrix out) {                    \
+        Rounded faults = {0}; /* x - x is NaN unless x is finite */                              \
+        for (ptrdiff_t row = 0; row < out.rows; row++, results += BLOCK_COLUMNS) {               \
+            ptrdiff_t at = 0;                                                                    \
+            for (; at + LANES <= out.columns; at += LANES) {                                     \
+                Doubles sums = bias ? load(results + at) + load(bias + at) : load(results + at); \
+                Rounded values = __builtin_convertvector(sums, Rounded);                         \
+                faults += values - values;                                                       \
+                __builtin_memcpy(address(out, row, at), &values, sizeof values);                 \
+            }                                                                                    \
+            for (; at < out.columns; at++) {                                                     \
+                c_type value = (c_type)(bias ? results[at] + bias[at] : results[at]);            \
+                faults += value - value;                                                         \
+                __builtin_memcpy(address(out, row, at), &value, sizeof value);                   \
+            }                                                                                    \
+        }                                                                                        \
+        bool are_finite = true;                                                                  \
+        for (int lane = 0; lane < LANES; lane++) are_finite &= faults[lane] == 0;                \
+        return are_finite;                                                                       \
     }
-STORE_ROWS(store_float32, float, __FLT_MAX__)
-STORE_ROWS(store_float64, double, __DBL_MAX__)
+STORE_ROWS(store_float32, float, HalfFloats)
+STORE_ROWS(store_float64, double, Doubles)
 #undef STORE_ROWS
 
 /* Map a slab's columns from `first` on, of which `map` holds the matrix's rows, and `packed` too if

@@ -87,6 +87,12 @@ static void widen_columns(Matrix from, double *out) {
     for (ptrdiff_t first = 0; first < from.columns; first += LANES, out += LANES) {
         Matrix some = transposed(part(from, 0, SLAB_ROWS, first, LANES));
         widen_runs(some, runs);
+        for (ptrdiff_t at = 0; at < some.rows; at++) { /* too many streams for the CPU to follow */
+            uintptr_t next = (uintptr_t)address(some, at, some.columns);
+            for (ptrdiff_t byte = 0; byte <= some.columns * some.column_step; byte += LINE_BYTES) {
+                __builtin_prefetch((void *)(next + (uintptr_t)byte + LINE_BYTES), 0, 2);
+            }
+        }
         ptrdiff_t row = 0;
         for (; some.rows == LANES && row + LANES <= from.rows; row += LANES) {
             transpose_square(runs + row, from.rows, out + row * from.columns, from.columns);
