@@ -93,6 +93,7 @@ def test_every_kind_of_output(cluster, output):
     assert reduced("dask", flags, output) == reduced("threads", output=output)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("small_tiles")
 @pytest.mark.parametrize("kind", [*makers.FORMATS, "SciPy CSC", "DataFrame", "DataArray of Dask"])
 def test_every_format_gives_the_bytes_of_threads(cluster, kind):
@@ -103,6 +104,7 @@ def test_every_format_gives_the_bytes_of_threads(cluster, kind):
     assert contents("dask.zarr") == contents("threads.zarr")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Left out", "ignore:Filled")
 @pytest.mark.parametrize("missing", ["drop", "mean"])
 @pytest.mark.parametrize("route", ["copied", "in place", "in memory", "iterative"])
@@ -121,6 +123,7 @@ def test_the_other_routes_give_the_bytes_of_threads(cluster, route, missing):
     assert contents("dask.zarr") == contents("threads.zarr")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("small_tiles")
 @pytest.mark.filterwarnings("ignore:--top-variable")
 @pytest.mark.parametrize("kind", ["h5ad", "wide", "Dask array"])
@@ -160,6 +163,7 @@ def test_only_moments_reach_the_client_and_the_tasks_stay_few(cluster, monkeypat
     )
 
 
+@pytest.mark.slow
 def test_a_thousand_small_files(cluster):
     for index, block in enumerate(np.split(DATA[:50_000], 1000)):
         write_npy(f"small-{index}.npy", block)
@@ -209,6 +213,7 @@ def test_a_bad_value_is_named_as_with_threads(cluster):
         streampca.fit(da.from_array(data, chunks=(2000, 3)), client=cluster.client)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("point", PASSES)
 @pytest.mark.parametrize("first_on_dask", [True, False])
 def test_a_checkpoint_of_one_executor_serves_the_other(cluster, point, first_on_dask):
@@ -249,6 +254,7 @@ def refusal(flags):
     return result.exit_code, result.stderr
 
 
+@pytest.mark.slow
 def test_a_scheduler_that_is_not_there():
     status, message = refusal(f"--scheduler tcp://{HOST}:{free_port()}")
     assert (status, "could not be reached within 2 s" in message) == (1, True)
@@ -346,6 +352,7 @@ def test_ctrl_c_saves_what_a_local_cluster_holds():
     )
 
 
+@pytest.mark.slow
 def test_ctrl_c_while_a_local_cluster_starts_prints_no_traceback():
     command = "fit data-1.h5 -o model.h5 --scheduler local --workers 2"
     with running(*COMMAND, *command.split(), start_new_session=True, stderr=subprocess.PIPE) as job:
@@ -354,6 +361,7 @@ def test_ctrl_c_while_a_local_cluster_starts_prints_no_traceback():
         assert job.communicate(timeout=30)[1].startswith(b"Interrupted.")
 
 
+@pytest.mark.slow
 def test_tls_settings_are_honoured(tmp_path):
     pytest.importorskip("cryptography")
     security = distributed.Security.temporary()

@@ -129,6 +129,7 @@ def test_an_input_gives_the_same_bits_as_its_local_copy(bucket, kind):
     assert bucket.relay.most_in_flight > 1 or kind in ONE_REQUEST_AT_A_TIME
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind",
     ["NetCDF 3 records", "Parquet", "TSV, compressed", *map(slow, ("10x", "AnnData Zarr CSC"))],
@@ -144,7 +145,8 @@ def test_other_formats_with_their_labels(bucket, kind):
     assert all(remote[key] == local[key] for key in chunks)
 
 
-@pytest.mark.parametrize("output", ["scores.zarr", "scores.h5", slow("{stem}.zarr"), "{stem}.npy"])
+@pytest.mark.slow
+@pytest.mark.parametrize("output", ["scores.zarr", "scores.h5", "{stem}.zarr", "{stem}.npy"])
 def test_outputs_are_the_same_as_local_ones_and_can_be_replaced(bucket, output):
     for day, block in enumerate(np.split(DATA, 2), start=9):
         bucket.put(write_npy(f"day-{day}.npy", block))
@@ -178,7 +180,8 @@ def test_on_dask_with_workers_that_read_and_write_the_store(bucket, tmp_path_fac
     assert bucket.contents("out") == files_in("local")
 
 
-@pytest.mark.parametrize("replacing", [False, slow(True)])
+@pytest.mark.slow
+@pytest.mark.parametrize("replacing", [False, True])
 def test_a_store_appears_only_when_whole_wherever_its_writing_fails(bucket, replacing):
     line = f"reduce {write_npy('data.npy', DATA[:10_000])} -k 2 -o {bucket}/out/scores.zarr"
     Path("local").mkdir()
@@ -209,6 +212,7 @@ def test_a_store_appears_only_when_whole_wherever_its_writing_fails(bucket, repl
     assert allowed >= 4
 
 
+@pytest.mark.slow
 def test_an_interrupted_pass_2_writes_only_what_is_left(bucket):
     line = f"reduce {write_npy('data.npy', DATA)} -k 2 -o {bucket}/out/scores.zarr"
     with before_call(
@@ -221,6 +225,7 @@ def test_an_interrupted_pass_2_writes_only_what_is_left(bucket):
     assert_close(zarr.open_group("out/scores.zarr", mode="r")["scores"], expected, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("victim", "status"), [("scores.zarr/scores/c.0.0", 1), (".*.streampca", 4)]
 )
@@ -261,6 +266,7 @@ def test_other_objects_under_the_outputs_name_are_never_replaced(bucket):
     assert bucket.contents("photos.zarr") == {"cat.jpg": b"precious"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("status", "exit_status", "message"),
     [
@@ -287,6 +293,7 @@ def test_a_passing_failure_is_tried_again(bucket):
     assert bits(streampca.fit(url)) == bits(streampca.fit("data.zarr"))
 
 
+@pytest.mark.slow
 def test_an_object_that_changes_between_the_passes_is_refused(bucket):
     url = bucket.put(write_npy("data.npy", DATA))
     write_npy("data.npy", DATA + 1)

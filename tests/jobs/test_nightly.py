@@ -197,6 +197,7 @@ def test_signs_and_swaps_and_the_rotation():
     assert ((current().rotation.T @ current().components) * old.components).sum(axis=1).min() > 0.99
 
 
+@pytest.mark.slow
 def test_a_sensor_fault_is_judged_by_the_previous_model_and_held():
     configure({"max_outlier_fraction": 0.05}, n_components=4, hold_on_alert=True, report="r.html")
     deliver(1, rows_of(1, 3000))
@@ -382,6 +383,7 @@ def test_a_folder_of_other_results_is_left_alone():
     assert ("no job wrote" in night(2)["error"], contents()) == (True, before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["nightly", "window", "frozen", "cluster"])
 def test_the_example_configs_run(name):
     shutil.copy(ROOT / "configs" / f"{name}.toml", "job.toml")
