@@ -7,6 +7,7 @@ from streampca.core.blocks import Block, is_sparse, rows_of
 from streampca.errors import BadValueError
 
 _CHOICES = "drop, drop-columns or mean"
+_VALUES_AT_ONCE = 1 << 15  # the plan has no room for a copy of a long tile
 
 
 def gap(row: int, column: int, choices: str = _CHOICES) -> BadValueError:
@@ -23,16 +24,15 @@ def worst_value(
     It names the first NaN or infinity, or else the value of largest magnitude. Columns for which
     the mask `ignored` is true are passed over.
     """
-    values = block.data if is_sparse(block) else block
-    magnitudes = np.abs(values, dtype=np.float64, casting="same_kind")
-    if ignored is not None:
-        magnitudes[..., ignored[block.indices] if is_sparse(block) else ignored] = 0
-    magnitudes[np.isnan(magnitudes)] = np.inf
-    worst = magnitudes.argmax()
+    ignored = np.zeros(block.shape[1], bool) if ignored is None else ignored
     if is_sparse(block):
+        worst = _magnitudes(block.data, ignored[block.indices]).argmax()
         row, column = int(rows_of(block, np.asarray(worst))), int(block.indices[worst])
     else:
-        row, column = map(int, np.unravel_index(worst, values.shape))
+        step = max(_VALUES_AT_ONCE // block.shape[1], 1)
+        strips = (block[first : first + step] for first in range(0, len(block), step))
+        row = int(np.hstack([_magnitudes(each, ignored).max(axis=1) for each in strips]).argmax())
+        column = int(_magnitudes(block[row], ignored).argmax())
     value = block[row, column]
     if np.isnan(value):
         return gap(row, column, choices)
@@ -44,3 +44,11 @@ def worst_value(
         f"is {value:.3g}, and sums of squares of values this large overflow float64. Rescale the "
         "column, or remove the row if the value marks a gap.",
     )
+
+
+def _magnitudes(values: Array, ignored: Array) -> Array:
+    """Return absolute values, with NaN as infinity, and zero along the last axis if `ignored`."""
+    magnitudes: Array = np.abs(values, dtype=np.float64, casting="same_kind")
+    magnitudes[np.isnan(magnitudes)] = np.inf
+    magnitudes[..., ignored] = 0
+    return magnitudes

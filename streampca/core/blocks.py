@@ -160,6 +160,7 @@ class TileSize:
     dense: bool = True  # whether any tile is dense
     sparse_values: int | None = None  # the most that one tile stores, if any is sparse
     small_integers: bool = False  # whether any tile holds small integers
+    itemsize: int = 8  # of the longest type that a dense tile holds
     parts: int = 1  # a long tile goes to the kernel whole, and is otherwise taken a part at a time
 
     @property

@@ -207,7 +207,9 @@ class Stack(Pieces):
             rows //= 2
         sparse = [self._values_made(each, rows) for each in self.sources if each.is_sparse]
         most = max(sparse, default=None) if self.steps.keeps_sparse else None
-        return TileSize(rows, self.columns, not self.is_sparse, most, self.holds_small_integers)
+        itemsize = 8 if self.steps else max(source.dtype.itemsize for source in self.sources)
+        dense, integers = not self.is_sparse, self.holds_small_integers
+        return TileSize(rows, self.columns, dense, most, integers, itemsize)
 
     def long_tiles(self, part_rows: int, result_row_bytes: int = 0) -> TileSize:
         """Do as `tiles`, but join several into one where nothing has to copy their values.
@@ -217,8 +219,8 @@ class Stack(Pieces):
         part = self.tiles(part_rows)
         if self.steps or not all(source.is_plain for source in self.sources):
             return part
-        row_bytes = self.columns * max(source.dtype.itemsize for source in self.sources)
-        fitting = _LONG_TILE_BYTES // (part.rows * max(row_bytes, result_row_bytes))
+        row_bytes = max(self.columns * part.itemsize, result_row_bytes)
+        fitting = _LONG_TILE_BYTES // (part.rows * row_bytes)
         parts = max(min(fitting, _MOST_PARTS, -(-self.rows // part.rows)), 1)
         return replace(part, rows=part.rows * parts, parts=parts)
 

@@ -1,9 +1,12 @@
 """Plain values go to the kernel in long tiles, which are cut up again wherever they need care."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
 import streampca
+from streampca.core.bad_values import worst_value
 from streampca.core.kernels import gram
 from streampca.core.kernels.choosing import is_compiled
 from streampca.engine.passes import summing, tiling
@@ -67,6 +70,16 @@ def test_a_bad_value_in_a_later_part_is_named_by_its_row(value, blank_column):
         streampca.fit("data.npy")
     with pytest.raises(streampca.InputError, match="row 7777, column 3"):
         streampca.transform(model, "data.npy", "scores.npy")
+
+
+def test_finding_the_bad_value_of_a_long_tile_takes_no_copy_of_it():
+    rows = np.ones((8192, 512), "f2", order="F")
+    rows[5000, 3] = rows[6000, 1] = np.nan
+    tracemalloc.start()
+    error, (_, peak) = worst_value(rows), tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert (error.row, error.column) == (5000, 3)
+    assert peak < rows.nbytes / 4
 
 
 def test_many_rows_make_longer_segments_with_the_same_bits_for_any_workers(monkeypatch):

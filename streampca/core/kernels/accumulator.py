@@ -65,7 +65,7 @@ class Accumulator:
         The means take six float64 tables: the shifts, the remainders and pooling's temporaries.
         """
         # Checking for constant or missing columns takes a copy and a mask of a dense tile.
-        column_checks = 9 * tiles.rows * tiles.columns if tiles.dense else 0
+        column_checks = (tiles.itemsize + 1) * tiles.rows * tiles.columns if tiles.dense else 0
         split = tiles.split_bytes + 8 * tiles.dense_part(_FULLEST_SPARSE)
         means = 6 * 8 * (_TILES_POOLED_AT_ONCE + 1) * tiles.columns
         return new_kernel().gram_bytes(tiles, precision == "mixed") + column_checks + split + means

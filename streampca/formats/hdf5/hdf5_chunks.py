@@ -46,6 +46,7 @@ from streampca.storage.places import Place, Watched
 _MOST_INDEXED_CHUNKS = 1 << 16
 _KNOWN_PIPELINE = (h5z.FILTER_SHUFFLE, h5z.FILTER_DEFLATE, h5z.FILTER_FLETCHER32)
 _LIBRARY_CACHE_BYTES = 6_000_000  # metadata, the selection of each chunk, and type conversion
+_ODD_CHUNK_BYTES = 1_000_000  # where h5py reads only the chunks that an index has no bytes for
 # Below this size, a Python call for each chunk costs more than waiting for h5py's lock.
 _SMALL_CHUNK_BYTES = 1 << 13
 _OPEN_SOURCE_BYTES = 700_000
@@ -189,8 +190,9 @@ class Hdf5Source(ChunkedSource):
         the size of inflated data by doubling its buffer, so reading through h5py takes a fourth.
         """
         decoding = (4 if self.filters is None else 3) * self.stored_chunk_bytes
-        caches = self.virtual_bytes + _LIBRARY_CACHE_BYTES
-        return decoding + fetching_bytes(self.place, self.chunk_bytes) + caches
+        caches = _LIBRARY_CACHE_BYTES if self.index is None else _ODD_CHUNK_BYTES
+        fetched = fetching_bytes(self.place, self.chunk_bytes)
+        return decoding + fetched + caches + self.virtual_bytes
 
     def portable(self, start: int, stop: int) -> Source:
         """Return a source that carries only the part of the index that these rows need."""
