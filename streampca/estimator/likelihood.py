@@ -4,6 +4,7 @@ import numpy as np
 
 from streampca.core.arrays import Floats
 from streampca.core.model.data import Model, knows_spectrum
+from streampca.core.model.rounding import residual_floor
 
 
 def noise_variance(model: Model) -> float:
@@ -25,8 +26,10 @@ class Gaussian:
         if model.options["whiten"]:
             excess *= model.explained_variance
         self.components, self.variances, self.noise = model.components, excess + noise, noise
-        floor = max(model.rounding_floor, float(np.finfo(np.float64).tiny) ** 0.5)
-        self._divisors, self._noise_divisor = np.maximum(self.variances, floor), max(noise, floor)
+        least = float(np.finfo(np.float64).tiny) ** 0.5
+        floor, is_known = max(residual_floor(model), least), self.variances > model.rounding_floor
+        self._divisors = np.maximum(self.variances, np.where(is_known, least, floor))
+        self._noise_divisor = max(noise, floor)
         self._noise_axes = model.components.shape[1] - len(model.components)
 
     def covariance(self) -> Floats:

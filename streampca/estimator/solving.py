@@ -17,7 +17,7 @@ from streampca.model import Model, public
 from streampca.options.parsing import parse_options
 from streampca.options.spelling import called_from_python
 from streampca.options.table import accepted_by
-from streampca.routes.provenance import rank_notes
+from streampca.routes.model_notes import rank_notes
 from streampca.verbs import fitting, merging
 from streampca.verbs.outcome import Outcome
 from streampca.verbs.workspace import Caller

@@ -217,8 +217,8 @@ def _can_be_read_once(inputs: Inputs) -> bool:
     """Tell whether a fit can take a stream as it comes, without spilling it to disk."""
     options = inputs.effective_options
     has_row_info = any(getattr(options, name) is not None for name in PER_ROW)
-    reads_twice = has_row_info or needs_survey(options) or options.solver != "exact"
-    return not reads_twice and inputs.columns.index is None
+    repeats = options.solver != "exact" or options.refine
+    return not (has_row_info or needs_survey(options) or repeats) and inputs.columns.index is None
 
 
 def _groups_of(model: Model) -> Groups:

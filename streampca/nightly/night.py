@@ -28,7 +28,7 @@ from streampca.options.spelling import errors_spelt
 from streampca.options.table import Options, accepted_by
 from streampca.outputs.history import CURRENT_MODEL, HISTORY, read_history
 from streampca.outputs.saved_models import as_model
-from streampca.routes.provenance import model_notes
+from streampca.routes.model_notes import model_notes
 from streampca.storage.disk import writing
 from streampca.storage.targets.target import Target
 from streampca.verbs import summaries

@@ -73,6 +73,7 @@ class _WithDryRun(_WithWorkers, total=False):
 
 class _WithPrecision(_WithNComponents, _WithSampleAxes, _WithIdColumn, total=False):
     precision: Precision | None
+    refine: bool | None
     solver: Literal["exact", "iterative"] | None
     tolerance: float | None
     max_passes: int | None

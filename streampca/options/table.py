@@ -67,6 +67,10 @@ class Options:
         "mixed multiplies in float32, which is faster and keeps about 8 digits. Default: float64.",
         page="accuracy.md#mixed-precision",
     )
+    refine: bool = _method(
+        False, "--refine", "Take one more pass, for variances that the first loses to rounding.",
+        page="accuracy.md#small-variances", in_config=False,
+    )
     solver: Literal["exact", "iterative"] = _method(
         "exact", "--solver exact|iterative",
         "iterative is for data that is too large on both sides. Default: exact.",

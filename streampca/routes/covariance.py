@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
+from streampca.core.model.affine import AffineMap
 from streampca.core.model.data import Model
 from streampca.core.reductions.gaps import Means
 from streampca.core.reductions.moments import Moments, MomentsReduction, moments_tile_rows
 from streampca.core.reductions.survey import Survey, SurveyReduction
-from streampca.core.solve.covariance import solve, solve_bytes
-from streampca.core.solve.scaling import most_components
+from streampca.core.solve.covariance import first_basis, scaling_of, solve, solve_bytes
+from streampca.core.solve.refining import Basis, Refinement, RefiningReduction
+from streampca.core.solve.scaling import Scaling, most_components
 from streampca.engine.passes.summing import SumPass
 from streampca.engine.passes.tiling import blas_thread_bytes
 from streampca.engine.runner import Runner
@@ -41,6 +44,10 @@ class Covariance(Route):
             self.columns, solve_bytes(self._most_rows, self.columns, self.options)
         )
         stages = [_moments_pass(self.rows), Stage(name="solve", held=solving)]
+        if self.options.refine:
+            first = {"first moments and basis": 16 * self.columns**2}
+            stages.append(self._refining_pass(self.columns).holding(first))
+            stages.append(Stage(name="second solve", held=solving))
         if not self._needs_means:
             return stages
         means = {"column means": VECTOR_BYTES * self.columns}
@@ -54,11 +61,33 @@ class Covariance(Route):
         moments = runner.sum(_moments_pass(rows))
         self.rows_read = runner.rows_read[MOMENTS_PASS]
         rows.whole.check_unchanged()
+        scaling = scaling_of(moments, self.options, rows.own.name, rows.columns, rows.steps)
+        refinement = self._refinement(moments, scaling, runner) if self.options.refine else None
         with runner.observer.uninterruptible(self.columns):
-            model = solve(moments, self.options, rows.own.name, rows.columns, rows.steps)
+            model = solve(moments, scaling, self.options, refinement)
         if rows.gap_fill_digest:
             model = replace(model, options={**model.options, "surveyed": rows.gap_fill_digest})
         return model
+
+    def _refinement(self, moments: Moments, scaling: Scaling, runner: Runner) -> Refinement:
+        # The checkpoint keeps the basis, since another kind of CPU might find another.
+        with runner.observer.uninterruptible(self.columns):
+            basis = runner.once(
+                "basis", Basis, partial(first_basis, moments, scaling, self.options)
+            )
+        project = scaling.projection(basis.vectors, self.options)
+        again = runner.sum(self._refining_pass(scaling.used.size, project))
+        self.rows.whole.check_unchanged()
+        return Refinement(basis, again)
+
+    def _refining_pass(self, size: int, project: AffineMap | None = None) -> SumPass[Moments]:
+        tiles = self.rows.own.tiles(moments_tile_rows(self.columns, sparse=False))
+        return SumPass(
+            name="refine",
+            purpose="an extra pass, to sum the rows along the first solve's components",
+            rows=self.rows.own,
+            reduction=RefiningReduction(tiles, size, self.options.missing, project),
+        )
 
     def _means_pass(self) -> SumPass[Survey]:
         return SumPass(
@@ -83,4 +112,4 @@ def _moments_pass(rows: PreparedRows) -> SumPass[Moments]:
     fill = rows.gap_fill if options.missing == "mean" else None
     weighted = options.weights is not None
     reduction = MomentsReduction(tiles, options.precision, options.missing, fill, weighted)
-    return SumPass(name=MOMENTS_PASS, rows=own, reduction=reduction)
+    return SumPass(name=MOMENTS_PASS, rows=own, reduction=reduction, remembered=options.refine)

@@ -14,6 +14,7 @@ from streampca.errors import InputError
 from streampca.inputs.describing import Inputs
 from streampca.inputs.prepared import PreparedRows
 from streampca.options.parsing import flag
+from streampca.options.table import Options
 from streampca.routes.choosing import Eigenproblem
 from streampca.routes.learning import (
     expected,
@@ -93,6 +94,11 @@ class Fit:
         self.rows, count = rows, self._row_count(planned)
         self._problem = Eigenproblem(rows.options, count, len(planned.columns), self._pooled)
         self._route = self._problem.route(planned, count)
+        if rows.options.refine and self._route.name != "covariance":
+            raise InputError(
+                f"{rows.own.name} has far more columns than rows, so it is solved without the "
+                "covariance that --refine works on. Drop that, or choose fewer columns."
+            )
 
     def _row_count(self, rows: PreparedRows) -> int | None:
         own = rows.own
@@ -112,6 +118,8 @@ def check_fittable(inputs: Inputs, *, pooled: bool = False) -> None:
         raise InputError("--solver iterative gives no moments to merge. Drop it, or drop --shard.")
     if options.solver != "iterative" and (idle := options.given(("tolerance", "max_passes"))):
         raise InputError(f"{flag(min(idle))} is for --solver iterative. Give that too, or drop it.")
+    if options.refine and (other := _bars_refining(options)):
+        raise InputError(f"--refine cannot go with {other}. Drop one of them.")
     if options.clip and not options.standardize:
         raise InputError("--clip limits standardised values. Give --standardize too, or drop it.")
     reasons = survey_reasons(options)
@@ -124,3 +132,13 @@ def check_fittable(inputs: Inputs, *, pooled: bool = False) -> None:
         )
     check_solvable(None if pooled else inputs.rows, len(inputs.columns), options, inputs.name)
     check_solvable(None, inputs.planned_columns, options, "The choice of --top-variable")
+
+
+def _bars_refining(options: Options) -> str | None:
+    """Return an option that leaves `--refine` no whole float64 covariance to start from."""
+    others = {
+        "--solver iterative": options.solver == "iterative",
+        "--precision mixed": options.precision == "mixed",
+        "--shard": options.shard,
+    }
+    return next(filter(others.get, others), None)

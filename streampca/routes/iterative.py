@@ -6,10 +6,9 @@ from functools import partial
 
 import numpy as np
 
-from streampca.core.arrays import Array, Floats
+from streampca.core.arrays import Array
 from streampca.core.model.affine import AffineMap, map_tile_rows
-from streampca.core.model.data import Model, widened
-from streampca.core.reductions.gaps import Means
+from streampca.core.model.data import Model
 from streampca.core.reductions.survey import Survey, SurveyReduction
 from streampca.core.solve.iterative import Product, ProductReduction
 from streampca.core.solve.scaling import Scaling, make_model
@@ -19,7 +18,6 @@ from streampca.engine.passes.summing import SumPass
 from streampca.engine.passes.tiling import blas_thread_bytes
 from streampca.engine.runner import Runner
 from streampca.engine.stages import BLAS_BUFFERS, Memory, Stage
-from streampca.inputs.prepared import PreparedRows
 from streampca.routes.route import VECTOR_BYTES, Route, passing_tiles
 
 
@@ -55,7 +53,7 @@ class Iterative(Route):
         while len(search.block) and done < options.max_passes:
             checkpoint.remember("search", partial(_saved, search, done), done)
             done += 1
-            multiplying = self._product_pass(_projecting(rows, scaling, search.block), done)
+            multiplying = self._product_pass(scaling.projection(search.block, options), done)
             product = runner.sum(multiplying).values
             search.extend(product[scaling.used].T / (scaling.divisors * scaling.degrees))
             del multiplying, product  # the plan does not count them beside the next
@@ -92,23 +90,6 @@ class Iterative(Route):
             reduction=ProductReduction(tiles, vectors, self.options.missing, project),
             number=number,
         )
-
-
-def _projecting(rows: PreparedRows, scaling: Scaling, block: Floats) -> AffineMap:
-    """Return the map from rows to their products with each row of `block`, centred and scaled."""
-    used, width = scaling.used, rows.own.columns
-    means = Means(widened(scaling.mean, used, width), widened(scaling.remainder, used, width))
-    centre = means if rows.options.center else Means(*np.zeros((2, width)))
-    matrix = widened(block.T, used, width)
-    matrix /= widened(scaling.divisors, used, width, 1.0)[:, None]
-    return AffineMap(
-        shift=centre.shift,
-        matrix=matrix,
-        bias=-np.einsum("nk,n->k", matrix, centre.remainder),
-        ignored=np.isin(np.arange(width), used, invert=True),
-        missing=rows.options.missing,
-        means=means,
-    )
 
 
 def _saved(search: Search, done: int) -> dict[str, Array]:

@@ -51,6 +51,7 @@ class Wide(Route):
             self.options.only((*SOLVING, "missing")),
             row_weights=None if (self._weights == 1).all() else self._weights,
             column_weights=rows.columns.weights,
+            taken_off=rows.steps.taken_off(self.columns),
             scale=rows.steps.scale,
         )
 

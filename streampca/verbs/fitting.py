@@ -17,7 +17,7 @@ from streampca.projection.destination import STEM, Destination
 from streampca.projection.projection import Projection
 from streampca.routes.choosing import Eigenproblem
 from streampca.routes.fit import Fit, check_fittable
-from streampca.routes.provenance import model_notes
+from streampca.routes.model_notes import model_notes
 from streampca.storage.places import Place
 from streampca.storage.targets.target import Target
 from streampca.verbs.identity import job_identity

@@ -7,7 +7,7 @@ from streampca.core.kernels.choosing import kernel_name
 from streampca.engine import machine
 from streampca.engine.stages import Memory
 from streampca.projection.projection import Delivered
-from streampca.routes.provenance import values_imputed
+from streampca.routes.model_notes import values_imputed
 from streampca.verbs.outcome import DryRun, Outcome
 from streampca.verbs.summaries import ROUTE_TEXTS, Record, aligned, model_record
 

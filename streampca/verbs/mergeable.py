@@ -17,7 +17,7 @@ from streampca.errors import InputError
 from streampca.options.parsing import flag
 from streampca.options.table import RECORDED, SOLVING, Options
 from streampca.outputs.saved_models import load_model
-from streampca.routes.provenance import model_notes
+from streampca.routes.model_notes import model_notes
 from streampca.storage.places import Place
 
 

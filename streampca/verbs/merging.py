@@ -6,7 +6,7 @@ from functools import partial
 from streampca.core.labels.columns import Columns
 from streampca.core.model.data import Model
 from streampca.core.reductions.moments import Moments, absorb
-from streampca.core.solve.covariance import solve, solve_bytes
+from streampca.core.solve.covariance import scaling_of, solve, solve_bytes
 from streampca.core.solve.scaling import check_solvable, most_components
 from streampca.engine.budget import Budget
 from streampca.engine.checkpoint import State
@@ -88,8 +88,9 @@ def _solved(
     operands: list[Operand], columns: Columns, options: Options, name: str, observer: Observer
 ) -> Model:
     moments = _pooled(operands)
+    scaling = scaling_of(moments, options, name, columns, operands[0].steps())
     with observer.uninterruptible(moments.columns):
-        model = solve(moments, options, name, columns, operands[0].steps())
+        model = solve(moments, scaling, options)
     notes = [note for each in operands for note in each.notes]
     notes += dataset_notes(each.options.get("dataset") for each in operands)
     first, *others = (each.options for each in operands)

@@ -17,7 +17,7 @@ from streampca.options.table import Options
 from streampca.outputs.saved_models import load_model
 from streampca.projection.destination import STEM, Destination
 from streampca.projection.projection import Projection, Reconstruction
-from streampca.routes.provenance import gap_notes, left_out_notes
+from streampca.routes.model_notes import gap_notes, left_out_notes
 from streampca.storage import paths
 from streampca.verbs.identity import job_identity
 from streampca.verbs.outcome import DryRun, Outcome

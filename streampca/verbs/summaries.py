@@ -5,6 +5,7 @@ from typing import Any
 
 from streampca import wording
 from streampca.core.model.data import Model, Origin
+from streampca.core.model.rounding import REFINED
 from streampca.core.prepare.column_steps import Clip, FillAbsent
 from streampca.core.prepare.step import ColumnStep, RowStep
 from streampca.stored import pack
@@ -22,7 +23,7 @@ ROUTE_TEXTS = {
 def route_text(model: Model) -> str:
     text = ROUTE_TEXTS[model.options.get("route", "covariance")]
     if model.residuals is None:
-        return text
+        return text + (", refined" if model.options.get("solved") == REFINED else "")
     iterations = wording.count(model.options["iterations"], "iteration")
     return f"{text}: residuals of up to {model.residuals.max():.1e} after {iterations}"
 

@@ -9,7 +9,7 @@ from sklearn.decomposition import PCA
 
 import streampca
 from streampca import InputError, StreamPCAWarning
-from streampca.core.solve import eigen
+from streampca.core.solve import eigen, graded
 from tests.helpers import assert_close, assert_exact, before_call, centred, reference, sample
 
 
@@ -205,8 +205,7 @@ def test_the_model_as_a_matrix_and_a_bias(named):
 
 @pytest.mark.parametrize("spectrum", ["falling", "tied", "flat", "short"])
 def test_the_search_for_a_few_of_many_components_is_as_exact(spectrum, monkeypatch):
-    from streampca.core.solve import eigen
-
+    monkeypatch.setattr(graded, "MOST_COLUMNS_UNASKED", 0)  # as at the widths that are searched
     random, size = np.random.default_rng(0), 800
     spreads = {
         "falling": 1 / np.arange(1, size + 1),

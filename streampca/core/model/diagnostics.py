@@ -18,6 +18,7 @@ from streampca.core.model.data import (
     widened,
 )
 from streampca.core.model.monitor import Contributions, Monitor
+from streampca.core.model.rounding import residual_floor
 from streampca.options.table import Missing
 
 _ROWS_A_COMPONENT = 20  # for limits that take the model for the truth
@@ -89,7 +90,7 @@ def _t2_limit(model: Model, confidence: float) -> float:
 
 def _spe_limit(model: Model, confidence: float) -> float:
     """Return the limit of SPE by Jackson and Mudholkar (1979), from the variances not kept."""
-    least = model.rounding_floor * len(model.mean)  # which rounding alone may reach
+    least = residual_floor(model) * len(model.mean)  # which rounding alone may reach
     first, second, third = _powers_left(model)
     if not first:
         return least

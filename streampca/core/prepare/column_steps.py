@@ -9,7 +9,7 @@ import numpy as np
 from streampca import wording
 from streampca.core.arrays import Array, Floats
 from streampca.core.blocks import Block, is_sparse, with_columns
-from streampca.core.prepare.standardizing import degrees_of, scale_of
+from streampca.core.prepare.standardizing import are_constant, degrees_of, scale_of
 from streampca.core.prepare.step import ColumnStatistics, ColumnStep, Undoing
 from streampca.core.reductions.gaps import Means
 from streampca.options.table import Options
@@ -45,7 +45,13 @@ class CenterBy(ColumnStep):
     def statistics_after(self, found: ColumnStatistics) -> ColumnStatistics:
         zeros = np.broadcast_to(0.0, found.shifts.shape)
         means = Means(*np.zeros((2, len(found.squares))))
-        return replace(found, shifts=zeros, remainders=zeros, means=means)
+        return replace(found, shifts=zeros, remainders=zeros, means=means, taken_off=self.largest)
+
+    @property
+    def largest(self) -> Floats:
+        """This is each column's largest mean, in magnitude, whose rounding the anomalies keep."""
+        highest, lowest = np.fmax.reduce(self.shifts), np.fmin.reduce(self.shifts)
+        return np.nan_to_num(np.maximum(highest, -lowest))  # type: ignore[no-any-return]
 
     def describe(self, recorded: Mapping[str, Any]) -> str:
         return f"the means of {wording.count(len(self.groups), 'group')} subtracted"
@@ -73,7 +79,9 @@ class Clip(ColumnStep):
         squares, means = found.squares, found.means.shift
         if not options.center:
             squares, means = squares + found.weight * means**2, np.zeros(len(means))
-        scale = scale_of(squares, degrees_of(found.weight, options, found.rows_name), options)
+        degrees = degrees_of(found.weight, options, found.rows_name)
+        constant = are_constant(squares, found.weight, np.abs(means) + found.taken_off)
+        scale = scale_of(squares, degrees, constant, options)
         return cls(means - options.clip * scale, means + options.clip * scale, scale)
 
     def apply(self, block: Block, groups: Array | None, absent: Array | None) -> Block:

@@ -2,9 +2,11 @@
 
 import numpy as np
 
-from streampca.core.arrays import Floats
+from streampca.core.arrays import Array, Floats
 from streampca.errors import InputError
 from streampca.options.table import Options
+
+_MOST_ROUNDINGS = 1000
 
 
 def degrees_of(weight: float, options: Options, place: str) -> float:
@@ -23,9 +25,19 @@ def divisors_of(scale: Floats, weights: Floats | None) -> Floats:
     return scale if weights is None else scale / np.nan_to_num(weights)
 
 
-def scale_of(squares: Floats, degrees: float, options: Options) -> Floats:
+def are_constant(squares: Floats, weight: float, magnitudes: Floats) -> Array:
+    """Tell which columns vary by no more than rounding, given the size of their values.
+
+    scikit-learn's `StandardScaler` allows one rounding for each row. Past some number of rows, that
+    would take in columns that merely lie far from zero.
+    """
+    allowed = min(max(weight, 4), _MOST_ROUNDINGS) * np.finfo(np.float64).eps
+    return np.sqrt(squares / weight) <= allowed * np.abs(magnitudes)
+
+
+def scale_of(squares: Floats, degrees: float, constant: Array, options: Options) -> Floats:
     """Return each column's standard deviation, or 1 if it is constant or not standardised."""
     scale = np.ones(len(squares))
     if options.standardize:
-        np.sqrt(squares / degrees, out=scale, where=squares > 0)
+        np.sqrt(squares / degrees, out=scale, where=(squares > 0) & ~constant)
     return scale

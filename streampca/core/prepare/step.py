@@ -130,6 +130,7 @@ class ColumnStatistics:
     squares: Floats  # (n,): about the groups' own means
     weight: float
     rows_name: str  # for messages
+    taken_off: Floats | float = 0.0  # the largest mean that an earlier step has subtracted
 
 
 class ColumnStep(Step):

@@ -81,6 +81,10 @@ class Steps:
         """Standardising divides the columns by this, where a step has already fixed it."""
         return clip.scale if (clip := self.get(Clip)) else None
 
+    def taken_off(self, columns: int) -> Floats:
+        """Return for each column the size of the largest mean that the steps subtract."""
+        return centring.largest if (centring := self.get(CenterBy)) else np.zeros(columns)
+
     def flags(self) -> list[str]:
         """Return the flags of the steps that change values which are there."""
         return [flag(step.option) for step in self.without(FillAbsent)]

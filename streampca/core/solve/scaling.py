@@ -8,11 +8,13 @@ from streampca import wording
 from streampca.core.arrays import Array, Floats
 from streampca.core.kernels.underflow import UNDERFLOW_LIMIT
 from streampca.core.labels.columns import Columns
-from streampca.core.model.data import Model
+from streampca.core.model.affine import AffineMap
+from streampca.core.model.data import Model, widened
+from streampca.core.model.rounding import EPSILON
 from streampca.core.model.spectrum import count_by_evidence, count_for_share
-from streampca.core.prepare.standardizing import degrees_of, divisors_of, scale_of
+from streampca.core.prepare.standardizing import are_constant, degrees_of, divisors_of, scale_of
 from streampca.core.prepare.steps import Steps
-from streampca.core.reductions.gaps import Tally
+from streampca.core.reductions.gaps import Means, Tally
 from streampca.core.reductions.moments import Moments
 from streampca.errors import InputError
 from streampca.options.table import SOLVING, Options
@@ -66,7 +68,7 @@ def most_components(rows: int, columns: int, options: Options) -> int:
 
 
 def count_kept(
-    spectrum: Floats, total: float, most: int, rows: float, options: Options, mixed: bool = False
+    spectrum: Floats, total: float, most: int, rows: float, options: Options, floor: float
 ) -> int:
     """Return how many components to keep, for a count, a share of the variance or "mle".
 
@@ -78,7 +80,7 @@ def count_kept(
         return 1
     if isinstance(options.n_components, float):
         return count_for_share(spectrum[:most], total, options.n_components)
-    return count_by_evidence(spectrum, rows, _rounding_floor(spectrum, len(spectrum), mixed))
+    return count_by_evidence(spectrum, rows, floor)
 
 
 def unit_near(largest: float) -> float:
@@ -102,6 +104,7 @@ class Scaling:
     scale: Floats
     divisors: Floats  # the scale, with the column weights
     variances: Floats  # after dividing
+    constant: Array  # which of them vary by no more than rounding
     steps: Steps
 
     @classmethod
@@ -127,15 +130,36 @@ class Scaling:
         squares = squares[used] + uncentred**2
         _check_range(squares, uncentred, columns.only(used), options, place)
         degrees = degrees_of(tally.weight, options, place)
-        scale = scale_of(squares, degrees, options) if steps.scale is None else steps.scale[used]
+        magnitudes = (np.abs(shift) + steps.taken_off(len(shift)))[used]
+        constant = are_constant(squares, tally.weight, magnitudes)
+        found = scale_of(squares, degrees, constant, options)
+        scale = found if steps.scale is None else steps.scale[used]
         divisors = divisors_of(scale, _checked_weights(columns.only(used), place))
         variances = squares / degrees / divisors**2
         means = shift[used], remainder[used]
-        return cls(columns, tally, used, degrees, *means, scale, divisors, variances, steps)
+        return cls(
+            columns, tally, used, degrees, *means, scale, divisors, variances, constant, steps
+        )
 
     @property
     def total_variance(self) -> float:
         return float(self.variances.sum())
+
+    def projection(self, vectors: Floats, options: Options) -> AffineMap:
+        """Return the map from rows, centred and scaled, to their products with each vector."""
+        used, width = self.used, len(self.columns)
+        means = Means(widened(self.mean, used, width), widened(self.remainder, used, width))
+        centre = means if options.center else Means(*np.zeros((2, width)))
+        matrix = widened(vectors.T, used, width)
+        matrix /= widened(self.divisors, used, width, 1.0)[:, None]
+        return AffineMap(
+            shift=centre.shift,
+            matrix=matrix,
+            bias=-np.einsum("nk,n->k", matrix, centre.remainder),
+            ignored=np.isin(np.arange(width), used, invert=True),
+            missing=options.missing,
+            means=means,
+        )
 
 
 def make_model(
@@ -173,7 +197,7 @@ def make_model(
         total_weight=tally.weight,
         spectrum=spectrum[: min(tally.count, size)],
         column_variances=scaling.variances,
-        rounding_floor=_rounding_floor(spectrum, size, mixed),
+        rounding_floor=rounding_floor(spectrum, size, mixed),
         options={name: getattr(options, name) for name in SOLVING}
         | {"precision": "mixed" if mixed else "float64", "missing": tally.missing, "route": route},
         moments=moments,
@@ -186,9 +210,9 @@ def orient(components: Floats) -> None:
         component *= np.sign(component[np.abs(component).argmax()])
 
 
-def _rounding_floor(spectrum: Floats, columns: int, mixed: bool) -> float:
-    """Return the variance at or below which a component is only rounding noise."""
-    noise = max(columns * float(np.finfo(np.float64).eps), _MIXED_FLOOR if mixed else 0.0)
+def rounding_floor(spectrum: Floats, columns: int, mixed: bool) -> float:
+    """Return the variance up to which a component of an ordinary solve is only rounding noise."""
+    noise = max(columns * EPSILON, _MIXED_FLOOR if mixed else 0.0)
     return noise * float(spectrum[0])
 
 

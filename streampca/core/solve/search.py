@@ -14,6 +14,7 @@ from streampca.core.kernels.gram import tiles
 
 _SEED = 0
 LEAST_RESIDUAL = 1e-13  # rounding is sure to allow one this small
+_LEAST_RESIDUAL_TRIED = 1e-15  # and usually allows this, in a component far below the first
 _EXTRA_VECTORS = 12  # beyond those wanted, so that a close neighbour does not slow the last down
 _BLOCKS_IN_THE_BASIS = 6
 _BLOCKS_AFTER_A_RESTART = 3
@@ -26,14 +27,20 @@ def block_size(columns: int, n_components: int) -> int:
 
 
 def has_converged(residuals: Floats, variances: Floats, tolerance: float) -> bool:
-    """Tell whether every residual is within `tolerance`.
+    """Tell whether every residual is within `tolerance`, or as small as rounding lets it be."""
+    is_noise = variances <= LEAST_RESIDUAL / 10 * variances[0]
+    least = np.where(is_noise, LEAST_RESIDUAL, _LEAST_RESIDUAL_TRIED)
+    return bool((residuals <= np.maximum(residuals_allowed(variances, tolerance), least)).all())
+
+
+def residuals_allowed(variances: Floats, tolerance: float) -> Floats:
+    """Return the largest residual at which each component has converged.
 
     Residuals are shares of λ₁, so beside a vast λ₁ each must also be small against its own
     variance.
     """
     shares = variances / variances[0] if variances[0] > 0 else np.ones(len(variances))
-    own = np.maximum(np.sqrt(tolerance) * shares, LEAST_RESIDUAL)
-    return bool((residuals <= np.minimum(tolerance, own)).all())
+    return np.minimum(tolerance, np.sqrt(tolerance) * shares)  # type: ignore[no-any-return]
 
 
 def search_bytes(columns: int, n_components: int) -> tuple[int, int]:

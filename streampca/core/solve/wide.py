@@ -15,12 +15,18 @@ from streampca.core.blocks import Tile, TileSize
 from streampca.core.kernels.blas_threads import single_thread
 from streampca.core.kernels.gram import PanelMap, add_gram
 from streampca.core.model.spectrum import rows_that_count
-from streampca.core.prepare.standardizing import degrees_of, divisors_of, scale_of
+from streampca.core.prepare.standardizing import are_constant, degrees_of, divisors_of, scale_of
 from streampca.core.reductions.gaps import Gaps, Mask, gap_bytes
 from streampca.core.reductions.reduction import Footprint, Reduction
 from streampca.core.reductions.survey import Survey, survey_tile, survey_tile_bytes
 from streampca.core.solve.eigen import leading_eigenpairs
-from streampca.core.solve.scaling import check_enough_left, count_kept, most_components, unit_near
+from streampca.core.solve.scaling import (
+    check_enough_left,
+    count_kept,
+    most_components,
+    rounding_floor,
+    unit_near,
+)
 from streampca.errors import BadValueError, InputError
 from streampca.options.table import Options
 
@@ -62,6 +68,7 @@ class Preparation:
     """A preparation centres, scales and weights tiles of whole columns."""
 
     options: Options
+    taken_off: Floats  # as `Steps.taken_off` gives it
     row_weights: Floats | None = None
     column_weights: Floats | None = None
     scale: Floats | None = None  # where it is known beforehand
@@ -92,7 +99,9 @@ class Preparation:
             values += survey.shift
             squares = squares + survey.weight * survey.shift**2
         if options.standardize or self.column_weights is not None:
-            found = scale_of(squares, survey.weight - options.ddof, options)
+            magnitudes = np.abs(survey.shift) + self.taken_off[own]
+            constant = are_constant(squares, survey.weight, magnitudes)
+            found = scale_of(squares, survey.weight - options.ddof, constant, options)
             values /= divisors_of(
                 found if self.scale is None else self.scale[own],
                 None if self.column_weights is None else self.column_weights[own],
@@ -182,7 +191,9 @@ def solve_rows(
         )
     spectrum = found.values * unit / degrees
     counted = rows_that_count(rows, weight, options.ddof)
-    kept = count_kept(spectrum[: summed.used_columns], trace / degrees, most, counted, options)
+    known = spectrum[: summed.used_columns]
+    floor = rounding_floor(known, len(known), mixed=False)
+    kept = count_kept(known, trace / degrees, most, counted, options, floor)
     leading = zeros((kept, rows))
     leading[...] = found.vectors[:kept]
     return RowSolution(spectrum, leading, found.squares)
