@@ -23,7 +23,7 @@ KEYWORDS_HEAD = '''\
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 
-from streampca.options.readers import Items, PathLike
+from streampca.options.readers import Items, Markers, PathLike
 from streampca.options.table import Missing, Precision
 '''
 REFERENCE_HEAD = """\

@@ -1,23 +1,35 @@
 """The commands' options, their panels in `--help` and their completion all come from the table."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import wraps
 from inspect import Parameter, Signature, signature
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperOption
 
 from streampca.cli.session import Session
 from streampca.options.parsing import choices_of, is_switch
 from streampca.options.table import ROWS, accepted_by
 
+_REPEATED = "streampca.repeated"
 _JSON = typer.Option("--json", help="Print the summary as one JSON object.")
 
 
 class PanelledCommand(TyperCommand):
     """This command shows its help in panels. typer's own need rich, which is slow to import."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Note the options that are given several values, of which the last would win unseen."""
+        given = Counter(self.make_parser(ctx).parse_args(list(args))[2])
+        takes_one = (
+            each
+            for each in given
+            if isinstance(each, TyperOption) and not (each.multiple or each.is_flag)
+        )
+        ctx.meta[_REPEATED] = [max(each.opts, key=len) for each in takes_one if given[each] > 1]
+        return super().parse_args(ctx, args)
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         return ["[OPTIONS]", *(str(each.metavar) for each in self.params if _is_argument(each))]
@@ -58,7 +70,7 @@ def in_a_session(command: Callable[..., None]) -> Callable[..., None]:
     It takes the command's other arguments, and all the options of the verb of that name.
     """
     (_, *own), verb = signature(command).parameters.values(), command.__name__
-    annotations: dict[str, Any] = {}
+    annotations: dict[str, Any] = {"context": typer.Context}
     for name in accepted_by(verb):
         if ROWS[name].flags and name not in command.__annotations__:
             kind = bool | None if is_switch(name) else str | None
@@ -72,6 +84,8 @@ def in_a_session(command: Callable[..., None]) -> Callable[..., None]:
     @wraps(command)
     def run(**given: Any) -> None:
         with Session(verb, given) as session:
+            for flag in given["context"].meta[_REPEATED]:
+                session.observer.warn(f"{flag} is given more than once, and only the last counts.")
             command(session, *(given[each.name] for each in own))
 
     run.__signature__ = Signature([*own, *added])  # type: ignore[attr-defined]

@@ -7,13 +7,20 @@ from streampca.core.blocks import Block, is_sparse, rows_of
 from streampca.errors import BadValueError
 
 _CHOICES = "drop, drop-columns or mean"
+_GAP = "is missing (NaN, empty or a fill value"
 _VALUES_AT_ONCE = 1 << 15  # the plan has no room for a copy of a long tile
 
 
 def gap(row: int, column: int, choices: str = _CHOICES) -> BadValueError:
     """Return the error for a missing value. It offers `choices` as the values of `--missing`."""
-    cause = "is missing (NaN, empty or a fill value)"
-    return BadValueError(row, column, f"{cause}. Choose what to do with gaps: --missing {choices}.")
+    return BadValueError(row, column, f"{_GAP}). Choose what to do with gaps: --missing {choices}.")
+
+
+def with_markers(error: BadValueError, markers: str) -> BadValueError:
+    """Have the error for a gap say which stored values of its input stand for one."""
+    if markers:
+        error.reword(lambda cause: cause.replace(f"{_GAP})", f"{_GAP}: here {markers})"))
+    return error
 
 
 def worst_value(

@@ -1,6 +1,7 @@
 """Every format describes an input as a `Matrix`, before any of its rows are read."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -40,6 +41,15 @@ class Reading:
     rank: int | None = None  # of the arrays that inherited sample axes are meant for
     carried: tuple[str, ...] = ()  # to read as row labels, if they are there
     about: Any = None  # `Annotations` that replace the file's own
+
+    @property
+    def gap_numbers(self) -> list[float]:
+        """These are the numbers among `--na-values`."""
+        numbers = []
+        for each in self.options.na_values or ():
+            with suppress(ValueError):
+                numbers.append(float(each))
+        return numbers
 
     def sample_axes(self, dimensions: Sequence[str | None]) -> tuple[int | str, ...] | None:
         """Return the axes that run over the rows, or None to take the format's usual ones."""
@@ -103,7 +113,10 @@ class Matrix:
     has_usual_axes: bool = True  # whether its samples are where the format has them by default
     alias: str | None = None  # of the column of lists that holds them, which `--columns` accepts
     address: str | None = None  # of its file
-    units: str | None = None
+    row_shape: str = ""  # as `layout` gives it, if it does
+    takes_dataset: bool = False  # whether `--dataset` has a say in what is read
+    revised: bool = False  # as for a `Source`
+    former_names: tuple[str, ...] | None = None  # that an older model may know its columns by
     notes: tuple[str, ...] = ()
 
 

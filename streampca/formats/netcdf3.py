@@ -62,6 +62,9 @@ class Netcdf3Store(Store):
         variables = self._variables.values()
         return [Listed.of(each.path, each.shape, each.dtype, each.dimensions) for each in variables]
 
+    def names_in(self, path: str) -> list[str]:
+        return [each.name for each in self._variables.values()]
+
     def sources(self, node: Node, axes: Axes) -> list[Source]:
         variable = self._variables[node.path]
         source = plain_source(

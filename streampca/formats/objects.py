@@ -21,12 +21,13 @@ from streampca.core.arrays import (
     is_dask_array,
 )
 from streampca.core.blocks import canonical, is_sparse
-from streampca.core.labels import times
 from streampca.core.labels.labels import Labels
 from streampca.errors import InputError
+from streampca.formats import data_arrays
 from streampca.formats.conventions.annotated import Annotations, Opened, array_matrix
-from streampca.formats.conventions.single_cell import is_in_anndata
+from streampca.formats.conventions.single_cell import GENE_IDS, is_in_anndata
 from streampca.formats.conventions.sparse_groups import open_sparse
+from streampca.formats.conventions.unapplied import Declared
 from streampca.formats.matrix import Matrix, Reading, Rows
 from streampca.formats.tables.table import NUMBERS, Field, spelt, table_matrix
 from streampca.sources.axes import Axes
@@ -39,24 +40,25 @@ from streampca.storage.scratch import Scratch
 
 def held_matrix(value: Any, name: str, reading: Reading) -> Matrix:
     """Describe a frame, an AnnData, a `DataArray`, a sparse matrix or any array-like."""
-    if is_instance(value, "pandas", "DataFrame"):
-        return _frame_matrix(value, name, reading)
-    if hasattr(value, "columns") and hasattr(value, "to_pandas"):
+    if (frame := _as_frame(value)) is not None:
+        return _frame_matrix(frame, name, reading)
+    if column_names(value):
         raise InputError(
             f"{name} is a table of {type(value).__module__.partition('.')[0]}, whose column names "
             "would be lost. Give its to_pandas(), or save it as Parquet."
         )
     attributes, is_xarray = getattr(value, "attrs", {}), is_instance(value, "xarray", "DataArray")
-    if is_instance(value, "anndata", "AnnData"):
+    dataset = f"/{value.name}" if is_xarray and value.name else None
+    if is_anndata := is_instance(value, "anndata", "AnnData"):
         values, about = _anndata_matrix(value, name, reading)
+        if is_instance(values, "pandas", "DataFrame"):
+            return replace(_frame_matrix(values, name, reading), takes_dataset=True)
     elif is_xarray:
-        # `data` would load an array that is still in its file.
-        values = value.data if value.chunks else _Lazy(value.variable)
-        about = _xarray_annotations(value)
+        values, attributes, about = data_arrays.described(value, name)
     else:
         has_type = isinstance(getattr(value, "dtype", None), np.dtype)
         values = value if has_type else as_matrix(value, name)
-        about = Annotations(dimensions=(None,) * len(values.shape))
+        about = Annotations(dimensions=(None,) * len(values.shape), declared=Declared(attributes))
     if hasattr(values, "to_memory") or (is_dask_array(values) and is_sparse(values._meta)):
         raise InputError(f"{name} is a sparse matrix that is not in memory. Give its file's path.")
     if is_dask_array(values) and np.isnan(values.shape).any():  # as after a filter
@@ -70,10 +72,23 @@ def held_matrix(value: Any, name: str, reading: Reading) -> Matrix:
         else:
             sources = [array_source(values, name, axes)]
         is_netcdf = is_xarray and values.dtype.kind == "f"
-        return [apply_conventions(source, attributes, is_netcdf=is_netcdf) for source in sources]
+        named = (replace(source, dataset=dataset) for source in sources)
+        return [apply_conventions(source, attributes, is_netcdf=is_netcdf) for source in named]
 
     opener = partial(_open_scipy_sparse, values, name) if is_sparse(values) else open_dense
-    return array_matrix(name, shape, about, opener, reading)
+    return replace(array_matrix(name, shape, about, opener, reading), takes_dataset=is_anndata)
+
+
+def _as_frame(value: Any) -> Any:
+    """Return a pandas frame, a Dask frame or a list of series as a pandas frame, or else None."""
+    if is_instance(value, "pandas", "DataFrame"):
+        return value
+    if is_instance(value, "dask.dataframe", "DataFrame"):
+        return value.compute()
+    if isinstance(value, list | tuple) and value and is_instance(value[0], "pandas", "Series"):
+        is_named = not _is_default(value[0].index)
+        return sys.modules["pandas"].DataFrame(list(value)) if is_named else None
+    return None
 
 
 def is_instance(value: Any, module: str, kind: str) -> bool:
@@ -89,42 +104,6 @@ def _open_scipy_sparse(values: Any, name: str, axes: Axes) -> Opened:
         for each in (matrix.indptr, matrix.indices, matrix.data)
     ]
     return open_sparse(name, matrix.shape, vectors, int(matrix.format == "csc"), axes)
-
-
-class _Lazy:
-    """This wraps an xarray variable, so that slicing it loads just that part as a NumPy array."""
-
-    def __init__(self, variable: Any) -> None:
-        self._variable, self.shape, self.dtype = variable, variable.shape, variable.dtype
-        self.chunks = variable.encoding.get("chunksizes") or variable.encoding.get("chunks")
-
-    def __getitem__(self, box: Any) -> Array:
-        return np.asarray(self._variable[box].values)
-
-
-def _xarray_annotations(array: Any) -> Annotations:
-    def labels(name: str) -> Labels:
-        coordinate = array.coords[name]
-        values = coordinate.values
-        attributes = {key: text for key, text in coordinate.attrs.items() if isinstance(text, str)}
-        if values.size and hasattr(values.flat[0], "calendar"):
-            values, attributes["calendar"] = times.from_dates(values)
-        return Labels.of(str(name), values, dimensions=coordinate.dims, attributes=attributes)
-
-    names = [name for name in array.coords if _is_label(array, name)]
-    names.sort(key=lambda name: name not in array.dims)
-    return Annotations(
-        dimensions=tuple(map(str, array.dims)),
-        coordinates=[labels(name) for name in names],
-        find=lambda name, along: labels(name) if name in names else None,
-        units=array.attrs.get("units"),
-    )
-
-
-def _is_label(array: Any, name: str) -> bool:
-    """Tell whether a coordinate can label an axis, which a scalar or a multi-index cannot."""
-    is_multi_index = name in array.dims and getattr(array.indexes.get(name), "nlevels", 1) > 1
-    return array.coords[name].ndim > 0 and not is_multi_index
 
 
 def _anndata_matrix(data: Any, name: str, reading: Reading) -> tuple[Any, Annotations]:
@@ -164,7 +143,14 @@ def anndata_annotations(data: Any, var: Any, is_x: bool = True) -> Annotations:
         for each, frame in frames.items()
     ]
     is_logged = is_x and "log1p" in data.uns
-    return Annotations(dimensions=("obs", "var"), coordinates=names, find=find, is_logged=is_logged)
+    ids = next(filter(None, (find(each, ("var",)) for each in GENE_IDS)), None)
+    return Annotations(
+        dimensions=("obs", "var"),
+        coordinates=names,
+        find=find,
+        ids=ids and replace(ids, dimensions=("var",)),
+        is_logged=is_logged,
+    )
 
 
 def check_same_order(given: Any, data: Any, option: str) -> None:
@@ -249,10 +235,12 @@ def _frame_matrix(frame: Any, name: str, reading: Reading) -> Matrix:
 
 
 def column_names(block: Any) -> tuple[str, ...] | None:
-    """Return the column names of a pandas frame, or None for anything else."""
-    if not is_instance(block, "pandas", "DataFrame"):
+    """Return the column names of any library's frame or table, or None for anything else."""
+    if is_instance(block, "xarray", "DataArray"):  # which has an attribute for each coordinate
         return None
-    return tuple(map(spelt, block.columns))
+    names = getattr(block, "column_names", None) if hasattr(block, "schema") else None
+    names = names or getattr(block, "columns", None)
+    return tuple(map(spelt, names)) if isinstance(names, Iterable) else None
 
 
 def _is_default(index: Any) -> bool:

@@ -69,6 +69,10 @@ class Store(ABC):
         """List every array in the store, the parts of sparse matrices and tables included."""
 
     @abstractmethod
+    def names_in(self, path: str) -> list[str]:
+        """Return the names directly inside a group."""
+
+    @abstractmethod
     def sources(self, node: Node, axes: Axes) -> list[Source]:
         """Return an array of numbers as sources to stack, decoded as its attributes say."""
 

@@ -1,5 +1,6 @@
 """This module finds the `Matrix` that the user means in a store, by the store's conventions."""
 
+from dataclasses import replace
 from functools import partial
 
 from streampca.core.arrays import check_numbers
@@ -30,6 +31,11 @@ def list_arrays(store: Store) -> list[Listed]:
 def open_matrix(store: Store, reading: Reading) -> Matrix:
     """Describe the table, sparse matrix or dense array that `reading` chooses in a store."""
     node = _chosen(store, reading)
+    return replace(matrix_at(store, node, reading), takes_dataset=node.path != "/")
+
+
+def matrix_at(store: Store, node: Node, reading: Reading) -> Matrix:
+    """Describe one node of a store, by the conventions that the store follows."""
     name = store.name_of(node)
     if table := hdf5_tables.table_at(store, node, reading):
         return table

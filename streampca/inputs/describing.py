@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -23,7 +23,7 @@ from streampca.inputs.opening import Input, open_input
 from streampca.inputs.selection import choose_columns
 from streampca.inputs.stream import Stream
 from streampca.options.parsing import flag
-from streampca.options.table import Options
+from streampca.options.table import ROWS, Options
 from streampca.sources.source import UnwrittenNote
 from streampca.storage.overlap import overlapped
 from streampca.storage.places import Place
@@ -150,7 +150,10 @@ def describe(items: Sequence[Input], how: Reading, wanted: Wanted | None = None)
 
     matched: list[tuple[Matrix, Match]] = []
     notes: list[str] = []
+    is_for_a_model = wanted is not None
+    units = {wanted.columns.units: wanted.owner} if wanted else {}  # with the first to have each
     for matrix in matrices:
+        units.setdefault(matrix.columns.units, matrix.name)
         notes += matrix.notes
         notes += _option_notes(matrix, how)
         if wanted is None:
@@ -165,26 +168,61 @@ def describe(items: Sequence[Input], how: Reading, wanted: Wanted | None = None)
             wanted = _with_names_and_grid(wanted, matrix, found)
         if any(kind.measures_rows() for kind in wanted_kinds(how.options, RowStep)):
             spanned = np.setdiff1d(np.arange(matrix.columns.total), list(matrix.others))
-            found = replace(found, spanned=spanned, extra=())
+            # A model's rows are normalised over columns that it does not keep the names of.
+            found = replace(found, spanned=spanned, extra=() if is_for_a_model else found.extra)
             notes += _spanning_notes(matrix, found, wanted)
             wanted = replace(wanted, spanned=wanted.spanned or len(spanned))
         if matched and np.array_equal(found.take, (last := matched[-1][1]).take):
             same = found.spanned is None or np.array_equal(found.spanned, last.spanned)  # type: ignore[arg-type]
             found = replace(found, take=last.take, spanned=last.spanned if same else found.spanned)
         # Thousands of inputs must not each keep their names and coordinates.
-        matched.append((replace(matrix, columns=Columns(0), others={}, mask=None), found))
+        lean = replace(matrix, columns=Columns(0), others={}, mask=None, former_names=None)
+        matched.append((lean, found))
     assert wanted is not None
     first = matched[0][0]
     name = f"{first.name} (and {len(matched) - 1:,} more)" if matched[1:] else first.name
+    described = [matrix for matrix, _ in matched]
     notes += _match_notes(matched, wanted.owner, how.options.absent_columns)
-    return Inputs(name, items, how.options, wanted.columns, first.layout, matched, notes)
+    notes += [*units_notes(units), *_idle_option_notes(described, name, how)]
+    return Inputs(name, items, how.options, wanted.columns, _layout_of(described), matched, notes)
+
+
+def _layout_of(matrices: Sequence[Matrix]) -> str:
+    """Say what is taken as rows and columns, once for all the inputs that are read alike."""
+    if len(matrices) == 1:
+        return matrices[0].layout
+    alike = defaultdict(list)
+    for matrix in matrices:
+        alike[matrix.layout.replace(f" ({matrix.row_shape})", "", 1)].append(matrix.name)
+    if len(alike) == 1:
+        return f"in all {len(matrices):,} inputs, {next(iter(alike))}"
+    return ". ".join(f"In {wording.some(names, 2)}, {layout}" for layout, names in alike.items())
+
+
+def units_notes(owners: Mapping[str | None, str]) -> list[str]:
+    """Warn of values in different units. `owners` gives an input or a model for each of those."""
+    spelt = [f"{units} for {owner}" for units, owner in owners.items() if units]
+    note = f"The inputs differ in their units, and nothing is converted: {wording.some(spelt)}."
+    return [note] if spelt[1:] else []
+
+
+def _idle_option_notes(matrices: Sequence[Matrix], name: str, how: Reading) -> list[str]:
+    """Warn of options that the user gave, and that do nothing to any of the inputs."""
+    given, notes = how.options.given(how.options.given_names - how.inherited), []
+    if (given.get("dataset") or "").strip("/") and not any(m.takes_dataset for m in matrices):
+        hint = " Choose a table's columns with --columns." if matrices[0].is_table else ""
+        notes.append(f"{name} holds just one thing to read, so --dataset does nothing.{hint}")
+    if not any(matrix.is_text for matrix in matrices):
+        idle = [flag(each) for each in ROWS if each in given and ROWS[each].panel == "Text tables"]
+        if "na_values" in given and not how.gap_numbers:
+            idle.append("--na-values")
+        notes += [f"{name} is no text table, so {each} does nothing to it." for each in idle]
+    return notes
 
 
 def _option_notes(matrix: Matrix, how: Reading) -> list[str]:
-    """Warn of options that do nothing to this input, or not what the user may expect."""
+    """Warn of options that may not do to this input what the user expects."""
     options, notes = how.options, []
-    if options.na_values and "na_values" not in how.inherited and not matrix.is_text:
-        notes.append(f"{matrix.name} is no text table, so --na-values does nothing to it.")
     for_counts = [flag(kind.option) for kind in wanted_kinds(options, RowStep) if kind.for_counts]
     if matrix.is_logged and for_counts:
         notes.append(
@@ -236,10 +274,12 @@ def _spanning_notes(matrix: Matrix, found: Match, wanted: Wanted) -> list[str]:
 
 
 def _with_names_and_grid(wanted: Wanted, matrix: Matrix, found: Match) -> Wanted:
-    """Add names or a grid that only a later input has, to check the inputs after it against."""
+    """Add names, units or a grid that only a later input has, to check those after it against."""
     columns, own = wanted.columns, matrix.columns
     if own.names and not columns.names:
         columns = replace(columns, names=tuple(own.names[place] for place in found.take))
+    if own.units and not columns.units:
+        columns = replace(columns, units=own.units)
     has_coordinates = columns.grid is not None and bool(columns.grid.coordinates)
     if own.grid and own.total == columns.total and not has_coordinates:
         grid = own.grid if own.grid.coordinates else columns.grid or own.grid
@@ -250,7 +290,7 @@ def _with_names_and_grid(wanted: Wanted, matrix: Matrix, found: Match) -> Wanted
 def _match_notes(
     matched: Sequence[tuple[Matrix, Match]], owner: str, absent_columns: str
 ) -> list[str]:
-    """Warn of extra columns, absent columns and differing units, once for all inputs alike."""
+    """Warn of extra and absent columns, once for all inputs alike."""
     alike = defaultdict(list)
     for matrix, each in matched:
         if each.extra:
@@ -262,9 +302,4 @@ def _match_notes(
             filled = "zero" if absent_columns == "zero" else "the mean"
             text = f"{count}, and filled with {filled}: {wording.some(each.absent)}"
             alike[text].append(matrix.name)
-    notes = [f"{wording.some(names, 3)}: {text}." for text, names in alike.items()]
-    units = {matrix.units: matrix.name for matrix, _ in reversed(matched) if matrix.units}
-    if len(units) > 1:
-        spelt = wording.some([f"{unit} for {name}" for unit, name in units.items()])
-        notes.append(f"The inputs differ in their units, and nothing is converted: {spelt}.")
-    return notes
+    return [f"{wording.some(names, 3)}: {text}." for text, names in alike.items()]

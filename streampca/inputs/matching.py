@@ -1,7 +1,8 @@
 """This module finds, in another input, the columns that a model or the first input has."""
 
+import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,8 @@ from streampca.core.blocks import ABSENT
 from streampca.core.labels.columns import Columns
 from streampca.errors import InputError
 from streampca.formats.matrix import Matrix
+
+_MADE_UNIQUE = re.compile(r"-\d+$")  # as by anndata's `var_names_make_unique`
 
 
 @dataclass(frozen=True)
@@ -86,19 +89,17 @@ def _by_name(wanted: Wanted, matrix: Matrix, absent_columns: str) -> Match:
     columns, names, found = wanted.columns, wanted.columns.names, matrix.columns.names
     assert names is not None
     assert found is not None
-    if found == names:
+    if matrix.former_names and set(names).isdisjoint(found):
+        found = matrix.former_names
+    if (found, matrix.columns.ids) == (names, columns.ids):
         return Match(np.arange(len(found)))
-    if len(found) == columns.total and tuple(found[place] for place in columns.places) == names:
-        return Match(columns.places)
-
-    place_of = {name: place for place, name in enumerate(found)}
-    ours, theirs = Counter(names), Counter(found)
-    if twice := [repr(name) for name in ours if max(ours[name], theirs[name]) > 1 and theirs[name]]:
-        raise InputError(
-            f"The columns of {matrix.name} and of {wanted.owner} differ, and cannot be matched by "
-            f"name because of duplicate names: {wording.some(twice)}. Make the names unique."
-        )
-    take = np.array([place_of.get(name, ABSENT) for name in names])
+    take = _by_id(columns, matrix.columns)
+    if take is None:
+        if found == names:
+            return Match(np.arange(len(found)))
+        if len(found) == columns.total and _lie_in_place(columns, found):
+            return Match(columns.places)
+        take = _places_of_names(wanted, found, matrix.name)
     needed = range(len(names)) if wanted.needed is None else wanted.needed
     absent = tuple(repr(names[position]) for position in needed if take[position] == ABSENT)
     if len(absent) == len(needed):
@@ -111,8 +112,57 @@ def _by_name(wanted: Wanted, matrix: Matrix, absent_columns: str) -> Match:
             f"{matrix.name} lacks {wording.count(len(absent), 'column')} of {wanted.owner}: "
             f"{wording.some(absent)}. Give --absent-columns zero or mean to fill them in."
         )
-    known = {*names, *wanted.passed_over}
-    extra = (
-        repr(name) for at, name in enumerate(found) if name not in known and at not in matrix.others
+    known = {*take.tolist(), *matrix.others}
+    extra = (name for at, name in enumerate(found) if at not in known)
+    return Match(take, absent, tuple(repr(n) for n in extra if n not in wanted.passed_over))
+
+
+def are_the_same(stored: Sequence[str], held: Sequence[str]) -> bool:
+    """Tell whether two lists of names are equal, but for repeats that `held` has made unique."""
+    return len(stored) == len(held) and all(
+        one in (other, _MADE_UNIQUE.sub("", other)) for one, other in zip(stored, held, strict=True)
     )
-    return Match(take, absent, tuple(extra))
+
+
+def _lie_in_place(wanted: Columns, found: Sequence[str]) -> bool:
+    """Tell whether each wanted name is at its own place, perhaps numbered as a repeat.
+
+    Names such as NKX2-1 end in a number too, so others must be in place as they are.
+    """
+    names, there = wanted.names or (), [found[place] for place in wanted.places]
+    numbered = {name for name, other in zip(names, there, strict=True) if name != other}
+    return are_the_same(names, there) and numbered <= set(found) and 2 * len(numbered) < len(names)
+
+
+def _by_id(wanted: Columns, found: Columns) -> Array | None:
+    """Return the places of the wanted columns by their ids, unless names would find more."""
+    ours, theirs = wanted.ids or (), found.ids or ()
+    place_of = {each: place for place, each in enumerate(theirs)}
+    if not (ours and theirs) or len(set(ours)) < len(ours) or len(place_of) < len(theirs):
+        return None
+    take = np.array([place_of.get(each, ABSENT) for each in ours])
+    by_name = len(set(wanted.names or ()) & set(found.names or ()))
+    return take if (take != ABSENT).sum() >= max(by_name, 1) else None
+
+
+def _places_of_names(wanted: Wanted, found: Sequence[str], name: str) -> Array:
+    """Return the place of each wanted name among `found`, and refuse any that is ambiguous."""
+    names = wanted.columns.names or ()
+    place_of = {each: place for place, each in enumerate(found)}
+    ours, theirs, seen = Counter(names), Counter(found), Counter[str]()
+    # Repeats are numbered in their order, which only a model of all the columns knows.
+    if wanted.columns.index is None and len(theirs) == len(found):
+        numbered = []
+        for each in names:
+            numbered.append(f"{each}-{seen[each]}" if seen[each] else each)
+            seen[each] += 1
+        repeats = set(numbered) - set(names)
+        if repeats and repeats <= theirs.keys() and len(set(numbered)) == len(names):
+            names, ours = tuple(numbered), Counter(numbered)
+    if twice := [repr(each) for each in ours if max(ours[each], theirs[each]) > 1 and theirs[each]]:
+        raise InputError(
+            f"The columns of {name} and of {wanted.owner} differ, and cannot be matched by name "
+            f"because of duplicate names: {wording.some(twice)}. Make the names unique on both "
+            "sides, or give genes their ids in var/gene_ids."
+        )
+    return np.array([place_of.get(each, ABSENT) for each in names])

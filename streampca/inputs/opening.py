@@ -11,14 +11,17 @@ from zipfile import ZipFile
 
 import h5py
 
+from streampca.core.arrays import Array
 from streampca.errors import InputError, blaming
 from streampca.formats.catalog import Listed
-from streampca.formats.matrix import Matrix, Reading
+from streampca.formats.matrix import Matrix, Reading, Rows
 from streampca.formats.objects import anndata_annotations, anndata_path, held_matrix, is_instance
 from streampca.inputs.stream import Stream
 from streampca.sources.source import reading
+from streampca.sources.views.decoded import with_gap_values
 from streampca.storage import paths
 from streampca.storage.places import LocalPlace, Place, read_range
+from streampca.storage.scratch import Scratch
 
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _SIGNATURES = {
@@ -70,7 +73,7 @@ def find_inputs(data: Any) -> list[Input]:
         items = iter(data)
         first = list(islice(items, 1))
         if not (first and _is_path(first[0])):
-            return [Stream(chain(iter(first), items))]
+            return [Stream(chain(iter(first), items), _open_held)]
         data = [*first, *items]  # as from `Path.glob`
     named = {"The array": data}
     if isinstance(data, list | tuple):
@@ -87,30 +90,51 @@ def find_inputs(data: Any) -> list[Input]:
 def open_input(item: Input, how: Reading) -> Matrix:
     """Describe one input from its metadata."""
     if isinstance(item, Place):
-        return _stored(item, how)
-    if isinstance(item, Stream):
-        return item.matrix(how)
-    # Reading an open array from its file is faster, and checks for missing and changing data.
-    array = item.array
-    if isinstance(array, h5py.Dataset) and array.name and array.file.driver in ("sec2", "windows"):
+        matrix = _stored(item, how)
+    elif isinstance(item, Stream):
+        matrix = item.matrix(how)
+    else:
+        matrix = _open_held(item.array, item.name, how)
+    if matrix.is_text or not (numbers := how.gap_numbers):  # text is matched as it is parsed
+        return matrix
+
+    def read(places: Array, scratch: Scratch) -> Rows:
+        rows = matrix.read(places, scratch)
+        return replace(rows, sources=[with_gap_values(each, numbers) for each in rows.sources])
+
+    return replace(matrix, read=blaming(matrix.address)(read), revised=True)
+
+
+def _open_held(array: Any, name: str, how: Reading) -> Matrix:
+    """Describe an object, by way of its file if it has one, which is faster and is watched."""
+    if isinstance(array, h5py.Dataset):
         if array.file.mode != "r":
             array.file.flush()
-        if _can_reopen(array.file.filename):
+        if (
+            array.name
+            and array.file.driver in ("sec2", "windows")
+            and _can_reopen(array.file.filename)
+        ):
             return _stored(LocalPlace.of(array.file.filename), how, array.name)
-    if is_instance(array, "zarr", "Array") and is_instance(
-        array.store, "zarr.storage", "LocalStore"
-    ):
-        return _stored(LocalPlace.of(array.store.root), how, array.path or None)
+        from streampca.formats.hdf5 import hdf5
+
+        return hdf5.held_matrix(array, name, how)
+    if is_instance(array, "zarr", "Array"):
+        if is_instance(array.store, "zarr.storage", "LocalStore"):
+            return _stored(LocalPlace.of(array.store.root), how, array.path or None)
+        from streampca.formats.zarr import zarr_held
+
+        return zarr_held.held_matrix(array, name, how)
     if is_instance(array, "anndata", "AnnData") and array.isbacked and anndata_path(how) == "X":
         if array.is_view:
             raise InputError(
-                f"{item.name} is a view of a backed AnnData. Give its to_memory(), or the whole "
+                f"{name} is a view of a backed AnnData. Give its to_memory(), or the whole "
                 "with column_mask."
             )
         # Only the values are in the file. Its user may have changed the annotations since.
         how = replace(how, about=anndata_annotations(array, array.var))
         return _stored(LocalPlace.of(array.filename), how, "X")
-    return held_matrix(array, item.name, how)
+    return held_matrix(array, name, how)
 
 
 def list_arrays(place: Place) -> list[Listed]:
@@ -134,11 +158,14 @@ def _can_reopen(file_name: str) -> bool:
 
 def _stored(place: Place, how: Reading, dataset: str | None = None) -> Matrix:
     """Describe an input in a file or store, so that errors in reading it name that place."""
+    asked = (how.options.dataset or "").strip("/")
     if dataset:
         how = replace(how, options=how.options.updated({"dataset": dataset}))
     with blaming(place.address), reading(place):
         matrix = _format_of(place).open_matrix(place, how)
     read = reading(matrix.name)(matrix.read)
+    if dataset:
+        matrix = replace(matrix, takes_dataset=asked == dataset.strip("/"))
     return replace(matrix, address=place.address, read=blaming(place.address)(read))
 
 

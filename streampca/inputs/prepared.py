@@ -27,6 +27,7 @@ from streampca.formats.catalog import dataset_notes
 from streampca.formats.matrix import Rows
 from streampca.inputs.describing import Inputs
 from streampca.inputs.groups import Groups
+from streampca.inputs.repeats import repeat_notes
 from streampca.inputs.row_info import RowInfoFile, RowInfoWriter
 from streampca.inputs.stream import Stream
 from streampca.options.table import PER_ROW, Options
@@ -52,6 +53,7 @@ class PreparedRows:
     chosen: Array | None = None  # the positions, among the inputs' columns, of the most variable
     gap_fill: Means | None = None  # for missing values, once a survey has found it
     gap_fill_digest: str | None = None  # set only if something is filled, for `merge` to compare
+    repeats: Sequence[str] = ()  # warnings of rows that several inputs seem to hold
     shard: tuple[int, int] | None = None  # the share of the rows that this run fits
 
     @property
@@ -137,7 +139,7 @@ class PreparedRows:
     def notes(self, model_dataset: str | None = None) -> list[str]:
         """Return the warnings about the inputs. `model_dataset` is the one that was fitted."""
         datasets = dataset_notes([model_dataset, *(each.dataset for each in self.own.sources)])
-        notes = [*self.inputs.notes, *self.own.notes(), *datasets]
+        notes = [*self.inputs.notes, *self.own.notes(), *datasets, *self.repeats]
         return list(dict.fromkeys([*notes, *(self.row_info.notes if self.row_info else ())]))
 
     @contextmanager
@@ -172,7 +174,8 @@ def rows_to_fit(inputs: Inputs, scratch: Scratch, *, scored: bool = False) -> Pr
     rows = PreparedRows(inputs=inputs, steps=steps, weighs=True, shard=options.shard)
     if inputs.stream and not scored and _can_be_read_once(inputs):
         return rows
-    return _opened(rows, scratch, RowInfoWriter(options, Groups(), needs_every_group=scored))
+    rows = _opened(rows, scratch, RowInfoWriter(options, Groups(), needs_every_group=scored))
+    return replace(rows, repeats=repeat_notes(inputs, rows.opened))
 
 
 def rows_to_score(inputs: Inputs, model: Model, scratch: Scratch) -> PreparedRows:
@@ -217,8 +220,11 @@ def _can_be_read_once(inputs: Inputs) -> bool:
     """Tell whether a fit can take a stream as it comes, without spilling it to disk."""
     options = inputs.effective_options
     has_row_info = any(getattr(options, name) is not None for name in PER_ROW)
-    repeats = options.solver != "exact" or options.refine
-    return not (has_row_info or needs_survey(options) or repeats) and inputs.columns.index is None
+    needs_a_source = options.solver != "exact" or options.refine or options.na_values
+    return (
+        not (has_row_info or needs_survey(options) or needs_a_source)
+        and inputs.columns.index is None
+    )
 
 
 def _groups_of(model: Model) -> Groups:

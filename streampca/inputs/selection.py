@@ -2,7 +2,9 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import count, takewhile
+from typing import Any
 
 import numpy as np
 
@@ -50,6 +52,7 @@ def choose_columns(matrix: Matrix, options: Options) -> tuple[Array, list[str]]:
         f"{'is' if len(labels) == 1 else 'are'} left out: {wording.some(labels, 30)}."
         for holds, labels in left_out.items()
     ]
+    notes += _range_notes(matrix, options)
     places, names = np.flatnonzero(wanted), matrix.columns.names
     if names and matrix.is_table and not options.columns:
         suspects = [repr(names[at]) for at in places if _ID_NAME.fullmatch(names[at])]
@@ -59,6 +62,39 @@ def choose_columns(matrix: Matrix, options: Options) -> tuple[Array, list[str]]:
                 "a label. If it is one, give --id-column or --exclude."
             )
     return places, notes
+
+
+def _range_notes(matrix: Matrix, options: Options) -> Iterator[str]:
+    """Warn of a range of places whose ends look like the numbers that name the columns."""
+    lists = {"--columns": options.columns or (), "--exclude": options.exclude or ()}
+    ranges = [(flag, _RANGE.fullmatch(str(item))) for flag in lists for item in lists[flag]]
+    for flag, found in ranges:
+        if not found or (numbers := _numbers_of(matrix)) is None:
+            continue
+        ends = [int(end) for end in found.groups()[:2] if end]
+        if ends and min(ends) > 0 and numbers.min() <= min(ends) <= numbers.max():
+            places = slice(*(int(end) if end else None for end in found.groups()))
+            taken = np.ma.compressed(numbers[places])
+            what = f"those from {taken[0]:g} to {taken[-1]:g}" if taken.size else "none"
+            yield (
+                f"{flag} {found[0]} goes by the places of the columns, not by the numbers that "
+                f"name them, so in {matrix.name} it means {what}. If you meant the names, give "
+                "their places."
+            )
+
+
+def _numbers_of(matrix: Matrix) -> Array | None:
+    """Return the numbers that name all the data's columns, unless they merely count them."""
+    columns, grid = matrix.columns, matrix.columns.grid
+    names: Sequence[Any] = columns.names or ()
+    if not names and grid and len(grid.shape) == len(grid.coordinates) == 1:
+        names = next(iter(grid.coordinates.values())).values.tolist()
+    try:
+        numbers = [np.nan if at in matrix.others else float(each) for at, each in enumerate(names)]
+    except (TypeError, ValueError):
+        return None
+    offsets = np.array(numbers) - np.arange(len(numbers))
+    return np.ma.masked_invalid(numbers) if (np.abs(offsets) > 1).any() else None
 
 
 def _listed(items: Sequence[int | str], matrix: Matrix, flag: str) -> tuple[Array, list[int]]:
@@ -79,6 +115,8 @@ def _listed(items: Sequence[int | str], matrix: Matrix, flag: str) -> tuple[Arra
                     f"{wording.some(by_name[item])} (counting from 0). Give {flag} their places."
                 )
             one_by_one += by_name[item]
+        elif elements := _elements_of(item, by_name):
+            one_by_one += elements
         elif ends := _RANGE.fullmatch(str(item)):
             mask[slice(*(int(end) if end else None for end in ends.groups()))] = True
         elif _INDEX.fullmatch(str(item)) and -total <= int(item) < total:
@@ -90,3 +128,9 @@ def _listed(items: Sequence[int | str], matrix: Matrix, flag: str) -> tuple[Arra
             raise InputError(f"{matrix.name} has no column {item!r} for {flag}. {remedy}")
     mask[one_by_one] = True
     return mask, one_by_one
+
+
+def _elements_of(field: int | str, by_name: Mapping[str, list[int]]) -> list[int]:
+    """Return the places of a record's field that is an array, and so makes several columns."""
+    names = takewhile(by_name.__contains__, (f"{field}[{at}]" for at in count()))
+    return [place for name in names for place in by_name[name]]

@@ -1,29 +1,38 @@
 """A stream is an iterable of blocks, whose rows are not counted and can be read only once."""
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from streampca import wording
 from streampca.core.arrays import Array, as_matrix, zeros
-from streampca.core.blocks import TileSize
+from streampca.core.blocks import TileSize, is_sparse
 from streampca.core.kernels.gram import tiles
-from streampca.core.labels.columns import Columns
 from streampca.core.prepare.steps import Steps
 from streampca.errors import BadValueError, InputError
 from streampca.formats.matrix import Matrix, Reading, Rows
 from streampca.formats.objects import column_names
-from streampca.options.table import PER_ROW
+from streampca.inputs.matching import Wanted, match
+from streampca.inputs.selection import choose_columns
+from streampca.options.parsing import flag
+from streampca.options.table import PER_ROW, Options
 from streampca.sources.flat import FlatSource
 from streampca.sources.memory import array_source
+from streampca.sources.source import split_rows
 from streampca.sources.stack import Piece, Pieces, Segment
 from streampca.sources.views.selected import selected
 from streampca.storage.places import LocalPlace
 from streampca.storage.scratch import Scratch
 
 _SEGMENT_VALUES = 1 << 20  # each segment in flight holds its own copy of the rows
+_MOST_NOTES = 20
+
+OpenBlock = Callable[[Any, str, Reading], Matrix]
 
 
 class Stream(Pieces):
@@ -33,7 +42,8 @@ class Stream(Pieces):
     rows = None
     is_sparse = holds_small_integers = False
 
-    def __init__(self, blocks: Iterable[Any]) -> None:
+    def __init__(self, blocks: Iterable[Any], open_block: OpenBlock) -> None:
+        """Take the first block. `open_block` describes one as it would any other input."""
         blocks = iter(blocks)
         try:
             first = next(blocks)
@@ -41,28 +51,41 @@ class Stream(Pieces):
             raise InputError(
                 f"{self.name} is empty. Give one that has not been read yet."
             ) from None
-        matrix = as_matrix(first, "Block 0 of the stream")
-        self.columns, self._names = matrix.shape[1], column_names(first)
-        self.row_bytes = self.columns * matrix.itemsize
+        self._open_block, self._notes = open_block, dict[str, None]()
+        matrix = self._described(first, 0)
+        places, notes = choose_columns(matrix, Options())
+        columns = matrix.columns.only(places)
+        self._wanted = Wanted(replace(columns, total=len(places), index=None), "the first block")
+        self._notes |= dict.fromkeys([*matrix.notes, *notes])
+        self.columns = len(places)
+        self.row_bytes = self.columns * getattr(getattr(first, "dtype", None), "itemsize", 8)
         self._blocks = chain(iter([first]), blocks)
 
     def matrix(self, reading: Reading) -> Matrix:
         """Describe the stream. The matrix's `read` spills it to disk, to be read more than once."""
+        given = [each for each in reading.options.given_names if each not in reading.inherited]
         for option in (*PER_ROW, "column_weights"):
-            if reading.options.name_in(option) and option not in reading.inherited:
+            if reading.options.name_in(option) and option in given:
                 raise InputError(f"{self.name} has no arrays to name. Give {option} the values.")
+        idle = [flag(each) for each in ("id_column", "column_mask", "sample_axes") if each in given]
 
         def read(places: Array, scratch: Scratch) -> Rows:
             sources = self._spill(scratch.new_folder() / "stream")
-            return Rows([selected(source, places) for source in sources])
+            noted = (replace(source, notes=tuple(self._notes)) for source in sources)
+            return Rows([selected(source, places) for source in noted])
 
         return Matrix(
             name=self.name,
             rows=None,
-            columns=Columns(self.columns, self._names),
+            columns=self._wanted.columns,
             layout="rows are the blocks' rows; columns are their columns",
             read=read,
+            notes=tuple(f"{each} does nothing to a stream. Give a list instead." for each in idle),
         )
+
+    def notes(self) -> list[str]:
+        """Return the warnings about the blocks that have been read so far."""
+        return list(self._notes)
 
     def tiles(self, rows: int) -> TileSize:
         return TileSize(rows, self.columns)
@@ -119,19 +142,44 @@ class Stream(Pieces):
         return error.moved(0, self.name)
 
     def _checked_blocks(self) -> Iterator[Array]:
+        """Yield the values of the first block's columns in each block, decoded."""
         for index, given in enumerate(self._blocks):
-            block = as_matrix(given, f"Block {index} of the stream")
-            if self._names and column_names(given) not in (None, self._names):
-                raise InputError(
-                    f"Block {index} of the stream has other columns than the first, or has them in "
-                    "another order. Make them alike, or give a list, which is matched by name."
-                )
-            if block.shape[1] != self.columns:
-                raise InputError(
-                    f"Block {index} of the stream has {wording.count(block.shape[1], 'column')}, "
-                    f"but the first has {self.columns:,}. Give blocks of one width."
-                )
-            yield block
+            if type(given) is np.ndarray and given.shape[1:] == (self.columns,):
+                yield as_matrix(given, f"Block {index} of the stream")  # which says nothing more
+                continue
+            matrix = self._described(given, index)
+            for source in matrix.read(self._places_in(matrix), Scratch.none()).sources:
+                self._notes |= dict.fromkeys(source.notes[: max(_MOST_NOTES - len(self._notes), 0)])
+                band = source.band_rows(max(_SEGMENT_VALUES // self.columns, 1))
+                for rows in split_rows(0, source.shape[0], band):
+                    yield source.read_once(rows.start, rows.stop)
+
+    def _described(self, block: Any, index: int) -> Matrix:
+        name = f"Block {index} of the stream"
+        if hasattr(block, "attrs") and not is_sparse(block):
+            return self._open_block(block, name, Reading())
+        matrix = self._open_block(as_matrix(block, name), name, Reading())
+        return replace(matrix, columns=replace(matrix.columns, names=column_names(block)))
+
+    def _places_in(self, block: Matrix) -> Array:
+        """Find the first block's columns in another, and refuse one that has more or fewer."""
+        if (width := block.columns.total - len(block.others)) != self.columns:
+            raise InputError(
+                f"{block.name} has {wording.count(width, 'column')}, but the first has "
+                f"{self.columns:,}. Give blocks of one width."
+            )
+        units = {each.units: None for each in (self._wanted.columns, block.columns) if each.units}
+        if len(units) > 1:
+            spelt = " and ".join(units)
+            note = f"The blocks differ in their units, and nothing is converted: {spelt}."
+            self._notes[note] = None
+        found = match(self._wanted, block, "zero")
+        if found.absent:
+            raise InputError(
+                f"{block.name} has other columns than the first: it lacks "
+                f"{wording.some(found.absent)}. Make them alike."
+            )
+        return found.take
 
     def _segment(self, first_row: int, rows: Array) -> Segment:
         return Segment(first_row, (Piece(array_source(rows, self.name), 0, len(rows)),))

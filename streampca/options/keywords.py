@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, TypedDict
 
-from streampca.options.readers import Items, PathLike
+from streampca.options.readers import Items, Markers, PathLike
 from streampca.options.table import Missing, Precision
 
 
@@ -17,6 +17,7 @@ class _WithOverwrite(_WithMemory, total=False):
 
 class _WithDataset(TypedDict, total=False):
     dataset: str | None
+    na_values: Markers | None
     center_by: Any
 
 
@@ -38,7 +39,6 @@ class _WithIdColumn(_WithDataset, _WithOverwrite, _WithWorkers, total=False):
     encoding: str | None
     header: bool | None
     skip_rows: int | None
-    na_values: Items | None
     scheduler: PathLike | None
     cluster: PathLike | None
     client: Any

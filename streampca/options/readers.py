@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 PathLike = str | os.PathLike[str]
 Items = str | int | slice | Iterable[str | int | slice]
+Markers = str | float | Iterable[str | float]
 
 
 def count_or_fraction(value: float | Literal["mle"]) -> int | float | str:
@@ -51,6 +52,16 @@ def items(value: Items) -> tuple[int | str, ...]:
     if not found:
         raise ValueError(value)
     return tuple(found)
+
+
+def markers(value: Markers) -> tuple[int | str, ...]:
+    """Read a list as `items` does, in which fractions are spelt out."""
+    if isinstance(value, str):
+        return items(value)
+    given: Iterable[Any] = value if isinstance(value, Iterable) else [value]
+    return items(
+        [str(n) if isinstance(n, Real) and not isinstance(n, Integral) else n for n in given]
+    )
 
 
 def delimiter(value: str) -> str:

@@ -105,6 +105,11 @@ class Options:
         "What to do with missing values: error (the default), drop, drop-columns or mean.",
         page="gaps.md",
     )
+    na_values: tuple[int | str, ...] | None = _reading(
+        None, "--na-values LIST", "What else stands for a missing value as stored, such as -999.",
+        verbs=(*STREAMS, IN_MEMORY), read=readers.markers, page="gaps.md",
+        expects="what stands for a gap, such as -999,n.d.",
+    )
     absent_columns: Literal["error", "zero", "mean"] = _reading(
         "error", "--absent-columns HOW",
         "What to do with columns that an input lacks: error (the default), zero or mean.",
@@ -128,10 +133,6 @@ class Options:
     skip_rows: int | None = _parsing(
         None, "--skip-rows N", "The lines to skip above the table. Default: detected.",
         limits={"ge": 0}, expects="a number of lines, 0 or more",
-    )
-    na_values: tuple[int | str, ...] | None = _parsing(
-        None, "--na-values LIST", "What else stands for a missing value, such as -999.",
-        read=readers.items, expects="what stands for a gap, such as -999,n.d.",
     )
 
     columns: tuple[int | str, ...] | None = _choosing(

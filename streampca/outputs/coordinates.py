@@ -36,6 +36,9 @@ class Coordinates:
         if headings.own_names and columns.names:
             column_names = Labels.of(layout.column_dimension, np.array(columns.names, TEXT))
             variables.append(_encoded(column_names, (layout.column_dimension,)))
+        elif not headings.own_names and "pc" not in (each.name for each in headings.labels):
+            numbers = Labels.of("pc", np.arange(1, len(columns) + 1))
+            variables.append(_encoded(numbers, (layout.column_dimension,)))
         taken = *layout.arrays.values(), "row", *dimensions, *(each.name for each in variables)
         names = unique_names((safe_name(each.name) for each in headings.labels), taken)
         of_rows = [replace(old, name=new) for old, new in zip(headings.labels, names, strict=True)]

@@ -76,8 +76,11 @@ def _write_selection(group: h5py.Group, model: Model) -> None:
     columns = model.selection
     _write_array(group, "index", columns.index)
     _write_array(group, "names", columns.names)
+    _write_array(group, "ids", columns.ids)
     _write_array(group, "gaps", model.gaps)
     _write_array(group, "weights", columns.weights)
+    if columns.units:
+        group.attrs["units"] = json.dumps(columns.units)
     if grid := columns.grid:
         described = []
         for number, (name, each) in enumerate(grid.coordinates.items()):
@@ -169,15 +172,21 @@ def _read_selection(group: Any, total: int) -> Columns:
     names = tuple(_read_array(group["names"])) if "names" in group else None
     index = _read_array(group["index"]) if "index" in group else None
     weights = _read_array(group["weights"]) if "weights" in group else None
-    if not group or "grid" not in group.attrs:
-        return Columns(total, names, None, index, weights)
+    ids = tuple(_read_array(group["ids"])) if "ids" in group else None
+    attributes = group.attrs if group else {}
+    grid = _read_grid(group) if "grid" in attributes else None
+    return Columns(
+        total, names, grid, index, weights, ids, json.loads(attributes.get("units", "null"))
+    )
+
+
+def _read_grid(group: h5py.Group) -> Grid:
     layout, coordinates = json.loads(group.attrs["grid"]), {}
     for number, each in enumerate(layout["coordinates"]):
         values = _read_array(group[f"coordinate{number}"])
         values = values.view(each["times"]) if each["times"] else values
         coordinates[each["name"]] = Coordinate(tuple(each["axes"]), values, each["attributes"])
-    grid = Grid(tuple(layout["shape"]), tuple(layout["dimensions"]), coordinates)
-    return Columns(total, names, grid, index, weights)
+    return Grid(tuple(layout["shape"]), tuple(layout["dimensions"]), coordinates)
 
 
 def _read_steps(group: h5py.Group) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from streampca.inputs.prepared import PreparedRows
 from streampca.options.parsing import flag
 from streampca.options.table import Options
 from streampca.routes.choosing import Eigenproblem
+from streampca.routes.counters import counter_notes
 from streampca.routes.learning import (
     expected,
     learning_notes,
@@ -72,8 +73,8 @@ class Fit:
         with self.rows.explaining_errors():
             model = self._route.fit(runner, partial(self.plan, runner))
         self.rows_read = self._route.rows_read
-        rows, notes = self.rows, learning_notes(self.rows)
-        runner.observer.warn(*notes)
+        rows, notes = self.rows, [*learning_notes(self.rows), *counter_notes(self.rows, model)]
+        runner.observer.warn(*rows.own.notes(), *notes)  # a stream's are known only now
         provenance = provenance or Provenance(rows.own.origins(), rows.notes(), rows.own.masked)
         provenance = replace(provenance, notes=[*provenance.notes, *notes])
         return provenance.added_to(model, recorded_options(rows))

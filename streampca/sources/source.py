@@ -39,6 +39,8 @@ class Source(ABC):
     row_offset: int = 0  # how many rows of `name` come before these, for messages
     notes: tuple[str, ...] = ()  # warnings for the user
     stamp: Stamp = field(default_factory=dict)
+    gaps: str = ""  # the stored values that stand for one, for messages
+    revised: bool = False  # whether its values differ from those of `READING_REVISION` 0
 
     # A process needs this much memory to load the libraries that only this format uses.
     import_bytes: ClassVar[int] = 0

@@ -9,6 +9,7 @@ from itertools import accumulate, compress
 
 import numpy as np
 
+from streampca.core import bad_values
 from streampca.core.arrays import Array
 from streampca.core.blocks import TileSize, are_small_integers
 from streampca.core.model.data import Origin
@@ -20,6 +21,7 @@ from streampca.sources.views.with_row_info import WithRowInfo
 from streampca.storage.overlap import overlapped
 from streampca.storage.places import Watched
 from streampca.stored import fingerprint, origins_fingerprint
+from streampca.version import READING_REVISION
 
 _LANDMARKS = 4
 _ROW_INFO_AT_ONCE = 1 << 16
@@ -105,12 +107,13 @@ class Pieces:
         for piece in self.pieces:
             source = piece.source
             if source.address:
+                seen = [each.fingerprint for each in source.watched]
                 origin = Origin(
                     path=source.address,
                     dataset=source.dataset,
                     start=source.row_offset + piece.start,
                     stop=source.row_offset + piece.stop,
-                    fingerprint=fingerprint(seen.fingerprint for seen in source.watched),
+                    fingerprint=fingerprint([*seen, READING_REVISION] if source.revised else seen),
                 )
                 last = origins[-1] if origins else None
                 if last and replace(last, start=last.stop, stop=origin.stop) == origin:
@@ -262,7 +265,8 @@ class Stack(Pieces):
     def locate(self, error: BadValueError) -> BadValueError:
         """Restate a position among all the rows as one in the source that holds it."""
         piece, in_source = self._find(error.row)
-        return error.moved(piece.source.row_offset + in_source - error.row, piece.source.name)
+        error = error.moved(piece.source.row_offset + in_source - error.row, piece.source.name)
+        return bad_values.with_markers(error, piece.source.gaps)
 
     def _values_made(self, source: Source, rows: int) -> int:
         """Return the most values that a tile of a source stores after the steps."""

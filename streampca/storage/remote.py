@@ -71,7 +71,7 @@ class UrlPlace(Place):
             raise FileNotFoundError(str(self))
         if self._info["size"] is None:
             raise InputError(f"The server does not say how long {self} is. Download it first.")
-        return io.BufferedReader(_RangeFile(self, self._info["size"]), _BLOCK_BYTES)
+        return io.BufferedReader(RangeFile(self, self._info["size"]), _BLOCK_BYTES)
 
     def read(self, buffer: Array | None = None) -> Array:
         return np.frombuffer(self.url.read_bytes(), np.uint8)
@@ -85,10 +85,10 @@ class UrlPlace(Place):
         return np.frombuffer(data, np.uint8)
 
 
-class _RangeFile(io.RawIOBase):
+class RangeFile(io.RawIOBase):
     """This seekable file turns each read into a request for a range of bytes."""
 
-    def __init__(self, place: UrlPlace, size: int) -> None:
+    def __init__(self, place: Place, size: int) -> None:
         self._place, self._size, self._position = place, size, 0
 
     def readable(self) -> bool:

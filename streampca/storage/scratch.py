@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from streampca.errors import InputError
+
 
 @dataclass
 class Scratch:
@@ -16,6 +18,15 @@ class Scratch:
     root: Path
     reserve: Callable[[str, int, int], int]
     folders: list[Path] = field(default_factory=list)
+
+    @classmethod
+    def none(cls) -> "Scratch":
+        """Return a stand-in for where nothing should need converting, which refuses to."""
+
+        def refuse(name: str, bytes_each: int, most_threads: int) -> int:
+            raise InputError(f"{name} cannot be read by rows as it is. Give it as an input itself.")
+
+        return cls(Path(), refuse)
 
     def new_folder(self) -> Path:
         self.root.mkdir(exist_ok=True)

@@ -1,7 +1,6 @@
 """The verb `annotate` puts a model and its scores into an `AnnData`, under scanpy's keys."""
 
 import os
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,12 +12,12 @@ from streampca.core.model.data import Model, widened
 from streampca.engine.passes.tiling import tiles_here
 from streampca.errors import InputError
 from streampca.formats.objects import is_instance
+from streampca.inputs.matching import are_the_same
 from streampca.projection.projection import Projection
 from streampca.verbs.in_memory import opened_scores
 
 _ROWS_AT_ONCE = 4096
 _CELL_NAMES = ("obs_names", "barcodes", "CellID", "cell_names", "cell_id")
-_MADE_UNIQUE = re.compile(r"-\d+$")  # as by anndata's `var_names_make_unique`
 
 
 def annotate(data: Any, model: Model, scores: Any) -> None:
@@ -28,17 +27,19 @@ def annotate(data: Any, model: Model, scores: Any) -> None:
     values = _scores_for(data, model, scores)
     dataset = str(model.options.get("dataset") or "").strip("/")
     params: dict[str, Any] = {"zero_center": bool(model.options["center"]), "mask_var": None}
+    rotation = np.eye(model.n_components) if model.rotation is None else model.rotation
+    axes = model.components.T @ rotation  # along which the scores lie
     summary = {
         "params": params,
-        "variance": model.explained_variance.copy(),
-        "variance_ratio": model.explained_variance_ratio.copy(),
+        "variance": model.explained_variance @ rotation**2,
+        "variance_ratio": model.explained_variance_ratio @ rotation**2,
     }
     if dataset.startswith("obsm/"):  # whose columns are no genes
         params["obsm"] = dataset.removeprefix("obsm/")
-        summary["components"] = model.components.T.copy()
+        summary["components"] = axes
     else:
         places = _gene_places(data, model)
-        data.varm["PCs"] = np.array(widened(model.components.T, places, data.n_vars))
+        data.varm["PCs"] = np.array(widened(axes, places, data.n_vars))
         if model.options.get("top_variable"):
             data.var["highly_variable"] = np.isin(np.arange(data.n_vars), places)
             params["mask_var"] = "highly_variable"
@@ -53,7 +54,7 @@ def _gene_places(data: Any, model: Model) -> Array:
     """Return the place of each of the model's columns among the genes of `data`."""
     own, names = [str(name) for name in data.var_names], model.column_names
     in_place = data.n_vars == model.input_columns
-    if in_place and (not names or _are_the_same(names, [own[at] for at in model.column_index])):
+    if in_place and (not names or are_the_same(names, [own[at] for at in model.column_index])):
         return model.column_index
     if not names:
         raise InputError(
@@ -69,7 +70,7 @@ def _scores_for(data: Any, model: Model, scores: Any) -> Array:
     else:
         values, names = as_matrix(scores, "scores").copy(), None
     own = [str(name) for name in data.obs_names]
-    if names is not None and not _are_the_same(names, own):
+    if names is not None and not are_the_same(names, own):
         values = values[_places(own, names, "cells", "the AnnData", "the scores")]
     if values.shape != (data.n_obs, model.n_components):
         raise InputError(
@@ -89,12 +90,6 @@ def _read(model: Model, scores: Any) -> tuple[Array, list[str] | None]:
         texts = (each for each in rows.labels() if each.name in _CELL_NAMES)
         names = next((each.as_text(each.values()).tolist() for each in texts), None)
     return values, names
-
-
-def _are_the_same(stored: Sequence[str], held: Sequence[str]) -> bool:
-    return len(stored) == len(held) and all(
-        one in (other, _MADE_UNIQUE.sub("", other)) for one, other in zip(stored, held, strict=True)
-    )
 
 
 def _places(wanted: Sequence[str], among: list[str], noun: str, owner: str, other: str) -> Array:

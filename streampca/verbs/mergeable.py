@@ -159,7 +159,9 @@ def _common_columns(operands: list[Operand]) -> Columns:
             fault = f"and {first.name} left out different columns as missing"
         else:
             grid = common.grid or (own.grid if own.total == common.total else None)
-            common = replace(common, names=common.names or own.names, grid=grid)
+            common = replace(
+                common, names=common.names or own.names, grid=grid, units=common.units or own.units
+            )
             continue
         raise InputError(
             f"{operand.name} {fault}. Merge only models of the same columns, in one order."

@@ -14,6 +14,7 @@ from streampca.engine.observer import Observer
 from streampca.engine.plan import Plan
 from streampca.errors import InputError
 from streampca.formats.catalog import dataset_notes
+from streampca.inputs.describing import units_notes
 from streampca.options.readers import PathLike
 from streampca.options.table import RECORDED, Options
 from streampca.outputs.saved_models import publish_model
@@ -93,6 +94,7 @@ def _solved(
         model = solve(moments, scaling, options)
     notes = [note for each in operands for note in each.notes]
     notes += dataset_notes(each.options.get("dataset") for each in operands)
+    notes += units_notes({each.columns.units: each.name for each in reversed(operands)})
     first, *others = (each.options for each in operands)
     agreed = {
         key: first[key]

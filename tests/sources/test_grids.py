@@ -102,6 +102,7 @@ def test_another_grid_is_refused(change, message):
             attempt()
 
 
+@pytest.mark.filterwarnings("ignore:.* overlap")
 def test_one_grid_in_two_precisions_and_two_units():
     field(DATA[:6]).assign(tas=lambda each: each.tas.assign_attrs(units="K")).to_netcdf("a.nc")
     later = field(DATA[6:]).assign(tas=lambda each: each.tas.assign_attrs(units="degC"))

@@ -96,7 +96,7 @@ def test_duplicate_names_are_refused_only_where_a_match_is_ambiguous():
 def test_reordered_columns_are_refused_where_they_cannot_be_matched():
     parts = [FRAME[:30], FRAME[30:][list("bacde")]]
     with pytest.raises(InputError, match="Block 1 of the stream has other columns"):
-        streampca.fit(iter(parts))
+        streampca.fit(iter([FRAME, FRAME.rename(columns={"a": "z"})]))
     with pytest.raises(InputError, match="has the column 'b' where an earlier model has 'a'"):
         streampca.merge([streampca.fit(part) for part in parts])
     merged = streampca.merge([streampca.fit(DATA[:30]), streampca.fit(iter([FRAME[30:]]))])

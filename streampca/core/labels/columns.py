@@ -13,6 +13,7 @@ _POSITIONS = {  # their usual names, and CF's units
     "latitude": (r"(nav_|x)?lat(itude)?", r"degrees?_?(north|N)"),
     "longitude": (r"(nav_|x)?lon(g|gitude)?", r"degrees?_?(east|E)"),
 }
+_ANGLE = re.compile(r"|(decimal.|arc.?)?(deg|rad|°).*|[NE]", re.IGNORECASE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,10 +98,17 @@ class Grid:
 
 
 def position_in(name: str, attributes: Mapping[str, str]) -> str | None:
-    """Return "latitude" or "longitude" if a coordinate is one of those, and otherwise None."""
-    for position, (names, units) in _POSITIONS.items():
-        named = re.fullmatch(names, name.lower()) or attributes.get("standard_name") == position
-        if named or re.fullmatch(units, attributes.get("units", "")):
+    """Return "latitude" or "longitude" if a coordinate is one of those, and otherwise None.
+
+    Its name counts only if neither its units nor its standard name say that it is something else.
+    """
+    units, standard = attributes.get("units", ""), attributes.get("standard_name", "")
+    for position, (_, own_units) in _POSITIONS.items():
+        if standard == position or re.fullmatch(own_units, units):
+            return position
+    for position, (names, _) in _POSITIONS.items():
+        may_be = _ANGLE.fullmatch(units) and (not standard or position[:3] in standard.lower())
+        if may_be and re.fullmatch(names, name.lower()):
             return position
     return None
 
@@ -114,6 +122,8 @@ class Columns:
     grid: Grid | None = None
     index: Array | None = None  # their places, unless they are all there
     weights: Array | None = None  # from `--column-weights`
+    ids: tuple[str, ...] | None = None  # that tell them apart where names may not, as for genes
+    units: str | None = None  # of the values
 
     def __len__(self) -> int:
         return self.total if self.index is None else len(self.index)
@@ -128,8 +138,9 @@ class Columns:
         if len(positions) == len(self):
             return self
         names = self.names and tuple(self.names[position] for position in positions)
+        ids = self.ids and tuple(self.ids[position] for position in positions)
         weights = None if self.weights is None else self.weights[positions]
-        return replace(self, index=self.places[positions], names=names, weights=weights)
+        return replace(self, index=self.places[positions], names=names, weights=weights, ids=ids)
 
     def label(self, position: int) -> str:
         """Name a column for a message, by its quoted name or else by its place in the input."""

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from operator import length_hint
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from streampca.core.labels import times
 
 TEXT = np.dtype(object)
 LABELS_AT_ONCE = 1 << 15
+TEXT_AT_ONCE = 1 << 21  # characters
 LABEL_BYTES = 24_000_000  # the memory that reading and writing labels takes
 
 
@@ -112,6 +114,37 @@ class Labels:
         elif values.dtype != TEXT:
             values = values.astype(str).astype(TEXT)
         return np.ma.array(values, mask=np.ma.getmask(block))
+
+
+def in_step(labels: Sequence[Labels], most_rows: int) -> Iterator[list[Array]]:
+    """Yield a block of each of `labels` at a time, all of the same rows.
+
+    They have `most_rows` rows, or fewer at the end and where those would hold too much text.
+    """
+    streams = [each.blocks() for each in labels]
+    waiting: list[list[Array]] = [[] for _ in labels]
+    while labels:
+        for stream, held in zip(streams, waiting, strict=True):
+            rows, size = sum(map(len, held)), sum(text_lengths(each).sum() for each in held)
+            while rows < most_rows and size < TEXT_AT_ONCE:
+                if (block := next(stream, None)) is None:
+                    break
+                held.append(block)
+                rows, size = rows + len(block), size + text_lengths(block).sum()
+        if not all(sum(map(len, held)) for held in waiting):
+            return
+        joined = [held[0] if len(held) == 1 else np.ma.concatenate(held) for held in waiting]
+        fitting = (text_lengths(each[:most_rows]).cumsum() <= TEXT_AT_ONCE for each in joined)
+        count = max(min(int(each.sum()) for each in fitting), 1)
+        yield [each[:count] for each in joined]
+        waiting = [[each[count:]] for each in joined]
+
+
+def text_lengths(block: Array) -> Array:
+    """Return the length of each label in a block of text, or zeros for any other kind."""
+    if block.dtype != TEXT:
+        return np.zeros(block.size, np.int64)
+    return np.fromiter(map(length_hint, np.ma.getdata(block).flat), np.int64, block.size)
 
 
 def safe_name(name: str) -> str:

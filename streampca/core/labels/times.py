@@ -3,6 +3,7 @@
 In any calendar they are held as `datetime64`, which counts from that calendar's 1970.
 """
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -31,7 +32,12 @@ _UNITS = {
     "us": "microseconds",
     "ns": "nanoseconds",
 }
-
+_SINCE = re.compile(
+    r"\s*(\w+)\s+since\s+(?:(\d{4})(\d\d)(\d\d)(?!\d|-)|([+-]?\d+)(?:-(\d\d?)(?:-(\d\d?))?)?)"
+    r"(?:[T\s]+(\d\d?)(?::?(\d\d?)(?::?(\d\d?)(\.\d*)?)?)?)?"
+    r"\s*(?:Z|UTC|GMT)?\s*(?:([+-]?)(\d\d?)(?::?(\d\d))?)?\s*",
+    re.IGNORECASE,
+)
 
 _SEASONS = ("DJF", "MAM", "JJA", "SON")
 PARTS = ("year", "season", "month", "day", "dayofyear", "hour")  # as xarray names them
@@ -60,6 +66,11 @@ class Clock:
     @classmethod
     def of(cls, units: str, calendar: str) -> "Clock | None":
         """Parse CF `units`, or return None if they name no moment, as months seldom do."""
+        return cls.by_cftime(_in_full(units), calendar)
+
+    @classmethod
+    def by_cftime(cls, units: str, calendar: str) -> "Clock | None":
+        """Parse `units` as cftime does, which passes over whatever it does not expect."""
         nano = units.startswith("nanosecond")  # xarray writes these, and cftime knows none
         try:
             start, then = cftime.num2date([0, 1], units.replace("nano", "micro"), calendar)
@@ -77,11 +88,28 @@ class Clock:
         """Convert `numbers` to times, with NaT for any that is masked or not finite."""
         absent = np.ma.getmaskarray(numbers) | ~np.isfinite(np.ma.getdata(numbers))
         absent |= np.ma.getdata(numbers) == np.iinfo(np.int64).min  # how xarray stores NaT
+        absent |= np.abs(np.ma.getdata(numbers).astype("f8") * self.step + self.epoch) >= 2.0**63
         known = np.where(absent, 0, np.ma.getdata(numbers))
         ticks = known.astype(np.int64) * self.step + self.epoch
         if known.dtype.kind == "f":
             ticks += np.rint((known - np.trunc(known)).astype("f8") * self.step).astype(np.int64)
         return np.where(absent, np.array("NaT", self.dtype), ticks.astype(self.dtype))
+
+
+def not_understood(units: str) -> str:
+    """Return the end of a time's `units` that is neither part of a date, a time nor a zone."""
+    return units[found.end() :] if (found := _SINCE.match(units)) else ""
+
+
+def _in_full(units: str) -> str:
+    """Spell out the moment in `units`, of which cftime would drop a lone hour or a short zone."""
+    if not (found := _SINCE.match(units)):
+        return units
+    unit, *dates, hour, minute, second, fraction, sign, hours, minutes = found.groups()
+    date = "-".join(part or "1" for part in (dates[:3] if dates[0] else dates[3:]))
+    time = ":".join((part or "0").zfill(2) for part in (hour, minute, second))
+    zone = f"{sign or '+'}{hours.zfill(2)}:{minutes or '00'}" if hours else ""
+    return f"{unit} since {date} {time}{(fraction or '').rstrip('.')}{zone}"
 
 
 def coarsest_unit(blocks: Iterable[Array]) -> tuple[np.dtype[Any], str]:

@@ -30,6 +30,7 @@ def components_as_xarray(model: Model) -> Any:
     if columns.names:
         coordinates["column"] = list(columns.names)
     coordinates["component"] = np.arange(1, model.n_components + 1)
+    coordinates.setdefault("pc", ("component", coordinates["component"]))
     for name in ("explained_variance", "explained_variance_ratio"):
         coordinates[name] = "component", getattr(model, name).copy()
     unweighted = model.components * unweighting(model)

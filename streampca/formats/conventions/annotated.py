@@ -12,7 +12,7 @@ from streampca.core.arrays import Array
 from streampca.core.labels.columns import Columns, Coordinate, Grid, position_in
 from streampca.core.labels.labels import TEXT, Labels
 from streampca.errors import InputError
-from streampca.formats.conventions import column_weights
+from streampca.formats.conventions import column_weights, unapplied
 from streampca.formats.matrix import Matrix, Reading, Rows, not_there
 from streampca.options.parsing import flag
 from streampca.sources.axes import Axes
@@ -37,6 +37,9 @@ class Annotations:
     # This finds what an option names, given the dimensions that it should lie along.
     find: Callable[[str, tuple[str | None, ...]], Labels | None] = lambda name, dimensions: None
     units: str | None = None
+    ids: Labels | None = None  # of the columns, besides their names
+    declared: unapplied.Declared = field(default_factory=unapplied.Declared)
+    revised_times: bool = False  # as a `Source` may be `revised`
     is_logged: bool = False
     notes: tuple[str, ...] = ()
     meanings: Mapping[int, str] = field(default_factory=dict)  # of axes that have no name
@@ -62,7 +65,12 @@ def array_matrix(
     labels += [each for each in carried if each and each.shape == (rows,)]
     mask = features.named_by("column_mask", reading)
     per_row = reading.per_row(partial(_find_row_label, labels, samples), _NOT_BESIDE.format(name))
-    weights = _column_weights(reading.options.name_in("column_weights"), samples, features)
+    weights, notes = _column_weights(reading.options.name_in("column_weights"), samples, features)
+    notes += [
+        *_misfit_notes(name, shape, about),
+        *unapplied.notes_on(name, about.declared, axes, reading),
+    ]
+    has_revised_groups = about.revised_times and "center_by" in per_row
 
     def read(places: Array, scratch: Scratch) -> Rows:
         sources = opened if isinstance(opened, list) else [opened(scratch)]
@@ -71,16 +79,34 @@ def array_matrix(
     return Matrix(
         name=name,
         rows=rows,
-        columns=replace(_columns(samples, features), weights=weights),
+        columns=replace(_columns(samples, features), weights=weights, units=about.units),
         layout=f"rows are {samples}; columns are {features}",
         read=read,
         mask=as_mask(mask, name) if mask else None,
         per_row=per_row,
         is_logged=about.is_logged,
         has_usual_axes=axes.sample == (about.sample_axis,),
-        units=about.units,
-        notes=about.notes,
+        row_shape=wording.shape(samples.shape),
+        revised=has_revised_groups or (isinstance(opened, list) and opened[0].revised),
+        notes=(*about.notes, *notes),
     )
+
+
+def _misfit_notes(name: str, shape: tuple[int, ...], about: Annotations) -> Iterator[str]:
+    """Warn of coordinates that cannot label their axis, as when a writer was cut off."""
+    lengths = dict(zip(about.dimensions, shape, strict=False))
+    for each in about.coordinates:
+        wanted = tuple(lengths.get(dimension) for dimension in each.dimensions if dimension)
+        if (
+            wanted
+            and None not in wanted
+            and len(wanted) == len(each.shape)
+            and wanted != each.shape
+        ):
+            yield (
+                f"{each.name} has {wording.shape(each.shape)} values where {name} needs "
+                f"{wording.shape(wanted)}, so it is not used. Check that the file is whole."
+            )
 
 
 def as_mask(mask: Labels, name: str) -> Array:
@@ -196,7 +222,12 @@ def _columns(samples: _AxisGroup, features: _AxisGroup) -> Columns:
             # A station's country does not name it, and must not hide the coordinate that does.
             names = tuple(np.ma.filled(text.values(), ""))
             if len(along) == 1 or text.name in dimensions or len(set(names)) == width:
-                return Columns(width, names=names)
+                ids = features.about.ids
+                has_ids = ids and (ids.shape, ids.dimensions) == (text.shape, text.dimensions)
+                own = (
+                    tuple(np.ma.filled(ids.as_text(ids.values()), "")) if ids and has_ids else None
+                )
+                return Columns(width, names=names, ids=own)
         if not along:
             return Columns(width)
     coordinates = {
@@ -232,10 +263,12 @@ def _unmasked(values: Array) -> Array:
     return np.asarray(np.ma.filled(values.astype(np.float64), np.nan))
 
 
-def _column_weights(wanted: str | None, samples: _AxisGroup, features: _AxisGroup) -> Array | None:
-    """Return each column's weight, from the array named `wanted` or from the latitudes."""
+def _column_weights(
+    wanted: str | None, samples: _AxisGroup, features: _AxisGroup
+) -> tuple[Array | None, list[str]]:
+    """Return each column's weight, from the array `wanted` or the latitudes, and any warning."""
     if wanted is None:
-        return None
+        return None, []
     name = features.owner
     if wanted == "coslat":
         usual = filter(None, map(features.find, column_weights.LATITUDE_NAMES))
@@ -244,6 +277,7 @@ def _column_weights(wanted: str | None, samples: _AxisGroup, features: _AxisGrou
             for each in (*features.about.coordinates, *usual)
             if position_in(each.name, each.attributes) == "latitude"
         ]
+        candidates.sort(key=lambda each: not position_in("", each.attributes))  # by name last
     elif found := features.find(wanted):
         candidates = [found]
     else:
@@ -258,9 +292,9 @@ def _column_weights(wanted: str | None, samples: _AxisGroup, features: _AxisGrou
         values = column_weights.numbers(labels.values(), labels.name, name).ravel()
     else:
         raise InputError(
-            f"{name} has no latitudes for --column-weights coslat. Give them the name lat or the "
-            "units degrees_north, or give the name of an array of weights."
+            f"{name} has no latitudes for --column-weights coslat. Give them the units "
+            "degrees_north, or give the name of an array of weights."
         )
     if wanted == "coslat":
-        return column_weights.of_latitudes(values, labels, name)
-    return column_weights.checked(values, labels.name, name)
+        return column_weights.of_latitudes(values, labels, name), []
+    return column_weights.checked(values, labels.name, name), column_weights.area_notes(labels)

@@ -9,9 +9,10 @@ import numpy as np
 from streampca.core.arrays import Array
 from streampca.core.labels import times
 from streampca.core.labels.labels import TEXT, Labels, plain
+from streampca.formats.conventions import unapplied
 from streampca.formats.conventions.annotated import Annotations
 from streampca.formats.store import Node, Store, joined
-from streampca.sources.views.decoded import Packing
+from streampca.sources.views.packing import Packing, netcdf_fill
 
 # These attributes name other arrays, as "lat lon" or as "area: cell_area".
 _REFERENCES = (
@@ -34,10 +35,6 @@ def annotations(store: Store, node: Node, rank: int) -> Annotations:
     names = [*filter(None, dimensions), *(node.text("coordinates") or "").split()]
     found = [each for name in dict.fromkeys(names) if (each := _nearest(store, node, name))]
     clocks = [each for each in found if " since " in (each.text("units") or "")]
-    note = (
-        f"{store.name_of(node)} holds one moment and has no time axis, so its own axes are taken "
-        "as rows and columns. To make each file a row, give the files a time axis of length 1."
-    )
 
     def find(name: str, along: object) -> Labels | None:
         named = _nearest(store, node, name)
@@ -46,10 +43,32 @@ def annotations(store: Store, node: Node, rank: int) -> Annotations:
     return Annotations(
         dimensions=dimensions,
         coordinates=[decoded(store, each) for each in found if each.shape],
-        notes=(note,) if clocks and not any(each.shape for each in clocks) else (),
+        notes=tuple(_time_notes(store.name_of(node), clocks)),
         find=find,
-        units=node.text("units"),
+        units=node.text("units") or node.text("unit"),
+        declared=unapplied.declared_by(store, node),
+        revised_times=any(map(_is_misread_by_cftime, clocks)),
     )
+
+
+def _time_notes(name: str, clocks: Sequence[Node]) -> Iterator[str]:
+    if clocks and not any(each.shape for each in clocks):
+        yield (
+            f"{name} holds one moment and has no time axis, so its own axes are taken as rows and "
+            "columns. To make each file a row, give the files a time axis of length 1."
+        )
+    for clock in clocks:
+        if rest := times.not_understood(clock.text("units") or ""):
+            yield f"The units of {clock.name} for {name} end in {rest!r}, which is passed over."
+
+
+def _is_misread_by_cftime(node: Node) -> bool:
+    given = node.text("units") or "", _calendar(node)
+    return times.Clock.of(*given) != times.Clock.by_cftime(*given)
+
+
+def _calendar(node: Node) -> str:
+    return (node.text("calendar") or "standard").lower()
 
 
 def supporting(store: Store, arrays: Sequence[Node]) -> set[str]:
@@ -74,9 +93,9 @@ def decoded(store: Store, node: Node) -> Labels:
     if stored.dtype.kind not in "iuf":
         return replace(stored, attributes=attributes)
 
-    packing = Packing.of(node.attributes, stored.dtype, None, store.name_of(node))
-    calendar = (node.text("calendar") or "standard").lower()
-    clock = times.Clock.of(attributes.get("units", ""), calendar)
+    clock = times.Clock.of(attributes.get("units", ""), calendar := _calendar(node))
+    unwritten = netcdf_fill(stored.dtype) if clock else None
+    packing = Packing.of(node.attributes, stored.dtype, unwritten, store.name_of(node))
     dtype = packing.decode_labels(np.empty(0, stored.dtype)).dtype
     if clock:
         del attributes["units"]

@@ -3,6 +3,7 @@
 A missing weight is NaN, which matters only if its column is used.
 """
 
+import re
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
@@ -16,6 +17,9 @@ from streampca.core.labels.labels import Labels
 from streampca.errors import InputError
 
 LATITUDE_NAMES = ("lat", "latitude", "nav_lat", "XLAT", "Latitude", "LATITUDE", "LAT")
+_AREA = re.compile(
+    r"(.*[\W_])?(cell|grid|[tu])?area(cell.?|[\W_].*)?|k?m(\^|\*\*)?2", re.IGNORECASE
+)
 _POLE_DEGREES = 1e-5  # about a metre, and above float32's rounding of a right angle
 
 
@@ -34,6 +38,17 @@ def checked(weights: Floats, label: str, owner: str) -> Floats:
             "from 0). Give --column-weights finite numbers, 0 or more."
         )
     return weights
+
+
+def area_notes(weights: Labels) -> list[str]:
+    """Return a warning if the weights are areas, which the variances would take squared."""
+    said = weights.name, *(weights.attributes.get(key, "") for key in ("units", "standard_name"))
+    note = (
+        f"--column-weights multiplies each column by {weights.name}, so its variance counts by "
+        "the square of that. To count it by area, give the square roots of the areas, or coslat."
+    )
+    is_root = re.search("sqrt|root", weights.name, re.IGNORECASE)
+    return [note] if any(map(_AREA.fullmatch, said)) and not is_root else []
 
 
 def of_latitudes(values: Floats, latitudes: Labels, owner: str) -> Floats:

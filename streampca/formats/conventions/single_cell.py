@@ -11,6 +11,7 @@ from streampca.core.labels.labels import LABELS_AT_ONCE, Labels
 from streampca.formats.conventions.annotated import Annotations
 from streampca.formats.store import Node, Store, joined
 
+GENE_IDS = ("gene_ids", "gene_id", "Accession", "id", "genes")  # in AnnData, loom and 10x
 _LOOM_NAMES = {
     "gene": ("Gene", "var_names", "gene_names", "Accession"),
     "cell": ("CellID", "obs_names", "cell_names", "cell_id"),
@@ -117,7 +118,20 @@ def _annotations(
                 return replace(found, name=column, dimensions=own)
         return next((each for each in names if each.name == name), None)
 
-    return Annotations(dimensions=dimensions, sample_axis=sample_axis, coordinates=names, find=find)
+    genes = dimensions[1 - sample_axis]
+    table = store.node(tables[genes]) if genes else None
+    ids = (
+        next(filter(None, (_column(store, table, name) for name in GENE_IDS)), None)
+        if table
+        else None
+    )
+    return Annotations(
+        dimensions=dimensions,
+        sample_axis=sample_axis,
+        coordinates=names,
+        find=find,
+        ids=ids and replace(ids, dimensions=(genes,)),
+    )
 
 
 def _column(store: Store, table: Node, name: str) -> Labels | None:

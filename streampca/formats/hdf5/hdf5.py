@@ -7,7 +7,7 @@ from typing import Any
 
 import h5py
 
-from streampca.core.arrays import Array
+from streampca.core.arrays import Array, check_numbers
 from streampca.core.labels.labels import TEXT
 from streampca.errors import InputError
 from streampca.formats import store_matrix
@@ -15,11 +15,19 @@ from streampca.formats.catalog import Listed
 from streampca.formats.hdf5 import hdf5_tables
 from streampca.formats.hdf5.hdf5_chunks import dataset_source
 from streampca.formats.hdf5.hdf5_files import open_file
-from streampca.formats.hdf5.hdf5_storage import Storage, examine, filters_of, stacked_members
+from streampca.formats.hdf5.hdf5_storage import (
+    Storage,
+    examine,
+    fill_of,
+    filters_of,
+    stacked_members,
+    unwritten_in,
+)
 from streampca.formats.matrix import Matrix, Reading
 from streampca.formats.store import Node, Store, block_slices
 from streampca.formats.tables.table import Field
 from streampca.sources.axes import Axes
+from streampca.sources.memory import array_source
 from streampca.sources.source import Source, stamp_in
 from streampca.sources.views.decoded import apply_conventions
 from streampca.storage.places import LocalPlace, Place, Watched
@@ -35,6 +43,13 @@ def open_matrix(place: Place, reading: Reading) -> Matrix:
         return store_matrix.open_matrix(Hdf5Store(place, file), reading)
 
 
+def held_matrix(dataset: h5py.Dataset, name: str, reading: Reading) -> Matrix:
+    """Describe an open dataset, such as one in memory, as its file's path would."""
+    check_numbers(dataset.shape or (), _dtype(dataset), name)
+    store = _HeldStore(dataset, name)
+    return store_matrix.matrix_at(store, store.own, reading)
+
+
 class Hdf5Store(Store):
     """This store reads an open HDF5 file, which its caller owns and closes."""
 
@@ -44,7 +59,7 @@ class Hdf5Store(Store):
     def node(self, path: str) -> Node | None:
         found = self._file.get(path)  # None if a link leads nowhere
         if isinstance(found, h5py.Dataset):
-            return Node(path, found.attrs, found.shape or (), _dtype(found), _dimensions(found))
+            return _array_node(path, found)
         return Node(path, found.attrs) if isinstance(found, h5py.Group) else None
 
     def listing(self) -> list[Listed]:
@@ -61,29 +76,67 @@ class Hdf5Store(Store):
         self._file.visit_links(visit)
         return arrays
 
+    def names_in(self, path: str) -> list[str]:
+        return [name for name in self._file[path] if isinstance(name, str)]
+
     def sources(self, node: Node, axes: Axes) -> list[Source]:
         file, dataset = self._file, self._file[node.path]
         parts = _stored_sources(file, dataset, axes.sample, self.place, (self._watched,))
-        # The unmapped parts of a virtual dataset have a note of their own.
-        fill = None if dataset.is_virtual else dataset.fillvalue
-        stamp, is_netcdf = stamp_in(file.attrs), "DIMENSION_LIST" in dataset.attrs
-        return [
-            apply_conventions(replace(part, stamp=stamp), dataset.attrs, fill, is_netcdf=is_netcdf)
-            for part in parts
-        ]
+        return [_with_conventions(part, dataset, file) for part in parts]
 
     def blocks(self, path: str, field: str | None) -> Iterator[Array]:
-        """Yield a dataset in blocks of whole chunks, from a handle of its own.
-
-        A wide value, such as a long string or a record, counts as one value for every 64 bytes.
-        """
         with open_file(self.place) as file:
-            dataset = file[path]
-            values = dataset.fields(field) if field else dataset
-            chunk_rows = dataset.chunks[0] if dataset.chunks else 1
-            row_values = math.prod(dataset.shape[1:]) * max(dataset.dtype.itemsize // 64, 1)
-            for rows in block_slices(len(dataset), chunk_rows, row_values):
-                yield values[rows]
+            yield from _blocks(file[path], field)
+
+
+class _HeldStore(Hdf5Store):
+    """This store reads through the caller's own handle, where the file cannot be opened again."""
+
+    def __init__(self, dataset: h5py.Dataset, name: str) -> None:
+        self._file, self._dataset, self._name = dataset.file, dataset, name
+        self.own = _array_node(dataset.name or "/", dataset)
+
+    def name_of(self, node: Node) -> str:
+        return self._name if node.path == self.own.path else f"{node.path} beside {self._name}"
+
+    def sources(self, node: Node, axes: Axes) -> list[Source]:
+        dataset, source = self._dataset, array_source(self._dataset, self._name, axes)
+        source = replace(source, dataset=dataset.name, notes=unwritten_in(dataset, self._name))
+        return [_with_conventions(source, dataset, self._file)]
+
+    def blocks(self, path: str, field: str | None) -> Iterator[Array]:
+        return _blocks(self._file[path], field)
+
+
+def _array_node(path: str, dataset: h5py.Dataset) -> Node:
+    return Node(path, dataset.attrs, dataset.shape or (), _dtype(dataset), _dimensions(dataset))
+
+
+def _with_conventions(stored: Source, dataset: h5py.Dataset, file: h5py.File) -> Source:
+    """Decode a dataset's source. Its dimension scales alone do not make it NetCDF's.
+
+    NetCDF's default fill for floats is never data, but those for integers are saturated values.
+    """
+    attributes, dtype = dataset.attrs, dataset.dtype
+    has_scales = "DIMENSION_LIST" in attributes
+    is_netcdf = has_scales and (dtype.kind == "f" or "_NCProperties" in dataset.file.attrs)
+    revised = has_scales and not is_netcdf and dtype.itemsize > 1 and "_FillValue" not in attributes
+    # The unmapped parts of a virtual dataset have a note of their own.
+    fill = None if dataset.is_virtual else fill_of(dataset)
+    stored = replace(stored, stamp=stamp_in(file.attrs), revised=revised)
+    return apply_conventions(stored, attributes, fill, is_netcdf=is_netcdf)
+
+
+def _blocks(dataset: h5py.Dataset, field: str | None) -> Iterator[Array]:
+    """Yield a dataset in blocks of whole chunks.
+
+    A wide value, such as a long string or a record, counts as one value for every 64 bytes.
+    """
+    values = dataset.fields(field) if field else dataset
+    chunk_rows = dataset.chunks[0] if dataset.chunks else 1
+    row_values = math.prod(dataset.shape[1:]) * max(dataset.dtype.itemsize // 64, 1)
+    for rows in block_slices(len(dataset), chunk_rows, row_values):
+        yield values[rows]
 
 
 def _listed(name: str, dataset: h5py.Dataset) -> Listed:

@@ -27,7 +27,7 @@ from streampca.core.arrays import Array
 from streampca.core.kernels.choosing import new_kernel
 from streampca.core.kernels.kernel import Kernel
 from streampca.formats.hdf5.hdf5_files import open_file
-from streampca.formats.hdf5.hdf5_storage import Storage, filters_of, name_of
+from streampca.formats.hdf5.hdf5_storage import Storage, fill_of, filters_of, name_of
 from streampca.sources.axes import Axes
 from streampca.sources.chunked import (
     ChunkedSource,
@@ -96,7 +96,7 @@ def dataset_source(
         filters=filters if decode_here else None,
         stored_chunk_bytes=storage.chunk_bytes,
         virtual_bytes=_virtual_bytes(storage, chunks) if dataset.is_virtual else 0,
-        fill=dataset.fillvalue,
+        fill=fill_of(dataset),
         index=_chunk_index(dataset) if indexed else None,
     )
 

@@ -10,9 +10,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import h5py
-from h5py import h5s, h5z
+import numpy as np
+from h5py import h5d, h5s, h5z
 
 from streampca.errors import InputError
 from streampca.formats.hdf5 import hdf5_selections as selections
@@ -73,15 +75,27 @@ def examine(dataset: h5py.Dataset, place: Place, storage: Storage, depth: int = 
                     f"{name} needs the HDF5 filter {filter_name} ({code}), which is not installed. "
                     "Point HDF5_PLUGIN_PATH at its plugin."
                 )
-        total = count_chunks(dataset.shape, dataset.chunks)
-        unwritten = total - dataset.id.get_num_chunks()
-        storage.notes += unwritten_note(name, unwritten, total, dataset.fillvalue)
         storage.chunk_rows = max(storage.chunk_rows, dataset.chunks[0])
         values = math.prod(dataset.chunks)
         storage.chunk_bytes = max(storage.chunk_bytes, values * dataset.dtype.itemsize)
         storage.least_chunk_values = min(storage.least_chunk_values, values)
-    elif dataset.size and not dataset.id.get_storage_size():
-        storage.notes += unwritten_note(name, 1, 1, dataset.fillvalue)
+    storage.notes += unwritten_in(dataset, name)
+
+
+def unwritten_in(dataset: h5py.Dataset, name: str) -> tuple[str, ...]:
+    """Return a note if a dataset that holds its own values lacks some of them."""
+    if dataset.is_virtual or dataset.external or not dataset.size:
+        return ()
+    if not dataset.chunks:
+        return unwritten_note(name, int(not dataset.id.get_storage_size()), 1, fill_of(dataset))
+    total = count_chunks(dataset.shape, dataset.chunks)
+    return unwritten_note(name, total - dataset.id.get_num_chunks(), total, fill_of(dataset))
+
+
+def fill_of(dataset: h5py.Dataset) -> Any:
+    """Return a dataset's fill value, or zero if its writer left that undefined."""
+    is_defined = dataset.id.get_create_plist().fill_value_defined() != h5d.FILL_VALUE_UNDEFINED
+    return dataset.fillvalue if is_defined else np.zeros((), dataset.dtype)[()]
 
 
 def stacked_members(dataset: h5py.Dataset, place: Place) -> list[tuple[Place, str]] | None:
@@ -133,7 +147,7 @@ def _examine_virtual(dataset: h5py.Dataset, place: Place, storage: Storage, dept
     if unmapped := dataset.size - mapped.get_select_npoints():
         storage.notes.append(
             f"{name}: {unmapped:,} of {dataset.size:,} values are mapped to no source, and read "
-            f"as the fill value {dataset.fillvalue}. If you do not expect that, map them."
+            f"as the fill value {fill_of(dataset)}. If you do not expect that, map them."
         )
 
 

@@ -1,6 +1,7 @@
 """This module reads Parquet: a table's number columns, or one column of equally long lists."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -140,7 +141,8 @@ def list_arrays(place: Place) -> list[Listed]:
 def open_matrix(place: Place, reading: Reading) -> Matrix:
     table = _ParquetTable(place)
     column = table.chosen_list(reading)
-    return table.matrix(reading) if column is None else table.list_matrix(column, reading)
+    matrix = table.matrix(reading) if column is None else table.list_matrix(column, reading)
+    return replace(matrix, takes_dataset=bool(table.lists))
 
 
 @lru_cache(4)  # each row group is a source of its own, and the footer describes them all
@@ -170,9 +172,11 @@ class _ParquetTable:
         self.name, self.rows = str(place), _footer(self._file).num_rows
         with _opened(self._file) as file:
             self.schema = file.schema_arrow
-        index = (self.schema.pandas_metadata or {}).get("index_columns", [])
+        pandas = self.schema.pandas_metadata or {}
+        index = pandas.get("index_columns", [])
+        by_pandas = {each.get("field_name"): each for each in pandas.get("columns", [])}
         self.fields = [
-            Field(each.name, ROW_LABELS if each.name in index else _holds(each.type))
+            Field(each.name, _column_holds(each, by_pandas.get(each.name, {}), index))
             for each in self.schema
         ]
         self._ranges = [each for each in index if isinstance(each, dict)]
@@ -324,6 +328,20 @@ class _ParquetTable:
 
         label = "index" if name == "__index_level_0__" else name
         return arrow.labels(label, self.schema.field(name).type, self.rows, columns, self.name)
+
+
+def _column_holds(column: Any, by_pandas: Mapping[str, Any], index: Sequence[Any]) -> str:
+    """Say what a column holds, given what pandas noted of it. Parquet has fewer types."""
+    if column.name in index or re.fullmatch(
+        r"__index_level_\d+__|__null_dask_index__", column.name
+    ):
+        return ROW_LABELS
+    if by_pandas.get("pandas_type") == "categorical":
+        return "categories"
+    extension = (column.metadata or {}).get(b"ARROW:extension:name")
+    if str(by_pandas.get("numpy_type")).startswith("period") or extension == b"pandas.period":
+        return "times"
+    return _holds(column.type)
 
 
 def _holds(kind: Any) -> str:

@@ -10,6 +10,7 @@ import json
 import math
 import struct
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -81,15 +82,34 @@ class ZarrStore(Store):
             )
         return arrays
 
+    def names_in(self, path: str) -> list[str]:
+        return self._folder(path).folders()
+
     def sources(self, node: Node, axes: Axes) -> list[Source]:
+        source = self._stored(node, axes)
+        return [self._with_conventions(source, node, source.fill)]
+
+    def _with_conventions(self, stored: Source, node: Node, fill: Any) -> Source:
+        metadata = self._metadata(node.path)
+        is_implied = metadata["zarr_format"] == 2 and "_ARRAY_DIMENSIONS" in node.attributes
+        if is_implied and metadata["fill_value"] == 0 == node.attributes.get("_FillValue"):
+            note = (
+                f"{stored.name} has Zarr's fill value of 0, so its zeros are gaps, as xarray reads "
+                "them. If they are data, write it again with fill_value=None."
+            )
+            stored = replace(stored, notes=(*stored.notes, note))
+        by_xarray = any(node.dimensions) and node.dtype.kind == "f"
+        return apply_conventions(stored, node.attributes, fill, is_netcdf=by_xarray)
+
+    def _stored(self, node: Node, axes: Axes) -> ZarrSource:
         name, folder = self.name_of(node), self._folder(node.path)
         metadata = self._metadata(node.path)
-        array = _interpret(metadata, name)
+        array = interpret(metadata, name)
         keys, shards, chunks, decoder = layout_of(metadata, array.dtype, name)
         fill = 0 if array.fill_value is None else array.fill_value
         seen, written = survey(folder, chunk_grid(array.shape, chunks), keys, shards)
         total = count_chunks(array.shape, chunks)
-        source = ZarrSource(
+        return ZarrSource(
             name=name,
             shape=axes.matrix_shape,
             dtype=decoder.dtype,
@@ -109,16 +129,17 @@ class ZarrStore(Store):
             fill=fill,
             complete=written == total,
         )
-        by_xarray = any(node.dimensions) and node.dtype.kind == "f"
-        return [apply_conventions(source, node.attributes, fill, is_netcdf=by_xarray)]
 
     def blocks(self, path: str, field: str | None) -> Iterator[Array]:
-        name = self.name_of(Node(path))
-        array = _interpret(self._metadata(path), name, _Files(self._folder(path)))
+        array = self._by_zarr(path)
         chunk_rows = (array.shards or array.chunks)[0]
         for rows in block_slices(array.shape[0], chunk_rows, math.prod(array.shape[1:])):
             block = np.asarray(array[rows])
             yield block[field] if field else block
+
+    def _by_zarr(self, path: str) -> Any:
+        name = self.name_of(Node(path))
+        return interpret(self._metadata(path), name, _Files(self._folder(path)))
 
     def _folder(self, path: str) -> Place:
         return self._root / path.strip("/")
@@ -184,7 +205,7 @@ def _listed(node: Node, metadata: Metadata) -> Listed:
     return Listed.of(node.path, node.shape or (), node.dtype, node.dimensions, chunks, encoding)
 
 
-def _interpret(metadata: Metadata, name: str, files: _Files | None = None) -> Any:
+def interpret(metadata: Metadata, name: str, files: _Files | None = None) -> Any:
     """Return zarr's own array for `metadata`, and refuse pickles and what zarr cannot read."""
     if any("pickle" in codec for codec in codec_names(metadata)):
         raise InputError(

@@ -1,6 +1,6 @@
-"""This module applies CF's fill values and packing, which change what stored numbers mean."""
+"""These views unpack stored values, and give NaN for those that stand for a gap."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,79 +8,15 @@ from typing import Any
 import numpy as np
 
 from streampca.core.arrays import Array, carve, order_of
+from streampca.core.blocks import Block, with_values
 from streampca.errors import InputError
 from streampca.sources.source import Read, Rectangle, Source, View, aligned
-
-# NetCDF fills what is never written with these, and they mean a gap even without an attribute.
-_NETCDF_FILLS = {
-    "i2": 1 - 2**15,
-    "u2": 2**16 - 1,
-    "i4": 1 - 2**31,
-    "u4": 2**32 - 1,
-    "i8": 2 - 2**63,
-    "u8": 2**64 - 2,
-    "f4": 15 * 2.0**119,
-    "f8": 15 * 2.0**119,
-}
-
-
-@dataclass(frozen=True, eq=False)
-class Packing:
-    """A packing says which stored values are gaps, and how to unpack the others."""
-
-    markers: Array  # the stored values that stand for a gap
-    unsigned: bool  # whether signed integers are to be read as unsigned
-    factor: float
-    offset: float
-
-    @classmethod
-    def of(
-        cls, attributes: Mapping[str, Any], dtype: np.dtype[Any], fill: Any, name: str
-    ) -> "Packing":
-        """Read the packing from an array's attributes. `fill` is what its unwritten parts hold."""
-        try:
-            flag = _scalar(attributes, "_Unsigned", "")
-            unsigned = dtype.kind == "i" and flag in ("true", b"true", "True", b"True")
-            return cls(
-                _markers(attributes, dtype, fill, unsigned),
-                unsigned,
-                float(_scalar(attributes, "scale_factor", 1)),
-                float(_scalar(attributes, "add_offset", 0)),
-            )
-        except (TypeError, ValueError) as error:
-            raise InputError(
-                f"{name} has a _FillValue, missing_value, scale_factor or add_offset that is not a "
-                f"plain number ({error}). Correct or remove that attribute."
-            ) from error
-
-    @property
-    def is_scaled(self) -> bool:
-        return (self.factor, self.offset) != (1, 0)
-
-    def decode(self, stored: Array, out: Array, mask: Array) -> Array:
-        """Unpack `stored` into `out`, with NaN for gaps. `mask` is boolean scratch space."""
-        out[...] = self._with_sign(stored)
-        if self.is_scaled:
-            out *= self.factor
-            out += self.offset
-        for marker in self.markers:  # markers are given as stored, before any unpacking
-            np.copyto(out, np.nan, where=np.equal(stored, marker, out=mask))
-        return out
-
-    def decode_labels(self, stored: Array) -> Array:
-        """Unpack labels, and mask their gaps instead, so that integers stay integers."""
-        values = self._with_sign(stored)
-        values = values.astype(np.float64) * self.factor + self.offset if self.is_scaled else values
-        absent = np.isin(stored, self.markers)
-        return np.ma.array(values, mask=absent) if absent.any() else values
-
-    def _with_sign(self, stored: Array) -> Array:
-        return stored.view(stored.dtype.str.replace("i", "u")) if self.unsigned else stored
+from streampca.sources.views.packing import RANGE_ATTRIBUTES, Packing, netcdf_fill
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class DecodedSource(View):
-    """This view unpacks the stored values, and gives NaN for those that stand for a gap."""
+    """This view decodes a dense source."""
 
     packing: Packing
 
@@ -111,10 +47,27 @@ class DecodedSource(View):
         return aligned(values * (self.dtype.itemsize + 1))  # the block and a mask
 
 
-def netcdf_fill(dtype: np.dtype[Any]) -> Any:
-    """Return NetCDF's default fill value for a type, or None if none stands for a gap."""
-    default = _NETCDF_FILLS.get(dtype.str[1:])
-    return default and dtype.type(default)
+@dataclass(frozen=True, kw_only=True, eq=False)
+class SparseDecoded(View):
+    """This view decodes a copy of the values that a sparse source stores."""
+
+    packing: Packing
+
+    def most_values(self, rows: int) -> int:
+        return self.stored.most_values(rows)
+
+    def library_bytes(self, rows: int) -> int:
+        return 9 * self.most_values(rows) + self.stored.library_bytes(rows)
+
+    @contextmanager
+    def open(self, upcoming: Iterable[Rectangle] | None = None) -> Iterator[Read]:
+        def read(rows: slice, columns: slice, buffer: Array) -> Block:
+            block = read_stored(rows, columns, buffer)
+            out, mask = np.empty_like(block.data), np.empty_like(block.data, bool)
+            return with_values(block, self.packing.decode(block.data, out, mask))
+
+        with self.stored.open(upcoming) as read_stored:
+            yield read
 
 
 def apply_conventions(
@@ -126,39 +79,59 @@ def apply_conventions(
     """
     has_default = is_netcdf and (source.dtype.kind == "f" or "_FillValue" not in attributes)
     default = netcdf_fill(source.dtype) if has_default else fill
-    packing = Packing.of(attributes, source.dtype, default, source.name)
+    packing, notes = Packing.of(attributes, source.dtype, default, source.name), source.notes
     is_netcdf_byte = source.dtype.itemsize == 1 and is_netcdf
-    if fill and not (np.isnan(fill) or fill in packing.markers or source.notes or is_netcdf_byte):
-        note = (
-            f"{source.name} has the fill value {fill}, which counts as data wherever the array "
-            "was not written. If it marks gaps, say so in a _FillValue attribute."
+    if fill and not (np.isnan(fill) or fill in packing.markers or notes or is_netcdf_byte):
+        notes = (_fill_note(source.name, fill),)
+    if any(key in attributes for key in RANGE_ATTRIBUTES):
+        try:
+            packing = packing.within_range(attributes, source.dtype)
+        except ValueError as cause:
+            notes = (*notes, unused_range_note(source.name, cause))
+    revised = (
+        source.revised or packing.has_range or (packing.flips_sign and source.dtype.kind == "u")
+    )
+    return _decoded(replace(source, notes=notes, revised=revised), packing)
+
+
+def _fill_note(name: str, fill: Any) -> str:
+    spelt = str(fill).removesuffix(".0")
+    return (
+        f"{name} has the fill value {spelt}, which counts as data wherever the array was not "
+        f"written. If it marks gaps, give --na-values={spelt}."
+    )
+
+
+def unused_range_note(name: str, cause: object) -> str:
+    return (
+        f"The valid range of {name} is not applied, since {cause}. If some values mark gaps, give "
+        "those to --na-values."
+    )
+
+
+def with_gap_values(source: Source, numbers: Sequence[float]) -> Source:
+    """Return a source in which these stored values are gaps too, as `--na-values` asks."""
+    if isinstance(source, View) and not isinstance(source, DecodedSource):
+        inner = with_gap_values(source.stored, numbers)
+        return replace(source, stored=inner, dtype=inner.dtype, gaps=inner.gaps, revised=True)
+    if source.is_sparse and 0 in numbers:
+        raise InputError(
+            f"{source.name} is sparse, so its zeros cannot be gaps. Take 0 out of --na-values."
         )
-        source = replace(source, notes=(note,))
-    if not (packing.markers.size or packing.unsigned or packing.is_scaled):
+    stored, packing = source, Packing()
+    if isinstance(source, DecodedSource):
+        stored, packing = replace(source.stored, notes=source.notes), source.packing
+    heeded = {_fill_note(stored.name, number) for number in numbers}
+    notes = tuple(note for note in stored.notes if note not in heeded)
+    dtype = np.dtype(np.float64) if stored.is_sparse else stored.dtype
+    return _decoded(replace(stored, notes=notes, revised=True), packing.marking(numbers, dtype))
+
+
+def _decoded(source: Source, packing: Packing) -> Source:
+    if not packing.changes_values:
         return source
     fits_float32 = np.can_cast(source.dtype, np.float32) and not packing.is_scaled
-    common = source.common_fields(dtype=np.dtype(np.float32 if fits_float32 else np.float64))
-    return DecodedSource(**common, stored=source, packing=packing)
-
-
-def _scalar(attributes: Mapping[str, Any], name: str, default: Any) -> Any:
-    """Return an attribute as a scalar, since h5py gives NetCDF's as arrays of one element."""
-    return np.asarray(attributes.get(name, default)).item()
-
-
-@np.errstate(all="ignore")
-def _markers(
-    attributes: Mapping[str, Any], dtype: np.dtype[Any], fill: Any, unsigned: bool
-) -> Array:
-    """Return the stored values that stand for a gap, other than NaN, which needs no decoding."""
-    markers = [fill] if fill is not None and fill == netcdf_fill(dtype) else []
-    for name in ("_FillValue", "missing_value"):
-        for value in np.ravel(attributes.get(name, [])):
-            number = float(value) if value.dtype.kind in "SU" else value
-            if unsigned and 2 ** (8 * dtype.itemsize - 1) <= number < 2 ** (8 * dtype.itemsize):
-                number = int(number) - 2 ** (8 * dtype.itemsize)  # it was given unsigned
-            if not np.isnan(number):
-                # A marker of 1e20 written as float64 must match float32 data rounded from it.
-                # Integers are compared by value, so a marker out of their range matches none.
-                markers.append(dtype.type(number) if dtype.kind == "f" else number)
-    return np.unique(markers)
+    dtype = np.dtype(np.float32 if fits_float32 else np.float64)
+    view = SparseDecoded if source.is_sparse else DecodedSource
+    common = source.common_fields(dtype=dtype, gaps=packing.gaps_text)
+    return view(**common, stored=source, packing=packing)

@@ -1,0 +1,107 @@
+"""Files say things of their numbers in more ways than CF's. These warnings name the usual ones.
+
+They are not applied, since one name has several meanings: some formats divide by a `Scale_Factor`.
+"""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import count, takewhile
+from typing import Any
+
+import numpy as np
+
+from streampca.formats.matrix import Reading
+from streampca.formats.store import Node, Store, joined
+from streampca.sources.axes import Axes
+
+# Each attribute is known in any case, and with any punctuation.
+_MARKERS = ("dataignorevalue", "fillvalue", "missingvalue", "nodata", "nodatavalue", "badvalue")
+_NEUTRAL = {"scalefactor": 1, "conversion": 1, "slope": 1, "addoffset": 0, "offset": 0}
+_APPLIED = ("_FillValue", "missing_value", "scale_factor", "add_offset")
+_GAINS = "channel_conversion"  # NWB's, for each channel
+
+
+@dataclass(frozen=True)
+class Declared:
+    """This is what may be said of an array outside the conventions that are applied."""
+
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    beside: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # masks and gains
+    navigated: tuple[int, ...] = ()  # the axes that HyperSpy says are not the signal's
+
+
+def is_mask(name: object) -> bool:
+    return str(name).lower().rpartition("_")[2] == "mask"
+
+
+def declared_by(store: Store, node: Node) -> Declared:
+    if node.path == "/":
+        return Declared(node.attributes)
+    names = [each for each in store.names_in(node.parent or "/") if each != node.name]
+    wanted = (each for each in names if each == _GAINS or is_mask(each))
+    arrays = filter(None, (store.array(joined(node.parent, each)) for each in wanted))
+    labels = takewhile(names.__contains__, (f"axis-{axis}" for axis in count()))
+    axes = enumerate(store.node(joined(node.parent, each)) for each in labels)
+    navigated = (at for at, each in axes if each and np.any(each.attributes.get("navigate")))
+    beside = {each.name: each.shape or () for each in arrays}
+    return Declared(node.attributes, beside, tuple(navigated))
+
+
+def notes_on(name: str, declared: Declared, axes: Axes, reading: Reading) -> Iterator[str]:
+    """Warn of all that is declared and is not applied, unless an option has seen to it."""
+    yield from _attribute_notes(name, declared.attributes, reading)
+    yield from _sibling_notes(name, declared.beside, axes, reading)
+    if declared.navigated not in ((), axes.sample) and reading.options.sample_axes is None:
+        spelt = ",".join(map(str, declared.navigated))
+        yield (
+            f"{name} has the navigation axes {spelt}, but only axis {axes.sample[0]} is taken as "
+            f"rows. To make each signal a row, give --sample-axes {spelt}."
+        )
+
+
+def _attribute_notes(name: str, attributes: Mapping[str, Any], reading: Reading) -> Iterator[str]:
+    marked = [_number(attributes.get(key)) for key in _APPLIED[:2]]
+    for key in attributes:
+        known = re.sub(r"[\W_]", "", str(key)).lower()
+        if key in _APPLIED or not (known in _MARKERS or known in _NEUTRAL):
+            continue
+        if math.isnan(value := _number(attributes[key])):
+            continue
+        spelt = str(value).removesuffix(".0")
+        opening = f"{name} has the attribute {key} = {spelt}, which is not applied"
+        if known in _MARKERS and value not in (*marked, *reading.gap_numbers):
+            yield f"{opening}. If it marks gaps, give --na-values={spelt}."
+        elif value != _NEUTRAL.get(known, value) and not reading.options.standardize:
+            yield f"{opening}, so results are in the stored units. --standardize needs no units."
+
+
+def _sibling_notes(
+    name: str, beside: Mapping[str, tuple[int, ...]], axes: Axes, reading: Reading
+) -> Iterator[str]:
+    options = reading.options
+    named = (*reading.aside, *map(options.name_in, ("column_mask", "column_weights", "row_mask")))
+    for other in sorted(beside.keys() - {each.rpartition("/")[2] for each in named if each}):
+        remedies = {
+            axes.shape: "If it marks gaps, write those as NaN.",
+            axes.lengths(
+                axes.sample
+            ): f"To use the rows where it is true, give --row-mask {other}.",
+            axes.lengths(axes.others): (
+                f"To use the columns where it is true, give --column-mask {other}."
+            ),
+        }
+        if other == _GAINS:
+            remedies = {beside[other]: f"To apply it, give --column-weights {other}."}
+        if remedy := remedies.get(beside[other]):
+            yield f"{name} has {other} beside it, which is not applied. {remedy}"
+
+
+def _number(value: Any) -> float:
+    """Return an attribute as a number, spelt as briefly as its own type allows, or else NaN."""
+    try:
+        (only,) = np.ravel(value)
+        return float(only.decode() if isinstance(only, bytes) else str(only))
+    except ValueError:
+        return math.nan

@@ -1,0 +1,31 @@
+"""A table's column of dates or row numbers looks like data, and can make most of the variance."""
+
+import numpy as np
+
+from streampca.core.model.data import Model
+from streampca.engine.passes.tiling import tiles_here
+from streampca.inputs.prepared import PreparedRows
+
+_ROWS_LOOKED_AT = 256
+
+
+def counter_notes(rows: PreparedRows, model: Model) -> list[str]:
+    """Return a warning if over half of the variance is in whole numbers that only count up."""
+    variances = model.column_variances
+    if variances is None or rows.steps or not rows.inputs.matched[0][0].is_table:
+        return []
+    largest = int(variances.argmax())
+    if len(variances) < 2 or not 2 * variances[largest] > model.total_variance:
+        return []
+    position, head = int(model.used[largest]), rows.parts(rows.stack)[0]
+    head = head.between(0, min(head.rows, _ROWS_LOOKED_AT))
+    tiles = (tile.values for _, tile in tiles_here(head, head.tiles(_ROWS_LOOKED_AT)))
+    values = np.concatenate([[], *(each[:, position].copy() for each in tiles)])
+    steps = np.diff(values[~np.isnan(values)])
+    if (steps < 0).any() or (steps % 1).any() or np.count_nonzero(steps) < 5:
+        return []
+    return [
+        f"{rows.own.name}: column {rows.columns.label(position)} only counts up, and makes "
+        f"{variances[largest] / model.total_variance:.0%} of the variance. If it is a date or an "
+        "id, give it to --id-column."
+    ]
