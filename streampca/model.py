@@ -64,6 +64,11 @@ class Model(data.Model):
         The state from which `streampca.merge` can solve again.
     """
 
+    @property
+    def id(self) -> str:
+        """This is a digest of all that decides the scores. Scores files carry it."""
+        return data.id_of(self)  # afresh, since users change arrays in place
+
     @taking_options_of(IN_MEMORY)
     def transform(self, rows: Any, **options: Unpack[InMemoryKeywords]) -> Any:
         """Return the float64 scores, of shape (m, k), of m rows. A Dask array stays lazy.

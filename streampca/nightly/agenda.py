@@ -4,20 +4,25 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from streampca import wording
 from streampca.core.model.data import Model
 from streampca.engine.observer import Observer
 from streampca.errors import InputError
+from streampca.formats.matrix import Reading
+from streampca.inputs.expectations import reading_of_rows
 from streampca.nightly.appending import spans_of
 from streampca.nightly.config import Config
 from streampca.nightly.listing import Member, member_of, members_of
 from streampca.nightly.manifest import Manifest
 from streampca.nightly.opening import inputs_to_fit, inputs_to_score
+from streampca.nightly.revising import with_revised_due
 from streampca.options.row import Affects
 from streampca.options.table import SOLVING, Options, affecting
 from streampca.storage.paths import lines_of
 from streampca.storage.places import Place
 from streampca.stored import fingerprint
 from streampca.verbs.summaries import Record
+from streampca.version import READING_REVISION
 
 
 @dataclass(frozen=True)
@@ -72,6 +77,10 @@ class Agenda:
             for place in readable
             if settings.rescore and place.stem in manifest.scores and place.stem not in names
         ]
+        if manifest.run and manifest.reading_revision < READING_REVISION:
+            scoring = config.options_for("transform")
+            how = reading_of_rows(frozen, scoring)[0] if frozen else Reading(config.options)
+            members = with_revised_due(members, how, observer)
         if not frozen and (reading != manifest.reading or "frozen" in manifest.solving):
             members = [replace(member, is_due=member.place is not None) for member in members]
         solving = {"frozen": frozen.id} if frozen else solving
@@ -126,10 +135,22 @@ class Agenda:
             ):
                 return True
             is_current = known and known.input_version == member.entry.version
-            return member.is_new and not is_current
+            is_revised = known and member.is_due and member.entry.revision
+            return bool(member.is_new or is_revised) and not is_current
 
         present = [member for member in (*self.earlier, *members) if member.place]
         return list(filter(needs_scores, present)) if settings.scores_format != "none" else []
+
+    def deleted_score_notes(self, scored: Sequence[Member]) -> list[str]:
+        """Return a warning if some members' scores are gone, and are not to be written again."""
+        names = {each.entry.name for each in self.members} - {each.entry.name for each in scored}
+        files = (file.path for name, file in self.manifest.scores.items() if name in names)
+        gone = [path for path in files if not (self.config.output / path).exists()]
+        note = (
+            f"These scores have been deleted from {self.config.output}: {wording.some(gone, 3)}. "
+            "To have them written again, run once with rescore = true."
+        )
+        return [note] if gone else []
 
     def record(self) -> Record:
         """Return the summary of a dry run."""

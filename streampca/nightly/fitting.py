@@ -135,7 +135,8 @@ class CachingRunner(Runner):
     def _sum_member(self, summing: SumPass[Result], member: Member, key: str) -> Result:
         """Sum one member with a checkpoint of its own, which the next run finds after a kill."""
         assert member.place is not None
-        identity, name = fingerprint([(key, arithmetic_versions())]), summing.name
+        sample = summing.rows.sample_digest()
+        identity, name = fingerprint([(key, sample, arithmetic_versions())]), summing.name
         every = self.fit.rows.options.checkpoint_every
         checkpoint = Checkpoint([self.checkpoint.work], identity, every)
         if checkpoint.load():

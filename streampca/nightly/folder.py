@@ -14,7 +14,6 @@ from typing import Any
 
 from streampca.core.model.data import Model
 from streampca.errors import InputError
-from streampca.nightly import manifest as manifests
 from streampca.nightly.manifest import Manifest, ModelFile, ScoresFile
 from streampca.outputs.history import CURRENT_MODEL, HISTORY, append_run, read_history
 from streampca.outputs.saved_models import as_model
@@ -28,16 +27,6 @@ class Folder:
         self.root, self._state = root, root / "state"
         self.sums, self.work = self._state / "sums", self._state / "work"
         self.owed = self._state / "owed.json"
-
-    def check_ours(self) -> None:
-        """Refuse a folder in which a run would replace files that no job wrote."""
-        ours = (CURRENT_MODEL, manifests.NAME, HISTORY, "models", "scores")
-        taken = [name for name in ours if (self.root / name).exists()]
-        if taken and not (self._state.exists() or Manifest.load(self.root).run):
-            raise InputError(
-                f"{self.root} holds {taken[0]}, which no job wrote and a run would replace. Choose "
-                "another output."
-            )
 
     @contextmanager
     def held(self) -> Iterator[None]:

@@ -13,7 +13,6 @@ from streampca.nightly.manifest import Entry, Manifest
 from streampca.sources.source import reading
 from streampca.storage import paths
 from streampca.storage.places import LocalPlace, Place, Watched
-from streampca.stored import files_fingerprint
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,7 @@ def members_of(
     """Return the members that are in the window, in natural sort order."""
     known = {entry.name: entry for entry in manifest.inputs}
     present = {relative_path(place, config): place for place in places}
-    _check_stems((place.stem, path) for path, place in present.items())
+    _check_stems((place.stem, relative_path(place, config)) for place in places)
     names = {place.stem for place in places if place.address not in skipped}
     archived = {
         entry.path: entry
@@ -77,7 +76,7 @@ def member_of(place: Place, known: Entry | None, config: Config) -> Member:
     with blaming(place.address), reading(place):
         files = list(place.walk())
     path, modified = relative_path(place, config), max((f.modified_ns for f in files), default=0)
-    entry = Entry(name=place.stem, path=path, fingerprint=files_fingerprint(files))
+    entry = Entry(name=place.stem, path=path, fingerprint=Watched.of(place, files).fingerprint)
     is_same = known and (known.path, known.fingerprint) == (path, entry.fingerprint)
     if known and is_same and not _other_files_changed(known):
         return Member(known, place, modified_ns=modified)

@@ -36,6 +36,7 @@ class Entry(_Record):
     rows_masked: int = 0
     origins: tuple[Origin, ...] = ()
     notes: tuple[str, ...] = ()
+    revision: int = 0  # the `READING_REVISION` for whose sake it was read again, if any
 
     @property
     def label(self) -> str:
@@ -45,7 +46,8 @@ class Entry(_Record):
     @property
     def version(self) -> str:
         """This digest changes whenever the input does, or a file that it depends on."""
-        return fingerprint([(self.name, self.path, self.fingerprint), *self.depends.items()])
+        parts = [(self.name, self.path, self.fingerprint), *self.depends.items()]
+        return fingerprint([*parts, self.revision] if self.revision else parts)
 
 
 class ModelFile(_Record):
@@ -86,6 +88,8 @@ class Manifest(_Record):
     reading: dict[str, Any] = {}  # the options that decide the moments
     solving: dict[str, Any] = {}  # those that decide the model from them
     unsettled: Unsettled | None = None
+    reading_revision: int = 0
+    keeps_missing: bool = False  # whether inputs that are gone count as archived
 
     @classmethod
     def load(cls, folder: Path) -> "Manifest":

@@ -12,7 +12,7 @@ from streampca.core.model.data import Model
 from streampca.engine import machine
 from streampca.engine.executors.choosing import executor_for
 from streampca.errors import InputError, StreamPCAError
-from streampca.nightly import publishing
+from streampca.nightly import ownership, publishing
 from streampca.nightly.agenda import Agenda
 from streampca.nightly.alerts import Owed, alerts_for
 from streampca.nightly.cache import SumCache
@@ -46,7 +46,7 @@ def run_nightly(path: PathLike, flags: Options, caller: Caller) -> Record:
     config = load_config(path, flags.given(accepted_by("run")))
     caller.observer.quiet |= config.options.quiet
     folder = Folder(config.output)
-    folder.check_ours()
+    ownership.check_ours(config)
     night = Night(config, folder, caller)
     if flags.dry_run:
         with errors_spelt(config.spelt):
@@ -91,6 +91,8 @@ class Night:
         Under `on_error = "skip"`, it starts again without each input that proves faulty.
         """
         config, folder, observer = self._config, self._folder, self._observer
+        ownership.check_ours(config)  # again, now that no other run can mark it
+        observer.warn(*ownership.mark(config))
         manifest = Manifest.load(folder.root)
         if manifest.unsettled:
             observer.warn("The last run was stopped after it had committed, and is now completed.")
@@ -121,6 +123,7 @@ class Night:
     def _carry_out(self, agenda: Agenda) -> Record:
         """Fit, monitor, decide, publish and report as the agenda needs, and return the summary."""
         folder, members, self._unknown = self._folder, agenda.members, {}
+        ownership.check_archive_kept(agenda)
         previous = folder.committed_model(agenda.manifest)
         model = self._frozen or previous
         if has_fitted := not self._frozen and agenda.changes_the_model:
@@ -130,6 +133,7 @@ class Night:
         tonight, members = self._monitor(agenda, members, self._frozen or previous)
         drift = self._drift(previous, model) if previous and is_new else None
         scored, owed = agenda.to_score(members, model.id), Owed.load(folder.owed)
+        self._observer.warn(*agenda.deleted_score_notes(scored))
         alerts = alerts_for(self._config.alerts, members, drift, tonight, self._unknown)
         status, alerts = self._decide(agenda, members, bool(scored), alerts, owed)
 

@@ -11,13 +11,14 @@ from streampca.nightly.manifest import Manifest, ModelFile, ScoresFile, Unsettle
 from streampca.nightly.opening import inputs_to_score
 from streampca.outputs.model_file import write_model
 from streampca.projection.destination import STEM, Destination
-from streampca.projection.projection import Projection
+from streampca.projection.projection import Projection, missing_when_scored
 from streampca.storage.disk import replacing
 from streampca.stored import fingerprint
 from streampca.verbs.outputs import Outputs
 from streampca.verbs.projecting import project_inputs
 from streampca.verbs.summaries import Record
 from streampca.verbs.workspace import Caller
+from streampca.version import READING_REVISION
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,8 @@ def stage(
         moves[model_file.path] = f"models/{manifest.run + 1:06}-{model.id}.h5"
     if scored:
         options = config.options_for("transform")
+        if (missing := missing_when_scored(config.options)) != options.missing:
+            options = options.updated({"missing": missing})
         name = staging / "scores" / f"{STEM}.{config.settings.scores_format}"
         stems = [member.entry.name for member in scored]
         outputs = Outputs(options, replace(Destination.named(name, options), stems=stems))
@@ -102,6 +105,8 @@ def next_manifest(
         array_fingerprint=agenda.array_fingerprint,
         reading=agenda.reading,
         solving=agenda.solving,
+        reading_revision=READING_REVISION,
+        keeps_missing=agenda.config.settings.keep_missing,
         unsettled=Unsettled(moves=staged.moves, retired=retired, record=record),
     )
 

@@ -9,13 +9,13 @@ from typing import IO, Any
 import h5py
 import numpy as np
 
-from streampca.core.arrays import Array, zeros
 from streampca.core.labels.columns import Columns, Coordinate, Grid
-from streampca.core.labels.labels import TEXT, plain
+from streampca.core.model.consistency import check_consistent
 from streampca.core.model.data import Model, Origin
 from streampca.core.prepare.steps import NO_STEPS, Steps
 from streampca.core.reductions.moments import Moments
 from streampca.errors import InputError, StreamPCAError
+from streampca.outputs.stored_arrays import read_array, write_array
 from streampca.stored import pack, unpack
 
 FORMAT_VERSION = 3
@@ -31,7 +31,6 @@ _ARRAYS = (
 _OPTIONAL_ARRAYS = ("data_mean", "residuals", "spectrum", "column_variances", "rotation")
 _NUMBERS = ("rows", "total_variance", "rounding_floor")
 _STEP_DEFAULTS = {"total": None, "log1p": False, "unit_length": False}
-_CHUNK_BYTES = 1 << 19
 
 
 def write_model(model: Model, path: Path) -> None:
@@ -52,14 +51,14 @@ def write_model(model: Model, path: Path) -> None:
         if model.squared_variances is not None:
             file.attrs["squared_variances"] = model.squared_variances
         for name in (*_ARRAYS, *_OPTIONAL_ARRAYS, "column_index", "column_names", "column_weights"):
-            _write_array(file, name, getattr(model, name))
+            write_array(file, name, getattr(model, name))
         _write_selection(file.create_group("selection"), model)
         if model.steps:
             _write_steps(file.create_group("steps"), _STEP_DEFAULTS | model.steps.stored())
         if model.moments is not None:
             group = file.create_group("moments")
             for name, array in pack(model.moments).items():
-                _write_array(group, name, np.asarray(array))
+                write_array(group, name, np.asarray(array))
 
 
 def _oldest_format_for(model: Model) -> int:
@@ -74,11 +73,11 @@ def _oldest_format_for(model: Model) -> int:
 
 def _write_selection(group: h5py.Group, model: Model) -> None:
     columns = model.selection
-    _write_array(group, "index", columns.index)
-    _write_array(group, "names", columns.names)
-    _write_array(group, "ids", columns.ids)
-    _write_array(group, "gaps", model.gaps)
-    _write_array(group, "weights", columns.weights)
+    write_array(group, "index", columns.index)
+    write_array(group, "names", columns.names)
+    write_array(group, "ids", columns.ids)
+    write_array(group, "gaps", model.gaps)
+    write_array(group, "weights", columns.weights)
     if columns.units:
         group.attrs["units"] = json.dumps(columns.units)
     if grid := columns.grid:
@@ -87,7 +86,7 @@ def _write_selection(group: h5py.Group, model: Model) -> None:
             values, times = each.values, None
             if values.dtype.kind == "M":  # HDF5 has no type for times
                 values, times = values.view("i8"), values.dtype.str
-            _write_array(group, f"coordinate{number}", values)
+            write_array(group, f"coordinate{number}", values)
             described.append(
                 {"name": name, "axes": each.axes, "attributes": {**each.attributes}, "times": times}
             )
@@ -100,26 +99,7 @@ def _write_steps(group: h5py.Group, stored: Mapping[str, Any]) -> None:
         if isinstance(part, dict):
             _write_steps(group.create_group(name), part)
         elif part is not None:
-            _write_array(group, name, part if isinstance(part, tuple) else np.asarray(part))
-
-
-def _write_array(group: h5py.Group, name: str, values: Array | tuple[str, ...] | None) -> None:
-    """Write an array in checksummed chunks, a scalar as an attribute, and nothing for None."""
-    if values is None:
-        return
-    array = np.array(values, TEXT) if isinstance(values, tuple) else values
-    if array.ndim == 0:
-        group.attrs[name] = array.item() if array.dtype.kind == "U" else array
-        return
-    if array.dtype == TEXT:  # only text of a fixed length can have a checksum
-        encoded = np.array([text.encode() for text in array.flat]).reshape(array.shape)
-        array = encoded.astype(h5py.string_dtype(length=encoded.itemsize))
-    chunks: list[int] = []
-    room = max(_CHUNK_BYTES // array.itemsize, 1)
-    for length in reversed(array.shape):
-        chunks.insert(0, min(length, room))
-        room //= chunks[0]
-    group.create_dataset(name, data=array, chunks=tuple(chunks), fletcher32=True)
+            write_array(group, name, part if isinstance(part, tuple) else np.asarray(part))
 
 
 def is_model(raw: IO[bytes]) -> bool:
@@ -139,22 +119,22 @@ def read_model(raw: IO[bytes], name: object, *, with_moments: bool = True) -> Mo
         moments = None
         if with_moments and "moments" in file:
             group = file["moments"]
-            arrays = {key: _read_array(array) for key, array in group.items()}
+            arrays = {key: read_array(array) for key, array in group.items()}
             moments = unpack(Moments, dict(group.attrs) | arrays)
         parts: dict[str, Any] = {key: file.attrs[key].item() for key in _NUMBERS}
-        parts |= {key: _read_array(file[key]) for key in _ARRAYS}
+        parts |= {key: read_array(file[key]) for key in _ARRAYS}
         parts |= {"data_mean": parts["mean"], "spectrum": parts["explained_variance"]}
-        parts |= {key: _read_array(file[key]) for key in _OPTIONAL_ARRAYS if key in file}
+        parts |= {key: read_array(file[key]) for key in _OPTIONAL_ARRAYS if key in file}
         group = file.get("selection", {})
         selection = _read_selection(group, int(file.attrs["input_columns"]))
-        used = np.searchsorted(selection.places, _read_array(file["column_index"]))
+        used = np.searchsorted(selection.places, read_array(file["column_index"]))
         # In a file with no counts of gaps, a column was only left out if it was all missing.
         implied_gaps = np.where(np.isin(np.arange(len(selection)), used), 0, parts["rows"])
-        return Model(
+        model = Model(
             **parts,
             selection=selection,
             used=used,
-            gaps=_read_array(group["gaps"]) if group else implied_gaps,
+            gaps=read_array(group["gaps"]) if group else implied_gaps,
             rows_dropped=int(file.attrs.get("rows_dropped", 0)),
             rows_masked=int(file.attrs.get("rows_masked", 0)),
             squared_variances=file.attrs.get("squared_variances"),
@@ -166,13 +146,17 @@ def read_model(raw: IO[bytes], name: object, *, with_moments: bool = True) -> Mo
             version=file.attrs["streampca_version"],
             moments=moments,
         )
+        check_consistent(model)
+        if model.id != file.attrs["model_id"]:
+            raise ValueError("its arrays are not those that its id was made from")
+        return model
 
 
 def _read_selection(group: Any, total: int) -> Columns:
-    names = tuple(_read_array(group["names"])) if "names" in group else None
-    index = _read_array(group["index"]) if "index" in group else None
-    weights = _read_array(group["weights"]) if "weights" in group else None
-    ids = tuple(_read_array(group["ids"])) if "ids" in group else None
+    names = tuple(read_array(group["names"])) if "names" in group else None
+    index = read_array(group["index"]) if "index" in group else None
+    weights = read_array(group["weights"]) if "weights" in group else None
+    ids = tuple(read_array(group["ids"])) if "ids" in group else None
     attributes = group.attrs if group else {}
     grid = _read_grid(group) if "grid" in attributes else None
     return Columns(
@@ -183,7 +167,7 @@ def _read_selection(group: Any, total: int) -> Columns:
 def _read_grid(group: h5py.Group) -> Grid:
     layout, coordinates = json.loads(group.attrs["grid"]), {}
     for number, each in enumerate(layout["coordinates"]):
-        values = _read_array(group[f"coordinate{number}"])
+        values = read_array(group[f"coordinate{number}"])
         values = values.view(each["times"]) if each["times"] else values
         coordinates[each["name"]] = Coordinate(tuple(each["axes"]), values, each["attributes"])
     return Grid(tuple(layout["shape"]), tuple(layout["dimensions"]), coordinates)
@@ -195,16 +179,8 @@ def _read_steps(group: h5py.Group) -> dict[str, Any]:
         if isinstance(part, h5py.Group):
             parts[name] = _read_steps(part)
         else:
-            parts[name] = tuple(_read_array(part)) if part.dtype.kind == "S" else _read_array(part)
+            parts[name] = tuple(read_array(part)) if part.dtype.kind == "S" else read_array(part)
     return parts
-
-
-def _read_array(dataset: h5py.Dataset) -> Array:
-    if dataset.dtype.kind == "S":
-        return plain(dataset[...])
-    array = zeros(dataset.shape, dataset.dtype)
-    dataset.read_direct(array)
-    return array
 
 
 @contextmanager
@@ -225,7 +201,7 @@ def _open(raw: IO[bytes], name: object) -> Iterator[h5py.File]:
             yield file
     except StreamPCAError:
         raise
-    except (OSError, KeyError, RuntimeError, TypeError, ValueError) as error:
+    except (OSError, LookupError, RuntimeError, TypeError, ValueError, AttributeError) as error:
         raise InputError(
             f"{name} is damaged or is not a streampca model: {error}. Give a whole copy of a file "
             "that fit, reduce or merge wrote."

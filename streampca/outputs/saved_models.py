@@ -31,6 +31,7 @@ def publish_model(make: Callable[[], Model], target: Target, *, overwrite: bool)
         model = make()
         with writing(target):
             write_model(model, target.staged(work))
+        target.check_still_free(work, overwrite)
         target.publish(work)
     return model
 

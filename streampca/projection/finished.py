@@ -2,81 +2,123 @@
 
 import csv
 import io
-from contextlib import suppress
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
 
 from streampca.core.arrays import Array
-from streampca.core.model.affine import VALUES, AffineMap
-from streampca.engine.passes.mapping import map_here
+from streampca.core.model.affine import AffineMap
+from streampca.engine.passes.mapping import mapped_tiles
 from streampca.errors import InputError
 from streampca.formats.matrix import Reading
 from streampca.inputs.opening import open_input
 from streampca.outputs.writer import Layout
 from streampca.projection.destination import Output
+from streampca.sources.source import Source
 from streampca.storage import paths
-from streampca.storage.places import Place
+from streampca.storage.places import LocalPlace, Place
 from streampca.storage.scratch import Scratch
+from streampca.storage.stamps import has_stamp, stamp
 
-_ROWS_SPOT_CHECKED = 16
+UNSTAMPED_SUFFIXES = (".npy", ".csv")  # whose formats have no room for ids
+
+# This returns the rows from a start up to a stop, which follow those of the last call.
+_Next = Callable[[int, int], Array]
+
+_CELLS_AT_ONCE = 1 << 15
 
 
 def is_finished(output: Output, layout: Layout, affine: AffineMap) -> bool:
-    """Tell whether the output exists, and this model made it from this input."""
-    suffix, (rows, columns) = output.target.suffix, layout.shape
+    """Tell whether the output exists, and this model made it whole from this input."""
     with suppress(InputError, OSError, ValueError, csv.Error):
         place = paths.single(output.target.location)
-        if suffix == ".csv":
-            return _passes_spot_check(_first_rows(place, layout), place, output, layout, affine)
-        matrix = open_input(place, Reading(preferred=f"/{layout.name}"))
-        # A table starts with its labels, and ends with any diagnostics.
-        extra = matrix.columns.total - columns - (len(layout.limits) if matrix.is_table else 0)
-        if matrix.rows != rows or extra < 0 or (extra and not matrix.is_table):
-            return False
-        found = matrix.read(np.arange(columns) + extra, Scratch(Path(), _no_conversion)).sources[0]
-        dtype = np.promote_types(layout.dtype, "f4") if suffix == ".parquet" else layout.dtype
-        if found.notes or found.dtype != dtype:
-            return False
-        if suffix == ".npy":
-            head = (
-                found.read_once(0, min(rows, _ROWS_SPOT_CHECKED))
-                if rows
-                else np.empty((0, columns))
-            )
-            return _passes_spot_check(head, place, output, layout, affine)
+        if output.target.suffix in UNSTAMPED_SUFFIXES:
+            return _is_vouched_for(place, output, layout, affine)
+        found = _stored(place, layout, output.target.suffix)
         return all(
             found.stamp.get(key) == layout.attributes[key] for key in ("model_id", "input_id")
         )
     return False
 
 
-def _no_conversion(name: str, bytes_each: int, most_threads: int) -> int:
-    raise InputError(f"{name} is not as streampca writes it.")
+def stamp_text(layout: Layout) -> str:
+    return "{model_id} {input_id}".format_map(layout.attributes)
 
 
-def _first_rows(place: Place, layout: Layout) -> Array:
-    with io.TextIOWrapper(place.open(), "utf-8", newline="") as text:
-        names, *rows = islice(csv.reader(text), 1 + _ROWS_SPOT_CHECKED)
-    stop = len(names) - len(layout.limits)
-    if names[stop:] != list(layout.limits):
-        raise ValueError(names)
-    values = [row[stop - layout.shape[1] : stop] for row in rows]
-    return np.array(values, float).reshape(len(rows), layout.shape[1])
+def _stored(place: Place, layout: Layout, suffix: str) -> Source:
+    """Open an output's values, or raise `ValueError` unless they are whole and fit the layout."""
+    matrix, (rows, columns) = open_input(place, Reading(preferred=f"/{layout.name}")), layout.shape
+    # A table starts with its labels, and ends with any diagnostics.
+    extra = matrix.columns.total - columns - (len(layout.limits) if matrix.is_table else 0)
+    if matrix.rows != rows or extra < 0 or (extra and not matrix.is_table):
+        raise ValueError("it has another shape")
+    found = matrix.read(np.arange(columns) + extra, Scratch.none()).sources[0]
+    dtype = np.promote_types(layout.dtype, "f4") if suffix == ".parquet" else layout.dtype
+    if found.notes or found.dtype != dtype:
+        raise ValueError("it has another type, or missing chunks")
+    return found
 
 
-def _passes_spot_check(
-    head: Array, place: Place, output: Output, layout: Layout, affine: AffineMap
-) -> bool:
-    """Tell whether a file with no room for a stamp is newer than its input, and begins alike."""
+def _is_vouched_for(place: Place, output: Output, layout: Layout, affine: AffineMap) -> bool:
+    """Tell whether a file is newer than its input, and has our stamp or else all the right rows."""
     arrived = max((watched.place.arrived() for watched in output.rows.watched()), default=0)
-    is_older = arrived > next(place.walk()).modified_ns
-    if is_older or len(head) != min(layout.shape[0], _ROWS_SPOT_CHECKED):
+    if arrived > next(place.walk()).modified_ns:
         return False
-    if not len(head):
+    path = place.path if isinstance(place, LocalPlace) else None
+    if path and has_stamp(path, stamp_text(layout)):
         return True
-    expected = map_here(output.rows.between(0, len(head)), affine)[VALUES]
-    largest = np.abs(np.nan_to_num(expected)).max(axis=0)
-    tolerance = max(2 * float(np.finfo(layout.dtype).eps), 1e-10) * largest
-    return bool(np.isclose(head, expected, rtol=0, atol=tolerance, equal_nan=True).all())
+    with (_csv_rows if output.target.suffix == ".csv" else _npy_rows)(
+        place, output, layout
+    ) as read:
+        for first, records in mapped_tiles(output.rows, affine):
+            if not _are_close(read(first, first + len(records)), records, layout):
+                return False
+    if path:
+        stamp(path, stamp_text(layout))
+    return True
+
+
+@contextmanager
+def _npy_rows(place: Place, output: Output, layout: Layout) -> Iterator[_Next]:
+    yield _stored(place, layout, ".npy").read_once
+
+
+@contextmanager
+def _csv_rows(place: Place, output: Output, layout: Layout) -> Iterator[_Next]:
+    """Read the numbers of a CSV file, and raise `ValueError` if it is cut short or goes on."""
+    width = layout.shape[1] + len(layout.limits)
+
+    def read(start: int, stop: int) -> Array:
+        values, step = np.empty((stop - start, width)), max(_CELLS_AT_ONCE // width, 1)
+        for part in np.split(values, range(step, len(values), step)):
+            cells = [row[len(output.labels) :] for row in islice(rows, len(part))]
+            part[...] = np.array(cells, float).reshape(part.shape)
+        return values
+
+    with place.open() as file:
+        file.seek(max(file.seek(0, os.SEEK_END) - 1, 0))
+        is_whole, _ = file.read(1) == b"\n", file.seek(0)
+        rows = csv.reader(io.TextIOWrapper(file, "utf-8", newline=""))
+        names = next(rows, [])
+        own = [name.lstrip("'").rstrip("_") for name in names[: len(output.labels)]]
+        is_alike = own == [each.name.lstrip("'").rstrip("_") for each in output.labels]
+        if not (is_whole and is_alike and names[len(own) + layout.shape[1] :] == [*layout.limits]):
+            raise ValueError("it is cut short, or has other columns")
+        yield read
+        if next(rows, None):
+            raise ValueError("it has more rows")
+
+
+def _are_close(found: Array, records: Array, layout: Layout) -> bool:
+    """Compare with freshly mapped rows, allowing for the rounding of another kernel."""
+    expected = np.column_stack([records[name] for name in layout.arrays])
+    sizes = np.abs(np.nan_to_num(expected)).max(axis=0)
+    values = sizes[: layout.shape[1]]
+    tolerance = 1e-10 * sizes
+    tolerance[: len(values)] += float(np.finfo(layout.dtype).eps) * values
+    tolerance[len(values) :] += 1e-10 * (values @ values)  # SPE is a difference of such squares
+    tolerance += float(np.finfo(layout.dtype).smallest_subnormal)
+    return bool(np.isclose(found, expected, rtol=0, atol=tolerance, equal_nan=True).all())

@@ -1,13 +1,15 @@
 """A `Projection` takes rows through a model to their scores, and a `Reconstruction` goes back."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import numpy as np
 
 from streampca import wording
+from streampca.core.arrays import Floats
 from streampca.core.labels.columns import Columns
 from streampca.core.model.affine import AffineMap, record_type
 from streampca.core.model.data import (
@@ -27,7 +29,7 @@ from streampca.inputs.describing import Inputs
 from streampca.inputs.expectations import reading_of_rows, reading_of_scores
 from streampca.inputs.matching import Wanted
 from streampca.inputs.prepared import PreparedRows, rows_to_score, scores_to_restore
-from streampca.options.table import DIGESTED, Options, accepted_by
+from streampca.options.table import DIGESTED, Missing, Options, accepted_by
 from streampca.outputs.writer import Headings, Layout, writer_for
 from streampca.projection.deliveries import delivery_of
 from streampca.projection.destination import Destination, Output
@@ -60,6 +62,7 @@ class Projection:
 
     rows: PreparedRows
     n_components: int
+    of_fitted_rows: bool = field(default=False, kw_only=True)
 
     title: ClassVar[str] = "Transform"
     is_inverse: ClassVar[bool] = False
@@ -89,8 +92,8 @@ class Projection:
         """Return the map that takes each prepared tile to its results."""
         options = self.rows.options
         if options.diagnostics:
-            return monitored_projection(model, options.missing, options.confidence)
-        return projection(model, options.missing)
+            return monitored_projection(model, self._missing, options.confidence)
+        return projection(model, self._missing)
 
     def notes(self, model: Model) -> list[str]:
         """Return the warnings about the inputs, as those of a model that was fitted on others."""
@@ -116,7 +119,7 @@ class Projection:
             output_bytes=rows.stack.rows * record.itemsize,
             rows=rows.stack,
             record=record,
-            missing="drop" if self.is_inverse else rows.options.missing,
+            missing="drop" if self.is_inverse else self._missing,
             skips_rows=rows.row_info is not None,
             table_bytes=self._table_bytes(),
             writer=writer_for(destination.target),
@@ -143,6 +146,7 @@ class Projection:
             runner=runner,
             before_publishing=before_publishing,
         )
+        runner.observer.warn(*self._range_notes(model))
         deliveries = []
         for index, output in enumerate(outputs):  # any refusal comes before the first is written
             headings = Headings(output.labels, columns, self.is_inverse, self.rows.inputs.are_lists)
@@ -176,6 +180,30 @@ class Projection:
             limits=monitor.limits if monitor else {},
             confidence=monitor.confidence if monitor else None,
         )
+
+    @property
+    def _missing(self) -> Missing:
+        return (
+            missing_when_scored(self.rows.options)
+            if self.of_fitted_rows
+            else self.rows.options.missing
+        )
+
+    def _range_notes(self, model: Model) -> list[str]:
+        """Return a warning if some of what is written is too small for its type to tell apart."""
+        sizes = self._typical_sizes(model)
+        small = sizes[(sizes > 0) & (sizes < np.finfo(self.dtype).smallest_normal)]
+        if not small.size:
+            return []
+        return [
+            f"The values of {wording.count(small.size, 'column')} of the output are as small as "
+            f"{small.min():.1g}, which {self.dtype.name} rounds coarsely or to zero. Choose a "
+            "wider --dtype."
+        ]
+
+    def _typical_sizes(self, model: Model) -> Floats:
+        spreads = 1 if model.options["whiten"] else np.sqrt(model.explained_variance)
+        return np.where(model.below_floor, 0.0, spreads)
 
     def _needs_float64(self) -> bool:
         dtypes = (source.dtype for each in self.rows.opened for source in each.sources)
@@ -217,15 +245,32 @@ class Reconstruction(Projection):
         hint = " The scores have no labels to tell the groups by." if "--center-by" in left else ""
         return [f"The restored rows are as they were after {' and '.join(left)}.{hint}"]
 
+    @property
+    def _spreads(self) -> Floats:
+        """This is roughly how far each column varies, in its own units."""
+        return self.model.scale * math.sqrt(self.model.total_variance / len(self.model.mean))
+
+    def _typical_sizes(self, model: Model) -> Floats:
+        if model.steps.flags():
+            return np.zeros(0)
+        return np.abs(model.mean) + self._spreads
+
     def _needs_float64(self) -> bool:
-        model = self.model
-        spread = model.scale * np.sqrt(model.total_variance / len(model.mean))
-        is_far = bool((np.abs(model.mean) > _LARGEST_FLOAT32_OFFSET * spread).any())
+        is_far = bool((np.abs(self.model.mean) > _LARGEST_FLOAT32_OFFSET * self._spreads).any())
         return is_far or super()._needs_float64()
 
     def _table_bytes(self) -> int:
         # Each group's means are in two terms, for the restored columns and on their way there.
         return 16 * len(self.rows.groups) * (len(self.columns) + 2 * len(self.rows.columns))
+
+
+def missing_when_scored(options: Options) -> Missing:
+    """Return what to do with the gaps of rows that were fitted with these options.
+
+    A row of no weight had no say in which columns are dropped, so it may have gaps in the others.
+    """
+    has_weightless = options.missing == "drop-columns" and options.weights is not None
+    return "drop" if has_weightless else options.missing
 
 
 def input_id(rows: Stack, options: Options, dtype: np.dtype[Any]) -> str:

@@ -70,6 +70,7 @@ def write_report(
             page = _page(model, opened, options.confidence, runs)
         with writing(target):
             target.staged(work).write_text(page, encoding="utf-8", errors="replace")
+        target.check_still_free(work, options.overwrite)
         target.publish(work)
 
 

@@ -16,10 +16,11 @@ from streampca.core.model.data import Origin
 from streampca.core.prepare.column_steps import CenterBy
 from streampca.core.prepare.steps import NO_STEPS, Steps
 from streampca.errors import BadValueError, InputChangedError, InputError, blaming
-from streampca.sources.source import Source
+from streampca.sources.source import Source, reading
 from streampca.sources.views.with_row_info import WithRowInfo
 from streampca.storage.overlap import overlapped
 from streampca.storage.places import Watched
+from streampca.storage.sampling import sample_digest
 from streampca.stored import fingerprint, origins_fingerprint
 from streampca.version import READING_REVISION
 
@@ -126,6 +127,11 @@ class Pieces:
         has_files = self.sources and all(source.address for source in self.sources)
         return origins_fingerprint(self.origins()) if has_files else None
 
+    def sample_digest(self) -> str:
+        """Return a digest of some of the inputs' bytes, for a checkpoint to know them by."""
+        with reading(self.sources[0].name):
+            return sample_digest([watched.place for watched in self.watched()])
+
     def addresses(self) -> set[str]:
         """Return the address of every file and store that the values come from."""
         stores = {source.address for source in self.sources if source.address}
@@ -144,7 +150,7 @@ class Pieces:
         """Raise an error if any input has changed or gone missing since it was opened."""
         everything = self.watched()
         in_flight = max((watched.place.most_requests for watched in everything), default=1)
-        changes = overlapped(Watched.has_changed, everything, in_flight)
+        changes = overlapped(Watched.was_touched, everything, in_flight)
         for watched in compress(everything, changes):
             with blaming(next(each.address for each in self.sources if watched in each.watched)):
                 if watched.is_gone():  # it may come back unchanged, as a mount does

@@ -32,6 +32,7 @@ def replacing(path: Path) -> Iterator[Path]:
     with writing(path):
         yield draft
         sync(draft)
+        _take_access(draft, path)
         draft.replace(path)
         sync(path.parent)
 
@@ -42,11 +43,21 @@ def move_into_place(new: Path, path: Path, aside: Path) -> None:
     A rename cannot replace a folder, so where one is involved the old output goes to `aside` first.
     """
     sync(new, recursively=True)
+    _take_access(new, path)
     if os.path.lexists(path) and (path.is_dir() or new.is_dir()):
         aside.parent.mkdir(exist_ok=True)
         path.rename(aside)
     new.replace(path)
     sync(path.parent)
+
+
+def _take_access(new: Path, old: Path) -> None:
+    """Give a file the group and the mode of the one that it replaces, which may be private."""
+    if old.exists() and old.is_dir() == new.is_dir():
+        with suppress(AttributeError, OSError):  # its user may not be in that group
+            os.chown(new, -1, old.stat().st_gid)
+        with suppress(OSError):  # some file systems have no modes
+            shutil.copymode(old, new)
 
 
 def remove(path: Path) -> None:

@@ -3,7 +3,7 @@
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -23,6 +23,7 @@ class FileEntry(NamedTuple):
     size: int
     modified_ns: int
     checksum: str = ""  # where the store keeps one
+    changed_ns: int = 0  # a local file's ctime, which no program can put back
 
 
 class Place(ABC):
@@ -145,7 +146,7 @@ def _walk_folder(folder: str, prefix: str) -> Iterator[FileEntry]:
 
 
 def _entry(key: str, status: os.stat_result) -> FileEntry:
-    return FileEntry(key, status.st_size, status.st_mtime_ns)
+    return FileEntry(key, status.st_size, status.st_mtime_ns, changed_ns=status.st_ctime_ns)
 
 
 def read_range(file: IO[bytes], offset: int, size: int, buffer: Array | None = None) -> Array:
@@ -167,10 +168,20 @@ class Watched:
 
     place: Place
     fingerprint: str
+    changes: int = 0  # the sum of its ctimes, which means something only here and in this run
 
     @classmethod
-    def of(cls, place: Place) -> "Watched":
-        return cls(place, files_fingerprint(place.walk()))
+    def of(cls, place: Place, entries: Iterable[FileEntry] | None = None) -> "Watched":
+        """Look at a place, or at its `entries` if the caller is walking it anyway."""
+        changes = 0
+
+        def lasting_parts() -> Iterator[tuple[str, int, int, str]]:
+            nonlocal changes
+            for entry in place.walk() if entries is None else entries:
+                changes += entry.changed_ns
+                yield entry[:4]
+
+        return cls(place, files_fingerprint(lasting_parts()), changes)
 
     def landmark(self) -> "Watched":
         """Return something quick to check: the file itself, or one file of a folder."""
@@ -185,7 +196,15 @@ class Watched:
             return True
 
     def has_changed(self) -> bool:
+        """Tell whether the sizes or the modification times differ, as any machine can."""
         try:
-            return files_fingerprint(self.place.walk()) != self.fingerprint
+            return Watched.of(self.place).fingerprint != self.fingerprint
+        except FileNotFoundError:
+            return True
+
+    def was_touched(self) -> bool:
+        """Tell whether anything was done to it, even if its modification time was put back."""
+        try:
+            return Watched.of(self.place) != self
         except FileNotFoundError:
             return True

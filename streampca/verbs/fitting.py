@@ -1,6 +1,7 @@
 """The verbs `fit` and `reduce` find the components of some inputs, and `reduce` scores them too."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from streampca.engine.budget import reporting_bytes
@@ -64,9 +65,10 @@ def reduce(
     outputs = Outputs(options, destination, model_target)
     inputs = describe(items, Reading(options))
     check_fittable(inputs)
+    scored = partial(Projection, of_fitted_rows=True)
 
     def scoring(rows: PreparedRows, n_components: int) -> list[Stage]:
-        scores = Projection(rows, n_components).map_pass(destination, "Scores")
+        scores = scored(rows, n_components).map_pass(destination, "Scores")
         return [scores, *_report_stages(rows, n_components)]
 
     with Workspace(outputs, caller) as workspace:
@@ -87,7 +89,7 @@ def reduce(
             if model is None:
                 workspace.stage_model(model := fitting.run(runner), runner)
             caller.observer.warn(*model_notes(model))
-            projection = Projection(fitting.rows_to_score(model, runner), model.n_components)
+            projection = scored(fitting.rows_to_score(model, runner), model.n_components)
             delivered = projection.run(model, destination, runner, workspace.publish_model)
     return Outcome(model, runner.peak_bytes, outputs, inputs, fitting.rows_read, delivered)
 

@@ -19,7 +19,13 @@ def job_identity(verb: str, rows: PreparedRows, model: str | None) -> str | None
     if whole.identity() is None:
         return None
     # Indirect options count by what they point at, so two ways to say one thing are one job.
-    of_rows = whole.identity(), whole.row_info_digest(), rows.groups, options.shard
+    of_rows = (
+        whole.identity(),
+        whole.sample_digest(),
+        whole.row_info_digest(),
+        rows.groups,
+        options.shard,
+    )
     of_columns = rows.inputs.identity(), nested_digest(rows.columns.weights), options.dtype
     job = verb, model, of_rows, of_columns, arithmetic_versions()
     return fingerprint([job, *options.changed(DIGESTED).items()])

@@ -50,6 +50,7 @@ def merge(
     outputs = Outputs(options, model_target=(target := model_target_named(output)))
     if target:
         target.check_writable()
+    caller.observer.warn(*outputs.notes())
     files = {source.address for source in sources if isinstance(source, Place)}
     outputs.check_apart_from(files | {origin.path for each in given for origin in each.inputs})
 

@@ -12,6 +12,8 @@ from streampca.projection.destination import STEM, Destination
 from streampca.storage.targets.claims import target_named
 from streampca.storage.targets.target import Target, check_apart
 
+_NO_MODELS = (".csv", ".tsv", ".txt", ".xlsx", ".parquet", ".json", ".npy", ".npz", ".zarr", ".pkl")
+
 
 @dataclass(frozen=True)
 class Outputs:
@@ -27,6 +29,15 @@ class Outputs:
         """The job holds the work folders of these. The first has the checkpoint."""
         first = self.destination.target if self.destination else None
         return [target for target in (first, self.model_target) if target]
+
+    def notes(self) -> list[str]:
+        """Return a warning if the model's name promises a table or an array."""
+        target = self.model_target
+        note = (
+            f"{target} is to hold a model, which is HDF5 whatever its name. There is no export of "
+            "the loadings yet: in Python, they are streampca.load(MODEL).components."
+        )
+        return [note] if target and target.suffix in _NO_MODELS else []
 
     def check_apart_from(self, inputs: Collection[str]) -> None:
         """Refuse an output that would change one of these addresses, or another output."""

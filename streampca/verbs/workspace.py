@@ -50,12 +50,14 @@ class Workspace(ExitStack):
         super().__init__()
         self._outputs, self._options, self._caller = outputs, outputs.options, caller
         self._works, self._converting_bytes = [folder] if folder else [], 0
+        self._owns_model = False  # whether an earlier run of this job has published it
 
     def claim(self, inputs: Inputs) -> None:
         """Check the outputs and lock them against other runs, before anything slow is done."""
         outputs, options = self._outputs, self._options
         for target in outputs.targets:
             target.check_writable()
+        self._caller.observer.warn(*outputs.notes())
         outputs.check_apart_from({each.address for each in inputs.items if isinstance(each, Place)})
         if options.dry_run:
             may_resume = any(target.work_folder.exists() for target in outputs.targets)
@@ -108,6 +110,7 @@ class Workspace(ExitStack):
         checkpoint, observer = runner.checkpoint, runner.observer
         unusable = checkpoint.load()
         solved, is_published = self._solved_earlier(checkpoint.state.model_id)
+        self._owns_model = is_published
         if checkpoint.state.model_id and solved is None:
             unusable = "is damaged"
         state = State() if unusable else checkpoint.state
@@ -163,6 +166,7 @@ class Workspace(ExitStack):
         """Publish a staged model. That comes late, so a failure leaves the previous pair intact."""
         target = self._outputs.model_target
         if target and target.is_staged(self._works[-1]):
+            target.check_still_free(self._works[-1], self._options.overwrite or self._owns_model)
             target.publish(self._works[-1])
 
     def _solved_earlier(self, model_id: str | None) -> tuple[Model | None, bool]:

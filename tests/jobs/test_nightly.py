@@ -113,6 +113,7 @@ def test_archived_inputs_stay_and_damaged_sums_are_made_again():
     [makers.EVERY_STEP | {"column_weights": None}, {"missing": "mean"}, {"top_variable": 40}],
     ids=["every step", "mean", "top"],
 )
+@pytest.mark.filterwarnings("ignore:.* overlap")
 def test_surveyed_values_are_those_of_all_the_inputs(options):
     configure(inputs="day-*.h5ad", **options)
     for day, rows in enumerate((300, 400)):

@@ -125,6 +125,7 @@ def test_a_refit_finds_all_the_kept_sums(job):
     assert contents("out/state/sums") == before
     assert_the_model_is_exact(job)
     written = json.loads(Path("out/manifest.json").read_text())
+    assert [entry.pop("revision") for entry in written["inputs"]] == [0] * len(manifest["inputs"])
     assert (written["inputs"], written["reading"]) == (manifest["inputs"], manifest["reading"])
 
 

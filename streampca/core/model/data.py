@@ -117,14 +117,7 @@ class Model:
     @cached_property
     def id(self) -> str:
         """This is a digest of all that decides the scores. Scores files carry it."""
-        parts: list[object] = [self.components, self.mean, self.scale, self.column_index]
-        parts.append(score_spreads(self))
-        if self.column_names:
-            parts.append(json.dumps(self.column_names))
-        parts += [each for each in (self.column_weights, self.rotation) if each is not None]
-        if self.steps.flags():
-            parts.append(self.steps.digest())
-        return values_digest(parts)
+        return id_of(self)
 
     def __repr__(self) -> str:
         return (
@@ -132,6 +125,17 @@ class Model:
             f"{wording.shape((self.rows, len(self.mean)))}, "
             f"{self.explained_variance_ratio.sum():.1%} of the variance>"
         )
+
+
+def id_of(model: Model) -> str:
+    parts: list[object] = [model.components, model.mean, model.scale, model.column_index]
+    parts.append(score_spreads(model))
+    if model.column_names:
+        parts.append(json.dumps(model.column_names))
+    parts += [each for each in (model.column_weights, model.rotation) if each is not None]
+    if model.steps.flags():
+        parts.append(model.steps.digest())
+    return values_digest(parts)
 
 
 def sample_size(model: Model) -> float:

@@ -115,6 +115,17 @@ def map_here(rows: Stack, affine: AffineMap) -> Array:
     return results
 
 
+def mapped_tiles(rows: Stack, affine: AffineMap) -> Iterator[tuple[int, Array]]:
+    """Do as `map_here`, but yield one tile's first row and records at a time."""
+    tiles = tiles_for(rows, len(affine.bias))
+    records = np.empty(tiles.rows, affine.record(np.dtype(np.float64)))
+    scratch = affine.new_scratch(tiles)
+    for count, tile in tiles_here(rows, tiles):
+        with single_thread():
+            affine.apply_to_tile(tile, records[:count], tiles, scratch)
+        yield tile.first_row, records[:count]
+
+
 def tiles_for(rows: Stack, columns_out: int) -> TileSize:
     """Return the size of the tiles in which `rows` are mapped to `columns_out` columns."""
     return rows.tiles(map_tile_rows(rows.columns, columns_out, rows.is_sparse))

@@ -25,7 +25,6 @@ from streampca.sources.source import reading
 from streampca.storage.fetching import fetching, fetching_bytes, requests_in_flight
 from streampca.storage.overlap import overlapped
 from streampca.storage.places import FileEntry, Place, Watched, read_range
-from streampca.stored import files_fingerprint
 
 _ABSENT = 2**64 - 1
 _INDEXES_KEPT = 4
@@ -219,7 +218,7 @@ def survey(
             saw_metadata |= entry.key in ("zarr.json", ".zarray")
             yield entry
 
-    seen = Watched(folder, files_fingerprint(counted()))
+    seen = Watched.of(folder, counted())
     if not saw_metadata:
         raise InputError(
             f"The server does not list {folder}, so missing chunks cannot be counted. Give the "

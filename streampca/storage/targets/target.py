@@ -95,6 +95,10 @@ class Target(ABC):
                 f"{self} already exists. Pass --overwrite to replace it, or choose another name."
             )
 
+    def check_still_free(self, work: Path, overwrite: bool) -> None:
+        """Refuse, just before publishing, to replace what has taken the name since the start."""
+        self.check_replaceable(overwrite)
+
     def check_room(self, n_bytes: int) -> None:
         check_free(self.work_folder, n_bytes, self)
 

@@ -71,6 +71,13 @@ class UrlTarget(Target):
     def check_room(self, n_bytes: int) -> None:
         super().check_room(0 if self.suffix == ".zarr" else n_bytes)
 
+    def check_still_free(self, work: Path, overwrite: bool) -> None:
+        begun = work / "new" / f".{self.name}.begun"  # what is there may be a killed run's upload
+        if not begun.exists():
+            self.check_replaceable(overwrite)
+            with writing(self):
+                begun.touch()
+
     def prepare(self, work: Path) -> None:
         # An object store has no locks, but a run can at least see that another has come by.
         token = secrets.token_bytes()
