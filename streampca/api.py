@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, Unpack, overload
 
+from streampca import wording
 from streampca.core.reductions.moments import Moments
 from streampca.engine.machine import resident_bytes
 from streampca.engine.observer import Observer
@@ -142,6 +143,7 @@ def merge(models: Models, output: ModelPath = None, **options: Any) -> Model | R
     return _model_or_plan(merging.merge(listed, output, *_call("merge", options)))
 
 
+@called_from_python
 def load(path: PathLike) -> Model:
     """Read a model file."""
     return public(load_model(paths.single(path)))
@@ -166,6 +168,7 @@ def report(
     reporting.report(model, scores, output, *_call("report", options))
 
 
+@called_from_python
 def compare(old: Model | PathLike, new: Model | PathLike) -> Record:
     """Measure how the data of two models differs: the angles, the shifts and the columns."""
     return comparing.compare(old, new, Observer(quiet=False))
@@ -194,5 +197,5 @@ def _plan_if_any(result: Outcome | DryRun | None) -> Record | None:
 
 
 def _shown(dry_run: DryRun) -> Record:
-    print(as_keywords(plan_text(dry_run), [dry_run.name]))
+    print(wording.printable(as_keywords(plan_text(dry_run), [dry_run.name])))
     return plan_record(dry_run)

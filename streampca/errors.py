@@ -1,8 +1,11 @@
 """These are the errors that streampca raises, each with the command's exit status for it."""
 
+import errno
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar
+
+_BAD_PATH = {errno.EACCES, errno.ENAMETOOLONG, errno.ELOOP, errno.ENOTDIR}
 
 
 class StreamPCAError(Exception):
@@ -85,6 +88,13 @@ def blaming(address: str | None) -> Iterator[None]:
     except InputError as error:
         error.culprit = error.culprit or address
         raise
+
+
+def refusal_of_path(error: BaseException | None) -> InputError | None:
+    """Return the refusal that stands for an `OSError` about a path that can never be used."""
+    if isinstance(error, OSError) and error.errno in _BAD_PATH and error.filename:
+        return InputError(f"{error.filename} cannot be used: {error.strerror}. Check the path.")
+    return None
 
 
 def missing_extra(what: str, extra: str) -> InputError:

@@ -1,7 +1,10 @@
 """These functions spell sizes, counts and lists as messages show them."""
 
+import re
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
+
+_UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def size(n_bytes: float) -> str:
@@ -31,6 +34,11 @@ def shortened(text: object, most: int = 40) -> str:
     """Return text on one line and printable, cut to `most` characters."""
     spelt = "".join(each if each.isprintable() else " " for each in str(text)[: most + 1])
     return spelt if len(spelt) <= most else spelt[: most - 1] + "…"
+
+
+def printable(text: str) -> str:
+    """Spell out all that a terminal would obey or choke on, except the ends of lines."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def either(words: Sequence[str]) -> str:

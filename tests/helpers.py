@@ -1,6 +1,7 @@
 """Seeded data, the independent answer, and ways to run the command."""
 
 import json
+import re
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -126,6 +127,24 @@ def spawn(line, **options):
     return subprocess.run(
         [*COMMAND, *line.split()], capture_output=True, text=True, timeout=240, **options
     )
+
+
+def measured(line):
+    done = spawn(f"{line} --json --overwrite")
+    assert done.returncode == 0, done.stderr
+    summary = json.loads(done.stdout)
+    assert summary["peak_memory_bytes"] <= summary["predicted_peak_memory_bytes"]
+    return summary["peak_memory_bytes"], summary["predicted_peak_memory_bytes"]
+
+
+def at_the_least_budget(line):
+    """The amount that a refusal names is enough, and the job stays under it."""
+    refused = spawn(f"{line} --overwrite --memory 10MB")
+    assert refused.returncode == 2
+    least = int(re.search(r"Raise --memory to (\d+)MB", refused.stderr)[1])
+    peak, predicted = measured(f"{line} --memory {least}MB")
+    assert predicted <= least * 1e6
+    return peak, predicted
 
 
 @contextmanager

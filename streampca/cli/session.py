@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 import typer
 
-from streampca.errors import RunError, StreamPCAError
+from streampca import wording
+from streampca.errors import RunError, StreamPCAError, refusal_of_path
 from streampca.options.parsing import parse_options
 from streampca.options.table import Options, accepted_by
 
@@ -43,6 +44,7 @@ class Session:
     ) -> None:
         self.observer.close()
         signal.signal(signal.SIGTERM, self._previous_handler)
+        error = refusal_of_path(error) or error
         if isinstance(error, MemoryError):
             error = RunError("The machine ran out of memory. Lower --memory and run again.")
         if isinstance(error, StreamPCAError):
@@ -69,7 +71,7 @@ class Session:
 
     def show(self, record: Mapping[str, Any], text: str) -> None:
         try:
-            print(json.dumps(record) if self._json else text, flush=True)
+            print(json.dumps(record) if self._json else wording.printable(text), flush=True)
         except BrokenPipeError:
             raise  # as into `head`, which typer ends quietly
         except OSError as error:
@@ -77,7 +79,7 @@ class Session:
             raise RunError(f"The job is done, but printing failed: {error.strerror}.") from error
 
     def _fail(self, message: str, status: int) -> None:
-        print(message, file=sys.stderr)
+        print(wording.printable(message), file=sys.stderr)
         if self._json:
             print(json.dumps({"error": message.removeprefix("error: "), "exit_status": status}))
         raise typer.Exit(status)

@@ -38,7 +38,7 @@ class Budget:
         `baseline_bytes` of this process are the caller's own, and do not count.
         """
         spent = max(machine.resident_bytes() - baseline_bytes, 0) + _UNCOUNTED_BYTES
-        spent += max((target.publishing_bytes for target in targets), default=0)
+        spent += max((target.publishing_bytes() for target in targets), default=0)
         return cls(int(options.memory or max(machine.usable_memory() - baseline_bytes, 0)), spent)
 
     def cause_of(self, needed_bytes: int, blame: Blame | None) -> tuple[str, str]:

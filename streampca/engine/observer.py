@@ -33,7 +33,7 @@ class Observer:
                 self._show_warning(text)
 
     def _show_warning(self, text: str) -> None:
-        warnings.warn(text, StreamPCAWarning, stacklevel=_depth_of_caller())
+        warnings.warn(wording.printable(text), StreamPCAWarning, stacklevel=_depth_of_caller())
 
     def tell(self, text: str) -> None:
         """Print a line on standard error, unless the job is to be quiet."""
@@ -79,7 +79,7 @@ class Progress(AbstractContextManager["Progress"]):
         self._bar = None
         if not observer.quiet and sys.stderr is not None and sys.stderr.isatty():
             self._bar = tqdm(
-                desc=label,
+                desc=wording.printable(label),
                 total=total,
                 initial=done,
                 unit=f" {unit}",
@@ -124,7 +124,7 @@ class Progress(AbstractContextManager["Progress"]):
 
 def to_standard_error(line: str) -> None:
     with suppress(OSError):  # a log that is full or closed is no reason to stop a job
-        print(line, file=sys.stderr, flush=True)
+        print(wording.printable(line), file=sys.stderr, flush=True)
 
 
 def _depth_of_caller() -> int:

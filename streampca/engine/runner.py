@@ -11,7 +11,6 @@ from typing import Any
 
 from streampca import wording
 from streampca.core.kernels.gram import panels
-from streampca.core.labels.labels import LABEL_BYTES
 from streampca.core.model.affine import AffineMap
 from streampca.core.reductions.reduction import Result
 from streampca.engine.budget import Blame, Budget
@@ -64,8 +63,11 @@ class Runner:
         A job plans again when it has learnt something that changes its sizes.
         """
         budget, distributed = self.budget, self.executor.distributed
-        if rows.row_info:  # it is made by now, but a refusal should name all that the job needs
-            stages = [Stage(name="row info", held=Memory({"row labels": LABEL_BYTES})), *stages]
+        if rows.label_bytes:  # they are read by now, but a refusal should name all that is needed
+            stages = [
+                Stage(name="row info", held=Memory({"row labels": rows.label_bytes})),
+                *stages,
+            ]
         demands = {each.name: each.demand(distributed) for each in stages if isinstance(each, Pass)}
         plan = make_plan(stages, demands, self.executor, budget, numbered)
         if plan.peak_bytes > budget.limit_bytes:

@@ -117,10 +117,14 @@ class _Header:
         slabs = [math.prod(each.shape[1:]) * each.dtype.itemsize for each in in_records]
         # Each variable's share of a record is padded to four bytes, unless it is the only one.
         record_bytes = slabs[0] if len(slabs) == 1 else sum(slab + -slab % 4 for slab in slabs)
+        records = self._records
+        if records == 256**self._count_bytes - 1:  # a writer that streams cannot know the count
+            first = min((each.offset for each in in_records), default=self._size)
+            records = -((first - self._size) // max(record_bytes, 1))
         for variable in found:
             shape, strides = variable.shape, variable.strides
             if shape[:1] == (0,):
-                shape, strides = (self._records, *shape[1:]), (record_bytes, *strides[1:])
+                shape, strides = (records, *shape[1:]), (record_bytes, *strides[1:])
             last = sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
             if all(shape) and variable.offset + last + variable.dtype.itemsize > self._size:
                 raise EOFError(f"it ends before its variable {variable.path[1:]} does")

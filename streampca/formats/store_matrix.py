@@ -9,8 +9,10 @@ from streampca.formats import catalog
 from streampca.formats.catalog import Listed
 from streampca.formats.conventions import cf, single_cell
 from streampca.formats.conventions.annotated import Annotations, array_matrix
+from streampca.formats.conventions.data_frames import frame_at
 from streampca.formats.conventions.sparse_groups import SparseGroup
 from streampca.formats.hdf5 import hdf5_tables
+from streampca.formats.limits import check_depth
 from streampca.formats.matrix import Matrix, Reading
 from streampca.formats.store import Node, Store
 from streampca.options.table import PER_ROW
@@ -37,7 +39,7 @@ def open_matrix(store: Store, reading: Reading) -> Matrix:
 def matrix_at(store: Store, node: Node, reading: Reading) -> Matrix:
     """Describe one node of a store, by the conventions that the store follows."""
     name = store.name_of(node)
-    if table := hdf5_tables.table_at(store, node, reading):
+    if table := hdf5_tables.table_at(store, node, reading) or frame_at(store, node, reading):
         return table
     if sparse := SparseGroup.at(store, node):
         shape: tuple[int, ...] = sparse.shape
@@ -66,6 +68,7 @@ def _chosen(store: Store, reading: Reading) -> Node:
     if root := store.array("/"):
         return root  # there is nothing to choose from, so it can be stacked with other files
     if options.dataset:
+        check_depth(options.dataset, store.place)
         if node := store.node("/" + options.dataset.strip("/")):
             return node
         raise catalog.not_found(options.dataset, list_arrays(store), store.place)

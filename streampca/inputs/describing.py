@@ -17,6 +17,7 @@ from streampca.core.prepare.steps import wanted_kinds
 from streampca.core.row_info import Picking
 from streampca.errors import InputError, blaming
 from streampca.formats.conventions import column_weights
+from streampca.formats.limits import check_name_lengths
 from streampca.formats.matrix import Matrix, Reading, Rows
 from streampca.inputs.matching import Match, Wanted, match
 from streampca.inputs.opening import Input, open_input
@@ -160,6 +161,9 @@ def describe(items: Sequence[Input], how: Reading, wanted: Wanted | None = None)
             places, selection_notes = choose_columns(matrix, how.options)
             notes += selection_notes
             columns = _with_given_weights(matrix, how.options).only(places)
+            check_name_lengths(
+                [*(columns.names or ()), *(columns.ids or ())], f"{matrix.name} has a column"
+            )
             wanted = Wanted(columns, matrix.name, passed_over=set(matrix.columns.names or ()))
             found = Match(places)
         else:

@@ -11,8 +11,9 @@ from streampca.core.arrays import Array
 from streampca.core.labels import times
 from streampca.core.labels.labels import TEXT, Labels
 from streampca.errors import InputError
+from streampca.formats.limits import check_name_lengths
 
-MOST_GROUPS = 100_000
+MOST_GROUPS, _MOST_CHARACTERS = 100_000, 10_000_000
 NO_LABEL, UNKNOWN = -1, -2
 
 _ISO_TIME = re.compile(r"(-?\d{4,})-(\d\d)-(\d\d)(?:[T ](\d\d)[\d:.,]* ?(?:Z|UTC|[+-][\d:]+)?)?")
@@ -29,6 +30,7 @@ class Groups:
         self.is_closed = known is not None
         self._numbers = {name: number for number, name in enumerate(known or ())}
         self.calendar = calendar  # of the times, where the groups depend on it
+        self._characters = 0
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -37,12 +39,16 @@ class Groups:
     def numbers(self, block: Array, labels: Labels, part: str | None, owner: str) -> Array:
         """Return each label's group number, or `NO_LABEL` or `UNKNOWN`, adding any new groups."""
         names, places = self.names_in(block, labels, part, owner)
-        for name in () if self.is_closed else filter(None, names):
+        new = [] if self.is_closed else [n for n in names if n and n not in self._numbers]
+        check_name_lengths(new, f"{labels.name} for {owner} has a group")
+        for name in new:
             self._numbers.setdefault(name, len(self._numbers))
-        if len(self._numbers) > MOST_GROUPS:
+        self._characters += sum(map(len, new))
+        if len(self._numbers) > MOST_GROUPS or self._characters > _MOST_CHARACTERS:
             raise InputError(
-                f"{labels.name} for {owner} makes over {MOST_GROUPS:,} groups, which is the limit. "
-                "Give --center-by a coarser label."
+                f"{labels.name} for {owner} makes over {MOST_GROUPS:,} groups, or names of over "
+                f"{_MOST_CHARACTERS:,} characters in all, which is the limit. Give --center-by a "
+                "coarser label."
             )
         numbers = [self._numbers.get(name, UNKNOWN) if name else NO_LABEL for name in names]
         return np.array(numbers, np.int32)[places]

@@ -13,6 +13,7 @@ import h5py
 
 from streampca.core.arrays import Array
 from streampca.errors import InputError, blaming
+from streampca.formats import foreign
 from streampca.formats.catalog import Listed
 from streampca.formats.matrix import Matrix, Reading, Rows
 from streampca.formats.objects import anndata_annotations, anndata_path, held_matrix, is_instance
@@ -31,14 +32,7 @@ _SIGNATURES = {
     b"CDF\x05": "netcdf3",
     b"PAR1": "tables.parquet",
 }
-_NOT_READ = {
-    b"MATLAB 5": "a MATLAB file older than v7.3. Save it again with save(..., '-v7.3')",
-    b"%%Matrix": "a Matrix Market file. Give its .h5 or .h5ad, or a SciPy matrix from Python",
-    b"ARROW1": "an Arrow or Feather file. Save it as Parquet",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
-    b"GRIB": "a GRIB file. Convert it to NetCDF",
-}
-_TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
+_TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".dat", ".vec")
 _BINARY_SUFFIXES = (".h5", ".hdf5", ".h5ad", ".loom", ".mat", ".nc", ".npy", ".parquet")
 
 
@@ -184,27 +178,24 @@ def _format_module(place: Place) -> str:
         size = file.seek(0, os.SEEK_END)
         if not size:
             raise InputError(f"{place} is empty. Check that it was copied in full.")
-        start = read_range(file, 0, min(size, 8)).tobytes()
+        start = read_range(file, 0, min(size, foreign.START_BYTES)).tobytes()
         for signature, name in _SIGNATURES.items():
-            if start.startswith(signature):
+            if start.startswith(signature) and not foreign.is_text(start):
                 return name
-        if start.startswith(b"PK\3\4"):
+        if start.startswith(foreign.ZIP_SIGNATURE):
             return _zipped_format(place, file)
         offset = 0
         while offset + 8 <= size:  # a user block may come first, as in MATLAB's files
             if read_range(file, offset, 8).tobytes() == _HDF5_SIGNATURE:
                 return "hdf5.hdf5"
             offset = max(512, 2 * offset)
-    for signature, what in _NOT_READ.items():
-        if start.startswith(signature):
-            raise InputError(f"{place} is {what}.")
-    looks_like_text = start.replace(b"\t", b" ").decode("latin-1").isprintable()
-    if str(place).lower().endswith(_BINARY_SUFFIXES) and not looks_like_text:
-        raise InputError(
-            f"{place} is in no format that streampca reads, or its start is damaged. Check that it "
-            "is the right file, and that it was copied in full."
-        )
-    return "tables.csv"  # text has no signature
+    foreign.refuse_foreign(place, start)
+    if foreign.is_text(start) or not str(place).lower().endswith(_BINARY_SUFFIXES):
+        return "tables.csv"  # which has no signature, and may be compressed
+    raise InputError(
+        f"{place} is in no format that streampca reads, or its start is damaged. Check that it "
+        "is the right file, and that it was copied in full."
+    )
 
 
 def _zipped_format(place: Place, file: IO[bytes]) -> str:

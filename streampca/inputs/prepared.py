@@ -15,7 +15,7 @@ import numpy as np
 from streampca import wording
 from streampca.core.arrays import Array
 from streampca.core.labels.columns import Columns
-from streampca.core.labels.labels import Labels, stacked
+from streampca.core.labels.labels import LABEL_BYTES, Labels, reading_bytes, stacked
 from streampca.core.model.data import Model, widened
 from streampca.core.prepare.column_steps import CenterBy, FillAbsent
 from streampca.core.prepare.step import RowStep
@@ -68,6 +68,12 @@ class PreparedRows:
     @property
     def groups(self) -> tuple[str, ...]:
         return self.row_info.groups if self.row_info else ()
+
+    @cached_property
+    def label_bytes(self) -> int:
+        """This is the memory that it took to go through the row labels, before any pass."""
+        compared = [reading_bytes(each.labels) for each in self.opened] if self.opened[1:] else []
+        return max([LABEL_BYTES if self.row_info else 0, *(compared if self.weighs else ())])
 
     @cached_property
     def whole(self) -> Stack | Stream:

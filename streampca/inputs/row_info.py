@@ -15,7 +15,7 @@ import numpy as np
 
 from streampca import wording
 from streampca.core.arrays import Array, Floats
-from streampca.core.labels.labels import LABELS_AT_ONCE, TEXT, Labels
+from streampca.core.labels.labels import LABELS_AT_ONCE, TEXT, Labels, in_step
 from streampca.core.row_info import ROW_INFO
 from streampca.errors import InputError, blaming
 from streampca.formats.matrix import Matrix, Rows
@@ -128,13 +128,13 @@ class RowInfoWriter:
 
     def _blocks(self, labels: Mapping[str, Labels], rows: int, matrix: Matrix) -> Iterator[Array]:
         """Yield one input's `ROW_INFO` records, a block at a time. A masked row weighs NaN."""
-        blocks = {option: each.in_blocks_of(LABELS_AT_ONCE) for option, each in labels.items()}
-        for first in range(0, rows, LABELS_AT_ONCE):
-            row_info = np.zeros(min(LABELS_AT_ONCE, rows - first), ROW_INFO)
+        first, numbers = 0, Labels.of_range("row", range(rows))  # in case there are no others
+        for counted, *blocks in in_step([numbers, *labels.values()], LABELS_AT_ONCE):
+            row_info = np.zeros(len(counted), ROW_INFO)
             weights = row_info["weight"]
             weights[...] = 1
-            for option, each in labels.items():
-                block = _LabelBlock(next(blocks[option]), each, option, matrix.name, first)
+            for (option, each), values in zip(labels.items(), blocks, strict=True):
+                block = _LabelBlock(values, each, option, matrix.name, first)
                 if option == "row_mask":
                     mask = self._numbers(block.values)
                     block.refuse_any((mask != 0) & (mask != 1), "true or false, or 1 or 0")
@@ -148,6 +148,7 @@ class RowInfoWriter:
                     named = matrix.per_row.get(option)
                     self._put_in_groups(row_info, block, named.part if named else None)
             yield row_info
+            first += len(row_info)
 
     def _numbers(self, block: Array) -> Floats:
         """Return labels as float64, with NaN for any that is not a number."""

@@ -129,7 +129,9 @@ def load_config(name: PathLike, overrides: Mapping[str, Any]) -> Config:
 
     `overrides` are options from the command line, which the caller has checked.
     """
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib raises on an unknown user)
+    if str(path).startswith(("~", "@")):  # which would mean something in the paths made from it
+        path = path.absolute()
     given = read_toml(path)
     alerts = given.pop("alerts", {})
     if not isinstance(alerts, dict):

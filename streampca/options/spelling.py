@@ -14,7 +14,8 @@ from contextlib import contextmanager
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar, cast
 
-from streampca.errors import StreamPCAError
+from streampca import wording
+from streampca.errors import StreamPCAError, refusal_of_path
 from streampca.options.parsing import choices_of, expected, flag, is_switch
 from streampca.options.table import ROWS, accepted_by
 
@@ -68,6 +69,11 @@ def called_from_python(
             return function(*arguments, **keywords)
         except StreamPCAError as error:
             error.reword(lambda text: as_keywords(text, [*arguments, *keywords.values()]))
+            error.reword(wording.printable)
+            raise
+        except OSError as error:
+            if refusal := refusal_of_path(error):
+                raise refusal from error
             raise
 
     return respelling

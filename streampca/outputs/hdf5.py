@@ -6,7 +6,7 @@ from typing import Any, Self
 import h5py
 import numpy as np
 
-from streampca.core.labels.labels import TEXT, Labels
+from streampca.core.labels.labels import LABELS_AT_ONCE, TEXT, Labels, in_step
 from streampca.outputs.coordinates import Coordinates, is_dimension
 from streampca.outputs.writer import FlatWriter, Headings, Layout
 from streampca.storage.disk import sync
@@ -70,10 +70,11 @@ def _write_variable(file: h5py.File, variable: Labels) -> None:
     dtype = h5py.string_dtype() if is_text else variable.dtype
     dataset = file.create_dataset(variable.name, variable.shape, dtype)
     dataset.attrs.update(variable.attributes)
-    for block in variable.blocks():
+    blocks = (each for (each,) in in_step([variable], LABELS_AT_ONCE))
+    for block in blocks if variable.shape[1:] == () else variable.blocks():
         if is_text:  # HDF5 ends its strings with a null, and so cannot hold one
             block = np.frompyfunc(lambda text: text.replace("\0", "\\0"), 1, 1)(block)
-        dataset[start : start + len(block)] = block
+        dataset[start : start + len(block)] = np.ma.getdata(block)
         start += len(block)
 
 

@@ -2,6 +2,7 @@
 
 import math
 
+import deflate
 import h5py
 import numpy as np
 
@@ -24,7 +25,10 @@ def write_array(group: h5py.Group, name: str, values: Array | tuple[str, ...] | 
         _write_text(group, name, array)
     else:
         chunks = _chunks(array.shape, array.itemsize)
-        group.create_dataset(name, data=array, chunks=chunks, fletcher32=True)
+        dataset = group.create_dataset(
+            name, array.shape, array.dtype, chunks=chunks, fletcher32=True
+        )
+        _fill(dataset, array)
 
 
 def _write_text(group: h5py.Group, name: str, texts: Array) -> None:
@@ -41,8 +45,19 @@ def _write_text(group: h5py.Group, name: str, texts: Array) -> None:
         fletcher32=True,
         compression=1 if is_wasteful else None,
     )
+    _fill(dataset, encoded)
+
+
+def _fill(dataset: h5py.Dataset, array: Array) -> None:
+    """Write the chunks, and a checksum of them all.
+
+    HDF5's own do not cover its index of chunks, whose damage can make one read as zeros.
+    """
+    checksum = 0
     for box in dataset.iter_chunks():
-        dataset[box] = encoded[box].astype(dtype)
+        dataset[box] = values = np.ascontiguousarray(array[box], dataset.dtype)
+        checksum = deflate.crc32(values.view(np.uint8), checksum)
+    dataset.attrs["crc32"] = np.uint32(checksum)
 
 
 def read_array(dataset: h5py.Dataset) -> Array:
@@ -52,11 +67,12 @@ def read_array(dataset: h5py.Dataset) -> Array:
         return plain(dataset[...])
     is_text = dataset.dtype.kind == "S"
     array = np.empty(dataset.shape, TEXT) if is_text else zeros(dataset.shape, dataset.dtype)
+    checksum = 0
     for box in dataset.iter_chunks():
-        values = dataset[box]
-        if not values.view(np.uint8).any():
-            _check_stored_as_zeros(dataset, box)
-        array[box] = plain(values)
+        array[box] = plain(values := dataset[box])
+        checksum = deflate.crc32(values.view(np.uint8), checksum)
+    if checksum != dataset.attrs.get("crc32", checksum):
+        raise ValueError(f"{dataset.name} fails its checksum")
     return array
 
 
@@ -73,13 +89,6 @@ def _check_size(dataset: h5py.Dataset) -> None:
         )
     if not is_whole:
         raise ValueError(f"part of {dataset.name} is missing")
-
-
-def _check_stored_as_zeros(dataset: h5py.Dataset, box: tuple[slice, ...]) -> None:
-    """Raise unless these zeros are stored. The index has no checksum, and can lose a chunk."""
-    _, stored = dataset.id.read_direct_chunk(tuple(side.start for side in box))
-    if not stored or (any(stored) and not dataset.compression):
-        raise ValueError(f"the index of {dataset.name} has lost a chunk")
 
 
 def _chunks(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain, starmap
 from pathlib import Path
 from typing import IO, Any, Self
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from streampca.core.arrays import Array
 from streampca.core.labels import times
-from streampca.core.labels.labels import LABELS_AT_ONCE, TEXT, Labels
+from streampca.core.labels.labels import LABELS_AT_ONCE, TEXT, Labels, in_step
 from streampca.core.model.affine import VALUES
 from streampca.errors import missing_extra
 from streampca.outputs.coordinates import unique_names
@@ -20,7 +21,6 @@ from streampca.storage.targets.target import Target
 try:
     import pyarrow as pa
     import pyarrow.compute as pc
-    import pyarrow.csv as pa_csv
     import pyarrow.parquet as pq
 except ImportError:
     raise missing_extra("Parquet or CSV", "tables") from None
@@ -28,7 +28,8 @@ except ImportError:
 pa.array([])  # Arrow imports pandas, if it is there, on first use. The budget has to see that.
 
 _VALUES_AT_ONCE = 1 << 20
-_BYTES_PER_VALUE, _BYTES_PER_COLUMN, _LIBRARY_BYTES = 32, 8000, 30_000_000
+_BYTES_PER_VALUE, _BYTES_PER_NAME, _LIBRARY_BYTES = 32, 500, 30_000_000
+_BYTES_PER_COLUMN = 7500  # of an Arrow table
 _BYTES_PER_COLUMN_CHUNK = 1500  # in a Parquet file's footer, which is held until the end
 _FORMULA = r"^(\s*[=+\-@]|[\t\r])"
 
@@ -56,30 +57,25 @@ class _TableWriter(FlatWriter):
     @staticmethod
     def finishing_bytes(rows: int, columns: int) -> int:
         values = min(rows, _rows_at_once(columns)) * columns
-        return _LIBRARY_BYTES + _BYTES_PER_VALUE * values + _BYTES_PER_COLUMN * columns
+        return _LIBRARY_BYTES + _BYTES_PER_VALUE * values + _BYTES_PER_NAME * columns
 
     def finish(self, headings: Headings) -> None:
         columns = [*self._value_names(headings), *self.layout.limits]
         names = [*unique_names((each.name for each in headings.labels), columns), *columns]
         with self.staged.open("wb") as file:
-            self._write(file, (pa.table(arrays, names) for arrays in self._parts(headings)))
+            self._write(file, names, headings)
 
     def clean_up(self) -> None:
         self.path.unlink(missing_ok=True)
 
-    def _parts(self, headings: Headings) -> Iterator[list[Any]]:
-        """Yield the Arrow columns of each batch of rows. Even with no rows, there is one batch."""
-        rows, columns = self.layout.shape
-        step = _rows_at_once(columns)
-        blocks = [(each, each.in_blocks_of(step)) for each in headings.labels]
-        for start in range(0, max(rows, 1), step):
-            records = self.read(start, min(step, rows - start))
-            labels = [
-                self._label_column(each, next(rest, np.empty(0, each.dtype)))
-                for each, rest in blocks
-            ]
-            measures = [pa.array(records[name].copy()) for name in self.layout.limits]
-            yield [*labels, *self._value_columns(records[VALUES], headings), *measures]
+    def _batches(self, headings: Headings, most_rows: int) -> Iterator[tuple[list[Any], Array]]:
+        """Yield each batch's labels for Arrow, and its records. With no rows, there is one."""
+        numbers = Labels.of_range("row", range(self.layout.shape[0]))
+        labels, start = [numbers, *headings.labels], 0
+        nothing = [] if numbers.shape[0] else [[np.empty(0, each.dtype) for each in labels]]
+        for counted, *blocks in chain(in_step(labels, most_rows), nothing):
+            yield list(map(self._label_column, labels[1:], blocks)), self.read(start, len(counted))
+            start += len(counted)
 
     @abstractmethod
     def _label_column(self, labels: Labels, block: Array) -> Any: ...
@@ -87,11 +83,8 @@ class _TableWriter(FlatWriter):
     def _value_names(self, headings: Headings) -> Sequence[str]:
         return headings.columns.names or [str(place) for place in headings.columns.places]
 
-    def _value_columns(self, values: Array, headings: Headings) -> list[Any]:
-        return [pa.array(column) for column in np.ascontiguousarray(values.T)]
-
     @abstractmethod
-    def _write(self, file: IO[bytes], tables: Iterator[Any]) -> None: ...
+    def _write(self, file: IO[bytes], names: Sequence[str], headings: Headings) -> None: ...
 
 
 class ParquetWriter(_TableWriter):
@@ -100,7 +93,7 @@ class ParquetWriter(_TableWriter):
     @staticmethod
     def finishing_bytes(rows: int, columns: int) -> int:
         footer = _BYTES_PER_COLUMN_CHUNK * columns * -(-rows // _rows_at_once(columns))
-        return _TableWriter.finishing_bytes(rows, columns) + footer
+        return _TableWriter.finishing_bytes(rows, columns) + _BYTES_PER_COLUMN * columns + footer
 
     def _label_column(self, labels: Labels, block: Array) -> Any:
         if block.dtype.kind == "M" and not times.same_calendar(labels.calendar, times.GREGORIAN):
@@ -111,12 +104,19 @@ class ParquetWriter(_TableWriter):
     def _value_names(self, headings: Headings) -> Sequence[str]:
         return [self.layout.name] if headings.as_list else super()._value_names(headings)
 
-    def _value_columns(self, values: Array, headings: Headings) -> list[Any]:
-        if not headings.as_list:
-            return super()._value_columns(values, headings)
-        return [pa.FixedSizeListArray.from_arrays(values.reshape(-1), values.shape[1])]
+    def _columns(self, records: Array, headings: Headings) -> list[Any]:
+        values = records[VALUES]
+        if headings.as_list:
+            columns = [pa.FixedSizeListArray.from_arrays(values.reshape(-1), values.shape[1])]
+        else:
+            columns = [pa.array(column) for column in np.ascontiguousarray(values.T)]
+        return columns + [pa.array(records[name].copy()) for name in self.layout.limits]
 
-    def _write(self, file: IO[bytes], tables: Iterator[Any]) -> None:
+    def _write(self, file: IO[bytes], names: Sequence[str], headings: Headings) -> None:
+        def table_of(labels: list[Any], records: Array) -> Any:
+            return pa.table([*labels, *self._columns(records, headings)], names)
+
+        tables = starmap(table_of, self._batches(headings, _rows_at_once(self.layout.shape[1])))
         table = next(tables)
         schema = table.schema.with_metadata(dict(self.layout.attributes))
         # Scores barely compress, and a dictionary of them is all cost.
@@ -142,16 +142,26 @@ class CsvWriter(_TableWriter):
         in_utc = getattr(labels.arrow_type, "tz", None)
         return pc.replace_substring_regex(text, "(.)$", r"\1Z") if in_utc else text
 
-    def _value_columns(self, values: Array, headings: Headings) -> list[Any]:
-        printable = values.astype(np.promote_types(values.dtype, np.float32), copy=False)
-        return super()._value_columns(printable, headings)
+    def _write(self, file: IO[bytes], names: Sequence[str], headings: Headings) -> None:
+        """Write the lines. Arrow's own writer would take a call for each column of each batch."""
+        header = _spelt(_escape_formulas(pa.array(names, pa.string()))).to_pylist()
+        file.write(",".join(header).encode() + b"\n")
+        most_rows = max(_rows_at_once(self.layout.shape[1]) // 8, 1)
+        for labels, records in self._batches(headings, most_rows):
+            values = records[VALUES].astype(np.promote_types(self.layout.dtype, "f4"), order="C")
+            ends = np.arange(0, values.size + 1, values.shape[1], dtype=np.int32)
+            cells = pa.ListArray.from_arrays(ends, _spelt(pa.array(values.ravel())))
+            measures = (pa.array(records[name].copy()) for name in self.layout.limits)
+            parts = *map(_spelt, labels), pc.binary_join(cells, ","), *map(_spelt, measures)
+            lines = pc.binary_join_element_wise(*parts, ",").to_pylist()
+            file.write("\n".join([*lines, ""]).encode())
 
-    def _write(self, file: IO[bytes], tables: Iterator[Any]) -> None:
-        for index, table in enumerate(tables):
-            names = _escape_formulas(pa.array(table.column_names)).to_pylist()
-            batch_rows = max(_rows_at_once(len(names)) // 16, 1)
-            options = pa_csv.WriteOptions(include_header=not index, batch_size=batch_rows)
-            pa_csv.write_csv(table.rename_columns(names), file, options)
+
+def _spelt(column: Any) -> Any:
+    """Return a column as cells of CSV, with text in quotes and nothing for a null."""
+    if pa.types.is_string(column.type):
+        column = pc.binary_join_element_wise('"', pc.replace_substring(column, '"', '""'), '"', "")
+    return column.cast(pa.string()).fill_null("")
 
 
 def _rows_at_once(columns: int) -> int:

@@ -10,7 +10,7 @@ import google_crc32c
 import numpy as np
 
 from streampca.core.arrays import Array
-from streampca.core.labels.labels import LABELS_AT_ONCE, TEXT, Labels
+from streampca.core.labels.labels import LABELS_AT_ONCE, TEXT, Labels, in_step
 from streampca.core.model.affine import VALUES
 from streampca.outputs.coordinates import Coordinates
 from streampca.outputs.writer import Headings, Layout, Writer
@@ -43,8 +43,9 @@ class ZarrWriter(Writer):
         for name in layout.limits:
             along_rows = layout.shape[:1], chunks[:1], np.dtype("f8"), coordinates.dimensions[:1]
             arrays[name] = _array(*along_rows, layout.measure_attributes(name))
+        lengths = {variable.name: _chunk_length(variable) for variable in coordinates.variables}
         for variable in coordinates.variables:
-            chunk = _chunk_length(variable), *variable.shape[1:]
+            chunk = lengths[variable.name], *variable.shape[1:]
             arrays[variable.name] = _array(
                 variable.shape, chunk, variable.dtype, variable.dimensions, variable.attributes
             )
@@ -55,7 +56,7 @@ class ZarrWriter(Writer):
 
         home = target.chunk_home(work, fresh=True)
         for variable in coordinates.variables:
-            _write_variable(variable, home / variable.name)
+            _write_variable(variable, lengths[variable.name], home / variable.name)
         if coordinates.variables:
             sync(staged, recursively=True)  # a checkpoint's checksum vouches only for the array
         return cls(layout, home)
@@ -92,11 +93,13 @@ class ZarrWriter(Writer):
 
 
 def _chunk_length(variable: Labels) -> int:
-    return min(max(variable.shape[0], 1), LABELS_AT_ONCE)
+    """Return the rows in a chunk of labels, which for long text takes a look at all of it."""
+    is_text = variable.dtype == TEXT and len(variable.shape) == 1
+    lengths = [len(block) for (block,) in in_step([variable] if is_text else [], LABELS_AT_ONCE)]
+    return min(lengths[:-1], default=min(max(variable.shape[0], 1), LABELS_AT_ONCE))
 
 
-def _write_variable(variable: Labels, folder: Path | Url) -> None:
-    length = _chunk_length(variable)
+def _write_variable(variable: Labels, length: int, folder: Path | Url) -> None:
     for index, block in enumerate(map(np.ma.getdata, variable.in_blocks_of(length))):
         if block.dtype == TEXT:
             from numcodecs import VLenUTF8

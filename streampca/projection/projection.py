@@ -11,6 +11,7 @@ import numpy as np
 from streampca import wording
 from streampca.core.arrays import Floats
 from streampca.core.labels.columns import Columns
+from streampca.core.labels.labels import reading_bytes
 from streampca.core.model.affine import AffineMap, record_type
 from streampca.core.model.data import (
     Model,
@@ -24,6 +25,7 @@ from streampca.core.model.monitor import Monitor
 from streampca.engine.passes.collecting import Counts
 from streampca.engine.passes.mapping import MapPass
 from streampca.engine.runner import Runner
+from streampca.engine.stages import Memory
 from streampca.formats.matrix import Reading
 from streampca.inputs.describing import Inputs
 from streampca.inputs.expectations import reading_of_rows, reading_of_scores
@@ -113,8 +115,13 @@ class Projection:
         rows, outputs = self.rows, destination.outputs(self.rows)
         columns, diagnostics = len(self.columns), rows.options.diagnostics
         record = record_type(columns, self.dtype, diagnostics)
+        # The budget has allowed for an ordinary upload. Text takes up to six times the bytes.
+        target, largest = destination.target, max(output.rows.rows for output in outputs)
+        size = largest * record.itemsize * (6 if target.suffix == ".csv" else 1)
+        uploading = target.publishing_bytes(size) - target.publishing_bytes()
         return MapPass(
             name="map",
+            held=+Memory({"a large upload": uploading}),
             title=title or self.title,
             output_bytes=rows.stack.rows * record.itemsize,
             rows=rows.stack,
@@ -125,7 +132,7 @@ class Projection:
             writer=writer_for(destination.target),
             workers_write=destination.workers_write,
             output_rows=[output.rows.rows for output in outputs],
-            labelled=any(output.labels for output in outputs),
+            label_bytes=max(reading_bytes(output.labels) for output in outputs),
         )
 
     def run(

@@ -55,6 +55,17 @@ class Eigenproblem:
         size = replace(self, rows=rows).size
         return 8 * size**2 + eigensolve_bytes(size, most_components(rows or 1, size, self.options))
 
+    @property
+    def likely_bytes(self) -> int:
+        """This much is enough for the solve and the model, unless the rows are unknown and many."""
+        rows = _MOST_COLUMNS_NEVER_WIDE if self.rows is None else self.rows
+        size, count = (
+            replace(self, rows=rows).size,
+            most_components(rows, self.columns, self.options),
+        )
+        solving = 24 * size**2 + eigensolve_bytes(size, min(count, size))
+        return solving + 32 * self.columns * (count + 16)
+
     def blame(self, needed_bytes: int) -> tuple[str, str]:
         """Say what takes most of a job's memory, if the solve does, and what else would help."""
         size, wanted = self.size, self.options.n_components

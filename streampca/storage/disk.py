@@ -1,5 +1,6 @@
 """This module holds the small operations on the local disk that outputs share."""
 
+import errno
 import os
 import shutil
 from collections.abc import Iterator
@@ -7,10 +8,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, SoftFileLease, Timeout
 
 from streampca import wording
 from streampca.errors import InputError, OutputBusyError, RunError
+
+_NO_LOCKS = {errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, 524}  # the last is Linux's ENOTSUPP
+_LEASE_SECONDS = 60.0
 
 
 @contextmanager
@@ -103,11 +107,10 @@ def check_free(work: Path, n_bytes: int, name: object) -> None:
 
 @contextmanager
 def locked(folder: Path, output: object, remedy: str = "") -> Iterator[None]:
-    """Make `folder` and hold its lock, or refuse at once. `remedy` is one besides waiting."""
-    lock = FileLock(folder / "lock")
+    """Make `folder` and hold its lock, or refuse. `remedy` is one besides waiting."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire(blocking=False)
+        lock = _acquired(folder)
     except Timeout:
         raise OutputBusyError(
             f"Another run is writing {output}. Wait for it to end{remedy}."
@@ -120,3 +123,19 @@ def locked(folder: Path, output: object, remedy: str = "") -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def _acquired(folder: Path) -> BaseFileLock:
+    """Take the system's lock or, on a file system with none, a lease that its holder renews.
+
+    A lease can be taken over, from any machine, once it is seen to go unrenewed for a while.
+    """
+    lock: BaseFileLock = FileLock(folder / "lock", fallback_to_soft=False)
+    try:
+        lock.acquire(blocking=False)
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise
+        lock = SoftFileLease(folder / "lock-lease", lease_duration=_LEASE_SECONDS)
+        lock.acquire(timeout=1.2 * _LEASE_SECONDS)
+    return lock

@@ -2,9 +2,11 @@
 
 import glob
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from natsort import natsorted
@@ -51,7 +53,9 @@ def _matches(text: str, context: str) -> list[Place]:
         return [place]
     if glob.escape(text) == text:
         raise NoMatchError(f"{text or repr(text)}{context} does not exist. Check the path.")
-    found = natsorted(glob.glob(str(place.path) if text.startswith("~") else text, recursive=True))  # noqa: PTH207
+    pattern = str(place.path) if text.startswith("~") else text
+    matches = glob.glob(pattern, recursive=True)  # noqa: PTH207
+    found = natsorted(each for each in matches if not _is_hidden(each, pattern))
     if not found:
         raise NoMatchError(f"No file matches {text}{context}. Check the pattern.")
     return [LocalPlace.of(path) for path in found]
@@ -60,10 +64,22 @@ def _matches(text: str, context: str) -> list[Place]:
 def _url_matches(url: Url, context: str) -> list[Place]:
     if "*" in str(url) or "[" in url.name:  # a question mark starts a query instead
         with suppress(FileNotFoundError):
-            if found := natsorted(url.glob(), key=str):
+            matches = (each for each in url.glob() if not _is_hidden(str(each), str(url)))
+            if found := natsorted(matches, key=str):
                 return [UrlPlace(match) for match in found]
         raise NoMatchError(f"No file matches {url}{context}. Check the pattern and the bucket.")
     return [UrlPlace(url)]  # whether it exists is asked when it is opened, many at a time
+
+
+def _is_hidden(path: str, pattern: str) -> bool:
+    """Tell whether a wildcard has matched a hidden name, or one such as Spark's `_temporary`."""
+    spelt_out = [part for part in _parts(pattern) if part.startswith((".", "_"))]
+    hidden = (part for part in _parts(path) if re.fullmatch(r"\..*|_[^.]*", part))
+    return any(not any(fnmatchcase(part, each) for each in spelt_out) for part in hidden)
+
+
+def _parts(path: str) -> list[str]:
+    return re.split(r"[/\\]|::", path)
 
 
 def lines_of(name: str, things: str) -> list[str]:

@@ -36,7 +36,12 @@ class UrlPlace(Place):
 
     @property
     def address(self) -> str:
-        return str(self.url)
+        return self.url.address
+
+    @cached_property
+    def _serves_parts(self) -> bool:
+        is_asked_for_whole = self._info["size"] <= _BLOCK_BYTES
+        return is_asked_for_whole or not self.url.text.startswith("http") or self.url.serves_parts()
 
     @cached_property
     def _info(self) -> Info:
@@ -71,6 +76,8 @@ class UrlPlace(Place):
             raise FileNotFoundError(str(self))
         if self._info["size"] is None:
             raise InputError(f"The server does not say how long {self} is. Download it first.")
+        if not self._serves_parts:
+            raise self._not_in_parts()
         return io.BufferedReader(RangeFile(self, self._info["size"]), _BLOCK_BYTES)
 
     def read(self, buffer: Array | None = None) -> Array:
@@ -79,10 +86,13 @@ class UrlPlace(Place):
     def read_range(self, offset: int, size: int, buffer: Array | None = None) -> Array:
         data = self.url.read_bytes(offset, offset + size)
         if len(data) > size:
-            raise InputError(f"The server does not serve parts of {self}. Download it first.")
+            raise self._not_in_parts()
         if len(data) < size:
             raise EOFError(f"it ends before byte {offset + size:,}")
         return np.frombuffer(data, np.uint8)
+
+    def _not_in_parts(self) -> InputError:
+        return InputError(f"The server does not serve parts of {self}. Download it first.")
 
 
 class RangeFile(io.RawIOBase):

@@ -4,13 +4,16 @@ A URL may carry a password or a signature, and a library's error may repeat it. 
 without them, and errors name only the kind of failure.
 """
 
+import hashlib
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
+from urllib.parse import parse_qsl
 
 from streampca.errors import InputError, RunError, StreamPCAError, missing_extra
 
@@ -21,8 +24,22 @@ ZARR_MARKERS = ("zarr.json", ".zgroup", ".zarray")  # any of which makes a folde
 _SCHEME = re.compile(r"[A-Za-z][\w+.-]+(://|::)")
 _LOGIN = re.compile(r"(?<=://)[^/@:]*:(?!\d+/)[^@]*@|(?:(?<=http://)|(?<=https://))[^/@]*@")
 _ATTEMPTS = 3  # by botocore, which s3fs repeats up to five times when a connection breaks
-_UPLOAD_PART_BYTES = 8 << 20
-UPLOAD_BYTES = 6 * _UPLOAD_PART_BYTES  # two parts in flight, and the client's copies of them
+_LEAST_PART_BYTES, _MOST_PARTS = 8 << 20, 10_000
+# These parameters sign a request to S3, Google or Azure, and say nothing of which file it is for.
+_SIGNING = re.compile(
+    r"x-(amz|goog)-.*|(aws|google)access(key)?id|expires|policy|key-pair-id|.*(signature|token)"
+    r"|sig|s[eiprstv]|s(pr|ip|rt|dd)|sk[a-z]+",
+    re.IGNORECASE,
+)
+
+
+def upload_bytes(size: int) -> int:
+    """Return the memory for uploading a file: two parts in flight, and the client's copies."""
+    return 6 * _part_bytes(size)
+
+
+def _part_bytes(size: int) -> int:
+    return max(_LEAST_PART_BYTES, -(-size // _MOST_PARTS))
 
 
 def is_url(text: str) -> bool:
@@ -49,6 +66,13 @@ class Url:
     def __truediv__(self, key: str) -> "Url":
         base, separator, query = self.text.partition("?")
         return Url(f"{base.rstrip('/')}/{key}{separator}{query}") if key else self
+
+    @property
+    def address(self) -> str:
+        """This tells files apart, with a digest of any query but for its signature."""
+        asked = parse_qsl(self.text.partition("?")[2], keep_blank_values=True)
+        own = sorted(each for each in asked if not _SIGNING.fullmatch(each[0]))
+        return f"{self}?{hashlib.sha256(repr(own).encode()).hexdigest()[:12]}" if own else str(self)
 
     @property
     def name(self) -> str:
@@ -91,8 +115,27 @@ class Url:
                     yield name.removeprefix(prefix), info
 
     def glob(self) -> list["Url"]:
+        """Return the matches, spelt as this is, with any account or archive that it names."""
+        pattern, chaining, archive = self.text.partition("::")
+        fixed = pattern[: pattern.rfind("/", 0, _first_wildcard(pattern)) + 1]
         with self._requesting() as (system, path):
-            return [Url(system.unstrip_protocol(match)) for match in system.glob(path)]
+            start = path.rfind("/", 0, _first_wildcard(path)) + 1
+            return [Url(fixed + match[start:] + chaining + archive) for match in system.glob(path)]
+
+    def serves_parts(self) -> bool:
+        """Tell whether a web server honours a range, from the headers of its answer alone."""
+        from fsspec.asyn import sync
+
+        async def status(system: Any, path: str) -> int:
+            options = dict(system.kwargs)
+            options["headers"] = {**options.get("headers", {}), "Range": "bytes=0-0"}
+            session = await system.set_session()
+            async with session.get(system.encode_url(path), **options) as answer:
+                answer.raise_for_status()
+                return int(answer.status)
+
+        with self._requesting() as (system, path):
+            return bool(sync(system.loop, status, system, path) == HTTPStatus.PARTIAL_CONTENT)
 
     def write_bytes(self, data: bytes) -> None:
         with self._requesting(writing=True) as (system, path):
@@ -100,7 +143,8 @@ class Url:
 
     def upload(self, local: Path) -> None:
         """Upload a local file. In an object store, it appears whole or not at all."""
-        limits = {"chunksize": _UPLOAD_PART_BYTES, "max_concurrency": 2} if self._is_s3 else {}
+        part = _part_bytes(local.stat().st_size)
+        limits = {"chunksize": part, "max_concurrency": 2} if self._is_s3 else {}
         with self._requesting(writing=True) as (system, path):
             system.put_file(str(local), path, **limits)
 
@@ -152,6 +196,10 @@ class Url:
             raise _translated(self, error, writing) from None
 
 
+def _first_wildcard(pattern: str) -> int:
+    return len(re.split(r"[*[]", pattern)[0])
+
+
 def version_of(info: Info) -> tuple[int, str]:
     """Return when a file was written, in nanoseconds, and its tag, or 0 and "" where unknown."""
     times = (info.get(key) for key in ("LastModified", "last_modified", "mtime", "created"))
@@ -181,14 +229,18 @@ def _translated(url: Url, error: Exception, writing: bool) -> Exception:
     cause = error.__cause__ or error
     response = getattr(cause, "response", None)
     code = response.get("Error", {}).get("Code") if isinstance(response, dict) else None
-    status = getattr(cause, "status", None)
+    status = getattr(cause, "status", None) or getattr(cause, "status_code", None)  # as Azure's
     kind = code or (f"HTTP {status}" if status else type(cause).__name__)
     if code == "NoSuchBucket":
         return InputError(f"The bucket of {url} does not exist. Check the URL and the endpoint.")
     if isinstance(error, PermissionError) or status in (401, 403) or "Credential" in kind:
+        public = (
+            " For a public bucket, set FSSPEC_S3_ANON=true." if url.text.startswith("s3") else ""
+        )
         return InputError(
             f"The request for {url} was refused ({kind}). Check the credentials in the "
-            "environment, and that they may " + ("write there." if writing else "read and list it.")
+            "environment, and that they may "
+            + ("write there." if writing else f"read and list it.{public}")
         )
     # fsspec reports any failed HTTP request for a file's details as its absence.
     if isinstance(error, FileNotFoundError) and (

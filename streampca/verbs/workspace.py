@@ -9,7 +9,7 @@ from pathlib import Path
 
 from streampca.core.model.data import Model
 from streampca.engine import machine
-from streampca.engine.budget import Budget
+from streampca.engine.budget import Budget, reporting_bytes
 from streampca.engine.checkpoint import Checkpoint, State
 from streampca.engine.executors.choosing import executor_for
 from streampca.engine.executors.executor import Executor
@@ -28,6 +28,8 @@ from streampca.storage.places import Place, Watched
 from streampca.storage.scratch import Scratch
 from streampca.storage.targets.claims import claim
 from streampca.verbs.outputs import Outputs
+
+_UNPLANNED_BYTES = 130_000_000  # for one worker's tiles, the labels, and writing a table
 
 
 @dataclass(frozen=True)
@@ -191,10 +193,14 @@ class Workspace(ExitStack):
         budget = self._budget()
         converting = budget.spent_bytes + bytes_each
         solving = budget.spent_bytes + (problem.least_bytes if problem else 0)
-        if problem and solving > max(budget.limit_bytes, converting):
-            raise budget.refusal(name, solving, *budget.cause_of(solving, problem.blame))
-        if converting > budget.limit_bytes:
-            raise budget.refusal(name, converting, " to convert it")
+        if max(converting, solving) > budget.limit_bytes:
+            # The passes cannot be planned yet, so allow for them rather than refuse a second time.
+            needed = converting + _UNPLANNED_BYTES + (problem.likely_bytes if problem else 0)
+            needed += reporting_bytes(0) if self._options.report else 0
+            cause, remedy = problem.blame(needed) if problem else ("", "")
+            raise budget.refusal(
+                name, needed, cause or " at most, as it is converted first", remedy
+            )
         cores = self._options.workers or machine.usable_cores()
         threads = min(most_threads, cores, (budget.limit_bytes - budget.spent_bytes) // bytes_each)
         peak = budget.spent_bytes + threads * bytes_each

@@ -1,22 +1,29 @@
 """An installed copy runs the main job outside the checkout, with a C compiler and without."""
 
 import json
+import os
 import re
 import sys
 
+import numpy as np
 import pytest
 
 import streampca
 from streampca.core.kernels.choosing import usable_kernels
+from tests import makers
 from tests.builds.building import run, sources
 from tests.helpers import (
+    COMMAND,
+    ROOT,
     assert_close,
     assert_exact,
+    contents,
     invoke,
     read_output,
     sample,
     succeed,
     write_hdf5,
+    write_zarr,
 )
 
 PIP = sys.executable, "-m", "pip"
@@ -73,3 +80,29 @@ def test_an_install_runs_the_main_job(make, has_compiler, tmp_path):
     assert (summary["kernel"] != "blas") == has_compiler
     assert_exact(model := streampca.load("model.h5"), data)
     assert_close(read_output("scores.zarr"), (data - model.mean) @ model.components.T, atol=1e-12)
+
+
+@pytest.mark.slow
+def test_the_oldest_libraries_that_are_allowed_run_the_main_job(tmp_path):
+    uv, python = (sys.executable, "-m", "uv"), tmp_path / "old/bin/python"
+    run(*uv, "venv", "--quiet", "--python", sys.executable, "old")
+    oldest = "--resolution", "lowest-direct", "--python", python
+    folder = sources(tmp_path / "src")
+    run(*uv, "pip", "install", *oldest, "--extra", "tables", "-r", folder / "pyproject.toml")
+    write_zarr("data.zarr", data := sample(3000, 20), chunks=(500, 20), shards=(1000, 20))
+    np.savetxt("more.txt", more := sample(50, 20, seed=1))
+    job = "reduce data.zarr more.txt -k 3 -o scores.zarr --scheduler local --workers 1"
+    for line in (job, "inverse scores.model.h5 scores.zarr -o restored.parquet"):
+        run(python, "-m", "streampca", *line.split(), env={"PYTHONPATH": str(folder)})
+    assert_exact(streampca.load("scores.model.h5"), np.vstack([data, more]))
+    assert read_output("restored.parquet").shape == (3050, 20)
+
+
+@pytest.mark.slow
+def test_sparse_input_needs_no_writable_home_or_install(tmp_path):
+    path, before = makers.h5ad(sample(50, 6)), contents(ROOT / "streampca")
+    nowhere = dict.fromkeys(("HOME", "XDG_CACHE_HOME"), os.devnull) | {
+        "PYTHONDONTWRITEBYTECODE": "1"
+    }
+    assert json.loads(run(*COMMAND, "fit", path, "-o", "m.h5", "--json", env=nowhere))["rows"] == 50
+    assert {name for name in contents(ROOT / "streampca") if "__pycache__" not in name} <= {*before}

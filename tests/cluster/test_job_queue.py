@@ -107,7 +107,7 @@ def test_a_real_slurm_gives_the_bits_of_threads_and_a_cancelled_job_is_replaced(
     refused = invoke(line)
     assert (refused.exit_code, "nvalid partition" in refused.stderr) == (1, True)
 
-    write_config(jobs=1, cores=1, processes=1, memory='"1GB"')
+    write_config(jobs=1, cores=2, processes=2, memory='"2GB"')  # as NAME-0 and NAME-1
     cancel = lambda: output_of("scancel", *output_of("squeue", "-h", "-o", "%i"))  # noqa: E731
     with before_call(merge_tree.MergeTree, "add", 2, cancel):
         succeed(line)

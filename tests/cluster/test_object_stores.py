@@ -323,6 +323,18 @@ def test_what_is_refused_before_pass_1(bucket):
     assert "may write there" in invoke(f"fit data.npy -o {bucket}/m.h5").stderr
 
 
+@pytest.mark.slow
+def test_a_public_bucket_needs_no_credentials(bucket, monkeypatch):
+    url = bucket.put(write_npy("data.npy", DATA[:50]))
+    public = {"Bucket": bucket.name, "Key": "data.npy", "ACL": "public-read"}
+    boto3.client("s3").put_object_acl(**public)
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(name)
+    assert "set FSSPEC_S3_ANON=true" in spawn(f"fit {url} -o model.h5").stderr
+    monkeypatch.setenv("FSSPEC_S3_ANON", "true")
+    assert spawn(f"fit {url} -o model.h5").returncode == 0
+
+
 def test_a_signed_url_leaves_no_trace_in_a_model_or_a_message(bucket):
     bucket.put(write_hdf5("data.h5", DATA, chunks=(5000, 12)))
     client = boto3.client("s3", config=Config(signature_version="s3v4"))

@@ -1,6 +1,5 @@
 """Measured peaks against the plan, each in a fresh process."""
 
-import json
 import re
 import subprocess
 import sys
@@ -16,29 +15,11 @@ import zarr
 
 from streampca.engine import machine
 from tests import makers
-from tests.helpers import invoke, spawn, write_hdf5, write_npy, write_zarr
+from tests.helpers import at_the_least_budget, invoke, measured, write_hdf5, write_npy, write_zarr
 
 
 def noise(rows, columns, dtype="f4"):
     return (np.random.default_rng(0).random((rows, columns), "f4") * 100).astype(dtype)
-
-
-def measured(line):
-    done = spawn(f"{line} --json --overwrite")
-    assert done.returncode == 0, done.stderr
-    summary = json.loads(done.stdout)
-    assert summary["peak_memory_bytes"] <= summary["predicted_peak_memory_bytes"]
-    return summary["peak_memory_bytes"], summary["predicted_peak_memory_bytes"]
-
-
-def at_the_least_budget(line):
-    """The amount that a refusal names is enough, and the job stays under it."""
-    refused = spawn(f"{line} --overwrite --memory 10MB")
-    assert refused.returncode == 2
-    least = int(re.search(r"Raise --memory to (\d+)MB", refused.stderr)[1])
-    peak, predicted = measured(f"{line} --memory {least}MB")
-    assert predicted <= least * 1e6
-    return peak, predicted
 
 
 def cropped_virtual(parts, **layout):

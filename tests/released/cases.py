@@ -14,6 +14,7 @@ import pandas as pd
 
 FIXTURES = Path(__file__).with_name("fixtures")
 MODIFIED_NS = 1_700_000_000 * 10**9  # of every input, since fingerprints hold the time
+_ADDED_SINCE = {"crc32", "units"}  # attributes of a model file, which the release passes over
 GENES = [f"g{number}" for number in range(6)]
 
 # The arguments of `fit`. The model "everything" is a nightly job's, since only those rotate.
@@ -105,7 +106,8 @@ def stored(path):
 
     def note(name, node):
         found[name] = node[...] if isinstance(node, h5py.Dataset) else np.array("group")
-        found.update({f"{name}@{key}": np.asarray(value) for key, value in node.attrs.items()})
+        kept = node.attrs.keys() - _ADDED_SINCE
+        found.update({f"{name}@{key}": np.asarray(node.attrs[key]) for key in kept})
 
     with h5py.File(path) as file:
         note("", file)

@@ -21,6 +21,7 @@ NAMES = ("höhe", "b", "c")
 ROWS = "".join(",".join(map(str, row)) + "\n" for row in DATA.tolist())
 CLEAN = ",".join(NAMES) + "\n" + ROWS
 LINES = CLEAN.splitlines()
+ALIGNED = "".join("{:>12}{:>12}{:>12}  \n".format(*line.split(",")) for line in LINES)
 
 
 def fitted(content, **options):
@@ -62,6 +63,15 @@ SAME = {
         pd.DataFrame(DATA, columns=NAMES).reset_index(names="Unnamed: 0").to_csv()
     ),
     "single quotes": lambda: "\n".join("'" + line.replace(",", "','") + "'" for line in LINES),
+    "single spaces": lambda: CLEAN.replace(",", " "),
+    "aligned": lambda: ALIGNED,
+    "aligned, with tabs too": lambda: ALIGNED.replace("      ", "\t"),
+    "aligned, below titles": lambda: f"Run 5 of the survey\n# made in 2019\nResults\n\n{ALIGNED}",
+    "NumPy's header": lambda: "# " + CLEAN.replace(",", " "),
+    "R's write.table": lambda: (
+        '"höhe" "b" "c"\n'
+        + "".join(f'"row {n}" {line}\n'.replace(",", " ") for n, line in enumerate(LINES[1:]))
+    ),
     "gzip": lambda: gzip.compress(CLEAN.encode()),
     "bzip2": lambda: bz2.compress(CLEAN.encode()),
     "xz": lambda: lzma.compress(CLEAN.encode()),
@@ -77,7 +87,7 @@ def test_the_same_as_a_clean_file(make):
     assert_exact(model, DATA)
 
 
-@pytest.mark.parametrize("content", [ROWS, f"A title\n{ROWS}"])
+@pytest.mark.parametrize("content", [ROWS, f"A title\n{ROWS}", ALIGNED.partition("\n")[2]])
 def test_no_header(content):
     model = fitted(content)
     assert model.column_names is None
@@ -91,7 +101,7 @@ def test_no_header(content):
         (CLEAN.replace(",", "\t").replace(".", ","), "decimal=','", {"decimal": ","}),
         (CLEAN.encode("cp1252"), 'encoding="cp1252"', {"encoding": "cp1252"}),
         (CLEAN.encode("utf-16"), 'encoding="utf-16"', {"encoding": "utf-16"}),
-        (CLEAN.replace(",", " "), "delimiter=' '", {"delimiter": " "}),
+        (CLEAN.replace(",", " ").replace(".", ","), "decimal=','", {"decimal": ","}),
         ("1990,2000,2015\n" + ROWS, "header=False or header=True", {"header": True}),
         ("0,1,2\n" + ROWS, "header=False or header=True", {"header": True}),
     ],
@@ -183,3 +193,65 @@ def test_stray_quotes_never_take_in_rows():
 def test_a_first_row_of_markers_is_no_heading(heading):
     with pytest.raises(InputError, match=r"holds '\?'"):
         fitted(f"{heading}?,?,1.5,0.2\n" + ROWS.replace("\n", ",1\n"))
+
+
+def test_numpy_s_own_text():
+    np.savetxt("data.txt", DATA)
+    assert_exact(streampca.fit("data.txt"), DATA)
+
+
+@pytest.mark.parametrize("heading", ["", "40 3\n"])
+def test_word_vectors(heading):
+    words = ["the", ",", '"', "#", "1990", "new\xa0york", "'s", '"', *map("w{}".format, range(32))]
+    lines = [
+        f"{word} {line.replace(',', ' ')} \n" for word, line in zip(words, LINES[1:], strict=True)
+    ]
+    Path("data.vec").write_text(heading + "".join(lines), encoding="utf-8")
+    assert_exact(streampca.reduce("data.vec", "s.parquet", n_components=3, id_column="0"), DATA)
+    assert pd.read_parquet("s.parquet")["0"].tolist() == words
+
+
+@pytest.mark.filterwarnings("ignore:Left out")
+@pytest.mark.parametrize("options", [{}, {"delimiter": " "}])
+def test_two_spaces_can_still_be_either_side_of_an_empty_cell(options):
+    model = fitted(with_cell("").replace(",", " "), missing="drop", **options)
+    assert_exact(model, np.delete(DATA, 29, 0))
+
+
+@pytest.mark.parametrize(
+    ("levels", "index"),
+    [
+        (
+            [("open", "A"), ("open", "B"), ("close", "A")],
+            pd.date_range("2020", periods=40, name="day"),
+        ),
+        ([("open", 2019), ("high", 2020), ("close", 2019)], pd.Index(range(5, 45), name="day")),
+        ([("open", "A"), ("open", "B"), ("close", "A")], None),
+    ],
+)
+def test_a_header_of_several_levels_is_read_as_the_frame_is(levels, index):
+    frame = pd.DataFrame(DATA, index, pd.MultiIndex.from_tuples(levels))
+    frame.to_csv("data.csv")
+    model = streampca.reduce("data.csv", "s.csv", n_components=3)
+    assert model.column_names == streampca.fit(frame).column_names
+    assert_exact(model, DATA)
+    assert pd.read_csv("s.csv").iloc[:, 0].astype(str).tolist() == frame.index.astype(str).tolist()
+
+
+def test_a_row_of_units_is_no_level():
+    with pytest.warns(StreamPCAWarning, match="line 2 has no numbers"):
+        assert fitted("\n".join([LINES[0], "cm,cm,kg", *LINES[1:]])).column_names == NAMES
+
+
+@pytest.mark.parametrize("name", ["PAR1", "GRIB_ID", "MATLAB 5", "ENVI"])
+def test_a_header_that_starts_like_another_format(name):
+    assert_exact(fitted(CLEAN.replace("höhe", name), columns="0:3"), DATA)
+
+
+def test_a_long_cell():
+    assert_exact(fitted(with_notes({3: '"' + "many, words " * 12_500 + '"'}), exclude="note"), DATA)
+
+
+def test_compression_is_known_by_the_content_whatever_the_suffix():
+    Path("data.csv.gz").write_text(CLEAN, encoding="utf-8")
+    assert_exact(streampca.fit("data.csv.gz"), DATA)

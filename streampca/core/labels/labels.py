@@ -1,7 +1,7 @@
 """Labels are the values that go with rows or columns: cell names, times, ids and coordinates."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from operator import length_hint
 from typing import Any
@@ -33,6 +33,7 @@ class Labels:
     attributes: Mapping[str, str] = field(default_factory=dict)
     zone: str | None = None  # that the times had, before they were taken to UTC
     arrow_type: Any = None  # that they came from, for Parquet to give back
+    library_bytes: int = 0  # that decoding them takes, besides `LABEL_BYTES`
 
     @classmethod
     def of(cls, name: str, values: Array, **details: Any) -> "Labels":
@@ -50,7 +51,8 @@ class Labels:
     def of_range(cls, name: str, numbers: range) -> "Labels":
         def blocks() -> Iterator[Array]:
             for start in range(0, len(numbers), LABELS_AT_ONCE):
-                yield np.array(numbers[start : start + LABELS_AT_ONCE], np.int64)
+                part = numbers[start : start + LABELS_AT_ONCE]
+                yield np.arange(part.start, part.stop, part.step, dtype=np.int64)
 
         return cls(name=name, shape=(len(numbers),), dtype=np.dtype(np.int64), blocks=blocks)
 
@@ -116,6 +118,12 @@ class Labels:
         return np.ma.array(values, mask=np.ma.getmask(block))
 
 
+def reading_bytes(labels: Iterable[Labels]) -> int:
+    """Return the memory that reading and writing these labels side by side takes."""
+    extra = [each.library_bytes for each in labels]
+    return LABEL_BYTES + sum(extra) if extra else 0
+
+
 def in_step(labels: Sequence[Labels], most_rows: int) -> Iterator[list[Array]]:
     """Yield a block of each of `labels` at a time, all of the same rows.
 
@@ -131,7 +139,9 @@ def in_step(labels: Sequence[Labels], most_rows: int) -> Iterator[list[Array]]:
                     break
                 held.append(block)
                 rows, size = rows + len(block), size + text_lengths(block).sum()
-        if not all(sum(map(len, held)) for held in waiting):
+        if not all(have := [sum(map(len, held)) for held in waiting]):
+            if any(have):
+                raise ValueError("some of its labels end before the others")
             return
         joined = [held[0] if len(held) == 1 else np.ma.concatenate(held) for held in waiting]
         fitting = (text_lengths(each[:most_rows]).cumsum() <= TEXT_AT_ONCE for each in joined)
@@ -188,6 +198,7 @@ def stacked(parts: Sequence[Labels]) -> Labels:
         shape=(sum(part.shape[0] for part in parts),),
         dtype=dtype,
         blocks=blocks,
+        library_bytes=max(part.library_bytes for part in parts),
         attributes=first.attributes if alike else {},
         arrow_type=first.arrow_type if same_type and alike else None,
     )

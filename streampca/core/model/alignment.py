@@ -24,7 +24,7 @@ class Common:
         """
         names = old.column_names or (), new.column_names or ()
         if all(each and len(set(each)) == len(each) for each in names):
-            keys: tuple[Array, ...] = tuple(map(np.array, names))
+            keys: tuple[Array, ...] = tuple(np.array(each, object) for each in names)
         else:
             grids = old.selection.grid, new.selection.grid
             differ = grids[0] and grids[1] and grids[0].difference(grids[1])

@@ -48,7 +48,7 @@ def scaling_of(
 
 
 @dataclass(frozen=True, eq=False)
-class _Covariance:
+class _CovarianceMatrix:
     """This stands for the covariance of the `used` columns of some moments, over `divisors`."""
 
     moments: Moments
@@ -59,14 +59,14 @@ class _Covariance:
     variances: Floats  # its diagonal, with zeros for columns that vary only by rounding
 
     @classmethod
-    def of(cls, moments: Moments, scaling: Scaling, options: Options) -> "_Covariance":
+    def of(cls, moments: Moments, scaling: Scaling, options: Options) -> "_CovarianceMatrix":
         variances, used = scaling.variances, scaling.used
         is_lost = variances * scaling.divisors**2 * scaling.degrees < UNDERFLOW_LIMIT
         is_noise = is_lost | (scaling.constant & (variances < EPSILON * variances.max()))
         variances = np.where(is_noise, 0, variances)
         return cls(moments, used, scaling.divisors, scaling.degrees, options.center, variances)
 
-    def along(self, refinement: Refinement) -> "_Covariance":
+    def along(self, refinement: Refinement) -> "_CovarianceMatrix":
         """Return the same covariance, as it was summed again in another basis."""
         moments, size = refinement.moments, self.used.size
         means = 0 if self.is_centred else moments.weight * moments.shift**2
@@ -126,7 +126,7 @@ def solve(
     moments: Moments, scaling: Scaling, options: Options, refinement: Refinement | None = None
 ) -> Model:
     """Eigendecompose the covariance of `moments`, which stay as they are."""
-    covariance, size = _Covariance.of(moments, scaling, options), scaling.used.size
+    covariance, size = _CovarianceMatrix.of(moments, scaling, options), scaling.used.size
     most = most_components(moments.count, size, options)
     rows = rows_that_count(moments.count, moments.weight, options.ddof)
 
@@ -153,20 +153,20 @@ def solve(
 @np.errstate(all="ignore")
 def first_basis(moments: Moments, scaling: Scaling, options: Options) -> Basis:
     """Return every eigenvector, for `--refine` to sum the rows along."""
-    covariance = _Covariance.of(moments, scaling, options)
+    covariance = _CovarianceMatrix.of(moments, scaling, options)
     with single_thread():
         if graded.differ_in_scale(covariance.variances):
             return Basis(covariance.graded()[1])
         return Basis(np.ascontiguousarray(covariance.leading(scaling.used.size).vectors))
 
 
-def _ordinary(covariance: _Covariance, count: int) -> _Solution:
+def _ordinary(covariance: _CovarianceMatrix, count: int) -> _Solution:
     found = covariance.leading(count)
     floor = rounding_floor(found.values, covariance.used.size, covariance.moments.mixed)
     return _Solution(found.values, found.vectors, np.arange(count), floor, found.squares)
 
 
-def _scales_spoil(covariance: _Covariance, spectrum: Floats, count: int) -> bool:
+def _scales_spoil(covariance: _CovarianceMatrix, spectrum: Floats, count: int) -> bool:
     """Tell whether a graded solve is due, for the sake of the `count` leading components."""
     moments, variances = covariance.moments, covariance.variances
     if moments.mixed or len(variances) > graded.MOST_COLUMNS_UNASKED:
@@ -175,7 +175,7 @@ def _scales_spoil(covariance: _Covariance, spectrum: Floats, count: int) -> bool
     return graded.differ_in_scale(variances) and graded.is_spoilt(spectrum, min(count, most_rank))
 
 
-def _refined(first: _Covariance, refinement: Refinement) -> _Solution:
+def _refined(first: _CovarianceMatrix, refinement: Refinement) -> _Solution:
     second = first.along(refinement)
     values, turns = second.graded()
     vectors = turns @ refinement.basis.vectors

@@ -12,7 +12,6 @@ import numpy as np
 from streampca.core.arrays import Array, zeros
 from streampca.core.blocks import TileSize
 from streampca.core.kernels.blas_threads import single_thread
-from streampca.core.labels.labels import LABEL_BYTES
 from streampca.core.model.affine import (
     VALUES,
     AffineMap,
@@ -143,7 +142,7 @@ class MapPass(Pass):
     writer: type[Writer]
     workers_write: bool  # whether workers on other machines can, or must hand their rows back
     output_rows: Sequence[int]
-    labelled: bool
+    label_bytes: int
 
     @cached_property
     def tiles(self) -> TileSize:
@@ -186,7 +185,7 @@ class MapPass(Pass):
         }
         coordinator = {
             "output chunks": _CHUNK_COPIES * chunk_bytes,
-            "row labels": LABEL_BYTES if self.labelled and self.writer.holds_labels else 0,
+            "row labels": self.label_bytes if self.writer.holds_labels else 0,
             "writing the table": self.writer.finishing_bytes(max(self.output_rows), columns),
         }
         return Demand(

@@ -13,6 +13,7 @@ from streampca.core.labels.columns import Columns, Coordinate, Grid, position_in
 from streampca.core.labels.labels import TEXT, Labels
 from streampca.errors import InputError
 from streampca.formats.conventions import column_weights, unapplied
+from streampca.formats.limits import check_shape
 from streampca.formats.matrix import Matrix, Reading, Rows, not_there
 from streampca.options.parsing import flag
 from streampca.sources.axes import Axes
@@ -54,6 +55,7 @@ def array_matrix(
     rows, width = axes.matrix_shape
     if not width:
         raise InputError(f"{name} has no columns. Give an array with at least one.")
+    check_shape(name, rows, width, reading.options)
     opened = opener(axes)
     samples = _AxisGroup(name, about, axes.sample, axes.lengths(axes.sample))
     features = _AxisGroup(name, about, axes.others, axes.lengths(axes.others))

@@ -59,13 +59,13 @@ def _anndata(store: Store, node: Node) -> Annotations | None:
         return None
     names = []
     for dimension, path in tables.items():
-        if (table := store.node(path)) and (index := _column(store, table, _index_name(table))):
+        if (table := store.node(path)) and (index := column_of(store, table, index_name(table))):
             names.append(replace(index, name=f"{dimension}_names", dimensions=(dimension,)))
     about = _annotations(store, ("obs", "var" if "var" in tables else None), 0, names, tables)
     return replace(about, is_logged=inside == "X" and bool(store.node(f"{home}/uns/log1p")))
 
 
-def _index_name(table: Node) -> str:
+def index_name(table: Node) -> str:
     return table.dtype.names[0] if table.dtype.names else table.text("_index") or "_index"
 
 
@@ -113,7 +113,7 @@ def _annotations(
         homes = [tables[each] for each in along if each and each in tables]
         for home in (*homes, ""):
             folder, _, column = joined(home, name).rpartition("/")
-            if (table := store.node(folder or "/")) and (found := _column(store, table, column)):
+            if (table := store.node(folder or "/")) and (found := column_of(store, table, column)):
                 own = tuple(each for each, place in tables.items() if place == folder)
                 return replace(found, name=column, dimensions=own)
         return next((each for each in names if each.name == name), None)
@@ -121,7 +121,7 @@ def _annotations(
     genes = dimensions[1 - sample_axis]
     table = store.node(tables[genes]) if genes else None
     ids = (
-        next(filter(None, (_column(store, table, name) for name in GENE_IDS)), None)
+        next(filter(None, (column_of(store, table, name) for name in GENE_IDS)), None)
         if table
         else None
     )
@@ -134,7 +134,7 @@ def _annotations(
     )
 
 
-def _column(store: Store, table: Node, name: str) -> Labels | None:
+def column_of(store: Store, table: Node, name: str) -> Labels | None:
     """Return a column of a data frame, in any of the layouts that AnnData has had."""
     if table.shape is not None:
         if name not in (table.dtype.names or ()):

@@ -8,7 +8,7 @@ from typing import Any
 import h5py
 
 from streampca.core.arrays import Array, check_numbers
-from streampca.core.labels.labels import TEXT
+from streampca.core.labels.labels import LABELS_AT_ONCE, TEXT, TEXT_AT_ONCE, text_lengths
 from streampca.errors import InputError
 from streampca.formats import store_matrix
 from streampca.formats.catalog import Listed
@@ -23,6 +23,7 @@ from streampca.formats.hdf5.hdf5_storage import (
     stacked_members,
     unwritten_in,
 )
+from streampca.formats.limits import check_depth, is_too_deep
 from streampca.formats.matrix import Matrix, Reading
 from streampca.formats.store import Node, Store, block_slices
 from streampca.formats.tables.table import Field
@@ -46,7 +47,7 @@ def open_matrix(place: Place, reading: Reading) -> Matrix:
 def held_matrix(dataset: h5py.Dataset, name: str, reading: Reading) -> Matrix:
     """Describe an open dataset, such as one in memory, as its file's path would."""
     check_numbers(dataset.shape or (), _dtype(dataset), name)
-    store = _HeldStore(dataset, name)
+    store = _OpenHdf5(dataset, name)
     return store_matrix.matrix_at(store, store.own, reading)
 
 
@@ -57,7 +58,7 @@ class Hdf5Store(Store):
         self.place, self._file, self._watched = place, file, Watched.of(place)
 
     def node(self, path: str) -> Node | None:
-        found = self._file.get(path)  # None if a link leads nowhere
+        found = self._at(path)
         if isinstance(found, h5py.Dataset):
             return _array_node(path, found)
         return Node(path, found.attrs) if isinstance(found, h5py.Group) else None
@@ -66,15 +67,30 @@ class Hdf5Store(Store):
         """List each dataset once, whatever its links, and skip NetCDF's bare dimensions."""
         arrays, seen = [], set()
 
-        def visit(name: str) -> None:
-            found = self._file.get(name)
+        names: list[str] = []
+
+        def note(name: str) -> bool | None:
+            names.append(name)
+            return is_too_deep(name) or None  # which ends the walk
+
+        self._file.visit_links(note)
+        check_depth(names[-1] if names else "", self.place)
+        for name in names:
+            found = self._at(name)
             if isinstance(found, h5py.Dataset) and found.id not in seen:
                 seen.add(found.id)
                 if not Node(name, found.attrs).is_bare_dimension:
                     arrays.append(_listed(f"/{name}", found))
-
-        self._file.visit_links(visit)
         return arrays
+
+    def _at(self, path: str) -> Any:
+        """Return what lies at a path, or None if a link leads nowhere or round in a circle."""
+        try:
+            return self._file.get(path)
+        except RuntimeError as error:
+            if "too many links" not in str(error):
+                raise
+            return None
 
     def names_in(self, path: str) -> list[str]:
         return [name for name in self._file[path] if isinstance(name, str)]
@@ -89,7 +105,7 @@ class Hdf5Store(Store):
             yield from _blocks(file[path], field)
 
 
-class _HeldStore(Hdf5Store):
+class _OpenHdf5(Hdf5Store):
     """This store reads through the caller's own handle, where the file cannot be opened again."""
 
     def __init__(self, dataset: h5py.Dataset, name: str) -> None:
@@ -130,8 +146,16 @@ def _with_conventions(stored: Source, dataset: h5py.Dataset, file: h5py.File) ->
 def _blocks(dataset: h5py.Dataset, field: str | None) -> Iterator[Array]:
     """Yield a dataset in blocks of whole chunks.
 
-    A wide value, such as a long string or a record, counts as one value for every 64 bytes.
+    A wide value, such as a long string or a record, counts as one value for every 64 bytes. Text
+    of any length is instead read in blocks that grow for as long as they stay small.
     """
+    if dataset.dtype.kind == "O" and dataset.ndim == 1:
+        start, count = 0, 16
+        while len(block := dataset[start : start + count]):
+            yield block
+            fitting = len(block) * TEXT_AT_ONCE // max(int(text_lengths(block).sum()), 1)
+            start, count = start + count, max(min(4 * count, fitting, LABELS_AT_ONCE), 1)
+        return
     values = dataset.fields(field) if field else dataset
     chunk_rows = dataset.chunks[0] if dataset.chunks else 1
     row_values = math.prod(dataset.shape[1:]) * max(dataset.dtype.itemsize // 64, 1)

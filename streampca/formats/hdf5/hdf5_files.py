@@ -37,7 +37,12 @@ def open_file(place: Place) -> Iterator[h5py.File]:
 
 def _explain_lock(error: OSError, place: Place) -> None:
     """Raise an error with a remedy if `error` comes from a file lock, and otherwise return."""
-    if error.errno == errno.EAGAIN or "already open for write" in str(error):
+    if "already open for write" in str(error):
+        raise InputError(
+            f"{place} is marked as open for writing, as by a SWMR writer. Wait until that is done. "
+            "If it has died, clear the mark with h5clear -s."
+        ) from error
+    if error.errno == errno.EAGAIN:
         raise InputError(
             f"{place} is open for writing in another program. Wait until it is closed."
         ) from error

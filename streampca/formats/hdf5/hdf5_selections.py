@@ -1,5 +1,7 @@
 """This module measures the selections that a virtual dataset stores."""
 
+from collections.abc import Iterator
+
 from h5py import h5s
 
 
@@ -25,6 +27,17 @@ def _blocks(space: h5s.SpaceID, shape: tuple[int, ...]) -> h5s.SpaceID:
     finite = h5s.create_simple(shape if len(shape) == len(slab) else (1,) * len(slab))
     finite.select_hyperslab(starts, counts, strides, blocks)
     return finite
+
+
+def each_block(space: h5s.SpaceID, shape: tuple[int, ...]) -> Iterator[h5s.SpaceID]:
+    """Yield a selection for each block along the axis on which `space` runs on without limit."""
+    axis = space.get_regular_hyperslab()[2].index(h5s.UNLIMITED)
+    starts, strides, counts, blocks = map(list, space.get_regular_hyperslab())
+    counts[axis] = 1
+    for start in range(starts[axis], shape[axis], strides[axis]):
+        block, starts[axis] = h5s.create_simple(shape), start
+        block.select_hyperslab(*map(tuple, (starts, counts, strides, blocks)))
+        yield block
 
 
 def count(space: h5s.SpaceID, shape: tuple[int, ...]) -> int:

@@ -124,9 +124,23 @@ def stacked_members(dataset: h5py.Dataset, place: Place) -> list[tuple[Place, st
 
 
 def _mappings(dataset: h5py.Dataset) -> list["h5py.VDSmap"]:
-    """Return the mappings of a virtual dataset, except those that select nothing."""
-    mappings = dataset.virtual_sources()
-    return [mapping for mapping in mappings if mapping.vspace.get_select_type() != h5s.SEL_NONE]
+    """Return the mappings of a virtual dataset, except those that select nothing.
+
+    One with `%b` in its names stands for a source for each of its blocks, numbered from 0.
+    """
+    mappings = []
+    for each in dataset.virtual_sources():
+        names = each.file_name, each.dset_name
+        if each.vspace.get_select_type() == h5s.SEL_NONE:
+            continue
+        is_pattern = any("%b" in name.replace("%%", "") for name in names)
+        spaces = selections.each_block(each.vspace, dataset.shape) if is_pattern else [each.vspace]
+        for number, space in enumerate(spaces):
+            file, path = (
+                "%".join(p.replace("%b", str(number)) for p in n.split("%%")) for n in names
+            )
+            mappings.append(each._replace(vspace=space, file_name=file, dset_name=path))
+    return mappings
 
 
 def _examine_virtual(dataset: h5py.Dataset, place: Place, storage: Storage, depth: int) -> None:

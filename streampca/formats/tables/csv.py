@@ -21,8 +21,9 @@ from streampca.formats.catalog import Listed
 from streampca.formats.matrix import Matrix, Reading, Rows
 from streampca.formats.tables import arrow
 from streampca.formats.tables.arrow import pa, pa_csv, pc
+from streampca.formats.tables.csv_dialect import LONGEST_LINE, sniff
 from streampca.formats.tables.csv_layout import BOOLEANS, Cells, find_layout
-from streampca.formats.tables.csv_text import not_text, open_text, sniff
+from streampca.formats.tables.csv_text import not_text, open_text
 from streampca.formats.tables.table import NUMBERS, table_matrix
 from streampca.options.table import Options
 from streampca.sources.flat import FlatSource
@@ -33,17 +34,17 @@ from streampca.storage.scratch import Scratch
 
 _SAMPLE_CHARACTERS = 1 << 18
 _SAMPLE_LINES = 24  # at least
-_LONGEST_LINE = 1 << 24
 _BATCH_CHARACTERS = 1 << 19
 _LONGEST_QUOTED = 1 << 20
 _BYTES_A_CHARACTER = 56  # at the peak of parsing a batch of one-digit numbers
 _BYTES_A_COLUMN = 4000
 _MOST_THREADS = 4
+_DECIMAL_COMMAS = r"[-+]?\d*,\d+([eE].*)?|.*[;\t].*|\d+ +-?\d+"  # or rows that were split at them
 
 
 def list_arrays(place: Place) -> list[Listed]:
     table = _TextTable(place, Options())
-    encoding = f"text, split at {table.dialect.delimiter!r}"
+    encoding = f"text, {table.dialect}"
     return [Listed.of_table("/", None, table.layout.fields, encoding)]
 
 
@@ -60,7 +61,7 @@ def open_matrix(place: Place, reading: Reading) -> Matrix:
         detail=layout.detail,
         notes=layout.notes,
     )
-    return replace(matrix, is_text=True)
+    return replace(matrix, is_text=True, former_names=layout.top_names)
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,8 @@ class _TextTable:
             reading(name),
             open_text(self._place, self._options.encoding) as text,
             (folder / "values").open("wb") as values,
-            pa.ipc.new_stream(str(folder / "labels"), schema) as labels,
+            (folder / "labels").open("wb") as label_file,
+            pa.ipc.new_stream(label_file, schema) as labels,
         ):
             for parsed in overlapped(parse, self._batches(text), threads):
                 values.write(parsed.values.data)
@@ -142,7 +144,7 @@ class _TextTable:
         line, quote = self.layout.lines_before + 1, self.dialect.quote
         for _ in range(self.layout.lines_before):
             text.readline()
-        while batch := text.read(self._batch_characters) + text.readline(_LONGEST_LINE):
+        while batch := text.read(self._batch_characters) + text.readline(LONGEST_LINE):
             # A quoted cell may hold line breaks. A stray quote must not swallow the whole file.
             more, extra, is_open = [], 0, batch.count(quote) % 2
             while is_open and extra < _LONGEST_QUOTED and (following := text.readline()):
@@ -153,6 +155,7 @@ class _TextTable:
             line += batch.count("\n")
 
     def _parse(self, batch: _LineBatch, places: Array, label_places: Sequence[int]) -> _Parsed:
+        batch = replace(batch, text=self.dialect.tidied(batch.text))
         table = self._split(batch)
         columns = [column.combine_chunks() for column in table.columns]
         if self.dialect.quote in batch.text and len(table) < batch.text.count("\n"):
@@ -219,7 +222,8 @@ class _TextTable:
         raise InputError(
             f"{self._place}: line {line} has {wording.count(count, 'field')} where the others have "
             f"{len(names):,}: {text[:60]!r}. Correct or remove that line. If it is split at the "
-            "wrong places, give --delimiter, or --decimal , for decimal commas."
+            "wrong places, give --delimiter, or --decimal , for decimal commas. If it is a title, "
+            "give --skip-rows."
         )
 
     def _numbers(self, cells: Any, batch: _LineBatch, places: Array) -> Array:
@@ -245,11 +249,11 @@ class _TextTable:
         found = re.search(rf"(?<={edge}){re.escape(cell)}(?={edge})", f"\n{batch.text}\n")
         line = batch.line_at(found.start() - 1) if found else batch.first_line
         name = self.layout.fields[place].name
-        if self._options.decimal == "." and re.fullmatch(r"[-+]?\d*,\d+([eE].*)?|.*[;\t].*", cell):
+        if self._options.decimal == "." and re.fullmatch(_DECIMAL_COMMAS, cell):
             remedy = "For decimal commas, give --decimal ','. Remove any thousands separators."
         elif self._options.decimal == "," and "." in cell:
             remedy = "For decimal points, give --decimal '.'. Remove any thousands separators."
-        elif len(self.layout.fields) == 1 and " " in cell:
+        elif re.fullmatch(r"[-+.\deE]+( +[-+.\deE]+)+", cell):
             remedy = "If spaces separate the fields, give --delimiter ' '."
         else:
             remedy = (
@@ -270,7 +274,7 @@ def _sample(text: IO[str], skipped: int) -> list[str]:
     lines: list[str] = []
     characters = 0
     while characters < _SAMPLE_CHARACTERS or len(lines) < _SAMPLE_LINES + skipped:
-        if not (line := text.readline(_LONGEST_LINE)):
+        if not (line := text.readline(LONGEST_LINE)):
             break
         lines.append(line)
         characters += len(line)
@@ -298,7 +302,7 @@ def _labels(path: Path, place: int, name: str, rows: int, table: str) -> Labels:
     """
 
     def cells() -> Iterator[Any]:
-        with pa.OSFile(str(path)) as file:
+        with path.open("rb") as file:
             for batch in pa.ipc.open_stream(file):
                 yield pc.utf8_trim_whitespace(batch.column(str(place)))
 

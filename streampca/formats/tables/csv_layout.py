@@ -4,7 +4,6 @@ DuckDB has opinions on these too, but it passes over short rows, and takes a row
 for a header and a column with one for text. Each of those would lose data in silence.
 """
 
-import csv
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -15,7 +14,7 @@ from typing import NamedTuple
 from streampca import wording
 from streampca.errors import InputError
 from streampca.formats.matrix import ROW_LABELS
-from streampca.formats.tables.csv_text import Dialect
+from streampca.formats.tables.csv_dialect import Dialect
 from streampca.formats.tables.table import NUMBERS, Field
 from streampca.options.table import Options
 
@@ -36,6 +35,7 @@ _DATE = re.compile(
     r"\d{1,2}\.\d{1,2}\.(\d\d){1,2}|\d+(\.\d+){3}|\d{4}-\d\d-\d\d.*|\d+ [A-Z][a-z]{2}"
 )
 _INDEX_NAME = re.compile(r"|Unnamed: [\d.]+")
+_MOST_LEVELS = 8
 _YEARS = range(1800, 2201)
 
 
@@ -54,6 +54,7 @@ class TextLayout:
     lines_before: int  # those that come before the first row of data
     detail: str  # on the header, to end `Matrix.layout`
     notes: tuple[str, ...]
+    top_names: tuple[str, ...] | None = None  # the first level, where the names have several
 
 
 class Cells:
@@ -119,6 +120,11 @@ class _RowClassifier:
     def is_only_words(self, row: _Row) -> bool:
         return self.is_header(row) and not self.numbers(row)
 
+    def is_data(self, row: _Row) -> bool:
+        return len(row.cells) == self.width and all(
+            map(self.cells.is_value, self.number_cells(row))
+        )
+
     def is_title(self, row: _Row) -> bool:
         has_numbers = any(self.cells.number(cell) is not None for cell in row.cells)
         is_row = len(row.cells) == self.width and any(row.cells[1:])
@@ -140,6 +146,11 @@ def find_layout(name: str, lines: list[str], dialect: Dialect, options: Options)
     cells, later = Cells(options), rows[len(rows) // 2 :]
     width = Counter(len(row.cells) for row in later).most_common(1)[0][0]
     classifier = _RowClassifier(later, width, cells)
+
+    rows = _with_titles_whole(rows, classifier) if dialect.is_aligned else rows
+    levels, index = _levels(rows, classifier) if options.header is not False else ([], None)
+    if levels:
+        return _layout_of_levels(levels, index, classifier)
 
     position = _header_position(name, rows, classifier, options)
     header = None if position is None else rows[position]
@@ -170,9 +181,7 @@ def find_layout(name: str, lines: list[str], dialect: Dialect, options: Options)
     numeric = classifier.numeric
     fields = [Field(each, NUMBERS if at in numeric else "text") for at, each in enumerate(names)]
     unnamed = len(list(takewhile(_INDEX_NAME.fullmatch, names[:-1]))) if header else 0
-    fields[:unnamed] = [
-        Field(each or "row_names" + "_" * at, ROW_LABELS) for at, each in enumerate(names[:unnamed])
-    ]
+    fields[:unnamed] = [Field(each, ROW_LABELS) for each in _row_names(names[:unnamed])]
     skipped = preamble[-1] if preamble else header
     return TextLayout(
         fields=fields,
@@ -185,19 +194,84 @@ def find_layout(name: str, lines: list[str], dialect: Dialect, options: Options)
 
 def _rows(lines: list[str], dialect: Dialect, skipped: int) -> list[_Row]:
     """Split the lines after the first `skipped` into stripped cells, leaving out blank rows."""
-    reader = csv.reader(
-        lines[skipped:],
-        delimiter=dialect.delimiter,
-        quotechar=dialect.quote,
-        escapechar=dialect.escape,
-    )
     rows, line = [], skipped
-    for cells in reader:
+    for lines_read, cells in dialect.rows(lines[skipped:]):
         stripped = [cell.strip() for cell in cells]
         if any(stripped):
-            rows.append(_Row(line + 1, skipped + reader.line_num, stripped))
-        line = skipped + reader.line_num
+            rows.append(_Row(line + 1, skipped + lines_read, stripped))
+        line = skipped + lines_read
     return rows
+
+
+def _with_titles_whole(rows: list[_Row], classifier: _RowClassifier) -> list[_Row]:
+    """Make one cell of each title above an aligned table, which its spaces have cut into words.
+
+    NumPy puts a `#` before the header, and word vectors may start with their count and length.
+    """
+    width = classifier.width
+    heading = list(takewhile(lambda row: not classifier.is_data(row), rows[:-1]))
+
+    def whole(row: _Row) -> _Row:
+        first, *rest = cells = row.cells
+        if first.startswith("#"):
+            cells = list(filter(None, [first.lstrip("#"), *rest]))
+            is_title = not (len(cells) == width and row is heading[-1])
+        else:
+            is_shape = width > 3 and first.isdecimal() and rest == [str(width - 1)]
+            has_words = any(map(classifier.cells.is_word, rest))
+            is_title = is_shape or (has_words and len(cells) not in (width - 1, width))
+        return row._replace(cells=[" ".join(["#", *cells])] if is_title else cells)
+
+    return [*map(whole, heading), *rows[len(heading) :]]
+
+
+def _levels(rows: list[_Row], classifier: _RowClassifier) -> tuple[list[_Row], _Row | None]:
+    """Return the rows of a header of several levels, as pandas writes it, and that of its index.
+
+    The index's row holds only its names. Without one, the levels are told from a row of units by
+    their repeating a name.
+    """
+    width, is_word = classifier.width, classifier.cells.is_word
+    top = list(takewhile(lambda row: len(row.cells) == width, rows[:-1][:_MOST_LEVELS]))
+    words = list(takewhile(classifier.is_only_words, top))
+    for depth, row in enumerate(top[2:] if words else (), 2):
+        count = len(list(takewhile(bool, row.cells)))
+        if 0 < count < width and not any(row.cells[count:]) and _is_name(row.cells[0], is_word):
+            has_other_labels = not _is_name(rows[-1].cells[0], is_word)
+            return (top[:depth], row) if depth <= len(words) or has_other_labels else ([], None)
+    names = list(filter(None, classifier.number_cells(words[0]))) if words[1:] else []
+    return (words, None) if len(set(names)) < len(names) else ([], None)
+
+
+def _is_name(cell: str, is_word: Callable[[str], bool]) -> bool:
+    return is_word(cell) and not cell[0].isdecimal()
+
+
+def _layout_of_levels(
+    levels: list[_Row], index: _Row | None, classifier: _RowClassifier
+) -> TextLayout:
+    """Return the layout with each column's levels joined by slashes, as for a frame itself."""
+    by_column = zip(*(row.cells for row in levels), strict=True)
+    names = ["/".join(filter(None, parts)) for parts in by_column]
+    fields = [
+        Field(name, NUMBERS if at in classifier.numeric else "text")
+        for at, name in enumerate(names)
+    ]
+    unnamed = len(list(takewhile(lambda name: not name, names)))
+    labels = list(takewhile(bool, index.cells)) if index else _row_names([""] * unnamed)
+    fields[: len(labels)] = [Field(name, ROW_LABELS) for name in labels]
+    return TextLayout(
+        fields=fields,
+        named=True,
+        lines_before=(index or levels[-1]).last_line,
+        detail=f", named in lines {levels[0].line} to {levels[-1].line}",
+        notes=(),
+        top_names=tuple(levels[0].cells),
+    )
+
+
+def _row_names(names: Sequence[str]) -> list[str]:
+    return [each or "row_names" + "_" * at for at, each in enumerate(names)]
 
 
 def _header_position(

@@ -17,7 +17,7 @@ from streampca.errors import InputError
 from streampca.formats import catalog
 from streampca.formats.catalog import Listed
 from streampca.formats.matrix import ROW_LABELS, Matrix, Reading, Rows
-from streampca.formats.tables import arrow
+from streampca.formats.tables import arrow, parquet_pages
 from streampca.formats.tables.arrow import pa, pq
 from streampca.formats.tables.table import (
     NUMBERS,
@@ -36,10 +36,8 @@ _LISTS = "lists of numbers"
 _BUFFER_BYTES = 1 << 16  # for each column. Without one, Arrow reads a whole column chunk at once.
 _VALUES_A_BATCH = 1 << 19
 _BYTES_A_BATCH_VALUE = 48  # with its levels, and what Arrow's growing buffers leave behind
-# A page is decoded whole, and the footer does not give its size. These writers keep a page and a
-# dictionary to about a megabyte each, and DuckDB lets a page reach 100 MB.
-_SMALL_PAGE_WRITERS = ("parquet-cpp", "parquet-mr", "parquet-rs", "Polars")
-_SMALL_PAGES_BYTES, _LARGE_PAGES_BYTES = 5 << 20, 400 << 20
+_USUAL_PAGES_BYTES = 5 << 20  # for a page and a dictionary of about a megabyte each
+_LABELS_A_BATCH = 512  # whose length the footer does not tell if they repeat
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -154,7 +152,7 @@ def _footer(file: Watched) -> Any:
 @contextmanager
 def _opened(file: Watched) -> Iterator[Any]:
     place = file.place
-    with pa.OSFile(str(place.path)) if isinstance(place, LocalPlace) else place.open() as raw:
+    with pa.OSFile(bytes(place.path)) if isinstance(place, LocalPlace) else place.open() as raw:
         yield pq.ParquetFile(
             raw,
             metadata=_footer(file),
@@ -259,23 +257,10 @@ class _ParquetTable:
         )
 
     def _sources(self, names: tuple[str, ...], width: int, is_list: bool) -> list[Source]:
-        """Return a source for each row group, or one empty source if there are none.
-
-        A column's pages are taken to need twice its uncompressed size plus its compressed size, up
-        to the most that the file's writer lets a page reach.
-        """
+        """Return a source for each row group, or one empty source if there are none."""
         footer, place = _footer(self._file), self._file.place
         types = [self.schema.field(name).type for name in names]
         types = [types[0].value_type] if is_list else types
-        paths = [footer.schema.column(leaf).path for leaf in range(footer.num_columns)]
-        wanted = set(names)
-        leaves = [
-            leaf
-            for leaf, path in enumerate(paths)
-            if (path.startswith(f"{names[0]}.") if is_list else path in wanted)
-        ]
-        small = (footer.created_by or "").startswith(_SMALL_PAGE_WRITERS)
-        most = _SMALL_PAGES_BYTES if small else _LARGE_PAGES_BYTES
         stamp = {
             key.decode(): value.decode()
             for key, value in (self.schema.metadata or {}).items()
@@ -297,19 +282,38 @@ class _ParquetTable:
         )
         sources: list[Source] = []
         offset = 0
-        for index in range(footer.num_row_groups):
+        for index, pages in enumerate(self._page_bytes(names, is_list)):
             group = footer.row_group(index)
-            chunks = map(group.column, leaves)
-            sizes = (
-                2 * each.total_uncompressed_size + each.total_compressed_size for each in chunks
-            )
-            pages = sum(min(size, most) + min(size, _BUFFER_BYTES) for size in sizes)
             shape = group.num_rows, width
             sources.append(
                 replace(empty, shape=shape, row_offset=offset, group=index, page_bytes=pages)
             )
             offset += group.num_rows
         return sources or [empty]
+
+    def _page_bytes(self, names: Sequence[str], is_list: bool = False) -> list[int]:
+        """Return for each row group the memory that decoding these columns' pages takes.
+
+        That is at most twice a column chunk's uncompressed size plus its compressed size. Where a
+        column's largest chunk is large, its pages are measured, and stand for the others'.
+        """
+        footer, wanted = _footer(self._file), set(names)
+        groups = list(map(footer.row_group, range(footer.num_row_groups)))
+        totals = np.zeros(len(groups), np.int64)
+        with self._file.place.open() as file:
+            for leaf in range(footer.num_columns if groups else 0):
+                path = footer.schema.column(leaf).path
+                if not (path.startswith(f"{names[0]}.") if is_list else path in wanted):
+                    continue
+                chunks = [group.column(leaf) for group in groups]
+                sizes = np.array(
+                    [2 * c.total_uncompressed_size + c.total_compressed_size for c in chunks]
+                )
+                most = _USUAL_PAGES_BYTES
+                if sizes.max() > most:
+                    most = max(most, parquet_pages.decoding_bytes(file, chunks[sizes.argmax()]))
+                totals += np.minimum(sizes, most) + np.minimum(sizes, _BUFFER_BYTES)
+        return list(map(int, totals))
 
     def _range_labels(self) -> Iterator[Labels]:
         """Yield any index that is a range, which pandas stores only in its metadata."""
@@ -319,15 +323,17 @@ class _ParquetTable:
                 yield Labels.of_range(str(each["name"] or "index"), numbers)
 
     def _labels(self, name: str) -> Labels:
-        file = self._file
+        file, kind = self._file, self.schema.field(name).type
+        batch_rows = LABELS_AT_ONCE if pa.types.is_primitive(kind) else _LABELS_A_BATCH
 
         def columns() -> Iterator[Any]:
             with reading(file.place), _opened(file) as opened:
-                for batch in opened.iter_batches(LABELS_AT_ONCE, columns=[name], use_threads=False):
+                for batch in opened.iter_batches(batch_rows, columns=[name], use_threads=False):
                     yield batch.column(name)
 
         label = "index" if name == "__index_level_0__" else name
-        return arrow.labels(label, self.schema.field(name).type, self.rows, columns, self.name)
+        labels = arrow.labels(label, kind, self.rows, columns, self.name)
+        return replace(labels, library_bytes=max(self._page_bytes([name]), default=0))
 
 
 def _column_holds(column: Any, by_pandas: Mapping[str, Any], index: Sequence[Any]) -> str:

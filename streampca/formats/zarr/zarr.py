@@ -21,6 +21,7 @@ from streampca.core.labels.labels import TEXT
 from streampca.errors import InputError
 from streampca.formats import store_matrix
 from streampca.formats.catalog import Listed
+from streampca.formats.limits import check_depth
 from streampca.formats.matrix import Matrix, Reading
 from streampca.formats.store import Node, Store, block_slices
 from streampca.formats.zarr.zarr_chunks import ZarrSource, layout_of, survey
@@ -65,6 +66,7 @@ class ZarrStore(Store):
     def listing(self) -> list[Listed]:
         def visit(path: str, depth: int) -> Iterator[str]:
             """Yield the paths of arrays. `depth` counts the plain folders since the last group."""
+            check_depth(path, self.place)
             metadata = self._metadata(path)
             if _is_array(metadata):
                 yield path
@@ -178,7 +180,21 @@ def _json(place: Place) -> Metadata:
 
 
 def _metadata(folder: Place) -> Metadata:
-    return _json(folder / "zarr.json") or _json(folder / ".zarray") or _json(folder / ".zgroup")
+    in_v3 = _spelt_out(_json(folder / "zarr.json"))
+    return in_v3 or _json(folder / ".zarray") or _json(folder / ".zgroup")
+
+
+def _spelt_out(settings: Metadata) -> Metadata:
+    """Return metadata in which each extension is an object, where it may have been a mere name."""
+
+    def whole(extension: Any) -> Any:
+        if isinstance(extension, list):
+            return list(map(whole, extension))
+        named: Metadata = {"name": extension} if isinstance(extension, str) else extension
+        return named | {"configuration": _spelt_out(named.get("configuration", {}))}
+
+    keys = settings.keys() & {"codecs", "index_codecs", "chunk_key_encoding"}
+    return settings | {key: whole(settings[key]) for key in keys}
 
 
 def _is_array(metadata: Metadata) -> bool:

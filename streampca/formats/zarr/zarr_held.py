@@ -27,13 +27,13 @@ from streampca.storage.remote import RangeFile
 
 def held_matrix(array: Any, name: str, reading: Reading) -> Matrix:
     check_numbers(array.shape, array.dtype, name)
-    store = _HeldStore(array, name)
+    store = _OpenZarr(array, name)
     if not (node := store.node(f"/{array.path}")):
         raise InputError(f"{name} has no metadata in its store. Check that it is still there.")
     return store_matrix.matrix_at(store, node, reading)
 
 
-class _HeldStore(ZarrStore):
+class _OpenZarr(ZarrStore):
     """This store reads metadata and labels itself, and leaves the values to the open array."""
 
     def __init__(self, array: Any, name: str) -> None:

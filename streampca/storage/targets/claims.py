@@ -22,7 +22,7 @@ def target_named(name: str | os.PathLike[str]) -> Target:
 def claim(target: Target, label: str = "") -> Iterator[Path]:
     """Lock and yield the work folder of `target`, and remove it afterwards.
 
-    After a failure it stays if `keep` said so. The lock is the operating system's, so it dies with
+    After a failure it stays if `keep` said so. The lock does not outlast
     its process. Runs with different labels do not exclude each other.
     """
     work = target.work_folder.with_suffix(f"{label}.streampca")
@@ -52,7 +52,7 @@ def _empty(work: Path, target: Target) -> None:
         keep(work, wanted=False)
         target.discard(work)
         # The lock file goes last. filelock notices one unlinked under a waiting run.
-        for child in sorted(work.iterdir(), key=lambda child: child.name == "lock"):
+        for child in sorted(work.iterdir(), key=lambda child: child.name.startswith("lock")):
             remove(child)
 
 

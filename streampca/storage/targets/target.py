@@ -15,7 +15,6 @@ class Target(ABC):
 
     # This tells whether the work folder lies beside the output, where a cluster's workers see it.
     works_in_place: ClassVar[bool]
-    publishing_bytes: ClassVar[int] = 0  # of memory
 
     @property
     @abstractmethod
@@ -75,6 +74,10 @@ class Target(ABC):
     @property
     def suffix(self) -> str:
         return PurePath(self.name).suffix.lower()
+
+    def publishing_bytes(self, size: int = 0) -> int:
+        """Return the memory that publishing an output of this size takes."""
+        return 0
 
     def staged(self, work: Path) -> Path:
         """Return the path in the work folder where the output is built."""

@@ -19,7 +19,7 @@ from streampca.errors import InputError, OutputBusyError, RunError
 from streampca.storage.disk import remove, writing
 from streampca.storage.overlap import MOST_IN_FLIGHT, overlapped
 from streampca.storage.targets.target import Target
-from streampca.storage.urls import UPLOAD_BYTES, ZARR_MARKERS, Url
+from streampca.storage.urls import ZARR_MARKERS, Url, upload_bytes
 
 _REPLACING = "replacing"  # marks a staged store whose chunks are under the hidden prefix
 _UNPUBLISHED_KEY = re.compile(r"\w+/(c(\.\d+)+|zarr\.json)")
@@ -32,7 +32,6 @@ class UrlTarget(Target):
     url: Url
 
     works_in_place = False
-    publishing_bytes = UPLOAD_BYTES
 
     def __str__(self) -> str:
         return str(self.url)
@@ -50,6 +49,9 @@ class UrlTarget(Target):
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
         digest = hashlib.sha256(self.address.encode()).hexdigest()[:16]
         return cache / "streampca" / f"{digest}.streampca"
+
+    def publishing_bytes(self, size: int = 0) -> int:
+        return upload_bytes(0 if self.suffix == ".zarr" else size)
 
     def sibling(self, name: str) -> "UrlTarget":
         return UrlTarget(self.url.with_name(name))

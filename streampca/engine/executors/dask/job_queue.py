@@ -1,5 +1,6 @@
 """This module starts workers through a batch system, as a `--cluster` file describes them."""
 
+import asyncio
 import importlib
 import inspect
 import signal
@@ -8,7 +9,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import dask
 import distributed
+from dask.utils import parse_timedelta
 
 from streampca import wording
 from streampca.engine.executors.dask.launchers import LOOPBACK, Launcher, quiet_logs, slot_bytes
@@ -25,6 +28,7 @@ _KINDS = {
     "moab": "MoabCluster",
 }
 _QUEUE_WAIT_SECONDS = 3600.0
+_LOST_WORKER_TIMEOUT = "distributed.deploy.lost-worker-timeout"
 
 
 class JobQueue(Launcher):
@@ -63,7 +67,7 @@ class JobQueue(Launcher):
             settings.setdefault("security", security)
         with quiet_logs():
             try:
-                cluster = self._class(job_cls=self._reporting_job_class(), **settings)
+                cluster = self._regrouping_class()(job_cls=self._reporting_job_class(), **settings)
             except (OSError, RuntimeError, TypeError, ValueError) as error:
                 raise self._not_started(error) from error
             try:
@@ -74,6 +78,30 @@ class JobQueue(Launcher):
             finally:
                 with suppress(Exception):  # it trips over a job that was never accepted
                     cluster.close()
+
+    def _regrouping_class(self) -> type:
+        """Return a cluster class that replaces a job of several workers once all are gone.
+
+        Dask looks for a job of the lost worker's own name, and those are NAME-0, NAME-1 and so on.
+        """
+        base = self._class
+
+        async def replace_if_empty(cluster: Any, job: str) -> None:
+            await asyncio.sleep(parse_timedelta(dask.config.get(_LOST_WORKER_TIMEOUT)))
+            workers = cluster.scheduler_info["workers"].values()
+            is_running = cluster.status == distributed.Status.running and job in cluster.worker_spec
+            if is_running and not any(each["name"].startswith(f"{job}-") for each in workers):
+                await cluster.scale_down([job])  # and adapting then submits another
+
+        def update(cluster: Any, event: str, address: Any) -> None:
+            gone = cluster.scheduler_info["workers"].get(address) if event == "remove" else None
+            if gone and gone["name"] not in cluster.worker_spec:
+                cluster.loop.add_callback(
+                    replace_if_empty, cluster, gone["name"].rpartition("-")[0]
+                )
+            base._update_worker_status(cluster, event, address)
+
+        return type(base.__name__, (base,), {"_update_worker_status": update})
 
     def _reporting_job_class(self) -> type:
         """Return a job class that records the batch system's refusal of a job as `failure`.
