@@ -1,12 +1,11 @@
 """A job's folder holds a marker that says whose it is, so that no other run can spoil it."""
 
+import json
 import os
 from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Self
-
-from pydantic import BaseModel, ValidationError
+from typing import NamedTuple, Self
 
 from streampca import wording
 from streampca.errors import InputError
@@ -22,7 +21,7 @@ _PUBLISHED = (CURRENT_MODEL, manifests.NAME, HISTORY, "models", "scores")
 _STATE = ("lock*", "sums", "work", "owed.json", "new-*", ".*.draft")
 
 
-class Owner(BaseModel):
+class Owner(NamedTuple):
     """This is the config that last had a folder to itself. Its field names are a stored format."""
 
     config: str  # its path from the folder, so that both can be moved together
@@ -31,12 +30,13 @@ class Owner(BaseModel):
     @classmethod
     def of(cls, config: Config) -> Self:
         path = os.path.relpath(config.path.resolve(), config.output.resolve())
-        return cls(config=ascii(path)[1:-1], inputs=config.settings.inputs)
+        return cls(config=path, inputs=config.settings.inputs)
 
     @classmethod
     def marked_in(cls, folder: Path) -> Self | None:
-        with suppress(OSError, ValidationError):
-            return cls.model_validate_json((folder / _MARKER).read_bytes())
+        with suppress(OSError, LookupError, TypeError, ValueError):
+            stored = json.loads((folder / _MARKER).read_bytes())
+            return cls(config=str(stored["config"]), inputs=list(stored["inputs"]))
         return None
 
 
@@ -74,7 +74,7 @@ def mark(config: Config) -> list[str]:
         ]
     if Owner.marked_in(folder) != (owner := Owner.of(config)):
         with replacing(folder / _MARKER) as draft:
-            draft.write_text(owner.model_dump_json(), encoding="utf-8")
+            draft.write_text(json.dumps(owner._asdict()), encoding="utf-8")
     return []
 
 

@@ -12,7 +12,7 @@ def test_the_short_form_of_the_kill_script():
         sys.executable,
         ROOT / "scripts/kill_and_resume.py",
         "--kills",
-        "3",
+        "8",
         "--formats",
         "zarr",
     ]
