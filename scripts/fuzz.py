@@ -63,7 +63,7 @@ def netcdf3() -> Target:
 
 def text() -> Target:
     frame = pd.DataFrame(DATA / 2, pd.date_range("2000", periods=12, name="day"), list("abcd"))
-    levels = frame.set_axis(pd.MultiIndex.from_product(["xy", "uv"]), axis=1)
+    levels = frame.set_axis(pd.MultiIndex.from_product([["x", "y"], ["u", "v"]]), axis=1)
     tables = frame.to_csv(), frame.to_csv(sep=";", quoting=1), levels.to_csv(), frame.to_string()
     files = [each.encode() for each in (*tables, "# A title\n2 3\nthe 1 2 3\n, 4 5 7\n")]
     return [*files, gzip.compress(files[0])], fit_bytes

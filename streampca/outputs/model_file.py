@@ -15,6 +15,7 @@ from streampca.core.model.data import Model, Origin
 from streampca.core.prepare.steps import NO_STEPS, Steps
 from streampca.core.reductions.moments import Moments
 from streampca.errors import InputError, StreamPCAError
+from streampca.outputs.heap_check import HeapChecker
 from streampca.outputs.stored_arrays import read_array, write_array
 from streampca.stored import pack, unpack
 
@@ -187,7 +188,7 @@ def _read_steps(group: h5py.Group) -> dict[str, Any]:
 def _open(raw: IO[bytes], name: object) -> Iterator[h5py.File]:
     """Open a model file, and refuse it if it is too new or proves damaged while it is read."""
     try:
-        with h5py.File(raw, "r", rdcc_nbytes=0) as file:
+        with h5py.File(HeapChecker(raw), "r", rdcc_nbytes=0) as file:
             version = file.attrs.get("format_version")
             if not isinstance(version, np.integer):
                 raise InputError(

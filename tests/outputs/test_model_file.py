@@ -1,4 +1,5 @@
 import pickle
+import re
 from dataclasses import fields
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import pytest
 
 import streampca
 from streampca import InputError
-from tests.helpers import assert_close, assert_exact, bits, sample, write_hdf5
+from tests.helpers import assert_close, assert_exact, bits, sample, spawn, write_hdf5
 
 DATA = sample(200, 5, offset=1e9)
 FIXTURES = Path(__file__).with_name("fixtures")
@@ -94,3 +95,14 @@ def test_format_2_still_opens():
     assert_close(scores, values @ model.components.T, atol=1e-14)
     assert model.to_xarray()["lat"].values.tolist() == [0, 60]
     assert_exact(streampca.merge(model, n_components=4), values)
+
+
+@pytest.mark.parametrize("size", [0, 24, 2**63])
+def test_a_damaged_heap_of_text_is_refused_where_hdf5_would_loop_for_ever(size):
+    streampca.fit(sample(20, 3), "model.h5")
+    data = bytearray(Path("model.h5").read_bytes())
+    free = re.compile(rb"\0{8}[^\0][^\0]\0{70}").search(data, data.index(b"GCOL")).start()
+    data[free + 8 : free + 16] = size.to_bytes(8, "little")
+    Path("model.h5").write_bytes(data)
+    done = spawn("inspect model.h5")
+    assert (done.returncode, "is damaged" in done.stderr) == (2, True)
