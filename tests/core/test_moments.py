@@ -52,6 +52,7 @@ DRIFTS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:Rounding leaves")  # the drift dwarfs all other variance
 @pytest.mark.parametrize("drift", DRIFTS.values(), ids=DRIFTS)
 def test_drift_does_not_cancel(drift):
     data = sample(40 * 4096, 3, offset=1e9) + drift(np.arange(40 * 4096))[:, None]
