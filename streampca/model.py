@@ -79,12 +79,16 @@ class Model(data.Model):
         return in_memory.mapped(Projection, self, rows, options)
 
     @called_from_python
-    def inverse_transform(self, scores: Any, *, center_by: Any = None) -> Any:
+    def inverse_transform(
+        self, scores: Any, *, center_by: Any = None, regress_out: Any = None
+    ) -> Any:
         """Return the float64 rows that `scores` stand for, with NaN in columns left out.
 
-        Group means are added back if `center_by`, or the scores' own labels, give the groups.
+        Group means and a regression are added back if `center_by` and `regress_out`, or the scores'
+        own labels, give what they go by.
         """
-        return in_memory.mapped(Reconstruction, self, scores, {"center_by": center_by})
+        labels = {"center_by": center_by, "regress_out": regress_out}
+        return in_memory.mapped(Reconstruction, self, scores, labels)
 
     @called_from_python
     def diagnostics(

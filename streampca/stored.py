@@ -16,6 +16,7 @@ _Record = TypeVar("_Record")
 
 # A nightly job files each input's sums under the name of the pass that made them.
 TOTALS_PASS, SURVEY_PASS, MEANS_PASS, MOMENTS_PASS = "totals", "learn", "means", "moments"
+REGRESSION_PASS, BATCHES_PASS = "regression", "batches"
 
 _FILE = "Entry(key={!r}, size={!r}, modified_ns={!r}, checksum={!r})"
 _ORIGIN = (

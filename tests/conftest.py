@@ -1,6 +1,7 @@
 import os
 import signal
 
+import hdf5plugin  # noqa: F401 (before netCDF4, whose copies of the filters h5py cannot write with)
 import pytest
 from hypothesis import HealthCheck, settings
 

@@ -165,3 +165,14 @@ def before_call(owner, name, number, event=lambda: None, *, optional=False):
         yield
     made = next(calls) - 1
     assert optional or made >= number, f"Call {number} of {name} never came: there were {made}."
+
+
+def assert_same_up_to_signs(scores, expected, atol):
+    __tracebackhide__ = True
+    scores, expected = np.asarray(scores, "f8"), np.asarray(expected, "f8")
+    assert_close(scores * np.sign(np.nansum(scores * expected, axis=0)), expected, atol=atol)
+
+
+def scores_of(data, count):
+    """The leading scores from a float64 SVD."""
+    return centred(data) @ reference(data)[1][:count].T

@@ -1,5 +1,7 @@
 """Every way to store or hold a matrix. Each maker takes 2,500 x 23 float32 values."""
 
+import gzip
+import io
 import shutil
 import warnings
 import zipfile
@@ -16,6 +18,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
+import scipy.io
 import scipy.sparse
 import xarray as xr
 import zarr
@@ -345,3 +348,21 @@ OBJECTS = {
 }
 FILES = ARRAYS | FORMATS
 MAKERS = FILES | OBJECTS
+
+
+def tenx_folder(data, folder="sample", suffix=".gz", names=None, kinds=None, prefix=""):
+    """Cell Ranger's Matrix Market folder."""
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    cells, genes = data.shape
+    names, kinds = names or [f"g{n}" for n in range(genes)], kinds or ["Gene Expression"] * genes
+    matrix = io.BytesIO()
+    scipy.io.mmwrite(matrix, scipy.sparse.coo_matrix(data).T, comment="metadata_json: {}")
+    features = (f"ENS{name}\t{name}\t{kind}\n" for name, kind in zip(names, kinds, strict=True))
+    files = {
+        "matrix.mtx": matrix.getvalue(),
+        "features.tsv": "".join(features).encode(),
+        "barcodes.tsv": "".join(f"c{n}-1\n" for n in range(cells)).encode(),
+    }
+    for name, held in files.items():
+        Path(folder, prefix + name + suffix).write_bytes(gzip.compress(held) if suffix else held)
+    return folder

@@ -10,6 +10,7 @@ import sys
 from dataclasses import fields, replace
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 import scipy.sparse
@@ -49,6 +50,11 @@ VALUES = {
     "row_mask": "kept",
     "weights": "times",
     "center_by": "groups",
+    "regress_out": "times",
+    "top_variable_by": "groups",
+    "variables": "X,other",
+    "where": "row_total>22",
+    "carry": "file",
     "column_weights": "trust",
     "shard": "0/2",
     "memory": "5GB",
@@ -58,6 +64,8 @@ VALUES = {
 NEEDED = {
     "tolerance": {"solver": "iterative"},
     "max_passes": {"solver": "iterative"},
+    "top_variable_by": {"top_variable": 3},
+    "variables": {"dataset": None},
     "clip": {"standardize": True},
     "confidence": {"diagnostics": True},
 }
@@ -78,7 +86,11 @@ def value_for(name):
 
 def with_and_without(name):
     without = {"dataset": "X", "n_components": 2} | NEEDED.get(name, {})
-    return without | {name: value_for(name)}, without
+    return without | {name: value_for(name)}, without | {"dataset": "X"}
+
+
+def asking_for(kind):
+    return with_and_without(kind.option)[0] | ({kind.option: kind.choice} if kind.choice else {})
 
 
 @pytest.fixture(autouse=True)
@@ -113,14 +125,17 @@ def test_an_option_of_transform_reaches_the_stamp_on_the_scores(name):
     for array, values in {"other": COUNTS[6:12], "kept": np.arange(6) > 0}.items():
         write_hdf5(data, values, array)
     write_hdf5(data, np.arange(6) % 2, "groups")
-    groups = np.arange(6) // 3 if name == "center_by" else None
-    model = streampca.fit(COUNTS[:6], n_components=2, center_by=groups)
+    write_hdf5(data, np.arange(6) % 3, "times")
+    labels = {name: np.arange(6) // 3} if name in ("center_by", "regress_out") else {}
+    model = streampca.fit(COUNTS[:6].repeat(1 + (name == "variables"), 1), n_components=2, **labels)
     changed, unchanged = (
         {key: value for key, value in options.items() if key != "n_components"}
         for options in with_and_without(name)
     )
+    if name == "variables":
+        unchanged = {"variables": "other,X"}
     for _ in range(2):  # the second run takes its output for finished
-        streampca.transform(model, data, "{stem}.zarr", center_by=groups, **unchanged)
+        streampca.transform(model, data, "{stem}.zarr", **labels, **unchanged)
     with pytest.raises(InputError, match=r"square\.zarr already exists"):
         streampca.transform(model, data, "{stem}.zarr", **changed)
 
@@ -158,14 +173,14 @@ def test_a_step_reaches_the_model_file_and_the_id(kind):
     assert [each.stored_name for each in step_kinds()].count(kind.stored_name) == 1
     if len(fields(kind)) > 1:  # or its fields' own names would be stored
         assert all(hasattr(each.type, "__metadata__") for each in fields(kind))
-    data, options = "data.h5", with_and_without(kind.option)[0]
+    data, options = "data.h5", asking_for(kind)
     if kind.option == "absent_columns":
         data, options = [annotated(COUNTS), annotated(COUNTS[:, :5])], {"absent_columns": "mean"}
     model = streampca.fit(data, "model.h5", **options)
-    (step,) = model.steps
+    (step,) = map(replace, model.steps)  # without what it has cached
     assert type(step) is kind
     for again in (streampca.load("model.h5"), pickle.loads(pickle.dumps(model))):
-        np.testing.assert_equal([vars(each) for each in again.steps], [vars(step)])
+        np.testing.assert_equal([vars(replace(each)) for each in again.steps], [vars(step)])
 
     others = [replace(step, **{k: altered(v)}) for k, v in vars(step).items()]
     variants = [Steps(), *(Steps((other,)) for other in others)]
@@ -183,7 +198,7 @@ def test_a_model_with_an_unknown_step_is_refused():
 
 @pytest.mark.parametrize("kind", [each for each in step_kinds() if each.undoing == Undoing.EXACT])
 def test_an_exact_step_is_undone_in_the_chosen_columns(kind):
-    options = with_and_without(kind.option)[0] | {"n_components": 4, "columns": "1,2,4,5"}
+    options = asking_for(kind) | {"n_components": 4, "columns": "1,2,4,5"}
     streampca.reduce("data.h5", "scores.h5", **options)
     streampca.inverse("scores.model.h5", "scores.h5", "restored.npy")
     assert_close(np.load("restored.npy")[:, [1, 2, 4, 5]], COUNTS[:, [1, 2, 4, 5]], atol=1e-12)
@@ -237,12 +252,14 @@ def test_the_architecture_pages_column_step_works_beside_the_others():
     assert_are_scores_of("clipped.npy", np.clip(scipy.stats.zscore(COUNTS, ddof=1), -1, 1))
 
 
-def test_a_column_step_cannot_learn_from_statistics_that_another_has_outdated():
+def test_a_column_step_gets_a_new_survey_if_another_has_outdated_the_first():
     fill = "@dataclass(frozen=True, eq=False)\nclass FillAbsent"
     run = with_example_step(1, "column_steps.py", before=fill)
-    done = run("fit data.h5 -d X --pareto --standardize --clip 1 -o model.h5")
-    assert done.returncode == 2
-    assert "not known after --clip" in " ".join(done.stderr.split())
+    run("fit data.h5 -d X --pareto --standardize --clip 1 -o model.h5").check_returncode()
+    means, spreads = COUNTS.mean(axis=0), COUNTS.std(axis=0, ddof=1)
+    with h5py.File("model.h5") as file:
+        expected = COUNTS.clip(means - spreads, means + spreads).std(axis=0) ** 0.5
+        assert_close(file["steps/pareto"][...], expected, rtol=1e-12)
 
 
 def test_the_derived_files_are_up_to_date():
@@ -271,7 +288,7 @@ def test_help_explains_each_option(verb):
     ("typed", "offered"),
     [
         ("red", ["reduce"]),
-        ("fit data.h5 --normalize", ["--normalize-l2", "--normalize-total"]),
+        ("fit data.h5 --normalize", ["--normalize", "--normalize-l2", "--normalize-total"]),
         ("fit data.h5 --missing dr", ["drop", "drop-columns"]),
     ],
 )

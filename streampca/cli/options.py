@@ -73,7 +73,8 @@ def in_a_session(command: Callable[..., None]) -> Callable[..., None]:
     annotations: dict[str, Any] = {"context": typer.Context}
     for name in accepted_by(verb):
         if ROWS[name].flags and name not in command.__annotations__:
-            kind = bool | None if is_switch(name) else str | None
+            kind: Any = bool | None if is_switch(name) else str | None
+            kind = list[str] | None if ROWS[name].repeats else kind
             annotations[name] = Annotated[kind, flag_of(name)]
     annotations["json"] = Annotated[bool | None, _JSON]
     added = [

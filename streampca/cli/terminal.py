@@ -19,6 +19,9 @@ from streampca.verbs.summaries import Record
 _MOST_WARNINGS_SHOWN = 20
 _SECONDS_TO_STOP = 8.0
 _COUNTS = {
+    "inputs_excluded": "inputs excluded",
+    "rows_excluded": "rows excluded",
+    "columns_excluded": "columns excluded",
     "rows_masked": "rows masked",
     "rows_dropped": "rows dropped",
     "values_imputed": "gaps filled",

@@ -6,7 +6,7 @@ from streampca.core.arrays import Array
 from streampca.core.blocks import Block, is_sparse, rows_of
 from streampca.errors import BadValueError
 
-_CHOICES = "drop, drop-columns or mean"
+_CHOICES = "drop, drop-columns, mean or em"
 _GAP = "is missing (NaN, empty or a fill value"
 _VALUES_AT_ONCE = 1 << 15  # the plan has no room for a copy of a long tile
 

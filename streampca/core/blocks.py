@@ -131,11 +131,11 @@ class Split:
 
 @dataclass(frozen=True, eq=False)
 class Tile:
-    """A tile is a block of rows as it enters the arithmetic, with its row weights and groups."""
+    """A tile is a block of rows as it enters the arithmetic, with what is known of each."""
 
     values: Block
     weights: Floats | None = None  # all positive
-    groups: Array | None = None
+    row_info: Array | None = None  # a record for each row, as in `core.row_info`
     kept: Array | None = None  # which of the rows that were read these are, unless they all are
     first_row: int = 0  # the place in the pass of the first row that was read
     measures: Floats | None = None  # that the last row step took of the rows, such as their totals

@@ -1,6 +1,7 @@
 """Blocks are read together with their row weights and groups, before any step is applied."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +10,12 @@ from streampca.core.blocks import Block, Tile
 
 # A row that `--row-mask` leaves out has the weight NaN.
 ROW_INFO = np.dtype([("weight", "<f8"), ("group", "<i4")])
+
+
+def row_info_type(covariates: int, has_batches: bool) -> np.dtype[Any]:
+    """Return `ROW_INFO`, with any fields for `--regress-out` and `--top-variable-by`."""
+    own: list[Any] = [("covariates", "<f8", (covariates,))] if covariates else []
+    return np.dtype([*ROW_INFO.descr, *own, *([("batch", "<i4")] if has_batches else [])])
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,5 +50,5 @@ class RawBlock:
         counts = self.row_info["weight"] > 0
         kept = None if counts.all() else np.flatnonzero(counts)
         values = self.values if kept is None else self.values[kept]
-        weights, groups = self.row_info["weight"][counts], self.row_info["group"][counts]
-        return Tile(values, None if (weights == 1).all() else weights, groups, kept, first_row)
+        weights, own = self.row_info["weight"][counts], self.row_info[counts]
+        return Tile(values, None if (weights == 1).all() else weights, own, kept, first_row)

@@ -62,7 +62,7 @@ class _Lazy:
 def _annotations(array: Any) -> Annotations:
     def labels(name: str) -> Labels:
         coordinate = array.coords[name]
-        values = coordinate.values
+        values = np.atleast_1d(coordinate.values)
         attributes = {key: text for key, text in coordinate.attrs.items() if isinstance(text, str)}
         if values.size and hasattr(values.flat[0], "calendar"):
             values, attributes["calendar"] = times.from_dates(values)
@@ -74,10 +74,16 @@ def _annotations(array: Any) -> Annotations:
     return Annotations(
         dimensions=tuple(map(str, array.dims)),
         coordinates=[labels(name) for name in names],
+        moments=[labels(name) for name, each in array.coords.items() if _is_moment(each)],
         find=lambda name, along: labels(name) if name in names else None,
         units=str(array.attrs.get("units", "")) or None,
         declared=Declared(array.attrs, masks),
     )
+
+
+def _is_moment(coordinate: Any) -> bool:
+    is_scalar = coordinate.ndim == 0
+    return is_scalar and (coordinate.dtype.kind == "M" or hasattr(coordinate.item(), "calendar"))
 
 
 def _is_label(array: Any, name: str) -> bool:

@@ -10,7 +10,7 @@ START_BYTES = 512
 ZIP_SIGNATURE = b"PK\3\4"
 
 _BY_START = {
-    rb"%%MatrixMarket": "a Matrix Market file. Give its .h5, or scipy.io.mmread's matrix in Python",
+    rb"%%MatrixMarket": "a Matrix Market file. Name it matrix.mtx, in its 10x folder",
     rb"##fileformat=VCF|BCF\x02": (
         "a VCF file. Convert it with bio2zarr or plink2, and give the matrix of dosages"
     ),

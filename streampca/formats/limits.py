@@ -30,7 +30,7 @@ def check_shape(name: str, rows: int, columns: int, options: Options) -> None:
     if columns <= _ALWAYS_DESCRIBED:
         return
     budget = options.memory or psutil.virtual_memory().total
-    is_chosen = options.columns or options.exclude or options.column_mask
+    is_chosen = options.columns or options.exclude or options.column_mask or options.where
     if columns * (_CHOOSING_BYTES if is_chosen else _USING_BYTES) > budget:
         components = options.n_components if isinstance(options.n_components, int) else 1
         needed = 200_000_000 + columns * (400 + 32 * components)

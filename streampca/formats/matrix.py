@@ -1,6 +1,7 @@
 """Every format describes an input as a `Matrix`, before any of its rows are read."""
 
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -11,19 +12,30 @@ from streampca.core.labels import times
 from streampca.core.labels.columns import Columns
 from streampca.core.labels.labels import Labels, safe_name
 from streampca.errors import InputError
+from streampca.options.conditions import Condition
 from streampca.options.parsing import flag
-from streampca.options.table import PER_ROW, Options
+from streampca.options.table import NAMING_LABELS, Options
 from streampca.sources.source import Source
 from streampca.storage.scratch import Scratch
 
 ROW_LABELS = "row labels"
+# These labels are there for any input that has none of its own by their names.
+FILE, COLUMN = "file", "column"
+COMPUTED = re.compile(r"row_total|row_nonzero|row_share\((.+)\)")
+# Each span is some labels of the columns, with the place of the first column that they are for.
+Spans = Sequence[tuple[int, Labels]]
 
 
 class Named(NamedTuple):
-    """This is the row label that a per-row option names."""
+    """This is a row label that an option names."""
 
-    label: str
+    name: str  # as the option has it
+    label: str  # as the input has it
     part: str | None = None  # of a time, such as its month
+    is_supplied: bool = False  # whether the input lacks it, and it is `FILE` or `COMPUTED`
+
+
+PerRow = Mapping[str, Sequence[Named]]  # by option
 
 
 @dataclass(frozen=True)
@@ -41,6 +53,28 @@ class Reading:
     rank: int | None = None  # of the arrays that inherited sample axes are meant for
     carried: tuple[str, ...] = ()  # to read as row labels, if they are there
     about: Any = None  # `Annotations` that replace the file's own
+    repeated: tuple[Condition, ...] = ()  # a model's conditions on columns
+    width: int | None = None  # of the inputs that a model was fitted on
+    one_of_many: bool = False  # whether there are other inputs, or may be on another night
+    are_scores: bool = False  # whose own file and totals are not those of the rows behind them
+    turns_tables: bool = False  # whether inherited sample axes are meant for a table
+
+    @property
+    def compared(self) -> list[str]:
+        """These are the names of the labels that conditions go by."""
+        return list(dict.fromkeys(each.name for each in (*self.options.conditions, *self.repeated)))
+
+    @property
+    def named(self) -> set[str]:
+        """These are the names that the options give to anything but the data."""
+        options = "column_mask", "column_weights", *NAMING_LABELS
+        return {name for option in options for name in self.options.names_in(option)}
+
+    @property
+    def is_turned(self) -> bool:
+        """This is whether a table's samples are its columns."""
+        applies = self.turns_tables or "sample_axes" not in self.inherited
+        return applies and self.options.sample_axes in ((1,), ("1",), (-1,), ("-1",))
 
     @property
     def gap_numbers(self) -> list[float]:
@@ -51,40 +85,65 @@ class Reading:
                 numbers.append(float(each))
         return numbers
 
-    def sample_axes(self, dimensions: Sequence[str | None]) -> tuple[int | str, ...] | None:
-        """Return the axes that run over the rows, or None to take the format's usual ones."""
+    def sample_axes(
+        self, dimensions: Sequence[str | None], moments: Sequence[str] = ()
+    ) -> tuple[int | str, ...] | None:
+        """Return the axes that run over the rows, or None to take the format's usual ones.
+
+        `moments` are the names of scalar times, which can stand for an axis.
+        """
         axes = self.options.sample_axes
         if axes is None or "sample_axes" not in self.inherited:
             return axes
         names = [axis for axis in axes if not str(axis).removeprefix("-").isdecimal()]
         numbers_apply = len(names) == len(axes) or len(dimensions) == self.rank
-        return axes if numbers_apply and all(name in dimensions for name in names) else None
+        return axes if numbers_apply and {*names} <= {*dimensions, *moments} else None
 
     def per_row(
-        self, find: Callable[[str, str], str | None], owner: str, known: Sequence[str] = ()
-    ) -> dict[str, Named]:
-        """Return the row label that each per-row option names, and refuse any that is not there.
+        self,
+        find: Callable[[str, str], str | None],
+        owner: str,
+        known: Callable[[], Iterable[str]] = tuple,
+    ) -> PerRow:
+        """Return the row labels that each option names, and refuse any that is not there.
 
         `find` takes an option and a name to try, and returns the name of those row labels, or None.
-        `owner` and `known` word the refusal, as for `not_there`.
+        `owner` and `known` word the refusal, as for `not_there`. A condition may be on the columns,
+        so its name is passed over here.
         """
         per_row = {}
-        for option in PER_ROW:
-            if not (name := self.options.name_in(option)):
-                continue
-            tries: list[tuple[str, str | None]] = [(name, None)]
-            time, _, part = name.rpartition(".")
-            if option == "center_by" and time and part in times.PARTS:
-                tries.append((time, part))
-            if option in self.inherited:  # as another format, or a file of scores, would call it
-                tries += [(each.rpartition("/")[2], part) for each, part in tries]
-                tries += [(safe_name(each), part) for each, part in tries]
-            found = (Named(label, part) for each, part in tries if (label := find(option, each)))
-            if named := next(found, None):
-                per_row[option] = named
-            elif option not in self.inherited:
-                raise not_there(option, name, owner, known)
+        for option in NAMING_LABELS:
+            found = {name: self._find(option, name, find) for name in self.options.names_in(option)}
+            lacking = [name for name, named in found.items() if not named and option != "where"]
+            if lacking and option not in self.inherited:
+                raise not_there(option, lacking[0], owner, known())
+            if any(found.values()) and not lacking:
+                per_row[option] = list(filter(None, found.values()))
+        ids = self.options.id_column
+        if ids and is_supplied(ids) and (named := self._find("id_column", ids, find)):
+            per_row["id_column"] = [named]
         return per_row
+
+    def _find(self, option: str, name: str, find: Callable[[str, str], str | None]) -> Named | None:
+        tries: list[tuple[str, str | None]] = [(name, None)]
+        time, _, part = name.rpartition(".")
+        if option not in ("row_mask", "weights") and time and part in times.PARTS:
+            tries.append((time, part))
+        if option in self.inherited:  # as another format, or a file of scores, would call it
+            tries += [(each.rpartition("/")[2], part) for each, part in tries]
+            tries += [(safe_name(each), part) for each, part in tries]
+        for each, own_part in tries:
+            if label := find(option, each):
+                return Named(name, label, own_part)
+        for each, own_part in tries:
+            if is_supplied(each) and not (self.are_scores and option in self.inherited):
+                return Named(name, each, own_part, is_supplied=True)
+        return None
+
+
+def is_supplied(name: str) -> bool:
+    """Tell whether any input has a row label of this name."""
+    return name == FILE or bool(COMPUTED.fullmatch(name))
 
 
 @dataclass(frozen=True)
@@ -93,6 +152,12 @@ class Rows:
 
     sources: Sequence[Source]
     labels: Sequence[Labels] = ()
+    kept: Labels | None = None  # their numbers in the input, if conditions have chosen them
+    left_out: int = 0  # by those
+
+    @property
+    def count(self) -> int:
+        return sum(source.shape[0] for source in self.sources)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -106,11 +171,17 @@ class Matrix:
     read: Callable[[Array, Scratch], Rows]  # opens the columns at these places, in this order
     others: Mapping[int, str] = field(default_factory=dict)  # what columns hold, if not numbers
     mask: Array | None = None  # from `--column-mask`
-    per_row: Mapping[str, Named] = field(default_factory=dict)  # by option
+    per_row: PerRow = field(default_factory=dict)
+    own_labels: Collection[str] = ()  # the names of the row labels that it gives unasked
+    number_labels: Collection[str] = ()  # those that are numbers, even if they are read as text
+    column_labels: Mapping[str, Spans] = field(default_factory=dict)  # that conditions go by
+    known_labels: Sequence[str] = ()  # the names of all that it has, if a condition names another
     is_logged: bool = False  # by its file's own account
     is_table: bool = False
     is_text: bool = False
+    is_turned: bool = False  # whether it is a table whose samples are its columns
     has_usual_axes: bool = True  # whether its samples are where the format has them by default
+    variables: tuple[str, ...] = ()  # that it sets side by side
     alias: str | None = None  # of the column of lists that holds them, which `--columns` accepts
     address: str | None = None  # of its file
     row_shape: str = ""  # as `layout` gives it, if it does
@@ -120,15 +191,23 @@ class Matrix:
     notes: tuple[str, ...] = ()
 
 
-def not_there(option: str, wanted: str, owner: str, known: Sequence[str] = ()) -> InputError:
+def not_there(option: str, wanted: str, owner: str, known: Iterable[str] = ()) -> InputError:
     """Return the error for an option that names something which the input lacks.
 
     `owner` opens the sentence, as in "data.csv has no column". `known` are the names to suggest.
     """
-    guess = wording.did_you_mean(wanted.rpartition("/")[2], known)
-    remedy = guess or f"Give one of {wording.some(known)}."
-    if not known:
+    names = list(dict.fromkeys(known))
+    remedy: str | None
+    if option in ("where", "carry", "regress_out"):
+        others = [FILE, *([COLUMN] if option == "where" else []), "row_total", "row_nonzero"]
+        guess = wording.did_you_mean(wanted.rpartition("/")[2], names + others)
+        listed = filter(None, [wording.some(names, 40), *others, "row_share(PATTERN)"])
+        remedy = f"{guess or ''} The labels are {', '.join(listed)}.".lstrip()
+    elif names:
+        remedy = wording.did_you_mean(wanted.rpartition("/")[2], names)
+        remedy = remedy or f"Give one of {wording.some(names)}."
+    else:
         remedy = "Give the name of an array in the same file, as `streampca inspect` lists them."
-    if option == "center_by" and "." in wanted:
+    if option in NAMING_LABELS and "." in wanted:
         remedy += f" After a time's name can come .{', .'.join(times.PARTS)}."
     return InputError(f"{owner} {wanted!r} for {flag(option)}. {remedy}")

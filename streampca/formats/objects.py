@@ -148,6 +148,7 @@ def anndata_annotations(data: Any, var: Any, is_x: bool = True) -> Annotations:
         dimensions=("obs", "var"),
         coordinates=names,
         find=find,
+        findable=lambda: [str(column) for frame in frames.values() for column in frame],
         ids=ids and replace(ids, dimensions=("var",)),
         is_logged=is_logged,
     )
@@ -183,7 +184,8 @@ def series_labels(series: Any, name: str) -> Labels:
         values = series.to_numpy(base, na_value=0) if is_number else series.to_numpy(object)
     else:
         values = np.asarray(series)
-    return Labels.of(name, np.ma.array(values, mask=absent) if absent.any() else values)
+    values = np.ma.array(values, mask=absent) if absent.any() else values
+    return Labels.of(name, values, are_categories=series.dtype.name == "category")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -15,7 +15,6 @@ from streampca.formats.hdf5 import hdf5_tables
 from streampca.formats.limits import check_depth
 from streampca.formats.matrix import Matrix, Reading
 from streampca.formats.store import Node, Store
-from streampca.options.table import PER_ROW
 
 
 def list_arrays(store: Store) -> list[Listed]:
@@ -84,8 +83,7 @@ def _chosen(store: Store, reading: Reading) -> Node:
     arrays = list_arrays(store)
     nodes = [node for array in arrays if (node := store.node(array.name))]
     aside = cf.supporting(store, nodes) | {node.path for node in nodes if _is_matlab_clutter(node)}
-    named = map(options.name_in, ("column_mask", "column_weights", *PER_ROW))
-    aside |= {"/" + name.strip("/") for name in (*named, *reading.aside) if name}
+    aside |= {"/" + name.strip("/") for name in (*reading.named, *reading.aside) if name}
     path = catalog.choose(arrays, aside, store.place)
     return next(node for node in nodes if node.path == path)
 
@@ -113,7 +111,11 @@ def _matlab_annotations(store: Store, node: Node, shape: tuple[int, ...]) -> Ann
     # MATLAB is column-major, so HDF5 shows its axes in reverse.
     rank = len(shape)
     meanings = {axis: f"MATLAB's dimension {rank - axis}" for axis in range(rank)}
-    find = cf.annotations(store, node, rank).find
+    beside = cf.annotations(store, node, rank)
     return Annotations(
-        dimensions=(None,) * rank, sample_axis=rank - 1, meanings=meanings, find=find
+        dimensions=(None,) * rank,
+        sample_axis=rank - 1,
+        meanings=meanings,
+        find=beside.find,
+        findable=beside.findable,
     )

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
 
@@ -12,17 +13,21 @@ from streampca import wording
 from streampca.core.arrays import Array
 from streampca.core.blocks import ABSENT
 from streampca.core.labels.columns import Columns
-from streampca.core.prepare.step import RowStep
+from streampca.core.prepare.step import RowStep, Step
 from streampca.core.prepare.steps import wanted_kinds
 from streampca.core.row_info import Picking
 from streampca.errors import InputError, blaming
 from streampca.formats.conventions import column_weights
 from streampca.formats.limits import check_name_lengths
-from streampca.formats.matrix import Matrix, Reading, Rows
-from streampca.inputs.matching import Match, Wanted, match
+from streampca.formats.matrix import COLUMN, Matrix, Reading, Rows
+from streampca.inputs.cutting import Cutter, compared_rows
+from streampca.inputs.files import Chosen, chosen_inputs
+from streampca.inputs.labelling import Measuring
+from streampca.inputs.matching import Match, Wanted, in_common, match
 from streampca.inputs.opening import Input, open_input
-from streampca.inputs.selection import choose_columns
+from streampca.inputs.selection import Allowed, allowed_columns, choose_columns
 from streampca.inputs.stream import Stream
+from streampca.options.conditions import Condition
 from streampca.options.parsing import flag
 from streampca.options.table import ROWS, Options
 from streampca.sources.source import UnwrittenNote
@@ -32,17 +37,22 @@ from streampca.storage.scratch import Scratch
 from streampca.stored import fingerprint
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Inputs:
     """This is what the inputs' metadata tells, before anything slow is done."""
 
     name: str
     items: Sequence[Input]
+    files: Sequence[str]  # the label `file` of each
     options: Options  # with any that they inherit from a model
     columns: Columns
     layout: str
     matched: Sequence[tuple[Matrix, Match]]
     notes: Sequence[str]
+    column_conditions: Sequence[str] = ()  # those of `--where`
+    inputs_excluded: int = 0  # by `--where`
+    columns_excluded: int = 0  # by that, or because some input lacks them
+    may_be_empty: bool = False  # whether they are only a part of the job, which has other rows
     spans: Sequence[tuple[int, int]] = ()  # the parts of a lone input that count as inputs
     needs_every_chunk: bool = False  # whether an array with unwritten chunks is refused
 
@@ -62,7 +72,7 @@ class Inputs:
 
     def lacking(self, option: str) -> list[str]:
         """Return the names of the inputs that have no values for a per-row option."""
-        if getattr(self.options, option) is not None and not self.options.name_in(option):
+        if getattr(self.options, option) is not None and not self.options.names_in(option):
             return []  # it holds the values for all of them
         return [matrix.name for matrix, _ in self.matched if option not in matrix.per_row]
 
@@ -103,16 +113,16 @@ class Inputs:
         places = self.matched[0][1].spanned
         return None if places is None else len(places)
 
-    def read(self, scratch: Scratch) -> list[Rows]:
-        """Open each input's rows, without the columns that it lacks."""
-        opened = []
-        for matrix, each in self.matched:
-            opened.append(rows := matrix.read(each.places_read, scratch))
+    def read(self, scratch: Scratch) -> tuple[list[Rows], list[str]]:
+        """Open each input's chosen rows, without the columns that it lacks. Add any warnings."""
+        opened, cutter = [], Cutter(self.options, scratch)
+        for (matrix, each), file in zip(self.matched, self.files, strict=True):
+            opened.append(rows := cutter.opened(matrix, each.places_read, file, each.measuring))
             for note in (note for source in rows.sources for note in source.notes):
                 if self.needs_every_chunk and isinstance(note, UnwrittenNote):
                     with blaming(matrix.address):
                         raise InputError(f"{note} If it is whole, set allow_missing_chunks = true.")
-        return opened
+        return opened, [] if self.may_be_empty else cutter.verdict(opened, self.name)
 
     def pickings(self, chosen: Array | None) -> Iterator[tuple[Array | None, Picking]]:
         """Yield, for each input, the columns to take of what `read` gave, and the `Picking`.
@@ -132,11 +142,69 @@ class Inputs:
             yield found
 
 
-def describe(items: Sequence[Input], how: Reading, wanted: Wanted | None = None) -> Inputs:
+def describe(items: Sequence[Input] | Chosen, how: Reading, wanted: Wanted | None = None) -> Inputs:
     """Open each input's metadata, and find the wanted columns in it.
 
     Without `wanted`, the options choose among the first input's columns.
     """
+    count = len(items.items) + items.left_out if isinstance(items, Chosen) else len(items)
+    how = replace(how, one_of_many=how.one_of_many or count > 1)
+    chosen = items if isinstance(items, Chosen) else chosen_inputs(items, how)
+    matched: list[tuple[Matrix, Match]] = []
+    first: Allowed | None = None
+    notes, is_for_a_model = list(chosen.notes), wanted is not None
+    units = {wanted.columns.units: wanted.owner} if wanted else {}  # with the first to have each
+    for matrix in _opened(chosen.items, how):
+        units.setdefault(matrix.columns.units, matrix.name)
+        notes += [*matrix.notes, *_option_notes(matrix, how)]
+        with blaming(matrix.address):
+            conditions = _conditions_for(matrix, how.options, first)
+            allowed = allowed_columns(matrix, conditions, strict=True)
+            found = _matched(wanted, matrix, allowed, how) if wanted else None
+        if wanted and found:
+            wanted = _with_names_and_grid(wanted, matrix, found)
+        else:
+            places, selection_notes = choose_columns(matrix, how.options, allowed.mask)
+            notes += selection_notes
+            wanted, found = _wanted_of(matrix, places, how.options), Match(places)
+        if not first:
+            first, notes = allowed, notes + allowed.notes
+        if any(kind.measures_rows() for kind in wanted_kinds(how.options, RowStep)):
+            spanned = _spanned(matrix, found, allowed, wanted, how)
+            # A model's rows are normalised over columns that it does not keep the names of.
+            found = replace(found, spanned=spanned, extra=() if is_for_a_model else found.extra)
+            notes += _spanning_notes(matrix, found, wanted)
+            wanted = replace(wanted, spanned=wanted.spanned or len(spanned))
+        found = replace(found, measuring=Measuring.of(matrix))
+        if matched and np.array_equal(found.take, (last := matched[-1][1]).take):
+            same = found.spanned is None or np.array_equal(found.spanned, last.spanned)  # type: ignore[arg-type]
+            found = replace(found, take=last.take, spanned=last.spanned if same else found.spanned)
+        matched.append((_lean(matrix), found))
+    assert wanted is not None
+    assert first is not None
+    described, columns = [matrix for matrix, _ in matched], wanted.columns
+    name = described[0].name + (f" (and {len(matched) - 1:,} more)" if matched[1:] else "")
+    if how.options.absent_columns == "drop-columns" and not is_for_a_model:
+        columns, matched, dropping_notes = in_common(columns, matched)
+        notes += dropping_notes
+    notes += _match_notes(matched, wanted.owner, how.options.absent_columns)
+    notes += [*units_notes(units), *_idle_option_notes(described, name, how)]
+    return Inputs(
+        name=name,
+        items=chosen.items,
+        files=chosen.files,
+        options=how.options,
+        columns=columns,
+        layout=_layout_of(described),
+        matched=matched,
+        notes=notes,
+        column_conditions=first.conditions,
+        inputs_excluded=chosen.left_out,
+        columns_excluded=int((~first.mask).sum()) + len(wanted.columns) - len(columns),
+    )
+
+
+def _opened(items: Sequence[Input], how: Reading) -> Iterator[Matrix]:
     # Only the first input's mask and column weights are used, so the others need not have them.
     first_only = ("column_mask", "column_weights")
     later = replace(
@@ -145,50 +213,69 @@ def describe(items: Sequence[Input], how: Reading, wanted: Wanted | None = None)
         aside=(*how.aside, *map(how.options.name_in, first_only)),
     )
     in_flight = items[0].most_requests if isinstance(items[0], Place) and items[1:] else 1
-    matrices = overlapped(
+    return overlapped(
         lambda at: open_input(items[at], later if at else how), range(len(items)), in_flight
     )
 
-    matched: list[tuple[Matrix, Match]] = []
-    notes: list[str] = []
-    is_for_a_model = wanted is not None
-    units = {wanted.columns.units: wanted.owner} if wanted else {}  # with the first to have each
-    for matrix in matrices:
-        units.setdefault(matrix.columns.units, matrix.name)
-        notes += matrix.notes
-        notes += _option_notes(matrix, how)
-        if wanted is None:
-            places, selection_notes = choose_columns(matrix, how.options)
-            notes += selection_notes
-            columns = _with_given_weights(matrix, how.options).only(places)
-            check_name_lengths(
-                [*(columns.names or ()), *(columns.ids or ())], f"{matrix.name} has a column"
-            )
-            wanted = Wanted(columns, matrix.name, passed_over=set(matrix.columns.names or ()))
-            found = Match(places)
-        else:
-            with blaming(matrix.address):
-                found = match(wanted, matrix, how.options.absent_columns)
-            wanted = _with_names_and_grid(wanted, matrix, found)
-        if any(kind.measures_rows() for kind in wanted_kinds(how.options, RowStep)):
-            spanned = np.setdiff1d(np.arange(matrix.columns.total), list(matrix.others))
-            # A model's rows are normalised over columns that it does not keep the names of.
-            found = replace(found, spanned=spanned, extra=() if is_for_a_model else found.extra)
-            notes += _spanning_notes(matrix, found, wanted)
-            wanted = replace(wanted, spanned=wanted.spanned or len(spanned))
-        if matched and np.array_equal(found.take, (last := matched[-1][1]).take):
-            same = found.spanned is None or np.array_equal(found.spanned, last.spanned)  # type: ignore[arg-type]
-            found = replace(found, take=last.take, spanned=last.spanned if same else found.spanned)
-        # Thousands of inputs must not each keep their names and coordinates.
-        lean = replace(matrix, columns=Columns(0), others={}, mask=None, former_names=None)
-        matched.append((lean, found))
-    assert wanted is not None
-    first = matched[0][0]
-    name = f"{first.name} (and {len(matched) - 1:,} more)" if matched[1:] else first.name
-    described = [matrix for matrix, _ in matched]
-    notes += _match_notes(matched, wanted.owner, how.options.absent_columns)
-    notes += [*units_notes(units), *_idle_option_notes(described, name, how)]
-    return Inputs(name, items, how.options, wanted.columns, _layout_of(described), matched, notes)
+
+def _conditions_for(matrix: Matrix, options: Options, first: Allowed | None) -> list[Condition]:
+    """Pass over a coordinate that chose the `first` input's columns, and has another name here."""
+    settled = first.conditions if first and matrix.columns.grid else ()
+    known = {COLUMN, *matrix.column_labels}
+    return [each for each in options.conditions if each.name in known or str(each) not in settled]
+
+
+def _lean(matrix: Matrix) -> Matrix:
+    """Drop what only matching needs, since thousands of inputs must not each keep their names."""
+    return replace(
+        matrix,
+        rows=None if compared_rows(matrix) else matrix.rows,
+        columns=Columns(0),
+        others={},
+        mask=None,
+        former_names=None,
+        column_labels=dict.fromkeys(matrix.column_labels, ()),
+        known_labels=(),
+    )
+
+
+def _wanted_of(matrix: Matrix, places: Array, options: Options) -> Wanted:
+    """Return the first input's chosen columns, as what to find in the others."""
+    columns = _with_given_weights(matrix, options).only(places)
+    check_name_lengths(
+        [*(columns.names or ()), *(columns.ids or ())], f"{matrix.name} has a column"
+    )
+    return Wanted(columns, matrix.name, passed_over=set(matrix.columns.names or ()))
+
+
+def _matched(wanted: Wanted, matrix: Matrix, allowed: Allowed, how: Reading) -> Match:
+    """Find the wanted columns in an input, and refuse conditions that would cut some of them."""
+    options, names = how.options, matrix.columns.names or ()
+    cut = ~(allowed.mask & allowed_columns(matrix, how.repeated, strict=False).mask)
+    if names and cut.any():
+        wanted = replace(wanted, passed_over={*wanted.passed_over, *compress(names, cut)})
+    found = match(wanted, matrix, options.absent_columns)
+    lost = np.flatnonzero(~allowed.mask[found.take] & (found.take != ABSENT))
+    if lost.size and options.absent_columns == "drop-columns" and wanted.needed is None:
+        return replace(found, take=np.where(allowed.mask[found.take], found.take, ABSENT))
+    if lost.size:
+        raise InputError(
+            f"--where leaves out {wording.count(lost.size, 'column')} of {matrix.name} that "
+            f"{wanted.owner} uses: {wording.some([wanted.columns.label(at) for at in lost[:5]])}. "
+            "A model's own conditions on columns are repeated unasked, and in a fit they must "
+            "choose the same columns in every input."
+        )
+    return found
+
+
+def _spanned(matrix: Matrix, found: Match, allowed: Allowed, wanted: Wanted, how: Reading) -> Array:
+    """Return the places of the columns that count towards a row's total or length."""
+    counts = allowed.mask & allowed_columns(matrix, how.repeated, strict=False).mask
+    if how.repeated and wanted.spanned == len(wanted.columns):  # whatever this input's labels say
+        counts[...] = False
+    counts[found.take[found.take != ABSENT]] = True
+    counts[list(matrix.others)] = False
+    return np.flatnonzero(counts)
 
 
 def _layout_of(matrices: Sequence[Matrix]) -> str:
@@ -227,7 +314,7 @@ def _idle_option_notes(matrices: Sequence[Matrix], name: str, how: Reading) -> l
 def _option_notes(matrix: Matrix, how: Reading) -> list[str]:
     """Warn of options that may not do to this input what the user expects."""
     options, notes = how.options, []
-    for_counts = [flag(kind.option) for kind in wanted_kinds(options, RowStep) if kind.for_counts]
+    for_counts = [kind.spelt() for kind in wanted_kinds(options, Step) if kind.for_counts]
     if matrix.is_logged and for_counts:
         notes.append(
             f"{matrix.name} is logged already, by its uns/log1p, and {' and '.join(for_counts)} "

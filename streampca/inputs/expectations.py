@@ -6,10 +6,12 @@ from streampca.core.labels import times
 from streampca.core.labels.columns import Columns
 from streampca.core.model.data import Model, score_names
 from streampca.core.model.monitor import MEASURES
-from streampca.core.prepare.column_steps import CenterBy
+from streampca.core.prepare.steps import step_kinds
 from streampca.errors import InputError
 from streampca.formats.matrix import Reading
 from streampca.inputs.matching import Wanted
+from streampca.inputs.variables import VARIABLE
+from streampca.options.conditions import Condition
 from streampca.options.parsing import parse_options
 from streampca.options.table import INHERITED, Options
 
@@ -20,18 +22,29 @@ def reading_of_rows(model: Model, options: Options) -> tuple[Reading, Wanted]:
     options, inherited = _inheriting(model, options, INHERITED)
     grid = model.selection.grid
     rank = len(recorded.get("sample_axes") or ()) + (len(grid.shape) if grid else 1)
+    rank -= bool(recorded.get("variables") and grid and grid.dimensions[0] == VARIABLE)
     aside = recorded.get("column_mask"), recorded.get("column_weights")
     spanned = recorded.get("normalized_columns")
     wanted = Wanted(model.selection, "the model", model.used, spanned=spanned)
-    return Reading(options, inherited, recorded.get("dataset"), aside, rank), wanted
+    how = Reading(
+        options,
+        inherited,
+        recorded.get("dataset"),
+        aside,
+        rank,
+        repeated=tuple(map(Condition.parsed, recorded.get("column_conditions", ()))),
+        width=model.selection.total,
+        turns_tables=bool(recorded.get("turned_table")),
+    )
+    return how, wanted
 
 
 def reading_of_scores(model: Model, options: Options) -> tuple[Reading, Wanted]:
     """Return how to read the scores that `model` has written, and the columns to find in them."""
-    options, inherited = _inheriting(model, options, ("id_column", "center_by"))
+    options, inherited = _inheriting(model, options, ("id_column", "center_by", "regress_out"))
     scores = Columns(model.n_components, score_names(model.n_components))
     wanted = Wanted(scores, "a row of the model's scores", passed_over=MEASURES)
-    return Reading(options, inherited, "/scores", MEASURES), wanted
+    return Reading(options, inherited, "/scores", MEASURES, are_scores=True), wanted
 
 
 def _inheriting(
@@ -39,8 +52,11 @@ def _inheriting(
 ) -> tuple[Options, frozenset[str]]:
     """Fill in those of `names` that the model records and that are not given, and list them."""
     recorded = parse_options({name: model.options.get(name) for name in names}, names)
-    if options.center_by is not None and not model.steps.get(CenterBy):
-        raise InputError("The model was fitted without --center-by. Drop it, or fit again with it.")
+    for kind in step_kinds():
+        if kind.needs_labels and kind.is_wanted(options) and not model.steps.get(kind):
+            raise InputError(
+                f"The model was fitted without {kind.spelt()}. Drop it, or fit again with it."
+            )
     parts = {(each.name_in("center_by") or "").rpartition(".")[2] for each in (options, recorded)}
     if len(parts & set(times.PARTS)) > 1:
         raise InputError(

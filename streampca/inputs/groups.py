@@ -1,22 +1,54 @@
-"""This module turns the labels of `--center-by` into the numbers of groups."""
+"""This module turns row labels, such as those of `--center-by`, into the numbers of groups."""
 
 import re
+import unicodedata
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 
 import cftime
 import numpy as np
 
+from streampca import wording
 from streampca.core.arrays import Array
 from streampca.core.labels import times
-from streampca.core.labels.labels import TEXT, Labels
+from streampca.core.labels.labels import TEXT, Labels, are_present
 from streampca.errors import InputError
 from streampca.formats.limits import check_name_lengths
+from streampca.options.parsing import flag
 
 MOST_GROUPS, _MOST_CHARACTERS = 100_000, 10_000_000
 NO_LABEL, UNKNOWN = -1, -2
 
 _ISO_TIME = re.compile(r"(-?\d{4,})-(\d\d)-(\d\d)(?:[T ](\d\d)[\d:.,]* ?(?:Z|UTC|[+-][\d:]+)?)?")
+
+
+@dataclass(frozen=True)
+class LabelBlock:
+    """This is one block of the labels that an option names, with its place for messages."""
+
+    values: Array
+    labels: Labels
+    option: str
+    owner: str
+    numbers: Array  # of these rows in the input
+
+    def refuse_any(self, wrong: Array, wanted: str) -> None:
+        """Refuse the first row that is `wrong`, and say that each should have what is `wanted`."""
+        if not wrong.any():
+            return
+        row = int(wrong.argmax())
+        value = self.values[row]
+        is_absent = value is np.ma.masked or value != value or str(value) == ""
+        spelt = "missing" if is_absent else repr(value[:40]) if isinstance(value, str) else value
+        raise InputError(
+            f"{self.place_of(row)}, {self.labels.name} is {spelt}. For {flag(self.option)}, give "
+            f"each row {wanted}."
+        )
+
+    def place_of(self, row: int) -> str:
+        return f"{self.owner}: in row {self.numbers[row]} (counting from 0)"
 
 
 class Groups:
@@ -25,12 +57,15 @@ class Groups:
     They are known by their labels as text, so that 1, 1.0 and "1" are one group in any format.
     """
 
-    def __init__(self, known: Sequence[str] | None = None, calendar: str = "") -> None:
+    def __init__(
+        self, known: Sequence[str] | None = None, calendar: str = "", option: str = "center_by"
+    ) -> None:
         """Start with no groups, or with just those `known`, to which none are then added."""
+        self._flag = flag(option)
         self.is_closed = known is not None
         self._numbers = {name: number for number, name in enumerate(known or ())}
         self.calendar = calendar  # of the times, where the groups depend on it
-        self._characters = 0
+        self._characters, self._rows_in_each = 0, np.zeros(0, int)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -47,18 +82,65 @@ class Groups:
         if len(self._numbers) > MOST_GROUPS or self._characters > _MOST_CHARACTERS:
             raise InputError(
                 f"{labels.name} for {owner} makes over {MOST_GROUPS:,} groups, or names of over "
-                f"{_MOST_CHARACTERS:,} characters in all, which is the limit. Give --center-by a "
+                f"{_MOST_CHARACTERS:,} characters in all, which is the limit. Give {self._flag} a "
                 "coarser label."
             )
         numbers = [self._numbers.get(name, UNKNOWN) if name else NO_LABEL for name in names]
         return np.array(numbers, np.int32)[places]
+
+    def refuse_unknown(self, numbers: Array, block: LabelBlock, part: str | None) -> None:
+        for row in np.flatnonzero(numbers == UNKNOWN)[:1]:
+            name = self.names_in(block.values[row : row + 1], block.labels, part, block.owner)[0][0]
+            raise InputError(
+                f"{block.owner}: row {block.numbers[row]} (counting from 0) is in the group "
+                f"{name!r}, and the model has means only for {wording.some(self.names, 12)}. Fit "
+                "it on rows of every group, or leave the row out with --row-mask or --where."
+            )
+
+    def count(self, numbers: Array) -> None:
+        """Count rows of some weight, given their groups."""
+        counts = np.bincount(numbers, minlength=len(self._numbers))
+        counts[: len(self._rows_in_each)] += self._rows_in_each
+        self._rows_in_each = counts
+
+    def notes(self) -> list[str]:
+        """Refuse new groups that have no weight, and warn of those that look like mistakes."""
+        if self.is_closed:
+            return []
+        names, notes = np.array(self.names, TEXT), []
+        if weightless := names[self._rows_in_each == 0].tolist():
+            raise InputError(
+                f"{self._flag} has groups whose rows all have the weight 0, so they have no mean: "
+                f"{wording.some(weightless)}. Leave them out with --row-mask."
+            )
+        if alone := names[self._rows_in_each == 1].tolist():
+            then = "is then all zeros" if self._flag == "--center-by" else "has no variance"
+            notes.append(
+                f"{self._flag} has {wording.count(len(alone), 'group')} of just one row, which "
+                f"{then}: {wording.some(alone)}."
+            )
+        return notes + self.spelling_notes()
+
+    def spelling_notes(self) -> list[str]:
+        """Warn of names that differ only in case, spacing or Unicode form."""
+        alike = defaultdict(list)
+        for name in self._numbers:
+            alike["".join(unicodedata.normalize("NFKC", name).casefold().split())].append(
+                repr(name)
+            )
+        lookalikes = [" and ".join(each) for each in alike.values() if each[1:]]
+        note = (
+            f"{self._flag} keeps apart groups that differ only in case or spacing: "
+            f"{wording.some(lookalikes, 3)}. If they are one group, spell them alike."
+        )
+        return [note] if lookalikes else []
 
     def names_in(
         self, block: Array, labels: Labels, part: str | None, owner: str
     ) -> tuple[list[str], Array]:
         """Return the groups' names, then "" for no label, and each label's place among those."""
         values = np.ma.getdata(block)
-        known = ~np.ma.getmaskarray(block) & (values == values) & (values.astype(TEXT) != "")
+        known = are_present(block)
         if part and values.dtype.kind == "M":
             values = values.astype("M8[h]" if part == "hour" else "M8[D]")
         distinct, among_distinct = np.unique(values[known], return_inverse=True)
@@ -76,17 +158,18 @@ class Groups:
     def _dates(self, values: Array, labels: Labels, part: str, owner: str) -> Sequence[object]:
         """Return labels as dates. For the day of the year, also record and check their calendar."""
         if values.dtype == TEXT:  # which names no calendar
-            return [_parsed(text, self.calendar, part, labels.name, owner) for text in values]
+            return [self._parsed(text, part, labels.name, owner) for text in values]
         if values.dtype.kind != "M":
             raise InputError(
                 f"{labels.name} for {owner} holds numbers that name no dates, so it has no {part}. "
-                "Give it units such as 'days since 2000-01-01', or give --center-by another label."
+                f"Give it units such as 'days since 2000-01-01', or give {self._flag} another "
+                "label."
             )
         if labels.zone not in (None, "UTC", "+00:00", "Etc/UTC"):
             raise InputError(
                 f"{labels.name} for {owner} is in the zone {labels.zone}, where its {part} may not "
-                f"be that in UTC. Give --center-by a column of the {part} itself, or times with no "
-                "zone."
+                f"be that in UTC. Give {self._flag} a column of the {part} itself, or times with "
+                "no zone."
             )
         if part == "dayofyear":
             self.calendar = self.calendar or labels.calendar
@@ -97,16 +180,16 @@ class Groups:
                 )
         return list(times.as_dates(values, labels.calendar)) if len(values) else []
 
-
-def _parsed(text: str, calendar: str, part: str, label: str, owner: str) -> object:
-    if found := _ISO_TIME.fullmatch(text.strip()):
-        year, month, day, hour = (int(number or 0) for number in found.groups())
-        # Only the day of the year needs the calendar. The others may be of one with a 30 February.
-        lenient = "360_day" if day <= 30 else times.GREGORIAN
-        with suppress(ValueError):
-            own = (calendar or times.GREGORIAN) if part == "dayofyear" else lenient
-            return cftime.datetime(year, month, day, hour, calendar=own)
-    raise InputError(
-        f"{label} for {owner} holds {text[:40]!r}, which is no date such as 2001-12-31, so it has "
-        f"no {part}. Write the dates that way, or give --center-by a column of the {part} itself."
-    )
+    def _parsed(self, text: str, part: str, label: str, owner: str) -> object:
+        if found := _ISO_TIME.fullmatch(text.strip()):
+            year, month, day, hour = (int(number or 0) for number in found.groups())
+            # Only the day of the year needs the calendar. The others may allow a 30 February.
+            lenient = "360_day" if day <= 30 else times.GREGORIAN
+            with suppress(ValueError):
+                own = (self.calendar or times.GREGORIAN) if part == "dayofyear" else lenient
+                return cftime.datetime(year, month, day, hour, calendar=own)
+        raise InputError(
+            f"{label} for {owner} holds {text[:40]!r}, which is no date such as 2001-12-31, so it "
+            f"has no {part}. Write the dates that way, or give {self._flag} a column of the {part} "
+            "itself."
+        )

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,8 +11,10 @@ from streampca import wording
 from streampca.core.arrays import Array
 from streampca.core.blocks import ABSENT
 from streampca.core.labels.columns import Columns
+from streampca.core.labels.reordering import cells_in
 from streampca.errors import InputError
 from streampca.formats.matrix import Matrix
+from streampca.inputs.labelling import Measuring
 
 _MADE_UNIQUE = re.compile(r"-\d+$")  # as by anndata's `var_names_make_unique`
 
@@ -36,6 +38,7 @@ class Match:
     absent: tuple[str, ...] = ()
     extra: tuple[str, ...] = ()
     spanned: Array | None = None  # the places of all its numbers, if rows are normalised whole
+    measuring: Measuring | None = None  # for any computed labels
 
     @property
     def places_read(self) -> Array:
@@ -64,12 +67,38 @@ def match(wanted: Wanted, matrix: Matrix, absent_columns: str) -> Match:
     return matched
 
 
+def in_common(
+    columns: Columns, matched: Sequence[tuple[Matrix, Match]]
+) -> tuple[Columns, list[tuple[Matrix, Match]], list[str]]:
+    """Leave out the columns that any input lacks, and return the rest, their matches and a note."""
+    takes = {id(each.take): each.take for _, each in matched}  # which many inputs may share
+    everywhere = np.all([take != ABSENT for take in takes.values()], axis=0)
+    if everywhere.all():
+        return columns, list(matched), []
+    if not everywhere.any():
+        raise InputError("No column is in every input. Give --absent-columns zero or mean.")
+    takes = {key: take[everywhere] for key, take in takes.items()}
+    narrowed = [(m, replace(each, take=takes[id(each.take)], absent=())) for m, each in matched]
+    dropped = [columns.label(at) for at in np.flatnonzero(~everywhere).tolist()]
+    note = f"Left out, since some input lacks them: {wording.count(len(dropped), 'column')}"
+    return (
+        columns.only(np.flatnonzero(everywhere)),
+        narrowed,
+        [f"{note} ({wording.some(dropped)})."],
+    )
+
+
 def _by_place(wanted: Wanted, matrix: Matrix) -> Array:
     columns, found = wanted.columns, matrix.columns
     if columns.grid and found.grid and (difference := columns.grid.difference(found.grid)):
+        cells = cells_in(columns.grid, found.grid)
+        # It may hold all the same points, or just those that are selected.
+        for some in (slice(None), columns.places):
+            if cells is not None and len(cells[some]) == found.total and ABSENT not in cells[some]:
+                return cells[columns.places]
         raise InputError(
             f"{matrix.name} is on another grid than {wanted.owner}: {difference}. Put the inputs "
-            "on one grid, with its axes in the same order and direction."
+            "on one grid."
         )
     if found.total == columns.total:
         return columns.places
@@ -107,10 +136,12 @@ def _by_name(wanted: Wanted, matrix: Matrix, absent_columns: str) -> Match:
             f"{matrix.name} has none of the columns of {wanted.owner}: it has "
             f"{wording.some(found, 3)} instead of {wording.some(names, 3)}. Name them alike."
         )
-    if absent and absent_columns == "error":
+    is_for_a_model = wanted.needed is not None
+    if absent and absent_columns in ("error", "drop-columns" if is_for_a_model else ""):
+        others = "" if is_for_a_model else ", or drop-columns to use those that all inputs have"
         raise InputError(
             f"{matrix.name} lacks {wording.count(len(absent), 'column')} of {wanted.owner}: "
-            f"{wording.some(absent)}. Give --absent-columns zero or mean to fill them in."
+            f"{wording.some(absent)}. Give --absent-columns zero or mean to fill them in{others}."
         )
     known = {*take.tolist(), *matrix.others}
     extra = (name for at, name in enumerate(found) if at not in known)

@@ -15,9 +15,10 @@ from streampca.core.arrays import Array
 from streampca.errors import InputError, blaming
 from streampca.formats import foreign
 from streampca.formats.catalog import Listed
-from streampca.formats.matrix import Matrix, Reading, Rows
+from streampca.formats.matrix import Matrix, Reading, Rows, not_there
 from streampca.formats.objects import anndata_annotations, anndata_path, held_matrix, is_instance
 from streampca.inputs.stream import Stream
+from streampca.inputs.variables import side_by_side
 from streampca.sources.source import reading
 from streampca.sources.views.decoded import with_gap_values
 from streampca.storage import paths
@@ -56,6 +57,8 @@ class Format(Protocol):
 
 def find_inputs(data: Any) -> list[Input]:
     """Return the inputs in a path, an array-like, a list of those, or an iterable of blocks."""
+    if is_instance(data, "xarray", "Dataset"):
+        return [Held("The dataset", data)]
     if (isinstance(data, Mapping) or hasattr(data, "attrs")) and not hasattr(data, "shape"):
         raise InputError(f"A {type(data).__name__} holds arrays, and is not one. Give one of them.")
     if not (_is_path(data) or hasattr(data, "shape") or isinstance(data, list | tuple)):
@@ -73,7 +76,7 @@ def find_inputs(data: Any) -> list[Input]:
     if isinstance(data, list | tuple):
         if not data:
             raise InputError("The list of inputs is empty. Give at least one.")
-        if any(_is_path(item) or len(getattr(item, "shape", ())) >= 2 for item in data):
+        if any(map(_is_an_input, data)):
             named = {f"Item {index} of the list": item for index, item in enumerate(data)}
     inputs: list[Input] = []
     for name, item in named.items():
@@ -83,6 +86,45 @@ def find_inputs(data: Any) -> list[Input]:
 
 def open_input(item: Input, how: Reading) -> Matrix:
     """Describe one input from its metadata."""
+    options = how.options
+    if options.variables and options.dataset and not how.inherited & {"variables"}:
+        raise InputError("--dataset names one array, and --variables several. Give just one.")
+    if isinstance(item, Held) and is_instance(item.array, "xarray", "Dataset"):
+        return _open_dataset(item, how)
+    if not options.variables or options.dataset:
+        return _open_one(item, how)
+    matrices = {}
+    for name in options.variables:
+        matrix = _open_one(item, replace(how, options=options.updated({"dataset": name})))
+        if not matrix.takes_dataset:
+            if "variables" in how.inherited:
+                return matrix
+            raise InputError(f"{matrix.name} holds just one thing to read. Drop --variables.")
+        matrices[name] = matrix
+    return side_by_side(matrices, item.name if isinstance(item, Held) else str(item), how)
+
+
+def _open_dataset(item: Held, how: Reading) -> Matrix:
+    """Describe an xarray `Dataset`: the variables that are named, or else all that hold data."""
+    data, options = item.array, how.options
+    bounds = {(each.attrs | each.encoding).get("bounds") for each in data.variables.values()}
+    aside = how.named | bounds | set(how.aside)
+    names = [options.dataset] if options.dataset else options.variables
+    names = names or [name for name, each in data.items() if each.ndim > 1 and name not in aside]
+    for name in names or ["any array"]:
+        if name not in data.data_vars:
+            raise not_there("variables", name, f"{item.name} has no", map(str, data.data_vars))
+    labelled = data.set_coords([each for each in data.data_vars if each in aside - {*names}])
+    matrices = {
+        str(name): _open_one(Held(f"{name} in {item.name.lower()}", labelled[name]), how)
+        for name in names
+    }
+    if options.dataset or not (options.variables or names[1:]):
+        return replace(matrices.popitem()[1], takes_dataset=True)
+    return side_by_side(matrices, item.name.lower(), how)
+
+
+def _open_one(item: Input, how: Reading) -> Matrix:
     if isinstance(item, Place):
         matrix = _stored(item, how)
     elif isinstance(item, Stream):
@@ -136,6 +178,12 @@ def list_arrays(place: Place) -> list[Listed]:
         return _format_of(place).list_arrays(place)
 
 
+def _is_an_input(item: Any) -> bool:
+    """Tell whether an item of a list is a whole input, rather than a row."""
+    is_array = len(getattr(item, "shape", ())) >= 2 or is_instance(item, "xarray", "Dataset")
+    return is_array or _is_path(item)
+
+
 def _is_path(item: Any) -> bool:
     return isinstance(item, str | os.PathLike)
 
@@ -171,7 +219,8 @@ def _format_of(place: Place) -> Format:
 def _format_module(place: Place) -> str:
     """Return the name of a place's module in `formats`, by content, since suffixes mislead."""
     if place.is_folder():
-        return "zarr.zarr"
+        is_tenx = any((place / name).is_file() for name in ("matrix.mtx.gz", "matrix.mtx"))
+        return "matrix_market" if is_tenx else "zarr.zarr"
     if not place.is_file():
         raise InputError(f"{place} does not exist, or is not a regular file. Check the path.")
     with place.open() as file:
@@ -189,6 +238,8 @@ def _format_module(place: Place) -> str:
             if read_range(file, offset, 8).tobytes() == _HDF5_SIGNATURE:
                 return "hdf5.hdf5"
             offset = max(512, 2 * offset)
+    if str(place).endswith((".mtx", ".mtx.gz")):
+        return "matrix_market"
     foreign.refuse_foreign(place, start)
     if foreign.is_text(start) or not str(place).lower().endswith(_BINARY_SUFFIXES):
         return "tables.csv"  # which has no signature, and may be compressed

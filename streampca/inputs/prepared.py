@@ -14,23 +14,25 @@ import numpy as np
 
 from streampca import wording
 from streampca.core.arrays import Array
+from streampca.core.design import Design
 from streampca.core.labels.columns import Columns
 from streampca.core.labels.labels import LABEL_BYTES, Labels, reading_bytes, stacked
 from streampca.core.model.data import Model, widened
-from streampca.core.prepare.column_steps import CenterBy, FillAbsent
+from streampca.core.prepare.column_steps import FillAbsent, RegressOut
 from streampca.core.prepare.step import RowStep
 from streampca.core.prepare.steps import NO_STEPS, Steps, needs_survey, wanted_kinds
 from streampca.core.reductions.gaps import Means
 from streampca.core.reductions.survey import Survey
 from streampca.errors import BadValueError, InputError
 from streampca.formats.catalog import dataset_notes
-from streampca.formats.matrix import Rows
+from streampca.formats.matrix import Matrix, Rows
 from streampca.inputs.describing import Inputs
-from streampca.inputs.groups import Groups
+from streampca.inputs.labelling import labels_named
 from streampca.inputs.repeats import repeat_notes
 from streampca.inputs.row_info import RowInfoFile, RowInfoWriter
 from streampca.inputs.stream import Stream
-from streampca.options.table import PER_ROW, Options
+from streampca.options.parsing import flag
+from streampca.options.table import FILLING, PER_ROW, Options
 from streampca.sources.stack import Stack
 from streampca.sources.views.selected import selected
 from streampca.sources.views.with_row_info import RowInfo, WithRowInfo
@@ -53,7 +55,7 @@ class PreparedRows:
     chosen: Array | None = None  # the positions, among the inputs' columns, of the most variable
     gap_fill: Means | None = None  # for missing values, once a survey has found it
     gap_fill_digest: str | None = None  # set only if something is filled, for `merge` to compare
-    repeats: Sequence[str] = ()  # warnings of rows that several inputs seem to hold
+    row_notes: Sequence[str] = ()  # warnings of conditions, and of rows that seem to be repeated
     shard: tuple[int, int] | None = None  # the share of the rows that this run fits
 
     @property
@@ -69,11 +71,21 @@ class PreparedRows:
     def groups(self) -> tuple[str, ...]:
         return self.row_info.groups if self.row_info else ()
 
+    @property
+    def design(self) -> Design | None:
+        return self.row_info.design if self.row_info else None
+
+    @property
+    def labelled(self) -> tuple[str, ...]:
+        """These are the per-row options, such as `center_by`, whose labels the rows have."""
+        return self.row_info.options if self.row_info else ()
+
     @cached_property
     def label_bytes(self) -> int:
         """This is the memory that it took to go through the row labels, before any pass."""
         compared = [reading_bytes(each.labels) for each in self.opened] if self.opened[1:] else []
-        return max([LABEL_BYTES if self.row_info else 0, *(compared if self.weighs else ())])
+        has_read_any = self.row_info or self.options.where
+        return max([LABEL_BYTES if has_read_any else 0, *(compared if self.weighs else ())])
 
     @cached_property
     def whole(self) -> Stack | Stream:
@@ -85,7 +97,8 @@ class PreparedRows:
         for rows, (take, picking) in zip(self.opened, pickings, strict=True):
             for source in rows.sources:
                 source = source if take is None else selected(source, take)
-                info = RowInfo(self.row_info.path, row, self.weighs) if self.row_info else None
+                file = self.row_info
+                info = RowInfo(file.path, file.dtype, row, self.weighs) if file else None
                 if info or self.steps:
                     source = WithRowInfo.of(source, picking, info)
                 sources.append(source)
@@ -112,9 +125,17 @@ class PreparedRows:
 
     def parts(self, rows: Stack | None = None) -> list[Stack]:
         """Cut the rows, or the same rows with other steps, into one stack for each input."""
-        lengths = (sum(source.shape[0] for source in each.sources) for each in self.opened)
+        lengths = (each.count for each in self.opened)
         spans = self.inputs.spans or pairwise(accumulate(lengths, initial=0))
         return [(rows or self.stack).between(*span) for span in spans]
+
+    def exclusions(self) -> dict[str, int]:
+        """Count what the conditions have left out, under the keys of the summary."""
+        return {
+            "inputs_excluded": self.inputs.inputs_excluded,
+            "rows_excluded": sum(each.left_out for each in self.opened),
+            "columns_excluded": self.inputs.columns_excluded,
+        }
 
     def labels(self) -> list[Labels]:
         """Return the row labels that all the inputs have."""
@@ -142,10 +163,18 @@ class PreparedRows:
             chosen = self.inputs.columns.places.searchsorted(places)
         return replace(self, steps=steps_of(model, self.inputs), chosen=chosen)
 
+    def to_project(self) -> "PreparedRows":
+        """Leave a regression that would make sparse rows dense to the affine map, where it can."""
+        options, is_last = self.options, isinstance((None, *self.steps)[-1], RegressOut)
+        if not is_last or options.diagnostics or options.missing in FILLING:
+            return self
+        rows = replace(self, steps=self.steps.without(RegressOut))
+        return rows if rows.stack.is_sparse else self
+
     def notes(self, model_dataset: str | None = None) -> list[str]:
         """Return the warnings about the inputs. `model_dataset` is the one that was fitted."""
         datasets = dataset_notes([model_dataset, *(each.dataset for each in self.own.sources)])
-        notes = [*self.inputs.notes, *self.own.notes(), *datasets, *self.repeats]
+        notes = [*self.inputs.notes, *self.own.notes(), *datasets, *self.row_notes]
         return list(dict.fromkeys([*notes, *(self.row_info.notes if self.row_info else ())]))
 
     @contextmanager
@@ -180,28 +209,30 @@ def rows_to_fit(inputs: Inputs, scratch: Scratch, *, scored: bool = False) -> Pr
     rows = PreparedRows(inputs=inputs, steps=steps, weighs=True, shard=options.shard)
     if inputs.stream and not scored and _can_be_read_once(inputs):
         return rows
-    rows = _opened(rows, scratch, RowInfoWriter(options, Groups(), needs_every_group=scored))
-    return replace(rows, repeats=repeat_notes(inputs, rows.opened))
+    rows = _opened(rows, scratch, RowInfoWriter(options, are_scored=scored))
+    return replace(rows, row_notes=[*rows.row_notes, *repeat_notes(inputs, rows.opened)])
 
 
 def rows_to_score(inputs: Inputs, model: Model, scratch: Scratch) -> PreparedRows:
     """Open inputs to be prepared as a model's own rows were."""
-    if model.steps.get(CenterBy) and (lacking := inputs.lacking("center_by")):
-        label = inputs.options.name_in("center_by") or "labels"
-        raise InputError(
-            f"The model subtracts each group's own mean, and {wording.some(lacking, 3)} has no "
-            f"{label} to tell the groups by. Name them with --center-by, which from Python also "
-            "takes the labels themselves."
-        )
-    writer = RowInfoWriter(inputs.options, _groups_of(model), ignored=("weights",))
-    return _opened(PreparedRows(inputs=inputs, steps=steps_of(model, inputs)), scratch, writer)
+    for option in (step.option for step in model.steps if step.needs_labels):
+        if lacking := inputs.lacking(option):
+            labels = ", ".join(inputs.options.names_in(option)) or "labels"
+            raise InputError(
+                f"The model was fitted with {flag(option)}, and {wording.some(lacking, 3)} has no "
+                f"{labels} for it. Name them with {flag(option)}, which from Python also takes the "
+                "labels themselves."
+            )
+    writer = RowInfoWriter(inputs.options, model.steps, ignored=("weights",))
+    rows = PreparedRows(inputs=inputs, steps=steps_of(model, inputs))
+    return _opened(rows, scratch, writer).to_project()
 
 
 def scores_to_restore(inputs: Inputs, model: Model, scratch: Scratch) -> PreparedRows:
-    """Open a model's scores, with their rows' groups if the model has any and they can be told."""
-    writer = None
-    if not inputs.lacking("center_by"):  # a row in no group is one that the fit had masked
-        writer = RowInfoWriter(inputs.options, _groups_of(model), masks_ungrouped=True)
+    """Open a model's scores, with the labels that its steps go by, as far as all have them."""
+    lacking = [option for option in PER_ROW if inputs.lacking(option)]
+    # A row without a label is one that the fit had masked.
+    writer = RowInfoWriter(inputs.options, model.steps, ignored=lacking, masks_unlabelled=True)
     rows = _opened(PreparedRows(inputs=inputs), scratch, writer)
     for source in rows.stack.sources:
         if (maker := source.stamp.get("model_id", model.id)) != model.id:
@@ -226,34 +257,36 @@ def _can_be_read_once(inputs: Inputs) -> bool:
     """Tell whether a fit can take a stream as it comes, without spilling it to disk."""
     options = inputs.effective_options
     has_row_info = any(getattr(options, name) is not None for name in PER_ROW)
-    needs_a_source = options.solver != "exact" or options.refine or options.na_values
+    needs_a_source = (
+        options.solver != "exact" or options.refine or options.na_values or options.where
+    )
     return (
         not (has_row_info or needs_survey(options) or needs_a_source)
         and inputs.columns.index is None
     )
 
 
-def _groups_of(model: Model) -> Groups:
-    step = model.steps.get(CenterBy)
-    return Groups(step.groups, step.calendar) if step else Groups()
-
-
 def _opened(rows: PreparedRows, scratch: Scratch, writer: RowInfoWriter | None) -> PreparedRows:
     inputs = rows.inputs
     if inputs.stream and inputs.options.dry_run:
         raise InputError("This job cannot be planned without reading the stream. Drop dry_run.")
-    opened = inputs.read(scratch)
+    opened, notes = inputs.read(scratch)
     row_info = writer.write(inputs, opened, scratch) if writer else None
-    return replace(rows, opened=_without_idle_labels(inputs, opened), row_info=row_info)
+    matrices = (matrix for matrix, _ in inputs.matched)
+    written = [_as_written(*each, inputs.options) for each in zip(matrices, opened, strict=True)]
+    return replace(rows, opened=written, row_info=row_info, row_notes=notes)
 
 
-def _without_idle_labels(inputs: Inputs, opened: Sequence[Rows]) -> list[Rows]:
-    """Drop the mask and the weights, which are read as row labels but are not written out."""
-    trimmed = []
-    for (matrix, _), rows in zip(inputs.matched, opened, strict=True):
-        named = {option: each.label for option, each in matrix.per_row.items()}
-        wanted = {named.pop("center_by", None), inputs.options.id_column}
-        idle = set(named.values()) - wanted
-        labels = [each for each in rows.labels if each.name not in idle]
-        trimmed.append(replace(rows, labels=labels))
-    return trimmed
+def _as_written(matrix: Matrix, rows: Rows, options: Options) -> Rows:
+    """Leave the rows with just the labels that go beside their results."""
+
+    def named_by(*names: str) -> set[str]:
+        return {each.label for option in names for each in matrix.per_row.get(option, ())}
+
+    carried, ids = matrix.per_row.get("carry", ()), options.id_column or ""
+    wanted = named_by("center_by", "regress_out") | {ids, ids.rpartition("/")[2]}
+    wanted |= {each.label for each in carried if not each.part}
+    idle = named_by("row_mask", "weights") | (named_by(*matrix.per_row) - {*matrix.own_labels})
+    labels = [each for each in rows.labels if each.name not in idle - wanted]
+    labels += [labels_named(each, "carry", matrix, rows, options) for each in carried if each.part]
+    return replace(rows, labels=labels)

@@ -12,7 +12,7 @@ import numpy as np
 from streampca import wording
 from streampca.core.arrays import Array
 from streampca.core.labels.labels import LABELS_AT_ONCE, TEXT, Labels, in_step
-from streampca.formats.matrix import Matrix, Rows
+from streampca.formats.matrix import FILE, Matrix, Rows
 from streampca.inputs.describing import Inputs
 
 _MOST_KEPT = 1 << 17
@@ -50,8 +50,15 @@ def _identifying(matrix: Matrix, rows: Rows, id_column: str | None) -> list[Labe
     ids = (id_column or "").rpartition("/")[2]
     if given := [each for each in rows.labels if each.name in (id_column, ids)]:
         return given
-    groups = matrix.per_row.get("center_by")
-    own = [each for each in rows.labels if not groups or groups.part or each.name != groups.label]
+    groups = {each.label: each.part for each in matrix.per_row.get("center_by", ())}
+    asked = {named.label for each in matrix.per_row.values() for named in each if not named.part}
+    own = [
+        each
+        for each in rows.labels
+        if groups.get(each.name, each.name in matrix.own_labels or each.dtype.kind == "M")
+    ]
+    if FILE in asked and not any(each.dtype.kind == "M" for each in own):
+        return []  # names such as barcodes recur, and the file tells those rows apart
     # Mere numbers, such as a frame's index, commonly start again in each input.
     return own if any(each.dtype.kind in "MO" for each in own) else []
 

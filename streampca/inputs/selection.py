@@ -1,17 +1,20 @@
-"""This module chooses an input's columns by `--columns`, `--exclude` and `--column-mask`."""
+"""This module chooses an input's columns by `--where`, `--columns` and their kin."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import count, takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from streampca import wording
 from streampca.core.arrays import Array
+from streampca.core.labels.conditions import Sieve, nothing_selected
+from streampca.core.labels.labels import TEXT, Labels, as_numbers
 from streampca.errors import InputError
-from streampca.formats.matrix import ROW_LABELS, Matrix
+from streampca.formats.matrix import COLUMN, ROW_LABELS, Matrix, not_there
+from streampca.options.conditions import Condition
 from streampca.options.table import Options
 from streampca.storage import paths
 
@@ -20,9 +23,64 @@ _INDEX = re.compile(r"-?\d+")
 _ID_NAME = re.compile(r"(\w+[_ ])?id|index|date|time(stamp)?|row_?(number|names?)", re.IGNORECASE)
 
 
-def choose_columns(matrix: Matrix, options: Options) -> tuple[Array, list[str]]:
+class Allowed(NamedTuple):
+    """These are the columns of one input that meet the conditions on columns."""
+
+    mask: Array  # which is true also for the columns that hold no numbers
+    conditions: list[str]
+    notes: list[str]
+
+
+def allowed_columns(matrix: Matrix, conditions: Sequence[Condition], *, strict: bool) -> Allowed:
+    """Apply those of `conditions` that are on columns.
+
+    If `strict`, refuse one whose label is unknown or ambiguous, and any that leave no column.
+    """
+    on_rows = {each.name: each for each in matrix.per_row.get("where", ()) if strict}
+    mask, sieves = np.ones(matrix.columns.total, bool), []
+    for condition in conditions:
+        name, row_label = condition.name, on_rows.get(condition.name)
+        spans = matrix.column_labels.get(name)
+        if spans and row_label and not row_label.is_supplied:
+            raise InputError(
+                f"{name!r} labels both the rows and the columns of {matrix.name}. In AnnData, give "
+                f"--where obs/{name} or var/{name}. Elsewhere, use --row-mask or --column-mask."
+            )
+        if not (spans or row_label) and name == COLUMN:
+            spans = [(0, _names_as_labels(matrix))]
+        if not (spans or row_label) and strict:
+            raise not_there("where", name, f"{matrix.name} has no label", matrix.known_labels)
+        sieves += [Sieve(condition)] if spans else []
+        for start, labels in spans or ():
+            passes = sieves[-1].passes(labels.values(), labels, matrix.name)
+            mask[start : start + len(passes)] &= passes
+    mask[list(matrix.others)] = False
+    if strict and sieves and not mask.any():
+        raise nothing_selected(sieves, f"the columns of {matrix.name}")
+    mask[list(matrix.others)] = True
+    notes = [note for sieve in sieves for note in sieve.notes("column")]
+    return Allowed(mask, [str(sieve.condition) for sieve in sieves], notes)
+
+
+def _names_as_labels(matrix: Matrix) -> Labels:
+    """Return the label `column`: the names, as numbers if all are, or else the places."""
+    columns, grid = matrix.columns, matrix.columns.grid
+    if not columns.names:
+        own = grid and len(grid.shape) == 1 and grid.coordinates.get(grid.dimensions[0] or "")
+        return Labels.of(COLUMN, own.values if own else np.arange(columns.total))
+    names = np.ma.array(columns.names, TEXT, mask=False)
+    names[list(matrix.others)] = np.ma.masked
+    numbers = as_numbers(names)
+    are_numbers = np.isnan(numbers).sum() == len(matrix.others)
+    return Labels.of(COLUMN, numbers if are_numbers else names)
+
+
+def choose_columns(
+    matrix: Matrix, options: Options, allowed: Array | bool = True
+) -> tuple[Array, list[str]]:
     """Return the places of the chosen columns, in the input's order, and any warnings."""
     wanted = np.ones(matrix.columns.total, bool) if matrix.mask is None else matrix.mask.copy()
+    wanted &= allowed
     if options.columns and options.columns != (matrix.alias,):
         asked, one_by_one = _listed(options.columns, matrix, "--columns")
         wanted &= asked
@@ -79,7 +137,7 @@ def _range_notes(matrix: Matrix, options: Options) -> Iterator[str]:
             yield (
                 f"{flag} {found[0]} goes by the places of the columns, not by the numbers that "
                 f"name them, so in {matrix.name} it means {what}. If you meant the names, give "
-                "their places."
+                "--where 'column=LOW..HIGH'."
             )
 
 

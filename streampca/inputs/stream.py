@@ -15,7 +15,7 @@ from streampca.core.blocks import TileSize, is_sparse
 from streampca.core.kernels.gram import tiles
 from streampca.core.prepare.steps import Steps
 from streampca.errors import BadValueError, InputError
-from streampca.formats.matrix import Matrix, Reading, Rows
+from streampca.formats.matrix import Matrix, Reading, Rows, is_supplied
 from streampca.formats.objects import column_names
 from streampca.inputs.matching import Wanted, match
 from streampca.inputs.selection import choose_columns
@@ -64,8 +64,8 @@ class Stream(Pieces):
     def matrix(self, reading: Reading) -> Matrix:
         """Describe the stream. The matrix's `read` spills it to disk, to be read more than once."""
         given = [each for each in reading.options.given_names if each not in reading.inherited]
-        for option in (*PER_ROW, "column_weights"):
-            if reading.options.name_in(option) and option in given:
+        for option in {*PER_ROW, "column_weights"}.intersection(given):
+            if not all(map(is_supplied, reading.options.names_in(option))):
                 raise InputError(f"{self.name} has no arrays to name. Give {option} the values.")
         idle = [flag(each) for each in ("id_column", "column_mask", "sample_axes") if each in given]
 
@@ -80,6 +80,7 @@ class Stream(Pieces):
             columns=self._wanted.columns,
             layout="rows are the blocks' rows; columns are their columns",
             read=read,
+            per_row=reading.per_row(lambda *_: None, f"{self.name} has no label"),
             notes=tuple(f"{each} does nothing to a stream. Give a list instead." for each in idle),
         )
 

@@ -239,6 +239,8 @@ def _conflict(config: Config) -> str | None:
         return (
             "diagnostics are written beside the scores. Give a scores_format that has room for them"
         )
+    if options.carry and settings.scores_format in ("npy", "none"):
+        return "carry writes labels beside the scores. Give a scores_format that has room for them"
     if settings.rescore and settings.scores_format == "none":
         return "rescore needs scores. Give a scores_format"
     return None

@@ -123,7 +123,7 @@ class CachingRunner(Runner):
         absent = steps.get(FillAbsent)
         preparing = steps.digest(), nested_digest(absent and absent.means), rows.groups
         columns, parameters = _columns_digest(rows.columns), summing.reduction.parameters
-        recipe = self.reading, columns, (*preparing, parameters)
+        recipe = self.reading, columns + (summing.choice or ""), (*preparing, parameters)
         filling = nested_digest(means and [means.shift, means.remainder])
 
         def key_of(member: Member, has_gaps: bool) -> str:

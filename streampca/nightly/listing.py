@@ -8,6 +8,8 @@ from natsort import natsorted
 
 from streampca.engine.observer import Observer
 from streampca.errors import InputError, NoMatchError, blaming
+from streampca.formats.matrix import Reading
+from streampca.inputs.files import chosen_inputs
 from streampca.nightly.config import Config
 from streampca.nightly.manifest import Entry, Manifest
 from streampca.sources.source import reading
@@ -41,7 +43,8 @@ def matching_places(config: Config, observer: Observer) -> list[Place]:
         raise InputError(f"{config.path} has no inputs, so its results stay as they are. {cause}")
     for note in unmatched:
         observer.warn(note)
-    return places
+    how = Reading(config.options_for("transform"), one_of_many=True)
+    return [each for each in chosen_inputs(places, how).items if isinstance(each, Place)]
 
 
 def members_of(

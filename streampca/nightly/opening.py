@@ -7,6 +7,7 @@ from streampca.core.model.data import Model
 from streampca.formats.matrix import Reading
 from streampca.inputs.describing import Inputs, describe
 from streampca.inputs.expectations import reading_of_rows
+from streampca.inputs.files import Chosen
 from streampca.inputs.prepared import PreparedRows
 from streampca.nightly.config import Config
 from streampca.nightly.listing import Member
@@ -26,9 +27,12 @@ def inputs_to_fit(
     opened = [member for member in present if member.entry.name in wanted] or present[:1]
     first = next((member for member in present if not member.is_new), present[0])
     items = _places(opened)
-    places = items if first is opened[0] else [*_places([first]), *items]
-    inputs = describe(places, Reading(config.options_for("fit")))
-    inputs = replace(inputs, items=items, matched=inputs.matched[len(places) - len(items) :])
+    deciding = present if config.options.absent_columns == "drop-columns" else []
+    places = _places([first, *deciding, *opened])
+    inputs = describe(_chosen(places), Reading(config.options_for("fit"), one_of_many=True))
+    matched = dict(zip((each.address for each in places), inputs.matched, strict=True))
+    own = [matched[each.address] for each in items]
+    inputs = replace(inputs, items=items, files=_chosen(items).files, matched=own)
     return _as_members(inputs, opened, config), opened
 
 
@@ -36,7 +40,7 @@ def inputs_to_score(
     members: Sequence[Member], model: Model, options: Options, config: Config
 ) -> Inputs:
     """Describe members as `model` says that they are to be read."""
-    inputs = describe(_places(members), *reading_of_rows(model, options))
+    inputs = describe(_chosen(_places(members)), *reading_of_rows(model, options))
     if not config.settings.model:  # the fit has said it, and knows which columns are unwanted
         inputs = replace(inputs, notes=())
     return _as_members(inputs, members, config)
@@ -71,7 +75,13 @@ def _places(members: Sequence[Member]) -> list[Place]:
     return list({m.place.address: m.place for m in members if m.place}.values())
 
 
+def _chosen(places: Sequence[Place]) -> Chosen:
+    """Label places by their stems. Any condition on those has been applied to the listing."""
+    return Chosen(places, [place.stem for place in places])
+
+
 def _as_members(inputs: Inputs, members: Sequence[Member], config: Config) -> Inputs:
     """Return the inputs cut into the members' spans, under the job's rule on missing chunks."""
     spans = [member.entry.span for member in members if member.entry.span]
-    return replace(inputs, spans=spans, needs_every_chunk=not config.settings.allow_missing_chunks)
+    needs_every_chunk = not config.settings.allow_missing_chunks
+    return replace(inputs, spans=spans, needs_every_chunk=needs_every_chunk, may_be_empty=True)

@@ -1,5 +1,6 @@
 """These are the types of the Python keywords. `scripts/derive.py` writes them from the table."""
 
+from collections.abc import Iterable
 from typing import Any, Literal, TypedDict
 
 from streampca.options.readers import Items, Markers, PathLike
@@ -19,16 +20,19 @@ class _WithDataset(TypedDict, total=False):
     dataset: str | None
     na_values: Markers | None
     center_by: Any
+    regress_out: Any
 
 
 class _WithWorkers(_WithMemory, total=False):
     workers: int | None
 
 
-class _WithSampleAxes(_WithDataset, total=False):
+class _WithVariables(_WithDataset, total=False):
+    variables: str | Iterable[str] | None
     sample_axes: Items | None
+    where: str | Iterable[str] | None
     missing: Missing | None
-    absent_columns: Literal["error", "zero", "mean"] | None
+    absent_columns: Literal["error", "zero", "mean", "drop-columns"] | None
     row_mask: Any
 
 
@@ -57,6 +61,7 @@ class _WithNComponents(_WithOverwrite, total=False):
 
 class _WithDtype(_WithIdColumn, total=False):
     dtype: Any
+    carry: str | Iterable[str] | None
 
 
 class _WithConfidence(_WithOverwrite, total=False):
@@ -71,7 +76,7 @@ class _WithDryRun(_WithWorkers, total=False):
     dry_run: bool | None
 
 
-class _WithPrecision(_WithNComponents, _WithSampleAxes, _WithIdColumn, total=False):
+class _WithPrecision(_WithNComponents, _WithVariables, _WithIdColumn, total=False):
     precision: Precision | None
     refine: bool | None
     solver: Literal["exact", "iterative"] | None
@@ -84,13 +89,15 @@ class _WithPrecision(_WithNComponents, _WithSampleAxes, _WithIdColumn, total=Fal
     normalize_total: float | Literal["median"] | None
     log1p: bool | None
     normalize_l2: bool | None
+    normalize: Literal["snv", "poisson", "pearson"] | None
     top_variable: int | None
+    top_variable_by: Any
     clip: float | None
     column_weights: Any
     report: PathLike | None
 
 
-class _WithDiagnostics(_WithSampleAxes, _WithDtype, _WithConfidence, total=False):
+class _WithDiagnostics(_WithVariables, _WithDtype, _WithConfidence, total=False):
     diagnostics: bool | None
 
 
@@ -114,7 +121,7 @@ class InverseKeywords(_WithDtype, _WithShard, _WithDryRun, total=False):
     """These are the keywords of `streampca.inverse`."""
 
 
-class InMemoryKeywords(_WithSampleAxes, total=False):
+class InMemoryKeywords(_WithVariables, total=False):
     """These are the keywords of `streampca.Model.transform`."""
 
 

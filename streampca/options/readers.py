@@ -9,6 +9,8 @@ from collections.abc import Iterable, Mapping, Sized
 from numbers import Integral, Real
 from typing import Any, Literal
 
+from streampca.options.conditions import Condition
+
 PathLike = str | os.PathLike[str]
 Items = str | int | slice | Iterable[str | int | slice]
 Markers = str | float | Iterable[str | float]
@@ -52,6 +54,37 @@ def items(value: Items) -> tuple[int | str, ...]:
     if not found:
         raise ValueError(value)
     return tuple(found)
+
+
+def names(value: str | Iterable[str]) -> tuple[str, ...]:
+    """Read a list of names as `items` does, without repeats."""
+    found = tuple(dict.fromkeys(map(str, items(value))))
+    if "" in found:
+        raise ValueError(value)
+    return found
+
+
+def names_or_columns(value: Any) -> Any:
+    """Read a list of names, or else a frame, a dict or an array as named columns of values."""
+    if isinstance(value, str) or (
+        isinstance(value, list | tuple) and all(isinstance(each, str) for each in value)
+    ):
+        return names(value)
+    if isinstance(value, Mapping) or hasattr(value, "columns"):
+        columns = {str(name): value[name] for name in getattr(value, "columns", value)}
+    elif getattr(value, "ndim", 1) == 2:
+        columns = {str(at): value[:, at] for at in range(value.shape[1])}
+    else:
+        columns = {str(getattr(value, "name", None) or 0): name_or_values(value)}
+    if not columns:
+        raise ValueError(value)
+    return columns
+
+
+def conditions(value: str | Iterable[str]) -> tuple[str, ...]:
+    """Read one condition or several, and spell each without spaces around its operator."""
+    given = [value] if isinstance(value, str) else value
+    return tuple(dict.fromkeys(str(Condition.parsed(each)) for each in given))
 
 
 def markers(value: Markers) -> tuple[int | str, ...]:

@@ -36,6 +36,7 @@ class Option:
     indirect: bool = False
     recorded: bool = True  # whether a model keeps it, as it was given
     inherited: bool = True  # whether `transform` takes a recorded value from the model
+    repeats: bool = False  # whether its flag is given once for each of its values
     per_row: bool = False  # whether it names, or in Python is, a value for each row
     in_config: bool = True  # whether a nightly job takes it as a key, provided `reduce` takes it
 

@@ -13,10 +13,14 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from streampca.options import readers
+from streampca.options.conditions import Condition
 from streampca.options.row import Affects, Option, option
 
 Precision = Literal["float64", "mixed"]
-Missing = Literal["error", "drop", "drop-columns", "mean"]
+Missing = Literal["error", "drop", "drop-columns", "mean", "em"]
+FILLING = ("mean", "em")  # those that keep every row and column, and fill the gaps
+
+_OF_VALUES = readers.name_or_values, readers.names_or_columns
 
 IN_MEMORY = "Model.transform"  # stands for all the methods of a model that take rows
 FITS = ("fit", "reduce")
@@ -77,11 +81,11 @@ class Options:
         page="routes.md#the-iterative-solver",
     )
     tolerance: float = _method(
-        1e-8, "--tolerance T", "The residual at which the iterative solver stops. Default: 1e-8.",
+        1e-8, "--tolerance T", "Where the iterative solver, or --missing em, stops. Default: 1e-8.",
         limits={"ge": 1e-13, "lt": 1}, expects="a number from 1e-13 to below 1",
     )
     max_passes: int = _method(
-        100, "--max-passes N", "The most iterations of the iterative solver. Default: 100.",
+        100, "--max-passes N", "The most iterations of either. Default: 100.",
         limits={"ge": 1}, expects="a whole number, 1 or more",
     )
 
@@ -90,10 +94,22 @@ class Options:
         verbs=(*STREAMS, IN_MEMORY), expects="the name of an array in the file",
         indirect=True, recorded=False,
     )
+    variables: tuple[str, ...] | None = _reading(
+        None, "--variables LIST", "Several arrays of each input, to read side by side.",
+        read=readers.names, expects="the names of arrays, such as u,v",
+        page="inputs.md#several-variables",
+    )
     sample_axes: tuple[int | str, ...] | None = _reading(
         None, "--sample-axes LIST", "The axes that run over samples, by number or name.",
         read=readers.items, expects="axes by number or name, such as 0,1 or time",
         page="inputs.md#rows-and-columns",
+    )
+    where: tuple[str, ...] = _reading(
+        (), "--where CONDITION",
+        "Keep the rows, or the columns, whose label meets this, such as 'lat=20..80'. Repeat it "
+        "for more.",
+        read=readers.conditions, repeats=True, inherited=False, page="labels.md#selecting",
+        expects="a label, then =, !=, <, <=, > or >=, then a value, such as 'percent_mito<0.05'",
     )
     id_column: str | None = _reading(
         None, "--id-column NAME",
@@ -102,7 +118,7 @@ class Options:
     )
     missing: Missing = _reading(
         "error", "--missing HOW",
-        "What to do with missing values: error (the default), drop, drop-columns or mean.",
+        "What to do with missing values: error (the default), drop, drop-columns, mean or em.",
         page="gaps.md",
     )
     na_values: tuple[int | str, ...] | None = _reading(
@@ -110,9 +126,10 @@ class Options:
         verbs=(*STREAMS, IN_MEMORY), read=readers.markers, page="gaps.md",
         expects="what stands for a gap, such as -999,n.d.",
     )
-    absent_columns: Literal["error", "zero", "mean"] = _reading(
+    absent_columns: Literal["error", "zero", "mean", "drop-columns"] = _reading(
         "error", "--absent-columns HOW",
-        "What to do with columns that an input lacks: error (the default), zero or mean.",
+        "What to do with columns that an input lacks: error (the default), zero, mean or "
+        "drop-columns.",
         page="columns.md#matching-them",
     )
 
@@ -162,6 +179,13 @@ class Options:
         verbs=(*STREAMS, IN_MEMORY), expects="a row label such as time.month or obs/batch",
         page="steps.md#groups",
     )
+    regress_out: Any = _labelling(
+        None, "--regress-out LIST",
+        "Remove each column's least-squares fit on these row labels. A time gives a linear trend, "
+        "and text gives group means.",
+        verbs=(*STREAMS, IN_MEMORY), read=readers.names_or_columns,
+        expects="row labels, such as time or row_total,batch", page="steps.md#regression",
+    )
     normalize_total: float | Literal["median"] | None = _preparing(
         None, "--normalize-total T|median", "Scale each row to this sum, or to the median sum.",
         read=readers.total, expects="a positive number such as 10000, or median",
@@ -170,9 +194,19 @@ class Options:
     normalize_l2: bool = _preparing(
         False, "--normalize-l2", "Scale each row to length 1, after --log1p."
     )
+    normalize: Literal["snv", "poisson", "pearson"] | None = _preparing(
+        None, "--normalize snv|poisson|pearson",
+        "The standard normal variate of spectra, Poisson scaling, or Pearson residuals of counts.",
+        page="steps.md#spectra-and-counts",
+    )
     top_variable: int | None = _preparing(
         None, "--top-variable N", "Use only the most variable columns: this many.",
         limits={"ge": 1}, expects="a number of columns, such as 2000", inherited=False,
+        page="steps.md#the-most-variable-columns",
+    )
+    top_variable_by: Any = _labelling(
+        None, "--top-variable-by NAME", "With --top-variable, rank within each of these batches.",
+        expects="a row label such as file or obs/batch", inherited=False,
         page="steps.md#the-most-variable-columns",
     )
     clip: float | None = _preparing(
@@ -190,6 +224,11 @@ class Options:
         None, "--dtype TYPE",
         "float16, float32 or float64. Default: float64 for float64 input, else float32.",
         verbs=("reduce", "transform", "inverse"), read=readers.dtype_name, indirect=True,
+    )
+    carry: tuple[str, ...] | None = _writing(
+        None, "--carry LIST", "More row labels to write beside the results, such as file.",
+        verbs=("reduce", "transform", "inverse"), read=readers.names, page="labels.md",
+        expects="row labels, such as file,batch",
     )
     diagnostics: bool = _writing(
         False, "--diagnostics", "Also write each row's t2 and spe, to find outliers.",
@@ -276,13 +315,24 @@ class Options:
         value = getattr(self, name)
         return value if isinstance(value, str) else None
 
+    def names_in(self, name: str) -> tuple[str, ...]:
+        """Return the names of all the labels that an option goes by. Values have none."""
+        if name == "where":
+            return tuple(dict.fromkeys(each.name for each in self.conditions))
+        value = getattr(self, name)
+        return (value,) if isinstance(value, str) else value if isinstance(value, tuple) else ()
+
+    @property
+    def conditions(self) -> list[Condition]:
+        return list(map(Condition.parsed, self.where))
+
     def given(self, names: Iterable[str]) -> dict[str, Any]:
         """Return those of `names` that were set, as JSON holds them. Arrays are left out."""
         return {
             name: list(value) if isinstance(value := getattr(self, name), tuple) else value
             for name in names
             if name in self.given_names
-            and (ROWS[name].read is not readers.name_or_values or self.name_in(name))
+            and (ROWS[name].read not in _OF_VALUES or self.names_in(name))
         }
 
     def changed(self, names: Iterable[str]) -> dict[str, Any]:
@@ -319,6 +369,7 @@ def affecting(*results: Affects) -> tuple[str, ...]:
 
 SOLVING = affecting(Affects.SOLVE)
 PER_ROW = tuple(name for name, row in ROWS.items() if row.per_row)
+NAMING_LABELS = (*PER_ROW, "carry", "where")
 RECORDED = tuple(name for name in affecting(Affects.MOMENTS) if ROWS[name].recorded)
 INHERITED = tuple(name for name in RECORDED if ROWS[name].inherited)
 CONFIG_KEYS = tuple(name for name in accepted_by("reduce") if ROWS[name].in_config)

@@ -13,6 +13,7 @@ from streampca.core.labels.columns import Columns, Coordinate, Grid
 from streampca.core.model.consistency import check_consistent
 from streampca.core.model.data import Model, Origin
 from streampca.core.prepare.steps import NO_STEPS, Steps
+from streampca.core.reductions.joint import JointMoments
 from streampca.core.reductions.moments import Moments
 from streampca.errors import InputError, StreamPCAError
 from streampca.outputs.heap_check import HeapChecker
@@ -121,7 +122,8 @@ def read_model(raw: IO[bytes], name: object, *, with_moments: bool = True) -> Mo
         if with_moments and "moments" in file:
             group = file["moments"]
             arrays = {key: read_array(array) for key, array in group.items()}
-            moments = unpack(Moments, dict(group.attrs) | arrays)
+            kind = JointMoments if "design" in group.attrs else Moments
+            moments = unpack(kind, dict(group.attrs) | arrays)
         parts: dict[str, Any] = {key: file.attrs[key].item() for key in _NUMBERS}
         parts |= {key: read_array(file[key]) for key in _ARRAYS}
         parts |= {"data_mean": parts["mean"], "spectrum": parts["explained_variance"]}

@@ -8,6 +8,7 @@ from streampca.core.labels.labels import Labels
 from streampca.errors import InputError
 from streampca.inputs.opening import Input
 from streampca.inputs.prepared import PreparedRows
+from streampca.options.parsing import flag
 from streampca.options.readers import PathLike
 from streampca.options.table import Options
 from streampca.outputs.writer import writer_for
@@ -47,10 +48,11 @@ class Destination:
             raise InputError(f"{target} has {STEM} in a folder's name. Put it in the file's name.")
         if options.given(["confidence"]) and not (options.diagnostics or options.report):
             raise InputError("--confidence is for --diagnostics. Give that too, or drop it.")
-        if options.diagnostics and not holds_measures:
-            raise InputError(
-                f"{target} has no room for --diagnostics. Choose another format, such as .h5."
-            )
+        for name in ("diagnostics", "carry"):
+            if getattr(options, name) and not holds_measures:
+                raise InputError(
+                    f"{target} has no room for {flag(name)}. Choose another format, such as .h5."
+                )
         return cls(target)
 
     def for_inputs(self, items: Sequence[Input]) -> "Destination":

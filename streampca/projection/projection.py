@@ -22,6 +22,7 @@ from streampca.core.model.data import (
 )
 from streampca.core.model.diagnostics import limit_notes, monitored_projection
 from streampca.core.model.monitor import Monitor
+from streampca.core.prepare.column_steps import RegressOut
 from streampca.engine.passes.collecting import Counts
 from streampca.engine.passes.mapping import MapPass
 from streampca.engine.runner import Runner
@@ -95,7 +96,9 @@ class Projection:
         options = self.rows.options
         if options.diagnostics:
             return monitored_projection(model, self._missing, options.confidence)
-        return projection(model, self._missing)
+        affine, regression = projection(model, self._missing), model.steps.get(RegressOut)
+        is_left_to_do = regression and not self.rows.steps.get(RegressOut)
+        return affine.after(regression) if regression and is_left_to_do else affine
 
     def notes(self, model: Model) -> list[str]:
         """Return the warnings about the inputs, as those of a model that was fitted on others."""
@@ -242,14 +245,17 @@ class Reconstruction(Projection):
         return restored_columns(self.model)
 
     def affine(self, model: Model) -> AffineMap:
-        return reconstruction(model, grouped=self.rows.row_info is not None)
+        return reconstruction(model, self.rows.labelled)
 
     def step_notes(self) -> list[str]:
         steps = self.model.steps
-        undone = steps.undoable(grouped=self.rows.row_info is not None).flags()
+        undone = steps.undoable(self.rows.labelled).flags()
         if not (left := [each for each in steps.flags() if each not in undone]):
             return []
-        hint = " The scores have no labels to tell the groups by." if "--center-by" in left else ""
+        lacking = [
+            s.spelt() for s in steps if s.needs_labels and s.option not in self.rows.labelled
+        ]
+        hint = f" The scores have no labels for {' or '.join(lacking)}." if lacking else ""
         return [f"The restored rows are as they were after {' and '.join(left)}.{hint}"]
 
     @property
@@ -267,8 +273,9 @@ class Reconstruction(Projection):
         return is_far or super()._needs_float64()
 
     def _table_bytes(self) -> int:
-        # Each group's means are in two terms, for the restored columns and on their way there.
-        return 16 * len(self.rows.groups) * (len(self.columns) + 2 * len(self.rows.columns))
+        # What they have learnt is spread over the restored columns, by way of two copies.
+        undone, width = self.model.steps.undoable(self.rows.labelled), len(self.model.selection)
+        return undone.nbytes * (2 * len(self.columns) + 2 * width) // width
 
 
 def missing_when_scored(options: Options) -> Missing:

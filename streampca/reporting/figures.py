@@ -4,12 +4,13 @@ import io
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import islice, product
 
 from markupsafe import Markup
 
 from streampca.core.model.data import Model
 from streampca.reporting import plots
-from streampca.reporting.maps import has_pictures
+from streampca.reporting.maps import has_pictures, variables_of
 from streampca.reporting.nights import PastRun
 from streampca.reporting.scores import ControlChart, Densities
 
@@ -17,7 +18,7 @@ from matplotlib import style  # isort: skip (`plots` says which extra is missing
 from matplotlib.backends import backend_svg  # isort: skip
 from matplotlib.figure import Figure  # isort: skip
 
-_WIDTH_INCHES, _PANELS_ACROSS, _MOST_LOADINGS = 11, 3, 6
+_WIDTH_INCHES, _PANELS_ACROSS, _MOST_LOADINGS, _MOST_MAPS = 11, 3, 6, 12
 _SCORE_AXES = ((0, 1), (0, 2), (1, 2), (2, 3), (4, 5), (6, 7))
 _STYLE = {
     "svg.fonttype": "none",  # text stays text, and the browser has the fonts for any script
@@ -41,8 +42,9 @@ def draw_all(
     """Draw each figure for which there is data, and return them by their names in the template."""
     panels = [partial(draw, model=model) for draw in (plots.draw_scree, plots.draw_cumulative)]
     figures = {"scree": _svg(panels, 2, 3.1)}
-    indices = range(min(model.n_components, _MOST_LOADINGS))
-    panels = [partial(plots.draw_loadings, model=model, index=index) for index in indices]
+    shown = product(range(min(model.n_components, _MOST_LOADINGS)), variables_of(model))
+    loadings = partial(plots.draw_loadings, model=model)
+    panels = [partial(loadings, index=at, variable=each) for at, each in islice(shown, _MOST_MAPS)]
     figures["loadings"] = _svg(panels, _PANELS_ACROSS, 2.9 if has_pictures(model) else 2.6)
     if densities:
         draw = partial(plots.draw_density, model=model, densities=densities)

@@ -1,5 +1,6 @@
 """A component is laid out as a picture where the columns lie on a grid of two or more axes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +9,7 @@ from streampca.core.arrays import Array, Floats
 from streampca.core.labels import times
 from streampca.core.labels.columns import Grid, position_in
 from streampca.core.model.data import Model, unweighting, widened
+from streampca.inputs.variables import VARIABLE
 
 _MOST_PIXELS = 40_000
 
@@ -38,16 +40,25 @@ def has_pictures(model: Model) -> bool:
     return not model.column_names and bool(grid and sum(n > 1 for n in grid.shape) >= 2)
 
 
-def picture_of(model: Model, index: int) -> Picture:
+def variables_of(model: Model) -> Sequence[int | None]:
+    """Return the places of the variables that each have a map, or just None for the whole."""
+    grid = model.selection.grid
+    has_several = has_pictures(model) and grid and grid.dimensions[0] == VARIABLE and grid.shape[2:]
+    return range(grid.shape[0]) if grid and has_several else [None]
+
+
+def picture_of(model: Model, index: int, variable: int | None = None) -> Picture:
     """Lay a component out on the grid, without its column weights.
 
     Latitude and longitude are shown if there are any, and otherwise the longest axes. Along any
-    further axes, the slice that holds most of the component is taken.
+    further axes, the slice that holds most of the component is taken, within `variable` if given.
     """
     grid = model.selection.grid
     assert grid is not None
     loadings = model.components[index] * unweighting(model)
     cube = widened(loadings, model.column_index, model.input_columns, np.nan).reshape(grid.shape)
+    if variable is not None:
+        cube[np.arange(len(cube)) != variable] = np.nan
     sides = [_side(grid, axis) for axis in range(cube.ndim)]
 
     def merit(axis: int) -> tuple[bool, int]:

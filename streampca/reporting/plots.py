@@ -9,7 +9,7 @@ from streampca import wording
 from streampca.core.model.data import Model
 from streampca.errors import InputError, missing_extra
 from streampca.reporting.components import column_name, strongest
-from streampca.reporting.maps import has_pictures, label_at, picture_of
+from streampca.reporting.maps import Picture, has_pictures, label_at, picture_of
 from streampca.reporting.nights import PastRun
 from streampca.reporting.scores import ControlChart, Densities
 from streampca.verbs import summaries
@@ -71,10 +71,10 @@ def draw_cumulative(axes: Axes, model: Model) -> None:
     axes.set_ylim(0, 1.02)
 
 
-def draw_loadings(axes: Axes, model: Model, index: int) -> None:
+def draw_loadings(axes: Axes, model: Model, index: int, variable: int | None = None) -> None:
     title = _component_title(model, index)
     if has_pictures(model):
-        _draw_picture(axes, model, index, title)
+        _draw_picture(axes, picture_of(model, index, variable), title)
         return
     positions = strongest(model, index, _MOST_BARS)
     positions = positions[np.argsort(model.components[index, positions])]
@@ -137,8 +137,7 @@ def draw_nights(axes: Axes, nights: Sequence[PastRun], title: str) -> None:
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
 
 
-def _draw_picture(axes: Axes, model: Model, index: int, title: str) -> None:
-    picture = picture_of(model, index)
+def _draw_picture(axes: Axes, picture: Picture, title: str) -> None:
     (down, across), largest = picture.sides, np.abs(np.nan_to_num(picture.values)).max() or 1
     image = axes.imshow(
         picture.values,

@@ -8,6 +8,7 @@ from streampca.core.solve.scaling import most_components
 from streampca.inputs.describing import Inputs
 from streampca.options.table import Options
 from streampca.routes.covariance import Covariance
+from streampca.routes.em import ExpectationMaximization
 from streampca.routes.iterative import Iterative
 from streampca.routes.route import Route
 from streampca.routes.wide import Wide
@@ -40,12 +41,14 @@ class Eigenproblem:
         if self.options.solver == "iterative":
             return Iterative
         may_be_wide = self.rows is not None and not (self.pooled or self.options.shard)
-        return Wide if may_be_wide and is_wide(self.rows or 0, self.columns) else Covariance
+        if may_be_wide and is_wide(self.rows or 0, self.columns):
+            return Wide
+        return ExpectationMaximization if self.options.missing == "em" else Covariance
 
     @property
     def size(self) -> int:
         """This is the side of the matrix that an exact route solves."""
-        return {Iterative: 0, Wide: self.rows or 0, Covariance: self.columns}[self.route]
+        return {Iterative: 0, Wide: self.rows or 0}.get(self.route, self.columns)
 
     @property
     def least_bytes(self) -> int:

@@ -3,11 +3,15 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from streampca.core.model.affine import AffineMap
 from streampca.core.model.data import Model
+from streampca.core.prepare.column_steps import RegressOut
 from streampca.core.reductions.gaps import Means
+from streampca.core.reductions.joint import JointReduction
 from streampca.core.reductions.moments import Moments, MomentsReduction, moments_tile_rows
+from streampca.core.reductions.reduction import Reduction
 from streampca.core.reductions.survey import Survey, SurveyReduction
 from streampca.core.solve.covariance import first_basis, scaling_of, solve, solve_bytes
 from streampca.core.solve.refining import Basis, Refinement, RefiningReduction
@@ -17,6 +21,7 @@ from streampca.engine.passes.tiling import blas_thread_bytes
 from streampca.engine.runner import Runner
 from streampca.engine.stages import BLAS_BUFFERS, Memory, Stage
 from streampca.inputs.prepared import PreparedRows
+from streampca.options.table import FILLING
 from streampca.routes.route import VECTOR_BYTES, Route, passing_tiles
 from streampca.sources.stack import Stack
 from streampca.stored import MEANS_PASS, MOMENTS_PASS
@@ -30,7 +35,7 @@ class Covariance(Route):
     def __init__(self, rows: PreparedRows, row_count: int | None) -> None:
         super().__init__(rows, row_count)
         self._most_rows = self.columns if row_count is None else row_count
-        self._needs_means = self.options.missing == "mean" and rows.gap_fill is None
+        self._needs_means = self.options.missing in FILLING and rows.gap_fill is None
 
     @property
     def planned_components(self) -> int:
@@ -41,7 +46,8 @@ class Covariance(Route):
 
     def stages(self, n_components: int) -> list[Stage]:
         solving = solve_memory(
-            self.columns, solve_bytes(self._most_rows, self.columns, self.options)
+            self.columns,
+            solve_bytes(self._most_rows, self.columns, self.options, _is_joint(self.rows)),
         )
         stages = [_moments_pass(self.rows), Stage(name="solve", held=solving)]
         if self.options.refine:
@@ -92,7 +98,7 @@ class Covariance(Route):
     def _means_pass(self) -> SumPass[Survey]:
         return SumPass(
             name=MEANS_PASS,
-            purpose="an extra pass, to find the column means for --missing mean",
+            purpose=f"an extra pass, to find the column means for --missing {self.options.missing}",
             rows=self.rows.whole,
             reduction=SurveyReduction(passing_tiles(self.rows.whole), "mean"),
             remembered=True,
@@ -105,11 +111,19 @@ def solve_memory(size: int, eigensolver_bytes: int) -> Memory:
     return Memory(terms | {BLAS_BUFFERS: blas_thread_bytes(size)})
 
 
+def _is_joint(rows: PreparedRows) -> bool:
+    """Tell whether the rows have covariates that no step has yet regressed out."""
+    return rows.design is not None and not rows.steps.get(RegressOut)
+
+
 def _moments_pass(rows: PreparedRows) -> SumPass[Moments]:
     own, options = rows.own, rows.options
     size = own.long_tiles if isinstance(own, Stack) else own.tiles
     tiles = size(moments_tile_rows(own.columns, own.is_sparse))
-    fill = rows.gap_fill if options.missing == "mean" else None
+    fill = rows.gap_fill if options.missing in FILLING else None
     weighted = options.weights is not None
-    reduction = MomentsReduction(tiles, options.precision, options.missing, fill, weighted)
+    plain = MomentsReduction(tiles, options.precision, options.missing, fill, weighted)
+    reduction: Reduction[Any] = plain
+    if rows.design and _is_joint(rows):
+        reduction = JointReduction(tiles, plain, rows.design)
     return SumPass(name=MOMENTS_PASS, rows=own, reduction=reduction, remembered=options.refine)

@@ -5,7 +5,9 @@ from dataclasses import replace
 from functools import partial
 
 from streampca.core.model.data import Model
-from streampca.core.prepare.steps import survey_reasons
+from streampca.core.prepare.column_steps import RegressOut
+from streampca.core.prepare.step import ColumnStep, RowStep
+from streampca.core.prepare.steps import may_regress_jointly, survey_reasons, wanted_kinds
 from streampca.core.solve.scaling import check_solvable
 from streampca.engine.plan import Plan
 from streampca.engine.runner import Runner
@@ -17,12 +19,13 @@ from streampca.options.parsing import flag
 from streampca.options.table import Options
 from streampca.routes.choosing import Eigenproblem
 from streampca.routes.counters import counter_notes
+from streampca.routes.covariance import Covariance
 from streampca.routes.learning import (
-    expected,
+    Learning,
     learning_notes,
-    learning_passes,
     learnt,
     learnt_bytes,
+    own_learning_passes,
 )
 from streampca.routes.provenance import Provenance, recorded_options
 
@@ -44,15 +47,21 @@ class Fit:
         self._then, self._pooled, self._n_components = then, pooled, 0
         self._learnt_bytes, self.rows_read = learnt_bytes(rows), 0  # by the main pass, in this run
         self._check_solvable(rows)
-        self._learning = learning_passes(rows)
-        self._settle(rows, expected(rows))
+        problem = Eigenproblem(
+            rows.options, self._row_count(rows), rows.inputs.planned_columns, pooled
+        )
+        self._joint = (
+            may_regress_jointly(rows.inputs.effective_options) and problem.route is Covariance
+        )
+        self.rows, self._own_passes = rows, own_learning_passes(rows)
+        self._expect(Learning(rows, self._joint))
 
     def plan(self, runner: Runner, n_components: int = 0) -> Plan:
         """Plan the whole job, with the stages that follow the fit, or refuse it.
 
         `n_components` is given when planning again, once the solve has settled on a count.
         """
-        route, rows = self._route, self._route.rows
+        route, rows = self._route, self._planned
         count = self._n_components = n_components or route.planned_components
         model = {"model": route.model_bytes(count)}
         stages = [*route.stages(count), *(each.holding(model) for each in self._then(rows, count))]
@@ -66,9 +75,10 @@ class Fit:
         """Run the passes and the solve. `provenance` stands in for that of the rows if pooled."""
         if self._learning:
             with self.rows.explaining_errors():
-                rows = learnt(self.rows, runner)
+                rows = learnt(self.rows, self._joint, runner, partial(self._replan, runner))
             self._check_solvable(rows)
-            self._settle(rows, rows)
+            self._settle(rows)
+            self.rows = rows
             self.plan(runner)
         with self.rows.explaining_errors():
             model = self._route.fit(runner, partial(self.plan, runner))
@@ -86,19 +96,33 @@ class Fit:
         """
         rows = self.rows.as_fitted(model)
         if self._learning or model.n_components != self._n_components:
-            self._settle(rows, rows)
+            self._settle(rows)
             self.plan(runner, model.n_components)
-        return replace(rows, weighs=False)
+        return replace(rows, weighs=False).to_project()
 
-    def _settle(self, rows: PreparedRows, planned: PreparedRows) -> None:
-        """Go on with `rows`, and choose the route for `planned`, which may be a stand-in."""
-        self.rows, count = rows, self._row_count(planned)
-        self._problem = Eigenproblem(rows.options, count, len(planned.columns), self._pooled)
-        self._route = self._problem.route(planned, count)
-        if rows.options.refine and self._route.name != "covariance":
+    def _expect(self, learning: Learning) -> None:
+        self._learning = [*self._own_passes, *learning.passes]
+        self._settle(learning.rows)
+
+    def _replan(self, runner: Runner, learning: Learning) -> None:
+        self._expect(learning)
+        self.plan(runner)
+
+    def _settle(self, rows: PreparedRows) -> None:
+        """Choose the route for `rows`, whose steps may be stand-ins."""
+        options, count, width = rows.options, self._row_count(rows), len(rows.columns)
+        self._planned = rows
+        if self._joint and rows.design:  # the route sums the rows before it, and later passes after
+            self._planned = replace(
+                rows, steps=rows.steps.plus(RegressOut.blank(rows.design, width))
+            )
+            rows = replace(rows, steps=rows.steps.without(RegressOut))
+        self._problem = Eigenproblem(options, count, width, self._pooled or self._joint)
+        self._route = self._problem.route(rows, count)
+        if (asker := _needs_covariance(options)) and self._route.name != "covariance":
             raise InputError(
                 f"{rows.own.name} has far more columns than rows, so it is solved without the "
-                "covariance that --refine works on. Drop that, or choose fewer columns."
+                f"covariance that {asker} works on. Drop that, or choose fewer columns."
             )
 
     def _row_count(self, rows: PreparedRows) -> int | None:
@@ -117,10 +141,45 @@ def check_fittable(inputs: Inputs, *, pooled: bool = False) -> None:
         raise InputError("--solver iterative finds a given number of components. Give -k a count.")
     if options.solver == "iterative" and options.shard:
         raise InputError("--solver iterative gives no moments to merge. Drop it, or drop --shard.")
-    if options.solver != "iterative" and (idle := options.given(("tolerance", "max_passes"))):
-        raise InputError(f"{flag(min(idle))} is for --solver iterative. Give that too, or drop it.")
-    if options.refine and (other := _bars_refining(options)):
-        raise InputError(f"--refine cannot go with {other}. Drop one of them.")
+    iterates = options.solver == "iterative" or options.missing == "em"
+    if not iterates and (idle := options.given(("tolerance", "max_passes"))):
+        raise InputError(
+            f"{flag(min(idle))} is for --solver iterative and --missing em. Give one of those too, "
+            "or drop it."
+        )
+    if (asker := _needs_covariance(options)) and (other := _bars_covariance(options)):
+        raise InputError(f"{asker} cannot go with {other}. Drop one of them.")
+    if options.missing == "em":
+        _check_em(options, pooled)
+    _check_steps(options)
+    check_solvable(None if pooled else inputs.rows, len(inputs.columns), options, inputs.name)
+    check_solvable(None, inputs.planned_columns, options, "The choice of --top-variable")
+
+
+def _check_em(options: Options, pooled: bool) -> None:
+    if not isinstance(options.n_components, int):
+        raise InputError(
+            "--missing em fills gaps from a given number of components. Give -k a count."
+        )
+    if pooled:
+        raise InputError(
+            "--missing em would have to read every input many times each night. Give --missing "
+            "mean or drop, or fit a model once and give it to the job as its model."
+        )
+
+
+def _check_steps(options: Options) -> None:
+    if options.top_variable_by is not None and not options.top_variable:
+        raise InputError("--top-variable-by is for --top-variable. Give that too, or drop it.")
+    if options.top_variable_by is not None and options.normalize == "pearson":
+        raise InputError(
+            "--normalize pearson learns from all the rows at once, so it cannot rank within the "
+            "batches of --top-variable-by. Drop one of them."
+        )
+    earlier = [kind.spelt() for kind in wanted_kinds(options, RowStep)]
+    for kind in wanted_kinds(options, ColumnStep):
+        if kind.for_counts and earlier:
+            raise InputError(f"{kind.spelt()} needs the raw counts. Drop {' and '.join(earlier)}.")
     if options.clip and not options.standardize:
         raise InputError("--clip limits standardised values. Give --standardize too, or drop it.")
     reasons = survey_reasons(options)
@@ -131,13 +190,17 @@ def check_fittable(inputs: Inputs, *, pooled: bool = False) -> None:
             f"{needing_rows[-1]} must know which rows --missing drop leaves, and with {late[0]} "
             "that is settled only afterwards. Give --missing mean or drop-columns instead."
         )
-    check_solvable(None if pooled else inputs.rows, len(inputs.columns), options, inputs.name)
-    check_solvable(None, inputs.planned_columns, options, "The choice of --top-variable")
 
 
-def _bars_refining(options: Options) -> str | None:
-    """Return an option that leaves `--refine` no whole float64 covariance to start from."""
+def _needs_covariance(options: Options) -> str | None:
+    """Return an option that goes back to the rows with the whole float64 covariance."""
+    return "--missing em" if options.missing == "em" else "--refine" if options.refine else None
+
+
+def _bars_covariance(options: Options) -> str | None:
+    """Return an option that cannot go with that of `_needs_covariance`."""
     others = {
+        "--refine": options.refine and options.missing == "em",
         "--solver iterative": options.solver == "iterative",
         "--precision mixed": options.precision == "mixed",
         "--shard": options.shard,

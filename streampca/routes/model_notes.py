@@ -4,30 +4,37 @@ import numpy as np
 
 from streampca import wording
 from streampca.core.arrays import Array
-from streampca.core.model.data import Model, score_names
-from streampca.core.model.diagnostics import column_gains
+from streampca.core.model.data import Model, column_gains, score_names
 from streampca.core.model.rounding import REFINED, rounding_errors
+from streampca.core.prepare.column_steps import RegressOut
 from streampca.core.prepare.standardizing import are_constant
+from streampca.core.reductions.joint import CANCELLATION, JOINTLY
 from streampca.core.solve.search import has_converged, residuals_allowed
+from streampca.options.table import FILLING
 
 _MOST_COLUMNS_NAMED = 10
 _FEWEST_GOOD_DIGITS = 3
+_ERROR_PROMISED, _OWN_ERROR_PROMISED = 1e-12, 1e-9  # as shares of λ₁, and of a variance itself
+_MOST_FILLED = 0.05  # of the values, by their columns' means
 
 
 def values_imputed(model: Model) -> int:
-    return int(model.gaps[model.used].sum()) if model.options.get("missing") == "mean" else 0
+    return int(model.gaps[model.used].sum()) if model.options.get("missing") in FILLING else 0
 
 
 def model_notes(model: Model) -> list[str]:
     """Return all of a model's own warnings."""
     seen = model.rows + model.rows_dropped
-    notes = left_out_notes(model) + gap_notes(model.rows_dropped, seen, values_imputed(model))
+    notes = left_out_notes(model) + gap_notes(
+        model, model.options.get("missing"), model.rows_dropped, seen, values_imputed(model)
+    )
     if model.options["n_components"] == "mle" and _keeps_just_the_rank(model):
         notes.append(
             "-k mle kept every component that has any variance, as it does once a column is "
             "constant or follows from others. If the data has noise, leave those columns out."
         )
-    return notes + _solver_notes(model) + _last_digit_notes(model) + rank_notes(model)
+    notes += _solver_notes(model) + _em_notes(model) + _regression_notes(model)
+    return notes + _last_digit_notes(model) + rank_notes(model)
 
 
 def _solver_notes(model: Model) -> list[str]:
@@ -48,6 +55,44 @@ def _solver_notes(model: Model) -> list[str]:
         "what is left to do. Try --standardize, or --solver exact."
     )
     return [note] if short else []
+
+
+def _em_notes(model: Model) -> list[str]:
+    options = model.options
+    if options.get("last_change", 0) <= options.get("tolerance", 0):
+        return []
+    return [
+        "--missing em has not converged: after "
+        f"{wording.count(options['iterations'], 'iteration')} the covariance still changes by "
+        f"{options['last_change']:.1e} of PC1's variance, for a tolerance of "
+        f"{options['tolerance']:g}. Raise --max-passes, or lower -k."
+    ]
+
+
+@np.errstate(all="ignore")
+def _regression_notes(model: Model) -> list[str]:
+    """Warn of what the subtraction in a joint regression has cost, if that breaks the promise."""
+    step, variances = model.steps.get(RegressOut), model.column_variances
+    if not step or variances is None or model.options.get("regressed") != JOINTLY:
+        return []
+    errors, notes = CANCELLATION * (step.reach[model.used] * column_gains(model)) ** 2, []
+    if (explained := (variances == 0) & (errors > 0)).any():
+        notes.append(
+            f"--regress-out explains these columns to about 7 digits or more, so they count as "
+            f"constant: {_named(model, model.used[explained])}. If they vary beyond that, give "
+            "--refine."
+        )
+    errors, variances = errors[~explained], variances[~explained]
+    if (
+        errors.sum() > _ERROR_PROMISED * model.spectrum[0]
+        or (errors > _OWN_ERROR_PROMISED * variances).any()
+    ):
+        notes.append(
+            "--regress-out removes far more than it leaves, so rounding may have cost the "
+            f"variances up to {errors.sum() / model.spectrum[0]:.0e} of PC1's. Give --refine to "
+            "keep all digits."
+        )
+    return notes
 
 
 @np.errstate(all="ignore")
@@ -112,18 +157,26 @@ def _remedies_for_rounding(model: Model) -> list[str]:
     options = model.options
     if options["precision"] == "mixed":
         return ["--precision float64"]
-    if options.get("route", "covariance") == "covariance":
+    if options.get("route", "covariance") == "covariance" and options.get("missing") != "em":
         return [] if options.get("solved") == REFINED else ["a fit with --refine"]
     return [] if options["standardize"] else ["--standardize"]
 
 
-def gap_notes(dropped: int, rows: int, imputed: int) -> list[str]:
+def gap_notes(
+    model: Model, missing: str | None, dropped: int, rows: int, imputed: int
+) -> list[str]:
     """Return warnings for the rows that were dropped, and the missing values that were filled."""
     notes = []
     if dropped:
         notes.append(f"Left out for gaps, and NaN in any output: {dropped:,} of {rows:,} rows.")
     if imputed:
-        notes.append(f"Filled with the column's mean: {wording.count(imputed, 'gap')}.")
+        source = "from the rest of the row" if missing == "em" else "with the column's mean"
+        notes.append(f"Filled {source}: {wording.count(imputed, 'gap')}.")
+    if missing == "mean" and (share := imputed / max(rows * len(model.mean), 1)) > _MOST_FILLED:
+        notes.append(
+            f"Means fill {share:.0%} of the values, which makes variances and scores too small. "
+            "--missing em does not."
+        )
     return notes
 
 

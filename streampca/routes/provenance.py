@@ -40,6 +40,13 @@ def recorded_options(rows: PreparedRows) -> dict[str, Any]:
         # The version is that of all the inputs, since they decide where the shares end.
         (index, count), version = rows.shard, rows.whole.identity()
         recorded["shard"] = {"index": index, "count": count, "job": job, "version": version}
+    first = rows.inputs.matched[0][0]
+    facts = {
+        "variables": list(first.variables),
+        "column_conditions": list(rows.inputs.column_conditions),
+        "turned_table": first.is_turned,
+    }
+    recorded |= {key: fact for key, fact in facts.items() if fact}
     if rows.inputs.spanned:
         recorded["normalized_columns"] = rows.inputs.spanned
     if rows.options.top_variable:

@@ -5,9 +5,11 @@ from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
+
+import numpy as np
 
 from streampca.core.arrays import Array, Order, carve
 from streampca.sources.axes import Axes, Box
@@ -43,6 +45,7 @@ class ChunkedSource(Source):
     stored_chunks: tuple[int, ...]
     chunks: tuple[int, int]
     chunk_order: Order = "C"
+    needed: Array | None = None  # for each chunk along the column axes, unless all are
 
     is_plain = True
 
@@ -67,6 +70,13 @@ class ChunkedSource(Source):
     def column_run(self) -> int:
         return self.chunks[1]
 
+    def needing(self, columns: Array) -> Source:
+        needed = columns.reshape(self.axes.lengths(self.axes.others))
+        for at, axis in enumerate(self.axes.others):
+            starts = np.arange(0, self.axes.shape[axis], self.stored_chunks[axis])
+            needed = np.logical_or.reduceat(needed, starts, axis=at)
+        return replace(self, needed=None if needed.all() else needed)
+
     def buffer_bytes(self, rows: int, columns: int | None = None) -> int:
         one_chunk = rows <= self.chunks[0] and self.shape[1] <= self.chunks[1]
         block = 0 if one_chunk and self._is_a_matrix else super().buffer_bytes(rows, columns)
@@ -88,11 +98,13 @@ class ChunkedSource(Source):
                     with reading(f"{self.name}, in the chunk at {corner},"):
                         raise
 
-            if len(needed) == 1 and self._is_a_matrix:
+            if len(needed) == 1 and self._is_a_matrix and self.needed is None:
                 ((corner, (overlap,)),) = needed.items()
                 return decode(corner, scratch).transpose(order)[overlap.in_chunk].reshape(shape)
 
             block = carve(buffer[aligned(self.chunk_bytes) :], shape, self.dtype, block_order)
+            if self.needed is not None:  # or what is left there might not unpack quietly
+                block[...] = 0
             for corner, overlaps in needed.items():
                 targets = [
                     block[each.part].reshape(each.box_shape, copy=False)[each.in_box]
@@ -130,8 +142,13 @@ class ChunkedSource(Source):
             for chunk in product(*map(_axis_overlaps, box, chunk_shape)):
                 firsts, in_chunk, in_box = zip(*chunk, strict=True)
                 corner = tuple(firsts[position] for position in self.axes.positions)
-                overlaps[corner].append(_Overlap(part, box_shape, in_box, in_chunk))
+                if self._is_needed(corner):
+                    overlaps[corner].append(_Overlap(part, box_shape, in_box, in_chunk))
         return overlaps
+
+    def _is_needed(self, corner: Corner) -> bool:
+        position = grid_position(corner, self.stored_chunks)
+        return self.needed is None or self.needed[tuple(position[at] for at in self.axes.others)]
 
 
 def chunk_grid(shape: tuple[int, ...], chunks: tuple[int, ...]) -> tuple[int, ...]:

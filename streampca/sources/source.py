@@ -40,6 +40,7 @@ class Source(ABC):
     notes: tuple[str, ...] = ()  # warnings for the user
     stamp: Stamp = field(default_factory=dict)
     gaps: str = ""  # the stored values that stand for one, for messages
+    cut: str = ""  # a digest of which stored rows it gives, unless it gives them all
     revised: bool = False  # whether its values differ from those of `READING_REVISION` 0
 
     # A process needs this much memory to load the libraries that only this format uses.
@@ -59,6 +60,18 @@ class Source(ABC):
     def column_run(self) -> int:
         """Reading any one column costs as much as reading this many adjacent ones."""
         return self.shape[1]
+
+    def stored_row(self, row: int) -> int:
+        """Return where one of its rows lies among those that are stored, from `row_offset` on."""
+        return row
+
+    def needing(self, columns: Array) -> "Source":
+        """Return a source that may give anything outside the mask `columns`, to read less."""
+        return self
+
+    def for_few_rows(self) -> "Source":
+        """Return a source that does not read small chunks in groups along the rows."""
+        return self
 
     def most_values(self, rows: int) -> int:
         """Return the most values that a block of this many rows can store."""
@@ -146,6 +159,9 @@ class View(Source):
     @property
     def is_sparse(self) -> bool:
         return self.stored.is_sparse
+
+    def stored_row(self, row: int) -> int:
+        return self.stored.stored_row(row)
 
     def buffer_bytes(self, rows: int, columns: int | None = None) -> int:
         return self.stored.buffer_bytes(rows)

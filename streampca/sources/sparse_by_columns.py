@@ -1,13 +1,14 @@
-"""This module converts a CSC matrix into a CSR matrix in scratch space.
+"""This module converts a CSC matrix, or entries in any order, into a CSR matrix in scratch space.
 
 Read as it is, every block of rows would take a scan of the whole matrix. So its entries are
 distributed into buckets of rows on disk, each small enough to sort in memory.
 """
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -15,7 +16,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from streampca.core.arrays import Array, zeros
-from streampca.core.blocks import Block, for_each_value
+from streampca.core.blocks import for_each_value
 from streampca.sources.flat import FlatSource
 from streampca.sources.source import Source, split_rows
 from streampca.sources.sparse import SparseSource, sparse_source
@@ -28,23 +29,42 @@ _ENTRY = np.dtype([("row", "u4"), ("column", "i4"), ("value", "f8")])
 _BYTES_A_VALUE = 64
 _VECTORS = {"pointers": np.int64, "indices": np.int32, "values": np.float64}
 
+Entries = tuple[Array, Array, Array]  # their rows, columns and values
+
 
 def by_rows(stored: SparseSource, scratch: Scratch) -> Source:
     """Write the transpose of `stored` to scratch space, and return a source that reads it.
 
-    The rows of `stored` are the matrix's columns. It is read twice: to count the entries in each
-    cell of rows, and to fill the buckets. The counts take three int64 arrays, or 24 bytes a cell.
+    The rows of `stored` are the matrix's columns.
     """
     columns, rows = stored.shape
     step = max(bisect_right(range(1, columns + 1), _VALUES_AT_ONCE, key=stored.most_values), 1)
-    reading = stored.buffer_bytes(step) + stored.library_bytes(step) + 24 * rows // _CELL_ROWS
+    reading = stored.buffer_bytes(step) + stored.library_bytes(step)
     at_once = min(max(stored.most_values(step), _VALUES_AT_ONCE), stored.values.shape[0])
-    scratch.reserve(stored.name, reading + _BYTES_A_VALUE * at_once, 1)
+    entries = partial(_entries_of, stored, step)
+    source = sorted_into_rows(stored.name, (rows, columns), entries, at_once, reading, scratch)
+    return replace(source, **stored.common_fields(shape=(rows, columns)))
 
+
+def sorted_into_rows(
+    name: str,
+    shape: tuple[int, int],
+    entries: Callable[[], Iterator[Entries]],
+    at_once: int,
+    reading_bytes: int,
+    scratch: Scratch,
+) -> SparseSource:
+    """Write a CSR matrix of the `entries`, which come up to `at_once` at a time.
+
+    They are read twice: to count those in each cell of rows, and to fill the buckets. The counts
+    take three int64 arrays, or 24 bytes a cell.
+    """
+    rows, columns = shape
+    scratch.reserve(name, reading_bytes + 24 * rows // _CELL_ROWS + _BYTES_A_VALUE * at_once, 1)
     in_cell = np.zeros(-(-rows // _CELL_ROWS), np.int64)
-    for _, block in _column_blocks(stored, step):
-        np.add.at(in_cell, block.indices // _CELL_ROWS, 1)
-    scratch.reserve(stored.name, _BYTES_A_VALUE * (at_once + int(in_cell.max(initial=0))), 1)
+    for own_rows, _, _ in entries():
+        np.add.at(in_cell, own_rows // _CELL_ROWS, 1)
+    scratch.reserve(name, _BYTES_A_VALUE * (at_once + int(in_cell.max(initial=0))), 1)
     cost = in_cell + _CELL_ROWS  # empty rows take pointers too
     _, first_cells, bucket_of_cell = np.unique(
         (cost.cumsum() - cost) // _VALUES_AT_ONCE, return_index=True, return_inverse=True
@@ -53,8 +73,8 @@ def by_rows(stored: SparseSource, scratch: Scratch) -> Source:
     bucket_of_cell = bucket_of_cell.astype(np.min_scalar_type(len(edges)))  # for a radix sort
 
     folder = scratch.new_folder()
-    for first_column, block in _column_blocks(stored, step):
-        _append_to_buckets(block, first_column, bucket_of_cell, edges, folder)
+    for some in entries():
+        _append_to_buckets(some, bucket_of_cell, edges, folder)
     _sort_buckets(edges, columns, folder)
 
     def vector(name: str) -> Source:
@@ -62,27 +82,24 @@ def by_rows(stored: SparseSource, scratch: Scratch) -> Source:
         shape = place.path.stat().st_size // dtype.itemsize, 1
         return FlatSource(name=str(place), shape=shape, dtype=dtype, place=place, offset=0)
 
-    common = stored.common_fields(shape=(rows, columns))
-    return replace(sparse_source(stored.name, (rows, columns), *map(vector, _VECTORS)), **common)
+    return sparse_source(name, shape, *map(vector, _VECTORS))
 
 
-def _column_blocks(stored: SparseSource, step: int) -> Iterator[tuple[int, Block]]:
-    """Yield blocks of `step` columns, transposed, each with the index of its first column."""
+def _entries_of(stored: SparseSource, step: int) -> Iterator[Entries]:
+    """Yield the entries of the transpose, `step` of its columns at a time."""
     buffer = zeros((stored.buffer_bytes(step),), np.uint8)
     with stored.open() as read:
         for lines in split_rows(0, stored.shape[0], step):
-            yield lines.start, read(lines, stored.all_columns, buffer)
+            block = read(lines, stored.all_columns, buffer)
+            columns = np.arange(lines.start, lines.stop, dtype=np.int32)
+            yield block.indices, for_each_value(block, columns), block.data
 
 
-def _append_to_buckets(
-    block: Block, first_column: int, bucket_of_cell: Array, edges: Array, folder: Path
-) -> None:
-    """Append each entry of a block to its bucket's file. `edges` has each bucket's first row."""
-    buckets = bucket_of_cell[block.indices // _CELL_ROWS]
-    entries = np.empty(block.nnz, _ENTRY)
-    entries["row"] = block.indices - edges[buckets]
-    entries["column"] = for_each_value(block, np.arange(block.shape[0]) + first_column)
-    entries["value"] = block.data
+def _append_to_buckets(some: Entries, bucket_of_cell: Array, edges: Array, folder: Path) -> None:
+    """Append each entry to its bucket's file. `edges` has each bucket's first row."""
+    rows, entries = some[0], np.empty(len(some[0]), _ENTRY)
+    buckets = bucket_of_cell[rows // _CELL_ROWS]
+    entries["row"], entries["column"], entries["value"] = rows - edges[buckets], *some[1:]
     entries = entries.take(np.argsort(buckets, kind="stable"))
     for bucket, (start, stop) in enumerate(pairwise([0, *np.bincount(buckets).cumsum().tolist()])):
         if stop > start:

@@ -15,6 +15,7 @@ from streampca.core.blocks import TileSize, are_small_integers
 from streampca.core.model.data import Origin
 from streampca.core.prepare.column_steps import CenterBy
 from streampca.core.prepare.steps import NO_STEPS, Steps
+from streampca.core.row_info import ROW_INFO
 from streampca.errors import BadValueError, InputChangedError, InputError, blaming
 from streampca.sources.source import Source, reading
 from streampca.sources.views.with_row_info import WithRowInfo
@@ -25,7 +26,6 @@ from streampca.stored import fingerprint, origins_fingerprint
 from streampca.version import READING_REVISION
 
 _LANDMARKS = 4
-_ROW_INFO_AT_ONCE = 1 << 16
 _MOST_SPARSE_VALUES, _LEAST_SPARSE_ROWS = 1 << 21, 256  # of a tile
 _LONG_TILE_BYTES, _MOST_PARTS = 1 << 23, 4
 
@@ -73,9 +73,7 @@ class Pieces:
         """Yield the rows' weights and groups, if they have any, as blocks of `ROW_INFO`."""
         for piece in self.pieces:
             if isinstance(piece.source, WithRowInfo) and piece.source.row_info:
-                for start in range(piece.start, piece.stop, _ROW_INFO_AT_ONCE):
-                    stop = min(start + _ROW_INFO_AT_ONCE, piece.stop)
-                    yield piece.source.row_info.read(start, stop)
+                yield from piece.source.row_info.blocks(piece.start, piece.stop)
 
     @cached_property
     def masked(self) -> int:
@@ -87,6 +85,7 @@ class Pieces:
         digest, matters = hashlib.sha256(), bool(self.steps.get(CenterBy))
         for row_info in self.row_info():
             digest.update(row_info.tobytes())
+            matters |= row_info.dtype != ROW_INFO
             matters |= bool((row_info["weight"] != 1).any() or row_info["group"].any())
         return digest.hexdigest()[:16] if matters else None
 
@@ -109,11 +108,14 @@ class Pieces:
             source = piece.source
             if source.address:
                 seen = [each.fingerprint for each in source.watched]
+                seen += filter(None, [source.cut])
+                start = source.stored_row(piece.start) if piece.rows else piece.start
+                stop = source.stored_row(piece.stop - 1) + 1 if piece.rows else piece.stop
                 origin = Origin(
                     path=source.address,
                     dataset=source.dataset,
-                    start=source.row_offset + piece.start,
-                    stop=source.row_offset + piece.stop,
+                    start=source.row_offset + start,
+                    stop=source.row_offset + stop,
                     fingerprint=fingerprint([*seen, READING_REVISION] if source.revised else seen),
                 )
                 last = origins[-1] if origins else None
@@ -271,7 +273,8 @@ class Stack(Pieces):
     def locate(self, error: BadValueError) -> BadValueError:
         """Restate a position among all the rows as one in the source that holds it."""
         piece, in_source = self._find(error.row)
-        error = error.moved(piece.source.row_offset + in_source - error.row, piece.source.name)
+        row = piece.source.row_offset + piece.source.stored_row(in_source)
+        error = error.moved(row - error.row, piece.source.name)
         return bad_values.with_markers(error, piece.source.gaps)
 
     def _values_made(self, source: Source, rows: int) -> int:

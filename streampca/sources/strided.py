@@ -74,7 +74,7 @@ def plain_source(axes: Axes, strides: tuple[int, ...], **common: Any) -> Source:
         if is_packed or not all(axes.shape):
             return FlatSource(**common, shape=axes.matrix_shape, order=order)
 
-    pivot = axes.sample[0]
+    pivot = axes.order[0]
     step = strides[pivot]
     along = min(_LONGEST_RUN_BYTES // step, max(1024, _LEAST_RUN_BYTES // step), axes.shape[pivot])
     chunks = [

@@ -1,7 +1,8 @@
 """Some inputs have to be converted once, on disk, before they can be read by rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
 
 from streampca.errors import InputError
@@ -18,6 +19,7 @@ class Scratch:
     root: Path
     reserve: Callable[[str, int, int], int]
     folders: list[Path] = field(default_factory=list)
+    _files: Iterator[int] = field(default_factory=count)
 
     @classmethod
     def none(cls) -> "Scratch":
@@ -27,6 +29,11 @@ class Scratch:
             raise InputError(f"{name} cannot be read by rows as it is. Give it as an input itself.")
 
         return cls(Path(), refuse)
+
+    def new_file(self) -> Path:
+        """Name a file that only this process reads, so that workers need not see it."""
+        self.root.mkdir(exist_ok=True)
+        return self.root / f"{next(self._files)}.rows"
 
     def new_folder(self) -> Path:
         self.root.mkdir(exist_ok=True)

@@ -48,7 +48,9 @@ def fit(data: Any, output: PathLike | None, options: Options, caller: Caller) ->
             if model is None:
                 workspace.stage_model(model := fitting.run(runner), runner)
             caller.observer.warn(*model_notes(model))
-    return Outcome(model, runner.peak_bytes, outputs, inputs, fitting.rows_read)
+    return Outcome(
+        model, runner.peak_bytes, outputs, inputs, fitting.rows_read, None, rows.exclusions()
+    )
 
 
 def reduce(
@@ -61,14 +63,14 @@ def reduce(
     destination = Destination.named(output, options)
     model_target = model_target_named(model_output) or _model_beside(destination.target)
     items = _without_model(find_inputs(data), model_target)
-    destination = destination.for_inputs(items)
-    outputs = Outputs(options, destination, model_target)
     inputs = describe(items, Reading(options))
+    destination = destination.for_inputs(inputs.items)
+    outputs = Outputs(options, destination, model_target)
     check_fittable(inputs)
     scored = partial(Projection, of_fitted_rows=True)
 
     def scoring(rows: PreparedRows, n_components: int) -> list[Stage]:
-        scores = scored(rows, n_components).map_pass(destination, "Scores")
+        scores = scored(rows.to_project(), n_components).map_pass(destination, "Scores")
         return [scores, *_report_stages(rows, n_components)]
 
     with Workspace(outputs, caller) as workspace:
@@ -91,7 +93,9 @@ def reduce(
             caller.observer.warn(*model_notes(model))
             projection = scored(fitting.rows_to_score(model, runner), model.n_components)
             delivered = projection.run(model, destination, runner, workspace.publish_model)
-    return Outcome(model, runner.peak_bytes, outputs, inputs, fitting.rows_read, delivered)
+    return Outcome(
+        model, runner.peak_bytes, outputs, inputs, fitting.rows_read, delivered, rows.exclusions()
+    )
 
 
 def _report_stages(rows: PreparedRows, n_components: int) -> list[Stage]:

@@ -77,7 +77,7 @@ def contributions(model: Model, rows: Any, given: Mapping[str, Any]) -> Contribu
     if not is_sparse(rows) and _is_one_row(rows, model):
         rows = rows.expand_dims("row") if hasattr(rows, "dims") else rows[None]
         return _first(contributions(model, rows, given))
-    options = parse_options(given, _KEYWORDS)
+    options = parse_options(given, _KEYWORDS).updated({"diagnostics": True})
     with _opened(Projection, model, rows, options) as projection, single_thread():
         stack, affine = projection.rows.stack, projection.affine(model)
         tiles, centred = (
@@ -104,7 +104,11 @@ def opened_scores(
 ) -> Iterator[PreparedRows]:
     """Open a model's scores as they are stored, with those of `carried` that lie beside them."""
     how, wanted = reading_of_scores(model, Options())
-    how = replace(how, options=how.options.updated({"center_by": None}), carried=tuple(carried))
+    how = replace(
+        how,
+        options=how.options.updated({"center_by": None, "regress_out": None}),
+        carried=tuple(carried),
+    )
     inputs = describe(inputs_here(scores, how.options), how, wanted)
     with scratch_here() as scratch:
         rows = scores_to_restore(inputs, model, scratch)
@@ -132,7 +136,9 @@ def scratch_here() -> Iterator[Scratch]:
 @contextmanager
 def reading_here(rows: PreparedRows, observer: Observer | None = None) -> Iterator[None]:
     """Surround reading in this thread: warn first, place any bad value, and check for changes."""
-    (observer or Observer(quiet=True)).warn(*rows.inputs.notes, *rows.stack.notes())
+    (observer or Observer(quiet=True)).warn(
+        *rows.inputs.notes, *rows.stack.notes(), *rows.row_notes
+    )
     try:
         yield
     except BadValueError as error:
@@ -155,7 +161,7 @@ def _opened(
 def _maps_by_blocks(direction: type[Projection], model: Model, options: Options) -> bool:
     """Tell whether each block of a Dask array's rows can be mapped without the others."""
     how, _ = direction.reading(model, options)
-    return not (options.given_names & set(PER_ROW) or how.sample_axes((None, None)))
+    return not (options.given_names & {*PER_ROW, "where"} or how.sample_axes((None, None)))
 
 
 def _is_one_row(rows: Any, model: Model) -> bool:

@@ -86,6 +86,7 @@ def outcome_record(outcome: Outcome, seconds: float) -> Record:
     return model_record(outcome.model) | {
         "layout": inputs.layout if inputs else None,
         "values_imputed": values_imputed(outcome.model),
+        **dict.fromkeys(("inputs_excluded", "rows_excluded", "columns_excluded"), 0),
         **outcome.own_counts,
         "columns_ignored": inputs.ignored if inputs else 0,
         "columns_absent": inputs.absent if inputs else 0,

@@ -11,7 +11,9 @@ import numpy as np
 from streampca import wording
 from streampca.core.labels.columns import Columns
 from streampca.core.model.data import Model, Origin
+from streampca.core.prepare.column_steps import RegressOut
 from streampca.core.prepare.steps import NO_STEPS, Steps
+from streampca.core.reductions.joint import JOINTLY, JointMoments
 from streampca.core.reductions.moments import Moments
 from streampca.errors import InputError
 from streampca.options.parsing import flag
@@ -34,13 +36,15 @@ class Operand:
     inputs: tuple[Origin, ...] = ()
     notes: tuple[str, ...] = ()
     rows_masked: int = 0
-    steps_digest: str = NO_STEPS.digest()
+    steps_digest: str = NO_STEPS.digest()  # of those that came before the sums
+    is_joint: bool = False  # whether its moments take in covariates
 
     @classmethod
     def of(cls, source: Model | Moments | Place, index: int) -> "Operand":
         if isinstance(source, Moments):
             used = source.used.astype(np.int64).tobytes()
-            return cls("the moments", source, source.count, Columns(source.columns), used)
+            columns, is_joint = Columns(source.columns), isinstance(source, JointMoments)
+            return cls("the moments", source, source.count, columns, used, is_joint=is_joint)
         model = source if isinstance(source, Model) else load_model(source, with_moments=False)
         name = str(source) if isinstance(source, Place) else f"model {index} of the list"
         if (route := model.options.get("route", "covariance")) != "covariance":
@@ -48,6 +52,12 @@ class Operand:
                 f"{name} holds no moments to merge, because the {route} route makes none. Fit all "
                 "the inputs in one job, or with --shard, which always keeps moments."
             )
+        if model.options.get("missing") == "em":
+            raise InputError(
+                f"{name} cannot be merged, because --missing em filled its gaps by its own "
+                "components. Fit all the inputs in one job."
+            )
+        is_joint = model.options.get("regressed") == JOINTLY
         return cls(
             name=name,
             source=source,
@@ -55,7 +65,8 @@ class Operand:
             columns=model.selection,
             used=model.used.astype(np.int64).tobytes(),
             rows_masked=model.rows_masked,
-            steps_digest=model.steps.digest(),
+            steps_digest=(model.steps.without(RegressOut) if is_joint else model.steps).digest(),
+            is_joint=is_joint,
             options=model.options,
             inputs=model.inputs,
             notes=tuple(note for note in model.notes if note not in model_notes(model)),
@@ -81,7 +92,7 @@ def check_mergeable(operands: list[Operand], options: Options) -> Columns:
     _check_gaps(operands)
     _check_steps(operands, options)
     columns = _common_columns(operands)
-    _check_no_overlap(operands)
+    overlap_notes(operands)
     return columns
 
 
@@ -116,7 +127,7 @@ def _check_gaps(operands: list[Operand]) -> None:
 def _check_steps(operands: list[Operand], options: Options) -> None:
     first = operands[0]
     for operand in operands:
-        if operand.steps_digest != first.steps_digest:
+        if (operand.steps_digest, operand.is_joint) != (first.steps_digest, first.is_joint):
             names = [n for n in RECORDED if operand.options.get(n) != first.options.get(n)]
             how = (
                 f"differ in {flag(names[0])}"
@@ -208,7 +219,9 @@ def _check_shards(shards: list[Operand], count: int) -> None:
             )
 
 
-def _check_no_overlap(operands: list[Operand]) -> None:
+def overlap_notes(operands: list[Operand]) -> list[str]:
+    """Refuse models that cover the same rows, and warn where their conditions leave that open."""
+    notes = []
     ranges: dict[str, list[tuple[int, int, int]]] = defaultdict(list)
     for index, operand in enumerate(operands):
         for origin in set(operand.inputs):
@@ -218,9 +231,20 @@ def _check_no_overlap(operands: list[Operand]) -> None:
                 )
     for array, spans in ranges.items():
         for (_, stop, one), (start, later_stop, other) in pairwise(sorted(spans)):
-            if start < stop:
+            conditions = (set(operands[at].options.get("where", ())) for at in (one, other))
+            if start < stop and set.symmetric_difference(*conditions) - _on_columns(operands):
+                notes.append(
+                    f"{operands[one].name} and {operands[other].name} chose among the same rows of "
+                    f"{array}. Any row that meets the --where of both counts twice."
+                )
+            elif start < stop:
                 raise InputError(
                     f"{operands[one].name} and {operands[other].name} both cover rows {start} to "
                     f"{min(stop, later_stop) - 1} of {array}, which would count twice. "
                     "Leave one out."
                 )
+    return notes
+
+
+def _on_columns(operands: list[Operand]) -> set[str]:
+    return {text for each in operands for text in each.options.get("column_conditions", ())}

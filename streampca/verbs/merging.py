@@ -5,7 +5,8 @@ from functools import partial
 
 from streampca.core.labels.columns import Columns
 from streampca.core.model.data import Model
-from streampca.core.reductions.moments import Moments, absorb
+from streampca.core.reductions.joint import absorb_any
+from streampca.core.reductions.moments import Moments
 from streampca.core.solve.covariance import scaling_of, solve, solve_bytes
 from streampca.core.solve.scaling import check_solvable, most_components
 from streampca.engine.budget import Budget
@@ -22,13 +23,26 @@ from streampca.routes.covariance import solve_memory
 from streampca.routes.provenance import Provenance
 from streampca.storage import paths
 from streampca.storage.places import Place
-from streampca.verbs.mergeable import Operand, check_mergeable, in_shard_order, with_inherited
+from streampca.verbs.mergeable import (
+    Operand,
+    check_mergeable,
+    in_shard_order,
+    overlap_notes,
+    with_inherited,
+)
 from streampca.verbs.outcome import DryRun, Outcome
 from streampca.verbs.outputs import Outputs, model_target_named
 from streampca.verbs.workspace import Caller
 
 # The merged model keeps these of its operands' options, where they all agree.
-_AGREED = (*RECORDED, "surveyed", "normalized_columns", "ranked_by")
+_AGREED = (
+    *RECORDED,
+    "surveyed",
+    "normalized_columns",
+    "ranked_by",
+    "column_conditions",
+    "turned_table",
+)
 
 
 def merge(
@@ -57,7 +71,7 @@ def merge(
     name = "The merged data" if given[1:] else f"The data of {given[0].name}"
     rows = sum(each.rows for each in given)
     check_solvable(rows, len(columns), options, name)
-    plan = _plan(name, rows, len(columns), outputs, caller)
+    plan = _plan(name, rows, len(columns), given[0].is_joint, outputs, caller)
     if options.dry_run:
         outputs.check_replaceable(State())
         return DryRun(plan, options, name, rows, len(columns))
@@ -68,11 +82,13 @@ def merge(
     return Outcome(model, plan.peak_bytes, outputs)
 
 
-def _plan(name: str, rows: int, columns: int, outputs: Outputs, caller: Caller) -> Plan:
+def _plan(
+    name: str, rows: int, columns: int, joint: bool, outputs: Outputs, caller: Caller
+) -> Plan:
     options = outputs.options
     budget = Budget.measure(options, caller.baseline_bytes, outputs.targets)
     # Beside the running total there is either the next model with its components, or the solve.
-    memory = solve_memory(columns, max(16 * columns**2, solve_bytes(rows, columns, options)))
+    memory = solve_memory(columns, max(16 * columns**2, solve_bytes(rows, columns, options, joint)))
     count = most_components(rows, columns, options)
     plan = Plan(
         budget=budget,
@@ -94,6 +110,7 @@ def _solved(
     with observer.uninterruptible(moments.columns):
         model = solve(moments, scaling, options)
     notes = [note for each in operands for note in each.notes]
+    notes += overlap_notes(operands)
     notes += dataset_notes(each.options.get("dataset") for each in operands)
     notes += units_notes({each.columns.units: each.name for each in reversed(operands)})
     first, *others = (each.options for each in operands)
@@ -120,6 +137,6 @@ def _pooled(operands: list[Operand]) -> Moments:
                 f"{twin.name} and {operand.name} were fitted on the same rows, which would "
                 "count twice. Leave one out."
             )
-        total = moments if total is None else absorb(total, moments)
+        total = moments if total is None else absorb_any(total, moments)
     assert total is not None
     return total

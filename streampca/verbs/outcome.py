@@ -22,7 +22,7 @@ class Outcome:
     inputs: Inputs | None = None  # a merge has none
     rows_read: int = 0  # by the fit's main pass, in this run
     delivered: Delivered | None = None
-    # A job that fits nothing counts its own rows, and gives these in place of the model's counts.
+    # These go in the summary. A job that fits nothing gives them in place of the model's counts.
     own_counts: Mapping[str, int] = field(default_factory=dict)
     report: str | None = None
 

@@ -9,7 +9,8 @@ from streampca import wording
 from streampca.core.model.data import Model
 from streampca.errors import InputError
 from streampca.inputs.describing import Inputs, describe
-from streampca.inputs.opening import Input, find_inputs
+from streampca.inputs.files import Chosen, chosen_inputs
+from streampca.inputs.opening import find_inputs
 from streampca.inputs.prepared import check_has_rows
 from streampca.inputs.stream import Stream
 from streampca.options.readers import PathLike
@@ -41,15 +42,16 @@ def project(
     if not isinstance(model, Model):
         place = paths.single(model)
         model, model_address = load_model(place, with_moments=False), place.address
-    items = find_inputs(data)
-    destination = destination.for_inputs(items)
+    how, wanted = direction.reading(model, options)
+    chosen = chosen_inputs(find_inputs(data), how)
+    destination = destination.for_inputs(chosen.items)
     notes: list[str] = []
     if options.shard:
-        items, destination, notes = _share(items, destination, *options.shard)
-    if not items:
+        chosen, destination, notes = _share(chosen, destination, *options.shard)
+    if not chosen.items:
         caller.observer.warn("There are more shards than inputs, and this one has none to do.")
         return None
-    inputs = describe(items, *direction.reading(model, options))
+    inputs = replace(describe(chosen, how, wanted), may_be_empty=bool(options.shard))
     outputs = Outputs(options, destination, model_address=model_address)
     return project_inputs(direction, model, inputs, outputs, caller, notes)
 
@@ -86,11 +88,16 @@ def project_inputs(
             caller.observer.warn(*left_out_notes(model))
             delivered = projection.run(model, destination, runner)
         counts, stack, masked = delivered.counts, rows.stack, rows.stack.masked
-    caller.observer.warn(*gap_notes(counts.rows_dropped, stack.rows, counts.values_imputed))
+    caller.observer.warn(
+        *gap_notes(
+            model, inputs.options.missing, counts.rows_dropped, stack.rows, counts.values_imputed
+        )
+    )
     if direction.is_inverse and masked:
         ungrouped = wording.count(masked, "row")
         caller.observer.warn(f"In no group that the model knows, and so NaN: {ungrouped}.")
     own_counts = {
+        **rows.exclusions(),
         "rows": stack.rows,
         "rows_dropped": counts.rows_dropped,
         "rows_masked": masked,
@@ -100,9 +107,10 @@ def project_inputs(
 
 
 def _share(
-    items: list[Input], destination: Destination, index: int, count: int
-) -> tuple[list[Input], Destination, list[str]]:
+    chosen: Chosen, destination: Destination, index: int, count: int
+) -> tuple[Chosen, Destination, list[str]]:
     """Return one shard's inputs and outputs, and a warning if its one output is only a part."""
+    items = chosen.items
     if isinstance(items[0], Stream):
         raise InputError("--shard divides a list of inputs, and a stream is none. Give paths.")
     share = slice(len(items) * index // count, len(items) * (index + 1) // count)
@@ -112,4 +120,5 @@ def _share(
         f"{STEM} in its name."
     )
     notes = [note] if count > 1 and not destination.stems else []
-    return items[share], replace(destination, stems=destination.stems[share]), notes
+    own = chosen._replace(items=items[share], files=chosen.files[share])
+    return own, replace(destination, stems=destination.stems[share]), notes

@@ -22,6 +22,9 @@ ROUTE_TEXTS = {
 
 def route_text(model: Model) -> str:
     text = ROUTE_TEXTS[model.options.get("route", "covariance")]
+    if (change := model.options.get("last_change")) is not None:
+        iterations = wording.count(model.options["iterations"], "iteration")
+        return f"with gaps filled by EM: a last change of {change:.1e} after {iterations}"
     if model.residuals is None:
         return text + (", refined" if model.options.get("solved") == REFINED else "")
     iterations = wording.count(model.options["iterations"], "iteration")
@@ -62,6 +65,7 @@ def model_record(model: Model) -> Record:
         "route": model.options.get("route", "covariance"),
         "iterations": model.options.get("iterations"),
         "residuals": None if model.residuals is None else model.residuals.tolist(),
+        "last_change": model.options.get("last_change"),
         "model_id": model.id,
     }
 

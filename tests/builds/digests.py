@@ -26,6 +26,7 @@ def drawn(*shape):
 DENSE, WEIGHTS, GROUPS = drawn(ROWS, 37), 3 * drawn(ROWS), RANDOM.integers(0, 5, ROWS)
 GAPPY = np.where(drawn(ROWS, 37) < 0.01, np.nan, DENSE + 1e6)
 SPARSE = scipy.sparse.csr_array(drawn(ROWS, 60) * (drawn(ROWS, 60) < np.arange(60) ** 2 / 3600))
+COVARIATES = {"time": 1e9 + np.arange(ROWS), "kind": GROUPS.astype(str)}
 CASES = {
     "float64": (DENSE + 1e6, {}),
     "float32 by columns": (np.asfortranarray(DENSE, "f4"), {"standardize": True, "whiten": True}),
@@ -43,6 +44,12 @@ CASES = {
     "row steps": (DENSE, {"normalize_total": "median", "normalize_l2": True}),
     "column steps": (DENSE, {"standardize": True, "clip": 1.5, "top_variable": 20}),
     "groups": (DENSE, {"center_by": GROUPS, "weights": WEIGHTS}),
+    "regression": (DENSE, {"regress_out": COVARIATES, "weights": WEIGHTS}),
+    "regression first": (GAPPY, {"regress_out": COVARIATES, "missing": "mean"}),
+    "sparse regression": (SPARSE, {"regress_out": COVARIATES}),
+    "snv": (DENSE, {"normalize": "snv"}),
+    "poisson": (SPARSE, {"normalize": "poisson"}),
+    "pearson": (DENSE, {"normalize": "pearson", "top_variable": 20}),
     "sparse": (SPARSE, {}),
     "sparse with steps": (SPARSE, {"normalize_l2": True, "top_variable": 50, "weights": WEIGHTS}),
 }
@@ -57,7 +64,7 @@ def digests(name, data, options):
     if not Path(saved := f"{name}.h5").exists():
         fitted.save(saved)
     model, moments = streampca.load(saved), fitted.moments + fitted.moments
-    given = {key: options[key] for key in options.keys() & {"center_by", "missing"}}
+    given = {key: options[key] for key in options.keys() & {"center_by", "regress_out", "missing"}}
     scores, measures = model.transform(data, **given), model.diagnostics(data, **given)
     return {
         f"moments of {name}": digest(moments.shift, moments.remainder, moments.gram),

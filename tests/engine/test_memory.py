@@ -97,6 +97,11 @@ def grouped(rows, columns, groups):
     return f"{write_hdf5('data', noise(rows, columns))} -d X --center-by batch"
 
 
+def labelled(rows, columns, groups):
+    write_hdf5("data", (np.arange(rows) % groups).astype("S"), "batch")
+    return f"{write_hdf5('data', noise(rows, columns))} -d X --regress-out batch"
+
+
 COUNTING = "--normalize-total median --log1p --top-variable 200 --standardize --clip 10"
 PREPARED_JOBS = {
     "sparse counts": lambda: f"{sparse_cells(scipy.sparse.csr_matrix)} {COUNTING}",
@@ -104,6 +109,19 @@ PREPARED_JOBS = {
     "every step": lambda: (
         f"{makers.cells_for_every_step(20_000, 1000)} {COUNTING} --center-by batch "
         "--weights times --row-mask kept"
+    ),
+    "sparse regression": lambda: (
+        f"{makers.cells_for_every_step(20_000, 1000)} --where row_total>570 --regress-out "
+        "row_total,batch --top-variable 900 --top-variable-by batch"
+    ),
+    "many terms": lambda: labelled(20_000, 1000, 400),
+    "terms with gaps": lambda: f"{labelled(20_000, 500, 40)} --missing mean",
+    "pearson": lambda: (
+        f"{sparse_cells(scipy.sparse.csr_matrix)} --normalize pearson --top-variable 200"
+    ),
+    "em": lambda: (
+        f"{write_hdf5('data', np.where(noise(9000, 300) < 9, np.nan, noise(9000, 300)))} "
+        "--normalize snv --missing em --max-passes 1"
     ),
     "many groups": lambda: grouped(40_000, 300, 10_000),
     "wide anomalies": lambda: grouped(400, 60_000, 12),

@@ -133,7 +133,7 @@ def test_what_was_done_about_gaps_is_counted_and_planned():
         assert list(map(again.get, keys)) == [100, *counts[1:]]
         np.testing.assert_array_equal(np.load("again.npy"), np.load(f"{missing}.npy"))
     data[50, 1] = np.nan
-    with pytest.raises(InputError, match=r"row 50, column 1 .* missing=.drop. or .mean."):
+    with pytest.raises(InputError, match=r"row 50, column 1 .* missing=.drop., .mean. or .em."):
         streampca.load("drop-columns.model.h5").transform(data)
 
 

@@ -241,7 +241,7 @@ def test_refusals(options, message):
 def test_a_model_with_groups_needs_them_and_knows_only_its_own():
     data = sample(30, 4)
     model = streampca.fit(data, center_by=np.arange(30) % 2)
-    with pytest.raises(InputError, match="to tell the groups by"):
+    with pytest.raises(InputError, match="has no labels for it"):
         model.transform(data)
     with pytest.raises(InputError, match=r"row 2 .* the group '2', .* only for 0, 1"):
         model.transform(data, center_by=np.arange(30) % 3)

@@ -36,7 +36,7 @@ from tests.makers import DATA, FILES, FORMATS, GZIP, MAKERS
 def sources_of(given_input):
     (item,) = find_inputs(given_input)
     inputs = describe([item], Reading())
-    (rows,) = inputs.read(Scratch(Path("scratch").absolute(), lambda *_: 2))
+    (rows,), _ = inputs.read(Scratch(Path("scratch").absolute(), lambda *_: 2))
     return rows.sources
 
 

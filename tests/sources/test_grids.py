@@ -63,42 +63,52 @@ def test_times_are_decoded_file_by_file(calendar, suffix):
     np.testing.assert_array_equal(scores["time"], expected)
 
 
+def flipped(grid):
+    return grid.isel(lat=slice(None, None, -1))
+
+
+@pytest.mark.filterwarnings("ignore:.* overlap")
 @pytest.mark.parametrize(
-    ("change", "message"),
+    "change",
     [
-        (lambda each: each.isel(lat=slice(None, None, -1)), "its lat runs the other way"),
-        (
-            lambda each: each.isel(lat=slice(None, None, -1)).rename(lat="y"),
-            "its y runs the other way",
+        flipped,
+        lambda each: flipped(each).rename(lat="y"),
+        lambda each: (
+            flipped(each)
+            .rename(lat="latitude", lon="longitude")
+            .drop_vars("span")
+            .expand_dims("level", 1)
         ),
-        (
-            lambda each: (
-                each.isel(lat=slice(None, None, -1))
-                .rename(lat="latitude", lon="longitude")
-                .drop_vars("span")
-                .expand_dims("level", 1)
-            ),
-            "its latitude runs the other way",
-        ),
-        (lambda each: each.assign_coords(lon=each.lon + 0.5), "its lon has other values"),
-        (
-            lambda each: each.transpose("time", "lon", "lat", ...),
-            r"its columns are lon x lat \(4 x 3\)",
-        ),
+        lambda each: each.transpose("time", "lon", "lat", ...),
     ],
 )
-def test_another_grid_is_refused(change, message):
+def test_a_grid_in_another_order_is_matched_but_does_not_merge(change):
+    later = DATA[::-1] ** 2
     field().to_netcdf("a.nc")
-    change(field(DATA + 1)).to_netcdf("b.nc")
-    streampca.fit("a.nc", n_components=2, output="model.h5")
-    model, other = streampca.load("model.h5"), streampca.fit("b.nc", n_components=2)
+    change(field(later)).to_netcdf("b.nc")
+    both = np.concatenate([DATA, later])
+    assert_exact(streampca.fit(["a.nc", "b.nc"], n_components=2), both)
+
+    model, other = (streampca.fit(name, n_components=2) for name in ("a.nc", "b.nc"))
+    streampca.transform(model, "b.nc", "scores.nc", dtype="float64")
+    assert_close(xr.load_dataset("scores.nc")["scores"], model.transform(later), atol=1e-9)
+    assert_close(model.transform(change(field(later))["tas"]), model.transform(later), atol=1e-9)
+    with pytest.raises(InputError, match="in one order"):
+        streampca.merge([model, other])
+
+
+def test_another_grid_is_refused():
+    moved = field(DATA + 1).assign_coords(lon=field().lon + 0.5)
+    field().to_netcdf("a.nc")
+    moved.to_netcdf("b.nc")
+    model, other = (streampca.fit(name, n_components=2) for name in ("a.nc", "b.nc"))
     for attempt in (
         lambda: streampca.fit(["a.nc", "b.nc"]),
         lambda: streampca.transform(model, "b.nc", "scores.nc"),
-        lambda: model.transform(change(field())["tas"]),
+        lambda: model.transform(moved["tas"]),
         lambda: streampca.merge([model, other]),
     ):
-        with pytest.raises(InputError, match=f"another grid .*{message}"):
+        with pytest.raises(InputError, match=r"another grid .*its lon has other values"):
             attempt()
 
 
@@ -168,8 +178,8 @@ def test_a_stacked_grid_is_the_same_grid():
 def test_a_text_coordinate_does_not_hide_the_one_that_identifies_columns():
     coordinates = {"station": [1, 2, 3, 4], "country": ("station", ["DE", "DE", "FR", "FR"])}
     stations = xr.DataArray(DATA[:, :4], coordinates, ("time", "station"))
-    with pytest.raises(InputError, match="its station has other values"):
-        streampca.fit([stations, stations.isel(station=[1, 0, 3, 2])])
+    model = streampca.fit([stations, stations.isel(station=[1, 0, 3, 2])], n_components=2)
+    assert_exact(model, np.tile(DATA[:, :4], (2, 1)))
 
 
 @pytest.mark.parametrize("dtype", ["f4", "i2"])

@@ -9,6 +9,7 @@ import numpy as np
 from streampca import wording
 from streampca.core.arrays import Array
 
+FLOAT32_ROUNDING = 2.0**-22  # of a coordinate's largest value, with room to spare
 _POSITIONS = {  # their usual names, and CF's units
     "latitude": (r"(nav_|x)?lat(itude)?", r"degrees?_?(north|N)"),
     "longitude": (r"(nav_|x)?lon(g|gitude)?", r"degrees?_?(east|E)"),
@@ -55,7 +56,7 @@ class Grid:
         ):
             return f"its columns are {other}, not {self}"
         for name, ours in self.coordinates.items():
-            other_name = self._counterpart(name, other)
+            other_name = self.counterpart(name, other)
             if other_name is None:
                 continue
             theirs = other.coordinates[other_name]
@@ -76,7 +77,7 @@ class Grid:
         in_order = coordinate.values.transpose(np.argsort(coordinate.axes))
         return np.broadcast_to(in_order.reshape(shape), self.shape)
 
-    def _counterpart(self, name: str, other: "Grid") -> str | None:
+    def counterpart(self, name: str, other: "Grid") -> str | None:
         """Return the name of the coordinate of `other` that matches ours, if it has one.
 
         The names may differ, as `lat` and `latitude` do.
@@ -168,5 +169,5 @@ def _are_alike(one: Array, other: Array) -> bool:
     kinds = {one.dtype.kind, other.dtype.kind}
     if "f" not in kinds or not kinds <= set("fiu"):
         return bool((one == other).all())
-    tolerance = 2.0**-22 * np.nanmax(np.abs(one), initial=0)
+    tolerance = FLOAT32_ROUNDING * np.nanmax(np.abs(one), initial=0)
     return bool(np.isclose(one, other, rtol=0, atol=tolerance, equal_nan=True).all())

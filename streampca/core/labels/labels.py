@@ -12,6 +12,7 @@ from streampca.core.arrays import Array
 from streampca.core.labels import times
 
 TEXT = np.dtype(object)
+_TRUTHS = {"true": "1", "false": "0"}
 LABELS_AT_ONCE = 1 << 15
 TEXT_AT_ONCE = 1 << 21  # characters
 LABEL_BYTES = 24_000_000  # the memory that reading and writing labels takes
@@ -33,6 +34,7 @@ class Labels:
     attributes: Mapping[str, str] = field(default_factory=dict)
     zone: str | None = None  # that the times had, before they were taken to UTC
     arrow_type: Any = None  # that they came from, for Parquet to give back
+    are_categories: bool = False  # even if they are numbers
     library_bytes: int = 0  # that decoding them takes, besides `LABEL_BYTES`
 
     @classmethod
@@ -90,6 +92,34 @@ class Labels:
                 first += len(block)
 
         return replace(self, shape=(stop - start,), blocks=blocks)
+
+    def at(self, rows: "Labels") -> "Labels":
+        """Return the labels of some rows. `rows` holds their numbers, which must increase."""
+
+        def blocks() -> Iterator[Array]:
+            numbers, waiting, first = rows.blocks(), np.empty(0, np.int64), 0
+            for block in self.blocks():
+                stop = first + len(block)
+                while (
+                    not (waiting[-1:] >= stop).any() and (more := next(numbers, None)) is not None
+                ):
+                    waiting = np.append(waiting, more)
+                own, waiting = np.split(waiting, [waiting.searchsorted(stop)])
+                if len(own):
+                    yield block[own - first]
+                first = stop
+
+        return replace(self, shape=rows.shape, blocks=blocks)
+
+    def converted(self, convert: Callable[[Array], Array], dtype: Any, **details: Any) -> "Labels":
+        """Return labels of another type, each of whose blocks `convert` makes from one of these."""
+        kept: dict[str, Any] = {"name": self.name, "library_bytes": self.library_bytes}
+        return Labels(
+            **kept | details,
+            shape=self.shape,
+            dtype=np.dtype(dtype),
+            blocks=lambda: map(convert, self.blocks()),
+        )
 
     def repeated(self, each: int, rounds: int) -> "Labels":
         """Repeat each label `each` times, and the whole sequence `rounds` times.
@@ -150,6 +180,33 @@ def in_step(labels: Sequence[Labels], most_rows: int) -> Iterator[list[Array]]:
         waiting = [[each[count:]] for each in joined]
 
 
+def are_present(block: Array) -> Array:
+    """Tell which labels of a block are not masked, NaN, NaT or empty."""
+    values = np.ma.getdata(block)
+    known = values != "" if values.dtype == TEXT else values == values
+    return np.asarray(~np.ma.getmaskarray(block) & known)
+
+
+def as_number(text: str, decimal: str = ".") -> float:
+    """Return the number that text spells, with 1 and 0 for true and false, or else NaN."""
+    if decimal == ",":  # a point may then part thousands, so it must fail
+        text = text.replace(".", "?").replace(",", ".")
+    try:
+        return float(_TRUTHS.get(text.lower(), text))
+    except ValueError:
+        return np.nan
+
+
+def as_numbers(block: Array, decimal: str = ".") -> Array:
+    """Return a block of labels as float64, with NaN for any that is not a number."""
+    if block.dtype.kind in "biuf":
+        return np.ma.filled(block.astype(np.float64), np.nan)
+    if block.dtype != TEXT:
+        return np.full(len(block), np.nan)
+    texts, places = np.unique(np.ma.filled(block, ""), return_inverse=True)
+    return np.array([as_number(text, decimal) for text in texts])[places]
+
+
 def text_lengths(block: Array) -> Array:
     """Return the length of each label in a block of text, or zeros for any other kind."""
     if block.dtype != TEXT:
@@ -200,5 +257,6 @@ def stacked(parts: Sequence[Labels]) -> Labels:
         blocks=blocks,
         library_bytes=max(part.library_bytes for part in parts),
         attributes=first.attributes if alike else {},
+        are_categories=any(part.are_categories for part in parts),
         arrow_type=first.arrow_type if same_type and alike else None,
     )

@@ -6,8 +6,9 @@ In any calendar they are held as `datetime64`, which counts from that calendar's
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any
+from zoneinfo import ZoneInfo
 
 import cftime
 import numpy as np
@@ -39,6 +40,10 @@ _SINCE = re.compile(
     re.IGNORECASE,
 )
 
+_ISO = re.compile(
+    r"(-?\d{4,5})(?:-(\d\d?)(?:-(\d\d?)(?:[T ](\d\d)(?::(\d\d)(?::(\d\d)(\.\d+)?)?)?"
+    r" ?(Z|UTC|[+-]\d\d(?::?\d\d)?)?)?)?)?"
+)
 _SEASONS = ("DJF", "MAM", "JJA", "SON")
 PARTS = ("year", "season", "month", "day", "dayofyear", "hour")  # as xarray names them
 
@@ -121,6 +126,65 @@ def coarsest_unit(blocks: Iterable[Array]) -> tuple[np.dtype[Any], str]:
         while len(codes) > 1 and (known.astype(f"M8[{codes[0]}]") != known).any():
             del codes[0]
     return np.dtype(f"M8[{codes[0]}]"), f"{_UNITS[codes[0]]} since 1970-01-01"
+
+
+def period(text: str, calendar: str, zone: str | None = None) -> tuple[Any, Any]:
+    """Return the start of the year, month, day or time that `text` names, and that of the next.
+
+    Without an offset of its own, it is a time in `zone`. Raise `ValueError` if it names none.
+    """
+    if not (found := _ISO.fullmatch(text)):
+        raise ValueError(f"{text!r} is no date. Give one such as 2001, 2001-12 or 2001-12-31T18:00")
+    parts = [int(each) for each in found.groups()[:6] if each]
+    start = _date(found, calendar)
+    if len(parts) < 3:
+        year, month = divmod(12 * parts[0] + (parts[1] if parts[1:] else 12), 12)
+        following = start.replace(year=year, month=month + 1)
+    else:
+        seconds = 10.0 ** -len(found[7][1:7]) if found[7] else (86_400, 3600, 60, 1)[len(parts) - 3]
+        following = start + timedelta(seconds=seconds)
+    ends = np.array([each - _offset(found[8] or zone, each) for each in (start, following)])
+    return tuple(from_dates(ends)[0])
+
+
+def from_text(texts: Array, calendar: str, *, as_local: bool = False) -> Array:
+    """Convert ISO dates to `datetime64`, or raise `ValueError` at the first that is none.
+
+    They are taken to UTC, unless they are wanted `as_local` times.
+    """
+    dates = []
+    for text in texts:
+        if not ((found := _ISO.fullmatch(text.strip())) and found[2]):
+            raise ValueError(f"{text[:40]!r} is no date such as 2001-12-31")
+        date = _date(found, calendar)
+        dates.append(date if as_local else date - _offset(found[8], date))
+    return from_dates(np.array(dates))[0] if dates else np.empty(0, "M8[us]")
+
+
+def _date(found: re.Match[str], calendar: str) -> Any:
+    year, month, day = (int(each or 1) for each in found.groups()[:3])
+    hour, minute, second = (int(each or 0) for each in found.groups()[3:6])
+    micro = int((found[7] or ".")[1:7].ljust(6, "0"))
+    try:
+        return cftime.datetime(year, month, day, hour, minute, second, micro, calendar=calendar)
+    except ValueError:
+        raise ValueError(
+            f"the calendar {calendar} has no {found[0]}. A month alone, as in 2001-12, stands for "
+            "all its days"
+        ) from None
+
+
+def _offset(zone: str | None, date: Any) -> timedelta:
+    """Return how far a zone, such as +01:00 or Europe/Paris, is ahead of UTC on some date."""
+    if zone in (None, "Z", "UTC"):
+        return timedelta()
+    if found := re.fullmatch(r"(?:UTC)?([+-])(\d\d):?(\d\d)?", zone):
+        return int(f"{found[1]}1") * timedelta(hours=int(found[2]), minutes=int(found[3] or 0))
+    try:
+        local = datetime(date.year, date.month, date.day, date.hour, tzinfo=ZoneInfo(zone))
+    except LookupError:
+        raise ValueError(f"its zone {zone} is unknown. Give a time with an offset") from None
+    return local.utcoffset() or timedelta()
 
 
 def from_dates(dates: Array) -> tuple[Array, str]:

@@ -1,6 +1,6 @@
 """This is the inner loop of pass 2: one affine map, which projects rows or restores them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -9,17 +9,22 @@ import numpy as np
 from streampca.core import bad_values
 from streampca.core.arrays import Array, Floats, carve, order_of, zeros
 from streampca.core.blocks import Block, Tile, TileSize, is_sparse, with_values
+from streampca.core.design import Design
 from streampca.core.kernels.blas import subtract_row
+from streampca.core.kernels.blas_threads import single_thread
 from streampca.core.kernels.choosing import new_kernel
 from streampca.core.kernels.gram import passing_tile_rows, tiles
 from streampca.core.kernels.kernel import Affine, Kernel, Lengths
+from streampca.core.model.conditional import GapModel, filling_bytes
 from streampca.core.model.monitor import MEASURES, Monitor
+from streampca.core.prepare.column_steps import RegressOut
 from streampca.core.prepare.steps import NO_STEPS, Steps
 from streampca.core.reductions.gaps import Gaps, Mask, Means, gap_bytes
 from streampca.errors import BadValueError
-from streampca.options.table import Missing
+from streampca.options.table import FILLING, Missing
 
 VALUES = "values"
+_ALLOWING_GAPS = ("drop", *FILLING)
 
 
 @dataclass(frozen=True)
@@ -86,12 +91,22 @@ class AffineMap:
     ignored: Mask
     missing: Missing = "error"
     means: Means | None = None  # for gaps
+    filler: GapModel | None = None  # for gaps, instead of those
+    by_terms: tuple[Design, Floats] | None = None  # what each term of a design adds to the result
     then_undo: Steps = NO_STEPS
     monitor: Monitor | None = None
 
     def record(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
         """Return the structured type of one row's results, whose values are of `dtype`."""
         return record_type(len(self.bias), dtype, self.monitor is not None)
+
+    def after(self, step: RegressOut) -> "AffineMap":
+        """Return the map for rows that have not been through `step`, which so can stay sparse."""
+        kernel = new_kernel()
+        with single_thread():
+            bias = self.bias - kernel.times(self.shift + step.remainder, self.matrix)
+            by_terms = step.design, -kernel.times(step.coefficients, self.matrix)
+        return replace(self, shift=step.shift, bias=bias, by_terms=by_terms, means=None)
 
     def new_scratch(self, size: TileSize) -> Floats:
         return zeros((size.part.dense_values() + size.part.rows * len(self.bias),))
@@ -100,19 +115,19 @@ class AffineMap:
     def map(self, tile: Block, scratch: Floats) -> Mapped:
         """Map the rows of `tile`. The result and the shifted rows lie in `scratch`."""
         dropped, imputed = None, 0
-        if self.missing in ("drop", "mean"):
-            gaps = Gaps(tile)
+        if self.missing in _ALLOWING_GAPS:
+            gaps, fill = Gaps(tile), self.means.shift if self.means else self.shift
             if found := int(gaps.counts[~self.ignored].sum()):
-                tile = gaps.filled(self.means.shift if self.means else self.shift)
+                tile = self.filler.filled(tile) if self.filler else gaps.filled(fill)
                 dropped = gaps.rows_with_any(self.ignored) if self.missing == "drop" else None
-                imputed = found if self.missing == "mean" else 0
+                imputed = found if self.missing in FILLING else 0
         result = carve(scratch, (tile.shape[0], len(self.bias)), np.float64)
         shifted = self._shifted(tile, scratch[result.size :])
-        if imputed and self.means:
+        if imputed and self.means and not self.filler:
             columns = None if isinstance(shifted.dense_columns, slice) else shifted.dense_columns
             gaps.refine(self.means.remainder, shifted.dense, columns)
         if not np.isfinite(shifted.times(self.matrix, result)).all():
-            raise bad_values.worst_value(tile, self.ignored, "drop or mean")
+            raise bad_values.worst_value(tile, self.ignored, "drop, mean or em")
         result += self.bias
         return Mapped(shifted, result, dropped, imputed)
 
@@ -139,7 +154,10 @@ class AffineMap:
         """Fill one of `records` for each row of `tile`, and return the number of gaps filled."""
         block, out = tile.values, records[VALUES]
         mapped = self.map(block, scratch)
-        self.then_undo.undo(mapped.result, tile.groups)
+        if self.by_terms:
+            design, products = self.by_terms
+            new_kernel().add_sparse_product(design.matrix(tile.row_info), products, mapped.result)
+        self.then_undo.undo(mapped.result, tile.row_info)
         out[...] = mapped.result
         if monitor := self.monitor:
             squared_lengths = mapped.shifted.squared_lengths(monitor.remainder, monitor.gains)
@@ -178,7 +196,7 @@ class AffineMap:
     @cached_property
     def plain(self) -> Affine | None:
         """This is the whole of the map for rows without gaps, unless there is more to it."""
-        if self.then_undo or not np.isfinite(self.bias).all():
+        if self.then_undo or self.by_terms or not np.isfinite(self.bias).all():
             return None
         ignored = self.ignored if self._ignored_columns.size else None
         return Affine(self.matrix, self.shift, self.bias, ignored)
@@ -226,7 +244,8 @@ def map_working_bytes(tiles: TileSize, columns_out: int, missing: Missing) -> in
     Each result takes 10 bytes: a float64, and the masks that check it. A sparse tile adds its
     split, a copy of its values, its own product, and the rows of the matrix for its dense columns.
     """
-    gaps = gap_bytes(tiles) if missing in ("drop", "mean") else 0
+    gaps = gap_bytes(tiles) if missing in _ALLOWING_GAPS else 0
+    gaps += filling_bytes(tiles.columns, columns_out) if missing == "em" else 0
     scratch = 8 * tiles.dense_values() + 10 * tiles.rows * columns_out
     if tiles.sparse_values is None:
         return scratch + gaps

@@ -1,9 +1,9 @@
 """A `Model` is the result of a fit. The functions here make the affine maps that apply it."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Annotated, Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from streampca.core.kernels.blas_threads import single_thread
 from streampca.core.kernels.choosing import new_kernel
 from streampca.core.labels.columns import Columns
 from streampca.core.model.affine import AffineMap
+from streampca.core.model.conditional import GapModel
 from streampca.core.model.spectrum import rows_that_count
 from streampca.core.prepare.steps import NO_STEPS, Steps
 from streampca.core.reductions.gaps import Means
@@ -169,13 +170,28 @@ def projection(model: Model, missing: Missing) -> AffineMap:
         ignored=widened(np.zeros(len(used)), used, width, 1.0).astype(bool),
         missing=missing,
         means=Means(widened(model.data_mean, used, width), remainder),
+        filler=gap_model(model) if missing == "em" else None,
     )
 
 
-def reconstruction(model: Model, grouped: bool) -> AffineMap:
+def gap_model(model: Model) -> GapModel:
+    """Return what fills the gaps of the selected columns. A constant column gets its value."""
+    wide = partial(widened, places=model.used, width=len(model.selection))
+    gains, variances = column_gains(model), model.column_variances
+    gains = gains if variances is None else np.where(variances > model.rounding_floor, gains, 0)
+    mean, vectors = wide(np.where(gains > 0, model.mean, model.data_mean)), wide(model.components.T)
+    return GapModel.of(mean, wide(gains), vectors, model.explained_variance, model.total_variance)
+
+
+def column_gains(model: Model) -> Floats:
+    """Return the factor by which each centred column enters the covariance."""
+    return (1 if model.column_weights is None else model.column_weights) / model.scale
+
+
+def reconstruction(model: Model, labelled: Collection[str]) -> AffineMap:
     """Return the map from scores back to `restored_columns`. Rows that were dropped stay NaN.
 
-    `grouped` says whether the group of each row of scores is known.
+    `labelled` has the options, such as `center_by`, whose labels are known for the scores.
     """
     width, places = len(restored_columns(model)), restored_places(model)
     factors = model.scale * unweighting(model)
@@ -185,7 +201,7 @@ def reconstruction(model: Model, grouped: bool) -> AffineMap:
     if model.rotation is not None:
         with single_thread():
             matrix = new_kernel().times(matrix, model.rotation)
-    undoing = model.steps.undoable(grouped).rearranged(
+    undoing = model.steps.undoable(labelled).rearranged(
         lambda table: widened(table.T[model.used], places, width).T
     )
     return AffineMap(

@@ -11,6 +11,7 @@ from streampca.core.arrays import Floats
 from streampca.core.model.affine import AffineMap
 from streampca.core.model.data import (
     Model,
+    column_gains,
     knows_spectrum,
     projection,
     sample_size,
@@ -60,11 +61,6 @@ def limit_notes(model: Model) -> list[str]:
             "fitted outlier may pass for a component, and new rows are flagged too often."
         )
     return notes
-
-
-def column_gains(model: Model) -> Floats:
-    """Return the factor by which each centred column enters the covariance."""
-    return (1 if model.column_weights is None else model.column_weights) / model.scale
 
 
 def contributions_of(model: Model, centred: Floats) -> Contributions:

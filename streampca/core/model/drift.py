@@ -8,8 +8,8 @@ import numpy as np
 from streampca.core.arrays import Floats
 from streampca.core.kernels.blas_threads import single_thread
 from streampca.core.model.alignment import Common, swaps
-from streampca.core.model.data import Model, knows_spectrum, sample_size, widened
-from streampca.core.model.diagnostics import column_gains
+from streampca.core.model.data import Model, column_gains, knows_spectrum, sample_size, widened
+from streampca.core.reductions.joint import to_solve
 
 # How far sampling alone may turn a component, in degrees, if it is to count as well separated:
 # from the true one, which rules out ties that happen to lie apart; and between the two models.
@@ -126,7 +126,10 @@ def _explained(old: Model, new: Model, common: Common, cosines: Floats) -> float
         return 1.0
     if new.moments is None:
         return float(new.explained_variance_ratio @ (cosines**2).sum(axis=1))
-    moments, scaled = new.moments, old.components[:, common.old] * column_gains(new)[common.new]
+    moments, scaled = (
+        to_solve(new.moments),
+        old.components[:, common.old] * column_gains(new)[common.new],
+    )
     vectors = widened(scaled.T, new.used[common.new], moments.columns)
     with single_thread():
         squares = 2 * np.vdot(vectors, moments.gram @ vectors)  # it holds one triangle

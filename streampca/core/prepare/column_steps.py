@@ -1,7 +1,9 @@
-"""These steps learn from a survey of the columns. They run in the order of their definitions."""
+"""These steps learn from all the rows. They run in the order of their definitions."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -9,11 +11,81 @@ import numpy as np
 from streampca import wording
 from streampca.core.arrays import Array, Floats
 from streampca.core.blocks import Block, is_sparse, with_columns
+from streampca.core.design import Design
+from streampca.core.kernels.choosing import new_kernel
+from streampca.core.least_squares import least_squares
+from streampca.core.prepare.row_steps import divide_rows, row_sums, stored_values, totals_of
 from streampca.core.prepare.standardizing import are_constant, degrees_of, scale_of
 from streampca.core.prepare.step import ColumnStatistics, ColumnStep, Undoing
 from streampca.core.reductions.gaps import Means
+from streampca.core.reductions.joint import JointMoments
+from streampca.core.reductions.regression import NormalEquations
 from streampca.options.table import Options
 from streampca.stored import StoredAs
+
+_OVERDISPERSION = 100  # θ, of the negative binomial
+
+
+@dataclass(frozen=True, eq=False)
+class Poisson(ColumnStep):
+    """This step divides counts by the roots of their row's and their column's totals.
+
+    It is the scaling of Keenan and Kotula (2004), as HyperSpy applies it.
+    """
+
+    totals: Floats
+
+    option, choice, stored_name = "normalize", "poisson", "poisson"
+    keeps_sparse = for_counts = precedes_ranking = True
+    undoing = Undoing.EXACT
+
+    @classmethod
+    def learn(cls, found: ColumnStatistics, options: Options) -> Self:
+        return cls(found.means.shift * found.weight)
+
+    def apply(self, block: Block, row_info: Array | None, absent: Array | None) -> Block:
+        divide_rows(block, np.sqrt(totals_of(block, "--normalize poisson")))
+        roots, values = (
+            np.where(self.totals > 0, np.sqrt(self.totals), np.inf),
+            stored_values(block),
+        )
+        values /= roots[block.indices] if is_sparse(block) else roots
+        return block
+
+    def undo(self, values: Floats, row_info: Array | None) -> None:
+        values *= np.sqrt(self.totals)
+        values *= row_sums(values, values)[:, None]  # which is the root of the row's total
+
+    def describe(self, recorded: Mapping[str, Any]) -> str:
+        return "Poisson scaling"
+
+
+@dataclass(frozen=True, eq=False)
+class Pearson(ColumnStep):
+    """This step gives the analytic Pearson residuals of counts (Lause et al., 2021)."""
+
+    shares: Annotated[Floats, StoredAs("shares")]  # of each column in all the counts
+    limit: Annotated[float, StoredAs("limit")]  # on the residuals: the root of the number of rows
+
+    option, choice, stored_name = "normalize", "pearson", "pearson"
+    for_counts = precedes_ranking = True
+    dense_bytes = 17
+
+    @classmethod
+    def learn(cls, found: ColumnStatistics, options: Options) -> Self:
+        means = found.means.shift
+        return cls(means / (math.fsum(means) or 1), math.sqrt(found.weight))
+
+    def apply(self, block: Block, row_info: Array | None, absent: Array | None) -> Block:
+        expected = np.multiply.outer(totals_of(block, "--normalize pearson"), self.shares)
+        block -= expected
+        expected *= expected / _OVERDISPERSION + 1
+        expected[expected == 0] = np.inf
+        block /= np.sqrt(expected, out=expected)
+        return np.clip(block, -self.limit, self.limit, out=block)
+
+    def describe(self, recorded: Mapping[str, Any]) -> str:
+        return "Pearson residuals"
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,34 +99,99 @@ class CenterBy(ColumnStep):
     calendar: Annotated[str, StoredAs("calendar")] = ""  # where the groups depend on it
 
     option, stored_name = "center_by", "centring"
-    undoing, dense_bytes = Undoing.EXACT, 8
+    undoing, dense_bytes, needs_labels = Undoing.EXACT, 8, True
 
     @classmethod
     def learn(cls, found: ColumnStatistics, options: Options) -> Self:
         return cls(found.groups, found.shifts, found.remainders, found.calendar)
 
-    def apply(self, block: Block, groups: Array | None, absent: Array | None) -> Block:
-        block -= self.shifts[groups]
-        block -= self.remainders[groups]
+    def apply(self, block: Block, row_info: Array | None, absent: Array | None) -> Block:
+        assert row_info is not None
+        block -= self.shifts[row_info["group"]]
+        block -= self.remainders[row_info["group"]]
         return block
 
-    def undo(self, values: Floats, groups: Array | None) -> None:
-        values += self.remainders[groups]
-        values += self.shifts[groups]
+    def undo(self, values: Floats, row_info: Array | None) -> None:
+        assert row_info is not None
+        values += self.remainders[row_info["group"]]
+        values += self.shifts[row_info["group"]]
 
     def statistics_after(self, found: ColumnStatistics) -> ColumnStatistics:
         zeros = np.broadcast_to(0.0, found.shifts.shape)
         means = Means(*np.zeros((2, len(found.squares))))
-        return replace(found, shifts=zeros, remainders=zeros, means=means, taken_off=self.largest)
+        return replace(found, shifts=zeros, remainders=zeros, means=means, taken_off=self.taken_off)
 
     @property
-    def largest(self) -> Floats:
-        """This is each column's largest mean, in magnitude, whose rounding the anomalies keep."""
+    def taken_off(self) -> Floats:
         highest, lowest = np.fmax.reduce(self.shifts), np.fmin.reduce(self.shifts)
         return np.nan_to_num(np.maximum(highest, -lowest))  # type: ignore[no-any-return]
 
     def describe(self, recorded: Mapping[str, Any]) -> str:
         return f"the means of {wording.count(len(self.groups), 'group')} subtracted"
+
+
+@dataclass(frozen=True, eq=False)
+class RegressOut(ColumnStep):
+    """This step subtracts each column's least-squares fit on some row labels and a constant."""
+
+    design_text: Annotated[str, StoredAs("design")]
+    coefficients: Annotated[Floats, StoredAs("coefficients")]  # (terms, columns)
+    shift: Annotated[Floats, StoredAs("shift")]  # the constant, in two terms
+    remainder: Annotated[Floats, StoredAs("remainder")]
+    reach: Annotated[Floats, StoredAs("reach")]  # the size of the terms' parts in a typical value
+
+    option, stored_name = "regress_out", "regression"
+    undoing, dense_bytes, needs_labels = Undoing.EXACT, 8, True
+
+    @classmethod
+    def learn(cls, found: NormalEquations, options: Options) -> Self:
+        fit = least_squares(found.products, found.cross)
+        constant, reach = fit.coefficients[0], fit.reach / math.sqrt(found.weight)
+        return cls(found.design_text, fit.coefficients[1:], found.shift, constant, reach)
+
+    @classmethod
+    def of_moments(cls, moments: JointMoments) -> Self:
+        """Return the step whose residuals have the moments `moments.residuals()`."""
+        terms, fit = moments.terms, moments.fit
+        design = moments.design.about(terms.shift)
+        means = terms.remainder + np.where(design.are_categories, terms.shift, 0)
+        remainder = moments.remainder - (means[:, None] * fit.coefficients).sum(axis=0)
+        reach = fit.reach / math.sqrt(moments.weight or 1)
+        return cls(design.text, fit.coefficients, moments.shift, remainder, reach)
+
+    @classmethod
+    def blank(cls, design: Design, columns: int) -> Self:
+        """Return a step of the right sizes to plan with."""
+        table, vector = np.broadcast_to(0.0, (len(design.terms), columns)), np.zeros(columns)
+        return cls(design.text, table, vector, vector, vector)
+
+    @cached_property
+    def design(self) -> Design:
+        return Design.parsed(self.design_text)
+
+    def apply(self, block: Block, row_info: Array | None, absent: Array | None) -> Block:
+        block -= self.shift
+        block -= self._fit_beyond_shift(row_info)
+        return block
+
+    def undo(self, values: Floats, row_info: Array | None) -> None:
+        values += self._fit_beyond_shift(row_info)
+        values += self.shift
+
+    def rearranged(self, move: Callable[[Floats], Floats]) -> Self:
+        return super().rearranged(lambda table: np.ascontiguousarray(move(table)))
+
+    @property
+    def taken_off(self) -> Floats:
+        return np.abs(self.shift) + self.reach
+
+    def describe(self, recorded: Mapping[str, Any]) -> str:
+        return f"{' and '.join(map(str, self.design.covariates))} regressed out"
+
+    def _fit_beyond_shift(self, row_info: Array | None) -> Floats:
+        fit = new_kernel().times(self.design.matrix(row_info), self.coefficients)
+        fit += self.remainder
+        return fit
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,7 +221,7 @@ class Clip(ColumnStep):
         scale = scale_of(squares, degrees, constant, options)
         return cls(means - options.clip * scale, means + options.clip * scale, scale)
 
-    def apply(self, block: Block, groups: Array | None, absent: Array | None) -> Block:
+    def apply(self, block: Block, row_info: Array | None, absent: Array | None) -> Block:
         if not is_sparse(block):
             return np.clip(block, self.low, self.high, out=block, where=~np.isinf(block))
         data, columns = block.data, block.indices
@@ -116,19 +253,15 @@ class FillAbsent(ColumnStep):
 
     means: Floats
 
-    option, stored_name = "absent_columns", "fill"
+    option, choice, stored_name = "absent_columns", "mean", "fill"
     keeps_sparse, undoing = True, Undoing.SKIPPED
     dense_bytes, sparse_bytes = 0, 24  # a sparse tile is built again
-
-    @classmethod
-    def is_wanted(cls, options: Options) -> bool:
-        return options.absent_columns == "mean"
 
     @classmethod
     def learn(cls, found: ColumnStatistics, options: Options) -> Self:
         return cls(found.means.shift)
 
-    def apply(self, block: Block, groups: Array | None, absent: Array | None) -> Block:
+    def apply(self, block: Block, row_info: Array | None, absent: Array | None) -> Block:
         if absent is None:
             return block
         if is_sparse(block):

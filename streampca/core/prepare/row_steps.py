@@ -14,6 +14,7 @@ import numpy as np
 from streampca.core.arrays import Array, Floats
 from streampca.core.blocks import Block, for_each_value, is_sparse, rows_of, with_values
 from streampca.core.kernels.choosing import new_kernel
+from streampca.core.prepare.standardizing import are_constant
 from streampca.core.prepare.step import OwnPass, RowStep, Undoing
 from streampca.core.reductions.medians import Histogram, TotalsReduction
 from streampca.errors import BadValueError, InputError
@@ -58,7 +59,7 @@ class NormalizeTotal(RowStep):
         raise InputError(f"{rows_name} holds only zeros, so it has no median total. Check it.")
 
     def measure(self, block: Block) -> Floats:
-        return totals_of(block)
+        return totals_of(block, self.spelt())
 
     def apply(self, block: Block, measures: Floats) -> None:
         divide_rows(block, measures / self.total)
@@ -83,11 +84,42 @@ class Log1p(RowStep):
             raise first_bad(block, values <= -1, cause)
         np.log1p(values, out=values)
 
-    def undo(self, values: Floats, groups: Array | None) -> None:
+    def undo(self, values: Floats, row_info: Array | None) -> None:
         np.expm1(values, out=values)
 
     def describe(self, recorded: Mapping[str, Any]) -> str:
         return "log(1 + x)"
+
+
+@dataclass(frozen=True)
+class StandardNormalVariate(RowStep):
+    """This step gives each row the mean 0 and the standard deviation 1 (Barnes et al., 1989)."""
+
+    option, choice, stored_name = "normalize", "snv", "snv"
+    dense_bytes = 18
+
+    def measure(self, block: Block) -> Floats:
+        """Return each row's mean in two terms, and its spread, which is infinite if it is flat."""
+        counts = np.maximum(block.shape[1] - np.isnan(block).sum(axis=1), 1)
+        shifts = row_sums(block, block) / counts
+        if np.isinf(block).any():
+            raise first_bad(block, np.isinf(block), "so its row has no mean. Replace it.")
+        centred = block - shifts[:, None]
+        remainders = row_sums(centred, centred) / counts
+        centred -= remainders[:, None]
+        lengths = lengths_of(centred)
+        spreads = lengths / np.sqrt(np.maximum(counts - 1, 1))
+        spreads[are_constant(lengths**2, block.shape[1], shifts)] = np.inf
+        return np.stack([shifts, remainders, spreads])[..., None]
+
+    def apply(self, block: Block, measures: Floats) -> None:
+        shifts, remainders, spreads = measures
+        block -= shifts
+        block -= remainders
+        block /= spreads
+
+    def describe(self, recorded: Mapping[str, Any]) -> str:
+        return "standard normal variate"
 
 
 @dataclass(frozen=True)
@@ -112,13 +144,12 @@ def stored_values(block: Block) -> Floats:
     return block.data if is_sparse(block) else block  # type: ignore[no-any-return]
 
 
-def totals_of(block: Block) -> Floats:
+def totals_of(block: Block, asker: str) -> Floats:
+    """Return each row's total, and refuse values that are no counts for the option `asker`."""
     values = stored_values(block)
     if np.fmin.reduce(values, axis=None, initial=0) < 0:
-        raise first_bad(
-            block, values < 0, "and --normalize-total is for counts. Give the raw counts."
-        )
-    totals = _row_sums(block, values)
+        raise first_bad(block, values < 0, f"and {asker} is for counts. Give the raw counts.")
+    totals = row_sums(block, values)
     if np.isinf(totals).any():
         raise _largest_in(block, np.isinf(totals), "so its row has no total. Replace it.")
     return totals
@@ -126,7 +157,7 @@ def totals_of(block: Block) -> Floats:
 
 def lengths_of(block: Block) -> Floats:
     if is_sparse(block):
-        lengths = np.sqrt(_row_sums(block, block.data**2))
+        lengths = np.sqrt(row_sums(block, block.data**2))
     else:
         lengths = np.sqrt(new_kernel().squared_lengths(block))
         gappy = np.isnan(lengths)
@@ -135,7 +166,7 @@ def lengths_of(block: Block) -> Floats:
     if extreme.any():
         suspects = block[extreme]
         np.abs(stored_values(suspects), out=stored_values(suspects))
-        extreme[extreme] = _row_sums(suspects, stored_values(suspects)) > 0
+        extreme[extreme] = row_sums(suspects, stored_values(suspects)) > 0
     if extreme.any():
         raise _largest_in(block, extreme, "so float64 cannot give its row's length. Rescale it.")
     return lengths
@@ -153,7 +184,7 @@ def _squares_around_gaps(rows: Floats) -> Floats:
     return new_kernel().squared_lengths(rows)
 
 
-def _row_sums(block: Block, values: Floats) -> Floats:
+def row_sums(block: Block, values: Floats) -> Floats:
     """Sum each row of `values`, which lie as the block's stored ones do, passing over NaN."""
 
     def summed(values: Floats) -> Floats:

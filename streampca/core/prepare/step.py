@@ -14,6 +14,7 @@ from streampca.core.arrays import Array, Floats
 from streampca.core.blocks import Block, TileSize
 from streampca.core.reductions.gaps import Means
 from streampca.core.reductions.reduction import Reduction
+from streampca.options.parsing import flag
 from streampca.options.table import Options
 from streampca.stored import pack, stored_names, unpack
 
@@ -36,9 +37,12 @@ class Step(ABC):
     """
 
     option: ClassVar[str]  # the name of the row of the table that asks for it
+    choice: ClassVar[str | None] = None  # the value that asks for it, if not any does
     stored_name: ClassVar[str]  # in model files and digests, so it must never change
     keeps_sparse: ClassVar[bool] = False  # or sparse tiles are made dense before it
     undoing: ClassVar[Undoing] = Undoing.IMPOSSIBLE
+    for_counts: ClassVar[bool] = False  # whether it takes the values for counts
+    needs_labels: ClassVar[bool] = False  # of each row, which its option names
     # The temporaries that it allocates for each value of a dense tile: by default, a float64 and
     # a mask. For a sparse tile, the plan has allowed for that much already.
     dense_bytes: ClassVar[int] = 9
@@ -52,13 +56,18 @@ class Step(ABC):
     def is_wanted(cls, options: Options) -> bool:
         """Tell whether the options ask for this step."""
         value = getattr(options, cls.option)
-        return value is not None and value is not False
+        return value == cls.choice if cls.choice else value is not None and value is not False
+
+    @classmethod
+    def spelt(cls) -> str:
+        """Return how the command line asks for this step."""
+        return f"{flag(cls.option)} {cls.choice or ''}".rstrip()
 
     @abstractmethod
     def describe(self, recorded: Mapping[str, Any]) -> str:
         """Return a phrase for summaries. `recorded` holds the options that the model keeps."""
 
-    def undo(self, values: Floats, groups: Array | None) -> None:  # noqa: B027
+    def undo(self, values: Floats, row_info: Array | None) -> None:  # noqa: B027
         """Take the step back in a dense tile, in place. A step that is `EXACT` defines this."""
 
     def stored(self) -> Any:
@@ -91,8 +100,6 @@ class RowStep(Step):
     It must leave NaN as it is, since that is a missing value for `--missing` to deal with. A value
     that it cannot take raises the `BadValueError` that `first_bad` makes.
     """
-
-    for_counts: ClassVar[bool] = False  # whether it takes the values for counts
 
     @classmethod
     def from_option(cls, value: Any) -> Self:
@@ -139,21 +146,31 @@ class ColumnStep(Step):
     The last axis of each of its arrays runs over the columns.
     """
 
+    precedes_ranking: ClassVar[bool] = False  # whether `--top-variable` goes by what it gives
+
     @classmethod
     @abstractmethod
-    def learn(cls, found: ColumnStatistics, options: Options) -> Self:
-        """Make the step from the survey. The plan calls this too, with statistics of zero."""
+    def learn(cls, found: Any, options: Options) -> Self:
+        """Make the step from `ColumnStatistics`. The plan calls this too, with statistics of zero.
+
+        Only `RegressOut` is given something else, from a pass of its own.
+        """
 
     @abstractmethod
-    def apply(self, block: Block, groups: Array | None, absent: Array | None) -> Block:
+    def apply(self, block: Block, row_info: Array | None, absent: Array | None) -> Block:
         """Return the changed block, for which `block` may be used up.
 
-        `groups` numbers each row's group, and `absent` lists the columns that the input lacks.
+        `row_info` has each row's group and covariates. `absent` lists the columns the input lacks.
         """
 
     def statistics_after(self, found: ColumnStatistics) -> ColumnStatistics | None:
-        """Return the statistics that it leaves, or None, after which no other step can learn."""
+        """Return the statistics that it leaves, or None if a later step needs another survey."""
         return None
+
+    @property
+    def taken_off(self) -> Floats | float:
+        """This is the size of the most that it subtracts, whose rounding the values keep."""
+        return 0.0
 
     def values_added(self, rows: int) -> int:
         """Return the most stored values that it adds to a sparse tile."""

@@ -4,7 +4,7 @@ Masked rows are left out first. Then come the row steps, the choice of columns a
 steps. Centring, standardising and column weights come after, and are left to the solve.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, TypeVar
@@ -14,12 +14,11 @@ import numpy as np
 from streampca.core.arrays import Array, Floats, Reusable
 from streampca.core.blocks import Block, Tile, is_sparse, take_columns, with_values
 from streampca.core.prepare import row_steps  # noqa: F401 (defining a step is what lists it)
-from streampca.core.prepare.column_steps import CenterBy, Clip, FillAbsent
+from streampca.core.prepare.column_steps import Clip, FillAbsent, RegressOut
 from streampca.core.prepare.step import ColumnStep, OwnPass, RowStep, Step, Undoing
 from streampca.core.row_info import Picking, RawBlock
 from streampca.errors import BadValueError, InputError
-from streampca.options.parsing import flag
-from streampca.options.table import Options
+from streampca.options.table import FILLING, Options
 from streampca.stored import values_digest
 
 _Kind = TypeVar("_Kind", bound=Step)
@@ -82,12 +81,12 @@ class Steps:
         return clip.scale if (clip := self.get(Clip)) else None
 
     def taken_off(self, columns: int) -> Floats:
-        """Return for each column the size of the largest mean that the steps subtract."""
-        return centring.largest if (centring := self.get(CenterBy)) else np.zeros(columns)
+        """Return for each column the size of the most that the steps subtract."""
+        return sum((step.taken_off for step in self.of_kind(ColumnStep)), np.zeros(columns))
 
     def flags(self) -> list[str]:
         """Return the flags of the steps that change values which are there."""
-        return [flag(step.option) for step in self.without(FillAbsent)]
+        return [step.spelt() for step in self.without(FillAbsent)]
 
     def stored(self) -> dict[str, Any]:
         """Return what model files and pickles hold of each step, under its stored name."""
@@ -152,17 +151,19 @@ class Steps:
             return tile
         try:
             values, measures = self._apply_row_steps(tile.values, raw.picking, scratch)
+            for step in self.of_kind(ColumnStep):
+                values = _fit_for(step, values, scratch)
+                values = step.apply(values, tile.row_info, raw.picking.absent)
         except BadValueError as error:
             raise tile.placed(error) from None
-        for step in self.of_kind(ColumnStep):
-            values = step.apply(_fit_for(step, values, scratch), tile.groups, raw.picking.absent)
         return replace(tile, values=values, measures=measures)
 
-    def undoable(self, grouped: bool) -> "Steps":
-        """Return the steps that `undo` can take back. `grouped` is whether groups are known."""
+    def undoable(self, labelled: Collection[str]) -> "Steps":
+        """Return the steps that `undo` can take back, given the options whose labels are known."""
         steps: list[Step] = []
         for step in reversed(self.steps):
-            if step.undoing == Undoing.IMPOSSIBLE or (isinstance(step, CenterBy) and not grouped):
+            lacks_labels = step.needs_labels and step.option not in labelled
+            if step.undoing == Undoing.IMPOSSIBLE or lacks_labels:
                 break
             if step.undoing == Undoing.EXACT:
                 steps.insert(0, step)
@@ -173,10 +174,10 @@ class Steps:
         return Steps(tuple(s.rearranged(move) if isinstance(s, ColumnStep) else s for s in self))
 
     @np.errstate(all="ignore")
-    def undo(self, values: Floats, groups: Array | None) -> None:
+    def undo(self, values: Floats, row_info: Array | None) -> None:
         """Take the steps back in a dense tile, in place, from the last to the first."""
         for step in reversed(self.steps):
-            step.undo(values, groups)
+            step.undo(values, row_info)
 
     def _parts(self) -> dict[str, Any]:
         """Return every stored value under its path, such as `/centring/shifts`."""
@@ -240,17 +241,22 @@ def own_passes(options: Options) -> list[tuple[type[RowStep], OwnPass]]:
 
 
 def survey_reasons(options: Options) -> dict[str, str]:
-    """Return the options that call for the survey of the columns, each with its spelling."""
-    names = [kind.option for kind in wanted_kinds(options, ColumnStep)]
-    return {
-        name: f"{flag(name)} mean" if name == FillAbsent.option else flag(name)
-        for name in (["top_variable", *names] if options.top_variable else names)
-    }
+    """Return the options that must learn from all the rows first, each with its spelling."""
+    kinds = wanted_kinds(options, ColumnStep)[: -1 if may_regress_jointly(options) else None]
+    choosing = {"top_variable": "--top-variable"} if options.top_variable else {}
+    return choosing | {kind.option: kind.spelt() for kind in kinds}
+
+
+def may_regress_jointly(options: Options) -> bool:
+    """Tell whether there is a regression, and nothing in the options needs its residuals first."""
+    is_plain = options.solver == "exact" and options.precision == "float64" and not options.refine
+    is_last = wanted_kinds(options, ColumnStep)[-1:] == [RegressOut]
+    return is_last and is_plain and options.missing not in FILLING
 
 
 def needs_survey(options: Options) -> bool:
     """Tell whether a fit needs any pass over all its rows before it can sum the moments."""
-    return bool(own_passes(options) or survey_reasons(options) or options.missing == "mean")
+    return bool(own_passes(options) or survey_reasons(options) or options.missing in FILLING)
 
 
 def ranks_by_dispersion(options: Options) -> bool:

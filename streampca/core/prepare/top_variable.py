@@ -23,13 +23,43 @@ def by_variance(squares: Floats, wanted: int) -> Array:
     return np.sort(np.argsort(-squares, kind="stable")[:wanted])
 
 
-@np.errstate(all="ignore")
 def by_dispersion(means: Floats, variances: Floats, wanted: int) -> Array:
     """Return the indices of the `wanted` columns of counts whose dispersion is largest.
 
+    Constant columns are never chosen, and all that tie for the last place are.
+    """
+    return _highest(_normalized_dispersions(means, variances), wanted)
+
+
+@np.errstate(all="ignore")
+def in_batches(sums: Floats, usable: Array, wanted: int, of_counts: bool) -> Array:
+    """Return the `usable` columns that most batches would choose, given `BatchSurvey.sums`.
+
+    As in scanpy, ties go by the mean score, which is zero in a batch that has no count in a column.
+    """
+    votes, totals, scored = np.zeros((3, len(usable)))
+    for weights, means, squares in (each[:, usable] for each in sums):
+        scores = squares / np.maximum(weights - 1, 1)
+        if not of_counts:
+            votes[by_variance(scores, wanted)] += 1
+        elif (met := np.flatnonzero(means > 0)).size:
+            scores[met] = _normalized_dispersions(means[met], scores[met])
+            votes[met[_highest(scores[met], wanted)]] += 1
+        totals, scored = totals + np.nan_to_num(scores), scored + ~np.isnan(scores)
+    order = np.lexsort((-totals / scored, -votes))
+    return usable[np.sort(order[votes[order] > 0][:wanted])]
+
+
+def _highest(scores: Floats, wanted: int) -> Array:
+    ranked = np.sort(scores[~np.isnan(scores)])[::-1][:wanted]
+    return np.flatnonzero(scores >= ranked.min(initial=np.inf) - _TIE)
+
+
+@np.errstate(all="ignore")
+def _normalized_dispersions(means: Floats, variances: Floats) -> Floats:
+    """Standardise the log of each column's variance over its mean, among those of about that mean.
+
     This is the rule of Satija et al. (2015), as scanpy's default flavour "seurat" applies it.
-    The log of each column's variance over its mean is standardised among the columns of about
-    that mean. Constant columns are never chosen, and all that tie for the last place are.
     """
     dispersions = np.log(variances / means)
     levels = np.log1p(means)
@@ -42,8 +72,7 @@ def by_dispersion(means: Floats, variances: Floats, wanted: int) -> Array:
             scores[members] = 1
         elif len(own) and (spread := own.std(ddof=1)) > _TIE:
             scores[members] = (own - own.mean()) / spread
-    ranked = np.sort(scores[~np.isnan(scores)])[::-1][:wanted]
-    return np.flatnonzero(scores >= ranked.min(initial=np.inf) - _TIE)
+    return scores
 
 
 @dataclass(frozen=True, eq=False)

@@ -93,9 +93,12 @@ class Moments(Tally):
 
     @called_from_python
     def __add__(self, other: "Moments") -> "Moments":
-        if not isinstance(other, Moments):
+        if type(other) is not type(self):
             return NotImplemented
-        return absorb(self, replace(other, gram=other.gram.copy()))
+        return self._absorbing(replace(other, gram=other.gram.copy()))
+
+    def _absorbing(self, other: "Moments") -> "Moments":
+        return absorb(self, other)
 
     def __radd__(self, other: int) -> "Moments":
         """Let `sum()` start from its 0."""

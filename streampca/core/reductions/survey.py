@@ -96,8 +96,8 @@ class SurveyReduction(Reduction[Survey]):
     def add(self, total: Survey, tile: Tile, scratch: Floats) -> Survey:
         """Return the survey of `total` and `tile` together. It overwrites the arrays of `total`."""
         met, groups = np.zeros(1, int), None
-        if self.groups > 1 and tile.groups is not None:
-            met, groups = np.unique(tile.groups, return_inverse=True)
+        if self.groups > 1 and tile.row_info is not None:
+            met, groups = np.unique(tile.row_info["group"], return_inverse=True)
         own, _ = survey_tile(tile.values, self.missing, scratch, tile.weights, groups)
         try:
             tally, total_counts, own_counts = pool_tallies(total, own)

@@ -12,7 +12,9 @@ from streampca.core.labels.columns import Columns
 from streampca.core.model.data import Model
 from streampca.core.model.rounding import EPSILON, GRADED, REFINED
 from streampca.core.model.spectrum import rows_that_count
+from streampca.core.prepare.column_steps import RegressOut
 from streampca.core.prepare.steps import Steps
+from streampca.core.reductions.joint import JOINTLY, JointMoments, to_solve
 from streampca.core.reductions.moments import Moments
 from streampca.core.solve import graded
 from streampca.core.solve.eigen import Eigenpairs, eigensolve_bytes, leading_eigenpairs
@@ -28,11 +30,14 @@ from streampca.core.solve.scaling import (
 from streampca.options.table import Options
 
 
-def solve_bytes(rows: int, columns: int, options: Options) -> int:
+def solve_bytes(rows: int, columns: int, options: Options, joint: bool = False) -> int:
     """Return the peak memory of `solve` or `first_basis`, besides the moments.
 
     A graded solve holds two matrices, and a refined one also the basis and the second moments.
+    `joint` moments need one more, for their residuals.
     """
+    if joint:
+        return solve_bytes(rows, columns, options) + 8 * columns**2
     if options.refine:
         return eigensolve_bytes(columns, columns) + 8 * columns**2
     may_be_graded = columns <= graded.MOST_COLUMNS_UNASKED and options.precision == "float64"
@@ -43,7 +48,10 @@ def solve_bytes(rows: int, columns: int, options: Options) -> int:
 def scaling_of(
     moments: Moments, options: Options, place: str, columns: Columns, steps: Steps
 ) -> Scaling:
-    sums = moments.shift, moments.remainder, moments.gram.diagonal()
+    if isinstance(moments, JointMoments):
+        steps = steps.plus(RegressOut.of_moments(moments))
+    solved = to_solve(moments)
+    sums = solved.shift, solved.remainder, solved.gram.diagonal()
     return Scaling.of(moments, *sums, options, place, columns, steps)
 
 
@@ -126,7 +134,7 @@ def solve(
     moments: Moments, scaling: Scaling, options: Options, refinement: Refinement | None = None
 ) -> Model:
     """Eigendecompose the covariance of `moments`, which stay as they are."""
-    covariance, size = _CovarianceMatrix.of(moments, scaling, options), scaling.used.size
+    covariance, size = _CovarianceMatrix.of(to_solve(moments), scaling, options), scaling.used.size
     most = most_components(moments.count, size, options)
     rows = rows_that_count(moments.count, moments.weight, options.ddof)
 
@@ -146,6 +154,8 @@ def solve(
         component[...] = found.vectors[place]
     model = make_model(scaling, found.spectrum, components, options, "covariance", moments)
     recorded = {**model.options, "solved": found.method} if found.method else model.options
+    if isinstance(moments, JointMoments):
+        recorded = {**recorded, "regressed": JOINTLY}
     floor = max(found.floor, 0.0)
     return replace(model, squared_variances=found.squares, rounding_floor=floor, options=recorded)
 

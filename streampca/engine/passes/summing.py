@@ -101,6 +101,7 @@ class SumPass(Pass, Generic[Result]):
     reduction: Reduction[Result]
     remembered: bool = False  # whether the checkpoint keeps its result for a later run
     number: int | None = None  # of a pass that is run several times
+    choice: str | None = None  # a digest of its columns, if they are not yet known to be the job's
     groupable: bool = True  # whether a task of several segments has no larger a result
     unit: str = "rows"  # for its progress
 

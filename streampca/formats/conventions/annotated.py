@@ -14,7 +14,7 @@ from streampca.core.labels.labels import TEXT, Labels
 from streampca.errors import InputError
 from streampca.formats.conventions import column_weights, unapplied
 from streampca.formats.limits import check_shape
-from streampca.formats.matrix import Matrix, Reading, Rows, not_there
+from streampca.formats.matrix import COLUMN, Matrix, Reading, Rows, is_supplied, not_there
 from streampca.options.parsing import flag
 from streampca.sources.axes import Axes
 from streampca.sources.source import Source
@@ -25,6 +25,7 @@ from streampca.storage.scratch import Scratch
 Opened = list[Source] | Callable[[Scratch], Source]
 Opener = Callable[[Axes], Opened]
 
+_FEATURE_TYPES = ("feature_type", "feature_types")  # by Cell Ranger and by scanpy
 _NOT_BESIDE = "Beside {} there is no"
 
 
@@ -37,6 +38,8 @@ class Annotations:
     coordinates: Sequence[Labels] = ()  # each along some of the dimensions
     # This finds what an option names, given the dimensions that it should lie along.
     find: Callable[[str, tuple[str | None, ...]], Labels | None] = lambda name, dimensions: None
+    findable: Callable[[], Iterable[str]] = tuple  # names for `find` to suggest
+    moments: Sequence[Labels] = ()  # times that hold for the whole array
     units: str | None = None
     ids: Labels | None = None  # of the columns, besides their names
     declared: unapplied.Declared = field(default_factory=unapplied.Declared)
@@ -50,8 +53,7 @@ def array_matrix(
     name: str, shape: tuple[int, ...], about: Annotations, opener: Opener, reading: Reading
 ) -> Matrix:
     """Describe an array, whose sample axes are flattened to rows and the others to columns."""
-    given = reading.sample_axes(about.dimensions) or (about.sample_axis,)
-    axes = Axes.chosen(given, shape, about.dimensions, name)
+    axes, axis_notes = _axes(name, shape, about, reading)
     rows, width = axes.matrix_shape
     if not width:
         raise InputError(f"{name} has no columns. Give an array with at least one.")
@@ -59,16 +61,31 @@ def array_matrix(
     opened = opener(axes)
     samples = _AxisGroup(name, about, axes.sample, axes.lengths(axes.sample))
     features = _AxisGroup(name, about, axes.others, axes.lengths(axes.others))
-    labels = _row_labels(samples)
+    labels = (
+        _row_labels(samples, about.coordinates)
+        if axes.sample
+        else list(map(_as_one_row, about.moments))
+    )
+    own_labels = [each.name for each in labels]
     if ids := samples.named_by("id_column", reading):
         labels = [each for each in labels if each.name != ids.name] + [_flattened(ids)]
     lacking = (each for each in reading.carried if each not in [own.name for own in labels])
     carried = [samples.find(each) for each in lacking]
     labels += [each for each in carried if each and each.shape == (rows,)]
     mask = features.named_by("column_mask", reading)
-    per_row = reading.per_row(partial(_find_row_label, labels, samples), _NOT_BESIDE.format(name))
+
+    def known() -> list[str]:
+        return [*(each.name for each in (*about.coordinates, *about.moments)), *about.findable()]
+
+    find = partial(_find_row_label, labels, samples)
+    per_row = reading.per_row(find, _NOT_BESIDE.format(name), known)
+    column_labels = {each: _column_label(each, samples, features) for each in reading.compared}
+    found_labels = {*filter(column_labels.get, column_labels), COLUMN} & {*reading.compared}
+    found_labels |= {each.name for each in per_row.get("where", ())}
     weights, notes = _column_weights(reading.options.name_in("column_weights"), samples, features)
     notes += [
+        *axis_notes,
+        *_feature_type_notes(features, reading),
         *_misfit_notes(name, shape, about),
         *unapplied.notes_on(name, about.declared, axes, reading),
     ]
@@ -86,12 +103,66 @@ def array_matrix(
         read=read,
         mask=as_mask(mask, name) if mask else None,
         per_row=per_row,
+        own_labels=own_labels,
+        column_labels={key: [(0, each)] for key, each in column_labels.items() if each},
+        known_labels=known() if found_labels < {*reading.compared} else (),
         is_logged=about.is_logged,
-        has_usual_axes=axes.sample == (about.sample_axis,),
+        has_usual_axes=axes.sample == (about.sample_axis,)
+        or not (axes.sample or reading.options.sample_axes),
         row_shape=wording.shape(samples.shape),
         revised=has_revised_groups or (isinstance(opened, list) and opened[0].revised),
         notes=(*about.notes, *notes),
     )
+
+
+def _axes(
+    name: str, shape: tuple[int, ...], about: Annotations, reading: Reading
+) -> tuple[Axes, list[str]]:
+    """Choose the sample axes, and return them with any warning.
+
+    A field of one moment has none, and so is a single row, unless it is all that a fit is given.
+    """
+    has_time_axis = any(each.dtype.kind == "M" for each in about.coordinates)
+    moments = [] if has_time_axis else [each.name for each in about.moments]
+    if given := reading.sample_axes(about.dimensions, moments):
+        is_one_row = all(each in moments for each in given)
+        return Axes(shape, ()) if is_one_row else Axes.chosen(
+            given, shape, about.dimensions, name
+        ), []
+    usual = Axes.chosen((about.sample_axis,), shape, about.dimensions, name)
+    if not moments:
+        return usual, []
+    covered = {dimension for each in about.coordinates for dimension in each.dimensions}
+    is_field = len(shape) > 2 or covered >= set(about.dimensions)
+    has_company = reading.width not in (None, usual.matrix_shape[1])
+    if is_field and (has_company or (reading.one_of_many and reading.width is None)):
+        return Axes(shape, ()), []
+    return usual, [
+        f"{name} holds one moment and has no time axis, so its own axes are taken as rows and "
+        f"columns. To make each file a row, give --sample-axes {moments[0]}."
+    ]
+
+
+def _as_one_row(moment: Labels) -> Labels:
+    return replace(_flattened(moment), dimensions=(moment.name,))
+
+
+def _feature_type_notes(features: "_AxisGroup", reading: Reading) -> Iterator[str]:
+    """Warn of genes and antibodies in one matrix, as 10x Genomics writes them."""
+    options = reading.options
+    is_chosen = options.columns or options.exclude or options.column_mask or reading.width
+    if is_chosen or any(name.endswith(_FEATURE_TYPES) for name in reading.compared):
+        return
+    for name in _FEATURE_TYPES if features.dimensions in (("feature",), ("var",)) else ():
+        found = features.find(name)
+        kinds = (
+            list(dict.fromkeys(found.values().tolist())) if found and features.fits(found) else []
+        )
+        if kinds[1:]:
+            yield (
+                f"{features.owner} holds features of several types ({wording.some(kinds)}), and "
+                f"all are read. To choose one, give --where '{name}={kinds[0]}'."
+            )
 
 
 def _misfit_notes(name: str, shape: tuple[int, ...], about: Annotations) -> Iterator[str]:
@@ -135,6 +206,8 @@ class _AxisGroup:
 
     def __str__(self) -> str:
         names, meanings = self.about.dimensions, self.about.meanings
+        if not self.axes:
+            return "its one moment"
         spelt = (names[axis] or meanings.get(axis, f"axis {axis}") for axis in self.axes)
         return f"{' x '.join(spelt)} ({wording.shape(self.shape)})"
 
@@ -160,16 +233,21 @@ class _AxisGroup:
         if wanted is None:
             return None
         found = self.find(wanted)
-        if found is None and option not in reading.inherited:
+        is_optional = option in reading.inherited or (option == "id_column" and is_supplied(wanted))
+        if found is None and not is_optional:
             raise not_there(option, wanted, _NOT_BESIDE.format(self.owner))
         return found and self.checked(found, option)
 
-    def checked(self, found: Labels, option: str) -> Labels:
-        """Return `found`, unless it lacks one value for each place along these axes, in order."""
+    def fits(self, found: Labels) -> bool:
+        """Tell whether `found` has one value for each place along these axes, in order."""
         long = [length for length in self.shape if length > 1]
         fits = [length for length in found.shape if length > 1] in (long, [math.prod(self.shape)])
         named = [each for each in found.dimensions if each and each in self.about.dimensions]
-        if not fits or named != [each for each in self.dimensions if each in named]:
+        return fits and named == [each for each in self.dimensions if each in named]
+
+    def checked(self, found: Labels, option: str) -> Labels:
+        """Return `found`, unless it does not fit."""
+        if not self.fits(found):
             spelt = Grid(found.shape, found.dimensions or (None,) * len(found.shape))
             raise InputError(
                 f"{found.name} is {spelt}, and {self.owner} needs {self}. Give {flag(option)} an "
@@ -178,10 +256,10 @@ class _AxisGroup:
         return found
 
 
-def _row_labels(samples: _AxisGroup) -> list[Labels]:
-    """Return the coordinates of the sample axes, repeated to give each row a value."""
+def _row_labels(samples: _AxisGroup, coordinates: Iterable[Labels]) -> list[Labels]:
+    """Return the coordinates that lie along the sample axes, repeated to give each row a value."""
     labels = []
-    for places, each in samples.along(samples.about.coordinates):
+    for places, each in samples.along(coordinates):
         first, last = places[0], places[-1]
         if places == tuple(range(first, last + 1)):
             repeats = math.prod(samples.shape[last + 1 :]), math.prod(samples.shape[:first])
@@ -198,9 +276,25 @@ def _find_row_label(
         return name
     if not (found := samples.find(name)):
         return None
+    if spread := _row_labels(samples, [found]):
+        found = spread[0]
+    elif option == "where" and not samples.fits(found):
+        return None
     found = _flattened(samples.checked(found, option))
     labels.append(replace(found, name=name) if found.name in taken else found)
     return labels[-1].name
+
+
+def _column_label(name: str, samples: _AxisGroup, features: _AxisGroup) -> Labels | None:
+    """Return the labels of this name with a value for each column, or None if there are none."""
+    own = [each for each in features.about.coordinates if each.name == name]
+    if not (found := own[0] if own else features.find(name)):
+        return None
+    for places, each in features.along([_at_first_step(found, samples)]):
+        coordinate = Coordinate(places, _unmasked(each.values()))
+        grid = Grid(features.shape, features.dimensions, {name: coordinate})
+        return Labels.of(name, grid.in_each_cell(name).ravel(), attributes=each.attributes)
+    return _flattened(found) if features.fits(found) else None
 
 
 def _flattened(labels: Labels) -> Labels:

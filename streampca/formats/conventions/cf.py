@@ -40,11 +40,18 @@ def annotations(store: Store, node: Node, rank: int) -> Annotations:
         named = _nearest(store, node, name)
         return decoded(store, named) if named else None
 
+    def beside() -> list[str]:
+        names = store.names_in(node.parent or "/") if node.path != "/" else []
+        arrays = filter(None, (_nearest(store, node, name) for name in names))
+        return [each.name for each in arrays if 0 < len(each.shape or ()) < rank]
+
     return Annotations(
         dimensions=dimensions,
         coordinates=[decoded(store, each) for each in found if each.shape],
+        moments=[decoded(store, each) for each in clocks if not each.shape],
         notes=tuple(_time_notes(store.name_of(node), clocks)),
         find=find,
+        findable=beside,
         units=node.text("units") or node.text("unit"),
         declared=unapplied.declared_by(store, node),
         revised_times=any(map(_is_misread_by_cftime, clocks)),
@@ -52,11 +59,6 @@ def annotations(store: Store, node: Node, rank: int) -> Annotations:
 
 
 def _time_notes(name: str, clocks: Sequence[Node]) -> Iterator[str]:
-    if clocks and not any(each.shape for each in clocks):
-        yield (
-            f"{name} holds one moment and has no time axis, so its own axes are taken as rows and "
-            "columns. To make each file a row, give the files a time axis of length 1."
-        )
     for clock in clocks:
         if rest := times.not_understood(clock.text("units") or ""):
             yield f"The units of {clock.name} for {name} end in {rest!r}, which is passed over."

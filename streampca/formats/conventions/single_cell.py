@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from streampca import wording
 from streampca.core.arrays import Array
 from streampca.core.labels.labels import LABELS_AT_ONCE, Labels
 from streampca.formats.conventions.annotated import Annotations
 from streampca.formats.store import Node, Store, joined
 
 GENE_IDS = ("gene_ids", "gene_id", "Accession", "id", "genes")  # in AnnData, loom and 10x
+_TENX_PARTS = ("data", "indices", "indptr", "shape", "features")
 _LOOM_NAMES = {
     "gene": ("Gene", "var_names", "gene_names", "Accession"),
     "cell": ("CellID", "obs_names", "cell_names", "cell_id"),
@@ -77,16 +77,7 @@ def _tenx(store: Store, node: Node) -> Annotations | None:
     if genes := store.array(f"{node.path}/features/name") or store.array(f"{node.path}/gene_names"):
         names.append(store.labels(genes, dimensions=("feature",)))
     tables = {"feature": f"{node.path}/features", "cell": node.path}
-    about = _annotations(store, ("feature", "cell"), 1, names, tables)
-    types = store.array(f"{node.path}/features/feature_type")
-    kinds = list(dict.fromkeys(store.labels(types).values())) if types else []
-    if len(kinds) < 2:
-        return about
-    note = (
-        f"{store.name_of(node)} holds features of several types ({wording.some(kinds)}), and all "
-        "are read. Choose among them with --columns."
-    )
-    return replace(about, notes=(note,))
+    return _annotations(store, ("feature", "cell"), 1, names, tables)
 
 
 def _loom(store: Store, node: Node) -> Annotations | None:
@@ -130,8 +121,16 @@ def _annotations(
         sample_axis=sample_axis,
         coordinates=names,
         find=find,
+        findable=lambda: (name for path in tables.values() for name in _column_names(store, path)),
         ids=ids and replace(ids, dimensions=(genes,)),
     )
+
+
+def _column_names(store: Store, path: str) -> list[str]:
+    if not (table := store.node(path)):
+        return []
+    names = store.names_in(path) if table.shape is None else table.dtype.names or ()
+    return [name for name in names if name[0] != "_" and name not in _TENX_PARTS]
 
 
 def column_of(store: Store, table: Node, name: str) -> Labels | None:
@@ -161,7 +160,7 @@ def _categorical(store: Store, codes: Labels, categories: Node | None) -> Labels
         table = np.append(meanings.values(), np.zeros(1, meanings.dtype))  # -1 stands for none
         return (np.ma.array(table[block], mask=block < 0) for block in codes.blocks())
 
-    return replace(codes, dtype=meanings.dtype, blocks=blocks)
+    return replace(codes, dtype=meanings.dtype, blocks=blocks, are_categories=True)
 
 
 def _nullable(values: Labels, mask: Labels) -> Labels:

@@ -53,7 +53,11 @@ def notes_on(name: str, declared: Declared, axes: Axes, reading: Reading) -> Ite
     """Warn of all that is declared and is not applied, unless an option has seen to it."""
     yield from _attribute_notes(name, declared.attributes, reading)
     yield from _sibling_notes(name, declared.beside, axes, reading)
-    if declared.navigated not in ((), axes.sample) and reading.options.sample_axes is None:
+    if (
+        declared.navigated not in ((), axes.sample)
+        and axes.sample
+        and reading.options.sample_axes is None
+    ):
         spelt = ",".join(map(str, declared.navigated))
         yield (
             f"{name} has the navigation axes {spelt}, but only axis {axes.sample[0]} is taken as "
@@ -80,8 +84,7 @@ def _attribute_notes(name: str, attributes: Mapping[str, Any], reading: Reading)
 def _sibling_notes(
     name: str, beside: Mapping[str, tuple[int, ...]], axes: Axes, reading: Reading
 ) -> Iterator[str]:
-    options = reading.options
-    named = (*reading.aside, *map(options.name_in, ("column_mask", "column_weights", "row_mask")))
+    named = *reading.aside, *reading.named
     for other in sorted(beside.keys() - {each.rpartition("/")[2] for each in named if each}):
         remedies = {
             axes.shape: "If it marks gaps, write those as NaN.",

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import h5py
+import numpy as np
 
 from streampca.core.arrays import Array, check_numbers
 from streampca.core.labels.labels import LABELS_AT_ONCE, TEXT, TEXT_AT_ONCE, text_lengths
@@ -149,6 +150,9 @@ def _blocks(dataset: h5py.Dataset, field: str | None) -> Iterator[Array]:
     A wide value, such as a long string or a record, counts as one value for every 64 bytes. Text
     of any length is instead read in blocks that grow for as long as they stay small.
     """
+    if not dataset.shape:
+        yield np.atleast_1d(dataset[()])
+        return
     if dataset.dtype.kind == "O" and dataset.ndim == 1:
         start, count = 0, 16
         while len(block := dataset[start : start + count]):
@@ -223,7 +227,7 @@ def _stored_sources(
     storage = Storage()
     examine(dataset, place, storage)
 
-    members = stacked_members(dataset, place) if sample[0] == 0 and dataset.ndim > 1 else None
+    members = stacked_members(dataset, place) if sample[:1] == (0,) and dataset.ndim > 1 else None
     if members is None:
         return [dataset_source(dataset, Axes(dataset.shape, sample), place, storage, watched)]
     sources = []

@@ -93,6 +93,7 @@ def dataset_source(
         axes=axes,
         stored_chunks=chunks,
         chunks=axes.matrix_chunks(chunks),
+        file_chunks=dataset.chunks or chunks,
         filters=filters if decode_here else None,
         stored_chunk_bytes=storage.chunk_bytes,
         virtual_bytes=_virtual_bytes(storage, chunks) if dataset.is_virtual else 0,
@@ -107,7 +108,7 @@ def _reading_chunks(dataset: h5py.Dataset, axes: Axes, storage: Storage) -> tupl
     A dataset without chunks of its own is read in runs of rows. If it is virtual, those are
     multiples of its sources' tallest chunks.
     """
-    row_axis, row_values = axes.sample[0], max(math.prod(axes.lengths(axes.order[1:])), 1)
+    row_axis, row_values = axes.order[0], max(math.prod(axes.lengths(axes.order[1:])), 1)
     most_rows = _ROWS_A_READ if axes.others else _VECTOR_VALUES_A_READ
     most_rows = min(most_rows, _VALUES_A_READ // row_values)
     if dataset.chunks is None:
@@ -176,12 +177,27 @@ class Hdf5Source(ChunkedSource):
 
     place: Place
     dataset: str
+    file_chunks: tuple[int, ...]
     filters: tuple[int, ...] | None
     stored_chunk_bytes: int  # of the largest chunk in the file or its sources, decoded
     virtual_bytes: int  # what HDF5 holds for the sources of a virtual dataset
     fill: Any
     index: Array | None = None  # from `_chunk_index`
     index_start: int = 0  # the row of chunks at which `index` starts
+
+    def needing(self, columns: Array) -> Source:
+        ungrouped = ChunkedSource.needing(self._ungrouped(self.axes.others), columns)
+        needed = ungrouped.needed if isinstance(ungrouped, ChunkedSource) else None
+        return ungrouped if needed is not None and needed.mean() < 0.5 else super().needing(columns)
+
+    def for_few_rows(self) -> Source:
+        return self._ungrouped(self.axes.sample)
+
+    def _ungrouped(self, axes: tuple[int, ...]) -> "Hdf5Source":
+        """Return a source that reads one of the file's chunks at a time along these axes."""
+        both = enumerate(zip(self.file_chunks, self.stored_chunks, strict=True))
+        chunks = tuple(own if axis in axes else grouped for axis, (own, grouped) in both)
+        return replace(self, stored_chunks=chunks, chunks=self.axes.matrix_chunks(chunks))
 
     def library_bytes(self, rows: int) -> int:
         """Return the memory that fetching and decoding take outside the caller's buffer.

@@ -47,7 +47,9 @@ def labels(
 ) -> Labels:
     """Return a column of the Arrow type `kind` as row labels. `columns` yields it in batches."""
     if pa.types.is_nested(kind):
-        raise InputError(f"The column {name!r} of {table} holds {kind}. Give --id-column another.")
+        raise InputError(
+            f"The column {name!r} of {table} holds {kind}, so it is no label. Name another."
+        )
     kind = kind.value_type if pa.types.is_dictionary(kind) else kind
     return Labels(
         name=name,

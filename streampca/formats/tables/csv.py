@@ -61,7 +61,9 @@ def open_matrix(place: Place, reading: Reading) -> Matrix:
         detail=layout.detail,
         notes=layout.notes,
     )
-    return replace(matrix, is_text=True, former_names=layout.top_names)
+    return replace(
+        matrix, is_text=True, former_names=None if matrix.is_turned else layout.top_names
+    )
 
 
 @dataclass(frozen=True)

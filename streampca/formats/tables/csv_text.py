@@ -14,16 +14,16 @@ from streampca.storage.places import Place
 try:
     from xopen import xopen
 except ImportError:
-    raise missing_extra("CSV", "tables") from None
+    raise missing_extra("CSV or Matrix Market", "tables") from None
 
 
 @contextmanager
 def open_text(place: Place, encoding: str) -> Iterator[IO[str]]:
     """Open a file as text, with any line ending read as a newline. Refuse another format."""
-    with _decompressed(place) as raw:
+    with decompressed(place) as raw:
         foreign.refuse_foreign(place, raw.read(foreign.START_BYTES))
     codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
-    with _decompressed(place) as raw:
+    with decompressed(place) as raw:
         try:
             yield io.TextIOWrapper(raw, codec)
         except UnicodeError as error:
@@ -31,7 +31,8 @@ def open_text(place: Place, encoding: str) -> Iterator[IO[str]]:
 
 
 @contextmanager
-def _decompressed(place: Place) -> Iterator[IO[bytes]]:
+def decompressed(place: Place) -> Iterator[IO[bytes]]:
+    """Open a file as the bytes that it holds, whether or not they are compressed."""
     with ExitStack() as exits:
         raw: Any = exits.enter_context(place.open())
         is_archive, _ = raw.read(4) == foreign.ZIP_SIGNATURE, raw.seek(0)

@@ -26,7 +26,6 @@ from streampca.formats.tables.table import (
     labelling,
     table_matrix,
 )
-from streampca.options.table import PER_ROW
 from streampca.sources.source import Read, Rectangle, Source, reading, stamp_in
 from streampca.sources.views.selected import selected
 from streampca.storage.places import LocalPlace, Place, Watched
@@ -189,7 +188,7 @@ class _ParquetTable:
                 return name.lstrip("/") or None
         if options.dataset and lists:
             raise catalog.not_found(options.dataset, list_arrays(self._file.place), self.name)
-        aside = {*map(options.name_in, ("id_column", *PER_ROW)), *(options.exclude or ())}
+        aside = {options.id_column, *reading.named, *(options.exclude or ())}
         numbers = [each.name for each in self.fields if each.holds == NUMBERS]
         numbers = [name for name in numbers if name not in aside]
         if not lists or set(options.columns or ()) & set(numbers):
@@ -233,17 +232,21 @@ class _ParquetTable:
         labels = [
             f.name for at, f in enumerate(self.fields) if f.holds == ROW_LABELS or at in named
         ]
+        compared = [each.label for each in per_row.get("where", ()) if not each.is_supplied]
         known = column, *labels, *reading.aside
         unread = [repr(each) for each in self.schema.names if each not in known]
         note = (
             f"{wording.count(len(unread), 'column')} beside the lists in {column!r} "
-            f"{'is' if len(unread) == 1 else 'are'} left out: {wording.some(unread)}. --id-column "
-            "carries one to the scores."
+            f"{'is' if len(unread) == 1 else 'are'} left out: {wording.some(unread)}. --carry "
+            "takes them to the scores."
         )
 
         def read(places: Array, scratch: Scratch) -> Rows:
             sources = [selected(source, places) for source in self._sources((column,), width, True)]
-            return Rows(sources, [*self._range_labels(), *map(self._labels, labels)])
+            return Rows(
+                sources,
+                [*self._range_labels(), *map(self._labels, dict.fromkeys([*labels, *compared]))],
+            )
 
         return Matrix(
             name=name,
@@ -252,6 +255,8 @@ class _ParquetTable:
             layout=f"rows are the table's rows; columns are the {width:,} values of {column!r}",
             read=read,
             per_row=per_row,
+            own_labels=[each.name for each in self.fields if each.holds == ROW_LABELS],
+            known_labels=[name for name in self.schema.names if name != column],
             alias=column,
             notes=(note,) if unread else (),
         )
@@ -333,7 +338,9 @@ class _ParquetTable:
 
         label = "index" if name == "__index_level_0__" else name
         labels = arrow.labels(label, kind, self.rows, columns, self.name)
-        return replace(labels, library_bytes=max(self._page_bytes([name]), default=0))
+        pages = max(self._page_bytes([name]), default=0)
+        holds = self.fields[self.schema.get_field_index(name)].holds
+        return replace(labels, library_bytes=pages, are_categories=holds == "categories")
 
 
 def _column_holds(column: Any, by_pandas: Mapping[str, Any], index: Sequence[Any]) -> str:

@@ -134,6 +134,9 @@ class ZarrStore(Store):
 
     def blocks(self, path: str, field: str | None) -> Iterator[Array]:
         array = self._by_zarr(path)
+        if not array.shape:
+            yield np.atleast_1d(array[...])
+            return
         chunk_rows = (array.shards or array.chunks)[0]
         for rows in block_slices(array.shape[0], chunk_rows, math.prod(array.shape[1:])):
             block = np.asarray(array[rows])

@@ -24,6 +24,9 @@ class DecodedSource(View):
     def column_run(self) -> int:
         return self.stored.column_run
 
+    def needing(self, columns: Array) -> Source:
+        return replace(self, stored=self.stored.needing(columns))
+
     def buffer_bytes(self, rows: int, columns: int | None = None) -> int:
         values = rows * (columns or self.shape[1])
         return self._own_bytes(values) + self.stored.buffer_bytes(rows, columns)

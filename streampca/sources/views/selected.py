@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from streampca.core.arrays import Array, carve
 from streampca.core.blocks import ABSENT, Block, take_columns
 from streampca.sources.source import Read, Rectangle, Source, View, aligned, split_rows
+from streampca.sources.views.some_rows import SomeRows
 
 _VALUES_AT_ONCE = 1 << 21  # of the stored columns, which may be far more than those taken
 
@@ -87,6 +88,9 @@ class SparseSelected(_Selected):
 
 def selected(source: Source, take: Array) -> Source:
     """Return a source of the columns `take`, in which `ABSENT` stands for a column of zeros."""
+    if isinstance(source, SomeRows):  # so that only these columns are read, and copied
+        shape = source.shape[0], len(take)
+        return replace(source, shape=shape, stored=selected(source.stored, take))
     if isinstance(source, _Selected):
         take = np.where(take == ABSENT, ABSENT, source.take[take])
         source = source.stored
@@ -94,4 +98,6 @@ def selected(source: Source, take: Array) -> Source:
         return source
     view = SparseSelected if source.is_sparse else DenseSelected
     common = source.common_fields(shape=(source.shape[0], len(take)))
-    return view(**common, stored=source, take=take)
+    needed = np.zeros(source.shape[1], bool)
+    needed[take[take != ABSENT]] = True
+    return view(**common, stored=source.needing(needed), take=take)

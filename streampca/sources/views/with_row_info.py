@@ -3,35 +3,23 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 
 from streampca.core.arrays import Array
 from streampca.core.row_info import ROW_INFO, Picking, RawBlock
-from streampca.sources.source import Read, Rectangle, Source, View, reading
+from streampca.sources.row_records import RowRecords
+from streampca.sources.source import Read, Rectangle, Source, View
 
 
 @dataclass(frozen=True, eq=False)
-class RowInfo:
-    """This holds the weight and group of each of a source's rows.
+class RowInfo(RowRecords):
+    """This holds the weight, the group and any covariates of each of a source's rows."""
 
-    They are in a scratch file, or in an array where they have to travel to another process.
-    """
-
-    store: Path | Array
-    offset: int  # of the source's first row, in `store`
     weighs: bool = True  # or every row that is not masked has the weight 1
 
     def read(self, start: int, stop: int) -> Array:
-        """Return a new array of `ROW_INFO` for the source's rows from `start` up to `stop`."""
-        first = self.offset + start
-        if isinstance(self.store, Path):
-            with reading(self.store):
-                first_byte = first * ROW_INFO.itemsize
-                row_info = np.fromfile(self.store, ROW_INFO, stop - start, offset=first_byte)
-        else:
-            row_info = self.store[first : first + stop - start].copy()
+        row_info = super().read(start, stop)
         if not self.weighs:
             row_info["weight"][~np.isnan(row_info["weight"])] = 1
         return row_info
@@ -63,14 +51,18 @@ class WithRowInfo(View):
 
     def library_bytes(self, rows: int) -> int:
         """Allow also for four copies of the rows' weights and groups."""
-        return self.stored.library_bytes(rows) + 4 * rows * ROW_INFO.itemsize
+        return self.stored.library_bytes(rows) + 4 * rows * self._row_bytes
+
+    @property
+    def _row_bytes(self) -> int:
+        return (self.row_info.dtype if self.row_info else ROW_INFO).itemsize
 
     def portable(self, start: int, stop: int) -> Source:
-        row_info = self.row_info and RowInfo(self.row_info.read(start, stop), -start)
+        row_info = self.row_info and self.row_info.portable(start, stop)
         return replace(self, stored=self.stored.portable(start, stop), row_info=row_info)
 
     def portable_bytes(self, rows: int) -> int:
-        own = rows * ROW_INFO.itemsize if self.row_info else 0
+        own = rows * self._row_bytes if self.row_info else 0
         return self.stored.portable_bytes(rows) + own
 
     @contextmanager

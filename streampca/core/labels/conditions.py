@@ -1,0 +1,216 @@
+"""This module tells which labels meet a condition: numbers, times or text."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from fnmatch import translate
+from typing import Any
+
+import numpy as np
+
+from streampca import wording
+from streampca.core.arrays import Array
+from streampca.core.labels import times
+from streampca.core.labels.columns import position_in
+from streampca.core.labels.labels import TEXT, Labels, are_present, as_number
+from streampca.errors import InputError
+from streampca.options.conditions import Condition, unquoted
+
+_ITEMS = re.compile(r"""(?:\s*"[^"]*"|\s*'[^']*')?[^,]*""")
+_CYCLIC = (".month", ".day", ".dayofyear", ".hour")  # in which a range can run over the end
+_TURNS = (-720, -360, 0, 360)
+
+
+def matching(pattern: str, texts: Any) -> Array:
+    """Tell which texts match a pattern, in which only `*` and `?` are special."""
+    matches = re.compile(translate(pattern.replace("[", "[[]"))).match
+    return np.array([bool(matches(text)) for text in texts], bool)
+
+
+class Sieve:
+    """A sieve holds labels to one condition, and remembers what it has met for its messages.
+
+    As in pandas, a missing label meets only `!=`, and a date such as 2001 stands for all its year.
+    """
+
+    def __init__(self, condition: Condition) -> None:
+        self.condition, self.has_passed_any = condition, False
+        self._items = [unquoted(item) for item in _ITEMS.findall(condition.value) if item.strip()]
+        self._unmet = dict.fromkeys(self._items if condition.operator in ("=", "!=") else ())
+        self._examples: dict[str, None] = {}
+
+    def passes(self, block: Array, labels: Labels, owner: str) -> Array:
+        """Tell which of a block of `labels` meet the condition. `owner` is for messages."""
+        present, operator = are_present(block), self.condition.operator
+        if not present.any():
+            self.has_passed_any |= operator == "!="
+            return np.full(len(block), operator == "!=")
+        values, places = np.ma.getdata(block)[present], slice(None)
+        if values.dtype == TEXT:
+            values, places = np.unique(values, return_inverse=True)  # type: ignore[assignment]
+        if len(self._examples) < 5:
+            self._examples |= dict.fromkeys(labels.as_text(np.unique(values)[:5]).tolist())
+        try:
+            scale = _scale_for(values, labels)
+            found = self._listed(scale) if operator in ("=", "!=") else self._compared(scale)
+        except ValueError as cause:
+            raise InputError(
+                f"--where {str(self.condition)!r} cannot be applied to {owner}: {cause}."
+            ) from None
+        passed = np.zeros(len(present), bool)
+        passed[present] = found[places]
+        passed ^= operator == "!="
+        self.has_passed_any |= bool(passed.any())
+        return passed
+
+    @property
+    def examples(self) -> str:
+        """This is a clause that shows some of the labels that it has met."""
+        shown = [repr(wording.shortened(each)) for each in self._examples][:5]
+        values = f"values such as {wording.some(shown)}" if shown else "no values"
+        return f"{self.condition.name} has {values}"
+
+    def notes(self, noun: str) -> list[str]:
+        """Return a warning of listed values that no label has, which may be mistyped."""
+        note = (
+            f"--where {str(self.condition)!r}: no {noun} has "
+            f"{wording.either([repr(each) for each in self._unmet] or [''])}. {self.examples}."
+        )
+        return [note] if self._unmet else []
+
+    def _compared(self, scale: "_Scale") -> Array:
+        operator, value = self.condition.operator, unquoted(self.condition.value)
+        found = scale.at_least(value) if operator in (">=", "<") else scale.at_most(value)
+        return found if operator.endswith("=") else ~found & scale.are_ordered
+
+    def _listed(self, scale: "_Scale") -> Array:
+        found = scale.spelt(self.condition.value)  # a label may hold a comma itself
+        if found.any():
+            self._unmet.clear()
+        for item in self._items:
+            own, (low, dots, high) = scale.spelt(item), item.partition("..")
+            if "*" in item or "?" in item:
+                own |= matching(item, scale.labels.as_text(scale.given))
+            elif dots and low and high and scale.can_read(low):
+                own |= scale.between(low.strip(), high.strip())
+            else:
+                own |= scale.equal(item)
+            if own.any():
+                self._unmet.pop(item, None)
+            found |= own
+        return found
+
+
+def nothing_selected(sieves: Sequence[Sieve], what: str) -> InputError:
+    """Return the error for conditions that leave none of `what`."""
+    for sieve in sieves:
+        if not sieve.has_passed_any:
+            return InputError(
+                f"--where {str(sieve.condition)!r} selects none of {what}: {sieve.examples}. "
+                "Change the condition."
+            )
+    spelt = " and ".join(repr(str(sieve.condition)) for sieve in sieves)
+    return InputError(
+        f"None of {what} meets all of --where {spelt}. For alternatives give one list, as in "
+        "'NAME=a,b'."
+    )
+
+
+class _Scale:
+    """A scale compares labels that are numbers with values that are still text."""
+
+    def __init__(self, given: Array, labels: Labels, values: Array | None = None) -> None:
+        self.given, self.labels = given, labels
+        self.values = given if values is None else values
+        self.are_ordered = self.values == self.values
+
+    def read(self, text: str) -> Any:
+        with suppress(ValueError):
+            return int(text)  # since a float would round a large id
+        if np.isnan(number := as_number(text)):
+            raise ValueError(
+                f"{self.labels.name} holds numbers, and {text!r} is none. Give a number, a list "
+                "1,2 or a range 1..9, and each condition on its own"
+            )
+        return number
+
+    def can_read(self, text: str) -> bool:
+        return True  # or it is refused
+
+    def spelt(self, text: str) -> Array:
+        return self.given == text if self.given.dtype == TEXT else np.zeros(len(self.given), bool)
+
+    def at_least(self, text: str) -> Array:
+        return self.values >= self.read(text)  # type: ignore[no-any-return]
+
+    def at_most(self, text: str) -> Array:
+        return self.values <= self.read(text)  # type: ignore[no-any-return]
+
+    def equal(self, text: str) -> Array:
+        return self.between(text, text)
+
+    def between(self, low: str, high: str) -> Array:
+        position = position_in(self.labels.name, self.labels.attributes)
+        if position == "longitude" and "rad" not in self.labels.attributes.get("units", ""):
+            west, east = self.read(low), self.read(high)
+            east += 360 * (east < west)
+            turns = [(self.values >= west + turn) & (self.values <= east + turn) for turn in _TURNS]
+            return np.any(turns, axis=0)  # type: ignore[no-any-return]
+        if not self.is_reversed(low, high):
+            return self.at_least(low) & self.at_most(high)
+        if self.labels.name.endswith(_CYCLIC):
+            return self.at_least(low) | self.at_most(high)
+        if position == "latitude":  # which many files list from the north
+            return self.between(high, low)
+        raise ValueError(f"the range {low}..{high} runs backwards. Give its lower end first")
+
+    def is_reversed(self, low: str, high: str) -> bool:
+        return bool(self.read(low) > self.read(high))
+
+
+class _TimeScale(_Scale):
+    """On this scale a value is a period: a year, a month, a day, or any finer time."""
+
+    def read(self, text: str) -> tuple[np.datetime64, np.datetime64]:
+        return times.period(text, self.labels.calendar, self.labels.zone)
+
+    def at_least(self, text: str) -> Array:
+        return self.values >= self.read(text)[0]
+
+    def at_most(self, text: str) -> Array:
+        return self.values < self.read(text)[1]
+
+    def equal(self, text: str) -> Array:
+        is_text = self.given.dtype == TEXT and not text[:4].isdecimal()  # and may match others
+        return self.spelt(text) if is_text else super().equal(text)
+
+    def is_reversed(self, low: str, high: str) -> bool:
+        return bool(self.read(low)[0] >= self.read(high)[1])
+
+
+class _TextScale(_Scale):
+    """Text is equal only as it is spelt. Just those labels that are numbers have an order."""
+
+    def read(self, text: str) -> float:
+        if np.isnan(number := as_number(text)):
+            raise ValueError(
+                f"{self.labels.name} holds text such as {wording.shortened(self.given[0])!r}, "
+                "which has no order. Give = a list or a pattern, and write dates as 2001-12-31"
+            )
+        return number
+
+    def can_read(self, text: str) -> bool:
+        return bool(re.fullmatch(r"[-+.\d\seE]+", text))
+
+    def equal(self, text: str) -> Array:
+        return np.zeros(len(self.given), bool)
+
+
+def _scale_for(values: Array, labels: Labels) -> _Scale:
+    if values.dtype.kind == "M":
+        return _TimeScale(values, labels, values.astype("M8[us]"))
+    if values.dtype != TEXT:
+        return _Scale(values, labels, values + 0)
+    with suppress(ValueError):
+        return _TimeScale(values, labels, times.from_text(values, labels.calendar, as_local=True))
+    return _TextScale(values, labels, np.array([as_number(text) for text in values]))
