@@ -17,6 +17,12 @@ def write_examples():
     makers.matlab(counts)
     cells = makers.annotated(counts)
     cells.layers["counts"], cells.var["highly_variable"] = cells.X, np.arange(64) % 2 == 0
+    cells.var_names = names = [f"{'MT-' * (n < 2)}G{n}" for n in range(64)]
+    for number in range(2):
+        makers.tenx_folder(counts[number::2].astype(int), f"donor-{number}", names=names)
+    pd.DataFrame(counts[:12].T, names).add_prefix("sample ").to_csv("expression.csv")
+    cube = xr.DataArray(counts.reshape(15, 20, 64), dims=["y", "x", "energy"], name="counts")
+    cube.assign_coords(energy=np.linspace(0, 20, 64)).to_netcdf("spectrum-image.nc")
     cells.obs["passed_qc"] = np.arange(300) % 10 > 0
     cells.write_h5ad("cells.h5ad")
 
@@ -39,6 +45,8 @@ def write_examples():
         xr.DataArray(sample(12, 20, seed=year).reshape(12, 4, 5), axes, name="tas").to_netcdf(
             f"tas-{year}.nc"
         )
+    winds = {name: xr.load_dataarray(f"tas-{2000 + at}.nc") for at, name in enumerate("uv")}
+    xr.Dataset(winds | {"v": winds["u"].copy(data=winds["v"].values)}).to_netcdf("wind.nc")
     for part in range(2):
         vectors = list(sample(100, 64, seed=part, dtype="f2"))
         pd.DataFrame({"id": np.arange(100) + 100 * part, "embedding": vectors}).to_parquet(
