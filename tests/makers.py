@@ -153,6 +153,31 @@ def cells_for_every_step(rows=1000, columns=40):
     return "cells.h5ad"
 
 
+def winds(gaps=0.0):
+    """Two variables on a small grid, with that share of their values missing."""
+    random = np.random.default_rng(0)
+    values = sample(2000, 2) @ random.normal(size=(2, 24)) + random.normal(0, 0.1, (2000, 24))
+    values[random.random(values.shape) < gaps] = np.nan
+    axes = {"time": pd.date_range("2000", periods=2000), "lat": [0, 30, 60], "lon": [0, 9, 18, 27]}
+    u, v = (xr.DataArray(half.reshape(-1, 3, 4), axes) for half in np.hsplit(values, 2))
+    xr.Dataset({"u": u, "v": v}).to_netcdf("winds.nc")
+    return "winds.nc"
+
+
+_REGION = "--variables u,v --where lat>0 --where time.season!=JJA"
+_CELLS = partial(cells_for_every_step, 3000)
+_GOOD_CELLS = "--where row_nonzero>8 --carry row_total"
+# Each is a maker, and flags that make use of its labels.
+LABELLED_JOBS = {
+    "regression with the moments": (winds, f"{_REGION} --regress-out time,time.month"),
+    "regression beforehand": (winds, f"{_REGION} --regress-out time --standardize --clip 2"),
+    "em": (partial(winds, gaps=0.1), f"{_REGION} --missing em"),
+    "sparse regression": (_CELLS, f"{_GOOD_CELLS} --regress-out batch,row_total"),
+    "batches": (_CELLS, "--log1p --top-variable 20 --top-variable-by batch"),
+    "pearson": (_CELLS, f"{_GOOD_CELLS} --normalize pearson"),
+}
+
+
 def anndata_zarr(data, kind):
     with warnings.catch_warnings(action="ignore"):  # of the next default Zarr version
         annotated(data, kind).write_zarr("data.zarr")

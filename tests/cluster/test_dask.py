@@ -141,6 +141,17 @@ def test_steps_give_the_bytes_of_threads(cluster, by, kind):
     assert contents("dask.zarr") == contents("threads.zarr")
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("small_tiles")
+@pytest.mark.parametrize("job", makers.LABELLED_JOBS)
+def test_labelled_jobs_give_the_bytes_of_threads(cluster, job):
+    make, flags = makers.LABELLED_JOBS[job]
+    line = f"reduce {make()} -k 2 {flags}"
+    succeed(f"{line} -o threads.zarr")
+    succeed(f"{line} -o dask.zarr --scheduler {cluster.client.scheduler.address}")
+    assert contents("dask.zarr") == contents("threads.zarr")
+
+
 def test_only_moments_reach_the_client_and_the_tasks_stay_few(cluster, monkeypatch):
     fetched, known = [], []
     real_fetch, real_combine = cluster_module.Cluster.fetch, cluster_module.Cluster.combine

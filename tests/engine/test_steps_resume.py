@@ -8,7 +8,7 @@ import pytest
 
 from streampca.engine.passes import collecting, merge_tree
 from tests.helpers import before_call, contents, invoke, succeed
-from tests.makers import EVERY_STEP, cells_for_every_step
+from tests.makers import EVERY_STEP, LABELLED_JOBS, cells_for_every_step
 
 pytestmark = pytest.mark.usefixtures("small_tiles")
 
@@ -35,4 +35,22 @@ def test_each_pass_resumes_to_the_same_bytes(stage):
     assert ("Resuming" in resumed, "set aside" in resumed) == (True, False)
     first_pass = list(STOPS).index(stage) + 1
     assert (f"Pass {first_pass} " in resumed, f"Pass {first_pass - 1} " in resumed) == (True, False)
+    assert contents("out") == contents("whole")
+
+
+@pytest.mark.parametrize("job", LABELLED_JOBS)
+def test_a_labelled_job_interrupted_again_and_again_gives_the_same_bytes(job):
+    make, flags = LABELLED_JOBS[job]
+    line = f"reduce {make()} -k 2 {flags}"
+    for folder in ("out", "whole"):
+        Path(folder).mkdir()
+    succeed(f"{line} -o whole/scores.zarr --workers 1")
+    interrupt = partial(signal.raise_signal, signal.SIGINT)
+    for run in range(100):
+        with before_call(merge_tree.MergeTree, "add", 2, interrupt, optional=True):
+            result = invoke(f"{line} -o out/scores.zarr --workers 2")
+        assert ("Resuming" in result.stderr, "set aside" in result.stderr) == (run > 0, False)
+        if result.exit_code != 130:
+            break
+    assert (result.exit_code, run > 0) == (0, True)
     assert contents("out") == contents("whole")
