@@ -129,8 +129,8 @@ def to_standard_error(line: str) -> None:
 
 def _depth_of_caller() -> int:
     """Return the `stacklevel` at which a warning names the user's own line."""
-    package = str(Path(__file__).parents[1])
+    ours = "streampca", "contextlib"  # which runs our context managers
     depth, frame = 1, sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(package):
+    while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in ours:
         depth, frame = depth + 1, frame.f_back
     return depth
