@@ -255,3 +255,61 @@ def test_a_long_cell():
 def test_compression_is_known_by_the_content_whatever_the_suffix():
     Path("data.csv.gz").write_text(CLEAN, encoding="utf-8")
     assert_exact(streampca.fit("data.csv.gz"), DATA)
+
+
+LEVELS = {"words and numbers": [["T", "P"], [850, 500]], "numbers": [[10, 20], [0, 5]]}
+INDEXES = {
+    "default": pd.RangeIndex(40),
+    "dates": pd.date_range("2020", periods=40),
+    "named": pd.date_range("2020", periods=40, name="time"),
+}
+
+
+@pytest.mark.parametrize("level_names", [None, ["one", "other"]])
+@pytest.mark.parametrize("index", INDEXES)
+@pytest.mark.parametrize("levels", LEVELS)
+def test_levels_of_names_that_are_numbers_are_no_data(levels, index, level_names):
+    columns = pd.MultiIndex.from_product(LEVELS[levels], names=level_names)
+    frame = pd.DataFrame(sample(40, 4), INDEXES[index], columns)
+    model = fitted(frame.to_csv())
+    assert_exact(model, frame)
+    assert model.column_names == streampca.fit(frame).column_names
+
+
+def test_a_level_of_numbers_without_an_index_is_reported():
+    frame = pd.DataFrame(sample(40, 4), columns=pd.MultiIndex.from_product([["T", "P"], [85, 50]]))
+    with pytest.warns(StreamPCAWarning, match="further level.*--skip-rows 0"):
+        assert_exact(fitted(frame.to_csv(index=False)), frame)
+    assert fitted(frame.to_csv(index=False), skip_rows=0).rows == 41
+
+
+@pytest.mark.parametrize("data", [sample(40, 4), (sample(40, 4) * 9).round()])
+def test_repeated_names_above_data_are_one_level(data):
+    assert_exact(fitted(pd.DataFrame(data, columns=list("aabb")).to_csv(index=False)), data)
+
+
+@pytest.mark.parametrize("header", [None, True])
+def test_an_aligned_name_with_a_space_is_reported(header):
+    spaced = ALIGNED.replace("höhe", "Temp C")
+    with pytest.warns(StreamPCAWarning, match="line 1 has 4 words for 3 columns"):
+        fitted(spaced, header=header)
+    model = fitted(spaced.replace("Temp C", '"Temp C"'), header=header)
+    assert (model.rows, model.column_names) == (40, ("Temp C", "b", "c"))
+    assert_exact(fitted(spaced, skip_rows=1), DATA)
+
+
+def test_an_aligned_frame_with_dates_and_times():
+    frame = pd.DataFrame(DATA, pd.date_range("2020", periods=40, freq="h"), NAMES)
+    model = fitted(frame.to_string())
+    assert_exact(model, DATA)
+    assert model.column_names == NAMES
+
+
+def test_a_short_first_row_is_no_header_above_measurements():
+    with pytest.raises(InputError, match="line 1 could be a row of data"):
+        fitted("1 2\n" + ROWS.replace(",", " "))
+
+
+def test_a_comment_among_the_rows_is_not_offered_as_a_gap():
+    with pytest.raises(InputError, match="If that line is a comment, remove it"):
+        fitted((ROWS + "#,1,2\n" + ROWS).replace(",", " "))

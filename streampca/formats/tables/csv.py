@@ -251,7 +251,9 @@ class _TextTable:
         found = re.search(rf"(?<={edge}){re.escape(cell)}(?={edge})", f"\n{batch.text}\n")
         line = batch.line_at(found.start() - 1) if found else batch.first_line
         name = self.layout.fields[place].name
-        if self._options.decimal == "." and re.fullmatch(_DECIMAL_COMMAS, cell):
+        if cell.startswith("#") and place == 0 and not cell[1:2].isupper():  # unlike #DIV/0!
+            remedy = "If that line is a comment, remove it."
+        elif self._options.decimal == "." and re.fullmatch(_DECIMAL_COMMAS, cell):
             remedy = "For decimal commas, give --decimal ','. Remove any thousands separators."
         elif self._options.decimal == "," and "." in cell:
             remedy = "For decimal points, give --decimal '.'. Remove any thousands separators."

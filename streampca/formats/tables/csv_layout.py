@@ -7,7 +7,7 @@ for a header and a column with one for text. Each of those would lose data in si
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise, takewhile
 from typing import NamedTuple
 
@@ -125,6 +125,9 @@ class _RowClassifier:
             map(self.cells.is_value, self.number_cells(row))
         )
 
+    def heading(self, rows: list[_Row]) -> list[_Row]:
+        return list(takewhile(lambda row: not self.is_data(row), rows[:-1]))
+
     def is_title(self, row: _Row) -> bool:
         has_numbers = any(self.cells.number(cell) is not None for cell in row.cells)
         is_row = len(row.cells) == self.width and any(row.cells[1:])
@@ -147,10 +150,10 @@ def find_layout(name: str, lines: list[str], dialect: Dialect, options: Options)
     width = Counter(len(row.cells) for row in later).most_common(1)[0][0]
     classifier = _RowClassifier(later, width, cells)
 
+    as_split = rows
     rows = _with_titles_whole(rows, classifier) if dialect.is_aligned else rows
-    levels, index = _levels(rows, classifier) if options.header is not False else ([], None)
-    if levels:
-        return _layout_of_levels(levels, index, classifier)
+    if options.header is not False and (layout := _in_levels(name, rows, classifier, options)):
+        return layout
 
     position = _header_position(name, rows, classifier, options)
     header = None if position is None else rows[position]
@@ -164,6 +167,8 @@ def find_layout(name: str, lines: list[str], dialect: Dialect, options: Options)
         for row in preamble
         if header or (len(row.cells) == width and 0 not in classifier.numeric)
     ]
+    if dialect.is_aligned and options.header is not False and options.skip_rows is None:
+        notes += _uneven_header_notes(name, as_split, classifier, header)
     classifier = _RowClassifier(body[len(preamble) :], width, cells)
     skipped_rows = _rows(lines[: options.skip_rows or 0], dialect, 0)
     if lost := [row.line for row in skipped_rows if classifier.is_part_of_table(row, bool(header))]:
@@ -207,15 +212,18 @@ def _with_titles_whole(rows: list[_Row], classifier: _RowClassifier) -> list[_Ro
     """Make one cell of each title above an aligned table, which its spaces have cut into words.
 
     NumPy puts a `#` before the header, and word vectors may start with their count and length.
+    pandas leaves its index unnamed, and that may be several words, as a date and a time are.
     """
-    width = classifier.width
-    heading = list(takewhile(lambda row: not classifier.is_data(row), rows[:-1]))
+    width, heading = classifier.width, classifier.heading(rows)
+    labels = min(classifier.numeric, default=0)
 
     def whole(row: _Row) -> _Row:
         first, *rest = cells = row.cells
         if first.startswith("#"):
             cells = list(filter(None, [first.lstrip("#"), *rest]))
             is_title = not (len(cells) == width and row is heading[-1])
+        elif labels > 1 and len(cells) == width - labels and row in heading[-2:]:
+            cells, is_title = [""] * labels + cells, False
         else:
             is_shape = width > 3 and first.isdecimal() and rest == [str(width - 1)]
             has_words = any(map(classifier.cells.is_word, rest))
@@ -225,22 +233,79 @@ def _with_titles_whole(rows: list[_Row], classifier: _RowClassifier) -> list[_Ro
     return [*map(whole, heading), *rows[len(heading) :]]
 
 
-def _levels(rows: list[_Row], classifier: _RowClassifier) -> tuple[list[_Row], _Row | None]:
-    """Return the rows of a header of several levels, as pandas writes it, and that of its index.
+def _uneven_header_notes(
+    name: str, rows: list[_Row], classifier: _RowClassifier, header: _Row | None
+) -> list[str]:
+    """Warn if an aligned table has no line of names, but has one above it with too many words."""
+    heading = classifier.heading(rows)
+    if not heading or (header and not classifier.is_data(header)):
+        return []
+    row = heading[-1]
+    note = (
+        f"{name}: line {row.line} has {len(row.cells)} words for {classifier.width} columns, so it "
+        "is taken as a title. If it names the columns, put quotes around each name that has a "
+        f"space. If not, give --skip-rows {row.line}."
+    )
+    return [note] if len(row.cells) > classifier.width and row.cells[0][:1] != "#" else []
 
-    The index's row holds only its names. Without one, the levels are told from a row of units by
-    their repeating a name.
+
+def _in_levels(
+    name: str, rows: list[_Row], classifier: _RowClassifier, options: Options
+) -> TextLayout | None:
+    """Return the layout if the header has several levels, as pandas writes it.
+
+    A row that holds only the index's names may end it. Otherwise the levels are told from a row of
+    units, or of data, by going on for as long as columns share a name.
     """
     width, is_word = classifier.width, classifier.cells.is_word
     top = list(takewhile(lambda row: len(row.cells) == width, rows[:-1][:_MOST_LEVELS]))
     words = list(takewhile(classifier.is_only_words, top))
-    for depth, row in enumerate(top[2:] if words else (), 2):
+    if not (words or (top and _repeat_a_name(top[:1], classifier))):
+        return None
+    has_other_labels = bool(rows[-1].cells[0]) and not _is_name(rows[-1].cells[0], is_word)
+    for depth, row in enumerate(top[2:], 2):
         count = len(list(takewhile(bool, row.cells)))
         if 0 < count < width and not any(row.cells[count:]) and _is_name(row.cells[0], is_word):
-            has_other_labels = not _is_name(rows[-1].cells[0], is_word)
-            return (top[:depth], row) if depth <= len(words) or has_other_labels else ([], None)
-    names = list(filter(None, classifier.number_cells(words[0]))) if words[1:] else []
-    return (words, None) if len(set(names)) < len(names) else ([], None)
+            is_index = depth <= len(words) or has_other_labels
+            return _layout_of_levels(top[:depth], row, classifier) if is_index else None
+
+    def is_unlabelled(row: _Row) -> bool:
+        if row.cells[0]:
+            return has_other_labels and _is_name(row.cells[0], is_word)
+        return all(each.cells[0] for each in rows[len(rows) // 2 :])
+
+    levels, notes = words or list(filter(is_unlabelled, top[:1])), []
+    for row in top[len(levels) :] if levels else ():
+        if not _repeat_a_name(levels, classifier) or not all(row.cells[1:]):
+            break
+        if not is_unlabelled(row):
+            if not words or options.skip_rows is not None or not _stands_out(row, rows, classifier):
+                break
+            notes.append(
+                f"{name}: line {row.line} is taken as a further level of names, since those above "
+                f"it repeat. If it is data, give --skip-rows {levels[0].line - 1}."
+            )
+        levels = [*levels, row]
+    if levels != words and _repeat_a_name(levels, classifier):
+        levels, notes = words, []
+    if not (levels[1:] and _repeat_a_name(levels[:1], classifier)):
+        return None
+    if all(map(is_unlabelled, levels)):  # their first cells name the levels, above the index
+        levels = [row._replace(cells=["", *row.cells[1:]]) for row in levels]
+    return replace(_layout_of_levels(levels, None, classifier), notes=tuple(notes))
+
+
+def _repeat_a_name(levels: list[_Row], classifier: _RowClassifier) -> bool:
+    by_column = zip(*map(classifier.number_cells, levels), strict=True)
+    names = [each for each in by_column if each[0]]
+    return len(set(names)) < len(names)
+
+
+def _stands_out(row: _Row, rows: list[_Row], classifier: _RowClassifier) -> bool:
+    """Tell whether a row's numbers are whole or come in pairs, as those of no later row do."""
+    own, *later = (classifier.numbers(each) for each in rows if each.line >= row.line)
+    tests = _are_whole, lambda values: 2 * len(set(values)) <= len(values)
+    return any(test(own) and not any(map(test, later)) for test in tests)
 
 
 def _is_name(cell: str, is_word: Callable[[str], bool]) -> bool:
@@ -305,13 +370,27 @@ def _header_position(
         unnamed_first = len(row.cells) < width or not row.cells[0]
         if not _could_be_names(list(map(classifier.numbers, rows[position:][:50])), unnamed_first):
             return None
-        if unnamed_first:  # as pandas and R head their row names
-            return position
+        if not row.cells[0] or (unnamed_first and _have_labels(rows[position + 1 :], classifier)):
+            return position  # as pandas and R head their row names
         raise InputError(
             f"{name}: line {row.line} could be a row of data, or names that are numbers, such as "
             "years or wavelengths. Say which with --no-header or --header."
         )
     return None
+
+
+def _have_labels(rows: list[_Row], classifier: _RowClassifier) -> bool:
+    """Tell whether the rows start with names, with whole numbers, or with numbers in order."""
+    numbers = [each for row in rows if (each := classifier.cells.number(row.cells[0])) is not None]
+    return _are_whole(numbers) or _are_in_order(numbers)
+
+
+def _are_whole(values: list[float]) -> bool:
+    return all(value.is_integer() for value in values)
+
+
+def _are_in_order(values: list[float]) -> bool:
+    return all(a < b for a, b in pairwise(values)) or all(a > b for a, b in pairwise(values))
 
 
 def _could_be_names(numbers: list[list[float]], unnamed_first: bool) -> bool:
@@ -322,29 +401,20 @@ def _could_be_names(numbers: list[list[float]], unnamed_first: bool) -> bool:
     """
     first, *rest = numbers
 
-    def rises(values: list[float]) -> bool:
-        return all(a < b for a, b in pairwise(values))
-
-    def in_order(values: list[float]) -> bool:
-        return rises(values) or rises(values[::-1])
-
-    def whole(values: list[float]) -> bool:
-        return all(value.is_integer() for value in values)
-
     def years(values: list[float]) -> bool:
-        return whole(values) and all(int(value) in _YEARS for value in values)
+        return _are_whole(values) and all(int(value) in _YEARS for value in values)
 
     def sets_it_apart(test: Callable[[list[float]], bool]) -> bool:
         return test(first) and 2 * sum(map(test, rest)) < len(rest)
 
-    if len(first) < 2 or not rest or not in_order(first):
+    if len(first) < 2 or not rest or not _are_in_order(first):
         return False
-    counts = whole(first) and len({b - a for a, b in pairwise(first)}) == 1
-    if counts and (unnamed_first or first[:3] == [0, 1, 2] or not all(map(whole, rest))):
+    counts = _are_whole(first) and len({b - a for a, b in pairwise(first)}) == 1
+    if counts and (unnamed_first or first[:3] == [0, 1, 2] or not all(map(_are_whole, rest))):
         return True
     long = len(first) >= 8 or (counts and len(first) > 3)
     return (
         sets_it_apart(years)
-        or (long and sets_it_apart(in_order))
-        or (len(first) > 2 and sets_it_apart(whole))
+        or (long and sets_it_apart(_are_in_order))
+        or (len(first) > 2 and sets_it_apart(_are_whole))
     )
