@@ -5,6 +5,7 @@ they linked into their lasting places, and a second manifest names those. So eac
 for as long as it is the current one, and the next run can finish what a killed one committed.
 """
 
+import filecmp
 import os
 import shutil
 from collections.abc import Iterator, Mapping
@@ -57,7 +58,7 @@ class Folder:
             append_run(self.root / HISTORY, record)
 
     def committed_model(self, manifest: Manifest) -> Model | None:
-        """Load the manifest's model, if any, and restore the current copy if that is gone."""
+        """Load the manifest's model, if any, and restore the current copy if that differs."""
         if not (file := manifest.model):
             return None
         try:
@@ -67,9 +68,24 @@ class Folder:
                 f"{self.root / file.path}, the job's current model, is lost or damaged. Copy "
                 f"{self.root / CURRENT_MODEL} there, or restore it from a backup."
             ) from error
-        if not (self.root / CURRENT_MODEL).exists():
+        current = self.root / CURRENT_MODEL
+        if not (current.exists() and filecmp.cmp(current, self.root / file.path, shallow=False)):
             self._copy_as_current(file)
         return model
+
+    def set_sums_aside(self) -> list[str]:
+        """Keep the sums of earlier nights whose manifest is lost, and return a warning if so."""
+        runs = list(read_history(self.root / HISTORY))
+        if not any(run.get("status") == "published" for run in runs):
+            return []
+        aside = self._state / f"sums-before-{len(runs) + 1}"
+        with writing(self.root):
+            if not aside.exists():
+                shutil.copytree(self.sums, aside, copy_function=_link_or_copy)
+        return [
+            f"{self.root} has lost its manifest, so the job starts anew, without any archived "
+            f"inputs. To have those back, restore the manifest, and copy {aside} into {self.sums}."
+        ]
 
     def settle(self, manifest: Manifest, *, again: bool = False) -> Manifest:
         """Finish a commit. `again` is whether an earlier run may have done some of that."""
@@ -128,4 +144,4 @@ def _link_or_copy(source: str | Path, target: str | Path) -> None:
     try:
         os.link(source, target)
     except OSError:  # on a file system with no hard links
-        shutil.copyfile(source, target)
+        shutil.copy2(source, target)

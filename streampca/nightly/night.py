@@ -94,6 +94,8 @@ class Night:
         ownership.check_ours(config)  # again, now that no other run can mark it
         observer.warn(*ownership.mark(config))
         manifest = Manifest.load(folder.root)
+        if not manifest.run and config.settings.keep_missing:
+            observer.warn(*folder.set_sums_aside())
         if manifest.unsettled:
             observer.warn("The last run was stopped after it had committed, and is now completed.")
             manifest = folder.settle(manifest, again=True)
@@ -133,7 +135,7 @@ class Night:
         tonight, members = self._monitor(agenda, members, self._frozen or previous)
         drift = self._drift(previous, model) if previous and is_new else None
         scored, owed = agenda.to_score(members, model.id), Owed.load(folder.owed)
-        self._observer.warn(*agenda.deleted_score_notes(scored))
+        self._observer.warn(*agenda.lost_score_notes(scored))
         alerts = alerts_for(self._config.alerts, members, drift, tonight, self._unknown)
         status, alerts = self._decide(agenda, members, bool(scored), alerts, owed)
 

@@ -18,7 +18,7 @@ from streampca.storage.disk import replacing
 
 _MARKER = Path("state/owner.json")
 _PUBLISHED = (CURRENT_MODEL, manifests.NAME, HISTORY, "models", "scores")
-_STATE = ("lock*", "sums", "work", "owed.json", "new-*", ".*.draft")
+_STATE = ("lock*", "sums*", "work", "owed.json", "new-*", ".*.draft")
 
 
 class Owner(NamedTuple):

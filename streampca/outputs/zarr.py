@@ -72,7 +72,11 @@ class ZarrWriter(Writer):
         if group != _group(arrays, layout.attributes):
             raise ValueError("its metadata is not as it was written")
         layout.check_same(arrays[layout.name]["shape"], np.dtype(arrays[layout.name]["data_type"]))
-        return cls(layout, target.chunk_home(work, fresh=False))
+        home = target.chunk_home(work, fresh=False)
+        for name in arrays.keys() - layout.arrays.values():  # no checkpoint vouches for labels
+            if not all((home / name / key).is_file() for key in _chunk_keys(arrays[name])):
+                raise ValueError(f"a chunk of {name} is gone")
+        return cls(layout, home)
 
     def _write_field(self, name: str, first_row: int, values: Array) -> None:
         chunk = _padded(values, self.layout.chunk_rows, np.nan)
@@ -90,6 +94,12 @@ class ZarrWriter(Writer):
         others = ".0" * len(self.layout.cells) if name == VALUES else ""
         key = f"c.{first_row // self.layout.chunk_rows}{others}"
         return self.home / self.layout.arrays[name] / key
+
+
+def _chunk_keys(array: Metadata) -> list[str]:
+    rows, *others = array["shape"]
+    length = array["chunk_grid"]["configuration"]["chunk_shape"][0]
+    return [f"c.{index}{'.0' * len(others)}" for index in range(-(-rows // length))]
 
 
 def _chunk_length(variable: Labels) -> int:

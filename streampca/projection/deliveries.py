@@ -10,7 +10,7 @@ from streampca.options.table import Options
 from streampca.outputs.filling import Written, is_intact
 from streampca.outputs.writer import Headings, Layout, Writer, writer_for
 from streampca.projection.destination import Output
-from streampca.projection.finished import UNSTAMPED_SUFFIXES, is_finished, stamp_text
+from streampca.projection.finished import is_finished, stamp_text
 from streampca.storage.disk import remove, writing
 from streampca.storage.stamps import stamp
 from streampca.storage.targets.target import Target
@@ -58,8 +58,7 @@ def delivery_of(
             checkpoint.save(output=index, written=written)
         with writing(target):
             writer.finish(headings)
-        if target.suffix in UNSTAMPED_SUFFIXES:
-            stamp(target.staged(work), stamp_text(layout))
+        stamp(target.staged(work), stamp_text(layout))
         output.rows.check_unchanged()
         target.check_still_free(work, options.overwrite)
         before_publishing()

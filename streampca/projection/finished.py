@@ -21,9 +21,9 @@ from streampca.sources.source import Source
 from streampca.storage import paths
 from streampca.storage.places import LocalPlace, Place
 from streampca.storage.scratch import Scratch
-from streampca.storage.stamps import has_stamp, stamp
+from streampca.storage.stamps import has_stamp, stamp, was_altered
 
-UNSTAMPED_SUFFIXES = (".npy", ".csv")  # whose formats have no room for ids
+_WITHOUT_IDS = (".npy", ".csv")  # whose formats have no room for ids
 
 # This returns the rows from a start up to a stop, which follow those of the last call.
 _Next = Callable[[int, int], Array]
@@ -35,12 +35,23 @@ def is_finished(output: Output, layout: Layout, affine: AffineMap) -> bool:
     """Tell whether the output exists, and this model made it whole from this input."""
     with suppress(InputError, OSError, ValueError, csv.Error):
         place = paths.single(output.target.location)
-        if output.target.suffix in UNSTAMPED_SUFFIXES:
-            return _is_vouched_for(place, output, layout, affine)
-        found = _stored(place, layout, output.target.suffix)
-        return all(
-            found.stamp.get(key) == layout.attributes[key] for key in ("model_id", "input_id")
-        )
+        path = place.path if isinstance(place, LocalPlace) else None
+        arrived = max((watched.place.arrived() for watched in output.rows.watched()), default=0)
+        is_older = arrived > max((entry.modified_ns for entry in place.walk()), default=0)
+        if output.target.suffix in _WITHOUT_IDS:
+            if is_older:
+                return False
+            is_vouched_for = bool(path and has_stamp(path, stamp_text(layout)))
+        else:
+            ids = _stored(place, layout, output.target.suffix).stamp
+            if any(ids.get(key) != layout.attributes[key] for key in ("model_id", "input_id")):
+                return False
+            is_vouched_for = not (path and (is_older or was_altered(path)))
+        if not is_vouched_for:
+            _check_rows(place, output, layout, affine)
+            if path:
+                stamp(path, stamp_text(layout))
+        return True
     return False
 
 
@@ -62,28 +73,18 @@ def _stored(place: Place, layout: Layout, suffix: str) -> Source:
     return found
 
 
-def _is_vouched_for(place: Place, output: Output, layout: Layout, affine: AffineMap) -> bool:
-    """Tell whether a file is newer than its input, and has our stamp or else all the right rows."""
-    arrived = max((watched.place.arrived() for watched in output.rows.watched()), default=0)
-    if arrived > next(place.walk()).modified_ns:
-        return False
-    path = place.path if isinstance(place, LocalPlace) else None
-    if path and has_stamp(path, stamp_text(layout)):
-        return True
-    with (_csv_rows if output.target.suffix == ".csv" else _npy_rows)(
-        place, output, layout
-    ) as read:
+def _check_rows(place: Place, output: Output, layout: Layout, affine: AffineMap) -> None:
+    """Compute all the rows again, and raise `ValueError` unless the output has them."""
+    opened = _csv_rows if output.target.suffix == ".csv" else _array_rows
+    with opened(place, output, layout) as read:
         for first, records in mapped_tiles(output.rows, affine):
             if not _are_close(read(first, first + len(records)), records, layout):
-                return False
-    if path:
-        stamp(path, stamp_text(layout))
-    return True
+                raise ValueError("it has other values")
 
 
 @contextmanager
-def _npy_rows(place: Place, output: Output, layout: Layout) -> Iterator[_Next]:
-    yield _stored(place, layout, ".npy").read_once
+def _array_rows(place: Place, output: Output, layout: Layout) -> Iterator[_Next]:
+    yield _stored(place, layout, output.target.suffix).read_once
 
 
 @contextmanager
@@ -121,4 +122,6 @@ def _are_close(found: Array, records: Array, layout: Layout) -> bool:
     tolerance[: len(values)] += float(np.finfo(layout.dtype).eps) * values
     tolerance[len(values) :] += 1e-10 * (values @ values)  # SPE is a difference of such squares
     tolerance += float(np.finfo(layout.dtype).smallest_subnormal)
-    return bool(np.isclose(found, expected, rtol=0, atol=tolerance, equal_nan=True).all())
+    own = slice(found.shape[1])  # an array has any measures beside it
+    close = np.isclose(found, expected[:, own], rtol=0, atol=tolerance[own], equal_nan=True)
+    return bool(close.all())

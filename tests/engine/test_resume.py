@@ -136,6 +136,13 @@ def test_damage_is_set_aside_with_a_note(point, suffix, pattern):
     assert contents("out") == uninterrupted(suffix)
 
 
+def test_a_lost_chunk_of_labels_is_written_again():
+    run_until(*PASS_2, press_ctrl_c, line())
+    next(Path("out").glob(".*/new/scores.zarr/pc/c.0")).unlink()
+    assert "damaged, so it was set aside" in succeed(line())["warnings"][0]
+    assert contents("out") == uninterrupted()
+
+
 def test_a_staged_model_that_is_lost_is_fitted_again():
     run_until(*PASS_2, press_ctrl_c, line())
     os.truncate(min(Path("out").glob(".*/new/scores.model.h5")), 100)

@@ -1,6 +1,7 @@
 """A job touches only its own folder, and drops or pools no moments unseen."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -97,3 +98,35 @@ def test_inputs_that_an_upgrade_reads_otherwise_are_summed_again(monkeypatch):
     night()
     assert_exact(current(), np.vstack(data))
     assert json.loads(Path("out/manifest.json").read_text())["reading_revision"] == 1
+
+
+def test_altered_results_are_put_right_or_reported():
+    configure(), deliver(0), night()
+    before = current().id
+    Path("out/model.h5").write_bytes(b"cut short")
+    shutil.rmtree("out/scores/day-0.zarr/scores")
+    warnings = night()["warnings"]
+    assert current().id == before
+    if os.listxattr("out/scores/day-0.zarr"):
+        assert "have been altered in" in warnings[0]
+
+
+def test_a_folder_that_has_the_name_of_new_scores_is_kept():
+    configure(), deliver(0), night(), deliver(1)
+    Path("out/scores/day-1.zarr").mkdir()
+    Path("out/scores/day-1.zarr/thesis.txt").write_text("mine")
+    assert "will not be replaced" in night(2)["error"]
+    assert Path("out/scores/day-1.zarr/thesis.txt").read_text() == "mine"
+
+
+def test_archived_moments_outlive_a_lost_manifest():
+    data = archived_job()
+    Path("out/manifest.json").rename("backup.json")
+    assert "state/sums-before-2" in night()["warnings"][0]
+    assert_exact(current(), data[1])
+    Path("backup.json").replace("out/manifest.json")
+    shutil.copytree("out/state/sums-before-2", "saved")
+    shutil.copytree("saved", "out/state/sums", dirs_exist_ok=True)
+    data.append(deliver(2))
+    night()
+    assert_exact(current(), np.concatenate(data))

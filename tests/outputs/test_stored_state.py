@@ -176,3 +176,31 @@ def test_a_gap_in_a_row_of_no_weight_gives_that_row_no_scores():
     data[7, 1], weights[[7, 8]] = np.nan, 0
     streampca.reduce(data, "s.npy", n_components=2, weights=weights, missing="drop-columns")
     assert np.flatnonzero(np.isnan(np.load("s.npy")).all(axis=1)).tolist() == [7]
+
+
+@pytest.mark.parametrize("change", ["nothing", "the output", "the input"])
+@pytest.mark.parametrize("suffix", ["h5", "zarr", "parquet"])
+def test_scores_with_the_right_ids_are_compared_once_anything_is_touched(suffix, change):
+    streampca.fit(write_npy("data.npy", DATA), "model.h5", n_components=2)
+    time.sleep(0.01)
+    succeed(line := f"transform model.h5 data.npy -o {{stem}}-s.{suffix} --diagnostics")
+    output = Path(f"data-s.{suffix}")
+    if not os.listxattr(output):
+        pytest.skip("This disk has no extended attributes.")
+    file = (
+        output if output.is_file() else next(output.glob("scores/c*0*0"), output / "scores/c/0/0")
+    )
+    content = file.read_bytes()
+    if change == "the input":
+        rewrite_keeping_the_time(DATA[::-1])
+    elif change == "the output":
+        first = streampca.load("model.h5").transform(DATA)[0, 0].tobytes()
+        time.sleep(0.01)
+        file.write_bytes(content.replace(first, bytes(8)) if first in content else content[:99])
+    else:
+        time.sleep(0.01)
+        file.write_bytes(content)
+        assert succeed(line)["outputs_skipped"] == 1
+        return
+    with pytest.raises(AssertionError, match="already exists"):
+        succeed(line)
