@@ -110,6 +110,8 @@ def as_matrix(values: Any, name: str = "The array") -> Array:
                 "to streampca.fit or streampca.transform, which decode it."
             )
     try:
+        if isinstance(values, list | tuple) and any(map(np.ma.isMaskedArray, values)):
+            values = np.ma.stack(values)
         matrix = np.asarray(values)
     except ValueError as error:
         raise InputError(f"{name} is not rectangular. Give rows of one length.") from error

@@ -5,7 +5,6 @@ import threading
 import time
 import warnings
 from contextlib import AbstractContextManager, nullcontext, suppress
-from pathlib import Path
 
 from tqdm import tqdm
 

@@ -1,5 +1,6 @@
 """This module describes xarray's `DataArray`, without importing xarray."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,14 +10,16 @@ from streampca.core.arrays import Array
 from streampca.core.labels import times
 from streampca.core.labels.labels import Labels
 from streampca.formats.conventions.annotated import Annotations
-from streampca.formats.conventions.unapplied import Declared, is_mask
+from streampca.formats.conventions.unapplied import UNITS, Declared, is_mask
 from streampca.sources.views.decoded import unused_range_note
-from streampca.sources.views.packing import RANGE_ATTRIBUTES, Packing
+from streampca.sources.views.packing import RANGE_ATTRIBUTES, Packing, netcdf_fill
 
 _DECODED = ("scale_factor", "add_offset", "_Unsigned")  # which xarray moves into `encoding`
 
 
-def described(array: Any, name: str) -> tuple[Any, dict[str, Any], Annotations]:
+def described(
+    array: Any, name: str, gap_numbers: Sequence[float]
+) -> tuple[Any, dict[str, Any], Annotations]:
     """Return an array's values, the attributes that are left to apply, and its annotations."""
     # `data` would load an array that is still in its file.
     values, about = array.data if array.chunks else _Lazy(array.variable), _annotations(array)
@@ -25,7 +28,30 @@ def described(array: Any, name: str) -> tuple[Any, dict[str, Any], Annotations]:
         attributes |= _valid_range(array, name) if len(attributes) < len(array.attrs) else {}
     except ValueError as cause:
         about = replace(about, notes=(unused_range_note(name, cause),))
+    if markers := _markers_left(array, name, gap_numbers):
+        attributes["missing_value"] = [*np.ravel(attributes.get("missing_value", [])), *markers]
     return values, attributes, about
+
+
+def _markers_left(array: Any, name: str, gap_numbers: Sequence[float]) -> list[Any]:
+    """Return the gap markers of an array's file that xarray may have left among its values.
+
+    It knows no default fill, and misses a marker that was written in another type than the values.
+    The user's `gap_numbers` are stored values too, so they are unpacked with the others.
+    """
+    encoding = array.encoding
+    stored = np.dtype(encoding.get("dtype", object))
+    if stored.kind not in "iuf" or array.dtype.kind not in "iuf" or "_Unsigned" in encoding:
+        return []
+    fill = None if "_FillValue" in {*encoding, *array.attrs} else netcdf_fill(stored)
+    missing = {"missing_value": encoding.get("missing_value", [])}
+    packing = Packing.of(missing, stored, fill, name)
+    is_packed = "scale_factor" in encoding or "add_offset" in encoding
+    markers = packing.marking(gap_numbers if is_packed else (), stored).markers.astype(array.dtype)
+    if array.dtype.kind == "f":  # by xarray's own steps, for the same rounding
+        markers *= np.ravel(encoding.get("scale_factor", 1))[0]
+        markers += np.ravel(encoding.get("add_offset", 0))[0]
+    return list(markers)
 
 
 def _valid_range(array: Any, name: str) -> dict[str, Any]:
@@ -76,7 +102,7 @@ def _annotations(array: Any) -> Annotations:
         coordinates=[labels(name) for name in names],
         moments=[labels(name) for name, each in array.coords.items() if _is_moment(each)],
         find=lambda name, along: labels(name) if name in names else None,
-        units=str(array.attrs.get("units", "")) or None,
+        units=next((str(array.attrs[key]) for key in UNITS if array.attrs.get(key)), None),
         declared=Declared(array.attrs, masks),
     )
 

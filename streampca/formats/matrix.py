@@ -58,6 +58,7 @@ class Reading:
     one_of_many: bool = False  # whether there are other inputs, or may be on another night
     are_scores: bool = False  # whose own file and totals are not those of the rows behind them
     turns_tables: bool = False  # whether inherited sample axes are meant for a table
+    known_files: tuple[str, ...] = ()  # the values of the label `file` that a model has means for
 
     @property
     def compared(self) -> list[str]:

@@ -54,7 +54,7 @@ def held_matrix(value: Any, name: str, reading: Reading) -> Matrix:
         if is_instance(values, "pandas", "DataFrame"):
             return replace(_frame_matrix(values, name, reading), takes_dataset=True)
     elif is_xarray:
-        values, attributes, about = data_arrays.described(value, name)
+        values, attributes, about = data_arrays.described(value, name, reading.gap_numbers)
     else:
         has_type = isinstance(getattr(value, "dtype", None), np.dtype)
         values = value if has_type else as_matrix(value, name)

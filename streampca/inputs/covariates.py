@@ -70,7 +70,7 @@ class CovariateReader:
         if found.kind == NUMBERS and self._is_whole and _NAME_OF_GROUPS.search(self._name):
             return [
                 f"{self._name} holds numbers, so --regress-out fits a straight line to it. If they "
-                "only name groups, store them as text or categories, or give it to --center-by."
+                "only name groups, store them as text or categories."
             ]
         others = names[np.isnan(as_numbers(names, self._decimal))].tolist() if names.size else []
         note = (
@@ -120,6 +120,7 @@ def _too_many_terms(names: str) -> InputError:
 
 
 def _kind_of(values: Array, labels: Labels) -> str:
+    labels.refuse_durations("--regress-out")
     if labels.are_categories:
         return CATEGORIES
     if values.dtype == TEXT:

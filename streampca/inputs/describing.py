@@ -13,7 +13,7 @@ from streampca import wording
 from streampca.core.arrays import Array
 from streampca.core.blocks import ABSENT
 from streampca.core.labels.columns import Columns
-from streampca.core.prepare.step import RowStep, Step
+from streampca.core.prepare.step import ColumnStep, RowStep, Step
 from streampca.core.prepare.steps import wanted_kinds
 from streampca.core.row_info import Picking
 from streampca.errors import InputError, blaming
@@ -35,6 +35,8 @@ from streampca.storage.overlap import overlapped
 from streampca.storage.places import Place
 from streampca.storage.scratch import Scratch
 from streampca.stored import fingerprint
+
+_ADJUSTING = ("regress_out", "center_by")  # the options whose labels change the scores
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,8 +112,18 @@ class Inputs:
     @property
     def spanned(self) -> int | None:
         """This is the number of columns that the first input's rows are normalised over, if any."""
-        places = self.matched[0][1].spanned
-        return None if places is None else len(places)
+        counts = [len(each.spanned) for _, each in self.matched if each.spanned is not None]
+        if self.options.absent_columns == "drop-columns":  # or the model would refuse the shortest
+            counts.sort()
+        return next(iter(counts), None)
+
+    @property
+    def measured(self) -> int | None:
+        """This is the number of columns behind any computed labels that steps go by."""
+        names = (name for option in _ADJUSTING for name in self.options.names_in(option))
+        measuring = self.matched[0][1].measuring
+        is_used = measuring and any(name in measuring.shares for name in names)
+        return len(measuring.places) if measuring and is_used else None
 
     def read(self, scratch: Scratch) -> tuple[list[Rows], list[str]]:
         """Open each input's chosen rows, without the columns that it lacks. Add any warnings."""
@@ -176,6 +188,7 @@ def describe(items: Sequence[Input] | Chosen, how: Reading, wanted: Wanted | Non
             notes += _spanning_notes(matrix, found, wanted)
             wanted = replace(wanted, spanned=wanted.spanned or len(spanned))
         found = replace(found, measuring=Measuring.of(matrix))
+        notes += _measuring_notes(matrix, found, wanted)
         if matched and np.array_equal(found.take, (last := matched[-1][1]).take):
             same = found.spanned is None or np.array_equal(found.spanned, last.spanned)  # type: ignore[arg-type]
             found = replace(found, take=last.take, spanned=last.spanned if same else found.spanned)
@@ -315,6 +328,19 @@ def _option_notes(matrix: Matrix, how: Reading) -> list[str]:
     """Warn of options that may not do to this input what the user expects."""
     options, notes = how.options, []
     for_counts = [kind.spelt() for kind in wanted_kinds(options, Step) if kind.for_counts]
+    by_totals = [kind.spelt() for kind in wanted_kinds(options, ColumnStep) if kind.for_counts]
+    if by_totals and options.weights is not None and options.ddof == 0:
+        notes.append(
+            f"{by_totals[0]} takes --weights for counts of rows, so their scale matters even with "
+            "--ddof 0. If they are no counts, scale them to a mean of 1."
+        )
+    if options.center_by is not None and options.regress_out is not None and not how.width:
+        both = ",".join((*options.names_in("regress_out"), *options.names_in("center_by")))
+        notes.append(
+            "--center-by and --regress-out act one after the other, which leaves some of both "
+            "effects in where the covariates differ between the groups. To fit them together, "
+            f"give both to --regress-out{f' {both}' if ',' in both else ''}."
+        )
     if matrix.is_logged and for_counts:
         notes.append(
             f"{matrix.name} is logged already, by its uns/log1p, and {' and '.join(for_counts)} "
@@ -364,6 +390,17 @@ def _spanning_notes(matrix: Matrix, found: Match, wanted: Wanted) -> list[str]:
     return [note] if own != wanted.spanned else []
 
 
+def _measuring_notes(matrix: Matrix, found: Match, wanted: Wanted) -> list[str]:
+    """Warn if the labels that a model adjusts for are computed from other columns here."""
+    if not (wanted.measured and found.measuring) or wanted.measured == len(found.measuring.places):
+        return []
+    return [
+        f"{wording.some(list(found.measuring.shares))} of {matrix.name} goes by its "
+        f"{wording.count(len(found.measuring.places), 'column')}, and for {wanted.owner} it went "
+        f"by {wanted.measured:,}. Give the rows whole, as in the fit."
+    ]
+
+
 def _with_names_and_grid(wanted: Wanted, matrix: Matrix, found: Match) -> Wanted:
     """Add names, units or a grid that only a later input has, to check those after it against."""
     columns, own = wanted.columns, matrix.columns
@@ -384,6 +421,8 @@ def _match_notes(
     """Warn of extra and absent columns, once for all inputs alike."""
     alike = defaultdict(list)
     for matrix, each in matched:
+        if each.doubt:
+            alike[each.doubt].append(matrix.name)
         if each.extra:
             count = wording.count(len(each.extra), "extra column")
             text = f"{count} that {owner} does not use, and so ignored: {wording.some(each.extra)}"

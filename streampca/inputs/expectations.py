@@ -6,9 +6,10 @@ from streampca.core.labels import times
 from streampca.core.labels.columns import Columns
 from streampca.core.model.data import Model, score_names
 from streampca.core.model.monitor import MEASURES
+from streampca.core.prepare.column_steps import CenterBy, RegressOut
 from streampca.core.prepare.steps import step_kinds
 from streampca.errors import InputError
-from streampca.formats.matrix import Reading
+from streampca.formats.matrix import FILE, Reading
 from streampca.inputs.matching import Wanted
 from streampca.inputs.variables import VARIABLE
 from streampca.options.conditions import Condition
@@ -24,19 +25,32 @@ def reading_of_rows(model: Model, options: Options) -> tuple[Reading, Wanted]:
     rank = len(recorded.get("sample_axes") or ()) + (len(grid.shape) if grid else 1)
     rank -= bool(recorded.get("variables") and grid and grid.dimensions[0] == VARIABLE)
     aside = recorded.get("column_mask"), recorded.get("column_weights")
-    spanned = recorded.get("normalized_columns")
-    wanted = Wanted(model.selection, "the model", model.used, spanned=spanned)
+    spanned, measured = recorded.get("normalized_columns"), recorded.get("measured_columns")
+    wanted = Wanted(model.selection, "the model", model.used, spanned=spanned, measured=measured)
     how = Reading(
         options,
         inherited,
         recorded.get("dataset"),
         aside,
         rank,
+        carried=tuple(recorded.get("carried", ())),
         repeated=tuple(map(Condition.parsed, recorded.get("column_conditions", ()))),
         width=model.selection.total,
         turns_tables=bool(recorded.get("turned_table")),
+        known_files=file_groups(model),
     )
     return how, wanted
+
+
+def file_groups(model: Model) -> tuple[str, ...]:
+    """Return the values of the label `file` that the model has means for."""
+    centring, regression = model.steps.get(CenterBy), model.steps.get(RegressOut)
+    groups = centring.groups if centring and model.options.get("center_by") == FILE else ()
+    covariates = regression.design.covariates if regression else ()
+    return (
+        *groups,
+        *(name for each in covariates if each.name == FILE for name in each.categories),
+    )
 
 
 def reading_of_scores(model: Model, options: Options) -> tuple[Reading, Wanted]:

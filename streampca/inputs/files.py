@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -25,7 +25,7 @@ class Chosen(NamedTuple):
 
 def chosen_inputs(items: Sequence[Input], how: Reading) -> Chosen:
     """Label the inputs, and leave out those that a condition on `file` rules out."""
-    everything = Chosen(items, _file_labels(items))
+    everything = Chosen(items, _file_labels(items, how.known_files))
     if not (sieves := [Sieve(each) for each in how.options.conditions if each.name == FILE]):
         return everything
     files = np.array(everything.files, TEXT)
@@ -43,18 +43,22 @@ def chosen_inputs(items: Sequence[Input], how: Reading) -> Chosen:
     )
 
 
-def _file_labels(items: Sequence[Input]) -> list[str]:
+def _file_labels(items: Sequence[Input], known: Collection[str]) -> list[str]:
     """Label inputs by their stems, or by their paths below a common folder if stems clash.
 
-    Arrays from Python are labelled by their places in the list.
+    An input whose path ends in a `known` label keeps that, whichever inputs it comes with. Arrays
+    from Python are labelled by their places in the list, which mean nothing in a shorter one.
     """
     places = {each.address: each for each in items if isinstance(each, Place)}
-    stems = Counter(each.stem for each in places.values())
+    known, stems = set(known), Counter(each.stem for each in places.values())
     folder = os.path.commonprefix([*places]).rpartition("/")[0] + "/"  # noqa: RUF071 (URLs too)
 
     def label(at: int, item: Input) -> str:
         if not isinstance(item, Place):
-            return str(at)
-        return item.stem if len(stems) == len(places) else item.address.removeprefix(folder)
+            return f"{at} of {len(items)}" if known and len(known) != len(items) else str(at)
+        parts = item.address.split("/")
+        endings = ("/".join(parts[first:]) for first in range(len(parts)))
+        own = item.stem if len(stems) == len(places) else item.address.removeprefix(folder)
+        return next(filter(known.__contains__, endings), own)
 
     return [label(at, item) for at, item in enumerate(items)]

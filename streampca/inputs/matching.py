@@ -10,7 +10,8 @@ import numpy as np
 from streampca import wording
 from streampca.core.arrays import Array
 from streampca.core.blocks import ABSENT
-from streampca.core.labels.columns import Columns
+from streampca.core.labels.columns import FLOAT32_ROUNDING, Columns
+from streampca.core.labels.labels import TEXT, as_numbers
 from streampca.core.labels.reordering import cells_in
 from streampca.errors import InputError
 from streampca.formats.matrix import Matrix
@@ -28,6 +29,7 @@ class Wanted:
     needed: Array | None = None  # positions among them; the others may be absent unremarked
     passed_over: Collection[str] = ()  # names that the owner had and did not select
     spanned: int | None = None  # how many columns its rows were normalised over, if they were
+    measured: int | None = None  # how many its computed labels went by, if steps use those
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Match:
     extra: tuple[str, ...] = ()
     spanned: Array | None = None  # the places of all its numbers, if rows are normalised whole
     measuring: Measuring | None = None  # for any computed labels
+    doubt: str = ""  # a clause for a warning, if they are matched by place against their labels
 
     @property
     def places_read(self) -> Array:
@@ -58,7 +61,7 @@ def match(wanted: Wanted, matrix: Matrix, absent_columns: str) -> Match:
     if columns.names and found.names:
         matched = _by_name(wanted, matrix, absent_columns)
     else:
-        matched = Match(_by_place(wanted, matrix))
+        matched = _by_number(wanted, matrix) or Match(_by_place(wanted, matrix))
     for place in matrix.others.keys() & set(matched.take.tolist()) if matrix.others else ():
         raise InputError(
             f"The column {found.label(place)} of {matrix.name} holds {matrix.others[place]}, and "
@@ -86,6 +89,42 @@ def in_common(
         narrowed,
         [f"{note} ({wording.some(dropped)})."],
     )
+
+
+def _by_number(wanted: Wanted, matrix: Matrix) -> Match | None:
+    """Match names that are numbers, such as wavelengths, with the other side's coordinate."""
+    columns, found = wanted.columns, matrix.columns
+    if not (columns.names or found.names):
+        return None
+    ours, theirs = _numbers_of(columns), _numbers_of(found, matrix.others)
+    if ours is None or theirs is None:
+        return None
+    order, tolerance = theirs.argsort(), FLOAT32_ROUNDING * np.abs(ours).max()
+    take = order.take(theirs[order].searchsorted(ours - tolerance), mode="clip")
+    if (np.abs(theirs[take] - ours) <= tolerance).all() and len(set(take.tolist())) == len(take):
+        return Match(take)
+    spelt = (
+        wording.some([f"{n:g}" for n in each[~np.isnan(each)][:4]], 3) for each in (theirs, ours)
+    )
+    doubt = "columns labelled {} are taken by place for {}".format(*spelt)
+    return Match(_by_place(wanted, matrix), doubt=f"{doubt} of {wanted.owner}")
+
+
+def _numbers_of(columns: Columns, others: Collection[int] = ()) -> Array | None:
+    """Return the numbers that label the columns, unless they merely count them from 0 or 1."""
+    grid = columns.grid
+    own = grid and len(grid.shape) == 1 and grid.coordinates.get(grid.dimensions[0] or "")
+    if columns.names:
+        numbers = as_numbers(np.array(columns.names, TEXT))
+    elif own and own.values.dtype.kind in "iuf":
+        numbers = own.values[columns.places].astype(np.float64)
+    else:
+        return None
+    numbers[list(others)] = np.nan
+    given = np.delete(numbers, list(others))
+    places = columns.places[: len(given)]
+    merely_count = any(np.array_equal(given, places + first) for first in (0, 1))
+    return None if merely_count or not np.isfinite(given).all() else numbers
 
 
 def _by_place(wanted: Wanted, matrix: Matrix) -> Array:

@@ -10,6 +10,7 @@ from typing import IO, Any, NamedTuple, Protocol, cast
 from zipfile import ZipFile
 
 import h5py
+import psutil
 
 from streampca.core.arrays import Array
 from streampca.errors import InputError, blaming
@@ -111,7 +112,12 @@ def _open_dataset(item: Held, how: Reading) -> Matrix:
     aside = how.named | bounds | set(how.aside)
     names = [options.dataset] if options.dataset else options.variables
     names = names or [name for name, each in data.items() if each.ndim > 1 and name not in aside]
-    for name in names or ["any array"]:
+    if not names:
+        raise InputError(
+            f"{item.name} has no variable of two or more dimensions. If each variable is a column, "
+            "give its to_dataframe()."
+        )
+    for name in names:
         if name not in data.data_vars:
             raise not_there("variables", name, f"{item.name} has no", map(str, data.data_vars))
     labelled = data.set_coords([each for each in data.data_vars if each in aside - {*names}])
@@ -155,6 +161,8 @@ def _open_held(array: Any, name: str, how: Reading) -> Matrix:
         from streampca.formats.hdf5 import hdf5
 
         return hdf5.held_matrix(array, name, how)
+    if is_instance(array, "netCDF4", "Variable"):
+        return _open_netcdf_variable(array, name, how)
     if is_instance(array, "zarr", "Array"):
         if is_instance(array.store, "zarr.storage", "LocalStore"):
             return _stored(LocalPlace.of(array.store.root), how, array.path or None)
@@ -171,6 +179,22 @@ def _open_held(array: Any, name: str, how: Reading) -> Matrix:
         how = replace(how, about=anndata_annotations(array, array.var))
         return _stored(LocalPlace.of(array.filename), how, "X")
     return held_matrix(array, name, how)
+
+
+def _open_netcdf_variable(variable: Any, name: str, how: Reading) -> Matrix:
+    group = variable.group()
+    group.sync()
+    file = os.path.realpath(group.filepath())
+    # A dataset in memory has a path too, which may be that of another file.
+    is_on_disk = any(each.path == file for each in psutil.Process().open_files())
+    if is_on_disk and (group.disk_format == "NETCDF3" or _can_reopen(file)):
+        return _stored(LocalPlace.of(file), how, f"{group.path.rstrip('/')}/{variable.name}")
+    matrix = held_matrix(variable, name, how)
+    note = (
+        f"{name} is in a file that cannot be opened again, so its attributes and coordinates are "
+        "not read. Close the file and give its path."
+    )
+    return replace(matrix, notes=(*matrix.notes, note))
 
 
 def list_arrays(place: Place) -> list[Listed]:

@@ -52,6 +52,7 @@ class Stream(Pieces):
                 f"{self.name} is empty. Give one that has not been read yet."
             ) from None
         self._open_block, self._notes = open_block, dict[str, None]()
+        self._reading = Reading()  # of each block, which knows how its gap markers were packed
         matrix = self._described(first, 0)
         places, notes = choose_columns(matrix, Options())
         columns = matrix.columns.only(places)
@@ -67,6 +68,7 @@ class Stream(Pieces):
         for option in {*PER_ROW, "column_weights"}.intersection(given):
             if not all(map(is_supplied, reading.options.names_in(option))):
                 raise InputError(f"{self.name} has no arrays to name. Give {option} the values.")
+        self._reading = Reading(Options().updated({"na_values": reading.options.na_values}))
         idle = [flag(each) for each in ("id_column", "column_mask", "sample_axes") if each in given]
 
         def read(places: Array, scratch: Scratch) -> Rows:
@@ -158,7 +160,7 @@ class Stream(Pieces):
     def _described(self, block: Any, index: int) -> Matrix:
         name = f"Block {index} of the stream"
         if hasattr(block, "attrs") and not is_sparse(block):
-            return self._open_block(block, name, Reading())
+            return self._open_block(block, name, self._reading)
         matrix = self._open_block(as_matrix(block, name), name, Reading())
         return replace(matrix, columns=replace(matrix.columns, names=column_names(block)))
 

@@ -9,10 +9,10 @@ import numpy as np
 
 from streampca import wording
 from streampca.core.arrays import Array
-from streampca.core.labels.columns import Columns, Coordinate, Grid
+from streampca.core.labels.columns import Columns, Coordinate, Grid, position_in
 from streampca.core.labels.labels import TEXT, Labels
 from streampca.errors import InputError
-from streampca.formats.matrix import Matrix, Reading, Rows
+from streampca.formats.matrix import Matrix, Reading, Rows, Spans
 from streampca.sources.views.joined import Joined
 from streampca.sources.views.selected import selected
 from streampca.storage.scratch import Scratch
@@ -41,8 +41,17 @@ def side_by_side(matrices: Mapping[str, Matrix], owner: str, how: Reading) -> Ma
     column_labels: dict[str, Any] = {}
     for variable, start, part in zip(names, starts, parts, strict=True):
         own = Labels.of(VARIABLE, np.array([variable], TEXT)).repeated(part.columns.total, 1)
-        for label, spans in ({VARIABLE: [(0, own)]} | dict(part.column_labels)).items():
+        labels = {VARIABLE: [(0, own)], **_positions(part, parts), **part.column_labels}
+        for label, spans in labels.items():
             column_labels.setdefault(label, []).extend((start + at, each) for at, each in spans)
+    notes = [note for each in parts for note in each.notes] + _unit_notes(matrices, name, how)
+    for label, spans in column_labels.items():
+        covered = {at for at, _ in spans}
+        whole = [variable for variable, at in zip(names, starts, strict=True) if at not in covered]
+        note = (
+            f"{name}: {label} is no label of {wording.some(whole)}, so --where takes all of that."
+        )
+        notes += [note] if whole and not how.width else []
     masks = [each.mask for each in parts if each.mask is not None]
     shapes = (
         f"{variable}: {part.layout.partition('columns are ')[2]}"
@@ -60,8 +69,24 @@ def side_by_side(matrices: Mapping[str, Matrix], owner: str, how: Reading) -> Ma
         takes_dataset=False,
         variables=tuple(names),
         revised=any(each.revised for each in parts),
-        notes=(*(note for each in parts for note in each.notes), *_unit_notes(matrices, name, how)),
+        notes=tuple(notes),
     )
+
+
+def _positions(part: Matrix, parts: Sequence[Matrix]) -> dict[str, Spans]:
+    """Return a variable's latitudes and longitudes under the others' names for them."""
+    grid, found = part.columns.grid, dict[str, Spans]()
+    own = (
+        {position_in(n, each.attributes): n for n, each in grid.coordinates.items()} if grid else {}
+    )
+    for label, ((_, theirs), *_) in (
+        each for other in parts for each in other.column_labels.items()
+    ):
+        if grid and (position := position_in(label, theirs.attributes)) and position in own:
+            values = grid.in_each_cell(own[position]).ravel()
+            attributes = grid.coordinates[own[position]].attributes
+            found[label] = [(0, Labels.of(label, values, attributes=attributes))]
+    return found
 
 
 def _check_alike(parts: Sequence[Matrix]) -> None:

@@ -8,7 +8,7 @@ from streampca import wording
 from streampca.core.model.data import Model
 from streampca.engine.observer import Observer
 from streampca.errors import InputError
-from streampca.formats.matrix import Reading
+from streampca.formats.matrix import FILE, Reading
 from streampca.inputs.expectations import reading_of_rows
 from streampca.nightly.appending import spans_of
 from streampca.nightly.config import Config
@@ -20,6 +20,7 @@ from streampca.options.row import Affects
 from streampca.options.table import SOLVING, Options, affecting
 from streampca.storage.paths import lines_of
 from streampca.storage.places import Place
+from streampca.storage.stamps import was_altered
 from streampca.stored import fingerprint
 from streampca.verbs.summaries import Record
 from streampca.version import READING_REVISION
@@ -115,6 +116,13 @@ class Agenda:
         given = _set_options(self.config, (*affecting(Affects.SCORES), "id_column"))
         return fingerprint([*given.items(), self.config.settings.scores_format])
 
+    @property
+    def conditions(self) -> tuple[str, ...]:
+        """These are the conditions that decide which rows of an input have scores."""
+        return tuple(
+            sorted(str(each) for each in self.config.options.conditions if each.name != FILE)
+        )
+
     def to_monitor(self, members: Sequence[Member]) -> list[Member]:
         """Return the new members, except any that has only come back into the window."""
         seen = {file.input_version for file in self.manifest.scores.values()}
@@ -134,6 +142,8 @@ class Agenda:
                 known and (known.model_id, known.settings) == (model_id, self.scoring)
             ):
                 return True
+            if known and known.where != self.conditions:
+                return True
             is_current = known and known.input_version == member.entry.version
             is_revised = known and member.is_due and member.entry.revision
             return bool(member.is_new or is_revised) and not is_current
@@ -141,16 +151,19 @@ class Agenda:
         present = [member for member in (*self.earlier, *members) if member.place]
         return list(filter(needs_scores, present)) if settings.scores_format != "none" else []
 
-    def deleted_score_notes(self, scored: Sequence[Member]) -> list[str]:
-        """Return a warning if some members' scores are gone, and are not to be written again."""
+    def lost_score_notes(self, scored: Sequence[Member]) -> list[str]:
+        """Warn of members' scores that are gone or altered, and are not to be written again."""
         names = {each.entry.name for each in self.members} - {each.entry.name for each in scored}
-        files = (file.path for name, file in self.manifest.scores.items() if name in names)
+        files = [file.path for name, file in self.manifest.scores.items() if name in names]
         gone = [path for path in files if not (self.config.output / path).exists()]
-        note = (
-            f"These scores have been deleted from {self.config.output}: {wording.some(gone, 3)}. "
-            "To have them written again, run once with rescore = true."
-        )
-        return [note] if gone else []
+        altered = [path for path in files if was_altered(self.config.output / path)]
+        cases = ("deleted from", gone, ""), ("altered in", altered, "delete them and ")
+        return [
+            f"These scores have been {how} {self.config.output}: {wording.some(paths, 3)}. To have "
+            f"them written again, {first}run once with rescore = true."
+            for how, paths, first in cases
+            if paths
+        ]
 
     def record(self) -> Record:
         """Return the summary of a dry run."""

@@ -64,6 +64,7 @@ class ScoresFile(_Record):
     model_id: str
     input_version: str
     settings: str  # a digest of the options that they were written with
+    where: tuple[str, ...] = ()  # the conditions that chose their rows
 
 
 class Unsettled(_Record):

@@ -13,6 +13,7 @@ from streampca.outputs.model_file import write_model
 from streampca.projection.destination import STEM, Destination
 from streampca.projection.projection import Projection, missing_when_scored
 from streampca.storage.disk import replacing
+from streampca.storage.targets.claims import target_named
 from streampca.stored import fingerprint
 from streampca.verbs.outputs import Outputs
 from streampca.verbs.projecting import project_inputs
@@ -40,7 +41,7 @@ def stage(
     """Write the model if it `is_new`, and the scores of `scored`, into the staging folder."""
     config, folder, manifest = agenda.config, Folder(agenda.config.output), agenda.manifest
     versions = [member.entry.version for member in scored]
-    staging = folder.staging(fingerprint([model.id, agenda.scoring, *versions]))
+    staging = folder.staging(fingerprint([model.id, agenda.scoring, *agenda.conditions, *versions]))
     model_file, scores, moves = manifest.model, {}, {}
     if is_new or not model_file:
         with replacing(staging / "model.h5") as draft:
@@ -58,11 +59,13 @@ def stage(
         project_inputs(Projection, model, inputs, outputs, caller)
     for member in scored:
         lasting = f"scores/{member.entry.name}.{config.settings.scores_format}"
+        target_named(folder.root / lasting).check_replaceable(overwrite=True)
         file = ScoresFile(
             path=folder.relative(staging / lasting),
             model_id=model.id,
             input_version=member.entry.version,
             settings=agenda.scoring,
+            where=agenda.conditions,
         )
         scores[member.entry.name], moves[file.path] = file, lasting
     return Staged(model_file, scores, moves)

@@ -5,6 +5,7 @@ sense raises `ValueError`, and the table of options supplies the message.
 """
 
 import os
+import re
 from collections.abc import Iterable, Mapping, Sized
 from numbers import Integral, Real
 from typing import Any, Literal
@@ -57,7 +58,9 @@ def items(value: Items) -> tuple[int | str, ...]:
 
 
 def names(value: str | Iterable[str]) -> tuple[str, ...]:
-    """Read a list of names as `items` does, without repeats."""
+    """Read a list of names as `items` does, without repeats, and keep `row_share(a,b)` whole."""
+    if isinstance(value, str):
+        value = map(str.strip, re.split(r",(?![^()]*\))", value))
     found = tuple(dict.fromkeys(map(str, items(value))))
     if "" in found:
         raise ValueError(value)

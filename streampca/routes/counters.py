@@ -10,7 +10,7 @@ _ROWS_LOOKED_AT = 256
 
 
 def counter_notes(rows: PreparedRows, model: Model) -> list[str]:
-    """Return a warning if over half of the variance is in whole numbers that only count up."""
+    """Return a warning if over half of the variance is in whole numbers that only go one way."""
     variances = model.column_variances
     if variances is None or rows.steps or not rows.inputs.matched[0][0].is_table:
         return []
@@ -22,10 +22,11 @@ def counter_notes(rows: PreparedRows, model: Model) -> list[str]:
     tiles = (tile.values for _, tile in tiles_here(head, head.tiles(_ROWS_LOOKED_AT)))
     values = np.concatenate([[], *(each[:, position].copy() for each in tiles)])
     steps = np.diff(values[~np.isnan(values)])
-    if (steps < 0).any() or (steps % 1).any() or np.count_nonzero(steps) < 5:
+    way = "down" if (steps < 0).any() else "up"
+    if (way == "down" and (steps > 0).any()) or (steps % 1).any() or np.count_nonzero(steps) < 5:
         return []
     return [
-        f"{rows.own.name}: column {rows.columns.label(position)} only counts up, and makes "
+        f"{rows.own.name}: column {rows.columns.label(position)} only counts {way}, and makes "
         f"{variances[largest] / model.total_variance:.0%} of the variance. If it is a date or an "
         "id, give it to --id-column."
     ]

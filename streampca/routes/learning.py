@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from streampca import wording
-from streampca.core.arrays import Array
+from streampca.core.arrays import Array, Floats
 from streampca.core.prepare import top_variable
 from streampca.core.prepare.column_steps import CenterBy, Clip, FillAbsent, RegressOut
 from streampca.core.prepare.row_steps import Log1p
@@ -241,7 +241,7 @@ def _most_variable(rows: PreparedRows, counts: Survey, values: Survey) -> Array:
     wanted, usable = rows.options.top_variable, values.used
     assert wanted is not None
     if not ranks_by_dispersion(rows.options):
-        return usable[top_variable.by_variance(values.squares[usable], wanted)]
+        return usable[top_variable.by_variance(_squares(rows, values)[usable], wanted)]
     variances = counts.squares[usable] / np.maximum(counts.present[0, usable] - 1, 1)
     return _some_chosen(
         usable[top_variable.by_dispersion(counts.shift[usable], variances, wanted)], rows
@@ -255,6 +255,14 @@ def _some_chosen(chosen: Array, rows: PreparedRows) -> Array:
             "both a positive mean and a variance. Check that it holds counts."
         )
     return chosen
+
+
+def _squares(rows: PreparedRows, survey: Survey) -> Floats:
+    """Return the columns' squares once gaps are filled, which adds to them unless by means."""
+    if rows.options.missing != "em":
+        return survey.squares
+    present = survey.present.sum(axis=0)
+    return survey.squares * (survey.weight / np.where(present > 0, present, np.inf))
 
 
 def _statistics(
@@ -275,7 +283,7 @@ def _statistics(
         shifts=shifts,
         remainders=remainders,
         means=Means(shifts[0], remainders[0]),
-        squares=survey.squares[chosen],
+        squares=_squares(rows, survey)[chosen],
         weight=survey.weight,
         rows_name=rows.whole.name,
         taken_off=rows.steps.taken_off(width),

@@ -6,7 +6,8 @@ from streampca import wording
 from streampca.core.arrays import Array
 from streampca.core.model.data import Model, column_gains, score_names
 from streampca.core.model.rounding import REFINED, rounding_errors
-from streampca.core.prepare.column_steps import RegressOut
+from streampca.core.prepare.column_steps import FillAbsent, Pearson, Poisson, RegressOut
+from streampca.core.prepare.row_steps import NormalizeL2, NormalizeTotal
 from streampca.core.prepare.standardizing import are_constant
 from streampca.core.reductions.joint import CANCELLATION, JOINTLY
 from streampca.core.solve.search import has_converged, residuals_allowed
@@ -16,6 +17,7 @@ _MOST_COLUMNS_NAMED = 10
 _FEWEST_GOOD_DIGITS = 3
 _ERROR_PROMISED, _OWN_ERROR_PROMISED = 1e-12, 1e-9  # as shares of λ₁, and of a variance itself
 _MOST_FILLED = 0.05  # of the values, by their columns' means
+_SUMMING_ROWS = NormalizeTotal, NormalizeL2, Poisson, Pearson
 
 
 def values_imputed(model: Model) -> int:
@@ -34,6 +36,7 @@ def model_notes(model: Model) -> list[str]:
             "constant or follows from others. If the data has noise, leave those columns out."
         )
     notes += _solver_notes(model) + _em_notes(model) + _regression_notes(model)
+    notes += _em_bias_notes(model) + _redundancy_notes(model)
     return notes + _last_digit_notes(model) + rank_notes(model)
 
 
@@ -67,6 +70,38 @@ def _em_notes(model: Model) -> list[str]:
         f"{options['last_change']:.1e} of PC1's variance, for a tolerance of "
         f"{options['tolerance']:g}. Raise --max-passes, or lower -k."
     ]
+
+
+def _em_bias_notes(model: Model) -> list[str]:
+    """Warn of steps that spoil the estimate of the gaps, since they come before it."""
+    if model.options.get("missing") != "em":
+        return []
+    by_sums = [step.spelt() for step in model.steps if isinstance(step, _SUMMING_ROWS)]
+    notes = [
+        f"{each} counts gaps as zeros, and --missing em cannot make up for that, so rows with "
+        "gaps come out too large. Normalise the rows beforehand, or give --missing drop."
+        for each in by_sums[: bool(values_imputed(model))]
+    ]
+    if model.steps.get(FillAbsent):
+        notes.append(
+            "--missing em takes the means in absent columns for data, which distorts the "
+            "variances. To have those estimated too, add the columns as gaps."
+        )
+    return notes
+
+
+def _redundancy_notes(model: Model) -> list[str]:
+    """Warn of covariates that have no part in a regression, as a high power of years may not."""
+    if not (step := model.steps.get(RegressOut)) or not step.coefficients.any():
+        return []
+    design = step.design
+    idle = np.flatnonzero(~design.are_categories & ~step.coefficients.any(axis=1))
+    names = [design.covariates[design.terms[at][0]].name for at in idle]
+    note = (
+        f"--regress-out passes over {wording.some(names)}, which the other labels and the constant "
+        "explain to 6 digits or more. To fit the powers of a number, centre it first."
+    )
+    return [note] if names else []
 
 
 @np.errstate(all="ignore")

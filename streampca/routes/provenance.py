@@ -45,6 +45,9 @@ def recorded_options(rows: PreparedRows) -> dict[str, Any]:
         "variables": list(first.variables),
         "column_conditions": list(rows.inputs.column_conditions),
         "turned_table": first.is_turned,
+        # Those that are numbers must stay out of a row's total in `transform` too.
+        "carried": list(rows.options.carry or ()) if rows.inputs.spanned and first.is_table else [],
+        "measured_columns": rows.inputs.measured,
     }
     recorded |= {key: fact for key, fact in facts.items() if fact}
     if rows.inputs.spanned:

@@ -70,7 +70,10 @@ def _scores_for(data: Any, model: Model, scores: Any) -> Array:
     else:
         values, names = as_matrix(scores, "scores").copy(), None
     own = [str(name) for name in data.obs_names]
-    if names is not None and not are_the_same(names, own):
+    if names is not None and model.options.get("where") and set(names) < set(own):
+        values, some = np.full((len(own), values.shape[1]), np.nan, values.dtype), values
+        values[_places(names, own, "cells", "the scores", "the AnnData")] = some
+    elif names is not None and not are_the_same(names, own):
         values = values[_places(own, names, "cells", "the AnnData", "the scores")]
     if values.shape != (data.n_obs, model.n_components):
         raise InputError(

@@ -16,6 +16,7 @@ from streampca.core.prepare.steps import NO_STEPS, Steps
 from streampca.core.reductions.joint import JOINTLY, JointMoments
 from streampca.core.reductions.moments import Moments
 from streampca.errors import InputError
+from streampca.inputs.expectations import file_groups
 from streampca.options.parsing import flag
 from streampca.options.table import RECORDED, SOLVING, Options
 from streampca.outputs.saved_models import load_model
@@ -38,6 +39,7 @@ class Operand:
     rows_masked: int = 0
     steps_digest: str = NO_STEPS.digest()  # of those that came before the sums
     is_joint: bool = False  # whether its moments take in covariates
+    file_groups: tuple[str, ...] = ()  # the values of the label `file` among those
 
     @classmethod
     def of(cls, source: Model | Moments | Place, index: int) -> "Operand":
@@ -67,6 +69,7 @@ class Operand:
             rows_masked=model.rows_masked,
             steps_digest=(model.steps.without(RegressOut) if is_joint else model.steps).digest(),
             is_joint=is_joint,
+            file_groups=file_groups(model) if is_joint else (),
             options=model.options,
             inputs=model.inputs,
             notes=tuple(note for note in model.notes if note not in model_notes(model)),
@@ -91,6 +94,7 @@ def check_mergeable(operands: list[Operand], options: Options) -> Columns:
     """Refuse models whose moments must not be pooled, and return the columns that they share."""
     _check_gaps(operands)
     _check_steps(operands, options)
+    _check_file_groups(operands)
     columns = _common_columns(operands)
     overlap_notes(operands)
     return columns
@@ -144,6 +148,34 @@ def _check_steps(operands: list[Operand], options: Options) -> None:
             f"The rows of {first.name} were clipped, at limits that depend on {flag(name)}. Keep "
             "that as it is, or fit the data again."
         )
+
+
+def _check_file_groups(operands: list[Operand]) -> None:
+    """Refuse to pool the groups of different inputs that happen to have one label `file`."""
+    first_seen: dict[str, tuple[Operand, set[str]]] = {}
+    for operand in operands:
+        paths = {origin.path for origin in operand.inputs}
+        for group in operand.file_groups if "shard" not in operand.options else ():
+            earlier, earlier_paths = first_seen.setdefault(group, (operand, paths))
+            is_same_file = any(group in path for path in paths & earlier_paths)
+            is_by_path = any(group in path for path in paths) or not any(paths)
+            if earlier is not operand and is_by_path and not is_same_file:
+                raise InputError(
+                    f"{earlier.name} and {operand.name} each have an input of their own with the "
+                    f"label {group!r} for --regress-out file, and those would become one group. "
+                    "Fit all the inputs in one job, or with --shard."
+                )
+
+
+def span_notes(operands: list[Operand]) -> list[str]:
+    """Warn of models whose rows were normalised, or measured, over different columns."""
+    notes = []
+    for fact, done in (("normalized_columns", "normalised"), ("measured_columns", "measured")):
+        owners = {each.options.get(fact): each.name for each in reversed(operands)}
+        spelt = [f"{count:,} for {name}" for count, name in owners.items() if count]
+        note = f"The rows were {done} over different numbers of columns: {wording.some(spelt)}."
+        notes += [f"{note} Check that they compare."] if spelt[1:] else []
+    return notes
 
 
 def _common_columns(operands: list[Operand]) -> Columns:

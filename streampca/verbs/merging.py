@@ -28,6 +28,7 @@ from streampca.verbs.mergeable import (
     check_mergeable,
     in_shard_order,
     overlap_notes,
+    span_notes,
     with_inherited,
 )
 from streampca.verbs.outcome import DryRun, Outcome
@@ -39,6 +40,8 @@ _AGREED = (
     *RECORDED,
     "surveyed",
     "normalized_columns",
+    "measured_columns",
+    "carried",
     "ranked_by",
     "column_conditions",
     "turned_table",
@@ -110,7 +113,7 @@ def _solved(
     with observer.uninterruptible(moments.columns):
         model = solve(moments, scaling, options)
     notes = [note for each in operands for note in each.notes]
-    notes += overlap_notes(operands)
+    notes += overlap_notes(operands) + span_notes(operands)
     notes += dataset_notes(each.options.get("dataset") for each in operands)
     notes += units_notes({each.columns.units: each.name for each in reversed(operands)})
     first, *others = (each.options for each in operands)

@@ -195,7 +195,8 @@ class Workspace(ExitStack):
         solving = budget.spent_bytes + (problem.least_bytes if problem else 0)
         if max(converting, solving) > budget.limit_bytes:
             # The passes cannot be planned yet, so allow for them rather than refuse a second time.
-            needed = converting + _UNPLANNED_BYTES + (problem.likely_bytes if problem else 0)
+            passes = _UNPLANNED_BYTES + 2 * bytes_each  # which may read larger blocks
+            needed = converting + passes + (problem.likely_bytes if problem else 0)
             needed += reporting_bytes(0) if self._options.report else 0
             cause, remedy = problem.blame(needed) if problem else ("", "")
             raise budget.refusal(

@@ -148,3 +148,20 @@ def test_filling_much_with_means_gets_a_warning(share, warns):
     write_hdf5("d.h5", with_gaps(of_rank_4(200), share))
     for line in ("fit d.h5 -k 2 --missing mean -o m.h5", "transform m.h5 d.h5 -o s.npy"):
         assert any("--missing em does not" in each for each in succeed(line)["warnings"]) == warns
+
+
+def test_steps_learn_the_spread_of_the_values_that_are_there():
+    data, options = of_rank_4(), {"n_components": 4, "standardize": True}
+    model = streampca.fit(with_gaps(data, 0.2), missing="em", clip=1e6, **options)
+    expected = streampca.fit(data, **options).explained_variance
+    assert_close(model.explained_variance, expected, rtol=0.02)
+    data = np.random.default_rng(0).normal(size=(4000, 4)) * [1, 2, 1.5, 3]
+    data[200:, 3] = np.nan
+    model = streampca.fit(data, missing="em", top_variable=2, n_components=1, tolerance=0.1)
+    assert model.column_index.tolist() == [1, 3]
+
+
+def test_totals_that_lack_the_gaps_are_reported():
+    options = {"missing": "em", "n_components": 1, "tolerance": 0.1}
+    with pytest.warns(StreamPCAWarning, match="counts gaps as zeros"):
+        streampca.fit(with_gaps(np.abs(of_rank_4(200)), 0.2), normalize_total=1, **options)

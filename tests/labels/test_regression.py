@@ -127,7 +127,10 @@ def test_collinear_covariates_weights_and_gaps(refine):
     data, labels = case()
     labels |= {"twice": 2 * (labels["depth"] - 1e6), "same": labels["batch"], "one": np.ones(900)}
     weights, data[::50, 2] = np.arange(900) % 3, np.nan
-    with pytest.warns(StreamPCAWarning, match="Left out for gaps"):
+    with (
+        pytest.warns(StreamPCAWarning, match="Left out for gaps"),
+        pytest.warns(StreamPCAWarning, match="passes over twice, one"),
+    ):
         model = streampca.fit(
             data, regress_out=labels, weights=weights, missing="drop", refine=refine
         )
@@ -254,3 +257,19 @@ def test_too_many_categories_are_refused():
 def test_batches_that_are_numbered_get_a_warning():
     with pytest.warns(StreamPCAWarning, match="fits a straight line"):
         streampca.fit(sample(30, 2), regress_out={"batch": np.arange(30) % 3})
+
+
+def test_a_power_that_is_lost_to_rounding_is_named():
+    data, years = sample(100, 3), np.linspace(2000, 2010, 100)
+    with pytest.warns(StreamPCAWarning, match="passes over y3.*centre it first"):
+        streampca.fit(data, regress_out={f"y{n}": years**n for n in (1, 2, 3)}, refine=True)
+    centred_powers = {f"y{n}": (years - 2005) ** n for n in (1, 2, 3)}
+    assert_exact(streampca.fit(data, regress_out=centred_powers), residuals(data, centred_powers))
+
+
+def test_groups_and_a_line_in_turn_are_reported():
+    data, labels = sample(100, 3), {"age": np.arange(100.0), "site": np.repeat(["a", "b"], 50)}
+    table = pd.DataFrame(data).assign(**labels)
+    with pytest.warns(StreamPCAWarning, match="give both to --regress-out age,site"):
+        streampca.fit(table, center_by="site", regress_out="age")
+    assert_exact(streampca.fit(table, regress_out="age,site"), residuals(data, labels))

@@ -105,7 +105,8 @@ def test_variables_side_by_side():
 
 def test_variables_on_different_grids():
     both = xr.Dataset({"u": field(), "p": field(1)[:, :2].rename(lat="y", lon="x")})
-    model = streampca.fit(both, where="lat>=0")
+    with pytest.warns(StreamPCAWarning, match="lat is no label of p"):
+        model = streampca.fit(both, where="lat>=0")
     assert_exact(model, flat(both.u[:, 1:], both.p))
 
 
@@ -122,3 +123,79 @@ def test_variables_must_share_their_rows():
     xr.Dataset({"u": field(), "v": field(rows=9).rename(time="step")}).to_netcdf("uv.nc")
     with pytest.raises(InputError, match="share their sample axes"):
         streampca.fit("uv.nc", variables="u,v")
+
+
+def alike_named_files():
+    parts = [sample(30, 3, seed=n, offset=5 * n) for n in range(2)]
+    for folder in "ab":
+        Path(folder).mkdir()
+    return parts, [
+        write_hdf5(f"{folder}/x.h5", part) for folder, part in zip("ab", parts, strict=True)
+    ]
+
+
+@pytest.mark.parametrize("option", ["center_by", "regress_out"])
+def test_an_input_keeps_its_group_when_it_is_scored_alone(option):
+    parts, paths = alike_named_files()
+    model = streampca.fit(paths, **{option: "file"})
+    expected = (parts[1] - parts[1].mean(axis=0)) @ model.components.T
+    assert_close(model.transform(paths[1]), expected, atol=1e-12)
+    model = streampca.fit(parts, **{option: "file"})
+    assert_close(model.transform(parts)[30:], expected, atol=1e-12)
+    with pytest.raises(InputError, match="'0 of 1'"):
+        model.transform(parts[1])
+
+
+def test_different_files_of_one_name_are_not_merged_into_one_group():
+    models = [streampca.fit(path, regress_out="file") for path in alike_named_files()[1]]
+    with pytest.raises(InputError, match="would become one group"):
+        streampca.merge(models)
+
+
+def test_a_condition_on_a_position_holds_for_variables_that_name_it_otherwise():
+    u, v = field(), field(1).rename(lat="latitude", lon="longitude")
+    data = xr.Dataset({"u": u, "v": v})
+    assert_exact(streampca.fit(data, where="lat>10"), flat(u[:, 2:], v[:, 2:]))
+
+
+@pytest.mark.filterwarnings("ignore:Left out, since", "ignore:The rows of")
+def test_a_model_of_the_common_columns_scores_its_shortest_input():
+    table = pd.DataFrame(np.abs(sample(40, 4)), columns=list("abcd"))
+    parts = [table[:20], table[20:][["a", "b", "c"]]]
+    model = streampca.fit(parts, absent_columns="drop-columns", normalize_total=1)
+    shares = parts[1].div(parts[1].sum(axis=1), axis=0).to_numpy()
+    assert_close(model.transform(parts[1]), (shares - model.mean) @ model.components.T, atol=1e-13)
+
+
+@pytest.mark.filterwarnings("ignore:.*extra column")
+def test_rows_that_are_measured_over_other_columns_are_reported():
+    table = pd.DataFrame(np.abs(sample(40, 4)), columns=list("abcd"))
+    options = {"columns": "a,b", "regress_out": "row_total,row_share(a,c)"}
+    model = streampca.fit(table, **options)
+    with pytest.warns(
+        StreamPCAWarning, match="goes by its 3 columns, and for the model it went by 4"
+    ):
+        model.transform(table[["a", "b", "c"]])
+    with pytest.warns(StreamPCAWarning, match="measured over different numbers of columns"):
+        streampca.merge([model, streampca.fit(table[:20][["a", "b", "c"]], **options)])
+
+
+def test_models_of_reordered_grids_are_compared_cell_by_cell():
+    one, other = (streampca.fit(each, n_components=2) for each in (field(), field()[:, ::-1]))
+    assert max(streampca.compare(one, other)["principal_angles"]) < 1e-4
+
+
+def test_a_carried_column_stays_out_of_the_rows_in_transform():
+    table = pd.DataFrame(sample(30, 6), columns=[*"abcde", "protein"])
+    model = streampca.reduce(table, "s.parquet", n_components=2, normalize="snv", carry="protein")
+    assert_close(model.transform(table), pd.read_parquet("s.parquet")[["PC1", "PC2"]], atol=1e-13)
+
+
+@pytest.mark.parametrize("options", [{"where": "step>30"}, {"regress_out": "step"}])
+def test_durations_are_refused_until_they_have_a_unit(options):
+    data = field().assign_coords(step=("time", pd.to_timedelta(np.arange(40), "D")))
+    table = data[:, 0].to_pandas().rename(columns=str).assign(step=data.step.values)
+    table.to_parquet("table.parquet")
+    for each in (data, table, "table.parquet"):
+        with pytest.raises(InputError, match="step holds durations"):
+            streampca.fit(each, **options)

@@ -265,3 +265,24 @@ def test_a_nightly_job():
     rows = np.concatenate(days)
     assert_exact(current(), rows[rows.sum(axis=1) > 12000])
     assert len(read_output("out/scores/day-4.zarr")) == (days[1].sum(axis=1) > 12000).sum()
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_nightly_scores_follow_a_change_of_the_conditions(frozen):
+    totals = (data := deliver(0)).sum(axis=1)
+    model = streampca.fit(data, "frozen.h5", n_components=3) and "frozen.h5"
+    keys = {"model": model, "n_components": None} if frozen else {}
+    for limit in (12000, 12005):
+        configure(where=[f"row_total>{limit}"], **keys)
+        assert night()["status"] == "published"
+        assert len(read_output("out/scores/day-0.zarr")) == (totals > limit).sum()
+    assert night()["status"] == "unchanged"
+
+
+def test_annotate_gives_nan_to_the_cells_that_were_left_out():
+    cells = makers.annotated(np.abs(sample(30, 4)))
+    cells.obs["depth"] = np.arange(30)
+    model = streampca.reduce(cells, "s.zarr", n_components=2, where="depth>=10")
+    streampca.annotate(cells, model, "s.zarr")
+    assert np.isnan(cells.obsm["X_pca"][:10]).all()
+    assert_close(cells.obsm["X_pca"][10:], model.transform(cells.X[10:]), atol=1e-12)

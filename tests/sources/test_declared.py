@@ -270,3 +270,23 @@ def test_read_as_describes_every_input():
     alike = succeed("fit a.nc b.nc -o m.h5")["layout"]
     assert alike == "in all 2 inputs, rows are time; columns are cell (4)"
     assert "In c.npy, rows are axis 0; " in succeed("fit a.nc b.nc c.npy -o n.h5")["layout"]
+
+
+def test_a_scale_is_reported_where_standardising_does_not_cancel_it():
+    path = with_attributes(np.abs(WHOLE), Slope=[1, 10, 100, 1000])
+    for data, options in (([path, DATA], {}), (path, {"log1p": True})):
+        with warns("Slope = 1,10,100,1000, which is not applied.*Check that those compare"):
+            streampca.fit(data, standardize=True, **options)
+
+
+def test_the_markers_of_a_table_in_hdf5():
+    rows = np.vstack([WHOLE, [-9999, 0, -9998, 0]]).astype("i2")
+    path = with_attributes(rows.view("i2,i2,i2,i2").ravel(), missing_value=[-9999, -9998])
+    with warns("give --na-values=-9999,-9998"):
+        streampca.fit(path)
+    assert_exact(streampca.fit(path, na_values="-9999,-9998", missing="drop"), WHOLE)
+
+
+def test_a_column_that_only_counts_down():
+    with warns("'age' only counts down"):
+        streampca.fit(pd.DataFrame(DATA).assign(age=range(50, 0, -1)))

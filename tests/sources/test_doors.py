@@ -43,6 +43,7 @@ def packed(units="K"):
 
 
 def as_netcdf(data, engine="h5netcdf", name="a.nc"):
+    Path(name).unlink(missing_ok=True)  # which may still be open
     data.to_netcdf(name, engine=engine)
     return name
 
@@ -75,6 +76,7 @@ DOORS = {
     "Zarr 2": as_zarr,
     "Zarr 3": lambda data: as_zarr(data, version=3),
     "h5py in memory": lambda data: h5py.File(io.BytesIO(Path(as_netcdf(data)).read_bytes()))["v"],
+    "netCDF4": lambda data: netCDF4.Dataset(as_netcdf(data, "scipy"))["v"],
     "zarr in a zip": in_a_zip,
     "zarr in memory": lambda data: zarr.open(as_zarr(data, zarr.storage.MemoryStore(), 3))["v"],
     "zarr at a URL": lambda data: zarr.open(as_zarr(data, "memory://doors/a.zarr"), mode="r")["v"],
@@ -97,9 +99,7 @@ def test_every_door_keeps_packing_gaps_units_axes_and_times(door):
         streampca.load("s.model.h5").transform(DOORS[door](packed("degC")))
 
 
-@pytest.mark.parametrize(
-    "door", [each for each in DOORS if not each.endswith(("xarray", "Dask", "stream"))]
-)
+@pytest.mark.parametrize("door", DOORS)
 def test_every_door_compares_na_values_with_the_stored_ones(door):
     marker = int(STORED[0, 0, 0])
     kept = ~np.isin(STORED, [marker, -32768, 2510, -2510]).any(axis=(1, 2))
@@ -210,3 +210,46 @@ def test_categories_and_periods_are_no_data(door):
     told = " ".join(str(each.message) for each in caught)
     assert ("'site'" in told, "'month'" in told) == (True, True)
     assert_exact(model, FRAME.to_numpy())
+
+
+@pytest.mark.parametrize("packing", [{}, {"scale_factor": np.float32(0.01), "add_offset": 280.0}])
+def test_the_default_fill_of_integers_is_a_gap_by_way_of_xarray_too(packing):
+    stored = STORED.clip(-999, 999)
+    stored[3, 0, 1] = -32767
+    model = streampca.fit(opened(field(stored, **packing)), missing="drop")
+    assert model.rows == streampca.fit("a.nc", missing="drop").rows == 59
+
+
+def test_a_marker_of_another_type_is_a_gap_by_way_of_xarray_too():
+    stored = STORED.astype("f4")
+    stored[3, 0, 1] = -999.9
+    with h5py.File(as_netcdf(field(stored)), "a") as file:
+        del file["v"].attrs["_FillValue"]
+        file["v"].attrs["missing_value"] = -999.9
+    with xr.open_dataset("a.nc", engine="h5netcdf") as data:
+        assert streampca.fit(data["v"], missing="drop").rows == 59
+
+
+def test_a_netcdf_variable_in_memory_is_not_taken_for_the_file_of_its_name():
+    as_netcdf(field())
+    with netCDF4.Dataset("a.nc", "w", diskless=True) as data:
+        data.createDimension("t", len(ROWS)), data.createDimension("x", 6)
+        data.createVariable("v", "f8", ("t", "x"))[:] = ROWS
+        with pytest.warns(StreamPCAWarning, match="coordinates are not read"):
+            assert_exact(streampca.fit(data["v"], workers=1), ROWS)
+
+
+def test_names_that_are_numbers_are_matched_with_a_coordinate():
+    frame = pd.DataFrame(sample(30, 3), columns=[400.1, 500, 600])
+    turned = xr.DataArray(frame.values, {"nm": np.float32(frame.columns)}, ("row", "nm"))[:, ::-1]
+    for one, other in ((frame, turned), (turned, frame)):
+        model = streampca.fit(one)
+        assert_close(model.transform(other), model.transform(one), atol=1e-13)
+    with pytest.warns(StreamPCAWarning, match="labelled 7, 8, 9 are taken by place for 600, 500"):
+        model.transform(frame.set_axis([7, 8, 9], axis=1))
+    assert_close(model.transform(pd.DataFrame(turned.values)), model.transform(turned), atol=1e-13)
+
+
+def test_a_list_of_masked_rows_keeps_its_mask():
+    rows = np.ma.masked_outside(STORED.reshape(60, 6), -999, 999)
+    assert_exact(streampca.fit(list(rows), missing="drop"), np.ma.compress_rows(rows))

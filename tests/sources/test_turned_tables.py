@@ -1,5 +1,7 @@
 """With `--sample-axes 1`, a table's columns are its samples."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -62,3 +64,16 @@ def test_the_wide_route(by):
     model = streampca.fit(WRITERS["named"](), sample_axes=1, n_components=3, **by("wide"))
     assert model.options["route"] == "wide"
     assert_exact(model, DATA)
+
+
+def test_ids_that_are_numbers_in_no_order():
+    table = GENES.set_axis(pd.Index(np.random.default_rng(0).permutation(30), name="entrez"))
+    table.to_csv("t.csv")
+    with pytest.warns(StreamPCAWarning, match="'entrez' counts as a sample.*--id-column"):
+        streampca.fit("t.csv", sample_axes=1, n_components=2)
+    assert_exact(streampca.fit("t.csv", sample_axes=1, n_components=2, id_column="entrez"), DATA)
+
+
+def test_lines_that_end_in_a_comma():
+    Path("t.csv").write_text(GENES.to_csv(lineterminator=",\n"))
+    assert_exact(streampca.fit("t.csv", sample_axes=1, n_components=2), DATA)

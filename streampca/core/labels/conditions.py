@@ -41,6 +41,7 @@ class Sieve:
 
     def passes(self, block: Array, labels: Labels, owner: str) -> Array:
         """Tell which of a block of `labels` meet the condition. `owner` is for messages."""
+        labels.refuse_durations("--where")
         present, operator = are_present(block), self.condition.operator
         if not present.any():
             self.has_passed_any |= operator == "!="

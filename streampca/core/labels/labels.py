@@ -10,6 +10,7 @@ import numpy as np
 
 from streampca.core.arrays import Array
 from streampca.core.labels import times
+from streampca.errors import InputError
 
 TEXT = np.dtype(object)
 _TRUTHS = {"true": "1", "false": "0"}
@@ -35,6 +36,7 @@ class Labels:
     zone: str | None = None  # that the times had, before they were taken to UTC
     arrow_type: Any = None  # that they came from, for Parquet to give back
     are_categories: bool = False  # even if they are numbers
+    are_durations: bool = False  # which are held as text, and so have lost their unit
     library_bytes: int = 0  # that decoding them takes, besides `LABEL_BYTES`
 
     @classmethod
@@ -45,6 +47,7 @@ class Labels:
             for start in range(0, len(values), LABELS_AT_ONCE):
                 yield plain(values[start : start + LABELS_AT_ONCE])
 
+        details.setdefault("are_durations", values.dtype.kind == "m")
         return cls(
             name=name, shape=values.shape, dtype=plain(values[:0]).dtype, blocks=blocks, **details
         )
@@ -61,6 +64,13 @@ class Labels:
     @property
     def calendar(self) -> str:
         return self.attributes.get("calendar", times.GREGORIAN)
+
+    def refuse_durations(self, option: str) -> None:
+        if self.are_durations:
+            raise InputError(
+                f"{self.name} holds durations, and {option} needs plain numbers. Divide it by a "
+                "unit first, such as np.timedelta64(1, 'D')."
+            )
 
     def values(self) -> Array:
         """Read all of the labels into one array."""

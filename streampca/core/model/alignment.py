@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from streampca.core.arrays import Array, Floats
+from streampca.core.blocks import ABSENT
 from streampca.core.kernels.blas_threads import single_thread
+from streampca.core.labels.reordering import cells_in
 from streampca.core.model.data import Model
 
 
@@ -20,16 +22,19 @@ class Common:
     def of(cls, old: Model, new: Model) -> "Common":
         """Match the columns by name, if both models have unique names.
 
-        Otherwise they match by place, provided that both inputs had the same shape and grid.
+        Otherwise they match by place, provided that both inputs had the same shape and points.
         """
         names = old.column_names or (), new.column_names or ()
         if all(each and len(set(each)) == len(each) for each in names):
             keys: tuple[Array, ...] = tuple(np.array(each, object) for each in names)
         else:
             grids = old.selection.grid, new.selection.grid
-            differ = grids[0] and grids[1] and grids[0].difference(grids[1])
-            alike = old.input_columns == new.input_columns and not differ
-            keys = old.column_index, new.column_index[: None if alike else 0]
+            places: Array | None = np.arange(new.input_columns)  # of its cells in the old input
+            if grids[0] and grids[1] and grids[0].difference(grids[1]):
+                places = cells_in(grids[1], grids[0])
+            if places is None or ABSENT in places or old.input_columns != new.input_columns:
+                return cls(*np.empty((2, 0), int))
+            keys = old.column_index, places[new.column_index]
         return cls(*np.intersect1d(keys[0], keys[1], assume_unique=True, return_indices=True)[1:])
 
     def cosines(self, old: Model, new: Model) -> Floats:

@@ -163,6 +163,7 @@ def _feature_type_notes(features: "_AxisGroup", reading: Reading) -> Iterator[st
                 f"{features.owner} holds features of several types ({wording.some(kinds)}), and "
                 f"all are read. To choose one, give --where '{name}={kinds[0]}'."
             )
+            return
 
 
 def _misfit_notes(name: str, shape: tuple[int, ...], about: Annotations) -> Iterator[str]:
@@ -293,7 +294,8 @@ def _column_label(name: str, samples: _AxisGroup, features: _AxisGroup) -> Label
     for places, each in features.along([_at_first_step(found, samples)]):
         coordinate = Coordinate(places, _unmasked(each.values()))
         grid = Grid(features.shape, features.dimensions, {name: coordinate})
-        return Labels.of(name, grid.in_each_cell(name).ravel(), attributes=each.attributes)
+        details = {"attributes": each.attributes, "are_durations": each.are_durations}
+        return Labels.of(name, grid.in_each_cell(name).ravel(), **details)
     return _flattened(found) if features.fits(found) else None
 
 

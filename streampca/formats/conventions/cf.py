@@ -52,7 +52,7 @@ def annotations(store: Store, node: Node, rank: int) -> Annotations:
         notes=tuple(_time_notes(store.name_of(node), clocks)),
         find=find,
         findable=beside,
-        units=node.text("units") or node.text("unit"),
+        units=next(filter(None, map(node.text, unapplied.UNITS)), None),
         declared=unapplied.declared_by(store, node),
         revised_times=any(map(_is_misread_by_cftime, clocks)),
     )

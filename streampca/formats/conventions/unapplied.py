@@ -5,7 +5,7 @@ They are not applied, since one name has several meanings: some formats divide b
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import count, takewhile
 from typing import Any
@@ -15,11 +15,19 @@ import numpy as np
 from streampca.formats.matrix import Reading
 from streampca.formats.store import Node, Store, joined
 from streampca.sources.axes import Axes
+from streampca.sources.views.packing import RANGE_ATTRIBUTES
+
+UNITS = ("units", "unit", "Units", "UNITS")  # the attributes that may give them
 
 # Each attribute is known in any case, and with any punctuation.
-_MARKERS = ("dataignorevalue", "fillvalue", "missingvalue", "nodata", "nodatavalue", "badvalue")
+_MARKERS = (
+    *("dataignorevalue", "fillvalue", "fillval", "missingvalue", "codemissingvalue", "badvalue"),
+    *("nodata", "nodatavalue", "nodatavals"),
+)
+_BOUNDS = ("validrange", "validmin", "validmax")
 _NEUTRAL = {"scalefactor": 1, "conversion": 1, "slope": 1, "addoffset": 0, "offset": 0}
-_APPLIED = ("_FillValue", "missing_value", "scale_factor", "add_offset")
+_APPLIED = ("_FillValue", "missing_value", "scale_factor", "add_offset", *RANGE_ATTRIBUTES)
+_MOST_SHOWN = 8
 _GAINS = "channel_conversion"  # NWB's, for each channel
 
 
@@ -51,7 +59,7 @@ def declared_by(store: Store, node: Node) -> Declared:
 
 def notes_on(name: str, declared: Declared, axes: Axes, reading: Reading) -> Iterator[str]:
     """Warn of all that is declared and is not applied, unless an option has seen to it."""
-    yield from _attribute_notes(name, declared.attributes, reading)
+    yield from attribute_notes(name, declared.attributes, reading)
     yield from _sibling_notes(name, declared.beside, axes, reading)
     if (
         declared.navigated not in ((), axes.sample)
@@ -65,20 +73,30 @@ def notes_on(name: str, declared: Declared, axes: Axes, reading: Reading) -> Ite
         )
 
 
-def _attribute_notes(name: str, attributes: Mapping[str, Any], reading: Reading) -> Iterator[str]:
-    marked = [_number(attributes.get(key)) for key in _APPLIED[:2]]
+def attribute_notes(
+    name: str, attributes: Mapping[str, Any], reading: Reading, applied: Collection[str] = _APPLIED
+) -> Iterator[str]:
+    """Warn of attributes, other than those `applied`, that mark gaps or scale the values."""
+    options = reading.options
+    marked = [n for key in applied if key in _APPLIED[:2] for n in _numbers(attributes.get(key))]
+    # Standardising cancels a scale only if all the rows have it, and nothing comes in between.
+    would_cancel = not (reading.one_of_many or reading.width or options.log1p)
     for key in attributes:
         known = re.sub(r"[\W_]", "", str(key)).lower()
-        if key in _APPLIED or not (known in _MARKERS or known in _NEUTRAL):
+        if key in applied or known not in (*_MARKERS, *_NEUTRAL, *_BOUNDS):
             continue
-        if math.isnan(value := _number(attributes[key])):
+        if not (values := _numbers(attributes[key])):
             continue
-        spelt = str(value).removesuffix(".0")
+        spelt = ",".join(str(value).removesuffix(".0") for value in values[:_MOST_SHOWN])
         opening = f"{name} has the attribute {key} = {spelt}, which is not applied"
-        if known in _MARKERS and value not in (*marked, *reading.gap_numbers):
+        if known in _MARKERS and set(values) - {*marked, *reading.gap_numbers}:
             yield f"{opening}. If it marks gaps, give --na-values={spelt}."
-        elif value != _NEUTRAL.get(known, value) and not reading.options.standardize:
-            yield f"{opening}, so results are in the stored units. --standardize needs no units."
+        elif known in _BOUNDS and not reading.gap_numbers:
+            yield f"{opening}. If some values beyond it mark gaps, give those to --na-values."
+        elif known in _NEUTRAL and set(values) != {_NEUTRAL[known]}:
+            remedy = "--standardize needs no units" if would_cancel else "Check that those compare"
+            if not (would_cancel and options.standardize):
+                yield f"{opening}, so results are in the stored units. {remedy}."
 
 
 def _sibling_notes(
@@ -101,10 +119,12 @@ def _sibling_notes(
             yield f"{name} has {other} beside it, which is not applied. {remedy}"
 
 
-def _number(value: Any) -> float:
-    """Return an attribute as a number, spelt as briefly as its own type allows, or else NaN."""
+def _numbers(value: Any) -> list[float]:
+    """Return an attribute's numbers other than NaN, each as briefly as its own type allows."""
     try:
-        (only,) = np.ravel(value)
-        return float(only.decode() if isinstance(only, bytes) else str(only))
+        texts = (
+            each.decode() if isinstance(each, bytes) else str(each) for each in np.ravel(value)
+        )
+        return [number for number in map(float, texts) if not math.isnan(number)]
     except ValueError:
-        return math.nan
+        return []

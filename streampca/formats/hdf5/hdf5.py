@@ -9,7 +9,7 @@ import h5py
 import numpy as np
 
 from streampca.core.arrays import Array, check_numbers
-from streampca.core.labels.labels import LABELS_AT_ONCE, TEXT, TEXT_AT_ONCE, text_lengths
+from streampca.core.labels.labels import TEXT, TEXT_AT_ONCE, text_lengths
 from streampca.errors import InputError
 from streampca.formats import store_matrix
 from streampca.formats.catalog import Listed
@@ -33,6 +33,8 @@ from streampca.sources.memory import array_source
 from streampca.sources.source import Source, stamp_in
 from streampca.sources.views.decoded import apply_conventions
 from streampca.storage.places import LocalPlace, Place, Watched
+
+_TEXTS_AT_ONCE = 1024  # few, since the next may be far longer than the last
 
 
 def list_arrays(place: Place) -> list[Listed]:
@@ -158,7 +160,7 @@ def _blocks(dataset: h5py.Dataset, field: str | None) -> Iterator[Array]:
         while len(block := dataset[start : start + count]):
             yield block
             fitting = len(block) * TEXT_AT_ONCE // max(int(text_lengths(block).sum()), 1)
-            start, count = start + count, max(min(4 * count, fitting, LABELS_AT_ONCE), 1)
+            start, count = start + count, max(min(4 * count, fitting, _TEXTS_AT_ONCE), 1)
         return
     values = dataset.fields(field) if field else dataset
     chunk_rows = dataset.chunks[0] if dataset.chunks else 1

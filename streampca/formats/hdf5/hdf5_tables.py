@@ -15,6 +15,7 @@ from streampca.core.labels.labels import Labels
 from streampca.errors import InputError
 from streampca.formats.catalog import Listed
 from streampca.formats.conventions.annotated import as_mask
+from streampca.formats.conventions.unapplied import attribute_notes
 from streampca.formats.hdf5.hdf5_files import open_file
 from streampca.formats.hdf5.hdf5_storage import Storage, examine
 from streampca.formats.hdf5.literals import literal_in
@@ -134,7 +135,10 @@ class Table:
             read,
             wanted,
             mask=as_mask(store.labels(mask), name) if mask else None,
-            notes=(note,) if unnamed else (),
+            notes=(
+                *[note] * bool(unnamed),
+                *attribute_notes(name, self.node.attributes, wanted, ()),
+            ),
         )
 
     def _source(self, name: str, columns: tuple[_Column, ...], watched: Watched) -> Source:

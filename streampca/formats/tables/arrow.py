@@ -56,6 +56,7 @@ def labels(
         shape=(rows,),
         dtype=_label_values(pa.array([], kind)).dtype,
         blocks=lambda: (_label_values(column.cast(kind)) for column in columns()),
+        are_durations=pa.types.is_duration(kind),
         zone=getattr(kind, "tz", None),
         arrow_type=None if _is_opaque(kind) or pa.types.is_null(kind) else kind,
     )

@@ -13,7 +13,7 @@ import numpy as np
 
 from streampca import wording
 from streampca.core.arrays import Array, zeros
-from streampca.core.labels.labels import TEXT, Labels, as_numbers
+from streampca.core.labels.labels import TEXT, Labels, are_present, as_numbers
 from streampca.errors import InputError
 from streampca.formats.conventions.annotated import Annotations, array_matrix
 from streampca.formats.limits import check_shape
@@ -43,11 +43,17 @@ def turned_matrix(
     if not numbers:
         raise InputError(f"{name} has no columns of numbers. Check that it is the right file.")
     wanted = {ids, *reading.named, *reading.compared}
+    trailing = [at for at in numbers[1:][-1:] if not names[at]]  # as where lines end in a comma
     texts = [at for at, holds in others.items() if holds in ("text", ROW_LABELS)]
-    places = sorted({*texts, numbers[0], *(at for at, each in enumerate(names) if each in wanted)})
+    places = sorted(
+        {*texts, *trailing, numbers[0], *(at for at, each in enumerate(names) if each in wanted)}
+    )
     labels, count = _labels(
         name, partial(read, np.array(numbers[:1]), places), len(numbers), reading
     )
+
+    if trailing and not are_present(labels.pop("").values()).any():
+        numbers.pop()
 
     naming = [each for each in (ids, *labels) if each in labels and each != names[numbers[0]]]
     if ids and ids not in labels and "id_column" not in reading.inherited:
@@ -58,6 +64,11 @@ def turned_matrix(
         notes.append(
             f"{name}: {naming[0]!r} only rises or falls, so it is taken to name the features. If "
             "it is a sample, put a column of names before it."
+        )
+    elif not naming and _could_be_ids(labels[names[numbers[0]]], options.decimal):
+        notes.append(
+            f"{name} has no column of names, so {names[numbers[0]]!r} counts as a sample. If it "
+            "names the features, give it to --id-column."
         )
     samples = [at for at in numbers if names[at] not in (*naming[:1], *wanted)]
     if suspects := [names[at] for at in samples if names[at].lower() in _ABOUT_GENES]:
@@ -100,6 +111,11 @@ def _labels(
 def _is_an_axis(labels: Labels, decimal: str) -> bool:
     steps = np.diff(as_numbers(labels.values(), decimal))
     return len(steps) + 1 >= _FEWEST_FOR_AN_AXIS and bool((steps > 0).all() or (steps < 0).all())
+
+
+def _could_be_ids(labels: Labels, decimal: str) -> bool:
+    numbers = as_numbers(labels.values(), decimal)
+    return bool((numbers % 1 == 0).all()) and 2 * len(np.unique(numbers)) > len(numbers)
 
 
 def _as_coordinate(labels: Labels, axis: str, decimal: str) -> Labels:
