@@ -136,6 +136,8 @@ class Steps:
             return (_COPY_BYTES + own[0]) * read + (picked + _MASK_BYTES + own[1]) * made
         if not all(step.keeps_sparse for step in by_rows):
             return _SPARSE_READ_BYTES * read + self.working_bytes(dense_read, made)
+        if not self:  # so only the rows that are not masked are copied
+            return _SPARSE_READ_BYTES * read
         own_sparse = max([0, *(step.sparse_bytes for step in self)]) if self.keeps_sparse else 0
         return _SPARSE_READ_BYTES * read + (_SPARSE_MADE_BYTES + own_sparse) * made
 
