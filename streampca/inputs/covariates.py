@@ -9,7 +9,7 @@ from streampca import wording
 from streampca.core.arrays import Array, Floats
 from streampca.core.design import CATEGORIES, MOST_TERMS, NUMBERS, TIMES, Covariate, Design, code_of
 from streampca.core.labels import times
-from streampca.core.labels.labels import TEXT, Labels, are_present, as_numbers
+from streampca.core.labels.labels import TEXT, Labels, are_present, as_numbers, factorized
 from streampca.errors import InputError
 from streampca.inputs.groups import NO_LABEL, Groups, LabelBlock
 
@@ -85,7 +85,7 @@ class CovariateReader:
             return as_numbers(values, self._decimal)
         if values.dtype == TEXT:
             calendar = self._found.calendar if self._found else times.GREGORIAN
-            texts, places = np.unique(np.ma.getdata(values), return_inverse=True)
+            texts, places = factorized(np.ma.getdata(values))
             values = np.array([_date(text, calendar) for text in texts], "M8[us]")[places]
         if values.dtype.kind != "M":
             return np.full(len(values), np.nan)

@@ -13,7 +13,7 @@ import numpy as np
 from streampca import wording
 from streampca.core.arrays import Array
 from streampca.core.labels import times
-from streampca.core.labels.labels import TEXT, Labels, are_present
+from streampca.core.labels.labels import TEXT, Labels, are_present, factorized
 from streampca.errors import InputError
 from streampca.formats.limits import check_name_lengths
 from streampca.options.parsing import flag
@@ -143,7 +143,7 @@ class Groups:
         known = are_present(block)
         if part and values.dtype.kind == "M":
             values = values.astype("M8[h]" if part == "hour" else "M8[D]")
-        distinct, among_distinct = np.unique(values[known], return_inverse=True)
+        distinct, among_distinct = factorized(values[known])
         if part:
             dates = self._dates(distinct, labels, part, owner)
             names = [times.part_of(date, part) for date in dates]

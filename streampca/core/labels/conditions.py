@@ -12,7 +12,7 @@ from streampca import wording
 from streampca.core.arrays import Array
 from streampca.core.labels import times
 from streampca.core.labels.columns import position_in
-from streampca.core.labels.labels import TEXT, Labels, are_present, as_number
+from streampca.core.labels.labels import TEXT, Labels, are_present, as_number, factorized
 from streampca.errors import InputError
 from streampca.options.conditions import Condition, unquoted
 
@@ -48,7 +48,7 @@ class Sieve:
             return np.full(len(block), operator == "!=")
         values, places = np.ma.getdata(block)[present], slice(None)
         if values.dtype == TEXT:
-            values, places = np.unique(values, return_inverse=True)  # type: ignore[assignment]
+            values, places = factorized(values)  # type: ignore[assignment]
         if len(self._examples) < 5:
             self._examples |= dict.fromkeys(labels.as_text(np.unique(values)[:5]).tolist())
         try:

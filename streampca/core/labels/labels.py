@@ -197,6 +197,16 @@ def are_present(block: Array) -> Array:
     return np.asarray(~np.ma.getmaskarray(block) & known)
 
 
+def factorized(values: Array) -> tuple[Array, Array]:
+    """Return the distinct labels in sorted order, and each label's place among those."""
+    if values.dtype != TEXT:
+        return np.unique(values, return_inverse=True)
+    texts = values.tolist()  # hashing these is far quicker than sorting them all
+    place_of = {text: place for place, text in enumerate(sorted(set(texts)))}
+    places = np.fromiter(map(place_of.__getitem__, texts), np.intp, len(texts))
+    return np.array([*place_of], TEXT), places
+
+
 def as_number(text: str, decimal: str = ".") -> float:
     """Return the number that text spells, with 1 and 0 for true and false, or else NaN."""
     if decimal == ",":  # a point may then part thousands, so it must fail
@@ -213,7 +223,7 @@ def as_numbers(block: Array, decimal: str = ".") -> Array:
         return np.ma.filled(block.astype(np.float64), np.nan)
     if block.dtype != TEXT:
         return np.full(len(block), np.nan)
-    texts, places = np.unique(np.ma.filled(block, ""), return_inverse=True)
+    texts, places = factorized(np.ma.filled(block, ""))
     return np.array([as_number(text, decimal) for text in texts])[places]
 
 
