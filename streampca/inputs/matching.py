@@ -15,7 +15,7 @@ from streampca.core.labels.labels import TEXT, as_numbers
 from streampca.core.labels.reordering import cells_in
 from streampca.errors import InputError
 from streampca.formats.matrix import Matrix
-from streampca.inputs.labelling import Measuring
+from streampca.inputs.row_labels.labelling import Measuring
 
 _MADE_UNIQUE = re.compile(r"-\d+$")  # as by anndata's `var_names_make_unique`
 

@@ -27,9 +27,9 @@ from streampca.errors import BadValueError, InputError
 from streampca.formats.catalog import dataset_notes
 from streampca.formats.matrix import Matrix, Rows
 from streampca.inputs.describing import Inputs
-from streampca.inputs.labelling import labels_named
 from streampca.inputs.repeats import repeat_notes
-from streampca.inputs.row_info import RowInfoFile, RowInfoWriter
+from streampca.inputs.row_labels.labelling import labels_named
+from streampca.inputs.row_labels.row_info import RowInfoFile, RowInfoWriter
 from streampca.inputs.stream import Stream
 from streampca.options.parsing import flag
 from streampca.options.table import FILLING, PER_ROW, Options

@@ -15,7 +15,7 @@ from streampca.engine.observer import Observer
 from streampca.engine.plan import Plan
 from streampca.errors import InputError
 from streampca.formats.catalog import dataset_notes
-from streampca.inputs.describing import units_notes
+from streampca.inputs.input_notes import units_notes
 from streampca.options.readers import PathLike
 from streampca.options.table import RECORDED, Options
 from streampca.outputs.saved_models import publish_model

@@ -290,3 +290,9 @@ def test_the_markers_of_a_table_in_hdf5():
 def test_a_column_that_only_counts_down():
     with warns("'age' only counts down"):
         streampca.fit(pd.DataFrame(DATA).assign(age=range(50, 0, -1)))
+
+
+def test_a_warning_names_the_callers_line():
+    with warns("1 column of text") as caught:
+        streampca.fit(pd.DataFrame(DATA).assign(name="a"))
+    assert caught[0].filename == __file__

@@ -21,8 +21,9 @@ from streampca.formats.catalog import Listed
 from streampca.formats.matrix import Matrix, Reading, Rows
 from streampca.formats.tables import arrow
 from streampca.formats.tables.arrow import pa, pa_csv, pc
+from streampca.formats.tables.csv_cells import BOOLEANS, Cells
 from streampca.formats.tables.csv_dialect import LONGEST_LINE, sniff
-from streampca.formats.tables.csv_layout import BOOLEANS, Cells, find_layout
+from streampca.formats.tables.csv_layout import find_layout
 from streampca.formats.tables.csv_text import not_text, open_text
 from streampca.formats.tables.table import NUMBERS, table_matrix
 from streampca.options.table import Options

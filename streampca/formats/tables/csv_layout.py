@@ -8,41 +8,19 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise, takewhile
-from typing import NamedTuple
+from itertools import takewhile
 
 from streampca import wording
 from streampca.errors import InputError
 from streampca.formats.matrix import ROW_LABELS
+from streampca.formats.tables.csv_cells import Cells, RowClassifier, TextRow
 from streampca.formats.tables.csv_dialect import Dialect
+from streampca.formats.tables.csv_header import are_whole, header_position
 from streampca.formats.tables.table import NUMBERS, Field
 from streampca.options.table import Options
 
-GAPS = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None")
-BOOLEANS = {
-    spelling: str(int(value))
-    for value in (True, False)
-    for spelling in (str(value), str(value).upper(), str(value).lower())
-}
-
-_NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|[iI]nf(inity)?)")
-# These are meant as numbers: 1,5 or 1 234.5, $12, 12%, (12), 12 kg, and wrongly split rows.
-_FORMATTED_NUMBER = re.compile(
-    r"[-+−(<>'=]*[$€£¥]?\s?[-−]?\d([\d.,'’\s]*\d)?([eE][-+]?\d+)?(\s?[%$€£)]|\s[^\W\d]{1,3}|-)?"  # noqa: RUF001
-    r"|.*[;\t]\s*-?\d+|\d+[;\t].*|[-+.\deE]+(\s+[-+.\deE]+)+"
-)
-_DATE = re.compile(
-    r"\d{1,2}\.\d{1,2}\.(\d\d){1,2}|\d+(\.\d+){3}|\d{4}-\d\d-\d\d.*|\d+ [A-Z][a-z]{2}"
-)
 _INDEX_NAME = re.compile(r"|Unnamed: [\d.]+")
 _MOST_LEVELS = 8
-_YEARS = range(1800, 2201)
-
-
-class _Row(NamedTuple):
-    line: int  # the first, counting from 1
-    last_line: int
-    cells: list[str]
 
 
 @dataclass(frozen=True)
@@ -57,90 +35,6 @@ class TextLayout:
     top_names: tuple[str, ...] | None = None  # the first level, where the names have several
 
 
-class Cells:
-    """This tells whether a cell holds a number, a gap or a word, given the options."""
-
-    def __init__(self, options: Options) -> None:
-        self.gaps = frozenset((*GAPS, *map(str, options.na_values or ())))
-        self._swap = str.maketrans(",.", ".,") if options.decimal == "," else {}
-        # -999 also stands for -999.0, as a column of floats spells it.
-        self.gap_values = [value for gap in self.gaps if (value := self.number(gap)) is not None]
-
-    def number(self, cell: str) -> float | None:
-        plain = BOOLEANS.get(cell) or cell.translate(self._swap)
-        return float(plain) if _NUMBER.fullmatch(plain) else None
-
-    def is_value(self, cell: str) -> bool:
-        return cell in self.gaps or self.number(cell) is not None
-
-    def is_word(self, cell: str) -> bool:
-        """Tell whether a cell is text, and not a gap or something that is meant as a number."""
-        if self.is_value(cell):
-            return False
-        return not _FORMATTED_NUMBER.fullmatch(cell) or bool(_DATE.fullmatch(cell))
-
-    def are_numbers(self, cells: Sequence[str]) -> bool:
-        """Tell whether a column is meant as numbers, though some of its cells may not be."""
-        distinct = set(cells) - self.gaps
-        words = set(filter(self.is_word, distinct))
-        in_cells = sum(cell in words for cell in cells), sum(cell in distinct for cell in cells)
-        return 2 * len(words) <= len(distinct) or 2 * in_cells[0] <= in_cells[1]
-
-
-class _RowClassifier:
-    """This tells titles, headers and data apart, by what a row has in the number columns.
-
-    It learns which columns those are from `rows`, of which most must be data.
-    """
-
-    def __init__(self, rows: Sequence[_Row], width: int, cells: Cells) -> None:
-        self.width, self.cells = width, cells
-        whole = [row.cells for row in rows if len(row.cells) == width]
-        self.numeric = {at for at in range(width) if cells.are_numbers([row[at] for row in whole])}
-
-    def number_cells(self, row: _Row) -> list[str]:
-        """Return a row's cells in the number columns, or none if it is too short for a header."""
-        short = self.width - len(row.cells)
-        padded = [""] * short + row.cells
-        return [padded[place] for place in sorted(self.numeric)] if short <= 1 else []
-
-    def numbers(self, row: _Row) -> list[float]:
-        values = map(self.cells.number, self.number_cells(row))
-        return [value for value in values if value is not None]
-
-    def is_header(self, row: _Row) -> bool:
-        under = self.number_cells(row)
-        words = list(filter(self.cells.is_word, under))
-        filled, width = sum(map(bool, row.cells)), self.width
-        only_one = filled == 1 and (width > 2 or len(row.cells) < width)
-        # One word several times over, beside numbers, is a marker of gaps.
-        enough = len(words) == len(under) or 2 * len(set(words)) >= len(under)
-        return bool(words) and enough and not only_one
-
-    def is_only_words(self, row: _Row) -> bool:
-        return self.is_header(row) and not self.numbers(row)
-
-    def is_data(self, row: _Row) -> bool:
-        return len(row.cells) == self.width and all(
-            map(self.cells.is_value, self.number_cells(row))
-        )
-
-    def heading(self, rows: list[_Row]) -> list[_Row]:
-        return list(takewhile(lambda row: not self.is_data(row), rows[:-1]))
-
-    def is_title(self, row: _Row) -> bool:
-        has_numbers = any(self.cells.number(cell) is not None for cell in row.cells)
-        is_row = len(row.cells) == self.width and any(row.cells[1:])
-        return not (has_numbers or is_row or row.cells[0] in self.cells.gaps)
-
-    def is_part_of_table(self, row: _Row, has_header: bool) -> bool:
-        """Tell whether a skipped row looks like data, or like the header that the table lacks."""
-        if not (self.numeric and len(row.cells) == self.width > 1):
-            return False
-        is_data = len(self.numbers(row)) == len(self.numeric)
-        return is_data or (not has_header and self.is_header(row))
-
-
 def find_layout(name: str, lines: list[str], dialect: Dialect, options: Options) -> TextLayout:
     """Work out the layout from a file's first lines, whose later half is taken to be data."""
     rows = _rows(lines, dialect, options.skip_rows or 0)
@@ -148,14 +42,14 @@ def find_layout(name: str, lines: list[str], dialect: Dialect, options: Options)
         raise InputError(f"{name} has no rows. Check that it is the right file.")
     cells, later = Cells(options), rows[len(rows) // 2 :]
     width = Counter(len(row.cells) for row in later).most_common(1)[0][0]
-    classifier = _RowClassifier(later, width, cells)
+    classifier = RowClassifier(later, width, cells)
 
     as_split = rows
     rows = _with_titles_whole(rows, classifier) if dialect.is_aligned else rows
     if options.header is not False and (layout := _in_levels(name, rows, classifier, options)):
         return layout
 
-    position = _header_position(name, rows, classifier, options)
+    position = header_position(name, rows, classifier, options)
     header = None if position is None else rows[position]
     body = rows if position is None else rows[position + 1 :]
     # Without a header these are titles. Below one, they are units or more levels of names.
@@ -169,7 +63,7 @@ def find_layout(name: str, lines: list[str], dialect: Dialect, options: Options)
     ]
     if dialect.is_aligned and options.header is not False and options.skip_rows is None:
         notes += _uneven_header_notes(name, as_split, classifier, header)
-    classifier = _RowClassifier(body[len(preamble) :], width, cells)
+    classifier = RowClassifier(body[len(preamble) :], width, cells)
     skipped_rows = _rows(lines[: options.skip_rows or 0], dialect, 0)
     if lost := [row.line for row in skipped_rows if classifier.is_part_of_table(row, bool(header))]:
         notes.append(
@@ -197,18 +91,18 @@ def find_layout(name: str, lines: list[str], dialect: Dialect, options: Options)
     )
 
 
-def _rows(lines: list[str], dialect: Dialect, skipped: int) -> list[_Row]:
+def _rows(lines: list[str], dialect: Dialect, skipped: int) -> list[TextRow]:
     """Split the lines after the first `skipped` into stripped cells, leaving out blank rows."""
     rows, line = [], skipped
     for lines_read, cells in dialect.rows(lines[skipped:]):
         stripped = [cell.strip() for cell in cells]
         if any(stripped):
-            rows.append(_Row(line + 1, skipped + lines_read, stripped))
+            rows.append(TextRow(line + 1, skipped + lines_read, stripped))
         line = skipped + lines_read
     return rows
 
 
-def _with_titles_whole(rows: list[_Row], classifier: _RowClassifier) -> list[_Row]:
+def _with_titles_whole(rows: list[TextRow], classifier: RowClassifier) -> list[TextRow]:
     """Make one cell of each title above an aligned table, which its spaces have cut into words.
 
     NumPy puts a `#` before the header, and word vectors may start with their count and length.
@@ -217,7 +111,7 @@ def _with_titles_whole(rows: list[_Row], classifier: _RowClassifier) -> list[_Ro
     width, heading = classifier.width, classifier.heading(rows)
     labels = min(classifier.numeric, default=0)
 
-    def whole(row: _Row) -> _Row:
+    def whole(row: TextRow) -> TextRow:
         first, *rest = cells = row.cells
         if first.startswith("#"):
             cells = list(filter(None, [first.lstrip("#"), *rest]))
@@ -234,7 +128,7 @@ def _with_titles_whole(rows: list[_Row], classifier: _RowClassifier) -> list[_Ro
 
 
 def _uneven_header_notes(
-    name: str, rows: list[_Row], classifier: _RowClassifier, header: _Row | None
+    name: str, rows: list[TextRow], classifier: RowClassifier, header: TextRow | None
 ) -> list[str]:
     """Warn if an aligned table has no line of names, but has one above it with too many words."""
     heading = classifier.heading(rows)
@@ -250,7 +144,7 @@ def _uneven_header_notes(
 
 
 def _in_levels(
-    name: str, rows: list[_Row], classifier: _RowClassifier, options: Options
+    name: str, rows: list[TextRow], classifier: RowClassifier, options: Options
 ) -> TextLayout | None:
     """Return the layout if the header has several levels, as pandas writes it.
 
@@ -269,7 +163,7 @@ def _in_levels(
             is_index = depth <= len(words) or has_other_labels
             return _layout_of_levels(top[:depth], row, classifier) if is_index else None
 
-    def is_unlabelled(row: _Row) -> bool:
+    def is_unlabelled(row: TextRow) -> bool:
         if row.cells[0]:
             return has_other_labels and _is_name(row.cells[0], is_word)
         return all(each.cells[0] for each in rows[len(rows) // 2 :])
@@ -295,16 +189,16 @@ def _in_levels(
     return replace(_layout_of_levels(levels, None, classifier), notes=tuple(notes))
 
 
-def _repeat_a_name(levels: list[_Row], classifier: _RowClassifier) -> bool:
+def _repeat_a_name(levels: list[TextRow], classifier: RowClassifier) -> bool:
     by_column = zip(*map(classifier.number_cells, levels), strict=True)
     names = [each for each in by_column if each[0]]
     return len(set(names)) < len(names)
 
 
-def _stands_out(row: _Row, rows: list[_Row], classifier: _RowClassifier) -> bool:
+def _stands_out(row: TextRow, rows: list[TextRow], classifier: RowClassifier) -> bool:
     """Tell whether a row's numbers are whole or come in pairs, as those of no later row do."""
     own, *later = (classifier.numbers(each) for each in rows if each.line >= row.line)
-    tests = _are_whole, lambda values: 2 * len(set(values)) <= len(values)
+    tests = are_whole, lambda values: 2 * len(set(values)) <= len(values)
     return any(test(own) and not any(map(test, later)) for test in tests)
 
 
@@ -313,7 +207,7 @@ def _is_name(cell: str, is_word: Callable[[str], bool]) -> bool:
 
 
 def _layout_of_levels(
-    levels: list[_Row], index: _Row | None, classifier: _RowClassifier
+    levels: list[TextRow], index: TextRow | None, classifier: RowClassifier
 ) -> TextLayout:
     """Return the layout with each column's levels joined by slashes, as for a frame itself."""
     by_column = zip(*(row.cells for row in levels), strict=True)
@@ -337,84 +231,3 @@ def _layout_of_levels(
 
 def _row_names(names: Sequence[str]) -> list[str]:
     return [each or "row_names" + "_" * at for at, each in enumerate(names)]
-
-
-def _header_position(
-    name: str, rows: list[_Row], classifier: _RowClassifier, options: Options
-) -> int | None:
-    """Return the index of the row that names the columns, or None if no row does.
-
-    A first row that could equally be data or names is refused.
-    """
-    if options.header is False:
-        return None
-    if not classifier.numeric or (options.header and options.skip_rows is not None):
-        return 0
-    width = classifier.width
-    for position, row in enumerate(rows):
-        if classifier.is_header(row):
-            if options.skip_rows is not None:
-                return position
-            # A title may have commas too. Of the lines in a heading, the names are the fullest.
-            heading = [row, *takewhile(classifier.is_only_words, rows[position + 1 : -1])]
-            fullness = [
-                sum(map(bool, each.cells[-width:][1:])) - each.cells[0].startswith("# ")
-                for each in heading
-            ]
-            return position + fullness.index(max(fullness))
-        under = classifier.number_cells(row)
-        if 2 * sum(map(bool, under)) <= len(under) or classifier.is_title(row):
-            continue
-        if options.header:
-            return position
-        unnamed_first = len(row.cells) < width or not row.cells[0]
-        if not _could_be_names(list(map(classifier.numbers, rows[position:][:50])), unnamed_first):
-            return None
-        if not row.cells[0] or (unnamed_first and _have_labels(rows[position + 1 :], classifier)):
-            return position  # as pandas and R head their row names
-        raise InputError(
-            f"{name}: line {row.line} could be a row of data, or names that are numbers, such as "
-            "years or wavelengths. Say which with --no-header or --header."
-        )
-    return None
-
-
-def _have_labels(rows: list[_Row], classifier: _RowClassifier) -> bool:
-    """Tell whether the rows start with names, with whole numbers, or with numbers in order."""
-    numbers = [each for row in rows if (each := classifier.cells.number(row.cells[0])) is not None]
-    return _are_whole(numbers) or _are_in_order(numbers)
-
-
-def _are_whole(values: list[float]) -> bool:
-    return all(value.is_integer() for value in values)
-
-
-def _are_in_order(values: list[float]) -> bool:
-    return all(a < b for a, b in pairwise(values)) or all(a > b for a, b in pairwise(values))
-
-
-def _could_be_names(numbers: list[list[float]], unnamed_first: bool) -> bool:
-    """Tell whether the first row's numbers run in order, in a way that sets it apart.
-
-    `numbers` has those of each row. `unnamed_first` says whether the first row lacks its first
-    cell.
-    """
-    first, *rest = numbers
-
-    def years(values: list[float]) -> bool:
-        return _are_whole(values) and all(int(value) in _YEARS for value in values)
-
-    def sets_it_apart(test: Callable[[list[float]], bool]) -> bool:
-        return test(first) and 2 * sum(map(test, rest)) < len(rest)
-
-    if len(first) < 2 or not rest or not _are_in_order(first):
-        return False
-    counts = _are_whole(first) and len({b - a for a, b in pairwise(first)}) == 1
-    if counts and (unnamed_first or first[:3] == [0, 1, 2] or not all(map(_are_whole, rest))):
-        return True
-    long = len(first) >= 8 or (counts and len(first) > 3)
-    return (
-        sets_it_apart(years)
-        or (long and sets_it_apart(_are_in_order))
-        or (len(first) > 2 and sets_it_apart(_are_whole))
-    )

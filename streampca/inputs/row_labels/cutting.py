@@ -10,7 +10,12 @@ from streampca.core.labels.conditions import Sieve, nothing_selected
 from streampca.core.labels.labels import LABELS_AT_ONCE, Labels, in_step
 from streampca.errors import blaming
 from streampca.formats.matrix import FILE, Matrix, Named, Rows
-from streampca.inputs.labelling import Measuring, file_labels, labels_named, supplied_names
+from streampca.inputs.row_labels.labelling import (
+    Measuring,
+    file_labels,
+    labels_named,
+    supplied_names,
+)
 from streampca.options.table import Options
 from streampca.sources.row_records import RowRecords
 from streampca.sources.source import reading

@@ -29,10 +29,10 @@ from streampca.core.row_info import row_info_type
 from streampca.errors import InputError, blaming
 from streampca.formats.matrix import Matrix, Rows
 from streampca.formats.objects import check_same_order, is_instance, series_labels
-from streampca.inputs.covariates import CovariateReader, design_of
 from streampca.inputs.describing import Inputs
-from streampca.inputs.groups import NO_LABEL, Groups, LabelBlock
-from streampca.inputs.labelling import labels_named
+from streampca.inputs.row_labels.covariates import CovariateReader, design_of
+from streampca.inputs.row_labels.groups import NO_LABEL, Groups, LabelBlock
+from streampca.inputs.row_labels.labelling import labels_named
 from streampca.options.table import PER_ROW, Options
 from streampca.sources.source import reading
 from streampca.storage.scratch import Scratch

@@ -18,7 +18,7 @@ from streampca.core.labels.conditions import matching
 from streampca.core.labels.labels import LABELS_AT_ONCE, TEXT, Labels, as_numbers
 from streampca.errors import InputError
 from streampca.formats.matrix import COMPUTED, FILE, Matrix, Named, Reading, Rows
-from streampca.inputs.groups import Groups
+from streampca.inputs.row_labels.groups import Groups
 from streampca.options.conditions import unquoted
 from streampca.options.table import Options
 from streampca.sources.row_records import RowRecords

@@ -11,7 +11,7 @@ from streampca.core.design import CATEGORIES, MOST_TERMS, NUMBERS, TIMES, Covari
 from streampca.core.labels import times
 from streampca.core.labels.labels import TEXT, Labels, are_present, as_numbers, factorized
 from streampca.errors import InputError
-from streampca.inputs.groups import NO_LABEL, Groups, LabelBlock
+from streampca.inputs.row_labels.groups import NO_LABEL, Groups, LabelBlock
 
 _WANTED = {NUMBERS: "a finite number", TIMES: "a date such as 2001-12-31", CATEGORIES: "a label"}
 _NAME_OF_GROUPS = re.compile(r"batch|group|site|donor|sample|plate|subject|cluster", re.IGNORECASE)
