@@ -286,3 +286,10 @@ def test_annotate_gives_nan_to_the_cells_that_were_left_out():
     streampca.annotate(cells, model, "s.zarr")
     assert np.isnan(cells.obsm["X_pca"][:10]).all()
     assert_close(cells.obsm["X_pca"][10:], model.transform(cells.X[10:]), atol=1e-12)
+
+
+@pytest.mark.parametrize(("first", "condition"), [(0, "lon>=-90"), (-180, "lon<270")])
+def test_a_bound_on_longitudes_that_count_otherwise_is_refused(first, condition):
+    data = xr.DataArray(sample(20, 4), {"lon": first + 90.0 * np.arange(4)}, ("time", "lon"))
+    with pytest.raises(InputError, match="only a range wraps round"):
+        streampca.fit(data, where=condition)

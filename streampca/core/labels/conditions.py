@@ -81,6 +81,11 @@ class Sieve:
 
     def _compared(self, scale: "_Scale") -> Array:
         operator, value = self.condition.operator, unquoted(self.condition.value)
+        if scale.is_longitude and scale.counts_otherwise(scale.read(value)):
+            raise ValueError(
+                f"{scale.labels.name} runs from {scale.values.min():g} to {scale.values.max():g}, "
+                "and only a range wraps round. Give one, such as -90..40"
+            )
         found = scale.at_least(value) if operator in (">=", "<") else scale.at_most(value)
         return found if operator.endswith("=") else ~found & scale.are_ordered
 
@@ -124,6 +129,17 @@ class _Scale:
         self.given, self.labels = given, labels
         self.values = given if values is None else values
         self.are_ordered = self.values == self.values
+        self._position = position_in(labels.name, labels.attributes)
+        is_in_degrees = "rad" not in labels.attributes.get("units", "")
+        is_number = self.values.dtype.kind != "M"
+        self.is_longitude = self._position == "longitude" and is_in_degrees and is_number
+
+    def counts_otherwise(self, longitude: float) -> bool:
+        """Tell whether one of `longitude` and the labels counts from -180, and the other from 0."""
+        has_west, has_far_east = (self.values < 0).any(), (self.values > 180).any()
+        if longitude < 0:
+            return bool(has_far_east and not has_west)
+        return bool(longitude > 180 and has_west and not has_far_east)
 
     def read(self, text: str) -> Any:
         with suppress(ValueError):
@@ -151,8 +167,7 @@ class _Scale:
         return self.between(text, text)
 
     def between(self, low: str, high: str) -> Array:
-        position = position_in(self.labels.name, self.labels.attributes)
-        if position == "longitude" and "rad" not in self.labels.attributes.get("units", ""):
+        if self.is_longitude:
             west, east = self.read(low), self.read(high)
             east += 360 * (east < west)
             turns = [(self.values >= west + turn) & (self.values <= east + turn) for turn in _TURNS]
@@ -161,7 +176,7 @@ class _Scale:
             return self.at_least(low) & self.at_most(high)
         if self.labels.name.endswith(_CYCLIC):
             return self.at_least(low) | self.at_most(high)
-        if position == "latitude":  # which many files list from the north
+        if self._position == "latitude":  # which many files list from the north
             return self.between(high, low)
         raise ValueError(f"the range {low}..{high} runs backwards. Give its lower end first")
 
