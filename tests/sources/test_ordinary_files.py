@@ -14,6 +14,7 @@ import h5py
 import numpy as np
 import pandas as pd
 import pytest
+import tables
 import xarray as xr
 import zarr
 from anndata import AnnData
@@ -187,3 +188,19 @@ def test_wildcards_pass_over_hidden_names(home):
             np.save(file, DATA)
     rows = {"**/*.npy": 60, "*.npy": 60, "_temporary/*/*.npy": 30, "_t*/*/*.npy": 30, "[a_]*": 60}
     assert {each: streampca.fit(f"{home}/{each}").rows for each in rows} == rows
+
+
+@pytest.mark.parametrize("layout", ["fixed", "table"])
+def test_booleans_as_pandas_stores_them_in_hdf5(layout):
+    frame = pd.DataFrame(DATA, columns=list("abcd")).assign(flag=DATA[:, 0] > 0)
+    frame.to_hdf("a.h5", key="frame", format=layout)
+    assert_exact(streampca.fit("a.h5"), frame.to_numpy("f8"))
+    assert_exact(streampca.fit("a.h5", row_mask="flag"), DATA[frame["flag"]])
+
+
+@pytest.mark.parametrize("kind", ["create_array", "create_carray"])
+def test_arrays_of_booleans_as_pytables_stores_them(kind):
+    kept = np.arange(30) % 3 > 0
+    with tables.open_file("a.h5", "w") as file:
+        getattr(file, kind)("/", "X", obj=DATA > 0), getattr(file, kind)("/", "kept", obj=kept)
+    assert_exact(streampca.fit("a.h5", row_mask="kept"), (DATA > 0)[kept])

@@ -14,6 +14,7 @@ from streampca.errors import InputError
 from streampca.formats import store_matrix
 from streampca.formats.catalog import Listed
 from streampca.formats.hdf5 import hdf5_tables
+from streampca.formats.hdf5.bitfields import read_rows
 from streampca.formats.hdf5.hdf5_chunks import dataset_source
 from streampca.formats.hdf5.hdf5_files import open_file
 from streampca.formats.hdf5.hdf5_storage import (
@@ -162,11 +163,10 @@ def _blocks(dataset: h5py.Dataset, field: str | None) -> Iterator[Array]:
             fitting = len(block) * TEXT_AT_ONCE // max(int(text_lengths(block).sum()), 1)
             start, count = start + count, max(min(4 * count, fitting, _TEXTS_AT_ONCE), 1)
         return
-    values = dataset.fields(field) if field else dataset
     chunk_rows = dataset.chunks[0] if dataset.chunks else 1
     row_values = math.prod(dataset.shape[1:]) * max(dataset.dtype.itemsize // 64, 1)
     for rows in block_slices(len(dataset), chunk_rows, row_values):
-        yield values[rows]
+        yield read_rows(dataset, rows, field)
 
 
 def _listed(name: str, dataset: h5py.Dataset) -> Listed:

@@ -26,6 +26,7 @@ from h5py import h5d, h5t, h5z
 from streampca.core.arrays import Array
 from streampca.core.kernels.choosing import new_kernel
 from streampca.core.kernels.kernel import Kernel
+from streampca.formats.hdf5.bitfields import has_bitfields, read_box
 from streampca.formats.hdf5.hdf5_files import open_file
 from streampca.formats.hdf5.hdf5_storage import Storage, fill_of, filters_of, name_of
 from streampca.sources.axes import Axes
@@ -282,5 +283,8 @@ class Hdf5Source(ChunkedSource):
         stored = tuple(
             slice(first, first + length) for first, length in zip(corner, lengths, strict=True)
         )
-        dataset.read_direct(out, stored, tuple(map(slice, lengths)))
+        if has_bitfields(dataset):
+            out[tuple(map(slice, lengths))] = read_box(dataset, corner, lengths)
+        else:
+            dataset.read_direct(out, stored, tuple(map(slice, lengths)))
         return out

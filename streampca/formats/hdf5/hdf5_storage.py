@@ -18,6 +18,7 @@ from h5py import h5d, h5s, h5z
 
 from streampca.errors import InputError
 from streampca.formats.hdf5 import hdf5_selections as selections
+from streampca.formats.hdf5.bitfields import has_bitfields
 from streampca.formats.hdf5.hdf5_files import open_file
 from streampca.sources.chunked import count_chunks
 from streampca.sources.source import unwritten_note
@@ -95,7 +96,8 @@ def unwritten_in(dataset: h5py.Dataset, name: str) -> tuple[str, ...]:
 def fill_of(dataset: h5py.Dataset) -> Any:
     """Return a dataset's fill value, or zero if its writer left that undefined."""
     is_defined = dataset.id.get_create_plist().fill_value_defined() != h5d.FILL_VALUE_UNDEFINED
-    return dataset.fillvalue if is_defined else np.zeros((), dataset.dtype)[()]
+    is_readable = is_defined and not has_bitfields(dataset)
+    return dataset.fillvalue if is_readable else np.zeros((), dataset.dtype)[()]
 
 
 def stacked_members(dataset: h5py.Dataset, place: Place) -> list[tuple[Place, str]] | None:

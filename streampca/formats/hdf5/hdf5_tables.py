@@ -16,6 +16,7 @@ from streampca.errors import InputError
 from streampca.formats.catalog import Listed
 from streampca.formats.conventions.annotated import as_mask
 from streampca.formats.conventions.unapplied import attribute_notes
+from streampca.formats.hdf5.bitfields import is_set, read_rows
 from streampca.formats.hdf5.hdf5_files import open_file
 from streampca.formats.hdf5.hdf5_storage import Storage, examine
 from streampca.formats.hdf5.literals import literal_in
@@ -80,8 +81,7 @@ class RecordSource(Source):
             block = carve(buffer, (rows.stop - rows.start, self.shape[1]), self.dtype)
             for path, fields in parts.items():
                 with reading(self.name):
-                    dataset = file[path] if None in fields else file[path].fields(list(fields))
-                    records = dataset[rows]
+                    records = read_rows(file[path], rows, [each for each in fields if each])
                 for field, pairs in fields.items():
                     positions, elements = map(list, zip(*pairs, strict=True))
                     values = records if field is None else records[field]
@@ -310,7 +310,7 @@ def _fixed_frame(store: Store, group: Node) -> Table | None:
             return None
         kind = block.text("value_type")
         holds = _PICKLED if block.text("CLASS") == "VLARRAY" else _holds(block.dtype, kind)
-        if holds == NUMBERS and not block.attributes.get("transposed"):
+        if holds == NUMBERS and not is_set(block.attributes, "transposed"):
             raise InputError(
                 f"{store.name_of(group)} is stored by columns. Write it again with format='table'."
             )
