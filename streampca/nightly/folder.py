@@ -81,7 +81,7 @@ class Folder:
         aside = self._state / f"sums-before-{len(runs) + 1}"
         with writing(self.root):
             if not aside.exists():
-                shutil.copytree(self.sums, aside, copy_function=_link_or_copy)
+                shutil.copytree(self.sums, aside)  # not as links, which could not be copied back
         return [
             f"{self.root} has lost its manifest, so the job starts anew, without any archived "
             f"inputs. To have those back, restore the manifest, and copy {aside} into {self.sums}."

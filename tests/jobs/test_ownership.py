@@ -125,8 +125,7 @@ def test_archived_moments_outlive_a_lost_manifest():
     assert "state/sums-before-2" in night()["warnings"][0]
     assert_exact(current(), data[1])
     Path("backup.json").replace("out/manifest.json")
-    shutil.copytree("out/state/sums-before-2", "saved")
-    shutil.copytree("saved", "out/state/sums", dirs_exist_ok=True)
+    shutil.copytree("out/state/sums-before-2", "out/state/sums", dirs_exist_ok=True)
     data.append(deliver(2))
     night()
     assert_exact(current(), np.concatenate(data))
