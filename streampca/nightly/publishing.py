@@ -40,6 +40,10 @@ def stage(
 ) -> Staged:
     """Write the model if it `is_new`, and the scores of `scored`, into the staging folder."""
     config, folder, manifest = agenda.config, Folder(agenda.config.output), agenda.manifest
+    suffix = config.settings.scores_format
+    lasting = [f"scores/{member.entry.name}.{suffix}" for member in scored]
+    for path in lasting:
+        target_named(folder.root / path).check_replaceable(overwrite=True)
     versions = [member.entry.version for member in scored]
     staging = folder.staging(fingerprint([model.id, agenda.scoring, *agenda.conditions, *versions]))
     model_file, scores, moves = manifest.model, {}, {}
@@ -52,22 +56,20 @@ def stage(
         options = config.options_for("transform")
         if (missing := missing_when_scored(config.options)) != options.missing:
             options = options.updated({"missing": missing})
-        name = staging / "scores" / f"{STEM}.{config.settings.scores_format}"
+        name = staging / "scores" / f"{STEM}.{suffix}"
         stems = [member.entry.name for member in scored]
         outputs = Outputs(options, replace(Destination.named(name, options), stems=stems))
         inputs = inputs_to_score(scored, model, options, config)
         project_inputs(Projection, model, inputs, outputs, caller)
-    for member in scored:
-        lasting = f"scores/{member.entry.name}.{config.settings.scores_format}"
-        target_named(folder.root / lasting).check_replaceable(overwrite=True)
+    for member, path in zip(scored, lasting, strict=True):
         file = ScoresFile(
-            path=folder.relative(staging / lasting),
+            path=folder.relative(staging / path),
             model_id=model.id,
             input_version=member.entry.version,
             settings=agenda.scoring,
             where=agenda.conditions,
         )
-        scores[member.entry.name], moves[file.path] = file, lasting
+        scores[member.entry.name], moves[file.path] = file, path
     return Staged(model_file, scores, moves)
 
 

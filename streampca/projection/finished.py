@@ -36,17 +36,17 @@ def is_finished(output: Output, layout: Layout, affine: AffineMap) -> bool:
     with suppress(InputError, OSError, ValueError, csv.Error):
         place = paths.single(output.target.location)
         path = place.path if isinstance(place, LocalPlace) else None
-        arrived = max((watched.place.arrived() for watched in output.rows.watched()), default=0)
-        is_older = arrived > max((entry.modified_ns for entry in place.walk()), default=0)
         if output.target.suffix in _WITHOUT_IDS:
-            if is_older:
+            if _is_older_than_its_input(place, output):
                 return False
             is_vouched_for = bool(path and has_stamp(path, stamp_text(layout)))
         else:
             ids = _stored(place, layout, output.target.suffix).stamp
             if any(ids.get(key) != layout.attributes[key] for key in ("model_id", "input_id")):
                 return False
-            is_vouched_for = not (path and (is_older or was_altered(path)))
+            is_vouched_for = not (
+                path and (_is_older_than_its_input(place, output) or was_altered(path))
+            )
         if not is_vouched_for:
             _check_rows(place, output, layout, affine)
             if path:
@@ -71,6 +71,11 @@ def _stored(place: Place, layout: Layout, suffix: str) -> Source:
     if found.notes or found.dtype != dtype:
         raise ValueError("it has another type, or missing chunks")
     return found
+
+
+def _is_older_than_its_input(place: Place, output: Output) -> bool:
+    arrived = max((watched.place.arrived() for watched in output.rows.watched()), default=0)
+    return arrived > max((entry.modified_ns for entry in place.walk()), default=0)
 
 
 def _check_rows(place: Place, output: Output, layout: Layout, affine: AffineMap) -> None:
