@@ -68,7 +68,7 @@ class Design:
 
     @cached_property
     def terms(self) -> list[tuple[int, str]]:
-        """These are the position of each term's covariate, and its category if it has one."""
+        """This lists, for each term, its covariate's position and any category."""
         return [(at, term) for at, each in enumerate(self.covariates) for term in each.terms]
 
     @property

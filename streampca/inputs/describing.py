@@ -14,7 +14,7 @@ from streampca.core.arrays import Array
 from streampca.core.blocks import ABSENT
 from streampca.core.labels.columns import Columns
 from streampca.core.prepare.step import RowStep
-from streampca.core.prepare.steps import wanted_kinds
+from streampca.core.prepare.steps import step_kinds, wanted_kinds
 from streampca.core.row_info import Picking
 from streampca.errors import InputError, blaming
 from streampca.formats.conventions import column_weights
@@ -42,8 +42,6 @@ from streampca.storage.overlap import overlapped
 from streampca.storage.places import Place
 from streampca.storage.scratch import Scratch
 from streampca.stored import fingerprint
-
-_ADJUSTING = ("regress_out", "center_by")  # the options whose labels change the scores
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,16 +116,20 @@ class Inputs:
 
     @property
     def spanned(self) -> int | None:
-        """This is the number of columns that the first input's rows are normalised over, if any."""
+        """This is how many columns rows are normalised over, if they are.
+
+        It goes by the first input, or with `drop-columns` by the shortest, which a model must take.
+        """
         counts = [len(each.spanned) for _, each in self.matched if each.spanned is not None]
-        if self.options.absent_columns == "drop-columns":  # or the model would refuse the shortest
-            counts.sort()
-        return next(iter(counts), None)
+        if not counts:
+            return None
+        return min(counts) if self.options.absent_columns == "drop-columns" else counts[0]
 
     @property
     def measured(self) -> int | None:
         """This is the number of columns behind any computed labels that steps go by."""
-        names = (name for option in _ADJUSTING for name in self.options.names_in(option))
+        adjusting = (kind.option for kind in step_kinds() if kind.needs_labels)
+        names = (name for option in adjusting for name in self.options.names_in(option))
         measuring = self.matched[0][1].measuring
         is_used = measuring and any(name in measuring.shares for name in names)
         return len(measuring.places) if measuring and is_used else None

@@ -112,11 +112,9 @@ def _by_number(wanted: Wanted, matrix: Matrix) -> Match | None:
 
 def _numbers_of(columns: Columns, others: Collection[int] = ()) -> Array | None:
     """Return the numbers that label the columns, unless they merely count them from 0 or 1."""
-    grid = columns.grid
-    own = grid and len(grid.shape) == 1 and grid.coordinates.get(grid.dimensions[0] or "")
     if columns.names:
         numbers = as_numbers(np.array(columns.names, TEXT))
-    elif own and own.values.dtype.kind in "iuf":
+    elif (own := columns.coordinate) and own.values.dtype.kind in "iuf":
         numbers = own.values[columns.places].astype(np.float64)
     else:
         return None

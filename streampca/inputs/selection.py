@@ -64,9 +64,9 @@ def allowed_columns(matrix: Matrix, conditions: Sequence[Condition], *, strict: 
 
 def _names_as_labels(matrix: Matrix) -> Labels:
     """Return the label `column`: the names, as numbers if all are, or else the places."""
-    columns, grid = matrix.columns, matrix.columns.grid
+    columns = matrix.columns
     if not columns.names:
-        own = grid and len(grid.shape) == 1 and grid.coordinates.get(grid.dimensions[0] or "")
+        own = columns.coordinate
         return Labels.of(COLUMN, own.values if own else np.arange(columns.total))
     names = np.ma.array(columns.names, TEXT, mask=False)
     names[list(matrix.others)] = np.ma.masked

@@ -75,17 +75,17 @@ def side_by_side(matrices: Mapping[str, Matrix], owner: str, how: Reading) -> Ma
 
 def _positions(part: Matrix, parts: Sequence[Matrix]) -> dict[str, Spans]:
     """Return a variable's latitudes and longitudes under the others' names for them."""
-    grid, found = part.columns.grid, dict[str, Spans]()
-    own = (
-        {position_in(n, each.attributes): n for n, each in grid.coordinates.items()} if grid else {}
-    )
-    for label, ((_, theirs), *_) in (
-        each for other in parts for each in other.column_labels.items()
-    ):
-        if grid and (position := position_in(label, theirs.attributes)) and position in own:
-            values = grid.in_each_cell(own[position]).ravel()
-            attributes = grid.coordinates[own[position]].attributes
-            found[label] = [(0, Labels.of(label, values, attributes=attributes))]
+    if not (grid := part.columns.grid):
+        return {}
+    own = {position_in(name, each.attributes): name for name, each in grid.coordinates.items()}
+    found: dict[str, Spans] = {}
+    for other in parts:
+        for label, spans in other.column_labels.items():
+            position = position_in(label, spans[0][1].attributes)
+            if position and position in own:
+                values = grid.in_each_cell(own[position]).ravel()
+                attributes = grid.coordinates[own[position]].attributes
+                found[label] = [(0, Labels.of(label, values, attributes=attributes))]
     return found
 
 

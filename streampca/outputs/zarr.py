@@ -91,15 +91,19 @@ class ZarrWriter(Writer):
         return data[: rows * row_bytes]
 
     def _chunk_path(self, name: str, first_row: int) -> Path | Url:
-        others = ".0" * len(self.layout.cells) if name == VALUES else ""
-        key = f"c.{first_row // self.layout.chunk_rows}{others}"
+        rank = len(self.layout.stored_shape) if name == VALUES else 1
+        key = _chunk_key(first_row // self.layout.chunk_rows, rank)
         return self.home / self.layout.arrays[name] / key
 
 
+def _chunk_key(index: int, rank: int) -> str:
+    """Name a chunk of an array that is cut along its first axis only."""
+    return f"c.{index}" + ".0" * (rank - 1)
+
+
 def _chunk_keys(array: Metadata) -> list[str]:
-    rows, *others = array["shape"]
-    length = array["chunk_grid"]["configuration"]["chunk_shape"][0]
-    return [f"c.{index}{'.0' * len(others)}" for index in range(-(-rows // length))]
+    shape, length = array["shape"], array["chunk_grid"]["configuration"]["chunk_shape"][0]
+    return [_chunk_key(index, len(shape)) for index in range(-(-shape[0] // length))]
 
 
 def _chunk_length(variable: Labels) -> int:
@@ -117,7 +121,7 @@ def _write_variable(variable: Labels, length: int, folder: Path | Url) -> None:
             chunk = np.frombuffer(VLenUTF8().encode(_padded(block, length, "").ravel()), np.uint8)
         else:
             chunk = _padded(block, length, 0).astype(block.dtype.newbyteorder("<"))
-        _write_chunk(folder / f"c.{index}{'.0' * (block.ndim - 1)}", chunk)
+        _write_chunk(folder / _chunk_key(index, block.ndim), chunk)
 
 
 def _write_chunk(path: Path | Url, chunk: Array) -> None:

@@ -76,12 +76,13 @@ def _em_bias_notes(model: Model) -> list[str]:
     """Warn of steps that spoil the estimate of the gaps, since they come before it."""
     if model.options.get("missing") != "em":
         return []
-    by_sums = [step.spelt() for step in model.steps if isinstance(step, _SUMMING_ROWS)]
-    notes = [
-        f"{each} counts gaps as zeros, and --missing em cannot make up for that, so rows with "
-        "gaps come out too large. Normalise the rows beforehand, or give --missing drop."
-        for each in by_sums[: bool(values_imputed(model))]
-    ]
+    notes, by_sums = [], [step for step in model.steps if isinstance(step, _SUMMING_ROWS)]
+    if by_sums and values_imputed(model):
+        notes.append(
+            f"{by_sums[0].spelt()} counts gaps as zeros, and --missing em cannot make up for that, "
+            "so rows with gaps come out too large. Normalise the rows beforehand, or give "
+            "--missing drop."
+        )
     if model.steps.get(FillAbsent):
         notes.append(
             "--missing em takes the means in absent columns for data, which distorts the "

@@ -187,9 +187,7 @@ def test_scores_with_the_right_ids_are_compared_once_anything_is_touched(suffix,
     output = Path(f"data-s.{suffix}")
     if not os.listxattr(output):
         pytest.skip("This disk has no extended attributes.")
-    file = (
-        output if output.is_file() else next(output.glob("scores/c*0*0"), output / "scores/c/0/0")
-    )
+    file = output if output.is_file() else output / "scores/c.0.0"
     content = file.read_bytes()
     if change == "the input":
         rewrite_keeping_the_time(DATA[::-1])

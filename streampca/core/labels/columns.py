@@ -134,6 +134,14 @@ class Columns:
         """This is the index of each column in the input."""
         return np.arange(self.total) if self.index is None else self.index
 
+    @property
+    def coordinate(self) -> Coordinate | None:
+        """This is the coordinate of the input's one axis of columns, if it has such."""
+        grid = self.grid
+        if grid is None or len(grid.shape) != 1:
+            return None
+        return grid.coordinates.get(grid.dimensions[0] or "")
+
     def only(self, positions: Array) -> "Columns":
         """Return the columns at `positions` among these. The positions must be increasing."""
         if len(positions) == len(self):

@@ -37,7 +37,7 @@ from streampca.storage.disk import writing
 
 _CHUNK_BYTES = 1 << 21
 _CHUNK_COPIES = 3  # being filled, padded, and on its way to the store
-_MOST_SPARSE_VALUES = 1 << 20  # of a tile
+_LARGE_SPARSE_TILE = 1 << 20  # stored values, past which mapping halves it to save memory
 _CHUNKS_WANTED = 1024
 _MOST_PACKED_COLUMNS = 16_384  # BLAS takes wider operands a part at a time
 _CHUNKS_AN_UNALIGNED_SEGMENT = 4
@@ -129,8 +129,7 @@ def mapped_tiles(rows: Stack, affine: AffineMap) -> Iterator[tuple[int, Array]]:
 def tiles_for(rows: Stack, columns_out: int) -> TileSize:
     """Return the size of the tiles in which `rows` are mapped to `columns_out` columns."""
     tiles = rows.tiles(map_tile_rows(rows.columns, columns_out, rows.is_sparse))
-    # Unlike summing, mapping gains nothing from the largest sparse tiles, which cost much memory.
-    is_large = (tiles.sparse_values or 0) > _MOST_SPARSE_VALUES
+    is_large = (tiles.sparse_values or 0) > _LARGE_SPARSE_TILE
     return rows.tiles(max(tiles.rows // 2, 1)) if is_large else tiles
 
 

@@ -128,6 +128,7 @@ class Table:
             f"{name} keeps some column names as pickled objects, which are never read, so they are "
             f"called {wording.some(unnamed, 3)}, and match by place. Write them as plain str."
         )
+        declared = tuple(attribute_notes(name, self.node.attributes, wanted, applied=()))
         return table_matrix(
             name,
             [Field(column.name, column.holds) for column in columns],
@@ -135,10 +136,7 @@ class Table:
             read,
             wanted,
             mask=as_mask(store.labels(mask), name) if mask else None,
-            notes=(
-                *[note] * bool(unnamed),
-                *attribute_notes(name, self.node.attributes, wanted, ()),
-            ),
+            notes=(note, *declared) if unnamed else declared,
         )
 
     def _source(self, name: str, columns: tuple[_Column, ...], watched: Watched) -> Source:

@@ -148,24 +148,38 @@ def _in_levels(
 ) -> TextLayout | None:
     """Return the layout if the header has several levels, as pandas writes it.
 
-    A row that holds only the index's names may end it. Otherwise the levels are told from a row of
-    units, or of data, by going on for as long as columns share a name.
+    A row that holds only the index's names may end it.
     """
     width, is_word = classifier.width, classifier.cells.is_word
     top = list(takewhile(lambda row: len(row.cells) == width, rows[:-1][:_MOST_LEVELS]))
     words = list(takewhile(classifier.is_only_words, top))
     if not (words or (top and _repeat_a_name(top[:1], classifier))):
         return None
-    has_other_labels = bool(rows[-1].cells[0]) and not _is_name(rows[-1].cells[0], is_word)
     for depth, row in enumerate(top[2:], 2):
         count = len(list(takewhile(bool, row.cells)))
         if 0 < count < width and not any(row.cells[count:]) and _is_name(row.cells[0], is_word):
-            is_index = depth <= len(words) or has_other_labels
+            is_index = depth <= len(words) or _has_other_labels(rows, is_word)
             return _layout_of_levels(top[:depth], row, classifier) if is_index else None
+    return _in_levels_without_index(name, rows, top, words, classifier, options)
+
+
+def _in_levels_without_index(
+    name: str,
+    rows: list[TextRow],
+    top: list[TextRow],
+    words: list[TextRow],
+    classifier: RowClassifier,
+    options: Options,
+) -> TextLayout | None:
+    """Tell levels from a row of units, or of data, by going on while columns share a name.
+
+    `top` are the rows that could be levels, and `words` are the first of those, with no numbers.
+    """
+    is_word = classifier.cells.is_word
 
     def is_unlabelled(row: TextRow) -> bool:
         if row.cells[0]:
-            return has_other_labels and _is_name(row.cells[0], is_word)
+            return _has_other_labels(rows, is_word) and _is_name(row.cells[0], is_word)
         return all(each.cells[0] for each in rows[len(rows) // 2 :])
 
     levels, notes = words or list(filter(is_unlabelled, top[:1])), []
@@ -187,6 +201,11 @@ def _in_levels(
     if all(map(is_unlabelled, levels)):  # their first cells name the levels, above the index
         levels = [row._replace(cells=["", *row.cells[1:]]) for row in levels]
     return replace(_layout_of_levels(levels, None, classifier), notes=tuple(notes))
+
+
+def _has_other_labels(rows: list[TextRow], is_word: Callable[[str], bool]) -> bool:
+    """Tell whether the data's rows start with something other than a name, such as a date."""
+    return bool(rows[-1].cells[0]) and not _is_name(rows[-1].cells[0], is_word)
 
 
 def _repeat_a_name(levels: list[TextRow], classifier: RowClassifier) -> bool:
