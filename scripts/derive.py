@@ -20,7 +20,7 @@ KEYWORDS, REFERENCE = ROOT / "streampca/options/keywords.py", ROOT / "docs/optio
 KEYWORDS_HEAD = '''\
 """These are the types of the Python keywords. `scripts/derive.py` writes them from the table."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 

@@ -7,6 +7,7 @@ from typing import Any, Literal, Unpack, overload
 
 from streampca import wording
 from streampca.core.reductions.moments import Moments
+from streampca.credentials import StorageOptions
 from streampca.engine.machine import resident_bytes
 from streampca.engine.observer import Observer
 from streampca.model import Model, public
@@ -161,13 +162,19 @@ def merge(models: Models, output: ModelPath = None, **options: Any) -> Model | R
 
 
 @called_from_python
-def load(path: PathLike) -> Model:
+def load(path: PathLike, *, storage_options: StorageOptions | None = None) -> Model:
     """Read a model file."""
     return public(load_model(paths.single(path)))
 
 
 @called_from_python
-def annotate(adata: Any, model: Model | PathLike, scores: Any) -> None:
+def annotate(
+    adata: Any,
+    model: Model | PathLike,
+    scores: Any,
+    *,
+    storage_options: StorageOptions | None = None,
+) -> None:
     """Put the results into an `AnnData`, where `scanpy.pp.pca` would have put its own.
 
     It fills `obsm["X_pca"]`, `varm["PCs"]` and `uns["pca"]`, and after `top_variable` also
@@ -218,7 +225,9 @@ def report(
 
 
 @called_from_python
-def compare(old: Model | PathLike, new: Model | PathLike) -> Record:
+def compare(
+    old: Model | PathLike, new: Model | PathLike, *, storage_options: StorageOptions | None = None
+) -> Record:
     """Measure how the data of two models differs: the angles, the shifts and the columns."""
     return comparing.compare(old, new, Observer(quiet=False))
 

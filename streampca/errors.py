@@ -5,13 +5,18 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
+from streampca.credentials import redacted
+
 _BAD_PATH = {errno.EACCES, errno.ENAMETOOLONG, errno.ELOOP, errno.ENOTDIR}
 
 
 class StreamPCAError(Exception):
-    """This is the base of every error that streampca raises on purpose."""
+    """Base of every error that streampca raises on purpose. URLs in its message are redacted."""
 
     exit_status: ClassVar[int] = 1
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(redacted(each) if isinstance(each, str) else each for each in args))
 
     def reword(self, change: Callable[[str], str]) -> None:
         """Rewrite the message in place."""

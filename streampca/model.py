@@ -11,6 +11,7 @@ from streampca.core.model.data import projection, widened
 from streampca.core.model.diagnostics import limit_notes
 from streampca.core.model.loadings import loadings
 from streampca.core.model.monitor import Contributions, Diagnostics
+from streampca.credentials import StorageOptions
 from streampca.engine.observer import Observer
 from streampca.errors import InputError
 from streampca.options.keywords import InMemoryKeywords
@@ -101,6 +102,7 @@ class Model(data.Model):
         n_components: float | None = None,
         center_by: Any = None,
         regress_out: Any = None,
+        storage_options: StorageOptions | None = None,
     ) -> Any:
         """Return the float64 rows that `scores` stand for, with NaN in columns left out.
 
@@ -194,7 +196,14 @@ class Model(data.Model):
         )
 
     @called_from_python
-    def save(self, path: PathLike, *, overwrite: bool = False, moments: bool = True) -> None:
+    def save(
+        self,
+        path: PathLike,
+        *,
+        overwrite: bool = False,
+        moments: bool = True,
+        storage_options: StorageOptions | None = None,
+    ) -> None:
         """Write the model to an HDF5 file, whole or not at all.
 
         Without its `moments`, the file is far smaller and scores alike, but cannot be merged.

@@ -11,6 +11,7 @@ import numpy as np
 
 from streampca.core.model.data import Model
 from streampca.core.model.monitor import MEASURES
+from streampca.credentials import StorageOptions
 from streampca.errors import InputError
 from streampca.options.parsing import parse_options
 from streampca.options.readers import PathLike
@@ -25,8 +26,14 @@ from streampca.reporting.patterns import pattern_of
 from streampca.reporting.scores import Scores
 
 
+@called_from_python
 def plot_scree(
-    model: Model | PathLike, *, cumulative: bool = False, log: bool = False, ax: Any = None
+    model: Model | PathLike,
+    *,
+    cumulative: bool = False,
+    log: bool = False,
+    ax: Any = None,
+    storage_options: StorageOptions | None = None,
 ) -> Any:
     """Plot each component's share of the variance with the noise floor, or the running sum."""
     from streampca.reporting.drawing import variance
@@ -49,6 +56,7 @@ def plot_loadings(
     scaling: LoadingScale | None = None,
     variable: str | None = None,
     ax: Any = None,
+    storage_options: StorageOptions | None = None,
 ) -> Any:
     """Plot a component as a map, an image or a curve, or else its largest loadings by name.
 
@@ -71,6 +79,7 @@ def plot_scores(
     *,
     color_by: Any = None,
     ax: Any = None,
+    storage_options: StorageOptions | None = None,
 ) -> Any:
     """Plot the scores along one or two components: as named points, or if many as a density.
 
@@ -96,6 +105,7 @@ def plot_biplot(
     *,
     color_by: Any = None,
     ax: Any = None,
+    storage_options: StorageOptions | None = None,
 ) -> Any:
     """Plot the scores as `plot_scores` does, with an arrow for each of the strongest columns."""
     from streampca.reporting.drawing import planes
@@ -107,8 +117,13 @@ def plot_biplot(
     return ax
 
 
+@called_from_python
 def plot_correlation_circle(
-    model: Model | PathLike, components: Sequence[int] = (1, 2), *, ax: Any = None
+    model: Model | PathLike,
+    components: Sequence[int] = (1, 2),
+    *,
+    ax: Any = None,
+    storage_options: StorageOptions | None = None,
 ) -> Any:
     """Plot the strongest columns' correlations with two scores, inside the unit circle."""
     from streampca.reporting.drawing import planes
@@ -120,7 +135,12 @@ def plot_correlation_circle(
 
 @called_from_python
 def plot_time_series(
-    model: Model | PathLike, scores: Any, component: int = 1, *, ax: Any = None
+    model: Model | PathLike,
+    scores: Any,
+    component: int = 1,
+    *,
+    ax: Any = None,
+    storage_options: StorageOptions | None = None,
 ) -> Any:
     """Plot one component's scores against the time that labels their rows."""
     from streampca.reporting.drawing import shapes
@@ -138,7 +158,12 @@ def plot_time_series(
 
 @called_from_python
 def plot_score_image(
-    model: Model | PathLike, scores: Any, component: int = 1, *, ax: Any = None
+    model: Model | PathLike,
+    scores: Any,
+    component: int = 1,
+    *,
+    ax: Any = None,
+    storage_options: StorageOptions | None = None,
 ) -> Any:
     """Plot one component's scores on the grid of their sample axes, unfolded or not."""
     from streampca.reporting.drawing import shapes
@@ -162,6 +187,7 @@ def plot_diagnostics(
     *,
     confidence: float = 0.99,
     ax: Any = None,
+    storage_options: StorageOptions | None = None,
 ) -> Any:
     """Plot the control chart of `"t2"`, or of `"spe"` for scores written with diagnostics."""
     from streampca.reporting.drawing import monitoring

@@ -1,6 +1,6 @@
 """The version stands apart, so that reading it imports nothing else."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 
 # A checkpoint counts segments, so it is of no use once they are cut otherwise. Raise this then.
 SIZES_REVISION = 3

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from streampca.cli.options import PanelledCommand, flag_of, in_a_session
+from streampca.cli.options import PanelledCommand, RedactingGroup, flag_of, in_a_session
 from streampca.cli.session import Session
 from streampca.version import __version__
 
@@ -35,6 +35,7 @@ ModelOutput = Annotated[
 ]
 
 app = typer.Typer(
+    cls=RedactingGroup,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,  # importing rich would double the time that --help takes

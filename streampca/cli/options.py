@@ -7,14 +7,27 @@ from inspect import Parameter, Signature, signature
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand, TyperOption
+from typer.core import TyperCommand, TyperGroup, TyperOption
 
 from streampca.cli.session import Session
+from streampca.credentials import redacted
 from streampca.options.parsing import choices_of, is_switch
 from streampca.options.table import ROWS, accepted_by
 
 _REPEATED = "streampca.repeated"
 _JSON = typer.Option("--json", help="Print the summary as one JSON object.")
+
+
+class RedactingGroup(TyperGroup):
+    """The group of commands. Its usage errors repeat stray arguments, which may be signed URLs."""
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            if hasattr(error, "message"):  # typer does not export the class of these errors
+                error.message = redacted(error.message)
+            raise
 
 
 class PanelledCommand(TyperCommand):

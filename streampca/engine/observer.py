@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from tqdm import tqdm
 
 from streampca import wording
+from streampca.credentials import redacted
 from streampca.errors import StreamPCAWarning
 
 _SECONDS_BETWEEN_LINES = 30.0
@@ -33,7 +34,7 @@ class Observer:
 
     def warn(self, *notes: str) -> None:
         """Show each of these notes that has not been shown yet."""
-        for text in notes:
+        for text in map(redacted, notes):
             if text not in self.warnings:
                 self.warnings[text] = None
                 self._pass_on(text)

@@ -13,6 +13,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from streampca import wording
 from streampca.core.prepare.steps import needs_survey
+from streampca.credentials import redacted
 from streampca.errors import InputError
 from streampca.options.parsing import parse_options
 from streampca.options.readers import PathLike
@@ -187,6 +188,8 @@ def _read(job: Job) -> tuple[Path, dict[str, Any]]:
         if str(path).startswith(("~", "@")):  # which would mean something in the paths made from it
             path = path.absolute()
         given = read_toml(path)
+        if "storage_options" in given:
+            given["storage_options"] = _expanded_secrets(given["storage_options"], path)
     for key in given.keys() & {"inputs", "output", "model", "report", "cluster", "scheduler"}:
         given[key] = _expanded(given[key], path)
     return path, given
@@ -203,10 +206,28 @@ def _expanded(value: Any, config: Path) -> Any:
         if glob.glob(glob.escape(resolved(text[: found.end()], config)) + "*"):  # noqa: PTH207
             return found[0]  # since it is a file's own name
         if not (value := os.environ.get(found[1] or found[2])):
-            raise InputError(f"{config}: {found[0]} is not set in the environment. Set it.")
+            # It may be no variable at all, but part of a password.
+            name = found[0] if found[0] in redacted(text) else f"A $variable in {redacted(text)}"
+            raise InputError(f"{config}: {name} is not set in the environment. Set it.")
         return value
 
     return _VARIABLE.sub(value_of, text)
+
+
+def _expanded_secrets(value: Any, config: Path, key: str = "storage_options") -> Any:
+    """Put the environment's variables into a table of credentials, and never quote from it."""
+    if isinstance(value, dict):
+        return {name: _expanded_secrets(each, config, name) for name, each in value.items()}
+
+    def value_of(found: re.Match[str]) -> str:
+        if not (secret := os.environ.get(found[1] or found[2])):
+            raise InputError(
+                f"{config}: {key} names a variable that is not set in the environment. Set it. A "
+                "secret with a $ of its own must come from a variable too."
+            )
+        return secret
+
+    return _VARIABLE.sub(value_of, value) if isinstance(value, str) else value
 
 
 def resolved(name: str, config: Path) -> str:

@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from streampca import wording
 from streampca.core.model.alignment import Common, aligned
 from streampca.core.model.data import Model
+from streampca.credentials import using_storage_options
 from streampca.engine import machine
 from streampca.engine.executors.choosing import executor_for
 from streampca.errors import InputError, StreamPCAError
@@ -44,9 +45,14 @@ def run_nightly(job: Job, flags: Options, caller: Caller) -> Record:
     """Do one run of the job that a config describes, and return its summary."""
     config = load_config(job, flags.given(accepted_by("run")))
     caller.observer.quiet |= config.options.quiet
+    with using_storage_options(config.options.storage_options):
+        return _run(config, caller)
+
+
+def _run(config: Config, caller: Caller) -> Record:
     home = home_of(config)
     night = Night(config, home, caller)
-    if flags.dry_run:
+    if config.options.dry_run:
         with errors_spelt(config.spelt):
             return night.planned()
     with home.held():

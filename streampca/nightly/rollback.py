@@ -5,6 +5,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 
 from streampca import wording
+from streampca.credentials import using_storage_options
 from streampca.engine.executors.choosing import executor_for
 from streampca.errors import InputError
 from streampca.nightly import publishing
@@ -31,6 +32,11 @@ def roll_back(job: Job, run: int, flags: Options, caller: Caller) -> Record:
             f"{config.path}: rows of a growing array cannot be kept out. Mend the array, and the "
             "next run reads it again."
         )
+    with using_storage_options(config.options.storage_options):
+        return _roll_back(config, run, caller)
+
+
+def _roll_back(config: Config, run: int, caller: Caller) -> Record:
     home = home_of(config)
     _check_kept(run, home.manifest(), home)  # before a folder is made
     with home.held(), errors_spelt(config.spelt):

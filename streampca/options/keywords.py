@@ -1,13 +1,17 @@
 """These are the types of the Python keywords. `scripts/derive.py` writes them from the table."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, TypedDict
 
 from streampca.options.readers import Items, Markers, PathLike
 from streampca.options.table import LoadingScale, Missing, Precision
 
 
-class _WithMemory(TypedDict, total=False):
+class _WithStorageOptions(TypedDict, total=False):
+    storage_options: Mapping[str, Any] | None
+
+
+class _WithMemory(_WithStorageOptions, total=False):
     memory: float | str | None
     quiet: bool | None
 
@@ -21,7 +25,7 @@ class _WithWorkers(_WithMemory, total=False):
     progress: Callable[[str, int, int | None], object] | None
 
 
-class _WithDataset(TypedDict, total=False):
+class _WithDataset(_WithStorageOptions, total=False):
     dataset: str | None
     id_column: str | None
     na_values: Markers | None
@@ -29,7 +33,7 @@ class _WithDataset(TypedDict, total=False):
     regress_out: Any
 
 
-class _WithNormalizeScores(TypedDict, total=False):
+class _WithNormalizeScores(_WithStorageOptions, total=False):
     normalize_scores: bool | None
 
 
@@ -52,6 +56,7 @@ class _WithDelimiter(_WithDataset, _WithWorkers, total=False):
     cluster: PathLike | None
     client: Any
     cluster_timeout: float | None
+    shared_scratch: bool | None
 
 
 class _WithNComponents(_WithOverwrite, total=False):

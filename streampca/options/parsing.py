@@ -23,7 +23,7 @@ def parse_options(given: Mapping[str, Any], accepted: Collection[str]) -> Option
     ways = [flag(name) for name in ("scheduler", "cluster", "client") if name in values]
     if len(ways) > 1:
         raise InputError(f"{' and '.join(ways)} each name a cluster. Give just one.")
-    return Options().updated({name: _checked(name, value) for name, value in values.items()})
+    return Options().updated({name: checked(name, value) for name, value in values.items()})
 
 
 def flag(name: str) -> str:
@@ -48,12 +48,13 @@ def expected(name: str) -> str:
     return ROWS[name].expects or wording.either(choices_of(name) or ("True", "False"))
 
 
-def _checked(name: str, value: Any) -> Any:
+def checked(name: str, value: Any) -> Any:
     row = ROWS[name]
     try:
         return _validator(name)(row.read(value) if row.read else value)
     except (LookupError, TypeError, ValueError):
-        raise InputError(f"{flag(name)} cannot be {value!r}. Give {expected(name)}.") from None
+        shown = f"this {type(value).__name__}" if row.secret else repr(value)
+        raise InputError(f"{flag(name)} cannot be {shown}. Give {expected(name)}.") from None
 
 
 @cache

@@ -128,6 +128,13 @@ def path(value: PathLike) -> str:
     return os.fspath(value)
 
 
+def settings(value: Mapping[str, Any]) -> dict[str, Any]:
+    """Copy a dict of a library's keywords."""
+    if not (isinstance(value, Mapping) and all(isinstance(key, str) for key in value)):
+        raise ValueError
+    return dict(value)
+
+
 def size(value: float | str) -> int:
     """Read a number of bytes, which may have a unit such as MB or GiB."""
     from pydantic import ByteSize, TypeAdapter

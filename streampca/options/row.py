@@ -38,6 +38,7 @@ class Option:
     inherited: bool = True  # whether `transform` takes a recorded value from the model
     repeats: bool = False  # whether its flag is given once for each of its values
     per_row: bool = False  # whether it names, or in Python is, a value for each row
+    secret: bool = False  # whether its value must never be shown
     in_config: bool = True  # whether a nightly job takes it as a key, provided `reduce` takes it
 
     @property
@@ -47,4 +48,5 @@ class Option:
 
 def option(default: Any, usage: str, help: str, **details: Any) -> Any:
     """Declare a field of `Options`. The other arguments are those of `Option`."""
-    return field(default=default, metadata={"row": Option(usage, help, **details)})
+    row = Option(usage, help, **details)
+    return field(default=default, repr=not row.secret, metadata={"row": row})

@@ -15,8 +15,9 @@ from functools import wraps
 from typing import Any, ParamSpec, TypeVar, cast
 
 from streampca import wording
+from streampca.credentials import using_storage_options
 from streampca.errors import StreamPCAError, refusal_of_path
-from streampca.options.parsing import choices_of, expected, flag, is_switch
+from streampca.options.parsing import checked, choices_of, expected, flag, is_switch
 from streampca.options.table import ROWS, accepted_by
 
 _Arguments = ParamSpec("_Arguments")
@@ -62,12 +63,15 @@ def errors_spelt(spell: Callable[[str], str]) -> Iterator[None]:
 def called_from_python(
     function: Callable[_Arguments, _Returned],
 ) -> Callable[_Arguments, _Returned]:
-    """Have a public function's errors spell options as keywords."""
+    """Decorate a public function: put its `storage_options` in force, and respell its errors."""
 
     @wraps(function)
     def respelling(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Returned:
         try:  # rather than `errors_spelt`, which costs as much as scoring a row
-            return function(*arguments, **keywords)
+            if (storage_options := keywords.get("storage_options")) is None:
+                return function(*arguments, **keywords)
+            with using_storage_options(checked("storage_options", storage_options)):
+                return function(*arguments, **keywords)
         except StreamPCAError as error:
             error.reword(lambda text: as_keywords(text, [*arguments, *keywords.values()]))
             error.reword(wording.printable)

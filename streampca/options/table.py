@@ -315,6 +315,12 @@ class Options:
         "How long to wait for a scheduler or for workers. Default: 30, or 3600 in a queue.",
         limits={"gt": 0}, expects="a number of seconds",
     )
+    shared_scratch: bool = _cluster(
+        False, "--shared-scratch",
+        "Let the umask decide who can enter the work folders, as for workers that run as another "
+        "user. By default only you can.",
+        page="privacy.md#other-users",
+    )
     shard: tuple[int, int] | None = _cluster(
         None, "--shard I/N",
         "Do only one share, from 0/8 to 7/8 say: of the rows in a fit, or else of the inputs.",
@@ -323,6 +329,11 @@ class Options:
         affects=Affects.MOMENTS, indirect=True, recorded=False,
     )
 
+    storage_options: Any = _running(
+        None, "", "Credentials and endpoints for URLs, as fsspec takes them. Never stored.",
+        verbs=(*STREAMS, "merge", "report", "export", *NIGHTLY, IN_MEMORY), secret=True,
+        read=readers.settings, expects="a dict of fsspec's options", page="cluster.md#credentials",
+    )
     memory: int | None = _running(
         None, "--memory SIZE", "The peak memory, such as 2GB. Default: most of what is free.",
         verbs=(*STREAMS, "merge", "report", "export", *NIGHTLY), read=readers.size,

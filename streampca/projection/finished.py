@@ -19,7 +19,6 @@ from streampca.options.table import Options
 from streampca.outputs.writer import Layout
 from streampca.projection.destination import Output
 from streampca.sources.source import Source
-from streampca.storage import paths
 from streampca.storage.places import LocalPlace, Place
 from streampca.storage.scratch import Scratch
 from streampca.storage.stamps import has_stamp, stamp, was_altered
@@ -35,7 +34,7 @@ _CELLS_AT_ONCE = 1 << 15
 def is_finished(output: Output, layout: Layout, affine: AffineMap) -> bool:
     """Tell whether the output exists, and this model made it whole from this input."""
     with suppress(InputError, OSError, ValueError, csv.Error):
-        place = paths.single(output.target.location)
+        place = output.target.place
         path = place.path if isinstance(place, LocalPlace) else None
         if output.target.suffix in _WITHOUT_IDS:
             if _is_older_than_its_input(place, output):

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
 from typing import TypeVar
 
 Request = TypeVar("Request")
@@ -21,7 +22,7 @@ def overlapped(
     waiting: deque[Future[Answer]] = deque()
     with ThreadPoolExecutor(in_flight, "streampca-request") as threads:
         for request in requests:
-            waiting.append(threads.submit(ask, request))
+            waiting.append(threads.submit(copy_context().run, ask, request))
             if len(waiting) == in_flight:
                 yield waiting.popleft().result()
         while waiting:

@@ -15,7 +15,7 @@ from streampca import wording
 from streampca.errors import InputError, NoMatchError
 from streampca.storage.places import LocalPlace, Place
 from streampca.storage.remote import UrlPlace
-from streampca.storage.urls import Url, is_url, without_secrets
+from streampca.storage.urls import Url, is_url, redacted_location
 
 
 def single(name: str | os.PathLike[str]) -> Place:
@@ -23,7 +23,7 @@ def single(name: str | os.PathLike[str]) -> Place:
     found = expand(name)
     if len(found) > 1:
         raise InputError(
-            f"{without_secrets(os.fspath(name))} matches {len(found):,} files. Name just one."
+            f"{redacted_location(os.fspath(name))} matches {len(found):,} files. Name just one."
         )
     return found[0]
 
@@ -46,7 +46,7 @@ def matches_of(name: str | os.PathLike[str]) -> list[tuple[str, list[Place]]]:
 
 def fixed_part(pattern: str) -> str | None:
     """Return a glob's folders before any wildcard, as its matches print, or None for no glob."""
-    text = without_secrets(pattern) if is_url(pattern) else pattern.removeprefix("file://")
+    text = redacted_location(pattern).removeprefix("file://")
     text = str(LocalPlace.of(text).path) if text.startswith("~") else text
     if not (wildcard := re.search(r"[*?[]", text)) or (not is_url(text) and Path(text).exists()):
         return None

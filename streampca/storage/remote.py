@@ -105,7 +105,7 @@ def walked_together(places: Sequence[Place]) -> list[list[FileEntry] | None]:
     folder, _, start = os.path.commonprefix(list(map(str, urls))).rpartition("/")  # noqa: RUF071
     files: dict[str, list[FileEntry]] = {str(each): [] for each in urls}
     if len(urls) > 2 and folder.partition("://")[2] and not any("?" in each.text for each in urls):
-        for key, info in Url(folder).walk(start):
+        for key, info in Url(folder, urls[0].options).walk(start):
             parts = key.split("/")
             for depth in range(1, len(parts) + 1):
                 if (own := files.get("/".join([folder, *parts[:depth]]))) is not None:

@@ -8,13 +8,14 @@ import hashlib
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl
 
+from streampca.credentials import StorageOptions, current_storage_options, redacted_url
 from streampca.errors import InputError, RunError, StreamPCAError, missing_extra
 
 Info = dict[str, Any]
@@ -22,14 +23,14 @@ Info = dict[str, Any]
 ZARR_MARKERS = ("zarr.json", ".zgroup", ".zarray")  # any of which makes a folder a store
 
 _SCHEME = re.compile(r"[A-Za-z][\w+.-]+(://|::)")
-_LOGIN = re.compile(r"(?<=://)[^/@:]*:(?!\d+/)[^@]*@|(?:(?<=http://)|(?<=https://))[^/@]*@")
+_HEADER = re.compile(r"[A-Z][A-Za-z0-9-]*")
 _UNMET = ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey", "NotImplemented")
 _ATTEMPTS = 3  # by botocore, which s3fs repeats up to five times when a connection breaks
 _LEAST_PART_BYTES, _MOST_PARTS = 8 << 20, 10_000
-# These parameters sign a request to S3, Google or Azure, and say nothing of which file it is for.
+# These parameters sign a request, as to S3, Google or Azure, and say nothing of which file it is for.
 _SIGNING = re.compile(
-    r"x-(amz|goog)-.*|(aws|google)access(key)?id|expires|policy|key-pair-id|.*(signature|token)"
-    r"|sig|s[eiprstv]|s(pr|ip|rt|dd)|sk[a-z]+",
+    r"x-(amz|goog)-.*|(aws|google)access(key)?id|expires|policy|key-pair-id"
+    r"|.*(signature|token|password|secret|credential|api.?key)|sig|s[eiprstv]|s(pr|ip|rt|dd)|sk[a-z]+",
     re.IGNORECASE,
 )
 
@@ -47,9 +48,9 @@ def is_url(text: str) -> bool:
     return bool(_SCHEME.match(text)) and "://" in text and not text.startswith("file://")
 
 
-def without_secrets(text: str) -> str:
-    """Return a URL without its login and its query, either of which may hold a secret."""
-    return _LOGIN.sub("", text).partition("?")[0]
+def redacted_location(name: str) -> str:
+    """Return a path as it is, and a URL without its secrets."""
+    return redacted_url(name) if is_url(name) else name
 
 
 @dataclass(frozen=True)
@@ -60,13 +61,16 @@ class Url:
     """
 
     text: str = field(repr=False)
+    options: StorageOptions = field(
+        default_factory=current_storage_options, repr=False, compare=False
+    )
 
     def __str__(self) -> str:
-        return without_secrets(self.text).rstrip("/")
+        return redacted_url(self.text).rstrip("/")
 
     def __truediv__(self, key: str) -> "Url":
         base, separator, query = self.text.partition("?")
-        return Url(f"{base.rstrip('/')}/{key}{separator}{query}") if key else self
+        return replace(self, text=f"{base.rstrip('/')}/{key}{separator}{query}") if key else self
 
     @property
     def address(self) -> str:
@@ -82,7 +86,7 @@ class Url:
     @property
     def parent(self) -> "Url":
         base, separator, query = self.text.partition("?")
-        return Url(base.rstrip("/").rpartition("/")[0] + separator + query)
+        return replace(self, text=base.rstrip("/").rpartition("/")[0] + separator + query)
 
     def with_name(self, name: str) -> "Url":
         return self.parent / name
@@ -131,7 +135,10 @@ class Url:
             start = path.rfind("/", 0, _first_wildcard(path)) + 1
             is_deep = self.is_s3 and start and "/" in path[start:].rstrip("/")
             found = (_glob_s3(system, path) if is_deep else system.glob(path, detail=True)).items()
-        return {Url(fixed + match[start:] + chaining + archive): info for match, info in found}
+        return {
+            replace(self, text=fixed + match[start:] + chaining + archive): info
+            for match, info in found
+        }
 
     def serves_parts(self) -> bool:
         """Tell whether a web server honours a range, from the headers of its answer alone."""
@@ -201,13 +208,14 @@ class Url:
         from fsspec.core import url_to_fs
 
         # A cached listing would hide an input that changed.
-        options: dict[str, Any] = {"use_listings_cache": False}
+        options = self._own_options() | {"use_listings_cache": False}
         if self.is_s3:
             from fsspec.config import conf
 
             configured = conf.get("s3", {}).get("config_kwargs", {})
             bounds = {"retries": {"total_max_attempts": _ATTEMPTS, "mode": "standard"}}
-            options |= {"max_concurrency": 1, "config_kwargs": bounds | configured}
+            given = options.get("config_kwargs", {})
+            options |= {"max_concurrency": 1, "config_kwargs": bounds | configured | given}
         try:
             system, path = url_to_fs(self.text, **options)
         except ImportError as error:
@@ -217,6 +225,21 @@ class Url:
         except ValueError:
             raise InputError(f"{self} is no URL that fsspec knows. Check its start.") from None
         return system, path
+
+    def _own_options(self) -> dict[str, Any]:
+        """Return the storage options, without those that are filed under other protocols."""
+        from fsspec import available_protocols
+
+        if not self.options:
+            return {}
+        outermost, *inner = (link.partition("://")[0] for link in self.text.split("::"))
+        others = set(available_protocols()) - set(inner)
+        own = {key: value for key, value in self.options.items() if key not in others}
+        own |= self.options.get(outermost, {})
+        if outermost in ("http", "https"):  # pandas takes headers at the top, and fsspec below
+            headers = {key: own.pop(key) for key in list(own) if _HEADER.fullmatch(key)}
+            own["headers"] = {**headers, **own.get("headers", {})}
+        return own
 
     @contextmanager
     def _requesting(self, writing: bool = False) -> Iterator[tuple[Any, str]]:
@@ -292,8 +315,8 @@ def _translated(url: Url, error: Exception, writing: bool) -> Exception:
             " For a public bucket, set FSSPEC_S3_ANON=true." if url.text.startswith("s3") else ""
         )
         return InputError(
-            f"The request for {url} was refused ({kind}). Check the credentials in the "
-            "environment, and that they may "
+            f"The request for {url} was refused ({kind}). Check the credentials in "
+            f"{'storage_options' if url.options else 'the environment'}, and that they may "
             + ("write there." if writing else f"read and list it.{public}")
         )
     # fsspec reports any failed HTTP request for a file's details as its absence.
@@ -304,7 +327,14 @@ def _translated(url: Url, error: Exception, writing: bool) -> Exception:
             return InputError(f"{url} cannot be written: its folder is not there. Check the URL.")
         return FileNotFoundError(str(url))
     if kind == "ParamValidationError":
-        return InputError(f"{url} is not a valid URL. Give credentials in the environment only.")
+        return InputError(
+            f"{url} is not a valid URL. Give credentials in the environment or in storage_options."
+        )
+    if url.options and type(cause) in (TypeError, ValueError):
+        return InputError(
+            f"The storage_options ({', '.join(url.options)}) do not suit {url}. Check them against "
+            "fsspec's. For URLs of several kinds, put each kind's below its protocol, such as s3."
+        )
     return RunError(
         f"The request for {url} failed ({kind}). Check the connection, and run the same "
         "command again."

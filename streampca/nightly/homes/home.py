@@ -10,7 +10,7 @@ from streampca.core.model.data import Model
 from streampca.engine.observer import Observer
 from streampca.nightly.cache import SumCache
 from streampca.nightly.manifest import Manifest
-from streampca.storage.urls import is_url, without_secrets
+from streampca.storage.urls import redacted_location
 
 
 class Home(ABC):
@@ -21,7 +21,7 @@ class Home(ABC):
     is_shared = False  # whether another config has it too
 
     def __str__(self) -> str:
-        return without_secrets(self.location()) if is_url(self.location()) else self.location()
+        return redacted_location(self.location())
 
     @abstractmethod
     def location(self, path: str = "") -> str:

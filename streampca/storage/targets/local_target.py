@@ -7,6 +7,7 @@ from urllib.parse import unquote
 
 from streampca.errors import InputError
 from streampca.storage.disk import move_into_place, remove, writing
+from streampca.storage.places import LocalPlace
 from streampca.storage.targets.target import Target, folders_in
 from streampca.storage.urls import ZARR_MARKERS
 
@@ -36,6 +37,10 @@ class LocalTarget(Target):
     @property
     def location(self) -> str:
         return str(self.path)
+
+    @property
+    def place(self) -> LocalPlace:
+        return LocalPlace.of(self.path)
 
     @property
     def work_folder(self) -> Path:

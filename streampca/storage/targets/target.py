@@ -8,6 +8,7 @@ from typing import ClassVar
 
 from streampca.errors import InputError
 from streampca.storage.disk import check_free
+from streampca.storage.places import Place
 from streampca.storage.urls import Url
 
 
@@ -31,6 +32,11 @@ class Target(ABC):
     @abstractmethod
     def location(self) -> str:
         """The location is a name that opens the output as an input. It may hold credentials."""
+
+    @property
+    @abstractmethod
+    def place(self) -> Place:
+        """The published output, for reading."""
 
     @property
     @abstractmethod

@@ -20,6 +20,7 @@ from urllib.parse import unquote
 from streampca.errors import InputError, OutputBusyError, RunError
 from streampca.storage.disk import remove, writing
 from streampca.storage.overlap import MOST_IN_FLIGHT, overlapped
+from streampca.storage.remote import UrlPlace
 from streampca.storage.targets.target import Target, folders_in
 from streampca.storage.urls import ZARR_MARKERS, Url, upload_bytes
 
@@ -45,6 +46,10 @@ class UrlTarget(Target):
     @property
     def location(self) -> str:
         return self.url.text
+
+    @property
+    def place(self) -> UrlPlace:
+        return UrlPlace(self.url)
 
     @property
     def work_folder(self) -> Path:

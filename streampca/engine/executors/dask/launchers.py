@@ -18,7 +18,7 @@ import distributed
 from streampca.engine import machine
 from streampca.engine.interrupts import children_shielded
 from streampca.errors import InputError, RunError
-from streampca.storage.urls import without_secrets
+from streampca.storage.urls import redacted_location
 
 DEFAULT_TIMEOUT_SECONDS = 30.0
 LOOPBACK = "127.0.0.1"
@@ -87,7 +87,7 @@ class RunningCluster(Launcher):
         self._file = None if is_address else Path(name)
 
     def __str__(self) -> str:
-        return f"The scheduler {'in' if self._file else 'at'} {without_secrets(self._name)}"
+        return f"The scheduler {'in' if self._file else 'at'} {redacted_location(self._name)}"
 
     @contextmanager
     def connect(self) -> Iterator[Any]:
