@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
+_ROW_DETAILS = " In the rows: "
 _UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -28,6 +29,15 @@ def some(items: Sequence[object], most: int = 10) -> str:
     """List the first `most` items, and count the rest."""
     shown = ", ".join(str(item) for item in items[:most])
     return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
+
+
+def with_row_details(note: str, details: str) -> str:
+    """End a warning with details that quote rows' ids or values, which a model must not keep."""
+    return f"{note}{_ROW_DETAILS}{details}."
+
+
+def without_row_details(note: str) -> str:
+    return note.partition(_ROW_DETAILS)[0]
 
 
 def shortened(text: object, most: int = 40) -> str:

@@ -1,6 +1,7 @@
 """Seeded data, the independent answer, and ways to run the command."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -109,6 +110,15 @@ def contents(folder="."):
     """Every file below `folder`, hidden ones too, with its bytes; None for a folder."""
     paths = sorted(Path(folder).rglob("*"))
     return {str(p.relative_to(folder)): p.read_bytes() if p.is_file() else None for p in paths}
+
+
+@contextmanager
+def umask(mask):
+    before = os.umask(mask)
+    try:
+        yield
+    finally:
+        os.umask(before)
 
 
 def invoke(line):

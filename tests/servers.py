@@ -1,5 +1,6 @@
 """Real servers on loopback, which the tests start and end themselves."""
 
+import asyncio
 import os
 import shutil
 import socket
@@ -15,6 +16,7 @@ from pathlib import Path
 
 import boto3
 import distributed
+import pytest
 
 from tests.helpers import contents
 
@@ -47,6 +49,38 @@ def running(*command, **options):
             yield process
         finally:
             process.kill()
+
+
+def assert_admits_no_stranger():
+    """Of a cluster that this process has started: every node needs its keys, and shows nothing."""
+    (scheduler,) = (each for each in distributed.Scheduler._instances if each.workers)
+    workers = list(scheduler.workers.values())
+    nodes = [scheduler.address, *(w.address for w in workers), *(w.nanny for w in workers)]
+    own, others = scheduler.security, distributed.Security.temporary()
+    # This one trusts the cluster, so it is the cluster that turns it away.
+    others.tls_ca_file = own.tls_ca_file
+
+    async def identity(address, security):
+        arguments = security.get_connection_args("client")
+        async with distributed.rpc(address, connection_args=arguments, timeout=1) as node:
+            return (await node.identity())["type"]
+
+    for address in nodes:
+        assert address.startswith(f"tls://{HOST}:")
+        assert asyncio.run(identity(address, own)) in ("Scheduler", "Worker", "Nanny")
+        plain = address.replace("tls", "tcp"), distributed.Security(require_encryption=False)
+        for stranger in ((address, others), plain):
+            with pytest.raises(OSError, match="before comm was established"):
+                asyncio.run(identity(*stranger))
+
+    def status(port, page):
+        with closing(HTTPConnection(HOST, port)) as connection:
+            connection.request("GET", page)
+            return connection.getresponse().status
+
+    pages = "/status", "/info/main/workers.html", "/info/main/logs.html", "/json/identity.json"
+    for port in (scheduler.http_server.port, *(w.services["dashboard"] for w in workers)):
+        assert [status(port, page) for page in ("/health", *pages)] == [200, 404, 404, 404, 404]
 
 
 class DaskProcesses(ExitStack):
@@ -90,6 +124,40 @@ def s3_server(folder):
     with running(*command, cwd=folder):
         wait_until(lambda: is_listening(port))
         yield port
+
+
+@contextmanager
+def web_server(answer, admits=lambda request: True):
+    """Serve the body that `answer` gives for each path. Of a long one, only headers ever come."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def parse_request(self):
+            if (is_sound := super().parse_request()) and not admits(self):
+                return self.send_error(403)
+            return is_sound
+
+        def do_HEAD(self, status=200, length=None):
+            self.send_response(status)
+            self.send_header("Content-Length", str(length or len(answer(self.path))))
+            self.send_header("Content-Type", "application/octet-stream")
+            self.end_headers()
+
+        def do_GET(self):
+            if len(body := answer(self.path)) >= 1e6:
+                return self.do_HEAD()
+            first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+            self.do_HEAD(206, len(part := body[first : last + 1]))
+            return self.wfile.write(part)
+
+        def log_message(self, *details):
+            pass
+
+    with ThreadingHTTPServer((HOST, 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            yield f"http://{HOST}:{server.server_port}"
+        finally:
+            server.shutdown()
 
 
 class Relay(ThreadingHTTPServer):

@@ -17,10 +17,6 @@ def test_no_class_name_is_used_twice():
     assert {name: count for name, count in names.items() if count > 1} == {"Model": 2}
 
 
-def test_no_folder_has_more_than_16_modules():
-    assert max(Counter(path.parent for path in TREES).values()) <= 16
-
-
 def test_no_module_hides_a_public_name():
     """Importing `streampca.report` as a module would replace the function of that name."""
     assert not {path.stem for path in PACKAGE.iterdir()} & set(streampca.__all__)

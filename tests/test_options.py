@@ -37,6 +37,7 @@ COUNTS = np.random.default_rng(0).poisson(4, (40, 6)).astype(float)
 VALUES = {
     "ddof": 0,
     "progress": print,
+    "storage_options": {"anon": True},
     "tolerance": 1e-3,
     "confidence": 0.9,
     "dataset": "other",

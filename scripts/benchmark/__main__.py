@@ -46,6 +46,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--contestants", nargs="+", choices=CONTESTANTS | ON_A_CLUSTER)
     parser.add_argument("--cluster", action="store_true", help="compare on a running Dask cluster")
+    parser.add_argument("--tls", action="store_true", help="give that cluster TLS")
     parser.add_argument("--large", nargs="+", choices=LARGE_JOBS, help="run whole jobs instead")
     parser.add_argument("--nightly", action="store_true", help="time a year of nights instead")
     parser.add_argument("--coordinator", action="store_true", help="feed 2,000 sleeping cores")
@@ -78,7 +79,7 @@ def main() -> None:
         workload = replace(WORKLOADS[name], rows=int(WORKLOADS[name].rows * arguments.scale))
         path, reference = workload.path(arguments.data), prepare(workload, arguments.data)
         results[name] = tallies = {contestant: Tally() for contestant in contestants}
-        with running_cluster() if arguments.cluster else nullcontext() as client:
+        with running_cluster(arguments.tls) if arguments.cluster else nullcontext() as client:
             for _ in range(arguments.repeats):  # in turn, so that a noisy minute hits all alike
                 for contestant, tally in tallies.items():
                     if is_worth_running(contestant, tallies):

@@ -21,14 +21,20 @@ from streampca.engine.passes.merge_tree import MergeTree
 
 
 @contextmanager
-def running_cluster() -> Iterator[Any]:
+def running_cluster(tls: bool = False) -> Iterator[Any]:
     """One single-threaded worker a core. Contestants find it in BENCHMARK_SCHEDULER."""
+    security = distributed.Security.temporary() if tls else distributed.Security()
+    if tls:  # where the contestants' clients look for keys
+        client_keys = {"CA_FILE": security.tls_ca_file, "CLIENT__CERT": security.tls_client_cert}
+        for name, text in (client_keys | {"CLIENT__KEY": security.tls_client_key}).items():
+            os.environ[f"DASK_DISTRIBUTED__COMM__TLS__{name}"] = text
     with environment_restored():  # or the peers would inherit its thread limits
         cluster = distributed.LocalCluster(
             n_workers=usable_cores(),
             threads_per_worker=1,
             host="127.0.0.1",
             dashboard_address="127.0.0.1:0",
+            security=security,
             silence_logs=logging.ERROR,
         )
     with cluster, distributed.Client(cluster, set_as_default=False) as client:

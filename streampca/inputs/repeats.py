@@ -43,11 +43,11 @@ def repeat_notes(inputs: Inputs, opened: Sequence[Rows]) -> list[str]:
     examples = [_spelt(keys[each["input"]], int(each["row"])) for each in later[:_MOST_NAMED]]
     kinds = " and ".join(each.name for each in keys[later["input"][0]])
     count = ("" if is_whole else "at least ") + wording.count(len(later), "row")
-    return [
+    note = (
         f"{wording.some(names, 5)} overlap: the {kinds} of {count} is also that of a row in an "
-        f"earlier input, starting with {', '.join(examples)}. All of them count. If they are the "
-        "same rows, take the repeats out."
-    ]
+        "earlier input. All of them count. If they are the same rows, take the repeats out."
+    )
+    return [wording.with_row_details(note, f"starting with {', '.join(examples)}")]
 
 
 def _identifying(matrix: Matrix, rows: Rows, id_column: str | None) -> list[Labels]:

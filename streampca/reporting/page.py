@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
 
@@ -21,6 +22,7 @@ from streampca.reporting.control import MEASURE_TITLES
 from streampca.reporting.drawing.planes import MOST_ARROWS, legend_of
 from streampca.reporting.nights import nights_in
 from streampca.reporting.scores import Scores
+from streampca.reporting.short_paths import ShortPaths
 from streampca.reporting.templating import filled
 from streampca.storage.disk import writing
 from streampca.storage.targets.claims import published, target_named
@@ -80,11 +82,15 @@ def _page(model: Model, scores: Scores | None, options: Options, runs: Iterable[
         else figures.Views()
     )
     cloud, chart = views.cloud, views.chart
-    left_out, inputs = _left_out(model), [summaries.origin_text(each) for each in model.inputs]
-    provenance = summaries.provenance_lines(model) + _listed("Input", inputs)
+    short, left_out = ShortPaths(each.path for each in model.inputs), _left_out(model)
+    inputs = [
+        summaries.origin_text(replace(each, path=short.of(each.path))) for each in model.inputs
+    ]
+    provenance = _shortened(summaries.provenance_lines(model), short) + _listed("Input", inputs)
     if scores and cloud:
         left_out.append(("Rows with no scores", f"{scores.stack.rows - cloud.rows:,}"))
-        provenance.append(("Scores", scores.stack.name))
+        stored = ShortPaths(filter(None, (each.address for each in scores.stack.sources)))
+        provenance.append(("Scores", wording.some(stored.all, 3) or scores.stack.name))
     nights = nights_in(runs)
     alerts = [(night.time, text) for night in nights for text in night.alerts]
     warnings = [*model.notes, *(limit_notes(model, options.confidence) if chart else ())]
@@ -102,12 +108,12 @@ def _page(model: Model, scores: Scores | None, options: Options, runs: Iterable[
         legend=legend_of(cloud.colouring) if cloud and cloud.colouring else [],
         noise_floor=noise_floor(model),
         chart=chart,
-        alerts=alerts[::-1][:_MOST_LISTED],
+        alerts=_shortened(alerts[::-1][:_MOST_LISTED], short),
         confidence=options.confidence,
         most_arrows=MOST_ARROWS,
         titles=MEASURE_TITLES,
         worst_labels=scores.labels_of(chart.worst_rows) if scores and chart else None,
-        left_out=left_out + _listed("Warning", warnings),
+        left_out=left_out + _shortened(_listed("Warning", warnings), short),
         provenance=provenance,
     )
 
@@ -124,6 +130,10 @@ def _left_out(model: Model) -> Facts:
         *((name, f"{count:,}") for name, count in counts.items()),
         ("Variance not explained", f"{unexplained:.2%}"),
     ]
+
+
+def _shortened(facts: Facts, short: ShortPaths) -> Facts:
+    return [(name, short.in_text(text)) for name, text in facts]
 
 
 def _listed(name: str, texts: Sequence[str]) -> Facts:

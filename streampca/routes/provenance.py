@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from streampca import wording
 from streampca.core.labels.folding import grid_text
 from streampca.core.model.data import Model, Origin
 from streampca.core.prepare.steps import ranks_by_dispersion
@@ -26,7 +27,7 @@ class Provenance:
         options = {**recorded, **model.options}
         if len(datasets := {origin.dataset for origin in self.origins} - {None}) == 1:
             options["dataset"] = datasets.pop()
-        notes = (*dict.fromkeys(self.notes), *model_notes(model))
+        notes = (*dict.fromkeys(map(wording.without_row_details, self.notes)), *model_notes(model))
         inputs, masked = tuple(self.origins), self.rows_masked
         return replace(model, options=options, inputs=inputs, notes=notes, rows_masked=masked)
 

@@ -3,7 +3,7 @@
 import errno
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
@@ -34,9 +34,12 @@ def replacing(path: Path) -> Iterator[Path]:
     """Yield a draft to write, which then takes the place of `path`, whole or not at all."""
     draft = path.with_name(f".{path.name}.draft")
     with writing(path):
+        if path.exists():  # which may be private, so the draft is until it gets that mode
+            draft.unlink(missing_ok=True)
+            draft.touch(0o600)
         yield draft
         sync(draft)
-        _take_access(draft, path)
+        take_access(draft, path)
         draft.replace(path)
         sync(path.parent)
 
@@ -47,7 +50,7 @@ def move_into_place(new: Path, path: Path, aside: Path) -> None:
     A rename cannot replace a folder, so where one is involved the old output goes to `aside` first.
     """
     sync(new, recursively=True)
-    _take_access(new, path)
+    take_access(new, path)
     if os.path.lexists(path) and (path.is_dir() or new.is_dir()):
         aside.parent.mkdir(exist_ok=True)
         path.rename(aside)
@@ -55,7 +58,7 @@ def move_into_place(new: Path, path: Path, aside: Path) -> None:
     sync(path.parent)
 
 
-def _take_access(new: Path, old: Path) -> None:
+def take_access(new: Path, old: Path) -> None:
     """Give a file the group and the mode of the one that it replaces, which may be private."""
     if old.exists() and old.is_dir() == new.is_dir():
         with suppress(AttributeError, OSError):  # its user may not be in that group
@@ -106,10 +109,12 @@ def check_free(work: Path, n_bytes: int, name: object) -> None:
 
 
 @contextmanager
-def locked(folder: Path, output: object, remedy: str = "") -> Iterator[None]:
-    """Make `folder` and hold its lock, or refuse. `remedy` is one besides waiting."""
+def locked(
+    folder: Path, make: Callable[[Path], object], output: object, remedy: str = ""
+) -> Iterator[None]:
+    """Have `make` make `folder`, and hold its lock or refuse. `remedy` is one besides waiting."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        make(folder)
         lock = _acquired(folder)
     except Timeout:
         raise OutputBusyError(

@@ -27,7 +27,7 @@ _HEADER = re.compile(r"[A-Z][A-Za-z0-9-]*")
 _UNMET = ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey", "NotImplemented")
 _ATTEMPTS = 3  # by botocore, which s3fs repeats up to five times when a connection breaks
 _LEAST_PART_BYTES, _MOST_PARTS = 8 << 20, 10_000
-# These parameters sign a request, as to S3, Google or Azure, and say nothing of which file it is for.
+# These parameters sign a request, as to S3 or Azure, and say nothing of which file it is for.
 _SIGNING = re.compile(
     r"x-(amz|goog)-.*|(aws|google)access(key)?id|expires|policy|key-pair-id"
     r"|.*(signature|token|password|secret|credential|api.?key)|sig|s[eiprstv]|s(pr|ip|rt|dd)|sk[a-z]+",

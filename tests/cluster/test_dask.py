@@ -2,6 +2,7 @@ import json
 import os
 import signal
 import subprocess
+import tempfile
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -28,11 +29,19 @@ from tests.helpers import (
     read_output,
     sample,
     succeed,
+    umask,
     write_hdf5,
     write_npy,
     write_zarr,
 )
-from tests.servers import HOST, DaskProcesses, free_port, running, wait_until
+from tests.servers import (
+    HOST,
+    DaskProcesses,
+    assert_admits_no_stranger,
+    free_port,
+    running,
+    wait_until,
+)
 
 pytestmark = pytest.mark.xdist_group("dask")
 
@@ -324,7 +333,7 @@ def test_a_worker_that_cannot_see_the_input(cluster):
 
 
 @pytest.mark.slow
-def test_a_local_cluster_listens_on_loopback_only_and_leaves_nothing_behind():
+def test_a_local_cluster_listens_on_loopback_only_admits_no_stranger_and_leaves_nothing_behind():
     hosts, environment = set(), dict(os.environ)
     others = {process.pid for process in psutil.Process().children(recursive=True)}
 
@@ -341,9 +350,47 @@ def test_a_local_cluster_listens_on_loopback_only_and_leaves_nothing_behind():
         for process in (psutil.Process(), *ours()):
             hosts.update(c.laddr.ip for c in process.net_connections() if c.status == "LISTEN")
 
+        assert_admits_no_stranger()
+
     with before_call(*PASSES[0], look):
         assert reduced("local", "--scheduler local --workers 2") == reduced("threads")
     assert (hosts, ours(), dict(os.environ)) == ({HOST}, [], environment)
+
+
+@pytest.mark.slow
+def test_a_local_cluster_takes_the_keys_in_dasks_configuration():
+    own, seen = distributed.Security.temporary(), []
+    Path("cert.pem").write_text(own.tls_ca_file)
+    Path("key.pem").write_text(own.tls_client_key)
+    pair = {"cert": str(Path("cert.pem").absolute()), "key": str(Path("key.pem").absolute())}
+    tls = dask.config.get("distributed.comm.tls") | {"ca-file": pair["cert"]}
+    tls |= dict.fromkeys(("client", "scheduler", "worker"), pair)
+
+    def join():
+        (scheduler,) = (each for each in distributed.Scheduler._instances if each.workers)
+        with distributed.Client(scheduler.address, security=own, set_as_default=False) as client:
+            seen.append(len(client.nthreads()))
+
+    with dask.config.set({"distributed.comm.tls": tls}), before_call(*PASSES[0], join):
+        assert reduced("local", "--scheduler local --workers 1") == reduced("threads")
+    assert seen == [1]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to change a worker's user")
+def test_a_worker_of_another_user_needs_shared_scratch(own_cluster, monkeypatch):
+    own_cluster.add_worker()
+    with tempfile.TemporaryDirectory() as folder:  # since pytest's own are private
+        Path(folder).chmod(0o755)
+        monkeypatch.chdir(folder)
+        np.savetxt("data-3.csv", DATA[:20_000], delimiter=",")
+        flags, expected = f"--scheduler {own_cluster.address}", reduced("threads")
+        reduced("imports", flags)  # which another user may not be able to read
+        own_cluster.client.run(os.seteuid, 65534)
+        refused = invoke(f"{line('dask')} {flags}")
+        assert (refused.exit_code, "give --shared-scratch" in refused.stderr) == (2, True)
+        with umask(0):
+            assert reduced("dask", f"{flags} --shared-scratch") == expected
 
 
 @pytest.mark.slow

@@ -7,19 +7,20 @@ import subprocess
 from contextlib import ExitStack
 from pathlib import Path
 
+import distributed
 import psutil
 import pytest
 
 from streampca.engine.passes import merge_tree
 from tests.helpers import ROOT, before_call, contents, invoke, sample, succeed, write_hdf5
-from tests.servers import HOST, free_port, running, wait_until
+from tests.servers import HOST, assert_admits_no_stranger, free_port, running, wait_until
 
 pytestmark = pytest.mark.xdist_group("slurm")
 
 EXAMPLE = (ROOT / "configs/slurm.toml").read_text()
 ON_LOOPBACK = f"""
 log_directory = "logs"
-worker_extra_args = ["--host {HOST}", "--no-dashboard", "--dashboard-address {HOST}:0"]
+worker_extra_args = ["--host {HOST}"]
 scheduler_options = {{ host = "{HOST}" }}
 """
 
@@ -97,7 +98,7 @@ def write_config(**changes):
 
 @pytest.mark.usefixtures("_slurm")
 @pytest.mark.slow
-def test_a_real_slurm_gives_the_bits_of_threads_and_a_cancelled_job_is_replaced():
+def test_a_real_slurm_gives_the_bits_of_threads_and_a_cancelled_job_is_replaced(monkeypatch):
     for folder in ("threads", "slurm"):
         Path(folder).mkdir()
     succeed("reduce data.h5 -k 3 -o threads/scores.zarr")
@@ -108,12 +109,45 @@ def test_a_real_slurm_gives_the_bits_of_threads_and_a_cancelled_job_is_replaced(
     assert (refused.exit_code, "nvalid partition" in refused.stderr) == (1, True)
 
     write_config(jobs=1, cores=2, processes=2, memory='"2GB"')  # as NAME-0 and NAME-1
-    cancel = lambda: output_of("scancel", *output_of("squeue", "-h", "-o", "%i"))  # noqa: E731
-    with before_call(merge_tree.MergeTree, "add", 2, cancel):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cache := Path("my $cache").absolute()))
+
+    def look_and_cancel():
+        wait_until(lambda: sum(len(s.workers) for s in distributed.Scheduler._instances) == 2)
+        assert_admits_no_stranger()
+        modes = [path.stat().st_mode & 0o777 for path in sorted(cache.rglob("*"))]
+        assert modes == [0o700, 0o700, 0o600, 0o600, 0o600]
+        output_of("scancel", *output_of("squeue", "-h", "-o", "%i"))
+
+    with before_call(merge_tree.MergeTree, "add", 2, look_and_cancel):
         succeed(line)
+    assert contents(cache) == {"streampca": None}
     assert contents("slurm") == contents("threads")
     assert len(list(Path("logs").glob("*.err"))) == 2
     wait_until(lambda: not output_of("squeue", "-h", "-o", "%i"), 20)
+
+
+@pytest.mark.usefixtures("_slurm")
+@pytest.mark.slow
+@pytest.mark.parametrize("protocol", ["tcp", "tls"])
+def test_the_files_own_security_wins(protocol):
+    own, security, seen = distributed.Security(), "false", []
+    if protocol == "tls":
+        own = distributed.Security.temporary()
+        Path("cert.pem").write_text(own.tls_ca_file)
+        Path("key.pem").write_text(own.tls_client_key)
+        roles = "client", "scheduler", "worker"
+        pairs = (f'tls_{role}_{part} = "{part}.pem"' for role in roles for part in ("cert", "key"))
+        security = f'{{ tls_ca_file = "cert.pem", {", ".join(pairs)} }}'
+    write_config(jobs=1, cores=1, processes=1, memory='"1GB"', security=security)
+
+    def join():
+        (scheduler,) = (each for each in distributed.Scheduler._instances if each.workers)
+        with distributed.Client(scheduler.address, security=own, set_as_default=False) as client:
+            seen.extend(address.partition(":")[0] for address in client.nthreads())
+
+    with before_call(merge_tree.MergeTree, "add", 2, join):
+        succeed("fit data.h5 -o model.h5 --cluster cluster.toml --cluster-timeout 90")
+    assert seen == [protocol]
 
 
 def test_the_example_plans_without_submitting_anything():
@@ -127,6 +161,8 @@ def test_the_example_plans_without_submitting_anything():
     [
         ({"waltime": '"1:00:00"'}, "unknown key 'waltime'. Did you mean 'walltime'"),
         ({"kind": '"kubernetes"'}, "Give one of slurm, pbs"),
+        ({"protocol": '"tcp://"'}, "add security = false"),
+        ({"security": '"yes"'}, "Give true, false, or a table"),
         ({"jobs": 0}, "needs `jobs`"),
         ({"cores": None}, "refused by dask-jobqueue"),
         ({"memory": "16GB"}, "is not TOML"),

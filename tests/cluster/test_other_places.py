@@ -7,9 +7,6 @@ import shutil
 import socket
 import subprocess
 import sys
-import threading
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import fsspec
@@ -22,38 +19,9 @@ from streampca import InputError, OutputBusyError, StreamPCAWarning
 from streampca.storage import disk, paths, urls
 from tests.helpers import assert_exact, sample, write_npy, write_zarr
 from tests.jobs.nights import configure, night
-from tests.servers import HOST
+from tests.servers import web_server
 
 DATA = sample(40, 4)
-
-
-@contextmanager
-def web_server(answer):
-    """Serve the body that `answer` gives for each path. Of a long one, only headers ever come."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_HEAD(self, status=200, length=None):
-            self.send_response(status)
-            self.send_header("Content-Length", str(length or len(answer(self.path))))
-            self.send_header("Content-Type", "application/octet-stream")
-            self.end_headers()
-
-        def do_GET(self):
-            if len(body := answer(self.path)) >= 1e6:
-                return self.do_HEAD()
-            first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
-            self.do_HEAD(206, len(part := body[first : last + 1]))
-            return self.wfile.write(part)
-
-        def log_message(self, *details):
-            pass
-
-    with ThreadingHTTPServer((HOST, 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        try:
-            yield f"http://{HOST}:{server.server_port}"
-        finally:
-            server.shutdown()
 
 
 def test_a_server_that_ignores_ranges_is_refused_from_its_headers():
@@ -132,7 +100,7 @@ def test_a_file_system_with_no_locks(code, monkeypatch):
     monkeypatch.setattr(fcntl, "flock", refuse)
     monkeypatch.setattr(disk, "_LEASE_SECONDS", 0.5)
     work = Path(".model.h5.streampca")
-    with disk.locked(work, "model.h5"), pytest.raises(OutputBusyError):
+    with disk.locked(work, Path.mkdir, "model.h5"), pytest.raises(OutputBusyError):
         streampca.fit(DATA, "model.h5")
     same = {"lease_duration": 0.5}
     dying = f"import filelock, os; held = filelock.SoftFileLease('{work}/lock-lease', **{same})"

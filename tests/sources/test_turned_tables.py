@@ -69,7 +69,7 @@ def test_the_wide_route(by):
 def test_ids_that_are_numbers_in_no_order():
     table = GENES.set_axis(pd.Index(np.random.default_rng(0).permutation(30), name="entrez"))
     table.to_csv("t.csv")
-    with pytest.warns(StreamPCAWarning, match="'entrez' counts as a sample.*--id-column"):
+    with pytest.warns(StreamPCAWarning, match="--id-column.*'entrez' counts as a sample"):
         streampca.fit("t.csv", sample_axes=1, n_components=2)
     assert_exact(streampca.fit("t.csv", sample_axes=1, n_components=2, id_column="entrez"), DATA)
 

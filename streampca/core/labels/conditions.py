@@ -73,11 +73,15 @@ class Sieve:
 
     def notes(self, noun: str) -> list[str]:
         """Return a warning of listed values that no label has, which may be mistyped."""
-        note = (
-            f"--where {str(self.condition)!r}: no {noun} has "
-            f"{wording.either([repr(each) for each in self._unmet] or [''])}. {self.examples}."
-        )
-        return [note] if self._unmet else []
+        if not self._unmet:
+            return []
+        unmet = wording.either([repr(each) for each in self._unmet])
+        return [
+            wording.with_row_details(
+                f"--where lists a value of {self.condition.name} that no {noun} has.",
+                f"no {noun} has {unmet}. {self.examples}",
+            )
+        ]
 
     def _compared(self, scale: "_Scale") -> Array:
         operator, value = self.condition.operator, unquoted(self.condition.value)

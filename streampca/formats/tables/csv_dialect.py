@@ -2,15 +2,14 @@
 
 import csv
 import re
-import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from streampca.errors import missing_extra
 from streampca.options.table import Options
+from streampca.storage.scratch import temporary_folder
 
 LONGEST_LINE = 1 << 24
 
@@ -101,8 +100,8 @@ def _by_duckdb(lines: list[str], options: Options) -> Dialect:
         + (", delim = $delimiter)" if options.delimiter else ")")
     )
     settings: dict[str, Any] = {"threads": 1, "autoinstall_known_extensions": False}
-    with tempfile.TemporaryDirectory() as folder, duckdb.connect(config=settings) as database:
-        path = Path(folder, "sample.csv")
+    with temporary_folder() as folder, duckdb.connect(config=settings) as database:
+        path = folder / "sample.csv"
         path.write_text("\n".join(sample) + "\n", encoding="utf-8")
         given = {"path": str(path)}
         given |= {"delimiter": options.delimiter} if options.delimiter else {}

@@ -3,11 +3,9 @@
 The features' names must be known before anything else, so the table is read once for those alone.
 """
 
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
@@ -21,7 +19,7 @@ from streampca.formats.matrix import ROW_LABELS, Matrix, Reading, Rows, not_ther
 from streampca.sources.flat import FlatSource
 from streampca.sources.source import Source, split_rows
 from streampca.storage.places import LocalPlace
-from streampca.storage.scratch import Scratch
+from streampca.storage.scratch import Scratch, temporary_folder
 
 SAMPLE = "sample"  # the name of the row label that holds the table's column names
 
@@ -66,10 +64,11 @@ def turned_matrix(
             "it is a sample, put a column of names before it."
         )
     elif not naming and _could_be_ids(labels[names[numbers[0]]], options.decimal):
-        notes.append(
-            f"{name} has no column of names, so {names[numbers[0]]!r} counts as a sample. If it "
-            "names the features, give it to --id-column."
+        note = (
+            f"{name} has no column of names, so its first counts as a sample. If it names the "
+            "features, give it to --id-column."
         )
+        notes.append(wording.with_row_details(note, f"{names[numbers[0]]!r} counts as a sample"))
     samples = [at for at in numbers if names[at] not in (*naming[:1], *wanted)]
     if suspects := [names[at] for at in samples if names[at].lower() in _ABOUT_GENES]:
         leaving_out = f"{SAMPLE}!={','.join(suspects)}"
@@ -102,8 +101,8 @@ def _labels(
     name: str, read: Callable[[Scratch], Rows], samples: int, reading: Reading
 ) -> tuple[dict[str, Labels], int]:
     """Return the labels that `read` gives, in memory, and the number of the table's rows."""
-    with tempfile.TemporaryDirectory(suffix=".streampca") as folder:
-        rows = read(Scratch(Path(folder), lambda *_: 1))
+    with temporary_folder() as folder:
+        rows = read(Scratch(folder, lambda *_: 1))
         check_shape(name, samples, rows.count, reading.options)
         return {each.name: Labels.of(each.name, each.values()) for each in rows.labels}, rows.count
 

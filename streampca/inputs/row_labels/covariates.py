@@ -73,9 +73,10 @@ class CovariateReader:
                 "only name groups, store them as text or categories."
             ]
         others = names[np.isnan(as_numbers(names, self._decimal))].tolist() if names.size else []
-        note = (
-            f"{self._name} holds numbers, but also {wording.some(list(map(repr, others)), 3)}, so "
-            "--regress-out takes each value for a group. If those mark gaps, give --na-values."
+        note = wording.with_row_details(
+            f"{self._name} holds numbers, but also text, so --regress-out takes each value for a "
+            "group. If the text marks gaps, give it to --na-values.",
+            wording.some(list(map(repr, others)), 3),
         )
         return [note] if 0 < 2 * len(others) < len(names) else self._groups.spelling_notes()
 

@@ -115,10 +115,9 @@ class Groups:
             )
         if alone := names[self._rows_in_each == 1].tolist():
             then = "is then all zeros" if self._flag == "--center-by" else "has no variance"
-            notes.append(
-                f"{self._flag} has {wording.count(len(alone), 'group')} of just one row, which "
-                f"{then}: {wording.some(alone)}."
-            )
+            groups = wording.count(len(alone), "group")
+            note = f"{self._flag} has {groups} of just one row, which {then}."
+            notes.append(wording.with_row_details(note, wording.some(alone)))
         return notes + self.spelling_notes()
 
     def spelling_notes(self) -> list[str]:
@@ -129,9 +128,10 @@ class Groups:
                 repr(name)
             )
         lookalikes = [" and ".join(each) for each in alike.values() if each[1:]]
-        note = (
-            f"{self._flag} keeps apart groups that differ only in case or spacing: "
-            f"{wording.some(lookalikes, 3)}. If they are one group, spell them alike."
+        note = wording.with_row_details(
+            f"{self._flag} keeps apart groups that differ only in case or spacing. If they are one "
+            "group, spell them alike.",
+            wording.some(lookalikes, 3),
         )
         return [note] if lookalikes else []
 

@@ -95,8 +95,7 @@ class RowInfoWriter:
         given = [each for option in options for each in self._given(option, total)]
         self._covariates = self._readers() if "regress_out" in options else []
         dtype = row_info_type(len(self._covariates), "top_variable_by" in options)
-        scratch.root.mkdir(exist_ok=True)
-        path, start = scratch.root / "row_info", 0
+        path, start = scratch.new_file(), 0
         with reading(matrices[0].name), path.open("wb") as file:
             for matrix, rows in zip(matrices, opened, strict=True):
                 asked = [each._replace(labels=_share(each.labels, start, rows)) for each in given]

@@ -5,12 +5,10 @@ two runs that began from one manifest, one wins, and no result of the other is e
 """
 
 import json
-import tempfile
 import time
 import uuid
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
 from streampca.core.model.data import Model
@@ -20,12 +18,14 @@ from streampca.nightly import manifest as manifests
 from streampca.nightly.cache import SumCache
 from streampca.nightly.config import Config
 from streampca.nightly.homes.home import Home
+from streampca.nightly.homes.scrubbing import scrubbed_manifest
 from streampca.nightly.manifest import Manifest
 from streampca.outputs.history import CURRENT_MODEL, HISTORY, runs_in
 from streampca.outputs.model_file import write_model
 from streampca.outputs.saved_models import as_model
 from streampca.storage.disk import writing
 from streampca.storage.overlap import MOST_IN_FLIGHT, overlapped
+from streampca.storage.scratch import temporary_folder
 from streampca.storage.urls import Url, version_of
 
 _RUNS = "runs"
@@ -37,7 +37,7 @@ class Bucket(Home):
     """This home is a prefix in an S3 store."""
 
     def __init__(self, config: Config) -> None:
-        self._root = Url(config.output)
+        self._root, self._shares_scratch = Url(config.output), config.options.shared_scratch
         self._token = f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{uuid.uuid4().hex[:12]}"
         self._manifest = Manifest()  # as this run has found it
         self._tag: str | None = None
@@ -57,8 +57,8 @@ class Bucket(Home):
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        with tempfile.TemporaryDirectory(".streampca") as folder:
-            self.work, self._scratch = Path(folder, "work"), Path(folder)
+        with temporary_folder(shared=self._shares_scratch) as self._scratch:
+            self.work = self._scratch / "work"
             self.work.mkdir()
             try:
                 yield
@@ -69,7 +69,7 @@ class Bucket(Home):
                 raise
 
     def opened(self, observer: Observer) -> Manifest:
-        self._observer, manifest = observer, self.manifest()
+        self._observer, manifest = observer, scrubbed_manifest(self, observer)
         stored = {key: self._root / path for key, path in manifest.sums.items()}
         self._cache = SumCache(self._scratch / "sums", stored)
         return manifest
@@ -84,6 +84,14 @@ class Bucket(Home):
             (self._root / path).unlink()
         else:
             (self._root / path).write_bytes(data)
+
+    def rewrite(self, path: str, change: Callable[[bytes], bytes]) -> bool:
+        url = self._root / path
+        if not (found := url.read_tagged()) or (new := change(found[0])) == found[0]:
+            return False
+        if not url.write_if(new, found[1]):
+            raise self._lost()
+        return True
 
     def log(self, record: Mapping[str, Any]) -> None:
         """Append a record to the history.

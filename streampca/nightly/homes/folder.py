@@ -8,8 +8,9 @@ for as long as it is the current one, and the next run can finish what a killed 
 import filecmp
 import os
 import shutil
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -22,12 +23,14 @@ from streampca.nightly.cache import SumCache
 from streampca.nightly.config import FROM_A_DICT, Config
 from streampca.nightly.homes import ownership
 from streampca.nightly.homes.home import Home
+from streampca.nightly.homes.scrubbing import scrubbed_manifest
 from streampca.nightly.manifest import Manifest, ModelFile, ScoresFile
 from streampca.outputs.history import CURRENT_MODEL, HISTORY, append_run, read_history
 from streampca.outputs.model_file import write_model
 from streampca.outputs.saved_models import as_model
 from streampca.sources.source import reading
-from streampca.storage.disk import locked, move_into_place, remove, replacing, writing
+from streampca.storage.disk import locked, move_into_place, remove, replacing, take_access, writing
+from streampca.storage.scratch import private_folder
 from streampca.storage.stamps import was_altered
 
 
@@ -53,14 +56,15 @@ class Folder(Home):
     @contextmanager
     def held(self) -> Iterator[None]:
         self.manifest()  # so that nothing is made in a folder that is refused
-        with locked(self._state, self.root):
+        with locked(self._state, partial(Path.mkdir, parents=True, exist_ok=True), self.root):
             with writing(self.root):
-                for folder in (self._sums, self.work):
-                    folder.mkdir(exist_ok=True)
+                kept_aside = *self._state.glob("sums-before-*"), *self._state.glob("replaced")
+                for folder in (self._sums, self.work, *kept_aside):
+                    self._private_folder(folder)
             yield
 
     def opened(self, observer: Observer) -> Manifest:
-        manifest = self.manifest()  # again, now that no other run can mark it
+        manifest = scrubbed_manifest(self, observer)  # again, now that no other run can mark it
         observer.warn(*ownership.mark(self._config))
         if not manifest.run and self._config.settings.keep_missing:
             observer.warn(*self._set_sums_aside())
@@ -83,6 +87,12 @@ class Folder(Home):
         with replacing(self.root / path) as draft:
             draft.write_bytes(data)
 
+    def rewrite(self, path: str, change: Callable[[bytes], bytes]) -> bool:
+        if (old := self.read(path)) is None or (new := change(old)) == old:
+            return False
+        self.write(path, new)
+        return True
+
     def log(self, record: Mapping[str, Any]) -> None:
         with writing(self.root / HISTORY):
             append_run(self.root / HISTORY, record)
@@ -104,7 +114,7 @@ class Folder(Home):
         folder = self._state / f"new-{key}"
         with writing(self.root):
             self._clear_staging(but=folder)
-            (folder / "scores").mkdir(parents=True, exist_ok=True)
+            (self._private_folder(folder) / "scores").mkdir(exist_ok=True)
         return self.private(folder.name)
 
     def lasting(self, built: str, wanted: str) -> str:
@@ -116,6 +126,7 @@ class Folder(Home):
     def preserved(self, path: str, run: int) -> str:
         aside = self.private(f"replaced/{run:06}-{quote(path, safe='=')}")
         with writing(self.root):
+            self._private_folder((self.root / aside).parent)
             self._link(self.root / path, self.root / aside)
         return aside
 
@@ -124,6 +135,7 @@ class Folder(Home):
             write_model(model, draft)
 
     def commit(self, manifest: Manifest, sums: Collection[str] | None) -> None:
+        self._open_staging(manifest)
         self.write(manifests.NAME, manifest.as_bytes())
         self._settle(manifest)
         if sums is not None:
@@ -190,8 +202,20 @@ class Folder(Home):
         with writing(self.root):
             self._clear_staging()
             remove(self.work)
-            self.work.mkdir()
+            self._private_folder(self.work)
         return settled
+
+    def _private_folder(self, path: Path) -> Path:
+        return private_folder(path, shared=self._config.options.shared_scratch)
+
+    def _open_staging(self, manifest: Manifest) -> None:
+        """Give staged files the access of their lasting places, as the manifest will name them."""
+        assert manifest.unsettled is not None
+        for built, lasting in manifest.unsettled.moves.items():
+            take_access(self.root / built, self.root / lasting)
+        for staging in self._state.glob("new-*"):
+            take_access(staging / "scores", self.root / "scores")
+            take_access(staging, self.root)
 
     def _copy_as_current(self, file: ModelFile) -> None:
         with replacing(self.root / CURRENT_MODEL) as draft:

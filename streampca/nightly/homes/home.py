@@ -1,7 +1,7 @@
 """This module defines what a run needs of the place that holds its results and its state."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -45,6 +45,10 @@ class Home(ABC):
     @abstractmethod
     def write(self, path: str, data: bytes | None) -> None:
         """Replace a small file whole, or with None delete it."""
+
+    @abstractmethod
+    def rewrite(self, path: str, change: Callable[[bytes], bytes]) -> bool:
+        """Pass a small file through `change`, if it exists. Tell whether that altered it."""
 
     @abstractmethod
     def log(self, record: Mapping[str, Any]) -> None:

@@ -13,8 +13,9 @@ from streampca.nightly.config import Config
 from streampca.nightly.manifest import Manifest
 from streampca.outputs.history import CURRENT_MODEL, HISTORY
 from streampca.storage.disk import replacing
+from streampca.storage.urls import redacted_location
 
-_MARKER = Path("state/owner.json")
+MARKER = "state/owner.json"
 _PUBLISHED = (CURRENT_MODEL, manifests.NAME, HISTORY, "models", "scores")
 _STATE = ("lock*", "sums*", "work", "owed.json", "new-*", "runs", "replaced", ".*.draft")
 
@@ -28,12 +29,12 @@ class Owner(NamedTuple):
     @classmethod
     def of(cls, config: Config) -> Self:
         path = os.path.relpath(config.path.resolve(), Path(config.output).resolve())
-        return cls(config=path, inputs=config.settings.inputs)
+        return cls(config=path, inputs=config.redacted_inputs)
 
     @classmethod
     def marked_in(cls, folder: Path) -> Self | None:
         with suppress(OSError, LookupError, TypeError, ValueError):
-            stored = json.loads((folder / _MARKER).read_bytes())
+            stored = json.loads((folder / MARKER).read_bytes())
             return cls(config=str(stored["config"]), inputs=list(stored["inputs"]))
         return None
 
@@ -41,15 +42,15 @@ class Owner(NamedTuple):
 def check_ours(config: Config, manifest: Manifest) -> None:
     """Refuse a folder that holds files which no job wrote, or that is another job's."""
     folder, owner = Path(config.output), other_owner(config)
-    if owner and owner.inputs != config.settings.inputs:
+    if owner and list(map(redacted_location, owner.inputs)) != config.redacted_inputs:
         raise InputError(
             f"{folder} is the output of {_config_of(owner, folder)}, which has other inputs, and "
-            f"this run would drop its results. Choose another output, or delete {folder / _MARKER} "
+            f"this run would drop its results. Choose another output, or delete {folder / MARKER} "
             "to hand the folder over."
         )
     if Owner.marked_in(folder) or manifest.run:
         return
-    state = [each.name for each in (folder / _MARKER).parent.glob("*")]
+    state = [each.name for each in (folder / MARKER).parent.glob("*")]
     foreign = [f"state/{name}" for name in state if not any(fnmatch(name, own) for own in _STATE)]
     # Only a job makes all of these, even one that has no marker and has lost its manifest.
     if foreign or not {"sums", "work"} <= set(state) or not (folder / HISTORY).exists():
@@ -71,7 +72,7 @@ def mark(config: Config) -> list[str]:
             "the other's results."
         ]
     if Owner.marked_in(folder) != (owner := Owner.of(config)):
-        with replacing(folder / _MARKER) as draft:
+        with replacing(folder / MARKER) as draft:
             draft.write_text(json.dumps(owner._asdict()), encoding="utf-8")
     return []
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from streampca.errors import StreamPCAError
 from streampca.storage.disk import locked, remove, writing
+from streampca.storage.scratch import cache_folder, private_folder
 from streampca.storage.targets.local_target import LocalTarget
 from streampca.storage.targets.target import Target
 from streampca.storage.targets.url_target import UrlTarget
@@ -19,18 +20,25 @@ def target_named(name: str | os.PathLike[str]) -> Target:
 
 
 @contextmanager
-def claim(target: Target, label: str = "") -> Iterator[Path]:
+def claim(target: Target, label: str = "", *, shared: bool = False) -> Iterator[Path]:
     """Lock and yield the work folder of `target`, and remove it afterwards.
 
     After a failure it stays if `keep` said so. The lock does not outlast
-    its process. Runs with different labels do not exclude each other.
+    its process. Runs with different labels do not exclude each other. Unless it is `shared`, only
+    this user can enter it.
     """
     work = target.work_folder.with_suffix(f"{label}.streampca")
     remedy = (
         "divide the inputs with --shard" if "{stem}" in target.name else "choose another output"
     )
+
+    def make(folder: Path) -> None:
+        if not target.works_in_place:
+            private_folder(cache_folder(), shared=shared)
+        private_folder(folder, shared=shared)
+
     try:
-        with locked(work, target, f", or {remedy}"):
+        with locked(work, make, target, f", or {remedy}"):
             try:
                 with writing(target):
                     target.prepare(work)

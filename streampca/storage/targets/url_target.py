@@ -8,7 +8,6 @@ another, its chunks wait under a hidden prefix and are copied over once all are 
 import hashlib
 import json
 import math
-import os
 import re
 import secrets
 from collections.abc import Callable, Iterable
@@ -21,6 +20,7 @@ from streampca.errors import InputError, OutputBusyError, RunError
 from streampca.storage.disk import remove, writing
 from streampca.storage.overlap import MOST_IN_FLIGHT, overlapped
 from streampca.storage.remote import UrlPlace
+from streampca.storage.scratch import cache_folder
 from streampca.storage.targets.target import Target, folders_in
 from streampca.storage.urls import ZARR_MARKERS, Url, upload_bytes
 
@@ -53,9 +53,8 @@ class UrlTarget(Target):
 
     @property
     def work_folder(self) -> Path:
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
         digest = hashlib.sha256(self.address.encode()).hexdigest()[:16]
-        return cache / "streampca" / f"{digest}.streampca"
+        return cache_folder() / f"{digest}.streampca"
 
     def publishing_bytes(self, size: int = 0) -> int:
         return upload_bytes(0 if self.suffix == ".zarr" else size)

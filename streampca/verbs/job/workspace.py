@@ -1,6 +1,5 @@
 """A `Workspace` holds what a verb needs while it runs: work folders, scratch space and workers."""
 
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -25,7 +24,7 @@ from streampca.routes.choosing import Eigenproblem
 from streampca.storage import paths
 from streampca.storage.disk import check_free, remove, writing
 from streampca.storage.places import Place, Watched
-from streampca.storage.scratch import Scratch
+from streampca.storage.scratch import Scratch, temporary_folder
 from streampca.storage.targets.claims import claim
 from streampca.verbs.job.outputs import Outputs
 
@@ -56,7 +55,7 @@ class Workspace(ExitStack):
 
     def claim(self, inputs: Inputs) -> None:
         """Check the outputs and lock them against other runs, before anything slow is done."""
-        outputs, options = self._outputs, self._options
+        outputs, options, shared = self._outputs, self._options, self._options.shared_scratch
         for target in outputs.targets:
             target.check_writable()
         self._caller.observer.warn(*outputs.notes())
@@ -67,10 +66,12 @@ class Workspace(ExitStack):
         else:
             has_stems = outputs.destination and outputs.destination.stems
             label = ".{}-of-{}".format(*options.shard) if options.shard and has_stems else ""
-            self._works = [self.enter_context(claim(each, label)) for each in outputs.targets]
+            self._works = [
+                self.enter_context(claim(each, label, shared=shared)) for each in outputs.targets
+            ]
             may_resume = bool(self._works) and Checkpoint.exists_in(self._works[0])
         if not self._works:
-            self._works = [Path(self.enter_context(tempfile.TemporaryDirectory(".streampca")))]
+            self._works = [self.enter_context(temporary_folder(shared=shared))]
         if not may_resume:
             outputs.check_replaceable(State())
 
@@ -79,7 +80,8 @@ class Workspace(ExitStack):
 
         Converting takes long, so it also refuses a job whose `problem` cannot fit afterwards.
         """
-        self._scratch = Scratch(self._works[0] / "converted", partial(self._reserve, problem))
+        reserve, shared = partial(self._reserve, problem), self._options.shared_scratch
+        self._scratch = Scratch(self._works[0] / "converted", reserve, shared)
         with writing(self._works[0]):
             remove(self._scratch.root)
         return self._scratch

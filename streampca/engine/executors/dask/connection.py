@@ -171,7 +171,7 @@ class Connection(ExitStack):
         elif now - self._last_had_workers > launcher.worker_seconds:
             raise RunError(
                 f"{launcher} has had no workers for {launcher.worker_seconds:g} s. Start some, or "
-                "raise --cluster-timeout, and run the same command again."
+                "raise --cluster-timeout, and run the same command again." + launcher.worker_needs
             )
 
     def _check(self, workers: list[str]) -> None:
@@ -195,10 +195,7 @@ class Connection(ExitStack):
         faults = self.client.run(_first_unseen, self._files, workers=workers, on_error="return")
         for address, fault in faults.items():
             if fault is not None and not isinstance(fault, OSError):
-                raise InputError(
-                    f"The worker at {address} cannot see {fault}. Every worker needs the inputs "
-                    "and the output's folder at the same paths as here, and its own credentials."
-                )
+                raise InputError(f"The worker at {address} {fault}")
         for address, answer in self.client.run(
             is_compiled, workers=workers, on_error="return"
         ).items():
@@ -249,11 +246,21 @@ class Connection(ExitStack):
 
 
 def _first_unseen(files: Sequence[Watched]) -> str | None:
-    """Describe the first of `files` that this worker does not see as the client does, if any."""
+    """Say what is wrong with the first of `files` that this worker sees otherwise, if any."""
+    remedy = (
+        "Every worker needs the inputs and the output's folder at the same paths as here, and "
+        "credentials for any URL."
+    )
     for file in files:
         try:
             if file.has_changed():
-                return f"{file.place.address}, or sees another file there"
+                return f"cannot see {file.place.address}, or sees another file there. {remedy}"
+        except PermissionError:
+            return (
+                f"may not open {file.place.address}, so it must run as another user. Let that user "
+                "read the inputs. Work folders are private: to let it in, give --shared-scratch, "
+                "under a umask such as 007 that lets it write there."
+            )
         except (StreamPCAError, OSError) as error:
-            return f"{file.place.address} ({str(error).rstrip('.')})"
+            return f"cannot see {file.place.address} ({str(error).rstrip('.')}). {remedy}"
     return None

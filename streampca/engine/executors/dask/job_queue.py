@@ -1,11 +1,14 @@
 """This module starts workers through a batch system, as a `--cluster` file describes them."""
 
 import asyncio
+import copy
 import importlib
 import inspect
+import os
+import shlex
 import signal
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +17,16 @@ import distributed
 from dask.utils import parse_timedelta
 
 from streampca import wording
-from streampca.engine.executors.dask.launchers import LOOPBACK, Launcher, quiet_logs, slot_bytes
+from streampca.engine.executors.dask.launchers import Launcher, quiet_logs, slot_bytes
+from streampca.engine.executors.dask.security import (
+    LOOPBACK,
+    ONLY_HEALTH_CHECKS,
+    WORKER_KEYS,
+    cluster_security,
+    with_worker_keys_in_files,
+)
 from streampca.errors import InputError, RunError, missing_extra
+from streampca.storage.scratch import cache_folder, private_folder
 from streampca.storage.toml_files import read_toml
 
 _KINDS = {
@@ -58,16 +69,12 @@ class JobQueue(Launcher):
 
     @contextmanager
     def connect(self) -> Iterator[Any]:
-        settings = dict(self._settings)
-        # The workers must reach the scheduler, but nobody needs to reach its dashboard.
-        scheduler = {"dashboard_address": f"{LOOPBACK}:0"}
-        settings["scheduler_options"] = scheduler | settings.get("scheduler_options", {})
-        security = distributed.Security()
-        if security.require_encryption:
-            settings.setdefault("security", security)
-        with quiet_logs():
+        with quiet_logs(), ExitStack() as keys:
             try:
-                cluster = self._regrouping_class()(job_cls=self._reporting_job_class(), **settings)
+                settings = self._settings | self._private_settings(keys)
+                shows_all = settings["scheduler_options"]["dashboard"]
+                with dask.config.set({} if shows_all else ONLY_HEALTH_CHECKS):
+                    cluster = self._regrouping_class()(job_cls=self._job_class(), **settings)
             except (OSError, RuntimeError, TypeError, ValueError) as error:
                 raise self._not_started(error) from error
             try:
@@ -78,6 +85,43 @@ class JobQueue(Launcher):
             finally:
                 with suppress(Exception):  # it trips over a job that was never accepted
                     cluster.close()
+
+    def _private_settings(self, keys: ExitStack) -> dict[str, Any]:
+        """Return the settings that keep strangers out, with the file's own laid over them.
+
+        Any keys that are written for the workers last as long as `keys`.
+        """
+        security = self._security()
+        if security:
+            if shared := self._setting("shared_temp_directory"):
+                parent = Path(os.path.expandvars(shared)).expanduser().absolute()
+            else:
+                parent = private_folder(cache_folder())
+            security = keys.enter_context(with_worker_keys_in_files(security, parent))
+            self.worker_needs = (
+                f" Jobs that do start must see the keys in {parent}. If they cannot, set "
+                f"shared_temp_directory in {self._path}."
+            )
+        http = f"{LOOPBACK}:0"
+        own_flags = self._setting("worker_extra_args") or self._setting("extra") or []
+        return {
+            "security": security,
+            "scheduler_options": {"dashboard": False, "dashboard_address": http}
+            | self._settings.get("scheduler_options", {}),
+            "worker_extra_args": ["--no-dashboard", "--dashboard-address", http, *own_flags],
+        }
+
+    def _security(self) -> distributed.Security | None:
+        """Return what the file's `security` asks for: our choice, its own keys, or none."""
+        wanted = self._settings.get("security", True)
+        if isinstance(wanted, dict):
+            return distributed.Security(**{"require_encryption": True} | wanted)
+        return cluster_security() if wanted else None
+
+    def _setting(self, key: str) -> Any:
+        """Return a setting from the file, or else from Dask's configuration for this queue."""
+        section = self._example_job.config_name
+        return self._settings.get(key) or dask.config.get(f"jobqueue.{section}.{key}", None)
 
     def _regrouping_class(self) -> type:
         """Return a cluster class that replaces a job of several workers once all are gone.
@@ -103,12 +147,19 @@ class JobQueue(Launcher):
 
         return type(base.__name__, (base,), {"_update_worker_status": update})
 
-    def _reporting_job_class(self) -> type:
+    def _job_class(self) -> type:
         """Return a job class that records the batch system's refusal of a job as `failure`.
 
-        By itself, dask-jobqueue only logs the refusal, and goes on waiting for the job.
+        By itself, dask-jobqueue only logs the refusal, and goes on waiting for the job. It also
+        writes the paths of the keys into the job's script unquoted.
         """
         job_class = self._class.job_cls
+
+        def init(job: Any, *arguments: Any, security: Any = None, **settings: Any) -> None:
+            quoted = copy.copy(security)
+            for name in WORKER_KEYS if security else ():
+                setattr(quoted, name, shlex.quote(str(getattr(security, name))))
+            job_class.__init__(job, *arguments, security=quoted, **settings)
 
         async def start(job: Any) -> None:
             try:
@@ -117,7 +168,7 @@ class JobQueue(Launcher):
                 self.failure = self._not_started(error)
                 raise
 
-        return type(job_class.__name__, (job_class,), {"start": start})
+        return type(job_class.__name__, (job_class,), {"__init__": init, "start": start})
 
     def _checked_job(self) -> Any:
         """Check the settings, and return a job as dask-jobqueue would make it, not started."""
@@ -127,6 +178,18 @@ class JobQueue(Launcher):
             guess = wording.did_you_mean(key, [*known, "kind", "jobs"])
             remedy = guess or "See dask-jobqueue's options."
             raise InputError(f"{self._path} has an unknown key {key!r}. {remedy}")
+        security, protocol = self._settings.get("security", True), self._settings.get("protocol")
+        if not isinstance(security, bool | dict):
+            raise InputError(
+                f"{self._path}: security cannot be {type(security).__name__}. Give true, false, or "
+                "a table of distributed.Security's keywords."
+            )
+        if security and protocol and not str(protocol).startswith(("tls", "wss")):
+            raise InputError(
+                f"{self._path} has the protocol {protocol!r}, over which anyone on the network "
+                "could run code as you. Take it out. Or, if the network is yours alone, add "
+                "security = false."
+            )
         options = {
             key: self._settings[key] for key in self._settings.keys() & job_keys - {"security"}
         }

@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import tempfile
 import time
 import warnings
 from abc import ABC, abstractmethod
@@ -16,12 +15,13 @@ import dask
 import distributed
 
 from streampca.engine import machine
+from streampca.engine.executors.dask.security import LOOPBACK, ONLY_HEALTH_CHECKS, cluster_security
 from streampca.engine.interrupts import children_shielded
 from streampca.errors import InputError, RunError
+from streampca.storage.scratch import temporary_folder
 from streampca.storage.urls import redacted_location
 
 DEFAULT_TIMEOUT_SECONDS = 30.0
-LOOPBACK = "127.0.0.1"
 
 _WORKER_OWN_BYTES = 170_000_000  # Python, Dask, NumPy, SciPy, h5py and zarr
 _SHARE_OF_MEMORY_LIMIT = 0.75  # a worker pauses at 80%
@@ -39,6 +39,7 @@ class Launcher(ABC):
     def __init__(self, timeout_seconds: float | None) -> None:
         self.answer_seconds = self.worker_seconds = timeout_seconds or DEFAULT_TIMEOUT_SECONDS
         self.lost = False
+        self.worker_needs = ""  # a sentence on what may keep workers from starting
         self.failure: RunError | None = None  # why workers will not come
 
     @abstractmethod
@@ -121,7 +122,7 @@ class RunningCluster(Launcher):
 
 
 class LocalProcesses(Launcher):
-    """This launcher starts a cluster on this machine, which listens on loopback only."""
+    """This launcher starts a cluster on this machine, which speaks TLS on loopback."""
 
     def __init__(self, workers: int, work: Path | None, timeout_seconds: float | None) -> None:
         super().__init__(timeout_seconds)
@@ -139,8 +140,8 @@ class LocalProcesses(Launcher):
         with (
             quiet_logs(),
             environment_restored(),
-            tempfile.TemporaryDirectory(dir=self._work, ignore_cleanup_errors=True) as scratch,
-            dask.config.set({"temporary-directory": scratch}),
+            temporary_folder(self._work) as scratch,
+            dask.config.set({"temporary-directory": str(scratch)} | ONLY_HEALTH_CHECKS),
             ExitStack() as exits,
         ):
             # Ctrl-C reaches the whole process group, and the workers hold what is to be saved.
@@ -154,7 +155,7 @@ class LocalProcesses(Launcher):
                     scheduler_port=0,
                     dashboard_address=f"{LOOPBACK}:0",
                     scheduler_kwargs={"dashboard": False},
-                    security=distributed.Security(),
+                    security=cluster_security(),
                     silence_logs=logging.CRITICAL,
                 )
                 client = exits.enter_context(self._own_client(exits.enter_context(cluster)))
