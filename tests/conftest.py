@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from streampca.core.kernels.choosing import usable_kernels
+from streampca.sizes import SIZES
 
 # No S3 client in a test may find real credentials, a real endpoint or instance metadata.
 for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
@@ -50,39 +51,31 @@ def each_kernel(request, monkeypatch):
 @pytest.fixture
 def small_tiles(monkeypatch):
     """So that a few thousand rows make several segments."""
-    from streampca.core.reductions import moments
-    from streampca.engine.passes import summing, tiling
-    from streampca.sources import sparse, stack
 
-    real = stack.Stack.tiles
-    monkeypatch.setattr(stack.Stack, "tiles", lambda self, rows: real(self, min(rows, 200)))
-    monkeypatch.setattr(stack, "_MOST_PARTS", 1)
-    monkeypatch.setattr(tiling, "_SEGMENT_VALUES", 1)
-    monkeypatch.setattr(summing, "_LONGEST_FOR_WIDTH", 1)
-    monkeypatch.setattr(moments.MomentsReduction, "least_segment_rows", 0)
-    monkeypatch.setattr(sparse, "_CHUNKS_A_BAND", 1)
+    monkeypatch.setattr(SIZES, "tile_rows_cap", 200)
+    monkeypatch.setattr(SIZES, "most_tile_parts", 1)
+    monkeypatch.setattr(SIZES, "segment_values", 1)
+    monkeypatch.setattr(SIZES, "longest_wide_segment", 1)
+    monkeypatch.setattr(SIZES, "least_sparse_segment_tiles", 0)
+    monkeypatch.setattr(SIZES, "sparse_chunks_a_band", 1)
 
 
 @pytest.fixture
 def short_segments(monkeypatch):
     """Of about 8,192 rows, in tiles of 4,096."""
-    from streampca.core.kernels import gram
-    from streampca.engine.passes import summing, tiling
-    from streampca.sources import stack
 
-    monkeypatch.setattr(stack, "_MOST_PARTS", 1)
-    monkeypatch.setattr(gram, "_MOST_TILE_ROWS", 4096)
-    monkeypatch.setattr(tiling, "_SEGMENT_VALUES", 1)
-    monkeypatch.setattr(summing, "_SHORTEST_FOR_WIDTH", 8192)
+    monkeypatch.setattr(SIZES, "most_tile_parts", 1)
+    monkeypatch.setattr(SIZES, "most_tile_rows", 4096)
+    monkeypatch.setattr(SIZES, "segment_values", 1)
+    monkeypatch.setattr(SIZES, "shortest_wide_segment", 8192)
 
 
 @pytest.fixture
 def by(monkeypatch):
     """The options for a route, where there are more columns than rows."""
-    from streampca.routes import choosing
 
     def options(route):
-        monkeypatch.setattr(choosing, "_MOST_COLUMNS_NEVER_WIDE", 0 if route == "wide" else 4096)
+        monkeypatch.setattr(SIZES, "most_columns_never_wide", 0 if route == "wide" else 4096)
         return {"solver": "iterative", "tolerance": 1e-13} if route == "iterative" else {}
 
     return options

@@ -23,6 +23,7 @@ from streampca.formats.conventions.annotated import Annotations, Opened, array_m
 from streampca.formats.limits import check_shape
 from streampca.formats.matrix import Matrix, Reading
 from streampca.formats.tables.csv_text import decompressed
+from streampca.sizes import SIZES
 from streampca.sources.axes import Axes
 from streampca.sources.source import Source, reading
 from streampca.sources.sparse_by_columns import Entries, sorted_into_rows
@@ -32,7 +33,6 @@ from streampca.storage.scratch import Scratch
 
 _BANNER = re.compile(r"%%MatrixMarket\s+matrix\s+coordinate\s+(integer|real)\s+general\s*", re.I)
 _ENTRY = np.dtype([("feature", "i8"), ("cell", "i8"), ("value", "f8")])
-_ENTRIES_AT_ONCE = 1 << 20
 # The columns of the file of features, by the names of Cell Ranger's HDF5 files and then scanpy's.
 _FEATURE_LABELS = (("id", "gene_ids"), ("name", "gene_symbols"), ("feature_type", "feature_types"))
 
@@ -118,7 +118,7 @@ class _MarketFiles:
             parsed.unlink()
             return replace(source, address=self.place.address, watched=self.watched)
 
-        name, at_once = str(self.place), max(min(self.count, _ENTRIES_AT_ONCE), 1)
+        name, at_once = str(self.place), max(min(self.count, SIZES.market_entries_at_once), 1)
         by_row, by_column = (("feature", "cell")[axis] for axis in axes.order)
         return convert
 
@@ -128,7 +128,11 @@ class _MarketFiles:
         with _open(self.matrix) as text, warnings.catch_warnings():
             warnings.filterwarnings("ignore", r".*(no data|max_rows)", UserWarning)
             _header(text, self.matrix)
-            while len(block := np.loadtxt(text, _ENTRY, "%", max_rows=_ENTRIES_AT_ONCE, ndmin=1)):
+            while len(
+                block := np.loadtxt(
+                    text, _ENTRY, "%", max_rows=SIZES.market_entries_at_once, ndmin=1
+                )
+            ):
                 for field, length in zip(("feature", "cell"), self.shape, strict=True):
                     if not 1 <= block[field].min() <= block[field].max() <= length:
                         raise ValueError(f"it has a {field} outside 1 to {length:,}")

@@ -14,9 +14,9 @@ from streampca.core.arrays import Array
 from streampca.core.labels.labels import LABELS_AT_ONCE, TEXT, Labels, in_step
 from streampca.formats.matrix import FILE, Matrix, Rows
 from streampca.inputs.describing import Inputs
+from streampca.sizes import SIZES
 from streampca.storage.places import Place
 
-_MOST_KEPT = 1 << 17
 _MOST_NAMED = 3
 _SEEN = np.dtype([("hash", "u8"), ("input", "i4"), ("row", "i8"), ("is_edge", "?")])
 
@@ -75,7 +75,7 @@ def _sample(keys: Sequence[list[Labels]], chosen: Sequence[int]) -> tuple[Array,
         for part in _hashed(keys[at], at):
             parts.append(part[(part["hash"] <= limit) | part["is_edge"]])
             count += int((~parts[-1]["is_edge"]).sum())
-            while count > _MOST_KEPT and limit:
+            while count > SIZES.most_label_hashes and limit:
                 limit, seen = limit // 2, np.concatenate(parts)
                 parts = [seen[(seen["hash"] <= limit) | seen["is_edge"]]]
                 count = int((~parts[0]["is_edge"]).sum())

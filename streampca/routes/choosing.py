@@ -12,14 +12,12 @@ from streampca.routes.em import ExpectationMaximization
 from streampca.routes.iterative import Iterative
 from streampca.routes.route import Route
 from streampca.routes.wide import Wide
-
-# Up to here the covariance is cheap, and gives a model that can be merged.
-_MOST_COLUMNS_NEVER_WIDE = 4096
+from streampca.sizes import SIZES
 
 
 def is_wide(rows: int, columns: int) -> bool:
     """Tell whether the Gram matrix of the rows is the one to solve, rather than the covariance."""
-    return columns > max(rows, _MOST_COLUMNS_NEVER_WIDE)
+    return columns > max(rows, SIZES.most_columns_never_wide)
 
 
 @dataclass(frozen=True)
@@ -61,7 +59,7 @@ class Eigenproblem:
     @property
     def likely_bytes(self) -> int:
         """This much is enough for the solve and the model, unless the rows are unknown and many."""
-        rows = _MOST_COLUMNS_NEVER_WIDE if self.rows is None else self.rows
+        rows = SIZES.most_columns_never_wide if self.rows is None else self.rows
         size, count = (
             replace(self, rows=rows).size,
             most_components(rows, self.columns, self.options),

@@ -11,10 +11,10 @@ from scipy.sparse import csr_array
 from streampca.core.arrays import Array, zeros
 from streampca.core.blocks import Block, index_error
 from streampca.errors import InputError
+from streampca.sizes import SIZES
 from streampca.sources.source import Read, Rectangle, Source, aligned
 
 _POINTERS_AT_ONCE = 1 << 18
-_CHUNKS_A_BAND = 4  # a chunk that straddles two bands is decoded twice
 _ONLY_COLUMN = slice(0, 1)
 
 
@@ -43,7 +43,7 @@ class SparseSource(Source):
     def band_rows(self, tile_rows: int) -> int:
         chunk = max(vector.band_rows(1) for vector in (self.indices, self.values))
         values = max(self.values.shape[0], 1)
-        rows = min(_CHUNKS_A_BAND * chunk, values) * self.shape[0] // values
+        rows = min(SIZES.sparse_chunks_a_band * chunk, values) * self.shape[0] // values
         return tile_rows * max(-(-rows // tile_rows), 1)
 
     def buffer_bytes(self, rows: int, columns: int | None = None) -> int:

@@ -17,13 +17,13 @@ from scipy.sparse import csr_array
 
 from streampca.core.arrays import Array, zeros
 from streampca.core.blocks import for_each_value
+from streampca.sizes import SIZES
 from streampca.sources.flat import FlatSource
 from streampca.sources.source import Source, split_rows
 from streampca.sources.sparse import SparseSource, sparse_source
 from streampca.storage.places import LocalPlace
 from streampca.storage.scratch import Scratch
 
-_VALUES_AT_ONCE = 1 << 20
 _CELL_ROWS = 64  # buckets are made of whole cells
 _ENTRY = np.dtype([("row", "u4"), ("column", "i4"), ("value", "f8")])
 _BYTES_A_VALUE = 64
@@ -38,9 +38,16 @@ def by_rows(stored: SparseSource, scratch: Scratch) -> Source:
     The rows of `stored` are the matrix's columns.
     """
     columns, rows = stored.shape
-    step = max(bisect_right(range(1, columns + 1), _VALUES_AT_ONCE, key=stored.most_values), 1)
+    step = max(
+        bisect_right(
+            range(1, columns + 1), SIZES.sparse_values_sorted_at_once, key=stored.most_values
+        ),
+        1,
+    )
     reading = stored.buffer_bytes(step) + stored.library_bytes(step)
-    at_once = min(max(stored.most_values(step), _VALUES_AT_ONCE), stored.values.shape[0])
+    at_once = min(
+        max(stored.most_values(step), SIZES.sparse_values_sorted_at_once), stored.values.shape[0]
+    )
     entries = partial(_entries_of, stored, step)
     source = sorted_into_rows(stored.name, (rows, columns), entries, at_once, reading, scratch)
     return replace(source, **stored.common_fields(shape=(rows, columns)))
@@ -67,7 +74,9 @@ def sorted_into_rows(
     scratch.reserve(name, _BYTES_A_VALUE * (at_once + int(in_cell.max(initial=0))), 1)
     cost = in_cell + _CELL_ROWS  # empty rows take pointers too
     _, first_cells, bucket_of_cell = np.unique(
-        (cost.cumsum() - cost) // _VALUES_AT_ONCE, return_index=True, return_inverse=True
+        (cost.cumsum() - cost) // SIZES.sparse_values_sorted_at_once,
+        return_index=True,
+        return_inverse=True,
     )
     edges = np.append(first_cells * _CELL_ROWS, rows)
     bucket_of_cell = bucket_of_cell.astype(np.min_scalar_type(len(edges)))  # for a radix sort

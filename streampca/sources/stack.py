@@ -17,6 +17,7 @@ from streampca.core.prepare.column_steps import CenterBy
 from streampca.core.prepare.steps import NO_STEPS, Steps
 from streampca.core.row_info import ROW_INFO
 from streampca.errors import BadValueError, InputChangedError, InputError, blaming
+from streampca.sizes import SIZES
 from streampca.sources.source import Source, reading
 from streampca.sources.views.with_row_info import WithRowInfo
 from streampca.storage.overlap import overlapped
@@ -27,7 +28,7 @@ from streampca.version import READING_REVISION
 
 _LANDMARKS = 4
 _MOST_SPARSE_VALUES, _LEAST_SPARSE_ROWS = 1 << 21, 256  # of a tile
-_LONG_TILE_BYTES, _MOST_PARTS = 1 << 23, 4
+_LONG_TILE_BYTES = 1 << 23
 
 
 @dataclass(frozen=True)
@@ -230,6 +231,7 @@ class Stack(Pieces):
                 return source.values_read(rows) > _MOST_SPARSE_VALUES
             return source.values_read(rows) > max(source.most_values(rows), _MOST_SPARSE_VALUES)
 
+        rows = min(rows, SIZES.tile_rows_cap)
         while rows > _LEAST_SPARSE_ROWS and any(map(is_large, self.sources)):
             rows //= 2
         sparse = [self._values_made(each, rows) for each in self.sources if each.is_sparse]
@@ -248,7 +250,7 @@ class Stack(Pieces):
             return part
         row_bytes = max(self.columns * part.itemsize, result_row_bytes)
         fitting = _LONG_TILE_BYTES // (part.rows * row_bytes)
-        parts = max(min(fitting, _MOST_PARTS, -(-self.rows // part.rows)), 1)
+        parts = max(min(fitting, SIZES.most_tile_parts, -(-self.rows // part.rows)), 1)
         return replace(part, rows=part.rows * parts, parts=parts)
 
     def preparing_bytes(self, rows: int) -> int:

@@ -17,6 +17,7 @@ import pytest
 import streampca
 from streampca.engine.executors.dask import cluster as cluster_module
 from streampca.engine.passes import collecting, merge_tree
+from streampca.sizes import SIZES
 from tests import makers
 from tests.helpers import (
     COMMAND,
@@ -174,7 +175,7 @@ def test_only_moments_reach_the_client_and_the_tasks_stay_few(cluster, monkeypat
     monkeypatch.setattr(
         cluster_module.Cluster, "fetch", lambda *given: fetched.append(1) or real_fetch(*given)
     )
-    monkeypatch.setattr(cluster_module, "_MOST_DOUBLINGS", 0)
+    monkeypatch.setattr(SIZES, "most_task_doublings", 0)
     assert_exact(streampca.fit("data-*", client=cluster.client), DATA)
     assert (len(fetched), len(known) > 35, np.median(known) < 16) == (1, True, True)
     wait_until(

@@ -5,6 +5,7 @@ import pytest
 
 import streampca
 from streampca.core.kernels.by_blas import BlasKernel
+from streampca.sizes import SIZES
 
 RANDOM, ROWS = np.random.default_rng(0), 5000
 COIN = RANDOM.random((ROWS, 6)) < 0.5
@@ -23,8 +24,8 @@ CASES = {
 @pytest.mark.parametrize("precision", ["float64", "mixed"])
 @pytest.mark.parametrize("name", CASES)
 def test_each_sum_of_products_is_right_to_its_own_scale(name, precision, each_kernel, monkeypatch):
-    monkeypatch.setattr("streampca.core.kernels.by_blas._NARROWEST_AS_INTEGERS", 1)
-    monkeypatch.setattr("streampca.core.kernels.gram._MOST_TILE_ROWS", 1024)
+    monkeypatch.setattr(SIZES, "narrowest_blas_integers", 1)
+    monkeypatch.setattr(SIZES, "most_tile_rows", 1024)
     exact = CASES[name].astype(int).astype(object)
     sums = exact.sum(axis=0)
     expected = ((ROWS * (exact.T @ exact) - np.outer(sums, sums)) / ROWS).astype(float)

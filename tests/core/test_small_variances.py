@@ -7,9 +7,9 @@ import scipy.sparse
 
 import streampca
 from streampca import InputError, StreamPCAWarning
-from streampca.core.solve import graded
 from streampca.engine.passes.merge_tree import MergeTree
 from streampca.engine.runner import Runner
+from streampca.sizes import SIZES
 from tests.helpers import assert_close, assert_exact, before_call, centred, sample, slow
 
 
@@ -84,7 +84,7 @@ def test_the_ordinary_solve_stays_where_it_does_no_harm():
 
 
 def test_past_the_limit_only_refine_asks_for_it(monkeypatch):
-    monkeypatch.setattr(graded, "MOST_COLUMNS_UNASKED", 9)
+    monkeypatch.setattr(SIZES, "most_graded_columns", 9)
     rows = scaled()
     with pytest.warns(StreamPCAWarning, match="--refine"):
         streampca.fit(rows)

@@ -9,7 +9,8 @@ from sklearn.decomposition import PCA
 
 import streampca
 from streampca import InputError, StreamPCAWarning
-from streampca.core.solve import eigen, graded
+from streampca.core.solve import eigen
+from streampca.sizes import SIZES
 from tests.helpers import assert_close, assert_exact, before_call, centred, reference, sample
 
 
@@ -205,7 +206,7 @@ def test_the_model_as_a_matrix_and_a_bias(named):
 
 @pytest.mark.parametrize("spectrum", ["falling", "tied", "flat", "short"])
 def test_the_search_for_a_few_of_many_components_is_as_exact(spectrum, monkeypatch):
-    monkeypatch.setattr(graded, "MOST_COLUMNS_UNASKED", 0)  # as at the widths that are searched
+    monkeypatch.setattr(SIZES, "most_graded_columns", 0)  # as at the widths that are searched
     random, size = np.random.default_rng(0), 800
     spreads = {
         "falling": 1 / np.arange(1, size + 1),
@@ -217,7 +218,7 @@ def test_the_search_for_a_few_of_many_components_is_as_exact(spectrum, monkeypat
     data = basis @ np.linalg.qr(random.standard_normal((size, size)))[0]
     with warnings.catch_warnings(action="ignore"):  # of the rank
         direct = streampca.fit(data, n_components=5)
-        monkeypatch.setattr(eigen, "_LARGEST_ALWAYS_DIRECT", 0)
+        monkeypatch.setattr(SIZES, "largest_direct_solve", 0)
         model = streampca.fit(data, n_components=5)
         limits = [each.diagnostics(data[:1]).spe_limit for each in (model, direct)]
     assert_exact(model, data)

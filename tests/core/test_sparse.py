@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import streampca
 from streampca import InputError
-from streampca.sources import sparse_by_columns
+from streampca.sizes import SIZES
 from tests.helpers import assert_close, assert_exact, centred
 from tests.makers import h5ad
 
@@ -79,7 +79,7 @@ def test_duplicates_add_up_without_wrapping_and_the_matrix_is_left_as_it_is():
 
 
 def test_a_csc_matrix_larger_than_one_bucket(monkeypatch):
-    monkeypatch.setattr(sparse_by_columns, "_VALUES_AT_ONCE", 500)
+    monkeypatch.setattr(SIZES, "sparse_values_sorted_at_once", 500)
     data = counts(3000, 10)
     data[1000:1700] = 0
     model = streampca.reduce(scipy.sparse.csc_array(data), "scores.npy", n_components=3)

@@ -13,8 +13,8 @@ import xarray as xr
 
 import streampca
 from streampca import InputError
-from streampca.core.labels import labels
 from streampca.formats.parquet import pages
+from streampca.sizes import SIZES
 from tests.helpers import (
     assert_close,
     at_the_least_budget,
@@ -50,7 +50,7 @@ def test_long_labels_are_within_the_budget(given, output):
 
 @pytest.mark.parametrize("output", ["parquet", "csv", "zarr", "h5"])
 def test_labels_that_go_in_short_batches_keep_their_rows(output, monkeypatch):
-    monkeypatch.setattr(labels, "TEXT_AT_ONCE", 100)
+    monkeypatch.setattr(SIZES, "label_characters_at_once", 100)
     names = [f'{number}, "a"' + "x" * (number % 7) ** 3 for number in range(90)]
     frame = pd.DataFrame(sample(90, 3), pd.date_range("2000", periods=90)).assign(key=names)
     model = streampca.reduce(frame, f"s.{output}", n_components=2, id_column="key")

@@ -7,9 +7,9 @@ import pytest
 
 import streampca
 from streampca.core.bad_values import worst_value
-from streampca.core.kernels import gram
 from streampca.core.kernels.choosing import is_compiled
-from streampca.engine.passes import summing, tiling
+from streampca.engine.passes import summing
+from streampca.sizes import SIZES
 from tests.helpers import assert_close, assert_exact, bits, sample
 
 PART_ROWS = 1024
@@ -17,9 +17,9 @@ PART_ROWS = 1024
 
 @pytest.fixture(autouse=True)
 def short_parts(monkeypatch):
-    monkeypatch.setattr(gram, "_MOST_TILE_ROWS", PART_ROWS)
-    monkeypatch.setattr(tiling, "_SEGMENT_VALUES", 1)
-    monkeypatch.setattr(summing, "_LONGEST_FOR_WIDTH", 1)
+    monkeypatch.setattr(SIZES, "most_tile_rows", PART_ROWS)
+    monkeypatch.setattr(SIZES, "segment_values", 1)
+    monkeypatch.setattr(SIZES, "longest_wide_segment", 1)
 
 
 def test_only_plain_values_are_read_in_long_tiles():

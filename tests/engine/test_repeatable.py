@@ -11,6 +11,7 @@ import streampca
 from streampca.engine import machine
 from streampca.engine.passes import merge_tree
 from streampca.formats.hdf5.hdf5_chunks import Hdf5Source
+from streampca.sizes import SIZES
 from tests.helpers import (
     assert_close,
     assert_exact,
@@ -77,7 +78,7 @@ def test_threads_that_share_panels_and_results_that_wait_on_disk():
 def test_where_results_wait_does_not_matter(monkeypatch):
     data = sample(7 * 8192, 512, dtype="f2")
     expected = bits(streampca.fit(data, n_components=2))
-    monkeypatch.setattr(merge_tree, "_WAITING_BYTES", 0)
+    monkeypatch.setattr(SIZES, "waiting_result_bytes", 0)
     with before_call(merge_tree.MergeTree, "_spill", 1):
         assert bits(streampca.fit(data, n_components=2)) == expected
 

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 import streampca
 from streampca import InputError, StreamPCAWarning
-from streampca.engine.passes import merge_tree, summing, tiling
+from streampca.engine.passes import merge_tree
 from streampca.formats.hdf5.hdf5_chunks import Hdf5Source
-from streampca.routes import route as route_module
 from streampca.routes import wide
+from streampca.sizes import SIZES
 from tests.helpers import (
     assert_close,
     assert_exact,
@@ -238,10 +238,9 @@ STOPS = {
 
 @pytest.fixture
 def stopped(monkeypatch):
-    monkeypatch.setattr(tiling, "_SEGMENT_VALUES", 1)
-    monkeypatch.setattr(summing, "_LONGEST_FOR_WIDTH", 1)
-    real = route_module.passing_tile_rows
-    monkeypatch.setattr(route_module, "passing_tile_rows", lambda columns: min(real(columns), 32))
+    monkeypatch.setattr(SIZES, "segment_values", 1)
+    monkeypatch.setattr(SIZES, "longest_wide_segment", 1)
+    monkeypatch.setattr(SIZES, "tile_rows_cap", 32)
     data = planted(190, 9000).astype("f4")
     data[100, 10] = np.nan
     write_hdf5("data.h5", data, chunks=(1, 9000))

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import streampca
 from streampca import InputError, StreamPCAWarning
-from streampca.core.reductions import medians
+from streampca.sizes import SIZES
 from tests.helpers import assert_close, assert_exact, centred, read_output, sample, write_npy
 from tests.makers import annotated
 
@@ -168,7 +168,7 @@ def test_a_constant_column_has_scale_1_under_any_weights(by, route, store):
 @settings(max_examples=15)
 @given(st.integers(0, 999), st.integers(600, 603), st.sampled_from([1e-9, 1, 30]))
 def test_the_median_is_exact_however_many_totals_differ(monkeypatch, seed, rows, spread):
-    monkeypatch.setattr(medians, "_MOST_BINS", 64)
+    monkeypatch.setattr(SIZES, "most_median_bins", 64)
     data = np.exp(np.random.default_rng(seed).normal(0, spread, (rows, 1))) * [1, 0]
     data[:5] = [0, 0]
     model = streampca.fit(data, normalize_total="median")

@@ -15,6 +15,7 @@ import xarray as xr
 
 import streampca
 from streampca import InputError
+from streampca.sizes import SIZES
 from streampca.sources.lazy import graphs
 from tests.helpers import ROOT, assert_close, assert_exact, bits, sample
 from tests.servers import DaskProcesses
@@ -80,7 +81,7 @@ def test_shared_work_is_done_once(make, change, sweeps, where):
 
 
 def test_what_is_too_large_to_keep_is_computed_again(monkeypatch, caplog):
-    monkeypatch.setattr(graphs, "KEPT_BYTES", 1)
+    monkeypatch.setattr(SIZES, "kept_dask_bytes", 1)
     lazy, _ = counted_array()
     with caplog.at_level(logging.WARNING, "streampca"):
         assert_exact(streampca.fit(lazy - lazy.mean(axis=0)), DATA)

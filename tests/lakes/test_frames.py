@@ -14,7 +14,7 @@ import pytest
 
 import streampca
 from streampca import InputError, StreamPCAWarning
-from streampca.formats.frames import arrow_columns
+from streampca.sizes import SIZES
 from tests.helpers import assert_close, assert_exact, sample
 
 DATA = sample(700, 9, offset=5)
@@ -79,7 +79,7 @@ FILES = ("feather", "polars ipc", "stored stream")
 
 @pytest.fixture(autouse=True)
 def _short_batches(monkeypatch):
-    monkeypatch.setattr(arrow_columns, "VALUES_A_BATCH", 900)
+    monkeypatch.setattr(SIZES, "arrow_batch_values", 900)
 
 
 @pytest.mark.parametrize("table", [COLUMNS, VECTORS], ids=["columns", "vectors"])

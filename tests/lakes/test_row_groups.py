@@ -10,7 +10,7 @@ import pytest
 import streampca
 from streampca import InputError
 from streampca.engine.passes import summing
-from streampca.formats.parquet import parquet
+from streampca.sizes import SIZES
 from tests.helpers import assert_close, assert_exact, bits, read_output, sample
 
 DATA = sample(30_000, 6)
@@ -33,7 +33,7 @@ WRITERS = {
 
 @pytest.fixture
 def tasks(monkeypatch, small_tiles):
-    monkeypatch.setattr(parquet, "_LEAST_BAND_VALUES", 10_000)
+    monkeypatch.setattr(SIZES, "least_parquet_band_values", 10_000)
     made, real = [], summing.Subtree
     monkeypatch.setattr(summing, "Subtree", lambda *its: made.append(its) or real(*its))
     return made

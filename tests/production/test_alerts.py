@@ -8,7 +8,7 @@ import pytest
 
 import streampca
 from streampca import StreamPCAWarning
-from streampca.core.reductions import medians
+from streampca.sizes import SIZES
 from tests.helpers import assert_close, succeed, write_npy
 from tests.jobs.nights import rows_of
 from tests.production.feeds import SENSORS, current, day_of, deliver, job, run
@@ -142,7 +142,7 @@ def test_calibrated_limits_are_quantiles_and_serve_everywhere(small_tiles):
 
 
 def test_many_rows_are_tallied_in_bins(monkeypatch):
-    monkeypatch.setattr(medians, "_MOST_BINS", 4096)
+    monkeypatch.setattr(SIZES, "most_median_bins", 4096)
     model, healthy = streampca.fit(heavy_tailed(0, 2000), n_components=3), heavy_tailed(1, 50_000)
     found = streampca.calibrate(model, healthy).diagnostics(healthy)
     assert_close(found.spe_limit, np.quantile(found.spe, 0.99), rtol=2**-8)

@@ -10,7 +10,7 @@ from scipy.spatial.distance import cdist
 
 import streampca
 from streampca import InputError
-from streampca.core.model import neighbours
+from streampca.sizes import SIZES
 from tests.helpers import (
     assert_close,
     at_the_least_budget,
@@ -55,7 +55,7 @@ def unit_rows(values):
     "flags", ["", "--no-center", "--standardize --whiten", "--normalize-scores"]
 )
 def test_recall_matches_a_brute_force_search(flags, monkeypatch):
-    monkeypatch.setattr(neighbours, "_LEAST_SEGMENT_ROWS", 1)
+    monkeypatch.setattr(SIZES, "shortest_search_segment", 1)
     write_hdf5("data.h5", data := sample(900, 12, offset=0.3), chunks=(70, 12))
     succeed(f"fit data.h5 -k 6 {flags} -o model.h5")
     found = succeed("recall model.h5 data.h5 --queries 50 --seed 4")

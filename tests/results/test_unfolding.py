@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import streampca
-from streampca.engine.passes import mapping
 from streampca.engine.passes.collecting import OutputCollector
+from streampca.sizes import SIZES
 from tests.helpers import assert_close, before_call, contents, invoke, read_output, sample, succeed
 
 CUBE = "cube.nc --sample-axes y,x"
@@ -62,7 +62,7 @@ def test_any_shape_and_chunk_size_give_the_flat_scores(shape, chunk_rows):
     model, axes = streampca.fit(data, n_components=2), range(len(shape))
     data = np.resize(data, (*[min(shape[0], 6), *shape[1:]], 3))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(mapping, "_CHUNK_BYTES", 16 * chunk_rows * max(data.size // 3000, 1))
+        patch.setattr(SIZES, "output_chunk_bytes", 16 * chunk_rows * max(data.size // 3000, 1))
         streampca.transform(model, data, "s.zarr", sample_axes=axes, unfold=True, overwrite=True)
     expected = model.transform(data.reshape(-1, 3)).reshape(*data.shape[:-1], 2)
     assert_close(read_output("s.zarr"), expected, atol=1e-14)

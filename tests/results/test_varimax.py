@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import streampca
 from streampca import InputError
-from streampca.core.solve import varimax
+from streampca.sizes import SIZES
 from tests.helpers import assert_close, assert_same_up_to_signs, invoke, sample, succeed, write_npy
 from tests.jobs.nights import configure, night
 from tests.makers import annotated
@@ -114,7 +114,7 @@ def test_constant_columns_and_noise_have_no_say():
 
 
 def test_a_search_that_is_cut_short_says_so(monkeypatch):
-    monkeypatch.setattr(varimax, "_MOST_ITERATIONS", 2)
+    monkeypatch.setattr(SIZES, "most_varimax_iterations", 2)
     with pytest.warns(streampca.StreamPCAWarning, match="varimax has not converged"):
         streampca.fit(sample(50, 9), n_components=5, rotate="varimax")
 

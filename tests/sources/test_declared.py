@@ -14,7 +14,7 @@ from anndata import AnnData
 
 import streampca
 from streampca import InputError, StreamPCAWarning
-from streampca.inputs import repeats
+from streampca.sizes import SIZES
 from tests.helpers import (
     assert_close,
     assert_exact,
@@ -154,7 +154,7 @@ def test_files_that_overlap_in_time():
 
 @pytest.mark.parametrize("first", [900, 999])
 def test_repeated_ids_are_found_from_a_sample_and_at_the_ends(first, monkeypatch):
-    monkeypatch.setattr(repeats, "_MOST_KEPT", 200)
+    monkeypatch.setattr(SIZES, "most_label_hashes", 200)
     frames = [
         pd.DataFrame(sample(1000, 2)).assign(key=[f"k{n + start}" for n in range(1000)])
         for start in (0, first)

@@ -9,7 +9,7 @@ import pytest
 
 import streampca
 from streampca import InputError, StreamPCAWarning
-from streampca.formats import matrix_market
+from streampca.sizes import SIZES
 from tests.helpers import assert_close, assert_exact, succeed
 from tests.makers import tenx, tenx_folder
 
@@ -23,7 +23,7 @@ def rewrite(name, change):
 
 @pytest.mark.parametrize("suffix", [".gz", ""])
 def test_a_folder(suffix, monkeypatch):
-    monkeypatch.setattr(matrix_market, "_ENTRIES_AT_ONCE", 100)
+    monkeypatch.setattr(SIZES, "market_entries_at_once", 100)
     succeed(f"reduce {tenx_folder(COUNTS, suffix=suffix)} -k 3 -o s.parquet")
     model, scores = streampca.load("s.model.h5"), pd.read_parquet("s.parquet")
     assert_exact(model, COUNTS)

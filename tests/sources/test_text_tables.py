@@ -13,7 +13,7 @@ import pytest
 
 import streampca
 from streampca import InputError, StreamPCAWarning
-from streampca.formats.tables import csv as csv_source
+from streampca.sizes import SIZES
 from tests.helpers import assert_close, assert_exact, sample
 
 DATA = (sample(40, 3) * 100).round(2)
@@ -143,7 +143,7 @@ def test_a_row_of_another_length_is_never_skipped(line, row):
 
 
 def test_text_columns_are_named_and_may_hold_anything_across_runs(monkeypatch):
-    monkeypatch.setattr(csv_source, "_BATCH_CHARACTERS", 1)
+    monkeypatch.setattr(SIZES, "csv_batch_characters", 1)
     frame = pd.DataFrame(DATA, columns=NAMES)
     frame.insert(1, "note", [f'line one\n"{n}", and two' for n in range(40)])
     frame["day"] = pd.date_range("2020-01-01", periods=40)

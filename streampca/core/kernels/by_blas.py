@@ -10,9 +10,9 @@ from streampca.core.kernels import blas
 from streampca.core.kernels.gram import PanelMap, add_gram, add_upper, tile_rows, tiles
 from streampca.core.kernels.kernel import Kernel
 from streampca.core.kernels.underflow import flag_varying
+from streampca.sizes import SIZES
 
 _FLOAT32_ROWS = 1024  # float32 sums lose accuracy with their length
-_NARROWEST_AS_INTEGERS = 128  # so few rows at a time cost too much on narrower data
 # Below this, a float32 sum of squares may be made of subnormal terms.
 _FLOAT32_UNDERFLOW_LIMIT = float(np.finfo(np.float32).tiny) * 2**24
 _SPARSE_STRIP_ROWS = 64
@@ -32,7 +32,7 @@ class BlasKernel(Kernel):
     def gram_bytes(self, tiles: TileSize, mixed: bool) -> int:
         """Each entry of a strip of a sparse product takes 40 bytes, over all of its copies."""
         columns = tiles.columns
-        in_float32 = mixed or (tiles.small_integers and columns >= _NARROWEST_AS_INTEGERS)
+        in_float32 = mixed or (tiles.small_integers and columns >= SIZES.narrowest_blas_integers)
         tile = 8 * tiles.rows * columns if tiles.dense else 0
         strips = 0 if tiles.sparse_values is None else 40 * _SPARSE_STRIP_ROWS * columns
         return tile + strips + (4 * columns**2 if in_float32 else 0)
@@ -56,7 +56,7 @@ class BlasKernel(Kernel):
     ) -> Floats:
         shift = np.zeros(len(gram)) if shift is None else shift
         total = np.zeros(len(gram))
-        whole = are_small_integers(values.dtype) and len(gram) >= _NARROWEST_AS_INTEGERS
+        whole = are_small_integers(values.dtype) and len(gram) >= SIZES.narrowest_blas_integers
         if weights is not None or sign < 0 or not (mixed or (whole and self._integers_fit)):
             for cut in tiles(0, len(values), tile_rows(len(gram))):
                 own_weights = None if weights is None else weights[cut]

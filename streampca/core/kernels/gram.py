@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterable, Iterator
 
 from streampca.core.arrays import Array
 from streampca.core.kernels import blas
+from streampca.sizes import SIZES
 
 # This calls a function on each panel, in any order: the built-in `map`, or a thread pool's.
 PanelMap = Callable[[Callable[[slice], None], Iterable[slice]], Iterable[None]]
 
 _PANEL_COLUMNS, _STRIP_ROWS = 512, 256
 _WIDEST_WITHOUT_PANELS = 1024
-_TILE_VALUES, _MOST_TILE_ROWS = 1 << 19, 1 << 15
+_TILE_VALUES = 1 << 19
 _MOST_PASSING_VALUES = 1 << 22
 
 SPARSE_TILE_ROWS = 2048
@@ -25,7 +26,7 @@ def tile_rows(columns: int) -> int:
 
     They are enough to hide the cost of a call, and few enough to stay in the cache.
     """
-    return min(max(_TILE_VALUES // columns // 1024, 1) * 1024, _MOST_TILE_ROWS)
+    return min(max(_TILE_VALUES // columns // 1024, 1) * 1024, SIZES.most_tile_rows)
 
 
 def passing_tile_rows(columns: int) -> int:

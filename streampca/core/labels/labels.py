@@ -11,11 +11,11 @@ import numpy as np
 from streampca.core.arrays import Array
 from streampca.core.labels import times
 from streampca.errors import InputError
+from streampca.sizes import SIZES
 
 TEXT = np.dtype(object)
 _TRUTHS = {"true": "1", "false": "0"}
 LABELS_AT_ONCE = 1 << 15
-TEXT_AT_ONCE = 1 << 21  # characters
 LABEL_BYTES = 24_000_000  # the memory that reading and writing labels takes
 
 
@@ -190,7 +190,7 @@ def in_step(labels: Sequence[Labels], most_rows: int) -> Iterator[list[Array]]:
     while labels:
         for stream, held in zip(streams, waiting, strict=True):
             rows, size = sum(map(len, held)), sum(text_lengths(each).sum() for each in held)
-            while rows < most_rows and size < TEXT_AT_ONCE:
+            while rows < most_rows and size < SIZES.label_characters_at_once:
                 if (block := next(stream, None)) is None:
                     break
                 held.append(block)
@@ -200,7 +200,10 @@ def in_step(labels: Sequence[Labels], most_rows: int) -> Iterator[list[Array]]:
                 raise ValueError("some of its labels end before the others")
             return
         joined = [held[0] if len(held) == 1 else np.ma.concatenate(held) for held in waiting]
-        fitting = (text_lengths(each[:most_rows]).cumsum() <= TEXT_AT_ONCE for each in joined)
+        fitting = (
+            text_lengths(each[:most_rows]).cumsum() <= SIZES.label_characters_at_once
+            for each in joined
+        )
         count = max(min(int(each.sum()) for each in fitting), 1)
         yield [each[:count] for each in joined]
         waiting = [[each[count:]] for each in joined]

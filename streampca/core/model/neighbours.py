@@ -14,13 +14,13 @@ from streampca.core.kernels.gram import PanelMap, tiles
 from streampca.core.model.affine import AffineMap, map_working_bytes
 from streampca.core.reductions.reduction import Footprint, Reduction
 from streampca.errors import BadValueError
+from streampca.sizes import SIZES
 
 NEIGHBOURS = 10
 METRICS = ("cosine", "inner_product", "distance")
 
 _VALUES_AT_ONCE, _MOST_ROWS_AT_ONCE = 1 << 17, 256  # so that their products stay in the cache
 _TIED = 1e-12
-_LEAST_SEGMENT_ROWS = 1 << 16  # since each segment starts with no neighbours to beat
 
 
 @dataclass(frozen=True, eq=False)
@@ -175,7 +175,7 @@ class SearchReduction(_PointsReduction):
 
     @property
     def least_segment_rows(self) -> int:
-        return _LEAST_SEGMENT_ROWS
+        return SIZES.shortest_search_segment
 
 
 class _Comparer:

@@ -14,10 +14,10 @@ from streampca.core.arrays import Array, Floats
 from streampca.core.blocks import Tile
 from streampca.core.kernels.gram import PanelMap
 from streampca.core.reductions.reduction import Footprint, Reduction
+from streampca.sizes import SIZES, Sizes
 from streampca.stored import StoredAs
 
-_MOST_BINS = 1 << 17
-HISTOGRAM_BYTES = 16 * _MOST_BINS
+HISTOGRAM_BYTES = 16 * Sizes().most_median_bins
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +37,7 @@ class Histogram:
         while True:
             bins, places = np.unique(bins, return_inverse=True)
             weights = np.bincount(places, weights).astype(np.float64)
-            if len(bins) <= _MOST_BINS:
+            if len(bins) <= SIZES.most_median_bins:
                 return cls(bins, weights, bits_dropped)
             bins, bits_dropped = bins >> 1, bits_dropped + 1
 

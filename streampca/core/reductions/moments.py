@@ -21,6 +21,7 @@ from streampca.core.row_info import ROW_INFO, RawBlock
 from streampca.errors import BadValueError, InputError
 from streampca.options.spelling import called_from_python
 from streampca.options.table import Missing, Precision
+from streampca.sizes import SIZES
 from streampca.stored import StoredAs
 
 
@@ -254,7 +255,7 @@ class MomentsReduction(Reduction[Moments]):
 
     @property
     def least_segment_rows(self) -> int:
-        return 0 if self.tiles.dense else 16 * self.tiles.rows  # sparse rows are quicker to sum
+        return 0 if self.tiles.dense else SIZES.least_sparse_segment_tiles * self.tiles.rows
 
     @property
     def gram_size(self) -> int:

@@ -28,6 +28,7 @@ from streampca.core.solve.scaling import (
     unit_near,
 )
 from streampca.options.table import Options
+from streampca.sizes import SIZES
 
 
 def solve_bytes(rows: int, columns: int, options: Options, joint: bool = False) -> int:
@@ -40,7 +41,7 @@ def solve_bytes(rows: int, columns: int, options: Options, joint: bool = False) 
         return solve_bytes(rows, columns, options) + 8 * columns**2
     if options.refine:
         return eigensolve_bytes(columns, columns) + 8 * columns**2
-    may_be_graded = columns <= graded.MOST_COLUMNS_UNASKED and options.precision == "float64"
+    may_be_graded = columns <= SIZES.most_graded_columns and options.precision == "float64"
     ordinary = eigensolve_bytes(columns, most_components(rows, columns, options))
     return max(ordinary, 8 * columns * (2 * columns + 128) if may_be_graded else 0)
 
@@ -179,7 +180,7 @@ def _ordinary(covariance: _CovarianceMatrix, count: int) -> _Solution:
 def _scales_spoil(covariance: _CovarianceMatrix, spectrum: Floats, count: int) -> bool:
     """Tell whether a graded solve is due, for the sake of the `count` leading components."""
     moments, variances = covariance.moments, covariance.variances
-    if moments.mixed or len(variances) > graded.MOST_COLUMNS_UNASKED:
+    if moments.mixed or len(variances) > SIZES.most_graded_columns:
         return False
     most_rank = min(moments.count - covariance.is_centred, int((variances > 0).sum()))
     return graded.differ_in_scale(variances) and graded.is_spoilt(spectrum, min(count, most_rank))

@@ -9,8 +9,8 @@ from scipy.linalg import LinAlgError, blas, eigh, eigh_tridiagonal, eigvalsh_tri
 
 from streampca.core.arrays import Floats
 from streampca.core.solve.search import LEAST_RESIDUAL, Search, block_size, search_bytes
+from streampca.sizes import SIZES
 
-_LARGEST_ALWAYS_DIRECT = 4000  # at half this, a flat spectrum took twice as long by the search
 _EVD_LIMIT = 32_767  # from here, the size of its workspace overflows a 32-bit integer
 
 
@@ -122,4 +122,4 @@ def _subset_pays(size: int, count: int) -> bool:
 
 
 def _search_pays(size: int, count: int) -> bool:
-    return size > _LARGEST_ALWAYS_DIRECT and block_size(size, count + 1) <= size // 40
+    return size > SIZES.largest_direct_solve and block_size(size, count + 1) <= size // 40

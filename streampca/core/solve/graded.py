@@ -11,8 +11,6 @@ from scipy.linalg import LinAlgError, lapack
 from streampca.core.arrays import Floats
 from streampca.core.model.rounding import EPSILON, variances_drawn_on
 
-MOST_COLUMNS_UNASKED = 2000  # where the sweeps take about half a minute
-
 _SPOILT_BELOW = 1e-6  # of λ₁, where an ordinary solver may keep under nine digits
 _UNLIKE_VARIANCES = 100
 # These are SciPy's codes for LAPACK's letters: columns of any scale, and right vectors only.

@@ -11,8 +11,8 @@ from streampca.core.arrays import Floats
 from streampca.core.kernels.blas_threads import single_thread
 from streampca.core.model.data import Model
 from streampca.core.model.loadings import are_varying, least_square
+from streampca.sizes import SIZES
 
-_MOST_ITERATIONS = 2000
 _ROUGH_RISE = 1e-5  # in the criterion, at which R's `varimax` stops
 _DAMPING = 0.1  # of a typical singular value of the gradient
 _FLAT = 1e-11  # of the criterion's slope and curvature, for each column
@@ -54,11 +54,11 @@ def _maximised(loadings: Floats) -> tuple[Floats, bool]:
     at a saddle or swing about the top, so from there on each is damped and follows an exact turn.
     """
     rotation, height = np.eye(loadings.shape[1]), 0.0
-    for _ in range(_MOST_ITERATIONS):
+    for _ in range(SIZES.most_varimax_iterations):
         last, (rotation, height) = height, _stepped(loadings, rotation, 0)
         if height <= last * (1 + _ROUGH_RISE):
             break
-    for _ in range(_MOST_ITERATIONS):
+    for _ in range(SIZES.most_varimax_iterations):
         if not (turn := _best_turn(loadings @ rotation)):
             return rotation, True
         pair, plane = turn

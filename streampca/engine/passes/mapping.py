@@ -32,10 +32,10 @@ from streampca.engine.stages import Demand, Memory, Pass, Schedule
 from streampca.options.table import Missing
 from streampca.outputs.filling import ChunkFiller, Handed, Written
 from streampca.outputs.writer import Writer
+from streampca.sizes import SIZES
 from streampca.sources.stack import Segment, Stack, Swap
 from streampca.storage.disk import writing
 
-_CHUNK_BYTES = 1 << 21
 _CHUNK_COPIES = 3  # being filled, padded, and on its way to the store
 _LARGE_SPARSE_TILE = 1 << 20  # stored values, past which mapping halves it to save memory
 _CHUNKS_WANTED = 1024
@@ -162,7 +162,7 @@ class MapPass(Pass):
     def _aligned_rows(self, rows: Stack) -> int:
         """Return the rows in an output's chunk: aligned with its input's, and at most 2 MiB."""
         wanted = max(least_segment_rows(self.tiles), rows.rows // _CHUNKS_WANTED)
-        most = max(min(wanted, _CHUNK_BYTES // self.record.itemsize), 1)
+        most = max(min(wanted, SIZES.output_chunk_bytes // self.record.itemsize), 1)
         band = rows.sources[0].band_rows(self.tiles.rows)
         if band <= most:
             return max(min(most - most % band, rows.rows), 1)
@@ -179,7 +179,7 @@ class MapPass(Pass):
         """
         rows, tiles, row_bytes = self.rows, self.tiles, self.record.itemsize
         (columns,), is_monitored = self.record[VALUES].shape, len(self.record.names or ()) > 1
-        chunk_bytes = min(max(_CHUNK_BYTES, row_bytes), max(rows.rows, 1) * row_bytes)
+        chunk_bytes = min(max(SIZES.output_chunk_bytes, row_bytes), max(rows.rows, 1) * row_bytes)
         chunk_rows = max(self.chunk_rows(rows, shape) for shape in set(self.output_shapes))
         chunk_bytes = max(chunk_bytes, chunk_rows * row_bytes)
         segments = partial(_segments, rows, tiles, chunk_rows)

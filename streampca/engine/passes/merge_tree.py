@@ -15,16 +15,13 @@ from streampca.core.reductions.reduction import Reduction, Result
 from streampca.engine.checkpoint import Checkpoint, Span
 from streampca.engine.executors.executor import Executor, Handle
 from streampca.errors import BadValueError
+from streampca.sizes import SIZES
 from streampca.stored import pack, unpack
-
-# Older results wait on disk, so that memory does not grow with the rows. Each is needed half as
-# often as the one after it, so that costs next to nothing.
-_WAITING_BYTES = 16_000_000
 
 
 def most_waiting(result_bytes: int) -> int:
     """Return how many results of this size may wait in memory."""
-    return max(_WAITING_BYTES // result_bytes, 1)
+    return max(SIZES.waiting_result_bytes // result_bytes, 1)
 
 
 def merge_at(

@@ -21,11 +21,10 @@ from streampca.engine.passes.tiling import (
 )
 from streampca.engine.stages import Demand, Memory, Pass, Schedule
 from streampca.errors import BadValueError
+from streampca.sizes import SIZES
 from streampca.sources.stack import Segment, Stack, Swap
 from streampca.sources.uncounted import Uncounted
 
-_SHORTEST_FOR_WIDTH = 16_384
-_LONGEST_FOR_WIDTH = 32_768  # so that an interruption loses minutes at most
 _LONG_SEGMENT_VALUES, _FEWEST_LONG_SEGMENTS = 1 << 24, 32
 _SPILL_COPY_BYTES = 16 << 20  # NumPy writes an array to a zip file in pieces of this size
 
@@ -192,7 +191,11 @@ def segment_rows(tiles: TileSize, gram_size: int = 0) -> int:
 
     Segments grow with the matrix, so that it is small beside the rows behind it.
     """
-    for_width = min(max(8 * gram_size, _SHORTEST_FOR_WIDTH), _LONGEST_FOR_WIDTH) if gram_size else 0
+    for_width = (
+        min(max(8 * gram_size, SIZES.shortest_wide_segment), SIZES.longest_wide_segment)
+        if gram_size
+        else 0
+    )
     return max(least_segment_rows(tiles), for_width)
 
 

@@ -9,16 +9,16 @@ from streampca.core.arrays import Array, Reusable, zeros
 from streampca.core.blocks import Block, Tile, TileSize
 from streampca.core.kernels.gram import tiles
 from streampca.core.prepare.steps import Steps
+from streampca.sizes import SIZES
 from streampca.sources.stack import Piece, Segment, Stack
 
-_SEGMENT_VALUES = 1 << 22
 _LEAST_SEGMENT_ROWS, _MOST_SEGMENT_TILES = 64, 1024
 
 
 def least_segment_rows(tiles: TileSize) -> int:
     """Return a length at which a task's overhead vanishes, yet segments still share out evenly."""
     values = tiles.rows * tiles.columns if tiles.dense else 4 * (tiles.sparse_values or 1)
-    count = min(_SEGMENT_VALUES // values, _MOST_SEGMENT_TILES)
+    count = min(SIZES.segment_values // values, _MOST_SEGMENT_TILES)
     return tiles.rows * max(count, _LEAST_SEGMENT_ROWS // tiles.rows, 1)
 
 

@@ -15,9 +15,9 @@ from streampca.formats.matrix import ROW_LABELS
 from streampca.formats.tables import arrow
 from streampca.formats.tables.arrow import pa, pc
 from streampca.formats.tables.table import NUMBERS, Field
+from streampca.sizes import SIZES
 
 IS_LABEL = {b"streampca": b"row labels"}  # the metadata of a field that is no data
-VALUES_A_BATCH = 1 << 19
 BYTES_A_BATCH_VALUE = 48  # with its levels, and what Arrow's growing buffers leave behind
 
 
@@ -59,7 +59,7 @@ class ArrowTable(TypedTable):
 
 def batch_rows(taken: Taken) -> int:
     """Return how many rows to convert at once. Each column of each batch takes a call."""
-    return max(VALUES_A_BATCH // taken.width, 1 if taken.is_vectors else 256)
+    return max(SIZES.arrow_batch_values // taken.width, 1 if taken.is_vectors else 256)
 
 
 def matrix_of(

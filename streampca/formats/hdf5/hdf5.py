@@ -9,7 +9,7 @@ import h5py
 import numpy as np
 
 from streampca.core.arrays import Array, check_numbers
-from streampca.core.labels.labels import TEXT, TEXT_AT_ONCE, text_lengths
+from streampca.core.labels.labels import TEXT, text_lengths
 from streampca.errors import InputError
 from streampca.formats import store_matrix
 from streampca.formats.catalog import Listed
@@ -29,6 +29,7 @@ from streampca.formats.limits import check_depth, is_too_deep
 from streampca.formats.matrix import Matrix, Reading
 from streampca.formats.store import Node, Store, block_slices
 from streampca.formats.tables.table import Field
+from streampca.sizes import SIZES
 from streampca.sources.axes import Axes
 from streampca.sources.memory import array_source
 from streampca.sources.source import Source, stamp_in
@@ -160,7 +161,11 @@ def _blocks(dataset: h5py.Dataset, field: str | None) -> Iterator[Array]:
         start, count = 0, 16
         while len(block := dataset[start : start + count]):
             yield block
-            fitting = len(block) * TEXT_AT_ONCE // max(int(text_lengths(block).sum()), 1)
+            fitting = (
+                len(block)
+                * SIZES.label_characters_at_once
+                // max(int(text_lengths(block).sum()), 1)
+            )
             start, count = start + count, max(min(4 * count, fitting, _TEXTS_AT_ONCE), 1)
         return
     chunk_rows = dataset.chunks[0] if dataset.chunks else 1

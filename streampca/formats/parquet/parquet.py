@@ -17,6 +17,7 @@ from streampca.formats.parquet import pages
 from streampca.formats.parquet.row_groups import BUFFER_BYTES, RowGroupSource, footer, opened
 from streampca.formats.tables import arrow
 from streampca.formats.tables.arrow import pa
+from streampca.sizes import SIZES
 from streampca.sources.source import Source, reading, stamp_in
 from streampca.storage.places import LocalPlace, Place, Watched
 from streampca.storage.scratch import Scratch
@@ -25,7 +26,7 @@ _USUAL_PAGES_BYTES = 5 << 20  # for a page and a dictionary of about a megabyte 
 _LABELS_A_BATCH = 512  # whose length the footer does not tell if they repeat
 # A row group is cut into bands only where a file has too few to share out. Each band decodes a part
 # of a page in vain.
-_FEW_GROUPS, _LEAST_BAND_VALUES, _LEAST_BAND_PAGES, _MOST_BANDS = 8, 1 << 24, 4, 64
+_FEW_GROUPS, _LEAST_BAND_PAGES, _MOST_BANDS = 8, 4, 64
 
 
 def list_arrays(place: Place) -> list[Listed]:
@@ -100,7 +101,7 @@ class _ParquetTable(ArrowTable):
         Finding the pages takes a read for each, which is too slow in a bucket.
         """
         stored, place = footer(self._file), self._file.place
-        group, least = stored.row_group(index), _LEAST_BAND_VALUES // taken.width
+        group, least = stored.row_group(index), SIZES.least_parquet_band_values // taken.width
         is_worthwhile = stored.num_row_groups < _FEW_GROUPS and group.num_rows >= 2 * least
         if not (
             is_worthwhile and isinstance(place, LocalPlace) and len(leaves) == len(taken.places)

@@ -27,6 +27,7 @@ from streampca.formats.tables.csv_layout import find_layout
 from streampca.formats.tables.csv_text import not_text, open_text
 from streampca.formats.tables.table import NUMBERS, table_matrix
 from streampca.options.table import Options
+from streampca.sizes import SIZES
 from streampca.sources.flat import FlatSource
 from streampca.sources.source import reading
 from streampca.storage.overlap import overlapped
@@ -35,7 +36,6 @@ from streampca.storage.scratch import Scratch
 
 _SAMPLE_CHARACTERS = 1 << 18
 _SAMPLE_LINES = 24  # at least
-_BATCH_CHARACTERS = 1 << 19
 _LONGEST_QUOTED = 1 << 20
 _BYTES_A_CHARACTER = 56  # at the peak of parsing a batch of one-digit numbers
 _BYTES_A_COLUMN = 4000
@@ -99,7 +99,7 @@ class _TextTable:
             raise not_text(place, options.encoding)
         self.dialect = sniff(lines, options)
         self.layout = find_layout(str(place), lines, self.dialect, options)
-        self._batch_characters = max(_BATCH_CHARACTERS, 8 * max(map(len, lines)))
+        self._batch_characters = max(SIZES.csv_batch_characters, 8 * max(map(len, lines)))
         self._cells = Cells(options)
 
     def read(self, places: Array, label_places: Sequence[int], scratch: Scratch) -> Rows:

@@ -15,11 +15,12 @@ from functools import cached_property, partial
 from graphlib import TopologicalSorter
 from typing import Any, TypeVar
 
+from streampca.sizes import SIZES
+
 T = TypeVar("T")
 Key = Any
 Graph = dict[Key, Any]
 
-KEPT_BYTES = 16_000_000  # in this process. A cluster keeps more, and spills it to its disks.
 _MANY_BLOCKS = 4  # fewer share a task where they overlap, and keeping those would keep them all
 
 
@@ -136,7 +137,7 @@ class LazyBlocks:
         from dask.sizeof import sizeof
 
         kept: Graph = {}
-        room = KEPT_BYTES
+        room = SIZES.kept_dask_bytes
 
         def keep(key: Key, value: Any) -> None:
             nonlocal room

@@ -21,13 +21,13 @@ from streampca.engine.executors.executor import Executor, Handle, Item, Task, Wa
 from streampca.engine.pacing import Pace
 from streampca.engine.stages import RESULTS_IN_FLIGHT, Demand, Memory, Schedule
 from streampca.errors import InputError, RunError
+from streampca.sizes import SIZES
 from streampca.sources.lazy.dask_sources import UNCOUNTED, DaskSource
 from streampca.sources.source import Source, innermost, with_innermost
 from streampca.sources.stack import Piece
 from streampca.storage.places import Watched
 
 _TASKS_IN_FLIGHT_A_SLOT = 3
-_MOST_DOUBLINGS = 12
 _MOST_TASKS_UNTIMED = 64  # or a large cluster would be filled with thousands of short ones
 _DASK_CLIENT_BYTES = 40_000_000  # a scheduler and nannies may share this process
 _SECONDS_TO_SAVE_WHEN_STOPPING = 4.0
@@ -60,7 +60,7 @@ class Cluster(Executor):
                 "or give the workers more memory or fewer threads."
             )
         # Each doubling of a task's segments keeps one more result waiting.
-        doublings = min((slot_bytes - needed) // demand.task_bytes, _MOST_DOUBLINGS)
+        doublings = min((slot_bytes - needed) // demand.task_bytes, SIZES.most_task_doublings)
         is_lazy = any(isinstance(source, DaskSource) for source in stored)
         is_grouped = demand.groupable and not (is_lazy or demand.outgoing_bytes)
         in_flight = _TASKS_IN_FLIGHT_A_SLOT * slots
