@@ -27,12 +27,12 @@ import xarray as xr
 import zarr
 
 with atheris.instrument_imports(include=["streampca"]):
-    import streampca.formats.hdf5.hdf5
-    import streampca.formats.netcdf3
-    import streampca.formats.tables.csv
-    import streampca.formats.zarr.zarr
-    from streampca.formats.hdf5.literals import literal_in
-    from streampca.outputs.model_file import read_model
+    import streampca.io.readers.hdf5.hdf5
+    import streampca.io.readers.netcdf3
+    import streampca.io.readers.tables.csv
+    import streampca.io.readers.zarr.zarr
+    from streampca.io.readers.hdf5.literals import literal_in
+    from streampca.io.writers.model_file import read_model
 
 DATA = np.random.default_rng(0).integers(99, size=(12, 4), dtype="i2")
 Target = tuple[list[bytes], Callable[[bytes], object]]  # inputs to start from, and what to try

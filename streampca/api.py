@@ -10,6 +10,7 @@ from streampca.core.reductions.moments import Moments
 from streampca.credentials import StorageOptions
 from streampca.engine.machine import resident_bytes
 from streampca.engine.observer import Observer
+from streampca.io.writers.saved_models import as_model, load_model
 from streampca.model import Model, public
 from streampca.options.keywords import (
     CalibrateKeywords,
@@ -28,7 +29,6 @@ from streampca.options.parsing import parse_options
 from streampca.options.readers import PathLike
 from streampca.options.spelling import as_keywords, called_from_python, taking_options_of
 from streampca.options.table import Options, accepted_by
-from streampca.outputs.saved_models import as_model, load_model
 from streampca.reporting import verb as reporting
 from streampca.storage import paths
 from streampca.verbs import (

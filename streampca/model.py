@@ -14,13 +14,13 @@ from streampca.core.model.monitor import Contributions, Diagnostics
 from streampca.credentials import StorageOptions
 from streampca.engine.observer import Observer
 from streampca.errors import InputError
+from streampca.io.writers.saved_models import save_model
 from streampca.options.keywords import InMemoryKeywords
 from streampca.options.parsing import parse_options
 from streampca.options.readers import PathLike
 from streampca.options.spelling import called_from_python, taking_options_of
 from streampca.options.table import IN_MEMORY, LoadingScale
-from streampca.outputs.saved_models import save_model
-from streampca.projection.projection import Projection, Reconstruction
+from streampca.scoring.projection import Projection, Reconstruction
 from streampca.verbs import in_memory
 from streampca.verbs.summaries import Record, model_record
 

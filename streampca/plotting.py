@@ -13,11 +13,11 @@ from streampca.core.model.data import Model
 from streampca.core.model.monitor import MEASURES
 from streampca.credentials import StorageOptions
 from streampca.errors import InputError
+from streampca.io.writers.saved_models import as_model
 from streampca.options.parsing import parse_options
 from streampca.options.readers import PathLike
 from streampca.options.spelling import called_from_python
 from streampca.options.table import LoadingScale
-from streampca.outputs.saved_models import as_model
 from streampca.reporting.along_rows import images_of, time_series_of
 from streampca.reporting.clouds import Cloud, Shown, cloud_of
 from streampca.reporting.colouring import colouring_of

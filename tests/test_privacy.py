@@ -34,7 +34,7 @@ from tests.helpers import (
     write_hdf5,
     write_npy,
 )
-from tests.jobs.nights import configure, deliver, night
+from tests.nightly.nights import configure, deliver, night
 from tests.servers import HOST, DaskProcesses, Relay, web_server
 
 SECRET = "Planted0Secret"

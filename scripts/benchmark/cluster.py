@@ -39,10 +39,8 @@ def running_cluster(tls: bool = False) -> Iterator[Any]:
         )
     with cluster, distributed.Client(cluster, set_as_default=False) as client:
         os.environ["BENCHMARK_SCHEDULER"] = cluster.scheduler_address
-        client.run(
-            exec,
-            "import streampca.engine.executors.dask.cluster, streampca.formats.zarr.zarr, dask_ml",
-        )
+        ours = "streampca.engine.executors.dask.cluster", "streampca.io.readers.zarr.zarr"
+        client.run(exec, f"import {', '.join(ours)}, dask_ml")
         yield client
 
 

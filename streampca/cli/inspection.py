@@ -3,10 +3,10 @@
 from dataclasses import asdict
 
 from streampca import wording
+from streampca.bind.opening import list_arrays
 from streampca.core.model.data import Model
-from streampca.formats.catalog import Listed
-from streampca.inputs.opening import list_arrays
-from streampca.outputs.saved_models import holds_model, load_model
+from streampca.io.readers.catalog import Listed
+from streampca.io.writers.saved_models import holds_model, load_model
 from streampca.storage import paths
 from streampca.storage.datasets import input_places
 from streampca.verbs import summaries

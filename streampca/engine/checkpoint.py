@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from zipfile import ZipFile
 
-from streampca.outputs.filling import RowCounts, Written
+from streampca.io.writers.filling import RowCounts, Written
 from streampca.storage.array_folder import ArrayFolder, Arrays
 from streampca.storage.disk import remove, replacing, sync, writing
 from streampca.storage.targets.claims import keep

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from streampca import wording
+from streampca.bind.prepared import PreparedRows
 from streampca.core.kernels.gram import panels
 from streampca.core.model.affine import AffineMap
 from streampca.core.reductions.reduction import Result
@@ -25,7 +26,6 @@ from streampca.engine.passes.summing import Collector, Subtree, SumPass
 from streampca.engine.plan import Plan, make_plan
 from streampca.engine.stages import Demand, Memory, Pass, Schedule, Stage
 from streampca.errors import BadValueError, InputError, StreamPCAError, blaming
-from streampca.inputs.prepared import PreparedRows
 from streampca.stored import pack, unpack
 
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from streampca.engine.pacing import Pace
-from streampca.sources.source import Source
+from streampca.io.sources.source import Source
 
 Memory = Counter[str]  # bytes, under names that `--dry-run` prints
 BLAS_BUFFERS, RESULTS_IN_FLIGHT = "BLAS buffers", "results in flight"

@@ -12,7 +12,7 @@ from streampca.core.blocks import Block, is_sparse
 from streampca.core.kernels.gram import tiles
 from streampca.core.reductions.moments import Moments, absorb
 from streampca.errors import BadValueError
-from streampca.routes.choosing import is_wide
+from streampca.fitting.choosing import is_wide
 from streampca.storage.overlap import overlapped
 
 # Moments cost n² to make and to pool, so a piece needs many rows. Threads need several pieces.

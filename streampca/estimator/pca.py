@@ -9,6 +9,10 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
+from streampca.bind.describing import describe
+from streampca.bind.matching import Wanted
+from streampca.bind.opening import find_inputs
+from streampca.bind.prepared import rows_to_fit
 from streampca.core.arrays import Floats
 from streampca.core.kernels.gram import passing_tile_rows
 from streampca.core.labels.columns import Columns
@@ -21,11 +25,7 @@ from streampca.estimator.batches import Batches
 from streampca.estimator.inputs import is_streamed, row_weights
 from streampca.estimator.likelihood import Gaussian, noise_variance
 from streampca.estimator.solving import solved
-from streampca.formats.matrix import Reading
-from streampca.inputs.describing import describe
-from streampca.inputs.matching import Wanted
-from streampca.inputs.opening import find_inputs
-from streampca.inputs.prepared import rows_to_fit
+from streampca.io.readers.matrix import Reading
 from streampca.model import Model
 from streampca.options.parsing import parse_options
 from streampca.options.spelling import called_from_python

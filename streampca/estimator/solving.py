@@ -13,11 +13,11 @@ from streampca.core.solve.search import orthonormalise
 from streampca.engine import machine
 from streampca.engine.observer import Collecting, Observer
 from streampca.errors import InputError
+from streampca.fitting.model_notes import rank_notes
 from streampca.model import Model, public
 from streampca.options.parsing import parse_options
 from streampca.options.spelling import called_from_python
 from streampca.options.table import accepted_by
-from streampca.routes.model_notes import rank_notes
 from streampca.verbs import fitting, merging
 from streampca.verbs.job.outcome import Outcome
 from streampca.verbs.job.workspace import Caller

@@ -6,12 +6,12 @@ from datetime import timedelta
 from typing import Any
 
 from streampca import wording
+from streampca.bind.expectations import reading_of_rows
 from streampca.core.model.calibration import CALIBRATION
 from streampca.core.model.data import Model
 from streampca.engine.observer import Observer
 from streampca.errors import InputError
-from streampca.formats.matrix import FILE, Reading
-from streampca.inputs.expectations import reading_of_rows
+from streampca.io.readers.matrix import FILE, Reading
 from streampca.nightly.appending import spans_of
 from streampca.nightly.config import Config
 from streampca.nightly.dates import check_none_ahead

@@ -8,17 +8,17 @@ from dataclasses import replace
 import numpy as np
 
 from streampca import wording
+from streampca.bind.describing import Inputs
+from streampca.bind.prepared import rows_as_stored
 from streampca.core.blocks import is_sparse
 from streampca.engine.observer import Observer
 from streampca.engine.passes.tiling import tiles_here
 from streampca.errors import InputError
-from streampca.inputs.describing import Inputs
-from streampca.inputs.prepared import rows_as_stored
+from streampca.io.sources.source import innermost
+from streampca.io.sources.stack import Stack
 from streampca.nightly.config import Config
 from streampca.nightly.listing import Member, member_of
 from streampca.nightly.manifest import Entry, Manifest
-from streampca.sources.source import innermost
-from streampca.sources.stack import Stack
 from streampca.storage.places import Place
 from streampca.stored import fingerprint
 from streampca.verbs.in_memory import reading_here, scratch_here

@@ -6,6 +6,7 @@ from datetime import timedelta
 from typing import Any
 
 from streampca import wording
+from streampca.bind.prepared import rows_to_fit
 from streampca.core.labels.columns import Columns
 from streampca.core.model.data import Model
 from streampca.core.prepare.column_steps import FillAbsent
@@ -16,16 +17,15 @@ from streampca.engine.checkpoint import Checkpoint
 from streampca.engine.passes.summing import SumPass
 from streampca.engine.runner import Runner
 from streampca.errors import InputError, blaming
-from streampca.inputs.prepared import rows_to_fit
+from streampca.fitting.choosing import Eigenproblem
+from streampca.fitting.fit import Fit, check_fittable
+from streampca.fitting.provenance import Provenance
+from streampca.io.sources.stack import Stack
 from streampca.nightly.agenda import Agenda
 from streampca.nightly.cache import Ages, Clash, Lost, SumCache
 from streampca.nightly.dates import ages_of
 from streampca.nightly.listing import Member
 from streampca.nightly.opening import inputs_to_fit, with_facts
-from streampca.routes.choosing import Eigenproblem
-from streampca.routes.fit import Fit, check_fittable
-from streampca.routes.provenance import Provenance
-from streampca.sources.stack import Stack
 from streampca.stored import MOMENTS_PASS, fingerprint, nested_digest
 from streampca.verbs.job.identity import arithmetic_versions
 from streampca.verbs.job.outputs import Outputs

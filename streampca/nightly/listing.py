@@ -8,15 +8,15 @@ from dataclasses import dataclass, field
 
 from natsort import natsorted
 
+from streampca.bind.files import chosen_inputs
+from streampca.bind.opening import open_input
 from streampca.engine.observer import Observer
 from streampca.errors import EmptyPartError, InputError, NoMatchError, blaming
-from streampca.formats.matrix import Reading
-from streampca.inputs.files import chosen_inputs
-from streampca.inputs.opening import open_input
+from streampca.io.readers.matrix import Reading
+from streampca.io.sources.source import reading
 from streampca.nightly.config import Config
 from streampca.nightly.dates import date_of, within
 from streampca.nightly.manifest import Entry, Manifest
-from streampca.sources.source import reading
 from streampca.storage import paths
 from streampca.storage.datasets import input_places
 from streampca.storage.places import FileEntry, LocalPlace, Place, Watched, partition_in

@@ -18,13 +18,13 @@ from streampca.core.model.outliers import Attribution, OutlierReduction, Outlier
 from streampca.engine.passes.mapping import tiles_for
 from streampca.engine.passes.summing import SumPass
 from streampca.errors import blaming
+from streampca.io.sources.stack import Stack
 from streampca.nightly.agenda import Agenda
 from streampca.nightly.cache import SumCache
 from streampca.nightly.dates import date_of, within
 from streampca.nightly.listing import Member
 from streampca.nightly.opening import inputs_to_score, with_facts
-from streampca.projection.projection import Projection
-from streampca.sources.stack import Stack
+from streampca.scoring.projection import Projection
 from streampca.stored import fingerprint
 from streampca.verbs.job.outputs import Outputs
 from streampca.verbs.job.workspace import Caller, Workspace

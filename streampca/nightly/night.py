@@ -13,6 +13,9 @@ from streampca.credentials import using_storage_options
 from streampca.engine import machine
 from streampca.engine.executors.choosing import executor_for
 from streampca.errors import InputError, StreamPCAError
+from streampca.fitting.model_notes import model_notes
+from streampca.io.writers.history import CURRENT_MODEL
+from streampca.io.writers.saved_models import as_model
 from streampca.nightly import publishing
 from streampca.nightly.agenda import Agenda
 from streampca.nightly.alerts import OWED, Owed, alerts_for
@@ -26,9 +29,6 @@ from streampca.nightly.monitoring import monitored, recalibrated
 from streampca.nightly.publishing import Staged
 from streampca.options.spelling import errors_spelt
 from streampca.options.table import Options, accepted_by
-from streampca.outputs.history import CURRENT_MODEL
-from streampca.outputs.saved_models import as_model
-from streampca.routes.model_notes import model_notes
 from streampca.storage.places import Place
 from streampca.storage.targets.target import Target
 from streampca.verbs import summaries

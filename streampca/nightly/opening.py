@@ -3,17 +3,17 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from streampca.bind.describing import Inputs, describe
+from streampca.bind.expectations import reading_of_rows
+from streampca.bind.files import Chosen
+from streampca.bind.opening import open_input
+from streampca.bind.prepared import PreparedRows
 from streampca.core.model.data import Model
-from streampca.formats.matrix import Reading
-from streampca.inputs.describing import Inputs, describe
-from streampca.inputs.expectations import reading_of_rows
-from streampca.inputs.files import Chosen
-from streampca.inputs.opening import open_input
-from streampca.inputs.prepared import PreparedRows
+from streampca.io.readers.matrix import Reading
+from streampca.io.sources.stack import Stack
 from streampca.nightly.config import Config
 from streampca.nightly.listing import Member
 from streampca.options.table import Options
-from streampca.sources.stack import Stack
 from streampca.storage.places import LocalPlace, Place
 
 

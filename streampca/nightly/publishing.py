@@ -8,8 +8,8 @@ from streampca.nightly.agenda import Agenda
 from streampca.nightly.listing import Member
 from streampca.nightly.manifest import Manifest, ModelFile, Replaced, ScoresFile, Unsettled
 from streampca.nightly.opening import inputs_to_score
-from streampca.projection.destination import STEM, Destination
-from streampca.projection.projection import Projection, missing_when_scored
+from streampca.scoring.destination import STEM, Destination
+from streampca.scoring.projection import Projection, missing_when_scored
 from streampca.storage.targets.claims import target_named
 from streampca.stored import fingerprint
 from streampca.verbs.job.outputs import Outputs

@@ -5,10 +5,10 @@ from contextlib import suppress
 from dataclasses import replace
 
 from streampca import wording
+from streampca.bind.opening import open_input
 from streampca.engine.observer import Observer
 from streampca.errors import InputError
-from streampca.formats.matrix import Reading
-from streampca.inputs.opening import open_input
+from streampca.io.readers.matrix import Reading
 from streampca.nightly.listing import Member
 from streampca.version import READING_REVISION
 

@@ -8,6 +8,8 @@ from streampca import wording
 from streampca.credentials import using_storage_options
 from streampca.engine.executors.choosing import executor_for
 from streampca.errors import InputError
+from streampca.io.writers.history import CURRENT_MODEL
+from streampca.io.writers.saved_models import as_model
 from streampca.nightly import publishing
 from streampca.nightly.agenda import Agenda
 from streampca.nightly.alerts import OWED
@@ -18,8 +20,6 @@ from streampca.nightly.listing import Listing, Member, matching_places, member_o
 from streampca.nightly.manifest import Manifest, ScoresFile
 from streampca.options.spelling import errors_spelt
 from streampca.options.table import Options, accepted_by
-from streampca.outputs.history import CURRENT_MODEL
-from streampca.outputs.saved_models import as_model
 from streampca.verbs.job.workspace import Caller
 from streampca.verbs.summaries import Record
 

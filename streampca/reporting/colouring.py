@@ -19,8 +19,8 @@ from streampca.core.labels.labels import (
     safe_name,
 )
 from streampca.errors import InputError
-from streampca.formats.frames.pandas_frames import series_labels
-from streampca.formats.libraries import is_instance
+from streampca.io.readers.frames.pandas_frames import series_labels
+from streampca.io.readers.libraries import is_instance
 from streampca.reporting.along_rows import as_times
 from streampca.reporting.scores import Scores
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from streampca import wording
+from streampca.bind.variables import VARIABLE
 from streampca.core.arrays import Array, Floats
 from streampca.core.labels import times
 from streampca.core.labels.columns import Coordinate, Grid
@@ -13,7 +14,6 @@ from streampca.core.model.data import Model, widened
 from streampca.core.model.loadings import covariance_units, loadings, patterns
 from streampca.core.prepare.column_steps import Poisson
 from streampca.errors import InputError
-from streampca.inputs.variables import VARIABLE
 from streampca.options.table import LoadingScale
 from streampca.reporting.components import column_name, strongest
 from streampca.reporting.pictures import Picture, coordinate_along, gaps_in, has_picture, picture_on

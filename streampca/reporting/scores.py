@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from streampca.bind.opening import find_inputs, list_arrays
+from streampca.bind.prepared import PreparedRows
+from streampca.bind.stored_scores import have_unit_length
 from streampca.core.arrays import Array, Floats
 from streampca.core.kernels.gram import passing_tile_rows
 from streampca.core.labels.labels import Labels, Taker
@@ -14,10 +17,7 @@ from streampca.core.model.data import Model, score_names
 from streampca.core.model.monitor import MEASURES
 from streampca.engine.observer import Observer
 from streampca.engine.passes.tiling import tiles_here
-from streampca.formats.libraries import column_names, is_instance
-from streampca.inputs.opening import find_inputs, list_arrays
-from streampca.inputs.prepared import PreparedRows
-from streampca.inputs.stored_scores import have_unit_length
+from streampca.io.readers.libraries import column_names, is_instance
 from streampca.storage.places import Place
 from streampca.verbs.in_memory import opened_scores
 

@@ -8,10 +8,10 @@ from typing import Any
 from streampca.core.model.data import Model
 from streampca.engine.budget import Budget
 from streampca.errors import InputError
+from streampca.io.writers.history import CURRENT_MODEL, HISTORY, read_history
+from streampca.io.writers.saved_models import as_model
 from streampca.options.readers import PathLike
 from streampca.options.table import Options
-from streampca.outputs.history import CURRENT_MODEL, HISTORY, read_history
-from streampca.outputs.saved_models import as_model
 from streampca.verbs.job.outcome import DryRun, Outcome
 from streampca.verbs.job.workspace import Caller
 

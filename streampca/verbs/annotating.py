@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from streampca import wording
+from streampca.bind.matching import are_the_same
 from streampca.core.arrays import Array, as_matrix
 from streampca.core.model.data import Model, widened
 from streampca.core.model.loadings import axis_shares, axis_variances, loadings
 from streampca.engine.passes.tiling import tiles_here
 from streampca.errors import InputError
-from streampca.formats.libraries import is_instance
-from streampca.inputs.matching import are_the_same
-from streampca.projection.projection import Projection
+from streampca.io.readers.libraries import is_instance
+from streampca.scoring.projection import Projection
 from streampca.verbs.in_memory import opened_scores
 
 _ROWS_AT_ONCE = 4096

@@ -3,6 +3,8 @@
 from typing import Any
 
 from streampca import wording
+from streampca.bind.describing import describe
+from streampca.bind.opening import find_inputs
 from streampca.core.model.calibration import calibrated
 from streampca.core.model.data import Model
 from streampca.core.model.diagnostics import limit_notes, monitor_of
@@ -10,12 +12,10 @@ from streampca.core.model.outliers import OutlierReduction
 from streampca.engine.passes.mapping import tiles_for
 from streampca.engine.passes.summing import SumPass
 from streampca.errors import InputError
-from streampca.inputs.describing import describe
-from streampca.inputs.opening import find_inputs
+from streampca.io.writers.saved_models import as_model
 from streampca.options.readers import PathLike
 from streampca.options.table import Options
-from streampca.outputs.saved_models import as_model
-from streampca.projection.projection import Projection
+from streampca.scoring.projection import Projection
 from streampca.verbs.job.outputs import Outputs, model_target_named
 from streampca.verbs.job.workspace import Caller, Workspace
 from streampca.verbs.summaries import Record, aligned

@@ -10,8 +10,8 @@ from streampca.core.model.data import Model
 from streampca.core.model.drift import drift_between
 from streampca.engine.observer import Observer
 from streampca.errors import InputError
+from streampca.io.writers.saved_models import as_model
 from streampca.options.readers import PathLike
-from streampca.outputs.saved_models import as_model
 from streampca.verbs.summaries import Record, step_texts
 
 _MOST_COLUMNS_LISTED = 100

@@ -10,12 +10,12 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from streampca.bind.prepared import PreparedRows
 from streampca.core.arrays import Array, Floats
 from streampca.core.kernels.choosing import is_compiled, new_kernel
 from streampca.core.model.affine import AffineMap
 from streampca.core.model.data import Model
-from streampca.inputs.prepared import PreparedRows
-from streampca.sources.memory import ArraySource
+from streampca.io.sources.memory import ArraySource
 
 _MOST_VALUES = 1 << 20  # of the rows, and of the components: past it the long way is as quick
 

@@ -6,10 +6,10 @@ from streampca import wording
 from streampca.core.model.data import Model
 from streampca.core.model.loadings import loadings
 from streampca.engine.budget import Budget
+from streampca.io.writers.loadings_file import loadings_bytes, write_loadings
+from streampca.io.writers.saved_models import addresses_of, as_model
 from streampca.options.readers import PathLike
 from streampca.options.table import Options
-from streampca.outputs.loadings_file import loadings_bytes, write_loadings
-from streampca.outputs.saved_models import addresses_of, as_model
 from streampca.storage.disk import writing
 from streampca.storage.targets.claims import published, target_named
 from streampca.storage.targets.target import check_apart

@@ -4,21 +4,21 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from streampca.bind.describing import describe
+from streampca.bind.opening import Input, find_inputs
+from streampca.bind.prepared import PreparedRows, rows_to_fit
 from streampca.engine.budget import reporting_bytes
 from streampca.engine.stages import Memory, Stage
 from streampca.errors import InputError
-from streampca.formats.matrix import Reading
-from streampca.inputs.describing import describe
-from streampca.inputs.opening import Input, find_inputs
-from streampca.inputs.prepared import PreparedRows, rows_to_fit
+from streampca.fitting.choosing import Eigenproblem
+from streampca.fitting.fit import Fit, check_fittable
+from streampca.fitting.model_notes import model_notes
+from streampca.io.readers.matrix import Reading
+from streampca.io.writers.saved_models import holds_model
 from streampca.options.readers import PathLike
 from streampca.options.table import Options
-from streampca.outputs.saved_models import holds_model
-from streampca.projection.destination import Destination
-from streampca.projection.projection import Projection
-from streampca.routes.choosing import Eigenproblem
-from streampca.routes.fit import Fit, check_fittable
-from streampca.routes.model_notes import model_notes
+from streampca.scoring.destination import Destination
+from streampca.scoring.projection import Projection
 from streampca.storage.places import Place
 from streampca.storage.targets.target import Target
 from streampca.verbs.job.identity import job_identity

@@ -12,6 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from streampca.bind.describing import describe
+from streampca.bind.expectations import reading_of_scores
+from streampca.bind.opening import Held, Input, find_inputs
+from streampca.bind.prepared import PreparedRows, check_has_rows
+from streampca.bind.stored_scores import scores_to_restore
 from streampca.core.arrays import Array, Floats, is_dask_array
 from streampca.core.blocks import is_sparse
 from streampca.core.kernels.blas_threads import single_thread
@@ -23,15 +28,10 @@ from streampca.engine.observer import Collecting, Observer
 from streampca.engine.passes.mapping import map_here, tiles_for
 from streampca.engine.passes.tiling import tiles_here
 from streampca.errors import BadValueError, InputError
-from streampca.formats.libraries import is_instance, is_xarray
-from streampca.inputs.describing import describe
-from streampca.inputs.expectations import reading_of_scores
-from streampca.inputs.opening import Held, Input, find_inputs
-from streampca.inputs.prepared import PreparedRows, check_has_rows
-from streampca.inputs.stored_scores import scores_to_restore
+from streampca.io.readers.libraries import is_instance, is_xarray
 from streampca.options.parsing import parse_options
 from streampca.options.table import IN_MEMORY, PER_ROW, Options, accepted_by
-from streampca.projection.projection import Projection
+from streampca.scoring.projection import Projection
 from streampca.storage.disk import remove
 from streampca.storage.scratch import Scratch
 from streampca.verbs import lazily

@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from streampca.bind.prepared import PreparedRows
 from streampca.core.arrays import Array
 from streampca.core.labels.labels import TEXT, Labels
 from streampca.core.model.affine import VALUES
 from streampca.core.model.data import score_names
 from streampca.core.model.monitor import MEASURES, Diagnostics, Monitor
 from streampca.errors import InputError
-from streampca.formats.frames.pandas_frames import level_names
-from streampca.formats.libraries import is_arrow_frame, is_instance, is_xarray
-from streampca.formats.tables.table import spelt
-from streampca.inputs.prepared import PreparedRows
-from streampca.outputs.coordinates import unique_names
+from streampca.io.readers.frames.pandas_frames import level_names
+from streampca.io.readers.libraries import is_arrow_frame, is_instance, is_xarray
+from streampca.io.readers.tables.table import spelt
+from streampca.io.writers.coordinates import unique_names
 
 
 def like_input(data: Any, rows: PreparedRows, records: Array, monitor: Monitor | None) -> Any:
@@ -74,7 +74,7 @@ def _as_pandas(
 def _as_arrow(
     data: Any, labels: list[Labels], kept: Array | None, columns: Mapping[str, Array]
 ) -> Any:
-    from streampca.formats.tables.arrow import pa
+    from streampca.io.readers.tables.arrow import pa
 
     names = unique_names((each.name for each in labels), list(columns))
     is_polars = is_instance(data, "polars", "DataFrame")

@@ -11,10 +11,10 @@ import numpy as np
 
 from streampca.core.arrays import is_dask_array
 from streampca.engine.observer import Observer
-from streampca.formats.frames.pandas_frames import object_places
-from streampca.formats.libraries import is_arrow_frame, is_dask_frame, is_instance, is_xarray
-from streampca.sources.lazy.graphs import client_of
-from streampca.sources.source import computing
+from streampca.io.readers.frames.pandas_frames import object_places
+from streampca.io.readers.libraries import is_arrow_frame, is_dask_frame, is_instance, is_xarray
+from streampca.io.sources.lazy.graphs import client_of
+from streampca.io.sources.source import computing
 
 # This scores some rows. It is given the name of their block, or "" for the trial, which warns.
 Score = Callable[[Any, str], Any]
@@ -139,9 +139,9 @@ def _of_polars(score: Score, frame: Any) -> Any:
 
 
 def _of_stream(score: Score, data: Any) -> Any:
-    from streampca.formats.frames.arrow_frames import no_rows_note
-    from streampca.formats.frames.batches import batches_of
-    from streampca.formats.tables.arrow import pa
+    from streampca.io.readers.frames.arrow_frames import no_rows_note
+    from streampca.io.readers.frames.batches import batches_of
+    from streampca.io.readers.tables.arrow import pa
 
     frame = batches_of(data, "The frame")
     schema, width = frame.schema, len(frame.schema)

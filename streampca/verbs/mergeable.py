@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from streampca import wording
+from streampca.bind.expectations import file_groups
 from streampca.core.labels.columns import Columns, shared_attributes
 from streampca.core.model.data import Model, Origin
 from streampca.core.prepare.column_steps import RegressOut
@@ -16,11 +17,10 @@ from streampca.core.prepare.steps import NO_STEPS, Steps
 from streampca.core.reductions.joint import JOINTLY, JointMoments
 from streampca.core.reductions.moments import Moments
 from streampca.errors import InputError
-from streampca.inputs.expectations import file_groups
+from streampca.fitting.model_notes import model_notes
+from streampca.io.writers.saved_models import load_model
 from streampca.options.parsing import flag
 from streampca.options.table import RECORDED, SOLVING, Options
-from streampca.outputs.saved_models import load_model
-from streampca.routes.model_notes import model_notes
 from streampca.storage.places import Place
 
 

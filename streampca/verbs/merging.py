@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
+from streampca.bind.input_notes import units_notes
 from streampca.core.labels.columns import Columns
 from streampca.core.model.data import Model
 from streampca.core.reductions.joint import absorb_any
@@ -15,13 +16,12 @@ from streampca.engine.checkpoint import State
 from streampca.engine.observer import Observer
 from streampca.engine.plan import Plan
 from streampca.errors import InputError
-from streampca.formats.catalog import dataset_notes
-from streampca.inputs.input_notes import units_notes
+from streampca.fitting.covariance import solve_memory
+from streampca.fitting.provenance import Provenance
+from streampca.io.readers.catalog import dataset_notes
+from streampca.io.writers.saved_models import publish_model
 from streampca.options.readers import PathLike
 from streampca.options.table import RECORDED, Options
-from streampca.outputs.saved_models import publish_model
-from streampca.routes.covariance import solve_memory
-from streampca.routes.provenance import Provenance
 from streampca.storage import paths
 from streampca.storage.places import Place
 from streampca.verbs.job.outcome import DryRun, Outcome

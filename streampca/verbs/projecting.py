@@ -6,19 +6,19 @@ from functools import partial
 from typing import Any
 
 from streampca import wording
+from streampca.bind.describing import Inputs, describe
+from streampca.bind.files import Chosen, chosen_inputs
+from streampca.bind.opening import find_inputs
+from streampca.bind.prepared import check_has_rows
+from streampca.bind.stream import Stream
 from streampca.core.model.data import Model
 from streampca.errors import InputError
-from streampca.inputs.describing import Inputs, describe
-from streampca.inputs.files import Chosen, chosen_inputs
-from streampca.inputs.opening import find_inputs
-from streampca.inputs.prepared import check_has_rows
-from streampca.inputs.stream import Stream
+from streampca.fitting.model_notes import gap_notes, left_out_notes
+from streampca.io.writers.saved_models import load_model
 from streampca.options.readers import PathLike
 from streampca.options.table import Options
-from streampca.outputs.saved_models import load_model
-from streampca.projection.destination import STEM, Destination
-from streampca.projection.projection import Projection, Reconstruction
-from streampca.routes.model_notes import gap_notes, left_out_notes
+from streampca.scoring.destination import STEM, Destination
+from streampca.scoring.projection import Projection, Reconstruction
 from streampca.storage import paths
 from streampca.verbs.job.identity import job_identity
 from streampca.verbs.job.outcome import DryRun, Outcome

@@ -6,6 +6,9 @@ from typing import Any
 import numpy as np
 
 from streampca import wording
+from streampca.bind.describing import describe
+from streampca.bind.opening import find_inputs
+from streampca.bind.prepared import check_has_rows, steps_of
 from streampca.core.arrays import Array
 from streampca.core.model.data import Model
 from streampca.core.model.neighbours import METRICS, NEIGHBOURS, QueryReduction, SearchReduction
@@ -13,14 +16,11 @@ from streampca.engine import machine
 from streampca.engine.passes.mapping import tiles_for
 from streampca.engine.passes.summing import SumPass
 from streampca.errors import InputError
-from streampca.inputs.describing import describe
-from streampca.inputs.opening import find_inputs
-from streampca.inputs.prepared import check_has_rows, steps_of
+from streampca.io.sources.stack import Piece, Stack
+from streampca.io.writers.saved_models import as_model
 from streampca.options.readers import PathLike
 from streampca.options.table import Options
-from streampca.outputs.saved_models import as_model
-from streampca.projection.projection import Projection
-from streampca.sources.stack import Piece, Stack
+from streampca.scoring.projection import Projection
 from streampca.verbs.job.outputs import Outputs
 from streampca.verbs.job.workspace import Caller, Workspace
 from streampca.verbs.summaries import Record

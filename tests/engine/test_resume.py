@@ -9,7 +9,7 @@ import pytest
 
 import streampca
 from streampca.engine.passes import collecting, merge_tree
-from streampca.outputs.zarr import ZarrWriter
+from streampca.io.writers.zarr import ZarrWriter
 from streampca.storage.targets import local_target
 from tests.helpers import (
     assert_close,

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 import streampca
 from streampca import InputError
 from tests.helpers import assert_close, invoke, sample, succeed, write_npy
-from tests.jobs.nights import configure, night
+from tests.nightly.nights import configure, night
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model leaves out")
 

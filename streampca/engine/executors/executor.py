@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Protocol, Self
 
 from streampca.core.kernels.gram import PanelMap
 from streampca.engine.stages import Demand, Schedule
-from streampca.sources.stack import Swap
+from streampca.io.sources.stack import Swap
 from streampca.storage.places import Watched
 
 # A handle is a result as the executor keeps it: the value itself, or a reference on a cluster.

@@ -29,11 +29,11 @@ from streampca.engine.passes.tiling import (
     tiles_here,
 )
 from streampca.engine.stages import Demand, Memory, Pass, Schedule
+from streampca.io.sources.stack import Segment, Stack, Swap
+from streampca.io.writers.filling import ChunkFiller, Handed, Written
+from streampca.io.writers.writer import Writer
 from streampca.options.table import Missing
-from streampca.outputs.filling import ChunkFiller, Handed, Written
-from streampca.outputs.writer import Writer
 from streampca.sizes import SIZES
-from streampca.sources.stack import Segment, Stack, Swap
 from streampca.storage.disk import writing
 
 _CHUNK_COPIES = 3  # being filled, padded, and on its way to the store

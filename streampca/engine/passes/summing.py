@@ -21,9 +21,9 @@ from streampca.engine.passes.tiling import (
 )
 from streampca.engine.stages import Demand, Memory, Pass, Schedule
 from streampca.errors import BadValueError
+from streampca.io.sources.stack import Segment, Stack, Swap
+from streampca.io.sources.uncounted import Uncounted
 from streampca.sizes import SIZES
-from streampca.sources.stack import Segment, Stack, Swap
-from streampca.sources.uncounted import Uncounted
 
 _LONG_SEGMENT_VALUES, _FEWEST_LONG_SEGMENTS = 1 << 24, 32
 _SPILL_COPY_BYTES = 16 << 20  # NumPy writes an array to a zip file in pieces of this size

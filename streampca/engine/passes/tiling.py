@@ -9,8 +9,8 @@ from streampca.core.arrays import Array, Reusable, zeros
 from streampca.core.blocks import Block, Tile, TileSize
 from streampca.core.kernels.gram import tiles
 from streampca.core.prepare.steps import Steps
+from streampca.io.sources.stack import Piece, Segment, Stack
 from streampca.sizes import SIZES
-from streampca.sources.stack import Piece, Segment, Stack
 
 _LEAST_SEGMENT_ROWS, _MOST_SEGMENT_TILES = 64, 1024
 

@@ -18,6 +18,10 @@ from urllib.parse import quote
 from streampca.core.model.data import Model
 from streampca.engine.observer import Observer
 from streampca.errors import InputError
+from streampca.io.sources.source import reading
+from streampca.io.writers.history import CURRENT_MODEL, HISTORY, append_run, read_history
+from streampca.io.writers.model_file import write_model
+from streampca.io.writers.saved_models import as_model
 from streampca.nightly import manifest as manifests
 from streampca.nightly.cache import SumCache
 from streampca.nightly.config import FROM_A_DICT, Config
@@ -25,10 +29,6 @@ from streampca.nightly.homes import ownership
 from streampca.nightly.homes.home import Home
 from streampca.nightly.homes.scrubbing import scrubbed_manifest
 from streampca.nightly.manifest import Manifest, ModelFile, ScoresFile
-from streampca.outputs.history import CURRENT_MODEL, HISTORY, append_run, read_history
-from streampca.outputs.model_file import write_model
-from streampca.outputs.saved_models import as_model
-from streampca.sources.source import reading
 from streampca.storage.disk import locked, move_into_place, remove, replacing, take_access, writing
 from streampca.storage.scratch import private_folder
 from streampca.storage.stamps import was_altered

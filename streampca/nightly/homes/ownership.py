@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from streampca.errors import InputError
+from streampca.io.writers.history import CURRENT_MODEL, HISTORY
 from streampca.nightly import manifest as manifests
 from streampca.nightly.config import Config
 from streampca.nightly.manifest import Manifest
-from streampca.outputs.history import CURRENT_MODEL, HISTORY
 from streampca.storage.disk import replacing
 from streampca.storage.urls import redacted_location
 

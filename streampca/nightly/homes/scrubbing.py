@@ -12,11 +12,11 @@ from functools import partial
 from streampca import wording
 from streampca.credentials import redacted
 from streampca.engine.observer import Observer
+from streampca.io.writers.history import HISTORY
 from streampca.nightly import manifest as manifests
 from streampca.nightly.homes.home import Home
 from streampca.nightly.homes.ownership import MARKER
 from streampca.nightly.manifest import Manifest
-from streampca.outputs.history import HISTORY
 from streampca.storage.urls import redacted_location
 
 

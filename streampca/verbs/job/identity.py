@@ -3,8 +3,8 @@
 import numpy as np
 import scipy
 
+from streampca.bind.prepared import PreparedRows
 from streampca.core.kernels.choosing import is_compiled
-from streampca.inputs.prepared import PreparedRows
 from streampca.options.table import DIGESTED
 from streampca.stored import fingerprint, nested_digest
 from streampca.version import SIZES_REVISION, __version__

@@ -8,7 +8,7 @@ from streampca.engine.plan import Plan
 from streampca.errors import InputError
 from streampca.options.readers import PathLike
 from streampca.options.table import Options
-from streampca.projection.destination import STEM, Destination
+from streampca.scoring.destination import STEM, Destination
 from streampca.storage.targets.claims import target_named
 from streampca.storage.targets.target import Target, check_apart
 

@@ -6,8 +6,8 @@ from streampca import wording
 from streampca.core.kernels.choosing import kernel_name
 from streampca.engine import machine
 from streampca.engine.stages import Memory
-from streampca.projection.projection import Delivered
-from streampca.routes.model_notes import values_imputed
+from streampca.fitting.model_notes import values_imputed
+from streampca.scoring.projection import Delivered
 from streampca.verbs.job.outcome import DryRun, Outcome
 from streampca.verbs.summaries import ROUTE_TEXTS, Record, aligned, model_record
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from streampca.bind.describing import Inputs
+from streampca.bind.prepared import PreparedRows
 from streampca.core.model.data import Model
 from streampca.engine import machine
 from streampca.engine.budget import Budget, reporting_bytes
@@ -16,11 +18,9 @@ from streampca.engine.observer import Observer
 from streampca.engine.plan import Plan
 from streampca.engine.runner import Runner
 from streampca.errors import BadValueError, InputChangedError, InputError
-from streampca.inputs.describing import Inputs
-from streampca.inputs.prepared import PreparedRows
-from streampca.outputs.model_file import write_model
-from streampca.outputs.saved_models import load_model
-from streampca.routes.choosing import Eigenproblem
+from streampca.fitting.choosing import Eigenproblem
+from streampca.io.writers.model_file import write_model
+from streampca.io.writers.saved_models import load_model
 from streampca.storage import paths
 from streampca.storage.disk import check_free, remove, writing
 from streampca.storage.places import Place, Watched

@@ -1,0 +1,316 @@
+"""`PreparedRows` is what every pass reads: the stacked inputs with their weights and steps.
+
+The functions below it open described inputs as one: to fit them, to score them or to restore them.
+Inputs that cannot be read by rows are converted then, and any weights and groups are checked.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from streampca import wording
+from streampca.bind.describing import Inputs
+from streampca.bind.repeats import repeat_notes
+from streampca.bind.row_labels.labelling import labels_named
+from streampca.bind.row_labels.row_info import RowInfoFile, RowInfoWriter
+from streampca.core.arrays import Array
+from streampca.core.design import Design
+from streampca.core.labels.columns import Columns, Grid
+from streampca.core.labels.folding import cut_grid, grid_in, stacked_grid
+from streampca.core.labels.labels import LABEL_BYTES, Labels, reading_bytes, stacked, typed_like
+from streampca.core.model.data import Model, widened
+from streampca.core.prepare.column_steps import FillAbsent, RegressOut
+from streampca.core.prepare.step import RowStep
+from streampca.core.prepare.steps import NO_STEPS, Steps, needs_survey, wanted_kinds
+from streampca.core.reductions.gaps import Means
+from streampca.core.reductions.survey import Survey
+from streampca.errors import BadValueError, InputError
+from streampca.io.readers.catalog import dataset_notes
+from streampca.io.readers.matrix import Matrix, Rows
+from streampca.io.sources.stack import Stack
+from streampca.io.sources.uncounted import Uncounted
+from streampca.io.sources.views.selected import selected
+from streampca.io.sources.views.with_row_info import RowInfo, WithRowInfo
+from streampca.options.parsing import flag
+from streampca.options.table import CARRYING, FILLING, PER_ROW, Options
+from streampca.storage.scratch import Scratch
+from streampca.stored import SAMPLE_AXES, nested_digest
+
+
+@dataclass(frozen=True, kw_only=True)
+class PreparedRows:
+    """These are the opened inputs, with how their rows are prepared, for any verb or output.
+
+    A fit replaces it as it learns its steps.
+    """
+
+    inputs: Inputs
+    opened: Sequence[Rows] = ()  # one for each input, unless the rows are `uncounted`
+    uncounted: Uncounted | None = None
+    row_info: RowInfoFile | None = None  # each row's weight and group, if any option gives them
+    weighs: bool = False  # whether the weights count, as in a fit, or only the mask does
+    steps: Steps = NO_STEPS
+    chosen: Array | None = None  # the positions, among the inputs' columns, of the most variable
+    gap_fill: Means | None = None  # for missing values, once a survey has found it
+    gap_fill_digest: str | None = None  # set only if something is filled, for `merge` to compare
+    row_notes: Sequence[str] = ()  # warnings of conditions, and of rows that seem to be repeated
+    shard: tuple[int, int] | None = None  # the share of the rows that this run fits
+
+    @property
+    def options(self) -> Options:
+        return self.inputs.options
+
+    @cached_property
+    def columns(self) -> Columns:
+        columns = self.inputs.columns
+        return columns if self.chosen is None else columns.only(self.chosen)
+
+    @property
+    def groups(self) -> tuple[str, ...]:
+        return self.row_info.groups if self.row_info else ()
+
+    @property
+    def design(self) -> Design | None:
+        return self.row_info.design if self.row_info else None
+
+    @property
+    def labelled(self) -> tuple[str, ...]:
+        """These are the per-row options, such as `center_by`, whose labels the rows have."""
+        return self.row_info.options if self.row_info else ()
+
+    @cached_property
+    def label_bytes(self) -> int:
+        """This is the memory that it took to go through the row labels, before any pass."""
+        compared = [reading_bytes(each.labels) for each in self.opened] if self.opened[1:] else []
+        has_read_any = self.row_info or self.options.where
+        return max([LABEL_BYTES if has_read_any else 0, *(compared if self.weighs else ())])
+
+    @cached_property
+    def whole(self) -> Stack | Uncounted:
+        """These are the rows of all the inputs, from which every shard learns the same steps."""
+        if self.uncounted:
+            return self.uncounted.with_steps(self.steps)
+        sources, row = [], 0
+        pickings = self.inputs.pickings(self.chosen)
+        for rows, (take, picking) in zip(self.opened, pickings, strict=True):
+            for source in rows.sources:
+                source = source if take is None else selected(source, take)
+                file = self.row_info
+                info = RowInfo(file.path, file.dtype, row, self.weighs) if file else None
+                if info or self.steps:
+                    source = WithRowInfo.of(source, picking, info)
+                sources.append(source)
+                row += source.shape[0]
+        return Stack.of(sources, self.steps)
+
+    @cached_property
+    def own(self) -> Stack | Uncounted:
+        """This is the run's share of the rows, which is all of them unless it is a shard."""
+        if not self.shard:
+            return self.whole
+        whole, (index, count) = self.whole, self.shard
+        if not (isinstance(whole, Stack) and whole.identity()):
+            raise InputError("--shard needs files, which every shard can read alike. Give paths.")
+        rows = whole.between(whole.rows * index // count, whole.rows * (index + 1) // count)
+        rows.name = f"Shard {index}/{count} of {whole.name}"
+        return rows
+
+    @property
+    def stack(self) -> Stack:
+        """This is `own`, for a job that reads its rows more than once and so counts them."""
+        assert isinstance(self.own, Stack)
+        return self.own
+
+    def parts(self, rows: Stack | None = None) -> list[Stack]:
+        """Cut the rows, or the same rows with other steps, into one stack for each input."""
+        lengths = (each.count for each in self.opened)
+        spans = self.inputs.spans or pairwise(accumulate(lengths, initial=0))
+        return [(rows or self.stack).between(*span) for span in spans]
+
+    def exclusions(self) -> dict[str, int]:
+        """Count what the conditions have left out, under the keys of the summary."""
+        return {
+            "inputs_excluded": self.inputs.inputs_excluded,
+            "rows_excluded": sum(each.left_out for each in self.opened),
+            "columns_excluded": self.inputs.columns_excluded,
+        }
+
+    def labels(self) -> list[Labels]:
+        """Return the row labels that all the inputs have."""
+        by_name = [{each.name: each for each in rows.labels} for rows in self.opened]
+        names = [name for name in by_name[0] if all(name in own for own in by_name)]
+        return [stacked([own[name] for own in by_name]) for name in names]
+
+    def labels_of_parts(self) -> list[list[Labels]]:
+        """Return all the row labels of each of `parts`."""
+        if spans := self.inputs.spans:
+            return [[each.between(*span) for each in self.opened[0].labels] for span in spans]
+        return [list(each.labels) for each in self.opened]
+
+    @property
+    def grid(self) -> Grid | None:
+        """This is the grid of sample axes that all the rows fill, if there are several such."""
+        return stacked_grid([each.grid for each in self.opened if each.count])
+
+    def grids_of_parts(self) -> list[Grid | None]:
+        """Return `grid` for each of `parts`."""
+        if not (spans := self.inputs.spans):
+            return [each.grid for each in self.opened]
+        if not (grid := self.grid):
+            return [None] * len(spans)
+        inner = grid.shape[1:]
+        return [
+            replace(grid, shape=((stop - start) // math.prod(inner), *inner))
+            for start, stop in spans
+        ]
+
+    def filling_gaps_with(self, survey: Survey, means: Means | None) -> "PreparedRows":
+        """Record what fills missing values. Moments then merge only with those filled alike."""
+        digest = self.gap_fill_digest
+        if survey.gaps[survey.used].any():
+            digest = nested_digest(survey.shifts)[:16]
+        return replace(self, gap_fill=means, gap_fill_digest=digest)
+
+    def as_fitted(self, model: Model) -> "PreparedRows":
+        """Return the rows with the steps and the columns of the model that was fitted on them."""
+        places, chosen = model.selection.places, None
+        if len(places) < len(self.inputs.columns):
+            chosen = self.inputs.columns.places.searchsorted(places)
+        return replace(self, steps=steps_of(model, self.inputs), chosen=chosen)
+
+    def to_project(self) -> "PreparedRows":
+        """Leave a regression that would make sparse rows dense to the affine map, where it can."""
+        options, is_last = self.options, isinstance((None, *self.steps)[-1], RegressOut)
+        if not is_last or options.diagnostics or options.missing in FILLING:
+            return self
+        rows = replace(self, steps=self.steps.without(RegressOut))
+        return rows if rows.stack.is_sparse else self
+
+    def notes(self, model_dataset: str | None = None) -> list[str]:
+        """Return the warnings about the inputs. `model_dataset` is the one that was fitted."""
+        datasets = dataset_notes([model_dataset, *(each.dataset for each in self.own.sources)])
+        notes = [*self.inputs.notes, *self.own.notes(), *datasets, *self.row_notes]
+        return list(dict.fromkeys([*notes, *(self.row_info.notes if self.row_info else ())]))
+
+    @contextmanager
+    def explaining_errors(self) -> Iterator[None]:
+        """Give a bad value its column's name, unless the true cause is an input that changed."""
+        try:
+            yield
+        except InputError as error:
+            self.whole.check_unchanged()
+            if isinstance(error, BadValueError) and not error.label:
+                raise error.labelled(self.columns.described(error.column)) from None
+            raise
+
+
+def steps_of(model: Model, inputs: Inputs) -> Steps:
+    """Return a model's steps for these inputs, which may lack other columns than its own did."""
+    if not FillAbsent.is_wanted(inputs.effective_options):
+        return model.steps.without(FillAbsent)
+    means = widened(model.data_mean, model.used, len(model.selection))
+    return model.steps.plus(model.steps.get(FillAbsent) or FillAbsent(means))
+
+
+def rows_to_fit(inputs: Inputs, scratch: Scratch, *, scored: bool = False) -> PreparedRows:
+    """Open inputs for a fit. `scored` is whether they are read again afterwards, as by `reduce`.
+
+    The steps are those that can be made from the options. `Fit` learns the others.
+    """
+    options, kinds = inputs.options, wanted_kinds(inputs.options, RowStep)
+    steps = Steps(tuple(kind.from_option(getattr(options, kind.option)) for kind in kinds))
+    if FillAbsent.is_wanted(inputs.effective_options):  # as missing values, until the survey
+        steps = steps.plus(FillAbsent(np.full(len(inputs.columns), np.nan)))
+    rows = PreparedRows(inputs=inputs, steps=steps, weighs=True, shard=options.shard)
+    if not scored and (uncounted := _read_once(inputs)):
+        return replace(rows, uncounted=uncounted)
+    rows = opened_with(rows, scratch, RowInfoWriter(options, are_scored=scored))
+    return replace(rows, row_notes=[*rows.row_notes, *repeat_notes(inputs, rows.opened)])
+
+
+def rows_to_score(inputs: Inputs, model: Model, scratch: Scratch) -> PreparedRows:
+    """Open inputs to be prepared as a model's own rows were."""
+    for option in (step.option for step in model.steps if step.needs_labels):
+        if lacking := inputs.lacking(option):
+            labels = ", ".join(inputs.options.names_in(option)) or "labels"
+            raise InputError(
+                f"The model was fitted with {flag(option)}, and {wording.some(lacking, 3)} has no "
+                f"{labels} for it. Name them with {flag(option)}, which from Python also takes the "
+                "labels themselves."
+            )
+    writer = RowInfoWriter(inputs.options, model.steps, ignored=("weights",))
+    rows = PreparedRows(inputs=inputs, steps=steps_of(model, inputs))
+    return opened_with(rows, scratch, writer).to_project()
+
+
+def rows_as_stored(inputs: Inputs, scratch: Scratch) -> PreparedRows:
+    """Open inputs with no steps, weights or groups."""
+    return opened_with(PreparedRows(inputs=inputs), scratch, None)
+
+
+def check_has_rows(rows: PreparedRows) -> None:
+    if not rows.stack.rows:
+        raise InputError(f"{rows.stack.name} has no rows. Give an array with at least one.")
+
+
+def _read_once(inputs: Inputs) -> Uncounted | None:
+    """Return a lone input's rows as they come, if it gives them so and one pass is all it takes."""
+    options, ((matrix, found), *others) = inputs.effective_options, inputs.matched
+    has_row_info = any(getattr(options, name) is not None for name in PER_ROW)
+    needs_a_source = (
+        options.solver != "exact" or options.refine or options.na_values or options.where
+    )
+    if others or has_row_info or needs_survey(options) or needs_a_source:
+        return None
+    ((take, _),) = inputs.pickings(None)
+    return None if take is None else matrix.once(found.places_read[take])
+
+
+def opened_with(rows: PreparedRows, scratch: Scratch, writer: RowInfoWriter | None) -> PreparedRows:
+    """Open the inputs of `rows`, and have `writer` note each row's weight and group."""
+    inputs = rows.inputs
+    if inputs.stream and inputs.options.dry_run:
+        raise InputError("This job cannot be planned without reading the stream. Drop dry_run.")
+    opened, notes = inputs.read(scratch)
+    row_info = writer.write(inputs, opened, scratch) if writer else None
+    matrices = (matrix for matrix, _ in inputs.matched)
+    written = [_as_written(*each, inputs.options) for each in zip(matrices, opened, strict=True)]
+    return replace(rows, opened=_typed_alike(written), row_info=row_info, row_notes=notes)
+
+
+def _as_written(matrix: Matrix, rows: Rows, options: Options) -> Rows:
+    """Leave the rows with just the labels that go beside their results."""
+
+    def named_by(*names: str) -> set[str]:
+        return {each.label for option in names for each in matrix.per_row.get(option, ())}
+
+    carried = dict.fromkeys(each for name in CARRYING for each in matrix.per_row.get(name, ()))
+    ids = options.id_column or ""
+    wanted = named_by("center_by", "regress_out") | {ids, ids.rpartition("/")[2]}
+    wanted |= {each.label for each in carried if not each.part}
+    idle = named_by("row_mask", "weights") | (named_by(*matrix.per_row) - {*matrix.own_labels})
+    labels = [each for each in rows.labels if each.name not in idle - wanted]
+    labels += [labels_named(each, "carry", matrix, rows, options) for each in carried if each.part]
+    return replace(rows, labels=labels, grid=_grid_of(matrix, rows))
+
+
+def _typed_alike(opened: Sequence[Rows]) -> list[Rows]:
+    """Give labels that are null throughout one input the type that they have in another."""
+    typed = {each.name: each for rows in opened for each in rows.labels if not each.is_void}
+
+    def alike(labels: Labels) -> Labels:
+        return typed_like(labels, typed.get(labels.name, labels)) if labels.is_void else labels
+
+    return [replace(rows, labels=list(map(alike, rows.labels))) for rows in opened]
+
+
+def _grid_of(matrix: Matrix, rows: Rows) -> Grid | None:
+    """Return the grid that the opened rows fill. Flat scores have theirs in their stamp."""
+    stamp = rows.sources[0].stamp if rows.sources else {}
+    grid = matrix.row_grid or grid_in(stamp.get(SAMPLE_AXES), rows.count + rows.left_out)
+    return cut_grid(grid, rows.kept) if grid and rows.kept else grid

@@ -1,0 +1,118 @@
+"""Stacked inputs that overlap in time, or share ids, would count some rows twice. This finds them.
+
+Each row's labels are hashed. Past some number of rows only the smallest hashes are kept, which are
+those of the same labels in every input, along with the hashes of each input's first and last rows.
+"""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from streampca import wording
+from streampca.bind.describing import Inputs
+from streampca.core.arrays import Array
+from streampca.core.labels.labels import LABELS_AT_ONCE, TEXT, Labels, in_step
+from streampca.io.readers.matrix import FILE, Matrix, Rows
+from streampca.sizes import SIZES
+from streampca.storage.places import Place
+
+_MOST_NAMED = 3
+_SEEN = np.dtype([("hash", "u8"), ("input", "i4"), ("row", "i8"), ("is_edge", "?")])
+
+
+def repeat_notes(inputs: Inputs, opened: Sequence[Rows]) -> list[str]:
+    """Return a warning if rows of different inputs have the same times, names or ids."""
+    if len(opened) < 2:
+        return []
+    matrices, id_column = [matrix for matrix, _ in inputs.matched], inputs.options.id_column
+    shared = {key for item in inputs.items if isinstance(item, Place) for key in item.partition}
+    keys = [
+        [each for each in _identifying(matrix, rows, id_column) if each.name not in shared]
+        for matrix, rows in zip(matrices, opened, strict=True)
+    ]
+    first_with = {matrix.address or at: at for at, matrix in reversed(list(enumerate(matrices)))}
+    distinct = [at for at in sorted(first_with.values()) if keys[at]]  # others have their own note
+    seen, is_whole = _sample(keys, distinct if distinct[1:] else [])
+    seen.sort(order=["hash", "input", "row"])
+    again = (seen["hash"][1:] == seen["hash"][:-1]) & (seen["input"][1:] != seen["input"][:-1])
+    if not again.any():
+        return []
+    earlier, later = seen[:-1][again], np.sort(seen[1:][again], order=["input", "row"])
+    names = [matrices[at].name for at in np.union1d(earlier["input"], later["input"])]
+    examples = [_spelt(keys[each["input"]], int(each["row"])) for each in later[:_MOST_NAMED]]
+    kinds = " and ".join(each.name for each in keys[later["input"][0]])
+    count = ("" if is_whole else "at least ") + wording.count(len(later), "row")
+    note = (
+        f"{wording.some(names, 5)} overlap: the {kinds} of {count} is also that of a row in an "
+        "earlier input. All of them count. If they are the same rows, take the repeats out."
+    )
+    return [wording.with_row_details(note, f"starting with {', '.join(examples)}")]
+
+
+def _identifying(matrix: Matrix, rows: Rows, id_column: str | None) -> list[Labels]:
+    """Return the labels that together tell an input's rows apart, if it has any such."""
+    ids = (id_column or "").rpartition("/")[2]
+    if given := [each for each in rows.labels if each.name in (id_column, ids)]:
+        return given
+    groups = {each.label: each.part for each in matrix.per_row.get("center_by", ())}
+    asked = {named.label for each in matrix.per_row.values() for named in each if not named.part}
+    own = [
+        each
+        for each in rows.labels
+        if groups.get(each.name, each.name in matrix.own_labels or each.dtype.kind == "M")
+    ]
+    if FILE in asked and not any(each.dtype.kind == "M" for each in own):
+        return []  # names such as barcodes recur, and the file tells those rows apart
+    # Mere numbers, such as a frame's index, commonly start again in each input.
+    return own if any(each.dtype.kind in "MO" for each in own) else []
+
+
+def _sample(keys: Sequence[list[Labels]], chosen: Sequence[int]) -> tuple[Array, bool]:
+    """Return the rows that are kept of the `chosen` inputs, and whether those are all of them."""
+    parts, count, limit = [np.zeros(0, _SEEN)], 0, np.iinfo(np.uint64).max
+    for at in chosen:
+        for part in _hashed(keys[at], at):
+            parts.append(part[(part["hash"] <= limit) | part["is_edge"]])
+            count += int((~parts[-1]["is_edge"]).sum())
+            while count > SIZES.most_label_hashes and limit:
+                limit, seen = limit // 2, np.concatenate(parts)
+                parts = [seen[(seen["hash"] <= limit) | seen["is_edge"]]]
+                count = int((~parts[0]["is_edge"]).sum())
+    return np.concatenate(parts), limit == np.iinfo(np.uint64).max
+
+
+def _hashed(labels: Sequence[Labels], at: int) -> Iterator[Array]:
+    """Yield a record for each row whose labels are all there."""
+    first, last = 0, labels[0].shape[0] - 1
+    for blocks in in_step(labels, LABELS_AT_ONCE):
+        part, known = np.zeros(len(blocks[0]), _SEEN), np.ones(len(blocks[0]), bool)
+        part["input"], part["row"] = at, np.arange(first, first + len(part))
+        part["is_edge"] = (part["row"] == 0) | (part["row"] == last)
+        for block in blocks:
+            values = np.ma.getdata(block)
+            known &= ~np.ma.getmaskarray(block) & (values == values)
+            part["hash"] = _mixed(part["hash"] + _as_words(values))
+        yield part[known][np.unique(part["hash"][known], return_index=True)[1]]
+        first += len(part)
+
+
+def _as_words(values: Array) -> Array:
+    if values.dtype == TEXT:
+        texts = (text.encode(errors="replace") for text in values)
+        digests = b"".join(hashlib.blake2b(text, digest_size=8).digest() for text in texts)
+        return np.frombuffer(digests, np.uint64)
+    wide = {"M": "M8[us]", "f": "f8"}.get(values.dtype.kind, "i8")
+    return values.astype(wide).view(np.uint64)
+
+
+def _mixed(words: Array) -> Array:
+    """Scramble words one to one, as SplitMix64 does, so that the smallest are a fair sample."""
+    words = (words ^ words >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    words = (words ^ words >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return words ^ words >> np.uint64(31)  # type: ignore[no-any-return]
+
+
+def _spelt(labels: Sequence[Labels], row: int) -> str:
+    values = (each.as_text(next(each.between(row, row + 1).blocks()))[0] for each in labels)
+    return " ".join(map(wording.shortened, values))

@@ -1,0 +1,95 @@
+"""Scores that are read back are checked against their model, and their sample axes found again."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from streampca.bind.describing import Inputs
+from streampca.bind.prepared import PreparedRows, opened_with
+from streampca.bind.row_labels.row_info import RowInfoWriter
+from streampca.core.arrays import Array
+from streampca.core.blocks import is_sparse
+from streampca.core.labels.folding import along_one_axis, grid_in
+from streampca.core.labels.labels import TEXT, Labels, as_numbers, safe_name
+from streampca.core.model.data import Model
+from streampca.errors import InputError
+from streampca.io.readers.matrix import Matrix, Rows
+from streampca.io.sources.source import Source
+from streampca.options.table import PER_ROW
+from streampca.storage.scratch import Scratch
+from streampca.stored import UNIT_LENGTH
+
+_ROWS_MEASURED, _FEWEST_TELLING = 64, 16
+_LENGTH_TOLERANCE = 2e-3  # which allows for float16
+
+
+def scores_to_restore(inputs: Inputs, model: Model, scratch: Scratch) -> PreparedRows:
+    """Open a model's scores, with the labels that its steps go by, as far as all have them."""
+    lacking = [option for option in PER_ROW if inputs.lacking(option)]
+    # A row without a label is one that the fit had masked.
+    writer = RowInfoWriter(inputs.options, model.steps, ignored=lacking, masks_unlabelled=True)
+    rows = opened_with(PreparedRows(inputs=inputs), scratch, writer)
+    for source in rows.stack.sources:
+        if (maker := source.stamp.get("model_id", model.id)) != model.id:
+            raise InputError(
+                f"{source.name} holds the scores of model {maker}, not of this one ({model.id}). "
+                "Give the model that made them."
+            )
+    opened, notes = [], list(rows.row_notes)
+    for (matrix, _), each in zip(inputs.matched, rows.opened, strict=True):
+        own, doubt = (each, None) if matrix.row_grid else _with_checked_grid(each, matrix, model)
+        opened.append(own)
+        notes += [doubt] if doubt and inputs.options.unfold else []
+    return replace(rows, opened=opened, row_notes=notes)
+
+
+def have_unit_length(scores: PreparedRows, model: Model) -> bool:
+    """Tell whether any of these scores are normalised: by their stamps, or else by their rows."""
+    sources = (each.sources[0] for each in scores.opened if each.count)
+    return any(UNIT_LENGTH in s.stamp if s.stamp else _seem_normalised(s, model) for s in sources)
+
+
+def _seem_normalised(source: Source, model: Model) -> bool:
+    values = source.read_once(
+        0, min(source.shape[0], source.band_rows(_ROWS_MEASURED), _ROWS_MEASURED)
+    )
+    lengths = np.linalg.norm(values.toarray() if is_sparse(values) else values.astype("f8"), axis=1)
+    lengths = lengths[lengths > 0]
+    if not lengths.size or (np.abs(lengths - 1) > _LENGTH_TOLERANCE).any():
+        return False
+    # Such lengths may also be an accident, or those of unit vectors with all their components.
+    usual = model.n_components if model.options["whiten"] else model.explained_variance.sum()
+    is_telling = len(lengths) >= _FEWEST_TELLING and abs(np.log(usual or 1)) > np.log(1.1)
+    return bool(model.options.get("normalize_scores") or is_telling)
+
+
+def _with_checked_grid(rows: Rows, matrix: Matrix, model: Model) -> tuple[Rows, str | None]:
+    """Give flat scores the grid of their stamp, or else the fit's, unless their labels deny it.
+
+    With them comes any warning for a caller who wants that grid.
+    """
+    is_stamped = bool(rows.sources[0].stamp)
+    grid = rows.grid if is_stamped else grid_in(model.options.get("row_grid"), rows.count)
+    if not grid:
+        return rows, None
+    axis_of = {safe_name(name): axis for axis, name in enumerate(grid.dimensions) if name}
+    labels, confirmed = [], 0
+    for each in rows.labels:
+        if (axis := axis_of.get(safe_name(each.name))) is not None:
+            found = along_one_axis(replace(each, name=grid.dimensions[axis] or ""), grid)
+            if not found or found[0] != axis:
+                doubt = f"The {each.name} of {matrix.name} does not follow its rows' grid, {grid}."
+                return replace(
+                    rows, grid=None
+                ), f"{doubt} If they have been sorted, sort them back."
+            each, confirmed = _as_numbers_if_all(each, found[1]), confirmed + 1
+        labels.append(each)
+    guess = f"{matrix.name} does not record its sample axes, so those of the fit are taken: {grid}."
+    is_sure = is_stamped or confirmed == len(grid.shape)
+    return replace(rows, grid=grid, labels=labels), None if is_sure else guess
+
+
+def _as_numbers_if_all(labels: Labels, distinct: Array) -> Labels:
+    """Return a coordinate as numbers, if it is text only because its table is."""
+    is_numeric = labels.dtype == TEXT and not np.isnan(as_numbers(distinct)).any()
+    return labels.converted(as_numbers, np.float64) if is_numeric else labels

@@ -1,0 +1,152 @@
+"""`--variables` sets several arrays of one input side by side, as for combined EOFs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from streampca import wording
+from streampca.core.arrays import Array
+from streampca.core.labels.columns import Columns, Coordinate, Grid, position_in, shared_attributes
+from streampca.core.labels.labels import TEXT, Labels
+from streampca.errors import InputError
+from streampca.io.readers.matrix import Matrix, Reading, Rows, Spans
+from streampca.io.sources.views.joined import Joined
+from streampca.io.sources.views.selected import selected
+from streampca.storage.scratch import Scratch
+
+VARIABLE = "variable"  # the name of the axis, and of the label
+
+
+def side_by_side(matrices: Mapping[str, Matrix], owner: str, how: Reading) -> Matrix:
+    """Describe the variables of `owner` as one matrix, whose rows are labelled as the first's."""
+    names, parts = list(matrices), list(matrices.values())
+    name, first = f"{', '.join(names)} in {owner}", parts[0]
+    _check_alike(parts)
+    *starts, _ = edges = list(accumulate((each.columns.total for each in parts), initial=0))
+
+    def read(places: Array, scratch: Scratch) -> Rows:
+        owners = np.searchsorted(edges, places, "right") - 1
+        opened = [
+            parts[at].read(places[owners == at] - starts[at], scratch) for at in np.unique(owners)
+        ]
+        if any(source.is_sparse for rows in opened for source in rows.sources):
+            raise InputError(f"{name}: --variables is for dense arrays. Name one with --dataset.")
+        joined = Joined.of(name, ",".join(names), [rows.sources for rows in opened])
+        order = np.argsort(np.argsort(owners, kind="stable"))
+        return Rows([selected(source, order) for source in joined], opened[0].labels)
+
+    column_labels: dict[str, Any] = {}
+    for variable, start, part in zip(names, starts, parts, strict=True):
+        own = Labels.of(VARIABLE, np.array([variable], TEXT)).repeated(part.columns.total, 1)
+        labels = {VARIABLE: [(0, own)], **_positions(part, parts), **part.column_labels}
+        for label, spans in labels.items():
+            column_labels.setdefault(label, []).extend((start + at, each) for at, each in spans)
+    notes = [note for each in parts for note in each.notes] + _unit_notes(matrices, name, how)
+    for label, spans in column_labels.items():
+        covered = {at for at, _ in spans}
+        whole = [variable for variable, at in zip(names, starts, strict=True) if at not in covered]
+        note = (
+            f"{name}: {label} is no label of {wording.some(whole)}, so --where takes all of that."
+        )
+        notes += [note] if whole and not how.width else []
+    masks = [each.mask for each in parts if each.mask is not None]
+    shapes = (
+        f"{variable}: {part.layout.partition('columns are ')[2]}"
+        for variable, part in matrices.items()
+    )
+    return replace(
+        first,
+        name=name,
+        columns=_columns(matrices),
+        layout=f"{first.layout.partition('; ')[0]}; columns are {', '.join(shapes)}",
+        read=read,
+        mask=np.concatenate(masks) if masks else None,
+        column_labels=column_labels,
+        known_labels=(*first.known_labels, VARIABLE),
+        takes_dataset=False,
+        variables=tuple(names),
+        revised=any(each.revised for each in parts),
+        notes=tuple(notes),
+    )
+
+
+def _positions(part: Matrix, parts: Sequence[Matrix]) -> dict[str, Spans]:
+    """Return a variable's latitudes and longitudes under the others' names for them."""
+    if not (grid := part.columns.grid):
+        return {}
+    own = {position_in(name, each.attributes): name for name, each in grid.coordinates.items()}
+    found: dict[str, Spans] = {}
+    for other in parts:
+        for label, spans in other.column_labels.items():
+            position = position_in(label, spans[0][1].attributes)
+            if position and position in own:
+                values = grid.in_each_cell(own[position]).ravel()
+                attributes = grid.coordinates[own[position]].attributes
+                found[label] = [(0, Labels.of(label, values, attributes=attributes))]
+    return found
+
+
+def _check_alike(parts: Sequence[Matrix]) -> None:
+    first = parts[0]
+    for part in parts:
+        if part.is_table:
+            raise InputError(f"{part.name} is a table. Choose its columns with --columns instead.")
+        ours, theirs = (each.layout.partition("; ")[0] for each in (first, part))
+        if ours != theirs:
+            raise InputError(
+                f"For {first.name} the {ours}, and for {part.name} the {theirs}. Give --variables "
+                "arrays that share their sample axes."
+            )
+
+
+def _unit_notes(matrices: Mapping[str, Matrix], name: str, how: Reading) -> list[str]:
+    options, units = how.options, {each.columns.units for each in matrices.values()} - {None}
+    is_seen_to = options.standardize or how.width or options.column_weights is not None
+    is_by_area = options.name_in("column_weights") == "coslat" and not options.standardize
+    note = (
+        f"{name} differ in their units ({wording.some(sorted(map(str, units)))}), so the one with "
+        "the largest numbers will prevail. Give --standardize, or weigh them with --column-weights."
+    )
+    return [note] if len(units) > 1 and (is_by_area or not is_seen_to) else []
+
+
+def _columns(matrices: Mapping[str, Matrix]) -> Columns:
+    parts = {variable: each.columns for variable, each in matrices.items()}
+    weights = [each.weights for each in parts.values() if each.weights is not None]
+    units = dict.fromkeys(each.units for each in parts.values())
+    spelt = ", ".join(f"{name}: {parts[name].units}" for name in sorted(parts))
+    columns = Columns(
+        total=sum(each.total for each in parts.values()),
+        weights=np.concatenate(weights) if weights else None,
+        units=spelt if len(units) > 1 else next(iter(units)),
+        attributes=shared_attributes(parts.values()),
+    )
+    if not all(each.names for each in parts.values()):
+        grids = {name: each.grid or Grid((each.total,), (None,)) for name, each in parts.items()}
+        return replace(columns, grid=_one_grid(grids))
+    names = (f"{variable}/{name}" for variable, each in parts.items() for name in each.names or ())
+    return replace(columns, names=tuple(names))
+
+
+def _one_grid(grids: Mapping[str, Grid]) -> Grid:
+    """Give a shared grid an axis of variables, or else list the cells of all along one axis."""
+    first, variables = next(iter(grids.values())), np.array(list(grids), TEXT)
+    if all(each.shape == first.shape and not first.difference(each) for each in grids.values()):
+        moved = {
+            name: replace(each, axes=tuple(axis + 1 for axis in each.axes))
+            for name, each in first.coordinates.items()
+        }
+        coordinates = {VARIABLE: Coordinate((0,), variables), **moved}
+        return Grid((len(grids), *first.shape), (VARIABLE, *first.dimensions), coordinates)
+    sizes = [int(np.prod(each.shape)) for each in grids.values()]
+    coordinates = {VARIABLE: Coordinate((0,), variables.repeat(sizes))}
+    for grid, stop, size in zip(grids.values(), accumulate(sizes), sizes, strict=True):
+        for name, each in grid.coordinates.items():
+            if each.values.dtype.kind in "iuf":
+                blank = Coordinate((0,), np.full(sum(sizes), np.nan), each.attributes)
+                values = coordinates.setdefault(name, blank).values
+                values[stop - size : stop] = grid.in_each_cell(name).ravel()
+    return Grid((sum(sizes),), ("column",), coordinates)

@@ -1,0 +1,290 @@
+"""Before the route's own passes, a fit learns its steps, and chooses its most variable columns.
+
+Every shard learns from all the rows, so that shards learn the same and can be merged.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from streampca import wording
+from streampca.bind.prepared import PreparedRows
+from streampca.core.arrays import Array, Floats
+from streampca.core.prepare import top_variable
+from streampca.core.prepare.column_steps import CenterBy, Clip, FillAbsent, RegressOut
+from streampca.core.prepare.row_steps import Log1p
+from streampca.core.prepare.step import ColumnStatistics, ColumnStep, OwnPass, RowStep
+from streampca.core.prepare.steps import (
+    own_passes,
+    ranks_by_dispersion,
+    survey_reasons,
+    wanted_kinds,
+)
+from streampca.core.prepare.top_variable import CountsSurveyReduction, Surveys
+from streampca.core.reductions.batches import BatchReduction
+from streampca.core.reductions.gaps import Means
+from streampca.core.reductions.reduction import Reduction, Result
+from streampca.core.reductions.regression import RegressionReduction
+from streampca.core.reductions.survey import Survey, SurveyReduction
+from streampca.core.solve.scaling import check_enough_left
+from streampca.engine.passes.summing import SumPass
+from streampca.engine.runner import Runner
+from streampca.errors import InputError
+from streampca.fitting.route import VECTOR_BYTES, passing_tiles
+from streampca.options.table import FILLING, Missing
+from streampca.stored import BATCHES_PASS, REGRESSION_PASS, SURVEY_PASS, nested_digest
+
+_GROUP_BYTES = 26  # for each group and column: its mean in two terms, its weight and two masks
+_TERM_BYTES = 40  # for each term and column: the sums, the fit and their copies
+
+
+def learnt(
+    rows: PreparedRows, joint: bool, runner: Runner, replan: Callable[["Learning"], object]
+) -> PreparedRows:
+    """Run the learning passes, and return the rows with all their steps and chosen columns.
+
+    What one pass finds can change the sizes of the next, so `replan` is called in between.
+    """
+    for kind, own in own_passes(rows.options):
+        first = _own_pass(rows, kind, own)
+        step = own.learn(first.reduction, partial(_run_again, runner, first), rows.whole.name)
+        rows = replace(rows, steps=rows.steps.plus(step))
+    results: list[Any] = []
+    while (learning := Learning(rows, joint, results)).passes[len(results) :]:
+        if results:
+            replan(learning)
+        results.append(runner.sum(learning.passes[len(results)]))
+    return learning.rows
+
+
+class Learning:
+    """This goes through a job's column steps, and lists the passes that they learn from.
+
+    The first of those give `results`. For the others it makes do with stand-ins of the right size,
+    so the same code serves to plan a job and to run it. If `joint`, the route does the regression.
+    """
+
+    def __init__(self, rows: PreparedRows, joint: bool, results: Sequence[Any] = ()) -> None:
+        self.rows, self._results = rows, results
+        self.passes: list[SumPass[Any]] = []
+        self._options = options = rows.inputs.effective_options
+        self._survey: Survey | None = None  # the latest
+        kinds = wanted_kinds(options, ColumnStep)[: -1 if joint else None]
+        found = self._choose_columns(kinds) if options.top_variable else None
+        for kind, following in zip(kinds, [*kinds[1:], None], strict=False):
+            if kind is RegressOut:
+                self._add(self._regression())
+                found = None
+                continue
+            found = found or self._surveyed(kind)
+            step = self._add(kind.learn(found, options))
+            # Clipping keeps the columns' units, so the means from before it still serve as a fill.
+            found = (
+                found if (kind, following) == (Clip, FillAbsent) else step.statistics_after(found)
+            )
+        means = found.means if found and Clip not in kinds else None
+        if self._survey and (options.missing in FILLING or FillAbsent in kinds):
+            self.rows = self.rows.filling_gaps_with(self._survey, means)
+        elif len(results) < len(self.passes):
+            self.rows = replace(self.rows, gap_fill=means)
+
+    def _add(self, step: ColumnStep) -> ColumnStep:
+        self.rows = replace(self.rows, steps=self.rows.steps.plus(step))
+        return step
+
+    def _sum(
+        self, name: str, purpose: str, rows: PreparedRows, reduction: Reduction[Result]
+    ) -> Result | None:
+        """List a pass, and return its result if it has been run."""
+        repeats = sum(each.name.startswith(name) for each in self.passes)
+        summing = SumPass(
+            name=f"{name}-{repeats + 1}" if repeats else name,
+            title="Preparation",
+            purpose=f"an extra pass, {purpose}",
+            rows=rows.whole,
+            reduction=reduction,
+            remembered=True,
+            choice=None if rows.chosen is None else nested_digest(rows.chosen),
+        )
+        held = sum(each.reduction.footprint.result for each in self.passes)
+        self.passes.append(summing.holding({"earlier surveys": held}) if held else summing)
+        return (
+            self._results[len(self.passes) - 1] if self._results[len(self.passes) - 1 :] else None
+        )
+
+    @property
+    def _missing(self) -> Missing:
+        """Rows cannot be dropped yet for gaps in columns that may not be chosen, or are absent."""
+        options = self._options
+        is_unsure = FillAbsent.is_wanted(options) or (
+            options.missing == "drop" and options.top_variable
+        )
+        return "mean" if is_unsure else options.missing
+
+    def _surveyed(self, kind: type[ColumnStep]) -> ColumnStatistics:
+        """Survey the rows as they now are, for a step of this kind."""
+        self._survey = self._surveys(self.rows, kind is CenterBy)[1]
+        return _statistics(self.rows, self._survey, kind is CenterBy, None)
+
+    def _surveys(
+        self, rows: PreparedRows, grouped: bool, *, counts: bool = False, values: bool = True
+    ) -> tuple[Survey | None, Survey | None]:
+        """Survey the `counts` behind the rows, their prepared `values`, or both in one pass."""
+        logs_later = counts and self._options.log1p
+        rows = replace(rows, steps=rows.steps.without(Log1p)) if logs_later else rows
+        groups = len(rows.groups) if grouped else 1
+        survey = SurveyReduction(passing_tiles(rows.whole), self._missing, groups or 1)
+        reduction: Reduction[Any] = survey
+        if counts and values and (logs_later or grouped):
+            reduction = CountsSurveyReduction(survey.tiles, survey, logs_later)
+        reasons = ", ".join(survey_reasons(self._options).values())
+        found = self._sum(SURVEY_PASS, f"to survey the columns for {reasons}", rows, reduction)
+        both = (found.counts, found.values) if isinstance(found, Surveys) else (found, found)
+        self._check_enough_left(both[1])
+        return both
+
+    def _regression(self) -> RegressOut:
+        rows, design = self.rows, self.rows.design
+        assert design is not None
+        reduction = RegressionReduction(passing_tiles(rows.whole), design, self._missing)
+        found = self._sum(REGRESSION_PASS, "to fit --regress-out", rows, reduction)
+        self._check_enough_left(found)
+        return (
+            RegressOut.learn(found, self._options)
+            if found
+            else RegressOut.blank(design, len(rows.columns))
+        )
+
+    def _check_enough_left(self, found: Any) -> None:
+        if found:
+            name = self.rows.whole.name
+            check_enough_left(found.count, found.dropped, found.used.size, self._options, name)
+
+    def _choose_columns(self, kinds: Sequence[type[ColumnStep]]) -> ColumnStatistics | None:
+        """Choose the most variable columns, and return their statistics if that has found them."""
+        ranked, options, first = self.rows, self._options, next(iter(kinds), None)
+        grouped, is_surveyed = first is CenterBy, bool(first and first.precedes_ranking)
+        if first and is_surveyed:  # it learns from all the columns now, and from the chosen later
+            step = first.learn(self._surveyed(first), options)
+            ranked = replace(ranked, steps=ranked.steps.plus(step))
+        if options.top_variable_by is not None:
+            chosen = self._ranked_in_batches(ranked)
+        else:
+            of_counts = ranks_by_dispersion(options)
+            is_needed = options.missing in FILLING if first is None else first is not RegressOut
+            counts, values = self._surveys(ranked, grouped, counts=of_counts, values=is_needed)
+            chosen = _most_variable(self.rows, counts, values) if counts and values else None
+            if not is_surveyed and (is_needed or not of_counts):
+                self._survey, is_surveyed = values, True
+        chosen = np.arange(self.rows.inputs.planned_columns) if chosen is None else chosen
+        self.rows = replace(self.rows, chosen=chosen)
+        return _statistics(self.rows, self._survey, grouped, chosen) if is_surveyed else None
+
+    def _ranked_in_batches(self, rows: PreparedRows) -> Array | None:
+        options, of_counts = self._options, ranks_by_dispersion(self._options)
+        assert options.top_variable is not None
+        batches = rows.row_info.batches if rows.row_info else ()
+        rows = replace(rows, steps=rows.steps.without(Log1p)) if of_counts else rows
+        reduction = BatchReduction(passing_tiles(rows.whole), self._missing, batches)
+        found = self._sum(
+            BATCHES_PASS, "to survey each batch for --top-variable-by", rows, reduction
+        )
+        self._check_enough_left(found)
+        if found is None:
+            return None
+        chosen = top_variable.in_batches(found.sums, found.used, options.top_variable, of_counts)
+        return _some_chosen(chosen, rows)
+
+
+def own_learning_passes(rows: PreparedRows) -> list[SumPass[Any]]:
+    """Return the passes in which row steps learn. They come before those of `Learning`."""
+    return [_own_pass(rows, kind, own) for kind, own in own_passes(rows.options)]
+
+
+def learnt_bytes(rows: PreparedRows) -> int:
+    """Return what the findings take, which is held for the rest of the job."""
+    terms = len(rows.design.terms) + 3 if rows.design else 0
+    each_column = VECTOR_BYTES + _GROUP_BYTES * len(rows.groups) + _TERM_BYTES * terms
+    learns = terms or survey_reasons(rows.inputs.effective_options)
+    return len(rows.columns) * each_column if learns else 0
+
+
+def learning_notes(rows: PreparedRows) -> list[str]:
+    """Return a warning if `--top-variable` chose another number of columns than it was given."""
+    wanted, chosen = rows.options.top_variable, len(rows.columns)
+    if not wanted or chosen == wanted:
+        return []
+    why = "several tie for the last place" if chosen > wanted else "no more can be ranked"
+    return [f"--top-variable {wanted} chose {wording.count(chosen, 'column')}, because {why}."]
+
+
+def _own_pass(rows: PreparedRows, kind: type[RowStep], own: OwnPass) -> SumPass[Any]:
+    whole = replace(rows, steps=rows.steps.up_to(kind)).whole
+    return SumPass(
+        name=own.name,
+        title=own.title,
+        purpose=f"an extra pass, {own.purpose}",
+        rows=whole,
+        reduction=own.reduction(passing_tiles(whole)),
+        remembered=True,
+    )
+
+
+def _run_again(runner: Runner, first: SumPass[Any], reduction: Any, number: int | None) -> Any:
+    return runner.sum(replace(first, reduction=reduction, number=number))
+
+
+def _most_variable(rows: PreparedRows, counts: Survey, values: Survey) -> Array:
+    wanted, usable = rows.options.top_variable, values.used
+    assert wanted is not None
+    if not ranks_by_dispersion(rows.options):
+        return usable[top_variable.by_variance(_squares(rows, values)[usable], wanted)]
+    variances = counts.squares[usable] / np.maximum(counts.present[0, usable] - 1, 1)
+    return _some_chosen(
+        usable[top_variable.by_dispersion(counts.shift[usable], variances, wanted)], rows
+    )
+
+
+def _some_chosen(chosen: Array, rows: PreparedRows) -> Array:
+    if not chosen.size:
+        raise InputError(
+            f"No column of {rows.whole.name} has a dispersion to be chosen by, since none has "
+            "both a positive mean and a variance. Check that it holds counts."
+        )
+    return chosen
+
+
+def _squares(rows: PreparedRows, survey: Survey) -> Floats:
+    """Return the columns' squares once gaps are filled, which adds to them unless by means."""
+    if rows.options.missing != "em":
+        return survey.squares
+    present = survey.present.sum(axis=0)
+    return survey.squares * (survey.weight / np.where(present > 0, present, np.inf))
+
+
+def _statistics(
+    rows: PreparedRows, survey: Survey | None, grouped: bool, among: Array | None
+) -> ColumnStatistics:
+    """Return the statistics of the columns `among` those surveyed, or zeros without a survey."""
+    groups, width = rows.groups if grouped else (), len(rows.columns)
+    if survey is None:
+        vector, table = np.zeros(width), np.broadcast_to(0.0, (len(groups), width))
+        return ColumnStatistics(groups, "", table, table, Means(vector, vector), vector, 2.0, "")
+    chosen = slice(None) if among is None else among
+    shifts, remainders = survey.shifts[:, chosen], survey.remainders[:, chosen]
+    if groups:  # in place, since the table can be large. A run that recalls it does the same.
+        shifts[survey.present[:, chosen] == 0] = np.nan
+    return ColumnStatistics(
+        groups=groups,
+        calendar=rows.row_info.calendar if rows.row_info else "",
+        shifts=shifts,
+        remainders=remainders,
+        means=Means(shifts[0], remainders[0]),
+        squares=_squares(rows, survey)[chosen],
+        weight=survey.weight,
+        rows_name=rows.whole.name,
+        taken_off=rows.steps.taken_off(width),
+    )

@@ -1,0 +1,1 @@
+"""Readers, conventions, adapters, sources and writers. Nothing here knows the options."""

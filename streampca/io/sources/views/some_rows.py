@@ -1,0 +1,147 @@
+"""This view takes some of a source's rows, and reads no chunk that holds none of them."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from streampca.core.arrays import Array, carve, zeros
+from streampca.core.blocks import Block
+from streampca.io.sources.row_records import RowRecords
+from streampca.io.sources.source import Read, Rectangle, Source, View, innermost, with_innermost
+
+_VALUES_AT_ONCE = 1 << 20
+_LEAST_SKIPPED_BYTES = 1 << 15  # of plain values, for which one more read is the cheaper
+_STORED_BANDS_A_BAND = 4  # a chunk that straddles two bands may be decoded twice
+_SPREAD_ROWS = 64
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class SomeRows(View):
+    """This view gives the rows of `stored` that `numbers` lists, which must increase."""
+
+    numbers: RowRecords
+    first: int  # the number that stands for the first row of `stored`
+    spread: int  # any aligned run of `_SPREAD_ROWS` lies within this many stored rows of the next
+
+    @classmethod
+    def of(cls, stored: Source, numbers: RowRecords, count: int, first: int) -> Source:
+        """Return a source of `count` of the rows of `stored`, which is itself if that is all."""
+        if count == stored.shape[0]:
+            return stored
+        if 2 * count < stored.shape[0]:
+            stored = with_innermost(stored, innermost(stored).for_few_rows())
+        digest, spread, last = hashlib.sha256(), 1, np.empty(0, np.int64)
+        for block in numbers.blocks(0, count):
+            digest.update(block.data)
+            edges = np.concatenate([last, block[::_SPREAD_ROWS], block[-1:] + 1])
+            spread, last = max(spread, int(np.diff(edges).max())), edges[-2:-1]
+        common = stored.common_fields(shape=(count, stored.shape[1]), cut=digest.hexdigest()[:16])
+        return cls(**common, stored=stored, numbers=numbers, first=first, spread=spread)
+
+    def stored_row(self, row: int) -> int:
+        return int(self.numbers.read(row, row + 1)[0]) - self.first
+
+    def most_values(self, rows: int) -> int:
+        return min(self.stored.most_values(self._span(rows)), rows * self.stored.most_values(1))
+
+    def band_rows(self, tile_rows: int) -> int:
+        band = self.stored.band_rows(tile_rows)
+        return band if band <= tile_rows else _STORED_BANDS_A_BAND * band
+
+    def read_rows(self, tile_rows: int) -> int:
+        return tile_rows
+
+    def buffer_bytes(self, rows: int, columns: int | None = None) -> int:
+        return 0 if self.is_sparse else rows * self.shape[1] * self.dtype.itemsize
+
+    def library_bytes(self, rows: int) -> int:
+        """Allow for a run of the stored rows with its numbers, and for copying out of it."""
+        step, stored = min(self._step, self.stored.shape[0]), self.stored
+        copies = 36 * self.most_values(rows) if self.is_sparse else self.buffer_bytes(rows)
+        return stored.buffer_bytes(step) + stored.library_bytes(step) + 48 * step + copies
+
+    def portable(self, start: int, stop: int) -> Source:
+        stored = self.stored.portable(self.stored_row(start), self.stored_row(stop - 1) + 1)
+        return replace(self, stored=stored, numbers=self.numbers.portable(start, stop))
+
+    def portable_bytes(self, rows: int) -> int:
+        return 8 * rows + self.stored.portable_bytes(self._span(rows))
+
+    @contextmanager
+    def open(self, upcoming: Iterable[Rectangle] | None = None) -> Iterator[Read]:
+        whole, spans = self.stored.all_columns, _joined([rows for rows, _ in upcoming or ()])
+        planned = (run for span in spans for run in self._runs(span))
+        # A run can serve several reads, so it needs a buffer that outlives each.
+        own = zeros((self.stored.buffer_bytes(min(self._step, self.stored.shape[0])),), np.uint8)
+        left, values = np.empty(0, np.int64), np.empty(0)
+
+        def parts(rows: slice) -> Iterator[Block]:
+            nonlocal left, values
+            runs, wanted = planned if spans else self._runs(rows), rows.stop - rows.start
+            while wanted:
+                if not len(left):
+                    run = next(runs)
+                    left, values = run - run[0], read_stored(_range_of(run), whole, own)
+                taken, left = left[:wanted], left[wanted:]
+                wanted -= len(taken)
+                is_unbroken = taken[-1] - taken[0] < len(taken)
+                yield values[_range_of(taken) if is_unbroken else taken]
+
+        def read(rows: slice, columns: slice, buffer: Array) -> Block:
+            if self.is_sparse:
+                from scipy.sparse import vstack
+
+                first, *others = parts(rows)
+                block = vstack([first, *others], "csr") if others else first
+                return block if columns == whole else block[:, columns]
+            block, done = carve(buffer, (rows.stop - rows.start, self.shape[1]), self.dtype), 0
+            for part in parts(rows):
+                block[done : (done := done + len(part))] = part
+            return block[:, columns]
+
+        ahead = [(_range_of(run), whole) for span in spans for run in self._runs(span)]
+        with self.stored.open(ahead or None) as read_stored:
+            yield read
+
+    def _runs(self, rows: slice) -> Iterator[Array]:
+        """Yield the stored numbers of these rows, in runs that are each read at once."""
+        start, step = rows.start, self._step
+        while start < rows.stop:
+            numbers = self.numbers.read(start, min(start + step, rows.stop)) - self.first
+            numbers = numbers[numbers // step == numbers[0] // step]
+            yield from np.split(numbers, np.flatnonzero(np.diff(numbers // self._chunk) > 1) + 1)
+            start += len(numbers)
+
+    def _span(self, rows: int) -> int:
+        """Return the most stored rows from the first to the last of this many."""
+        return min((rows // _SPREAD_ROWS + 2) * self.spread, self.stored.shape[0])
+
+    @cached_property
+    def _step(self) -> int:
+        """The stored source is read at most this many rows at a time."""
+        stored = self.stored
+        row_values = max(stored.most_values(stored.shape[0]) // stored.shape[0], 1)
+        return stored.read_rows(min(max(_VALUES_AT_ONCE // row_values, 1), 1 << 15))
+
+    @cached_property
+    def _chunk(self) -> int:
+        """Rows are worth skipping only in aligned runs of this many."""
+        least = _LEAST_SKIPPED_BYTES // (self.shape[1] * self.dtype.itemsize)
+        return max(self.stored.band_rows(1), 1 if self.stored.chunks else least)
+
+
+def _range_of(numbers: Array) -> slice:
+    return slice(int(numbers[0]), int(numbers[-1]) + 1)
+
+
+def _joined(spans: list[slice]) -> list[slice]:
+    """Join each span of rows to the one before it, where they meet."""
+    joined: list[slice] = []
+    for span in spans:
+        meets = joined and joined[-1].stop == span.start
+        joined.append(slice(joined.pop().start, span.stop) if meets else span)
+    return joined

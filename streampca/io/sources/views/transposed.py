@@ -1,0 +1,119 @@
+"""These sources transpose stacked inputs, so that the wide route can read whole columns."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from streampca.core.arrays import Array, Order, carve
+from streampca.io.sources.memory import ArraySource
+from streampca.io.sources.source import Read, Rectangle, Source, aligned, split_rows
+from streampca.io.sources.stack import Piece
+
+_ROWS_AT_ONCE = 256
+_COLUMNS_A_BAND = 4096  # so that each of the many reads is worth its call
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Flipped(Source):
+    """This source is the transpose of one piece of an input."""
+
+    piece: Piece
+
+    @classmethod
+    def of(cls, piece: Piece) -> "Flipped":
+        source = piece.source
+        shape = source.shape[1], piece.rows
+        return cls(name=source.name, shape=shape, dtype=source.dtype, piece=piece)
+
+    def buffer_bytes(self, rows: int, columns: int | None = None) -> int:
+        stored = self.piece.source.buffer_bytes(min(self._step, self.piece.rows), rows)
+        return aligned(super().buffer_bytes(rows)) + stored
+
+    def library_bytes(self, rows: int) -> int:
+        return self.piece.source.library_bytes(min(self._step, self.piece.rows))
+
+    def portable_bytes(self, rows: int) -> int:
+        return self.piece.source.portable_bytes(self.piece.rows) * rows // self.shape[0]
+
+    def check_same_file(self) -> None:
+        self.piece.source.check_same_file()
+
+    @contextmanager
+    def open(self, upcoming: Iterable[Rectangle] | None = None) -> Iterator[Read]:
+        piece = self.piece
+        steps = list(split_rows(piece.start, piece.stop, self._step))
+
+        def read(rows: slice, columns: slice, buffer: Array) -> Array:
+            block = carve(buffer, (piece.rows, rows.stop - rows.start), self.dtype)
+            for each in steps:
+                stored = read_stored(each, rows, buffer[aligned(block.nbytes) :])
+                block[each.start - piece.start : each.stop - piece.start] = stored
+            return block.T[:, columns]
+
+        ahead = upcoming and [(each, rows) for rows, _ in upcoming for each in steps]
+        with piece.source.open(ahead) as read_stored:
+            yield read
+
+    @property
+    def _step(self) -> int:
+        """The piece is read this many of its own rows at a time."""
+        return self.piece.source.band_rows(_ROWS_AT_ONCE)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class SideBySide(Source):
+    """This source joins the columns of sources that have the same number of rows."""
+
+    parts: tuple[Source, ...]
+    order: Order
+
+    @classmethod
+    def of(cls, name: str, parts: Sequence[Source], order: Order, run: int = 1) -> "SideBySide":
+        """Join `parts`, whose rows are stored in runs of `run`. Blocks have this `order`."""
+        shape = parts[0].shape[0], sum(part.shape[1] for part in parts)
+        dtype = np.result_type(*{part.dtype for part in parts})
+        chunks = (run, shape[1]) if run > 1 else None
+        return cls(
+            name=name, shape=shape, dtype=dtype, chunks=chunks, parts=tuple(parts), order=order
+        )
+
+    def band_rows(self, tile_rows: int) -> int:
+        return super().band_rows(tile_rows if self.chunks else max(tile_rows, _COLUMNS_A_BAND))
+
+    def buffer_bytes(self, rows: int, columns: int | None = None) -> int:
+        return aligned(super().buffer_bytes(rows)) + max(p.buffer_bytes(rows) for p in self.parts)
+
+    def library_bytes(self, rows: int) -> int:
+        return max(part.library_bytes(rows) for part in self.parts)
+
+    def portable(self, start: int, stop: int) -> Source:
+        if not self.portable_bytes(stop - start):
+            return self
+        rows = self.read_once(start, stop)
+        held = ArraySource(**self.common_fields(), array=rows, first_row=start)
+        # It stays a `SideBySide`, since its bands decide where the tiles are cut.
+        return replace(self, parts=(held,))
+
+    def portable_bytes(self, rows: int) -> int:
+        held = any(part.portable_bytes(rows) for part in self.parts)
+        return rows * self.shape[1] * self.dtype.itemsize if held else 0
+
+    def check_same_file(self) -> None:
+        for part in self.parts:
+            part.check_same_file()
+
+    @contextmanager
+    def open(self, upcoming: Iterable[Rectangle] | None = None) -> Iterator[Read]:
+        def read(rows: slice, columns: slice, buffer: Array) -> Array:
+            block = carve(buffer, (rows.stop - rows.start, self.shape[1]), self.dtype, self.order)
+            start = 0
+            for part in self.parts:  # opened in turn, since there may be thousands
+                with part.open([(rows, part.all_columns)]) as read_part:
+                    values = read_part(rows, part.all_columns, buffer[aligned(block.nbytes) :])
+                    block[:, start : start + part.shape[1]] = values
+                start += part.shape[1]
+            return block[:, columns]
+
+        yield read
