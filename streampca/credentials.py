@@ -11,7 +11,8 @@ StorageOptions = Mapping[str, Any]
 # A password may hold a slash or an @ as it was typed. A lone name is a token on the web, but a
 # container elsewhere, as in abfs://container@account.
 _LOGIN = re.compile(
-    r"(:/+)[^/@:[]*:(?!:|\d+[/?])[^@]*@(?:[^/@?]*@)*|((?:(?<=http)|(?<=https)):/+)(?:[^/@?]*@)+"
+    r"(:/+)[^/@:[]*:(?!:|\d+[/?])[^@]*@(?:[^/@?]*@)*|((?:(?<=http)|(?<=https)):/+)(?:[^/@?]*@)+",
+    re.IGNORECASE,
 )
 # One slash is enough, since pathlib makes that of a URL that was taken for a path.
 _URL_IN_TEXT = re.compile(r"(?<![\w+.-])[\w+.-]{2,}:/\S*[^\s.,;:?)\]'\"]")

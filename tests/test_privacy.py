@@ -8,6 +8,7 @@ import signal
 import stat
 import tempfile
 import traceback
+from contextlib import chdir
 from functools import partial
 from pathlib import Path
 
@@ -68,6 +69,7 @@ def test_any_password_and_query_are_redacted(text, scheme):
     ("url", "shown"),
     [
         ("https://token@host/a", "https://host/a"),
+        ("HTTP://token@host/a", "HTTP://host/a"),
         ("abfs://container@account/a", "abfs://container@account/a"),
         ("http://[::1]:80/a?to=me@host&sig=1", "http://[::1]:80/a"),
         ("zip://a.npy::https://me:pw@host/all.zip?sig=1", "zip://a.npy::https://host/all.zip"),
@@ -263,6 +265,18 @@ def test_a_freshly_signed_url_is_no_change(state):
     assert (again["status"], again["rows_read"], again["warnings"]) == ("unchanged", 0, [])
 
 
+def test_a_query_that_chooses_the_file_is_part_of_a_jobs_identity():
+    stations = {f"station={at}": Path(write_npy("a.npy", DATA * at)).read_bytes() for at in (1, 2)}
+    with web_server(lambda path: stations[path.partition("?")[2]]) as home:
+        configure(inputs=[f"{home}/get.npy?station=1"])
+        first = night()["total_variance"]
+        Path("other.toml").write_text(Path("job.toml").read_text().replace("=1", "=2"))
+        assert "has other inputs" in invoke("run other.toml").stderr
+        Path("other.toml").rename("job.toml")
+        assert_close(night()["total_variance"], 4 * first, rtol=1e-12)
+        assert night()["status"] == "unchanged"
+
+
 def test_the_next_run_scrubs_what_the_first_release_stored(state):
     output, files, write = state
     write_npy("a.npy", DATA)
@@ -279,7 +293,7 @@ def test_the_next_run_scrubs_what_the_first_release_stored(state):
         assert len(files_with_the_secret(files())) == (4 if output == "out" else 3)
 
         job = job_on(signed(home, "a.npy", "fresh"), output)
-        with pytest.warns(StreamPCAWarning, match="Replace that password or signature"):
+        with pytest.warns(StreamPCAWarning, match="Replace any password or signature"):
             assert streampca.run(job)["status"] == "unchanged"
         assert files_with_the_secret(files()) == []
         assert f"a job on {clean}, and so on." in files()["history.jsonl"].decode()
@@ -396,7 +410,7 @@ def test_a_nightly_job_shows_others_only_what_it_publishes():
 
 
 @pytest.mark.filterwarnings("ignore::streampca.StreamPCAWarning")
-@pytest.mark.parametrize("folder", ["hidden", "hidden place"])
+@pytest.mark.parametrize("folder", ["hidden", "o'hidden place"])
 def test_a_report_names_no_folder(folder):
     top = Path(folder).absolute()
     for day in (1, 2):
@@ -404,17 +418,18 @@ def test_a_report_names_no_folder(folder):
         pd.DataFrame(DATA).add_prefix("x").assign(text="t").to_csv(
             top / f"lake/day={day}/part.csv", index=False
         )
-    model = streampca.reduce(top / "lake", top / "s.h5", n_components=2, report="a.html")
+    (top / "hidden link").symlink_to("lake")
+    model = streampca.reduce(top / "hidden link", top / "s.h5", n_components=2, report="a.html")
     assert str(top) in model.notes[0]
     streampca.report(top / "s.model.h5", "b.html", top / "s.h5")
-    streampca.run(
-        {
-            "inputs": [str(top / "lake")],
-            "output": str(top / "out"),
-            "n_components": 2,
-            "report": "c.html",
-        }
-    )
+    job = job_on(str(top / "lake"), str(top / "out")) | {"report": "c.html"}
+    streampca.run(job := job | {"alerts": {"max_outlier_fraction": 0.2}})
+    (top / "lake/day=3").mkdir()
+    pd.DataFrame(9 * DATA).add_prefix("x").to_csv(top / "lake/day=3/part.csv", index=False)
+    Path("elsewhere").mkdir()
+    with chdir("elsewhere"):
+        alerts = streampca.run(job | {"report": "../c.html"})["alerts"]
+    assert "outliers" in alerts[0]["message"]
     for page in ("a.html", "b.html", "c.html"):
         text = Path(page).read_text()
         assert "day=2/part.csv, rows 0:600" in text

@@ -134,7 +134,7 @@ class Agenda:
 
     def check_same_job(self) -> None:
         """Refuse to drop all the results of a config with other inputs."""
-        owner, inputs = self.manifest.owner, self.config.redacted_inputs
+        owner, inputs = self.manifest.owner, self.config.storable_inputs
         known = {*(entry.path for entry in self.manifest.inputs), *(self.manifest.outside or ())}
         found = {*(m.entry.path for m in self.members if m.place), *(self.listing.outside or ())}
         if owner not in (None, inputs) and known.isdisjoint(found):

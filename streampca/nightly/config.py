@@ -21,7 +21,7 @@ from streampca.options.spelling import as_keys
 from streampca.options.table import CONFIG_KEYS, ROWS, Options, accepted_by
 from streampca.storage import paths
 from streampca.storage.toml_files import read_toml
-from streampca.storage.urls import Url, is_url, redacted_location
+from streampca.storage.urls import Url, is_url, storable_location
 
 Job = PathLike | Mapping[str, Any]  # a TOML file, or what one would hold
 
@@ -126,9 +126,9 @@ class Config:
         return resolved(self.settings.output, self.path)
 
     @property
-    def redacted_inputs(self) -> list[str]:
+    def storable_inputs(self) -> list[str]:
         """The `inputs` as they may be stored. They identify the job, whatever their signatures."""
-        return list(map(redacted_location, self.settings.inputs))
+        return list(map(storable_location, self.settings.inputs))
 
     def patterns(self) -> list[str]:
         """Return the inputs' paths and globs. Relative ones start at this file's folder.

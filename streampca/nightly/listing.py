@@ -20,8 +20,9 @@ from streampca.nightly.manifest import Entry, Manifest
 from streampca.storage import paths
 from streampca.storage.datasets import input_places
 from streampca.storage.places import FileEntry, LocalPlace, Place, Watched, partition_in
-from streampca.storage.remote import walked_together
+from streampca.storage.remote import UrlPlace, walked_together
 from streampca.storage.urls import Url, is_url
+from streampca.stored import fingerprint
 
 
 @dataclass(frozen=True)
@@ -126,6 +127,8 @@ def member_of(
         files = files or list(place.walk())
     path, modified = relative_path(place, config), max((f.modified_ns for f in files), default=0)
     seen = Watched.of(place, files).fingerprint
+    if isinstance(place, UrlPlace) and place.address != path:  # its query chooses the file
+        seen = fingerprint([seen, place.address])
     is_same = known and (known.path, known.fingerprint) == (path, seen)
     if known and is_same and not _other_files_changed(known):
         return Member(known.model_copy(update={"is_archived": False}), place, modified_ns=modified)

@@ -150,7 +150,7 @@ def commit(
         keeps_missing=settings.keep_missing,
         outside=None if agenda.listing.outside is None else list(agenda.listing.outside),
         left_out=dict(agenda.listing.left_out),
-        owner=None if home.knows_its_config else agenda.config.redacted_inputs,
+        owner=None if home.knows_its_config else agenda.config.storable_inputs,
         earlier=earlier,
         replaced=replaced,
         spare_sums=dict(sorted(spare.items())),

@@ -63,7 +63,10 @@ def errors_spelt(spell: Callable[[str], str]) -> Iterator[None]:
 def called_from_python(
     function: Callable[_Arguments, _Returned],
 ) -> Callable[_Arguments, _Returned]:
-    """Decorate a public function: put its `storage_options` in force, and respell its errors."""
+    """Decorate a public function: put its `storage_options` in force, and respell its errors.
+
+    So a function that takes `storage_options` only declares it, and never passes it on.
+    """
 
     @wraps(function)
     def respelling(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Returned:

@@ -86,7 +86,7 @@ def _page(model: Model, scores: Scores | None, options: Options, runs: Iterable[
     inputs = [
         summaries.origin_text(replace(each, path=short.of(each.path))) for each in model.inputs
     ]
-    provenance = _shortened(summaries.provenance_lines(model), short) + _listed("Input", inputs)
+    provenance = summaries.provenance_lines(model) + _listed("Input", inputs)
     if scores and cloud:
         left_out.append(("Rows with no scores", f"{scores.stack.rows - cloud.rows:,}"))
         stored = ShortPaths(filter(None, (each.address for each in scores.stack.sources)))

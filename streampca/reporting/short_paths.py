@@ -3,10 +3,11 @@
 import re
 from collections.abc import Iterable
 
-# From a root, a home, a drive, a URL's scheme or a parent up to the last slash. "/a/b in FILE"
-# is an array's name.
+# The folders of a path that starts at a root, a home, a drive, a URL's scheme or a parent. A name
+# may hold spaces, so it ends only where prose must have begun. "/a/b in FILE" is an array's name.
 _FOLDERS = re.compile(
-    r"""(?<![^\s('"=@])(~\w*|[\w+.-]+:|\.\.)?[/\\]([^\s'"]*[/\\])(?![^\s/.]* in )"""
+    r"""(?<![^\s('"=@])(~\w*|[\w+.-]+:|\.\.)?[/\\]"""
+    r"""(?:(?:(?! in |[,:;.] | /|\.\w+ )[^/\\\n])*[/\\])+(?![^\s/.]* in )"""
 )
 
 
@@ -18,7 +19,9 @@ class ShortPaths:
         depth = 1
         while len({tuple(each[-depth:]) for each in parts.values()}) < len(parts):
             depth += 1
-        self._short = {path: "/".join(each[-depth:]).lstrip("/") for path, each in parts.items()}
+        self._short = {
+            path: "/".join(each[2:][-depth:] or each[-1:]) for path, each in parts.items()
+        }
 
     @property
     def all(self) -> list[str]:
@@ -29,6 +32,6 @@ class ShortPaths:
 
     def in_text(self, text: str) -> str:
         """Shorten the known paths in a message, and cut any other absolute one to its name."""
-        for path, short in self._short.items():  # first, since only these may hold spaces
+        for path, short in self._short.items():
             text = text.replace(path, short)
         return _FOLDERS.sub("", text)

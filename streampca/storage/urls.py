@@ -23,7 +23,7 @@ Info = dict[str, Any]
 ZARR_MARKERS = ("zarr.json", ".zgroup", ".zarray")  # any of which makes a folder a store
 
 _SCHEME = re.compile(r"[A-Za-z][\w+.-]+(://|::)")
-_HEADER = re.compile(r"[A-Z][A-Za-z0-9-]*")
+_HEADER = re.compile(r"[A-Z][A-Za-z0-9]*|\w+(-\w+)+")
 _UNMET = ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey", "NotImplemented")
 _ATTEMPTS = 3  # by botocore, which s3fs repeats up to five times when a connection breaks
 _LEAST_PART_BYTES, _MOST_PARTS = 8 << 20, 10_000
@@ -51,6 +51,12 @@ def is_url(text: str) -> bool:
 def redacted_location(name: str) -> str:
     """Return a path as it is, and a URL without its secrets."""
     return redacted_url(name) if is_url(name) else name
+
+
+def storable_location(name: str) -> str:
+    """Return a path as it is, and a URL as its `address`. An address stays as it is."""
+    is_address = re.fullmatch(rf"{re.escape(redacted_url(name))}(\?[0-9a-f]{{12}})?", name)
+    return Url(name).address if is_url(name) and not is_address else name
 
 
 @dataclass(frozen=True)
@@ -333,7 +339,8 @@ def _translated(url: Url, error: Exception, writing: bool) -> Exception:
     if url.options and type(cause) in (TypeError, ValueError):
         return InputError(
             f"The storage_options ({', '.join(url.options)}) do not suit {url}. Check them against "
-            "fsspec's. For URLs of several kinds, put each kind's below its protocol, such as s3."
+            "fsspec's, which has a web server's below headers. For URLs of several kinds, put each "
+            "kind's below its protocol, such as s3."
         )
     return RunError(
         f"The request for {url} failed ({kind}). Check the connection, and run the same "

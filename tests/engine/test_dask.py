@@ -375,6 +375,12 @@ def test_a_local_cluster_takes_the_keys_in_dasks_configuration():
     with dask.config.set({"distributed.comm.tls": tls}), before_call(*PASSES[0], join):
         assert reduced("local", "--scheduler local --workers 1") == reduced("threads")
     assert seen == [1]
+    for_joining = {
+        "distributed.comm.tls.ca-file": pair["cert"],
+        "distributed.comm.tls.client": pair,
+    }
+    with dask.config.set(for_joining):
+        assert reduced("joiner", "--scheduler local --workers 1") == contents("threads")
 
 
 @pytest.mark.slow

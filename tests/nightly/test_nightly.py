@@ -34,7 +34,7 @@ from tests.helpers import (
 from tests.nightly import nights
 from tests.nightly.nights import configure, current, deliver, manifest, night, results, rows_of
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "released/fixtures"
 
 
 def names_in(folder):

@@ -13,7 +13,7 @@ from streampca.nightly import manifest as manifests
 from streampca.nightly.config import Config
 from streampca.nightly.manifest import Manifest
 from streampca.storage.disk import replacing
-from streampca.storage.urls import redacted_location
+from streampca.storage.urls import storable_location
 
 MARKER = "state/owner.json"
 _PUBLISHED = (CURRENT_MODEL, manifests.NAME, HISTORY, "models", "scores")
@@ -29,7 +29,7 @@ class Owner(NamedTuple):
     @classmethod
     def of(cls, config: Config) -> Self:
         path = os.path.relpath(config.path.resolve(), Path(config.output).resolve())
-        return cls(config=path, inputs=config.redacted_inputs)
+        return cls(config=path, inputs=config.storable_inputs)
 
     @classmethod
     def marked_in(cls, folder: Path) -> Self | None:
@@ -42,7 +42,7 @@ class Owner(NamedTuple):
 def check_ours(config: Config, manifest: Manifest) -> None:
     """Refuse a folder that holds files which no job wrote, or that is another job's."""
     folder, owner = Path(config.output), other_owner(config)
-    if owner and list(map(redacted_location, owner.inputs)) != config.redacted_inputs:
+    if owner and list(map(storable_location, owner.inputs)) != config.storable_inputs:
         raise InputError(
             f"{folder} is the output of {_config_of(owner, folder)}, which has other inputs, and "
             f"this run would drop its results. Choose another output, or delete {folder / MARKER} "

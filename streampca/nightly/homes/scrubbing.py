@@ -17,13 +17,15 @@ from streampca.nightly import manifest as manifests
 from streampca.nightly.homes.home import Home
 from streampca.nightly.homes.ownership import MARKER
 from streampca.nightly.manifest import Manifest
-from streampca.storage.urls import redacted_location
+from streampca.storage.urls import storable_location
+
+_VERSION_THAT_STORED_THEM = "0.1.0"
 
 
 def scrubbed_manifest(home: Home, observer: Observer) -> Manifest:
     """Return the manifest of a held `home`, after taking any secrets out of its state."""
     manifest = home.manifest()
-    if manifest.run and manifest.streampca_version != "0.1.0":
+    if manifest.run and manifest.streampca_version != _VERSION_THAT_STORED_THEM:
         return manifest
     changes: dict[str, Callable[[bytes], bytes]] = {HISTORY: _clean_history}
     changes[MARKER] = partial(_clean_inputs, "inputs")
@@ -35,7 +37,7 @@ def scrubbed_manifest(home: Home, observer: Observer) -> Manifest:
     observer.warn(
         f"An earlier streampca stored the login or the query of an input's URL in {home}, where "
         f"others may have read it. It is now removed from {wording.some(cleaned, 3)}, but not from "
-        "any backup or old version of those. Replace that password or signature."
+        "any backup or old version of those. Replace any password or signature that it held."
     )
     return home.manifest()
 
@@ -44,7 +46,7 @@ def _clean_inputs(key: str, document: bytes) -> bytes:
     """Redact the list of locations under `key`. A clean or damaged document keeps its bytes."""
     with suppress(LookupError, TypeError, ValueError):
         stored = json.loads(document)
-        if (clean := list(map(redacted_location, stored[key]))) != stored[key]:
+        if (clean := list(map(storable_location, stored[key]))) != stored[key]:
             return json.dumps(stored | {key: clean}, indent=1).encode()
     return document
 

@@ -23,8 +23,12 @@ ONLY_HEALTH_CHECKS = {
 
 
 def cluster_security() -> Security:
-    """Return the keys in Dask's configuration, or else throw-away ones that are only in memory."""
-    if dask.config.get("distributed.comm.tls.ca-file", None):
+    """Return the keys in Dask's configuration, or else throw-away ones that are only in memory.
+
+    The configuration counts only if it has every role's. A client's alone are for joining.
+    """
+    needed = "ca-file", "client.cert", "scheduler.cert", "worker.cert"
+    if all(dask.config.get(f"distributed.comm.tls.{key}", None) for key in needed):
         return Security(require_encryption=True)
     throw_away: Security = Security.temporary()
     return throw_away

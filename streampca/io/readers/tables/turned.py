@@ -59,10 +59,11 @@ def turned_matrix(
     notes = []
     if not naming and _is_an_axis(labels[names[numbers[0]]], options.decimal):
         naming = [names[numbers[0]]]
-        notes.append(
-            f"{name}: {naming[0]!r} only rises or falls, so it is taken to name the features. If "
-            "it is a sample, put a column of names before it."
+        note = (
+            f"{name}: its first column only rises or falls, so it is taken to name the features. "
+            "If it is a sample, put a column of names before it."
         )
+        notes.append(wording.with_row_details(note, f"{naming[0]!r} only rises or falls"))
     elif not naming and _could_be_ids(labels[names[numbers[0]]], options.decimal):
         note = (
             f"{name} has no column of names, so its first counts as a sample. If it names the "
