@@ -27,11 +27,11 @@ import xarray as xr
 import zarr
 
 with atheris.instrument_imports(include=["streampca"]):
-    import streampca.io.readers.hdf5.hdf5
+    import streampca.io.readers.csv
+    import streampca.io.readers.hdf5
     import streampca.io.readers.netcdf3
-    import streampca.io.readers.tables.csv
-    import streampca.io.readers.zarr.zarr
-    from streampca.io.readers.hdf5.literals import literal_in
+    import streampca.io.readers.zarr
+    from streampca.io.readers.hdf5_tables import literal_in
     from streampca.io.writers.model_file import read_model
 
 DATA = np.random.default_rng(0).integers(99, size=(12, 4), dtype="i2")

@@ -173,7 +173,7 @@ def main() -> None:
     parser.add_argument("--scheduler", help="run `reduce` on this Dask cluster")
     arguments = parser.parse_args()
 
-    PROCESSES.set_forkserver_preload([*IMPORTS, "streampca.io.readers.hdf5.hdf5", "numcodecs"])
+    PROCESSES.set_forkserver_preload([*IMPORTS, "streampca.io.readers.hdf5", "numcodecs"])
     dice, tally = random.Random(arguments.seed), Counter()
     with tempfile.TemporaryDirectory() as name:
         root = Path(name)

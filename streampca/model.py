@@ -20,7 +20,6 @@ from streampca.options.parsing import parse_options
 from streampca.options.readers import PathLike
 from streampca.options.spelling import called_from_python, taking_options_of
 from streampca.options.table import IN_MEMORY, LoadingScale
-from streampca.scoring.projection import Projection, Reconstruction
 from streampca.verbs import in_memory
 from streampca.verbs.summaries import Record, model_record
 
@@ -92,16 +91,19 @@ class Model(data.Model):
         have names. With `labelled`, the scores are the same kind of object as `rows`, such as a
         frame or a `DataArray`. They have its labels, and are lazy if it is.
         """
-        return in_memory.mapped(Projection, self, rows, options, labelled)
+        return in_memory.transform(self, rows, options, labelled)
 
     @called_from_python
     def inverse_transform(
         self,
         scores: Any,
         *,
+        labelled: bool = False,
         n_components: float | None = None,
         center_by: Any = None,
         regress_out: Any = None,
+        memory: float | str | None = None,
+        workers: int | None = None,
         storage_options: StorageOptions | None = None,
     ) -> Any:
         """Return the float64 rows that `scores` stand for, with NaN in columns left out.
@@ -110,7 +112,9 @@ class Model(data.Model):
         own labels, give what they go by. With `n_components`, only that many leading ones are used.
         """
         given = {"n_components": n_components, "center_by": center_by, "regress_out": regress_out}
-        return in_memory.mapped(Reconstruction, self, scores, given)
+        return in_memory.inverse(
+            self, scores, given | {"memory": memory, "workers": workers}, labelled
+        )
 
     @overload
     def diagnostics(

@@ -39,7 +39,7 @@ def running_cluster(tls: bool = False) -> Iterator[Any]:
         )
     with cluster, distributed.Client(cluster, set_as_default=False) as client:
         os.environ["BENCHMARK_SCHEDULER"] = cluster.scheduler_address
-        ours = "streampca.engine.executors.dask.cluster", "streampca.io.readers.zarr.zarr"
+        ours = "streampca.engine.executors.dask.cluster", "streampca.io.readers.zarr"
         client.run(exec, f"import {', '.join(ours)}, dask_ml")
         yield client
 

@@ -33,8 +33,8 @@ def n_components() -> int:
 def ours(**options: Any) -> Fit:
     from streampca import fit
 
-    import_module("streampca.io.readers.hdf5.hdf5")
-    import_module("streampca.io.readers.zarr.zarr")
+    import_module("streampca.io.readers.hdf5")
+    import_module("streampca.io.readers.zarr")
     fit(np.eye(3), n_components=1, quiet=True)  # for the other imports
     if sys.argv[2].endswith(".h5ad"):
         options |= {"memory": 500_000_000 - resident_bytes()}  # as `--memory 500MB` leaves

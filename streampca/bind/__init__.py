@@ -1,1 +1,1 @@
-"""This package gets from what the user gave to prepared rows: opening, matching and selecting."""
+"""The one place where options meet inputs: axes, columns and row labels are chosen here."""

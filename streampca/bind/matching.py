@@ -1,46 +1,38 @@
-"""This module finds, in another input, the columns that a model or the first input has."""
+"""Where another input has the columns that a model, or the first input, has."""
 
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 
 import numpy as np
 
 from streampca import wording
-from streampca.bind.row_labels.labelling import Measuring
+from streampca.bind.arrays import BoundArray
+from streampca.bind.column_weights import given_weights
+from streampca.bind.selection import Allowed, allowed_columns
+from streampca.bind.spec import Spec, Wanted
 from streampca.core.arrays import Array
 from streampca.core.blocks import ABSENT
-from streampca.core.labels.columns import FLOAT32_ROUNDING, Columns
+from streampca.core.labels.columns import FLOAT32_ROUNDING, Columns, shared_attributes
 from streampca.core.labels.labels import TEXT, as_numbers
 from streampca.core.labels.reordering import cells_in
 from streampca.errors import InputError
-from streampca.io.readers.matrix import Matrix
+from streampca.io.limits import check_name_lengths
+from streampca.options.table import Options
 
 _MADE_UNIQUE = re.compile(r"-\d+$")  # as by anndata's `var_names_make_unique`
 
 
 @dataclass(frozen=True)
-class Wanted:
-    """These are the columns to find in an input."""
-
-    columns: Columns
-    owner: str  # whose they are, for messages
-    needed: Array | None = None  # positions among them; the others may be absent unremarked
-    passed_over: Collection[str] = ()  # names that the owner had and did not select
-    spanned: int | None = None  # how many columns its rows were normalised over, if they were
-    measured: int | None = None  # how many its computed labels went by, if steps use those
-
-
-@dataclass(frozen=True)
 class Match:
-    """A match says where one input has the wanted columns, and names those absent or extra."""
+    """Where one input has the wanted columns, with the names of those absent or extra."""
 
     take: Array  # the place of each wanted column, or `ABSENT`
     absent: tuple[str, ...] = ()
     extra: tuple[str, ...] = ()
     spanned: Array | None = None  # the places of all its numbers, if rows are normalised whole
-    measuring: Measuring | None = None  # for any computed labels
     doubt: str = ""  # a clause for a warning, if they are matched by place against their labels
 
     @property
@@ -55,48 +47,27 @@ class Match:
         return np.where(present, self.spanned.searchsorted(self.take), ABSENT)
 
 
-def match(wanted: Wanted, matrix: Matrix, absent_columns: str) -> Match:
+def match(wanted: Wanted, bound: BoundArray, absent_columns: str) -> Match:
     """Find the wanted columns: by name where both sides have names, and otherwise by place."""
-    columns, found = wanted.columns, matrix.columns
+    columns, found = wanted.columns, bound.columns
     if columns.names and found.names:
-        matched = _by_name(wanted, matrix, absent_columns)
+        matched = _by_name(wanted, bound, absent_columns)
     else:
-        matched = _by_number(wanted, matrix) or Match(_by_place(wanted, matrix))
-    for place in matrix.others.keys() & set(matched.take.tolist()) if matrix.others else ():
+        matched = _by_number(wanted, bound) or Match(_by_place(wanted, bound))
+    for place in bound.others.keys() & set(matched.take.tolist()) if bound.others else ():
         raise InputError(
-            f"The column {found.label(place)} of {matrix.name} holds {matrix.others[place]}, and "
+            f"The column {found.label(place)} of {bound.name} holds {bound.others[place]}, and "
             f"for {wanted.owner} it holds numbers. Correct it, or leave it out with --exclude."
         )
     return matched
 
 
-def in_common(
-    columns: Columns, matched: Sequence[tuple[Matrix, Match]]
-) -> tuple[Columns, list[tuple[Matrix, Match]], list[str]]:
-    """Leave out the columns that any input lacks, and return the rest, their matches and a note."""
-    takes = {id(each.take): each.take for _, each in matched}  # which many inputs may share
-    everywhere = np.all([take != ABSENT for take in takes.values()], axis=0)
-    if everywhere.all():
-        return columns, list(matched), []
-    if not everywhere.any():
-        raise InputError("No column is in every input. Give --absent-columns zero or mean.")
-    takes = {key: take[everywhere] for key, take in takes.items()}
-    narrowed = [(m, replace(each, take=takes[id(each.take)], absent=())) for m, each in matched]
-    dropped = [columns.label(at) for at in np.flatnonzero(~everywhere).tolist()]
-    note = f"Left out, since some input lacks them: {wording.count(len(dropped), 'column')}"
-    return (
-        columns.only(np.flatnonzero(everywhere)),
-        narrowed,
-        [f"{note} ({wording.some(dropped)})."],
-    )
-
-
-def _by_number(wanted: Wanted, matrix: Matrix) -> Match | None:
+def _by_number(wanted: Wanted, bound: BoundArray) -> Match | None:
     """Match names that are numbers, such as wavelengths, with the other side's coordinate."""
-    columns, found = wanted.columns, matrix.columns
+    columns, found = wanted.columns, bound.columns
     if not (columns.names or found.names):
         return None
-    ours, theirs = _numbers_of(columns), _numbers_of(found, matrix.others)
+    ours, theirs = _numbers_of(columns), _numbers_of(found, bound.others)
     if ours is None or theirs is None:
         return None
     order, tolerance = theirs.argsort(), FLOAT32_ROUNDING * np.abs(ours).max()
@@ -107,7 +78,7 @@ def _by_number(wanted: Wanted, matrix: Matrix) -> Match | None:
         wording.some([f"{n:g}" for n in each[~np.isnan(each)][:4]], 3) for each in (theirs, ours)
     )
     doubt = "columns labelled {} are taken by place for {}".format(*spelt)
-    return Match(_by_place(wanted, matrix), doubt=f"{doubt} of {wanted.owner}")
+    return Match(_by_place(wanted, bound), doubt=f"{doubt} of {wanted.owner}")
 
 
 def _numbers_of(columns: Columns, others: Collection[int] = ()) -> Array | None:
@@ -125,8 +96,8 @@ def _numbers_of(columns: Columns, others: Collection[int] = ()) -> Array | None:
     return None if merely_count or not np.isfinite(given).all() else numbers
 
 
-def _by_place(wanted: Wanted, matrix: Matrix) -> Array:
-    columns, found = wanted.columns, matrix.columns
+def _by_place(wanted: Wanted, bound: BoundArray) -> Array:
+    columns, found = wanted.columns, bound.columns
     if columns.grid and found.grid and (difference := columns.grid.difference(found.grid)):
         cells = cells_in(columns.grid, found.grid)
         # It may hold all the same points, or just those that are selected.
@@ -134,53 +105,54 @@ def _by_place(wanted: Wanted, matrix: Matrix) -> Array:
             if cells is not None and len(cells[some]) == found.total and ABSENT not in cells[some]:
                 return cells[columns.places]
         raise InputError(
-            f"{matrix.name} is on another grid than {wanted.owner}: {difference}. Put the inputs "
+            f"{bound.name} is on another grid than {wanted.owner}: {difference}. Put the inputs "
             "on one grid."
         )
     if found.total == columns.total:
         return columns.places
-    usable = np.setdiff1d(np.arange(found.total), list(matrix.others))
+    usable = np.setdiff1d(np.arange(found.total), list(bound.others))
     if len(usable) == len(columns):  # just the selected columns
         return usable
     if len(usable) == columns.total:
         return usable[columns.places]
     selection = f", of which it uses {len(columns):,}" if len(columns) < columns.total else ""
     raise InputError(
-        f"{matrix.name} has {wording.count(len(usable), 'column')}, but {wanted.owner} has "
+        f"{bound.name} has {wording.count(len(usable), 'column')}, but {wanted.owner} has "
         f"{columns.total:,}{selection}. Give inputs with the same columns."
     )
 
 
-def _by_name(wanted: Wanted, matrix: Matrix, absent_columns: str) -> Match:
-    columns, names, found = wanted.columns, wanted.columns.names, matrix.columns.names
+def _by_name(wanted: Wanted, bound: BoundArray, absent_columns: str) -> Match:
+    columns, names, found = wanted.columns, wanted.columns.names, bound.columns.names
     assert names is not None
     assert found is not None
-    if matrix.former_names and set(names).isdisjoint(found):
-        found = matrix.former_names
-    if (found, matrix.columns.ids) == (names, columns.ids):
+    former = bound.array.table.former_names if bound.array.table else None
+    if former and set(names).isdisjoint(found):
+        found = former
+    if (found, bound.columns.ids) == (names, columns.ids):
         return Match(np.arange(len(found)))
-    take = _by_id(columns, matrix.columns)
+    take = _by_id(columns, bound.columns)
     if take is None:
         if found == names:
             return Match(np.arange(len(found)))
         if len(found) == columns.total and _lie_in_place(columns, found):
             return Match(columns.places)
-        take = _places_of_names(wanted, found, matrix.name)
+        take = _places_of_names(wanted, found, bound.name)
     needed = range(len(names)) if wanted.needed is None else wanted.needed
     absent = tuple(repr(names[position]) for position in needed if take[position] == ABSENT)
     if len(absent) == len(needed):
         raise InputError(
-            f"{matrix.name} has none of the columns of {wanted.owner}: it has "
+            f"{bound.name} has none of the columns of {wanted.owner}: it has "
             f"{wording.some(found, 3)} instead of {wording.some(names, 3)}. Name them alike."
         )
     is_for_a_model = wanted.needed is not None
     if absent and absent_columns in ("error", "drop-columns" if is_for_a_model else ""):
         others = "" if is_for_a_model else ", or drop-columns to use those that all inputs have"
         raise InputError(
-            f"{matrix.name} lacks {wording.count(len(absent), 'column')} of {wanted.owner}: "
+            f"{bound.name} lacks {wording.count(len(absent), 'column')} of {wanted.owner}: "
             f"{wording.some(absent)}. Give --absent-columns zero or mean to fill them in{others}."
         )
-    known = {*take.tolist(), *matrix.others}
+    known = {*take.tolist(), *bound.others}
     extra = (name for at, name in enumerate(found) if at not in known)
     return Match(take, absent, tuple(repr(n) for n in extra if n not in wanted.passed_over))
 
@@ -234,3 +206,91 @@ def _places_of_names(wanted: Wanted, found: Sequence[str], name: str) -> Array:
             "sides, or give genes their ids in var/gene_ids."
         )
     return np.array([place_of.get(each, ABSENT) for each in names])
+
+
+def wanted_of(bound: BoundArray, places: Array, options: Options) -> Wanted:
+    """Return the first input's chosen columns, as what to find in the others."""
+    columns = _with_given_weights(bound, options).only(places)
+    check_name_lengths([*(columns.names or ()), *(columns.ids or ())], f"{bound.name} has a column")
+    return Wanted(columns, bound.name, passed_over=set(bound.columns.names or ()))
+
+
+def match_allowed(wanted: Wanted, bound: BoundArray, allowed: Allowed, spec: Spec) -> Match:
+    """Find the wanted columns in an input, and refuse conditions that would cut some of them."""
+    options, names = spec.options, bound.columns.names or ()
+    cut = ~(allowed.mask & allowed_columns(bound, spec.repeated, strict=False).mask)
+    if names and cut.any():
+        wanted = replace(wanted, passed_over={*wanted.passed_over, *compress(names, cut)})
+    found = match(wanted, bound, options.absent_columns)
+    lost = np.flatnonzero(~allowed.mask[found.take] & (found.take != ABSENT))
+    if lost.size and options.absent_columns == "drop-columns" and wanted.needed is None:
+        return replace(found, take=np.where(allowed.mask[found.take], found.take, ABSENT))
+    if lost.size:
+        raise InputError(
+            f"--where leaves out {wording.count(lost.size, 'column')} of {bound.name} that "
+            f"{wanted.owner} uses: {wording.some([wanted.columns.label(at) for at in lost[:5]])}. "
+            "A model's own conditions on columns are repeated unasked, and in a fit they must "
+            "choose the same columns in every input."
+        )
+    return found
+
+
+def spanned_columns(
+    bound: BoundArray, found: Match, allowed: Allowed, wanted: Wanted, spec: Spec
+) -> Array:
+    """Return the places of the columns that count towards a row's total or length."""
+    counts = allowed.mask & allowed_columns(bound, spec.repeated, strict=False).mask
+    if spec.repeated and wanted.spanned == len(wanted.columns):  # whatever this input's labels say
+        counts[...] = False
+    counts[found.take[found.take != ABSENT]] = True
+    counts[list(bound.others)] = False
+    return np.flatnonzero(counts)
+
+
+def _with_given_weights(bound: BoundArray, options: Options) -> Columns:
+    """Return the input's columns, with any weights that were given as values from Python."""
+    if options.column_weights is None or options.name_in("column_weights"):
+        return bound.columns
+    weights = given_weights(options.column_weights, bound.columns, bound.others, bound.name)
+    return replace(bound.columns, weights=weights)
+
+
+def with_names_and_grid(wanted: Wanted, bound: BoundArray, found: Match) -> Wanted:
+    """Add names, units or a grid that only a later input has, to check those after it against."""
+    columns, own = wanted.columns, bound.columns
+    if own.names and not columns.names:
+        columns = replace(columns, names=tuple(own.names[place] for place in found.take))
+    if own.units and not columns.units:
+        columns = replace(columns, units=own.units)
+    if columns.attributes and own.attributes not in (None, columns.attributes):
+        columns = replace(columns, attributes=shared_attributes([columns, own]))
+    has_coordinates = columns.grid is not None and bool(columns.grid.coordinates)
+    if own.grid and own.total == columns.total and not has_coordinates:
+        grid = own.grid if own.grid.coordinates else columns.grid or own.grid
+        columns = replace(columns, grid=grid)
+    return wanted if columns is wanted.columns else replace(wanted, columns=columns)
+
+
+def spanning_notes(bound: BoundArray, found: Match, wanted: Wanted) -> list[str]:
+    """Warn if rows are normalised over unexpected columns, and refuse rows that are cut short.
+
+    A row's total or length takes in the columns that are not selected, so those matter too.
+    """
+    own, selected = len(found.places_read), len(found.take)
+    if wanted.spanned is None:
+        left_out = [bound.columns.label(at) for at in np.setdiff1d(found.places_read, found.take)]
+        note = (
+            f"{bound.name}: rows are normalised before columns are selected, so these count too: "
+            f"{wording.some(left_out)}. To keep an id out of that, give --id-column."
+        )
+        return [note] if left_out and bound.is_table else []
+    if own == selected < wanted.spanned:
+        raise InputError(
+            f"{bound.name} has just the {own:,} selected columns, but {wanted.owner} normalises "
+            f"each row over all {wanted.spanned:,}. Give the rows whole."
+        )
+    note = (
+        f"The rows of {bound.name} are normalised over its {wording.count(own, 'column')}, and "
+        f"those of {wanted.owner} over {wanted.spanned:,}. Check that they compare."
+    )
+    return [note] if own != wanted.spanned else []

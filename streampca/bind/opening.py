@@ -1,63 +1,33 @@
-"""This module finds the inputs in whatever the user gave, and opens each in its format."""
+"""The inputs in whatever the user gave, and how each is opened to be bound."""
 
 import os
-import re
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from importlib import import_module
 from itertools import chain, islice
-from typing import IO, Any, NamedTuple, Protocol, cast
-from zipfile import ZipFile
+from typing import Any, NamedTuple
 
-import h5py
-import psutil
-
+from streampca.bind.arrays import BoundArray, bind_array
+from streampca.bind.spec import Spec
 from streampca.bind.stream import Stream
 from streampca.bind.variables import side_by_side
-from streampca.core.arrays import Array
-from streampca.errors import EmptyPartError, InputError, blaming
-from streampca.io.readers import foreign
-from streampca.io.readers.catalog import Listed
-from streampca.io.readers.libraries import is_arrow_frame, is_dask_frame, is_instance
-from streampca.io.readers.matrix import Matrix, Reading, Rows, not_there
-from streampca.io.readers.objects import anndata_annotations, anndata_path, held_matrix
+from streampca.errors import InputError, blaming
+from streampca.io.formats import read_place
+from streampca.io.labelled import LabelledArray
+from streampca.io.objects import adapter_of, is_arrow_frame, is_dask_frame, is_instance
 from streampca.io.sources.source import reading
-from streampca.io.sources.views.decoded import with_gap_values
 from streampca.storage.datasets import input_places
-from streampca.storage.places import LocalPlace, Place, read_range
-from streampca.storage.scratch import Scratch
-
-_HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
-_SIGNATURES = {
-    rb"\x93NUMPY": "npy",
-    rb"CDF[\x01\x02\x05]": "netcdf3",
-    rb"PAR1": "parquet.parquet",
-    rb"ARROW1|\xff{4}...\x00[\x04-\x20]\x00\x00\x00": "frames.ipc",
-    rb"....\x00{4}\{[\s\"}]": "bundles.safetensors",
-}
-_TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".dat", ".vec")
-_BINARY_SUFFIX = re.compile(
-    r".*\.(h5|hdf5|h5ad|loom|mat|nc|npy|npz|parquet|arrow|feather|safetensors)", re.IGNORECASE
-)
+from streampca.storage.places import Place
 
 
 class Held(NamedTuple):
-    """This is an array that the caller passed as an object."""
+    """An input that the caller passed as an object."""
 
     name: str
     array: Any
 
 
 Input = Place | Held | Stream
-
-
-class Format(Protocol):
-    """The module of each format defines these functions."""
-
-    def list_arrays(self, place: Place) -> list[Listed]: ...
-
-    def open_matrix(self, place: Place, reading: Reading) -> Matrix: ...
 
 
 def find_inputs(data: Any) -> list[Input]:
@@ -77,7 +47,7 @@ def find_inputs(data: Any) -> list[Input]:
         items = iter(data)
         first = list(islice(items, 1))
         if not (first and _is_path(first[0])):
-            return [Stream(chain(iter(first), items), _open_held)]
+            return [Stream(chain(iter(first), items), _bind_block)]
         data = [*first, *items]  # as from `Path.glob`
     named = {"The array": data}
     if isinstance(data, list | tuple):
@@ -91,125 +61,83 @@ def find_inputs(data: Any) -> list[Input]:
     return inputs
 
 
-def open_input(item: Input, how: Reading) -> Matrix:
-    """Describe one input from its metadata."""
-    options = how.options
-    if isinstance(item, Place) and item.partition:  # a column of a key's name is no data either
-        how = replace(
-            how, partition_keys=tuple(item.partition), carried=(*how.carried, *item.own_keys)
-        )
-    if options.variables and options.dataset and not how.inherited & {"variables"}:
+def bind_input(item: Input, spec: Spec) -> BoundArray:
+    """Bind one input, from its metadata alone."""
+    if isinstance(item, Stream):
+        return item.bound(spec)
+    options = spec.options
+    if options.variables and options.dataset and "variables" not in spec.inherited:
         raise InputError("--dataset names one array, and --variables several. Give just one.")
-    if isinstance(item, Held) and is_instance(item.array, "xarray", "Dataset"):
-        return _open_dataset(item, how)
-    if not options.variables or options.dataset:
-        return _open_one(item, how)
-    matrices = {}
-    for name in options.variables:
-        matrix = _open_one(item, replace(how, options=options.updated({"dataset": name})))
-        if not matrix.takes_dataset:
-            if "variables" in how.inherited:
-                return matrix
-            raise InputError(f"{matrix.name} holds just one thing to read. Drop --variables.")
-        matrices[name] = matrix
-    return side_by_side(matrices, item.name if isinstance(item, Held) else str(item), how)
-
-
-def _open_dataset(item: Held, how: Reading) -> Matrix:
-    """Describe an xarray `Dataset`: the variables that are named, or else all that hold data."""
-    data, options = item.array, how.options
-    bounds = {(each.attrs | each.encoding).get("bounds") for each in data.variables.values()}
-    aside = how.named | bounds | set(how.aside)
-    names = [options.dataset] if options.dataset else options.variables
-    names = names or [name for name, each in data.items() if each.ndim > 1 and name not in aside]
+    names = () if options.dataset else options.variables or _own_variables(item, spec)
     if not names:
-        raise InputError(
-            f"{item.name} has no variable of two or more dimensions. If each variable is a column, "
-            "give its to_dataframe()."
-        )
+        return _bind_one(item, spec)
+    parts = {}
     for name in names:
-        if name not in data.data_vars:
-            raise not_there("variables", name, f"{item.name} has no", map(str, data.data_vars))
-    labelled = data.set_coords([each for each in data.data_vars if each in aside - {*names}])
-    matrices = {
-        str(name): _open_one(Held(f"{name} in {item.name.lower()}", labelled[name]), how)
-        for name in names
-    }
-    if options.dataset or not (options.variables or names[1:]):
-        return replace(matrices.popitem()[1], takes_dataset=True)
-    return side_by_side(matrices, item.name.lower(), how)
+        parts[name] = part = _bind_one(item, spec.with_options(dataset=name))
+        if not part.array.is_one_of_several:
+            if "variables" in spec.inherited:
+                return part
+            raise InputError(f"{part.name} holds just one thing to read. Drop --variables.")
+    if not (options.variables or names[1:]):
+        return part
+    return side_by_side(parts, item.name.lower() if isinstance(item, Held) else str(item), spec)
 
 
-def _open_one(item: Input, how: Reading) -> Matrix:
-    if isinstance(item, Place):
-        matrix = _stored(item, how)
-    elif isinstance(item, Stream):
-        matrix = item.matrix(how)
+@contextmanager
+def opened(item: Place | Held, spec: Spec) -> Iterator[LabelledArray]:
+    """Describe an input, and keep it open. Errors in reading a file meanwhile name that file."""
+    if isinstance(item, Held):
+        adapter, client = adapter_of(item.array), spec.options.client
+        array = adapter.describe(item.array, item.name, spec.request, client)
     else:
-        matrix = _open_held(item.array, item.name, how)
-    if matrix.is_text or not (numbers := how.gap_numbers):  # text is matched as it is parsed
-        return matrix
-
-    def read(places: Array, scratch: Scratch) -> Rows:
-        rows = matrix.read(places, scratch)
-        return replace(rows, sources=[with_gap_values(each, numbers) for each in rows.sources])
-
-    return replace(matrix, read=blaming(matrix.address)(read), revised=True)
+        array = read_place(item, spec.request)
+    with ExitStack() as exits:
+        if array.place:
+            exits.enter_context(blaming(array.place.address))
+            exits.enter_context(reading(array.place))
+        exits.callback(array.close)
+        yield array
 
 
-def _open_held(array: Any, name: str, how: Reading) -> Matrix:
-    """Describe an object, by way of its file if it has one, which is faster and is watched."""
-    if isinstance(array, h5py.Dataset):
-        if array.file.mode != "r":
-            array.file.flush()
-        if (
-            array.name
-            and array.file.driver in ("sec2", "windows")
-            and _can_reopen(array.file.filename)
-        ):
-            return _stored(LocalPlace.of(array.file.filename), how, array.name)
-        from streampca.io.readers.hdf5 import hdf5
-
-        return hdf5.held_matrix(array, name, how)
-    if is_instance(array, "netCDF4", "Variable"):
-        return _open_netcdf_variable(array, name, how)
-    if is_instance(array, "zarr", "Array"):
-        if is_instance(array.store, "zarr.storage", "LocalStore"):
-            return _stored(LocalPlace.of(array.store.root), how, array.path or None)
-        from streampca.io.readers.zarr import zarr_held
-
-        return zarr_held.held_matrix(array, name, how)
-    if is_instance(array, "anndata", "AnnData") and array.isbacked and anndata_path(how) == "X":
-        if array.is_view:
-            raise InputError(
-                f"{name} is a view of a backed AnnData. Give its to_memory(), or the whole "
-                "with column_mask."
-            )
-        # Only the values are in the file. Its user may have changed the annotations since.
-        how = replace(how, about=anndata_annotations(array, array.var))
-        return _stored(LocalPlace.of(array.filename), how, "X")
-    return held_matrix(array, name, how)
-
-
-def _open_netcdf_variable(variable: Any, name: str, how: Reading) -> Matrix:
-    group = variable.group()
-    group.sync()
-    file = os.path.realpath(group.filepath())
-    # A dataset in memory has a path too, which may be that of another file.
-    is_on_disk = any(each.path == file for each in psutil.Process().open_files())
-    if is_on_disk and (group.disk_format == "NETCDF3" or _can_reopen(file)):
-        return _stored(LocalPlace.of(file), how, f"{group.path.rstrip('/')}/{variable.name}")
-    matrix = held_matrix(variable, name, how)
-    note = (
-        f"{name} is in a file that cannot be opened again, so its attributes and coordinates are "
-        "not read. Close the file and give its path."
+def _bind_one(item: Place | Held, spec: Spec) -> BoundArray:
+    keys, own_keys = (tuple(item.partition), item.own_keys) if isinstance(item, Place) else ((), ())
+    if own_keys:  # a column of a key's name is no data either
+        spec = replace(spec, carried=(*spec.carried, *own_keys))
+    with opened(item, spec) as array:
+        bound = bind_array(array, spec, keys)
+    if not array.place:
+        return bound
+    return replace(
+        bound,
+        values=bound.values._replace(read=reading(bound.name)(bound.values.read)),
+        row_table=replace(bound.row_table, own=(*bound.row_table.own, *own_keys)),
+        notes=(*bound.notes, *_key_notes(bound, array.place, spec)),
     )
-    return replace(matrix, notes=(*matrix.notes, note))
 
 
-def list_arrays(place: Place) -> list[Listed]:
-    with reading(place):
-        return _format_of(place).list_arrays(place)
+def _bind_block(block: Any, name: str, spec: Spec) -> BoundArray:
+    return _bind_one(Held(name, block), spec)
+
+
+def _own_variables(item: Place | Held, spec: Spec) -> Sequence[str]:
+    """Name the arrays that an object sets side by side unasked, as xarray's `Dataset` does."""
+    variables = isinstance(item, Held) and getattr(adapter_of(item.array), "variables", None)
+    return variables(item.array, spec.request) if variables else ()  # type: ignore[union-attr]
+
+
+def _key_notes(bound: BoundArray, place: Place, spec: Spec) -> Iterator[str]:
+    """Warn of a key that counts as data, as it does in a file that is named on its own."""
+    options, names = spec.options, bound.columns.names or ()
+    for key in place.partition if not (options.columns or spec.width) else ():
+        if (
+            key in names
+            and names.index(key) not in bound.others
+            and key not in (options.exclude or ())
+        ):
+            yield (
+                f"The column {key!r} counts as data, though a folder has it as a partition key. "
+                "If it is none, give it to --exclude."
+            )
 
 
 def _is_an_input(item: Any) -> bool:
@@ -219,7 +147,7 @@ def _is_an_input(item: Any) -> bool:
 
 
 def _is_frame(item: Any) -> bool:
-    """Tell whether this is a frame whose shape may be costly to ask for, or unknown."""
+    """Tell whether `item` is a frame whose shape may be costly to ask for, or unknown."""
     return is_arrow_frame(item) or is_dask_frame(item)
 
 
@@ -227,105 +155,10 @@ def _held(name: str, item: Any) -> Held:
     """Take an Arrow stream in hand at once, since it may be described twice and read only once."""
     if not is_arrow_frame(item):
         return Held(name, item)
-    from streampca.io.readers.frames.batches import batches_of
+    from streampca.io.adapters.arrow import batches_of
 
     return Held(name, batches_of(item, name))
 
 
 def _is_path(item: Any) -> bool:
     return isinstance(item, str | os.PathLike)
-
-
-def _can_reopen(file_name: str) -> bool:
-    """Tell whether an open HDF5 file can be opened again by its name.
-
-    It cannot if the caller opened it with other lock settings, or if it has since been moved.
-    """
-    with suppress(OSError), h5py.File(file_name, "r"):
-        return True
-    return False
-
-
-def _stored(place: Place, how: Reading, dataset: str | None = None) -> Matrix:
-    """Describe an input in a file or store, so that errors in reading it name that place."""
-    asked = (how.options.dataset or "").strip("/")
-    if dataset:
-        how = replace(how, options=how.options.updated({"dataset": dataset}))
-    with blaming(place.address), reading(place):
-        matrix = _format_of(place).open_matrix(place, how)
-    read = reading(matrix.name)(matrix.read)
-    notes = (*matrix.notes, *_key_notes(matrix, place, how))
-    matrix = replace(matrix, own_labels=(*matrix.own_labels, *place.own_keys), notes=notes)
-    if dataset:
-        matrix = replace(matrix, takes_dataset=asked == dataset.strip("/"))
-    return replace(matrix, address=place.address, read=blaming(place.address)(read))
-
-
-def _key_notes(matrix: Matrix, place: Place, how: Reading) -> Iterator[str]:
-    """Warn of a key that counts as data, as it does in a file that is named on its own."""
-    options, names = how.options, matrix.columns.names or ()
-    for key in place.partition if not (options.columns or how.width) else ():
-        if (
-            key in names
-            and names.index(key) not in matrix.others
-            and key not in (options.exclude or ())
-        ):
-            yield (
-                f"The column {key!r} counts as data, though a folder has it as a partition key. "
-                "If it is none, give it to --exclude."
-            )
-
-
-def _format_of(place: Place) -> Format:
-    """Import the module that reads a place, so that libraries load only when they are needed."""
-    return cast(Format, import_module(f"streampca.io.readers.{_format_module(place)}"))
-
-
-def _format_module(place: Place) -> str:
-    """Return the name of a place's module in `formats`, by content, since suffixes mislead."""
-    if place.is_folder():
-        is_tenx = any((place / name).is_file() for name in ("matrix.mtx.gz", "matrix.mtx"))
-        return "matrix_market" if is_tenx else "zarr.zarr"
-    if not place.is_file():
-        raise InputError(f"{place} does not exist, or is not a regular file. Check the path.")
-    with place.open() as file:
-        size = file.seek(0, os.SEEK_END)
-        if not size:
-            kind = EmptyPartError if place.own_keys else InputError
-            raise kind(f"{place} is empty. Check that it was copied in full.")
-        start = read_range(file, 0, min(size, foreign.START_BYTES)).tobytes()
-        for signature, name in _SIGNATURES.items():
-            if re.match(signature, start, re.DOTALL) and not foreign.is_text(start):
-                return name
-        if start.startswith(foreign.ZIP_SIGNATURE):
-            return _zipped_format(place, file)
-        offset = 0
-        while offset + 8 <= size:  # a user block may come first, as in MATLAB's files
-            if read_range(file, offset, 8).tobytes() == _HDF5_SIGNATURE:
-                return "hdf5.hdf5"
-            offset = max(512, 2 * offset)
-    if str(place).endswith((".mtx", ".mtx.gz")):
-        return "matrix_market"
-    foreign.refuse_foreign(place, start)
-    if foreign.is_text(start) or not _BINARY_SUFFIX.fullmatch(str(place)):
-        return "tables.csv"  # which has no signature, and may be compressed
-    raise InputError(
-        f"{place} is in no format that streampca reads, or its start is damaged. Check that it "
-        "is the right file, and that it was copied in full."
-    )
-
-
-def _zipped_format(place: Place, file: IO[bytes]) -> str:
-    with ZipFile(file) as archive:
-        names = [name for name in archive.namelist() if not name.startswith("__MACOSX")]
-    if "xl/workbook.xml" in names:
-        raise InputError(f"{place} is an Excel workbook. Save it as CSV.")
-    if names and all(name.endswith(".npy") for name in names):
-        return "bundles.npz"
-    if any(name.endswith("/data.pkl") for name in names):
-        raise InputError(
-            f"{place} is a PyTorch pickle, which is never read. Load it in Python and give the "
-            "tensor, or save it as safetensors."
-        )
-    is_text = len(names) == 1 and names[0].lower().endswith(_TEXT_SUFFIXES)
-    return "tables.csv" if is_text else "zarr.zarr"

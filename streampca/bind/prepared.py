@@ -14,15 +14,15 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from streampca import wording
-from streampca.bind.describing import Inputs
+from streampca.bind.inputs import BoundInput, Inputs
+from streampca.bind.notes import dataset_notes
 from streampca.bind.repeats import repeat_notes
-from streampca.bind.row_labels.labelling import labels_named
-from streampca.bind.row_labels.row_info import RowInfoFile, RowInfoWriter
+from streampca.bind.row_info import RowInfoFile, RowInfoWriter
 from streampca.core.arrays import Array
 from streampca.core.design import Design
 from streampca.core.labels.columns import Columns, Grid
-from streampca.core.labels.folding import cut_grid, grid_in, stacked_grid
-from streampca.core.labels.labels import LABEL_BYTES, Labels, reading_bytes, stacked, typed_like
+from streampca.core.labels.folding import stacked_grid
+from streampca.core.labels.labels import LABEL_BYTES, Labels, reading_bytes, stacked
 from streampca.core.model.data import Model, widened
 from streampca.core.prepare.column_steps import FillAbsent, RegressOut
 from streampca.core.prepare.step import RowStep
@@ -30,16 +30,15 @@ from streampca.core.prepare.steps import NO_STEPS, Steps, needs_survey, wanted_k
 from streampca.core.reductions.gaps import Means
 from streampca.core.reductions.survey import Survey
 from streampca.errors import BadValueError, InputError
-from streampca.io.readers.catalog import dataset_notes
-from streampca.io.readers.matrix import Matrix, Rows
 from streampca.io.sources.stack import Stack
 from streampca.io.sources.uncounted import Uncounted
 from streampca.io.sources.views.selected import selected
 from streampca.io.sources.views.with_row_info import RowInfo, WithRowInfo
 from streampca.options.parsing import flag
-from streampca.options.table import CARRYING, FILLING, PER_ROW, Options
+from streampca.options.row import Role
+from streampca.options.table import FILLING, PER_ROW, Options, with_role
 from streampca.storage.scratch import Scratch
-from streampca.stored import SAMPLE_AXES, nested_digest
+from streampca.stored import nested_digest
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +49,6 @@ class PreparedRows:
     """
 
     inputs: Inputs
-    opened: Sequence[Rows] = ()  # one for each input, unless the rows are `uncounted`
     uncounted: Uncounted | None = None
     row_info: RowInfoFile | None = None  # each row's weight and group, if any option gives them
     weighs: bool = False  # whether the weights count, as in a fit, or only the mask does
@@ -64,6 +62,16 @@ class PreparedRows:
     @property
     def options(self) -> Options:
         return self.inputs.options
+
+    @property
+    def opened(self) -> Sequence[BoundInput]:
+        """Each input with its sources and labels, unless the rows are `uncounted`."""
+        return () if self.uncounted else self.inputs.bound
+
+    @cached_property
+    def written_labels(self) -> list[list[Labels]]:
+        """For each input, the row labels that go beside its results."""
+        return [each.row_table.written(self.options) for each in self.opened]
 
     @cached_property
     def columns(self) -> Columns:
@@ -86,7 +94,7 @@ class PreparedRows:
     @cached_property
     def label_bytes(self) -> int:
         """This is the memory that it took to go through the row labels, before any pass."""
-        compared = [reading_bytes(each.labels) for each in self.opened] if self.opened[1:] else []
+        compared = list(map(reading_bytes, self.written_labels)) if self.opened[1:] else []
         has_read_any = self.row_info or self.options.where
         return max([LABEL_BYTES if has_read_any else 0, *(compared if self.weighs else ())])
 
@@ -95,13 +103,12 @@ class PreparedRows:
         """These are the rows of all the inputs, from which every shard learns the same steps."""
         if self.uncounted:
             return self.uncounted.with_steps(self.steps)
-        sources, row = [], 0
+        sources, row, records = [], 0, self.row_info.records if self.row_info else None
         pickings = self.inputs.pickings(self.chosen)
         for rows, (take, picking) in zip(self.opened, pickings, strict=True):
             for source in rows.sources:
                 source = source if take is None else selected(source, take)
-                file = self.row_info
-                info = RowInfo(file.path, file.dtype, row, self.weighs) if file else None
+                info = RowInfo(records.store, records.dtype, row, self.weighs) if records else None
                 if info or self.steps:
                     source = WithRowInfo.of(source, picking, info)
                 sources.append(source)
@@ -136,31 +143,31 @@ class PreparedRows:
         """Count what the conditions have left out, under the keys of the summary."""
         return {
             "inputs_excluded": self.inputs.inputs_excluded,
-            "rows_excluded": sum(each.left_out for each in self.opened),
+            "rows_excluded": sum(each.row_table.left_out for each in self.opened),
             "columns_excluded": self.inputs.columns_excluded,
         }
 
     def labels(self) -> list[Labels]:
         """Return the row labels that all the inputs have."""
-        by_name = [{each.name: each for each in rows.labels} for rows in self.opened]
+        by_name = [{each.name: each for each in own} for own in self.written_labels]
         names = [name for name in by_name[0] if all(name in own for own in by_name)]
         return [stacked([own[name] for own in by_name]) for name in names]
 
     def labels_of_parts(self) -> list[list[Labels]]:
         """Return all the row labels of each of `parts`."""
         if spans := self.inputs.spans:
-            return [[each.between(*span) for each in self.opened[0].labels] for span in spans]
-        return [list(each.labels) for each in self.opened]
+            return [[each.between(*span) for each in self.written_labels[0]] for span in spans]
+        return self.written_labels
 
     @property
     def grid(self) -> Grid | None:
         """This is the grid of sample axes that all the rows fill, if there are several such."""
-        return stacked_grid([each.grid for each in self.opened if each.count])
+        return stacked_grid([each.row_table.grid for each in self.opened if each.count])
 
     def grids_of_parts(self) -> list[Grid | None]:
         """Return `grid` for each of `parts`."""
         if not (spans := self.inputs.spans):
-            return [each.grid for each in self.opened]
+            return [each.row_table.grid for each in self.opened]
         if not (grid := self.grid):
             return [None] * len(spans)
         inner = grid.shape[1:]
@@ -230,7 +237,7 @@ def rows_to_fit(inputs: Inputs, scratch: Scratch, *, scored: bool = False) -> Pr
     if not scored and (uncounted := _read_once(inputs)):
         return replace(rows, uncounted=uncounted)
     rows = opened_with(rows, scratch, RowInfoWriter(options, are_scored=scored))
-    return replace(rows, row_notes=[*rows.row_notes, *repeat_notes(inputs, rows.opened)])
+    return replace(rows, row_notes=[*rows.row_notes, *repeat_notes(rows.inputs)])
 
 
 def rows_to_score(inputs: Inputs, model: Model, scratch: Scratch) -> PreparedRows:
@@ -243,7 +250,7 @@ def rows_to_score(inputs: Inputs, model: Model, scratch: Scratch) -> PreparedRow
                 f"{labels} for it. Name them with {flag(option)}, which from Python also takes the "
                 "labels themselves."
             )
-    writer = RowInfoWriter(inputs.options, model.steps, ignored=("weights",))
+    writer = RowInfoWriter(inputs.options, model.steps, ignored=with_role(Role.WEIGHT))
     rows = PreparedRows(inputs=inputs, steps=steps_of(model, inputs))
     return opened_with(rows, scratch, writer).to_project()
 
@@ -260,7 +267,7 @@ def check_has_rows(rows: PreparedRows) -> None:
 
 def _read_once(inputs: Inputs) -> Uncounted | None:
     """Return a lone input's rows as they come, if it gives them so and one pass is all it takes."""
-    options, ((matrix, found), *others) = inputs.effective_options, inputs.matched
+    options, (first, *others) = inputs.effective_options, inputs.bound
     has_row_info = any(getattr(options, name) is not None for name in PER_ROW)
     needs_a_source = (
         options.solver != "exact" or options.refine or options.na_values or options.where
@@ -268,7 +275,7 @@ def _read_once(inputs: Inputs) -> Uncounted | None:
     if others or has_row_info or needs_survey(options) or needs_a_source:
         return None
     ((take, _),) = inputs.pickings(None)
-    return None if take is None else matrix.once(found.places_read[take])
+    return None if take is None else first.values.once(first.match.places_read[take])
 
 
 def opened_with(rows: PreparedRows, scratch: Scratch, writer: RowInfoWriter | None) -> PreparedRows:
@@ -276,41 +283,6 @@ def opened_with(rows: PreparedRows, scratch: Scratch, writer: RowInfoWriter | No
     inputs = rows.inputs
     if inputs.stream and inputs.options.dry_run:
         raise InputError("This job cannot be planned without reading the stream. Drop dry_run.")
-    opened, notes = inputs.read(scratch)
-    row_info = writer.write(inputs, opened, scratch) if writer else None
-    matrices = (matrix for matrix, _ in inputs.matched)
-    written = [_as_written(*each, inputs.options) for each in zip(matrices, opened, strict=True)]
-    return replace(rows, opened=_typed_alike(written), row_info=row_info, row_notes=notes)
-
-
-def _as_written(matrix: Matrix, rows: Rows, options: Options) -> Rows:
-    """Leave the rows with just the labels that go beside their results."""
-
-    def named_by(*names: str) -> set[str]:
-        return {each.label for option in names for each in matrix.per_row.get(option, ())}
-
-    carried = dict.fromkeys(each for name in CARRYING for each in matrix.per_row.get(name, ()))
-    ids = options.id_column or ""
-    wanted = named_by("center_by", "regress_out") | {ids, ids.rpartition("/")[2]}
-    wanted |= {each.label for each in carried if not each.part}
-    idle = named_by("row_mask", "weights") | (named_by(*matrix.per_row) - {*matrix.own_labels})
-    labels = [each for each in rows.labels if each.name not in idle - wanted]
-    labels += [labels_named(each, "carry", matrix, rows, options) for each in carried if each.part]
-    return replace(rows, labels=labels, grid=_grid_of(matrix, rows))
-
-
-def _typed_alike(opened: Sequence[Rows]) -> list[Rows]:
-    """Give labels that are null throughout one input the type that they have in another."""
-    typed = {each.name: each for rows in opened for each in rows.labels if not each.is_void}
-
-    def alike(labels: Labels) -> Labels:
-        return typed_like(labels, typed.get(labels.name, labels)) if labels.is_void else labels
-
-    return [replace(rows, labels=list(map(alike, rows.labels))) for rows in opened]
-
-
-def _grid_of(matrix: Matrix, rows: Rows) -> Grid | None:
-    """Return the grid that the opened rows fill. Flat scores have theirs in their stamp."""
-    stamp = rows.sources[0].stamp if rows.sources else {}
-    grid = matrix.row_grid or grid_in(stamp.get(SAMPLE_AXES), rows.count + rows.left_out)
-    return cut_grid(grid, rows.kept) if grid and rows.kept else grid
+    inputs, notes = inputs.opened(scratch)
+    row_info = writer.write(inputs, scratch) if writer else None
+    return replace(rows, inputs=inputs, row_info=row_info, row_notes=notes)

@@ -1,4 +1,4 @@
-"""Stacked inputs that overlap in time, or share ids, would count some rows twice. This finds them.
+"""The search for stacked inputs that overlap in time or share ids, and so count some rows twice.
 
 Each row's labels are hashed. Past some number of rows only the smallest hashes are kept, which are
 those of the same labels in every input, along with the hashes of each input's first and last rows.
@@ -10,10 +10,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from streampca import wording
-from streampca.bind.describing import Inputs
+from streampca.bind.inputs import Inputs
+from streampca.bind.row_table import RowTable
+from streampca.bind.spec import FILE
 from streampca.core.arrays import Array
 from streampca.core.labels.labels import LABELS_AT_ONCE, TEXT, Labels, in_step
-from streampca.io.readers.matrix import FILE, Matrix, Rows
+from streampca.options.row import Role
+from streampca.options.table import Options
 from streampca.sizes import SIZES
 from streampca.storage.places import Place
 
@@ -21,17 +24,16 @@ _MOST_NAMED = 3
 _SEEN = np.dtype([("hash", "u8"), ("input", "i4"), ("row", "i8"), ("is_edge", "?")])
 
 
-def repeat_notes(inputs: Inputs, opened: Sequence[Rows]) -> list[str]:
-    """Return a warning if rows of different inputs have the same times, names or ids."""
-    if len(opened) < 2:
+def repeat_notes(inputs: Inputs) -> list[str]:
+    """Return a warning if rows of different opened inputs have the same times, names or ids."""
+    if len(opened := inputs.bound) < 2:
         return []
-    matrices, id_column = [matrix for matrix, _ in inputs.matched], inputs.options.id_column
     shared = {key for item in inputs.items if isinstance(item, Place) for key in item.partition}
     keys = [
-        [each for each in _identifying(matrix, rows, id_column) if each.name not in shared]
-        for matrix, rows in zip(matrices, opened, strict=True)
+        [each for each in _identifying(own.row_table, inputs.options) if each.name not in shared]
+        for own in opened
     ]
-    first_with = {matrix.address or at: at for at, matrix in reversed(list(enumerate(matrices)))}
+    first_with = {each.address or at: at for at, each in reversed(list(enumerate(opened)))}
     distinct = [at for at in sorted(first_with.values()) if keys[at]]  # others have their own note
     seen, is_whole = _sample(keys, distinct if distinct[1:] else [])
     seen.sort(order=["hash", "input", "row"])
@@ -39,7 +41,7 @@ def repeat_notes(inputs: Inputs, opened: Sequence[Rows]) -> list[str]:
     if not again.any():
         return []
     earlier, later = seen[:-1][again], np.sort(seen[1:][again], order=["input", "row"])
-    names = [matrices[at].name for at in np.union1d(earlier["input"], later["input"])]
+    names = [opened[at].name for at in np.union1d(earlier["input"], later["input"])]
     examples = [_spelt(keys[each["input"]], int(each["row"])) for each in later[:_MOST_NAMED]]
     kinds = " and ".join(each.name for each in keys[later["input"][0]])
     count = ("" if is_whole else "at least ") + wording.count(len(later), "row")
@@ -50,17 +52,19 @@ def repeat_notes(inputs: Inputs, opened: Sequence[Rows]) -> list[str]:
     return [wording.with_row_details(note, f"starting with {', '.join(examples)}")]
 
 
-def _identifying(matrix: Matrix, rows: Rows, id_column: str | None) -> list[Labels]:
+def _identifying(table: RowTable, options: Options) -> list[Labels]:
     """Return the labels that together tell an input's rows apart, if it has any such."""
-    ids = (id_column or "").rpartition("/")[2]
-    if given := [each for each in rows.labels if each.name in (id_column, ids)]:
+    written, ids = table.written(options), options.id_column or ""
+    if given := [
+        each for each in written if each.name in (options.id_column, ids.rpartition("/")[2])
+    ]:
         return given
-    groups = {each.label: each.part for each in matrix.per_row.get("center_by", ())}
-    asked = {named.label for each in matrix.per_row.values() for named in each if not named.part}
+    groups = {each.label: each.part for each in table.with_role(Role.GROUP)}
+    asked = {each.label for each in table.references if not each.part}
     own = [
         each
-        for each in rows.labels
-        if groups.get(each.name, each.name in matrix.own_labels or each.dtype.kind == "M")
+        for each in written
+        if groups.get(each.name, each.name in table.own or each.dtype.kind == "M")
     ]
     if FILE in asked and not any(each.dtype.kind == "M" for each in own):
         return []  # names such as barcodes recur, and the file tells those rows apart

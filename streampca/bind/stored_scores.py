@@ -1,19 +1,20 @@
-"""Scores that are read back are checked against their model, and their sample axes found again."""
+"""Scores that are read back: checked against their model, and with their sample axes found."""
 
 from dataclasses import replace
 
 import numpy as np
 
-from streampca.bind.describing import Inputs
+from streampca.bind.inputs import BoundInput, Inputs
 from streampca.bind.prepared import PreparedRows, opened_with
-from streampca.bind.row_labels.row_info import RowInfoWriter
+from streampca.bind.row_info import RowInfoWriter
+from streampca.bind.row_table import RowTable
 from streampca.core.arrays import Array
 from streampca.core.blocks import is_sparse
 from streampca.core.labels.folding import along_one_axis, grid_in
 from streampca.core.labels.labels import TEXT, Labels, as_numbers, safe_name
 from streampca.core.model.data import Model
+from streampca.core.model.input_record import InputRecord
 from streampca.errors import InputError
-from streampca.io.readers.matrix import Matrix, Rows
 from streampca.io.sources.source import Source
 from streampca.options.table import PER_ROW
 from streampca.storage.scratch import Scratch
@@ -36,11 +37,11 @@ def scores_to_restore(inputs: Inputs, model: Model, scratch: Scratch) -> Prepare
                 "Give the model that made them."
             )
     opened, notes = [], list(rows.row_notes)
-    for (matrix, _), each in zip(inputs.matched, rows.opened, strict=True):
-        own, doubt = (each, None) if matrix.row_grid else _with_checked_grid(each, matrix, model)
-        opened.append(own)
+    for each in rows.opened:
+        table, doubt = _with_checked_grid(each, model)
+        opened.append(replace(each, row_table=table))
         notes += [doubt] if doubt and inputs.options.unfold else []
-    return replace(rows, opened=opened, row_notes=notes)
+    return replace(rows, inputs=replace(rows.inputs, bound=opened), row_notes=notes)
 
 
 def have_unit_length(scores: PreparedRows, model: Model) -> bool:
@@ -63,14 +64,15 @@ def _seem_normalised(source: Source, model: Model) -> bool:
     return bool(model.options.get("normalize_scores") or is_telling)
 
 
-def _with_checked_grid(rows: Rows, matrix: Matrix, model: Model) -> tuple[Rows, str | None]:
+def _with_checked_grid(scores: BoundInput, model: Model) -> tuple[RowTable, str | None]:
     """Give flat scores the grid of their stamp, or else the fit's, unless their labels deny it.
 
     With them comes any warning for a caller who wants that grid.
     """
-    is_stamped = bool(rows.sources[0].stamp)
-    grid = rows.grid if is_stamped else grid_in(model.options.get("row_grid"), rows.count)
-    if not grid:
+    rows, is_stamped = scores.row_table, bool(scores.sources[0].stamp)
+    fitted = InputRecord.among(model.options).row_grid
+    grid = rows.grid if is_stamped else grid_in(fitted, scores.count)
+    if rows.dimensions[1:] or not grid:
         return rows, None
     axis_of = {safe_name(name): axis for axis, name in enumerate(grid.dimensions) if name}
     labels, confirmed = [], 0
@@ -78,13 +80,12 @@ def _with_checked_grid(rows: Rows, matrix: Matrix, model: Model) -> tuple[Rows, 
         if (axis := axis_of.get(safe_name(each.name))) is not None:
             found = along_one_axis(replace(each, name=grid.dimensions[axis] or ""), grid)
             if not found or found[0] != axis:
-                doubt = f"The {each.name} of {matrix.name} does not follow its rows' grid, {grid}."
-                return replace(
-                    rows, grid=None
-                ), f"{doubt} If they have been sorted, sort them back."
+                doubt = f"The {each.name} of {scores.name} does not follow its rows' grid, {grid}."
+                remedy = "If they have been sorted, sort them back."
+                return replace(rows, grid=None), f"{doubt} {remedy}"
             each, confirmed = _as_numbers_if_all(each, found[1]), confirmed + 1
         labels.append(each)
-    guess = f"{matrix.name} does not record its sample axes, so those of the fit are taken: {grid}."
+    guess = f"{scores.name} does not record its sample axes, so those of the fit are taken: {grid}."
     is_sure = is_stamped or confirmed == len(grid.shape)
     return replace(rows, grid=grid, labels=labels), None if is_sure else guess
 

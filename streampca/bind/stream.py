@@ -2,33 +2,32 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from itertools import chain, groupby
-from pathlib import Path
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from streampca import wording
-from streampca.bind.matching import Wanted, match
+from streampca.bind.arrays import BoundArray, with_markers
+from streampca.bind.matching import match
+from streampca.bind.row_table import RowTable, is_supplied, references_in
 from streampca.bind.selection import choose_columns
+from streampca.bind.spec import Spec, Wanted
 from streampca.core.arrays import Array, as_matrix
 from streampca.core.blocks import is_sparse
-from streampca.core.kernels.gram import tiles
 from streampca.errors import InputError
-from streampca.io.readers.libraries import column_names, is_arrow_frame
-from streampca.io.readers.matrix import Matrix, Reading, Rows, is_supplied
-from streampca.io.sources.flat import FlatSource
-from streampca.io.sources.source import split_rows
+from streampca.io.copying import copy_to_scratch
+from streampca.io.labelled import Deferred, LabelledArray
+from streampca.io.objects import column_names, is_arrow_frame
+from streampca.io.sources.source import Source, split_rows
 from streampca.io.sources.uncounted import SEGMENT_VALUES, BlockStream
-from streampca.io.sources.views.selected import selected
 from streampca.options.parsing import flag
 from streampca.options.table import PER_ROW, Options
-from streampca.storage.places import LocalPlace
 from streampca.storage.scratch import Scratch
 
 _MOST_NOTES = 20
 
-OpenBlock = Callable[[Any, str, Reading], Matrix]
+BindBlock = Callable[[Any, str, Spec], BoundArray]
 
 
 class Stream:
@@ -36,8 +35,8 @@ class Stream:
 
     name = "The stream of blocks"
 
-    def __init__(self, blocks: Iterable[Any], open_block: OpenBlock) -> None:
-        """Take the first block. `open_block` describes one as it would any other input."""
+    def __init__(self, blocks: Iterable[Any], bind_block: BindBlock) -> None:
+        """Take the first block. `bind_block` binds one as it would any other input."""
         blocks = iter(blocks)
         try:
             first = next(blocks)
@@ -45,30 +44,31 @@ class Stream:
             raise InputError(
                 f"{self.name} is empty. Give one that has not been read yet."
             ) from None
-        self._open_block, self._notes = open_block, dict[str, None]()
-        self._reading = Reading()  # of each block, which knows how its gap markers were packed
-        matrix = self._described(first, 0)
-        places, notes = choose_columns(matrix, Options())
-        columns = matrix.columns.only(places)
+        self._bind_block, self._notes = bind_block, dict[str, None]()
+        self._spec = Spec()  # of each block, which knows how its gap markers were packed
+        bound = self._described(first, 0)
+        places, notes = choose_columns(bound, Options())
+        columns = bound.columns.only(places)
         self._wanted = Wanted(replace(columns, total=len(places), index=None), "the first block")
-        self._notes |= dict.fromkeys([*matrix.notes, *notes])
+        self._notes |= dict.fromkeys([*bound.notes, *notes])
         self.columns = len(places)
         self._item_bytes = getattr(getattr(first, "dtype", None), "itemsize", 8)
         self._blocks = chain(iter([first]), blocks)
 
-    def matrix(self, reading: Reading) -> Matrix:
-        """Describe the stream. The matrix's `read` spills it to disk, to be read more than once."""
-        given = [each for each in reading.options.given_names if each not in reading.inherited]
+    def bound(self, spec: Spec) -> BoundArray:
+        """Describe the stream. To be read more than once, it is copied to scratch space."""
+        given = [each for each in spec.options.given_names if each not in spec.inherited]
         for option in {*PER_ROW, "column_weights"}.intersection(given):
-            if not all(map(is_supplied, reading.options.names_in(option))):
+            if not all(map(is_supplied, spec.options.names_in(option))):
                 raise InputError(f"{self.name} has no arrays to name. Give {option} the values.")
-        self._reading = Reading(Options().updated({"na_values": reading.options.na_values}))
+        if spec.options.variables and "variables" not in spec.inherited:
+            raise InputError(f"{self.name} holds just one thing to read. Drop --variables.")
+        self._spec = Spec().with_options(na_values=spec.options.na_values)
         idle = [flag(each) for each in ("id_column", "column_mask", "sample_axes") if each in given]
 
-        def read(places: Array, scratch: Scratch) -> Rows:
-            sources = self._spill(scratch.new_folder() / "stream")
-            noted = (replace(source, notes=tuple(self._notes)) for source in sources)
-            return Rows([selected(source, places) for source in noted])
+        def copy(scratch: Scratch) -> list[Source]:
+            sources = copy_to_scratch(self._checked_blocks(), self.columns, scratch, self.name)
+            return [replace(source, notes=tuple(self._notes)) for source in sources]
 
         def once(places: Array) -> BlockStream | None:
             if not np.array_equal(places, range(self.columns)):
@@ -76,37 +76,19 @@ class Stream:
             blocks = self._checked_blocks()
             return BlockStream(self.name, self.columns, self._item_bytes, blocks, self._notes.keys)
 
-        return Matrix(
+        values = Deferred.converting(copy)._replace(once=once)
+        references = references_in(spec, lambda *_: None, (), f"{self.name} has no label", tuple)
+        bound = BoundArray(
+            array=LabelledArray(name=self.name, shape=(None, self.columns), open=lambda _: values),
             name=self.name,
-            rows=None,
+            values=values,
+            row_table=RowTable(owner=self.name, count=None, references=references),
             columns=self._wanted.columns,
-            layout="rows are the blocks' rows; columns are their columns",
-            read=read,
-            once=once,
-            per_row=reading.per_row(lambda *_: None, f"{self.name} has no label"),
+            rows_text="the blocks' rows",
+            columns_text="their columns",
             notes=tuple(f"{each} does nothing to a stream. Give a list instead." for each in idle),
         )
-
-    def _spill(self, path: Path) -> list[FlatSource]:
-        """Write all the blocks to one file, and return a source for each run of one dtype."""
-        sources: list[FlatSource] = []
-        with path.open("wb") as file:
-            for dtype, blocks in groupby(self._checked_blocks(), key=lambda block: block.dtype):
-                offset, rows = file.tell(), 0
-                for block in blocks:
-                    rows += len(block)
-                    for tile in tiles(0, len(block), max(SEGMENT_VALUES // self.columns, 1)):
-                        file.write(block[tile].tobytes())
-                source = FlatSource(
-                    name=self.name,
-                    shape=(rows, self.columns),
-                    dtype=dtype,
-                    row_offset=sum(earlier.shape[0] for earlier in sources),
-                    place=LocalPlace.of(path),
-                    offset=offset,
-                )
-                sources.append(source)
-        return sources
+        return with_markers(bound, spec)
 
     def _checked_blocks(self) -> Iterator[Array]:
         """Yield the values of the first block's columns in each block, decoded."""
@@ -114,21 +96,21 @@ class Stream:
             if type(given) is np.ndarray and given.shape[1:] == (self.columns,):
                 yield as_matrix(given, f"Block {index} of the stream")  # which says nothing more
                 continue
-            matrix = self._described(given, index)
-            for source in matrix.read(self._places_in(matrix), Scratch.none()).sources:
+            bound = self._described(given, index)
+            for source in bound.values.read(self._places_in(bound), (), Scratch.none()).sources:
                 self._notes |= dict.fromkeys(source.notes[: max(_MOST_NOTES - len(self._notes), 0)])
                 band = source.band_rows(max(SEGMENT_VALUES // self.columns, 1))
                 for rows in split_rows(0, source.shape[0], band):
                     yield source.read_once(rows.start, rows.stop)
 
-    def _described(self, block: Any, index: int) -> Matrix:
+    def _described(self, block: Any, index: int) -> BoundArray:
         name = f"Block {index} of the stream"
         if is_arrow_frame(block) or (hasattr(block, "attrs") and not is_sparse(block)):
-            return self._open_block(block, name, self._reading)
-        matrix = self._open_block(as_matrix(block, name), name, Reading())
-        return replace(matrix, columns=replace(matrix.columns, names=column_names(block)))
+            return self._bind_block(block, name, self._spec)
+        bound = self._bind_block(as_matrix(block, name), name, Spec())
+        return replace(bound, columns=replace(bound.columns, names=column_names(block)))
 
-    def _places_in(self, block: Matrix) -> Array:
+    def _places_in(self, block: BoundArray) -> Array:
         """Find the first block's columns in another, and refuse one that has more or fewer."""
         if (width := block.columns.total - len(block.others)) != self.columns:
             raise InputError(

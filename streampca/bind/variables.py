@@ -8,29 +8,30 @@ from typing import Any
 import numpy as np
 
 from streampca import wording
+from streampca.bind.arrays import BoundArray, Spans
+from streampca.bind.spec import VARIABLE, Spec
 from streampca.core.arrays import Array
 from streampca.core.labels.columns import Columns, Coordinate, Grid, position_in, shared_attributes
 from streampca.core.labels.labels import TEXT, Labels
 from streampca.errors import InputError
-from streampca.io.readers.matrix import Matrix, Reading, Rows, Spans
+from streampca.io.labelled import Deferred, Rows
 from streampca.io.sources.views.joined import Joined
 from streampca.io.sources.views.selected import selected
 from streampca.storage.scratch import Scratch
 
-VARIABLE = "variable"  # the name of the axis, and of the label
 
-
-def side_by_side(matrices: Mapping[str, Matrix], owner: str, how: Reading) -> Matrix:
+def side_by_side(arrays: Mapping[str, BoundArray], owner: str, spec: Spec) -> BoundArray:
     """Describe the variables of `owner` as one matrix, whose rows are labelled as the first's."""
-    names, parts = list(matrices), list(matrices.values())
+    names, parts = list(arrays), list(arrays.values())
     name, first = f"{', '.join(names)} in {owner}", parts[0]
     _check_alike(parts)
     *starts, _ = edges = list(accumulate((each.columns.total for each in parts), initial=0))
 
-    def read(places: Array, scratch: Scratch) -> Rows:
+    def read(places: Array, labels: Sequence[int], scratch: Scratch) -> Rows:
         owners = np.searchsorted(edges, places, "right") - 1
         opened = [
-            parts[at].read(places[owners == at] - starts[at], scratch) for at in np.unique(owners)
+            parts[at].values.read(places[owners == at] - starts[at], labels, scratch)
+            for at in np.unique(owners)
         ]
         if any(source.is_sparse for rows in opened for source in rows.sources):
             raise InputError(f"{name}: --variables is for dense arrays. Name one with --dataset.")
@@ -41,39 +42,35 @@ def side_by_side(matrices: Mapping[str, Matrix], owner: str, how: Reading) -> Ma
     column_labels: dict[str, Any] = {}
     for variable, start, part in zip(names, starts, parts, strict=True):
         own = Labels.of(VARIABLE, np.array([variable], TEXT)).repeated(part.columns.total, 1)
-        labels = {VARIABLE: [(0, own)], **_positions(part, parts), **part.column_labels}
-        for label, spans in labels.items():
+        found = {VARIABLE: [(0, own)], **_positions(part, parts), **part.column_labels}
+        for label, spans in found.items():
             column_labels.setdefault(label, []).extend((start + at, each) for at, each in spans)
-    notes = [note for each in parts for note in each.notes] + _unit_notes(matrices, name, how)
+    notes = [note for each in parts for note in each.notes] + _unit_notes(arrays, name, spec)
     for label, spans in column_labels.items():
         covered = {at for at, _ in spans}
         whole = [variable for variable, at in zip(names, starts, strict=True) if at not in covered]
         note = (
             f"{name}: {label} is no label of {wording.some(whole)}, so --where takes all of that."
         )
-        notes += [note] if whole and not how.width else []
+        notes += [note] if whole and not spec.width else []
     masks = [each.mask for each in parts if each.mask is not None]
-    shapes = (
-        f"{variable}: {part.layout.partition('columns are ')[2]}"
-        for variable, part in matrices.items()
-    )
     return replace(
         first,
         name=name,
-        columns=_columns(matrices),
-        layout=f"{first.layout.partition('; ')[0]}; columns are {', '.join(shapes)}",
-        read=read,
+        columns=_columns(arrays),
+        columns_text=", ".join(f"{key}: {each.columns_text}" for key, each in arrays.items()),
+        values=Deferred(read),
+        row_table=replace(first.row_table, owner=name),
         mask=np.concatenate(masks) if masks else None,
         column_labels=column_labels,
         known_labels=(*first.known_labels, VARIABLE),
-        takes_dataset=False,
+        array=replace(first.array, is_one_of_several=False),
         variables=tuple(names),
-        revised=any(each.revised for each in parts),
         notes=tuple(notes),
     )
 
 
-def _positions(part: Matrix, parts: Sequence[Matrix]) -> dict[str, Spans]:
+def _positions(part: BoundArray, parts: Sequence[BoundArray]) -> dict[str, Spans]:
     """Return a variable's latitudes and longitudes under the others' names for them."""
     if not (grid := part.columns.grid):
         return {}
@@ -89,22 +86,21 @@ def _positions(part: Matrix, parts: Sequence[Matrix]) -> dict[str, Spans]:
     return found
 
 
-def _check_alike(parts: Sequence[Matrix]) -> None:
+def _check_alike(parts: Sequence[BoundArray]) -> None:
     first = parts[0]
     for part in parts:
         if part.is_table:
             raise InputError(f"{part.name} is a table. Choose its columns with --columns instead.")
-        ours, theirs = (each.layout.partition("; ")[0] for each in (first, part))
-        if ours != theirs:
+        if first.rows_text != part.rows_text:
             raise InputError(
-                f"For {first.name} the {ours}, and for {part.name} the {theirs}. Give --variables "
-                "arrays that share their sample axes."
+                f"For {first.name} the rows are {first.rows_text}, and for {part.name} the rows "
+                f"are {part.rows_text}. Give --variables arrays that share their sample axes."
             )
 
 
-def _unit_notes(matrices: Mapping[str, Matrix], name: str, how: Reading) -> list[str]:
-    options, units = how.options, {each.columns.units for each in matrices.values()} - {None}
-    is_seen_to = options.standardize or how.width or options.column_weights is not None
+def _unit_notes(arrays: Mapping[str, BoundArray], name: str, spec: Spec) -> list[str]:
+    options, units = spec.options, {each.columns.units for each in arrays.values()} - {None}
+    is_seen_to = options.standardize or spec.width or options.column_weights is not None
     is_by_area = options.name_in("column_weights") == "coslat" and not options.standardize
     note = (
         f"{name} differ in their units ({wording.some(sorted(map(str, units)))}), so the one with "
@@ -113,8 +109,8 @@ def _unit_notes(matrices: Mapping[str, Matrix], name: str, how: Reading) -> list
     return [note] if len(units) > 1 and (is_by_area or not is_seen_to) else []
 
 
-def _columns(matrices: Mapping[str, Matrix]) -> Columns:
-    parts = {variable: each.columns for variable, each in matrices.items()}
+def _columns(arrays: Mapping[str, BoundArray]) -> Columns:
+    parts = {variable: each.columns for variable, each in arrays.items()}
     weights = [each.weights for each in parts.values() if each.weights is not None]
     units = dict.fromkeys(each.units for each in parts.values())
     spelt = ", ".join(f"{name}: {parts[name].units}" for name in sorted(parts))

@@ -3,9 +3,9 @@
 from dataclasses import asdict
 
 from streampca import wording
-from streampca.bind.opening import list_arrays
 from streampca.core.model.data import Model
-from streampca.io.readers.catalog import Listed
+from streampca.io.formats import list_arrays
+from streampca.io.labelled import Listed
 from streampca.io.writers.saved_models import holds_model, load_model
 from streampca.storage import paths
 from streampca.storage.datasets import input_places

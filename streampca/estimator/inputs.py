@@ -9,7 +9,7 @@ import numpy as np
 from streampca.core.arrays import Floats
 from streampca.core.reductions.moments import checked_weights
 from streampca.errors import InputError
-from streampca.io.readers.libraries import is_arrow_frame, is_dask_frame, is_instance
+from streampca.io.objects import is_arrow_frame, is_dask_frame, is_instance
 
 
 def is_streamed(data: Any) -> bool:

@@ -9,10 +9,10 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
-from streampca.bind.describing import describe
-from streampca.bind.matching import Wanted
+from streampca.bind.inputs import bind
 from streampca.bind.opening import find_inputs
 from streampca.bind.prepared import rows_to_fit
+from streampca.bind.spec import Spec, Wanted
 from streampca.core.arrays import Floats
 from streampca.core.kernels.gram import passing_tile_rows
 from streampca.core.labels.columns import Columns
@@ -25,11 +25,11 @@ from streampca.estimator.batches import Batches
 from streampca.estimator.inputs import is_streamed, row_weights
 from streampca.estimator.likelihood import Gaussian, noise_variance
 from streampca.estimator.solving import solved
-from streampca.io.readers.matrix import Reading
 from streampca.model import Model
 from streampca.options.parsing import parse_options
 from streampca.options.spelling import called_from_python
 from streampca.verbs import in_memory
+from streampca.verbs.reading import reading_here, scratch_here
 
 _OPTIONS = ("n_components", "whiten", "ddof", "dataset", "memory", "workers")
 _SHARED_WITH_SKLEARN = (
@@ -142,7 +142,7 @@ random_state, batch_size
         return self
 
     def transform(self, X: Any) -> Any:
-        """Return the scores, as float32 for a float32 array. Those of a Dask array stay lazy."""
+        """Return the scores, as float32 for a float32 array. A lazy input's stay lazy."""
         model, (rows, options) = self.model_, self._readable(X)
         return _in_type_of(rows, model.transform(rows, **options))
 
@@ -246,18 +246,21 @@ random_state, batch_size
     def _readable(self, X: Any) -> tuple[Any, dict[str, Any]]:
         """Return `X`, checked if it is in memory, and the options to read it with."""
         if is_streamed(X):
-            return X, {"dataset": self.dataset}
-        return self._checked(X, reset=False), {}
+            return X, {"dataset": self.dataset, "workers": self.workers}
+        return self._checked(X, reset=False), {"workers": self.workers}
 
     def _with_streamed(self, batches: Batches, X: Any, weights: Any, first: bool) -> Batches:
         """Return `batches` with the rows of a streamed input added, a tile at a time."""
         given = {"dataset": self.dataset, "weights": weights}
-        how = Reading(parse_options(given, given))
         wanted = None if first else Wanted(self._columns(), "the first batch")
-        with in_memory.scratch_here() as scratch:
-            rows = rows_to_fit(describe(find_inputs(X), how, wanted), scratch, scored=True)
+        with scratch_here() as scratch:
+            rows = rows_to_fit(
+                bind(find_inputs(X), Spec(parse_options(given, given), wanted=wanted)),
+                scratch,
+                scored=True,
+            )
             tiles = rows.stack.tiles(8 * passing_tile_rows(rows.stack.columns))
-            with in_memory.reading_here(rows):
+            with reading_here(rows):
                 for _, tile in tiles_here(rows.stack, tiles):
                     batches = batches.plus(tile.values, tile.weights, self._threads())
         if first:
@@ -298,5 +301,7 @@ class IncrementalPCA(PCA):
 
 def _in_type_of(given: Any, result: Any) -> Any:
     """Return `result` as float32 if `given` is, and as float64 otherwise."""
+    if not hasattr(result, "dtype"):  # a lazy frame
+        return result
     is_single = getattr(given, "dtype", None) == np.float32
     return result.astype(np.float32 if is_single else np.float64, copy=False)

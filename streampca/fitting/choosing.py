@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from streampca import wording
-from streampca.bind.describing import Inputs
+from streampca.bind.inputs import Inputs
 from streampca.core.solve.eigen import eigensolve_bytes
 from streampca.core.solve.scaling import most_components
 from streampca.fitting.covariance import Covariance

@@ -12,7 +12,7 @@ from streampca.io.sources.uncounted import HEAD_ROWS, Uncounted
 def counter_notes(rows: PreparedRows, model: Model) -> list[str]:
     """Return a warning if over half of the variance is in whole numbers that only go one way."""
     variances = model.column_variances
-    if variances is None or rows.steps or not rows.inputs.matched[0][0].is_table:
+    if variances is None or rows.steps or not rows.inputs.first.is_table:
         return []
     largest = int(variances.argmax())
     if len(variances) < 2 or not 2 * variances[largest] > model.total_variance:

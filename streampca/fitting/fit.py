@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from streampca.bind.describing import Inputs
+from streampca.bind.inputs import Inputs
 from streampca.bind.prepared import PreparedRows
 from streampca.core.model.data import Model
 from streampca.core.prepare.column_steps import RegressOut

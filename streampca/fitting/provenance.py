@@ -8,6 +8,7 @@ from streampca import wording
 from streampca.bind.prepared import PreparedRows
 from streampca.core.labels.folding import grid_text
 from streampca.core.model.data import Model, Origin
+from streampca.core.model.input_record import InputRecord
 from streampca.core.prepare.steps import ranks_by_dispersion
 from streampca.fitting.model_notes import model_notes
 from streampca.options.table import CARRYING, RECORDED
@@ -42,20 +43,17 @@ def recorded_options(rows: PreparedRows) -> dict[str, Any]:
         # The version is that of all the inputs, since they decide where the shares end.
         (index, count), version = rows.shard, rows.whole.identity()
         recorded["shard"] = {"index": index, "count": count, "job": job, "version": version}
-    first = rows.inputs.matched[0][0]
+    inputs = rows.inputs
     carried = [name for option in CARRYING for name in rows.options.names_in(option)]
-    facts = {
-        "variables": list(first.variables),
-        "column_conditions": list(rows.inputs.column_conditions),
-        "turned_table": first.is_turned,
-        # Those that are numbers must stay out of a row's total in `transform` too.
-        "carried": carried if rows.inputs.spanned and first.is_table else [],
-        "row_grid": rows.grid and not rows.shard and grid_text(rows.grid),
-        "measured_columns": rows.inputs.measured,
-    }
-    recorded |= {key: fact for key, fact in facts.items() if fact}
-    if rows.inputs.spanned:
-        recorded["normalized_columns"] = rows.inputs.spanned
+    recorded |= InputRecord(
+        variables=inputs.first.variables,
+        column_conditions=tuple(inputs.column_conditions),
+        turned_table=inputs.first.is_turned,
+        carried=tuple(carried) if inputs.spanned and inputs.first.is_table else (),
+        row_grid=grid_text(rows.grid) if rows.grid and not rows.shard else None,
+        measured_columns=inputs.measured,
+        normalized_columns=inputs.spanned,
+    ).as_options()
     if rows.options.top_variable:
         recorded["ranked_by"] = "dispersion" if ranks_by_dispersion(rows.options) else "variance"
     return recorded

@@ -6,12 +6,11 @@ from datetime import timedelta
 from typing import Any
 
 from streampca import wording
-from streampca.bind.expectations import reading_of_rows
+from streampca.bind.spec import FILE, Spec
 from streampca.core.model.calibration import CALIBRATION
 from streampca.core.model.data import Model
 from streampca.engine.observer import Observer
 from streampca.errors import InputError
-from streampca.io.readers.matrix import FILE, Reading
 from streampca.nightly.appending import spans_of
 from streampca.nightly.config import Config
 from streampca.nightly.dates import check_none_ahead
@@ -96,8 +95,8 @@ class Agenda:
         ]
         if manifest.run and manifest.reading_revision < READING_REVISION:
             scoring = config.options_for("transform")
-            how = reading_of_rows(frozen, scoring)[0] if frozen else Reading(config.options)
-            members = with_revised_due(members, how, observer)
+            spec = Spec.for_rows(frozen, scoring) if frozen else Spec(config.options)
+            members = with_revised_due(members, spec, observer)
         if not frozen and (reading != manifest.reading or "frozen" in manifest.solving):
             members = [replace(member, is_due=member.place is not None) for member in members]
         if frozen:

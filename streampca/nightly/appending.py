@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from streampca import wording
-from streampca.bind.describing import Inputs
+from streampca.bind.inputs import Inputs
 from streampca.bind.prepared import rows_as_stored
 from streampca.core.blocks import is_sparse
 from streampca.engine.observer import Observer
@@ -21,7 +21,7 @@ from streampca.nightly.listing import Member, member_of
 from streampca.nightly.manifest import Entry, Manifest
 from streampca.storage.places import Place
 from streampca.stored import fingerprint
-from streampca.verbs.in_memory import reading_here, scratch_here
+from streampca.verbs.reading import reading_here, scratch_here
 
 _SPANS_CHECKED = 8
 

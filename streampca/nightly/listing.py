@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from natsort import natsorted
 
 from streampca.bind.files import chosen_inputs
-from streampca.bind.opening import open_input
+from streampca.bind.opening import bind_input
+from streampca.bind.spec import Spec
 from streampca.engine.observer import Observer
 from streampca.errors import EmptyPartError, InputError, NoMatchError, blaming
-from streampca.io.readers.matrix import Reading
 from streampca.io.sources.source import reading
 from streampca.nightly.config import Config
 from streampca.nightly.dates import date_of, within
@@ -62,8 +62,8 @@ def matching_places(config: Config, observer: Observer) -> list[Place]:
         raise InputError(f"{config.path} has no inputs, so its results stay as they are. {cause}")
     for note in unmatched:
         observer.warn(note)
-    how = Reading(config.options_for("transform"), one_of_many=True)
-    return [each for each in chosen_inputs(places, how).items if isinstance(each, Place)]
+    spec = Spec(config.options_for("transform"), one_of_many=True)
+    return [each for each in chosen_inputs(places, spec).items if isinstance(each, Place)]
 
 
 def listing_of(
@@ -172,7 +172,7 @@ def _is_empty(member: Member) -> bool:
     if member.is_new and member.place and member.place.below:
         with suppress(InputError):  # which is for the fit to report
             try:
-                open_input(member.place, Reading())
+                bind_input(member.place, Spec())
             except EmptyPartError:
                 return True
     return False

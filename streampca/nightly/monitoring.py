@@ -24,7 +24,7 @@ from streampca.nightly.cache import SumCache
 from streampca.nightly.dates import date_of, within
 from streampca.nightly.listing import Member
 from streampca.nightly.opening import inputs_to_score, with_facts
-from streampca.scoring.projection import Projection
+from streampca.scoring.scorer import Scorer
 from streampca.stored import fingerprint
 from streampca.verbs.job.outputs import Outputs
 from streampca.verbs.job.workspace import Caller, Workspace
@@ -48,7 +48,7 @@ def monitored(
     options = config.options_for("transform").updated(changes)
     inputs = inputs_to_score(members, model, options, config, with_times=True)
     workspace = Workspace(Outputs(options), caller, agenda.home.work)
-    projection = Projection.open(inputs, model, workspace.scratch())
+    projection = Scorer.open(inputs, model, workspace.scratch())
     rows, affine = projection.rows, projection.affine(model)
     assert affine.monitor is not None
     counting = OutlierReduction(

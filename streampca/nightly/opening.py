@@ -3,13 +3,12 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from streampca.bind.describing import Inputs, describe
-from streampca.bind.expectations import reading_of_rows
 from streampca.bind.files import Chosen
-from streampca.bind.opening import open_input
+from streampca.bind.inputs import Inputs, bind
+from streampca.bind.opening import bind_input
 from streampca.bind.prepared import PreparedRows
+from streampca.bind.spec import Spec
 from streampca.core.model.data import Model
-from streampca.io.readers.matrix import Reading
 from streampca.io.sources.stack import Stack
 from streampca.nightly.config import Config
 from streampca.nightly.listing import Member
@@ -30,11 +29,11 @@ def inputs_to_fit(
     items = _places(opened)
     deciding = present if config.options.absent_columns == "drop-columns" else []
     places = _places([first, *deciding, *opened])
-    how = Reading(config.options_for("fit"), carried=config.options.carry or (), one_of_many=True)
-    inputs = describe(_chosen(places), how)
-    matched = dict(zip((each.address for each in places), inputs.matched, strict=True))
+    spec = Spec(config.options_for("fit"), carried=config.options.carry or (), one_of_many=True)
+    inputs = bind(_chosen(places), spec)
+    matched = dict(zip((each.address for each in places), inputs.bound, strict=True))
     own = [matched[each.address] for each in items]
-    inputs = replace(inputs, items=items, files=_chosen(items).files, matched=own)
+    inputs = replace(inputs, items=items, files=_chosen(items).files, bound=own)
     return _as_members(inputs, opened, config), opened
 
 
@@ -46,11 +45,11 @@ def inputs_to_score(
     with_times: bool = False,
 ) -> Inputs:
     """Describe members as `model` says that they are to be read, perhaps with their times."""
-    places, (how, wanted) = _places(members), reading_of_rows(model, options)
-    if with_times and (first := open_input(places[0], how)).columns.names:
+    places, spec = _places(members), Spec.for_rows(model, options)
+    if with_times and (first := bind_input(places[0], spec)).columns.names:
         times = (first.columns.names[at] for at, holds in first.others.items() if holds == "times")
-        how = replace(how, carried=(*how.carried, *times))
-    inputs = describe(_chosen(places), how, wanted)
+        spec = replace(spec, carried=(*spec.carried, *times))
+    inputs = bind(_chosen(places), spec)
     if not config.settings.model:  # the fit has said it, and knows which columns are unwanted
         inputs = replace(inputs, notes=())
     return _as_members(inputs, members, config)

@@ -9,7 +9,7 @@ from streampca.nightly.listing import Member
 from streampca.nightly.manifest import Manifest, ModelFile, Replaced, ScoresFile, Unsettled
 from streampca.nightly.opening import inputs_to_score
 from streampca.scoring.destination import STEM, Destination
-from streampca.scoring.projection import Projection, missing_when_scored
+from streampca.scoring.scorer import Scorer, missing_when_scored
 from streampca.storage.targets.claims import target_named
 from streampca.stored import fingerprint
 from streampca.verbs.job.outputs import Outputs
@@ -66,7 +66,7 @@ def stage(
         name = home.location(f"{staging}/scores/{STEM}.{suffix}")
         outputs = Outputs(options, replace(Destination.named(name, options), stems=list(scores)))
         inputs = inputs_to_score(scored, model, options, config)
-        project_inputs(Projection, model, inputs, outputs, caller)
+        project_inputs(Scorer, model, inputs, outputs, caller)
     return Staged(file, scores, moves)
 
 

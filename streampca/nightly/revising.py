@@ -5,21 +5,20 @@ from contextlib import suppress
 from dataclasses import replace
 
 from streampca import wording
-from streampca.bind.opening import open_input
+from streampca.bind.opening import opened
+from streampca.bind.spec import Spec, missing_numbers
 from streampca.engine.observer import Observer
 from streampca.errors import InputError
-from streampca.io.readers.matrix import Reading
+from streampca.io.sources.axes import Axes
 from streampca.nightly.listing import Member
+from streampca.options.row import Role
+from streampca.storage.places import Place
 from streampca.version import READING_REVISION
 
 
-def with_revised_due(members: Sequence[Member], how: Reading, observer: Observer) -> list[Member]:
+def with_revised_due(members: Sequence[Member], spec: Spec, observer: Observer) -> list[Member]:
     """Mark each member that is now read otherwise as due, and warn of archived ones like them."""
-    places = {member.place for member in members if member.place}
-    revised = set()
-    for place in places:
-        with suppress(InputError):  # which the run reports if it has to read this one
-            revised |= {place} if open_input(place, how).revised else set()
+    revised = {each.place for each in members if each.place and _is_revised(each.place, spec)}
     if not revised:
         return list(members)
     if again := [each.entry.label for each in members if each.place in revised and not each.is_new]:
@@ -44,3 +43,19 @@ def with_revised_due(members: Sequence[Member], how: Reading, observer: Observer
         return replace(member, entry=member.entry.model_copy(update={"notes": notes}))
 
     return list(map(marked, members))
+
+
+def _is_revised(place: Place, spec: Spec) -> bool:
+    """Tell whether an input now gives other values or groups than at `READING_REVISION` 0."""
+    options = spec.options
+    for name in (not options.dataset and options.variables) or [options.dataset]:
+        # A refusal is for the run to report, if it has to read this input.
+        with suppress(InputError), opened(place, spec.with_options(dataset=name)) as array:
+            if array.table and array.table.is_text:
+                return False
+            values = array.open(Axes(array.shape, (array.sample_axis,)))
+            has_other_values = isinstance(values, list) and values[0].revised
+            has_other_groups = array.declared.has_revised_times and options.uses(Role.GROUP)
+            if has_other_values or has_other_groups or missing_numbers(options):
+                return True
+    return False

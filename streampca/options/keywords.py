@@ -9,23 +9,26 @@ from streampca.options.table import LoadingScale, Missing, Precision
 
 class _WithStorageOptions(TypedDict, total=False):
     storage_options: Mapping[str, Any] | None
-
-
-class _WithMemory(_WithStorageOptions, total=False):
     memory: float | str | None
+
+
+class _WithQuiet(_WithStorageOptions, total=False):
     quiet: bool | None
 
 
-class _WithOverwrite(_WithMemory, total=False):
+class _WithWorkers(_WithStorageOptions, total=False):
+    workers: int | None
+
+
+class _WithOverwrite(_WithQuiet, total=False):
     overwrite: bool | None
 
 
-class _WithWorkers(_WithMemory, total=False):
-    workers: int | None
+class _WithProgress(_WithWorkers, _WithQuiet, total=False):
     progress: Callable[[str, int, int | None], object] | None
 
 
-class _WithDataset(_WithStorageOptions, total=False):
+class _WithDataset(_WithWorkers, total=False):
     dataset: str | None
     id_column: str | None
     na_values: Markers | None
@@ -46,7 +49,7 @@ class _WithVariables(_WithDataset, total=False):
     row_mask: Any
 
 
-class _WithDelimiter(_WithDataset, _WithWorkers, total=False):
+class _WithDelimiter(_WithDataset, _WithProgress, total=False):
     delimiter: str | None
     decimal: Literal[".", ","] | None
     encoding: str | None
@@ -94,7 +97,7 @@ class _WithShard(_WithCheckpointEvery, total=False):
     shard: str | tuple[int, int] | None
 
 
-class _WithDryRun(_WithWorkers, total=False):
+class _WithDryRun(_WithProgress, total=False):
     dry_run: bool | None
 
 
@@ -180,5 +183,5 @@ class RunKeywords(_WithDryRun, total=False):
     accept: bool | None
 
 
-class RollbackKeywords(_WithWorkers, total=False):
+class RollbackKeywords(_WithProgress, total=False):
     """These are the keywords of `streampca.rollback`."""

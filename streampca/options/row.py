@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import Enum, IntEnum, auto
 from typing import Any
 
 
@@ -13,6 +13,18 @@ class Affects(Enum):
     SOLVE = auto()  # the model that is made from given moments
     SCORES = auto()  # what is written from a given model
     NOTHING = auto()  # only how, where or whether the job runs
+
+
+class Role(IntEnum):
+    """What a job does with a row label that an option names. They are applied in this order."""
+
+    MASK = auto()  # leaves out the rows where it is false, and gives them blank scores
+    WEIGHT = auto()  # says how many times each row counts
+    GROUP = auto()  # sorts the rows into groups, each with its own mean
+    COVARIATE = auto()  # is regressed out
+    BATCH = auto()  # sorts the rows into batches, within which columns are ranked
+    CARRY = auto()  # is written beside the results
+    FILTER = auto()  # chooses rows, as if the others were not there
 
 
 @dataclass(frozen=True)
@@ -37,7 +49,7 @@ class Option:
     recorded: bool = True  # whether a model keeps it, as it was given
     inherited: bool = True  # whether `transform` takes a recorded value from the model
     repeats: bool = False  # whether its flag is given once for each of its values
-    per_row: bool = False  # whether it names, or in Python is, a value for each row
+    role: Role | None = None  # of the row labels that it names
     secret: bool = False  # whether its value must never be shown
     in_config: bool = True  # whether a nightly job takes it as a key, provided `reduce` takes it
 

@@ -14,7 +14,7 @@ from typing import Any, Literal, Self
 
 from streampca.options import readers
 from streampca.options.conditions import Condition
-from streampca.options.row import Affects, Option, option
+from streampca.options.row import Affects, Option, Role, option
 
 Precision = Literal["float64", "mixed"]
 Missing = Literal["error", "drop", "drop-columns", "mean", "em"]
@@ -38,7 +38,7 @@ _reading = partial(option, panel="Reading", verbs=(*READS, IN_MEMORY))
 _parsing = partial(option, panel="Text tables", verbs=STREAMS, page="tables.md#csv-and-tsv")
 _choosing = partial(option, panel="Columns", verbs=FITS, page="columns.md", indirect=True)
 _preparing = partial(option, panel="Preparing the rows", verbs=FITS, page="steps.md")
-_labelling = partial(_preparing, read=readers.name_or_values, indirect=True, per_row=True)
+_labelling = partial(_preparing, read=readers.name_or_values, indirect=True)
 _writing = partial(option, panel="Outputs", affects=Affects.SCORES)
 _searching = partial(
     option, panel="Searching", verbs=("recall",), affects=Affects.SCORES, page="search.md#recall"
@@ -130,7 +130,8 @@ class Options:
         (), "--where CONDITION",
         "Keep the rows, or the columns, whose label meets this, such as 'lat=20..80'. Repeat it "
         "for more.",
-        read=readers.conditions, repeats=True, inherited=False, page="labels.md#selecting",
+        read=readers.conditions, repeats=True, inherited=False, role=Role.FILTER,
+        page="labels.md#selecting",
         expects="a label, then =, !=, <, <=, > or >=, then a value, such as 'percent_mito<0.05'",
     )
     id_column: str | None = _reading(
@@ -189,23 +190,24 @@ class Options:
 
     row_mask: Any = _labelling(
         None, "--row-mask NAME", "Use the rows where this array or column is true.",
-        verbs=(*READS, IN_MEMORY), expects="the name of a boolean array or column",
+        verbs=(*READS, IN_MEMORY), expects="the name of a boolean array or column", role=Role.MASK,
     )
     weights: Any = _labelling(
         None, "--weights NAME", "An array or column that says how many times each row counts.",
-        expects="the name of an array or column of weights", page="steps.md#weights",
+        expects="the name of an array or column of weights", role=Role.WEIGHT,
+        page="steps.md#weights",
     )
     center_by: Any = _labelling(
         None, "--center-by NAME",
         "Subtract each group's own mean. The groups are those of a row label, such as time.month.",
         verbs=(*STREAMS, IN_MEMORY), expects="a row label such as time.month or obs/batch",
-        page="steps.md#groups",
+        role=Role.GROUP, page="steps.md#groups",
     )
     regress_out: Any = _labelling(
         None, "--regress-out LIST",
         "Remove each column's least-squares fit on these row labels. A time gives a linear trend, "
         "and text gives group means.",
-        verbs=(*STREAMS, IN_MEMORY), read=readers.names_or_columns,
+        verbs=(*STREAMS, IN_MEMORY), read=readers.names_or_columns, role=Role.COVARIATE,
         expects="row labels, such as time or row_total,batch", page="steps.md#regression",
     )
     normalize_total: float | Literal["median"] | None = _preparing(
@@ -228,7 +230,7 @@ class Options:
     )
     top_variable_by: Any = _labelling(
         None, "--top-variable-by NAME", "With --top-variable, rank within each of these batches.",
-        expects="a row label such as file or obs/batch", inherited=False,
+        expects="a row label such as file or obs/batch", inherited=False, role=Role.BATCH,
         page="steps.md#the-most-variable-columns",
     )
     clip: float | None = _preparing(
@@ -238,7 +240,7 @@ class Options:
     column_weights: Any = _labelling(
         None, "--column-weights NAME|coslat",
         "Multiply the centred columns by this array. coslat weighs a lat-lon grid by area.",
-        expects="coslat, or the name of an array", per_row=False, inherited=False,
+        expects="coslat, or the name of an array", inherited=False,
         page="steps.md#weights",
     )
 
@@ -250,7 +252,7 @@ class Options:
     carry: tuple[str, ...] | None = _writing(
         None, "--carry LIST", "More row labels to write beside the results, such as file.",
         verbs=("reduce", "transform", "inverse", IN_MEMORY), read=readers.names, page="labels.md",
-        expects="row labels, such as file,batch",
+        expects="row labels, such as file,batch", role=Role.CARRY,
     )
     diagnostics: bool = _writing(
         False, "--diagnostics", "Also write each row's t2 and spe, to find outliers.",
@@ -279,7 +281,8 @@ class Options:
     color_by: str | None = _writing(
         None, "--color-by NAME",
         "The row label that colours the scores in the report. reduce also carries it.",
-        verbs=("reduce", "report"), expects="a row label, such as cell_type", page="report.md",
+        verbs=("reduce", "report"), expects="a row label, such as cell_type", role=Role.CARRY,
+        page="report.md",
     )
     overwrite: bool = _writing(
         False, "--overwrite", "Replace an output that exists.",
@@ -336,12 +339,13 @@ class Options:
     )
     memory: int | None = _running(
         None, "--memory SIZE", "The peak memory, such as 2GB. Default: most of what is free.",
-        verbs=(*STREAMS, "merge", "report", "export", *NIGHTLY), read=readers.size,
+        verbs=(*STREAMS, "merge", "report", "export", *NIGHTLY, IN_MEMORY), read=readers.size,
         limits={"gt": 0}, expects="a size such as 500MB or 2GiB", page="memory.md",
     )
     workers: int | None = _running(
         None, "--workers N", "How many workers. Default: the cores that the job may use.",
-        verbs=(*STREAMS, *NIGHTLY), limits={"ge": 1}, expects="a whole number, 1 or more",
+        verbs=(*STREAMS, *NIGHTLY, IN_MEMORY), limits={"ge": 1},
+        expects="a whole number, 1 or more",
     )
     checkpoint_every: float = _running(
         60, "--checkpoint-every SECONDS",
@@ -385,6 +389,11 @@ class Options:
             return tuple(dict.fromkeys(each.name for each in self.conditions))
         value = getattr(self, name)
         return (value,) if isinstance(value, str) else value if isinstance(value, tuple) else ()
+
+    def uses(self, *roles: Role) -> bool:
+        """Tell whether any option gives row labels one of these roles."""
+        values = (getattr(self, name) for name in with_role(*roles))
+        return any(value is not None and len(value) for value in values)
 
     @property
     def conditions(self) -> list[Condition]:
@@ -431,12 +440,18 @@ def affecting(*results: Affects) -> tuple[str, ...]:
     return tuple(name for name, row in ROWS.items() if row.affects in results)
 
 
+def with_role(*roles: Role) -> tuple[str, ...]:
+    """Return the names of the options that give row labels these roles, in the roles' order."""
+    return tuple(name for role in roles for name, row in ROWS.items() if row.role == role)
+
+
 SOLVING = affecting(Affects.SOLVE)
 # Every model records these. It has the others of `SOLVING` only where they were changed.
 ALWAYS_RECORDED = ("n_components", "center", "standardize", "whiten", "ddof")
-PER_ROW = tuple(name for name, row in ROWS.items() if row.per_row)
-CARRYING = ("carry", "color_by")  # whose labels are written beside the scores
-NAMING_LABELS = (*PER_ROW, *CARRYING, "where")
+# These name, or in Python are, a value for each row, which every pass is given with the row.
+PER_ROW = with_role(Role.MASK, Role.WEIGHT, Role.GROUP, Role.COVARIATE, Role.BATCH)
+CARRYING = with_role(Role.CARRY)
+NAMING_LABELS = with_role(*Role)
 RECORDED = tuple(name for name in affecting(Affects.MOMENTS) if ROWS[name].recorded)
 INHERITED = tuple(name for name in RECORDED if ROWS[name].inherited)
 CONFIG_KEYS = tuple(name for name in accepted_by("reduce") if ROWS[name].in_config)

@@ -19,8 +19,8 @@ from streampca.core.labels.labels import (
     safe_name,
 )
 from streampca.errors import InputError
-from streampca.io.readers.frames.pandas_frames import series_labels
-from streampca.io.readers.libraries import is_instance
+from streampca.io.adapters.pandas import series_labels
+from streampca.io.objects import is_instance
 from streampca.reporting.along_rows import as_times
 from streampca.reporting.scores import Scores
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from streampca import wording
-from streampca.bind.variables import VARIABLE
+from streampca.bind.spec import VARIABLE
 from streampca.core.arrays import Array, Floats
 from streampca.core.labels import times
 from streampca.core.labels.columns import Coordinate, Grid

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streampca.bind.opening import find_inputs, list_arrays
+from streampca.bind.opening import find_inputs
 from streampca.bind.prepared import PreparedRows
 from streampca.bind.stored_scores import have_unit_length
 from streampca.core.arrays import Array, Floats
@@ -17,9 +17,10 @@ from streampca.core.model.data import Model, score_names
 from streampca.core.model.monitor import MEASURES
 from streampca.engine.observer import Observer
 from streampca.engine.passes.tiling import tiles_here
-from streampca.io.readers.libraries import column_names, is_instance
+from streampca.io.formats import list_arrays
+from streampca.io.objects import column_names, is_instance
 from streampca.storage.places import Place
-from streampca.verbs.in_memory import opened_scores
+from streampca.verbs.reading import opened_scores
 
 _MOST_LABELS = 4
 

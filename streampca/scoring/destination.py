@@ -146,14 +146,15 @@ class Destination:
         return list(map(output, targets, rows.parts(), labels, rows.grids_of_parts()))
 
     def _check_unfoldable(self, rows: PreparedRows) -> None:
-        for (matrix, _), opened in zip(rows.inputs.matched, rows.opened, strict=True):
-            if matrix.row_grid and not opened.grid:
+        tables = [each.row_table for each in rows.opened]
+        for table in tables:
+            if table.dimensions[1:] and not table.grid:
                 raise InputError(
-                    f"The rows that --where keeps of {matrix.name} do not fill a box of its "
-                    f"{matrix.row_grid}, so --unfold has no shape for them. Leave them out with "
-                    "--row-mask, which keeps their places."
+                    f"The rows that --where keeps of {table.owner} do not fill a box of its "
+                    "sample axes, so --unfold has no shape for them. Leave them out "
+                    "with --row-mask, which keeps their places."
                 )
-        grids = {str(each.grid or "flat rows"): None for each in rows.opened if each.count}
+        grids = {str(each.grid or "flat rows"): None for each in tables if each.count}
         if not (self.stems or rows.grid or set(grids) <= {"flat rows"}):
             raise InputError(
                 f"--unfold stacks the inputs along their first sample axis, and they differ in the "
@@ -161,7 +162,7 @@ class Destination:
             )
 
     def _unfolding_notes(self, rows: PreparedRows) -> list[str]:
-        if not any(each.grid for each in rows.opened):
+        if not any(each.row_table.grid for each in rows.opened):
             return [f"The rows of {rows.inputs.name} fill no grid, so --unfold does nothing."]
         grid = rows.grid if rows.opened[1:] and not self.stems else None
         return [
@@ -173,7 +174,7 @@ class Destination:
 
     def label_notes(self, rows: PreparedRows) -> list[str]:
         """Return warnings about row labels that cannot be written as the inputs have them."""
-        labels = [each for opened in rows.opened for each in opened.labels]
+        labels = [each for own in rows.written_labels for each in own]
         written = {each.name for each in (labels if self.stems else rows.labels())}
         notes = self._unfolding_notes(rows) if rows.options.unfold else []
         if not writer_for(self.target).holds_labels:

@@ -9,12 +9,12 @@ from itertools import islice
 
 import numpy as np
 
-from streampca.bind.opening import open_input
+from streampca.bind.opening import bind_input
+from streampca.bind.spec import Spec
 from streampca.core.arrays import Array
 from streampca.core.model.affine import AffineMap
 from streampca.engine.passes.mapping import mapped_tiles
 from streampca.errors import InputError
-from streampca.io.readers.matrix import Reading
 from streampca.io.sources.source import Source
 from streampca.io.writers.writer import Layout
 from streampca.options.table import Options
@@ -62,13 +62,13 @@ def stamp_text(layout: Layout) -> str:
 def _stored(place: Place, layout: Layout, suffix: str) -> Source:
     """Open an output's values, or raise `ValueError` unless they are whole and fit the layout."""
     axes = {"sample_axes": tuple(range(len(layout.samples)))} if layout.samples[1:] else {}
-    matrix = open_input(place, Reading(Options().updated(axes), preferred=f"/{layout.name}"))
+    bound = bind_input(place, Spec(Options().updated(axes), fallback=f"/{layout.name}"))
     rows, columns = layout.shape
     # A table starts with its labels, and ends with any diagnostics.
-    extra = matrix.columns.total - columns - (len(layout.limits) if matrix.is_table else 0)
-    if matrix.rows != rows or extra < 0 or (extra and not matrix.is_table):
+    extra = bound.columns.total - columns - (len(layout.limits) if bound.is_table else 0)
+    if bound.row_table.count != rows or extra < 0 or (extra and not bound.is_table):
         raise ValueError("it has another shape")
-    found = matrix.read(np.arange(columns) + extra, Scratch.none()).sources[0]
+    found = bound.values.read(np.arange(columns) + extra, (), Scratch.none()).sources[0]
     dtype = np.promote_types(layout.dtype, "f4") if suffix == ".parquet" else layout.dtype
     if found.notes or found.dtype != dtype:
         raise ValueError("it has another type, or missing chunks")

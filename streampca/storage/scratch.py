@@ -71,6 +71,11 @@ def temporary_folder(parent: Path | None = None, *, shared: bool = False) -> Ite
         yield private_folder(Path(name), shared=shared)
 
 
+def unmade_temporary_folder() -> Path:
+    """Name a temporary folder without making it, since few of the calls that may need one do."""
+    return Path(tempfile.gettempdir(), f"{uuid.uuid4()}.streampca")
+
+
 def cache_folder() -> Path:
     """Return the path of this user's cache, which may not exist yet."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "streampca"

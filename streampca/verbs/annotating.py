@@ -13,9 +13,9 @@ from streampca.core.model.data import Model, widened
 from streampca.core.model.loadings import axis_shares, axis_variances, loadings
 from streampca.engine.passes.tiling import tiles_here
 from streampca.errors import InputError
-from streampca.io.readers.libraries import is_instance
-from streampca.scoring.projection import Projection
-from streampca.verbs.in_memory import opened_scores
+from streampca.io.objects import is_instance
+from streampca.scoring.scorer import Scorer
+from streampca.verbs.reading import opened_scores
 
 _ROWS_AT_ONCE = 4096
 _CELL_NAMES = ("obs_names", "barcodes", "CellID", "cell_names", "cell_id")
@@ -87,7 +87,7 @@ def _scores_for(data: Any, model: Model, scores: Any) -> Array:
 def _read(model: Model, scores: Any) -> tuple[Array, list[str] | None]:
     """Read a file of scores, and the names of their cells if it has any."""
     with opened_scores(model, scores, _CELL_NAMES) as rows:
-        values = np.empty((rows.stack.rows, model.n_components), Projection(rows, 0).dtype)
+        values = np.empty((rows.stack.rows, model.n_components), Scorer(rows, 0).dtype)
         for count, tile in tiles_here(rows.stack, rows.stack.tiles(_ROWS_AT_ONCE)):
             values[tile.first_row : tile.first_row + count] = tile.values
         texts = (each for each in rows.labels() if each.name in _CELL_NAMES)

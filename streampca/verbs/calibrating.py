@@ -3,8 +3,9 @@
 from typing import Any
 
 from streampca import wording
-from streampca.bind.describing import describe
+from streampca.bind.inputs import bind
 from streampca.bind.opening import find_inputs
+from streampca.bind.spec import Spec
 from streampca.core.model.calibration import calibrated
 from streampca.core.model.data import Model
 from streampca.core.model.diagnostics import limit_notes, monitor_of
@@ -15,7 +16,7 @@ from streampca.errors import InputError
 from streampca.io.writers.saved_models import as_model
 from streampca.options.readers import PathLike
 from streampca.options.table import Options
-from streampca.scoring.projection import Projection
+from streampca.scoring.scorer import Scorer
 from streampca.verbs.job.outputs import Outputs, model_target_named
 from streampca.verbs.job.workspace import Caller, Workspace
 from streampca.verbs.summaries import Record, aligned
@@ -27,17 +28,17 @@ def calibrate(
     """Return the model with the quantiles of `data` as its limits, and a summary."""
     model, observer = as_model(given, with_moments=True), caller.observer
     outputs = Outputs(options, model_target=model_target_named(output))
-    how, wanted = Projection.reading(model, options.updated({"diagnostics": True}))
-    inputs = describe(find_inputs(data), how, wanted)
+    spec = Spec.for_rows(model, options.updated({"diagnostics": True}))
+    inputs = bind(find_inputs(data), spec)
     with Workspace(outputs, caller) as workspace:
         workspace.claim(inputs)
-        projection = Projection.open(inputs, model, workspace.scratch())
-        rows, tiles = projection.rows, tiles_for(projection.rows.stack, model.n_components)
-        checking = OutlierReduction(tiles, projection.affine(model), keeps_distributions=True)
+        scorer = Scorer.open(inputs, model, workspace.scratch())
+        rows, tiles = scorer.rows, tiles_for(scorer.rows.stack, model.n_components)
+        checking = OutlierReduction(tiles, scorer.affine(model), keeps_distributions=True)
         summing = SumPass(name="outliers", title="Calibrate", rows=rows.stack, reduction=checking)
         runner = workspace.runner(rows)
         runner.plan([summing], rows)
-        with workspace.running(runner, rows, projection.notes(model)):
+        with workspace.running(runner, rows, scorer.notes(model)):
             with rows.explaining_errors():
                 found = runner.sum(summing)
             rows.stack.check_unchanged()
@@ -48,8 +49,9 @@ def calibrate(
                 )
             model = calibrated(model, found.distributions, options.confidence)
             workspace.stage_model(model, runner)
+            origins = rows.stack.origins()
     observer.warn(*limit_notes(model, options.confidence))
-    if set(model.inputs) & set(rows.stack.origins()):
+    if set(model.inputs) & set(origins):
         observer.warn(
             "The model was fitted on some of these rows, which it suits better than new ones, so "
             "the limits may be too tight. Calibrate on other healthy rows."

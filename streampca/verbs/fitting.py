@@ -4,21 +4,21 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from streampca.bind.describing import describe
+from streampca.bind.inputs import bind
 from streampca.bind.opening import Input, find_inputs
 from streampca.bind.prepared import PreparedRows, rows_to_fit
+from streampca.bind.spec import Spec
 from streampca.engine.budget import reporting_bytes
 from streampca.engine.stages import Memory, Stage
 from streampca.errors import InputError
 from streampca.fitting.choosing import Eigenproblem
 from streampca.fitting.fit import Fit, check_fittable
 from streampca.fitting.model_notes import model_notes
-from streampca.io.readers.matrix import Reading
 from streampca.io.writers.saved_models import holds_model
 from streampca.options.readers import PathLike
 from streampca.options.table import Options
 from streampca.scoring.destination import Destination
-from streampca.scoring.projection import Projection
+from streampca.scoring.scorer import Scorer
 from streampca.storage.places import Place
 from streampca.storage.targets.target import Target
 from streampca.verbs.job.identity import job_identity
@@ -30,7 +30,7 @@ from streampca.verbs.job.workspace import Caller, Workspace
 def fit(data: Any, output: PathLike | None, options: Options, caller: Caller) -> Outcome | DryRun:
     """Fit a model to `data`, and save it if there is an `output`."""
     outputs = Outputs(options, model_target=model_target_named(output))
-    inputs = describe(find_inputs(data), Reading(options))
+    inputs = bind(find_inputs(data), Spec(options))
     check_fittable(inputs)
     with Workspace(outputs, caller) as workspace:
         workspace.claim(inputs)
@@ -63,12 +63,12 @@ def reduce(
     destination = Destination.named(output, options)
     model_target = model_target_named(model_output)
     items = _without_model(find_inputs(data), model_target or destination.model_target())
-    inputs = describe(items, Reading(options))
+    inputs = bind(items, Spec(options))
     destination = destination.for_inputs(inputs.items)
     model_target = model_target or destination.model_target()
     outputs = Outputs(options, destination, model_target)
     check_fittable(inputs)
-    scored = partial(Projection, of_fitted_rows=True)
+    scored = partial(Scorer, of_fitted_rows=True)
 
     def scoring(rows: PreparedRows, n_components: int) -> list[Stage]:
         scores = scored(rows.to_project(), n_components).map_pass(destination, "Scores")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from streampca import wording
-from streampca.bind.expectations import file_groups
+from streampca.bind.spec import file_groups
 from streampca.core.labels.columns import Columns, shared_attributes
 from streampca.core.model.data import Model, Origin
 from streampca.core.prepare.column_steps import RegressOut

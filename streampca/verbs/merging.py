@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
-from streampca.bind.input_notes import units_notes
+from streampca.bind.notes import dataset_notes, units_notes
 from streampca.core.labels.columns import Columns
 from streampca.core.model.data import Model
 from streampca.core.reductions.joint import absorb_any
@@ -18,7 +18,6 @@ from streampca.engine.plan import Plan
 from streampca.errors import InputError
 from streampca.fitting.covariance import solve_memory
 from streampca.fitting.provenance import Provenance
-from streampca.io.readers.catalog import dataset_notes
 from streampca.io.writers.saved_models import publish_model
 from streampca.options.readers import PathLike
 from streampca.options.table import RECORDED, Options

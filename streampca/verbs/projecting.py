@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 from streampca import wording
-from streampca.bind.describing import Inputs, describe
 from streampca.bind.files import Chosen, chosen_inputs
+from streampca.bind.inputs import Inputs, bind
 from streampca.bind.opening import find_inputs
 from streampca.bind.prepared import check_has_rows
 from streampca.bind.stream import Stream
@@ -18,7 +18,7 @@ from streampca.io.writers.saved_models import load_model
 from streampca.options.readers import PathLike
 from streampca.options.table import Options
 from streampca.scoring.destination import STEM, Destination
-from streampca.scoring.projection import Projection, Reconstruction
+from streampca.scoring.scorer import Reconstruction, Scorer
 from streampca.storage import paths
 from streampca.verbs.job.identity import job_identity
 from streampca.verbs.job.outcome import DryRun, Outcome
@@ -27,7 +27,7 @@ from streampca.verbs.job.workspace import Caller, Workspace
 
 
 def project(
-    direction: type[Projection],
+    direction: type[Scorer],
     model: Model | PathLike,
     data: Any,
     output: PathLike,
@@ -42,8 +42,8 @@ def project(
     if not isinstance(model, Model):
         place = paths.single(model)
         model, model_address = load_model(place, with_moments=False), place.address
-    how, wanted = direction.reading(model, options)
-    chosen = chosen_inputs(find_inputs(data), how)
+    spec = direction.spec(model, options)
+    chosen = chosen_inputs(find_inputs(data), spec)
     destination = destination.for_inputs(chosen.items)
     notes = destination.leftover_notes()
     if options.shard:
@@ -52,18 +52,18 @@ def project(
     if not chosen.items:
         caller.observer.warn("There are more shards than inputs, and this one has none to do.")
         return None
-    inputs = replace(describe(chosen, how, wanted), may_be_empty=bool(options.shard))
+    inputs = replace(bind(chosen, spec), may_be_empty=bool(options.shard))
     outputs = Outputs(
         options, destination.without_empty(chosen.items, inputs.items), model_address=model_address
     )
     return project_inputs(direction, model, inputs, outputs, caller, notes)
 
 
-transform, inverse = partial(project, Projection), partial(project, Reconstruction)
+transform, inverse = partial(project, Scorer), partial(project, Reconstruction)
 
 
 def project_inputs(
-    direction: type[Projection],
+    direction: type[Scorer],
     model: Model,
     inputs: Inputs,
     outputs: Outputs,

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from streampca import wording
-from streampca.bind.describing import describe
+from streampca.bind.inputs import bind
 from streampca.bind.opening import find_inputs
 from streampca.bind.prepared import check_has_rows, steps_of
+from streampca.bind.spec import Spec
 from streampca.core.arrays import Array
 from streampca.core.model.data import Model
 from streampca.core.model.neighbours import METRICS, NEIGHBOURS, QueryReduction, SearchReduction
@@ -20,7 +21,7 @@ from streampca.io.sources.stack import Piece, Stack
 from streampca.io.writers.saved_models import as_model
 from streampca.options.readers import PathLike
 from streampca.options.table import Options
-from streampca.scoring.projection import Projection
+from streampca.scoring.scorer import Scorer
 from streampca.verbs.job.outputs import Outputs
 from streampca.verbs.job.workspace import Caller, Workspace
 from streampca.verbs.summaries import Record
@@ -32,13 +33,13 @@ _COST_OF_CENTRING = 0.02  # in recall, past which it is worth a warning
 def recall(given: Model | PathLike, data: Any, options: Options, caller: Caller) -> Record:
     """Search `data` for a sample of its own rows, and return the recall for a ladder of counts."""
     model = as_model(given)
-    inputs = describe(find_inputs(data), *Projection.reading(model, options))
+    inputs = bind(find_inputs(data), Spec.for_rows(model, options))
     with Workspace(Outputs(options), caller) as workspace:
         workspace.claim(inputs)
-        opened = Projection.open(inputs, model, workspace.scratch()).rows
+        opened = Scorer.open(inputs, model, workspace.scratch()).rows
         rows = replace(opened, steps=steps_of(model, inputs))  # with none left to the affine map
         check_has_rows(rows)
-        projection, stack, ladder = Projection(rows, model.n_components), rows.stack, _ladder(model)
+        projection, stack, ladder = Scorer(rows, model.n_components), rows.stack, _ladder(model)
         affine, tiles = projection.affine(model), tiles_for(stack, model.n_components)
 
         # The queries are read first, from just the stretches of rows that hold some.

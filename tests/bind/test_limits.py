@@ -13,7 +13,7 @@ import xarray as xr
 
 import streampca
 from streampca import InputError
-from streampca.io.readers.parquet import pages
+from streampca.io.readers import parquet_pages as pages
 from streampca.sizes import SIZES
 from tests.helpers import (
     assert_close,

@@ -25,7 +25,7 @@ def the_long_way(model, rows):
 def test_later_rows_go_straight_to_the_kernel_for_the_same_bits(options, dtype, monkeypatch):
     model, rows = streampca.fit(DATA, n_components=4, **options), DATA.astype(dtype)
     scores = model.transform(rows)
-    monkeypatch.delattr(in_memory, "describe")
+    monkeypatch.delattr(in_memory, "bind")
     for some in (slice(7, 8), slice(0, 30, 3)):
         assert np.array_equal(model.transform(rows[some]), scores[some])
 

@@ -14,10 +14,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import streampca
-from streampca.bind.describing import describe
+from streampca.bind.inputs import bind
 from streampca.bind.opening import find_inputs
+from streampca.bind.spec import Spec
 from streampca.engine.passes import collecting, merge_tree
-from streampca.io.readers.matrix import Reading
 from streampca.storage.scratch import Scratch
 from tests.helpers import (
     assert_close,
@@ -35,9 +35,9 @@ from tests.makers import DATA, FILES, FORMATS, GZIP, MAKERS
 
 def sources_of(given_input):
     (item,) = find_inputs(given_input)
-    inputs = describe([item], Reading())
-    (rows,), _ = inputs.read(Scratch(Path("scratch").absolute(), lambda *_: 2))
-    return rows.sources
+    inputs = bind([item], Spec())
+    opened, _ = inputs.opened(Scratch(Path("scratch").absolute(), lambda *_: 2))
+    return opened.bound[0].sources
 
 
 def read_all(sources, columns=slice(0, 23), most_rows=1024):

@@ -151,7 +151,8 @@ def test_results_are_made_on_the_cluster(kind, persisted, client, monkeypatch):
         assert_close(labelled.compute(), scores, atol=1e-13)
         assert list(found.outliers.compute()) == list(expected.outliers)
     if persisted:  # with no client in sight
-        assert_close(model.diagnostics(lazy).t2, expected.t2, atol=1e-12)
+        t2 = model.diagnostics(lazy).t2
+        assert_close(client.compute(t2).result(), expected.t2, atol=1e-12)
 
 
 @pytest.mark.parametrize("chunks", [None, {"y": 30, "band": 2}])

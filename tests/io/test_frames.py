@@ -101,7 +101,8 @@ def test_a_frame_fits_and_reduces(kind, table):
 def test_columns_are_matched_by_name(kind):
     model = streampca.fit(pd.DataFrame(DATA, columns=NAMES), n_components=2)
     shuffled = COLUMNS.select(NAMES[::-1])
-    assert_close(model.transform(FRAMES[kind](shuffled)), model.transform(DATA), atol=1e-13)
+    scores = collected(model.transform(FRAMES[kind](shuffled)))
+    assert_close(scores, model.transform(DATA), atol=1e-13)
     assert_exact(streampca.fit(FRAMES[kind](shuffled), columns=["x1", "x0"]), DATA[:, :2][:, ::-1])
     with pytest.raises(InputError, match="x0"):
         model.transform(FRAMES[kind](COLUMNS.select(NAMES[1:])))
@@ -177,12 +178,15 @@ def test_a_lone_column_of_vectors_is_a_matrix():
         assert_exact(streampca.fit(column), DATA)
 
 
-def test_vectors_beside_numbers_leave_a_pandas_frame_as_it_was_read():
+def test_vectors_beside_numbers_are_refused_whichever_library_holds_them():
     frame = pd.DataFrame(DATA, columns=NAMES).assign(pair=list(DATA[:, :2]))
+    for each in (frame, pl.from_pandas(frame)):
+        with pytest.raises(InputError, match="more than one thing"):
+            streampca.fit(each)
     with pytest.warns(StreamPCAWarning, match="pair"):
-        assert_exact(streampca.fit(frame), DATA)
-    with pytest.raises(InputError, match="more than one thing"):
-        streampca.fit(pl.from_pandas(frame))
+        assert_exact(streampca.fit(frame, dataset="/"), DATA)
+    with pytest.warns(StreamPCAWarning, match="x0"):
+        assert_exact(streampca.fit(frame, dataset="pair"), DATA[:, :2])
 
 
 def test_a_stream_is_fitted_as_it_comes_and_only_once(monkeypatch):

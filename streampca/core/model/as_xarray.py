@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from streampca.core.labels import times
-from streampca.core.labels.columns import Coordinate, Grid
+from streampca.core.labels.columns import Columns, Coordinate, Grid
 from streampca.core.model.data import Model, restored_columns, restored_places, widened
 from streampca.core.model.loadings import (
     axis_shares,
@@ -30,14 +30,8 @@ def components_as_xarray(model: Model, scaling: LoadingScale | None) -> Any:
     Columns that the model does not use are NaN.
     """
     columns = restored_columns(model)
-    grid = (None if columns.names else model.selection.grid) or Grid((len(columns),), ("column",))
-    dimensions = [name or f"dim_{axis}" for axis, name in enumerate(grid.dimensions)]
-    coordinates: dict[str, Any] = {
-        name: ([dimensions[axis] for axis in each.axes], *_decoded(each))
-        for name, each in grid.coordinates.items()
-    }
-    if columns.names:
-        coordinates["column"] = list(columns.names)
+    cells = blank_cells(columns)
+    coordinates = dict(cells.coords)
     coordinates["component"] = np.arange(1, model.n_components + 1)
     coordinates.setdefault("pc", ("component", coordinates["component"]))
     attributes = {"model_id": model.id}
@@ -50,12 +44,25 @@ def components_as_xarray(model: Model, scaling: LoadingScale | None) -> Any:
     found = loadings(model, scaling) if scaling else patterns(model)
     values = widened(found, restored_places(model), len(columns), np.nan).T
     return xarray.DataArray(
-        values.reshape(model.n_components, *grid.shape),
+        values.reshape(model.n_components, *cells.shape),
         coordinates,
-        ["component", *dimensions],
+        ["component", *cells.dims],
         name="loadings" if scaling else "components",
         attrs=attributes,
     )
+
+
+def blank_cells(columns: Columns) -> Any:
+    """Return a blank `DataArray` with a cell for each column: on their grid, or by their names."""
+    grid = (None if columns.names else columns.grid) or Grid((len(columns),), ("column",))
+    dimensions = [name or f"dim_{axis}" for axis, name in enumerate(grid.dimensions)]
+    coordinates: dict[str, Any] = {
+        name: ([dimensions[axis] for axis in each.axes], *_decoded(each))
+        for name, each in grid.coordinates.items()
+    }
+    if columns.names:
+        coordinates["column"] = list(columns.names)
+    return xarray.DataArray(np.empty(grid.shape, bool), coordinates, dimensions)
 
 
 def _decoded(coordinate: Coordinate) -> tuple[Any, dict[str, str]]:

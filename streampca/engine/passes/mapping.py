@@ -26,11 +26,14 @@ from streampca.engine.passes.tiling import (
     blas_thread_bytes,
     least_segment_rows,
     outgoing_bytes,
+    reader_here,
     tiles_here,
 )
 from streampca.engine.stages import Demand, Memory, Pass, Schedule
+from streampca.errors import BadValueError
 from streampca.io.sources.stack import Segment, Stack, Swap
 from streampca.io.writers.filling import ChunkFiller, Handed, Written
+from streampca.io.writers.memory import MemoryWriter
 from streampca.io.writers.writer import Writer
 from streampca.options.table import Missing
 from streampca.sizes import SIZES
@@ -90,6 +93,8 @@ class MappingTask:
 
         def fill(part: Part) -> tuple[list[Handed], int]:
             """Return what was written or is handed back, and how many gaps were filled."""
+            if isinstance(part.writer, MemoryWriter):
+                return fill_in_place(part.writer.records, part.segment)
             row, imputed = part.segment.first_row, 0
             filler = ChunkFiller(part.writer, max(row, part.first_wanted), part.write)
             for rows, tile in read(part.segment):
@@ -100,23 +105,21 @@ class MappingTask:
                 workplace.advance(rows)
             return filler.take_handed(last=True), imputed
 
+        def fill_in_place(records: Array, segment: Segment) -> tuple[list[Handed], int]:
+            row, imputed = segment.first_row, 0
+            for rows, tile in read(segment):
+                imputed += affine.apply_to_tile(
+                    tile, records[row : row + rows], self.tiles, scratch
+                )
+                row += rows
+                workplace.advance(rows)
+            return [Written(row, checksum=0)], imputed
+
         return fill
 
 
-def map_here(rows: Stack, affine: AffineMap) -> Array:
-    """Map `rows` to float64 records in this thread, with no plan."""
-    tiles = tiles_for(rows, len(affine.bias))
-    results = np.empty(rows.rows, affine.record(np.dtype(np.float64)))
-    scratch = affine.new_scratch(tiles)
-    with single_thread():
-        for count, tile in tiles_here(rows, tiles):
-            own = results[tile.first_row : tile.first_row + count]
-            affine.apply_to_tile(tile, own, tiles, scratch)
-    return results
-
-
 def mapped_tiles(rows: Stack, affine: AffineMap) -> Iterator[tuple[int, Array]]:
-    """Do as `map_here`, but yield one tile's first row and records at a time."""
+    """Yield each tile's first row and its float64 records, made in this thread."""
     tiles = tiles_for(rows, len(affine.bias))
     records = np.empty(tiles.rows, affine.record(np.dtype(np.float64)))
     scratch = affine.new_scratch(tiles)
@@ -162,7 +165,7 @@ class MapPass(Pass):
     def _aligned_rows(self, rows: Stack) -> int:
         """Return the rows in an output's chunk: aligned with its input's, and at most 2 MiB."""
         wanted = max(least_segment_rows(self.tiles), rows.rows // _CHUNKS_WANTED)
-        most = max(min(wanted, SIZES.output_chunk_bytes // self.record.itemsize), 1)
+        most = max(min(wanted, SIZES.output_chunk_bytes // max(self.record.itemsize, 1)), 1)
         band = rows.sources[0].band_rows(self.tiles.rows)
         if band <= most:
             return max(min(most - most % band, rows.rows), 1)
@@ -217,6 +220,20 @@ class MapPass(Pass):
         steps, tiles = self.rows.steps, self.tiles
         reader = TileReader(steps, tiles.rows, schedule.block_rows, schedule.buffer_bytes)
         return MappingTask(affine, tiles, self.record, reader)
+
+    @property
+    def is_one_task(self) -> bool:
+        return self.rows.rows <= least_segment_rows(self.tiles)
+
+    def run_here(self, affine: AffineMap, writer: Writer) -> None:
+        """Do all of a pass that `is_one_task` in this thread, with nothing to schedule."""
+        task = MappingTask(affine, self.tiles, self.record, reader_here(self.rows, self.tiles))
+        part = Part(self.rows.name, writer, Segment(0, self.rows.pieces), 0, write=True)
+        try:
+            with single_thread():
+                task.worker(Workplace(map, lambda rows: None))(part)
+        except BadValueError as error:
+            raise self.rows.locate(error) from None
 
     def first_row(self, delivery: Delivery) -> int:
         """Return where an output resumes: at the start of a band, so that tiles are cut alike."""

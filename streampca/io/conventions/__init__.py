@@ -1,1 +1,1 @@
-"""Conventions such as CF and AnnData say what the arrays of a store mean."""
+"""What CF, AnnData and their like say of the arrays in a store, whichever format holds it."""

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import count, takewhile
 
 import numpy as np
 
@@ -10,9 +11,8 @@ from streampca.core.arrays import Array
 from streampca.core.labels import times
 from streampca.core.labels.columns import DESCRIPTIONS
 from streampca.core.labels.labels import TEXT, Labels, plain
-from streampca.io.conventions import unapplied
-from streampca.io.conventions.annotated import Annotations, descriptions_in
-from streampca.io.readers.store import Node, Store, joined
+from streampca.io.conventions.store import Node, Store, joined
+from streampca.io.labelled import Declared, LabelledArray, is_mask
 from streampca.io.sources.views.packing import Packing, netcdf_fill
 
 # These attributes name other arrays, as "lat lon" or as "area: cell_area".
@@ -27,11 +27,13 @@ _REFERENCES = (
 )
 _BOUNDS = re.compile(r".*_(bnds|bounds|vertices)|(bnds|bounds|vertices)_.*")
 _POSITION_UNITS = re.compile(r"degrees?_?(north|east|N|E)")
+GAINS = "channel_conversion"  # NWB's, for each channel
 _OF_COORDINATES = (*DESCRIPTIONS, "axis", "positive")
 
 
-def annotations(store: Store, node: Node, rank: int) -> Annotations:
-    """Describe an array by its dimensions, and by the coordinates that it refers to."""
+def filled_in(array: LabelledArray, store: Store, node: Node) -> LabelledArray:
+    """Give an array its dimensions, its attributes and the coordinates that it refers to."""
+    rank = len(array.shape)
     dimensions = node.dimensions or (None,) * rank
     names = [*filter(None, dimensions), *(node.text("coordinates") or "").split()]
     found = [each for name in dict.fromkeys(names) if (each := _nearest(store, node, name))]
@@ -46,17 +48,35 @@ def annotations(store: Store, node: Node, rank: int) -> Annotations:
         arrays = filter(None, (_nearest(store, node, name) for name in names))
         return [each.name for each in arrays if 0 < len(each.shape or ()) < rank]
 
-    return Annotations(
+    declared = replace(
+        _declared_beside(store, node),
+        scalar_times=[decoded(store, each) for each in clocks if not each.shape],
+        has_revised_times=any(map(_is_misread_by_cftime, clocks)),
+    )
+    return replace(
+        array,
         dimensions=dimensions,
         coordinates=[decoded(store, each) for each in found if each.shape],
-        moments=[decoded(store, each) for each in clocks if not each.shape],
-        notes=tuple(_time_notes(store.name_of(node), clocks)),
+        attributes=node.attributes,
         find=find,
         findable=beside,
-        descriptions=descriptions_in(node.text),
-        declared=unapplied.declared_by(store, node),
-        revised_times=any(map(_is_misread_by_cftime, clocks)),
+        declared=declared,
+        notes=tuple(_time_notes(store.name_of(node), clocks)),
     )
+
+
+def _declared_beside(store: Store, node: Node) -> Declared:
+    """Find the masks, gains and navigation axes that other conventions keep beside an array."""
+    if node.path == "/":
+        return Declared()
+    names = [each for each in store.names_in(node.parent or "/") if each != node.name]
+    wanted = (each for each in names if each == GAINS or is_mask(each))
+    arrays = filter(None, (store.array(joined(node.parent, each)) for each in wanted))
+    labels = takewhile(names.__contains__, (f"axis-{axis}" for axis in count()))
+    axes = enumerate(store.node(joined(node.parent, each)) for each in labels)
+    navigated = (at for at, each in axes if each and np.any(each.attributes.get("navigate")))
+    masks = {each.name: each.shape or () for each in arrays}
+    return Declared(masks=masks, navigation_axes=tuple(navigated))
 
 
 def _time_notes(name: str, clocks: Sequence[Node]) -> Iterator[str]:

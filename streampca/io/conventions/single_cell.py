@@ -1,14 +1,26 @@
-"""This module finds the names of cells and genes in AnnData, 10x Genomics and loom files."""
+"""The conventions of AnnData, 10x Genomics and loom: the names of cells and genes, and frames."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from streampca.core.arrays import Array
-from streampca.core.labels.labels import LABELS_AT_ONCE, Labels
-from streampca.io.conventions.annotated import Annotations
-from streampca.io.readers.store import Node, Store, joined
+from streampca.core.labels.labels import LABEL_BYTES, LABELS_AT_ONCE, Labels
+from streampca.io.conventions.store import Node, Store, joined
+from streampca.io.copying import copy_to_scratch
+from streampca.io.labelled import (
+    NUMBERS,
+    ROW_LABELS,
+    Declared,
+    Field,
+    LabelledArray,
+    Rows,
+    Table,
+    Taken,
+)
+from streampca.storage.places import Watched
+from streampca.storage.scratch import Scratch
 
 GENE_IDS = ("gene_ids", "gene_id", "Accession", "id", "genes")  # in AnnData, loom and 10x
 _TENX_PARTS = ("data", "indices", "indptr", "shape", "features")
@@ -28,11 +40,11 @@ def is_in_anndata(path: str | None) -> bool:
     return path is not None and path.startswith(("/layers/", "/obsm/", "/raw/", "/raw."))
 
 
-def annotations(store: Store, node: Node, shape: tuple[int, ...]) -> Annotations | None:
-    """Describe a matrix by its file's convention, or return None if it follows none of these."""
-    if len(shape) != 2:
+def filled_in(array: LabelledArray, store: Store, node: Node) -> LabelledArray | None:
+    """Name a matrix's cells and genes, or return None if its file follows none of these."""
+    if len(array.shape) != 2:
         return None
-    return _anndata(store, node) or _tenx(store, node) or _loom(store, node)
+    return _anndata(array, store, node) or _tenx(array, store, node) or _loom(array, store, node)
 
 
 def _is_anndata(store: Store, home: str) -> bool:
@@ -43,7 +55,7 @@ def _is_loom(store: Store) -> bool:
     return all(store.node(path) for path in ("/matrix", "/row_attrs", "/col_attrs"))
 
 
-def _anndata(store: Store, node: Node) -> Annotations | None:
+def _anndata(array: LabelledArray, store: Store, node: Node) -> LabelledArray | None:
     home = node.parent
     while not _is_anndata(store, home):  # not always the root: MuData holds several
         if not home:
@@ -61,15 +73,18 @@ def _anndata(store: Store, node: Node) -> Annotations | None:
     for dimension, path in tables.items():
         if (table := store.node(path)) and (index := column_of(store, table, index_name(table))):
             names.append(replace(index, name=f"{dimension}_names", dimensions=(dimension,)))
-    about = _annotations(store, ("obs", "var" if "var" in tables else None), 0, names, tables)
-    return replace(about, is_logged=inside == "X" and bool(store.node(f"{home}/uns/log1p")))
+    array = _with_tables(
+        array, store, ("obs", "var" if "var" in tables else None), 0, names, tables
+    )
+    is_logged = inside == "X" and bool(store.node(f"{home}/uns/log1p"))
+    return replace(array, declared=replace(array.declared, is_logged=is_logged))
 
 
 def index_name(table: Node) -> str:
     return table.dtype.names[0] if table.dtype.names else table.text("_index") or "_index"
 
 
-def _tenx(store: Store, node: Node) -> Annotations | None:
+def _tenx(array: LabelledArray, store: Store, node: Node) -> LabelledArray | None:
     cells = store.array(f"{node.path}/barcodes") if node.shape is None else None
     if cells is None:
         return None
@@ -77,10 +92,10 @@ def _tenx(store: Store, node: Node) -> Annotations | None:
     if genes := store.array(f"{node.path}/features/name") or store.array(f"{node.path}/gene_names"):
         names.append(store.labels(genes, dimensions=("feature",)))
     tables = {"feature": f"{node.path}/features", "cell": node.path}
-    return _annotations(store, ("feature", "cell"), 1, names, tables)
+    return _with_tables(array, store, ("feature", "cell"), 1, names, tables)
 
 
-def _loom(store: Store, node: Node) -> Annotations | None:
+def _loom(array: LabelledArray, store: Store, node: Node) -> LabelledArray | None:
     if not (_is_loom(store) and (node.path == "/matrix" or node.parent == "/layers")):
         return None
     tables, names = {"gene": "/row_attrs", "cell": "/col_attrs"}, []
@@ -88,17 +103,18 @@ def _loom(store: Store, node: Node) -> Annotations | None:
         found = (store.array(f"{folder}/{name}") for name in _LOOM_NAMES[dimension])
         if first := next(filter(None, found), None):
             names.append(store.labels(first, dimensions=(dimension,)))
-    return _annotations(store, ("gene", "cell"), 1, names, tables)
+    return _with_tables(array, store, ("gene", "cell"), 1, names, tables)
 
 
-def _annotations(
+def _with_tables(
+    array: LabelledArray,
     store: Store,
     dimensions: tuple[str, str | None],
     sample_axis: int,
     names: list[Labels],
     tables: Mapping[str, str],
-) -> Annotations:
-    """Describe a matrix. `tables` has the path of the values that lie along each dimension."""
+) -> LabelledArray:
+    """Fill in a matrix's axes. `tables` has the path of the values along each dimension."""
 
     def find(name: str, along: tuple[str | None, ...]) -> Labels | None:
         homes = [tables[each] for each in along if each and each in tables]
@@ -116,13 +132,14 @@ def _annotations(
         if table
         else None
     )
-    return Annotations(
+    return replace(
+        array,
         dimensions=dimensions,
         sample_axis=sample_axis,
         coordinates=names,
         find=find,
         findable=lambda: (name for path in tables.values() for name in _column_names(store, path)),
-        ids=ids and replace(ids, dimensions=(genes,)),
+        declared=Declared(column_ids=ids and replace(ids, dimensions=(genes,))),
     )
 
 
@@ -172,3 +189,53 @@ def _nullable(values: Labels, mask: Labels) -> Labels:
         )
 
     return replace(values, blocks=blocks)
+
+
+def frame_at(store: Store, group: Node) -> LabelledArray | None:
+    """Describe the data frame that a group holds, or return None if it holds none."""
+    is_frame = group.text("encoding-type") == "dataframe"
+    return _StoredFrame(store, group).as_array() if is_frame else None
+
+
+class _StoredFrame(Table):
+    """A data frame as AnnData stores it, with one array for each column."""
+
+    def __init__(self, store: Store, group: Node) -> None:
+        order = np.ravel(group.attributes.get("column-order", []))
+        names = [each.decode() if isinstance(each, bytes) else str(each) for each in order]
+        found = {each: column_of(store, group, each) for each in (*names, index_name(group))}
+        if not all(found.values()):
+            raise ValueError("it lacks a column that it lists")
+        *columns, index = (replace(each, name=key) for key, each in found.items() if each)
+        index = replace(index, name="obs_names" if index.name == "_index" else index.name)
+
+        def holds(column: Labels) -> str:
+            if store.node(joined(group.path, f"{column.name}/codes")):
+                return "categories"
+            return NUMBERS if column.dtype.kind in "biuf" else "text"
+
+        self.name, self.rows = store.name_of(group), index.shape[0]
+        self.fields = [*(Field(c.name, holds(c)) for c in columns), Field(index.name, ROW_LABELS)]
+        self._columns, self._path, self._file = (
+            [*columns, index],
+            group.path,
+            Watched.of(store.place),
+        )
+
+    def read(self, taken: Taken, label_places: Sequence[int], scratch: Scratch) -> Rows:
+        def one_after_another() -> Iterator[Array]:
+            for column in (self._columns[place] for place in taken.places):
+                if column.shape != (self.rows,):
+                    raise ValueError(f"its column {column.name} has another length than its index")
+                for block in column.blocks():
+                    yield np.ma.filled(block.astype(np.float64), np.nan)[:, None]
+
+        scratch.reserve(self.name, LABEL_BYTES, 1)
+        stored = {
+            "address": self._file.place.address,
+            "dataset": self._path,
+            "watched": (self._file,),
+        }
+        (flat,) = copy_to_scratch(one_after_another(), 1, scratch, self.name, **stored)
+        source = replace(flat, shape=(self.rows or 0, taken.width), order="F")
+        return Rows([source], [self._columns[place] for place in label_places])

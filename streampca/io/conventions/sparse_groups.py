@@ -2,12 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 from streampca.errors import InputError
-from streampca.io.conventions.annotated import Opened
-from streampca.io.readers.catalog import Listed
-from streampca.io.readers.store import Node, Store, joined
+from streampca.io.conventions.store import Node, Store, joined
+from streampca.io.labelled import Deferred, Listed, Opened
 from streampca.io.sources.axes import Axes
 from streampca.io.sources.source import Source
 from streampca.io.sources.sparse import sparse_source
@@ -84,4 +82,8 @@ def open_sparse(
     One that is compressed along its columns has to be converted to rows first, in scratch space.
     """
     stored = sparse_source(name, shape[::-1] if compressed_axis else shape, *vectors)
-    return [stored] if axes.sample == (compressed_axis,) else partial(by_rows, stored)
+    return (
+        [stored]
+        if axes.sample == (compressed_axis,)
+        else Deferred.converting(lambda scratch: [by_rows(stored, scratch)])
+    )

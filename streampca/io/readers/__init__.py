@@ -1,1 +1,1 @@
-"""Each format describes its files as a `Matrix`, from which sources are opened."""
+"""A module for each file format. Each defines `read(place, request)`."""

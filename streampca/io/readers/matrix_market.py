@@ -18,11 +18,9 @@ from streampca import wording
 from streampca.core.arrays import Array
 from streampca.core.labels.labels import LABELS_AT_ONCE, TEXT, Labels
 from streampca.errors import InputError
-from streampca.io.conventions.annotated import Annotations, Opened, array_matrix
-from streampca.io.readers.catalog import Listed
-from streampca.io.readers.limits import check_shape
-from streampca.io.readers.matrix import Matrix, Reading
-from streampca.io.readers.tables.csv_text import decompressed
+from streampca.io.labelled import Declared, Deferred, LabelledArray, Listed, Opened, Request
+from streampca.io.limits import check_shape
+from streampca.io.readers.text import decompressed
 from streampca.io.sources.axes import Axes
 from streampca.io.sources.source import Source, reading
 from streampca.io.sources.sparse_by_columns import Entries, sorted_into_rows
@@ -43,21 +41,23 @@ def list_arrays(place: Place) -> list[Listed]:
     return [Listed.of("/", folder.shape, np.dtype(np.float64), ("feature", "cell"), None, encoding)]
 
 
-def open_matrix(place: Place, how: Reading) -> Matrix:
+def read(place: Place, request: Request) -> LabelledArray:
     folder = _MarketFiles.at(place)
-    check_shape(str(place), *folder.shape[::-1], how.options)
+    check_shape(str(place), *folder.shape[::-1])
     columns, found = folder.feature_columns(), dict[str, Labels]()
     for names, values in zip(_FEATURE_LABELS, columns, strict=False):
         found |= {name: Labels.of(name, values, dimensions=("feature",)) for name in names}
-    about = Annotations(
+    return LabelledArray(
+        name=str(place),
+        shape=folder.shape,
+        open=folder.open,
         dimensions=("feature", "cell"),
         sample_axis=1,
         coordinates=[folder.barcode_labels(), found.get("name", found["id"])],
         find=lambda name, _: found.get(name.rpartition("/")[2]),
         findable=lambda: [names[0] for names in _FEATURE_LABELS[: len(columns)]],
-        ids=found["id"],
+        declared=Declared(column_ids=found["id"]),
     )
-    return array_matrix(str(place), folder.shape, about, folder.open, how)
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ class _MarketFiles:
         return Labels(name="barcodes", shape=shape, dtype=TEXT, blocks=blocks, dimensions=("cell",))
 
     def open(self, axes: Axes) -> Opened:
-        def convert(scratch: Scratch) -> Source:
+        def convert(scratch: Scratch) -> list[Source]:
             self._check_count(
                 self.barcodes, sum(map(len, self.barcode_labels().blocks())), self.shape[1]
             )
@@ -116,11 +116,11 @@ class _MarketFiles:
             held = _ENTRY.itemsize * at_once
             source = sorted_into_rows(name, axes.matrix_shape, entries, at_once, held, scratch)
             parsed.unlink()
-            return replace(source, address=self.place.address, watched=self.watched)
+            return [replace(source, address=self.place.address, watched=self.watched)]
 
         name, at_once = str(self.place), max(min(self.count, SIZES.market_entries_at_once), 1)
         by_row, by_column = (("feature", "cell")[axis] for axis in axes.order)
-        return convert
+        return Deferred.converting(convert)
 
     def _parsed(self) -> Iterator[Array]:
         """Yield the entries, and refuse them unless they are all there and within the shape."""

@@ -13,10 +13,9 @@ import numpy as np
 
 from streampca.core.arrays import Array
 from streampca.core.labels.labels import LABELS_AT_ONCE
-from streampca.io.readers import store_matrix
-from streampca.io.readers.catalog import Listed
-from streampca.io.readers.matrix import Matrix, Reading
-from streampca.io.readers.store import Node, Store
+from streampca.io.conventions.choosing import arrays_in, requested_array
+from streampca.io.conventions.store import Node, Store
+from streampca.io.labelled import LabelledArray, Listed, Request
 from streampca.io.sources.axes import Axes
 from streampca.io.sources.source import Source
 from streampca.io.sources.strided import packed_strides, plain_source
@@ -28,12 +27,12 @@ _TYPES = dict(
 )
 
 
+def read(place: Place, request: Request) -> LabelledArray:
+    return requested_array(Netcdf3Store(place), request)
+
+
 def list_arrays(place: Place) -> list[Listed]:
-    return store_matrix.list_arrays(Netcdf3Store(place))
-
-
-def open_matrix(place: Place, reading: Reading) -> Matrix:
-    return store_matrix.open_matrix(Netcdf3Store(place), reading)
+    return arrays_in(Netcdf3Store(place))
 
 
 @dataclass(frozen=True)

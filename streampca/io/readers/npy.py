@@ -8,9 +8,7 @@ import numpy as np
 from numpy.lib import format as npy_format
 
 from streampca.core.arrays import Order, check_numbers
-from streampca.io.conventions.annotated import Annotations, array_matrix
-from streampca.io.readers.catalog import Listed
-from streampca.io.readers.matrix import Matrix, Reading
+from streampca.io.labelled import LabelledArray, Listed, Request
 from streampca.io.sources.axes import Axes
 from streampca.io.sources.source import Source
 from streampca.io.sources.strided import packed_strides, plain_source
@@ -22,8 +20,8 @@ def list_arrays(place: Place) -> list[Listed]:
     return [Listed.of("/", shape, dtype, encoding="column-major" if order == "F" else "")]
 
 
-def open_matrix(place: Place, reading: Reading) -> Matrix:
-    """Describe the file's one array. `--dataset` is ignored, so that it can stack with others."""
+def read(place: Place, request: Request) -> LabelledArray:
+    """Describe the file's one array. Any name is ignored, so that it can stack with others."""
     watched = Watched.of(place)
     shape, order, dtype, offset = _header(place)
     check_numbers(shape, dtype, str(place))
@@ -41,8 +39,7 @@ def open_matrix(place: Place, reading: Reading) -> Matrix:
         )
         return [source]
 
-    about = Annotations(dimensions=(None,) * len(shape))
-    return array_matrix(str(place), shape, about, opener, reading)
+    return LabelledArray(name=str(place), shape=shape, open=opener)
 
 
 def read_header(file: IO[bytes]) -> tuple[tuple[int, ...], Order, np.dtype[Any]]:

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from streampca.bind.describing import Inputs
+from streampca.bind.inputs import Inputs
 from streampca.bind.prepared import PreparedRows
 from streampca.core.model.data import Model
 from streampca.engine.plan import Plan
 from streampca.options.table import Options
-from streampca.scoring.projection import Delivered
+from streampca.scoring.scorer import Delivered
 from streampca.verbs.job.outputs import Outputs
 
 

@@ -7,7 +7,7 @@ from streampca.core.kernels.choosing import kernel_name
 from streampca.engine import machine
 from streampca.engine.stages import Memory
 from streampca.fitting.model_notes import values_imputed
-from streampca.scoring.projection import Delivered
+from streampca.scoring.scorer import Delivered
 from streampca.verbs.job.outcome import DryRun, Outcome
 from streampca.verbs.summaries import ROUTE_TEXTS, Record, aligned, model_record
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from streampca.bind.describing import Inputs
+from streampca.bind.inputs import Inputs
 from streampca.bind.prepared import PreparedRows
 from streampca.core.model.data import Model
 from streampca.engine import machine
@@ -24,7 +24,7 @@ from streampca.io.writers.saved_models import load_model
 from streampca.storage import paths
 from streampca.storage.disk import check_free, remove, writing
 from streampca.storage.places import Place, Watched
-from streampca.storage.scratch import Scratch, temporary_folder
+from streampca.storage.scratch import Scratch, temporary_folder, unmade_temporary_folder
 from streampca.storage.targets.claims import claim
 from streampca.verbs.job.outputs import Outputs
 
@@ -80,10 +80,14 @@ class Workspace(ExitStack):
 
         Converting takes long, so it also refuses a job whose `problem` cannot fit afterwards.
         """
+        if not self._works:  # the call returns its results, and may be made for each row
+            self._works = [root := unmade_temporary_folder()]
+            self.callback(remove, root)
+        else:
+            with writing(self._works[0]):
+                remove(root := self._works[0] / "converted")
         reserve, shared = partial(self._reserve, problem), self._options.shared_scratch
-        self._scratch = Scratch(self._works[0] / "converted", reserve, shared)
-        with writing(self._works[0]):
-            remove(self._scratch.root)
+        self._scratch = Scratch(root, reserve, shared)
         return self._scratch
 
     def runner(self, rows: PreparedRows, identity: str | None = None) -> Runner:

@@ -1,0 +1,328 @@
+"""Row labels as the numbers of groups, for `--center-by`, and as the covariates of a regression."""
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import cftime
+import numpy as np
+
+from streampca import wording
+from streampca.core.arrays import Array, Floats
+from streampca.core.design import CATEGORIES, MOST_TERMS, NUMBERS, TIMES, Covariate, Design, code_of
+from streampca.core.labels import times
+from streampca.core.labels.labels import TEXT, Labels, are_present, as_numbers, factorized
+from streampca.errors import InputError
+from streampca.io.limits import check_name_lengths
+from streampca.options.parsing import flag
+
+MOST_GROUPS, _MOST_CHARACTERS = 100_000, 10_000_000
+NO_LABEL, UNKNOWN = -1, -2
+
+_ISO_TIME = re.compile(r"(-?\d{4,})-(\d\d)-(\d\d)(?:[T ](\d\d)[\d:.,]* ?(?:Z|UTC|[+-][\d:]+)?)?")
+
+
+@dataclass(frozen=True)
+class LabelBlock:
+    """This is one block of the labels that an option names, with its place for messages."""
+
+    values: Array
+    labels: Labels
+    option: str
+    owner: str
+    numbers: Array  # of these rows in the input
+
+    def refuse_any(self, wrong: Array, wanted: str) -> None:
+        """Refuse the first row that is `wrong`, and say that each should have what is `wanted`."""
+        if not wrong.any():
+            return
+        row = int(wrong.argmax())
+        value = self.values[row]
+        is_absent = value is np.ma.masked or value != value or str(value) == ""
+        spelt = "missing" if is_absent else repr(value[:40]) if isinstance(value, str) else value
+        raise InputError(
+            f"{self.place_of(row)}, {self.labels.name} is {spelt}. For {flag(self.option)}, give "
+            f"each row {wanted}."
+        )
+
+    def place_of(self, row: int) -> str:
+        return f"{self.owner}: in row {self.numbers[row]} (counting from 0)"
+
+
+class Groups:
+    """Groups are numbered in the order in which they are met.
+
+    They are known by their labels as text, so that 1, 1.0 and "1" are one group in any format.
+    """
+
+    def __init__(
+        self, known: Sequence[str] | None = None, calendar: str = "", option: str = "center_by"
+    ) -> None:
+        """Start with no groups, or with just those `known`, to which none are then added."""
+        self._flag = flag(option)
+        self.is_closed = known is not None
+        self._numbers = {name: number for number, name in enumerate(known or ())}
+        self.calendar = calendar  # of the times, where the groups depend on it
+        self._characters, self._rows_in_each = 0, np.zeros(0, int)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(self._numbers)
+
+    def numbers(self, block: Array, labels: Labels, part: str | None, owner: str) -> Array:
+        """Return each label's group number, or `NO_LABEL` or `UNKNOWN`, adding any new groups."""
+        names, places = self.names_in(block, labels, part, owner)
+        new = [] if self.is_closed else [n for n in names if n and n not in self._numbers]
+        check_name_lengths(new, f"{labels.name} for {owner} has a group")
+        for name in new:
+            self._numbers.setdefault(name, len(self._numbers))
+        self._characters += sum(map(len, new))
+        if len(self._numbers) > MOST_GROUPS or self._characters > _MOST_CHARACTERS:
+            raise InputError(
+                f"{labels.name} for {owner} makes over {MOST_GROUPS:,} groups, or names of over "
+                f"{_MOST_CHARACTERS:,} characters in all, which is the limit. Give {self._flag} a "
+                "coarser label."
+            )
+        numbers = [self._numbers.get(name, UNKNOWN) if name else NO_LABEL for name in names]
+        return np.array(numbers, np.int32)[places]
+
+    def refuse_unknown(self, numbers: Array, block: LabelBlock, part: str | None) -> None:
+        for row in np.flatnonzero(numbers == UNKNOWN)[:1]:
+            name = self.names_in(block.values[row : row + 1], block.labels, part, block.owner)[0][0]
+            raise InputError(
+                f"{block.owner}: row {block.numbers[row]} (counting from 0) is in the group "
+                f"{name!r}, and the model has means only for {wording.some(self.names, 12)}. Fit "
+                "it on rows of every group, or leave the row out with --row-mask or --where."
+            )
+
+    def count(self, numbers: Array) -> None:
+        """Count rows of some weight, given their groups."""
+        counts = np.bincount(numbers, minlength=len(self._numbers))
+        counts[: len(self._rows_in_each)] += self._rows_in_each
+        self._rows_in_each = counts
+
+    def notes(self) -> list[str]:
+        """Refuse new groups that have no weight, and warn of those that look like mistakes."""
+        if self.is_closed:
+            return []
+        names, notes = np.array(self.names, TEXT), []
+        if weightless := names[self._rows_in_each == 0].tolist():
+            raise InputError(
+                f"{self._flag} has groups whose rows all have the weight 0, so they have no mean: "
+                f"{wording.some(weightless)}. Leave them out with --row-mask."
+            )
+        if alone := names[self._rows_in_each == 1].tolist():
+            then = "is then all zeros" if self._flag == "--center-by" else "has no variance"
+            groups = wording.count(len(alone), "group")
+            note = f"{self._flag} has {groups} of just one row, which {then}."
+            notes.append(wording.with_row_details(note, wording.some(alone)))
+        return notes + self.spelling_notes()
+
+    def spelling_notes(self) -> list[str]:
+        """Warn of names that differ only in case, spacing or Unicode form."""
+        alike = defaultdict(list)
+        for name in self._numbers:
+            alike["".join(unicodedata.normalize("NFKC", name).casefold().split())].append(
+                repr(name)
+            )
+        lookalikes = [" and ".join(each) for each in alike.values() if each[1:]]
+        note = wording.with_row_details(
+            f"{self._flag} keeps apart groups that differ only in case or spacing. If they are one "
+            "group, spell them alike.",
+            wording.some(lookalikes, 3),
+        )
+        return [note] if lookalikes else []
+
+    def names_in(
+        self, block: Array, labels: Labels, part: str | None, owner: str
+    ) -> tuple[list[str], Array]:
+        """Return the groups' names, then "" for no label, and each label's place among those."""
+        values = np.ma.getdata(block)
+        known = are_present(block)
+        if part and values.dtype.kind == "M":
+            values = values.astype("M8[h]" if part == "hour" else "M8[D]")
+        distinct, among_distinct = factorized(values[known])
+        if part:
+            dates = self._dates(distinct, labels, part, owner)
+            names = [times.part_of(date, part) for date in dates]
+        elif distinct.dtype.kind == "f":
+            names = [str(int(each) if float(each).is_integer() else each) for each in distinct]
+        else:
+            names = list(labels.as_text(distinct))
+        places = np.full(len(values), len(names))
+        places[known] = among_distinct
+        return [*names, ""], places
+
+    def _dates(self, values: Array, labels: Labels, part: str, owner: str) -> Sequence[object]:
+        """Return labels as dates. For the day of the year, also record and check their calendar."""
+        if values.dtype == TEXT:  # which names no calendar
+            return [self._parsed(text, part, labels.name, owner) for text in values]
+        if values.dtype.kind != "M":
+            raise InputError(
+                f"{labels.name} for {owner} holds numbers that name no dates, so it has no {part}. "
+                f"Give it units such as 'days since 2000-01-01', or give {self._flag} another "
+                "label."
+            )
+        if labels.zone not in (None, "UTC", "+00:00", "Etc/UTC"):
+            raise InputError(
+                f"{labels.name} for {owner} is in the zone {labels.zone}, where its {part} may not "
+                f"be that in UTC. Give {self._flag} a column of the {part} itself, or times with "
+                "no zone."
+            )
+        if part == "dayofyear":
+            self.calendar = self.calendar or labels.calendar
+            if not times.same_calendar(self.calendar, labels.calendar):
+                raise InputError(
+                    f"{owner} has the calendar {labels.calendar}, whose days are not those of "
+                    f"{self.calendar}. Give inputs of one calendar, or centre by the month."
+                )
+        return list(times.as_dates(values, labels.calendar)) if len(values) else []
+
+    def _parsed(self, text: str, part: str, label: str, owner: str) -> object:
+        if found := _ISO_TIME.fullmatch(text.strip()):
+            year, month, day, hour = (int(number or 0) for number in found.groups())
+            # Only the day of the year needs the calendar. The others may allow a 30 February.
+            lenient = "360_day" if day <= 30 else times.GREGORIAN
+            with suppress(ValueError):
+                own = (self.calendar or times.GREGORIAN) if part == "dayofyear" else lenient
+                return cftime.datetime(year, month, day, hour, calendar=own)
+        raise InputError(
+            f"{label} for {owner} holds {text[:40]!r}, which is no date such as 2001-12-31, so it "
+            f"has no {part}. Write the dates that way, or give {self._flag} a column of the {part} "
+            "itself."
+        )
+
+
+_WANTED = {NUMBERS: "a finite number", TIMES: "a date such as 2001-12-31", CATEGORIES: "a label"}
+_NAME_OF_GROUPS = re.compile(r"batch|group|site|donor|sample|plate|subject|cluster", re.IGNORECASE)
+
+
+class CovariateReader:
+    """This reads one covariate from every input. Its first labels decide what kind it is."""
+
+    def __init__(self, name: str, decimal: str, known: Covariate | None = None) -> None:
+        self._name, self._decimal, self._found = name, decimal, known
+        self._groups = Groups(known.categories if known else None, option="regress_out")
+        self._weighed: set[int] = set()  # the groups that have a row of some weight
+        self._is_whole = True
+
+    def carried(self, block: LabelBlock, wanted: Array, weighs: Array) -> Floats:
+        """Return a number for each row of a block, which is zero unless the row is `wanted`."""
+        remedy = f", or leave it out with --where '{self._name}=*'"
+        block.refuse_any(wanted & ~are_present(block.values), f"a value{remedy}")
+        carried, labels = np.zeros(len(wanted)), block.labels
+        if not wanted.any():
+            return carried
+        found = self._found or Covariate(self._name, _kind_of(block.values[wanted], labels))
+        if found.kind == CATEGORIES:
+            self._found, carried[wanted] = found, self._codes(block, wanted, weighs)
+            return carried
+        carried[wanted] = self._numbers(block.values[wanted], labels, found.kind)
+        block.refuse_any(~np.isfinite(carried), f"{_WANTED[found.kind]}, as the others have")
+        self._is_whole &= not (carried % 1).any()
+        calendar = _calendar_of(labels, found.kind)
+        self._found = self._found or found._replace(calendar=calendar, origin=carried[wanted][0])
+        if calendar != self._found.calendar and labels.dtype != TEXT:
+            raise InputError(
+                f"{block.owner}: {labels.name} goes by {calendar or 'plain numbers'}, and for "
+                f"other rows by {self._found.calendar or 'plain numbers'}, so no one trend fits "
+                "both. Give all the inputs the same calendar and units."
+            )
+        return carried
+
+    def covariate(self) -> Covariate:
+        """Return what has been found, and refuse a category whose mean cannot be."""
+        found, names = self._found or Covariate(self._name, NUMBERS), self._groups.names
+        if self._groups.is_closed:
+            return found
+        if weightless := [name for at, name in enumerate(names) if at not in self._weighed]:
+            raise InputError(
+                f"{self._name} has groups whose rows all have the weight 0, so --regress-out has "
+                f"no mean for them: {wording.some(weightless)}. Leave them out with --where."
+            )
+        return found._replace(categories=tuple(sorted(names)), origin=float(found.origin))
+
+    def notes(self) -> list[str]:
+        """Warn of a label that seems to be of the other kind than it was taken for."""
+        found, names = self.covariate(), np.array(self._groups.names, TEXT)
+        if self._groups.is_closed:
+            return []
+        if found.kind == NUMBERS and self._is_whole and _NAME_OF_GROUPS.search(self._name):
+            return [
+                f"{self._name} holds numbers, so --regress-out fits a straight line to it. If they "
+                "only name groups, store them as text or categories."
+            ]
+        others = names[np.isnan(as_numbers(names, self._decimal))].tolist() if names.size else []
+        note = wording.with_row_details(
+            f"{self._name} holds numbers, but also text, so --regress-out takes each value for a "
+            "group. If the text marks gaps, give it to --na-values.",
+            wording.some(list(map(repr, others)), 3),
+        )
+        return [note] if 0 < 2 * len(others) < len(names) else self._groups.spelling_notes()
+
+    def _numbers(self, values: Array, labels: Labels, kind: str) -> Floats:
+        """Return numbers, or times in seconds, with NaN for any label of another kind."""
+        if kind == NUMBERS:
+            return as_numbers(values, self._decimal)
+        if values.dtype == TEXT:
+            calendar = self._found.calendar if self._found else times.GREGORIAN
+            texts, places = factorized(np.ma.getdata(values))
+            values = np.array([_date(text, calendar) for text in texts], "M8[us]")[places]
+        if values.dtype.kind != "M":
+            return np.full(len(values), np.nan)
+        return (np.ma.getdata(values) - np.datetime64(0, "s")) / np.timedelta64(1, "s")
+
+    def _codes(self, block: LabelBlock, wanted: Array, weighs: Array) -> Floats:
+        numbers = np.zeros(len(wanted), np.int32)
+        numbers[wanted] = self._groups.numbers(
+            block.values[wanted], block.labels, None, block.owner
+        )
+        assert NO_LABEL not in numbers
+        self._groups.refuse_unknown(numbers, block, None)
+        if len(self._groups.names) > MOST_TERMS:
+            raise _too_many_terms(self._name)
+        self._weighed.update(np.unique(numbers[weighs]).tolist())
+        return np.array(list(map(code_of, self._groups.names)))[numbers[wanted]]
+
+
+def design_of(readers: Sequence[CovariateReader]) -> Design:
+    design = Design(tuple(reader.covariate() for reader in readers))
+    if len(design.terms) > MOST_TERMS:
+        raise _too_many_terms(", ".join(each.name for each in design.covariates))
+    return design
+
+
+def _too_many_terms(names: str) -> InputError:
+    return InputError(
+        f"--regress-out {names} makes over {MOST_TERMS:,} terms, which is the limit. Text makes "
+        "one for each value, so check that numbers are stored as numbers. For the means of many "
+        "groups, give --center-by."
+    )
+
+
+def _kind_of(values: Array, labels: Labels) -> str:
+    labels.refuse_durations("--regress-out")
+    if labels.are_categories:
+        return CATEGORIES
+    if values.dtype == TEXT:
+        return CATEGORIES if np.isnat(_date(values[0], times.GREGORIAN)) else TIMES
+    return TIMES if values.dtype.kind == "M" else NUMBERS
+
+
+def _date(text: str, calendar: str) -> np.datetime64:
+    try:
+        return times.from_text(np.array([text]), calendar)[0]  # type: ignore[no-any-return]
+    except ValueError:
+        return np.datetime64("NaT", "us")
+
+
+def _calendar_of(labels: Labels, kind: str) -> str:
+    """Return what must be the same for two inputs' values to lie on one line."""
+    if kind == TIMES:
+        is_usual = times.same_calendar(labels.calendar, times.GREGORIAN)
+        return times.GREGORIAN if is_usual else labels.calendar
+    units = labels.attributes.get("units", "")
+    return units if " since " in units else ""

@@ -1,0 +1,154 @@
+"""With `--sample-axes 1`, each column of numbers in a table is a sample, and each row a feature.
+
+The features' names must be known before anything else, so the table is read once for those alone.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from streampca import wording
+from streampca.bind.axes import check_size
+from streampca.bind.spec import Spec, not_there
+from streampca.core.arrays import Array, zeros
+from streampca.core.labels.labels import TEXT, Labels, are_present, as_numbers
+from streampca.errors import InputError
+from streampca.io.copying import copy_to_scratch
+from streampca.io.labelled import NUMBERS, ROW_LABELS, Deferred, LabelledArray, Rows
+from streampca.io.sources.axes import Axes
+from streampca.io.sources.flat import FlatSource
+from streampca.io.sources.source import Source, split_rows
+from streampca.storage.scratch import Scratch, temporary_folder
+
+SAMPLE = "sample"  # the name of the row label that holds the table's column names
+
+_VALUES_AT_ONCE = 1 << 20
+_FEWEST_FOR_AN_AXIS = 8  # rows, below which numbers may run one way by chance
+_ABOUT_GENES = ("start", "end", "length", "width", "strand", "chr")  # as featureCounts writes
+
+
+def turned(array: LabelledArray, spec: Spec) -> LabelledArray:
+    """Describe a table as an array of its features by its samples."""
+    name, names = array.name, [each.name for each in array.fields]
+    others = {at: each.holds for at, each in enumerate(array.fields) if each.holds != NUMBERS}
+    options, ids, read = (
+        spec.options,
+        spec.options.id_column,
+        Deferred.of(array.open(Axes(array.shape))).read,
+    )
+    numbers = [at for at in range(len(names)) if at not in others and names[at] != ids]
+    if not numbers:
+        raise InputError(f"{name} has no columns of numbers. Check that it is the right file.")
+    wanted = {ids, *spec.named, *spec.compared}
+    trailing = [at for at in numbers[1:][-1:] if not names[at]]  # as where lines end in a comma
+    texts = [at for at, holds in others.items() if holds in ("text", ROW_LABELS)]
+    places = sorted(
+        {*texts, *trailing, numbers[0], *(at for at, each in enumerate(names) if each in wanted)}
+    )
+    labels, count = _labels(name, partial(read, np.array(numbers[:1]), places), len(numbers), spec)
+
+    if trailing and not are_present(labels.pop("").values()).any():
+        numbers.pop()
+
+    naming = [each for each in (ids, *labels) if each in labels and each != names[numbers[0]]]
+    if ids and ids not in labels and "id_column" not in spec.inherited:
+        raise not_there("id_column", ids, f"{name} has no column", names)
+    notes = []
+    if not naming and _is_an_axis(labels[names[numbers[0]]], options.decimal):
+        naming = [names[numbers[0]]]
+        note = (
+            f"{name}: its first column only rises or falls, so it is taken to name the features. "
+            "If it is a sample, put a column of names before it."
+        )
+        notes.append(wording.with_row_details(note, f"{naming[0]!r} only rises or falls"))
+    elif not naming and _could_be_ids(labels[names[numbers[0]]], options.decimal):
+        note = (
+            f"{name} has no column of names, so its first counts as a sample. If it names the "
+            "features, give it to --id-column."
+        )
+        notes.append(wording.with_row_details(note, f"{names[numbers[0]]!r} counts as a sample"))
+    samples = [at for at in numbers if names[at] not in (*naming[:1], *wanted)]
+    if suspects := [names[at] for at in samples if names[at].lower() in _ABOUT_GENES]:
+        leaving_out = f"{SAMPLE}!={','.join(suspects)}"
+        remedy = f"If they are none, give --where {leaving_out!r}."
+        note = f"{name}: {wording.some(suspects)} count as samples. {remedy}"
+        notes += [] if SAMPLE in spec.compared else [note]
+
+    axis = naming[0] if naming and naming[0] not in ("", SAMPLE) else "feature"
+    along = {key: replace(each, dimensions=(axis,)) for key, each in labels.items()}
+    own = Labels.of(SAMPLE, np.array([names[at] for at in samples], TEXT), dimensions=(SAMPLE,))
+    features = [_as_coordinate(along[each], axis, options.decimal) for each in naming[:1]]
+
+    def convert(scratch: Scratch) -> list[Source]:
+        return [_transposed(read(np.array(samples), [], scratch).sources, scratch)]
+
+    return LabelledArray(
+        name=name,
+        shape=(count, len(samples)),
+        open=lambda axes: Deferred.converting(convert),
+        dimensions=(axis, SAMPLE),
+        coordinates=[own, *features],
+        sample_axis=1,
+        find=lambda label, _: own if label == SAMPLE else along.get(label),
+        findable=lambda: list(along),
+        notes=tuple(notes),
+        is_one_of_several=array.is_one_of_several,
+        place=array.place,
+    )
+
+
+def _labels(
+    name: str, read: Callable[[Scratch], Rows], samples: int, spec: Spec
+) -> tuple[dict[str, Labels], int]:
+    """Return the labels that `read` gives, in memory, and the number of the table's rows."""
+    with temporary_folder() as folder:
+        rows = read(Scratch(folder, lambda *_: 1))
+        count = sum(source.shape[0] for source in rows.sources)
+        check_size(name, samples, count, spec.options)
+        return {each.name: Labels.of(each.name, each.values()) for each in rows.labels}, count
+
+
+def _is_an_axis(labels: Labels, decimal: str) -> bool:
+    steps = np.diff(as_numbers(labels.values(), decimal))
+    return len(steps) + 1 >= _FEWEST_FOR_AN_AXIS and bool((steps > 0).all() or (steps < 0).all())
+
+
+def _could_be_ids(labels: Labels, decimal: str) -> bool:
+    numbers = as_numbers(labels.values(), decimal)
+    return bool((numbers % 1 == 0).all()) and 2 * len(np.unique(numbers)) > len(numbers)
+
+
+def _as_coordinate(labels: Labels, axis: str, decimal: str) -> Labels:
+    """Return the features' names, as numbers if they are such, like wavelengths."""
+    values = labels.values()
+    if values.dtype == TEXT and not np.isnan(numbers := as_numbers(values, decimal)).any():
+        values = numbers
+    if values.dtype.kind in "iuf" and not _is_an_axis(
+        labels, decimal
+    ):  # ids, to be matched by name
+        values = labels.as_text(labels.values())
+    return Labels.of(axis, values, dimensions=(axis,))
+
+
+def _transposed(sources: Sequence[Source], scratch: Scratch) -> Source:
+    """Return the transpose of stacked sources, which is a column-major file of the same bytes."""
+    first, width = sources[0], sources[0].shape[1]
+    common = first.common_fields(shape=(width, sum(each.shape[0] for each in sources)), chunks=None)
+
+    def blocks() -> Iterator[Array]:
+        for source in sources:
+            step = min(source.read_rows(max(_VALUES_AT_ONCE // width, 1)), max(source.shape[0], 1))
+            needed = source.buffer_bytes(step) + source.library_bytes(step) + 8 * step * width
+            scratch.reserve(source.name, needed, 1)
+            buffer = zeros((source.buffer_bytes(step),), np.uint8)
+            reads = [(rows, source.all_columns) for rows in split_rows(0, source.shape[0], step)]
+            with source.open(reads) as read:
+                yield from (np.asarray(read(*each, buffer), first.dtype) for each in reads)
+
+    if isinstance(first, FlatSource) and first.order == "C" and not sources[1:]:
+        flat = first
+    else:
+        (flat,) = copy_to_scratch(blocks(), width, scratch, first.name)
+    return replace(flat, **common, order="F")

@@ -1,0 +1,312 @@
+"""Arrow's schemas and columns as tables, matrices and labels. Importing it imports pyarrow."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from streampca import wording
+from streampca.core.arrays import Array
+from streampca.core.labels.labels import LABELS_AT_ONCE, TEXT, Labels
+from streampca.errors import InputError, missing_extra
+from streampca.io.labelled import NUMBERS, ROW_LABELS, SPARK_VECTOR, VECTORS, Field, Table, Taken
+from streampca.sizes import SIZES
+
+try:
+    import pyarrow as pa
+    import pyarrow.compute as pc
+    import pyarrow.csv as pa_csv
+    import pyarrow.parquet as pq
+except ImportError:
+    raise missing_extra("Parquet or CSV", "tables") from None
+
+pa.array([])  # Arrow imports pandas, if it is there, on first use. The budget has to see that.
+
+__all__ = ["pa", "pa_csv", "pc", "pq"]  # which the others take from here, for the refusal above
+
+
+def number_type(types: Iterable[Any]) -> np.dtype[Any]:
+    """Return a float type that holds all these Arrow types exactly, where one can.
+
+    It is a float even for integers, since any value may be null.
+    """
+    short = all(
+        pa.types.is_null(kind) or kind == pa.float32() or kind.bit_width <= 16 for kind in types
+    )
+    return np.dtype(np.float32 if short else np.float64)
+
+
+def numbers(column: Any) -> Array:
+    """Return a column of numbers as a NumPy array, with NaN for nulls."""
+    kind = column.type
+    if not (pa.types.is_floating(kind) or pa.types.is_integer(kind)):
+        # Arrow's own cast of a decimal is not always the nearest float.
+        column = (column.cast(pa.string()) if pa.types.is_decimal(kind) else column).cast("f8")
+    return as_numpy(column)
+
+
+def labels(
+    name: str,
+    kind: Any,
+    rows: int,
+    columns: Callable[[], Iterator[Any]],
+    table: str,
+    are_categories: bool = False,
+) -> Labels:
+    """Return a column of the Arrow type `kind` as row labels. `columns` yields it in batches."""
+    if pa.types.is_nested(kind):
+        raise InputError(
+            f"The column {name!r} of {table} holds {kind}, so it is no label. Name another."
+        )
+    kind = _value_type(kind)
+    return Labels(
+        name=name,
+        shape=(rows,),
+        dtype=_label_values(pa.array([], kind)).dtype,
+        blocks=lambda: (_label_values(decoded(column).cast(kind)) for column in columns()),
+        are_categories=are_categories,
+        is_void=pa.types.is_null(kind),
+        are_durations=pa.types.is_duration(kind),
+        zone=getattr(kind, "tz", None),
+        arrow_type=None if _is_opaque(kind) or pa.types.is_null(kind) else kind,
+    )
+
+
+def decoded(column: Any) -> Any:
+    """Return a column with each of its values spelt out, in a type that every kernel takes."""
+    if isinstance(column, pa.DictionaryArray):
+        return decoded(column.dictionary).take(column.indices)
+    return column.cast(_value_type(column.type))
+
+
+def _value_type(kind: Any) -> Any:
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    if pa.types.is_string_view(kind):
+        return pa.string()
+    return pa.binary() if pa.types.is_binary_view(kind) else kind
+
+
+def _is_opaque(kind: Any) -> bool:
+    """Tell whether a type's values cannot be restored from the text that labels hold them as."""
+    types = pa.types
+    binary = types.is_binary, types.is_large_binary, types.is_fixed_size_binary
+    opaque = *binary, types.is_time, types.is_duration
+    return isinstance(kind, pa.BaseExtensionType) or any(is_one(kind) for is_one in opaque)
+
+
+def _label_values(column: Any) -> Array:
+    """Return a column as numbers, times or text, masked where it is null."""
+    kind, types = column.type, pa.types
+    absent = as_numpy(column.is_null())
+    if types.is_integer(kind) or types.is_boolean(kind):
+        values = as_numpy(column.fill_null(pa.scalar(0).cast(kind)))
+    elif types.is_floating(kind) or types.is_timestamp(kind) or types.is_date(kind):
+        values = as_numpy(column)
+    else:
+        items = column.to_pylist()
+        values = np.array(
+            [item.hex() if isinstance(item, bytes) else str(item) for item in items], TEXT
+        )
+    return np.ma.array(values, mask=absent) if column.null_count else values
+
+
+def as_numpy(column: Any) -> Array:
+    return np.asarray(column.to_numpy(zero_copy_only=False))
+
+
+IS_LABEL = {b"streampca": b"row labels"}  # the metadata of a field that is no data
+BYTES_A_BATCH_VALUE = 48  # with its levels, and what Arrow's growing buffers leave behind
+
+
+class ArrowTable(Table):
+    """This is a table with an Arrow schema, in a file or not."""
+
+    def __init__(self, name: str, schema: Any, rows: int | None) -> None:
+        self.name, self.schema, self.rows = name, schema, rows
+        if len(set(schema.names)) < len(schema.names):
+            raise InputError(f"{name} has several columns of one name. Rename all but one.")
+        pandas = schema.pandas_metadata or {}
+        index = pandas.get("index_columns", [])
+        by_pandas = {each.get("field_name"): each for each in pandas.get("columns", [])}
+        self.fields = [
+            Field(each.name, _column_holds(each, by_pandas.get(each.name, {}), index))
+            for each in schema
+        ]
+        self._ranges = [each for each in index if isinstance(each, dict)]
+
+    def dtype(self, taken: Taken) -> np.dtype[Any]:
+        kinds = [self.schema.field(place).type for place in taken.places]
+        return vector_type(kinds[0]) if taken.is_vectors else number_type(kinds)
+
+    def label_name(self, place: int) -> str:
+        name = self.fields[place].name
+        return "index" if name == "__index_level_0__" else name
+
+    def range_labels(self, rows: int) -> Iterator[Labels]:
+        """Yield any index that is a range, which pandas stores only in its metadata."""
+        for each in self._ranges:
+            numbers = range(each["start"], each["stop"], each["step"])
+            if len(numbers) == rows and (each["name"] or numbers != range(rows)):
+                yield Labels.of_range(str(each["name"] or "index"), numbers)
+
+
+def batch_rows(taken: Taken) -> int:
+    """Return how many rows to convert at once. Each column of each batch takes a call."""
+    return max(SIZES.arrow_batch_values // taken.width, 1 if taken.is_vectors else 256)
+
+
+def matrix_of(
+    columns: Sequence[Any], taken: Taken, dtype: np.dtype[Any], name: str, first_row: int
+) -> Array:
+    """Return a batch's columns as a matrix, with NaN for nulls. The last two are for errors."""
+    if taken.is_vectors:
+        return _vectors(columns[0], taken.width, dtype, name, first_row)
+    values = np.empty((len(columns[0]), taken.width), dtype, "F")
+    for place, column in enumerate(columns):
+        values[:, place] = numbers(column)
+    return values
+
+
+def vector_type(kind: Any) -> np.dtype[Any]:
+    kind = _stored_type(kind)
+    return number_type([(kind["values"].type if _is_spark(kind) else kind).value_type])
+
+
+def first_length(kind: Any, columns: Iterable[Any]) -> int:
+    """Return the length of the first vector in some batches of a column, or 0 if all are null."""
+    if pa.types.is_fixed_size_list(kind := _stored_type(kind)):
+        return int(kind.list_size)
+    for column in columns:
+        if len(lengths := _lengths(_stored(column)).drop_null()):
+            return int(lengths[0].as_py())
+    return 0
+
+
+def _vectors(column: Any, width: int, dtype: np.dtype[Any], name: str, first_row: int) -> Array:
+    column = _stored(column)
+    lengths = as_numpy(_lengths(column).fill_null(width))
+    if (lengths != width).any():
+        row = int((lengths != width).argmax())
+        raise InputError(
+            f"{name}: the list in row {first_row + row} (counting from 0) has "
+            f"{wording.count(int(lengths[row]), 'value')}, and the first has {width:,}. Give lists "
+            "of one length."
+        )
+    if _is_spark(column.type):
+        present = _spark_vectors(column.drop_null(), width, name)
+    else:
+        present = numbers(column.flatten()).reshape(-1, width)
+    if not column.null_count:
+        return present.astype(dtype, copy=False)
+    values = np.full((len(column), width), np.nan, dtype)
+    values[as_numpy(column.is_valid())] = present
+    return values
+
+
+def _spark_vectors(column: Any, width: int, name: str) -> Array:
+    """Return Spark ML's vectors, of which those of type 0 are sparse, as dense rows."""
+    is_sparse = as_numpy(column.field("type")) == 0
+    dense, sparse = column.filter(~is_sparse), column.filter(is_sparse)
+    values = np.zeros((len(column), width))
+    values[~is_sparse] = numbers(dense.field("values").flatten()).reshape(-1, width)
+    if len(sparse):
+        stored, places = sparse.field("values"), as_numpy(sparse.field("indices").flatten())
+        rows = np.flatnonzero(is_sparse).repeat(as_numpy(stored.value_lengths()))
+        if len(places) != len(rows) or not ((places >= 0) & (places < width)).all():
+            raise InputError(f"{name} has a sparse vector whose indices do not fit. Make it again.")
+        values[rows, places] = numbers(stored.flatten())
+    return values
+
+
+def _lengths(column: Any) -> Any:
+    if not _is_spark(column.type):
+        return column.value_lengths()
+    parts = dict(zip(column.type.names, column.flatten(), strict=True))
+    sizes = (each.cast("i8") for each in (parts["size"], parts["values"].value_lengths()))
+    return pc.if_else(pc.equal(parts["type"], 0), *sizes)
+
+
+def _stored(column: Any) -> Any:
+    """Return a column as one plain array."""
+    column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+    return getattr(column, "storage", column)
+
+
+def _stored_type(kind: Any) -> Any:
+    return getattr(kind, "storage_type", kind)  # as of a tensor
+
+
+def _is_spark(kind: Any) -> bool:
+    return pa.types.is_struct(kind) and sorted(kind.names) == sorted(SPARK_VECTOR)
+
+
+def _column_holds(column: Any, by_pandas: Mapping[str, Any], index: Sequence[Any]) -> str:
+    """Say what a column holds, given what pandas noted of it. Parquet has fewer types."""
+    is_index = re.fullmatch(r"__index_level_\d+__|__null_dask_index__", column.name)
+    if is_index or column.name in index or column.metadata == IS_LABEL:
+        return ROW_LABELS
+    if by_pandas.get("pandas_type") == "categorical":
+        return "categories"
+    extension = (column.metadata or {}).get(b"ARROW:extension:name")
+    if str(by_pandas.get("numpy_type")).startswith("period") or extension == b"pandas.period":
+        return "times"
+    return _holds(column.type)
+
+
+def _holds(kind: Any) -> str:
+    """Say what a column of this Arrow type holds, in the words of `Field.holds`."""
+    types, stored = pa.types, _stored_type(kind)
+    if _is_spark(kind):
+        return VECTORS
+    if types.is_list(stored) or types.is_large_list(stored) or types.is_fixed_size_list(stored):
+        return VECTORS if _holds(stored.value_type) == NUMBERS else "other values"
+    if types.is_dictionary(kind):
+        return "categories"
+    if types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind):
+        return "text"
+    numbers = types.is_integer, types.is_floating, types.is_boolean, types.is_decimal, types.is_null
+    if any(is_one(kind) for is_one in numbers):
+        return NUMBERS
+    return "times" if types.is_temporal(kind) else "other values"
+
+
+class LabelSpill:
+    """A spill takes batches of some columns, whose types may differ, and gives them as labels."""
+
+    def __init__(self, path: Path, names: Sequence[str], owner: str) -> None:
+        self._path, self._names, self._owner = path, names, owner
+        self._kinds, self.rows = [pa.null()] * len(names), 0
+        self._are_categories = [False] * len(names)
+        path.write_bytes(b"")
+
+    def write(self, columns: Sequence[Any], rows: int) -> None:
+        self.rows += rows
+        if not (columns and rows):
+            return
+        plain = []
+        for at, column in enumerate(columns):
+            if pa.types.is_dictionary(column.type):  # which would be written again for each batch
+                self._are_categories[at], column = True, decoded(column)
+            if pa.types.is_null(self._kinds[at]):
+                self._kinds[at] = column.type
+            plain.append(column)
+        table = pa.table(plain, list(map(str, range(len(plain)))))
+        with self._path.open("ab") as file, pa.ipc.new_stream(file, table.schema) as writer:
+            writer.write_table(table, LABELS_AT_ONCE)
+
+    def labels(self) -> list[Labels]:
+        return [
+            labels(name, kind, self.rows, partial(self.batches, at), self._owner, categories)
+            for at, (name, kind, categories) in enumerate(
+                zip(self._names, self._kinds, self._are_categories, strict=True)
+            )
+        ]
+
+    def batches(self, at: int) -> Iterator[Any]:
+        """Yield what was written of one column."""
+        with pa.OSFile(bytes(self._path)) as file:
+            while file.tell() < file.size():
+                yield from (batch.column(at) for batch in pa.ipc.open_stream(file))

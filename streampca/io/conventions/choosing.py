@@ -1,0 +1,144 @@
+"""The array that a request means in a store, described by the store's conventions."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from functools import partial
+
+from streampca import wording
+from streampca.core.arrays import check_numbers
+from streampca.errors import InputError
+from streampca.io.conventions import cf, single_cell
+from streampca.io.conventions.sparse_groups import SparseGroup
+from streampca.io.conventions.store import Node, Store
+from streampca.io.labelled import (
+    Declared,
+    LabelledArray,
+    Listed,
+    Request,
+    contents_clause,
+    not_found,
+)
+from streampca.io.limits import check_depth
+from streampca.io.readers import hdf5_tables
+
+
+def arrays_in(store: Store) -> list[Listed]:
+    """List a store's arrays by name, with one entry for each sparse matrix and each table."""
+    arrays = store.listing()
+    groups = dict.fromkeys(array.name.rpartition("/")[0] for array in arrays)
+    for node in filter(None, (store.node(path or "/") for path in groups)):
+        whole = SparseGroup.at(store, node) or hdf5_tables.pandas_frame(store, node)
+        if whole:
+            entry = whole.listed(arrays)
+            arrays = [array for array in arrays if not whole.holds(array.name)] + [entry]
+    return sorted(arrays, key=lambda array: array.name)
+
+
+def requested_array(store: Store, request: Request) -> LabelledArray:
+    """Describe the table, sparse matrix or dense array that `request` means."""
+    node = _chosen(store, request)
+    return replace(array_at(store, node), is_one_of_several=node.path != "/")
+
+
+def array_at(store: Store, node: Node) -> LabelledArray:
+    """Describe one node of a store."""
+    if table := hdf5_tables.table_at(store, node) or single_cell.frame_at(store, node):
+        return table
+    name = store.name_of(node)
+    if sparse := SparseGroup.at(store, node):
+        array = LabelledArray(name=name, shape=sparse.shape, open=sparse.open)
+    elif node.shape is None:
+        raise not_found(node.path, arrays_in(store), store.place)
+    else:
+        check_numbers(node.shape, node.dtype, name)
+        array = LabelledArray(name=name, shape=node.shape, open=partial(store.sources, node))
+    return (
+        single_cell.filled_in(array, store, node)
+        or _as_matlab_has_it(array, store, node)
+        or cf.filled_in(array, store, node)
+    )
+
+
+def _chosen(store: Store, request: Request) -> Node:
+    """Return the node that holds the data.
+
+    That is the first of: the root if it is an array, the dataset that the user named, the one that
+    the model was fitted on, a single-cell format's default, and the only likely matrix.
+    """
+    if root := store.array("/"):
+        return root  # there is nothing to choose from, so it can be stacked with other files
+    if request.name:
+        check_depth(request.name, store.place)
+        if node := store.node("/" + request.name.strip("/")):
+            return node
+        raise not_found(request.name, arrays_in(store), store.place)
+    for path in filter(None, (request.fallback, single_cell.default_dataset(store))):
+        if node := store.node(path):
+            return node
+        if single_cell.is_in_anndata(path) and single_cell.default_dataset(store):
+            raise InputError(
+                f"{store.place} has no {path}, which the model was fitted on. Name the matrix that "
+                "stands for it with --dataset."
+            )
+
+    arrays = arrays_in(store)
+    nodes = [node for array in arrays if (node := store.node(array.name))]
+    aside = cf.supporting(store, nodes) | {node.path for node in nodes if _is_matlab_clutter(node)}
+    aside |= {"/" + name.strip("/") for name in request.aside}
+    path = _only_candidate(arrays, aside, store.place)
+    return next(node for node in nodes if node.path == path)
+
+
+def _is_matlab_clutter(node: Node) -> bool:
+    """Tell whether a node is one of MATLAB's matrices that cannot be the data.
+
+    MATLAB makes a matrix of everything: text, scalars, and the insides of its cell arrays.
+    """
+    kind = node.text("MATLAB_class")
+    thin = node.shape is not None and sum(length > 1 for length in node.shape) < 2
+    return node.path.startswith("/#") or kind == "char" or bool(kind and thin)
+
+
+def _only_candidate(arrays: Sequence[Listed], aside: Collection[str], place: object) -> str:
+    """Return the name of the only array that could be the data, or refuse to guess.
+
+    The arrays named in `aside` only describe the data, and so are not candidates.
+    """
+    candidates = [
+        array
+        for array in arrays
+        if array.numeric and len(array.shape) >= 2 and array.name not in aside
+    ]
+    if len(candidates) > 1:
+        raise InputError(
+            f"{place} holds more than one array that could be the data: "
+            f"{wording.some(candidates)}. Name one with --dataset."
+        )
+    if not candidates:
+        raise InputError(
+            f"{place} holds no matrix of numbers that could be the data"
+            f"{contents_clause(arrays)}. Give a file that does, or name one with --dataset."
+        )
+    return candidates[0].name
+
+
+def _as_matlab_has_it(array: LabelledArray, store: Store, node: Node) -> LabelledArray | None:
+    """Fill in the axes of a MATLAB matrix, or return None if MATLAB did not write the node."""
+    kind = node.text("MATLAB_class")
+    if kind is None:
+        return None
+    if kind == "char" or "MATLAB_object_decode" in node.attributes:
+        raise InputError(
+            f"{store.name_of(node)} is a MATLAB {kind}, not a matrix of numbers. Name one with "
+            "--dataset."
+        )
+    # MATLAB is column-major, so HDF5 shows its axes in reverse.
+    rank, beside = len(array.shape), cf.filled_in(array, store, node)
+    meanings = {axis: f"MATLAB's dimension {rank - axis}" for axis in range(rank)}
+    return replace(
+        array,
+        sample_axis=rank - 1,
+        find=beside.find,
+        findable=beside.findable,
+        declared=Declared(axis_meanings=meanings),
+    )

@@ -1,0 +1,115 @@
+"""A store is a file with a tree of named arrays, from which CF, AnnData and the like are read."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from streampca.core.arrays import Array
+from streampca.core.labels.labels import LABELS_AT_ONCE, TEXT, Labels, plain
+from streampca.io.labelled import Listed, attribute_text
+from streampca.io.sources.axes import Axes
+from streampca.io.sources.source import Source, reading
+from streampca.storage.places import Place
+
+
+@dataclass(frozen=True)
+class Node:
+    """A node is an array, or a group, which has no shape.
+
+    Its attributes can be read only while its store is open.
+    """
+
+    path: str  # absolute, so it starts with "/"
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    shape: tuple[int, ...] | None = None
+    dtype: np.dtype[Any] = TEXT
+    dimensions: tuple[str | None, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    @property
+    def parent(self) -> str:
+        """This is the path of the enclosing group, or an empty string if that is the root."""
+        return self.path.rpartition("/")[0]
+
+    @property
+    def is_bare_dimension(self) -> bool:
+        """This tells whether the node is NetCDF 4's placeholder for a dimension.
+
+        NetCDF 4 keeps a dimension that has no coordinate as an array with no values.
+        """
+        return (self.text("NAME") or "").startswith("This is a netCDF dimension")
+
+    def text(self, attribute: str) -> str | None:
+        """Return an attribute as a string, or None if it is absent or is not text."""
+        return attribute_text(self.attributes, attribute)
+
+
+class Store(ABC):
+    """A store presents the trees of HDF5, Zarr and NetCDF 3 through one interface."""
+
+    place: Place
+
+    @abstractmethod
+    def node(self, path: str) -> Node | None:
+        """Return the array or group at `path`, or None if there is neither."""
+
+    @abstractmethod
+    def listing(self) -> list[Listed]:
+        """List every array in the store, the parts of sparse matrices and tables included."""
+
+    @abstractmethod
+    def names_in(self, path: str) -> list[str]:
+        """Return the names directly inside a group."""
+
+    @abstractmethod
+    def sources(self, node: Node, axes: Axes) -> list[Source]:
+        """Return an array of numbers as sources to stack, decoded as its attributes say."""
+
+    @abstractmethod
+    def blocks(self, path: str, field: str | None) -> Iterator[Array]:
+        """Yield an array of any type, or one field of it, as stored and in blocks of rows.
+
+        This still works after the store is closed.
+        """
+
+    def name_of(self, node: Node) -> str:
+        return str(self.place) if node.path == "/" else f"{node.path} in {self.place}"
+
+    def array(self, path: str) -> Node | None:
+        """Return the array at `path`, or None if there is a group or nothing."""
+        node = self.node(path)
+        return node if node and node.shape is not None else None
+
+    def labels(self, node: Node, field: str | None = None, **details: Any) -> Labels:
+        """Return an array, or one field of it, as labels that are read on demand.
+
+        `details` are further fields of `Labels`, and may replace the name and the dimensions.
+        """
+        assert node.shape is not None
+        dtype = node.dtype[field] if field else node.dtype
+        path, where = node.path, self.name_of(node)
+
+        def blocks() -> Iterator[Array]:
+            with reading(where):
+                yield from map(plain, self.blocks(path, field))
+
+        details = {"name": field or node.name, "dimensions": node.dimensions} | details
+        kind = plain(np.empty(0, dtype.base)).dtype
+        return Labels(shape=node.shape + dtype.shape, dtype=kind, blocks=blocks, **details)
+
+
+def block_slices(rows: int, chunk_rows: int, row_values: int) -> Iterator[slice]:
+    """Cut `rows` into slices of whole chunks, of about `LABELS_AT_ONCE` values where they fit."""
+    step = chunk_rows * max(LABELS_AT_ONCE // (chunk_rows * max(row_values, 1)), 1)
+    return (slice(start, start + step) for start in range(0, rows, step))
+
+
+def joined(folder: str, name: str) -> str:
+    """Return the absolute path of `name` in `folder`, or `name` itself if that is absolute."""
+    return name if name.startswith("/") else "/" + f"{folder}/{name}".strip("/")

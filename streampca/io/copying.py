@@ -1,0 +1,45 @@
+"""The one way to copy values to scratch space, for inputs that cannot be read twice or by rows."""
+
+from collections.abc import Iterable
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from streampca.core.arrays import Array
+from streampca.io.sources.flat import FlatSource
+from streampca.storage.disk import writing
+from streampca.storage.places import LocalPlace
+from streampca.storage.scratch import Scratch
+
+_VALUES_AT_ONCE = 1 << 20
+
+
+def copy_to_scratch(
+    blocks: Iterable[Array], columns: int, scratch: Scratch, name: str, **fields: Any
+) -> list[FlatSource]:
+    """Write blocks of rows to one file, and return a source for each run of one dtype.
+
+    With no blocks, there is one empty source. `fields` are further fields of each source.
+    """
+    path, step = scratch.new_folder() / "values", max(_VALUES_AT_ONCE // columns, 1)
+    sources: list[FlatSource] = []
+
+    def add(rows: int, dtype: np.dtype[Any], offset: int) -> None:
+        before = sum(each.shape[0] for each in sources)
+        fields.update(shape=(rows, columns), dtype=dtype, row_offset=before, offset=offset)
+        sources.append(FlatSource(name=name, place=LocalPlace.of(path), **fields))
+
+    with writing(f"A scratch copy of {name}"), path.open("wb") as file:
+        for dtype, run in groupby(blocks, key=lambda block: block.dtype):
+            offset, rows = file.tell(), 0
+            for block in run:
+                rows += len(block)
+                for start in range(0, len(block), step):
+                    file.write(
+                        np.ascontiguousarray(block[start : start + step]).view(np.uint8).data
+                    )
+            add(rows, dtype, offset)
+    if not sources:
+        add(0, fields.get("dtype", np.dtype(np.float64)), 0)
+    return sources

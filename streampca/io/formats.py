@@ -1,0 +1,145 @@
+"""The formats, each known by its content, since suffixes mislead."""
+
+import os
+import re
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+from typing import IO, Any
+from zipfile import ZipFile
+
+from streampca.errors import EmptyPartError, InputError, blaming
+from streampca.io.labelled import LabelledArray, Listed, Request
+from streampca.io.sources.axes import Axes
+from streampca.io.sources.source import reading
+from streampca.storage.places import LocalPlace, Place, read_range
+
+START_BYTES = 512
+ZIP_SIGNATURE = b"PK\3\4"
+
+# How a binary file starts, and the module in `readers` that reads it.
+_READERS = {
+    rb"\x93NUMPY": "npy",
+    rb"CDF[\x01\x02\x05]": "netcdf3",
+    rb"PAR1": "parquet",
+    rb"ARROW1|\xff{4}...\x00[\x04-\x20]\x00\x00\x00": "ipc",
+    rb"....\x00{4}\{[\s\"}]": "safetensors",
+}
+_HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".dat", ".vec")
+_BINARY_SUFFIX = re.compile(
+    r".*\.(h5|hdf5|h5ad|loom|mat|nc|npy|npz|parquet|arrow|feather|safetensors)", re.IGNORECASE
+)
+
+# These are not read. Naming one beats any advice about delimiters.
+_FOREIGN = {
+    rb"%%MatrixMarket": "a Matrix Market file. Name it matrix.mtx, in its 10x folder",
+    rb"##fileformat=VCF|BCF\x02": (
+        "a VCF file. Convert it with bio2zarr or plink2, and give the matrix of dosages"
+    ),
+    rb"ENVI *\r?\n": "an ENVI header. Convert its image to NetCDF with gdal_translate",
+}
+# A table's header could start like one of these, so they count only in a file that is not text.
+_FOREIGN_BINARY = {
+    rb"MATLAB 5": "a MATLAB file older than v7.3. Save it again with save(..., '-v7.3')",
+    rb"FEA1": "a Feather file of version 1. Save it again, or as Parquet",
+    rb"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
+    rb"GRIB": "a GRIB file. Convert it to NetCDF",
+    rb"l\x1b[\x00\x01]": "a PLINK .bed file. Convert it with plink2 --export A, or with bio2zarr",
+    rb"II[*+]\x00|MM\x00[*+]": "a TIFF image. Convert it to NetCDF or Zarr",
+    rb"\x80[\x02-\x05]": "a pickle, which is never read. Load it in Python, and give the array",
+    rb"RD[AX][23]\n|X\n\x00\x00\x00[\x02\x03]": "an R data file. Save it as Parquet or CSV",
+}
+_CONTROL = re.compile(rb"[\x00-\x08\x0e-\x19\x1b-\x1f]")
+
+
+def read_place(place: Place, request: Request) -> LabelledArray:
+    """Describe what `request` asks for in a file or a store. The caller closes it."""
+    with blaming(place.address), reading(place):
+        array: LabelledArray = _reader_of(place).read(place, request)
+        return replace(array, place=place)
+
+
+def list_arrays(place: Place) -> list[Listed]:
+    """List what a file holds. A reader needs a `list_arrays` only if it can say more than this."""
+    with reading(place):
+        if hasattr(reader := _reader_of(place), "list_arrays"):
+            return list(reader.list_arrays(place))
+        array = reader.read(place, Request())
+        if array.table:
+            return list(array.table.listing())
+        dtype = array.open(Axes(array.shape))[0].dtype
+        return [Listed.of("/", array.shape, dtype, array.dimensions)]
+
+
+def _reader_of(place: Place) -> Any:
+    """Import the module that reads a place, so that libraries load only when they are needed."""
+    return import_module(f"streampca.io.readers.{_reader_name(place)}")
+
+
+def _reader_name(place: Place) -> str:
+    if place.is_folder():
+        is_tenx = any((place / name).is_file() for name in ("matrix.mtx.gz", "matrix.mtx"))
+        return "matrix_market" if is_tenx else "zarr"
+    if not place.is_file():
+        raise InputError(f"{place} does not exist, or is not a regular file. Check the path.")
+    with place.open() as file:
+        size = file.seek(0, os.SEEK_END)
+        if not size:
+            kind = EmptyPartError if place.own_keys else InputError
+            raise kind(f"{place} is empty. Check that it was copied in full.")
+        start = read_range(file, 0, min(size, START_BYTES)).tobytes()
+        for signature, name in _READERS.items():
+            if re.match(signature, start, re.DOTALL) and not is_text(start):
+                return name
+        if start.startswith(ZIP_SIGNATURE):
+            return _zipped_format(place, file)
+        offset = 0
+        while offset + 8 <= size:  # a user block may come first, as in MATLAB's files
+            if read_range(file, offset, 8).tobytes() == _HDF5_SIGNATURE:
+                return "hdf5"
+            offset = max(512, 2 * offset)
+    if str(place).endswith((".mtx", ".mtx.gz")):
+        return "matrix_market"
+    refuse_foreign(place, start)
+    if is_text(start) or not _BINARY_SUFFIX.fullmatch(str(place)):
+        return "csv"  # which has no signature, and may be compressed
+    raise InputError(
+        f"{place} is in no format that streampca reads, or its start is damaged. Check that it "
+        "is the right file, and that it was copied in full."
+    )
+
+
+def _zipped_format(place: Place, file: IO[bytes]) -> str:
+    with ZipFile(file) as archive:
+        names = [name for name in archive.namelist() if not name.startswith("__MACOSX")]
+    if "xl/workbook.xml" in names:
+        raise InputError(f"{place} is an Excel workbook. Save it as CSV.")
+    if names and all(name.endswith(".npy") for name in names):
+        return "npz"
+    if any(name.endswith("/data.pkl") for name in names):
+        raise InputError(
+            f"{place} is a PyTorch pickle, which is never read. Load it in Python and give the "
+            "tensor, or save it as safetensors."
+        )
+    is_text = len(names) == 1 and names[0].lower().endswith(_TEXT_SUFFIXES)
+    return "csv" if is_text else "zarr"
+
+
+def is_text(start: bytes) -> bool:
+    """Tell whether a file's first bytes are text, in an encoding that has ASCII as it is."""
+    return not _CONTROL.search(start)
+
+
+def refuse_foreign(place: Place, start: bytes) -> None:
+    """Refuse a file whose first bytes show that it is of one of these formats."""
+    known = _FOREIGN if is_text(start) else _FOREIGN | _FOREIGN_BINARY
+    for pattern, what in known.items():
+        if re.match(pattern, start, re.DOTALL):
+            raise InputError(f"{place} is {what}.")
+    if isinstance(place, LocalPlace) and not is_text(start) and _has_envi_header(place.path):
+        raise InputError(f"{place} is an ENVI image. Convert it to NetCDF with gdal_translate.")
+
+
+def _has_envi_header(path: Path) -> bool:
+    return any(each.is_file() for each in (path.with_suffix(".hdr"), Path(f"{path}.hdr")))

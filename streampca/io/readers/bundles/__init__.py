@@ -1,1 +1,0 @@
-"""These modules read files that bundle plain arrays: NumPy's `.npz`, and safetensors."""

@@ -1,0 +1,441 @@
+"""The layout of a text table: its titles and header, and which of its columns hold numbers.
+
+Libraries that guess these pass over short rows, and take a row with one stray word for a header and
+a column with one for text. Each of those would lose data in silence.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise, takewhile
+from typing import NamedTuple
+
+from streampca import wording
+from streampca.errors import InputError
+from streampca.io.labelled import NUMBERS, ROW_LABELS, Field, TextOptions
+from streampca.io.readers.csv_dialect import Dialect
+
+GAPS = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None")
+BOOLEANS = {
+    spelling: str(int(value))
+    for value in (True, False)
+    for spelling in (str(value), str(value).upper(), str(value).lower())
+}
+
+_NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|[iI]nf(inity)?)")
+# These are meant as numbers: 1,5 or 1 234.5, $12, 12%, (12), 12 kg, and wrongly split rows.
+_FORMATTED_NUMBER = re.compile(
+    r"[-+−(<>'=]*[$€£¥]?\s?[-−]?\d([\d.,'’\s]*\d)?([eE][-+]?\d+)?(\s?[%$€£)]|\s[^\W\d]{1,3}|-)?"  # noqa: RUF001
+    r"|.*[;\t]\s*-?\d+|\d+[;\t].*|[-+.\deE]+(\s+[-+.\deE]+)+"
+)
+_DATE = re.compile(
+    r"\d{1,2}\.\d{1,2}\.(\d\d){1,2}|\d+(\.\d+){3}|\d{4}-\d\d-\d\d.*|\d+ [A-Z][a-z]{2}"
+)
+
+
+class TextRow(NamedTuple):
+    line: int  # the first, counting from 1
+    last_line: int
+    cells: list[str]
+
+
+class Cells:
+    """This tells whether a cell holds a number, a gap or a word, given the options."""
+
+    def __init__(self, options: TextOptions) -> None:
+        self.gaps = frozenset((*GAPS, *map(str, options.na_values or ())))
+        self._swap = str.maketrans(",.", ".,") if options.decimal == "," else {}
+        # -999 also stands for -999.0, as a column of floats spells it.
+        self.gap_values = [value for gap in self.gaps if (value := self.number(gap)) is not None]
+
+    def number(self, cell: str) -> float | None:
+        plain = BOOLEANS.get(cell) or cell.translate(self._swap)
+        return float(plain) if _NUMBER.fullmatch(plain) else None
+
+    def is_value(self, cell: str) -> bool:
+        return cell in self.gaps or self.number(cell) is not None
+
+    def is_word(self, cell: str) -> bool:
+        """Tell whether a cell is text, and not a gap or something that is meant as a number."""
+        if self.is_value(cell):
+            return False
+        return not _FORMATTED_NUMBER.fullmatch(cell) or bool(_DATE.fullmatch(cell))
+
+    def are_numbers(self, cells: Sequence[str]) -> bool:
+        """Tell whether a column is meant as numbers, though some of its cells may not be."""
+        distinct = set(cells) - self.gaps
+        words = set(filter(self.is_word, distinct))
+        in_cells = sum(cell in words for cell in cells), sum(cell in distinct for cell in cells)
+        return 2 * len(words) <= len(distinct) or 2 * in_cells[0] <= in_cells[1]
+
+
+class RowClassifier:
+    """This tells titles, headers and data apart, by what a row has in the number columns.
+
+    It learns which columns those are from `rows`, of which most must be data.
+    """
+
+    def __init__(self, rows: Sequence[TextRow], width: int, cells: Cells) -> None:
+        self.width, self.cells = width, cells
+        whole = [row.cells for row in rows if len(row.cells) == width]
+        self.numeric = {at for at in range(width) if cells.are_numbers([row[at] for row in whole])}
+
+    def number_cells(self, row: TextRow) -> list[str]:
+        """Return a row's cells in the number columns, or none if it is too short for a header."""
+        short = self.width - len(row.cells)
+        padded = [""] * short + row.cells
+        return [padded[place] for place in sorted(self.numeric)] if short <= 1 else []
+
+    def numbers(self, row: TextRow) -> list[float]:
+        values = map(self.cells.number, self.number_cells(row))
+        return [value for value in values if value is not None]
+
+    def is_header(self, row: TextRow) -> bool:
+        under = self.number_cells(row)
+        words = list(filter(self.cells.is_word, under))
+        filled, width = sum(map(bool, row.cells)), self.width
+        only_one = filled == 1 and (width > 2 or len(row.cells) < width)
+        # One word several times over, beside numbers, is a marker of gaps.
+        enough = len(words) == len(under) or 2 * len(set(words)) >= len(under)
+        return bool(words) and enough and not only_one
+
+    def is_only_words(self, row: TextRow) -> bool:
+        return self.is_header(row) and not self.numbers(row)
+
+    def is_data(self, row: TextRow) -> bool:
+        return len(row.cells) == self.width and all(
+            map(self.cells.is_value, self.number_cells(row))
+        )
+
+    def heading(self, rows: list[TextRow]) -> list[TextRow]:
+        return list(takewhile(lambda row: not self.is_data(row), rows[:-1]))
+
+    def is_title(self, row: TextRow) -> bool:
+        has_numbers = any(self.cells.number(cell) is not None for cell in row.cells)
+        is_row = len(row.cells) == self.width and any(row.cells[1:])
+        return not (has_numbers or is_row or row.cells[0] in self.cells.gaps)
+
+    def is_part_of_table(self, row: TextRow, has_header: bool) -> bool:
+        """Tell whether a skipped row looks like data, or like the header that the table lacks."""
+        if not (self.numeric and len(row.cells) == self.width > 1):
+            return False
+        is_data = len(self.numbers(row)) == len(self.numeric)
+        return is_data or (not has_header and self.is_header(row))
+
+
+_INDEX_NAME = re.compile(r"|Unnamed: [\d.]+")
+_MOST_LEVELS = 8
+
+
+@dataclass(frozen=True)
+class TextLayout:
+    """A layout says what a text table's columns are, and where its data starts."""
+
+    fields: Sequence[Field]
+    named: bool
+    lines_before: int  # those that come before the first row of data
+    detail: str  # on the header, to end `Matrix.layout`
+    notes: tuple[str, ...]
+    top_names: tuple[str, ...] | None = None  # the first level, where the names have several
+
+
+def find_layout(name: str, lines: list[str], dialect: Dialect, options: TextOptions) -> TextLayout:
+    """Work out the layout from a file's first lines, whose later half is taken to be data."""
+    rows = _rows(lines, dialect, options.skip_rows or 0)
+    if not rows:
+        raise InputError(f"{name} has no rows. Check that it is the right file.")
+    cells, later = Cells(options), rows[len(rows) // 2 :]
+    width = Counter(len(row.cells) for row in later).most_common(1)[0][0]
+    classifier = RowClassifier(later, width, cells)
+
+    as_split = rows
+    rows = _with_titles_whole(rows, classifier) if dialect.is_aligned else rows
+    if options.header is not False and (layout := _in_levels(name, rows, classifier, options)):
+        return layout
+
+    position = header_position(name, rows, classifier, options)
+    header = None if position is None else rows[position]
+    body = rows if position is None else rows[position + 1 :]
+    # Without a header these are titles. Below one, they are units or more levels of names.
+    is_preamble = classifier.is_title if header is None else classifier.is_only_words
+    preamble = list(takewhile(is_preamble, body[:-1])) if options.skip_rows is None else []
+    notes = [
+        f"{name}: line {row.line} has no numbers, so it is taken as part of the heading. If it "
+        f"names the columns, give --skip-rows {row.line - 1} --header."
+        for row in preamble
+        if header or (len(row.cells) == width and 0 not in classifier.numeric)
+    ]
+    if dialect.is_aligned and options.header is not False and options.skip_rows is None:
+        notes += _uneven_header_notes(name, as_split, classifier, header)
+    classifier = RowClassifier(body[len(preamble) :], width, cells)
+    skipped_rows = _rows(lines[: options.skip_rows or 0], dialect, 0)
+    if lost := [row.line for row in skipped_rows if classifier.is_part_of_table(row, bool(header))]:
+        notes.append(
+            f"{name}: --skip-rows skips lines that look like part of the table: "
+            f"{wording.some(lost)}. If they are, give a lower one."
+        )
+
+    names = [str(place) for place in range(width)]
+    if header:
+        # R writes no name above the row names, and some programs end only the rows with a comma.
+        short = width - len(header.cells)
+        trailing = all(not row.cells[-1] for row in later)
+        names = (header.cells + [""] * short if trailing else [""] * short + header.cells)[:width]
+    numeric = classifier.numeric
+    fields = [Field(each, NUMBERS if at in numeric else "text") for at, each in enumerate(names)]
+    unnamed = len(list(takewhile(_INDEX_NAME.fullmatch, names[:-1]))) if header else 0
+    fields[:unnamed] = [Field(each, ROW_LABELS) for each in _row_names(names[:unnamed])]
+    skipped = preamble[-1] if preamble else header
+    return TextLayout(
+        fields=fields,
+        named=header is not None,
+        lines_before=skipped.last_line if skipped else options.skip_rows or 0,
+        detail=f", named in line {header.line}" if header else ", with no header",
+        notes=tuple(notes),
+    )
+
+
+def _rows(lines: list[str], dialect: Dialect, skipped: int) -> list[TextRow]:
+    """Split the lines after the first `skipped` into stripped cells, leaving out blank rows."""
+    rows, line = [], skipped
+    for lines_read, cells in dialect.rows(lines[skipped:]):
+        stripped = [cell.strip() for cell in cells]
+        if any(stripped):
+            rows.append(TextRow(line + 1, skipped + lines_read, stripped))
+        line = skipped + lines_read
+    return rows
+
+
+def _with_titles_whole(rows: list[TextRow], classifier: RowClassifier) -> list[TextRow]:
+    """Make one cell of each title above an aligned table, which its spaces have cut into words.
+
+    NumPy puts a `#` before the header, and word vectors may start with their count and length.
+    pandas leaves its index unnamed, and that may be several words, as a date and a time are.
+    """
+    width, heading = classifier.width, classifier.heading(rows)
+    labels = min(classifier.numeric, default=0)
+
+    def whole(row: TextRow) -> TextRow:
+        first, *rest = cells = row.cells
+        if first.startswith("#"):
+            cells = list(filter(None, [first.lstrip("#"), *rest]))
+            is_title = not (len(cells) == width and row is heading[-1])
+        elif labels > 1 and len(cells) == width - labels and row in heading[-2:]:
+            cells, is_title = [""] * labels + cells, False
+        else:
+            is_shape = width > 3 and first.isdecimal() and rest == [str(width - 1)]
+            has_words = any(map(classifier.cells.is_word, rest))
+            is_title = is_shape or (has_words and len(cells) not in (width - 1, width))
+        return row._replace(cells=[" ".join(["#", *cells])] if is_title else cells)
+
+    return [*map(whole, heading), *rows[len(heading) :]]
+
+
+def _uneven_header_notes(
+    name: str, rows: list[TextRow], classifier: RowClassifier, header: TextRow | None
+) -> list[str]:
+    """Warn if an aligned table has no line of names, but has one above it with too many words."""
+    heading = classifier.heading(rows)
+    if not heading or (header and not classifier.is_data(header)):
+        return []
+    row = heading[-1]
+    note = (
+        f"{name}: line {row.line} has {len(row.cells)} words for {classifier.width} columns, so it "
+        "is taken as a title. If it names the columns, put quotes around each name that has a "
+        f"space. If not, give --skip-rows {row.line}."
+    )
+    return [note] if len(row.cells) > classifier.width and row.cells[0][:1] != "#" else []
+
+
+def _in_levels(
+    name: str, rows: list[TextRow], classifier: RowClassifier, options: TextOptions
+) -> TextLayout | None:
+    """Return the layout if the header has several levels, as pandas writes it.
+
+    A row that holds only the index's names may end it.
+    """
+    width, is_word = classifier.width, classifier.cells.is_word
+    top = list(takewhile(lambda row: len(row.cells) == width, rows[:-1][:_MOST_LEVELS]))
+    words = list(takewhile(classifier.is_only_words, top))
+    if not (words or (top and _repeat_a_name(top[:1], classifier))):
+        return None
+    for depth, row in enumerate(top[2:], 2):
+        count = len(list(takewhile(bool, row.cells)))
+        if 0 < count < width and not any(row.cells[count:]) and _is_name(row.cells[0], is_word):
+            is_index = depth <= len(words) or _has_other_labels(rows, is_word)
+            return _layout_of_levels(top[:depth], row, classifier) if is_index else None
+    return _in_levels_without_index(name, rows, top, words, classifier, options)
+
+
+def _in_levels_without_index(
+    name: str,
+    rows: list[TextRow],
+    top: list[TextRow],
+    words: list[TextRow],
+    classifier: RowClassifier,
+    options: TextOptions,
+) -> TextLayout | None:
+    """Tell levels from a row of units, or of data, by going on while columns share a name.
+
+    `top` are the rows that could be levels, and `words` are the first of those, with no numbers.
+    """
+    is_word = classifier.cells.is_word
+
+    def is_unlabelled(row: TextRow) -> bool:
+        if row.cells[0]:
+            return _has_other_labels(rows, is_word) and _is_name(row.cells[0], is_word)
+        return all(each.cells[0] for each in rows[len(rows) // 2 :])
+
+    levels, notes = words or list(filter(is_unlabelled, top[:1])), []
+    for row in top[len(levels) :] if levels else ():
+        if not _repeat_a_name(levels, classifier) or not all(row.cells[1:]):
+            break
+        if not is_unlabelled(row):
+            if not words or options.skip_rows is not None or not _stands_out(row, rows, classifier):
+                break
+            notes.append(
+                f"{name}: line {row.line} is taken as a further level of names, since those above "
+                f"it repeat. If it is data, give --skip-rows {levels[0].line - 1}."
+            )
+        levels = [*levels, row]
+    if levels != words and _repeat_a_name(levels, classifier):
+        levels, notes = words, []
+    if not (levels[1:] and _repeat_a_name(levels[:1], classifier)):
+        return None
+    if all(map(is_unlabelled, levels)):  # their first cells name the levels, above the index
+        levels = [row._replace(cells=["", *row.cells[1:]]) for row in levels]
+    return replace(_layout_of_levels(levels, None, classifier), notes=tuple(notes))
+
+
+def _has_other_labels(rows: list[TextRow], is_word: Callable[[str], bool]) -> bool:
+    """Tell whether the data's rows start with something other than a name, such as a date."""
+    return bool(rows[-1].cells[0]) and not _is_name(rows[-1].cells[0], is_word)
+
+
+def _repeat_a_name(levels: list[TextRow], classifier: RowClassifier) -> bool:
+    by_column = zip(*map(classifier.number_cells, levels), strict=True)
+    names = [each for each in by_column if each[0]]
+    return len(set(names)) < len(names)
+
+
+def _stands_out(row: TextRow, rows: list[TextRow], classifier: RowClassifier) -> bool:
+    """Tell whether a row's numbers are whole or come in pairs, as those of no later row do."""
+    own, *later = (classifier.numbers(each) for each in rows if each.line >= row.line)
+    tests = are_whole, lambda values: 2 * len(set(values)) <= len(values)
+    return any(test(own) and not any(map(test, later)) for test in tests)
+
+
+def _is_name(cell: str, is_word: Callable[[str], bool]) -> bool:
+    return is_word(cell) and not cell[0].isdecimal()
+
+
+def _layout_of_levels(
+    levels: list[TextRow], index: TextRow | None, classifier: RowClassifier
+) -> TextLayout:
+    """Return the layout with each column's levels joined by slashes, as for a frame itself."""
+    by_column = zip(*(row.cells for row in levels), strict=True)
+    names = ["/".join(filter(None, parts)) for parts in by_column]
+    fields = [
+        Field(name, NUMBERS if at in classifier.numeric else "text")
+        for at, name in enumerate(names)
+    ]
+    unnamed = len(list(takewhile(lambda name: not name, names)))
+    labels = list(takewhile(bool, index.cells)) if index else _row_names([""] * unnamed)
+    fields[: len(labels)] = [Field(name, ROW_LABELS) for name in labels]
+    return TextLayout(
+        fields=fields,
+        named=True,
+        lines_before=(index or levels[-1]).last_line,
+        detail=f", named in lines {levels[0].line} to {levels[-1].line}",
+        notes=(),
+        top_names=tuple(levels[0].cells),
+    )
+
+
+def _row_names(names: Sequence[str]) -> list[str]:
+    return [each or "row_names" + "_" * at for at, each in enumerate(names)]
+
+
+_YEARS = range(1800, 2201)
+
+
+def header_position(
+    name: str, rows: list[TextRow], classifier: RowClassifier, options: TextOptions
+) -> int | None:
+    """Return the index of the row that names the columns, or None if no row does.
+
+    A first row that could equally be data or names is refused.
+    """
+    if options.header is False:
+        return None
+    if not classifier.numeric or (options.header and options.skip_rows is not None):
+        return 0
+    width = classifier.width
+    for position, row in enumerate(rows):
+        if classifier.is_header(row):
+            if options.skip_rows is not None:
+                return position
+            # A title may have commas too. Of the lines in a heading, the names are the fullest.
+            heading = [row, *takewhile(classifier.is_only_words, rows[position + 1 : -1])]
+            fullness = [
+                sum(map(bool, each.cells[-width:][1:])) - each.cells[0].startswith("# ")
+                for each in heading
+            ]
+            return position + fullness.index(max(fullness))
+        under = classifier.number_cells(row)
+        if 2 * sum(map(bool, under)) <= len(under) or classifier.is_title(row):
+            continue
+        if options.header:
+            return position
+        unnamed_first = len(row.cells) < width or not row.cells[0]
+        if not _could_be_names(list(map(classifier.numbers, rows[position:][:50])), unnamed_first):
+            return None
+        if not row.cells[0] or (unnamed_first and _have_labels(rows[position + 1 :], classifier)):
+            return position  # as pandas and R head their row names
+        raise InputError(
+            f"{name}: line {row.line} could be a row of data, or names that are numbers, such as "
+            "years or wavelengths. Say which with --no-header or --header."
+        )
+    return None
+
+
+def _have_labels(rows: list[TextRow], classifier: RowClassifier) -> bool:
+    """Tell whether the rows start with names, with whole numbers, or with numbers in order."""
+    numbers = [each for row in rows if (each := classifier.cells.number(row.cells[0])) is not None]
+    return are_whole(numbers) or _are_in_order(numbers)
+
+
+def are_whole(values: list[float]) -> bool:
+    return all(value.is_integer() for value in values)
+
+
+def _are_in_order(values: list[float]) -> bool:
+    return all(a < b for a, b in pairwise(values)) or all(a > b for a, b in pairwise(values))
+
+
+def _could_be_names(numbers: list[list[float]], unnamed_first: bool) -> bool:
+    """Tell whether the first row's numbers run in order, in a way that sets it apart.
+
+    `numbers` has those of each row. `unnamed_first` says whether the first row lacks its first
+    cell.
+    """
+    first, *rest = numbers
+
+    def years(values: list[float]) -> bool:
+        return are_whole(values) and all(int(value) in _YEARS for value in values)
+
+    def sets_it_apart(test: Callable[[list[float]], bool]) -> bool:
+        return test(first) and 2 * sum(map(test, rest)) < len(rest)
+
+    if len(first) < 2 or not rest or not _are_in_order(first):
+        return False
+    counts = are_whole(first) and len({b - a for a, b in pairwise(first)}) == 1
+    if counts and (unnamed_first or first[:3] == [0, 1, 2] or not all(map(are_whole, rest))):
+        return True
+    long = len(first) >= 8 or (counts and len(first) > 3)
+    return (
+        sets_it_apart(years)
+        or (long and sets_it_apart(_are_in_order))
+        or (len(first) > 2 and sets_it_apart(are_whole))
+    )

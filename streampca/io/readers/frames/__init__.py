@@ -1,1 +1,0 @@
-"""These modules read the tables of pandas, Arrow, Polars, DuckDB and Dask."""

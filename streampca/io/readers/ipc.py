@@ -1,0 +1,69 @@
+"""This module reads Arrow's IPC files, which Feather's are too, and its stored streams."""
+
+import mmap
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from streampca.io.adapters.arrow import ArrowFrame, RecordBatches
+from streampca.io.arrow import pa
+from streampca.io.labelled import LabelledArray, Listed, Request, Taken
+from streampca.io.sources.source import reading
+from streampca.storage.places import LocalPlace, Place, Watched
+
+
+def list_arrays(place: Place) -> list[Listed]:
+    return _IpcTable(place).listing("Arrow")
+
+
+def read(place: Place, request: Request) -> LabelledArray:
+    return _IpcTable(place).as_array()
+
+
+class _StoredBatches(RecordBatches):
+    """These are a file's batches. A local file is mapped, since one batch may be all of it."""
+
+    def __init__(self, place: Place) -> None:
+        self._place = place
+        with self._opened() as (reader, _):
+            self.schema = reader.schema
+
+    def take(self, places: Sequence[int], rows: int) -> Iterator[Any]:
+        with self._opened() as (reader, pages):
+            is_file = isinstance(reader, pa.ipc.RecordBatchFileReader)
+            for batch in (
+                map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
+            ):
+                for start in range(0, len(batch), rows):
+                    yield batch.select(places).slice(start, rows)
+                    if pages:  # or they would count as resident
+                        pages.madvise(mmap.MADV_DONTNEED)
+
+    @contextmanager
+    def _opened(self) -> Iterator[tuple[Any, mmap.mmap | None]]:
+        with self._place.open() as file:
+            opener = pa.ipc.open_file if file.read(6) == b"ARROW1" else pa.ipc.open_stream
+            file.seek(0)
+            if isinstance(self._place, LocalPlace) and hasattr(mmap, "MADV_DONTNEED"):
+                pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                yield opener(pa.py_buffer(pages)), pages
+            else:
+                yield opener(file), None
+
+
+class _IpcTable(ArrowFrame):
+    """This frame is a file, by which a checkpoint and a model know its rows."""
+
+    def __init__(self, place: Place) -> None:
+        self._file = Watched.of(place)
+        super().__init__(str(place), _StoredBatches(place))
+
+    def once(self, taken: Taken) -> None:
+        return None
+
+    def _explaining(self) -> AbstractContextManager[None]:
+        return reading(self.name)
+
+    def _source_fields(self, taken: Taken) -> dict[str, Any]:
+        stored = {"address": self._file.place.address, "watched": (self._file,)}
+        return super()._source_fields(taken) | stored

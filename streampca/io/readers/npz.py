@@ -1,0 +1,91 @@
+"""This module reads NumPy's `.npz` files, and the sparse matrices that SciPy saves as those."""
+
+import math
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import IO
+
+from streampca.core.arrays import Array
+from streampca.errors import InputError
+from streampca.io.conventions.choosing import arrays_in, requested_array
+from streampca.io.conventions.store import Node
+from streampca.io.labelled import Deferred, LabelledArray, Listed, Opened, Request, Rows
+from streampca.io.readers.flat_store import Bundled, FlatStore
+from streampca.io.readers.npy import read_header
+from streampca.io.sources.axes import Axes
+from streampca.storage.places import LocalPlace, Place
+from streampca.storage.scratch import Scratch
+from streampca.storage.zipped import ZipPlace
+
+_UNPACKING_BYTES = 1 << 20
+
+
+def read(place: Place, request: Request) -> LabelledArray:
+    array = requested_array(store := _NpzStore(place), request)
+
+    def open_values(axes: Axes) -> Opened:
+        def unpacked(columns: Array, labels: Sequence[int], scratch: Scratch) -> Rows:
+            store.unpack(scratch)
+            return Deferred.of(array.open(axes)).read(columns, labels, scratch)
+
+        opened = array.open(axes)  # from which the store learns what it has to unpack
+        return Deferred(unpacked) if store.compressed else opened
+
+    return replace(array, open=open_values)
+
+
+def list_arrays(place: Place) -> list[Listed]:
+    return arrays_in(_NpzStore(place))
+
+
+class _NpzStore(FlatStore):
+    """This store notes which compressed arrays are asked for, since they must be unpacked."""
+
+    def __init__(self, place: Place) -> None:
+        super().__init__(place)
+        self._zip, self.members, self._starts = ZipPlace.inside(place), {}, {}
+        self.compressed: dict[str, tuple[Place, int]] = {}  # as `located` gives them
+        for entry in self._zip.walk():
+            with (self._zip / entry.key).open() as file:
+                shape, order, dtype = read_header(file)
+                start = file.tell()
+            if not dtype.hasobject and entry.size - start != math.prod(shape) * dtype.itemsize:
+                raise ValueError(f"its array {entry.key} has another size than its header promises")
+            path = f"/{entry.key.removesuffix('.npy')}"
+            if not dtype.hasobject:  # which would have to be unpickled
+                self.members[path] = Bundled(path, shape=shape, dtype=dtype, order=order)
+                self._starts[path] = start
+        if self.members.keys() >= {"/format", "/shape", "/data"}:
+            self._root = self._sparse_root()
+
+    def located(self, member: Bundled) -> tuple[Place, int]:
+        file, start = self._file(member), self._starts[member.path]
+        if (offset := file.stored_offset()) is not None:
+            return self.place, offset + start
+        return self.compressed.setdefault(member.path, (file, start))
+
+    @contextmanager
+    def opened(self, member: Bundled) -> Iterator[IO[bytes]]:
+        with self._file(member).open() as file:
+            file.seek(self._starts[member.path])
+            yield file
+
+    def unpack(self, scratch: Scratch) -> None:
+        """Copy those arrays to scratch space. In the zip file, each seek starts from the top."""
+        for name in self.compressed:
+            scratch.reserve(str(self.place), _UNPACKING_BYTES, 1)
+            path = scratch.new_folder() / "values"
+            with self.opened(self.members[name]) as packed, path.open("wb") as plain:
+                shutil.copyfileobj(packed, plain)
+            self.compressed[name] = LocalPlace.of(path), 0
+
+    def _file(self, member: Bundled) -> ZipPlace:
+        return self._zip / f"{member.path[1:]}.npy"
+
+    def _sparse_root(self) -> Node:
+        kind = str(self.labels(self.members["/format"]).values().ravel()[0])
+        if kind not in ("csr", "csc"):
+            raise InputError(f"{self.place} is a sparse {kind} matrix. Save its tocsr() instead.")
+        return Node("/", {"encoding-type": kind})

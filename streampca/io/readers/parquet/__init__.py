@@ -1,1 +1,0 @@
-"""These modules read Parquet: its footer, its row groups and their pages."""

@@ -1,1 +1,0 @@
-"""This package reads Parquet and delimited text."""

@@ -1,1 +1,0 @@
-"""This package reads Zarr v2 and v3."""
