@@ -122,6 +122,29 @@ def assert_same_file(path, released):
         np.testing.assert_array_equal(found[name], values, err_msg=name, strict=True)
 
 
+def assert_same_fit(path, released_path):
+    """Compare two model files, up to what another CPU or another folder would change."""
+    found, released = stored(path), stored(released_path)
+    assert found.keys() == released.keys()
+    for key, values in released.items():
+        if values.dtype.kind == "f":
+            scale = max(np.nanmax(np.abs(values)), 1)
+            np.testing.assert_allclose(
+                found[key], values, rtol=0, atol=1e-11 * scale, err_msg=key, strict=True
+            )
+        elif key not in ("@model_id", "@streampca_version", "@options", "@inputs", "@notes"):
+            np.testing.assert_array_equal(found[key], values, err_msg=key, strict=True)
+
+    def portable(file):
+        """Leave out the folder, and the values of computed quantiles and of a digest of means."""
+        options, inputs = (json.loads(file[key].item()) for key in ("@options", "@inputs"))
+        options["surveyed"] = "surveyed" in options
+        options["calibration"] = sorted(options.get("calibration", ()))
+        return options, [each | {"path": each["path"].rpartition("/")[2]} for each in inputs]
+
+    assert portable(found) == portable(released)
+
+
 def assert_close(found, expected):
     np.testing.assert_allclose(found, expected, rtol=0, atol=1e-11)
 

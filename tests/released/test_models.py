@@ -1,7 +1,5 @@
 """The release's model files keep their ids, their scores and their layout."""
 
-import json
-
 import numpy as np
 import pytest
 import xarray as xr
@@ -15,6 +13,7 @@ from tests.released.cases import (
     array,
     assert_close,
     assert_same_file,
+    assert_same_fit,
     assert_solves,
     batches_in,
     days_in,
@@ -109,24 +108,7 @@ def test_a_model_merges_with_one_that_is_fitted_now():
 @pytest.mark.parametrize("name", FITS)
 def test_the_same_fit_writes_what_the_release_wrote(name):
     succeed(f"fit {FITS[name]} -k 3 -o new.h5")
-    found, released = stored("new.h5"), stored(f"{name}.h5")
-    assert found.keys() == released.keys()
-    for key, values in released.items():
-        if values.dtype.kind == "f":
-            scale = max(np.nanmax(np.abs(values)), 1)
-            np.testing.assert_allclose(
-                found[key], values, rtol=0, atol=1e-11 * scale, err_msg=key, strict=True
-            )
-        elif key not in ("@model_id", "@streampca_version", "@options", "@inputs", "@notes"):
-            np.testing.assert_array_equal(found[key], values, err_msg=key, strict=True)
-
-    def portable(file):
-        """Leave out the folder, and the value of a digest of computed means."""
-        options, inputs = (json.loads(file[key].item()) for key in ("@options", "@inputs"))
-        options["surveyed"] = "surveyed" in options
-        return options, [each | {"path": each["path"].rpartition("/")[2]} for each in inputs]
-
-    assert portable(found) == portable(released)
+    assert_same_fit("new.h5", f"{name}.h5")
 
 
 def test_a_model_knows_its_names_and_its_grid():
