@@ -9,7 +9,6 @@ so give it a name that says nothing of the machine. Never run this to make a fai
 users still have the files that the release wrote.
 """
 
-import json
 import pickle
 import shutil
 import sys
@@ -36,10 +35,8 @@ from tests.released.cases import (
     configure,
     days_in,
     rows_in,
-    unpack,
     uploaded,
 )
-from tests.released.surface import surface
 
 ROWS = 24
 
@@ -262,10 +259,6 @@ def main(folder):
                 before = files_here()
                 write()
                 pack(name, files_here() - before)
-        (folder / "surface").mkdir()
-        with chdir(folder / "surface"):
-            unpack("models")
-            (FIXTURES / "surface.json").write_text(json.dumps(surface(), indent=1) + "\n")
     finally:
         shutil.rmtree(folder)
 
