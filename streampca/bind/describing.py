@@ -30,8 +30,7 @@ from streampca.bind.stream import Stream
 from streampca.core.arrays import Array
 from streampca.core.blocks import ABSENT
 from streampca.core.labels.columns import Columns, shared_attributes
-from streampca.core.prepare.step import RowStep
-from streampca.core.prepare.steps import step_kinds, wanted_kinds
+from streampca.core.prepare.steps import RowStep, step_kinds, wanted_kinds
 from streampca.core.row_info import Picking
 from streampca.errors import EmptyPartError, InputError, blaming
 from streampca.io.conventions import column_weights

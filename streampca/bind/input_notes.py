@@ -7,8 +7,7 @@ import numpy as np
 
 from streampca import wording
 from streampca.bind.matching import Match, Wanted
-from streampca.core.prepare.step import ColumnStep, Step
-from streampca.core.prepare.steps import wanted_kinds
+from streampca.core.prepare.steps import ColumnStep, Step, wanted_kinds
 from streampca.errors import InputError
 from streampca.io.readers.matrix import Matrix, Reading
 from streampca.options.parsing import flag

@@ -25,8 +25,7 @@ from streampca.core.labels.folding import cut_grid, grid_in, stacked_grid
 from streampca.core.labels.labels import LABEL_BYTES, Labels, reading_bytes, stacked, typed_like
 from streampca.core.model.data import Model, widened
 from streampca.core.prepare.column_steps import FillAbsent, RegressOut
-from streampca.core.prepare.step import RowStep
-from streampca.core.prepare.steps import NO_STEPS, Steps, needs_survey, wanted_kinds
+from streampca.core.prepare.steps import NO_STEPS, RowStep, Steps, needs_survey, wanted_kinds
 from streampca.core.reductions.gaps import Means
 from streampca.core.reductions.survey import Survey
 from streampca.errors import BadValueError, InputError

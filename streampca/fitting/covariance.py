@@ -3,16 +3,13 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from streampca.bind.prepared import PreparedRows
 from streampca.core.model.affine import AffineMap
 from streampca.core.model.data import Model
-from streampca.core.prepare.column_steps import RegressOut
+from streampca.core.prepare.steps import ColumnStep, deferred_kind
 from streampca.core.reductions.gaps import Means
-from streampca.core.reductions.joint import JointReduction
 from streampca.core.reductions.moments import Moments, MomentsReduction, moments_tile_rows
-from streampca.core.reductions.reduction import Reduction
 from streampca.core.reductions.survey import Survey, SurveyReduction
 from streampca.core.solve.covariance import first_basis, scaling_of, solve, solve_bytes
 from streampca.core.solve.refining import Basis, Refinement, RefiningReduction
@@ -45,9 +42,10 @@ class Covariance(Route):
         return super().model_bytes(n_components) + 8 * self.columns**2
 
     def stages(self, n_components: int) -> list[Stage]:
+        is_joint = _deferred(self.rows) is not None
         solving = solve_memory(
             self.columns,
-            solve_bytes(self._most_rows, self.columns, self.options, _is_joint(self.rows)),
+            solve_bytes(self._most_rows, self.columns, self.options, is_joint),
         )
         stages = [_moments_pass(self.rows), Stage(name="solve", held=solving)]
         if self.options.refine:
@@ -111,9 +109,10 @@ def solve_memory(size: int, eigensolver_bytes: int) -> Memory:
     return Memory(terms | {BLAS_BUFFERS: blas_thread_bytes(size)})
 
 
-def _is_joint(rows: PreparedRows) -> bool:
-    """Tell whether the rows have covariates that no step has yet regressed out."""
-    return rows.design is not None and not rows.steps.get(RegressOut)
+def _deferred(rows: PreparedRows) -> type[ColumnStep] | None:
+    """Return the class of a step that the rows still lack, to be learnt along with the moments."""
+    kind = deferred_kind(rows.inputs.effective_options)
+    return kind if kind and not rows.steps.get(kind) else None
 
 
 def _moments_pass(rows: PreparedRows) -> SumPass[Moments]:
@@ -123,7 +122,6 @@ def _moments_pass(rows: PreparedRows) -> SumPass[Moments]:
     fill = rows.gap_fill if options.missing in FILLING else None
     weighted = options.weights is not None
     plain = MomentsReduction(tiles, options.precision, options.missing, fill, weighted)
-    reduction: Reduction[Any] = plain
-    if rows.design and _is_joint(rows):
-        reduction = JointReduction(tiles, plain, rows.design)
+    step = _deferred(rows)
+    reduction = step.with_moments(plain, rows.design) if step else plain
     return SumPass(name=MOMENTS_PASS, rows=own, reduction=reduction, remembered=options.refine)

@@ -13,6 +13,7 @@ import numpy as np
 from streampca.core.arrays import Array
 from streampca.core.model.conditional import GapModel
 from streampca.core.model.data import Model, gap_model
+from streampca.core.needs import ITERATIONS
 from streampca.core.reductions.moments import Moments, moments_tile_rows
 from streampca.core.solve.covariance import scaling_of, solve
 from streampca.core.solve.filling import FillingReduction
@@ -27,6 +28,7 @@ class ExpectationMaximization(Covariance):
     """This route starts from gaps filled with the means. Its moments are not kept for merging."""
 
     numbers_passes = False
+    provides = (ITERATIONS,)
 
     def stages(self, n_components: int) -> list[Stage]:
         *before, solving = super().stages(n_components)

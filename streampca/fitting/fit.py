@@ -7,15 +7,16 @@ from functools import partial
 from streampca.bind.describing import Inputs
 from streampca.bind.prepared import PreparedRows
 from streampca.core.model.data import Model
-from streampca.core.prepare.column_steps import RegressOut
-from streampca.core.prepare.step import ColumnStep, RowStep
-from streampca.core.prepare.steps import may_regress_jointly, survey_reasons, wanted_kinds
+from streampca.core.needs import check_needs, parts_of
+from streampca.core.prepare.steps import (
+    deferred_kind,
+    step_kinds,
+)
 from streampca.core.solve.finishing import finished, finishing_bytes
 from streampca.core.solve.scaling import check_solvable
 from streampca.engine.plan import Plan
 from streampca.engine.runner import Runner
 from streampca.engine.stages import Memory, Stage
-from streampca.errors import InputError
 from streampca.fitting.choosing import Eigenproblem
 from streampca.fitting.counters import counter_notes
 from streampca.fitting.covariance import Covariance
@@ -27,7 +28,7 @@ from streampca.fitting.learning import (
     own_learning_passes,
 )
 from streampca.fitting.provenance import Provenance, recorded_options
-from streampca.options.parsing import flag
+from streampca.fitting.route import Route
 from streampca.options.table import Options
 
 # Given the rows and the number of components, this returns the stages that follow the fit.
@@ -51,11 +52,10 @@ class Fit:
         problem = Eigenproblem(
             rows.options, self._row_count(rows), rows.inputs.planned_columns, pooled
         )
-        self._joint = (
-            may_regress_jointly(rows.inputs.effective_options) and problem.route is Covariance
-        )
+        can_defer = problem.route is Covariance
+        self._deferred = deferred_kind(rows.inputs.effective_options) if can_defer else None
         self.rows, self._own_passes = rows, own_learning_passes(rows)
-        self._expect(Learning(rows, self._joint))
+        self._expect(Learning(rows, bool(self._deferred)))
 
     def plan(self, runner: Runner, n_components: int = 0) -> Plan:
         """Plan the whole job, with the stages that follow the fit, or refuse it.
@@ -79,7 +79,8 @@ class Fit:
         """Run the passes and the solve. `provenance` stands in for that of the rows if pooled."""
         if self._learning:
             with self.rows.explaining_errors():
-                rows = learnt(self.rows, self._joint, runner, partial(self._replan, runner))
+                replan = partial(self._replan, runner)
+                rows = learnt(self.rows, bool(self._deferred), runner, replan)
             self._check_solvable(rows)
             self._settle(rows)
             self.rows = rows
@@ -117,18 +118,14 @@ class Fit:
         """Choose the route for `rows`, whose steps may be stand-ins."""
         options, count, width = rows.options, self._row_count(rows), len(rows.columns)
         self._planned = rows
-        if self._joint and rows.design:  # the route sums the rows before it, and later passes after
-            self._planned = replace(
-                rows, steps=rows.steps.plus(RegressOut.blank(rows.design, width))
-            )
-            rows = replace(rows, steps=rows.steps.without(RegressOut))
-        self._problem = Eigenproblem(options, count, width, self._pooled or self._joint)
+        if kind := self._deferred:  # the route sums the rows before it, and later passes after
+            self._planned = replace(rows, steps=rows.steps.plus(kind.stand_in(rows.design, width)))
+            rows = replace(rows, steps=rows.steps.without(kind))
+        self._problem = Eigenproblem(options, count, width, self._pooled or bool(self._deferred))
         self._route = self._problem.route(rows, count)
-        if (asker := _needs_covariance(options)) and self._route.name != "covariance":
-            raise InputError(
-                f"{rows.own.name} has far more columns than rows, so it is solved without the "
-                f"covariance that {asker} works on. Drop that, or choose fewer columns."
-            )
+        _check_parts(
+            rows.inputs.effective_options, self._problem.route, rows.own.name, self._pooled
+        )
 
     def _row_count(self, rows: PreparedRows) -> int | None:
         own = rows.own
@@ -142,74 +139,14 @@ class Fit:
 def check_fittable(inputs: Inputs, *, pooled: bool = False) -> None:
     """Refuse options that clash, or that the inputs' shape rules out, before anything slow."""
     options = inputs.effective_options
-    if options.solver == "iterative" and not isinstance(options.n_components, int):
-        raise InputError("--solver iterative finds a given number of components. Give -k a count.")
-    if options.solver == "iterative" and options.shard:
-        raise InputError("--solver iterative gives no moments to merge. Drop it, or drop --shard.")
-    if options.shard and not options.moments:
-        raise InputError("--no-moments would leave a shard nothing to merge. Give it to merge.")
-    iterates = options.solver == "iterative" or options.missing == "em"
-    if not iterates and (idle := options.given(("tolerance", "max_passes"))):
-        raise InputError(
-            f"{flag(min(idle))} is for --solver iterative and --missing em. Give one of those too, "
-            "or drop it."
-        )
-    if (asker := _needs_covariance(options)) and (other := _bars_covariance(options)):
-        raise InputError(f"{asker} cannot go with {other}. Drop one of them.")
-    if options.missing == "em":
-        _check_em(options, pooled)
-    _check_steps(options)
+    # The rows are not counted yet, so `Fit` checks again once it knows whether they are wide.
+    route = Eigenproblem(options, None, inputs.planned_columns).route
+    _check_parts(options, route, inputs.name, pooled)
     check_solvable(None if pooled else inputs.rows, len(inputs.columns), options, inputs.name)
     check_solvable(None, inputs.planned_columns, options, "The choice of --top-variable")
 
 
-def _check_em(options: Options, pooled: bool) -> None:
-    if not isinstance(options.n_components, int):
-        raise InputError(
-            "--missing em fills gaps from a given number of components. Give -k a count."
-        )
-    if pooled:
-        raise InputError(
-            "--missing em would have to read every input many times each night. Give --missing "
-            "mean or drop, or fit a model once and give it to the job as its model."
-        )
-
-
-def _check_steps(options: Options) -> None:
-    if options.top_variable_by is not None and not options.top_variable:
-        raise InputError("--top-variable-by is for --top-variable. Give that too, or drop it.")
-    if options.top_variable_by is not None and options.normalize == "pearson":
-        raise InputError(
-            "--normalize pearson learns from all the rows at once, so it cannot rank within the "
-            "batches of --top-variable-by. Drop one of them."
-        )
-    earlier = [kind.spelt() for kind in wanted_kinds(options, RowStep)]
-    for kind in wanted_kinds(options, ColumnStep):
-        if kind.for_counts and earlier:
-            raise InputError(f"{kind.spelt()} needs the raw counts. Drop {' and '.join(earlier)}.")
-    if options.clip and not options.standardize:
-        raise InputError("--clip limits standardised values. Give --standardize too, or drop it.")
-    reasons = survey_reasons(options)
-    late = [reasons.pop(name) for name in ("top_variable", "absent_columns") if name in reasons]
-    needing_rows = list(reasons.values())
-    if options.missing == "drop" and needing_rows and late:
-        raise InputError(
-            f"{needing_rows[-1]} must know which rows --missing drop leaves, and with {late[0]} "
-            "that is settled only afterwards. Give --missing mean or drop-columns instead."
-        )
-
-
-def _needs_covariance(options: Options) -> str | None:
-    """Return an option that goes back to the rows with the whole float64 covariance."""
-    return "--missing em" if options.missing == "em" else "--refine" if options.refine else None
-
-
-def _bars_covariance(options: Options) -> str | None:
-    """Return an option that cannot go with that of `_needs_covariance`."""
-    others = {
-        "--refine": options.refine and options.missing == "em",
-        "--solver iterative": options.solver == "iterative",
-        "--precision mixed": options.precision == "mixed",
-        "--shard": options.shard,
-    }
-    return next(filter(others.get, others), None)
+def _check_parts(options: Options, route: type[Route], rows_name: str, pooled: bool) -> None:
+    """Refuse a job whose route, options and steps do not meet one another's needs."""
+    steps = [kind.as_part(options) for kind in step_kinds() if kind.is_wanted(options)]
+    check_needs([route.as_part(rows_name), *parts_of(options, pooled), *steps])

@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import ClassVar
 
 import numpy as np
 
 from streampca.core.arrays import Array
 from streampca.core.model.affine import AffineMap, map_tile_rows
 from streampca.core.model.data import Model
+from streampca.core.needs import COUNT, COVARIANCE, ITERATIONS, MOMENTS
 from streampca.core.reductions.survey import Survey, SurveyReduction
 from streampca.core.solve.iterative import Product, ProductReduction
 from streampca.core.solve.scaling import Scaling, make_model
@@ -25,6 +27,9 @@ class Iterative(Route):
     """This route finds a few components of data whose exact matrix would be too large."""
 
     name, numbers_passes = "iterative", False
+    flag = "--solver iterative"
+    needs, provides = (COUNT,), (ITERATIONS,)
+    precludes: ClassVar = {COVARIANCE: "never forms it", MOMENTS: "gives no moments to merge"}
 
     @property
     def planned_components(self) -> int:

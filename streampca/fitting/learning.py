@@ -14,10 +14,13 @@ from streampca import wording
 from streampca.bind.prepared import PreparedRows
 from streampca.core.arrays import Array, Floats
 from streampca.core.prepare import top_variable
-from streampca.core.prepare.column_steps import CenterBy, Clip, FillAbsent, RegressOut
+from streampca.core.prepare.column_steps import CenterBy, Clip, FillAbsent
 from streampca.core.prepare.row_steps import Log1p
-from streampca.core.prepare.step import ColumnStatistics, ColumnStep, OwnPass, RowStep
 from streampca.core.prepare.steps import (
+    ColumnStatistics,
+    ColumnStep,
+    OwnPass,
+    RowStep,
     own_passes,
     ranks_by_dispersion,
     survey_reasons,
@@ -27,7 +30,6 @@ from streampca.core.prepare.top_variable import CountsSurveyReduction, Surveys
 from streampca.core.reductions.batches import BatchReduction
 from streampca.core.reductions.gaps import Means
 from streampca.core.reductions.reduction import Reduction, Result
-from streampca.core.reductions.regression import RegressionReduction
 from streampca.core.reductions.survey import Survey, SurveyReduction
 from streampca.core.solve.scaling import check_enough_left
 from streampca.engine.passes.summing import SumPass
@@ -35,14 +37,14 @@ from streampca.engine.runner import Runner
 from streampca.errors import InputError
 from streampca.fitting.route import VECTOR_BYTES, passing_tiles
 from streampca.options.table import FILLING, Missing
-from streampca.stored import BATCHES_PASS, REGRESSION_PASS, SURVEY_PASS, nested_digest
+from streampca.stored import BATCHES_PASS, SURVEY_PASS, nested_digest
 
 _GROUP_BYTES = 26  # for each group and column: its mean in two terms, its weight and two masks
 _TERM_BYTES = 40  # for each term and column: the sums, the fit and their copies
 
 
 def learnt(
-    rows: PreparedRows, joint: bool, runner: Runner, replan: Callable[["Learning"], object]
+    rows: PreparedRows, defers: bool, runner: Runner, replan: Callable[["Learning"], object]
 ) -> PreparedRows:
     """Run the learning passes, and return the rows with all their steps and chosen columns.
 
@@ -53,7 +55,7 @@ def learnt(
         step = own.learn(first.reduction, partial(_run_again, runner, first), rows.whole.name)
         rows = replace(rows, steps=rows.steps.plus(step))
     results: list[Any] = []
-    while (learning := Learning(rows, joint, results)).passes[len(results) :]:
+    while (learning := Learning(rows, defers, results)).passes[len(results) :]:
         if results:
             replan(learning)
         results.append(runner.sum(learning.passes[len(results)]))
@@ -64,19 +66,19 @@ class Learning:
     """This goes through a job's column steps, and lists the passes that they learn from.
 
     The first of those give `results`. For the others it makes do with stand-ins of the right size,
-    so the same code serves to plan a job and to run it. If `joint`, the route does the regression.
+    so the same code serves to plan a job and to run it. If `defers`, the route learns the last.
     """
 
-    def __init__(self, rows: PreparedRows, joint: bool, results: Sequence[Any] = ()) -> None:
+    def __init__(self, rows: PreparedRows, defers: bool, results: Sequence[Any] = ()) -> None:
         self.rows, self._results = rows, results
         self.passes: list[SumPass[Any]] = []
         self._options = options = rows.inputs.effective_options
         self._survey: Survey | None = None  # the latest
-        kinds = wanted_kinds(options, ColumnStep)[: -1 if joint else None]
+        kinds = wanted_kinds(options, ColumnStep)[: -1 if defers else None]
         found = self._choose_columns(kinds) if options.top_variable else None
         for kind, following in zip(kinds, [*kinds[1:], None], strict=False):
-            if kind is RegressOut:
-                self._add(self._regression())
+            if kind.pass_name:
+                self._add(self._learnt_apart(kind, kind.pass_name))
                 found = None
                 continue
             found = found or self._surveyed(kind)
@@ -146,17 +148,15 @@ class Learning:
         self._check_enough_left(both[1])
         return both
 
-    def _regression(self) -> RegressOut:
-        rows, design = self.rows, self.rows.design
-        assert design is not None
-        reduction = RegressionReduction(passing_tiles(rows.whole), design, self._missing)
-        found = self._sum(REGRESSION_PASS, "to fit --regress-out", rows, reduction)
+    def _learnt_apart(self, kind: type[ColumnStep], pass_name: str) -> ColumnStep:
+        """Return a step that learns from a reduction of its own, or its stand-in."""
+        rows = self.rows
+        reduction = kind.reduction(passing_tiles(rows.whole), rows.design, self._missing)
+        found = self._sum(pass_name, f"to fit {kind.spelt()}", rows, reduction)
         self._check_enough_left(found)
-        return (
-            RegressOut.learn(found, self._options)
-            if found
-            else RegressOut.blank(design, len(rows.columns))
-        )
+        if found is None:
+            return kind.stand_in(rows.design, len(rows.columns))
+        return kind.learn(found, self._options)
 
     def _check_enough_left(self, found: Any) -> None:
         if found:
@@ -174,7 +174,7 @@ class Learning:
             chosen = self._ranked_in_batches(ranked)
         else:
             of_counts = ranks_by_dispersion(options)
-            is_needed = options.missing in FILLING if first is None else first is not RegressOut
+            is_needed = options.missing in FILLING if first is None else not first.pass_name
             counts, values = self._surveys(ranked, grouped, counts=of_counts, values=is_needed)
             chosen = _most_variable(self.rows, counts, values) if counts and values else None
             if not is_surveyed and (is_needed or not of_counts):

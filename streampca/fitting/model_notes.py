@@ -8,7 +8,7 @@ from streampca.core.model.data import Model, column_gains, score_names
 from streampca.core.model.rounding import REFINED, rounding_errors
 from streampca.core.prepare.column_steps import FillAbsent, Pearson, Poisson, RegressOut
 from streampca.core.prepare.row_steps import NormalizeL2, NormalizeTotal
-from streampca.core.prepare.standardizing import are_constant
+from streampca.core.prepare.steps import are_constant
 from streampca.core.reductions.joint import CANCELLATION, JOINTLY
 from streampca.core.solve.search import has_converged, residuals_allowed
 from streampca.options.table import FILLING

@@ -1,13 +1,14 @@
 """A `Route` is one way to get from prepared rows to a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar
 
 from streampca.bind.prepared import PreparedRows
 from streampca.core.blocks import TileSize
 from streampca.core.kernels.gram import SPARSE_TILE_ROWS, passing_tile_rows
 from streampca.core.model.data import Model
+from streampca.core.needs import JobPart, Need
 from streampca.engine.runner import Runner
 from streampca.engine.stages import Stage
 from streampca.io.sources.stack import Stack
@@ -21,12 +22,25 @@ class Route(ABC):
 
     name: ClassVar[str]
     numbers_passes: ClassVar[bool] = True  # which a route cannot if it repeats them
+    flag: ClassVar[str | None] = None  # that asks for it, unless the data's shape does
+
+    # What it asks of the rest of the job and does for it, as `core.needs` compares them.
+    needs: ClassVar[Sequence[Need]] = ()
+    provides: ClassVar[Sequence[Need]] = ()
+    precludes: ClassVar[Mapping[Need, str]] = {}
+    remedy: ClassVar[str] = ""
+
     rows_read = 0  # by its main pass, once it has run
 
     def __init__(self, rows: PreparedRows, row_count: int | None) -> None:
         """Make the route. `row_count` is how many rows the model is to have, if that is known."""
         self.rows, self.options, self.row_count = rows, rows.options, row_count
         self.columns = rows.own.columns
+
+    @classmethod
+    def as_part(cls, rows_name: str) -> JobPart:
+        """Return its declarations, under its flag or else the name of the rows that call for it."""
+        return JobPart(cls.flag or rows_name, cls.needs, cls.provides, cls.precludes, cls.remedy)
 
     @property
     @abstractmethod

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from streampca.core.arrays import Array, Floats
 from streampca.core.blocks import TileSize
 from streampca.core.kernels.gram import tile_rows
 from streampca.core.model.data import Model
+from streampca.core.needs import COVARIANCE
 from streampca.core.reductions.gaps import Tally
 from streampca.core.reductions.reduction import Reduction, Result
 from streampca.core.solve import wide
@@ -36,6 +37,8 @@ class Wide(Route):
     """This is the exact route for wide data. Its passes run over the input transposed."""
 
     name = "wide"
+    precludes: ClassVar = {COVARIANCE: "has far more columns than rows, so is solved without it"}
+    remedy = "Drop that option, or choose fewer columns."
 
     def __init__(self, rows: PreparedRows, row_count: int | None) -> None:
         super().__init__(rows, row_count)

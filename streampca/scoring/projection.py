@@ -32,7 +32,7 @@ from streampca.core.model.loadings import axis_variances
 from streampca.core.model.monitor import Monitor
 from streampca.core.model.spectrum import count_for_share
 from streampca.core.prepare.column_steps import RegressOut
-from streampca.core.prepare.step import Undoing
+from streampca.core.prepare.steps import Undoing
 from streampca.engine.passes.collecting import Counts
 from streampca.engine.passes.mapping import MapPass
 from streampca.engine.runner import Runner

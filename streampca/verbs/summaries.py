@@ -9,7 +9,7 @@ from streampca.core.model.data import Model, Origin
 from streampca.core.model.loadings import axis_shares, axis_variances
 from streampca.core.model.rounding import REFINED
 from streampca.core.prepare.column_steps import Clip, FillAbsent
-from streampca.core.prepare.step import ColumnStep, RowStep
+from streampca.core.prepare.steps import ColumnStep, RowStep
 from streampca.stored import pack
 
 Record = dict[str, Any]

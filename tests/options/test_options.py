@@ -18,8 +18,7 @@ import scipy.stats
 
 import streampca
 from streampca import InputError
-from streampca.core.prepare.step import Undoing
-from streampca.core.prepare.steps import Steps, step_kinds
+from streampca.core.prepare.steps import Steps, Undoing, step_kinds
 from streampca.options.parsing import choices_of, flag, is_switch
 from streampca.options.row import Affects
 from streampca.options.spelling import as_keys, as_keywords

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from streampca.core.model.data import Model
-from streampca.core.prepare.step import ColumnStep
+from streampca.core.prepare.steps import ColumnStep
 from streampca.options.table import ALWAYS_RECORDED
 
 

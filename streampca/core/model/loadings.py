@@ -12,7 +12,7 @@ from streampca.core.model.data import (
     unweighting,
 )
 from streampca.core.model.rounding import EPSILON
-from streampca.core.prepare.standardizing import are_constant
+from streampca.core.prepare.steps import are_constant
 from streampca.errors import InputError
 from streampca.options.table import LoadingScale
 

@@ -1,1 +1,1 @@
-"""Steps prepare the stored rows before their components are found."""
+"""Preprocessing of the stored rows, before their components are found."""

@@ -4,24 +4,39 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 
 from streampca import wording
 from streampca.core.arrays import Array, Floats
-from streampca.core.blocks import Block, is_sparse, with_columns
+from streampca.core.blocks import Block, TileSize, is_sparse, with_columns
 from streampca.core.design import Design
 from streampca.core.kernels.choosing import new_kernel
 from streampca.core.least_squares import least_squares
+from streampca.core.needs import (
+    KEPT_ROWS,
+    RAW_COUNTS,
+    SEPARATE_BATCHES,
+    SETTLED_LATER,
+    STANDARD_UNITS,
+)
 from streampca.core.prepare.row_steps import divide_rows, row_sums, stored_values, totals_of
-from streampca.core.prepare.standardizing import are_constant, degrees_of, scale_of
-from streampca.core.prepare.step import ColumnStatistics, ColumnStep, Undoing
+from streampca.core.prepare.steps import (
+    ColumnStatistics,
+    ColumnStep,
+    Undoing,
+    are_constant,
+    degrees_of,
+    scale_of,
+)
 from streampca.core.reductions.gaps import Means
-from streampca.core.reductions.joint import JointMoments
-from streampca.core.reductions.regression import NormalEquations
-from streampca.options.table import Options
-from streampca.stored import StoredAs
+from streampca.core.reductions.joint import JointMoments, JointReduction
+from streampca.core.reductions.moments import MomentsReduction
+from streampca.core.reductions.reduction import Reduction
+from streampca.core.reductions.regression import NormalEquations, RegressionReduction
+from streampca.options.table import FILLING, Missing, Options
+from streampca.stored import REGRESSION_PASS, StoredAs
 
 _OVERDISPERSION = 100  # θ, of the negative binomial
 
@@ -38,6 +53,7 @@ class Poisson(ColumnStep):
     option, choice, stored_name = "normalize", "poisson", "poisson"
     keeps_sparse = for_counts = precedes_ranking = True
     undoing = Undoing.EXACT
+    needs = (RAW_COUNTS,)
 
     @classmethod
     def learn(cls, found: ColumnStatistics, options: Options) -> Self:
@@ -70,6 +86,8 @@ class Pearson(ColumnStep):
     option, choice, stored_name = "normalize", "pearson", "pearson"
     for_counts = precedes_ranking = True
     dense_bytes = 17
+    needs = (RAW_COUNTS,)
+    precludes: ClassVar = {SEPARATE_BATCHES: "learns from all the rows at once"}
 
     @classmethod
     def learn(cls, found: ColumnStatistics, options: Options) -> Self:
@@ -144,12 +162,29 @@ class RegressOut(ColumnStep):
     option, stored_name = "regress_out", "regression"
     undoing, dense_bytes = Undoing.EXACT, 8
     needs_labels = keeps_units = True
+    pass_name = REGRESSION_PASS
+
+    @classmethod
+    def reduction(cls, tiles: TileSize, design: Design | None, missing: Missing) -> Reduction[Any]:
+        assert design is not None
+        return RegressionReduction(tiles, design, missing)
 
     @classmethod
     def learn(cls, found: NormalEquations, options: Options) -> Self:
         fit = least_squares(found.products, found.cross)
         constant, reach = fit.coefficients[0], fit.reach / math.sqrt(found.weight)
         return cls(found.design_text, fit.coefficients[1:], found.shift, constant, reach)
+
+    @classmethod
+    def can_defer(cls, options: Options) -> bool:
+        """Tell whether no option needs the residuals themselves, rather than their moments."""
+        is_exact = options.solver == "exact" and options.precision == "float64"
+        return is_exact and not options.refine and options.missing not in FILLING
+
+    @classmethod
+    def with_moments(cls, plain: MomentsReduction, design: Design | None) -> Reduction[Any]:
+        assert design is not None
+        return JointReduction(plain.tiles, plain, design)
 
     @classmethod
     def of_moments(cls, moments: JointMoments) -> Self:
@@ -162,8 +197,8 @@ class RegressOut(ColumnStep):
         return cls(design.text, fit.coefficients, moments.shift, remainder, reach)
 
     @classmethod
-    def blank(cls, design: Design, columns: int) -> Self:
-        """Return a step of the right sizes to plan with."""
+    def stand_in(cls, design: Design | None, columns: int) -> Self:
+        assert design is not None
         table, vector = np.broadcast_to(0.0, (len(design.terms), columns)), np.zeros(columns)
         return cls(design.text, table, vector, vector, vector)
 
@@ -211,6 +246,7 @@ class Clip(ColumnStep):
     option, stored_name = "clip", "clipping"
     keeps_sparse, keeps_units, undoing = True, True, Undoing.SKIPPED
     dense_bytes, sparse_bytes = 0, 24  # a sparse tile is built again
+    needs = (STANDARD_UNITS,)
 
     @classmethod
     def learn(cls, found: ColumnStatistics, options: Options) -> Self:
@@ -233,6 +269,10 @@ class Clip(ColumnStep):
         dense = block[:, moved].toarray()
         np.clip(dense, self.low[moved], self.high[moved], out=dense, where=dense == 0)
         return with_columns(block, moved, dense)
+
+    @property
+    def fixed_scale(self) -> Floats:
+        return self.scale
 
     def values_added(self, rows: int) -> int:
         return rows * len(self._columns_whose_zeros_move)
@@ -258,6 +298,8 @@ class FillAbsent(ColumnStep):
     option, choice, stored_name = "absent_columns", "mean", "fill"
     keeps_sparse, keeps_units, undoing = True, True, Undoing.SKIPPED
     dense_bytes, sparse_bytes = 0, 24  # a sparse tile is built again
+    changes_values = False
+    precludes: ClassVar = {KEPT_ROWS: SETTLED_LATER}
 
     @classmethod
     def learn(cls, found: ColumnStatistics, options: Options) -> Self:

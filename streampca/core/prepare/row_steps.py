@@ -14,8 +14,7 @@ import numpy as np
 from streampca.core.arrays import Array, Floats
 from streampca.core.blocks import Block, for_each_value, is_sparse, rows_of, with_values
 from streampca.core.kernels.choosing import new_kernel
-from streampca.core.prepare.standardizing import are_constant
-from streampca.core.prepare.step import OwnPass, RowStep, Undoing
+from streampca.core.prepare.steps import OwnPass, RowStep, Undoing, are_constant
 from streampca.core.reductions.medians import Histogram, TotalsReduction
 from streampca.errors import BadValueError, InputError
 from streampca.options.table import Options

@@ -1,25 +1,253 @@
-"""`Steps` is the pipeline that takes stored rows to the values whose components are found.
+"""Preprocessing steps: what one declares, and the pipeline that applies them.
 
-Masked rows are left out first. Then come the row steps, the choice of columns and the column
-steps. Centring, standardising and column weights come after, and are left to the solve.
+To add a step, subclass `RowStep` in `row_steps.py` or `ColumnStep` in `column_steps.py`, and name a
+row of the table of options. Nothing else has to list it.
+
+Masked rows are left out first. Then come the row steps, the choice of columns and the column steps,
+each kind in the order of its definitions. Centring, standardising and column weights are left to
+the solve, which shares the functions at the end with the steps that standardise early.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, replace
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from enum import Enum, auto
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
 from streampca.core.arrays import Array, Floats, Reusable
-from streampca.core.blocks import Block, Tile, is_sparse, take_columns, with_values
-from streampca.core.prepare import row_steps  # noqa: F401 (defining a step is what lists it)
-from streampca.core.prepare.column_steps import Clip, FillAbsent, RegressOut
-from streampca.core.prepare.step import ColumnStep, OwnPass, RowStep, Step, Undoing
+from streampca.core.blocks import Block, Tile, TileSize, is_sparse, take_columns, with_values
+from streampca.core.design import Design
+from streampca.core.needs import KEPT_ROWS, RAW_COUNTS, JobPart, Need
+from streampca.core.reductions.gaps import Means
+from streampca.core.reductions.moments import MomentsReduction
+from streampca.core.reductions.reduction import Reduction
 from streampca.core.row_info import Picking, RawBlock
 from streampca.errors import BadValueError, InputError
-from streampca.options.table import FILLING, Options
-from streampca.stored import values_digest
+from streampca.options.parsing import flag
+from streampca.options.table import FILLING, Missing, Options
+from streampca.stored import pack, stored_names, unpack, values_digest
+
+
+class Undoing(Enum):
+    """This says what `inverse` can do about a step."""
+
+    EXACT = auto()  # `Step.undo` takes it back
+    SKIPPED = auto()  # it left most values as they were, so earlier steps are still undone
+    IMPOSSIBLE = auto()  # the restored rows stay as they were after it
+
+
+@dataclass(frozen=True, eq=False)
+class Step(ABC):
+    """A step is one change that every tile goes through between the input and the arithmetic.
+
+    It is a frozen dataclass. Its fields hold all that it was given or has learnt, since they
+    are what the model stores and what its id digests. The class attributes default to the answer
+    that is safe for any step.
+    """
+
+    option: ClassVar[str]  # the name of the row of the table that asks for it
+    choice: ClassVar[str | None] = None  # the value that asks for it, if not any does
+    stored_name: ClassVar[str]  # in model files and digests, so it must never change
+    keeps_sparse: ClassVar[bool] = False  # or sparse tiles are made dense before it
+    undoing: ClassVar[Undoing] = Undoing.IMPOSSIBLE
+    keeps_units: ClassVar[bool] = False  # whether the values are still in the input's units
+    for_counts: ClassVar[bool] = False  # whether it takes the values for counts
+    needs_labels: ClassVar[bool] = False  # of each row, which its option names
+    # The temporaries that it allocates for each value of a dense tile: by default, a float64 and
+    # a mask. For a sparse tile, the plan has allowed for that much already.
+    dense_bytes: ClassVar[int] = 9
+    sparse_bytes: ClassVar[int] = 0
+    changes_values: ClassVar[bool] = True  # that an input has; if not, it is no part of model ids
+
+    # What it asks of the rest of the job and does for it, as `core.needs` compares them.
+    needs: ClassVar[Sequence[Need]] = ()
+    provides: ClassVar[Sequence[Need]] = ()
+    precludes: ClassVar[Mapping[Need, str]] = {}
+
+    def __init_subclass__(cls) -> None:
+        if (cls.undoing == Undoing.EXACT) == (cls.undo is Step.undo):
+            raise TypeError(f"{cls.__name__} must define `undo` if, and only if, it is EXACT.")
+
+    @classmethod
+    def is_wanted(cls, options: Options) -> bool:
+        """Tell whether the options ask for this step."""
+        value = getattr(options, cls.option)
+        return value == cls.choice if cls.choice else value is not None and value is not False
+
+    @classmethod
+    def spelt(cls) -> str:
+        """Return how the command line asks for this step."""
+        return f"{flag(cls.option)} {cls.choice or ''}".rstrip()
+
+    @classmethod
+    def as_part(cls, options: Options) -> JobPart:
+        """Return its declarations, with those that hold for every step of its kind."""
+        return JobPart(cls.spelt(), cls.needs, cls.provides, cls.precludes)
+
+    @abstractmethod
+    def describe(self, recorded: Mapping[str, Any]) -> str:
+        """Return a phrase for summaries. `recorded` holds the options that the model keeps."""
+
+    def undo(self, values: Floats, row_info: Array | None) -> None:  # noqa: B027
+        """Take the step back in a dense tile, in place. A step that is `EXACT` defines this."""
+
+    def stored(self) -> Any:
+        """Return what files hold of it: True, its only field, or its fields by stored name."""
+        parts = pack(self)
+        return parts if len(parts) > 1 else next(iter(parts.values()), True)
+
+    @classmethod
+    def from_stored(cls, stored: Any) -> Self:
+        """Undo `stored`."""
+        names = list(stored_names(cls).values())
+        return unpack(cls, stored if len(names) > 1 else dict.fromkeys(names, stored))
+
+
+@dataclass(frozen=True)
+class OwnPass:
+    """In this pass a row step learns from the rows, as the steps before it leave them."""
+
+    name: str  # under which nightly jobs store its sums
+    title: str
+    purpose: str
+    reduction: Callable[[TileSize], Reduction[Any]]
+    # Takes the reduction, a function that runs it as the pass of that number, and the rows' name.
+    learn: Callable[[Any, Callable[[Any, int | None], Any], str], "RowStep"]
+
+
+class RowStep(Step):
+    """A row step changes each row by itself, before any step that goes by columns.
+
+    It must leave NaN as it is, since that is a missing value for `--missing` to deal with. A value
+    that it cannot take raises the `BadValueError` that `first_bad` makes.
+    """
+
+    @classmethod
+    def as_part(cls, options: Options) -> JobPart:
+        changes = {RAW_COUNTS: "would change them first"}
+        return replace(super().as_part(options), precludes={**changes, **cls.precludes})
+
+    @classmethod
+    def from_option(cls, value: Any) -> Self:
+        """Make the step from its option's value, which becomes its field if it has one."""
+        return cls(*[value for _ in fields(cls)])
+
+    @classmethod
+    def own_pass(cls, options: Options) -> OwnPass | None:
+        """Return the pass that it has to learn in, if these options need one."""
+        return None
+
+    @classmethod
+    def measures_rows(cls) -> bool:
+        """Tell whether it defines `measure`, for which columns that are not selected are read."""
+        return cls.measure is not RowStep.measure
+
+    def measure(self, block: Block) -> Floats | None:
+        """Return what `apply` needs to know of each row, from all of the input's columns."""
+        return None
+
+    @abstractmethod
+    def apply(self, block: Block, measures: Any) -> None:
+        """Change a float64 block in place. It may hold only some of the columns measured."""
+
+
+@dataclass(frozen=True, eq=False)
+class ColumnStatistics:
+    """This is what the survey has found of the n chosen columns, as a step will meet them."""
+
+    groups: tuple[str, ...]  # of rows, or none
+    calendar: str
+    shifts: Floats  # (groups, n): each group's means, NaN where it has no value
+    remainders: Floats  # (groups, n): what rounding took from them
+    means: Means  # of all the rows
+    squares: Floats  # (n,): about the groups' own means
+    weight: float
+    rows_name: str  # for messages
+    taken_off: Floats | float = 0.0  # the largest mean that an earlier step has subtracted
+
+
+class ColumnStep(Step):
+    """A column step treats each column by what a survey of all the rows has found.
+
+    The last axis of each of its arrays runs over the columns.
+    """
+
+    precedes_ranking: ClassVar[bool] = False  # whether `--top-variable` goes by what it gives
+    # If it learns from its own `reduction`, not the survey: the stored name of that pass.
+    pass_name: ClassVar[str | None] = None
+
+    @classmethod
+    def as_part(cls, options: Options) -> JobPart:
+        part = super().as_part(options)
+        learns_first = cls is not deferred_kind(options) and KEPT_ROWS not in cls.precludes
+        if options.missing == "drop" and learns_first:
+            return replace(part, needs=[*part.needs, KEPT_ROWS])
+        return part
+
+    @classmethod
+    @abstractmethod
+    def learn(cls, found: Any, options: Options) -> Self:
+        """Make the step from `ColumnStatistics`. The plan calls this too, with statistics of zero.
+
+        A step with a `pass_name` is given the result of its `reduction` instead.
+        """
+
+    @abstractmethod
+    def apply(self, block: Block, row_info: Array | None, absent: Array | None) -> Block:
+        """Return the changed block, for which `block` may be used up.
+
+        `row_info` has each row's group and covariates. `absent` lists the columns the input lacks.
+        """
+
+    @classmethod
+    def reduction(cls, tiles: TileSize, design: Design | None, missing: Missing) -> Reduction[Any]:
+        """Return the reduction that a step with a `pass_name` learns from."""
+        raise NotImplementedError
+
+    @classmethod
+    def stand_in(cls, design: Design | None, columns: int) -> Self:
+        """Return a step of the right sizes to plan with, for one with a `pass_name`."""
+        raise NotImplementedError
+
+    @classmethod
+    def can_defer(cls, options: Options) -> bool:
+        """Tell whether, as the last step, it can be learnt with the moments and applied to them.
+
+        That saves a pass. Such a step has a `pass_name` too, and defines `with_moments`.
+        """
+        return False
+
+    @classmethod
+    def with_moments(cls, plain: MomentsReduction, design: Design | None) -> Reduction[Any]:
+        """Return the reduction that sums what a deferred step learns from, beside the moments."""
+        raise NotImplementedError
+
+    def statistics_after(self, found: ColumnStatistics) -> ColumnStatistics | None:
+        """Return the statistics that it leaves, or None if a later step needs another survey."""
+        return None
+
+    @property
+    def taken_off(self) -> Floats | float:
+        """This is the size of the most that it subtracts, whose rounding the values keep."""
+        return 0.0
+
+    @property
+    def fixed_scale(self) -> Floats | None:
+        """Divisors that `--standardize` must use, or None to leave them to the solve."""
+        return None
+
+    def values_added(self, rows: int) -> int:
+        """Return the most stored values that it adds to a sparse tile."""
+        return 0
+
+    def rearranged(self, move: Callable[[Floats], Floats]) -> Self:
+        """Return the step for undoing other columns. `move` takes an array's last axis to them."""
+        arrays = {name: part for name, part in vars(self).items() if hasattr(part, "shape")}
+        return replace(self, **{name: move(part) for name, part in arrays.items()})
+
 
 _Kind = TypeVar("_Kind", bound=Step)
 
@@ -78,7 +306,8 @@ class Steps:
     @property
     def scale(self) -> Floats | None:
         """Standardising divides the columns by this, where a step has already fixed it."""
-        return clip.scale if (clip := self.get(Clip)) else None
+        scales = (step.fixed_scale for step in self.of_kind(ColumnStep))
+        return next((scale for scale in scales if scale is not None), None)
 
     def taken_off(self, columns: int) -> Floats:
         """Return for each column the size of the most that the steps subtract."""
@@ -86,7 +315,7 @@ class Steps:
 
     def flags(self) -> list[str]:
         """Return the flags of the steps that change values which are there."""
-        return [step.spelt() for step in self.without(FillAbsent)]
+        return [step.spelt() for step in self if step.changes_values]
 
     def stored(self) -> dict[str, Any]:
         """Return what model files and pickles hold of each step, under its stored name."""
@@ -114,7 +343,8 @@ class Steps:
 
     def digest(self) -> str:
         """Digest all that decides the values of an input that lacks no column."""
-        return values_digest(chain.from_iterable(self.without(FillAbsent)._parts().items()))
+        changing = Steps(tuple(step for step in self if step.changes_values))
+        return values_digest(chain.from_iterable(changing._parts().items()))
 
     @property
     def nbytes(self) -> int:
@@ -244,16 +474,15 @@ def own_passes(options: Options) -> list[tuple[type[RowStep], OwnPass]]:
 
 def survey_reasons(options: Options) -> dict[str, str]:
     """Return the options that must learn from all the rows first, each with its spelling."""
-    kinds = wanted_kinds(options, ColumnStep)[: -1 if may_regress_jointly(options) else None]
+    kinds = wanted_kinds(options, ColumnStep)[: -1 if deferred_kind(options) else None]
     choosing = {"top_variable": "--top-variable"} if options.top_variable else {}
     return choosing | {kind.option: kind.spelt() for kind in kinds}
 
 
-def may_regress_jointly(options: Options) -> bool:
-    """Tell whether there is a regression, and nothing in the options needs its residuals first."""
-    is_plain = options.solver == "exact" and options.precision == "float64" and not options.refine
-    is_last = wanted_kinds(options, ColumnStep)[-1:] == [RegressOut]
-    return is_last and is_plain and options.missing not in FILLING
+def deferred_kind(options: Options) -> type[ColumnStep] | None:
+    """Return the last step's class if the covariance route can learn it along with the moments."""
+    last = wanted_kinds(options, ColumnStep)[-1:]
+    return last[0] if last and last[0].can_defer(options) else None
 
 
 def needs_survey(options: Options) -> bool:
@@ -265,3 +494,40 @@ def ranks_by_dispersion(options: Options) -> bool:
     """Tell whether `--top-variable` is given, and takes the values for counts."""
     kinds = wanted_kinds(options, RowStep)
     return bool(options.top_variable and kinds) and all(kind.for_counts for kind in kinds)
+
+
+_MOST_ROUNDINGS = 1000
+
+
+def degrees_of(weight: float, options: Options, place: str) -> float:
+    """Return the degrees of freedom, which sums of squares are divided by."""
+    if weight < 2 * options.ddof:
+        raise InputError(
+            f"{place}: the weights add up to {weight:.6g}. They count rows, and a variance needs "
+            "at least 2. Scale them up, or give --ddof 0, for which their scale does not matter."
+        )
+    return weight - options.ddof
+
+
+@np.errstate(divide="ignore")
+def divisors_of(scale: Floats, weights: Floats | None) -> Floats:
+    """Return what centred columns are divided by, which is infinite for a weight of zero."""
+    return scale if weights is None else scale / np.nan_to_num(weights)
+
+
+def are_constant(squares: Floats, weight: float, magnitudes: Floats) -> Array:
+    """Tell which columns vary by no more than rounding, given the size of their values.
+
+    scikit-learn's `StandardScaler` allows one rounding for each row. Past some number of rows, that
+    would take in columns that merely lie far from zero.
+    """
+    allowed = min(max(weight, 4), _MOST_ROUNDINGS) * np.finfo(np.float64).eps
+    return np.sqrt(squares / weight) <= allowed * np.abs(magnitudes)
+
+
+def scale_of(squares: Floats, degrees: float, constant: Array, options: Options) -> Floats:
+    """Return each column's standard deviation, or 1 if it is constant or not standardised."""
+    scale = np.ones(len(squares))
+    if options.standardize:
+        np.sqrt(squares / degrees, out=scale, where=(squares > 0) & ~constant)
+    return scale

@@ -53,8 +53,6 @@ class Moments(Tally):
     gram: Annotated[Floats, StoredAs("gram")]
     mixed: Annotated[bool, StoredAs("mixed")]
 
-    void = Tally.all_missing  # its released name
-
     @classmethod
     @called_from_python
     def of(cls, rows: Any, weights: Any = None) -> "Moments":

@@ -12,8 +12,7 @@ from streampca.core.model.affine import AffineMap
 from streampca.core.model.data import Model, widened
 from streampca.core.model.rounding import EPSILON
 from streampca.core.model.spectrum import count_by_evidence, count_for_share
-from streampca.core.prepare.standardizing import are_constant, degrees_of, divisors_of, scale_of
-from streampca.core.prepare.steps import Steps
+from streampca.core.prepare.steps import Steps, are_constant, degrees_of, divisors_of, scale_of
 from streampca.core.reductions.gaps import Means, Tally
 from streampca.core.reductions.moments import Moments
 from streampca.errors import InputError

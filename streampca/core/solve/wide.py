@@ -15,7 +15,7 @@ from streampca.core.blocks import Tile, TileSize
 from streampca.core.kernels.blas_threads import single_thread
 from streampca.core.kernels.gram import PanelMap, add_gram
 from streampca.core.model.spectrum import rows_that_count
-from streampca.core.prepare.standardizing import are_constant, degrees_of, divisors_of, scale_of
+from streampca.core.prepare.steps import are_constant, degrees_of, divisors_of, scale_of
 from streampca.core.reductions.gaps import Gaps, Mask, gap_bytes
 from streampca.core.reductions.reduction import Footprint, Reduction
 from streampca.core.reductions.survey import Survey, survey_tile, survey_tile_bytes
