@@ -8,9 +8,8 @@ import numpy as np
 from streampca.core.arrays import Floats
 from streampca.core.model import data
 from streampca.core.model.data import projection, widened
-from streampca.core.model.diagnostics import limit_notes
+from streampca.core.model.diagnostics import Contributions, Diagnostics, limit_notes
 from streampca.core.model.loadings import loadings
-from streampca.core.model.monitor import Contributions, Diagnostics
 from streampca.credentials import StorageOptions
 from streampca.engine.observer import Observer
 from streampca.errors import InputError
@@ -189,7 +188,7 @@ class Model(data.Model):
         Columns that were left out, or had a weight of zero, are NaN. With a `scaling`, it holds
         those `loadings` instead.
         """
-        from streampca.core.model.as_xarray import components_as_xarray
+        from streampca.core.model.loadings import components_as_xarray
 
         return components_as_xarray(
             self, scaling and parse_options({"scaling": scaling}, ["scaling"]).scaling

@@ -1,4 +1,4 @@
-"""Pickles name their classes by module, so this answers to the modules that have since moved."""
+"""Old module names for classes that have moved, since a pickle names each class by its module."""
 
 import sys
 from functools import partial
@@ -7,7 +7,7 @@ from pkgutil import resolve_name
 from types import ModuleType
 from typing import Any
 
-# For each module that released pickles name, this gives the present home of each class.
+# For each module that released pickles name, the present location of each class.
 _MOVED = {
     "streampca.core.model": {"Model": "model:Model", "Origin": "core.model.data:Origin"},
     "streampca.core.moments": {"Moments": "core.reductions.moments:Moments"},
@@ -15,12 +15,20 @@ _MOVED = {
         name: f"core.labels.columns:{name}" for name in ("Columns", "Coordinate", "Grid")
     },
     "streampca.core.gauge": {
-        name: f"core.model.monitor:{name}" for name in ("Contributions", "Diagnostics")
+        name: f"core.model.diagnostics:{name}" for name in ("Contributions", "Diagnostics")
     },
     "streampca.core.steps": {
         "Steps": "core.prepare.steps:Steps",
         "Centring": "pickles:StoredStep",
         "Clipping": "pickles:StoredStep",
+    },
+    "streampca.core.design": {
+        name: f"core.reductions.regression:{name}" for name in ("Covariate", "Design")
+    },
+    "streampca.core.least_squares": {"LeastSquares": "core.reductions.regression:LeastSquares"},
+    "streampca.core.reductions.joint": {"JointMoments": "core.reductions.regression:JointMoments"},
+    "streampca.core.model.monitor": {
+        name: f"core.model.diagnostics:{name}" for name in ("Contributions", "Diagnostics")
     },
 }
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from streampca.core.model.affine import MEASURES
 from streampca.core.model.data import Model
-from streampca.core.model.monitor import MEASURES
 from streampca.credentials import StorageOptions
 from streampca.errors import InputError
 from streampca.io.writers.saved_models import as_model

@@ -5,7 +5,7 @@ import hdf5plugin  # noqa: F401 (before netCDF4, whose copies of the filters h5p
 import pytest
 from hypothesis import HealthCheck, settings
 
-from streampca.core.kernels.choosing import usable_kernels
+from streampca.core.kernels.compiled import usable_kernels
 from streampca.sizes import SIZES
 
 # No S3 client in a test may find real credentials, a real endpoint or instance metadata.

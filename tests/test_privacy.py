@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 import streampca
 from streampca import InputError, StreamPCAError, StreamPCAWarning
 from streampca.credentials import redacted, redacted_url
-from streampca.engine.passes import merge_tree
+from streampca.engine.passes import summing
 from streampca.nightly import publishing
 from tests.helpers import (
     assert_close,
@@ -359,9 +359,7 @@ def test_a_models_copy_of_a_stream_is_private():
 def test_a_kept_work_folder_is_closed_or_opened_as_the_next_run_says():
     line, work = "fit t.csv --id-column id -o m.h5 --checkpoint-every 0", ".m.h5.streampca"
     for flag, mode in (("--shared-scratch", 0o755), ("", 0o700), ("--shared-scratch", 0o755)):
-        with before_call(
-            merge_tree.MergeTree, "add", 1, partial(signal.raise_signal, signal.SIGINT)
-        ):
+        with before_call(summing.MergeTree, "add", 1, partial(signal.raise_signal, signal.SIGINT)):
             assert invoke(f"{line} {flag}").exit_code == 130
         assert mode_of(work) == mode
 

@@ -15,9 +15,9 @@ import distributed
 
 import streampca
 from benchmark.workloads import components_of
-from streampca.engine.executors.dask.launchers import environment_restored
+from streampca.engine.executors.launchers import environment_restored
 from streampca.engine.machine import usable_cores
-from streampca.engine.passes.merge_tree import MergeTree
+from streampca.engine.passes.summing import MergeTree
 
 
 @contextmanager
@@ -39,7 +39,7 @@ def running_cluster(tls: bool = False) -> Iterator[Any]:
         )
     with cluster, distributed.Client(cluster, set_as_default=False) as client:
         os.environ["BENCHMARK_SCHEDULER"] = cluster.scheduler_address
-        ours = "streampca.engine.executors.dask.cluster", "streampca.io.readers.zarr.zarr"
+        ours = "streampca.engine.executors.cluster", "streampca.io.readers.zarr.zarr"
         client.run(exec, f"import {', '.join(ours)}, dask_ml")
         yield client
 

@@ -126,7 +126,7 @@ def on_the_cluster(contestant: Callable[..., Fit], **options: Any) -> Fit:
 
     client = Client(os.environ["BENCHMARK_SCHEDULER"])  # and so Dask's default
     if contestant is ours:
-        import_module("streampca.engine.executors.dask.cluster")
+        import_module("streampca.engine.executors.cluster")
         options["client"] = client
     return contestant(**options)
 

@@ -17,10 +17,9 @@ import numpy as np
 from numpy.lib.format import open_memmap
 
 import streampca
-from streampca.engine.executors.dask.cluster import Cluster
-from streampca.engine.executors.dask.launchers import environment_restored, quiet_logs
-from streampca.engine.passes.merge_tree import MergeTree
-from streampca.engine.passes.summing import SummingTask
+from streampca.engine.executors.cluster import Cluster
+from streampca.engine.executors.launchers import environment_restored, quiet_logs
+from streampca.engine.passes.summing import MergeTree, SummingTask
 
 _COLUMNS, _FILES, _FILE_BYTES = 768, 100, 10**12
 _SECONDS_A_ROW = 2 * 2.85 / 400_000  # of one core, on the embeddings workload

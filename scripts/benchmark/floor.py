@@ -15,7 +15,7 @@ import numcodecs
 import numpy as np
 
 from benchmark.workloads import open_array
-from streampca.core.kernels.choosing import new_kernel
+from streampca.core.kernels.compiled import new_kernel
 from streampca.engine.machine import usable_cores
 
 _READ_BYTES = 1 << 20

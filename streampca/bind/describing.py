@@ -27,11 +27,9 @@ from streampca.bind.row_labels.cutting import Cutter, compared_rows
 from streampca.bind.row_labels.labelling import Measuring
 from streampca.bind.selection import Allowed, allowed_columns, choose_columns
 from streampca.bind.stream import Stream
-from streampca.core.arrays import Array
-from streampca.core.blocks import ABSENT
+from streampca.core.arrays import ABSENT, Array, Picking
 from streampca.core.labels.columns import Columns, shared_attributes
 from streampca.core.prepare.steps import RowStep, step_kinds, wanted_kinds
-from streampca.core.row_info import Picking
 from streampca.errors import EmptyPartError, InputError, blaming
 from streampca.io.conventions import column_weights
 from streampca.io.readers.limits import check_name_lengths

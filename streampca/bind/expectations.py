@@ -5,10 +5,9 @@ from collections.abc import Collection
 from streampca.bind.matching import Wanted
 from streampca.bind.variables import VARIABLE
 from streampca.core.labels import times
-from streampca.core.labels.columns import Columns
-from streampca.core.labels.folding import dimensions_in
+from streampca.core.labels.columns import Columns, dimensions_in
+from streampca.core.model.affine import MEASURES
 from streampca.core.model.data import Model, score_names
-from streampca.core.model.monitor import MEASURES
 from streampca.core.prepare.column_steps import CenterBy, RegressOut
 from streampca.core.prepare.steps import step_kinds
 from streampca.errors import InputError

@@ -9,11 +9,9 @@ import numpy as np
 
 from streampca import wording
 from streampca.bind.row_labels.labelling import Measuring
-from streampca.core.arrays import Array
-from streampca.core.blocks import ABSENT
-from streampca.core.labels.columns import FLOAT32_ROUNDING, Columns
+from streampca.core.arrays import ABSENT, Array
+from streampca.core.labels.columns import FLOAT32_ROUNDING, Columns, cells_in
 from streampca.core.labels.labels import TEXT, as_numbers
-from streampca.core.labels.reordering import cells_in
 from streampca.errors import InputError
 from streampca.io.readers.matrix import Matrix
 

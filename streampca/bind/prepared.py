@@ -19,14 +19,13 @@ from streampca.bind.repeats import repeat_notes
 from streampca.bind.row_labels.labelling import labels_named
 from streampca.bind.row_labels.row_info import RowInfoFile, RowInfoWriter
 from streampca.core.arrays import Array
-from streampca.core.design import Design
-from streampca.core.labels.columns import Columns, Grid
-from streampca.core.labels.folding import cut_grid, grid_in, stacked_grid
+from streampca.core.labels.columns import Columns, Grid, cut_grid, grid_in, stacked_grid
 from streampca.core.labels.labels import LABEL_BYTES, Labels, reading_bytes, stacked, typed_like
 from streampca.core.model.data import Model, widened
 from streampca.core.prepare.column_steps import FillAbsent, RegressOut
 from streampca.core.prepare.steps import NO_STEPS, RowStep, Steps, needs_survey, wanted_kinds
-from streampca.core.reductions.gaps import Means
+from streampca.core.reductions.reduction import Means
+from streampca.core.reductions.regression import Design
 from streampca.core.reductions.survey import Survey
 from streampca.errors import BadValueError, InputError
 from streampca.io.readers.catalog import dataset_notes

@@ -7,9 +7,8 @@ import numpy as np
 from streampca.bind.describing import Inputs
 from streampca.bind.prepared import PreparedRows, opened_with
 from streampca.bind.row_labels.row_info import RowInfoWriter
-from streampca.core.arrays import Array
-from streampca.core.blocks import is_sparse
-from streampca.core.labels.folding import along_one_axis, grid_in
+from streampca.core.arrays import Array, is_sparse
+from streampca.core.labels.columns import along_one_axis, grid_in
 from streampca.core.labels.labels import TEXT, Labels, as_numbers, safe_name
 from streampca.core.model.data import Model
 from streampca.errors import InputError

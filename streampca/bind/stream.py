@@ -11,9 +11,8 @@ import numpy as np
 from streampca import wording
 from streampca.bind.matching import Wanted, match
 from streampca.bind.selection import choose_columns
-from streampca.core.arrays import Array, as_matrix
-from streampca.core.blocks import is_sparse
-from streampca.core.kernels.gram import tiles
+from streampca.core.arrays import Array, as_matrix, is_sparse
+from streampca.core.kernels.kernel import tiles
 from streampca.errors import InputError
 from streampca.io.readers.libraries import column_names, is_arrow_frame
 from streampca.io.readers.matrix import Matrix, Reading, Rows, is_supplied

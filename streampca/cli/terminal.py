@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from streampca import wording
-from streampca.core.kernels.gram import panels
-from streampca.engine.interrupts import SIGNALS
-from streampca.engine.observer import Observer, to_standard_error
+from streampca.core.kernels.kernel import panels
+from streampca.engine.observer import SIGNALS, Observer, to_standard_error
 from streampca.verbs import summaries
 from streampca.verbs.job.outcome import DryRun, Outcome
 from streampca.verbs.job.records import outcome_record, plan_record, plan_text

@@ -11,6 +11,9 @@ from streampca.errors import InputError
 from streampca.options.parsing import flag
 from streampca.options.table import Options
 
+# The reason of every part that changes which columns a row must have a value in.
+SETTLED_LATER = "would settle that only afterwards"
+
 
 @dataclass(frozen=True)
 class Need:
@@ -57,9 +60,6 @@ REPEATED_PASSES = Need(
     "passes over all the rows in each iteration",
     "Give --missing mean or drop, or fit a model once and give it to the job as its model.",
 )
-
-# The reason of every part that changes which columns a row must have a value in.
-SETTLED_LATER = "would settle that only afterwards"
 
 
 def parts_of(options: Options, pooled: bool) -> list[JobPart]:

@@ -1,9 +1,9 @@
-"""The `Runner` plans a job's passes, and runs the engine's two primitives: sum and map."""
+"""The runner, which plans a job's passes and runs the engine's two primitives: sum and map."""
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -11,21 +11,36 @@ from typing import Any
 
 from streampca import wording
 from streampca.bind.prepared import PreparedRows
-from streampca.core.kernels.gram import panels
+from streampca.core.kernels.kernel import panels
 from streampca.core.model.affine import AffineMap
 from streampca.core.reductions.reduction import Result
-from streampca.engine.budget import Blame, Budget
+from streampca.engine import machine
 from streampca.engine.checkpoint import Checkpoint
-from streampca.engine.executors.executor import Executor, Handle, Item, Task, Watch
-from streampca.engine.interrupts import Signalled, deferred_signals
-from streampca.engine.observer import Observer, Progress
+from streampca.engine.executors.threads import Threads
+from streampca.engine.observer import Observer, Progress, Signalled, deferred_signals
 from streampca.engine.passes.collecting import Counts, OutputCollector
 from streampca.engine.passes.mapping import Delivery, MapPass
-from streampca.engine.passes.merge_tree import MergeTree
-from streampca.engine.passes.summing import Collector, Subtree, SumPass
-from streampca.engine.plan import Plan, make_plan
-from streampca.engine.stages import Demand, Memory, Pass, Schedule, Stage
+from streampca.engine.passes.summing import Collector, MergeTree, Subtree, SumPass
+from streampca.engine.plan import (
+    Blame,
+    Budget,
+    Demand,
+    Executor,
+    Handle,
+    Item,
+    Memory,
+    Pass,
+    Plan,
+    Schedule,
+    Stage,
+    Task,
+    Watch,
+    make_plan,
+)
 from streampca.errors import BadValueError, InputError, StreamPCAError, blaming
+from streampca.io.sources.lazy.dask_sources import DaskSource
+from streampca.io.sources.source import Source, innermost
+from streampca.options.table import Options
 from streampca.stored import pack, unpack
 
 
@@ -187,3 +202,39 @@ def _largest_chunks(demands: Iterable[Demand]) -> str:
     chunks = (source.chunks for demand in demands for source in demand.sources if source.chunks)
     largest = max(chunks, key=math.prod, default=())
     return f" to decode chunks of {wording.shape(largest)}" if largest else ""
+
+
+@contextmanager
+def executor_for(
+    options: Options, sources: Sequence[Source], work: Path | None = None
+) -> Iterator[Executor]:
+    """Yield the executor that the options ask for, and afterwards close whatever it started.
+
+    A cluster is started or joined only once it is needed. `work` takes its scratch files.
+    """
+    cores = options.workers or machine.usable_cores()
+    client = options.client if options.client is not None else _client_of(sources)
+    if client is None and not (options.scheduler or options.cluster):
+        yield Threads(cores)
+        return
+
+    from streampca.engine.executors import launchers
+    from streampca.engine.executors.cluster import Cluster, Connection
+
+    launcher: launchers.Launcher
+    if options.cluster:
+        launcher = launchers.JobQueue(options.cluster, options.cluster_timeout)
+    elif options.scheduler == "local":
+        launcher = launchers.LocalProcesses(cores, work, options.cluster_timeout)
+    elif options.scheduler:
+        launcher = launchers.RunningCluster(options.scheduler, options.cluster_timeout)
+    else:
+        launcher = launchers.GivenClient(client, options.cluster_timeout)
+    with Connection(launcher, options.memory, options.workers) as connection:
+        yield Cluster(connection)
+
+
+def _client_of(sources: Sequence[Source]) -> Any:
+    """Return the client, if any, on which Dask itself would compute the collections among these."""
+    lazy = (each.blocks for each in map(innermost, sources) if isinstance(each, DaskSource))
+    return next((each.client for each in lazy if each and each.client), None)

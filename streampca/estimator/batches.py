@@ -7,12 +7,11 @@ import numpy as np
 import scipy.sparse
 from sklearn.utils import assert_all_finite
 
-from streampca.core.arrays import Floats
-from streampca.core.blocks import Block, is_sparse
-from streampca.core.kernels.gram import tiles
+from streampca.core.arrays import Block, Floats, is_sparse
+from streampca.core.kernels.kernel import tiles
 from streampca.core.reductions.moments import Moments, absorb
 from streampca.errors import BadValueError
-from streampca.fitting.choosing import is_wide
+from streampca.fitting.fit import is_wide
 from streampca.storage.overlap import overlapped
 
 # Moments cost n² to make and to pool, so a piece needs many rows. Threads need several pieces.

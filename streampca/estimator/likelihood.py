@@ -3,8 +3,7 @@
 import numpy as np
 
 from streampca.core.arrays import Floats
-from streampca.core.model.data import Model, knows_spectrum
-from streampca.core.model.rounding import residual_floor
+from streampca.core.model.data import Model, knows_spectrum, residual_floor
 
 
 def noise_variance(model: Model) -> float:

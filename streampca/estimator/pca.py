@@ -14,7 +14,7 @@ from streampca.bind.matching import Wanted
 from streampca.bind.opening import find_inputs
 from streampca.bind.prepared import rows_to_fit
 from streampca.core.arrays import Floats
-from streampca.core.kernels.gram import passing_tile_rows
+from streampca.core.kernels.kernel import passing_tile_rows
 from streampca.core.labels.columns import Columns
 from streampca.core.model.data import score_spreads
 from streampca.core.solve.scaling import check_solvable

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from streampca.core.reductions.moments import Moments
+from streampca.core.solve.iterative import orthonormalise
 from streampca.core.solve.scaling import orient
-from streampca.core.solve.search import orthonormalise
 from streampca.engine import machine
 from streampca.engine.observer import Collecting, Observer
 from streampca.errors import InputError

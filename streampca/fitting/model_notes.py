@@ -3,14 +3,16 @@
 import numpy as np
 
 from streampca import wording
+from streampca.bind.prepared import PreparedRows
 from streampca.core.arrays import Array
-from streampca.core.model.data import Model, column_gains, score_names
-from streampca.core.model.rounding import REFINED, rounding_errors
+from streampca.core.model.data import REFINED, Model, column_gains, rounding_errors, score_names
 from streampca.core.prepare.column_steps import FillAbsent, Pearson, Poisson, RegressOut
 from streampca.core.prepare.row_steps import NormalizeL2, NormalizeTotal
 from streampca.core.prepare.steps import are_constant
-from streampca.core.reductions.joint import CANCELLATION, JOINTLY
-from streampca.core.solve.search import has_converged, residuals_allowed
+from streampca.core.reductions.regression import CANCELLATION, JOINTLY
+from streampca.core.solve.iterative import has_converged, residuals_allowed
+from streampca.engine.passes.tiling import tiles_here
+from streampca.io.sources.uncounted import HEAD_ROWS, Uncounted
 from streampca.options.table import FILLING
 
 _MOST_COLUMNS_NAMED = 10
@@ -242,3 +244,32 @@ def _named(model: Model, positions: Array) -> str:
     if (more := positions.size - _MOST_COLUMNS_NAMED) > 0:
         named += f" and {more:,} more"
     return named if model.selection.names else f"{named} (counting from 0)"
+
+
+def counter_notes(rows: PreparedRows, model: Model) -> list[str]:
+    """Return a warning if over half of the variance is in whole numbers that only go one way."""
+    variances = model.column_variances
+    if variances is None or rows.steps or not rows.inputs.matched[0][0].is_table:
+        return []
+    largest = int(variances.argmax())
+    if len(variances) < 2 or not 2 * variances[largest] > model.total_variance:
+        return []
+    values = _first_values(rows, position := int(model.used[largest]))
+    steps = np.diff(values[~np.isnan(values)])
+    way = "down" if (steps < 0).any() else "up"
+    if (way == "down" and (steps > 0).any()) or (steps % 1).any() or np.count_nonzero(steps) < 5:
+        return []
+    return [
+        f"{rows.own.name}: column {rows.columns.label(position)} only counts {way}, and makes "
+        f"{variances[largest] / model.total_variance:.0%} of the variance. If it is a date or an "
+        "id, give it to --id-column."
+    ]
+
+
+def _first_values(rows: PreparedRows, position: int) -> Array:
+    if isinstance(rows.own, Uncounted):
+        return rows.own.head[:, position]
+    head = rows.parts()[0]
+    head = head.between(0, min(head.rows, HEAD_ROWS))
+    tiles = (tile.values for _, tile in tiles_here(head, head.tiles(HEAD_ROWS)))
+    return np.concatenate([[], *(each[:, position].copy() for each in tiles)])

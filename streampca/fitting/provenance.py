@@ -6,7 +6,7 @@ from typing import Any
 
 from streampca import wording
 from streampca.bind.prepared import PreparedRows
-from streampca.core.labels.folding import grid_text
+from streampca.core.labels.columns import grid_text
 from streampca.core.model.data import Model, Origin
 from streampca.core.prepare.steps import ranks_by_dispersion
 from streampca.fitting.model_notes import model_notes

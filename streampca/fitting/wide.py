@@ -1,36 +1,50 @@
-"""With more columns than rows, a fit passes over blocks of columns, around an m × m solve."""
+"""The route for more columns than rows, which passes over blocks of columns around an m × m solve.
 
-from collections.abc import Callable
-from dataclasses import replace
+It reads whole columns: in place if the input's chunks allow, and otherwise from a scratch copy.
+"""
+
+import secrets
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 
 from streampca.bind.prepared import PreparedRows
-from streampca.core.arrays import Array, Floats
-from streampca.core.blocks import TileSize
-from streampca.core.kernels.gram import tile_rows
+from streampca.core.arrays import Array, Floats, Tile, TileSize
+from streampca.core.kernels.kernel import PanelMap, tile_rows
 from streampca.core.model.data import Model
 from streampca.core.needs import COVARIANCE
-from streampca.core.reductions.gaps import Tally
-from streampca.core.reductions.reduction import Reduction, Result
-from streampca.core.solve import wide
+from streampca.core.reductions.reduction import Footprint, Reduction, Result, Tally
 from streampca.core.solve.eigen import eigensolve_bytes
+from streampca.core.solve.iterative import orthonormalise
 from streampca.core.solve.scaling import Scaling, check_enough_left, make_model, most_components
-from streampca.core.solve.search import orthonormalise
-from streampca.core.solve.wide import Loadings, Preparation, RowSolution, solve_rows
-from streampca.engine.executors.executor import Handle
+from streampca.core.solve.wide import (
+    Loadings,
+    LoadingsReduction,
+    Preparation,
+    RowGaps,
+    RowGapsReduction,
+    RowGram,
+    RowGramReduction,
+    RowSolution,
+    solve_rows,
+)
 from streampca.engine.passes.summing import SumPass, segment_rows
 from streampca.engine.passes.tiling import blas_thread_bytes
+from streampca.engine.plan import BLAS_BUFFERS, Handle, Memory, Stage
 from streampca.engine.runner import Runner
-from streampca.engine.stages import BLAS_BUFFERS, Memory, Stage
 from streampca.errors import BadValueError
-from streampca.fitting.by_columns import ByColumns
-from streampca.fitting.covariance import solve_memory
-from streampca.fitting.route import VECTOR_BYTES, Route
+from streampca.fitting.routes import VECTOR_BYTES, Route, passing_tiles, solve_memory
+from streampca.io.sources.column_copies import COPY, DENSE, copy_source, is_intact, write_copy
 from streampca.io.sources.stack import Stack
+from streampca.io.sources.views.transposed import Flipped, SideBySide
 from streampca.options.table import SOLVING
+from streampca.storage.disk import remove, writing
+
+_WIDEST_CHUNKS_READ_IN_PLACE = 16_384
 
 
 class Wide(Route):
@@ -140,20 +154,20 @@ class Wide(Route):
         with runner.observer.uninterruptible(self._count):
             return solve_rows(summed, weight, dropped, self.options, self.rows.own.name)
 
-    def _gaps_pass(self, columns: Stack) -> SumPass[wide.RowGaps]:
+    def _gaps_pass(self, columns: Stack) -> SumPass[RowGaps]:
         purpose = "an extra pass, to find the rows with gaps for --missing drop"
-        finding = wide.RowGapsReduction(self._tiles)
+        finding = RowGapsReduction(self._tiles)
         return _pass("gaps", purpose, columns, finding, remembered=True)
 
-    def _gram_pass(self, columns: Stack, preparation: Preparation) -> SumPass[wide.RowGram]:
-        summing = wide.RowGramReduction(self._tiles, preparation)
+    def _gram_pass(self, columns: Stack, preparation: Preparation) -> SumPass[RowGram]:
+        summing = RowGramReduction(self._tiles, preparation)
         return _pass("gram", "the Gram matrix of the rows", columns, summing)
 
     def _loadings_pass(
         self, columns: Stack, preparation: Preparation, count: int, vectors: Floats | None = None
     ) -> SumPass[Loadings]:
         longest = next(columns.segments(self._tiles.rows, segment_rows(self._tiles))).rows
-        finding = wide.LoadingsReduction(self._tiles, preparation, count, longest, vectors)
+        finding = LoadingsReduction(self._tiles, preparation, count, longest, vectors)
         return _pass("loadings", "the components", columns, finding, groupable=False)
 
 
@@ -201,3 +215,114 @@ def _compacted(components: Floats, used: Array) -> Floats:
     for target, component in zip(compact, components, strict=True):
         target[...] = component[used]
     return compact
+
+
+@dataclass(frozen=True, eq=False)
+class Copies:
+    files: Array  # of `COPY`
+
+
+@dataclass(frozen=True, eq=False)
+class CopyReduction(Reduction[Copies]):
+    """This writes each tile to a file of its own, column by column, and lists the files."""
+
+    folder: Path
+    item_bytes: int
+
+    result_type = Copies
+
+    def reducer(self, panel_map: PanelMap) -> Callable[[Iterable[Tile]], Copies]:
+        def copy(tiles: Iterable[Tile]) -> Copies:
+            files = [np.empty(0, COPY)]
+            for tile in tiles:
+                with writing(self.folder):  # a new name each time, since a task may run twice
+                    files.append(write_copy(tile.values, self.folder / secrets.token_hex(8)))
+            return Copies(np.concatenate(files))
+
+        return copy
+
+    @staticmethod
+    def merge(first: Copies, second: Copies) -> Copies:
+        return Copies(np.concatenate([first.files, second.files]))
+
+    @property
+    def footprint(self) -> Footprint:
+        tiles = self.tiles
+        dense = tiles.rows * tiles.columns * self.item_bytes if tiles.dense else 0
+        return Footprint(
+            1 << 16, {"tiles": dense + 16 * ((tiles.sparse_values or 0) + tiles.columns)}
+        )
+
+
+class ByColumns:
+    """This gives some rows transposed. They are copied first if their chunks hold whole rows."""
+
+    def __init__(self, rows: Stack) -> None:
+        self._rows = rows
+        self._run = max(source.column_run for source in rows.sources)
+        self._copies = self._run >= min(rows.columns, _WIDEST_CHUNKS_READ_IN_PLACE + 1)
+        self._dtype = np.result_type(
+            *(np.float64 if s.is_sparse or rows.steps else s.dtype for s in rows.sources)
+        )
+
+    def _scratch_bytes(self) -> int:
+        """Return the size of the copy. A sparse value takes 12 bytes, with its index."""
+        steps, size = self._rows.steps, 0
+        for piece in self._rows.pieces:
+            source = piece.source
+            if source.is_sparse and steps.keeps_sparse:
+                size += 12 * (source.most_values(piece.rows) + steps.values_added(piece.rows))
+            else:
+                size += (8 if steps else source.dtype.itemsize) * piece.rows * self._rows.columns
+        return size
+
+    def stages(self) -> list[Stage]:
+        """Return the pass that makes the scratch copy, if one is needed."""
+        return [self._copy_pass(Path())] if self._copies else []
+
+    def for_planning(self) -> Stack:
+        """Return a stand-in for what `transposed` will give, which takes no less memory to read."""
+        if not self._copies:
+            return self._in_place()
+        tiles, rows = passing_tiles(self._rows), self._rows.rows - self._rows.masked
+        values = DENSE if tiles.sparse_values is None else tiles.sparse_values
+        lengths = [min(tiles.rows, rows - start) for start in range(0, rows, tiles.rows)]
+        files = np.array([("", length, values, self._dtype.str, 0) for length in lengths], COPY)
+        return self._of_copies(files, Path())
+
+    def transposed(self, runner: Runner) -> Stack:
+        """Return the stack whose rows are the columns, running the copying pass if need be."""
+        if not self._copies:
+            return self._in_place()
+        folder, checkpoint = runner.scratch_folder, runner.checkpoint
+        with writing(folder):
+            if not checkpoint.state.keys:
+                remove(folder)
+            folder.mkdir(exist_ok=True)
+        files = runner.sum(self._copy_pass(folder)).files
+        resumed = runner.rows_read["copy"] < self._rows.rows
+        if resumed and not all(is_intact(file, folder) for file in files):
+            runner.observer.warn(
+                f"The scratch copy in {folder} is damaged, so it was set aside and is made again."
+            )
+            checkpoint.set_aside()
+            return self.transposed(runner)
+        return self._of_copies(files, folder)
+
+    def _copy_pass(self, folder: Path) -> SumPass[Copies]:
+        return SumPass(
+            name="copy",
+            purpose="an extra pass, to copy whole rows to scratch space, where they lie by columns",
+            scratch_bytes=self._scratch_bytes(),
+            rows=self._rows,
+            reduction=CopyReduction(passing_tiles(self._rows), folder, self._dtype.itemsize),
+            remembered=True,
+        )
+
+    def _in_place(self) -> Stack:
+        parts = [Flipped.of(piece) for piece in self._rows.pieces if piece.rows]
+        return Stack.of([SideBySide.of(self._rows.name, parts, "F", self._run)])
+
+    def _of_copies(self, files: Array, folder: Path) -> Stack:
+        parts = [copy_source(file, folder, self._rows.columns) for file in files]
+        return Stack.of([SideBySide.of(self._rows.name, parts, "C")])

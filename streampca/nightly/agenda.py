@@ -7,8 +7,8 @@ from typing import Any
 
 from streampca import wording
 from streampca.bind.expectations import reading_of_rows
-from streampca.core.model.calibration import CALIBRATION
 from streampca.core.model.data import Model
+from streampca.core.model.diagnostics import CALIBRATION
 from streampca.engine.observer import Observer
 from streampca.errors import InputError
 from streampca.io.readers.matrix import FILE, Reading

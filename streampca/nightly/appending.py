@@ -10,7 +10,7 @@ import numpy as np
 from streampca import wording
 from streampca.bind.describing import Inputs
 from streampca.bind.prepared import rows_as_stored
-from streampca.core.blocks import is_sparse
+from streampca.core.arrays import is_sparse
 from streampca.engine.observer import Observer
 from streampca.engine.passes.tiling import tiles_here
 from streampca.errors import InputError

@@ -14,9 +14,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from streampca.core.prepare.weighing import weighed
-from streampca.core.reductions.gaps import Tally
-from streampca.core.reductions.reduction import Reduction, Result
+from streampca.core.reductions.reduction import Reduction, Result, Tally, weighed
 from streampca.errors import BadValueError
 from streampca.storage.array_folder import ArrayFolder
 from streampca.storage.disk import remove

@@ -11,14 +11,12 @@ from streampca.core.labels.columns import Columns
 from streampca.core.model.data import Model
 from streampca.core.prepare.column_steps import FillAbsent
 from streampca.core.prepare.steps import needs_survey
-from streampca.core.reductions.gaps import Tally
-from streampca.core.reductions.reduction import Result
+from streampca.core.reductions.reduction import Result, Tally
 from streampca.engine.checkpoint import Checkpoint
 from streampca.engine.passes.summing import SumPass
 from streampca.engine.runner import Runner
 from streampca.errors import InputError, blaming
-from streampca.fitting.choosing import Eigenproblem
-from streampca.fitting.fit import Fit, check_fittable
+from streampca.fitting.fit import Eigenproblem, Fit, check_fittable
 from streampca.fitting.provenance import Provenance
 from streampca.io.sources.stack import Stack
 from streampca.nightly.agenda import Agenda

@@ -10,11 +10,17 @@ import numpy as np
 
 from streampca.core.arrays import Array
 from streampca.core.labels.labels import Labels
-from streampca.core.model.calibration import NO_ROWS, Distributions, calibrated
+from streampca.core.model.affine import MEASURES
 from streampca.core.model.data import Model
-from streampca.core.model.diagnostics import limit_notes
-from streampca.core.model.monitor import MEASURES
-from streampca.core.model.outliers import Attribution, OutlierReduction, OutlierTotals
+from streampca.core.model.diagnostics import (
+    NO_ROWS,
+    Attribution,
+    Distributions,
+    OutlierReduction,
+    OutlierTotals,
+    calibrated,
+    limit_notes,
+)
 from streampca.engine.passes.mapping import tiles_for
 from streampca.engine.passes.summing import SumPass
 from streampca.errors import blaming

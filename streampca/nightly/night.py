@@ -7,11 +7,11 @@ from dataclasses import replace
 from datetime import UTC, datetime
 
 from streampca import wording
-from streampca.core.model.alignment import Common, aligned
 from streampca.core.model.data import Model
+from streampca.core.model.drift import Common, aligned
 from streampca.credentials import using_storage_options
 from streampca.engine import machine
-from streampca.engine.executors.choosing import executor_for
+from streampca.engine.runner import executor_for
 from streampca.errors import InputError, StreamPCAError
 from streampca.fitting.model_notes import model_notes
 from streampca.io.writers.history import CURRENT_MODEL

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 from streampca import wording
 from streampca.credentials import using_storage_options
-from streampca.engine.executors.choosing import executor_for
+from streampca.engine.runner import executor_for
 from streampca.errors import InputError
 from streampca.io.writers.history import CURRENT_MODEL
 from streampca.io.writers.saved_models import as_model

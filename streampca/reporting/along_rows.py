@@ -9,8 +9,7 @@ import numpy as np
 
 from streampca.core.arrays import Array, Floats
 from streampca.core.labels import times
-from streampca.core.labels.columns import Coordinate, Grid
-from streampca.core.labels.folding import along_one_axis
+from streampca.core.labels.columns import Coordinate, Grid, along_one_axis
 from streampca.core.labels.labels import TEXT, Labels, as_numbers, safe_name
 from streampca.reporting.pictures import (
     MOST_PIXELS,

@@ -6,9 +6,9 @@ import numpy as np
 
 from streampca import wording
 from streampca.core.arrays import Array, Floats
-from streampca.core.model.data import Model, sample_size
-from streampca.core.model.loadings import axis_shares, axis_variances, loadings
-from streampca.core.model.spectrum import noise_edge
+from streampca.core.model.data import Model, axis_shares, axis_variances, sample_size
+from streampca.core.model.loadings import loadings
+from streampca.core.solve.scaling import noise_edge
 from streampca.reporting.pictures import place_text
 from streampca.verbs import summaries
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from streampca.core.arrays import Array, Floats
 from streampca.core.labels.labels import LABELS_AT_ONCE
+from streampca.core.model.affine import MEASURES
 from streampca.core.model.diagnostics import monitor_of
-from streampca.core.model.monitor import MEASURES
 from streampca.reporting.scores import Scores
 
 MEASURE_TITLES: Mapping[str, str] = {"t2": "T²", "spe": "SPE"}

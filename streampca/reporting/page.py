@@ -9,9 +9,9 @@ from typing import Any
 from streampca import wording
 from streampca.core.model.data import Model
 from streampca.core.model.diagnostics import limit_notes
-from streampca.engine.budget import Budget, reporting_bytes
 from streampca.engine.observer import Observer
 from streampca.engine.passes.tiling import reader_here
+from streampca.engine.plan import Budget, reporting_bytes
 from streampca.errors import InputError
 from streampca.options.readers import PathLike
 from streampca.options.table import Options

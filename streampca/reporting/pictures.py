@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from streampca.core.arrays import Array, Floats
-from streampca.core.blocks import ABSENT
+from streampca.core.arrays import ABSENT, Array, Floats
 from streampca.core.labels import times
 from streampca.core.labels.columns import Coordinate, Grid, position_in
 

@@ -11,10 +11,10 @@ from streampca.bind.opening import find_inputs, list_arrays
 from streampca.bind.prepared import PreparedRows
 from streampca.bind.stored_scores import have_unit_length
 from streampca.core.arrays import Array, Floats
-from streampca.core.kernels.gram import passing_tile_rows
+from streampca.core.kernels.kernel import passing_tile_rows
 from streampca.core.labels.labels import Labels, Taker
+from streampca.core.model.affine import MEASURES
 from streampca.core.model.data import Model, score_names
-from streampca.core.model.monitor import MEASURES
 from streampca.engine.observer import Observer
 from streampca.engine.passes.tiling import tiles_here
 from streampca.io.readers.libraries import column_names, is_instance

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from streampca.core.model.data import Model
-from streampca.engine.budget import Budget
+from streampca.engine.plan import Budget
 from streampca.errors import InputError
 from streampca.io.writers.history import CURRENT_MODEL, HISTORY, read_history
 from streampca.io.writers.saved_models import as_model

@@ -8,8 +8,7 @@ from itertools import compress
 from streampca import wording
 from streampca.bind.opening import Input
 from streampca.bind.prepared import PreparedRows
-from streampca.core.labels.columns import Grid
-from streampca.core.labels.folding import along_one_axis
+from streampca.core.labels.columns import Grid, along_one_axis
 from streampca.core.labels.labels import Labels
 from streampca.errors import InputError
 from streampca.io.sources.stack import Stack

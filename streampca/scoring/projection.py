@@ -15,28 +15,25 @@ from streampca.bind.matching import Wanted
 from streampca.bind.prepared import PreparedRows, rows_to_score
 from streampca.bind.stored_scores import have_unit_length, scores_to_restore
 from streampca.core.arrays import Floats
-from streampca.core.labels.columns import Columns
-from streampca.core.labels.folding import grid_text
+from streampca.core.labels.columns import Columns, grid_text
 from streampca.core.labels.labels import reading_bytes
-from streampca.core.model.affine import AffineMap, record_type
-from streampca.core.model.calibration import CALIBRATION
+from streampca.core.model.affine import AffineMap, Monitor, record_type
 from streampca.core.model.data import (
     Model,
+    axis_variances,
     projection,
     reconstruction,
     restored_columns,
     score_names,
 )
-from streampca.core.model.diagnostics import limit_notes, monitor_of
-from streampca.core.model.loadings import axis_variances
-from streampca.core.model.monitor import Monitor
-from streampca.core.model.spectrum import count_for_share
+from streampca.core.model.diagnostics import CALIBRATION, limit_notes, monitor_of
 from streampca.core.prepare.column_steps import RegressOut
 from streampca.core.prepare.steps import Undoing
+from streampca.core.solve.scaling import count_for_share
 from streampca.engine.passes.collecting import Counts
 from streampca.engine.passes.mapping import MapPass
+from streampca.engine.plan import Memory
 from streampca.engine.runner import Runner
-from streampca.engine.stages import Memory
 from streampca.errors import InputError
 from streampca.io.readers.matrix import Reading
 from streampca.io.sources.stack import Stack

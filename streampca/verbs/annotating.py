@@ -9,8 +9,8 @@ import numpy as np
 from streampca import wording
 from streampca.bind.matching import are_the_same
 from streampca.core.arrays import Array, as_matrix
-from streampca.core.model.data import Model, widened
-from streampca.core.model.loadings import axis_shares, axis_variances, loadings
+from streampca.core.model.data import Model, axis_shares, axis_variances, widened
+from streampca.core.model.loadings import loadings
 from streampca.engine.passes.tiling import tiles_here
 from streampca.errors import InputError
 from streampca.io.readers.libraries import is_instance

@@ -5,10 +5,8 @@ from typing import Any
 from streampca import wording
 from streampca.bind.describing import describe
 from streampca.bind.opening import find_inputs
-from streampca.core.model.calibration import calibrated
 from streampca.core.model.data import Model
-from streampca.core.model.diagnostics import limit_notes, monitor_of
-from streampca.core.model.outliers import OutlierReduction
+from streampca.core.model.diagnostics import OutlierReduction, calibrated, limit_notes, monitor_of
 from streampca.engine.passes.mapping import tiles_for
 from streampca.engine.passes.summing import SumPass
 from streampca.errors import InputError

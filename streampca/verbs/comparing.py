@@ -5,9 +5,8 @@ from dataclasses import asdict
 import numpy as np
 
 from streampca import wording
-from streampca.core.model.alignment import Common
 from streampca.core.model.data import Model
-from streampca.core.model.drift import drift_between
+from streampca.core.model.drift import Common, drift_between
 from streampca.engine.observer import Observer
 from streampca.errors import InputError
 from streampca.io.writers.saved_models import as_model

@@ -12,7 +12,7 @@ import numpy as np
 
 from streampca.bind.prepared import PreparedRows
 from streampca.core.arrays import Array, Floats
-from streampca.core.kernels.choosing import is_compiled, new_kernel
+from streampca.core.kernels.compiled import is_compiled, new_kernel
 from streampca.core.model.affine import AffineMap
 from streampca.core.model.data import Model
 from streampca.io.sources.memory import ArraySource

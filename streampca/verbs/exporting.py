@@ -5,7 +5,7 @@ import numpy as np
 from streampca import wording
 from streampca.core.model.data import Model
 from streampca.core.model.loadings import loadings
-from streampca.engine.budget import Budget
+from streampca.engine.plan import Budget
 from streampca.io.writers.loadings_file import loadings_bytes, write_loadings
 from streampca.io.writers.saved_models import addresses_of, as_model
 from streampca.options.readers import PathLike

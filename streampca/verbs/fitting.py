@@ -7,11 +7,9 @@ from typing import Any
 from streampca.bind.describing import describe
 from streampca.bind.opening import Input, find_inputs
 from streampca.bind.prepared import PreparedRows, rows_to_fit
-from streampca.engine.budget import reporting_bytes
-from streampca.engine.stages import Memory, Stage
+from streampca.engine.plan import Memory, Stage, reporting_bytes
 from streampca.errors import InputError
-from streampca.fitting.choosing import Eigenproblem
-from streampca.fitting.fit import Fit, check_fittable
+from streampca.fitting.fit import Eigenproblem, Fit, check_fittable
 from streampca.fitting.model_notes import model_notes
 from streampca.io.readers.matrix import Reading
 from streampca.io.writers.saved_models import holds_model

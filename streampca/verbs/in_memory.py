@@ -17,13 +17,16 @@ from streampca.bind.expectations import reading_of_scores
 from streampca.bind.opening import Held, Input, find_inputs
 from streampca.bind.prepared import PreparedRows, check_has_rows
 from streampca.bind.stored_scores import scores_to_restore
-from streampca.core.arrays import Array, Floats, is_dask_array
-from streampca.core.blocks import is_sparse
-from streampca.core.kernels.blas_threads import single_thread
-from streampca.core.model.affine import VALUES
+from streampca.core.arrays import Array, Floats, is_dask_array, is_sparse
+from streampca.core.kernels.kernel import single_thread
+from streampca.core.model.affine import VALUES, Monitor
 from streampca.core.model.data import Model
-from streampca.core.model.diagnostics import contributions_of, monitor_of
-from streampca.core.model.monitor import Contributions, Diagnostics, Monitor
+from streampca.core.model.diagnostics import (
+    Contributions,
+    Diagnostics,
+    contributions_of,
+    monitor_of,
+)
 from streampca.engine.observer import Collecting, Observer
 from streampca.engine.passes.mapping import map_here, tiles_for
 from streampca.engine.passes.tiling import tiles_here

@@ -9,9 +9,9 @@ import numpy as np
 from streampca.bind.prepared import PreparedRows
 from streampca.core.arrays import Array
 from streampca.core.labels.labels import TEXT, Labels
-from streampca.core.model.affine import VALUES
+from streampca.core.model.affine import MEASURES, VALUES, Monitor
 from streampca.core.model.data import score_names
-from streampca.core.model.monitor import MEASURES, Diagnostics, Monitor
+from streampca.core.model.diagnostics import Diagnostics
 from streampca.errors import InputError
 from streampca.io.readers.frames.pandas_frames import level_names
 from streampca.io.readers.libraries import is_arrow_frame, is_instance, is_xarray

@@ -14,8 +14,8 @@ from streampca.core.labels.columns import Columns, shared_attributes
 from streampca.core.model.data import Model, Origin
 from streampca.core.prepare.column_steps import RegressOut
 from streampca.core.prepare.steps import NO_STEPS, Steps
-from streampca.core.reductions.joint import JOINTLY, JointMoments
 from streampca.core.reductions.moments import Moments
+from streampca.core.reductions.regression import JOINTLY, JointMoments
 from streampca.errors import InputError
 from streampca.fitting.model_notes import model_notes
 from streampca.io.writers.saved_models import load_model

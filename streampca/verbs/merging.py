@@ -6,18 +6,16 @@ from functools import partial
 from streampca.bind.input_notes import units_notes
 from streampca.core.labels.columns import Columns
 from streampca.core.model.data import Model
-from streampca.core.reductions.joint import absorb_any
-from streampca.core.reductions.moments import Moments
+from streampca.core.reductions.moments import Moments, absorb_any
 from streampca.core.solve.covariance import scaling_of, solve, solve_bytes
-from streampca.core.solve.finishing import finished, finishing_bytes
 from streampca.core.solve.scaling import check_solvable, most_components
-from streampca.engine.budget import Budget
 from streampca.engine.checkpoint import State
 from streampca.engine.observer import Observer
-from streampca.engine.plan import Plan
+from streampca.engine.plan import Budget, Plan
 from streampca.errors import InputError
-from streampca.fitting.covariance import solve_memory
+from streampca.fitting.fit import finished, finishing_bytes
 from streampca.fitting.provenance import Provenance
+from streampca.fitting.routes import solve_memory
 from streampca.io.readers.catalog import dataset_notes
 from streampca.io.writers.saved_models import publish_model
 from streampca.options.readers import PathLike

@@ -4,10 +4,8 @@ import math
 from typing import Any
 
 from streampca import wording
-from streampca.core.model.calibration import CALIBRATION
-from streampca.core.model.data import Model, Origin
-from streampca.core.model.loadings import axis_shares, axis_variances
-from streampca.core.model.rounding import REFINED
+from streampca.core.model.data import REFINED, Model, Origin, axis_shares, axis_variances
+from streampca.core.model.diagnostics import CALIBRATION
 from streampca.core.prepare.column_steps import Clip, FillAbsent
 from streampca.core.prepare.steps import ColumnStep, RowStep
 from streampca.stored import pack

@@ -13,7 +13,7 @@ import numpy as np
 import scipy.sparse
 
 import streampca
-from streampca.core.kernels.choosing import kernel_name
+from streampca.core.kernels.compiled import kernel_name
 
 RANDOM, ROWS = np.random.default_rng(0), 2300
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import streampca
-from streampca.core.kernels.choosing import usable_kernels
+from streampca.core.kernels.compiled import usable_kernels
 from tests import makers
 from tests.builds.building import run, sources
 from tests.helpers import (

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from streampca.core.kernels.choosing import usable_kernels
+from streampca.core.kernels.compiled import usable_kernels
 from tests.builds.building import built, run
 from tests.helpers import ROOT
 

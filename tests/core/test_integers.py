@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import streampca
-from streampca.core.kernels.by_blas import BlasKernel
+from streampca.core.kernels.blas import BlasKernel
 from streampca.sizes import SIZES
 
 RANDOM, ROWS = np.random.default_rng(0), 5000

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from streampca.core.kernels import _native
-from streampca.core.kernels.by_blas import BlasKernel
+from streampca.core.kernels.blas import BlasKernel
 from streampca.core.kernels.compiled import CompiledKernel
 from streampca.core.kernels.kernel import Affine, Lengths
 

@@ -7,7 +7,7 @@ import scipy.sparse
 
 import streampca
 from streampca import InputError, StreamPCAWarning
-from streampca.engine.passes.merge_tree import MergeTree
+from streampca.engine.passes.summing import MergeTree
 from streampca.engine.runner import Runner
 from streampca.sizes import SIZES
 from tests.helpers import assert_close, assert_exact, before_call, centred, sample, slow

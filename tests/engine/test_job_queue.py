@@ -11,7 +11,7 @@ import distributed
 import psutil
 import pytest
 
-from streampca.engine.passes import merge_tree
+from streampca.engine.passes import summing
 from tests.helpers import ROOT, before_call, contents, invoke, sample, succeed, write_hdf5
 from tests.servers import HOST, assert_admits_no_stranger, free_port, running, wait_until
 
@@ -118,7 +118,7 @@ def test_a_real_slurm_gives_the_bits_of_threads_and_a_cancelled_job_is_replaced(
         assert modes == [0o700, 0o700, 0o600, 0o600, 0o600]
         output_of("scancel", *output_of("squeue", "-h", "-o", "%i"))
 
-    with before_call(merge_tree.MergeTree, "add", 2, look_and_cancel):
+    with before_call(summing.MergeTree, "add", 2, look_and_cancel):
         succeed(line)
     assert contents(cache) == {"streampca": None}
     assert contents("slurm") == contents("threads")
@@ -145,7 +145,7 @@ def test_the_files_own_security_wins(protocol):
         with distributed.Client(scheduler.address, security=own, set_as_default=False) as client:
             seen.extend(address.partition(":")[0] for address in client.nthreads())
 
-    with before_call(merge_tree.MergeTree, "add", 2, join):
+    with before_call(summing.MergeTree, "add", 2, join):
         succeed("fit data.h5 -o model.h5 --cluster cluster.toml --cluster-timeout 90")
     assert seen == [protocol]
 

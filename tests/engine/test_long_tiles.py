@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import streampca
-from streampca.core.bad_values import worst_value
-from streampca.core.kernels.choosing import is_compiled
+from streampca.core.arrays import worst_value
+from streampca.core.kernels.compiled import is_compiled
 from streampca.engine.passes import summing
 from streampca.sizes import SIZES
 from tests.helpers import assert_close, assert_exact, bits, sample

@@ -9,7 +9,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 import streampca
 from streampca.engine import machine
-from streampca.engine.passes import merge_tree
+from streampca.engine.passes import summing
 from streampca.io.readers.hdf5.hdf5_chunks import Hdf5Source
 from streampca.sizes import SIZES
 from tests.helpers import (
@@ -66,9 +66,9 @@ def test_workers_and_budgets(chunks, precision):
 def test_threads_that_share_panels_and_results_that_wait_on_disk():
     data = np.random.default_rng(0).integers(-9, 9, (27_000, 1100), "i1")
     path = write_zarr("data.zarr", data, chunks=(1000, 1100))
-    assert merge_tree.most_waiting(8 * 1100**2) == 1
+    assert summing.most_waiting(8 * 1100**2) == 1
     expected = reduced(path, workers=1)
-    with before_call(merge_tree.MergeTree, "add", 3):  # which sends the first two to the disk
+    with before_call(summing.MergeTree, "add", 3):  # which sends the first two to the disk
         assert reduced(path, workers=5) == expected
     variances = np.linalg.eigvalsh(np.cov(data, rowvar=False))[::-1][:5]
     model = streampca.load("scores.model.h5")
@@ -79,7 +79,7 @@ def test_where_results_wait_does_not_matter(monkeypatch):
     data = sample(7 * 8192, 512, dtype="f2")
     expected = bits(streampca.fit(data, n_components=2))
     monkeypatch.setattr(SIZES, "waiting_result_bytes", 0)
-    with before_call(merge_tree.MergeTree, "_spill", 1):
+    with before_call(summing.MergeTree, "_spill", 1):
         assert bits(streampca.fit(data, n_components=2)) == expected
 
 

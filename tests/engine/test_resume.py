@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import streampca
-from streampca.engine.passes import collecting, merge_tree
+from streampca.engine.passes import collecting, summing
 from streampca.io.writers.zarr import ZarrWriter
 from streampca.storage.targets import local_target
 from tests.helpers import (
@@ -64,7 +64,7 @@ def visible():
 @pytest.mark.parametrize("segments", [1, 4, 7])
 def test_pass_1_reads_only_what_is_left(number, status, segments):
     stopped = run_until(
-        merge_tree.MergeTree, "add", segments, lambda: signal.raise_signal(number), line()
+        summing.MergeTree, "add", segments, lambda: signal.raise_signal(number), line()
     )
     assert (stopped.exit_code, visible()) == (status, [])
     assert succeed(line())["rows_read"] == ROWS - segments * 2 * 5003
@@ -117,7 +117,7 @@ def flip_a_bit(pattern):
     path.write_bytes(stored)
 
 
-PASS_1, PASS_2 = (merge_tree.MergeTree, "add", 5), (collecting.OutputCollector, "take", 2)
+PASS_1, PASS_2 = (summing.MergeTree, "add", 5), (collecting.OutputCollector, "take", 2)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import streampca
-from streampca.engine.pacing import Pace
+from streampca.engine.plan import Pace
 from tests.helpers import sample, succeed, write_npy
 
 DATA = sample(3000, 4)

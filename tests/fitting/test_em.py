@@ -6,7 +6,7 @@ import scipy.sparse
 
 import streampca
 from streampca import InputError, StreamPCAWarning
-from streampca.fitting.em import ExpectationMaximization
+from streampca.fitting.routes import ExpectationMaximization
 from tests.helpers import assert_close, before_call, invoke, reference, succeed, write_hdf5
 from tests.nightly.nights import assert_the_manifest_is_true, configure, deliver, night
 

@@ -10,7 +10,7 @@ from streampca import InputError
 from streampca.core.needs import COVARIANCE, Need
 from streampca.core.prepare.column_steps import CenterBy
 from streampca.core.prepare.row_steps import Log1p, NormalizeL2
-from streampca.fitting.covariance import Covariance
+from streampca.fitting.routes import Covariance
 
 COUNTS = np.random.default_rng(0).poisson(5, (40, 6))
 SORTED = Need("needs sorted rows", "Sort them.", by_default=False)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import streampca
 from streampca import InputError, StreamPCAWarning
-from streampca.engine.passes import merge_tree
+from streampca.engine.passes import summing
 from streampca.fitting import wide
 from streampca.io.readers.hdf5.hdf5_chunks import Hdf5Source
 from streampca.sizes import SIZES
@@ -226,13 +226,13 @@ def test_the_iterative_solver_goes_on_beside_a_vast_first_variance():
 
 
 STOPS = {
-    "copy": ("", merge_tree.MergeTree, 2),
-    "gaps": ("", merge_tree.MergeTree, 5),
-    "gram": ("", merge_tree.MergeTree, 8),
+    "copy": ("", summing.MergeTree, 2),
+    "gaps": ("", summing.MergeTree, 5),
+    "gram": ("", summing.MergeTree, 8),
     "loadings": ("", wide._Gathered, 2),
-    "survey": ("--solver iterative", merge_tree.MergeTree, 2),
-    "products": ("--solver iterative", merge_tree.MergeTree, 6),
-    "means": ("--columns 0:50 --missing mean", merge_tree.MergeTree, 1),
+    "survey": ("--solver iterative", summing.MergeTree, 2),
+    "products": ("--solver iterative", summing.MergeTree, 6),
+    "means": ("--columns 0:50 --missing mean", summing.MergeTree, 1),
 }
 
 

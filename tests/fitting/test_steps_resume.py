@@ -6,16 +6,16 @@ from pathlib import Path
 
 import pytest
 
-from streampca.engine.passes import collecting, merge_tree
+from streampca.engine.passes import collecting, summing
 from tests.helpers import before_call, contents, invoke, succeed
 from tests.makers import EVERY_STEP, LABELLED_JOBS, cells_for_every_step
 
 pytestmark = pytest.mark.usefixtures("small_tiles")
 
 STOPS = {
-    "totals": (merge_tree.MergeTree, "add", 2),
-    "survey": (merge_tree.MergeTree, "add", 7),
-    "moments": (merge_tree.MergeTree, "add", 12),
+    "totals": (summing.MergeTree, "add", 2),
+    "survey": (summing.MergeTree, "add", 7),
+    "moments": (summing.MergeTree, "add", 12),
     "scores": (collecting.OutputCollector, "take", 2),
 }
 
@@ -47,7 +47,7 @@ def test_a_labelled_job_interrupted_again_and_again_gives_the_same_bytes(job):
     succeed(f"{line} -o whole/scores.zarr --workers 1")
     interrupt = partial(signal.raise_signal, signal.SIGINT)
     for run in range(100):
-        with before_call(merge_tree.MergeTree, "add", 2, interrupt, optional=True):
+        with before_call(summing.MergeTree, "add", 2, interrupt, optional=True):
             result = invoke(f"{line} -o out/scores.zarr --workers 2")
         assert ("Resuming" in result.stderr, "set aside" in result.stderr) == (run > 0, False)
         if result.exit_code != 130:

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 import streampca
 from streampca.bind.describing import describe
 from streampca.bind.opening import find_inputs
-from streampca.engine.passes import collecting, merge_tree
+from streampca.engine.passes import collecting, summing
 from streampca.io.readers.matrix import Reading
 from streampca.storage.scratch import Scratch
 from tests.helpers import (
@@ -92,7 +92,7 @@ def test_a_job_stopped_in_each_pass_resumes_to_the_same_bytes(make):
         f"reduce {path} -k 3 -o resumed/scores.zarr",
         partial(signal.raise_signal, signal.SIGINT),
     )
-    for point in ((merge_tree.MergeTree, "add"), (collecting.OutputCollector, "take")):
+    for point in ((summing.MergeTree, "add"), (collecting.OutputCollector, "take")):
         with before_call(*point, 1, stop):
             assert invoke(line).exit_code == 130
     assert succeed(line)["rows_read"] == 0

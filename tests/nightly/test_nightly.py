@@ -18,7 +18,7 @@ import zarr
 from filelock import FileLock
 
 import streampca
-from streampca.engine.passes import merge_tree
+from streampca.engine.passes import summing
 from streampca.nightly import cache
 from tests import makers
 from tests.helpers import (
@@ -332,7 +332,7 @@ def test_a_run_that_dies_at_any_flush_leaves_a_true_manifest_and_loses_no_alert(
 def test_an_interrupted_input_resumes_and_an_overlapping_run_is_turned_away():
     configure(workers=1)
     data = deliver(1, rows_of(1, 3000))
-    with before_call(merge_tree.MergeTree, "add", 5, partial(signal.raise_signal, signal.SIGINT)):
+    with before_call(summing.MergeTree, "add", 5, partial(signal.raise_signal, signal.SIGINT)):
         night(130)
     with FileLock("out/state/lock"):
         night(4)

@@ -12,7 +12,7 @@ import pytest
 
 import streampca
 from streampca import InputError, StreamPCAWarning
-from streampca.engine.passes.merge_tree import MergeTree
+from streampca.engine.passes.summing import MergeTree
 from streampca.engine.runner import Runner
 from streampca.scoring import finished
 from tests.helpers import assert_close, assert_exact, before_call, sample, succeed, write_npy

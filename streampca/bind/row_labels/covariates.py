@@ -8,9 +8,17 @@ import numpy as np
 from streampca import wording
 from streampca.bind.row_labels.groups import NO_LABEL, Groups, LabelBlock
 from streampca.core.arrays import Array, Floats
-from streampca.core.design import CATEGORIES, MOST_TERMS, NUMBERS, TIMES, Covariate, Design, code_of
 from streampca.core.labels import times
 from streampca.core.labels.labels import TEXT, Labels, are_present, as_numbers, factorized
+from streampca.core.reductions.regression import (
+    CATEGORIES,
+    MOST_TERMS,
+    NUMBERS,
+    TIMES,
+    Covariate,
+    Design,
+    code_of,
+)
 from streampca.errors import InputError
 
 _WANTED = {NUMBERS: "a finite number", TIMES: "a date such as 2001-12-31", CATEGORIES: "a label"}

@@ -13,8 +13,7 @@ import numpy as np
 
 from streampca import wording
 from streampca.bind.row_labels.groups import Groups
-from streampca.core.arrays import Array, Floats, zeros
-from streampca.core.blocks import Block, is_sparse, with_values
+from streampca.core.arrays import Array, Block, Floats, is_sparse, with_values, zeros
 from streampca.core.labels.conditions import matching
 from streampca.core.labels.labels import LABELS_AT_ONCE, TEXT, Labels, Taker, as_numbers
 from streampca.errors import InputError

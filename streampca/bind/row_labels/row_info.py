@@ -17,8 +17,7 @@ from streampca.bind.describing import Inputs
 from streampca.bind.row_labels.covariates import CovariateReader, design_of
 from streampca.bind.row_labels.groups import NO_LABEL, Groups, LabelBlock
 from streampca.bind.row_labels.labelling import labels_named
-from streampca.core.arrays import Array
-from streampca.core.design import Design
+from streampca.core.arrays import Array, row_info_type
 from streampca.core.labels.labels import (
     LABELS_AT_ONCE,
     TEXT,
@@ -29,7 +28,7 @@ from streampca.core.labels.labels import (
 )
 from streampca.core.prepare.column_steps import CenterBy, RegressOut
 from streampca.core.prepare.steps import Steps
-from streampca.core.row_info import row_info_type
+from streampca.core.reductions.regression import Design
 from streampca.errors import InputError, blaming
 from streampca.io.readers.frames.pandas_frames import series_labels
 from streampca.io.readers.libraries import is_instance

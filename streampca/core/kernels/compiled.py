@@ -1,32 +1,64 @@
-"""This is the kernel that is written in C. It gives the same bits on every CPU."""
+"""The compiled kernel, which gives the same bits on every CPU, and the fallback from it to BLAS."""
 
+import os
 import threading
 from typing import TypeVar
 
 import numpy as np
 
-from streampca.core.arrays import Array, Floats, carve, zeros
-from streampca.core.blocks import Block, Split, TileSize
-from streampca.core.kernels import _native
-from streampca.core.kernels.gram import PanelMap, panels
-from streampca.core.kernels.kernel import Affine, Kernel, Lengths
-from streampca.core.kernels.underflow import flag_varying
+from streampca.core.arrays import Array, Block, Floats, Split, TileSize, carve, zeros
+from streampca.core.kernels.blas import BlasKernel
+from streampca.core.kernels.kernel import Affine, Kernel, Lengths, PanelMap, flag_varying, panels
+from streampca.errors import InputError
 
-NAMES = _native.KERNELS
-BEATS_BLAS = NAMES[0] != "portable" or _native.PORTABLE_IS_FAST
+try:
+    from streampca.core.kernels import _native
+except ImportError:  # installed without a compiler
+    _COMPILED: tuple[str, ...] = ()
+    _FASTEST = BlasKernel.name
+else:
+    _COMPILED = _native.KERNELS
+    _BEATS_BLAS = _COMPILED[0] != "portable" or _native.PORTABLE_IS_FAST
+    _FASTEST = _COMPILED[0] if _BEATS_BLAS else BlasKernel.name
+_USABLE = (*dict.fromkeys(_COMPILED), BlasKernel.name)
 
 _DENSE_PANEL_COLUMNS = 256
 _Optional = TypeVar("_Optional", Array, Array | None)
 
 
-class _PerThread(threading.local):
-    """Each thread packs its operands in a buffer of its own, as it would in BLAS."""
-
-    def __init__(self) -> None:
-        self.bytes = zeros((_native.SCRATCH_BYTES,), np.uint8)
+_this_thread = threading.local()
 
 
-_scratch = _PerThread()
+def usable_kernels() -> tuple[str, ...]:
+    """Return the names that STREAMPCA_KERNEL may have here."""
+    return _USABLE
+
+
+def kernel_name() -> str:
+    """Return the name of the kernel that this process uses."""
+    name = os.environ.get("STREAMPCA_KERNEL") or _FASTEST
+    if name not in _USABLE:
+        why = (
+            "on this CPU" if len(_USABLE) > 1 else "since streampca was built without a C compiler"
+        )
+        raise InputError(
+            f"STREAMPCA_KERNEL is {name!r}, and no such kernel can run {why}. Unset it, or choose "
+            f"from {', '.join(_USABLE)}."
+        )
+    return name
+
+
+def is_compiled() -> bool:
+    """Tell whether this process uses a compiled kernel. All of those give the same bits."""
+    return kernel_name() != BlasKernel.name
+
+
+def new_kernel(panel_map: PanelMap = map) -> Kernel:
+    """Return a kernel for the calling thread. Its buffers last as long as it does."""
+    name = kernel_name()
+    if name == BlasKernel.name:
+        return BlasKernel(panel_map)
+    return CompiledKernel(name, panel_map)
 
 
 class CompiledKernel(Kernel):
@@ -34,7 +66,7 @@ class CompiledKernel(Kernel):
 
     def __init__(self, name: str, panel_map: PanelMap = map) -> None:
         super().__init__(panel_map)
-        self.name, self._place = name, NAMES.index(name)
+        self.name, self._index = name, _COMPILED.index(name)
 
     def gram_bytes(self, tiles: TileSize, mixed: bool) -> int:
         return 0
@@ -43,7 +75,7 @@ class CompiledKernel(Kernel):
         self, values: Array, shift: Floats | None = None, weights: Floats | None = None
     ) -> Floats:
         sums, rows = np.zeros(values.shape[1]), (_readable(values), _flat(shift), _flat(weights))
-        _native.sum_columns(self._place, _scratch.bytes, *rows, sums)
+        _native.sum_columns(self._index, _scratch(), *rows, sums)
         return sums
 
     def add_gram(
@@ -68,7 +100,7 @@ class CompiledKernel(Kernel):
             onwards = slice(panel.start, None)
             rows = values[:, onwards], None if shift is None else shift[onwards], weights
             results = gram[panel, onwards], sums[panel]
-            _native.add_gram(self._place, _scratch.bytes, *rows, *results, arithmetic, sign)
+            _native.add_gram(self._index, _scratch(), *rows, *results, arithmetic, sign)
 
         list(self._panel_map(fill, panels(len(gram))))
         return sums
@@ -100,14 +132,14 @@ class CompiledKernel(Kernel):
 
         def fill_sparse(panel: slice) -> None:
             given = *sparse, places, dense.ravel(), *index, gram, panel.start, panel.stop
-            _native.add_sparse_gram(self._place, *given, sums, magnitudes, np.zeros(columns))
+            _native.add_sparse_gram(self._index, *given, sums, magnitudes, np.zeros(columns))
 
         def fill_dense(panel: slice) -> None:
             onwards = slice(panel.start, None)
             products = np.zeros((len(places[panel]), len(places[onwards])))
             own_sums = np.zeros(len(products))
-            given = _scratch.bytes, dense[:, onwards], None, None, products, own_sums
-            _native.add_gram(self._place, *given, _native.IN_FLOAT64, 1)
+            given = _scratch(), dense[:, onwards], None, None, products, own_sums
+            _native.add_gram(self._index, *given, _native.IN_FLOAT64, 1)
             _native.add_upper_at(gram, products, places[onwards])
             sums[places[panel]] = own_sums
 
@@ -121,7 +153,7 @@ class CompiledKernel(Kernel):
         self.map_at_once(rows, Affine(matrix), out)
 
     def add_sparse_product(self, rows: Block, matrix: Floats, out: Floats) -> None:
-        _native.add_sparse_product(self._place, *_arrays_of(rows), _flat(matrix), out)
+        _native.add_sparse_product(self._index, *_arrays_of(rows), _flat(matrix), out)
 
     def squared_lengths(self, rows: Floats) -> Floats:
         count, columns = rows.shape
@@ -130,7 +162,7 @@ class CompiledKernel(Kernel):
         return lengths.squares
 
     def unshuffle(self, planes: Array, out: Array) -> None:
-        _native.unshuffle(self._place, planes, out.reshape(-1).view(np.uint8), out.itemsize)
+        _native.unshuffle(self._index, planes, out.reshape(-1).view(np.uint8), out.itemsize)
 
     def map_at_once(
         self, values: Array, affine: Affine, out: Array, lengths: Lengths | None = None
@@ -140,7 +172,14 @@ class CompiledKernel(Kernel):
         given = _readable(values), matrix, _flat(shift), _flat(bias), _flat(ignored), out
         squares, remainder, gains = lengths or (None, None, None)
         measuring = squares, _flat(remainder), _flat(gains)
-        return _native.map_rows(self._place, _scratch.bytes, *given, *measuring)
+        return _native.map_rows(self._index, _scratch(), *given, *measuring)
+
+
+def _scratch() -> Array:
+    """Return the buffer in which this thread packs its operands, as it would in BLAS."""
+    if not hasattr(_this_thread, "scratch"):
+        _this_thread.scratch = zeros((_native.SCRATCH_BYTES,), np.uint8)
+    return _this_thread.scratch  # type: ignore[no-any-return]
 
 
 def _readable(values: Array) -> Array:

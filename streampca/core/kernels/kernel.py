@@ -1,13 +1,59 @@
-"""A kernel does the arithmetic on one tile, whether with compiled code or with BLAS."""
+"""The interface of a kernel, and the rules that make any kernel's sums repeatable.
 
+Tile and panel sizes fix the order of every sum, so they depend on the width alone, never on the
+CPU, the budget or the number of workers.
+
+A column whose squares underflow is flagged, so that it does not pass for a constant one.
+
+BLAS is kept to one thread. Its own threading changes the last bits with the thread count, is slower
+here than one call for each worker, and in OpenBLAS has crashed on a wide `syrk` (numpy issue
+19685).
+"""
+
+import threading
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.linalg  # noqa: F401 (it loads SciPy's BLAS, which the controller must find)
+from threadpoolctl import ThreadpoolController
 
-from streampca.core.arrays import Array, Floats
-from streampca.core.blocks import Block, Split, TileSize
-from streampca.core.kernels.gram import PanelMap
+from streampca.core.arrays import Array, Block, Floats, Split, TileSize
+from streampca.sizes import SIZES
+
+# This calls a function on each panel, in any order: the built-in `map`, or a thread pool's.
+PanelMap = Callable[[Callable[[slice], None], Iterable[slice]], Iterable[None]]
+
+_PANEL_COLUMNS = 512
+_WIDEST_WITHOUT_PANELS = 1024
+_TILE_VALUES = 1 << 19
+_MOST_PASSING_VALUES = 1 << 22
+
+SPARSE_TILE_ROWS = 2048
+
+# A sum of squares below this may have lost digits to underflow.
+UNDERFLOW_LIMIT = 1e-280
+# Such a sum is raised to this if its column varies. No other sum notices it, but it is not zero.
+UNDERFLOW_SENTINEL = 1e-300
+
+_LIBRARIES = ThreadpoolController().select(user_api="blas").lib_controllers
+_PER_THREAD = [
+    library
+    for library in _LIBRARIES
+    if library.internal_api == "mkl" or getattr(library, "threading_layer", None) == "openmp"
+]
+_PROCESS_WIDE = [library for library in _LIBRARIES if library not in _PER_THREAD]
+
+# On these processors, small products are done without packing their operands.
+HAS_SMALL_KERNELS = bool(_LIBRARIES) and all(
+    getattr(library, "architecture", None) in ("SkylakeX", "Cooperlake", "SapphireRapids")
+    for library in _LIBRARIES
+)
+
+_lock = threading.Lock()
+_holders: list[list[int]] = []  # the process-wide limits that each holder found
 
 
 class Affine(NamedTuple):
@@ -110,3 +156,89 @@ class Kernel(ABC):
             left, right, out
         )
         return out.reshape(rows.shape[:-1] + matrix.shape[1:])
+
+
+def tile_rows(columns: int) -> int:
+    """Return how many rows to multiply at once.
+
+    They are enough to hide the cost of a call, and few enough to stay in the cache.
+    """
+    return min(max(_TILE_VALUES // columns // 1024, 1) * 1024, SIZES.most_tile_rows)
+
+
+def passing_tile_rows(columns: int) -> int:
+    """Return the rows of a tile for a pass that makes no Gram matrix.
+
+    Such a pass may meet millions of columns, so its tiles can be as short as one row.
+    """
+    return min(tile_rows(2 * columns), 4096, max(_MOST_PASSING_VALUES // columns, 1))
+
+
+def tiles(start: int, stop: int, most_rows: int) -> Iterator[slice]:
+    """Cut a range of rows evenly into the fewest tiles of at most `most_rows`."""
+    rows = stop - start
+    count = -(-rows // most_rows)
+    for index in range(count):
+        yield slice(start + rows * index // count, start + rows * (index + 1) // count)
+
+
+def panels(columns: int) -> list[slice]:
+    """Cut a Gram matrix's columns into ranges that threads can fill apart, the costliest first."""
+    width = columns if columns <= _WIDEST_WITHOUT_PANELS else _PANEL_COLUMNS
+    return [slice(start, min(start + width, columns)) for start in range(0, columns, width)]
+
+
+def flag_underflow(
+    gram: Floats, rows: Array, shift: Floats | None = None, columns: Array | None = None
+) -> None:
+    """Flag the columns whose squares are tiny although `rows` differ from `shift`, or from zero.
+
+    `rows` holds the values of all the columns, or just of `columns`.
+    """
+    squares = gram.diagonal() if columns is None else gram.diagonal()[columns]
+    tiny = np.flatnonzero(squares < UNDERFLOW_LIMIT)
+    if tiny.size:
+        span = slice(tiny[0], tiny[-1] + 1)  # a view, where picking the columns would copy them
+        centre = 0.0 if shift is None else shift[span]
+        differs = np.not_equal(rows[:, span], centre, signature="dd->?")  # as they were summed
+        varying = np.intersect1d(tiny, span.start + np.flatnonzero(differs.any(axis=0)))
+        flag_varying(gram, varying if columns is None else columns[varying])
+
+
+def flag_varying(gram: Floats, columns: Array) -> None:
+    """Raise these columns' entries on the diagonal of `gram` to at least `UNDERFLOW_SENTINEL`."""
+    gram[columns, columns] = np.maximum(gram[columns, columns], UNDERFLOW_SENTINEL)
+
+
+@contextmanager
+def single_thread() -> Iterator[None]:
+    """Limit BLAS to one thread for the length of a `with` block.
+
+    A process-wide limit is put back only when the last thread that needs it leaves.
+    """
+    with _lock:
+        _holders.append(_swap_limits(_PROCESS_WIDE))
+    own = _swap_limits(_PER_THREAD)
+    try:
+        yield
+    finally:
+        _swap_limits(_PER_THREAD, own)
+        with _lock:
+            _swap_limits(_PROCESS_WIDE, _holders.pop())
+
+
+def limit_this_thread() -> None:
+    """Limit BLAS in a new thread, since some libraries do not carry `single_thread` over to it."""
+    _swap_limits(_PER_THREAD)
+
+
+def _swap_limits(libraries: Sequence[Any], limits: Sequence[int] | None = None) -> list[int]:
+    """Give the libraries these `limits`, or 1 each, and return the limits that were in force."""
+    found = [library.get_num_threads() for library in libraries]
+    for library, limit in zip(libraries, limits or [1] * len(libraries), strict=True):
+        # threadpoolctl silently ignores every thread but the first to limit OpenBLAS.
+        release = getattr(library, "clear_controlling_thread", lambda force: None)
+        release(force=True)
+        library.set_num_threads(limit)
+        release(force=True)
+    return found

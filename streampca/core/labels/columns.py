@@ -1,13 +1,20 @@
-"""This module describes a matrix's columns: their places in the input, names and grid."""
+"""A matrix's columns, and the grids of axes that are flattened to give its columns or its rows.
 
+Two grids can hold the same cells in another order, and `cells_in` matches them. The functions from
+`grid_text` on serve rows that come from several sample axes.
+"""
+
+import json
+import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from streampca import wording
-from streampca.core.arrays import Array
+from streampca.core.arrays import ABSENT, Array
+from streampca.core.labels.labels import LABELS_AT_ONCE, Labels
 
 FLOAT32_ROUNDING = 2.0**-22  # of a coordinate's largest value, with room to spare
 DESCRIPTIONS = ("units", "standard_name", "long_name")  # CF's attributes for what values are
@@ -99,22 +106,6 @@ class Grid:
         return None
 
 
-def position_in(name: str, attributes: Mapping[str, str]) -> str | None:
-    """Return "latitude" or "longitude" if a coordinate is one of those, and otherwise None.
-
-    Its name counts only if neither its units nor its standard name say that it is something else.
-    """
-    units, standard = attributes.get("units", ""), attributes.get("standard_name", "")
-    for position, (_, own_units) in _POSITIONS.items():
-        if standard == position or re.fullmatch(own_units, units):
-            return position
-    for position, (names, _) in _POSITIONS.items():
-        may_be = _ANGLE.fullmatch(units) and (not standard or position[:3] in standard.lower())
-        if may_be and re.fullmatch(names, name.lower()):
-            return position
-    return None
-
-
 @dataclass(frozen=True, eq=False)
 class Columns:
     """These are some or all of an input's columns, in the input's order."""
@@ -176,6 +167,22 @@ def shared_attributes(parts: Iterable[Columns]) -> dict[str, str] | None:
     return shared or None
 
 
+def position_in(name: str, attributes: Mapping[str, str]) -> str | None:
+    """Return "latitude" or "longitude" if a coordinate is one of those, and otherwise None.
+
+    Its name counts only if neither its units nor its standard name say that it is something else.
+    """
+    units, standard = attributes.get("units", ""), attributes.get("standard_name", "")
+    for position, (_, own_units) in _POSITIONS.items():
+        if standard == position or re.fullmatch(own_units, units):
+            return position
+    for position, (names, _) in _POSITIONS.items():
+        may_be = _ANGLE.fullmatch(units) and (not standard or position[:3] in standard.lower())
+        if may_be and re.fullmatch(names, name.lower()):
+            return position
+    return None
+
+
 def _are_alike(one: Array, other: Array) -> bool:
     """Tell whether two coordinates have the same values.
 
@@ -188,3 +195,146 @@ def _are_alike(one: Array, other: Array) -> bool:
         return bool((one == other).all())
     tolerance = FLOAT32_ROUNDING * np.nanmax(np.abs(one), initial=0)
     return bool(np.isclose(one, other, rtol=0, atol=tolerance, equal_nan=True).all())
+
+
+def cells_in(ours: Grid, theirs: Grid) -> Array | None:
+    """Return the place of each of our cells among theirs, or `ABSENT` where they lack it.
+
+    The result is None if the coordinates that both have do not tell the cells apart.
+    """
+    size = math.prod(ours.shape)
+    keys = np.zeros(size + math.prod(theirs.shape), np.int64)
+    for one, other in _shared_codes(ours, theirs):
+        codes = np.concatenate([_flattened(ours, one), _flattened(theirs, other)])
+        keys = np.unique(keys * (codes.max() + 1) + codes, return_inverse=True)[1]
+    own, found = keys[:size], keys[size:]
+    if len(np.unique(own)) < len(own) or len(np.unique(found)) < len(found):
+        return None
+    places = np.full(keys.max() + 1, ABSENT)
+    places[found] = np.arange(len(found))
+    return places[own]
+
+
+def _shared_codes(ours: Grid, theirs: Grid) -> Iterator[tuple[Coordinate, Coordinate]]:
+    """Yield what places a cell in both grids, as whole numbers that are equal where it is.
+
+    That is each coordinate that they share, and the index along any axis that has none.
+    """
+    covered: set[int] = set()
+    for name, one in ours.coordinates.items():
+        if other_name := ours.counterpart(name, theirs):
+            other = theirs.coordinates[other_name]
+            wraps = position_in(name, one.attributes) == "longitude"
+            own, others = np.split(_codes(one.values, other.values, wraps), [one.values.size])
+            covered |= set(one.axes)
+            yield (
+                Coordinate(one.axes, own.reshape(one.values.shape)),
+                Coordinate(other.axes, others.reshape(other.values.shape)),
+            )
+    theirs_by_name = {each: at for at, each in enumerate(theirs.dimensions) if each}
+    for axis, dimension in enumerate(ours.dimensions):
+        at = theirs_by_name.get(dimension or "")
+        if axis not in covered and at is not None and theirs.shape[at] == ours.shape[axis]:
+            indices = np.arange(ours.shape[axis])
+            yield Coordinate((axis,), indices), Coordinate((at,), indices)
+
+
+def _codes(one: Array, other: Array, wraps: bool) -> Array:
+    """Number the values of both, alike where they differ by no more than float32's rounding."""
+    kinds = {one.dtype.kind, other.dtype.kind}
+    if not kinds <= set("iuf"):
+        both = [
+            each.ravel() if kinds == {"M"} else each.ravel().astype(str) for each in (one, other)
+        ]
+        return np.unique(np.concatenate(both), return_inverse=True)[1]
+    values = np.concatenate([one.ravel(), other.ravel()])
+    tolerance = FLOAT32_ROUNDING * np.nanmax(np.abs(values), initial=0) if "f" in kinds else 0
+    if wraps:
+        values = (values.astype(np.float64) + tolerance) % 360
+    distinct, places = np.unique(values, return_inverse=True)
+    return np.append(0, np.cumsum(~(np.diff(distinct) <= tolerance)))[places]
+
+
+def _flattened(grid: Grid, coordinate: Coordinate) -> Array:
+    return Grid(grid.shape, grid.dimensions, {"": coordinate}).in_each_cell("").ravel()
+
+
+def grid_text(grid: Grid) -> str:
+    """Return a grid's shape and dimensions as JSON, for outputs and models to record."""
+    return json.dumps({"shape": grid.shape, "dimensions": grid.dimensions})
+
+
+def grid_in(text: str | None, rows: int) -> Grid | None:
+    """Undo `grid_text`, unless there is no text or its grid has another number of rows."""
+    found = json.loads(text or "null")
+    fits = found and math.prod(found["shape"]) == rows
+    return Grid(tuple(found["shape"]), tuple(found["dimensions"])) if fits else None
+
+
+def dimensions_in(text: str | None) -> tuple[str, ...]:
+    """Return the names of the axes that `grid_text` has recorded."""
+    return tuple(filter(None, json.loads(text)["dimensions"])) if text else ()
+
+
+def cut_grid(grid: Grid, kept: Labels) -> Grid | None:
+    """Return the grid of the rows whose numbers are `kept`, or None if they do not fill one."""
+    are_used = [np.zeros(length, bool) for length in grid.shape]
+    for numbers in kept.blocks():
+        for used, indices in zip(are_used, np.unravel_index(numbers, grid.shape), strict=True):
+            used[indices] = True
+    shape = tuple(int(used.sum()) for used in are_used)
+    return Grid(shape, grid.dimensions) if math.prod(shape) == kept.shape[0] else None
+
+
+def stacked_grid(grids: Sequence[Grid | None]) -> Grid | None:
+    """Join grids along their first axis, or return None if they differ in any other."""
+    known = [each for each in grids if each]
+    if len(known) < len(grids) or len({(each.shape[1:], each.dimensions) for each in known}) != 1:
+        return None
+    return Grid((sum(each.shape[0] for each in known), *known[0].shape[1:]), known[0].dimensions)
+
+
+def unfolded(labels: Labels, grid: Grid) -> Labels:
+    """Return row labels along the one axis that they vary with, or else in the grid's shape."""
+    if found := along_one_axis(labels, grid):
+        axis, values = found
+        dimensions = grid.dimensions[axis : axis + 1]
+        return replace(
+            labels, shape=values.shape, dimensions=dimensions, blocks=Labels.of("", values).blocks
+        )
+    inner = max(math.prod(grid.shape[1:]), 1)
+
+    def blocks() -> Iterator[Array]:
+        for block in labels.in_blocks_of(inner * max(LABELS_AT_ONCE // inner, 1)):
+            yield block.reshape(-1, *grid.shape[1:])
+
+    return replace(labels, shape=grid.shape, dimensions=grid.dimensions, blocks=blocks)
+
+
+def along_one_axis(labels: Labels, grid: Grid) -> tuple[int, Array] | None:
+    """Return an axis that decides these row labels by itself, and their values along it.
+
+    Of several, it is the one that has their name, or else the longest.
+    """
+    axes = sorted(
+        range(len(grid.shape)), key=lambda at: (grid.dimensions[at] != labels.name, -grid.shape[at])
+    )
+    tables, first_row = {axis: np.ma.masked_all(grid.shape[axis], labels.dtype) for axis in axes}, 0
+    for block in labels.blocks():
+        rows = np.arange(first_row, first_row := first_row + len(block))
+        for axis, table in list(tables.items()):
+            stride = math.prod(grid.shape[axis + 1 :])
+            indices = rows // stride % len(table)
+            is_first = rows == indices * stride
+            table[indices[is_first]] = block[is_first]
+            if not _are_equal(table[indices], block):
+                del tables[axis]
+        if not tables:
+            return None
+    return next(iter(tables.items()))
+
+
+def _are_equal(one: Array, other: Array) -> bool:
+    absent, ours, theirs = np.ma.getmaskarray(one), np.ma.getdata(one), np.ma.getdata(other)
+    same = (ours == theirs) | ((ours != ours) & (theirs != theirs))  # NaN and NaT equal nothing
+    return bool(((absent == np.ma.getmaskarray(other)) & (absent | same)).all())

@@ -1,31 +1,162 @@
-"""This is the inner loop of pass 2: one affine map, which projects rows or restores them."""
+"""The inner loop of pass 2: one affine map, which projects rows or restores them.
 
+A map may impute missing values first (`GapModel`), and may measure each row's Hotelling's T² and
+squared prediction error, or SPE, as it goes (`Monitor`).
+"""
+
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from streampca.core import bad_values
-from streampca.core.arrays import Array, Floats, carve, order_of, zeros
-from streampca.core.blocks import Block, Tile, TileSize, is_sparse, with_values
-from streampca.core.design import Design
+from streampca.core.arrays import (
+    Array,
+    Block,
+    Floats,
+    Tile,
+    TileSize,
+    carve,
+    is_sparse,
+    order_of,
+    with_values,
+    worst_value,
+    zeros,
+)
 from streampca.core.kernels.blas import subtract_row
-from streampca.core.kernels.blas_threads import single_thread
-from streampca.core.kernels.choosing import new_kernel
-from streampca.core.kernels.gram import passing_tile_rows, tiles
-from streampca.core.kernels.kernel import Affine, Kernel, Lengths
-from streampca.core.model.conditional import GapModel, filling_bytes
-from streampca.core.model.monitor import MEASURES, Monitor
+from streampca.core.kernels.compiled import new_kernel
+from streampca.core.kernels.kernel import (
+    Affine,
+    Kernel,
+    Lengths,
+    passing_tile_rows,
+    single_thread,
+    tiles,
+)
 from streampca.core.prepare.column_steps import RegressOut
 from streampca.core.prepare.row_steps import divide_rows, lengths_of
 from streampca.core.prepare.steps import NO_STEPS, Steps
-from streampca.core.reductions.gaps import Gaps, Mask, Means, gap_bytes
+from streampca.core.reductions.reduction import Gaps, Mask, Means, gap_bytes
+from streampca.core.reductions.regression import Design
 from streampca.errors import BadValueError
 from streampca.options.table import FILLING, Missing
 
+MEASURES = ("t2", "spe")
+
+_VALUES_IMPUTED_AT_ONCE = 1 << 19
+_LEAST_NOISE = 1e-12  # as a share of λ₁, so that a row with under k values has a solution
+
+# This takes the numbers of some rows, F of shape (rows, k, n), and s of shape (rows, n). The
+# conditional covariance of each is Fᵀ F + diag(s²).
+Spread = Callable[[Array, Floats, Floats], None]
+
 VALUES = "values"
 _ALLOWING_GAPS = ("drop", *FILLING)
+
+
+@dataclass(frozen=True, eq=False)
+class Monitor:
+    """A monitor measures T² and SPE from a projection's shifted rows and scores.
+
+    `to_length` and `to_t2` take each component's squared score to a squared length, and to its part
+    of T². Both are zero below the rounding floor, so a step along such a component counts as SPE.
+    """
+
+    remainder: Floats  # of each column's mean
+    gains: Floats  # that take each centred column to the covariance
+    to_length: Floats
+    to_t2: Floats
+    limits: Mapping[str, float]
+    confidence: float
+    unmixing: Floats | None = None  # that takes back any rotation of the scores
+
+    def squares(self, scores: Floats) -> Floats:
+        """Return the squared scores along the components themselves, with any rotation undone."""
+        if self.unmixing is not None:
+            scores = new_kernel().times(scores, self.unmixing)
+        return scores**2
+
+    def measures(self, squared_lengths: Floats, scores: Floats) -> dict[str, Floats]:
+        """Return each row's T² and SPE by name. An SPE that rounding could explain is zero."""
+        both = np.column_stack([self.to_t2, self.to_length])
+        t2, explained = new_kernel().times(self.squares(scores), both).T
+        spe = squared_lengths - explained
+        rounding = 4 * len(self.gains) * np.finfo(np.float64).eps * squared_lengths
+        return {"t2": t2, "spe": np.where(spe < rounding, 0, spe)}
+
+
+@dataclass(frozen=True, eq=False)
+class GapModel:
+    """A gap model spans all n columns. One with a gain of zero has no say, and gets its mean."""
+
+    mean: Floats
+    gains: Floats  # that take the centred columns to the units of `loadings`
+    loadings: Floats  # W, of shape (n, k)
+    noise: float  # σ²
+
+    @classmethod
+    def of(
+        cls, mean: Floats, gains: Floats, vectors: Floats, variances: Floats, total: float
+    ) -> "GapModel":
+        """Return the likeliest model for these leading eigenpairs and this total variance."""
+        left = np.count_nonzero(gains) - len(variances)
+        noise = max(
+            (total - variances.sum()) / left if left > 0 else 0, _LEAST_NOISE * variances[0]
+        )
+        loadings = vectors * np.sqrt(np.maximum(variances - noise, 0)) * (gains > 0)[:, None]
+        return cls(mean, gains, loadings, float(noise) or 1.0)
+
+    def distance_to(self, other: "GapModel") -> float:
+        """Return the spectral norm of the difference in W Wᵀ, as a share of our λ₁."""
+        both = np.linalg.qr(np.hstack([self.loadings, other.loadings]), mode="r")
+        ours, theirs = (part @ part.T for part in np.hsplit(both, 2))
+        return float(np.linalg.norm(ours - theirs, 2) / (np.linalg.norm(ours, 2) + self.noise))
+
+    def filled(self, block: Block, spread: Spread | None = None) -> Block:
+        """Return a float64 copy of `block` without gaps, and tell `spread` what they leave open."""
+        sparse = is_sparse(block)
+        copy = with_values(block, block.data.copy()) if sparse else block.astype(np.float64)
+        for cut in tiles(0, block.shape[0], _rows_at_once(*self.loadings.shape)):
+            stored = (
+                copy.data[copy.indptr[cut.start] : copy.indptr[cut.stop]] if sparse else copy[cut]
+            )
+            if (found := np.isnan(stored)).any():
+                rows = copy[cut].toarray() if sparse else stored
+                gaps = np.isnan(rows)
+                stored[found] = self._expected(rows, gaps, cut.start, spread)[gaps]
+        return copy
+
+    @np.errstate(all="ignore")
+    def _expected(self, rows: Floats, gaps: Array, first: int, spread: Spread | None) -> Floats:
+        """Return the conditional mean of every value, for the rows that have a gap with a gain."""
+        loadings, expected = self.loadings, np.tile(self.mean, (len(rows), 1))
+        gappy = np.flatnonzero(gaps[:, self.gains > 0].any(axis=1))
+        gaps, units = (
+            gaps[gappy],
+            np.divide(1, self.gains, out=0 * self.gains, where=self.gains > 0),
+        )
+        # An infinity must stay the only fault of its row, for the error to name it.
+        scaled = np.nan_to_num((rows[gappy] - self.mean) * self.gains, posinf=0, neginf=0)
+        precision = (loadings.T * ~gaps[:, None]) @ loadings + self.noise * np.eye(
+            loadings.shape[1]
+        )
+        root = np.linalg.inv(np.linalg.cholesky(precision))  # rootᵀ root is the inverse of that
+        factors = root.transpose(0, 2, 1) @ (root @ (loadings.T @ scaled[..., None]))
+        expected[gappy] += (loadings @ factors)[..., 0] * units
+        if spread and gappy.size:
+            sizes = gaps * (np.sqrt(self.noise) * units)
+            spread(first + gappy, root @ loadings.T * sizes[:, None], sizes)
+        return expected
+
+
+def filling_bytes(columns: int, count: int) -> int:
+    """Return the memory that `GapModel.filled` takes, besides its copy."""
+    return 8 * _rows_at_once(columns, count) * (columns * (3 * count + 8) + 4 * count**2)
+
+
+def _rows_at_once(columns: int, count: int) -> int:
+    return max(_VALUES_IMPUTED_AT_ONCE // (columns * (count + 2)), 1)
 
 
 @dataclass(frozen=True)
@@ -129,7 +260,7 @@ class AffineMap:
             columns = None if isinstance(shifted.dense_columns, slice) else shifted.dense_columns
             gaps.refine(self.means.remainder, shifted.dense, columns)
         if not np.isfinite(shifted.times(self.matrix, result)).all():
-            raise bad_values.worst_value(tile, self.ignored, "drop, mean or em")
+            raise worst_value(tile, self.ignored, "drop, mean or em")
         result += self.bias
         return Mapped(shifted, result, dropped, imputed)
 

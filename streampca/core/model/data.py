@@ -1,6 +1,7 @@
-"""A `Model` is the result of a fit. The functions here make the affine maps that apply it."""
+"""A fitted model's data, the affine maps that apply it, and the rounding error in its variances."""
 
 import json
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -11,18 +12,23 @@ from numpy.typing import NDArray
 
 from streampca import wording
 from streampca.core.arrays import Array, Floats, zeros
-from streampca.core.kernels.blas_threads import single_thread
-from streampca.core.kernels.choosing import new_kernel
+from streampca.core.kernels.compiled import new_kernel
+from streampca.core.kernels.kernel import single_thread
 from streampca.core.labels.columns import Columns
-from streampca.core.model.affine import AffineMap
-from streampca.core.model.conditional import GapModel
-from streampca.core.model.spectrum import rows_that_count
-from streampca.core.prepare.steps import NO_STEPS, Steps
-from streampca.core.reductions.gaps import Means
+from streampca.core.model.affine import AffineMap, GapModel
+from streampca.core.prepare.steps import NO_STEPS, ColumnStep, Steps
 from streampca.core.reductions.moments import Moments
-from streampca.options.table import Missing
+from streampca.core.reductions.reduction import Means
+from streampca.options.table import ALWAYS_RECORDED, Missing
 from streampca.stored import StoredAs, values_digest
 from streampca.version import __version__
+
+EPSILON = float(np.finfo(np.float64).eps)
+
+# These are the values of `options["solved"]`, which a model has only if it was solved so.
+GRADED, REFINED = "graded", "refined"
+
+_MIXED_ERROR = 1e-8  # of λ₁
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,9 +162,28 @@ def sample_size(model: Model) -> float:
     return rows_that_count(model.rows, model.total_weight, model.options["ddof"])
 
 
+def rows_that_count(rows: int, weight: float, ddof: int) -> float:
+    """Return the sample size of `rows` rows whose weights add up to `weight`.
+
+    Weights count as rows, unless `ddof` is 0 or they add up to fewer than there are.
+    """
+    return max(weight, rows) if ddof else rows
+
+
 def knows_spectrum(model: Model) -> bool:
     """Tell whether the model holds every eigenvalue that can be above zero."""
     return len(model.spectrum) >= min(model.rows, len(model.mean))
+
+
+def axis_variances(model: Model) -> Floats:
+    """Return the variance that each score stands for, which a rotation shares out anew."""
+    turn = model.rotation if model.varimax is None else model.varimax
+    return model.explained_variance if turn is None else model.explained_variance @ turn**2
+
+
+def axis_shares(model: Model) -> Floats:
+    """Return `axis_variances` as shares of the total."""
+    return axis_variances(model) / (model.total_variance or 1)
 
 
 def projection(model: Model, missing: Missing) -> AffineMap:
@@ -286,3 +311,63 @@ def score_spreads(model: Model) -> Floats:
     if not model.options["whiten"]:
         return np.ones(model.n_components)
     return np.where(model.below_floor, 0.0, np.sqrt(model.explained_variance))
+
+
+def variances_drawn_on(components: Floats, column_variances: Floats) -> Floats:
+    """Return what each component's variance would be if the columns were uncorrelated.
+
+    Rounding errs by a share of that, however much of it the correlations then cancel.
+    """
+    return np.einsum("kn,kn,n->k", components, components, column_variances)  # type: ignore[no-any-return]
+
+
+def rounding_errors(model: Model) -> Floats:
+    """Return the typical rounding error in each of the model's variances."""
+    solved, variances = model.options.get("solved"), model.explained_variance
+    if not solved:
+        share = _MIXED_ERROR if model.options["precision"] == "mixed" else 2 * EPSILON
+        return np.full_like(variances, share * model.spectrum[0])
+    assert model.column_variances is not None
+    drawn_on = variances_drawn_on(model.components, model.column_variances)
+    return 2 * EPSILON * (np.sqrt(drawn_on) * np.sqrt(variances) if solved == REFINED else drawn_on)
+
+
+def residual_floor(model: Model) -> float:
+    """Return the rounding floor of what is left of a row once its components are taken off.
+
+    That is a difference of large numbers, however well the small components are known.
+    """
+    return max(model.rounding_floor, len(model.mean) * EPSILON * float(model.spectrum[0]))
+
+
+def check_consistent(model: Model) -> None:
+    """Raise `ValueError` with a clause on the first part that does not fit the others."""
+    columns, moments = model.selection, model.moments
+    (count, size), width = model.components.shape, len(columns)
+    shapes: dict[str, tuple[Any, tuple[int, ...]]] = {
+        name: (getattr(model, name), shape)
+        for shape, names in (
+            ((count,), ("explained_variance", "explained_variance_ratio", "residuals")),
+            ((size,), ("mean", "mean_remainder", "scale", "data_mean", "column_variances", "used")),
+            ((count, count), ("rotation", "varimax")),
+            ((width,), ("gaps",)),
+        )
+        for name in names
+    }
+    shapes["selection/weights"] = columns.weights, (width,)
+    shapes["spectrum"] = model.spectrum[:count], (count,)
+    if moments:
+        shapes["moments/gram"] = moments.gram, (width, width)
+        for name in ("shift", "remainder", "gaps"):
+            shapes[f"moments/{name}"] = getattr(moments, name), (width,)
+    for name, (array, shape) in shapes.items():
+        if array is not None and (array.shape != shape or array.dtype.kind not in "fiu"):
+            raise ValueError(f"its {name} is not {shape} numbers")
+
+    tables = (part for step in model.steps.of_kind(ColumnStep) for part in vars(step).values())
+    widths = [table.shape[-1] for table in tables if isinstance(table, np.ndarray)]
+    widths += [len(each) for each in (columns.names, columns.ids) if each is not None]
+    if set(widths) - {width} or (columns.grid and math.prod(columns.grid.shape) != columns.total):
+        raise ValueError("its parts disagree on the number of columns")
+    if lacking := [name for name in ALWAYS_RECORDED if name not in model.options]:
+        raise ValueError(f"its options lack {lacking[0]}")

@@ -1,23 +1,42 @@
-"""Loadings tie each column to each score. They follow the scores through any rotation."""
+"""Loadings, which tie each column to each score: their scalings, xarray form and varimax rotation.
+
+Varimax rotates the loadings until each component has a few large ones, and the rest near zero. Its
+criterion is the variance of each component's squared loadings, summed (Kaiser, 1958).
+"""
+
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from streampca.core.arrays import Array, Floats
-from streampca.core.kernels.blas_threads import single_thread
+from streampca.core.kernels.kernel import single_thread
+from streampca.core.labels import times
+from streampca.core.labels.columns import Coordinate, Grid
 from streampca.core.model.data import (
+    EPSILON,
     Model,
+    axis_shares,
+    axis_variances,
     column_gains,
+    restored_columns,
+    restored_places,
     score_mixing,
     score_spreads,
     unweighting,
+    widened,
 )
-from streampca.core.model.rounding import EPSILON
 from streampca.core.prepare.steps import are_constant
 from streampca.errors import InputError
 from streampca.options.table import LoadingScale
+from streampca.sizes import SIZES
 
 _ALL = slice(None)
 _CLEAR_OF_ROUNDING = 1e6  # times the rounding, past which a variance has six good digits
+
+_ROUGH_RISE = 1e-5  # in the criterion, at which R's `varimax` stops
+_DAMPING = 0.1  # of a typical singular value of the gradient
+_FLAT = 1e-11  # of the criterion's slope and curvature, for each column
 
 
 def loadings(model: Model, scaling: LoadingScale = "unit", chosen: slice = _ALL) -> Floats:
@@ -38,17 +57,6 @@ def loadings(model: Model, scaling: LoadingScale = "unit", chosen: slice = _ALL)
 def patterns(model: Model, chosen: slice = _ALL) -> Floats:
     """Return the unit loadings without the column weights, as a map shows them."""
     return loadings(model, "unit", chosen) * unweighting(model)[:, None]
-
-
-def axis_variances(model: Model) -> Floats:
-    """Return the variance that each score stands for, which a rotation shares out anew."""
-    turn = model.rotation if model.varimax is None else model.varimax
-    return model.explained_variance if turn is None else model.explained_variance @ turn**2
-
-
-def axis_shares(model: Model) -> Floats:
-    """Return `axis_variances` as shares of the total."""
-    return axis_variances(model) / (model.total_variance or 1)
 
 
 def covariance_units(model: Model) -> str | None:
@@ -122,3 +130,136 @@ def _scaled_means(model: Model) -> Floats:
     """Return the vector whose outer product the means add to an uncentred covariance."""
     degrees = model.total_weight - model.options["ddof"]
     return model.data_mean * column_gains(model) * np.sqrt(model.total_weight / degrees)  # type: ignore[no-any-return]
+
+
+def components_as_xarray(model: Model, scaling: LoadingScale | None) -> Any:
+    """Return the loadings as a `DataArray`, or with no `scaling` the components without weights.
+
+    Columns that the model does not use are NaN.
+    """
+    try:
+        import xarray
+    except ImportError:
+        raise InputError("to_xarray needs xarray. Run: pip install xarray") from None
+
+    columns = restored_columns(model)
+    grid = (None if columns.names else model.selection.grid) or Grid((len(columns),), ("column",))
+    dimensions = [name or f"dim_{axis}" for axis, name in enumerate(grid.dimensions)]
+    coordinates: dict[str, Any] = {
+        name: ([dimensions[axis] for axis in each.axes], *_decoded(each))
+        for name, each in grid.coordinates.items()
+    }
+    if columns.names:
+        coordinates["column"] = list(columns.names)
+    coordinates["component"] = np.arange(1, model.n_components + 1)
+    coordinates.setdefault("pc", ("component", coordinates["component"]))
+    attributes = {"model_id": model.id}
+    if scaling is None:  # a nightly job's rotation has never been a part of these
+        model = replace(model, rotation=None)
+    elif scaling == "covariance" and (units := covariance_units(model)):
+        attributes["units"] = units
+    coordinates["explained_variance"] = "component", axis_variances(model).copy()
+    coordinates["explained_variance_ratio"] = "component", axis_shares(model)
+    found = loadings(model, scaling) if scaling else patterns(model)
+    values = widened(found, restored_places(model), len(columns), np.nan).T
+    return xarray.DataArray(
+        values.reshape(model.n_components, *grid.shape),
+        coordinates,
+        ["component", *dimensions],
+        name="loadings" if scaling else "components",
+        attrs=attributes,
+    )
+
+
+def _decoded(coordinate: Coordinate) -> tuple[Any, dict[str, str]]:
+    """Return a coordinate's values and attributes, with cftime dates for an unusual calendar."""
+    attributes = dict(coordinate.attributes)
+    if coordinate.values.dtype.kind != "M":
+        return coordinate.values, attributes
+    calendar = attributes.pop("calendar", times.GREGORIAN)
+    if times.same_calendar(calendar, times.GREGORIAN):
+        return coordinate.values, attributes
+    return times.as_dates(coordinate.values, calendar), attributes
+
+
+def varimax_bytes(columns: int, count: int) -> int:
+    """Return the memory that rotating `count` components takes."""
+    return 8 * count * (6 * columns + 16 * count)
+
+
+def with_varimax(model: Model) -> Model:
+    """Return the model with the rotation of its components, ordered by variance.
+
+    Components that are only rounding noise stay as they are. Kaiser's normalisation gives every
+    column the same say, so those that the components hold nothing of must have none.
+    """
+    rank, rotation = int((~model.below_floor).sum()), np.eye(model.n_components)
+    variances = model.explained_variance[:rank]
+    loadings = model.components[:rank].T * np.sqrt(variances)
+    communalities = np.einsum("nk,nk->n", loadings, loadings)
+    counts, has_converged = are_varying(model) & (communalities > least_square(model)), True
+    if rank > 1:
+        with single_thread():
+            found, has_converged = _maximised(
+                loadings[counts] / np.sqrt(communalities[counts, None])
+            )
+            found = found[:, np.argsort(-(variances @ found**2), kind="stable")]
+            rotated = loadings @ found
+        largest = rotated[np.abs(rotated).argmax(axis=0), np.arange(rank)]
+        rotation[:rank, :rank] = found * np.sign(largest)
+    unsettled = {} if has_converged else {"varimax_converged": False}
+    return replace(model, varimax=rotation, options={**model.options, **unsettled})
+
+
+def _maximised(loadings: Floats) -> tuple[Floats, bool]:
+    """Return the rotation that maximises the criterion, and whether the search has converged.
+
+    There may be several maxima, so it takes R's own steps for as long as R would. Those can stall
+    at a saddle or swing about the top, so from there on each is damped and follows an exact turn.
+    """
+    rotation, height = np.eye(loadings.shape[1]), 0.0
+    for _ in range(SIZES.most_varimax_iterations):
+        last, (rotation, height) = height, _stepped(loadings, rotation, 0)
+        if height <= last * (1 + _ROUGH_RISE):
+            break
+    for _ in range(SIZES.most_varimax_iterations):
+        if not (turn := _best_turn(loadings @ rotation)):
+            return rotation, True
+        pair, plane = turn
+        rotation[:, pair] = rotation[:, pair] @ plane
+        rotation = _stepped(loadings, rotation, _DAMPING * len(loadings) / len(rotation) ** 2)[0]
+    return rotation, False
+
+
+def _stepped(loadings: Floats, rotation: Floats, damping: float) -> tuple[Floats, float]:
+    """Return the rotation nearest to the criterion's gradient, and the height that it reaches."""
+    rotated = loadings @ rotation
+    squares = rotated**2
+    gradient = loadings.T @ (rotated * (squares - squares.mean(axis=0)))
+    left, singular, right = np.linalg.svd(gradient + damping * rotation)
+    return left @ right, float(singular.sum())
+
+
+def _best_turn(loadings: Floats) -> tuple[list[int], Floats] | None:
+    """Return the pair of components that gains most from a turn, and that turn, unless none does.
+
+    In the plane of a pair, the criterion is a constant plus slope · sin 4θ + curvature · cos 4θ.
+    """
+    columns, squares = len(loadings), loadings**2
+    products, thirds, fourths = (
+        loadings.T @ loadings,
+        (squares * loadings).T @ loadings,
+        squares.T @ squares,
+    )
+    gaps = np.subtract.outer(products.diagonal(), products.diagonal())
+    slopes = 4 * (thirds - thirds.T - gaps * products / columns)
+    curvatures = np.add.outer(fourths.diagonal(), fourths.diagonal()) - 6 * fourths
+    curvatures -= (gaps**2 - 4 * products**2) / columns
+    is_open = np.triu(np.maximum(np.abs(slopes), -curvatures) > _FLAT * columns, 1)
+    if not is_open.any():
+        return None
+    angles = np.arctan2(slopes, curvatures) / 4
+    gains = np.where(is_open, np.hypot(slopes, curvatures) * np.sin(2 * angles) ** 2, -1)
+    first, second = map(int, np.unravel_index(gains.argmax(), gains.shape))
+    cosine, sine = np.cos(angles[first, second]), np.sin(angles[first, second])
+    return [first, second], np.array([[cosine, -sine], [sine, cosine]])

@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from streampca.core.arrays import Array, Floats
-from streampca.core.blocks import Tile, is_sparse
-from streampca.core.kernels.choosing import new_kernel
-from streampca.core.kernels.gram import PanelMap, tiles
+from streampca.core.arrays import Array, Floats, Tile, is_sparse
+from streampca.core.kernels.compiled import new_kernel
+from streampca.core.kernels.kernel import PanelMap, tiles
 from streampca.core.model.affine import AffineMap, map_working_bytes
 from streampca.core.reductions.reduction import Footprint, Reduction
 from streampca.errors import BadValueError

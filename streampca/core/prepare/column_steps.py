@@ -9,11 +9,8 @@ from typing import Annotated, Any, ClassVar, Self
 import numpy as np
 
 from streampca import wording
-from streampca.core.arrays import Array, Floats
-from streampca.core.blocks import Block, TileSize, is_sparse, with_columns
-from streampca.core.design import Design
-from streampca.core.kernels.choosing import new_kernel
-from streampca.core.least_squares import least_squares
+from streampca.core.arrays import Array, Block, Floats, TileSize, is_sparse, with_columns
+from streampca.core.kernels.compiled import new_kernel
 from streampca.core.needs import (
     KEPT_ROWS,
     RAW_COUNTS,
@@ -30,11 +27,16 @@ from streampca.core.prepare.steps import (
     degrees_of,
     scale_of,
 )
-from streampca.core.reductions.gaps import Means
-from streampca.core.reductions.joint import JointMoments, JointReduction
 from streampca.core.reductions.moments import MomentsReduction
-from streampca.core.reductions.reduction import Reduction
-from streampca.core.reductions.regression import NormalEquations, RegressionReduction
+from streampca.core.reductions.reduction import Means, Reduction
+from streampca.core.reductions.regression import (
+    Design,
+    JointMoments,
+    JointReduction,
+    NormalEquations,
+    RegressionReduction,
+    least_squares,
+)
 from streampca.options.table import FILLING, Missing, Options
 from streampca.stored import REGRESSION_PASS, StoredAs
 
@@ -188,7 +190,7 @@ class RegressOut(ColumnStep):
 
     @classmethod
     def of_moments(cls, moments: JointMoments) -> Self:
-        """Return the step whose residuals have the moments `moments.residuals()`."""
+        """Return the step whose residuals have the moments `to_solve(moments)`."""
         terms, fit = moments.terms, moments.fit
         design = moments.design.about(terms.shift)
         means = terms.remainder + np.where(design.are_categories, terms.shift, 0)

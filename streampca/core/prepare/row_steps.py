@@ -11,11 +11,18 @@ from typing import Any, Self
 
 import numpy as np
 
-from streampca.core.arrays import Array, Floats
-from streampca.core.blocks import Block, for_each_value, is_sparse, rows_of, with_values
-from streampca.core.kernels.choosing import new_kernel
+from streampca.core.arrays import (
+    Array,
+    Block,
+    Floats,
+    for_each_value,
+    is_sparse,
+    rows_of,
+    with_values,
+)
+from streampca.core.kernels.compiled import new_kernel
 from streampca.core.prepare.steps import OwnPass, RowStep, Undoing, are_constant
-from streampca.core.reductions.medians import Histogram, TotalsReduction
+from streampca.core.reductions.survey import Histogram, TotalsReduction
 from streampca.errors import BadValueError, InputError
 from streampca.options.table import Options
 from streampca.stored import TOTALS_PASS

@@ -17,18 +17,35 @@ from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
-from streampca.core.arrays import Array, Floats, Reusable
-from streampca.core.blocks import Block, Tile, TileSize, is_sparse, take_columns, with_values
-from streampca.core.design import Design
+from streampca.core.arrays import (
+    Array,
+    Block,
+    Floats,
+    Picking,
+    RawBlock,
+    Reusable,
+    Tile,
+    TileSize,
+    is_sparse,
+    take_columns,
+    with_values,
+)
 from streampca.core.needs import KEPT_ROWS, RAW_COUNTS, JobPart, Need
-from streampca.core.reductions.gaps import Means
 from streampca.core.reductions.moments import MomentsReduction
-from streampca.core.reductions.reduction import Reduction
-from streampca.core.row_info import Picking, RawBlock
+from streampca.core.reductions.reduction import Means, Reduction
+from streampca.core.reductions.regression import Design
 from streampca.errors import BadValueError, InputError
 from streampca.options.parsing import flag
 from streampca.options.table import FILLING, Missing, Options
 from streampca.stored import pack, stored_names, unpack, values_digest
+
+# These are the bytes for each value of a tile, besides what the steps themselves allocate.
+_COPY_BYTES = 16  # a float64 copy, and the one of the tile before, which is not yet let go
+_MASK_BYTES = 2
+_SPARSE_READ_BYTES = 28  # such copies with their indices, and a factor for each value
+_SPARSE_MADE_BYTES = 24
+
+_MOST_ROUNDINGS = 1000
 
 
 class Undoing(Enum):
@@ -250,12 +267,6 @@ class ColumnStep(Step):
 
 
 _Kind = TypeVar("_Kind", bound=Step)
-
-# These are the bytes for each value of a tile, besides what the steps themselves allocate.
-_COPY_BYTES = 16  # a float64 copy, and the one of the tile before, which is not yet let go
-_MASK_BYTES = 2
-_SPARSE_READ_BYTES = 28  # such copies with their indices, and a factor for each value
-_SPARSE_MADE_BYTES = 24
 
 
 def step_kinds(base: type[Any] = Step) -> list[Any]:
@@ -494,9 +505,6 @@ def ranks_by_dispersion(options: Options) -> bool:
     """Tell whether `--top-variable` is given, and takes the values for counts."""
     kinds = wanted_kinds(options, RowStep)
     return bool(options.top_variable and kinds) and all(kind.for_counts for kind in kinds)
-
-
-_MOST_ROUNDINGS = 1000
 
 
 def degrees_of(weight: float, options: Options, place: str) -> float:

@@ -1,4 +1,4 @@
-"""`--top-variable` chooses columns by their variance, or by the dispersion of their counts."""
+"""The choice of the most variable columns, by variance or dispersion, overall or within batches."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -6,12 +6,20 @@ from typing import Annotated
 
 import numpy as np
 
-from streampca.core.arrays import Array, Floats
-from streampca.core.blocks import Tile, is_sparse, with_values
-from streampca.core.kernels.gram import PanelMap
+from streampca.core.arrays import Array, Floats, Tile, is_sparse, with_values, zeros
+from streampca.core.kernels.kernel import PanelMap
 from streampca.core.prepare.row_steps import Log1p, stored_values
-from streampca.core.reductions.reduction import Footprint, Reduction
-from streampca.core.reductions.survey import Survey, SurveyReduction
+from streampca.core.reductions.reduction import (
+    Footprint,
+    Gaps,
+    Reduction,
+    Tally,
+    pool_tallies,
+    tally_of,
+)
+from streampca.core.reductions.survey import Survey, SurveyReduction, survey_tile, survey_tile_bytes
+from streampca.errors import BadValueError
+from streampca.options.table import Missing
 from streampca.stored import StoredAs
 
 _BINS = 20
@@ -80,6 +88,8 @@ class Surveys:
     counts: Annotated[Survey, StoredAs("counts")]
     values: Annotated[Survey, StoredAs("values")]
 
+    _extensive = ("counts", "values")
+
 
 @dataclass(frozen=True, eq=False)
 class CountsSurveyReduction(Reduction[Surveys]):
@@ -125,3 +135,80 @@ class CountsSurveyReduction(Reduction[Surveys]):
     @property
     def _first(self) -> SurveyReduction:
         return replace(self.then, groups=1)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class BatchSurvey(Tally):
+    """This holds the weight, the mean and the squares about it of the values that are present."""
+
+    sums: Annotated[Floats, StoredAs("sums")]  # (batches, 3, columns)
+
+    _extensive = ("weight", "weights_and_squares")
+
+    @property
+    def weights_and_squares(self) -> Floats:
+        """View of `sums` without the means."""
+        return self.sums[:, ::2]
+
+
+@dataclass(frozen=True, eq=False)
+class BatchReduction(Reduction[BatchSurvey]):
+    """This reduction surveys each batch apart. It drops no row for its gaps."""
+
+    missing: Missing
+    batches: tuple[str, ...]
+
+    result_type = BatchSurvey
+
+    def reducer(self, panel_map: PanelMap) -> Callable[[Iterable[Tile]], BatchSurvey]:
+        scratch = zeros((self.tiles.dense_values() if self.tiles.dense else 0,))
+
+        def survey(tiles: Iterable[Tile]) -> BatchSurvey:
+            tally = Tally.blank(self.tiles.columns, self.missing)
+            sums = zeros((len(self.batches), 3, self.tiles.columns))
+            for tile in tiles:
+                own, _ = tally_of(tile.values, Gaps(tile.values), self.missing, tile.weights)
+                try:
+                    tally = pool_tallies(tally, own)[0]
+                except BadValueError as error:
+                    raise error.moved(-tally.seen) from None
+                _add_by_batch(sums, tile, scratch)
+            return BatchSurvey(**vars(tally), sums=sums)
+
+        return survey
+
+    @staticmethod
+    def merge(first: BatchSurvey, second: BatchSurvey) -> BatchSurvey:
+        for into, other in zip(second.sums, first.sums, strict=True):
+            _pool_batch(into, *other)
+        return replace(second, **vars(pool_tallies(first, second)[0]))
+
+    @property
+    def parameters(self) -> object:
+        return self.batches
+
+    @property
+    def footprint(self) -> Footprint:
+        tiles = self.tiles
+        copied = 8 * (tiles.dense_values() if tiles.dense else 0) + 12 * (tiles.sparse_values or 0)
+        working = {"tiles": survey_tile_bytes(tiles, "mean") + copied + 64 * tiles.columns}
+        return Footprint((24 * len(self.batches) + 8) * tiles.columns, working)
+
+
+def _add_by_batch(sums: Floats, tile: Tile, scratch: Floats) -> None:
+    assert tile.row_info is not None
+    batches = tile.row_info["batch"]
+    for batch in np.unique(batches):
+        rows = np.flatnonzero(batches == batch)
+        weights = None if tile.weights is None else tile.weights[rows]
+        try:
+            own, _ = survey_tile(tile.values[rows], "mean", scratch, weights)
+        except BadValueError as error:
+            raise error.among(rows) from None
+        _pool_batch(sums[batch], own.present[0], own.shift, own.squares)
+
+
+@np.errstate(all="ignore")
+def _pool_batch(into: Floats, weight: Floats, mean: Floats, squares: Floats) -> None:
+    share, step = np.where(weight > 0, weight / (into[0] + weight), 0), mean - into[1]
+    into += weight, step * share, squares + step**2 * into[0] * share

@@ -1,27 +1,214 @@
-"""Where the residuals themselves are needed, `--regress-out` learns its fit in a pass of its own.
+"""The regression of `--regress-out`: its design matrix, least squares, and two ways to sum for it.
 
-The sums are about one of each column's values, not its mean. That is enough, since an error in the
-coefficients enters the residuals' covariance only as its square.
+Each row carries one float64 for each covariate. That of a category is a hash of its name, so it is
+the same in every job, whichever categories the job has met and in whatever order.
+
+`JointReduction` sums the terms as further columns, so the regression needs no pass of its own: the
+Gram matrix of the residuals is a Schur complement of the joint one. Where the residuals themselves
+are needed, `RegressionReduction` sums the normal equations first.
 """
 
+import hashlib
+import json
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Annotated
+from dataclasses import dataclass, fields, replace
+from functools import cached_property, partial
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_array, hstack
 
-from streampca.core import bad_values
-from streampca.core.arrays import Array, Floats
-from streampca.core.blocks import Tile, is_sparse, with_rows_scaled
-from streampca.core.design import Design
-from streampca.core.kernels.choosing import new_kernel
-from streampca.core.kernels.gram import PanelMap
-from streampca.core.reductions.gaps import Gaps, Tally, pool_tallies, tally_of
-from streampca.core.reductions.reduction import Footprint, Reduction
-from streampca.errors import BadValueError
+from streampca import wording
+from streampca.core.arrays import (
+    Array,
+    Floats,
+    Reusable,
+    Tile,
+    is_sparse,
+    with_rows_scaled,
+    worst_value,
+    zeros,
+)
+from streampca.core.kernels.compiled import new_kernel
+from streampca.core.kernels.kernel import PanelMap, single_thread
+from streampca.core.reductions.moments import Moments, MomentsReduction, absorb
+from streampca.core.reductions.reduction import (
+    Footprint,
+    Gaps,
+    Reduction,
+    Tally,
+    pool_tallies,
+    tally_of,
+)
+from streampca.errors import BadValueError, InputError
 from streampca.options.table import FILLING, Missing
 from streampca.stored import StoredAs
+
+NUMBERS, TIMES, CATEGORIES = "numbers", "times", "categories"
+MOST_TERMS = 1000
+
+# A term is redundant if the terms before it leave less than this share of its squares.
+_LEAST_SHARE = 1e-12
+
+JOINTLY = "jointly"  # the value of `options["regressed"]` in a model that was fitted so
+
+# The subtraction leaves an error of about this share of a column's squared reach.
+CANCELLATION = 4 * float(np.finfo(np.float64).eps)
+_LEAST_RESIDUAL = 64 * CANCELLATION  # as a share of the same
+
+_VECTORS = ("shift", "remainder", "gaps")
+
+
+def code_of(category: str) -> float:
+    digest = hashlib.sha256(category.encode(errors="surrogatepass")).digest()
+    return float(int.from_bytes(digest[:8]) >> 11)
+
+
+class Covariate(NamedTuple):
+    """A covariate is one label. It makes one term, or else one for each of its categories."""
+
+    name: str
+    kind: str
+    calendar: str = ""  # of times, which are counted in seconds; or units that name no dates
+    categories: tuple[str, ...] = ()  # in sorted order
+    origin: float = 0.0  # that is taken off its numbers
+
+    @property
+    def terms(self) -> tuple[str, ...]:
+        return self.categories if self.kind == CATEGORIES else ("",)
+
+    @property
+    def holding(self) -> str:
+        return f"{self.kind} ({self.calendar})" if self.calendar else self.kind
+
+    def __str__(self) -> str:
+        if self.kind == CATEGORIES:
+            return f"the means of {wording.count(len(self.categories), 'group')} by {self.name}"
+        return f"a linear trend in {self.name}"
+
+
+@dataclass(frozen=True)
+class Design:
+    """A design lists the covariates in the order in which each row carries them."""
+
+    covariates: tuple[Covariate, ...]
+
+    @classmethod
+    def parsed(cls, text: str) -> "Design":
+        """Undo `text`."""
+        listed = (Covariate(**each) for each in json.loads(text))
+        return cls(tuple(each._replace(categories=tuple(each.categories)) for each in listed))
+
+    @property
+    def text(self) -> str:
+        """This is the JSON that files hold."""
+        return json.dumps([each._asdict() for each in self.covariates])
+
+    @cached_property
+    def terms(self) -> list[tuple[int, str]]:
+        """This lists, for each term, its covariate's position and any category."""
+        return [(at, term) for at, each in enumerate(self.covariates) for term in each.terms]
+
+    @property
+    def are_categories(self) -> Array:
+        """This tells for each term whether it stands for a category."""
+        return np.array([self.covariates[at].kind == CATEGORIES for at, _ in self.terms], bool)
+
+    def matrix(self, row_info: Array | None) -> csr_array:
+        """Return each row's terms. Only a row that is to be dropped may have another category."""
+        assert row_info is not None
+        carried = row_info["covariates"]
+        values, columns = np.ones(carried.shape), np.zeros(carried.shape, np.int32)
+        for at, (covariate, (codes, places)) in enumerate(
+            zip(self.covariates, self._codes, strict=True)
+        ):
+            if covariate.kind == CATEGORIES:
+                columns[:, at] = places.take(codes.searchsorted(carried[:, at]), mode="clip")
+            else:
+                values[:, at], columns[:, at] = carried[:, at] - covariate.origin, places[0]
+        pointers = np.arange(0, carried.size + 1, carried.shape[1], dtype=np.int32)
+        shape = len(carried), len(self.terms)
+        return csr_array((values.ravel(), columns.ravel(), pointers), shape=shape)
+
+    def about(self, origins: Floats) -> "Design":
+        """Return the design whose numbers count from `origins`, which has one for each term."""
+        by_term, moved = dict(zip(self.terms, origins.tolist(), strict=True)), []
+        for at, each in enumerate(self.covariates):
+            moved.append(each if each.kind == CATEGORIES else each._replace(origin=by_term[at, ""]))
+        return Design(tuple(moved))
+
+    def joined(self, other: "Design") -> "Design":
+        """Return the design that has the categories of both, or refuse if they differ otherwise."""
+        ours, theirs = (
+            ", ".join(f"{each.name} as {each.holding}" for each in design.covariates)
+            for design in (self, other)
+        )
+        if ours != theirs:
+            raise InputError(
+                f"Some of the rows were fitted with --regress-out on {ours}, and others on "
+                f"{theirs}. Give every input the same labels, in the same order."
+            )
+        pairs = zip(self.covariates, other.covariates, strict=True)
+        return Design(
+            tuple(
+                a._replace(categories=tuple(sorted({*a.categories, *b.categories})))
+                for a, b in pairs
+            )
+        )
+
+    def places_in(self, wider: "Design") -> Array:
+        """Return the position of each of our terms among those of `wider`."""
+        places = {term: at for at, term in enumerate(wider.terms)}
+        return np.array([places[term] for term in self.terms], int)
+
+    def with_only(self, is_met: Array) -> "Design":
+        """Return the design without the categories whose terms are false in `is_met`."""
+        met = {term for term, kept in zip(self.terms, is_met, strict=True) if kept}
+        return Design(
+            tuple(
+                each._replace(categories=tuple(c for c in each.categories if (at, c) in met))
+                for at, each in enumerate(self.covariates)
+            )
+        )
+
+    @cached_property
+    def _codes(self) -> list[tuple[Floats, Array]]:
+        """These are each covariate's codes in rising order, and the positions of their terms."""
+        found, first = [], 0
+        for each in self.covariates:
+            codes = np.array([code_of(term) for term in each.terms])
+            found.append((np.sort(codes), first + codes.argsort()))
+            first += len(codes)
+        return found
+
+
+class LeastSquares(NamedTuple):
+    """This is the fit of n columns on q terms."""
+
+    coefficients: Floats  # (q, n), and zero for a redundant term
+    explained: Floats  # (q, n): its Gram matrix is that of the fitted values
+    reach: Floats  # (n,): the sum of the lengths of the fit's parts, which rounding goes by
+
+
+@np.errstate(all="ignore")
+def least_squares(products: Floats, cross: Floats) -> LeastSquares:
+    """Fit each column, given the terms' products with one another, and with the columns.
+
+    `cross` is (q, n). `products` is (q, q, n), or (q, q, 1) if they serve for every column, and
+    only its upper triangle is read.
+    """
+    squares, products, cross = products.diagonal().T, products.copy(), cross.copy()
+    pivots = np.empty_like(squares)
+    for at, row in enumerate(products):
+        pivots[at] = np.where(row[at] > _LEAST_SHARE * squares[at], row[at], np.inf)
+        factors = row[at + 1 :] / pivots[at]
+        products[at + 1 :, at + 1 :] -= factors[:, None] * row[at + 1 :]
+        cross[at + 1 :] -= factors * cross[at]
+    explained = cross / np.sqrt(pivots)
+    for at in reversed(range(len(cross))):
+        cross[at] /= pivots[at]
+        cross[:at] -= products[:at, at] * cross[at]
+    return LeastSquares(cross, explained, (np.abs(cross) * np.sqrt(squares)).sum(axis=0))
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -32,6 +219,8 @@ class NormalEquations(Tally):
     shift: Annotated[Floats, StoredAs("shift")]  # that came off the columns first
     products: Annotated[Floats, StoredAs("products")]
     cross: Annotated[Floats, StoredAs("cross")]
+
+    _extensive = ("weight", "products", "cross")
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,7 +302,7 @@ class RegressionReduction(Reduction[NormalEquations]):
         filled = gaps.filled(shift)
         cross = kernel.times(with_rows_scaled(terms, weights).T.tocsr(), filled - shift)
         if not np.isfinite(cross).all():
-            raise bad_values.worst_value(filled)
+            raise worst_value(filled)
         present = 1.0 - np.isnan(values) if self.missing in FILLING else np.ones((rows, 1))
         products = kernel.times(with_rows_scaled(_pairs(terms), weights).T.tocsr(), present)
         shape = self._size, self._size, self._patterns
@@ -134,4 +323,153 @@ def _pairs(terms: csr_array) -> csr_array:
     products = values * values.transpose(0, 2, 1)
     return csr_array(
         (products.ravel(), places.ravel(), terms.indptr * values.shape[1]), (rows, size**2)
+    )
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class JointMoments(Moments):
+    """These are the moments of n columns, with those of q terms and the products between them."""
+
+    design_text: Annotated[str, StoredAs("design")]
+    terms: Annotated[Moments, StoredAs("terms")]
+    cross: Annotated[Floats, StoredAs("cross")]  # (q, n), about the means
+
+    _extensive = ("weight", "gram", "cross", "terms")
+
+    @property
+    def design(self) -> Design:
+        return Design.parsed(self.design_text)
+
+    @cached_property
+    def fit(self) -> LeastSquares:
+        return least_squares(self.terms.gram[..., None], self.cross)
+
+    def _to_solve(self) -> Moments:
+        """Return the moments of what the fit leaves, which is nothing if it is only rounding."""
+        gram, zero = zeros(self.gram.shape), np.zeros(self.columns)
+        gram[...] = self.gram
+        with single_thread():
+            new_kernel().add_gram(gram, self.fit.explained, sign=-1)
+        is_explained = gram.diagonal() < _LEAST_RESIDUAL * self.fit.reach**2
+        gram[is_explained] = gram[:, is_explained] = 0
+        tally = _fields_of(Tally, self)
+        return Moments(**tally, shift=zero, remainder=zero, gram=gram, mixed=False)
+
+    def _absorbing(self, other: Moments) -> "JointMoments":
+        assert isinstance(other, JointMoments)
+        design = self.design.joined(other.design)
+        first, second = self._with_terms_of(design), other._with_terms_of(design)
+        parts = [
+            each
+            for each, counts in zip((first, second), pool_tallies(first, second)[1:], strict=True)
+            if counts
+        ]
+        terms, cross = (parts or [second])[0].terms, (parts or [second])[0].cross
+        if parts[1:]:
+            share = first.weight * (second.weight / (first.weight + second.weight))
+            between = np.outer(
+                _mean_difference(first.terms, second.terms) * share, _mean_difference(first, second)
+            )
+            terms, cross = first.terms + second.terms, first.cross + second.cross + between
+        pooled = _fields_of(Moments, absorb(first, second))
+        return JointMoments(**pooled, design_text=design.text, terms=terms, cross=cross)
+
+    def _with_terms_of(self, design: Design) -> "JointMoments":
+        """Return the same sums for more terms, which are zero in all these rows."""
+        places, size = self.design.places_in(design), len(design.terms)
+        placed = partial(_placed, places=places, size=size)
+        vectors: dict[str, Any] = {name: placed(getattr(self.terms, name)) for name in _VECTORS}
+        terms = replace(self.terms, gram=placed(placed(self.terms.gram).T).T.copy(), **vectors)
+        return replace(self, terms=terms, cross=placed(self.cross))
+
+
+def _fields_of(kind: Any, record: Tally) -> dict[str, Any]:
+    return {each.name: getattr(record, each.name) for each in fields(kind)}
+
+
+def _mean_difference(first: Moments, second: Moments) -> Floats:
+    return (second.shift - first.shift) + (second.remainder - first.remainder)
+
+
+def _placed(values: Array, places: Array, size: int) -> Array:
+    wide = np.zeros((size, *values.shape[1:]), values.dtype)
+    wide[places] = values
+    return wide
+
+
+def _part(moments: Moments, columns: Array | slice, gram: Floats) -> Moments:
+    return replace(
+        moments, gram=gram, **{name: getattr(moments, name)[columns] for name in _VECTORS}
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class JointReduction(Reduction[JointMoments]):
+    """This reduction sets each tile's terms beside its columns, and has `plain` sum them all."""
+
+    plain: MomentsReduction
+    design: Design
+
+    result_type = JointMoments
+
+    @staticmethod
+    def merge(first: JointMoments, second: JointMoments) -> JointMoments:
+        return first._absorbing(second)
+
+    def reducer(self, panel_map: PanelMap) -> Callable[[Iterable[Tile]], JointMoments]:
+        moments_of, scratch, width = self._wider.reducer(panel_map), Reusable(), self.tiles.columns
+        design = self.design.about(np.zeros(len(self.design.terms)))  # as any other job has them
+
+        def widened(tile: Tile) -> Tile:
+            terms = design.matrix(tile.row_info)
+            if is_sparse(tile.values):
+                return replace(tile, values=hstack([tile.values, terms], "csr"))
+            both = scratch.array((terms.shape[0], width + terms.shape[1]), np.float64)
+            both[:, :width], both[:, width:] = tile.values, terms.toarray()
+            return replace(tile, values=both)
+
+        return lambda tiles: _parted(moments_of(map(widened, tiles)), design, width)
+
+    @property
+    def footprint(self) -> Footprint:
+        """Parting the sums copies them, and pooling takes a few copies of those with the terms."""
+        wider, tiles, terms = self._wider.footprint, self._wider.tiles, len(self.design.terms)
+        beside = 8 * tiles.rows * (tiles.columns + terms) if tiles.dense else 0
+        working = {
+            "covariates": beside + 24 * (tiles.sparse_values or 0) + 64 * terms * tiles.columns,
+            "parted moments": wider.result,
+        }
+        return wider._replace(working={**wider.working, **working})
+
+    @property
+    def least_segment_rows(self) -> int:
+        return self.plain.least_segment_rows
+
+    @property
+    def gram_size(self) -> int:
+        return self.plain.gram_size
+
+    @cached_property
+    def _wider(self) -> MomentsReduction:
+        tiles, added = self.tiles, self.tiles.rows * len(self.design.covariates)
+        size = replace(
+            tiles,
+            columns=tiles.columns + len(self.design.terms),
+            sparse_values=None if tiles.sparse_values is None else tiles.sparse_values + added,
+            small_integers=False,
+            itemsize=8,
+        )
+        return replace(self.plain, tiles=size)
+
+
+def _parted(wide: Moments, design: Design, width: int) -> JointMoments:
+    """Part the sums of the columns from those of the terms, without categories that no row has."""
+    is_met = ~design.are_categories | (wide.shift[width:] > 0)
+    met, gram = width + np.flatnonzero(is_met), zeros((width, width))
+    gram[...] = wide.gram[:width, :width]
+    return JointMoments(
+        **_fields_of(Moments, _part(wide, slice(width), gram)),
+        design_text=design.with_only(is_met).text,
+        terms=replace(_part(wide, met, wide.gram[np.ix_(met, met)]), missing="error"),
+        cross=np.ascontiguousarray(wide.gram[:width, met].T),
     )

@@ -1,34 +1,53 @@
-"""A survey finds each column's mean and spread, which some fits must know before they start."""
+"""Statistics that some fits need first: each column's mean and spread, and the median row total.
 
-from collections.abc import Callable, Iterable
+The median is exact, in memory that does not grow with the rows. A pass tallies the distinct totals,
+which for counts are few. Where they are too many it tallies ranges instead, and the next pass looks
+only inside the range that holds the median.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 import numpy as np
 from scipy.sparse import csr_array
 
-from streampca.core import bad_values
-from streampca.core.arrays import Array, Floats, carve, order_of, zeros
-from streampca.core.blocks import (
+from streampca.core.arrays import (
+    Array,
     Block,
+    Floats,
     Tile,
     TileSize,
+    carve,
     for_each_value,
     is_sparse,
+    order_of,
     weighted_sums,
     with_values,
+    worst_value,
+    zeros,
 )
-from streampca.core.kernels.choosing import new_kernel
-from streampca.core.kernels.gram import PanelMap, tiles
-from streampca.core.kernels.pooling import two_sum
-from streampca.core.kernels.underflow import UNDERFLOW_LIMIT, UNDERFLOW_SENTINEL
-from streampca.core.reductions.gaps import Gaps, Tally, pool_tallies, tally_of
-from streampca.core.reductions.reduction import Footprint, Reduction
+from streampca.core.kernels.compiled import new_kernel
+from streampca.core.kernels.kernel import UNDERFLOW_LIMIT, UNDERFLOW_SENTINEL, PanelMap, tiles
+from streampca.core.reductions.moments import two_sum
+from streampca.core.reductions.reduction import (
+    Footprint,
+    Gaps,
+    Reduction,
+    Tally,
+    pool_tallies,
+    tally_of,
+)
 from streampca.errors import BadValueError
 from streampca.options.table import Missing
+from streampca.sizes import SIZES, Sizes
 from streampca.stored import StoredAs
 
 _MEANS_POOLED_AT_ONCE = 1 << 16
+
+_Sums = tuple[Floats, Floats, Floats, Floats]  # weights, means in two terms, and squares
+
+HISTOGRAM_BYTES = 16 * Sizes().most_median_bins
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -45,6 +64,8 @@ class Survey(Tally):
     shifts: Annotated[Floats, StoredAs("shifts")]
     remainders: Annotated[Floats, StoredAs("remainders")]
     squares: Annotated[Floats, StoredAs("squares")]  # about each group's own means, in total
+
+    _extensive = ("weight", "present", "squares")
 
     @property
     def shift(self) -> Floats:
@@ -167,7 +188,7 @@ def survey_tile(
         centred[...] = block
         present, shifts, remainders, squares = _dense_sums(centred, by, has_gaps)
     if not np.isfinite(squares).all():
-        raise bad_values.worst_value(Gaps(block).filled()).among(kept)
+        raise worst_value(Gaps(block).filled()).among(kept)
     means: dict[str, Any] = {"present": present, "shifts": shifts, "remainders": remainders}
     return Survey(**vars(tally), **means, squares=squares), centred
 
@@ -207,9 +228,6 @@ class _Grouping:
             members = tile if self.groups is None else tile[self.groups == group]
             found[group] = np.fmax.reduce(members)
         return np.where(np.isnan(found), 0, found)
-
-
-_Sums = tuple[Floats, Floats, Floats, Floats]  # weights, means in two terms, and squares
 
 
 def _dense_sums(tile: Floats, by: _Grouping, has_gaps: bool) -> _Sums:
@@ -274,7 +292,7 @@ def _sparse_sums(block: Block, values: Floats, by: _Grouping, has_gaps: bool) ->
 def _pooled(tally: Tally, into: Survey, counts: bool, other: Survey | None, at: Array) -> Survey:
     """Pool `other` into the groups `at` of `into`, whose arrays are overwritten.
 
-    This is the rule of `kernels.pooling`, with each mean's own weight. `counts` says whether the
+    This is the rule of `pool_means`, with each mean's own weight. `counts` says whether the
     sums of `into` still count, and `other` is None if its own do not.
     """
     if into.count and not counts:
@@ -297,3 +315,87 @@ def _pooled(tally: Tally, into: Survey, counts: bool, other: Survey | None, at: 
         between[(between < UNDERFLOW_LIMIT) & (step * one * two != 0)] += UNDERFLOW_SENTINEL
         np.add(into.squares, between.sum(axis=0), out=into.squares)
     return replace(into, **vars(tally), squares=into.squares + other.squares)
+
+
+@dataclass(frozen=True, eq=False)
+class Histogram:
+    """A histogram holds the weight of the rows in each bin of their totals.
+
+    Positive floats sort as their bits do, so a bin is those bits without the last `bits_dropped`.
+    """
+
+    bins: Annotated[Array, StoredAs("bins")]
+    weights: Annotated[Floats, StoredAs("weights")]
+    bits_dropped: Annotated[int, StoredAs("bits_dropped")] = 0
+
+    _extensive = ("weights",)
+
+    @classmethod
+    def of(cls, bins: Array, weights: Floats, bits_dropped: int) -> "Histogram":
+        """Sum the weights of equal bins, and drop further bits until the bins are few enough."""
+        while True:
+            bins, places = np.unique(bins, return_inverse=True)
+            weights = np.bincount(places, weights).astype(np.float64)
+            if len(bins) <= SIZES.most_median_bins:
+                return cls(bins, weights, bits_dropped)
+            bins, bits_dropped = bins >> 1, bits_dropped + 1
+
+    def plus(self, other: "Histogram") -> "Histogram":
+        dropped = max(self.bits_dropped, other.bits_dropped)
+        bins = [each.bins >> dropped - each.bits_dropped for each in (self, other)]
+        return Histogram.of(np.concatenate(bins), np.append(self.weights, other.weights), dropped)
+
+    def quantiles(self, levels: Sequence[float]) -> Floats:
+        """Do as `np.quantile`, for rows that weigh 1 each and lie in the middles of their bins."""
+        middles = (self.bins << self.bits_dropped | (1 << self.bits_dropped) >> 1).view(np.float64)
+        cumulative = self.weights.cumsum()
+        places = np.array(levels) * (cumulative[-1] - 1)
+        low, high = (
+            middles[cumulative.searchsorted(end(places), "right")] for end in (np.floor, np.ceil)
+        )
+        found: Floats = low + (high - low) * (places % 1)
+        return found
+
+    def middle(self) -> tuple[float, float]:
+        """Return bounds on the two middle values. They are exact if no bits were dropped."""
+        cumulative = self.weights.cumsum()
+        half = cumulative[-1] / 2
+        low = self.bins[cumulative.searchsorted(half)]
+        high = self.bins[cumulative.searchsorted(half, "right")]
+        ends = np.array([low << self.bits_dropped, (high + 1 << self.bits_dropped) - 1])
+        return float(ends.view(np.float64)[0]), float(ends.view(np.float64)[1])
+
+
+@dataclass(frozen=True, eq=False)
+class TotalsReduction(Reduction[Histogram]):
+    """This reduction tallies the rows' totals. As in scanpy, totals of zero are left out."""
+
+    between: tuple[float, float] = 0.0, np.inf  # where the median is known to lie
+
+    result_type = Histogram
+
+    def reducer(self, panel_map: PanelMap) -> Callable[[Iterable[Tile]], Histogram]:
+        def tally(tiles: Iterable[Tile]) -> Histogram:
+            total = Histogram(np.empty(0, np.int64), np.empty(0))
+            for tile in tiles:
+                assert tile.measures is not None
+                counted = tile.measures > 0
+                weights = np.ones(len(counted)) if tile.weights is None else tile.weights
+                bins = tile.measures[counted].clip(*self.between).view(np.int64)
+                total = self.merge(total, Histogram(bins, weights[counted]))
+            return total
+
+        return tally
+
+    @staticmethod
+    def merge(first: Histogram, second: Histogram) -> Histogram:
+        return first.plus(second)
+
+    @property
+    def parameters(self) -> object:
+        return self.between
+
+    @property
+    def footprint(self) -> Footprint:
+        """A bin takes 16 bytes with its weight, and a merge is allowed ten times that to sort."""
+        return Footprint(HISTOGRAM_BYTES, {"merging histograms": 10 * HISTOGRAM_BYTES})

@@ -1,24 +1,39 @@
-"""This module solves moments for a model, by way of the covariance and its eigenvectors."""
+"""The solve of moments by way of their covariance, and the reductions that improve on a solve.
 
+`--refine` sums the moments again, in the basis of a first solve. Nearly collinear columns lose
+their small variances in the rounding of their own products. In that basis they are nearly
+uncorrelated and merely differ in scale, which the graded solver copes with.
+
+Each pass of `--missing em` sums the moments that complete rows would be expected to have.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
-from streampca.core.arrays import Array, Floats, zeros
-from streampca.core.kernels.blas_threads import single_thread
-from streampca.core.kernels.gram import add_gram
-from streampca.core.kernels.underflow import UNDERFLOW_LIMIT
+from streampca.core.arrays import Array, Floats, Tile, TileSize, zeros
+from streampca.core.kernels.blas import add_gram
+from streampca.core.kernels.compiled import new_kernel
+from streampca.core.kernels.kernel import UNDERFLOW_LIMIT, PanelMap, single_thread
 from streampca.core.labels.columns import Columns
-from streampca.core.model.data import Model
-from streampca.core.model.rounding import EPSILON, GRADED, REFINED
-from streampca.core.model.spectrum import rows_that_count
+from streampca.core.model.affine import AffineMap, GapModel, filling_bytes, map_working_bytes
+from streampca.core.model.data import EPSILON, GRADED, REFINED, Model, rows_that_count
 from streampca.core.prepare.column_steps import RegressOut
 from streampca.core.prepare.steps import Steps
-from streampca.core.reductions.joint import JOINTLY, JointMoments, to_solve
-from streampca.core.reductions.moments import Moments
-from streampca.core.solve import graded
-from streampca.core.solve.eigen import Eigenpairs, eigensolve_bytes, leading_eigenpairs
-from streampca.core.solve.refining import Basis, Refinement
+from streampca.core.reductions.moments import Moments, MomentsReduction, absorb, to_solve
+from streampca.core.reductions.reduction import Footprint, Gaps, Reduction, gap_bytes
+from streampca.core.reductions.regression import JOINTLY, JointMoments
+from streampca.core.solve.eigen import (
+    Eigenpairs,
+    differ_in_scale,
+    eigensolve_bytes,
+    floors_of,
+    graded_eigenpairs,
+    is_spoilt,
+    leading_eigenpairs,
+)
 from streampca.core.solve.scaling import (
     Scaling,
     count_kept,
@@ -27,7 +42,7 @@ from streampca.core.solve.scaling import (
     rounding_floor,
     unit_near,
 )
-from streampca.options.table import Options
+from streampca.options.table import Missing, Options
 from streampca.sizes import SIZES
 
 
@@ -57,6 +72,13 @@ def scaling_of(
 
 
 @dataclass(frozen=True, eq=False)
+class Basis:
+    """These are all the eigenvectors that a first solve found, as rows."""
+
+    vectors: Floats
+
+
+@dataclass(frozen=True, eq=False)
 class _CovarianceMatrix:
     """This stands for the covariance of the `used` columns of some moments, over `divisors`."""
 
@@ -75,9 +97,9 @@ class _CovarianceMatrix:
         variances = np.where(is_noise, 0, variances)
         return cls(moments, used, scaling.divisors, scaling.degrees, options.center, variances)
 
-    def along(self, refinement: Refinement) -> "_CovarianceMatrix":
+    def along(self, moments: Moments) -> "_CovarianceMatrix":
         """Return the same covariance, as it was summed again in another basis."""
-        moments, size = refinement.moments, self.used.size
+        size = self.used.size
         means = 0 if self.is_centred else moments.weight * moments.shift**2
         variances = (moments.gram.diagonal() + means) / self.degrees
         used, divisors = np.arange(size), np.ones(size)
@@ -88,7 +110,7 @@ class _CovarianceMatrix:
         return replace(found, values=found.values * self._unit)
 
     def graded(self) -> tuple[Floats, Floats]:
-        values, vectors = graded.graded_eigenpairs(self._matrix(), self.variances / self._unit)
+        values, vectors = graded_eigenpairs(self._matrix(), self.variances / self._unit)
         return values * self._unit, vectors
 
     @property
@@ -132,7 +154,10 @@ class _Solution:
 
 @np.errstate(all="ignore")  # the results are checked instead
 def solve(
-    moments: Moments, scaling: Scaling, options: Options, refinement: Refinement | None = None
+    moments: Moments,
+    scaling: Scaling,
+    options: Options,
+    refinement: tuple[Basis, Moments] | None = None,
 ) -> Model:
     """Eigendecompose the covariance of `moments`, which stay as they are."""
     covariance, size = _CovarianceMatrix.of(to_solve(moments), scaling, options), scaling.used.size
@@ -143,12 +168,12 @@ def solve(
         return count_kept(found.spectrum, scaling.total_variance, most, rows, options, found.floor)
 
     with single_thread():
-        found = _refined(covariance, refinement) if refinement else _ordinary(covariance, most)
+        found = _refined(covariance, *refinement) if refinement else _ordinary(covariance, most)
         needed = size if options.n_components == "mle" else count_of(found)
         if not refinement and _scales_spoil(covariance, found.spectrum, needed):
             del found  # before the next is made
             values, vectors = covariance.graded()
-            floors = graded.floors_of(vectors, covariance.variances)
+            floors = floors_of(vectors, covariance.variances)
             found = _Solution.sorted(values, vectors, floors, GRADED)
     components = zeros((count_of(found), size))
     for component, place in zip(components, found.order, strict=False):
@@ -166,7 +191,7 @@ def first_basis(moments: Moments, scaling: Scaling, options: Options) -> Basis:
     """Return every eigenvector, for `--refine` to sum the rows along."""
     covariance = _CovarianceMatrix.of(moments, scaling, options)
     with single_thread():
-        if graded.differ_in_scale(covariance.variances):
+        if differ_in_scale(covariance.variances):
             return Basis(covariance.graded()[1])
         return Basis(np.ascontiguousarray(covariance.leading(scaling.used.size).vectors))
 
@@ -183,13 +208,109 @@ def _scales_spoil(covariance: _CovarianceMatrix, spectrum: Floats, count: int) -
     if moments.mixed or len(variances) > SIZES.most_graded_columns:
         return False
     most_rank = min(moments.count - covariance.is_centred, int((variances > 0).sum()))
-    return graded.differ_in_scale(variances) and graded.is_spoilt(spectrum, min(count, most_rank))
+    return differ_in_scale(variances) and is_spoilt(spectrum, min(count, most_rank))
 
 
-def _refined(first: _CovarianceMatrix, refinement: Refinement) -> _Solution:
-    second = first.along(refinement)
+def _refined(first: _CovarianceMatrix, basis: Basis, moments: Moments) -> _Solution:
+    second = first.along(moments)
     values, turns = second.graded()
-    vectors = turns @ refinement.basis.vectors
+    vectors = turns @ basis.vectors
     # Projecting a row rounds its scores, which adds a variance of the order of ε².
-    floors = 16 * EPSILON * graded.floors_of(vectors, first.variances)
+    floors = 16 * EPSILON * floors_of(vectors, first.variances)
     return _Solution.sorted(np.where(values > floors, values, 0), vectors, floors, REFINED)
+
+
+@dataclass(frozen=True, eq=False)
+class RefiningReduction(Reduction[Moments]):
+    """This reduction sums the moments of the rows as `project` gives them, in `size` columns."""
+
+    size: int
+    missing: Missing
+    project: AffineMap | None = None  # not needed for planning
+
+    result_type = Moments
+    merge = staticmethod(absorb)
+
+    def reducer(self, panel_map: PanelMap) -> Callable[[Iterable[Tile]], Moments]:
+        project, moments_of = self.project, self._summing.reducer(panel_map)
+        assert project is not None
+        scratch = project.new_scratch(self.tiles)
+
+        def projected(tiles: Iterable[Tile]) -> Iterator[Tile]:
+            for tile in tiles:
+                mapped = project.map(tile.values, scratch)
+                kept = slice(None) if mapped.dropped is None else np.flatnonzero(~mapped.dropped)
+                if len(values := mapped.result[kept]):
+                    yield Tile(values, None if tile.weights is None else tile.weights[kept])
+
+        return lambda tiles: moments_of(projected(tiles))
+
+    @property
+    def footprint(self) -> Footprint:
+        summing, tiles = self._summing.footprint, self.tiles
+        mapping = map_working_bytes(tiles, self.size, self.missing) + 8 * tiles.rows * self.size
+        working = {**summing.working, "projected tiles": mapping}
+        return summing._replace(working=working, shared=8 * tiles.columns * self.size)
+
+    @property
+    def gram_size(self) -> int:
+        return self.size
+
+    @cached_property
+    def _summing(self) -> MomentsReduction:
+        return MomentsReduction(TileSize(self.tiles.rows, self.size))
+
+
+@dataclass(frozen=True, eq=False)
+class FillingReduction(Reduction[Moments]):
+    """This reduction sums the moments of the filled rows, plus the gaps' conditional covariance."""
+
+    n_components: int
+    weighted: bool
+    model: GapModel | None = None  # not needed for planning
+
+    result_type = Moments
+    merge = staticmethod(absorb)
+
+    def reducer(self, panel_map: PanelMap) -> Callable[[Iterable[Tile]], Moments]:
+        model, columns = self.model, self.tiles.columns
+        assert model is not None
+        moments_of, kernel = self._summing.reducer(panel_map), new_kernel(panel_map)
+
+        def expected_moments(tiles: Iterable[Tile]) -> Moments:
+            covariance, gaps = zeros((columns, columns)), np.zeros(columns, np.int64)
+
+            def filled(tile: Tile) -> Tile:
+                def add(rows: Array, factors: Floats, sizes: Floats) -> None:
+                    weights = np.ones(len(rows)) if tile.weights is None else tile.weights[rows]
+                    factors *= np.sqrt(weights)[:, None, None]
+                    kernel.add_gram(covariance, factors.reshape(-1, columns))
+                    covariance.flat[:: columns + 1] += weights @ sizes**2
+
+                gaps[...] += Gaps(tile.values).counts
+                return replace(tile, values=model.filled(tile.values, add))
+
+            moments = moments_of(map(filled, tiles))
+            moments.gram[...] += covariance
+            return replace(moments, gaps=gaps, missing="em")
+
+        return expected_moments
+
+    @property
+    def footprint(self) -> Footprint:
+        summing, columns = self._summing.footprint, self.tiles.columns
+        working = {
+            "missing values": gap_bytes(self.tiles) + filling_bytes(columns, self.n_components),
+            "conditional covariance": summing.result,
+        }
+        shared = 8 * columns * (self.n_components + 2)
+        return Footprint(summing.result, {**summing.working, **working}, shared)
+
+    @property
+    def gram_size(self) -> int:
+        return self.tiles.columns
+
+    @cached_property
+    def _summing(self) -> MomentsReduction:
+        tiles = replace(self.tiles, small_integers=False, itemsize=8)
+        return MomentsReduction(tiles, weighted=self.weighted)

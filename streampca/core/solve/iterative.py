@@ -1,16 +1,165 @@
-"""The iterative route's pass multiplies a block of vectors by the covariance, never forming it."""
+"""Leading eigenpairs of a symmetric matrix that is known only by its products with vectors.
+
+The method is block Lanczos with full reorthogonalisation and thick restarts, written as a Davidson
+iteration: each step multiplies the residuals of the best vectors so far, which span the next Krylov
+block. The products are kept beside the basis, so residuals cost no further one. `ProductReduction`
+takes such a product with the covariance in one pass, without forming it.
+"""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
+import scipy.linalg
 
-from streampca.core.arrays import Floats, zeros
-from streampca.core.blocks import Tile
-from streampca.core.kernels.gram import PanelMap
+from streampca.core.arrays import Floats, Tile, zeros
+from streampca.core.kernels.kernel import PanelMap, single_thread, tiles
 from streampca.core.model.affine import AffineMap, map_working_bytes
 from streampca.core.reductions.reduction import Footprint, Reduction
 from streampca.options.table import Missing
+
+_SEED = 0
+LEAST_RESIDUAL = 1e-13  # rounding is sure to allow one this small
+_LEAST_RESIDUAL_TRIED = 1e-15  # and usually allows this, in a component far below the first
+_EXTRA_VECTORS = 12  # beyond those wanted, so that a close neighbour does not slow the last down
+_BLOCKS_IN_THE_BASIS = 6
+_BLOCKS_AFTER_A_RESTART = 3
+_COLUMNS_AT_ONCE = 4096
+
+
+def block_size(columns: int, n_components: int) -> int:
+    """Return how many vectors the search multiplies in each step."""
+    return min(n_components + _EXTRA_VECTORS, columns)
+
+
+def has_converged(residuals: Floats, variances: Floats, tolerance: float) -> bool:
+    """Tell whether every residual is within `tolerance`, or as small as rounding lets it be."""
+    is_noise = variances <= LEAST_RESIDUAL / 10 * variances[0]
+    least = np.where(is_noise, LEAST_RESIDUAL, _LEAST_RESIDUAL_TRIED)
+    return bool((residuals <= np.maximum(residuals_allowed(variances, tolerance), least)).all())
+
+
+def residuals_allowed(variances: Floats, tolerance: float) -> Floats:
+    """Return the largest residual at which each component has converged.
+
+    Residuals are shares of λ₁, so beside a vast λ₁ each must also be small against its own
+    variance.
+    """
+    shares = variances / variances[0] if variances[0] > 0 else np.ones(len(variances))
+    return np.minimum(tolerance, np.sqrt(tolerance) * shares)  # type: ignore[no-any-return]
+
+
+def search_bytes(columns: int, n_components: int) -> tuple[int, int]:
+    """Return the memory that a `Search` holds, and what one of its steps takes on top.
+
+    It holds the basis and its images in float64. A step is allowed four blocks, six matrices for
+    the projected problem, and the strip of the basis that a restart recombines.
+    """
+    block = block_size(columns, n_components)
+    basis = min(_BLOCKS_IN_THE_BASIS * block, columns)
+    return 16 * basis * columns, 8 * (4 * block * columns + 6 * basis**2 + basis * _COLUMNS_AT_ONCE)
+
+
+class Search:
+    """A search holds the basis so far and its images under the matrix. Vectors are rows.
+
+    Call `advance`, then `extend` with the matrix times `block`, until `residuals` are small.
+    """
+
+    def __init__(self, columns: int, n_components: int) -> None:
+        self._wanted, self._block_size = n_components, block_size(columns, n_components)
+        shape = min(_BLOCKS_IN_THE_BASIS * self._block_size, columns), columns
+        self.basis, self.images = zeros(shape), zeros(shape)
+        self.size = 0
+        self.residuals = np.full(n_components, np.inf)  # ‖Cv − λv‖ / λ₁
+
+    @property
+    def block(self) -> Floats:
+        """These are the vectors to multiply next. None are left once the basis spans everything."""
+        return self.basis[self.size : self.size + self._block_size]
+
+    def extend(self, images: Floats) -> None:
+        """Take `block` into the basis, given its products with the matrix."""
+        self.images[self.size : self.size + len(images)] = images
+        self.size += len(images)
+
+    def state(self) -> dict[str, Floats]:
+        """Return views of all that a later `advance` depends on, a block at a time."""
+        blocks = {"block": self.block}
+        for start in range(0, self.size, self._block_size):
+            rows = slice(start, min(start + self._block_size, self.size))
+            blocks |= {f"basis{start}": self.basis[rows], f"images{start}": self.images[rows]}
+        return blocks
+
+    def advance(self) -> None:
+        """Find the best vectors in the basis, and choose the next block."""
+        with single_thread():
+            if not self.size:
+                np.random.default_rng(_SEED).standard_normal(out=self.block)
+                orthonormalise(self.block)
+                return
+            residuals = self._rayleigh_ritz()
+            room, columns = self.basis.shape
+            if room < columns and self.size + self._block_size > room:
+                self._restart()
+            self._choose_block(residuals)
+
+    @property
+    def variances(self) -> Floats:
+        return self._values[: self._wanted]
+
+    def eigenpairs(self) -> tuple[Floats, Floats]:
+        """Return the best eigenvalues so far, with one more than is wanted, and the vectors."""
+        with single_thread():
+            vectors = self._mix[: self._wanted] @ self.basis[: self.size]
+        # The next is only a lower bound, but tells whether the last is close to its neighbour.
+        return self._values[: self._wanted + 1], vectors
+
+    def _rayleigh_ritz(self) -> Floats:
+        """Solve the problem within the basis, and return the residuals of its best vectors."""
+        basis, images = self.basis[: self.size], self.images[: self.size]
+        projected = basis @ images.T
+        values, vectors = np.linalg.eigh((projected + projected.T) / 2)
+        self._values, self._mix = values[::-1], vectors.T[::-1].copy()
+        best = self._mix[: self._block_size]
+        residuals: Floats = best @ images
+        residuals -= (best * self._values[: len(best), None]) @ basis
+        residuals /= self._values[0] if self._values[0] > 0 else 1
+        self.residuals = np.sqrt(np.einsum("ij,ij->i", residuals, residuals))[: self._wanted]
+        return residuals
+
+    def _restart(self) -> None:
+        """Shrink the basis to its best vectors, in place, to make room for further blocks."""
+        kept = _BLOCKS_AFTER_A_RESTART * self._block_size
+        for vectors in (self.basis, self.images):
+            for columns in tiles(0, vectors.shape[1], _COLUMNS_AT_ONCE):
+                vectors[:kept, columns] = self._mix[:kept] @ vectors[: self.size, columns]
+        self.size, self._mix = kept, np.eye(kept)
+
+    def _choose_block(self, residuals: Floats) -> None:
+        """Fill `block` with the residuals, made orthonormal to the basis and to each other."""
+        block, basis = self.block, self.basis[: self.size]
+        if not len(block):
+            return
+        # A residual that has vanished gives way to noise, which is as good a direction as any.
+        np.random.default_rng([_SEED, self.size]).standard_normal(out=block)
+        block *= np.finfo(np.float64).eps / np.sqrt(block.shape[1])
+        block += residuals[: len(block)]
+        for _ in range(3):  # twice is enough, unless the first round leaves mere rounding error
+            block -= (block @ basis.T) @ basis
+            orthonormalise(block)
+
+
+def orthonormalise(vectors: Floats) -> None:
+    """Make the rows of `vectors` orthonormal, in place and in order.
+
+    Aᵀu magnifies u's rounding error along the leading components, and is only noise where there
+    is no variance. Householder QR removes the first, and completes the basis for the second.
+    """
+    with single_thread():
+        basis, _ = scipy.linalg.qr(vectors.T, overwrite_a=True, mode="economic", check_finite=False)
+    if not np.shares_memory(basis, vectors):
+        vectors[...] = basis.T
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,20 +1,19 @@
-"""Every route shares this: which columns count, their scale, and how eigenpairs become a model."""
+"""What every solver shares: column scaling, the number of components, and assembly of the model."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from streampca import wording
 from streampca.core.arrays import Array, Floats
-from streampca.core.kernels.underflow import UNDERFLOW_LIMIT
+from streampca.core.kernels.kernel import UNDERFLOW_LIMIT
 from streampca.core.labels.columns import Columns
 from streampca.core.model.affine import AffineMap
-from streampca.core.model.data import Model, widened
-from streampca.core.model.rounding import EPSILON
-from streampca.core.model.spectrum import count_by_evidence, count_for_share
+from streampca.core.model.data import EPSILON, Model, widened
 from streampca.core.prepare.steps import Steps, are_constant, degrees_of, divisors_of, scale_of
-from streampca.core.reductions.gaps import Means, Tally
 from streampca.core.reductions.moments import Moments
+from streampca.core.reductions.reduction import Means, Tally
 from streampca.errors import InputError
 from streampca.options.table import ALWAYS_RECORDED, SOLVING, Options
 
@@ -80,6 +79,70 @@ def count_kept(
     if isinstance(options.n_components, float):
         return count_for_share(spectrum[:most], total, options.n_components)
     return count_by_evidence(spectrum, rows, floor)
+
+
+def count_for_share(spectrum: Floats, total: float, share: float) -> int:
+    """Return the fewest components that explain more than `share`, as in scikit-learn."""
+    shares = np.cumsum(np.maximum(spectrum, 0) / total)
+    return min(int(np.searchsorted(shares, share, side="right")) + 1, len(shares))
+
+
+def noise_edge(spectrum: Floats, total: float, rows: float, columns: int) -> float | None:
+    """Return the largest variance that white noise would give, or None if all known ones exceed it.
+
+    This is the upper edge of the law of Marchenko and Pastur (1967). The noise's level is the mean
+    of the variances from the first that lies under the edge which that level implies.
+    """
+    rank, longer = sorted((rows, columns))
+    known = spectrum[: max(int(rank) - 2, 0)]  # the last two would always pass for noise
+    levels = (total - (known.cumsum() - known)) / (rank - np.arange(len(known)))
+    edges = levels * (1 + math.sqrt(rank / longer)) ** 2
+    under = np.flatnonzero(known <= edges)
+    return float(edges[under[0]]) if under.size else None
+
+
+def count_by_evidence(spectrum: Floats, rows: float, floor: float) -> int:
+    """Return the most probable rank of the covariance.
+
+    This is equation 30 of Minka, "Automatic choice of dimensionality for PCA" (2000). Eigenvalues
+    are raised to the rounding floor, so units do not matter.
+    """
+    size, floor = len(spectrum), floor / spectrum[0]
+    values = np.maximum(spectrum / spectrum[0], floor)
+    ranks = np.arange(1, min(int((values > floor).sum()), size - 1) + 1)
+    if not ranks.size:
+        return 1
+    logs, rest = np.log(values), size - ranks
+    noise = np.cumsum(values[::-1])[::-1][ranks] / rest
+
+    def log_gaps(larger: Floats | float, smaller: Floats | float) -> Floats:
+        """Return log(larger − smaller), with a stand-in for the gap of a tie.
+
+        A tie would make the evidence infinite. At the stand-in's size, it adds nothing to it.
+        """
+        gaps = np.subtract(larger, smaller)
+        return np.log(np.where(gaps > floor, gaps, larger / np.sqrt(rows)))
+
+    def log_inverse_gaps(rank: int, smaller: float) -> float:
+        """Return Σ log(1 / smaller − 1 / λ) over the first `rank` eigenvalues."""
+        return float((log_gaps(values[:rank], smaller) - logs[:rank] - np.log(smaller)).sum())
+
+    hessian = np.cumsum(
+        [
+            log_gaps(values[rank - 1], values[rank:]).sum()
+            + log_inverse_gaps(rank - 1, values[rank - 1])
+            for rank in ranks.tolist()
+        ]
+    )
+    hessian += rest * np.array(list(map(log_inverse_gaps, ranks.tolist(), noise)))
+    angles, halves = size * ranks - ranks * (ranks + 1) / 2, (rest + 1) / 2
+    evidence = (
+        np.cumsum(np.vectorize(math.lgamma)(halves) - halves * np.log(np.pi) - np.log(2))
+        - rows / 2 * (np.cumsum(logs)[ranks - 1] + rest * np.log(noise))
+        + (angles + ranks) / 2 * np.log(2 * np.pi / rows)
+        - hessian / 2
+    )
+    return int(ranks[evidence.argmax()])
 
 
 def unit_near(largest: float) -> float:

@@ -10,14 +10,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from streampca.core.arrays import Array, Floats, zeros
-from streampca.core.blocks import Tile, TileSize
-from streampca.core.kernels.blas_threads import single_thread
-from streampca.core.kernels.gram import PanelMap, add_gram
-from streampca.core.model.spectrum import rows_that_count
+from streampca.core.arrays import Array, Floats, Tile, TileSize, zeros
+from streampca.core.kernels.blas import add_gram
+from streampca.core.kernels.kernel import PanelMap, single_thread
+from streampca.core.model.data import rows_that_count
 from streampca.core.prepare.steps import are_constant, degrees_of, divisors_of, scale_of
-from streampca.core.reductions.gaps import Gaps, Mask, gap_bytes
-from streampca.core.reductions.reduction import Footprint, Reduction
+from streampca.core.reductions.reduction import Footprint, Gaps, Mask, Reduction, gap_bytes
 from streampca.core.reductions.survey import Survey, survey_tile, survey_tile_bytes
 from streampca.core.solve.eigen import leading_eigenpairs
 from streampca.core.solve.scaling import (

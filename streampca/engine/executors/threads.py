@@ -6,9 +6,20 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from typing import Any
 
-from streampca.core.kernels.blas_threads import limit_this_thread, single_thread
-from streampca.engine.executors.executor import Executor, Handle, Item, Task, Watch, Workplace
-from streampca.engine.stages import BLAS_BUFFERS, RESULTS_IN_FLIGHT, Demand, Memory, Schedule
+from streampca.core.kernels.kernel import limit_this_thread, single_thread
+from streampca.engine.plan import (
+    BLAS_BUFFERS,
+    RESULTS_IN_FLIGHT,
+    Demand,
+    Executor,
+    Handle,
+    Item,
+    Memory,
+    Schedule,
+    Task,
+    Watch,
+    Workplace,
+)
 from streampca.storage.places import Watched
 
 _POLL_SECONDS = 0.1

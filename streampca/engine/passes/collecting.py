@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from streampca.engine.checkpoint import Checkpoint
-from streampca.engine.executors.executor import Executor, Handle
 from streampca.engine.passes.mapping import Delivery, Part
+from streampca.engine.plan import Executor, Handle
 from streampca.io.writers.filling import ChunkFiller, RowCounts, Written
 from streampca.storage.disk import writing
 

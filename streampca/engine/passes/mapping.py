@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from streampca.core.arrays import Array, zeros
-from streampca.core.blocks import TileSize
-from streampca.core.kernels.blas_threads import single_thread
+from streampca.core.arrays import Array, TileSize, zeros
+from streampca.core.kernels.kernel import single_thread
 from streampca.core.model.affine import (
     VALUES,
     AffineMap,
@@ -20,7 +19,6 @@ from streampca.core.model.affine import (
     map_working_bytes,
     monitor_working_bytes,
 )
-from streampca.engine.executors.executor import Workplace
 from streampca.engine.passes.tiling import (
     TileReader,
     blas_thread_bytes,
@@ -28,7 +26,7 @@ from streampca.engine.passes.tiling import (
     outgoing_bytes,
     tiles_here,
 )
-from streampca.engine.stages import Demand, Memory, Pass, Schedule
+from streampca.engine.plan import Demand, Memory, Pass, Schedule, Workplace
 from streampca.io.sources.stack import Segment, Stack, Swap
 from streampca.io.writers.filling import ChunkFiller, Handed, Written
 from streampca.io.writers.writer import Writer

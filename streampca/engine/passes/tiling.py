@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from streampca.core.arrays import Array, Reusable, zeros
-from streampca.core.blocks import Block, Tile, TileSize
-from streampca.core.kernels.gram import tiles
+from streampca.core.arrays import Array, Block, Reusable, Tile, TileSize, zeros
+from streampca.core.kernels.kernel import tiles
 from streampca.core.prepare.steps import Steps
 from streampca.io.sources.stack import Piece, Segment, Stack
 from streampca.sizes import SIZES

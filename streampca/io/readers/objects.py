@@ -9,13 +9,14 @@ import numpy as np
 
 from streampca.core.arrays import (
     as_matrix,
+    canonical,
     check_matrix,
     check_numbers,
     is_dask_array,
+    is_sparse,
+    readable,
 )
-from streampca.core.blocks import canonical, is_sparse
 from streampca.core.labels.labels import Labels
-from streampca.core.tensors import readable
 from streampca.errors import InputError
 from streampca.io.conventions.annotated import Annotations, Opened, array_matrix
 from streampca.io.conventions.single_cell import GENE_IDS, is_in_anndata

@@ -14,8 +14,7 @@ import deflate
 import numpy as np
 from scipy.sparse import csr_array
 
-from streampca.core.arrays import Array, carve, zeros
-from streampca.core.blocks import Block, is_sparse
+from streampca.core.arrays import Array, Block, carve, is_sparse, zeros
 from streampca.io.sources.flat import FlatSource
 from streampca.io.sources.source import Read, Rectangle, Source, reading
 from streampca.storage.places import LocalPlace

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from streampca.core.arrays import Array, Order, carve
-from streampca.core.kernels.gram import tiles
+from streampca.core.kernels.kernel import tiles
 from streampca.io.sources.source import Read, Rectangle, Source, reading, shape_of
 from streampca.storage.fetching import fetching, fetching_bytes, requests_in_flight
 from streampca.storage.places import Place

@@ -11,8 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from streampca import wording
-from streampca.core.arrays import Array, zeros
-from streampca.core.blocks import Block
+from streampca.core.arrays import Array, Block, zeros
 from streampca.errors import InputError, RunError, StreamPCAError
 from streampca.storage.places import LocalPlace, Watched
 from streampca.stored import STAMP_KEYS

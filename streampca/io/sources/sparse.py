@@ -8,8 +8,7 @@ from itertools import pairwise
 import numpy as np
 from scipy.sparse import csr_array
 
-from streampca.core.arrays import Array, zeros
-from streampca.core.blocks import Block, index_error
+from streampca.core.arrays import Array, Block, index_error, zeros
 from streampca.errors import InputError
 from streampca.io.sources.source import Read, Rectangle, Source, aligned
 from streampca.sizes import SIZES

@@ -15,8 +15,7 @@ from pathlib import Path
 import numpy as np
 from scipy.sparse import csr_array
 
-from streampca.core.arrays import Array, zeros
-from streampca.core.blocks import for_each_value
+from streampca.core.arrays import Array, for_each_value, zeros
 from streampca.io.sources.flat import FlatSource
 from streampca.io.sources.source import Source, split_rows
 from streampca.io.sources.sparse import SparseSource, sparse_source

@@ -9,13 +9,10 @@ from itertools import accumulate, compress
 
 import numpy as np
 
-from streampca.core import bad_values
-from streampca.core.arrays import Array
-from streampca.core.blocks import TileSize, are_small_integers
+from streampca.core.arrays import ROW_INFO, Array, TileSize, are_small_integers, with_markers
 from streampca.core.model.data import Origin
 from streampca.core.prepare.column_steps import CenterBy
 from streampca.core.prepare.steps import NO_STEPS, Steps
-from streampca.core.row_info import ROW_INFO
 from streampca.errors import BadValueError, InputChangedError, InputError, blaming
 from streampca.io.sources.source import Source, reading
 from streampca.io.sources.views.with_row_info import WithRowInfo
@@ -292,7 +289,7 @@ class Stack(Pieces):
         """Restate a position among all the rows as one in the source that holds it."""
         source = self._find(error.row)[0].source
         error = error.moved(self.stored_row(error.row) - error.row, source.name)
-        return bad_values.with_markers(error, source.gaps)
+        return with_markers(error, source.gaps)
 
     def stored_row(self, row: int) -> int:
         """Return where one of its rows lies in the input that holds it."""

@@ -5,8 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from typing import Self
 
-from streampca.core.arrays import Array, zeros
-from streampca.core.blocks import TileSize
+from streampca.core.arrays import Array, TileSize, zeros
 from streampca.core.prepare.steps import Steps
 from streampca.errors import BadValueError
 from streampca.io.sources.memory import array_source

@@ -8,8 +8,7 @@ import numpy as np
 
 from streampca.core.arrays import Array
 from streampca.core.labels import times
-from streampca.core.labels.columns import Grid
-from streampca.core.labels.folding import unfolded
+from streampca.core.labels.columns import Grid, unfolded
 from streampca.core.labels.labels import TEXT, Labels, safe_name
 from streampca.io.writers.writer import Headings, Layout
 

@@ -9,8 +9,16 @@ from streampca.core.arrays import Array, Floats
 from streampca.core.labels.columns import Columns
 from streampca.core.labels.labels import TEXT, Labels, as_numbers
 from streampca.core.model.affine import VALUES
-from streampca.core.model.data import Model, restored_columns, restored_places, score_names, widened
-from streampca.core.model.loadings import axis_shares, axis_variances, covariance_units
+from streampca.core.model.data import (
+    Model,
+    axis_shares,
+    axis_variances,
+    restored_columns,
+    restored_places,
+    score_names,
+    widened,
+)
+from streampca.core.model.loadings import covariance_units
 from streampca.io.writers.writer import Headings, Layout, Writer, writer_for
 from streampca.options.table import LoadingScale
 from streampca.storage.targets.target import Target

@@ -10,12 +10,11 @@ import h5py
 import numpy as np
 
 from streampca.core.labels.columns import Columns, Coordinate, Grid
-from streampca.core.model.calibration import CALIBRATION
-from streampca.core.model.consistency import check_consistent
-from streampca.core.model.data import Model, Origin
+from streampca.core.model.data import Model, Origin, check_consistent
+from streampca.core.model.diagnostics import CALIBRATION
 from streampca.core.prepare.steps import NO_STEPS, Steps
-from streampca.core.reductions.joint import JointMoments
 from streampca.core.reductions.moments import Moments
+from streampca.core.reductions.regression import JointMoments
 from streampca.errors import InputError, StreamPCAError
 from streampca.io.writers.heap_check import HeapChecker
 from streampca.io.writers.stored_arrays import read_array, write_array

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from streampca.core.model.data import Model
-from streampca.core.model.loadings import axis_shares
+from streampca.core.model.data import Model, axis_shares
 from streampca.errors import missing_extra
 
 try:

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from streampca.core.model.data import Model
-from streampca.core.model.loadings import axis_shares
+from streampca.core.model.data import Model, axis_shares
 from streampca.reporting.components import noise_floor, tied_runs
 from streampca.reporting.drawing.style import (
     BLUE,

@@ -4,7 +4,7 @@ import numpy as np
 import scipy
 
 from streampca.bind.prepared import PreparedRows
-from streampca.core.kernels.choosing import is_compiled
+from streampca.core.kernels.compiled import is_compiled
 from streampca.options.table import DIGESTED
 from streampca.stored import fingerprint, nested_digest
 from streampca.version import SIZES_REVISION, __version__

@@ -3,9 +3,9 @@
 import math
 
 from streampca import wording
-from streampca.core.kernels.choosing import kernel_name
+from streampca.core.kernels.compiled import kernel_name
 from streampca.engine import machine
-from streampca.engine.stages import Memory
+from streampca.engine.plan import Memory
 from streampca.fitting.model_notes import values_imputed
 from streampca.scoring.projection import Delivered
 from streampca.verbs.job.outcome import DryRun, Outcome

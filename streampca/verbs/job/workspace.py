@@ -10,15 +10,12 @@ from streampca.bind.describing import Inputs
 from streampca.bind.prepared import PreparedRows
 from streampca.core.model.data import Model
 from streampca.engine import machine
-from streampca.engine.budget import Budget, reporting_bytes
 from streampca.engine.checkpoint import Checkpoint, State
-from streampca.engine.executors.choosing import executor_for
-from streampca.engine.executors.executor import Executor
 from streampca.engine.observer import Observer
-from streampca.engine.plan import Plan
-from streampca.engine.runner import Runner
+from streampca.engine.plan import Budget, Executor, Plan, reporting_bytes
+from streampca.engine.runner import Runner, executor_for
 from streampca.errors import BadValueError, InputChangedError, InputError
-from streampca.fitting.choosing import Eigenproblem
+from streampca.fitting.fit import Eigenproblem
 from streampca.io.writers.model_file import write_model
 from streampca.io.writers.saved_models import load_model
 from streampca.storage import paths

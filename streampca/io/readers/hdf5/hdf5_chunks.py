@@ -24,7 +24,7 @@ import numpy as np
 from h5py import h5d, h5t, h5z
 
 from streampca.core.arrays import Array
-from streampca.core.kernels.choosing import new_kernel
+from streampca.core.kernels.compiled import new_kernel
 from streampca.core.kernels.kernel import Kernel
 from streampca.io.readers.hdf5.bitfields import has_bitfields, read_box
 from streampca.io.readers.hdf5.hdf5_files import open_file

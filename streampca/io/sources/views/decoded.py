@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from streampca.core.arrays import Array, carve, order_of
-from streampca.core.blocks import Block, with_values
+from streampca.core.arrays import Array, Block, carve, order_of, with_values
 from streampca.errors import InputError
 from streampca.io.sources.source import Read, Rectangle, Source, View, aligned
 from streampca.io.sources.views.packing import RANGE_ATTRIBUTES, Packing, netcdf_fill

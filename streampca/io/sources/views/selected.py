@@ -7,8 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from streampca.core.arrays import Array, carve
-from streampca.core.blocks import ABSENT, Block, take_columns
+from streampca.core.arrays import ABSENT, Array, Block, carve, take_columns
 from streampca.io.sources.source import Read, Rectangle, Source, View, aligned, split_rows
 from streampca.io.sources.views.some_rows import SomeRows
 

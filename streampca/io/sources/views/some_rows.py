@@ -8,8 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from streampca.core.arrays import Array, carve, zeros
-from streampca.core.blocks import Block
+from streampca.core.arrays import Array, Block, carve, zeros
 from streampca.io.sources.row_records import RowRecords
 from streampca.io.sources.source import Read, Rectangle, Source, View, innermost, with_innermost
 

@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from streampca.core.arrays import Array
-from streampca.core.row_info import ROW_INFO, Picking, RawBlock
+from streampca.core.arrays import ROW_INFO, Array, Picking, RawBlock
 from streampca.io.sources.row_records import RowRecords
 from streampca.io.sources.source import Read, Rectangle, Source, View
 

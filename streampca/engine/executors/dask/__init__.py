@@ -1,1 +1,0 @@
-"""This package runs passes on Dask. Importing its modules imports `distributed`."""

@@ -1,0 +1,363 @@
+"""The routes from prepared rows to a model that pass over rows. `wide.py` has the one by columns.
+
+`Covariance` takes one pass for the moments, and eigendecomposes their n × n covariance.
+
+`ExpectationMaximization` repeats that pass and solve until they settle. Its M step is an exact
+eigensolve, which takes far fewer passes than the usual updates of probabilistic PCA.
+
+`Iterative` is for data that is too large on both sides. It takes a survey, and then one pass for
+each block product.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import ClassVar
+
+import numpy as np
+
+from streampca.bind.prepared import PreparedRows
+from streampca.core.arrays import Array, TileSize
+from streampca.core.kernels.kernel import SPARSE_TILE_ROWS, passing_tile_rows
+from streampca.core.model.affine import AffineMap, GapModel, map_tile_rows
+from streampca.core.model.data import Model, gap_model
+from streampca.core.needs import COUNT, COVARIANCE, ITERATIONS, MOMENTS, JobPart, Need
+from streampca.core.prepare.steps import ColumnStep, deferred_kind
+from streampca.core.reductions.moments import Moments, MomentsReduction, moments_tile_rows
+from streampca.core.reductions.reduction import Means
+from streampca.core.reductions.survey import Survey, SurveyReduction
+from streampca.core.solve.covariance import (
+    Basis,
+    FillingReduction,
+    RefiningReduction,
+    first_basis,
+    scaling_of,
+    solve,
+    solve_bytes,
+)
+from streampca.core.solve.iterative import (
+    Product,
+    ProductReduction,
+    Search,
+    block_size,
+    has_converged,
+    search_bytes,
+)
+from streampca.core.solve.scaling import Scaling, make_model, most_components
+from streampca.engine.checkpoint import Checkpoint
+from streampca.engine.passes.summing import SumPass
+from streampca.engine.passes.tiling import blas_thread_bytes
+from streampca.engine.plan import BLAS_BUFFERS, Memory, Stage
+from streampca.engine.runner import Runner
+from streampca.io.sources.stack import Stack
+from streampca.io.sources.uncounted import Uncounted
+from streampca.options.table import FILLING
+from streampca.stored import MEANS_PASS, MOMENTS_PASS, pack, unpack
+
+VECTOR_BYTES = 120  # for each column: a survey's or a model's vectors, and their temporaries
+
+
+class Route(ABC):
+    """A route declares its stages, and then runs the same passes through a `Runner`."""
+
+    name: ClassVar[str]
+    numbers_passes: ClassVar[bool] = True  # which a route cannot if it repeats them
+    flag: ClassVar[str | None] = None  # that asks for it, unless the data's shape does
+
+    # What it asks of the rest of the job and does for it, as `core.needs` compares them.
+    needs: ClassVar[Sequence[Need]] = ()
+    provides: ClassVar[Sequence[Need]] = ()
+    precludes: ClassVar[Mapping[Need, str]] = {}
+    remedy: ClassVar[str] = ""
+
+    rows_read = 0  # by its main pass, once it has run
+
+    def __init__(self, rows: PreparedRows, row_count: int | None) -> None:
+        """Make the route. `row_count` is how many rows the model is to have, if that is known."""
+        self.rows, self.options, self.row_count = rows, rows.options, row_count
+        self.columns = rows.own.columns
+
+    @classmethod
+    def as_part(cls, rows_name: str) -> JobPart:
+        """Return its declarations, under its flag or else the name of the rows that call for it."""
+        return JobPart(cls.flag or rows_name, cls.needs, cls.provides, cls.precludes, cls.remedy)
+
+    @property
+    @abstractmethod
+    def planned_components(self) -> int:
+        """This is the number of components, or a stand-in for it where the variances decide."""
+
+    def model_bytes(self, n_components: int) -> int:
+        """Return the size of the model, which is held for as long as scores are written."""
+        return self.columns * (8 * n_components + VECTOR_BYTES)
+
+    @abstractmethod
+    def stages(self, n_components: int) -> list[Stage]:
+        """Return its passes and its solve in order, for the plan."""
+
+    @abstractmethod
+    def fit(self, runner: Runner, replan: Callable[[int], object]) -> Model:
+        """Run the stages. `replan` plans the whole job again for a number of components."""
+
+
+def passing_tiles(rows: Stack | Uncounted) -> TileSize:
+    """Return the size of the tiles for a pass that makes no Gram matrix."""
+    return rows.tiles(SPARSE_TILE_ROWS if rows.is_sparse else passing_tile_rows(rows.columns))
+
+
+class Covariance(Route):
+    """This is the exact route for tall data, and the only one whose models can be merged."""
+
+    name = "covariance"
+
+    def __init__(self, rows: PreparedRows, row_count: int | None) -> None:
+        super().__init__(rows, row_count)
+        self._most_rows = self.columns if row_count is None else row_count
+        self._needs_means = self.options.missing in FILLING and rows.gap_fill is None
+
+    @property
+    def planned_components(self) -> int:
+        return most_components(self._most_rows, self.columns, self.options)
+
+    def model_bytes(self, n_components: int) -> int:
+        return super().model_bytes(n_components) + 8 * self.columns**2
+
+    def stages(self, n_components: int) -> list[Stage]:
+        is_joint = _deferred(self.rows) is not None
+        solving = solve_memory(
+            self.columns,
+            solve_bytes(self._most_rows, self.columns, self.options, is_joint),
+        )
+        stages = [_moments_pass(self.rows), Stage(name="solve", held=solving)]
+        if self.options.refine:
+            first = {"first moments and basis": 16 * self.columns**2}
+            stages.append(self._refining_pass(self.columns).holding(first))
+            stages.append(Stage(name="second solve", held=solving))
+        if not self._needs_means:
+            return stages
+        means = {"column means": VECTOR_BYTES * self.columns}
+        return [self._means_pass(), *(stage.holding(means) for stage in stages)]
+
+    def fit(self, runner: Runner, replan: Callable[[int], object]) -> Model:
+        rows = self.rows
+        if self._needs_means:
+            survey = runner.sum(self._means_pass())
+            rows = rows.filling_gaps_with(survey, Means(survey.shift, survey.remainder))
+        moments = runner.sum(_moments_pass(rows))
+        self.rows_read = runner.rows_read[MOMENTS_PASS]
+        rows.whole.check_unchanged()
+        scaling = scaling_of(moments, self.options, rows.own.name, rows.columns, rows.steps)
+        refinement = self._refinement(moments, scaling, runner) if self.options.refine else None
+        with runner.observer.uninterruptible(self.columns):
+            model = solve(moments, scaling, self.options, refinement)
+        if rows.gap_fill_digest:
+            model = replace(model, options={**model.options, "surveyed": rows.gap_fill_digest})
+        return model
+
+    def _refinement(
+        self, moments: Moments, scaling: Scaling, runner: Runner
+    ) -> tuple[Basis, Moments]:
+        # The checkpoint keeps the basis, since another kind of CPU might find another.
+        with runner.observer.uninterruptible(self.columns):
+            basis = runner.once(
+                "basis", Basis, partial(first_basis, moments, scaling, self.options)
+            )
+        project = scaling.projection(basis.vectors, self.options)
+        again = runner.sum(self._refining_pass(scaling.used.size, project))
+        self.rows.whole.check_unchanged()
+        return basis, again
+
+    def _refining_pass(self, size: int, project: AffineMap | None = None) -> SumPass[Moments]:
+        tiles = self.rows.own.tiles(moments_tile_rows(self.columns, sparse=False))
+        return SumPass(
+            name="refine",
+            purpose="an extra pass, to sum the rows along the first solve's components",
+            rows=self.rows.own,
+            reduction=RefiningReduction(tiles, size, self.options.missing, project),
+        )
+
+    def _means_pass(self) -> SumPass[Survey]:
+        return SumPass(
+            name=MEANS_PASS,
+            purpose=f"an extra pass, to find the column means for --missing {self.options.missing}",
+            rows=self.rows.whole,
+            reduction=SurveyReduction(passing_tiles(self.rows.whole), "mean"),
+            remembered=True,
+        )
+
+
+def solve_memory(size: int, eigensolver_bytes: int) -> Memory:
+    """Return the terms of an exact solve of a size × size Gram matrix."""
+    terms = {"Gram matrix": 8 * size**2, "eigensolver": eigensolver_bytes}
+    return Memory(terms | {BLAS_BUFFERS: blas_thread_bytes(size)})
+
+
+def _deferred(rows: PreparedRows) -> type[ColumnStep] | None:
+    """Return the class of a step that the rows still lack, to be learnt along with the moments."""
+    kind = deferred_kind(rows.inputs.effective_options)
+    return kind if kind and not rows.steps.get(kind) else None
+
+
+def _moments_pass(rows: PreparedRows) -> SumPass[Moments]:
+    own, options = rows.own, rows.options
+    size = own.long_tiles if isinstance(own, Stack) else own.tiles
+    tiles = size(moments_tile_rows(own.columns, own.is_sparse))
+    fill = rows.gap_fill if options.missing in FILLING else None
+    weighted = options.weights is not None
+    plain = MomentsReduction(tiles, options.precision, options.missing, fill, weighted)
+    step = _deferred(rows)
+    reduction = step.with_moments(plain, rows.design) if step else plain
+    return SumPass(name=MOMENTS_PASS, rows=own, reduction=reduction, remembered=options.refine)
+
+
+class ExpectationMaximization(Covariance):
+    """This route starts from gaps filled with the means. Its moments are not kept for merging."""
+
+    numbers_passes = False
+    provides = (ITERATIONS,)
+
+    def stages(self, n_components: int) -> list[Stage]:
+        *before, solving = super().stages(n_components)
+        held = {"models of the gaps": 48 * self.columns * (n_components + 2)}
+        return [*before, self._filling_pass().holding(held), solving.holding(held)]
+
+    def fit(self, runner: Runner, replan: Callable[[int], object]) -> Model:
+        options, change = self.options, np.inf
+        if earlier := runner.checkpoint.recall("gap model"):
+            with earlier as arrays:
+                filler, done = unpack(GapModel, arrays), int(arrays["done"])
+        else:
+            model = replace(super().fit(runner, replan), moments=None)
+            if not model.gaps[model.used].any():
+                return self._finished(model, 0, 0.0)
+            filler, done = gap_model(model), 0
+        while change > options.tolerance and done < options.max_passes:
+            runner.checkpoint.remember("gap model", partial(_saved_imputer, filler, done), done)
+            done += 1
+            model = self._solved(runner.sum(self._filling_pass(filler, done)), runner)
+            filler, last = gap_model(model), filler
+            change = filler.distance_to(last)
+            runner.observer.mention(f"Iteration {done}: a change of {change:.1e}")
+        self.rows.whole.check_unchanged()
+        return self._finished(model, done, change)
+
+    def _solved(self, moments: Moments, runner: Runner) -> Model:
+        rows = self.rows
+        scaling = scaling_of(moments, self.options, rows.own.name, rows.columns, rows.steps)
+        with runner.observer.uninterruptible(self.columns):
+            return replace(solve(moments, scaling, self.options), moments=None)
+
+    def _finished(self, model: Model, done: int, change: float) -> Model:
+        recorded = {"tolerance": self.options.tolerance, "iterations": done, "last_change": change}
+        return replace(model, options={**model.options, **recorded})
+
+    def _filling_pass(
+        self, filler: GapModel | None = None, number: int | None = None
+    ) -> SumPass[Moments]:
+        own, options = self.rows.own, self.options
+        tiles = own.tiles(moments_tile_rows(self.columns, own.is_sparse))
+        weighted = options.weights is not None
+        return SumPass(
+            name="filled",
+            title="Iteration",
+            purpose=f"repeated until it converges, up to {options.max_passes:,} times",
+            rows=own,
+            reduction=FillingReduction(tiles, self.planned_components, weighted, filler),
+            number=number,
+        )
+
+
+def _saved_imputer(filler: GapModel, done: int) -> dict[str, Array]:
+    return {"done": np.array(done), **pack(filler)}
+
+
+class Iterative(Route):
+    """This route finds a few components of data whose exact matrix would be too large."""
+
+    name, numbers_passes = "iterative", False
+    flag = "--solver iterative"
+    needs, provides = (COUNT,), (ITERATIONS,)
+    precludes: ClassVar = {COVARIANCE: "never forms it", MOMENTS: "gives no moments to merge"}
+
+    @property
+    def planned_components(self) -> int:
+        assert isinstance(self.options.n_components, int)
+        return self.options.n_components
+
+    def stages(self, n_components: int) -> list[Stage]:
+        searching, advancing = search_bytes(self.columns, n_components)
+        held = {
+            "search basis": searching,
+            "column statistics": VECTOR_BYTES * self.columns,
+            BLAS_BUFFERS: blas_thread_bytes(0),
+        }
+        solving = Stage(name="solve", held=Memory({"eigensolver": advancing}))
+        return [self._survey_pass(), self._product_pass().holding(held), solving.holding(held)]
+
+    def fit(self, runner: Runner, replan: Callable[[int], object]) -> Model:
+        rows, options, checkpoint = self.rows, self.options, runner.checkpoint
+        survey = runner.sum(self._survey_pass())
+        self.rows_read = runner.rows_read["survey"]
+        sums = survey.shift, survey.remainder, survey.squares
+        scaling = Scaling.of(survey, *sums, options, rows.own.name, rows.columns, rows.steps)
+
+        search = Search(scaling.used.size, self.planned_components)
+        done = _resume_search(search, checkpoint)
+        while len(search.block) and done < options.max_passes:
+            checkpoint.remember("search", partial(_saved_search, search, done), done)
+            done += 1
+            multiplying = self._product_pass(scaling.projection(search.block, options), done)
+            product = runner.sum(multiplying).values
+            search.extend(product[scaling.used].T / (scaling.divisors * scaling.degrees))
+            del multiplying, product  # the plan does not count them beside the next
+            search.advance()
+            worst = search.residuals.max()
+            runner.observer.mention(f"Iteration {done}: residuals of up to {worst:.1e}")
+            if has_converged(search.residuals, search.variances, options.tolerance):
+                break
+        rows.whole.check_unchanged()
+        model = make_model(scaling, *search.eigenpairs(), options, self.name)
+        recorded = {"tolerance": options.tolerance, "iterations": done}
+        return replace(model, residuals=search.residuals, options={**model.options, **recorded})
+
+    def _survey_pass(self) -> SumPass[Survey]:
+        return SumPass(
+            name="survey",
+            title="Survey",
+            purpose="the columns' means and variances",
+            rows=self.rows.own,
+            reduction=SurveyReduction(passing_tiles(self.rows.own), self.options.missing),
+            remembered=True,
+        )
+
+    def _product_pass(
+        self, project: AffineMap | None = None, number: int | None = None
+    ) -> SumPass[Product]:
+        own, vectors = self.rows.own, block_size(self.columns, self.planned_components)
+        tiles = own.tiles(map_tile_rows(self.columns, vectors, own.is_sparse))
+        return SumPass(
+            name="product",
+            title="Iteration",
+            purpose=f"repeated until it converges, up to {self.options.max_passes:,} times",
+            rows=own,
+            reduction=ProductReduction(tiles, vectors, self.options.missing, project),
+            number=number,
+        )
+
+
+def _saved_search(search: Search, done: int) -> dict[str, Array]:
+    return {"done": np.array(done), "size": np.array(search.size), **search.state()}
+
+
+def _resume_search(search: Search, checkpoint: Checkpoint) -> int:
+    """Start the search, or take it up from the checkpoint, and return the iterations done."""
+    earlier = checkpoint.recall("search")
+    if earlier is None:
+        search.advance()
+        return 0
+    with earlier as arrays:
+        search.size = int(arrays["size"])
+        for name, view in search.state().items():
+            view[...] = arrays[name]
+        return int(arrays["done"])
