@@ -34,7 +34,7 @@ _MOVED = {
 
 
 class StoredStep:
-    """This takes the fields of a pickled step, from which `Steps` makes the step itself."""
+    """Holder of a pickled step's fields, from which `Steps` makes the step itself."""
 
 
 def answer_to_moved_modules() -> None:

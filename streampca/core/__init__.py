@@ -1,4 +1,1 @@
-"""This package holds the mathematics: moments, the eigensolve, the model and its maps.
-
-Nothing in it does I/O.
-"""
+"""The mathematics, with no I/O: moments, the eigensolve, the model and its maps."""

@@ -27,7 +27,7 @@ _SHORT_FLOATS = ("bfloat16", "float8")
 # A block is a dense array, or a `csr_array` of float64 with sorted indices and no duplicates.
 Block = Any
 
-ABSENT = -1  # stands for the place of a column that an input lacks
+ABSENT = -1  # stands for the position of a column that an input lacks
 
 # A row that `--row-mask` leaves out has the weight NaN.
 ROW_INFO = np.dtype([("weight", "<f8"), ("group", "<i4")])
@@ -58,7 +58,7 @@ def carve(buffer: Array, shape: tuple[int, ...], dtype: DTypeLike, order: Order 
 
 
 class Reusable:
-    """This is one thread's buffer, which grows to the largest array that is asked of it."""
+    """One thread's buffer, which grows to the largest array that is asked of it."""
 
     def __init__(self) -> None:
         self._buffer = zeros((0,))
@@ -141,8 +141,8 @@ def as_matrix(values: Any, name: str = "The array") -> Array:
 
 
 @dataclass(frozen=True)
-class _Converted:
-    """This gives each slice of a tensor as a NumPy array, so that none has to hold it all."""
+class _TensorSlices:
+    """View of a tensor that converts each slice to NumPy, so that no copy holds it all."""
 
     tensor: Any
 
@@ -166,15 +166,19 @@ class _Converted:
 
 
 def readable(values: Any) -> Any:
-    """Return such a tensor as something that slices into NumPy's numbers, and all else as it is."""
+    """Make a tensor sliceable into NumPy arrays, and return anything else as it is.
+
+    NumPy cannot take a tensor that has a gradient or is on a GPU, nor compute in bfloat16 or
+    float8.
+    """
     if _is_torch(values):
         values = values.detach()
         is_plain = values.device.type == "cpu" and not _is_short(values)
-        return values.numpy() if is_plain else _Converted(values)
+        return values.numpy() if is_plain else _TensorSlices(values)
     if not _is_short(values):
         return values
     is_lazy_or_labelled = hasattr(values, "map_blocks")
-    return values.astype(np.float32) if is_lazy_or_labelled else _Converted(values)
+    return values.astype(np.float32) if is_lazy_or_labelled else _TensorSlices(values)
 
 
 def _is_torch(values: Any) -> bool:
@@ -265,8 +269,8 @@ def with_columns(block: Block, columns: Array, values: Floats) -> Block:
     """Return a copy of a sparse block in which `columns` hold the dense `values`."""
     others = with_values(block, np.where(np.isin(block.indices, columns), 0, block.data))
     new = type(block)(np.broadcast_to(values, (block.shape[0], len(columns))))
-    places = columns.astype(new.indices.dtype)[new.indices]
-    return others + type(block)((new.data, places, new.indptr), shape=block.shape)
+    positions = columns.astype(new.indices.dtype)[new.indices]
+    return others + type(block)((new.data, positions, new.indptr), shape=block.shape)
 
 
 def rows_of(block: Block, positions: Array) -> Array:
@@ -276,7 +280,7 @@ def rows_of(block: Block, positions: Array) -> Array:
 
 @dataclass(frozen=True)
 class Split:
-    """A split is a sparse block whose fuller columns have been taken out as a dense array.
+    """A sparse block whose fuller columns have been taken out as a dense array.
 
     A column that is at least half zeros has a mean no larger than its spread, so its raw sums
     lose at most a bit to cancellation. The others have to be shifted, which makes them dense.
@@ -304,13 +308,13 @@ class Split:
 
 @dataclass(frozen=True, eq=False)
 class Tile:
-    """A tile is a block of rows as it enters the arithmetic, with what is known of each."""
+    """A block of rows as it enters the arithmetic, with what is known of each row."""
 
     values: Block
     weights: Floats | None = None  # all positive
-    row_info: Array | None = None  # a record for each row, as in `core.row_info`
+    row_info: Array | None = None  # a record for each row, of `row_info_type`
     kept: Array | None = None  # which of the rows that were read these are, unless they all are
-    first_row: int = 0  # the place in the pass of the first row that was read
+    first_row: int = 0  # the position in the pass of the first row that was read
     measures: Floats | None = None  # that the last row step took of the rows, such as their totals
 
     def part(self, rows: slice) -> "Tile":
@@ -326,7 +330,7 @@ class Tile:
 
 @dataclass(frozen=True)
 class TileSize:
-    """This describes the largest tile that a pass will meet, from which its buffers are sized."""
+    """Size of the largest tile that a pass will meet, from which its buffers are sized."""
 
     rows: int
     columns: int
@@ -338,7 +342,7 @@ class TileSize:
 
     @property
     def part(self) -> "TileSize":
-        """This is the size of the most that may be copied at once."""
+        """Size of the most that may be copied at once."""
         return replace(self, rows=self.rows // self.parts, parts=1)
 
     def dense_part(self, fullest: float) -> int:
@@ -353,7 +357,7 @@ class TileSize:
 
     @property
     def split_bytes(self) -> int:
-        """This is the memory that splitting a sparse tile takes, besides the dense part.
+        """Memory that splitting a sparse tile takes, besides the dense part.
 
         It allows 32 bytes for each stored value, for a copy and an index by column, and 64 for each
         column's counts and indices.
@@ -369,7 +373,7 @@ def row_info_type(covariates: int, has_batches: bool) -> np.dtype[Any]:
 
 @dataclass(frozen=True, eq=False)
 class Picking:
-    """A picking says how to get the job's columns from those that were read of one input."""
+    """The way to get the job's columns from those that were read of one input."""
 
     take: Array | None = None  # the columns to keep, if more were read to measure whole rows
     places: Array | None = None  # of those, in the input
@@ -378,7 +382,7 @@ class Picking:
 
 @dataclass(frozen=True, eq=False)
 class RawBlock:
-    """A raw block holds rows as they were read, before masking and preprocessing."""
+    """Rows as they were read, with their weights and groups, before masking and any step."""
 
     values: Block
     picking: Picking = Picking()
@@ -404,14 +408,14 @@ class RawBlock:
 
 
 def missing_value_error(row: int, column: int, choices: str = _MISSING_CHOICES) -> BadValueError:
-    """Return the error for a missing value. It offers `choices` as the values of `--missing`."""
+    """Return the error for a missing value, which offers `choices` for `--missing`."""
     return BadValueError(
         row, column, f"{_IS_MISSING}). Choose what to do with gaps: --missing {choices}."
     )
 
 
 def with_markers(error: BadValueError, markers: str) -> BadValueError:
-    """Have the error for a gap say which stored values of its input stand for one."""
+    """Add to the error for a missing value which stored values of its input stand for one."""
     if markers:
         error.reword(
             lambda cause: cause.replace(f"{_IS_MISSING})", f"{_IS_MISSING}: here {markers})")

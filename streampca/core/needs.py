@@ -95,7 +95,7 @@ def parts_of(options: Options, pooled: bool) -> list[JobPart]:
         JobPart(
             "--no-moments",
             precludes={MOMENTS: "would leave nothing to merge"},
-            remedy="Give that to merge instead.",
+            remedy="Give --no-moments to merge instead.",
         ),
     )
     for name in sorted(options.given(("tolerance", "max_passes"))):

@@ -1,1 +1,1 @@
-"""The engine plans passes over rows and runs them. It knows no verbs."""
+"""The planning and running of passes over rows, with no knowledge of verbs."""

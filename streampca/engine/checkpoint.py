@@ -1,4 +1,4 @@
-"""A checkpoint keeps what a job has finished in its work folder, so that the job can resume."""
+"""What a job has finished, kept in its work folder so that the job can resume."""
 
 import hashlib
 import json
@@ -19,7 +19,7 @@ _FOLDER, _MANIFEST = "checkpoint", "state.json"
 
 
 class Span(NamedTuple):
-    """A span is a run of consecutive segments whose results have been merged."""
+    """A run of consecutive segments whose results have been merged."""
 
     pass_key: str  # of the pass that they belong to
     first_row: int
@@ -33,7 +33,7 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class State:
-    """This records how far a job has come.
+    """How far a job has come.
 
     `results` gives, for each finished result's name, its key among the arrays spilled to disk.
     """
@@ -46,7 +46,7 @@ class State:
 
     @property
     def keys(self) -> set[str]:
-        """These are the keys of all the spilled arrays that resuming needs."""
+        """Keys of all the spilled arrays that resuming needs."""
         return {*self.results.values(), *(span.key for span in self.spans)}
 
     def has_written(self, output: int, rows: int) -> bool:
@@ -55,7 +55,7 @@ class State:
 
 
 class Checkpoint:
-    """A checkpoint holds a job's saved `State`, and the arrays that the job spills to disk.
+    """A job's saved `State`, and the arrays that the job spills to disk.
 
     Arrays are spilled for the state's sake, or for lack of memory. `job` identifies the inputs and
     the options. Where it is None nothing could be resumed, so no state is saved. `works` are the

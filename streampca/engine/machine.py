@@ -1,4 +1,4 @@
-"""This module finds the cores and memory that this process may really use, and what it uses now."""
+"""The cores and memory that this process may really use, and the memory that it uses now."""
 
 import math
 import os

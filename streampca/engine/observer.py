@@ -31,7 +31,7 @@ SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Observer:
-    """An observer tells a Python caller about a job. The command line has its own subclass."""
+    """The reporter of a job to a Python caller. The command line has its own subclass."""
 
     # A pass that ends sooner than this shows no progress at all.
     delay_seconds = 2.0
@@ -66,7 +66,7 @@ class Observer:
             to_standard_error(text)
 
     def mention(self, text: str) -> None:
-        """Print a line as `tell` does, but only once the job has taken a while."""
+        """Print a line on standard error, unless the job is quiet or has only just begun."""
         if self.seconds >= self.delay_seconds:
             self.tell(text)
         else:
@@ -74,7 +74,7 @@ class Observer:
 
     @property
     def seconds(self) -> float:
-        """This is how long the job has run."""
+        """Time for which the job has run."""
         return time.monotonic() - self._started
 
     def stopping(self, signal_number: int) -> None:
@@ -89,14 +89,14 @@ class Observer:
 
 
 class Collecting(Observer):
-    """This observer keeps warnings without showing them."""
+    """Observer that keeps warnings without showing them."""
 
     def _pass_on(self, text: str) -> None:
         pass
 
 
 class Progress(AbstractContextManager["Progress"]):
-    """This shows a pass's progress: as a bar on a terminal, and elsewhere as occasional lines.
+    """A pass's progress, shown as a bar on a terminal and elsewhere as occasional lines.
 
     `done` counts the rows that an earlier run finished. `total` is None where it is unknown.
     """
@@ -189,7 +189,7 @@ def _depth_of_caller() -> int:
 
 
 class Signalled(BaseException):
-    """This is raised at the first safe point after a signal has come."""
+    """Exception raised at the first safe point after a signal has come."""
 
 
 @contextmanager

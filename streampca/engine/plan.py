@@ -35,19 +35,19 @@ Handle = Any
 
 _LEFT_BEHIND = "kept by earlier threads"
 
-# This allows for library code that is paged in as it first runs, and for small objects.
+# Allowance for library code that is paged in as it first runs, and for small objects.
 _UNCOUNTED_BYTES = 14_000_000
 
 # What a process holds varies a little from run to run, so a refusal asks for this much more.
 _ADVICE_MARGIN_BYTES = 3_000_000
 
-# Given the bytes that a job needs, this returns a refusal's clauses for the cause and a remedy.
+# Given the bytes that a job needs, returns a refusal's clauses for the cause and a remedy.
 Blame = Callable[[int], tuple[str, str]]
 
 
 @dataclass
 class Pace:
-    """A pace learns how long a row takes, and sizes tasks by their time."""
+    """The measured time of a row, by which a cluster's tasks are sized. It never changes a bit."""
 
     workers: int = 1
     most_segments: int = 1  # that a worker's memory allows
@@ -57,11 +57,11 @@ class Pace:
 
     @property
     def is_wanted(self) -> bool:
-        """This tells whether tasks would be sized better once one of them has been timed."""
+        """Whether tasks would be sized better once one of them has been timed."""
         return self.most_segments > 1 and not self._seconds
 
     def note(self, rows: int, seconds: float) -> None:
-        """Take the time of one task on its worker."""
+        """Record the time of one task on its worker."""
         self._rows, self._seconds = self._rows + rows, self._seconds + seconds
 
     def segments_a_task(self, segments_left: int, segment_rows: int) -> int:
@@ -85,7 +85,7 @@ class Pace:
 
 @dataclass(frozen=True, kw_only=True)
 class Demand:
-    """A demand lists what a pass needs: for each thread, worker and task, and once for all."""
+    """What a pass needs: for each thread, worker and task, and once for all."""
 
     sources: Sequence[Source]
     tile_rows: int
@@ -140,7 +140,7 @@ class Demand:
 
 @dataclass(frozen=True, kw_only=True)
 class Schedule:
-    """A schedule is an executor's choice of workers and read sizes for one pass."""
+    """An executor's choice of workers and read sizes for one pass."""
 
     workers: int  # tasks that run at once
     threads: int  # in all; more than `workers` where they share panels
@@ -156,7 +156,7 @@ class Schedule:
 
 @dataclass(frozen=True, kw_only=True)
 class Stage:
-    """A stage is a part of a job. Unless it is a `Pass`, it is arithmetic in the calling thread."""
+    """A part of a job. Unless it is a `Pass`, it is arithmetic in the calling thread."""
 
     name: str  # unique within a job
     held: Memory = field(default_factory=Memory)  # by the calling thread meanwhile
@@ -170,7 +170,7 @@ class Stage:
 
 @dataclass(frozen=True, kw_only=True)
 class Pass(Stage, ABC):
-    """A pass is one sweep over the rows, as a single value that holds its work and its memory.
+    """One sweep over the rows, as a single value that holds its work and its memory.
 
     The same value is given to `Runner.plan`, and later to `Runner.sum` or `Runner.map`.
     """
@@ -184,7 +184,7 @@ class Pass(Stage, ABC):
 
 
 class Item(Protocol):
-    """An item is the share of the rows that one task works on."""
+    """The share of the rows that one task works on."""
 
     @property
     def rows(self) -> int: ...
@@ -195,14 +195,14 @@ class Item(Protocol):
 
 @dataclass(frozen=True)
 class Workplace:
-    """A workplace is what an executor lends to a worker."""
+    """What an executor lends to a worker."""
 
     panel_map: PanelMap
     advance: Callable[[int], None]  # reports rows done, and raises if the pass was abandoned
 
 
 class Task(Protocol):
-    """A task is a picklable recipe for a worker."""
+    """A picklable recipe for a worker."""
 
     def worker(self, workplace: Workplace) -> Callable[[Any], Any]:
         """Allocate one thread's buffers, and return the function that it calls on each item."""
@@ -210,7 +210,7 @@ class Task(Protocol):
 
 @dataclass(frozen=True)
 class Watch:
-    """An executor reports its progress through these callbacks, and is stopped through them."""
+    """Callbacks through which an executor reports its progress, and is stopped."""
 
     name: str  # of the pass, for a cluster's dashboard
     advance: Callable[[int], None]  # counts rows done; safe in any thread
@@ -219,7 +219,7 @@ class Watch:
 
 
 class Executor(ABC):
-    """An executor schedules a pass's tasks, runs them, and holds their results."""
+    """What schedules a pass's tasks, runs them and holds their results. It knows no PCA."""
 
     distributed: ClassVar[bool]  # whether tasks run in other processes, perhaps on other machines
 
@@ -262,7 +262,7 @@ class Executor(ABC):
 
 @dataclass(frozen=True)
 class Budget:
-    """A budget is the memory that a job may take, and how much of that it has taken already."""
+    """The memory that a job may take, and how much of that it has taken already."""
 
     limit_bytes: int
     spent_bytes: int  # before any pass: imports, the inputs' descriptions, a given model
@@ -315,7 +315,7 @@ def reporting_bytes(columns: int) -> int:
 
 @dataclass(frozen=True)
 class PlannedPass:
-    """This says how one pass is to be run, and what memory it will take."""
+    """How one pass is to be run, and what memory it will take."""
 
     label: str
     purpose: str
@@ -325,7 +325,7 @@ class PlannedPass:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """A plan says how a job will run and what it will take, as `--dry-run` shows it."""
+    """How a job will run and what it will take, as `--dry-run` shows it."""
 
     budget: Budget
     passes: Mapping[str, PlannedPass] = field(default_factory=dict)

@@ -46,7 +46,7 @@ from streampca.stored import pack, unpack
 
 @dataclass
 class Runner:
-    """A runner holds what one job's passes run on: the executor, checkpoint and observer."""
+    """The executor, checkpoint and observer that one job's passes run on."""
 
     executor: Executor
     checkpoint: Checkpoint
@@ -62,7 +62,7 @@ class Runner:
 
     @property
     def scratch_folder(self) -> Path:
-        """This is where a route may make a folder, which lasts as long as the checkpoint."""
+        """Path at which a route may make a folder, to last as long as the checkpoint."""
         return self.checkpoint.work / "fitting"
 
     def plan(
@@ -210,7 +210,8 @@ def executor_for(
 ) -> Iterator[Executor]:
     """Yield the executor that the options ask for, and afterwards close whatever it started.
 
-    A cluster is started or joined only once it is needed. `work` takes its scratch files.
+    Dask is imported only if it is used, and a cluster is started or joined only once it is needed.
+    `work` takes its scratch files.
     """
     cores = options.workers or machine.usable_cores()
     client = options.client if options.client is not None else _client_of(sources)

@@ -1,1 +1,1 @@
-"""A route gets from prepared rows to a model, and `Fit` drives it."""
+"""From prepared rows to a model: the routes, and the `Fit` that drives them."""

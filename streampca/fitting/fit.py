@@ -57,7 +57,7 @@ from streampca.options.table import FILLING, Missing, Options
 from streampca.sizes import SIZES
 from streampca.stored import BATCHES_PASS, SURVEY_PASS, nested_digest
 
-# Given the rows and the number of components, this returns the stages that follow the fit.
+# Given the rows and the number of components, returns the stages that follow the fit.
 Afterwards = Callable[[PreparedRows, int], Sequence[Stage]]
 
 _GROUP_BYTES = 26  # for each group and column: its mean in two terms, its weight and two masks
@@ -71,7 +71,7 @@ def is_wide(rows: int, columns: int) -> bool:
 
 @dataclass(frozen=True)
 class Eigenproblem:
-    """An eigenproblem is what a fit will have to solve, as far as its shape and options tell."""
+    """What a fit will have to solve, as far as its shape and options tell."""
 
     options: Options
     rows: int | None  # None if they are not known
@@ -80,7 +80,7 @@ class Eigenproblem:
 
     @classmethod
     def of(cls, inputs: Inputs, pooled: bool = False) -> "Eigenproblem":
-        """Go by the inputs' metadata alone."""
+        """Describe the problem from the inputs' metadata alone."""
         return cls(inputs.options, inputs.rows, inputs.planned_columns, pooled)
 
     @property
@@ -94,12 +94,12 @@ class Eigenproblem:
 
     @property
     def size(self) -> int:
-        """This is the side of the matrix that an exact route solves."""
+        """Side of the matrix that an exact route solves."""
         return {Iterative: 0, Wide: self.rows or 0}.get(self.route, self.columns)
 
     @property
     def least_bytes(self) -> int:
-        """The solve is sure to need this much, even if a mask leaves hardly any rows."""
+        """Memory that the solve is sure to need, even if a mask leaves few rows."""
         may_be_fewer = self.options.row_mask is not None or self.options.weights is not None
         rows = 1 if may_be_fewer or self.rows is None else self.rows
         size = replace(self, rows=rows).size
@@ -107,7 +107,7 @@ class Eigenproblem:
 
     @property
     def likely_bytes(self) -> int:
-        """This much is enough for the solve and the model, unless the rows are unknown and many."""
+        """Memory for the solve and the model, unless rows are uncounted and many."""
         rows = SIZES.most_columns_never_wide if self.rows is None else self.rows
         size, count = (
             replace(self, rows=rows).size,
@@ -132,10 +132,11 @@ class Eigenproblem:
 
 
 class Learning:
-    """This goes through a job's column steps, and lists the passes that they learn from.
+    """The passes that a job's column steps learn from, and the `rows` with those steps added.
 
-    The first of those give `results`. For the others it makes do with stand-ins of the right size,
-    so the same code serves to plan a job and to run it. If `defers`, the route learns the last.
+    `results` are those of the passes that have been run. The others get stand-ins of the right
+    size, so the same code serves to plan a job and to run it. If `defers`, the last step is left to
+    the route.
     """
 
     def __init__(self, rows: PreparedRows, defers: bool, results: Sequence[Any] = ()) -> None:
@@ -188,7 +189,7 @@ class Learning:
 
     @property
     def _missing(self) -> Missing:
-        """Rows cannot be dropped yet for gaps in columns that may not be chosen, or are absent."""
+        """Policy for NaNs, which drops no row while columns may be unchosen or absent."""
         options = self._options
         is_unsure = FillAbsent.is_wanted(options) or (
             options.missing == "drop" and options.top_variable
@@ -346,7 +347,7 @@ def _some_chosen(chosen: Array, rows: PreparedRows) -> Array:
 
 
 def _squares(rows: PreparedRows, survey: Survey) -> Floats:
-    """Return the columns' squares once gaps are filled, which adds to them unless by means."""
+    """Return the columns' squares after imputation, which adds to them unless it is by means."""
     if rows.options.missing != "em":
         return survey.squares
     present = survey.present.sum(axis=0)
@@ -379,7 +380,7 @@ def _statistics(
 
 
 class Fit:
-    """A fit holds its passes, and runs them to a model. Call `plan`, and then `run`."""
+    """The passes from prepared rows to a model. Call `plan`, and then `run`."""
 
     def __init__(
         self, rows: PreparedRows, then: Afterwards = lambda *_: (), *, pooled: bool = False
@@ -496,7 +497,7 @@ def _check_parts(options: Options, route: type[Route], rows_name: str, pooled: b
 
 
 def finished(model: Model, options: Options) -> Model:
-    """Rotate the model, and drop its moments, as far as the options ask for that."""
+    """Rotate a solved model and drop its moments, as far as the options ask for that."""
     model = with_varimax(model) if options.rotate == "varimax" else model
     return model if options.moments else replace(model, moments=None)
 

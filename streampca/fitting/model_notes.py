@@ -1,4 +1,4 @@
-"""These warnings follow from a model itself, whatever its inputs were."""
+"""Warnings about a fitted model: convergence, rounding, missing values and suspect columns."""
 
 import numpy as np
 
@@ -80,7 +80,7 @@ def _em_notes(model: Model) -> list[str]:
 
 
 def _em_bias_notes(model: Model) -> list[str]:
-    """Warn of steps that spoil the estimate of the gaps, since they come before it."""
+    """Warn of steps that bias the imputation of `--missing em`, since they come before it."""
     if model.options.get("missing") != "em":
         return []
     notes, by_sums = [], [step for step in model.steps if isinstance(step, _SUMMING_ROWS)]
@@ -224,7 +224,7 @@ def gap_notes(
 
 
 def left_out_notes(model: Model) -> list[str]:
-    """Return warnings that name the columns which a model leaves out for their gaps."""
+    """Return warnings that name the columns which a model leaves out for missing values."""
     unused = np.setdiff1d(np.arange(len(model.selection)), model.used, assume_unique=True)
     all_missing = model.gaps[unused] == model.rows + model.rows_dropped
     reasons = {
@@ -247,7 +247,10 @@ def _named(model: Model, positions: Array) -> str:
 
 
 def counter_notes(rows: PreparedRows, model: Model) -> list[str]:
-    """Return a warning if over half of the variance is in whole numbers that only go one way."""
+    """Return a warning if over half of the variance is in whole numbers that only go one way.
+
+    A table's column of dates or row numbers looks like data, and can make most of it.
+    """
     variances = model.column_variances
     if variances is None or rows.steps or not rows.inputs.matched[0][0].is_table:
         return []

@@ -20,8 +20,8 @@ import numpy as np
 from streampca.bind.prepared import PreparedRows
 from streampca.core.arrays import Array, TileSize
 from streampca.core.kernels.kernel import SPARSE_TILE_ROWS, passing_tile_rows
-from streampca.core.model.affine import AffineMap, GapModel, map_tile_rows
-from streampca.core.model.data import Model, gap_model
+from streampca.core.model.affine import AffineMap, ProbabilisticPCA, map_tile_rows
+from streampca.core.model.data import Model, imputer_of
 from streampca.core.needs import COUNT, COVARIANCE, ITERATIONS, MOMENTS, JobPart, Need
 from streampca.core.prepare.steps import ColumnStep, deferred_kind
 from streampca.core.reductions.moments import Moments, MomentsReduction, moments_tile_rows
@@ -29,7 +29,7 @@ from streampca.core.reductions.reduction import Means
 from streampca.core.reductions.survey import Survey, SurveyReduction
 from streampca.core.solve.covariance import (
     Basis,
-    FillingReduction,
+    ExpectationReduction,
     RefiningReduction,
     first_basis,
     scaling_of,
@@ -37,12 +37,12 @@ from streampca.core.solve.covariance import (
     solve_bytes,
 )
 from streampca.core.solve.iterative import (
+    BlockLanczos,
     Product,
     ProductReduction,
-    Search,
     block_size,
     has_converged,
-    search_bytes,
+    lanczos_bytes,
 )
 from streampca.core.solve.scaling import Scaling, make_model, most_components
 from streampca.engine.checkpoint import Checkpoint
@@ -59,7 +59,7 @@ VECTOR_BYTES = 120  # for each column: a survey's or a model's vectors, and thei
 
 
 class Route(ABC):
-    """A route declares its stages, and then runs the same passes through a `Runner`."""
+    """One way to a model, which declares its stages and then runs them through a `Runner`."""
 
     name: ClassVar[str]
     numbers_passes: ClassVar[bool] = True  # which a route cannot if it repeats them
@@ -86,7 +86,7 @@ class Route(ABC):
     @property
     @abstractmethod
     def planned_components(self) -> int:
-        """This is the number of components, or a stand-in for it where the variances decide."""
+        """Number of components, or a stand-in for it where the variances decide."""
 
     def model_bytes(self, n_components: int) -> int:
         """Return the size of the model, which is held for as long as scores are written."""
@@ -107,7 +107,7 @@ def passing_tiles(rows: Stack | Uncounted) -> TileSize:
 
 
 class Covariance(Route):
-    """This is the exact route for tall data, and the only one whose models can be merged."""
+    """The exact route for tall data, and the only one whose models can be merged."""
 
     name = "covariance"
 
@@ -212,7 +212,7 @@ def _moments_pass(rows: PreparedRows) -> SumPass[Moments]:
 
 
 class ExpectationMaximization(Covariance):
-    """This route starts from gaps filled with the means. Its moments are not kept for merging."""
+    """The route of `--missing em`, which starts from the means and keeps no moments."""
 
     numbers_passes = False
     provides = (ITERATIONS,)
@@ -220,23 +220,23 @@ class ExpectationMaximization(Covariance):
     def stages(self, n_components: int) -> list[Stage]:
         *before, solving = super().stages(n_components)
         held = {"models of the gaps": 48 * self.columns * (n_components + 2)}
-        return [*before, self._filling_pass().holding(held), solving.holding(held)]
+        return [*before, self._expectation_pass().holding(held), solving.holding(held)]
 
     def fit(self, runner: Runner, replan: Callable[[int], object]) -> Model:
         options, change = self.options, np.inf
         if earlier := runner.checkpoint.recall("gap model"):
             with earlier as arrays:
-                filler, done = unpack(GapModel, arrays), int(arrays["done"])
+                filler, done = unpack(ProbabilisticPCA, arrays), int(arrays["done"])
         else:
             model = replace(super().fit(runner, replan), moments=None)
             if not model.gaps[model.used].any():
                 return self._finished(model, 0, 0.0)
-            filler, done = gap_model(model), 0
+            filler, done = imputer_of(model), 0
         while change > options.tolerance and done < options.max_passes:
             runner.checkpoint.remember("gap model", partial(_saved_imputer, filler, done), done)
             done += 1
-            model = self._solved(runner.sum(self._filling_pass(filler, done)), runner)
-            filler, last = gap_model(model), filler
+            model = self._solved(runner.sum(self._expectation_pass(filler, done)), runner)
+            filler, last = imputer_of(model), filler
             change = filler.distance_to(last)
             runner.observer.mention(f"Iteration {done}: a change of {change:.1e}")
         self.rows.whole.check_unchanged()
@@ -252,8 +252,8 @@ class ExpectationMaximization(Covariance):
         recorded = {"tolerance": self.options.tolerance, "iterations": done, "last_change": change}
         return replace(model, options={**model.options, **recorded})
 
-    def _filling_pass(
-        self, filler: GapModel | None = None, number: int | None = None
+    def _expectation_pass(
+        self, filler: ProbabilisticPCA | None = None, number: int | None = None
     ) -> SumPass[Moments]:
         own, options = self.rows.own, self.options
         tiles = own.tiles(moments_tile_rows(self.columns, own.is_sparse))
@@ -263,17 +263,17 @@ class ExpectationMaximization(Covariance):
             title="Iteration",
             purpose=f"repeated until it converges, up to {options.max_passes:,} times",
             rows=own,
-            reduction=FillingReduction(tiles, self.planned_components, weighted, filler),
+            reduction=ExpectationReduction(tiles, self.planned_components, weighted, filler),
             number=number,
         )
 
 
-def _saved_imputer(filler: GapModel, done: int) -> dict[str, Array]:
+def _saved_imputer(filler: ProbabilisticPCA, done: int) -> dict[str, Array]:
     return {"done": np.array(done), **pack(filler)}
 
 
 class Iterative(Route):
-    """This route finds a few components of data whose exact matrix would be too large."""
+    """The route that finds a few components of data whose exact matrix would be too large."""
 
     name, numbers_passes = "iterative", False
     flag = "--solver iterative"
@@ -286,7 +286,7 @@ class Iterative(Route):
         return self.options.n_components
 
     def stages(self, n_components: int) -> list[Stage]:
-        searching, advancing = search_bytes(self.columns, n_components)
+        searching, advancing = lanczos_bytes(self.columns, n_components)
         held = {
             "search basis": searching,
             "column statistics": VECTOR_BYTES * self.columns,
@@ -302,7 +302,7 @@ class Iterative(Route):
         sums = survey.shift, survey.remainder, survey.squares
         scaling = Scaling.of(survey, *sums, options, rows.own.name, rows.columns, rows.steps)
 
-        search = Search(scaling.used.size, self.planned_components)
+        search = BlockLanczos(scaling.used.size, self.planned_components)
         done = _resume_search(search, checkpoint)
         while len(search.block) and done < options.max_passes:
             checkpoint.remember("search", partial(_saved_search, search, done), done)
@@ -346,11 +346,11 @@ class Iterative(Route):
         )
 
 
-def _saved_search(search: Search, done: int) -> dict[str, Array]:
+def _saved_search(search: BlockLanczos, done: int) -> dict[str, Array]:
     return {"done": np.array(done), "size": np.array(search.size), **search.state()}
 
 
-def _resume_search(search: Search, checkpoint: Checkpoint) -> int:
+def _resume_search(search: BlockLanczos, checkpoint: Checkpoint) -> int:
     """Start the search, or take it up from the checkpoint, and return the iterations done."""
     earlier = checkpoint.recall("search")
     if earlier is None:

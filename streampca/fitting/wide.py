@@ -22,11 +22,11 @@ from streampca.core.solve.eigen import eigensolve_bytes
 from streampca.core.solve.iterative import orthonormalise
 from streampca.core.solve.scaling import Scaling, check_enough_left, make_model, most_components
 from streampca.core.solve.wide import (
+    IncompleteRows,
+    IncompleteRowsReduction,
     Loadings,
     LoadingsReduction,
     Preparation,
-    RowGaps,
-    RowGapsReduction,
     RowGram,
     RowGramReduction,
     RowSolution,
@@ -48,7 +48,7 @@ _WIDEST_CHUNKS_READ_IN_PLACE = 16_384
 
 
 class Wide(Route):
-    """This is the exact route for wide data. Its passes run over the input transposed."""
+    """The exact route for wide data, whose passes run over the input transposed."""
 
     name = "wide"
     precludes: ClassVar = {COVARIANCE: "has far more columns than rows, so is solved without it"}
@@ -74,7 +74,7 @@ class Wide(Route):
 
     @property
     def planned_components(self) -> int:
-        """This is 1 for a fraction of the variance, whose bound would seldom fit at this width."""
+        """Number of components, or 1 for a fraction, whose bound would seldom fit."""
         options = self.options
         return 1 if options.learns_count else most_components(self._count, self.columns, options)
 
@@ -92,7 +92,7 @@ class Wide(Route):
         }
         return [
             *self._by_columns.stages(),
-            *([self._gaps_pass(columns)] if self.options.missing == "drop" else []),
+            *([self._incomplete_rows_pass(columns)] if self.options.missing == "drop" else []),
             self._gram_pass(columns, self._preparation),
             Stage(name="solve", held=solve_memory(count, solving)),
             finding.holding(held),
@@ -103,13 +103,13 @@ class Wide(Route):
         rows, options = self.rows, self.options
         columns = self._by_columns.transposed(runner)
         try:
-            preparation, dropped = self._without_gaps(columns, runner)
+            preparation, dropped = self._complete_rows(columns, runner)
             solve = partial(self._solve, columns, preparation, dropped, runner)
             solution = runner.once("solution", RowSolution, solve)
             if (count := len(solution.vectors)) != self.planned_components:
                 runner.checkpoint.save(spans=())  # should more memory be needed, this much is done
                 replan(count)
-            gathered = _Gathered(count, self.columns, runner)
+            gathered = _LoadingsCollector(count, self.columns, runner)
             finding = self._loadings_pass(columns, preparation, count, solution.vectors)
             runner.sum_into(finding, gathered)
         except BadValueError as error:
@@ -137,11 +137,11 @@ class Wide(Route):
         kept = preparation.kept_rows
         return float((self._weights if kept is None else self._weights[kept]).sum())
 
-    def _without_gaps(self, columns: Stack, runner: Runner) -> tuple[Preparation, int]:
+    def _complete_rows(self, columns: Stack, runner: Runner) -> tuple[Preparation, int]:
         """Return the preparation without the rows that `--missing drop` drops, and their count."""
         if self.options.missing != "drop":
             return self._preparation, 0
-        kept = np.flatnonzero(~runner.sum(self._gaps_pass(columns)).dropped)
+        kept = np.flatnonzero(~runner.sum(self._incomplete_rows_pass(columns)).dropped)
         dropped = self._count - len(kept)
         check_enough_left(len(kept), dropped, self.columns, self.options, self.rows.own.name)
         return replace(self._preparation, kept_rows=kept if dropped else None), dropped
@@ -154,9 +154,9 @@ class Wide(Route):
         with runner.observer.uninterruptible(self._count):
             return solve_rows(summed, weight, dropped, self.options, self.rows.own.name)
 
-    def _gaps_pass(self, columns: Stack) -> SumPass[RowGaps]:
+    def _incomplete_rows_pass(self, columns: Stack) -> SumPass[IncompleteRows]:
         purpose = "an extra pass, to find the rows with gaps for --missing drop"
-        finding = RowGapsReduction(self._tiles)
+        finding = IncompleteRowsReduction(self._tiles)
         return _pass("gaps", purpose, columns, finding, remembered=True)
 
     def _gram_pass(self, columns: Stack, preparation: Preparation) -> SumPass[RowGram]:
@@ -179,8 +179,8 @@ def _pass(
     )
 
 
-class _Gathered:
-    """This collector puts each segment's loadings in place. Merging would keep copying them."""
+class _LoadingsCollector:
+    """Collector that puts each segment's loadings in place, where merging would copy them."""
 
     def __init__(self, n_components: int, columns: int, runner: Runner) -> None:
         self.loadings, self._runner = Loadings.blank(n_components, columns), runner
@@ -219,12 +219,14 @@ def _compacted(components: Floats, used: Array) -> Floats:
 
 @dataclass(frozen=True, eq=False)
 class Copies:
+    """The files of a scratch copy."""
+
     files: Array  # of `COPY`
 
 
 @dataclass(frozen=True, eq=False)
 class CopyReduction(Reduction[Copies]):
-    """This writes each tile to a file of its own, column by column, and lists the files."""
+    """Reduction that writes each tile to a file, column by column, and lists the files."""
 
     folder: Path
     item_bytes: int
@@ -255,7 +257,7 @@ class CopyReduction(Reduction[Copies]):
 
 
 class ByColumns:
-    """This gives some rows transposed. They are copied first if their chunks hold whole rows."""
+    """The transpose of some rows, which are copied first if their chunks hold whole rows."""
 
     def __init__(self, rows: Stack) -> None:
         self._rows = rows

@@ -229,7 +229,7 @@ STOPS = {
     "copy": ("", summing.MergeTree, 2),
     "gaps": ("", summing.MergeTree, 5),
     "gram": ("", summing.MergeTree, 8),
-    "loadings": ("", wide._Gathered, 2),
+    "loadings": ("", wide._LoadingsCollector, 2),
     "survey": ("--solver iterative", summing.MergeTree, 2),
     "products": ("--solver iterative", summing.MergeTree, 6),
     "means": ("--columns 0:50 --missing mean", summing.MergeTree, 1),

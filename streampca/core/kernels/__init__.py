@@ -1,1 +1,1 @@
-"""The kernels are the inner loops of both passes: compiled ones, and BLAS where there are none."""
+"""The inner loops of both passes: compiled ones, and BLAS where there are none."""

@@ -49,7 +49,7 @@ _FEWEST_FOR_GER = 16_384  # values. Below that, the call costs more than it save
 
 
 class BlasKernel(Kernel):
-    """This kernel shifts a copy of each tile, and leaves the products to BLAS and SciPy."""
+    """Kernel that shifts a copy of each tile, and leaves the products to BLAS and SciPy."""
 
     name = "blas"
 
@@ -60,7 +60,7 @@ class BlasKernel(Kernel):
         self._integers_fit = True
 
     def gram_bytes(self, tiles: TileSize, mixed: bool) -> int:
-        """Each entry of a strip of a sparse product takes 40 bytes, over all of its copies."""
+        """Count 40 bytes for each entry of a sparse product's strip, over its copies."""
         columns = tiles.columns
         in_float32 = mixed or (tiles.small_integers and columns >= SIZES.narrowest_blas_integers)
         tile = 8 * tiles.rows * columns if tiles.dense else 0
@@ -101,21 +101,21 @@ class BlasKernel(Kernel):
         return Split.of(block, scratch, fullest)
 
     def add_split_gram(self, gram: Floats, tile: Split) -> Floats:
-        sparse, dense, places = tile.sparse, tile.dense, tile.dense_columns
+        sparse, dense, positions = tile.sparse, tile.dense, tile.dense_columns
         by_column = sparse.T.tocsr()
         for strip in tiles(0, len(gram), _SPARSE_STRIP_ROWS):
             own = by_column[strip]
             products = (own @ sparse).toarray()
-            products[:, places] = own @ dense
-            inside = slice(*np.searchsorted(places, (strip.start, strip.stop)))
+            products[:, positions] = own @ dense
+            inside = slice(*np.searchsorted(positions, (strip.start, strip.stop)))
             if inside.stop > inside.start:
-                full, rows = dense[:, inside].T, places[inside] - strip.start
+                full, rows = dense[:, inside].T, positions[inside] - strip.start
                 products[rows] = full @ sparse
-                products[np.ix_(rows, places)] = full @ dense
+                products[np.ix_(rows, positions)] = full @ dense
             gram[strip] += np.triu(products, strip.start)
         flag_varying(gram, np.flatnonzero(abs(by_column).sum(axis=1)))
         sums: Floats = by_column.sum(axis=1)
-        sums[places] = self.sum_columns(dense)
+        sums[positions] = self.sum_columns(dense)
         return sums
 
     def multiply(self, rows: Floats, matrix: Floats, out: Floats) -> None:

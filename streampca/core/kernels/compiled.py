@@ -62,7 +62,7 @@ def new_kernel(panel_map: PanelMap = map) -> Kernel:
 
 
 class CompiledKernel(Kernel):
-    """This kernel takes each tile in one walk, with the instructions that `name` stands for."""
+    """Kernel in C that walks each tile once, with the instruction set called `name`."""
 
     def __init__(self, name: str, panel_map: PanelMap = map) -> None:
         super().__init__(panel_map)
@@ -114,37 +114,37 @@ class CompiledKernel(Kernel):
         if not dense_columns.size:
             return Split(block, dense_columns, dense)
         dense[...] = 0
-        places = np.full(columns, -1, np.int32)
-        places[dense_columns] = np.arange(dense_columns.size)
+        positions = np.full(columns, -1, np.int32)
+        positions[dense_columns] = np.arange(dense_columns.size)
         left = block.nnz - int(counts[dense_columns].sum())
         pointers = np.full(rows + 1, left, np.int32)
         rest = np.empty(left), np.empty(left, np.int32), pointers
         sparse = _unsigned(pointers), _unsigned(rest[1]), rest[0], columns
-        _native.deal_columns(*whole, places, *sparse, _unsigned(dense_columns), dense.ravel())
+        _native.deal_columns(*whole, positions, *sparse, _unsigned(dense_columns), dense.ravel())
         return Split(type(block)(rest, shape=block.shape), dense_columns, dense)
 
     def add_split_gram(self, gram: Floats, tile: Split) -> Floats:
         columns, sparse = len(gram), _arrays_of(tile.sparse)
-        dense, places = tile.dense, _unsigned(tile.dense_columns)
+        dense, positions = tile.dense, _unsigned(tile.dense_columns)
         index = np.zeros(columns + 2, np.uint32), np.empty(2 * tile.sparse.nnz, np.uint64)
         _native.index_by_column(*sparse, *index)
         sums, magnitudes = np.zeros(columns), np.zeros(columns)
 
         def fill_sparse(panel: slice) -> None:
-            given = *sparse, places, dense.ravel(), *index, gram, panel.start, panel.stop
+            given = *sparse, positions, dense.ravel(), *index, gram, panel.start, panel.stop
             _native.add_sparse_gram(self._index, *given, sums, magnitudes, np.zeros(columns))
 
         def fill_dense(panel: slice) -> None:
             onwards = slice(panel.start, None)
-            products = np.zeros((len(places[panel]), len(places[onwards])))
+            products = np.zeros((len(positions[panel]), len(positions[onwards])))
             own_sums = np.zeros(len(products))
             given = _scratch(), dense[:, onwards], None, None, products, own_sums
             _native.add_gram(self._index, *given, _native.IN_FLOAT64, 1)
-            _native.add_upper_at(gram, products, places[onwards])
-            sums[places[panel]] = own_sums
+            _native.add_upper_at(gram, products, positions[onwards])
+            sums[positions[panel]] = own_sums
 
         list(self._panel_map(fill_sparse, panels(columns)))
-        firsts = range(0, len(places), _DENSE_PANEL_COLUMNS)
+        firsts = range(0, len(positions), _DENSE_PANEL_COLUMNS)
         list(self._panel_map(fill_dense, [slice(at, at + _DENSE_PANEL_COLUMNS) for at in firsts]))
         flag_varying(gram, np.flatnonzero(magnitudes))
         return sums

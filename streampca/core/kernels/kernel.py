@@ -23,7 +23,7 @@ from threadpoolctl import ThreadpoolController
 from streampca.core.arrays import Array, Block, Floats, Split, TileSize
 from streampca.sizes import SIZES
 
-# This calls a function on each panel, in any order: the built-in `map`, or a thread pool's.
+# Calls a function on each panel, in any order: the built-in `map`, or a thread pool's.
 PanelMap = Callable[[Callable[[slice], None], Iterable[slice]], Iterable[None]]
 
 _PANEL_COLUMNS = 512
@@ -57,7 +57,7 @@ _holders: list[list[int]] = []  # the process-wide limits that each holder found
 
 
 class Affine(NamedTuple):
-    """This is the map (rows − shift) @ matrix + bias, in which `ignored` columns count as zero."""
+    """The map (rows − shift) @ matrix + bias, in which `ignored` columns count as zero."""
 
     matrix: Floats
     shift: Floats | None = None
@@ -66,7 +66,7 @@ class Affine(NamedTuple):
 
 
 class Lengths(NamedTuple):
-    """This asks for the squared length of each (row − remainder) · gains, added to `squares`."""
+    """A request for the squared length of each (row − remainder) · gains, added to `squares`."""
 
     squares: Floats
     remainder: Floats
@@ -74,7 +74,7 @@ class Lengths(NamedTuple):
 
 
 class Kernel(ABC):
-    """A kernel serves one thread, which may share its wide products out by `panel_map`.
+    """The arithmetic on one tile, for one thread, which may share wide products by `panel_map`.
 
     Dense `values` may have any real type and any strides, and are never changed. A `shift` comes
     off each row first, and `weights` say how many times each row counts. Nothing is checked: a
@@ -115,11 +115,14 @@ class Kernel(ABC):
 
     @abstractmethod
     def split(self, block: Block, scratch: Floats, fullest: float) -> Split:
-        """Split `block` as `Split.of` does."""
+        """Move the columns that store over the share `fullest` of their rows into `scratch`."""
 
     @abstractmethod
     def add_split_gram(self, gram: Floats, tile: Split) -> Floats:
-        """Do as `add_gram` for a split tile, and flag the sparse columns that underflow."""
+        """Add a split tile's products to `gram`, and return the column sums.
+
+        Sparse columns whose squares underflow are flagged.
+        """
 
     @abstractmethod
     def multiply(self, rows: Floats, matrix: Floats, out: Floats) -> None:

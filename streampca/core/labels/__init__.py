@@ -1,1 +1,1 @@
-"""Labels name the rows and the columns: ids, times, names and coordinates."""
+"""Labels of the rows and the columns: ids, times, names and coordinates."""

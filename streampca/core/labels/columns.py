@@ -27,7 +27,7 @@ _ANGLE = re.compile(r"|(decimal.|arc.?)?(deg|rad|°).*|[NE]", re.IGNORECASE)
 
 @dataclass(frozen=True, eq=False)
 class Coordinate:
-    """A coordinate gives a value, such as a latitude, to each cell along some axes of a grid."""
+    """A value, such as a latitude, for each cell along some axes of a grid."""
 
     axes: tuple[int, ...]  # of the grid
     values: Array
@@ -36,7 +36,7 @@ class Coordinate:
 
 @dataclass(frozen=True, eq=False)
 class Grid:
-    """A grid is the axes that were flattened, in C order, to give the input's columns."""
+    """The axes that were flattened, in C order, to give an input's columns or rows."""
 
     shape: tuple[int, ...]
     dimensions: tuple[str | None, ...]
@@ -108,12 +108,12 @@ class Grid:
 
 @dataclass(frozen=True, eq=False)
 class Columns:
-    """These are some or all of an input's columns, in the input's order."""
+    """Some or all of an input's columns, in the input's order."""
 
     total: int  # in the input
     names: tuple[str, ...] | None = None
     grid: Grid | None = None
-    index: Array | None = None  # their places, unless they are all there
+    index: Array | None = None  # their positions, unless they are all there
     weights: Array | None = None  # from `--column-weights`
     ids: tuple[str, ...] | None = None  # that tell them apart where names may not, as for genes
     units: str | None = None  # of the values, or of each variable's where those differ
@@ -124,12 +124,12 @@ class Columns:
 
     @property
     def places(self) -> Array:
-        """This is the index of each column in the input."""
+        """Position of each column in the input."""
         return np.arange(self.total) if self.index is None else self.index
 
     @property
     def coordinate(self) -> Coordinate | None:
-        """This is the coordinate of the input's one axis of columns, if it has such."""
+        """Coordinate of the input's one axis of columns, or None if there is no such."""
         grid = self.grid
         if grid is None or len(grid.shape) != 1:
             return None
@@ -145,7 +145,7 @@ class Columns:
         return replace(self, index=self.places[positions], names=names, weights=weights, ids=ids)
 
     def label(self, position: int) -> str:
-        """Name a column for a message, by its quoted name or else by its place in the input."""
+        """Name a column for a message, by its quoted name or else its position in the input."""
         if self.names:
             return repr(self.names[position])
         return str(position if self.index is None else self.index[position])
@@ -198,7 +198,7 @@ def _are_alike(one: Array, other: Array) -> bool:
 
 
 def cells_in(ours: Grid, theirs: Grid) -> Array | None:
-    """Return the place of each of our cells among theirs, or `ABSENT` where they lack it.
+    """Return the position of each cell of `ours` in `theirs`, or `ABSENT` where that lacks it.
 
     The result is None if the coordinates that both have do not tell the cells apart.
     """
@@ -210,13 +210,13 @@ def cells_in(ours: Grid, theirs: Grid) -> Array | None:
     own, found = keys[:size], keys[size:]
     if len(np.unique(own)) < len(own) or len(np.unique(found)) < len(found):
         return None
-    places = np.full(keys.max() + 1, ABSENT)
-    places[found] = np.arange(len(found))
-    return places[own]
+    positions = np.full(keys.max() + 1, ABSENT)
+    positions[found] = np.arange(len(found))
+    return positions[own]
 
 
 def _shared_codes(ours: Grid, theirs: Grid) -> Iterator[tuple[Coordinate, Coordinate]]:
-    """Yield what places a cell in both grids, as whole numbers that are equal where it is.
+    """Yield what locates a cell in both grids, as integers that are equal for one cell.
 
     That is each coordinate that they share, and the index along any axis that has none.
     """
@@ -251,8 +251,8 @@ def _codes(one: Array, other: Array, wraps: bool) -> Array:
     tolerance = FLOAT32_ROUNDING * np.nanmax(np.abs(values), initial=0) if "f" in kinds else 0
     if wraps:
         values = (values.astype(np.float64) + tolerance) % 360
-    distinct, places = np.unique(values, return_inverse=True)
-    return np.append(0, np.cumsum(~(np.diff(distinct) <= tolerance)))[places]
+    distinct, positions = np.unique(values, return_inverse=True)
+    return np.append(0, np.cumsum(~(np.diff(distinct) <= tolerance)))[positions]
 
 
 def _flattened(grid: Grid, coordinate: Coordinate) -> Array:
@@ -265,7 +265,7 @@ def grid_text(grid: Grid) -> str:
 
 
 def grid_in(text: str | None, rows: int) -> Grid | None:
-    """Undo `grid_text`, unless there is no text or its grid has another number of rows."""
+    """Parse the JSON of `grid_text`. Return None without it, or if it has not `rows` cells."""
     found = json.loads(text or "null")
     fits = found and math.prod(found["shape"]) == rows
     return Grid(tuple(found["shape"]), tuple(found["dimensions"])) if fits else None

@@ -1,4 +1,4 @@
-"""This module tells which labels meet a condition: numbers, times or text."""
+"""Evaluation of `--where` conditions on labels that are numbers, times or text."""
 
 import re
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ def matching(pattern: str, texts: Any) -> Array:
 
 
 class Sieve:
-    """A sieve holds labels to one condition, and remembers what it has met for its messages.
+    """A filter of labels by one condition, which remembers what it has seen for its messages.
 
     As in pandas, a missing label meets only `!=`, and a date such as 2001 stands for all its year.
     """
@@ -46,9 +46,9 @@ class Sieve:
         if not present.any():
             self.has_passed_any |= operator == "!="
             return np.full(len(block), operator == "!=")
-        values, places = np.ma.getdata(block)[present], slice(None)
+        values, positions = np.ma.getdata(block)[present], slice(None)
         if values.dtype == TEXT:
-            values, places = factorized(values)  # type: ignore[assignment]
+            values, positions = factorized(values)  # type: ignore[assignment]
         if len(self._examples) < 5:
             self._examples |= dict.fromkeys(labels.as_text(np.unique(values)[:5]).tolist())
         try:
@@ -59,14 +59,14 @@ class Sieve:
                 f"--where {str(self.condition)!r} cannot be applied to {owner}: {cause}."
             ) from None
         passed = np.zeros(len(present), bool)
-        passed[present] = found[places]
+        passed[present] = found[positions]
         passed ^= operator == "!="
         self.has_passed_any |= bool(passed.any())
         return passed
 
     @property
     def examples(self) -> str:
-        """This is a clause that shows some of the labels that it has met."""
+        """Clause that shows some of the labels seen so far."""
         shown = [repr(wording.shortened(each)) for each in self._examples][:5]
         values = f"values such as {wording.some(shown)}" if shown else "no values"
         return f"{self.condition.name} has {values}"
@@ -127,7 +127,7 @@ def nothing_selected(sieves: Sequence[Sieve], what: str) -> InputError:
 
 
 class _Scale:
-    """A scale compares labels that are numbers with values that are still text."""
+    """Comparisons of numeric labels with a condition's values, which are still text."""
 
     def __init__(self, given: Array, labels: Labels, values: Array | None = None) -> None:
         self.given, self.labels = given, labels
@@ -189,7 +189,7 @@ class _Scale:
 
 
 class _TimeScale(_Scale):
-    """On this scale a value is a period: a year, a month, a day, or any finer time."""
+    """Comparisons of times, in which a value is a period: a year, month, day or finer."""
 
     def read(self, text: str) -> tuple[np.datetime64, np.datetime64]:
         return times.period(text, self.labels.calendar, self.labels.zone)
@@ -209,7 +209,7 @@ class _TimeScale(_Scale):
 
 
 class _TextScale(_Scale):
-    """Text is equal only as it is spelt. Just those labels that are numbers have an order."""
+    """Comparisons of text, which is equal only as spelt, and ordered only if it is numbers."""
 
     def read(self, text: str) -> float:
         if np.isnan(number := as_number(text)):

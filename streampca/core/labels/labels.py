@@ -1,4 +1,4 @@
-"""Labels are the values that go with rows or columns: cell names, times, ids and coordinates."""
+"""Values that go with rows or columns: cell names, times, ids and coordinates."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -21,7 +21,7 @@ LABEL_BYTES = 24_000_000  # the memory that reading and writing labels takes
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Labels:
-    """This is one array of labels, which is read only when asked for, a block at a time.
+    """One array of labels, which is read only when asked for, a block at a time.
 
     Blocks hold numbers, `str` objects or `datetime64`, and may be masked where a label is absent.
     Times count from 1970 in the calendar that `attributes` names.
@@ -160,7 +160,7 @@ class Labels:
 
 
 class Taker:
-    """A taker hands out plain labels in order, as many at a time as it is asked for."""
+    """A cursor that hands out plain labels in order, as many at a time as it is asked for."""
 
     def __init__(self, labels: Labels) -> None:
         self._blocks, self._waiting = labels.blocks(), np.empty(0, labels.dtype)
@@ -217,13 +217,13 @@ def are_present(block: Array) -> Array:
 
 
 def factorized(values: Array) -> tuple[Array, Array]:
-    """Return the distinct labels in sorted order, and each label's place among those."""
+    """Return the distinct labels in sorted order, and each label's position among those."""
     if values.dtype != TEXT:
         return np.unique(values, return_inverse=True)
     texts = values.tolist()  # hashing these is far quicker than sorting them all
-    place_of = {text: place for place, text in enumerate(sorted(set(texts)))}
-    places = np.fromiter(map(place_of.__getitem__, texts), np.intp, len(texts))
-    return np.array([*place_of], TEXT), places
+    place_of = {text: position for position, text in enumerate(sorted(set(texts)))}
+    positions = np.fromiter(map(place_of.__getitem__, texts), np.intp, len(texts))
+    return np.array([*place_of], TEXT), positions
 
 
 def as_number(text: str, decimal: str = ".") -> float:
@@ -242,8 +242,8 @@ def as_numbers(block: Array, decimal: str = ".") -> Array:
         return np.ma.filled(block.astype(np.float64), np.nan)
     if block.dtype != TEXT:
         return np.full(len(block), np.nan)
-    texts, places = factorized(np.ma.filled(block, ""))
-    return np.array([as_number(text, decimal) for text in texts])[places]
+    texts, positions = factorized(np.ma.filled(block, ""))
+    return np.array([as_number(text, decimal) for text in texts])[positions]
 
 
 def text_lengths(block: Array) -> Array:
@@ -270,16 +270,17 @@ def plain(values: Array) -> Array:
     return np.ma.array(text, mask=np.ma.getmask(values)) if np.ma.is_masked(values) else text
 
 
-def typed_like(void: Labels, other: Labels) -> Labels:
-    """Return labels that are all absent in the type of `other`."""
+def typed_like(absent: Labels, other: Labels) -> Labels:
+    """Return labels that are all missing, as many as `absent` has, in the type of `other`."""
 
     def blocks() -> Iterator[Array]:
         blank = "" if other.dtype == TEXT else 0
         return (
-            np.ma.array(np.full(len(each), blank, other.dtype), mask=True) for each in void.blocks()
+            np.ma.array(np.full(len(each), blank, other.dtype), mask=True)
+            for each in absent.blocks()
         )
 
-    return replace(other, shape=void.shape, blocks=blocks)
+    return replace(other, shape=absent.shape, blocks=blocks)
 
 
 def stacked(parts: Sequence[Labels]) -> Labels:

@@ -1,4 +1,4 @@
-"""This module converts CF times.
+"""Conversion of CF times.
 
 In any calendar they are held as `datetime64`, which counts from that calendar's 1970.
 """
@@ -62,7 +62,7 @@ def same_calendar(one: str, other: str) -> bool:
 
 @dataclass(frozen=True)
 class Clock:
-    """A clock turns a file's numbers into times. `epoch` and `step` are in ticks of `dtype`."""
+    """A decoder of a file's numbers as times. `epoch` and `step` are in ticks of `dtype`."""
 
     dtype: np.dtype[Any]
     epoch: int

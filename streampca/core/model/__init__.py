@@ -1,1 +1,1 @@
-"""This package holds a model's data, and the maps and diagnostics that follow from it."""
+"""A model's data, and the maps and diagnostics that follow from it."""

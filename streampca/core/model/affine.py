@@ -1,7 +1,7 @@
 """The inner loop of pass 2: one affine map, which projects rows or restores them.
 
-A map may impute missing values first (`GapModel`), and may measure each row's Hotelling's T² and
-squared prediction error, or SPE, as it goes (`Monitor`).
+A map may impute missing values first (`ProbabilisticPCA`). As it goes, it may measure each row's
+Hotelling's T² and squared prediction error, or SPE (`Monitor`).
 """
 
 from collections.abc import Callable, Mapping
@@ -37,7 +37,7 @@ from streampca.core.kernels.kernel import (
 from streampca.core.prepare.column_steps import RegressOut
 from streampca.core.prepare.row_steps import divide_rows, lengths_of
 from streampca.core.prepare.steps import NO_STEPS, Steps
-from streampca.core.reductions.reduction import Gaps, Mask, Means, gap_bytes
+from streampca.core.reductions.reduction import Mask, Means, MissingValues, missing_value_bytes
 from streampca.core.reductions.regression import Design
 from streampca.errors import BadValueError
 from streampca.options.table import FILLING, Missing
@@ -47,7 +47,7 @@ MEASURES = ("t2", "spe")
 _VALUES_IMPUTED_AT_ONCE = 1 << 19
 _LEAST_NOISE = 1e-12  # as a share of λ₁, so that a row with under k values has a solution
 
-# This takes the numbers of some rows, F of shape (rows, k, n), and s of shape (rows, n). The
+# Takes the numbers of some rows, F of shape (rows, k, n), and s of shape (rows, n). The
 # conditional covariance of each is Fᵀ F + diag(s²).
 Spread = Callable[[Array, Floats, Floats], None]
 
@@ -57,7 +57,7 @@ _ALLOWING_GAPS = ("drop", *FILLING)
 
 @dataclass(frozen=True, eq=False)
 class Monitor:
-    """A monitor measures T² and SPE from a projection's shifted rows and scores.
+    """What it takes to measure T² and SPE from a projection's shifted rows and scores.
 
     `to_length` and `to_t2` take each component's squared score to a squared length, and to its part
     of T². Both are zero below the rounding floor, so a step along such a component counts as SPE.
@@ -87,8 +87,13 @@ class Monitor:
 
 
 @dataclass(frozen=True, eq=False)
-class GapModel:
-    """A gap model spans all n columns. One with a gain of zero has no say, and gets its mean."""
+class ProbabilisticPCA:
+    """Probabilistic PCA (Tipping and Bishop, 1999), by which `--missing em` imputes values.
+
+    The prepared rows are normal, with the covariance W Wᵀ + σ² I, and each missing value gets its
+    mean given the rest of its row. The model spans all n columns. One with a gain of zero is
+    ignored, and gets its own mean.
+    """
 
     mean: Floats
     gains: Floats  # that take the centred columns to the units of `loadings`
@@ -98,7 +103,7 @@ class GapModel:
     @classmethod
     def of(
         cls, mean: Floats, gains: Floats, vectors: Floats, variances: Floats, total: float
-    ) -> "GapModel":
+    ) -> "ProbabilisticPCA":
         """Return the likeliest model for these leading eigenpairs and this total variance."""
         left = np.count_nonzero(gains) - len(variances)
         noise = max(
@@ -107,14 +112,17 @@ class GapModel:
         loadings = vectors * np.sqrt(np.maximum(variances - noise, 0)) * (gains > 0)[:, None]
         return cls(mean, gains, loadings, float(noise) or 1.0)
 
-    def distance_to(self, other: "GapModel") -> float:
+    def distance_to(self, other: "ProbabilisticPCA") -> float:
         """Return the spectral norm of the difference in W Wᵀ, as a share of our λ₁."""
         both = np.linalg.qr(np.hstack([self.loadings, other.loadings]), mode="r")
         ours, theirs = (part @ part.T for part in np.hsplit(both, 2))
         return float(np.linalg.norm(ours - theirs, 2) / (np.linalg.norm(ours, 2) + self.noise))
 
     def filled(self, block: Block, spread: Spread | None = None) -> Block:
-        """Return a float64 copy of `block` without gaps, and tell `spread` what they leave open."""
+        """Return a float64 copy of `block` with its missing values imputed.
+
+        `spread` is told their conditional covariance.
+        """
         sparse = is_sparse(block)
         copy = with_values(block, block.data.copy()) if sparse else block.astype(np.float64)
         for cut in tiles(0, block.shape[0], _rows_at_once(*self.loadings.shape)):
@@ -129,29 +137,29 @@ class GapModel:
 
     @np.errstate(all="ignore")
     def _expected(self, rows: Floats, gaps: Array, first: int, spread: Spread | None) -> Floats:
-        """Return the conditional mean of every value, for the rows that have a gap with a gain."""
+        """Return every value's conditional mean, in rows that lack a value with a gain."""
         loadings, expected = self.loadings, np.tile(self.mean, (len(rows), 1))
-        gappy = np.flatnonzero(gaps[:, self.gains > 0].any(axis=1))
+        incomplete = np.flatnonzero(gaps[:, self.gains > 0].any(axis=1))
         gaps, units = (
-            gaps[gappy],
+            gaps[incomplete],
             np.divide(1, self.gains, out=0 * self.gains, where=self.gains > 0),
         )
         # An infinity must stay the only fault of its row, for the error to name it.
-        scaled = np.nan_to_num((rows[gappy] - self.mean) * self.gains, posinf=0, neginf=0)
+        scaled = np.nan_to_num((rows[incomplete] - self.mean) * self.gains, posinf=0, neginf=0)
         precision = (loadings.T * ~gaps[:, None]) @ loadings + self.noise * np.eye(
             loadings.shape[1]
         )
         root = np.linalg.inv(np.linalg.cholesky(precision))  # rootᵀ root is the inverse of that
         factors = root.transpose(0, 2, 1) @ (root @ (loadings.T @ scaled[..., None]))
-        expected[gappy] += (loadings @ factors)[..., 0] * units
-        if spread and gappy.size:
+        expected[incomplete] += (loadings @ factors)[..., 0] * units
+        if spread and incomplete.size:
             sizes = gaps * (np.sqrt(self.noise) * units)
-            spread(first + gappy, root @ loadings.T * sizes[:, None], sizes)
+            spread(first + incomplete, root @ loadings.T * sizes[:, None], sizes)
         return expected
 
 
-def filling_bytes(columns: int, count: int) -> int:
-    """Return the memory that `GapModel.filled` takes, besides its copy."""
+def imputing_bytes(columns: int, count: int) -> int:
+    """Return the memory that `ProbabilisticPCA.filled` takes, besides its copy."""
     return 8 * _rows_at_once(columns, count) * (columns * (3 * count + 8) + 4 * count**2)
 
 
@@ -161,7 +169,7 @@ def _rows_at_once(columns: int, count: int) -> int:
 
 @dataclass(frozen=True)
 class Shifted:
-    """This is a tile less a shift. Where it is sparse, `pending` is still to come off each row."""
+    """A tile less a shift. Where it is sparse, `pending` is still to come off each row."""
 
     kernel: Kernel
     dense: Floats
@@ -202,7 +210,7 @@ class Shifted:
 
 @dataclass(frozen=True)
 class Mapped:
-    """This is a tile after an affine map. `imputed` counts the gaps that means filled."""
+    """A tile after an affine map. `imputed` counts the missing values that were filled."""
 
     shifted: Shifted
     result: Floats
@@ -212,7 +220,7 @@ class Mapped:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class AffineMap:
-    """This maps rows to (rows − shift) @ matrix + bias in float64, with `ignored` columns as zero.
+    """The map (rows − shift) @ matrix + bias in float64, with `ignored` columns as zero.
 
     The shift is not folded into the bias, because at a large offset that would cancel.
     """
@@ -222,8 +230,8 @@ class AffineMap:
     bias: Floats
     ignored: Mask
     missing: Missing = "error"
-    means: Means | None = None  # for gaps
-    filler: GapModel | None = None  # for gaps, instead of those
+    means: Means | None = None  # for missing values
+    filler: ProbabilisticPCA | None = None  # for missing values, instead of those
     by_terms: tuple[Design, Floats] | None = None  # what each term of a design adds to the result
     then_undo: Steps = NO_STEPS
     monitor: Monitor | None = None
@@ -249,7 +257,7 @@ class AffineMap:
         """Map the rows of `tile`. The result and the shifted rows lie in `scratch`."""
         dropped, imputed = None, 0
         if self.missing in _ALLOWING_GAPS:
-            gaps, fill = Gaps(tile), self.means.shift if self.means else self.shift
+            gaps, fill = MissingValues(tile), self.means.shift if self.means else self.shift
             if found := int(gaps.counts[~self.ignored].sum()):
                 tile = self.filler.filled(tile) if self.filler else gaps.filled(fill)
                 dropped = gaps.rows_with_any(self.ignored) if self.missing == "drop" else None
@@ -266,7 +274,7 @@ class AffineMap:
 
     @np.errstate(all="ignore")
     def apply_to_tile(self, tile: Tile, out: Array, size: TileSize, scratch: Floats) -> int:
-        """Map `tile` into `out`, and return the number of gaps that were filled.
+        """Map `tile` into `out`, and return the number of values imputed.
 
         `out` has a `record` for every row that was read, and gets NaN for those that were left out.
         """
@@ -284,7 +292,7 @@ class AffineMap:
         return imputed
 
     def _apply_step_by_step(self, tile: Tile, records: Array, scratch: Floats) -> int:
-        """Fill one of `records` for each row of `tile`, and return the number of gaps filled."""
+        """Fill a record for each row of `tile`, and count the values imputed."""
         block, out = tile.values, records[VALUES]
         mapped = self.map(block, scratch)
         if self.by_terms:
@@ -310,7 +318,7 @@ class AffineMap:
         return mapped.imputed
 
     def _apply_at_once(self, values: Block, records: Array, scratch: Floats) -> bool:
-        """Fill `records` in one walk if nothing in the rows calls for care, and tell whether."""
+        """Try to fill `records` in one walk. Return False if the rows need care."""
         affine, monitor, out = self.plain, self.monitor, records[VALUES]
         if affine is None or is_sparse(values):
             return False
@@ -334,7 +342,7 @@ class AffineMap:
 
     @cached_property
     def plain(self) -> Affine | None:
-        """This is the whole of the map for rows without gaps, unless there is more to it."""
+        """The map as a kernel applies it to complete rows, or None if there is more to it."""
         if self.then_undo or self.by_terms or not np.isfinite(self.bias).all():
             return None
         ignored = self.ignored if self._ignored_columns.size else None
@@ -384,8 +392,8 @@ def map_working_bytes(tiles: TileSize, columns_out: int, missing: Missing) -> in
     Each result takes 10 bytes: a float64, and the masks that check it. A sparse tile adds its
     split, a copy of its values, its own product, and the rows of the matrix for its dense columns.
     """
-    gaps = gap_bytes(tiles) if missing in _ALLOWING_GAPS else 0
-    gaps += filling_bytes(tiles.columns, columns_out) if missing == "em" else 0
+    gaps = missing_value_bytes(tiles) if missing in _ALLOWING_GAPS else 0
+    gaps += imputing_bytes(tiles.columns, columns_out) if missing == "em" else 0
     scratch = 8 * tiles.dense_values() + 10 * tiles.rows * columns_out
     if tiles.sparse_values is None:
         return scratch + gaps

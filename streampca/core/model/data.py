@@ -15,7 +15,7 @@ from streampca.core.arrays import Array, Floats, zeros
 from streampca.core.kernels.compiled import new_kernel
 from streampca.core.kernels.kernel import single_thread
 from streampca.core.labels.columns import Columns
-from streampca.core.model.affine import AffineMap, GapModel
+from streampca.core.model.affine import AffineMap, ProbabilisticPCA
 from streampca.core.prepare.steps import NO_STEPS, ColumnStep, Steps
 from streampca.core.reductions.moments import Moments
 from streampca.core.reductions.reduction import Means
@@ -25,7 +25,7 @@ from streampca.version import __version__
 
 EPSILON = float(np.finfo(np.float64).eps)
 
-# These are the values of `options["solved"]`, which a model has only if it was solved so.
+# Values of `options["solved"]`, which a model has only if it was solved so.
 GRADED, REFINED = "graded", "refined"
 
 _MIXED_ERROR = 1e-8  # of λ₁
@@ -33,7 +33,7 @@ _MIXED_ERROR = 1e-8  # of λ₁
 
 @dataclass(frozen=True, kw_only=True)
 class Origin:
-    """An origin names rows `start` up to `stop` of a stored array, as a model found them."""
+    """Rows `start` up to `stop` of a stored array, as a model found them."""
 
     path: Annotated[str, StoredAs("path")]
     dataset: Annotated[str | None, StoredAs("dataset")]
@@ -44,7 +44,7 @@ class Origin:
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Model:
-    """This is a fitted model's data. `streampca.Model` describes it, and adds methods with I/O."""
+    """A fitted model's data. `streampca.Model` describes the fields, and adds methods with I/O."""
 
     components: Floats
     explained_variance: Floats
@@ -52,7 +52,7 @@ class Model:
     mean: Floats
     mean_remainder: Floats
     scale: Floats
-    data_mean: Floats  # also without centring; it stands in for gaps and absent columns
+    data_mean: Floats  # also without centring; it fills missing values and absent columns
     selection: Columns  # those that were read, and that `gaps` and `moments` span
     used: Array  # the positions among them of the n columns
     gaps: NDArray[np.int64]
@@ -97,23 +97,23 @@ class Model:
 
     @property
     def rotated_variance(self) -> Floats | None:
-        """This is the variance of each score after `--rotate`, or None without it."""
+        """Variance of each score after `--rotate`, or None without it."""
         return None if self.varimax is None else self.explained_variance @ self.varimax**2
 
     @property
     def below_floor(self) -> NDArray[np.bool_]:
-        """This tells for each component whether its variance is only rounding noise."""
+        """Whether each component's variance is only rounding noise."""
         return self.explained_variance <= self.rounding_floor
 
     @property
     def sampling_error(self) -> Floats:
-        """This is each variance's standard error for independent rows (North et al., 1982)."""
+        """Standard error of each variance, for independent rows (North et al., 1982)."""
         return self.explained_variance * np.sqrt(2 / sample_size(self))  # type: ignore[no-any-return]
 
     @property
     @np.errstate(invalid="ignore", divide="ignore")
     def separation(self) -> Floats:
-        """This is the distance from each variance to its nearer neighbour, in sampling errors.
+        """Distance from each variance to its nearer neighbour, in sampling errors.
 
         It is zero below the rounding floor, and NaN for the last if the next variance is not known.
         """
@@ -129,7 +129,7 @@ class Model:
 
     @cached_property
     def id(self) -> str:
-        """This is a digest of all that decides the scores. Scores files carry it."""
+        """Digest of all that decides the scores. Scores files carry it."""
         return id_of(self)
 
     def __repr__(self) -> str:
@@ -176,7 +176,7 @@ def knows_spectrum(model: Model) -> bool:
 
 
 def axis_variances(model: Model) -> Floats:
-    """Return the variance that each score stands for, which a rotation shares out anew."""
+    """Return the variance that each score stands for, which a rotation redistributes."""
     turn = model.rotation if model.varimax is None else model.varimax
     return model.explained_variance if turn is None else model.explained_variance @ turn**2
 
@@ -207,17 +207,19 @@ def projection(model: Model, missing: Missing) -> AffineMap:
         ignored=widened(np.zeros(len(used)), used, width, 1.0).astype(bool),
         missing=missing,
         means=Means(widened(model.data_mean, used, width), remainder),
-        filler=gap_model(model) if missing == "em" else None,
+        filler=imputer_of(model) if missing == "em" else None,
     )
 
 
-def gap_model(model: Model) -> GapModel:
-    """Return what fills the gaps of the selected columns. A constant column gets its value."""
+def imputer_of(model: Model) -> ProbabilisticPCA:
+    """Return the imputer for the selected columns. It gives a constant column its value."""
     wide = partial(widened, places=model.used, width=len(model.selection))
     gains, variances = column_gains(model), model.column_variances
     gains = gains if variances is None else np.where(variances > model.rounding_floor, gains, 0)
     mean, vectors = wide(np.where(gains > 0, model.mean, model.data_mean)), wide(model.components.T)
-    return GapModel.of(mean, wide(gains), vectors, model.explained_variance, model.total_variance)
+    return ProbabilisticPCA.of(
+        mean, wide(gains), vectors, model.explained_variance, model.total_variance
+    )
 
 
 def column_gains(model: Model) -> Floats:
@@ -231,22 +233,22 @@ def reconstruction(model: Model, labelled: Collection[str], count: int) -> Affin
     `labelled` has the options, such as `center_by`, whose labels are known for the scores. Only
     the first `count` components are used.
     """
-    width, places = len(restored_columns(model)), restored_places(model)
+    width, positions = len(restored_columns(model)), restored_places(model)
     factors = model.scale * unweighting(model)
-    matrix = widened(model.components.T, places, width)
-    matrix *= widened(np.nan_to_num(factors), places, width)[:, None]
+    matrix = widened(model.components.T, positions, width)
+    matrix *= widened(np.nan_to_num(factors), positions, width)[:, None]
     matrix *= score_spreads(model)
     matrix[:, count:] = 0
     if mixing := score_mixing(model):
         with single_thread():
             matrix = new_kernel().times(matrix, mixing.dual)
     undoing = model.steps.undoable(labelled).rearranged(
-        lambda table: widened(table.T[model.used], places, width).T
+        lambda table: widened(table.T[model.used], positions, width).T
     )
     return AffineMap(
         shift=np.zeros(model.n_components),
         matrix=matrix.T,
-        bias=widened(np.where(np.isnan(factors), np.nan, model.mean), places, width, np.nan),
+        bias=widened(np.where(np.isnan(factors), np.nan, model.mean), positions, width, np.nan),
         ignored=np.zeros(model.n_components, bool),
         missing="drop",
         then_undo=undoing,
@@ -288,7 +290,7 @@ def widened(values: Floats, places: Array, width: int, elsewhere: float = 0.0) -
 
 
 class Mixing(NamedTuple):
-    """A rotation multiplies each row of scores by `forward`, and `dual.T` takes that back."""
+    """A rotation of the scores: each row is multiplied by `forward`, and `dual.T` undoes that."""
 
     forward: Floats
     dual: Floats
@@ -341,7 +343,10 @@ def residual_floor(model: Model) -> float:
 
 
 def check_consistent(model: Model) -> None:
-    """Raise `ValueError` with a clause on the first part that does not fit the others."""
+    """Raise `ValueError` with a clause on the first part that does not fit the others.
+
+    A stored model is checked so before it is trusted.
+    """
     columns, moments = model.selection, model.moments
     (count, size), width = model.components.shape, len(columns)
     shapes: dict[str, tuple[Any, tuple[int, ...]]] = {

@@ -52,7 +52,7 @@ _VALUES_BLAMED_AT_ONCE = 1 << 17
 
 @dataclass(frozen=True, eq=False)
 class Diagnostics:
-    """These are each row's T² and SPE with their control limits, from `Model.diagnostics`.
+    """Each row's T² and SPE with their control limits, from `Model.diagnostics`.
 
     A row that is masked or dropped has NaN.
     """
@@ -65,13 +65,13 @@ class Diagnostics:
 
     @property
     def outliers(self) -> NDArray[np.bool_]:
-        """This tells for each row whether it is past either limit."""
+        """Whether each row is past either limit."""
         return (self.t2 > self.t2_limit) | (self.spe > self.spe_limit)
 
 
 @dataclass(frozen=True, eq=False)
 class Contributions:
-    """These are the columns' parts in each row's T² and SPE, from `Model.contributions`.
+    """The columns' parts in each row's T² and SPE, from `Model.contributions`.
 
     They are never negative, and add up to the row's measure.
     """
@@ -189,7 +189,7 @@ def _powers_left(model: Model) -> Floats:
 
 @dataclass(frozen=True, eq=False)
 class Distributions:
-    """These are the distributions of T² and SPE over some rows."""
+    """Histograms of T² and SPE over some rows."""
 
     t2: Annotated[Histogram, StoredAs("t2")]
     spe: Annotated[Histogram, StoredAs("spe")]
@@ -227,7 +227,7 @@ def limits_in(stored: Mapping[str, Any], confidence: float) -> dict[str, float]:
 
 @dataclass(frozen=True, eq=False)
 class OutlierTotals:
-    """These are the counts and the sums of squares of the rows that were checked."""
+    """Counts and sums of squares of the rows that were checked against the limits."""
 
     rows: int = 0
     outliers: int = 0  # past either limit
@@ -243,7 +243,7 @@ class OutlierTotals:
 
 @dataclass(frozen=True, eq=False)
 class Attribution:
-    """This gives reconstruction-based contributions to T² and SPE, each over its limit.
+    """Reconstruction-based contributions to T² and SPE, each over its limit.
 
     A column's contribution is how far the sum of the two would fall if just its value were mended.
     So a fault in one column is blamed on that one most (Alcala and Qin, 2009).
@@ -271,7 +271,7 @@ class Attribution:
 
 @dataclass(frozen=True, eq=False)
 class OutlierReduction(Reduction[OutlierTotals]):
-    """This reduction counts the outliers among the rows, and sums their squares and SPE."""
+    """Reduction that counts the outliers among the rows, and sums their squares and SPE."""
 
     project: AffineMap  # with a monitor
     attribution: Attribution | None = None  # if columns are to be blamed
@@ -326,14 +326,14 @@ class OutlierReduction(Reduction[OutlierTotals]):
 
     def _checked(self, tile: Tile, scratch: Floats, blaming_scratch: Floats) -> OutlierTotals:
         mapped, monitor = self.project.map(tile.values, scratch), self._monitor
-        places = np.arange(len(mapped.result))
-        places = places if mapped.dropped is None else places[~mapped.dropped]
-        squares = mapped.shifted.squared_lengths(monitor.remainder, monitor.gains)[places]
-        measures, limits = monitor.measures(squares, mapped.result[places]), monitor.limits
+        positions = np.arange(len(mapped.result))
+        positions = positions if mapped.dropped is None else positions[~mapped.dropped]
+        squares = mapped.shifted.squared_lengths(monitor.remainder, monitor.gains)[positions]
+        measures, limits = monitor.measures(squares, mapped.result[positions]), monitor.limits
         past_t2, past_spe = (~(measures[name] <= limit) for name, limit in limits.items())
         flagged = np.flatnonzero(past_t2 | past_spe)
-        found, places = np.empty(len(flagged), OUTLIER), places[flagged]
-        found["row"] = tile.first_row + (places if tile.kept is None else tile.kept[places])
+        found, positions = np.empty(len(flagged), OUTLIER), positions[flagged]
+        found["row"] = tile.first_row + (positions if tile.kept is None else tile.kept[positions])
         found["t2"], found["spe"] = measures["t2"][flagged], measures["spe"][flagged]
         found["excess"] = np.fmax(found["t2"] / limits["t2"], found["spe"] / limits["spe"])
         totals = OutlierTotals(
@@ -343,7 +343,7 @@ class OutlierReduction(Reduction[OutlierTotals]):
             past_spe=int(past_spe.sum()),
             squares=float(squares.sum()),
             unexplained=float(measures["spe"].sum()),
-            blame=self._blame(tile.values, places, blaming_scratch),
+            blame=self._blame(tile.values, positions, blaming_scratch),
             worst=_worst(found),
             ends=found,
         )
@@ -351,11 +351,11 @@ class OutlierReduction(Reduction[OutlierTotals]):
             return replace(totals, distributions=Distributions.of(**measures))
         return totals
 
-    def _blame(self, values: Block, places: Array, scratch: Floats) -> Floats:
+    def _blame(self, values: Block, positions: Array, scratch: Floats) -> Floats:
         total, monitor = np.zeros(self.tiles.columns), self._monitor
-        if self.attribution and len(places):
-            for cut in tiles(0, len(places), self._blamed_at_once.rows):
-                rows = values[places[cut]]
+        if self.attribution and len(positions):
+            for cut in tiles(0, len(positions), self._blamed_at_once.rows):
+                rows = values[positions[cut]]
                 mapped = self.project.map(rows.toarray() if is_sparse(rows) else rows, scratch)
                 scaled = (mapped.shifted.dense - monitor.remainder) * monitor.gains
                 total += self.attribution.summed(np.where(monitor.gains != 0, scaled, 0))

@@ -14,13 +14,13 @@ from streampca.core.reductions.moments import to_solve
 
 # How far sampling alone may turn a component, in degrees, if it is to count as well separated:
 # from the true one, which rules out ties that happen to lie apart; and between the two models.
-_MOST_WOBBLE, _MOST_CHANCE_TURN = 5.0, 2.5
+_MOST_SAMPLING_ANGLE, _MOST_CHANCE_ANGLE = 5.0, 2.5
 _COLUMNS_NAMED = 5
 
 
 @dataclass(frozen=True)
 class Common:
-    """These are the columns that two models share, as positions in each."""
+    """The columns that two models share, as positions in each."""
 
     old: Array
     new: Array
@@ -29,19 +29,19 @@ class Common:
     def of(cls, old: Model, new: Model) -> "Common":
         """Match the columns by name, if both models have unique names.
 
-        Otherwise they match by place, provided that both inputs had the same shape and points.
+        Otherwise they match by position, provided that both inputs had the same shape and points.
         """
         names = old.column_names or (), new.column_names or ()
         if all(each and len(set(each)) == len(each) for each in names):
             keys: tuple[Array, ...] = tuple(np.array(each, object) for each in names)
         else:
             grids = old.selection.grid, new.selection.grid
-            places: Array | None = np.arange(new.input_columns)  # of its cells in the old input
+            positions: Array | None = np.arange(new.input_columns)  # of its cells in the old input
             if grids[0] and grids[1] and grids[0].difference(grids[1]):
-                places = cells_in(grids[1], grids[0])
-            if places is None or ABSENT in places or old.input_columns != new.input_columns:
+                positions = cells_in(grids[1], grids[0])
+            if positions is None or ABSENT in positions or old.input_columns != new.input_columns:
                 return cls(*np.empty((2, 0), int))
-            keys = old.column_index, places[new.column_index]
+            keys = old.column_index, positions[new.column_index]
         return cls(*np.intersect1d(keys[0], keys[1], assume_unique=True, return_indices=True)[1:])
 
     def cosines(self, old: Model, new: Model) -> Floats:
@@ -50,16 +50,16 @@ class Common:
             return new.components[:, self.new] @ old.components[:, self.old].T
 
     def rotated_cosines(self, old: Model, new: Model) -> Floats:
-        """Do as `cosines`, for the loadings after any rotation."""
+        """Return the cosines between new (rows) and old loadings, after any rotation."""
         with single_thread():
             return loadings(new)[self.new].T @ loadings(old)[self.old]
 
 
 def swaps(cosines: Floats) -> dict[int, int]:
-    """Map the place of each new component that mostly matches another old one to that one's."""
-    partners, places = np.abs(cosines).argmax(axis=1), np.arange(len(cosines))
-    swapped = (cosines[places, partners] ** 2 > 0.5) & (partners != places)
-    return dict(zip(places[swapped].tolist(), partners[swapped].tolist(), strict=True))
+    """Map the index of each new component that mostly matches another old one to that one's."""
+    partners, positions = np.abs(cosines).argmax(axis=1), np.arange(len(cosines))
+    swapped = (cosines[positions, partners] ** 2 > 0.5) & (partners != positions)
+    return dict(zip(positions[swapped].tolist(), partners[swapped].tolist(), strict=True))
 
 
 def aligned(new: Model, old: Model, rotate: bool) -> Model:
@@ -88,18 +88,18 @@ def aligned(new: Model, old: Model, rotate: bool) -> Model:
 
 def _following_signs(cosines: Floats) -> Floats:
     """Return a column of the signs that turn each new axis towards its partner among the old."""
-    partners = {place: place for place in range(min(cosines.shape))} | swaps(cosines)
+    partners = {position: position for position in range(min(cosines.shape))} | swaps(cosines)
     signs = np.ones((len(cosines), 1))
-    for place, partner in partners.items():
-        signs[place] = -1 if cosines[place, partner] < 0 else 1
+    for position, partner in partners.items():
+        signs[position] = -1 if cosines[position, partner] < 0 else 1
     return signs
 
 
 @dataclass(frozen=True)
 class ColumnDrift:
-    """This says how one column changed between two models."""
+    """The change in one column between two models."""
 
-    column: str | int  # its name, or its place in the input
+    column: str | int  # its name, or its position in the input
     mean_shift: float  # in standard deviations
     spread_ratio: float | None  # new over old
     loading_change: float  # in its correlations with the well-separated components
@@ -107,12 +107,12 @@ class ColumnDrift:
 
 @dataclass(frozen=True)
 class Drift:
-    """A drift says how two models differ. Angles are in degrees, and components count from 1."""
+    """The differences between two models. Angles are in degrees, and components count from 1."""
 
     max_angle: float | None  # among the well-separated components, if there are any
     separated_components: int
     principal_angles: list[float]  # between the spans of all the components
-    swapped: list[tuple[int, int]]  # an old component, and its new place
+    swapped: list[tuple[int, int]]  # an old component, and its new position
     mean_shift: float  # its length, over the root of the old total variance
     explained_by_old: float  # the share of the new model's variance along the old components
     explained_by_new: float
@@ -130,9 +130,9 @@ def drift_between(old: Model, new: Model, common: Common) -> Drift:
     old, new = _restricted(old, common.old), _restricted(new, common.new)
     cosines, count = common.cosines(old, new), min(old.n_components, new.n_components)
     square, chance = cosines[:count, :count], _chance_factor(old, new)
-    firm = [_firm_runs(model, count, chance) for model in (old, new)]
-    angles = [_turn(square[:, run]) for run in firm[0]]
-    angles += [_turn(square.T[:, run]) for run in firm[1]]
+    firm = [_separated_runs(model, count, chance) for model in (old, new)]
+    angles = [_largest_angle(square[:, run]) for run in firm[0]]
+    angles += [_largest_angle(square.T[:, run]) for run in firm[1]]
     separated = max((runs[-1].stop for runs in firm if runs), default=0)
     shift = new.data_mean[common.new] - old.data_mean[common.old]
     shift += new.mean_remainder[common.new] - old.mean_remainder[common.old]
@@ -142,7 +142,9 @@ def drift_between(old: Model, new: Model, common: Common) -> Drift:
         max_angle=max(angles, default=None),
         separated_components=separated,
         principal_angles=_angles(cosines).tolist(),
-        swapped=sorted((partner + 1, place + 1) for place, partner in swaps(of_scores).items()),
+        swapped=sorted(
+            (partner + 1, position + 1) for position, partner in swaps(of_scores).items()
+        ),
         mean_shift=float(distance / np.sqrt(old.total_variance or new.total_variance or 1)),
         explained_by_old=explained[0],
         explained_by_new=float(explained[1]),
@@ -151,29 +153,29 @@ def drift_between(old: Model, new: Model, common: Common) -> Drift:
     )
 
 
-def _restricted(model: Model, places: Array) -> Model:
+def _restricted(model: Model, positions: Array) -> Model:
     """Return the components of just some columns, since another column would turn them all.
 
     Without moments, only the variance along the model's own components is known.
     """
-    if len(places) == len(model.mean):
+    if len(positions) == len(model.mean):
         return model
     with single_thread():
         if model.moments is None:
             spreads = np.sqrt(model.explained_variance)[:, None]
             _, roots, rows = np.linalg.svd(
-                spreads * model.components[:, places], full_matrices=False
+                spreads * model.components[:, positions], full_matrices=False
             )
             values, vectors = roots**2, rows.T
         else:
             values, vectors = (
-                each[..., ::-1] for each in np.linalg.eigh(_covariance(model, places))
+                each[..., ::-1] for each in np.linalg.eigh(_covariance(model, positions))
             )
     count = min(model.n_components, len(values))
     unknown = model.spectrum[len(values) :] if model.moments is None else ()
     return replace(
         model,
-        components=widened(vectors[:, :count], places, len(model.mean)).T,
+        components=widened(vectors[:, :count], positions, len(model.mean)).T,
         explained_variance=values[:count].clip(0),
         spectrum=np.minimum.accumulate(np.append(values, unknown).clip(0)),
         varimax=None,
@@ -181,9 +183,13 @@ def _restricted(model: Model, places: Array) -> Model:
     )
 
 
-def _covariance(model: Model, places: Array) -> Floats:
+def _covariance(model: Model, positions: Array) -> Floats:
     assert model.moments is not None
-    moments, at, gains = to_solve(model.moments), model.used[places], column_gains(model)[places]
+    moments, at, gains = (
+        to_solve(model.moments),
+        model.used[positions],
+        column_gains(model)[positions],
+    )
     upper = moments.gram[np.ix_(at, at)]
     gram = upper + upper.T - np.diag(upper.diagonal())
     if not model.options["center"]:
@@ -197,7 +203,7 @@ def _angles(cosines: Floats) -> Floats:
     return angles
 
 
-def _turn(cosines: Floats) -> float:
+def _largest_angle(cosines: Floats) -> float:
     """Return the largest angle between some components and as many of the other model's.
 
     The closest of those are taken, so two components that swap places have not turned.
@@ -206,26 +212,28 @@ def _turn(cosines: Floats) -> float:
     return float(_angles(cosines[closest]).max())
 
 
-def _firm_runs(model: Model, count: int, chance: float) -> list[slice]:
-    """Return the runs of the first `count` components that a clear gap parts from all others.
+def _separated_runs(model: Model, count: int, chance: float) -> list[slice]:
+    """Return the runs of the first `count` components that a clear eigengap isolates.
 
-    Within a run they may mix freely. Noise has no clear gaps, so it ends no run.
+    Within a run they may mix freely. Noise has no clear eigengaps, so it ends no run.
     """
     values, rows = model.spectrum, sample_size(model)
-    most = np.radians(min(_MOST_WOBBLE, _MOST_CHANCE_TURN / max(chance * np.sqrt(rows), 1e-9)))
+    most = np.radians(
+        min(_MOST_SAMPLING_ANGLE, _MOST_CHANCE_ANGLE / max(chance * np.sqrt(rows), 1e-9))
+    )
     last = min(count, int((~model.below_floor).sum()), len(values) - (not knows_spectrum(model)))
 
     def mixing(one: float, others: Floats) -> float:
         """Return a component's expected squared angle towards `others` (Anderson, 1963)."""
         return float((one * others / (one - others) ** 2).sum() / rows)
 
-    def is_firm(end: int) -> bool:
+    def is_separated(end: int) -> bool:
         if end == len(values):
             return True
         both = mixing(values[end - 1], values[end:]), mixing(values[end], values[:end])
         return bool(np.max(both) < most**2)
 
-    ends = [0, *filter(is_firm, range(1, last + 1))]
+    ends = [0, *filter(is_separated, range(1, last + 1))]
     return [slice(*run) for run in pairwise(ends) if run != (0, len(model.mean))]
 
 

@@ -223,7 +223,7 @@ def _maximised(loadings: Floats) -> tuple[Floats, bool]:
         if height <= last * (1 + _ROUGH_RISE):
             break
     for _ in range(SIZES.most_varimax_iterations):
-        if not (turn := _best_turn(loadings @ rotation)):
+        if not (turn := _best_plane_rotation(loadings @ rotation)):
             return rotation, True
         pair, plane = turn
         rotation[:, pair] = rotation[:, pair] @ plane
@@ -240,8 +240,8 @@ def _stepped(loadings: Floats, rotation: Floats, damping: float) -> tuple[Floats
     return left @ right, float(singular.sum())
 
 
-def _best_turn(loadings: Floats) -> tuple[list[int], Floats] | None:
-    """Return the pair of components that gains most from a turn, and that turn, unless none does.
+def _best_plane_rotation(loadings: Floats) -> tuple[list[int], Floats] | None:
+    """Return the pair of components that gains most from a rotation, with that, or None.
 
     In the plane of a pair, the criterion is a constant plus slope · sin 4θ + curvature · cos 4θ.
     """

@@ -1,4 +1,4 @@
-"""These reductions search for nearest neighbours exactly, among rows and among their scores."""
+"""Reductions that search for exact nearest neighbours, among rows and among their scores."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ _TIED = 1e-12
 
 @dataclass(frozen=True, eq=False)
 class Points:
-    """These are some rows by their numbers: prepared, less the model's mean, and as scores."""
+    """Some rows with their numbers, both prepared and centred, and as scores."""
 
     rows: Array
     centred: Floats
@@ -36,7 +36,7 @@ class Points:
 
 @dataclass(frozen=True, eq=False)
 class _PointsReduction(Reduction[Any]):
-    """This is the base of the reductions that see each row both as it is and as scores."""
+    """Base of the reductions that see each row both as it is and as scores."""
 
     project: AffineMap
 
@@ -74,7 +74,7 @@ class _PointsReduction(Reduction[Any]):
 
 @dataclass(frozen=True, eq=False)
 class QueryReduction(_PointsReduction):
-    """This reduction gathers the rows whose numbers are `wanted`."""
+    """Reduction that gathers the rows whose numbers are `wanted`."""
 
     wanted: Array
 
@@ -102,7 +102,7 @@ class QueryReduction(_PointsReduction):
 
 @dataclass(frozen=True, eq=False)
 class Neighbours:
-    """These describe each query's nearest rows so far, nearest first, and the earlier of equals.
+    """Each query's nearest rows so far, nearest first, and the earlier of equals.
 
     The arrays are (spaces, metrics, queries, neighbours). The first space is that of the rows
     themselves, and the others are the rungs of the ladder.
@@ -124,7 +124,7 @@ class Neighbours:
 
 @dataclass(frozen=True, eq=False)
 class SearchReduction(_PointsReduction):
-    """This reduction compares every row with every query but itself."""
+    """Reduction that compares every row with every query but itself."""
 
     ladder: tuple[int, ...]  # rising counts of leading scores
     count: int  # of the queries, at most
@@ -162,7 +162,7 @@ class SearchReduction(_PointsReduction):
 
     @property
     def footprint(self) -> Footprint:
-        """A merge takes four more results, and the first rows may all be candidates."""
+        """Memory, with four more results for a merge, and every row a candidate."""
         result = 16 * (len(self.ladder) + 1) * len(METRICS) * self.count * NEIGHBOURS
         queries = self.count * self._point_bytes
         working = {
@@ -178,7 +178,7 @@ class SearchReduction(_PointsReduction):
 
 
 class _Comparer:
-    """A comparer says how close rows are to the queries, in the order of `Neighbours`' axes.
+    """Similarities of rows to the queries, in the order of the axes of `Neighbours`.
 
     It leaves out whatever is the same for all of a query's neighbours, such as its own length.
     """
@@ -227,15 +227,15 @@ def _admit(
     """
     is_closer = values > closeness[:, -1]
     is_closer[selves] = False
-    queries, places = np.divmod(np.flatnonzero(is_closer.T), len(values))
-    if not places.size:
+    queries, positions = np.divmod(np.flatnonzero(is_closer.T), len(values))
+    if not positions.size:
         return
     starts = np.flatnonzero(np.diff(queries, prepend=-1))
     changed, counts = queries[starts], np.diff(starts, append=len(queries))
     at = np.arange(len(starts)).repeat(counts), np.arange(len(queries)) - starts.repeat(counts)
     shape = len(starts), counts.max()
     more = Neighbours(np.full(shape, -np.inf), np.zeros(shape), 0)
-    more.closeness[at], more.truth[at] = values[places, queries], true[places, queries]
+    more.closeness[at], more.truth[at] = values[positions, queries], true[positions, queries]
     best = SearchReduction.merge(Neighbours(closeness[changed], truth[changed], 0), more)
     closeness[changed], truth[changed] = best.closeness, best.truth
 

@@ -1,4 +1,4 @@
-"""These steps learn from all the rows. They run in the order of their definitions."""
+"""Steps that learn from all the rows. They run in the order of their definitions."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -45,7 +45,7 @@ _OVERDISPERSION = 100  # θ, of the negative binomial
 
 @dataclass(frozen=True, eq=False)
 class Poisson(ColumnStep):
-    """This step divides counts by the roots of their row's and their column's totals.
+    """Division of counts by the roots of their row's and their column's totals.
 
     It is the scaling of Keenan and Kotula (2004), as HyperSpy applies it.
     """
@@ -80,7 +80,7 @@ class Poisson(ColumnStep):
 
 @dataclass(frozen=True, eq=False)
 class Pearson(ColumnStep):
-    """This step gives the analytic Pearson residuals of counts (Lause et al., 2021)."""
+    """Analytic Pearson residuals of counts (Lause et al., 2021)."""
 
     shares: Annotated[Floats, StoredAs("shares")]  # of each column in all the counts
     limit: Annotated[float, StoredAs("limit")]  # on the residuals: the root of the number of rows
@@ -110,7 +110,7 @@ class Pearson(ColumnStep):
 
 @dataclass(frozen=True, eq=False)
 class CenterBy(ColumnStep):
-    """This step subtracts each group's own column means, to give anomalies."""
+    """Subtraction of each group's own column means, to give anomalies."""
 
     groups: Annotated[tuple[str, ...], StoredAs("groups")]
     # The means are (groups, columns), in two terms, and NaN where a group had no value.
@@ -153,7 +153,7 @@ class CenterBy(ColumnStep):
 
 @dataclass(frozen=True, eq=False)
 class RegressOut(ColumnStep):
-    """This step subtracts each column's least-squares fit on some row labels and a constant."""
+    """Subtraction of each column's least-squares fit on some row labels and a constant."""
 
     design_text: Annotated[str, StoredAs("design")]
     coefficients: Annotated[Floats, StoredAs("coefficients")]  # (terms, columns)
@@ -235,7 +235,7 @@ class RegressOut(ColumnStep):
 
 @dataclass(frozen=True, eq=False)
 class Clip(ColumnStep):
-    """This step limits each value to some standard deviations from its column's mean.
+    """Limiting of each value to some standard deviations from its column's mean.
 
     The limits are in the columns' own units, so that zeros between them can stay unstored.
     """
@@ -289,7 +289,7 @@ class Clip(ColumnStep):
 
 @dataclass(frozen=True, eq=False)
 class FillAbsent(ColumnStep):
-    """This step puts the means in the columns that an input lacks, which are read as zeros.
+    """Imputation of the means in columns that an input lacks, which are read as zeros.
 
     It follows the inputs rather than the model, and changes no value that is there. So it is no
     part of a model's id.

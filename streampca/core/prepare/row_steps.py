@@ -1,4 +1,4 @@
-"""These steps change each row by itself. They run in the order in which they are defined here.
+"""Steps that change each row by itself. They run in the order of their definitions.
 
 The functions below them measure and scale the rows of a block, whether it is dense or sparse.
 A missing value stays missing, and adds nothing to its row's total or length. A row of zeros stays
@@ -33,7 +33,7 @@ _SHORTEST, _LONGEST = 1e-140, 1e140
 
 @dataclass(frozen=True)
 class NormalizeTotal(RowStep):
-    """This step scales each row to one sum, as scanpy's `normalize_total` does."""
+    """Scaling of each row to one sum, as by scanpy's `normalize_total`."""
 
     total: float
 
@@ -77,7 +77,7 @@ class NormalizeTotal(RowStep):
 
 @dataclass(frozen=True)
 class Log1p(RowStep):
-    """This step takes log(1 + x) of each value."""
+    """Replacement of each value x by log(1 + x)."""
 
     option = stored_name = "log1p"
     keeps_sparse = for_counts = True
@@ -99,7 +99,7 @@ class Log1p(RowStep):
 
 @dataclass(frozen=True)
 class StandardNormalVariate(RowStep):
-    """This step gives each row the mean 0 and the standard deviation 1 (Barnes et al., 1989)."""
+    """Scaling of each row to mean 0 and standard deviation 1 (Barnes et al., 1989)."""
 
     option, choice, stored_name = "normalize", "snv", "snv"
     dense_bytes = 18
@@ -130,7 +130,7 @@ class StandardNormalVariate(RowStep):
 
 @dataclass(frozen=True)
 class NormalizeL2(RowStep):
-    """This step scales each row to length 1."""
+    """Scaling of each row to length 1."""
 
     option, stored_name = "normalize_l2", "unit_length"
     keeps_sparse = True
@@ -166,8 +166,8 @@ def lengths_of(block: Block) -> Floats:
         lengths = np.sqrt(row_sums(block, block.data**2))
     else:
         lengths = np.sqrt(new_kernel().squared_lengths(block))
-        gappy = np.isnan(lengths)
-        lengths[gappy] = np.sqrt(_squares_around_gaps(block[gappy]))
+        incomplete = np.isnan(lengths)
+        lengths[incomplete] = np.sqrt(_squares_of_present(block[incomplete]))
     extreme = (lengths < _SHORTEST) | (lengths > _LONGEST)
     if extreme.any():
         suspects = block[extreme]
@@ -184,7 +184,7 @@ def divide_rows(block: Block, divisors: Floats) -> None:
     values /= for_each_value(block, divisors)
 
 
-def _squares_around_gaps(rows: Floats) -> Floats:
+def _squares_of_present(rows: Floats) -> Floats:
     """Sum each row's squares without its missing values, which are overwritten with zeros."""
     np.copyto(rows, 0, where=np.isnan(rows))
     return new_kernel().squared_lengths(rows)

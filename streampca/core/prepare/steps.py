@@ -39,7 +39,7 @@ from streampca.options.parsing import flag
 from streampca.options.table import FILLING, Missing, Options
 from streampca.stored import pack, stored_names, unpack, values_digest
 
-# These are the bytes for each value of a tile, besides what the steps themselves allocate.
+# Bytes for each value of a tile, besides what the steps themselves allocate.
 _COPY_BYTES = 16  # a float64 copy, and the one of the tile before, which is not yet let go
 _MASK_BYTES = 2
 _SPARSE_READ_BYTES = 28  # such copies with their indices, and a factor for each value
@@ -49,7 +49,7 @@ _MOST_ROUNDINGS = 1000
 
 
 class Undoing(Enum):
-    """This says what `inverse` can do about a step."""
+    """What `inverse` can do about a step."""
 
     EXACT = auto()  # `Step.undo` takes it back
     SKIPPED = auto()  # it left most values as they were, so earlier steps are still undone
@@ -58,7 +58,7 @@ class Undoing(Enum):
 
 @dataclass(frozen=True, eq=False)
 class Step(ABC):
-    """A step is one change that every tile goes through between the input and the arithmetic.
+    """One change that every tile goes through between the input and the arithmetic.
 
     It is a frozen dataclass. Its fields hold all that it was given or has learnt, since they
     are what the model stores and what its id digests. The class attributes default to the answer
@@ -118,14 +118,14 @@ class Step(ABC):
 
     @classmethod
     def from_stored(cls, stored: Any) -> Self:
-        """Undo `stored`."""
+        """Make the step from what `stored` returned."""
         names = list(stored_names(cls).values())
         return unpack(cls, stored if len(names) > 1 else dict.fromkeys(names, stored))
 
 
 @dataclass(frozen=True)
 class OwnPass:
-    """In this pass a row step learns from the rows, as the steps before it leave them."""
+    """A pass in which a row step learns from the rows, as the steps before it leave them."""
 
     name: str  # under which nightly jobs store its sums
     title: str
@@ -136,7 +136,7 @@ class OwnPass:
 
 
 class RowStep(Step):
-    """A row step changes each row by itself, before any step that goes by columns.
+    """Step that changes each row by itself, before any step that goes by columns.
 
     It must leave NaN as it is, since that is a missing value for `--missing` to deal with. A value
     that it cannot take raises the `BadValueError` that `first_bad` makes.
@@ -173,7 +173,7 @@ class RowStep(Step):
 
 @dataclass(frozen=True, eq=False)
 class ColumnStatistics:
-    """This is what the survey has found of the n chosen columns, as a step will meet them."""
+    """What the survey has found of the n chosen columns, as a step will meet them."""
 
     groups: tuple[str, ...]  # of rows, or none
     calendar: str
@@ -187,7 +187,7 @@ class ColumnStatistics:
 
 
 class ColumnStep(Step):
-    """A column step treats each column by what a survey of all the rows has found.
+    """Step that treats each column by what a survey of all the rows has found.
 
     The last axis of each of its arrays runs over the columns.
     """
@@ -248,7 +248,7 @@ class ColumnStep(Step):
 
     @property
     def taken_off(self) -> Floats | float:
-        """This is the size of the most that it subtracts, whose rounding the values keep."""
+        """Largest magnitude that it subtracts, whose rounding error the values keep."""
         return 0.0
 
     @property
@@ -282,7 +282,7 @@ def wanted_kinds(options: Options, base: type[_Kind]) -> list[type[_Kind]]:
 
 @dataclass(frozen=True, eq=False)
 class Steps:
-    """These are the steps of a job or a model, in order. There is at most one of each class."""
+    """The steps of a job or a model, in order, with at most one of each class."""
 
     steps: tuple[Step, ...] = ()
 
@@ -316,7 +316,7 @@ class Steps:
 
     @property
     def scale(self) -> Floats | None:
-        """Standardising divides the columns by this, where a step has already fixed it."""
+        """Divisors for standardising the columns, or None if no step has fixed them."""
         scales = (step.fixed_scale for step in self.of_kind(ColumnStep))
         return next((scale for scale in scales if scale is not None), None)
 
@@ -334,7 +334,7 @@ class Steps:
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> "Steps":
-        """Undo `stored`. None and False stand for a step that is not there."""
+        """Make the steps from what `stored` returned. None and False stand for no step."""
         kinds = {kind.stored_name: kind for kind in step_kinds()}
         found = {key: part for key, part in stored.items() if not (part is None or part is False)}
         if unknown := sorted(found.keys() - kinds.keys()):
@@ -507,12 +507,13 @@ def ranks_by_dispersion(options: Options) -> bool:
     return bool(options.top_variable and kinds) and all(kind.for_counts for kind in kinds)
 
 
-def degrees_of(weight: float, options: Options, place: str) -> float:
+def degrees_of(weight: float, options: Options, rows_name: str) -> float:
     """Return the degrees of freedom, which sums of squares are divided by."""
     if weight < 2 * options.ddof:
         raise InputError(
-            f"{place}: the weights add up to {weight:.6g}. They count rows, and a variance needs "
-            "at least 2. Scale them up, or give --ddof 0, for which their scale does not matter."
+            f"{rows_name}: the weights add up to {weight:.6g}. They count rows, and a variance "
+            "needs at least 2. Scale them up, or give --ddof 0, for which their scale does not "
+            "matter."
         )
     return weight - options.ddof
 

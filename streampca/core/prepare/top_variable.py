@@ -11,7 +11,7 @@ from streampca.core.kernels.kernel import PanelMap
 from streampca.core.prepare.row_steps import Log1p, stored_values
 from streampca.core.reductions.reduction import (
     Footprint,
-    Gaps,
+    MissingValues,
     Reduction,
     Tally,
     pool_tallies,
@@ -85,6 +85,8 @@ def _normalized_dispersions(means: Floats, variances: Floats) -> Floats:
 
 @dataclass(frozen=True, eq=False)
 class Surveys:
+    """Surveys of the same rows as counts, and as the values that later steps will meet."""
+
     counts: Annotated[Survey, StoredAs("counts")]
     values: Annotated[Survey, StoredAs("values")]
 
@@ -93,7 +95,7 @@ class Surveys:
 
 @dataclass(frozen=True, eq=False)
 class CountsSurveyReduction(Reduction[Surveys]):
-    """This surveys the tiles twice in one pass: as they come, then by groups, logged or both."""
+    """Reduction that surveys tiles as they come, then by groups, logged or both."""
 
     then: SurveyReduction
     log1p: bool
@@ -139,7 +141,7 @@ class CountsSurveyReduction(Reduction[Surveys]):
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class BatchSurvey(Tally):
-    """This holds the weight, the mean and the squares about it of the values that are present."""
+    """Each batch's weight, mean and squares about that, of the values that are present."""
 
     sums: Annotated[Floats, StoredAs("sums")]  # (batches, 3, columns)
 
@@ -153,7 +155,7 @@ class BatchSurvey(Tally):
 
 @dataclass(frozen=True, eq=False)
 class BatchReduction(Reduction[BatchSurvey]):
-    """This reduction surveys each batch apart. It drops no row for its gaps."""
+    """Reduction that surveys each batch apart. It drops no row for missing values."""
 
     missing: Missing
     batches: tuple[str, ...]
@@ -167,7 +169,9 @@ class BatchReduction(Reduction[BatchSurvey]):
             tally = Tally.blank(self.tiles.columns, self.missing)
             sums = zeros((len(self.batches), 3, self.tiles.columns))
             for tile in tiles:
-                own, _ = tally_of(tile.values, Gaps(tile.values), self.missing, tile.weights)
+                own, _ = tally_of(
+                    tile.values, MissingValues(tile.values), self.missing, tile.weights
+                )
                 try:
                     tally = pool_tallies(tally, own)[0]
                 except BadValueError as error:

@@ -1,1 +1,1 @@
-"""A reduction sums tiles of rows into a small result that merges with its neighbours."""
+"""Reductions, each of which sums tiles of rows into a small result that merges with others."""

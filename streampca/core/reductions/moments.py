@@ -42,11 +42,11 @@ from streampca.core.kernels.kernel import (
 )
 from streampca.core.reductions.reduction import (
     Footprint,
-    Gaps,
     Means,
+    MissingValues,
     Reduction,
     Tally,
-    gap_bytes,
+    missing_value_bytes,
     pool_tallies,
     tally_of,
 )
@@ -56,7 +56,7 @@ from streampca.options.table import Missing, Precision
 from streampca.sizes import SIZES
 from streampca.stored import StoredAs
 
-# This adjusts in place a shifted tile or, given their places, the shifted columns of a sparse one.
+# Adjusts in place a shifted tile or, given their positions, the shifted columns of a sparse one.
 # `rows=` says which of the tile's rows it is given.
 Refine = Callable[..., None]
 
@@ -69,7 +69,7 @@ _WEIGHT_CLASS_BITS = 8
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Moments(Tally):
-    """Moments are the count, mean and centred Gram matrix of some rows.
+    """The count, mean and centred Gram matrix of some rows.
 
     Make them with `Moments.of(rows)`, pool them with `+`, and solve them with `streampca.fit`.
     They take 8n² bytes for n columns, however many rows they stand for.
@@ -77,7 +77,7 @@ class Moments(Tally):
     Attributes
     ----------
     count : int
-        Rows summed. `dropped` counts those left out for their gaps.
+        Rows summed. `dropped` counts those left out for missing values.
     weight : float
         Their total weight: 1 a row, unless they had `weights`.
     shift, remainder : ndarray of shape (n,)
@@ -85,7 +85,7 @@ class Moments(Tally):
     gram : ndarray of shape (n, n)
         The upper triangle of (A − mean)ᵀ(A − mean), with zeros below it.
     gaps : ndarray of shape (n,)
-        Missing values in each column. A column that is all gaps has zeros in the arrays above.
+        Missing values in each column. One that is all missing has zeros in the arrays above.
     mixed : bool
         Whether any of the rows were summed with `precision="mixed"`.
     """
@@ -131,7 +131,7 @@ class Moments(Tally):
 
     @property
     def mean(self) -> Floats:
-        """This is the mean of each column, or NaN for one that is all missing."""
+        """Mean of each column, or NaN for one that is all missing."""
         return np.where(self.all_missing, np.nan, self.shift)
 
     @called_from_python
@@ -220,7 +220,7 @@ def to_solve(moments: Moments) -> Moments:
 
 
 def absorb_any(first: Moments, second: Moments) -> Moments:
-    """Do as `absorb`, for two plain moments or two joint ones."""
+    """Pool two plain moments or two joint ones, overwriting the Gram matrix of `second`."""
     return first._absorbing(second)
 
 
@@ -249,7 +249,7 @@ def two_sum(one: Floats, other: Floats) -> tuple[Floats, Floats]:
 
 
 class Accumulator:
-    """An accumulator sums tiles. Call `start`, then `add` for each tile, then `finish`.
+    """Running sums of tiles. Call `start`, then `add` for each tile, then `finish`.
 
     Raw sums of squares cancel: with values near 1e8 and a spread of 1, rounding is as large as
     the variance. So each tile is shifted by the mean of the tile before it, which is known
@@ -427,11 +427,11 @@ def _doublings(small: Floats, large: float) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class MomentsReduction(Reduction[Moments]):
-    """This reduction sums rows into their `Moments`."""
+    """Reduction that sums rows into their `Moments`."""
 
     precision: Precision = "float64"
     missing: Missing = "error"
-    means: Means | None = None  # for gaps, where they are not simply zeros in columns left out
+    means: Means | None = None  # for NaNs, where they are not simply zeros in columns left out
     weighted: bool = False
 
     result_type = Moments
@@ -454,24 +454,24 @@ class MomentsReduction(Reduction[Moments]):
     def _add(self, accumulator: Accumulator, before: Tally, tile: Tile) -> Tally:
         """Add `tile` to `accumulator`, and return the tally of all the rows so far."""
         values, weights, rows = tile.values, tile.weights, tile.values.shape[0]
-        # Where no column can be all gaps, any gap is an error that the sums show by themselves.
+        # Where no column can be all missing, any NaN is an error that the sums show by themselves.
         if (
             self.missing == "error"
-            and not (before.gaps if before.seen else Gaps(values[:1]).counts).any()
+            and not (before.gaps if before.seen else MissingValues(values[:1]).counts).any()
         ):
             accumulator.add(values, weights)
             weight = rows if weights is None else float(weights.sum())
             return replace(before, count=before.count + rows, weight=before.weight + weight)
         for cut in tiles(0, rows, self.tiles.part.rows):
             try:
-                before = self._add_around_gaps(accumulator, before, tile.part(cut))
+                before = self._add_with_missing(accumulator, before, tile.part(cut))
             except BadValueError as error:
                 raise error.moved(cut.start) from None
         return before
 
-    def _add_around_gaps(self, accumulator: Accumulator, before: Tally, tile: Tile) -> Tally:
+    def _add_with_missing(self, accumulator: Accumulator, before: Tally, tile: Tile) -> Tally:
         values, weights = tile.values, tile.weights
-        gaps = Gaps(values)
+        gaps = MissingValues(values)
         own, kept = tally_of(values, gaps, self.missing, weights)
         try:
             tally, before_counts, own_counts = pool_tallies(before, own)
@@ -497,14 +497,14 @@ class MomentsReduction(Reduction[Moments]):
 
     @property
     def footprint(self) -> Footprint:
-        """A result is the Gram matrix, with room for eight vectors.
+        """Memory, in which a result is the Gram matrix and eight vectors.
 
         Weighting a sparse tile copies it and scales its values, at 28 bytes for each.
         """
         tiles = self.tiles.part
         working = {
             "tiles": Accumulator.working_bytes(tiles, self.precision),
-            "missing values": 0 if self.missing == "error" else gap_bytes(tiles),
+            "missing values": 0 if self.missing == "error" else missing_value_bytes(tiles),
             "weighted copies": 28 * (tiles.sparse_values or 0) if self.weighted else 0,
         }
         return Footprint(8 * tiles.columns * (tiles.columns + 8), working)

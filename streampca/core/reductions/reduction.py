@@ -35,14 +35,14 @@ Mask = NDArray[np.bool_]
 
 @dataclass(frozen=True, eq=False)
 class Means:
-    """These means fill each column's gaps. Each is a float64 plus what rounding left over."""
+    """Column means for imputation, each as a float64 and what rounding left over."""
 
     shift: Floats
     remainder: Floats
 
 
 class Footprint(NamedTuple):
-    """A footprint is the memory that a reduction takes, in bytes."""
+    """The memory that a reduction takes, in bytes."""
 
     result: int
     working: Mapping[str, int]  # held by each reducer besides its result, in named terms
@@ -51,7 +51,7 @@ class Footprint(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Reduction(ABC, Generic[Result]):
-    """A reduction is a picklable recipe whose result is a dataclass of arrays and scalars."""
+    """A picklable recipe for summing tiles, whose result is a dataclass of arrays and scalars."""
 
     tiles: TileSize
 
@@ -74,12 +74,12 @@ class Reduction(ABC, Generic[Result]):
 
     @property
     def parameters(self) -> object:
-        """This is whatever decides the result besides the rows and the options, for cache keys."""
+        """Whatever decides the result besides the rows and the options, for cache keys."""
         return None
 
     @property
     def gap_fill(self) -> Means | None:
-        """These are the means that fill gaps. They decide the result only where there are any."""
+        """Means for imputation, which decide the result only where values are missing."""
         return None
 
     @property
@@ -88,12 +88,12 @@ class Reduction(ABC, Generic[Result]):
 
     @property
     def gram_size(self) -> int:
-        """This is the side of the Gram matrix that the reduction fills, or 0 if it fills none."""
+        """Side of the Gram matrix that the reduction fills, or 0 if it fills none."""
         return 0
 
     @property
     def least_segment_rows(self) -> int:
-        """A segment needs this many rows for its result to be cheap beside summing them."""
+        """Rows that a segment needs for its result to be cheap beside its sums."""
         return 0
 
 
@@ -114,8 +114,8 @@ def weighed(result: Result, factor: float) -> Result:
     return replace(sums, **changes)  # type: ignore[no-any-return]
 
 
-class Gaps:
-    """This records where the NaNs of one block are."""
+class MissingValues:
+    """The positions of the NaNs in one block."""
 
     def __init__(self, block: Block) -> None:
         self._block = block
@@ -129,7 +129,7 @@ class Gaps:
                 self._found.sum(axis=0, out=self.counts)
 
     def rows_with_any(self, ignored: Mask) -> Mask:
-        """Return a mask of the rows that have a gap outside the `ignored` columns."""
+        """Return a mask of the rows that have a NaN outside the `ignored` columns."""
         rows = np.zeros(self._block.shape[0], bool)
         if not self.counts[~ignored].any():
             return rows
@@ -139,17 +139,17 @@ class Gaps:
         return rows
 
     def refuse_any(self, ignored: Mask) -> None:
-        """Raise `BadValueError` for the first gap outside the `ignored` columns, if any."""
+        """Raise `BadValueError` for the first NaN outside the `ignored` columns, if any."""
         rows = self.rows_with_any(ignored)
         if rows.any():
             row = int(rows.argmax())
-            in_that_row = Gaps(self._block[row : row + 1]).counts.astype(bool)
+            in_that_row = MissingValues(self._block[row : row + 1]).counts.astype(bool)
             raise missing_value_error(row, int((in_that_row & ~ignored).argmax()))
 
     def filled(self, fill: Floats | None = None) -> Block:
-        """Return the block with each gap replaced by its column's `fill`, or by zero.
+        """Return the block with each NaN replaced by its column's `fill`, or by zero.
 
-        It is a copy, unless there are no gaps.
+        It is a copy, unless it has no NaN.
         """
         block = self._block
         if not self.counts.any():
@@ -175,7 +175,7 @@ class Gaps:
         if not self.counts.any():
             return
         if rows is not None:
-            Gaps(self._block[rows]).refine(remainder, shifted, columns)
+            MissingValues(self._block[rows]).refine(remainder, shifted, columns)
             return
         if columns is None:
             np.add(shifted, remainder, out=shifted, where=self._found)
@@ -185,8 +185,8 @@ class Gaps:
         shifted[rows_of(self._block, found), np.searchsorted(columns, own)] += remainder[own]
 
 
-def gap_bytes(tiles: TileSize) -> int:
-    """Return the memory that handling the gaps of one tile takes.
+def missing_value_bytes(tiles: TileSize) -> int:
+    """Return the memory that handling the missing values of one tile takes.
 
     A dense value takes 18 bytes: two masks, a filled copy, and a copy of the rows that are kept. A
     stored value of a sparse tile takes 28, since indices go with it.
@@ -197,7 +197,7 @@ def gap_bytes(tiles: TileSize) -> int:
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Tally:
-    """A tally counts the rows and the gaps behind some sums."""
+    """Counts of the rows and the missing values behind some sums."""
 
     count: Annotated[int, StoredAs("count")]  # rows summed
     weight: Annotated[float, StoredAs("weight")]  # of those rows
@@ -215,13 +215,13 @@ class Tally:
 
     @property
     def all_missing(self) -> Mask:
-        """This tells for each column whether it is missing in every row seen."""
+        """Whether each column is missing in every row seen."""
         all_missing: Mask = self.gaps == self.seen
         return all_missing
 
     @property
     def used(self) -> NDArray[np.intp]:
-        """These are the positions of the columns that a model is made of."""
+        """Positions of the columns that a model is made of."""
         return np.flatnonzero(
             self.gaps == 0 if self.missing == "drop-columns" else ~self.all_missing
         )
@@ -230,8 +230,8 @@ class Tally:
 def pool_tallies(first: Tally, second: Tally) -> tuple[Tally, bool, bool]:
     """Return the tally of both, and for each of them whether its sums still count.
 
-    Rows are dropped for gaps outside the columns that are all missing so far. Where such a
-    column has values elsewhere, every one of those rows had a gap after all. So dropping takes no
+    Rows are dropped for NaNs outside the columns that are all missing so far. Where such a column
+    has values elsewhere, every one of those rows was incomplete after all. So dropping takes no
     pass of its own.
     """
     first_counts, second_counts = bool(first.count), bool(second.count)
@@ -256,7 +256,7 @@ def pool_tallies(first: Tally, second: Tally) -> tuple[Tally, bool, bool]:
 
 
 def tally_of(
-    block: Block, gaps: Gaps, missing: Missing, weights: Floats | None = None
+    block: Block, gaps: MissingValues, missing: Missing, weights: Floats | None = None
 ) -> tuple[Tally, Array | None]:
     """Return the tally of one block, and the indices of its kept rows, or None if all are kept."""
     rows = block.shape[0]

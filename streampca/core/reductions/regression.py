@@ -34,7 +34,7 @@ from streampca.core.kernels.kernel import PanelMap, single_thread
 from streampca.core.reductions.moments import Moments, MomentsReduction, absorb
 from streampca.core.reductions.reduction import (
     Footprint,
-    Gaps,
+    MissingValues,
     Reduction,
     Tally,
     pool_tallies,
@@ -65,7 +65,7 @@ def code_of(category: str) -> float:
 
 
 class Covariate(NamedTuple):
-    """A covariate is one label. It makes one term, or else one for each of its categories."""
+    """One row label in a regression. It makes one term, or one for each of its categories."""
 
     name: str
     kind: str
@@ -89,29 +89,29 @@ class Covariate(NamedTuple):
 
 @dataclass(frozen=True)
 class Design:
-    """A design lists the covariates in the order in which each row carries them."""
+    """The covariates of a regression, in the order in which each row carries them."""
 
     covariates: tuple[Covariate, ...]
 
     @classmethod
     def parsed(cls, text: str) -> "Design":
-        """Undo `text`."""
+        """Make a design from the JSON of `text`."""
         listed = (Covariate(**each) for each in json.loads(text))
         return cls(tuple(each._replace(categories=tuple(each.categories)) for each in listed))
 
     @property
     def text(self) -> str:
-        """This is the JSON that files hold."""
+        """The design as the JSON that files hold."""
         return json.dumps([each._asdict() for each in self.covariates])
 
     @cached_property
     def terms(self) -> list[tuple[int, str]]:
-        """This lists, for each term, its covariate's position and any category."""
+        """For each term, its covariate's position and any category."""
         return [(at, term) for at, each in enumerate(self.covariates) for term in each.terms]
 
     @property
     def are_categories(self) -> Array:
-        """This tells for each term whether it stands for a category."""
+        """Whether each term stands for a category."""
         return np.array([self.covariates[at].kind == CATEGORIES for at, _ in self.terms], bool)
 
     def matrix(self, row_info: Array | None) -> csr_array:
@@ -119,13 +119,13 @@ class Design:
         assert row_info is not None
         carried = row_info["covariates"]
         values, columns = np.ones(carried.shape), np.zeros(carried.shape, np.int32)
-        for at, (covariate, (codes, places)) in enumerate(
+        for at, (covariate, (codes, positions)) in enumerate(
             zip(self.covariates, self._codes, strict=True)
         ):
             if covariate.kind == CATEGORIES:
-                columns[:, at] = places.take(codes.searchsorted(carried[:, at]), mode="clip")
+                columns[:, at] = positions.take(codes.searchsorted(carried[:, at]), mode="clip")
             else:
-                values[:, at], columns[:, at] = carried[:, at] - covariate.origin, places[0]
+                values[:, at], columns[:, at] = carried[:, at] - covariate.origin, positions[0]
         pointers = np.arange(0, carried.size + 1, carried.shape[1], dtype=np.int32)
         shape = len(carried), len(self.terms)
         return csr_array((values.ravel(), columns.ravel(), pointers), shape=shape)
@@ -158,8 +158,8 @@ class Design:
 
     def places_in(self, wider: "Design") -> Array:
         """Return the position of each of our terms among those of `wider`."""
-        places = {term: at for at, term in enumerate(wider.terms)}
-        return np.array([places[term] for term in self.terms], int)
+        positions = {term: at for at, term in enumerate(wider.terms)}
+        return np.array([positions[term] for term in self.terms], int)
 
     def with_only(self, is_met: Array) -> "Design":
         """Return the design without the categories whose terms are false in `is_met`."""
@@ -173,7 +173,7 @@ class Design:
 
     @cached_property
     def _codes(self) -> list[tuple[Floats, Array]]:
-        """These are each covariate's codes in rising order, and the positions of their terms."""
+        """Each covariate's codes in rising order, and the positions of their terms."""
         found, first = [], 0
         for each in self.covariates:
             codes = np.array([code_of(term) for term in each.terms])
@@ -183,7 +183,7 @@ class Design:
 
 
 class LeastSquares(NamedTuple):
-    """This is the fit of n columns on q terms."""
+    """The fit of n columns on q terms."""
 
     coefficients: Floats  # (q, n), and zero for a redundant term
     explained: Floats  # (q, n): its Gram matrix is that of the fitted values
@@ -196,6 +196,9 @@ def least_squares(products: Floats, cross: Floats) -> LeastSquares:
 
     `cross` is (q, n). `products` is (q, q, n), or (q, q, 1) if they serve for every column, and
     only its upper triangle is read.
+
+    It eliminates term by term and passes over redundant ones, with only elementwise arithmetic, so
+    that the bits are the same on every CPU.
     """
     squares, products, cross = products.diagonal().T, products.copy(), cross.copy()
     pivots = np.empty_like(squares)
@@ -213,7 +216,11 @@ def least_squares(products: Floats, cross: Floats) -> LeastSquares:
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class NormalEquations(Tally):
-    """These are the sums for `least_squares`. The first term is the constant."""
+    """The sums for `least_squares`, whose first term is the constant.
+
+    They are about one of each column's values, not its mean. That is enough, since an error in the
+    coefficients enters the residuals' covariance only as its square.
+    """
 
     design_text: Annotated[str, StoredAs("design")]
     shift: Annotated[Floats, StoredAs("shift")]  # that came off the columns first
@@ -225,7 +232,7 @@ class NormalEquations(Tally):
 
 @dataclass(frozen=True, eq=False)
 class RegressionReduction(Reduction[NormalEquations]):
-    """This reduction sums the normal equations of each column, over the rows in which it is."""
+    """Reduction that sums each column's normal equations, over the rows that have it."""
 
     design: Design
     missing: Missing
@@ -272,7 +279,7 @@ class RegressionReduction(Reduction[NormalEquations]):
 
     @property
     def footprint(self) -> Footprint:
-        """A value takes up to four float64 and two masks, and merging takes four more results."""
+        """Memory: four float64 and two masks a value, and four results to merge."""
         size, tiles, stored = self._size, self.tiles, len(self.design.covariates) + 1
         result = 8 * (size**2 * self._patterns + (size + 2) * tiles.columns)
         pairs = 48 * tiles.rows * stored**2 + 8 * size**2
@@ -286,13 +293,13 @@ class RegressionReduction(Reduction[NormalEquations]):
 
     @property
     def _patterns(self) -> int:
-        """Each column needs products of its own if each may lack other rows."""
+        """Sets of products needed: one a column, if each may lack other rows."""
         return self.tiles.columns if self.missing in FILLING else 1
 
     @np.errstate(all="ignore")  # the results are checked instead
     def _of_tile(self, tile: Tile) -> NormalEquations:
         values = tile.values.toarray() if is_sparse(tile.values) else tile.values
-        gaps, rows, kernel = Gaps(values), len(values), new_kernel()
+        gaps, rows, kernel = MissingValues(values), len(values), new_kernel()
         tally, kept = tally_of(values, gaps, self.missing, tile.weights)
         weights = np.ones(rows) if tile.weights is None else tile.weights
         if kept is not None:
@@ -319,16 +326,16 @@ def _pairs(terms: csr_array) -> csr_array:
     """Return each row's products of two terms. Every row must store as many as the others."""
     rows, size = terms.shape
     values, columns = terms.data.reshape(rows, -1, 1), terms.indices.reshape(rows, -1, 1)
-    places: Array = size * columns + columns.transpose(0, 2, 1)
+    positions: Array = size * columns + columns.transpose(0, 2, 1)
     products = values * values.transpose(0, 2, 1)
     return csr_array(
-        (products.ravel(), places.ravel(), terms.indptr * values.shape[1]), (rows, size**2)
+        (products.ravel(), positions.ravel(), terms.indptr * values.shape[1]), (rows, size**2)
     )
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class JointMoments(Moments):
-    """These are the moments of n columns, with those of q terms and the products between them."""
+    """The moments of n columns, with those of q terms and the products between them."""
 
     design_text: Annotated[str, StoredAs("design")]
     terms: Annotated[Moments, StoredAs("terms")]
@@ -376,8 +383,8 @@ class JointMoments(Moments):
 
     def _with_terms_of(self, design: Design) -> "JointMoments":
         """Return the same sums for more terms, which are zero in all these rows."""
-        places, size = self.design.places_in(design), len(design.terms)
-        placed = partial(_placed, places=places, size=size)
+        positions, size = self.design.places_in(design), len(design.terms)
+        placed = partial(_placed, places=positions, size=size)
         vectors: dict[str, Any] = {name: placed(getattr(self.terms, name)) for name in _VECTORS}
         terms = replace(self.terms, gram=placed(placed(self.terms.gram).T).T.copy(), **vectors)
         return replace(self, terms=terms, cross=placed(self.cross))
@@ -405,7 +412,7 @@ def _part(moments: Moments, columns: Array | slice, gram: Floats) -> Moments:
 
 @dataclass(frozen=True, eq=False)
 class JointReduction(Reduction[JointMoments]):
-    """This reduction sets each tile's terms beside its columns, and has `plain` sum them all."""
+    """Reduction that sets each tile's terms beside its columns, for `plain` to sum."""
 
     plain: MomentsReduction
     design: Design
@@ -428,11 +435,11 @@ class JointReduction(Reduction[JointMoments]):
             both[:, :width], both[:, width:] = tile.values, terms.toarray()
             return replace(tile, values=both)
 
-        return lambda tiles: _parted(moments_of(map(widened, tiles)), design, width)
+        return lambda tiles: _split_joint(moments_of(map(widened, tiles)), design, width)
 
     @property
     def footprint(self) -> Footprint:
-        """Parting the sums copies them, and pooling takes a few copies of those with the terms."""
+        """Memory, with the copies that splitting and pooling the sums make."""
         wider, tiles, terms = self._wider.footprint, self._wider.tiles, len(self.design.terms)
         beside = 8 * tiles.rows * (tiles.columns + terms) if tiles.dense else 0
         working = {
@@ -462,8 +469,8 @@ class JointReduction(Reduction[JointMoments]):
         return replace(self.plain, tiles=size)
 
 
-def _parted(wide: Moments, design: Design, width: int) -> JointMoments:
-    """Part the sums of the columns from those of the terms, without categories that no row has."""
+def _split_joint(wide: Moments, design: Design, width: int) -> JointMoments:
+    """Split the sums of the columns from those of the terms, less categories that no row has."""
     is_met = ~design.are_categories | (wide.shift[width:] > 0)
     met, gram = width + np.flatnonzero(is_met), zeros((width, width))
     gram[...] = wide.gram[:width, :width]

@@ -32,7 +32,7 @@ from streampca.core.kernels.kernel import UNDERFLOW_LIMIT, UNDERFLOW_SENTINEL, P
 from streampca.core.reductions.moments import two_sum
 from streampca.core.reductions.reduction import (
     Footprint,
-    Gaps,
+    MissingValues,
     Reduction,
     Tally,
     pool_tallies,
@@ -52,7 +52,7 @@ HISTOGRAM_BYTES = 16 * Sizes().most_median_bins
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Survey(Tally):
-    """A survey sums the values that are present, in the rows that are kept.
+    """Each column's mean and spread, over the values that are present in the rows that are kept.
 
     `present`, `shifts` and `remainders` have the shape (groups, columns), and are zero where a
     group has no value. Each mean is its shift plus its remainder. `squares` has the shape
@@ -69,20 +69,20 @@ class Survey(Tally):
 
     @property
     def shift(self) -> Floats:
-        """This is the rounded mean of each column, in a survey of one group."""
+        """Rounded mean of each column, in a survey of one group."""
         (only,) = self.shifts
         return only  # type: ignore[no-any-return]
 
     @property
     def remainder(self) -> Floats:
-        """This is what rounding took from `shift`."""
+        """What rounding took from `shift`."""
         (only,) = self.remainders
         return only  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True, eq=False)
 class SurveyReduction(Reduction[Survey]):
-    """This reduction surveys the columns, with a mean for each of `groups` groups of rows."""
+    """Reduction that surveys the columns, with a mean for each of `groups` row groups."""
 
     missing: Missing
     groups: int = 1
@@ -134,7 +134,7 @@ class SurveyReduction(Reduction[Survey]):
 
     @property
     def footprint(self) -> Footprint:
-        """A result holds three float64 for each group and column, and two more for each column.
+        """Memory: three float64 for each group and column, and two more a column.
 
         Pooling is allowed 16 float64 temporaries for each mean that it takes at once.
         """
@@ -172,29 +172,29 @@ def survey_tile(
     """Return the survey of one block, and its centred values.
 
     For a dense block those lie in `scratch`, and are the kept rows less their means, with zeros for
-    gaps. `groups` gives the group of each row, counting from 0.
+    missing values. `groups` gives the group of each row, counting from 0.
     """
-    gaps = Gaps(block)
+    gaps = MissingValues(block)
     tally, kept = tally_of(block, gaps, missing, weights)
     by = _Grouping(np.ones(block.shape[0]) if weights is None else weights, groups)
     if kept is not None:
         block, by = block[kept], by.only(kept)
-    has_gaps = bool(gaps.counts.any())
+    has_missing = bool(gaps.counts.any())
     if is_sparse(block):
         centred = block.data.copy()
-        present, shifts, remainders, squares = _sparse_sums(block, centred, by, has_gaps)
+        present, shifts, remainders, squares = _sparse_sums(block, centred, by, has_missing)
     else:
         centred = carve(scratch, block.shape, np.float64, order_of(block))
         centred[...] = block
-        present, shifts, remainders, squares = _dense_sums(centred, by, has_gaps)
+        present, shifts, remainders, squares = _dense_sums(centred, by, has_missing)
     if not np.isfinite(squares).all():
-        raise worst_value(Gaps(block).filled()).among(kept)
+        raise worst_value(MissingValues(block).filled()).among(kept)
     means: dict[str, Any] = {"present": present, "shifts": shifts, "remainders": remainders}
     return Survey(**vars(tally), **means, squares=squares), centred
 
 
 class _Grouping:
-    """A grouping takes weighted sums over each group of a tile's rows."""
+    """The groups of a tile's rows, for taking weighted sums over each."""
 
     def __init__(self, weights: Floats, groups: Array | None, count: int | None = None) -> None:
         self.weights, self.groups = weights, groups
@@ -219,20 +219,20 @@ class _Grouping:
         """Expand `table`, which has a row for each group, so that it broadcasts over the tile."""
         return table if self.groups is None else table[self.groups]
 
-    def some_value(self, tile: Floats, has_gaps: bool) -> Floats:
+    def some_value(self, tile: Floats, has_missing: bool) -> Floats:
         """Return one of the values of each group and column, or zero where there is none."""
         found = np.zeros((self.count, tile.shape[1]))
         met, firsts = np.unique(self.places, return_index=True)
         found[met] = tile[firsts]
-        for group in np.flatnonzero(np.isnan(found).any(axis=1)) if has_gaps else ():
+        for group in np.flatnonzero(np.isnan(found).any(axis=1)) if has_missing else ():
             members = tile if self.groups is None else tile[self.groups == group]
             found[group] = np.fmax.reduce(members)
         return np.where(np.isnan(found), 0, found)
 
 
-def _dense_sums(tile: Floats, by: _Grouping, has_gaps: bool) -> _Sums:
+def _dense_sums(tile: Floats, by: _Grouping, has_missing: bool) -> _Sums:
     """Return the sums of `tile`, and centre each group's part of each column twice, in place."""
-    gaps = np.isnan(tile) if has_gaps else None
+    gaps = np.isnan(tile) if has_missing else None
     present = np.repeat(by.totals, tile.shape[1], axis=1) if gaps is None else by.sums(~gaps)
     divisor = np.where(present > 0, present, 1)
 
@@ -244,7 +244,7 @@ def _dense_sums(tile: Floats, by: _Grouping, has_gaps: bool) -> _Sums:
         return by.sums(tile) / divisor
 
     # Going by way of one of its values gives a constant column a variance of exactly zero.
-    pivot = by.some_value(tile, has_gaps)
+    pivot = by.some_value(tile, has_missing)
     rough = subtract(pivot)
     rest = subtract(rough)
     subtract(rest)
@@ -255,7 +255,7 @@ def _dense_sums(tile: Floats, by: _Grouping, has_gaps: bool) -> _Sums:
     return present, shifts, remainders + rest, squares
 
 
-def _sparse_sums(block: Block, values: Floats, by: _Grouping, has_gaps: bool) -> _Sums:
+def _sparse_sums(block: Block, values: Floats, by: _Grouping, has_missing: bool) -> _Sums:
     """Return the sums of a sparse block, and centre its stored `values` in place.
 
     The zeros are counted by their weight, so nothing cancels.
@@ -269,9 +269,9 @@ def _sparse_sums(block: Block, values: Floats, by: _Grouping, has_gaps: bool) ->
     def sums(values: Floats) -> Floats:
         return weighted_sums(with_values(spread, values), by.weights).reshape(shape)
 
-    stored, gaps = sums(np.ones(len(values))), np.isnan(values) if has_gaps else slice(0)
+    stored, gaps = sums(np.ones(len(values))), np.isnan(values) if has_missing else slice(0)
     unstored = np.maximum(by.totals - stored, 0)
-    present = unstored + (sums(np.isfinite(values) * 1.0) if has_gaps else stored)
+    present = unstored + (sums(np.isfinite(values) * 1.0) if has_missing else stored)
     values[gaps], pivot = 0, np.zeros(shape)
     if (full := (unstored == 0) & (present > 0)).any():  # only these can have a large offset
         known = ~gaps if isinstance(gaps, np.ndarray) else slice(None)
@@ -319,7 +319,7 @@ def _pooled(tally: Tally, into: Survey, counts: bool, other: Survey | None, at: 
 
 @dataclass(frozen=True, eq=False)
 class Histogram:
-    """A histogram holds the weight of the rows in each bin of their totals.
+    """The weight of the rows in each bin of some positive values, such as their totals.
 
     Positive floats sort as their bits do, so a bin is those bits without the last `bits_dropped`.
     """
@@ -334,8 +334,8 @@ class Histogram:
     def of(cls, bins: Array, weights: Floats, bits_dropped: int) -> "Histogram":
         """Sum the weights of equal bins, and drop further bits until the bins are few enough."""
         while True:
-            bins, places = np.unique(bins, return_inverse=True)
-            weights = np.bincount(places, weights).astype(np.float64)
+            bins, positions = np.unique(bins, return_inverse=True)
+            weights = np.bincount(positions, weights).astype(np.float64)
             if len(bins) <= SIZES.most_median_bins:
                 return cls(bins, weights, bits_dropped)
             bins, bits_dropped = bins >> 1, bits_dropped + 1
@@ -346,14 +346,14 @@ class Histogram:
         return Histogram.of(np.concatenate(bins), np.append(self.weights, other.weights), dropped)
 
     def quantiles(self, levels: Sequence[float]) -> Floats:
-        """Do as `np.quantile`, for rows that weigh 1 each and lie in the middles of their bins."""
+        """Return quantiles as NumPy does, for rows of weight 1 at their bins' middles."""
         middles = (self.bins << self.bits_dropped | (1 << self.bits_dropped) >> 1).view(np.float64)
         cumulative = self.weights.cumsum()
-        places = np.array(levels) * (cumulative[-1] - 1)
+        positions = np.array(levels) * (cumulative[-1] - 1)
         low, high = (
-            middles[cumulative.searchsorted(end(places), "right")] for end in (np.floor, np.ceil)
+            middles[cumulative.searchsorted(end(positions), "right")] for end in (np.floor, np.ceil)
         )
-        found: Floats = low + (high - low) * (places % 1)
+        found: Floats = low + (high - low) * (positions % 1)
         return found
 
     def middle(self) -> tuple[float, float]:
@@ -368,7 +368,7 @@ class Histogram:
 
 @dataclass(frozen=True, eq=False)
 class TotalsReduction(Reduction[Histogram]):
-    """This reduction tallies the rows' totals. As in scanpy, totals of zero are left out."""
+    """Reduction that bins the rows' totals. As in scanpy, totals of zero are left out."""
 
     between: tuple[float, float] = 0.0, np.inf  # where the median is known to lie
 
@@ -397,5 +397,5 @@ class TotalsReduction(Reduction[Histogram]):
 
     @property
     def footprint(self) -> Footprint:
-        """A bin takes 16 bytes with its weight, and a merge is allowed ten times that to sort."""
+        """Memory: 16 bytes a bin with its weight, and ten times that to merge."""
         return Footprint(HISTOGRAM_BYTES, {"merging histograms": 10 * HISTOGRAM_BYTES})

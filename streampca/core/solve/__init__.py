@@ -1,1 +1,1 @@
-"""The solvers turn the sums of a route into a model."""
+"""Solvers, which turn the sums of a route into a model."""

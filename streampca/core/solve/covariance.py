@@ -18,12 +18,22 @@ from streampca.core.kernels.blas import add_gram
 from streampca.core.kernels.compiled import new_kernel
 from streampca.core.kernels.kernel import UNDERFLOW_LIMIT, PanelMap, single_thread
 from streampca.core.labels.columns import Columns
-from streampca.core.model.affine import AffineMap, GapModel, filling_bytes, map_working_bytes
+from streampca.core.model.affine import (
+    AffineMap,
+    ProbabilisticPCA,
+    imputing_bytes,
+    map_working_bytes,
+)
 from streampca.core.model.data import EPSILON, GRADED, REFINED, Model, rows_that_count
 from streampca.core.prepare.column_steps import RegressOut
 from streampca.core.prepare.steps import Steps
 from streampca.core.reductions.moments import Moments, MomentsReduction, absorb, to_solve
-from streampca.core.reductions.reduction import Footprint, Gaps, Reduction, gap_bytes
+from streampca.core.reductions.reduction import (
+    Footprint,
+    MissingValues,
+    Reduction,
+    missing_value_bytes,
+)
 from streampca.core.reductions.regression import JOINTLY, JointMoments
 from streampca.core.solve.eigen import (
     Eigenpairs,
@@ -31,8 +41,8 @@ from streampca.core.solve.eigen import (
     eigensolve_bytes,
     floors_of,
     graded_eigenpairs,
-    is_spoilt,
     leading_eigenpairs,
+    loses_digits,
 )
 from streampca.core.solve.scaling import (
     Scaling,
@@ -62,25 +72,25 @@ def solve_bytes(rows: int, columns: int, options: Options, joint: bool = False) 
 
 
 def scaling_of(
-    moments: Moments, options: Options, place: str, columns: Columns, steps: Steps
+    moments: Moments, options: Options, rows_name: str, columns: Columns, steps: Steps
 ) -> Scaling:
     if isinstance(moments, JointMoments):
         steps = steps.plus(RegressOut.of_moments(moments))
     solved = to_solve(moments)
     sums = solved.shift, solved.remainder, solved.gram.diagonal()
-    return Scaling.of(moments, *sums, options, place, columns, steps)
+    return Scaling.of(moments, *sums, options, rows_name, columns, steps)
 
 
 @dataclass(frozen=True, eq=False)
 class Basis:
-    """These are all the eigenvectors that a first solve found, as rows."""
+    """All the eigenvectors that a first solve found, as rows."""
 
     vectors: Floats
 
 
 @dataclass(frozen=True, eq=False)
 class _CovarianceMatrix:
-    """This stands for the covariance of the `used` columns of some moments, over `divisors`."""
+    """The covariance of the `used` columns of some moments, over `divisors`, unformed."""
 
     moments: Moments
     used: Array
@@ -134,7 +144,7 @@ class _CovarianceMatrix:
 
 @dataclass(frozen=True, eq=False)
 class _Solution:
-    """This is a spectrum, with the rows of `vectors` that belong to it and its rounding floor."""
+    """A spectrum, with the rows of `vectors` that belong to it and its rounding floor."""
 
     spectrum: Floats
     vectors: Floats
@@ -159,7 +169,10 @@ def solve(
     options: Options,
     refinement: tuple[Basis, Moments] | None = None,
 ) -> Model:
-    """Eigendecompose the covariance of `moments`, which stay as they are."""
+    """Eigendecompose the covariance of `moments`, which stay as they are.
+
+    `refinement` is the basis of a first solve, and the moments as summed again along that.
+    """
     covariance, size = _CovarianceMatrix.of(to_solve(moments), scaling, options), scaling.used.size
     most = most_components(moments.count, size, options)
     rows = rows_that_count(moments.count, moments.weight, options.ddof)
@@ -170,14 +183,14 @@ def solve(
     with single_thread():
         found = _refined(covariance, *refinement) if refinement else _ordinary(covariance, most)
         needed = size if options.n_components == "mle" else count_of(found)
-        if not refinement and _scales_spoil(covariance, found.spectrum, needed):
+        if not refinement and _needs_graded_solve(covariance, found.spectrum, needed):
             del found  # before the next is made
             values, vectors = covariance.graded()
             floors = floors_of(vectors, covariance.variances)
             found = _Solution.sorted(values, vectors, floors, GRADED)
     components = zeros((count_of(found), size))
-    for component, place in zip(components, found.order, strict=False):
-        component[...] = found.vectors[place]
+    for component, position in zip(components, found.order, strict=False):
+        component[...] = found.vectors[position]
     model = make_model(scaling, found.spectrum, components, options, "covariance", moments)
     recorded = {**model.options, "solved": found.method} if found.method else model.options
     if isinstance(moments, JointMoments):
@@ -202,13 +215,13 @@ def _ordinary(covariance: _CovarianceMatrix, count: int) -> _Solution:
     return _Solution(found.values, found.vectors, np.arange(count), floor, found.squares)
 
 
-def _scales_spoil(covariance: _CovarianceMatrix, spectrum: Floats, count: int) -> bool:
+def _needs_graded_solve(covariance: _CovarianceMatrix, spectrum: Floats, count: int) -> bool:
     """Tell whether a graded solve is due, for the sake of the `count` leading components."""
     moments, variances = covariance.moments, covariance.variances
     if moments.mixed or len(variances) > SIZES.most_graded_columns:
         return False
     most_rank = min(moments.count - covariance.is_centred, int((variances > 0).sum()))
-    return differ_in_scale(variances) and is_spoilt(spectrum, min(count, most_rank))
+    return differ_in_scale(variances) and loses_digits(spectrum, min(count, most_rank))
 
 
 def _refined(first: _CovarianceMatrix, basis: Basis, moments: Moments) -> _Solution:
@@ -222,7 +235,7 @@ def _refined(first: _CovarianceMatrix, basis: Basis, moments: Moments) -> _Solut
 
 @dataclass(frozen=True, eq=False)
 class RefiningReduction(Reduction[Moments]):
-    """This reduction sums the moments of the rows as `project` gives them, in `size` columns."""
+    """Reduction that sums the moments of the rows as `project` gives them."""
 
     size: int
     missing: Missing
@@ -262,12 +275,12 @@ class RefiningReduction(Reduction[Moments]):
 
 
 @dataclass(frozen=True, eq=False)
-class FillingReduction(Reduction[Moments]):
-    """This reduction sums the moments of the filled rows, plus the gaps' conditional covariance."""
+class ExpectationReduction(Reduction[Moments]):
+    """Reduction for the E step: imputed rows' moments, plus conditional covariances."""
 
     n_components: int
     weighted: bool
-    model: GapModel | None = None  # not needed for planning
+    model: ProbabilisticPCA | None = None  # not needed for planning
 
     result_type = Moments
     merge = staticmethod(absorb)
@@ -287,7 +300,7 @@ class FillingReduction(Reduction[Moments]):
                     kernel.add_gram(covariance, factors.reshape(-1, columns))
                     covariance.flat[:: columns + 1] += weights @ sizes**2
 
-                gaps[...] += Gaps(tile.values).counts
+                gaps[...] += MissingValues(tile.values).counts
                 return replace(tile, values=model.filled(tile.values, add))
 
             moments = moments_of(map(filled, tiles))
@@ -300,7 +313,8 @@ class FillingReduction(Reduction[Moments]):
     def footprint(self) -> Footprint:
         summing, columns = self._summing.footprint, self.tiles.columns
         working = {
-            "missing values": gap_bytes(self.tiles) + filling_bytes(columns, self.n_components),
+            "missing values": missing_value_bytes(self.tiles)
+            + imputing_bytes(columns, self.n_components),
             "conditional covariance": summing.result,
         }
         shared = 8 * columns * (self.n_components + 2)

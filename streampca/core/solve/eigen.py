@@ -15,20 +15,20 @@ from scipy.linalg import LinAlgError, blas, eigh, eigh_tridiagonal, eigvalsh_tri
 
 from streampca.core.arrays import Floats
 from streampca.core.model.data import EPSILON, variances_drawn_on
-from streampca.core.solve.iterative import LEAST_RESIDUAL, Search, block_size, search_bytes
+from streampca.core.solve.iterative import LEAST_RESIDUAL, BlockLanczos, block_size, lanczos_bytes
 from streampca.sizes import SIZES
 
 _EVD_LIMIT = 32_767  # from here, the size of its workspace overflows a 32-bit integer
 
-_SPOILT_BELOW = 1e-6  # of λ₁, where an ordinary solver may keep under nine digits
+_INACCURATE_BELOW = 1e-6  # of λ₁, where an ordinary solver may keep under nine digits
 _UNLIKE_VARIANCES = 100
-# These are SciPy's codes for LAPACK's letters: columns of any scale, and right vectors only.
+# SciPy's codes for LAPACK's letters: columns of any scale, and right vectors only.
 _JOBS = {"joba": 0, "jobu": 3, "jobv": 0, "jobr": 0, "jobt": 0, "jobp": 0}
 
 
 @dataclass(frozen=True, eq=False)
 class Eigenpairs:
-    """These are the leading eigenvectors of a matrix, and what is known of its eigenvalues."""
+    """The leading eigenvectors of a matrix, and what is known of its eigenvalues."""
 
     values: Floats  # descending: all of them, or else one more than there are vectors
     vectors: Floats  # as rows
@@ -60,7 +60,7 @@ def leading_eigenpairs(make_matrix: Callable[[], Floats], size: int, count: int)
 
     if not _subset_pays(size, count):
         return by_driver("evd" if size < _EVD_LIMIT else "evr")
-    if _search_pays(size, count) and (found := _by_search(make_matrix(), count)):
+    if _lanczos_pays(size, count) and (found := _by_lanczos(make_matrix(), count)):
         return found
     # On tied eigenvalues, as from balanced one-hot data, a subset can fail or come back short
     # (scipy issue 13913). QR iteration is slower, but works in place and so within the plan.
@@ -71,12 +71,12 @@ def leading_eigenpairs(make_matrix: Callable[[], Floats], size: int, count: int)
     return by_driver("ev")
 
 
-def _by_search(matrix: Floats, count: int) -> Eigenpairs | None:
+def _by_lanczos(matrix: Floats, count: int) -> Eigenpairs | None:
     """Find the eigenpairs by block Lanczos, or return None if that does not converge.
 
     It gives up once it has cost about as much as the direct solve would.
     """
-    size, search = len(matrix), Search(len(matrix), count + 1)
+    size, search = len(matrix), BlockLanczos(len(matrix), count + 1)
 
     def times(vectors: Floats) -> Floats:
         return blas.dsymm(1.0, matrix.T, vectors.T, lower=True).T  # type: ignore[no-any-return]
@@ -125,7 +125,7 @@ def eigensolve_bytes(size: int, count: int) -> int:
     Either is allowed 128 more vectors of workspace.
     """
     matrices = size + 3 * count if _subset_pays(size, count) else 3 * size
-    searching = sum(search_bytes(size, count + 1)) if _search_pays(size, count) else 0
+    searching = sum(lanczos_bytes(size, count + 1)) if _lanczos_pays(size, count) else 0
     return 8 * size * (matrices + 128) + searching
 
 
@@ -133,7 +133,7 @@ def _subset_pays(size: int, count: int) -> bool:
     return size > 256 and count <= size // 4
 
 
-def _search_pays(size: int, count: int) -> bool:
+def _lanczos_pays(size: int, count: int) -> bool:
     return size > SIZES.largest_direct_solve and block_size(size, count + 1) <= size // 40
 
 
@@ -143,9 +143,9 @@ def differ_in_scale(variances: Floats) -> bool:
     return bool(varying.size and varying.max() > _UNLIKE_VARIANCES * varying.min())
 
 
-def is_spoilt(spectrum: Floats, count: int) -> bool:
+def loses_digits(spectrum: Floats, count: int) -> bool:
     """Tell whether an ordinary solver's error matters to any of the `count` leading values."""
-    return bool(count and spectrum[count - 1] < _SPOILT_BELOW * spectrum[0])
+    return bool(count and spectrum[count - 1] < _INACCURATE_BELOW * spectrum[0])
 
 
 def floors_of(vectors: Floats, variances: Floats) -> Floats:

@@ -28,7 +28,7 @@ _COLUMNS_AT_ONCE = 4096
 
 
 def block_size(columns: int, n_components: int) -> int:
-    """Return how many vectors the search multiplies in each step."""
+    """Return how many vectors the iteration multiplies in each step."""
     return min(n_components + _EXTRA_VECTORS, columns)
 
 
@@ -49,8 +49,8 @@ def residuals_allowed(variances: Floats, tolerance: float) -> Floats:
     return np.minimum(tolerance, np.sqrt(tolerance) * shares)  # type: ignore[no-any-return]
 
 
-def search_bytes(columns: int, n_components: int) -> tuple[int, int]:
-    """Return the memory that a `Search` holds, and what one of its steps takes on top.
+def lanczos_bytes(columns: int, n_components: int) -> tuple[int, int]:
+    """Return the memory that a `BlockLanczos` holds, and what one of its steps takes on top.
 
     It holds the basis and its images in float64. A step is allowed four blocks, six matrices for
     the projected problem, and the strip of the basis that a restart recombines.
@@ -60,8 +60,8 @@ def search_bytes(columns: int, n_components: int) -> tuple[int, int]:
     return 16 * basis * columns, 8 * (4 * block * columns + 6 * basis**2 + basis * _COLUMNS_AT_ONCE)
 
 
-class Search:
-    """A search holds the basis so far and its images under the matrix. Vectors are rows.
+class BlockLanczos:
+    """The Krylov basis so far, and its images under the matrix. Vectors are rows.
 
     Call `advance`, then `extend` with the matrix times `block`, until `residuals` are small.
     """
@@ -75,7 +75,7 @@ class Search:
 
     @property
     def block(self) -> Floats:
-        """These are the vectors to multiply next. None are left once the basis spans everything."""
+        """Vectors to multiply next. None are left once the basis spans everything."""
         return self.basis[self.size : self.size + self._block_size]
 
     def extend(self, images: Floats) -> None:
@@ -164,14 +164,14 @@ def orthonormalise(vectors: Floats) -> None:
 
 @dataclass(frozen=True, eq=False)
 class Product:
-    """This is AᵀAV over some rows, of shape (columns, vectors)."""
+    """AᵀAV over some rows, of shape (columns, vectors)."""
 
     values: Floats
 
 
 @dataclass(frozen=True, eq=False)
 class ProductReduction(Reduction[Product]):
-    """This reduction sums AᵀAV for the shifted rows A, which `project` takes to AV."""
+    """Reduction that sums AᵀAV for the shifted rows A, which `project` takes to AV."""
 
     vectors: int
     missing: Missing

@@ -21,32 +21,34 @@ from streampca.options.table import ALWAYS_RECORDED, SOLVING, Options
 _MIXED_FLOOR = 1e-6
 
 
-def check_solvable(rows: int | None, columns: int, options: Options, place: str) -> None:
+def check_solvable(rows: int | None, columns: int, options: Options, rows_name: str) -> None:
     """Refuse a shape that cannot give the components asked for. `rows` may be unknown."""
     if rows is not None and rows < 2:
         raise InputError(
-            f"{place} has {wording.count(rows, 'row')}, and a variance needs at least 2. "
+            f"{rows_name} has {wording.count(rows, 'row')}, and a variance needs at least 2. "
             "Give more rows."
         )
     chosen = min(columns, options.top_variable or columns)
     if options.n_components == "mle" and rows is not None and rows < chosen:
         raise InputError(
-            f"{place} has {rows:,} rows and {chosen:,} columns, and -k mle needs at least as many "
-            "rows as columns. Give -k a count or a fraction."
+            f"{rows_name} has {rows:,} rows and {chosen:,} columns, and -k mle needs at least as "
+            "many rows as columns. Give -k a count or a fraction."
         )
     most, noun = (rows, "row") if rows is not None and rows < columns else (columns, "column")
     if isinstance(options.n_components, int) and options.n_components > most:
         raise InputError(
-            f"{place} has {wording.count(most, noun)}, too few for "
+            f"{rows_name} has {wording.count(most, noun)}, too few for "
             f"{options.n_components:,} components. Lower -k to {most:,} or less."
         )
 
 
-def check_enough_left(rows: int, dropped: int, columns: int, options: Options, place: str) -> None:
-    """Refuse data that is too small to solve once the rows and columns with gaps are out."""
+def check_enough_left(
+    rows: int, dropped: int, columns: int, options: Options, rows_name: str
+) -> None:
+    """Refuse data that is too small to solve without its incomplete rows or columns."""
     if dropped and rows < 2:
         raise InputError(
-            f"{place} has gaps in {dropped:,} of its {rows + dropped:,} rows, which leaves too "
+            f"{rows_name} has gaps in {dropped:,} of its {rows + dropped:,} rows, which leaves too "
             "few. Try --missing mean or drop-columns."
         )
     if rows and not columns:
@@ -54,9 +56,11 @@ def check_enough_left(rows: int, dropped: int, columns: int, options: Options, p
             "Try --missing drop or mean, or check" if options.missing == "drop-columns" else "Check"
         )
         raise InputError(
-            f"{place} has missing values in every column. {remedy} that it was written in full."
+            f"{rows_name} has missing values in every column. {remedy} that it was written in full."
         )
-    check_solvable(rows, columns, options, f"{place}, without its gaps," if dropped else place)
+    check_solvable(
+        rows, columns, options, f"{rows_name}, without its gaps," if dropped else rows_name
+    )
 
 
 def most_components(rows: int, columns: int, options: Options) -> int:
@@ -155,7 +159,7 @@ def unit_near(largest: float) -> float:
 
 @dataclass(frozen=True, eq=False)
 class Scaling:
-    """A scaling says how the columns that are used enter the covariance."""
+    """The way in which the columns that are used enter the covariance."""
 
     columns: Columns
     tally: Tally
@@ -178,7 +182,7 @@ class Scaling:
         remainder: Floats,
         squares: Floats,
         options: Options,
-        place: str,
+        rows_name: str,
         columns: Columns,
         steps: Steps,
     ) -> "Scaling":
@@ -187,16 +191,16 @@ class Scaling:
         Data that is too small to solve, or whose squares float64 cannot hold, is refused.
         """
         used = tally.used
-        check_enough_left(tally.count, tally.dropped, used.size, options, place)
+        check_enough_left(tally.count, tally.dropped, used.size, options, rows_name)
         uncentred = np.zeros(used.size) if options.center else np.sqrt(tally.weight) * shift[used]
         squares = squares[used] + uncentred**2
-        _check_range(squares, uncentred, columns.only(used), options, place)
-        degrees = degrees_of(tally.weight, options, place)
+        _check_range(squares, uncentred, columns.only(used), options, rows_name)
+        degrees = degrees_of(tally.weight, options, rows_name)
         magnitudes = (np.abs(shift) + steps.taken_off(len(shift)))[used]
         constant = are_constant(squares, tally.weight, magnitudes)
         found = scale_of(squares, degrees, constant, options)
         scale = found if steps.scale is None else steps.scale[used]
-        divisors = divisors_of(scale, _checked_weights(columns.only(used), place))
+        divisors = divisors_of(scale, _checked_weights(columns.only(used), rows_name))
         variances = squares / degrees / divisors**2
         means = shift[used], remainder[used]
         return cls(
@@ -279,31 +283,31 @@ def rounding_floor(spectrum: Floats, columns: int, mixed: bool) -> float:
     return noise * float(spectrum[0])
 
 
-def _checked_weights(used: Columns, place: str) -> Floats | None:
+def _checked_weights(used: Columns, rows_name: str) -> Floats | None:
     """Return the weights of the columns used, and refuse one that is missing.
 
     This cannot be checked earlier, because a column that is left out may lack a weight.
     """
     if used.weights is not None and (lacking := np.isnan(used.weights)).any():
         raise InputError(
-            f"{place}: column {used.described(int(lacking.argmax()))} has data, but its value in "
-            "--column-weights is missing. Give it one, or leave the column out."
+            f"{rows_name}: column {used.described(int(lacking.argmax()))} has data, but its value "
+            "in --column-weights is missing. Give it one, or leave the column out."
         )
     return used.weights
 
 
 def _check_range(
-    squares: Floats, means: Floats, used: Columns, options: Options, place: str
+    squares: Floats, means: Floats, used: Columns, options: Options, rows_name: str
 ) -> None:
     """Refuse sums of squares that float64 could not hold, where they bear on the result."""
     if not np.isfinite(squares.sum()):
         raise InputError(
-            f"{place}: the squares of column {used.label(int(np.argmax(squares)))} overflow "
+            f"{rows_name}: the squares of column {used.label(int(np.argmax(squares)))} overflow "
             "float64. Rescale the data."
         )
     tiny = (squares < UNDERFLOW_LIMIT) & ((squares != 0) | (means != 0))
     if tiny.any() and (options.standardize or squares.max() < UNDERFLOW_LIMIT):
         raise InputError(
-            f"{place}: column {used.label(int(np.argmax(tiny)))} varies so little that its "
+            f"{rows_name}: column {used.label(int(np.argmax(tiny)))} varies so little that its "
             "squares underflow float64. Rescale the data."
         )

@@ -1,8 +1,8 @@
-"""With more columns than rows, exact PCA goes through the m × m Gram matrix of the rows.
+"""Exact PCA of more columns than rows, by way of the m × m Gram matrix of the rows.
 
-AAᵀ has the same non-zero eigenvalues as AᵀA, and Aᵀu is the component for its eigenvector u.
-A tile here is some of A's columns, transposed, with every row. So it can be centred, scaled and
-rid of its gaps on its own.
+AAᵀ has the same non-zero eigenvalues as AᵀA, and Aᵀu is the component for its eigenvector u. A tile
+here is some of A's columns, transposed, with every row. So it can be centred, scaled and rid of its
+missing values on its own.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -15,7 +15,13 @@ from streampca.core.kernels.blas import add_gram
 from streampca.core.kernels.kernel import PanelMap, single_thread
 from streampca.core.model.data import rows_that_count
 from streampca.core.prepare.steps import are_constant, degrees_of, divisors_of, scale_of
-from streampca.core.reductions.reduction import Footprint, Gaps, Mask, Reduction, gap_bytes
+from streampca.core.reductions.reduction import (
+    Footprint,
+    Mask,
+    MissingValues,
+    Reduction,
+    missing_value_bytes,
+)
 from streampca.core.reductions.survey import Survey, survey_tile, survey_tile_bytes
 from streampca.core.solve.eigen import leading_eigenpairs
 from streampca.core.solve.scaling import (
@@ -30,40 +36,40 @@ from streampca.options.table import Options
 
 
 @dataclass(frozen=True, eq=False)
-class RowGaps:
-    """This marks the rows that `--missing drop` leaves out."""
+class IncompleteRows:
+    """A mask of the rows that `--missing drop` leaves out."""
 
     dropped: Mask
 
 
 @dataclass(frozen=True, eq=False)
-class RowGapsReduction(Reduction[RowGaps]):
-    """This reduction finds the rows that have a gap outside the columns that are all missing."""
+class IncompleteRowsReduction(Reduction[IncompleteRows]):
+    """Reduction that finds the rows with a NaN outside the columns that are all missing."""
 
-    result_type = RowGaps
+    result_type = IncompleteRows
 
-    def reducer(self, panel_map: PanelMap) -> Callable[[Iterable[Tile]], RowGaps]:
-        def find(tiles: Iterable[Tile]) -> RowGaps:
+    def reducer(self, panel_map: PanelMap) -> Callable[[Iterable[Tile]], IncompleteRows]:
+        def find(tiles: Iterable[Tile]) -> IncompleteRows:
             dropped = np.zeros(self.tiles.columns, bool)
             for tile in tiles:
-                gaps = Gaps(tile.values.T)
+                gaps = MissingValues(tile.values.T)
                 dropped |= gaps.rows_with_any(gaps.counts == len(dropped))
-            return RowGaps(dropped)
+            return IncompleteRows(dropped)
 
         return find
 
     @staticmethod
-    def merge(first: RowGaps, second: RowGaps) -> RowGaps:
-        return RowGaps(first.dropped | second.dropped)
+    def merge(first: IncompleteRows, second: IncompleteRows) -> IncompleteRows:
+        return IncompleteRows(first.dropped | second.dropped)
 
     @property
     def footprint(self) -> Footprint:
-        return Footprint(self.tiles.columns, {"missing values": gap_bytes(self.tiles)})
+        return Footprint(self.tiles.columns, {"missing values": missing_value_bytes(self.tiles)})
 
 
 @dataclass(frozen=True, eq=False)
 class Preparation:
-    """A preparation centres, scales and weights tiles of whole columns."""
+    """The centring, scaling and weighting of tiles of whole columns."""
 
     options: Options
     taken_off: Floats  # as `Steps.taken_off` gives it
@@ -116,7 +122,7 @@ class Preparation:
 
 @dataclass(frozen=True, eq=False)
 class RowGram:
-    """This is AAᵀ over some of the prepared columns, with a count of those that a model uses."""
+    """AAᵀ over some of the prepared columns, with a count of those that a model uses."""
 
     gram: Floats  # its upper triangle
     used_columns: int
@@ -124,7 +130,7 @@ class RowGram:
 
 @dataclass(frozen=True, eq=False)
 class RowGramReduction(Reduction[RowGram]):
-    """This reduction sums the Gram matrix of the rows over tiles of columns."""
+    """Reduction that sums the Gram matrix of the rows over tiles of columns."""
 
     preparation: Preparation
 
@@ -162,7 +168,7 @@ class RowGramReduction(Reduction[RowGram]):
 
 @dataclass(frozen=True, eq=False)
 class RowSolution:
-    """This holds the variances, and the kept eigenvectors of the rows' Gram matrix."""
+    """The variances, and the kept eigenvectors of the rows' Gram matrix."""
 
     spectrum: Floats
     vectors: Floats
@@ -171,17 +177,17 @@ class RowSolution:
 
 @np.errstate(all="ignore")
 def solve_rows(
-    summed: RowGram, weight: float, dropped: int, options: Options, place: str
+    summed: RowGram, weight: float, dropped: int, options: Options, rows_name: str
 ) -> RowSolution:
     """Eigendecompose the Gram matrix of the rows, which stays as it is.
 
-    `weight` is the total weight of those rows, and `dropped` counts the ones left out for gaps.
+    `weight` is the total weight of those rows, and `dropped` counts the incomplete ones left out.
     """
     rows, trace = len(summed.gram), float(summed.gram.trace())
-    check_enough_left(rows, dropped, summed.used_columns, options, place)
+    check_enough_left(rows, dropped, summed.used_columns, options, rows_name)
     if not np.isfinite(trace):
-        raise InputError(f"{place}: its squares overflow float64. Rescale the data.")
-    unit, degrees = unit_near(summed.gram.diagonal().max()), degrees_of(weight, options, place)
+        raise InputError(f"{rows_name}: its squares overflow float64. Rescale the data.")
+    unit, degrees = unit_near(summed.gram.diagonal().max()), degrees_of(weight, options, rows_name)
     most = most_components(rows, summed.used_columns, options)
     with single_thread():
         found = leading_eigenpairs(
@@ -199,7 +205,7 @@ def solve_rows(
 
 @dataclass(frozen=True, eq=False)
 class Loadings:
-    """Loadings are Aᵀu for some columns, with what a model records of those columns.
+    """Aᵀu for some columns, with what a model records of those columns.
 
     The columns run along the last axis of each array.
     """
@@ -228,7 +234,7 @@ class Loadings:
 
 @dataclass(frozen=True, eq=False)
 class LoadingsReduction(Reduction[Loadings]):
-    """This reduction multiplies each tile of columns by the eigenvectors, to give its loadings."""
+    """Reduction that multiplies each tile of columns by the eigenvectors."""
 
     preparation: Preparation
     n_components: int
@@ -243,7 +249,11 @@ class LoadingsReduction(Reduction[Loadings]):
 
         def of_tile(tile: Tile) -> Loadings:
             survey, values = self.preparation.apply(tile, scratch)
-            gaps = survey.gaps if self.preparation.kept_rows is None else Gaps(tile.values.T).counts
+            gaps = (
+                survey.gaps
+                if self.preparation.kept_rows is None
+                else MissingValues(tile.values.T).counts
+            )
             sums = survey.shift, survey.remainder, survey.squares
             return Loadings(vectors @ values, gaps, *sums)
 

@@ -1,1 +1,1 @@
-"""An executor runs a pass's tasks: on threads, or on a Dask cluster."""
+"""Executors, which run a pass's tasks on threads or on a Dask cluster."""

@@ -57,11 +57,11 @@ T = TypeVar("T")
 
 _POLL_SECONDS = 0.1
 _SECONDS_TO_IMPORT = 15.0
-_SECONDS_BETWEEN_ROLL_CALLS = 1.0
+_SECONDS_BETWEEN_CHECKS = 1.0
 
 
 class Connection(ExitStack):
-    """A connection is made when it is first needed, and on exit closes whatever it started."""
+    """A client that connects when first needed, and on exit closes whatever it started."""
 
     def __init__(
         self, launcher: Launcher, budget_bytes: int | None, most_slots: int | None
@@ -74,7 +74,7 @@ class Connection(ExitStack):
         self.alert: Callable[[str], None] = lambda text: None  # is told of a worker that is lost
         self._checked: set[str] = set()
         self._on_other_kernels: set[str] = set()
-        self._last_roll_call = self._last_had_workers = time.monotonic()
+        self._last_check = self._last_had_workers = time.monotonic()
 
     @cached_property
     def client(self) -> Any:
@@ -84,7 +84,7 @@ class Connection(ExitStack):
 
     @property
     def slots(self) -> int:
-        """This is the number of tasks that can run at once, as of the last roll call."""
+        """Number of tasks that can run at once, when the workers were last listed."""
         return min(self._threads, self._most_slots or self._threads)
 
     def capacity(self) -> tuple[int, int]:
@@ -95,7 +95,9 @@ class Connection(ExitStack):
         client = self.client
         with self.failures_explained():
             ask = partial(client.sync, client.scheduler.identity, n_workers=-1)
-            workers = self._patiently(ask, lambda: None, self._launcher.answer_seconds)["workers"]
+            workers = self._with_timeout(ask, lambda: None, self._launcher.answer_seconds)[
+                "workers"
+            ]
         rooms = (
             slot_bytes(worker["memory_limit"], worker["nthreads"], self._budget_bytes)
             for worker in workers.values()
@@ -124,21 +126,21 @@ class Connection(ExitStack):
     def wait_for(self, future: Any, poll: Callable[[], None], seconds: float = math.inf) -> None:
         """Wait until a task is done or `seconds` have passed, and raise its error if it failed."""
         with self.failures_explained():
-            self._keep_watch(poll)
+            self._poll(poll)
             ended, deadline = threading.Event(), time.monotonic() + seconds
             if not future.done():
                 future.add_done_callback(lambda _: ended.set())
             while not future.done() and time.monotonic() < deadline:
                 ended.wait(_POLL_SECONDS)
                 ended.clear()  # since the loss of its worker can undo a task again
-                self._keep_watch(poll)
+                self._poll(poll)
             if future.status in ("error", "cancelled"):
-                self._patiently(future.result, poll, self._launcher.answer_seconds)
+                self._with_timeout(future.result, poll, self._launcher.answer_seconds)
 
     def result_of(self, future: Any, poll: Callable[[], None]) -> Any:
         """Wait for a task, and bring its result to this process."""
         with self.failures_explained():
-            return self._patiently(future.result, partial(self._keep_watch, poll), None)
+            return self._with_timeout(future.result, partial(self._poll, poll), None)
 
     @contextmanager
     def failures_explained(self) -> Iterator[None]:
@@ -155,7 +157,7 @@ class Connection(ExitStack):
         except Exception as error:
             if isinstance(error, CancelledError | OSError) and not self._is_connected():
                 raise self._lost() from error
-            self.roll_call(lambda: None)  # a worker that has just joined may be unfit
+            self.check_workers(lambda: None)  # a worker that has just joined may be unfit
             if isinstance(error, CancelledError):
                 raise self._lost() from error
             raise RunError(
@@ -164,23 +166,23 @@ class Connection(ExitStack):
             ) from error
 
     def _await_workers(self) -> None:
-        self.roll_call(lambda: None)
+        self.check_workers(lambda: None)
         while not self._workers:
             time.sleep(2 * _POLL_SECONDS)
-            self.roll_call(lambda: None)
+            self.check_workers(lambda: None)
 
-    def _keep_watch(self, poll: Callable[[], None]) -> None:
+    def _poll(self, poll: Callable[[], None]) -> None:
         poll()
-        if time.monotonic() - self._last_roll_call >= _SECONDS_BETWEEN_ROLL_CALLS:
-            self.roll_call(poll)
+        if time.monotonic() - self._last_check >= _SECONDS_BETWEEN_CHECKS:
+            self.check_workers(poll)
 
-    def roll_call(self, poll: Callable[[], None]) -> None:
+    def check_workers(self, poll: Callable[[], None]) -> None:
         """List the workers and check any new ones. Give up if there have been none for too long."""
         client, launcher = self.client, self._launcher
         if not self._is_connected():
             raise self._lost()
         try:
-            workers = self._patiently(client.nthreads, poll, launcher.answer_seconds)
+            workers = self._with_timeout(client.nthreads, poll, launcher.answer_seconds)
             if lost := sorted(self._workers.keys() - workers.keys()):
                 self.alert(
                     f"{wording.count(len(lost), 'worker')} left or went silent: "
@@ -193,11 +195,11 @@ class Connection(ExitStack):
                     f"One of the workers at {wording.some(joined)} did not answer within "
                     f"{seconds:g} s. Restart it, and run the same command again."
                 )
-                self._patiently(lambda: self._check(joined), poll, seconds, silent)
+                self._with_timeout(lambda: self._check(joined), poll, seconds, silent)
         except (OSError, AttributeError) as error:  # the client drops its `scheduler` when it goes
             raise self._lost() from error
 
-        self._last_roll_call = now = time.monotonic()
+        self._last_check = now = time.monotonic()
         if self._workers:
             self._last_had_workers = now
         elif launcher.failure:
@@ -226,7 +228,7 @@ class Connection(ExitStack):
                 raise InputError(f"{who} {has}. Install streampca {__version__} there, as here.")
 
         # An OSError is a worker that has left again, and Dask deals with that.
-        faults = self.client.run(_first_unseen, self._files, workers=workers, on_error="return")
+        faults = self.client.run(_first_unreadable, self._files, workers=workers, on_error="return")
         for address, fault in faults.items():
             if fault is not None and not isinstance(fault, OSError):
                 raise InputError(f"The worker at {address} {fault}")
@@ -239,7 +241,7 @@ class Connection(ExitStack):
                 self._on_other_kernels.add(address)
         self._checked.update(workers)
 
-    def _patiently(
+    def _with_timeout(
         self,
         call: Callable[[], T],
         poll: Callable[[], None],
@@ -279,7 +281,7 @@ class Connection(ExitStack):
         )
 
 
-def _first_unseen(files: Sequence[Watched]) -> str | None:
+def _first_unreadable(files: Sequence[Watched]) -> str | None:
     """Say what is wrong with the first of `files` that this worker sees otherwise, if any."""
     remedy = (
         "Every worker needs the inputs and the output's folder at the same paths as here, and "
@@ -301,7 +303,7 @@ def _first_unseen(files: Sequence[Watched]) -> str | None:
 
 
 class Cluster(Executor):
-    """This executor runs tasks on a Dask cluster, so a handle is a future."""
+    """Executor that runs tasks on a Dask cluster, so that a handle is a future."""
 
     distributed = True
 
@@ -395,7 +397,7 @@ class Cluster(Executor):
                             pace.note(*report(at))
                 while running:
                     yield oldest(next(taken))
-            connection.roll_call(watch.poll)
+            connection.check_workers(watch.poll)
         except BaseException:
             self._poll = _deadline(_SECONDS_TO_SAVE_WHEN_STOPPING)
             raise
@@ -457,14 +459,14 @@ class Cluster(Executor):
 
 
 class _Wrapped:
-    """This keeps Dask from searching a value for collections, and from logging its contents."""
+    """A value that Dask neither searches for collections nor logs."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
 
 
 class _Done(_Wrapped):
-    """This is a task's result, with the rows that it has read and the seconds that it took."""
+    """A task's result, with the rows that it read and the seconds that it took."""
 
     def __init__(self, value: Any, report: tuple[int, float]) -> None:
         self.value, self.report = value, report

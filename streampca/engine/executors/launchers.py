@@ -69,7 +69,7 @@ def slot_bytes(memory_limit: int | None, threads: int, budget_bytes: int | None)
 
 
 class Launcher(ABC):
-    """A launcher is one way to get a cluster. Its `str()` names that, to open a sentence."""
+    """One way to get a cluster. Its `str()` names the cluster, to open a sentence."""
 
     def __init__(self, timeout_seconds: float | None) -> None:
         self.answer_seconds = self.worker_seconds = timeout_seconds or DEFAULT_TIMEOUT_SECONDS
@@ -82,7 +82,7 @@ class Launcher(ABC):
         """Return a context that gives a `distributed.Client`, and closes whatever it started."""
 
     def capacity(self, budget_bytes: int | None) -> tuple[int, int] | None:
-        """Return what `Connection.capacity` does, if that is known without starting anything."""
+        """Return the tasks that can run at once and each one's bytes, if known in advance."""
         return None
 
     @contextmanager
@@ -98,7 +98,7 @@ class Launcher(ABC):
 
 
 class GivenClient(Launcher):
-    """This launcher uses the caller's own client, and leaves it open."""
+    """Launcher that uses the caller's own client, and leaves it open."""
 
     def __init__(self, client: Any, timeout_seconds: float | None) -> None:
         super().__init__(timeout_seconds)
@@ -114,7 +114,7 @@ class GivenClient(Launcher):
 
 
 class RunningCluster(Launcher):
-    """This launcher joins a running scheduler, by its address or its scheduler file."""
+    """Launcher that joins a running scheduler, by its address or its scheduler file."""
 
     def __init__(self, name: str, timeout_seconds: float | None) -> None:
         super().__init__(timeout_seconds)
@@ -157,7 +157,7 @@ class RunningCluster(Launcher):
 
 
 class LocalProcesses(Launcher):
-    """This launcher starts a cluster on this machine, which speaks TLS on loopback."""
+    """Launcher that starts a cluster on this machine, which speaks TLS on loopback."""
 
     def __init__(self, workers: int, work: Path | None, timeout_seconds: float | None) -> None:
         super().__init__(timeout_seconds)
@@ -225,7 +225,7 @@ def quiet_logs() -> Iterator[None]:
 
 
 class JobQueue(Launcher):
-    """This launcher keeps a fixed number of batch jobs running, by means of dask-jobqueue."""
+    """Launcher that keeps the batch jobs of a `--cluster` file running, with dask-jobqueue."""
 
     def __init__(self, path: Path, timeout_seconds: float | None) -> None:
         super().__init__(None)

@@ -1,1 +1,1 @@
-"""A pass is one sweep over the rows. It either sums them or maps them to outputs."""
+"""Passes, each of which sweeps the rows once, to sum them or to map them to outputs."""

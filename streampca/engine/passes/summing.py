@@ -35,7 +35,7 @@ _SPILL_COPY_BYTES = 16 << 20  # NumPy writes an array to a zip file in pieces of
 
 
 class Collector(Protocol):
-    """A collector takes a pass's results. Its counts include what it found in a checkpoint."""
+    """A receiver of a pass's results. Its counts include what it found in a checkpoint."""
 
     @property
     def rows(self) -> int: ...
@@ -72,8 +72,8 @@ def merge_at(
 
 
 @dataclass
-class _Partial:
-    """This is a merged result that waits for its neighbour, behind a handle or on disk or both."""
+class _WaitingResult:
+    """A merged result that waits for its neighbour, behind a handle or on disk or both."""
 
     span: Span
     handle: Handle | None
@@ -81,7 +81,7 @@ class _Partial:
 
 
 class MergeTree(Generic[Result]):
-    """This holds a summing pass's merged results so far, starting from those in the checkpoint."""
+    """A summing pass's merged results so far, starting from those in the checkpoint."""
 
     def __init__(
         self,
@@ -93,7 +93,7 @@ class MergeTree(Generic[Result]):
         self._reduction, self._pass_key = reduction, pass_key
         self._executor, self._checkpoint = executor, checkpoint
         spans = (span for span in self._checkpoint.state.spans if span.pass_key == pass_key)
-        self._nodes = [_Partial(span, None, spilled=True) for span in spans]
+        self._nodes = [_WaitingResult(span, None, spilled=True) for span in spans]
         self._most_waiting = most_waiting(reduction.footprint.result)
         self._saved_rows = self.rows
         self._is_consistent = True  # not while a merge is under way, nor after one has failed
@@ -109,7 +109,7 @@ class MergeTree(Generic[Result]):
     def add(self, handle: Handle, rows: int, segments: int = 1) -> None:
         """Take the result of the next `rows` rows, and merge all that can be merged now."""
         nodes = self._nodes
-        nodes.append(_Partial(Span(self._pass_key, self.rows, rows, segments), handle))
+        nodes.append(_WaitingResult(Span(self._pass_key, self.rows, rows, segments), handle))
         while len(nodes) > 1 and nodes[-2].span.segments == nodes[-1].span.segments:
             self._merge_last_two()
         if not self._executor.distributed:
@@ -156,18 +156,18 @@ class MergeTree(Generic[Result]):
         )
         merge = partial(merge_at, self._reduction.merge, (span.first_row, second.span.first_row))
         merged = self._executor.combine(merge, self._take(first), self._take(second))
-        self._nodes.append(_Partial(span, merged))
+        self._nodes.append(_WaitingResult(span, merged))
         self._is_consistent = True
         if first.spilled:
             self._clear_spilled()
 
-    def _take(self, node: _Partial) -> Handle:
+    def _take(self, node: _WaitingResult) -> Handle:
         if node.handle is not None:
             return node.handle
         with self._checkpoint.spilled.open(node.span.key) as arrays:
             return unpack(self._reduction.result_type, arrays)
 
-    def _spill(self, node: _Partial) -> None:
+    def _spill(self, node: _WaitingResult) -> None:
         if not node.spilled:
             arrays = pack(self._executor.fetch(node.handle))
             self._checkpoint.spilled.put(node.span.key, arrays, durably=False)
@@ -179,7 +179,7 @@ class MergeTree(Generic[Result]):
 
 @dataclass(frozen=True)
 class Subtree:
-    """These segments make a whole subtree of the merge tree, and so can be one task."""
+    """Segments that make a whole subtree of the merge tree, and so can be one task."""
 
     whole: Segment  # all of their rows, which is far less to send than each of them
     cuts: Sequence[int] = ()  # among those rows
@@ -201,7 +201,7 @@ class Subtree:
 
 @dataclass(frozen=True)
 class SummingTask:
-    """This task reduces each segment of a `Subtree`, and merges them as the merge tree would."""
+    """Task that reduces each segment of a `Subtree`, and merges them as the tree would."""
 
     reduction: Reduction[Any]
     reader: TileReader
@@ -238,7 +238,7 @@ class SummingTask:
 
 @dataclass(frozen=True, kw_only=True)
 class SumPass(Pass, Generic[Result]):
-    """This pass sums a reduction over each segment of `rows`, and merges the results in order."""
+    """Pass that sums a reduction over each segment of `rows`, and merges the results in order."""
 
     rows: Stack | Uncounted
     reduction: Reduction[Result]
@@ -250,7 +250,7 @@ class SumPass(Pass, Generic[Result]):
 
     @property
     def key(self) -> str:
-        """This is the name that the checkpoint knows the pass by."""
+        """Name by which the checkpoint knows the pass."""
         return f"{self.name}{self.number or ''}"
 
     def demand(self, distributed: bool) -> Demand:

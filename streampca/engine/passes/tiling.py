@@ -1,4 +1,4 @@
-"""This module reads a segment as tiles. Their edges never depend on how much is read at once."""
+"""The reading of a segment as tiles, whose edges never depend on how much is read at once."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -42,7 +42,7 @@ def outgoing_bytes(rows: Stack, segments: Iterable[Segment]) -> int:
 
 @dataclass(frozen=True)
 class TileReader:
-    """This is a picklable recipe for one worker's reading."""
+    """A picklable recipe for one worker's reading."""
 
     steps: Steps
     tile_rows: int
@@ -74,7 +74,7 @@ def reader_here(rows: Stack, largest: TileSize) -> TileReader:
 
 
 def tiles_here(rows: Stack, largest: TileSize) -> Iterator[tuple[int, Tile]]:
-    """Read all of `rows` in this thread, with no plan, as `TileReader.start` describes."""
+    """Yield each prepared tile of `rows` with the rows read for it, in this thread, unplanned."""
     return reader_here(rows, largest).start()(Segment(0, rows.pieces))
 
 
