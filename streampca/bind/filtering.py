@@ -10,8 +10,7 @@ import numpy as np
 from streampca import wording
 from streampca.bind.arrays import BoundArray
 from streampca.bind.row_table import COMPUTED, RowTable, spilled
-from streampca.core.arrays import Array, Floats, zeros
-from streampca.core.blocks import Block, is_sparse, with_values
+from streampca.core.arrays import Array, Block, Floats, is_sparse, with_values, zeros
 from streampca.core.labels.conditions import Sieve, matching, nothing_selected
 from streampca.core.labels.labels import LABELS_AT_ONCE, Labels, Taker, in_step
 from streampca.errors import InputError

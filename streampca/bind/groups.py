@@ -12,9 +12,17 @@ import numpy as np
 
 from streampca import wording
 from streampca.core.arrays import Array, Floats
-from streampca.core.design import CATEGORIES, MOST_TERMS, NUMBERS, TIMES, Covariate, Design, code_of
 from streampca.core.labels import times
 from streampca.core.labels.labels import TEXT, Labels, are_present, as_numbers, factorized
+from streampca.core.reductions.regression import (
+    CATEGORIES,
+    MOST_TERMS,
+    NUMBERS,
+    TIMES,
+    Covariate,
+    Design,
+    code_of,
+)
 from streampca.errors import InputError
 from streampca.io.limits import check_name_lengths
 from streampca.options.parsing import flag

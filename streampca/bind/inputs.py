@@ -28,13 +28,10 @@ from streampca.bind.row_table import RowTable
 from streampca.bind.selection import Allowed, allowed_columns, choose_columns
 from streampca.bind.spec import COLUMN, Spec, Wanted, missing_numbers
 from streampca.bind.stream import Stream
-from streampca.core.arrays import Array
-from streampca.core.blocks import ABSENT
+from streampca.core.arrays import ABSENT, Array, Picking
 from streampca.core.labels.columns import Columns
 from streampca.core.labels.labels import typed_like
-from streampca.core.prepare.step import RowStep
-from streampca.core.prepare.steps import wanted_kinds
-from streampca.core.row_info import Picking
+from streampca.core.prepare.steps import RowStep, wanted_kinds
 from streampca.errors import EmptyPartError, InputError, blaming
 from streampca.io.labelled import Deferred
 from streampca.io.sources.source import Source, UnwrittenNote

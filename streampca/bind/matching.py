@@ -13,11 +13,9 @@ from streampca.bind.arrays import BoundArray
 from streampca.bind.column_weights import given_weights
 from streampca.bind.selection import Allowed, allowed_columns
 from streampca.bind.spec import Spec, Wanted
-from streampca.core.arrays import Array
-from streampca.core.blocks import ABSENT
-from streampca.core.labels.columns import FLOAT32_ROUNDING, Columns, shared_attributes
+from streampca.core.arrays import ABSENT, Array
+from streampca.core.labels.columns import FLOAT32_ROUNDING, Columns, cells_in, shared_attributes
 from streampca.core.labels.labels import TEXT, as_numbers
-from streampca.core.labels.reordering import cells_in
 from streampca.errors import InputError
 from streampca.io.limits import check_name_lengths
 from streampca.options.table import Options

@@ -14,8 +14,7 @@ import numpy as np
 from streampca import wording
 from streampca.bind.axes import AxisGroup
 from streampca.bind.spec import Spec, missing_numbers
-from streampca.core.prepare.step import ColumnStep, Step
-from streampca.core.prepare.steps import wanted_kinds
+from streampca.core.prepare.steps import ColumnStep, Step, wanted_kinds
 from streampca.io.conventions.cf import GAINS
 from streampca.io.labelled import LabelledArray
 from streampca.io.sources.axes import Axes

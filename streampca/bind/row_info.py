@@ -15,8 +15,7 @@ from streampca import wording
 from streampca.bind.groups import NO_LABEL, CovariateReader, Groups, LabelBlock, design_of
 from streampca.bind.inputs import Inputs
 from streampca.bind.row_table import Reference, RowTable, spilled
-from streampca.core.arrays import Array
-from streampca.core.design import Design
+from streampca.core.arrays import Array, row_info_type
 from streampca.core.labels.labels import (
     LABELS_AT_ONCE,
     TEXT,
@@ -27,7 +26,7 @@ from streampca.core.labels.labels import (
 )
 from streampca.core.prepare.column_steps import CenterBy, RegressOut
 from streampca.core.prepare.steps import Steps
-from streampca.core.row_info import row_info_type
+from streampca.core.reductions.regression import Design
 from streampca.errors import InputError, blaming
 from streampca.io.adapters.pandas import series_labels
 from streampca.io.objects import is_instance

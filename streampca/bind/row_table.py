@@ -14,8 +14,7 @@ from streampca.bind.groups import Groups
 from streampca.bind.spec import FILE, Spec, missing_numbers, not_there
 from streampca.core.arrays import Array
 from streampca.core.labels import times
-from streampca.core.labels.columns import Grid
-from streampca.core.labels.folding import cut_grid, grid_in
+from streampca.core.labels.columns import Grid, cut_grid, grid_in
 from streampca.core.labels.labels import TEXT, Labels, as_numbers, safe_name
 from streampca.errors import InputError
 from streampca.io.labelled import NUMBERS, ROW_LABELS, LabelledArray, Rows

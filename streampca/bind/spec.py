@@ -9,11 +9,10 @@ from typing import Any
 from streampca import wording
 from streampca.core.arrays import Array
 from streampca.core.labels import times
-from streampca.core.labels.columns import Columns
-from streampca.core.labels.folding import dimensions_in
+from streampca.core.labels.columns import Columns, dimensions_in
+from streampca.core.model.affine import MEASURES
 from streampca.core.model.data import Model, score_names
 from streampca.core.model.input_record import InputRecord
-from streampca.core.model.monitor import MEASURES
 from streampca.core.prepare.column_steps import CenterBy, RegressOut
 from streampca.core.prepare.steps import step_kinds
 from streampca.errors import InputError

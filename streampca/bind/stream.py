@@ -13,8 +13,7 @@ from streampca.bind.matching import match
 from streampca.bind.row_table import RowTable, is_supplied, references_in
 from streampca.bind.selection import choose_columns
 from streampca.bind.spec import Spec, Wanted
-from streampca.core.arrays import Array, as_matrix
-from streampca.core.blocks import is_sparse
+from streampca.core.arrays import Array, as_matrix, is_sparse
 from streampca.errors import InputError
 from streampca.io.copying import copy_to_scratch
 from streampca.io.labelled import Deferred, LabelledArray

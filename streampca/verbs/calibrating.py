@@ -6,10 +6,8 @@ from streampca import wording
 from streampca.bind.inputs import bind
 from streampca.bind.opening import find_inputs
 from streampca.bind.spec import Spec
-from streampca.core.model.calibration import calibrated
 from streampca.core.model.data import Model
-from streampca.core.model.diagnostics import limit_notes, monitor_of
-from streampca.core.model.outliers import OutlierReduction
+from streampca.core.model.diagnostics import OutlierReduction, calibrated, limit_notes, monitor_of
 from streampca.engine.passes.mapping import tiles_for
 from streampca.engine.passes.summing import SumPass
 from streampca.errors import InputError

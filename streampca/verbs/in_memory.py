@@ -14,12 +14,16 @@ import numpy as np
 from streampca.bind.axes import chosen_axes
 from streampca.bind.inputs import bind
 from streampca.bind.opening import Held, find_inputs
-from streampca.core.arrays import Floats, is_dask_array
-from streampca.core.blocks import is_sparse
-from streampca.core.kernels.blas_threads import single_thread
+from streampca.core.arrays import Floats, is_dask_array, is_sparse
+from streampca.core.kernels.kernel import single_thread
+from streampca.core.model.affine import Monitor
 from streampca.core.model.data import Model
-from streampca.core.model.diagnostics import contributions_of, monitor_of
-from streampca.core.model.monitor import Contributions, Diagnostics, Monitor
+from streampca.core.model.diagnostics import (
+    Contributions,
+    Diagnostics,
+    contributions_of,
+    monitor_of,
+)
 from streampca.engine import machine
 from streampca.engine.executors.threads import Threads
 from streampca.engine.observer import Collecting, Observer

@@ -10,7 +10,7 @@ from streampca.bind.opening import Input, find_inputs
 from streampca.bind.prepared import PreparedRows, check_has_rows
 from streampca.bind.spec import Spec
 from streampca.bind.stored_scores import scores_to_restore
-from streampca.core.blocks import is_sparse
+from streampca.core.arrays import is_sparse
 from streampca.core.model.data import Model
 from streampca.engine.observer import Observer
 from streampca.errors import BadValueError

@@ -1,6 +1,7 @@
-"""A `Model` is the result of a fit. The functions here make the affine maps that apply it."""
+"""A fitted model's data, the affine maps that apply it, and the rounding error in its variances."""
 
 import json
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -11,23 +12,28 @@ from numpy.typing import NDArray
 
 from streampca import wording
 from streampca.core.arrays import Array, Floats, zeros
-from streampca.core.kernels.blas_threads import single_thread
-from streampca.core.kernels.choosing import new_kernel
+from streampca.core.kernels.compiled import new_kernel
+from streampca.core.kernels.kernel import single_thread
 from streampca.core.labels.columns import Columns
-from streampca.core.model.affine import AffineMap
-from streampca.core.model.conditional import GapModel
-from streampca.core.model.spectrum import rows_that_count
-from streampca.core.prepare.steps import NO_STEPS, Steps
-from streampca.core.reductions.gaps import Means
+from streampca.core.model.affine import AffineMap, ProbabilisticPCA
+from streampca.core.prepare.steps import NO_STEPS, ColumnStep, Steps
 from streampca.core.reductions.moments import Moments
-from streampca.options.table import Missing
+from streampca.core.reductions.reduction import Means
+from streampca.options.table import ALWAYS_RECORDED, Missing
 from streampca.stored import StoredAs, values_digest
 from streampca.version import __version__
+
+EPSILON = float(np.finfo(np.float64).eps)
+
+# Values of `options["solved"]`, which a model has only if it was solved so.
+GRADED, REFINED = "graded", "refined"
+
+_MIXED_ERROR = 1e-8  # of λ₁
 
 
 @dataclass(frozen=True, kw_only=True)
 class Origin:
-    """An origin names rows `start` up to `stop` of a stored array, as a model found them."""
+    """Rows `start` up to `stop` of a stored array, as a model found them."""
 
     path: Annotated[str, StoredAs("path")]
     dataset: Annotated[str | None, StoredAs("dataset")]
@@ -38,7 +44,7 @@ class Origin:
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Model:
-    """This is a fitted model's data. `streampca.Model` describes it, and adds methods with I/O."""
+    """A fitted model's data. `streampca.Model` describes the fields, and adds methods with I/O."""
 
     components: Floats
     explained_variance: Floats
@@ -46,7 +52,7 @@ class Model:
     mean: Floats
     mean_remainder: Floats
     scale: Floats
-    data_mean: Floats  # also without centring; it stands in for gaps and absent columns
+    data_mean: Floats  # also without centring; it fills missing values and absent columns
     selection: Columns  # those that were read, and that `gaps` and `moments` span
     used: Array  # the positions among them of the n columns
     gaps: NDArray[np.int64]
@@ -91,23 +97,23 @@ class Model:
 
     @property
     def rotated_variance(self) -> Floats | None:
-        """This is the variance of each score after `--rotate`, or None without it."""
+        """Variance of each score after `--rotate`, or None without it."""
         return None if self.varimax is None else self.explained_variance @ self.varimax**2
 
     @property
     def below_floor(self) -> NDArray[np.bool_]:
-        """This tells for each component whether its variance is only rounding noise."""
+        """Whether each component's variance is only rounding noise."""
         return self.explained_variance <= self.rounding_floor
 
     @property
     def sampling_error(self) -> Floats:
-        """This is each variance's standard error for independent rows (North et al., 1982)."""
+        """Standard error of each variance, for independent rows (North et al., 1982)."""
         return self.explained_variance * np.sqrt(2 / sample_size(self))  # type: ignore[no-any-return]
 
     @property
     @np.errstate(invalid="ignore", divide="ignore")
     def separation(self) -> Floats:
-        """This is the distance from each variance to its nearer neighbour, in sampling errors.
+        """Distance from each variance to its nearer neighbour, in sampling errors.
 
         It is zero below the rounding floor, and NaN for the last if the next variance is not known.
         """
@@ -123,7 +129,7 @@ class Model:
 
     @cached_property
     def id(self) -> str:
-        """This is a digest of all that decides the scores. Scores files carry it."""
+        """Digest of all that decides the scores. Scores files carry it."""
         return id_of(self)
 
     def __repr__(self) -> str:
@@ -156,9 +162,28 @@ def sample_size(model: Model) -> float:
     return rows_that_count(model.rows, model.total_weight, model.options["ddof"])
 
 
+def rows_that_count(rows: int, weight: float, ddof: int) -> float:
+    """Return the sample size of `rows` rows whose weights add up to `weight`.
+
+    Weights count as rows, unless `ddof` is 0 or they add up to fewer than there are.
+    """
+    return max(weight, rows) if ddof else rows
+
+
 def knows_spectrum(model: Model) -> bool:
     """Tell whether the model holds every eigenvalue that can be above zero."""
     return len(model.spectrum) >= min(model.rows, len(model.mean))
+
+
+def axis_variances(model: Model) -> Floats:
+    """Return the variance that each score stands for, which a rotation redistributes."""
+    turn = model.rotation if model.varimax is None else model.varimax
+    return model.explained_variance if turn is None else model.explained_variance @ turn**2
+
+
+def axis_shares(model: Model) -> Floats:
+    """Return `axis_variances` as shares of the total."""
+    return axis_variances(model) / (model.total_variance or 1)
 
 
 def projection(model: Model, missing: Missing) -> AffineMap:
@@ -182,17 +207,19 @@ def projection(model: Model, missing: Missing) -> AffineMap:
         ignored=widened(np.zeros(len(used)), used, width, 1.0).astype(bool),
         missing=missing,
         means=Means(widened(model.data_mean, used, width), remainder),
-        filler=gap_model(model) if missing == "em" else None,
+        filler=imputer_of(model) if missing == "em" else None,
     )
 
 
-def gap_model(model: Model) -> GapModel:
-    """Return what fills the gaps of the selected columns. A constant column gets its value."""
+def imputer_of(model: Model) -> ProbabilisticPCA:
+    """Return the imputer for the selected columns. It gives a constant column its value."""
     wide = partial(widened, places=model.used, width=len(model.selection))
     gains, variances = column_gains(model), model.column_variances
     gains = gains if variances is None else np.where(variances > model.rounding_floor, gains, 0)
     mean, vectors = wide(np.where(gains > 0, model.mean, model.data_mean)), wide(model.components.T)
-    return GapModel.of(mean, wide(gains), vectors, model.explained_variance, model.total_variance)
+    return ProbabilisticPCA.of(
+        mean, wide(gains), vectors, model.explained_variance, model.total_variance
+    )
 
 
 def column_gains(model: Model) -> Floats:
@@ -206,22 +233,22 @@ def reconstruction(model: Model, labelled: Collection[str], count: int) -> Affin
     `labelled` has the options, such as `center_by`, whose labels are known for the scores. Only
     the first `count` components are used.
     """
-    width, places = len(restored_columns(model)), restored_places(model)
+    width, positions = len(restored_columns(model)), restored_places(model)
     factors = model.scale * unweighting(model)
-    matrix = widened(model.components.T, places, width)
-    matrix *= widened(np.nan_to_num(factors), places, width)[:, None]
+    matrix = widened(model.components.T, positions, width)
+    matrix *= widened(np.nan_to_num(factors), positions, width)[:, None]
     matrix *= score_spreads(model)
     matrix[:, count:] = 0
     if mixing := score_mixing(model):
         with single_thread():
             matrix = new_kernel().times(matrix, mixing.dual)
     undoing = model.steps.undoable(labelled).rearranged(
-        lambda table: widened(table.T[model.used], places, width).T
+        lambda table: widened(table.T[model.used], positions, width).T
     )
     return AffineMap(
         shift=np.zeros(model.n_components),
         matrix=matrix.T,
-        bias=widened(np.where(np.isnan(factors), np.nan, model.mean), places, width, np.nan),
+        bias=widened(np.where(np.isnan(factors), np.nan, model.mean), positions, width, np.nan),
         ignored=np.zeros(model.n_components, bool),
         missing="drop",
         then_undo=undoing,
@@ -263,7 +290,7 @@ def widened(values: Floats, places: Array, width: int, elsewhere: float = 0.0) -
 
 
 class Mixing(NamedTuple):
-    """A rotation multiplies each row of scores by `forward`, and `dual.T` takes that back."""
+    """A rotation of the scores: each row is multiplied by `forward`, and `dual.T` undoes that."""
 
     forward: Floats
     dual: Floats
@@ -286,3 +313,66 @@ def score_spreads(model: Model) -> Floats:
     if not model.options["whiten"]:
         return np.ones(model.n_components)
     return np.where(model.below_floor, 0.0, np.sqrt(model.explained_variance))
+
+
+def variances_drawn_on(components: Floats, column_variances: Floats) -> Floats:
+    """Return what each component's variance would be if the columns were uncorrelated.
+
+    Rounding errs by a share of that, however much of it the correlations then cancel.
+    """
+    return np.einsum("kn,kn,n->k", components, components, column_variances)  # type: ignore[no-any-return]
+
+
+def rounding_errors(model: Model) -> Floats:
+    """Return the typical rounding error in each of the model's variances."""
+    solved, variances = model.options.get("solved"), model.explained_variance
+    if not solved:
+        share = _MIXED_ERROR if model.options["precision"] == "mixed" else 2 * EPSILON
+        return np.full_like(variances, share * model.spectrum[0])
+    assert model.column_variances is not None
+    drawn_on = variances_drawn_on(model.components, model.column_variances)
+    return 2 * EPSILON * (np.sqrt(drawn_on) * np.sqrt(variances) if solved == REFINED else drawn_on)
+
+
+def residual_floor(model: Model) -> float:
+    """Return the rounding floor of what is left of a row once its components are taken off.
+
+    That is a difference of large numbers, however well the small components are known.
+    """
+    return max(model.rounding_floor, len(model.mean) * EPSILON * float(model.spectrum[0]))
+
+
+def check_consistent(model: Model) -> None:
+    """Raise `ValueError` with a clause on the first part that does not fit the others.
+
+    A stored model is checked so before it is trusted.
+    """
+    columns, moments = model.selection, model.moments
+    (count, size), width = model.components.shape, len(columns)
+    shapes: dict[str, tuple[Any, tuple[int, ...]]] = {
+        name: (getattr(model, name), shape)
+        for shape, names in (
+            ((count,), ("explained_variance", "explained_variance_ratio", "residuals")),
+            ((size,), ("mean", "mean_remainder", "scale", "data_mean", "column_variances", "used")),
+            ((count, count), ("rotation", "varimax")),
+            ((width,), ("gaps",)),
+        )
+        for name in names
+    }
+    shapes["selection/weights"] = columns.weights, (width,)
+    shapes["spectrum"] = model.spectrum[:count], (count,)
+    if moments:
+        shapes["moments/gram"] = moments.gram, (width, width)
+        for name in ("shift", "remainder", "gaps"):
+            shapes[f"moments/{name}"] = getattr(moments, name), (width,)
+    for name, (array, shape) in shapes.items():
+        if array is not None and (array.shape != shape or array.dtype.kind not in "fiu"):
+            raise ValueError(f"its {name} is not {shape} numbers")
+
+    tables = (part for step in model.steps.of_kind(ColumnStep) for part in vars(step).values())
+    widths = [table.shape[-1] for table in tables if isinstance(table, np.ndarray)]
+    widths += [len(each) for each in (columns.names, columns.ids) if each is not None]
+    if set(widths) - {width} or (columns.grid and math.prod(columns.grid.shape) != columns.total):
+        raise ValueError("its parts disagree on the number of columns")
+    if lacking := [name for name in ALWAYS_RECORDED if name not in model.options]:
+        raise ValueError(f"its options lack {lacking[0]}")

@@ -1,34 +1,51 @@
-"""These steps learn from all the rows. They run in the order of their definitions."""
+"""Steps that learn from all the rows. They run in the order of their definitions."""
 
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 
 from streampca import wording
-from streampca.core.arrays import Array, Floats
-from streampca.core.blocks import Block, is_sparse, with_columns
-from streampca.core.design import Design
-from streampca.core.kernels.choosing import new_kernel
-from streampca.core.least_squares import least_squares
+from streampca.core.arrays import Array, Block, Floats, TileSize, is_sparse, with_columns
+from streampca.core.kernels.compiled import new_kernel
+from streampca.core.needs import (
+    KEPT_ROWS,
+    RAW_COUNTS,
+    SEPARATE_BATCHES,
+    SETTLED_LATER,
+    STANDARD_UNITS,
+)
 from streampca.core.prepare.row_steps import divide_rows, row_sums, stored_values, totals_of
-from streampca.core.prepare.standardizing import are_constant, degrees_of, scale_of
-from streampca.core.prepare.step import ColumnStatistics, ColumnStep, Undoing
-from streampca.core.reductions.gaps import Means
-from streampca.core.reductions.joint import JointMoments
-from streampca.core.reductions.regression import NormalEquations
-from streampca.options.table import Options
-from streampca.stored import StoredAs
+from streampca.core.prepare.steps import (
+    ColumnStatistics,
+    ColumnStep,
+    Undoing,
+    are_constant,
+    degrees_of,
+    scale_of,
+)
+from streampca.core.reductions.moments import MomentsReduction
+from streampca.core.reductions.reduction import Means, Reduction
+from streampca.core.reductions.regression import (
+    Design,
+    JointMoments,
+    JointReduction,
+    NormalEquations,
+    RegressionReduction,
+    least_squares,
+)
+from streampca.options.table import FILLING, Missing, Options
+from streampca.stored import REGRESSION_PASS, StoredAs
 
 _OVERDISPERSION = 100  # θ, of the negative binomial
 
 
 @dataclass(frozen=True, eq=False)
 class Poisson(ColumnStep):
-    """This step divides counts by the roots of their row's and their column's totals.
+    """Division of counts by the roots of their row's and their column's totals.
 
     It is the scaling of Keenan and Kotula (2004), as HyperSpy applies it.
     """
@@ -38,6 +55,7 @@ class Poisson(ColumnStep):
     option, choice, stored_name = "normalize", "poisson", "poisson"
     keeps_sparse = for_counts = precedes_ranking = True
     undoing = Undoing.EXACT
+    needs = (RAW_COUNTS,)
 
     @classmethod
     def learn(cls, found: ColumnStatistics, options: Options) -> Self:
@@ -62,7 +80,7 @@ class Poisson(ColumnStep):
 
 @dataclass(frozen=True, eq=False)
 class Pearson(ColumnStep):
-    """This step gives the analytic Pearson residuals of counts (Lause et al., 2021)."""
+    """Analytic Pearson residuals of counts (Lause et al., 2021)."""
 
     shares: Annotated[Floats, StoredAs("shares")]  # of each column in all the counts
     limit: Annotated[float, StoredAs("limit")]  # on the residuals: the root of the number of rows
@@ -70,6 +88,8 @@ class Pearson(ColumnStep):
     option, choice, stored_name = "normalize", "pearson", "pearson"
     for_counts = precedes_ranking = True
     dense_bytes = 17
+    needs = (RAW_COUNTS,)
+    precludes: ClassVar = {SEPARATE_BATCHES: "learns from all the rows at once"}
 
     @classmethod
     def learn(cls, found: ColumnStatistics, options: Options) -> Self:
@@ -90,7 +110,7 @@ class Pearson(ColumnStep):
 
 @dataclass(frozen=True, eq=False)
 class CenterBy(ColumnStep):
-    """This step subtracts each group's own column means, to give anomalies."""
+    """Subtraction of each group's own column means, to give anomalies."""
 
     groups: Annotated[tuple[str, ...], StoredAs("groups")]
     # The means are (groups, columns), in two terms, and NaN where a group had no value.
@@ -133,7 +153,7 @@ class CenterBy(ColumnStep):
 
 @dataclass(frozen=True, eq=False)
 class RegressOut(ColumnStep):
-    """This step subtracts each column's least-squares fit on some row labels and a constant."""
+    """Subtraction of each column's least-squares fit on some row labels and a constant."""
 
     design_text: Annotated[str, StoredAs("design")]
     coefficients: Annotated[Floats, StoredAs("coefficients")]  # (terms, columns)
@@ -144,6 +164,12 @@ class RegressOut(ColumnStep):
     option, stored_name = "regress_out", "regression"
     undoing, dense_bytes = Undoing.EXACT, 8
     needs_labels = keeps_units = True
+    pass_name = REGRESSION_PASS
+
+    @classmethod
+    def reduction(cls, tiles: TileSize, design: Design | None, missing: Missing) -> Reduction[Any]:
+        assert design is not None
+        return RegressionReduction(tiles, design, missing)
 
     @classmethod
     def learn(cls, found: NormalEquations, options: Options) -> Self:
@@ -152,8 +178,19 @@ class RegressOut(ColumnStep):
         return cls(found.design_text, fit.coefficients[1:], found.shift, constant, reach)
 
     @classmethod
+    def can_defer(cls, options: Options) -> bool:
+        """Tell whether no option needs the residuals themselves, rather than their moments."""
+        is_exact = options.solver == "exact" and options.precision == "float64"
+        return is_exact and not options.refine and options.missing not in FILLING
+
+    @classmethod
+    def with_moments(cls, plain: MomentsReduction, design: Design | None) -> Reduction[Any]:
+        assert design is not None
+        return JointReduction(plain.tiles, plain, design)
+
+    @classmethod
     def of_moments(cls, moments: JointMoments) -> Self:
-        """Return the step whose residuals have the moments `moments.residuals()`."""
+        """Return the step whose residuals have the moments `to_solve(moments)`."""
         terms, fit = moments.terms, moments.fit
         design = moments.design.about(terms.shift)
         means = terms.remainder + np.where(design.are_categories, terms.shift, 0)
@@ -162,8 +199,8 @@ class RegressOut(ColumnStep):
         return cls(design.text, fit.coefficients, moments.shift, remainder, reach)
 
     @classmethod
-    def blank(cls, design: Design, columns: int) -> Self:
-        """Return a step of the right sizes to plan with."""
+    def stand_in(cls, design: Design | None, columns: int) -> Self:
+        assert design is not None
         table, vector = np.broadcast_to(0.0, (len(design.terms), columns)), np.zeros(columns)
         return cls(design.text, table, vector, vector, vector)
 
@@ -198,7 +235,7 @@ class RegressOut(ColumnStep):
 
 @dataclass(frozen=True, eq=False)
 class Clip(ColumnStep):
-    """This step limits each value to some standard deviations from its column's mean.
+    """Limiting of each value to some standard deviations from its column's mean.
 
     The limits are in the columns' own units, so that zeros between them can stay unstored.
     """
@@ -211,6 +248,7 @@ class Clip(ColumnStep):
     option, stored_name = "clip", "clipping"
     keeps_sparse, keeps_units, undoing = True, True, Undoing.SKIPPED
     dense_bytes, sparse_bytes = 0, 24  # a sparse tile is built again
+    needs = (STANDARD_UNITS,)
 
     @classmethod
     def learn(cls, found: ColumnStatistics, options: Options) -> Self:
@@ -234,6 +272,10 @@ class Clip(ColumnStep):
         np.clip(dense, self.low[moved], self.high[moved], out=dense, where=dense == 0)
         return with_columns(block, moved, dense)
 
+    @property
+    def fixed_scale(self) -> Floats:
+        return self.scale
+
     def values_added(self, rows: int) -> int:
         return rows * len(self._columns_whose_zeros_move)
 
@@ -247,7 +289,7 @@ class Clip(ColumnStep):
 
 @dataclass(frozen=True, eq=False)
 class FillAbsent(ColumnStep):
-    """This step puts the means in the columns that an input lacks, which are read as zeros.
+    """Imputation of the means in columns that an input lacks, which are read as zeros.
 
     It follows the inputs rather than the model, and changes no value that is there. So it is no
     part of a model's id.
@@ -258,6 +300,8 @@ class FillAbsent(ColumnStep):
     option, choice, stored_name = "absent_columns", "mean", "fill"
     keeps_sparse, keeps_units, undoing = True, True, Undoing.SKIPPED
     dense_bytes, sparse_bytes = 0, 24  # a sparse tile is built again
+    changes_values = False
+    precludes: ClassVar = {KEPT_ROWS: SETTLED_LATER}
 
     @classmethod
     def learn(cls, found: ColumnStatistics, options: Options) -> Self:

@@ -1,39 +1,58 @@
-"""A survey finds each column's mean and spread, which some fits must know before they start."""
+"""Statistics that some fits need first: each column's mean and spread, and the median row total.
 
-from collections.abc import Callable, Iterable
+The median is exact, in memory that does not grow with the rows. A pass tallies the distinct totals,
+which for counts are few. Where they are too many it tallies ranges instead, and the next pass looks
+only inside the range that holds the median.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 import numpy as np
 from scipy.sparse import csr_array
 
-from streampca.core import bad_values
-from streampca.core.arrays import Array, Floats, carve, order_of, zeros
-from streampca.core.blocks import (
+from streampca.core.arrays import (
+    Array,
     Block,
+    Floats,
     Tile,
     TileSize,
+    carve,
     for_each_value,
     is_sparse,
+    order_of,
     weighted_sums,
     with_values,
+    worst_value,
+    zeros,
 )
-from streampca.core.kernels.choosing import new_kernel
-from streampca.core.kernels.gram import PanelMap, tiles
-from streampca.core.kernels.pooling import two_sum
-from streampca.core.kernels.underflow import UNDERFLOW_LIMIT, UNDERFLOW_SENTINEL
-from streampca.core.reductions.gaps import Gaps, Tally, pool_tallies, tally_of
-from streampca.core.reductions.reduction import Footprint, Reduction
+from streampca.core.kernels.compiled import new_kernel
+from streampca.core.kernels.kernel import UNDERFLOW_LIMIT, UNDERFLOW_SENTINEL, PanelMap, tiles
+from streampca.core.reductions.moments import two_sum
+from streampca.core.reductions.reduction import (
+    Footprint,
+    MissingValues,
+    Reduction,
+    Tally,
+    pool_tallies,
+    tally_of,
+)
 from streampca.errors import BadValueError
 from streampca.options.table import Missing
+from streampca.sizes import SIZES, Sizes
 from streampca.stored import StoredAs
 
 _MEANS_POOLED_AT_ONCE = 1 << 16
 
+_Sums = tuple[Floats, Floats, Floats, Floats]  # weights, means in two terms, and squares
+
+HISTOGRAM_BYTES = 16 * Sizes().most_median_bins
+
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Survey(Tally):
-    """A survey sums the values that are present, in the rows that are kept.
+    """Each column's mean and spread, over the values that are present in the rows that are kept.
 
     `present`, `shifts` and `remainders` have the shape (groups, columns), and are zero where a
     group has no value. Each mean is its shift plus its remainder. `squares` has the shape
@@ -46,22 +65,24 @@ class Survey(Tally):
     remainders: Annotated[Floats, StoredAs("remainders")]
     squares: Annotated[Floats, StoredAs("squares")]  # about each group's own means, in total
 
+    _extensive = ("weight", "present", "squares")
+
     @property
     def shift(self) -> Floats:
-        """This is the rounded mean of each column, in a survey of one group."""
+        """Rounded mean of each column, in a survey of one group."""
         (only,) = self.shifts
         return only  # type: ignore[no-any-return]
 
     @property
     def remainder(self) -> Floats:
-        """This is what rounding took from `shift`."""
+        """What rounding took from `shift`."""
         (only,) = self.remainders
         return only  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True, eq=False)
 class SurveyReduction(Reduction[Survey]):
-    """This reduction surveys the columns, with a mean for each of `groups` groups of rows."""
+    """Reduction that surveys the columns, with a mean for each of `groups` row groups."""
 
     missing: Missing
     groups: int = 1
@@ -113,7 +134,7 @@ class SurveyReduction(Reduction[Survey]):
 
     @property
     def footprint(self) -> Footprint:
-        """A result holds three float64 for each group and column, and two more for each column.
+        """Memory: three float64 for each group and column, and two more a column.
 
         Pooling is allowed 16 float64 temporaries for each mean that it takes at once.
         """
@@ -151,29 +172,29 @@ def survey_tile(
     """Return the survey of one block, and its centred values.
 
     For a dense block those lie in `scratch`, and are the kept rows less their means, with zeros for
-    gaps. `groups` gives the group of each row, counting from 0.
+    missing values. `groups` gives the group of each row, counting from 0.
     """
-    gaps = Gaps(block)
+    gaps = MissingValues(block)
     tally, kept = tally_of(block, gaps, missing, weights)
     by = _Grouping(np.ones(block.shape[0]) if weights is None else weights, groups)
     if kept is not None:
         block, by = block[kept], by.only(kept)
-    has_gaps = bool(gaps.counts.any())
+    has_missing = bool(gaps.counts.any())
     if is_sparse(block):
         centred = block.data.copy()
-        present, shifts, remainders, squares = _sparse_sums(block, centred, by, has_gaps)
+        present, shifts, remainders, squares = _sparse_sums(block, centred, by, has_missing)
     else:
         centred = carve(scratch, block.shape, np.float64, order_of(block))
         centred[...] = block
-        present, shifts, remainders, squares = _dense_sums(centred, by, has_gaps)
+        present, shifts, remainders, squares = _dense_sums(centred, by, has_missing)
     if not np.isfinite(squares).all():
-        raise bad_values.worst_value(Gaps(block).filled()).among(kept)
+        raise worst_value(MissingValues(block).filled()).among(kept)
     means: dict[str, Any] = {"present": present, "shifts": shifts, "remainders": remainders}
     return Survey(**vars(tally), **means, squares=squares), centred
 
 
 class _Grouping:
-    """A grouping takes weighted sums over each group of a tile's rows."""
+    """The groups of a tile's rows, for taking weighted sums over each."""
 
     def __init__(self, weights: Floats, groups: Array | None, count: int | None = None) -> None:
         self.weights, self.groups = weights, groups
@@ -198,23 +219,20 @@ class _Grouping:
         """Expand `table`, which has a row for each group, so that it broadcasts over the tile."""
         return table if self.groups is None else table[self.groups]
 
-    def some_value(self, tile: Floats, has_gaps: bool) -> Floats:
+    def some_value(self, tile: Floats, has_missing: bool) -> Floats:
         """Return one of the values of each group and column, or zero where there is none."""
         found = np.zeros((self.count, tile.shape[1]))
         met, firsts = np.unique(self.places, return_index=True)
         found[met] = tile[firsts]
-        for group in np.flatnonzero(np.isnan(found).any(axis=1)) if has_gaps else ():
+        for group in np.flatnonzero(np.isnan(found).any(axis=1)) if has_missing else ():
             members = tile if self.groups is None else tile[self.groups == group]
             found[group] = np.fmax.reduce(members)
         return np.where(np.isnan(found), 0, found)
 
 
-_Sums = tuple[Floats, Floats, Floats, Floats]  # weights, means in two terms, and squares
-
-
-def _dense_sums(tile: Floats, by: _Grouping, has_gaps: bool) -> _Sums:
+def _dense_sums(tile: Floats, by: _Grouping, has_missing: bool) -> _Sums:
     """Return the sums of `tile`, and centre each group's part of each column twice, in place."""
-    gaps = np.isnan(tile) if has_gaps else None
+    gaps = np.isnan(tile) if has_missing else None
     present = np.repeat(by.totals, tile.shape[1], axis=1) if gaps is None else by.sums(~gaps)
     divisor = np.where(present > 0, present, 1)
 
@@ -226,7 +244,7 @@ def _dense_sums(tile: Floats, by: _Grouping, has_gaps: bool) -> _Sums:
         return by.sums(tile) / divisor
 
     # Going by way of one of its values gives a constant column a variance of exactly zero.
-    pivot = by.some_value(tile, has_gaps)
+    pivot = by.some_value(tile, has_missing)
     rough = subtract(pivot)
     rest = subtract(rough)
     subtract(rest)
@@ -237,7 +255,7 @@ def _dense_sums(tile: Floats, by: _Grouping, has_gaps: bool) -> _Sums:
     return present, shifts, remainders + rest, squares
 
 
-def _sparse_sums(block: Block, values: Floats, by: _Grouping, has_gaps: bool) -> _Sums:
+def _sparse_sums(block: Block, values: Floats, by: _Grouping, has_missing: bool) -> _Sums:
     """Return the sums of a sparse block, and centre its stored `values` in place.
 
     The zeros are counted by their weight, so nothing cancels.
@@ -251,9 +269,9 @@ def _sparse_sums(block: Block, values: Floats, by: _Grouping, has_gaps: bool) ->
     def sums(values: Floats) -> Floats:
         return weighted_sums(with_values(spread, values), by.weights).reshape(shape)
 
-    stored, gaps = sums(np.ones(len(values))), np.isnan(values) if has_gaps else slice(0)
+    stored, gaps = sums(np.ones(len(values))), np.isnan(values) if has_missing else slice(0)
     unstored = np.maximum(by.totals - stored, 0)
-    present = unstored + (sums(np.isfinite(values) * 1.0) if has_gaps else stored)
+    present = unstored + (sums(np.isfinite(values) * 1.0) if has_missing else stored)
     values[gaps], pivot = 0, np.zeros(shape)
     if (full := (unstored == 0) & (present > 0)).any():  # only these can have a large offset
         known = ~gaps if isinstance(gaps, np.ndarray) else slice(None)
@@ -274,7 +292,7 @@ def _sparse_sums(block: Block, values: Floats, by: _Grouping, has_gaps: bool) ->
 def _pooled(tally: Tally, into: Survey, counts: bool, other: Survey | None, at: Array) -> Survey:
     """Pool `other` into the groups `at` of `into`, whose arrays are overwritten.
 
-    This is the rule of `kernels.pooling`, with each mean's own weight. `counts` says whether the
+    This is the rule of `pool_means`, with each mean's own weight. `counts` says whether the
     sums of `into` still count, and `other` is None if its own do not.
     """
     if into.count and not counts:
@@ -297,3 +315,87 @@ def _pooled(tally: Tally, into: Survey, counts: bool, other: Survey | None, at: 
         between[(between < UNDERFLOW_LIMIT) & (step * one * two != 0)] += UNDERFLOW_SENTINEL
         np.add(into.squares, between.sum(axis=0), out=into.squares)
     return replace(into, **vars(tally), squares=into.squares + other.squares)
+
+
+@dataclass(frozen=True, eq=False)
+class Histogram:
+    """The weight of the rows in each bin of some positive values, such as their totals.
+
+    Positive floats sort as their bits do, so a bin is those bits without the last `bits_dropped`.
+    """
+
+    bins: Annotated[Array, StoredAs("bins")]
+    weights: Annotated[Floats, StoredAs("weights")]
+    bits_dropped: Annotated[int, StoredAs("bits_dropped")] = 0
+
+    _extensive = ("weights",)
+
+    @classmethod
+    def of(cls, bins: Array, weights: Floats, bits_dropped: int) -> "Histogram":
+        """Sum the weights of equal bins, and drop further bits until the bins are few enough."""
+        while True:
+            bins, positions = np.unique(bins, return_inverse=True)
+            weights = np.bincount(positions, weights).astype(np.float64)
+            if len(bins) <= SIZES.most_median_bins:
+                return cls(bins, weights, bits_dropped)
+            bins, bits_dropped = bins >> 1, bits_dropped + 1
+
+    def plus(self, other: "Histogram") -> "Histogram":
+        dropped = max(self.bits_dropped, other.bits_dropped)
+        bins = [each.bins >> dropped - each.bits_dropped for each in (self, other)]
+        return Histogram.of(np.concatenate(bins), np.append(self.weights, other.weights), dropped)
+
+    def quantiles(self, levels: Sequence[float]) -> Floats:
+        """Return quantiles as NumPy does, for rows of weight 1 at their bins' middles."""
+        middles = (self.bins << self.bits_dropped | (1 << self.bits_dropped) >> 1).view(np.float64)
+        cumulative = self.weights.cumsum()
+        positions = np.array(levels) * (cumulative[-1] - 1)
+        low, high = (
+            middles[cumulative.searchsorted(end(positions), "right")] for end in (np.floor, np.ceil)
+        )
+        found: Floats = low + (high - low) * (positions % 1)
+        return found
+
+    def middle(self) -> tuple[float, float]:
+        """Return bounds on the two middle values. They are exact if no bits were dropped."""
+        cumulative = self.weights.cumsum()
+        half = cumulative[-1] / 2
+        low = self.bins[cumulative.searchsorted(half)]
+        high = self.bins[cumulative.searchsorted(half, "right")]
+        ends = np.array([low << self.bits_dropped, (high + 1 << self.bits_dropped) - 1])
+        return float(ends.view(np.float64)[0]), float(ends.view(np.float64)[1])
+
+
+@dataclass(frozen=True, eq=False)
+class TotalsReduction(Reduction[Histogram]):
+    """Reduction that bins the rows' totals. As in scanpy, totals of zero are left out."""
+
+    between: tuple[float, float] = 0.0, np.inf  # where the median is known to lie
+
+    result_type = Histogram
+
+    def reducer(self, panel_map: PanelMap) -> Callable[[Iterable[Tile]], Histogram]:
+        def tally(tiles: Iterable[Tile]) -> Histogram:
+            total = Histogram(np.empty(0, np.int64), np.empty(0))
+            for tile in tiles:
+                assert tile.measures is not None
+                counted = tile.measures > 0
+                weights = np.ones(len(counted)) if tile.weights is None else tile.weights
+                bins = tile.measures[counted].clip(*self.between).view(np.int64)
+                total = self.merge(total, Histogram(bins, weights[counted]))
+            return total
+
+        return tally
+
+    @staticmethod
+    def merge(first: Histogram, second: Histogram) -> Histogram:
+        return first.plus(second)
+
+    @property
+    def parameters(self) -> object:
+        return self.between
+
+    @property
+    def footprint(self) -> Footprint:
+        """Memory: 16 bytes a bin with its weight, and ten times that to merge."""
+        return Footprint(HISTOGRAM_BYTES, {"merging histograms": 10 * HISTOGRAM_BYTES})

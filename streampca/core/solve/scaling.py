@@ -1,21 +1,19 @@
-"""Every route shares this: which columns count, their scale, and how eigenpairs become a model."""
+"""What every solver shares: column scaling, the number of components, and assembly of the model."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from streampca import wording
 from streampca.core.arrays import Array, Floats
-from streampca.core.kernels.underflow import UNDERFLOW_LIMIT
+from streampca.core.kernels.kernel import UNDERFLOW_LIMIT
 from streampca.core.labels.columns import Columns
 from streampca.core.model.affine import AffineMap
-from streampca.core.model.data import Model, widened
-from streampca.core.model.rounding import EPSILON
-from streampca.core.model.spectrum import count_by_evidence, count_for_share
-from streampca.core.prepare.standardizing import are_constant, degrees_of, divisors_of, scale_of
-from streampca.core.prepare.steps import Steps
-from streampca.core.reductions.gaps import Means, Tally
+from streampca.core.model.data import EPSILON, Model, widened
+from streampca.core.prepare.steps import Steps, are_constant, degrees_of, divisors_of, scale_of
 from streampca.core.reductions.moments import Moments
+from streampca.core.reductions.reduction import Means, Tally
 from streampca.errors import InputError
 from streampca.options.table import ALWAYS_RECORDED, SOLVING, Options
 
@@ -23,32 +21,34 @@ from streampca.options.table import ALWAYS_RECORDED, SOLVING, Options
 _MIXED_FLOOR = 1e-6
 
 
-def check_solvable(rows: int | None, columns: int, options: Options, place: str) -> None:
+def check_solvable(rows: int | None, columns: int, options: Options, rows_name: str) -> None:
     """Refuse a shape that cannot give the components asked for. `rows` may be unknown."""
     if rows is not None and rows < 2:
         raise InputError(
-            f"{place} has {wording.count(rows, 'row')}, and a variance needs at least 2. "
+            f"{rows_name} has {wording.count(rows, 'row')}, and a variance needs at least 2. "
             "Give more rows."
         )
     chosen = min(columns, options.top_variable or columns)
     if options.n_components == "mle" and rows is not None and rows < chosen:
         raise InputError(
-            f"{place} has {rows:,} rows and {chosen:,} columns, and -k mle needs at least as many "
-            "rows as columns. Give -k a count or a fraction."
+            f"{rows_name} has {rows:,} rows and {chosen:,} columns, and -k mle needs at least as "
+            "many rows as columns. Give -k a count or a fraction."
         )
     most, noun = (rows, "row") if rows is not None and rows < columns else (columns, "column")
     if isinstance(options.n_components, int) and options.n_components > most:
         raise InputError(
-            f"{place} has {wording.count(most, noun)}, too few for "
+            f"{rows_name} has {wording.count(most, noun)}, too few for "
             f"{options.n_components:,} components. Lower -k to {most:,} or less."
         )
 
 
-def check_enough_left(rows: int, dropped: int, columns: int, options: Options, place: str) -> None:
-    """Refuse data that is too small to solve once the rows and columns with gaps are out."""
+def check_enough_left(
+    rows: int, dropped: int, columns: int, options: Options, rows_name: str
+) -> None:
+    """Refuse data that is too small to solve without its incomplete rows or columns."""
     if dropped and rows < 2:
         raise InputError(
-            f"{place} has gaps in {dropped:,} of its {rows + dropped:,} rows, which leaves too "
+            f"{rows_name} has gaps in {dropped:,} of its {rows + dropped:,} rows, which leaves too "
             "few. Try --missing mean or drop-columns."
         )
     if rows and not columns:
@@ -56,9 +56,11 @@ def check_enough_left(rows: int, dropped: int, columns: int, options: Options, p
             "Try --missing drop or mean, or check" if options.missing == "drop-columns" else "Check"
         )
         raise InputError(
-            f"{place} has missing values in every column. {remedy} that it was written in full."
+            f"{rows_name} has missing values in every column. {remedy} that it was written in full."
         )
-    check_solvable(rows, columns, options, f"{place}, without its gaps," if dropped else place)
+    check_solvable(
+        rows, columns, options, f"{rows_name}, without its gaps," if dropped else rows_name
+    )
 
 
 def most_components(rows: int, columns: int, options: Options) -> int:
@@ -83,6 +85,70 @@ def count_kept(
     return count_by_evidence(spectrum, rows, floor)
 
 
+def count_for_share(spectrum: Floats, total: float, share: float) -> int:
+    """Return the fewest components that explain more than `share`, as in scikit-learn."""
+    shares = np.cumsum(np.maximum(spectrum, 0) / total)
+    return min(int(np.searchsorted(shares, share, side="right")) + 1, len(shares))
+
+
+def noise_edge(spectrum: Floats, total: float, rows: float, columns: int) -> float | None:
+    """Return the largest variance that white noise would give, or None if all known ones exceed it.
+
+    This is the upper edge of the law of Marchenko and Pastur (1967). The noise's level is the mean
+    of the variances from the first that lies under the edge which that level implies.
+    """
+    rank, longer = sorted((rows, columns))
+    known = spectrum[: max(int(rank) - 2, 0)]  # the last two would always pass for noise
+    levels = (total - (known.cumsum() - known)) / (rank - np.arange(len(known)))
+    edges = levels * (1 + math.sqrt(rank / longer)) ** 2
+    under = np.flatnonzero(known <= edges)
+    return float(edges[under[0]]) if under.size else None
+
+
+def count_by_evidence(spectrum: Floats, rows: float, floor: float) -> int:
+    """Return the most probable rank of the covariance.
+
+    This is equation 30 of Minka, "Automatic choice of dimensionality for PCA" (2000). Eigenvalues
+    are raised to the rounding floor, so units do not matter.
+    """
+    size, floor = len(spectrum), floor / spectrum[0]
+    values = np.maximum(spectrum / spectrum[0], floor)
+    ranks = np.arange(1, min(int((values > floor).sum()), size - 1) + 1)
+    if not ranks.size:
+        return 1
+    logs, rest = np.log(values), size - ranks
+    noise = np.cumsum(values[::-1])[::-1][ranks] / rest
+
+    def log_gaps(larger: Floats | float, smaller: Floats | float) -> Floats:
+        """Return log(larger − smaller), with a stand-in for the gap of a tie.
+
+        A tie would make the evidence infinite. At the stand-in's size, it adds nothing to it.
+        """
+        gaps = np.subtract(larger, smaller)
+        return np.log(np.where(gaps > floor, gaps, larger / np.sqrt(rows)))
+
+    def log_inverse_gaps(rank: int, smaller: float) -> float:
+        """Return Σ log(1 / smaller − 1 / λ) over the first `rank` eigenvalues."""
+        return float((log_gaps(values[:rank], smaller) - logs[:rank] - np.log(smaller)).sum())
+
+    hessian = np.cumsum(
+        [
+            log_gaps(values[rank - 1], values[rank:]).sum()
+            + log_inverse_gaps(rank - 1, values[rank - 1])
+            for rank in ranks.tolist()
+        ]
+    )
+    hessian += rest * np.array(list(map(log_inverse_gaps, ranks.tolist(), noise)))
+    angles, halves = size * ranks - ranks * (ranks + 1) / 2, (rest + 1) / 2
+    evidence = (
+        np.cumsum(np.vectorize(math.lgamma)(halves) - halves * np.log(np.pi) - np.log(2))
+        - rows / 2 * (np.cumsum(logs)[ranks - 1] + rest * np.log(noise))
+        + (angles + ranks) / 2 * np.log(2 * np.pi / rows)
+        - hessian / 2
+    )
+    return int(ranks[evidence.argmax()])
+
+
 def unit_near(largest: float) -> float:
     """Return a power of two near `largest`, by which to divide a matrix before solving it.
 
@@ -93,7 +159,7 @@ def unit_near(largest: float) -> float:
 
 @dataclass(frozen=True, eq=False)
 class Scaling:
-    """A scaling says how the columns that are used enter the covariance."""
+    """The way in which the columns that are used enter the covariance."""
 
     columns: Columns
     tally: Tally
@@ -116,7 +182,7 @@ class Scaling:
         remainder: Floats,
         squares: Floats,
         options: Options,
-        place: str,
+        rows_name: str,
         columns: Columns,
         steps: Steps,
     ) -> "Scaling":
@@ -125,16 +191,16 @@ class Scaling:
         Data that is too small to solve, or whose squares float64 cannot hold, is refused.
         """
         used = tally.used
-        check_enough_left(tally.count, tally.dropped, used.size, options, place)
+        check_enough_left(tally.count, tally.dropped, used.size, options, rows_name)
         uncentred = np.zeros(used.size) if options.center else np.sqrt(tally.weight) * shift[used]
         squares = squares[used] + uncentred**2
-        _check_range(squares, uncentred, columns.only(used), options, place)
-        degrees = degrees_of(tally.weight, options, place)
+        _check_range(squares, uncentred, columns.only(used), options, rows_name)
+        degrees = degrees_of(tally.weight, options, rows_name)
         magnitudes = (np.abs(shift) + steps.taken_off(len(shift)))[used]
         constant = are_constant(squares, tally.weight, magnitudes)
         found = scale_of(squares, degrees, constant, options)
         scale = found if steps.scale is None else steps.scale[used]
-        divisors = divisors_of(scale, _checked_weights(columns.only(used), place))
+        divisors = divisors_of(scale, _checked_weights(columns.only(used), rows_name))
         variances = squares / degrees / divisors**2
         means = shift[used], remainder[used]
         return cls(
@@ -217,31 +283,31 @@ def rounding_floor(spectrum: Floats, columns: int, mixed: bool) -> float:
     return noise * float(spectrum[0])
 
 
-def _checked_weights(used: Columns, place: str) -> Floats | None:
+def _checked_weights(used: Columns, rows_name: str) -> Floats | None:
     """Return the weights of the columns used, and refuse one that is missing.
 
     This cannot be checked earlier, because a column that is left out may lack a weight.
     """
     if used.weights is not None and (lacking := np.isnan(used.weights)).any():
         raise InputError(
-            f"{place}: column {used.described(int(lacking.argmax()))} has data, but its value in "
-            "--column-weights is missing. Give it one, or leave the column out."
+            f"{rows_name}: column {used.described(int(lacking.argmax()))} has data, but its value "
+            "in --column-weights is missing. Give it one, or leave the column out."
         )
     return used.weights
 
 
 def _check_range(
-    squares: Floats, means: Floats, used: Columns, options: Options, place: str
+    squares: Floats, means: Floats, used: Columns, options: Options, rows_name: str
 ) -> None:
     """Refuse sums of squares that float64 could not hold, where they bear on the result."""
     if not np.isfinite(squares.sum()):
         raise InputError(
-            f"{place}: the squares of column {used.label(int(np.argmax(squares)))} overflow "
+            f"{rows_name}: the squares of column {used.label(int(np.argmax(squares)))} overflow "
             "float64. Rescale the data."
         )
     tiny = (squares < UNDERFLOW_LIMIT) & ((squares != 0) | (means != 0))
     if tiny.any() and (options.standardize or squares.max() < UNDERFLOW_LIMIT):
         raise InputError(
-            f"{place}: column {used.label(int(np.argmax(tiny)))} varies so little that its "
+            f"{rows_name}: column {used.label(int(np.argmax(tiny)))} varies so little that its "
             "squares underflow float64. Rescale the data."
         )

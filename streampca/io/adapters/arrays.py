@@ -7,9 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from streampca.core.arrays import as_matrix, check_matrix, check_numbers, is_dask_array
-from streampca.core.blocks import canonical, is_sparse
-from streampca.core.tensors import readable
+from streampca.core.arrays import (
+    as_matrix,
+    canonical,
+    check_matrix,
+    check_numbers,
+    is_dask_array,
+    is_sparse,
+    readable,
+)
 from streampca.errors import InputError
 from streampca.io.conventions.sparse_groups import open_sparse
 from streampca.io.labelled import LabelledArray, Opened, Request

@@ -13,7 +13,7 @@ from streampca.core.arrays import Array
 from streampca.core.labels import times
 from streampca.core.labels.columns import Columns
 from streampca.core.labels.labels import TEXT, Labels
-from streampca.core.model.as_xarray import blank_cells
+from streampca.core.model.loadings import blank_cells
 from streampca.errors import InputError
 from streampca.io.adapters.arrays import held_array
 from streampca.io.labelled import Declared, LabelledArray, Request, is_mask
