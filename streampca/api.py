@@ -10,7 +10,7 @@ from streampca.core.reductions.moments import Moments
 from streampca.credentials import StorageOptions
 from streampca.engine.machine import resident_bytes
 from streampca.engine.observer import Observer
-from streampca.io.writers.saved_models import as_model, load_model
+from streampca.io.writers.model_file import as_model, load_model
 from streampca.model import Model, public
 from streampca.options.keywords import (
     CalibrateKeywords,
@@ -245,7 +245,7 @@ def rollback(
     config: PathLike | Mapping[str, Any], to: int, **options: Unpack[RollbackKeywords]
 ) -> Record:
     """Make the run `to` of a nightly job current again, and keep out the inputs since then."""
-    from streampca.nightly.rollback import roll_back
+    from streampca.nightly.night import roll_back
 
     return roll_back(config, to, *_call("rollback", options))
 

@@ -14,7 +14,7 @@ from streampca.core.model.monitor import Contributions, Diagnostics
 from streampca.credentials import StorageOptions
 from streampca.engine.observer import Observer
 from streampca.errors import InputError
-from streampca.io.writers.saved_models import save_model
+from streampca.io.writers.model_file import save_model
 from streampca.options.keywords import InMemoryKeywords
 from streampca.options.parsing import parse_options
 from streampca.options.readers import PathLike

@@ -13,17 +13,15 @@ from streampca.core.model.data import Model
 from streampca.core.model.monitor import MEASURES
 from streampca.credentials import StorageOptions
 from streampca.errors import InputError
-from streampca.io.writers.saved_models import as_model
+from streampca.io.writers.model_file import as_model
 from streampca.options.parsing import parse_options
 from streampca.options.readers import PathLike
 from streampca.options.spelling import called_from_python
 from streampca.options.table import LoadingScale
-from streampca.reporting.along_rows import images_of, time_series_of
-from streampca.reporting.clouds import Cloud, Shown, cloud_of
-from streampca.reporting.colouring import colouring_of
-from streampca.reporting.control import control_chart
-from streampca.reporting.patterns import pattern_of
+from streampca.reporting.clouds import Cloud, Shown, cloud_of, colouring_of
+from streampca.reporting.components import pattern_of
 from streampca.reporting.scores import Scores
+from streampca.reporting.series import control_chart, images_of, time_series_of
 
 
 @called_from_python
@@ -36,15 +34,15 @@ def plot_scree(
     storage_options: StorageOptions | None = None,
 ) -> Any:
     """Plot each component's share of the variance with the noise floor, or the running sum."""
-    from streampca.reporting.drawing import variance
+    from streampca.reporting import drawing
 
     model = as_model(model)
     if cumulative and log:
         raise InputError("The running sum has no logarithmic form. Drop cumulative or log.")
     if cumulative:
-        variance.draw_cumulative(ax := _axes(ax), model)
+        drawing.draw_cumulative(ax := _axes(ax), model)
     else:
-        variance.draw_scree(ax := _axes(ax), model, log)
+        drawing.draw_scree(ax := _axes(ax), model, log)
     return ax
 
 
@@ -62,12 +60,12 @@ def plot_loadings(
 
     By default it shows covariances where those have units. `variable` picks one of several.
     """
-    from streampca.reporting.drawing import shapes
+    from streampca.reporting import drawing
 
     index = _index_of(model := as_model(model), component)
     parse_options({"scaling": scaling}, ["scaling"])
     pattern = pattern_of(model, index, scaling, variable)
-    shapes.draw_loadings(ax := _axes(ax), model, index, pattern)
+    drawing.draw_loadings(ax := _axes(ax), model, index, pattern)
     return ax
 
 
@@ -85,15 +83,15 @@ def plot_scores(
 
     `color_by` is the name of a label among the scores, or a value for each row.
     """
-    from streampca.reporting.drawing import planes
+    from streampca.reporting import drawing
 
     model = as_model(model)
     shown = _shown(
         model, (1, 2)[: model.n_components] if components is None else components, fewest=1
     )
     cloud = _cloud(model, scores, shown, color_by)
-    planes.draw_scores(ax := _axes(ax), model, cloud, shown)
-    planes.draw_legend(ax, cloud.colouring)
+    drawing.draw_scores(ax := _axes(ax), model, cloud, shown)
+    drawing.draw_legend(ax, cloud.colouring)
     return ax
 
 
@@ -108,12 +106,12 @@ def plot_biplot(
     storage_options: StorageOptions | None = None,
 ) -> Any:
     """Plot the scores as `plot_scores` does, with an arrow for each of the strongest columns."""
-    from streampca.reporting.drawing import planes
+    from streampca.reporting import drawing
 
     shown = _shown(model := as_model(model), components, fewest=2)
     cloud = _cloud(model, scores, shown, color_by)
-    planes.draw_biplot(ax := _axes(ax), model, cloud, shown)
-    planes.draw_legend(ax, cloud.colouring)
+    drawing.draw_biplot(ax := _axes(ax), model, cloud, shown)
+    drawing.draw_legend(ax, cloud.colouring)
     return ax
 
 
@@ -126,10 +124,10 @@ def plot_correlation_circle(
     storage_options: StorageOptions | None = None,
 ) -> Any:
     """Plot the strongest columns' correlations with two scores, inside the unit circle."""
-    from streampca.reporting.drawing import planes
+    from streampca.reporting import drawing
 
     shown = _shown(model := as_model(model), components, fewest=2)
-    planes.draw_correlation_circle(ax := _axes(ax), model, shown)
+    drawing.draw_correlation_circle(ax := _axes(ax), model, shown)
     return ax
 
 
@@ -143,7 +141,7 @@ def plot_time_series(
     storage_options: StorageOptions | None = None,
 ) -> Any:
     """Plot one component's scores against the time that labels their rows."""
-    from streampca.reporting.drawing import shapes
+    from streampca.reporting import drawing
 
     index = _index_of(model := as_model(model), component)
     with Scores.open(model, scores) as opened:
@@ -152,7 +150,7 @@ def plot_time_series(
                 f"{opened.stack.name} has no time that rises along its rows. Write the scores with "
                 "one in --carry, from rows in its order."
             )
-    shapes.draw_time_series(ax := _axes(ax), model, index, series)
+    drawing.draw_time_series(ax := _axes(ax), model, index, series)
     return ax
 
 
@@ -166,7 +164,7 @@ def plot_score_image(
     storage_options: StorageOptions | None = None,
 ) -> Any:
     """Plot one component's scores on the grid of their sample axes, unfolded or not."""
-    from streampca.reporting.drawing import shapes
+    from streampca.reporting import drawing
 
     index = _index_of(model := as_model(model), component)
     with Scores.open(model, scores) as opened:
@@ -175,7 +173,7 @@ def plot_score_image(
                 f"The rows of {opened.stack.name} fill no grid. Write the scores of an array with "
                 "two or more --sample-axes."
             )
-    shapes.draw_score_image(ax := _axes(ax), model, index, images[index])
+    drawing.draw_score_image(ax := _axes(ax), model, index, images[index])
     return ax
 
 
@@ -190,7 +188,7 @@ def plot_diagnostics(
     storage_options: StorageOptions | None = None,
 ) -> Any:
     """Plot the control chart of `"t2"`, or of `"spe"` for scores written with diagnostics."""
-    from streampca.reporting.drawing import monitoring
+    from streampca.reporting import drawing
 
     options = parse_options({"confidence": confidence}, ["confidence"])
     with Scores.open(as_model(model), scores) as opened:
@@ -198,12 +196,12 @@ def plot_diagnostics(
     if not chart or measure not in chart.series:
         remedy = "Write them with --diagnostics." if measure in MEASURES else "Give t2 or spe."
         raise InputError(f"The scores have no {measure}. {remedy}")
-    monitoring.draw_control(ax := _axes(ax), chart, measure)
+    drawing.draw_control(ax := _axes(ax), chart, measure)
     return ax
 
 
 def _axes(given: Any) -> Any:
-    from streampca.reporting.drawing.style import new_axes
+    from streampca.reporting.drawing import new_axes
 
     return given or new_axes()
 

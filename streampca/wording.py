@@ -42,8 +42,8 @@ def without_row_details(note: str) -> str:
 
 def shortened(text: object, most: int = 40) -> str:
     """Return text on one line and printable, cut to `most` characters."""
-    spelt = "".join(each if each.isprintable() else " " for each in str(text)[: most + 1])
-    return spelt if len(spelt) <= most else spelt[: most - 1] + "…"
+    line = "".join(each if each.isprintable() else " " for each in str(text)[: most + 1])
+    return line if len(line) <= most else line[: most - 1] + "…"
 
 
 def printable(text: str) -> str:

@@ -40,9 +40,8 @@ from streampca.io.readers.matrix import COLUMN, Matrix, Reading, Rows
 from streampca.io.sources.source import UnwrittenNote
 from streampca.options.conditions import Condition
 from streampca.options.table import Options
-from streampca.storage.overlap import overlapped
-from streampca.storage.places import Place
-from streampca.storage.scratch import Scratch
+from streampca.storage.disk import Scratch
+from streampca.storage.places import Place, overlapped
 from streampca.stored import fingerprint
 
 

@@ -23,10 +23,10 @@ from streampca.io.readers.libraries import is_arrow_frame, is_dask_frame, is_ins
 from streampca.io.readers.matrix import Matrix, Reading, Rows, not_there
 from streampca.io.readers.objects import anndata_annotations, anndata_path, held_matrix
 from streampca.io.sources.source import reading
-from streampca.io.sources.views.decoded import with_gap_values
-from streampca.storage.datasets import input_places
+from streampca.io.sources.views import with_gap_values
+from streampca.storage.disk import Scratch
+from streampca.storage.paths import input_places
 from streampca.storage.places import LocalPlace, Place, read_range
-from streampca.storage.scratch import Scratch
 
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _SIGNATURES = {

@@ -32,13 +32,12 @@ from streampca.core.reductions.survey import Survey
 from streampca.errors import BadValueError, InputError
 from streampca.io.readers.catalog import dataset_notes
 from streampca.io.readers.matrix import Matrix, Rows
-from streampca.io.sources.stack import Stack
-from streampca.io.sources.uncounted import Uncounted
-from streampca.io.sources.views.selected import selected
-from streampca.io.sources.views.with_row_info import RowInfo, WithRowInfo
+from streampca.io.sources.row_views import RowInfo, WithRowInfo
+from streampca.io.sources.stack import Stack, Uncounted
+from streampca.io.sources.views import selected
 from streampca.options.parsing import flag
 from streampca.options.table import CARRYING, FILLING, PER_ROW, Options
-from streampca.storage.scratch import Scratch
+from streampca.storage.disk import Scratch
 from streampca.stored import SAMPLE_AXES, nested_digest
 
 

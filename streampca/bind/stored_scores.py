@@ -16,7 +16,7 @@ from streampca.errors import InputError
 from streampca.io.readers.matrix import Matrix, Rows
 from streampca.io.sources.source import Source
 from streampca.options.table import PER_ROW
-from streampca.storage.scratch import Scratch
+from streampca.storage.disk import Scratch
 from streampca.stored import UNIT_LENGTH
 
 _ROWS_MEASURED, _FEWEST_TELLING = 64, 16

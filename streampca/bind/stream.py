@@ -17,14 +17,14 @@ from streampca.core.kernels.gram import tiles
 from streampca.errors import InputError
 from streampca.io.readers.libraries import column_names, is_arrow_frame
 from streampca.io.readers.matrix import Matrix, Reading, Rows, is_supplied
-from streampca.io.sources.flat import FlatSource
+from streampca.io.sources.files import FlatSource
 from streampca.io.sources.source import split_rows
-from streampca.io.sources.uncounted import SEGMENT_VALUES, BlockStream
-from streampca.io.sources.views.selected import selected
+from streampca.io.sources.stack import SEGMENT_VALUES, BlockStream
+from streampca.io.sources.views import selected
 from streampca.options.parsing import flag
 from streampca.options.table import PER_ROW, Options
+from streampca.storage.disk import Scratch
 from streampca.storage.places import LocalPlace
-from streampca.storage.scratch import Scratch
 
 _MOST_NOTES = 20
 

@@ -13,9 +13,9 @@ from streampca.core.labels.columns import Columns, Coordinate, Grid, position_in
 from streampca.core.labels.labels import TEXT, Labels
 from streampca.errors import InputError
 from streampca.io.readers.matrix import Matrix, Reading, Rows, Spans
-from streampca.io.sources.views.joined import Joined
-from streampca.io.sources.views.selected import selected
-from streampca.storage.scratch import Scratch
+from streampca.io.sources.stack import Joined
+from streampca.io.sources.views import selected
+from streampca.storage.disk import Scratch
 
 VARIABLE = "variable"  # the name of the axis, and of the label
 

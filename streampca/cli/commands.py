@@ -1,14 +1,32 @@
-"""Each command turns its arguments into a call of one verb, which it imports only then."""
+"""TODO"""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Annotated
+import json
+import signal
+import sys
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
+from functools import partial, wraps
+from inspect import Parameter, Signature, signature
+from types import TracebackType
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import typer
+from typer.core import TyperCommand, TyperGroup, TyperOption
 
-from streampca.cli.options import PanelledCommand, RedactingGroup, flag_of, in_a_session
-from streampca.cli.session import Session
+from streampca import wording
+from streampca.credentials import redacted
+from streampca.errors import RunError, StreamPCAError, refusal_of_path
+from streampca.options.parsing import choices_of, is_switch, parse_options
+from streampca.options.table import ROWS, Options, accepted_by
 from streampca.version import __version__
+
+if TYPE_CHECKING:
+    from streampca.verbs.job.outcome import DryRun, Outcome
+    from streampca.verbs.job.workspace import Caller
+
+_REPEATED = "streampca.repeated"
+_JSON = typer.Option("--json", help="Print the summary as one JSON object.")
 
 InputPaths = Annotated[
     list[str],
@@ -33,6 +51,165 @@ ArrayOutput = Annotated[
 ModelOutput = Annotated[
     str, typer.Option("-o", "--output", metavar="MODEL", help="The model to write.")
 ]
+
+
+class _Terminated(KeyboardInterrupt):
+    """SIGTERM has come, which stops a job as Ctrl-C does."""
+
+
+class Session:
+    """A session surrounds one command, and turns our errors into a message and an exit status."""
+
+    def __init__(self, verb: str, parameters: Mapping[str, Any]) -> None:
+        self._verb, self._given = verb, {name: parameters.get(name) for name in accepted_by(verb)}
+        self._json = parameters["json"]
+
+    def __enter__(self) -> Self:
+        from streampca.cli.terminal import TerminalObserver
+
+        self.observer = TerminalObserver(bool(self._given.get("quiet")))
+        self._started = time.perf_counter()
+        self._previous_handler = signal.signal(signal.SIGTERM, _terminate)
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        self.observer.close()
+        signal.signal(signal.SIGTERM, self._previous_handler)
+        error = refusal_of_path(error) or error
+        if isinstance(error, MemoryError):
+            error = RunError("The machine ran out of memory. Lower --memory and run again.")
+        if isinstance(error, StreamPCAError):
+            self._fail(f"error: {error}", error.exit_status)
+        if isinstance(error, KeyboardInterrupt):
+            number = signal.SIGTERM if isinstance(error, _Terminated) else signal.SIGINT
+            self._fail("Interrupted. Run the same command again to carry on.", 128 + number)
+
+    @property
+    def call(self) -> tuple[Options, "Caller"]:
+        """These are the last two arguments of every verb. The budget is the whole process's."""
+        from streampca.verbs.job.workspace import Caller
+
+        options = parse_options(self._given, accepted_by(self._verb))
+        return options, Caller(self.observer, baseline_bytes=0)
+
+    def report(self, result: "Outcome | DryRun | None") -> None:
+        from streampca.cli.terminal import summary
+
+        self.show_with_warnings(*summary(result, time.perf_counter() - self._started))
+
+    def show_with_warnings(self, record: Mapping[str, Any], text: str) -> None:
+        self.show({**record, "warnings": list(self.observer.warnings)}, text)
+
+    def show(self, record: Mapping[str, Any], text: str) -> None:
+        try:
+            print(json.dumps(record) if self._json else wording.printable(text), flush=True)
+        except BrokenPipeError:
+            raise  # as into `head`, which typer ends quietly
+        except OSError as error:
+            self._json = False
+            raise RunError(f"The job is done, but printing failed: {error.strerror}.") from error
+
+    def _fail(self, message: str, status: int) -> None:
+        print(wording.printable(message), file=sys.stderr)
+        if self._json:
+            print(json.dumps({"error": message.removeprefix("error: "), "exit_status": status}))
+        raise typer.Exit(status)
+
+
+def _terminate(number: int, frame: object) -> None:
+    raise _Terminated
+
+
+class RedactingGroup(TyperGroup):
+    """The group of commands. Its usage errors repeat stray arguments, which may be signed URLs."""
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            if hasattr(error, "message"):  # typer does not export the class of these errors
+                error.message = redacted(error.message)
+            raise
+
+
+class PanelledCommand(TyperCommand):
+    """This command shows its help in panels. typer's own need rich, which is slow to import."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Note the options that are given several values, of which the last would win unseen."""
+        given = Counter(self.make_parser(ctx).parse_args(list(args))[2])
+        takes_one = (
+            each
+            for each in given
+            if isinstance(each, TyperOption) and not (each.multiple or each.is_flag)
+        )
+        ctx.meta[_REPEATED] = [max(each.opts, key=len) for each in takes_one if given[each] > 1]
+        return super().parse_args(ctx, args)
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return ["[OPTIONS]", *(str(each.metavar) for each in self.params if _is_argument(each))]
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        panels: dict[str, list[Any]] = defaultdict(list, Arguments=[], Options=[])
+        parameter: Any
+        for parameter in self.get_params(ctx):
+            if _is_argument(parameter):  # whose own record would show its Python type
+                panels["Arguments"].append((parameter.metavar, parameter.help))
+            else:
+                panel = getattr(parameter, "rich_help_panel", None) or "Options"
+                panels[panel].append(parameter.get_help_record(ctx))
+        for panel, records in panels.items():
+            with formatter.section(panel):
+                formatter.write_dl(list(filter(None, records)))
+
+
+def _is_argument(parameter: Any) -> bool:
+    return bool(parameter.param_type_name == "argument")
+
+
+def flag_of(name: str) -> Any:
+    """Return typer's description of an option. Its value stays text until `parse_options`."""
+    row = ROWS[name]
+    return typer.Option(
+        *row.flags,
+        metavar=" ".join(row.usage.split()[len(row.flags) :]) or None,
+        help=row.help,
+        rich_help_panel=row.panel,
+        autocompletion=(lambda: choices_of(name)) if choices_of(name) else None,
+    )
+
+
+def in_a_session(command: Callable[..., None]) -> Callable[..., None]:
+    """Return the function that typer calls for a command whose first argument is a `Session`.
+
+    It takes the command's other arguments, and all the options of the verb of that name.
+    """
+    (_, *own), verb = signature(command).parameters.values(), command.__name__
+    annotations: dict[str, Any] = {"context": typer.Context}
+    for name in accepted_by(verb):
+        if ROWS[name].flags and name not in command.__annotations__:
+            kind: Any = bool | None if is_switch(name) else str | None
+            kind = list[str] | None if ROWS[name].repeats else kind
+            annotations[name] = Annotated[kind, flag_of(name)]
+    annotations["json"] = Annotated[bool | None, _JSON]
+    added = [
+        Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+        for name, annotation in annotations.items()
+    ]
+
+    @wraps(command)
+    def run(**given: Any) -> None:
+        with Session(verb, given) as session:
+            for flag in given["context"].meta[_REPEATED]:
+                session.observer.warn(f"{flag} is given more than once, and only the last counts.")
+            command(session, *(given[each.name] for each in own))
+
+    run.__signature__ = Signature([*own, *added])  # type: ignore[attr-defined]
+    run.__annotations__ = {each.name: each.annotation for each in (*own, *added)}
+    return run
+
 
 app = typer.Typer(
     cls=RedactingGroup,
@@ -278,7 +455,7 @@ def run(session: Session, config: JobFile) -> None:
     Example:
       streampca run nightly.toml
     """
-    from streampca.cli.nightly import night_text
+    from streampca.cli.terminal import night_text
     from streampca.engine.observer import to_standard_error
     from streampca.nightly.night import run_nightly
 
@@ -303,8 +480,8 @@ def rollback(
     Example:
       streampca rollback nightly.toml --to 41
     """
-    from streampca.cli.nightly import rollback_text
-    from streampca.nightly.rollback import roll_back
+    from streampca.cli.terminal import rollback_text
+    from streampca.nightly.night import roll_back
 
     record = roll_back(config, to, *session.call)
     session.show_with_warnings(record, rollback_text(record))

@@ -6,9 +6,9 @@ from streampca import wording
 from streampca.bind.opening import list_arrays
 from streampca.core.model.data import Model
 from streampca.io.readers.catalog import Listed
-from streampca.io.writers.saved_models import holds_model, load_model
+from streampca.io.writers.model_file import holds_model, load_model
 from streampca.storage import paths
-from streampca.storage.datasets import input_places
+from streampca.storage.paths import input_places
 from streampca.verbs import summaries
 
 _MOST_INPUTS_SHOWN, _MOST_COLUMNS_SHOWN = 20, 50

@@ -9,7 +9,7 @@ from streampca.engine import machine
 from streampca.engine.stages import Memory
 from streampca.errors import InputError
 from streampca.options.table import Options
-from streampca.storage.targets.target import Target
+from streampca.storage.targets import Target
 
 # This allows for library code that is paged in as it first runs, and for small objects.
 _UNCOUNTED_BYTES = 14_000_000

@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from zipfile import ZipFile
 
-from streampca.io.writers.filling import RowCounts, Written
-from streampca.storage.array_folder import ArrayFolder, Arrays
-from streampca.storage.disk import remove, replacing, sync, writing
-from streampca.storage.targets.claims import keep
+from streampca.io.writers.writer import RowCounts, Written
+from streampca.storage.disk import ArrayFolder, Arrays, remove, replacing, sync, writing
+from streampca.storage.targets import keep
 
 _FOLDER, _MANIFEST = "checkpoint", "state.json"
 

@@ -15,9 +15,16 @@ from streampca.engine.passes.summing import SumPass
 from streampca.engine.runner import Runner
 from streampca.engine.stages import Stage
 from streampca.fitting.route import passing_tiles
-from streampca.io.sources.column_copies import COPY, DENSE, copy_source, is_intact, write_copy
 from streampca.io.sources.stack import Stack
-from streampca.io.sources.views.transposed import Flipped, SideBySide
+from streampca.io.sources.transposed import (
+    COPY,
+    DENSE,
+    Flipped,
+    SideBySide,
+    copy_source,
+    is_intact,
+    write_copy,
+)
 from streampca.storage.disk import remove, writing
 
 _WIDEST_CHUNKS_READ_IN_PLACE = 16_384

@@ -6,7 +6,7 @@ from streampca.bind.prepared import PreparedRows
 from streampca.core.arrays import Array
 from streampca.core.model.data import Model
 from streampca.engine.passes.tiling import tiles_here
-from streampca.io.sources.uncounted import HEAD_ROWS, Uncounted
+from streampca.io.sources.stack import HEAD_ROWS, Uncounted
 
 
 def counter_notes(rows: PreparedRows, model: Model) -> list[str]:

@@ -10,8 +10,7 @@ from streampca.core.kernels.gram import SPARSE_TILE_ROWS, passing_tile_rows
 from streampca.core.model.data import Model
 from streampca.engine.runner import Runner
 from streampca.engine.stages import Stage
-from streampca.io.sources.stack import Stack
-from streampca.io.sources.uncounted import Uncounted
+from streampca.io.sources.stack import Stack, Uncounted
 
 VECTOR_BYTES = 120  # for each column: a survey's or a model's vectors, and their temporaries
 

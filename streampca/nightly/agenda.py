@@ -15,7 +15,7 @@ from streampca.io.readers.matrix import FILE, Reading
 from streampca.nightly.appending import spans_of
 from streampca.nightly.config import Config
 from streampca.nightly.dates import check_none_ahead
-from streampca.nightly.homes.home import Home
+from streampca.nightly.home import Home
 from streampca.nightly.listing import Listing, Member, listing_of, member_of, relative_path
 from streampca.nightly.manifest import Manifest
 from streampca.nightly.opening import inputs_to_fit, inputs_to_score

@@ -18,8 +18,7 @@ from streampca.core.prepare.weighing import weighed
 from streampca.core.reductions.gaps import Tally
 from streampca.core.reductions.reduction import Reduction, Result
 from streampca.errors import BadValueError
-from streampca.storage.array_folder import ArrayFolder
-from streampca.storage.disk import remove
+from streampca.storage.disk import ArrayFolder, remove
 from streampca.storage.urls import Url
 from streampca.stored import fingerprint, pack, unpack
 

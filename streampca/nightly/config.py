@@ -20,8 +20,9 @@ from streampca.options.readers import PathLike
 from streampca.options.spelling import as_keys
 from streampca.options.table import CONFIG_KEYS, ROWS, Options, accepted_by
 from streampca.storage import paths
-from streampca.storage.toml_files import read_toml
-from streampca.storage.urls import Url, is_url, storable_location
+from streampca.storage.paths import read_toml
+from streampca.storage.places import is_url
+from streampca.storage.urls import Url, storable_location
 
 Job = PathLike | Mapping[str, Any]  # a TOML file, or what one would hold
 

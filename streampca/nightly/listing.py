@@ -18,10 +18,9 @@ from streampca.nightly.config import Config
 from streampca.nightly.dates import date_of, within
 from streampca.nightly.manifest import Entry, Manifest
 from streampca.storage import paths
-from streampca.storage.datasets import input_places
-from streampca.storage.places import FileEntry, LocalPlace, Place, Watched, partition_in
-from streampca.storage.remote import UrlPlace, walked_together
-from streampca.storage.urls import Url, is_url
+from streampca.storage.paths import input_places
+from streampca.storage.places import FileEntry, LocalPlace, Place, Watched, is_url, partition_in
+from streampca.storage.urls import Url, UrlPlace, walked_together
 from streampca.stored import fingerprint
 
 

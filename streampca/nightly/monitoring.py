@@ -1,12 +1,15 @@
-"""Tonight's rows are held against the control limits of last night's model."""
+"""TODO"""
 
 import math
-from collections.abc import Sequence
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
 from functools import reduce
 
 import numpy as np
+from pydantic import BaseModel
 
 from streampca.core.arrays import Array
 from streampca.core.labels.labels import Labels
@@ -21,17 +24,24 @@ from streampca.errors import blaming
 from streampca.io.sources.stack import Stack
 from streampca.nightly.agenda import Agenda
 from streampca.nightly.cache import SumCache
+from streampca.nightly.config import Alerts
 from streampca.nightly.dates import date_of, within
+from streampca.nightly.home import Home
 from streampca.nightly.listing import Member
 from streampca.nightly.opening import inputs_to_score, with_facts
+from streampca.reporting.scores import texts_at
 from streampca.scoring.projection import Projection
 from streampca.stored import fingerprint
+from streampca.verbs.comparing import column_text
 from streampca.verbs.job.outputs import Outputs
 from streampca.verbs.job.workspace import Caller, Workspace
 from streampca.verbs.summaries import Record
 
 _MOST_NAMED = 5
 _LEAST_ROWS_PAST_A_LIMIT = 2  # that it takes to calibrate one
+
+OWED = "state/owed.json"
+_OUTLIERS_BY_CHANCE = 4  # at most, for each that one limit is set to flag
 
 
 def monitored(
@@ -127,7 +137,7 @@ def _file_record(member: Member, found: OutlierTotals, labels: Sequence[Labels])
     date = date_of(member.entry.path)
     first = last = date and date.isoformat().removesuffix("T00:00:00")
     if times and found.outliers:
-        first, last = _texts_at(times, found.ends["row"])
+        first, last = (text or None for text in texts_at(times, found.ends["row"]))
     counts = {"rows": found.rows, "outliers": found.outliers}
     return {"input": member.entry.label, **counts, "first_time": first, "last_time": last}
 
@@ -135,25 +145,108 @@ def _file_record(member: Member, found: OutlierTotals, labels: Sequence[Labels])
 def _row_records(
     member: Member, found: Array, part: Stack, labels: Sequence[Labels]
 ) -> list[Record]:
-    texts = {each.name: _texts_at(each, found["row"]) for each in labels if len(found)}
+    texts = {each.name: texts_at(each, found["row"]) for each in labels if len(found)}
     return [
         {
             "input": member.entry.path,
             "row": part.stored_row(int(each["row"])),
             **{name: _finite(each[name]) for name in (*MEASURES, "excess")},
-            "labels": {name: own[at] for name, own in texts.items()},
+            "labels": {name: own[at] or None for name, own in texts.items()},
         }
         for at, each in enumerate(found)
     ]
 
 
-def _texts_at(labels: Labels, rows: Array) -> list[str | None]:
-    distinct, places = np.unique(rows, return_inverse=True)
-    texts: list[str | None] = labels.as_text(labels.at(Labels.of("", distinct)).values())[
-        places
-    ].tolist()
-    return texts
-
-
 def _finite(number: float) -> float | None:
     return float(number) if math.isfinite(number) else None  # which JSON can hold
+
+
+def alerts_for(
+    limits: Alerts,
+    members: Sequence[Member],
+    drift: Record | None,
+    tonight: Record | None,
+    unknown: Mapping[str, str],
+    confidence: float,
+) -> list[Record]:
+    """Return a record for each measure that is over its limit.
+
+    `unknown` says, for an alert's name, why it cannot be measured. Such an alert fires too.
+    """
+    age = time.time() - max(member.modified_ns for member in members) / 1e9
+    angle = drift["max_angle"] if drift else None
+    fraction = tonight["outlier_fraction"] if tonight else None
+    blame = _blame_text(tonight) if tonight and tonight["outliers"] else ""
+    suspect = f" Changed most: {column_text(drift['columns'][0])}." if drift else ""
+    if fraction and fraction > _OUTLIERS_BY_CHANCE * (1 - confidence):
+        suspect = blame  # since a model of many nights dilutes tonight
+    turned = f"A well-separated component turned {angle or 0:.1f} degrees"
+    outlying = f"{fraction or 0:.1%} of new rows are outliers"
+    findings = [
+        ("max_input_age", age, f"The newest input is {timedelta(seconds=round(age))} old", ""),
+        ("max_angle", angle, turned, suspect),
+        ("max_outlier_fraction", fraction, outlying, blame),
+    ]
+    alerts: list[Record] = []
+    for name, value, finding, hint in findings:
+        limit = getattr(limits, name)
+        if limit is not None and (name in unknown or (value is not None and value > limit)):
+            message = unknown.get(name) or f"{finding}, which is over {name}.{hint}"
+            alerts.append({"name": name, "value": value, "limit": limit, "message": message})
+    return alerts
+
+
+def _blame_text(tonight: Record) -> str:
+    """Say which columns, limits, files, times and rows are behind tonight's outliers."""
+
+    def file_text(file: Record) -> str:
+        times = " to ".join(dict.fromkeys(filter(None, [file["first_time"], file["last_time"]])))
+        return f"{file['input']} ({file['outliers']:,} of {file['rows']:,}{times and f', {times}'})"
+
+    def row_text(row: Record) -> str:
+        labels = [f"{name} {text}" for name, text in row["labels"].items() if text]
+        excess = f"{row['excess']:.3g} times its limit" if row["excess"] else "past its limit"
+        return f"row {row['row']} of {row['input']} ({', '.join([*labels[:3], excess])})"
+
+    columns = [f"{each['column']!r} ({each['share']:.0%})" for each in tonight["columns"][:3]]
+    files = [file_text(each) for each in tonight["files"][:3] if each["outliers"]]
+    return (
+        f" Most to blame: column {', '.join(columns)}. Past the limit of T2 are "
+        f"{tonight['t2_outliers']:,} rows, and of SPE {tonight['spe_outliers']:,}. They are in "
+        f"{', '.join(files)}. The worst are {', '.join(map(row_text, tonight['worst_rows'][:3]))}."
+    )
+
+
+class Owed(BaseModel):
+    """These are a run's alerts, which stay on disk until a run has ended without being held.
+
+    They are saved before the run commits or holds, so that a kill cannot lose them.
+    """
+
+    run: int  # that it would be
+    versions: set[str]  # of its new inputs
+    alerts: list[Record]
+    is_heard: bool = False  # so that they stay only to be repeated
+
+    @classmethod
+    def load(cls, home: Home) -> "Owed | None":
+        """Return the saved alerts, or None if the file is absent or damaged."""
+        with suppress(ValueError):
+            return cls.model_validate_json(home.read(OWED) or b"")
+        return None
+
+    def save(self, home: Home) -> None:
+        home.write(OWED, self.model_dump_json().encode())
+
+    def still_standing(self, limits: Alerts, members: Sequence[Member]) -> list[Record]:
+        """Return the alerts of a held run that still apply: its inputs and limits are the same.
+
+        Good rows that have come since must not dilute the bad ones.
+        """
+        if not self.versions <= {member.entry.version for member in members}:
+            return []
+        return [
+            alert
+            for alert in self.alerts
+            if alert["name"] != "max_input_age" and alert["limit"] == getattr(limits, alert["name"])
+        ]

@@ -10,7 +10,7 @@ from streampca.nightly.manifest import Manifest, ModelFile, Replaced, ScoresFile
 from streampca.nightly.opening import inputs_to_score
 from streampca.scoring.destination import STEM, Destination
 from streampca.scoring.projection import Projection, missing_when_scored
-from streampca.storage.targets.claims import target_named
+from streampca.storage.targets import target_named
 from streampca.stored import fingerprint
 from streampca.verbs.job.outputs import Outputs
 from streampca.verbs.job.workspace import Caller

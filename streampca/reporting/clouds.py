@@ -1,14 +1,34 @@
-"""The cloud of scores is kept as points if there are few, and otherwise counted in bins."""
+"""TODO"""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from natsort import natsorted
 
+from streampca import wording
 from streampca.core.arrays import Array, Floats
-from streampca.core.labels.labels import TEXT, as_numbers, safe_name
-from streampca.reporting.colouring import Colouring
+from streampca.core.labels import times
+from streampca.core.labels.labels import (
+    TEXT,
+    Labels,
+    are_present,
+    as_numbers,
+    factorized,
+    safe_name,
+)
+from streampca.errors import InputError
+from streampca.io.readers.frames.pandas_frames import series_labels
+from streampca.io.readers.libraries import is_instance
 from streampca.reporting.scores import Scores, texts_at
+from streampca.reporting.series import as_times
+
+MOST_CATEGORIES = 30
+
+_MOST_CODES = 20  # of distinct whole numbers, that are taken for categories
+_MOST_COUNTED = 10_000
 
 Shown = tuple[int, ...]  # the indices of one or two components
 
@@ -17,6 +37,149 @@ _FARTHEST = 10  # standard deviations. Beyond them, one row would squeeze the re
 _FEWEST_BINS, _MOST_BINS = 30, 150
 _SCRAMBLING = np.uint64(0x9E3779B97F4A7C15)  # 2⁶⁴ over the golden ratio
 _CODE_BITS = np.uint64(0xFF)
+
+
+@dataclass(frozen=True)
+class Colouring:
+    """A colouring gives each row a float, which is NaN if it has no label or a rare one."""
+
+    title: str
+    numbers: Labels
+    categories: tuple[str, ...] | None = None  # that the numbers index, unless they are values
+    others: int = 0  # the rows that are in none of those
+    ends: tuple[float, float] = (0, 1)  # of the scale, for values
+    are_days: bool = False  # since 1970
+
+
+def colouring_of(scores: Scores, given: Any) -> Colouring | None:
+    """Return the colouring by a row label's name, or by a value for each row, if there is one."""
+    if given is None:
+        return None
+    labels = _named(scores, given) if isinstance(given, str) else _of_values(scores, given)
+    if by_time := _colouring_by_time(labels):
+        return by_time
+    counts, are_numbers, are_whole = _count_labels(labels)
+    is_coded = labels.are_categories or (are_whole and len(counts) <= _MOST_CODES)
+    if are_numbers and not is_coded:
+        units = labels.attributes.get("units")
+        title = f"{labels.name} ({units})" if units else labels.name
+        numbers = labels.converted(as_numbers, np.float64)
+        return Colouring(title, numbers, ends=_colour_limits(numbers))
+    categories = natsorted(name for name, _ in counts.most_common(MOST_CATEGORIES))
+    code_of = {name: code for code, name in enumerate(categories)}
+
+    def encode(block: Array) -> Floats:
+        names, codes = _factorized_texts(labels, block)
+        return np.array([code_of.get(name, np.nan) for name in names], np.float64)[codes]
+
+    others = labels.shape[0] - sum(counts[name] for name in categories)
+    return Colouring(labels.name, labels.converted(encode, np.float64), tuple(categories), others)
+
+
+def _colouring_by_time(labels: Labels) -> Colouring | None:
+    """Return the colouring by times, which a table of text holds as text, if these are such."""
+    if labels.dtype.kind == "M" and not times.same_calendar(labels.calendar, times.GREGORIAN):
+        years = labels.converted(lambda block: times.as_years(block, labels.calendar), np.float64)
+        return Colouring(f"{labels.name} (year)", years, ends=_colour_limits(years))
+
+    def days(block: Array) -> Floats:
+        present, found = are_present(block), np.full(len(block), np.nan)
+        if (instants := as_times(block[present])) is not None and instants.dtype.kind == "M":
+            found[present] = (instants - np.datetime64("1970-01-01")) / np.timedelta64(1, "D")
+        return found
+
+    if (
+        labels.dtype.kind not in "MO"
+        or labels.are_categories
+        or np.isnan(days(next(labels.blocks()))).all()
+    ):
+        return None
+    numbers = labels.converted(days, np.float64)
+    return Colouring(labels.name, numbers, ends=_colour_limits(numbers), are_days=True)
+
+
+def _named(scores: Scores, name: str) -> Labels:
+    """Find a label by the name that the input gave it, which a file of scores may have respelt."""
+    last = name.rpartition("/")[2]
+    for spelling in (name, last, safe_name(name), safe_name(last)):
+        if spelling in scores.labels:
+            return scores.labels[spelling]
+    known = f"only {wording.some(list(scores.labels))}" if scores.labels else "no labels"
+    raise InputError(
+        f"{scores.stack.name} has no {name!r} for --color-by: it has {known}. Write the scores "
+        "again with that label in --carry."
+    )
+
+
+def _of_values(scores: Scores, given: Any) -> Labels:
+    name = str(getattr(given, "name", None) or "")
+    is_series = is_instance(given, "pandas", "Series")
+    if is_series:
+        labels = series_labels(_in_order_of(scores, given), name)
+    else:
+        values = np.ravel(given)
+        absent = values.dtype == TEXT and [each is None or each != each for each in values]
+        labels = Labels.of(name, np.ma.array(values, mask=absent))
+    if labels.shape != (scores.stack.rows,):
+        raise InputError(
+            f"--color-by has {wording.count(labels.shape[0], 'value')}, for "
+            f"{wording.count(scores.stack.rows, 'row')} of scores. Give one for each."
+        )
+    return labels
+
+
+def _in_order_of(scores: Scores, series: Any) -> Any:
+    """Reorder a series like the rows, if one of their labels is its index."""
+    index = series_labels(series.index.get_level_values(-1), "")
+    if type(series.index).__name__ == "RangeIndex" and series.index.step == 1:
+        return series
+    theirs = index.as_text(index.values()).tolist()
+    position_of = {text: position for position, text in enumerate(theirs)}
+    for labels in scores.row_labels:
+        ours = labels.as_text(labels.values()).tolist()
+        if ours == theirs:
+            return series
+        if len(set(ours)) == len(ours) and position_of.keys() >= set(ours):
+            if len(position_of) < len(theirs):
+                raise InputError("--color-by has repeats in its index. Give it in the rows' order.")
+            return series.iloc[[position_of[text] for text in ours]]
+    return series
+
+
+def _colour_limits(numbers: Labels) -> tuple[float, float]:
+    """Return the 1st and 99th percentiles of a sample, so that no outlier takes up the scale."""
+    step = -(-numbers.shape[0] // _MOST_COUNTED)
+    some = np.concatenate([block[np.isfinite(block)][::step].copy() for block in numbers.blocks()])
+    low, high = np.percentile(some, [1, 99]) if some.size else (0, 1)
+    return (low, high) if low < high else (some.min(), some.max())
+
+
+def _count_labels(labels: Labels) -> tuple[Counter[str], bool, bool]:
+    """Count the rows of each label, and tell whether all are numbers, and whole ones."""
+    counts, are_numbers, are_whole = Counter[str](), True, True
+    for block in labels.blocks():
+        present = block[are_present(block)]
+        numbers = as_numbers(present)
+        are_numbers &= not np.isnan(numbers).any()
+        are_whole &= bool((numbers == numbers.round()).all())
+        is_measure = are_numbers and not labels.are_categories and labels.dtype != TEXT
+        if is_measure and not (are_whole and len(counts) <= _MOST_CODES):
+            return counts, True, False
+        names, codes = _factorized_texts(labels, present)
+        for name, count in zip(names, np.bincount(codes).tolist(), strict=True):
+            if name in counts or len(counts) < _MOST_COUNTED:
+                counts[name] += count
+    return counts, are_numbers, are_whole
+
+
+def _factorized_texts(labels: Labels, block: Array) -> tuple[list[str], Array]:
+    """Return a block's distinct labels as text, with "" for none, and each label's place."""
+    present, codes = are_present(block), np.full(len(block), -1)
+    values, codes[present] = factorized(np.ma.getdata(block)[present])
+    names = labels.as_text(values).tolist()
+    if values.dtype.kind == "f":
+        names = [name.removesuffix(".0") for name in names]
+    return names if present.all() else [*names, ""], codes
 
 
 @dataclass(frozen=True)
@@ -62,12 +225,12 @@ def cloud_of(scores: Scores, axes: Sequence[Shown], colouring: Colouring | None 
         return Scatter(rows, by_component, names, colours if colouring else None, colouring)
 
     bins = int(np.clip(np.sqrt(rows), _FEWEST_BINS, _MOST_BINS))
-    tables, beyond = {each: _Bins((bins,) * len(each), colouring) for each in axes}, 0
+    tables, beyond = {each: _Histogram((bins,) * len(each), colouring) for each in axes}, 0
     for numbers, values, colours in blocks:
         beyond += int(((values < lows) | (values > highs)).any(axis=1).sum())
-        places = ((values - lows) * (bins / (highs - lows))).clip(0, bins - 1).astype(np.intp)
+        indices = ((values - lows) * (bins / (highs - lows))).clip(0, bins - 1).astype(np.intp)
         for each, table in tables.items():
-            table.add(tuple(places[:, components.index(at)] for at in each), numbers, colours)
+            table.add(tuple(indices[:, components.index(at)] for at in each), numbers, colours)
     return Densities(
         rows=rows,
         beyond=beyond,
@@ -78,27 +241,26 @@ def cloud_of(scores: Scores, axes: Sequence[Shown], colouring: Colouring | None 
     )
 
 
-class _Bins:
+class _Histogram:
     """These are the bins of one histogram, with what it takes to colour them."""
 
     def __init__(self, shape: tuple[int, ...], colouring: Colouring | None) -> None:
         self.counts, self._colouring = np.zeros(shape, np.int64), colouring
         self._sums, self._labelled = np.zeros((2, self.counts.size))
-        self._drawn = np.zeros(
-            self.counts.size, np.uint64
-        )  # a lot, with a category in its low bits
+        # Each bin's largest random key so far, with that row's category in the low bits.
+        self._drawn = np.zeros(self.counts.size, np.uint64)
         categories = colouring.categories if colouring and not shape[1:] else None
         self._by_category = None if categories is None else np.zeros((len(categories), *shape))
 
-    def add(self, places: tuple[Array, ...], rows: Array, colours: Floats) -> None:
-        at, size = np.ravel_multi_index(places, self.counts.shape), self.counts.size
+    def add(self, indices: tuple[Array, ...], rows: Array, colours: Floats) -> None:
+        at, size = np.ravel_multi_index(indices, self.counts.shape), self.counts.size
         self.counts += np.bincount(at, minlength=size).reshape(self.counts.shape)
         if self._by_category is not None:
             known = np.isfinite(colours)
             np.add.at(self._by_category, (colours[known].astype(int), at[known]), 1)
         elif self._colouring and self._colouring.categories is not None:
-            lots = rows.astype(np.uint64) * _SCRAMBLING & ~_CODE_BITS
-            np.maximum.at(self._drawn, at, lots | np.nan_to_num(colours + 1).astype(np.uint64))
+            keys = rows.astype(np.uint64) * _SCRAMBLING & ~_CODE_BITS
+            np.maximum.at(self._drawn, at, keys | np.nan_to_num(colours + 1).astype(np.uint64))
         elif self._colouring:
             known = np.isfinite(colours)
             self._sums += np.bincount(at[known], colours[known], size)

@@ -1,10 +1,14 @@
-"""The report is one HTML page that needs nothing beside it."""
+"""TODO"""
 
-from collections.abc import Collection, Iterable, Sequence
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import PurePath
 from typing import Any
+
+from markupsafe import Markup
 
 from streampca import wording
 from streampca.core.model.data import Model
@@ -15,24 +19,159 @@ from streampca.engine.passes.tiling import reader_here
 from streampca.errors import InputError
 from streampca.options.readers import PathLike
 from streampca.options.table import Options
-from streampca.reporting import figures
-from streampca.reporting.clouds import Densities
-from streampca.reporting.components import component_rows, noise_floor
-from streampca.reporting.control import MEASURE_TITLES
-from streampca.reporting.drawing.planes import MOST_ARROWS, legend_of
-from streampca.reporting.nights import nights_in
+from streampca.reporting import drawing
+from streampca.reporting.clouds import Cloud, Densities, Scatter, Shown, cloud_of, colouring_of
+from streampca.reporting.components import (
+    Bars,
+    component_rows,
+    noise_floor,
+    pattern_of,
+    variables_of,
+)
+from streampca.reporting.drawing import MOST_ARROWS, Axes, legend_of
+from streampca.reporting.pictures import Picture
 from streampca.reporting.scores import Scores
-from streampca.reporting.short_paths import ShortPaths
-from streampca.reporting.templating import filled
+from streampca.reporting.series import (
+    MEASURE_TITLES,
+    ControlChart,
+    PastRun,
+    TimeSeries,
+    control_chart,
+    images_of,
+    nights_in,
+    time_series_of,
+)
+from streampca.reporting.templating import render
 from streampca.storage.disk import writing
-from streampca.storage.targets.claims import published, target_named
-from streampca.storage.targets.target import Target, check_apart
+from streampca.storage.targets import Target, check_apart, published, target_named
 from streampca.verbs import summaries
 from streampca.verbs.summaries import Record
+
+Panel = Callable[[Axes], None]
+
+_WIDTH_INCHES = 11
+_MOST_DRAWN, _MOST_PATTERNS = 6, 12
+_PLANES = ((0, 1), (0, 2), (1, 2), (2, 3), (4, 5), (6, 7))
 
 Facts = list[tuple[str, str]]
 
 _MOST_COMPONENTS, _MOST_LISTED = 200, 50
+
+# The folders of a path that starts at a root, a home, a drive, a URL's scheme or a parent. A name
+# may hold spaces, so it ends only where prose must have begun. "/a/b in FILE" is an array's name.
+_FOLDERS = re.compile(
+    r"""(?<![^\s('"=@])(~\w*|[\w+.-]+:|\.\.)?[/\\]"""
+    r"""(?:(?:(?! in |[,:;.] | /|\.\w+ )[^/\\\n])*[/\\])+(?![^\s/.]* in )"""
+)
+
+
+@dataclass(frozen=True)
+class ScoreViews:
+    """These are the scores as the figures show them. A report without scores has none."""
+
+    cloud: Cloud | None = None
+    chart: ControlChart | None = None
+    series: TimeSeries | None = None
+    images: dict[int, Picture] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, scores: Scores, confidence: float, color_by: Any) -> "ScoreViews":
+        leading = range(min(scores.model.n_components, _MOST_DRAWN))
+        cloud = cloud_of(scores, _planes_of(scores.model), colouring_of(scores, color_by))
+        images = images_of(scores, leading) or {}
+        series = None if images else time_series_of(scores, leading)
+        return cls(cloud, control_chart(scores, confidence), series, images)
+
+
+@dataclass(frozen=True)
+class PanelGrid:
+    """A sheet is the panels of one figure, and how many of them lie across a wide window."""
+
+    svg: Markup
+    across: int
+
+
+def _draw_figures(
+    model: Model, views: ScoreViews, nights: Sequence[PastRun]
+) -> dict[str, PanelGrid]:
+    """Draw each figure for which there is data, and return them by their names in the template."""
+    scree = partial(drawing.draw_scree, model=model)
+    panels: list[Panel] = [
+        scree,
+        partial(scree, log=True),
+        partial(drawing.draw_cumulative, model=model),
+    ]
+    grids = {"scree": _panel_grid(panels, 3, 2.9), "loadings": _loadings_figure(model, views)}
+    if cloud := views.cloud:
+        is_roomy = cloud.colouring or (isinstance(cloud, Scatter) and cloud.names)
+        draw = partial(drawing.draw_scores, model=model, cloud=cloud)
+        panels = [partial(draw, shown=shown) for shown in _planes_of(model)]
+        fills_rows = panels[: 3 if len(panels) < 6 else 6]
+        grids["scores"] = (
+            _panel_grid(panels[:4], 2, 4.2) if is_roomy else _panel_grid(fills_rows, 3, 2.9)
+        )
+    if panels := _table_panels(model, views):
+        grids["biplot"] = _panel_grid(panels, 2, 4.6)
+    if chart := views.chart:
+        panels = [partial(drawing.draw_control, chart=chart, name=name) for name in chart.series]
+        grids["diagnostics"] = _panel_grid(panels, 2, 2.6)
+    if nights:
+        draw = partial(drawing.draw_nights, nights=nights)
+        grids["drift"] = _panel_grid(
+            [partial(draw, title=title) for title in nights[0].measures], 2, 2.2
+        )
+    return grids
+
+
+def _planes_of(model: Model) -> list[Shown]:
+    return [pair for pair in _PLANES if pair[1] < model.n_components] or [(0,)]
+
+
+def _loadings_figure(model: Model, views: ScoreViews) -> PanelGrid:
+    """Draw the leading loadings, each followed by its scores if those have a time or a grid."""
+    variables: Sequence[str | None] = variables_of(model)[:_MOST_PATTERNS] or [None]
+    count = min(model.n_components, _MOST_DRAWN, _MOST_PATTERNS // len(variables))
+    panels: list[Panel] = []
+    is_wide = False
+    for index in range(count):
+        own: dict[str, Any] = {"model": model, "index": index}
+        for variable in variables:
+            pattern = pattern_of(model, index, variable=variable)
+            panels.append(partial(drawing.draw_loadings, **own, pattern=pattern))
+            is_wide |= _is_wide(pattern.shape)
+        if views.images:
+            panels.append(partial(drawing.draw_score_image, **own, picture=views.images[index]))
+        elif views.series:
+            panels.append(partial(drawing.draw_time_series, **own, series=views.series))
+    each = len(panels) // count
+    across = each if each in (2, 3) else 2 if is_wide or 4 in (each, len(panels)) else 3
+    return _panel_grid(panels, across, 2.9 if across == 2 else 2.7)
+
+
+def _is_wide(shape: Picture | Any) -> bool:
+    """Tell whether loadings are a curve or a map, which want more width than bars or an image."""
+    return (
+        bool(shape.sides[1].position) if isinstance(shape, Picture) else not isinstance(shape, Bars)
+    )
+
+
+def _table_panels(model: Model, views: ScoreViews) -> list[Panel]:
+    """Return the biplot and the correlation circle, if the columns stand each for itself."""
+    if model.n_components < 2 or not isinstance(pattern_of(model, 0).shape, Bars):
+        return []
+    panels: list[Panel] = []
+    if views.cloud:
+        panels.append(partial(drawing.draw_biplot, model=model, cloud=views.cloud, shown=(0, 1)))
+    if model.column_variances is not None:
+        panels.append(partial(drawing.draw_correlation_circle, model=model, shown=(0, 1)))
+    return panels
+
+
+def _panel_grid(panels: Sequence[Panel], across: int, inches: float) -> PanelGrid:
+    """Draw the panels for a grid that is `across` of them wide. `inches` is the height of each."""
+    size = _WIDTH_INCHES / across, inches
+    svg = "".join(drawing.as_svg(draw, size) for draw in panels)
+    return PanelGrid(Markup(svg), across)  # matplotlib has escaped it
 
 
 def report_target(name: PathLike, options: Options, others: Collection[str]) -> Target:
@@ -70,50 +209,46 @@ def write_report(
                 needed_bytes += reader_here(opened.stack, opened.tiles).buffer_bytes
             if budget:
                 budget.check_fits(str(target), needed_bytes)
-            page = _page(model, opened, options, runs)
+            page = _render_page(model, opened, options, runs)
         with writing(target):
             target.staged(work).write_text(page, encoding="utf-8", errors="replace")
 
 
-def _page(model: Model, scores: Scores | None, options: Options, runs: Iterable[Record]) -> str:
-    views = (
-        figures.Views.of(scores, options.confidence, options.color_by)
-        if scores
-        else figures.Views()
-    )
+def _render_page(
+    model: Model, scores: Scores | None, options: Options, runs: Iterable[Record]
+) -> str:
+    views = ScoreViews.of(scores, options.confidence, options.color_by) if scores else ScoreViews()
     cloud, chart = views.cloud, views.chart
-    short, left_out = ShortPaths(each.path for each in model.inputs), _left_out(model)
-    inputs = [
-        summaries.origin_text(replace(each, path=short.of(each.path))) for each in model.inputs
-    ]
+    short, left_out = _short_paths(each.path for each in model.inputs), _left_out(model)
+    inputs = [summaries.origin_text(replace(each, path=short[each.path])) for each in model.inputs]
     provenance = summaries.provenance_lines(model) + _listed("Input", inputs)
     if scores and cloud:
         left_out.append(("Rows with no scores", f"{scores.stack.rows - cloud.rows:,}"))
-        stored = ShortPaths(filter(None, (each.address for each in scores.stack.sources)))
-        provenance.append(("Scores", wording.some(stored.all, 3) or scores.stack.name))
+        stored = _short_paths(filter(None, (each.address for each in scores.stack.sources)))
+        provenance.append(("Scores", wording.some(list(stored.values()), 3) or scores.stack.name))
     nights = nights_in(runs)
     alerts = [(night.time, text) for night in nights for text in night.alerts]
     warnings = [*model.notes, *(limit_notes(model, options.confidence) if chart else ())]
     files = list(dict.fromkeys(PurePath(origin.path).name for origin in model.inputs))
-    return filled(
+    return render(
         "report.html",
         title=wording.some(files, 1) or "data in memory",
         model=model,
         size=wording.count(model.n_components, "component"),
         components=component_rows(model, _MOST_COMPONENTS),
-        figures=figures.draw_all(model, views, nights),
+        figures=_draw_figures(model, views, nights),
         views=views,
         cloud=cloud,
         is_density=isinstance(cloud, Densities),
         legend=legend_of(cloud.colouring) if cloud and cloud.colouring else [],
         noise_floor=noise_floor(model),
         chart=chart,
-        alerts=_shortened(alerts[::-1][:_MOST_LISTED], short),
+        alerts=_without_folders(alerts[::-1][:_MOST_LISTED], short),
         confidence=options.confidence,
         most_arrows=MOST_ARROWS,
         titles=MEASURE_TITLES,
         worst_labels=scores.labels_of(chart.worst_rows) if scores and chart else None,
-        left_out=left_out + _shortened(_listed("Warning", warnings), short),
+        left_out=left_out + _without_folders(_listed("Warning", warnings), short),
         provenance=provenance,
     )
 
@@ -132,8 +267,24 @@ def _left_out(model: Model) -> Facts:
     ]
 
 
-def _shortened(facts: Facts, short: ShortPaths) -> Facts:
-    return [(name, short.in_text(text)) for name, text in facts]
+def _short_paths(paths: Iterable[str]) -> dict[str, str]:
+    """Map paths to the shortest endings that tell them apart: a name, or more for partitions."""
+    parts = {path: path.split("/") for path in paths}
+    depth = 1
+    while len({tuple(each[-depth:]) for each in parts.values()}) < len(parts):
+        depth += 1
+    return {path: "/".join(each[2:][-depth:] or each[-1:]) for path, each in parts.items()}
+
+
+def _without_folders(facts: Facts, short_paths: Mapping[str, str]) -> Facts:
+    """Shorten the known paths in each text, and cut any other absolute path to its name."""
+
+    def shorten(text: str) -> str:
+        for path, short in short_paths.items():
+            text = text.replace(path, short)
+        return _FOLDERS.sub("", text)
+
+    return [(name, shorten(text)) for name, text in facts]
 
 
 def _listed(name: str, texts: Sequence[str]) -> Facts:

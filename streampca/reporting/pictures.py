@@ -76,27 +76,29 @@ def picture_on(grid: Grid, values: Floats, selected: Array | None = None) -> Pic
     selected = np.ones(values.shape, bool) if selected is None else selected
     plane, wanted = values.transpose(order)[cell], selected.transpose(order)[cell]
     wanted = wanted if wanted.any() else ~wanted
-    where = place_text(
+    where = cell_text(
         grid, {a: at for a, at in zip(others, cell, strict=True) if grid.shape[a] > 1}
     )
     if names := _cell_positions(grid):
         latitudes, longitudes = (grid.in_each_cell(name).transpose(order)[cell] for name in names)
-        return replace(_placed(plane, wanted, latitudes, longitudes, names), where=where)
-    rows, down = _laid_along(grid, shown[0], wanted.any(axis=1))
-    columns, across = _laid_along(grid, shown[1], wanted.any(axis=0))
+        return replace(
+            _nearest_cell_raster(plane, wanted, latitudes, longitudes, names), where=where
+        )
+    rows, down = _pixels_along(grid, shown[0], wanted.any(axis=1))
+    columns, across = _pixels_along(grid, shown[1], wanted.any(axis=0))
     raster = plane[np.ix_(rows, columns)]
     raster[rows == ABSENT], raster[:, columns == ABSENT] = np.nan, np.nan
     return Picture(_downsampled(raster), (down, across), where)
 
 
-def gaps_in(places: Array) -> Array:
-    """Tell which steps between places are far longer than those beside them, as at a cut."""
-    steps = np.abs(np.diff(places)).astype(np.float64)
+def breaks_in(positions: Array) -> Array:
+    """Tell which steps between positions are far longer than those beside them, as at a cut."""
+    steps = np.abs(np.diff(positions)).astype(np.float64)
     beside = np.pad(steps, 1)
     return (steps > 2.5 * np.maximum(beside[:-2], beside[2:])) & (len(steps) > 2)
 
 
-def place_text(grid: Grid, indices: Mapping[int, int]) -> str:
+def cell_text(grid: Grid, indices: Mapping[int, int]) -> str:
     """Spell a place along some axes, by its coordinates where there are any."""
     return " ".join(_index_text(grid, axis, index) for axis, index in indices.items())
 
@@ -123,7 +125,7 @@ def _index_text(grid: Grid, axis: int, index: int) -> str:
     if own is None:
         return f"{name or f'axis {axis}'} {index}"
     (value,), position = (
-        _spelt(replace(own, values=own.values[[index]])),
+        _coordinate_labels(replace(own, values=own.values[[index]])),
         _position_along(grid, axis),
     )
     if isinstance(value, str):
@@ -150,7 +152,7 @@ def _cell_positions(grid: Grid) -> tuple[str, ...]:
     if len(names) < 2 or len({frozenset(numeric[name].axes) for name in names}) > 1:
         return ()
     north, east = (grid.in_each_cell(name) for name in names)
-    known, rank = _are_places(north, east), len(numeric[names[0]].axes)
+    known, rank = _are_valid_positions(north, east), len(numeric[names[0]].axes)
     if rank > 2 or known.mean() < 0.05 or not (np.ptp(north[known]) and np.ptp(east[known])):
         return ()
     from_equator = np.abs(north[known])
@@ -158,14 +160,14 @@ def _cell_positions(grid: Grid) -> tuple[str, ...]:
     return () if is_polar else names  # which latitude and longitude would smear
 
 
-def _spelt(coordinate: Coordinate) -> Array:
+def _coordinate_labels(coordinate: Coordinate) -> Array:
     if coordinate.values.dtype.kind != "M":
         return coordinate.values
     texts = times.as_text(coordinate.values, coordinate.attributes.get("calendar", times.GREGORIAN))
     return np.array([text.removesuffix("T00:00:00") for text in texts], object)
 
 
-def _laid_along(grid: Grid, axis: int, wanted: Array) -> tuple[Array, Side]:
+def _pixels_along(grid: Grid, axis: int, wanted: Array) -> tuple[Array, Side]:
     """Return the cell for each pixel along an axis, from its lowest wanted one to its highest."""
     name, own = coordinate_along(grid, axis)
     is_numeric = own is not None and own.values.dtype.kind in "iuf"
@@ -173,7 +175,7 @@ def _laid_along(grid: Grid, axis: int, wanted: Array) -> tuple[Array, Side]:
     if not own or not np.isfinite(values).all() or len(np.unique(values)) < max(len(values), 2):
         first, last = np.flatnonzero(wanted)[[0, -1]]
         cells = np.arange(first, last + 1)
-        texts = _spelt(own)[cells] if own else None
+        texts = _coordinate_labels(own)[cells] if own else None
         return cells, Side(name, (-0.5, len(cells) - 0.5), False, points_down=True, texts=texts)
     position, units = position_in(name, own.attributes), own.attributes.get("units", "")
     step = float(np.median(np.diff(np.sort(values))))
@@ -186,9 +188,9 @@ def _laid_along(grid: Grid, axis: int, wanted: Array) -> tuple[Array, Side]:
     if np.ptp(steps) > 0.02 * steps.mean():
         pixels = np.linspace(*ends, 2 * max(_RASTER_LENGTH, len(order)) + 1)[1::2]
         nearest = ((centres[1:] + centres[:-1]) / 2).searchsorted(pixels)
-        in_gap = np.pad(gaps_in(centres), 1)[centres.searchsorted(pixels)]
+        in_break = np.pad(breaks_in(centres), 1)[centres.searchsorted(pixels)]
         order = np.where(
-            in_gap & (np.abs(pixels - centres[nearest]) > step / 2), ABSENT, order[nearest]
+            in_break & (np.abs(pixels - centres[nearest]) > step / 2), ABSENT, order[nearest]
         )
     is_down = own.attributes.get("positive") == "down" or units in _PRESSURE_UNITS
     return order, Side(name, ends, True, units, position, is_down)
@@ -204,7 +206,7 @@ def _unwrapped(longitudes: Floats, wanted: Floats) -> Floats:
     return (longitudes % 360 - west) % 360 + (west - 360 if west >= 180 else west)  # type: ignore[no-any-return]
 
 
-def _placed(
+def _nearest_cell_raster(
     values: Floats, wanted: Array, latitudes: Array, longitudes: Array, names: tuple[str, ...]
 ) -> Picture:
     """Give each pixel the value of the nearest cell, as far as that cell reaches."""
@@ -213,7 +215,7 @@ def _placed(
     step = int(np.ceil((values.size / _MOST_CELLS) ** (1 / values.ndim)))
     used = np.zeros(values.shape, bool)
     used[(slice(None, None, step),) * values.ndim] = True
-    used &= _are_places(latitudes, longitudes)
+    used &= _are_valid_positions(latitudes, longitudes)
     north, east = latitudes[used].astype(np.float64), longitudes[used].astype(np.float64)
     shown = wanted[used] if wanted[used].any() else slice(None)
     tree = KDTree(points := np.column_stack([north, _unwrapped(east, east[shown])]))
@@ -238,7 +240,7 @@ def _placed(
     return Picture(_downsampled(raster), (down, across))
 
 
-def _are_places(latitudes: Array, longitudes: Array) -> Array:
+def _are_valid_positions(latitudes: Array, longitudes: Array) -> Array:
     """Tell which positions are neither missing nor a fill value."""
     return (np.abs(latitudes) <= 90) & (np.abs(longitudes) <= 720)
 

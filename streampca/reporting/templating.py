@@ -22,13 +22,13 @@ _MOST_NOTEBOOK_COMPONENTS = 10
 _ENVIRONMENT.filters |= {"format_as": format, "shortened": wording.shortened}
 
 
-def filled(template: str, **values: Any) -> str:
+def render(template: str, **values: Any) -> str:
     return _ENVIRONMENT.get_template(template).render(values)
 
 
 def model_html(model: Model) -> str:
     """Render a model as Jupyter shows it, which needs no extra."""
-    return filled(
+    return render(
         "notebook.html",
         model=model,
         components=component_rows(model, _MOST_NOTEBOOK_COMPONENTS),

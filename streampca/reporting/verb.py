@@ -9,7 +9,7 @@ from streampca.core.model.data import Model
 from streampca.engine.budget import Budget
 from streampca.errors import InputError
 from streampca.io.writers.history import CURRENT_MODEL, HISTORY, read_history
-from streampca.io.writers.saved_models import as_model
+from streampca.io.writers.model_file import as_model
 from streampca.options.readers import PathLike
 from streampca.options.table import Options
 from streampca.verbs.job.outcome import DryRun, Outcome

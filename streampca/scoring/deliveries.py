@@ -6,14 +6,12 @@ from streampca.core.model.affine import AffineMap
 from streampca.engine.passes.mapping import Delivery
 from streampca.engine.runner import Runner
 from streampca.errors import RunError
-from streampca.io.writers.filling import Written, is_intact
-from streampca.io.writers.writer import Headings, Layout, Writer, writer_for
+from streampca.io.writers.writer import Headings, Layout, Writer, Written, is_intact, writer_for
 from streampca.options.table import Options
 from streampca.scoring.destination import Output
 from streampca.scoring.finished import is_finished, stamp_text
-from streampca.storage.disk import remove, writing
-from streampca.storage.stamps import stamp
-from streampca.storage.targets.target import Target
+from streampca.storage.disk import remove, stamp, writing
+from streampca.storage.targets import Target
 
 
 def delivery_of(

@@ -18,10 +18,9 @@ from streampca.options.parsing import flag
 from streampca.options.readers import PathLike
 from streampca.options.table import CARRYING, Options
 from streampca.storage import paths
-from streampca.storage.datasets import input_places
-from streampca.storage.places import Place, partition_in
-from streampca.storage.targets.claims import target_named
-from streampca.storage.targets.target import Target, folders_in
+from streampca.storage.paths import input_places
+from streampca.storage.places import Place, folders_in, partition_in
+from streampca.storage.targets import Target, target_named
 
 STEM = "{stem}"
 

@@ -19,9 +19,8 @@ from streampca.io.sources.source import Source
 from streampca.io.writers.writer import Layout
 from streampca.options.table import Options
 from streampca.scoring.destination import Output
+from streampca.storage.disk import Scratch, has_stamp, stamp, was_altered
 from streampca.storage.places import LocalPlace, Place
-from streampca.storage.scratch import Scratch
-from streampca.storage.stamps import has_stamp, stamp, was_altered
 
 _WITHOUT_IDS = (".npy", ".csv")  # whose formats have no room for ids
 

@@ -44,7 +44,7 @@ from streampca.io.writers.writer import Headings, Layout, writer_for
 from streampca.options.table import DIGESTED, Missing, Options, accepted_by
 from streampca.scoring.deliveries import delivery_of
 from streampca.scoring.destination import Destination, Output
-from streampca.storage.scratch import Scratch
+from streampca.storage.disk import Scratch
 from streampca.stored import SAMPLE_AXES, UNIT_LENGTH, fingerprint
 from streampca.version import __version__
 

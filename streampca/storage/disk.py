@@ -1,20 +1,35 @@
-"""This module holds the small operations on the local disk that outputs share."""
+"""TODO"""
 
 import errno
 import os
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+import stat
+import tempfile
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import count
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
+import numpy as np
 from filelock import BaseFileLock, FileLock, SoftFileLease, Timeout
 
 from streampca import wording
+from streampca.core.arrays import Array
 from streampca.errors import InputError, OutputBusyError, RunError
+from streampca.storage.places import LocalPlace, Watched
 
 _NO_LOCKS = {errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, 524}  # the last is Linux's ENOTSUPP
 _LEASE_SECONDS = 60.0
+
+_OTHERS = stat.S_IRWXG | stat.S_IRWXO
+
+Arrays = Mapping[str, Array]
+
+_STAMP_ATTRIBUTE = "user.streampca"
 
 
 @contextmanager
@@ -144,3 +159,163 @@ def _acquired(folder: Path) -> BaseFileLock:
         lock = SoftFileLease(folder / "lock-lease", lease_duration=_LEASE_SECONDS)
         lock.acquire(timeout=1.2 * _LEASE_SECONDS)
     return lock
+
+
+def private_folder(path: Path, *, shared: bool = False) -> Path:
+    """Make a folder of mode 0700, or close one that exists, and return it.
+
+    What is made inside follows the umask, so an output that is built there needs no change of mode
+    to be published.
+
+    Parameters
+    ----------
+    path
+        Any missing parents are made too, as ordinary folders.
+    shared
+        Give it the mode that the umask gives instead, and accept one that another user made.
+    """
+    try:
+        path.mkdir(0o777 if shared else 0o700, parents=True)
+    except FileExistsError:
+        _take_over(path, shared)
+    return path
+
+
+def _take_over(path: Path, shared: bool) -> None:
+    status = path.stat()
+    is_ours = not hasattr(os, "geteuid") or status.st_uid == os.geteuid()
+    # A mount may give all our files to another uid, so compare with a new folder's.
+    fresh = _new_folders_status(path) if shared or not is_ours else status
+    if not shared and (fresh is None or fresh.st_uid != status.st_uid):
+        raise InputError(
+            f"{path} belongs to another user, who could read the rows that are put there. Run as "
+            "that user, or choose another output. To work on it together, give --shared-scratch."
+        )
+    mode = fresh.st_mode if shared and fresh else status.st_mode & ~_OTHERS  # with any setgid bit
+    if mode != status.st_mode:
+        with suppress(OSError):  # some file systems have no modes
+            path.chmod(stat.S_IMODE(mode))
+
+
+def _new_folders_status(parent: Path) -> os.stat_result | None:
+    """Return the owner and mode that a folder gets in `parent`, or None if we may not make one."""
+    probe = parent / f".{uuid.uuid4().hex}"
+    try:
+        probe.mkdir()
+    except PermissionError:
+        return None
+    status = probe.stat()
+    probe.rmdir()
+    return status
+
+
+@contextmanager
+def temporary_folder(parent: Path | None = None, *, shared: bool = False) -> Iterator[Path]:
+    """Yield a new `private_folder`, by default in the system's, and delete it afterwards."""
+    with tempfile.TemporaryDirectory(".streampca", dir=parent, ignore_cleanup_errors=True) as name:
+        yield private_folder(Path(name), shared=shared)
+
+
+def cache_folder() -> Path:
+    """Return the path of this user's cache, which may not exist yet."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "streampca"
+
+
+@dataclass
+class Scratch:
+    """Space for inputs that must be converted before they can be read by rows.
+
+    `reserve` takes an input's name, the bytes that each thread needs to convert it, and the most
+    threads that could help. It returns how many to use, and raises if even one is over the budget.
+    """
+
+    root: Path
+    reserve: Callable[[str, int, int], int]
+    shared: bool = False  # as for `private_folder`
+    folders: list[Path] = field(default_factory=list)
+    _files: Iterator[int] = field(default_factory=count)
+
+    @classmethod
+    def none(cls) -> "Scratch":
+        """Return a stand-in for where nothing should need converting, which refuses to."""
+
+        def refuse(name: str, bytes_each: int, most_threads: int) -> int:
+            raise InputError(f"{name} cannot be read by rows as it is. Give it as an input itself.")
+
+        return cls(Path(), refuse)
+
+    @cached_property
+    def _made_root(self) -> Path:
+        assert self.root.name, "the stand-in has no folder"
+        return private_folder(self.root, shared=self.shared)
+
+    def new_file(self) -> Path:
+        """Name a file that only this process reads, so that workers need not see it."""
+        return self._made_root / f"{next(self._files)}.rows"
+
+    def new_folder(self) -> Path:
+        self.folders.append(self._made_root / str(len(self.folders)))
+        self.folders[-1].mkdir()
+        return self.folders[-1]
+
+
+@dataclass(frozen=True)
+class ArrayFolder:
+    """A folder that holds a set of named arrays under each key. Nothing in it is pickled."""
+
+    folder: Path
+    prefix: str = ""  # of each file's name
+
+    def path(self, key: str) -> Path:
+        return self.folder / f"{self.prefix}{key}.npz"
+
+    def put(self, key: str, arrays: Mapping[str, Any], *, durably: bool) -> None:
+        """Store arrays and scalars. Unless `durably`, a crash may leave them half written."""
+        with writing(self.folder):
+            self.folder.mkdir(exist_ok=True)
+            with (
+                replacing(self.path(key)) if durably else nullcontext(self.path(key)) as path,
+                path.open("wb") as file,
+            ):
+                np.savez(file, allow_pickle=False, **arrays)
+
+    def open(self, key: str) -> AbstractContextManager[Arrays]:
+        """Open the arrays under `key`. Each is read when it is asked for."""
+        arrays: AbstractContextManager[Arrays] = np.load(self.path(key), allow_pickle=False)
+        return arrays
+
+    def keys(self) -> set[str]:
+        found = self.folder.glob(f"{self.prefix}*.npz")
+        return {path.stem.removeprefix(self.prefix) for path in found}
+
+    def keep_only(self, keys: Iterable[str]) -> None:
+        """Delete the arrays under every other key, and any drafts that a crash has left."""
+        for path in set(self.folder.glob("*.npz*")) - set(map(self.path, keys)):
+            path.unlink()
+
+
+def stamp(path: Path, text: str) -> None:
+    """Vouch for the file or folder as it is now."""
+    with suppress(AttributeError, OSError):
+        os.setxattr(path, _STAMP_ATTRIBUTE, f"{text} {_stamped_state(path)}".encode())
+
+
+def has_stamp(path: Path, text: str) -> bool:
+    """Tell whether it was stamped with `text`, and has not been written since."""
+    with suppress(AttributeError, OSError):
+        return os.getxattr(path, _STAMP_ATTRIBUTE) == f"{text} {_stamped_state(path)}".encode()
+    return False
+
+
+def was_altered(path: Path) -> bool:
+    """Tell whether it has a stamp, and has been written since."""
+    with suppress(AttributeError, OSError):
+        return not os.getxattr(path, _STAMP_ATTRIBUTE).endswith(f" {_stamped_state(path)}".encode())
+    return False
+
+
+def _stamped_state(path: Path) -> str:
+    if path.is_dir():
+        return Watched.of(LocalPlace.of(path)).fingerprint
+    status = path.stat()
+    return f"{status.st_size} {status.st_mtime_ns}"

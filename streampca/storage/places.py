@@ -1,20 +1,45 @@
-"""A place holds bytes, so that a format need not know where its files are kept."""
+"""TODO"""
 
+import hashlib
+import heapq
+import io
 import os
 import re
+import struct
+import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from contextvars import copy_context
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path, PurePath
-from typing import IO, ClassVar, NamedTuple
+from typing import IO, Any, ClassVar, NamedTuple, TypeVar
 from urllib.parse import unquote
+from zipfile import ZIP_STORED, ZipFile, ZipInfo
 
 import numpy as np
 
 from streampca.core.arrays import Array
+from streampca.credentials import redacted_url
 from streampca.stored import files_fingerprint
+
+ZARR_MARKERS = ("zarr.json", ".zgroup", ".zarray")  # any of which makes a folder a store
+
+_SCHEME = re.compile(r"[A-Za-z][\w+.-]+(://|::)")
+
+_LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the two fields that follow it
+
+_MOST_FILES, _WINDOWS, _WINDOW_BYTES = 64, 128, 1 << 13
+
+Request = TypeVar("Request")
+Answer = TypeVar("Answer")
+
+MOST_IN_FLIGHT = 16
+
+_AHEAD_BYTES = 1 << 24
 
 
 class FileEntry(NamedTuple):
@@ -58,7 +83,7 @@ class Place(ABC):
     @property
     def known_as(self) -> str:
         """This is what an input's outputs are named after: its stem, behind any folders `below`."""
-        return "".join(self.below.rpartition("/")[:2]) + self.stem
+        return (folders_in(self.below) or "") + self.stem
 
     @property
     def partition(self) -> dict[str, str]:
@@ -115,6 +140,19 @@ class Place(ABC):
             return
         with self.open() as file:
             yield partial(read_range, file)
+
+
+def is_url(text: str) -> bool:
+    return bool(_SCHEME.match(text)) and "://" in text and not text.startswith("file://")
+
+
+def redacted_location(name: str) -> str:
+    """Return a path as it is, and a URL without its secrets."""
+    return redacted_url(name) if is_url(name) else name
+
+
+def folders_in(path: str) -> str | None:
+    return "".join(path.rpartition("/")[:2]) or None
 
 
 def partition_in(path: str) -> dict[str, str]:
@@ -242,3 +280,183 @@ class Watched:
             return Watched.of(self.place) != self
         except FileNotFoundError:
             return True
+
+
+class _Archive:
+    """An archive is one open zip file that its members share. It reopens when unpickled."""
+
+    def __init__(self, place: Place) -> None:
+        self.place = place
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Archive, (self.place,)
+
+    def __del__(self) -> None:
+        if "file" in self.__dict__:
+            self.file.close()
+
+    @cached_property
+    def file(self) -> IO[bytes]:
+        return self.place.open()
+
+    @cached_property
+    def zip(self) -> ZipFile:
+        return ZipFile(self.file)
+
+    @cached_property
+    def members(self) -> dict[str, ZipInfo]:
+        # A rewrite appends the same name again, and the last is the live one.
+        return {info.filename: info for info in self.zip.infolist() if not info.is_dir()}
+
+
+@dataclass(frozen=True)
+class ZipPlace(Place):
+    """This place is a file or folder inside a zip file. The top has an empty key."""
+
+    archive: _Archive
+    key: str = ""
+
+    @classmethod
+    def inside(cls, place: Place) -> "ZipPlace":
+        """Return the top of a zip file, or its only folder, which zipping a folder gives."""
+        top = cls(_Archive(place))
+        names = {key.partition("/")[0] for key in top.archive.members} - {"__MACOSX"}
+        only = names.pop() if len(names) == 1 else ""
+        return top / only if (top / only).is_folder() else top
+
+    def __str__(self) -> str:
+        return f"{self.archive.place}/{self.key}".rstrip("/")
+
+    def __truediv__(self, key: str) -> "ZipPlace":
+        return ZipPlace(self.archive, f"{self.key}/{key}".strip("/"))
+
+    @property
+    def address(self) -> str:
+        return self.archive.place.address
+
+    def is_file(self) -> bool:
+        return self.key in self.archive.members
+
+    def is_folder(self) -> bool:
+        return any(self.walk())
+
+    def folders(self) -> list[str]:
+        return list({entry.key.partition("/")[0] for entry in self.walk() if "/" in entry.key})
+
+    def walk(self) -> Iterator[FileEntry]:
+        prefix = f"{self.key}/" if self.key else ""
+        for key, info in self.archive.members.items():
+            if key.startswith(prefix):
+                yield FileEntry(key.removeprefix(prefix), info.file_size, 0, str(info.CRC))
+
+    def read(self, buffer: Array | None = None) -> Array:
+        return np.frombuffer(self.archive.zip.read(self._info()), np.uint8)  # checks the CRC
+
+    def open(self) -> IO[bytes]:
+        if (start := self.stored_offset()) is None:
+            return self.archive.zip.open(self._info())
+        # Before Python 3.12, zipfile seeks by reading, which would read a shard once per chunk.
+        return _Window(self.archive.place.open(), start, self._info().file_size)  # type: ignore[return-value]
+
+    def stored_offset(self) -> int | None:
+        """Return where the file's bytes lie in the zip file, or None if they are compressed."""
+        info = self._info()
+        if info.compress_type != ZIP_STORED:
+            return None
+        header = self.archive.place.read_range(info.header_offset, _LOCAL_HEADER.size)
+        lengths: int = sum(_LOCAL_HEADER.unpack(header.data))
+        return info.header_offset + _LOCAL_HEADER.size + lengths
+
+    def _info(self) -> ZipInfo:
+        if not self.is_file():
+            raise FileNotFoundError(str(self))
+        return self.archive.members[self.key]
+
+
+class _Window(io.RawIOBase):
+    """A window reads a range of another file's bytes as a file, and closes that one with it."""
+
+    def __init__(self, file: IO[bytes], start: int, size: int) -> None:
+        self._file, self._start, self._stop = file, start, start + size
+        file.seek(start)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        base = (self._start, self._file.tell(), self._stop)[whence]
+        return self._file.seek(base + offset) - self._start
+
+    def readinto(self, buffer: Any) -> int:
+        room = max(self._stop - self._file.tell(), 0)
+        return self._file.readinto(memoryview(buffer)[:room])  # type: ignore[attr-defined, no-any-return]
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
+
+
+def sample_digest(places: Sequence[Place]) -> str:
+    """Digest a megabyte from all over the local places. An object store's tags need no help."""
+    digest, local = hashlib.sha256(), [each for each in places if isinstance(each, LocalPlace)]
+    entries = (
+        (zlib.crc32(ascii((at, entry.key)).encode()), at, entry.key, entry.size)
+        for at, place in enumerate(local)
+        for entry in place.walk()
+    )
+    chosen = heapq.nsmallest(_MOST_FILES, entries)
+    for _, at, key, size in chosen:
+        windows, last = _WINDOWS // len(chosen), max(size - _WINDOW_BYTES, 0)
+        with (local[at] / key).open() as file:
+            for window in range(windows):
+                file.seek(last * window // (windows - 1))
+                digest.update(file.read(_WINDOW_BYTES))
+    return digest.hexdigest()[:16]
+
+
+def overlapped(
+    ask: Callable[[Request], Answer], requests: Iterable[Request], in_flight: int
+) -> Generator[Answer, None, None]:
+    """Yield the answers in order, as `map` does, with up to `in_flight` calls started ahead."""
+    if in_flight == 1:
+        yield from map(ask, requests)
+        return
+    waiting: deque[Future[Answer]] = deque()
+    with ThreadPoolExecutor(in_flight, "streampca-request") as threads:
+        for request in requests:
+            waiting.append(threads.submit(copy_context().run, ask, request))
+            if len(waiting) == in_flight:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()
+
+
+def requests_in_flight(place: Place, request_bytes: int) -> int:
+    """Return how many requests of this size to keep in flight at once."""
+    return min(max(_AHEAD_BYTES // max(request_bytes, 1), 2), place.most_requests)
+
+
+def fetching_bytes(place: Place, request_bytes: int) -> int:
+    """Return the bytes that `fetching` allocates outside the caller's buffer."""
+    return requests_in_flight(place, request_bytes) * place.copies * request_bytes
+
+
+@contextmanager
+def fetching(
+    fetch: Callable[[Request, Array | None], Answer],
+    upcoming: Iterable[Request] | None,
+    in_flight: int,
+) -> Iterator[Callable[[Request, Array | None], Answer]]:
+    """Yield a stand-in for `fetch(request, buffer)` that fetches the `upcoming` requests ahead.
+
+    It must be called with just those requests, in their order.
+    """
+    if upcoming is None or in_flight == 1:
+        yield fetch
+        return
+
+    def next_answer(request: Request, buffer: Array | None) -> Answer:
+        expected, answer = next(answers)
+        assert expected == request
+        return answer
+
+    answers = overlapped(lambda request: (request, fetch(request, None)), upcoming, in_flight)
+    with closing(answers):
+        yield next_answer

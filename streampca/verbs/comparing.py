@@ -10,7 +10,7 @@ from streampca.core.model.data import Model
 from streampca.core.model.drift import drift_between
 from streampca.engine.observer import Observer
 from streampca.errors import InputError
-from streampca.io.writers.saved_models import as_model
+from streampca.io.writers.model_file import as_model
 from streampca.options.readers import PathLike
 from streampca.verbs.summaries import Record, step_texts
 

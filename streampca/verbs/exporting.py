@@ -7,12 +7,11 @@ from streampca.core.model.data import Model
 from streampca.core.model.loadings import loadings
 from streampca.engine.budget import Budget
 from streampca.io.writers.loadings_file import loadings_bytes, write_loadings
-from streampca.io.writers.saved_models import addresses_of, as_model
+from streampca.io.writers.model_file import addresses_of, as_model
 from streampca.options.readers import PathLike
 from streampca.options.table import Options
 from streampca.storage.disk import writing
-from streampca.storage.targets.claims import published, target_named
-from streampca.storage.targets.target import check_apart
+from streampca.storage.targets import check_apart, published, target_named
 from streampca.verbs.job.workspace import Caller
 from streampca.verbs.summaries import Record, aligned
 

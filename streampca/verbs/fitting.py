@@ -14,13 +14,13 @@ from streampca.fitting.choosing import Eigenproblem
 from streampca.fitting.fit import Fit, check_fittable
 from streampca.fitting.model_notes import model_notes
 from streampca.io.readers.matrix import Reading
-from streampca.io.writers.saved_models import holds_model
+from streampca.io.writers.model_file import holds_model
 from streampca.options.readers import PathLike
 from streampca.options.table import Options
 from streampca.scoring.destination import Destination
 from streampca.scoring.projection import Projection
 from streampca.storage.places import Place
-from streampca.storage.targets.target import Target
+from streampca.storage.targets import Target
 from streampca.verbs.job.identity import job_identity
 from streampca.verbs.job.outcome import DryRun, Outcome
 from streampca.verbs.job.outputs import Outputs, model_target_named

@@ -32,8 +32,7 @@ from streampca.io.readers.libraries import is_instance, is_xarray
 from streampca.options.parsing import parse_options
 from streampca.options.table import IN_MEMORY, PER_ROW, Options, accepted_by
 from streampca.scoring.projection import Projection
-from streampca.storage.disk import remove
-from streampca.storage.scratch import Scratch
+from streampca.storage.disk import Scratch, remove
 from streampca.verbs import lazily
 from streampca.verbs.direct import keep_if_direct, scores_directly
 from streampca.verbs.labelled import diagnostics_of, like_input, scores_on_grid

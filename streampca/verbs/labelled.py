@@ -16,7 +16,7 @@ from streampca.errors import InputError
 from streampca.io.readers.frames.pandas_frames import level_names
 from streampca.io.readers.libraries import is_arrow_frame, is_instance, is_xarray
 from streampca.io.readers.tables.table import spelt
-from streampca.io.writers.coordinates import unique_names
+from streampca.io.writers.writer import unique_names
 
 
 def like_input(data: Any, rows: PreparedRows, records: Array, monitor: Monitor | None) -> Any:

@@ -13,7 +13,7 @@ from streampca.core.arrays import is_dask_array
 from streampca.engine.observer import Observer
 from streampca.io.readers.frames.pandas_frames import object_places
 from streampca.io.readers.libraries import is_arrow_frame, is_dask_frame, is_instance, is_xarray
-from streampca.io.sources.lazy.graphs import client_of
+from streampca.io.sources.dask_blocks import client_of
 from streampca.io.sources.source import computing
 
 # This scores some rows. It is given the name of their block, or "" for the trial, which warns.

@@ -18,7 +18,7 @@ from streampca.core.reductions.joint import JOINTLY, JointMoments
 from streampca.core.reductions.moments import Moments
 from streampca.errors import InputError
 from streampca.fitting.model_notes import model_notes
-from streampca.io.writers.saved_models import load_model
+from streampca.io.writers.model_file import load_model
 from streampca.options.parsing import flag
 from streampca.options.table import RECORDED, SOLVING, Options
 from streampca.storage.places import Place

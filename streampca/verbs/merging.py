@@ -19,7 +19,7 @@ from streampca.errors import InputError
 from streampca.fitting.covariance import solve_memory
 from streampca.fitting.provenance import Provenance
 from streampca.io.readers.catalog import dataset_notes
-from streampca.io.writers.saved_models import publish_model
+from streampca.io.writers.model_file import publish_model
 from streampca.options.readers import PathLike
 from streampca.options.table import RECORDED, Options
 from streampca.storage import paths

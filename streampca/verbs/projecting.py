@@ -14,7 +14,7 @@ from streampca.bind.stream import Stream
 from streampca.core.model.data import Model
 from streampca.errors import InputError
 from streampca.fitting.model_notes import gap_notes, left_out_notes
-from streampca.io.writers.saved_models import load_model
+from streampca.io.writers.model_file import load_model
 from streampca.options.readers import PathLike
 from streampca.options.table import Options
 from streampca.scoring.destination import STEM, Destination

@@ -17,7 +17,7 @@ from streampca.engine.passes.mapping import tiles_for
 from streampca.engine.passes.summing import SumPass
 from streampca.errors import InputError
 from streampca.io.sources.stack import Piece, Stack
-from streampca.io.writers.saved_models import as_model
+from streampca.io.writers.model_file import as_model
 from streampca.options.readers import PathLike
 from streampca.options.table import Options
 from streampca.scoring.projection import Projection

@@ -10,7 +10,7 @@ import pytest
 import streampca
 from streampca.engine.passes import collecting, merge_tree
 from streampca.io.writers.zarr import ZarrWriter
-from streampca.storage.targets import local_target
+from streampca.storage import targets
 from tests.helpers import (
     assert_close,
     before_call,
@@ -87,8 +87,7 @@ def test_pass_2_writes_only_what_is_left(suffix):
 @pytest.mark.parametrize("calls", [1, 2])
 def test_a_stop_while_publishing_needs_no_overwrite(calls):
     assert (
-        run_until(local_target.LocalTarget, "publish", calls, interrupt_at_once, line()).exit_code
-        == 130
+        run_until(targets.LocalTarget, "publish", calls, interrupt_at_once, line()).exit_code == 130
     )
     summary = succeed(line())
     assert (summary["rows_read"], summary["rows_written"]) == (0, 0)

@@ -18,7 +18,7 @@ from streampca.bind.describing import describe
 from streampca.bind.opening import find_inputs
 from streampca.engine.passes import collecting, merge_tree
 from streampca.io.readers.matrix import Reading
-from streampca.storage.scratch import Scratch
+from streampca.storage.disk import Scratch
 from tests.helpers import (
     assert_close,
     assert_exact,

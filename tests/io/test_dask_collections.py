@@ -15,7 +15,7 @@ import xarray as xr
 
 import streampca
 from streampca import InputError
-from streampca.io.sources.lazy import graphs
+from streampca.io.sources import dask_blocks
 from streampca.sizes import SIZES
 from tests.helpers import ROOT, assert_close, assert_exact, bits, sample
 from tests.servers import DaskProcesses
@@ -137,7 +137,9 @@ def test_results_are_made_on_the_cluster(kind, persisted, client, monkeypatch):
     lazy = {"array": array, "frame": dd.from_pandas(FRAME, npartitions=5), "xarray": as_grid(array)}
     model = streampca.fit(DATA, n_components=2)
     scores, expected = model.transform(DATA), model.diagnostics(DATA)
-    monkeypatch.setattr(graphs.LazyBlocks, "value", None)  # which brings a block to this process
+    monkeypatch.setattr(
+        dask_blocks.LazyBlocks, "value", None
+    )  # which brings a block to this process
     with client.as_current(), dask.config.set(scheduler=client):
         lazy = client.persist(lazy[kind]) if persisted else lazy[kind]
         assert_exact(streampca.fit(lazy, client=None if persisted else client), DATA)

@@ -186,7 +186,7 @@ def test_vectors_beside_numbers_leave_a_pandas_frame_as_it_was_read():
 
 
 def test_a_stream_is_fitted_as_it_comes_and_only_once(monkeypatch):
-    monkeypatch.setattr("streampca.storage.scratch.Scratch.new_folder", None)
+    monkeypatch.setattr("streampca.storage.disk.Scratch.new_folder", None)
     reader = COLUMNS.select(NAMES).to_reader(50)
     assert_exact(streampca.fit(reader), DATA)
     with pytest.raises(InputError, match=r"0 rows|no rows"):

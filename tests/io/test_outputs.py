@@ -11,10 +11,9 @@ from hypothesis import strategies as st
 
 import streampca
 from streampca.core.labels.columns import Columns
-from streampca.io.writers.filling import ChunkFiller, Written
-from streampca.io.writers.writer import Headings, Layout
+from streampca.io.writers.writer import ChunkFiller, Headings, Layout, Written
 from streampca.io.writers.zarr import ZarrWriter
-from streampca.storage.targets.claims import claim, target_named
+from streampca.storage.targets import claim, target_named
 from tests.helpers import (
     assert_close,
     contents,
@@ -102,7 +101,7 @@ def test_each_chunk_is_written_once_wherever_tasks_end(tmp_path_factory, chunk_r
                 coordinator.put(handed)
                 stops += [joined.stop for joined in coordinator.take_handed()]
     assert stops == [*range(chunk_rows, 60, chunk_rows), 60]
-    np.testing.assert_array_equal(zarr.open_array(writer.home / "scores", mode="r"), DATA[:60])
+    np.testing.assert_array_equal(zarr.open_array(writer.store / "scores", mode="r"), DATA[:60])
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)

@@ -10,8 +10,8 @@ import pytest
 
 import streampca
 from streampca import InputError, OutputBusyError
+from streampca.nightly import bucket as bucket_module
 from streampca.nightly import publishing
-from streampca.nightly.homes import bucket as bucket_module
 from streampca.storage.urls import Url
 from tests.helpers import ROOT, before_call, invoke, write_zarr
 from tests.nightly import nights

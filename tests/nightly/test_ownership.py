@@ -85,7 +85,7 @@ def test_inputs_that_an_upgrade_reads_otherwise_are_summed_again(monkeypatch):
         with h5py.File(f"data/day-{day}.h5", "a") as file:
             file["X"].attrs.update({"valid_max": 2000.0} if day else {})
     with monkeypatch.context() as older:
-        older.setattr("streampca.io.sources.views.decoded.RANGE_ATTRIBUTES", ())
+        older.setattr("streampca.io.sources.views.RANGE_ATTRIBUTES", ())
         older.setattr("streampca.nightly.publishing.READING_REVISION", 0)
         assert night()["rows"] == 1802
     Path("data/day-1.h5").rename("archived.h5")

@@ -16,12 +16,11 @@ from streampca.core.labels.conditions import Sieve, nothing_selected
 from streampca.core.labels.labels import LABELS_AT_ONCE, Labels, in_step
 from streampca.errors import blaming
 from streampca.io.readers.matrix import COMPUTED, Matrix, Named, Rows
-from streampca.io.sources.row_records import RowRecords
+from streampca.io.sources.row_views import RowRecords, SomeRows
 from streampca.io.sources.source import reading
-from streampca.io.sources.views.selected import selected
-from streampca.io.sources.views.some_rows import SomeRows
+from streampca.io.sources.views import selected
 from streampca.options.table import Options
-from streampca.storage.scratch import Scratch
+from streampca.storage.disk import Scratch
 
 _NUMBER = np.dtype(np.int64)
 

@@ -19,12 +19,12 @@ from streampca.core.labels.conditions import matching
 from streampca.core.labels.labels import LABELS_AT_ONCE, TEXT, Labels, Taker, as_numbers
 from streampca.errors import InputError
 from streampca.io.readers.matrix import COMPUTED, FILE, Matrix, Named, Reading, Rows
-from streampca.io.sources.row_records import RowRecords
+from streampca.io.sources.row_views import RowRecords
 from streampca.io.sources.source import Source, split_rows
 from streampca.options.conditions import unquoted
 from streampca.options.table import Options
-from streampca.storage.overlap import MOST_IN_FLIGHT, overlapped
-from streampca.storage.scratch import Scratch
+from streampca.storage.disk import Scratch
+from streampca.storage.places import MOST_IN_FLIGHT, overlapped
 
 _VALUES_AT_ONCE = 1 << 20
 _READS_A_TASK = 8

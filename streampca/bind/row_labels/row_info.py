@@ -37,7 +37,7 @@ from streampca.io.readers.matrix import Matrix, Rows
 from streampca.io.readers.objects import check_same_order
 from streampca.io.sources.source import reading
 from streampca.options.table import PER_ROW, Options
-from streampca.storage.scratch import Scratch
+from streampca.storage.disk import Scratch
 
 _GROUP_FIELDS = {"center_by": "group", "top_variable_by": "batch"}
 

@@ -8,7 +8,7 @@ from typing import Any
 from streampca.engine import machine
 from streampca.engine.executors.executor import Executor
 from streampca.engine.executors.threads import Threads
-from streampca.io.sources.lazy.dask_sources import DaskSource
+from streampca.io.sources.dask_blocks import DaskSource
 from streampca.io.sources.source import Source, innermost
 from streampca.options.table import Options
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from streampca.engine.checkpoint import Checkpoint
 from streampca.engine.executors.executor import Executor, Handle
 from streampca.engine.passes.mapping import Delivery, Part
-from streampca.io.writers.filling import ChunkFiller, RowCounts, Written
+from streampca.io.writers.writer import ChunkFiller, RowCounts, Written
 from streampca.storage.disk import writing
 
 

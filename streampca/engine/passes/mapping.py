@@ -30,8 +30,7 @@ from streampca.engine.passes.tiling import (
 )
 from streampca.engine.stages import Demand, Memory, Pass, Schedule
 from streampca.io.sources.stack import Segment, Stack, Swap
-from streampca.io.writers.filling import ChunkFiller, Handed, Written
-from streampca.io.writers.writer import Writer
+from streampca.io.writers.writer import ChunkFiller, Handed, Writer, Written
 from streampca.options.table import Missing
 from streampca.sizes import SIZES
 from streampca.storage.disk import writing

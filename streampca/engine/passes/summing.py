@@ -21,8 +21,7 @@ from streampca.engine.passes.tiling import (
 )
 from streampca.engine.stages import Demand, Memory, Pass, Schedule
 from streampca.errors import BadValueError
-from streampca.io.sources.stack import Segment, Stack, Swap
-from streampca.io.sources.uncounted import Uncounted
+from streampca.io.sources.stack import Segment, Stack, Swap, Uncounted
 from streampca.sizes import SIZES
 
 _LONG_SEGMENT_VALUES, _FEWEST_LONG_SEGMENTS = 1 << 24, 32

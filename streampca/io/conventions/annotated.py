@@ -15,11 +15,10 @@ from streampca.errors import InputError
 from streampca.io.conventions import column_weights, unapplied
 from streampca.io.readers.limits import check_shape
 from streampca.io.readers.matrix import COLUMN, Matrix, Reading, Rows, is_supplied, not_there
-from streampca.io.sources.axes import Axes
-from streampca.io.sources.source import Source
-from streampca.io.sources.views.selected import selected
+from streampca.io.sources.source import Axes, Source
+from streampca.io.sources.views import selected
 from streampca.options.parsing import flag
-from streampca.storage.scratch import Scratch
+from streampca.storage.disk import Scratch
 
 # An array that has to be converted first opens as a function, which does that in scratch space.
 Opened = list[Source] | Callable[[Scratch], Source]

@@ -13,7 +13,7 @@ from streampca.core.labels.labels import TEXT, Labels, plain
 from streampca.io.conventions import unapplied
 from streampca.io.conventions.annotated import Annotations, descriptions_in
 from streampca.io.readers.store import Node, Store, joined
-from streampca.io.sources.views.packing import Packing, netcdf_fill
+from streampca.io.sources.views import Packing, netcdf_fill
 
 # These attributes name other arrays, as "lat lon" or as "area: cell_area".
 _REFERENCES = (

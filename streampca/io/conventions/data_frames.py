@@ -11,9 +11,9 @@ from streampca.io.conventions.single_cell import column_of, index_name
 from streampca.io.readers.matrix import ROW_LABELS, Matrix, Reading, Rows
 from streampca.io.readers.store import Node, Store, joined
 from streampca.io.readers.tables.table import NUMBERS, Field, table_matrix
-from streampca.io.sources.flat import FlatSource
+from streampca.io.sources.files import FlatSource
+from streampca.storage.disk import Scratch
 from streampca.storage.places import LocalPlace, Watched
-from streampca.storage.scratch import Scratch
 
 
 def frame_at(store: Store, group: Node, reading: Reading) -> Matrix | None:

@@ -8,10 +8,8 @@ from streampca.errors import InputError
 from streampca.io.conventions.annotated import Opened
 from streampca.io.readers.catalog import Listed
 from streampca.io.readers.store import Node, Store, joined
-from streampca.io.sources.axes import Axes
-from streampca.io.sources.source import Source
-from streampca.io.sources.sparse import sparse_source
-from streampca.io.sources.sparse_by_columns import by_rows
+from streampca.io.sources.source import Axes, Source
+from streampca.io.sources.sparse import by_rows, sparse_source
 
 _USUAL = ("indptr", "indices", "data")
 _MATLAB = ("jc", "ir", "data")

@@ -14,8 +14,8 @@ import numpy as np
 
 from streampca.io.readers.matrix import Reading
 from streampca.io.readers.store import Node, Store, joined
-from streampca.io.sources.axes import Axes
-from streampca.io.sources.views.packing import RANGE_ATTRIBUTES
+from streampca.io.sources.source import Axes
+from streampca.io.sources.views import RANGE_ATTRIBUTES
 
 UNITS = ("units", "unit", "Units", "UNITS")  # the attributes that may give them
 

@@ -11,8 +11,7 @@ from streampca.core.labels import times
 from streampca.core.labels.labels import Labels
 from streampca.io.conventions.annotated import Annotations, descriptions_in
 from streampca.io.conventions.unapplied import Declared, is_mask
-from streampca.io.sources.views.decoded import unused_range_note
-from streampca.io.sources.views.packing import RANGE_ATTRIBUTES, Packing, netcdf_fill
+from streampca.io.sources.views import RANGE_ATTRIBUTES, Packing, netcdf_fill, unused_range_note
 
 _DECODED = ("scale_factor", "add_offset", "_Unsigned")  # which xarray moves into `encoding`
 

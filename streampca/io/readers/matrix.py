@@ -13,11 +13,11 @@ from streampca.core.labels.columns import Columns, Grid
 from streampca.core.labels.labels import Labels, safe_name
 from streampca.errors import InputError
 from streampca.io.sources.source import Source
-from streampca.io.sources.uncounted import Uncounted
+from streampca.io.sources.stack import Uncounted
 from streampca.options.conditions import Condition
 from streampca.options.parsing import flag
 from streampca.options.table import CARRYING, NAMING_LABELS, Options
-from streampca.storage.scratch import Scratch
+from streampca.storage.disk import Scratch
 
 ROW_LABELS = "row labels"
 # These labels are there for any input that has none of its own by their names.

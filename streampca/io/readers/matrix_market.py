@@ -23,13 +23,12 @@ from streampca.io.readers.catalog import Listed
 from streampca.io.readers.limits import check_shape
 from streampca.io.readers.matrix import Matrix, Reading
 from streampca.io.readers.tables.csv_text import decompressed
-from streampca.io.sources.axes import Axes
-from streampca.io.sources.source import Source, reading
-from streampca.io.sources.sparse_by_columns import Entries, sorted_into_rows
+from streampca.io.sources.source import Axes, Source, reading
+from streampca.io.sources.sparse import Entries, sorted_into_rows
 from streampca.sizes import SIZES
 from streampca.storage import paths
+from streampca.storage.disk import Scratch
 from streampca.storage.places import Place, Watched
-from streampca.storage.scratch import Scratch
 
 _BANNER = re.compile(r"%%MatrixMarket\s+matrix\s+coordinate\s+(integer|real)\s+general\s*", re.I)
 _ENTRY = np.dtype([("feature", "i8"), ("cell", "i8"), ("value", "f8")])

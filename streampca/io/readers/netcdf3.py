@@ -17,10 +17,9 @@ from streampca.io.readers import store_matrix
 from streampca.io.readers.catalog import Listed
 from streampca.io.readers.matrix import Matrix, Reading
 from streampca.io.readers.store import Node, Store
-from streampca.io.sources.axes import Axes
-from streampca.io.sources.source import Source
-from streampca.io.sources.strided import packed_strides, plain_source
-from streampca.io.sources.views.decoded import apply_conventions
+from streampca.io.sources.files import packed_strides, plain_source
+from streampca.io.sources.source import Axes, Source
+from streampca.io.sources.views import apply_conventions
 from streampca.storage.places import Place, Watched, read_range
 
 _TYPES = dict(

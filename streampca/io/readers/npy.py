@@ -11,9 +11,8 @@ from streampca.core.arrays import Order, check_numbers
 from streampca.io.conventions.annotated import Annotations, array_matrix
 from streampca.io.readers.catalog import Listed
 from streampca.io.readers.matrix import Matrix, Reading
-from streampca.io.sources.axes import Axes
-from streampca.io.sources.source import Source
-from streampca.io.sources.strided import packed_strides, plain_source
+from streampca.io.sources.files import packed_strides, plain_source
+from streampca.io.sources.source import Axes, Source
 from streampca.storage.places import Place, Watched
 
 

@@ -26,10 +26,10 @@ from streampca.io.readers.frames.pandas_frames import PandasTable, is_default, s
 from streampca.io.readers.frames.typed import TypedTable
 from streampca.io.readers.libraries import column_names, is_arrow_frame, is_dask_frame, is_instance
 from streampca.io.readers.matrix import Matrix, Reading
-from streampca.io.sources.axes import Axes
-from streampca.io.sources.lazy.dask_sources import dask_sources
+from streampca.io.sources.dask_blocks import dask_sources
 from streampca.io.sources.memory import ArraySource, array_source
-from streampca.io.sources.views.decoded import apply_conventions
+from streampca.io.sources.source import Axes
+from streampca.io.sources.views import apply_conventions
 
 
 def held_matrix(value: Any, name: str, reading: Reading) -> Matrix:

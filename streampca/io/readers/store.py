@@ -10,8 +10,7 @@ import numpy as np
 from streampca.core.arrays import Array
 from streampca.core.labels.labels import LABELS_AT_ONCE, TEXT, Labels, plain
 from streampca.io.readers.catalog import Listed
-from streampca.io.sources.axes import Axes
-from streampca.io.sources.source import Source, reading
+from streampca.io.sources.source import Axes, Source, reading
 from streampca.storage.places import Place
 
 

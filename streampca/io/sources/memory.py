@@ -10,8 +10,7 @@ import numpy as np
 
 from streampca.core.arrays import Array, as_matrix, carve, order_of
 from streampca.errors import InputError
-from streampca.io.sources.axes import Axes
-from streampca.io.sources.source import Read, Rectangle, Source, shape_of
+from streampca.io.sources.source import Axes, Read, Rectangle, Source, shape_of
 
 _MAPPED_AROUND_A_RUN_BYTES = 1 << 22  # touching a byte can map the huge page around it
 _COLUMNS_AT_ONCE = 4  # of a column-major map, where each column is a run of its own

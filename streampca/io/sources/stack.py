@@ -1,34 +1,42 @@
-"""This module stacks sources by rows, and cuts the stack into the segments that workers take."""
+"""TODO"""
 
+import copy
 import hashlib
+from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate, compress
+from itertools import accumulate, compress, pairwise
+from typing import Self
 
 import numpy as np
 
 from streampca.core import bad_values
-from streampca.core.arrays import Array
+from streampca.core.arrays import Array, carve, zeros
 from streampca.core.blocks import TileSize, are_small_integers
 from streampca.core.model.data import Origin
 from streampca.core.prepare.column_steps import CenterBy
 from streampca.core.prepare.steps import NO_STEPS, Steps
 from streampca.core.row_info import ROW_INFO
 from streampca.errors import BadValueError, InputChangedError, InputError, blaming
-from streampca.io.sources.source import Source, reading
-from streampca.io.sources.views.with_row_info import WithRowInfo
+from streampca.io.sources.memory import array_source
+from streampca.io.sources.row_views import WithRowInfo
+from streampca.io.sources.source import Read, Rectangle, Source, aligned, reading, split_rows
 from streampca.sizes import SIZES
-from streampca.storage.overlap import overlapped
-from streampca.storage.places import Watched
-from streampca.storage.sampling import sample_digest
+from streampca.storage.places import Watched, overlapped, sample_digest
 from streampca.stored import fingerprint, origins_fingerprint
 from streampca.version import READING_REVISION
 
 _LANDMARKS = 4
 _MOST_SPARSE_VALUES, _LEAST_SPARSE_ROWS = 1 << 21, 256  # of a tile
 _LONG_TILE_BYTES = 1 << 23
+
+HEAD_ROWS = 256
+SEGMENT_VALUES = 1 << 20  # each segment in flight holds its own copy of the rows
+
+_JOINED_VALUES_AT_ONCE = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -311,3 +319,169 @@ class Stack(Pieces):
         index = bisect_right(self._starts, row) - 1
         piece = self.pieces[index]
         return piece, piece.start + row - self._starts[index]
+
+
+class Uncounted(Pieces, ABC):
+    """Uncounted rows stand in for a `Stack` in a fit of one pass. No file is behind them."""
+
+    rows = None
+    is_sparse = holds_small_integers = False
+    segment_count: int | None = None
+
+    def __init__(self, name: str, columns: int, item_bytes: int) -> None:
+        self.name, self.columns, self.row_bytes = name, columns, columns * item_bytes
+        self.head: Array = zeros((0, columns))  # the first rows, at least once they are read
+
+    def tiles(self, rows: int) -> TileSize:
+        return TileSize(rows, self.columns)
+
+    def with_steps(self, steps: Steps) -> Self:
+        rows = copy.copy(self)
+        rows.steps = steps
+        return rows
+
+    def preparing_bytes(self, rows: int) -> int:
+        values = rows * self.columns
+        return self.steps.working_bytes(values, values) if self.steps else 0
+
+    def copied_bytes(self, tile_rows: int) -> int:
+        """Return the size of the rows that each segment carries with it."""
+        return 0
+
+    @abstractmethod
+    def segments(self, tile_rows: int) -> Iterator[Segment]: ...
+
+    @abstractmethod
+    def locate(self, error: BadValueError) -> BadValueError:
+        """Restate a position among the segments' rows as the user knows it."""
+
+
+class BlockStream(Uncounted):
+    """This takes blocks of rows in this process. `notes` gives the warnings about them so far."""
+
+    def __init__(
+        self,
+        name: str,
+        columns: int,
+        item_bytes: int,
+        blocks: Iterable[Array],
+        notes: Callable[[], Iterable[str]] = tuple,
+    ) -> None:
+        super().__init__(name, columns, item_bytes)
+        self._blocks, self._notes = blocks, notes
+
+    def notes(self) -> list[str]:
+        return list(self._notes())
+
+    def copied_bytes(self, tile_rows: int) -> int:
+        return 8 * self.columns * self._segment_rows(tile_rows)
+
+    def segments(self, tile_rows: int) -> Iterator[Segment]:
+        """Yield copies of the rows, cut anew so that results do not depend on the blocks' sizes."""
+        rows = self._segment_rows(tile_rows)
+        first_row, filled, buffer = 0, 0, zeros((rows, self.columns))
+        for block in self._blocks:
+            while len(block):
+                taken = min(len(block), rows - filled)
+                buffer[filled : filled + taken] = block[:taken]
+                block, filled = block[taken:], filled + taken
+                if filled == rows:
+                    yield self._segment(first_row, buffer)
+                    first_row, filled, buffer = first_row + rows, 0, zeros(buffer.shape)
+        if filled:
+            yield self._segment(first_row, buffer[:filled])
+
+    def locate(self, error: BadValueError) -> BadValueError:
+        return error.moved(0, self.name)
+
+    def _segment_rows(self, tile_rows: int) -> int:
+        return tile_rows * max(SEGMENT_VALUES // (tile_rows * self.columns), 1)
+
+    def _segment(self, first_row: int, rows: Array) -> Segment:
+        if not first_row:
+            self.head = rows[:HEAD_ROWS].copy()
+        return Segment(first_row, (Piece(array_source(rows, self.name), 0, len(rows)),))
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Joined(Source):
+    """This source joins the columns of dense pieces that have the same number of rows."""
+
+    parts: tuple[Piece, ...]
+
+    @classmethod
+    def of(cls, name: str, dataset: str, variables: Sequence[Sequence[Source]]) -> list[Source]:
+        """Join variables that are each a stack of sources, with a cut wherever any has one."""
+        stacks = list(map(Stack.of, variables))
+        edges = np.unique([0, *np.concatenate([_ends(each) for each in variables])]).tolist()
+        joined: list[Source] = []
+        for start, stop in list(pairwise(edges)) or [(0, 0)]:
+            parts = tuple(stack.between(start, stop).pieces[0] for stack in stacks)
+            sources = [part.source for part in parts]
+            width, chunks = sum(each.shape[1] for each in sources), [s.chunks for s in sources]
+            common = sources[0].common_fields(
+                name=name,
+                shape=(stop - start, width),
+                dtype=np.result_type(*(each.dtype for each in sources)),
+                chunks=(max(filter(None, chunks))[0], width) if any(chunks) else None,
+                dataset=dataset,
+                watched=tuple(dict.fromkeys(seen for each in sources for seen in each.watched)),
+                row_offset=start,
+                notes=tuple(note for each in sources for note in each.notes),
+                gaps=", ".join(dict.fromkeys(each.gaps for each in sources if each.gaps)),
+            )
+            joined.append(cls(**common, parts=parts))
+        return joined
+
+    def buffer_bytes(self, rows: int, columns: int | None = None) -> int:
+        own = (part.source.buffer_bytes(min(rows, _rows_per_read(part))) for part in self.parts)
+        return aligned(super().buffer_bytes(rows)) + max(own)
+
+    def library_bytes(self, rows: int) -> int:
+        return sum(
+            part.source.library_bytes(min(rows, _rows_per_read(part))) for part in self.parts
+        )
+
+    def portable(self, start: int, stop: int) -> Source:
+        parts = (
+            replace(part, source=part.source.portable(part.start + start, part.start + stop))
+            for part in self.parts
+        )
+        return replace(self, parts=tuple(parts))
+
+    def portable_bytes(self, rows: int) -> int:
+        return sum(part.source.portable_bytes(rows) for part in self.parts)
+
+    @contextmanager
+    def open(self, upcoming: Iterable[Rectangle] | None = None) -> Iterator[Read]:
+        def read(rows: slice, columns: slice, buffer: Array) -> Array:
+            block = carve(buffer, (rows.stop - rows.start, self.shape[1]), self.dtype)
+            left = 0
+            for part, read_part in zip(self.parts, readers, strict=True):
+                top = 0
+                for rectangle in _rectangles(part, rows):
+                    values = read_part(*rectangle, buffer[aligned(block.nbytes) :])
+                    block[top : (top := top + len(values)), left : left + values.shape[1]] = values
+                left += part.source.shape[1]
+            return block[:, columns]
+
+        spans, readers = [rows for rows, _ in upcoming or ()], []
+        with ExitStack() as exits:
+            for part in self.parts:
+                ahead = [each for rows in spans for each in _rectangles(part, rows)]
+                readers.append(exits.enter_context(part.source.open(ahead or None)))
+            yield read
+
+
+def _ends(sources: Sequence[Source]) -> Array:
+    return np.cumsum([source.shape[0] for source in sources])
+
+
+def _rows_per_read(part: Piece) -> int:
+    """Return the most rows of a part that are read at once."""
+    return part.source.band_rows(max(_JOINED_VALUES_AT_ONCE // part.source.shape[1], 1))
+
+
+def _rectangles(part: Piece, rows: slice) -> Iterator[Rectangle]:
+    for own in split_rows(part.start + rows.start, part.start + rows.stop, _rows_per_read(part)):
+        yield own, part.source.all_columns

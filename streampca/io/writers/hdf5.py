@@ -7,10 +7,9 @@ import h5py
 import numpy as np
 
 from streampca.core.labels.labels import LABELS_AT_ONCE, TEXT, Labels, in_step
-from streampca.io.writers.coordinates import Coordinates, is_dimension
-from streampca.io.writers.writer import FlatWriter, Headings, Layout
+from streampca.io.writers.writer import Coordinates, FlatWriter, Headings, Layout, is_dimension
 from streampca.storage.disk import sync
-from streampca.storage.targets.target import Target
+from streampca.storage.targets import Target
 
 _METADATA_CACHE_BYTES = 1 << 20  # text passes through it
 

@@ -12,16 +12,13 @@ from streampca.core.model.affine import VALUES
 from streampca.core.model.data import Model, restored_columns, restored_places, score_names, widened
 from streampca.core.model.loadings import axis_shares, axis_variances, covariance_units
 from streampca.io.writers.writer import Headings, Layout, Writer, writer_for
-from streampca.options.table import LoadingScale
-from streampca.storage.targets.target import Target
+from streampca.storage.targets import Target
 from streampca.version import __version__
 
 _CHUNK_VALUES = 1 << 18
 
 
-def write_loadings(
-    model: Model, values: Floats, scaling: LoadingScale, target: Target, work: Path
-) -> None:
+def write_loadings(model: Model, values: Floats, scaling: str, target: Target, work: Path) -> None:
     """Stage the n × k `values` in the format of `target`."""
     kind, count = writer_for(target), model.n_components
     if _holds_maps(kind):

@@ -1,15 +1,22 @@
-"""The model file is plain HDF5, laid out as `docs/files.md` says."""
+"""TODO"""
 
+import io
 import json
-from collections.abc import Iterator, Mapping
+import math
+import os
+import struct
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+import deflate
 import h5py
 import numpy as np
 
+from streampca.core.arrays import Array, zeros
 from streampca.core.labels.columns import Columns, Coordinate, Grid
+from streampca.core.labels.labels import TEXT, plain
 from streampca.core.model.calibration import CALIBRATION
 from streampca.core.model.consistency import check_consistent
 from streampca.core.model.data import Model, Origin
@@ -17,8 +24,12 @@ from streampca.core.prepare.steps import NO_STEPS, Steps
 from streampca.core.reductions.joint import JointMoments
 from streampca.core.reductions.moments import Moments
 from streampca.errors import InputError, StreamPCAError
-from streampca.io.writers.heap_check import HeapChecker
-from streampca.io.writers.stored_arrays import read_array, write_array
+from streampca.io.sources.files import count_chunks
+from streampca.io.sources.source import reading
+from streampca.storage import paths
+from streampca.storage.disk import writing
+from streampca.storage.places import Place
+from streampca.storage.targets import Target, check_apart, published, target_named
 from streampca.stored import pack, unpack
 
 FORMAT_VERSION = 4
@@ -34,6 +45,65 @@ _ARRAYS = (
 _OPTIONAL_ARRAYS = ("data_mean", "residuals", "spectrum", "column_variances", "rotation", "varimax")
 _NUMBERS = ("rows", "total_variance", "rounding_floor")
 _STEP_DEFAULTS = {"total": None, "log1p": False, "unit_length": False}
+
+_CHUNK_BYTES = 1 << 19
+_MOST_PADDING = 4  # text is compressed once it would be stored at this many times its size
+
+_SIGNATURE = b"GCOL\1"
+_HEADER = struct.Struct("<H6xQ")  # of an object: its index and size. The heap's own is as long.
+
+
+def save_model(model: Model, path: str | os.PathLike[str], *, overwrite: bool) -> None:
+    target = target_named(path)
+    target.check_writable()
+    check_apart([target], {origin.path for origin in model.inputs})
+    publish_model(lambda: model, target, overwrite=overwrite)
+
+
+def publish_model(make: Callable[[], Model], target: Target, *, overwrite: bool) -> Model:
+    """Make a model, publish it whole at `target`, and return it.
+
+    `make` is called only once the target is claimed, and known to be free.
+    """
+    with published(target, overwrite) as work:
+        model = make()
+        with writing(target):
+            write_model(model, target.staged(work))
+    return model
+
+
+def load_model(place: Place, *, with_moments: bool = True) -> Model:
+    if not place.is_file():
+        raise InputError(
+            f"{place} is absent or is not a model file. Give one that fit, reduce or merge wrote."
+        )
+    with reading(place), place.open() as file:
+        return read_model(file, place, with_moments=with_moments)
+
+
+def as_model(model: Model | str | os.PathLike[str], *, with_moments: bool = False) -> Model:
+    """Return a model as it is, or read one from a path."""
+    if isinstance(model, Model):
+        return model
+    if not isinstance(model, str | os.PathLike):
+        raise InputError(
+            f"A {type(model).__name__} is no model. Give a Model, a path, or an estimator's model_."
+        )
+    return load_model(paths.single(model), with_moments=with_moments)
+
+
+def addresses_of(given: Model | str | os.PathLike[str], model: Model) -> set[str]:
+    """Return the addresses of a model's inputs, and of its own file if it was `given` as one."""
+    own = [] if isinstance(given, Model) else [paths.single(given).address]
+    return {*own, *(origin.path for origin in model.inputs)}
+
+
+def holds_model(place: Place) -> bool:
+    """Tell whether `place` is a model file, from its attributes alone."""
+    if not place.is_file():
+        return False
+    with reading(place), place.open() as file:
+        return is_model(file)
 
 
 def write_model(model: Model, path: Path) -> None:
@@ -214,3 +284,116 @@ def _open(raw: IO[bytes], name: object) -> Iterator[h5py.File]:
             f"{name} is damaged or is not a streampca model: {error}. Give a whole copy of a file "
             "that fit, reduce or merge wrote."
         ) from error
+
+
+def write_array(group: h5py.Group, name: str, values: Array | tuple[str, ...] | None) -> None:
+    """Write an array in checksummed chunks, a scalar as an attribute, and nothing for None."""
+    if values is None:
+        return
+    array = np.array(values, TEXT) if isinstance(values, tuple) else values
+    if array.ndim == 0:
+        group.attrs[name] = array.item() if array.dtype.kind == "U" else array
+    elif array.dtype == TEXT:
+        _write_text(group, name, array)
+    else:
+        chunks = _chunks(array.shape, array.itemsize)
+        dataset = group.create_dataset(
+            name, array.shape, array.dtype, chunks=chunks, fletcher32=True
+        )
+        _fill(dataset, array)
+
+
+def _write_text(group: h5py.Group, name: str, texts: Array) -> None:
+    """Write text at a fixed length, as a checksum needs, and pad only a chunk at a time."""
+    encoded: Array = np.asarray(np.frompyfunc(str.encode, 1, 1)(texts))
+    lengths = list(map(len, encoded.flat))
+    dtype = h5py.string_dtype(length=max([1, *lengths]))
+    is_wasteful = texts.size * dtype.itemsize > max(_MOST_PADDING * sum(lengths), _CHUNK_BYTES)
+    dataset = group.create_dataset(
+        name,
+        texts.shape,
+        dtype,
+        chunks=_chunks(texts.shape, dtype.itemsize),
+        fletcher32=True,
+        compression=1 if is_wasteful else None,
+    )
+    _fill(dataset, encoded)
+
+
+def _fill(dataset: h5py.Dataset, array: Array) -> None:
+    """Write the chunks, and a checksum of them all.
+
+    HDF5's own do not cover its index of chunks, whose damage can make one read as zeros.
+    """
+    checksum = 0
+    for box in dataset.iter_chunks():
+        dataset[box] = values = np.ascontiguousarray(array[box], dataset.dtype)
+        checksum = deflate.crc32(values.view(np.uint8), checksum)
+    dataset.attrs["crc32"] = np.uint32(checksum)
+
+
+def read_array(dataset: h5py.Dataset) -> Array:
+    """Read an array, or raise where HDF5 would pass damage off as zeros."""
+    _check_size(dataset)
+    if not dataset.chunks:
+        return plain(dataset[...])
+    is_text = dataset.dtype.kind == "S"
+    array = np.empty(dataset.shape, TEXT) if is_text else zeros(dataset.shape, dataset.dtype)
+    checksum = 0
+    for box in dataset.iter_chunks():
+        array[box] = plain(values := dataset[box])
+        checksum = deflate.crc32(values.view(np.uint8), checksum)
+    if checksum != dataset.attrs.get("crc32", checksum):
+        raise ValueError(f"{dataset.name} fails its checksum")
+    return array
+
+
+def _check_size(dataset: h5py.Dataset) -> None:
+    """Raise unless the file has as many chunks and bytes of a dataset as its shape needs."""
+    shape, chunks, stored = dataset.shape, dataset.chunks, dataset.id.get_storage_size()
+    if not chunks:
+        is_whole = stored >= dataset.nbytes
+    else:
+        count = count_chunks(shape, chunks)
+        each = math.prod(chunks) * dataset.dtype.itemsize + 4 * dataset.fletcher32
+        is_whole = dataset.id.get_num_chunks() == count and (
+            dataset.compression or stored == count * each
+        )
+    if not is_whole:
+        raise ValueError(f"part of {dataset.name} is missing")
+
+
+def _chunks(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    chunks: list[int] = []
+    room = max(_CHUNK_BYTES // itemsize, 1)
+    for length in reversed(shape):
+        chunks.insert(0, min(length, room))
+        room //= chunks[0]
+    return tuple(chunks)
+
+
+class HeapChecker(io.RawIOBase):
+    """This file passes on the bytes of another, but raises `ValueError` at a damaged heap."""
+
+    def __init__(self, raw: IO[bytes]) -> None:
+        self._raw = raw
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return self._raw.seek(offset, whence)
+
+    def readinto(self, buffer: Any) -> int:
+        start, view = self._raw.tell(), memoryview(buffer).cast("B")
+        count: int = self._raw.readinto(view)  # type: ignore[attr-defined]
+        if count > _HEADER.size and view[:5] == _SIGNATURE:
+            self._walk(start + _HEADER.size, start + _HEADER.unpack_from(view)[1])
+            self._raw.seek(start + count)
+        return count
+
+    def _walk(self, position: int, end: int) -> None:
+        """Step through the objects, as HDF5 will. The one of index 0 is the free space."""
+        while position + _HEADER.size <= end:
+            self._raw.seek(position)
+            index, size = _HEADER.unpack(self._raw.read(_HEADER.size).ljust(_HEADER.size, b"\0"))
+            position += _HEADER.size + -(-size // 8) * 8 if index else size
+            if position > end or (position < end and not index):
+                raise ValueError("its text attributes are out of place")

@@ -7,7 +7,7 @@ from numpy.lib import format as npy_format
 
 from streampca.core.model.affine import VALUES
 from streampca.io.writers.writer import FlatWriter, Headings, Layout
-from streampca.storage.targets.target import Target
+from streampca.storage.targets import Target
 
 
 class NpyWriter(FlatWriter):

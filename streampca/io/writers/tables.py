@@ -14,9 +14,8 @@ from streampca.core.labels import times
 from streampca.core.labels.labels import LABELS_AT_ONCE, TEXT, Labels, in_step
 from streampca.core.model.affine import VALUES
 from streampca.errors import missing_extra
-from streampca.io.writers.coordinates import unique_names
-from streampca.io.writers.writer import FlatWriter, Headings, Layout
-from streampca.storage.targets.target import Target
+from streampca.io.writers.writer import FlatWriter, Headings, Layout, unique_names
+from streampca.storage.targets import Target
 
 try:
     import pyarrow as pa
@@ -83,7 +82,7 @@ class _TableWriter(FlatWriter):
     def _label_column(self, labels: Labels, block: Array) -> Any: ...
 
     def _value_names(self, headings: Headings) -> Sequence[str]:
-        return headings.columns.names or [str(place) for place in headings.columns.places]
+        return headings.columns.names or [str(position) for position in headings.columns.places]
 
     @abstractmethod
     def _write(self, file: IO[bytes], names: Sequence[str], headings: Headings) -> None: ...
@@ -146,20 +145,20 @@ class CsvWriter(_TableWriter):
 
     def _write(self, file: IO[bytes], names: Sequence[str], headings: Headings) -> None:
         """Write the lines. Arrow's own writer would take a call for each column of each batch."""
-        header = _spelt(_escape_formulas(pa.array(names, pa.string()))).to_pylist()
+        header = _csv_cells(_escape_formulas(pa.array(names, pa.string()))).to_pylist()
         file.write(",".join(header).encode() + b"\n")
         most_rows = max(_rows_at_once(self.layout.shape[1]) // 8, 1)
         for labels, records in self._batches(headings, most_rows):
             values = records[VALUES].astype(np.promote_types(self.layout.dtype, "f4"), order="C")
             ends = np.arange(0, values.size + 1, values.shape[1], dtype=np.int32)
-            cells = pa.ListArray.from_arrays(ends, _spelt(pa.array(values.ravel())))
+            cells = pa.ListArray.from_arrays(ends, _csv_cells(pa.array(values.ravel())))
             measures = (pa.array(records[name].copy()) for name in self.layout.limits)
-            parts = *map(_spelt, labels), pc.binary_join(cells, ","), *map(_spelt, measures)
+            parts = *map(_csv_cells, labels), pc.binary_join(cells, ","), *map(_csv_cells, measures)
             lines = pc.binary_join_element_wise(*parts, ",").to_pylist()
             file.write("\n".join([*lines, ""]).encode())
 
 
-def _spelt(column: Any) -> Any:
+def _csv_cells(column: Any) -> Any:
     """Return a column as cells of CSV, with text in quotes and nothing for a null."""
     if pa.types.is_string(column.type):
         column = pc.binary_join_element_wise('"', pc.replace_substring(column, '"', '""'), '"', "")

@@ -1,21 +1,26 @@
-"""A writer stores a large 2-D array a chunk of rows at a time, from any thread, in any order."""
+"""TODO"""
 
+import operator
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
+import deflate
 import numpy as np
 
-from streampca.core.arrays import Array
+from streampca.core.arrays import Array, zeros
+from streampca.core.labels import times
 from streampca.core.labels.columns import Columns, Grid
-from streampca.core.labels.labels import Labels
+from streampca.core.labels.folding import unfolded
+from streampca.core.labels.labels import TEXT, Labels, safe_name
 from streampca.core.model.affine import VALUES, record_type
 from streampca.errors import InputError
 from streampca.storage.disk import start_flushing
-from streampca.storage.targets.target import Target
+from streampca.storage.places import overlapped
+from streampca.storage.targets import Target
 
 _WRITERS = {
     ".zarr": "zarr:ZarrWriter",
@@ -26,6 +31,8 @@ _WRITERS = {
     ".parquet": "tables:ParquetWriter",
     ".csv": "tables:CsvWriter",
 }
+
+_READS_IN_FLIGHT = 2  # no more than the mapping pass has budgeted for
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -165,3 +172,247 @@ def writer_for(target: Target) -> type[Writer]:
         )
     writer: type[Writer] = resolve_name(f"streampca.io.writers.{_WRITERS[target.suffix]}")
     return writer
+
+
+class RowCounts(NamedTuple):
+    """These count the rows written, the blank ones, and those past the control limits."""
+
+    rows: int = 0
+    blank: int = 0  # rows that are all NaN
+    past_t2: int = 0
+    past_spe: int = 0
+    past_either: int = 0
+
+    @classmethod
+    def of(cls, records: Array, limits: Mapping[str, float]) -> "RowCounts":
+        """Count a chunk's rows. `limits` is empty, or holds that of T² and then that of SPE."""
+        values = records[VALUES]
+        blank = np.isnan(values[np.isnan(values[:, 0])]).all(axis=1)
+        past = [records[name] > limit for name, limit in limits.items()]
+        flags = [blank, *past, np.any(past, axis=0)] if past else [blank]
+        return cls(len(records), *(int(each.sum()) for each in flags))
+
+    def plus(self, more: "RowCounts") -> "RowCounts":
+        return RowCounts(*map(operator.add, self, more))
+
+
+@dataclass(frozen=True)
+class Written:
+    """Chunks up to row `stop` were written, and their CRC-32s add up to `checksum`."""
+
+    stop: int
+    checksum: int
+    counts: RowCounts = field(default_factory=RowCounts)
+
+    def followed_by(self, more: "Written") -> "Written":
+        return Written(more.stop, self.checksum + more.checksum, self.counts.plus(more.counts))
+
+
+Handed = Written | Array
+
+
+class ChunkFiller:
+    """A filler takes the rows of `writer`'s array from `row` on, and writes each whole chunk.
+
+    It holds a buffer of one chunk. With `write=False` it writes nothing, and hands back all rows.
+    """
+
+    def __init__(self, writer: Writer, row: int, write: bool = True) -> None:
+        self._writer, self._write = writer, write
+        self._layout = layout = writer.layout
+        self._start = self._row = row
+        self._buffer = zeros((layout.chunk_rows,), layout.record)
+        self._handed: list[Handed] = []
+
+    def put(self, rows: Array) -> None:
+        """Copy in the next rows, as records, and release each chunk whose end they reach."""
+        chunk_rows = self._layout.chunk_rows
+        while len(rows):
+            filled = self._row - self._start
+            edge = min(self._row - self._row % chunk_rows + chunk_rows, self._layout.shape[0])
+            taken = min(len(rows), edge - self._row)
+            _as_bytes(self._buffer[filled : filled + taken])[:] = _as_bytes(rows[:taken])
+            rows, self._row = rows[taken:], self._row + taken
+            if self._row == edge:
+                self._release(self._write and self._start % chunk_rows == 0)
+
+    def skip_to(self, row: int) -> None:
+        """Pass over chunks that someone else wrote."""
+        assert self._start == self._row
+        self._start = self._row = row
+
+    def take_handed(self, *, last: bool = False) -> list[Handed]:
+        """Return what was written or set aside since the last call, in the order of its rows.
+
+        With `last=True`, that includes the rows of a chunk that is not yet full.
+        """
+        if last and self._row > self._start:
+            self._release(write=False)
+        handed, self._handed = self._handed, []
+        return handed
+
+    def _release(self, write: bool) -> None:
+        """Empty the buffer, either by writing its rows or by setting a copy aside."""
+        rows = self._buffer[: self._row - self._start]
+        if write:
+            self._writer.write(self._start, rows)
+            counts = RowCounts.of(rows, self._layout.limits)
+            self._handed.append(Written(self._row, _checksum(rows), counts))
+        else:
+            copy = zeros(rows.shape, rows.dtype)
+            copy[...] = rows
+            self._handed.append(copy)
+        self._start = self._row
+
+
+def is_intact(writer: Writer, written: Written) -> bool:
+    """Tell whether the chunks that a checkpoint vouches for read back as they were written."""
+    step = writer.layout.chunk_rows
+    starts = range(0, written.stop, step)
+
+    def checksum_at(start: int) -> int:
+        return _checksum(writer.read(start, min(step, written.stop - start)))
+
+    return sum(overlapped(checksum_at, starts, _READS_IN_FLIGHT)) == written.checksum
+
+
+def _checksum(rows: Array) -> int:
+    return int(deflate.crc32(_as_bytes(rows)))
+
+
+def _as_bytes(records: Array) -> Array:
+    """View contiguous records as bytes, which NumPy copies far faster than it does fields."""
+    return records.reshape(-1).view(np.uint8)
+
+
+@dataclass(frozen=True)
+class Coordinates:
+    """These are the names of an array's dimensions, and the variables that label them.
+
+    Each variable is ready to store: it names its dimensions, and its blocks hold text or plain
+    numbers, none of which is masked.
+    """
+
+    dimensions: tuple[str, ...]
+    variables: list[Labels]
+
+    @classmethod
+    def of(cls, layout: Layout, headings: Headings) -> "Coordinates":
+        """Encode the headings under names that are safe and unique.
+
+        A dimension that gave the rows, such as time, keeps its name.
+        """
+        columns = headings.columns
+        grid = None if columns.names else columns.grid
+        dimensions, variables = _of_grid(grid, layout) if grid else ([layout.column_dimension], [])
+        if headings.own_names and columns.names:
+            column_names = Labels.of(layout.column_dimension, np.array(columns.names, TEXT))
+            variables.append(_encoded(column_names, (layout.column_dimension,)))
+        elif not headings.own_names and "pc" not in (each.name for each in headings.labels):
+            numbers = Labels.of("pc", np.arange(1, len(columns) + 1))
+            variables.append(_encoded(numbers, (layout.column_dimension,)))
+        taken = *layout.arrays.values(), "row", *dimensions, *(each.name for each in variables)
+        if headings.grid:
+            of_samples, of_rows = _of_samples(headings.grid, headings.labels, taken)
+            return cls((*of_samples, *dimensions), of_rows + variables)
+        names = unique_names((safe_name(each.name) for each in headings.labels), taken)
+        of_rows = [replace(old, name=new) for old, new in zip(headings.labels, names, strict=True)]
+        row = next((each.name for each in of_rows if is_dimension(each)), "row")
+        return cls((row, *dimensions), [_encoded(each, (row,)) for each in of_rows] + variables)
+
+    @property
+    def attributes(self) -> dict[str, str]:
+        """These are the attributes that tie the coordinates to the array that they describe."""
+        names = [each.name for each in self.variables if not is_dimension(each)]
+        return {"coordinates": " ".join(names)} if names else {}
+
+
+def is_dimension(variable: Labels) -> bool:
+    """Tell whether a variable is the coordinate of the dimension that has its name."""
+    return variable.dimensions == (variable.name,)
+
+
+def unique_names(names: Iterable[str], taken: Iterable[str]) -> list[str]:
+    """Append underscores to each name until it differs from `taken` and from those before it."""
+    unique, seen = [], set(taken)
+    for name in names:
+        while name in seen:
+            name += "_"
+        seen.add(name)
+        unique.append(name)
+    return unique
+
+
+def _of_grid(grid: Grid, layout: Layout) -> tuple[list[str], list[Labels]]:
+    """Return the dimensions of the columns' grid, and its coordinates as variables."""
+    axis_names = [name or f"dim_{axis}" for axis, name in enumerate(grid.dimensions)]
+    all_names = list(dict.fromkeys([*axis_names, *grid.coordinates]))
+    safe = unique_names(map(safe_name, all_names), (layout.name, "row"))
+    names = dict(zip(all_names, safe, strict=True))
+    dimensions = unique_names((names[name] for name in axis_names), ())
+    variables = [
+        _encoded(
+            Labels.of(names[name], each.values, attributes=each.attributes),
+            tuple(dimensions[axis] for axis in each.axes),
+        )
+        for name, each in grid.coordinates.items()
+    ]
+    return dimensions, variables
+
+
+def _of_samples(
+    grid: Grid, labels: Sequence[Labels], taken: Sequence[str]
+) -> tuple[list[str], list[Labels]]:
+    """Return the dimensions of unfolded rows, and their labels as variables."""
+    given = [name or f"row_{axis}" for axis, name in enumerate(grid.dimensions)]
+    dimensions = unique_names(map(safe_name, given), taken)
+    grid, variables = replace(grid, dimensions=tuple(dimensions)), list[Labels]()
+    for each in labels:
+        variable = unfolded(replace(each, name=safe_name(each.name)), grid)
+        others = [*taken, *(earlier.name for earlier in variables)]
+        (name,) = unique_names(
+            [variable.name], others + ([] if is_dimension(variable) else dimensions)
+        )
+        variables.append(
+            _encoded(replace(variable, name=name), tuple(map(str, variable.dimensions)))
+        )
+    return dimensions, variables
+
+
+def _encoded(labels: Labels, dimensions: tuple[str, ...]) -> Labels:
+    """Return labels as a variable along `dimensions`, with a fill value where they are masked.
+
+    Integers and booleans are read once here, to learn whether they need a `_FillValue`. That
+    attribute is a number, unlike the others.
+    """
+    if labels.dtype.kind == "M":
+        labels = _as_time_counts(labels)
+    attributes: dict[str, Any] = dict(labels.attributes)
+    dtype = labels.dtype
+    fill: Any = "" if dtype == TEXT else 0
+    if dtype.kind == "f":
+        dtype, fill = np.dtype("f4" if dtype.itemsize <= 4 else "f8"), np.nan
+    elif dtype.kind in "biu" and any(map(np.ma.is_masked, labels.blocks())):
+        dtype = np.dtype("u8" if dtype == "u8" else "i8")  # so that no label is the fill value
+        attributes["_FillValue"] = fill = dtype.type(np.iinfo(dtype).min or np.iinfo(dtype).max)
+    elif dtype.kind == "b":
+        dtype, attributes["dtype"] = np.dtype("i1"), "bool"
+
+    def blocks() -> Iterator[Array]:
+        return (np.ma.filled(block.astype(dtype), fill) for block in labels.blocks())
+
+    return replace(labels, dtype=dtype, blocks=blocks, dimensions=dimensions, attributes=attributes)
+
+
+def _as_time_counts(labels: Labels) -> Labels:
+    """Return times as CF counts of the largest unit that holds them all, with NaT masked."""
+    unit, units = times.coarsest_unit(labels.blocks())
+
+    def blocks() -> Iterator[Array]:
+        for block in labels.blocks():
+            values = np.ma.getdata(block)
+            missing = np.ma.getmaskarray(block) | np.isnat(values)
+            yield np.ma.array(values.astype(unit).view("i8"), mask=missing)
+
+    attributes = {**labels.attributes, "units": units, "calendar": labels.calendar}
+    return replace(labels, dtype=np.dtype("i8"), blocks=blocks, attributes=attributes)

@@ -15,10 +15,9 @@ import numpy as np
 from streampca.core.arrays import Array
 from streampca.core.labels.labels import LABELS_AT_ONCE, TEXT, Labels, in_step
 from streampca.core.model.affine import VALUES
-from streampca.io.writers.coordinates import Coordinates
-from streampca.io.writers.writer import Headings, Layout, Writer
+from streampca.io.writers.writer import Coordinates, Headings, Layout, Writer
 from streampca.storage.disk import start_flushing, sync
-from streampca.storage.targets.target import Target
+from streampca.storage.targets import Target
 from streampca.storage.urls import Url
 
 Metadata = dict[str, Any]
@@ -30,7 +29,7 @@ _MOST_SHRINKING = 16
 class ZarrWriter(Writer):
     """This writer stores each chunk as a file of its own, so many machines can write at once."""
 
-    home: Path | Url  # the store that takes the chunks
+    store: Path | Url  # the store that takes the chunks
 
     distributed = True
 
@@ -60,12 +59,12 @@ class ZarrWriter(Writer):
             (staged / name / "zarr.json").write_text(_as_json(array))
         (staged / "zarr.json").write_text(_as_json(_group(arrays, layout.attributes)))
 
-        home = target.chunk_home(work, fresh=True)
+        store = target.chunk_store(work, fresh=True)
         for variable in coordinates.variables:
-            _write_variable(variable, lengths[variable.name], home / variable.name)
+            _write_variable(variable, lengths[variable.name], store / variable.name)
         if coordinates.variables:
             sync(staged, recursively=True)  # a checkpoint's checksum vouches only for the array
-        return cls(layout, home)
+        return cls(layout, store)
 
     @classmethod
     def reopen(cls, target: Target, work: Path, layout: Layout) -> Self:
@@ -78,11 +77,11 @@ class ZarrWriter(Writer):
         if group != _group(arrays, layout.attributes):
             raise ValueError("its metadata is not as it was written")
         layout.check_same(arrays[layout.name]["shape"], np.dtype(arrays[layout.name]["data_type"]))
-        home = target.chunk_home(work, fresh=False)
+        store = target.chunk_store(work, fresh=False)
         for name in arrays.keys() - layout.arrays.values():  # no checkpoint vouches for labels
-            if not all((home / name / key).is_file() for key in _chunk_keys(arrays[name])):
+            if not all((store / name / key).is_file() for key in _chunk_keys(arrays[name])):
                 raise ValueError(f"a chunk of {name} is gone")
-        return cls(layout, home)
+        return cls(layout, store)
 
     @staticmethod
     def chunk_rows(wanted: int, samples: tuple[int, ...]) -> int:
@@ -119,7 +118,7 @@ class ZarrWriter(Writer):
             _chunk_box(layout.chunk_rows, layout.samples),
         )
         rank = len(layout.stored_shape if name == VALUES else layout.samples)
-        return self.home / layout.arrays[name] / _chunk_key(np.floor_divide(corner, box), rank)
+        return self.store / layout.arrays[name] / _chunk_key(np.floor_divide(corner, box), rank)
 
 
 def _chunk_box(rows: int, samples: tuple[int, ...]) -> tuple[int, ...]:

@@ -9,8 +9,7 @@ from streampca.errors import InputError
 from streampca.options.readers import PathLike
 from streampca.options.table import Options
 from streampca.scoring.destination import STEM, Destination
-from streampca.storage.targets.claims import target_named
-from streampca.storage.targets.target import Target, check_apart
+from streampca.storage.targets import Target, check_apart, target_named
 
 _NO_MODELS = (".csv", ".tsv", ".txt", ".xlsx", ".parquet", ".json", ".npy", ".npz", ".zarr", ".pkl")
 

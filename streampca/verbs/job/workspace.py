@@ -19,13 +19,11 @@ from streampca.engine.plan import Plan
 from streampca.engine.runner import Runner
 from streampca.errors import BadValueError, InputChangedError, InputError
 from streampca.fitting.choosing import Eigenproblem
-from streampca.io.writers.model_file import write_model
-from streampca.io.writers.saved_models import load_model
+from streampca.io.writers.model_file import load_model, write_model
 from streampca.storage import paths
-from streampca.storage.disk import check_free, remove, writing
+from streampca.storage.disk import Scratch, check_free, remove, temporary_folder, writing
 from streampca.storage.places import Place, Watched
-from streampca.storage.scratch import Scratch, temporary_folder
-from streampca.storage.targets.claims import claim
+from streampca.storage.targets import claim
 from streampca.verbs.job.outputs import Outputs
 
 _UNPLANNED_BYTES = 130_000_000  # for one worker's tiles, the labels, and writing a table

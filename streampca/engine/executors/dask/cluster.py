@@ -21,7 +21,7 @@ from streampca.engine.executors.executor import Executor, Handle, Item, Task, Wa
 from streampca.engine.pacing import Pace
 from streampca.engine.stages import RESULTS_IN_FLIGHT, Demand, Memory, Schedule
 from streampca.errors import InputError, RunError
-from streampca.io.sources.lazy.dask_sources import UNCOUNTED, DaskSource
+from streampca.io.sources.dask_blocks import UNCOUNTED, DaskSource
 from streampca.io.sources.source import Source, innermost, with_innermost
 from streampca.io.sources.stack import Piece
 from streampca.sizes import SIZES

@@ -26,8 +26,8 @@ from streampca.engine.executors.dask.security import (
     with_worker_keys_in_files,
 )
 from streampca.errors import InputError, RunError, missing_extra
-from streampca.storage.scratch import cache_folder, private_folder
-from streampca.storage.toml_files import read_toml
+from streampca.storage.disk import cache_folder, private_folder
+from streampca.storage.paths import read_toml
 
 _KINDS = {
     "slurm": "SLURMCluster",

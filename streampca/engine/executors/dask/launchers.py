@@ -18,8 +18,8 @@ from streampca.engine import machine
 from streampca.engine.executors.dask.security import LOOPBACK, ONLY_HEALTH_CHECKS, cluster_security
 from streampca.engine.interrupts import children_shielded
 from streampca.errors import InputError, RunError
-from streampca.storage.scratch import temporary_folder
-from streampca.storage.urls import redacted_location
+from streampca.storage.disk import temporary_folder
+from streampca.storage.places import redacted_location
 
 DEFAULT_TIMEOUT_SECONDS = 30.0
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import dask
 from distributed import Security
 
-from streampca.storage.scratch import temporary_folder
+from streampca.storage.disk import temporary_folder
 
 LOOPBACK = "127.0.0.1"
 WORKER_KEYS = ("tls_ca_file", "tls_worker_cert", "tls_worker_key")  # attributes of `Security`

@@ -12,10 +12,9 @@ import numpy as np
 from streampca.core.arrays import Array, Order
 from streampca.io.readers.catalog import Listed
 from streampca.io.readers.store import Node, Store, block_slices
-from streampca.io.sources.axes import Axes
-from streampca.io.sources.source import Source
-from streampca.io.sources.strided import packed_strides, plain_source
-from streampca.io.sources.views.widened import Widened, widen
+from streampca.io.sources.files import packed_strides, plain_source
+from streampca.io.sources.source import Axes, Source
+from streampca.io.sources.views import Widened, widen
 from streampca.storage.places import Place, Watched
 
 

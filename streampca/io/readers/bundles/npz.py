@@ -15,9 +15,8 @@ from streampca.io.readers.catalog import Listed
 from streampca.io.readers.matrix import Matrix, Reading, Rows
 from streampca.io.readers.npy import read_header
 from streampca.io.readers.store import Node
-from streampca.storage.places import LocalPlace, Place
-from streampca.storage.scratch import Scratch
-from streampca.storage.zipped import ZipPlace
+from streampca.storage.disk import Scratch
+from streampca.storage.places import LocalPlace, Place, ZipPlace
 
 _UNPACKING_BYTES = 1 << 20
 

@@ -16,13 +16,12 @@ from streampca.io.readers.frames.label_spill import LabelSpill
 from streampca.io.readers.frames.typed import Taken
 from streampca.io.readers.matrix import Rows
 from streampca.io.readers.tables import arrow
-from streampca.io.sources.flat import FlatSource
+from streampca.io.sources.files import FlatSource
 from streampca.io.sources.memory import HeldSource
 from streampca.io.sources.source import Read, Rectangle, computing
-from streampca.io.sources.uncounted import BlockStream, Uncounted
-from streampca.storage.disk import writing
+from streampca.io.sources.stack import BlockStream, Uncounted
+from streampca.storage.disk import Scratch, writing
 from streampca.storage.places import LocalPlace
-from streampca.storage.scratch import Scratch
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -24,12 +24,11 @@ from streampca.io.readers.frames.pandas_frames import (
 from streampca.io.readers.frames.typed import Taken
 from streampca.io.readers.matrix import Rows
 from streampca.io.readers.tables.arrow import pa
-from streampca.io.sources.lazy.dask_sources import UNCOUNTED, DaskSource, Partitions
-from streampca.io.sources.lazy.graphs import LazyBlocks
+from streampca.io.sources.dask_blocks import UNCOUNTED, DaskSource, LazyBlocks, Partitions
 from streampca.io.sources.source import Source, computing
-from streampca.io.sources.uncounted import HEAD_ROWS, Uncounted
-from streampca.storage.overlap import overlapped
-from streampca.storage.scratch import Scratch
+from streampca.io.sources.stack import HEAD_ROWS, Uncounted
+from streampca.storage.disk import Scratch
+from streampca.storage.places import overlapped
 
 _ROWS_CHECKED = 64  # of a partition, to tell whether it comes out as it did in the census
 

@@ -16,7 +16,7 @@ from streampca.io.readers.matrix import Rows
 from streampca.io.readers.tables.table import NUMBERS, Field, spelt
 from streampca.io.sources.memory import HeldSource
 from streampca.io.sources.source import Read, Rectangle
-from streampca.storage.scratch import Scratch
+from streampca.storage.disk import Scratch
 
 _KINDS = {"b": NUMBERS, "i": NUMBERS, "u": NUMBERS, "f": NUMBERS, "M": "times", "m": "times"}
 _CELLS_AT_ONCE = 1024

@@ -21,9 +21,9 @@ from streampca.io.readers.tables.table import (
     labelling,
     table_matrix,
 )
-from streampca.io.sources.uncounted import Uncounted
-from streampca.io.sources.views.selected import selected
-from streampca.storage.scratch import Scratch
+from streampca.io.sources.stack import Uncounted
+from streampca.io.sources.views import selected
+from streampca.storage.disk import Scratch
 
 VECTORS = "lists of numbers"
 SPARK_VECTOR = ("type", "size", "indices", "values")  # the fields of one, dense or sparse

@@ -29,10 +29,9 @@ from streampca.io.readers.limits import check_depth, is_too_deep
 from streampca.io.readers.matrix import Matrix, Reading
 from streampca.io.readers.store import Node, Store, block_slices
 from streampca.io.readers.tables.table import Field
-from streampca.io.sources.axes import Axes
 from streampca.io.sources.memory import array_source
-from streampca.io.sources.source import Source, stamp_in
-from streampca.io.sources.views.decoded import apply_conventions
+from streampca.io.sources.source import Axes, Source, stamp_in
+from streampca.io.sources.views import apply_conventions
 from streampca.sizes import SIZES
 from streampca.storage.places import LocalPlace, Place, Watched
 

@@ -29,20 +29,19 @@ from streampca.core.kernels.kernel import Kernel
 from streampca.io.readers.hdf5.bitfields import has_bitfields, read_box
 from streampca.io.readers.hdf5.hdf5_files import open_file
 from streampca.io.readers.hdf5.hdf5_storage import Storage, fill_of, filters_of, name_of
-from streampca.io.sources.axes import Axes
-from streampca.io.sources.chunked import (
+from streampca.io.sources.files import (
     ChunkedSource,
     Corner,
     Load,
     chunk_grid,
     count_chunks,
     grid_position,
+    packed_strides,
+    plain_source,
     stored_lengths,
 )
-from streampca.io.sources.source import Source, reading
-from streampca.io.sources.strided import packed_strides, plain_source
-from streampca.storage.fetching import fetching, fetching_bytes, requests_in_flight
-from streampca.storage.places import Place, Watched
+from streampca.io.sources.source import Axes, Source, reading
+from streampca.storage.places import Place, Watched, fetching, fetching_bytes, requests_in_flight
 
 _MOST_INDEXED_CHUNKS = 1 << 16
 _KNOWN_PIPELINE = (h5z.FILTER_SHUFFLE, h5z.FILTER_DEFLATE, h5z.FILTER_FLETCHER32)

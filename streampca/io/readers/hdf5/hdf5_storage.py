@@ -20,7 +20,7 @@ from streampca.errors import InputError
 from streampca.io.readers.hdf5 import hdf5_selections as selections
 from streampca.io.readers.hdf5.bitfields import has_bitfields
 from streampca.io.readers.hdf5.hdf5_files import open_file
-from streampca.io.sources.chunked import count_chunks
+from streampca.io.sources.files import count_chunks
 from streampca.io.sources.source import unwritten_note
 from streampca.storage.places import LocalPlace, Place, Watched
 

@@ -24,8 +24,8 @@ from streampca.io.readers.matrix import ROW_LABELS, Matrix, Reading, Rows
 from streampca.io.readers.store import Node, Store, joined
 from streampca.io.readers.tables.table import NUMBERS, Field, spelt, table_matrix
 from streampca.io.sources.source import Read, Rectangle, Source, reading
+from streampca.storage.disk import Scratch
 from streampca.storage.places import Place, Watched
-from streampca.storage.scratch import Scratch
 
 _LIBRARY_BYTES = 6_000_000
 _PICKLED, _CATEGORIES = "pickled objects", "categories"

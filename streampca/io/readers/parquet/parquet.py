@@ -19,8 +19,8 @@ from streampca.io.readers.tables import arrow
 from streampca.io.readers.tables.arrow import pa
 from streampca.io.sources.source import Source, reading, stamp_in
 from streampca.sizes import SIZES
+from streampca.storage.disk import Scratch
 from streampca.storage.places import LocalPlace, Place, Watched
-from streampca.storage.scratch import Scratch
 
 _USUAL_PAGES_BYTES = 5 << 20  # for a page and a dictionary of about a megabyte each
 _LABELS_A_BATCH = 512  # whose length the footer does not tell if they repeat

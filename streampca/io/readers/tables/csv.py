@@ -26,13 +26,12 @@ from streampca.io.readers.tables.csv_dialect import LONGEST_LINE, sniff
 from streampca.io.readers.tables.csv_layout import find_layout
 from streampca.io.readers.tables.csv_text import not_text, open_text
 from streampca.io.readers.tables.table import NUMBERS, table_matrix
-from streampca.io.sources.flat import FlatSource
+from streampca.io.sources.files import FlatSource
 from streampca.io.sources.source import reading
 from streampca.options.table import Options
 from streampca.sizes import SIZES
-from streampca.storage.overlap import overlapped
-from streampca.storage.places import LocalPlace, Place, Watched
-from streampca.storage.scratch import Scratch
+from streampca.storage.disk import Scratch
+from streampca.storage.places import LocalPlace, Place, Watched, overlapped
 
 _SAMPLE_CHARACTERS = 1 << 18
 _SAMPLE_LINES = 24  # at least

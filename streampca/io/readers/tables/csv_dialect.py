@@ -9,7 +9,7 @@ from typing import Any
 
 from streampca.errors import missing_extra
 from streampca.options.table import Options
-from streampca.storage.scratch import temporary_folder
+from streampca.storage.disk import temporary_folder
 
 LONGEST_LINE = 1 << 24
 

@@ -8,7 +8,7 @@ from streampca.core.arrays import Array
 from streampca.core.labels.columns import Columns
 from streampca.errors import InputError
 from streampca.io.readers.matrix import ROW_LABELS, Matrix, PerRow, Reading, Rows, not_there
-from streampca.storage.scratch import Scratch
+from streampca.storage.disk import Scratch
 
 NUMBERS = "numbers"
 

@@ -16,10 +16,10 @@ from streampca.errors import InputError
 from streampca.io.conventions.annotated import Annotations, array_matrix
 from streampca.io.readers.limits import check_shape
 from streampca.io.readers.matrix import ROW_LABELS, Matrix, Reading, Rows, not_there
-from streampca.io.sources.flat import FlatSource
+from streampca.io.sources.files import FlatSource
 from streampca.io.sources.source import Source, split_rows
+from streampca.storage.disk import Scratch, temporary_folder
 from streampca.storage.places import LocalPlace
-from streampca.storage.scratch import Scratch, temporary_folder
 
 SAMPLE = "sample"  # the name of the row label that holds the table's column names
 

@@ -26,12 +26,10 @@ from streampca.io.readers.matrix import Matrix, Reading
 from streampca.io.readers.store import Node, Store, block_slices
 from streampca.io.readers.zarr.zarr_chunks import ZarrSource, layout_of, survey
 from streampca.io.readers.zarr.zarr_codecs import Metadata, codec_names, open_in_memory
-from streampca.io.sources.axes import Axes
-from streampca.io.sources.chunked import chunk_grid, count_chunks
-from streampca.io.sources.source import Source, reading, stamp_in, unwritten_note
-from streampca.io.sources.views.decoded import apply_conventions
-from streampca.storage.places import Place, Watched
-from streampca.storage.zipped import ZipPlace
+from streampca.io.sources.files import chunk_grid, count_chunks
+from streampca.io.sources.source import Axes, Source, reading, stamp_in, unwritten_note
+from streampca.io.sources.views import apply_conventions
+from streampca.storage.places import Place, Watched, ZipPlace
 
 _DEEPEST_PLAIN_FOLDER = 2  # so that naming a home directory is refused quickly
 

@@ -20,11 +20,18 @@ from streampca.io.readers.zarr.zarr_codecs import (
     codec_names,
     decoder_v3,
 )
-from streampca.io.sources.chunked import ChunkedSource, Corner, Load, chunk_grid, grid_position
+from streampca.io.sources.files import ChunkedSource, Corner, Load, chunk_grid, grid_position
 from streampca.io.sources.source import reading
-from streampca.storage.fetching import fetching, fetching_bytes, requests_in_flight
-from streampca.storage.overlap import overlapped
-from streampca.storage.places import FileEntry, Place, Watched, read_range
+from streampca.storage.places import (
+    FileEntry,
+    Place,
+    Watched,
+    fetching,
+    fetching_bytes,
+    overlapped,
+    read_range,
+    requests_in_flight,
+)
 
 _ABSENT = 2**64 - 1
 _INDEXES_KEPT = 4

@@ -18,11 +18,10 @@ from streampca.io.readers import store_matrix
 from streampca.io.readers.matrix import Matrix, Reading
 from streampca.io.readers.store import Node
 from streampca.io.readers.zarr.zarr import ZarrStore, interpret
-from streampca.io.sources.axes import Axes
 from streampca.io.sources.memory import array_source
-from streampca.io.sources.source import Source, stamp_in
+from streampca.io.sources.source import Axes, Source, stamp_in
 from streampca.storage.places import FileEntry, Place
-from streampca.storage.remote import RangeFile
+from streampca.storage.urls import RangeFile
 
 
 def held_matrix(array: Any, name: str, reading: Reading) -> Matrix:

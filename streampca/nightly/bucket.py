@@ -15,17 +15,14 @@ from streampca.core.model.data import Model
 from streampca.engine.observer import Observer
 from streampca.errors import InputError, OutputBusyError, RunError, StreamPCAError
 from streampca.io.writers.history import CURRENT_MODEL, HISTORY, runs_in
-from streampca.io.writers.model_file import write_model
-from streampca.io.writers.saved_models import as_model
+from streampca.io.writers.model_file import as_model, write_model
 from streampca.nightly import manifest as manifests
 from streampca.nightly.cache import SumCache
 from streampca.nightly.config import Config
-from streampca.nightly.homes.home import Home
-from streampca.nightly.homes.scrubbing import scrubbed_manifest
+from streampca.nightly.home import Home, scrubbed_manifest
 from streampca.nightly.manifest import Manifest
-from streampca.storage.disk import writing
-from streampca.storage.overlap import MOST_IN_FLIGHT, overlapped
-from streampca.storage.scratch import temporary_folder
+from streampca.storage.disk import temporary_folder, writing
+from streampca.storage.places import MOST_IN_FLIGHT, overlapped
 from streampca.storage.urls import Url, version_of
 
 _RUNS = "runs"

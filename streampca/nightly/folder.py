@@ -1,18 +1,15 @@
-"""This module locks a job's output folder, and takes it from one manifest to the next.
-
-A run builds its files under `state`, and commits a manifest that names them there. Only then are
-they linked into their lasting places, and a second manifest names those. So each manifest is true
-for as long as it is the current one, and the next run can finish what a killed one committed.
-"""
+"""TODO"""
 
 import filecmp
+import json
 import os
 import shutil
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 from urllib.parse import quote
 
 from streampca.core.model.data import Model
@@ -20,18 +17,26 @@ from streampca.engine.observer import Observer
 from streampca.errors import InputError
 from streampca.io.sources.source import reading
 from streampca.io.writers.history import CURRENT_MODEL, HISTORY, append_run, read_history
-from streampca.io.writers.model_file import write_model
-from streampca.io.writers.saved_models import as_model
+from streampca.io.writers.model_file import as_model, write_model
 from streampca.nightly import manifest as manifests
 from streampca.nightly.cache import SumCache
 from streampca.nightly.config import FROM_A_DICT, Config
-from streampca.nightly.homes import ownership
-from streampca.nightly.homes.home import Home
-from streampca.nightly.homes.scrubbing import scrubbed_manifest
+from streampca.nightly.home import MARKER, Home, scrubbed_manifest
 from streampca.nightly.manifest import Manifest, ModelFile, ScoresFile
-from streampca.storage.disk import locked, move_into_place, remove, replacing, take_access, writing
-from streampca.storage.scratch import private_folder
-from streampca.storage.stamps import was_altered
+from streampca.storage.disk import (
+    locked,
+    move_into_place,
+    private_folder,
+    remove,
+    replacing,
+    take_access,
+    was_altered,
+    writing,
+)
+from streampca.storage.urls import storable_location
+
+_PUBLISHED = (CURRENT_MODEL, manifests.NAME, HISTORY, "models", "scores")
+_STATE = ("lock*", "sums*", "work", "owed.json", "new-*", "runs", "replaced", ".*.draft")
 
 
 class Folder(Home):
@@ -49,8 +54,8 @@ class Folder(Home):
     def manifest(self) -> Manifest:
         data = self.read(manifests.NAME)
         found = Manifest() if data is None else Manifest.parsed(data, self.root / manifests.NAME)
-        ownership.check_ours(self._config, found)
-        self.is_shared = bool(ownership.other_owner(self._config))
+        check_ours(self._config, found)
+        self.is_shared = bool(other_owner(self._config))
         return found
 
     @contextmanager
@@ -65,7 +70,7 @@ class Folder(Home):
 
     def opened(self, observer: Observer) -> Manifest:
         manifest = scrubbed_manifest(self, observer)  # again, now that no other run can mark it
-        observer.warn(*ownership.mark(self._config))
+        observer.warn(*mark(self._config))
         if not manifest.run and self._config.settings.keep_missing:
             observer.warn(*self._set_sums_aside())
         if not manifest.unsettled:
@@ -243,3 +248,73 @@ def _link_or_copy(source: str | Path, target: str | Path) -> None:
         os.link(source, target)
     except OSError:  # on a file system with no hard links
         shutil.copy2(source, target)
+
+
+class Owner(NamedTuple):
+    """This is the config that last had a folder to itself. Its field names are a stored format."""
+
+    config: str  # its path from the folder, so that both can be moved together
+    inputs: list[str]
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        path = os.path.relpath(config.path.resolve(), Path(config.output).resolve())
+        return cls(config=path, inputs=config.storable_inputs)
+
+    @classmethod
+    def marked_in(cls, folder: Path) -> Self | None:
+        with suppress(OSError, LookupError, TypeError, ValueError):
+            stored = json.loads((folder / MARKER).read_bytes())
+            return cls(config=str(stored["config"]), inputs=list(stored["inputs"]))
+        return None
+
+
+def check_ours(config: Config, manifest: Manifest) -> None:
+    """Refuse a folder that holds files which no job wrote, or that is another job's."""
+    folder, owner = Path(config.output), other_owner(config)
+    if owner and list(map(storable_location, owner.inputs)) != config.storable_inputs:
+        raise InputError(
+            f"{folder} is the output of {_config_of(owner, folder)}, which has other inputs, and "
+            f"this run would drop its results. Choose another output, or delete {folder / MARKER} "
+            "to hand the folder over."
+        )
+    if Owner.marked_in(folder) or manifest.run:
+        return
+    state = [each.name for each in (folder / MARKER).parent.glob("*")]
+    foreign = [f"state/{name}" for name in state if not any(fnmatch(name, own) for own in _STATE)]
+    # Only a job makes all of these, even one that has no marker and has lost its manifest.
+    if foreign or not {"sums", "work"} <= set(state) or not (folder / HISTORY).exists():
+        foreign += [name for name in _PUBLISHED if (folder / name).exists()]
+        foreign += [f"state/{name}" for name in state if name != "lock" and "sums" not in state]
+    if foreign:
+        raise InputError(
+            f"{folder} holds {foreign[0]}, which no job wrote and a run would replace. Choose "
+            "another output."
+        )
+
+
+def mark(config: Config) -> list[str]:
+    """Mark the folder as this config's, or else return a warning that it shares it."""
+    folder = Path(config.output)
+    if other := other_owner(config):
+        return [
+            f"{folder} is also the output of {_config_of(other, folder)}, and each run replaces "
+            "the other's results."
+        ]
+    if Owner.marked_in(folder) != (owner := Owner.of(config)):
+        with replacing(folder / MARKER) as draft:
+            draft.write_text(json.dumps(owner._asdict()), encoding="utf-8")
+    return []
+
+
+def other_owner(config: Config) -> Owner | None:
+    """Return the folder's owner if that is another config. One that is gone was renamed."""
+    owner = Owner.marked_in(Path(config.output))
+    is_other = owner and owner.config != Owner.of(config).config
+    return (
+        owner if owner and is_other and _config_of(owner, Path(config.output)).is_file() else None
+    )
+
+
+def _config_of(owner: Owner, folder: Path) -> Path:
+    return (folder.resolve() / owner.config).resolve()

@@ -1,18 +1,31 @@
-"""These sources transpose stacked inputs, so that the wide route can read whole columns."""
+"""TODO"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
+import deflate
 import numpy as np
+from scipy.sparse import csr_array
 
-from streampca.core.arrays import Array, Order, carve
+from streampca.core.arrays import Array, Order, carve, zeros
+from streampca.core.blocks import Block, is_sparse
+from streampca.io.sources.files import FlatSource
 from streampca.io.sources.memory import ArraySource
-from streampca.io.sources.source import Read, Rectangle, Source, aligned, split_rows
+from streampca.io.sources.source import Read, Rectangle, Source, aligned, reading, split_rows
 from streampca.io.sources.stack import Piece
+from streampca.storage.places import LocalPlace
 
 _ROWS_AT_ONCE = 256
 _COLUMNS_A_BAND = 4096  # so that each of the many reads is worth its call
+
+DENSE = -1
+# This record describes one file. `values` is how many a sparse tile stores, or else `DENSE`.
+COPY = np.dtype([("name", "U16"), ("rows", "i8"), ("values", "i8"), ("type", "U4"), ("crc", "u4")])
+
+_READ_BYTES = 1 << 22
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -114,6 +127,85 @@ class SideBySide(Source):
                     values = read_part(rows, part.all_columns, buffer[aligned(block.nbytes) :])
                     block[:, start : start + part.shape[1]] = values
                 start += part.shape[1]
+            return block[:, columns]
+
+        yield read
+
+
+def write_copy(tile: Block, path: Path) -> Array:
+    """Write a tile to `path` column by column, and return an array of its one `COPY` record."""
+    if is_sparse(tile):
+        flipped = tile.tocsc()
+        arrays = [flipped.indptr.astype("i8"), flipped.data, flipped.indices.astype("i4")]
+    else:
+        arrays = [zeros(tile.T.shape, tile.dtype)]  # malloc would keep it into the later passes
+        arrays[0][...] = tile.T
+    crc = 0
+    with path.open("wb") as file:
+        for array in arrays:
+            data = array.reshape(-1).view(np.uint8)
+            file.write(data.data)
+            crc = deflate.crc32(data, crc)
+    values = tile.nnz if is_sparse(tile) else DENSE
+    return np.array([(path.name, tile.shape[0], values, tile.dtype.str, crc)], COPY)
+
+
+def is_intact(copy: Any, folder: Path) -> bool:
+    """Tell whether the file of a `COPY` record can be read and still matches its checksum."""
+    crc = 0
+    try:
+        with (folder / copy["name"]).open("rb") as file:
+            while data := file.read(_READ_BYTES):
+                crc = deflate.crc32(data, crc)
+    except OSError:
+        return False
+    return bool(crc == copy["crc"])
+
+
+def copy_source(copy: Any, folder: Path, columns: int) -> Source:
+    """Return a source that reads the transpose of the tile that a `COPY` record describes."""
+    common: dict[str, Any] = {
+        "name": f"The scratch copy in {folder}",
+        "shape": (columns, int(copy["rows"])),
+        "dtype": np.dtype(copy["type"]),
+        "place": LocalPlace.of(folder / copy["name"]),
+    }
+    if copy["values"] == DENSE:
+        return FlatSource(**common, offset=0)
+    return _SparseCopy(**common, values=int(copy["values"]))
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _SparseCopy(Source):
+    """This source reads a file of pointers, then values, then indices, into dense blocks.
+
+    A read allocates up to 16 bytes for each value and its index, and 32 a row for the pointers and
+    their copies.
+    """
+
+    place: LocalPlace
+    values: int
+
+    def library_bytes(self, rows: int) -> int:
+        return 16 * min(self.values, rows * self.shape[1]) + 32 * rows
+
+    @contextmanager
+    def open(self, upcoming: Iterable[Rectangle] | None = None) -> Iterator[Read]:
+        values_at = 8 * (self.shape[0] + 1)
+        indices_at = values_at + 8 * self.values
+
+        def vector(offset: int, kind: str, start: int, stop: int) -> Array:
+            size = np.dtype(kind).itemsize
+            return self.place.read_range(offset + start * size, (stop - start) * size).view(kind)
+
+        def read(rows: slice, columns: slice, buffer: Array) -> Array:
+            with reading(self.name):
+                pointers = vector(0, "i8", rows.start, rows.stop + 1)
+                run = int(pointers[0]), int(pointers[-1])
+                values, indices = vector(values_at, "f8", *run), vector(indices_at, "i4", *run)
+            block = carve(buffer, (rows.stop - rows.start, self.shape[1]), self.dtype)
+            pointers = (pointers - run[0]).astype("i4")
+            csr_array((values, indices, pointers), shape=block.shape).toarray(out=block)
             return block[:, columns]
 
         yield read

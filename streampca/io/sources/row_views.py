@@ -1,22 +1,68 @@
-"""This view takes some of a source's rows, and reads no chunk that holds none of them."""
+"""TODO"""
 
 import hashlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 
 from streampca.core.arrays import Array, carve, zeros
 from streampca.core.blocks import Block
-from streampca.io.sources.row_records import RowRecords
-from streampca.io.sources.source import Read, Rectangle, Source, View, innermost, with_innermost
+from streampca.core.labels.labels import LABELS_AT_ONCE, Labels
+from streampca.core.row_info import ROW_INFO, Picking, RawBlock
+from streampca.io.sources.source import (
+    Read,
+    Rectangle,
+    Source,
+    View,
+    innermost,
+    reading,
+    with_innermost,
+)
 
 _VALUES_AT_ONCE = 1 << 20
 _LEAST_SKIPPED_BYTES = 1 << 15  # of plain values, for which one more read is the cheaper
 _STORED_BANDS_A_BAND = 4  # a chunk that straddles two bands may be decoded twice
 _SPREAD_ROWS = 64
+
+
+@dataclass(frozen=True, eq=False)
+class RowRecords:
+    """This holds one record for each of a source's rows.
+
+    They are in a scratch file, or in an array where they have to travel to another process.
+    """
+
+    store: Path | Array
+    dtype: np.dtype[Any]
+    offset: int = 0  # of the source's first row, in `store`
+
+    def read(self, start: int, stop: int) -> Array:
+        """Return a new array of the records from `start` up to `stop`."""
+        first = self.offset + start
+        if not isinstance(self.store, Path):
+            return self.store[first : first + stop - start].copy()
+        with reading(self.store):
+            first_byte = first * self.dtype.itemsize
+            return np.fromfile(self.store, self.dtype, stop - start, offset=first_byte)
+
+    def blocks(self, start: int, stop: int) -> Iterator[Array]:
+        for first in range(start, stop, LABELS_AT_ONCE):
+            yield self.read(first, min(first + LABELS_AT_ONCE, stop))
+
+    def as_labels(self, name: str, count: int) -> Labels:
+        """Return the first `count` records, which must be plain numbers, as labels."""
+        return Labels(
+            name=name, shape=(count,), dtype=self.dtype, blocks=lambda: self.blocks(0, count)
+        )
+
+    def portable(self, start: int, stop: int) -> Self:
+        """Return records that hold just these rows, and need no file."""
+        return replace(self, store=self.read(start, stop), offset=-start)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -73,7 +119,7 @@ class SomeRows(View):
 
     @contextmanager
     def open(self, upcoming: Iterable[Rectangle] | None = None) -> Iterator[Read]:
-        whole, spans = self.stored.all_columns, _joined([rows for rows, _ in upcoming or ()])
+        whole, spans = self.stored.all_columns, _coalesced([rows for rows, _ in upcoming or ()])
         planned = (run for span in spans for run in self._runs(span))
         # A run can serve several reads, so it needs a buffer that outlives each.
         own = zeros((self.stored.buffer_bytes(min(self._step, self.stored.shape[0])),), np.uint8)
@@ -138,10 +184,75 @@ def _range_of(numbers: Array) -> slice:
     return slice(int(numbers[0]), int(numbers[-1]) + 1)
 
 
-def _joined(spans: list[slice]) -> list[slice]:
+def _coalesced(spans: list[slice]) -> list[slice]:
     """Join each span of rows to the one before it, where they meet."""
     joined: list[slice] = []
     for span in spans:
         meets = joined and joined[-1].stop == span.start
         joined.append(slice(joined.pop().start, span.stop) if meets else span)
     return joined
+
+
+@dataclass(frozen=True, eq=False)
+class RowInfo(RowRecords):
+    """This holds the weight, the group and any covariates of each of a source's rows."""
+
+    weighs: bool = True  # or every row that is not masked has the weight 1
+
+    def read(self, start: int, stop: int) -> Array:
+        row_info = super().read(start, stop)
+        if not self.weighs:
+            row_info["weight"][~np.isnan(row_info["weight"])] = 1
+        return row_info
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class WithRowInfo(View):
+    """This view reads `RawBlock`s, which hold all that the steps need to prepare the rows.
+
+    Its shape is that of the job's columns, but its blocks may hold more, which `picking` chooses
+    from.
+    """
+
+    picking: Picking
+    row_info: RowInfo | None
+
+    @classmethod
+    def of(cls, source: Source, picking: Picking, row_info: RowInfo | None) -> "WithRowInfo":
+        columns = source.shape[1] if picking.take is None else len(picking.take)
+        common = source.common_fields(shape=(source.shape[0], columns))
+        return cls(**common, stored=source, picking=picking, row_info=row_info)
+
+    def most_values(self, rows: int) -> int:
+        filled = 0 if self.picking.absent is None else rows * len(self.picking.absent)
+        return min(self.stored.most_values(rows) + filled, rows * self.shape[1])
+
+    def values_read(self, rows: int) -> int:
+        return self.stored.most_values(rows)
+
+    def library_bytes(self, rows: int) -> int:
+        """Allow also for four copies of the rows' weights and groups."""
+        return self.stored.library_bytes(rows) + 4 * rows * self._row_bytes
+
+    @property
+    def _row_bytes(self) -> int:
+        return (self.row_info.dtype if self.row_info else ROW_INFO).itemsize
+
+    def portable(self, start: int, stop: int) -> Source:
+        row_info = self.row_info and self.row_info.portable(start, stop)
+        return replace(self, stored=self.stored.portable(start, stop), row_info=row_info)
+
+    def portable_bytes(self, rows: int) -> int:
+        own = rows * self._row_bytes if self.row_info else 0
+        return self.stored.portable_bytes(rows) + own
+
+    @contextmanager
+    def open(self, upcoming: Iterable[Rectangle] | None = None) -> Iterator[Read]:
+        whole = self.stored.all_columns
+
+        def read(rows: slice, columns: slice, buffer: Array) -> RawBlock:
+            row_info = self.row_info.read(rows.start, rows.stop) if self.row_info else None
+            return RawBlock(read_stored(rows, whole, buffer), self.picking, row_info)
+
+        with self.stored.open(upcoming and [(rows, whole) for rows, _ in upcoming]) as read_stored:
+            yield read

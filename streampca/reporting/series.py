@@ -1,7 +1,8 @@
-"""Scores follow their rows: as time series where those lie along time, or as images on a grid."""
+"""TODO"""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -11,20 +12,35 @@ from streampca.core.arrays import Array, Floats
 from streampca.core.labels import times
 from streampca.core.labels.columns import Coordinate, Grid
 from streampca.core.labels.folding import along_one_axis
-from streampca.core.labels.labels import TEXT, Labels, as_numbers, safe_name
+from streampca.core.labels.labels import LABELS_AT_ONCE, TEXT, Labels, as_numbers, safe_name
+from streampca.core.model.diagnostics import monitor_of
+from streampca.core.model.monitor import MEASURES
 from streampca.reporting.pictures import (
     MOST_PIXELS,
     Picture,
-    gaps_in,
+    breaks_in,
+    cell_text,
     picture_on,
-    place_text,
     shown_axes,
 )
 from streampca.reporting.scores import Scores
+from streampca.verbs.summaries import Record
 
 _MOST_STEPS = 1500
 _TIME_NAME = re.compile(r"(.*_)?(t|time|date|datetime|timestamp|year)s?", re.IGNORECASE)
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")
+
+MEASURE_TITLES: Mapping[str, str] = {"t2": "T²", "spe": "SPE"}
+
+_MOST_BUCKETS, _WORST_ROWS = 800, 20
+
+_MOST_NIGHTS = 2000
+_MEASURES = {
+    "Largest angle, in degrees": ("drift", "max_angle"),
+    "Shift of the mean, in standard deviations": ("drift", "mean_shift"),
+    "Share of new rows that are outliers": ("tonight", "outlier_fraction"),
+    "Share of their variance that the old model explains": ("tonight", "explained"),
+}
 
 
 @dataclass(frozen=True)
@@ -56,10 +72,10 @@ def time_series_of(scores: Scores, components: Sequence[int]) -> TimeSeries | No
             sums[:, at] += np.add.reduceat(values, starts).T
             lows[:, at] = np.fmin(lows[:, at], np.minimum.reduceat(values, starts).T)
             highs[:, at] = np.fmax(highs[:, at], np.maximum.reduceat(values, starts).T)
-    (title, moments), breaks = found, np.flatnonzero(gaps_in(found[1])) + 1
+    (title, instants), breaks = found, np.flatnonzero(breaks_in(found[1])) + 1
     broken = (np.insert(each, breaks, np.nan, axis=1) for each in (sums / counts, lows, highs))
     tables = (dict(zip(components, each, strict=True)) for each in broken)
-    return TimeSeries(title, np.insert(moments, breaks, moments[breaks]), step, *tables)
+    return TimeSeries(title, np.insert(instants, breaks, instants[breaks]), step, *tables)
 
 
 def _times_in(labels: Labels, step: int) -> tuple[str, Array] | None:
@@ -148,9 +164,7 @@ def images_of(scores: Scores, components: Sequence[int]) -> dict[int, Picture] |
         for name, each in grid.coordinates.items()
     }
     coarse = Grid(shape, grid.dimensions, coordinates)
-    where = place_text(
-        grid, {axis: int(picked[axis][0]) for axis in others if grid.shape[axis] > 1}
-    )
+    where = cell_text(grid, {axis: int(picked[axis][0]) for axis in others if grid.shape[axis] > 1})
     return {
         component: replace(picture_on(coarse, (total / counts).reshape(shape)), where=where)
         for component, total in zip(components, sums, strict=True)
@@ -167,3 +181,105 @@ def _with_coordinates(grid: Grid, labels: Sequence[Labels]) -> Grid:
             values = values if np.isnan(numbers).any() else numbers
             coordinates[each.name] = Coordinate((axis,), values, each.attributes)
     return replace(grid, coordinates=coordinates)
+
+
+class Series:
+    """A series follows one measure along the rows, in buckets of consecutive ones.
+
+    `largest` and `sums` have a value for each bucket, and `worst` for each of the chart's
+    `worst_rows`. `past` counts the rows that are past the control limit.
+    """
+
+    def __init__(self, limit: float, buckets: int) -> None:
+        self.limit, self.past = limit, 0
+        self.largest, self.sums = np.full(buckets, np.nan), np.zeros(buckets)
+        self.worst: Floats = np.empty(0)
+
+    @np.errstate(all="ignore")
+    def excess(self, values: Floats) -> Floats:
+        """Return values as multiples of the control limit, with 0 where that is undefined."""
+        return np.nan_to_num(values / self.limit, posinf=np.inf)
+
+
+class ControlChart:
+    """A chart holds a series for each measure, and the rows that are farthest past a limit."""
+
+    def __init__(self, rows: int, limits: Mapping[str, float]) -> None:
+        self.bucket_rows = -(-rows // _MOST_BUCKETS)
+        buckets = -(-rows // self.bucket_rows)
+        self.rows_in_bucket = np.zeros(buckets, int)
+        self.series = {name: Series(limit, buckets) for name, limit in limits.items()}
+        self.worst_rows: Array = np.empty(0, int)
+
+    def add(self, rows: Array, measures: Mapping[str, Floats]) -> None:
+        """Add the measures of one or more rows, which are given by their numbers."""
+        buckets, length = rows // self.bucket_rows, len(self.rows_in_bucket)
+        self.rows_in_bucket += np.bincount(buckets, minlength=length)
+        for name, series in self.series.items():
+            values = measures[name]
+            np.fmax.at(series.largest, buckets, values)
+            series.sums += np.bincount(buckets, values, length)
+            series.past += int((values > series.limit).sum())
+            series.worst = np.append(series.worst, values)
+        excess = np.max([each.excess(each.worst) for each in self.series.values()], axis=0)
+        least = np.partition(excess, -min(_WORST_ROWS, len(excess)))[-_WORST_ROWS:].min()
+        kept = np.flatnonzero(excess >= least)
+        kept = kept[np.argsort(-excess[kept], kind="stable")[:_WORST_ROWS]]
+        self.worst_rows = np.append(self.worst_rows, rows)[kept]
+        for series in self.series.values():
+            series.worst = series.worst[kept]
+
+
+def control_chart(scores: Scores, confidence: float) -> ControlChart | None:
+    """Chart the stored T² and SPE, or else T² alone, which scores give unless normalised."""
+    monitor, stored = monitor_of(scores.model, confidence), scores.labels.keys() >= set(MEASURES)
+    if scores.have_unit_length and not stored:
+        return None
+    limits = {name: monitor.limits[name] for name in (MEASURES if stored else ["t2"])}
+    chart = ControlChart(scores.stack.rows, limits)
+    computed = (
+        (block.rows, {"t2": monitor.squares(block.values) @ monitor.to_t2})
+        for block in scores.blocks(slice(None))
+    )
+    for rows, measures in _stored_measures(scores) if stored else computed:
+        if rows.size:
+            chart.add(rows, measures)
+    return chart
+
+
+def _stored_measures(scores: Scores) -> Iterator[tuple[Array, dict[str, Floats]]]:
+    """Yield, for each block, the numbers of the rows that have measures, and the measures."""
+    columns = (scores.labels[name].in_blocks_of(LABELS_AT_ONCE) for name in MEASURES)
+    for number, blocks in enumerate(zip(*columns, strict=True)):
+        values = np.array([np.ma.filled(each, np.nan).astype(np.float64) for each in blocks])
+        known = np.flatnonzero(~np.isnan(values).any(axis=0))
+        rows = number * LABELS_AT_ONCE + known
+        yield rows, dict(zip(MEASURES, values[:, known], strict=True))
+
+
+@dataclass(frozen=True)
+class PastRun:
+    """A past run has its measures of drift, by the titles of their plots, and its alerts."""
+
+    run: int
+    time: str
+    measures: Mapping[str, float | None]
+    alerts: list[str]
+
+
+def nights_in(runs: Iterable[Record]) -> list[PastRun]:
+    """Return the latest runs that measured anything, oldest first.
+
+    A run that was held takes the number that it would have been published under.
+    """
+    nights = (
+        PastRun(
+            run["run"] + 1 if run["status"] == "held" else run["run"],
+            run["time"],
+            {title: (run[part] or {}).get(key) for title, (part, key) in _MEASURES.items()},
+            [alert["message"] for alert in run["alerts"]],
+        )
+        for run in runs
+        if run.get("drift") or run.get("tonight")
+    )
+    return list(deque(nights, _MOST_NIGHTS))

@@ -1,16 +1,26 @@
-"""This module defines what a run needs of the place that holds its results and its state."""
+"""TODO"""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from streampca import wording
 from streampca.core.model.data import Model
+from streampca.credentials import redacted
 from streampca.engine.observer import Observer
+from streampca.io.writers.history import HISTORY
+from streampca.nightly import manifest as manifests
 from streampca.nightly.cache import SumCache
 from streampca.nightly.manifest import Manifest
-from streampca.storage.urls import redacted_location
+from streampca.storage.places import redacted_location
+from streampca.storage.urls import storable_location
+
+MARKER = "state/owner.json"  # of a folder: says which config owns it
+_VERSION_THAT_STORED_SECRETS = "0.1.0"
 
 
 class Home(ABC):
@@ -95,3 +105,43 @@ class Home(ABC):
     @abstractmethod
     def commit(self, manifest: Manifest, sums: Collection[str] | None) -> None:
         """Make a manifest current, with the sums under these keys, or with all that there are."""
+
+
+def scrubbed_manifest(home: Home, observer: Observer) -> Manifest:
+    """Return the manifest of a held `home`, after taking any secrets out of its state."""
+    manifest = home.manifest()
+    if manifest.run and manifest.streampca_version != _VERSION_THAT_STORED_SECRETS:
+        return manifest
+    changes: dict[str, Callable[[bytes], bytes]] = {HISTORY: _clean_history}
+    changes[MARKER] = partial(_clean_inputs, "inputs")
+    changes |= dict.fromkeys(
+        [*manifest.earlier.values(), manifests.NAME], partial(_clean_inputs, "owner")
+    )
+    if not (cleaned := [path for path, change in changes.items() if home.rewrite(path, change)]):
+        return manifest
+    observer.warn(
+        f"An earlier streampca stored the login or the query of an input's URL in {home}, where "
+        f"others may have read it. It is now removed from {wording.some(cleaned, 3)}, but not from "
+        "any backup or old version of those. Replace any password or signature that it held."
+    )
+    return home.manifest()
+
+
+def _clean_inputs(key: str, document: bytes) -> bytes:
+    """Redact the list of locations under `key`. A clean or damaged document keeps its bytes."""
+    with suppress(LookupError, TypeError, ValueError):
+        stored = json.loads(document)
+        if (clean := list(map(storable_location, stored[key]))) != stored[key]:
+            return json.dumps(stored | {key: clean}, indent=1).encode()
+    return document
+
+
+def _clean_history(history: bytes) -> bytes:
+    def clean(line: bytes) -> bytes:
+        with suppress(LookupError, TypeError, ValueError):
+            run = json.loads(line)
+            if (error := redacted(run["error"])) != run["error"]:
+                return json.dumps(run | {"error": error}).encode()
+        return line
+
+    return b"\n".join(map(clean, history.split(b"\n")))

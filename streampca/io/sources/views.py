@@ -1,0 +1,415 @@
+"""TODO"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from streampca import wording
+from streampca.core.arrays import Array, carve, order_of
+from streampca.core.blocks import ABSENT, Block, take_columns, with_values
+from streampca.errors import InputError
+from streampca.io.sources.row_views import SomeRows
+from streampca.io.sources.source import Read, Rectangle, Source, View, aligned, shape_of, split_rows
+
+RANGE_ATTRIBUTES = ("valid_range", "valid_min", "valid_max")
+
+# NetCDF fills what is never written with these, and they mean a gap even without an attribute.
+_NETCDF_FILLS = {
+    "i2": 1 - 2**15,
+    "u2": 2**16 - 1,
+    "i4": 1 - 2**31,
+    "u4": 2**32 - 1,
+    "i8": 2 - 2**63,
+    "u8": 2**64 - 2,
+    "f4": 15 * 2.0**119,
+    "f8": 15 * 2.0**119,
+}
+
+_VALUES_AT_ONCE = 1 << 21  # of the stored columns, which may be far more than those taken
+
+
+@dataclass(frozen=True, eq=False)
+class Packing:
+    """A packing says which stored values are gaps, and how to unpack the others."""
+
+    markers: Array = field(default_factory=lambda: np.zeros(0))  # as stored
+    flips_sign: bool = False  # whether signed integers stand for unsigned ones, or the reverse
+    factor: float = 1
+    offset: float = 0
+    low: Any = None  # values beyond these are gaps too, before unpacking
+    high: Any = None
+
+    @classmethod
+    def of(
+        cls, attributes: Mapping[str, Any], dtype: np.dtype[Any], fill: Any, name: str
+    ) -> "Packing":
+        """Read all but the valid range from an array's attributes.
+
+        `fill` is what the array's unwritten parts hold.
+        """
+        try:
+            flag = _scalar(attributes, "_Unsigned", "")
+            flag = (flag.decode() if isinstance(flag, bytes) else str(flag)).lower()
+            flips = (dtype.kind, flag) in (("i", "true"), ("u", "false"))
+            markers = [fill] if fill is not None and fill == netcdf_fill(dtype) else []
+            for key in ("_FillValue", "missing_value"):
+                values = np.ravel(attributes.get(key, []))
+                numbers = [float(each) if each.dtype.kind in "SU" else each for each in values]
+                markers += _in_type(numbers, dtype, wrapping=flips)
+            factor, offset = (
+                _scalar(attributes, "scale_factor", 1),
+                _scalar(attributes, "add_offset", 0),
+            )
+            return cls(np.unique(markers), flips, float(factor), float(offset))
+        except (TypeError, ValueError) as error:
+            raise InputError(
+                f"{name} has a _FillValue, missing_value, scale_factor or add_offset that is not a "
+                f"plain number ({error}). Correct or remove that attribute."
+            ) from error
+
+    def within_range(self, attributes: Mapping[str, Any], dtype: np.dtype[Any]) -> "Packing":
+        """Add the valid range, or raise `ValueError` with a clause on why it cannot be used."""
+        if "valid_range" in attributes:
+            ends = list(np.ravel(attributes["valid_range"]))
+        else:
+            ends = [np.ravel(attributes.get(key, [None]))[0] for key in RANGE_ATTRIBUTES[1:]]
+        kinds = {np.asarray(end).dtype.kind for end in ends if end is not None}
+        if len(ends) != 2 or not kinds <= set("iuf"):
+            raise ValueError("it is not a pair of numbers")
+        if "f" in kinds and dtype.kind != "f" and self.is_scaled:
+            raise ValueError("it lacks the packed values' type, and may be meant for unpacked ones")
+        own = self.with_sign(np.empty(0, dtype)).dtype
+        low, high = (
+            next(iter(_in_type([] if end is None else [end], own, self.flips_sign)), None)
+            for end in ends
+        )
+        if low is not None and high is not None and low >= high:
+            raise ValueError("it is empty")
+        if own.kind in "iu":  # an end that the type cannot pass would only cost a copy
+            low = None if low is None or low <= np.iinfo(own).min else low
+            high = None if high is None or high >= np.iinfo(own).max else high
+        return replace(self, low=low, high=high)
+
+    def marking(self, numbers: Sequence[float], dtype: np.dtype[Any]) -> "Packing":
+        """Add markers that the user gave. A float64 may hold one that was rounded to float32."""
+        more = _in_type(numbers, dtype, self.flips_sign)
+        more += _in_type(more, np.dtype("f4")) if dtype.kind == "f" else []
+        finite = [each for each in more if np.isfinite(each) or each in numbers]
+        return replace(self, markers=np.unique([*self.markers, *finite]))
+
+    @property
+    def is_scaled(self) -> bool:
+        return (self.factor, self.offset) != (1, 0)
+
+    @property
+    def has_range(self) -> bool:
+        return not (self.low is None and self.high is None)
+
+    @property
+    def changes_values(self) -> bool:
+        return bool(self.markers.size or self.flips_sign or self.is_scaled or self.has_range)
+
+    @property
+    def missing_text(self) -> str:
+        """This lists the stored values that are gaps, for a message."""
+        ends = {"under": self.low, "over": self.high}
+        beyond = [f"{word} {end:g}" for word, end in ends.items() if end is not None]
+        kinds = [*(f"{marker:g}" for marker in self.markers), *beyond]
+        reason = ", by its valid range" if beyond else ""
+        return wording.either(kinds) + reason if kinds else ""
+
+    def decode(self, stored: Array, out: Array, mask: Array) -> Array:
+        """Unpack `stored` into `out`, with NaN for gaps. `mask` is boolean scratch space."""
+        out[...] = signed = self.with_sign(stored)
+        if self.is_scaled:
+            out *= self.factor
+            out += self.offset
+        for marker in self.markers:
+            np.copyto(out, np.nan, where=np.equal(stored, marker, out=mask))
+        for is_beyond, end in ((np.less, self.low), (np.greater, self.high)):
+            if end is not None:
+                np.copyto(out, np.nan, where=is_beyond(signed, end, out=mask))
+        return out
+
+    def decode_labels(self, stored: Array) -> Array:
+        """Unpack labels, and mask their gaps instead, so that integers stay integers."""
+        values = self.with_sign(stored)
+        values = values.astype(np.float64) * self.factor + self.offset if self.is_scaled else values
+        absent = np.isin(stored, self.markers)
+        return np.ma.array(values, mask=absent) if absent.any() else values
+
+    def with_sign(self, stored: Array) -> Array:
+        other = stored.dtype.str.translate(str.maketrans("iu", "ui"))
+        return stored.view(other) if self.flips_sign else stored
+
+
+def netcdf_fill(dtype: np.dtype[Any]) -> Any:
+    """Return NetCDF's default fill value for a type, or None if none stands for a gap."""
+    default = _NETCDF_FILLS.get(dtype.str[1:])
+    return default and dtype.type(default)
+
+
+def _scalar(attributes: Mapping[str, Any], name: str, default: Any) -> Any:
+    """Return an attribute as a scalar, since h5py gives NetCDF's as arrays of one element."""
+    return np.asarray(attributes.get(name, default)).item()
+
+
+@np.errstate(all="ignore")
+def _in_type(numbers: Iterable[Any], dtype: np.dtype[Any], wrapping: bool = False) -> list[Any]:
+    """Return numbers as values of `dtype` compare with them, without NaN, which needs no decoding.
+
+    A marker of 1e20 written as float64 must match float32 data rounded from it. Integers are
+    compared by value, but with `wrapping` they may have been given with the other sign.
+    """
+    known = [number for number in numbers if not np.isnan(number)]
+    if dtype.kind == "f":
+        return [dtype.type(number) for number in known]
+    if not wrapping:
+        return known
+    span, least = 2 ** (8 * dtype.itemsize), np.iinfo(dtype).min
+    return [(int(n) - least) % span + least if -span // 2 <= n < span else n for n in known]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class DenseDecoded(View):
+    """This view decodes a dense source."""
+
+    packing: Packing
+
+    @property
+    def column_run(self) -> int:
+        return self.stored.column_run
+
+    def needing(self, columns: Array) -> Source:
+        return replace(self, stored=self.stored.needing(columns))
+
+    def buffer_bytes(self, rows: int, columns: int | None = None) -> int:
+        values = rows * (columns or self.shape[1])
+        return self._own_bytes(values) + self.stored.buffer_bytes(rows, columns)
+
+    def library_bytes(self, rows: int) -> int:
+        return self.stored.library_bytes(rows)
+
+    @contextmanager
+    def open(self, upcoming: Iterable[Rectangle] | None = None) -> Iterator[Read]:
+        def read(rows: slice, columns: slice, buffer: Array) -> Array:
+            values = (rows.stop - rows.start) * (columns.stop - columns.start)
+            raw = read_stored(rows, columns, buffer[self._own_bytes(values) :])
+            block = carve(buffer, raw.shape, self.dtype, order_of(raw))
+            mask = carve(buffer[block.nbytes :], raw.shape, bool, order_of(raw))
+            return self.packing.decode(raw, block, mask)
+
+        with self.stored.open(upcoming) as read_stored:
+            yield read
+
+    def _own_bytes(self, values: int) -> int:
+        return aligned(values * (self.dtype.itemsize + 1))  # the block and a mask
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class SparseDecoded(View):
+    """This view decodes a copy of the values that a sparse source stores."""
+
+    packing: Packing
+
+    def most_values(self, rows: int) -> int:
+        return self.stored.most_values(rows)
+
+    def library_bytes(self, rows: int) -> int:
+        return 9 * self.most_values(rows) + self.stored.library_bytes(rows)
+
+    @contextmanager
+    def open(self, upcoming: Iterable[Rectangle] | None = None) -> Iterator[Read]:
+        def read(rows: slice, columns: slice, buffer: Array) -> Block:
+            block = read_stored(rows, columns, buffer)
+            out, mask = np.empty_like(block.data), np.empty_like(block.data, bool)
+            return with_values(block, self.packing.decode(block.data, out, mask))
+
+        with self.stored.open(upcoming) as read_stored:
+            yield read
+
+
+def apply_conventions(
+    source: Source, attributes: Mapping[str, Any], fill: Any = None, *, is_netcdf: bool = False
+) -> Source:
+    """Return `source` as its attributes say to read it. `fill` is what its unwritten parts hold.
+
+    Values that come from NetCDF, even by way of xarray, can hold its default fill unannounced.
+    """
+    has_default = is_netcdf and (source.dtype.kind == "f" or "_FillValue" not in attributes)
+    default = netcdf_fill(source.dtype) if has_default else fill
+    packing, notes = Packing.of(attributes, source.dtype, default, source.name), source.notes
+    is_netcdf_byte = source.dtype.itemsize == 1 and is_netcdf
+    if fill and not (np.isnan(fill) or fill in packing.markers or notes or is_netcdf_byte):
+        notes = (_fill_note(source.name, fill),)
+    if any(key in attributes for key in RANGE_ATTRIBUTES):
+        try:
+            packing = packing.within_range(attributes, source.dtype)
+        except ValueError as cause:
+            notes = (*notes, unused_range_note(source.name, cause))
+    revised = (
+        source.revised or packing.has_range or (packing.flips_sign and source.dtype.kind == "u")
+    )
+    return _decoded(replace(source, notes=notes, revised=revised), packing)
+
+
+def _fill_note(name: str, fill: Any) -> str:
+    text = str(fill).removesuffix(".0")
+    return (
+        f"{name} has the fill value {text}, which counts as data wherever the array was not "
+        f"written. If it marks gaps, give --na-values={text}."
+    )
+
+
+def unused_range_note(name: str, cause: object) -> str:
+    return (
+        f"The valid range of {name} is not applied, since {cause}. If some values mark gaps, give "
+        "those to --na-values."
+    )
+
+
+def with_gap_values(source: Source, numbers: Sequence[float]) -> Source:
+    """Return a source in which these stored values are gaps too, as `--na-values` asks."""
+    if isinstance(source, View) and not isinstance(source, DenseDecoded):
+        inner = with_gap_values(source.stored, numbers)
+        return replace(source, stored=inner, dtype=inner.dtype, gaps=inner.gaps, revised=True)
+    if source.is_sparse and 0 in numbers:
+        raise InputError(
+            f"{source.name} is sparse, so its zeros cannot be gaps. Take 0 out of --na-values."
+        )
+    stored, packing = source, Packing()
+    if isinstance(source, DenseDecoded):
+        stored, packing = replace(source.stored, notes=source.notes), source.packing
+    settled = {_fill_note(stored.name, number) for number in numbers}
+    notes = tuple(note for note in stored.notes if note not in settled)
+    dtype = np.dtype(np.float64) if stored.is_sparse else stored.dtype
+    return _decoded(replace(stored, notes=notes, revised=True), packing.marking(numbers, dtype))
+
+
+def _decoded(source: Source, packing: Packing) -> Source:
+    if not packing.changes_values:
+        return source
+    fits_float32 = np.can_cast(source.dtype, np.float32) and not packing.is_scaled
+    dtype = np.dtype(np.float32 if fits_float32 else np.float64)
+    view = SparseDecoded if source.is_sparse else DenseDecoded
+    common = source.common_fields(dtype=dtype, gaps=packing.missing_text)
+    return view(**common, stored=source, packing=packing)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Widened(View):
+    """This view gives float32 for a source of bfloat16, which that reads as uint16."""
+
+    def buffer_bytes(self, rows: int, columns: int | None = None) -> int:
+        own = aligned(4 * rows * (columns or self.shape[1]))
+        return own + self.stored.buffer_bytes(rows, columns)
+
+    def library_bytes(self, rows: int) -> int:
+        return self.stored.library_bytes(rows)
+
+    @contextmanager
+    def open(self, upcoming: Iterable[Rectangle] | None = None) -> Iterator[Read]:
+        def read(rows: slice, columns: slice, buffer: Array) -> Array:
+            shape = shape_of(rows, columns)
+            halves = read_stored(rows, columns, buffer[aligned(4 * shape[0] * shape[1]) :])
+            return widen(halves, carve(buffer, shape, np.float32, order_of(halves)))
+
+        with self.stored.open(upcoming) as read_stored:
+            yield read
+
+
+def widen(halves: Array, out: Array) -> Array:
+    np.left_shift(halves, 16, out=out.view(np.uint32), dtype=np.uint32)
+    return out
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _Selected(View):
+    take: Array  # the index in `stored` of each column, or `ABSENT`
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class DenseSelected(_Selected):
+    """This view reads a dense source a few rows at a time, and copies out the chosen columns."""
+
+    def buffer_bytes(self, rows: int, columns: int | None = None) -> int:
+        stored = self.stored.buffer_bytes(min(rows, self._step), self._span.stop - self._span.start)
+        return aligned(rows * self.shape[1] * self.dtype.itemsize) + stored
+
+    def library_bytes(self, rows: int) -> int:
+        taken = min(rows, self._step) * self.shape[1] * self.stored.dtype.itemsize
+        return taken + self.stored.library_bytes(min(rows, self._step))
+
+    @contextmanager
+    def open(self, upcoming: Iterable[Rectangle] | None = None) -> Iterator[Read]:
+        span = self._span
+        positions = np.where(self.take == ABSENT, ABSENT, self.take - span.start)
+
+        def read(rows: slice, columns: slice, buffer: Array) -> Array:
+            block = carve(buffer, (rows.stop - rows.start, self.shape[1]), self.dtype)
+            for step in self._steps(rows):
+                stored = read_stored(step, span, buffer[aligned(block.nbytes) :])
+                in_block = slice(step.start - rows.start, step.stop - rows.start)
+                block[in_block] = take_columns(stored, positions)
+            return block[:, columns]
+
+        ahead = upcoming and [(step, span) for rows, _ in upcoming for step in self._steps(rows)]
+        with self.stored.open(ahead) as read_stored:
+            yield read
+
+    @cached_property
+    def _span(self) -> slice:
+        """This is the shortest range of stored columns that holds all the chosen ones."""
+        present = self.take[self.take != ABSENT]
+        return slice(int(present.min()), int(present.max()) + 1) if present.size else slice(0, 1)
+
+    @cached_property
+    def _step(self) -> int:
+        """The stored source is read this many rows at a time."""
+        width = self._span.stop - self._span.start
+        return self.stored.band_rows(max(_VALUES_AT_ONCE // width, 1))
+
+    def _steps(self, rows: slice) -> Iterator[slice]:
+        return split_rows(rows.start, rows.stop, self._step)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class SparseSelected(_Selected):
+    """This view reads whole sparse rows, and copies the chosen columns at 12 bytes a value."""
+
+    def most_values(self, rows: int) -> int:
+        return min(self.stored.most_values(rows), rows * self.shape[1])
+
+    def library_bytes(self, rows: int) -> int:
+        return 12 * self.most_values(rows) + self.stored.library_bytes(rows)
+
+    @contextmanager
+    def open(self, upcoming: Iterable[Rectangle] | None = None) -> Iterator[Read]:
+        whole = self.stored.all_columns
+
+        def read(rows: slice, columns: slice, buffer: Array) -> Block:
+            return take_columns(read_stored(rows, whole, buffer), self.take[columns])
+
+        with self.stored.open(upcoming and [(rows, whole) for rows, _ in upcoming]) as read_stored:
+            yield read
+
+
+def selected(source: Source, take: Array) -> Source:
+    """Return a source of the columns `take`, in which `ABSENT` stands for a column of zeros."""
+    if isinstance(source, SomeRows):  # so that only these columns are read, and copied
+        shape = source.shape[0], len(take)
+        return replace(source, shape=shape, stored=selected(source.stored, take))
+    if isinstance(source, _Selected):
+        take = np.where(take == ABSENT, ABSENT, source.take[take])
+        source = source.stored
+    if np.array_equal(take, np.arange(source.shape[1])):
+        return source
+    view = SparseSelected if source.is_sparse else DenseSelected
+    common = source.common_fields(shape=(source.shape[0], len(take)))
+    needed = np.zeros(source.shape[1], bool)
+    needed[take[take != ABSENT]] = True
+    return view(**common, stored=source.needing(needed), take=take)
