@@ -1,4 +1,4 @@
-"""These are the errors that streampca raises, each with the command's exit status for it."""
+"""The exceptions that streampca raises, each with the command's exit status for it."""
 
 import errno
 from collections.abc import Callable, Iterator
@@ -24,40 +24,40 @@ class StreamPCAError(Exception):
 
 
 class RunError(StreamPCAError):
-    """The job failed while running, as on a full disk. It is safe to run again."""
+    """Failure of a job while it ran, as on a full disk. It is safe to run the job again."""
 
 
 class InputError(StreamPCAError, ValueError):
-    """An input or option was refused. The message gives the place, the cause and the remedy."""
+    """Refusal of an input or an option. The message says where, why, and what to do."""
 
     exit_status = 2
     culprit: str | None = None  # the address of the one input at fault, where that is known
 
 
 class OutputBusyError(StreamPCAError):
-    """Another run is writing the same output."""
+    """Refusal to write an output that another run is writing."""
 
     exit_status = 4
 
 
 class StreamPCAWarning(UserWarning):
-    """The result stands, but something about the data deserves a look."""
+    """Warning that the result stands, but that something about the data deserves a look."""
 
 
 class NoMatchError(InputError):
-    """A path or a glob names nothing."""
+    """Refusal of a path or a glob that names nothing."""
 
 
 class EmptyPartError(InputError):
-    """A part of a dataset has no rows, as writers leave some. It is skipped if there are others."""
+    """Refusal of a dataset's part with no rows, as writers leave. Skipped if there are others."""
 
 
 class InputChangedError(InputError):
-    """An input is not as it was when the job began."""
+    """Refusal of an input that has changed since the job began."""
 
 
 class BadValueError(InputError):
-    """One value cannot be used. Layers that know better where it lies say so with `moved`."""
+    """Refusal of one value. Callers that know better where it lies restate it with `moved`."""
 
     def __init__(
         self, row: int, column: int, cause: str, place: str = "The input", label: str | None = None
@@ -66,7 +66,7 @@ class BadValueError(InputError):
         self.row, self.column, self.cause, self.place, self.label = row, column, cause, place, label
 
     def moved(self, rows: int, place: str | None = None) -> "BadValueError":
-        """Return the error that many rows further on, and in `place` if that is given."""
+        """Return a copy whose row is `rows` further on, and in `place` if that is given."""
         row = self.row + int(rows)
         return BadValueError(row, self.column, self.cause, place or self.place, self.label)
 
@@ -75,7 +75,7 @@ class BadValueError(InputError):
         return self if kept is None or self.row < 0 else self.moved(kept[self.row] - self.row)
 
     def labelled(self, label: str) -> "BadValueError":
-        """Return the error with the column as its user knows it, unless it has that already."""
+        """Return a copy that names the column by `label`, unless it has a label already."""
         error = BadValueError(self.row, self.column, self.cause, self.place, self.label or label)
         error.culprit = self.culprit
         return error
@@ -100,13 +100,14 @@ def blaming(address: str | None) -> Iterator[None]:
 
 
 def refusal_of_path(error: BaseException | None) -> InputError | None:
-    """Return the refusal that stands for an `OSError` about a path that can never be used."""
+    """Convert an `OSError` about an unusable path to an `InputError`, or else return None."""
     if isinstance(error, OSError) and error.errno in _BAD_PATH and error.filename:
         return InputError(f"{error.filename} cannot be used: {error.strerror}. Check the path.")
     return None
 
 
 def missing_extra(what: str, extra: str) -> InputError:
+    """Return the error that says how to install the optional dependencies that `what` needs."""
     return InputError(
         f'{what} needs an extra. In streampca\'s clone, run: pip install ".[{extra}]"'
     )

@@ -1,8 +1,4 @@
-"""These functions draw the report's plots, and import matplotlib when they are called.
-
-`model` is a `Model` or a path, and `scores` is a path, a list of paths or an array. Components
-count from 1. Each draws on `ax`, or in a new figure, and returns the axes.
-"""
+"""The report's plots as public functions. Each imports matplotlib only when it is called."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -33,7 +29,36 @@ def plot_scree(
     ax: Any = None,
     storage_options: StorageOptions | None = None,
 ) -> Any:
-    """Plot each component's share of the variance with the noise floor, or the running sum."""
+    """Plot each component's share of the variance, with the noise floor.
+
+    Components that North's rule cannot separate from a neighbour are marked.
+
+    Parameters
+    ----------
+    model : Model or path-like
+        A fitted model, or the path or URL of a model file.
+    cumulative : bool, default False
+        Plot the running sum of the shares instead.
+    log : bool, default False
+        Use a logarithmic scale. It cannot be combined with `cumulative`.
+    ax : matplotlib.axes.Axes, optional
+        The axes to draw on. By default, those of a new figure.
+    storage_options : dict, optional
+        Options for fsspec, such as credentials, with which any URL is opened.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import streampca
+    >>> rows = np.random.default_rng(0).normal(size=(500, 8)) * np.arange(1, 9)
+    >>> model = streampca.fit(rows, n_components=3)
+    >>> ax = streampca.plot_scree(model, log=True)
+    """
     from streampca.reporting import drawing
 
     model = as_model(model)
@@ -56,9 +81,41 @@ def plot_loadings(
     ax: Any = None,
     storage_options: StorageOptions | None = None,
 ) -> Any:
-    """Plot a component as a map, an image or a curve, or else its largest loadings by name.
+    """Plot one component's loadings in the shape of the input's columns.
 
-    By default it shows covariances where those have units. `variable` picks one of several.
+    Columns on a grid give a map or an image, and columns along one coordinate give a curve.
+    Otherwise the largest loadings are shown as bars, by name.
+
+    Parameters
+    ----------
+    model : Model or path-like
+        A fitted model, or the path or URL of a model file.
+    component : int, default 1
+        The component to show, counting from 1.
+    scaling : {"unit", "covariance", "correlation"}, optional
+        Whether to show the unit vector, or each column's covariance or correlation with the
+        standardised score. By default, covariances if they have units, and otherwise the unit
+        vector without any column weights.
+    variable : str, optional
+        The variable to show, for a model of several. By default, the one that holds most of the
+        component.
+    ax : matplotlib.axes.Axes, optional
+        The axes to draw on. By default, those of a new figure.
+    storage_options : dict, optional
+        Options for fsspec, such as credentials, with which any URL is opened.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import streampca
+    >>> rows = np.random.default_rng(0).normal(size=(500, 8)) * np.arange(1, 9)
+    >>> model = streampca.fit(rows, n_components=3)
+    >>> ax = streampca.plot_loadings(model, component=2, scaling="correlation")
     """
     from streampca.reporting import drawing
 
@@ -79,9 +136,38 @@ def plot_scores(
     ax: Any = None,
     storage_options: StorageOptions | None = None,
 ) -> Any:
-    """Plot the scores along one or two components: as named points, or if many as a density.
+    """Plot the scores along one or two components.
 
-    `color_by` is the name of a label among the scores, or a value for each row.
+    Up to 3,000 rows are drawn as points, named by their labels. More are drawn as a density.
+
+    Parameters
+    ----------
+    model : Model or path-like
+        A fitted model, or the path or URL of a model file.
+    scores : path-like, list of path-like, array or data frame
+        The model's scores. Files are read a block at a time, so they may be larger than memory.
+    components : sequence of int, optional
+        One or two components, counting from 1. By default, the first two.
+    color_by : str or array-like, optional
+        The name of a label that is stored with the scores, or a value for each row. Text, and
+        whole numbers with up to 20 values, are categories. Other numbers and times get a scale.
+    ax : matplotlib.axes.Axes, optional
+        The axes to draw on. By default, those of a new figure.
+    storage_options : dict, optional
+        Options for fsspec, such as credentials, with which any URL is opened.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import streampca
+    >>> rows = np.random.default_rng(0).normal(size=(500, 8)) * np.arange(1, 9)
+    >>> model = streampca.fit(rows, n_components=3)
+    >>> ax = streampca.plot_scores(model, model.transform(rows), (1, 3), color_by=rows[:, 7])
     """
     from streampca.reporting import drawing
 
@@ -105,7 +191,39 @@ def plot_biplot(
     ax: Any = None,
     storage_options: StorageOptions | None = None,
 ) -> Any:
-    """Plot the scores as `plot_scores` does, with an arrow for each of the strongest columns."""
+    """Plot the scores as `plot_scores` does, with an arrow for each of the strongest columns.
+
+    The arrows show the columns' covariances with the two scores, all at one arbitrary scale.
+
+    Parameters
+    ----------
+    model : Model or path-like
+        A fitted model, or the path or URL of a model file.
+    scores : path-like, list of path-like, array or data frame
+        The model's scores. Files are read a block at a time, so they may be larger than memory.
+    components : pair of int, default (1, 2)
+        The components along the horizontal and the vertical axis, counting from 1.
+    color_by : str or array-like, optional
+        The name of a label that is stored with the scores, or a value for each row. Text, and
+        whole numbers with up to 20 values, are categories. Other numbers and times get a scale.
+    ax : matplotlib.axes.Axes, optional
+        The axes to draw on. By default, those of a new figure.
+    storage_options : dict, optional
+        Options for fsspec, such as credentials, with which any URL is opened.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import streampca
+    >>> rows = np.random.default_rng(0).normal(size=(500, 8)) * np.arange(1, 9)
+    >>> model = streampca.fit(rows, n_components=3)
+    >>> ax = streampca.plot_biplot(model, model.transform(rows))
+    """
     from streampca.reporting import drawing
 
     shown = _shown(model := as_model(model), components, fewest=2)
@@ -123,7 +241,34 @@ def plot_correlation_circle(
     ax: Any = None,
     storage_options: StorageOptions | None = None,
 ) -> Any:
-    """Plot the strongest columns' correlations with two scores, inside the unit circle."""
+    """Plot the strongest columns' correlations with two scores, inside the unit circle.
+
+    A column whose arrow reaches the circle is wholly explained by the two components.
+
+    Parameters
+    ----------
+    model : Model or path-like
+        A fitted model, or the path or URL of a model file.
+    components : pair of int, default (1, 2)
+        The components along the horizontal and the vertical axis, counting from 1.
+    ax : matplotlib.axes.Axes, optional
+        The axes to draw on. By default, those of a new figure.
+    storage_options : dict, optional
+        Options for fsspec, such as credentials, with which any URL is opened.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import streampca
+    >>> rows = np.random.default_rng(0).normal(size=(500, 8)) * np.arange(1, 9)
+    >>> model = streampca.fit(rows, n_components=3)
+    >>> ax = streampca.plot_correlation_circle(model, components=(1, 2))
+    """
     from streampca.reporting import drawing
 
     shown = _shown(model := as_model(model), components, fewest=2)
@@ -140,7 +285,35 @@ def plot_time_series(
     ax: Any = None,
     storage_options: StorageOptions | None = None,
 ) -> Any:
-    """Plot one component's scores against the time that labels their rows."""
+    """Plot one component's scores against the time that labels their rows.
+
+    The scores must have a label that is a time and rises along the rows. A long series is drawn
+    as the mean and the range of consecutive rows.
+
+    Parameters
+    ----------
+    model : Model or path-like
+        A fitted model, or the path or URL of a model file.
+    scores : path-like, list of path-like, array or data frame
+        The model's scores. Files are read a block at a time, so they may be larger than memory.
+    component : int, default 1
+        The component to show, counting from 1.
+    ax : matplotlib.axes.Axes, optional
+        The axes to draw on. By default, those of a new figure.
+    storage_options : dict, optional
+        Options for fsspec, such as credentials, with which any URL is opened.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
+
+    Examples
+    --------
+    >>> import streampca
+    >>> model = streampca.reduce("tas-*.nc", "pcs.nc", n_components=2)
+    >>> ax = streampca.plot_time_series(model, "pcs.nc", component=2)
+    """
     from streampca.reporting import drawing
 
     index = _index_of(model := as_model(model), component)
@@ -163,7 +336,35 @@ def plot_score_image(
     ax: Any = None,
     storage_options: StorageOptions | None = None,
 ) -> Any:
-    """Plot one component's scores on the grid of their sample axes, unfolded or not."""
+    """Plot one component's scores as an image, on the grid of their sample axes.
+
+    The scores must come from an array with two or more sample axes, and need not be unfolded.
+    Along any axes beyond two, the middle slice is shown.
+
+    Parameters
+    ----------
+    model : Model or path-like
+        A fitted model, or the path or URL of a model file.
+    scores : path-like, list of path-like, array or data frame
+        The model's scores. Files are read a block at a time, so they may be larger than memory.
+    component : int, default 1
+        The component to show, counting from 1.
+    ax : matplotlib.axes.Axes, optional
+        The axes to draw on. By default, those of a new figure.
+    storage_options : dict, optional
+        Options for fsspec, such as credentials, with which any URL is opened.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
+
+    Examples
+    --------
+    >>> import streampca
+    >>> model = streampca.reduce("cube.nc", "pixels.nc", n_components=2, sample_axes="y,x")
+    >>> ax = streampca.plot_score_image(model, "pixels.nc", component=1)
+    """
     from streampca.reporting import drawing
 
     index = _index_of(model := as_model(model), component)
@@ -187,7 +388,37 @@ def plot_diagnostics(
     ax: Any = None,
     storage_options: StorageOptions | None = None,
 ) -> Any:
-    """Plot the control chart of `"t2"`, or of `"spe"` for scores written with diagnostics."""
+    """Plot the control chart of Hotelling's T² or of the squared prediction error (SPE).
+
+    Parameters
+    ----------
+    model : Model or path-like
+        A fitted model, or the path or URL of a model file.
+    scores : path-like, list of path-like, array or data frame
+        The model's scores. Files are read a block at a time, so they may be larger than memory.
+    measure : {"t2", "spe"}, default "t2"
+        The diagnostic to show. SPE needs scores that were written with ``diagnostics=True``, and
+        so does T² if the scores are normalised.
+    confidence : float, default 0.99
+        The confidence level of the control limit.
+    ax : matplotlib.axes.Axes, optional
+        The axes to draw on. By default, those of a new figure.
+    storage_options : dict, optional
+        Options for fsspec, such as credentials, with which any URL is opened.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import streampca
+    >>> rows = np.random.default_rng(0).normal(size=(500, 8)) * np.arange(1, 9)
+    >>> model = streampca.fit(rows, n_components=3)
+    >>> ax = streampca.plot_diagnostics(model, model.transform(rows), confidence=0.95)
+    """
     from streampca.reporting import drawing
 
     options = parse_options({"confidence": confidence}, ["confidence"])
@@ -212,6 +443,7 @@ def _cloud(model: Model, scores: Any, shown: Shown, color_by: Any) -> Cloud:
 
 
 def _shown(model: Model, components: Sequence[int], fewest: int) -> Shown:
+    """Return the indices of components that count from 1, of which there must be `fewest` to 2."""
     shown = tuple(_index_of(model, number) for number in np.atleast_1d(components).tolist())
     if not fewest <= len(shown) <= 2:
         wanted = "one or two" if fewest == 1 else "two"

@@ -1,4 +1,4 @@
-"""This module owns the spellings and digests that users' stored files depend on.
+"""The names and digests that users' stored files depend on.
 
 Model ids, the stamps on scores and a nightly job's keys outlive a release, so none of them may
 follow from the name of a class, a field or a function. Changing a string here makes finished
@@ -31,9 +31,9 @@ _ORIGIN = (
 
 @dataclass(frozen=True)
 class StoredAs:
-    """In a field's annotation, this gives the name that files know the field by.
+    """Annotation that gives a dataclass field's name in stored files.
 
-    A result that only checkpoints hold may go without, since a new version retires those.
+    A result that only checkpoints hold needs none, since a new version discards checkpoints.
     """
 
     name: str
@@ -69,7 +69,7 @@ def unpack(kind: type[_Record], parts: Mapping[str, Any], prefix: str = "") -> _
 
 
 def fingerprint(entries: Iterable[object]) -> str:
-    """Digest Python's own kinds of value, in any order, holding only one at a time."""
+    """Digest built-in values regardless of their order, holding only one at a time."""
     return _unordered(map(_spelling, entries))
 
 
@@ -95,7 +95,7 @@ def values_digest(parts: Iterable[object]) -> str:
 
 
 def nested_digest(value: object) -> str:
-    """Digest an array by its bytes, or a list by its items. Anything else stands for itself."""
+    """Digest an array by its bytes, or a list by its items. Return anything else's `repr`."""
     if isinstance(value, np.ndarray):
         return hashlib.sha256(value.tobytes()).hexdigest()
     if isinstance(value, list):
@@ -104,12 +104,13 @@ def nested_digest(value: object) -> str:
 
 
 def _unordered(texts: Iterable[str]) -> str:
+    """Return a digest of texts that does not depend on their order: the sum of their hashes."""
     digests = (hashlib.sha256(text.encode()).digest()[:8] for text in texts)
     return f"{sum(int.from_bytes(digest) for digest in digests) % 2**64:016x}"
 
 
 def _spelling(value: object) -> str:
-    """Write a value as a Python literal. One of our own classes would put its name in a digest."""
+    """Return a value's `repr`, asserting that it would put none of our class names in a digest."""
     waiting = [value]
     while waiting:
         part = waiting.pop()

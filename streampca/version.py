@@ -1,4 +1,4 @@
-"""The version stands apart, so that reading it imports nothing else."""
+"""The version and the revision numbers, in a module that imports nothing else."""
 
 __version__ = "0.2.0.dev0"
 

@@ -1,4 +1,4 @@
-"""These functions spell sizes, counts and lists as messages show them."""
+"""Formatting of sizes, counts and lists for messages."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -9,7 +9,7 @@ _UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u20
 
 
 def size(n_bytes: float) -> str:
-    """Spell a size in decimal units, as `--memory` reads them."""
+    """Format a size in decimal units, as `--memory` reads them."""
     for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if n_bytes >= scale:
             value = n_bytes / scale
@@ -18,10 +18,12 @@ def size(n_bytes: float) -> str:
 
 
 def count(number: int, noun: str) -> str:
+    """Format a number with its noun, as in "1 row" or "1,000 rows"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def shape(lengths: Sequence[int | None]) -> str:
+    """Format a shape, as in "1,000 x 20", with "?" for an unknown length."""
     return " x ".join("?" if length is None else f"{length:,}" for length in lengths) or "scalar"
 
 
@@ -37,6 +39,7 @@ def with_row_details(note: str, details: str) -> str:
 
 
 def without_row_details(note: str) -> str:
+    """Remove what `with_row_details` appended."""
     return note.partition(_ROW_DETAILS)[0]
 
 
@@ -47,7 +50,7 @@ def shortened(text: object, most: int = 40) -> str:
 
 
 def printable(text: str) -> str:
-    """Spell out all that a terminal would obey or choke on, except the ends of lines."""
+    """Escape all that a terminal would obey or fail to encode, except line ends."""
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 

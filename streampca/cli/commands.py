@@ -1,4 +1,8 @@
-"""TODO"""
+"""The subcommands. Each turns its arguments into a call of one verb, and imports it only then.
+
+Their options, the panels of `--help` and the shell completion all derive from the table of options.
+A `Session` handles a command's signals, output and exit status.
+"""
 
 import json
 import signal
@@ -54,11 +58,11 @@ ModelOutput = Annotated[
 
 
 class _Terminated(KeyboardInterrupt):
-    """SIGTERM has come, which stops a job as Ctrl-C does."""
+    """Exception for SIGTERM, which stops a job as Ctrl-C does."""
 
 
 class Session:
-    """A session surrounds one command, and turns our errors into a message and an exit status."""
+    """Context of one command, which turns our errors into a message and an exit status."""
 
     def __init__(self, verb: str, parameters: Mapping[str, Any]) -> None:
         self._verb, self._given = verb, {name: parameters.get(name) for name in accepted_by(verb)}
@@ -88,13 +92,14 @@ class Session:
 
     @property
     def call(self) -> tuple[Options, "Caller"]:
-        """These are the last two arguments of every verb. The budget is the whole process's."""
+        """Last two arguments of every verb. The memory budget covers the whole process."""
         from streampca.verbs.job.workspace import Caller
 
         options = parse_options(self._given, accepted_by(self._verb))
         return options, Caller(self.observer, baseline_bytes=0)
 
     def report(self, result: "Outcome | DryRun | None") -> None:
+        """Print the summary of a verb's result."""
         from streampca.cli.terminal import summary
 
         self.show_with_warnings(*summary(result, time.perf_counter() - self._started))
@@ -103,6 +108,7 @@ class Session:
         self.show({**record, "warnings": list(self.observer.warnings)}, text)
 
     def show(self, record: Mapping[str, Any], text: str) -> None:
+        """Print `record` as JSON under `--json`, and otherwise `text`."""
         try:
             print(json.dumps(record) if self._json else wording.printable(text), flush=True)
         except BrokenPipeError:
@@ -123,7 +129,7 @@ def _terminate(number: int, frame: object) -> None:
 
 
 class RedactingGroup(TyperGroup):
-    """The group of commands. Its usage errors repeat stray arguments, which may be signed URLs."""
+    """Command group that redacts usage errors, as a stray argument may be a signed URL."""
 
     def invoke(self, ctx: Any) -> Any:
         try:
@@ -135,10 +141,10 @@ class RedactingGroup(TyperGroup):
 
 
 class PanelledCommand(TyperCommand):
-    """This command shows its help in panels. typer's own need rich, which is slow to import."""
+    """Command that shows its help in panels. typer's own need rich, which is slow to import."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """Note the options that are given several values, of which the last would win unseen."""
+        """Record the single-valued options that are repeated, as the last would win unseen."""
         given = Counter(self.make_parser(ctx).parse_args(list(args))[2])
         takes_one = (
             each
@@ -182,9 +188,9 @@ def flag_of(name: str) -> Any:
 
 
 def in_a_session(command: Callable[..., None]) -> Callable[..., None]:
-    """Return the function that typer calls for a command whose first argument is a `Session`.
+    """Wrap a command whose first argument is a `Session` as the function that typer calls.
 
-    It takes the command's other arguments, and all the options of the verb of that name.
+    The wrapper takes the command's other arguments, and all the options of the verb of that name.
     """
     (_, *own), verb = signature(command).parameters.values(), command.__name__
     annotations: dict[str, Any] = {"context": typer.Context}

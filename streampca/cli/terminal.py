@@ -1,4 +1,4 @@
-"""TODO"""
+"""What the commands print: progress and warnings while a job runs, and a summary at its end."""
 
 import math
 import os
@@ -38,7 +38,7 @@ _STATUSES = {
 
 
 class TerminalObserver(Observer):
-    """This observer writes to standard error, and sees to it that a signal ends the process."""
+    """Observer that writes to standard error, and makes sure that a signal ends the process."""
 
     delay_seconds = 0.0
 
@@ -119,6 +119,7 @@ def _outliers_text(found: Record) -> str:
 
 
 def night_text(record: Record) -> str:
+    """Format the summary of `streampca run`."""
     if record["status"] == "dry run":
         return _plan_text(record)
     share, tonight = sum(record["explained_variance_ratio"]), record["tonight"]
@@ -148,6 +149,7 @@ def night_text(record: Record) -> str:
 
 
 def rollback_text(record: Record) -> str:
+    """Format the summary of `streampca rollback`."""
     lines = [
         ("Status", f"Run {record['restored_run']} is current again, as run {record['run']}"),
         ("Model", record["model_id"]),
@@ -157,6 +159,7 @@ def rollback_text(record: Record) -> str:
 
 
 def _plan_text(record: Record) -> str:
+    """Format the summary of `streampca run --dry-run`."""
     lines = [("Changed option", name) for name in record["changed_options"]]
     for verb in ("read", "remove"):
         lines += [(f"Would {verb}", label) for label in record[f"would_{verb}"]]

@@ -1,1 +1,1 @@
-"""This package reads a nightly job's config file, keeps its state on disk, and does one run."""
+"""Nightly jobs: their config files, their stored state, and one incremental run."""

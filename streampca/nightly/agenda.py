@@ -1,4 +1,4 @@
-"""This module finds what a run has to do, by comparing the inputs with the manifest."""
+"""The work of one run, found by comparing the inputs with the manifest."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -31,9 +31,9 @@ from streampca.version import READING_REVISION
 
 @dataclass(frozen=True)
 class Agenda:
-    """An agenda holds a run's members and options, beside the manifest of the last run.
+    """A run's inputs and options, beside the manifest of the last run.
 
-    `array_fingerprint`, `reading` and `solving` are tonight's values of the manifest's fields.
+    `array_fingerprint`, `reading` and `solving` are this run's values of the manifest's fields.
     """
 
     config: Config
@@ -112,14 +112,14 @@ class Agenda:
 
     @property
     def too_old(self) -> list[str]:
-        """These are the inputs that have come since the last run, and lie before the window."""
+        """Paths of the inputs that have arrived since the last run, and lie before the window."""
         if self.manifest.outside is None:
             return []
         known = {*self.manifest.outside, *(entry.path for entry in self.manifest.inputs)}
         return [path for path in self.listing.outside or () if path not in known]
 
     def notes(self) -> list[str]:
-        """Warn of inputs that do not count as their sender may expect."""
+        """Return warnings about inputs that do not count as their sender may expect."""
         notes, settings = [], self.config.settings
         if late := self.too_old:
             notes.append(
@@ -160,7 +160,7 @@ class Agenda:
 
     @property
     def changed_options(self) -> list[str]:
-        """These are the options that decide the moments, and have changed since the last fit."""
+        """Names of the options that decide the moments, and have changed since the last fit."""
         old, new = self.manifest.reading, self.reading
         if not self.manifest.run or "frozen" in self.solving or "frozen" in self.manifest.solving:
             return []
@@ -168,7 +168,7 @@ class Agenda:
 
     @property
     def removed(self) -> list[str]:
-        """These are the labels of the last run's inputs that are no longer members."""
+        """Labels of the last run's inputs that are no longer members."""
         names = {member.entry.name for member in self.members}
         return [entry.label for entry in self.manifest.inputs if entry.name not in names]
 
@@ -183,7 +183,7 @@ class Agenda:
 
     @property
     def scoring(self) -> str:
-        """This is a digest of the options that decide how scores are written."""
+        """Digest of the options that decide how scores are written."""
         given = _set_options(
             self.config, (*affecting(Affects.SCORES), "id_column", "normalize_scores")
         )
@@ -191,7 +191,7 @@ class Agenda:
 
     @property
     def conditions(self) -> tuple[str, ...]:
-        """These are the conditions that decide which rows of an input have scores."""
+        """Conditions that decide which rows of an input have scores."""
         return tuple(
             sorted(str(each) for each in self.config.options.conditions if each.name != FILE)
         )
@@ -225,7 +225,7 @@ class Agenda:
         return list(filter(needs_scores, present)) if settings.scores_format != "none" else []
 
     def lost_score_notes(self, scored: Sequence[Member]) -> list[str]:
-        """Warn of members' scores that are gone or altered, and are not to be written again."""
+        """Return warnings about scores that are gone or altered, and will not be rewritten."""
         names = {each.entry.name for each in self.members} - {each.entry.name for each in scored}
         files = [file.path for name, file in self.manifest.scores.items() if name in names]
         gone = [path for path in files if not self.home.has(path)]

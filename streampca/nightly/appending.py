@@ -1,4 +1,4 @@
-"""This module cuts one growing array into members: one for the rows that each run found new."""
+"""Division of one growing array into members: one for the rows that each run found new."""
 
 import hashlib
 import random
@@ -64,6 +64,7 @@ def spans_of(
 
 
 def span_of(entry: Entry) -> tuple[int, int]:
+    """Return the first row and the end of an entry of a growing array."""
     assert entry.span is not None
     return entry.span
 

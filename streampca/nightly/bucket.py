@@ -1,4 +1,4 @@
-"""A job in an object store has no lock and no renames.
+"""A job's home in an object store, which has no locks and no renames.
 
 A run puts its results below `runs/TOKEN`, and commits by a conditional write of the manifest. So of
 two runs that began from one manifest, one wins, and no result of the other is ever current.
@@ -31,7 +31,7 @@ _COMMITS_REMEMBERED, _TRIES_TO_LOG = 16, 5
 
 
 class Bucket(Home):
-    """This home is a prefix in an S3 store."""
+    """Home under a prefix in an S3 store."""
 
     def __init__(self, config: Config) -> None:
         self._root, self._shares_scratch = Url(config.output), config.options.shared_scratch
@@ -93,8 +93,8 @@ class Bucket(Home):
     def log(self, record: Mapping[str, Any]) -> None:
         """Append a record to the history.
 
-        A commit is finished once its own record is there, so this first tidies up after the last
-        one if that is lacking: this run's, or that of a run which was killed.
+        A commit is finished once its own record is there. If the last commit's is lacking, whether
+        it was this run's or a killed one's, first tidy up after it.
         """
         left, history = self._manifest.unsettled, self._root / HISTORY
         for _ in range(_TRIES_TO_LOG):
@@ -116,6 +116,7 @@ class Bucket(Home):
         return self._cache
 
     def prepare(self) -> None:
+        """Probe the store once, and refuse it unless it honours conditional writes."""
         if self._is_probed:
             return
         probe = self._root / self.private("probe")

@@ -1,4 +1,4 @@
-"""The cache keeps each input's sums on disk, and those of fixed groups of inputs.
+"""The cache of each input's sums, and of the sums of fixed groups of inputs.
 
 An input's name alone decides whether a group starts at it. So a new, late or deleted input changes
 only the few groups above it, and the same inputs give the same bits whatever the job's history.
@@ -29,14 +29,14 @@ _LEAST_WEIGHT = 2.0**-100  # since weights are divided by
 
 
 class Ages(NamedTuple):
-    """An input weighs 2^(−age / half-life). `of` gives each one's age by its name."""
+    """Age of each input, by name in `of`, which gives it the weight 2^(−age / half-life)."""
 
     half_life: timedelta
     of: Mapping[str, timedelta]
 
 
 class Lost(Exception):
-    """The sums of the named inputs are absent or damaged, so those must be read again."""
+    """Signal that the named inputs' sums are absent or damaged, so they must be read again."""
 
     def __init__(self, names: Collection[str]) -> None:
         self.names = names
@@ -44,14 +44,14 @@ class Lost(Exception):
 
 @dataclass(frozen=True)
 class Clash(Exception):
-    """A column is all missing in the named input, and other inputs have values there."""
+    """Signal that a column is all missing in the named input, but has values in others."""
 
     name: str
     error: BadValueError
 
 
 class SumCache:
-    """This holds a job's sums between runs, each under a digest of all that decides it."""
+    """A job's sums between runs, each under a digest of all that decides it."""
 
     def __init__(self, folder: Path, stored: Mapping[str, Url] | None = None) -> None:
         """Open the sums in `folder`. Those that are `stored` elsewhere are fetched when wanted."""
@@ -64,6 +64,7 @@ class SumCache:
         return self.is_stored(key) or self.path(key).exists()
 
     def is_stored(self, key: str) -> bool:
+        """Tell whether the sums under `key` are in the job's object store."""
         return key in self._stored
 
     def path(self, key: str) -> Path:
@@ -144,7 +145,7 @@ class SumCache:
 
 @dataclass(frozen=True)
 class _Group:
-    """A group is a node of the tree of sums. One with no parts is a single input."""
+    """Node of the tree of sums. One with no parts is a single input."""
 
     key: str
     name: str  # of its first input

@@ -1,4 +1,4 @@
-"""This module loads a job's TOML file, and checks it in full before any input is read."""
+"""A job's TOML file, which is loaded and checked in full before any input is read."""
 
 import glob
 import os
@@ -61,13 +61,13 @@ def _format(value: Any) -> Any:
 
 
 class _Section(BaseModel):
-    """A section is a table of the file. Each field's description completes "Give ..."."""
+    """Table of the config file. Each field's description completes the sentence "Give ..."."""
 
     model_config = ConfigDict(frozen=True, strict=True)
 
 
 class Alerts(_Section):
-    """These are the limits of the `[alerts]` table. None means that there is no limit."""
+    """Limits in the `[alerts]` table. None means that there is no limit."""
 
     max_angle: float | None = Field(None, ge=0, lt=90, description="degrees, from 0 to below 90")
     max_outlier_fraction: float | None = Field(
@@ -80,7 +80,7 @@ class Alerts(_Section):
 
 
 class Settings(_Section):
-    """These are the keys that only a nightly job has, as opposed to the verbs' options."""
+    """Keys that only a nightly job has, as opposed to the verbs' options."""
 
     inputs: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_as_list)] = Field(
         min_length=1, description='paths or globs, such as ["data/day-*.h5"]'
@@ -109,7 +109,7 @@ class Settings(_Section):
 
 @dataclass(frozen=True)
 class Config:
-    """A config is a job's file, checked, and with the caller's options laid over it."""
+    """A job's checked config, with the caller's options laid over it."""
 
     path: Path
     settings: Settings
@@ -132,9 +132,9 @@ class Config:
         return list(map(storable_location, self.settings.inputs))
 
     def patterns(self) -> list[str]:
-        """Return the inputs' paths and globs. Relative ones start at this file's folder.
+        """Return the inputs' paths and globs.
 
-        So do those in a list file.
+        Relative ones start at the config's folder, even those in a list file.
         """
         names: list[str] = []
         for name in self.settings.inputs:
@@ -202,6 +202,7 @@ def _read(job: Job) -> tuple[Path, dict[str, Any]]:
 
 
 def _expanded(value: Any, config: Path) -> Any:
+    """Substitute environment variables into a path, or into each path of a list."""
     if isinstance(value, list | tuple):
         return [_expanded(each, config) for each in value]
     if not isinstance(value, str | os.PathLike):

@@ -1,4 +1,4 @@
-"""An input's date is in its path. Time counts back from the newest input, never from the clock."""
+"""Dates of inputs, read from their paths. Ages count from the newest input, never the clock."""
 
 import re
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,4 @@
-"""A nightly fit is the ordinary `Fit`, on a runner that reads only what its cache lacks."""
+"""The nightly fit: the ordinary `Fit`, on a runner that reads only what its cache lacks."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -33,7 +33,7 @@ from streampca.verbs.job.workspace import Caller, Workspace
 
 
 def fitted(agenda: Agenda, cache: SumCache, caller: Caller) -> tuple[Model, list[Member]]:
-    """Fit all the members, and return the model and the members with what opening them has told.
+    """Fit all the members, and return the model and the members with their entries completed.
 
     If the cache turns out to lack a member's sums, the fit starts again with that one opened too.
     """
@@ -91,7 +91,7 @@ def _ages(members: Sequence[Member], half_life: timedelta | None) -> Ages | None
 
 @dataclass(kw_only=True)
 class CachingRunner(Runner):
-    """This runner sums each member apart, and only if the cache lacks its sums."""
+    """Runner that sums each member separately, and only if the cache lacks its sums."""
 
     fit: Fit
     cache: SumCache
@@ -127,10 +127,10 @@ class CachingRunner(Runner):
                 raise clash.error.moved(-clash.error.row, member.entry.path) from None
 
     def _keying(self, summing: SumPass[Any]) -> Callable[[Member, bool], str]:
-        """Return the function that gives a member's key for this pass, given whether it has gaps.
+        """Return the function that gives a member's key, given whether it has missing values.
 
-        A key digests all that decides the sums, so nothing is ever invalidated by hand. Without
-        gaps, a member's sums hold for whatever would have filled them.
+        A key digests all that decides this pass's sums, so nothing is ever invalidated by hand.
+        Without missing values, a member's sums hold whatever would have been imputed.
         """
         rows, steps, means = self.fit.rows, summing.rows.steps, summing.reduction.gap_fill
         absent = steps.get(FillAbsent)
@@ -185,7 +185,7 @@ def _check_present(needed: Sequence[Member]) -> None:
 
 
 def _columns_digest(columns: Columns) -> str:
-    """Digest the columns by their names if they have any, and otherwise by place and grid."""
+    """Digest the columns by their names if they have any, and otherwise by position and grid."""
     if columns.names:
         return nested_digest([columns.names, columns.weights])
     grid = columns.grid

@@ -1,4 +1,11 @@
-"""TODO"""
+"""A job's output folder: its lock, its owner, and its commits.
+
+A run builds its files under `state`, and commits a manifest that names them there. Only then are
+they linked into their final places, and a second manifest names those. So each manifest is true for
+as long as it is the current one, and the next run can finish what a killed one committed.
+
+A marker in the folder says which config owns it, so that no other job can spoil it.
+"""
 
 import filecmp
 import json
@@ -40,7 +47,7 @@ _STATE = ("lock*", "sums*", "work", "owed.json", "new-*", "runs", "replaced", ".
 
 
 class Folder(Home):
-    """This is a job's output folder. All that only the job itself needs lies under `state`."""
+    """Home in a local folder. All that only the job itself needs lies under `state`."""
 
     def __init__(self, config: Config) -> None:
         self._config, self.root = config, Path(config.output)
@@ -115,7 +122,7 @@ class Folder(Home):
         return was_altered(self.root / path)
 
     def staging(self, key: str) -> str:
-        """A night with the same `key` finds the folder again, and any other clears it away."""
+        """Return the folder for `key`, which a rerun finds again, and delete any other."""
         folder = self._state / f"new-{key}"
         with writing(self.root):
             self._clear_staging(but=folder)
@@ -251,7 +258,7 @@ def _link_or_copy(source: str | Path, target: str | Path) -> None:
 
 
 class Owner(NamedTuple):
-    """This is the config that last had a folder to itself. Its field names are a stored format."""
+    """The config that last had a folder to itself. The field names are a stored format."""
 
     config: str  # its path from the folder, so that both can be moved together
     inputs: list[str]
@@ -308,7 +315,7 @@ def mark(config: Config) -> list[str]:
 
 
 def other_owner(config: Config) -> Owner | None:
-    """Return the folder's owner if that is another config. One that is gone was renamed."""
+    """Return the folder's owner if that is another config. A vanished one counts as renamed."""
     owner = Owner.marked_in(Path(config.output))
     is_other = owner and owner.config != Owner.of(config).config
     return (

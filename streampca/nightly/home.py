@@ -1,4 +1,9 @@
-"""TODO"""
+"""`Home`: the interface to the folder or bucket prefix that holds a job's results and state.
+
+Opening a home removes the secrets that streampca 0.1 stored. That version kept a job's inputs as
+the config gave them, with any password or signature: in the owner's marker, in the manifest and
+those of earlier runs, and in the errors of the history.
+"""
 
 import json
 from abc import ABC, abstractmethod
@@ -24,7 +29,7 @@ _VERSION_THAT_STORED_SECRETS = "0.1.0"
 
 
 class Home(ABC):
-    """A home takes a job from one manifest to the next. Every `path` starts at its top."""
+    """Store that takes a job from one manifest to the next. Every `path` starts at its root."""
 
     work: Path  # on the local disk, for as long as it is `held`
     knows_its_config = False  # by its path, and so refuses another's
@@ -39,18 +44,19 @@ class Home(ABC):
 
     @abstractmethod
     def manifest(self) -> Manifest:
-        """Return what is committed, and refuse a home that is not this job's."""
+        """Return the committed manifest, or raise `InputError` if the home is another job's."""
 
     @abstractmethod
     def held(self) -> AbstractContextManager[None]:
-        """Surround a run. If another gets in its way, this raises `OutputBusyError`."""
+        """Hold the home for a run. Raise `OutputBusyError` if another run gets in the way."""
 
     @abstractmethod
     def opened(self, observer: Observer) -> Manifest:
-        """Do as `manifest` for a run that holds it, and finish what a killed one committed."""
+        """Return the manifest of a held home, after completing any killed run's commit."""
 
     @abstractmethod
-    def read(self, path: str) -> bytes | None: ...
+    def read(self, path: str) -> bytes | None:
+        """Return a small file's bytes, or None if it is absent."""
 
     @abstractmethod
     def write(self, path: str, data: bytes | None) -> None:
@@ -65,19 +71,23 @@ class Home(ABC):
         """Append a run's record to the history."""
 
     @abstractmethod
-    def history(self) -> Iterator[dict[str, Any]]: ...
+    def history(self) -> Iterator[dict[str, Any]]:
+        """Yield the records of past runs, oldest first."""
 
     @abstractmethod
-    def committed_model(self, manifest: Manifest) -> Model | None: ...
+    def committed_model(self, manifest: Manifest) -> Model | None:
+        """Load the manifest's model, or return None if it has none."""
 
     @abstractmethod
-    def sums(self) -> SumCache: ...
+    def sums(self) -> SumCache:
+        """Return the cache of the inputs' sums."""
 
     def has(self, path: str) -> bool:
         """Tell whether a file that the manifest names is still there, as far as that is cheap."""
         return True
 
     def was_altered(self, path: str) -> bool:
+        """Tell whether a file is known to have been written to since it was published."""
         return False
 
     def prepare(self) -> None:  # noqa: B027
@@ -89,7 +99,7 @@ class Home(ABC):
 
     @abstractmethod
     def lasting(self, built: str, wanted: str) -> str:
-        """Return where a staged file is to stay: where it is `wanted`, or where it was `built`."""
+        """Return a staged file's final path: where it is `wanted`, or where it was `built`."""
 
     @abstractmethod
     def private(self, path: str) -> str:
@@ -97,7 +107,7 @@ class Home(ABC):
 
     @abstractmethod
     def preserved(self, path: str, run: int) -> str:
-        """Return where scores outlast the commit that replaces them."""
+        """Keep scores past the commit that replaces them, and return where they then lie."""
 
     @abstractmethod
     def put_model(self, model: Model, path: str) -> None: ...

@@ -1,4 +1,4 @@
-"""This module finds which inputs a run is about, from their names, sizes and times alone."""
+"""Listing of a run's inputs, from their names, sizes and times alone."""
 
 import os
 import re
@@ -26,7 +26,7 @@ from streampca.stored import fingerprint
 
 @dataclass(frozen=True)
 class Member:
-    """A member is one input of a run, or one span of the rows of a growing array."""
+    """One input of a run, or one span of the rows of a growing array."""
 
     entry: Entry
     place: Place | None  # None once it is archived
@@ -37,7 +37,10 @@ class Member:
 
 @dataclass(frozen=True)
 class Listing:
-    """A listing sorts the inputs. Its fields are as in the manifest, but for the first and last."""
+    """A run's inputs, sorted into members and those left out.
+
+    `outside` and `left_out` are as in the manifest.
+    """
 
     members: Sequence[Member]
     outside: Sequence[str] | None = None

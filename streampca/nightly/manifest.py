@@ -1,4 +1,4 @@
-"""The file `manifest.json` records all that a job has committed.
+"""`manifest.json`, the record of all that a job has committed.
 
 The paths of its models and scores start at the output folder. The names of the fields here are a
 stored format.
@@ -19,11 +19,13 @@ NAME = "manifest.json"
 
 
 class _Record(BaseModel):
+    """Immutable part of the manifest."""
+
     model_config = ConfigDict(frozen=True, protected_namespaces=())
 
 
 class Entry(_Record):
-    """An entry describes an input or, of a growing array, the rows that one run found new."""
+    """Record of an input or, for a growing array, of the rows that one run found new."""
 
     name: str  # which its scores get
     path: str  # from the config's folder
@@ -40,25 +42,25 @@ class Entry(_Record):
 
     @property
     def label(self) -> str:
-        """This is the entry's name in messages and summaries."""
+        """Name of the entry in messages and summaries."""
         return self.path + (", rows {}:{}".format(*self.span) if self.span else "")
 
     @property
     def version(self) -> str:
-        """This digest changes whenever the input does, or a file that it depends on."""
+        """Digest that changes whenever the input does, or a file that it depends on."""
         parts = [(self.name, self.path, self.fingerprint), *self.depends.items()]
         return fingerprint([*parts, self.revision] if self.revision else parts)
 
 
 class ModelFile(_Record):
-    """This names a saved model."""
+    """Id and path of a saved model."""
 
     id: str
     path: str
 
 
 class ScoresFile(_Record):
-    """This names one input's scores, and all that they were made from."""
+    """Path of one input's scores, and all that they were made from."""
 
     path: str
     model_id: str
@@ -73,7 +75,7 @@ class ScoresFile(_Record):
 
 
 class Replaced(_Record):
-    """These scores' input has changed or gone. They stay while a rollback may want them."""
+    """Scores whose input has changed or gone, kept while a rollback may need them."""
 
     name: str
     file: ScoresFile
@@ -81,7 +83,7 @@ class Replaced(_Record):
 
 
 class Unsettled(_Record):
-    """This lists what is left to do after a commit."""
+    """Work that is left to do after a commit."""
 
     moves: dict[str, str]  # from where a file was built to its lasting place
     retired: list[str]
@@ -89,7 +91,7 @@ class Unsettled(_Record):
 
 
 class Manifest(_Record):
-    """A manifest is a job's state after a run. The default one is that of a job yet to run."""
+    """State of a job after a run. The default is that of a job that has not yet run."""
 
     format_version: int = FORMAT_VERSION
     streampca_version: str = __version__
@@ -117,6 +119,7 @@ class Manifest(_Record):
 
     @classmethod
     def parsed(cls, data: bytes, name: object) -> "Manifest":
+        """Parse a manifest, or raise an `InputError` that calls it `name`."""
         try:
             stored = json.loads(data)
             if (version := stored["format_version"]) <= FORMAT_VERSION:
@@ -135,12 +138,12 @@ class Manifest(_Record):
         return json.dumps(self.model_dump(mode="json"), indent=1).encode()
 
     def for_a_rollback(self) -> "Manifest":
-        """Return it without its own past, and without what only the current manifest needs."""
+        """Return a copy without its own past, or what only the current manifest needs."""
         dropped = {"unsettled", "earlier", "replaced", "spare_sums", "sums", "commits"}
         return Manifest(**{name: value for name, value in self if name not in dropped})
 
     def paths(self) -> list[str]:
-        """Return the path of every file that it names."""
+        """Return the path of every file that the manifest names."""
         scores = [*self.scores.values(), *(each.file for each in self.replaced)]
         named = [*(file.path for file in self.models), *(file.path for file in scores)]
         return [*named, *self.earlier.values(), *self.sums.values()]

@@ -1,4 +1,4 @@
-"""TODO"""
+"""Monitoring: new rows checked against the previous model's control limits, and the alerts."""
 
 import math
 import time
@@ -47,9 +47,9 @@ _OUTLIERS_BY_CHANCE = 4  # at most, for each that one limit is set to flag
 def monitored(
     members: Sequence[Member], model: Model, agenda: Agenda, caller: Caller
 ) -> tuple[Record, list[Member]]:
-    """Find the outliers among new members, and return those with what opening them has told.
+    """Find the outliers among new members. Return the totals, and the members as opened.
 
-    A refit would absorb a fault, so `model` is the one from before them.
+    A refit would absorb a fault, so `model` is the one from before these members arrived.
     """
     config = agenda.config
     changes: Record = {"diagnostics": True, "confidence": config.options.confidence}
@@ -114,7 +114,7 @@ def recalibrated(model: Model, members: Sequence[Member], agenda: Agenda, cache:
 
 
 def _judged_key(member: Member, agenda: Agenda) -> str:
-    """Return the key of a member's T² and SPE, which hold only for models made alike."""
+    """Return the cache key of a member's T² and SPE, which hold only for the same options."""
     making = [each for each in (agenda.reading | agenda.solving).items() if each[0] != "calibrate"]
     return f"judged-{fingerprint([member.entry.version, *making])}"
 
@@ -218,7 +218,7 @@ def _blame_text(tonight: Record) -> str:
 
 
 class Owed(BaseModel):
-    """These are a run's alerts, which stay on disk until a run has ended without being held.
+    """A run's pending alerts, which stay on disk until a run has ended without being held.
 
     They are saved before the run commits or holds, so that a kill cannot lose them.
     """

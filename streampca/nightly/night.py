@@ -1,4 +1,7 @@
-"""TODO"""
+"""The two verbs of a nightly job: one run, and the rollback to an earlier run.
+
+A rollback makes the earlier run current again by one more commit.
+"""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -50,6 +53,7 @@ def run_nightly(job: Job, flags: Options, caller: Caller) -> Record:
 
 
 def home_of(config: Config) -> Home:
+    """Return the home that the config's `output` names: a bucket for a URL, or else a folder."""
     return Bucket(config) if is_url(config.output) else Folder(config)
 
 
@@ -72,7 +76,7 @@ def _run(config: Config, caller: Caller) -> Record:
 
 
 class Night:
-    """A night fits what is new, looks for drift and outliers, and publishes or holds back."""
+    """One run: fit what is new, check for drift and outliers, and publish or hold back."""
 
     def __init__(self, config: Config, home: Home, caller: Caller) -> None:
         self._config, self._home, self._caller = config, home, caller
@@ -199,7 +203,7 @@ class Night:
         return status, _joined(alerts, earlier)
 
     def _note_as_heard(self, alerts: list[Record], run: int) -> None:
-        """Forget the run's alerts, but for those that a retry is to repeat."""
+        """Clear the pending alerts, except those that a retry is to repeat."""
         lasting = [alert for alert in alerts if alert["name"] != "max_input_age"]
         if lasting and self._config.alerts.repeat and not self._config.options.accept:
             Owed(run=run, versions=set(), alerts=lasting, is_heard=True).save(self._home)
@@ -224,7 +228,7 @@ class Night:
     def _why_not_judged(
         self, agenda: Agenda, members: Sequence[Member], tonight: Record | None
     ) -> str | None:
-        """Say why no row was held against a model, and warn if an alert has counted on that."""
+        """Say why no row was checked against a model, and warn if an alert relied on that."""
         if tonight and tonight["rows"]:
             return None
         if not agenda.to_monitor(members):
@@ -279,8 +283,8 @@ class Night:
     ) -> tuple[Record | None, Sequence[Member]]:
         """Check the new rows against the control limits of `model`.
 
-        Return their totals, if they could be checked, and the members. Under a frozen model no fit
-        opens the members, so they gain here what opening them has told.
+        Return their totals, or None if they could not be checked, and the members. Under a frozen
+        model no fit opens the members, so their entries are completed here.
         """
         arrivals = agenda.to_monitor(members)
         if not (model and arrivals):
@@ -378,12 +382,14 @@ def _check_kept(run: int, current: Manifest, home: Home) -> None:
 
 
 def _earlier(run: int, current: Manifest, home: Home) -> Manifest:
+    """Read the manifest of an earlier run."""
     return Manifest.parsed(home.read(current.earlier[run]) or b"", f"{home}/{current.earlier[run]}")
 
 
 def _restored(
     target: Manifest, later: list[Manifest], config: Config, home: Home, caller: Caller
 ) -> Record:
+    """Commit the model and scores of `target` again, leaving out the inputs of `later` runs."""
     current, known = later[-1], {(each.path, each.fingerprint) for each in target.inputs}
     bad = {
         entry.path: entry.fingerprint

@@ -1,4 +1,4 @@
-"""This module builds a night's model file and scores, and the manifest that commits them."""
+"""Staging of a run's model file and scores, and the manifest that commits them."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -21,7 +21,7 @@ from streampca.version import READING_REVISION
 
 @dataclass(frozen=True)
 class Staged:
-    """These are a night's files before the commit. `moves` gives each new one's lasting path."""
+    """A run's files before the commit. `moves` gives each new file's final path."""
 
     model: ModelFile
     scores: dict[str, ScoresFile]

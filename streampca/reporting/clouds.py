@@ -1,4 +1,7 @@
-"""TODO"""
+"""The cloud of scores: kept as points if there are few, and otherwise counted in bins.
+
+For `--color-by`, each row's label becomes a number: its category's code, or its own value.
+"""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -41,7 +44,7 @@ _CODE_BITS = np.uint64(0xFF)
 
 @dataclass(frozen=True)
 class Colouring:
-    """A colouring gives each row a float, which is NaN if it has no label or a rare one."""
+    """A float for each row to colour it by, which is NaN if its label is missing or rare."""
 
     title: str
     numbers: Labels
@@ -77,7 +80,7 @@ def colouring_of(scores: Scores, given: Any) -> Colouring | None:
 
 
 def _colouring_by_time(labels: Labels) -> Colouring | None:
-    """Return the colouring by times, which a table of text holds as text, if these are such."""
+    """Return a colouring by time if the labels are times, even as text, or else None."""
     if labels.dtype.kind == "M" and not times.same_calendar(labels.calendar, times.GREGORIAN):
         years = labels.converted(lambda block: times.as_years(block, labels.calendar), np.float64)
         return Colouring(f"{labels.name} (year)", years, ends=_colour_limits(years))
@@ -99,7 +102,7 @@ def _colouring_by_time(labels: Labels) -> Colouring | None:
 
 
 def _named(scores: Scores, name: str) -> Labels:
-    """Find a label by the name that the input gave it, which a file of scores may have respelt."""
+    """Find a label by its name in the input, which a file of scores may have altered."""
     last = name.rpartition("/")[2]
     for spelling in (name, last, safe_name(name), safe_name(last)):
         if spelling in scores.labels:
@@ -112,6 +115,7 @@ def _named(scores: Scores, name: str) -> Labels:
 
 
 def _of_values(scores: Scores, given: Any) -> Labels:
+    """Convert an array or a pandas series with a value for each row to labels."""
     name = str(getattr(given, "name", None) or "")
     is_series = is_instance(given, "pandas", "Series")
     if is_series:
@@ -155,7 +159,10 @@ def _colour_limits(numbers: Labels) -> tuple[float, float]:
 
 
 def _count_labels(labels: Labels) -> tuple[Counter[str], bool, bool]:
-    """Count the rows of each label, and tell whether all are numbers, and whole ones."""
+    """Count the rows of each label, and tell whether all are numbers, and whole numbers.
+
+    Counting stops early if the labels are plainly measurements.
+    """
     counts, are_numbers, are_whole = Counter[str](), True, True
     for block in labels.blocks():
         present = block[are_present(block)]
@@ -173,7 +180,7 @@ def _count_labels(labels: Labels) -> tuple[Counter[str], bool, bool]:
 
 
 def _factorized_texts(labels: Labels, block: Array) -> tuple[list[str], Array]:
-    """Return a block's distinct labels as text, with "" for none, and each label's place."""
+    """Return a block's distinct labels as text, with "" for missing, and each row's code."""
     present, codes = are_present(block), np.full(len(block), -1)
     values, codes[present] = factorized(np.ma.getdata(block)[present])
     names = labels.as_text(values).tolist()
@@ -184,7 +191,7 @@ def _factorized_texts(labels: Labels, block: Array) -> tuple[list[str], Array]:
 
 @dataclass(frozen=True)
 class Scatter:
-    """These are all the rows that have scores, with any names and numbers for their colours."""
+    """All the rows that have scores, with any names and any numbers to colour them by."""
 
     rows: int
     values: Mapping[int, Floats]  # for each component, counted from 0
@@ -195,7 +202,7 @@ class Scatter:
 
 @dataclass(frozen=True)
 class Densities:
-    """These are histograms of the scores, each along one or two components.
+    """Histograms of the scores, each along one or two components.
 
     A bin's colour is the mean of its rows' numbers, or the category of one of them. So categories
     mix as they would in a scatter plot that is drawn in a random order, and no colour is a blend.
@@ -242,7 +249,7 @@ def cloud_of(scores: Scores, axes: Sequence[Shown], colouring: Colouring | None 
 
 
 class _Histogram:
-    """These are the bins of one histogram, with what it takes to colour them."""
+    """Running counts of one histogram, with what is needed to colour its bins."""
 
     def __init__(self, shape: tuple[int, ...], colouring: Colouring | None) -> None:
         self.counts, self._colouring = np.zeros(shape, np.int64), colouring

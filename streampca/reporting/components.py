@@ -1,4 +1,7 @@
-"""TODO"""
+"""What the report says of each component: how far it stands out, and what it is made of.
+
+A component's loadings take the shape of the columns: a picture, a curve, or bars by name.
+"""
 
 import re
 from dataclasses import dataclass, replace
@@ -42,7 +45,7 @@ _NUMBERED = re.compile(r"(\D*?)(-?\d+\.?\d*(?:[eE][-+]?\d+)?)(\D*|\s*cm\^?-1)")
 
 @dataclass(frozen=True)
 class ComponentRow:
-    """A row gives one component's variance, any caution about it, and its strongest columns."""
+    """Row of the table of components: variance, any caution, and the strongest columns."""
 
     number: int
     variance: float
@@ -54,6 +57,7 @@ class ComponentRow:
 
 
 def component_rows(model: Model, most: int) -> list[ComponentRow]:
+    """Return the table's rows for up to `most` leading components."""
     variances, shares, errors = axis_variances(model), axis_shares(model), model.sampling_error
     is_rotated = model.varimax is not None or model.rotation is not None
     cautions = summaries.cautions(model)
@@ -81,7 +85,7 @@ def component_rows(model: Model, most: int) -> list[ComponentRow]:
 
 
 def tied_runs(model: Model) -> list[tuple[int, int]]:
-    """Return the first and last index of each run of components that North's rule cannot part."""
+    """Return the first and last index of each run of components that North's rule finds tied."""
     spectrum = model.spectrum[: model.n_components + 1]
     gaps = -np.diff(spectrum)
     are_tied = (gaps <= model.sampling_error[: len(gaps)]) & ~model.below_floor[: len(gaps)]
@@ -124,7 +128,7 @@ def column_name(model: Model, position: int) -> str:
 
 @dataclass(frozen=True)
 class Curve:
-    """A curve holds values along one coordinate, with NaN wherever it breaks."""
+    """Values along one coordinate, with NaN wherever the line breaks."""
 
     title: str  # of the coordinate
     positions: Array  # numbers or `datetime64`, in the input's direction
@@ -133,7 +137,7 @@ class Curve:
 
 @dataclass(frozen=True)
 class Bars:
-    """These are the largest values with their columns' names, from the lowest to the highest."""
+    """The loadings of largest magnitude with their columns' names, in ascending order."""
 
     names: list[str]
     values: Floats
@@ -141,7 +145,7 @@ class Bars:
 
 @dataclass(frozen=True)
 class Pattern:
-    """A pattern is one component's loadings, ready to draw."""
+    """One component's loadings, ready to draw."""
 
     shape: Picture | Curve | Bars
     measure: str  # what the values are
@@ -158,10 +162,11 @@ def variables_of(model: Model) -> list[str]:
 def pattern_of(
     model: Model, index: int, scaling: LoadingScale | None = None, variable: str | None = None
 ) -> Pattern:
-    """Lay a component out. Of several variables, the default is the one that holds most of it.
+    """Arrange a component's loadings as a picture, a curve or bars.
 
-    With no `scaling`, the values are covariances if those have units, or else the unit vector
-    without the column weights.
+    Of several variables, the default is the one that holds most of the component. With no
+    `scaling`, the values are covariances if those have units, or else the unit vector without the
+    column weights.
     """
     units, chosen = covariance_units(model), slice(index, index + 1)
     scaling = scaling or ("covariance" if units else None)
@@ -198,7 +203,7 @@ def pattern_of(
 
 
 def _along_first_axis(grid: Grid, kept: Array) -> Grid:
-    """Return one variable's part of a grid, without the coordinates that are others' alone."""
+    """Return one variable's part of a grid, without the coordinates that only others have."""
     cut = {
         name: replace(each, values=each.values[kept]) if each.axes == (0,) else each
         for name, each in grid.coordinates.items()
@@ -215,7 +220,7 @@ def _bars(model: Model, values: Floats) -> Bars:
 
 
 def _grid_curve(grid: Grid, values: Floats, selected: Array, is_forced: bool) -> Curve | None:
-    """Return the curve along a grid's one long axis, unless a few columns have no coordinate."""
+    """Return the curve along a grid's one long axis, or None for few columns with no coordinate."""
     name, own = coordinate_along(grid, int(np.argmax(grid.shape)))
     if own is None or own.values.dtype.kind not in "iufM" or not _is_monotonic(own.values):
         if not is_forced and selected.sum() < _FEWEST_UNMARKED:

@@ -1,4 +1,8 @@
-"""TODO"""
+"""The plots, each drawn on the matplotlib axes that it is given.
+
+After the style that they share come the plots of variance, of loadings and scores in the data's own
+shape, of the plane of two components, and of monitoring. Importing this module imports matplotlib.
+"""
 
 import io
 import math
@@ -91,20 +95,21 @@ def as_svg(draw: Callable[[Axes], None], inches: tuple[float, float]) -> str:
 
 
 def new_axes() -> Axes:
-    """Return axes in a new figure of pyplot's, so that a notebook shows it."""
+    """Return axes in a new pyplot figure, so that a notebook shows it."""
     from matplotlib import pyplot
 
     return pyplot.subplots(layout="constrained")[1]
 
 
 def _component_title(model: Model, index: int) -> str:
+    """Return a title such as "PC1 (42.0%)"."""
     rotated = "" if model.varimax is None else ", varimax"
     percent = 100 * axis_shares(model)[index]
     return f"PC{index + 1} ({percent:{'.1f' if percent >= 1 else '.2g'}}%{rotated})"
 
 
 def _label_axis(axis: Any, title: str, positions: Any) -> None:
-    """Title an axis with the user's text, and spell its ticks briefly if `positions` are times."""
+    """Title an axis with the user's text, and use concise dates if `positions` are times."""
     axis.set_label_text(title, **_LITERAL_TEXT)
     if positions.dtype.kind == "M":
         axis.set_major_locator(locator := dates.AutoDateLocator(minticks=3, maxticks=8))
@@ -123,7 +128,7 @@ def _add_colour_bar(axes: Axes, mappable: Any, title: str, **options: Any) -> An
 
 
 class LabelPlacer:
-    """A placer writes on axes whose limits are settled, and remembers the boxes that are taken."""
+    """Writer of point labels where they overlap least. The axes' limits must be final."""
 
     def __init__(self, axes: Axes) -> None:
         axes.autoscale_view()
@@ -215,6 +220,7 @@ def draw_scree(axes: Axes, model: Model, log: bool = False) -> None:
 
 
 def draw_cumulative(axes: Axes, model: Model) -> None:
+    """Draw the running sum of the components' shares of the variance."""
     shares = np.append(0, axis_shares(model).cumsum())
     axes.plot(shares, color=BLUE, marker="o" if len(shares) <= 60 else "", markersize=4)
     _format_share_axes(axes, "Cumulative share", log=False)
@@ -236,6 +242,7 @@ def _format_share_axes(axes: Axes, measure: str, log: bool) -> None:
 
 
 def draw_loadings(axes: Axes, model: Model, index: int, pattern: Pattern) -> None:
+    """Draw one component's loadings as a picture, a curve or bars."""
     title, shape = _component_title(model, index), pattern.shape
     title += f" of {wording.shortened(pattern.variable, 20)}" if pattern.variable else ""
     measure = wording.shortened(pattern.measure)
@@ -247,6 +254,7 @@ def draw_loadings(axes: Axes, model: Model, index: int, pattern: Pattern) -> Non
 
 
 def draw_score_image(axes: Axes, model: Model, index: int, picture: Picture) -> None:
+    """Draw one component's scores on the grid of their rows."""
     is_signed = (picture.values < 0).any() == (picture.values > 0).any()  # or not centred
     _draw_picture(axes, picture, _component_title(model, index), "Score", bool(is_signed))
 
@@ -362,6 +370,7 @@ def draw_scores(axes: Axes, model: Model, cloud: Cloud, shown: Shown) -> None:
 
 
 def draw_legend(axes: Axes, colouring: Colouring | None) -> None:
+    """Draw the legend of a colouring by categories. Do nothing for any other."""
     if colouring and (entries := legend_of(colouring)):
         marks = [lines.Line2D([], [], marker="o", linestyle="", color=each) for _, each in entries]
         position = {"loc": "center left", "bbox_to_anchor": (1, 0.5), "ncols": 1 + len(marks) // 20}
@@ -393,7 +402,10 @@ def draw_biplot(axes: Axes, model: Model, cloud: Cloud, shown: Shown) -> None:
 
 
 def draw_correlation_circle(axes: Axes, model: Model, shown: Shown) -> None:
-    """Draw each column's correlations with two scores. The two explain all of one on the circle."""
+    """Draw each column's correlations with two scores.
+
+    A column on the unit circle is wholly explained by those two.
+    """
     _title_axes(axes, model, shown)
     names, tips = _arrows(model, shown, "correlation")
     axes.add_patch(patches.Circle((0, 0), 1, fill=False, color=GREY))
@@ -420,7 +432,7 @@ def _draw_zero_lines(axes: Axes) -> None:
 
 
 def _draw_points(axes: Axes, scatter: Scatter, shown: Shown) -> Floats:
-    """Draw a point for each row, and return their positions, ranked along one component."""
+    """Draw a point for each row, and return their positions. One component is drawn by rank."""
     across = scatter.values[shown[0]]
     up = scatter.values[shown[1]] if shown[1:] else across.argsort().argsort() + 1.0
     if not shown[1:]:
@@ -516,7 +528,7 @@ def _add_value_bar(axes: Axes, scale: Any, colouring: Colouring | None) -> None:
 def _arrows(model: Model, shown: Shown, scaling: LoadingScale) -> tuple[list[str], Floats]:
     """Return the names and the loadings of the columns that lie most in this plane.
 
-    Where there are too many to draw, those that would lie on a longer one are passed over.
+    Where there are too many to draw, those that would overlap a longer arrow are skipped.
     """
     tips = np.nan_to_num(np.hstack([loadings(model, scaling, slice(at, at + 1)) for at in shown]))
     lengths = np.hypot(*tips.T)

@@ -1,4 +1,8 @@
-"""TODO"""
+"""The report: one self-contained HTML page.
+
+Its figures are grids of panels, each an SVG of its own so that they can wrap. A page gets passed
+around, so it shows the names of files but not where they lie.
+"""
 
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -67,7 +71,7 @@ _FOLDERS = re.compile(
 
 @dataclass(frozen=True)
 class ScoreViews:
-    """These are the scores as the figures show them. A report without scores has none."""
+    """Summaries of the scores that the figures show. All are empty in a report without scores."""
 
     cloud: Cloud | None = None
     chart: ControlChart | None = None
@@ -76,6 +80,7 @@ class ScoreViews:
 
     @classmethod
     def of(cls, scores: Scores, confidence: float, color_by: Any) -> "ScoreViews":
+        """Read the scores, and compute every summary that applies to them."""
         leading = range(min(scores.model.n_components, _MOST_DRAWN))
         cloud = cloud_of(scores, _planes_of(scores.model), colouring_of(scores, color_by))
         images = images_of(scores, leading) or {}
@@ -85,7 +90,7 @@ class ScoreViews:
 
 @dataclass(frozen=True)
 class PanelGrid:
-    """A sheet is the panels of one figure, and how many of them lie across a wide window."""
+    """The panels of one figure, and how many of them lie across a wide window."""
 
     svg: Markup
     across: int
@@ -124,6 +129,7 @@ def _draw_figures(
 
 
 def _planes_of(model: Model) -> list[Shown]:
+    """Return the pairs of components to plot, or the only component."""
     return [pair for pair in _PLANES if pair[1] < model.n_components] or [(0,)]
 
 
@@ -156,7 +162,7 @@ def _is_wide(shape: Picture | Any) -> bool:
 
 
 def _table_panels(model: Model, views: ScoreViews) -> list[Panel]:
-    """Return the biplot and the correlation circle, if the columns stand each for itself."""
+    """Return the biplot and the correlation circle, unless the columns form a curve or grid."""
     if model.n_components < 2 or not isinstance(pattern_of(model, 0).shape, Bars):
         return []
     panels: list[Panel] = []
@@ -254,6 +260,7 @@ def _render_page(
 
 
 def _left_out(model: Model) -> Facts:
+    """Count the rows, the columns and the variance that the model leaves out."""
     counts = {
         "Rows masked": model.rows_masked,
         "Rows dropped for gaps": model.rows_dropped,

@@ -1,4 +1,4 @@
-"""Values on a grid become a picture: a regular raster, with the coordinates of its edges."""
+"""Rasterisation of values on a grid, into a regular image with the coordinates of its edges."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -19,9 +19,9 @@ _PRESSURE_UNITS = ("Pa", "hPa", "mb", "mbar", "millibar", "millibars", "dbar")
 
 @dataclass(frozen=True)
 class Side:
-    """A side of a picture runs from its first pixel's outer edge to its last one's.
+    """One axis of a picture, from the outer edge of its first pixel to that of its last.
 
-    Without numbers for a coordinate, those are counted in cells, which may have `texts`.
+    Without a numeric coordinate, `ends` are counted in cells, which may have `texts`.
     """
 
     name: str
@@ -35,7 +35,7 @@ class Side:
 
 @dataclass(frozen=True)
 class Picture:
-    """A picture holds values on two axes, perhaps averaged over blocks, with NaN for any gap."""
+    """Raster of values on two axes, perhaps averaged over blocks, with NaN where missing."""
 
     values: Floats
     sides: tuple[Side, Side]  # vertical and horizontal
@@ -48,7 +48,7 @@ def has_picture(grid: Grid) -> bool:
 
 
 def shown_axes(grid: Grid) -> tuple[int, ...]:
-    """Return those of latitude and longitude, or else the longest, with the vertical one first."""
+    """Return the axes of latitude and longitude, or else the longest two, vertical first."""
     if found := _cell_positions(grid):
         return tuple(sorted(grid.coordinates[found[0]].axes))
     positions = [_position_along(grid, axis) for axis in range(len(grid.shape))]
@@ -64,9 +64,9 @@ def shown_axes(grid: Grid) -> tuple[int, ...]:
 
 
 def picture_on(grid: Grid, values: Floats, selected: Array | None = None) -> Picture:
-    """Lay out `values`, of the grid's shape, cropped to the cells that are `selected`.
+    """Rasterise `values`, of the grid's shape, cropped to the cells that are `selected`.
 
-    Along any further axes, the slice that holds most of their squares is taken.
+    Along any further axes, the slice with the largest sum of squares is taken.
     """
     shown = shown_axes(grid)
     others = [axis for axis in range(values.ndim) if axis not in shown]
@@ -92,19 +92,19 @@ def picture_on(grid: Grid, values: Floats, selected: Array | None = None) -> Pic
 
 
 def breaks_in(positions: Array) -> Array:
-    """Tell which steps between positions are far longer than those beside them, as at a cut."""
+    """Flag the steps between positions that are far longer than their neighbours."""
     steps = np.abs(np.diff(positions)).astype(np.float64)
     beside = np.pad(steps, 1)
     return (steps > 2.5 * np.maximum(beside[:-2], beside[2:])) & (len(steps) > 2)
 
 
 def cell_text(grid: Grid, indices: Mapping[int, int]) -> str:
-    """Spell a place along some axes, by its coordinates where there are any."""
+    """Describe an index along each of some axes, by its coordinate where there is one."""
     return " ".join(_index_text(grid, axis, index) for axis, index in indices.items())
 
 
 def degrees_text(degrees: float, position: str | None) -> str:
-    """Spell a latitude or a longitude, as in 30°N."""
+    """Format a latitude or a longitude, as in 30°N."""
     degrees, letters = (
         (degrees, "SN") if position == "latitude" else ((degrees + 180) % 360 - 180, "WE")
     )
@@ -140,6 +140,7 @@ def _index_text(grid: Grid, axis: int, index: int) -> str:
 
 
 def _position_along(grid: Grid, axis: int) -> str | None:
+    """Return "latitude" or "longitude" if an axis is one of those, or else None."""
     name, own = coordinate_along(grid, axis)
     return position_in(name, own.attributes) if own else None
 
@@ -161,6 +162,7 @@ def _cell_positions(grid: Grid) -> tuple[str, ...]:
 
 
 def _coordinate_labels(coordinate: Coordinate) -> Array:
+    """Return a coordinate's values, with times formatted as text."""
     if coordinate.values.dtype.kind != "M":
         return coordinate.values
     texts = times.as_text(coordinate.values, coordinate.attributes.get("calendar", times.GREGORIAN))
@@ -241,7 +243,7 @@ def _nearest_cell_raster(
 
 
 def _are_valid_positions(latitudes: Array, longitudes: Array) -> Array:
-    """Tell which positions are neither missing nor a fill value."""
+    """Flag the positions that are neither missing nor a fill value."""
     return (np.abs(latitudes) <= 90) & (np.abs(longitudes) <= 720)
 
 

@@ -1,4 +1,9 @@
-"""TODO"""
+"""Summaries that follow the order of rows or of runs.
+
+Scores become time series where the rows lie along time, or images where they lie on a grid. A
+control chart follows T² and SPE along any number of rows, and keeps the worst of them. A nightly
+job's history gives its drift from run to run.
+"""
 
 import re
 from collections import deque
@@ -45,7 +50,7 @@ _MEASURES = {
 
 @dataclass(frozen=True)
 class TimeSeries:
-    """These are some scores along time, in buckets of `bucket_rows` consecutive rows."""
+    """Scores along time, in buckets of `bucket_rows` consecutive rows."""
 
     title: str  # of the time
     times: Array  # `datetime64` or numbers
@@ -106,7 +111,10 @@ def _times_in(labels: Labels, step: int) -> tuple[str, Array] | None:
 
 
 def as_times(block: Array) -> Array | None:
-    """Return labels as `datetime64` or as numbers, even from text, or None if any is neither."""
+    """Convert labels, even text, to `datetime64` or numbers, or return None if any is missing.
+
+    None is also returned for text that starts like a date but does not parse.
+    """
     values = np.ma.getdata(block)
     if np.ma.is_masked(block) or not len(block):
         return None
@@ -184,7 +192,7 @@ def _with_coordinates(grid: Grid, labels: Sequence[Labels]) -> Grid:
 
 
 class Series:
-    """A series follows one measure along the rows, in buckets of consecutive ones.
+    """One diagnostic along the rows, in buckets of consecutive rows.
 
     `largest` and `sums` have a value for each bucket, and `worst` for each of the chart's
     `worst_rows`. `past` counts the rows that are past the control limit.
@@ -202,7 +210,7 @@ class Series:
 
 
 class ControlChart:
-    """A chart holds a series for each measure, and the rows that are farthest past a limit."""
+    """A series for each diagnostic, and the rows that are farthest past a control limit."""
 
     def __init__(self, rows: int, limits: Mapping[str, float]) -> None:
         self.bucket_rows = -(-rows // _MOST_BUCKETS)
@@ -231,7 +239,10 @@ class ControlChart:
 
 
 def control_chart(scores: Scores, confidence: float) -> ControlChart | None:
-    """Chart the stored T² and SPE, or else T² alone, which scores give unless normalised."""
+    """Chart the stored T² and SPE, or else T² alone, computed from the scores.
+
+    Return None for normalised scores with no stored diagnostics, from which T² cannot be computed.
+    """
     monitor, stored = monitor_of(scores.model, confidence), scores.labels.keys() >= set(MEASURES)
     if scores.have_unit_length and not stored:
         return None
@@ -259,7 +270,7 @@ def _stored_measures(scores: Scores) -> Iterator[tuple[Array, dict[str, Floats]]
 
 @dataclass(frozen=True)
 class PastRun:
-    """A past run has its measures of drift, by the titles of their plots, and its alerts."""
+    """One run of a nightly job: its measures of drift, by their plots' titles, and its alerts."""
 
     run: int
     time: str

@@ -1,4 +1,4 @@
-"""This module fills the HTML templates. Every value is escaped, unless it is `Markup`."""
+"""Rendering of the HTML templates. Every value is escaped, unless it is `Markup`."""
 
 from typing import Any
 
@@ -23,11 +23,12 @@ _ENVIRONMENT.filters |= {"format_as": format, "shortened": wording.shortened}
 
 
 def render(template: str, **values: Any) -> str:
+    """Render the named template with `values`."""
     return _ENVIRONMENT.get_template(template).render(values)
 
 
 def model_html(model: Model) -> str:
-    """Render a model as Jupyter shows it, which needs no extra."""
+    """Render a model's summary for Jupyter, without any optional dependency."""
     return render(
         "notebook.html",
         model=model,

@@ -1,4 +1,7 @@
-"""A report is written by its own verb, or after `fit` or `reduce`. Only that imports matplotlib."""
+"""The `report` verb, and the `--report` of `fit` and `reduce`.
+
+matplotlib is imported only when a report is to be written.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace

@@ -1,1 +1,1 @@
-"""Storage deals in bytes: the places that are read, and the targets that are written."""
+"""Access to bytes: the places that are read, and the targets that are written."""

@@ -1,4 +1,10 @@
-"""TODO"""
+"""Writing to the local disk: atomic replacement, locks, private folders, cached sums and stamps.
+
+Work, scratch and cache folders hold copies of rows, so only their owner may enter them.
+
+A stamp is an extended attribute of an output, where its disk has those. It says what the output was
+made from, and shows whether it has been written to since.
+"""
 
 import errno
 import os
@@ -46,7 +52,7 @@ def writing(name: object) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a draft to write, which then takes the place of `path`, whole or not at all."""
+    """Yield the path of a draft to write, which then replaces `path` atomically."""
     draft = path.with_name(f".{path.name}.draft")
     with writing(path):
         if path.exists():  # which may be private, so the draft is until it gets that mode
@@ -127,7 +133,10 @@ def check_free(work: Path, n_bytes: int, name: object) -> None:
 def locked(
     folder: Path, make: Callable[[Path], object], output: object, remedy: str = ""
 ) -> Iterator[None]:
-    """Have `make` make `folder`, and hold its lock or refuse. `remedy` is one besides waiting."""
+    """Create `folder` with `make` and hold its lock, or raise `OutputBusyError`.
+
+    The error names `output`, and offers `remedy` as an alternative to waiting.
+    """
     try:
         make(folder)
         lock = _acquired(folder)
@@ -182,6 +191,7 @@ def private_folder(path: Path, *, shared: bool = False) -> Path:
 
 
 def _take_over(path: Path, shared: bool) -> None:
+    """Give an existing folder the mode of a new one. Unless `shared`, refuse another user's."""
     status = path.stat()
     is_ours = not hasattr(os, "geteuid") or status.st_uid == os.geteuid()
     # A mount may give all our files to another uid, so compare with a new folder's.
@@ -223,7 +233,7 @@ def cache_folder() -> Path:
 
 @dataclass
 class Scratch:
-    """Space for inputs that must be converted before they can be read by rows.
+    """Scratch space for inputs that must be converted before they can be read by rows.
 
     `reserve` takes an input's name, the bytes that each thread needs to convert it, and the most
     threads that could help. It returns how many to use, and raises if even one is over the budget.
@@ -237,7 +247,7 @@ class Scratch:
 
     @classmethod
     def none(cls) -> "Scratch":
-        """Return a stand-in for where nothing should need converting, which refuses to."""
+        """Return a placeholder that refuses every conversion, for where none is expected."""
 
         def refuse(name: str, bytes_each: int, most_threads: int) -> int:
             raise InputError(f"{name} cannot be read by rows as it is. Give it as an input itself.")
@@ -250,10 +260,11 @@ class Scratch:
         return private_folder(self.root, shared=self.shared)
 
     def new_file(self) -> Path:
-        """Name a file that only this process reads, so that workers need not see it."""
+        """Return a new path for a file that only this process reads. Workers need not see it."""
         return self._made_root / f"{next(self._files)}.rows"
 
     def new_folder(self) -> Path:
+        """Create a folder that workers may read, and add it to `folders`."""
         self.folders.append(self._made_root / str(len(self.folders)))
         self.folders[-1].mkdir()
         return self.folders[-1]
@@ -261,7 +272,10 @@ class Scratch:
 
 @dataclass(frozen=True)
 class ArrayFolder:
-    """A folder that holds a set of named arrays under each key. Nothing in it is pickled."""
+    """Folder of `.npz` files, one for each key, in which checkpoints and nightly jobs keep sums.
+
+    Nothing in it is pickled.
+    """
 
     folder: Path
     prefix: str = ""  # of each file's name
@@ -295,20 +309,20 @@ class ArrayFolder:
 
 
 def stamp(path: Path, text: str) -> None:
-    """Vouch for the file or folder as it is now."""
+    """Stamp a file or a folder with `text` and with its present size and modification time."""
     with suppress(AttributeError, OSError):
         os.setxattr(path, _STAMP_ATTRIBUTE, f"{text} {_stamped_state(path)}".encode())
 
 
 def has_stamp(path: Path, text: str) -> bool:
-    """Tell whether it was stamped with `text`, and has not been written since."""
+    """Tell whether `path` was stamped with `text`, and has not been written since."""
     with suppress(AttributeError, OSError):
         return os.getxattr(path, _STAMP_ATTRIBUTE) == f"{text} {_stamped_state(path)}".encode()
     return False
 
 
 def was_altered(path: Path) -> bool:
-    """Tell whether it has a stamp, and has been written since."""
+    """Tell whether `path` has a stamp, and has been written since."""
     with suppress(AttributeError, OSError):
         return not os.getxattr(path, _STAMP_ATTRIBUTE).endswith(f" {_stamped_state(path)}".encode())
     return False

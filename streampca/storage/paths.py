@@ -1,4 +1,8 @@
-"""TODO"""
+"""Resolution of what users name: paths, URLs, globs, `@FILE` lists and TOML files.
+
+A folder of data files is a dataset, as Spark, Hive, Polars and DuckDB write it, and `input_places`
+expands it into its parts.
+"""
 
 import glob
 import os
@@ -69,7 +73,10 @@ def matches_of(name: str | os.PathLike[str]) -> list[tuple[str, list[Place]]]:
 
 
 def fixed_part(pattern: str) -> str | None:
-    """Return a glob's folders before any wildcard, as its matches print, or None for no glob."""
+    """Return a glob's folders before its first wildcard, or None if it is no glob.
+
+    They are spelt as the glob's matches print.
+    """
     text = redacted_location(pattern).removeprefix("file://")
     text = str(LocalPlace.of(text).path) if text.startswith("~") else text
     if not (wildcard := re.search(r"[*?[]", text)) or (not is_url(text) and Path(text).exists()):
@@ -155,7 +162,7 @@ def input_places(name: Any) -> list[Place]:
 
 
 def _named_by(pattern: str, matches: list[Place]) -> list[Place]:
-    """Expand what one pattern has matched, and give a path to each that a stem cannot name."""
+    """Expand the datasets among one pattern's matches, and set `below` where stems would clash."""
     fixed = fixed_part(pattern)
     belows = ["" if fixed is None else str(each).removeprefix(fixed) for each in matches]
     is_by_path = fixed is not None and _need_paths(matches, belows, pattern)
@@ -210,11 +217,12 @@ def _parts_of(place: Place) -> list[str] | None:
 
 
 def _are_chunks(keys: Iterable[str]) -> bool:
-    """Tell whether files are named as Zarr's chunks are, so that the store's metadata is lost."""
+    """Tell whether files are named like Zarr chunks, as in a store that has lost its metadata."""
     return any(re.fullmatch(r"(.*/)?(c[./])?\d{1,5}([./]\d+)*", key) for key in keys)
 
 
 def _refuse_logged(place: object, key: str) -> None:
+    """Raise `InputError` if `key` belongs to the log of a Delta Lake, Iceberg or Hudi table."""
     for pattern, kind in _LOGS.items():
         if re.fullmatch(pattern, key):
             raise InputError(
@@ -224,6 +232,7 @@ def _refuse_logged(place: object, key: str) -> None:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    """Read a user's TOML file, or raise `InputError`."""
     try:
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:

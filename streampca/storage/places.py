@@ -1,4 +1,9 @@
-"""TODO"""
+"""Places: the files and folders that are read, so that a format need not know where they are.
+
+`LocalPlace` and `ZipPlace` are here, and `UrlPlace` is in `urls`. `Watched` and `sample_digest`
+detect changes to a place. `overlapped` and `fetching` keep several slow requests in flight, with
+bounded memory.
+"""
 
 import hashlib
 import heapq
@@ -30,20 +35,21 @@ ZARR_MARKERS = ("zarr.json", ".zgroup", ".zarray")  # any of which makes a folde
 
 _SCHEME = re.compile(r"[A-Za-z][\w+.-]+(://|::)")
 
-_LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the two fields that follow it
+# A zip member's local header, which ends with the lengths of the two fields that follow it.
+_LOCAL_HEADER = struct.Struct("<26xHH")
 
-_MOST_FILES, _WINDOWS, _WINDOW_BYTES = 64, 128, 1 << 13
+_MOST_FILES, _WINDOWS, _WINDOW_BYTES = 64, 128, 1 << 13  # of `sample_digest`
 
 Request = TypeVar("Request")
 Answer = TypeVar("Answer")
 
 MOST_IN_FLIGHT = 16
 
-_AHEAD_BYTES = 1 << 24
+_AHEAD_BYTES = 1 << 24  # that `fetching` aims to have in flight
 
 
 class FileEntry(NamedTuple):
-    """An entry describes one file below some place. Its key is its path from there."""
+    """Listing of one file below a place. `key` is its path from there."""
 
     key: str
     size: int
@@ -54,7 +60,7 @@ class FileEntry(NamedTuple):
 
 @dataclass(frozen=True)
 class Place(ABC):
-    """A place is a file or folder, read-only and picklable. `str()` names it in messages."""
+    """Read-only, picklable handle on a file or a folder. `str()` names it in messages."""
 
     # An input may be known by its path below a dataset's folder, or below a glob's fixed part.
     below: str = field(default="", compare=False, kw_only=True)
@@ -64,7 +70,7 @@ class Place(ABC):
 
     # `read` allocates this many copies of a file's bytes on the way to the caller's buffer.
     copies: ClassVar[int] = 2
-    # This many requests are worth keeping in flight at once.
+    # Number of requests that are worth keeping in flight at once.
     most_requests: ClassVar[int] = 1
 
     @abstractmethod
@@ -73,26 +79,26 @@ class Place(ABC):
     @property
     @abstractmethod
     def address(self) -> str:
-        """The address is one spelling for all the ways to name this place."""
+        """Canonical name, which is the same for all the ways to spell this place."""
 
     @property
     def stem(self) -> str:
-        """The stem is the name without its suffix. `.zarr.zip` and `.csv.gz` each count as one."""
+        """Name without its suffix. `.zarr.zip` and `.csv.gz` each count as one suffix."""
         return PurePath(re.sub(r"\.(zip|gz|bz2|xz|zst)$", "", PurePath(str(self)).name)).stem
 
     @property
     def known_as(self) -> str:
-        """This is what an input's outputs are named after: its stem, behind any folders `below`."""
+        """Name that an input's outputs take: its stem, after any folders of `below`."""
         return (folders_in(self.below) or "") + self.stem
 
     @property
     def partition(self) -> dict[str, str]:
-        """These are the keys and values of the folders in its path, as it was spelt."""
+        """Keys and values of the `key=value` folders in the path, as it was spelt."""
         return partition_in(str(self))
 
     @property
     def own_keys(self) -> tuple[str, ...]:
-        """These are the keys of `partition` that set it apart from the other parts of a dataset."""
+        """Keys of `partition` that set this part apart from the others of its dataset."""
         above = re.search(r"([^/]+=[^/]*/)*$", str(self).removesuffix(self.below))
         return tuple(partition_in((above[0] if above and self.dataset else "") + self.below))
 
@@ -143,6 +149,7 @@ class Place(ABC):
 
 
 def is_url(text: str) -> bool:
+    """Tell whether a name is a URL for fsspec. One that starts with `file://` is a path."""
     return bool(_SCHEME.match(text)) and "://" in text and not text.startswith("file://")
 
 
@@ -152,6 +159,7 @@ def redacted_location(name: str) -> str:
 
 
 def folders_in(path: str) -> str | None:
+    """Return the folders of a path, up to and with its last slash, or None if it has none."""
     return "".join(path.rpartition("/")[:2]) or None
 
 
@@ -163,7 +171,7 @@ def partition_in(path: str) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class LocalPlace(Place):
-    """A local place is a path on a file system. It prints as the user spelt it."""
+    """Path on a file system, which prints as the user spelt it."""
 
     path: Path  # absolute, so that a worker or a later `chdir` finds the same file
     spelling: str
@@ -236,7 +244,7 @@ def read_range(file: IO[bytes], offset: int, size: int, buffer: Array | None = N
 
 @dataclass(frozen=True)
 class Watched:
-    """This pairs a place with its fingerprint when first seen, so that a change can be noticed."""
+    """A place with its fingerprint when first seen, from which a change can be detected."""
 
     place: Place
     fingerprint: str
@@ -244,7 +252,7 @@ class Watched:
 
     @classmethod
     def of(cls, place: Place, entries: Iterable[FileEntry] | None = None) -> "Watched":
-        """Look at a place, or at its `entries` if the caller is walking it anyway."""
+        """Fingerprint a place, from its `entries` if the caller has listed it already."""
         changes = 0
 
         def lasting_parts() -> Iterator[tuple[str, int, int, str]]:
@@ -256,7 +264,7 @@ class Watched:
         return cls(place, files_fingerprint(lasting_parts()), changes)
 
     def landmark(self) -> "Watched":
-        """Return something quick to check: the file itself, or one file of a folder."""
+        """Return what is quick to check: the file itself, or one file of a folder."""
         if not self.place.is_folder():
             return self
         return Watched.of(self.place / next(self.place.walk()).key)
@@ -268,14 +276,14 @@ class Watched:
             return True
 
     def has_changed(self) -> bool:
-        """Tell whether the sizes or the modification times differ, as any machine can."""
+        """Tell whether a size or a modification time differs. Any machine can check that."""
         try:
             return Watched.of(self.place).fingerprint != self.fingerprint
         except FileNotFoundError:
             return True
 
     def was_touched(self) -> bool:
-        """Tell whether anything was done to it, even if its modification time was put back."""
+        """Tell whether it has changed at all, even with its modification time put back."""
         try:
             return Watched.of(self.place) != self
         except FileNotFoundError:
@@ -283,7 +291,7 @@ class Watched:
 
 
 class _Archive:
-    """An archive is one open zip file that its members share. It reopens when unpickled."""
+    """Open zip file that its members share. It reopens after unpickling."""
 
     def __init__(self, place: Place) -> None:
         self.place = place
@@ -311,14 +319,14 @@ class _Archive:
 
 @dataclass(frozen=True)
 class ZipPlace(Place):
-    """This place is a file or folder inside a zip file. The top has an empty key."""
+    """File or folder inside a zip file. The root has an empty key."""
 
     archive: _Archive
     key: str = ""
 
     @classmethod
     def inside(cls, place: Place) -> "ZipPlace":
-        """Return the top of a zip file, or its only folder, which zipping a folder gives."""
+        """Return the root of a zip file, or its only folder, as zipping a folder gives."""
         top = cls(_Archive(place))
         names = {key.partition("/")[0] for key in top.archive.members} - {"__MACOSX"}
         only = names.pop() if len(names) == 1 else ""
@@ -374,7 +382,7 @@ class ZipPlace(Place):
 
 
 class _Window(io.RawIOBase):
-    """A window reads a range of another file's bytes as a file, and closes that one with it."""
+    """File over a range of another file's bytes. Closing it closes the other."""
 
     def __init__(self, file: IO[bytes], start: int, size: int) -> None:
         self._file, self._start, self._stop = file, start, start + size
@@ -394,7 +402,11 @@ class _Window(io.RawIOBase):
 
 
 def sample_digest(places: Sequence[Place]) -> str:
-    """Digest a megabyte from all over the local places. An object store's tags need no help."""
+    """Digest a megabyte sampled from all over the local places.
+
+    A sample may reveal a file that was rewritten between two runs with its size and time kept.
+    Objects in a store have tags, which need no such help.
+    """
     digest, local = hashlib.sha256(), [each for each in places if isinstance(each, LocalPlace)]
     entries = (
         (zlib.crc32(ascii((at, entry.key)).encode()), at, entry.key, entry.size)
@@ -444,9 +456,9 @@ def fetching(
     upcoming: Iterable[Request] | None,
     in_flight: int,
 ) -> Iterator[Callable[[Request, Array | None], Answer]]:
-    """Yield a stand-in for `fetch(request, buffer)` that fetches the `upcoming` requests ahead.
+    """Yield a replacement for `fetch(request, buffer)` that prefetches `upcoming`.
 
-    It must be called with just those requests, in their order.
+    The replacement must be called with exactly those requests, in their order.
     """
     if upcoming is None or in_flight == 1:
         yield fetch

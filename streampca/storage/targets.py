@@ -1,4 +1,13 @@
-"""TODO"""
+"""Targets: the final names of outputs, under which each appears whole or not at all.
+
+An output is built in a work folder, which `claim` locks against other runs. On a file system that
+folder lies beside the final name, and the output is renamed into place.
+
+An object store has no rename. A single file is built in a local work folder and uploaded. A Zarr
+store's chunks go straight to the object store, and it becomes a store when its root metadata is
+written, last. If it replaces another, its chunks wait under a hidden prefix and are copied over
+once all are there.
+"""
 
 import hashlib
 import json
@@ -41,24 +50,24 @@ _UNPUBLISHED_KEY = re.compile(r"\w+/(c(\.\d+)+|zarr\.json)")
 
 @dataclass(frozen=True)
 class Target(ABC):
-    """A target is the final name of an output. `str()` names it in messages."""
+    """Final name of an output. `str()` names it in messages."""
 
     # An output that mirrors a part of a dataset lies in these folders, below that of the job's own
     # target. They and that one are made as they are needed.
     folders: str | None = field(default=None, kw_only=True)
 
-    # This tells whether the work folder lies beside the output, where a cluster's workers see it.
+    # Whether the work folder lies beside the output, where a cluster's workers see it.
     works_in_place: ClassVar[bool]
 
     @property
     @abstractmethod
     def address(self) -> str:
-        """The address is one spelling for all the ways to name this target."""
+        """Canonical name, which is the same for all the ways to spell this target."""
 
     @property
     @abstractmethod
     def location(self) -> str:
-        """The location is a name that opens the output as an input. It may hold credentials."""
+        """Name that opens the output as an input. It may hold credentials."""
 
     @property
     @abstractmethod
@@ -67,15 +76,16 @@ class Target(ABC):
 
     @property
     @abstractmethod
-    def work_folder(self) -> Path: ...
+    def work_folder(self) -> Path:
+        """Local folder in which the output is built."""
 
     @abstractmethod
     def sibling(self, name: str) -> "Target":
-        """Return the target at a path from this one's folder."""
+        """Return the target at the path `name`, relative to this target's folder."""
 
     @abstractmethod
     def beside_folder(self, suffix: str) -> "Target | None":
-        """Return the target that is named after this one's folder, if that lies in another."""
+        """Return the target named as this one's folder plus `suffix`, or None at the top."""
 
     @abstractmethod
     def exists(self) -> bool: ...
@@ -90,7 +100,7 @@ class Target(ABC):
 
     @abstractmethod
     def prepare(self, work: Path) -> None:
-        """Repair what a killed run left, and make sure of access, on claiming the work folder."""
+        """Repair what a killed run left, and check access. Called on claiming `work`."""
 
     @abstractmethod
     def landmark(self, work: Path) -> str:
@@ -102,13 +112,13 @@ class Target(ABC):
 
     @abstractmethod
     def publish(self, work: Path) -> None:
-        """Put what is staged in place. After an interruption, calling it again finishes that."""
+        """Put the staged output in place. After an interruption, a second call finishes that."""
 
     @abstractmethod
     def discard(self, work: Path) -> None:
         """Remove what was written outside the work folder and never published.
 
-        This is called just before the work folder is deleted.
+        Called just before the work folder is deleted.
         """
 
     @property
@@ -129,7 +139,7 @@ class Target(ABC):
 
     @property
     def staged_name(self) -> str:
-        """This tells it from the job's other outputs, with its folders as `unquote` reads them."""
+        """File name that is unique among the job's outputs: the folders and name, URL-quoted."""
         return f"{self.folders or ''}{self.name}".replace("%", "%25").replace("/", "%2F")
 
     def is_staged(self, work: Path) -> bool:
@@ -152,6 +162,7 @@ class Target(ABC):
         self.check_replaceable(overwrite)
 
     def check_room(self, n_bytes: int) -> None:
+        """Raise `InputError` unless the work folder's disk has room for `n_bytes`."""
         check_free(self.work_folder, n_bytes, self)
 
 
@@ -173,7 +184,7 @@ def _ancestors(address: str) -> list[str]:
 
 @dataclass(frozen=True)
 class LocalTarget(Target):
-    """A local target is a path with its links resolved. It prints as the user spelt it."""
+    """Local path with its links resolved, which prints as the user spelt it."""
 
     path: Path
     spelling: str
@@ -270,7 +281,7 @@ class LocalTarget(Target):
 
 @dataclass(frozen=True)
 class UrlTarget(Target):
-    """This target is a name in an object store. Its work folder is in the user's cache."""
+    """Name in an object store, whose work folder is in the user's cache."""
 
     url: Url
 
@@ -419,7 +430,7 @@ class UrlTarget(Target):
 
     @property
     def _hidden(self) -> Url:
-        """Chunks wait under this prefix while the store that they replace is still there."""
+        """Prefix under which chunks wait while the store that they replace is still there."""
         return self.url.with_name(f".{self.name}.streampca")
 
 
@@ -441,6 +452,7 @@ def _delete_below(folder: Url, only: re.Pattern[str] | None = None) -> None:
 
 
 def target_named(name: str | os.PathLike[str]) -> Target:
+    """Return the target for a path or a URL."""
     text = os.fspath(name)
     return UrlTarget(Url(text)) if is_url(text) else LocalTarget.of(text.removeprefix("file://"))
 
@@ -449,9 +461,9 @@ def target_named(name: str | os.PathLike[str]) -> Target:
 def claim(target: Target, label: str = "", *, shared: bool = False) -> Iterator[Path]:
     """Lock and yield the work folder of `target`, and remove it afterwards.
 
-    After a failure it stays if `keep` said so. The lock does not outlast
-    its process. Runs with different labels do not exclude each other. Unless it is `shared`, only
-    this user can enter it.
+    After a failure the folder stays if `keep` marked it. The lock does not outlast its process.
+    Runs with different labels do not exclude each other. Unless the folder is `shared`, only this
+    user can enter it.
     """
     work = target.work_folder.with_suffix(f"{label}.streampca")
     remedy = (
@@ -501,7 +513,7 @@ def _clear_work_folder(work: Path, target: Target) -> None:
 
 
 def keep(work: Path, wanted: bool = True) -> None:
-    """Say whether the work folder is worth keeping should this run fail."""
+    """Mark the work folder to be kept should this run fail, or remove that mark."""
     if wanted:
         (work / "keep").touch()
     else:

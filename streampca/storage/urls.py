@@ -1,4 +1,9 @@
-"""TODO"""
+"""Files behind a URL, reached through fsspec, for inputs and outputs alike.
+
+A URL may carry a password or a signature, and a library's error may repeat it. So a `Url` prints
+without them, and errors name only the kind of failure. `UrlPlace` lets a format read a URL as it
+reads any other place.
+"""
 
 import gc
 import hashlib
@@ -50,16 +55,16 @@ def _part_bytes(size: int) -> int:
 
 
 def storable_location(name: str) -> str:
-    """Return a path as it is, and a URL as its `address`. An address stays as it is."""
+    """Return a name that is safe to store: a URL's `address`, or a path or address as it is."""
     is_address = re.fullmatch(rf"{re.escape(redacted_url(name))}(\?[0-9a-f]{{12}})?", name)
     return Url(name).address if is_url(name) and not is_address else name
 
 
 @dataclass(frozen=True)
 class Url:
-    """A `Url` names a remote file or folder, and makes the requests for it.
+    """Remote file or folder, with the requests that can be made for it.
 
-    Absence raises `FileNotFoundError`. Any other failure raises one of our errors.
+    Absence raises `FileNotFoundError`. Any other failure raises a `StreamPCAError`.
     """
 
     text: str = field(repr=False)
@@ -76,7 +81,7 @@ class Url:
 
     @property
     def address(self) -> str:
-        """This tells files apart, with a digest of any query but for its signature."""
+        """Canonical name without secrets, with a digest of any query other than a signature."""
         asked = parse_qsl(self.text.partition("?")[2], keep_blank_values=True)
         own = sorted(each for each in asked if not _SIGNING.fullmatch(each[0]))
         return f"{self}?{hashlib.sha256(repr(own).encode()).hexdigest()[:12]}" if own else str(self)
@@ -118,7 +123,10 @@ class Url:
             return [name.rstrip("/").rpartition("/")[2] for name in system.ls(path, detail=False)]
 
     def walk(self, start: str = "") -> Iterator[tuple[str, Info]]:
-        """Yield the key and the details of every file below this folder. S3 heeds a `start`."""
+        """Yield the key and the details of every file below this folder.
+
+        On S3, only the keys that begin with `start` are listed.
+        """
         with self._requesting() as (system, path):
             prefix = path.rstrip("/") + "/"
             if self.is_s3:
@@ -143,7 +151,7 @@ class Url:
         }
 
     def serves_parts(self) -> bool:
-        """Tell whether a web server honours a range, from the headers of its answer alone."""
+        """Tell whether a web server honours range requests, from its response headers alone."""
         from fsspec.asyn import sync
 
         async def status(system: Any, path: str) -> int:
@@ -162,14 +170,17 @@ class Url:
             system.pipe_file(path, data)
 
     def read_tagged(self) -> tuple[bytes, str] | None:
-        """Return an object's bytes and a tag that is no newer than they are, or None if absent."""
+        """Return an object's bytes and an ETag that is no newer than they are, or None."""
         with suppress(FileNotFoundError):
             info = self.info() or {}
             return (self.read_bytes(), version_of(info)[1]) if info.get("type") == "file" else None
         return None
 
     def write_if(self, data: bytes, tag: str | None) -> bool:
-        """Write an object in S3 if it has this tag, or with None if it is absent. Tell whether."""
+        """Write an S3 object if its ETag is `tag`, or for None if it is absent.
+
+        Return whether it was written.
+        """
         condition = {"IfNoneMatch": "*"} if tag is None else {"IfMatch": f'"{tag}"'}
         with self._requesting(writing=True) as (system, path):
             bucket, key = path.split("/", 1)
@@ -346,7 +357,7 @@ def _translated(url: Url, error: Exception, writing: bool) -> Exception:
 
 @dataclass(frozen=True)
 class UrlPlace(Place):
-    """This place is a file or folder behind a URL. Every read of it is a request."""
+    """File or folder behind a URL. Every read of it is a request."""
 
     url: Url
 
@@ -370,7 +381,7 @@ class UrlPlace(Place):
 
     @cached_property
     def _info(self) -> Info:
-        """The details are requested only once, since only `walk` must see changes."""
+        """Details from fsspec, requested only once, since only `walk` must see changes."""
         info = self.url.info() or {}
         # A web server answers for a folder with a page, or not at all.
         maybe_folder = info.get("mimetype", "text/html") == "text/html"
@@ -424,7 +435,7 @@ class UrlPlace(Place):
 
 
 def walked_together(places: Sequence[Place]) -> list[list[FileEntry] | None]:
-    """Return each place's files from one listing, or None where it has to be asked by itself."""
+    """List the files of several places in one request. None marks a place that needs its own."""
     urls = [each.url for each in places if isinstance(each, UrlPlace) and each.url.is_s3]
     folder, _, start = os.path.commonprefix(list(map(str, urls))).rpartition("/")  # noqa: RUF071
     files: dict[str, list[FileEntry]] = {str(each): [] for each in urls}
@@ -442,7 +453,7 @@ def _remote_entry(key: str, info: Info) -> FileEntry:
 
 
 class RangeFile(io.RawIOBase):
-    """This seekable file turns each read into a request for a range of bytes."""
+    """Seekable file that turns each read into a request for a range of bytes."""
 
     def __init__(self, place: Place, size: int) -> None:
         self._place, self._size, self._position = place, size, 0

@@ -1,1 +1,1 @@
-"""A source reads rectangles of a matrix, whatever format holds it."""
+"""Sources: picklable readers of rectangles of a matrix, whatever format holds it."""

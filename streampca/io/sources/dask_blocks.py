@@ -1,4 +1,9 @@
-"""TODO"""
+"""Sources for the blocks of Dask arrays and the partitions of Dask frames.
+
+A collection is computed block by block, without repeating the work that blocks share. In `B -
+B.mean(0)` every block needs the mean, and the mean needs all of `B`. So a task that many blocks
+depend on is computed once and kept, and each block's graph is cut off there.
+"""
 
 import logging
 import sys
@@ -32,7 +37,7 @@ _LEAST_ROWS, _LEAST_VALUES = 1024, 1 << 22  # blocks are joined until they reach
 
 
 class LazyBlocks:
-    """These are the blocks of rows of one collection. `client` is where they are computed."""
+    """The blocks of rows of one Dask collection, computed on `client` or in this process."""
 
     def __init__(self, collection: Any, client: Any = None) -> None:
         self._collection = collection
@@ -45,12 +50,12 @@ class LazyBlocks:
         return len(self._keys)
 
     def peek(self, function: Callable[[Any], T]) -> T:
-        """Return `function` of the first block, and hold that block for its next use."""
+        """Return `function` of the first block, and keep that block for its next use."""
         self._first = [self.future(0, self.client) if self.client else self.value(0)]
         return self._applied(function, self._first[0])
 
     def apply(self, function: Callable[[Any], T], index: int) -> T:
-        """Return `function` of a block, which stays where it is computed."""
+        """Return `function` of a block, evaluated where the block is computed."""
         block = self.future(index, self.client) if self.client else self.value(index)
         return self._applied(function, block)
 
@@ -67,7 +72,7 @@ class LazyBlocks:
         return get_sync(self._cut([key], self._kept_on(None)), key)
 
     def future(self, index: int, client: Any) -> Any:
-        """Start to compute a block on a cluster."""
+        """Start computing a block on a cluster, and return its future."""
         key = self._keys[index]
         future = client.get(self._cut([key], self._kept_on(client)), [key], sync=False)[0]
         self._first.clear()
@@ -105,7 +110,7 @@ class LazyBlocks:
         }
 
     def _shared(self) -> list[list[Key]]:
-        """Return the tasks to keep, in rounds of which each needs only those before it."""
+        """Return the tasks to keep, in rounds that each depend only on earlier rounds."""
         order, needs = list(TopologicalSorter(self._needs).static_order()), self._needs
         many, kept = max(min(_MANY_BLOCKS, len(self)), 2), set()
         users: dict[Key, set[int]] = defaultdict(set)
@@ -129,6 +134,7 @@ class LazyBlocks:
         return [rounds[each] for each in sorted(rounds)]
 
     def _kept_on(self, client: Any) -> Graph:
+        """Return the shared results on `client`, or here for None, computing them once."""
         with self._lock:
             if client not in self._kept:
                 self._kept[client] = self._keep_on(client) if client else self._keep_here()
@@ -140,6 +146,7 @@ class LazyBlocks:
         return dict(zip(keys, futures, strict=True))
 
     def _keep_here(self) -> Graph:
+        """Compute the shared results in this process, and keep those that there is room for."""
         from dask.local import get_sync
         from dask.sizeof import sizeof
 
@@ -193,7 +200,7 @@ def _itself(value: T) -> T:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class DaskSource(Source):
-    """This source reads one of `blocks`. A cluster computes that where the task runs."""
+    """One of `blocks`. A cluster computes it on the worker that runs the task."""
 
     blocks: LazyBlocks | None  # which stay behind when the source goes to a worker
     index: int
@@ -236,7 +243,7 @@ class DaskSource(Source):
 
 
 class Partitions(Uncounted):
-    """These are a frame's partitions, each a segment whose length shows when it is computed."""
+    """A Dask frame's partitions, each a segment whose length is known once it is computed."""
 
     def __init__(self, first: DaskSource, count: int, head: Array) -> None:
         super().__init__(first.name, first.shape[1], first.dtype.itemsize)

@@ -1,4 +1,9 @@
-"""TODO"""
+"""Sources for dense arrays in files, by storage layout.
+
+`FlatSource` reads a contiguous matrix. `ChunkedSource` assembles rectangles from a regular grid of
+chunks, whatever decodes them. `StridedSource` reads uncompressed values in which neither the rows
+nor the columns are contiguous.
+"""
 
 import math
 from abc import abstractmethod
@@ -32,16 +37,16 @@ _REQUEST_BYTES = 1 << 21  # a store answers many short requests at once faster t
 Corner = tuple[int, ...]  # the position of a chunk's first value in the stored array
 Load = Callable[[Corner, Array, Array], Array]  # see `ChunkedSource.open_chunks`
 
-_NARROW_COLUMNS = 4
-
-_LONGEST_RUN_BYTES = 1 << 20
+_NARROW_COLUMNS = 4  # chunks this narrow fill a column-major block faster
+_LONGEST_RUN_BYTES = 1 << 20  # of a strided array
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class FlatSource(Source):
-    """This source reads a row-major or column-major matrix that starts `offset` bytes into a file.
+    """Row-major or column-major matrix that starts `offset` bytes into a file.
 
-    It uses plain reads, because a memory map's pages would count against the budget.
+    `.npy` files and contiguous HDF5 datasets are stored so. It uses plain reads, because a memory
+    map's pages would count against the budget.
     """
 
     place: Place
@@ -96,7 +101,7 @@ class FlatSource(Source):
 
     @property
     def _reads_whole_rows(self) -> bool:
-        """This tells whether reading whole rows is quicker than one read for a part of each."""
+        """Whether reading whole rows is quicker than a separate read for part of each."""
         short = self.shape[1] * self.dtype.itemsize <= _LEAST_RUN_BYTES
         return self.order == "C" and (short or self.place.copies > 0)
 
@@ -108,7 +113,7 @@ class FlatSource(Source):
 
     @property
     def _rows_a_run(self) -> int:
-        """At most this many row-major rows are asked for at once."""
+        """Most rows of a row-major matrix to ask for in one request."""
         row_bytes = self.shape[1] * self.dtype.itemsize
         return max(_REQUEST_BYTES // row_bytes if self.place.copies else self.shape[0], 1)
 
@@ -127,7 +132,7 @@ class FlatSource(Source):
 
 @dataclass(frozen=True)
 class _Overlap:
-    """An overlap is what one chunk gives to one box of a rectangle.
+    """Intersection of one chunk with one box of a rectangle.
 
     `part` is where the box lies in the rectangle. Axes are in the matrix's order, `Axes.order`.
     """
@@ -140,7 +145,7 @@ class _Overlap:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ChunkedSource(Source):
-    """This source reads a chunked array of any rank. Subclasses load the chunks.
+    """Chunked array of any rank. Subclasses supply `open_chunks`.
 
     `stored_chunks` is the shape of a chunk in the array, and `chunks` is its shape in the matrix.
     """
@@ -168,6 +173,7 @@ class ChunkedSource(Source):
 
     @property
     def spare_bytes(self) -> int:
+        """Size of the scratch space that loading one chunk needs for its encoded bytes."""
         return 0
 
     @property
@@ -232,13 +238,13 @@ class ChunkedSource(Source):
 
     @property
     def _block_order(self) -> Order:
-        """Blocks take the order of the chunks, since BLAS takes either and transposing is slow."""
+        """Memory order of blocks: the chunks', as BLAS takes either and transposing is slow."""
         fastest = len(self.stored_chunks) - 1 if self.chunk_order == "C" else 0
         narrow = self.chunks[1] <= _NARROW_COLUMNS < min(self.shape[1], self.chunks[0])
         return "F" if narrow or fastest in self.axes.sample else "C"
 
     def _overlaps(self, rows: slice, columns: slice) -> dict[Corner, list[_Overlap]]:
-        """Return what each chunk that the rectangle touches gives to it, by the chunk's corner."""
+        """Return the rectangle's overlaps with each chunk that it touches, by chunk corner."""
         chunk_shape = [self.stored_chunks[axis] for axis in self.axes.order]
         overlaps = defaultdict(list)
         for part, box in self.axes.boxes(rows, columns):
@@ -265,13 +271,14 @@ def count_chunks(shape: tuple[int, ...], chunks: tuple[int, ...]) -> int:
 
 
 def grid_position(corner: Corner, chunks: tuple[int, ...]) -> tuple[int, ...]:
+    """Return the index in the chunk grid of the chunk at `corner`."""
     return tuple(first // chunk for first, chunk in zip(corner, chunks, strict=True))
 
 
 def stored_lengths(
     corner: Corner, shape: tuple[int, ...], chunks: tuple[int, ...]
 ) -> tuple[int, ...]:
-    """Return a chunk's shape without what lies past the array's edges."""
+    """Return the shape of the chunk at `corner`, clipped to the array's edges."""
     return tuple(
         min(chunk, length - first)
         for first, length, chunk in zip(corner, shape, chunks, strict=True)
@@ -291,7 +298,7 @@ def _axis_overlaps(wanted: slice, length: int) -> Iterator[tuple[int, slice, sli
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class StridedSource(ChunkedSource):
-    """This source treats each run of the file that one read can fetch as a chunk."""
+    """Strided, uncompressed array, in which each run that one read can fetch counts as a chunk."""
 
     place: Place
     offset: int
@@ -333,7 +340,7 @@ def packed_strides(shape: tuple[int, ...], item_bytes: int, order: Order = "C") 
 def plain_source(axes: Axes, strides: tuple[int, ...], **common: Any) -> Source:
     """Return a source for uncompressed values that are laid out by `strides`, in bytes.
 
-    `common` holds the fields of `Source` but for its shape, and also `place` and `offset`.
+    `common` holds `place`, `offset`, and the fields of `Source` other than `shape`.
     """
     item = common["dtype"].itemsize
     orders: dict[Order, tuple[int, ...]] = {"C": axes.order, "F": axes.others + axes.sample}

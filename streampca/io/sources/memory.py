@@ -1,4 +1,4 @@
-"""These sources read arrays that the caller holds: NumPy's, and anything that slices like one."""
+"""Sources for arrays that the caller holds: NumPy's, and anything that slices like one."""
 
 import mmap
 from collections.abc import Iterable, Iterator
@@ -18,7 +18,7 @@ _COLUMNS_AT_ONCE = 4  # of a column-major map, where each column is a run of its
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class HeldSource(Source):
-    """A held source reads `array`, an object that exists only in this process."""
+    """Source of `array`, an object that exists only in this process."""
 
     array: Any
 
@@ -33,7 +33,7 @@ class HeldSource(Source):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ArraySource(HeldSource):
-    """This source gives views of a NumPy array, so reading takes no memory."""
+    """NumPy array, read through views, which take no memory."""
 
     first_row: int = 0  # of `array`, where it holds only some of the rows
 
@@ -53,7 +53,7 @@ class ArraySource(HeldSource):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class MappedSource(HeldSource):
-    """This source copies blocks out of a memory map.
+    """Memory map, out of which blocks are copied.
 
     Pages count as resident once they are touched, so each read releases them again.
     """
@@ -84,7 +84,7 @@ class MappedSource(HeldSource):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class SlicedSource(HeldSource):
-    """This source reads any object with `shape`, `dtype` and slicing.
+    """Any object with `shape`, `dtype` and slicing.
 
     Its slices may be new arrays. The plan allows for four copies of a slice, or of a row of chunks
     if that is taller, since it may be decoded, masked and reshaped on the way.
@@ -144,7 +144,7 @@ def array_source(array: Any, name: str, axes: Axes | None = None) -> Source:
 
 
 def _matrix_chunks(array: Any, axes: Axes) -> tuple[int, int] | None:
-    """Return the array's chunk shape as the matrix sees it, or None if it has no regular one."""
+    """Return the chunk shape in rows and columns, or None if the array has no regular one."""
     chunks = getattr(array, "chunks", None)
     if not isinstance(chunks, tuple) or len(chunks) != len(axes.shape):
         return None

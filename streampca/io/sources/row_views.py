@@ -1,4 +1,8 @@
-"""TODO"""
+"""Views that select a source's rows, or attach a weight, a group and covariates to each.
+
+Both rest on `RowRecords`: values that are computed for each row before any pass, and kept in
+scratch space.
+"""
 
 import hashlib
 from collections.abc import Iterable, Iterator
@@ -32,9 +36,9 @@ _SPREAD_ROWS = 64
 
 @dataclass(frozen=True, eq=False)
 class RowRecords:
-    """This holds one record for each of a source's rows.
+    """One record for each row of a source.
 
-    They are in a scratch file, or in an array where they have to travel to another process.
+    The records are in a scratch file, or in an array when they must travel to another process.
     """
 
     store: Path | Array
@@ -61,13 +65,16 @@ class RowRecords:
         )
 
     def portable(self, start: int, stop: int) -> Self:
-        """Return records that hold just these rows, and need no file."""
+        """Return the records of the rows `start:stop` in memory, so that they need no file."""
         return replace(self, store=self.read(start, stop), offset=-start)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class SomeRows(View):
-    """This view gives the rows of `stored` that `numbers` lists, which must increase."""
+    """View of the rows of `stored` that `numbers` lists, which must increase.
+
+    Chunks that hold none of those rows are not read.
+    """
 
     numbers: RowRecords
     first: int  # the number that stands for the first row of `stored`
@@ -75,7 +82,7 @@ class SomeRows(View):
 
     @classmethod
     def of(cls, stored: Source, numbers: RowRecords, count: int, first: int) -> Source:
-        """Return a source of `count` of the rows of `stored`, which is itself if that is all."""
+        """Return a source of `count` rows of `stored`, or `stored` itself if that is all."""
         if count == stored.shape[0]:
             return stored
         if 2 * count < stored.shape[0]:
@@ -163,19 +170,19 @@ class SomeRows(View):
             start += len(numbers)
 
     def _span(self, rows: int) -> int:
-        """Return the most stored rows from the first to the last of this many."""
+        """Return the most stored rows that this many consecutive selected rows can span."""
         return min((rows // _SPREAD_ROWS + 2) * self.spread, self.stored.shape[0])
 
     @cached_property
     def _step(self) -> int:
-        """The stored source is read at most this many rows at a time."""
+        """Most rows to read from the stored source at a time."""
         stored = self.stored
         row_values = max(stored.most_values(stored.shape[0]) // stored.shape[0], 1)
         return stored.read_rows(min(max(_VALUES_AT_ONCE // row_values, 1), 1 << 15))
 
     @cached_property
     def _chunk(self) -> int:
-        """Rows are worth skipping only in aligned runs of this many."""
+        """Length of the shortest aligned run of rows that is worth skipping."""
         least = _LEAST_SKIPPED_BYTES // (self.shape[1] * self.dtype.itemsize)
         return max(self.stored.band_rows(1), 1 if self.stored.chunks else least)
 
@@ -185,7 +192,7 @@ def _range_of(numbers: Array) -> slice:
 
 
 def _coalesced(spans: list[slice]) -> list[slice]:
-    """Join each span of rows to the one before it, where they meet."""
+    """Merge each slice of rows with the one before it, where they meet."""
     joined: list[slice] = []
     for span in spans:
         meets = joined and joined[-1].stop == span.start
@@ -195,7 +202,7 @@ def _coalesced(spans: list[slice]) -> list[slice]:
 
 @dataclass(frozen=True, eq=False)
 class RowInfo(RowRecords):
-    """This holds the weight, the group and any covariates of each of a source's rows."""
+    """Weight, group and any covariates of each row of a source."""
 
     weighs: bool = True  # or every row that is not masked has the weight 1
 
@@ -208,10 +215,9 @@ class RowInfo(RowRecords):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class WithRowInfo(View):
-    """This view reads `RawBlock`s, which hold all that the steps need to prepare the rows.
+    """View that yields `RawBlock`s, which hold all that the preprocessing steps need.
 
-    Its shape is that of the job's columns, but its blocks may hold more, which `picking` chooses
-    from.
+    Its shape has the job's columns, but its blocks may hold more, from which `picking` selects.
     """
 
     picking: Picking

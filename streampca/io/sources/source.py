@@ -1,4 +1,8 @@
-"""TODO"""
+"""The `Source` interface, through which every format is read, and what its subclasses share.
+
+`Axes` flattens an array of any rank into the matrix that a source presents. `reading` and
+`computing` translate other libraries' errors.
+"""
 
 import errno
 import math
@@ -32,7 +36,7 @@ Box = tuple[slice, ...]
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Source(ABC):
-    """A source is a picklable description of a matrix, which opens its file wherever it is read."""
+    """Picklable description of a matrix, which opens its file in the process that reads it."""
 
     name: str  # for messages, as in "/X in data.h5"
     shape: tuple[int, int]
@@ -63,23 +67,26 @@ class Source(ABC):
 
     @property
     def column_run(self) -> int:
-        """Reading any one column costs as much as reading this many adjacent ones."""
+        """Number of adjacent columns that cost as much to read as any one of them."""
         return self.shape[1]
 
     def stored_row(self, row: int) -> int:
-        """Return where one of its rows lies among those that are stored, from `row_offset` on."""
+        """Return the position of `row` among the stored rows, counted from `row_offset`."""
         return row
 
     def needing(self, columns: Array) -> "Source":
-        """Return a source that may give anything outside the mask `columns`, to read less."""
+        """Return a source that may skip the columns outside the mask `columns`.
+
+        The values that it gives for those columns are arbitrary.
+        """
         return self
 
     def counted(self) -> "Source":
-        """Return a source whose `shape` is true, which takes computing it if this one's is not."""
+        """Return a source whose row count is exact, computing the rows if need be."""
         return self
 
     def for_few_rows(self) -> "Source":
-        """Return a source that does not read small chunks in groups along the rows."""
+        """Return a source for scattered reads, which does not group small chunks by rows."""
         return self
 
     def most_values(self, rows: int) -> int:
@@ -87,13 +94,14 @@ class Source(ABC):
         return rows * self.shape[1]
 
     def values_read(self, rows: int) -> int:
-        """Return `most_values`, plus those of any columns read only to measure the rows."""
+        """Return `most_values`, plus the values of columns read only for row totals or norms."""
         return self.most_values(rows)
 
     def band_rows(self, tile_rows: int) -> int:
-        """Return the height of a band, which is a run of rows that are read together.
+        """Return the height of a band, the run of rows that is best read together.
 
-        A band holds whole chunks, and is about as tall as a tile where the chunks are shorter.
+        A band holds whole chunks. Where chunks are shorter than a tile, it is about as tall as a
+        tile.
         """
         chunk_rows = self.chunks[0] if self.chunks else 1
         return chunk_rows * max(tile_rows // chunk_rows, 1)
@@ -114,7 +122,7 @@ class Source(ABC):
         return 0
 
     def read_once(self, start: int, stop: int) -> Block:
-        """Open the source just to read these rows. The block must not be written to."""
+        """Open the source, read the rows `start:stop`, and return them. Do not modify them."""
         with self.open() as read:
             buffer = zeros((self.buffer_bytes(stop - start),), np.uint8)
             return read(slice(start, stop), self.all_columns, buffer)
@@ -133,22 +141,22 @@ class Source(ABC):
         """
 
     def portable(self, start: int, stop: int) -> "Source":
-        """Return a source that reads these rows alike, and is cheap to send to another process."""
+        """Return an equivalent source for these rows that is cheap to send to a worker."""
         return self
 
     def portable_bytes(self, rows: int) -> int:
-        """Return the bytes of data that `portable` has to carry along for this many rows."""
+        """Return the bytes of data that `portable` embeds for this many rows."""
         return 0
 
     def common_fields(self, **changes: Any) -> dict[str, Any]:
-        """Return the fields of `Source`, with `changes`, to make another source of this array."""
+        """Return the fields of `Source`, with `changes`, to build a source of the same array."""
         return {each.name: getattr(self, each.name) for each in fields(Source)} | changes
 
     def check_same_file(self) -> None:
-        """Refuse a local file that differs from the one that the job began with.
+        """Raise `InputError` if a local file differs from the one that the job began with.
 
-        This is a quick check after reading, on the machine that read. It skips folders and URLs,
-        which cost more to check.
+        Meant as a quick check after reading, on the machine that read. Folders and URLs cost more
+        to check, and are skipped.
         """
         for watched in self.watched:
             place = watched.place
@@ -161,7 +169,7 @@ class Source(ABC):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class View(Source):
-    """A view gives the rows of `stored`, changed in some way as they are read."""
+    """Source that changes the rows of another, `stored`, as they are read."""
 
     stored: Source
 
@@ -189,12 +197,12 @@ class View(Source):
 
 
 def innermost(source: Source) -> Source:
-    """Return the source that lies beneath all views."""
+    """Return the source beneath all views."""
     return innermost(source.stored) if isinstance(source, View) else source
 
 
 def with_innermost(source: Source, other: Source) -> Source:
-    """Return the views of `source`, rebuilt around `other`."""
+    """Rebuild the views of `source` around `other`, in place of its innermost source."""
     if isinstance(source, View):
         return replace(source, stored=with_innermost(source.stored, other))
     return other
@@ -217,7 +225,7 @@ def aligned(n_bytes: int) -> int:
 
 @contextmanager
 def reading(place: object) -> Iterator[None]:
-    """Turn whatever a library raises about a stored file into one of our errors."""
+    """Translate any library's error about a stored file into a `StreamPCAError`."""
     try:
         yield
     except (StreamPCAError, MemoryError):
@@ -245,7 +253,7 @@ def reading(place: object) -> Iterator[None]:
 
 @contextmanager
 def computing(name: str) -> Iterator[None]:
-    """Turn a failure of the frame's own library into one of our errors."""
+    """Translate a failure of a data frame's own library into an `InputError`."""
     try:
         yield
     except (StreamPCAError, MemoryError):
@@ -258,7 +266,7 @@ def computing(name: str) -> Iterator[None]:
 
 
 def stamp_in(attributes: Mapping[str, Any]) -> Stamp:
-    """Return the stamp among the attributes of an array, or of the file that holds it."""
+    """Return the stamp that streampca left in an array's or a file's attributes, if any."""
     if "streampca_version" not in attributes:
         return {}
     found = {name: attributes[name] for name in STAMP_KEYS if name in attributes}
@@ -268,11 +276,11 @@ def stamp_in(attributes: Mapping[str, Any]) -> Stamp:
 
 
 class UnwrittenNote(str):
-    """This note says that some chunks were never written. A nightly job refuses such an input."""
+    """Warning that some chunks were never written, on which a nightly job refuses the input."""
 
 
 def unwritten_note(name: str, unwritten: int, total: int, fill: object) -> tuple[str, ...]:
-    """Return the note for an array that lacks some of its chunks, or no note if it has them all."""
+    """Return the warning for an array that lacks some chunks, or nothing if it has them all."""
     note = UnwrittenNote(
         f"{name}: {unwritten:,} of {wording.count(total, 'chunk')} "
         f"{'was' if unwritten == 1 else 'were'} never written or went missing, and read as the "
@@ -283,7 +291,7 @@ def unwritten_note(name: str, unwritten: int, total: int, fill: object) -> tuple
 
 @dataclass(frozen=True)
 class Axes:
-    """The `sample` axes of an array make a matrix's rows, and the others make its columns.
+    """Flattening of an array into a matrix: `sample` axes to rows, the others to columns.
 
     Both groups of axes flatten in C order.
     """
@@ -299,7 +307,7 @@ class Axes:
         dimensions: Sequence[str | None],
         name: str,
     ) -> "Axes":
-        """Resolve the numbers or names that were given to `--sample-axes`, or refuse them."""
+        """Resolve the numbers or names given to `--sample-axes`, or raise `InputError`."""
         sample = tuple(_axis(item, dimensions, name) for item in given)
         if len(set(sample)) < len(sample) or len(sample) == len(shape):
             raise InputError(
@@ -314,11 +322,12 @@ class Axes:
 
     @cached_property
     def order(self) -> tuple[int, ...]:
+        """Axes in the matrix's order: the sample axes, then the others."""
         return self.sample + self.others
 
     @cached_property
     def positions(self) -> tuple[int, ...]:
-        """This is the inverse of `order`: the position there of each stored axis."""
+        """Position of each stored axis in `order`, which is the inverse permutation."""
         return tuple(self.order.index(axis) for axis in range(len(self.shape)))
 
     @property
@@ -375,6 +384,7 @@ def _boxes(start: int, stop: int, shape: tuple[int, ...], done: int) -> Iterator
 
 
 def _axis(item: int | str, dimensions: Sequence[str | None], name: str) -> int:
+    """Return the number of the axis that `item` names or numbers, or raise `InputError`."""
     rank = len(dimensions)
     if item in dimensions:
         return dimensions.index(item)

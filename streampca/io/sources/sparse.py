@@ -1,4 +1,9 @@
-"""TODO"""
+"""Sparse matrices, read by rows from the three vectors of CSR, whatever format stores those.
+
+A CSC matrix, or entries in any order, would need a whole scan for every block of rows. So it is
+first converted to CSR in scratch space, by an external sort: its entries are distributed into
+buckets of rows on disk, each small enough to sort in memory.
+"""
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
@@ -33,9 +38,9 @@ Entries = tuple[Array, Array, Array]  # their rows, columns and values
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class SparseSource(Source):
-    """This source reads a CSR matrix whose three vectors are sources of one column each.
+    """CSR matrix whose three vectors are sources of one column each.
 
-    Blocks come out as `core.blocks` wants them: float64, with sorted indices and no duplicates.
+    Blocks come out in canonical form: float64, with sorted indices and no duplicates.
 
     Entry j of `fullest_runs` is the most values in any aligned run of 2**j rows. That bounds the
     size of a block without holding all the pointers, which would make memory grow with the rows.
@@ -123,9 +128,9 @@ class SparseSource(Source):
 def sparse_source(
     name: str, shape: tuple[int, int], pointers: Source, indices: Source, values: Source
 ) -> SparseSource:
-    """Make a source of the three vectors, and refuse them unless they are consistent.
+    """Make a source of the three vectors of CSR, or raise `InputError` if they disagree.
 
-    This reads all the pointers once.
+    Reads all the pointers once.
     """
     for vector, kinds in ((pointers, "iu"), (indices, "iu"), (values, "biuf")):
         if vector.dtype.kind not in kinds:
@@ -163,7 +168,7 @@ def _read_vector(vector: Source, start: int, stop: int) -> Array:
 def _buffer_bytes(vector: Source, length: int) -> int:
     """Return the size of the buffer for reading `length` entries of a vector.
 
-    These reads do not keep to bands, so even a short one may straddle two chunks.
+    Such reads do not keep to bands, so even a short one may straddle two chunks.
     """
     return aligned(vector.buffer_bytes(max(length, vector.band_rows(1) + 1)))
 
@@ -195,9 +200,9 @@ def _fullest_runs(name: str, vector: Source, stored: int) -> tuple[int, ...]:
 
 
 def by_rows(stored: SparseSource, scratch: Scratch) -> Source:
-    """Write the transpose of `stored` to scratch space, and return a source that reads it.
+    """Convert a CSC matrix to CSR in scratch space, and return a source that reads that.
 
-    The rows of `stored` are the matrix's columns.
+    `stored` reads the CSC vectors as CSR, so its rows are the matrix's columns.
     """
     columns, rows = stored.shape
     step = max(
@@ -223,10 +228,10 @@ def sorted_into_rows(
     reading_bytes: int,
     scratch: Scratch,
 ) -> SparseSource:
-    """Write a CSR matrix of the `entries`, which come up to `at_once` at a time.
+    """Sort `entries`, which come up to `at_once` at a time, into CSR in scratch space.
 
-    They are read twice: to count those in each cell of rows, and to fill the buckets. The counts
-    take three int64 arrays, or 24 bytes a cell.
+    The entries are read twice: to count those in each cell of rows, and to fill the buckets. The
+    counts take three int64 arrays, or 24 bytes a cell.
     """
     rows, columns = shape
     scratch.reserve(name, reading_bytes + 24 * rows // _CELL_ROWS + _BYTES_A_VALUE * at_once, 1)

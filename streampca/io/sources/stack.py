@@ -1,4 +1,9 @@
-"""TODO"""
+"""Sources stacked by rows, and the segments into which a stack is cut for workers.
+
+A `Stack` knows its length, and can be read any number of times. `Uncounted` rows have no known
+length, and can only be summed once, as they come. `Joined` sets the stacks of several variables
+side by side.
+"""
 
 import copy
 import hashlib
@@ -41,7 +46,7 @@ _JOINED_VALUES_AT_ONCE = 1 << 20
 
 @dataclass(frozen=True)
 class Piece:
-    """A piece is the rows from `start` up to `stop` of one source."""
+    """The rows from `start` up to `stop` of one source."""
 
     source: Source
     start: int
@@ -52,14 +57,14 @@ class Piece:
         return self.stop - self.start
 
     def counted(self) -> "Piece":
-        """Return the piece with its true length, as for `Source.counted`."""
+        """Return the piece with its exact length, as `Source.counted` finds it."""
         source = self.source.counted()
         return self if source is self.source else Piece(source, 0, source.shape[0])
 
 
 @dataclass(frozen=True)
 class Segment:
-    """A segment is the rows of one task, with all that a worker needs to read them."""
+    """The rows of one task, with all that a worker needs to read them."""
 
     first_row: int  # among all the rows of the job
     pieces: tuple[Piece, ...]
@@ -70,7 +75,7 @@ class Segment:
 
     @classmethod
     def joining(cls, first_row: int, segments: Iterable["Segment"]) -> "Segment":
-        """Make one of neighbouring segments, with one piece for each run of a source's rows."""
+        """Join adjacent segments, with one piece for each unbroken run of a source's rows."""
         pieces: list[Piece] = []
         for piece in (piece for segment in segments for piece in segment.pieces):
             follows = (
@@ -88,7 +93,10 @@ Swap = Callable[[Piece], Source]
 
 
 class Pieces:
-    """Pieces of sources know where their rows come from. `Uncounted` rows have none."""
+    """Base of `Stack` and `Uncounted`: the provenance of rows, and checks on their files.
+
+    `Uncounted` rows have no pieces.
+    """
 
     pieces: tuple[Piece, ...] = ()
     sources: tuple[Source, ...] = ()
@@ -102,7 +110,7 @@ class Pieces:
 
     @cached_property
     def masked(self) -> int:
-        """This is the number of rows that a mask, or a weight of zero, leaves out."""
+        """Number of rows that a mask, or a weight of zero, leaves out."""
         return sum(int(np.count_nonzero(~(row_info["weight"] > 0))) for row_info in self.row_info())
 
     def row_info_digest(self) -> str | None:
@@ -150,12 +158,12 @@ class Pieces:
         return tuple(origins)
 
     def identity(self) -> str | None:
-        """Return a digest that lasts as long as the rows do, or None if any are in memory."""
+        """Return a digest that changes when the rows do, or None if any are in memory."""
         has_files = self.sources and all(source.address for source in self.sources)
         return origins_fingerprint(self.origins()) if has_files else None
 
     def sample_digest(self) -> str:
-        """Return a digest of some of the inputs' bytes, for a checkpoint to know them by."""
+        """Digest a sample of the inputs' bytes, by which a checkpoint recognises them."""
         with reading(self.sources[0].name):
             return sample_digest([watched.place for watched in self.watched()])
 
@@ -165,6 +173,7 @@ class Pieces:
         return stores | {watched.place.address for watched in self.watched()}
 
     def watched(self) -> list[Watched]:
+        """Return each file that the values depend on, once, with its fingerprint."""
         return list(dict.fromkeys(seen for source in self.sources for seen in source.watched))
 
     def landmarks(self) -> list[Watched]:
@@ -192,9 +201,10 @@ class Pieces:
 
 
 class Stack(Pieces):
-    """A stack is pieces of equal width, one below another, that are read as a single matrix.
+    """Pieces of equal width, one below another, that are read as a single matrix.
 
-    It holds the `steps` that prepare its rows, and describes its tiles as they come out of those.
+    It holds the `steps` that preprocess its rows, and describes its tiles as they are after those
+    steps.
     """
 
     def __init__(self, pieces: Sequence[Piece], steps: Steps = NO_STEPS) -> None:
@@ -249,9 +259,9 @@ class Stack(Pieces):
         return TileSize(rows, self.columns, dense, most, integers, itemsize)
 
     def long_tiles(self, part_rows: int, result_row_bytes: int = 0) -> TileSize:
-        """Do as `tiles`, but join several into one where nothing has to copy their values.
+        """Return the size of a tile that joins several `tiles`, if their values need no copy.
 
-        Each tile costs the interpreter the same, during which no other thread can run Python.
+        Each tile costs the interpreter a fixed time, during which no other thread can run Python.
         """
         part = self.tiles(part_rows)
         if self.steps or not all(source.is_plain for source in self.sources):
@@ -297,13 +307,13 @@ class Stack(Pieces):
             yield Segment(first_row, tuple(pieces))
 
     def locate(self, error: BadValueError) -> BadValueError:
-        """Restate a position among all the rows as one in the source that holds it."""
+        """Restate an error's row in the stack as a row of the input that holds it."""
         source = self._find(error.row)[0].source
         error = error.moved(self.stored_row(error.row) - error.row, source.name)
         return bad_values.with_markers(error, source.gaps)
 
     def stored_row(self, row: int) -> int:
-        """Return where one of its rows lies in the input that holds it."""
+        """Return the position of a row of the stack in the input that holds it."""
         piece, in_source = self._find(row)
         return piece.source.row_offset + piece.source.stored_row(in_source)
 
@@ -322,7 +332,7 @@ class Stack(Pieces):
 
 
 class Uncounted(Pieces, ABC):
-    """Uncounted rows stand in for a `Stack` in a fit of one pass. No file is behind them."""
+    """Rows of unknown number, with no file, that stand in for a `Stack` in a one-pass fit."""
 
     rows = None
     is_sparse = holds_small_integers = False
@@ -349,15 +359,16 @@ class Uncounted(Pieces, ABC):
         return 0
 
     @abstractmethod
-    def segments(self, tile_rows: int) -> Iterator[Segment]: ...
+    def segments(self, tile_rows: int) -> Iterator[Segment]:
+        """Yield the rows as segments, in order."""
 
     @abstractmethod
     def locate(self, error: BadValueError) -> BadValueError:
-        """Restate a position among the segments' rows as the user knows it."""
+        """Restate an error's row among the segments as a position that the user knows."""
 
 
 class BlockStream(Uncounted):
-    """This takes blocks of rows in this process. `notes` gives the warnings about them so far."""
+    """Iterable of blocks of rows in this process. `notes` gives the warnings about it so far."""
 
     def __init__(
         self,
@@ -377,7 +388,7 @@ class BlockStream(Uncounted):
         return 8 * self.columns * self._segment_rows(tile_rows)
 
     def segments(self, tile_rows: int) -> Iterator[Segment]:
-        """Yield copies of the rows, cut anew so that results do not depend on the blocks' sizes."""
+        """Yield copies of the rows, rechunked so that no result depends on the blocks' sizes."""
         rows = self._segment_rows(tile_rows)
         first_row, filled, buffer = 0, 0, zeros((rows, self.columns))
         for block in self._blocks:
@@ -405,13 +416,16 @@ class BlockStream(Uncounted):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Joined(Source):
-    """This source joins the columns of dense pieces that have the same number of rows."""
+    """Source that concatenates the columns of dense pieces with the same number of rows."""
 
     parts: tuple[Piece, ...]
 
     @classmethod
     def of(cls, name: str, dataset: str, variables: Sequence[Sequence[Source]]) -> list[Source]:
-        """Join variables that are each a stack of sources, with a cut wherever any has one."""
+        """Set variables side by side, each given as a list of sources stacked by rows.
+
+        The result is such a list too, with a new source wherever any variable starts one.
+        """
         stacks = list(map(Stack.of, variables))
         edges = np.unique([0, *np.concatenate([_ends(each) for each in variables])]).tolist()
         joined: list[Source] = []

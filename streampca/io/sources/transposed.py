@@ -1,4 +1,9 @@
-"""TODO"""
+"""Transposes of the inputs, from which the wide route reads whole columns.
+
+`Flipped` transposes a piece as it is read, and `SideBySide` joins such transposes. Where a chunk
+holds whole rows, each block of columns would then decode the whole input again. For that case,
+`write_copy` keeps tiles of rows in scratch files, column by column.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -22,7 +27,7 @@ _ROWS_AT_ONCE = 256
 _COLUMNS_A_BAND = 4096  # so that each of the many reads is worth its call
 
 DENSE = -1
-# This record describes one file. `values` is how many a sparse tile stores, or else `DENSE`.
+# Record of one scratch file. `values` is how many a sparse tile stores, or else `DENSE`.
 COPY = np.dtype([("name", "U16"), ("rows", "i8"), ("values", "i8"), ("type", "U4"), ("crc", "u4")])
 
 _READ_BYTES = 1 << 22
@@ -30,7 +35,7 @@ _READ_BYTES = 1 << 22
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Flipped(Source):
-    """This source is the transpose of one piece of an input."""
+    """Transpose of one piece of an input."""
 
     piece: Piece
 
@@ -71,13 +76,13 @@ class Flipped(Source):
 
     @property
     def _step(self) -> int:
-        """The piece is read this many of its own rows at a time."""
+        """Number of the piece's own rows to read at a time."""
         return self.piece.source.band_rows(_ROWS_AT_ONCE)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class SideBySide(Source):
-    """This source joins the columns of sources that have the same number of rows."""
+    """Source that concatenates the columns of sources with the same number of rows."""
 
     parts: tuple[Source, ...]
     order: Order
@@ -177,7 +182,7 @@ def copy_source(copy: Any, folder: Path, columns: int) -> Source:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class _SparseCopy(Source):
-    """This source reads a file of pointers, then values, then indices, into dense blocks.
+    """Scratch file of pointers, then values, then indices, that is read into dense blocks.
 
     A read allocates up to 16 bytes for each value and its index, and 32 a row for the pointers and
     their copies.

@@ -1,4 +1,8 @@
-"""TODO"""
+"""Views that decode a source's values or select its columns as they are read.
+
+Decoding follows the CF conventions: fill values and values outside the valid range become NaN, and
+packed integers are scaled and offset. The views of rows are in `row_views`.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -34,7 +38,7 @@ _VALUES_AT_ONCE = 1 << 21  # of the stored columns, which may be far more than t
 
 @dataclass(frozen=True, eq=False)
 class Packing:
-    """A packing says which stored values are gaps, and how to unpack the others."""
+    """CF encoding of an array: which stored values are missing, and how to unpack the rest."""
 
     markers: Array = field(default_factory=lambda: np.zeros(0))  # as stored
     flips_sign: bool = False  # whether signed integers stand for unsigned ones, or the reverse
@@ -47,9 +51,9 @@ class Packing:
     def of(
         cls, attributes: Mapping[str, Any], dtype: np.dtype[Any], fill: Any, name: str
     ) -> "Packing":
-        """Read all but the valid range from an array's attributes.
+        """Read the encoding from an array's attributes, except for the valid range.
 
-        `fill` is what the array's unwritten parts hold.
+        `fill` is the value of the array's unwritten parts, and `name` names the array in errors.
         """
         try:
             flag = _scalar(attributes, "_Unsigned", "")
@@ -72,7 +76,7 @@ class Packing:
             ) from error
 
     def within_range(self, attributes: Mapping[str, Any], dtype: np.dtype[Any]) -> "Packing":
-        """Add the valid range, or raise `ValueError` with a clause on why it cannot be used."""
+        """Add the valid range, or raise `ValueError` with the reason that it cannot be used."""
         if "valid_range" in attributes:
             ends = list(np.ravel(attributes["valid_range"]))
         else:
@@ -95,7 +99,10 @@ class Packing:
         return replace(self, low=low, high=high)
 
     def marking(self, numbers: Sequence[float], dtype: np.dtype[Any]) -> "Packing":
-        """Add markers that the user gave. A float64 may hold one that was rounded to float32."""
+        """Add the user's missing-value markers.
+
+        Float64 data may hold a marker that was once rounded to float32, so that is added too.
+        """
         more = _in_type(numbers, dtype, self.flips_sign)
         more += _in_type(more, np.dtype("f4")) if dtype.kind == "f" else []
         finite = [each for each in more if np.isfinite(each) or each in numbers]
@@ -115,7 +122,7 @@ class Packing:
 
     @property
     def missing_text(self) -> str:
-        """This lists the stored values that are gaps, for a message."""
+        """Description of the stored values that count as missing, for messages."""
         ends = {"under": self.low, "over": self.high}
         beyond = [f"{word} {end:g}" for word, end in ends.items() if end is not None]
         kinds = [*(f"{marker:g}" for marker in self.markers), *beyond]
@@ -123,7 +130,7 @@ class Packing:
         return wording.either(kinds) + reason if kinds else ""
 
     def decode(self, stored: Array, out: Array, mask: Array) -> Array:
-        """Unpack `stored` into `out`, with NaN for gaps. `mask` is boolean scratch space."""
+        """Unpack `stored` into `out`, with NaN where missing. `mask` is boolean scratch."""
         out[...] = signed = self.with_sign(stored)
         if self.is_scaled:
             out *= self.factor
@@ -136,19 +143,20 @@ class Packing:
         return out
 
     def decode_labels(self, stored: Array) -> Array:
-        """Unpack labels, and mask their gaps instead, so that integers stay integers."""
+        """Unpack labels. Missing ones are masked, so that integers stay integers."""
         values = self.with_sign(stored)
         values = values.astype(np.float64) * self.factor + self.offset if self.is_scaled else values
         absent = np.isin(stored, self.markers)
         return np.ma.array(values, mask=absent) if absent.any() else values
 
     def with_sign(self, stored: Array) -> Array:
+        """View stored integers with the signedness that `_Unsigned` declares."""
         other = stored.dtype.str.translate(str.maketrans("iu", "ui"))
         return stored.view(other) if self.flips_sign else stored
 
 
 def netcdf_fill(dtype: np.dtype[Any]) -> Any:
-    """Return NetCDF's default fill value for a type, or None if none stands for a gap."""
+    """Return NetCDF's default fill value for a type, or None if it does not mean missing."""
     default = _NETCDF_FILLS.get(dtype.str[1:])
     return default and dtype.type(default)
 
@@ -176,7 +184,7 @@ def _in_type(numbers: Iterable[Any], dtype: np.dtype[Any], wrapping: bool = Fals
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class DenseDecoded(View):
-    """This view decodes a dense source."""
+    """View that applies a `Packing` to a dense source."""
 
     packing: Packing
 
@@ -212,7 +220,7 @@ class DenseDecoded(View):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class SparseDecoded(View):
-    """This view decodes a copy of the values that a sparse source stores."""
+    """View that applies a `Packing` to a copy of a sparse source's stored values."""
 
     packing: Packing
 
@@ -236,9 +244,10 @@ class SparseDecoded(View):
 def apply_conventions(
     source: Source, attributes: Mapping[str, Any], fill: Any = None, *, is_netcdf: bool = False
 ) -> Source:
-    """Return `source` as its attributes say to read it. `fill` is what its unwritten parts hold.
+    """Return `source` decoded as its CF attributes say.
 
-    Values that come from NetCDF, even by way of xarray, can hold its default fill unannounced.
+    `fill` is the value of the array's unwritten parts. Values that come from NetCDF, even by way of
+    xarray, can hold its default fill value without declaring it.
     """
     has_default = is_netcdf and (source.dtype.kind == "f" or "_FillValue" not in attributes)
     default = netcdf_fill(source.dtype) if has_default else fill
@@ -266,6 +275,7 @@ def _fill_note(name: str, fill: Any) -> str:
 
 
 def unused_range_note(name: str, cause: object) -> str:
+    """Return the warning that an array's valid range is ignored because of `cause`."""
     return (
         f"The valid range of {name} is not applied, since {cause}. If some values mark gaps, give "
         "those to --na-values."
@@ -273,7 +283,7 @@ def unused_range_note(name: str, cause: object) -> str:
 
 
 def with_gap_values(source: Source, numbers: Sequence[float]) -> Source:
-    """Return a source in which these stored values are gaps too, as `--na-values` asks."""
+    """Return a source in which the stored values `numbers` are missing too (`--na-values`)."""
     if isinstance(source, View) and not isinstance(source, DenseDecoded):
         inner = with_gap_values(source.stored, numbers)
         return replace(source, stored=inner, dtype=inner.dtype, gaps=inner.gaps, revised=True)
@@ -291,6 +301,7 @@ def with_gap_values(source: Source, numbers: Sequence[float]) -> Source:
 
 
 def _decoded(source: Source, packing: Packing) -> Source:
+    """Wrap `source` in the view that applies `packing`, unless that changes no value."""
     if not packing.changes_values:
         return source
     fits_float32 = np.can_cast(source.dtype, np.float32) and not packing.is_scaled
@@ -302,7 +313,7 @@ def _decoded(source: Source, packing: Packing) -> Source:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Widened(View):
-    """This view gives float32 for a source of bfloat16, which that reads as uint16."""
+    """Float32 view of bfloat16 values, which the stored source reads as uint16."""
 
     def buffer_bytes(self, rows: int, columns: int | None = None) -> int:
         own = aligned(4 * rows * (columns or self.shape[1]))
@@ -323,18 +334,21 @@ class Widened(View):
 
 
 def widen(halves: Array, out: Array) -> Array:
+    """Convert bfloat16, given as uint16, into `out`. Each is the upper half of a float32."""
     np.left_shift(halves, 16, out=out.view(np.uint32), dtype=np.uint32)
     return out
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class _Selected(View):
+    """View of some columns of a source, in any order, with zeros for those that it lacks."""
+
     take: Array  # the index in `stored` of each column, or `ABSENT`
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class DenseSelected(_Selected):
-    """This view reads a dense source a few rows at a time, and copies out the chosen columns."""
+    """Column selection that reads a dense source a few rows at a time, and copies from those."""
 
     def buffer_bytes(self, rows: int, columns: int | None = None) -> int:
         stored = self.stored.buffer_bytes(min(rows, self._step), self._span.stop - self._span.start)
@@ -363,13 +377,13 @@ class DenseSelected(_Selected):
 
     @cached_property
     def _span(self) -> slice:
-        """This is the shortest range of stored columns that holds all the chosen ones."""
+        """Shortest range of stored columns that holds all the selected ones."""
         present = self.take[self.take != ABSENT]
         return slice(int(present.min()), int(present.max()) + 1) if present.size else slice(0, 1)
 
     @cached_property
     def _step(self) -> int:
-        """The stored source is read this many rows at a time."""
+        """Number of rows to read from the stored source at a time."""
         width = self._span.stop - self._span.start
         return self.stored.band_rows(max(_VALUES_AT_ONCE // width, 1))
 
@@ -379,7 +393,7 @@ class DenseSelected(_Selected):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class SparseSelected(_Selected):
-    """This view reads whole sparse rows, and copies the chosen columns at 12 bytes a value."""
+    """Column selection that reads whole sparse rows, and copies at 12 bytes a value."""
 
     def most_values(self, rows: int) -> int:
         return min(self.stored.most_values(rows), rows * self.shape[1])

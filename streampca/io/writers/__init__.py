@@ -1,1 +1,1 @@
-"""This package writes what a job leaves behind: arrays of scores, the model and the history."""
+"""Writers of what a job leaves behind: arrays of scores, the model file and the history."""

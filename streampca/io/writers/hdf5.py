@@ -1,4 +1,4 @@
-"""This module writes HDF5 that follows NetCDF 4's conventions, and so serves for both."""
+"""The writer of HDF5, which follows NetCDF 4's conventions and so serves for both formats."""
 
 from pathlib import Path
 from typing import Any, Self
@@ -15,7 +15,7 @@ _METADATA_CACHE_BYTES = 1 << 20  # text passes through it
 
 
 class Hdf5Writer(FlatWriter):
-    """This writer lays the file out with h5py, and then fills its arrays as plain bytes."""
+    """Writer that lays the file out with h5py, and then fills its arrays as plain bytes."""
 
     @classmethod
     def create(cls, target: Target, work: Path, layout: Layout, headings: Headings) -> Self:

@@ -1,4 +1,4 @@
-"""A nightly job's history holds one line of JSON for each run."""
+"""A nightly job's history file, which holds one line of JSON for each run."""
 
 import json
 import os
@@ -27,6 +27,7 @@ def read_history(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def runs_in(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
+    """Yield the record on each line, and skip any line that is not a JSON object."""
     for line in lines:
         with suppress(ValueError):
             if isinstance(record := json.loads(line), dict):

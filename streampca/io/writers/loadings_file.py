@@ -1,4 +1,4 @@
-"""Loadings go through the writers of scores: a row for each column, or a map for each PC."""
+"""Export of loadings through the writers of scores: a row for each column, or a map for each PC."""
 
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ _CHUNK_VALUES = 1 << 18
 
 
 def write_loadings(model: Model, values: Floats, scaling: str, target: Target, work: Path) -> None:
-    """Stage the n × k `values` in the format of `target`."""
+    """Stage the n × k `values` in the format of `target`. `scaling` names what they are."""
     kind, count = writer_for(target), model.n_components
     if _holds_maps(kind):
         columns = restored_columns(model)
@@ -66,6 +66,7 @@ def _holds_maps(kind: type[Writer]) -> bool:
 
 
 def _component_labels(model: Model) -> list[Labels]:
+    """Return each component's number, explained variance and share of the variance."""
     numbers = np.arange(1, model.n_components + 1)
     return [
         Labels.of("component", numbers, dimensions=("component",)),
@@ -76,7 +77,7 @@ def _component_labels(model: Model) -> list[Labels]:
 
 
 def _column_labels(model: Model) -> list[Labels]:
-    """Return the name of each column, or else its cell of the grid, or else its place."""
+    """Return each column's name, or else its cell of the grid, or else its position."""
     columns = model.selection.only(model.used)
     if columns.names:
         ids = [Labels.of("id", np.array(columns.ids, TEXT))] if columns.ids else []

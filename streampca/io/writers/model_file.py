@@ -1,4 +1,9 @@
-"""TODO"""
+"""The model file: plain HDF5, laid out as `docs/files.md` says.
+
+A model is saved and loaded whole or not at all. Its arrays are stored in checksummed chunks. HDF5
+keeps its text in heaps that have no checksum, and can loop for ever in a damaged one, so
+`HeapChecker` validates those as they are read.
+"""
 
 import io
 import json
@@ -49,11 +54,13 @@ _STEP_DEFAULTS = {"total": None, "log1p": False, "unit_length": False}
 _CHUNK_BYTES = 1 << 19
 _MOST_PADDING = 4  # text is compressed once it would be stored at this many times its size
 
-_SIGNATURE = b"GCOL\1"
-_HEADER = struct.Struct("<H6xQ")  # of an object: its index and size. The heap's own is as long.
+_HEAP_SIGNATURE = b"GCOL\1"
+# The header of an object in a heap: its index and size. The heap's own is as long.
+_HEAP_HEADER = struct.Struct("<H6xQ")
 
 
 def save_model(model: Model, path: str | os.PathLike[str], *, overwrite: bool) -> None:
+    """Save a model at a path or URL, which must not be or lie in one of its inputs."""
     target = target_named(path)
     target.check_writable()
     check_apart([target], {origin.path for origin in model.inputs})
@@ -73,6 +80,7 @@ def publish_model(make: Callable[[], Model], target: Target, *, overwrite: bool)
 
 
 def load_model(place: Place, *, with_moments: bool = True) -> Model:
+    """Read the model file at `place`. `with_moments` is as for `read_model`."""
     if not place.is_file():
         raise InputError(
             f"{place} is absent or is not a model file. Give one that fit, reduce or merge wrote."
@@ -93,7 +101,7 @@ def as_model(model: Model | str | os.PathLike[str], *, with_moments: bool = Fals
 
 
 def addresses_of(given: Model | str | os.PathLike[str], model: Model) -> set[str]:
-    """Return the addresses of a model's inputs, and of its own file if it was `given` as one."""
+    """Return the addresses of a model's inputs, and of its own file if `given` is a path."""
     own = [] if isinstance(given, Model) else [paths.single(given).address]
     return {*own, *(origin.path for origin in model.inputs)}
 
@@ -107,7 +115,7 @@ def holds_model(place: Place) -> bool:
 
 
 def write_model(model: Model, path: Path) -> None:
-    """Write a model to a local path. The file holds no time, so a job always gives equal bytes."""
+    """Write a model to a local path. The file has no timestamp, so its bytes are reproducible."""
     # The 1.8 format puts a checksum on metadata, and any HDF5 since 2008 reads it.
     with (
         path.open("w+b") as raw,
@@ -137,8 +145,8 @@ def write_model(model: Model, path: Path) -> None:
 def _oldest_format_for(model: Model) -> int:
     """Return the oldest format version whose readers understand all of this model.
 
-    A reader that passed over steps, weights, a rotation or normalising would give wrong scores,
-    and one that passed over a calibration other limits.
+    A reader that ignored steps, weights, a rotation or normalising would give wrong scores. One
+    that ignored a calibration would give other control limits.
     """
     if model.varimax is not None or any(map(model.options.get, ("normalize_scores", CALIBRATION))):
         return 4
@@ -181,6 +189,7 @@ def _write_steps(group: h5py.Group, stored: Mapping[str, Any]) -> None:
 
 
 def is_model(raw: IO[bytes]) -> bool:
+    """Tell whether an open file is HDF5 with the attributes of a model file."""
     try:
         with h5py.File(raw, "r") as file:
             return "format_version" in file.attrs and "streampca_version" in file.attrs
@@ -321,9 +330,9 @@ def _write_text(group: h5py.Group, name: str, texts: Array) -> None:
 
 
 def _fill(dataset: h5py.Dataset, array: Array) -> None:
-    """Write the chunks, and a checksum of them all.
+    """Write the chunks, and one checksum of them all.
 
-    HDF5's own do not cover its index of chunks, whose damage can make one read as zeros.
+    HDF5's own checksums do not cover its chunk index, whose damage can make a chunk read as zeros.
     """
     checksum = 0
     for box in dataset.iter_chunks():
@@ -333,7 +342,7 @@ def _fill(dataset: h5py.Dataset, array: Array) -> None:
 
 
 def read_array(dataset: h5py.Dataset) -> Array:
-    """Read an array, or raise where HDF5 would pass damage off as zeros."""
+    """Read an array, and raise `ValueError` on damage that HDF5 would read as zeros."""
     _check_size(dataset)
     if not dataset.chunks:
         return plain(dataset[...])
@@ -364,6 +373,7 @@ def _check_size(dataset: h5py.Dataset) -> None:
 
 
 def _chunks(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    """Return a chunk shape of up to `_CHUNK_BYTES`, filled from the last axis."""
     chunks: list[int] = []
     room = max(_CHUNK_BYTES // itemsize, 1)
     for length in reversed(shape):
@@ -373,7 +383,7 @@ def _chunks(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
 
 
 class HeapChecker(io.RawIOBase):
-    """This file passes on the bytes of another, but raises `ValueError` at a damaged heap."""
+    """File that passes on another's bytes, but raises `ValueError` at a damaged global heap."""
 
     def __init__(self, raw: IO[bytes]) -> None:
         self._raw = raw
@@ -384,16 +394,18 @@ class HeapChecker(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         start, view = self._raw.tell(), memoryview(buffer).cast("B")
         count: int = self._raw.readinto(view)  # type: ignore[attr-defined]
-        if count > _HEADER.size and view[:5] == _SIGNATURE:
-            self._walk(start + _HEADER.size, start + _HEADER.unpack_from(view)[1])
+        if count > _HEAP_HEADER.size and view[:5] == _HEAP_SIGNATURE:
+            self._walk(start + _HEAP_HEADER.size, start + _HEAP_HEADER.unpack_from(view)[1])
             self._raw.seek(start + count)
         return count
 
     def _walk(self, position: int, end: int) -> None:
         """Step through the objects, as HDF5 will. The one of index 0 is the free space."""
-        while position + _HEADER.size <= end:
+        while position + _HEAP_HEADER.size <= end:
             self._raw.seek(position)
-            index, size = _HEADER.unpack(self._raw.read(_HEADER.size).ljust(_HEADER.size, b"\0"))
-            position += _HEADER.size + -(-size // 8) * 8 if index else size
+            index, size = _HEAP_HEADER.unpack(
+                self._raw.read(_HEAP_HEADER.size).ljust(_HEAP_HEADER.size, b"\0")
+            )
+            position += _HEAP_HEADER.size + -(-size // 8) * 8 if index else size
             if position > end or (position < end and not index):
                 raise ValueError("its text attributes are out of place")

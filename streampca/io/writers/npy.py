@@ -1,4 +1,4 @@
-"""This module writes NumPy's `.npy` files."""
+"""The writer of NumPy's `.npy` files."""
 
 from pathlib import Path
 from typing import Self
@@ -11,7 +11,7 @@ from streampca.storage.targets import Target
 
 
 class NpyWriter(FlatWriter):
-    """This writer stores the values alone, since the format has room for only one array."""
+    """Writer of the values alone, since the format has room for only one array."""
 
     holds_labels = False
 

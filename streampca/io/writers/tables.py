@@ -1,4 +1,7 @@
-"""Parquet and CSV can only be written in order, so their values gather in a scratch file first."""
+"""The writers of Parquet and CSV.
+
+Both formats can only be written in order, so the values gather in a scratch file first.
+"""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
@@ -35,7 +38,7 @@ _FORMULA = r"^(\s*[=+\-@]|[\t\r])"
 
 @dataclass(frozen=True)
 class _TableWriter(FlatWriter):
-    """This writer fills the scratch file at `path`, and `finish` makes the table `staged` of it."""
+    """Writer that fills a scratch file at `path`, which `finish` turns into the table `staged`."""
 
     staged: Path
 
@@ -70,7 +73,7 @@ class _TableWriter(FlatWriter):
         self.path.unlink(missing_ok=True)
 
     def _batches(self, headings: Headings, most_rows: int) -> Iterator[tuple[list[Any], Array]]:
-        """Yield each batch's labels for Arrow, and its records. With no rows, there is one."""
+        """Yield each batch's Arrow labels and its records. No rows give one empty batch."""
         numbers = Labels.of_range("row", range(self.layout.shape[0]))
         labels, start = [numbers, *headings.labels], 0
         nothing = [] if numbers.shape[0] else [[np.empty(0, each.dtype) for each in labels]]
@@ -89,7 +92,7 @@ class _TableWriter(FlatWriter):
 
 
 class ParquetWriter(_TableWriter):
-    """This writer makes a row group of each batch, and gives labels back their Arrow types."""
+    """Writer that makes a row group of each batch, and restores the labels' Arrow types."""
 
     @staticmethod
     def finishing_bytes(rows: int, columns: int) -> int:
@@ -132,7 +135,7 @@ class ParquetWriter(_TableWriter):
 
 
 class CsvWriter(_TableWriter):
-    """This writer spells times as text, and escapes text that looks like a formula."""
+    """Writer that formats times as text, and escapes text that looks like a formula."""
 
     def _label_column(self, labels: Labels, block: Array) -> Any:
         if block.dtype == TEXT:

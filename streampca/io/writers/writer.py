@@ -1,4 +1,13 @@
-"""TODO"""
+"""The `Writer` interface, and what the writers of all formats share.
+
+A writer stores a large 2-D array a chunk of rows at a time, from any thread, in any order. Each
+chunk must have one writer, but a task's rows need not start or end at a chunk's edge. So a task's
+`ChunkFiller` writes the chunks that are all its own, and hands back the rows at either end for the
+coordinator to join with its neighbours'.
+
+`Coordinates` encodes the labels by the CF conventions, so that xarray reads them from NetCDF and
+Zarr.
+"""
 
 import operator
 from abc import ABC, abstractmethod
@@ -37,7 +46,7 @@ _READS_IN_FLIGHT = 2  # no more than the mapping pass has budgeted for
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
-    """A layout describes the array to write. Formats with no place for its names leave them out."""
+    """Description of the array to write. A format that cannot store a name leaves it out."""
 
     name: str
     column_dimension: str
@@ -53,15 +62,16 @@ class Layout:
 
     @property
     def record(self) -> np.dtype[Any]:
-        """This is the structured type of one row: its values, and any measures beside them."""
+        """Structured type of one row: its values, and any diagnostics beside them."""
         return record_type(self.shape[1], self.dtype, bool(self.limits))
 
     @property
     def arrays(self) -> dict[str, str]:
-        """This gives the name of the stored array for each field of a record."""
+        """Name of the stored array for each field of a record."""
         return {VALUES: self.name} | {name: name for name in self.limits}
 
     def measure_attributes(self, name: str) -> dict[str, Any]:
+        """Return the attributes of the diagnostic `name`: its confidence and control limit."""
         limit = {"control_limit": self.limits[name]} if np.isfinite(self.limits[name]) else {}
         return {"confidence": self.confidence, **limit}
 
@@ -77,7 +87,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class Headings:
-    """Headings name an array's rows and columns. They stay in the process that made the writer."""
+    """Labels of an array's rows and columns. They stay in the process that made the writer."""
 
     labels: Sequence[Labels]
     columns: Columns
@@ -88,7 +98,10 @@ class Headings:
 
 @dataclass(frozen=True)
 class Writer(ABC):
-    """A writer can be pickled, and holds no file open. Each chunk must have only one writer."""
+    """Writer of one output format, which can be pickled and holds no file open.
+
+    Each chunk must be written by only one thread.
+    """
 
     layout: Layout
 
@@ -99,7 +112,7 @@ class Writer(ABC):
     @classmethod
     @abstractmethod
     def create(cls, target: Target, work: Path, layout: Layout, headings: Headings) -> Self:
-        """Stage an empty array."""
+        """Create an empty array in the work folder, and return its writer."""
 
     @classmethod
     @abstractmethod
@@ -128,7 +141,7 @@ class Writer(ABC):
 
     @staticmethod
     def chunk_rows(wanted: int, samples: tuple[int, ...]) -> int:
-        """Return the rows of a chunk that it can write, near `wanted`, for rows of this shape."""
+        """Return the chunk height nearest `wanted` that the format allows for these rows."""
         return wanted
 
     @staticmethod
@@ -137,7 +150,7 @@ class Writer(ABC):
         return 0
 
     def finish(self, headings: Headings) -> None:  # noqa: B027
-        """Once every chunk is written, make what is staged ready to publish. It may be repeated."""
+        """Make the staged output ready to publish, after the last chunk. Safe to repeat."""
 
     def clean_up(self) -> None:  # noqa: B027
         """Remove any scratch files, once the output is published."""
@@ -145,7 +158,7 @@ class Writer(ABC):
 
 @dataclass(frozen=True)
 class FlatWriter(Writer):
-    """This writer keeps each field as plain bytes from its offset on, so threads need no lock."""
+    """Writer that keeps each field as plain bytes from an offset on, so threads need no lock."""
 
     path: Path
     offsets: Mapping[str, int]
@@ -165,6 +178,7 @@ class FlatWriter(Writer):
 
 
 def writer_for(target: Target) -> type[Writer]:
+    """Import and return the writer that the target's suffix names, or raise `InputError`."""
     if target.suffix not in _WRITERS:
         raise InputError(
             f"The suffix of {target} names no format that can be written. End it in "
@@ -175,7 +189,7 @@ def writer_for(target: Target) -> type[Writer]:
 
 
 class RowCounts(NamedTuple):
-    """These count the rows written, the blank ones, and those past the control limits."""
+    """Counts of the rows written, of those that are all NaN, and of those past a limit."""
 
     rows: int = 0
     blank: int = 0  # rows that are all NaN
@@ -198,7 +212,7 @@ class RowCounts(NamedTuple):
 
 @dataclass(frozen=True)
 class Written:
-    """Chunks up to row `stop` were written, and their CRC-32s add up to `checksum`."""
+    """Receipt for the chunks written up to row `stop`, with the sum of their CRC-32s."""
 
     stop: int
     checksum: int
@@ -212,9 +226,9 @@ Handed = Written | Array
 
 
 class ChunkFiller:
-    """A filler takes the rows of `writer`'s array from `row` on, and writes each whole chunk.
+    """Buffer of one chunk, which takes consecutive rows from `row` on and writes whole chunks.
 
-    It holds a buffer of one chunk. With `write=False` it writes nothing, and hands back all rows.
+    With `write=False` it writes nothing, and hands back all the rows.
     """
 
     def __init__(self, writer: Writer, row: int, write: bool = True) -> None:
@@ -237,7 +251,7 @@ class ChunkFiller:
                 self._release(self._write and self._start % chunk_rows == 0)
 
     def skip_to(self, row: int) -> None:
-        """Pass over chunks that someone else wrote."""
+        """Skip chunks that another filler wrote."""
         assert self._start == self._row
         self._start = self._row = row
 
@@ -266,7 +280,7 @@ class ChunkFiller:
 
 
 def is_intact(writer: Writer, written: Written) -> bool:
-    """Tell whether the chunks that a checkpoint vouches for read back as they were written."""
+    """Tell whether the chunks that a checkpoint records still match their checksum."""
     step = writer.layout.chunk_rows
     starts = range(0, written.stop, step)
 
@@ -287,7 +301,7 @@ def _as_bytes(records: Array) -> Array:
 
 @dataclass(frozen=True)
 class Coordinates:
-    """These are the names of an array's dimensions, and the variables that label them.
+    """Names of an array's dimensions, and the CF coordinate variables that label them.
 
     Each variable is ready to store: it names its dimensions, and its blocks hold text or plain
     numbers, none of which is masked.
@@ -322,7 +336,7 @@ class Coordinates:
 
     @property
     def attributes(self) -> dict[str, str]:
-        """These are the attributes that tie the coordinates to the array that they describe."""
+        """Attributes that tie the auxiliary coordinates to the array that they label."""
         names = [each.name for each in self.variables if not is_dimension(each)]
         return {"coordinates": " ".join(names)} if names else {}
 

@@ -1,4 +1,4 @@
-"""This module writes Zarr v3 with checksums, and no compression: scores barely compress."""
+"""The writer of Zarr v3, with checksums and without compression: scores barely compress."""
 
 import json
 import math
@@ -27,7 +27,7 @@ _MOST_SHRINKING = 16
 
 @dataclass(frozen=True)
 class ZarrWriter(Writer):
-    """This writer stores each chunk as a file of its own, so many machines can write at once."""
+    """Writer that stores each chunk as a file, so that many machines can write at once."""
 
     store: Path | Url  # the store that takes the chunks
 
@@ -87,8 +87,8 @@ class ZarrWriter(Writer):
     def chunk_rows(wanted: int, samples: tuple[int, ...]) -> int:
         """Return a number of consecutive rows that always make a box of the same shape.
 
-        So they are whole along the last axes, and divide the one before evenly. Where that leaves
-        only tiny chunks, as a prime length does, they are larger than wanted instead.
+        Such a box is whole along the last axes, and divides the axis before them evenly. Where that
+        leaves only tiny chunks, as a prime length does, they are larger than wanted instead.
         """
         inner = 1
         for length in reversed(samples[1:]):
@@ -136,12 +136,13 @@ def _chunk_key(indices: Iterable[int], rank: int) -> str:
 
 
 def _chunk_keys(array: Metadata) -> list[str]:
+    """Return the keys of all the chunks of an array that is chunked along its first axis only."""
     shape, length = array["shape"], array["chunk_grid"]["configuration"]["chunk_shape"][0]
     return [_chunk_key([index], len(shape)) for index in range(-(-shape[0] // length))]
 
 
 def _chunk_length(variable: Labels) -> int:
-    """Return the rows in a chunk of labels, which for long text takes a look at all of it."""
+    """Return the length of a chunk of labels. Text is read once to find it."""
     is_text = variable.dtype == TEXT and len(variable.shape) == 1
     lengths = [len(block) for (block,) in in_step([variable] if is_text else [], LABELS_AT_ONCE)]
     fitting = LABELS_AT_ONCE // max(math.prod(variable.shape[1:]), 1)
