@@ -232,7 +232,7 @@ def cloud_of(scores: Scores, axes: Sequence[Shown], colouring: Colouring | None 
         return Scatter(rows, by_component, names, colours if colouring else None, colouring)
 
     bins = int(np.clip(np.sqrt(rows), _FEWEST_BINS, _MOST_BINS))
-    tables, beyond = {each: _Histogram((bins,) * len(each), colouring) for each in axes}, 0
+    tables, beyond = {each: _Bins((bins,) * len(each), colouring) for each in axes}, 0
     for numbers, values, colours in blocks:
         beyond += int(((values < lows) | (values > highs)).any(axis=1).sum())
         indices = ((values - lows) * (bins / (highs - lows))).clip(0, bins - 1).astype(np.intp)
@@ -248,7 +248,7 @@ def cloud_of(scores: Scores, axes: Sequence[Shown], colouring: Colouring | None 
     )
 
 
-class _Histogram:
+class _Bins:
     """Running counts of one histogram, with what is needed to colour its bins."""
 
     def __init__(self, shape: tuple[int, ...], colouring: Colouring | None) -> None:
