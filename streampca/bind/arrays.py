@@ -33,10 +33,10 @@ from streampca.io.labelled import (
     attribute_text,
     not_found,
 )
-from streampca.io.sources.axes import Axes
-from streampca.io.sources.views.decoded import with_gap_values
+from streampca.io.sources.source import Axes
+from streampca.io.sources.views import with_gap_values
 from streampca.options.row import Role
-from streampca.storage.scratch import Scratch
+from streampca.storage.disk import Scratch
 
 _UNITS = ("units", "unit", "Units", "UNITS")  # the attributes that may give them
 

@@ -16,7 +16,7 @@ from streampca.core.labels.labels import TEXT, Labels
 from streampca.errors import InputError
 from streampca.io.labelled import LabelledArray
 from streampca.io.limits import check_shape
-from streampca.io.sources.axes import Axes
+from streampca.io.sources.source import Axes
 from streampca.options.parsing import flag
 from streampca.options.table import Options
 

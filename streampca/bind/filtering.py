@@ -14,12 +14,12 @@ from streampca.core.arrays import Array, Block, Floats, is_sparse, with_values, 
 from streampca.core.labels.conditions import Sieve, matching, nothing_selected
 from streampca.core.labels.labels import LABELS_AT_ONCE, Labels, Taker, in_step
 from streampca.errors import InputError
+from streampca.io.sources.row_views import SomeRows
 from streampca.io.sources.source import Source, reading, split_rows
-from streampca.io.sources.views.some_rows import SomeRows
 from streampca.options.conditions import unquoted
 from streampca.options.table import Options
-from streampca.storage.overlap import MOST_IN_FLIGHT, overlapped
-from streampca.storage.scratch import Scratch
+from streampca.storage.disk import Scratch
+from streampca.storage.places import MOST_IN_FLIGHT, overlapped
 
 _VALUES_AT_ONCE = 1 << 20
 _READS_A_TASK = 8

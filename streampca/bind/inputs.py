@@ -35,13 +35,12 @@ from streampca.core.prepare.steps import RowStep, wanted_kinds
 from streampca.errors import EmptyPartError, InputError, blaming
 from streampca.io.labelled import Deferred
 from streampca.io.sources.source import Source, UnwrittenNote
-from streampca.io.sources.views.selected import selected
+from streampca.io.sources.views import selected
 from streampca.options.parsing import flag
 from streampca.options.row import Role
 from streampca.options.table import ROWS, Options
-from streampca.storage.overlap import overlapped
-from streampca.storage.places import Place
-from streampca.storage.scratch import Scratch
+from streampca.storage.disk import Scratch
+from streampca.storage.places import Place, overlapped
 from streampca.stored import fingerprint
 
 

@@ -17,8 +17,8 @@ from streampca.bind.spec import Spec, missing_numbers
 from streampca.core.prepare.steps import ColumnStep, Step, wanted_kinds
 from streampca.io.conventions.cf import GAINS
 from streampca.io.labelled import LabelledArray
-from streampca.io.sources.axes import Axes
-from streampca.io.sources.views.packing import RANGE_ATTRIBUTES
+from streampca.io.sources.source import Axes
+from streampca.io.sources.views import RANGE_ATTRIBUTES
 from streampca.options.row import Role
 
 # Each attribute is known in any case, and with any punctuation.

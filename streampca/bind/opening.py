@@ -16,7 +16,7 @@ from streampca.io.formats import read_place
 from streampca.io.labelled import LabelledArray
 from streampca.io.objects import adapter_of, is_arrow_frame, is_dask_frame, is_instance
 from streampca.io.sources.source import reading
-from streampca.storage.datasets import input_places
+from streampca.storage.paths import input_places
 from streampca.storage.places import Place
 
 

@@ -28,14 +28,13 @@ from streampca.core.reductions.reduction import Means
 from streampca.core.reductions.regression import Design
 from streampca.core.reductions.survey import Survey
 from streampca.errors import BadValueError, InputError
-from streampca.io.sources.stack import Stack
-from streampca.io.sources.uncounted import Uncounted
-from streampca.io.sources.views.selected import selected
-from streampca.io.sources.views.with_row_info import RowInfo, WithRowInfo
+from streampca.io.sources.row_views import RowInfo, WithRowInfo
+from streampca.io.sources.stack import Stack, Uncounted
+from streampca.io.sources.views import selected
 from streampca.options.parsing import flag
 from streampca.options.row import Role
 from streampca.options.table import FILLING, PER_ROW, Options, with_role
-from streampca.storage.scratch import Scratch
+from streampca.storage.disk import Scratch
 from streampca.stored import nested_digest
 
 

@@ -30,11 +30,11 @@ from streampca.core.reductions.regression import Design
 from streampca.errors import InputError, blaming
 from streampca.io.adapters.pandas import series_labels
 from streampca.io.objects import is_instance
-from streampca.io.sources.row_records import RowRecords
+from streampca.io.sources.row_views import RowRecords
 from streampca.io.sources.source import reading
 from streampca.options.row import Role
 from streampca.options.table import PER_ROW, ROWS, Options, with_role
-from streampca.storage.scratch import Scratch
+from streampca.storage.disk import Scratch
 
 _GROUP_FIELDS = {Role.GROUP: "group", Role.BATCH: "batch"}
 

@@ -18,10 +18,10 @@ from streampca.core.labels.columns import Grid, cut_grid, grid_in
 from streampca.core.labels.labels import TEXT, Labels, as_numbers, safe_name
 from streampca.errors import InputError
 from streampca.io.labelled import NUMBERS, ROW_LABELS, LabelledArray, Rows
-from streampca.io.sources.row_records import RowRecords
+from streampca.io.sources.row_views import RowRecords
 from streampca.options.row import Role
 from streampca.options.table import NAMING_LABELS, ROWS, Options
-from streampca.storage.scratch import Scratch
+from streampca.storage.disk import Scratch
 from streampca.stored import SAMPLE_AXES
 
 COMPUTED = re.compile(r"row_total|row_nonzero|row_share\((.+)\)")  # from a row's own values

@@ -19,10 +19,10 @@ from streampca.io.copying import copy_to_scratch
 from streampca.io.labelled import Deferred, LabelledArray
 from streampca.io.objects import column_names, is_arrow_frame
 from streampca.io.sources.source import Source, split_rows
-from streampca.io.sources.uncounted import SEGMENT_VALUES, BlockStream
+from streampca.io.sources.stack import SEGMENT_VALUES, BlockStream
 from streampca.options.parsing import flag
 from streampca.options.table import PER_ROW, Options
-from streampca.storage.scratch import Scratch
+from streampca.storage.disk import Scratch
 
 _MOST_NOTES = 20
 

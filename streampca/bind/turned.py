@@ -17,10 +17,9 @@ from streampca.core.labels.labels import TEXT, Labels, are_present, as_numbers
 from streampca.errors import InputError
 from streampca.io.copying import copy_to_scratch
 from streampca.io.labelled import NUMBERS, ROW_LABELS, Deferred, LabelledArray, Rows
-from streampca.io.sources.axes import Axes
-from streampca.io.sources.flat import FlatSource
-from streampca.io.sources.source import Source, split_rows
-from streampca.storage.scratch import Scratch, temporary_folder
+from streampca.io.sources.files import FlatSource
+from streampca.io.sources.source import Axes, Source, split_rows
+from streampca.storage.disk import Scratch, temporary_folder
 
 SAMPLE = "sample"  # the name of the row label that holds the table's column names
 

@@ -15,9 +15,9 @@ from streampca.core.labels.columns import Columns, Coordinate, Grid, position_in
 from streampca.core.labels.labels import TEXT, Labels
 from streampca.errors import InputError
 from streampca.io.labelled import Deferred, Rows
-from streampca.io.sources.views.joined import Joined
-from streampca.io.sources.views.selected import selected
-from streampca.storage.scratch import Scratch
+from streampca.io.sources.stack import Joined
+from streampca.io.sources.views import selected
+from streampca.storage.disk import Scratch
 
 
 def side_by_side(arrays: Mapping[str, BoundArray], owner: str, spec: Spec) -> BoundArray:

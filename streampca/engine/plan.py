@@ -21,7 +21,7 @@ from streampca.io.sources.source import Source
 from streampca.io.sources.stack import Swap
 from streampca.options.table import Options
 from streampca.storage.places import Watched
-from streampca.storage.targets.target import Target
+from streampca.storage.targets import Target
 
 _TASK_COST_SECONDS = 0.01  # to the client and the scheduler, with its merge, on a busy machine
 _LEAST_TASK_SECONDS = 2.0

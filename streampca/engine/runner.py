@@ -38,7 +38,7 @@ from streampca.engine.plan import (
     make_plan,
 )
 from streampca.errors import BadValueError, InputError, StreamPCAError, blaming
-from streampca.io.sources.lazy.dask_sources import DaskSource
+from streampca.io.sources.dask_blocks import DaskSource
 from streampca.io.sources.source import Source, innermost
 from streampca.options.table import Options
 from streampca.stored import pack, unpack

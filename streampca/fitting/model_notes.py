@@ -12,7 +12,7 @@ from streampca.core.prepare.steps import are_constant
 from streampca.core.reductions.regression import CANCELLATION, JOINTLY
 from streampca.core.solve.iterative import has_converged, residuals_allowed
 from streampca.engine.passes.tiling import tiles_here
-from streampca.io.sources.uncounted import HEAD_ROWS, Uncounted
+from streampca.io.sources.stack import HEAD_ROWS, Uncounted
 from streampca.options.table import FILLING
 
 _MOST_COLUMNS_NAMED = 10

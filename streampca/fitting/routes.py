@@ -50,8 +50,7 @@ from streampca.engine.passes.summing import SumPass
 from streampca.engine.passes.tiling import blas_thread_bytes
 from streampca.engine.plan import BLAS_BUFFERS, Memory, Stage
 from streampca.engine.runner import Runner
-from streampca.io.sources.stack import Stack
-from streampca.io.sources.uncounted import Uncounted
+from streampca.io.sources.stack import Stack, Uncounted
 from streampca.options.table import FILLING
 from streampca.stored import MEANS_PASS, MOMENTS_PASS, pack, unpack
 

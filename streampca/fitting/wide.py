@@ -38,9 +38,16 @@ from streampca.engine.plan import BLAS_BUFFERS, Handle, Memory, Stage
 from streampca.engine.runner import Runner
 from streampca.errors import BadValueError
 from streampca.fitting.routes import VECTOR_BYTES, Route, passing_tiles, solve_memory
-from streampca.io.sources.column_copies import COPY, DENSE, copy_source, is_intact, write_copy
 from streampca.io.sources.stack import Stack
-from streampca.io.sources.views.transposed import Flipped, SideBySide
+from streampca.io.sources.transposed import (
+    COPY,
+    DENSE,
+    Flipped,
+    SideBySide,
+    copy_source,
+    is_intact,
+    write_copy,
+)
 from streampca.options.table import SOLVING
 from streampca.storage.disk import remove, writing
 

@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 
 from streampca.core.arrays import Array
-from streampca.io.sources.flat import FlatSource
-from streampca.storage.disk import writing
+from streampca.io.sources.files import FlatSource
+from streampca.storage.disk import Scratch, writing
 from streampca.storage.places import LocalPlace
-from streampca.storage.scratch import Scratch
 
 _VALUES_AT_ONCE = 1 << 20
 

@@ -10,8 +10,7 @@ from zipfile import ZipFile
 
 from streampca.errors import EmptyPartError, InputError, blaming
 from streampca.io.labelled import LabelledArray, Listed, Request
-from streampca.io.sources.axes import Axes
-from streampca.io.sources.source import reading
+from streampca.io.sources.source import Axes, reading
 from streampca.storage.places import LocalPlace, Place, read_range
 
 START_BYTES = 512

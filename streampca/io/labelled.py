@@ -14,12 +14,11 @@ from streampca import wording
 from streampca.core.arrays import Array
 from streampca.core.labels.labels import Labels
 from streampca.errors import InputError
-from streampca.io.sources.axes import Axes
-from streampca.io.sources.source import Source
-from streampca.io.sources.uncounted import Uncounted
-from streampca.io.sources.views.selected import selected
+from streampca.io.sources.source import Axes, Source
+from streampca.io.sources.stack import Uncounted
+from streampca.io.sources.views import selected
+from streampca.storage.disk import Scratch
 from streampca.storage.places import Place
-from streampca.storage.scratch import Scratch
 
 # What a table's column may hold. Any other word, such as "text", is only shown.
 NUMBERS, VECTORS, ROW_LABELS = "numbers", "lists of numbers", "row labels"

@@ -24,7 +24,7 @@ from streampca.core.arrays import Array, Floats, is_dask_array
 from streampca.core.labels.columns import Columns
 from streampca.core.labels.labels import Labels
 from streampca.io.labelled import column_name
-from streampca.io.writers.coordinates import unique_names
+from streampca.io.writers.writer import unique_names
 
 # Each library's module, its classes, and their adapter. Anything else is taken for an array.
 _ADAPTERS = (

@@ -1,4 +1,4 @@
-"""This module builds a night's model file and scores, and the manifest that commits them."""
+"""Staging of a run's model file and scores, and the manifest that commits them."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ from streampca.nightly.manifest import Manifest, ModelFile, Replaced, ScoresFile
 from streampca.nightly.opening import inputs_to_score
 from streampca.scoring.destination import STEM, Destination
 from streampca.scoring.scorer import Scorer, missing_when_scored
-from streampca.storage.targets.claims import target_named
+from streampca.storage.targets import target_named
 from streampca.stored import fingerprint
 from streampca.verbs.job.outputs import Outputs
 from streampca.verbs.job.workspace import Caller
@@ -21,7 +21,7 @@ from streampca.version import READING_REVISION
 
 @dataclass(frozen=True)
 class Staged:
-    """These are a night's files before the commit. `moves` gives each new one's lasting path."""
+    """A run's files before the commit. `moves` gives each new file's final path."""
 
     model: ModelFile
     scores: dict[str, ScoresFile]

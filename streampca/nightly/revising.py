@@ -9,7 +9,7 @@ from streampca.bind.opening import opened
 from streampca.bind.spec import Spec, missing_numbers
 from streampca.engine.observer import Observer
 from streampca.errors import InputError
-from streampca.io.sources.axes import Axes
+from streampca.io.sources.source import Axes
 from streampca.nightly.listing import Member
 from streampca.options.row import Role
 from streampca.storage.places import Place

@@ -1,4 +1,4 @@
-"""Values on a grid become a picture: a regular raster, with the coordinates of its edges."""
+"""Rasterisation of values on a grid, into a regular image with the coordinates of its edges."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -18,9 +18,9 @@ _PRESSURE_UNITS = ("Pa", "hPa", "mb", "mbar", "millibar", "millibars", "dbar")
 
 @dataclass(frozen=True)
 class Side:
-    """A side of a picture runs from its first pixel's outer edge to its last one's.
+    """One axis of a picture, from the outer edge of its first pixel to that of its last.
 
-    Without numbers for a coordinate, those are counted in cells, which may have `texts`.
+    Without a numeric coordinate, `ends` are counted in cells, which may have `texts`.
     """
 
     name: str
@@ -34,7 +34,7 @@ class Side:
 
 @dataclass(frozen=True)
 class Picture:
-    """A picture holds values on two axes, perhaps averaged over blocks, with NaN for any gap."""
+    """Raster of values on two axes, perhaps averaged over blocks, with NaN where missing."""
 
     values: Floats
     sides: tuple[Side, Side]  # vertical and horizontal
@@ -47,7 +47,7 @@ def has_picture(grid: Grid) -> bool:
 
 
 def shown_axes(grid: Grid) -> tuple[int, ...]:
-    """Return those of latitude and longitude, or else the longest, with the vertical one first."""
+    """Return the axes of latitude and longitude, or else the longest two, vertical first."""
     if found := _cell_positions(grid):
         return tuple(sorted(grid.coordinates[found[0]].axes))
     positions = [_position_along(grid, axis) for axis in range(len(grid.shape))]
@@ -63,9 +63,9 @@ def shown_axes(grid: Grid) -> tuple[int, ...]:
 
 
 def picture_on(grid: Grid, values: Floats, selected: Array | None = None) -> Picture:
-    """Lay out `values`, of the grid's shape, cropped to the cells that are `selected`.
+    """Rasterise `values`, of the grid's shape, cropped to the cells that are `selected`.
 
-    Along any further axes, the slice that holds most of their squares is taken.
+    Along any further axes, the slice with the largest sum of squares is taken.
     """
     shown = shown_axes(grid)
     others = [axis for axis in range(values.ndim) if axis not in shown]
@@ -75,33 +75,35 @@ def picture_on(grid: Grid, values: Floats, selected: Array | None = None) -> Pic
     selected = np.ones(values.shape, bool) if selected is None else selected
     plane, wanted = values.transpose(order)[cell], selected.transpose(order)[cell]
     wanted = wanted if wanted.any() else ~wanted
-    where = place_text(
+    where = cell_text(
         grid, {a: at for a, at in zip(others, cell, strict=True) if grid.shape[a] > 1}
     )
     if names := _cell_positions(grid):
         latitudes, longitudes = (grid.in_each_cell(name).transpose(order)[cell] for name in names)
-        return replace(_placed(plane, wanted, latitudes, longitudes, names), where=where)
-    rows, down = _laid_along(grid, shown[0], wanted.any(axis=1))
-    columns, across = _laid_along(grid, shown[1], wanted.any(axis=0))
+        return replace(
+            _nearest_cell_raster(plane, wanted, latitudes, longitudes, names), where=where
+        )
+    rows, down = _pixels_along(grid, shown[0], wanted.any(axis=1))
+    columns, across = _pixels_along(grid, shown[1], wanted.any(axis=0))
     raster = plane[np.ix_(rows, columns)]
     raster[rows == ABSENT], raster[:, columns == ABSENT] = np.nan, np.nan
     return Picture(_downsampled(raster), (down, across), where)
 
 
-def gaps_in(places: Array) -> Array:
-    """Tell which steps between places are far longer than those beside them, as at a cut."""
-    steps = np.abs(np.diff(places)).astype(np.float64)
+def breaks_in(positions: Array) -> Array:
+    """Flag the steps between positions that are far longer than their neighbours."""
+    steps = np.abs(np.diff(positions)).astype(np.float64)
     beside = np.pad(steps, 1)
     return (steps > 2.5 * np.maximum(beside[:-2], beside[2:])) & (len(steps) > 2)
 
 
-def place_text(grid: Grid, indices: Mapping[int, int]) -> str:
-    """Spell a place along some axes, by its coordinates where there are any."""
+def cell_text(grid: Grid, indices: Mapping[int, int]) -> str:
+    """Describe an index along each of some axes, by its coordinate where there is one."""
     return " ".join(_index_text(grid, axis, index) for axis, index in indices.items())
 
 
 def degrees_text(degrees: float, position: str | None) -> str:
-    """Spell a latitude or a longitude, as in 30°N."""
+    """Format a latitude or a longitude, as in 30°N."""
     degrees, letters = (
         (degrees, "SN") if position == "latitude" else ((degrees + 180) % 360 - 180, "WE")
     )
@@ -122,7 +124,7 @@ def _index_text(grid: Grid, axis: int, index: int) -> str:
     if own is None:
         return f"{name or f'axis {axis}'} {index}"
     (value,), position = (
-        _spelt(replace(own, values=own.values[[index]])),
+        _coordinate_labels(replace(own, values=own.values[[index]])),
         _position_along(grid, axis),
     )
     if isinstance(value, str):
@@ -137,6 +139,7 @@ def _index_text(grid: Grid, axis: int, index: int) -> str:
 
 
 def _position_along(grid: Grid, axis: int) -> str | None:
+    """Return "latitude" or "longitude" if an axis is one of those, or else None."""
     name, own = coordinate_along(grid, axis)
     return position_in(name, own.attributes) if own else None
 
@@ -149,7 +152,7 @@ def _cell_positions(grid: Grid) -> tuple[str, ...]:
     if len(names) < 2 or len({frozenset(numeric[name].axes) for name in names}) > 1:
         return ()
     north, east = (grid.in_each_cell(name) for name in names)
-    known, rank = _are_places(north, east), len(numeric[names[0]].axes)
+    known, rank = _are_valid_positions(north, east), len(numeric[names[0]].axes)
     if rank > 2 or known.mean() < 0.05 or not (np.ptp(north[known]) and np.ptp(east[known])):
         return ()
     from_equator = np.abs(north[known])
@@ -157,14 +160,15 @@ def _cell_positions(grid: Grid) -> tuple[str, ...]:
     return () if is_polar else names  # which latitude and longitude would smear
 
 
-def _spelt(coordinate: Coordinate) -> Array:
+def _coordinate_labels(coordinate: Coordinate) -> Array:
+    """Return a coordinate's values, with times formatted as text."""
     if coordinate.values.dtype.kind != "M":
         return coordinate.values
     texts = times.as_text(coordinate.values, coordinate.attributes.get("calendar", times.GREGORIAN))
     return np.array([text.removesuffix("T00:00:00") for text in texts], object)
 
 
-def _laid_along(grid: Grid, axis: int, wanted: Array) -> tuple[Array, Side]:
+def _pixels_along(grid: Grid, axis: int, wanted: Array) -> tuple[Array, Side]:
     """Return the cell for each pixel along an axis, from its lowest wanted one to its highest."""
     name, own = coordinate_along(grid, axis)
     is_numeric = own is not None and own.values.dtype.kind in "iuf"
@@ -172,7 +176,7 @@ def _laid_along(grid: Grid, axis: int, wanted: Array) -> tuple[Array, Side]:
     if not own or not np.isfinite(values).all() or len(np.unique(values)) < max(len(values), 2):
         first, last = np.flatnonzero(wanted)[[0, -1]]
         cells = np.arange(first, last + 1)
-        texts = _spelt(own)[cells] if own else None
+        texts = _coordinate_labels(own)[cells] if own else None
         return cells, Side(name, (-0.5, len(cells) - 0.5), False, points_down=True, texts=texts)
     position, units = position_in(name, own.attributes), own.attributes.get("units", "")
     step = float(np.median(np.diff(np.sort(values))))
@@ -185,9 +189,9 @@ def _laid_along(grid: Grid, axis: int, wanted: Array) -> tuple[Array, Side]:
     if np.ptp(steps) > 0.02 * steps.mean():
         pixels = np.linspace(*ends, 2 * max(_RASTER_LENGTH, len(order)) + 1)[1::2]
         nearest = ((centres[1:] + centres[:-1]) / 2).searchsorted(pixels)
-        in_gap = np.pad(gaps_in(centres), 1)[centres.searchsorted(pixels)]
+        in_break = np.pad(breaks_in(centres), 1)[centres.searchsorted(pixels)]
         order = np.where(
-            in_gap & (np.abs(pixels - centres[nearest]) > step / 2), ABSENT, order[nearest]
+            in_break & (np.abs(pixels - centres[nearest]) > step / 2), ABSENT, order[nearest]
         )
     is_down = own.attributes.get("positive") == "down" or units in _PRESSURE_UNITS
     return order, Side(name, ends, True, units, position, is_down)
@@ -203,7 +207,7 @@ def _unwrapped(longitudes: Floats, wanted: Floats) -> Floats:
     return (longitudes % 360 - west) % 360 + (west - 360 if west >= 180 else west)  # type: ignore[no-any-return]
 
 
-def _placed(
+def _nearest_cell_raster(
     values: Floats, wanted: Array, latitudes: Array, longitudes: Array, names: tuple[str, ...]
 ) -> Picture:
     """Give each pixel the value of the nearest cell, as far as that cell reaches."""
@@ -212,7 +216,7 @@ def _placed(
     step = int(np.ceil((values.size / _MOST_CELLS) ** (1 / values.ndim)))
     used = np.zeros(values.shape, bool)
     used[(slice(None, None, step),) * values.ndim] = True
-    used &= _are_places(latitudes, longitudes)
+    used &= _are_valid_positions(latitudes, longitudes)
     north, east = latitudes[used].astype(np.float64), longitudes[used].astype(np.float64)
     shown = wanted[used] if wanted[used].any() else slice(None)
     tree = KDTree(points := np.column_stack([north, _unwrapped(east, east[shown])]))
@@ -237,8 +241,8 @@ def _placed(
     return Picture(_downsampled(raster), (down, across))
 
 
-def _are_places(latitudes: Array, longitudes: Array) -> Array:
-    """Tell which positions are neither missing nor a fill value."""
+def _are_valid_positions(latitudes: Array, longitudes: Array) -> Array:
+    """Flag the positions that are neither missing nor a fill value."""
     return (np.abs(latitudes) <= 90) & (np.abs(longitudes) <= 720)
 
 

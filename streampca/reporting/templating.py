@@ -1,4 +1,4 @@
-"""This module fills the HTML templates. Every value is escaped, unless it is `Markup`."""
+"""Rendering of the HTML templates. Every value is escaped, unless it is `Markup`."""
 
 from typing import Any
 
@@ -22,13 +22,14 @@ _MOST_NOTEBOOK_COMPONENTS = 10
 _ENVIRONMENT.filters |= {"format_as": format, "shortened": wording.shortened}
 
 
-def filled(template: str, **values: Any) -> str:
+def render(template: str, **values: Any) -> str:
+    """Render the named template with `values`."""
     return _ENVIRONMENT.get_template(template).render(values)
 
 
 def model_html(model: Model) -> str:
-    """Render a model as Jupyter shows it, which needs no extra."""
-    return filled(
+    """Render a model's summary for Jupyter, without any optional dependency."""
+    return render(
         "notebook.html",
         model=model,
         components=component_rows(model, _MOST_NOTEBOOK_COMPONENTS),

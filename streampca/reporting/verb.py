@@ -1,4 +1,7 @@
-"""A report is written by its own verb, or after `fit` or `reduce`. Only that imports matplotlib."""
+"""The `report` verb, and the `--report` of `fit` and `reduce`.
+
+matplotlib is imported only when a report is to be written.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,7 +12,7 @@ from streampca.core.model.data import Model
 from streampca.engine.plan import Budget
 from streampca.errors import InputError
 from streampca.io.writers.history import CURRENT_MODEL, HISTORY, read_history
-from streampca.io.writers.saved_models import as_model
+from streampca.io.writers.model_file import as_model
 from streampca.options.readers import PathLike
 from streampca.options.table import Options
 from streampca.verbs.job.outcome import DryRun, Outcome

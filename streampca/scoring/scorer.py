@@ -36,14 +36,13 @@ from streampca.engine.runner import Runner
 from streampca.errors import InputError
 from streampca.io.objects import Results
 from streampca.io.sources.stack import Stack
-from streampca.io.writers.filling import Written
 from streampca.io.writers.memory import MemoryWriter
-from streampca.io.writers.writer import Headings, Layout, Writer, writer_for
+from streampca.io.writers.writer import Headings, Layout, Writer, Written, writer_for
 from streampca.options.row import Role
 from streampca.options.table import DIGESTED, Missing, Options, accepted_by, with_role
 from streampca.scoring.deliveries import delivery_of
 from streampca.scoring.destination import Destination, Output
-from streampca.storage.scratch import Scratch
+from streampca.storage.disk import Scratch
 from streampca.stored import SAMPLE_AXES, UNIT_LENGTH, fingerprint
 from streampca.version import __version__
 

@@ -1,28 +1,35 @@
-"""This module reaches files behind a URL through fsspec, for inputs and outputs alike.
+"""Files behind a URL, reached through fsspec, for inputs and outputs alike.
 
 A URL may carry a password or a signature, and a library's error may repeat it. So a `Url` prints
-without them, and errors name only the kind of failure.
+without them, and errors name only the kind of failure. `UrlPlace` lets a format read a URL as it
+reads any other place.
 """
 
+import gc
 import hashlib
+import io
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from functools import cached_property
 from http import HTTPStatus
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, ClassVar
 from urllib.parse import parse_qsl
 
+import numpy as np
+
+from streampca.core.arrays import Array
 from streampca.credentials import StorageOptions, current_storage_options, redacted_url
 from streampca.errors import InputError, RunError, StreamPCAError, missing_extra
+from streampca.storage.places import MOST_IN_FLIGHT, ZARR_MARKERS, FileEntry, Place, is_url
 
 Info = dict[str, Any]
 
-ZARR_MARKERS = ("zarr.json", ".zgroup", ".zarray")  # any of which makes a folder a store
 
-_SCHEME = re.compile(r"[A-Za-z][\w+.-]+(://|::)")
 _HEADER = re.compile(r"[A-Z][A-Za-z0-9]*|\w+(-\w+)+")
 _UNMET = ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey", "NotImplemented")
 _ATTEMPTS = 3  # by botocore, which s3fs repeats up to five times when a connection breaks
@@ -34,6 +41,9 @@ _SIGNING = re.compile(
     re.IGNORECASE,
 )
 
+_BLOCK_BYTES = 1 << 16  # HDF5 and zip files read their metadata a few bytes at a time
+_LARGEST_REQUEST_BYTES = 1 << 23
+
 
 def upload_bytes(size: int) -> int:
     """Return the memory for uploading a file: two parts in flight, and the client's copies."""
@@ -44,26 +54,17 @@ def _part_bytes(size: int) -> int:
     return max(_LEAST_PART_BYTES, -(-size // _MOST_PARTS))
 
 
-def is_url(text: str) -> bool:
-    return bool(_SCHEME.match(text)) and "://" in text and not text.startswith("file://")
-
-
-def redacted_location(name: str) -> str:
-    """Return a path as it is, and a URL without its secrets."""
-    return redacted_url(name) if is_url(name) else name
-
-
 def storable_location(name: str) -> str:
-    """Return a path as it is, and a URL as its `address`. An address stays as it is."""
+    """Return a name that is safe to store: a URL's `address`, or a path or address as it is."""
     is_address = re.fullmatch(rf"{re.escape(redacted_url(name))}(\?[0-9a-f]{{12}})?", name)
     return Url(name).address if is_url(name) and not is_address else name
 
 
 @dataclass(frozen=True)
 class Url:
-    """A `Url` names a remote file or folder, and makes the requests for it.
+    """Remote file or folder, with the requests that can be made for it.
 
-    Absence raises `FileNotFoundError`. Any other failure raises one of our errors.
+    Absence raises `FileNotFoundError`. Any other failure raises a `StreamPCAError`.
     """
 
     text: str = field(repr=False)
@@ -80,7 +81,7 @@ class Url:
 
     @property
     def address(self) -> str:
-        """This tells files apart, with a digest of any query but for its signature."""
+        """Canonical name without secrets, with a digest of any query other than a signature."""
         asked = parse_qsl(self.text.partition("?")[2], keep_blank_values=True)
         own = sorted(each for each in asked if not _SIGNING.fullmatch(each[0]))
         return f"{self}?{hashlib.sha256(repr(own).encode()).hexdigest()[:12]}" if own else str(self)
@@ -122,7 +123,10 @@ class Url:
             return [name.rstrip("/").rpartition("/")[2] for name in system.ls(path, detail=False)]
 
     def walk(self, start: str = "") -> Iterator[tuple[str, Info]]:
-        """Yield the key and the details of every file below this folder. S3 heeds a `start`."""
+        """Yield the key and the details of every file below this folder.
+
+        On S3, only the keys that begin with `start` are listed.
+        """
         with self._requesting() as (system, path):
             prefix = path.rstrip("/") + "/"
             if self.is_s3:
@@ -147,7 +151,7 @@ class Url:
         }
 
     def serves_parts(self) -> bool:
-        """Tell whether a web server honours a range, from the headers of its answer alone."""
+        """Tell whether a web server honours range requests, from its response headers alone."""
         from fsspec.asyn import sync
 
         async def status(system: Any, path: str) -> int:
@@ -166,14 +170,17 @@ class Url:
             system.pipe_file(path, data)
 
     def read_tagged(self) -> tuple[bytes, str] | None:
-        """Return an object's bytes and a tag that is no newer than they are, or None if absent."""
+        """Return an object's bytes and an ETag that is no newer than they are, or None."""
         with suppress(FileNotFoundError):
             info = self.info() or {}
             return (self.read_bytes(), version_of(info)[1]) if info.get("type") == "file" else None
         return None
 
     def write_if(self, data: bytes, tag: str | None) -> bool:
-        """Write an object in S3 if it has this tag, or with None if it is absent. Tell whether."""
+        """Write an S3 object if its ETag is `tag`, or for None if it is absent.
+
+        Return whether it was written.
+        """
         condition = {"IfNoneMatch": "*"} if tag is None else {"IfMatch": f'"{tag}"'}
         with self._requesting(writing=True) as (system, path):
             bucket, key = path.split("/", 1)
@@ -346,3 +353,133 @@ def _translated(url: Url, error: Exception, writing: bool) -> Exception:
         f"The request for {url} failed ({kind}). Check the connection, and run the same "
         "command again."
     )
+
+
+@dataclass(frozen=True)
+class UrlPlace(Place):
+    """File or folder behind a URL. Every read of it is a request."""
+
+    url: Url
+
+    copies: ClassVar[int] = 3
+    most_requests: ClassVar[int] = MOST_IN_FLIGHT
+
+    def __str__(self) -> str:
+        return str(self.url)
+
+    def __truediv__(self, key: str) -> "UrlPlace":
+        return UrlPlace(self.url / key) if key else self
+
+    @property
+    def address(self) -> str:
+        return self.url.address
+
+    @cached_property
+    def _serves_parts(self) -> bool:
+        is_asked_for_whole = self._info["size"] <= _BLOCK_BYTES
+        return is_asked_for_whole or not self.url.text.startswith("http") or self.url.serves_parts()
+
+    @cached_property
+    def _info(self) -> Info:
+        """Details from fsspec, requested only once, since only `walk` must see changes."""
+        info = self.url.info() or {}
+        # A web server answers for a folder with a page, or not at all.
+        maybe_folder = info.get("mimetype", "text/html") == "text/html"
+        if self.address.startswith("http") and maybe_folder and "." not in self.url.name[:1]:
+            markers = () if self.url.name in ZARR_MARKERS else ZARR_MARKERS
+            if any((self.url / key).is_file() for key in markers):
+                return {"type": "directory"}
+        return info
+
+    def is_file(self) -> bool:
+        return self._info.get("type") == "file"
+
+    def is_folder(self) -> bool:
+        return self._info.get("type") == "directory"
+
+    def folders(self) -> list[str]:
+        return self.url.folders()
+
+    def holds_any(self, names: Iterable[str]) -> bool:
+        return bool({*names} & {*self.url.names()}) if self.url.is_s3 else super().holds_any(names)
+
+    def walk(self) -> Iterator[FileEntry]:
+        found = self.url.walk() if self.is_folder() else [("", self.url.info())]
+        for key, info in found:
+            if info is None:
+                raise FileNotFoundError(str(self))
+            yield _remote_entry(key, info)
+
+    def open(self) -> IO[bytes]:
+        if not self.is_file():
+            raise FileNotFoundError(str(self))
+        if self._info["size"] is None:
+            raise InputError(f"The server does not say how long {self} is. Download it first.")
+        if not self._serves_parts:
+            raise self._not_in_parts()
+        return io.BufferedReader(RangeFile(self, self._info["size"]), _BLOCK_BYTES)
+
+    def read(self, buffer: Array | None = None) -> Array:
+        return np.frombuffer(self.url.read_bytes(), np.uint8)
+
+    def read_range(self, offset: int, size: int, buffer: Array | None = None) -> Array:
+        data = self.url.read_bytes(offset, offset + size)
+        if len(data) > size:
+            raise self._not_in_parts()
+        if len(data) < size:
+            raise EOFError(f"it ends before byte {offset + size:,}")
+        return np.frombuffer(data, np.uint8)
+
+    def _not_in_parts(self) -> InputError:
+        return InputError(f"The server does not serve parts of {self}. Download it first.")
+
+
+def walked_together(places: Sequence[Place]) -> list[list[FileEntry] | None]:
+    """List the files of several places in one request. None marks a place that needs its own."""
+    urls = [each.url for each in places if isinstance(each, UrlPlace) and each.url.is_s3]
+    folder, _, start = os.path.commonprefix(list(map(str, urls))).rpartition("/")  # noqa: RUF071
+    files: dict[str, list[FileEntry]] = {str(each): [] for each in urls}
+    if len(urls) > 2 and folder.partition("://")[2] and not any("?" in each.text for each in urls):
+        for key, info in Url(folder, urls[0].options).walk(start):
+            parts = key.split("/")
+            for depth in range(1, len(parts) + 1):
+                if (own := files.get("/".join([folder, *parts[:depth]]))) is not None:
+                    own.append(_remote_entry("/".join(parts[depth:]), info))
+    return [files.get(str(place)) or None for place in places]
+
+
+def _remote_entry(key: str, info: Info) -> FileEntry:
+    return FileEntry(key, info["size"] or 0, *version_of(info))
+
+
+class RangeFile(io.RawIOBase):
+    """Seekable file that turns each read into a request for a range of bytes."""
+
+    def __init__(self, place: Place, size: int) -> None:
+        self._place, self._size, self._position = place, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = (0, self._position, self._size)[whence] + offset
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        size = min(len(buffer), self._size - self._position, _LARGEST_REQUEST_BYTES)
+        if size <= 0:
+            return 0
+        # h5py calls this with its lock held. Were fsspec's thread to collect an h5py object
+        # meanwhile, it would wait for that lock, and this for it.
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            buffer[:size] = self._place.read_range(self._position, size).data
+        finally:
+            if collecting:
+                gc.enable()
+        self._position += size
+        return size

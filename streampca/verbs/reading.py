@@ -16,8 +16,7 @@ from streampca.engine.observer import Observer
 from streampca.errors import BadValueError
 from streampca.options.row import Role
 from streampca.options.table import Options, with_role
-from streampca.storage.disk import remove
-from streampca.storage.scratch import Scratch, unmade_temporary_folder
+from streampca.storage.disk import Scratch, remove, unmade_temporary_folder
 
 
 @contextmanager

@@ -17,8 +17,8 @@ import streampca
 from streampca.bind.inputs import bind
 from streampca.bind.opening import find_inputs
 from streampca.bind.spec import Spec
-from streampca.engine.passes import collecting
-from streampca.storage.scratch import Scratch
+from streampca.engine.passes import collecting, summing
+from streampca.storage.disk import Scratch
 from tests.helpers import (
     assert_close,
     assert_exact,

@@ -40,7 +40,7 @@ from streampca.engine.plan import (
     Workplace,
 )
 from streampca.errors import InputError, RunError, StreamPCAError
-from streampca.io.sources.lazy.dask_sources import UNCOUNTED, DaskSource
+from streampca.io.sources.dask_blocks import UNCOUNTED, DaskSource
 from streampca.io.sources.source import Source, innermost, with_innermost
 from streampca.io.sources.stack import Piece
 from streampca.sizes import SIZES

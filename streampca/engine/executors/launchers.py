@@ -31,9 +31,9 @@ from streampca import wording
 from streampca.engine import machine
 from streampca.engine.observer import children_shielded
 from streampca.errors import InputError, RunError, missing_extra
-from streampca.storage.scratch import cache_folder, private_folder, temporary_folder
-from streampca.storage.toml_files import read_toml
-from streampca.storage.urls import redacted_location
+from streampca.storage.disk import cache_folder, private_folder, temporary_folder
+from streampca.storage.paths import read_toml
+from streampca.storage.places import redacted_location
 
 DEFAULT_TIMEOUT_SECONDS = 30.0
 

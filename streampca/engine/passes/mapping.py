@@ -30,9 +30,8 @@ from streampca.engine.passes.tiling import (
 from streampca.engine.plan import Demand, Memory, Pass, Schedule, Workplace
 from streampca.errors import BadValueError
 from streampca.io.sources.stack import Segment, Stack, Swap
-from streampca.io.writers.filling import ChunkFiller, Handed, Written
 from streampca.io.writers.memory import MemoryWriter
-from streampca.io.writers.writer import Writer
+from streampca.io.writers.writer import ChunkFiller, Handed, Writer, Written
 from streampca.options.table import Missing
 from streampca.sizes import SIZES
 from streampca.storage.disk import writing

@@ -25,8 +25,7 @@ from streampca.engine.passes.tiling import (
 )
 from streampca.engine.plan import Demand, Executor, Handle, Memory, Pass, Schedule, Workplace
 from streampca.errors import BadValueError
-from streampca.io.sources.stack import Segment, Stack, Swap
-from streampca.io.sources.uncounted import Uncounted
+from streampca.io.sources.stack import Segment, Stack, Swap, Uncounted
 from streampca.sizes import SIZES
 from streampca.stored import pack, unpack
 

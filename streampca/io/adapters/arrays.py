@@ -20,10 +20,10 @@ from streampca.errors import InputError
 from streampca.io.conventions.sparse_groups import open_sparse
 from streampca.io.labelled import LabelledArray, Opened, Request
 from streampca.io.objects import column_names
-from streampca.io.sources.axes import Axes
-from streampca.io.sources.lazy.dask_sources import dask_sources
+from streampca.io.sources.dask_blocks import dask_sources
 from streampca.io.sources.memory import ArraySource, array_source
-from streampca.io.sources.views.decoded import apply_conventions
+from streampca.io.sources.source import Axes
+from streampca.io.sources.views import apply_conventions
 
 
 def describe(value: Any, name: str, request: Request, client: Any) -> LabelledArray:

@@ -22,9 +22,9 @@ from streampca.io.labelled import LabelledArray, Request, Rows, Taken
 from streampca.io.objects import TRIAL_ROWS, Results, Score, is_instance, label_values
 from streampca.io.sources.memory import HeldSource
 from streampca.io.sources.source import Read, Rectangle, computing
-from streampca.io.sources.uncounted import BlockStream, Uncounted
-from streampca.io.writers.coordinates import unique_names
-from streampca.storage.scratch import Scratch
+from streampca.io.sources.stack import BlockStream, Uncounted
+from streampca.io.writers.writer import unique_names
+from streampca.storage.disk import Scratch
 
 _VALUES_SCORED_AT_ONCE = 1 << 20
 _DUCKDB_ROWS = 2048  # which it works in itself

@@ -11,7 +11,7 @@ import numpy as np
 from streampca.core.arrays import Array, Floats
 from streampca.io.adapters.arrays import describe
 from streampca.io.objects import Score
-from streampca.io.sources.lazy.graphs import client_of
+from streampca.io.sources.dask_blocks import client_of
 
 __all__ = ["computed", "describe", "map_blocks"]
 

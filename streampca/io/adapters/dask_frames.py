@@ -25,12 +25,11 @@ from streampca.io.adapters.pandas import (
 from streampca.io.arrow import LabelSpill, pa
 from streampca.io.labelled import LabelledArray, Request, Rows, Taken
 from streampca.io.objects import TRIAL_ROWS, Score
-from streampca.io.sources.lazy.dask_sources import UNCOUNTED, DaskSource, Partitions
-from streampca.io.sources.lazy.graphs import LazyBlocks
+from streampca.io.sources.dask_blocks import UNCOUNTED, DaskSource, LazyBlocks, Partitions
 from streampca.io.sources.source import Source, computing
-from streampca.io.sources.uncounted import HEAD_ROWS, Uncounted
-from streampca.storage.overlap import overlapped
-from streampca.storage.scratch import Scratch
+from streampca.io.sources.stack import HEAD_ROWS, Uncounted
+from streampca.storage.disk import Scratch
+from streampca.storage.places import overlapped
 
 _ROWS_CHECKED = 64  # of a partition, to tell whether it comes out as it did in the census
 

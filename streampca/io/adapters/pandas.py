@@ -28,8 +28,8 @@ from streampca.io.labelled import (
 from streampca.io.objects import Results, label_values
 from streampca.io.sources.memory import HeldSource
 from streampca.io.sources.source import Read, Rectangle
-from streampca.io.writers.coordinates import unique_names
-from streampca.storage.scratch import Scratch
+from streampca.io.writers.writer import unique_names
+from streampca.storage.disk import Scratch
 
 _KINDS = {"b": NUMBERS, "i": NUMBERS, "u": NUMBERS, "f": NUMBERS, "M": "times", "m": "times"}
 _CELLS_AT_ONCE = 1024

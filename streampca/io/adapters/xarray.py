@@ -18,8 +18,7 @@ from streampca.errors import InputError
 from streampca.io.adapters.arrays import held_array
 from streampca.io.labelled import Declared, LabelledArray, Request, is_mask
 from streampca.io.objects import Results, Score, label_values
-from streampca.io.sources.views.decoded import unused_range_note
-from streampca.io.sources.views.packing import RANGE_ATTRIBUTES, Packing, netcdf_fill
+from streampca.io.sources.views import RANGE_ATTRIBUTES, Packing, netcdf_fill, unused_range_note
 
 _DECODED = ("scale_factor", "add_offset", "_Unsigned")  # which xarray moves into `encoding`
 

@@ -13,7 +13,7 @@ from streampca.core.labels.columns import DESCRIPTIONS
 from streampca.core.labels.labels import TEXT, Labels, plain
 from streampca.io.conventions.store import Node, Store, joined
 from streampca.io.labelled import Declared, LabelledArray, is_mask
-from streampca.io.sources.views.packing import Packing, netcdf_fill
+from streampca.io.sources.views import Packing, netcdf_fill
 
 # These attributes name other arrays, as "lat lon" or as "area: cell_area".
 _REFERENCES = (

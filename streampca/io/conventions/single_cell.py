@@ -19,8 +19,8 @@ from streampca.io.labelled import (
     Table,
     Taken,
 )
+from streampca.storage.disk import Scratch
 from streampca.storage.places import Watched
-from streampca.storage.scratch import Scratch
 
 GENE_IDS = ("gene_ids", "gene_id", "Accession", "id", "genes")  # in AnnData, loom and 10x
 _TENX_PARTS = ("data", "indices", "indptr", "shape", "features")

@@ -6,10 +6,8 @@ from dataclasses import dataclass, replace
 from streampca.errors import InputError
 from streampca.io.conventions.store import Node, Store, joined
 from streampca.io.labelled import Deferred, Listed, Opened
-from streampca.io.sources.axes import Axes
-from streampca.io.sources.source import Source
-from streampca.io.sources.sparse import sparse_source
-from streampca.io.sources.sparse_by_columns import by_rows
+from streampca.io.sources.source import Axes, Source
+from streampca.io.sources.sparse import by_rows, sparse_source
 
 _USUAL = ("indptr", "indices", "data")
 _MATLAB = ("jc", "ir", "data")

@@ -34,9 +34,8 @@ from streampca.io.readers.csv_layout import BOOLEANS, Cells, find_layout
 from streampca.io.readers.text import not_text, open_text
 from streampca.io.sources.source import reading
 from streampca.sizes import SIZES
-from streampca.storage.overlap import overlapped
-from streampca.storage.places import Place, Watched
-from streampca.storage.scratch import Scratch
+from streampca.storage.disk import Scratch
+from streampca.storage.places import Place, Watched, overlapped
 
 _SAMPLE_CHARACTERS = 1 << 18
 _SAMPLE_LINES = 24  # at least

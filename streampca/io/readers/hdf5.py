@@ -28,10 +28,9 @@ from streampca.io.readers.hdf5_storage import (
     stacked_members,
     unwritten_in,
 )
-from streampca.io.sources.axes import Axes
 from streampca.io.sources.memory import array_source
-from streampca.io.sources.source import Source, stamp_in
-from streampca.io.sources.views.decoded import apply_conventions
+from streampca.io.sources.source import Axes, Source, stamp_in
+from streampca.io.sources.views import apply_conventions
 from streampca.sizes import SIZES
 from streampca.storage.places import LocalPlace, Place, Watched
 

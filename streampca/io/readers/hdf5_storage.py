@@ -16,7 +16,7 @@ from h5py import h5d, h5s, h5t, h5z
 from streampca.core.arrays import Array
 from streampca.errors import InputError
 from streampca.io.readers import hdf5_selections as selections
-from streampca.io.sources.chunked import count_chunks
+from streampca.io.sources.files import count_chunks
 from streampca.io.sources.source import reading, unwritten_note
 from streampca.storage.places import LocalPlace, Place, Watched
 

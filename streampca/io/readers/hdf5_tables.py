@@ -28,8 +28,8 @@ from streampca.io.labelled import (
 )
 from streampca.io.readers.hdf5_storage import Storage, examine, is_set, open_file, read_rows
 from streampca.io.sources.source import Read, Rectangle, Source, reading
+from streampca.storage.disk import Scratch
 from streampca.storage.places import Place, Watched
-from streampca.storage.scratch import Scratch
 
 _LIBRARY_BYTES = 6_000_000
 _PICKLED, _CATEGORIES = "pickled objects", "categories"

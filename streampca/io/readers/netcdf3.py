@@ -16,10 +16,9 @@ from streampca.core.labels.labels import LABELS_AT_ONCE
 from streampca.io.conventions.choosing import arrays_in, requested_array
 from streampca.io.conventions.store import Node, Store
 from streampca.io.labelled import LabelledArray, Listed, Request
-from streampca.io.sources.axes import Axes
-from streampca.io.sources.source import Source
-from streampca.io.sources.strided import packed_strides, plain_source
-from streampca.io.sources.views.decoded import apply_conventions
+from streampca.io.sources.files import packed_strides, plain_source
+from streampca.io.sources.source import Axes, Source
+from streampca.io.sources.views import apply_conventions
 from streampca.storage.places import Place, Watched, read_range
 
 _TYPES = dict(

@@ -9,9 +9,8 @@ from numpy.lib import format as npy_format
 
 from streampca.core.arrays import Order, check_numbers
 from streampca.io.labelled import LabelledArray, Listed, Request
-from streampca.io.sources.axes import Axes
-from streampca.io.sources.source import Source
-from streampca.io.sources.strided import packed_strides, plain_source
+from streampca.io.sources.files import packed_strides, plain_source
+from streampca.io.sources.source import Axes, Source
 from streampca.storage.places import Place, Watched
 
 

@@ -14,10 +14,9 @@ from streampca.io.conventions.store import Node
 from streampca.io.labelled import Deferred, LabelledArray, Listed, Opened, Request, Rows
 from streampca.io.readers.flat_store import Bundled, FlatStore
 from streampca.io.readers.npy import read_header
-from streampca.io.sources.axes import Axes
-from streampca.storage.places import LocalPlace, Place
-from streampca.storage.scratch import Scratch
-from streampca.storage.zipped import ZipPlace
+from streampca.io.sources.source import Axes
+from streampca.storage.disk import Scratch
+from streampca.storage.places import LocalPlace, Place, ZipPlace
 
 _UNPACKING_BYTES = 1 << 20
 

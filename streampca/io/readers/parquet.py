@@ -18,8 +18,8 @@ from streampca.io.labelled import LabelledArray, Listed, Request, Rows, Taken
 from streampca.io.readers.parquet_pages import Pages, Spliced, decoding_bytes, pages_of
 from streampca.io.sources.source import Read, Rectangle, Source, reading, stamp_in
 from streampca.sizes import SIZES
+from streampca.storage.disk import Scratch
 from streampca.storage.places import LocalPlace, Place, Watched
-from streampca.storage.scratch import Scratch
 
 _USUAL_PAGES_BYTES = 5 << 20  # for a page and a dictionary of about a megabyte each
 _LABELS_A_BATCH = 512  # whose length the footer does not tell if they repeat

@@ -37,14 +37,12 @@ from streampca.io.readers.zarr_chunks import (
     open_in_memory,
     survey,
 )
-from streampca.io.sources.axes import Axes
-from streampca.io.sources.chunked import chunk_grid, count_chunks
+from streampca.io.sources.files import chunk_grid, count_chunks
 from streampca.io.sources.memory import array_source
-from streampca.io.sources.source import Source, reading, stamp_in, unwritten_note
-from streampca.io.sources.views.decoded import apply_conventions
-from streampca.storage.places import FileEntry, Place, Watched
-from streampca.storage.remote import RangeFile
-from streampca.storage.zipped import ZipPlace
+from streampca.io.sources.source import Axes, Source, reading, stamp_in, unwritten_note
+from streampca.io.sources.views import apply_conventions
+from streampca.storage.places import FileEntry, Place, Watched, ZipPlace
+from streampca.storage.urls import RangeFile
 
 _DEEPEST_PLAIN_FOLDER = 2  # so that naming a home directory is refused quickly
 

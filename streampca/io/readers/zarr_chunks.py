@@ -26,11 +26,18 @@ from zarr.storage import MemoryStore
 
 from streampca.core.arrays import Array, Order
 from streampca.errors import InputError
-from streampca.io.sources.chunked import ChunkedSource, Corner, Load, chunk_grid, grid_position
+from streampca.io.sources.files import ChunkedSource, Corner, Load, chunk_grid, grid_position
 from streampca.io.sources.source import reading
-from streampca.storage.fetching import fetching, fetching_bytes, requests_in_flight
-from streampca.storage.overlap import overlapped
-from streampca.storage.places import FileEntry, Place, Watched, read_range
+from streampca.storage.places import (
+    FileEntry,
+    Place,
+    Watched,
+    fetching,
+    fetching_bytes,
+    overlapped,
+    read_range,
+    requests_in_flight,
+)
 
 Metadata = dict[str, Any]
 

@@ -1,11 +1,17 @@
-"""This module defines `Source`, the interface through which every format is read."""
+"""The `Source` interface, through which every format is read, and what its subclasses share.
+
+`Axes` flattens an array of any rank into the matrix that a source presents. `reading` and
+`computing` translate other libraries' errors.
+"""
 
 import errno
+import math
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -24,10 +30,12 @@ Stamp = Mapping[str, str]  # the ids of the model and the input that streampca m
 _TRANSIENT_ERRORS = {errno.EIO, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ESTALE}
 _NO_ROOM_ERRORS = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 
+Box = tuple[slice, ...]
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Source(ABC):
-    """A source is a picklable description of a matrix, which opens its file wherever it is read."""
+    """Picklable description of a matrix, which opens its file in the process that reads it."""
 
     name: str  # for messages, as in "/X in data.h5"
     shape: tuple[int, int]
@@ -58,23 +66,26 @@ class Source(ABC):
 
     @property
     def column_run(self) -> int:
-        """Reading any one column costs as much as reading this many adjacent ones."""
+        """Number of adjacent columns that cost as much to read as any one of them."""
         return self.shape[1]
 
     def stored_row(self, row: int) -> int:
-        """Return where one of its rows lies among those that are stored, from `row_offset` on."""
+        """Return the position of `row` among the stored rows, counted from `row_offset`."""
         return row
 
     def needing(self, columns: Array) -> "Source":
-        """Return a source that may give anything outside the mask `columns`, to read less."""
+        """Return a source that may skip the columns outside the mask `columns`.
+
+        The values that it gives for those columns are arbitrary.
+        """
         return self
 
     def counted(self) -> "Source":
-        """Return a source whose `shape` is true, which takes computing it if this one's is not."""
+        """Return a source whose row count is exact, computing the rows if need be."""
         return self
 
     def for_few_rows(self) -> "Source":
-        """Return a source that does not read small chunks in groups along the rows."""
+        """Return a source for scattered reads, which does not group small chunks by rows."""
         return self
 
     def most_values(self, rows: int) -> int:
@@ -82,13 +93,14 @@ class Source(ABC):
         return rows * self.shape[1]
 
     def values_read(self, rows: int) -> int:
-        """Return `most_values`, plus those of any columns read only to measure the rows."""
+        """Return `most_values`, plus the values of columns read only for row totals or norms."""
         return self.most_values(rows)
 
     def band_rows(self, tile_rows: int) -> int:
-        """Return the height of a band, which is a run of rows that are read together.
+        """Return the height of a band, the run of rows that is best read together.
 
-        A band holds whole chunks, and is about as tall as a tile where the chunks are shorter.
+        A band holds whole chunks. Where chunks are shorter than a tile, it is about as tall as a
+        tile.
         """
         chunk_rows = self.chunks[0] if self.chunks else 1
         return chunk_rows * max(tile_rows // chunk_rows, 1)
@@ -109,7 +121,7 @@ class Source(ABC):
         return 0
 
     def read_once(self, start: int, stop: int) -> Block:
-        """Open the source just to read these rows. The block must not be written to."""
+        """Open the source, read the rows `start:stop`, and return them. Do not modify them."""
         with self.open() as read:
             buffer = zeros((self.buffer_bytes(stop - start),), np.uint8)
             return read(slice(start, stop), self.all_columns, buffer)
@@ -128,22 +140,22 @@ class Source(ABC):
         """
 
     def portable(self, start: int, stop: int) -> "Source":
-        """Return a source that reads these rows alike, and is cheap to send to another process."""
+        """Return an equivalent source for these rows that is cheap to send to a worker."""
         return self
 
     def portable_bytes(self, rows: int) -> int:
-        """Return the bytes of data that `portable` has to carry along for this many rows."""
+        """Return the bytes of data that `portable` embeds for this many rows."""
         return 0
 
     def common_fields(self, **changes: Any) -> dict[str, Any]:
-        """Return the fields of `Source`, with `changes`, to make another source of this array."""
+        """Return the fields of `Source`, with `changes`, to build a source of the same array."""
         return {each.name: getattr(self, each.name) for each in fields(Source)} | changes
 
     def check_same_file(self) -> None:
-        """Refuse a local file that differs from the one that the job began with.
+        """Raise `InputError` if a local file differs from the one that the job began with.
 
-        This is a quick check after reading, on the machine that read. It skips folders and URLs,
-        which cost more to check.
+        Meant as a quick check after reading, on the machine that read. Folders and URLs cost more
+        to check, and are skipped.
         """
         for watched in self.watched:
             place = watched.place
@@ -156,7 +168,7 @@ class Source(ABC):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class View(Source):
-    """A view gives the rows of `stored`, changed in some way as they are read."""
+    """Source that changes the rows of another, `stored`, as they are read."""
 
     stored: Source
 
@@ -184,12 +196,12 @@ class View(Source):
 
 
 def innermost(source: Source) -> Source:
-    """Return the source that lies beneath all views."""
+    """Return the source beneath all views."""
     return innermost(source.stored) if isinstance(source, View) else source
 
 
 def with_innermost(source: Source, other: Source) -> Source:
-    """Return the views of `source`, rebuilt around `other`."""
+    """Rebuild the views of `source` around `other`, in place of its innermost source."""
     if isinstance(source, View):
         return replace(source, stored=with_innermost(source.stored, other))
     return other
@@ -212,7 +224,7 @@ def aligned(n_bytes: int) -> int:
 
 @contextmanager
 def reading(place: object) -> Iterator[None]:
-    """Turn whatever a library raises about a stored file into one of our errors."""
+    """Translate any library's error about a stored file into a `StreamPCAError`."""
     try:
         yield
     except (StreamPCAError, MemoryError):
@@ -240,7 +252,7 @@ def reading(place: object) -> Iterator[None]:
 
 @contextmanager
 def computing(name: str) -> Iterator[None]:
-    """Turn a failure of the frame's own library into one of our errors."""
+    """Translate a failure of a data frame's own library into an `InputError`."""
     try:
         yield
     except (StreamPCAError, MemoryError):
@@ -253,7 +265,7 @@ def computing(name: str) -> Iterator[None]:
 
 
 def stamp_in(attributes: Mapping[str, Any]) -> Stamp:
-    """Return the stamp among the attributes of an array, or of the file that holds it."""
+    """Return the stamp that streampca left in an array's or a file's attributes, if any."""
     if "streampca_version" not in attributes:
         return {}
     found = {name: attributes[name] for name in STAMP_KEYS if name in attributes}
@@ -263,14 +275,121 @@ def stamp_in(attributes: Mapping[str, Any]) -> Stamp:
 
 
 class UnwrittenNote(str):
-    """This note says that some chunks were never written. A nightly job refuses such an input."""
+    """Warning that some chunks were never written, on which a nightly job refuses the input."""
 
 
 def unwritten_note(name: str, unwritten: int, total: int, fill: object) -> tuple[str, ...]:
-    """Return the note for an array that lacks some of its chunks, or no note if it has them all."""
+    """Return the warning for an array that lacks some chunks, or nothing if it has them all."""
     note = UnwrittenNote(
         f"{name}: {unwritten:,} of {wording.count(total, 'chunk')} "
         f"{'was' if unwritten == 1 else 'were'} never written or went missing, and read as the "
         f"fill value {fill}. If you do not expect that, the data is incomplete."
     )
     return (note,) if unwritten else ()
+
+
+@dataclass(frozen=True)
+class Axes:
+    """Flattening of an array into a matrix: `sample` axes to rows, the others to columns.
+
+    Both groups of axes flatten in C order.
+    """
+
+    shape: tuple[int, ...]
+    sample: tuple[int, ...] = (0,)
+
+    @classmethod
+    def chosen(
+        cls,
+        given: Sequence[int | str],
+        shape: tuple[int, ...],
+        dimensions: Sequence[str | None],
+        name: str,
+    ) -> "Axes":
+        """Resolve the numbers or names given to `--sample-axes`, or raise `InputError`."""
+        sample = tuple(_axis(item, dimensions, name) for item in given)
+        if len(set(sample)) < len(sample) or len(sample) == len(shape):
+            raise InputError(
+                f"{name} has {len(shape)} axes. Name each at most once in --sample-axes, and "
+                "leave at least one for the columns."
+            )
+        return cls(shape, sample)
+
+    @cached_property
+    def others(self) -> tuple[int, ...]:
+        return tuple(axis for axis in range(len(self.shape)) if axis not in self.sample)
+
+    @cached_property
+    def order(self) -> tuple[int, ...]:
+        """Axes in the matrix's order: the sample axes, then the others."""
+        return self.sample + self.others
+
+    @cached_property
+    def positions(self) -> tuple[int, ...]:
+        """Position of each stored axis in `order`, which is the inverse permutation."""
+        return tuple(self.order.index(axis) for axis in range(len(self.shape)))
+
+    @property
+    def matrix_shape(self) -> tuple[int, int]:
+        return math.prod(self.lengths(self.sample)), math.prod(self.lengths(self.others))
+
+    def lengths(self, axes: Sequence[int]) -> tuple[int, ...]:
+        return tuple(self.shape[axis] for axis in axes)
+
+    def matrix_chunks(self, chunks: Sequence[int]) -> tuple[int, int]:
+        """Return the shortest runs of rows and of columns that split no chunk."""
+
+        def run(axes: tuple[int, ...]) -> int:
+            while len(axes) > 1 and self.shape[axes[0]] == 1:
+                axes = axes[1:]
+            return max(chunks[axes[0]] * math.prod(self.lengths(axes[1:])), 1) if axes else 1
+
+        return run(self.sample), run(self.others)
+
+    def boxes(self, rows: slice, columns: slice) -> Iterator[tuple[tuple[slice, slice], Box]]:
+        """Yield the boxes of the array that make up a rectangle of the matrix.
+
+        Each item is a part of the rectangle, counted from its corner, and the box that holds that
+        part, with its axes in `order`.
+        """
+        across = list(_boxes(columns.start, columns.stop, self.lengths(self.others), 0))
+        for in_rows, row_box in _boxes(rows.start, rows.stop, self.lengths(self.sample), 0):
+            for in_columns, column_box in across:
+                yield (in_rows, in_columns), row_box + column_box
+
+
+def _boxes(start: int, stop: int, shape: tuple[int, ...], done: int) -> Iterator[tuple[slice, Box]]:
+    """Split a flat range of an array into boxes, and yield each after its span of the range.
+
+    The range is the end of one slab, whole slabs, and the start of another. Spans are counted from
+    `done`.
+    """
+    if not shape:
+        yield slice(done, done + 1), ()
+        return
+    slab = math.prod(shape[1:])
+    while start < stop:
+        index, within = divmod(start, slab)
+        whole = (stop - start) // slab
+        if whole and not within:
+            length = whole * slab
+            box = slice(index, index + whole), *(slice(0, side) for side in shape[1:])
+            yield slice(done, done + length), box
+        else:
+            length = min(stop - start, slab - within)
+            for span, box in _boxes(within, within + length, shape[1:], done):
+                yield span, (slice(index, index + 1), *box)
+        start, done = start + length, done + length
+
+
+def _axis(item: int | str, dimensions: Sequence[str | None], name: str) -> int:
+    """Return the number of the axis that `item` names or numbers, or raise `InputError`."""
+    rank = len(dimensions)
+    if item in dimensions:
+        return dimensions.index(item)
+    if str(item).removeprefix("-").isdecimal() and -rank <= int(item) < rank:
+        return int(item) % rank
+    known = [f"{axis} ({each})" if each else axis for axis, each in enumerate(dimensions)]
+    raise InputError(
+        f"{name} has no axis {item!r}. Give --sample-axes from among {wording.some(known)}."
+    )

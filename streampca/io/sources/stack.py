@@ -1,25 +1,41 @@
-"""This module stacks sources by rows, and cuts the stack into the segments that workers take."""
+"""Sources stacked by rows, and the segments into which a stack is cut for workers.
 
+A `Stack` knows its length, and can be read any number of times. `Uncounted` rows have no known
+length, and can only be summed once, as they come. `Joined` sets the stacks of several variables
+side by side.
+"""
+
+import copy
 import hashlib
+from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate, compress
+from itertools import accumulate, compress, pairwise
+from typing import Self
 
 import numpy as np
 
-from streampca.core.arrays import ROW_INFO, Array, TileSize, are_small_integers, with_markers
+from streampca.core.arrays import (
+    ROW_INFO,
+    Array,
+    TileSize,
+    are_small_integers,
+    carve,
+    with_markers,
+    zeros,
+)
 from streampca.core.model.data import Origin
 from streampca.core.prepare.column_steps import CenterBy
 from streampca.core.prepare.steps import NO_STEPS, Steps
 from streampca.errors import BadValueError, InputChangedError, InputError, blaming
-from streampca.io.sources.source import Source, reading
-from streampca.io.sources.views.with_row_info import WithRowInfo
+from streampca.io.sources.memory import array_source
+from streampca.io.sources.row_views import WithRowInfo
+from streampca.io.sources.source import Read, Rectangle, Source, aligned, reading, split_rows
 from streampca.sizes import SIZES
-from streampca.storage.overlap import overlapped
-from streampca.storage.places import Watched
-from streampca.storage.sampling import sample_digest
+from streampca.storage.places import Watched, overlapped, sample_digest
 from streampca.stored import fingerprint, origins_fingerprint
 from streampca.version import READING_REVISION
 
@@ -27,10 +43,15 @@ _LANDMARKS = 4
 _MOST_SPARSE_VALUES, _LEAST_SPARSE_ROWS = 1 << 21, 256  # of a tile
 _LONG_TILE_BYTES = 1 << 23
 
+HEAD_ROWS = 256
+SEGMENT_VALUES = 1 << 20  # each segment in flight holds its own copy of the rows
+
+_JOINED_VALUES_AT_ONCE = 1 << 20
+
 
 @dataclass(frozen=True)
 class Piece:
-    """A piece is the rows from `start` up to `stop` of one source."""
+    """The rows from `start` up to `stop` of one source."""
 
     source: Source
     start: int
@@ -41,14 +62,14 @@ class Piece:
         return self.stop - self.start
 
     def counted(self) -> "Piece":
-        """Return the piece with its true length, as for `Source.counted`."""
+        """Return the piece with its exact length, as `Source.counted` finds it."""
         source = self.source.counted()
         return self if source is self.source else Piece(source, 0, source.shape[0])
 
 
 @dataclass(frozen=True)
 class Segment:
-    """A segment is the rows of one task, with all that a worker needs to read them."""
+    """The rows of one task, with all that a worker needs to read them."""
 
     first_row: int  # among all the rows of the job
     pieces: tuple[Piece, ...]
@@ -59,7 +80,7 @@ class Segment:
 
     @classmethod
     def joining(cls, first_row: int, segments: Iterable["Segment"]) -> "Segment":
-        """Make one of neighbouring segments, with one piece for each run of a source's rows."""
+        """Join adjacent segments, with one piece for each unbroken run of a source's rows."""
         pieces: list[Piece] = []
         for piece in (piece for segment in segments for piece in segment.pieces):
             follows = (
@@ -77,7 +98,10 @@ Swap = Callable[[Piece], Source]
 
 
 class Pieces:
-    """Pieces of sources know where their rows come from. `Uncounted` rows have none."""
+    """Base of `Stack` and `Uncounted`: the provenance of rows, and checks on their files.
+
+    `Uncounted` rows have no pieces.
+    """
 
     pieces: tuple[Piece, ...] = ()
     sources: tuple[Source, ...] = ()
@@ -91,7 +115,7 @@ class Pieces:
 
     @cached_property
     def masked(self) -> int:
-        """This is the number of rows that a mask, or a weight of zero, leaves out."""
+        """Number of rows that a mask, or a weight of zero, leaves out."""
         return sum(int(np.count_nonzero(~(row_info["weight"] > 0))) for row_info in self.row_info())
 
     def row_info_digest(self) -> str | None:
@@ -139,12 +163,12 @@ class Pieces:
         return tuple(origins)
 
     def identity(self) -> str | None:
-        """Return a digest that lasts as long as the rows do, or None if any are in memory."""
+        """Return a digest that changes when the rows do, or None if any are in memory."""
         has_files = self.sources and all(source.address for source in self.sources)
         return origins_fingerprint(self.origins()) if has_files else None
 
     def sample_digest(self) -> str:
-        """Return a digest of some of the inputs' bytes, for a checkpoint to know them by."""
+        """Digest a sample of the inputs' bytes, by which a checkpoint recognises them."""
         with reading(self.sources[0].name):
             return sample_digest([watched.place for watched in self.watched()])
 
@@ -154,6 +178,7 @@ class Pieces:
         return stores | {watched.place.address for watched in self.watched()}
 
     def watched(self) -> list[Watched]:
+        """Return each file that the values depend on, once, with its fingerprint."""
         return list(dict.fromkeys(seen for source in self.sources for seen in source.watched))
 
     def landmarks(self) -> list[Watched]:
@@ -181,9 +206,10 @@ class Pieces:
 
 
 class Stack(Pieces):
-    """A stack is pieces of equal width, one below another, that are read as a single matrix.
+    """Pieces of equal width, one below another, that are read as a single matrix.
 
-    It holds the `steps` that prepare its rows, and describes its tiles as they come out of those.
+    It holds the `steps` that preprocess its rows, and describes its tiles as they are after those
+    steps.
     """
 
     def __init__(self, pieces: Sequence[Piece], steps: Steps = NO_STEPS) -> None:
@@ -238,9 +264,9 @@ class Stack(Pieces):
         return TileSize(rows, self.columns, dense, most, integers, itemsize)
 
     def long_tiles(self, part_rows: int, result_row_bytes: int = 0) -> TileSize:
-        """Do as `tiles`, but join several into one where nothing has to copy their values.
+        """Return the size of a tile that joins several `tiles`, if their values need no copy.
 
-        Each tile costs the interpreter the same, during which no other thread can run Python.
+        Each tile costs the interpreter a fixed time, during which no other thread can run Python.
         """
         part = self.tiles(part_rows)
         if self.steps or not all(source.is_plain for source in self.sources):
@@ -286,13 +312,13 @@ class Stack(Pieces):
             yield Segment(first_row, tuple(pieces))
 
     def locate(self, error: BadValueError) -> BadValueError:
-        """Restate a position among all the rows as one in the source that holds it."""
+        """Restate an error's row in the stack as a row of the input that holds it."""
         source = self._find(error.row)[0].source
         error = error.moved(self.stored_row(error.row) - error.row, source.name)
         return with_markers(error, source.gaps)
 
     def stored_row(self, row: int) -> int:
-        """Return where one of its rows lies in the input that holds it."""
+        """Return the position of a row of the stack in the input that holds it."""
         piece, in_source = self._find(row)
         return piece.source.row_offset + piece.source.stored_row(in_source)
 
@@ -308,3 +334,173 @@ class Stack(Pieces):
         index = bisect_right(self._starts, row) - 1
         piece = self.pieces[index]
         return piece, piece.start + row - self._starts[index]
+
+
+class Uncounted(Pieces, ABC):
+    """Rows of unknown number, with no file, that stand in for a `Stack` in a one-pass fit."""
+
+    rows = None
+    is_sparse = holds_small_integers = False
+    segment_count: int | None = None
+
+    def __init__(self, name: str, columns: int, item_bytes: int) -> None:
+        self.name, self.columns, self.row_bytes = name, columns, columns * item_bytes
+        self.head: Array = zeros((0, columns))  # the first rows, at least once they are read
+
+    def tiles(self, rows: int) -> TileSize:
+        return TileSize(rows, self.columns)
+
+    def with_steps(self, steps: Steps) -> Self:
+        rows = copy.copy(self)
+        rows.steps = steps
+        return rows
+
+    def preparing_bytes(self, rows: int) -> int:
+        values = rows * self.columns
+        return self.steps.working_bytes(values, values) if self.steps else 0
+
+    def copied_bytes(self, tile_rows: int) -> int:
+        """Return the size of the rows that each segment carries with it."""
+        return 0
+
+    @abstractmethod
+    def segments(self, tile_rows: int) -> Iterator[Segment]:
+        """Yield the rows as segments, in order."""
+
+    @abstractmethod
+    def locate(self, error: BadValueError) -> BadValueError:
+        """Restate an error's row among the segments as a position that the user knows."""
+
+
+class BlockStream(Uncounted):
+    """Iterable of blocks of rows in this process. `notes` gives the warnings about it so far."""
+
+    def __init__(
+        self,
+        name: str,
+        columns: int,
+        item_bytes: int,
+        blocks: Iterable[Array],
+        notes: Callable[[], Iterable[str]] = tuple,
+    ) -> None:
+        super().__init__(name, columns, item_bytes)
+        self._blocks, self._notes = blocks, notes
+
+    def notes(self) -> list[str]:
+        return list(self._notes())
+
+    def copied_bytes(self, tile_rows: int) -> int:
+        return 8 * self.columns * self._segment_rows(tile_rows)
+
+    def segments(self, tile_rows: int) -> Iterator[Segment]:
+        """Yield copies of the rows, rechunked so that no result depends on the blocks' sizes."""
+        rows = self._segment_rows(tile_rows)
+        first_row, filled, buffer = 0, 0, zeros((rows, self.columns))
+        for block in self._blocks:
+            while len(block):
+                taken = min(len(block), rows - filled)
+                buffer[filled : filled + taken] = block[:taken]
+                block, filled = block[taken:], filled + taken
+                if filled == rows:
+                    yield self._segment(first_row, buffer)
+                    first_row, filled, buffer = first_row + rows, 0, zeros(buffer.shape)
+        if filled:
+            yield self._segment(first_row, buffer[:filled])
+
+    def locate(self, error: BadValueError) -> BadValueError:
+        return error.moved(0, self.name)
+
+    def _segment_rows(self, tile_rows: int) -> int:
+        return tile_rows * max(SEGMENT_VALUES // (tile_rows * self.columns), 1)
+
+    def _segment(self, first_row: int, rows: Array) -> Segment:
+        if not first_row:
+            self.head = rows[:HEAD_ROWS].copy()
+        return Segment(first_row, (Piece(array_source(rows, self.name), 0, len(rows)),))
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Joined(Source):
+    """Source that concatenates the columns of dense pieces with the same number of rows."""
+
+    parts: tuple[Piece, ...]
+
+    @classmethod
+    def of(cls, name: str, dataset: str, variables: Sequence[Sequence[Source]]) -> list[Source]:
+        """Set variables side by side, each given as a list of sources stacked by rows.
+
+        The result is such a list too, with a new source wherever any variable starts one.
+        """
+        stacks = list(map(Stack.of, variables))
+        edges = np.unique([0, *np.concatenate([_ends(each) for each in variables])]).tolist()
+        joined: list[Source] = []
+        for start, stop in list(pairwise(edges)) or [(0, 0)]:
+            parts = tuple(stack.between(start, stop).pieces[0] for stack in stacks)
+            sources = [part.source for part in parts]
+            width, chunks = sum(each.shape[1] for each in sources), [s.chunks for s in sources]
+            common = sources[0].common_fields(
+                name=name,
+                shape=(stop - start, width),
+                dtype=np.result_type(*(each.dtype for each in sources)),
+                chunks=(max(filter(None, chunks))[0], width) if any(chunks) else None,
+                dataset=dataset,
+                watched=tuple(dict.fromkeys(seen for each in sources for seen in each.watched)),
+                row_offset=start,
+                notes=tuple(note for each in sources for note in each.notes),
+                gaps=", ".join(dict.fromkeys(each.gaps for each in sources if each.gaps)),
+            )
+            joined.append(cls(**common, parts=parts))
+        return joined
+
+    def buffer_bytes(self, rows: int, columns: int | None = None) -> int:
+        own = (part.source.buffer_bytes(min(rows, _rows_per_read(part))) for part in self.parts)
+        return aligned(super().buffer_bytes(rows)) + max(own)
+
+    def library_bytes(self, rows: int) -> int:
+        return sum(
+            part.source.library_bytes(min(rows, _rows_per_read(part))) for part in self.parts
+        )
+
+    def portable(self, start: int, stop: int) -> Source:
+        parts = (
+            replace(part, source=part.source.portable(part.start + start, part.start + stop))
+            for part in self.parts
+        )
+        return replace(self, parts=tuple(parts))
+
+    def portable_bytes(self, rows: int) -> int:
+        return sum(part.source.portable_bytes(rows) for part in self.parts)
+
+    @contextmanager
+    def open(self, upcoming: Iterable[Rectangle] | None = None) -> Iterator[Read]:
+        def read(rows: slice, columns: slice, buffer: Array) -> Array:
+            block = carve(buffer, (rows.stop - rows.start, self.shape[1]), self.dtype)
+            left = 0
+            for part, read_part in zip(self.parts, readers, strict=True):
+                top = 0
+                for rectangle in _rectangles(part, rows):
+                    values = read_part(*rectangle, buffer[aligned(block.nbytes) :])
+                    block[top : (top := top + len(values)), left : left + values.shape[1]] = values
+                left += part.source.shape[1]
+            return block[:, columns]
+
+        spans, readers = [rows for rows, _ in upcoming or ()], []
+        with ExitStack() as exits:
+            for part in self.parts:
+                ahead = [each for rows in spans for each in _rectangles(part, rows)]
+                readers.append(exits.enter_context(part.source.open(ahead or None)))
+            yield read
+
+
+def _ends(sources: Sequence[Source]) -> Array:
+    return np.cumsum([source.shape[0] for source in sources])
+
+
+def _rows_per_read(part: Piece) -> int:
+    """Return the most rows of a part that are read at once."""
+    return part.source.band_rows(max(_JOINED_VALUES_AT_ONCE // part.source.shape[1], 1))
+
+
+def _rectangles(part: Piece, rows: slice) -> Iterator[Rectangle]:
+    for own in split_rows(part.start + rows.start, part.start + rows.stop, _rows_per_read(part)):
+        yield own, part.source.all_columns

@@ -1,23 +1,39 @@
-"""The model file is plain HDF5, laid out as `docs/files.md` says."""
+"""The model file: plain HDF5, laid out as `docs/files.md` says.
 
+A model is saved and loaded whole or not at all. Its arrays are stored in checksummed chunks. HDF5
+keeps its text in heaps that have no checksum, and can loop for ever in a damaged one, so
+`HeapChecker` validates those as they are read.
+"""
+
+import io
 import json
-from collections.abc import Iterator, Mapping
+import math
+import os
+import struct
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+import deflate
 import h5py
 import numpy as np
 
+from streampca.core.arrays import Array, zeros
 from streampca.core.labels.columns import Columns, Coordinate, Grid
+from streampca.core.labels.labels import TEXT, plain
 from streampca.core.model.data import Model, Origin, check_consistent
 from streampca.core.model.diagnostics import CALIBRATION
 from streampca.core.prepare.steps import NO_STEPS, Steps
 from streampca.core.reductions.moments import Moments
 from streampca.core.reductions.regression import JointMoments
 from streampca.errors import InputError, StreamPCAError
-from streampca.io.writers.heap_check import HeapChecker
-from streampca.io.writers.stored_arrays import read_array, write_array
+from streampca.io.sources.files import count_chunks
+from streampca.io.sources.source import reading
+from streampca.storage import paths
+from streampca.storage.disk import writing
+from streampca.storage.places import Place
+from streampca.storage.targets import Target, check_apart, published, target_named
 from streampca.stored import pack, unpack
 
 FORMAT_VERSION = 4
@@ -34,9 +50,71 @@ _OPTIONAL_ARRAYS = ("data_mean", "residuals", "spectrum", "column_variances", "r
 _NUMBERS = ("rows", "total_variance", "rounding_floor")
 _STEP_DEFAULTS = {"total": None, "log1p": False, "unit_length": False}
 
+_CHUNK_BYTES = 1 << 19
+_MOST_PADDING = 4  # text is compressed once it would be stored at this many times its size
+
+_HEAP_SIGNATURE = b"GCOL\1"
+# The header of an object in a heap: its index and size. The heap's own is as long.
+_HEAP_HEADER = struct.Struct("<H6xQ")
+
+
+def save_model(model: Model, path: str | os.PathLike[str], *, overwrite: bool) -> None:
+    """Save a model at a path or URL, which must not be or lie in one of its inputs."""
+    target = target_named(path)
+    target.check_writable()
+    check_apart([target], {origin.path for origin in model.inputs})
+    publish_model(lambda: model, target, overwrite=overwrite)
+
+
+def publish_model(make: Callable[[], Model], target: Target, *, overwrite: bool) -> Model:
+    """Make a model, publish it whole at `target`, and return it.
+
+    `make` is called only once the target is claimed, and known to be free.
+    """
+    with published(target, overwrite) as work:
+        model = make()
+        with writing(target):
+            write_model(model, target.staged(work))
+    return model
+
+
+def load_model(place: Place, *, with_moments: bool = True) -> Model:
+    """Read the model file at `place`. `with_moments` is as for `read_model`."""
+    if not place.is_file():
+        raise InputError(
+            f"{place} is absent or is not a model file. Give one that fit, reduce or merge wrote."
+        )
+    with reading(place), place.open() as file:
+        return read_model(file, place, with_moments=with_moments)
+
+
+def as_model(model: Model | str | os.PathLike[str], *, with_moments: bool = False) -> Model:
+    """Return a model as it is, or read one from a path."""
+    if isinstance(model, Model):
+        return model
+    if not isinstance(model, str | os.PathLike):
+        raise InputError(
+            f"A {type(model).__name__} is no model. Give a Model, a path, or an estimator's model_."
+        )
+    return load_model(paths.single(model), with_moments=with_moments)
+
+
+def addresses_of(given: Model | str | os.PathLike[str], model: Model) -> set[str]:
+    """Return the addresses of a model's inputs, and of its own file if `given` is a path."""
+    own = [] if isinstance(given, Model) else [paths.single(given).address]
+    return {*own, *(origin.path for origin in model.inputs)}
+
+
+def holds_model(place: Place) -> bool:
+    """Tell whether `place` is a model file, from its attributes alone."""
+    if not place.is_file():
+        return False
+    with reading(place), place.open() as file:
+        return is_model(file)
+
 
 def write_model(model: Model, path: Path) -> None:
-    """Write a model to a local path. The file holds no time, so a job always gives equal bytes."""
+    """Write a model to a local path. The file has no timestamp, so its bytes are reproducible."""
     # The 1.8 format puts a checksum on metadata, and any HDF5 since 2008 reads it.
     with (
         path.open("w+b") as raw,
@@ -66,8 +144,8 @@ def write_model(model: Model, path: Path) -> None:
 def _oldest_format_for(model: Model) -> int:
     """Return the oldest format version whose readers understand all of this model.
 
-    A reader that passed over steps, weights, a rotation or normalising would give wrong scores,
-    and one that passed over a calibration other limits.
+    A reader that ignored steps, weights, a rotation or normalising would give wrong scores. One
+    that ignored a calibration would give other control limits.
     """
     if model.varimax is not None or any(map(model.options.get, ("normalize_scores", CALIBRATION))):
         return 4
@@ -110,6 +188,7 @@ def _write_steps(group: h5py.Group, stored: Mapping[str, Any]) -> None:
 
 
 def is_model(raw: IO[bytes]) -> bool:
+    """Tell whether an open file is HDF5 with the attributes of a model file."""
     try:
         with h5py.File(raw, "r") as file:
             return "format_version" in file.attrs and "streampca_version" in file.attrs
@@ -213,3 +292,119 @@ def _open(raw: IO[bytes], name: object) -> Iterator[h5py.File]:
             f"{name} is damaged or is not a streampca model: {error}. Give a whole copy of a file "
             "that fit, reduce or merge wrote."
         ) from error
+
+
+def write_array(group: h5py.Group, name: str, values: Array | tuple[str, ...] | None) -> None:
+    """Write an array in checksummed chunks, a scalar as an attribute, and nothing for None."""
+    if values is None:
+        return
+    array = np.array(values, TEXT) if isinstance(values, tuple) else values
+    if array.ndim == 0:
+        group.attrs[name] = array.item() if array.dtype.kind == "U" else array
+    elif array.dtype == TEXT:
+        _write_text(group, name, array)
+    else:
+        chunks = _chunks(array.shape, array.itemsize)
+        dataset = group.create_dataset(
+            name, array.shape, array.dtype, chunks=chunks, fletcher32=True
+        )
+        _fill(dataset, array)
+
+
+def _write_text(group: h5py.Group, name: str, texts: Array) -> None:
+    """Write text at a fixed length, as a checksum needs, and pad only a chunk at a time."""
+    encoded: Array = np.asarray(np.frompyfunc(str.encode, 1, 1)(texts))
+    lengths = list(map(len, encoded.flat))
+    dtype = h5py.string_dtype(length=max([1, *lengths]))
+    is_wasteful = texts.size * dtype.itemsize > max(_MOST_PADDING * sum(lengths), _CHUNK_BYTES)
+    dataset = group.create_dataset(
+        name,
+        texts.shape,
+        dtype,
+        chunks=_chunks(texts.shape, dtype.itemsize),
+        fletcher32=True,
+        compression=1 if is_wasteful else None,
+    )
+    _fill(dataset, encoded)
+
+
+def _fill(dataset: h5py.Dataset, array: Array) -> None:
+    """Write the chunks, and one checksum of them all.
+
+    HDF5's own checksums do not cover its chunk index, whose damage can make a chunk read as zeros.
+    """
+    checksum = 0
+    for box in dataset.iter_chunks():
+        dataset[box] = values = np.ascontiguousarray(array[box], dataset.dtype)
+        checksum = deflate.crc32(values.view(np.uint8), checksum)
+    dataset.attrs["crc32"] = np.uint32(checksum)
+
+
+def read_array(dataset: h5py.Dataset) -> Array:
+    """Read an array, and raise `ValueError` on damage that HDF5 would read as zeros."""
+    _check_size(dataset)
+    if not dataset.chunks:
+        return plain(dataset[...])
+    is_text = dataset.dtype.kind == "S"
+    array = np.empty(dataset.shape, TEXT) if is_text else zeros(dataset.shape, dataset.dtype)
+    checksum = 0
+    for box in dataset.iter_chunks():
+        array[box] = plain(values := dataset[box])
+        checksum = deflate.crc32(values.view(np.uint8), checksum)
+    if checksum != dataset.attrs.get("crc32", checksum):
+        raise ValueError(f"{dataset.name} fails its checksum")
+    return array
+
+
+def _check_size(dataset: h5py.Dataset) -> None:
+    """Raise unless the file has as many chunks and bytes of a dataset as its shape needs."""
+    shape, chunks, stored = dataset.shape, dataset.chunks, dataset.id.get_storage_size()
+    if not chunks:
+        is_whole = stored >= dataset.nbytes
+    else:
+        count = count_chunks(shape, chunks)
+        each = math.prod(chunks) * dataset.dtype.itemsize + 4 * dataset.fletcher32
+        is_whole = dataset.id.get_num_chunks() == count and (
+            dataset.compression or stored == count * each
+        )
+    if not is_whole:
+        raise ValueError(f"part of {dataset.name} is missing")
+
+
+def _chunks(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    """Return a chunk shape of up to `_CHUNK_BYTES`, filled from the last axis."""
+    chunks: list[int] = []
+    room = max(_CHUNK_BYTES // itemsize, 1)
+    for length in reversed(shape):
+        chunks.insert(0, min(length, room))
+        room //= chunks[0]
+    return tuple(chunks)
+
+
+class HeapChecker(io.RawIOBase):
+    """File that passes on another's bytes, but raises `ValueError` at a damaged global heap."""
+
+    def __init__(self, raw: IO[bytes]) -> None:
+        self._raw = raw
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return self._raw.seek(offset, whence)
+
+    def readinto(self, buffer: Any) -> int:
+        start, view = self._raw.tell(), memoryview(buffer).cast("B")
+        count: int = self._raw.readinto(view)  # type: ignore[attr-defined]
+        if count > _HEAP_HEADER.size and view[:5] == _HEAP_SIGNATURE:
+            self._walk(start + _HEAP_HEADER.size, start + _HEAP_HEADER.unpack_from(view)[1])
+            self._raw.seek(start + count)
+        return count
+
+    def _walk(self, position: int, end: int) -> None:
+        """Step through the objects, as HDF5 will. The one of index 0 is the free space."""
+        while position + _HEAP_HEADER.size <= end:
+            self._raw.seek(position)
+            index, size = _HEAP_HEADER.unpack(
+                self._raw.read(_HEAP_HEADER.size).ljust(_HEAP_HEADER.size, b"\0")
+            )
+            position += _HEAP_HEADER.size + -(-size // 8) * 8 if index else size
+            if position > end or (position < end and not index):
+                raise ValueError("its text attributes are out of place")

@@ -1,16 +1,30 @@
-"""This view takes some of a source's rows, and reads no chunk that holds none of them."""
+"""Views that select a source's rows, or attach a weight, a group and covariates to each.
+
+Both rest on `RowRecords`: values that are computed for each row before any pass, and kept in
+scratch space.
+"""
 
 import hashlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 
-from streampca.core.arrays import Array, Block, carve, zeros
-from streampca.io.sources.row_records import RowRecords
-from streampca.io.sources.source import Read, Rectangle, Source, View, innermost, with_innermost
+from streampca.core.arrays import ROW_INFO, Array, Block, Picking, RawBlock, carve, zeros
+from streampca.core.labels.labels import LABELS_AT_ONCE, Labels
+from streampca.io.sources.source import (
+    Read,
+    Rectangle,
+    Source,
+    View,
+    innermost,
+    reading,
+    with_innermost,
+)
 
 _VALUES_AT_ONCE = 1 << 20
 _LEAST_SKIPPED_BYTES = 1 << 15  # of plain values, for which one more read is the cheaper
@@ -18,9 +32,47 @@ _STORED_BANDS_A_BAND = 4  # a chunk that straddles two bands may be decoded twic
 _SPREAD_ROWS = 64
 
 
+@dataclass(frozen=True, eq=False)
+class RowRecords:
+    """One record for each row of a source.
+
+    The records are in a scratch file, or in an array when they must travel to another process.
+    """
+
+    store: Path | Array
+    dtype: np.dtype[Any]
+    offset: int = 0  # of the source's first row, in `store`
+
+    def read(self, start: int, stop: int) -> Array:
+        """Return a new array of the records from `start` up to `stop`."""
+        first = self.offset + start
+        if not isinstance(self.store, Path):
+            return self.store[first : first + stop - start].copy()
+        with reading(self.store):
+            first_byte = first * self.dtype.itemsize
+            return np.fromfile(self.store, self.dtype, stop - start, offset=first_byte)
+
+    def blocks(self, start: int, stop: int) -> Iterator[Array]:
+        for first in range(start, stop, LABELS_AT_ONCE):
+            yield self.read(first, min(first + LABELS_AT_ONCE, stop))
+
+    def as_labels(self, name: str, count: int) -> Labels:
+        """Return the first `count` records, which must be plain numbers, as labels."""
+        return Labels(
+            name=name, shape=(count,), dtype=self.dtype, blocks=lambda: self.blocks(0, count)
+        )
+
+    def portable(self, start: int, stop: int) -> Self:
+        """Return the records of the rows `start:stop` in memory, so that they need no file."""
+        return replace(self, store=self.read(start, stop), offset=-start)
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class SomeRows(View):
-    """This view gives the rows of `stored` that `numbers` lists, which must increase."""
+    """View of the rows of `stored` that `numbers` lists, which must increase.
+
+    Chunks that hold none of those rows are not read.
+    """
 
     numbers: RowRecords
     first: int  # the number that stands for the first row of `stored`
@@ -28,7 +80,7 @@ class SomeRows(View):
 
     @classmethod
     def of(cls, stored: Source, numbers: RowRecords, count: int, first: int) -> Source:
-        """Return a source of `count` of the rows of `stored`, which is itself if that is all."""
+        """Return a source of `count` rows of `stored`, or `stored` itself if that is all."""
         if count == stored.shape[0]:
             return stored
         if 2 * count < stored.shape[0]:
@@ -72,7 +124,7 @@ class SomeRows(View):
 
     @contextmanager
     def open(self, upcoming: Iterable[Rectangle] | None = None) -> Iterator[Read]:
-        whole, spans = self.stored.all_columns, _joined([rows for rows, _ in upcoming or ()])
+        whole, spans = self.stored.all_columns, _coalesced([rows for rows, _ in upcoming or ()])
         planned = (run for span in spans for run in self._runs(span))
         # A run can serve several reads, so it needs a buffer that outlives each.
         own = zeros((self.stored.buffer_bytes(min(self._step, self.stored.shape[0])),), np.uint8)
@@ -116,19 +168,19 @@ class SomeRows(View):
             start += len(numbers)
 
     def _span(self, rows: int) -> int:
-        """Return the most stored rows from the first to the last of this many."""
+        """Return the most stored rows that this many consecutive selected rows can span."""
         return min((rows // _SPREAD_ROWS + 2) * self.spread, self.stored.shape[0])
 
     @cached_property
     def _step(self) -> int:
-        """The stored source is read at most this many rows at a time."""
+        """Most rows to read from the stored source at a time."""
         stored = self.stored
         row_values = max(stored.most_values(stored.shape[0]) // stored.shape[0], 1)
         return stored.read_rows(min(max(_VALUES_AT_ONCE // row_values, 1), 1 << 15))
 
     @cached_property
     def _chunk(self) -> int:
-        """Rows are worth skipping only in aligned runs of this many."""
+        """Length of the shortest aligned run of rows that is worth skipping."""
         least = _LEAST_SKIPPED_BYTES // (self.shape[1] * self.dtype.itemsize)
         return max(self.stored.band_rows(1), 1 if self.stored.chunks else least)
 
@@ -137,10 +189,74 @@ def _range_of(numbers: Array) -> slice:
     return slice(int(numbers[0]), int(numbers[-1]) + 1)
 
 
-def _joined(spans: list[slice]) -> list[slice]:
-    """Join each span of rows to the one before it, where they meet."""
+def _coalesced(spans: list[slice]) -> list[slice]:
+    """Merge each slice of rows with the one before it, where they meet."""
     joined: list[slice] = []
     for span in spans:
         meets = joined and joined[-1].stop == span.start
         joined.append(slice(joined.pop().start, span.stop) if meets else span)
     return joined
+
+
+@dataclass(frozen=True, eq=False)
+class RowInfo(RowRecords):
+    """Weight, group and any covariates of each row of a source."""
+
+    weighs: bool = True  # or every row that is not masked has the weight 1
+
+    def read(self, start: int, stop: int) -> Array:
+        row_info = super().read(start, stop)
+        if not self.weighs:
+            row_info["weight"][~np.isnan(row_info["weight"])] = 1
+        return row_info
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class WithRowInfo(View):
+    """View that yields `RawBlock`s, which hold all that the preprocessing steps need.
+
+    Its shape has the job's columns, but its blocks may hold more, from which `picking` selects.
+    """
+
+    picking: Picking
+    row_info: RowInfo | None
+
+    @classmethod
+    def of(cls, source: Source, picking: Picking, row_info: RowInfo | None) -> "WithRowInfo":
+        columns = source.shape[1] if picking.take is None else len(picking.take)
+        common = source.common_fields(shape=(source.shape[0], columns))
+        return cls(**common, stored=source, picking=picking, row_info=row_info)
+
+    def most_values(self, rows: int) -> int:
+        filled = 0 if self.picking.absent is None else rows * len(self.picking.absent)
+        return min(self.stored.most_values(rows) + filled, rows * self.shape[1])
+
+    def values_read(self, rows: int) -> int:
+        return self.stored.most_values(rows)
+
+    def library_bytes(self, rows: int) -> int:
+        """Allow also for four copies of the rows' weights and groups."""
+        return self.stored.library_bytes(rows) + 4 * rows * self._row_bytes
+
+    @property
+    def _row_bytes(self) -> int:
+        return (self.row_info.dtype if self.row_info else ROW_INFO).itemsize
+
+    def portable(self, start: int, stop: int) -> Source:
+        row_info = self.row_info and self.row_info.portable(start, stop)
+        return replace(self, stored=self.stored.portable(start, stop), row_info=row_info)
+
+    def portable_bytes(self, rows: int) -> int:
+        own = rows * self._row_bytes if self.row_info else 0
+        return self.stored.portable_bytes(rows) + own
+
+    @contextmanager
+    def open(self, upcoming: Iterable[Rectangle] | None = None) -> Iterator[Read]:
+        whole = self.stored.all_columns
+
+        def read(rows: slice, columns: slice, buffer: Array) -> RawBlock:
+            row_info = self.row_info.read(rows.start, rows.stop) if self.row_info else None
+            return RawBlock(read_stored(rows, whole, buffer), self.picking, row_info)
+
+        with self.stored.open(upcoming and [(rows, whole) for rows, _ in upcoming]) as read_stored:
+            yield read

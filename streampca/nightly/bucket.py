@@ -1,4 +1,4 @@
-"""A job in an object store has no lock and no renames.
+"""A job's home in an object store, which has no locks and no renames.
 
 A run puts its results below `runs/TOKEN`, and commits by a conditional write of the manifest. So of
 two runs that began from one manifest, one wins, and no result of the other is ever current.
@@ -15,17 +15,14 @@ from streampca.core.model.data import Model
 from streampca.engine.observer import Observer
 from streampca.errors import InputError, OutputBusyError, RunError, StreamPCAError
 from streampca.io.writers.history import CURRENT_MODEL, HISTORY, runs_in
-from streampca.io.writers.model_file import write_model
-from streampca.io.writers.saved_models import as_model
+from streampca.io.writers.model_file import as_model, write_model
 from streampca.nightly import manifest as manifests
 from streampca.nightly.cache import SumCache
 from streampca.nightly.config import Config
-from streampca.nightly.homes.home import Home
-from streampca.nightly.homes.scrubbing import scrubbed_manifest
+from streampca.nightly.home import Home, scrubbed_manifest
 from streampca.nightly.manifest import Manifest
-from streampca.storage.disk import writing
-from streampca.storage.overlap import MOST_IN_FLIGHT, overlapped
-from streampca.storage.scratch import temporary_folder
+from streampca.storage.disk import temporary_folder, writing
+from streampca.storage.places import MOST_IN_FLIGHT, overlapped
 from streampca.storage.urls import Url, version_of
 
 _RUNS = "runs"
@@ -34,7 +31,7 @@ _COMMITS_REMEMBERED, _TRIES_TO_LOG = 16, 5
 
 
 class Bucket(Home):
-    """This home is a prefix in an S3 store."""
+    """Home under a prefix in an S3 store."""
 
     def __init__(self, config: Config) -> None:
         self._root, self._shares_scratch = Url(config.output), config.options.shared_scratch
@@ -96,8 +93,8 @@ class Bucket(Home):
     def log(self, record: Mapping[str, Any]) -> None:
         """Append a record to the history.
 
-        A commit is finished once its own record is there, so this first tidies up after the last
-        one if that is lacking: this run's, or that of a run which was killed.
+        A commit is finished once its own record is there. If the last commit's is lacking, whether
+        it was this run's or a killed one's, first tidy up after it.
         """
         left, history = self._manifest.unsettled, self._root / HISTORY
         for _ in range(_TRIES_TO_LOG):
@@ -119,6 +116,7 @@ class Bucket(Home):
         return self._cache
 
     def prepare(self) -> None:
+        """Probe the store once, and refuse it unless it honours conditional writes."""
         if self._is_probed:
             return
         probe = self._root / self.private("probe")
