@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[1]
 KEYWORDS, REFERENCE = ROOT / "streampca/options/keywords.py", ROOT / "docs/options.md"
 
 KEYWORDS_HEAD = '''\
-"""These are the types of the Python keywords. `scripts/derive.py` writes them from the table."""
+"""The types of the Python keywords. `scripts/derive.py` writes them from the table."""
 
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -57,7 +57,7 @@ def keywords() -> str:
     for verbs in sorted(lines, key=len, reverse=True):
         wider = [each for each in lines if each > verbs]
         bases = [class_name(each) for each in wider if not any(each > other for other in wider)]
-        docstring = [f'"""These are the keywords of `streampca.{min(verbs)}`."""']
+        docstring = [f'"""The keywords of `streampca.{min(verbs)}`."""']
         body = [*docstring, *lines[verbs]] if len(verbs) == 1 else lines[verbs]
         head = f"class {class_name(verbs)}({', '.join(bases) or 'TypedDict'}, total=False):"
         classes.append("\n    ".join([head, *body]))

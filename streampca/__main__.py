@@ -1,4 +1,4 @@
-"""This makes `python -m streampca` run the command."""
+"""The entry point of `python -m streampca`."""
 
 from streampca.cli import main
 

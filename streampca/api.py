@@ -25,9 +25,13 @@ from streampca.options.keywords import (
     RunKeywords,
     TransformKeywords,
 )
-from streampca.options.parsing import parse_options
+from streampca.options.parsing import (
+    as_keywords,
+    called_from_python,
+    parse_options,
+    taking_options_of,
+)
 from streampca.options.readers import PathLike
-from streampca.options.spelling import as_keywords, called_from_python, taking_options_of
 from streampca.options.table import Options, accepted_by
 from streampca.reporting import verb as reporting
 from streampca.storage import paths
@@ -41,10 +45,8 @@ from streampca.verbs import (
     projecting,
     searching,
 )
-from streampca.verbs.job.outcome import DryRun, Outcome
-from streampca.verbs.job.records import outcome_record, plan_record, plan_text
-from streampca.verbs.job.workspace import Caller
-from streampca.verbs.summaries import Record
+from streampca.verbs.job import Caller, DryRun, Outcome
+from streampca.verbs.summaries import Record, outcome_record, plan_record, plan_text
 
 _Verb = Callable[[Options, Caller], Outcome | DryRun | None]
 ModelPath = PathLike | None

@@ -15,9 +15,8 @@ from streampca.engine.observer import Observer
 from streampca.errors import InputError
 from streampca.io.writers.model_file import save_model
 from streampca.options.keywords import InMemoryKeywords
-from streampca.options.parsing import parse_options
+from streampca.options.parsing import called_from_python, parse_options, taking_options_of
 from streampca.options.readers import PathLike
-from streampca.options.spelling import called_from_python, taking_options_of
 from streampca.options.table import IN_MEMORY, LoadingScale
 from streampca.verbs import in_memory
 from streampca.verbs.summaries import Record, model_record

@@ -10,9 +10,8 @@ from streampca.core.model.data import Model
 from streampca.credentials import StorageOptions
 from streampca.errors import InputError
 from streampca.io.writers.model_file import as_model
-from streampca.options.parsing import parse_options
+from streampca.options.parsing import called_from_python, parse_options
 from streampca.options.readers import PathLike
-from streampca.options.spelling import called_from_python
 from streampca.options.table import LoadingScale
 from streampca.reporting.clouds import Cloud, Shown, cloud_of, colouring_of
 from streampca.reporting.components import pattern_of

@@ -14,8 +14,7 @@ from streampca.core.arrays import Array
 from streampca.core.labels.columns import Columns, Coordinate, Grid, position_in
 from streampca.core.labels.labels import TEXT, Labels
 from streampca.errors import InputError
-from streampca.io.labelled import LabelledArray
-from streampca.io.limits import check_shape
+from streampca.io.labelled import LabelledArray, check_shape
 from streampca.io.sources.source import Axes
 from streampca.options.parsing import flag
 from streampca.options.table import Options

@@ -16,7 +16,7 @@ from streampca.core.labels.labels import LABELS_AT_ONCE, Labels, Taker, in_step
 from streampca.errors import InputError
 from streampca.io.sources.row_views import SomeRows
 from streampca.io.sources.source import Source, reading, split_rows
-from streampca.options.conditions import unquoted
+from streampca.options.readers import unquoted
 from streampca.options.table import Options
 from streampca.storage.disk import Scratch
 from streampca.storage.places import MOST_IN_FLIGHT, overlapped

@@ -24,7 +24,7 @@ from streampca.core.reductions.regression import (
     code_of,
 )
 from streampca.errors import InputError
-from streampca.io.limits import check_name_lengths
+from streampca.io.labelled import check_name_lengths
 from streampca.options.parsing import flag
 
 MOST_GROUPS, _MOST_CHARACTERS = 100_000, 10_000_000
@@ -35,7 +35,7 @@ _ISO_TIME = re.compile(r"(-?\d{4,})-(\d\d)-(\d\d)(?:[T ](\d\d)[\d:.,]* ?(?:Z|UTC
 
 @dataclass(frozen=True)
 class LabelBlock:
-    """This is one block of the labels that an option names, with its place for messages."""
+    """One block of the labels that an option names, with its place for messages."""
 
     values: Array
     labels: Labels
@@ -209,7 +209,7 @@ _NAME_OF_GROUPS = re.compile(r"batch|group|site|donor|sample|plate|subject|clust
 
 
 class CovariateReader:
-    """This reads one covariate from every input. Its first labels decide what kind it is."""
+    """The reader of one covariate from every input. Its first labels decide its kind."""
 
     def __init__(self, name: str, decimal: str, known: Covariate | None = None) -> None:
         self._name, self._decimal, self._found = name, decimal, known

@@ -12,20 +12,28 @@ import numpy as np
 
 from streampca import wording
 from streampca.bind.arrays import BoundArray
-from streampca.bind.files import Chosen, Partition, chosen_inputs, partitions_of
-from streampca.bind.filtering import ComputedLabels, RowFilter
-from streampca.bind.matching import (
+from streampca.bind.columns import (
+    Allowed,
     Match,
+    allowed_columns,
+    choose_columns,
     match_allowed,
     spanned_columns,
     spanning_notes,
     wanted_of,
     with_names_and_grid,
 )
+from streampca.bind.filtering import ComputedLabels, RowFilter
 from streampca.bind.notes import option_notes, units_notes
-from streampca.bind.opening import Input, bind_input
+from streampca.bind.opening import (
+    Chosen,
+    Input,
+    Partition,
+    bind_input,
+    chosen_inputs,
+    partitions_of,
+)
 from streampca.bind.row_table import RowTable
-from streampca.bind.selection import Allowed, allowed_columns, choose_columns
 from streampca.bind.spec import COLUMN, Spec, Wanted, missing_numbers
 from streampca.bind.stream import Stream
 from streampca.core.arrays import ABSENT, Array, Picking
@@ -37,8 +45,7 @@ from streampca.io.labelled import Deferred
 from streampca.io.sources.source import Source, UnwrittenNote
 from streampca.io.sources.views import selected
 from streampca.options.parsing import flag
-from streampca.options.row import Role
-from streampca.options.table import ROWS, Options
+from streampca.options.table import ROWS, Options, Role
 from streampca.storage.disk import Scratch
 from streampca.storage.places import Place, overlapped
 from streampca.stored import fingerprint

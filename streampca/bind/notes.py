@@ -19,7 +19,7 @@ from streampca.io.conventions.cf import GAINS
 from streampca.io.labelled import LabelledArray
 from streampca.io.sources.source import Axes
 from streampca.io.sources.views import RANGE_ATTRIBUTES
-from streampca.options.row import Role
+from streampca.options.table import Role
 
 # Each attribute is known in any case, and with any punctuation.
 _MARKERS = (

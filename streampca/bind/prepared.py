@@ -32,15 +32,14 @@ from streampca.io.sources.row_views import RowInfo, WithRowInfo
 from streampca.io.sources.stack import Stack, Uncounted
 from streampca.io.sources.views import selected
 from streampca.options.parsing import flag
-from streampca.options.row import Role
-from streampca.options.table import FILLING, PER_ROW, Options, with_role
+from streampca.options.table import FILLING, PER_ROW, Options, Role, with_role
 from streampca.storage.disk import Scratch
 from streampca.stored import nested_digest
 
 
 @dataclass(frozen=True, kw_only=True)
 class PreparedRows:
-    """These are the opened inputs, with how their rows are prepared, for any verb or output.
+    """The opened inputs, with how their rows are prepared, for any verb or output.
 
     A fit replaces it as it learns its steps.
     """
@@ -85,19 +84,19 @@ class PreparedRows:
 
     @property
     def labelled(self) -> tuple[str, ...]:
-        """These are the per-row options, such as `center_by`, whose labels the rows have."""
+        """The per-row options, such as `center_by`, whose labels the rows have."""
         return self.row_info.options if self.row_info else ()
 
     @cached_property
     def label_bytes(self) -> int:
-        """This is the memory that it took to go through the row labels, before any pass."""
+        """The memory that it took to go through the row labels, before any pass."""
         compared = list(map(reading_bytes, self.written_labels)) if self.opened[1:] else []
         has_read_any = self.row_info or self.options.where
         return max([LABEL_BYTES if has_read_any else 0, *(compared if self.weighs else ())])
 
     @cached_property
     def whole(self) -> Stack | Uncounted:
-        """These are the rows of all the inputs, from which every shard learns the same steps."""
+        """The rows of all the inputs, from which every shard learns the same steps."""
         if self.uncounted:
             return self.uncounted.with_steps(self.steps)
         sources, row, records = [], 0, self.row_info.records if self.row_info else None
@@ -114,7 +113,7 @@ class PreparedRows:
 
     @cached_property
     def own(self) -> Stack | Uncounted:
-        """This is the run's share of the rows, which is all of them unless it is a shard."""
+        """The run's share of the rows, which is all of them unless it is a shard."""
         if not self.shard:
             return self.whole
         whole, (index, count) = self.whole, self.shard
@@ -126,7 +125,7 @@ class PreparedRows:
 
     @property
     def stack(self) -> Stack:
-        """This is `own`, for a job that reads its rows more than once and so counts them."""
+        """`own`, for a job that reads its rows more than once and so counts them."""
         assert isinstance(self.own, Stack)
         return self.own
 
@@ -158,7 +157,7 @@ class PreparedRows:
 
     @property
     def grid(self) -> Grid | None:
-        """This is the grid of sample axes that all the rows fill, if there are several such."""
+        """The grid of sample axes that all the rows fill, if there are several such."""
         return stacked_grid([each.row_table.grid for each in self.opened if each.count])
 
     def grids_of_parts(self) -> list[Grid | None]:

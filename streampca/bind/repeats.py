@@ -15,8 +15,7 @@ from streampca.bind.row_table import RowTable
 from streampca.bind.spec import FILE
 from streampca.core.arrays import Array
 from streampca.core.labels.labels import LABELS_AT_ONCE, TEXT, Labels, in_step
-from streampca.options.row import Role
-from streampca.options.table import Options
+from streampca.options.table import Options, Role
 from streampca.sizes import SIZES
 from streampca.storage.places import Place
 

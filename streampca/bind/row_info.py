@@ -1,4 +1,4 @@
-"""Each row gets its weight, its groups and its covariates from the options that name row labels.
+"""Each row's weight, groups and covariates, from the options that name row labels.
 
 They are read and checked once, before any pass, and kept in a scratch file of 12 bytes a row, plus
 8 for each covariate.
@@ -32,8 +32,7 @@ from streampca.io.adapters.pandas import series_labels
 from streampca.io.objects import is_instance
 from streampca.io.sources.row_views import RowRecords
 from streampca.io.sources.source import reading
-from streampca.options.row import Role
-from streampca.options.table import PER_ROW, ROWS, Options, with_role
+from streampca.options.table import PER_ROW, ROWS, Options, Role, with_role
 from streampca.storage.disk import Scratch
 
 _GROUP_FIELDS = {Role.GROUP: "group", Role.BATCH: "batch"}
@@ -41,7 +40,7 @@ _GROUP_FIELDS = {Role.GROUP: "group", Role.BATCH: "batch"}
 
 @dataclass(frozen=True)
 class RowInfoFile:
-    """This scratch file holds a record for each row, whose numbers index `groups` and `batches`."""
+    """A scratch file of a record for each row, whose numbers index `groups` and `batches`."""
 
     records: RowRecords
     options: tuple[str, ...]  # that gave any of it
@@ -53,7 +52,7 @@ class RowInfoFile:
 
 
 class _Asked(NamedTuple):
-    """These are some labels of one input that an option goes by."""
+    """Labels of one input that an option goes by."""
 
     option: str
     labels: Labels

@@ -19,8 +19,7 @@ from streampca.core.labels.labels import TEXT, Labels, as_numbers, safe_name
 from streampca.errors import InputError
 from streampca.io.labelled import NUMBERS, ROW_LABELS, LabelledArray, Rows
 from streampca.io.sources.row_views import RowRecords
-from streampca.options.row import Role
-from streampca.options.table import NAMING_LABELS, ROWS, Options
+from streampca.options.table import NAMING_LABELS, ROWS, Options, Role
 from streampca.storage.disk import Scratch
 from streampca.stored import SAMPLE_AXES
 

@@ -11,16 +11,14 @@ from streampca.core.arrays import Array
 from streampca.core.labels import times
 from streampca.core.labels.columns import Columns, dimensions_in
 from streampca.core.model.affine import MEASURES
-from streampca.core.model.data import Model, score_names
-from streampca.core.model.input_record import InputRecord
+from streampca.core.model.data import InputRecord, Model, input_record, score_names
 from streampca.core.prepare.column_steps import CenterBy, RegressOut
 from streampca.core.prepare.steps import step_kinds
 from streampca.errors import InputError
 from streampca.io.labelled import Request, TextOptions
-from streampca.options.conditions import Condition
 from streampca.options.parsing import flag, parse_options
-from streampca.options.row import Role
-from streampca.options.table import INHERITED, NAMING_LABELS, ROWS, Options, with_role
+from streampca.options.readers import Condition
+from streampca.options.table import INHERITED, NAMING_LABELS, ROWS, Options, Role, with_role
 
 # These labels are there for any input that has none of its own by their names.
 FILE, COLUMN = "file", "column"
@@ -80,7 +78,7 @@ class Spec:
     def for_rows(cls, model: Model, options: Options) -> "Spec":
         """Return how to read rows that `model` is to score."""
         options, inherited = _inheriting(model, options, (*INHERITED, "normalize_scores"))
-        record = InputRecord.among(model.options)
+        record = input_record(model)
         counts = {"spanned": record.normalized_columns, "measured": record.measured_columns}
         return cls(
             options,
@@ -98,7 +96,7 @@ class Spec:
         labelling = "id_column", *with_role(Role.GROUP, Role.COVARIATE)
         options, inherited = _inheriting(model, options, labelling)
         scores = Columns(model.n_components, score_names(model.n_components))
-        grid = InputRecord.among(model.options).row_grid
+        grid = input_record(model).row_grid
         return cls(
             options,
             inherited,

@@ -11,8 +11,7 @@ from streampca.bind.row_table import RowTable
 from streampca.core.arrays import Array, is_sparse
 from streampca.core.labels.columns import along_one_axis, grid_in
 from streampca.core.labels.labels import TEXT, Labels, as_numbers, safe_name
-from streampca.core.model.data import Model
-from streampca.core.model.input_record import InputRecord
+from streampca.core.model.data import Model, input_record
 from streampca.errors import InputError
 from streampca.io.sources.source import Source
 from streampca.options.table import PER_ROW
@@ -69,7 +68,7 @@ def _with_checked_grid(scores: BoundInput, model: Model) -> tuple[RowTable, str 
     With them comes any warning for a caller who wants that grid.
     """
     rows, is_stamped = scores.row_table, bool(scores.sources[0].stamp)
-    fitted = InputRecord.among(model.options).row_grid
+    fitted = input_record(model).row_grid
     grid = rows.grid if is_stamped else grid_in(fitted, scores.count)
     if rows.dimensions[1:] or not grid:
         return rows, None

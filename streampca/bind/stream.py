@@ -1,4 +1,4 @@
-"""A stream is an iterable of blocks, whose rows are not counted and can be read only once."""
+"""Iterables of blocks, whose rows are not counted and can be read only once."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -9,9 +9,8 @@ import numpy as np
 
 from streampca import wording
 from streampca.bind.arrays import BoundArray, with_markers
-from streampca.bind.matching import match
+from streampca.bind.columns import choose_columns, match
 from streampca.bind.row_table import RowTable, is_supplied, references_in
-from streampca.bind.selection import choose_columns
 from streampca.bind.spec import Spec, Wanted
 from streampca.core.arrays import Array, as_matrix, is_sparse
 from streampca.errors import InputError
@@ -30,7 +29,7 @@ BindBlock = Callable[[Any, str, Spec], BoundArray]
 
 
 class Stream:
-    """A stream is the input that takes blocks of any kind, and matches them with the first."""
+    """An input of blocks of any kind, each of which is matched with the first."""
 
     name = "The stream of blocks"
 

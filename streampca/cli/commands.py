@@ -26,8 +26,7 @@ from streampca.options.table import ROWS, Options, accepted_by
 from streampca.version import __version__
 
 if TYPE_CHECKING:
-    from streampca.verbs.job.outcome import DryRun, Outcome
-    from streampca.verbs.job.workspace import Caller
+    from streampca.verbs.job import Caller, DryRun, Outcome
 
 _REPEATED = "streampca.repeated"
 _JSON = typer.Option("--json", help="Print the summary as one JSON object.")
@@ -93,7 +92,7 @@ class Session:
     @property
     def call(self) -> tuple[Options, "Caller"]:
         """Last two arguments of every verb. The memory budget covers the whole process."""
-        from streampca.verbs.job.workspace import Caller
+        from streampca.verbs.job import Caller
 
         options = parse_options(self._given, accepted_by(self._verb))
         return options, Caller(self.observer, baseline_bytes=0)

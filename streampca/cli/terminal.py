@@ -11,9 +11,8 @@ from streampca import wording
 from streampca.core.kernels.kernel import panels
 from streampca.engine.observer import SIGNALS, Observer, to_standard_error
 from streampca.verbs import comparing, summaries
-from streampca.verbs.job.outcome import DryRun, Outcome
-from streampca.verbs.job.records import outcome_record, plan_record, plan_text
-from streampca.verbs.summaries import Record
+from streampca.verbs.job import DryRun, Outcome
+from streampca.verbs.summaries import Record, outcome_record, plan_record, plan_text
 
 _MOST_WARNINGS_SHOWN = 20
 _SECONDS_TO_STOP = 8.0

@@ -18,8 +18,7 @@ from streampca.engine import machine
 from streampca.engine.checkpoint import Checkpoint
 from streampca.engine.executors.threads import Threads
 from streampca.engine.observer import Observer, Progress, Signalled, deferred_signals
-from streampca.engine.passes.collecting import Counts, OutputCollector
-from streampca.engine.passes.mapping import Delivery, MapPass
+from streampca.engine.passes.mapping import Counts, Delivery, MapPass, OutputCollector
 from streampca.engine.passes.summing import Collector, MergeTree, Subtree, SumPass
 from streampca.engine.plan import (
     Blame,

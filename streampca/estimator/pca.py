@@ -26,8 +26,7 @@ from streampca.estimator.inputs import is_streamed, row_weights
 from streampca.estimator.likelihood import Gaussian, noise_variance
 from streampca.estimator.solving import solved
 from streampca.model import Model
-from streampca.options.parsing import parse_options
-from streampca.options.spelling import called_from_python
+from streampca.options.parsing import called_from_python, parse_options
 from streampca.verbs import in_memory
 from streampca.verbs.reading import reading_here, scratch_here
 

@@ -13,14 +13,12 @@ from streampca.core.solve.scaling import orient
 from streampca.engine import machine
 from streampca.engine.observer import Collecting, Observer
 from streampca.errors import InputError
-from streampca.fitting.model_notes import rank_notes
+from streampca.fitting.provenance import rank_notes
 from streampca.model import Model, public
-from streampca.options.parsing import parse_options
-from streampca.options.spelling import called_from_python
+from streampca.options.parsing import called_from_python, parse_options
 from streampca.options.table import accepted_by
 from streampca.verbs import fitting, merging
-from streampca.verbs.job.outcome import Outcome
-from streampca.verbs.job.workspace import Caller
+from streampca.verbs.job import Caller, Outcome
 
 
 @called_from_python

@@ -42,8 +42,7 @@ from streampca.engine.passes.summing import SumPass
 from streampca.engine.plan import Memory, Plan, Stage
 from streampca.engine.runner import Runner
 from streampca.errors import InputError
-from streampca.fitting.model_notes import counter_notes
-from streampca.fitting.provenance import Provenance, recorded_options
+from streampca.fitting.provenance import Provenance, counter_notes, recorded_options
 from streampca.fitting.routes import (
     VECTOR_BYTES,
     Covariance,
@@ -53,7 +52,7 @@ from streampca.fitting.routes import (
     passing_tiles,
 )
 from streampca.fitting.wide import Wide
-from streampca.options.table import FILLING, Missing, Options
+from streampca.options.table import FILLING, Missing, Options, Role
 from streampca.sizes import SIZES
 from streampca.stored import BATCHES_PASS, SURVEY_PASS, nested_digest
 
@@ -100,7 +99,7 @@ class Eigenproblem:
     @property
     def least_bytes(self) -> int:
         """Memory that the solve is sure to need, even if a mask leaves few rows."""
-        may_be_fewer = self.options.row_mask is not None or self.options.weights is not None
+        may_be_fewer = self.options.uses(Role.MASK, Role.WEIGHT)
         rows = 1 if may_be_fewer or self.rows is None else self.rows
         size = replace(self, rows=rows).size
         return 8 * size**2 + eigensolve_bytes(size, most_components(rows or 1, size, self.options))

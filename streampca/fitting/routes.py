@@ -51,7 +51,7 @@ from streampca.engine.passes.tiling import blas_thread_bytes
 from streampca.engine.plan import BLAS_BUFFERS, Memory, Stage
 from streampca.engine.runner import Runner
 from streampca.io.sources.stack import Stack, Uncounted
-from streampca.options.table import FILLING
+from streampca.options.table import FILLING, Role
 from streampca.stored import MEANS_PASS, MOMENTS_PASS, pack, unpack
 
 VECTOR_BYTES = 120  # for each column: a survey's or a model's vectors, and their temporaries
@@ -203,7 +203,7 @@ def _moments_pass(rows: PreparedRows) -> SumPass[Moments]:
     size = own.long_tiles if isinstance(own, Stack) else own.tiles
     tiles = size(moments_tile_rows(own.columns, own.is_sparse))
     fill = rows.gap_fill if options.missing in FILLING else None
-    weighted = options.weights is not None
+    weighted = options.uses(Role.WEIGHT)
     plain = MomentsReduction(tiles, options.precision, options.missing, fill, weighted)
     step = _deferred(rows)
     reduction = step.with_moments(plain, rows.design) if step else plain
@@ -256,7 +256,7 @@ class ExpectationMaximization(Covariance):
     ) -> SumPass[Moments]:
         own, options = self.rows.own, self.options
         tiles = own.tiles(moments_tile_rows(self.columns, own.is_sparse))
-        weighted = options.weights is not None
+        weighted = options.uses(Role.WEIGHT)
         return SumPass(
             name="filled",
             title="Iteration",

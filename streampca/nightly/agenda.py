@@ -19,8 +19,7 @@ from streampca.nightly.listing import Listing, Member, listing_of, member_of, re
 from streampca.nightly.manifest import Manifest
 from streampca.nightly.opening import inputs_to_fit, inputs_to_score
 from streampca.nightly.revising import with_revised_due
-from streampca.options.row import Affects
-from streampca.options.table import SOLVING, Options, affecting
+from streampca.options.table import SOLVING, Affects, Options, affecting
 from streampca.storage.paths import lines_of
 from streampca.storage.places import Place
 from streampca.stored import fingerprint

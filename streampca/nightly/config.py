@@ -15,9 +15,8 @@ from streampca import wording
 from streampca.core.prepare.steps import needs_survey
 from streampca.credentials import redacted
 from streampca.errors import InputError
-from streampca.options.parsing import parse_options
+from streampca.options.parsing import as_keys, parse_options
 from streampca.options.readers import PathLike
-from streampca.options.spelling import as_keys
 from streampca.options.table import CONFIG_KEYS, ROWS, Options, accepted_by
 from streampca.storage import paths
 from streampca.storage.paths import read_toml

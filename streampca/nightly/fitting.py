@@ -25,9 +25,7 @@ from streampca.nightly.dates import ages_of
 from streampca.nightly.listing import Member
 from streampca.nightly.opening import inputs_to_fit, with_facts
 from streampca.stored import MOMENTS_PASS, fingerprint, nested_digest
-from streampca.verbs.job.identity import arithmetic_versions
-from streampca.verbs.job.outputs import Outputs
-from streampca.verbs.job.workspace import Caller, Workspace
+from streampca.verbs.job import Caller, Outputs, Workspace, arithmetic_versions
 
 
 def fitted(agenda: Agenda, cache: SumCache, caller: Caller) -> tuple[Model, list[Member]]:

@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 
 from natsort import natsorted
 
-from streampca.bind.files import chosen_inputs
-from streampca.bind.opening import bind_input
+from streampca.bind.opening import bind_input, chosen_inputs
 from streampca.bind.spec import Spec
 from streampca.engine.observer import Observer
 from streampca.errors import EmptyPartError, InputError, NoMatchError, blaming

@@ -39,8 +39,7 @@ from streampca.reporting.scores import texts_at
 from streampca.scoring.scorer import Scorer
 from streampca.stored import fingerprint
 from streampca.verbs.comparing import column_text
-from streampca.verbs.job.outputs import Outputs
-from streampca.verbs.job.workspace import Caller, Workspace
+from streampca.verbs.job import Caller, Outputs, Workspace
 from streampca.verbs.summaries import Record
 
 _MOST_NAMED = 5

@@ -16,7 +16,7 @@ from streampca.credentials import using_storage_options
 from streampca.engine import machine
 from streampca.engine.runner import executor_for
 from streampca.errors import InputError, StreamPCAError
-from streampca.fitting.model_notes import model_notes
+from streampca.fitting.provenance import model_notes
 from streampca.io.writers.history import CURRENT_MODEL
 from streampca.io.writers.model_file import as_model
 from streampca.nightly import publishing
@@ -30,13 +30,13 @@ from streampca.nightly.listing import Listing, Member, matching_places, member_o
 from streampca.nightly.manifest import Manifest, ScoresFile
 from streampca.nightly.monitoring import OWED, Owed, alerts_for, monitored, recalibrated
 from streampca.nightly.publishing import Staged
-from streampca.options.spelling import errors_spelt
+from streampca.options.parsing import errors_spelt
 from streampca.options.table import Options, accepted_by
 from streampca.storage.places import Place, is_url
 from streampca.storage.targets import Target
 from streampca.verbs import summaries
 from streampca.verbs.comparing import drift_record
-from streampca.verbs.job.workspace import Caller
+from streampca.verbs.job import Caller
 from streampca.verbs.summaries import Record
 
 ALERT_STATUS = 3

@@ -1,11 +1,10 @@
-"""These functions describe some of a run's members as inputs, and record what opening them told."""
+"""A run's members as inputs, and the record of what opening them told."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from streampca.bind.files import Chosen
 from streampca.bind.inputs import Inputs, bind
-from streampca.bind.opening import bind_input
+from streampca.bind.opening import Chosen, bind_input
 from streampca.bind.prepared import PreparedRows
 from streampca.bind.spec import Spec
 from streampca.core.model.data import Model

@@ -12,8 +12,7 @@ from streampca.scoring.destination import STEM, Destination
 from streampca.scoring.scorer import Scorer, missing_when_scored
 from streampca.storage.targets import target_named
 from streampca.stored import fingerprint
-from streampca.verbs.job.outputs import Outputs
-from streampca.verbs.job.workspace import Caller
+from streampca.verbs.job import Caller, Outputs
 from streampca.verbs.projecting import project_inputs
 from streampca.verbs.summaries import Record
 from streampca.version import READING_REVISION

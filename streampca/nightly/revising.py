@@ -1,4 +1,4 @@
-"""An upgrade can correct how a file is read. Its old moments must then not pool with new ones."""
+"""Inputs that an upgrade reads more correctly, whose old moments must not pool with new ones."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,7 +11,7 @@ from streampca.engine.observer import Observer
 from streampca.errors import InputError
 from streampca.io.sources.source import Axes
 from streampca.nightly.listing import Member
-from streampca.options.row import Role
+from streampca.options.table import Role
 from streampca.storage.places import Place
 from streampca.version import READING_REVISION
 

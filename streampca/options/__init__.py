@@ -1,1 +1,1 @@
-"""This package declares the options. It imports nothing heavy, since `--help` reads it."""
+"""The options. Nothing here imports anything heavy, since `--help` reads them."""

@@ -1,4 +1,4 @@
-"""These are the types of the Python keywords. `scripts/derive.py` writes them from the table."""
+"""The types of the Python keywords. `scripts/derive.py` writes them from the table."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, TypedDict
@@ -133,55 +133,55 @@ class _WithColorBy(_WithConfidence, total=False):
 
 
 class FitKeywords(_WithPrecision, _WithShard, total=False):
-    """These are the keywords of `streampca.fit`."""
+    """The keywords of `streampca.fit`."""
 
 
 class ReduceKeywords(_WithPrecision, _WithDiagnostics, _WithColorBy, total=False):
-    """These are the keywords of `streampca.reduce`."""
+    """The keywords of `streampca.reduce`."""
 
 
 class MergeKeywords(_WithCenter, total=False):
-    """These are the keywords of `streampca.merge`."""
+    """The keywords of `streampca.merge`."""
 
 
 class InverseKeywords(_WithNComponents, _WithDtype, _WithShard, _WithDryRun, total=False):
-    """These are the keywords of `streampca.inverse`."""
+    """The keywords of `streampca.inverse`."""
 
 
 class TransformKeywords(_WithDiagnostics, _WithShard, _WithDryRun, total=False):
-    """These are the keywords of `streampca.transform`."""
+    """The keywords of `streampca.transform`."""
 
 
 class RecallKeywords(_WithNormalizeScores, _WithVariables, _WithDelimiter, total=False):
-    """These are the keywords of `streampca.recall`."""
+    """The keywords of `streampca.recall`."""
 
     queries: int | None
     seed: int | None
 
 
 class InMemoryKeywords(_WithNormalizeScores, _WithVariables, _WithCarry, total=False):
-    """These are the keywords of `streampca.Model.transform`."""
+    """The keywords of `streampca.Model.transform`."""
 
 
 class CalibrateKeywords(_WithVariables, _WithDelimiter, _WithConfidence, total=False):
-    """These are the keywords of `streampca.calibrate`."""
+    """The keywords of `streampca.calibrate`."""
 
 
 class ReportKeywords(_WithColorBy, total=False):
-    """These are the keywords of `streampca.report`."""
+    """The keywords of `streampca.report`."""
 
 
 class ExportKeywords(_WithOverwrite, total=False):
-    """These are the keywords of `streampca.export`."""
+    """The keywords of `streampca.export`."""
 
     scaling: LoadingScale | None
 
 
 class RunKeywords(_WithDryRun, total=False):
-    """These are the keywords of `streampca.run`."""
+    """The keywords of `streampca.run`."""
 
     accept: bool | None
 
 
 class RollbackKeywords(_WithProgress, total=False):
-    """These are the keywords of `streampca.rollback`."""
+    """The keywords of `streampca.rollback`."""

@@ -1,4 +1,4 @@
-"""These functions take an option's value, as users write it, to the type of its field.
+"""The readers that take an option's value, as users write it, to the type of its field.
 
 The annotation of each one's argument is the type of the Python keyword. A value that makes no
 sense raises `ValueError`, and the table of options supplies the message.
@@ -8,9 +8,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sized
 from numbers import Integral, Real
-from typing import Any, Literal
-
-from streampca.options.conditions import Condition
+from typing import Any, Literal, NamedTuple
 
 PathLike = str | os.PathLike[str]
 Items = str | int | slice | Iterable[str | int | slice]
@@ -156,3 +154,30 @@ def total(value: float | Literal["median"]) -> float | str:
     if isinstance(value, bool) or not (isinstance(value, str | Real) and 0 < float(value) < 1e100):
         raise ValueError(value)
     return float(value)
+
+
+_CONDITION = re.compile(r"\s*([^=!<>]+?)\s*(!=|<=|>=|==?|<|>)\s*([^\s=].*?)\s*")
+
+
+class Condition(NamedTuple):
+    """One `--where`: a label's name, an operator and a value as text. It is never evaluated."""
+
+    name: str
+    operator: str
+    value: str
+
+    @classmethod
+    def parsed(cls, text: str) -> "Condition":
+        """Split `NAME OP VALUE`, or raise `ValueError`."""
+        if not (found := _CONDITION.fullmatch(text)):
+            raise ValueError(text)
+        return cls(unquoted(found[1]), found[2].replace("==", "="), found[3])
+
+    def __str__(self) -> str:
+        return "".join(self)
+
+
+def unquoted(text: str) -> str:
+    """Return text without the spaces and any pair of quotes around it."""
+    found = re.fullmatch(r"""(["'])((?:(?!\1).)*)\1""", text := text.strip())
+    return found[2] if found else text

@@ -13,7 +13,14 @@ from streampca.bind.spec import VARIABLE
 from streampca.core.arrays import Array, Floats
 from streampca.core.labels import times
 from streampca.core.labels.columns import Coordinate, Grid
-from streampca.core.model.data import Model, axis_shares, axis_variances, sample_size, widened
+from streampca.core.model.data import (
+    Model,
+    axis_shares,
+    axis_variances,
+    input_record,
+    sample_size,
+    widened,
+)
 from streampca.core.model.loadings import covariance_units, loadings, patterns
 from streampca.core.prepare.column_steps import Poisson
 from streampca.core.solve.scaling import noise_edge
@@ -149,7 +156,7 @@ class Pattern:
 def variables_of(model: Model) -> list[str]:
     """Return the names of the variables that were set side by side, if they have grids."""
     grid = None if model.column_names else model.selection.grid
-    own = grid.coordinates.get(VARIABLE) if grid and model.options.get("variables") else None
+    own = grid.coordinates.get(VARIABLE) if grid and input_record(model).variables else None
     return list(dict.fromkeys(own.values.tolist())) if own else []
 
 

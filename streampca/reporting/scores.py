@@ -26,7 +26,7 @@ _MOST_LABELS = 4
 
 
 class ScoreBlock(NamedTuple):
-    """These are the rows of one tile that have finite scores, with any numbers that label them."""
+    """The rows of one tile that have finite scores, with any numbers that label them."""
 
     rows: Array
     values: Floats
@@ -34,7 +34,7 @@ class ScoreBlock(NamedTuple):
 
 
 class Scores:
-    """These are a model's scores, open for reading, with their row labels and their grid."""
+    """A model's scores, open for reading, with their row labels and their grid."""
 
     def __init__(self, model: Model, rows: PreparedRows) -> None:
         self.model, self.stack, self.grid = model, rows.stack, rows.grid
@@ -64,7 +64,7 @@ class Scores:
 
     @property
     def row_labels(self) -> list[Labels]:
-        """These are the labels that came from the input, as opposed to the measures."""
+        """The labels that came from the input, as opposed to the measures."""
         return [each for name, each in self.labels.items() if name not in MEASURES]
 
     def blocks(

@@ -15,8 +15,7 @@ from streampca.io.writers.history import CURRENT_MODEL, HISTORY, read_history
 from streampca.io.writers.model_file import as_model
 from streampca.options.readers import PathLike
 from streampca.options.table import Options
-from streampca.verbs.job.outcome import DryRun, Outcome
-from streampca.verbs.job.workspace import Caller
+from streampca.verbs.job import Caller, DryRun, Outcome
 
 
 def report(

@@ -1,1 +1,1 @@
-"""A projection takes rows through a model to outputs: to scores, or back from them."""
+"""From a model and rows to scores, and from scores back to rows."""

@@ -1,24 +1,41 @@
-"""A `Destination` names where a projection writes: one output, or one for each input."""
+"""Where scores go: one output, or one for each input.
 
-from collections.abc import Sequence
+An output that exists is skipped if it is just what the job would write. Any other is resumed, or
+written from the start.
+"""
+
+import csv
+import io
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import compress
+from itertools import compress, islice
+
+import numpy as np
 
 from streampca import wording
-from streampca.bind.opening import Input
+from streampca.bind.opening import Input, bind_input
 from streampca.bind.prepared import PreparedRows
+from streampca.bind.spec import Spec
+from streampca.core.arrays import Array
 from streampca.core.labels.columns import Grid, along_one_axis
 from streampca.core.labels.labels import Labels
-from streampca.errors import InputError
+from streampca.core.model.affine import AffineMap
+from streampca.engine.passes.mapping import Delivery, mapped_tiles
+from streampca.engine.runner import Runner
+from streampca.errors import InputError, RunError
+from streampca.io.sources.source import Source
 from streampca.io.sources.stack import Stack
-from streampca.io.writers.writer import writer_for
+from streampca.io.writers.writer import Headings, Layout, Writer, Written, is_intact, writer_for
 from streampca.options.parsing import flag
 from streampca.options.readers import PathLike
 from streampca.options.table import CARRYING, Options
 from streampca.storage import paths
+from streampca.storage.disk import Scratch, has_stamp, remove, stamp, was_altered, writing
 from streampca.storage.paths import input_places
-from streampca.storage.places import Place, folders_in, partition_in
+from streampca.storage.places import LocalPlace, Place, folders_in, partition_in
 from streampca.storage.targets import Target, target_named
 
 STEM = "{stem}"
@@ -26,7 +43,7 @@ STEM = "{stem}"
 
 @dataclass(frozen=True)
 class Output:
-    """An output is one file or store to write, with the rows that go into it."""
+    """One file or store to write, with the rows that go into it."""
 
     target: Target
     rows: Stack
@@ -36,13 +53,13 @@ class Output:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """This is the shape in which it stores its rows."""
+        """The shape in which it stores its rows."""
         return self.grid.shape if self.grid and self.is_unfolded else (self.rows.rows,)
 
 
 @dataclass(frozen=True)
 class Destination:
-    """A destination is the name that the user gave, and a stem for each input if it has `STEM`."""
+    """The output's name as the user gave it, and a stem for each input if it has `STEM`."""
 
     target: Target
     stems: Sequence[str] = ()
@@ -129,7 +146,7 @@ class Destination:
 
     @property
     def workers_write(self) -> bool:
-        """This is whether workers on other machines can write their results themselves."""
+        """Whether workers on other machines can write their results themselves."""
         has_own_files = bool(self.stems) and self.target.works_in_place
         return has_own_files or writer_for(self.target).distributed
 
@@ -196,3 +213,192 @@ def _without_keys(labels: Sequence[Labels], target: Target) -> list[Labels]:
     """Leave out the labels that an output's folders spell, which its readers add from there."""
     keys = partition_in(target.folders or "")
     return [each for each in labels if each.name not in keys]
+
+
+_WITHOUT_IDS = (".npy", ".csv")  # whose formats have no room for ids
+
+# This returns the rows from a start up to a stop, which follow those of the last call.
+_Next = Callable[[int, int], Array]
+
+_CELLS_AT_ONCE = 1 << 15
+
+
+def is_finished(output: Output, layout: Layout, affine: AffineMap) -> bool:
+    """Tell whether the output exists, and this model made it whole from this input."""
+    with suppress(InputError, OSError, ValueError, csv.Error):
+        place = output.target.place
+        path = place.path if isinstance(place, LocalPlace) else None
+        if output.target.suffix in _WITHOUT_IDS:
+            if _is_older_than_its_input(place, output):
+                return False
+            is_vouched_for = bool(path and has_stamp(path, stamp_text(layout)))
+        else:
+            ids = _stored(place, layout, output.target.suffix).stamp
+            if any(ids.get(key) != layout.attributes[key] for key in ("model_id", "input_id")):
+                return False
+            is_vouched_for = not (
+                path and (_is_older_than_its_input(place, output) or was_altered(path))
+            )
+        if not is_vouched_for:
+            _check_rows(place, output, layout, affine)
+            if path:
+                stamp(path, stamp_text(layout))
+        return True
+    return False
+
+
+def stamp_text(layout: Layout) -> str:
+    return "{model_id} {input_id}".format_map(layout.attributes)
+
+
+def _stored(place: Place, layout: Layout, suffix: str) -> Source:
+    """Open an output's values, or raise `ValueError` unless they are whole and fit the layout."""
+    axes = {"sample_axes": tuple(range(len(layout.samples)))} if layout.samples[1:] else {}
+    bound = bind_input(place, Spec(Options().updated(axes), fallback=f"/{layout.name}"))
+    rows, columns = layout.shape
+    # A table starts with its labels, and ends with any diagnostics.
+    extra = bound.columns.total - columns - (len(layout.limits) if bound.is_table else 0)
+    if bound.row_table.count != rows or extra < 0 or (extra and not bound.is_table):
+        raise ValueError("it has another shape")
+    found = bound.values.read(np.arange(columns) + extra, (), Scratch.none()).sources[0]
+    dtype = np.promote_types(layout.dtype, "f4") if suffix == ".parquet" else layout.dtype
+    if found.notes or found.dtype != dtype:
+        raise ValueError("it has another type, or missing chunks")
+    return found
+
+
+def _is_older_than_its_input(place: Place, output: Output) -> bool:
+    arrived = max((watched.place.arrived() for watched in output.rows.watched()), default=0)
+    return arrived > max((entry.modified_ns for entry in place.walk()), default=0)
+
+
+def _check_rows(place: Place, output: Output, layout: Layout, affine: AffineMap) -> None:
+    """Compute all the rows again, and raise `ValueError` unless the output has them."""
+    opened = _csv_rows if output.target.suffix == ".csv" else _array_rows
+    with opened(place, output, layout) as read:
+        for first, records in mapped_tiles(output.rows, affine):
+            if not _are_close(read(first, first + len(records)), records, layout):
+                raise ValueError("it has other values")
+
+
+@contextmanager
+def _array_rows(place: Place, output: Output, layout: Layout) -> Iterator[_Next]:
+    yield _stored(place, layout, output.target.suffix).read_once
+
+
+@contextmanager
+def _csv_rows(place: Place, output: Output, layout: Layout) -> Iterator[_Next]:
+    """Read the numbers of a CSV file, and raise `ValueError` if it is cut short or goes on."""
+    width = layout.shape[1] + len(layout.limits)
+
+    def read(start: int, stop: int) -> Array:
+        values, step = np.empty((stop - start, width)), max(_CELLS_AT_ONCE // width, 1)
+        for part in np.split(values, range(step, len(values), step)):
+            cells = [row[len(output.labels) :] for row in islice(rows, len(part))]
+            part[...] = np.array(cells, float).reshape(part.shape)
+        return values
+
+    with place.open() as file:
+        file.seek(max(file.seek(0, os.SEEK_END) - 1, 0))
+        is_whole, _ = file.read(1) == b"\n", file.seek(0)
+        rows = csv.reader(io.TextIOWrapper(file, "utf-8", newline=""))
+        names = next(rows, [])
+        own = [name.lstrip("'").rstrip("_") for name in names[: len(output.labels)]]
+        is_alike = own == [each.name.lstrip("'").rstrip("_") for each in output.labels]
+        if not (is_whole and is_alike and names[len(own) + layout.shape[1] :] == [*layout.limits]):
+            raise ValueError("it is cut short, or has other columns")
+        yield read
+        if next(rows, None):
+            raise ValueError("it has more rows")
+
+
+def _are_close(found: Array, records: Array, layout: Layout) -> bool:
+    """Compare with freshly mapped rows, allowing for the rounding of another kernel."""
+    expected = np.column_stack([records[name] for name in layout.arrays])
+    sizes = np.abs(np.nan_to_num(expected)).max(axis=0)
+    values = sizes[: layout.shape[1]]
+    tolerance = 1e-10 * sizes
+    tolerance[: len(values)] += float(np.finfo(layout.dtype).eps) * values
+    tolerance[len(values) :] += 1e-10 * (values @ values)  # SPE is a difference of such squares
+    tolerance += float(np.finfo(layout.dtype).smallest_subnormal)
+    own = slice(found.shape[1])  # an array has any measures beside it
+    close = np.isclose(found, expected[:, own], rtol=0, atol=tolerance[own], equal_nan=True)
+    return bool(close.all())
+
+
+def delivery_of(
+    index: int,
+    output: Output,
+    layout: Layout,
+    headings: Headings,
+    *,
+    affine: AffineMap,
+    options: Options,
+    one_of_many: bool,
+    runner: Runner,
+    before_publishing: Callable[[], None],
+) -> Delivery | None:
+    """Return what is left to do for an output, or None if it is finished.
+
+    An output that exists and may not be replaced is refused. `one_of_many` is whether the job has
+    an output for each input.
+    """
+    target, checkpoint, work = output.target, runner.checkpoint, runner.checkpoint.work
+    # If so, an earlier run of this job has passed the check, and may have begun to publish.
+    ours, staged = checkpoint.state.has_written(index, layout.shape[0]), target.is_staged(work)
+    may_skip = not staged if ours else one_of_many and not options.overwrite
+    if may_skip and is_finished(output, layout, affine):
+        return None
+    if not (ours and staged):
+        target.check_replaceable(options.overwrite)
+    resumed = None
+    if checkpoint.state.output == index and (staged or not one_of_many):  # or it was published
+        resumed = _written_earlier(target, layout, runner)
+
+    def open_writer() -> Writer:
+        if resumed:
+            return resumed[0]
+        with writing(target):
+            remove(target.staged(work))
+            return writer_for(target).create(target, work, layout, headings)
+
+    def publish(writer: Writer, written: Written) -> None:
+        # Of many outputs, those published since the last checkpoint are known by their stamps.
+        if not (one_of_many and target.works_in_place):
+            checkpoint.save(output=index, written=written)
+        with writing(target):
+            writer.finish(headings)
+        stamp(target.staged(work), stamp_text(layout))
+        output.rows.check_unchanged()
+        target.check_still_free(work, options.overwrite)
+        before_publishing()
+        target.publish(work)
+        with writing(target):
+            writer.clean_up()
+
+    address = output.rows.sources[0].address if one_of_many else None
+    written = resumed[1] if resumed else Written(0, 0)
+    return Delivery(index, str(target), address, output.rows, written, open_writer, publish)
+
+
+def _written_earlier(
+    target: Target, layout: Layout, runner: Runner
+) -> tuple[Writer, Written] | None:
+    """Reopen the output that the checkpoint speaks of, if what it vouches for is intact."""
+    checkpoint, written = runner.checkpoint, runner.checkpoint.state.written
+    if not (written and written.stop):
+        return None
+    try:
+        writer = writer_for(target).reopen(target, checkpoint.work, layout)
+        if is_intact(writer, written):
+            return writer, written
+    except RunError:
+        raise  # the store did not answer, which says nothing of what it holds
+    except Exception:  # whatever the damage, the remedy is the same
+        pass
+    runner.observer.warn(
+        f"The part of {target} that an earlier run wrote is damaged, so it was set aside and is "
+        "written again."
+    )
+    checkpoint.save(written=None)
+    return None

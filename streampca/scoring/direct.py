@@ -1,4 +1,4 @@
-"""A service scores a row or two at a time, and opening them as an input costs far more than that.
+"""The short way for a service that scores a row or two, where binding would cost far more.
 
 So once an array has gone the long way and needed nothing but the affine map, that map is kept, and
 later arrays of its width go straight to the kernel.
@@ -22,7 +22,7 @@ _MOST_VALUES = 1 << 20  # of the rows, and of the components: past it the long w
 
 @dataclass(frozen=True)
 class _Kept:
-    """This is a model's map, with the bytes of all that it was made from."""
+    """A model's map, with the bytes of all that it was made from."""
 
     affine: AffineMap
     made_from: list[bytes]

@@ -1,4 +1,4 @@
-"""A `Scorer` takes rows through a model to their scores, and a `Reconstruction` goes back."""
+"""The `Scorer`, which takes rows through a model to their scores, and its inverse."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -20,6 +20,7 @@ from streampca.core.model.affine import MEASURES, AffineMap, Monitor, record_typ
 from streampca.core.model.data import (
     Model,
     axis_variances,
+    input_record,
     projection,
     reconstruction,
     restored_columns,
@@ -29,8 +30,7 @@ from streampca.core.model.diagnostics import CALIBRATION, Diagnostics, limit_not
 from streampca.core.prepare.column_steps import RegressOut
 from streampca.core.prepare.steps import Undoing
 from streampca.core.solve.scaling import count_for_share
-from streampca.engine.passes.collecting import Counts
-from streampca.engine.passes.mapping import Delivery, MapPass
+from streampca.engine.passes.mapping import Counts, Delivery, MapPass
 from streampca.engine.plan import Memory
 from streampca.engine.runner import Runner
 from streampca.errors import InputError
@@ -38,10 +38,8 @@ from streampca.io.objects import Results
 from streampca.io.sources.stack import Stack
 from streampca.io.writers.memory import MemoryWriter
 from streampca.io.writers.writer import Headings, Layout, Writer, Written, writer_for
-from streampca.options.row import Role
-from streampca.options.table import DIGESTED, Missing, Options, accepted_by, with_role
-from streampca.scoring.deliveries import delivery_of
-from streampca.scoring.destination import Destination, Output
+from streampca.options.table import DIGESTED, Missing, Options, Role, accepted_by, with_role
+from streampca.scoring.destination import Destination, Output, delivery_of
 from streampca.storage.disk import Scratch
 from streampca.stored import SAMPLE_AXES, UNIT_LENGTH, fingerprint
 from streampca.version import __version__
@@ -52,7 +50,7 @@ _LARGEST_FLOAT32_OFFSET = 1e3
 
 @dataclass(frozen=True)
 class Delivered:
-    """This says what one run of a projection has done."""
+    """What one run of a scorer has written."""
 
     outputs: list[str]
     outputs_skipped: int  # since an earlier run had finished them
@@ -88,12 +86,12 @@ class Scorer:
 
     @property
     def columns(self) -> Columns:
-        """These are the columns that it writes."""
+        """The columns that it writes."""
         return Columns(self.n_components, score_names(self.n_components))
 
     @cached_property
     def dtype(self) -> np.dtype[Any]:
-        """This is the type that it writes: as given, or float32 unless that would lose digits."""
+        """The type that it writes: as given, or float32 unless that would lose digits."""
         name = self.rows.options.dtype or ("float64" if self._needs_float64() else "float32")
         return np.dtype(name).newbyteorder("<")
 
@@ -110,7 +108,7 @@ class Scorer:
     def notes(self, model: Model) -> list[str]:
         """Return the warnings about the inputs, as those of a model that was fitted on others."""
         options, inputs = self.rows.options, self.rows.inputs
-        fitted = None if options.dataset or self.is_inverse else model.options.get("dataset")
+        fitted = None if options.dataset or self.is_inverse else input_record(model).dataset
         notes = [*self.rows.notes(fitted), *self.step_notes()]
         for option in with_role(Role.MASK):
             if (mask := options.name_in(option)) and (lacking := inputs.lacking(option)):
@@ -318,7 +316,7 @@ class Scorer:
 
 @dataclass(frozen=True)
 class Reconstruction(Scorer):
-    """A reconstruction is the pass that writes the rows which a model's scores stand for."""
+    """The scorer that restores the rows which a model's scores stand for."""
 
     model: Model
 
@@ -371,7 +369,7 @@ class Reconstruction(Scorer):
 
     @property
     def _spreads(self) -> Floats:
-        """This is roughly how far each column varies, in its own units."""
+        """Roughly how far each column varies, in its own units."""
         return self.model.scale * math.sqrt(self.model.total_variance / len(self.model.mean))
 
     def _typical_sizes(self, model: Model) -> Floats:

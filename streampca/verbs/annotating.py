@@ -1,4 +1,4 @@
-"""The verb `annotate` puts a model and its scores into an `AnnData`, under scanpy's keys."""
+"""The verb `annotate`, which puts a model and its scores into an `AnnData` as scanpy would."""
 
 import os
 from collections.abc import Sequence
@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from streampca import wording
-from streampca.bind.matching import are_the_same
+from streampca.bind.columns import are_the_same
 from streampca.core.arrays import Array, as_matrix
-from streampca.core.model.data import Model, axis_shares, axis_variances, widened
+from streampca.core.model.data import Model, axis_shares, axis_variances, input_record, widened
 from streampca.core.model.loadings import loadings
 from streampca.engine.passes.tiling import tiles_here
 from streampca.errors import InputError
@@ -26,7 +26,7 @@ def annotate(data: Any, model: Model, scores: Any) -> None:
     if not is_instance(data, "anndata", "AnnData"):
         raise InputError(f"annotate fills an AnnData, not a {type(data).__name__}. Give one.")
     values = _scores_for(data, model, scores)
-    dataset = str(model.options.get("dataset") or "").strip("/")
+    dataset = str(input_record(model).dataset or "").strip("/")
     params: dict[str, Any] = {"zero_center": bool(model.options["center"]), "mask_var": None}
     axes = loadings(model)
     summary = {

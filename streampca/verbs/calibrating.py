@@ -1,4 +1,4 @@
-"""The verb `calibrate` gives a model the control limits that healthy rows bear out."""
+"""The verb `calibrate`, which gives a model the control limits that healthy rows bear out."""
 
 from typing import Any
 
@@ -15,8 +15,7 @@ from streampca.io.writers.model_file import as_model
 from streampca.options.readers import PathLike
 from streampca.options.table import Options
 from streampca.scoring.scorer import Scorer
-from streampca.verbs.job.outputs import Outputs, model_target_named
-from streampca.verbs.job.workspace import Caller, Workspace
+from streampca.verbs.job import Caller, Outputs, Workspace, model_target_named
 from streampca.verbs.summaries import Record, aligned
 
 

@@ -1,4 +1,4 @@
-"""The verb `compare` gives the drift between two models, as plain data and as text."""
+"""The verb `compare`: the drift between two models, as plain data and as text."""
 
 from dataclasses import asdict
 

@@ -1,4 +1,4 @@
-"""The verb `export` writes a model's loadings."""
+"""The verb `export`, which writes a model's loadings."""
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from streampca.options.readers import PathLike
 from streampca.options.table import Options
 from streampca.storage.disk import writing
 from streampca.storage.targets import check_apart, published, target_named
-from streampca.verbs.job.workspace import Caller
+from streampca.verbs.job import Caller
 from streampca.verbs.summaries import Record, aligned
 
 

@@ -1,4 +1,4 @@
-"""The verbs `fit` and `reduce` find the components of some inputs, and `reduce` scores them too."""
+"""The verbs `fit` and `reduce`, which find the components of some inputs, and their scores."""
 
 from dataclasses import replace
 from functools import partial
@@ -11,7 +11,7 @@ from streampca.bind.spec import Spec
 from streampca.engine.plan import Memory, Stage, reporting_bytes
 from streampca.errors import InputError
 from streampca.fitting.fit import Eigenproblem, Fit, check_fittable
-from streampca.fitting.model_notes import model_notes
+from streampca.fitting.provenance import model_notes
 from streampca.io.writers.model_file import holds_model
 from streampca.options.readers import PathLike
 from streampca.options.table import Options
@@ -19,10 +19,15 @@ from streampca.scoring.destination import Destination
 from streampca.scoring.scorer import Scorer
 from streampca.storage.places import Place
 from streampca.storage.targets import Target
-from streampca.verbs.job.identity import job_identity
-from streampca.verbs.job.outcome import DryRun, Outcome
-from streampca.verbs.job.outputs import Outputs, model_target_named
-from streampca.verbs.job.workspace import Caller, Workspace
+from streampca.verbs.job import (
+    Caller,
+    DryRun,
+    Outcome,
+    Outputs,
+    Workspace,
+    job_identity,
+    model_target_named,
+)
 
 
 def fit(data: Any, output: PathLike | None, options: Options, caller: Caller) -> Outcome | DryRun:
@@ -90,8 +95,8 @@ def reduce(
             if model is None:
                 workspace.stage_model(model := fitting.run(runner), runner)
             caller.observer.warn(*model_notes(model))
-            projection = scored(fitting.rows_to_score(model, runner), model.n_components)
-            delivered = projection.run(model, destination, runner, workspace.publish_model)
+            scorer = scored(fitting.rows_to_score(model, runner), model.n_components)
+            delivered = scorer.run(model, destination, runner, workspace.publish_model)
     return Outcome(
         model, runner.peak_bytes, outputs, inputs, fitting.rows_read, delivered, rows.exclusions()
     )

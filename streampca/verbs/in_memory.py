@@ -34,12 +34,10 @@ from streampca.errors import BadValueError, InputError
 from streampca.io.labelled import LabelledArray
 from streampca.io.objects import Results, adapter_of, is_instance, is_lazy, is_on_dask, is_xarray
 from streampca.options.parsing import parse_options
-from streampca.options.row import Role
-from streampca.options.table import IN_MEMORY, PER_ROW, Options, accepted_by, with_role
+from streampca.options.table import IN_MEMORY, PER_ROW, Options, Role, accepted_by, with_role
 from streampca.scoring.direct import keep_if_direct, scores_directly
 from streampca.scoring.scorer import Reconstruction, Scorer, diagnostics_in
-from streampca.verbs.job.outputs import Outputs
-from streampca.verbs.job.workspace import Caller, Workspace
+from streampca.verbs.job import Caller, Outputs, Workspace
 from streampca.verbs.reading import held_inputs, reading_here
 
 _KEYWORDS = accepted_by(IN_MEMORY)

@@ -1,12 +1,26 @@
-"""The verb `merge` pools the moments of finished models, and solves again."""
+"""The verb `merge`, which pools the moments of finished models and solves again.
 
-from collections.abc import Sequence
+Models can be merged only if their rows are distinct, and were read and prepared alike.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import pairwise
+from typing import Any
 
+import numpy as np
+
+from streampca import wording
 from streampca.bind.notes import dataset_notes, units_notes
-from streampca.core.labels.columns import Columns
-from streampca.core.model.data import Model
+from streampca.bind.spec import file_groups
+from streampca.core.labels.columns import Columns, shared_attributes
+from streampca.core.model.data import InputRecord, Model, Origin
+from streampca.core.prepare.column_steps import RegressOut
+from streampca.core.prepare.steps import NO_STEPS, Steps
 from streampca.core.reductions.moments import Moments, absorb_any
+from streampca.core.reductions.regression import JOINTLY, JointMoments
 from streampca.core.solve.covariance import scaling_of, solve, solve_bytes
 from streampca.core.solve.scaling import check_solvable, most_components
 from streampca.engine.checkpoint import State
@@ -14,24 +28,281 @@ from streampca.engine.observer import Observer
 from streampca.engine.plan import Budget, Plan
 from streampca.errors import InputError
 from streampca.fitting.fit import finished, finishing_bytes
-from streampca.fitting.provenance import Provenance
+from streampca.fitting.provenance import Provenance, model_notes
 from streampca.fitting.routes import solve_memory
-from streampca.io.writers.model_file import publish_model
+from streampca.io.writers.model_file import load_model, publish_model
+from streampca.options.parsing import flag
 from streampca.options.readers import PathLike
-from streampca.options.table import RECORDED, Options
+from streampca.options.table import RECORDED, SOLVING, Options
 from streampca.storage import paths
 from streampca.storage.places import Place
-from streampca.verbs.job.outcome import DryRun, Outcome
-from streampca.verbs.job.outputs import Outputs, model_target_named
-from streampca.verbs.job.workspace import Caller
-from streampca.verbs.mergeable import (
-    Operand,
-    check_mergeable,
-    in_shard_order,
-    overlap_notes,
-    span_notes,
-    with_inherited,
-)
+from streampca.verbs.job import Caller, DryRun, Outcome, Outputs, model_target_named
+
+
+@dataclass(frozen=True)
+class Operand:
+    """What is checked of one model. Its moments are read only when its turn comes."""
+
+    name: str
+    source: Model | Moments | Place
+    rows: int
+    columns: Columns
+    used: bytes
+    options: Mapping[str, Any] = field(default_factory=dict)
+    inputs: tuple[Origin, ...] = ()
+    notes: tuple[str, ...] = ()
+    rows_masked: int = 0
+    steps_digest: str = NO_STEPS.digest()  # of those that came before the sums
+    is_joint: bool = False  # whether its moments take in covariates
+    file_groups: tuple[str, ...] = ()  # the values of the label `file` among those
+
+    @classmethod
+    def of(cls, source: Model | Moments | Place, index: int) -> "Operand":
+        if isinstance(source, Moments):
+            used = source.used.astype(np.int64).tobytes()
+            columns, is_joint = Columns(source.columns), isinstance(source, JointMoments)
+            return cls("the moments", source, source.count, columns, used, is_joint=is_joint)
+        model = source if isinstance(source, Model) else load_model(source, with_moments=False)
+        name = str(source) if isinstance(source, Place) else f"model {index} of the list"
+        if (route := model.options.get("route", "covariance")) != "covariance":
+            raise InputError(
+                f"{name} holds no moments to merge, because the {route} route makes none. Fit all "
+                "the inputs in one job, or with --shard, which always keeps moments."
+            )
+        if model.options.get("missing") == "em":
+            raise InputError(
+                f"{name} cannot be merged, because --missing em filled its gaps by its own "
+                "components. Fit all the inputs in one job."
+            )
+        is_joint = model.options.get("regressed") == JOINTLY
+        return cls(
+            name=name,
+            source=source,
+            rows=model.rows,
+            columns=model.selection,
+            used=model.used.astype(np.int64).tobytes(),
+            rows_masked=model.rows_masked,
+            steps_digest=(model.steps.without(RegressOut) if is_joint else model.steps).digest(),
+            is_joint=is_joint,
+            file_groups=file_groups(model) if is_joint else (),
+            options=model.options,
+            inputs=model.inputs,
+            notes=tuple(note for note in model.notes if note not in model_notes(model)),
+        )
+
+    def steps(self) -> Steps:
+        source = self.source
+        source = load_model(source, with_moments=False) if isinstance(source, Place) else source
+        return source.steps if isinstance(source, Model) else NO_STEPS
+
+    def moments(self, *, to_use_up: bool) -> Moments:
+        source = load_model(self.source) if isinstance(self.source, Place) else self.source
+        moments = source.moments if isinstance(source, Model) else source
+        if moments is None:
+            raise InputError(
+                f"{self.name} holds no moments to merge. Give a copy that has them, or fit again."
+            )
+        if to_use_up and source is self.source:  # the caller's own
+            return replace(moments, gram=np.copy(moments.gram))
+        return moments
+
+
+def check_mergeable(operands: list[Operand], options: Options) -> Columns:
+    """Refuse models whose moments must not be pooled, and return the columns that they share."""
+    _check_gaps(operands)
+    _check_steps(operands, options)
+    _check_file_groups(operands)
+    columns = _common_columns(operands)
+    overlap_notes(operands)
+    return columns
+
+
+def with_inherited(options: Options, operands: list[Operand]) -> Options:
+    """Fill in the options of the solve that are not given, from the models."""
+    inherited = {}
+    for name in set(SOLVING) - options.given_names:
+        default = getattr(Options, name)
+        values = {each.options.get(name, default) for each in operands if each.options}
+        if len(values) == 1:
+            inherited[name] = values.pop()
+        elif values and name != "n_components":  # whose default, every component, loses nothing
+            raise InputError(f"The models differ in {flag(name)}. Say which the merge should use.")
+    return options.updated(inherited)
+
+
+def _check_gaps(operands: list[Operand]) -> None:
+    first = operands[0]
+    for operand in operands:
+        one, other = (each.options.get("missing", "error") for each in (first, operand))
+        if one != other:
+            raise InputError(
+                f"{first.name} was fitted with --missing {one}, and {operand.name} with --missing "
+                f"{other}. Fit them alike."
+            )
+        if operand.options.get("surveyed") != first.options.get("surveyed"):
+            raise InputError(
+                f"{first.name} and {operand.name} did not fill their gaps with the same means, so "
+                "merging them would be inexact. Fit all the inputs in one job, or with --shard."
+            )
+
+
+def _check_steps(operands: list[Operand], options: Options) -> None:
+    first = operands[0]
+    for operand in operands:
+        if (operand.steps_digest, operand.is_joint) != (first.steps_digest, first.is_joint):
+            names = [n for n in RECORDED if operand.options.get(n) != first.options.get(n)]
+            how = (
+                f"differ in {flag(names[0])}"
+                if names
+                else "each learnt their steps from their own rows"
+            )
+            raise InputError(
+                f"{first.name} and {operand.name} {how}, so their rows were not prepared alike. "
+                "Fit all the inputs in one job, or with --shard."
+            )
+    given = options.given(("standardize", "center", "ddof")) if "clip" in first.options else {}
+    for name in (name for name, value in given.items() if value != first.options[name]):
+        raise InputError(
+            f"The rows of {first.name} were clipped, at limits that depend on {flag(name)}. Keep "
+            "that as it is, or fit the data again."
+        )
+
+
+def _check_file_groups(operands: list[Operand]) -> None:
+    """Refuse to pool the groups of different inputs that happen to have one label `file`."""
+    first_seen: dict[str, tuple[Operand, set[str]]] = {}
+    for operand in operands:
+        paths = {origin.path for origin in operand.inputs}
+        for group in operand.file_groups if "shard" not in operand.options else ():
+            earlier, earlier_paths = first_seen.setdefault(group, (operand, paths))
+            is_same_file = any(group in path for path in paths & earlier_paths)
+            is_by_path = any(group in path for path in paths) or not any(paths)
+            if earlier is not operand and is_by_path and not is_same_file:
+                raise InputError(
+                    f"{earlier.name} and {operand.name} each have an input of their own with the "
+                    f"label {group!r} for --regress-out file, and those would become one group. "
+                    "Fit all the inputs in one job, or with --shard."
+                )
+
+
+def span_notes(operands: list[Operand]) -> list[str]:
+    """Warn of models whose rows were normalised, or measured, over different columns."""
+    notes = []
+    records = [(InputRecord.among(each.options), each.name) for each in reversed(operands)]
+    normalised = {record.normalized_columns: name for record, name in records}
+    measured = {record.measured_columns: name for record, name in records}
+    for owners, done in ((normalised, "normalised"), (measured, "measured")):
+        spelt = [f"{count:,} for {name}" for count, name in owners.items() if count]
+        note = f"The rows were {done} over different numbers of columns: {wording.some(spelt)}."
+        notes += [f"{note} Check that they compare."] if spelt[1:] else []
+    return notes
+
+
+def _common_columns(operands: list[Operand]) -> Columns:
+    """Return the models' columns, with the names and the grid of the first that has any."""
+    first, common = operands[0], operands[0].columns
+    for operand in operands:
+        own = operand.columns
+        if len(own) != len(common):
+            fault = f"has {wording.count(len(own), 'column')}, but {first.name} has {len(common):,}"
+        elif own.names and common.names and own.names != common.names:
+            at = next(at for at, name in enumerate(own.names) if name != common.names[at])
+            fault = f"has the column {own.label(at)} where an earlier model has {common.label(at)}"
+        elif (
+            not (own.names and common.names)
+            and own.total == common.total
+            and (own.places != common.places).any()
+        ):
+            fault = f"and {first.name} were fitted on different selections of columns"
+        elif not _weighted_alike(own, common):
+            fault = f"and {first.name} differ in their --column-weights"
+        elif own.grid and common.grid and (difference := common.grid.difference(own.grid)):
+            fault = f"is on another grid than an earlier model: {difference}"
+        elif operand.used != first.used and operand.options.get("missing", "error") == "error":
+            fault = f"and {first.name} left out different columns as missing"
+        else:
+            grid = common.grid or (own.grid if own.total == common.total else None)
+            common = replace(
+                common, names=common.names or own.names, grid=grid, units=common.units or own.units
+            )
+            if own.attributes:
+                common = replace(common, attributes=shared_attributes([common, own]))
+            continue
+        raise InputError(
+            f"{operand.name} {fault}. Merge only models of the same columns, in one order."
+        )
+    return common
+
+
+def _weighted_alike(one: Columns, other: Columns) -> bool:
+    if one.weights is None or other.weights is None:
+        return one.weights is other.weights
+    return bool(np.allclose(one.weights, other.weights, rtol=1e-6, atol=0, equal_nan=True))
+
+
+def in_shard_order(operands: list[Operand]) -> list[Operand]:
+    """Check that each sharded job is whole, and sort its shards, so that their order is moot."""
+    jobs: dict[tuple[str, int] | int, list[Operand]] = defaultdict(list)
+    for position, operand in enumerate(operands):
+        shard = operand.options.get("shard")
+        jobs[(shard["job"], shard["count"]) if shard else position].append(operand)
+    for key, shards in jobs.items():
+        if isinstance(key, tuple):
+            shards.sort(key=lambda operand: operand.options["shard"]["index"])
+            _check_shards(shards, key[1])
+    return [operand for shards in jobs.values() for operand in shards]
+
+
+def _check_shards(shards: list[Operand], count: int) -> None:
+    seen = Counter(operand.options["shard"]["index"] for operand in shards)
+    faults = []
+    if missing := [f"{index}/{count}" for index in range(count) if index not in seen]:
+        faults.append(f"missing: {wording.some(missing, 50)}")
+    if twice := [f"{index}/{count}" for index, times in seen.items() if times > 1]:
+        faults.append(f"given twice: {wording.some(twice, 50)}")
+    if faults:
+        raise InputError(
+            f"{shards[0].name} is one of {count} shards ({'; '.join(faults)}). Give each shard "
+            "exactly once."
+        )
+    for operand in shards:
+        if operand.options["shard"]["version"] != shards[0].options["shard"]["version"]:
+            raise InputError(
+                f"An input changed between the fits of {shards[0].name} and {operand.name}, so "
+                "the shards do not make a whole. Fit them all again."
+            )
+
+
+def overlap_notes(operands: list[Operand]) -> list[str]:
+    """Refuse models that cover the same rows, and warn where their conditions leave that open."""
+    notes = []
+    ranges: dict[str, list[tuple[int, int, int]]] = defaultdict(list)
+    for index, operand in enumerate(operands):
+        for origin in set(operand.inputs):
+            if origin.stop > origin.start:
+                ranges[origin.path + (origin.dataset or "")].append(
+                    (origin.start, origin.stop, index)
+                )
+    for array, spans in ranges.items():
+        for (_, stop, one), (start, later_stop, other) in pairwise(sorted(spans)):
+            conditions = (set(operands[at].options.get("where", ())) for at in (one, other))
+            if start < stop and set.symmetric_difference(*conditions) - _on_columns(operands):
+                notes.append(
+                    f"{operands[one].name} and {operands[other].name} chose among the same rows of "
+                    f"{array}. Any row that meets the --where of both counts twice."
+                )
+            elif start < stop:
+                raise InputError(
+                    f"{operands[one].name} and {operands[other].name} both cover rows {start} to "
+                    f"{min(stop, later_stop) - 1} of {array}, which would count twice. "
+                    "Leave one out."
+                )
+    return notes
+
+
+def _on_columns(operands: list[Operand]) -> set[str]:
+    return {text for each in operands for text in InputRecord.among(each.options).column_conditions}
+
 
 # The merged model keeps these of its operands' options, where they all agree.
 _AGREED = (
@@ -115,7 +386,7 @@ def _solved(
         model = finished(solve(moments, scaling, options), options)
     notes = [note for each in operands for note in each.notes]
     notes += overlap_notes(operands) + span_notes(operands)
-    notes += dataset_notes(each.options.get("dataset") for each in operands)
+    notes += dataset_notes(InputRecord.among(each.options).dataset for each in operands)
     notes += units_notes({each.columns.units: each.name for each in reversed(operands)})
     first, *others = (each.options for each in operands)
     agreed = {

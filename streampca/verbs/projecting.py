@@ -1,4 +1,4 @@
-"""The verbs `transform` and `inverse` take inputs through a model that exists already."""
+"""The verbs `transform` and `inverse`, which take inputs through a model that exists already."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,24 +6,20 @@ from functools import partial
 from typing import Any
 
 from streampca import wording
-from streampca.bind.files import Chosen, chosen_inputs
 from streampca.bind.inputs import Inputs, bind
-from streampca.bind.opening import find_inputs
+from streampca.bind.opening import Chosen, chosen_inputs, find_inputs
 from streampca.bind.prepared import check_has_rows
 from streampca.bind.stream import Stream
 from streampca.core.model.data import Model
 from streampca.errors import InputError
-from streampca.fitting.model_notes import gap_notes, left_out_notes
+from streampca.fitting.provenance import gap_notes, left_out_notes
 from streampca.io.writers.model_file import load_model
 from streampca.options.readers import PathLike
 from streampca.options.table import Options
 from streampca.scoring.destination import STEM, Destination
 from streampca.scoring.scorer import Reconstruction, Scorer
 from streampca.storage import paths
-from streampca.verbs.job.identity import job_identity
-from streampca.verbs.job.outcome import DryRun, Outcome
-from streampca.verbs.job.outputs import Outputs
-from streampca.verbs.job.workspace import Caller, Workspace
+from streampca.verbs.job import Caller, DryRun, Outcome, Outputs, Workspace, job_identity
 
 
 def project(
@@ -75,21 +71,21 @@ def project_inputs(
     assert destination is not None
     with Workspace(outputs, caller) as workspace:
         workspace.claim(inputs)
-        projection = direction.open(inputs, model, workspace.scratch())
-        rows = projection.rows
+        scorer = direction.open(inputs, model, workspace.scratch())
+        rows = scorer.rows
         if not destination.stems:
             check_has_rows(rows)
         runner = workspace.runner(rows, job_identity(direction.title, rows, model.id))
-        plan = runner.plan([projection.map_pass(destination)], rows)
+        plan = runner.plan([scorer.map_pass(destination)], rows)
         workspace.check_room(plan, rows)
-        notes = [*projection.notes(model), *notes, *destination.label_notes(rows)]
+        notes = [*scorer.notes(model), *notes, *destination.label_notes(rows)]
         if outputs.options.dry_run:
             caller.observer.warn(*notes, *plan.notes())
-            return DryRun.of(replace(plan, n_components=projection.n_components), rows)
+            return DryRun.of(replace(plan, n_components=scorer.n_components), rows)
 
         with workspace.running(runner, rows, notes):
             caller.observer.warn(*left_out_notes(model))
-            delivered = projection.run(model, destination, runner)
+            delivered = scorer.run(model, destination, runner)
         counts, stack, masked = delivered.counts, rows.stack, rows.stack.masked
     caller.observer.warn(
         *gap_notes(

@@ -14,8 +14,7 @@ from streampca.core.arrays import is_sparse
 from streampca.core.model.data import Model
 from streampca.engine.observer import Observer
 from streampca.errors import BadValueError
-from streampca.options.row import Role
-from streampca.options.table import Options, with_role
+from streampca.options.table import Options, Role, with_role
 from streampca.storage.disk import Scratch, remove, unmade_temporary_folder
 
 

@@ -1,4 +1,4 @@
-"""The verb `recall` measures how many of a row's nearest neighbours its scores still find."""
+"""The verb `recall`: how many of a row's nearest neighbours its scores still find."""
 
 from dataclasses import replace
 from typing import Any
@@ -22,8 +22,7 @@ from streampca.io.writers.model_file import as_model
 from streampca.options.readers import PathLike
 from streampca.options.table import Options
 from streampca.scoring.scorer import Scorer
-from streampca.verbs.job.outputs import Outputs
-from streampca.verbs.job.workspace import Caller, Workspace
+from streampca.verbs.job import Caller, Outputs, Workspace
 from streampca.verbs.summaries import Record
 
 _MOST_HALVINGS = 6  # from the top of the ladder

@@ -16,7 +16,7 @@ import pytest
 
 import streampca
 from streampca.engine.executors import cluster as cluster_module
-from streampca.engine.passes import collecting, summing
+from streampca.engine.passes import mapping, summing
 from streampca.sizes import SIZES
 from tests import makers
 from tests.helpers import (
@@ -47,7 +47,7 @@ from tests.servers import (
 pytestmark = pytest.mark.xdist_group("dask")
 
 DATA = sample(400_000, 12, offset=1e3, dtype="f4")
-PASSES = [(summing.MergeTree, "add", 4), (collecting.OutputCollector, "take", 2)]
+PASSES = [(summing.MergeTree, "add", 4), (mapping.OutputCollector, "take", 2)]
 
 
 @pytest.fixture(autouse=True)

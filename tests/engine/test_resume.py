@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import streampca
-from streampca.engine.passes import collecting, summing
+from streampca.engine.passes import mapping, summing
 from streampca.io.writers.zarr import ZarrWriter
 from streampca.storage import targets
 from tests.helpers import (
@@ -74,8 +74,7 @@ def test_pass_1_reads_only_what_is_left(number, status, segments):
 @pytest.mark.parametrize("suffix", ["zarr", "h5", "npy", "parquet"])
 def test_pass_2_writes_only_what_is_left(suffix):
     assert (
-        run_until(collecting.OutputCollector, "take", 2, press_ctrl_c, line(suffix)).exit_code
-        == 130
+        run_until(mapping.OutputCollector, "take", 2, press_ctrl_c, line(suffix)).exit_code == 130
     )
     assert not visible()
     summary = succeed(line(suffix))
@@ -116,7 +115,7 @@ def flip_a_bit(pattern):
     path.write_bytes(stored)
 
 
-PASS_1, PASS_2 = (summing.MergeTree, "add", 5), (collecting.OutputCollector, "take", 2)
+PASS_1, PASS_2 = (summing.MergeTree, "add", 5), (mapping.OutputCollector, "take", 2)
 
 
 @pytest.mark.parametrize(
@@ -199,7 +198,7 @@ def test_an_output_for_each_input_resumes_within_one(suffix, flag):
     for stem in "abc":
         write_hdf5(f"{stem}.h5", DATA + ord(stem), chunks=(5003, 16))
     command = f"reduce [abc].h5 -k 3 -o out/{{stem}}.{suffix} --workers 2 {flag}"
-    run_until(collecting.OutputCollector, "take", 7, press_ctrl_c, command)
+    run_until(mapping.OutputCollector, "take", 7, press_ctrl_c, command)
     summary = succeed(command)
     assert (summary["rows_read"], summary["outputs_skipped"]) == (0, 1)
     assert ROWS < summary["rows_written"] < 2 * ROWS
@@ -220,6 +219,6 @@ def test_an_input_that_is_only_away_for_a_while_keeps_its_checkpoint():
 def test_a_glob_that_matches_the_published_model_still_resumes():
     write_hdf5("more.h5", DATA + 1, chunks=(5003, 16))
     command = "reduce *.h5 -k 3 -o {stem}.zarr"
-    assert run_until(collecting.OutputCollector, "take", 7, press_ctrl_c, command).exit_code == 130
+    assert run_until(mapping.OutputCollector, "take", 7, press_ctrl_c, command).exit_code == 130
     assert Path("scores.model.h5").exists()
     assert succeed(command)["outputs_skipped"] == 1

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from streampca.engine.passes import collecting, summing
+from streampca.engine.passes import mapping, summing
 from tests.helpers import before_call, contents, invoke, succeed
 from tests.makers import EVERY_STEP, LABELLED_JOBS, cells_for_every_step
 
@@ -16,7 +16,7 @@ STOPS = {
     "totals": (summing.MergeTree, "add", 2),
     "survey": (summing.MergeTree, "add", 7),
     "moments": (summing.MergeTree, "add", 12),
-    "scores": (collecting.OutputCollector, "take", 2),
+    "scores": (mapping.OutputCollector, "take", 2),
 }
 
 

@@ -17,7 +17,7 @@ import streampca
 from streampca.bind.inputs import bind
 from streampca.bind.opening import find_inputs
 from streampca.bind.spec import Spec
-from streampca.engine.passes import collecting, summing
+from streampca.engine.passes import mapping, summing
 from streampca.storage.disk import Scratch
 from tests.helpers import (
     assert_close,
@@ -92,7 +92,7 @@ def test_a_job_stopped_in_each_pass_resumes_to_the_same_bytes(make):
         f"reduce {path} -k 3 -o resumed/scores.zarr",
         partial(signal.raise_signal, signal.SIGINT),
     )
-    for point in ((summing.MergeTree, "add"), (collecting.OutputCollector, "take")):
+    for point in ((summing.MergeTree, "add"), (mapping.OutputCollector, "take")):
         with before_call(*point, 1, stop):
             assert invoke(line).exit_code == 130
     assert succeed(line)["rows_read"] == 0

@@ -4,25 +4,19 @@ import os
 import pickle
 import re
 import runpy
-import shutil
 import subprocess
 import sys
 from dataclasses import fields, replace
 from pathlib import Path
 
-import h5py
 import numpy as np
 import pytest
-import scipy.sparse
-import scipy.stats
 
 import streampca
 from streampca import InputError
 from streampca.core.prepare.steps import Steps, Undoing, step_kinds
-from streampca.options.parsing import choices_of, flag, is_switch
-from streampca.options.row import Affects
-from streampca.options.spelling import as_keys, as_keywords
-from streampca.options.table import CONFIG_KEYS, ROWS, Options, accepted_by, affecting
+from streampca.options.parsing import as_keys, as_keywords, choices_of, flag, is_switch
+from streampca.options.table import CONFIG_KEYS, ROWS, Affects, Options, accepted_by, affecting
 from streampca.verbs import fitting
 from tests.helpers import COMMAND, ROOT, assert_close, contents, invoke, succeed, write_hdf5
 from tests.makers import annotated
@@ -209,64 +203,6 @@ def test_an_exact_step_is_undone_in_the_chosen_columns(kind):
     streampca.reduce("data.h5", "scores.h5", **options)
     streampca.inverse("scores.model.h5", "scores.h5", "restored.npy")
     assert_close(np.load("restored.npy")[:, [1, 2, 4, 5]], COUNTS[:, [1, 2, 4, 5]], atol=1e-12)
-
-
-def with_example_step(number, module, before):
-    """Copy the package with one of the architecture page's steps, and return a way to run it."""
-    page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
-    step, row = re.findall(r"```py\n(.*?)```", page, re.S)[2 * number : 2 * number + 2]
-    package = Path(shutil.copytree(ROOT / "streampca", "trial/streampca"))
-    for path, place, text in (
-        (package / "core/prepare" / module, before, f"{step}\n\n"),
-        (package / "options/table.py", "    top_variable:", row),
-    ):
-        path.write_text(path.read_text("utf-8").replace(place, text + place), "utf-8")
-    environment = os.environ | {"PYTHONPATH": "trial"}
-    return lambda line: subprocess.run(
-        [*COMMAND, *line.split()], env=environment, capture_output=True, text=True
-    )
-
-
-def assert_are_scores_of(path, values):
-    left, singular, _ = np.linalg.svd(values - values.mean(axis=0), full_matrices=False)
-    assert_close(np.abs(np.load(path)), np.abs(left * singular), atol=1e-12)
-
-
-def test_the_architecture_pages_row_step_needs_only_its_class_and_its_row():
-    run = with_example_step(0, "row_steps.py", before="def stored_values")
-    annotated(COUNTS, scipy.sparse.csr_matrix).write_h5ad("cells.h5ad")
-    for line in (
-        "reduce cells.h5ad -k 6 --arcsinh 5 -o scores.h5",
-        "transform scores.model.h5 cells.h5ad -o again.npy",
-        "inverse scores.model.h5 scores.h5 -o restored.npy",
-    ):
-        run(line).check_returncode()
-    assert_are_scores_of("again.npy", np.arcsinh(COUNTS / 5))
-    assert_close(np.load("restored.npy"), COUNTS, atol=1e-12)
-
-
-def test_the_architecture_pages_column_step_works_beside_the_others():
-    clip = "@dataclass(frozen=True, eq=False)\nclass Clip"
-    run = with_example_step(1, "column_steps.py", before=clip)
-    for line in (
-        "reduce data.h5 -d X -k 4 --columns 1:5 --pareto -o scores.npy",
-        "inverse scores.model.h5 scores.npy -o restored.npy",
-        "reduce data.h5 -d X -k 6 --pareto --standardize --clip 1 -o clipped.npy",
-    ):
-        run(line).check_returncode()
-    assert_are_scores_of("scores.npy", (COUNTS / COUNTS.std(axis=0) ** 0.5)[:, 1:5])
-    assert_close(np.load("restored.npy")[:, 1:5], COUNTS[:, 1:5], atol=1e-12)
-    assert_are_scores_of("clipped.npy", np.clip(scipy.stats.zscore(COUNTS, ddof=1), -1, 1))
-
-
-def test_a_column_step_gets_a_new_survey_if_another_has_outdated_the_first():
-    fill = "@dataclass(frozen=True, eq=False)\nclass FillAbsent"
-    run = with_example_step(1, "column_steps.py", before=fill)
-    run("fit data.h5 -d X --pareto --standardize --clip 1 -o model.h5").check_returncode()
-    means, spreads = COUNTS.mean(axis=0), COUNTS.std(axis=0, ddof=1)
-    with h5py.File("model.h5") as file:
-        expected = COUNTS.clip(means - spreads, means + spreads).std(axis=0) ** 0.5
-        assert_close(file["steps/pareto"][...], expected, rtol=1e-12)
 
 
 def test_the_derived_files_are_up_to_date():

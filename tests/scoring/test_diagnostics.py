@@ -12,7 +12,7 @@ import scipy.stats
 import xarray as xr
 
 import streampca
-from streampca.engine.passes import collecting
+from streampca.engine.passes import mapping
 from tests.helpers import (
     assert_close,
     before_call,
@@ -133,7 +133,7 @@ def test_gaps_and_an_interruption_leave_the_counts_right():
         Path(folder).mkdir()
     whole = succeed(f"{line} -o whole/scores.zarr --workers 1")["diagnostics"]
     with before_call(
-        collecting.OutputCollector, "take", 3, partial(signal.raise_signal, signal.SIGINT)
+        mapping.OutputCollector, "take", 3, partial(signal.raise_signal, signal.SIGINT)
     ):
         assert invoke(f"{line} -o out/scores.zarr").exit_code == 130
     resumed = succeed(f"{line} -o out/scores.zarr")

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import streampca
-from streampca.engine.passes.collecting import OutputCollector
+from streampca.engine.passes.mapping import OutputCollector
 from streampca.sizes import SIZES
 from tests.helpers import assert_close, before_call, contents, invoke, read_output, sample, succeed
 

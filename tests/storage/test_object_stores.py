@@ -16,7 +16,7 @@ import zarr
 from botocore.config import Config
 
 import streampca
-from streampca.engine.passes import collecting
+from streampca.engine.passes import mapping
 from streampca.engine.runner import Runner
 from tests import makers
 from tests.helpers import (
@@ -167,7 +167,7 @@ def test_a_store_appears_only_when_whole_wherever_its_writing_fails(bucket, repl
 def test_an_interrupted_pass_2_writes_only_what_is_left(bucket):
     line = f"reduce {write_npy('data.npy', DATA)} -k 2 -o {bucket}/out/scores.zarr"
     with before_call(
-        collecting.OutputCollector, "take", 3, lambda: signal.raise_signal(signal.SIGINT)
+        mapping.OutputCollector, "take", 3, lambda: signal.raise_signal(signal.SIGINT)
     ):
         assert invoke(line).exit_code == 130
     assert 0 < succeed(line)["rows_written"] < len(DATA)
@@ -188,7 +188,7 @@ def test_a_store_that_someone_else_has_touched_is_not_published(bucket, victim, 
         for key in system.glob(f"{bucket.name}/out/{victim}"):
             system.rm_file(key)
 
-    with before_call(collecting.OutputCollector, "take", 3, interfere):
+    with before_call(mapping.OutputCollector, "take", 3, interfere):
         assert invoke(line).exit_code == status
     assert "zarr.json" not in bucket.contents("out/scores.zarr")
     succeed(line)

@@ -14,7 +14,7 @@ import streampca
 from streampca import InputError, StreamPCAWarning
 from streampca.engine.passes.summing import MergeTree
 from streampca.engine.runner import Runner
-from streampca.scoring import finished
+from streampca.scoring import destination
 from tests.helpers import assert_close, assert_exact, before_call, sample, succeed, write_npy
 
 pytestmark = pytest.mark.filterwarnings("ignore:Left out for gaps")
@@ -97,7 +97,7 @@ def test_scores_count_as_finished_only_on_evidence(scored, is_stamped):
             succeed(other)
     assert succeed(line)["outputs_skipped"] == 1
     if os.listxattr(output):  # where the disk has them, the rows are compared only once
-        with before_call(finished, "mapped_tiles", 1, pytest.fail, optional=True):
+        with before_call(destination, "mapped_tiles", 1, pytest.fail, optional=True):
             assert succeed(line)["outputs_skipped"] == 1
 
 

@@ -14,7 +14,7 @@ from streampca.core.labels import times
 from streampca.core.labels.columns import position_in
 from streampca.core.labels.labels import TEXT, Labels, are_present, as_number, factorized
 from streampca.errors import InputError
-from streampca.options.conditions import Condition, unquoted
+from streampca.options.readers import Condition, unquoted
 
 _ITEMS = re.compile(r"""(?:\s*"[^"]*"|\s*'[^']*')?[^,]*""")
 _CYCLIC = (".month", ".day", ".dayofyear", ".hour")  # in which a range can run over the end

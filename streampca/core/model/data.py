@@ -3,9 +3,9 @@
 import json
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, fields
 from functools import cached_property, partial
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -376,3 +376,35 @@ def check_consistent(model: Model) -> None:
         raise ValueError("its parts disagree on the number of columns")
     if lacking := [name for name in ALWAYS_RECORDED if name not in model.options]:
         raise ValueError(f"its options lack {lacking[0]}")
+
+
+@dataclass(frozen=True)
+class InputRecord:
+    """The facts that binding an input has settled. Its field names are a stored format.
+
+    A model file keeps them among its options, where they are not at their defaults.
+    """
+
+    variables: tuple[str, ...] = ()  # that were set side by side
+    column_conditions: tuple[str, ...] = ()  # those of `--where` that chose columns
+    turned_table: bool = False  # whether it was a table whose samples are its columns
+    carried: tuple[str, ...] = ()  # a table's labels, which must stay out of a row's total
+    row_grid: str | None = None  # the sample axes, if several, as `grid_text` spells them
+    measured_columns: int | None = None  # behind any computed labels that steps go by
+    normalized_columns: int | None = None  # in a row's total or norm, if a step takes that
+    dataset: str | None = None  # the array's name, if all the inputs had the same
+
+    @classmethod
+    def among(cls, options: Mapping[str, Any]) -> Self:
+        """Read the record from a model's options."""
+        found = {each.name: options[each.name] for each in fields(cls) if options.get(each.name)}
+        return cls(**{k: tuple(v) if isinstance(v, list) else v for k, v in found.items()})  # type: ignore[arg-type]
+
+    def as_options(self) -> dict[str, Any]:
+        """Return the facts that are set, as JSON holds them."""
+        return {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(self).items() if v}
+
+
+def input_record(model: Model) -> InputRecord:
+    """Return what a model has recorded of how its input was read."""
+    return InputRecord.among(model.options)

@@ -51,7 +51,7 @@ from streampca.core.reductions.reduction import (
     tally_of,
 )
 from streampca.errors import BadValueError, InputError
-from streampca.options.spelling import called_from_python
+from streampca.options.parsing import called_from_python
 from streampca.options.table import Missing, Precision
 from streampca.sizes import SIZES
 from streampca.stored import StoredAs

@@ -30,7 +30,7 @@ _LARGEST_SPARE_TASK_BYTES = 32 << 20
 
 
 class Threads(Executor):
-    """This executor runs tasks on threads of this process, so a handle is the result itself."""
+    """The executor that runs tasks on this process's threads, so a handle is the result itself."""
 
     distributed = False
 

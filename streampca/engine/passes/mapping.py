@@ -1,8 +1,12 @@
-"""A mapping pass takes each segment through an affine map, into the outputs."""
+"""The mapping pass, which takes each segment through an affine map into the outputs.
+
+Tasks write the chunks that are all their own. The coordinator joins the rest, and publishes.
+"""
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import islice
 from typing import Any
@@ -19,6 +23,7 @@ from streampca.core.model.affine import (
     map_working_bytes,
     monitor_working_bytes,
 )
+from streampca.engine.checkpoint import Checkpoint
 from streampca.engine.passes.tiling import (
     TileReader,
     blas_thread_bytes,
@@ -27,11 +32,11 @@ from streampca.engine.passes.tiling import (
     reader_here,
     tiles_here,
 )
-from streampca.engine.plan import Demand, Memory, Pass, Schedule, Workplace
+from streampca.engine.plan import Demand, Executor, Handle, Memory, Pass, Schedule, Workplace
 from streampca.errors import BadValueError
 from streampca.io.sources.stack import Segment, Stack, Swap
 from streampca.io.writers.memory import MemoryWriter
-from streampca.io.writers.writer import ChunkFiller, Handed, Writer, Written
+from streampca.io.writers.writer import ChunkFiller, Handed, RowCounts, Writer, Written
 from streampca.options.table import Missing
 from streampca.sizes import SIZES
 from streampca.storage.disk import writing
@@ -45,7 +50,7 @@ _CHUNKS_AN_UNALIGNED_SEGMENT = 4
 
 @dataclass(frozen=True)
 class Delivery:
-    """A delivery is one output to fill, with the rows that it is made from."""
+    """One output to fill, with the rows that it is made from."""
 
     index: int  # among all of the job's
     name: str
@@ -58,7 +63,7 @@ class Delivery:
 
 @dataclass(frozen=True)
 class Part:
-    """A part is one task's share of an output. Rows before `first_wanted` are written already."""
+    """One task's share of an output. Rows before `first_wanted` are written already."""
 
     name: str
     writer: Writer
@@ -76,7 +81,7 @@ class Part:
 
 @dataclass(frozen=True)
 class MappingTask:
-    """This task maps the rows of a `Part`, and writes the chunks that are all its own."""
+    """The task that maps the rows of a `Part`, and writes the chunks that are all its own."""
 
     affine: AffineMap
     tiles: TileSize
@@ -135,7 +140,7 @@ def tiles_for(rows: Stack, columns_out: int) -> TileSize:
 
 @dataclass(frozen=True, kw_only=True)
 class MapPass(Pass):
-    """This pass takes each segment of `rows` through an affine map, into one or more outputs."""
+    """The pass that takes each segment of `rows` through an affine map, into the outputs."""
 
     rows: Stack
     record: np.dtype[Any]  # what is written for each row, from `record_type`
@@ -267,3 +272,62 @@ def _segments(rows: Stack, tiles: TileSize, chunk_rows: int) -> Iterator[Segment
     if len(rows.sources) > 1 or (band % chunk_rows and chunk_rows % band):
         chunks = max(chunks, _CHUNKS_AN_UNALIGNED_SEGMENT)  # most chunks still have one owner
     return rows.segments(tiles.rows, chunks * chunk_rows)
+
+
+@dataclass
+class Counts:
+    """Counts of what a run has written to the outputs that it has finished."""
+
+    rows: RowCounts = field(default_factory=RowCounts)
+    rows_dropped: int = 0
+    values_imputed: int = 0
+
+
+class OutputCollector:
+    """The taker of tasks' results in order, which joins their ends and publishes outputs."""
+
+    def __init__(
+        self, deliveries: Sequence[Delivery], executor: Executor, checkpoint: Checkpoint
+    ) -> None:
+        self._waiting = deque(deliveries)
+        self._executor, self._checkpoint = executor, checkpoint
+        self._filler: ChunkFiller | None = None
+        self._written = self.current.written
+        self.counts = Counts()
+
+    @property
+    def current(self) -> Delivery:
+        """The output that is being filled."""
+        return self._waiting[0]
+
+    def take(self, part: Part, handle: Handle) -> None:
+        """Write what one task handed back, and publish the output if that completes it."""
+        filler = self._filler = self._filler or ChunkFiller(part.writer, self._written.stop)
+        results, imputed = self._executor.fetch(handle)
+        self.counts.values_imputed += imputed
+        for handed in results:
+            if isinstance(handed, Written):
+                filler.skip_to(handed.stop)
+                self._count(handed)
+                continue
+            with writing(part.name):
+                filler.put(handed)
+            for joined in filler.take_handed():
+                assert isinstance(joined, Written)
+                self._count(joined)
+
+        if self._written.stop == self.current.rows.rows:
+            self.current.publish(part.writer, self._written)
+            self.counts.rows_dropped += self._written.counts.blank - self.current.rows.masked
+            self.counts.rows = self.counts.rows.plus(self._written.counts)
+            self._waiting.popleft()
+            self._filler = None
+            self._written = self.current.written if self._waiting else Written(0, 0)
+
+    def save(self) -> None:
+        """Record in the checkpoint how far the outputs have come."""
+        if self._waiting and (self._written.stop or self.current.index):
+            self._checkpoint.save(output=self.current.index, written=self._written)
+
+    def _count(self, chunk: Written) -> None:
+        self._written = self._written.followed_by(chunk)

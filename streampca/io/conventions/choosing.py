@@ -15,10 +15,10 @@ from streampca.io.labelled import (
     LabelledArray,
     Listed,
     Request,
+    check_depth,
     contents_clause,
     not_found,
 )
-from streampca.io.limits import check_depth
 from streampca.io.readers import hdf5_tables
 
 

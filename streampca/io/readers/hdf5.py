@@ -14,8 +14,7 @@ from streampca.core.labels.labels import TEXT, text_lengths
 from streampca.errors import InputError
 from streampca.io.conventions.choosing import array_at, arrays_in, requested_array
 from streampca.io.conventions.store import Node, Store, block_slices
-from streampca.io.labelled import Field, LabelledArray, Listed, Request
-from streampca.io.limits import check_depth, is_too_deep
+from streampca.io.labelled import Field, LabelledArray, Listed, Request, check_depth, is_too_deep
 from streampca.io.readers import hdf5_tables
 from streampca.io.readers.hdf5_chunks import dataset_source
 from streampca.io.readers.hdf5_storage import (

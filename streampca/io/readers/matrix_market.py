@@ -18,8 +18,15 @@ from streampca import wording
 from streampca.core.arrays import Array
 from streampca.core.labels.labels import LABELS_AT_ONCE, TEXT, Labels
 from streampca.errors import InputError
-from streampca.io.labelled import Declared, Deferred, LabelledArray, Listed, Opened, Request
-from streampca.io.limits import check_shape
+from streampca.io.labelled import (
+    Declared,
+    Deferred,
+    LabelledArray,
+    Listed,
+    Opened,
+    Request,
+    check_shape,
+)
 from streampca.io.readers.text import decompressed
 from streampca.io.sources.source import Axes, Source, reading
 from streampca.io.sources.sparse import Entries, sorted_into_rows

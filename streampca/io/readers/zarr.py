@@ -27,8 +27,7 @@ from streampca.core.labels.labels import TEXT
 from streampca.errors import InputError
 from streampca.io.conventions.choosing import array_at, arrays_in, requested_array
 from streampca.io.conventions.store import Node, Store, block_slices
-from streampca.io.labelled import LabelledArray, Listed, Request
-from streampca.io.limits import check_depth
+from streampca.io.labelled import LabelledArray, Listed, Request, check_depth
 from streampca.io.readers.zarr_chunks import (
     Metadata,
     ZarrSource,

@@ -1,13 +1,17 @@
-"""A `Workspace` holds what a verb needs while it runs: work folders, scratch space and workers."""
+"""What the verbs that run passes share: a job's outputs, identity, workspace and outcome."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+import scipy
+
 from streampca.bind.inputs import Inputs
 from streampca.bind.prepared import PreparedRows
+from streampca.core.kernels.compiled import is_compiled
 from streampca.core.model.data import Model
 from streampca.engine import machine
 from streampca.engine.checkpoint import Checkpoint, State
@@ -17,6 +21,10 @@ from streampca.engine.runner import Runner, executor_for
 from streampca.errors import BadValueError, InputChangedError, InputError
 from streampca.fitting.fit import Eigenproblem
 from streampca.io.writers.model_file import load_model, write_model
+from streampca.options.readers import PathLike
+from streampca.options.table import DIGESTED, Options
+from streampca.scoring.destination import STEM, Destination
+from streampca.scoring.scorer import Delivered
 from streampca.storage import paths
 from streampca.storage.disk import (
     Scratch,
@@ -27,15 +35,113 @@ from streampca.storage.disk import (
     writing,
 )
 from streampca.storage.places import Place, Watched
-from streampca.storage.targets import claim
-from streampca.verbs.job.outputs import Outputs
+from streampca.storage.targets import Target, check_apart, claim, target_named
+from streampca.stored import fingerprint, nested_digest
+from streampca.version import SIZES_REVISION, __version__
+
+_NO_MODELS = (".csv", ".tsv", ".txt", ".xlsx", ".parquet", ".json", ".npy", ".npz", ".zarr", ".pkl")
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """All that a job writes: scores or restored rows, a model file and a report."""
+
+    options: Options
+    destination: Destination | None = None
+    model_target: Target | None = None
+    model_address: str | None = None  # of a model file that the job reads, and so must not replace
+
+    @property
+    def targets(self) -> list[Target]:
+        """The job holds the work folders of these. The first has the checkpoint."""
+        first = self.destination.target if self.destination else None
+        return [target for target in (first, self.model_target) if target]
+
+    def notes(self) -> list[str]:
+        """Return a warning if the model's name promises a table or an array."""
+        target = self.model_target
+        note = (
+            f"{target} is to hold a model, which is HDF5 whatever its name. For its loadings as "
+            "a table, give it to streampca export."
+        )
+        return [note] if target and target.suffix in _NO_MODELS else []
+
+    def check_apart_from(self, inputs: Collection[str]) -> None:
+        """Refuse an output that would change one of these addresses, or another output."""
+        each = self.destination.targets if self.destination and self.destination.stems else []
+        report = [target_named(self.options.report)] if self.options.report else []
+        read = {*inputs, *filter(None, [self.model_address])}
+        check_apart([*each, *self.targets, *report], read)
+
+    def check_replaceable(
+        self, state: State, rows: int | None = None, model_is_ours: bool = False
+    ) -> None:
+        """Refuse to replace anything unasked, except what an earlier run of this job published.
+
+        With an output for each input and a model at hand, those that exist may be finished ones.
+        Telling takes the model, so the scorer does that, still before it writes.
+        """
+        destination, overwrite = self.destination, self.options.overwrite
+        if destination and destination.stems:
+            is_checked_now = bool(self.model_target and not state.model_id)
+        else:
+            is_checked_now = not (rows and state.has_written(0, rows))
+        for target in destination.targets if destination and is_checked_now else ():
+            target.check_replaceable(overwrite)
+        if self.model_target and not model_is_ours:
+            self.model_target.check_replaceable(overwrite)
+
+    def check_room(self, plan: Plan) -> None:
+        """Refuse outputs that their disks cannot hold, where their sizes are known by now."""
+        if self.options.learns_count and self.model_target:
+            return
+        if self.destination and not self.destination.stems:
+            self.destination.target.check_room(plan.output_bytes)
+        if self.model_target:
+            self.model_target.check_room(plan.model_bytes)
+
+
+def model_target_named(name: PathLike | None) -> Target | None:
+    target = None if name is None else target_named(name)
+    if target and STEM in str(target):
+        raise InputError(
+            f"{target} has {STEM} in it, but all the inputs make one model. Take it out."
+        )
+    return target
+
+
+def job_identity(verb: str, rows: PreparedRows, model: str | None) -> str | None:
+    """Digest all that decides a job's bits, or return None if its rows cannot be read again.
+
+    `model` is the id of the model that it applies, or the address of the one that it writes.
+    """
+    whole, options = rows.whole, rows.options
+    if whole.identity() is None:
+        return None
+    # Indirect options count by what they point at, so two ways to say one thing are one job.
+    of_rows = (
+        whole.identity(),
+        whole.sample_digest(),
+        whole.row_info_digest(),
+        rows.groups,
+        options.shard,
+    )
+    of_columns = rows.inputs.identity(), nested_digest(rows.columns.weights), options.dtype
+    job = verb, model, of_rows, of_columns, arithmetic_versions()
+    return fingerprint([job, *options.changed(DIGESTED).items()])
+
+
+def arithmetic_versions() -> tuple[object, ...]:
+    """Return what must stay the same for half-made sums to be carried on with the same bits."""
+    return __version__, SIZES_REVISION, np.__version__, scipy.__version__, is_compiled()
+
 
 _UNPLANNED_BYTES = 130_000_000  # for one worker's tiles, the labels, and writing a table
 
 
 @dataclass(frozen=True)
 class Caller:
-    """A caller holds what a verb needs to know of its surroundings."""
+    """What a verb needs to know of its surroundings."""
 
     observer: Observer
     baseline_bytes: int  # of this process's memory, which the budget does not count
@@ -43,7 +149,7 @@ class Caller:
 
 
 class Workspace(ExitStack):
-    """A workspace claims one job's outputs. On exit it lets go of them, and of any cluster.
+    """The claim on one job's outputs. On exit it lets go of them, and of any cluster.
 
     A dry run claims nothing, and converts its inputs in a temporary folder.
     """
@@ -212,7 +318,8 @@ class Workspace(ExitStack):
                 name, needed, cause or " at most, as it is converted first", remedy
             )
         cores = self._options.workers or machine.usable_cores()
-        threads = min(most_threads, cores, (budget.limit_bytes - budget.spent_bytes) // bytes_each)
+        room = (budget.limit_bytes - budget.spent_bytes) // max(bytes_each, 1)
+        threads = min(most_threads, cores, room)
         peak = budget.spent_bytes + threads * bytes_each
         self._converting_bytes = max(self._converting_bytes, peak)
         return threads
@@ -223,3 +330,35 @@ def _model_with_id(model_id: str, name: str, *, with_moments: bool) -> Model | N
         model = load_model(paths.single(name), with_moments=with_moments)
         return model if model.id == model_id else None
     return None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a job has done, from which its summary is made."""
+
+    model: Model
+    predicted_peak_bytes: int
+    outputs: Outputs
+    inputs: Inputs | None = None  # a merge has none
+    rows_read: int = 0  # by the fit's main pass, in this run
+    delivered: Delivered | None = None
+    # These go in the summary. A job that fits nothing gives them in place of the model's counts.
+    own_counts: Mapping[str, int] = field(default_factory=dict)
+    report: str | None = None
+
+
+@dataclass(frozen=True)
+class DryRun:
+    """The plan of a job that has not run, and the shape of its data."""
+
+    plan: Plan
+    options: Options
+    name: str
+    rows: int | None
+    columns: int
+    layout: str | None = None
+
+    @classmethod
+    def of(cls, plan: Plan, rows: PreparedRows) -> "DryRun":
+        own = rows.own
+        return cls(plan, rows.options, own.name, own.rows, own.columns, rows.inputs.layout)

@@ -1,1 +1,0 @@
-"""The verbs that run passes share these: a job's outputs, workspace, identity and outcome."""
