@@ -1,4 +1,4 @@
-"""This package holds the scikit-learn estimators. Importing it imports scikit-learn."""
+"""The scikit-learn estimators. Importing them imports scikit-learn."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ try:
 except ImportError:
 
     class _Absent:
-        """This stands in for them, so that `from streampca import *` works without the extra."""
+        """Stand-in for an estimator, so that `from streampca import *` needs no extra."""
 
         def __init__(self, *arguments: Any, **options: Any) -> None:
             raise missing_extra("The estimator", "sklearn")

@@ -1,4 +1,4 @@
-"""`partial_fit` keeps most of the rows that it has seen as moments, and the latest as rows."""
+"""The state of `partial_fit`: most of the rows seen as moments, and the latest as rows."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -22,7 +22,7 @@ _MOST_BYTES_IN_FLIGHT = 1 << 29
 
 @dataclass(frozen=True)
 class Batches:
-    """These are the rows so far. Adding makes a new value, so a refused batch leaves no trace."""
+    """The rows so far. Adding makes a new value, so a refused batch leaves no trace."""
 
     moments: Moments | None = None
     waiting: tuple[tuple[Block, Floats], ...] = ()  # rows and their weights

@@ -1,6 +1,9 @@
-"""`PCA` and `IncrementalPCA` put scikit-learn's interface over streampca's API."""
+"""`PCA` and `IncrementalPCA`: scikit-learn's interface to a `Model`."""
 
+import os
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import wraps
 from typing import Any, Self
 
 import numpy as np
@@ -13,18 +16,25 @@ from streampca.bind.inputs import bind
 from streampca.bind.opening import find_inputs
 from streampca.bind.prepared import rows_to_fit
 from streampca.bind.spec import Spec, Wanted
-from streampca.core.arrays import Floats
+from streampca.core.arrays import Floats, is_dask_array
 from streampca.core.kernels.kernel import passing_tile_rows
 from streampca.core.labels.columns import Columns
 from streampca.core.model.data import score_spreads
+from streampca.core.reductions.moments import checked_weights
 from streampca.core.solve.scaling import check_solvable
 from streampca.engine import machine
 from streampca.engine.passes.tiling import tiles_here
 from streampca.errors import InputError
 from streampca.estimator.batches import Batches
-from streampca.estimator.inputs import is_streamed, row_weights
-from streampca.estimator.likelihood import Gaussian, noise_variance
-from streampca.estimator.solving import solved
+from streampca.estimator.solving import Gaussian, noise_variance, solved
+from streampca.io.objects import (
+    adapter_of,
+    is_arrow_frame,
+    is_dask_frame,
+    is_instance,
+    is_lazy,
+    is_on_dask,
+)
 from streampca.model import Model
 from streampca.options.parsing import parse_options
 from streampca.options.spelling import called_from_python
@@ -46,10 +56,10 @@ _SOLVED = (*_SHARED_WITH_SKLEARN, "var_", "_model")
 
 
 class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # type: ignore[misc]
-    """This estimator does exact PCA, in place of scikit-learn's `PCA` or `IncrementalPCA`.
+    """Exact PCA, in place of scikit-learn's `PCA` or `IncrementalPCA`.
 
-    `X` may also be a path, a glob, a list of paths, or an h5py, Zarr or Dask array. Those are
-    streamed, and sparse matrices stay sparse. Fitted attributes are float64.
+    `X` may also be a path, a glob, a list of paths, an h5py, Zarr or Dask array, or a lazy frame.
+    Those are streamed, and sparse matrices stay sparse. Fitted attributes are float64.
 
     Parameters
     ----------
@@ -60,7 +70,8 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
     ddof : {0, 1}
         Variances divide by the rows' total weight less this. Give 0 if the weights are no counts.
     dataset, memory, workers
-        The array inside a file, the budget of `fit`, and the number of threads.
+        The array inside a file, the budget for `fit` and for scoring a streamed `X`, and the
+        number of threads.
     copy, svd_solver, tol, iterated_power, n_oversamples, power_iteration_normalizer, \
 random_state, batch_size
         Accepted, and without effect: the method is exact, and never writes to `X`.
@@ -69,6 +80,12 @@ random_state, batch_size
     ----------
     model_ : streampca.Model
         For saving, diagnostics and plots. The other attributes are scikit-learn's.
+
+    Examples
+    --------
+    >>> pca = streampca.PCA(n_components=8, memory="1GB").fit("day-*.h5")
+    >>> pca.transform("new.h5").shape
+    (300, 8)
     """
 
     def __init__(
@@ -100,12 +117,21 @@ random_state, batch_size
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit the components to `X`, and forget any earlier rows.
 
-        `sample_weight` says how many times each row counts. For a file it may be a name.
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_features), or a streamed input
+        y : ignored
+        sample_weight : array-like of shape (n_samples,), optional
+            How many times each row counts. For a file it may be the name of an array or column.
+
+        Returns
+        -------
+        self
         """
         self._forget((*_SOLVED, "_batches", "n_features_in_", "feature_names_in_"))
-        options, streamed = self._options(), is_streamed(X)
+        options, streamed = self._options(), _is_streamed(X)
         data = X if streamed else self._checked(X, reset=True, ensure_min_samples=2)
-        weights = row_weights(sample_weight, None if streamed else data.shape[0])
+        weights = _row_weights(sample_weight, None if streamed else data.shape[0])
         if isinstance(weights, np.ndarray) and not weights.any():
             raise InputError("sample_weight is zero for every row. Give some a positive weight.")
         model = solved(data, options | {"weights": weights})
@@ -121,7 +147,10 @@ random_state, batch_size
     def partial_fit(
         self, X: Any, y: Any = None, check_input: bool = True, sample_weight: Any = None
     ) -> Self:
-        """Add any number of rows. Nothing is solved until a result is asked for."""
+        """Add any number of rows, given as to `fit`, and return the estimator.
+
+        Nothing is solved until a result is asked for. `check_input` has no effect.
+        """
         given = self._options() | {"n_components": self.n_components or None}
         options, batches = parse_options(given, _OPTIONS), vars(self).get("_batches", Batches())
         if batches is None:
@@ -130,11 +159,11 @@ random_state, batch_size
                 "moments. Give all the rows to partial_fit."
             )
         first, workers = "_batches" not in vars(self), self._threads()
-        if is_streamed(X):
-            batches = self._with_streamed(batches, X, row_weights(sample_weight, None), first)
+        if _is_streamed(X):
+            batches = self._with_streamed(batches, X, _row_weights(sample_weight, None), first)
         else:
             rows = self._checked(X, reset=first, ensure_all_finite=False)  # summing checks that
-            weights: Any = row_weights(sample_weight, rows.shape[0])
+            weights: Any = _row_weights(sample_weight, rows.shape[0])
             check_solvable(None, rows.shape[1], options, "X")
             batches = batches.plus(rows, weights, workers)
         self._forget(_SOLVED)
@@ -142,17 +171,30 @@ random_state, batch_size
         return self
 
     def transform(self, X: Any) -> Any:
-        """Return the scores, as float32 for a float32 array. A lazy input's stay lazy."""
+        """Return the scores of `X`, which is as for `fit`.
+
+        Returns
+        -------
+        array of shape (n_samples, n_components)
+            In float32 for a float32 array, and lazy if `X` is, as from `Model.transform`. After
+            `set_output` it is a frame: a lazy one for Dask and "pandas", or for a `LazyFrame` and
+            "polars", and otherwise one in memory.
+        """
         model, (rows, options) = self.model_, self._readable(X)
-        return _in_type_of(rows, model.transform(rows, **options))
+        scores = _in_type_of(rows, model.transform(rows, **options))
+        if self._stays_lazy(X):
+            return _lazy_frame(X, scores, list(self.get_feature_names_out()))
+        return _collected(scores) if is_lazy(X) and self._container() != "default" else scores
 
     def inverse_transform(self, X: Any) -> Any:
-        model = self.model_
-        if not is_streamed(X):
+        """Return the rows that the scores `X` stand for. They are lazy if `X` is."""
+        model, is_checked = self.model_, not _is_streamed(X)
+        if is_checked:
             X = check_array(X, ensure_min_features=0, input_name="X")
-        if not model.n_components:
+        if not model.n_components:  # scores without columns are no input that a model can read
             return _in_type_of(X, X @ model.components + model.mean)
-        return _in_type_of(X, model.inverse_transform(X))
+        memory = None if is_checked else self.memory
+        return _in_type_of(X, model.inverse_transform(X, memory=memory, workers=self.workers))
 
     @called_from_python
     def score_samples(self, X: Any) -> Floats:
@@ -166,13 +208,15 @@ random_state, batch_size
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Return the mean of `score_samples`, weighted by `sample_weight`."""
         densities = self.score_samples(X)
-        weights: Any = row_weights(sample_weight, len(densities))
+        weights: Any = _row_weights(sample_weight, len(densities))
         return float(np.average(densities, weights=weights))
 
     def get_covariance(self) -> Floats:
+        """Return the n × n covariance of probabilistic PCA."""
         return Gaussian(self.model_, self.noise_variance_).covariance()
 
     def get_precision(self) -> Floats:
+        """Return the inverse of `get_covariance`."""
         return Gaussian(self.model_, self.noise_variance_).precision()
 
     def to_sklearn(self) -> Any:
@@ -184,7 +228,7 @@ random_state, batch_size
                 value = getattr(self, name)
                 setattr(other, name, value.copy() if isinstance(value, np.ndarray) else value)
         other.components_[score_spreads(model) == 0] = 0  # or whitening would amplify noise
-        if container := getattr(self, "_sklearn_output_config", {}).get("transform"):
+        if container := self._own_container():
             other.set_output(transform=container)
         return other
 
@@ -232,6 +276,20 @@ random_state, batch_size
             options={**model.options, "whiten": bool(self.whiten)},
         )
 
+    def _own_container(self) -> str | None:
+        """Return what `set_output` has chosen, if it has been called."""
+        return getattr(self, "_sklearn_output_config", {}).get("transform")
+
+    def _container(self) -> str:
+        return self._own_container() or sklearn.get_config()["transform_output"]
+
+    def _stays_lazy(self, X: Any) -> bool:
+        """Tell whether `X` is lazy, and of a library that has a lazy form of the container."""
+        container = self._container()
+        if container == "pandas":
+            return is_on_dask(X)
+        return is_instance(X, "polars", "LazyFrame") if container == "polars" else False
+
     def _threads(self) -> int:
         return self.workers or machine.usable_cores()
 
@@ -245,8 +303,8 @@ random_state, batch_size
 
     def _readable(self, X: Any) -> tuple[Any, dict[str, Any]]:
         """Return `X`, checked if it is in memory, and the options to read it with."""
-        if is_streamed(X):
-            return X, {"dataset": self.dataset, "workers": self.workers}
+        if _is_streamed(X):
+            return X, {"dataset": self.dataset, "memory": self.memory, "workers": self.workers}
         return self._checked(X, reset=False), {"workers": self.workers}
 
     def _with_streamed(self, batches: Batches, X: Any, weights: Any, first: bool) -> Batches:
@@ -296,7 +354,48 @@ random_state, batch_size
 
 
 class IncrementalPCA(PCA):
-    """This is `PCA` under scikit-learn's other name, which also starts its outputs' names."""
+    """`PCA` under scikit-learn's other name, which also starts its outputs' names.
+
+    Examples
+    --------
+    >>> pca = streampca.IncrementalPCA(n_components=2)
+    >>> for batch in np.split(np.load("data.npy"), 3):
+    ...     pca = pca.partial_fit(batch)
+    >>> pca.n_samples_seen_, pca.components_.shape
+    (300, (2, 64))
+    """
+
+
+def _past_the_container(method: Any) -> Any:
+    """Keep scikit-learn's wrapper around `method` from putting a lazy frame into an eager one."""
+
+    @wraps(method)
+    def choosing(self: PCA, X: Any, *arguments: Any, **options: Any) -> Any:
+        chosen = method.__wrapped__ if self._stays_lazy(X) else method
+        return chosen(self, X, *arguments, **options)
+
+    return choosing
+
+
+# scikit-learn adds its wrappers as the class is made, so a decorator would be inside them.
+PCA.transform = _past_the_container(PCA.transform)  # type: ignore[method-assign]
+PCA.fit_transform = _past_the_container(PCA.fit_transform)
+
+
+def _lazy_frame(X: Any, scores: Any, names: list[str]) -> Any:
+    """Return the lazy scores of `X` as a Dask or Polars frame with these column names."""
+    if is_dask_array(scores):
+        return scores.to_dask_dataframe(names, index=X.index if is_dask_frame(X) else None)
+    return scores.rename(dict(zip(scores.collect_schema(), names, strict=True)))
+
+
+def _collected(scores: Any) -> Any:
+    """Compute lazy scores, as a NumPy array."""
+    if is_dask_array(scores):
+        return adapter_of(scores).computed(scores)
+    if is_instance(scores, "polars", "LazyFrame"):
+        return scores.collect().to_numpy()
+    return np.column_stack(scores.read_all().columns)
 
 
 def _in_type_of(given: Any, result: Any) -> Any:
@@ -305,3 +404,35 @@ def _in_type_of(given: Any, result: Any) -> Any:
         return result
     is_single = getattr(given, "dtype", None) == np.float32
     return result.astype(np.float32 if is_single else np.float64, copy=False)
+
+
+def _is_streamed(data: Any) -> bool:
+    """Tell whether `data` is something that `np.asarray` would load whole, or not understand."""
+    if isinstance(data, list | tuple):
+        return bool(data) and (isinstance(data[0], str | os.PathLike) or _is_chunked(data[0]))
+    if is_arrow_frame(data):
+        return not (
+            is_instance(data, "polars", "DataFrame") or is_instance(data, "pyarrow", "Table")
+        )
+    if is_on_dask(data) or is_instance(data, "anndata", "AnnData"):
+        return True
+    is_map = isinstance(data, np.memmap) and data.ndim == 2
+    return is_map or isinstance(data, str | os.PathLike | Iterator) or _is_chunked(data)
+
+
+def _row_weights(given: Any, rows: int | None) -> Floats | str | None:
+    """Return `sample_weight` as a checked weight for each row, a name, or None.
+
+    `rows` is None for streamed data, whose weights may also be named.
+    """
+    if given is None or (rows is None and isinstance(given, str)):
+        return given
+    if np.isscalar(given):
+        if rows is None or isinstance(given, str):
+            raise InputError(f"sample_weight cannot be {given!r} here. Give one for each row.")
+        given = np.full(rows, given)
+    return checked_weights(given, rows, "sample_weight")
+
+
+def _is_chunked(data: Any) -> bool:
+    return hasattr(type(data), "chunks") and len(getattr(data, "shape", ())) >= 2

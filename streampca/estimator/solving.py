@@ -1,4 +1,4 @@
-"""This module fits, and brings the model into line with what scikit-learn's `PCA` would hold."""
+"""The model that scikit-learn's `PCA` would hold, and the Gaussian that it stands for."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from streampca.core.arrays import Floats
+from streampca.core.model.data import knows_spectrum, residual_floor
 from streampca.core.reductions.moments import Moments
 from streampca.core.solve.iterative import orthonormalise
 from streampca.core.solve.scaling import orient
@@ -75,3 +77,50 @@ def _with_count(model: Model, count: int) -> Model:
         explained_variance_ratio=resized(model.explained_variance_ratio),
         spectrum=np.append(model.spectrum, np.zeros(max(count - len(model.spectrum), 0))),
     )
+
+
+def noise_variance(model: Model) -> float:
+    """Return the mean of the variances that were not kept."""
+    left = min(max(int(model.total_weight), model.rows), len(model.mean)) - model.n_components
+    unknown = 0 if knows_spectrum(model) else max(model.total_variance - model.spectrum.sum(), 0)
+    return float((model.spectrum[model.n_components :].sum() + unknown) / left) if left > 0 else 0.0
+
+
+class Gaussian:
+    """Probabilistic PCA (Tipping and Bishop, 1999), as scikit-learn's `PCA` defines it.
+
+    It has `variances` along the components, and `noise` in other directions. Where they divide,
+    both are raised to a floor, which is at least the model's rounding floor. When whitening,
+    scikit-learn scales the components by their spread here as well.
+    """
+
+    def __init__(self, model: Model, noise: float) -> None:
+        excess = np.maximum(model.explained_variance - noise, 0)
+        if model.options["whiten"]:
+            excess *= model.explained_variance
+        self.components, self.variances, self.noise = model.components, excess + noise, noise
+        least = float(np.finfo(np.float64).tiny) ** 0.5
+        floor, is_known = max(residual_floor(model), least), self.variances > model.rounding_floor
+        self._divisors = np.maximum(self.variances, np.where(is_known, least, floor))
+        self._noise_divisor = max(noise, floor)
+        self._noise_axes = model.components.shape[1] - len(model.components)
+
+    def covariance(self) -> Floats:
+        return self._matrix(self.variances, self.noise)
+
+    def precision(self) -> Floats:
+        return self._matrix(1 / self._divisors, 1 / self._noise_divisor if self._noise_axes else 0)
+
+    def log_densities(self, scores: Floats, residuals: Floats) -> Floats:
+        """Return each row's log-density, from its unwhitened scores and its squared residual."""
+        distances = scores**2 @ (1 / self._divisors)
+        if self._noise_axes:
+            distances += residuals / self._noise_divisor
+        volume = np.log(self._divisors).sum() + self._noise_axes * np.log(self._noise_divisor)
+        return -(distances + volume + self.components.shape[1] * np.log(2 * np.pi)) / 2  # type: ignore[no-any-return]
+
+    def _matrix(self, along: Floats, elsewhere: float) -> Floats:
+        """Return the n × n matrix with these eigenvalues along the components and elsewhere."""
+        matrix = (self.components.T * (along - elsewhere)) @ self.components
+        matrix[np.diag_indices_from(matrix)] += elsewhere
+        return matrix

@@ -5,18 +5,24 @@ import pickle
 import subprocess
 import sys
 
+import dask
 import dask.array as da
+import dask.dataframe as dd
 import h5py
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pyarrow.dataset
 import pytest
 import scipy.sparse
 import sklearn.decomposition
+import xarray as xr
 import zarr
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.datasets import load_iris
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 
@@ -152,6 +158,77 @@ def test_stored_inputs_are_not_loaded(make, monkeypatch):
         close(scores.compute() if isinstance(data, da.Array) else scores, theirs.transform(DATA))
         close(estimator.score(data), theirs.score(DATA))
         assert estimator.n_features_in_ == 12
+
+
+FRAME = pd.DataFrame(DATA, index=np.arange(300) + 1000).add_prefix("c")
+TABLE = pa.Table.from_pandas(FRAME, preserve_index=False)
+CUBE = da.from_array(DATA.reshape(300, 3, 4), chunks=(70, 2, 4))
+LAZY = {
+    "dask": (lambda: da.from_array(DATA, chunks=(70, 5)), da.Array),
+    "dask-3d": (lambda: CUBE, da.Array),
+    "dask-frame": (lambda: dd.from_pandas(FRAME, 3), da.Array),
+    "xarray": (lambda: xr.DataArray(CUBE, dims=["time", "y", "x"]), da.Array),
+    "dataset": (lambda: xr.Dataset({"a": (["time", "y", "x"], CUBE)}), da.Array),
+    "polars": (lambda: pl.from_arrow(TABLE).lazy(), pl.LazyFrame),
+    "arrow": (lambda: pyarrow.dataset.dataset(TABLE), pa.RecordBatchReader),
+}
+
+
+def collected(result):
+    if isinstance(result, pa.RecordBatchReader):
+        return result.read_pandas()
+    return result.collect() if isinstance(result, pl.LazyFrame) else dask.compute(result)[0]
+
+
+@pytest.mark.parametrize("kind", [PCA, IncrementalPCA])
+@pytest.mark.parametrize(("make", "lazy"), LAZY.values(), ids=LAZY)
+def test_a_lazy_input_gives_a_lazy_result(make, lazy, kind):
+    theirs, ours = sklearn.decomposition.PCA(3, svd_solver="full").fit(DATA), kind(3)
+    scores = theirs.transform(DATA)
+    for result, expected in (
+        (ours.fit_transform(make()), scores),
+        (ours.transform(make()), scores),
+        (make_pipeline(ours).fit(make()).transform(make()), scores),
+        (ours.inverse_transform(ours.transform(make())), theirs.inverse_transform(scores)),
+    ):
+        assert isinstance(result, lazy)
+        close(np.asarray(collected(result)), expected)
+
+
+@pytest.mark.parametrize("container", ["pandas", "polars"])
+@pytest.mark.parametrize("name", LAZY)
+def test_set_output_gives_a_lazy_frame_where_its_library_has_one(name, container):
+    make, lazy = LAZY[name]
+    kinds = {("pandas", da.Array): dd.DataFrame, ("polars", pl.LazyFrame): pl.LazyFrame}
+    kind = kinds.get((container, lazy), {"pandas": pd, "polars": pl}[container].DataFrame)
+    pipeline = make_pipeline(PCA(5), IncrementalPCA(3)).set_output(transform=container)
+    results = [pipeline.fit_transform(make()), pipeline.transform(make())]
+    with sklearn.config_context(transform_output=container):
+        results.append(IncrementalPCA(3).fit_transform(make()))
+    scores = sklearn.decomposition.PCA(3, svd_solver="full").fit_transform(DATA)
+    for result in results:
+        assert isinstance(result, kind)
+        frame = collected(result)
+        assert list(frame.columns) == [f"incrementalpca{number}" for number in range(3)]
+        close(frame.to_numpy(), scores)
+        if (name, container) == ("dask-frame", "pandas"):
+            assert frame.index.equals(FRAME.index)
+
+
+@pytest.mark.parametrize("name", LAZY)
+def test_a_lazy_input_reaches_a_regression_as_pandas(name):
+    make, target = LAZY[name][0], DATA[:, 0]
+    ours = make_pipeline(PCA(3).set_output(transform="pandas"), Ridge()).fit(make(), target)
+    theirs = make_pipeline(sklearn.decomposition.PCA(3), Ridge()).fit(DATA, target)
+    close(ours.predict(make()), theirs.predict(DATA))
+
+
+def test_the_budget_holds_for_the_scores_of_a_file():
+    estimator = PCA(3).fit(path := write_hdf5("data.h5", DATA)).set_params(memory="1KB")
+    with pytest.raises(InputError, match="Raise memory"):
+        estimator.transform(path)
+    with pytest.raises(InputError, match="Raise memory"):
+        estimator.inverse_transform(write_hdf5("scores.h5", DATA[:, :3]))
 
 
 def test_in_a_pipeline_and_a_search_it_chooses_as_scikit_learn_does():
