@@ -1,4 +1,4 @@
-"""streampca does exact PCA of data larger than memory. Only the names in `__all__` are public."""
+"""Exact PCA of data larger than memory. Only the names in `__all__` are public."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

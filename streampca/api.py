@@ -1,4 +1,8 @@
-"""The Python API checks its keywords against the table of options, and calls the verbs."""
+"""The Python API: each function checks its keywords against the table of options, and calls a verb.
+
+`taking_options_of` appends a verb's options to its docstring. The examples assume that `streampca`
+is imported, and NumPy as `np`.
+"""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -64,7 +68,7 @@ def fit(data: Any, output: ModelPath = None, **options: Any) -> Model | Record:
     """Find the principal components of `data`, in one pass over its rows.
 
     Without `n_components`, every component is kept. `memory` bounds how much the call adds to the
-    process. A dry run returns its plan as a dict.
+    process.
 
     Parameters
     ----------
@@ -72,13 +76,18 @@ def fit(data: Any, output: ModelPath = None, **options: Any) -> Model | Record:
         A path, folder, glob or `@FILE`; an array, tensor, sparse matrix, `DataArray` or `AnnData`;
         a frame of pandas, Dask, Polars, Arrow or DuckDB;
         a list of those, stacked by rows; an iterable of 2-D blocks; or `Moments`.
-    output
+    output : path, optional
         Where to save the model. With one, a job on files that is interrupted can be resumed.
 
     Returns
     -------
     Model
-        For example, `fit("data.h5", n_components=32).transform(rows)` gives 32 scores a row.
+        Or, from a dry run, the plan as a dict.
+
+    Examples
+    --------
+    >>> streampca.fit("data.h5", n_components=8, memory="1GB").components.shape
+    (8, 64)
     """
     if isinstance(data, Moments):
         return _model_or_plan(partial(merging.merge, [data], output), "merge", options)
@@ -106,11 +115,27 @@ def reduce(
 ) -> Model: ...
 @taking_options_of("reduce")
 def reduce(data: Any, output: PathLike, model: ModelPath = None, **options: Any) -> Model | Record:
-    """Fit `n_components` to `data` and write its scores, in two passes, and return the model.
+    """Fit `n_components` to `data` and write its scores, in two passes.
 
-    The suffix of `output` picks the format: `.zarr`, `.h5`, `.nc`, `.npy`, `.parquet` or `.csv`.
-    The model is saved to `model`, or beside the scores: `scores.model.h5` for `scores.zarr`. An
-    iterable of blocks is first copied to a scratch file beside `output`.
+    Parameters
+    ----------
+    data
+        As for `fit`. An iterable of blocks is first copied to a scratch file beside `output`.
+    output : path
+        For the scores. Its suffix picks the format: .zarr, .h5, .nc, .npy, .parquet or .csv.
+    model : path, optional
+        Where to save the model. By default it is `scores.model.h5` for `scores.zarr`.
+
+    Returns
+    -------
+    Model
+        Or, from a dry run, the plan as a dict.
+
+    Examples
+    --------
+    >>> model = streampca.reduce("data.h5", "scores.npy", n_components=8)
+    >>> np.load("scores.npy").shape
+    (300, 8)
     """
     verb = partial(reporting.with_report, partial(fitting.reduce, data, output, model))
     return _model_or_plan(verb, "reduce", options)
@@ -120,7 +145,26 @@ def reduce(data: Any, output: PathLike, model: ModelPath = None, **options: Any)
 def transform(
     model: Model | PathLike, data: Any, output: PathLike, **options: Unpack[TransformKeywords]
 ) -> Record:
-    """Write the scores of `data` in one pass, and return the summary. See `Model.transform` too."""
+    """Write the scores of `data`, in one pass. For scores in memory, see `Model.transform`.
+
+    Parameters
+    ----------
+    model : Model or path
+    data
+        As for `fit`. It is read and prepared as the model's input was.
+    output : path
+        As for `reduce`.
+
+    Returns
+    -------
+    dict
+        The summary that `--json` prints, or the plan of a dry run.
+
+    Examples
+    --------
+    >>> streampca.transform("model.h5", "new.h5", "new-scores.zarr")["rows_written"]
+    300
+    """
     return _summary_or_plan(
         partial(projecting.transform, model, data, output), "transform", options
     )
@@ -130,7 +174,27 @@ def transform(
 def inverse(
     model: Model | PathLike, scores: Any, output: PathLike, **options: Unpack[InverseKeywords]
 ) -> Record:
-    """Write the rows that `scores` stand for as the array `data`, and return the summary."""
+    """Write the rows that `scores` stand for. For rows in memory, see `Model.inverse_transform`.
+
+    Parameters
+    ----------
+    model : Model or path
+    scores
+        A file of the model's scores, or any other input that holds them.
+    output : path
+        Its suffix picks the format. In a file of named arrays, the rows are `data`.
+
+    Returns
+    -------
+    dict
+        The summary that `--json` prints, or the plan of a dry run.
+
+    Examples
+    --------
+    >>> summary = streampca.inverse("model.h5", "scores.zarr", "restored.npy")
+    >>> np.load("restored.npy").shape
+    (300, 64)
+    """
     return _summary_or_plan(partial(projecting.inverse, model, scores, output), "inverse", options)
 
 
@@ -152,10 +216,27 @@ def merge(
 ) -> Model: ...
 @taking_options_of("merge")
 def merge(models: Models, output: ModelPath = None, **options: Any) -> Model | Record:
-    """Return the model of all the rows behind `models`, without reading any of them.
+    """Pool models of different rows, without reading any of those.
 
     Options that are not given are those of the models, so merging one model solves it again
     with some options changed.
+
+    Parameters
+    ----------
+    models : Model, path, glob, or a list of them
+    output : path, optional
+        Where to save the pooled model.
+
+    Returns
+    -------
+    Model
+        Or, from a dry run, the plan as a dict.
+
+    Examples
+    --------
+    >>> days = [streampca.fit("day-1.h5"), streampca.fit("day-2.h5")]
+    >>> streampca.merge(days, n_components=4).rows
+    600
     """
     listed = [models] if isinstance(models, Model | str | os.PathLike) else models
     return _model_or_plan(partial(merging.merge, listed, output), "merge", options)
@@ -163,7 +244,23 @@ def merge(models: Models, output: ModelPath = None, **options: Any) -> Model | R
 
 @called_from_python
 def load(path: PathLike, *, storage_options: StorageOptions | None = None) -> Model:
-    """Read a model file."""
+    """Read a model file.
+
+    Parameters
+    ----------
+    path : path or URL
+    storage_options : dict, optional
+        Credentials and the endpoint for a URL, as in pandas.
+
+    Returns
+    -------
+    Model
+
+    Examples
+    --------
+    >>> streampca.load("model.h5").n_components
+    8
+    """
     return public(load_model(paths.single(path)))
 
 
@@ -177,18 +274,43 @@ def annotate(
 ) -> None:
     """Put the results into an `AnnData`, where `scanpy.pp.pca` would have put its own.
 
-    It fills `obsm["X_pca"]`, `varm["PCs"]` and `uns["pca"]`, and after `top_variable` also
-    `var["highly_variable"]`. `scores` is a file of this model's scores, whose cells are matched by
-    name, or an array with a row for each cell.
+    Parameters
+    ----------
+    adata : AnnData
+        Gains `obsm["X_pca"]`, `varm["PCs"]` and `uns["pca"]`, and after `top_variable` also
+        `var["highly_variable"]`.
+    model : Model or path
+    scores : path or array
+        The model's scores. A file's cells are matched by name. An array or a `.npy` file has no
+        names, so its rows must be in the order of the cells.
+    storage_options : dict, optional
+        As for `load`.
+
+    Examples
+    --------
+    >>> import anndata
+    >>> adata = anndata.read_h5ad("cells.h5ad")
+    >>> model = streampca.reduce(adata, "cells.zarr", n_components=5, log1p=True)
+    >>> streampca.annotate(adata, model, "cells.zarr")
+    >>> adata.obsm["X_pca"].shape
+    (300, 5)
     """
     annotating.annotate(adata, as_model(model), scores)
 
 
 @taking_options_of("export")
 def export(model: Model | PathLike, output: PathLike, **options: Unpack[ExportKeywords]) -> None:
-    """Write a model's loadings: as a table with a row for each column, or on the input's grid.
+    """Write a model's loadings. For an array in memory, see `Model.loadings`.
 
-    The suffix of `output` picks the format. For an array in memory, see `Model.loadings`.
+    Parameters
+    ----------
+    model : Model or path
+    output : path
+        Its suffix picks the format: a table with a row for each column, or the input's grid.
+
+    Examples
+    --------
+    >>> streampca.export("model.h5", "loadings.csv", scaling="correlation")
     """
     exporting.export(model, output, *_call("export", options))
 
@@ -197,8 +319,22 @@ def export(model: Model | PathLike, output: PathLike, **options: Unpack[ExportKe
 def recall(model: Model | PathLike, data: Any, **options: Unpack[RecallKeywords]) -> Record:
     """Measure how many of a row's ten nearest neighbours in `data` its scores still find.
 
-    The result's `recall` is a list with a dict for each number of components, whose keys are
-    `n_components`, `cosine`, `inner_product` and `distance`.
+    Parameters
+    ----------
+    model : Model or path
+    data
+        As for `fit`.
+
+    Returns
+    -------
+    dict
+        Its `recall` is a list with a dict for each number of components, whose keys are
+        `n_components`, `cosine`, `inner_product` and `distance`.
+
+    Examples
+    --------
+    >>> streampca.recall("model.h5", "data.h5")["recall"][-1]["n_components"]
+    8
     """
     return searching.recall(model, data, *_call("recall", options))
 
@@ -210,7 +346,26 @@ def calibrate(
     output: ModelPath = None,
     **options: Unpack[CalibrateKeywords],
 ) -> Model:
-    """Return the model with control limits that are quantiles of `data`, which must be healthy."""
+    """Set a model's control limits to quantiles of the T² and SPE of healthy rows.
+
+    Parameters
+    ----------
+    model : Model or path
+    data
+        The healthy rows, given as for `fit`.
+    output : path, optional
+        Where to save the result.
+
+    Returns
+    -------
+    Model
+        A new one, which gives the same scores.
+
+    Examples
+    --------
+    >>> streampca.calibrate("model.h5", "new.h5").id == streampca.load("model.h5").id
+    True
+    """
     parsed, caller = _call("calibrate", options)
     made, summary = calibrating.calibrate(model, data, output, parsed, caller)
     return public(made, summary | {"warnings": list(caller.observer.warnings)})
@@ -220,7 +375,19 @@ def calibrate(
 def report(
     model: Model | PathLike, output: PathLike, scores: Any = None, **options: Unpack[ReportKeywords]
 ) -> None:
-    """Write one self-contained HTML page about a model, and about its `scores` if given."""
+    """Write one self-contained HTML page about a model.
+
+    Parameters
+    ----------
+    model : Model or path
+    output : path
+    scores : path or array, optional
+        The model's scores, to be plotted too.
+
+    Examples
+    --------
+    >>> streampca.report("model.h5", "report.html", scores="scores.zarr")
+    """
     reporting.report(model, scores, output, *_call("report", options))
 
 
@@ -228,13 +395,47 @@ def report(
 def compare(
     old: Model | PathLike, new: Model | PathLike, *, storage_options: StorageOptions | None = None
 ) -> Record:
-    """Measure how the data of two models differs: the angles, the shifts and the columns."""
+    """Measure how the data of two models differs.
+
+    Parameters
+    ----------
+    old, new : Model or path
+    storage_options : dict, optional
+        As for `load`.
+
+    Returns
+    -------
+    dict
+        The angles between the components, the shifts, and the columns that changed most.
+
+    Examples
+    --------
+    >>> drift = streampca.compare("model.h5", streampca.fit("new.h5", n_components=8))
+    >>> len(drift["principal_angles"])
+    8
+    """
     return comparing.compare(old, new, Observer(quiet=False))
 
 
 @taking_options_of("run")
 def run(config: PathLike | Mapping[str, Any], **options: Unpack[RunKeywords]) -> Record:
-    """Do one run of a nightly job, from a TOML file or a dict, and return its summary."""
+    """Do one run of a nightly job.
+
+    Parameters
+    ----------
+    config : path or dict
+        A TOML file, or its keys.
+
+    Returns
+    -------
+    dict
+        The run's summary. An alert raises nothing, so look at its `alerts`.
+
+    Examples
+    --------
+    >>> streampca.run({"inputs": ["day-*.h5"], "output": "out", "n_components": 4})["run"]
+    1
+    """
     from streampca.nightly.night import run_nightly
 
     return run_nightly(config, *_call("run", options))
@@ -244,7 +445,30 @@ def run(config: PathLike | Mapping[str, Any], **options: Unpack[RunKeywords]) ->
 def rollback(
     config: PathLike | Mapping[str, Any], to: int, **options: Unpack[RollbackKeywords]
 ) -> Record:
-    """Make the run `to` of a nightly job current again, and keep out the inputs since then."""
+    """Make an earlier run of a nightly job current again, and keep out the inputs since then.
+
+    Parameters
+    ----------
+    config : path or dict
+        As for `run`.
+    to : int
+        The number of the run.
+
+    Returns
+    -------
+    dict
+        The summary.
+
+    Examples
+    --------
+    >>> job = {"inputs": ["day-1.h5"], "output": "undone", "n_components": 4}
+    >>> first = streampca.run(job)
+    >>> job["inputs"].append("day-2.h5")
+    >>> second = streampca.run(job)
+    >>> summary = streampca.rollback(job, to=first["run"])
+    >>> streampca.load("undone/model.h5").rows
+    300
+    """
     from streampca.nightly.night import roll_back
 
     return roll_back(config, to, *_call("rollback", options))

@@ -1,4 +1,4 @@
-"""The public `Model` is the data of `core`, with the methods that read rows or write files."""
+"""The public `Model`: the data of `core`, with the methods that read rows or write files."""
 
 from dataclasses import fields, replace
 from typing import Any, Literal, Unpack, overload
@@ -24,7 +24,7 @@ from streampca.verbs.summaries import Record, model_record
 
 
 class Model(data.Model):
-    """A model holds principal components, from `streampca.fit`, `reduce`, `merge` or `load`.
+    """Principal components, from `streampca.fit`, `reduce`, `merge` or `load`.
 
     With k components of n columns, the scores of a row x are `components @ ((x − mean) / scale)`,
     divided by `sqrt(explained_variance)` if the model whitens. There x has been through the steps
@@ -42,13 +42,13 @@ class Model(data.Model):
     scale : ndarray of shape (n,)
         What each column is divided by: ones unless standardised.
     column_index : ndarray of shape (n,)
-        The places of the n columns used among the input's `input_columns`.
+        The positions of the n columns used among the input's `input_columns`.
     column_names : tuple of n str, or None
         Their names, where the input had any.
     column_weights : ndarray of shape (n,), or None
         What each centred, scaled column is multiplied by.
     rows, rows_dropped, rows_masked : int
-        Rows fitted, rows left out for their gaps, and those left out by a mask or a weight of 0.
+        Rows fitted, rows left out for missing values, and those masked or given a weight of 0.
     residuals : ndarray of shape (k,), or None
         From the iterative solver, each component's ‖Cv − λv‖ / λ₁.
     rotation : ndarray of shape (k, k), or None
@@ -68,27 +68,48 @@ class Model(data.Model):
         The options of the fit, the files that it read, its warnings, and streampca's version.
     moments : Moments or None
         The state from which `streampca.merge` can solve again.
+
+    Examples
+    --------
+    >>> model = streampca.fit("data.h5", n_components=0.5)
+    >>> bool(model.explained_variance_ratio.sum() >= 0.5), model.mean.shape
+    (True, (64,))
     """
 
     @property
     def id(self) -> str:
-        """This is a digest of all that decides the scores. Scores files carry it."""
+        """Digest of all that decides the scores. Files of scores carry it."""
         return data.id_of(self)  # afresh, since users change arrays in place
 
     @property
     def summary(self) -> Record:
-        """This is what `--json` prints of the job that made it, or of the model alone if loaded."""
+        """What `--json` prints of the job that made the model, or of the model alone if loaded."""
         return vars(self).get("_summary") or model_record(self) | {"warnings": list(self.notes)}
 
     @taking_options_of(IN_MEMORY)
     def transform(
         self, rows: Any, *, labelled: bool = False, **options: Unpack[InMemoryKeywords]
     ) -> Any:
-        """Return the float64 scores, of shape (m, k), of m rows. A Dask array stays lazy.
+        """Return the scores of `rows`, lazily if those are lazy.
 
-        `rows` is read as the model's input was, and its columns are matched by name where both
-        have names. With `labelled`, the scores are the same kind of object as `rows`, such as a
-        frame or a `DataArray`. They have its labels, and are lazy if it is.
+        Parameters
+        ----------
+        rows
+            Any input of `streampca.fit`. It is read as the model's input was, and its columns are
+            matched by name where both have names.
+        labelled : bool
+            Return the same kind of object as `rows`, such as a frame, with its labels.
+
+        Returns
+        -------
+        float64 array of shape (m, k)
+            Or a Dask array for anything on Dask, a `LazyFrame` for one, and a `RecordBatchReader`
+            for any other lazy frame.
+
+        Examples
+        --------
+        >>> streampca.load("model.h5").transform("new.h5", memory="200MB", workers=2).shape
+        (300, 8)
         """
         return in_memory.transform(self, rows, options, labelled)
 
@@ -105,10 +126,30 @@ class Model(data.Model):
         workers: int | None = None,
         storage_options: StorageOptions | None = None,
     ) -> Any:
-        """Return the float64 rows that `scores` stand for, with NaN in columns left out.
+        """Return the rows that `scores` stand for, lazily if those are lazy.
 
-        Group means and a regression are added back if `center_by` and `regress_out`, or the scores'
-        own labels, give what they go by. With `n_components`, only that many leading ones are used.
+        Parameters
+        ----------
+        scores : array, frame or path, of shape (m, k)
+        labelled : bool
+            Return the same kind of object as `scores`, with the model's column names or grid.
+        n_components : int or float, optional
+            Use only this many leading components, or those with this share of the variance.
+        center_by, regress_out : optional
+            Each row's group and covariates, so that the group means and the regression are added
+            back. By default they come from the scores' own labels, if those have them.
+        memory, workers, storage_options
+            As for `transform`.
+
+        Returns
+        -------
+        float64 array with m rows
+            With NaN in the columns that the model left out. Lazy ones are as from `transform`.
+
+        Examples
+        --------
+        >>> streampca.load("model.h5").inverse_transform(np.zeros((5, 8))).shape
+        (5, 64)
         """
         given = {"n_components": n_components, "center_by": center_by, "regress_out": regress_out}
         return in_memory.inverse(
@@ -144,8 +185,23 @@ class Model(data.Model):
     ) -> Any:
         """Return Hotelling's T² and the squared prediction error of each row, with their limits.
 
-        The other arguments are as for `transform`. Labelled, the result is a frame or a `Dataset`
-        that has the fields of `Diagnostics`.
+        Parameters
+        ----------
+        rows, labelled, **options
+            As for `transform`.
+        confidence : float
+            The share of healthy rows that each limit should pass.
+
+        Returns
+        -------
+        Diagnostics
+            With `t2`, `spe`, `t2_limit`, `spe_limit` and `outliers`, which for anything on Dask are
+            lazy. Labelled, it is a frame or a `Dataset` of those.
+
+        Examples
+        --------
+        >>> streampca.load("model.h5").diagnostics(np.full((1, 64), 9.0)).outliers
+        array([ True])
         """
         found = in_memory.diagnostics(self, rows, {**options, "confidence": confidence}, labelled)
         Observer(quiet=True).warn(*limit_notes(self, float(confidence or 0.99)))
@@ -153,15 +209,39 @@ class Model(data.Model):
 
     @called_from_python
     def contributions(self, rows: Any, **options: Unpack[InMemoryKeywords]) -> Contributions:
-        """Return each of the n columns' share of a row's T² and SPE, for one row or several."""
+        """Return each column's share of a row's T² and SPE.
+
+        Parameters
+        ----------
+        rows, **options
+            As for `transform`, or one row.
+
+        Returns
+        -------
+        Contributions
+            With `t2` and `spe`, of shape (m, n) or for one row (n,). They are never lazy.
+
+        Examples
+        --------
+        >>> int(streampca.load("model.h5").contributions(100 * np.eye(64)[7]).spe.argmax())
+        7
+        """
         return in_memory.contributions(self, rows, options)
 
     @called_from_python
     def affine(self) -> tuple[Floats, Floats]:
         """Return `matrix` and `bias` such that `rows @ matrix + bias` gives the scores.
 
-        `rows` has the columns that `inverse_transform` returns, and no gaps. With the mean folded
-        into the bias, this loses digits that `transform` keeps if the mean is far from zero.
+        `rows` has the columns that `inverse_transform` returns, and no missing values. With the
+        mean folded into the bias, this loses digits that `transform` keeps if the mean is far
+        from zero.
+
+        Examples
+        --------
+        >>> model, rows = streampca.load("model.h5"), np.load("data.npy")
+        >>> matrix, bias = model.affine()
+        >>> np.allclose(rows @ matrix + bias, model.transform(rows))
+        True
         """
         normalizing = ["--normalize-scores"] if self.options.get("normalize_scores") else []
         if flags := self.steps.flags() + normalizing:
@@ -177,20 +257,43 @@ class Model(data.Model):
 
     @called_from_python
     def loadings(self, scaling: LoadingScale = "unit") -> Floats:
-        """Return the loadings, of shape (n, k), after any rotation.
+        """Return the loadings, after any rotation.
 
-        "unit" gives vectors of length 1. "covariance" and "correlation" are those of each prepared
-        column, without its weight, with each score at unit variance. The squared correlations are
-        the columns' cos².
+        Parameters
+        ----------
+        scaling : {"unit", "covariance", "correlation"}
+            "unit" gives vectors of length 1. The others relate each prepared column, without its
+            weight, to each score at unit variance. The squared correlations are the columns' cos².
+
+        Returns
+        -------
+        ndarray of shape (n, k)
+
+        Examples
+        --------
+        >>> streampca.load("model.h5").loadings("correlation").shape
+        (64, 8)
         """
         return loadings(self, parse_options({"scaling": scaling}, ["scaling"]).scaling)
 
     @called_from_python
     def to_xarray(self, scaling: LoadingScale | None = None) -> Any:
-        """Return the components as a `DataArray` on the input's grid, without column weights.
+        """Return the components on the input's grid, without column weights.
 
-        Columns that were left out, or had a weight of zero, are NaN. With a `scaling`, it holds
-        those `loadings` instead.
+        Parameters
+        ----------
+        scaling : optional
+            Return these `loadings` instead.
+
+        Returns
+        -------
+        DataArray
+            With NaN in the columns that were left out, or had a weight of zero.
+
+        Examples
+        --------
+        >>> streampca.fit("tas-*.nc", n_components=3).to_xarray().dims
+        ('component', 'lat', 'lon')
         """
         from streampca.core.model.loadings import components_as_xarray
 
@@ -209,7 +312,19 @@ class Model(data.Model):
     ) -> None:
         """Write the model to an HDF5 file, whole or not at all.
 
-        Without its `moments`, the file is far smaller and scores alike, but cannot be merged.
+        Parameters
+        ----------
+        path : path or URL
+        overwrite : bool
+            Replace a file that exists.
+        moments : bool
+            Without them the file is far smaller and scores alike, but cannot be merged.
+        storage_options : dict, optional
+            As for `streampca.load`.
+
+        Examples
+        --------
+        >>> streampca.load("model.h5").save("small.h5", moments=False)
         """
         save_model(self if moments else replace(self, moments=None), path, overwrite=overwrite)
 

@@ -23,6 +23,7 @@ def write_examples():
     pd.DataFrame(counts[:12].T, names).add_prefix("sample ").to_csv("expression.csv")
     cube = xr.DataArray(counts.reshape(15, 20, 64), dims=["y", "x", "energy"], name="counts")
     cube.assign_coords(energy=np.linspace(0, 20, 64)).to_netcdf("spectrum-image.nc")
+    cube.to_netcdf("cube.nc")
     cells.obs["passed_qc"] = np.arange(300) % 10 > 0
     cells.obs["cell_type"] = pd.Categorical(np.resize(["B", "T", "NK"], 300))
     cells.write_h5ad("cells.h5ad")

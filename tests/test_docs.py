@@ -1,15 +1,22 @@
 """The docs' examples run, and the docs name everything that is public."""
 
+import doctest
+import inspect
 import re
 import shlex
+from pathlib import Path
 
+import numpy as np
 import pytest
 import typer
+from matplotlib import pyplot
 from typer.testing import CliRunner
 
 import streampca
+from streampca import api, model, plotting
 from streampca.cli.commands import app
 from streampca.engine import machine
+from streampca.estimator import pca
 from tests.examples import write_examples
 from tests.helpers import ROOT, succeed
 
@@ -28,7 +35,9 @@ def _example_files(monkeypatch):
 
 
 @pytest.mark.usefixtures("_example_files")
-@pytest.mark.parametrize("name", [name for name in PAGES if EXAMPLE.search(text(name))])
+@pytest.mark.parametrize(
+    "name", [name for name in PAGES if EXAMPLE.search(text(name)) and name != "tutorial.md"]
+)
 def test_examples_run(name):
     namespace = {}
     for language, block, in_a_table in EXAMPLE.findall(text(name)):
@@ -39,6 +48,57 @@ def test_examples_run(name):
             program, *arguments = shlex.split(line, comments=True)
             result = CliRunner().invoke(app, arguments, catch_exceptions=False)
             assert (program, result.exit_code) == ("streampca", 0), f"{line}\n{result.stderr}"
+
+
+@pytest.mark.usefixtures("_example_files")
+def test_the_examples_in_docstrings_run():
+    streampca.reduce("data.h5", "scores.zarr", "model.h5", n_components=8)
+    runner, shown = doctest.DocTestRunner(), set()
+    for module in (api, model, pca, plotting):
+        for test in doctest.DocTestFinder().find(module, globs={"np": np, "streampca": streampca}):
+            if test.examples:
+                shown.add(test.name.removeprefix(f"{module.__name__}."))
+                runner.run(test)
+    pyplot.close("all")
+    assert runner.failures == 0
+    functions = [name for name in streampca.__all__ if name.islower() and name[0] != "_"]
+    methods = [name for name, each in vars(model.Model).items() if inspect.isfunction(each)]
+    public = {*functions, *(f"Model.{name}" for name in methods if name[0] != "_")}
+    assert shown == public | {"Model", "PCA", "IncrementalPCA"}
+
+
+def test_the_tutorial_shows_what_its_commands_print(monkeypatch, capsys):
+    monkeypatch.setattr(machine, "resident_bytes", lambda: 10**8)
+    namespace, compared = {}, 0
+    for language, block in re.findall(r"```(\w+)\n(.*?)```", text("tutorial.md"), re.S):
+        if language == "toml":
+            Path("job.toml").write_text(block)
+        elif language == "python":
+            exec(block, namespace)
+        elif language == "text":
+            assert capsys.readouterr().out == block
+        else:
+            for line, shown in re.findall(r"^\$ (.*)\n((?:[^$].*\n|\n)*)", block, re.M):
+                assert stable(printed_by(line)) == stable(shown), line
+                compared += 1
+    pyplot.close("all")
+    assert compared == text("tutorial.md").count("\n$ ") > 0
+
+
+def printed_by(line):
+    program, *arguments = shlex.split(line)
+    assert program == "streampca"
+    result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+    assert result.exit_code == 0, result.stderr
+    return result.stdout
+
+
+def stable(output):
+    """Without what depends on the machine: times, memory, the kernel, and digests of last bits."""
+    lines = [
+        line for line in output.strip().splitlines() if not line.startswith(("Took", "Kernel"))
+    ]
+    return [re.sub(r"\b[0-9a-f]{16}\b", "ID", line.rstrip()) for line in lines]
 
 
 @pytest.mark.usefixtures("_example_files")
