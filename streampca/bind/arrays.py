@@ -241,7 +241,7 @@ def _chosen_vectors(table: Table, spec: Spec) -> str | None:
         return next(iter(lengths))
     raise InputError(
         f"{table.name} holds more than one thing that could be the data. Name a column of lists "
-        f"with --dataset ({wording.some(list(lengths))}), or give --dataset / for the number "
+        f"with --dataset ({wording.some(list(lengths))}), or give --dataset '/' for the number "
         "columns."
     )
 

@@ -63,7 +63,7 @@ def find_inputs(data: Any) -> list[Input]:
         if not (first and _is_path(first[0])):
             return [Stream(chain(iter(first), items), _bind_block)]
         data = [*first, *items]  # as from `Path.glob`
-    named = {"The array": data}
+    named = {"The frame" if is_instance(data, "pandas", "DataFrame") else "The array": data}
     if isinstance(data, list | tuple):
         if not data:
             raise InputError("The list of inputs is empty. Give at least one.")

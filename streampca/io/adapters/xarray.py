@@ -1,5 +1,6 @@
 """The adapter for xarray's `DataArray` and `Dataset`, on Dask or not."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -116,7 +117,9 @@ def map_blocks(value: Any, score: Score, sample_axes: Sequence[Any], labelled: b
 
     if isinstance(trial, xarray.DataArray):
         found = value.map_blocks(scored, template=in_full(trial).assign_coords(coordinates))
-        return found if labelled else found.data.reshape(-1, found.shape[-1])
+        return (
+            found if labelled else found.data.reshape(math.prod(found.shape[:-1]), found.shape[-1])
+        )
     template = trial.map(in_full, keep_attrs=True).assign_coords(coordinates)
     limits = {name: each.variable for name, each in trial.items() if not each.ndim}
     each = partial(_without, list(limits), scored)
