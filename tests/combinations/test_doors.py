@@ -16,7 +16,6 @@ import pytest
 
 import streampca
 from tests.combinations.doors import DOORS, FRAMES, TABLE_FILES
-from tests.combinations.faults import FAULTS
 from tests.combinations.jobs import (
     JOBS,
     REFUSED,
@@ -70,12 +69,6 @@ def design():
     return quick, [case for case in possible if case not in taken][:SLOW_CASES]
 
 
-def marked(case, *marks):
-    known = (fault.__doc__ for fault in FAULTS if fault(*case[:3]))
-    failing = (pytest.mark.xfail(strict=True, reason=reason) for reason in known)
-    return pytest.param(*case, marks=[*marks, *failing])
-
-
 @cache
 def expected(job):
     """Gather every fact about a job: the numbers from an array, and the labels from the sample."""
@@ -110,7 +103,7 @@ SLOW += [
 
 @pytest.mark.parametrize(
     ("door", "job", "verb", "route"),
-    [*map(marked, sorted(QUICK)), *(marked(case, pytest.mark.slow) for case in sorted(SLOW))],
+    [*sorted(QUICK), *(pytest.param(*case, marks=pytest.mark.slow) for case in sorted(SLOW))],
 )
 def test_a_job_gives_what_an_array_does(by, door, job, verb, route):
     facts = expected(job) | {"route": route}
@@ -138,18 +131,15 @@ def test_a_job_that_is_refused_is_refused_by_every_door(by, door):
                 VERBS[verb](Trial(DOORS[door], job, by(route)))
 
 
-@pytest.mark.parametrize(
-    ("door", "job", "verb"),
-    [marked((door, "vectors beside numbers", "fit")) for door in TABLE_FILES | FRAMES],
-)
-def test_a_table_with_two_readings_is_refused_until_one_is_chosen(door, job, verb):
+@pytest.mark.parametrize("door", TABLE_FILES | FRAMES)
+def test_a_table_with_two_readings_is_refused_until_one_is_chosen(door):
     listed, plain = np.hsplit(draw("plain").values[:, :10], [6])
     table = pa.table({"vector": list(listed)} | {f"n{at}": each for at, each in enumerate(plain.T)})
 
     def fitted(folder, **options):
         Path(folder).mkdir()
         with chdir(folder):
-            return getattr(streampca, verb)((TABLE_FILES | FRAMES)[door](table), **options)
+            return streampca.fit((TABLE_FILES | FRAMES)[door](table), **options)
 
     assert_exact(fitted("vectors", dataset="vector"), listed)
     assert_exact(fitted("numbers", dataset="/"), plain)

@@ -313,3 +313,40 @@ def test_a_short_first_row_is_no_header_above_measurements():
 def test_a_comment_among_the_rows_is_not_offered_as_a_gap():
     with pytest.raises(InputError, match="If that line is a comment, remove it"):
         fitted((ROWS + "#,1,2\n" + ROWS).replace(",", " "))
+
+
+@pytest.mark.filterwarnings("ignore:.*1 extra column")
+@pytest.mark.parametrize("float_format", [None, "%.3f"])
+@pytest.mark.parametrize("option", ["regress_out", "carry"])
+def test_a_label_with_decimal_commas_goes_out_as_numbers(option, float_format):
+    frame = pd.DataFrame(DATA, columns=NAMES).assign(dose=np.arange(40) % 7 / 8)
+    frame.to_csv("t.csv", index=False, sep=";", decimal=",", float_format=float_format)
+    model = streampca.reduce("t.csv", "s.parquet", n_components=3, decimal=",", **{option: "dose"})
+    assert pd.read_parquet("s.parquet")["dose"].tolist() == frame["dose"].tolist()
+    streampca.inverse(model, "s.parquet", "back.npy")
+    assert_close(np.load("back.npy"), DATA, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("note", "writing"),
+    [
+        ("a, b, c, d, e, f", {"sep": "\t"}),
+        ("1,2,3,4,5,6,7,8", {"sep": "\t"}),
+        ("a;b|c", {}),
+        ("it's, 'so', they say", {}),
+        ('say "so", twice', {"doublequote": False, "escapechar": "\\", "quoting": 2}),
+        ('{"path": "a \\"b\\" c"}', {}),
+        ("one, two", {"quotechar": "'"}),
+    ],
+)
+def test_text_with_other_delimiters_and_quotes_is_kept(note, writing):
+    frame = pd.DataFrame(DATA, columns=NAMES).assign(note=note)
+    frame.to_csv("t.csv", index=False, **writing)
+    assert_exact(streampca.reduce("t.csv", "s.parquet", n_components=3, carry="note"), DATA)
+    assert set(pd.read_parquet("s.parquet")["note"]) == {note}
+
+
+def test_a_line_number_counts_the_lines_inside_cells():
+    text = with_notes({3: '"one\ntwo"'}).replace(LINES[30], "1,x,3")
+    with pytest.raises(InputError, match="line 32, column 'b' holds 'x'"):
+        fitted(text, exclude="note")

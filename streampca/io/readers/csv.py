@@ -1,12 +1,11 @@
-"""This module reads CSV and TSV.
+"""The reader of CSV and TSV.
 
 Parsing costs more than the PCA, so a file is parsed only once, into scratch space.
 """
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import IO, Any
 
@@ -17,7 +16,7 @@ from streampca.core.arrays import Array
 from streampca.core.labels.labels import Labels
 from streampca.errors import InputError
 from streampca.io import arrow
-from streampca.io.arrow import pa, pa_csv, pc
+from streampca.io.arrow import pa, pc
 from streampca.io.copying import copy_to_scratch
 from streampca.io.labelled import (
     NUMBERS,
@@ -29,8 +28,8 @@ from streampca.io.labelled import (
     Taken,
     TextOptions,
 )
-from streampca.io.readers.csv_dialect import LONGEST_LINE, sniff
-from streampca.io.readers.csv_layout import BOOLEANS, Cells, find_layout
+from streampca.io.readers.csv_dialect import line_offsets, sniff
+from streampca.io.readers.csv_layout import Cells, find_layout
 from streampca.io.readers.text import not_text, open_text
 from streampca.io.sources.source import reading
 from streampca.sizes import SIZES
@@ -39,6 +38,7 @@ from streampca.storage.places import Place, Watched, overlapped
 
 _SAMPLE_CHARACTERS = 1 << 18
 _SAMPLE_LINES = 24  # at least
+_LONGEST_LINE = 1 << 24
 _LONGEST_QUOTED = 1 << 20
 _BYTES_A_CHARACTER = 56  # at the peak of parsing a batch of one-digit numbers
 _BYTES_A_COLUMN = 4000
@@ -57,29 +57,8 @@ def read(place: Place, request: Request) -> LabelledArray:
     return table.as_array(notes=table.layout.notes)
 
 
-@dataclass(frozen=True)
-class _LineBatch:
-    """A batch holds whole rows of the text, which one thread parses at a time."""
-
-    first_line: int
-    text: str
-
-    def line_at(self, offset: int) -> int:
-        """Return the file's line number at an offset in `text`, or the first if it is negative."""
-        return self.first_line + self.text.count("\n", 0, max(offset, 0))
-
-
-@dataclass(frozen=True)
-class _Parsed:
-    """This is a parsed batch, without its blank rows. `values` is C-ordered float64."""
-
-    values: Array
-    labels: list[Any]  # Arrow's columns of text
-    blank_rows: int
-
-
 class _TextTable(Table):
-    """A text table learns its dialect and layout from its first lines, and parses on `read`."""
+    """A text file, whose dialect and layout are learnt from its first lines."""
 
     is_text = True
 
@@ -109,13 +88,13 @@ class _TextTable(Table):
         def blocks() -> Iterator[Array]:
             blank_rows, sums, last = 0, np.zeros(taken.width), np.zeros(taken.width)
             with reading(name), open_text(self._place, self._options.encoding) as text:
-                for parsed in overlapped(parse, self._batches(text), threads):
-                    yield parsed.values
-                    spill.write(parsed.labels, len(parsed.values))
-                    blank_rows += parsed.blank_rows
-                    if len(parsed.values):
+                for values, labels, blank in overlapped(parse, self._batches(text), threads):
+                    yield values
+                    spill.write(labels, len(values))
+                    blank_rows += blank
+                    if len(values):
                         with np.errstate(all="ignore"):
-                            sums, last = sums + np.nansum(parsed.values, axis=0), parsed.values[-1]
+                            sums, last = sums + np.nansum(values, axis=0), values[-1]
             if blank_rows:
                 notes.append(f"skipped {wording.count(blank_rows, 'row')} with every field empty")
             if spill.rows > 3 and _is_total(last, sums):
@@ -124,116 +103,83 @@ class _TextTable(Table):
         stored = {"address": self._place.address, "watched": (self._watched,)}
         (source,) = copy_to_scratch(blocks(), taken.width, scratch, name, **stored)
         source = replace(source, notes=tuple(f"{name}: {note}." for note in notes))
-        return Rows([source], [_labels(spill, *each, name) for each in enumerate(label_names)])
+        return Rows([source], [self._labels(spill, *each) for each in enumerate(label_names)])
 
-    def _batches(self, text: IO[str]) -> Iterator[_LineBatch]:
+    def _batches(self, text: IO[str]) -> Iterator[tuple[int, str]]:
+        """Yield whole rows of text for one thread to parse, each time after their line number."""
         line, quote = self.layout.lines_before + 1, self.dialect.quote
         for _ in range(self.layout.lines_before):
             text.readline()
-        while batch := text.read(self._batch_characters) + text.readline(LONGEST_LINE):
+        while batch := text.read(self._batch_characters) + text.readline(_LONGEST_LINE):
             # A quoted cell may hold line breaks. A stray quote must not swallow the whole file.
-            more, extra, is_open = [], 0, batch.count(quote) % 2
-            while is_open and extra < _LONGEST_QUOTED and (following := text.readline()):
+            more, extra, quotes = [], 0, batch.count(quote) if quote else 0
+            while quotes % 2 and extra < _LONGEST_QUOTED and (following := text.readline()):
                 more.append(following)
-                extra, is_open = extra + len(following), (is_open + following.count(quote)) % 2
+                extra, quotes = extra + len(following), quotes + following.count(quote or "")
             batch += "".join(more)
-            yield _LineBatch(line, batch)
+            yield line, batch
             line += batch.count("\n")
 
-    def _parse(self, batch: _LineBatch, places: Array, label_places: Sequence[int]) -> _Parsed:
-        batch = replace(batch, text=self.dialect.tidied(batch.text))
-        table = self._split(batch)
-        columns = [column.combine_chunks() for column in table.columns]
-        if self.dialect.quote in batch.text and len(table) < batch.text.count("\n"):
-            self._check_no_rows_in_cells(columns, batch)
-        cells = pc.utf8_trim_whitespace(pa.concat_arrays([columns[place] for place in places]))
-        shape = len(places), len(table)
+    def _parse(
+        self, batch: tuple[int, str], places: Array, label_places: Sequence[int]
+    ) -> tuple[Array, list[Any], int]:
+        """Return a batch's float64 values, its labels as text, and its number of empty rows."""
+        (first_line, text), width = batch, len(self.fields)
+        rows = self.dialect.split(text)
+        lines = first_line + np.arange(len(rows))
+        if len(rows) < text.count("\n") + (not text.endswith("\n")):
+            lines = first_line + line_offsets(rows)[:-1]
+            self._check_no_rows_in_cells(rows, lines)
 
-        blank = arrow.as_numpy(pc.equal(pc.binary_length(cells), 0)).reshape(shape).all(axis=0)
-        for column in columns if blank.any() else ():
-            blank &= arrow.as_numpy(pc.equal(pc.utf8_trim_whitespace(column), ""))
-        values = self._numbers(cells, batch, places).reshape(shape).T[~blank]
-        values[np.isin(values, self._cells.gap_values)] = np.nan
-        labels = [columns[place].filter(~blank) for place in label_places]
-        return _Parsed(np.ascontiguousarray(values), labels, int(blank.sum()))
+        cells, offsets = pc.utf8_trim_whitespace(rows.values), arrow.as_numpy(rows.offsets)
+        widths = np.diff(offsets)
+        is_filled = np.add.reduceat(arrow.as_numpy(pc.binary_length(cells)), offsets[:-1]) > 0
+        for row in np.flatnonzero(is_filled & (widths != width)):
+            raise self._ragged(rows[row].as_py(), lines[row])
+        starts = offsets[:-1][is_filled]
+        numbers = cells.take(np.add.outer(starts, places).ravel())
+        values = self._numbers(numbers, lines[is_filled], places).reshape(-1, len(places))
+        if self._cells.missing_numbers:
+            values = np.where(np.isin(values, self._cells.missing_numbers), np.nan, values)
+        labels = [cells.take(starts + place) for place in label_places]
+        return values, labels, int((~is_filled & (widths == width)).sum())
 
-    def _check_no_rows_in_cells(self, columns: list[Any], batch: _LineBatch) -> None:
+    def _check_no_rows_in_cells(self, rows: Any, lines: Array) -> None:
         """Refuse a stray quote, which makes one cell of all the rows up to the next quote."""
-        delimiter, fields = self.dialect.delimiter, self.layout.fields
+        delimiter, fields = self.dialect.delimiter, self.fields
         numbers = sum(each.holds == NUMBERS for each in fields)
-        for column in columns:
-            for cell in column.filter(pc.match_substring(column, "\n")).to_pylist():
-                parts = cell.replace("\n", delimiter).split(delimiter)
-                found = sum(self._cells.is_value(part.strip()) for part in parts[1:-1])
-                if cell.count(delimiter) >= len(fields) - 1 and found >= numbers:
-                    start = self.dialect.quote + cell.partition("\n")[0] + "\n"
-                    line = batch.line_at(batch.text.find(start))
-                    raise InputError(
-                        f"{self._place}: a quote in line {line} is not closed there, and takes in "
-                        "the rows after it. Close it, or remove it."
-                    )
+        is_broken = pc.match_substring(rows.values, "\n")
+        owners = rows.value_parent_indices().filter(is_broken).to_pylist()
+        for row, cell in zip(owners, rows.values.filter(is_broken).to_pylist(), strict=True):
+            parts = cell.replace("\n", delimiter).split(delimiter)
+            found = sum(self._cells.is_value(part.strip()) for part in parts[1:-1])
+            if cell.count(delimiter) >= len(fields) - 1 and found >= numbers:
+                raise InputError(
+                    f"{self._place}: a quote in line {lines[row]} is not closed there, and takes "
+                    "in the rows after it. Close it, or remove it."
+                )
 
-    def _split(self, batch: _LineBatch) -> Any:
-        """Split a batch into an Arrow table of text, and refuse a row of the wrong length."""
-        names, dialect = [str(place) for place in range(len(self.layout.fields))], self.dialect
-        ragged = []
-
-        def on_ragged(row: Any) -> str:
-            if not row.text.strip(f" \t{dialect.delimiter}{dialect.quote}"):
-                return "skip"
-            ragged.append((row.text, row.actual_columns))
-            return "error"
-
-        data = batch.text.encode()
-        try:
-            return pa_csv.read_csv(
-                pa.BufferReader(data),
-                pa_csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data) + 1),
-                pa_csv.ParseOptions(
-                    delimiter=dialect.delimiter,
-                    quote_char=dialect.quote,
-                    escape_char=dialect.escape or False,
-                    newlines_in_values=True,
-                    invalid_row_handler=on_ragged,
-                ),
-                pa_csv.ConvertOptions(
-                    column_types=dict.fromkeys(names, pa.string()), check_utf8=False
-                ),
-            )
-        except pa.ArrowInvalid:
-            if not ragged:
-                raise
-        text, count = ragged[0]
-        line = batch.first_line + f"\n{batch.text}\n".partition(f"\n{text.rstrip()}")[0].count("\n")
-        raise InputError(
-            f"{self._place}: line {line} has {wording.count(count, 'field')} where the others have "
-            f"{len(names):,}: {text[:60]!r}. Correct or remove that line. If it is split at the "
-            "wrong places, give --delimiter, or --decimal , for decimal commas. If it is a title, "
-            "give --skip-rows."
+    def _ragged(self, cells: list[str], line: int) -> InputError:
+        """Return the error for a row of the wrong length."""
+        return InputError(
+            f"{self._place}: line {line} has {wording.count(len(cells), 'field')} where the others "
+            f"have {len(self.fields):,}: {self.dialect.delimiter.join(cells)[:60]!r}. Correct or "
+            "remove that line. If it is split at the wrong places, give --delimiter, or "
+            "--decimal , for decimal commas. If it is a title, give --skip-rows."
         )
 
-    def _numbers(self, cells: Any, batch: _LineBatch, places: Array) -> Array:
-        """Parse `cells`, which run column after column, as float64 with NaN for gaps."""
-        plain = pc.if_else(pc.is_in(cells, pa.array(self._cells.gaps)), None, cells)
-        if self._options.decimal == ",":  # a point may then part thousands, so it must fail
-            plain = pc.replace_substring(pc.replace_substring(plain, ".", "_"), ",", ".")
-        with suppress(pa.ArrowInvalid):
-            return arrow.numbers(plain.cast(pa.float64()))
-        with suppress(pa.ArrowInvalid):
-            digits = pa.array(BOOLEANS.values()).take(pc.index_in(plain, pa.array(BOOLEANS)))
-            return arrow.numbers(pc.coalesce(digits, plain).cast(pa.float64()))
-        by_row = np.array(cells.to_pylist(), object).reshape(len(places), -1).T
-        for row in by_row:
-            for place, cell in zip(places, row, strict=True):
-                if not self._cells.is_value(cell):
-                    raise self._not_a_number(cell, int(place), batch)
+    def _numbers(self, cells: Any, lines: Array, places: Array) -> Array:
+        """Parse the cells of these lines and columns, row after row, with NaN where missing."""
+        if (numbers := self._cells.as_floats(cells)) is not None:
+            return arrow.numbers(numbers)
+        for at, cell in enumerate(cells.to_pylist()):
+            if not self._cells.is_value(cell):
+                row, column = divmod(at, len(places))
+                raise self._not_a_number(cell, lines[row], places[column])
         raise ValueError("a number cannot be parsed")
 
-    def _not_a_number(self, cell: str, place: int, batch: _LineBatch) -> InputError:
-        """Return the error for a cell, with its line and the likeliest remedy."""
-        edge = rf"[\s{re.escape(self.dialect.delimiter + self.dialect.quote)}]"
-        found = re.search(rf"(?<={edge}){re.escape(cell)}(?={edge})", f"\n{batch.text}\n")
-        line = batch.line_at(found.start() - 1) if found else batch.first_line
+    def _not_a_number(self, cell: str, line: int, place: int) -> InputError:
+        """Return the error for a cell, with the likeliest remedy."""
         name = self.layout.fields[place].name
         if cell.startswith("#") and place == 0 and not cell[1:2].isupper():  # unlike #DIV/0!
             remedy = "If that line is a comment, remove it."
@@ -256,13 +202,43 @@ class _TextTable(Table):
             f"plain number. {remedy}"
         )
 
+    def _labels(self, spill: arrow.LabelSpill, at: int, name: str) -> Labels:
+        """Return a column of the scratch file of labels.
+
+        They are numbers if every one would be written back just as it is spelt, and otherwise text.
+        Numbers with decimal commas are always numbers, since no output has such commas.
+        """
+        cells = partial(spill.batches, at)
+
+        def numbers() -> Iterator[Any]:
+            return map(self._cells.as_floats, cells())
+
+        def survives(kind: Any) -> bool:
+            try:
+                spellings = ((each, each.cast(kind).cast(pa.string())) for each in cells())
+                return all(
+                    pc.replace_substring_regex(one, r"\.0$", "").equals(other)
+                    for one, other in spellings
+                )
+            except pa.ArrowInvalid:
+                return False
+
+        if (
+            self._options.decimal == ","
+            and all(each is not None for each in numbers())
+            and any(pc.match_substring(each, ",").true_count for each in cells())
+        ):
+            return arrow.labels(name, pa.float64(), spill.rows, numbers, self.name)
+        kind = next(filter(survives, (pa.int64(), pa.float64())), pa.string())
+        return arrow.labels(name, kind, spill.rows, cells, self.name)
+
 
 def _sample(text: IO[str], skipped: int) -> list[str]:
     """Return the first lines, enough to tell the layout by. Stop at any sign of binary data."""
     lines: list[str] = []
     characters = 0
     while characters < _SAMPLE_CHARACTERS or len(lines) < _SAMPLE_LINES + skipped:
-        if not (line := text.readline(LONGEST_LINE)):
+        if not (line := text.readline(_LONGEST_LINE)):
             break
         lines.append(line)
         characters += len(line)
@@ -281,26 +257,3 @@ def _is_total(last: Array, sums: Array) -> bool:
     given = np.isfinite(last) & (last != 0)
     agree = np.isclose(2 * last[given], sums[given], rtol=1e-3, atol=0)
     return bool(2 * agree.sum() > len(last))
-
-
-def _labels(spill: arrow.LabelSpill, at: int, name: str, table: str) -> Labels:
-    """Return a column of the scratch file of labels.
-
-    They are numbers if every one would be written back just as it is spelt, and otherwise text.
-    """
-
-    def cells() -> Iterator[Any]:
-        return map(pc.utf8_trim_whitespace, spill.batches(at))
-
-    def survives(kind: Any) -> bool:
-        try:
-            spellings = ((each, each.cast(kind).cast(pa.string())) for each in cells())
-            return all(
-                pc.replace_substring_regex(one, r"\.0$", "").equals(other)
-                for one, other in spellings
-            )
-        except pa.ArrowInvalid:
-            return False
-
-    kind = next(filter(survives, (pa.int64(), pa.float64())), pa.string())
-    return arrow.labels(name, kind, spill.rows, cells, table)

@@ -1,52 +1,72 @@
-"""A dialect says how a line is cut into fields. DuckDB finds it, unless spaces do the cutting."""
+"""The dialect of a text table, and the splitting of its lines into cells."""
 
-import csv
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from streampca.errors import missing_extra
+import numpy as np
+
+from streampca.core.arrays import Array
+from streampca.io import arrow
+from streampca.io.arrow import pa, pa_csv, pc
 from streampca.io.labelled import TextOptions
-from streampca.storage.disk import temporary_folder
 
-LONGEST_LINE = 1 << 24
-
-_SNIFFED_LINES = 200
-_SNIFFED_CHARACTERS = 2000  # of each line, since DuckDB takes 16 kB for every column
+_DELIMITERS = "\t;|,"  # of two that fit equally, the first is less likely to be part of a cell
+_NUMBER_LIKE = r"^\s*[-+]?[\d.,]+([eE][-+]?\d+)?\s*$"
 _WORD = re.compile(rb'"([^"]*)"(?!\S)|(\S+)')
-_UNUSED = "\x1f"  # stands for the quote where there is none
+_ROW_END = b"\xff"  # which UTF-8 never has
 
 
 @dataclass(frozen=True)
 class Dialect:
-    """This is how the fields of a line are separated and quoted, once it is `tidied`."""
+    """The way in which cells are separated and quoted."""
 
     delimiter: str
-    quote: str
+    quote: str | None = '"'
     escape: str | None = None  # where a quote is not simply doubled
-    is_aligned: bool = False  # whether the file has runs of spaces or tabs between its fields
+    is_aligned: bool = False  # whether any run of spaces or tabs separates cells
 
     def __str__(self) -> str:
         return f"split at {'runs of spaces' if self.is_aligned else repr(self.delimiter)}"
 
-    def tidied(self, text: str) -> str:
-        """Return lines with one delimiter between fields. Only aligned ones need any change."""
-        if not self.is_aligned:
-            return text
-        lines = text.encode().split(b"\n")  # as bytes, whose spaces are only ASCII's
-        return b"\n".join(b"\t".join(_words(line)) for line in lines).decode()
+    def split(self, text: str) -> Any:
+        """Parse lines into an Arrow array with a list of cells for each row, blank or not.
 
-    def rows(self, lines: Iterable[str]) -> Iterator[tuple[int, list[str]]]:
-        """Yield the cells of each row, with the number of lines that have been read by then."""
-        csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
-        quoting: dict[str, Any] = {"quotechar": self.quote, "escapechar": self.escape}
-        reader = csv.reader(map(self.tidied, lines), delimiter=self.delimiter, **quoting)
-        return ((reader.line_num, cells) for cells in reader)
+        Arrow wants rows of one length, which titles lack, and spends kilobytes on each column. So
+        it is given one column, with a line for each cell and a marker after each row.
+        """
+        data, delimiter = text.removesuffix("\n").encode() + b"\n", self.delimiter.encode()
+        if self.is_aligned:
+            data = b"\n".join(delimiter.join(_words(line)) for line in data.split(b"\n"))
+        breaks = {b"\n": b"\r" + _ROW_END + b"\r", delimiter: b"\r"}
+        for old, new in breaks.items():
+            data = data.replace(old, new)
+        table = pa_csv.read_csv(
+            pa.BufferReader(data),
+            pa_csv.ReadOptions(column_names=["cell"], use_threads=False, block_size=len(data) + 1),
+            pa_csv.ParseOptions(
+                delimiter=self.delimiter,
+                quote_char=self.quote or False,
+                escape_char=self.escape or False,
+                newlines_in_values=True,
+                ignore_empty_lines=False,
+            ),
+            pa_csv.ConvertOptions(column_types={"cell": pa.binary()}),
+        )
+        cells = table["cell"].combine_chunks()
+        is_end = arrow.as_numpy(pc.equal(cells, _ROW_END))
+        # The last cell ends a row even if it is no marker, as after a quote that is never closed.
+        ends = np.flatnonzero(is_end[:-1])
+        cells = cells.filter(~is_end)
+        if any(mark and mark in text for mark in (self.quote, self.escape)):
+            for old, new in breaks.items():
+                cells = pc.replace_substring(cells, new, old)
+        offsets = np.r_[0, ends - np.arange(len(ends)), len(cells)]
+        return pa.ListArray.from_arrays(offsets, cells.view(pa.string()))
 
 
-_ALIGNED, _SPACED = Dialect("\t", _UNUSED, is_aligned=True), Dialect(" ", '"')
+_ALIGNED = Dialect("\t", quote=None, is_aligned=True)
 
 
 def _words(line: bytes) -> list[bytes]:
@@ -55,59 +75,64 @@ def _words(line: bytes) -> list[bytes]:
     return [word or quoted.replace(b"\t", b" ") for quoted, word in _WORD.findall(line)]
 
 
+def line_offsets(rows: Any) -> Array:
+    """Return how many lines come before each row of `Dialect.split`, and then their total."""
+    breaks = np.r_[0, arrow.as_numpy(pc.count_substring(rows.values, "\n")).cumsum()]
+    return np.asarray(np.arange(len(rows) + 1) + breaks[arrow.as_numpy(rows.offsets)])
+
+
 def sniff(lines: list[str], options: TextOptions) -> Dialect:
-    """Find the dialect of these lines, keeping to any delimiter that the options give."""
-    if options.decimal == ",":  # or DuckDB would split there, even if it is told of them
-        lines = [re.sub(r"(?<=\d),(?=\d)", ".", line) for line in lines]
-    filled = [line for line in lines if line.strip()]
-    rows = filled[len(filled) // 2 :][-_SNIFFED_LINES:]  # the likeliest not to be a title
-    found = _by_duckdb(lines[-_SNIFFED_LINES:], options)
-    if options.delimiter not in (None, " ") or not rows:
+    """Find the dialect of a file's first lines, keeping to any delimiter that the options give."""
+    lines = [line for line in lines[options.skip_rows or 0 :] if line.strip()]
+    text = "".join(lines)
+    if options.decimal == ",":
+        text = re.sub(r"(?<=\d),(?=\d)", ".", text)
+    delimiters = options.delimiter or [each for each in _DELIMITERS if each in text]
+    unsplit = Dialect(";" if options.decimal == "," else ",")
+    dialects = [_with_quoting(each, text) for each in delimiters]
+    found = max(dialects, key=lambda each: _fit(each.split(text)), default=unsplit)
+    if options.delimiter not in (None, " ") or not lines:
         return found
-    aligned, spaced, sniffed = (_widths(each, rows) for each in (_ALIGNED, _SPACED, found))
-    if options.delimiter:  # two spaces may then stand either side of an empty cell
-        is_padded = all(line.startswith(" ") for line in rows)
-        return _ALIGNED if len(aligned) == 1 and (len(sniffed) > 1 or is_padded) else found
-    if _usual(aligned) < 2 or not (_usual(sniffed) == 1 or _tabs_only_pad(found, rows)):
-        return found
-    return _SPACED if len(aligned) > 1 and len(spaced) == 1 else _ALIGNED
 
-
-def _widths(dialect: Dialect, lines: Sequence[str]) -> Counter[int]:
-    return Counter(len(cells) for _, cells in dialect.rows(lines))
-
-
-def _usual(widths: Counter[int]) -> int:
-    return widths.most_common(1)[0][0]
-
-
-def _tabs_only_pad(found: Dialect, lines: Sequence[str]) -> bool:
-    """Tell whether tabs make rows of several lengths, where they and spaces make one length."""
-    is_ragged = found.delimiter == "\t" and len(_widths(found, lines)) > 1
-    return is_ragged and len(_widths(_ALIGNED, lines)) == 1
-
-
-def _by_duckdb(lines: list[str], options: TextOptions) -> Dialect:
-    try:
-        import duckdb
-    except ImportError:
-        raise missing_extra("CSV", "tables") from None
-
-    sample = [line.rstrip("\n")[:_SNIFFED_CHARACTERS] for line in lines]
-    query = (
-        "SELECT Delimiter, Quote, Escape FROM sniff_csv($path, all_varchar = true, comment = '', "
-        "null_padding = true, ignore_errors = true"
-        + (", delim = $delimiter)" if options.delimiter else ")")
+    aligned, spaced, delimited = (
+        _later_widths(each.split(text)) for each in (_ALIGNED, Dialect(" "), found)
     )
-    settings: dict[str, Any] = {"threads": 1, "autoinstall_known_extensions": False}
-    with temporary_folder() as folder, duckdb.connect(config=settings) as database:
-        path = folder / "sample.csv"
-        path.write_text("\n".join(sample) + "\n", encoding="utf-8")
-        given = {"path": str(path)}
-        given |= {"delimiter": options.delimiter} if options.delimiter else {}
-        delimiter, quote, escape = database.execute(query, given).fetchall()[0]
-    # Two stray apostrophes are enough for DuckDB, and the rows between them would become one cell.
-    paired = sum(line.count("'") >= 2 for line in sample)
-    if quote != "'" or 2 * paired <= len(sample):
-        quote, escape = '"', escape if quote == '"' else ""
-    return Dialect(delimiter, quote, escape if len(escape) == 1 and escape != quote else None)
+    if options.delimiter:  # two spaces may then stand either side of an empty cell
+        is_padded = all(line.startswith(" ") for line in lines[len(lines) // 2 :])
+        return _ALIGNED if len(aligned) == 1 and (len(delimited) > 1 or is_padded) else found
+    tabs_only_pad = found.delimiter == "\t" and len(delimited) > 1 and len(aligned) == 1
+    if delimited[0] > 1 and not (tabs_only_pad and aligned[0] > 1):
+        return found
+    if aligned[0] == 1:
+        return _with_quoting(unsplit.delimiter, text)
+    return Dialect(" ") if len(aligned) > 1 and len(spaced) == 1 else _ALIGNED
+
+
+def _with_quoting(delimiter: str, text: str) -> Dialect:
+    """Return the dialect with this delimiter, and with the quoting that `text` shows."""
+    edge = re.escape(delimiter) + r"\n"
+
+    def lines_quoted_by(quote: str) -> int:
+        cell = re.compile(rf"(?<![^{edge}]){quote}[^{quote}]*{quote}(?![^{edge}])")
+        return sum(bool(cell.search(line)) for line in text.split("\n") if quote in line)
+
+    # Stray apostrophes are common, and the rows between two of them would become one cell.
+    is_single = lines_quoted_by("'") > max(text.count("\n") / 2, lines_quoted_by('"'))
+    quote = "'" if is_single else '"'
+    is_escaped = re.search(rf"\\{quote}[^{edge}]", text)
+    is_doubled = is_escaped and re.search(rf"[^\\{edge}]{quote}{quote}", text)
+    return Dialect(delimiter, quote, "\\" if is_escaped and not is_doubled else None)
+
+
+def _later_widths(rows: Any) -> list[int]:
+    """Return the lengths of the later rows, which are no titles, with the commonest first."""
+    widths = Counter(rows[len(rows) // 2 :].value_lengths().to_pylist())
+    return [width for width, _ in widths.most_common()]
+
+
+def _fit(rows: Any) -> tuple[bool, bool, int, int]:
+    """Rank a split: it should give several columns, numbers, and many rows of one length."""
+    width = _later_widths(rows)[0]
+    whole = rows.filter(pc.equal(rows.value_lengths(), width))
+    numbers = pc.match_substring_regex(whole.flatten(), _NUMBER_LIKE).true_count
+    return width > 1, numbers >= len(whole) / 2, len(whole), numbers

@@ -7,24 +7,26 @@ a column with one for text. Each of those would lose data in silence.
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import pairwise, takewhile
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from streampca import wording
 from streampca.errors import InputError
+from streampca.io.arrow import pa, pc
 from streampca.io.labelled import NUMBERS, ROW_LABELS, Field, TextOptions
-from streampca.io.readers.csv_dialect import Dialect
+from streampca.io.readers.csv_dialect import Dialect, line_offsets
 
-GAPS = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None")
-BOOLEANS = {
+_MISSING = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None")
+_BOOLEANS = {
     spelling: str(int(value))
     for value in (True, False)
     for spelling in (str(value), str(value).upper(), str(value).lower())
 }
 
 _NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|[iI]nf(inity)?)")
-# These are meant as numbers: 1,5 or 1 234.5, $12, 12%, (12), 12 kg, and wrongly split rows.
+# Meant as numbers: 1,5 or 1 234.5, $12, 12%, (12), 12 kg, and wrongly split rows.
 _FORMATTED_NUMBER = re.compile(
     r"[-+−(<>'=]*[$€£¥]?\s?[-−]?\d([\d.,'’\s]*\d)?([eE][-+]?\d+)?(\s?[%$€£)]|\s[^\W\d]{1,3}|-)?"  # noqa: RUF001
     r"|.*[;\t]\s*-?\d+|\d+[;\t].*|[-+.\deE]+(\s+[-+.\deE]+)+"
@@ -32,46 +34,63 @@ _FORMATTED_NUMBER = re.compile(
 _DATE = re.compile(
     r"\d{1,2}\.\d{1,2}\.(\d\d){1,2}|\d+(\.\d+){3}|\d{4}-\d\d-\d\d.*|\d+ [A-Z][a-z]{2}"
 )
+_INDEX_NAME = re.compile(r"|Unnamed: [\d.]+")
+_MOST_LEVELS = 8
+_YEARS = range(1800, 2201)
 
 
 class TextRow(NamedTuple):
+    """A row of stripped cells, with the lines that it spans."""
+
     line: int  # the first, counting from 1
     last_line: int
     cells: list[str]
 
 
 class Cells:
-    """This tells whether a cell holds a number, a gap or a word, given the options."""
+    """The spelling of numbers and of missing values, by which both are told from words."""
 
     def __init__(self, options: TextOptions) -> None:
-        self.gaps = frozenset((*GAPS, *map(str, options.na_values or ())))
+        self.missing = frozenset((*_MISSING, *map(str, options.na_values or ())))
         self._swap = str.maketrans(",.", ".,") if options.decimal == "," else {}
         # -999 also stands for -999.0, as a column of floats spells it.
-        self.gap_values = [value for gap in self.gaps if (value := self.number(gap)) is not None]
+        self.missing_numbers = [each for each in map(self.number, self.missing) if each is not None]
 
     def number(self, cell: str) -> float | None:
-        plain = BOOLEANS.get(cell) or cell.translate(self._swap)
+        plain = _BOOLEANS.get(cell) or cell.translate(self._swap)
         return float(plain) if _NUMBER.fullmatch(plain) else None
 
+    def as_floats(self, cells: Any) -> Any:
+        """Cast Arrow's text to float64, with nulls where missing. Return None if any cell fails."""
+        plain = pc.if_else(pc.is_in(cells, pa.array(self.missing)), None, cells)
+        if self._swap:  # a point may then part thousands, so it must fail
+            plain = pc.replace_substring(pc.replace_substring(plain, ".", "_"), ",", ".")
+        with suppress(pa.ArrowInvalid):
+            return plain.cast(pa.float64())
+        with suppress(pa.ArrowInvalid):
+            digits = pa.array(_BOOLEANS.values()).take(pc.index_in(plain, pa.array(_BOOLEANS)))
+            return pc.coalesce(digits, plain).cast(pa.float64())
+        return None
+
     def is_value(self, cell: str) -> bool:
-        return cell in self.gaps or self.number(cell) is not None
+        return cell in self.missing or self.number(cell) is not None
 
     def is_word(self, cell: str) -> bool:
-        """Tell whether a cell is text, and not a gap or something that is meant as a number."""
+        """Tell whether a cell is text, and neither missing nor meant as a number."""
         if self.is_value(cell):
             return False
         return not _FORMATTED_NUMBER.fullmatch(cell) or bool(_DATE.fullmatch(cell))
 
     def are_numbers(self, cells: Sequence[str]) -> bool:
         """Tell whether a column is meant as numbers, though some of its cells may not be."""
-        distinct = set(cells) - self.gaps
+        distinct = set(cells) - self.missing
         words = set(filter(self.is_word, distinct))
         in_cells = sum(cell in words for cell in cells), sum(cell in distinct for cell in cells)
         return 2 * len(words) <= len(distinct) or 2 * in_cells[0] <= in_cells[1]
 
 
 class RowClassifier:
-    """This tells titles, headers and data apart, by what a row has in the number columns.
+    """A test of whether a row is a title, a header or data, by its cells in the number columns.
 
     It learns which columns those are from `rows`, of which most must be data.
     """
@@ -96,7 +115,7 @@ class RowClassifier:
         words = list(filter(self.cells.is_word, under))
         filled, width = sum(map(bool, row.cells)), self.width
         only_one = filled == 1 and (width > 2 or len(row.cells) < width)
-        # One word several times over, beside numbers, is a marker of gaps.
+        # One word several times over, beside numbers, marks missing values.
         enough = len(words) == len(under) or 2 * len(set(words)) >= len(under)
         return bool(words) and enough and not only_one
 
@@ -114,7 +133,7 @@ class RowClassifier:
     def is_title(self, row: TextRow) -> bool:
         has_numbers = any(self.cells.number(cell) is not None for cell in row.cells)
         is_row = len(row.cells) == self.width and any(row.cells[1:])
-        return not (has_numbers or is_row or row.cells[0] in self.cells.gaps)
+        return not (has_numbers or is_row or row.cells[0] in self.cells.missing)
 
     def is_part_of_table(self, row: TextRow, has_header: bool) -> bool:
         """Tell whether a skipped row looks like data, or like the header that the table lacks."""
@@ -124,18 +143,14 @@ class RowClassifier:
         return is_data or (not has_header and self.is_header(row))
 
 
-_INDEX_NAME = re.compile(r"|Unnamed: [\d.]+")
-_MOST_LEVELS = 8
-
-
 @dataclass(frozen=True)
 class TextLayout:
-    """A layout says what a text table's columns are, and where its data starts."""
+    """The columns of a text table, and the line at which its data starts."""
 
     fields: Sequence[Field]
     named: bool
     lines_before: int  # those that come before the first row of data
-    detail: str  # on the header, to end `Matrix.layout`
+    detail: str  # where the header is, as a clause of the summary
     notes: tuple[str, ...]
     top_names: tuple[str, ...] | None = None  # the first level, where the names have several
 
@@ -154,7 +169,7 @@ def find_layout(name: str, lines: list[str], dialect: Dialect, options: TextOpti
     if options.header is not False and (layout := _in_levels(name, rows, classifier, options)):
         return layout
 
-    position = header_position(name, rows, classifier, options)
+    position = _header_position(name, rows, classifier, options)
     header = None if position is None else rows[position]
     body = rows if position is None else rows[position + 1 :]
     # Without a header these are titles. Below one, they are units or more levels of names.
@@ -198,13 +213,13 @@ def find_layout(name: str, lines: list[str], dialect: Dialect, options: TextOpti
 
 def _rows(lines: list[str], dialect: Dialect, skipped: int) -> list[TextRow]:
     """Split the lines after the first `skipped` into stripped cells, leaving out blank rows."""
-    rows, line = [], skipped
-    for lines_read, cells in dialect.rows(lines[skipped:]):
-        stripped = [cell.strip() for cell in cells]
-        if any(stripped):
-            rows.append(TextRow(line + 1, skipped + lines_read, stripped))
-        line = skipped + lines_read
-    return rows
+    split = dialect.split("".join(lines[skipped:]))
+    spans = pairwise((skipped + line_offsets(split)).tolist())
+    rows = (
+        TextRow(before + 1, last, [cell.strip() for cell in cells])
+        for (before, last), cells in zip(spans, split.to_pylist(), strict=True)
+    )
+    return [row for row in rows if any(row.cells)]
 
 
 def _with_titles_whole(rows: list[TextRow], classifier: RowClassifier) -> list[TextRow]:
@@ -322,7 +337,7 @@ def _repeat_a_name(levels: list[TextRow], classifier: RowClassifier) -> bool:
 def _stands_out(row: TextRow, rows: list[TextRow], classifier: RowClassifier) -> bool:
     """Tell whether a row's numbers are whole or come in pairs, as those of no later row do."""
     own, *later = (classifier.numbers(each) for each in rows if each.line >= row.line)
-    tests = are_whole, lambda values: 2 * len(set(values)) <= len(values)
+    tests = _are_whole, lambda values: 2 * len(set(values)) <= len(values)
     return any(test(own) and not any(map(test, later)) for test in tests)
 
 
@@ -357,10 +372,7 @@ def _row_names(names: Sequence[str]) -> list[str]:
     return [each or "row_names" + "_" * at for at, each in enumerate(names)]
 
 
-_YEARS = range(1800, 2201)
-
-
-def header_position(
+def _header_position(
     name: str, rows: list[TextRow], classifier: RowClassifier, options: TextOptions
 ) -> int | None:
     """Return the index of the row that names the columns, or None if no row does.
@@ -403,10 +415,10 @@ def header_position(
 def _have_labels(rows: list[TextRow], classifier: RowClassifier) -> bool:
     """Tell whether the rows start with names, with whole numbers, or with numbers in order."""
     numbers = [each for row in rows if (each := classifier.cells.number(row.cells[0])) is not None]
-    return are_whole(numbers) or _are_in_order(numbers)
+    return _are_whole(numbers) or _are_in_order(numbers)
 
 
-def are_whole(values: list[float]) -> bool:
+def _are_whole(values: list[float]) -> bool:
     return all(value.is_integer() for value in values)
 
 
@@ -423,19 +435,19 @@ def _could_be_names(numbers: list[list[float]], unnamed_first: bool) -> bool:
     first, *rest = numbers
 
     def years(values: list[float]) -> bool:
-        return are_whole(values) and all(int(value) in _YEARS for value in values)
+        return _are_whole(values) and all(int(value) in _YEARS for value in values)
 
     def sets_it_apart(test: Callable[[list[float]], bool]) -> bool:
         return test(first) and 2 * sum(map(test, rest)) < len(rest)
 
     if len(first) < 2 or not rest or not _are_in_order(first):
         return False
-    counts = are_whole(first) and len({b - a for a, b in pairwise(first)}) == 1
-    if counts and (unnamed_first or first[:3] == [0, 1, 2] or not all(map(are_whole, rest))):
+    counts = _are_whole(first) and len({b - a for a, b in pairwise(first)}) == 1
+    if counts and (unnamed_first or first[:3] == [0, 1, 2] or not all(map(_are_whole, rest))):
         return True
     long = len(first) >= 8 or (counts and len(first) > 3)
     return (
         sets_it_apart(years)
         or (long and sets_it_apart(_are_in_order))
-        or (len(first) > 2 and sets_it_apart(are_whole))
+        or (len(first) > 2 and sets_it_apart(_are_whole))
     )

@@ -1,4 +1,4 @@
-"""This module opens a text file, decompressed and decoded."""
+"""Text files, decompressed and decoded."""
 
 import codecs
 import io
@@ -43,7 +43,7 @@ def decompressed(place: Place) -> Iterator[IO[bytes]]:
 
 
 class _Nameless(io.BufferedReader):
-    """Given a name, xopen would go by its suffix, which misleads once a browser has unpacked it."""
+    """A file with no name, since xopen would trust a suffix that a browser has made wrong."""
 
     name = ""
 
