@@ -27,6 +27,9 @@ pa.array([])  # Arrow imports pandas, if it is there, on first use. The budget h
 
 __all__ = ["pa", "pa_csv", "pc", "pq"]  # which the others take from here, for the refusal above
 
+IS_LABEL = {b"streampca": b"row labels"}  # the metadata of a field that is no data
+BYTES_A_BATCH_VALUE = 48  # with its levels, and what Arrow's growing buffers leave behind
+
 
 def number_type(types: Iterable[Any]) -> np.dtype[Any]:
     """Return a float type that holds all these Arrow types exactly, where one can.
@@ -117,12 +120,8 @@ def as_numpy(column: Any) -> Array:
     return np.asarray(column.to_numpy(zero_copy_only=False))
 
 
-IS_LABEL = {b"streampca": b"row labels"}  # the metadata of a field that is no data
-BYTES_A_BATCH_VALUE = 48  # with its levels, and what Arrow's growing buffers leave behind
-
-
 class ArrowTable(Table):
-    """This is a table with an Arrow schema, in a file or not."""
+    """A table with an Arrow schema, in a file or not."""
 
     def __init__(self, name: str, schema: Any, rows: int | None) -> None:
         self.name, self.schema, self.rows = name, schema, rows
@@ -274,7 +273,7 @@ def _holds(kind: Any) -> str:
 
 
 class LabelSpill:
-    """A spill takes batches of some columns, whose types may differ, and gives them as labels."""
+    """A scratch file that takes batches of columns, whose types may vary, and gives labels."""
 
     def __init__(self, path: Path, names: Sequence[str], owner: str) -> None:
         self._path, self._names, self._owner = path, names, owner

@@ -10,7 +10,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 import streampca
 from streampca.engine import machine
 from streampca.engine.passes import summing
-from streampca.io.readers.hdf5_chunks import Hdf5Source
+from streampca.io.readers.hdf5 import Hdf5Source
 from streampca.sizes import SIZES
 from tests.helpers import (
     assert_close,

@@ -14,7 +14,7 @@ import streampca
 from streampca import InputError, StreamPCAWarning
 from streampca.engine.passes import summing
 from streampca.fitting import wide
-from streampca.io.readers.hdf5_chunks import Hdf5Source
+from streampca.io.readers.hdf5 import Hdf5Source
 from streampca.sizes import SIZES
 from tests.helpers import (
     assert_close,

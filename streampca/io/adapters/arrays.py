@@ -17,7 +17,7 @@ from streampca.core.arrays import (
     readable,
 )
 from streampca.errors import InputError
-from streampca.io.conventions.sparse_groups import open_sparse
+from streampca.io.conventions.single_cell import open_sparse
 from streampca.io.labelled import LabelledArray, Opened, Request
 from streampca.io.objects import column_names
 from streampca.io.sources.dask_blocks import dask_sources

@@ -76,7 +76,6 @@ def _map_polars(score: Callable[[Any, str], Any], frame: Any) -> Any:
 
 
 def _map_batches(score: Callable[[Any, str], Any], data: Any) -> Any:
-
     frame = batches_of(data, "The frame")
     schema, width = frame.schema, len(frame.schema)
     if pandas := schema.pandas_metadata:  # whose range of row numbers is not that of any one batch
@@ -102,7 +101,7 @@ def _map_batches(score: Callable[[Any, str], Any], data: Any) -> Any:
 
 
 class RecordBatches(ABC):
-    """These are a frame's rows, as Arrow's record batches."""
+    """A frame's rows, as Arrow's record batches."""
 
     schema: Any
     table: Any = None  # all of them, if they are in memory anyway
@@ -117,23 +116,20 @@ class RecordBatches(ABC):
 
 
 class _Repeatable(RecordBatches):
-    def __init__(self, schema: Any, take: Callable[[list[int], int], Iterable[Any]]) -> None:
-        self.schema, self._take = schema, take
+    """Batches that a function gives as often as it is asked."""
+
+    def __init__(
+        self, schema: Any, take: Callable[[list[int], int], Iterable[Any]], table: Any = None
+    ) -> None:
+        self.schema, self._take, self.table = schema, take, table
 
     def take(self, places: Sequence[int], rows: int) -> Iterable[Any]:
         return self._take(list(places), rows)
 
 
-class _InMemory(RecordBatches):
-    def __init__(self, table: Any) -> None:
-        self.schema, self.table = table.schema, table
-
-    def take(self, places: Sequence[int], rows: int) -> Iterable[Any]:
-        batches: list[Any] = self.table.select(places).to_batches()
-        return batches
-
-
 class _OneShot(RecordBatches):
+    """Batches from a reader, which can be read only once."""
+
     def __init__(self, reader: Any) -> None:
         self.schema, self._reader, self._seen = reader.schema, iter(reader), list[Any]()
 
@@ -168,12 +164,16 @@ def batches_of(frame: Any, name: str) -> RecordBatches:
         if is_instance(frame, "pyarrow.dataset", "Scanner"):
             return _OneShot(frame.to_reader())
         if isinstance(frame, pa.Array | pa.ChunkedArray):
-            return _InMemory(pa.table({"vectors": frame}))
+            return _of_table(pa.table({"vectors": frame}))
         if isinstance(frame, pa.Table | pa.RecordBatch) or is_instance(
             frame, "polars", "DataFrame"
         ):
-            return _InMemory(pa.table(frame))
+            return _of_table(pa.table(frame))
         return _OneShot(pa.RecordBatchReader.from_stream(frame))
+
+
+def _of_table(table: Any) -> RecordBatches:
+    return _Repeatable(table.schema, lambda places, _: table.select(places).to_batches(), table)
 
 
 def _of_lazy_polars(frame: Any) -> RecordBatches:
@@ -220,7 +220,7 @@ def _duckdb_reader(result: Any) -> Any:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ArrowSource(HeldSource):
-    """This source reads an Arrow table of just the columns that are `taken`."""
+    """An Arrow table of just the columns that are `taken`."""
 
     taken: Taken
 
@@ -245,7 +245,7 @@ def no_rows_note(name: str) -> str:
 
 
 class ArrowFrame(ArrowTable):
-    """This is a frame of any library. One that is not in memory is copied to scratch space."""
+    """A frame of any library. One that is not in memory is copied to scratch space."""
 
     def __init__(self, name: str, batches: RecordBatches) -> None:
         super().__init__(

@@ -75,7 +75,7 @@ class _PartitionCount(NamedTuple):
 
 @dataclass(frozen=True)
 class _Opener:
-    """An opener makes a source of a computed partition, and checks it against the census."""
+    """A callable that makes a source of a computed partition, checked against the census."""
 
     fields: dict[str, Any]
     columns: list[Any]  # that are wanted, by their names, with the data's first
@@ -116,7 +116,7 @@ class _Opener:
 
 
 class DaskTable(PandasTable):
-    """This is a Dask frame, which `client` computes if there is one."""
+    """A Dask frame, which `client` computes if there is one."""
 
     def __init__(self, name: str, frame: Any, client: Any) -> None:
         self._lazy, self._client = frame, client

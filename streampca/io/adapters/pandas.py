@@ -69,7 +69,7 @@ def _as_frame(value: Any) -> Any:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class FrameSource(HeldSource):
-    """This source reads the columns that are `taken` of a pandas frame, which is its `array`."""
+    """The columns that are `taken` of a pandas frame, which is its `array`."""
 
     taken: Taken
 
@@ -114,7 +114,7 @@ class FrameSource(HeldSource):
 
 
 class PandasTable(Table):
-    """This is a pandas frame. `cells` holds the first value of each column of objects."""
+    """A pandas frame. `cells` holds the first value of each column of objects."""
 
     def __init__(self, name: str, frame: Any, cells: dict[int, Any] | None = None) -> None:
         self.name, self.rows, self._frame = name, len(frame), frame

@@ -233,7 +233,7 @@ def _valid_range(array: Any, name: str) -> dict[str, Any]:
 
 
 class _Lazy:
-    """This wraps an xarray variable, so that slicing it loads just that part as a NumPy array."""
+    """An xarray variable, of which a slice loads just that part as a NumPy array."""
 
     def __init__(self, variable: Any) -> None:
         self._variable, self.shape, self.dtype = variable, variable.shape, variable.dtype

@@ -1,4 +1,4 @@
-"""NetCDF and the CF conventions say what an array's axes are, as xarray does in Zarr too."""
+"""An array's axes as NetCDF and the CF conventions describe them, and xarray does in Zarr."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -11,11 +11,11 @@ from streampca.core.arrays import Array
 from streampca.core.labels import times
 from streampca.core.labels.columns import DESCRIPTIONS
 from streampca.core.labels.labels import TEXT, Labels, plain
-from streampca.io.conventions.store import Node, Store, joined
+from streampca.io.conventions.store import Node, Store, join_path
 from streampca.io.labelled import Declared, LabelledArray, is_mask
 from streampca.io.sources.views import Packing, netcdf_fill
 
-# These attributes name other arrays, as "lat lon" or as "area: cell_area".
+# Attributes that name other arrays, as "lat lon" or as "area: cell_area".
 _REFERENCES = (
     "coordinates",
     "bounds",
@@ -31,7 +31,7 @@ GAINS = "channel_conversion"  # NWB's, for each channel
 _OF_COORDINATES = (*DESCRIPTIONS, "axis", "positive")
 
 
-def filled_in(array: LabelledArray, store: Store, node: Node) -> LabelledArray:
+def annotated(array: LabelledArray, store: Store, node: Node) -> LabelledArray:
     """Give an array its dimensions, its attributes and the coordinates that it refers to."""
     rank = len(array.shape)
     dimensions = node.dimensions or (None,) * rank
@@ -71,9 +71,9 @@ def _declared_beside(store: Store, node: Node) -> Declared:
         return Declared()
     names = [each for each in store.names_in(node.parent or "/") if each != node.name]
     wanted = (each for each in names if each == GAINS or is_mask(each))
-    arrays = filter(None, (store.array(joined(node.parent, each)) for each in wanted))
+    arrays = filter(None, (store.array(join_path(node.parent, each)) for each in wanted))
     labels = takewhile(names.__contains__, (f"axis-{axis}" for axis in count()))
-    axes = enumerate(store.node(joined(node.parent, each)) for each in labels)
+    axes = enumerate(store.node(join_path(node.parent, each)) for each in labels)
     navigated = (at for at, each in axes if each and np.any(each.attributes.get("navigate")))
     masks = {each.name: each.shape or () for each in arrays}
     return Declared(masks=masks, navigation_axes=tuple(navigated))
@@ -153,6 +153,6 @@ def _joined_characters(store: Store, node: Node, stored: Labels) -> Labels:
 def _nearest(store: Store, node: Node, name: str) -> Node | None:
     """Return the array of that name in `node`'s group, or in the nearest group above with one."""
     folder = node.parent
-    while not (found := store.array(joined(folder, name))) and folder:
+    while not (found := store.array(join_path(folder, name))) and folder:
         folder = folder.rpartition("/")[0]
     return None if found is None or found.is_bare_dimension else found

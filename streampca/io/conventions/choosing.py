@@ -8,8 +8,8 @@ from streampca import wording
 from streampca.core.arrays import check_numbers
 from streampca.errors import InputError
 from streampca.io.conventions import cf, single_cell
-from streampca.io.conventions.sparse_groups import SparseGroup
-from streampca.io.conventions.store import Node, Store
+from streampca.io.conventions.single_cell import SparseGroup
+from streampca.io.conventions.store import Node, Store, join_path
 from streampca.io.labelled import (
     Declared,
     LabelledArray,
@@ -22,12 +22,16 @@ from streampca.io.limits import check_depth
 from streampca.io.readers import hdf5_tables
 
 
-def arrays_in(store: Store) -> list[Listed]:
+def list_store(store: Store) -> list[Listed]:
     """List a store's arrays by name, with one entry for each sparse matrix and each table."""
     arrays = store.listing()
     groups = dict.fromkeys(array.name.rpartition("/")[0] for array in arrays)
     for node in filter(None, (store.node(path or "/") for path in groups)):
-        whole = SparseGroup.at(store, node) or hdf5_tables.pandas_frame(store, node)
+        whole: SparseGroup | hdf5_tables.Hdf5Table | None = None
+        if "pandas_type" in node.attributes:
+            whole = hdf5_tables.pandas_frame(store, node)
+        elif store.array(join_path(node.path, "data")):
+            whole = SparseGroup.at(store, node)
         if whole:
             entry = whole.listed(arrays)
             arrays = [array for array in arrays if not whole.holds(array.name)] + [entry]
@@ -42,20 +46,22 @@ def requested_array(store: Store, request: Request) -> LabelledArray:
 
 def array_at(store: Store, node: Node) -> LabelledArray:
     """Describe one node of a store."""
-    if table := hdf5_tables.table_at(store, node) or single_cell.frame_at(store, node):
+    if node.dtype.kind not in "biuf" and (
+        table := hdf5_tables.table_at(store, node) or single_cell.frame_at(store, node)
+    ):
         return table
     name = store.name_of(node)
-    if sparse := SparseGroup.at(store, node):
-        array = LabelledArray(name=name, shape=sparse.shape, open=sparse.open)
-    elif node.shape is None:
-        raise not_found(node.path, arrays_in(store), store.place)
-    else:
+    if node.shape is not None:
         check_numbers(node.shape, node.dtype, name)
         array = LabelledArray(name=name, shape=node.shape, open=partial(store.sources, node))
+    elif sparse := SparseGroup.at(store, node):
+        array = LabelledArray(name=name, shape=sparse.shape, open=sparse.open)
+    else:
+        raise not_found(node.path, list_store(store), store.place)
     return (
-        single_cell.filled_in(array, store, node)
-        or _as_matlab_has_it(array, store, node)
-        or cf.filled_in(array, store, node)
+        _as_single_cell(array, store, node)
+        or _as_matlab(array, store, node)
+        or cf.annotated(array, store, node)
     )
 
 
@@ -71,22 +77,35 @@ def _chosen(store: Store, request: Request) -> Node:
         check_depth(request.name, store.place)
         if node := store.node("/" + request.name.strip("/")):
             return node
-        raise not_found(request.name, arrays_in(store), store.place)
-    for path in filter(None, (request.fallback, single_cell.default_dataset(store))):
+        raise not_found(request.name, list_store(store), store.place)
+    for path in filter(None, (request.fallback, _default_dataset(store))):
         if node := store.node(path):
             return node
-        if single_cell.is_in_anndata(path) and single_cell.default_dataset(store):
+        if single_cell.is_in_anndata(path) and _default_dataset(store):
             raise InputError(
                 f"{store.place} has no {path}, which the model was fitted on. Name the matrix that "
                 "stands for it with --dataset."
             )
 
-    arrays = arrays_in(store)
+    arrays = list_store(store)
     nodes = [node for array in arrays if (node := store.node(array.name))]
     aside = cf.supporting(store, nodes) | {node.path for node in nodes if _is_matlab_clutter(node)}
     aside |= {"/" + name.strip("/") for name in request.aside}
     path = _only_candidate(arrays, aside, store.place)
     return next(node for node in nodes if node.path == path)
+
+
+def _default_dataset(store: Store) -> str | None:
+    """Return the path of the main matrix in an AnnData or loom file, or None in any other."""
+    return "/X" if _is_anndata(store, "") else "/matrix" if _is_loom(store) else None
+
+
+def _is_anndata(store: Store, root: str) -> bool:
+    return bool(store.node(f"{root}/obs") and store.node(f"{root}/var"))
+
+
+def _is_loom(store: Store) -> bool:
+    return all(store.node(path) for path in ("/matrix", "/row_attrs", "/col_attrs"))
 
 
 def _is_matlab_clutter(node: Node) -> bool:
@@ -122,8 +141,26 @@ def _only_candidate(arrays: Sequence[Listed], aside: Collection[str], place: obj
     return candidates[0].name
 
 
-def _as_matlab_has_it(array: LabelledArray, store: Store, node: Node) -> LabelledArray | None:
-    """Fill in the axes of a MATLAB matrix, or return None if MATLAB did not write the node."""
+def _as_single_cell(array: LabelledArray, store: Store, node: Node) -> LabelledArray | None:
+    """Name a matrix's cells and genes, or return None unless it is AnnData's, 10x's or loom's."""
+    if len(array.shape) != 2:
+        return None
+    root = node.parent
+    while root and not _is_anndata(store, root):  # not always the file's: MuData holds several
+        root = root.rpartition("/")[0]
+    if _is_anndata(store, root) and (
+        named := single_cell.annotated_anndata(array, store, node, root)
+    ):
+        return named
+    if node.shape is None and (named := single_cell.annotated_tenx(array, store, node)):
+        return named
+    if (node.path == "/matrix" or node.parent == "/layers") and _is_loom(store):
+        return single_cell.annotated_loom(array, store)
+    return None
+
+
+def _as_matlab(array: LabelledArray, store: Store, node: Node) -> LabelledArray | None:
+    """Name the axes of a MATLAB matrix, or return None if MATLAB did not write the node."""
     kind = node.text("MATLAB_class")
     if kind is None:
         return None
@@ -133,7 +170,7 @@ def _as_matlab_has_it(array: LabelledArray, store: Store, node: Node) -> Labelle
             "--dataset."
         )
     # MATLAB is column-major, so HDF5 shows its axes in reverse.
-    rank, beside = len(array.shape), cf.filled_in(array, store, node)
+    rank, beside = len(array.shape), cf.annotated(array, store, node)
     meanings = {axis: f"MATLAB's dimension {rank - axis}" for axis in range(rank)}
     return replace(
         array,

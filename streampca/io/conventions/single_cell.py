@@ -1,38 +1,44 @@
-"""The conventions of AnnData, 10x Genomics and loom: the names of cells and genes, and frames."""
+"""The conventions of AnnData, 10x Genomics and loom: cells, genes, frames and sparse matrices.
+
+SciPy and MATLAB lay out a sparse matrix in the same way.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from streampca.core.arrays import Array
 from streampca.core.labels.labels import LABEL_BYTES, LABELS_AT_ONCE, Labels
-from streampca.io.conventions.store import Node, Store, joined
+from streampca.errors import InputError
+from streampca.io.conventions.store import Node, Store, join_path
 from streampca.io.copying import copy_to_scratch
 from streampca.io.labelled import (
     NUMBERS,
     ROW_LABELS,
     Declared,
+    Deferred,
     Field,
     LabelledArray,
+    Listed,
+    Opened,
     Rows,
     Table,
     Taken,
 )
+from streampca.io.sources.source import Axes, Source
+from streampca.io.sources.sparse import by_rows, sparse_source
 from streampca.storage.disk import Scratch
 from streampca.storage.places import Watched
 
 GENE_IDS = ("gene_ids", "gene_id", "Accession", "id", "genes")  # in AnnData, loom and 10x
 _TENX_PARTS = ("data", "indices", "indptr", "shape", "features")
+_SPARSE_VECTORS = ("indptr", "indices", "data")
+_MATLAB_SPARSE_VECTORS = ("jc", "ir", "data")
 _LOOM_NAMES = {
     "gene": ("Gene", "var_names", "gene_names", "Accession"),
     "cell": ("CellID", "obs_names", "cell_names", "cell_id"),
 }
-
-
-def default_dataset(store: Store) -> str | None:
-    """Return the path of the main matrix in an AnnData or loom file, or None in any other."""
-    return "/X" if _is_anndata(store, "") else "/matrix" if _is_loom(store) else None
 
 
 def is_in_anndata(path: str | None) -> bool:
@@ -40,52 +46,36 @@ def is_in_anndata(path: str | None) -> bool:
     return path is not None and path.startswith(("/layers/", "/obsm/", "/raw/", "/raw."))
 
 
-def filled_in(array: LabelledArray, store: Store, node: Node) -> LabelledArray | None:
-    """Name a matrix's cells and genes, or return None if its file follows none of these."""
-    if len(array.shape) != 2:
-        return None
-    return _anndata(array, store, node) or _tenx(array, store, node) or _loom(array, store, node)
-
-
-def _is_anndata(store: Store, home: str) -> bool:
-    return bool(store.node(f"{home}/obs") and store.node(f"{home}/var"))
-
-
-def _is_loom(store: Store) -> bool:
-    return all(store.node(path) for path in ("/matrix", "/row_attrs", "/col_attrs"))
-
-
-def _anndata(array: LabelledArray, store: Store, node: Node) -> LabelledArray | None:
-    home = node.parent
-    while not _is_anndata(store, home):  # not always the root: MuData holds several
-        if not home:
-            return None
-        home = home.rpartition("/")[0]
-    inside = node.path.removeprefix(f"{home}/")
-    tables = {"obs": f"{home}/obs"}
+def annotated_anndata(
+    array: LabelledArray, store: Store, node: Node, root: str
+) -> LabelledArray | None:
+    """Name the axes of a matrix in the AnnData at `root`, or return None if it has no cells."""
+    inside = node.path.removeprefix(f"{root}/")
+    tables = {"obs": f"{root}/obs"}
     if inside == "X" or inside.startswith("layers/"):
-        tables["var"] = f"{home}/var"
+        tables["var"] = f"{root}/var"
     elif inside in ("raw/X", "raw.X"):
-        tables["var"] = f"{home}/{inside[:-1]}var"
+        tables["var"] = f"{root}/{inside[:-1]}var"
     elif not inside.startswith(("obsm/", "obsp/")):
         return None
     names = []
     for dimension, path in tables.items():
-        if (table := store.node(path)) and (index := column_of(store, table, index_name(table))):
+        if (table := store.node(path)) and (index := _column_of(store, table, _index_name(table))):
             names.append(replace(index, name=f"{dimension}_names", dimensions=(dimension,)))
     array = _with_tables(
         array, store, ("obs", "var" if "var" in tables else None), 0, names, tables
     )
-    is_logged = inside == "X" and bool(store.node(f"{home}/uns/log1p"))
+    is_logged = inside == "X" and bool(store.node(f"{root}/uns/log1p"))
     return replace(array, declared=replace(array.declared, is_logged=is_logged))
 
 
-def index_name(table: Node) -> str:
+def _index_name(table: Node) -> str:
     return table.dtype.names[0] if table.dtype.names else table.text("_index") or "_index"
 
 
-def _tenx(array: LabelledArray, store: Store, node: Node) -> LabelledArray | None:
-    cells = store.array(f"{node.path}/barcodes") if node.shape is None else None
+def annotated_tenx(array: LabelledArray, store: Store, node: Node) -> LabelledArray | None:
+    """Name the axes of a sparse group, or return None if it has no barcodes."""
+    cells = store.array(f"{node.path}/barcodes")
     if cells is None:
         return None
     names = [store.labels(cells, dimensions=("cell",))]
@@ -95,9 +85,8 @@ def _tenx(array: LabelledArray, store: Store, node: Node) -> LabelledArray | Non
     return _with_tables(array, store, ("feature", "cell"), 1, names, tables)
 
 
-def _loom(array: LabelledArray, store: Store, node: Node) -> LabelledArray | None:
-    if not (_is_loom(store) and (node.path == "/matrix" or node.parent == "/layers")):
-        return None
+def annotated_loom(array: LabelledArray, store: Store) -> LabelledArray:
+    """Name the genes and cells of a loom file's main matrix, or of one of its layers."""
     tables, names = {"gene": "/row_attrs", "cell": "/col_attrs"}, []
     for dimension, folder in tables.items():
         found = (store.array(f"{folder}/{name}") for name in _LOOM_NAMES[dimension])
@@ -114,13 +103,13 @@ def _with_tables(
     names: list[Labels],
     tables: Mapping[str, str],
 ) -> LabelledArray:
-    """Fill in a matrix's axes. `tables` has the path of the values along each dimension."""
+    """Name a matrix's axes. `tables` has the path of the values along each dimension."""
 
     def find(name: str, along: tuple[str | None, ...]) -> Labels | None:
-        homes = [tables[each] for each in along if each and each in tables]
-        for home in (*homes, ""):
-            folder, _, column = joined(home, name).rpartition("/")
-            if (table := store.node(folder or "/")) and (found := column_of(store, table, column)):
+        folders = [tables[each] for each in along if each and each in tables]
+        for start in (*folders, ""):
+            folder, _, column = join_path(start, name).rpartition("/")
+            if (table := store.node(folder or "/")) and (found := _column_of(store, table, column)):
                 own = tuple(each for each, place in tables.items() if place == folder)
                 return replace(found, name=column, dimensions=own)
         return next((each for each in names if each.name == name), None)
@@ -128,7 +117,7 @@ def _with_tables(
     genes = dimensions[1 - sample_axis]
     table = store.node(tables[genes]) if genes else None
     ids = (
-        next(filter(None, (column_of(store, table, name) for name in GENE_IDS)), None)
+        next(filter(None, (_column_of(store, table, name) for name in GENE_IDS)), None)
         if table
         else None
     )
@@ -150,14 +139,14 @@ def _column_names(store: Store, path: str) -> list[str]:
     return [name for name in names if name[0] != "_" and name not in _TENX_PARTS]
 
 
-def column_of(store: Store, table: Node, name: str) -> Labels | None:
+def _column_of(store: Store, table: Node, name: str) -> Labels | None:
     """Return a column of a data frame, in any of the layouts that AnnData has had."""
     if table.shape is not None:
         if name not in (table.dtype.names or ()):
             return None
         categories = store.array(f"{table.parent}/uns/{name}_categories")
         return _categorical(store, store.labels(table, name), categories)
-    path = joined(table.path, name)
+    path = join_path(table.path, name)
     if values := store.array(path):
         categories = store.array(f"{table.path}/__categories/{name}")
         return _categorical(store, store.labels(values), categories)
@@ -203,14 +192,14 @@ class _StoredFrame(Table):
     def __init__(self, store: Store, group: Node) -> None:
         order = np.ravel(group.attributes.get("column-order", []))
         names = [each.decode() if isinstance(each, bytes) else str(each) for each in order]
-        found = {each: column_of(store, group, each) for each in (*names, index_name(group))}
+        found = {each: _column_of(store, group, each) for each in (*names, _index_name(group))}
         if not all(found.values()):
             raise ValueError("it lacks a column that it lists")
         *columns, index = (replace(each, name=key) for key, each in found.items() if each)
         index = replace(index, name="obs_names" if index.name == "_index" else index.name)
 
         def holds(column: Labels) -> str:
-            if store.node(joined(group.path, f"{column.name}/codes")):
+            if store.node(join_path(group.path, f"{column.name}/codes")):
                 return "categories"
             return NUMBERS if column.dtype.kind in "biuf" else "text"
 
@@ -239,3 +228,77 @@ class _StoredFrame(Table):
         (flat,) = copy_to_scratch(one_after_another(), 1, scratch, self.name, **stored)
         source = replace(flat, shape=(self.rows or 0, taken.width), order="F")
         return Rows([source], [self._columns[place] for place in label_places])
+
+
+@dataclass(frozen=True)
+class SparseGroup:
+    """A group that holds the three vectors of a CSR or CSC matrix."""
+
+    store: Store
+    group: Node
+    vectors: tuple[Node, ...]  # pointers, indices and values
+    shape: tuple[int, int]
+    compressed_axis: int | None  # the axis that the pointers run over, if the file tells
+
+    @classmethod
+    def at(cls, store: Store, group: Node) -> "SparseGroup | None":
+        """Return the sparse matrix that a group holds, or None if it holds none."""
+        names = _MATLAB_SPARSE_VECTORS if "MATLAB_sparse" in group.attributes else _SPARSE_VECTORS
+        found = (store.array(join_path(group.path, name)) for name in names if group.shape is None)
+        vectors = tuple(node for node in found if node and len(node.shape or ()) == 1)
+        if len(vectors) < len(names):
+            return None
+        lines, attributes = (vectors[0].shape or (1,))[0] - 1, group.attributes
+        if names == _MATLAB_SPARSE_VECTORS:
+            return cls(store, group, vectors, (lines, int(attributes["MATLAB_sparse"])), 0)
+        kind = group.text("encoding-type") or group.text("h5sparse_format") or ""
+        axis = {"csr": 0, "csc": 1}.get(kind[:3])
+        shape = attributes.get("shape", attributes.get("h5sparse_shape"))
+        if shape is None and (stored := store.array(join_path(group.path, "shape"))):
+            shape = store.labels(stored).values()
+            if store.array(join_path(group.path, "barcodes")):  # 10x Genomics: features by cells
+                axis = 1
+        rows, columns = (lines, 0) if shape is None else map(int, shape)
+        if axis is None and (rows == lines) != (columns == lines) and shape is not None:
+            axis = int(columns == lines)
+        return cls(store, group, vectors, (rows, columns), axis)
+
+    def holds(self, path: str) -> bool:
+        return any(vector.path == path for vector in self.vectors)
+
+    def listed(self, arrays: Sequence[Listed]) -> Listed:
+        """Return one entry to stand for the three vectors, which are among `arrays`."""
+        values = next(array for array in arrays if array.name == self.vectors[2].path)
+        kind = {0: "CSR", 1: "CSC", None: "sparse"}[self.compressed_axis]
+        encoding = ", ".join(filter(None, (kind, f"{values.shape[0]:,} values", values.encoding)))
+        return replace(
+            values, name=self.group.path, shape=self.shape, chunks=None, encoding=encoding
+        )
+
+    def open(self, axes: Axes) -> Opened:
+        name = self.store.name_of(self.group)
+        if self.compressed_axis is None:
+            raise InputError(
+                f"{name} is sparse, but does not say its shape and whether it is CSR or CSC. Give "
+                "it the attributes `shape` and `encoding-type`, as AnnData does."
+            )
+        vectors = [self.store.sources(node, Axes(node.shape or ())) for node in self.vectors]
+        if any(len(parts) > 1 for parts in vectors):
+            raise InputError(f"{name} is sparse, and made of virtual datasets. Give their sources.")
+        stored = [parts[0] for parts in vectors]
+        return open_sparse(name, self.shape, stored, self.compressed_axis, axes)
+
+
+def open_sparse(
+    name: str, shape: tuple[int, int], vectors: Sequence[Source], compressed_axis: int, axes: Axes
+) -> Opened:
+    """Open a matrix from its pointers, indices and values.
+
+    One that is compressed along its columns has to be converted to rows first, in scratch space.
+    """
+    stored = sparse_source(name, shape[::-1] if compressed_axis else shape, *vectors)
+    return (
+        [stored]
+        if axes.sample == (compressed_axis,)
+        else Deferred.converting(lambda scratch: [by_rows(stored, scratch)])
+    )

@@ -1,4 +1,4 @@
-"""Opening HDF5 files, and checking how a dataset's values are stored: filters, links and gaps."""
+"""HDF5 files, and how a dataset is stored: filters, external files and virtual sources."""
 
 import errno
 import math
@@ -15,13 +15,13 @@ from h5py import h5d, h5s, h5t, h5z
 
 from streampca.core.arrays import Array
 from streampca.errors import InputError
-from streampca.io.readers import hdf5_selections as selections
 from streampca.io.sources.files import count_chunks
 from streampca.io.sources.source import reading, unwritten_note
 from streampca.storage.places import LocalPlace, Place, Watched
 
 # HDF5 lets this cache grow to 32 MiB as measured on disk, and several times that in memory.
 _METADATA_CACHE_BYTES = 1 << 18
+_DEEPEST_NESTING = 16
 
 
 @contextmanager
@@ -97,12 +97,9 @@ def is_set(attributes: Any, name: str) -> bool:
     return bool(value.any())
 
 
-_DEEPEST_NESTING = 16
-
-
 @dataclass
-class Storage:
-    """This collects what `examine` learns about a dataset and the datasets behind it.
+class StorageInfo:
+    """The facts that `examine` collects about a dataset and the datasets behind it.
 
     `watched` holds the files that it draws values from, and `notes` the warnings for the user.
     `chunk_rows` and `chunk_bytes` are the largest among all their chunks, and `least_chunk_values`
@@ -127,7 +124,7 @@ def filters_of(dataset: h5py.Dataset) -> list[tuple[int, str]]:
     return [(code, name.decode(errors="replace") or str(code)) for code, _, _, name in filters]
 
 
-def examine(dataset: h5py.Dataset, place: Place, storage: Storage, depth: int = 0) -> None:
+def examine(dataset: h5py.Dataset, place: Place, storage: StorageInfo, depth: int = 0) -> None:
     """Add what `dataset` depends on to `storage`, and refuse it if a file or filter is absent.
 
     Values that were never written are allowed, with a note.
@@ -183,15 +180,15 @@ def stacked_members(dataset: h5py.Dataset, place: Place) -> list[tuple[Place, st
     members, next_row = [], 0
     shape, row_shape = dataset.shape, dataset.shape[1:]
     mappings = _mappings(dataset)
-    for mapping in sorted(mappings, key=lambda each: selections.bounds(each.vspace, shape)):
+    for mapping in sorted(mappings, key=lambda each: _selected_bounds(each.vspace, shape)):
         with _open_member(mapping, dataset, place) as (member, member_place):
             if member.dtype != dataset.dtype or member.shape[1:] != row_shape:
                 return None
             first = (next_row, *(0 for _ in row_shape))
             last = (next_row + len(member) - 1, *(length - 1 for length in row_shape))
-            if selections.bounds(mapping.vspace, shape) != (first, last):
+            if _selected_bounds(mapping.vspace, shape) != (first, last):
                 return None
-            if selections.count(mapping.vspace, shape) != member.size:
+            if _selected_count(mapping.vspace, shape) != member.size:
                 return None
             members.append((member_place, mapping.dset_name))
             next_row += len(member)
@@ -209,7 +206,7 @@ def _mappings(dataset: h5py.Dataset) -> list["h5py.VDSmap"]:
         if each.vspace.get_select_type() == h5s.SEL_NONE:
             continue
         is_pattern = any("%b" in name.replace("%%", "") for name in names)
-        spaces = selections.each_block(each.vspace, dataset.shape) if is_pattern else [each.vspace]
+        spaces = _unlimited_blocks(each.vspace, dataset.shape) if is_pattern else [each.vspace]
         for number, space in enumerate(spaces):
             file, path = (
                 "%".join(p.replace("%b", str(number)) for p in n.split("%%")) for n in names
@@ -218,7 +215,7 @@ def _mappings(dataset: h5py.Dataset) -> list["h5py.VDSmap"]:
     return mappings
 
 
-def _examine_virtual(dataset: h5py.Dataset, place: Place, storage: Storage, depth: int) -> None:
+def _examine_virtual(dataset: h5py.Dataset, place: Place, storage: StorageInfo, depth: int) -> None:
     """Examine each source of a virtual dataset once, and note values that no source supplies."""
     name = name_of(dataset, place)
     if depth > _DEEPEST_NESTING:
@@ -232,7 +229,7 @@ def _examine_virtual(dataset: h5py.Dataset, place: Place, storage: Storage, dept
                 seen.add((member_place.address, member.name))
                 storage.watched.append(Watched.of(member_place))
                 examine(member, member_place, storage, depth + 1)
-        selections.add_selection(mapped, mapping.vspace, dataset.shape)
+        _add_selection(mapped, mapping.vspace, dataset.shape)
     if unmapped := dataset.size - mapped.get_select_npoints():
         storage.notes.append(
             f"{name}: {unmapped:,} of {dataset.size:,} values are mapped to no source, and read "
@@ -259,10 +256,10 @@ def _open_member(
         member = file.get(mapping.dset_name)
         if not isinstance(member, h5py.Dataset):
             raise absent("is missing")
-        wanted = selections.count(mapping.vspace, dataset.shape)
-        last = selections.bounds(mapping.src_space, member.shape)[1]
+        wanted = _selected_count(mapping.vspace, dataset.shape)
+        last = _selected_bounds(mapping.src_space, member.shape)[1]
         inside = len(last) == member.ndim and all(map(int.__lt__, last, member.shape))
-        if not inside or selections.count(mapping.src_space, member.shape) != wanted:
+        if not inside or _selected_count(mapping.src_space, member.shape) != wanted:
             raise absent("has another shape than was mapped")
         yield member, member_place
 
@@ -272,17 +269,17 @@ def _find_member(file_name: str, place: Place) -> Place | None:
     if file_name == ".":
         return place
     assert isinstance(place, LocalPlace)
-    path, home = Path(file_name), place.path.parent
+    path, origin = Path(file_name), place.path.parent
     relative = Path(path.name) if path.is_absolute() else path
-    prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", str(home))
+    prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", str(origin))
     folders = [Path(prefix) for prefix in prefixes.split(os.pathsep) if prefix]
-    folders += [home, Path(), place.path.resolve().parent]
+    folders += [origin, Path(), place.path.resolve().parent]
     candidates = [path] if path.is_absolute() else []
     candidates += [Path(folder, relative) for folder in folders]
     return next((LocalPlace.of(found) for found in candidates if found.is_file()), None)
 
 
-def _examine_external(dataset: h5py.Dataset, name: str, storage: Storage) -> None:
+def _examine_external(dataset: h5py.Dataset, name: str, storage: StorageInfo) -> None:
     """Watch the raw files that hold a dataset's values, and refuse a missing or short one."""
     remaining = dataset.nbytes
     prefix = os.fsdecode(dataset.id.get_access_plist().get_efile_prefix())
@@ -297,3 +294,64 @@ def _examine_external(dataset: h5py.Dataset, name: str, storage: Storage) -> Non
             )
         if needed:
             storage.watched.append(Watched.of(LocalPlace.of(path)))
+
+
+def _finite_selection(space: h5s.SpaceID, shape: tuple[int, ...]) -> h5s.SpaceID:
+    """Return the selection of `space` as finite hyperslabs of an array of `shape`.
+
+    A stored selection may be "all" with no extent, or may run on without limit.
+    """
+    if space.get_select_type() == h5s.SEL_ALL:
+        slab = [(0, 1, 1, length) for length in shape]
+    elif not space.is_regular_hyperslab():
+        return space
+    else:
+        slab = list(zip(*space.get_regular_hyperslab(), strict=True))
+        for axis, length in enumerate(shape[: len(slab)]):
+            start, stride, count, block = slab[axis]
+            if count == h5s.UNLIMITED:
+                count = max(-(-(length - start) // stride), 0)
+            if block == h5s.UNLIMITED:
+                block = max(length - start, 0)
+            slab[axis] = start, stride, count, block
+    starts, strides, counts, blocks = zip(*slab, strict=True)
+    finite = h5s.create_simple(shape if len(shape) == len(slab) else (1,) * len(slab))
+    finite.select_hyperslab(starts, counts, strides, blocks)
+    return finite
+
+
+def _unlimited_blocks(space: h5s.SpaceID, shape: tuple[int, ...]) -> Iterator[h5s.SpaceID]:
+    """Yield a selection for each block along the axis on which `space` runs on without limit."""
+    axis = space.get_regular_hyperslab()[2].index(h5s.UNLIMITED)
+    starts, strides, counts, blocks = map(list, space.get_regular_hyperslab())
+    counts[axis] = 1
+    for start in range(starts[axis], shape[axis], strides[axis]):
+        block, starts[axis] = h5s.create_simple(shape), start
+        block.select_hyperslab(*map(tuple, (starts, counts, strides, blocks)))
+        yield block
+
+
+def _selected_count(space: h5s.SpaceID, shape: tuple[int, ...]) -> int:
+    """Return how many values `space` selects from an array of `shape`."""
+    return int(_finite_selection(space, shape).get_select_npoints())
+
+
+def _selected_bounds(
+    space: h5s.SpaceID, shape: tuple[int, ...]
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Return the first and last corners of the box around a selection, both inclusive.
+
+    Both are empty tuples if nothing is selected.
+    """
+    return _finite_selection(space, shape).get_select_bounds() or ((), ())
+
+
+def _add_selection(union: h5s.SpaceID, space: h5s.SpaceID, shape: tuple[int, ...]) -> None:
+    """Add what `space` selects from an array of `shape` to `union`, in place."""
+    blocks = _finite_selection(space, shape)
+    if blocks.is_regular_hyperslab():
+        start, stride, count, block = blocks.get_regular_hyperslab()
+        union.select_hyperslab(start, count, stride, block, h5s.SELECT_OR)
+        return
+    for first, last in blocks.get_select_hyper_blocklist():
+        union.select_hyperslab(tuple(first), tuple(last - first + 1), op=h5s.SELECT_OR)

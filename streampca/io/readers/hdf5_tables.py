@@ -14,7 +14,7 @@ from streampca import wording
 from streampca.core.arrays import Array, carve
 from streampca.core.labels.labels import Labels
 from streampca.errors import InputError
-from streampca.io.conventions.store import Node, Store, joined
+from streampca.io.conventions.store import Node, Store, join_path
 from streampca.io.labelled import (
     NUMBERS,
     ROW_LABELS,
@@ -26,7 +26,7 @@ from streampca.io.labelled import (
     Taken,
     column_name,
 )
-from streampca.io.readers.hdf5_storage import Storage, examine, is_set, open_file, read_rows
+from streampca.io.readers.hdf5_storage import StorageInfo, examine, is_set, open_file, read_rows
 from streampca.io.sources.source import Read, Rectangle, Source, reading
 from streampca.storage.disk import Scratch
 from streampca.storage.places import Place, Watched
@@ -37,7 +37,7 @@ _PICKLED, _CATEGORIES = "pickled objects", "categories"
 
 @dataclass(frozen=True)
 class _Column:
-    """A column is one value of each record of a dataset, or of each row of a plain dataset.
+    """One value of each record of a dataset, or of each row of a plain dataset.
 
     `holds` says what kind of values it has, as in `Field`.
     """
@@ -53,7 +53,7 @@ class _Column:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class RecordSource(Source):
-    """This source gathers a table's columns of numbers from the datasets that hold them.
+    """A table's columns of numbers, gathered from the datasets that hold them.
 
     `record_bytes` is the size of one row of all those datasets together, and `stored_chunk_bytes`
     is that of their largest chunk.
@@ -126,7 +126,7 @@ class Hdf5Table(Table):
         )
 
         def find(name: str, along: object) -> Labels | None:
-            return store.labels(node) if (node := store.array(joined("", name))) else None
+            return store.labels(node) if (node := store.array(join_path("", name))) else None
 
         notes = (note,) if unnamed else ()
         return self.as_array(attributes=self.node.attributes, find=find, notes=notes)
@@ -140,7 +140,7 @@ class Hdf5Table(Table):
 
     def _source(self, name: str, columns: tuple[_Column, ...], watched: Watched) -> Source:
         """Return a source of these columns, and refuse a table that is linked from another file."""
-        place, storage = self.store.place, Storage()
+        place, storage = self.store.place, StorageInfo()
         with open_file(place) as file:
             datasets = [file[path] for path in dict.fromkeys(each.dataset for each in columns)]
             for dataset in datasets:
@@ -215,7 +215,7 @@ def compound_columns(path: str, dtype: np.dtype[Any]) -> list[_Column]:
 def pandas_frame(store: Store, group: Node) -> Hdf5Table | None:
     """Return the frame that pandas stored in `group`, or None if it has none or an empty one."""
     kind = group.text("pandas_type")
-    if kind == "frame_table" and (table := store.array(joined(group.path, "table"))):
+    if kind == "frame_table" and (table := store.array(join_path(group.path, "table"))):
         if not table.dtype.names:
             raise InputError(
                 f"{store.name_of(group)} has a column of a type that h5py cannot read, such as "
@@ -289,7 +289,7 @@ def _fixed_frame(store: Store, group: Node) -> Hdf5Table | None:
         """Return the column names stored under `key`, with their levels joined if several."""
         levels = int(group.attributes.get(f"{key}_nlevels", 0))
         parts = [[f"{key}_level{n}", f"{key}_label{n}"] for n in range(levels)] or [[key]]
-        nodes = [[store.array(joined(group.path, name)) for name in part] for part in parts]
+        nodes = [[store.array(join_path(group.path, name)) for name in part] for part in parts]
         if any(node is None or node.text("kind") == "object" for part in nodes for node in part):
             raise InputError(
                 f"The column names of {store.name_of(group)} are pickled, and so are never read. "
@@ -299,12 +299,12 @@ def _fixed_frame(store: Store, group: Node) -> Hdf5Table | None:
         by_level = [(each[0][each[1]] if levels else each[0]).tolist() for each in values]
         return [column_name(name if levels else name[0]) for name in zip(*by_level, strict=True)]
 
-    index = store.array(joined(group.path, "axis1"))
-    first_level = store.array(joined(group.path, "axis1_label0"))
+    index = store.array(join_path(group.path, "axis1"))
+    first_level = store.array(join_path(group.path, "axis1_label0"))
     rows = ((index or first_level or group).shape or (0,))[0]
     columns = []
     for number in range(int(group.attributes.get("nblocks", 0))):
-        block = store.array(joined(group.path, f"block{number}_values"))
+        block = store.array(join_path(group.path, f"block{number}_values"))
         if block is None or "shape" in block.attributes:  # how pandas stores an empty array
             return None
         kind = block.text("value_type")

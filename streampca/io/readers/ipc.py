@@ -1,4 +1,4 @@
-"""This module reads Arrow's IPC files, which Feather's are too, and its stored streams."""
+"""The reader of Arrow's IPC files, which Feather's are too, and its stored streams."""
 
 import mmap
 from collections.abc import Iterator, Sequence
@@ -21,7 +21,7 @@ def read(place: Place, request: Request) -> LabelledArray:
 
 
 class _StoredBatches(RecordBatches):
-    """These are a file's batches. A local file is mapped, since one batch may be all of it."""
+    """A file's record batches. A local file is mapped, since one batch may be all of it."""
 
     def __init__(self, place: Place) -> None:
         self._place = place
@@ -52,7 +52,7 @@ class _StoredBatches(RecordBatches):
 
 
 class _IpcTable(ArrowFrame):
-    """This frame is a file, by which a checkpoint and a model know its rows."""
+    """A frame that is a file, by which a checkpoint and a model know its rows."""
 
     def __init__(self, place: Place) -> None:
         self._file = Watched.of(place)

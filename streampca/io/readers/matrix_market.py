@@ -1,4 +1,4 @@
-"""This module reads Cell Ranger's Matrix Market folders, plain or gzipped.
+"""The reader of Cell Ranger's Matrix Market folders, plain or gzipped.
 
 The entries may come in any order, so they are parsed once, and sorted into rows in scratch space.
 """
@@ -61,7 +61,7 @@ def read(place: Place, request: Request) -> LabelledArray:
 
 @dataclass(frozen=True)
 class _MarketFiles:
-    """These are the three files of one matrix of features by cells."""
+    """The three files of one matrix of features by cells."""
 
     place: Place
     matrix: Place

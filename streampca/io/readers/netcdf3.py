@@ -1,4 +1,4 @@
-"""This module reads NetCDF 3 files, in the classic, 64-bit offset and 64-bit data formats.
+"""The reader of NetCDF 3 files, in the classic, 64-bit offset and 64-bit data formats.
 
 SciPy's reader keeps the variables' offsets to itself, maps the file, and lacks the last of these.
 """
@@ -13,7 +13,7 @@ import numpy as np
 
 from streampca.core.arrays import Array
 from streampca.core.labels.labels import LABELS_AT_ONCE
-from streampca.io.conventions.choosing import arrays_in, requested_array
+from streampca.io.conventions.choosing import list_store, requested_array
 from streampca.io.conventions.store import Node, Store
 from streampca.io.labelled import LabelledArray, Listed, Request
 from streampca.io.sources.files import packed_strides, plain_source
@@ -31,12 +31,12 @@ def read(place: Place, request: Request) -> LabelledArray:
 
 
 def list_arrays(place: Place) -> list[Listed]:
-    return arrays_in(Netcdf3Store(place))
+    return list_store(Netcdf3Store(place))
 
 
 @dataclass(frozen=True)
 class _StoredVariable(Node):
-    """A stored variable is a node that knows its offset in the file and its strides, in bytes."""
+    """A variable, with its offset in the file and its strides, in bytes."""
 
     shape: tuple[int, ...] = ()
     offset: int = 0
@@ -44,7 +44,7 @@ class _StoredVariable(Node):
 
 
 class Netcdf3Store(Store):
-    """This store holds a NetCDF 3 file's header, which it reads once. The file has no groups."""
+    """A NetCDF 3 file, whose header is read once. It has no groups."""
 
     def __init__(self, place: Place) -> None:
         self.place, self._watched = place, Watched.of(place)
@@ -96,7 +96,7 @@ class Netcdf3Store(Store):
 
 
 class _Header:
-    """This parser reads a header in order: up to the variables at first, and those on request."""
+    """A header, parsed in order: up to the variables at first, and those on request."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file, self._size = file, file.seek(0, os.SEEK_END)

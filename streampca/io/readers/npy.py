@@ -1,4 +1,4 @@
-"""This module reads NumPy's `.npy` files."""
+"""The reader of NumPy's `.npy` files."""
 
 import math
 import os

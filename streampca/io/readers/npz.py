@@ -1,4 +1,4 @@
-"""This module reads NumPy's `.npz` files, and the sparse matrices that SciPy saves as those."""
+"""The reader of NumPy's `.npz` files, and of the sparse matrices that SciPy saves as those."""
 
 import math
 import shutil
@@ -9,10 +9,9 @@ from typing import IO
 
 from streampca.core.arrays import Array
 from streampca.errors import InputError
-from streampca.io.conventions.choosing import arrays_in, requested_array
-from streampca.io.conventions.store import Node
+from streampca.io.conventions.choosing import list_store, requested_array
+from streampca.io.conventions.store import FlatArray, FlatStore, Node
 from streampca.io.labelled import Deferred, LabelledArray, Listed, Opened, Request, Rows
-from streampca.io.readers.flat_store import Bundled, FlatStore
 from streampca.io.readers.npy import read_header
 from streampca.io.sources.source import Axes
 from streampca.storage.disk import Scratch
@@ -36,11 +35,11 @@ def read(place: Place, request: Request) -> LabelledArray:
 
 
 def list_arrays(place: Place) -> list[Listed]:
-    return arrays_in(_NpzStore(place))
+    return list_store(_NpzStore(place))
 
 
 class _NpzStore(FlatStore):
-    """This store notes which compressed arrays are asked for, since they must be unpacked."""
+    """An `.npz` file, which notes the compressed arrays that are asked for, to unpack them."""
 
     def __init__(self, place: Place) -> None:
         super().__init__(place)
@@ -54,25 +53,25 @@ class _NpzStore(FlatStore):
                 raise ValueError(f"its array {entry.key} has another size than its header promises")
             path = f"/{entry.key.removesuffix('.npy')}"
             if not dtype.hasobject:  # which would have to be unpickled
-                self.members[path] = Bundled(path, shape=shape, dtype=dtype, order=order)
+                self.members[path] = FlatArray(path, shape=shape, dtype=dtype, order=order)
                 self._starts[path] = start
         if self.members.keys() >= {"/format", "/shape", "/data"}:
             self._root = self._sparse_root()
 
-    def located(self, member: Bundled) -> tuple[Place, int]:
+    def located(self, member: FlatArray) -> tuple[Place, int]:
         file, start = self._file(member), self._starts[member.path]
         if (offset := file.stored_offset()) is not None:
             return self.place, offset + start
         return self.compressed.setdefault(member.path, (file, start))
 
     @contextmanager
-    def opened(self, member: Bundled) -> Iterator[IO[bytes]]:
+    def opened(self, member: FlatArray) -> Iterator[IO[bytes]]:
         with self._file(member).open() as file:
             file.seek(self._starts[member.path])
             yield file
 
     def unpack(self, scratch: Scratch) -> None:
-        """Copy those arrays to scratch space. In the zip file, each seek starts from the top."""
+        """Copy the noted arrays to scratch space, since each seek in a zip starts from the top."""
         for name in self.compressed:
             scratch.reserve(str(self.place), _UNPACKING_BYTES, 1)
             path = scratch.new_folder() / "values"
@@ -80,7 +79,7 @@ class _NpzStore(FlatStore):
                 shutil.copyfileobj(packed, plain)
             self.compressed[name] = LocalPlace.of(path), 0
 
-    def _file(self, member: Bundled) -> ZipPlace:
+    def _file(self, member: FlatArray) -> ZipPlace:
         return self._zip / f"{member.path[1:]}.npy"
 
     def _sparse_root(self) -> Node:

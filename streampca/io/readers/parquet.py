@@ -15,7 +15,7 @@ from streampca.errors import EmptyPartError
 from streampca.io import arrow
 from streampca.io.arrow import BYTES_A_BATCH_VALUE, ArrowTable, batch_rows, pa, pq
 from streampca.io.labelled import LabelledArray, Listed, Request, Rows, Taken
-from streampca.io.readers.parquet_pages import Pages, Spliced, decoding_bytes, pages_of
+from streampca.io.readers.parquet_pages import PageIndex, SplicedFile, decoding_bytes, pages_of
 from streampca.io.sources.source import Read, Rectangle, Source, reading, stamp_in
 from streampca.sizes import SIZES
 from streampca.storage.disk import Scratch
@@ -40,7 +40,7 @@ def read(place: Place, request: Request) -> LabelledArray:
 
 
 class _ParquetTable(ArrowTable):
-    """This is a Parquet file as its footer describes it."""
+    """A Parquet file as its footer describes it."""
 
     def __init__(self, place: Place) -> None:
         self._file = Watched.of(place)
@@ -163,7 +163,7 @@ BUFFER_BYTES = 1 << 16  # for each column. Without one, Arrow reads a whole colu
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class RowGroupSource(Source):
-    """This source reads one row group, a little at a time.
+    """One row group, read a little at a time.
 
     A column decodes only from the start of a page, so a band is many pages long, or the whole.
     """
@@ -247,13 +247,13 @@ def footer(file: Watched) -> Any:
 
 @contextmanager
 def opened(file: Watched, skips: Sequence[tuple[int, int, int]] = ()) -> Iterator[Any]:
-    """Open a file for Arrow, without the pages in `skips`, as for `Spliced`."""
+    """Open a file for Arrow, without the pages in `skips`, as for `SplicedFile`."""
     place, is_plain = file.place, not skips
     with (
         pa.OSFile(bytes(place.path)) if is_plain and isinstance(place, LocalPlace) else place.open()
     ) as raw:
         yield pq.ParquetFile(
-            raw if is_plain else Spliced(raw, skips),
+            raw if is_plain else SplicedFile(raw, skips),
             metadata=footer(file),
             buffer_size=BUFFER_BYTES,
             pre_buffer=False,
@@ -262,7 +262,9 @@ def opened(file: Watched, skips: Sequence[tuple[int, int, int]] = ()) -> Iterato
 
 
 @lru_cache(2)
-def _pages(file: Watched, group: int, leaves: tuple[int, ...], taken: Taken) -> list[Pages | None]:
+def _pages(
+    file: Watched, group: int, leaves: tuple[int, ...], taken: Taken
+) -> list[PageIndex | None]:
     chunks, width = footer(file).row_group(group), taken.width if taken.is_vectors else 1
     with file.place.open() as raw:
         return [pages_of(raw, chunks.column(leaf), chunks.num_rows, width) for leaf in leaves]

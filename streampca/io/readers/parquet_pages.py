@@ -1,6 +1,7 @@
-"""A Parquet page is decoded whole, and only its own header gives its size. This reads those.
+"""The headers of Parquet's pages.
 
-The headers are in Thrift's compact protocol, of which just enough is followed to step over one.
+A page is decoded whole, and only its own header gives its size. The headers are in Thrift's compact
+protocol, of which just enough is followed to step over one.
 """
 
 import io
@@ -26,8 +27,8 @@ class _Page(NamedTuple):
     values: int | None  # None for a dictionary
 
 
-class Pages(NamedTuple):
-    """These are those pages of a column chunk that begin with a row."""
+class PageIndex(NamedTuple):
+    """The pages of a column chunk that begin with a row."""
 
     first_rows: list[int]
     offsets: list[int]
@@ -38,12 +39,12 @@ class Pages(NamedTuple):
         return self.first_rows[bisect_right(self.first_rows, row) - 1]
 
     def skipping_to(self, start: int) -> tuple[int, int, int]:
-        """Return what `Spliced` needs to begin the chunk at such a row."""
+        """Return what `SplicedFile` needs to begin the chunk at such a row."""
         return self.offsets[0], self.offsets[self.first_rows.index(start)], self.stop
 
 
-class Spliced(io.RawIOBase):
-    """This is a file in which some column chunks lack their first pages of data, and end early.
+class SplicedFile(io.RawIOBase):
+    """A view of a file in which some column chunks lack their first pages of data, and end early.
 
     Arrow cannot start in the middle of a chunk, but it takes a dictionary and then any pages. Each
     of `skips` gives the offsets of a chunk's first such page, of the first wanted, and of its end.
@@ -86,10 +87,10 @@ def decoding_bytes(file: IO[bytes], chunk: Any) -> int:
     return largest + sum(each.decoding_bytes for each in pages if each.values is None)
 
 
-def pages_of(file: IO[bytes], chunk: Any, rows: int, width: int) -> Pages | None:
+def pages_of(file: IO[bytes], chunk: Any, rows: int, width: int) -> PageIndex | None:
     """Find a chunk's pages, or return None unless each of its rows has `width` values."""
     with suppress(*_UNREADABLE):
-        pages, values = Pages([], [], _start_of(chunk) + chunk.total_compressed_size), 0
+        pages, values = PageIndex([], [], _start_of(chunk) + chunk.total_compressed_size), 0
         for page in _walk(file, chunk):
             if page.values and values % width == 0:
                 pages.first_rows.append(values // width)

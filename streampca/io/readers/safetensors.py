@@ -1,4 +1,4 @@
-"""This module reads safetensors: the length of a JSON header, that header, and plain bytes."""
+"""The reader of safetensors: the length of a JSON header, that header, and plain bytes."""
 
 import json
 import math
@@ -9,9 +9,9 @@ from typing import IO
 
 import numpy as np
 
-from streampca.io.conventions.choosing import arrays_in, requested_array
+from streampca.io.conventions.choosing import list_store, requested_array
+from streampca.io.conventions.store import FlatArray, FlatStore
 from streampca.io.labelled import LabelledArray, Listed, Request
-from streampca.io.readers.flat_store import Bundled, FlatStore
 from streampca.storage.places import Place, read_range
 
 _LONGEST_HEADER = 100_000_000  # as the format has it
@@ -26,7 +26,7 @@ def read(place: Place, request: Request) -> LabelledArray:
 
 
 def list_arrays(place: Place) -> list[Listed]:
-    return arrays_in(_SafetensorsStore(place))
+    return list_store(_SafetensorsStore(place))
 
 
 class _SafetensorsStore(FlatStore):
@@ -41,7 +41,7 @@ class _SafetensorsStore(FlatStore):
         self.members, self._offsets = {}, {}
         for name, entry in header.items():
             kind, (start, stop) = entry["dtype"], entry["data_offsets"]
-            member = Bundled(
+            member = FlatArray(
                 f"/{name}",
                 shape=tuple(entry["shape"]),
                 dtype=np.dtype(_TYPES.get(kind, "V1")),
@@ -57,11 +57,11 @@ class _SafetensorsStore(FlatStore):
                 raise EOFError(f"it lacks some of the bytes of its tensor {name}")
             self.members[member.path], self._offsets[member.path] = member, 8 + length + start
 
-    def located(self, member: Bundled) -> tuple[Place, int]:
+    def located(self, member: FlatArray) -> tuple[Place, int]:
         return self.place, self._offsets[member.path]
 
     @contextmanager
-    def opened(self, member: Bundled) -> Iterator[IO[bytes]]:
+    def opened(self, member: FlatArray) -> Iterator[IO[bytes]]:
         with self.place.open() as file:
             file.seek(self._offsets[member.path])
             yield file

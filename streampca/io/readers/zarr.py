@@ -25,7 +25,7 @@ from zarr.storage import StorePath
 from streampca.core.arrays import Array, check_numbers
 from streampca.core.labels.labels import TEXT
 from streampca.errors import InputError
-from streampca.io.conventions.choosing import array_at, arrays_in, requested_array
+from streampca.io.conventions.choosing import array_at, list_store, requested_array
 from streampca.io.conventions.store import Node, Store, block_slices
 from streampca.io.labelled import LabelledArray, Listed, Request
 from streampca.io.limits import check_depth
@@ -52,11 +52,11 @@ def read(place: Place, request: Request) -> LabelledArray:
 
 
 def list_arrays(place: Place) -> list[Listed]:
-    return arrays_in(ZarrStore(place))
+    return list_store(ZarrStore(place))
 
 
 class ZarrStore(Store):
-    """This store reads a Zarr hierarchy from a folder or a zip file."""
+    """A Zarr hierarchy in a folder or a zip file."""
 
     def __init__(self, place: Place) -> None:
         self.place = place
@@ -170,7 +170,7 @@ class ZarrStore(Store):
 
 
 class _Files(dict[str, Any]):
-    """This mapping reads a folder's files as zarr's `MemoryStore` looks them up.
+    """A folder's files, each read when zarr's `MemoryStore` looks it up.
 
     It lets zarr itself decode labels, which need not be numbers.
     """
@@ -252,10 +252,10 @@ def interpret(metadata: Metadata, name: str, files: _Files | None = None) -> Any
 
 
 def _attributes(metadata: Metadata, folder: Place) -> Metadata:
-    """Return a node's attributes, with xarray's marker for gaps as a number in `_FillValue`.
+    """Return a node's attributes, with xarray's missing value as a number in `_FillValue`.
 
-    In version 2 that marker is the array's fill value, but only if xarray wrote the array: zarr's
-    own default of 0 is not a gap. In version 3, xarray spells a float marker in base64.
+    In version 2 the marker is the array's fill value, but only if xarray wrote the array: zarr's
+    own default of 0 marks nothing. In version 3, xarray spells a float marker in base64.
     """
     is_v2 = metadata.get("zarr_format") == 2
     attributes = _json(folder / ".zattrs") if is_v2 else dict(metadata.get("attributes", {}))
@@ -277,7 +277,7 @@ def describe_open(array: Any, name: str) -> LabelledArray:
 
 
 class _OpenZarr(ZarrStore):
-    """This store reads metadata and labels itself, and leaves the values to the open array."""
+    """The hierarchy around an open array, which is left to read its own values."""
 
     def __init__(self, array: Any, name: str) -> None:
         super().__init__(_InStore(array.store, name))
@@ -304,7 +304,7 @@ class _OpenZarr(ZarrStore):
 
 @dataclass(frozen=True, eq=False)
 class _InStore(Place):
-    """This place is a key in one of zarr's own stores."""
+    """A key in one of zarr's own stores."""
 
     store: Any
     name: str

@@ -1,9 +1,8 @@
-"""This module decodes one Zarr chunk: common codecs in the calling thread, and the rest by zarr.
+"""A Zarr array's chunks, in files of their own or inside shards, and their decoding.
 
-zarr's reader goes through one event loop and makes several copies of each chunk. Calling the codecs
-directly lets zstd and Blosc write straight into the caller's buffer.
-
-This module finds and reads a Zarr array's chunks, in files of their own or inside shards.
+Common codecs run in the calling thread, and zarr runs the rest. Its reader goes through one event
+loop and makes several copies of each chunk. Calling the codecs directly lets zstd and Blosc write
+straight into the caller's buffer.
 """
 
 import json
@@ -48,6 +47,8 @@ _V3_CODECS: dict[str, Metadata] = {
     "blosc": {"id": "blosc"},
     "crc32c": {"id": "crc32c", "location": "end"},
 }
+_ABSENT = 2**64 - 1
+_INDEXES_KEPT = 4
 _SENTINEL = np.frombuffer(bytes.fromhex("5d9bf1c2a7e03846"), np.uint8)
 
 
@@ -76,7 +77,7 @@ def open_in_memory(metadata: Metadata, files: Any = None) -> "zarr.Array[Any]":
 
 @dataclass(frozen=True)
 class DirectDecoder:
-    """This decoder calls codecs that turn bytes into bytes, and finds plain values underneath.
+    """A decoder of plain values under codecs that turn bytes into bytes.
 
     `configs` holds their numcodecs configurations, in the order of decoding.
     """
@@ -87,7 +88,7 @@ class DirectDecoder:
 
     @property
     def copies(self) -> int:
-        """This is how many chunks' worth of memory decoding takes, with what malloc keeps of it."""
+        """Memory that decoding takes, in chunks, with what malloc keeps of it."""
         names = [config["id"] for config in self.configs]
         return 0 if not names or (len(names) == 1 and names[0] in _DECODE_IN_PLACE) else 4
 
@@ -112,7 +113,7 @@ class DirectDecoder:
 
 @dataclass(frozen=True)
 class LibraryDecoder:
-    """This decoder has zarr read the bytes as the only chunk of an array in memory.
+    """A decoder that has zarr read the bytes as the only chunk of an array in memory.
 
     It serves any pipeline that `DirectDecoder` does not. `copies` is how many chunks' worth of
     memory that takes.
@@ -174,13 +175,9 @@ def _check_blosc_length(data: Array) -> None:
         raise ValueError(f"it holds {data.size:,} of {promised:,} compressed bytes")
 
 
-_ABSENT = 2**64 - 1
-_INDEXES_KEPT = 4
-
-
 @dataclass(frozen=True)
-class Keys:
-    """This says how a position in the grid of files is spelt: `c/0/1`, `0.1` and so on."""
+class ChunkKeyEncoding:
+    """The spelling of a position in the grid of files: `c/0/1`, `0.1` and so on."""
 
     prefix: str
     separator: str
@@ -196,8 +193,8 @@ class Keys:
 
 
 @dataclass(frozen=True)
-class Shards:
-    """This describes how an array packs its chunks into shards, each with its own index."""
+class Sharding:
+    """The way in which an array packs its chunks into shards, each with its own index."""
 
     grid: tuple[int, ...]  # chunks in a shard, along each axis
     index_bytes: int
@@ -224,18 +221,18 @@ class Shards:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ZarrSource(ChunkedSource):
-    """This source reads a Zarr array from the folder `place`. Absent chunks read as `fill`."""
+    """A Zarr array in the folder `place`. Absent chunks read as `fill`."""
 
     place: Place
-    keys: Keys
-    shards: Shards | None
+    keys: ChunkKeyEncoding
+    shards: Sharding | None
     decoder: Decoder
     fill: Any
     complete: bool  # whether every chunk was there when the array was opened
 
     @property
     def spare_bytes(self) -> int:
-        """This is the room for one encoded chunk, or none if the place makes its own copy.
+        """Room for one encoded chunk, or none if the place makes its own copy.
 
         It exceeds a chunk's size, because data that will not compress grows a little.
         """
@@ -294,14 +291,14 @@ class ZarrSource(ChunkedSource):
 
 def layout_of(
     metadata: Metadata, dtype: np.dtype[Any], name: str
-) -> tuple[Keys, Shards | None, tuple[int, ...], Decoder]:
+) -> tuple[ChunkKeyEncoding, Sharding | None, tuple[int, ...], Decoder]:
     """Return how an array's files are named and sharded, its chunks' shape, and their decoder.
 
     With shards, the chunks are those inside a shard. Its index takes 16 bytes for each chunk, and 4
     for each checksum.
     """
     if metadata["zarr_format"] == 2:
-        keys = Keys("", metadata.get("dimension_separator") or ".")
+        keys = ChunkKeyEncoding("", metadata.get("dimension_separator") or ".")
         configs = [metadata.get("compressor"), *reversed(metadata.get("filters") or [])]
         decoder = DirectDecoder(tuple(filter(None, configs)), dtype, metadata["order"])
         return keys, None, tuple(metadata["chunks"]), decoder
@@ -311,9 +308,9 @@ def layout_of(
         raise InputError(f"{name} has an irregular grid of chunks. Write it with one chunk shape.")
     separator = encoding.get("configuration", {}).get("separator")
     if encoding["name"] == "default":
-        keys = Keys(f"c{separator or '/'}", separator or "/")
+        keys = ChunkKeyEncoding(f"c{separator or '/'}", separator or "/")
     else:
-        keys = Keys("", separator or ".")
+        keys = ChunkKeyEncoding("", separator or ".")
 
     chunks, codecs, shards = tuple(grid["configuration"]["chunk_shape"]), metadata["codecs"], None
     if [codec["name"] for codec in codecs] == ["sharding_indexed"]:
@@ -322,7 +319,7 @@ def layout_of(
         inner_grid = chunk_grid(outer, chunks)
         index_codecs = sharding["index_codecs"]
         checksums = sum(codec["name"] == "crc32c" for codec in index_codecs)
-        shards = Shards(
+        shards = Sharding(
             grid=inner_grid,
             index_bytes=16 * math.prod(inner_grid) + 4 * checksums,
             index_at_end=sharding.get("index_location", "end") == "end",
@@ -337,7 +334,7 @@ def layout_of(
 
 
 def survey(
-    folder: Place, grid: tuple[int, ...], keys: Keys, shards: Shards | None
+    folder: Place, grid: tuple[int, ...], keys: ChunkKeyEncoding, shards: Sharding | None
 ) -> tuple[Watched, int]:
     """Return an array's fingerprint and the number of chunks written, from one listing.
 
