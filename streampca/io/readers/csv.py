@@ -5,6 +5,7 @@ Parsing costs more than the PCA, so a file is parsed only once, into scratch spa
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import IO, Any
@@ -41,7 +42,6 @@ _SAMPLE_LINES = 24  # at least
 _LONGEST_LINE = 1 << 24
 _LONGEST_QUOTED = 1 << 20
 _BYTES_A_CHARACTER = 56  # at the peak of parsing a batch of one-digit numbers
-_BYTES_A_COLUMN = 4000
 _MOST_THREADS = 4
 _DECIMAL_COMMAS = r"[-+]?\d*,\d+([eE].*)?|.*[;\t].*|\d+ +-?\d+"  # or rows that were split at them
 
@@ -72,13 +72,14 @@ class _TextTable(Table):
         self.layout = find_layout(str(place), lines, self.dialect, options)
         self._batch_characters = max(SIZES.csv_batch_characters, 8 * max(map(len, lines)))
         self._cells, self.name, self.rows = Cells(options), str(place), None
+        self._may_be_bare = options.decimal == "."
         self.fields, self.has_names = self.layout.fields, self.layout.named
         self.header_clause, self.former_names = self.layout.detail, self.layout.top_names
 
     def read(self, taken: Taken, label_places: Sequence[int], scratch: Scratch) -> Rows:
         """Parse the whole file into scratch space, and return the rows that are stored there."""
         name, fields = self.name, self.fields
-        thread_bytes = _BYTES_A_CHARACTER * self._batch_characters + _BYTES_A_COLUMN * len(fields)
+        thread_bytes = _BYTES_A_CHARACTER * self._batch_characters
         threads = scratch.reserve(name, thread_bytes, _MOST_THREADS)
         label_names = [fields[place].name for place in label_places]
         spill = arrow.LabelSpill(scratch.new_file(), label_names, name)
@@ -105,8 +106,8 @@ class _TextTable(Table):
         source = replace(source, notes=tuple(f"{name}: {note}." for note in notes))
         return Rows([source], [self._labels(spill, *each) for each in enumerate(label_names)])
 
-    def _batches(self, text: IO[str]) -> Iterator[tuple[int, str]]:
-        """Yield whole rows of text for one thread to parse, each time after their line number."""
+    def _batches(self, text: IO[str]) -> Iterator[tuple[range, str]]:
+        """Yield whole rows of text for one thread to parse, each time after their line numbers."""
         line, quote = self.layout.lines_before + 1, self.dialect.quote
         for _ in range(self.layout.lines_before):
             text.readline()
@@ -117,32 +118,43 @@ class _TextTable(Table):
                 more.append(following)
                 extra, quotes = extra + len(following), quotes + following.count(quote or "")
             batch += "".join(more)
-            yield line, batch
-            line += batch.count("\n")
+            lines = range(line, line + batch.count("\n", 0, -1) + 1)
+            yield lines, batch
+            line = lines.stop
 
     def _parse(
-        self, batch: tuple[int, str], places: Array, label_places: Sequence[int]
+        self, batch: tuple[range, str], places: Array, label_places: Sequence[int]
     ) -> tuple[Array, list[Any], int]:
         """Return a batch's float64 values, its labels as text, and its number of empty rows."""
-        (first_line, text), width = batch, len(self.fields)
+        (text_lines, text), width = batch, len(self.fields)
         rows = self.dialect.split(text)
-        lines = first_line + np.arange(len(rows))
-        if len(rows) < text.count("\n") + (not text.endswith("\n")):
-            lines = first_line + line_offsets(rows)[:-1]
+        lines = text_lines.start + np.arange(len(rows))
+        if len(rows) < len(text_lines):
+            lines = text_lines.start + line_offsets(rows)[:-1]
             self._check_no_rows_in_cells(rows, lines)
 
-        cells, offsets = pc.utf8_trim_whitespace(rows.values), arrow.as_numpy(rows.offsets)
-        widths = np.diff(offsets)
-        is_filled = np.add.reduceat(arrow.as_numpy(pc.binary_length(cells)), offsets[:-1]) > 0
-        for row in np.flatnonzero(is_filled & (widths != width)):
-            raise self._ragged(rows[row].as_py(), lines[row])
-        starts = offsets[:-1][is_filled]
-        numbers = cells.take(np.add.outer(starts, places).ravel())
-        values = self._numbers(numbers, lines[is_filled], places).reshape(-1, len(places))
+        cells, offsets = rows.values, arrow.as_numpy(rows.offsets)
+        starts, is_whole = offsets[:-1], np.diff(offsets) == width
+        values = self._bare_numbers(cells, starts, places) if is_whole.all() else None
+        if values is None:
+            cells = pc.utf8_trim_whitespace(cells)
+            is_filled = np.add.reduceat(arrow.as_numpy(pc.binary_length(cells)), starts) > 0
+            for row in np.flatnonzero(is_filled & ~is_whole):
+                raise self._ragged(rows[row].as_py(), lines[row])
+            starts = starts[is_filled]
+            values = self._numbers(_cells_at(cells, starts, places), lines[is_filled], places)
         if self._cells.missing_numbers:
             values = np.where(np.isin(values, self._cells.missing_numbers), np.nan, values)
-        labels = [cells.take(starts + place) for place in label_places]
-        return values, labels, int((~is_filled & (widths == width)).sum())
+        labels = [pc.utf8_trim_whitespace(cells.take(starts + place)) for place in label_places]
+        return values.reshape(-1, len(places)), labels, int(is_whole.sum()) - len(starts)
+
+    def _bare_numbers(self, cells: Any, starts: Array, places: Array) -> Array | None:
+        """Parse the usual numbers, which need no tidying, or return None and never try again."""
+        if self._may_be_bare:
+            with suppress(pa.ArrowInvalid):
+                return arrow.numbers(_cells_at(cells, starts, places).cast(pa.float64()))
+        self._may_be_bare = False
+        return None
 
     def _check_no_rows_in_cells(self, rows: Any, lines: Array) -> None:
         """Refuse a stray quote, which makes one cell of all the rows up to the next quote."""
@@ -231,6 +243,10 @@ class _TextTable(Table):
             return arrow.labels(name, pa.float64(), spill.rows, numbers, self.name)
         kind = next(filter(survives, (pa.int64(), pa.float64())), pa.string())
         return arrow.labels(name, kind, spill.rows, cells, self.name)
+
+
+def _cells_at(cells: Any, row_starts: Array, places: Array) -> Any:
+    return cells.take(np.add.outer(row_starts, places).ravel())
 
 
 def _sample(text: IO[str], skipped: int) -> list[str]:

@@ -16,6 +16,7 @@ _DELIMITERS = "\t;|,"  # of two that fit equally, the first is less likely to be
 _NUMBER_LIKE = r"^\s*[-+]?[\d.,]+([eE][-+]?\d+)?\s*$"
 _WORD = re.compile(rb'"([^"]*)"(?!\S)|(\S+)')
 _ROW_END = b"\xff"  # which UTF-8 never has
+_LINE_BREAK = b"\r" + _ROW_END + b"\r"
 
 
 @dataclass(frozen=True)
@@ -39,12 +40,13 @@ class Dialect:
         data, delimiter = text.removesuffix("\n").encode() + b"\n", self.delimiter.encode()
         if self.is_aligned:
             data = b"\n".join(delimiter.join(_words(line)) for line in data.split(b"\n"))
-        breaks = {b"\n": b"\r" + _ROW_END + b"\r", delimiter: b"\r"}
-        for old, new in breaks.items():
-            data = data.replace(old, new)
+        column = data.replace(b"\n", _LINE_BREAK).replace(delimiter, b"\r")
+        n_lines = (len(column) - len(data)) // (len(_LINE_BREAK) - 1)
         table = pa_csv.read_csv(
-            pa.BufferReader(data),
-            pa_csv.ReadOptions(column_names=["cell"], use_threads=False, block_size=len(data) + 1),
+            pa.BufferReader(column),
+            pa_csv.ReadOptions(
+                column_names=["cell"], use_threads=False, block_size=len(column) + 1
+            ),
             pa_csv.ParseOptions(
                 delimiter=self.delimiter,
                 quote_char=self.quote or False,
@@ -59,11 +61,12 @@ class Dialect:
         # The last cell ends a row even if it is no marker, as after a quote that is never closed.
         ends = np.flatnonzero(is_end[:-1])
         cells = cells.filter(~is_end)
-        if any(mark and mark in text for mark in (self.quote, self.escape)):
-            for old, new in breaks.items():
-                cells = pc.replace_substring(cells, new, old)
-        offsets = np.r_[0, ends - np.arange(len(ends)), len(cells)]
-        return pa.ListArray.from_arrays(offsets, cells.view(pa.string()))
+        if len(ends) + is_end[-1] < n_lines:  # quotes have kept some of the line breaks
+            cells = pc.replace_substring(cells, _LINE_BREAK, b"\n")
+        _, starts, characters = cells.buffers()
+        restored = pa.py_buffer(characters.to_pybytes().replace(b"\r", delimiter))
+        cells = pa.StringArray.from_buffers(len(cells), starts, restored)
+        return pa.ListArray.from_arrays(np.r_[0, ends - np.arange(len(ends)), len(cells)], cells)
 
 
 _ALIGNED = Dialect("\t", quote=None, is_aligned=True)
@@ -87,7 +90,9 @@ def sniff(lines: list[str], options: TextOptions) -> Dialect:
     text = "".join(lines)
     if options.decimal == ",":
         text = re.sub(r"(?<=\d),(?=\d)", ".", text)
-    delimiters = options.delimiter or [each for each in _DELIMITERS if each in text]
+    later = text.split("\n", len(lines) // 2)[-1]  # below any titles
+    unquoted = re.sub(r'(?<!\S)"[^"\n]*"(?!\S)', "", later)
+    delimiters = options.delimiter or [each for each in _DELIMITERS if each in unquoted]
     unsplit = Dialect(";" if options.decimal == "," else ",")
     dialects = [_with_quoting(each, text) for each in delimiters]
     found = max(dialects, key=lambda each: _fit(each.split(text)), default=unsplit)
@@ -101,7 +106,7 @@ def sniff(lines: list[str], options: TextOptions) -> Dialect:
         is_padded = all(line.startswith(" ") for line in lines[len(lines) // 2 :])
         return _ALIGNED if len(aligned) == 1 and (len(delimited) > 1 or is_padded) else found
     tabs_only_pad = found.delimiter == "\t" and len(delimited) > 1 and len(aligned) == 1
-    if delimited[0] > 1 and not (tabs_only_pad and aligned[0] > 1):
+    if dialects and delimited[0] > 1 and not (tabs_only_pad and aligned[0] > 1):
         return found
     if aligned[0] == 1:
         return _with_quoting(unsplit.delimiter, text)
@@ -113,11 +118,11 @@ def _with_quoting(delimiter: str, text: str) -> Dialect:
     edge = re.escape(delimiter) + r"\n"
 
     def lines_quoted_by(quote: str) -> int:
-        cell = re.compile(rf"(?<![^{edge}]){quote}[^{quote}]*{quote}(?![^{edge}])")
+        cell = re.compile(rf"(?<![^{edge}])({quote}[^{quote}]*{quote})+(?![^{edge}])")
         return sum(bool(cell.search(line)) for line in text.split("\n") if quote in line)
 
     # Stray apostrophes are common, and the rows between two of them would become one cell.
-    is_single = lines_quoted_by("'") > max(text.count("\n") / 2, lines_quoted_by('"'))
+    is_single = 2 * lines_quoted_by("'") > text.count("\n") and not lines_quoted_by('"')
     quote = "'" if is_single else '"'
     is_escaped = re.search(rf"\\{quote}[^{edge}]", text)
     is_doubled = is_escaped and re.search(rf"[^\\{edge}]{quote}{quote}", text)
