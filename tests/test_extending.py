@@ -1,5 +1,6 @@
 """The architecture page's examples work when they are added to a copy of the package."""
 
+import gzip
 import os
 import re
 import shutil
@@ -111,6 +112,22 @@ def test_a_format_needs_only_its_module_and_its_line():
     with h5py.File("scores.h5") as file:
         assert list(file["row_total"]) == list(kept.sum(axis=1))
         assert set(file["file"].asstr()) == {"images"}
+
+
+def test_a_format_that_is_read_in_order_has_any_sample_axes():
+    Path("trial/streampca/io/readers/idx.py").write_text(blocks_from("under gzip")[0], "utf-8")
+    insert('    rb"\\x1f\\x8b": "idx",\n', "io/formats.py", before='    rb"PAR1"')
+    whole = b"\0\0\x08\x02" + np.array([6, 40], ">u4").tobytes() + COUNTS.T.astype("u1").tobytes()
+    Path("turned.gz").write_bytes(gzip.compress(whole))
+    Path("short.gz").write_bytes(gzip.compress(whole[:-1]))
+    run("inspect turned.gz")
+    run("reduce turned.gz -k 6 --sample-axes 1 --dtype float64 -o scores.npy")
+    assert_are_scores_of("scores.npy", COUNTS)
+    assert [Path(each.path).name for each in streampca.load("scores.model.h5").inputs] == [
+        "turned.gz"
+    ]
+    with pytest.raises(subprocess.CalledProcessError, match="status 2"):
+        run("fit short.gz -o model.h5")
 
 
 @pytest.mark.parametrize("name", ["data.h5", "data.parquet", "data.csv"])

@@ -56,7 +56,7 @@ class Stream:
     def bound(self, spec: Spec) -> BoundArray:
         """Describe the stream. To be read more than once, it is copied to scratch space."""
         given = [each for each in spec.options.given_names if each not in spec.inherited]
-        for option in {*PER_ROW, "column_weights"}.intersection(given):
+        for option in (each for each in (*PER_ROW, "column_weights") if each in given):
             if not all(map(is_supplied, spec.options.names_in(option))):
                 raise InputError(f"{self.name} has no arrays to name. Give {option} the values.")
         if spec.options.variables and "variables" not in spec.inherited:

@@ -1,17 +1,46 @@
 """The one way to copy values to scratch space, for inputs that cannot be read twice or by rows."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 
 from streampca.core.arrays import Array
-from streampca.io.sources.files import FlatSource
+from streampca.io.labelled import Deferred
+from streampca.io.sources.files import FlatSource, packed_strides, plain_source
+from streampca.io.sources.source import Axes, Source
 from streampca.storage.disk import Scratch, writing
-from streampca.storage.places import LocalPlace
+from streampca.storage.places import LocalPlace, Place, Watched
 
 _VALUES_AT_ONCE = 1 << 20
+
+
+def read_in_order(
+    place: Place,
+    shape: tuple[int, ...],
+    dtype: np.dtype[Any],
+    blocks: Callable[[], Iterable[Array]],
+) -> Callable[[Axes], Deferred]:
+    """Return the `open` of an array that can only be read from start to end, as if compressed.
+
+    `blocks` yields its values in C order, in pieces of any shape. They are copied to scratch space,
+    where any of the axes can be read as rows.
+    """
+    name, watched = str(place), Watched.of(place)
+
+    def convert(axes: Axes, scratch: Scratch) -> list[Source]:
+        values = (block.astype(dtype, copy=False).reshape(-1, 1) for block in blocks())
+        (copy,) = copy_to_scratch(values, 1, scratch, name)
+        if (count := copy.shape[0]) != math.prod(shape):
+            raise ValueError(f"it promises {math.prod(shape):,} values, and has {count:,}")
+        strides = packed_strides(shape, dtype.itemsize)
+        origin = {"name": name, "address": place.address, "watched": (watched,)}
+        return [plain_source(axes, strides, dtype=dtype, place=copy.place, offset=0, **origin)]
+
+    return lambda axes: Deferred.converting(partial(convert, axes))
 
 
 def copy_to_scratch(

@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import IO, Any
 from zipfile import ZipFile
 
+import numpy as np
+
 from streampca.errors import EmptyPartError, InputError, blaming
-from streampca.io.labelled import LabelledArray, Listed, Request
+from streampca.io.labelled import Deferred, LabelledArray, Listed, Request
 from streampca.io.sources.source import Axes, reading
 from streampca.storage.places import LocalPlace, Place, read_range
 
@@ -67,7 +69,8 @@ def list_arrays(place: Place) -> list[Listed]:
         array = reader.read(place, Request())
         if array.table:
             return list(array.table.listing())
-        dtype = array.open(Axes(array.shape))[0].dtype
+        opened = array.open(Axes(array.shape))
+        dtype = np.dtype(np.float64) if isinstance(opened, Deferred) else opened[0].dtype
         return [Listed.of("/", array.shape, dtype, array.dimensions)]
 
 

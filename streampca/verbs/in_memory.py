@@ -33,7 +33,7 @@ from streampca.engine.runner import Runner
 from streampca.errors import BadValueError, InputError
 from streampca.io.labelled import LabelledArray
 from streampca.io.objects import Results, adapter_of, is_instance, is_lazy, is_on_dask, is_xarray
-from streampca.options.parsing import parse_options
+from streampca.options.parsing import called_from_python, checked, parse_options
 from streampca.options.table import IN_MEMORY, PER_ROW, Options, Role, accepted_by, with_role
 from streampca.scoring.direct import keep_if_direct, scores_directly
 from streampca.scoring.scorer import Reconstruction, Scorer, diagnostics_in
@@ -47,6 +47,8 @@ _CONTRIBUTION_COPIES = 6  # of the rows in float64: centred, cut, and twice over
 def transform(model: Model, rows: Any, given: Mapping[str, Any], labelled: bool) -> Any:
     """Return the scores of `rows`."""
     is_usual = all(value is None or name == "workers" for name, value in given.items())
+    if (workers := given.get("workers")) is not None:
+        checked("workers", workers)
     if is_usual and (scores := scores_directly(model, rows)) is not None:
         return scores
     return _Call(Scorer, model, parse_options(given, _KEYWORDS)).result(rows, labelled)
@@ -85,7 +87,7 @@ def contributions(model: Model, rows: Any, given: Mapping[str, Any]) -> Contribu
     with _Call(Scorer, model, options).opened(rows) as (scorer, new_runner), single_thread():
         stack, affine = scorer.rows.stack, scorer.affine(model)
         tiles = tiles_for(stack, stack.columns)
-        if options.memory:
+        if options.memory or stack.rows > tiles.rows:
             values = _CONTRIBUTION_COPIES * stack.rows * stack.columns
             reading = reader_here(stack, tiles).buffer_bytes
             new_runner().budget.check_fits(stack.name, 8 * values + reading)
@@ -137,6 +139,7 @@ class _Call:
                 keep_if_direct(self.model, data, scorer.rows, affine)
             return scorer.in_memory(affine, new_runner)
 
+    @called_from_python  # since a lazy input's blocks are scored after the call has returned
     def results(self, data: Any, block: str | None = None) -> Results:
         """Return the results, with their labels read into memory."""
         with self.opened(data, block) as (scorer, new_runner):

@@ -219,3 +219,32 @@ def test_labelled_rows_in_xarray_are_on_the_grid(field):
     assert bool(restored.chunks) == bool(field.chunks)
     expected = FIELD.copy(data=restored_by_numpy(model).reshape(FIELD.shape))
     xr.testing.assert_allclose(restored.compute(), expected, rtol=0, atol=1e-12)
+
+
+def test_workers_are_checked_on_every_call():
+    rows = np.random.default_rng(0).normal(size=(9, 3))
+    model = streampca.fit(rows)
+    model.transform(rows)
+    with pytest.raises(streampca.InputError, match="workers cannot be -3"):
+        model.transform(rows, workers=-3)
+
+
+def test_a_lazy_results_error_spells_keywords():
+    rows = np.random.default_rng(0).normal(size=(9, 3))
+    model = streampca.fit(rows)
+    rows[7, 1] = np.nan
+    lazy = model.transform(da.from_array(rows, (3, 3)))
+    with pytest.raises(streampca.InputError, match=r'Block 2 of the array: row 1.*missing="drop"'):
+        lazy.compute()
+
+
+@pytest.mark.parametrize("where", [None, "sample!=s1"])
+def test_a_turned_frame_with_a_column_of_names_has_labelled_scores(where):
+    rows = np.random.default_rng(0).normal(size=(5, 3))
+    frame = pd.DataFrame(rows.T, columns=[f"s{at}" for at in range(5)]).assign(gene=list("abc"))
+    model, kept = streampca.fit(frame, sample_axes=1), [0, 2, 3, 4] if where else range(5)
+    scores = model.transform(frame, labelled=True, where=where)
+    assert list(scores.index) == [f"s{at}" for at in kept]
+    assert_close(
+        scores.filter(like="PC"), (rows[kept] - model.mean) @ model.components.T, atol=1e-13
+    )

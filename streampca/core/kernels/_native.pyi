@@ -1,4 +1,4 @@
-"""This is the compiled extension. `c/kernels.h` says what the arguments mean."""
+"""The compiled extension. `c/kernels.h` says what the arguments mean."""
 
 from streampca.core.arrays import Array, Floats
 

@@ -49,11 +49,14 @@ def wrap(value: Any, results: Results) -> Any:
     """Return a frame with the index of `value`, its columns that are labels, and the results."""
     if isinstance(value, list | tuple):
         value = sys.modules["pandas"].DataFrame(list(value))
-    frame, columns = value.T if results.is_turned else _as_frame(value), results.as_columns()
+    frame, columns, kept = _as_frame(value), results.as_columns(), results.kept
+    if results.is_turned:  # of which only some columns are samples, which the first label names
+        frame = frame.T[frame.columns.map(column_name).isin(results.labels[0].values())]
+        kept = None
     places = {column_name(name): at for at, name in enumerate(frame.columns)}
     in_index = {*level_names(frame.index), "obs_names"} - places.keys()
     labels = [each for each in results.labels if each.name not in in_index]
-    rows = slice(None) if results.kept is None else results.kept
+    rows = slice(None) if kept is None else kept
     own = [
         frame.iloc[rows, places[each.name]].array if each.name in places else label_values(each)
         for each in labels
