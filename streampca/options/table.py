@@ -7,7 +7,8 @@ The flags, `--help`, the config keys, the digests and what a model records are a
 # ruff: noqa: RUF009 (each call makes a field, and no shared default)
 
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field, fields, replace
+from copy import copy
+from dataclasses import dataclass, field, fields
 from enum import Enum, IntEnum, auto
 from functools import partial
 from pathlib import Path
@@ -477,7 +478,9 @@ class Options:
 
     def updated(self, values: Mapping[str, Any]) -> Self:
         """Return a copy in which these values, which are not checked, count as given."""
-        return replace(self, **values, given_names=self.given_names | set(values))
+        changed = copy(self)  # `replace` sets every field anew, which costs more than scoring a row
+        vars(changed).update(values, given_names=self.given_names | set(values))
+        return changed
 
     def only(self, names: Collection[str]) -> "Options":
         """Return a copy with the others at their defaults, and so with no client to pickle."""

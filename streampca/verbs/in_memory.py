@@ -152,11 +152,8 @@ class _Call:
     ) -> Iterator[tuple[Scorer, Callable[[], Runner]]]:
         """Bind rows to the model. A lazy input's `block` has that name, and repeats no warning."""
         options, observer = self.options, Collecting(quiet=True) if block else Observer(quiet=True)
-        threads = Threads(options.workers or machine.usable_cores())
-        caller, items = (
-            Caller(observer, machine.resident_bytes(), threads),
-            held_inputs(data, options),
-        )
+        caller = Caller(observer, machine.resident_bytes(), Threads(options.workers))
+        items = held_inputs(data, options)
         if block:
             items = [Held(block, each.array) for each in items if isinstance(each, Held)]
         inputs = bind(items, self.direction.spec(self.model, options))

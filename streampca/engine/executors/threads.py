@@ -7,6 +7,7 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from typing import Any
 
 from streampca.core.kernels.kernel import limit_this_thread, single_thread
+from streampca.engine import machine
 from streampca.engine.plan import (
     BLAS_BUFFERS,
     RESULTS_IN_FLIGHT,
@@ -34,10 +35,12 @@ class Threads(Executor):
 
     distributed = False
 
-    def __init__(self, cores: int) -> None:
+    def __init__(self, cores: int | None) -> None:
+        """Make an executor. With no `cores`, it counts the usable ones when it first plans."""
         self._cores = cores
 
     def schedule(self, demand: Demand, room_bytes: int, most_workers: int | None) -> Schedule:
+        self._cores = self._cores or machine.usable_cores()
         cores = min(self._cores, most_workers or self._cores)
         memory = demand.coordinator + Memory({"shared arrays": demand.shared_bytes})
         room = room_bytes - memory.total()
