@@ -1,7 +1,8 @@
 """Write the files that follow from the table of options and that cannot read it as they run.
 
 Those are the Python keywords' types, which editors and mypy need spelt out, and the manual's
-reference. Run this after changing the table. A test fails until you have.
+reference. The manual's page of findings likewise follows from their table. Run this after changing
+either. A test fails until you have.
 """
 
 import ast
@@ -11,7 +12,9 @@ import subprocess
 import sys
 from collections import defaultdict
 from pathlib import Path
+from string import Formatter
 
+from streampca.findings import TOPICS, Grade
 from streampca.options.table import IN_MEMORY, ROWS, Options
 
 ROOT = Path(__file__).parents[1]
@@ -35,6 +38,14 @@ REFERENCE_HEAD = """\
 An option's Python keyword is also its key in a [nightly config](nightly.md), which takes those
 of `reduce` apart from {not_keys}. Errors spell an option as you did. A `LIST` is
 comma-separated, or a list in Python and TOML. `no_center=True` also stands for `center=False`.
+"""
+FINDINGS_HEAD = """\
+# List of findings
+
+<!-- scripts/derive.py writes this page from streampca/findings.py. -->
+
+[Facts, warnings and doubts](findings.md) explains the classes. Every doubt is also settled by
+`--allow` and its name.
 """
 
 
@@ -95,6 +106,24 @@ def reference() -> str:
     return "\n".join(parts)
 
 
+def findings() -> str:
+    """Return the manual's list of findings, with a table for each topic."""
+
+    def shown(template: str) -> str:
+        parts = Formatter().parse(template)
+        text = "".join(words + (f"*{field}*" if field else "") for words, field, *_ in parts)
+        return re.sub(r"--[\w-]+", r"`\g<0>`", text).replace("**", "* *").replace("|", r"\|")
+
+    parts = [FINDINGS_HEAD]
+    for topic, kinds in TOPICS.items():
+        lines = ["Name | Class | Message | What settles it", "--- | --- | --- | ---"]
+        for key, kind in sorted(kinds.items(), key=lambda each: each[1].grade != Grade.DOUBT):
+            name, grade = f"`{key.partition('.')[0]}`", kind.grade.name.capitalize()
+            lines.append(" | ".join([name, grade, shown(kind.message), shown(kind.remedy)]))
+        parts.append(f"## {topic}\n\n" + "".join(f"| {line} |\n" for line in lines))
+    return "\n".join(parts)
+
+
 def camel_case(name: str) -> str:
     return name.title().replace("_", "")
 
@@ -110,7 +139,11 @@ def tidied(source: str) -> str:
 
 def derived() -> dict[Path, str]:
     """Return what each derived file should hold."""
-    return {KEYWORDS: keywords(), REFERENCE: reference()}
+    return {
+        KEYWORDS: keywords(),
+        REFERENCE: reference(),
+        ROOT / "docs/findings-list.md": findings(),
+    }
 
 
 if __name__ == "__main__":

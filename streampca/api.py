@@ -370,7 +370,7 @@ def calibrate(
     """
     parsed, caller = _call("calibrate", options)
     made, summary = calibrating.calibrate(model, data, output, parsed, caller)
-    return public(made, summary | {"warnings": list(caller.observer.warnings)})
+    return public(made, summary | caller.observer.record())
 
 
 @taking_options_of("report")
@@ -488,7 +488,7 @@ def _run(run: _Verb, verb: str, given: Mapping[str, Any]) -> tuple[Outcome | Non
     result, observer = run(options, caller), caller.observer
     if isinstance(result, DryRun):
         return None, _shown(result)
-    return result, outcome_record(result, observer.seconds) | {"warnings": list(observer.warnings)}
+    return result, outcome_record(result, observer.seconds) | observer.record()
 
 
 def _model_or_plan(run: _Verb, verb: str, given: Mapping[str, Any]) -> Model | Record:

@@ -8,11 +8,11 @@ import numpy as np
 from streampca.core.arrays import Floats
 from streampca.core.model import data
 from streampca.core.model.data import projection, widened
-from streampca.core.model.diagnostics import Contributions, Diagnostics, limit_notes
+from streampca.core.model.diagnostics import Contributions, Diagnostics
 from streampca.core.model.loadings import loadings
 from streampca.credentials import StorageOptions
-from streampca.engine.observer import Observer
 from streampca.errors import InputError
+from streampca.fitting.provenance import model_notes
 from streampca.io.writers.model_file import save_model
 from streampca.options.keywords import InMemoryKeywords
 from streampca.options.parsing import called_from_python, parse_options, taking_options_of
@@ -83,7 +83,9 @@ class Model(data.Model):
     @property
     def summary(self) -> Record:
         """What `--json` prints of the job that made the model, or of the model alone if loaded."""
-        return vars(self).get("_summary") or model_record(self) | {"warnings": list(self.notes)}
+        facts = [str(each) for each in model_notes(self) if each not in self.notes]
+        alone = model_record(self) | {"notes": facts, "warnings": list(self.notes)}
+        return vars(self).get("_summary") or alone
 
     @taking_options_of(IN_MEMORY)
     def transform(
@@ -202,9 +204,7 @@ class Model(data.Model):
         >>> streampca.load("model.h5").diagnostics(np.full((1, 64), 9.0)).outliers
         array([ True])
         """
-        found = in_memory.diagnostics(self, rows, {**options, "confidence": confidence}, labelled)
-        Observer(quiet=True).warn(*limit_notes(self, float(confidence or 0.99)))
-        return found
+        return in_memory.diagnostics(self, rows, {**options, "confidence": confidence}, labelled)
 
     @called_from_python
     def contributions(self, rows: Any, **options: Unpack[InMemoryKeywords]) -> Contributions:

@@ -8,6 +8,7 @@ import sys
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
+from unittest import mock
 
 import h5py
 import numpy as np
@@ -17,6 +18,8 @@ import zarr
 from typer.testing import CliRunner
 
 from streampca.cli.commands import app
+from streampca.engine.observer import Observer
+from streampca.findings import DOUBTS, DoubtError, Grade
 
 ROOT = Path(__file__).parents[1]
 SAMPLES = ROOT.parent / "shared" / "samples"  # public files, which may be absent
@@ -186,3 +189,37 @@ def assert_same_up_to_signs(scores, expected, atol):
 def scores_of(data, count):
     """The leading scores from a float64 SVD."""
     return centred(data) @ reference(data)[1][:count].T
+
+
+@contextmanager
+def _watching_findings():
+    """Yield the facts and the refusals that jobs meet. The jobs go on as if allowed to."""
+    facts, refusals, note = [], [], Observer.note
+
+    def watching(observer, *findings, allowing=()):
+        facts.extend(each for each in findings if each.grade == Grade.FACT)
+        try:
+            note(observer, *findings, allowing=allowing)
+        except DoubtError as error:
+            refusals.append(error)
+            note(observer, *findings, allowing=DOUBTS)
+
+    with mock.patch.object(Observer, "note", watching):
+        yield facts, refusals
+
+
+@contextmanager
+def noting(match=""):
+    """Expect a fact that matches, and no doubt."""
+    with _watching_findings() as (facts, refusals):
+        yield
+    assert not refusals
+    assert any(re.search(match, each) for each in facts), facts
+
+
+@contextmanager
+def doubting(match=""):
+    """Expect a doubt that matches, and then go on to the result that allowing it gives."""
+    with _watching_findings() as (_, refusals):
+        yield refusals
+    assert any(re.search(match, str(each)) for each in refusals), refusals

@@ -91,7 +91,9 @@ def every_verb(data, out, **options):
         partial(streampca.transform, model, data, f"{out}/{{stem}}.parquet", **options),
         partial(streampca.inverse, model, scores, f"{out}/rows.h5", **options),
         partial(streampca.recall, model, data, queries=9, **options),
-        partial(streampca.calibrate, model, data, f"{out}/calibrated.h5", **options),
+        partial(
+            streampca.calibrate, model, data, f"{out}/calibrated.h5", allow="limits", **options
+        ),
         partial(streampca.merge, [model], f"{out}/merged.h5", **storage),
         partial(streampca.export, model, f"{out}/loadings.csv", **storage),
         partial(streampca.report, model, f"{out}/r.html", scores, **storage),
@@ -413,7 +415,7 @@ def test_a_report_names_no_folder(folder):
     top = Path(folder).absolute()
     for day in (1, 2):
         (top / f"lake/day={day}").mkdir(parents=True)
-        pd.DataFrame(DATA).add_prefix("x").assign(text="t").to_csv(
+        pd.DataFrame(DATA).add_prefix("x").assign(**{f"on_{day}": 1.0} if day > 1 else {}).to_csv(
             top / f"lake/day={day}/part.csv", index=False
         )
     (top / "hidden link").symlink_to("lake")
@@ -453,7 +455,9 @@ def test_a_model_keeps_no_row_in_its_notes(flags):
     )
     table.to_parquet("t.parquet")
     table.to_parquet("again.parquet")
-    warnings = succeed(f"fit {flags} --id-column id --columns a,b,c -o m.h5")["warnings"]
+    allowed = "--allow spellings,repeats,text-among-numbers"
+    summary = succeed(f"fit {flags} --id-column id --columns a,b,c {allowed} -o m.h5")
+    warnings = summary["warnings"] + summary["notes"]
     notes = streampca.load("m.h5").notes
     assert ("patient" in str(warnings), "patient" in str(notes).lower()) == (True, False)
     assert len(notes) == len(warnings)

@@ -30,6 +30,7 @@ from streampca.core.arrays import Array, Floats
 from streampca.core.labels.columns import DESCRIPTIONS, Columns, Coordinate, Grid, position_in
 from streampca.core.labels.labels import Labels
 from streampca.errors import InputError
+from streampca.findings import Finding, finding
 from streampca.io.labelled import (
     NUMBERS,
     ROW_LABELS,
@@ -92,7 +93,7 @@ class BoundArray:
     is_turned: bool = False
     has_usual_axes: bool = True
     variables: tuple[str, ...] = ()
-    notes: tuple[str, ...] = ()
+    notes: tuple[Finding, ...] = ()
 
     @property
     def address(self) -> str | None:
@@ -208,10 +209,12 @@ def _of_table(array: LabelledArray, spec: Spec, keys: Sequence[str]) -> BoundArr
         return replace(bound, others=others | dict.fromkeys(labels, ROW_LABELS))
     read = column, *(names[at] for at in labels), *spec.aside
     unread = [repr(each) for each in names if each not in read]
-    note = (
-        f"{wording.count(len(unread), 'column')} beside the lists in {column!r} "
-        f"{'is' if len(unread) == 1 else 'are'} left out: {wording.some(unread)}. --carry takes "
-        "them to the scores."
+    note = finding(
+        "other-columns.vectors",
+        count=wording.count(len(unread), "column"),
+        vectors=column,
+        verb="are" if unread[1:] else "is",
+        columns=wording.some(unread),
     )
     columns_text = f"the {width:,} values of {column!r}"
     return replace(bound, columns_text=columns_text, notes=(note,) if unread else ())
@@ -290,7 +293,7 @@ _POLE_DEGREES = 1e-5  # about a metre, and above float32's rounding of a right a
 
 def named_weights(
     wanted: str | None, samples: AxisGroup, features: AxisGroup
-) -> tuple[Array | None, list[str]]:
+) -> tuple[Array | None, list[Finding]]:
     """Return each column's weight, from the array `wanted` or the latitudes, and any warning."""
     if wanted is None:
         return None, []
@@ -342,13 +345,10 @@ def _checked(weights: Floats, label: str, owner: str) -> Floats:
     return weights
 
 
-def _area_notes(weights: Labels) -> list[str]:
-    """Return a warning if the weights are areas, which the variances would take squared."""
+def _area_notes(weights: Labels) -> list[Finding]:
+    """Doubt weights that are areas, which the variances would take squared."""
     said = weights.name, *(weights.attributes.get(key, "") for key in ("units", "standard_name"))
-    note = (
-        f"--column-weights multiplies each column by {weights.name}, so its variance counts by "
-        "the square of that. To count it by area, give the square roots of the areas, or coslat."
-    )
+    note = finding("areas", label=weights.name)
     is_root = re.search("sqrt|root", weights.name, re.IGNORECASE)
     return [note] if any(map(_AREA.fullmatch, said)) and not is_root else []
 

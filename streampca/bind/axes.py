@@ -14,6 +14,7 @@ from streampca.core.arrays import Array
 from streampca.core.labels.columns import Columns, Coordinate, Grid, position_in
 from streampca.core.labels.labels import TEXT, Labels
 from streampca.errors import InputError
+from streampca.findings import Finding, finding
 from streampca.io.labelled import LabelledArray, check_shape
 from streampca.io.sources.source import Axes
 from streampca.options.parsing import flag
@@ -26,8 +27,8 @@ _CHOOSING_BYTES, _USING_BYTES = 24, 100
 _ALWAYS_DESCRIBED = 1 << 18  # columns, for which the plan gives the exact need
 
 
-def chosen_axes(array: LabelledArray, spec: Spec) -> tuple[Axes, list[str]]:
-    """Choose the sample axes, and return them with any warning.
+def chosen_axes(array: LabelledArray, spec: Spec) -> tuple[Axes, list[Finding]]:
+    """Choose the sample axes, and return them with any doubt.
 
     A field at one time has none, and so is a single row, unless it is all that a fit is given.
     """
@@ -50,10 +51,7 @@ def chosen_axes(array: LabelledArray, spec: Spec) -> tuple[Axes, list[str]]:
     has_company = spec.width not in (None, usual.matrix_shape[1])
     if is_field and (has_company or (spec.one_of_many and spec.width is None)):
         return Axes(shape, ()), []
-    return usual, [
-        f"{name} holds one moment and has no time axis, so its own axes are taken as rows and "
-        f"columns. To make each file a row, give --sample-axes {times[0]}."
-    ]
+    return usual, [finding("sample-axes.moment", input=name, time=times[0])]
 
 
 def check_size(name: str, rows: int, columns: int, options: Options) -> None:

@@ -17,6 +17,7 @@ from streampca.core.labels.columns import FLOAT32_ROUNDING, Columns, cells_in, s
 from streampca.core.labels.conditions import Sieve, nothing_selected
 from streampca.core.labels.labels import TEXT, Labels, as_numbers
 from streampca.errors import InputError
+from streampca.findings import Finding, finding
 from streampca.io.labelled import ROW_LABELS, check_name_lengths
 from streampca.options.readers import Condition
 from streampca.options.table import Options, Role
@@ -32,7 +33,7 @@ class Allowed(NamedTuple):
 
     mask: Array  # which is true also for the columns that hold no numbers
     conditions: list[str]
-    notes: list[str]
+    notes: list[Finding]
 
 
 def allowed_columns(bound: BoundArray, conditions: Sequence[Condition], *, strict: bool) -> Allowed:
@@ -81,8 +82,8 @@ def _names_as_labels(bound: BoundArray) -> Labels:
 
 def choose_columns(
     bound: BoundArray, options: Options, allowed: Array | bool = True
-) -> tuple[Array, list[str]]:
-    """Return the places of the chosen columns, in the input's order, and any warnings."""
+) -> tuple[Array, list[Finding]]:
+    """Return the places of the chosen columns, in the input's order, and any findings."""
     wanted = np.ones(bound.columns.total, bool) if bound.mask is None else bound.mask.copy()
     wanted &= allowed
     if options.columns and options.columns != (bound.array.vector_column,):
@@ -110,8 +111,14 @@ def choose_columns(
     if not wanted.any():
         raise InputError(f"The selection leaves none of the columns of {bound.name}. Widen it.")
     notes = [
-        f"{bound.name}: {wording.count(len(labels), 'column')} of {holds} "
-        f"{'is' if len(labels) == 1 else 'are'} left out: {wording.some(labels, 30)}."
+        finding(
+            "other-columns",
+            input=bound.name,
+            count=wording.count(len(labels), "column"),
+            holds=holds,
+            verb="are" if labels[1:] else "is",
+            columns=wording.some(labels, 30),
+        )
         for holds, labels in left_out.items()
     ]
     notes += _range_notes(bound, options)
@@ -120,13 +127,12 @@ def choose_columns(
         suspects = [repr(names[at]) for at in places if _ID_NAME.fullmatch(names[at])]
         if suspects:
             notes.append(
-                f"{bound.name}: {wording.some(suspects)} counts as data, though it is named like "
-                "a label. If it is one, give --id-column or --exclude."
+                finding("id-column.named", input=bound.name, columns=wording.some(suspects))
             )
     return places, notes
 
 
-def _range_notes(bound: BoundArray, options: Options) -> Iterator[str]:
+def _range_notes(bound: BoundArray, options: Options) -> Iterator[Finding]:
     """Warn of a range of places whose ends look like the numbers that name the columns."""
     lists = {"--columns": options.columns or (), "--exclude": options.exclude or ()}
     ranges = [(flag, _RANGE.fullmatch(str(item))) for flag in lists for item in lists[flag]]
@@ -138,11 +144,7 @@ def _range_notes(bound: BoundArray, options: Options) -> Iterator[str]:
             places = slice(*(int(end) if end else None for end in found.groups()))
             taken = np.ma.compressed(numbers[places])
             what = f"those from {taken[0]:g} to {taken[-1]:g}" if taken.size else "none"
-            yield (
-                f"{flag} {found[0]} goes by the places of the columns, not by the numbers that "
-                f"name them, so in {bound.name} it means {what}. If you meant the names, give "
-                "--where 'column=LOW..HIGH'."
-            )
+            yield finding("places", flag=flag, range=found[0], input=bound.name, meaning=what)
 
 
 def _numbers_of(bound: BoundArray) -> Array | None:
@@ -209,7 +211,9 @@ class Match:
     absent: tuple[str, ...] = ()
     extra: tuple[str, ...] = ()
     spanned: Array | None = None  # the places of all its numbers, if rows are normalised whole
-    doubt: str = ""  # a clause for a warning, if they are matched by place against their labels
+    mismatch: tuple[
+        str, ...
+    ] = ()  # its labels and the wanted ones, if matched by place despite those
 
     @property
     def places_read(self) -> Array:
@@ -253,8 +257,7 @@ def _by_number(wanted: Wanted, bound: BoundArray) -> Match | None:
     spelt = (
         wording.some([f"{n:g}" for n in each[~np.isnan(each)][:4]], 3) for each in (theirs, ours)
     )
-    doubt = "columns labelled {} are taken by place for {}".format(*spelt)
-    return Match(_by_place(wanted, bound), doubt=f"{doubt} of {wanted.owner}")
+    return Match(_by_place(wanted, bound), mismatch=tuple(spelt))
 
 
 def _column_numbers(columns: Columns, others: Collection[int] = ()) -> Array | None:
@@ -447,7 +450,7 @@ def with_names_and_grid(wanted: Wanted, bound: BoundArray, found: Match) -> Want
     return wanted if columns is wanted.columns else replace(wanted, columns=columns)
 
 
-def spanning_notes(bound: BoundArray, found: Match, wanted: Wanted) -> list[str]:
+def spanning_notes(bound: BoundArray, found: Match, wanted: Wanted) -> list[Finding]:
     """Warn if rows are normalised over unexpected columns, and refuse rows that are cut short.
 
     A row's total or length takes in the columns that are not selected, so those matter too.
@@ -455,18 +458,15 @@ def spanning_notes(bound: BoundArray, found: Match, wanted: Wanted) -> list[str]
     own, selected = len(found.places_read), len(found.take)
     if wanted.spanned is None:
         left_out = [bound.columns.label(at) for at in np.setdiff1d(found.places_read, found.take)]
-        note = (
-            f"{bound.name}: rows are normalised before columns are selected, so these count too: "
-            f"{wording.some(left_out)}. To keep an id out of that, give --id-column."
-        )
+        note = finding("row-totals.excluded", input=bound.name, columns=wording.some(left_out))
         return [note] if left_out and bound.is_table else []
     if own == selected < wanted.spanned:
         raise InputError(
             f"{bound.name} has just the {own:,} selected columns, but {wanted.owner} normalises "
             f"each row over all {wanted.spanned:,}. Give the rows whole."
         )
-    note = (
-        f"The rows of {bound.name} are normalised over its {wording.count(own, 'column')}, and "
-        f"those of {wanted.owner} over {wanted.spanned:,}. Check that they compare."
+    count, other = wording.count(own, "column"), wanted.spanned
+    note = finding(
+        "row-totals.other", input=bound.name, count=count, owner=wanted.owner, other=other
     )
     return [note] if own != wanted.spanned else []

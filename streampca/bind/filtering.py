@@ -14,6 +14,7 @@ from streampca.core.arrays import Array, Block, Floats, is_sparse, with_values, 
 from streampca.core.labels.conditions import Sieve, matching, nothing_selected
 from streampca.core.labels.labels import LABELS_AT_ONCE, Labels, Taker, in_step
 from streampca.errors import InputError
+from streampca.findings import Finding
 from streampca.io.sources.row_views import SomeRows
 from streampca.io.sources.source import Source, reading, split_rows
 from streampca.options.readers import unquoted
@@ -78,7 +79,7 @@ class RowFilter:
         with_rows = [each for each in views if each.shape[0]] or views[:1]
         return with_rows, table.only(kept.as_labels("row", int(counts.sum())))
 
-    def verdict(self, tables: Sequence[RowTable], name: str) -> list[str]:
+    def verdict(self, tables: Sequence[RowTable], name: str) -> list[Finding]:
         """Refuse conditions that have left no row, and return any warnings about them."""
         if not any(each.count for each in tables) and any(each.left_out for each in tables):
             raise nothing_selected(list(self._used), f"the rows of {name}")

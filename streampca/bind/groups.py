@@ -1,7 +1,6 @@
 """Row labels as the numbers of groups, for `--center-by`, and as the covariates of a regression."""
 
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,6 +12,7 @@ import numpy as np
 from streampca import wording
 from streampca.core.arrays import Array, Floats
 from streampca.core.labels import times
+from streampca.core.labels.conditions import loosely
 from streampca.core.labels.labels import TEXT, Labels, are_present, as_numbers, factorized
 from streampca.core.reductions.regression import (
     CATEGORIES,
@@ -24,8 +24,10 @@ from streampca.core.reductions.regression import (
     code_of,
 )
 from streampca.errors import InputError
+from streampca.findings import Finding, finding
 from streampca.io.labelled import check_name_lengths
 from streampca.options.parsing import flag
+from streampca.options.readers import term
 
 MOST_GROUPS, _MOST_CHARACTERS = 100_000, 10_000_000
 NO_LABEL, UNKNOWN = -1, -2
@@ -112,7 +114,7 @@ class Groups:
         counts[: len(self._rows_in_each)] += self._rows_in_each
         self._rows_in_each = counts
 
-    def notes(self) -> list[str]:
+    def notes(self) -> list[Finding]:
         """Refuse new groups that have no weight, and warn of those that look like mistakes."""
         if self.is_closed:
             return []
@@ -125,23 +127,17 @@ class Groups:
         if alone := names[self._rows_in_each == 1].tolist():
             then = "is then all zeros" if self._flag == "--center-by" else "has no variance"
             groups = wording.count(len(alone), "group")
-            note = f"{self._flag} has {groups} of just one row, which {then}."
-            notes.append(wording.with_row_details(note, wording.some(alone)))
+            details = {"flag": self._flag, "count": groups, "consequence": then}
+            notes.append(finding("lone-rows", wording.some(alone), **details))
         return notes + self.spelling_notes()
 
-    def spelling_notes(self) -> list[str]:
+    def spelling_notes(self) -> list[Finding]:
         """Warn of names that differ only in case, spacing or Unicode form."""
         alike = defaultdict(list)
         for name in self._numbers:
-            alike["".join(unicodedata.normalize("NFKC", name).casefold().split())].append(
-                repr(name)
-            )
+            alike[loosely(name)].append(repr(name))
         lookalikes = [" and ".join(each) for each in alike.values() if each[1:]]
-        note = wording.with_row_details(
-            f"{self._flag} keeps apart groups that differ only in case or spacing. If they are one "
-            "group, spell them alike.",
-            wording.some(lookalikes, 3),
-        )
+        note = finding("spellings.groups", wording.some(lookalikes, 3), flag=self._flag)
         return [note] if lookalikes else []
 
     def names_in(
@@ -205,14 +201,20 @@ class Groups:
 
 
 _WANTED = {NUMBERS: "a finite number", TIMES: "a date such as 2001-12-31", CATEGORIES: "a label"}
+_FEW_VALUES = 20
 _NAME_OF_GROUPS = re.compile(r"batch|group|site|donor|sample|plate|subject|cluster", re.IGNORECASE)
 
 
 class CovariateReader:
-    """The reader of one covariate from every input. Its first labels decide its kind."""
+    """The reader of one covariate from every input. Its first labels decide its kind.
+
+    That is unless its `name` has the form `C(label)`, for categories, or `I(label)`, for numbers.
+    """
 
     def __init__(self, name: str, decimal: str, known: Covariate | None = None) -> None:
-        self._name, self._decimal, self._found = name, decimal, known
+        self._letter, self._name = ("", name) if known else term(name)
+        self._decimal, self._found = decimal, known
+        self._rows, self._values = 0, set[float]()  # the first few distinct ones
         self._groups = Groups(known.categories if known else None, option="regress_out")
         self._weighed: set[int] = set()  # the groups that have a row of some weight
         self._is_whole = True
@@ -224,13 +226,17 @@ class CovariateReader:
         carried, labels = np.zeros(len(wanted)), block.labels
         if not wanted.any():
             return carried
-        found = self._found or Covariate(self._name, _kind_of(block.values[wanted], labels))
+        kind = {"C": CATEGORIES, "I": NUMBERS}.get(self._letter)
+        found = self._found or Covariate(self._name, kind or _kind_of(block.values[wanted], labels))
         if found.kind == CATEGORIES:
             self._found, carried[wanted] = found, self._codes(block, wanted, weighs)
             return carried
         carried[wanted] = self._numbers(block.values[wanted], labels, found.kind)
         block.refuse_any(~np.isfinite(carried), f"{_WANTED[found.kind]}, as the others have")
         self._is_whole &= not (carried % 1).any()
+        self._rows += int(wanted.sum())
+        if self._is_whole and len(self._values) <= _FEW_VALUES:
+            self._values.update(np.unique(carried[wanted])[: _FEW_VALUES + 1].tolist())
         calendar = _calendar_of(labels, found.kind)
         self._found = self._found or found._replace(calendar=calendar, origin=carried[wanted][0])
         if calendar != self._found.calendar and labels.dtype != TEXT:
@@ -253,22 +259,21 @@ class CovariateReader:
             )
         return found._replace(categories=tuple(sorted(names)), origin=float(found.origin))
 
-    def notes(self) -> list[str]:
+    def notes(self) -> list[Finding]:
         """Warn of a label that seems to be of the other kind than it was taken for."""
         found, names = self.covariate(), np.array(self._groups.names, TEXT)
         if self._groups.is_closed:
             return []
-        if found.kind == NUMBERS and self._is_whole and _NAME_OF_GROUPS.search(self._name):
-            return [
-                f"{self._name} holds numbers, so --regress-out fits a straight line to it. If they "
-                "only name groups, store them as text or categories."
-            ]
+        if self._letter:
+            return self._groups.spelling_notes()
+        distinct = len(self._values)  # two give the same fit either way
+        are_few = distinct <= _FEW_VALUES and self._rows >= 3 * distinct
+        if found.kind == NUMBERS and self._is_whole and distinct > 2:
+            is_suspect = are_few or _NAME_OF_GROUPS.search(self._name)
+            return [finding("numbered-groups", label=self._name)] if is_suspect else []
         others = names[np.isnan(as_numbers(names, self._decimal))].tolist() if names.size else []
-        note = wording.with_row_details(
-            f"{self._name} holds numbers, but also text, so --regress-out takes each value for a "
-            "group. If the text marks gaps, give it to --na-values.",
-            wording.some(list(map(repr, others)), 3),
-        )
+        texts = wording.some(list(map(repr, others)), 3)
+        note = finding("text-among-numbers", texts, label=self._name)
         return [note] if 0 < 2 * len(others) < len(names) else self._groups.spelling_notes()
 
     def _numbers(self, values: Array, labels: Labels, kind: str) -> Floats:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -24,7 +25,7 @@ from streampca.bind.columns import (
     with_names_and_grid,
 )
 from streampca.bind.filtering import ComputedLabels, RowFilter
-from streampca.bind.notes import option_notes, units_notes
+from streampca.bind.notes import is_among_values, option_notes, unapplied_scale, units_notes
 from streampca.bind.opening import (
     Chosen,
     Input,
@@ -41,8 +42,9 @@ from streampca.core.labels.columns import Columns
 from streampca.core.labels.labels import typed_like
 from streampca.core.prepare.steps import RowStep, wanted_kinds
 from streampca.errors import EmptyPartError, InputError, blaming
+from streampca.findings import DoubtError, Finding, Grade, finding
 from streampca.io.labelled import Deferred
-from streampca.io.sources.source import Source, UnwrittenNote
+from streampca.io.sources.source import Source, with_harmless_fill
 from streampca.io.sources.views import selected
 from streampca.options.parsing import flag
 from streampca.options.table import ROWS, Options, Role
@@ -95,9 +97,10 @@ class Inputs:
     bound: Sequence[BoundInput]
     first: BoundArray  # whose columns the options chose among
     options: Options  # with any that they inherit from a model
+    answers: frozenset[str]  # the doubts that those, or the model, have settled
     columns: Columns
     layout: str
-    notes: Sequence[str]
+    notes: Sequence[Finding]
     has_usual_axes: bool  # as for a `BoundArray`, of them all
     are_lists: bool  # whether each is a table's column of vectors
     column_conditions: Sequence[str] = ()  # those of `--where`
@@ -172,18 +175,29 @@ class Inputs:
         digests = (hashlib.sha256(each.match.take.tobytes()).digest() for each in self.bound)
         return fingerprint(enumerate(digests))
 
-    def opened(self, scratch: Scratch) -> tuple["Inputs", list[str]]:
+    def opened(self, scratch: Scratch) -> tuple["Inputs", list[Finding]]:
         """Open each input's chosen rows, and return them with any warnings about the conditions."""
         opened, rows = [], RowFilter(self.options, scratch)
         for each, file, keys in zip(self.bound, self.files, partitions_of(self.items), strict=True):
             with blaming(each.address):
                 opened.append(each.opened(file, keys, rows, scratch))
-                for note in (note for source in opened[-1].sources for note in source.notes):
-                    if self.needs_every_chunk and isinstance(note, UnwrittenNote):
-                        raise InputError(f"{note} If it is whole, set allow_missing_chunks = true.")
+                sources = list(map(self._with_chunks_judged, opened[-1].sources))
+            opened[-1] = replace(opened[-1], sources=sources)
         tables = [each.row_table for each in opened]
         notes = [] if self.may_be_empty else rows.verdict(tables, self.name)
         return replace(self, bound=_typed_alike(opened)), notes
+
+    def _with_chunks_judged(self, source: Source) -> Source:
+        """Refuse missing chunks if every one is needed, or else pass any that are harmless."""
+        if not (missing := [each for each in source.notes if each.key == "missing-chunks"]):
+            return source
+        if self.needs_every_chunk:
+            raise DoubtError.of(missing)
+        if missing[0].grade == Grade.FACT or not is_among_values(
+            missing[0].details["fill"], source
+        ):
+            return source
+        return replace(source, notes=with_harmless_fill(source.notes))
 
     def pickings(self, chosen: Array | None) -> Iterator[tuple[Array | None, Picking]]:
         """Yield, for each input, the columns to take of its sources, and the `Picking`.
@@ -221,7 +235,7 @@ def bind(items: Sequence[Input] | Chosen, spec: Spec) -> Inputs:
     if spec.options.absent_columns == "drop-columns" and not spec.wanted:
         columns, inputs, dropping_notes = _in_common(columns, inputs)
         notes += dropping_notes
-    notes += _match_notes(inputs, wanted.owner, spec.options.absent_columns)
+    notes += _match_notes(inputs, wanted.owner, spec)
     return Inputs(
         name=name,
         items=[chosen.items[at] for at in kept],
@@ -229,9 +243,10 @@ def bind(items: Sequence[Input] | Chosen, spec: Spec) -> Inputs:
         bound=inputs,
         first=matcher.first,
         options=spec.options,
+        answers=spec.answers,
         columns=columns,
         layout=matcher.layout(),
-        notes=[*notes, *units_notes(matcher.units), *matcher.idle_option_notes(name)],
+        notes=[*notes, *matcher.unit_notes(), *matcher.idle_option_notes(name)],
         has_usual_axes=matcher.has_usual_axes,
         are_lists=matcher.are_lists,
         column_conditions=allowed.conditions,
@@ -265,9 +280,10 @@ class _Matcher:
     wanted: Wanted
 
     def __init__(self, spec: Spec) -> None:
-        self._spec, self.notes = spec, list[str]()
+        self._spec, self.notes = spec, list[Finding]()
         self._last: Match | None = None
         self.units = {spec.wanted.columns.units: spec.wanted.owner} if spec.wanted else {}
+        self._scales: dict[str, str] = {}  # and the first input that has each
         self.has_usual_axes = self.are_lists = True
         self._takes_dataset = self._has_text = False
         self._layouts: dict[str, list[str]] = defaultdict(list)  # the inputs that have each
@@ -303,24 +319,31 @@ class _Matcher:
             )
         return f"in all {len(names):,} inputs, {layout}" if names[1:] else self.first.layout
 
-    def idle_option_notes(self, name: str) -> list[str]:
+    def unit_notes(self) -> list[Finding]:
+        """Doubt inputs that differ in their units, or in a scale that is not applied."""
+        scales = [f"{scale} for {name}" for scale, name in self._scales.items()]
+        differing = [finding("units.scale", scales=wording.some(scales))] if scales[1:] else []
+        return units_notes(self.units) + differing
+
+    def idle_option_notes(self, name: str) -> list[Finding]:
         """Warn of options that the user gave, and that do nothing to any of the inputs."""
         options, notes = self._spec.options, []
         given = options.given(options.given_names - self._spec.inherited)
         if (given.get("dataset") or "").strip("/") and not self._takes_dataset:
-            hint = " Choose a table's columns with --columns." if self.first.is_table else ""
-            notes.append(f"{name} holds just one thing to read, so --dataset does nothing.{hint}")
+            hint = "Choose a table's columns with --columns." if self.first.is_table else "Drop it."
+            notes.append(finding("idle-options.dataset", input=name, hint=hint))
         if given and not self._has_text:
             idle = [
                 flag(each) for each in ROWS if each in given and ROWS[each].panel == "Text tables"
             ]
             if "na_values" in given and not missing_numbers(options):
                 idle.append("--na-values")
-            notes += [f"{name} is no text table, so {each} does nothing to it." for each in idle]
+            notes += [finding("idle-text-option", input=name, flag=each) for each in idle]
         return notes
 
     def _tally(self, bound: BoundArray) -> None:
         self.units.setdefault(bound.columns.units, bound.name)
+        self._scales.setdefault(unapplied_scale(bound.notes), bound.name)
         self.notes += [
             *bound.notes,
             *option_notes(replace(bound.array, name=bound.name), self._spec),
@@ -364,7 +387,7 @@ class _Matcher:
 
 def _in_common(
     columns: Columns, inputs: Sequence[BoundInput]
-) -> tuple[Columns, list[BoundInput], list[str]]:
+) -> tuple[Columns, list[BoundInput], list[Finding]]:
     """Leave out the columns that any input lacks, and return the rest, the inputs and a note."""
     takes = {id(each.match.take): each.match.take for each in inputs}  # which many may share
     everywhere = np.all([take != ABSENT for take in takes.values()], axis=0)
@@ -378,12 +401,9 @@ def _in_common(
         for each in inputs
     ]
     dropped = [columns.label(at) for at in np.flatnonzero(~everywhere).tolist()]
-    note = f"Left out, since some input lacks them: {wording.count(len(dropped), 'column')}"
-    return (
-        columns.only(np.flatnonzero(everywhere)),
-        narrowed,
-        [f"{note} ({wording.some(dropped)})."],
-    )
+    count, names = wording.count(len(dropped), "column"), wording.some(dropped)
+    note = finding("unshared-columns", count=count, columns=names)
+    return columns.only(np.flatnonzero(everywhere)), narrowed, [note]
 
 
 def _typed_alike(opened: Sequence[BoundInput]) -> list[BoundInput]:
@@ -400,30 +420,40 @@ def _typed_alike(opened: Sequence[BoundInput]) -> list[BoundInput]:
 
 def _computed_notes(
     bound: BoundArray, computed: ComputedLabels | None, wanted: Wanted
-) -> list[str]:
+) -> list[Finding]:
     """Warn if the labels that a model adjusts for are computed from other columns here."""
     if not (wanted.measured and computed) or wanted.measured == len(computed.places):
         return []
     return [
-        f"{wording.some(list(computed.shares))} of {bound.name} goes by its "
-        f"{wording.count(len(computed.places), 'column')}, and for {wanted.owner} it went "
-        f"by {wanted.measured:,}. Give the rows whole, as in the fit."
+        finding(
+            "row-totals.computed",
+            labels=wording.some(list(computed.shares)),
+            input=bound.name,
+            count=wording.count(len(computed.places), "column"),
+            owner=wanted.owner,
+            other=wanted.measured,
+        )
     ]
 
 
-def _match_notes(inputs: Sequence[BoundInput], owner: str, absent_columns: str) -> list[str]:
-    """Warn of extra and absent columns, once for all inputs alike."""
-    alike = defaultdict(list)
-    for name, each in ((own.name, own.match) for own in inputs):
-        if each.doubt:
-            alike[each.doubt].append(name)
-        if each.extra:
-            count = wording.count(len(each.extra), "extra column")
-            text = f"{count} that {owner} does not use, and so ignored: {wording.some(each.extra)}"
-            alike[text].append(name)
-        if each.absent:
-            count = f"{wording.count(len(each.absent), 'column')} of {owner} absent"
-            filled = "zero" if absent_columns == "zero" else "the mean"
-            text = f"{count}, and filled with {filled}: {wording.some(each.absent)}"
-            alike[text].append(name)
-    return [f"{wording.some(names, 3)}: {text}." for text, names in alike.items()]
+def _match_notes(inputs: Sequence[BoundInput], owner: str, spec: Spec) -> Iterator[Finding]:
+    """Yield findings about columns that do not match, once for all inputs alike."""
+
+    def alike(field: str) -> Iterator[tuple[Any, str]]:
+        names = defaultdict(list)
+        for each in inputs:
+            names[getattr(each.match, field)].append(each.name)
+        return ((columns, wording.some(own, 3)) for columns, own in names.items() if columns)
+
+    for (theirs, ours), names in alike("mismatch"):
+        yield finding("coordinates", inputs=names, theirs=theirs, ours=ours, owner=owner)
+    for extra, names in alike("extra"):
+        count, spelt = wording.count(len(extra), "extra column"), wording.some(extra)
+        note = finding("extra-columns", inputs=names, count=count, owner=owner, names=spelt)
+        yield note.as_fact() if spec.wanted else note  # a model has chosen its columns
+    for absent, names in alike("absent"):
+        count, spelt = wording.count(len(absent), "column"), wording.some(absent)
+        fill = "zero" if spec.options.absent_columns == "zero" else "the mean"
+        yield finding(
+            "absent-columns", inputs=names, count=count, owner=owner, fill=fill, names=spelt
+        )

@@ -1,4 +1,4 @@
-"""Warnings that an input, or what the options do to it, may not be as the user expects.
+"""Findings about what an input declares, and about what the options do to it.
 
 Files describe their numbers in more ways than CF's. Those are named and not applied, since one name
 has several meanings: some formats divide by a `Scale_Factor`.
@@ -14,10 +14,14 @@ import numpy as np
 from streampca import wording
 from streampca.bind.axes import AxisGroup
 from streampca.bind.spec import Spec, missing_numbers
+from streampca.core.arrays import is_sparse
+from streampca.core.labels.units import canonical_units
+from streampca.core.model.data import Model, input_record
 from streampca.core.prepare.steps import ColumnStep, Step, wanted_kinds
+from streampca.findings import Finding, finding
 from streampca.io.conventions.cf import GAINS
 from streampca.io.labelled import LabelledArray
-from streampca.io.sources.source import Axes
+from streampca.io.sources.source import Axes, Source
 from streampca.io.sources.views import RANGE_ATTRIBUTES
 from streampca.options.table import Role
 
@@ -30,32 +34,46 @@ _BOUNDS = ("validrange", "validmin", "validmax")
 _NEUTRAL = {"scalefactor": 1, "conversion": 1, "slope": 1, "addoffset": 0, "offset": 0}
 _APPLIED = ("_FillValue", "missing_value", "scale_factor", "add_offset", *RANGE_ATTRIBUTES)
 _MOST_SHOWN = 8
+_BANDS_SAMPLED, _VALUES_SAMPLED = 8, 1 << 16
 _FEATURE_TYPES = ("feature_type", "feature_types")  # by Cell Ranger and by scanpy
 
 
-def array_notes(axes: Axes, features: AxisGroup, spec: Spec) -> Iterator[str]:
+def array_notes(axes: Axes, features: AxisGroup, spec: Spec) -> Iterator[Finding]:
     """Warn of all that an array declares and that is not applied, unless an option sees to it."""
     array, navigated = features.array, features.array.declared.navigation_axes
     yield from _feature_type_notes(features, spec)
     yield from _misfit_notes(array)
     yield from attribute_notes(array.name, array.attributes, spec)
     yield from _sibling_notes(array.name, array.declared.masks, axes, spec)
-    if navigated not in ((), axes.sample) and axes.sample and spec.options.sample_axes is None:
+    if not axes.sample or spec.options.sample_axes is not None:
+        return
+    if navigated not in ((), axes.sample):
         spelt = ",".join(map(str, navigated))
-        yield (
-            f"{array.name} has the navigation axes {spelt}, but only axis {axes.sample[0]} is "
-            f"taken as rows. To make each signal a row, give --sample-axes {spelt}."
-        )
+        yield finding("sample-axes.navigation", input=array.name, axes=spelt, axis=axes.sample[0])
+    clocks = [each.dimensions for each in array.coordinates if each.dtype.kind == "M"]
+    own = array.dimensions[axes.sample[0]]
+    # The axes of a model's rows follow from its columns. Rows may have a time of their own, too.
+    if not (spec.width or spec.scores or any(own in each for each in clocks)):
+        for time, *others in filter(None, clocks):
+            if (
+                not others
+                and time in features.dimensions
+                and array.shape[array.dimensions.index(time)] > 1
+            ):
+                yield finding("sample-axes.time", input=array.name, time=time, axis=own or 0)
+                return
 
 
 def attribute_notes(
     name: str, attributes: Mapping[str, Any], spec: Spec, applied: Collection[str] = _APPLIED
-) -> Iterator[str]:
-    """Warn of attributes, other than those `applied`, that mark gaps or scale the values."""
+) -> Iterator[Finding]:
+    """Yield a finding for each attribute, but those `applied`, that marks gaps or scales values."""
     options = spec.options
-    marked = [n for key in applied if key in _APPLIED[:2] for n in _numbers(attributes.get(key))]
+    marked = [
+        number for key in _APPLIED[:2] if key in applied for number in _numbers(attributes.get(key))
+    ]
     # Standardising cancels a scale only if all the rows have it, and nothing comes in between.
-    would_cancel = not (spec.one_of_many or spec.width or options.log1p)
+    cancels = options.standardize and not (spec.one_of_many or spec.width or options.log1p)
     for key in attributes:
         known = re.sub(r"[\W_]", "", str(key)).lower()
         if key in applied or known not in (*_MARKERS, *_NEUTRAL, *_BOUNDS):
@@ -63,20 +81,28 @@ def attribute_notes(
         if not (values := _numbers(attributes[key])):
             continue
         spelt = ",".join(str(value).removesuffix(".0") for value in values[:_MOST_SHOWN])
-        opening = f"{name} has the attribute {key} = {spelt}, which is not applied"
-        if known in _MARKERS and set(values) - {*marked, *missing_numbers(spec.options)}:
-            yield f"{opening}. If it marks gaps, give --na-values={spelt}."
-        elif known in _BOUNDS and not missing_numbers(spec.options):
-            yield f"{opening}. If some values beyond it mark gaps, give those to --na-values."
-        elif known in _NEUTRAL and set(values) != {_NEUTRAL[known]}:
-            remedy = "--standardize needs no units" if would_cancel else "Check that those compare"
-            if not (would_cancel and options.standardize):
-                yield f"{opening}, so results are in the stored units. {remedy}."
+        details = {"input": name, "attribute": key, "values": spelt}
+        if known in _MARKERS and set(values) - {*marked, *missing_numbers(options)}:
+            yield finding("gap-markers.attribute", **details)
+        elif known in _BOUNDS and not missing_numbers(options):
+            yield finding("valid-range.attribute", **details)
+        elif _NEUTRAL.get(known) and len(set(values)) > 1 and options.column_weights is None:
+            yield from () if cancels or spec.width else [finding("gains", **details)]
+        elif known in _NEUTRAL and set(values) != {_NEUTRAL[known]} and not cancels:
+            yield finding("scale", **details)
+
+
+def unapplied_scale(notes: Iterable[Finding]) -> str:
+    """Spell out the attributes that would scale an input's values, given its findings."""
+    scales = (each.details for each in notes if each.key == "scale")
+    return (
+        " and ".join(sorted("{attribute} = {values}".format(**each) for each in scales)) or "none"
+    )
 
 
 def _sibling_notes(
     name: str, beside: Mapping[str, tuple[int, ...]], axes: Axes, spec: Spec
-) -> Iterator[str]:
+) -> Iterator[Finding]:
     named = *spec.aside, *spec.named
     for other in sorted(beside.keys() - {each.rpartition("/")[2] for each in named if each}):
         remedies = {
@@ -91,11 +117,11 @@ def _sibling_notes(
         if other == GAINS:
             remedies = {beside[other]: f"To apply it, give --column-weights {other}."}
         if remedy := remedies.get(beside[other]):
-            yield f"{name} has {other} beside it, which is not applied. {remedy}"
+            yield finding("masks", input=name, mask=other, remedy=remedy)
 
 
-def _feature_type_notes(features: AxisGroup, spec: Spec) -> Iterator[str]:
-    """Warn of genes and antibodies in one bound, as 10x Genomics writes them."""
+def _feature_type_notes(features: AxisGroup, spec: Spec) -> Iterator[Finding]:
+    """Warn of genes and antibodies in one matrix, as 10x Genomics writes them."""
     options = spec.options
     is_chosen = options.columns or options.exclude or options.column_mask or spec.width
     if is_chosen or any(name.endswith(_FEATURE_TYPES) for name in spec.compared):
@@ -106,14 +132,14 @@ def _feature_type_notes(features: AxisGroup, spec: Spec) -> Iterator[str]:
             list(dict.fromkeys(found.values().tolist())) if found and features.fits(found) else []
         )
         if kinds[1:]:
-            yield (
-                f"{features.owner} holds features of several types ({wording.some(kinds)}), and "
-                f"all are read. To choose one, give --where '{name}={kinds[0]}'."
+            types = wording.some(kinds)
+            yield finding(
+                "feature-types", input=features.owner, types=types, label=name, first=kinds[0]
             )
             return
 
 
-def _misfit_notes(array: LabelledArray) -> Iterator[str]:
+def _misfit_notes(array: LabelledArray) -> Iterator[Finding]:
     """Warn of coordinates that cannot label their axis, as when a writer was cut off."""
     lengths = dict(zip(array.dimensions, array.shape, strict=False))
     for each in array.coordinates:
@@ -124,61 +150,72 @@ def _misfit_notes(array: LabelledArray) -> Iterator[str]:
             and len(wanted) == len(each.shape)
             and wanted != each.shape
         ):
-            yield (
-                f"{each.name} has {wording.shape(each.shape)} values where {array.name} needs "
-                f"{wording.shape(wanted)}, so it is not used. Check that the file is whole."
-            )
+            shapes = {"shape": wording.shape(each.shape), "wanted": wording.shape(wanted)}
+            yield finding("misfit-coordinate", label=each.name, input=array.name, **shapes)
 
 
-def units_notes(owners: Mapping[str | None, str]) -> list[str]:
-    """Warn of values in different units. `owners` gives an input or a model for each of those."""
-    spelt = [f"{units} for {owner}" for units, owner in owners.items() if units]
-    note = f"The inputs differ in their units, and nothing is converted: {wording.some(spelt)}."
-    return [note] if spelt[1:] else []
+def units_notes(owners: Mapping[str | None, str], inputs: str = "inputs") -> list[Finding]:
+    """Doubt values in different units. `owners` gives an input or a model for each of those."""
+    given = {units: owner for units, owner in owners.items() if units}
+    spelt = wording.some([f"{units} for {owner}" for units, owner in given.items()])
+    differ = len(set(map(canonical_units, given))) > 1
+    return [finding("units", inputs=inputs, units=spelt)] if differ else []
 
 
-def option_notes(array: LabelledArray, spec: Spec) -> list[str]:
-    """Warn of options that may not do to this input what the user expects."""
-    options, notes = spec.options, []
+def option_notes(array: LabelledArray, spec: Spec) -> Iterator[Finding]:
+    """Yield findings about options that may not do to this input what the user expects."""
+    options = spec.options
     for_counts = [kind.spelt() for kind in wanted_kinds(options, Step) if kind.for_counts]
     by_totals = [kind.spelt() for kind in wanted_kinds(options, ColumnStep) if kind.for_counts]
-    if by_totals and options.uses(Role.WEIGHT) and options.ddof == 0:
-        notes.append(
-            f"{by_totals[0]} takes --weights for counts of rows, so their scale matters even with "
-            "--ddof 0. If they are no counts, scale them to a mean of 1."
-        )
-    if options.center_by is not None and options.regress_out is not None and not spec.width:
-        both = ",".join((*options.names_in("regress_out"), *options.names_in("center_by")))
-        notes.append(
-            "--center-by and --regress-out act one after the other, which leaves some of both "
-            "effects in where the covariates differ between the groups. To fit them together, "
-            f"give both to --regress-out{f' {both}' if ',' in both else ''}."
-        )
+    is_fit = not (spec.width or spec.scores)
+    if is_fit and by_totals and options.uses(Role.WEIGHT) and options.ddof == 0:
+        yield finding("weights.residuals", step=by_totals[0])
+    if is_fit and options.uses(Role.GROUP) and options.uses(Role.COVARIATE):
+        both = *options.names_in("regress_out"), *(f"C({n})" for n in options.names_in("center_by"))
+        yield finding("in-turn", both=f" '{','.join(both)}'" if both[1:] else "")
     if array.declared.is_logged and for_counts:
-        notes.append(
-            f"{array.name} is logged already, by its uns/log1p, and {' and '.join(for_counts)} "
-            f"{'are' if for_counts[1:] else 'is'} for raw counts. Name those with --dataset, such "
-            "as layers/counts."
-        )
+        steps = f"{' and '.join(for_counts)} {'are' if for_counts[1:] else 'is'}"
+        yield finding("logged", input=array.name, steps=steps)
     elif array.declared.is_logged and options.top_variable:
-        notes.append(
-            f"{array.name} is logged already, so --top-variable goes by variance. For scanpy's "
-            "rule, give the raw counts, with --log1p."
-        )
-    return notes
+        yield finding("ranked-logged", input=array.name)
 
 
-def dataset_notes(datasets: Iterable[str | None]) -> list[str]:
-    """Return a warning if arrays of different names are being taken for the same thing.
+def dataset_notes(datasets: Iterable[str | None], model: Model | None = None) -> list[Finding]:
+    """Doubt arrays of different names, which are being taken for the same thing.
 
-    `datasets` names the arrays of the inputs, after any that a model was fitted on.
+    A `model` of plain arrays may well meet /test after /train. A variable's name on a grid says
+    what was measured.
     """
     names = [name for name in dict.fromkeys(datasets) if name not in (None, "/")]
-    note = (
-        f"Arrays of different names are taken for the same thing: {wording.some(names)}. If they "
-        "are not, choose with --dataset."
-    )
-    return [note] if len(names) > 1 else []
+    fitted = input_record(model).dataset if model else None
+    if model and fitted and fitted not in ("/", *names) and names:
+        grid = model.selection.grid
+        if not (names[1:] or (grid and grid.coordinates and not model.selection.names)):
+            return [finding("other-array", fitted=fitted, names=names[0])]
+        names.insert(0, fitted)
+    return [finding("array-names", names=wording.some(names))] if names[1:] else []
+
+
+def is_among_values(fill: Any, source: Source) -> bool:
+    """Tell whether `fill` is an ordinary value of the data, as zero is among counts.
+
+    Unwritten chunks give it in blocks. So it is ordinary if some value differs from all four of its
+    neighbours in being `fill` or not.
+    """
+    total = source.shape[0]
+    step = source.band_rows(1 + _VALUES_SAMPLED // source.shape[1])
+    for start in list(range(0, total, step))[:: 1 + total // (_BANDS_SAMPLED * step)]:
+        rows = min(step, total - start, 3 + _VALUES_SAMPLED // source.shape[1])
+        values = source.read_once(start, start + rows)
+        is_fill = (values.toarray() if is_sparse(values) else values) == fill
+        inner, around = is_fill[1:-1, 1:-1], (slice(None, -2), slice(2, None))
+        neighbours = [
+            *(is_fill[each, 1:-1] for each in around),
+            *(is_fill[1:-1, each] for each in around),
+        ]
+        if np.all([each != inner for each in neighbours], axis=0).any():
+            return True
+    return False
 
 
 def _numbers(value: Any) -> list[float]:

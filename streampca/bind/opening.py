@@ -25,6 +25,7 @@ from streampca.core.labels import times
 from streampca.core.labels.conditions import Sieve, nothing_selected
 from streampca.core.labels.labels import TEXT, Labels
 from streampca.errors import EmptyPartError, InputError, blaming
+from streampca.findings import Finding, finding
 from streampca.io.formats import read_place
 from streampca.io.labelled import LabelledArray
 from streampca.io.objects import adapter_of, is_arrow_frame, is_dask_frame, is_instance
@@ -139,7 +140,7 @@ def _own_variables(item: Place | Held, spec: Spec) -> Sequence[str]:
     return variables(item.array, spec.request) if variables else ()  # type: ignore[union-attr]
 
 
-def _key_notes(bound: BoundArray, place: Place, spec: Spec) -> Iterator[str]:
+def _key_notes(bound: BoundArray, place: Place, spec: Spec) -> Iterator[Finding]:
     """Warn of a key that counts as data, as it does in a file that is named on its own."""
     options, names = spec.options, bound.columns.names or ()
     for key in place.partition if not (options.columns or spec.width) else ():
@@ -148,10 +149,7 @@ def _key_notes(bound: BoundArray, place: Place, spec: Spec) -> Iterator[str]:
             and names.index(key) not in bound.others
             and key not in (options.exclude or ())
         ):
-            yield (
-                f"The column {key!r} counts as data, though a folder has it as a partition key. "
-                "If it is none, give it to --exclude."
-            )
+            yield finding("partition-key", key=key)
 
 
 def _is_an_input(item: Any) -> bool:
@@ -195,7 +193,7 @@ class Chosen(NamedTuple):
     items: Sequence[Input]
     files: Sequence[str]
     left_out: int = 0
-    notes: Sequence[str] = ()
+    notes: Sequence[Finding] = ()
 
 
 def chosen_inputs(items: Sequence[Input], spec: Spec) -> Chosen:

@@ -28,6 +28,7 @@ from streampca.core.reductions.reduction import Means
 from streampca.core.reductions.regression import Design
 from streampca.core.reductions.survey import Survey
 from streampca.errors import BadValueError, InputError
+from streampca.findings import Finding
 from streampca.io.sources.row_views import RowInfo, WithRowInfo
 from streampca.io.sources.stack import Stack, Uncounted
 from streampca.io.sources.views import selected
@@ -52,7 +53,9 @@ class PreparedRows:
     chosen: Array | None = None  # the positions, among the inputs' columns, of the most variable
     gap_fill: Means | None = None  # for missing values, once a survey has found it
     gap_fill_digest: str | None = None  # set only if something is filled, for `merge` to compare
-    row_notes: Sequence[str] = ()  # warnings of conditions, and of rows that seem to be repeated
+    row_notes: Sequence[
+        Finding
+    ] = ()  # findings about conditions, and of rows that seem to be repeated
     shard: tuple[int, int] | None = None  # the share of the rows that this run fits
 
     @property
@@ -194,9 +197,9 @@ class PreparedRows:
         rows = replace(self, steps=self.steps.without(RegressOut))
         return rows if rows.stack.is_sparse else self
 
-    def notes(self, model_dataset: str | None = None) -> list[str]:
-        """Return the warnings about the inputs. `model_dataset` is the one that was fitted."""
-        datasets = dataset_notes([model_dataset, *(each.dataset for each in self.own.sources)])
+    def notes(self, model: Model | None = None) -> list[Finding]:
+        """Return the findings about the inputs. `model` is one whose array they should be like."""
+        datasets = dataset_notes((each.dataset for each in self.own.sources), model)
         notes = [*self.inputs.notes, *self.own.notes(), *datasets, *self.row_notes]
         return list(dict.fromkeys([*notes, *(self.row_info.notes if self.row_info else ())]))
 

@@ -10,21 +10,26 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from streampca import wording
-from streampca.bind.inputs import Inputs
+from streampca.bind.inputs import BoundInput, Inputs
 from streampca.bind.row_table import RowTable
 from streampca.bind.spec import FILE
-from streampca.core.arrays import Array
+from streampca.core.arrays import Array, is_sparse
 from streampca.core.labels.labels import LABELS_AT_ONCE, TEXT, Labels, in_step
+from streampca.findings import Finding, finding
 from streampca.options.table import Options, Role
 from streampca.sizes import SIZES
 from streampca.storage.places import Place
 
-_MOST_NAMED = 3
+_MOST_NAMED, _MOST_COMPARED = 3, 8
 _SEEN = np.dtype([("hash", "u8"), ("input", "i4"), ("row", "i8"), ("is_edge", "?")])
 
 
-def repeat_notes(inputs: Inputs) -> list[str]:
-    """Return a warning if rows of different opened inputs have the same times, names or ids."""
+def repeat_notes(inputs: Inputs) -> list[Finding]:
+    """Doubt rows of different opened inputs that have the same times, names or ids.
+
+    They are no repeats if their values differ, unless they are times of which only some are shared.
+    So the members of an ensemble pass, and so do barcodes that recur among samples.
+    """
     if len(opened := inputs.bound) < 2:
         return []
     shared = {key for item in inputs.items if isinstance(item, Place) for key in item.partition}
@@ -39,16 +44,38 @@ def repeat_notes(inputs: Inputs) -> list[str]:
     again = (seen["hash"][1:] == seen["hash"][:-1]) & (seen["input"][1:] != seen["input"][:-1])
     if not again.any():
         return []
-    earlier, later = seen[:-1][again], np.sort(seen[1:][again], order=["input", "row"])
+    order = seen[1:][again].argsort(order=["input", "row"])
+    earlier, later = seen[:-1][again][order], seen[1:][again][order]
     names = [opened[at].name for at in np.union1d(earlier["input"], later["input"])]
     examples = [_spelt(keys[each["input"]], int(each["row"])) for each in later[:_MOST_NAMED]]
     kinds = " and ".join(each.name for each in keys[later["input"][0]])
     count = ("" if is_whole else "at least ") + wording.count(len(later), "row")
-    note = (
-        f"{wording.some(names, 5)} overlap: the {kinds} of {count} is also that of a row in an "
-        "earlier input. All of them count. If they are the same rows, take the repeats out."
-    )
-    return [wording.with_row_details(note, f"starting with {', '.join(examples)}")]
+    compared = np.linspace(0, len(later) - 1, min(len(later), _MOST_COMPARED)).astype(int)
+    are_same = any(_are_alike(opened, earlier[at], later[at]) for at in compared)
+    in_later = seen[np.isin(seen["input"], later["input"]) & ~seen["is_edge"]]
+    is_partial = len(in_later) > (~later["is_edge"]).sum()
+    are_times = any(each.dtype.kind == "M" for each in keys[later["input"][0]])
+    key = "repeats.rows" if are_same or (are_times and is_partial) else "shared-labels"
+    quoting = f"starting with {', '.join(examples)}"
+    return [finding(key, quoting, inputs=wording.some(names, 5), labels=kinds, count=count)]
+
+
+def _are_alike(opened: Sequence[BoundInput], *records: Array) -> bool:
+    """Tell whether two rows have the same values, but for the rounding of another format."""
+    one, other = (_sorted_values(opened[int(each["input"])], int(each["row"])) for each in records)
+    spread = np.ptp(one) if one.size else 0
+    return one.shape == other.shape and np.allclose(one, other, rtol=1e-6, atol=1e-3 * spread)
+
+
+def _sorted_values(bound: BoundInput, row: int) -> Array:
+    """Return a row's values other than gaps, sorted since inputs may differ in their order."""
+    for source in bound.sources:
+        if row < source.shape[0]:
+            break
+        row -= source.shape[0]
+    block = source.read_once(row, row + 1)
+    values = (block.toarray() if is_sparse(block) else block).astype(np.float64)
+    return np.sort(values[np.isfinite(values)])
 
 
 def _identifying(table: RowTable, options: Options) -> list[Labels]:

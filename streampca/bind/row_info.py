@@ -28,6 +28,7 @@ from streampca.core.prepare.column_steps import CenterBy, RegressOut
 from streampca.core.prepare.steps import Steps
 from streampca.core.reductions.regression import Design
 from streampca.errors import InputError, blaming
+from streampca.findings import Finding
 from streampca.io.adapters.pandas import series_labels
 from streampca.io.objects import is_instance
 from streampca.io.sources.row_views import RowRecords
@@ -48,7 +49,7 @@ class RowInfoFile:
     calendar: str
     batches: tuple[str, ...]
     design: Design | None
-    notes: tuple[str, ...]
+    notes: tuple[Finding, ...]
 
 
 class _Asked(NamedTuple):
@@ -142,7 +143,8 @@ class RowInfoWriter:
         """Return a reader for each label of `--regress-out`, in the order that rows carry them."""
         names, decimal = self._covariate_names(), self._options.decimal
         if not self._known:
-            return [CovariateReader(name, decimal) for name in names]
+            terms = self._options.regress_out if self._options.names_in("regress_out") else names
+            return [CovariateReader(each, decimal) for each in terms]
         if len(names) != len(self._known):
             raise InputError(
                 f"The model regresses out {', '.join(each.name for each in self._known)}, and "

@@ -11,7 +11,7 @@ from streampca.core.arrays import Array
 from streampca.core.labels import times
 from streampca.core.labels.columns import Columns, dimensions_in
 from streampca.core.model.affine import MEASURES
-from streampca.core.model.data import InputRecord, Model, input_record, score_names
+from streampca.core.model.data import InputRecord, Model, answers_of, input_record, score_names
 from streampca.core.prepare.column_steps import CenterBy, RegressOut
 from streampca.core.prepare.steps import step_kinds
 from streampca.errors import InputError
@@ -129,6 +129,11 @@ class Spec:
     def fitted(self) -> InputRecord:
         """How the model's own input was read. It is blank without a model."""
         return InputRecord.among(self.model.options if self.model else {})
+
+    @property
+    def answers(self) -> frozenset[str]:
+        """The doubts that the options or the model have settled."""
+        return self.options.answers | (answers_of(self.model) if self.model else frozenset())
 
     @property
     def width(self) -> int | None:

@@ -13,6 +13,7 @@ from streampca.core.labels.columns import along_one_axis, grid_in
 from streampca.core.labels.labels import TEXT, Labels, as_numbers, safe_name
 from streampca.core.model.data import Model, input_record
 from streampca.errors import InputError
+from streampca.findings import Finding, finding
 from streampca.io.sources.source import Source
 from streampca.options.table import PER_ROW
 from streampca.storage.disk import Scratch
@@ -62,10 +63,10 @@ def _seem_normalised(source: Source, model: Model) -> bool:
     return bool(model.options.get("normalize_scores") or is_telling)
 
 
-def _with_checked_grid(scores: BoundInput, model: Model) -> tuple[RowTable, str | None]:
+def _with_checked_grid(scores: BoundInput, model: Model) -> tuple[RowTable, Finding | None]:
     """Give flat scores the grid of their stamp, or else the fit's, unless their labels deny it.
 
-    With them comes any warning for a caller who wants that grid.
+    With them comes any finding for a caller who wants that grid.
     """
     rows, is_stamped = scores.row_table, bool(scores.sources[0].stamp)
     fitted = input_record(model).row_grid
@@ -78,12 +79,11 @@ def _with_checked_grid(scores: BoundInput, model: Model) -> tuple[RowTable, str 
         if (axis := axis_of.get(safe_name(each.name))) is not None:
             found = along_one_axis(replace(each, name=grid.dimensions[axis] or ""), grid)
             if not found or found[0] != axis:
-                doubt = f"The {each.name} of {scores.name} does not follow its rows' grid, {grid}."
-                remedy = "If they have been sorted, sort them back."
-                return replace(rows, grid=None), f"{doubt} {remedy}"
+                note = finding("scores-order", label=each.name, input=scores.name, grid=str(grid))
+                return replace(rows, grid=None), note
             each, confirmed = _as_numbers_if_all(each, found[1]), confirmed + 1
         labels.append(each)
-    guess = f"{scores.name} does not record its sample axes, so those of the fit are taken: {grid}."
+    guess = finding("grid", input=scores.name, grid=str(grid))
     is_sure = is_stamped or confirmed == len(grid.shape)
     return replace(rows, grid=grid, labels=labels), None if is_sure else guess
 

@@ -10,10 +10,12 @@ import numpy as np
 from streampca import wording
 from streampca.bind.arrays import BoundArray, with_markers
 from streampca.bind.columns import choose_columns, match
+from streampca.bind.notes import units_notes
 from streampca.bind.row_table import RowTable, is_supplied, references_in
 from streampca.bind.spec import Spec, Wanted
 from streampca.core.arrays import Array, as_matrix, is_sparse
 from streampca.errors import InputError
+from streampca.findings import Finding, finding
 from streampca.io.copying import copy_to_scratch
 from streampca.io.labelled import Deferred, LabelledArray
 from streampca.io.objects import column_names, is_arrow_frame
@@ -42,7 +44,7 @@ class Stream:
             raise InputError(
                 f"{self.name} is empty. Give one that has not been read yet."
             ) from None
-        self._bind_block, self._notes = bind_block, dict[str, None]()
+        self._bind_block, self._notes = bind_block, dict[Finding, None]()
         self._spec = Spec()  # of each block, which knows how its gap markers were packed
         bound = self._described(first, 0)
         places, notes = choose_columns(bound, Options())
@@ -84,7 +86,7 @@ class Stream:
             columns=self._wanted.columns,
             rows_text="the blocks' rows",
             columns_text="their columns",
-            notes=tuple(f"{each} does nothing to a stream. Give a list instead." for each in idle),
+            notes=tuple(finding("idle-options.stream", flag=each) for each in idle),
         )
         return with_markers(bound, spec)
 
@@ -115,11 +117,8 @@ class Stream:
                 f"{block.name} has {wording.count(width, 'column')}, but the first has "
                 f"{self.columns:,}. Give blocks of one width."
             )
-        units = {each.units: None for each in (self._wanted.columns, block.columns) if each.units}
-        if len(units) > 1:
-            spelt = " and ".join(units)
-            note = f"The blocks differ in their units, and nothing is converted: {spelt}."
-            self._notes[note] = None
+        units = {self._wanted.columns.units: "the first", block.columns.units: "a later one"}
+        self._notes.update(dict.fromkeys(units_notes(units, "blocks")))
         found = match(self._wanted, block, "zero")
         if found.absent:
             raise InputError(

@@ -15,6 +15,7 @@ from streampca.bind.spec import Spec, not_there
 from streampca.core.arrays import Array, zeros
 from streampca.core.labels.labels import TEXT, Labels, are_present, as_numbers
 from streampca.errors import InputError
+from streampca.findings import finding
 from streampca.io.copying import copy_to_scratch
 from streampca.io.labelled import NUMBERS, ROW_LABELS, Deferred, LabelledArray, Rows
 from streampca.io.sources.files import FlatSource
@@ -57,22 +58,15 @@ def turned(array: LabelledArray, spec: Spec) -> LabelledArray:
     notes = []
     if not naming and _is_an_axis(labels[names[numbers[0]]], options.decimal):
         naming = [names[numbers[0]]]
-        note = (
-            f"{name}: its first column only rises or falls, so it is taken to name the features. "
-            "If it is a sample, put a column of names before it."
-        )
-        notes.append(wording.with_row_details(note, f"{naming[0]!r} only rises or falls"))
+        notes.append(finding("feature-axis", f"{naming[0]!r} only rises or falls", input=name))
     elif not naming and _could_be_ids(labels[names[numbers[0]]], options.decimal):
-        note = (
-            f"{name} has no column of names, so its first counts as a sample. If it names the "
-            "features, give it to --id-column."
-        )
-        notes.append(wording.with_row_details(note, f"{names[numbers[0]]!r} counts as a sample"))
+        quoting = f"{names[numbers[0]]!r} counts as a sample"
+        notes.append(finding("id-column.turned", quoting, input=name))
     samples = [at for at in numbers if names[at] not in (*naming[:1], *wanted)]
     if suspects := [names[at] for at in samples if names[at].lower() in _ABOUT_GENES]:
         leaving_out = f"{SAMPLE}!={','.join(suspects)}"
-        remedy = f"If they are none, give --where {leaving_out!r}."
-        note = f"{name}: {wording.some(suspects)} count as samples. {remedy}"
+        spelt = wording.some(suspects)
+        note = finding("samples.annotation", input=name, columns=spelt, condition=leaving_out)
         notes += [] if SAMPLE in spec.compared else [note]
 
     axis = naming[0] if naming and naming[0] not in ("", SAMPLE) else "feature"

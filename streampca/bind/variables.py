@@ -13,7 +13,9 @@ from streampca.bind.spec import VARIABLE, Spec
 from streampca.core.arrays import Array
 from streampca.core.labels.columns import Columns, Coordinate, Grid, position_in, shared_attributes
 from streampca.core.labels.labels import TEXT, Labels
+from streampca.core.labels.units import canonical_units
 from streampca.errors import InputError
+from streampca.findings import Finding, finding
 from streampca.io.labelled import Deferred, Rows
 from streampca.io.sources.stack import Joined
 from streampca.io.sources.views import selected
@@ -49,9 +51,8 @@ def side_by_side(arrays: Mapping[str, BoundArray], owner: str, spec: Spec) -> Bo
     for label, spans in column_labels.items():
         covered = {at for at, _ in spans}
         whole = [variable for variable, at in zip(names, starts, strict=True) if at not in covered]
-        note = (
-            f"{name}: {label} is no label of {wording.some(whole)}, so --where takes all of that."
-        )
+        spelt = wording.some(whole)
+        note = finding("unlabelled-variable", input=name, label=label, variables=spelt)
         notes += [note] if whole and not spec.width else []
     masks = [each.mask for each in parts if each.mask is not None]
     return replace(
@@ -98,15 +99,13 @@ def _check_alike(parts: Sequence[BoundArray]) -> None:
             )
 
 
-def _unit_notes(arrays: Mapping[str, BoundArray], name: str, spec: Spec) -> list[str]:
+def _unit_notes(arrays: Mapping[str, BoundArray], name: str, spec: Spec) -> list[Finding]:
     options, units = spec.options, {each.columns.units for each in arrays.values()} - {None}
     is_seen_to = options.standardize or spec.width or options.column_weights is not None
     is_by_area = options.name_in("column_weights") == "coslat" and not options.standardize
-    note = (
-        f"{name} differ in their units ({wording.some(sorted(map(str, units)))}), so the one with "
-        "the largest numbers will prevail. Give --standardize, or weigh them with --column-weights."
-    )
-    return [note] if len(units) > 1 and (is_by_area or not is_seen_to) else []
+    note = finding("variable-units", input=name, units=wording.some(sorted(map(str, units))))
+    differ = len({canonical_units(str(each)) for each in units}) > 1
+    return [note] if differ and (is_by_area or not is_seen_to) else []
 
 
 def _columns(arrays: Mapping[str, BoundArray]) -> Columns:

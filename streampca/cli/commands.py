@@ -21,6 +21,7 @@ from typer.core import TyperCommand, TyperGroup, TyperOption
 from streampca import wording
 from streampca.credentials import redacted
 from streampca.errors import RunError, StreamPCAError, refusal_of_path
+from streampca.findings import DoubtError, finding
 from streampca.options.parsing import choices_of, is_switch, parse_options
 from streampca.options.table import ROWS, Options, accepted_by
 from streampca.version import __version__
@@ -28,6 +29,7 @@ from streampca.version import __version__
 if TYPE_CHECKING:
     from streampca.verbs.job import Caller, DryRun, Outcome
 
+_MOST_FACTS_SHOWN = 20
 _REPEATED = "streampca.repeated"
 _JSON = typer.Option("--json", help="Print the summary as one JSON object.")
 
@@ -65,6 +67,9 @@ class Session:
 
     def __init__(self, verb: str, parameters: Mapping[str, Any]) -> None:
         self._verb, self._given = verb, {name: parameters.get(name) for name in accepted_by(verb)}
+        for name, value in self._given.items():
+            if ROWS[name].is_list and isinstance(value, list):
+                self._given[name] = ",".join(value)
         self._json = parameters["json"]
 
     def __enter__(self) -> Self:
@@ -83,6 +88,8 @@ class Session:
         error = refusal_of_path(error) or error
         if isinstance(error, MemoryError):
             error = RunError("The machine ran out of memory. Lower --memory and run again.")
+        if isinstance(error, DoubtError):
+            self._fail(f"error: {error}", error.exit_status, doubts=error.doubts)
         if isinstance(error, StreamPCAError):
             self._fail(f"error: {error}", error.exit_status)
         if isinstance(error, KeyboardInterrupt):
@@ -101,10 +108,13 @@ class Session:
         """Print the summary of a verb's result."""
         from streampca.cli.terminal import summary
 
-        self.show_with_warnings(*summary(result, time.perf_counter() - self._started))
+        self.show_with_findings(*summary(result, time.perf_counter() - self._started))
 
-    def show_with_warnings(self, record: Mapping[str, Any], text: str) -> None:
-        self.show({**record, "warnings": list(self.observer.warnings)}, text)
+    def show_with_findings(self, record: Mapping[str, Any], text: str) -> None:
+        facts = list(self.observer.facts)
+        lines = [f"note: {each}" for each in facts[:_MOST_FACTS_SHOWN]]
+        lines += ["note: There are more. --json lists them all."] if facts[len(lines) :] else []
+        self.show({**record, **self.observer.record()}, "\n".join([text, *lines]))
 
     def show(self, record: Mapping[str, Any], text: str) -> None:
         """Print `record` as JSON under `--json`, and otherwise `text`."""
@@ -116,10 +126,11 @@ class Session:
             self._json = False
             raise RunError(f"The job is done, but printing failed: {error.strerror}.") from error
 
-    def _fail(self, message: str, status: int) -> None:
+    def _fail(self, message: str, status: int, **more: Any) -> None:
         print(wording.printable(message), file=sys.stderr)
         if self._json:
-            print(json.dumps({"error": message.removeprefix("error: "), "exit_status": status}))
+            record = {"error": message.removeprefix("error: "), "exit_status": status, **more}
+            print(json.dumps(record))
         raise typer.Exit(status)
 
 
@@ -196,7 +207,7 @@ def in_a_session(command: Callable[..., None]) -> Callable[..., None]:
     for name in accepted_by(verb):
         if ROWS[name].flags and name not in command.__annotations__:
             kind: Any = bool | None if is_switch(name) else str | None
-            kind = list[str] | None if ROWS[name].repeats else kind
+            kind = list[str] | None if ROWS[name].repeats or ROWS[name].is_list else kind
             annotations[name] = Annotated[kind, flag_of(name)]
     annotations["json"] = Annotated[bool | None, _JSON]
     added = [
@@ -208,7 +219,7 @@ def in_a_session(command: Callable[..., None]) -> Callable[..., None]:
     def run(**given: Any) -> None:
         with Session(verb, given) as session:
             for flag in given["context"].meta[_REPEATED]:
-                session.observer.warn(f"{flag} is given more than once, and only the last counts.")
+                session.observer.note(finding("repeated-flag", flag=flag))
             command(session, *(given[each.name] for each in own))
 
     run.__signature__ = Signature([*own, *added])  # type: ignore[attr-defined]
@@ -376,7 +387,7 @@ def report(
     from streampca.reporting import verb as reporting
 
     name = reporting.report(model, scores or None, output, *session.call)
-    session.show_with_warnings({"report": name}, f"Report  {name}")
+    session.show_with_findings({"report": name}, f"Report  {name}")
 
 
 @command
@@ -403,7 +414,7 @@ def export(
     from streampca.verbs import exporting
 
     record = exporting.export(model, output, *session.call)
-    session.show_with_warnings(record, exporting.export_text(record))
+    session.show_with_findings(record, exporting.export_text(record))
 
 
 @command
@@ -417,7 +428,7 @@ def recall(session: Session, model: ModelFile, inputs: InputPaths) -> None:
     from streampca.verbs import searching
 
     record = searching.recall(model, inputs, *session.call)
-    session.show_with_warnings(record, searching.recall_text(record))
+    session.show_with_findings(record, searching.recall_text(record))
 
 
 @command
@@ -431,7 +442,7 @@ def calibrate(session: Session, model: ModelFile, inputs: InputPaths, output: Mo
     from streampca.verbs import calibrating
 
     _, record = calibrating.calibrate(model, inputs, output, *session.call)
-    session.show_with_warnings(record, calibrating.calibration_text(record))
+    session.show_with_findings(record, calibrating.calibration_text(record))
 
 
 @command
@@ -449,7 +460,7 @@ def compare(
     from streampca.verbs import comparing, summaries
 
     record = comparing.compare(old, new, session.observer)
-    session.show_with_warnings(record, summaries.aligned(comparing.drift_lines(record)))
+    session.show_with_findings(record, summaries.aligned(comparing.drift_lines(record)))
 
 
 @command
@@ -467,7 +478,7 @@ def run(session: Session, config: JobFile) -> None:
     record = run_nightly(config, *session.call)
     for alert in record.get("alerts", ()):
         to_standard_error(f"alert: {alert['message']}")
-    session.show_with_warnings(record, night_text(record))
+    session.show_with_findings(record, night_text(record))
     raise typer.Exit(record.get("exit_status", 0))
 
 
@@ -489,4 +500,4 @@ def rollback(
     from streampca.nightly.night import roll_back
 
     record = roll_back(config, to, *session.call)
-    session.show_with_warnings(record, rollback_text(record))
+    session.show_with_findings(record, rollback_text(record))

@@ -14,6 +14,7 @@ from streampca.io.writers.writer import RowCounts, Written
 from streampca.storage.disk import ArrayFolder, Arrays, remove, replacing, sync, writing
 from streampca.storage.targets import keep
 
+DAMAGED = "damaged.checkpoint"
 _FOLDER, _MANIFEST = "checkpoint", "state.json"
 
 
@@ -79,16 +80,16 @@ class Checkpoint:
         return self._job is not None
 
     def load(self) -> str | None:
-        """Take up the state that an earlier run left. If it cannot be used, return the reason."""
+        """Take up the state that an earlier run left, or return the key of the reason not to."""
         if not self._manifest.exists():
             return None
         try:
             digest, text = self._manifest.read_text().split("\n", 1)
             if digest != _digest(text):
-                return "is damaged"
+                return DAMAGED
             saved = json.loads(text)
             if saved.pop("job") != self._job:
-                return "belongs to other inputs, options or versions"
+                return "other-checkpoint"
             saved["spans"] = tuple(Span(*span) for span in saved["spans"])
             if written := saved["written"]:
                 saved["written"] = Written(**written | {"counts": RowCounts(*written["counts"])})
@@ -96,9 +97,9 @@ class Checkpoint:
             for key in state.keys:
                 with ZipFile(self.spilled.path(key)) as file:
                     if file.testzip():
-                        return "is damaged"
+                        return DAMAGED
         except Exception:  # zipfile raises many kinds
-            return "is damaged"
+            return DAMAGED
         self.state = state
         return None
 

@@ -1,4 +1,4 @@
-"""A running job's dealings with its user: warnings, notes, progress and interrupts.
+"""A running job's dealings with its user: findings, progress and interrupts.
 
 Ctrl-C and SIGTERM are deferred until a pass reaches a point where it can be saved.
 """
@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from multiprocessing import resource_tracker
 from typing import Any
@@ -19,6 +19,7 @@ from tqdm import tqdm
 from streampca import wording
 from streampca.credentials import redacted
 from streampca.errors import StreamPCAWarning
+from streampca.findings import DoubtError, Finding, Grade
 
 _SECONDS_BETWEEN_LINES = 30.0
 
@@ -38,14 +39,34 @@ class Observer:
 
     def __init__(self, quiet: bool, on_progress: OnProgress | None = None) -> None:
         self.quiet, self.on_progress, self._started = quiet, on_progress, time.monotonic()
-        self.warnings: dict[str, None] = {}
+        self.warnings: dict[str, Finding] = {}
+        self.facts: dict[str, Finding] = {}
 
-    def warn(self, *notes: str) -> None:
-        """Show each of these notes that has not been shown yet."""
-        for text in map(redacted, notes):
-            if text not in self.warnings:
-                self.warnings[text] = None
+    def note(self, *findings: Finding, allowing: Collection[str] = ()) -> None:
+        """Keep the facts, show any new warnings, and refuse the doubts that are not settled.
+
+        A doubt that `allowing` names is a fact.
+        """
+        doubts = []
+        for each in findings:
+            text = redacted(each)
+            if each.grade == Grade.DOUBT and each.name not in allowing:
+                doubts.append(each)
+            elif each.grade != Grade.WARNING:
+                self.facts[text] = each
+            elif text not in self.warnings:
+                self.warnings[text] = each
                 self._pass_on(text)
+        if doubts:
+            raise DoubtError.of(doubts)
+
+    def mind(self, *findings: Finding, allowing: Collection[str] = ()) -> None:
+        """Take findings as `note` does, but only warn of doubts, which nothing could settle."""
+        self.note(*(e.as_fact() if e.name in allowing else e.as_warning() for e in findings))
+
+    def record(self) -> dict[str, list[str]]:
+        """Return the findings so far, as a summary has them."""
+        return {"notes": list(self.facts), "warnings": list(self.warnings)}
 
     def _pass_on(self, text: str) -> None:
         _LOG.warning(text)

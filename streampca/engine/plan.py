@@ -17,6 +17,7 @@ from streampca import wording
 from streampca.core.kernels.kernel import PanelMap
 from streampca.engine import machine
 from streampca.errors import InputError
+from streampca.findings import Finding, finding
 from streampca.io.sources.source import Source
 from streampca.io.sources.stack import Swap
 from streampca.options.table import Options
@@ -240,7 +241,7 @@ class Executor(ABC):
         A result is finished by the time that it is yielded.
         """
 
-    def notes(self) -> list[str]:
+    def notes(self) -> list[Finding]:
         """Return the warnings about the workers that have taken part so far."""
         return []
 
@@ -343,15 +344,10 @@ class Plan:
         passes = (each.memory.total() for each in self.passes.values())
         return max(self.solve_memory.total(), self.earlier_peak_bytes, *passes)
 
-    def notes(self) -> list[str]:
+    def notes(self) -> list[Finding]:
         """Return a warning if the budget is so tight that it slows the job down."""
         decodes = max((each.schedule.decodes for each in self.passes.values()), default=1)
-        if decodes == 1:
-            return []
-        return [
-            f"The budget cannot hold a whole row of chunks, so each chunk is decoded up to "
-            f"{decodes} times a pass. A larger --memory would be faster."
-        ]
+        return [finding("tight-budget", times=decodes)] if decodes > 1 else []
 
 
 def make_plan(

@@ -193,7 +193,7 @@ class Runner:
                 with suppress(StreamPCAError):  # the first error is the one to report
                     save()
                 raise
-        self.observer.warn(*self.executor.notes())
+        self.observer.note(*self.executor.notes())
 
 
 def _largest_chunks(demands: Iterable[Demand]) -> str:

@@ -27,6 +27,7 @@ from streampca.engine.passes.tiling import tiles_here
 from streampca.errors import InputError
 from streampca.estimator.batches import Batches
 from streampca.estimator.solving import Gaussian, noise_variance, solved
+from streampca.findings import DOUBTS
 from streampca.io.objects import (
     adapter_of,
     is_arrow_frame,
@@ -303,12 +304,15 @@ random_state, batch_size
     def _readable(self, X: Any) -> tuple[Any, dict[str, Any]]:
         """Return `X`, checked if it is in memory, and the options to read it with."""
         if _is_streamed(X):
-            return X, {"dataset": self.dataset, "memory": self.memory, "workers": self.workers}
+            return X, {
+                "allow": DOUBTS,
+                **{n: getattr(self, n) for n in ("dataset", "memory", "workers")},
+            }
         return self._checked(X, reset=False), {"workers": self.workers}
 
     def _with_streamed(self, batches: Batches, X: Any, weights: Any, first: bool) -> Batches:
         """Return `batches` with the rows of a streamed input added, a tile at a time."""
-        given = {"dataset": self.dataset, "weights": weights}
+        given = {"dataset": self.dataset, "weights": weights, "allow": DOUBTS}
         wanted = None if first else Wanted(self._columns(), "the first batch")
         with scratch_here() as scratch:
             rows = rows_to_fit(

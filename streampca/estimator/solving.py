@@ -15,7 +15,7 @@ from streampca.core.solve.scaling import orient
 from streampca.engine import machine
 from streampca.engine.observer import Collecting, Observer
 from streampca.errors import InputError
-from streampca.fitting.provenance import rank_notes
+from streampca.findings import DOUBTS, DOUBTS_OF_NUMBERS
 from streampca.model import Model, public
 from streampca.options.parsing import called_from_python, parse_options
 from streampca.options.table import accepted_by
@@ -27,7 +27,8 @@ from streampca.verbs.job import Caller, Outcome
 def solved(data: Any, options: Mapping[str, Any]) -> Model:
     """Fit a model to data or to `Moments`. Unlike elsewhere, `n_components` may be 0."""
     wanted, observer = options["n_components"], Collecting(quiet=True)
-    given = {**options, "n_components": 1 if wanted == 0 else wanted}
+    # scikit-learn takes `X` as it is, and only warns if it doubts its own arithmetic.
+    given = {**options, "n_components": 1 if wanted == 0 else wanted, "allow": DOUBTS}
     if isinstance(data, Moments):
         given |= {"workers": None, "dataset": None}
         verb, checked = partial(merging.merge, [data]), parse_options(given, accepted_by("merge"))
@@ -35,15 +36,15 @@ def solved(data: Any, options: Mapping[str, Any]) -> Model:
         verb, checked = partial(fitting.fit, data), parse_options(given, accepted_by("fit"))
     result = verb(None, checked, Caller(observer, machine.resident_bytes()))
     assert isinstance(result, Outcome)
-    model = public(result.model)
+    recorded = {name: each for name, each in result.model.options.items() if name != "allow"}
+    model = public(replace(result.model, options=recorded))
     if len(model.mean) < len(model.selection):
         raise InputError(
             "X has columns that are NaN in every row. Remove them, or use streampca.fit, which "
             "leaves them out."
         )
-    # Whoever asks for every component expects the last to be empty, unless they are whitened.
-    expected = rank_notes(model) if wanted is None and not options["whiten"] else []
-    Observer(quiet=True).warn(*(note for note in observer.warnings if note not in expected))
+    doubts = (each for each in observer.facts.values() if each.name in DOUBTS_OF_NUMBERS)
+    Observer(quiet=True).mind(*observer.warnings.values(), *doubts)
     count = model.n_components if wanted != 0 else 0
     if wanted is None and model.moments:  # a row of weight 3 is three rows
         count = max(count, min(int(model.total_weight), len(model.mean)))

@@ -42,7 +42,8 @@ from streampca.engine.passes.summing import SumPass
 from streampca.engine.plan import Memory, Plan, Stage
 from streampca.engine.runner import Runner
 from streampca.errors import InputError
-from streampca.fitting.provenance import Provenance, counter_notes, recorded_options
+from streampca.findings import Finding, finding
+from streampca.fitting.provenance import Provenance, recorded_options
 from streampca.fitting.routes import (
     VECTOR_BYTES,
     Covariance,
@@ -300,13 +301,15 @@ def learnt_bytes(rows: PreparedRows) -> int:
     return len(rows.columns) * each_column if learns else 0
 
 
-def learning_notes(rows: PreparedRows) -> list[str]:
-    """Return a warning if `--top-variable` chose another number of columns than it was given."""
+def learning_notes(rows: PreparedRows) -> list[Finding]:
+    """Return a finding if `--top-variable` chose another number of columns than it was given."""
     wanted, chosen = rows.options.top_variable, len(rows.columns)
     if not wanted or chosen == wanted:
         return []
     why = "several tie for the last place" if chosen > wanted else "no more can be ranked"
-    return [f"--top-variable {wanted} chose {wording.count(chosen, 'column')}, because {why}."]
+    return [
+        finding("ranked-count", wanted=wanted, count=wording.count(chosen, "column"), reason=why)
+    ]
 
 
 def _own_pass(rows: PreparedRows, kind: type[RowStep], own: OwnPass) -> SumPass[Any]:
@@ -432,10 +435,10 @@ class Fit:
             model = self._route.fit(runner, partial(self.plan, runner))
         model = finished(model, self.rows.options)
         self.rows_read = self._route.rows_read
-        rows, notes = self.rows, [*learning_notes(self.rows), *counter_notes(self.rows, model)]
-        runner.observer.warn(*rows.own.notes(), *notes)  # a stream's are known only now
+        rows = self.rows
+        notes = [*rows.own.notes(), *learning_notes(rows)]  # a stream's are known only now
+        runner.observer.note(*notes, allowing=rows.inputs.answers)
         provenance = provenance or Provenance(rows.own.origins(), rows.notes(), rows.own.masked)
-        provenance = replace(provenance, notes=[*provenance.notes, *notes])
         return provenance.added_to(model, recorded_options(rows))
 
     def rows_to_score(self, model: Model, runner: Runner) -> PreparedRows:

@@ -1,6 +1,6 @@
 """What a model records beside its numbers: its rows' origins, how they were read, and warnings."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -25,8 +25,9 @@ from streampca.core.prepare.steps import are_constant, ranks_by_dispersion
 from streampca.core.reductions.regression import CANCELLATION, JOINTLY
 from streampca.core.solve.iterative import has_converged, residuals_allowed
 from streampca.engine.passes.tiling import tiles_here
-from streampca.io.sources.stack import HEAD_ROWS, Uncounted
-from streampca.options.table import CARRYING, FILLING, RECORDED
+from streampca.findings import Finding, Grade, finding
+from streampca.io.sources.stack import HEAD_ROWS, Stack, Uncounted
+from streampca.options.table import CARRYING, FILLING, RECORDED, Options, Role
 from streampca.stored import fingerprint
 
 
@@ -35,7 +36,7 @@ class Provenance:
     """What a model is told of the rows behind its sums."""
 
     origins: Sequence[Origin]
-    notes: Sequence[str]  # warnings about the inputs
+    notes: Sequence[str]  # findings about the inputs, some of them as stored
     rows_masked: int
 
     def added_to(self, model: Model, recorded: Mapping[str, Any]) -> Model:
@@ -43,9 +44,19 @@ class Provenance:
         options = {**recorded, **model.options}
         if len(datasets := {origin.dataset for origin in self.origins} - {None}) == 1:
             options["dataset"] = datasets.pop()
-        notes = (*dict.fromkeys(map(wording.without_row_details, self.notes)), *model_notes(model))
+        # A model keeps what is unusual about it: its warnings, and the doubts that were allowed.
+        found = (*self.notes, *model_notes(model))
+        unusual = (each for each in found if getattr(each, "grade", None) != Grade.FACT)
+        notes = tuple(dict.fromkeys(map(wording.without_row_details, unusual)))
         inputs, masked = tuple(self.origins), self.rows_masked
         return replace(model, options=options, inputs=inputs, notes=notes, rows_masked=masked)
+
+
+def with_answers(model: Model, answers: Collection[str]) -> Model:
+    """Return the model with a record of the doubts that are settled: itself, if it has that."""
+    if set(answers) <= set(recorded := model.options.get("allow", ())):
+        return model
+    return replace(model, options={**model.options, "allow": sorted({*answers, *recorded})})
 
 
 def recorded_options(rows: PreparedRows) -> dict[str, Any]:
@@ -77,6 +88,9 @@ def recorded_options(rows: PreparedRows) -> dict[str, Any]:
 _MOST_COLUMNS_NAMED = 10
 _FEWEST_GOOD_DIGITS = 3
 _ERROR_PROMISED, _OWN_ERROR_PROMISED = 1e-12, 1e-9  # as shares of λ₁, and of a variance itself
+_TELLING_SHARE = 0.01  # of the variances
+_LEAST_STAMP = 1900
+_FEWEST_STEPS, _FEWEST_IDS, _MOST_IDS_A_ROW = 5, 30, 3
 _MOST_FILLED = 0.05  # of the values, by their columns' means
 _SUMMING_ROWS = NormalizeTotal, NormalizeL2, Poisson, Pearson
 
@@ -85,120 +99,90 @@ def values_imputed(model: Model) -> int:
     return int(model.gaps[model.used].sum()) if model.options.get("missing") in FILLING else 0
 
 
-def model_notes(model: Model) -> list[str]:
-    """Return all of a model's own warnings."""
+def model_notes(model: Model) -> list[Finding]:
+    """Return all the findings that a model gives by itself."""
     seen = model.rows + model.rows_dropped
     notes = left_out_notes(model) + gap_notes(
         model, model.options.get("missing"), model.rows_dropped, seen, values_imputed(model)
     )
     if model.options["n_components"] == "mle" and _keeps_just_the_rank(model):
-        notes.append(
-            "-k mle kept every component that has any variance, as it does once a column is "
-            "constant or follows from others. If the data has noise, leave those columns out."
-        )
+        notes.append(finding("mle"))
     if model.options.get("varimax_converged") is False:
-        notes.append(
-            "--rotate varimax has not converged, since some components have no simple structure "
-            "to find. Its scores are valid, but another rotation may be simpler. Lower -k."
-        )
+        notes.append(finding("varimax"))
     notes += _solver_notes(model) + _em_notes(model) + _regression_notes(model)
     notes += _em_bias_notes(model) + _redundancy_notes(model)
     return notes + _last_digit_notes(model) + rank_notes(model)
 
 
-def _solver_notes(model: Model) -> list[str]:
+def _solver_notes(model: Model) -> list[Finding]:
     """Return a warning if the iterative solver has left any component short of the tolerance."""
     if (residuals := model.residuals) is None:
         return []
     variances, tolerance = model.explained_variance, model.options["tolerance"]
     short = _components(model, residuals > residuals_allowed(variances, tolerance))
     if not has_converged(residuals, variances, tolerance):
-        iterations = wording.count(model.options["iterations"], "iteration")
         return [
-            f"The solver has not converged: after {iterations} the largest residual is "
-            f"{residuals.max():.1e}, for a tolerance of {tolerance:g}. Raise --max-passes, or "
-            f"lower -k.{f' Do not trust {short}.' if short else ''}"
+            finding(
+                "unconverged.solver",
+                count=wording.count(model.options["iterations"], "iteration"),
+                residual=residuals.max(),
+                tolerance=tolerance,
+                untrusted=f" Do not trust {short}." if short else "",
+            )
         ]
-    note = (
-        f"The solver has not converged for {short}, since rounding in the far larger PC1 hides "
-        "what is left to do. Try --standardize, or --solver exact."
-    )
-    return [note] if short else []
+    return [finding("unconverged.hidden", components=short)] if short else []
 
 
-def _em_notes(model: Model) -> list[str]:
-    options = model.options
-    if options.get("last_change", 0) <= options.get("tolerance", 0):
+def _em_notes(model: Model) -> list[Finding]:
+    change, tolerance = (model.options.get(each, 0) for each in ("last_change", "tolerance"))
+    if change <= tolerance:
         return []
-    return [
-        "--missing em has not converged: after "
-        f"{wording.count(options['iterations'], 'iteration')} the covariance still changes by "
-        f"{options['last_change']:.1e} of PC1's variance, for a tolerance of "
-        f"{options['tolerance']:g}. Raise --max-passes, or lower -k."
-    ]
+    count = wording.count(model.options["iterations"], "iteration")
+    return [finding("unconverged.em", count=count, change=change, tolerance=tolerance)]
 
 
-def _em_bias_notes(model: Model) -> list[str]:
+def _em_bias_notes(model: Model) -> list[Finding]:
     """Warn of steps that bias the imputation of `--missing em`, since they come before it."""
     if model.options.get("missing") != "em":
         return []
     notes, by_sums = [], [step for step in model.steps if isinstance(step, _SUMMING_ROWS)]
     if by_sums and values_imputed(model):
-        notes.append(
-            f"{by_sums[0].spelt()} counts gaps as zeros, and --missing em cannot make up for that, "
-            "so rows with gaps come out too large. Normalise the rows beforehand, or give "
-            "--missing drop."
-        )
+        notes.append(finding("em-bias.totals", step=by_sums[0].spelt()))
     if model.steps.get(FillAbsent):
-        notes.append(
-            "--missing em takes the means in absent columns for data, which distorts the "
-            "variances. To have those estimated too, add the columns as gaps."
-        )
+        notes.append(finding("em-bias.absent"))
     return notes
 
 
-def _redundancy_notes(model: Model) -> list[str]:
+def _redundancy_notes(model: Model) -> list[Finding]:
     """Warn of covariates that have no part in a regression, as a high power of years may not."""
     if not (step := model.steps.get(RegressOut)) or not step.coefficients.any():
         return []
     design = step.design
     idle = np.flatnonzero(~design.are_categories & ~step.coefficients.any(axis=1))
     names = [design.covariates[design.terms[at][0]].name for at in idle]
-    note = (
-        f"--regress-out passes over {wording.some(names)}, which the other labels and the constant "
-        "explain to 6 digits or more. To fit the powers of a number, centre it first."
-    )
-    return [note] if names else []
+    return [finding("idle-covariates", labels=wording.some(names))] if names else []
 
 
 @np.errstate(all="ignore")
-def _regression_notes(model: Model) -> list[str]:
+def _regression_notes(model: Model) -> list[Finding]:
     """Warn of what the subtraction in a joint regression has cost, if that breaks the promise."""
     step, variances = model.steps.get(RegressOut), model.column_variances
     if not step or variances is None or model.options.get("regressed") != JOINTLY:
         return []
     errors, notes = CANCELLATION * (step.reach[model.used] * column_gains(model)) ** 2, []
     if (explained := (variances == 0) & (errors > 0)).any():
-        notes.append(
-            f"--regress-out explains these columns to about 7 digits or more, so they count as "
-            f"constant: {_named(model, model.used[explained])}. If they vary beyond that, give "
-            "--refine."
-        )
+        notes.append(finding("rounding.explained", columns=_named(model, model.used[explained])))
     errors, variances = errors[~explained], variances[~explained]
     if (
         errors.sum() > _ERROR_PROMISED * model.spectrum[0]
         or (errors > _OWN_ERROR_PROMISED * variances).any()
     ):
-        notes.append(
-            "--regress-out removes far more than it leaves, so rounding may have cost the "
-            f"variances up to {errors.sum() / model.spectrum[0]:.0e} of PC1's. Give --refine to "
-            "keep all digits."
-        )
+        notes.append(finding("rounding.regression", share=errors.sum() / model.spectrum[0]))
     return notes
 
 
 @np.errstate(all="ignore")
-def _last_digit_notes(model: Model) -> list[str]:
+def _last_digit_notes(model: Model) -> list[Finding]:
     """Return warnings about columns whose variation lies in the last digits of a float64."""
     if model.column_variances is None:
         return []
@@ -206,18 +190,11 @@ def _last_digit_notes(model: Model) -> list[str]:
     notes = []
     is_rounded = (means > 2**53) & (means <= 2**64) & (variances < (1000 * np.spacing(means)) ** 2)
     if is_rounded.any():
-        notes.append(
-            f"Values over 2^53 are rounded to float64, which loses much of how these columns vary: "
-            f"{_named(model, model.used[is_rounded])}. If they are integers, subtract a constant "
-            "from them first."
-        )
+        notes.append(finding("rounding.integers", columns=_named(model, model.used[is_rounded])))
     magnitudes = means + model.steps.taken_off(len(model.selection))[model.used]
     constant = are_constant(variances * model.total_weight, model.total_weight, magnitudes)
     if model.options["standardize"] and (noisy := constant & (variances > 0)).any():
-        notes.append(
-            "These columns vary only in their last digits, so they count as constant and are not "
-            f"standardised: {_named(model, model.used[noisy])}."
-        )
+        notes.append(finding("last-digits", columns=_named(model, model.used[noisy])))
     return notes
 
 
@@ -233,25 +210,26 @@ def _keeps_just_the_rank(model: Model) -> bool:
     )
 
 
-def rank_notes(model: Model) -> list[str]:
+def rank_notes(model: Model) -> list[Finding]:
     """Return warnings if some components have little or no variance beyond rounding."""
     if model.total_variance == 0:
-        return ["The data has no variance, so all variances and scores are zero."]
+        return [finding("no-variance")]
     notes, remedies = [], " or ".join(_remedies_for_rounding(model))
     least = 10**_FEWEST_GOOD_DIGITS * rounding_errors(model)
     if rough := _components(model, model.explained_variance < least):
+        advice = f"Try {remedies}, or lower" if remedies else "Lower"
         notes.append(
-            f"Rounding leaves under {_FEWEST_GOOD_DIGITS} good digits in the variance of {rough}. "
-            f"{f'Try {remedies}, or lower' if remedies else 'Lower'} -k."
+            finding("few-digits", digits=_FEWEST_GOOD_DIGITS, components=rough, advice=advice)
         )
     if noise := int(model.below_floor.sum()):
         zeros = " Whitening gives zeros there." if model.options["whiten"] else ""
         hint = f" If there should be more, try {remedies}." if remedies else ""
-        notes.append(
-            f"The data has rank {model.n_components - noise:,} as far as rounding can tell: the "
-            f"variance of the last {wording.count(noise, 'component')} is below "
-            f"{model.rounding_floor:.3g}.{zeros}{hint}"
+        rank, count = model.n_components - noise, wording.count(noise, "component")
+        note = finding(
+            "rank", rank=rank, count=count, floor=model.rounding_floor, more=zeros + hint
         )
+        # Whoever asks for every component expects the last to be empty, unless they are whitened.
+        notes.append(note if model.options["n_components"] or zeros else note.as_fact())
     return notes
 
 
@@ -266,24 +244,21 @@ def _remedies_for_rounding(model: Model) -> list[str]:
 
 def gap_notes(
     model: Model, missing: str | None, dropped: int, rows: int, imputed: int
-) -> list[str]:
-    """Return warnings for the rows that were dropped, and the missing values that were filled."""
+) -> list[Finding]:
+    """Return findings about the rows that were dropped, and the missing values that were filled."""
     notes = []
     if dropped:
-        notes.append(f"Left out for gaps, and NaN in any output: {dropped:,} of {rows:,} rows.")
+        notes.append(finding("dropped-rows", dropped=dropped, rows=rows))
     if imputed:
         source = "from the rest of the row" if missing == "em" else "with the column's mean"
-        notes.append(f"Filled {source}: {wording.count(imputed, 'gap')}.")
+        notes.append(finding("filled", how=source, count=wording.count(imputed, "gap")))
     if missing == "mean" and (share := imputed / max(rows * len(model.mean), 1)) > _MOST_FILLED:
-        notes.append(
-            f"Means fill {share:.0%} of the values, which makes variances and scores too small. "
-            "--missing em does not."
-        )
+        notes.append(finding("many-means", share=share))
     return notes
 
 
-def left_out_notes(model: Model) -> list[str]:
-    """Return warnings that name the columns which a model leaves out for missing values."""
+def left_out_notes(model: Model) -> list[Finding]:
+    """Return the facts that name the columns which a model leaves out for missing values."""
     unused = np.setdiff1d(np.arange(len(model.selection)), model.used, assume_unique=True)
     all_missing = model.gaps[unused] == model.rows + model.rows_dropped
     reasons = {
@@ -291,8 +266,12 @@ def left_out_notes(model: Model) -> list[str]:
         "with gaps in the rows": unused[~all_missing],
     }
     return [
-        f"The model leaves out {wording.count(positions.size, 'column')} {reason} that it was "
-        f"fitted on: {_named(model, positions)}."
+        finding(
+            "dropped-columns",
+            count=wording.count(positions.size, "column"),
+            reason=reason,
+            columns=_named(model, positions),
+        )
         for reason, positions in reasons.items()
         if positions.size
     ]
@@ -305,27 +284,67 @@ def _named(model: Model, positions: Array) -> str:
     return named if model.selection.names else f"{named} (counting from 0)"
 
 
-def counter_notes(rows: PreparedRows, model: Model) -> list[str]:
-    """Return a warning if over half of the variance is in whole numbers that only go one way.
+def fit_notes(rows: PreparedRows, model: Model) -> list[Finding]:
+    """Return the findings that need the model: its own, and those about a few of its rows."""
+    notes = model_notes(model) + _weight_notes(rows.options, model)
+    if rows.inputs.first.is_table and not (model.steps or rows.shard):
+        notes += _id_notes(rows, model) + _totals_notes(rows, model)
+    return notes
 
-    A table's column of dates or row numbers looks like data, and can make most of it.
+
+def _weight_notes(options: Options, model: Model) -> list[Finding]:
+    """Doubt weights that are too small to be counts, where that shows in the variances."""
+    total, rows = model.total_weight, model.rows
+    if not options.uses(Role.WEIGHT) or "ddof" in options.given_names or not 1 < total < rows:
+        return []
+    note = finding(
+        "weights.total", total=total, count=wording.count(rows, "row"), divisor=total - 1
+    )
+    return [note] if 1 / (total - 1) - 1 / (rows - 1) > _TELLING_SHARE else []
+
+
+def _id_notes(rows: PreparedRows, model: Model) -> list[Finding]:
+    """Doubt a column that has over half of the variance, and looks like dates or ids.
+
+    Those are whole numbers that count evenly, as rows' numbers do; that are large and only go one
+    way, as dates do; or that never repeat and leave few gaps. Data that is merely sorted passes.
     """
     variances = model.column_variances
-    if variances is None or rows.steps or not rows.inputs.first.is_table:
+    if variances is None or rows.options.columns or len(variances) < 2:
         return []
-    largest = int(variances.argmax())
-    if len(variances) < 2 or not 2 * variances[largest] > model.total_variance:
+    if not 2 * variances[largest := int(variances.argmax())] > model.total_variance:
         return []
     values = _first_values(rows, position := int(model.used[largest]))
-    steps = np.diff(values[~np.isnan(values)])
-    way = "down" if (steps < 0).any() else "up"
-    if (way == "down" and (steps > 0).any()) or (steps % 1).any() or np.count_nonzero(steps) < 5:
+    steps = np.diff(values := values[~np.isnan(values)])
+    if (values % 1).any() or np.count_nonzero(steps) < _FEWEST_STEPS:
         return []
-    return [
-        f"{rows.own.name}: column {rows.columns.label(position)} only counts {way}, and makes "
-        f"{variances[largest] / model.total_variance:.0%} of the variance. If it is a date or an "
-        "id, give it to --id-column."
-    ]
+    are_distinct = _FEWEST_IDS <= len(values) == len(np.unique(values))
+    sizes = np.abs(steps)
+    is_regular = (sizes == np.median(sizes)).mean() > 0.5 and sizes.all()
+    numbers_groups = values[0] in (0, 1) and np.isin(steps, (0, 1)).all()
+    is_stamp = values.min() > max(_LEAST_STAMP, np.ptp(values))
+    if ((steps >= 0).all() or (steps <= 0).all()) and (is_regular or numbers_groups or is_stamp):
+        how = f"only counts {'down' if (steps < 0).any() else 'up'}"
+    elif are_distinct and np.ptp(values) <= _MOST_IDS_A_ROW * model.rows:
+        how = "holds whole numbers that never repeat"
+    else:
+        return []
+    share, column = variances[largest] / model.total_variance, rows.columns.label(position)
+    return [finding("id-column.values", input=rows.own.name, column=column, how=how, share=share)]
+
+
+def _totals_notes(rows: PreparedRows, model: Model) -> list[Finding]:
+    """Doubt a last row that is the sum of the others, and so half of the sum of all."""
+    own = rows.own
+    if rows.inputs.first.is_text:  # whose parser sees to it, whatever the steps
+        return []
+    if not isinstance(own, Stack) or model.rows < _FEWEST_STEPS or model.total_weight != own.rows:
+        return []
+    end = own.between(own.rows - 1, own.rows)
+    (last,) = (tile.values[0, model.used].copy() for _, tile in tiles_here(end, end.tiles(1)))
+    is_total = np.isclose(last, model.data_mean * model.rows / 2, rtol=1e-3, atol=0) & (last != 0)
+    # Some columns, such as rates, have something else there.
+    return [finding("samples.totals", input=own.name)] if 2 * is_total.sum() > len(last) else []
 
 
 def _first_values(rows: PreparedRows, position: int) -> Array:

@@ -37,6 +37,7 @@ from streampca.engine.passes.tiling import blas_thread_bytes
 from streampca.engine.plan import BLAS_BUFFERS, Handle, Memory, Stage
 from streampca.engine.runner import Runner
 from streampca.errors import BadValueError
+from streampca.findings import finding
 from streampca.fitting.routes import VECTOR_BYTES, Route, passing_tiles, solve_memory
 from streampca.io.sources.stack import Stack
 from streampca.io.sources.transposed import (
@@ -311,9 +312,7 @@ class ByColumns:
         files = runner.sum(self._copy_pass(folder)).files
         resumed = runner.rows_read["copy"] < self._rows.rows
         if resumed and not all(is_intact(file, folder) for file in files):
-            runner.observer.warn(
-                f"The scratch copy in {folder} is damaged, so it was set aside and is made again."
-            )
+            runner.observer.note(finding("damaged.copy", folder=folder))
             checkpoint.set_aside()
             return self.transposed(runner)
         return self._of_copies(files, folder)

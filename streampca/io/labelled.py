@@ -15,6 +15,7 @@ from streampca import wording
 from streampca.core.arrays import Array
 from streampca.core.labels.labels import Labels
 from streampca.errors import InputError
+from streampca.findings import Finding
 from streampca.io.sources.source import Axes, Source
 from streampca.io.sources.stack import Uncounted
 from streampca.io.sources.views import selected
@@ -146,7 +147,7 @@ class LabelledArray:
     declared: Declared = Declared()
     table: "Table | None" = None
     vector_column: str | None = None
-    notes: tuple[str, ...] = ()
+    notes: tuple[Finding, ...] = ()
     is_one_of_several: bool = False
     place: Place | None = None
     close: Callable[[], object] = lambda: None

@@ -11,6 +11,7 @@ from streampca.core.model.data import Model
 from streampca.core.model.diagnostics import CALIBRATION
 from streampca.engine.observer import Observer
 from streampca.errors import InputError
+from streampca.findings import Finding, finding
 from streampca.nightly.appending import spans_of
 from streampca.nightly.config import Config
 from streampca.nightly.dates import check_none_ahead
@@ -116,18 +117,13 @@ class Agenda:
         known = {*self.manifest.outside, *(entry.path for entry in self.manifest.inputs)}
         return [path for path in self.listing.outside or () if path not in known]
 
-    def notes(self) -> list[str]:
+    def notes(self) -> list[Finding]:
         """Return warnings about inputs that do not count as their sender may expect."""
         notes, settings = [], self.config.settings
         if late := self.too_old:
-            notes.append(
-                f"Too old for the window, so neither fitted nor scored: {wording.some(late, 3)}."
-            )
+            notes.append(finding("too-old", inputs=wording.some(late, 3)))
         if settings.keep_missing and (gone := sorted(self.listing.rewritten.values())):
-            notes.append(
-                f"{wording.some(gone, 3)} went as new files came to the same partition, and so "
-                "count as rewritten, not as archived."
-            )
+            notes.append(finding("rewritten", inputs=wording.some(gone, 3)))
         return notes
 
     def check_same_job(self) -> None:
@@ -222,7 +218,7 @@ class Agenda:
         present = [member for member in (*self.earlier, *members) if member.place]
         return list(filter(needs_scores, present)) if settings.scores_format != "none" else []
 
-    def lost_score_notes(self, scored: Sequence[Member]) -> list[str]:
+    def lost_score_notes(self, scored: Sequence[Member]) -> list[Finding]:
         """Return warnings about scores that are gone or altered, and will not be rewritten."""
         names = {each.entry.name for each in self.members} - {each.entry.name for each in scored}
         files = [file.path for name, file in self.manifest.scores.items() if name in names]
@@ -230,8 +226,9 @@ class Agenda:
         altered = [path for path in files if self.home.was_altered(path)]
         cases = ("deleted from", gone, ""), ("altered in", altered, "delete them and ")
         return [
-            f"These scores have been {how} {self.home}: {wording.some(paths, 3)}. To have "
-            f"them written again, {first}run once with rescore = true."
+            finding(
+                "lost-scores", how=how, output=self.home, scores=wording.some(paths, 3), first=first
+            )
             for how, paths, first in cases
             if paths
         ]

@@ -14,6 +14,7 @@ from streampca.core.arrays import is_sparse
 from streampca.engine.observer import Observer
 from streampca.engine.passes.tiling import tiles_here
 from streampca.errors import InputError
+from streampca.findings import finding
 from streampca.io.sources.source import innermost
 from streampca.io.sources.stack import Stack
 from streampca.nightly.config import Config
@@ -47,7 +48,7 @@ def spans_of(
         if files != manifest.array_fingerprint and (
             fault := _difference(spans, rows.stack, manifest.run)
         ):
-            observer.warn(f"{rows.stack.name} {fault}, so all of it is read again.")
+            observer.note(finding("read-again.array", input=rows.stack.name, change=fault))
             members = []
         start, stop = span_of(members[-1].entry)[1] if members else 0, rows.stack.rows
         if start < stop:

@@ -14,6 +14,7 @@ from typing import Any
 from streampca.core.model.data import Model
 from streampca.engine.observer import Observer
 from streampca.errors import InputError, OutputBusyError, RunError, StreamPCAError
+from streampca.findings import finding
 from streampca.io.writers.history import CURRENT_MODEL, HISTORY, runs_in
 from streampca.io.writers.model_file import as_model, write_model
 from streampca.nightly import manifest as manifests
@@ -174,7 +175,7 @@ class Bucket(Home):
         try:
             self.log(left.record)
         except RunError as error:
-            self._observer.warn(f"The run is committed, and the next will tidy up. {error}")
+            self._observer.note(finding("commit.untidy", cause=str(error)))
 
     def _uploaded(self, keys: Collection[str]) -> dict[str, str]:
         """Upload the sums that this run has made, and return the paths of all under `keys`."""

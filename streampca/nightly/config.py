@@ -96,7 +96,6 @@ class Settings(_Section):
     keep: int = Field(30, ge=1, description="a number of models, 1 or more")
     keep_missing: bool = False
     append_only: bool = False
-    allow_missing_chunks: bool = False
     align: Literal["signs", "rotate"] = Field("signs", description='"signs" or "rotate"')
     scores_format: Annotated[
         Literal["zarr", "h5", "nc", "npy", "parquet", "csv", "none"], BeforeValidator(_format)

@@ -16,6 +16,7 @@ from streampca.engine.checkpoint import Checkpoint
 from streampca.engine.passes.summing import SumPass
 from streampca.engine.runner import Runner
 from streampca.errors import InputError, blaming
+from streampca.findings import finding
 from streampca.fitting.fit import Eigenproblem, Fit, check_fittable
 from streampca.fitting.provenance import Provenance
 from streampca.io.sources.stack import Stack
@@ -163,10 +164,9 @@ class CachingRunner(Runner):
         """Warn that inputs which have not changed are read again."""
         surveyed = "a surveyed value or " if needs_survey(self.fit.rows.options) else ""
         what = "moments" if pass_name == MOMENTS_PASS else "surveys"
-        self.observer.warn(
-            f"Rebuilding the {what} of {wording.count(len(paths), 'input')} "
-            f"({wording.some(paths, 3)}): {surveyed}the first input's columns changed, or the "
-            "kept ones are lost."
+        count, inputs = wording.count(len(paths), "input"), wording.some(paths, 3)
+        self.observer.note(
+            finding("read-again.lost", sums=what, count=count, inputs=inputs, surveyed=surveyed)
         )
 
 

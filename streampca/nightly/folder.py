@@ -22,6 +22,7 @@ from urllib.parse import quote
 from streampca.core.model.data import Model
 from streampca.engine.observer import Observer
 from streampca.errors import InputError
+from streampca.findings import Finding, finding
 from streampca.io.sources.source import reading
 from streampca.io.writers.history import CURRENT_MODEL, HISTORY, append_run, read_history
 from streampca.io.writers.model_file import as_model, write_model
@@ -77,12 +78,12 @@ class Folder(Home):
 
     def opened(self, observer: Observer) -> Manifest:
         manifest = scrubbed_manifest(self, observer)  # again, now that no other run can mark it
-        observer.warn(*mark(self._config))
+        observer.note(*mark(self._config))
         if not manifest.run and self._config.settings.keep_missing:
-            observer.warn(*self._set_sums_aside())
+            observer.note(*self._set_sums_aside())
         if not manifest.unsettled:
             return manifest
-        observer.warn("The last run was stopped after it had committed, and is now completed.")
+        observer.note(finding("commit.completed"))
         return self._settle(manifest, again=True)
 
     def read(self, path: str) -> bytes | None:
@@ -170,7 +171,7 @@ class Folder(Home):
             self._copy_as_current(file)
         return model
 
-    def _set_sums_aside(self) -> list[str]:
+    def _set_sums_aside(self) -> list[Finding]:
         """Keep the sums of earlier nights whose manifest is lost, and return a warning if so."""
         runs = list(read_history(self.root / HISTORY))
         if not any(run.get("status") == "published" for run in runs):
@@ -179,10 +180,7 @@ class Folder(Home):
         with writing(self.root):
             if not aside.exists():
                 shutil.copytree(self._sums, aside)  # not as links, which could not be copied back
-        return [
-            f"{self.root} has lost its manifest, so the job starts anew, without any archived "
-            f"inputs. To have those back, restore the manifest, and copy {aside} into {self._sums}."
-        ]
+        return [finding("lost-manifest", output=self.root, aside=aside, sums=self._sums)]
 
     def _settle(self, manifest: Manifest, *, again: bool = False) -> Manifest:
         """Finish a commit. `again` is whether an earlier run may have done some of that."""
@@ -300,14 +298,11 @@ def check_ours(config: Config, manifest: Manifest) -> None:
         )
 
 
-def mark(config: Config) -> list[str]:
+def mark(config: Config) -> list[Finding]:
     """Mark the folder as this config's, or else return a warning that it shares it."""
     folder = Path(config.output)
     if other := other_owner(config):
-        return [
-            f"{folder} is also the output of {_config_of(other, folder)}, and each run replaces "
-            "the other's results."
-        ]
+        return [finding("shared-output", output=folder, config=_config_of(other, folder))]
     if Owner.marked_in(folder) != (owner := Owner.of(config)):
         with replacing(folder / MARKER) as draft:
             draft.write_text(json.dumps(owner._asdict()), encoding="utf-8")

@@ -17,6 +17,7 @@ from streampca import wording
 from streampca.core.model.data import Model
 from streampca.credentials import redacted
 from streampca.engine.observer import Observer
+from streampca.findings import finding
 from streampca.io.writers.history import HISTORY
 from streampca.nightly import manifest as manifests
 from streampca.nightly.cache import SumCache
@@ -129,11 +130,7 @@ def scrubbed_manifest(home: Home, observer: Observer) -> Manifest:
     )
     if not (cleaned := [path for path, change in changes.items() if home.rewrite(path, change)]):
         return manifest
-    observer.warn(
-        f"An earlier streampca stored the login or the query of an input's URL in {home}, where "
-        f"others may have read it. It is now removed from {wording.some(cleaned, 3)}, but not from "
-        "any backup or old version of those. Replace any password or signature that it held."
-    )
+    observer.note(finding("stored-secret", output=home, files=wording.some(cleaned, 3)))
     return home.manifest()
 
 

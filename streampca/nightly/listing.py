@@ -12,6 +12,7 @@ from streampca.bind.opening import bind_input, chosen_inputs
 from streampca.bind.spec import Spec
 from streampca.engine.observer import Observer
 from streampca.errors import EmptyPartError, InputError, NoMatchError, blaming
+from streampca.findings import finding
 from streampca.io.sources.source import reading
 from streampca.nightly.config import Config
 from streampca.nightly.dates import date_of, within
@@ -61,8 +62,7 @@ def matching_places(config: Config, observer: Observer) -> list[Place]:
     if not places:
         cause = unmatched[0] if unmatched else "Every match lies inside the output folder."
         raise InputError(f"{config.path} has no inputs, so its results stay as they are. {cause}")
-    for note in unmatched:
-        observer.warn(note)
+    observer.note(*(finding("unmatched-pattern", cause=each) for each in unmatched))
     spec = Spec(config.options_for("transform"), one_of_many=True)
     return [each for each in chosen_inputs(places, spec).items if isinstance(each, Place)]
 

@@ -77,7 +77,8 @@ def monitored(
     runner.plan([summing], rows)
     workspace.start(runner, rows, projection.notes(model))
     if config.alerts.max_outlier_fraction is not None:
-        caller.observer.warn(*limit_notes(model, options.confidence))
+        # A young job has few rows, and gets more only if it goes on.
+        caller.observer.mind(*limit_notes(model, options.confidence), allowing=options.answers)
     total, files, worst = OutlierTotals(), [], []
     for member, part, labels in zip(members, rows.parts(), rows.labels_of_parts(), strict=True):
         with blaming(member.place.address if member.place else None), rows.explaining_errors():

@@ -16,7 +16,8 @@ from streampca.credentials import using_storage_options
 from streampca.engine import machine
 from streampca.engine.runner import executor_for
 from streampca.errors import InputError, StreamPCAError
-from streampca.fitting.provenance import model_notes
+from streampca.findings import finding
+from streampca.fitting.provenance import model_notes, with_answers
 from streampca.io.writers.history import CURRENT_MODEL
 from streampca.io.writers.model_file import as_model
 from streampca.nightly import publishing
@@ -114,12 +115,12 @@ class Night:
                     if not self._may_skip(error, len(places)):
                         raise
                     self._skipped[str(error.culprit)] = cause = config.spelt(str(error))
-                    observer.warn(f"Skipped until the next run: {cause}")
+                    observer.note(finding("skipped-input", cause=cause))
 
     def _agenda(self, manifest: Manifest, places: Sequence[Place]) -> Agenda:
         config, home, observer = self._config, self._home, self._observer
         agenda = Agenda.of(config, home, manifest, places, self._frozen, self._skipped, observer)
-        observer.warn(*agenda.notes())
+        observer.note(*agenda.notes())
         return agenda
 
     def _may_skip(self, error: InputError, inputs: int) -> bool:
@@ -145,7 +146,7 @@ class Night:
         drift = self._drift(previous, model, agenda) if previous and is_new else None
         scored, owed = agenda.to_score(members, model.id), Owed.load(home)
         not_judged = self._why_not_judged(agenda, members, tonight)
-        self._observer.warn(*agenda.lost_score_notes(scored))
+        self._observer.note(*agenda.lost_score_notes(scored))
         confidence = config.options.confidence
         own = alerts_for(config.alerts, members, drift, tonight, self._unknown, confidence)
         status, alerts = self._decide(agenda, members, bool(scored), own, owed, tonight)
@@ -236,9 +237,7 @@ class Night:
         why = "Every new row is masked or has gaps." if tonight else "There is no earlier model."
         why = self._unknown.get("max_outlier_fraction", why)
         if self._config.alerts.max_outlier_fraction is not None and not self._unknown:
-            self._observer.warn(
-                f"Nothing was judged, so max_outlier_fraction could not fire. {why}"
-            )
+            self._observer.note(finding("idle-alert.outliers", cause=why))
         return why
 
     def _summary(self, model: Model, status: str, agenda: Agenda, staged: Staged | None) -> Record:
@@ -255,27 +254,23 @@ class Night:
             "rows_read": read.total(),
             "model": f"{home}/{CURRENT_MODEL}",
             "outputs": [f"{home}/{path}" for path in staged.lasting_scores] if staged else [],
-            "warnings": list(self._observer.warnings),
+            **self._observer.record(),
         }
 
     def _fit(self, agenda: Agenda, previous: Model | None) -> tuple[Model, list[Member]]:
         """Fit a model, and align it with the `previous` one if there is any."""
         if changed := agenda.changed_options:
-            self._observer.warn(
-                f"Rebuilding the moments of every input, because {wording.some(changed)} changed."
-            )
+            self._observer.note(finding("read-again.options", options=wording.some(changed)))
         (cache := self._home.sums()).in_use.clear()
         model, members = fitted(agenda, cache, self._caller)
-        self._observer.warn(*model_notes(model))
+        model = with_answers(model, answers := self._config.options.answers)
+        self._observer.note(*model_notes(model), allowing=answers)
         if not previous:
             return model, members
         rotate = self._config.settings.align == "rotate"
         model = aligned(model, previous, rotate)
         if rotate and model.rotation is None:
-            self._observer.warn(
-                "The model has another number of components than the last, or other columns, so "
-                "it cannot be rotated onto that. Its scores start a new basis."
-            )
+            self._observer.note(finding("new-basis"))
         return model, members
 
     def _monitor(
@@ -311,15 +306,13 @@ class Night:
             previous = as_model(self._home.location(file.path), with_moments=True)
         drift = drift_record(previous, model, common, self._observer)
         if drift["max_angle"] is None and self._config.alerts.max_angle is not None:
-            self._observer.warn(
-                "No component is well separated yet, so max_angle has none to watch."
-            )
+            self._observer.note(finding("idle-alert.angle"))
         return drift
 
     def _cannot_measure(self, alert: str, why: str) -> None:
         """Warn that an alert cannot be measured, which makes it fire if it has a limit."""
         self._unknown[alert] = why = self._config.spelt(why)
-        self._observer.warn(why)
+        self._observer.note(finding("idle-alert.unknown", cause=why))
 
     def _report_target(self) -> Target:
         from streampca.reporting import page
@@ -406,10 +399,7 @@ def _restored(
     lacking = {name: target.scores[name] for name, file in kept.items() if not file}
     scored = _still_there(lacking, config, caller)
     if lost := sorted(lacking.keys() - {each.entry.name for each in scored}):
-        caller.observer.warn(
-            f"The scores of {wording.some(lost, 3)} are gone, and their inputs are not as they "
-            "were, so they cannot be brought back."
-        )
+        caller.observer.note(finding("lost-scores.rollback", inputs=wording.some(lost, 3)))
 
     assert target.model is not None
     model = as_model(home.location(target.model.path))

@@ -8,6 +8,7 @@ from streampca.bind.opening import Chosen, bind_input
 from streampca.bind.prepared import PreparedRows
 from streampca.bind.spec import Spec
 from streampca.core.model.data import Model
+from streampca.findings import Grade
 from streampca.io.sources.stack import Stack
 from streampca.nightly.config import Config
 from streampca.nightly.listing import Member
@@ -69,7 +70,7 @@ def with_facts(members: Sequence[Member], rows: PreparedRows) -> list[Member]:
         facts = {
             "rows_masked": part.masked,
             "origins": part.origins(),
-            "notes": tuple(part.notes()),
+            "notes": tuple(str(each) for each in part.notes() if each.grade != Grade.FACT),
         }
         facts |= {} if member.entry.span else {"depends": depends}
         return replace(member, entry=member.entry.model_copy(update=facts))
@@ -91,5 +92,5 @@ def _chosen(places: Sequence[Place]) -> Chosen:
 def _as_members(inputs: Inputs, members: Sequence[Member], config: Config) -> Inputs:
     """Return the inputs cut into the members' spans, under the job's rule on missing chunks."""
     spans = [member.entry.span for member in members if member.entry.span]
-    needs_every_chunk = not config.settings.allow_missing_chunks
+    needs_every_chunk = "missing-chunks" not in config.options.answers
     return replace(inputs, spans=spans, needs_every_chunk=needs_every_chunk, may_be_empty=True)

@@ -9,6 +9,7 @@ from streampca.bind.opening import opened
 from streampca.bind.spec import Spec, missing_numbers
 from streampca.engine.observer import Observer
 from streampca.errors import InputError
+from streampca.findings import finding
 from streampca.io.sources.source import Axes
 from streampca.nightly.listing import Member
 from streampca.options.table import Role
@@ -22,18 +23,11 @@ def with_revised_due(members: Sequence[Member], spec: Spec, observer: Observer) 
     if not revised:
         return list(members)
     if again := [each.entry.label for each in members if each.place in revised and not each.is_new]:
-        observer.warn(
-            f"This streampca reads {wording.some(again, 3)} otherwise than the last, as it does "
-            "with a valid range or na_values, so they are read again."
-        )
+        observer.note(finding("read-again.revised", inputs=wording.some(again, 3)))
     archived = [member.entry.label for member in members if not member.place]
-    note = (
-        f"The archived {wording.some(archived, 3)} were summed by an older streampca, which read "
-        "files like this job's otherwise. If they had gaps that it took for data, or the reverse, "
-        "bring them back and touch them."
-    )
+    note = finding("archived-revised", inputs=wording.some(archived, 3))
     if archived:
-        observer.warn(note)
+        observer.note(note)
 
     def marked(member: Member) -> Member:
         if member.place in revised:

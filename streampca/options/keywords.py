@@ -24,19 +24,24 @@ class _WithOverwrite(_WithQuiet, total=False):
     overwrite: bool | None
 
 
+class _WithAllow(_WithStorageOptions, total=False):
+    allow: str | Iterable[str] | None
+
+
 class _WithProgress(_WithWorkers, _WithQuiet, total=False):
     progress: Callable[[str, int, int | None], object] | None
 
 
-class _WithDataset(_WithWorkers, total=False):
+class _WithDataset(_WithAllow, _WithWorkers, total=False):
     dataset: str | None
     id_column: str | None
     na_values: Markers | None
     center_by: Any
     regress_out: Any
+    allow_missing_chunks: bool | None
 
 
-class _WithNormalizeScores(_WithStorageOptions, total=False):
+class _WithNormalizeScores(_WithAllow, total=False):
     normalize_scores: bool | None
 
 
@@ -62,7 +67,7 @@ class _WithDelimiter(_WithDataset, _WithProgress, total=False):
     shared_scratch: bool | None
 
 
-class _WithNComponents(_WithOverwrite, total=False):
+class _WithNComponents(_WithOverwrite, _WithAllow, total=False):
     n_components: float | Literal["mle"] | None
 
 

@@ -17,6 +17,7 @@ from typing import Annotated, Any, Literal, ParamSpec, TypeVar, cast, get_args, 
 from streampca import wording
 from streampca.credentials import using_storage_options
 from streampca.errors import InputError, StreamPCAError, refusal_of_path
+from streampca.findings import DOUBTS
 from streampca.options.table import ROWS, Options, accepted_by
 
 
@@ -83,11 +84,12 @@ _NAMES = {flag(name): name for name in ROWS}
 _NAMES |= {off: name for name, row in ROWS.items() for off in re.findall(r"--no-[\w-]+", row.usage)}
 _WORDS = "|".join(word for name in ROWS for word in choices_of(name) if word[0].isalpha())
 _CHOICE = rf"(?:{_WORDS}|local|cp1252|utf-16)(?![\w-])"
+_DOUBT = rf"(?<=--allow )(?:{'|'.join(DOUBTS)})(?![\w-])"
 _SETTING = re.compile(r"\b(give|pass|try|with|or) $", re.IGNORECASE)  # rather than just naming
 # A flag, and any value after it: a number, quoted text, or one or more of an option's words.
 _MENTION = re.compile(
     rf"(?<![^\s(])({'|'.join(_NAMES)})(?![\w/-]|\.\w)"
-    rf"(?: (\d+\b(?!,\d)|'[^']*'|{_CHOICE}(?:(?:, | or ){_CHOICE})*))?"
+    rf"(?: (\d+\b(?!,\d)|'[^']*'|{_DOUBT}|{_CHOICE}(?:(?:, | or ){_CHOICE})*))?"
 )
 _QUOTED = r"(?<![^\s(])'[^'\n]*'(?!\w)"
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -167,7 +169,9 @@ def _respelt(
             return mention[0].replace(
                 mention[1], name + equals + truths[not is_off] if is_set else name
             )
-        if value and value[0].isalpha():
+        if value and name == "allow":
+            value = f'"{value}"'
+        elif value and value[0].isalpha():
             value = re.sub(_CHOICE, r'"\g<0>"', value)
         return name + equals + value if value else name
 

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable, Mapping, Sized
 from numbers import Integral, Real
 from typing import Any, Literal, NamedTuple
 
+from streampca.findings import DOUBTS
+
 PathLike = str | os.PathLike[str]
 Items = str | int | slice | Iterable[str | int | slice]
 Markers = str | float | Iterable[str | float]
@@ -70,6 +72,20 @@ def names(value: str | Iterable[str]) -> tuple[str, ...]:
     if "" in found:
         raise ValueError(value)
     return found
+
+
+def doubts(value: str | Iterable[str]) -> tuple[str, ...]:
+    """Read a list of the names of doubts, which may be empty."""
+    found = names(value) if value else ()
+    if not set(found) <= set(DOUBTS):
+        raise ValueError(value)
+    return found
+
+
+def term(text: str) -> tuple[str, str]:
+    """Split `C(label)` or `I(label)`, as patsy has them, into the letter and the label."""
+    found = re.fullmatch(r"([CI])\((.+)\)", text)
+    return (found[1], found[2].strip()) if found else ("", text)
 
 
 def names_or_columns(value: Any) -> Any:

@@ -66,6 +66,11 @@ class Option:
     in_config: bool = True  # whether a nightly job takes it as a key, provided `reduce` takes it
 
     @property
+    def is_list(self) -> bool:
+        """Whether its value is a comma-separated list, to which its flag adds when repeated."""
+        return self.read in _OF_LISTS
+
+    @property
     def flags(self) -> list[str]:
         return [word for word in self.usage.split() if word.startswith("-")]
 
@@ -81,6 +86,7 @@ Missing = Literal["error", "drop", "drop-columns", "mean", "em"]
 LoadingScale = Literal["unit", "covariance", "correlation"]
 FILLING = ("mean", "em")  # those that keep every row and column, and fill the gaps
 
+_OF_LISTS = readers.items, readers.names, readers.names_or_columns, readers.markers, readers.doubts
 _OF_VALUES = readers.name_or_values, readers.names_or_columns
 
 IN_MEMORY = "Model.transform"  # stands for all the methods of a model that take rows
@@ -266,7 +272,7 @@ class Options:
     regress_out: Any = _labelling(
         None, "--regress-out LIST",
         "Remove each column's least-squares fit on these row labels. A time gives a linear trend, "
-        "and text gives group means.",
+        "and text gives group means. C(NAME) takes numbers as groups, and I(NAME) as numbers.",
         verbs=(*STREAMS, IN_MEMORY), read=readers.names_or_columns, role=Role.COVARIATE,
         expects="row labels, such as time or row_total,batch", page="steps.md#regression",
     )
@@ -402,6 +408,15 @@ class Options:
         verbs=(*STREAMS, "merge", "report", "export", *NIGHTLY, IN_MEMORY), read=readers.size,
         limits={"gt": 0}, expects="a size such as 500MB or 2GiB", page="memory.md",
     )
+    allow: tuple[str, ...] = _running(
+        (), "--allow LIST", "Settle these doubts by taking the input as it is.",
+        verbs=(*STREAMS, "merge", IN_MEMORY), read=readers.doubts, page="findings.md",
+        expects="the names of doubts, such as repeats,units",
+    )
+    allow_missing_chunks: bool = _running(
+        False, "--allow-missing-chunks", "Let unwritten chunks count as their fill value.",
+        verbs=(*STREAMS, IN_MEMORY), page="findings.md",
+    )
     workers: int | None = _running(
         None, "--workers N", "How many workers. Default: the cores that the job may use.",
         verbs=(*STREAMS, *NIGHTLY, IN_MEMORY), limits={"ge": 1},
@@ -448,7 +463,14 @@ class Options:
         if name == "where":
             return tuple(dict.fromkeys(each.name for each in self.conditions))
         value = getattr(self, name)
-        return (value,) if isinstance(value, str) else value if isinstance(value, tuple) else ()
+        names = (value,) if isinstance(value, str) else value if isinstance(value, tuple) else ()
+        is_covariate = ROWS[name].role == Role.COVARIATE
+        return tuple(readers.term(each)[1] for each in names) if is_covariate else names
+
+    @property
+    def answers(self) -> frozenset[str]:
+        """The names of the doubts that are settled by taking the input as it is."""
+        return frozenset([*self.allow, *(["missing-chunks"] if self.allow_missing_chunks else [])])
 
     def uses(self, *roles: Role) -> bool:
         """Tell whether any option gives row labels one of these roles."""

@@ -26,6 +26,7 @@ from streampca.core.model.affine import AffineMap
 from streampca.engine.passes.mapping import Delivery, mapped_tiles
 from streampca.engine.runner import Runner
 from streampca.errors import InputError, RunError
+from streampca.findings import Finding, finding
 from streampca.io.sources.source import Source
 from streampca.io.sources.stack import Stack
 from streampca.io.writers.writer import Headings, Layout, Writer, Written, is_intact, writer_for
@@ -117,7 +118,7 @@ class Destination:
             return self.target.sibling(f"{name.replace(STEM, 'scores')}.model.h5")
         return self.target.beside_folder(".model.h5") or self.target.sibling("_scores.model.h5")
 
-    def leftover_notes(self) -> list[str]:
+    def leftover_notes(self) -> list[Finding]:
         """Warn of other parts in the partitions that it writes, as a rewritten input leaves."""
         if self.target.folders is None or self.target.name != STEM + self.target.suffix:
             return []
@@ -130,11 +131,7 @@ class Destination:
         others = [
             each for each in alike if folders_in(each.below) in folders and each.known_as not in own
         ]
-        note = (
-            f"No input of this run is behind {wording.some(others, 3)}, which a reader of the "
-            "folder takes too. If a partition was written anew, delete its old outputs."
-        )
-        return [note] if others else []
+        return [finding("old-outputs", outputs=wording.some(others, 3))] if others else []
 
     @property
     def targets(self) -> list[Target]:
@@ -176,36 +173,30 @@ class Destination:
                 f"others: {wording.some(list(grids), 3)}. Put {STEM} in the output's name."
             )
 
-    def _unfolding_notes(self, rows: PreparedRows) -> list[str]:
+    def _unfolding_notes(self, rows: PreparedRows) -> list[Finding]:
         if not any(each.row_table.grid for each in rows.opened):
-            return [f"The rows of {rows.inputs.name} fill no grid, so --unfold does nothing."]
+            return [finding("idle-unfold", input=rows.inputs.name)]
         grid = rows.grid if rows.opened[1:] and not self.stems else None
         return [
-            f"The inputs differ in {each.name}, so {self.target} has it for each row, "
-            f"as {each.name}_."
+            finding("labels.unfolded", label=each.name, output=self.target)
             for each in rows.labels()
             if grid and each.name in grid.dimensions and not along_one_axis(each, grid)
         ]
 
-    def label_notes(self, rows: PreparedRows) -> list[str]:
+    def label_notes(self, rows: PreparedRows) -> list[Finding]:
         """Return warnings about row labels that cannot be written as the inputs have them."""
         labels = [each for own in rows.written_labels for each in own]
         written = {each.name for each in (labels if self.stems else rows.labels())}
         notes = self._unfolding_notes(rows) if rows.options.unfold else []
         if not writer_for(self.target).holds_labels:
-            note = f"{self.target} has no room for row labels. The other formats do."
+            note = finding("labels.no-room", output=self.target)
             return [*notes, note] if rows.options.id_column and written else notes
         if lost := sorted({each.name for each in labels} - written):
-            notes.append(
-                f"Only some inputs have the row labels {wording.some(lost)}, so none are written."
-            )
+            notes.append(finding("labels.partial", labels=wording.some(lost)))
         units = {each.attributes.get("units", "") for each in labels}
         undecoded = sorted(unit for unit in units if " since " in unit)
         if undecoded and len(rows.opened) > 1 and not self.stems:
-            notes.append(
-                f"Times in {wording.some(undecoded, 3)} name no dates, so each input's own "
-                "numbers label its rows."
-            )
+            notes.append(finding("labels.undated", units=wording.some(undecoded, 3)))
         return notes
 
 
@@ -396,9 +387,6 @@ def _written_earlier(
         raise  # the store did not answer, which says nothing of what it holds
     except Exception:  # whatever the damage, the remedy is the same
         pass
-    runner.observer.warn(
-        f"The part of {target} that an earlier run wrote is damaged, so it was set aside and is "
-        "written again."
-    )
+    runner.observer.note(finding("damaged.output", output=target))
     checkpoint.save(written=None)
     return None

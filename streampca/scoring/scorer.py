@@ -20,7 +20,6 @@ from streampca.core.model.affine import MEASURES, AffineMap, Monitor, record_typ
 from streampca.core.model.data import (
     Model,
     axis_variances,
-    input_record,
     projection,
     reconstruction,
     restored_columns,
@@ -34,6 +33,7 @@ from streampca.engine.passes.mapping import Counts, Delivery, MapPass
 from streampca.engine.plan import Memory
 from streampca.engine.runner import Runner
 from streampca.errors import InputError
+from streampca.findings import Finding, finding
 from streampca.io.objects import Results
 from streampca.io.sources.stack import Stack
 from streampca.io.writers.memory import MemoryWriter
@@ -105,19 +105,17 @@ class Scorer:
         is_left_to_do = regression and not self.rows.steps.get(RegressOut)
         return affine.after(regression) if regression and is_left_to_do else affine
 
-    def notes(self, model: Model) -> list[str]:
-        """Return the warnings about the inputs, as those of a model that was fitted on others."""
+    def notes(self, model: Model) -> list[Finding]:
+        """Return the findings about the inputs, as those of a model that was fitted on others."""
         options, inputs = self.rows.options, self.rows.inputs
-        fitted = None if options.dataset or self.is_inverse else input_record(model).dataset
+        fitted = None if options.dataset or self.is_inverse else model
         notes = [*self.rows.notes(fitted), *self.step_notes()]
         for option in with_role(Role.MASK):
             if (mask := options.name_in(option)) and (lacking := inputs.lacking(option)):
-                notes.append(
-                    f"{wording.some(lacking, 3)}: there is no {mask}, so no row is masked."
-                )
+                notes.append(finding("no-mask", inputs=wording.some(lacking, 3), mask=mask))
         return notes
 
-    def step_notes(self) -> list[str]:
+    def step_notes(self) -> list[Finding]:
         """Return a warning if some of the model's steps cannot be followed."""
         return []
 
@@ -211,7 +209,8 @@ class Scorer:
             runner=runner,
             before_publishing=before_publishing,
         )
-        runner.observer.warn(*self._range_notes(model))
+        limits = limit_notes(model, affine.monitor.confidence) if affine.monitor else []
+        runner.observer.note(*self._range_notes(model), *limits, allowing=self.rows.inputs.answers)
         deliveries = []
         for index, output in enumerate(outputs):  # any refusal comes before the first is written
             grid, as_list = output.grid if output.is_unfolded else None, self.rows.inputs.are_lists
@@ -222,8 +221,6 @@ class Scorer:
         rows_left = sum(each.rows.rows - each.written.stop for each in deliveries)
         with self.rows.explaining_errors():
             counts = runner.map(mapping, affine, deliveries) if deliveries else Counts()
-        if affine.monitor:
-            runner.observer.warn(*limit_notes(model, affine.monitor.confidence))
         names, skipped = [str(each.target) for each in outputs], len(outputs) - len(deliveries)
         return Delivered(names, skipped, rows_left, counts, affine.monitor, self.n_components)
 
@@ -288,17 +285,14 @@ class Scorer:
         """Return the attributes that say what the written values are."""
         return {}
 
-    def _range_notes(self, model: Model) -> list[str]:
-        """Return a warning if some of what is written is too small for its type to tell apart."""
+    def _range_notes(self, model: Model) -> list[Finding]:
+        """Return a doubt if some of what is written is too small for its type to tell apart."""
         sizes = self._typical_sizes(model)
         small = sizes[(sizes > 0) & (sizes < np.finfo(self.dtype).smallest_normal)]
         if not small.size:
             return []
-        return [
-            f"The values of {wording.count(small.size, 'column')} of the output are as small as "
-            f"{small.min():.1g}, which {self.dtype.name} rounds coarsely or to zero. Choose a "
-            "wider --dtype."
-        ]
+        count = wording.count(small.size, "column")
+        return [finding("rounding.output", count=count, least=small.min(), dtype=self.dtype.name)]
 
     def _typical_sizes(self, model: Model) -> Floats:
         is_scaled = model.options["whiten"] or self.rows.options.normalize_scores
@@ -346,7 +340,7 @@ class Reconstruction(Scorer):
     def affine(self, model: Model) -> AffineMap:
         return reconstruction(model, self.rows.labelled, self.n_components)
 
-    def step_notes(self) -> list[str]:
+    def step_notes(self) -> list[Finding]:
         steps = self.model.steps
         undone = steps.undoable(self.rows.labelled).flags()
         if not (left := [each for each in steps.flags() if each not in undone]):
@@ -355,7 +349,7 @@ class Reconstruction(Scorer):
             s.spelt() for s in steps if s.needs_labels and s.option not in self.rows.labelled
         ]
         hint = f" The scores have no labels for {' or '.join(lacking)}." if lacking else ""
-        return [f"The restored rows are as they were after {' and '.join(left)}.{hint}"]
+        return [finding("not-undone", steps=" and ".join(left), hint=hint)]
 
     def _descriptions(self) -> Mapping[str, str]:
         """Return those of the input's attributes that still hold after the steps not undone."""

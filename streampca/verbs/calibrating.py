@@ -11,6 +11,8 @@ from streampca.core.model.diagnostics import OutlierReduction, calibrated, limit
 from streampca.engine.passes.mapping import tiles_for
 from streampca.engine.passes.summing import SumPass
 from streampca.errors import InputError
+from streampca.findings import finding
+from streampca.fitting.provenance import with_answers
 from streampca.io.writers.model_file import as_model
 from streampca.options.readers import PathLike
 from streampca.options.table import Options
@@ -35,7 +37,8 @@ def calibrate(
         summing = SumPass(name="outliers", title="Calibrate", rows=rows.stack, reduction=checking)
         runner = workspace.runner(rows)
         runner.plan([summing], rows)
-        with workspace.running(runner, rows, scorer.notes(model)):
+        seen = [finding("limits.seen")] if set(model.inputs) & set(rows.stack.origins()) else []
+        with workspace.running(runner, rows, [*scorer.notes(model), *seen]):
             with rows.explaining_errors():
                 found = runner.sum(summing)
             rows.stack.check_unchanged()
@@ -45,14 +48,9 @@ def calibrate(
                     "Give some hundreds of healthy rows."
                 )
             model = calibrated(model, found.distributions, options.confidence)
+            observer.note(*limit_notes(model, options.confidence), allowing=inputs.answers)
+            model = with_answers(model, options.answers)
             workspace.stage_model(model, runner)
-            origins = rows.stack.origins()
-    observer.warn(*limit_notes(model, options.confidence))
-    if set(model.inputs) & set(origins):
-        observer.warn(
-            "The model was fitted on some of these rows, which it suits better than new ones, so "
-            "the limits may be too tight. Calibrate on other healthy rows."
-        )
     limits = monitor_of(model, options.confidence).limits
     return model, {
         "model_id": model.id,

@@ -9,6 +9,7 @@ from streampca.core.model.data import Model
 from streampca.core.model.drift import Common, drift_between
 from streampca.engine.observer import Observer
 from streampca.errors import InputError
+from streampca.findings import finding
 from streampca.io.writers.model_file import as_model
 from streampca.options.readers import PathLike
 from streampca.verbs.summaries import Record, step_texts
@@ -36,16 +37,12 @@ def drift_record(old: Model, new: Model, common: Common, observer: Observer) -> 
         names = np.array(model.column_names or model.column_index, object)
         record[f"columns_{key}"] = own = np.delete(names, shared)[:_MOST_COLUMNS_LISTED].tolist()
         if count := len(names) - len(shared):
-            observer.warn(
-                f"The new model has {key} {wording.count(count, 'column')}: "
-                f"{wording.some(list(map(repr, own)))}. Drift is measured over the others."
-            )
+            spelt, columns = wording.count(count, "column"), wording.some(list(map(repr, own)))
+            observer.note(finding("drift.columns", change=key, count=spelt, columns=columns))
     ways = [(m.steps.flags(), m.options["standardize"], m.options["center"]) for m in (old, new)]
     if ways[0] != ways[1]:
         both = " against ".join("; ".join(step_texts(m)) or "no steps" for m in (old, new))
-        observer.warn(
-            f"The models prepare their rows differently, which adds to their drift: {both}."
-        )
+        observer.note(finding("drift.steps", steps=both))
     return {"old_model_id": old.id, "new_model_id": new.id, **record}
 
 

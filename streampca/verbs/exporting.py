@@ -6,6 +6,7 @@ from streampca import wording
 from streampca.core.model.data import Model
 from streampca.core.model.loadings import loadings
 from streampca.engine.plan import Budget
+from streampca.findings import finding
 from streampca.io.writers.loadings_file import loadings_bytes, write_loadings
 from streampca.io.writers.model_file import addresses_of, as_model
 from streampca.options.readers import PathLike
@@ -28,11 +29,9 @@ def export(given: Model | PathLike, output: PathLike, options: Options, caller: 
         with writing(target):
             write_loadings(model, values, options.scaling, target, work)
     if blank := [model.selection.label(at) for at in model.used[np.isnan(values).any(axis=1)]]:
-        caller.observer.warn(
-            f"The {options.scaling} is NaN for {wording.count(len(blank), 'column')} whose "
-            f"weight is zero, or whose spread the model cannot tell from none: "
-            f"{wording.some(blank)}."
-        )
+        count, columns = wording.count(len(blank), "column"), wording.some(blank)
+        note = finding("blank-loadings", scaling=options.scaling, count=count, columns=columns)
+        caller.observer.note(note)
     return {
         "output": str(target),
         "model_id": model.id,

@@ -11,7 +11,6 @@ from streampca.bind.spec import Spec
 from streampca.engine.plan import Memory, Stage, reporting_bytes
 from streampca.errors import InputError
 from streampca.fitting.fit import Eigenproblem, Fit, check_fittable
-from streampca.fitting.provenance import model_notes
 from streampca.io.writers.model_file import holds_model
 from streampca.options.readers import PathLike
 from streampca.options.table import Options
@@ -44,13 +43,11 @@ def fit(data: Any, output: PathLike | None, options: Options, caller: Caller) ->
         plan = fitting.plan(runner)
         workspace.check_room(plan, rows)
         if options.dry_run:
-            caller.observer.warn(*rows.notes(), *plan.notes())
+            caller.observer.note(*rows.notes(), *plan.notes(), allowing=inputs.answers)
             return DryRun.of(plan if output else replace(plan, model_bytes=0), rows)
 
-        with workspace.running(runner, rows, rows.notes()) as model:
-            if model is None:
-                workspace.stage_model(model := fitting.run(runner), runner)
-            caller.observer.warn(*model_notes(model))
+        with workspace.running(runner, rows, rows.notes()) as solved:
+            model = workspace.judged(solved or fitting.run(runner), rows, runner, is_new=not solved)
     return Outcome(
         model, runner.peak_bytes, outputs, inputs, fitting.rows_read, None, rows.exclusions()
     )
@@ -87,14 +84,12 @@ def reduce(
         workspace.check_room(plan, rows)
         notes = [*rows.notes(), *destination.label_notes(rows), *destination.leftover_notes()]
         if options.dry_run:
-            caller.observer.warn(*notes, *plan.notes())
+            caller.observer.note(*notes, *plan.notes(), allowing=inputs.answers)
             return DryRun.of(plan, rows)
 
         # Fit, unless an earlier run has, and project. The model is published just before scores.
-        with workspace.running(runner, rows, notes) as model:
-            if model is None:
-                workspace.stage_model(model := fitting.run(runner), runner)
-            caller.observer.warn(*model_notes(model))
+        with workspace.running(runner, rows, notes) as solved:
+            model = workspace.judged(solved or fitting.run(runner), rows, runner, is_new=not solved)
             scorer = scored(fitting.rows_to_score(model, runner), model.n_components)
             delivered = scorer.run(model, destination, runner, workspace.publish_model)
     return Outcome(

@@ -17,11 +17,12 @@ from streampca.bind.opening import Held, find_inputs
 from streampca.core.arrays import Floats, is_dask_array, is_sparse
 from streampca.core.kernels.kernel import single_thread
 from streampca.core.model.affine import Monitor
-from streampca.core.model.data import Model
+from streampca.core.model.data import Model, answers_of
 from streampca.core.model.diagnostics import (
     Contributions,
     Diagnostics,
     contributions_of,
+    limit_notes,
     monitor_of,
 )
 from streampca.engine import machine
@@ -63,6 +64,8 @@ def inverse(model: Model, scores: Any, given: Mapping[str, Any], labelled: bool)
 def diagnostics(model: Model, rows: Any, given: Mapping[str, Any], labelled: bool) -> Any:
     """Return the T² and SPE of `rows`: as their own kind of object, or as `Diagnostics`."""
     call, monitor = _diagnosing(model, given)
+    answers = call.options.answers | answers_of(model)
+    Observer(quiet=True).note(*limit_notes(model, monitor.confidence), allowing=answers)
     found = call.result(rows, labelled) if labelled or is_on_dask(rows) else call.matrix(rows)
     is_matrix = isinstance(found, np.ndarray) or is_dask_array(found)
     return diagnostics_in(found, monitor) if is_matrix else found
@@ -161,7 +164,8 @@ class _Call:
         with Workspace(Outputs(options), caller) as workspace:
             scorer = self.direction.open(inputs, self.model, workspace.scratch())
             rows = scorer.rows
-            observer.warn(*inputs.notes, *rows.stack.notes(), *rows.row_notes, *scorer.step_notes())
+            notes = [*inputs.notes, *rows.stack.notes(), *rows.row_notes, *scorer.step_notes()]
+            observer.note(*notes, allowing=inputs.answers)
             yield scorer, partial(workspace.runner, rows)
 
     def _labelled(self, data: Any) -> Any:

@@ -14,12 +14,14 @@ from streampca.bind.prepared import PreparedRows
 from streampca.core.kernels.compiled import is_compiled
 from streampca.core.model.data import Model
 from streampca.engine import machine
-from streampca.engine.checkpoint import Checkpoint, State
+from streampca.engine.checkpoint import DAMAGED, Checkpoint, State
 from streampca.engine.observer import Observer
 from streampca.engine.plan import Budget, Executor, Plan, reporting_bytes
 from streampca.engine.runner import Runner, executor_for
 from streampca.errors import BadValueError, InputChangedError, InputError
+from streampca.findings import Finding, finding
 from streampca.fitting.fit import Eigenproblem
+from streampca.fitting.provenance import fit_notes, with_answers
 from streampca.io.writers.model_file import load_model, write_model
 from streampca.options.readers import PathLike
 from streampca.options.table import DIGESTED, Options
@@ -56,15 +58,6 @@ class Outputs:
         """The job holds the work folders of these. The first has the checkpoint."""
         first = self.destination.target if self.destination else None
         return [target for target in (first, self.model_target) if target]
-
-    def notes(self) -> list[str]:
-        """Return a warning if the model's name promises a table or an array."""
-        target = self.model_target
-        note = (
-            f"{target} is to hold a model, which is HDF5 whatever its name. For its loadings as "
-            "a table, give it to streampca export."
-        )
-        return [note] if target and target.suffix in _NO_MODELS else []
 
     def check_apart_from(self, inputs: Collection[str]) -> None:
         """Refuse an output that would change one of these addresses, or another output."""
@@ -106,6 +99,11 @@ def model_target_named(name: PathLike | None) -> Target | None:
     if target and STEM in str(target):
         raise InputError(
             f"{target} has {STEM} in it, but all the inputs make one model. Take it out."
+        )
+    if target and target.suffix in _NO_MODELS:
+        raise InputError(
+            f"{target} is named like a table or an array, and a model is HDF5. Name it with .h5, "
+            "and for its loadings give that to streampca export."
         )
     return target
 
@@ -166,7 +164,6 @@ class Workspace(ExitStack):
         outputs, options, shared = self._outputs, self._options, self._options.shared_scratch
         for target in outputs.targets:
             target.check_writable()
-        self._caller.observer.warn(*outputs.notes())
         places = (each for each in inputs.items if isinstance(each, Place))
         outputs.check_apart_from({each.dataset or each.address for each in places})
         if options.dry_run:
@@ -218,7 +215,7 @@ class Workspace(ExitStack):
 
     @contextmanager
     def running(
-        self, runner: Runner, rows: PreparedRows, notes: Sequence[str]
+        self, runner: Runner, rows: PreparedRows, notes: Sequence[Finding]
     ) -> Iterator[Model | None]:
         """Take up any checkpoint, and yield the model if an earlier run has solved it already.
 
@@ -229,21 +226,19 @@ class Workspace(ExitStack):
         solved, is_published = self._solved_earlier(checkpoint.state.model_id)
         self._owns_model = is_published
         if checkpoint.state.model_id and solved is None:
-            unusable = "is damaged"
+            unusable = DAMAGED
         state = State() if unusable else checkpoint.state
         try:
             self._outputs.check_replaceable(state, rows.own.rows, is_published)
         except InputError:
             if unusable:  # which may be why outputs of its own are in the way
-                observer.warn(f"The checkpoint in {checkpoint.work} {unusable}, so it is no use.")
+                observer.note(finding(unusable, folder=checkpoint.work, outcome="it is no use"))
             raise
         try:
             self.start(runner, rows, notes)
             if unusable:
-                observer.warn(
-                    f"The checkpoint in {checkpoint.work} {unusable}, so it was set aside and the "
-                    "job starts from its first row."
-                )
+                outcome = "it was set aside and the job starts from its first row"
+                observer.note(finding(unusable, folder=checkpoint.work, outcome=outcome))
             if state == State():
                 checkpoint.set_aside()
             else:
@@ -254,9 +249,9 @@ class Workspace(ExitStack):
             raise
         self.publish_model()
 
-    def start(self, runner: Runner, rows: PreparedRows, notes: Sequence[str]) -> None:
-        """Give the warnings so far, and wait for workers that see the job's files."""
-        runner.observer.warn(*notes, *runner.planned.notes())
+    def start(self, runner: Runner, rows: PreparedRows, notes: Sequence[Finding]) -> None:
+        """Give the findings so far, and wait for workers that see the job's files."""
+        runner.observer.note(*notes, *runner.planned.notes(), allowing=rows.inputs.answers)
         if not runner.executor.distributed:
             return
         destination, work, names = self._outputs.destination, self._works[0], []
@@ -278,6 +273,17 @@ class Workspace(ExitStack):
             runner.checkpoint.save_solved(model.id)
         with writing(runner.scratch_folder):
             remove(runner.scratch_folder)
+
+    def judged(self, model: Model, rows: PreparedRows, runner: Runner, *, is_new: bool) -> Model:
+        """Stage a fit's model with its answers, and then refuse any doubts that are left.
+
+        In that order, the job that settles them reads no row again.
+        """
+        answered = with_answers(model, rows.inputs.answers)
+        if is_new or answered is not model:
+            self.stage_model(answered, runner)
+        runner.observer.note(*fit_notes(rows, answered), allowing=rows.inputs.answers)
+        return answered
 
     def publish_model(self) -> None:
         """Publish a staged model. That comes late, so a failure leaves the previous pair intact."""

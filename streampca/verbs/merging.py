@@ -4,10 +4,9 @@ Models can be merged only if their rows are distinct, and were read and prepared
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
-from itertools import pairwise
+from itertools import product, starmap
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from streampca import wording
 from streampca.bind.notes import dataset_notes, units_notes
 from streampca.bind.spec import file_groups
 from streampca.core.labels.columns import Columns, shared_attributes
+from streampca.core.labels.conditions import are_disjoint
 from streampca.core.model.data import InputRecord, Model, Origin
 from streampca.core.prepare.column_steps import RegressOut
 from streampca.core.prepare.steps import NO_STEPS, Steps
@@ -27,12 +27,13 @@ from streampca.engine.checkpoint import State
 from streampca.engine.observer import Observer
 from streampca.engine.plan import Budget, Plan
 from streampca.errors import InputError
+from streampca.findings import Finding, finding
 from streampca.fitting.fit import finished, finishing_bytes
-from streampca.fitting.provenance import Provenance, model_notes
+from streampca.fitting.provenance import Provenance, model_notes, with_answers
 from streampca.fitting.routes import solve_memory
 from streampca.io.writers.model_file import load_model, publish_model
 from streampca.options.parsing import flag
-from streampca.options.readers import PathLike
+from streampca.options.readers import Condition, PathLike
 from streampca.options.table import RECORDED, SOLVING, Options
 from streampca.storage import paths
 from streampca.storage.places import Place
@@ -51,6 +52,7 @@ class Operand:
     options: Mapping[str, Any] = field(default_factory=dict)
     inputs: tuple[Origin, ...] = ()
     notes: tuple[str, ...] = ()
+    answers: frozenset[str] = frozenset()
     rows_masked: int = 0
     steps_digest: str = NO_STEPS.digest()  # of those that came before the sums
     is_joint: bool = False  # whether its moments take in covariates
@@ -87,6 +89,7 @@ class Operand:
             file_groups=file_groups(model) if is_joint else (),
             options=model.options,
             inputs=model.inputs,
+            answers=frozenset(model.options.get("allow", ())),
             notes=tuple(note for note in model.notes if note not in model_notes(model)),
         )
 
@@ -112,9 +115,7 @@ def check_mergeable(operands: list[Operand], options: Options) -> Columns:
     _check_gaps(operands)
     _check_steps(operands, options)
     _check_file_groups(operands)
-    columns = _common_columns(operands)
-    overlap_notes(operands)
-    return columns
+    return _common_columns(operands)
 
 
 def with_inherited(options: Options, operands: list[Operand]) -> Options:
@@ -185,7 +186,7 @@ def _check_file_groups(operands: list[Operand]) -> None:
                 )
 
 
-def span_notes(operands: list[Operand]) -> list[str]:
+def span_notes(operands: list[Operand]) -> list[Finding]:
     """Warn of models whose rows were normalised, or measured, over different columns."""
     notes = []
     records = [(InputRecord.among(each.options), each.name) for each in reversed(operands)]
@@ -193,8 +194,8 @@ def span_notes(operands: list[Operand]) -> list[str]:
     measured = {record.measured_columns: name for record, name in records}
     for owners, done in ((normalised, "normalised"), (measured, "measured")):
         spelt = [f"{count:,} for {name}" for count, name in owners.items() if count]
-        note = f"The rows were {done} over different numbers of columns: {wording.some(spelt)}."
-        notes += [f"{note} Check that they compare."] if spelt[1:] else []
+        note = finding("row-totals.merged", done=done, counts=wording.some(spelt))
+        notes += [note] if spelt[1:] else []
     return notes
 
 
@@ -273,8 +274,8 @@ def _check_shards(shards: list[Operand], count: int) -> None:
             )
 
 
-def overlap_notes(operands: list[Operand]) -> list[str]:
-    """Refuse models that cover the same rows, and warn where their conditions leave that open."""
+def overlap_notes(operands: list[Operand]) -> list[Finding]:
+    """Refuse models that cover the same rows, and doubt those whose conditions leave that open."""
     notes = []
     ranges: dict[str, list[tuple[int, int, int]]] = defaultdict(list)
     for index, operand in enumerate(operands):
@@ -283,21 +284,32 @@ def overlap_notes(operands: list[Operand]) -> list[str]:
                 ranges[origin.path + (origin.dataset or "")].append(
                     (origin.start, origin.stop, index)
                 )
+    on_columns = _on_columns(operands)
     for array, spans in ranges.items():
-        for (_, stop, one), (start, later_stop, other) in pairwise(sorted(spans)):
-            conditions = (set(operands[at].options.get("where", ())) for at in (one, other))
-            if start < stop and set.symmetric_difference(*conditions) - _on_columns(operands):
-                notes.append(
-                    f"{operands[one].name} and {operands[other].name} chose among the same rows of "
-                    f"{array}. Any row that meets the --where of both counts twice."
-                )
-            elif start < stop:
+        for one, other, start, stop in _overlaps(spans):
+            conditions = [set(operands[at].options.get("where", ())) for at in (one, other)]
+            ours, theirs = (map(Condition.parsed, each - on_columns) for each in conditions)
+            if any(starmap(are_disjoint, product(ours, theirs))):
+                continue
+            if set.symmetric_difference(*conditions) - on_columns:
+                names = {"one": operands[one].name, "other": operands[other].name}
+                notes.append(finding("repeats.merged", **names, input=array))
+            else:
                 raise InputError(
                     f"{operands[one].name} and {operands[other].name} both cover rows {start} to "
-                    f"{min(stop, later_stop) - 1} of {array}, which would count twice. "
+                    f"{stop - 1} of {array}, which would count twice. "
                     "Leave one out."
                 )
     return notes
+
+
+def _overlaps(spans: Iterable[tuple[int, int, int]]) -> Iterator[tuple[int, int, int, int]]:
+    """Yield the owners of any two spans (start, stop, owner) that overlap, and the rows shared."""
+    reaching: list[tuple[int, int]] = []
+    for start, stop, owner in sorted(spans):
+        reaching = [each for each in reaching if each[0] > start]
+        yield from ((earlier, owner, start, min(stop, end)) for end, earlier in reaching)
+        reaching.append((stop, owner))
 
 
 def _on_columns(operands: list[Operand]) -> set[str]:
@@ -333,10 +345,14 @@ def merge(
     operands = in_shard_order(given)
     columns = check_mergeable(given, options)
     options = with_inherited(options, given)
+    notes = overlap_notes(operands) + span_notes(operands)
+    notes += dataset_notes(InputRecord.among(each.options).dataset for each in operands)
+    notes += units_notes({each.columns.units: each.name for each in reversed(operands)})
+    answers = options.answers.union(*(each.answers for each in given))
+    caller.observer.note(*notes, allowing=answers)
     outputs = Outputs(options, model_target=(target := model_target_named(output)))
     if target:
         target.check_writable()
-    caller.observer.warn(*outputs.notes())
     files = {source.address for source in sources if isinstance(source, Place)}
     outputs.check_apart_from(files | {origin.path for each in given for origin in each.inputs})
 
@@ -348,9 +364,14 @@ def merge(
         outputs.check_replaceable(State())
         return DryRun(plan, options, name, rows, len(columns))
 
-    make = partial(_solved, operands, columns, options, name, caller.observer)
+    def make() -> Model:
+        model = with_answers(
+            _solved(operands, columns, options, name, notes, caller.observer), answers
+        )
+        caller.observer.note(*model_notes(model), allowing=answers)
+        return model
+
     model = publish_model(make, target, overwrite=options.overwrite) if target else make()
-    caller.observer.warn(*model.notes)
     return Outcome(model, plan.peak_bytes, outputs)
 
 
@@ -378,16 +399,18 @@ def _plan(
 
 
 def _solved(
-    operands: list[Operand], columns: Columns, options: Options, name: str, observer: Observer
+    operands: list[Operand],
+    columns: Columns,
+    options: Options,
+    name: str,
+    notes: Sequence[Finding],
+    observer: Observer,
 ) -> Model:
     moments = _pooled(operands)
     scaling = scaling_of(moments, options, name, columns, operands[0].steps())
     with observer.uninterruptible(moments.columns):
         model = finished(solve(moments, scaling, options), options)
-    notes = [note for each in operands for note in each.notes]
-    notes += overlap_notes(operands) + span_notes(operands)
-    notes += dataset_notes(InputRecord.among(each.options).dataset for each in operands)
-    notes += units_notes({each.columns.units: each.name for each in reversed(operands)})
+    stored = [note for each in operands for note in each.notes]
     first, *others = (each.options for each in operands)
     agreed = {
         key: first[key]
@@ -396,7 +419,7 @@ def _solved(
     }
     origins = [origin for each in operands for origin in each.inputs]
     masked = sum(each.rows_masked for each in operands)
-    return Provenance(origins, notes, masked).added_to(model, agreed)
+    return Provenance(origins, [*stored, *notes], masked).added_to(model, agreed)
 
 
 def _pooled(operands: list[Operand]) -> Moments:

@@ -12,11 +12,12 @@ from streampca.bind.prepared import check_has_rows
 from streampca.bind.stream import Stream
 from streampca.core.model.data import Model
 from streampca.errors import InputError
+from streampca.findings import Finding, finding
 from streampca.fitting.provenance import gap_notes, left_out_notes
 from streampca.io.writers.model_file import load_model
 from streampca.options.readers import PathLike
 from streampca.options.table import Options
-from streampca.scoring.destination import STEM, Destination
+from streampca.scoring.destination import Destination
 from streampca.scoring.scorer import Reconstruction, Scorer
 from streampca.storage import paths
 from streampca.verbs.job import Caller, DryRun, Outcome, Outputs, Workspace, job_identity
@@ -46,7 +47,7 @@ def project(
         chosen, destination, own_notes = _share(chosen, destination, *options.shard)
         notes += own_notes
     if not chosen.items:
-        caller.observer.warn("There are more shards than inputs, and this one has none to do.")
+        caller.observer.note(finding("shard.idle"))
         return None
     inputs = replace(bind(chosen, spec), may_be_empty=bool(options.shard))
     outputs = Outputs(
@@ -64,7 +65,7 @@ def project_inputs(
     inputs: Inputs,
     outputs: Outputs,
     caller: Caller,
-    notes: Sequence[str] = (),
+    notes: Sequence[Finding] = (),
 ) -> Outcome | DryRun:
     """Carry on from described inputs, which is where a nightly job comes in with its own."""
     destination = outputs.destination
@@ -80,21 +81,21 @@ def project_inputs(
         workspace.check_room(plan, rows)
         notes = [*scorer.notes(model), *notes, *destination.label_notes(rows)]
         if outputs.options.dry_run:
-            caller.observer.warn(*notes, *plan.notes())
+            caller.observer.note(*notes, *plan.notes(), allowing=inputs.answers)
             return DryRun.of(replace(plan, n_components=scorer.n_components), rows)
 
         with workspace.running(runner, rows, notes):
-            caller.observer.warn(*left_out_notes(model))
+            caller.observer.note(*left_out_notes(model))
             delivered = scorer.run(model, destination, runner)
         counts, stack, masked = delivered.counts, rows.stack, rows.stack.masked
-    caller.observer.warn(
+    caller.observer.note(
         *gap_notes(
             model, inputs.options.missing, counts.rows_dropped, stack.rows, counts.values_imputed
         )
     )
     if direction.is_inverse and masked:
         ungrouped = wording.count(masked, "row")
-        caller.observer.warn(f"In no group that the model knows, and so NaN: {ungrouped}.")
+        caller.observer.note(finding("unknown-groups", count=ungrouped))
     own_counts = {
         **rows.exclusions(),
         "rows": stack.rows,
@@ -107,17 +108,14 @@ def project_inputs(
 
 def _share(
     chosen: Chosen, destination: Destination, index: int, count: int
-) -> tuple[Chosen, Destination, list[str]]:
+) -> tuple[Chosen, Destination, list[Finding]]:
     """Return one shard's inputs and outputs, and a warning if its one output is only a part."""
     items = chosen.items
     if isinstance(items[0], Stream):
         raise InputError("--shard divides a list of inputs, and a stream is none. Give paths.")
     share = slice(len(items) * index // count, len(items) * (index + 1) // count)
-    note = (
-        f"{destination.target} holds only shard {index}/{count}: {len(items[share]):,} of "
-        f"{wording.count(len(items), 'input')}. Give each shard its own output, or put "
-        f"{STEM} in its name."
-    )
+    details = {"own": len(items[share]), "count": wording.count(len(items), "input")}
+    note = finding("shard.partial", output=destination.target, index=index, shards=count, **details)
     notes = [note] if count > 1 and not destination.stems else []
     own = chosen._replace(items=items[share], files=chosen.files[share])
     return own, replace(destination, stems=destination.stems[share]), notes

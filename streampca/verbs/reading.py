@@ -58,9 +58,8 @@ def scratch_here() -> Iterator[Scratch]:
 @contextmanager
 def reading_here(rows: PreparedRows, observer: Observer | None = None) -> Iterator[None]:
     """Surround reading in this thread: warn first, place any bad value, and check for changes."""
-    (observer or Observer(quiet=True)).warn(
-        *rows.inputs.notes, *rows.stack.notes(), *rows.row_notes
-    )
+    notes = *rows.inputs.notes, *rows.stack.notes(), *rows.row_notes
+    (observer or Observer(quiet=True)).mind(*notes, allowing=rows.inputs.answers)
     try:
         yield
     except BadValueError as error:

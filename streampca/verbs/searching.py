@@ -17,6 +17,7 @@ from streampca.engine import machine
 from streampca.engine.passes.mapping import tiles_for
 from streampca.engine.passes.summing import SumPass
 from streampca.errors import InputError
+from streampca.findings import Finding, finding
 from streampca.io.sources.stack import Piece, Stack
 from streampca.io.writers.model_file import as_model
 from streampca.options.readers import PathLike
@@ -70,7 +71,7 @@ def recall(given: Model | PathLike, data: Any, options: Options, caller: Caller)
         {"n_components": count, **dict(zip(METRICS, shares, strict=True))}
         for count, shares in zip(ladder, found.recall().tolist(), strict=True)
     ]
-    caller.observer.warn(*_centring_notes(model, rungs[-1]))
+    caller.observer.note(*_centring_notes(model, rungs[-1]))
     return {
         "model_id": model.id,
         "rows": found.searched,
@@ -142,12 +143,8 @@ def _check_enough(usable: int, rows: Stack) -> None:
         )
 
 
-def _centring_notes(model: Model, top: Record) -> list[str]:
+def _centring_notes(model: Model, top: Record) -> list[Finding]:
     """Warn if the searches that depend on the origin do worse than the one that does not."""
     worse = [name for name in METRICS if top[name] < top["distance"] - _COST_OF_CENTRING]
-    note = (
-        f"The model subtracts the mean, which keeps distances but changes the "
-        f"{' and the '.join(worse).replace('_', ' ')} of two rows. For such a search, fit "
-        "with --no-center."
-    )
+    note = finding("centred-search", measures=" and the ".join(worse).replace("_", " "))
     return [note] if worse and model.options["center"] else []

@@ -8,12 +8,13 @@ import pytest
 import scipy.sparse
 
 import streampca
-from streampca import InputError, StreamPCAWarning
+from streampca import InputError
 from tests.helpers import (
     assert_close,
     assert_exact,
     bits,
     contents,
+    doubting,
     read_output,
     sample,
     write_hdf5,
@@ -62,7 +63,7 @@ def test_paths_from_a_generator():
 
 def test_an_input_given_twice_is_pointed_out():
     write_npy("a.npy", DATA)
-    with pytest.warns(StreamPCAWarning, match=r"more than once"):
+    with doubting(r"more than once"):
         assert streampca.fit(["a.npy", "./a.npy"]).rows == 240
 
 

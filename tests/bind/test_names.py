@@ -13,7 +13,7 @@ import scipy.sparse
 import streampca
 from streampca import InputError, StreamPCAWarning
 from tests import makers
-from tests.helpers import assert_close, assert_exact, sample, succeed, write_hdf5
+from tests.helpers import assert_close, assert_exact, doubting, noting, sample, succeed, write_hdf5
 
 DATA = sample(60, 5, offset=3)
 FRAME = pd.DataFrame(DATA, columns=list("abcde"))
@@ -108,7 +108,7 @@ def test_a_pandas_store_is_read_without_unpickling(monkeypatch):
     frame.set_axis(np.arange(60) * 10**15).to_hdf("data.h5", key="frame", format="table")
     for name in ("load", "loads", "Unpickler"):
         monkeypatch.delattr(f"pickle.{name}")
-    with pytest.warns(StreamPCAWarning, match="is left out: '(kind|when)'"):
+    with noting("is left out: '(kind|when)'"):
         model = streampca.fit("data.h5")
     assert model.column_names == tuple("abcde")
     assert_exact(model, DATA)
@@ -147,7 +147,7 @@ def test_a_model_of_a_layer_never_scores_x():
     for lacking in ("without.h5ad", makers.annotated(DATA)):
         with pytest.raises(InputError, match=r"has no /?layers/counts"):
             streampca.transform(model, lacking, "scores.npy")
-    with pytest.warns(StreamPCAWarning, match=r"different names .*: /layers/counts, /X"):
+    with doubting(r"different names .*: /layers/counts, /X"):
         streampca.merge([model, streampca.fit("without.h5ad")])
 
 

@@ -9,7 +9,7 @@ import xarray as xr
 
 import streampca
 from streampca import InputError, StreamPCAWarning
-from tests.helpers import assert_close, assert_exact, sample, succeed, write_hdf5
+from tests.helpers import assert_close, assert_exact, doubting, noting, sample, succeed, write_hdf5
 
 
 def field(seed=0, rows=40, start="2000", name="u"):
@@ -44,7 +44,7 @@ def test_an_inputs_own_label_called_file_wins():
 def test_only_the_columns_that_every_input_has():
     table = pd.DataFrame(sample(60, 4), columns=list("abcd"))
     parts = [table[:20], table[20:40][["d", "c", "a"]], table[40:][["a", "b", "c"]]]
-    with pytest.warns(StreamPCAWarning, match="some input lacks them: 2 columns"):
+    with noting("some input lacks them: 2 columns"):
         model = streampca.fit(parts, absent_columns="drop-columns")
     assert_exact(model, table[["a", "c"]])
     with pytest.raises(InputError, match="lacks 1 column"):
@@ -158,11 +158,12 @@ def test_a_condition_on_a_position_holds_for_variables_that_name_it_otherwise():
     assert_exact(streampca.fit(data, where="lat>10"), flat(u[:, 2:], v[:, 2:]))
 
 
-@pytest.mark.filterwarnings("ignore:Left out, since", "ignore:The rows of")
 def test_a_model_of_the_common_columns_scores_its_shortest_input():
     table = pd.DataFrame(np.abs(sample(40, 4)), columns=list("abcd"))
     parts = [table[:20], table[20:][["a", "b", "c"]]]
-    model = streampca.fit(parts, absent_columns="drop-columns", normalize_total=1)
+    model = streampca.fit(
+        parts, absent_columns="drop-columns", normalize_total=1, allow="row-totals"
+    )
     shares = parts[1].div(parts[1].sum(axis=1), axis=0).to_numpy()
     assert_close(model.transform(parts[1]), (shares - model.mean) @ model.components.T, atol=1e-13)
 
@@ -172,11 +173,9 @@ def test_rows_that_are_measured_over_other_columns_are_reported():
     table = pd.DataFrame(np.abs(sample(40, 4)), columns=list("abcd"))
     options = {"columns": "a,b", "regress_out": "row_total,row_share(a,c)"}
     model = streampca.fit(table, **options)
-    with pytest.warns(
-        StreamPCAWarning, match="goes by its 3 columns, and for the model it went by 4"
-    ):
+    with doubting("goes by its 3 columns, and for the model it went by 4"):
         model.transform(table[["a", "b", "c"]])
-    with pytest.warns(StreamPCAWarning, match="measured over different numbers of columns"):
+    with doubting("measured over different numbers of columns"):
         streampca.merge([model, streampca.fit(table[:20][["a", "b", "c"]], **options)])
 
 

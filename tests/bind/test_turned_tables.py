@@ -7,11 +7,11 @@ import pandas as pd
 import pytest
 
 import streampca
-from streampca import StreamPCAWarning
 from tests.helpers import (
     assert_close,
     assert_exact,
     assert_same_up_to_signs,
+    doubting,
     sample,
     scores_of,
     succeed,
@@ -44,7 +44,7 @@ def test_spectra_beside_their_wavelengths():
     table = GENES.assign(nm=np.linspace(400, 690, 30))[["nm", *GENES.columns]]
     table.to_csv("t.csv", index=False)
     guessed = succeed("fit t.csv --sample-axes 1 -k 2 --where nm=500..600 -o a.h5")
-    assert "taken to name the features" in guessed["warnings"][0]
+    assert "taken to name the features" in guessed["notes"][0]
     line = "fit t.csv --sample-axes 1 -k 2 --id-column nm --where column=500..600 -o b.h5"
     assert succeed(line)["warnings"] == []
     for path in ("a.h5", "b.h5"):
@@ -54,7 +54,7 @@ def test_spectra_beside_their_wavelengths():
 def test_other_columns_are_labels_of_the_features():
     table = GENES.assign(kind=["coding", "other"] * 15, Length=np.arange(30) % 7 + 900)
     table.to_csv("t.csv", index_label="Geneid")
-    with pytest.warns(StreamPCAWarning, match="sample!=Length"):
+    with doubting("sample!=Length"):
         streampca.fit("t.csv", sample_axes=1, n_components=2)
     where = ["sample!=Length,s0", "kind=coding"]
     assert_exact(streampca.fit("t.csv", sample_axes=1, n_components=2, where=where), DATA[1:, ::2])
@@ -69,7 +69,7 @@ def test_the_wide_route(by):
 def test_ids_that_are_numbers_in_no_order():
     table = GENES.set_axis(pd.Index(np.random.default_rng(0).permutation(30), name="entrez"))
     table.to_csv("t.csv")
-    with pytest.warns(StreamPCAWarning, match="--id-column.*'entrez' counts as a sample"):
+    with doubting("'entrez' counts as a sample.*--id-column"):
         streampca.fit("t.csv", sample_axes=1, n_components=2)
     assert_exact(streampca.fit("t.csv", sample_axes=1, n_components=2, id_column="entrez"), DATA)
 

@@ -137,6 +137,7 @@ def test_a_job_gives_the_svd_of_the_prepared_rows(by, kind, route, missing):
     data, options = draw_counts(random, missing), draw_options(random)
     stored = FORMATS[kind](data.astype("f4"))
     job = {"n_components": KEPT, "missing": missing, "dtype": "float64"} | by(route)
+    job["allow"] = "row-totals"  # which take in the columns that are not selected
     model = streampca.reduce(stored, "scores.npy", **job, **options)
 
     values, fitted, columns = prepare(data, missing, options)

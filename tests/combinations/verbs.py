@@ -20,6 +20,8 @@ from tests.combinations.jobs import JOBS, KEPT, REFUSED, can_hold, carried, make
 from tests.helpers import invoke
 
 SHARDS = [{"shard": "0/2"}, {"shard": "1/2"}]
+# The samples are small, and the jobs combine every option, also where that is seldom meant.
+ALLOWED = ("limits", "row-totals", "in-turn", "unconverged")
 WRITING = ("dtype", "carry", "diagnostics", "confidence", "unfold")
 NOT_FOR_A_FIT = (*WRITING, "color_by", "report", "scaling", "queries", "seed")
 
@@ -30,7 +32,7 @@ class Trial:
     def __init__(self, door, name, route=()):
         self.door, self.name, self.job = door, name, (JOBS | REFUSED)[name]
         self.sample, options = put(door, name)
-        self.options = {"dtype": "float64"} | options | dict(route)
+        self.options = {"dtype": "float64", "allow": ALLOWED} | options | dict(route)
         self.scores = f"scores.{self.job.suffix}"
 
     def data(self):

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import streampca
-from streampca import InputError, StreamPCAWarning
+from streampca import InputError
 from streampca.verbs import in_memory
-from tests.helpers import assert_close, sample
+from tests.helpers import assert_close, noting, sample
 
 DATA = sample(300, 9, offset=1e3)
 
@@ -56,7 +56,7 @@ def test_bad_rows_are_still_refused_and_gaps_still_filled():
         model.transform(gappy)
     with pytest.raises(InputError, match="has 8 columns"):
         model.transform(DATA[:1, :8])
-    with pytest.warns(StreamPCAWarning, match="Filled"):
+    with noting("Filled"):
         model = streampca.fit(np.vstack([DATA, gappy]), n_components=4, missing="mean")
     model.transform(DATA[:1])
     filled = np.where(np.isnan(gappy), model.mean, gappy)

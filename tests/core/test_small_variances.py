@@ -10,7 +10,7 @@ from streampca import InputError, StreamPCAWarning
 from streampca.engine.passes.summing import MergeTree
 from streampca.engine.runner import Runner
 from streampca.sizes import SIZES
-from tests.helpers import assert_close, assert_exact, before_call, centred, sample, slow
+from tests.helpers import assert_close, assert_exact, before_call, centred, doubting, sample, slow
 
 
 def true_variances(rows, weights=None, center=True):
@@ -168,12 +168,12 @@ def test_totals_that_are_equal_but_for_rounding_are_not_standardised(route, step
 def test_the_iterative_solver_names_the_components_that_it_could_not_finish():
     rows = np.random.default_rng(0).standard_normal((2000, 200))
     rows[:, 0] *= 3e6
-    with pytest.warns(StreamPCAWarning, match="not converged for PC2, PC3, .*--solver exact"):
+    with doubting("not converged for PC2, PC3, .*--solver exact"):
         streampca.fit(rows, n_components=5, solver="iterative")
 
 
 def test_integers_that_float64_cannot_tell_apart_are_pointed_out():
     rows = np.random.default_rng(0).integers(0, 300, (50, 3))
     rows[:, 1] += 2**62
-    with pytest.warns(StreamPCAWarning, match=r"over 2\^53 .*: 1 \(counting"):
+    with doubting(r"over 2\^53 .*: 1 \(counting"):
         streampca.fit(rows, n_components=1)

@@ -11,7 +11,15 @@ import streampca
 from streampca import InputError, StreamPCAWarning
 from streampca.core.solve import eigen
 from streampca.sizes import SIZES
-from tests.helpers import assert_close, assert_exact, before_call, centred, reference, sample
+from tests.helpers import (
+    assert_close,
+    assert_exact,
+    before_call,
+    centred,
+    noting,
+    reference,
+    sample,
+)
 
 
 @pytest.mark.parametrize("whiten", [False, True])
@@ -153,7 +161,7 @@ def test_squares_that_overflow_only_without_centring_are_refused():
 
 def test_more_columns_than_rows():
     data = sample(5, 30)
-    with pytest.warns(StreamPCAWarning, match="rank 4"):
+    with noting("rank 4"):
         model = streampca.fit(data)
     assert model.n_components == 5
     assert_exact(model, data)
@@ -163,7 +171,7 @@ def test_columns_missing_in_every_row_are_left_out():
     data = sample(9000, 6)
     data[:, [0, 4]] = np.nan
     present = data[:, [1, 2, 3, 5]]
-    with pytest.warns(StreamPCAWarning, match=r"2 columns missing in every row .*: 0, 4"):
+    with noting(r"2 columns missing in every row .*: 0, 4"):
         model = streampca.fit(data)
     assert model.column_index.tolist() == [1, 2, 3, 5]
     assert_exact(model, present)

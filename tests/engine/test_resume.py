@@ -155,7 +155,7 @@ def test_the_checkpoint_of_another_job_is_set_aside(point, change):
     if change == "input":
         os.utime("data.h5")
     summary = succeed(line() + " --standardize" * (change == "option"))
-    assert "belongs to other inputs" in summary["warnings"][0]
+    assert "belongs to other inputs" in summary["notes"][0]
     assert summary["rows_read"] == ROWS
     model = streampca.load("out/scores.model.h5")
     assert_close(read_output("out/scores.zarr"), model.transform(DATA), atol=1e-5)

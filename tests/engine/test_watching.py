@@ -29,11 +29,11 @@ def test_the_log_has_passes_and_warnings_even_if_quiet(caplog, capsys):
     name = write_npy("a.npy", DATA)
     with (
         caplog.at_level(logging.INFO, "streampca"),
-        pytest.warns(UserWarning, match="more than once"),
+        pytest.warns(UserWarning, match="does nothing"),
     ):
-        streampca.fit([name, name], quiet=True)
+        streampca.fit([name, name], quiet=True, allow="repeats", delimiter=";")
     found = [(each.levelname, each.getMessage()) for each in caplog.records]
-    assert [level for level, text in found if "more than once" in text] == ["WARNING"]
+    assert [level for level, text in found if "does nothing" in text] == ["WARNING"]
     assert [level for level, text in found if "Pass 1: 6,000 rows in" in text] == ["INFO"]
     assert capsys.readouterr().err == ""
 

@@ -5,9 +5,18 @@ import pytest
 import scipy.sparse
 
 import streampca
-from streampca import InputError, StreamPCAWarning
+from streampca import InputError
 from streampca.fitting.routes import ExpectationMaximization
-from tests.helpers import assert_close, before_call, invoke, reference, succeed, write_hdf5
+from tests.helpers import (
+    assert_close,
+    before_call,
+    doubting,
+    invoke,
+    noting,
+    reference,
+    succeed,
+    write_hdf5,
+)
 from tests.nightly.nights import assert_the_manifest_is_true, configure, deliver, night
 
 pytestmark = pytest.mark.filterwarnings("ignore:Filled from the rest of the row")
@@ -60,7 +69,7 @@ def test_against_gaussian_conditioning(kind):
     data[3] = np.nan
     variances, filled = by_the_textbook(data, weights, 2, 60)
     padded = np.column_stack([data, np.full(80, np.nan), np.where(np.isnan(data[:, 0]), np.nan, 7)])
-    with pytest.warns(StreamPCAWarning, match="missing in every row"):
+    with noting("missing in every row"):
         model = streampca.fit(
             kind(padded), n_components=2, missing="em", weights=weights, tolerance=1e-12
         )
@@ -83,9 +92,9 @@ def test_it_reports_how_it_converged():
     assert summary["values_imputed"] == np.isnan(data).sum()
     assert "filled by EM" in invoke("inspect s.model.h5").stdout
     assert_close(np.load("s.npy"), streampca.load("s.model.h5").transform(data), atol=1e-12)
-    short = succeed("fit d.h5 -k 4 --missing em --max-passes 2 -o m.h5")
+    short = succeed("fit d.h5 -k 4 --missing em --max-passes 2 --allow unconverged -o m.h5")
     assert short["iterations"] == 2
-    assert any("has not converged" in each for each in short["warnings"])
+    assert any("has not converged" in each for each in short["notes"])
 
 
 @pytest.mark.usefixtures("small_tiles")
@@ -163,5 +172,5 @@ def test_steps_learn_the_spread_of_the_values_that_are_there():
 
 def test_totals_that_lack_the_gaps_are_reported():
     options = {"missing": "em", "n_components": 1, "tolerance": 0.1}
-    with pytest.warns(StreamPCAWarning, match="counts gaps as zeros"):
+    with doubting("counts gaps as zeros"):
         streampca.fit(with_gaps(np.abs(of_rank_4(200)), 0.2), normalize_total=1, **options)

@@ -8,7 +8,7 @@ import scipy.stats
 
 import streampca
 from streampca import InputError
-from tests.helpers import assert_close, assert_exact, sample, write_hdf5
+from tests.helpers import assert_close, assert_exact, noting, sample, write_hdf5
 from tests.nightly.nights import configure, current, deliver, night
 
 COUNTS = np.random.default_rng(0).poisson(np.exp(2 * sample(300, 20))).astype("f8")
@@ -50,7 +50,7 @@ def test_snv_far_from_zero_with_gaps_and_a_flat_row():
     data = sample(50, 9, offset=1e9)
     data[3], data[5, 2] = 0.1, np.nan
     expected = scipy.stats.zscore(np.delete(data, 3, 0) - 1e9, axis=1, ddof=1, nan_policy="omit")
-    with pytest.warns(streampca.StreamPCAWarning, match="leaves out 1 column"):
+    with noting("leaves out 1 column"):
         model = streampca.fit(data, n_components=3, normalize="snv", missing="drop-columns")
     assert_exact(model, np.delete(np.insert(expected, 3, 0, axis=0), 2, 1))
 

@@ -21,6 +21,8 @@ from tests.helpers import (
     assert_same_up_to_signs,
     bits,
     centred,
+    doubting,
+    noting,
     read_output,
     reference,
     sample,
@@ -128,7 +130,7 @@ def test_collinear_covariates_weights_and_gaps(refine):
     labels |= {"twice": 2 * (labels["depth"] - 1e6), "same": labels["batch"], "one": np.ones(900)}
     weights, data[::50, 2] = np.arange(900) % 3, np.nan
     with (
-        pytest.warns(StreamPCAWarning, match="Left out for gaps"),
+        noting("Left out for gaps"),
         pytest.warns(StreamPCAWarning, match="passes over twice, one"),
     ):
         model = streampca.fit(
@@ -148,7 +150,7 @@ def test_filled_gaps_lie_on_each_columns_own_fit():
     for at, present in enumerate(~np.isnan(data.T)):
         own = {key: each[present] for key, each in labels.items()}
         left[present, at] = residuals(data[present, at : at + 1], own)[:, 0]
-    with pytest.warns(StreamPCAWarning, match="Filled"):
+    with noting("Filled"):
         assert_exact(streampca.fit(data, regress_out=labels, missing="mean"), left)
 
 
@@ -157,7 +159,7 @@ def test_filled_gaps_lie_on_each_columns_own_fit():
 def test_a_column_that_is_fully_explained_is_constant(refine):
     data, labels = case()
     data[:, 0] = 3.7 * (labels["depth"] - 1e6) + (labels["batch"] == "q")
-    with nullcontext() if refine else pytest.warns(StreamPCAWarning, match="count as constant: 0"):
+    with nullcontext() if refine else doubting("count as constant: 0"):
         model = streampca.fit(data, regress_out=labels, standardize=True, refine=refine)
     assert model.scale[0] == 1
     assert_close(model.total_variance, 6, rtol=1e-12)
@@ -167,9 +169,9 @@ def test_a_trend_that_dwarfs_the_rest_gets_a_warning_whose_remedy_works():
     time, noise = np.arange(5000.0), sample(5000, 6)
     data = noise + np.outer(time - 2500, np.linspace(0.5, 1, 6))
     expected = residuals(noise, {"time": time})
-    with pytest.warns(StreamPCAWarning, match=r"up to (\S+) of PC1's. Give --refine") as seen:
+    with doubting(r"up to (\S+) of PC1's. Give --refine") as seen:
         joint = streampca.fit(data, regress_out=time)
-    assert_exact(joint, expected, float(str(seen[0].message).split("up to ")[1].split()[0]))
+    assert_exact(joint, expected, float(str(seen[0]).split("up to ")[1].split()[0]))
     assert_exact(streampca.fit(data, regress_out=time, refine=True), expected)
 
 
@@ -255,7 +257,7 @@ def test_too_many_categories_are_refused():
 
 
 def test_batches_that_are_numbered_get_a_warning():
-    with pytest.warns(StreamPCAWarning, match="fits a straight line"):
+    with doubting("fits a straight line"):
         streampca.fit(sample(30, 2), regress_out={"batch": np.arange(30) % 3})
 
 
@@ -270,6 +272,6 @@ def test_a_power_that_is_lost_to_rounding_is_named():
 def test_groups_and_a_line_in_turn_are_reported():
     data, labels = sample(100, 3), {"age": np.arange(100.0), "site": np.repeat(["a", "b"], 50)}
     table = pd.DataFrame(data).assign(**labels)
-    with pytest.warns(StreamPCAWarning, match="give both to --regress-out age,site"):
+    with doubting(r"give both to --regress-out 'age,C\(site\)'"):
         streampca.fit(table, center_by="site", regress_out="age")
-    assert_exact(streampca.fit(table, regress_out="age,site"), residuals(data, labels))
+    assert_exact(streampca.fit(table, regress_out="age,C(site)"), residuals(data, labels))

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import streampca
-from streampca import InputError, StreamPCAWarning
+from streampca import InputError
 from streampca.engine.passes import summing
 from streampca.fitting import wide
 from streampca.io.readers.hdf5 import Hdf5Source
@@ -22,7 +22,9 @@ from tests.helpers import (
     before_call,
     centred,
     contents,
+    doubting,
     invoke,
+    noting,
     reference,
     sample,
     succeed,
@@ -158,7 +160,7 @@ def test_imputed_models_merge_only_where_their_means_agree():
 
 def test_ten_rows_of_200_000_columns_are_solved_through_the_small_side():
     data = planted(10, 200_000) + 1e9
-    with pytest.warns(StreamPCAWarning, match="rank 9"):
+    with noting("rank 9"):
         model = streampca.fit(write_npy("data.npy", data), output="model.h5", memory="300MB")
     assert_exact(model, data)
     assert "the wide route makes none" in invoke("merge model.h5 -o merged.h5").stderr
@@ -199,7 +201,7 @@ def test_chunks_of_whole_rows_are_decoded_only_once(monkeypatch, width, decodes)
 def test_the_iterative_solver_reports_its_true_residuals():
     data = np.random.default_rng(0).random((300, 200))  # a flat spectrum, which takes restarts
     covariance = np.cov(data, rowvar=False)
-    with pytest.warns(StreamPCAWarning, match="has not converged: after 3 iterations"):
+    with doubting("has not converged: after 3 iterations"):
         early = streampca.fit(data, n_components=3, solver="iterative", max_passes=3)
     model = streampca.fit(data, n_components=3, solver="iterative")
     assert model.options["iterations"] > 6

@@ -13,7 +13,15 @@ import zarr
 
 import streampca
 from streampca import InputError, StreamPCAWarning
-from tests.helpers import assert_close, assert_exact, sample, write_hdf5, write_zarr
+from tests.helpers import (
+    assert_close,
+    assert_exact,
+    doubting,
+    noting,
+    sample,
+    write_hdf5,
+    write_zarr,
+)
 
 DATA = sample(3000, 6)
 
@@ -32,7 +40,7 @@ def test_unwritten_hdf5_chunks_read_as_fill_and_are_counted(options, chunk_rows,
             "X", DATA.shape, "f8", chunks=(chunk_rows, 6), fillvalue=5, fill_time="never", **options
         )
         array[:1000], array[2000:] = DATA[:1000], DATA[2000:]
-    with pytest.warns(StreamPCAWarning, match=f"{told} chunks .* fill value 5"):
+    with doubting(f"{told} chunks .* fill value 5"):
         model = streampca.fit("data.h5")
     assert_exact(model, with_rows(slice(1000, 2000), 5))
     assert told in model.notes[0]
@@ -41,9 +49,8 @@ def test_unwritten_hdf5_chunks_read_as_fill_and_are_counted(options, chunk_rows,
 def test_unwritten_contiguous_data_behind_a_user_block():
     with h5py.File("data.h5", "w", userblock_size=512) as file:
         file.create_dataset("X", (50, 3), "f8", fillvalue=2)
-    with pytest.warns(StreamPCAWarning) as caught:
+    with doubting("never written"), pytest.warns(StreamPCAWarning, match="no variance"):
         model = streampca.fit("data.h5")
-    assert "never written" in str(caught[0].message)
     assert model.mean.tolist() == [2, 2, 2]
 
 
@@ -53,7 +60,7 @@ def test_unwritten_contiguous_data_behind_a_user_block():
 def test_unwritten_zarr_chunks_read_as_fill_and_are_counted(layout):
     data = with_rows(slice(1000, 2000), 5)  # zarr does not store chunks that are all fill
     write_zarr("data.zarr", data, chunks=(500, 6), fill_value=5, **layout)
-    with pytest.warns(StreamPCAWarning, match="2 of 6 chunks .* fill value 5"):
+    with doubting("2 of 6 chunks .* fill value 5"):
         assert_exact(streampca.fit("data.zarr"), data)
 
 
@@ -89,7 +96,7 @@ def test_a_virtual_dataset_with_an_absent_source_is_refused(fault):
 
 def test_unmapped_parts_of_a_virtual_dataset_are_counted():
     write_virtual(rows=3010)
-    with pytest.warns(StreamPCAWarning, match="60 of 18,060 values are mapped to no source"):
+    with doubting("60 of 18,060 values are mapped to no source"):
         assert_exact(streampca.fit("data.h5"), np.vstack([DATA, np.zeros((10, 6))]))
 
 
@@ -174,7 +181,7 @@ def test_a_fill_value_never_enters_a_sum(kind, encoding):
     data = DATA[:100].clip(0.1) + DATA[100:200] ** 2
     data[:, 4] = np.nan
     stored = write("masked", data)
-    with pytest.warns(StreamPCAWarning, match=r"1 column missing in every row .*: 4"):
+    with noting(r"1 column missing in every row .*: 4"):
         assert_exact(streampca.fit("masked"), np.delete(stored, 4, axis=1))
     data[99, 2] = np.nan
     write("stray", data)
@@ -203,7 +210,7 @@ def test_netcdfs_default_fill_is_a_gap_without_any_attribute(dtype, fill):
 def test_another_fill_value_is_pointed_out_where_it_cannot_be_counted():
     with h5py.File("data.h5", "w") as file:
         file.create_dataset("X", (3000, 6), "f8", fillvalue=-9999)[:900] = DATA[:900]
-    with pytest.warns(StreamPCAWarning, match="fill value -9999"):
+    with doubting("fill value -9999"):
         streampca.fit("data.h5")
 
 

@@ -17,4 +17,4 @@ def test_chunks_are_read_into_their_own_places(most, libver, written):
     with h5py.File("data.h5", "w", libver=libver) as file:
         array = file.create_dataset("X", data.shape, "f8", chunks=(5000, 4), maxshape=most)
         array[:, :written] = data[:, :written]
-    assert_exact(streampca.fit("data.h5", n_components=3), data)
+    assert_exact(streampca.fit("data.h5", n_components=3, allow_missing_chunks=True), data)

@@ -18,6 +18,9 @@ from streampca.sizes import SIZES
 from tests.helpers import (
     assert_close,
     assert_exact,
+    doubting,
+    invoke,
+    noting,
     sample,
     succeed,
     write_hdf5,
@@ -29,10 +32,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:Left out for gaps")
 
 DATA = sample(50, 4)
 WHOLE = np.rint(100 * DATA).astype("i2")
-
-
-def warns(text):
-    return pytest.warns(StreamPCAWarning, match=text)
 
 
 def with_attributes(values, **attributes):
@@ -51,19 +50,19 @@ def daily(name, days, **attributes):
 @pytest.mark.parametrize("key", ["Data_Ignore_Value", "data ignore value", "NoData", "fill_value"])
 def test_another_name_for_a_marker(key):
     path = with_attributes(np.vstack([WHOLE, [-9999] * 4]), **{key: -9999.0})
-    with warns(f"{key} = -9999, which is not applied.*--na-values=-9999"):
+    with doubting(f"{key} = -9999, which is not applied.*--na-values=-9999"):
         streampca.fit(path)
     assert_exact(streampca.fit(path, na_values=-9999, missing="drop"), WHOLE)
 
 
 def test_other_names_for_a_scale():
-    with warns("Scale_Factor = 10000, which is not applied"):
+    with pytest.warns(StreamPCAWarning, match="Scale_Factor = 10000, which is not applied"):
         streampca.fit(with_attributes(WHOLE, Scale_Factor=1e4))
     streampca.fit("a.h5", standardize=True)
     write_hdf5(
         with_attributes(WHOLE, conversion=1.0, offset=0.0), [1, 1, 8, 8], "channel_conversion"
     )
-    with warns("give --column-weights channel_conversion"):
+    with doubting("give --column-weights channel_conversion"):
         streampca.fit("a.h5")
     assert_exact(streampca.fit("a.h5", column_weights="channel_conversion"), WHOLE * [1, 1, 8, 8])
 
@@ -73,7 +72,7 @@ def test_navigation_axes():
         file["map/data"] = DATA.reshape(5, 10, 4)
         for axis in range(3):
             file.create_group(f"map/axis-{axis}").attrs["navigate"] = axis < 2
-    with warns("give --sample-axes 0,1"):
+    with doubting("give --sample-axes 0,1"):
         streampca.fit("a.hspy", n_components=2)
     assert_exact(streampca.fit("a.hspy", sample_axes="0,1"), DATA)
 
@@ -82,7 +81,7 @@ def test_navigation_axes():
 def test_a_mask_beside_the_data(option, axis):
     mask = np.arange(DATA.shape[axis]) > 0
     write_hdf5(with_attributes(DATA), mask, "good_mask")
-    with warns(f"give --{option.replace('_', '-')} good_mask"):
+    with doubting(f"give --{option.replace('_', '-')} good_mask"):
         streampca.fit("a.h5")
     assert_exact(streampca.fit("a.h5", **{option: "good_mask"}), DATA.compress(mask, axis))
 
@@ -132,7 +131,7 @@ def test_a_dimension_scale_does_not_make_saturated_pixels_gaps():
 def test_zeros_that_zarr_s_fill_makes_gaps_are_named():
     values = np.vstack([WHOLE + 1000, [0, 1, 2, 3]])
     write_zarr("a.zarr", values, zarr_format=2, attributes={"_ARRAY_DIMENSIONS": ["x", "y"]})
-    with warns("Zarr's fill value of 0"), pytest.raises(InputError, match="fill value: here 0"):
+    with doubting("Zarr's fill value of 0"), pytest.raises(InputError, match="fill value: here 0"):
         streampca.fit("a.zarr")
 
 
@@ -141,14 +140,14 @@ def test_models_in_different_units_are_merged_with_a_warning():
         streampca.fit(daily(f"{units}.nc", range(9 + len(units)), units=units))
         for units in ("K", "degC")
     ]
-    with warns("differ in their units"):
+    with doubting("differ in their units"):
         streampca.merge(models)
 
 
 def test_files_that_overlap_in_time():
     paths = daily("a.nc", range(30)), daily("b.nc", range(30, 60)), daily("c.nc", range(58, 70))
     streampca.fit(paths[:2])
-    with warns("b.nc, /v in c.nc overlap: the time of 2 rows .* starting with 2000-02-28"):
+    with doubting("b.nc, /v in c.nc overlap: the time of 2 rows .* starting with 2000-02-28"):
         streampca.fit(paths)
 
 
@@ -159,7 +158,7 @@ def test_repeated_ids_are_found_from_a_sample_and_at_the_ends(first, monkeypatch
         pd.DataFrame(sample(1000, 2)).assign(key=[f"k{n + start}" for n in range(1000)])
         for start in (0, first)
     ]
-    with warns(r"the key of at least \d+ rows? .* starting with k9"):
+    with noting(r"the key of at least \d+ rows?, .* starting with k9"):
         streampca.fit(frames, id_column="key")
 
 
@@ -202,7 +201,9 @@ def test_extra_genes_are_counted_where_rows_are_normalised():
     more = cells(counts, "abcd")
     more.obs_names += "-2"
     more.write_h5ad("b.h5ad")
-    summary = succeed("fit a.h5ad b.h5ad --normalize-total 100 --top-variable 2 -o m.h5")
+    summary = succeed(
+        "fit a.h5ad b.h5ad --normalize-total 100 --top-variable 2 --allow row-totals -o m.h5"
+    )
     assert summary["columns_ignored"] == 1
     assert any("1 extra column" in each and "'d'" in each for each in summary["warnings"])
 
@@ -234,18 +235,20 @@ def test_repeated_gene_names_match_those_made_unique():
 def test_an_option_that_may_not_do_what_was_meant(line, told):
     as_parquet(DATA), write_npy("a.npy", DATA)
     write_hdf5(with_attributes(DATA), [1, 2, 3, 4], "cell_area")
-    (warning,) = succeed(f"fit {line} -o m.h5")["warnings"]
-    assert told in warning
+    result = invoke(f"fit {line} -o m.h5 --quiet")
+    (said,) = result.stderr.splitlines()
+    is_doubt = "cell_area" in line or "nonsense" in line
+    assert (told in said, result.exit_code) == (True, 2 if is_doubt else 0)
 
 
 def test_arrays_of_different_names_are_pointed_out():
-    with warns("different names .* /u, /v"):
+    with doubting("different names .* /u, /v"):
         streampca.fit([xr.DataArray(DATA, name=name) for name in "uv"])
 
 
 def test_a_range_that_looks_like_wavelengths():
     frame = pd.DataFrame(sample(20, 600), columns=range(350, 950))
-    with warns("--columns 400:500 goes by the places .* means those from 750 to 849"):
+    with doubting("--columns 400:500 goes by the places .* means those from 750 to 849"):
         streampca.fit(frame, n_components=2, columns="400:500")
     assert streampca.fit(frame, n_components=2, columns="50:151").column_names[-1] == "500"
 
@@ -253,7 +256,7 @@ def test_a_range_that_looks_like_wavelengths():
 def test_a_column_that_only_counts_up():
     months = [100 * (1926 + month // 12) + month % 12 + 1 for month in range(50)]
     frame = pd.DataFrame(DATA).assign(yyyymm=months)
-    with warns("'yyyymm' only counts up.*--id-column"):
+    with doubting("'yyyymm' only counts up.*--id-column"):
         streampca.fit(frame)
     assert_exact(streampca.fit(frame, id_column="yyyymm"), DATA)
     streampca.fit(frame.sample(frac=1, random_state=0).reset_index(drop=True))
@@ -275,24 +278,24 @@ def test_read_as_describes_every_input():
 def test_a_scale_is_reported_where_standardising_does_not_cancel_it():
     path = with_attributes(np.abs(WHOLE), Slope=[1, 10, 100, 1000])
     for data, options in (([path, DATA], {}), (path, {"log1p": True})):
-        with warns("Slope = 1,10,100,1000, which is not applied.*Check that those compare"):
+        with doubting("Slope = 1,10,100,1000, which is not applied.*--column-weights"):
             streampca.fit(data, standardize=True, **options)
 
 
 def test_the_markers_of_a_table_in_hdf5():
     rows = np.vstack([WHOLE, [-9999, 0, -9998, 0]]).astype("i2")
     path = with_attributes(rows.view("i2,i2,i2,i2").ravel(), missing_value=[-9999, -9998])
-    with warns("give --na-values=-9999,-9998"):
+    with doubting("give --na-values=-9999,-9998"):
         streampca.fit(path)
     assert_exact(streampca.fit(path, na_values="-9999,-9998", missing="drop"), WHOLE)
 
 
 def test_a_column_that_only_counts_down():
-    with warns("'age' only counts down"):
+    with doubting("'age' only counts down"):
         streampca.fit(pd.DataFrame(DATA).assign(age=range(50, 0, -1)))
 
 
 def test_a_warning_names_the_callers_line():
-    with warns("1 column of text") as caught:
-        streampca.fit(pd.DataFrame(DATA).assign(name="a"))
+    with pytest.warns(StreamPCAWarning, match="does nothing") as caught:
+        streampca.fit(DATA, delimiter=";")
     assert caught[0].filename == __file__

@@ -2,7 +2,6 @@
 
 import io
 import shutil
-import warnings
 from pathlib import Path
 
 import dask.dataframe as dd
@@ -18,7 +17,7 @@ import zarr
 
 import streampca
 from streampca import InputError, StreamPCAWarning
-from tests.helpers import assert_close, assert_exact, sample
+from tests.helpers import assert_close, assert_exact, doubting, sample
 
 pytestmark = pytest.mark.filterwarnings("ignore:Left out for gaps")
 
@@ -95,7 +94,7 @@ def test_every_door_keeps_packing_gaps_units_axes_and_times(door):
     if door != "a stream":  # which has no row labels
         with xr.open_dataset("s.nc", engine="h5netcdf") as scores:
             assert scores["time"][25] == np.datetime64("2000-01-02T01")
-    with pytest.warns(StreamPCAWarning, match="K for the model, degC for"):
+    with doubting("K for the model, degC for"):
         streampca.load("s.model.h5").transform(DOORS[door](packed("degC")))
 
 
@@ -139,10 +138,10 @@ def test_the_error_for_a_gap_says_what_marks_one():
 def test_a_valid_range_that_may_not_be_of_these_values_is_only_reported():
     values = STORED.clip(-999, 999)
     as_netcdf(field(values, scale_factor=0.01, add_offset=280.0, valid_range=[150.0, 400.0]))
-    with pytest.warns(StreamPCAWarning, match="valid range of /v in a.nc is not applied"):
+    with doubting("valid range of /v in a.nc is not applied"):
         assert streampca.fit("a.nc").rows == 60
     array = opened(field(values + 1000.0, valid_min=0.0))
-    with pytest.warns(StreamPCAWarning, match="may have been changed"):
+    with doubting("may have been changed"):
         assert streampca.fit((array - 1000).assign_attrs(array.attrs)).rows == 60
 
 
@@ -203,11 +202,8 @@ def test_categories_and_periods_are_no_data(door):
     months = pd.period_range("2000-01", periods=40, freq="M")
     frame = FRAME.assign(site=pd.Categorical([101, 990] * 20), month=months)
     frame.to_parquet("a.parquet")
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        model = streampca.fit(
-            {"frame": frame, "stream": iter([frame]), "Parquet": "a.parquet"}[door]
-        )
-    told = " ".join(str(each.message) for each in caught)
+    model = streampca.fit({"frame": frame, "stream": iter([frame]), "Parquet": "a.parquet"}[door])
+    told = " ".join(model.summary["notes"])
     assert ("'site'" in told, "'month'" in told) == (True, True)
     assert_exact(model, FRAME.to_numpy())
 
@@ -235,7 +231,7 @@ def test_a_netcdf_variable_in_memory_is_not_taken_for_the_file_of_its_name():
     with netCDF4.Dataset("a.nc", "w", diskless=True) as data:
         data.createDimension("t", len(ROWS)), data.createDimension("x", 6)
         data.createVariable("v", "f8", ("t", "x"))[:] = ROWS
-        with pytest.warns(StreamPCAWarning, match="coordinates are not read"):
+        with doubting("coordinates are not read"):
             assert_exact(streampca.fit(data["v"], workers=1), ROWS)
 
 
@@ -245,7 +241,7 @@ def test_names_that_are_numbers_are_matched_with_a_coordinate():
     for one, other in ((frame, turned), (turned, frame)):
         model = streampca.fit(one)
         assert_close(model.transform(other), model.transform(one), atol=1e-13)
-    with pytest.warns(StreamPCAWarning, match="labelled 7, 8, 9 are taken by place for 600, 500"):
+    with doubting("labelled 7, 8, 9 are taken by place for 600, 500"):
         model.transform(frame.set_axis([7, 8, 9], axis=1))
     assert_close(model.transform(pd.DataFrame(turned.values)), model.transform(turned), atol=1e-13)
 

@@ -13,9 +13,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import streampca
-from streampca import InputError, StreamPCAWarning
+from streampca import InputError
 from streampca.sizes import SIZES
-from tests.helpers import assert_close, assert_exact, sample
+from tests.helpers import assert_close, assert_exact, doubting, noting, sample
 
 DATA = sample(700, 9, offset=5)
 NAMES = [f"x{n}" for n in range(9)]
@@ -85,7 +85,7 @@ def _short_batches(monkeypatch):
 @pytest.mark.parametrize("table", [COLUMNS, VECTORS], ids=["columns", "vectors"])
 @pytest.mark.parametrize("kind", FRAMES)
 def test_a_frame_fits_and_reduces(kind, table):
-    with pytest.warns(StreamPCAWarning, match="left out"):
+    with noting("left out"):
         model = streampca.fit(FRAMES[kind](table))
     assert_exact(model, DATA)
     assert model.column_names == (tuple(NAMES) if table is COLUMNS else None)
@@ -183,9 +183,9 @@ def test_vectors_beside_numbers_are_refused_whichever_library_holds_them():
     for each in (frame, pl.from_pandas(frame)):
         with pytest.raises(InputError, match="more than one thing"):
             streampca.fit(each)
-    with pytest.warns(StreamPCAWarning, match="pair"):
+    with noting("pair"):
         assert_exact(streampca.fit(frame, dataset="/"), DATA)
-    with pytest.warns(StreamPCAWarning, match="x0"):
+    with noting("x0"):
         assert_exact(streampca.fit(frame, dataset="pair"), DATA[:, :2])
 
 
@@ -213,7 +213,7 @@ def test_a_failing_frame_is_named():
 @pytest.mark.parametrize("kind", ["lazy polars", "dask"])
 def test_a_counter_is_noticed_without_counting(kind):
     table = COLUMNS.select(NAMES).append_column("number", pa.array(range(700)))
-    with pytest.warns(StreamPCAWarning, match="only counts up"):
+    with doubting("only counts up"):
         streampca.fit(FRAMES[kind](table))
 
 
@@ -237,7 +237,7 @@ def test_no_batch_takes_the_row_numbers_of_another():
 
 
 @pytest.mark.parametrize("labelled", [False, True])
-def test_a_spent_reader_is_mentioned(labelled):
+def test_a_spent_reader_is_refused(labelled):
     reader = COLUMNS.select(NAMES).to_reader()
-    with pytest.warns(StreamPCAWarning, match="can be read only once"):
+    with pytest.raises(InputError, match="can be read only once"):
         streampca.fit(reader).transform(reader, labelled=labelled)

@@ -6,8 +6,8 @@ import pytest
 import xarray as xr
 
 import streampca
-from streampca import InputError, StreamPCAWarning
-from tests.helpers import assert_close, assert_exact, sample, succeed
+from streampca import InputError
+from tests.helpers import assert_close, assert_exact, doubting, noting, sample, succeed
 
 DATA = sample(12, 12, offset=280)
 
@@ -117,7 +117,7 @@ def test_one_grid_in_two_precisions_and_two_units():
     field(DATA[:6]).assign(tas=lambda each: each.tas.assign_attrs(units="K")).to_netcdf("a.nc")
     later = field(DATA[6:]).assign(tas=lambda each: each.tas.assign_attrs(units="degC"))
     later.to_netcdf("b.nc", encoding={"lat": {"dtype": "f4"}})
-    with pytest.warns(StreamPCAWarning, match="differ in their units"):
+    with doubting("differ in their units"):
         assert_exact(streampca.fit(["a.nc", "b.nc"], n_components=3), DATA)
 
 
@@ -143,7 +143,7 @@ def test_unsigned_packed_bytes(kind):
         values.set_auto_maskandscale(False)
         values[:] = stored.view("i1")
         values.setncatts({"_Unsigned": "true", "scale_factor": 0.25})
-    with pytest.warns(StreamPCAWarning, match="1 of 30 rows"):
+    with noting("1 of 30 rows"):
         assert_exact(streampca.fit("data.nc", missing="drop"), np.delete(stored, 7, 0) / 4)
 
 
@@ -197,7 +197,9 @@ def test_the_default_fill_is_a_gap_even_with_filling_off(dtype):
 def test_variables_of_different_names_and_times_that_name_no_dates_are_pointed_out():
     field(DATA[:6], "months since 2000-01-01", "standard").to_netcdf("a.nc")
     field(DATA[6:], "months since 2001-01-01", "standard").rename(tas="pr").to_netcdf("b.nc")
-    names, times = succeed("reduce a.nc b.nc -k 2 -o scores.nc")["warnings"]
+    with doubting("/tas, /pr"):
+        summary = succeed("reduce a.nc b.nc -k 2 -o scores.nc")
+    (names,), (times,) = summary["notes"], summary["warnings"]
     assert ("/tas, /pr" in names, "name no dates" in times) == (True, True)
 
 

@@ -8,9 +8,9 @@ import pandas as pd
 import pytest
 
 import streampca
-from streampca import InputError, StreamPCAWarning
+from streampca import InputError
 from streampca.sizes import SIZES
-from tests.helpers import assert_close, assert_exact, succeed
+from tests.helpers import assert_close, assert_exact, doubting, noting, succeed
 from tests.makers import tenx, tenx_folder
 
 COUNTS = np.random.default_rng(0).poisson(0.7, (200, 9))
@@ -36,7 +36,7 @@ def test_a_folder(suffix, monkeypatch):
 def test_files_with_a_prefix_as_archives_have_them():
     tenx_folder(COUNTS[:90], ".", prefix="GSM1_")
     tenx_folder(COUNTS[90:], ".", prefix="GSM2_")
-    with pytest.warns(StreamPCAWarning, match="barcodes"):
+    with noting("barcodes"):
         assert_exact(streampca.fit("GSM*.mtx.gz"), COUNTS)
 
 
@@ -52,7 +52,7 @@ def test_an_old_folder_as_an_editor_might_leave_it():
 
 def test_a_rows_total_counts_only_the_chosen_type_of_feature():
     tenx_folder(COUNTS + 1, kinds=["Gene Expression"] * 7 + ["Antibody Capture"] * 2)
-    with pytest.warns(StreamPCAWarning, match="features of several types"):
+    with doubting("features of several types"):
         streampca.fit("sample")
     options = {"where": "feature_type=Gene Expression", "normalize_total": 1, "n_components": 3}
     genes = (COUNTS + 1)[:, :7] / (COUNTS + 1)[:, :7].sum(axis=1, keepdims=True)

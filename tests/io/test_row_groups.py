@@ -11,7 +11,7 @@ import streampca
 from streampca import InputError
 from streampca.engine.passes import summing
 from streampca.sizes import SIZES
-from tests.helpers import assert_close, assert_exact, bits, read_output, sample
+from tests.helpers import assert_close, assert_exact, bits, noting, read_output, sample
 
 DATA = sample(30_000, 6)
 DATA[:, 4], DATA[:, 5] = DATA[:, 4].round(1), DATA[:, 5].astype("f4")  # so that pages differ
@@ -57,7 +57,7 @@ def test_long_pages_and_null_vectors_leave_it_whole(tasks):
     duckdb.from_arrow(COLUMNS).write_parquet("t.parquet")
     assert_exact(streampca.fit("t.parquet"), DATA)
     WRITERS["plain"](pa.table({"v": pa.array([None, *DATA[1:]])}))
-    with pytest.warns(streampca.StreamPCAWarning, match="1 of 30,000 rows|1 row"):
+    with noting("1 of 30,000 rows|1 row"):
         assert_exact(streampca.fit("t.parquet", missing="drop"), DATA[1:])
     assert len(tasks) == 2
 

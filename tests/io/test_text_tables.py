@@ -14,7 +14,7 @@ import pytest
 import streampca
 from streampca import InputError, StreamPCAWarning
 from streampca.sizes import SIZES
-from tests.helpers import assert_close, assert_exact, sample
+from tests.helpers import assert_close, assert_exact, doubting, noting, sample
 
 DATA = (sample(40, 3) * 100).round(2)
 NAMES = ("höhe", "b", "c")
@@ -131,7 +131,7 @@ def test_stray_text_in_a_number_column_is_named(line, cell):
 def test_gaps(cell, options):
     with pytest.raises(InputError, match=r"row 29, column 'b' .* missing"):
         fitted(with_cell(cell), **options)
-    with pytest.warns(StreamPCAWarning, match="1 of 40 rows"):
+    with noting("1 of 40 rows"):
         assert_exact(fitted(with_cell(cell), missing="drop", **options), np.delete(DATA, 29, 0))
 
 
@@ -147,7 +147,7 @@ def test_text_columns_are_named_and_may_hold_anything_across_runs(monkeypatch):
     frame = pd.DataFrame(DATA, columns=NAMES)
     frame.insert(1, "note", [f'line one\n"{n}", and two' for n in range(40)])
     frame["day"] = pd.date_range("2020-01-01", periods=40)
-    with pytest.warns(StreamPCAWarning, match="2 columns of text are left out: 'note', 'day'"):
+    with noting("2 columns of text are left out: 'note', 'day'"):
         assert_exact(fitted(frame.to_csv(index=False)), DATA)
 
 
@@ -164,9 +164,9 @@ def test_a_truncated_gzip_file_is_refused():
 
 
 def test_a_row_of_totals_and_dates_as_numbers_are_pointed_out():
-    with pytest.warns(StreamPCAWarning, match="last row is the sum of the others"):
+    with doubting("last row is the sum of the others"):
         fitted(CLEAN + ",".join(map(str, DATA.sum(axis=0).round(2))))
-    with pytest.warns(StreamPCAWarning, match="'Date' counts as data"):
+    with doubting("'Date' counts as data"):
         fitted(CLEAN.replace("höhe", "Date"))
 
 
@@ -239,7 +239,7 @@ def test_a_header_of_several_levels_is_read_as_the_frame_is(levels, index):
 
 
 def test_a_row_of_units_is_no_level():
-    with pytest.warns(StreamPCAWarning, match="line 2 has no numbers"):
+    with doubting("line 2 has no numbers"):
         assert fitted("\n".join([LINES[0], "cm,cm,kg", *LINES[1:]])).column_names == NAMES
 
 
@@ -278,7 +278,7 @@ def test_levels_of_names_that_are_numbers_are_no_data(levels, index, level_names
 
 def test_a_level_of_numbers_without_an_index_is_reported():
     frame = pd.DataFrame(sample(40, 4), columns=pd.MultiIndex.from_product([["T", "P"], [85, 50]]))
-    with pytest.warns(StreamPCAWarning, match="further level.*--skip-rows 0"):
+    with doubting("further level.*--skip-rows 0"):
         assert_exact(fitted(frame.to_csv(index=False)), frame)
     assert fitted(frame.to_csv(index=False), skip_rows=0).rows == 41
 
@@ -291,7 +291,7 @@ def test_repeated_names_above_data_are_one_level(data):
 @pytest.mark.parametrize("header", [None, True])
 def test_an_aligned_name_with_a_space_is_reported(header):
     spaced = ALIGNED.replace("höhe", "Temp C")
-    with pytest.warns(StreamPCAWarning, match="line 1 has 4 words for 3 columns"):
+    with doubting("line 1 has 4 words for 3 columns"):
         fitted(spaced, header=header)
     model = fitted(spaced.replace("Temp C", '"Temp C"'), header=header)
     assert (model.rows, model.column_names) == (40, ("Temp C", "b", "c"))

@@ -7,9 +7,8 @@ import pandas as pd
 import pytest
 
 import streampca
-from streampca import StreamPCAWarning
 from streampca.sizes import SIZES
-from tests.helpers import assert_close, succeed, write_npy
+from tests.helpers import assert_close, doubting, succeed, write_npy
 from tests.nightly.feeds import SENSORS, current, day_of, deliver, job, run
 from tests.nightly.nights import rows_of
 
@@ -137,7 +136,7 @@ def test_calibrated_limits_are_quantiles_and_serve_everywhere(small_tiles):
     assert (written["t2_outliers"], written["spe_outliers"]) == (50, 50)
     assert streampca.calibrate(model, healthy, confidence=0.987, workers=1).options == found.options
     assert "calibration" not in streampca.merge(found).options
-    with pytest.warns(StreamPCAWarning, match="taken from 90 rows"):
+    with doubting("taken from 90 rows"):
         streampca.calibrate(model, healthy[:90])
 
 

@@ -45,7 +45,7 @@ VALUES = {
     "row_mask": "kept",
     "weights": "times",
     "center_by": "groups",
-    "regress_out": "times",
+    "regress_out": "I(times)",
     "top_variable_by": "groups",
     "variables": "X,other",
     "where": "row_total>22",
@@ -67,7 +67,15 @@ NEEDED = {
     "color_by": {"report": "report.html"},
 }
 # tests/engine shows that the first three change no bit, and the others write nothing themselves.
-PROVEN_ELSEWHERE = {"scheduler", "cluster", "client", "accept", "dry_run"}
+PROVEN_ELSEWHERE = {
+    "allow",
+    "allow_missing_chunks",
+    "scheduler",
+    "cluster",
+    "client",
+    "accept",
+    "dry_run",
+}
 # Those of export and recall have no checkpoint to reach.
 RESUMED = {*accepted_by("fit"), *accepted_by("reduce")}
 CHANGING = [

@@ -115,7 +115,7 @@ def test_weights_by_name_spread_over_the_grid():
     ).to_netcdf("d.nc")
     by_latitude = streampca.fit("d.nc", dataset="tas", column_weights="gw")
     np.testing.assert_array_equal(by_latitude.column_weights, np.delete(np.arange(24) // 4, 9))
-    doubled = streampca.fit("d.nc", column_weights="area")
+    doubled = streampca.fit("d.nc", column_weights="area", allow="areas")
     assert_close(doubled.total_variance, 4 * float(array.var("time", ddof=1).sum()), rtol=1e-12)
     square = array[:, :4]
     flipped = streampca.fit(square, column_weights=(square.lat + 90 + 0 * square.lon).T)

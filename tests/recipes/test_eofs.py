@@ -29,7 +29,7 @@ def test_against_xarray_and_eofs(names):
     for decade in (0, 1):
         data.isel(time=slice(120 * decade, 120 * decade + 120)).to_netcdf(f"uv-{decade}.nc")
     where = "--where lat=20..80 --where lon=-90..40 --where time.season=DJF"
-    steps = "--center-by time.month --regress-out time --column-weights coslat"
+    steps = "--center-by time.month --regress-out time --allow in-turn --column-weights coslat"
     succeed(f"reduce uv-*.nc --variables {names} -k 3 {where} {steps} -o pcs.nc")
 
     inside = {"lat": data.lat[(data.lat >= 20) & (data.lat <= 80)], "lon": [0, 40, 280, 320]}

@@ -8,7 +8,7 @@ import xarray as xr
 
 import streampca
 from tests import makers
-from tests.helpers import assert_close, invoke, sample, succeed
+from tests.helpers import assert_close, doubting, invoke, sample, succeed
 
 FIELD = xr.DataArray(
     sample(90, 6).reshape(90, 3, 2),
@@ -70,5 +70,5 @@ def test_an_empty_shard_and_a_rerun_with_another_type():
 
 
 def test_groups_that_look_alike_are_warned_of():
-    with pytest.warns(streampca.StreamPCAWarning, match="'North ' and 'north'"):
+    with doubting("'North ' and 'north'"):
         streampca.fit(FRAME, center_by=["North ", "north", "south"] * 16)

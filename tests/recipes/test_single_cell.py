@@ -12,9 +12,18 @@ import scipy.sparse
 import xarray as xr
 
 import streampca
-from streampca import InputError, StreamPCAWarning
+from streampca import InputError
 from tests import makers
-from tests.helpers import SAMPLES, assert_close, centred, invoke, read_output, sample, succeed
+from tests.helpers import (
+    SAMPLES,
+    assert_close,
+    centred,
+    doubting,
+    invoke,
+    read_output,
+    sample,
+    succeed,
+)
 
 JOB = "--log1p --standardize --clip 10 -k 10 -o scores.zarr"
 
@@ -138,7 +147,7 @@ def test_logging_twice_is_warned_of(cells):
     cells.write_h5ad("cells.h5ad")
     assert "logged already" in invoke("fit cells.h5ad --log1p -k 2 -o a.h5").stderr
     assert succeed("fit cells.h5ad -d layers/counts --log1p -k 2 -o b.h5")["warnings"] == []
-    with pytest.warns(StreamPCAWarning, match="logged already"):
+    with doubting("logged already"):
         streampca.fit(cells, log1p=True, n_components=2)
 
 

@@ -130,7 +130,7 @@ SUMMARIES = {
     "transform new.h5 counts-1.h5 -d X -o scores.h5": OF_A_JOB,
     "inverse new.h5 scores.h5 -o restored.npy": OF_A_JOB,
     "merge new.h5 -k 3 -o merged.h5": OF_A_JOB,
-    "calibrate new.h5 counts-1.h5 -o calibrated.h5": (
+    "calibrate new.h5 counts-1.h5 --allow limits -o calibrated.h5": (
         "model_id model rows rows_left_out confidence t2_limit spe_limit t2_outliers_before "
         "spe_outliers_before"
     ),

@@ -64,6 +64,15 @@ def night(rows_read, inputs_read=()):
     return summary
 
 
+def settle_any_doubt(job):
+    """The gridded job weighs by areas. It stops at that with nothing lost, until it is allowed."""
+    if job == "gridded":
+        before, result = contents("out/state/sums"), invoke("run job.toml")
+        assert (result.exit_code, 'allow = "areas"' in result.stderr) == (2, True)
+        assert contents("out/state/sums") == before
+        configure("job.toml", allow=["areas"])
+
+
 def less_group_means(rows, groups):
     return rows - [np.nanmean(rows[groups == group], axis=0) for group in groups]
 
@@ -120,6 +129,7 @@ def test_an_idle_run_changes_nothing(job):
 def test_a_refit_finds_all_the_kept_sums(job):
     before, manifest = contents("out/state/sums"), json.loads(Path("out/manifest.json").read_text())
     configure("job.toml", n_components=4)
+    settle_any_doubt(job)
     summary = night(0)
     assert (summary["status"], summary["n_components"]) == ("published", 4)
     assert contents("out/state/sums") == before
@@ -182,6 +192,7 @@ def test_a_job_from_scratch_keeps_its_sums_as_the_release_did(job):
     shutil.rmtree("out")
     for path in Path().glob("archive/*"):
         path.rename(Path("data", path.name))
+    settle_any_doubt(job)
     succeed("run job.toml")
     found = kept_sums()
 

@@ -3,12 +3,13 @@
 import pickle
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 
 import streampca
-from tests.helpers import ROOT
+from tests.helpers import ROOT, doubting
 from tests.released.cases import assert_close, assert_same_file, assert_same_fit, unpack
 from tests.released.recent import CHECKS, FITS, assert_same_scores, fit, load, score
 
@@ -69,7 +70,8 @@ def test_a_model_reads_and_scores_a_new_input_as_it_did(name):
 
 @pytest.mark.parametrize("name", FITS)
 def test_the_same_fit_writes_what_the_release_wrote(name):
-    fit(name, "now.h5")
+    with doubting("has not converged") if name == "estimated" else nullcontext():
+        fit(name, "now.h5")
     assert_same_fit("now.model.h5", f"{name}.model.h5")
 
 

@@ -11,7 +11,16 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 import streampca
-from tests.helpers import assert_close, invoke, sample, spawn, succeed, write_hdf5, write_npy
+from tests.helpers import (
+    assert_close,
+    invoke,
+    noting,
+    sample,
+    spawn,
+    succeed,
+    write_hdf5,
+    write_npy,
+)
 from tests.reporting.browser import evaluate, needs_chromium
 
 NAMES = [
@@ -94,7 +103,7 @@ def test_a_map_has_north_up_and_blank_land_however_it_is_stored():
     values = np.multiply.outer(sample(30, 1)[:, 0], np.arange(1.0, 13).reshape(4, 3))
     values[:, 0, 0] = np.nan
     field = xr.DataArray(values, {"time": range(30), "lon": range(4), "lat": [-10, 0, 10]})
-    with pytest.warns(streampca.StreamPCAWarning, match="leaves out 1 column"):
+    with noting("leaves out 1 column"):
         model = streampca.fit(field, n_components=1, column_weights="coslat")
     drawn = streampca.plot_loadings(model, ax=axes())
     assert_close(drawn.images[0].get_array().filled(np.nan), model.to_xarray()[0].T, rtol=1e-12)
@@ -117,7 +126,7 @@ def test_the_other_plots_and_the_notebook_summary():
 
 def test_data_with_no_variance_and_the_same_bytes_twice():
     write_npy("data.npy", np.ones((5, 2, 3, 4)))
-    succeed("reduce data.npy -k 2 -o s.h5 --diagnostics --report a.html")
+    succeed("reduce data.npy -k 2 -o s.h5 --diagnostics --allow limits --report a.html")
     succeed(f"report s.model.h5 --scores {Path('s.h5').absolute()} -o b.html")
     assert Path("a.html").read_bytes() == Path("b.html").read_bytes()
 

@@ -1,5 +1,6 @@
 """Outputs keep their meaning: their sample axes, their units, and as many components as asked."""
 
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,16 @@ from hypothesis import strategies as st
 import streampca
 from streampca.engine.passes.mapping import OutputCollector
 from streampca.sizes import SIZES
-from tests.helpers import assert_close, before_call, contents, invoke, read_output, sample, succeed
+from tests.helpers import (
+    assert_close,
+    before_call,
+    contents,
+    doubting,
+    invoke,
+    read_output,
+    sample,
+    succeed,
+)
 
 CUBE = "cube.nc --sample-axes y,x"
 
@@ -51,8 +61,8 @@ def test_a_cube_comes_back_as_it_was(suffix, scores_flag):
 def test_flat_scores_that_cannot_record_their_axes_take_the_models_and_say_so(suffix):
     (data := cube()).to_netcdf("cube.nc")
     succeed(f"reduce {CUBE} -k 4 -o s.{suffix}")
-    warnings = succeed(f"inverse s.model.h5 s.{suffix} --unfold -o back.npy")["warnings"]
-    assert any("those of the fit are taken" in each for each in warnings) == (suffix == "npy")
+    with doubting("those of the fit are taken") if suffix == "npy" else nullcontext():
+        succeed(f"inverse s.model.h5 s.{suffix} --unfold -o back.npy")
     assert_close(np.load("back.npy"), data, atol=1e-12)
 
 

@@ -15,12 +15,13 @@ import pyarrow.parquet as pq
 import pytest
 
 import streampca
-from streampca import InputError, StreamPCAWarning
+from streampca import InputError
 from tests.helpers import (
     assert_exact,
     assert_same_up_to_signs,
     bits,
     contents,
+    doubting,
     invoke,
     sample,
     scores_of,
@@ -213,7 +214,7 @@ def test_a_stored_key_is_no_data_or_else_says_so():
         ),
     ):
         assert streampca.fit(given).column_names == tuple(NAMES)
-    with pytest.warns(StreamPCAWarning, match="'g' counts as data"):
+    with doubting("'g' counts as data"):
         streampca.fit(sorted(Path("lake").glob("*/*")))
 
 
@@ -236,9 +237,7 @@ def test_a_rewritten_partition_does_not_double_in_silence():
     )
     part = next(Path("lake").rglob("*.parquet"))
     part.rename(part.with_name("anew.parquet"))
-    with pytest.warns(
-        StreamPCAWarning, match=f"No input of this run is behind .*out/.*{part.name},"
-    ):
+    with doubting(f"No input of this run is behind .*out/.*{part.name},"):
         streampca.transform(model, "lake", "out/{stem}.parquet", carry="note")
 
 

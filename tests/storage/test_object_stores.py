@@ -263,7 +263,7 @@ def test_what_is_refused_before_pass_1(bucket):
         ("fit s3://key:very/secret@bucket/data.h5 -o m.h5", "s3://bucket/data.h5"),
         ("fit nonsense://bucket/data.h5 -o m.h5", "no URL that fsspec knows"),
         (
-            f"fit {bucket.put('data.npy')} -o {bucket}/data.npy --overwrite",
+            f"reduce {bucket.put('data.npy')} -k 2 -o {bucket}/data.npy --overwrite",
             "would change the input",
         ),
     ]:

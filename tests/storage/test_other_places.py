@@ -15,9 +15,9 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 import streampca
-from streampca import InputError, OutputBusyError, StreamPCAWarning
+from streampca import InputError, OutputBusyError
 from streampca.storage import disk, paths, urls
-from tests.helpers import assert_exact, sample, write_npy, write_zarr
+from tests.helpers import assert_exact, doubting, sample, write_npy, write_zarr
 from tests.nightly.nights import configure, night
 from tests.servers import web_server
 
@@ -39,7 +39,7 @@ def test_urls_that_differ_in_their_query_are_different_inputs():
         models = [streampca.fit(home + path) for path in parts]
         assert_exact(streampca.merge(models), DATA)
         assert_exact(streampca.fit([home + path for path in parts]), DATA)
-        with pytest.warns(StreamPCAWarning, match="given more than once"):
+        with doubting("given more than once"):
             streampca.fit([f"{home}/get?part=0&token={secret}" for secret in "ab"])
         configure(inputs=[home + path for path in parts])
         assert "share the stem" in night(2)["error"]
@@ -76,7 +76,7 @@ def test_a_store_with_accounts_and_its_own_way_to_say_absent():
     assert list(map(str, paths.expand("blobs://box@account/*.zarr"))) == [
         "blobs://box@account/a.zarr"
     ]
-    with pytest.warns(StreamPCAWarning, match="1 of 5 chunks was never written"):
+    with doubting("1 of 5 chunks was never written"):
         assert_exact(streampca.fit("blobs://box@account/*.zarr"), rows)
 
 

@@ -11,11 +11,20 @@ import numpy as np
 import pytest
 
 import streampca
-from streampca import InputError, StreamPCAWarning
+from streampca import InputError
 from streampca.engine.passes.summing import MergeTree
 from streampca.engine.runner import Runner
 from streampca.scoring import destination
-from tests.helpers import assert_close, assert_exact, before_call, sample, succeed, write_npy
+from tests.helpers import (
+    assert_close,
+    assert_exact,
+    before_call,
+    doubting,
+    noting,
+    sample,
+    succeed,
+    write_npy,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:Left out for gaps")
 
@@ -135,7 +144,7 @@ def test_an_input_that_is_rewritten_before_a_resume(small_tiles):
         streampca.fit("data.npy", "model.h5")
     data[100] += 50
     rewrite_keeping_the_time(data)
-    with pytest.warns(StreamPCAWarning, match="belongs to other inputs"):
+    with noting("belongs to other inputs"):
         assert_exact(streampca.fit("data.npy", "model.h5"), data)
 
 
@@ -160,13 +169,13 @@ def test_overwriting_keeps_the_mode(name, mode):
 
 
 def test_a_model_that_is_named_like_a_table():
-    with pytest.warns(StreamPCAWarning, match="HDF5 whatever its name. For its loadings"):
+    with pytest.raises(InputError, match=r"a model is HDF5.*streampca export"):
         streampca.fit(DATA, "loadings.csv")
-    assert streampca.load("loadings.csv").components.shape == (4, 4)
+    assert not Path("loadings.csv").exists()
 
 
 def test_scores_too_small_for_their_type():
-    with pytest.warns(StreamPCAWarning, match="float16 rounds coarsely or to zero"):
+    with doubting("float16 rounds coarsely or to zero"):
         streampca.reduce(DATA * 1e-9, "a.npy", n_components=2, dtype="float16")
     streampca.reduce(DATA * 1e-9, "b.npy", n_components=2, dtype="float32")
 

@@ -84,9 +84,9 @@ def test_they_are_the_weighted_covariances_with_the_scores(center, standardize, 
     assert_close(np.linalg.norm(model.loadings(), axis=0), 1, atol=1e-14)
 
 
-def test_what_the_model_cannot_tell_is_nan_with_a_warning():
+def test_what_the_model_cannot_tell_is_nan_with_a_note():
     streampca.fit(np.column_stack([sample(50, 3), np.full(50, 0.1)]), "a.h5", n_components=2)
-    (warning,) = succeed("export a.h5 --scaling correlation -o a.npy")["warnings"]
+    (warning,) = succeed("export a.h5 --scaling correlation -o a.npy")["notes"]
     assert "NaN for 1 column" in warning
     assert np.isnan(np.load("a.npy")).any(axis=1).tolist() == [False, False, False, True]
     far = streampca.fit(sample(50, 3, offset=1e7), n_components=1, center=False)

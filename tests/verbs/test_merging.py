@@ -6,7 +6,7 @@ import pytest
 
 import streampca
 from streampca import InputError
-from tests.helpers import assert_exact, bits, invoke, sample, succeed, write_hdf5, write_npy
+from tests.helpers import assert_exact, bits, invoke, noting, sample, succeed, write_hdf5, write_npy
 
 DATA = sample(9001, 6, offset=1e9)
 
@@ -38,7 +38,7 @@ def test_what_merge_refuses():
     shutil.copy("a.npy", "copy.npy")
     with_gap = DATA.copy()
     with_gap[:, 0] = np.nan
-    with pytest.warns(streampca.StreamPCAWarning, match="1 column missing in every row"):
+    with noting("1 column missing in every row"):
         masked = streampca.fit(with_gap)
     for other, message in [
         (streampca.fit(DATA[:, :5]), "5 columns, but model 0 of the list has 6"),

@@ -1,9 +1,11 @@
 """Evaluation of `--where` conditions on labels that are numbers, times or text."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
 from fnmatch import translate
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from streampca.core.labels import times
 from streampca.core.labels.columns import position_in
 from streampca.core.labels.labels import TEXT, Labels, are_present, as_number, factorized
 from streampca.errors import InputError
+from streampca.findings import Finding, finding
 from streampca.options.readers import Condition, unquoted
 
 _ITEMS = re.compile(r"""(?:\s*"[^"]*"|\s*'[^']*')?[^,]*""")
@@ -35,9 +38,10 @@ class Sieve:
 
     def __init__(self, condition: Condition) -> None:
         self.condition, self.has_passed_any = condition, False
-        self._items = [unquoted(item) for item in _ITEMS.findall(condition.value) if item.strip()]
+        self._items = _items_of(condition)
         self._unmet = dict.fromkeys(self._items if condition.operator in ("=", "!=") else ())
         self._examples: dict[str, None] = {}
+        self._near: set[str] = set()  # the items that a label has but for case or spacing
 
     def passes(self, block: Array, labels: Labels, owner: str) -> Array:
         """Tell which of a block of `labels` meet the condition. `owner` is for messages."""
@@ -58,6 +62,9 @@ class Sieve:
             raise InputError(
                 f"--where {str(self.condition)!r} cannot be applied to {owner}: {cause}."
             ) from None
+        if self._unmet and values.dtype == TEXT:
+            labelled = set(map(loosely, values))
+            self._near.update(each for each in self._unmet if loosely(each) in labelled)
         passed = np.zeros(len(present), bool)
         passed[present] = found[positions]
         passed ^= operator == "!="
@@ -71,17 +78,14 @@ class Sieve:
         values = f"values such as {wording.some(shown)}" if shown else "no values"
         return f"{self.condition.name} has {values}"
 
-    def notes(self, noun: str) -> list[str]:
-        """Return a warning of listed values that no label has, which may be mistyped."""
+    def notes(self, noun: str) -> list[Finding]:
+        """Return a finding if no label has some listed value: a doubt, if one has nearly that."""
         if not self._unmet:
             return []
         unmet = wording.either([repr(each) for each in self._unmet])
-        return [
-            wording.with_row_details(
-                f"--where lists a value of {self.condition.name} that no {noun} has.",
-                f"no {noun} has {unmet}. {self.examples}",
-            )
-        ]
+        key = "spellings.condition" if self._near & self._unmet.keys() else "unmet-value"
+        quoting = f"no {noun} has {unmet}. {self.examples}"
+        return [finding(key, quoting, label=self.condition.name, noun=noun)]
 
     def _compared(self, scale: "_Scale") -> Array:
         operator, value = self.condition.operator, unquoted(self.condition.value)
@@ -109,6 +113,52 @@ class Sieve:
                 self._unmet.pop(item, None)
             found |= own
         return found
+
+
+def loosely(text: str) -> str:
+    """Return text without what a careless spelling changes: case, spaces and Unicode form."""
+    return "".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
+def are_disjoint(one: Condition, other: Condition) -> bool:
+    """Tell whether the conditions' own text shows that no label can meet both."""
+    if one.name != other.name:
+        return False
+    if "!=" in (one.operator, other.operator):
+        listed, excluded = sorted((one, other), key=lambda each: each.operator == "!=")
+        return listed.operator == "=" and set(_items_of(listed)) <= set(_items_of(excluded))
+    if {one.operator, other.operator} in ({"<", ">="}, {"<=", ">"}) and one.value == other.value:
+        return True
+    if any(wildcard in one.value + other.value for wildcard in "*?"):
+        return False
+    pairs = product(_spans_of(one), _spans_of(other))
+    return all(_is_before(first, second) or _is_before(second, first) for first, second in pairs)
+
+
+def _items_of(condition: Condition) -> list[str]:
+    return [unquoted(item) for item in _ITEMS.findall(condition.value) if item.strip()]
+
+
+def _spans_of(condition: Condition) -> list[tuple[str, str]]:
+    """Return the least and the greatest label of each stretch that passes. "" is no bound."""
+    if condition.operator != "=":
+        value = unquoted(condition.value)
+        return [("", value) if "<" in condition.operator else (value, "")]
+    ends = (item.partition("..") for item in _items_of(condition))
+    spans = [(low, high or low) for low, _, high in ends]
+    # A range that runs backwards wraps round, as over the turn of a year.
+    return [("", "") if _is_less(high, low) else (low, high) for low, high in spans]
+
+
+def _is_before(first: tuple[str, str], second: tuple[str, str]) -> bool:
+    return bool(first[1] and second[0]) and _is_less(first[1], second[0])
+
+
+def _is_less(one: str, other: str) -> bool:
+    try:
+        return float(one) < float(other)
+    except ValueError:  # a date such as 2001 stands for all its year
+        return one < other and not (one[:4].isdecimal() and other.startswith(one))
 
 
 def nothing_selected(sieves: Sequence[Sieve], what: str) -> InputError:

@@ -19,6 +19,7 @@ from streampca.core.model.affine import AffineMap, ProbabilisticPCA
 from streampca.core.prepare.steps import NO_STEPS, ColumnStep, Steps
 from streampca.core.reductions.moments import Moments
 from streampca.core.reductions.reduction import Means
+from streampca.findings import DOUBTS_OF_READING
 from streampca.options.table import ALWAYS_RECORDED, Missing
 from streampca.stored import StoredAs, values_digest
 from streampca.version import __version__
@@ -408,3 +409,14 @@ class InputRecord:
 def input_record(model: Model) -> InputRecord:
     """Return what a model has recorded of how its input was read."""
     return InputRecord.among(model.options)
+
+
+def predates_doubts(model: Model) -> bool:
+    """Tell whether a model is from before there were doubts, and so gives what it gave unasked."""
+    return model.version.startswith("0.1.")
+
+
+def answers_of(model: Model) -> frozenset[str]:
+    """Return the names of the doubts that are settled for a model."""
+    implied = DOUBTS_OF_READING if predates_doubts(model) else ()
+    return frozenset([*model.options.get("allow", ()), *implied])

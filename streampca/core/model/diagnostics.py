@@ -27,6 +27,7 @@ from streampca.core.model.data import (
     Model,
     column_gains,
     knows_spectrum,
+    predates_doubts,
     residual_floor,
     sample_size,
     score_mixing,
@@ -35,6 +36,7 @@ from streampca.core.model.data import (
 )
 from streampca.core.reductions.reduction import Footprint, Reduction
 from streampca.core.reductions.survey import HISTOGRAM_BYTES, Histogram
+from streampca.findings import Finding, finding
 from streampca.stored import StoredAs
 
 _ROWS_A_COMPONENT = 20  # for limits that take the model for the truth
@@ -95,27 +97,25 @@ def monitor_of(model: Model, confidence: float) -> Monitor:
     )
 
 
-def limit_notes(model: Model, confidence: float) -> list[str]:
-    """Return a warning for each reason to distrust the model's control limits."""
+def limit_notes(model: Model, confidence: float) -> list[Finding]:
+    """Return a finding for each reason to distrust the model's control limits."""
+
+    def doubt(key: str, **details: Any) -> Finding:
+        found = finding(key, **details)
+        return found.as_warning() if predates_doubts(model) else found
+
     if healthy := model.options.get(CALIBRATION, {}).get("rows"):
-        note = (
-            f"The control limits are rough, since they are taken from {healthy:,} rows, of which "
-            f"under 2 lie past a limit at {100 * confidence:g}% confidence. Calibrate on more."
-        )
+        note = doubt("limits.calibrated", rows=healthy, percent=100 * confidence)
         return [note] if healthy * (1 - confidence) < 2 else []
-    rows, rank = sample_size(model), int((~model.below_floor).sum())
+    rows, rank, width = sample_size(model), int((~model.below_floor).sum()), len(model.mean)
     notes = []
     if not knows_spectrum(model) and model.squared_variances is None:
-        notes.append(
-            "The model does not know the variances after its last component, so its limit for SPE "
-            "is an upper bound, and flags too few rows. The exact solver finds them."
-        )
-    if rows < max(_ROWS_A_COMPONENT * rank, len(model.mean)):
-        notes.append(
-            f"The control limits are rough, since {rows:,.0f} rows are few for "
-            f"{wording.count(rank, 'component')} of {wording.count(len(model.mean), 'column')}. A "
-            "fitted outlier may pass for a component, and new rows are flagged too often."
-        )
+        notes.append(finding("loose-limit"))
+    components, columns = wording.count(rank, "component"), wording.count(width, "column")
+    if rows < width:
+        notes.append(doubt("limits.fitted", rows=rows, columns=columns))
+    elif rows < _ROWS_A_COMPONENT * rank:
+        notes.append(finding("rough-limits", rows=rows, components=components, columns=columns))
     return notes
 
 

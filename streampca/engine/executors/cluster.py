@@ -40,6 +40,7 @@ from streampca.engine.plan import (
     Workplace,
 )
 from streampca.errors import InputError, RunError, StreamPCAError
+from streampca.findings import Finding, finding
 from streampca.io.sources.dask_blocks import UNCOUNTED, DaskSource
 from streampca.io.sources.source import Source, innermost, with_innermost
 from streampca.io.sources.stack import Piece
@@ -110,18 +111,14 @@ class Connection(ExitStack):
         self._checked.clear()
         self._await_workers()
 
-    def notes(self) -> list[str]:
+    def notes(self) -> list[Finding]:
         """Return a warning if some workers' arithmetic rounds otherwise than this process's."""
         if not self._on_other_kernels:
             return []
         kinds = ["BLAS", "a compiled kernel"]
         theirs, ours = kinds if is_compiled() else kinds[::-1]
-        return [
-            f"The workers at {wording.some(sorted(self._on_other_kernels))} use {theirs}, and this "
-            f"process uses {ours}. The results are as exact, but their last bits can differ from "
-            "run to run. Install streampca with a C compiler everywhere, and set STREAMPCA_KERNEL "
-            "alike or not at all."
-        ]
+        workers = wording.some(sorted(self._on_other_kernels))
+        return [finding("mixed-kernels", workers=workers, theirs=theirs, ours=ours)]
 
     def wait_for(self, future: Any, poll: Callable[[], None], seconds: float = math.inf) -> None:
         """Wait until a task is done or `seconds` have passed, and raise its error if it failed."""
@@ -353,7 +350,7 @@ class Cluster(Executor):
     def start(self, files: Sequence[Watched]) -> None:
         self._connection.start(files)
 
-    def notes(self) -> list[str]:
+    def notes(self) -> list[Finding]:
         return self._connection.notes()
 
     def map(

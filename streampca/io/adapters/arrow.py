@@ -2,7 +2,6 @@
 
 import json
 import sys
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -14,7 +13,8 @@ import numpy as np
 
 from streampca.core.arrays import Array, carve
 from streampca.core.labels.labels import LABELS_AT_ONCE, TEXT, Labels
-from streampca.errors import StreamPCAWarning
+from streampca.errors import InputError
+from streampca.findings import finding
 from streampca.io import arrow
 from streampca.io.arrow import BYTES_A_BATCH_VALUE, IS_LABEL, ArrowTable, LabelSpill, batch_rows, pa
 from streampca.io.copying import copy_to_scratch
@@ -90,7 +90,8 @@ def _map_batches(score: Callable[[Any, str], Any], data: Any) -> Any:
                 yield score(pa.Table.from_arrays(batch.columns, schema=schema), name)
                 row += len(batch)
         if not row:
-            warnings.warn(no_rows_note("The frame"), StreamPCAWarning, stacklevel=2)
+            if isinstance(frame, _OneShot):
+                raise InputError(finding("no-rows", input="The frame").with_remedy)
             yield score(schema.empty_table(), "")
 
     first = next(parts := scored())
@@ -240,10 +241,6 @@ class ArrowSource(HeldSource):
         yield read
 
 
-def no_rows_note(name: str) -> str:
-    return f"{name} has no rows. If it is a reader or a query's result, it can be read only once."
-
-
 class ArrowFrame(ArrowTable):
     """A frame of any library. One that is not in memory is copied to scratch space."""
 
@@ -294,7 +291,7 @@ class ArrowFrame(ArrowTable):
                 spill.write(labels, len(values))
 
         (source,) = copy_to_scratch(blocks(), taken.width, scratch, **self._source_fields(taken))
-        source = replace(source, notes=() if spill.rows else (no_rows_note(self.name),))
+        source = replace(source, notes=() if spill.rows else (finding("no-rows", input=self.name),))
         return Rows([source], [*self.range_labels(spill.rows), *spill.labels()])
 
     def _blocks(self, taken: Taken, label_places: Sequence[int]) -> Iterator[tuple[Array, Any]]:

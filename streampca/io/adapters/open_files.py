@@ -11,6 +11,7 @@ from typing import Any
 import h5py
 import psutil
 
+from streampca.findings import finding
 from streampca.io.adapters import arrays
 from streampca.io.formats import read_place
 from streampca.io.labelled import LabelledArray, Request
@@ -51,10 +52,7 @@ def _of_netcdf_variable(variable: Any, name: str, request: Request, client: Any)
     is_on_disk = any(each.path == file for each in psutil.Process().open_files())
     if is_on_disk and (group.disk_format == "NETCDF3" or _can_reopen(file)):
         return from_its_file(file, f"{group.path.rstrip('/')}/{variable.name}", request)
-    note = (
-        f"{name} is in a file that cannot be opened again, so its attributes and coordinates are "
-        "not read. Close the file and give its path."
-    )
+    note = finding("attributes-unread", input=name)
     return replace(arrays.describe(variable, name, request, client), notes=(note,))
 
 

@@ -16,6 +16,7 @@ from streampca.core.labels.columns import Columns
 from streampca.core.labels.labels import TEXT, Labels
 from streampca.core.model.loadings import blank_cells
 from streampca.errors import InputError
+from streampca.findings import Finding
 from streampca.io.adapters.arrays import held_array
 from streampca.io.labelled import Declared, LabelledArray, Request, is_mask
 from streampca.io.objects import Results, Score, label_values
@@ -31,7 +32,7 @@ def describe(value: Any, name: str, request: Request, client: Any) -> LabelledAr
         array = describe(variable, f"{request.name} in {name.lower()}", request, client)
         return replace(array, is_one_of_several=True)
     packing = {key: each for key, each in value.attrs.items() if key not in RANGE_ATTRIBUTES}
-    notes: tuple[str, ...] = ()
+    notes: tuple[Finding, ...] = ()
     try:
         packing |= _valid_range(value, name) if len(packing) < len(value.attrs) else {}
     except ValueError as cause:

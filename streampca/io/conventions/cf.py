@@ -11,6 +11,7 @@ from streampca.core.arrays import Array
 from streampca.core.labels import times
 from streampca.core.labels.columns import DESCRIPTIONS
 from streampca.core.labels.labels import TEXT, Labels, plain
+from streampca.findings import Finding, finding
 from streampca.io.conventions.store import Node, Store, join_path
 from streampca.io.labelled import Declared, LabelledArray, is_mask
 from streampca.io.sources.views import Packing, netcdf_fill
@@ -79,10 +80,10 @@ def _declared_beside(store: Store, node: Node) -> Declared:
     return Declared(masks=masks, navigation_axes=tuple(navigated))
 
 
-def _time_notes(name: str, clocks: Sequence[Node]) -> Iterator[str]:
+def _time_notes(name: str, clocks: Sequence[Node]) -> Iterator[Finding]:
     for clock in clocks:
         if rest := times.not_understood(clock.text("units") or ""):
-            yield f"The units of {clock.name} for {name} end in {rest!r}, which is passed over."
+            yield finding("time-units", time=clock.name, input=name, rest=rest)
 
 
 def _is_misread_by_cftime(node: Node) -> bool:

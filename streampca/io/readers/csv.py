@@ -16,6 +16,7 @@ from streampca import wording
 from streampca.core.arrays import Array
 from streampca.core.labels.labels import Labels
 from streampca.errors import InputError
+from streampca.findings import finding
 from streampca.io import arrow
 from streampca.io.arrow import pa, pc
 from streampca.io.copying import copy_to_scratch
@@ -87,23 +88,27 @@ class _TextTable(Table):
         notes = []
 
         def blocks() -> Iterator[Array]:
-            blank_rows, sums, last = 0, np.zeros(taken.width), np.zeros(taken.width)
+            empty = trailing = 0
+            sums, last = np.zeros(taken.width), np.zeros(taken.width)
             with reading(name), open_text(self._place, self._options.encoding) as text:
-                for values, labels, blank in overlapped(parse, self._batches(text), threads):
+                for values, labels, is_filled in overlapped(parse, self._batches(text), threads):
                     yield values
                     spill.write(labels, len(values))
-                    blank_rows += blank
+                    empty += len(is_filled) - len(values)
+                    trailing += len(is_filled)
                     if len(values):
+                        trailing = int(is_filled[::-1].argmax())
                         with np.errstate(all="ignore"):
                             sums, last = sums + np.nansum(values, axis=0), values[-1]
-            if blank_rows:
-                notes.append(f"skipped {wording.count(blank_rows, 'row')} with every field empty")
+            if empty > trailing:
+                count = wording.count(empty - trailing, "row")
+                notes.append(finding("empty-rows", input=name, count=count))
             if spill.rows > 3 and _is_total(last, sums):
-                notes.append("its last row is the sum of the others. If that is a total, remove it")
+                notes.append(finding("samples.totals", input=name))
 
         stored = {"address": self._place.address, "watched": (self._watched,)}
         (source,) = copy_to_scratch(blocks(), taken.width, scratch, name, **stored)
-        source = replace(source, notes=tuple(f"{name}: {note}." for note in notes))
+        source = replace(source, notes=tuple(notes))
         return Rows([source], [self._labels(spill, *each) for each in enumerate(label_names)])
 
     def _batches(self, text: IO[str]) -> Iterator[tuple[range, str]]:
@@ -124,8 +129,8 @@ class _TextTable(Table):
 
     def _parse(
         self, batch: tuple[range, str], places: Array, label_places: Sequence[int]
-    ) -> tuple[Array, list[Any], int]:
-        """Return a batch's float64 values, its labels as text, and its number of empty rows."""
+    ) -> tuple[Array, list[Any], Array]:
+        """Return a batch's float64 values, its labels as text, and which rows are not empty."""
         (text_lines, text), width = batch, len(self.fields)
         rows = self.dialect.split(text)
         lines = text_lines.start + np.arange(len(rows))
@@ -135,6 +140,7 @@ class _TextTable(Table):
 
         cells, offsets = rows.values, arrow.as_numpy(rows.offsets)
         starts, is_whole = offsets[:-1], np.diff(offsets) == width
+        is_filled = is_whole
         values = self._bare_numbers(cells, starts, places) if is_whole.all() else None
         if values is None:
             cells = pc.utf8_trim_whitespace(cells)
@@ -146,7 +152,7 @@ class _TextTable(Table):
         if self._cells.missing_numbers:
             values = np.where(np.isin(values, self._cells.missing_numbers), np.nan, values)
         labels = [pc.utf8_trim_whitespace(cells.take(starts + place)) for place in label_places]
-        return values.reshape(-1, len(places)), labels, int(is_whole.sum()) - len(starts)
+        return values.reshape(-1, len(places)), labels, is_filled[is_whole]
 
     def _bare_numbers(self, cells: Any, starts: Array, places: Array) -> Array | None:
         """Parse the usual numbers, which need no tidying, or return None and never try again."""

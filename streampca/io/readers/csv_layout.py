@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from streampca import wording
 from streampca.errors import InputError
+from streampca.findings import Finding, finding
 from streampca.io.arrow import pa, pc
 from streampca.io.labelled import NUMBERS, ROW_LABELS, Field, TextOptions
 from streampca.io.readers.csv_dialect import Dialect, line_offsets
@@ -151,7 +152,7 @@ class TextLayout:
     named: bool
     lines_before: int  # those that come before the first row of data
     detail: str  # where the header is, as a clause of the summary
-    notes: tuple[str, ...]
+    notes: tuple[Finding, ...]
     top_names: tuple[str, ...] | None = None  # the first level, where the names have several
 
 
@@ -176,8 +177,7 @@ def find_layout(name: str, lines: list[str], dialect: Dialect, options: TextOpti
     is_preamble = classifier.is_title if header is None else classifier.is_only_words
     preamble = list(takewhile(is_preamble, body[:-1])) if options.skip_rows is None else []
     notes = [
-        f"{name}: line {row.line} has no numbers, so it is taken as part of the heading. If it "
-        f"names the columns, give --skip-rows {row.line - 1} --header."
+        finding("header.words", input=name, line=row.line, before=row.line - 1)
         for row in preamble
         if header or (len(row.cells) == width and 0 not in classifier.numeric)
     ]
@@ -186,10 +186,7 @@ def find_layout(name: str, lines: list[str], dialect: Dialect, options: TextOpti
     classifier = RowClassifier(body[len(preamble) :], width, cells)
     skipped_rows = _rows(lines[: options.skip_rows or 0], dialect, 0)
     if lost := [row.line for row in skipped_rows if classifier.is_part_of_table(row, bool(header))]:
-        notes.append(
-            f"{name}: --skip-rows skips lines that look like part of the table: "
-            f"{wording.some(lost)}. If they are, give a lower one."
-        )
+        notes.append(finding("skipped-rows", input=name, lines=wording.some(lost)))
 
     names = [str(place) for place in range(width)]
     if header:
@@ -249,17 +246,14 @@ def _with_titles_whole(rows: list[TextRow], classifier: RowClassifier) -> list[T
 
 def _uneven_header_notes(
     name: str, rows: list[TextRow], classifier: RowClassifier, header: TextRow | None
-) -> list[str]:
+) -> list[Finding]:
     """Warn if an aligned table has no line of names, but has one above it with too many words."""
     heading = classifier.heading(rows)
     if not heading or (header and not classifier.is_data(header)):
         return []
     row = heading[-1]
-    note = (
-        f"{name}: line {row.line} has {len(row.cells)} words for {classifier.width} columns, so it "
-        "is taken as a title. If it names the columns, put quotes around each name that has a "
-        f"space. If not, give --skip-rows {row.line}."
-    )
+    words, columns = len(row.cells), classifier.width
+    note = finding("header.uneven", input=name, line=row.line, words=words, columns=columns)
     return [note] if len(row.cells) > classifier.width and row.cells[0][:1] != "#" else []
 
 
@@ -310,8 +304,7 @@ def _in_levels_without_index(
             if not words or options.skip_rows is not None or not _stands_out(row, rows, classifier):
                 break
             notes.append(
-                f"{name}: line {row.line} is taken as a further level of names, since those above "
-                f"it repeat. If it is data, give --skip-rows {levels[0].line - 1}."
+                finding("header.level", input=name, line=row.line, before=levels[0].line - 1)
             )
         levels = [*levels, row]
     if levels != words and _repeat_a_name(levels, classifier):

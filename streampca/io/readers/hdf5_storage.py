@@ -15,6 +15,7 @@ from h5py import h5d, h5s, h5t, h5z
 
 from streampca.core.arrays import Array
 from streampca.errors import InputError
+from streampca.findings import Finding, finding
 from streampca.io.sources.files import count_chunks
 from streampca.io.sources.source import reading, unwritten_note
 from streampca.storage.places import LocalPlace, Place, Watched
@@ -107,7 +108,7 @@ class StorageInfo:
     """
 
     watched: list[Watched] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    notes: list[Finding] = field(default_factory=list)
     chunk_rows: int = 1
     chunk_bytes: int = 0
     least_chunk_values: int = 2**32
@@ -153,8 +154,8 @@ def examine(dataset: h5py.Dataset, place: Place, storage: StorageInfo, depth: in
     storage.notes += unwritten_in(dataset, name)
 
 
-def unwritten_in(dataset: h5py.Dataset, name: str) -> tuple[str, ...]:
-    """Return a note if a dataset that holds its own values lacks some of them."""
+def unwritten_in(dataset: h5py.Dataset, name: str) -> tuple[Finding, ...]:
+    """Return a doubt if a dataset that holds its own values lacks some of them."""
     if dataset.is_virtual or dataset.external or not dataset.size:
         return ()
     if not dataset.chunks:
@@ -231,9 +232,9 @@ def _examine_virtual(dataset: h5py.Dataset, place: Place, storage: StorageInfo, 
                 examine(member, member_place, storage, depth + 1)
         _add_selection(mapped, mapping.vspace, dataset.shape)
     if unmapped := dataset.size - mapped.get_select_npoints():
+        missing, fill = f"{unmapped:,} of {dataset.size:,} values are", fill_of(dataset)
         storage.notes.append(
-            f"{name}: {unmapped:,} of {dataset.size:,} values are mapped to no source, and read "
-            f"as the fill value {fill_of(dataset)}. If you do not expect that, map them."
+            finding("missing-chunks.unmapped", input=name, missing=missing, fill=fill)
         )
 
 

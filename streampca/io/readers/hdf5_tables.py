@@ -14,6 +14,7 @@ from streampca import wording
 from streampca.core.arrays import Array, carve
 from streampca.core.labels.labels import Labels
 from streampca.errors import InputError
+from streampca.findings import finding
 from streampca.io.conventions.store import Node, Store, join_path
 from streampca.io.labelled import (
     NUMBERS,
@@ -119,11 +120,7 @@ class Hdf5Table(Table):
         """Describe the table, with its attributes and the arrays at its file's root."""
         store, self._watched = self.store, Watched.of(self.store.place)
         unnamed = [each.name for each in self.columns if each.name.startswith("values_block_")]
-        note = (
-            f"{self.name} keeps some column names as pickled objects, which are never read, so "
-            f"they are called {wording.some(unnamed, 3)}, and match by place. Write them as "
-            "plain str."
-        )
+        note = finding("pickled-names", input=self.name, names=wording.some(unnamed, 3))
 
         def find(name: str, along: object) -> Labels | None:
             return store.labels(node) if (node := store.array(join_path("", name))) else None

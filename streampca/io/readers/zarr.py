@@ -25,6 +25,7 @@ from zarr.storage import StorePath
 from streampca.core.arrays import Array, check_numbers
 from streampca.core.labels.labels import TEXT
 from streampca.errors import InputError
+from streampca.findings import finding
 from streampca.io.conventions.choosing import array_at, list_store, requested_array
 from streampca.io.conventions.store import Node, Store, block_slices
 from streampca.io.labelled import LabelledArray, Listed, Request, check_depth
@@ -105,10 +106,7 @@ class ZarrStore(Store):
         metadata = self._metadata(node.path)
         is_implied = metadata["zarr_format"] == 2 and "_ARRAY_DIMENSIONS" in node.attributes
         if is_implied and metadata["fill_value"] == 0 == node.attributes.get("_FillValue"):
-            note = (
-                f"{stored.name} has Zarr's fill value of 0, so its zeros are gaps, as xarray reads "
-                "them. If they are data, write it again with fill_value=None."
-            )
+            note = finding("gap-markers.zero", input=stored.name)
             stored = replace(stored, notes=(*stored.notes, note))
         by_xarray = any(node.dimensions) and node.dtype.kind == "f"
         return apply_conventions(stored, node.attributes, fill, is_netcdf=by_xarray)
@@ -294,7 +292,7 @@ class _OpenZarr(ZarrStore):
         try:
             notes = self._stored(node, axes).notes
         except InputError:  # zarr can read more layouts and stores than can be counted
-            notes = (f"Missing chunks of {self._name} cannot be counted, and read as its fill.",)
+            notes = (finding("uncounted-chunks", input=self._name),)
         source = array_source(self._array, self._name, axes)
         dataset = node.path if self._array.path else None
         source = replace(source, dataset=dataset, notes=notes, stamp=stamp_in(node.attributes))

@@ -8,7 +8,7 @@ import errno
 import math
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
@@ -19,6 +19,7 @@ import numpy as np
 from streampca import wording
 from streampca.core.arrays import Array, Block, zeros
 from streampca.errors import InputError, RunError, StreamPCAError
+from streampca.findings import Finding, finding
 from streampca.storage.places import LocalPlace, Watched
 from streampca.stored import STAMP_KEYS
 
@@ -45,7 +46,7 @@ class Source(ABC):
     dataset: str | None = None
     watched: tuple[Watched, ...] = ()  # every file that the values depend on
     row_offset: int = 0  # how many rows of `name` come before these, for messages
-    notes: tuple[str, ...] = ()  # warnings for the user
+    notes: tuple[Finding, ...] = ()  # warnings for the user
     stamp: Stamp = field(default_factory=dict)
     gaps: str = ""  # the stored values that stand for one, for messages
     cut: str = ""  # a digest of which stored rows it gives, unless it gives them all
@@ -274,18 +275,28 @@ def stamp_in(attributes: Mapping[str, Any]) -> Stamp:
     }
 
 
-class UnwrittenNote(str):
-    """Warning that some chunks were never written, on which a nightly job refuses the input."""
-
-
-def unwritten_note(name: str, unwritten: int, total: int, fill: object) -> tuple[str, ...]:
-    """Return the warning for an array that lacks some chunks, or nothing if it has them all."""
-    note = UnwrittenNote(
-        f"{name}: {unwritten:,} of {wording.count(total, 'chunk')} "
-        f"{'was' if unwritten == 1 else 'were'} never written or went missing, and read as the "
-        f"fill value {fill}. If you do not expect that, the data is incomplete."
+def unwritten_note(name: str, unwritten: int, total: int, fill: object) -> tuple[Finding, ...]:
+    """Return the doubt about an array that lacks some chunks, or nothing if it has them all."""
+    missing = (
+        f"{unwritten:,} of {wording.count(total, 'chunk')} {'was' if unwritten == 1 else 'were'}"
     )
-    return (note,) if unwritten else ()
+    return (finding("missing-chunks", input=name, missing=missing, fill=fill),) if unwritten else ()
+
+
+def with_harmless_fill(
+    notes: Iterable[Finding], markers: Collection[Any] | None = None
+) -> tuple[Finding, ...]:
+    """Turn doubts about missing chunks into facts: all, or those that read as NaN or `markers`."""
+
+    def is_harmless(fill: Any) -> bool:
+        return markers is None or fill != fill or fill in markers
+
+    return tuple(
+        each.as_fact()
+        if each.name == "missing-chunks" and is_harmless(each.details["fill"])
+        else each
+        for each in notes
+    )
 
 
 @dataclass(frozen=True)

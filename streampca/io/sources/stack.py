@@ -31,6 +31,7 @@ from streampca.core.model.data import Origin
 from streampca.core.prepare.column_steps import CenterBy
 from streampca.core.prepare.steps import NO_STEPS, Steps
 from streampca.errors import BadValueError, InputChangedError, InputError, blaming
+from streampca.findings import Finding, finding
 from streampca.io.sources.memory import array_source
 from streampca.io.sources.row_views import WithRowInfo
 from streampca.io.sources.source import Read, Rectangle, Source, aligned, reading, split_rows
@@ -127,15 +128,15 @@ class Pieces:
             matters |= bool((row_info["weight"] != 1).any() or row_info["group"].any())
         return digest.hexdigest()[:16] if matters else None
 
-    def notes(self) -> list[str]:
-        """Return the sources' warnings, and one for each input that is given more than once."""
-        notes = [str(note) for source in self.sources for note in source.notes]
+    def notes(self) -> list[Finding]:
+        """Return the sources' findings, and one for each input that is given more than once."""
+        notes = [note for source in self.sources for note in source.notes]
         seen: set[object] = set()
         for source in self.sources:
             if source.address and source.shape[0]:
                 key = source.address, source.dataset, source.row_offset
                 if key in seen:
-                    notes.append(f"{source.name} is given more than once, so its rows count again.")
+                    notes.append(finding("repeats.input", input=source.name))
                 seen.add(key)
         return list(dict.fromkeys(notes))
 
@@ -381,12 +382,12 @@ class BlockStream(Uncounted):
         columns: int,
         item_bytes: int,
         blocks: Iterable[Array],
-        notes: Callable[[], Iterable[str]] = tuple,
+        notes: Callable[[], Iterable[Finding]] = tuple,
     ) -> None:
         super().__init__(name, columns, item_bytes)
         self._blocks, self._notes = blocks, notes
 
-    def notes(self) -> list[str]:
+    def notes(self) -> list[Finding]:
         return list(self._notes())
 
     def copied_bytes(self, tile_rows: int) -> int:

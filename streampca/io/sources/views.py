@@ -15,8 +15,18 @@ import numpy as np
 from streampca import wording
 from streampca.core.arrays import ABSENT, Array, Block, carve, order_of, take_columns, with_values
 from streampca.errors import InputError
+from streampca.findings import Finding, finding
 from streampca.io.sources.row_views import SomeRows
-from streampca.io.sources.source import Read, Rectangle, Source, View, aligned, shape_of, split_rows
+from streampca.io.sources.source import (
+    Read,
+    Rectangle,
+    Source,
+    View,
+    aligned,
+    shape_of,
+    split_rows,
+    with_harmless_fill,
+)
 
 RANGE_ATTRIBUTES = ("valid_range", "valid_min", "valid_max")
 
@@ -262,23 +272,17 @@ def apply_conventions(
     revised = (
         source.revised or packing.has_range or (packing.flips_sign and source.dtype.kind == "u")
     )
+    notes = with_harmless_fill(notes, packing.markers)
     return _decoded(replace(source, notes=notes, revised=revised), packing)
 
 
-def _fill_note(name: str, fill: Any) -> str:
-    text = str(fill).removesuffix(".0")
-    return (
-        f"{name} has the fill value {text}, which counts as data wherever the array was not "
-        f"written. If it marks gaps, give --na-values={text}."
-    )
+def _fill_note(name: str, fill: Any) -> Finding:
+    return finding("gap-markers.fill", input=name, fill=str(fill).removesuffix(".0"))
 
 
-def unused_range_note(name: str, cause: object) -> str:
-    """Return the warning that an array's valid range is ignored because of `cause`."""
-    return (
-        f"The valid range of {name} is not applied, since {cause}. If some values mark gaps, give "
-        "those to --na-values."
-    )
+def unused_range_note(name: str, cause: object) -> Finding:
+    """Return the doubt about an array's valid range, which cannot be applied because of `cause`."""
+    return finding("valid-range.unusable", input=name, cause=str(cause))
 
 
 def with_gap_values(source: Source, numbers: Sequence[float]) -> Source:
@@ -294,7 +298,7 @@ def with_gap_values(source: Source, numbers: Sequence[float]) -> Source:
     if isinstance(source, DenseDecoded):
         stored, packing = replace(source.stored, notes=source.notes), source.packing
     settled = {_fill_note(stored.name, number) for number in numbers}
-    notes = tuple(note for note in stored.notes if note not in settled)
+    notes = with_harmless_fill((note for note in stored.notes if note not in settled), numbers)
     dtype = np.dtype(np.float64) if stored.is_sparse else stored.dtype
     return _decoded(replace(stored, notes=notes, revised=True), packing.marking(numbers, dtype))
 
