@@ -79,6 +79,11 @@ _OF_READING = {
         "The valid range of {input} is not applied, since {cause}.",
         "If some values mark gaps, give those to --na-values.",
     ),
+    "end-stamps": _doubt(
+        "Each {time} of {input} is the end of its bounds, so a mean for January counts as "
+        "February's.",
+        "Write the middle of each row's bounds as its {time}.",
+    ),
     "masks": _doubt("{input} has {mask} beside it, which is not applied.", "{remedy}"),
     "feature-types": _doubt(
         "{input} holds features of several types ({types}), and all are read.",
@@ -113,7 +118,7 @@ _OF_READING = {
     ),
     "id-column.named": _doubt(
         "{input}: {columns} counts as data, though it is named like a label.",
-        "If it is one, give --id-column or --exclude.",
+        "If it is one, give --id-column or --exclude. If not, list the data in --columns.",
     ),
     "id-column.values": _doubt(
         "{input}: column {column} {how}, and makes {share:.0%} of the variance.",

@@ -28,6 +28,7 @@ RANDOM = np.random.default_rng(0)
 ROWS = RANDOM.normal(size=(120, 4)) * [4, 3, 2, 1]
 OTHERS = RANDOM.normal(size=(120, 4))
 BATCH = np.arange(120) % 3
+DENSE_COUNTS = RANDOM.poisson((6, 1, 1, 6), (120, 4))
 SHUFFLED = RANDOM.permutation(120)
 
 
@@ -144,6 +145,11 @@ ALLOWED = {
         np.column_stack([ROWS, SHUFFLED]),
     ),
     "named id": ("id-column", lambda: table(user_id=BATCH), np.column_stack([ROWS, BATCH])),
+    "half-written counts": (
+        "missing-chunks",
+        lambda: in_part(DENSE_COUNTS),
+        np.vstack([DENSE_COUNTS, np.zeros((40, 4))]),
+    ),
     "totals": (
         "samples",
         lambda: table(np.vstack([ROWS + 50, (ROWS + 50).sum(axis=0)])),
@@ -347,3 +353,63 @@ def test_the_manual_shows_a_real_refusal():
     page = (ROOT / "docs/findings.md").read_text("utf-8")
     line, shown = re.search(r"\$ streampca (.*)\n(.*\n)", page).groups()
     assert invoke(line).stderr == shown
+
+
+@pytest.mark.parametrize("stamp", ["end", "middle"])
+def test_monthly_means_that_are_stamped_at_their_end(stamp):
+    edges = 30.0 * np.arange(121)
+    times = edges[1:] - (15 if stamp == "middle" else 0)
+    units = {"units": "days since 2000-01-01", "calendar": "360_day", "bounds": "time_bnds"}
+    arrays = {
+        "v": (("time", "cell"), ROWS),
+        "time_bnds": (("time", "nb"), np.c_[edges[:-1], edges[1:]]),
+    }
+    xr.Dataset(arrays, {"time": ("time", times, units)}).to_netcdf("a.nc")
+    assert_quietly_fits("a.nc", ROWS)
+    Path("m.h5").unlink()
+    if stamp == "end":
+        refusal("a.nc --where time.season=DJF", "end-stamps")
+    else:
+        assert_quietly_fits(
+            "a.nc --where time.season=DJF", ROWS[np.isin(np.arange(120) % 12, (11, 0, 1))]
+        )
+
+
+def test_a_bootstrap_that_leaves_out_the_last_row():
+    weights = np.r_[2, np.ones(118, int), 0]
+    model = streampca.fit(pd.DataFrame(ROWS), weights=weights)
+    assert_close(model.explained_variance, variances(ROWS.repeat(weights, axis=0)), rtol=1e-12)
+
+
+def test_options_settle_the_doubts_of_a_stream():
+    frame = pd.DataFrame(ROWS, columns=list("abcd")).assign(id=BATCH)
+    with pytest.raises(streampca.InputError, match="named like a label"):
+        streampca.fit(iter([frame[:60], frame[60:]]))
+    model = streampca.fit(iter([frame[:60], frame[60:]]), exclude="id")
+    assert_close(model.explained_variance, variances(ROWS), rtol=1e-12)
+    assert model.transform(iter([frame])).shape == (120, 4)
+    marked = xr.DataArray(np.full((1, 4), -999.0), attrs={"nodata": -999})
+    with pytest.raises(streampca.InputError, match=r"Block 1 .* nodata = -999"):
+        streampca.fit(iter([ROWS, marked]))
+    model = streampca.fit(iter([marked, ROWS]), na_values=-999, missing="drop")
+    assert_close(model.explained_variance, variances(ROWS), rtol=1e-12)
+
+
+def test_a_night_stops_at_the_doubts_of_a_fit():
+    job = {"inputs": [table(number=np.arange(120))], "output": "out", "n_components": 2}
+    with pytest.raises(streampca.InputError, match="only counts up"):
+        streampca.run(job)
+    summary = streampca.run(job | {"allow": ["id-column"]})
+    assert (summary["status"], summary["rows_read"]) == ("published", 0)
+
+
+def test_another_variable_is_a_doubt_on_a_later_night_and_in_memory():
+    data = xr.DataArray(ROWS, {"cell": [1.5, 2, 3, 4]}, ("row", "cell"), "tas")
+    data.to_netcdf("day-1.nc")
+    streampca.run(job := {"inputs": ["day-*.nc"], "output": "out", "n_components": 2})
+    data.rename("pr").to_netcdf("day-2.nc")
+    model = streampca.load("out/model.h5")
+    for call in (lambda: streampca.run(job), lambda: model.transform(data.rename("pr"))):
+        with pytest.raises(streampca.InputError, match="/tas, /pr"):
+            call()
+    assert streampca.load("out/model.h5").id == model.id

@@ -22,7 +22,7 @@ from streampca.bind.axes import (
     column_label,
     columns_of,
 )
-from streampca.bind.notes import array_notes, attribute_notes
+from streampca.bind.notes import array_notes, attribute_notes, stamp_notes
 from streampca.bind.row_table import RowTable, label_names
 from streampca.bind.spec import COLUMN, Spec, missing_numbers, not_there
 from streampca.bind.turned import turned
@@ -177,7 +177,13 @@ def _of_axes(array: LabelledArray, spec: Spec, keys: Sequence[str]) -> BoundArra
         known_labels=() if labelled >= {*spec.compared} else label_names(array),
         has_usual_axes=axes.sample == (array.sample_axis,)
         or not (axes.sample or spec.options.sample_axes),
-        notes=(*array.notes, *weight_notes, *axis_notes, *array_notes(axes, features, spec)),
+        notes=(
+            *array.notes,
+            *weight_notes,
+            *axis_notes,
+            *array_notes(axes, features, spec),
+            *stamp_notes(array, row_table),
+        ),
     )
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress, count, takewhile
 from typing import Any, NamedTuple
@@ -124,12 +124,14 @@ def choose_columns(
     notes += _range_notes(bound, options)
     places, names = np.flatnonzero(wanted), bound.columns.names
     if names and bound.is_table and not options.columns:
-        suspects = [repr(names[at]) for at in places if _ID_NAME.fullmatch(names[at])]
-        if suspects:
-            notes.append(
-                finding("id-column.named", input=bound.name, columns=wording.some(suspects))
-            )
+        notes += id_notes(bound.name, (names[at] for at in places))
     return places, notes
+
+
+def id_notes(owner: str, names: Iterable[str]) -> list[Finding]:
+    """Doubt the columns of a table's data that are named like labels."""
+    suspects = wording.some([repr(each) for each in names if _ID_NAME.fullmatch(each)])
+    return [finding("id-column.named", input=owner, columns=suspects)] if suspects else []
 
 
 def _range_notes(bound: BoundArray, options: Options) -> Iterator[Finding]:

@@ -13,8 +13,9 @@ import numpy as np
 
 from streampca import wording
 from streampca.bind.axes import AxisGroup
+from streampca.bind.row_table import RowTable
 from streampca.bind.spec import Spec, missing_numbers
-from streampca.core.arrays import is_sparse
+from streampca.core.arrays import Array, is_sparse
 from streampca.core.labels.units import canonical_units
 from streampca.core.model.data import Model, input_record
 from streampca.core.prepare.steps import ColumnStep, Step, wanted_kinds
@@ -62,6 +63,13 @@ def array_notes(axes: Axes, features: AxisGroup, spec: Spec) -> Iterator[Finding
             ):
                 yield finding("sample-axes.time", input=array.name, time=time, axis=own or 0)
                 return
+
+
+def stamp_notes(array: LabelledArray, rows: RowTable) -> list[Finding]:
+    """Doubt conditions on times, or parts of them, where each time is the end of its period."""
+    used = (each for each in rows.references if each.part or each.role == Role.FILTER)
+    names = filter(array.declared.is_end_stamped, dict.fromkeys(each.label for each in used))
+    return [finding("end-stamps", input=array.name, time=each) for each in names]
 
 
 def attribute_notes(
@@ -171,7 +179,8 @@ def option_notes(array: LabelledArray, spec: Spec) -> Iterator[Finding]:
     if is_fit and by_totals and options.uses(Role.WEIGHT) and options.ddof == 0:
         yield finding("weights.residuals", step=by_totals[0])
     if is_fit and options.uses(Role.GROUP) and options.uses(Role.COVARIATE):
-        both = *options.names_in("regress_out"), *(f"C({n})" for n in options.names_in("center_by"))
+        terms = options.regress_out if options.names_in("regress_out") else ()
+        both = *terms, *(f"C({n})" for n in options.names_in("center_by"))
         yield finding("in-turn", both=f" '{','.join(both)}'" if both[1:] else "")
     if array.declared.is_logged and for_counts:
         steps = f"{' and '.join(for_counts)} {'are' if for_counts[1:] else 'is'}"
@@ -200,22 +209,22 @@ def is_among_values(fill: Any, source: Source) -> bool:
     """Tell whether `fill` is an ordinary value of the data, as zero is among counts.
 
     Unwritten chunks give it in blocks. So it is ordinary if some value differs from all four of its
-    neighbours in being `fill` or not.
+    neighbours in being `fill` or not. Whole rows of it must likewise occur singly, or not at all.
     """
-    total = source.shape[0]
-    step = source.band_rows(1 + _VALUES_SAMPLED // source.shape[1])
-    for start in list(range(0, total, step))[:: 1 + total // (_BANDS_SAMPLED * step)]:
-        rows = min(step, total - start, 3 + _VALUES_SAMPLED // source.shape[1])
-        values = source.read_once(start, start + rows)
-        is_fill = (values.toarray() if is_sparse(values) else values) == fill
-        inner, around = is_fill[1:-1, 1:-1], (slice(None, -2), slice(2, None))
-        neighbours = [
-            *(is_fill[each, 1:-1] for each in around),
-            *(is_fill[1:-1, each] for each in around),
-        ]
-        if np.all([each != inner for each in neighbours], axis=0).any():
-            return True
-    return False
+
+    def has_lone(flags: Array) -> bool:
+        inner = (slice(1, -1),) * flags.ndim
+        shifted = (np.roll(flags, by, axis)[inner] for axis in range(flags.ndim) for by in (-1, 1))
+        return bool(np.all([each != flags[inner] for each in shifted], axis=0).any())
+
+    total, most_rows = source.shape[0], 3 + _VALUES_SAMPLED // source.shape[1]
+    starts, bands = range(0, total, step := source.band_rows(most_rows)), []
+    for start in {*starts[:: 1 + len(starts) // _BANDS_SAMPLED], *starts[-1:]}:
+        values = source.read_once(start, start + min(step, total - start, most_rows))
+        bands.append((values.toarray() if is_sparse(values) else values) == fill)
+    blank_rows = [each.all(axis=1) for each in bands]
+    are_rows_usual = not any(map(np.any, blank_rows)) or any(map(has_lone, blank_rows))
+    return are_rows_usual and any(map(has_lone, bands))
 
 
 def _numbers(value: Any) -> list[float]:

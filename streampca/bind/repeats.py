@@ -63,8 +63,8 @@ def repeat_notes(inputs: Inputs) -> list[Finding]:
 def _are_alike(opened: Sequence[BoundInput], *records: Array) -> bool:
     """Tell whether two rows have the same values, but for the rounding of another format."""
     one, other = (_sorted_values(opened[int(each["input"])], int(each["row"])) for each in records)
-    spread = np.ptp(one) if one.size else 0
-    return one.shape == other.shape and np.allclose(one, other, rtol=1e-6, atol=1e-3 * spread)
+    spread = np.median(np.abs(one - np.median(one))) if one.size else 0
+    return one.shape == other.shape and np.allclose(one, other, rtol=1e-6, atol=1e-2 * spread)
 
 
 def _sorted_values(bound: BoundInput, row: int) -> Array:

@@ -9,13 +9,13 @@ import numpy as np
 
 from streampca import wording
 from streampca.bind.arrays import BoundArray, with_markers
-from streampca.bind.columns import choose_columns, match
+from streampca.bind.columns import choose_columns, id_notes, match
 from streampca.bind.notes import units_notes
 from streampca.bind.row_table import RowTable, is_supplied, references_in
 from streampca.bind.spec import Spec, Wanted
 from streampca.core.arrays import Array, as_matrix, is_sparse
 from streampca.errors import InputError
-from streampca.findings import Finding, finding
+from streampca.findings import Finding, Grade, finding
 from streampca.io.copying import copy_to_scratch
 from streampca.io.labelled import Deferred, LabelledArray
 from streampca.io.objects import column_names, is_arrow_frame
@@ -24,8 +24,6 @@ from streampca.io.sources.stack import SEGMENT_VALUES, BlockStream
 from streampca.options.parsing import flag
 from streampca.options.table import PER_ROW, Options
 from streampca.storage.disk import Scratch
-
-_MOST_NOTES = 20
 
 BindBlock = Callable[[Any, str, Spec], BoundArray]
 
@@ -44,13 +42,14 @@ class Stream:
             raise InputError(
                 f"{self.name} is empty. Give one that has not been read yet."
             ) from None
-        self._bind_block, self._notes = bind_block, dict[Finding, None]()
+        self._bind_block, self._notes = bind_block, dict[str, Finding]()
         self._spec = Spec()  # of each block, which knows how its gap markers were packed
         bound = self._described(first, 0)
         places, notes = choose_columns(bound, Options())
         columns = bound.columns.only(places)
         self._wanted = Wanted(replace(columns, total=len(places), index=None), "the first block")
-        self._notes |= dict.fromkeys([*bound.notes, *notes])
+        self._keep(each for each in notes if each.grade == Grade.FACT)  # options settle the rest
+        self._is_table = bound.is_table
         self.columns = len(places)
         self._item_bytes = getattr(getattr(first, "dtype", None), "itemsize", 8)
         self._blocks = chain(iter([first]), blocks)
@@ -65,16 +64,22 @@ class Stream:
             raise InputError(f"{self.name} holds just one thing to read. Drop --variables.")
         self._spec = Spec().with_options(na_values=spec.options.na_values)
         idle = [flag(each) for each in ("id_column", "column_mask", "sample_axes") if each in given]
+        notes = [finding("idle-options.stream", flag=each) for each in idle]
+        if self._is_table and not (spec.wanted or spec.options.columns):
+            excluded, names = spec.options.exclude or (), self._wanted.columns.names or ()
+            notes += id_notes(self.name, (each for each in names if each not in excluded))
 
         def copy(scratch: Scratch) -> list[Source]:
             sources = copy_to_scratch(self._checked_blocks(), self.columns, scratch, self.name)
-            return [replace(source, notes=tuple(self._notes)) for source in sources]
+            return [replace(source, notes=tuple(self._notes.values())) for source in sources]
 
         def once(places: Array) -> BlockStream | None:
             if not np.array_equal(places, range(self.columns)):
                 return None
             blocks = self._checked_blocks()
-            return BlockStream(self.name, self.columns, self._item_bytes, blocks, self._notes.keys)
+            return BlockStream(
+                self.name, self.columns, self._item_bytes, blocks, self._notes.values
+            )
 
         values = Deferred.converting(copy)._replace(once=once)
         references = references_in(spec, lambda *_: None, (), f"{self.name} has no label", tuple)
@@ -86,7 +91,7 @@ class Stream:
             columns=self._wanted.columns,
             rows_text="the blocks' rows",
             columns_text="their columns",
-            notes=tuple(finding("idle-options.stream", flag=each) for each in idle),
+            notes=tuple(notes),
         )
         return with_markers(bound, spec)
 
@@ -98,10 +103,15 @@ class Stream:
                 continue
             bound = self._described(given, index)
             for source in bound.values.read(self._places_in(bound), (), Scratch.none()).sources:
-                self._notes |= dict.fromkeys(source.notes[: max(_MOST_NOTES - len(self._notes), 0)])
+                self._keep([*bound.notes, *source.notes])
                 band = source.band_rows(max(SEGMENT_VALUES // self.columns, 1))
                 for rows in split_rows(0, source.shape[0], band):
                     yield source.read_once(rows.start, rows.stop)
+
+    def _keep(self, notes: Iterable[Finding]) -> None:
+        """Keep the first finding of each kind, since every block may give it again."""
+        for each in notes:
+            self._notes.setdefault(f"{each.key} {each.details.get('holds')} {each.grade}", each)
 
     def _described(self, block: Any, index: int) -> BoundArray:
         name = f"Block {index} of the stream"
@@ -118,7 +128,7 @@ class Stream:
                 f"{self.columns:,}. Give blocks of one width."
             )
         units = {self._wanted.columns.units: "the first", block.columns.units: "a later one"}
-        self._notes.update(dict.fromkeys(units_notes(units, "blocks")))
+        self._keep(units_notes(units, "blocks"))
         found = match(self._wanted, block, "zero")
         if found.absent:
             raise InputError(

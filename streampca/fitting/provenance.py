@@ -287,7 +287,7 @@ def _named(model: Model, positions: Array) -> str:
 def fit_notes(rows: PreparedRows, model: Model) -> list[Finding]:
     """Return the findings that need the model: its own, and those about a few of its rows."""
     notes = model_notes(model) + _weight_notes(rows.options, model)
-    if rows.inputs.first.is_table and not (model.steps or rows.shard):
+    if rows.inputs.first.is_table and not model.steps:
         notes += _id_notes(rows, model) + _totals_notes(rows, model)
     return notes
 
@@ -336,9 +336,9 @@ def _id_notes(rows: PreparedRows, model: Model) -> list[Finding]:
 def _totals_notes(rows: PreparedRows, model: Model) -> list[Finding]:
     """Doubt a last row that is the sum of the others, and so half of the sum of all."""
     own = rows.own
-    if rows.inputs.first.is_text:  # whose parser sees to it, whatever the steps
+    if rows.inputs.first.is_text or rows.row_info:  # a parser of text sees to it itself
         return []
-    if not isinstance(own, Stack) or model.rows < _FEWEST_STEPS or model.total_weight != own.rows:
+    if not isinstance(own, Stack) or model.rows < _FEWEST_STEPS or model.rows != own.rows:
         return []
     end = own.between(own.rows - 1, own.rows)
     (last,) = (tile.values[0, model.used].copy() for _, tile in tiles_here(end, end.tiles(1)))

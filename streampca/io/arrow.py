@@ -185,6 +185,11 @@ def first_length(kind: Any, columns: Iterable[Any]) -> int:
 
 
 def _vectors(column: Any, width: int, dtype: np.dtype[Any], name: str, first_row: int) -> Array:
+    if (order := getattr(column.type, "permutation", None)) and order != sorted(order):
+        raise InputError(
+            f"{name} holds tensors whose axes are stored in another order. Make them contiguous "
+            "first, as with np.ascontiguousarray."
+        )
     column = _stored(column)
     lengths = as_numpy(_lengths(column).fill_null(width))
     if (lengths != width).any():

@@ -6,6 +6,7 @@ from datetime import timedelta
 from typing import Any
 
 from streampca import wording
+from streampca.bind.notes import dataset_notes
 from streampca.bind.prepared import rows_to_fit
 from streampca.core.labels.columns import Columns
 from streampca.core.model.data import Model
@@ -18,7 +19,7 @@ from streampca.engine.runner import Runner
 from streampca.errors import InputError, blaming
 from streampca.findings import finding
 from streampca.fitting.fit import Eigenproblem, Fit, check_fittable
-from streampca.fitting.provenance import Provenance
+from streampca.fitting.provenance import Provenance, fit_notes, with_answers
 from streampca.io.sources.stack import Stack
 from streampca.nightly.agenda import Agenda
 from streampca.nightly.cache import Ages, Clash, Lost, SumCache
@@ -66,8 +67,9 @@ def _fitted(
         ages=_ages(members, config.settings.half_life),
     )
     fit.plan(runner)
-    workspace.start(runner, rows, rows.notes())
     entries = [member.entry for member in members]
+    datasets = (origin.dataset for entry in entries for origin in entry.origins)
+    workspace.start(runner, rows, [*rows.notes(), *dataset_notes(datasets)])
     provenance = Provenance(
         origins=[origin for entry in entries for origin in entry.origins],
         notes=[note for entry in entries for note in entry.notes],
@@ -76,7 +78,8 @@ def _fitted(
     model = fit.run(runner, provenance)
     if runner.ages:  # the moments are the last to be merged
         model = replace(model, options={**model.options, "effective_rows": cache.effective_rows})
-    return model, members
+    caller.observer.note(*fit_notes(rows, model), allowing=inputs.answers)
+    return with_answers(model, inputs.answers), members
 
 
 def _ages(members: Sequence[Member], half_life: timedelta | None) -> Ages | None:

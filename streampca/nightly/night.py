@@ -17,7 +17,6 @@ from streampca.engine import machine
 from streampca.engine.runner import executor_for
 from streampca.errors import InputError, StreamPCAError
 from streampca.findings import finding
-from streampca.fitting.provenance import model_notes, with_answers
 from streampca.io.writers.history import CURRENT_MODEL
 from streampca.io.writers.model_file import as_model
 from streampca.nightly import publishing
@@ -263,8 +262,6 @@ class Night:
             self._observer.note(finding("read-again.options", options=wording.some(changed)))
         (cache := self._home.sums()).in_use.clear()
         model, members = fitted(agenda, cache, self._caller)
-        model = with_answers(model, answers := self._config.options.answers)
-        self._observer.note(*model_notes(model), allowing=answers)
         if not previous:
             return model, members
         rotate = self._config.settings.align == "rotate"

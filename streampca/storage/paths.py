@@ -5,6 +5,7 @@ expands it into its parts.
 """
 
 import glob
+import json
 import os
 import re
 import tomllib
@@ -41,9 +42,12 @@ _NUMBERED_BY_WRITER = re.compile(r"(part[-._]|data_)?\d+")
 # Only the log of such a table says which of its files are current.
 _LOGS = {
     r"_delta_log/.*": "a Delta Lake",
-    r"metadata/.*\.metadata\.json": "an Iceberg",
+    r"metadata/[^/]*\.metadata\.json": "an Iceberg",
     r"\.hoodie/.*": "a Hudi",
 }
+_KEYS_AT_THE_END = re.compile(r"(/[^/]+=[^/]*)*/?$")
+_TRANSACTION = re.compile(r"(.*/|)_(started|committed)_(\w+)")  # as Databricks marks its writes
+_HUGGING_FACE_CACHE = re.compile(r"(.*/|)cache-\w+\.arrow")
 
 
 def single(name: str | os.PathLike[str]) -> Place:
@@ -166,6 +170,9 @@ def _named_by(pattern: str, matches: list[Place]) -> list[Place]:
     fixed = fixed_part(pattern)
     belows = ["" if fixed is None else str(each).removeprefix(fixed) for each in matches]
     is_by_path = fixed is not None and _need_paths(matches, belows, pattern)
+    tabular = (each for each in matches if fixed is not None and each.address.endswith(".parquet"))
+    for root in {_KEYS_AT_THE_END.sub("", each.address.rpartition("/")[0]) for each in tabular}:
+        _refuse_part_of_table(root)
     places = []
     found = overlapped(_parts_of, matches, matches[0].most_requests if matches[1:] else 1)
     for place, below, keys in zip(matches, belows, found, strict=True):
@@ -199,13 +206,20 @@ def _parts_of(place: Place) -> list[str] | None:
         return None
     if place.holds_any(_ONE_INPUT):
         return None
-    root = re.sub(r"(/[^/]+=[^/]*)+/?$", "", str(place))
-    if root != str(place).rstrip("/") and (single(root) / "_delta_log").is_folder():
-        _refuse_logged(root, "_delta_log/")
-    parts = set()
-    for entry in place.walk():
+    parts, entries = set(), list(place.walk())
+    for entry in entries:
         _refuse_logged(place, entry.key)
-        if not entry.size or any(map(_HIDDEN.fullmatch, entry.key.split("/"))):
+    root = _KEYS_AT_THE_END.sub("", place.address)
+    is_inside = root != place.address.rstrip("/") or root.endswith("/data")
+    if is_inside or (not is_url(root) and any(e.key.endswith(".parquet") for e in entries)):
+        _refuse_part_of_table(root)
+    superseded = _superseded(place, [entry.key for entry in entries])
+    for entry in entries:
+        if (
+            not entry.size
+            or entry.key in superseded
+            or any(map(_HIDDEN.fullmatch, entry.key.split("/")))
+        ):
             continue
         if store := _STORE.fullmatch(entry.key):
             parts.add(store[1])
@@ -221,13 +235,59 @@ def _are_chunks(keys: Iterable[str]) -> bool:
     return any(re.fullmatch(r"(.*/)?(c[./])?\d{1,5}([./]\d+)*", key) for key in keys)
 
 
+def _superseded(place: Place, keys: list[str]) -> set[str]:
+    """Return the files of a folder that its writer's own records show to be no part of the data.
+
+    Databricks leaves those of failed and overwritten writes, and Hugging Face those of its cache.
+    """
+    stored, found = set(keys), set[str]()
+    for marker in filter(None, map(_TRANSACTION.fullmatch, keys)):
+        folder, state, number = marker.groups()
+        if state == "committed":
+            with suppress(ValueError):  # while it is being written
+                removed = json.loads((place / marker[0]).read().tobytes()).get("removed", ())
+                found.update(folder + name for name in removed)
+        elif f"{folder}_committed_{number}" not in stored:
+            found.update(key for key in keys if key.startswith(folder) and f"-tid-{number}-" in key)
+    caches = filter(None, map(_HUGGING_FACE_CACHE.fullmatch, keys))
+    return found | {each[0] for each in caches if f"{each[1]}dataset_info.json" in stored}
+
+
+def _refuse_part_of_table(folder: str) -> None:
+    """Refuse files in a table that has a log: in this folder or, where that is cheap, any above."""
+    if folder.startswith("http"):  # which cannot tell a folder from a page
+        return
+    above = [] if is_url(folder) else map(str, Path(folder).parents)
+    for address in (folder, *above):
+        place = _place_at(address)
+        for log in ("_delta_log", ".hoodie"):
+            if _is_seen(place / log):
+                _refuse_logged(place, f"{log}/")
+        if address.endswith("/data"):
+            table = _place_at(address.removesuffix("/data") or "/")
+            for entry in (table / "metadata").walk() if _is_seen(table / "metadata") else ():
+                _refuse_logged(table, f"metadata/{entry.key}")
+
+
+def _is_seen(folder: Place) -> bool:
+    """Tell whether a folder is there. One beside the inputs may be closed to this user."""
+    with suppress(InputError, PermissionError):
+        return folder.is_folder()
+    return False
+
+
+def _place_at(address: str) -> Place:
+    return UrlPlace(Url(address)) if is_url(address) else LocalPlace.of(address)
+
+
 def _refuse_logged(place: object, key: str) -> None:
     """Raise `InputError` if `key` belongs to the log of a Delta Lake, Iceberg or Hudi table."""
     for pattern, kind in _LOGS.items():
-        if re.fullmatch(pattern, key):
+        if found := re.fullmatch(f"(?:(.*)/)?{pattern}", key):
+            table = f"{place}/{found[1]}" if found[1] else place
             raise InputError(
-                f"{place} is {kind} table, whose folder keeps deleted rows too. Open it with "
-                "Polars or DuckDB and give that frame, or list its current files in an @FILE."
+                f"{table} is {kind} table, whose folder keeps deleted rows too. Open it with "
+                "Polars or DuckDB, and give that frame."
             )
 
 

@@ -219,10 +219,14 @@ class LocalPlace(Place):
 def _walk_folder(folder: str, prefix: str) -> Iterator[FileEntry]:
     with os.scandir(folder) as entries:
         for entry in entries:
-            if entry.is_dir():
-                yield from _walk_folder(entry.path, f"{prefix}{entry.name}/")
-            else:
-                yield _entry(prefix + entry.name, entry.stat())
+            try:
+                if entry.is_dir():
+                    yield from _walk_folder(entry.path, f"{prefix}{entry.name}/")
+                else:
+                    yield _entry(prefix + entry.name, entry.stat())
+            except FileNotFoundError:
+                if "/_temporary/" not in f"/{prefix}":  # from where Spark moves its files
+                    raise
 
 
 def _entry(key: str, status: os.stat_result) -> FileEntry:

@@ -164,8 +164,7 @@ class _Call:
         with Workspace(Outputs(options), caller) as workspace:
             scorer = self.direction.open(inputs, self.model, workspace.scratch())
             rows = scorer.rows
-            notes = [*inputs.notes, *rows.stack.notes(), *rows.row_notes, *scorer.step_notes()]
-            observer.note(*notes, allowing=inputs.answers)
+            observer.note(*scorer.notes(self.model), allowing=inputs.answers)
             yield scorer, partial(workspace.runner, rows)
 
     def _labelled(self, data: Any) -> Any:

@@ -241,3 +241,26 @@ def test_a_spent_reader_is_refused(labelled):
     reader = COLUMNS.select(NAMES).to_reader()
     with pytest.raises(InputError, match="can be read only once"):
         streampca.fit(reader).transform(reader, labelled=labelled)
+
+
+def test_times_that_spark_and_arrow_backed_pandas_hold():
+    ends = np.where(np.arange(len(DATA)) % 2, "9999-12-31", "2020-01-01").astype("M8[us]")
+    table = COLUMNS.select(NAMES).append_column("valid_to", pa.array(ends))
+    pq.write_table(table, "t.parquet", use_deprecated_int96_timestamps=True, store_schema=False)
+    frame = table.to_pandas(types_mapper=pd.ArrowDtype).set_index("valid_to")
+    for data in ("t.parquet", frame):
+        assert_exact(streampca.fit(data, where="valid_to>=2026"), DATA[1::2])
+
+
+def test_tensors_with_permuted_axes_are_refused():
+    turned = DATA.reshape(-1, 3, 3).transpose(0, 2, 1)
+    with pytest.raises(InputError, match="another order"):
+        streampca.fit(pa.table({"v": pa.FixedShapeTensorArray.from_numpy_ndarray(turned)}))
+
+
+def test_a_negative_number_is_no_formula():
+    ids = ["-5", "-5+A1", "-0.25"]
+    streampca.reduce(
+        pd.DataFrame(DATA[:3]).assign(key=ids), "s.csv", n_components=1, id_column="key"
+    )
+    assert pd.read_csv("s.csv", dtype=str)["key"].tolist() == ["-5", "'-5+A1", "-0.25"]

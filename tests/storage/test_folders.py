@@ -1,6 +1,8 @@
 """A folder is a dataset, whoever wrote it, and the same tools read the scores back."""
 
 import datetime
+import gzip
+import json
 import os
 import shutil
 from pathlib import Path
@@ -249,3 +251,45 @@ def test_a_part_whose_label_is_all_null_keeps_the_schema():
     for output, read in (("out/{stem}.parquet", "out"), ("all.parquet", "all.parquet")):
         streampca.reduce("lake", output, n_components=1, id_column="id")
         assert pl.read_parquet(read)["id"].to_list() == [None] * 300 + list(range(300, 600))
+
+
+def write_part(path, rows):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    pd.DataFrame(rows).add_prefix("x").to_parquet(path)
+
+
+@pytest.mark.parametrize(
+    "log", ["_delta_log/0.json", ".hoodie/hoodie.properties", "metadata/1.metadata.json"]
+)
+@pytest.mark.parametrize(
+    "given", ["top", "top/table/data", "top/table/data/k=1", "top/table/*/*/*.parquet"]
+)
+def test_a_table_with_a_log_is_refused_however_it_is_reached(log, given):
+    write_part("top/table/data/k=1/part-0.parquet", DATA)
+    assert_exact(streampca.fit(given), DATA)
+    Path("top/table", log).parent.mkdir()
+    Path("top/table", log).write_text("{}")
+    with pytest.raises(InputError, match=r"top/table is an? [\w ]+ table"):
+        streampca.fit(given)
+
+
+def test_only_the_files_that_databricks_has_committed_count():
+    names = [f"part-00000-tid-{number}-uuid-1-c000.snappy.parquet" for number in (1, 2, 3)]
+    for number, name in enumerate(names, 1):
+        write_part(f"lake/k=1/{name}", DATA * number)
+        Path(f"lake/k=1/_started_{number}").touch()
+    Path("lake/k=1/_committed_1").write_text(json.dumps({"added": names[:1], "removed": []}))
+    Path("lake/k=1/_committed_2").write_text(
+        json.dumps({"added": [names[1]], "removed": names[:1]})
+    )
+    assert_exact(streampca.fit("lake"), DATA * 2)
+
+
+def test_what_writers_leave_beside_their_parts():
+    Path("lake/_temporary").mkdir(parents=True)
+    Path("lake/_temporary/part-2.csv.gz").symlink_to("moved away")
+    Path("lake/part-0.csv.gz").write_bytes(gzip.compress(b""))
+    pd.DataFrame(DATA).add_prefix("x").to_csv("lake/part-1.csv.gz", index=False)
+    Path("lake/dataset_info.json").write_text("{}")
+    pd.DataFrame(DATA + 1).add_prefix("x").to_feather("lake/cache-0123abcd.arrow")
+    assert_exact(streampca.fit("lake"), DATA)

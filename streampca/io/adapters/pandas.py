@@ -191,6 +191,8 @@ def is_default(index: Any) -> bool:
 def series_labels(series: Any, name: str) -> Labels:
     """Return a pandas series or index as labels, masked where its values are missing."""
     if series.dtype.kind == "M":
+        if hasattr(series.dtype, "pyarrow_dtype"):
+            series = series.array.__arrow_array__().to_pandas(date_as_object=False)
         zone = getattr(series.dtype, "tz", None)
         return Labels.of(name, series.to_numpy(f"M8[{series.array.unit}]"), zone=zone and str(zone))
     absent = np.asarray(series.isna())

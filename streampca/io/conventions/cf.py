@@ -49,9 +49,23 @@ def annotated(array: LabelledArray, store: Store, node: Node) -> LabelledArray:
         arrays = filter(None, (_nearest(store, node, name) for name in names))
         return [each.name for each in arrays if 0 < len(each.shape or ()) < rank]
 
+    def is_end_stamped(time: str) -> bool:
+        clock = next((each for each in clocks if each.name == time), None)
+        bounds = (
+            _nearest(store, clock, clock.text("bounds") or "")
+            if clock and clock.text("bounds")
+            else None
+        )
+        if not (clock and bounds and clock.shape and bounds.shape == (*clock.shape, 2)):
+            return False
+        stamps, ends = (next(store.labels(each).blocks()) for each in (clock, bounds))
+        count = min(len(stamps), len(ends))
+        return bool((stamps[:count] == ends[:count, 1]).all() and (ends[:, 0] < ends[:, 1]).all())
+
     declared = replace(
         _declared_beside(store, node),
         scalar_times=[decoded(store, each) for each in clocks if not each.shape],
+        is_end_stamped=is_end_stamped,
         has_revised_times=any(map(_is_misread_by_cftime, clocks)),
     )
     return replace(

@@ -15,7 +15,7 @@ import numpy as np
 from streampca import wording
 from streampca.core.arrays import Array
 from streampca.core.labels.labels import Labels
-from streampca.errors import InputError
+from streampca.errors import EmptyPartError, InputError
 from streampca.findings import finding
 from streampca.io import arrow
 from streampca.io.arrow import pa, pc
@@ -67,6 +67,8 @@ class _TextTable(Table):
         self._place, self._options, self._watched = place, options, Watched.of(place)
         with open_text(place, options.encoding) as text:
             lines = _sample(text, options.skip_rows or 0)
+        if place.dataset and not any(lines):
+            raise EmptyPartError(f"{place} is empty. Check that it was copied in full.")
         if any("\0" in line for line in lines):
             raise not_text(place, options.encoding)
         self.dialect = sniff(lines, options)

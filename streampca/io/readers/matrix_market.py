@@ -35,7 +35,9 @@ from streampca.storage import paths
 from streampca.storage.disk import Scratch
 from streampca.storage.places import Place, Watched
 
-_BANNER = re.compile(r"%%MatrixMarket\s+matrix\s+coordinate\s+(integer|real)\s+general\s*", re.I)
+_BANNER = re.compile(
+    r"%%MatrixMarket\s+matrix\s+coordinate\s+((?:unsigned-)?integer|real)\s+general\s*", re.I
+)
 _ENTRY = np.dtype([("feature", "i8"), ("cell", "i8"), ("value", "f8")])
 # The columns of the file of features, by the names of Cell Ranger's HDF5 files and then scanpy's.
 _FEATURE_LABELS = (("id", "gene_ids"), ("name", "gene_symbols"), ("feature_type", "feature_types"))

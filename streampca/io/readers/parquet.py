@@ -257,6 +257,7 @@ def opened(file: Watched, skips: Sequence[tuple[int, int, int]] = ()) -> Iterato
             metadata=footer(file),
             buffer_size=BUFFER_BYTES,
             pre_buffer=False,
+            coerce_int96_timestamp_unit="us",  # in nanoseconds, Spark's year 9999 overflows
             page_checksum_verification=True,
         )
 

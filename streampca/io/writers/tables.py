@@ -33,6 +33,7 @@ _VALUES_AT_ONCE = 1 << 20
 _BYTES_PER_VALUE, _BYTES_PER_NAME, _LIBRARY_BYTES = 32, 500, 30_000_000
 _BYTES_PER_COLUMN = 7500  # of an Arrow table
 _BYTES_PER_COLUMN_CHUNK = 1500  # in a Parquet file's footer, which is held until the end
+_NEGATIVE_NUMBER = r"^-\d+(\.\d+)?$"
 _FORMULA = r"^(\s*[=+\-@]|[\t\r])"
 
 
@@ -182,6 +183,7 @@ def _as_arrow(block: Array) -> Any:
 def _escape_formulas(texts: Any) -> Any:
     """Put an apostrophe before each text that starts like a formula.
 
-    A spreadsheet would run such a cell, quoted or not.
+    A spreadsheet would run such a cell, quoted or not. A plain number such as -5 is none.
     """
-    return pc.replace_substring_regex(texts, _FORMULA, r"'\1", max_replacements=1)
+    escaped = pc.replace_substring_regex(texts, _FORMULA, r"'\1", max_replacements=1)
+    return pc.if_else(pc.match_substring_regex(texts, _NEGATIVE_NUMBER), texts, escaped)
