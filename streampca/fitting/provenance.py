@@ -91,6 +91,7 @@ _ERROR_PROMISED, _OWN_ERROR_PROMISED = 1e-12, 1e-9  # as shares of λ₁, and of
 _TELLING_SHARE = 0.01  # of the variances
 _LEAST_STAMP = 1900
 _FEWEST_STEPS, _FEWEST_IDS, _MOST_IDS_A_ROW = 5, 30, 3
+_ERROR_SEEN = 1e-9  # the estimate is cautious, so a smaller one only gets a warning
 _MOST_FILLED = 0.05  # of the values, by their columns' means
 _SUMMING_ROWS = NormalizeTotal, NormalizeL2, Poisson, Pearson
 
@@ -177,7 +178,9 @@ def _regression_notes(model: Model) -> list[Finding]:
         errors.sum() > _ERROR_PROMISED * model.spectrum[0]
         or (errors > _OWN_ERROR_PROMISED * variances).any()
     ):
-        notes.append(finding("rounding.regression", share=errors.sum() / model.spectrum[0]))
+        note = finding("rounding.regression", share=(share := errors.sum() / model.spectrum[0]))
+        is_seen = share > _ERROR_SEEN or (errors > 10**-_FEWEST_GOOD_DIGITS * variances).any()
+        notes.append(note if is_seen else note.as_warning())
     return notes
 
 

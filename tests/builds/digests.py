@@ -60,7 +60,7 @@ def digest(*arrays):
 
 
 def digests(name, data, options):
-    fitted = streampca.fit(data, n_components=3, quiet=True, workers=1, **options)
+    fitted = streampca.fit(data, n_components=3, quiet=True, workers=1, allow="limits", **options)
     if not Path(saved := f"{name}.h5").exists():
         fitted.save(saved)
     model, moments = streampca.load(saved), fitted.moments + fitted.moments

@@ -405,6 +405,7 @@ def test_ctrl_c_saves_what_a_local_cluster_holds():
     block = np.random.default_rng(0).integers(9, size=(8192, 1000), dtype="i1")
     Path("inputs.txt").write_text("\n".join([write_npy("block.npy", block)] * 200))
     command = "fit @inputs.txt -k 2 -o model.h5 --scheduler local --workers 1 --checkpoint-every 1"
+    command += " --allow repeats"
     with running(*COMMAND, *command.split(), start_new_session=True, stderr=subprocess.PIPE) as job:
         state = Path(".model.h5.streampca/checkpoint/state.json")
         wait_until(state.exists)

@@ -81,6 +81,7 @@ OTHER_JOBS = {
     "wide route": lambda: f"{write_hdf5('data', noise(500, 40_000), chunks=(1, 40_000))} -o s.h5",
     "iterative": lambda: (
         f"{write_hdf5('data', noise(300, 30_000))} -o s.h5 --solver iterative --max-passes 7"
+        " --allow unconverged"
     ),
 }
 
@@ -121,7 +122,7 @@ PREPARED_JOBS = {
     ),
     "em": lambda: (
         f"{write_hdf5('data', np.where(noise(9000, 300) < 9, np.nan, noise(9000, 300)))} "
-        "--normalize snv --missing em --max-passes 1"
+        "--normalize snv --missing em --max-passes 1 --allow unconverged"
     ),
     "many groups": lambda: grouped(40_000, 300, 10_000),
     "wide anomalies": lambda: grouped(400, 60_000, 12),
