@@ -231,7 +231,7 @@ def test_a_failed_request_for_a_chunk_is_never_fill(bucket, status, exit_status,
     data[:2000] = 0  # chunks that are absent with good reason
     url = bucket.put(write_zarr("data.zarr", data, chunks=(2000, 6)))
     bucket.relay.verdict = lambda method, path: path.endswith("/c/7/1") and status
-    result = invoke(f"fit {url} -o model.h5")
+    result = invoke(f"fit {url} --allow-missing-chunks -o model.h5")
     assert (result.exit_code, Path("model.h5").exists()) == (exit_status, False)
     assert re.search(f"error: .*{message}", result.stderr)
     assert "dummy" not in result.stderr
