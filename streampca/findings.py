@@ -100,8 +100,7 @@ _OF_READING = {
     ),
     "header.words": _doubt(
         "{input}: line {line} has no numbers, so it is taken as part of the heading.",
-        "If it names the columns, give --skip-rows {before} --header. If not, give --skip-rows "
-        "{line} --no-header.",
+        "If it names the columns, give --skip-rows {before} --header.",
     ),
     "header.uneven": _doubt(
         "{input}: line {line} has {words} words for {columns} columns, so it is taken as a title.",

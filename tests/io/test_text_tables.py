@@ -239,7 +239,7 @@ def test_a_header_of_several_levels_is_read_as_the_frame_is(levels, index):
 
 
 def test_a_row_of_units_is_no_level():
-    with doubting("line 2 has no numbers"):
+    with noting("line 2 has no numbers"):
         assert fitted("\n".join([LINES[0], "cm,cm,kg", *LINES[1:]])).column_names == NAMES
 
 

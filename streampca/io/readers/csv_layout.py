@@ -181,6 +181,8 @@ def find_layout(name: str, lines: list[str], dialect: Dialect, options: TextOpti
         for row in preamble
         if header or (len(row.cells) == width and 0 not in classifier.numeric)
     ]
+    if header and len(set(filter(None, header.cells))) >= width - 1:  # so those below are units
+        notes = [each.as_fact() for each in notes]
     if dialect.is_aligned and options.header is not False and options.skip_rows is None:
         notes += _uneven_header_notes(name, as_split, classifier, header)
     classifier = RowClassifier(body[len(preamble) :], width, cells)
