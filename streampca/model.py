@@ -83,9 +83,10 @@ class Model(data.Model):
     @property
     def summary(self) -> Record:
         """What `--json` prints of the job that made the model, or of the model alone if loaded."""
+        if summary := vars(self).get("_summary"):
+            return summary  # type: ignore[no-any-return]
         facts = [str(each) for each in model_notes(self) if each not in self.notes]
-        alone = model_record(self) | {"notes": facts, "warnings": list(self.notes)}
-        return vars(self).get("_summary") or alone
+        return model_record(self) | {"notes": facts, "warnings": list(self.notes)}
 
     @taking_options_of(IN_MEMORY)
     def transform(

@@ -213,9 +213,7 @@ class Match:
     absent: tuple[str, ...] = ()
     extra: tuple[str, ...] = ()
     spanned: Array | None = None  # the places of all its numbers, if rows are normalised whole
-    mismatch: tuple[
-        str, ...
-    ] = ()  # its labels and the wanted ones, if matched by place despite those
+    mismatch: tuple[str, ...] = ()  # its labels and the wanted ones, if matched despite those
 
     @property
     def places_read(self) -> Array:

@@ -15,7 +15,7 @@ from streampca import wording
 from streampca.bind.axes import AxisGroup
 from streampca.bind.row_table import RowTable
 from streampca.bind.spec import Spec, missing_numbers
-from streampca.core.arrays import Array, is_sparse
+from streampca.core.arrays import Array, as_dense
 from streampca.core.labels.units import canonical_units
 from streampca.core.model.data import Model, input_record
 from streampca.core.prepare.steps import ColumnStep, Step, wanted_kinds
@@ -221,7 +221,7 @@ def is_among_values(fill: Any, source: Source) -> bool:
     starts, bands = range(0, total, step := source.band_rows(most_rows)), []
     for start in {*starts[:: 1 + len(starts) // _BANDS_SAMPLED], *starts[-1:]}:
         values = source.read_once(start, start + min(step, total - start, most_rows))
-        bands.append((values.toarray() if is_sparse(values) else values) == fill)
+        bands.append(as_dense(values) == fill)
     blank_rows = [each.all(axis=1) for each in bands]
     are_rows_usual = not any(map(np.any, blank_rows)) or any(map(has_lone, blank_rows))
     return are_rows_usual and any(map(has_lone, bands))

@@ -53,9 +53,7 @@ class PreparedRows:
     chosen: Array | None = None  # the positions, among the inputs' columns, of the most variable
     gap_fill: Means | None = None  # for missing values, once a survey has found it
     gap_fill_digest: str | None = None  # set only if something is filled, for `merge` to compare
-    row_notes: Sequence[
-        Finding
-    ] = ()  # findings about conditions, and of rows that seem to be repeated
+    row_notes: Sequence[Finding] = ()  # about conditions, and rows that seem to be repeated
     shard: tuple[int, int] | None = None  # the share of the rows that this run fits
 
     @property

@@ -13,7 +13,7 @@ from streampca import wording
 from streampca.bind.inputs import BoundInput, Inputs
 from streampca.bind.row_table import RowTable
 from streampca.bind.spec import FILE
-from streampca.core.arrays import Array, is_sparse
+from streampca.core.arrays import Array, as_dense
 from streampca.core.labels.labels import LABELS_AT_ONCE, TEXT, Labels, in_step
 from streampca.findings import Finding, finding
 from streampca.options.table import Options, Role
@@ -74,7 +74,7 @@ def _sorted_values(bound: BoundInput, row: int) -> Array:
             break
         row -= source.shape[0]
     block = source.read_once(row, row + 1)
-    values = (block.toarray() if is_sparse(block) else block).astype(np.float64)
+    values = as_dense(block).astype(np.float64)
     return np.sort(values[np.isfinite(values)])
 
 

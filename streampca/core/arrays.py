@@ -225,6 +225,23 @@ def index_error(name: str, length: int) -> InputError:
     )
 
 
+def as_dense(block: Block) -> Array:
+    """Return a block as a NumPy array, which is a copy only if it is sparse."""
+    return block.toarray() if is_sparse(block) else block  # type: ignore[no-any-return]
+
+
+@np.errstate(all="ignore")
+def is_total(last: Array, sums: Array) -> bool:
+    """Tell whether the last row is the total of the others. `sums` include that row.
+
+    Most columns must agree, and only roughly, since a spreadsheet may round its totals and leave
+    some out.
+    """
+    given = np.isfinite(last) & (last != 0)
+    agree = np.isclose(2 * last[given], sums[given], rtol=1e-3, atol=0)
+    return bool(2 * agree.sum() > len(last))
+
+
 def with_values(block: Block, values: Floats) -> Block:
     """Return a sparse block that shares the indices of `block`, but stores `values`."""
     return type(block)((values, block.indices, block.indptr), shape=block.shape)

@@ -8,7 +8,7 @@ import numpy as np
 
 from streampca import wording
 from streampca.bind.prepared import PreparedRows
-from streampca.core.arrays import Array
+from streampca.core.arrays import Array, is_total
 from streampca.core.labels.columns import grid_text
 from streampca.core.model.data import (
     REFINED,
@@ -345,9 +345,8 @@ def _totals_notes(rows: PreparedRows, model: Model) -> list[Finding]:
         return []
     end = own.between(own.rows - 1, own.rows)
     (last,) = (tile.values[0, model.used].copy() for _, tile in tiles_here(end, end.tiles(1)))
-    is_total = np.isclose(last, model.data_mean * model.rows / 2, rtol=1e-3, atol=0) & (last != 0)
-    # Some columns, such as rates, have something else there.
-    return [finding("samples.totals", input=own.name)] if 2 * is_total.sum() > len(last) else []
+    holds_totals = is_total(last.astype(np.float64), model.data_mean * model.rows)
+    return [finding("samples.totals", input=own.name)] if holds_totals else []
 
 
 def _first_values(rows: PreparedRows, position: int) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 from streampca import wording
 from streampca.bind.inputs import Inputs
 from streampca.bind.prepared import rows_as_stored
-from streampca.core.arrays import is_sparse
+from streampca.core.arrays import as_dense
 from streampca.engine.observer import Observer
 from streampca.engine.passes.tiling import tiles_here
 from streampca.errors import InputError
@@ -92,6 +92,6 @@ def _spot_digest(rows: Stack, span: tuple[int, int]) -> str:
         pieces = rows.between(first, min(first + 16, stop)).pieces
         some = Stack([replace(piece, source=innermost(piece.source)) for piece in pieces])
         for _, tile in tiles_here(some, some.tiles(16)):
-            values = tile.values.toarray() if is_sparse(tile.values) else tile.values
+            values = as_dense(tile.values)
             digest.update(np.asarray(values, "<f8").tobytes())
     return digest.hexdigest()[:16]

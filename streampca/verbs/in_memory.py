@@ -14,7 +14,7 @@ import numpy as np
 from streampca.bind.axes import chosen_axes
 from streampca.bind.inputs import bind
 from streampca.bind.opening import Held, find_inputs
-from streampca.core.arrays import Floats, is_dask_array, is_sparse
+from streampca.core.arrays import Floats, as_dense, is_dask_array, is_sparse
 from streampca.core.kernels.kernel import single_thread
 from streampca.core.model.affine import Monitor
 from streampca.core.model.data import Model, answers_of
@@ -99,7 +99,7 @@ def contributions(model: Model, rows: Any, given: Mapping[str, Any]) -> Contribu
         with reading_here(scorer.rows, Collecting(quiet=True)):
             for count, tile in tiles_here(stack, tiles):
                 try:
-                    dense = tile.values.toarray() if is_sparse(tile.values) else tile.values
+                    dense = as_dense(tile.values)
                     found = affine.map(dense, scratch)
                 except BadValueError as error:
                     raise tile.placed(error) from None

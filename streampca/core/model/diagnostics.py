@@ -14,7 +14,7 @@ import scipy  # whose `special` loads only when it is used
 from numpy.typing import NDArray
 
 from streampca import wording
-from streampca.core.arrays import Array, Block, Floats, Tile, TileSize, is_sparse
+from streampca.core.arrays import Array, Block, Floats, Tile, TileSize, as_dense
 from streampca.core.kernels.kernel import PanelMap, tiles
 from streampca.core.model.affine import (
     MEASURES,
@@ -356,7 +356,7 @@ class OutlierReduction(Reduction[OutlierTotals]):
         if self.attribution and len(positions):
             for cut in tiles(0, len(positions), self._blamed_at_once.rows):
                 rows = values[positions[cut]]
-                mapped = self.project.map(rows.toarray() if is_sparse(rows) else rows, scratch)
+                mapped = self.project.map(as_dense(rows), scratch)
                 scaled = (mapped.shifted.dense - monitor.remainder) * monitor.gains
                 total += self.attribution.summed(np.where(monitor.gains != 0, scaled, 0))
         return total

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from streampca.core.arrays import Array, Floats, Tile, is_sparse
+from streampca.core.arrays import Array, Floats, Tile, as_dense
 from streampca.core.kernels.compiled import new_kernel
 from streampca.core.kernels.kernel import PanelMap, tiles
 from streampca.core.model.affine import AffineMap, map_working_bytes
@@ -53,9 +53,7 @@ class _PointsReduction(Reduction[Any]):
             for cut in tiles(0, count, self._step):
                 values = tile.values[cut]
                 try:
-                    mapped = self.project.map(
-                        values.toarray() if is_sparse(values) else values, scratch
-                    )
+                    mapped = self.project.map(as_dense(values), scratch)
                 except BadValueError as error:
                     raise error.moved(cut.start) from None
                 points = Points(rows[cut], mapped.shifted.dense, mapped.result)

@@ -24,6 +24,7 @@ from streampca.core.arrays import (
     Floats,
     Reusable,
     Tile,
+    as_dense,
     is_sparse,
     with_rows_scaled,
     worst_value,
@@ -298,7 +299,7 @@ class RegressionReduction(Reduction[NormalEquations]):
 
     @np.errstate(all="ignore")  # the results are checked instead
     def _of_tile(self, tile: Tile) -> NormalEquations:
-        values = tile.values.toarray() if is_sparse(tile.values) else tile.values
+        values = as_dense(tile.values)
         gaps, rows, kernel = MissingValues(values), len(values), new_kernel()
         tally, kept = tally_of(values, gaps, self.missing, tile.weights)
         weights = np.ones(rows) if tile.weights is None else tile.weights

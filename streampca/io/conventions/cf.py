@@ -51,16 +51,7 @@ def annotated(array: LabelledArray, store: Store, node: Node) -> LabelledArray:
 
     def is_end_stamped(time: str) -> bool:
         clock = next((each for each in clocks if each.name == time), None)
-        bounds = (
-            _nearest(store, clock, clock.text("bounds") or "")
-            if clock and clock.text("bounds")
-            else None
-        )
-        if not (clock and bounds and clock.shape and bounds.shape == (*clock.shape, 2)):
-            return False
-        stamps, ends = (next(store.labels(each).blocks()) for each in (clock, bounds))
-        count = min(len(stamps), len(ends))
-        return bool((stamps[:count] == ends[:count, 1]).all() and (ends[:, 0] < ends[:, 1]).all())
+        return clock is not None and _is_end_stamped(store, clock)
 
     declared = replace(
         _declared_beside(store, node),
@@ -92,6 +83,16 @@ def _declared_beside(store: Store, node: Node) -> Declared:
     navigated = (at for at, each in axes if each and np.any(each.attributes.get("navigate")))
     masks = {each.name: each.shape or () for each in arrays}
     return Declared(masks=masks, navigation_axes=tuple(navigated))
+
+
+def _is_end_stamped(store: Store, clock: Node) -> bool:
+    """Tell whether a time's first values are each the upper end of their bounds."""
+    bounds = _nearest(store, clock, name) if (name := clock.text("bounds")) else None
+    if not (bounds and clock.shape and bounds.shape == (*clock.shape, 2)):
+        return False
+    stamps, ends = (next(store.labels(each).blocks()) for each in (clock, bounds))
+    count = min(len(stamps), len(ends))
+    return bool((stamps[:count] == ends[:count, 1]).all() and (ends[:, 0] < ends[:, 1]).all())
 
 
 def _time_notes(name: str, clocks: Sequence[Node]) -> Iterator[Finding]:

@@ -13,7 +13,7 @@ from typing import IO, Any
 import numpy as np
 
 from streampca import wording
-from streampca.core.arrays import Array
+from streampca.core.arrays import Array, is_total
 from streampca.core.labels.labels import Labels
 from streampca.errors import EmptyPartError, InputError
 from streampca.findings import finding
@@ -105,7 +105,7 @@ class _TextTable(Table):
             if empty > trailing:
                 count = wording.count(empty - trailing, "row")
                 notes.append(finding("empty-rows", input=name, count=count))
-            if spill.rows > 3 and _is_total(last, sums):
+            if spill.rows > 3 and is_total(last, sums):
                 notes.append(finding("samples.totals", input=name))
 
         stored = {"address": self._place.address, "watched": (self._watched,)}
@@ -269,15 +269,3 @@ def _sample(text: IO[str], skipped: int) -> list[str]:
         if "\0" in line:
             break
     return lines or [""]
-
-
-@np.errstate(all="ignore")
-def _is_total(last: Array, sums: Array) -> bool:
-    """Tell whether the last row is the total of the others. `sums` include that row.
-
-    Most columns must agree, and only roughly, since a spreadsheet may round its totals and leave
-    some out.
-    """
-    given = np.isfinite(last) & (last != 0)
-    agree = np.isclose(2 * last[given], sums[given], rtol=1e-3, atol=0)
-    return bool(2 * agree.sum() > len(last))
