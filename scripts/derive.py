@@ -42,7 +42,7 @@ comma-separated, or a list in Python and TOML. `no_center=True` also stands for 
 FINDINGS_HEAD = """\
 # List of findings
 
-<!-- scripts/derive.py writes this page from streampca/findings.py. -->
+<!-- scripts/derive.py writes this page from streampca/findings. -->
 
 [Facts, warnings and doubts](findings.md) explains the classes. Every doubt is also settled by
 `--allow` and its name.

@@ -7,4 +7,4 @@ SIZES_REVISION = 3
 
 # Raise this when a file that was read before is to give other values, and have its source say
 # that it is `revised`. Its old sums and scores are then made again.
-READING_REVISION = 1
+READING_REVISION = 2

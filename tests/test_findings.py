@@ -335,7 +335,7 @@ def test_every_row_is_used_and_every_use_fills_in_its_row():
     sources = (
         path.read_text("utf-8")
         for path in (ROOT / "streampca").rglob("*.py")
-        if path.name != "findings.py"
+        if path.parent.name != "findings"
     )
     nodes = [node for source in sources for node in ast.walk(ast.parse(source))]
     assert KINDS.keys() - {node.value for node in nodes if isinstance(node, ast.Constant)} == set()

@@ -11,7 +11,14 @@ from streampca.core.arrays import Array
 from streampca.core.labels import times
 from streampca.core.labels.columns import Columns, dimensions_in
 from streampca.core.model.affine import MEASURES
-from streampca.core.model.data import InputRecord, Model, answers_of, input_record, score_names
+from streampca.core.model.data import (
+    InputRecord,
+    Model,
+    answers_of,
+    input_record,
+    predates_doubts,
+    score_names,
+)
 from streampca.core.prepare.column_steps import CenterBy, RegressOut
 from streampca.core.prepare.steps import step_kinds
 from streampca.errors import InputError
@@ -19,6 +26,7 @@ from streampca.io.labelled import Request, TextOptions
 from streampca.options.parsing import flag, parse_options
 from streampca.options.readers import Condition
 from streampca.options.table import INHERITED, NAMING_LABELS, ROWS, Options, Role, with_role
+from streampca.version import READING_REVISION
 
 # These labels are there for any input that has none of its own by their names.
 FILE, COLUMN = "file", "column"
@@ -123,7 +131,12 @@ class Spec:
             options.na_values or (),
         )
         aside = self.named | set(filter(None, self.aside))
-        return Request(options.dataset, self.fallback, aside, text)
+        return Request(options.dataset, self.fallback, aside, text, self.revision)
+
+    @property
+    def revision(self) -> int:
+        """The `READING_REVISION` to read by. A stored model reads its inputs as it did."""
+        return 1 if self.model and predates_doubts(self.model) else READING_REVISION
 
     @cached_property
     def fitted(self) -> InputRecord:

@@ -21,6 +21,7 @@ from streampca.io.sources.stack import Uncounted
 from streampca.io.sources.views import selected
 from streampca.storage.disk import Scratch
 from streampca.storage.places import Place
+from streampca.version import READING_REVISION
 
 # What a table's column may hold. Any other word, such as "text", is only shown.
 NUMBERS, VECTORS, ROW_LABELS = "numbers", "lists of numbers", "row labels"
@@ -49,6 +50,7 @@ class Request:
     fallback: str | None = None  # the array to take if it is there and none is named
     aside: Collection[str] = ()  # arrays that are known not to be the data
     text: TextOptions = TextOptions()
+    revision: int = READING_REVISION  # lower for a stored model, which reads its inputs as it did
 
 
 class Rows(NamedTuple):
@@ -131,6 +133,8 @@ class LabelledArray:
         The table whose columns are the array's, or one of whose columns holds its rows.
     is_one_of_several
         Whether the name in the request had a say in what was read.
+    revised
+        The last `READING_REVISION` that changed its values, rows, columns or labels, or else 0.
     place, close
         Where it is stored, and how to let go of that. After `close`, only what `open` and `find`
         have returned can be used.
@@ -150,6 +154,7 @@ class LabelledArray:
     vector_column: str | None = None
     notes: tuple[Finding, ...] = ()
     is_one_of_several: bool = False
+    revised: int = 0
     place: Place | None = None
     close: Callable[[], object] = lambda: None
 

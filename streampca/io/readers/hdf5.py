@@ -190,7 +190,7 @@ def _with_conventions(stored: Source, dataset: h5py.Dataset, file: h5py.File) ->
     revised = has_scales and not is_netcdf and dtype.itemsize > 1 and "_FillValue" not in attributes
     # The unmapped parts of a virtual dataset have a note of their own.
     fill = None if dataset.is_virtual else fill_of(dataset)
-    stored = replace(stored, stamp=stamp_in(file.attrs), revised=revised)
+    stored = replace(stored, stamp=stamp_in(file.attrs), revised=int(revised))
     return apply_conventions(stored, attributes, fill, is_netcdf=is_netcdf)
 
 

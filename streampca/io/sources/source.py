@@ -50,7 +50,7 @@ class Source(ABC):
     stamp: Stamp = field(default_factory=dict)
     gaps: str = ""  # the stored values that stand for one, for messages
     cut: str = ""  # a digest of which stored rows it gives, unless it gives them all
-    revised: bool = False  # whether its values differ from those of `READING_REVISION` 0
+    revised: int = 0  # the last `READING_REVISION` that changed its values
 
     # A process needs this much memory to load the libraries that only this format uses.
     import_bytes: ClassVar[int] = 0

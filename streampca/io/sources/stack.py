@@ -38,7 +38,6 @@ from streampca.io.sources.source import Read, Rectangle, Source, aligned, readin
 from streampca.sizes import SIZES
 from streampca.storage.places import Watched, overlapped, sample_digest
 from streampca.stored import fingerprint, origins_fingerprint
-from streampca.version import READING_REVISION
 
 _LANDMARKS = 4
 _MOST_SPARSE_VALUES, _LEAST_SPARSE_ROWS = 1 << 21, 256  # of a tile
@@ -155,7 +154,7 @@ class Pieces:
                     dataset=source.dataset,
                     start=source.row_offset + start,
                     stop=source.row_offset + stop,
-                    fingerprint=fingerprint([*seen, READING_REVISION] if source.revised else seen),
+                    fingerprint=fingerprint([*seen, source.revised] if source.revised else seen),
                 )
                 last = origins[-1] if origins else None
                 if last and replace(last, start=last.stop, stop=origin.stop) == origin:

@@ -269,9 +269,8 @@ def apply_conventions(
             packing = packing.within_range(attributes, source.dtype)
         except ValueError as cause:
             notes = (*notes, unused_range_note(source.name, cause))
-    revised = (
-        source.revised or packing.has_range or (packing.flips_sign and source.dtype.kind == "u")
-    )
+    was_misread = packing.has_range or (packing.flips_sign and source.dtype.kind == "u")
+    revised = max(source.revised, int(was_misread))
     notes = with_harmless_fill(notes, packing.markers)
     return _decoded(replace(source, notes=notes, revised=revised), packing)
 
@@ -289,7 +288,7 @@ def with_gap_values(source: Source, numbers: Sequence[float]) -> Source:
     """Return a source in which the stored values `numbers` are missing too (`--na-values`)."""
     if isinstance(source, View) and not isinstance(source, DenseDecoded):
         inner = with_gap_values(source.stored, numbers)
-        return replace(source, stored=inner, dtype=inner.dtype, gaps=inner.gaps, revised=True)
+        return replace(source, stored=inner, dtype=inner.dtype, gaps=inner.gaps, revised=1)
     if source.is_sparse and 0 in numbers:
         raise InputError(
             f"{source.name} is sparse, so its zeros cannot be gaps. Take 0 out of --na-values."
@@ -300,7 +299,7 @@ def with_gap_values(source: Source, numbers: Sequence[float]) -> Source:
     settled = {_fill_note(stored.name, number) for number in numbers}
     notes = with_harmless_fill((note for note in stored.notes if note not in settled), numbers)
     dtype = np.dtype(np.float64) if stored.is_sparse else stored.dtype
-    return _decoded(replace(stored, notes=notes, revised=True), packing.marking(numbers, dtype))
+    return _decoded(replace(stored, notes=notes, revised=1), packing.marking(numbers, dtype))
 
 
 def _decoded(source: Source, packing: Packing) -> Source:

@@ -1,0 +1,72 @@
+"""What an array's own metadata or layout leaves open."""
+
+from streampca.findings.kinds import doubt, warning
+
+OF_ARRAYS = {
+    "sample-axes.time": doubt(
+        "{input} has its times along {time}, but its rows are taken along {axis}.",
+        "To make each time a row, give --sample-axes {time}. Otherwise name the samples' axes.",
+    ),
+    "sample-axes.navigation": doubt(
+        "{input} has the navigation axes {axes}, but only axis {axis} is taken as rows.",
+        "To make each signal a row, give --sample-axes {axes}.",
+    ),
+    "sample-axes.moment": doubt(
+        "{input} holds one moment and has no time axis, so its own axes are taken as rows and "
+        "columns.",
+        "To make each file a row, give --sample-axes {time}.",
+    ),
+    "gap-markers.attribute": doubt(
+        "{input} has the attribute {attribute} = {values}, which is not applied.",
+        "If it marks gaps, give --na-values={values}.",
+    ),
+    "gap-markers.fill": doubt(
+        "{input} has the fill value {fill}, which counts as data wherever the array was not "
+        "written.",
+        "If it marks gaps, give --na-values={fill}.",
+    ),
+    "gap-markers.zero": doubt(
+        "{input} has Zarr's fill value of 0, so its zeros are gaps, as xarray reads them.",
+        "If they are data, write it again with fill_value=None.",
+    ),
+    "valid-range.attribute": doubt(
+        "{input} has the attribute {attribute} = {values}, which is not applied.",
+        "If some values beyond it mark gaps, give those to --na-values.",
+    ),
+    "valid-range.unusable": doubt(
+        "The valid range of {input} is not applied, since {cause}.",
+        "If some values mark gaps, give those to --na-values.",
+    ),
+    "end-stamps": doubt(
+        "Each {time} of {input} is the end of its bounds, so a mean for January counts as "
+        "February's.",
+        "Write the middle of each row's bounds as its {time}.",
+    ),
+    "masks": doubt("{input} has {mask} beside it, which is not applied.", "{remedy}"),
+    "feature-types": doubt(
+        "{input} holds features of several types ({types}), and all are read.",
+        "To choose one, give --where '{label}={first}'.",
+    ),
+    "logged": doubt(
+        "{input} is logged already, by its uns/log1p, and {steps} for raw counts.",
+        "Name those with --dataset, such as layers/counts.",
+    ),
+    "attributes-unread": doubt(
+        "{input} is in a file that cannot be opened again, so its attributes and coordinates are "
+        "not read.",
+        "Close the file and give its path.",
+    ),
+    "gains": doubt(
+        "{input} has the attribute {attribute} = {values}, which is not applied.",
+        "If it scales each column, give those factors to --column-weights.",
+    ),
+    "scale": warning(
+        "{input} has the attribute {attribute} = {values}, which is not applied, so results are in "
+        "the stored units."
+    ),
+    "misfit-coordinate": warning(
+        "{label} has {shape} values where {input} needs {wanted}, so it is not used. Check that "
+        "the file is whole."
+    ),
+    "time-units": warning("The units of {time} for {input} end in {rest!r}, which is passed over."),
+}

@@ -1,0 +1,108 @@
+"""What is written, and how a job or a night runs."""
+
+from streampca.findings.kinds import doubt, fact, warning
+
+OF_RUNNING = {
+    "old-outputs": doubt(
+        "No input of this run is behind {outputs}, which a reader of the folder takes too.",
+        "If a partition was written anew, delete its old outputs.",
+    ),
+    "labels.no-room": warning("{output} has no room for row labels. The other formats do."),
+    "labels.partial": warning(
+        "Only some inputs have the row labels {labels}, so none are written."
+    ),
+    "labels.undated": warning(
+        "Times in {units} name no dates, so each input's own numbers label its rows."
+    ),
+    "labels.unfolded": warning(
+        "The inputs differ in {label}, so {output} has it for each row, as {label}_."
+    ),
+    "not-undone": warning("The restored rows are as they were after {steps}.{hint}"),
+    "shard.partial": warning(
+        "{output} holds only shard {index}/{shards}: {own:,} of {count}. Give each shard its own "
+        "output, or put {{stem}} in its name."
+    ),
+    "shard.idle": fact("There are more shards than inputs, and this one has none to do."),
+    "other-checkpoint": fact(
+        "The checkpoint in {folder} belongs to other inputs, options or versions, so {outcome}."
+    ),
+    "damaged.checkpoint": warning("The checkpoint in {folder} is damaged, so {outcome}."),
+    "damaged.copy": warning(
+        "The scratch copy in {folder} is damaged, so it was set aside and is made again."
+    ),
+    "damaged.output": warning(
+        "The part of {output} that an earlier run wrote is damaged, so it was set aside and is "
+        "written again."
+    ),
+    "tight-budget": warning(
+        "The budget cannot hold a whole row of chunks, so each chunk is decoded up to {times} "
+        "times a pass. A larger --memory would be faster."
+    ),
+    "mixed-kernels": warning(
+        "The workers at {workers} use {theirs}, and this process uses {ours}. The results are as "
+        "exact, but their last bits can differ from run to run. Install streampca with a C "
+        "compiler everywhere, and set STREAMPCA_KERNEL alike or not at all."
+    ),
+}
+
+OF_NIGHTS = {
+    "unmatched-pattern": warning("{cause}"),
+    "skipped-input": warning("Skipped until the next run: {cause}"),
+    "too-old": warning("Too old for the window, so neither fitted nor scored: {inputs}."),
+    "rewritten": warning(
+        "{inputs} went as new files came to the same partition, and so count as rewritten, not as "
+        "archived."
+    ),
+    "read-again.array": warning("{input} {change}, so all of it is read again."),
+    "read-again.options": warning(
+        "Rebuilding the moments of every input, because {options} changed."
+    ),
+    "read-again.lost": warning(
+        "Rebuilding the {sums} of {count} ({inputs}): {surveyed}the first input's columns changed, "
+        "or the kept ones are lost."
+    ),
+    "read-again.revised": warning(
+        "This streampca reads {inputs} otherwise than the last, as it does with a valid range or "
+        "na_values, so they are read again."
+    ),
+    "archived-revised": warning(
+        "The archived {inputs} were summed by an older streampca, which read files like this job's "
+        "otherwise. If they had gaps that it took for data, or the reverse, bring them back and "
+        "touch them."
+    ),
+    "lost-scores": warning(
+        "These scores have been {how} {output}: {scores}. To have them written again, {first}run "
+        "once with rescore = true."
+    ),
+    "lost-scores.rollback": warning(
+        "The scores of {inputs} are gone, and their inputs are not as they were, so they cannot be "
+        "brought back."
+    ),
+    "lost-manifest": warning(
+        "{output} has lost its manifest, so the job starts anew, without any archived inputs. To "
+        "have those back, restore the manifest, and copy {aside} into {sums}."
+    ),
+    "shared-output": warning(
+        "{output} is also the output of {config}, and each run replaces the other's results."
+    ),
+    "stored-secret": warning(
+        "An earlier streampca stored the login or the query of an input's URL in {output}, where "
+        "others may have read it. It is now removed from {files}, but not from any backup or old "
+        "version of those. Replace any password or signature that it held."
+    ),
+    "commit.completed": warning(
+        "The last run was stopped after it had committed, and is now completed."
+    ),
+    "commit.untidy": warning("The run is committed, and the next will tidy up. {cause}"),
+    "new-basis": warning(
+        "The model has another number of components than the last, or other columns, so it cannot "
+        "be rotated onto that. Its scores start a new basis."
+    ),
+    "idle-alert.outliers": warning(
+        "Nothing was judged, so max_outlier_fraction could not fire. {cause}"
+    ),
+    "idle-alert.angle": warning(
+        "No component is well separated yet, so max_angle has none to watch."
+    ),
+    "idle-alert.unknown": warning("{cause}"),
+}
