@@ -214,29 +214,33 @@ class CovariateReader:
     def __init__(self, name: str, decimal: str, known: Covariate | None = None) -> None:
         self._letter, self._name = ("", name) if known else term(name)
         self._decimal, self._found = decimal, known
-        self._rows, self._values = 0, set[float]()  # the first few distinct ones
+        self._rows, self._values = 0, set[complex]()  # the first few distinct ones
         self._groups = Groups(known.categories if known else None, option="regress_out")
         self._weighed: set[int] = set()  # the groups that have a row of some weight
         self._is_whole = True
 
-    def carried(self, block: LabelBlock, wanted: Array, weighs: Array) -> Floats:
-        """Return a number for each row of a block, which is zero unless the row is `wanted`."""
+    def carried(self, block: LabelBlock, wanted: Array, weighs: Array) -> tuple[Floats, Floats]:
+        """Return a number for each `wanted` row of a block, and what rounding took from it.
+
+        Both are zero for the other rows.
+        """
         remedy = f", or leave it out with --where '{self._name}=*'"
         block.refuse_any(wanted & ~are_present(block.values), f"a value{remedy}")
-        carried, labels = np.zeros(len(wanted)), block.labels
+        (carried, fine), labels = np.zeros((2, len(wanted))), block.labels
         if not wanted.any():
-            return carried
+            return carried, fine
         kind = {"C": CATEGORIES, "I": NUMBERS}.get(self._letter)
         found = self._found or Covariate(self._name, kind or _kind_of(block.values[wanted], labels))
         if found.kind == CATEGORIES:
             self._found, carried[wanted] = found, self._codes(block, wanted, weighs)
-            return carried
-        carried[wanted] = self._numbers(block.values[wanted], labels, found.kind)
+            return carried, fine
+        carried[wanted], fine[wanted] = self._numbers(block.values[wanted], labels, found.kind)
         block.refuse_any(~np.isfinite(carried), f"{_WANTED[found.kind]}, as the others have")
         self._is_whole &= not (carried % 1).any()
         self._rows += int(wanted.sum())
         if self._is_whole and len(self._values) <= _FEW_VALUES:
-            self._values.update(np.unique(carried[wanted])[: _FEW_VALUES + 1].tolist())
+            pairs = carried[wanted] + 1j * fine[wanted] if fine.any() else carried[wanted]
+            self._values.update(np.unique(pairs)[: _FEW_VALUES + 1].tolist())
         calendar = _calendar_of(labels, found.kind)
         self._found = self._found or found._replace(calendar=calendar, origin=carried[wanted][0])
         if calendar != self._found.calendar and labels.dtype != TEXT:
@@ -245,7 +249,7 @@ class CovariateReader:
                 f"other rows by {self._found.calendar or 'plain numbers'}, so no one trend fits "
                 "both. Give all the inputs the same calendar and units."
             )
-        return carried
+        return carried, fine
 
     def covariate(self) -> Covariate:
         """Return what has been found, and refuse a category whose mean cannot be."""
@@ -276,17 +280,25 @@ class CovariateReader:
         note = finding("text-among-numbers", texts, label=self._name)
         return [note] if 0 < 2 * len(others) < len(names) else self._groups.spelling_notes()
 
-    def _numbers(self, values: Array, labels: Labels, kind: str) -> Floats:
-        """Return numbers, or times in seconds, with NaN for any label of another kind."""
+    def _numbers(self, values: Array, labels: Labels, kind: str) -> tuple[Floats, Floats]:
+        """Return numbers or times in seconds, and what rounding took from them.
+
+        A label of another kind gives NaN.
+        """
         if kind == NUMBERS:
-            return as_numbers(values, self._decimal)
+            numbers = as_numbers(values, self._decimal)
+            return numbers, _lost_from_integers(np.ma.getdata(values), numbers)
         if values.dtype == TEXT:
             calendar = self._found.calendar if self._found else times.GREGORIAN
             texts, places = factorized(np.ma.getdata(values))
             values = np.array([_date(text, calendar) for text in texts], "M8[us]")[places]
         if values.dtype.kind != "M":
-            return np.full(len(values), np.nan)
-        return (np.ma.getdata(values) - np.datetime64(0, "s")) / np.timedelta64(1, "s")
+            return np.full(len(values), np.nan), np.zeros(len(values))
+        exact, epoch, second = np.ma.getdata(values), np.datetime64(0, "s"), np.timedelta64(1, "s")
+        seconds, whole = (exact - epoch) / second, exact.astype("M8[s]")
+        ticks = exact - whole  # past the second, and so few that taking `rounded` off is exact
+        rate, rounded = second / np.ones(1, ticks.dtype), seconds - (whole - epoch) / second
+        return seconds, (ticks.astype(np.int64) - rounded * rate) / rate
 
     def _codes(self, block: LabelBlock, wanted: Array, weighs: Array) -> Floats:
         numbers = np.zeros(len(wanted), np.int32)
@@ -299,6 +311,18 @@ class CovariateReader:
             raise _too_many_terms(self._name)
         self._weighed.update(np.unique(numbers[weighs]).tolist())
         return np.array(list(map(code_of, self._groups.names)))[numbers[wanted]]
+
+
+def _lost_from_integers(labels: Array, numbers: Floats) -> Floats:
+    """Return what float64 has rounded off integers past 2⁵³, such as times in nanoseconds."""
+    lost, large = np.zeros(len(numbers)), np.isfinite(numbers) & (np.abs(numbers) >= 2**53)
+    if labels.dtype.kind in "iu" and large.any():
+        low = labels % 2048  # the rest has 53 bits at most
+        return ((labels - low).astype(np.float64) - numbers) + low  # type: ignore[no-any-return]
+    for row in np.flatnonzero(large) if labels.dtype == TEXT else ():
+        with suppress(ValueError):
+            lost[row] = int(labels[row]) - int(numbers[row])
+    return lost
 
 
 def design_of(readers: Sequence[CovariateReader]) -> Design:

@@ -247,7 +247,7 @@ def rows_to_score(inputs: Inputs, model: Model, scratch: Scratch) -> PreparedRow
                 f"{labels} for it. Name them with {flag(option)}, which from Python also takes the "
                 "labels themselves."
             )
-    writer = RowInfoWriter(inputs.options, model.steps, ignored=with_role(Role.WEIGHT))
+    writer = RowInfoWriter(inputs.options, model, ignored=with_role(Role.WEIGHT))
     rows = PreparedRows(inputs=inputs, steps=steps_of(model, inputs))
     return opened_with(rows, scratch, writer).to_project()
 

@@ -1,10 +1,11 @@
 """Each row's weight, groups and covariates, from the options that name row labels.
 
 They are read and checked once, before any pass, and kept in a scratch file of 12 bytes a row, plus
-8 for each covariate.
+8 for each covariate, or 16 if any has more digits than a float64.
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import accumulate, chain, product
 from typing import Any, NamedTuple
@@ -24,10 +25,10 @@ from streampca.core.labels.labels import (
     as_numbers,
     in_step,
 )
+from streampca.core.model.data import Model, predates_doubts
 from streampca.core.prepare.column_steps import CenterBy, RegressOut
-from streampca.core.prepare.steps import Steps
-from streampca.core.reductions.regression import Design
-from streampca.errors import InputError, blaming
+from streampca.core.reductions.regression import FINE, Design
+from streampca.errors import InputError, StreamPCAError, blaming
 from streampca.findings import Finding
 from streampca.io.adapters.pandas import series_labels
 from streampca.io.objects import is_instance
@@ -65,13 +66,17 @@ class _Asked(NamedTuple):
         return ROWS[self.option].role
 
 
+class _TooFine(StreamPCAError):
+    """Signal that a covariate has more digits than the records have room for."""
+
+
 class RowInfoWriter:
     """The writer of the records of a job's inputs.
 
     Parameters
     ----------
-    fitted
-        A model's steps, whose groups and categories are then the only ones.
+    model
+        One whose groups and categories are then the only ones.
     ignored
         The per-row options that it does not go by.
     are_scored
@@ -83,7 +88,7 @@ class RowInfoWriter:
     def __init__(
         self,
         options: Options,
-        fitted: Steps | None = None,
+        model: Model | None = None,
         *,
         ignored: Sequence[str] = (),
         are_scored: bool = False,
@@ -91,21 +96,32 @@ class RowInfoWriter:
     ) -> None:
         self._options, self._ignored = options, ignored
         self._are_scored, self._masks_unlabelled = are_scored, masks_unlabelled
-        centring, regression = (fitted and fitted.get(kind) for kind in (CenterBy, RegressOut))
-        self._groups = {role: Groups(option=with_role(role)[0]) for role in _GROUP_FIELDS}
-        if isinstance(centring, CenterBy):
-            self._groups[Role.GROUP] = Groups(centring.groups, centring.calendar)
-        self._known = regression.design.covariates if isinstance(regression, RegressOut) else ()
+        self._centring = model.steps.get(CenterBy) if model else None
+        regression = model.steps.get(RegressOut) if model else None
+        self._known = regression.design.covariates if regression else ()
+        self._rounds = bool(model and predates_doubts(model))  # its covariates, as it always did
 
     def write(self, inputs: Inputs, scratch: Scratch) -> RowInfoFile | None:
         """Write the records of opened inputs, or return None if no option gives them any."""
         if not (options := self._options_in_use(inputs)):
             return None
+        with suppress(_TooFine):
+            return self._written(inputs, options, scratch, is_fine=False)
+        return self._written(inputs, options, scratch, is_fine=True)
+
+    def _written(
+        self, inputs: Inputs, options: tuple[str, ...], scratch: Scratch, *, is_fine: bool
+    ) -> RowInfoFile:
+        self._groups = {role: Groups(option=with_role(role)[0]) for role in _GROUP_FIELDS}
+        if self._centring:
+            self._groups[Role.GROUP] = Groups(self._centring.groups, self._centring.calendar)
         roles, tables = {ROWS[each].role for each in options}, [e.row_table for e in inputs.bound]
         starts = list(accumulate(((t.count or 0) + t.left_out for t in tables), initial=0))
         given = [each for option in options for each in self._given(option, starts[-1])]
         self._covariates = self._readers() if Role.COVARIATE in roles else []
         dtype = row_info_type(len(self._covariates), Role.BATCH in roles)
+        if is_fine:
+            dtype = np.dtype([*dtype.descr, (FINE, "<f8", (len(self._covariates),))])
 
         def records() -> Iterator[Array]:
             for each, table, start in zip(inputs.bound, tables, starts, strict=False):
@@ -206,8 +222,12 @@ class RowInfoWriter:
                 if self._masks_unlabelled:
                     weights[~are_present(block.values)] = np.nan
                 reader = self._covariates[asked.position]
-                carried = reader.carried(block, self._wanted(weights), weights > 0)
+                carried, fine = reader.carried(block, self._wanted(weights), weights > 0)
                 row_info["covariates"][:, asked.position] = carried
+                if FINE in (row_info.dtype.names or ()):
+                    row_info[FINE][:, asked.position] = fine
+                elif fine.any() and not self._rounds:
+                    raise _TooFine
             case Role.GROUP | Role.BATCH as role:
                 row_info[_GROUP_FIELDS[role]] = self._group_numbers(
                     weights, block, role, asked.part

@@ -27,7 +27,7 @@ def scores_to_restore(inputs: Inputs, model: Model, scratch: Scratch) -> Prepare
     """Open a model's scores, with the labels that its steps go by, as far as all have them."""
     lacking = [option for option in PER_ROW if inputs.lacking(option)]
     # A row without a label is one that the fit had masked.
-    writer = RowInfoWriter(inputs.options, model.steps, ignored=lacking, masks_unlabelled=True)
+    writer = RowInfoWriter(inputs.options, model, ignored=lacking, masks_unlabelled=True)
     rows = opened_with(PreparedRows(inputs=inputs), scratch, writer)
     for source in rows.stack.sources:
         if (maker := source.stamp.get("model_id", model.id)) != model.id:

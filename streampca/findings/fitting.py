@@ -78,7 +78,15 @@ OF_OPTIONS = {
     ),
 }
 
+_IN_ONE_JOB = "Give all the inputs to one fit, which can read them twice."
+
 OF_NUMBERS = {
+    "second-pass.regression": fact(
+        "The rows were read a second time, since --regress-out removes far more than it leaves."
+    ),
+    "second-pass.variances": fact(
+        "The rows were read a second time, for variances that the first pass lost to rounding."
+    ),
     "unconverged.solver": doubt(
         "The solver has not converged: after {count} the largest residual is {residual:.1e}, for "
         "a tolerance of {tolerance:g}.{untrusted}",
@@ -102,12 +110,12 @@ OF_NUMBERS = {
     "rounding.explained": doubt(
         "--regress-out explains these columns to about 7 digits or more, so they count as "
         "constant: {columns}.",
-        "If they vary beyond that, give --refine.",
+        _IN_ONE_JOB,
     ),
     "rounding.regression": doubt(
         "--regress-out removes far more than it leaves, so rounding may have cost the variances up "
         "to {share:.0e} of PC1's.",
-        "Give --refine to keep all digits.",
+        _IN_ONE_JOB,
     ),
     "rounding.output": doubt(
         "The values of {count} of the output are as small as {least:.1g}, which {dtype} rounds "

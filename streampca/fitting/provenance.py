@@ -11,21 +11,23 @@ from streampca.bind.prepared import PreparedRows
 from streampca.core.arrays import Array, is_total
 from streampca.core.labels.columns import grid_text
 from streampca.core.model.data import (
+    FEWEST_GOOD_DIGITS,
     REFINED,
+    SECOND_PASS,
     InputRecord,
     Model,
     Origin,
+    cancellation_in,
     column_gains,
-    rounding_errors,
+    has_few_digits,
     score_names,
 )
 from streampca.core.prepare.column_steps import FillAbsent, Pearson, Poisson, RegressOut
 from streampca.core.prepare.row_steps import NormalizeL2, NormalizeTotal
 from streampca.core.prepare.steps import are_constant, ranks_by_dispersion
-from streampca.core.reductions.regression import CANCELLATION, JOINTLY
 from streampca.core.solve.iterative import has_converged, residuals_allowed
 from streampca.engine.passes.tiling import tiles_here
-from streampca.findings import Finding, Grade, finding
+from streampca.findings import KINDS, Finding, Grade, finding
 from streampca.io.sources.stack import HEAD_ROWS, Stack, Uncounted
 from streampca.options.table import CARRYING, FILLING, RECORDED, Options, Role
 from streampca.stored import fingerprint
@@ -86,8 +88,6 @@ def recorded_options(rows: PreparedRows) -> dict[str, Any]:
 
 
 _MOST_COLUMNS_NAMED = 10
-_FEWEST_GOOD_DIGITS = 3
-_ERROR_PROMISED, _OWN_ERROR_PROMISED = 1e-12, 1e-9  # as shares of λ₁, and of a variance itself
 _TELLING_SHARE = 0.01  # of the variances
 _LEAST_STAMP = 1900
 _FEWEST_STEPS, _FEWEST_IDS, _MOST_IDS_A_ROW = 5, 30, 3
@@ -110,6 +110,8 @@ def model_notes(model: Model) -> list[Finding]:
         notes.append(finding("mle"))
     if model.options.get("varimax_converged") is False:
         notes.append(finding("varimax"))
+    if (key := model.options.get(SECOND_PASS)) in KINDS:
+        notes.append(finding(key))
     notes += _solver_notes(model) + _em_notes(model) + _regression_notes(model)
     notes += _em_bias_notes(model) + _redundancy_notes(model)
     return notes + _last_digit_notes(model) + rank_notes(model)
@@ -166,20 +168,17 @@ def _redundancy_notes(model: Model) -> list[Finding]:
 
 @np.errstate(all="ignore")
 def _regression_notes(model: Model) -> list[Finding]:
-    """Warn of what the subtraction in a joint regression has cost, if that breaks the promise."""
-    step, variances = model.steps.get(RegressOut), model.column_variances
-    if not step or variances is None or model.options.get("regressed") != JOINTLY:
+    """Doubt what a joint regression has lost, where its rows could not be read again."""
+    if not (lost := cancellation_in(model)):
         return []
-    errors, notes = CANCELLATION * (step.reach[model.used] * column_gains(model)) ** 2, []
-    if (explained := (variances == 0) & (errors > 0)).any():
-        notes.append(finding("rounding.explained", columns=_named(model, model.used[explained])))
-    errors, variances = errors[~explained], variances[~explained]
-    if (
-        errors.sum() > _ERROR_PROMISED * model.spectrum[0]
-        or (errors > _OWN_ERROR_PROMISED * variances).any()
-    ):
-        note = finding("rounding.regression", share=(share := errors.sum() / model.spectrum[0]))
-        is_seen = share > _ERROR_SEEN or (errors > 10**-_FEWEST_GOOD_DIGITS * variances).any()
+    notes, variances = [], np.asarray(model.column_variances)
+    if lost.explained.any():
+        columns = _named(model, model.used[lost.explained])
+        notes.append(finding("rounding.explained", columns=columns))
+    if lost.breaks_promise:
+        share = lost.errors.sum() / model.spectrum[0]
+        is_seen = share > _ERROR_SEEN or (lost.errors > 10**-FEWEST_GOOD_DIGITS * variances).any()
+        note = finding("rounding.regression", share=share)
         notes.append(note if is_seen else note.as_warning())
     return notes
 
@@ -190,11 +189,11 @@ def _last_digit_notes(model: Model) -> list[Finding]:
     if model.column_variances is None:
         return []
     variances, means = model.column_variances / column_gains(model) ** 2, np.abs(model.data_mean)
-    notes = []
-    is_rounded = (means > 2**53) & (means <= 2**64) & (variances < (1000 * np.spacing(means)) ** 2)
+    notes, magnitudes = [], means + model.steps.taken_off(len(model.selection))[model.used]
+    is_coarse = variances < (1000 * np.spacing(magnitudes)) ** 2
+    is_rounded = (magnitudes > 2**53) & (magnitudes <= 2**64) & is_coarse
     if is_rounded.any():
         notes.append(finding("rounding.integers", columns=_named(model, model.used[is_rounded])))
-    magnitudes = means + model.steps.taken_off(len(model.selection))[model.used]
     constant = are_constant(variances * model.total_weight, model.total_weight, magnitudes)
     if model.options["standardize"] and (noisy := constant & (variances > 0)).any():
         notes.append(finding("last-digits", columns=_named(model, model.used[noisy])))
@@ -218,11 +217,10 @@ def rank_notes(model: Model) -> list[Finding]:
     if model.total_variance == 0:
         return [finding("no-variance")]
     notes, remedies = [], " or ".join(_remedies_for_rounding(model))
-    least = 10**_FEWEST_GOOD_DIGITS * rounding_errors(model)
-    if rough := _components(model, model.explained_variance < least):
+    if rough := _components(model, has_few_digits(model)):
         advice = f"Try {remedies}, or lower" if remedies else "Lower"
         notes.append(
-            finding("few-digits", digits=_FEWEST_GOOD_DIGITS, components=rough, advice=advice)
+            finding("few-digits", digits=FEWEST_GOOD_DIGITS, components=rough, advice=advice)
         )
     if noise := int(model.below_floor.sum()):
         zeros = " Whitening gives zeros there." if model.options["whiten"] else ""

@@ -1,6 +1,7 @@
 """The routes from prepared rows to a model that pass over rows. `wide.py` has the one by columns.
 
-`Covariance` takes one pass for the moments, and eigendecomposes their n × n covariance.
+`Covariance` takes one pass for the moments, and eigendecomposes their n × n covariance. If rounding
+has cost the result too much, it plans again and takes a second pass.
 
 `ExpectationMaximization` repeats that pass and solve until they settle. Its M step is an exact
 eigensolve, which takes far fewer passes than the usual updates of probabilistic PCA.
@@ -21,11 +22,19 @@ from streampca.bind.prepared import PreparedRows
 from streampca.core.arrays import Array, TileSize
 from streampca.core.kernels.kernel import SPARSE_TILE_ROWS, passing_tile_rows
 from streampca.core.model.affine import AffineMap, ProbabilisticPCA, map_tile_rows
-from streampca.core.model.data import Model, imputer_of
+from streampca.core.model.data import (
+    SECOND_PASS,
+    Model,
+    cancellation_in,
+    has_few_digits,
+    imputer_of,
+)
 from streampca.core.needs import COUNT, COVARIANCE, ITERATIONS, MOMENTS, JobPart, Need
-from streampca.core.prepare.steps import ColumnStep, deferred_kind
-from streampca.core.reductions.moments import Moments, MomentsReduction, moments_tile_rows
+from streampca.core.prepare.column_steps import RegressOut
+from streampca.core.prepare.steps import ColumnStep, Steps, deferred_kind
+from streampca.core.reductions.moments import Moments, MomentsReduction, moments_tile_rows, to_solve
 from streampca.core.reductions.reduction import Means
+from streampca.core.reductions.regression import JOINTLY, JointMoments, JointReduction
 from streampca.core.reductions.survey import Survey, SurveyReduction
 from streampca.core.solve.covariance import (
     Basis,
@@ -50,8 +59,9 @@ from streampca.engine.passes.summing import SumPass
 from streampca.engine.passes.tiling import blas_thread_bytes
 from streampca.engine.plan import BLAS_BUFFERS, Memory, Stage
 from streampca.engine.runner import Runner
-from streampca.io.sources.stack import Stack, Uncounted
+from streampca.io.sources.stack import BlockStream, Stack, Uncounted
 from streampca.options.table import FILLING, Role
+from streampca.sizes import SIZES
 from streampca.stored import MEANS_PASS, MOMENTS_PASS, pack, unpack
 
 VECTOR_BYTES = 120  # for each column: a survey's or a model's vectors, and their temporaries
@@ -114,6 +124,8 @@ class Covariance(Route):
         super().__init__(rows, row_count)
         self._most_rows = self.columns if row_count is None else row_count
         self._needs_means = self.options.missing in FILLING and rows.gap_fill is None
+        self._refines = self.options.refine
+        self._first_fit: RegressOut | None = None  # of a regression that needs a second pass
 
     @property
     def planned_components(self) -> int:
@@ -124,12 +136,15 @@ class Covariance(Route):
 
     def stages(self, n_components: int) -> list[Stage]:
         is_joint = _deferred(self.rows) is not None
+        options = self.options.updated({"refine": True}) if self._refines else self.options
         solving = solve_memory(
-            self.columns,
-            solve_bytes(self._most_rows, self.columns, self.options, is_joint),
+            self.columns, solve_bytes(self._most_rows, self.columns, options, is_joint)
         )
         stages = [_moments_pass(self.rows), Stage(name="solve", held=solving)]
-        if self.options.refine:
+        if self._first_fit:
+            held = {"first moments": 8 * self.columns**2}
+            stages.append(self._residuals_pass(self._first_fit).holding(held))
+        if self._refines:
             first = {"first moments and basis": 16 * self.columns**2}
             stages.append(self._refining_pass(self.columns).holding(first))
             stages.append(Stage(name="second solve", held=solving))
@@ -143,16 +158,67 @@ class Covariance(Route):
         if self._needs_means:
             survey = runner.sum(self._means_pass())
             rows = rows.filling_gaps_with(survey, Means(survey.shift, survey.remainder))
-        moments = runner.sum(_moments_pass(rows))
+        summing = _moments_pass(rows)
+        was_kept = summing.key in runner.checkpoint.state.results  # for a second pass
+        moments = runner.sum(replace(summing, remembered=self._refines or was_kept))
         self.rows_read = runner.rows_read[MOMENTS_PASS]
         rows.whole.check_unchanged()
-        scaling = scaling_of(moments, self.options, rows.own.name, rows.columns, rows.steps)
-        refinement = self._refinement(moments, scaling, runner) if self.options.refine else None
-        with runner.observer.uninterruptible(self.columns):
-            model = solve(moments, scaling, self.options, refinement)
+        model, facts = self._model_of(moments, rows.steps, runner), {}
+        if reason := self._reason_for_second_pass(model):
+            count, facts[SECOND_PASS] = model.n_components, reason
+            del model  # the plan does not count it beside the pass
+            runner.checkpoint.remember(summing.key, partial(pack, moments))
+            runner.checkpoint.save(spans=())  # in case the budget is too small for what follows
+            model = self._second_model(moments, runner, partial(replan, count))
         if rows.gap_fill_digest:
-            model = replace(model, options={**model.options, "surveyed": rows.gap_fill_digest})
-        return model
+            facts["surveyed"] = rows.gap_fill_digest
+        return replace(model, options={**model.options, **facts}) if facts else model
+
+    def _model_of(self, moments: Moments, steps: Steps, runner: Runner) -> Model:
+        scaling = scaling_of(moments, self.options, self.rows.own.name, self.rows.columns, steps)
+        refinement = self._refinement(moments, scaling, runner) if self._refines else None
+        with runner.observer.uninterruptible(self.columns):
+            return solve(moments, scaling, self.options, refinement)
+
+    def _reason_for_second_pass(self, model: Model) -> str | None:
+        """Return the key of a finding if a second pass is needed, and can be had."""
+        options, rows = self.options, self.rows
+        is_pooled = self.row_count is None and not rows.uncounted  # with sums of absent rows
+        if is_pooled or isinstance(rows.own, BlockStream):
+            return None
+        if isinstance(model.moments, JointMoments):
+            return "second-pass.regression" if cancellation_in(model) else None
+        is_ruled_out = options.shard or options.precision == "mixed" or options.missing == "em"
+        if self._refines or is_ruled_out or self.columns > SIZES.most_graded_columns:
+            return None
+        return "second-pass.variances" if has_few_digits(model).any() else None
+
+    def _second_model(self, first: Moments, runner: Runner, replan: Callable[[], object]) -> Model:
+        """Pass over the rows again. The model keeps the `first` moments, since those merge."""
+        if not isinstance(first, JointMoments):
+            self._refines = True
+            replan()
+            return self._model_of(first, self.rows.steps, runner)
+        step = self._first_fit = RegressOut.of_moments(first)
+        replan()
+        second = runner.sum(self._residuals_pass(step))
+        self.rows.whole.check_unchanged()
+        step, residuals = step.corrected_by(second), to_solve(second)
+        del second
+        model = self._model_of(residuals, self.rows.steps.plus(step), runner)
+        return replace(model, moments=first, options={**model.options, "regressed": JOINTLY})
+
+    def _residuals_pass(self, step: RegressOut) -> SumPass[JointMoments]:
+        own, options = self.rows.own, self.options
+        tiles = replace(own.tiles(moments_tile_rows(self.columns, sparse=False)), dense=True)
+        plain = MomentsReduction(tiles, missing=options.missing, weighted=options.uses(Role.WEIGHT))
+        assert self.rows.design is not None
+        return SumPass(
+            name="residuals",
+            purpose="an extra pass, to sum what the first fit of --regress-out leaves",
+            rows=own,
+            reduction=JointReduction(tiles, plain, self.rows.design, step.write_residuals),
+        )
 
     def _refinement(
         self, moments: Moments, scaling: Scaling, runner: Runner
@@ -207,7 +273,7 @@ def _moments_pass(rows: PreparedRows) -> SumPass[Moments]:
     plain = MomentsReduction(tiles, options.precision, options.missing, fill, weighted)
     step = _deferred(rows)
     reduction = step.with_moments(plain, rows.design) if step else plain
-    return SumPass(name=MOMENTS_PASS, rows=own, reduction=reduction, remembered=options.refine)
+    return SumPass(name=MOMENTS_PASS, rows=own, reduction=reduction)
 
 
 class ExpectationMaximization(Covariance):
@@ -242,10 +308,7 @@ class ExpectationMaximization(Covariance):
         return self._finished(model, done, change)
 
     def _solved(self, moments: Moments, runner: Runner) -> Model:
-        rows = self.rows
-        scaling = scaling_of(moments, self.options, rows.own.name, rows.columns, rows.steps)
-        with runner.observer.uninterruptible(self.columns):
-            return replace(solve(moments, scaling, self.options), moments=None)
+        return replace(self._model_of(moments, self.rows.steps, runner), moments=None)
 
     def _finished(self, model: Model, done: int, change: float) -> Model:
         recorded = {"tolerance": self.options.tolerance, "iterations": done, "last_change": change}

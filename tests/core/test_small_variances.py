@@ -135,11 +135,11 @@ def test_refine_resumes_with_the_same_bits(small_tiles):
         assert streampca.fit("data.npy", "model.h5", **options).id == whole.id
 
 
-def test_few_good_digits_are_pointed_out():
+def test_few_good_digits_of_a_stream_are_pointed_out():
     with pytest.warns(
         StreamPCAWarning, match="under 3 good digits in the variance of PC8.*--refine"
     ):
-        streampca.fit(collinear(decades=7))
+        streampca.fit(iter([collinear(decades=7)]))
 
 
 @pytest.mark.parametrize(

@@ -159,19 +159,18 @@ def test_filled_gaps_lie_on_each_columns_own_fit():
 def test_a_column_that_is_fully_explained_is_constant(refine):
     data, labels = case()
     data[:, 0] = 3.7 * (labels["depth"] - 1e6) + (labels["batch"] == "q")
-    with nullcontext() if refine else doubting("count as constant: 0"):
+    with nullcontext() if refine else noting("read a second time"):
         model = streampca.fit(data, regress_out=labels, standardize=True, refine=refine)
     assert model.scale[0] == 1
     assert_close(model.total_variance, 6, rtol=1e-12)
 
 
-def test_a_trend_that_dwarfs_the_rest_gets_a_warning_whose_remedy_works():
+def test_a_trend_that_dwarfs_the_rest_takes_a_second_pass():
     time, noise = np.arange(5000.0), sample(5000, 6)
     data = noise + np.outer(time - 2500, np.linspace(0.5, 1, 6))
     expected = residuals(noise, {"time": time})
-    with doubting(r"up to (\S+) of PC1's. Give --refine") as seen:
-        joint = streampca.fit(data, regress_out=time)
-    assert_exact(joint, expected, float(str(seen[0]).split("up to ")[1].split()[0]))
+    with noting("read a second time"):
+        assert_exact(streampca.fit(data, regress_out=time), expected)
     assert_exact(streampca.fit(data, regress_out=time, refine=True), expected)
 
 

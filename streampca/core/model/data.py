@@ -16,9 +16,11 @@ from streampca.core.kernels.compiled import new_kernel
 from streampca.core.kernels.kernel import single_thread
 from streampca.core.labels.columns import Columns
 from streampca.core.model.affine import AffineMap, ProbabilisticPCA
+from streampca.core.prepare.column_steps import RegressOut
 from streampca.core.prepare.steps import NO_STEPS, ColumnStep, Steps
 from streampca.core.reductions.moments import Moments
 from streampca.core.reductions.reduction import Means
+from streampca.core.reductions.regression import CANCELLATION, JOINTLY
 from streampca.findings import DOUBTS_OF_READING
 from streampca.options.table import ALWAYS_RECORDED, Missing
 from streampca.stored import StoredAs, values_digest
@@ -29,7 +31,12 @@ EPSILON = float(np.finfo(np.float64).eps)
 # Values of `options["solved"]`, which a model has only if it was solved so.
 GRADED, REFINED = "graded", "refined"
 
+# The key in its options for a pass that was taken unasked. The value is the key of that finding.
+SECOND_PASS = "second_pass"
+
+FEWEST_GOOD_DIGITS = 3
 _MIXED_ERROR = 1e-8  # of λ₁
+_ERROR_PROMISED, _OWN_ERROR_PROMISED = 1e-12, 1e-9  # as shares of λ₁, and of a variance itself
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -333,6 +340,36 @@ def rounding_errors(model: Model) -> Floats:
     assert model.column_variances is not None
     drawn_on = variances_drawn_on(model.components, model.column_variances)
     return 2 * EPSILON * (np.sqrt(drawn_on) * np.sqrt(variances) if solved == REFINED else drawn_on)
+
+
+def has_few_digits(model: Model) -> Array:
+    """Tell which variances are above the rounding floor, but not far above their own error."""
+    least = 10**FEWEST_GOOD_DIGITS * rounding_errors(model)
+    return np.asarray((model.explained_variance < least) & ~model.below_floor)
+
+
+class Cancellation(NamedTuple):
+    """What the subtraction in a joint regression has cost each column's variance, at worst."""
+
+    errors: Floats  # zero where it is `explained`
+    explained: NDArray[np.bool_]  # whether rounding is all that was left of it
+    breaks_promise: bool  # by the `errors`
+
+
+@np.errstate(all="ignore")
+def cancellation_in(model: Model) -> Cancellation | None:
+    """Return what rounding has cost a regression that was summed along with the moments, if any."""
+    step, variances = model.steps.get(RegressOut), model.column_variances
+    is_joint = model.options.get("regressed") == JOINTLY and SECOND_PASS not in model.options
+    if not (step and is_joint) or variances is None:
+        return None
+    errors = CANCELLATION * (step.reach[model.used] * column_gains(model)) ** 2
+    errors[explained := (variances == 0) & (errors > 0)] = 0
+    is_broken = bool(
+        errors.sum() > _ERROR_PROMISED * model.spectrum[0]
+        or (errors > _OWN_ERROR_PROMISED * variances).any()
+    )
+    return Cancellation(errors, explained, is_broken) if is_broken or explained.any() else None
 
 
 def residual_floor(model: Model) -> float:

@@ -9,8 +9,18 @@ from typing import Annotated, Any, ClassVar, Self
 import numpy as np
 
 from streampca import wording
-from streampca.core.arrays import Array, Block, Floats, TileSize, is_sparse, with_columns
+from streampca.core.arrays import (
+    Array,
+    Block,
+    Floats,
+    Tile,
+    TileSize,
+    as_dense,
+    is_sparse,
+    with_columns,
+)
 from streampca.core.kernels.compiled import new_kernel
+from streampca.core.kernels.kernel import tiles
 from streampca.core.needs import (
     KEPT_ROWS,
     RAW_COUNTS,
@@ -27,9 +37,10 @@ from streampca.core.prepare.steps import (
     degrees_of,
     scale_of,
 )
-from streampca.core.reductions.moments import MomentsReduction
+from streampca.core.reductions.moments import MomentsReduction, two_product, two_sum
 from streampca.core.reductions.reduction import Means, Reduction
 from streampca.core.reductions.regression import (
+    RESIDUALS_AT_ONCE,
     Design,
     JointMoments,
     JointReduction,
@@ -167,9 +178,9 @@ class RegressOut(ColumnStep):
     pass_name = REGRESSION_PASS
 
     @classmethod
-    def reduction(cls, tiles: TileSize, design: Design | None, missing: Missing) -> Reduction[Any]:
+    def reduction(cls, size: TileSize, design: Design | None, missing: Missing) -> Reduction[Any]:
         assert design is not None
-        return RegressionReduction(tiles, design, missing)
+        return RegressionReduction(size, design, missing)
 
     @classmethod
     def learn(cls, found: NormalEquations, options: Options) -> Self:
@@ -198,6 +209,14 @@ class RegressOut(ColumnStep):
         reach = fit.reach / math.sqrt(moments.weight or 1)
         return cls(design.text, fit.coefficients, moments.shift, remainder, reach)
 
+    def corrected_by(self, residuals: JointMoments) -> Self:
+        """Return the step with the fit of what it leaves added to it."""
+        rest = self.of_moments(residuals)
+        remainder = self.remainder + rest.shift + rest.remainder
+        return replace(
+            self, coefficients=self.coefficients + rest.coefficients, remainder=remainder
+        )
+
     @classmethod
     def stand_in(cls, design: Design | None, columns: int) -> Self:
         assert design is not None
@@ -212,6 +231,22 @@ class RegressOut(ColumnStep):
         block -= self.shift
         block -= self._fit_beyond_shift(row_info)
         return block
+
+    @np.errstate(all="ignore")  # what is not finite is refused where it is summed
+    def write_residuals(self, tile: Tile, out: Floats) -> None:
+        """Write what `apply` gives, but carry the rounding errors, so that no digit is lost."""
+        assert tile.row_info is not None
+        shape = len(out), len(self.design.covariates)
+        terms, roundings = self.design.matrix(tile.row_info), self.design.roundings(tile.row_info)
+        values, places = terms.data.reshape(shape), terms.indices.reshape(shape)
+        for rows in tiles(0, len(out), max(RESIDUALS_AT_ONCE // out.shape[1], 1)):
+            left, lost = two_sum(as_dense(tile.values[rows]).astype(np.float64), -self.shift)
+            for at in range(shape[1]):
+                slopes = self.coefficients[places[rows, at]]
+                part, of_product = two_product(values[rows, at, None], slopes)
+                left, of_sum = two_sum(left, -part)
+                lost += of_sum - of_product - roundings[rows, at, None] * slopes
+            out[rows] = (left - self.remainder) + lost
 
     def undo(self, values: Floats, row_info: Array | None) -> None:
         values += self._fit_beyond_shift(row_info)

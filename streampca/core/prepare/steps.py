@@ -220,7 +220,7 @@ class ColumnStep(Step):
         """
 
     @classmethod
-    def reduction(cls, tiles: TileSize, design: Design | None, missing: Missing) -> Reduction[Any]:
+    def reduction(cls, size: TileSize, design: Design | None, missing: Missing) -> Reduction[Any]:
         """Return the reduction that a step with a `pass_name` learns from."""
         raise NotImplementedError
 

@@ -248,6 +248,18 @@ def two_sum(one: Floats, other: Floats) -> tuple[Floats, Floats]:
     return total, (one - (total - absorbed)) + (other - absorbed)
 
 
+def two_product(one: Floats, other: Floats) -> tuple[Floats, Floats]:
+    """Return the rounded product, and exactly what rounding took from it (Dekker's TwoProduct)."""
+
+    def halves(values: Floats) -> tuple[Floats, Floats]:
+        spread = values * (2**27 + 1)
+        high = spread - (spread - values)
+        return high, values - high
+
+    product, (a, b), (c, d) = one * other, halves(one), halves(other)
+    return product, ((a * c - product) + a * d + b * c) + b * d
+
+
 class Accumulator:
     """Running sums of tiles. Call `start`, then `add` for each tile, then `finish`.
 

@@ -6,6 +6,9 @@ the same in every job, whichever categories the job has met and in whatever orde
 `JointReduction` sums the terms as further columns, so the regression needs no pass of its own: the
 Gram matrix of the residuals is a Schur complement of the joint one. Where the residuals themselves
 are needed, `RegressionReduction` sums the normal equations first.
+
+The complement cancels where the fit is far larger than what it leaves. The same reduction then sums
+what the first fit leaves, in a second pass. That is a step of iterative refinement.
 """
 
 import hashlib
@@ -13,6 +16,7 @@ import json
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
+from itertools import starmap
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
@@ -32,7 +36,7 @@ from streampca.core.arrays import (
 )
 from streampca.core.kernels.compiled import new_kernel
 from streampca.core.kernels.kernel import PanelMap, single_thread
-from streampca.core.reductions.moments import Moments, MomentsReduction, absorb
+from streampca.core.reductions.moments import Moments, MomentsReduction, absorb, two_sum
 from streampca.core.reductions.reduction import (
     Footprint,
     MissingValues,
@@ -53,9 +57,15 @@ _LEAST_SHARE = 1e-12
 
 JOINTLY = "jointly"  # the value of `options["regressed"]` in a model that was fitted so
 
+# The field of a row's record with what rounding took from its covariates, as from times that are
+# a millisecond apart. A job's records have it only if some row needs it.
+FINE = "fine"
+
 # The subtraction leaves an error of about this share of a column's squared reach.
 CANCELLATION = 4 * float(np.finfo(np.float64).eps)
 _LEAST_RESIDUAL = 64 * CANCELLATION  # as a share of the same
+
+RESIDUALS_AT_ONCE = 1 << 13  # values of a second pass, whose temporaries then stay in the cache
 
 _VECTORS = ("shift", "remainder", "gaps")
 
@@ -118,7 +128,7 @@ class Design:
     def matrix(self, row_info: Array | None) -> csr_array:
         """Return each row's terms. Only a row that is to be dropped may have another category."""
         assert row_info is not None
-        carried = row_info["covariates"]
+        carried, fine = row_info["covariates"], _fine_parts(row_info)
         values, columns = np.ones(carried.shape), np.zeros(carried.shape, np.int32)
         for at, (covariate, (codes, positions)) in enumerate(
             zip(self.covariates, self._codes, strict=True)
@@ -127,9 +137,19 @@ class Design:
                 columns[:, at] = positions.take(codes.searchsorted(carried[:, at]), mode="clip")
             else:
                 values[:, at], columns[:, at] = carried[:, at] - covariate.origin, positions[0]
+                if fine is not None:
+                    values[:, at] += fine[:, at]
         pointers = np.arange(0, carried.size + 1, carried.shape[1], dtype=np.int32)
         shape = len(carried), len(self.terms)
         return csr_array((values.ravel(), columns.ravel(), pointers), shape=shape)
+
+    def roundings(self, row_info: Array) -> Floats:
+        """Return what rounding takes from each value that `matrix` stores, by row and covariate."""
+        origins, fine = np.array([each.origin for each in self.covariates]), _fine_parts(row_info)
+        values, lost = two_sum(row_info["covariates"], -origins)
+        if fine is not None:
+            lost += two_sum(values, fine)[1]
+        return lost * [each.kind != CATEGORIES for each in self.covariates]
 
     def about(self, origins: Floats) -> "Design":
         """Return the design whose numbers count from `origins`, which has one for each term."""
@@ -181,6 +201,10 @@ class Design:
             found.append((np.sort(codes), first + codes.argsort()))
             first += len(codes)
         return found
+
+
+def _fine_parts(row_info: Array) -> Floats | None:
+    return row_info[FINE] if FINE in (row_info.dtype.names or ()) else None
 
 
 class LeastSquares(NamedTuple):
@@ -417,6 +441,8 @@ class JointReduction(Reduction[JointMoments]):
 
     plain: MomentsReduction
     design: Design
+    # For a second pass: writes what the first fit leaves of a tile into a dense array.
+    write_residuals: Callable[[Tile, Floats], None] | None = None
 
     result_type = JointMoments
 
@@ -428,15 +454,34 @@ class JointReduction(Reduction[JointMoments]):
         moments_of, scratch, width = self._wider.reducer(panel_map), Reusable(), self.tiles.columns
         design = self.design.about(np.zeros(len(self.design.terms)))  # as any other job has them
 
-        def widened(tile: Tile) -> Tile:
-            terms = design.matrix(tile.row_info)
-            if is_sparse(tile.values):
-                return replace(tile, values=hstack([tile.values, terms], "csr"))
-            both = scratch.array((terms.shape[0], width + terms.shape[1]), np.float64)
-            both[:, :width], both[:, width:] = tile.values, terms.toarray()
-            return replace(tile, values=both)
+        def summed(tiles: Iterable[Tile]) -> JointMoments:
+            origins, local = np.zeros(len(design.terms)), design
 
-        return lambda tiles: _split_joint(moments_of(map(widened, tiles)), design, width)
+            def widened(number: int, tile: Tile) -> Tile:
+                nonlocal local
+                assert tile.row_info is not None
+                if not number and _fine_parts(tile.row_info) is not None:
+                    first = tile.row_info["covariates"][0, [at for at, _ in design.terms]]
+                    origins[...] = np.where(design.are_categories, 0, first)
+                    local = design.about(origins)  # which leaves room for the fine parts
+                terms = local.matrix(tile.row_info)
+                if is_sparse(tile.values) and not self.write_residuals:
+                    return replace(tile, values=hstack([tile.values, terms], "csr"))
+                both = scratch.array((terms.shape[0], width + terms.shape[1]), np.float64)
+                both[:, width:] = terms.toarray()
+                if self.write_residuals:
+                    self.write_residuals(tile, both[:, :width])
+                else:
+                    both[:, :width] = tile.values
+                return replace(tile, values=both)
+
+            wide = moments_of(starmap(widened, enumerate(tiles)))
+            if origins.any():
+                wide.shift[width:], lost = two_sum(origins, wide.shift[width:])
+                wide.remainder[width:] += lost
+            return _split_joint(wide, design, width)
+
+        return summed
 
     @property
     def footprint(self) -> Footprint:
@@ -447,6 +492,9 @@ class JointReduction(Reduction[JointMoments]):
             "covariates": beside + 24 * (tiles.sparse_values or 0) + 64 * terms * tiles.columns,
             "parted moments": wider.result,
         }
+        if self.write_residuals:
+            by_rows = 80 * tiles.rows * len(self.design.covariates)
+            working["residuals"] = 128 * max(RESIDUALS_AT_ONCE, tiles.columns) + by_rows
         return wider._replace(working={**wider.working, **working})
 
     @property

@@ -24,7 +24,14 @@ from streampca.core.model.affine import (
     imputing_bytes,
     map_working_bytes,
 )
-from streampca.core.model.data import EPSILON, GRADED, REFINED, Model, rows_that_count
+from streampca.core.model.data import (
+    EPSILON,
+    GRADED,
+    REFINED,
+    Model,
+    rows_that_count,
+    variances_drawn_on,
+)
 from streampca.core.prepare.column_steps import RegressOut
 from streampca.core.prepare.steps import Steps
 from streampca.core.reductions.moments import Moments, MomentsReduction, absorb, to_solve
@@ -230,7 +237,9 @@ def _refined(first: _CovarianceMatrix, basis: Basis, moments: Moments) -> _Solut
     vectors = turns @ basis.vectors
     # Projecting a row rounds its scores, which adds a variance of the order of ε².
     floors = 16 * EPSILON * floors_of(vectors, first.variances)
-    return _Solution.sorted(np.where(values > floors, values, 0), vectors, floors, REFINED)
+    # A column that varies only by rounding counts as constant, as it did in the first solve.
+    is_real = (values > floors) & (variances_drawn_on(vectors, np.sign(first.variances)) > 0.5)
+    return _Solution.sorted(np.where(is_real, values, 0), vectors, floors, REFINED)
 
 
 @dataclass(frozen=True, eq=False)
