@@ -178,7 +178,7 @@ def test_pc_counts_from_one_in_the_maps_and_the_scores(name):
     maps = streampca.reduce(DATA, name, n_components=3).to_xarray()
     scores = xr.load_dataset(name, engine="zarr" if name == "s.zarr" else "h5netcdf")["scores"]
     assert maps["pc"].values.tolist() == scores["pc"].values.tolist() == [1, 2, 3]
-    assert (maps.sel(component=1)["pc"], scores.sel(component=1)["pc"]) == (1, 2)
+    assert (maps.sel(component=1)["pc"], scores.sel(component=1)["pc"]) == (1, 1)
 
 
 def cells(values, names, ids=None):

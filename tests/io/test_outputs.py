@@ -57,7 +57,7 @@ def test_inverse_restores_the_rows(suffix):
 def test_xarray_opens_the_scores(suffix, engine):
     model = streampca.reduce(DATA, f"scores.{suffix}", n_components=2)
     opened = xr.load_dataset(f"scores.{suffix}", engine=engine)
-    assert (list(opened.data_vars), list(opened.coords)) == (["scores"], ["pc"])
+    assert (list(opened.data_vars), list(opened.coords)) == (["scores"], ["component", "pc"])
     assert opened["scores"].dims == ("row", "component")
     assert opened.attrs["model_id"] == model.id
     assert_close(opened["scores"], model.transform(DATA), atol=1e-12)

@@ -321,9 +321,11 @@ class Coordinates:
         if headings.own_names and columns.names:
             column_names = Labels.of(layout.column_dimension, np.array(columns.names, TEXT))
             variables.append(_encoded(column_names, (layout.column_dimension,)))
-        elif not headings.own_names and "pc" not in (each.name for each in headings.labels):
-            numbers = Labels.of("pc", np.arange(1, len(columns) + 1))
-            variables.append(_encoded(numbers, (layout.column_dimension,)))
+        elif not headings.own_names:
+            has_pc = any(each.name == "pc" for each in headings.labels)
+            for name in (layout.column_dimension, *([] if has_pc else ["pc"])):
+                numbers = Labels.of(name, np.arange(1, len(columns) + 1))
+                variables.append(_encoded(numbers, (layout.column_dimension,)))
         taken = *layout.arrays.values(), "row", *dimensions, *(each.name for each in variables)
         if headings.grid:
             of_samples, of_rows = _of_samples(headings.grid, headings.labels, taken)
