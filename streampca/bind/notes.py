@@ -178,10 +178,6 @@ def option_notes(array: LabelledArray, spec: Spec) -> Iterator[Finding]:
     is_fit = not (spec.width or spec.scores)
     if is_fit and by_totals and options.uses(Role.WEIGHT) and options.ddof == 0:
         yield finding("weights.residuals", step=by_totals[0])
-    if is_fit and options.uses(Role.GROUP) and options.uses(Role.COVARIATE):
-        terms = options.regress_out if options.names_in("regress_out") else ()
-        both = *terms, *(f"C({n})" for n in options.names_in("center_by"))
-        yield finding("in-turn", both=f" '{','.join(both)}'" if both[1:] else "")
     if array.declared.is_logged and for_counts:
         steps = f"{' and '.join(for_counts)} {'are' if for_counts[1:] else 'is'}"
         yield finding("logged", input=array.name, steps=steps)
