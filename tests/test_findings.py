@@ -109,12 +109,6 @@ SETTLED_BY_AN_OPTION = {
         "--regress-out 'I\\(site\\)'",
         less_fit(ROWS + 9 * (BATCH == 1)[:, None], BATCH),
     ),
-    "in turn": (
-        "in-turn",
-        lambda: table(g=BATCH, t=np.arange(120.0) + 0.5) + " --center-by g --regress-out t",
-        "--regress-out 't,C\\(g\\)'",
-        less_fit(ROWS, BATCH == 1, BATCH == 2, np.arange(120)),
-    ),
 }
 
 # Each has its doubt, its arguments, and the rows that are fitted once it is allowed.
@@ -175,6 +169,10 @@ GOOD = {
     "sorted": (lambda: table(people=SKEWED), np.column_stack([ROWS, SKEWED])),
     "text": (lambda: table(name="x"), ROWS),
     "two groups": (lambda: table(g=BATCH % 2) + " --regress-out g", less_fit(ROWS, BATCH % 2)),
+    "groups and a line": (
+        lambda: table(g=BATCH, t=np.arange(120.0) + 0.5) + " --center-by g --regress-out t",
+        less_fit(ROWS, BATCH == 1, BATCH == 2, np.arange(120)),
+    ),
     "counted weights": (
         lambda: table(w=BATCH + 1) + " --weights w",
         ROWS.repeat(BATCH + 1, axis=0),
@@ -207,7 +205,7 @@ def assert_quietly_fits(line, rows):
 def test_the_words_of_a_doubt_give_the_right_result(case):
     name, make, remedy, rows = SETTLED_BY_AN_OPTION[case]
     words = " ".join(shlex.split(re.search(remedy, refusal(line := make(), name))[0]))
-    line = re.sub(r" --(regress-out|center-by) \w+", "", line)  # which the words replace
+    line = re.sub(r" --regress-out \w+", "", line)  # which the words replace
     assert_quietly_fits(f"{line} {words}", rows)
 
 

@@ -42,11 +42,6 @@ OF_OPTIONS = {
         "{step} takes --weights for counts of rows, so their scale matters even with --ddof 0.",
         "If they are no counts, scale them to a mean of 1.",
     ),
-    "in-turn": doubt(
-        "--center-by and --regress-out act one after the other, which leaves some of both effects "
-        "in where the covariates differ between the groups.",
-        "To fit them together, drop --center-by and give both to --regress-out{both}.",
-    ),
     "numbered-groups": doubt(
         "{label} holds whole numbers, so --regress-out fits a straight line to it.",
         "If they only name groups, give --regress-out 'C({label})'. For the line, give "

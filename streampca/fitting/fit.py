@@ -148,7 +148,7 @@ class Learning:
         found = self._choose_columns(kinds) if options.top_variable else None
         for kind, following in zip(kinds, [*kinds[1:], None], strict=False):
             if kind.pass_name:
-                self._add(self._learnt_apart(kind, kind.pass_name))
+                self._learn_apart(kind, kind.pass_name)
                 found = None
                 continue
             found = found or self._surveyed(kind)
@@ -202,7 +202,13 @@ class Learning:
         return _statistics(self.rows, self._survey, kind is CenterBy, None)
 
     def _surveys(
-        self, rows: PreparedRows, grouped: bool, *, counts: bool = False, values: bool = True
+        self,
+        rows: PreparedRows,
+        grouped: bool,
+        *,
+        counts: bool = False,
+        values: bool = True,
+        name: str = SURVEY_PASS,
     ) -> tuple[Survey | None, Survey | None]:
         """Survey the `counts` behind the rows, their prepared `values`, or both in one pass."""
         logs_later = counts and self._options.log1p
@@ -213,20 +219,22 @@ class Learning:
         if counts and values and (logs_later or grouped):
             reduction = CountsSurveyReduction(survey.tiles, survey, logs_later)
         reasons = ", ".join(survey_reasons(self._options).values())
-        found = self._sum(SURVEY_PASS, f"to survey the columns for {reasons}", rows, reduction)
+        found = self._sum(name, f"to survey the columns for {reasons}", rows, reduction)
         both = (found.counts, found.values) if isinstance(found, Surveys) else (found, found)
         self._check_enough_left(both[1])
         return both
 
-    def _learnt_apart(self, kind: type[ColumnStep], pass_name: str) -> ColumnStep:
-        """Return a step that learns from a reduction of its own, or its stand-in."""
-        rows = self.rows
-        reduction = kind.reduction(passing_tiles(rows.whole), rows.design, self._missing)
+    def _learn_apart(self, kind: type[ColumnStep], pass_name: str) -> None:
+        """Add a step that learns from a reduction of its own, or its stand-in."""
+        rows, tiles = self.rows, passing_tiles(self.rows.whole)
+        reduction = kind.reduction(tiles, rows.design, self._missing, len(rows.groups))
         found = self._sum(pass_name, f"to fit {kind.spelt()}", rows, reduction)
         self._check_enough_left(found)
         if found is None:
-            return kind.stand_in(rows.design, len(rows.columns))
-        return kind.learn(found, self._options)
+            self._add(kind.stand_in(rows.design, len(rows.columns)))
+        else:
+            step = kind.learn(found, self._options)
+            self.rows = replace(rows, steps=step.earlier_steps(rows.steps, found).plus(step))
 
     def _check_enough_left(self, found: Any) -> None:
         if found:
@@ -237,15 +245,25 @@ class Learning:
         """Choose the most variable columns, and return their statistics if that has found them."""
         ranked, options, first = self.rows, self._options, next(iter(kinds), None)
         grouped, is_surveyed = first is CenterBy, bool(first and first.precedes_ranking)
+        of_counts = ranks_by_dispersion(options)
         if first and is_surveyed:  # it learns from all the columns now, and from the chosen later
             step = first.learn(self._surveyed(first), options)
             ranked = replace(ranked, steps=ranked.steps.plus(step))
         if options.top_variable_by is not None:
+            if CenterBy in kinds and not of_counts:  # so that the ranks go by what it leaves
+                survey = self._surveys(ranked, grouped=True)[1]
+                centring = CenterBy.learn(_statistics(ranked, survey, True, None), options)
+                ranked = replace(ranked, steps=ranked.steps.plus(centring))
+                if grouped:
+                    self._survey, is_surveyed = survey, True
             chosen = self._ranked_in_batches(ranked)
         else:
-            of_counts = ranks_by_dispersion(options)
             is_needed = options.missing in FILLING if first is None else not first.pass_name
-            counts, values = self._surveys(ranked, grouped, counts=of_counts, values=is_needed)
+            # Nightly jobs of 0.1 hold a survey of the same rows without their groups.
+            name = f"{SURVEY_PASS}-groups" if is_surveyed and CenterBy in kinds else SURVEY_PASS
+            counts, values = self._surveys(
+                ranked, CenterBy in kinds, counts=of_counts, values=is_needed, name=name
+            )
             chosen = _most_variable(self.rows, counts, values) if counts and values else None
             if not is_surveyed and (is_needed or not of_counts):
                 self._survey, is_surveyed = values, True
@@ -298,7 +316,12 @@ def learnt_bytes(rows: PreparedRows) -> int:
     terms = len(rows.design.terms) + 3 if rows.design else 0
     each_column = VECTOR_BYTES + _GROUP_BYTES * len(rows.groups) + _TERM_BYTES * terms
     learns = terms or survey_reasons(rows.inputs.effective_options)
-    return len(rows.columns) * each_column if learns else 0
+    together = 0
+    if terms and rows.groups:  # the terms' sums by group, twice more to fit, and the new means
+        has_gaps = rows.options.missing in FILLING or rows.steps.get(FillAbsent)
+        together = len(rows.groups) * 24 * terms * (len(rows.columns) if has_gaps else 1)
+        each_column += 56 * len(rows.groups)
+    return len(rows.columns) * each_column + together if learns else 0
 
 
 def learning_notes(rows: PreparedRows) -> list[Finding]:

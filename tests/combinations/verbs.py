@@ -21,7 +21,7 @@ from tests.helpers import invoke
 
 SHARDS = [{"shard": "0/2"}, {"shard": "1/2"}]
 # The samples are small, and the jobs combine every option, also where that is seldom meant.
-ALLOWED = ("limits", "row-totals", "in-turn", "unconverged")
+ALLOWED = ("limits", "row-totals", "unconverged")
 WRITING = ("dtype", "carry", "diagnostics", "confidence", "unfold")
 NOT_FOR_A_FIT = (*WRITING, "color_by", "report", "scaling", "queries", "seed")
 

@@ -268,9 +268,8 @@ def test_a_power_that_is_lost_to_rounding_is_named():
     assert_exact(streampca.fit(data, regress_out=centred_powers), residuals(data, centred_powers))
 
 
-def test_groups_and_a_line_in_turn_are_reported():
+def test_groups_and_a_line_are_fitted_together():
     data, labels = sample(100, 3), {"age": np.arange(100.0), "site": np.repeat(["a", "b"], 50)}
     table = pd.DataFrame(data).assign(**labels)
-    with doubting(r"give both to --regress-out 'age,C\(site\)'"):
-        streampca.fit(table, center_by="site", regress_out="age")
+    assert_exact(streampca.fit(table, center_by="site", regress_out="age"), residuals(data, labels))
     assert_exact(streampca.fit(table, regress_out="age,C(site)"), residuals(data, labels))

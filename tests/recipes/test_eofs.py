@@ -29,17 +29,16 @@ def test_against_xarray_and_eofs(names):
     for decade in (0, 1):
         data.isel(time=slice(120 * decade, 120 * decade + 120)).to_netcdf(f"uv-{decade}.nc")
     where = "--where lat=20..80 --where lon=-90..40 --where time.season=DJF"
-    steps = "--center-by time.month --regress-out time --allow in-turn --column-weights coslat"
+    steps = "--center-by time.month --regress-out time --column-weights coslat"
     succeed(f"reduce uv-*.nc --variables {names} -k 3 {where} {steps} -o pcs.nc")
 
     inside = {"lat": data.lat[(data.lat >= 20) & (data.lat <= 80)], "lon": [0, 40, 280, 320]}
     winter = data[names.split(",")].sel(inside).sel(time=data.time.dt.season == "DJF")
     anomalies = winter.groupby("time.month") - winter.groupby("time.month").mean()
-    fits = anomalies.polyfit("time", 1)
-    fields = [
-        (each - xr.polyval(each.time, fits[f"{name}_polyfit_coefficients"])).values
-        for name, each in anomalies.items()
-    ]
+    days = (winter.time - winter.time[0]) / np.timedelta64(1, "D")
+    days = days.groupby("time.month") - days.groupby("time.month").mean()
+    slopes = (anomalies * days).sum("time") / (days**2).sum()
+    fields = [each.values for each in (anomalies - slopes * days).values()]
     weights = np.sqrt(np.cos(np.radians(winter.lat.values)))[:, None]
     solver = MultivariateEof(fields, weights=[weights] * len(fields))
 

@@ -66,6 +66,10 @@ def score(model, name, output):
 def assert_same_scores(path, released):
     """Compare all that two files hold, with their labels, ids and limits."""
     found, expected = stored(path), stored(released)
+    np.testing.assert_array_equal(found["component"], expected["pc"])  # where 0.1 had no labels
+    for each in (found, expected):
+        for key in [key for key in each if key.partition("@")[0] == "component"]:
+            del each[key]
     assert found.keys() == expected.keys()
     for key, values in expected.items():
         if values.dtype.kind == "f":

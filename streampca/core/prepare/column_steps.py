@@ -32,6 +32,7 @@ from streampca.core.prepare.row_steps import divide_rows, row_sums, stored_value
 from streampca.core.prepare.steps import (
     ColumnStatistics,
     ColumnStep,
+    Steps,
     Undoing,
     are_constant,
     degrees_of,
@@ -178,21 +179,39 @@ class RegressOut(ColumnStep):
     pass_name = REGRESSION_PASS
 
     @classmethod
-    def reduction(cls, size: TileSize, design: Design | None, missing: Missing) -> Reduction[Any]:
+    def reduction(
+        cls, size: TileSize, design: Design | None, missing: Missing, groups: int
+    ) -> Reduction[Any]:
         assert design is not None
-        return RegressionReduction(size, design, missing)
+        return RegressionReduction(size, design, missing, groups)
 
     @classmethod
     def learn(cls, found: NormalEquations, options: Options) -> Self:
-        fit = least_squares(found.products, found.cross)
-        constant, reach = fit.coefficients[0], fit.reach / math.sqrt(found.weight)
-        return cls(found.design_text, fit.coefficients[1:], found.shift, constant, reach)
+        if found.by_group.size:
+            fit, shift = found.fit_within_groups(), np.zeros_like(found.shift)
+            slopes = fit.coefficients
+            constant = -(_means_of_terms(found) * slopes).sum(axis=0)
+        else:
+            fit, shift = least_squares(found.products, found.cross), found.shift
+            constant, slopes = fit.coefficients[0], fit.coefficients[1:]
+        return cls(found.design_text, slopes, shift, constant, fit.reach / math.sqrt(found.weight))
+
+    def earlier_steps(self, steps: Steps, found: NormalEquations) -> Steps:
+        """Take from each group's means the part that the covariates explain."""
+        if not (centring := steps.get(CenterBy)):
+            return steps
+        rest, means = centring.remainders.copy(), found.group_means()
+        for at, overall in enumerate(_means_of_terms(found)):
+            rest -= (means[:, at + 1] - overall) * self.coefficients[at]
+        shifts, remainders = two_sum(centring.shifts, rest)
+        return steps.plus(replace(centring, shifts=shifts, remainders=np.nan_to_num(remainders)))
 
     @classmethod
     def can_defer(cls, options: Options) -> bool:
         """Tell whether no option needs the residuals themselves, rather than their moments."""
         is_exact = options.solver == "exact" and options.precision == "float64"
-        return is_exact and not options.refine and options.missing not in FILLING
+        needs_rows = options.refine or options.missing in FILLING or CenterBy.is_wanted(options)
+        return is_exact and not needs_rows
 
     @classmethod
     def with_moments(cls, plain: MomentsReduction, design: Design | None) -> Reduction[Any]:
@@ -266,6 +285,11 @@ class RegressOut(ColumnStep):
         fit = new_kernel().times(self.design.matrix(row_info), self.coefficients)
         fit += self.remainder
         return fit
+
+
+def _means_of_terms(found: NormalEquations) -> Floats:
+    sums = found.products[0]
+    return sums[1:] / np.where(sums[0] > 0, sums[0], 1)  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True, eq=False)

@@ -220,7 +220,9 @@ class ColumnStep(Step):
         """
 
     @classmethod
-    def reduction(cls, size: TileSize, design: Design | None, missing: Missing) -> Reduction[Any]:
+    def reduction(
+        cls, size: TileSize, design: Design | None, missing: Missing, groups: int
+    ) -> Reduction[Any]:
         """Return the reduction that a step with a `pass_name` learns from."""
         raise NotImplementedError
 
@@ -241,6 +243,13 @@ class ColumnStep(Step):
     def with_moments(cls, plain: MomentsReduction, design: Design | None) -> Reduction[Any]:
         """Return the reduction that sums what a deferred step learns from, beside the moments."""
         raise NotImplementedError
+
+    def earlier_steps(self, steps: "Steps", found: Any) -> "Steps":
+        """Return the steps before it, changed as far as they were fitted together with it.
+
+        `found` is the result of its own `reduction`.
+        """
+        return steps
 
     def statistics_after(self, found: ColumnStatistics) -> ColumnStatistics | None:
         """Return the statistics that it leaves, or None if a later step needs another survey."""

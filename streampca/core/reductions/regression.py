@@ -7,6 +7,10 @@ the same in every job, whichever categories the job has met and in whatever orde
 Gram matrix of the residuals is a Schur complement of the joint one. Where the residuals themselves
 are needed, `RegressionReduction` sums the normal equations first.
 
+With `--center-by`, the columns come centred within their groups. Fitting them on terms that are
+centred likewise gives the coefficients of one fit with an indicator for each group (Frisch, Waugh
+and Lovell), however many groups there are.
+
 The complement cancels where the fit is far larger than what it leaves. The same reduction then sums
 what the first fit leaves, in a second pass. That is a step of iterative refinement.
 """
@@ -14,7 +18,7 @@ what the first fit leaves, in a second pass. That is a step of iterative refinem
 import hashlib
 import json
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
 from itertools import starmap
 from typing import Annotated, Any, NamedTuple
@@ -67,6 +71,7 @@ _LEAST_RESIDUAL = 64 * CANCELLATION  # as a share of the same
 
 RESIDUALS_AT_ONCE = 1 << 13  # values of a second pass, whose temporaries then stay in the cache
 
+_NO_GROUPS = np.zeros((0, 1, 1))
 _VECTORS = ("shift", "remainder", "gaps")
 
 
@@ -216,16 +221,17 @@ class LeastSquares(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def least_squares(products: Floats, cross: Floats) -> LeastSquares:
+def least_squares(products: Floats, cross: Floats, squares: Floats | None = None) -> LeastSquares:
     """Fit each column, given the terms' products with one another, and with the columns.
 
     `cross` is (q, n). `products` is (q, q, n), or (q, q, 1) if they serve for every column, and
-    only its upper triangle is read.
+    only its upper triangle is read. `squares` is its diagonal before any groups' means came off.
 
     It eliminates term by term and passes over redundant ones, with only elementwise arithmetic, so
     that the bits are the same on every CPU.
     """
-    squares, products, cross = products.diagonal().T, products.copy(), cross.copy()
+    squares = products.diagonal().T if squares is None else squares
+    products, cross = products.copy(), cross.copy()
     pivots = np.empty_like(squares)
     for at, row in enumerate(products):
         pivots[at] = np.where(row[at] > _LEAST_SHARE * squares[at], row[at], np.inf)
@@ -252,7 +258,23 @@ class NormalEquations(Tally):
     products: Annotated[Floats, StoredAs("products")]
     cross: Annotated[Floats, StoredAs("cross")]
 
-    _extensive = ("weight", "products", "cross")
+    # (groups, terms, as for `products`): each term's sum over each group, if there are any.
+    by_group: Annotated[Floats, StoredAs("by_group")] = field(default_factory=lambda: _NO_GROUPS)
+
+    _extensive = ("weight", "products", "cross", "by_group")
+
+    def group_means(self) -> Floats:
+        """Return `by_group` as means, which are zero where a group has no value in a column."""
+        weights = self.by_group[:, :1]
+        return self.by_group / np.where(weights > 0, weights, 1)
+
+    def fit_within_groups(self) -> LeastSquares:
+        """Fit columns that are centred within the groups on the other terms, centred likewise."""
+        products, means = self.products.copy(), self.group_means()
+        for at in range(1, len(products)):
+            products[at, at:] -= (means[:, at, None] * self.by_group[:, at:]).sum(axis=0)
+        cross = self.cross + self.products[0] * self.shift
+        return least_squares(products[1:, 1:], cross[1:], self.products.diagonal().T[1:])
 
 
 @dataclass(frozen=True, eq=False)
@@ -261,6 +283,7 @@ class RegressionReduction(Reduction[NormalEquations]):
 
     design: Design
     missing: Missing
+    groups: int = 0  # that the columns are centred within
 
     result_type = NormalEquations
 
@@ -273,10 +296,11 @@ class RegressionReduction(Reduction[NormalEquations]):
                 shift=np.zeros(columns),
                 products=np.zeros((size, size, self._patterns)),
                 cross=np.zeros((size, columns)),
+                by_group=np.zeros((self.groups, size, self._patterns)),
             )
-            for own in map(self._of_tile, tiles):
+            for own, met in map(self._of_tile, tiles):
                 try:
-                    total = self.merge(total, own)
+                    total = _pooled(total, own, total.by_group, met)
                 except BadValueError as error:
                     raise error.moved(-total.seen) from None
             return total
@@ -285,32 +309,25 @@ class RegressionReduction(Reduction[NormalEquations]):
 
     @staticmethod
     def merge(first: NormalEquations, second: NormalEquations) -> NormalEquations:
-        tally, first_counts, second_counts = pool_tallies(first, second)
-        shift = np.where(first_counts & ~first.all_missing, first.shift, second.shift)
-        moved = second.cross + second.products[0] * np.where(
-            second.all_missing, 0, second.shift - shift
-        )
-        return NormalEquations(
-            **vars(tally),
-            design_text=first.design_text,
-            shift=shift,
-            products=first.products * first_counts + second.products * second_counts,
-            cross=first.cross * first_counts + moved * second_counts,
-        )
+        return _pooled(first, second, first.by_group.copy(), slice(None))
 
     @property
     def parameters(self) -> object:
-        return self.design.text
+        return (self.design.text, "within groups") if self.groups else self.design.text
 
     @property
     def footprint(self) -> Footprint:
         """Memory: four float64 and two masks a value, and four results to merge."""
         size, tiles, stored = self._size, self.tiles, len(self.design.covariates) + 1
-        result = 8 * (size**2 * self._patterns + (size + 2) * tiles.columns)
-        pairs = 48 * tiles.rows * stored**2 + 8 * size**2
+        result = 8 * (size * (size + self.groups) * self._patterns + (size + 2) * tiles.columns)
+        pairs = 48 * tiles.rows * stored**2 + 8 * size * (size + min(self.groups, tiles.rows))
         return Footprint(
             result, {"tiles": 34 * tiles.rows * tiles.columns + pairs, "sums": 4 * result}
         )
+
+    @property
+    def least_segment_rows(self) -> int:
+        return 4 * self.groups
 
     @property
     def _size(self) -> int:
@@ -322,7 +339,8 @@ class RegressionReduction(Reduction[NormalEquations]):
         return self.tiles.columns if self.missing in FILLING else 1
 
     @np.errstate(all="ignore")  # the results are checked instead
-    def _of_tile(self, tile: Tile) -> NormalEquations:
+    def _of_tile(self, tile: Tile) -> tuple[NormalEquations, Array]:
+        """Return the sums of one tile, and the groups that its `by_group` is for."""
         values = as_dense(tile.values)
         gaps, rows, kernel = MissingValues(values), len(values), new_kernel()
         tally, kept = tally_of(values, gaps, self.missing, tile.weights)
@@ -337,14 +355,45 @@ class RegressionReduction(Reduction[NormalEquations]):
             raise worst_value(filled)
         present = 1.0 - np.isnan(values) if self.missing in FILLING else np.ones((rows, 1))
         products = kernel.times(with_rows_scaled(_pairs(terms), weights).T.tocsr(), present)
-        shape = self._size, self._size, self._patterns
-        return NormalEquations(
+        met, by_group, shape = np.zeros(0, int), _NO_GROUPS, (-1, self._size, self._patterns)
+        if self.groups and tile.row_info is not None:
+            met, groups = np.unique(tile.row_info["group"], return_inverse=True)
+            places = terms.indices + np.repeat(groups * self._size, np.diff(terms.indptr))
+            apart = csr_array((terms.data, places, terms.indptr), (rows, len(met) * self._size))
+            sums = kernel.times(with_rows_scaled(apart, weights).T.tocsr(), present)
+            by_group = sums.reshape(shape)
+        own = NormalEquations(
             **vars(tally),
             design_text="",
             shift=shift,
             products=products.reshape(shape),
             cross=cross,
+            by_group=by_group,
         )
+        return own, met
+
+
+def _pooled(
+    first: NormalEquations, second: NormalEquations, by_group: Floats, met: Array | slice
+) -> NormalEquations:
+    """Pool two results. `by_group` is that of `first`, to which `second` adds the groups `met`."""
+    tally, first_counts, second_counts = pool_tallies(first, second)
+    shift = np.where(first_counts & ~first.all_missing, first.shift, second.shift)
+    moved = second.cross + second.products[0] * np.where(
+        second.all_missing, 0, second.shift - shift
+    )
+    if first.count and not first_counts:
+        by_group[...] = 0
+    if second_counts and by_group.size:
+        by_group[met] += second.by_group
+    return NormalEquations(
+        **vars(tally),
+        design_text=first.design_text,
+        shift=shift,
+        products=first.products * first_counts + second.products * second_counts,
+        cross=first.cross * first_counts + moved * second_counts,
+        by_group=by_group,
+    )
 
 
 def _pairs(terms: csr_array) -> csr_array:
