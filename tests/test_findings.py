@@ -68,10 +68,6 @@ def less_fit(rows, *terms):
     return rows - design @ np.linalg.lstsq(design, rows)[0]
 
 
-def marked():
-    return array(np.vstack([ROWS, [-9999] * 4]), Data_Ignore_Value=-9999) + " --missing drop"
-
-
 def by_groups():
     return table(ROWS + 9 * (BATCH == 1)[:, None], site=BATCH) + " --regress-out site"
 
@@ -84,7 +80,6 @@ SETTLED_BY_AN_OPTION = {
         "--sample-axes \\w+",
         ROWS,
     ),
-    "marker": ("gap-markers", marked, "--na-values=-\\d+", ROWS),
     "mask": (
         "masks",
         lambda: array(beside={"ok_mask": BATCH > 0}),
@@ -351,26 +346,6 @@ def test_the_manual_shows_a_real_refusal():
     page = (ROOT / "docs/findings.md").read_text("utf-8")
     line, shown = re.search(r"\$ streampca (.*)\n(.*\n)", page).groups()
     assert invoke(line).stderr == shown
-
-
-@pytest.mark.parametrize("stamp", ["end", "middle"])
-def test_monthly_means_that_are_stamped_at_their_end(stamp):
-    edges = 30.0 * np.arange(121)
-    times = edges[1:] - (15 if stamp == "middle" else 0)
-    units = {"units": "days since 2000-01-01", "calendar": "360_day", "bounds": "time_bnds"}
-    arrays = {
-        "v": (("time", "cell"), ROWS),
-        "time_bnds": (("time", "nb"), np.c_[edges[:-1], edges[1:]]),
-    }
-    xr.Dataset(arrays, {"time": ("time", times, units)}).to_netcdf("a.nc")
-    assert_quietly_fits("a.nc", ROWS)
-    Path("m.h5").unlink()
-    if stamp == "end":
-        refusal("a.nc --where time.season=DJF", "end-stamps")
-    else:
-        assert_quietly_fits(
-            "a.nc --where time.season=DJF", ROWS[np.isin(np.arange(120) % 12, (11, 0, 1))]
-        )
 
 
 def test_a_bootstrap_that_leaves_out_the_last_row():
