@@ -383,7 +383,7 @@ def residual_floor(model: Model) -> float:
 def check_consistent(model: Model) -> None:
     """Raise `ValueError` with a clause on the first part that does not fit the others.
 
-    A stored model is checked so before it is trusted.
+    A model is checked so when it is saved or loaded.
     """
     columns, moments = model.selection, model.moments
     (count, size), width = model.components.shape, len(columns)
@@ -412,6 +412,8 @@ def check_consistent(model: Model) -> None:
     widths += [len(each) for each in (columns.names, columns.ids) if each is not None]
     if set(widths) - {width} or (columns.grid and math.prod(columns.grid.shape) != columns.total):
         raise ValueError("its parts disagree on the number of columns")
+    if moments and (moments.count, moments.weight) != (model.rows, model.total_weight):
+        raise ValueError("its count of rows is not that of its moments")
     if lacking := [name for name in ALWAYS_RECORDED if name not in model.options]:
         raise ValueError(f"its options lack {lacking[0]}")
 

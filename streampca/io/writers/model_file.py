@@ -48,6 +48,8 @@ _ARRAYS = (
 )
 _OPTIONAL_ARRAYS = ("data_mean", "residuals", "spectrum", "column_variances", "rotation", "varimax")
 _NUMBERS = ("rows", "total_variance", "rounding_floor")
+_COUNTS = ("input_columns", "rows_dropped", "rows_masked", "total_weight")
+_CHECKED = (*_NUMBERS, *_COUNTS, "squared_variances", "options", "inputs", "streampca_version")
 _STEP_DEFAULTS = {"total": None, "log1p": False, "unit_length": False}
 
 _CHUNK_BYTES = 1 << 19
@@ -60,6 +62,10 @@ _HEAP_HEADER = struct.Struct("<H6xQ")
 
 def save_model(model: Model, path: str | os.PathLike[str], *, overwrite: bool) -> None:
     """Save a model at a path or URL, which must not be or lie in one of its inputs."""
+    try:
+        check_consistent(model)
+    except ValueError as error:
+        raise InputError(f"The model was changed, and {error}. Undo that, or fit again.") from None
     target = target_named(path)
     target.check_writable()
     check_apart([target], {origin.path for origin in model.inputs})
@@ -126,7 +132,7 @@ def write_model(model: Model, path: Path) -> None:
         file.attrs["options"] = json.dumps(dict(model.options))
         file.attrs["inputs"] = json.dumps([pack(origin) for origin in model.inputs])
         file.attrs["notes"] = json.dumps(model.notes)
-        for name in (*_NUMBERS, "input_columns", "rows_dropped", "rows_masked", "total_weight"):
+        for name in (*_NUMBERS, *_COUNTS):
             file.attrs[name] = getattr(model, name)
         if model.squared_variances is not None:
             file.attrs["squared_variances"] = model.squared_variances
@@ -139,6 +145,14 @@ def write_model(model: Model, path: Path) -> None:
             group = file.create_group("moments")
             for name, array in pack(model.moments).items():
                 write_array(group, name, np.asarray(array))
+        file.attrs["crc32"] = np.uint32(_checksum_of_attributes(file))
+
+
+def _checksum_of_attributes(file: h5py.File) -> int:
+    """Return a CRC of the attributes that the id does not cover. Others may be added freely."""
+    groups = [(file, _CHECKED), (file.get("selection", file), ("grid", "units", "attributes"))]
+    values = [np.asarray(group.attrs.get(n)).tolist() for group, names in groups for n in names]
+    return int(deflate.crc32(json.dumps(values).encode()))
 
 
 def _oldest_format_for(model: Model) -> int:
@@ -236,6 +250,8 @@ def read_model(raw: IO[bytes], name: object, *, with_moments: bool = True) -> Mo
         check_consistent(model)
         if model.id != file.attrs["model_id"]:
             raise ValueError("its arrays are not those that its id was made from")
+        if "crc32" in file.attrs and file.attrs["crc32"] != _checksum_of_attributes(file):
+            raise ValueError("its attributes are not those that it was written with")
         return model
 
 
