@@ -125,7 +125,7 @@ def test_a_mask_and_batches_from_obs(cells):
     values = logs - logs.groupby(cells.obs["batch"], observed=True).transform("mean")
     assert_close(summary["total_variance"], values.var().sum(), rtol=1e-12)
     scores = xr.open_zarr("s.zarr")["scores"]
-    assert set(scores.coords) == {"obs_names", "batch", "pc"}
+    assert set(scores.coords) == {"obs_names", "batch", "pc", "component"}
     np.testing.assert_array_equal(scores.notnull().all("component"), cells.obs["passed"])
 
     again = succeed("transform s.model.h5 cells.h5ad -o again.npy")
