@@ -217,7 +217,7 @@ class CovariateReader:
         self._rows, self._values = 0, set[complex]()  # the first few distinct ones
         self._groups = Groups(known.categories if known else None, option="regress_out")
         self._weighed: set[int] = set()  # the groups that have a row of some weight
-        self._is_whole = True
+        self._is_whole, self._is_categorical = True, False
 
     def carried(self, block: LabelBlock, wanted: Array, weighs: Array) -> tuple[Floats, Floats]:
         """Return a number for each `wanted` row of a block, and what rounding took from it.
@@ -232,6 +232,7 @@ class CovariateReader:
         kind = {"C": CATEGORIES, "I": NUMBERS}.get(self._letter)
         found = self._found or Covariate(self._name, kind or _kind_of(block.values[wanted], labels))
         if found.kind == CATEGORIES:
+            self._is_categorical = labels.are_categories
             self._found, carried[wanted] = found, self._codes(block, wanted, weighs)
             return carried, fine
         carried[wanted], fine[wanted] = self._numbers(block.values[wanted], labels, found.kind)
@@ -275,10 +276,15 @@ class CovariateReader:
         if found.kind == NUMBERS and self._is_whole and distinct > 2:
             is_suspect = are_few or _NAME_OF_GROUPS.search(self._name)
             return [finding("numbered-groups", label=self._name)] if is_suspect else []
-        others = names[np.isnan(as_numbers(names, self._decimal))].tolist() if names.size else []
-        texts = wording.some(list(map(repr, others)), 3)
-        note = finding("text-among-numbers", texts, label=self._name)
-        return [note] if 0 < 2 * len(others) < len(names) else self._groups.spelling_notes()
+        numbers = as_numbers(names, self._decimal) if names.size else np.zeros(0)
+        others = names[np.isnan(numbers)].tolist()
+        texts = wording.some(list(map(repr, others)), 3) if others else ""
+        has_fractions = (
+            len(names) > 2 and not self._is_categorical and (np.nan_to_num(numbers) % 1).any()
+        )
+        if 2 * len(others) < len(names) and (others or has_fractions):
+            return [finding("text-among-numbers", texts, label=self._name)]
+        return self._groups.spelling_notes()
 
     def _numbers(self, values: Array, labels: Labels, kind: str) -> tuple[Floats, Floats]:
         """Return numbers or times in seconds, and what rounding took from them.

@@ -48,20 +48,26 @@ OF_OPTIONS = {
         "--regress-out 'I({label})'.",
     ),
     "text-among-numbers": doubt(
-        "{label} holds numbers, but also text, so --regress-out takes each value for a group.",
-        "If the text marks gaps, give it to --na-values. For groups, give --regress-out "
-        "'C({label})'.",
+        "{label} holds numbers as text, so --regress-out takes each value for a group.",
+        "For a line, give --regress-out 'I({label})', and leave out any other text with --where "
+        "'{label}!=TEXT'. For groups, give --regress-out 'C({label})'.",
     ),
     "lone-rows": warning("{flag} has {count} of just one row, which {consequence}."),
-    "idle-covariates": warning(
+    "idle-covariates": doubt(
         "--regress-out passes over {labels}, which the other labels and the constant explain to 6 "
-        "digits or more. To fit the powers of a number, centre it first."
+        "digits or more.",
+        "If they add nothing, leave them out. To fit the powers of a number, centre it first.",
     ),
-    "ranked-logged": warning(
-        "{input} is logged already, so --top-variable goes by variance. For scanpy's rule, give "
-        "the raw counts, with --log1p."
+    "ranked-logged": doubt(
+        "{input} is logged already, so --top-variable goes by variance, and not by scanpy's rule.",
+        "For that, give --log1p, and name the raw counts with --dataset, such as layers/counts.",
     ),
     "ranked-count": fact("--top-variable {wanted} chose {count}, because {reason}."),
+    "other-model": doubt(
+        "{input} does not say which model made it, and {model}, which was written with it, is "
+        "another one.",
+        "Give that model.",
+    ),
     "em-bias.totals": doubt(
         "{step} counts gaps as zeros, and --missing em cannot make up for that, so rows with gaps "
         "come out too large.",
@@ -118,8 +124,9 @@ OF_NUMBERS = {
         "Choose a wider --dtype.",
     ),
     "limits.fitted": doubt(
-        "The control limits are rough, since {rows:,.0f} rows are too few for {columns}. New rows "
-        "lie further from the components than fitted ones, so many healthy ones are flagged.",
+        "The control limits are rough, since {rows:,.0f} rows are too few for {components} of "
+        "{columns}. New rows lie further from the components than fitted ones, so many healthy "
+        "ones are flagged.",
         "Take the limits from other healthy rows, with streampca calibrate.",
     ),
     "limits.calibrated": doubt(
@@ -131,6 +138,11 @@ OF_NUMBERS = {
         "The model was fitted on some of these rows, which it suits better than new ones, so the "
         "limits may be too tight.",
         "Calibrate on other healthy rows.",
+    ),
+    "limits.faulty": doubt(
+        "The model flags {share:.0%} of these rows, so they may be faulty, and limits from them "
+        "would let such faults pass.",
+        "Calibrate on healthy rows. If these are, the process has changed, so fit it again.",
     ),
     "rough-limits": warning(
         "The control limits are rough, since {rows:,.0f} rows are few for {components} of "

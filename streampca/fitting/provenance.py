@@ -294,8 +294,12 @@ def fit_notes(rows: PreparedRows, model: Model) -> list[Finding]:
 
 
 def _weight_notes(options: Options, model: Model) -> list[Finding]:
-    """Doubt weights that are too small to be counts, where that shows in the variances."""
+    """Doubt weights that may be no counts, where their scale shows in the variances."""
     total, rows = model.total_weight, model.rows
+    by_totals = [step for step in model.steps if isinstance(step, Poisson | Pearson)]
+    if options.uses(Role.WEIGHT) and by_totals and options.ddof == 0:
+        has_mean_one = np.isclose(total, [rows, rows + model.rows_masked], rtol=1e-3).any()
+        return [] if has_mean_one else [finding("weights.residuals", step=by_totals[0].spelt())]
     if not options.uses(Role.WEIGHT) or "ddof" in options.given_names or not 1 < total < rows:
         return []
     note = finding(

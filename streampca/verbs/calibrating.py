@@ -7,7 +7,13 @@ from streampca.bind.inputs import bind
 from streampca.bind.opening import find_inputs
 from streampca.bind.spec import Spec
 from streampca.core.model.data import Model
-from streampca.core.model.diagnostics import OutlierReduction, calibrated, limit_notes, monitor_of
+from streampca.core.model.diagnostics import (
+    OutlierReduction,
+    calibrated,
+    fault_notes,
+    limit_notes,
+    monitor_of,
+)
 from streampca.engine.passes.mapping import tiles_for
 from streampca.engine.passes.summing import SumPass
 from streampca.errors import InputError
@@ -47,8 +53,9 @@ def calibrate(
                     f"{inputs.name} has {wording.count(found.rows, 'row')} to take limits from. "
                     "Give some hundreds of healthy rows."
                 )
+            notes = fault_notes(model, found, options.confidence)
             model = calibrated(model, found.distributions, options.confidence)
-            observer.note(*limit_notes(model, options.confidence), allowing=inputs.answers)
+            observer.note(*notes, *limit_notes(model, options.confidence), allowing=inputs.answers)
             model = with_answers(model, options.answers)
             workspace.stage_model(model, runner)
     limits = monitor_of(model, options.confidence).limits

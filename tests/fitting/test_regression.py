@@ -129,13 +129,11 @@ def test_collinear_covariates_weights_and_gaps(refine):
     data, labels = case()
     labels |= {"twice": 2 * (labels["depth"] - 1e6), "same": labels["batch"], "one": np.ones(900)}
     weights, data[::50, 2] = np.arange(900) % 3, np.nan
-    with (
-        noting("Left out for gaps"),
-        pytest.warns(StreamPCAWarning, match="passes over twice, one"),
-    ):
+    with doubting("passes over twice, one"):
         model = streampca.fit(
             data, regress_out=labels, weights=weights, missing="drop", refine=refine
         )
+    assert any("Left out for gaps" in each for each in model.summary["notes"])
     rows = np.arange(900).repeat(weights * ~np.isnan(data[:, 2]))
     expected = reference(residuals(data[rows], {key: each[rows] for key, each in labels.items()}))[
         0
@@ -262,7 +260,7 @@ def test_batches_that_are_numbered_get_a_warning():
 
 def test_a_power_that_is_lost_to_rounding_is_named():
     data, years = sample(100, 3), np.linspace(2000, 2010, 100)
-    with pytest.warns(StreamPCAWarning, match="passes over y3.*centre it first"):
+    with doubting("passes over y3.*centre it first"):
         streampca.fit(data, regress_out={f"y{n}": years**n for n in (1, 2, 3)}, refine=True)
     centred_powers = {f"y{n}": (years - 2005) ** n for n in (1, 2, 3)}
     assert_exact(streampca.fit(data, regress_out=centred_powers), residuals(data, centred_powers))

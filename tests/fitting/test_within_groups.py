@@ -8,7 +8,7 @@ import pytest
 import scipy.sparse
 
 import streampca
-from streampca import InputError, StreamPCAWarning
+from streampca import InputError
 from tests.fitting.test_regression import residuals, stored
 from tests.helpers import (
     ROOT,
@@ -16,6 +16,7 @@ from tests.helpers import (
     assert_exact,
     at_the_least_budget,
     bits,
+    doubting,
     reference,
     sample,
     slow,
@@ -109,7 +110,7 @@ def test_filled_gaps_lie_on_each_columns_own_fit(small_tiles):
 def test_a_covariate_that_the_groups_explain_is_passed_over():
     data, labels = case()
     covariates = {"age": labels["age"], "height": np.sqrt(labels["site"].astype(int) + 0.1)}
-    with pytest.warns(StreamPCAWarning, match="passes over height"):
+    with doubting("passes over height"):
         model = streampca.fit(data, center_by=labels["site"], regress_out=covariates)
     assert_exact(model, residuals(data, {"site": labels["site"], "age": labels["age"]}))
 

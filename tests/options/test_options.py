@@ -136,7 +136,9 @@ def test_an_option_of_transform_reaches_the_stamp_on_the_scores(name):
     write_hdf5(data, np.arange(6) % 2, "groups")
     write_hdf5(data, np.arange(6) % 3, "times")
     labels = {name: np.arange(6) // 3} if name in ("center_by", "regress_out") else {}
-    model = streampca.fit(COUNTS[:6].repeat(1 + (name == "variables"), 1), n_components=2, **labels)
+    model = streampca.fit(
+        COUNTS[:6].repeat(1 + (name == "variables"), 1), n_components=2, **labels, allow="limits"
+    )
     changed, unchanged = (
         {key: value for key, value in options.items() if key != "n_components"}
         for options in with_and_without(name)

@@ -39,7 +39,9 @@ from streampca.core.reductions.survey import HISTOGRAM_BYTES, Histogram
 from streampca.findings import Finding, finding
 from streampca.stored import StoredAs
 
-_ROWS_A_COMPONENT = 20  # for limits that take the model for the truth
+_ROWS_A_COMPONENT, _ROWS_A_COLUMN = 20, 100  # for limits that take the model for the truth
+_PASSING = 0.8  # the share of the healthy rows that should pass a limit, and must
+_FAR_OUT = 1.5  # times the total variance
 
 CALIBRATION = "calibration"  # its key in a model's options
 _CONFIDENCES = (0.5, 0.6, 0.7, 0.75, 0.8, 0.85, 0.9, 0.925, 0.95, 0.96, 0.97, 0.975, 0.98, 0.985)
@@ -112,11 +114,34 @@ def limit_notes(model: Model, confidence: float) -> list[Finding]:
     if not knows_spectrum(model) and model.squared_variances is None:
         notes.append(finding("loose-limit"))
     components, columns = wording.count(rank, "component"), wording.count(width, "column")
-    if rows < width:
-        notes.append(doubt("limits.fitted", rows=rows, columns=columns))
+    if rows < width or _flags_many_new_rows(model, confidence):
+        notes.append(doubt("limits.fitted", rows=rows, components=components, columns=columns))
     elif rows < _ROWS_A_COMPONENT * rank:
         notes.append(finding("rough-limits", rows=rows, components=components, columns=columns))
     return notes
+
+
+def _flags_many_new_rows(model: Model, confidence: float) -> bool:
+    """Tell whether the limit of SPE would flag about a fifth of healthy new rows, or more.
+
+    Sampling tilts each component towards each direction that is left. To second order, that takes
+    λμ / (m(λ − μ)) from the fitted rows' SPE, and adds as much to that of new ones. A gap counts as
+    no less than its sampling error.
+    """
+    rows, width, spectrum = sample_size(model), len(model.mean), model.spectrum
+    rank = int((~model.below_floor).sum())
+    if rows > _ROWS_A_COLUMN * width or not (total := _powers_left(model)[0]):
+        return False
+    kept, left = np.split(spectrum / spectrum[0], [rank])
+    unknown = max(width - len(spectrum), 0)  # which are taken to be equal
+    counts = np.append(np.ones(len(left)), unknown)
+    left = np.append(left, max(total - left.sum(), 0) / max(unknown, 1))
+    growth = 1.0
+    for each in kept:
+        gaps = np.maximum(each - left, (each + left) / math.sqrt(2 * rows))
+        excess = 2 * counts @ (each * left / gaps) / rows
+        growth += min(excess, each - total / counts.sum()) / total  # as if it were only noise
+    return bool(growth * _spe_limit(model, _PASSING * confidence) > _spe_limit(model, confidence))
 
 
 def contributions_of(model: Model, centred: Floats) -> Contributions:
@@ -239,6 +264,20 @@ class OutlierTotals:
     worst: Array = field(default_factory=lambda: np.empty(0, OUTLIER))
     ends: Array = field(default_factory=lambda: np.empty(0, OUTLIER))  # the first and the last
     distributions: Distributions = NO_ROWS
+
+
+def fault_notes(model: Model, found: OutlierTotals, confidence: float) -> list[Finding]:
+    """Doubt rows to calibrate on, if under a fifth as many pass the model's limits as should.
+
+    The limits of a model of few rows flag healthy ones too, which is why it is calibrated. Its
+    total variance is no worse for that, so there the rows must also lie further out.
+    """
+    if found.rows - found.outliers >= found.rows * confidence**2 / 5:
+        return []
+    is_rough = any(each.key == "limits.fitted" for each in limit_notes(model, confidence))
+    if is_rough and found.squares / found.rows < _FAR_OUT * model.total_variance:
+        return []
+    return [finding("limits.faulty", share=found.outliers / found.rows)]
 
 
 @dataclass(frozen=True, eq=False)
