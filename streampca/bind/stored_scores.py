@@ -1,5 +1,7 @@
 """Scores that are read back: checked against their model, and with their sample axes found."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -15,8 +17,11 @@ from streampca.core.model.data import Model, input_record
 from streampca.errors import InputError
 from streampca.findings import Finding, finding
 from streampca.io.sources.source import Source
+from streampca.io.writers.model_file import load_model
 from streampca.options.table import PER_ROW
+from streampca.storage import paths
 from streampca.storage.disk import Scratch
+from streampca.storage.places import Place
 from streampca.stored import UNIT_LENGTH
 
 _ROWS_MEASURED, _FEWEST_TELLING = 64, 16
@@ -29,18 +34,36 @@ def scores_to_restore(inputs: Inputs, model: Model, scratch: Scratch) -> Prepare
     # A row without a label is one that the fit had masked.
     writer = RowInfoWriter(inputs.options, model, ignored=lacking, masks_unlabelled=True)
     rows = opened_with(PreparedRows(inputs=inputs), scratch, writer)
-    for source in rows.stack.sources:
-        if (maker := source.stamp.get("model_id", model.id)) != model.id:
-            raise InputError(
-                f"{source.name} holds the scores of model {maker}, not of this one ({model.id}). "
-                "Give the model that made them."
-            )
-    opened, notes = [], list(rows.row_notes)
+    opened, notes = [], [*rows.row_notes, *_maker_notes(rows, model)]
     for each in rows.opened:
         table, doubt = _with_checked_grid(each, model)
         opened.append(replace(each, row_table=table))
         notes += [doubt] if doubt and inputs.options.unfold else []
     return replace(rows, inputs=replace(rows.inputs, bound=opened), row_notes=notes)
+
+
+def _maker_notes(scores: PreparedRows, model: Model) -> Iterator[Finding]:
+    """Refuse another model's scores, and doubt those that `reduce` seems to have made with one."""
+    places = {each.address: each for each in scores.inputs.items if isinstance(each, Place)}
+    for each in (each for each in scores.opened if each.sources):
+        place, maker = places.get(each.address or ""), each.sources[0].stamp.get("model_id")
+        if maker and maker != model.id:
+            raise InputError(
+                f"{each.name} holds the scores of model {maker}, not of this one ({model.id}). "
+                "Give the model that made them."
+            )
+        if place and not maker and (beside := _other_model_beside(place, each.count, model)):
+            yield finding("other-model", input=each.name, model=beside)
+
+
+def _other_model_beside(scores: Place, rows: int, model: Model) -> Place | None:
+    """Return the model file named after these scores, if it fits them and is not `model`."""
+    with suppress(InputError):
+        place = paths.single(f"{scores.address.rpartition('.')[0]}.model.h5")
+        other = load_model(place, with_moments=False)
+        shape = other.rows + other.rows_dropped + other.rows_masked, other.n_components
+        return place if shape == (rows, model.n_components) and other.id != model.id else None
+    return None
 
 
 def have_unit_length(scores: PreparedRows, model: Model) -> bool:
