@@ -450,3 +450,13 @@ def test_tls_settings_are_honoured(tmp_path):
         patch.setattr(cluster_module.Cluster, "fetch", fetch)
         assert_exact(streampca.fit("data-*", scheduler="local", workers=1), DATA)
     assert seen[0].startswith("tls://127.0.0.1")
+
+
+@pytest.mark.parametrize("question", [1, 2, 3])
+def test_a_worker_that_dies_as_it_is_checked(own_cluster, question):
+    own_cluster.add_worker()
+    doomed, started = own_cluster.add_worker(), time.monotonic()
+    with before_call(distributed.Client, "run", question, lambda: (doomed.kill(), doomed.wait())):
+        model = streampca.fit("data-*", client=own_cluster.client)
+    assert bits(model) == bits(streampca.fit("data-*"))
+    assert time.monotonic() - started < 25  # Dask itself would try to reach it for 30 s

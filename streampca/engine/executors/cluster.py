@@ -14,7 +14,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, wait
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import count
@@ -59,6 +59,10 @@ T = TypeVar("T")
 _POLL_SECONDS = 0.1
 _SECONDS_TO_IMPORT = 15.0
 _SECONDS_BETWEEN_CHECKS = 1.0
+
+
+class _WorkerLeft(Exception):
+    """Signal that a worker has gone while it was being checked."""
 
 
 class Connection(ExitStack):
@@ -186,13 +190,8 @@ class Connection(ExitStack):
                     f"{wording.some(lost)}. The job goes on with {len(workers):,}."
                 )
             self._workers, self._threads = workers, sum(workers.values())
-            if joined := sorted(set(self._workers) - self._checked):
-                seconds = launcher.answer_seconds + _SECONDS_TO_IMPORT
-                silent = RunError(
-                    f"One of the workers at {wording.some(joined)} did not answer within "
-                    f"{seconds:g} s. Restart it, and run the same command again."
-                )
-                self._with_timeout(lambda: self._check(joined), poll, seconds, silent)
+            if (joined := sorted(set(workers) - self._checked)) and not self._admit(joined, poll):
+                self.check_workers(poll)
         except (OSError, AttributeError) as error:  # the client drops its `scheduler` when it goes
             raise self._lost() from error
 
@@ -206,6 +205,29 @@ class Connection(ExitStack):
                 f"{launcher} has had no workers for {launcher.worker_seconds:g} s. Start some, or "
                 "raise --cluster-timeout, and run the same command again." + launcher.worker_needs
             )
+
+    def _admit(self, joined: list[str], poll: Callable[[], None]) -> bool:
+        """Check new workers. Return False if one leaves meanwhile, as Dask would wait for it."""
+        seconds, due = self._launcher.answer_seconds, time.monotonic() + _SECONDS_BETWEEN_CHECKS
+        silent = RunError(
+            f"One of the workers at {wording.some(joined)} did not answer within "
+            f"{seconds + _SECONDS_TO_IMPORT:g} s. Restart it, and run the same command again."
+        )
+
+        def watch() -> None:
+            nonlocal due
+            poll()
+            if time.monotonic() > due:
+                if set(joined) - self._with_timeout(self.client.nthreads, poll, seconds).keys():
+                    raise _WorkerLeft
+                due = time.monotonic() + _SECONDS_BETWEEN_CHECKS
+
+        with suppress(_WorkerLeft):
+            self._with_timeout(
+                partial(self._check, joined), watch, seconds + _SECONDS_TO_IMPORT, silent
+            )
+            return True
+        return False
 
     def _check(self, workers: list[str]) -> None:
         """Refuse workers that have another version of streampca, or cannot see the job's files."""
