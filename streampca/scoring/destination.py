@@ -34,7 +34,7 @@ from streampca.options.parsing import flag
 from streampca.options.readers import PathLike
 from streampca.options.table import CARRYING, Options
 from streampca.storage import paths
-from streampca.storage.disk import Scratch, has_stamp, remove, stamp, was_altered, writing
+from streampca.storage.disk import Scratch, has_stamp, remove, stamp, writing
 from streampca.storage.paths import input_places
 from streampca.storage.places import LocalPlace, Place, folders_in, partition_in
 from streampca.storage.targets import Target, target_named
@@ -101,9 +101,8 @@ class Destination:
             )
         consequence = "so they would share an output. Rename them, or run them apart."
         paths.check_stems_differ(((place.known_as, place) for place in places), consequence)
-        target = (
-            replace(self.target, folders="") if any(each.below for each in places) else self.target
-        )
+        folders = "" if any(each.below for each in places) else self.target.folders
+        target = replace(self.target, folders=folders, makes_folder=True)
         return Destination(target, [place.known_as for place in places])
 
     def without_empty(self, items: Sequence[Input], kept: Sequence[Input]) -> "Destination":
@@ -219,16 +218,17 @@ def is_finished(output: Output, layout: Layout, affine: AffineMap) -> bool:
     with suppress(InputError, OSError, ValueError, csv.Error):
         place = output.target.place
         path = place.path if isinstance(place, LocalPlace) else None
+        is_vouched_for = bool(path and has_stamp(path, stamp_text(layout)))
         if output.target.suffix in _WITHOUT_IDS:
             if _is_older_than_its_input(place, output):
                 return False
-            is_vouched_for = bool(path and has_stamp(path, stamp_text(layout)))
         else:
             ids = _stored(place, layout, output.target.suffix).stamp
             if any(ids.get(key) != layout.attributes[key] for key in ("model_id", "input_id")):
                 return False
-            is_vouched_for = not (
-                path and (_is_older_than_its_input(place, output) or was_altered(path))
+            # A copy has no stamp, and so is checked. An object is only ever replaced whole.
+            is_vouched_for = not path or (
+                is_vouched_for and not _is_older_than_its_input(place, output)
             )
         if not is_vouched_for:
             _check_rows(place, output, layout, affine)

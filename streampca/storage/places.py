@@ -252,7 +252,7 @@ class Watched:
 
     place: Place
     fingerprint: str
-    changes: int = 0  # the sum of its ctimes, which means something only here and in this run
+    changes: int = 0  # the sum of its ctimes, which a copy does not keep
 
     @classmethod
     def of(cls, place: Place, entries: Iterable[FileEntry] | None = None) -> "Watched":
@@ -405,13 +405,14 @@ class _Window(io.RawIOBase):
         super().close()
 
 
-def sample_digest(places: Sequence[Place]) -> str:
-    """Digest a megabyte sampled from all over the local places.
+def sample_digest(watched: Sequence[Watched]) -> str:
+    """Digest the ctimes of the local places, and a megabyte sampled from all over them.
 
-    A sample may reveal a file that was rewritten between two runs with its size and time kept.
-    Objects in a store have tags, which need no such help.
+    The ctimes reveal a file that was edited between two runs with its size and time kept, and the
+    sample may where a file system has none. Objects in a store have tags, which need no such help.
     """
-    digest, local = hashlib.sha256(), [each for each in places if isinstance(each, LocalPlace)]
+    digest = hashlib.sha256(str(sum(each.changes for each in watched)).encode())
+    local = [each.place for each in watched if isinstance(each.place, LocalPlace)]
     entries = (
         (zlib.crc32(ascii((at, entry.key)).encode()), at, entry.key, entry.size)
         for at, place in enumerate(local)

@@ -52,9 +52,9 @@ _UNPUBLISHED_KEY = re.compile(r"\w+/(c(\.\d+)+|zarr\.json)")
 class Target(ABC):
     """Final name of an output. `str()` names it in messages."""
 
-    # An output that mirrors a part of a dataset lies in these folders, below that of the job's own
-    # target. They and that one are made as they are needed.
+    # An output that mirrors a part of a dataset lies in these folders, below that of the job's own.
     folders: str | None = field(default=None, kw_only=True)
+    makes_folder: bool = field(default=False, kw_only=True)  # as one of many outputs does
 
     # Whether the work folder lies beside the output, where a cluster's workers see it.
     works_in_place: ClassVar[bool]
@@ -218,11 +218,13 @@ class LocalTarget(Target):
 
     def sibling(self, name: str) -> "LocalTarget":
         spelling, folders = str(Path(self.spelling).parent / name), folders_in(name) or self.folders
-        return LocalTarget(self.path.parent / name, spelling, folders=folders)
+        return replace(self, path=self.path.parent / name, spelling=spelling, folders=folders)
 
     def beside_folder(self, suffix: str) -> "LocalTarget | None":
         folder = Path(self.spelling).parent
-        return None if folder.name in ("", "..") else LocalTarget.of(f"{folder}{suffix}")
+        if folder.name in ("", ".."):
+            return None
+        return replace(LocalTarget.of(f"{folder}{suffix}"), makes_folder=self.makes_folder)
 
     def exists(self) -> bool:
         return os.path.lexists(self.path)
@@ -235,7 +237,7 @@ class LocalTarget(Target):
 
     def check_writable(self) -> None:
         folder = self.path.parent
-        while self.folders is not None and not folder.exists():
+        while self.makes_folder and not folder.exists():
             folder = folder.parent
         if not folder.is_dir() or not self.path.name:
             raise InputError(

@@ -5,6 +5,7 @@ import os
 import signal
 from pathlib import Path
 
+import h5py
 import pytest
 
 import streampca
@@ -13,6 +14,7 @@ from streampca.io.writers.zarr import ZarrWriter
 from streampca.storage import targets
 from tests.helpers import (
     assert_close,
+    assert_exact,
     before_call,
     contents,
     invoke,
@@ -208,12 +210,23 @@ def test_an_output_for_each_input_resumes_within_one(suffix, flag):
 
 
 def test_an_input_that_is_only_away_for_a_while_keeps_its_checkpoint():
-    away = run_until(
-        *PASS_1, lambda: Path("data.h5").rename("away"), f"{line()} --checkpoint-every 0"
-    )
+    Path("mount").mkdir()
+    Path("data.h5").rename("mount/data.h5")
+    job = line().replace("data.h5", "mount/data.h5")
+    away = run_until(*PASS_1, lambda: Path("mount").rename("away"), f"{job} --checkpoint-every 0")
     assert (away.exit_code, "went missing" in away.stderr) == (2, True)
-    Path("away").rename("data.h5")
-    assert succeed(line())["rows_read"] < ROWS
+    Path("away").rename("mount")
+    assert succeed(job)["rows_read"] < ROWS
+
+
+def test_a_small_edit_that_keeps_the_time_is_seen():
+    run_until(*PASS_1, press_ctrl_c, line())
+    before, edited = Path("data.h5").stat(), DATA.copy()
+    with h5py.File("data.h5", "a") as file:
+        file["X"][200, 0] = edited[200, 0] = 1e4
+    os.utime("data.h5", ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert succeed(line())["rows_read"] == ROWS
+    assert_exact(streampca.load("out/scores.model.h5"), edited)
 
 
 def test_a_glob_that_matches_the_published_model_still_resumes():

@@ -1,8 +1,10 @@
 """`{stem}` in the output's name."""
 
 import os
+import shutil
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 
@@ -100,3 +102,17 @@ def test_what_is_refused():
         result = invoke(line)
         assert result.exit_code == 2
         assert message in result.stderr
+
+
+@pytest.mark.parametrize("is_altered", [False, True])
+def test_outputs_that_were_copied_are_checked_before_they_are_skipped(is_altered):
+    for at in range(2):
+        np.save(f"part-{at}.npy", sample(30, 4, seed=at))
+    succeed("reduce part-*.npy -k 2 -o new/first/{stem}.h5")
+    if is_altered:
+        with h5py.File("new/first/part-1.h5", "a") as file:
+            file["scores"][7] = 0
+    shutil.copytree("new/first", "copy", copy_function=shutil.copyfile)
+    result = invoke("transform new/first/scores.model.h5 part-*.npy -o copy/{stem}.h5")
+    assert result.exit_code == (2 if is_altered else 0)
+    assert ("part-1.h5 already exists" if is_altered else "2 finished earlier") in result.output

@@ -170,7 +170,7 @@ class Pieces:
     def sample_digest(self) -> str:
         """Digest a sample of the inputs' bytes, by which a checkpoint recognises them."""
         with reading(self.sources[0].name):
-            return sample_digest([watched.place for watched in self.watched()])
+            return sample_digest(self.watched())
 
     def addresses(self) -> set[str]:
         """Return the address of every file and store that the values come from."""
