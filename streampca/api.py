@@ -14,6 +14,7 @@ from streampca.core.reductions.moments import Moments
 from streampca.credentials import StorageOptions
 from streampca.engine.machine import resident_bytes
 from streampca.engine.observer import Observer
+from streampca.errors import BudgetError
 from streampca.io.writers.model_file import as_model, load_model
 from streampca.model import Model, public
 from streampca.options.keywords import (
@@ -485,7 +486,12 @@ def _call(verb: str, given: Mapping[str, Any]) -> tuple[Options, Caller]:
 def _run(run: _Verb, verb: str, given: Mapping[str, Any]) -> tuple[Outcome | None, Record]:
     """Run a verb, and return its outcome and summary, or else just the plan of a dry run."""
     options, caller = _call(verb, given)
-    result, observer = run(options, caller), caller.observer
+    try:
+        result, observer = run(options, caller), caller.observer
+    except BudgetError as error:
+        if error.dry_run:
+            _shown(error.dry_run)
+        raise
     if isinstance(result, DryRun):
         return None, _shown(result)
     return result, outcome_record(result, observer.seconds) | observer.record()

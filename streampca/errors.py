@@ -56,6 +56,12 @@ class InputChangedError(InputError):
     """Refusal of an input that has changed since the job began."""
 
 
+class BudgetError(InputError):
+    """Refusal of a job that cannot fit in its memory budget."""
+
+    dry_run: Any = None  # its smallest plan, if a plan is all that was asked for
+
+
 class BadValueError(InputError):
     """Refusal of one value. Callers that know better where it lies restate it with `moved`."""
 

@@ -54,6 +54,11 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
+def one_line(text: str) -> str:
+    """Escape line ends too, so that no name in the text can pass for a line of ours."""
+    return printable(text).replace("\n", "\\n")
+
+
 def either(words: Sequence[str]) -> str:
     """Join alternatives, as in "a, b or c"."""
     return " or ".join(filter(None, [", ".join(words[:-1]), words[-1]]))

@@ -15,6 +15,7 @@ from streampca.bind.row_table import RowTable
 from streampca.bind.spec import FILE
 from streampca.core.arrays import Array, as_dense
 from streampca.core.labels.labels import LABELS_AT_ONCE, TEXT, Labels, in_step
+from streampca.core.labels.periods import Period
 from streampca.findings import Finding, finding
 from streampca.options.table import Options, Role
 from streampca.sizes import SIZES
@@ -32,11 +33,7 @@ def repeat_notes(inputs: Inputs) -> list[Finding]:
     """
     if len(opened := inputs.bound) < 2:
         return []
-    shared = {key for item in inputs.items if isinstance(item, Place) for key in item.partition}
-    keys = [
-        [each for each in _identifying(own.row_table, inputs.options) if each.name not in shared]
-        for own in opened
-    ]
+    keys = _keys(inputs)
     first_with = {each.address or at: at for at, each in reversed(list(enumerate(opened)))}
     distinct = [at for at in sorted(first_with.values()) if keys[at]]  # others have their own note
     seen, is_whole = _sample(keys, distinct if distinct[1:] else [])
@@ -54,10 +51,37 @@ def repeat_notes(inputs: Inputs) -> list[Finding]:
     are_same = any(_are_alike(opened, earlier[at], later[at]) for at in compared)
     in_later = seen[np.isin(seen["input"], later["input"]) & ~seen["is_edge"]]
     is_partial = len(in_later) > (~later["is_edge"]).sum()
-    are_times = any(each.dtype.kind == "M" for each in keys[later["input"][0]])
+    are_times = _are_steps_in_time(keys[later["input"][0]])
     key = "repeats.rows" if are_same or (are_times and is_partial) else "shared-labels"
     quoting = f"starting with {', '.join(examples)}"
     return [finding(key, quoting, inputs=wording.some(names, 5), labels=kinds, count=count)]
+
+
+def _are_steps_in_time(keys: Sequence[Labels]) -> bool:
+    """Tell whether rows follow a clock. The times of events may coincide by chance, or in runs."""
+    clocks = [each for each in keys if each.dtype.kind == "M"]
+    if not clocks:
+        return False
+    steps = np.diff(np.unique(first := np.ma.compressed(next(clocks[0].blocks()))).view(np.int64))
+    is_told_apart = bool(keys[1:]) or len(steps) + 1 == len(first)
+    return is_told_apart and (not steps.size or np.mean(steps < 1.5 * steps.min()) > 0.5)
+
+
+def periods_of(inputs: Inputs) -> list[Period | None]:
+    """Return the period of each opened input, or None unless times alone tell its rows apart."""
+    return [
+        Period.of(keys[0]) if len(keys) == 1 and keys[0].dtype.kind == "M" else None
+        for keys in _keys(inputs)
+    ]
+
+
+def _keys(inputs: Inputs) -> list[list[Labels]]:
+    """Return each input's identifying labels, without the keys of partitions."""
+    shared = {key for item in inputs.items if isinstance(item, Place) for key in item.partition}
+    return [
+        [each for each in _identifying(own.row_table, inputs.options) if each.name not in shared]
+        for own in inputs.bound
+    ]
 
 
 def _are_alike(opened: Sequence[BoundInput], *records: Array) -> bool:

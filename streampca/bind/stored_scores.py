@@ -79,7 +79,7 @@ def _with_checked_grid(scores: BoundInput, model: Model) -> tuple[RowTable, Find
         if (axis := axis_of.get(safe_name(each.name))) is not None:
             found = along_one_axis(replace(each, name=grid.dimensions[axis] or ""), grid)
             if not found or found[0] != axis:
-                note = finding("scores-order", label=each.name, input=scores.name, grid=str(grid))
+                note = finding("grid.order", label=each.name, input=scores.name, grid=str(grid))
                 return replace(rows, grid=None), note
             each, confirmed = _as_numbers_if_all(each, found[1]), confirmed + 1
         labels.append(each)

@@ -20,7 +20,7 @@ from typer.core import TyperCommand, TyperGroup, TyperOption
 
 from streampca import wording
 from streampca.credentials import redacted
-from streampca.errors import RunError, StreamPCAError, refusal_of_path
+from streampca.errors import BudgetError, RunError, StreamPCAError, refusal_of_path
 from streampca.findings import DoubtError, finding
 from streampca.options.parsing import choices_of, is_switch, parse_options
 from streampca.options.table import ROWS, Options, accepted_by
@@ -88,6 +88,13 @@ class Session:
         error = refusal_of_path(error) or error
         if isinstance(error, MemoryError):
             error = RunError("The machine ran out of memory. Lower --memory and run again.")
+        if isinstance(error, BudgetError) and error.dry_run:
+            from streampca.cli.terminal import summary
+
+            record, text = summary(error.dry_run, 0)
+            if not self._json:
+                self.show(record, text)
+            self._fail(f"error: {error}", error.exit_status, **record)
         if isinstance(error, DoubtError):
             self._fail(f"error: {error}", error.exit_status, doubts=error.doubts)
         if isinstance(error, StreamPCAError):
@@ -112,7 +119,7 @@ class Session:
 
     def show_with_findings(self, record: Mapping[str, Any], text: str) -> None:
         facts = list(self.observer.facts)
-        lines = [f"note: {each}" for each in facts[:_MOST_FACTS_SHOWN]]
+        lines = [f"note: {wording.one_line(each)}" for each in facts[:_MOST_FACTS_SHOWN]]
         lines += ["note: There are more. --json lists them all."] if facts[len(lines) :] else []
         self.show({**record, **self.observer.record()}, "\n".join([text, *lines]))
 
@@ -127,7 +134,8 @@ class Session:
             raise RunError(f"The job is done, but printing failed: {error.strerror}.") from error
 
     def _fail(self, message: str, status: int, **more: Any) -> None:
-        print(wording.printable(message), file=sys.stderr)
+        shown = wording.printable(message) if "doubts" in more else wording.one_line(message)
+        print(shown, file=sys.stderr)
         if self._json:
             record = {"error": message.removeprefix("error: "), "exit_status": status, **more}
             print(json.dumps(record))
@@ -387,7 +395,7 @@ def report(
     from streampca.reporting import verb as reporting
 
     name = reporting.report(model, scores or None, output, *session.call)
-    session.show_with_findings({"report": name}, f"Report  {name}")
+    session.show_with_findings({"report": name}, wording.one_line(f"Report  {name}"))
 
 
 @command

@@ -28,7 +28,8 @@ def inspection(path: str) -> tuple[summaries.Record, str]:
         return record, text
     keys = f", partitioned by {', '.join(place.own_keys)}" if place.own_keys else ""
     heading = f"A dataset of {wording.count(len(others) + 1, 'part')}{keys}. In {place.below}:"
-    return record | {"parts": len(others) + 1, "keys": place.own_keys}, f"{heading}\n\n{text}"
+    record |= {"parts": len(others) + 1, "keys": place.own_keys}
+    return record, f"{wording.one_line(heading)}\n\n{text}"
 
 
 def _model_text(model: Model) -> str:
@@ -58,4 +59,4 @@ def _arrays_text(arrays: list[Listed]) -> str:
         for kind in kinds:
             names = [column.name for column in array.columns if column.holds == kind]
             lines.append(f"  {kind}: {wording.some(names, _MOST_COLUMNS_SHOWN)}")
-    return "\n".join(lines)
+    return "\n".join(map(wording.one_line, lines))

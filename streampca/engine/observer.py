@@ -73,7 +73,7 @@ class Observer:
         self._show_warning(text)
 
     def _show_warning(self, text: str) -> None:
-        warnings.warn(wording.printable(text), StreamPCAWarning, stacklevel=_depth_of_caller())
+        warnings.warn(wording.one_line(text), StreamPCAWarning, stacklevel=_depth_of_caller())
 
     def alert(self, text: str) -> None:
         """Print a line about a mishap that leaves the results as they would have been."""
@@ -140,7 +140,7 @@ class Progress(AbstractContextManager["Progress"]):
         self._bar = None
         if not observer.quiet and sys.stderr is not None and sys.stderr.isatty():
             self._bar = tqdm(
-                desc=wording.printable(label),
+                desc=wording.one_line(label),
                 total=total,
                 initial=done,
                 unit=f" {unit}",
@@ -197,7 +197,7 @@ class Progress(AbstractContextManager["Progress"]):
 
 def to_standard_error(line: str) -> None:
     with suppress(OSError):  # a log that is full or closed is no reason to stop a job
-        print(wording.printable(line), file=sys.stderr, flush=True)
+        print(wording.one_line(line), file=sys.stderr, flush=True)
 
 
 def _depth_of_caller() -> int:

@@ -16,7 +16,7 @@ from typing import Any, ClassVar, Protocol, Self
 from streampca import wording
 from streampca.core.kernels.kernel import PanelMap
 from streampca.engine import machine
-from streampca.errors import InputError
+from streampca.errors import BudgetError
 from streampca.findings import Finding, finding
 from streampca.io.sources.source import Source
 from streampca.io.sources.stack import Swap
@@ -296,11 +296,13 @@ class Budget:
             return f", {wording.size(self.spent_bytes)} of it before any rows are read", ""
         return blame(needed_bytes) if blame else ("", "")
 
-    def refusal(self, name: str, needed_bytes: int, cause: str = "", other: str = "") -> InputError:
+    def refusal(
+        self, name: str, needed_bytes: int, cause: str = "", other: str = ""
+    ) -> BudgetError:
         """Return the error for a job that cannot fit. `other` is a remedy besides more memory."""
         megabytes = math.ceil((needed_bytes + _ADVICE_MARGIN_BYTES) / 1e6)
         amount = f"{megabytes}MB" if megabytes < 10_000 else f"{math.ceil(megabytes / 1000)}GB"
-        return InputError(
+        return BudgetError(
             f"{name} needs {wording.size(needed_bytes)} of memory{cause}, and the budget is "
             f"{wording.size(self.limit_bytes)}. Raise --memory to {amount} or more{other}."
         )

@@ -53,6 +53,7 @@ class Runner:
     measure_budget: Callable[[], Budget]  # called for the first plan, once libraries are loaded
     peak_bytes: int = 0  # the most that any of its plans has predicted
     planned: Plan = field(init=False)
+    refused: Plan | None = None  # the smallest, if even that is over the budget
     rows_read: Counter[str] = field(default_factory=Counter)  # by each summing pass, in this run
 
     @cached_property
@@ -85,6 +86,7 @@ class Runner:
         demands = {each.name: each.demand(distributed) for each in stages if isinstance(each, Pass)}
         plan = make_plan(stages, demands, self.executor, budget, numbered)
         if plan.peak_bytes > budget.limit_bytes:
+            self.refused = plan
             cause, remedy = budget.cause_of(plan.peak_bytes, blame)
             cause = cause or _largest_chunks(demands.values())
             raise budget.refusal(rows.own.name, plan.peak_bytes, cause, remedy)

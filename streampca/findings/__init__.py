@@ -94,7 +94,7 @@ class DoubtError(InputError):
             f"{each.with_remedy} To go on as it is, give --allow {each.name}.": each.name
             for each in findings
         }
-        lines = list(messages)
+        lines = list(map(wording.one_line, messages))
         if len(lines) > _MOST_LISTED:
             lines[_MOST_LISTED:] = [f"There are {len(lines) - _MOST_LISTED:,} more."]
         error = cls("\n- ".join([f"{len(messages):,} doubts:", *lines]) if lines[1:] else lines[0])

@@ -29,6 +29,10 @@ OF_INPUTS = {
         "of both counts twice.",
         "Fit them with conditions that no row meets twice.",
     ),
+    "repeats.periods": doubt(
+        "{one} and {other} overlap in time, so the rows of those times count twice.",
+        "If they are the same rows, fit one again with a --where on the time that leaves them out.",
+    ),
     "shared-labels": fact(
         "{inputs} share the {labels} of {count}, with other values. All of them count."
     ),
@@ -74,9 +78,9 @@ OF_INPUTS = {
         "{input} does not record its sample axes, so those of the fit are taken: {grid}.",
         "Write the scores in a format that records them, such as .h5 or .zarr.",
     ),
-    "scores-order": warning(
-        "The {label} of {input} does not follow its rows' grid, {grid}. If they have been sorted, "
-        "sort them back."
+    "grid.order": doubt(
+        "The {label} of {input} does not follow its rows' grid, {grid}.",
+        "If they have been sorted, sort them back.",
     ),
     "unshared-columns": fact("Left out, since some input lacks them: {count} ({columns})."),
     "absent-columns": fact("{inputs}: {count} of {owner} absent, and filled with {fill}: {names}."),

@@ -62,13 +62,12 @@ OF_NIGHTS = {
         "or the kept ones are lost."
     ),
     "read-again.revised": warning(
-        "This streampca reads {inputs} otherwise than the last, as it does with a valid range or "
-        "na_values, so they are read again."
+        "This streampca reads {inputs} otherwise than the last did, so they are read again."
     ),
-    "archived-revised": warning(
+    "archived-revised": doubt(
         "The archived {inputs} were summed by an older streampca, which read files like this job's "
-        "otherwise. If they had gaps that it took for data, or the reverse, bring them back and "
-        "touch them."
+        "otherwise.",
+        "To have them read again, bring them back.",
     ),
     "lost-scores": warning(
         "These scores have been {how} {output}: {scores}. To have them written again, {first}run "

@@ -8,8 +8,10 @@ import numpy as np
 
 from streampca import wording
 from streampca.bind.prepared import PreparedRows
-from streampca.core.arrays import Array, is_total
+from streampca.bind.repeats import periods_of
+from streampca.core.arrays import Array
 from streampca.core.labels.columns import grid_text
+from streampca.core.labels.periods import PERIODS
 from streampca.core.model.data import (
     REFINED,
     InputRecord,
@@ -24,9 +26,8 @@ from streampca.core.prepare.row_steps import NormalizeL2, NormalizeTotal
 from streampca.core.prepare.steps import are_constant, ranks_by_dispersion
 from streampca.core.reductions.regression import CANCELLATION, JOINTLY
 from streampca.core.solve.iterative import has_converged, residuals_allowed
-from streampca.engine.passes.tiling import tiles_here
 from streampca.findings import Finding, Grade, finding
-from streampca.io.sources.stack import HEAD_ROWS, Stack, Uncounted
+from streampca.fitting.screening import id_notes, totals_notes
 from streampca.options.table import CARRYING, FILLING, RECORDED, Options, Role
 from streampca.stored import fingerprint
 
@@ -80,6 +81,11 @@ def recorded_options(rows: PreparedRows) -> dict[str, Any]:
         measured_columns=inputs.measured,
         normalized_columns=inputs.spanned,
     ).as_options()
+    periods = (
+        {each for each in periods_of(inputs) if each and each.even_count} if rows.opened else ()
+    )
+    if periods:
+        recorded[PERIODS] = list(map(list, sorted(periods)))
     if rows.options.top_variable:
         recorded["ranked_by"] = "dispersion" if ranks_by_dispersion(rows.options) else "variance"
     return recorded
@@ -89,8 +95,6 @@ _MOST_COLUMNS_NAMED = 10
 _FEWEST_GOOD_DIGITS = 3
 _ERROR_PROMISED, _OWN_ERROR_PROMISED = 1e-12, 1e-9  # as shares of λ₁, and of a variance itself
 _TELLING_SHARE = 0.01  # of the variances
-_LEAST_STAMP = 1900
-_FEWEST_STEPS, _FEWEST_IDS, _MOST_IDS_A_ROW = 5, 30, 3
 _ERROR_SEEN = 1e-9  # the estimate is cautious, so a smaller one only gets a warning
 _MOST_FILLED = 0.05  # of the values, by their columns' means
 _SUMMING_ROWS = NormalizeTotal, NormalizeL2, Poisson, Pearson
@@ -291,7 +295,7 @@ def fit_notes(rows: PreparedRows, model: Model) -> list[Finding]:
     """Return the findings that need the model: its own, and those about a few of its rows."""
     notes = model_notes(model) + _weight_notes(rows.options, model)
     if rows.inputs.first.is_table and not model.steps:
-        notes += _id_notes(rows, model) + _totals_notes(rows, model)
+        notes += id_notes(rows, model) + totals_notes(rows, model)
     return notes
 
 
@@ -304,55 +308,3 @@ def _weight_notes(options: Options, model: Model) -> list[Finding]:
         "weights.total", total=total, count=wording.count(rows, "row"), divisor=total - 1
     )
     return [note] if 1 / (total - 1) - 1 / (rows - 1) > _TELLING_SHARE else []
-
-
-def _id_notes(rows: PreparedRows, model: Model) -> list[Finding]:
-    """Doubt a column that has over half of the variance, and looks like dates or ids.
-
-    Those are whole numbers that count evenly, as rows' numbers do; that are large and only go one
-    way, as dates do; or that never repeat and leave few gaps. Data that is merely sorted passes.
-    """
-    variances = model.column_variances
-    if variances is None or rows.options.columns or len(variances) < 2:
-        return []
-    if not 2 * variances[largest := int(variances.argmax())] > model.total_variance:
-        return []
-    values = _first_values(rows, position := int(model.used[largest]))
-    steps = np.diff(values := values[~np.isnan(values)])
-    if (values % 1).any() or np.count_nonzero(steps) < _FEWEST_STEPS:
-        return []
-    are_distinct = _FEWEST_IDS <= len(values) == len(np.unique(values))
-    sizes = np.abs(steps)
-    is_regular = (sizes == np.median(sizes)).mean() > 0.5 and sizes.all()
-    numbers_groups = values[0] in (0, 1) and np.isin(steps, (0, 1)).all()
-    is_stamp = values.min() > max(_LEAST_STAMP, np.ptp(values))
-    if ((steps >= 0).all() or (steps <= 0).all()) and (is_regular or numbers_groups or is_stamp):
-        how = f"only counts {'down' if (steps < 0).any() else 'up'}"
-    elif are_distinct and np.ptp(values) <= _MOST_IDS_A_ROW * model.rows:
-        how = "holds whole numbers that never repeat"
-    else:
-        return []
-    share, column = variances[largest] / model.total_variance, rows.columns.label(position)
-    return [finding("id-column.values", input=rows.own.name, column=column, how=how, share=share)]
-
-
-def _totals_notes(rows: PreparedRows, model: Model) -> list[Finding]:
-    """Doubt a last row that is the sum of the others, and so half of the sum of all."""
-    own = rows.own
-    if rows.inputs.first.is_text or rows.row_info:  # a parser of text sees to it itself
-        return []
-    if not isinstance(own, Stack) or model.rows < _FEWEST_STEPS or model.rows != own.rows:
-        return []
-    end = own.between(own.rows - 1, own.rows)
-    (last,) = (tile.values[0, model.used].copy() for _, tile in tiles_here(end, end.tiles(1)))
-    holds_totals = is_total(last.astype(np.float64), model.data_mean * model.rows)
-    return [finding("samples.totals", input=own.name)] if holds_totals else []
-
-
-def _first_values(rows: PreparedRows, position: int) -> Array:
-    if isinstance(rows.own, Uncounted):
-        return rows.own.head[:, position]
-    head = rows.parts()[0]
-    head = head.between(0, min(head.rows, HEAD_ROWS))
-    tiles = (tile.values for _, tile in tiles_here(head, head.tiles(HEAD_ROWS)))
-    return np.concatenate([[], *(each[:, position].copy() for each in tiles)])

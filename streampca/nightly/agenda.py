@@ -96,7 +96,7 @@ class Agenda:
         if manifest.run and manifest.reading_revision < READING_REVISION:
             scoring = config.options_for("transform")
             spec = Spec.for_rows(frozen, scoring) if frozen else Spec(config.options)
-            members = with_revised_due(members, spec, observer)
+            members = with_revised_due(members, spec, manifest.reading_revision, observer)
         if not frozen and (reading != manifest.reading or "frozen" in manifest.solving):
             members = [replace(member, is_due=member.place is not None) for member in members]
         if frozen:

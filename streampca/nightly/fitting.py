@@ -9,6 +9,7 @@ from streampca import wording
 from streampca.bind.notes import dataset_notes
 from streampca.bind.prepared import rows_to_fit
 from streampca.core.labels.columns import Columns
+from streampca.core.labels.periods import PERIODS
 from streampca.core.model.data import Model
 from streampca.core.prepare.column_steps import FillAbsent
 from streampca.core.prepare.steps import needs_survey
@@ -28,6 +29,8 @@ from streampca.nightly.listing import Member
 from streampca.nightly.opening import inputs_to_fit, with_facts
 from streampca.stored import MOMENTS_PASS, fingerprint, nested_digest
 from streampca.verbs.job import Caller, Outputs, Workspace, arithmetic_versions
+
+_MOST_COMPARED = 8
 
 
 def fitted(agenda: Agenda, cache: SumCache, caller: Caller) -> tuple[Model, list[Member]]:
@@ -57,6 +60,8 @@ def _fitted(
     fit = Fit(rows, pooled=True)
     known = {member.entry.name: member for member in with_facts(opened, rows)}
     members = [known.get(member.entry.name, member) for member in members]
+    if "repeats" not in inputs.answers and (others := _overlapping(members) - known.keys()):
+        raise Lost(others)  # whose rows are then compared with the new ones, but not summed again
     runner = CachingRunner(
         **vars(workspace.runner(rows)),
         fit=fit,
@@ -76,10 +81,23 @@ def _fitted(
         rows_masked=sum(entry.rows_masked for entry in entries),
     )
     model = fit.run(runner, provenance)
+    periods = {each.period for each in entries if each.period and each.period.even_count}
+    recorded = {PERIODS: list(map(list, sorted(periods)))} if periods else {}
+    model = replace(model, options={**model.options, **recorded})
     if runner.ages:  # the moments are the last to be merged
         model = replace(model, options={**model.options, "effective_rows": cache.effective_rows})
     caller.observer.note(*fit_notes(rows, model), allowing=inputs.answers)
     return with_answers(model, inputs.answers), members
+
+
+def _overlapping(members: Sequence[Member]) -> set[str]:
+    """Name, for each member that is due, the last few others that cover some of its period."""
+    names: set[str] = set()
+    earlier = [each.entry for each in members if each.place and not each.is_due]
+    for period in {each.entry.period for each in members if each.is_due}:
+        found = [e.name for e in earlier if period and e.period and e.period.overlaps(period)]
+        names.update(found[-_MOST_COMPARED:])
+    return names
 
 
 def _ages(members: Sequence[Member], half_life: timedelta | None) -> Ages | None:

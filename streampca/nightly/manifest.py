@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
+from streampca.core.labels.periods import Period
 from streampca.core.model.data import Origin
 from streampca.errors import InputError
 from streampca.stored import fingerprint
@@ -36,6 +37,7 @@ class Entry(_Record):
     rows_masked: int = 0
     origins: tuple[Origin, ...] = ()
     notes: tuple[str, ...] = ()
+    period: Period | None = None  # of its rows' times, if those tell them apart
     revision: int = 0  # the `READING_REVISION` for whose sake it was read again, if any
     is_archived: bool = False
     is_accepted: bool = False  # as healthy, so that it may calibrate the limits

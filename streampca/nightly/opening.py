@@ -6,7 +6,9 @@ from dataclasses import replace
 from streampca.bind.inputs import Inputs, bind
 from streampca.bind.opening import Chosen, bind_input
 from streampca.bind.prepared import PreparedRows
+from streampca.bind.repeats import periods_of
 from streampca.bind.spec import Spec
+from streampca.core.labels.periods import Period
 from streampca.core.model.data import Model
 from streampca.findings import Grade
 from streampca.io.sources.stack import Stack
@@ -58,7 +60,7 @@ def inputs_to_score(
 def with_facts(members: Sequence[Member], rows: PreparedRows) -> list[Member]:
     """Add to each member that was due what opening it has told, for the manifest to keep."""
 
-    def filled(member: Member, part: Stack) -> Member:
+    def filled(member: Member, part: Stack, period: Period | None) -> Member:
         assert member.place is not None
         inside = member.place.address + "/"
         depends = {
@@ -72,11 +74,12 @@ def with_facts(members: Sequence[Member], rows: PreparedRows) -> list[Member]:
             "origins": part.origins(),
             "notes": tuple(str(each) for each in part.notes() if each.grade != Grade.FACT),
         }
-        facts |= {} if member.entry.span else {"depends": depends}
+        facts |= {} if member.entry.span else {"depends": depends, "period": period}
         return replace(member, entry=member.entry.model_copy(update=facts))
 
-    parts = zip(members, rows.parts(), strict=True)
-    return [filled(member, part) if member.is_due else member for member, part in parts]
+    periods = [None] * len(members) if rows.inputs.spans else periods_of(rows.inputs)
+    parts = zip(members, rows.parts(), periods, strict=True)
+    return [filled(each, part, period) if each.is_due else each for each, part, period in parts]
 
 
 def _places(members: Sequence[Member]) -> list[Place]:

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from streampca import wording
+from streampca.bind.arrays import bind_array
 from streampca.bind.opening import opened
 from streampca.bind.spec import Spec, missing_numbers
 from streampca.engine.observer import Observer
@@ -17,9 +18,14 @@ from streampca.storage.places import Place
 from streampca.version import READING_REVISION
 
 
-def with_revised_due(members: Sequence[Member], spec: Spec, observer: Observer) -> list[Member]:
-    """Mark each member that is now read otherwise as due, and warn of archived ones like them."""
-    revised = {each.place for each in members if each.place and _is_revised(each.place, spec)}
+def with_revised_due(
+    members: Sequence[Member], spec: Spec, since: int, observer: Observer
+) -> list[Member]:
+    """Mark as due each member that is read otherwise than at the revision `since`.
+
+    Doubt any archived ones, which are likely to be like them.
+    """
+    revised = {m.place for m in members if m.place and _last_revised(m.place, spec) > since}
     if not revised:
         return list(members)
     if again := [each.entry.label for each in members if each.place in revised and not each.is_new]:
@@ -27,7 +33,7 @@ def with_revised_due(members: Sequence[Member], spec: Spec, observer: Observer) 
     archived = [member.entry.label for member in members if not member.place]
     note = finding("archived-revised", inputs=wording.some(archived, 3))
     if archived:
-        observer.note(note)
+        observer.note(note, allowing=spec.answers)
 
     def marked(member: Member) -> Member:
         if member.place in revised:
@@ -39,17 +45,18 @@ def with_revised_due(members: Sequence[Member], spec: Spec, observer: Observer) 
     return list(map(marked, members))
 
 
-def _is_revised(place: Place, spec: Spec) -> bool:
-    """Tell whether an input now gives other values or groups than at `READING_REVISION` 0."""
-    options = spec.options
+def _last_revised(place: Place, spec: Spec) -> int:
+    """Return the last `READING_REVISION` that changed an input's values or groups, or else 0."""
+    options, revisions = spec.options, [0]
     for name in (not options.dataset and options.variables) or [options.dataset]:
+        own = spec.with_options(dataset=name)
         # A refusal is for the run to report, if it has to read this input.
-        with suppress(InputError), opened(place, spec.with_options(dataset=name)) as array:
+        with suppress(InputError), opened(place, own) as array:
+            revisions.append(bind_array(array, own, tuple(place.partition)).array.revised)
             if array.table and array.table.is_text:
-                return False
+                break
             values = array.open(Axes(array.shape, (array.sample_axis,)))
-            has_other_values = isinstance(values, list) and values[0].revised
             has_other_groups = array.declared.has_revised_times and options.uses(Role.GROUP)
-            if has_other_values or has_other_groups or missing_numbers(options):
-                return True
-    return False
+            revisions.append(values[0].revised if isinstance(values, list) else 0)
+            revisions.append(int(has_other_groups or bool(missing_numbers(options))))
+    return max(revisions)

@@ -150,9 +150,11 @@ def settings(value: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def size(value: float | str) -> int:
-    """Read a number of bytes, which may have a unit such as MB or GiB."""
+    """Read a number of bytes, which may have a unit such as MB, GiB or Kubernetes' Gi."""
     from pydantic import ByteSize, TypeAdapter
 
+    if isinstance(value, str) and value.rstrip().lower().endswith("i"):
+        value = f"{value.rstrip()}B"
     return int(TypeAdapter(ByteSize).validate_python(value))
 
 

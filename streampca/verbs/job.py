@@ -18,7 +18,7 @@ from streampca.engine.checkpoint import DAMAGED, Checkpoint, State
 from streampca.engine.observer import Observer
 from streampca.engine.plan import Budget, Executor, Plan, reporting_bytes
 from streampca.engine.runner import Runner, executor_for
-from streampca.errors import BadValueError, InputChangedError, InputError
+from streampca.errors import BadValueError, BudgetError, InputChangedError, InputError
 from streampca.findings import Finding, finding
 from streampca.fitting.fit import Eigenproblem
 from streampca.fitting.provenance import fit_notes, with_answers
@@ -204,7 +204,10 @@ class Workspace(ExitStack):
         )
         identity = identity if outputs.targets else None
         checkpoint = Checkpoint(self._works, identity, options.checkpoint_every)
-        return Runner(executor, checkpoint, caller.observer, self._budget, self._converting_bytes)
+        runner = Runner(executor, checkpoint, caller.observer, self._budget, self._converting_bytes)
+        if options.dry_run:
+            self.enter_context(_showing_refused_plan(runner, rows))
+        return runner
 
     def check_room(self, plan: Plan, rows: PreparedRows) -> None:
         """Refuse a job whose scratch copy or outputs would not fit on their disks."""
@@ -329,6 +332,15 @@ class Workspace(ExitStack):
         peak = budget.spent_bytes + threads * bytes_each
         self._converting_bytes = max(self._converting_bytes, peak)
         return threads
+
+
+@contextmanager
+def _showing_refused_plan(runner: Runner, rows: PreparedRows) -> Iterator[None]:
+    try:
+        yield
+    except BudgetError as error:
+        error.dry_run = runner.refused and DryRun.of(runner.refused, rows)
+        raise
 
 
 def _model_with_id(model_id: str, name: str, *, with_moments: bool) -> Model | None:

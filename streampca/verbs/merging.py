@@ -6,6 +6,7 @@ Models can be merged only if their rows are distinct, and were read and prepared
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import product, starmap
 from typing import Any
 
@@ -14,8 +15,10 @@ import numpy as np
 from streampca import wording
 from streampca.bind.notes import dataset_notes, units_notes
 from streampca.bind.spec import file_groups
+from streampca.core.arrays import Array, zeros
 from streampca.core.labels.columns import Columns, shared_attributes
 from streampca.core.labels.conditions import are_disjoint
+from streampca.core.labels.periods import PERIODS, Period
 from streampca.core.model.data import InputRecord, Model, Origin
 from streampca.core.prepare.column_steps import RegressOut
 from streampca.core.prepare.steps import NO_STEPS, Steps
@@ -57,6 +60,7 @@ class Operand:
     steps_digest: str = NO_STEPS.digest()  # of those that came before the sums
     is_joint: bool = False  # whether its moments take in covariates
     file_groups: tuple[str, ...] = ()  # the values of the label `file` among those
+    order: Array | None = None  # in which to take its columns, if that is not their own
 
     @classmethod
     def of(cls, source: Model | Moments | Place, index: int) -> "Operand":
@@ -93,6 +97,10 @@ class Operand:
             notes=tuple(note for note in model.notes if note not in model_notes(model)),
         )
 
+    @cached_property
+    def periods(self) -> list[Period]:
+        return list(starmap(Period, self.options.get(PERIODS, ())))
+
     def steps(self) -> Steps:
         source = self.source
         source = load_model(source, with_moments=False) if isinstance(source, Place) else source
@@ -105,9 +113,42 @@ class Operand:
             raise InputError(
                 f"{self.name} holds no moments to merge. Give a copy that has them, or fit again."
             )
+        if self.order is not None:
+            return _reordered(moments, self.order)
         if to_use_up and source is self.source:  # the caller's own
             return replace(moments, gram=np.copy(moments.gram))
         return moments
+
+
+def in_one_order(operands: list[Operand]) -> list[Operand]:
+    """Put the columns of each model in the order of the first that has names, if it has those."""
+    names = next((each.columns.names for each in operands if each.columns.names), ())
+
+    def ordered(operand: Operand) -> Operand:
+        own = operand.columns
+        places = {name: at for at, name in enumerate(own.names or ())}
+        is_permuted = len(places) == len(own) == len(names) and places.keys() == set(names)
+        if not is_permuted or own.names == names:
+            return operand
+        order = np.array([places[name] for name in names])
+        used = np.flatnonzero(np.isin(order, np.frombuffer(operand.used, np.int64)))
+        weights = None if own.weights is None else own.weights[order]
+        columns = replace(own, names=names, weights=weights, grid=None, ids=None)
+        return replace(operand, columns=columns, used=used.astype(np.int64).tobytes(), order=order)
+
+    return list(map(ordered, operands))
+
+
+def _reordered(moments: Moments, order: Array) -> Moments:
+    """Return the moments with their columns in `order`. It takes no more than a second matrix."""
+    gram, stored = zeros(moments.gram.shape), moments.gram
+    for row, old in enumerate(order):  # just one of the two entries is in the upper triangle
+        later = order[row:]
+        gram[row, row:] = stored[np.minimum(old, later), np.maximum(old, later)]
+    vectors = {name: getattr(moments, name)[order] for name in ("shift", "remainder", "gaps")}
+    if isinstance(moments, JointMoments):
+        vectors["cross"] = moments.cross[:, order]
+    return replace(moments, gram=gram, **vectors)
 
 
 def check_mergeable(operands: list[Operand], options: Options) -> Columns:
@@ -229,9 +270,7 @@ def _common_columns(operands: list[Operand]) -> Columns:
             if own.attributes:
                 common = replace(common, attributes=shared_attributes([common, own]))
             continue
-        raise InputError(
-            f"{operand.name} {fault}. Merge only models of the same columns, in one order."
-        )
+        raise InputError(f"{operand.name} {fault}. Merge only models of the same columns.")
     return common
 
 
@@ -287,10 +326,9 @@ def overlap_notes(operands: list[Operand]) -> list[Finding]:
     on_columns = _on_columns(operands)
     for array, spans in ranges.items():
         for one, other, start, stop in _overlaps(spans):
-            conditions = [set(operands[at].options.get("where", ())) for at in (one, other)]
-            ours, theirs = (map(Condition.parsed, each - on_columns) for each in conditions)
-            if any(starmap(are_disjoint, product(ours, theirs))):
+            if _exclude_each_other(operands[one], operands[other], on_columns):
                 continue
+            conditions = [set(operands[at].options.get("where", ())) for at in (one, other)]
             if set.symmetric_difference(*conditions) - on_columns:
                 names = {"one": operands[one].name, "other": operands[other].name}
                 notes.append(finding("repeats.merged", **names, input=array))
@@ -301,6 +339,36 @@ def overlap_notes(operands: list[Operand]) -> list[Finding]:
                     "Leave one out."
                 )
     return notes
+
+
+def period_notes(operands: list[Operand]) -> list[Finding]:
+    """Doubt models whose rows have some of the same times, unless they span just the same."""
+    by_span: dict[tuple[int, int], Operand] = {}  # so the members of an ensemble count as one
+    for operand in operands:
+        if own := operand.periods:
+            by_span.setdefault((min(p.first for p in own), max(p.last for p in own)), operand)
+    owned = [(period, each) for each in by_span.values() for period in each.periods]
+    spans = ((period.first, period.last + 1, at) for at, (period, _) in enumerate(owned))
+    pairs = {}
+    for earlier, later, *_ in _overlaps(spans):
+        (ours, one), (theirs, other) = owned[earlier], owned[later]
+        if one is not other and ours.is_in_step_with(theirs):
+            pairs[one.name, other.name] = one, other
+    on_columns = _on_columns(operands)
+    return [
+        finding("repeats.periods", one=one.name, other=other.name)
+        for one, other in pairs.values()
+        if not _exclude_each_other(one, other, on_columns)
+    ]
+
+
+def _exclude_each_other(one: Operand, other: Operand, on_columns: set[str]) -> bool:
+    """Tell whether no row can meet the conditions of both models."""
+    ours, theirs = (
+        map(Condition.parsed, set(each.options.get("where", ())) - on_columns)
+        for each in (one, other)
+    )
+    return any(starmap(are_disjoint, product(ours, theirs)))
 
 
 def _overlaps(spans: Iterable[tuple[int, int, int]]) -> Iterator[tuple[int, int, int, int]]:
@@ -341,11 +409,11 @@ def merge(
         sources += [each] if isinstance(each, Model | Moments) else paths.expand(each)
     if not sources:
         raise InputError("merge needs at least one model. Give some.")
-    given = [Operand.of(source, index) for index, source in enumerate(sources)]
+    given = in_one_order([Operand.of(source, index) for index, source in enumerate(sources)])
     operands = in_shard_order(given)
     columns = check_mergeable(given, options)
     options = with_inherited(options, given)
-    notes = overlap_notes(operands) + span_notes(operands)
+    notes = overlap_notes(operands) + period_notes(operands) + span_notes(operands)
     notes += dataset_notes(InputRecord.among(each.options).dataset for each in operands)
     notes += units_notes({each.columns.units: each.name for each in reversed(operands)})
     answers = options.answers.union(*(each.answers for each in given))
@@ -359,7 +427,7 @@ def merge(
     name = "The merged data" if given[1:] else f"The data of {given[0].name}"
     rows = sum(each.rows for each in given)
     check_solvable(rows, len(columns), options, name)
-    plan = _plan(name, rows, len(columns), given[0].is_joint, outputs, caller)
+    plan = _plan(name, rows, len(columns), given, outputs, caller)
     if options.dry_run:
         outputs.check_replaceable(State())
         return DryRun(plan, options, name, rows, len(columns))
@@ -376,14 +444,15 @@ def merge(
 
 
 def _plan(
-    name: str, rows: int, columns: int, joint: bool, outputs: Outputs, caller: Caller
+    name: str, rows: int, columns: int, operands: list[Operand], outputs: Outputs, caller: Caller
 ) -> Plan:
     options = outputs.options
     budget = Budget.measure(options, caller.baseline_bytes, outputs.targets)
     # Beside the running total there is either the next model with its components, or the solve.
     count = most_components(rows, columns, options)
     finishing = 8 * columns * count + finishing_bytes(columns, count, options)
-    solving = max(16 * columns**2, solve_bytes(rows, columns, options, joint), finishing)
+    pooling = 8 * columns**2 * (2 + any(each.order is not None for each in operands))
+    solving = max(pooling, solve_bytes(rows, columns, options, operands[0].is_joint), finishing)
     memory = solve_memory(columns, solving)
     stored = count + (columns if options.moments else 0)
     plan = Plan(
@@ -394,7 +463,9 @@ def _plan(
         model_bytes=8 * columns * (stored + 8) if outputs.model_target else 0,
     )
     if plan.peak_bytes > budget.limit_bytes:
-        raise budget.refusal(name, plan.peak_bytes)
+        error = budget.refusal(name, plan.peak_bytes)
+        error.dry_run = DryRun(plan, options, name, rows, columns) if options.dry_run else None
+        raise error
     return plan
 
 
@@ -417,6 +488,8 @@ def _solved(
         for key in _AGREED
         if key in first and all(each.get(key) == first[key] for each in others)
     }
+    if periods := sorted({period for each in operands for period in each.periods}):
+        agreed[PERIODS] = list(map(list, periods))
     origins = [origin for each in operands for origin in each.inputs]
     masked = sum(each.rows_masked for each in operands)
     return Provenance(origins, [*stored, *notes], masked).added_to(model, agreed)

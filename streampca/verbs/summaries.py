@@ -5,6 +5,7 @@ from typing import Any
 
 from streampca import wording
 from streampca.core.kernels.compiled import kernel_name
+from streampca.core.labels.periods import PERIODS
 from streampca.core.model.data import REFINED, Model, Origin, axis_shares, axis_variances
 from streampca.core.model.diagnostics import CALIBRATION
 from streampca.core.prepare.column_steps import Clip, FillAbsent
@@ -90,7 +91,7 @@ def provenance_record(model: Model) -> Record:
 
 
 def provenance_lines(model: Model) -> list[tuple[str, str]]:
-    apart, healthy = ("shard", CALIBRATION), model.options.get(CALIBRATION, {}).get("rows")
+    apart, healthy = ("shard", PERIODS, CALIBRATION), model.options.get(CALIBRATION, {}).get("rows")
     options = {name: value for name, value in model.options.items() if name not in apart}
     shard = model.options.get("shard")
     lines = {
@@ -139,7 +140,7 @@ def variance_table(model: Model, *, whole: bool = False) -> str:
 
 def aligned(lines: list[tuple[str, str]]) -> str:
     width = max(len(label) for label, _ in lines)
-    return "\n".join(f"{label:<{width}}  {text}" for label, text in lines)
+    return "\n".join(wording.one_line(f"{label:<{width}}  {text}") for label, text in lines)
 
 
 def plan_record(dry_run: DryRun) -> Record:

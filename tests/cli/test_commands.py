@@ -1,8 +1,10 @@
 import json
 import os
+import re
 import subprocess
 import sys
 
+import pandas as pd
 import pytest
 
 import streampca
@@ -16,6 +18,7 @@ from tests.helpers import (
     sample,
     succeed,
     write_hdf5,
+    write_npy,
 )
 
 DATA = sample(3000, 30)
@@ -126,3 +129,40 @@ def test_only_what_is_used_is_imported(arguments, unwanted):
     imported = {line.split("|")[-1].strip() for line in log.splitlines()}
     assert "typer" in imported
     assert not imported & unwanted
+
+
+def test_memory_as_kubernetes_spells_it():
+    write_npy("few.npy", sample(20, 3))
+    assert succeed("fit few.npy -o m.h5 --dry-run --memory 2Gi")["memory_budget_bytes"] == 2**31
+
+
+@pytest.mark.parametrize("verb", ["reduce few.npy -k 2", "transform m.h5 few.npy", "merge m.h5"])
+def test_a_dry_run_that_is_over_its_budget_shows_what_takes_the_memory(verb):
+    streampca.fit(write_npy("few.npy", sample(20, 3)), "m.h5")
+    result = invoke(line := f"{verb} -o out.h5 --dry-run --memory 1MB")
+    assert (result.exit_code, "Raise --memory" in result.stderr) == (2, True)
+    assert re.search(r"(?s)Python and libraries.*predicted, of 1\.0 MB allowed", result.stdout)
+    record = json.loads(invoke(f"{line} --json").stdout)
+    assert record["predicted_peak_memory_bytes"] > record["memory_budget_bytes"] == 10**6
+    assert record["exit_status"] == 2
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "inspect t.parquet",
+        "fit t.parquet -o m.h5",
+        "fit t.parquet --columns nothing -o m.h5",
+        "fit t.parquet --columns b --normalize-total 1 --id-column c -o m.h5",
+        "fit few.parquet t.parquet -o m.h5",
+        "inspect named.h5",
+    ],
+)
+def test_a_line_end_in_a_name_starts_no_line(line):
+    frame = pd.DataFrame(sample(20, 3) + 9, columns=["a\nforged", "b", "c"])
+    frame.assign(**{"text\nforged": "x"}).to_parquet("t.parquet")
+    frame[["b", "c"]].to_parquet("few.parquet")
+    streampca.fit(frame, "named.h5")
+    shown = invoke(line).output
+    assert "\\nforged" in shown
+    assert "\nforged" not in shown

@@ -77,7 +77,8 @@ def test_deleted_scores_are_reported_and_can_be_written_again():
     assert_the_manifest_is_true(data)
 
 
-def test_inputs_that_an_upgrade_reads_otherwise_are_summed_again(monkeypatch):
+@pytest.mark.parametrize("is_allowed", [False, True])
+def test_inputs_that_an_upgrade_reads_otherwise_are_summed_again(monkeypatch, is_allowed):
     configure(keep_missing=True, missing="drop")
     data = [rows_of(day) for day in range(3)]
     for day, rows in enumerate(data):
@@ -89,15 +90,20 @@ def test_inputs_that_an_upgrade_reads_otherwise_are_summed_again(monkeypatch):
         older.setattr("streampca.nightly.publishing.READING_REVISION", 0)
         assert night()["rows"] == 1802
     Path("data/day-1.h5").rename("archived.h5")
-    summary = night()
-    assert (summary["inputs_read"], len(summary["outputs"])) == (["data/day-2.h5"], 1)
-    assert any("The archived data/day-1.h5" in each for each in summary["warnings"])
-    assert any("The archived data/day-1.h5" in each for each in current().notes)
-    assert night()["status"] == "unchanged"
-    Path("archived.h5").rename("data/day-1.h5").touch()
+    assert "To have them read again, bring them back" in invoke("run job.toml").stderr
+    assert current().rows == 1802
+    if is_allowed:
+        configure(keep_missing=True, missing="drop", allow=["archived-revised"])
+        summary = night()
+        assert (summary["inputs_read"], len(summary["outputs"])) == (["data/day-2.h5"], 1)
+        assert any("The archived data/day-1.h5" in each for each in summary["notes"])
+        assert any("The archived data/day-1.h5" in each for each in current().notes)
+        assert night()["status"] == "unchanged"
+        Path("archived.h5").touch()
+    Path("archived.h5").rename("data/day-1.h5")
     night()
     assert_exact(current(), np.vstack(data))
-    assert json.loads(Path("out/manifest.json").read_text())["reading_revision"] == 1
+    assert json.loads(Path("out/manifest.json").read_text())["reading_revision"] == 2
 
 
 def test_altered_results_are_put_right_or_reported():

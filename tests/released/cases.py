@@ -138,6 +138,7 @@ def assert_same_fit(path, released_path):
     def portable(file):
         """Leave out the folder, and the values of computed quantiles and of a digest of means."""
         options, inputs = (json.loads(file[key].item()) for key in ("@options", "@inputs"))
+        options.pop("periods", None)  # which the release did not record
         options["surveyed"] = "surveyed" in options
         options["calibration"] = sorted(options.get("calibration", ()))
         return options, [each | {"path": each["path"].rpartition("/")[2]} for each in inputs]

@@ -137,7 +137,7 @@ def test_a_refit_finds_all_the_kept_sums(job):
     written = json.loads(Path("out/manifest.json").read_text())
     assert [entry.pop("revision") for entry in written["inputs"]] == [0] * len(manifest["inputs"])
     for entry in written["inputs"]:
-        del entry["is_archived"], entry["is_accepted"]
+        del entry["is_archived"], entry["is_accepted"], entry["period"]
     assert (written["inputs"], written["reading"]) == (manifest["inputs"], manifest["reading"])
 
 

@@ -87,10 +87,8 @@ def test_scores_that_other_tools_have_saved_are_unfolded_unless_they_are_out_of_
         succeed(f"inverse s.model.h5 {name} --unfold -o back.nc --overwrite")
         assert_same_cube(xr.load_dataset("back.nc")["data"], data)
     pd.read_csv("s.csv").sort_values("PC1").to_csv("sorted.csv", index=False)
-    assert (
-        "sort them back"
-        in succeed("inverse s.model.h5 sorted.csv --unfold -o b.npy")["warnings"][0]
-    )
+    with doubting("sort them back"):
+        succeed("inverse s.model.h5 sorted.csv --unfold -o b.npy")
     assert np.load("b.npy").shape == (30, 4)
 
 

@@ -2,11 +2,22 @@ import shutil
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import streampca
 from streampca import InputError
-from tests.helpers import assert_exact, bits, invoke, noting, sample, succeed, write_hdf5, write_npy
+from tests.helpers import (
+    assert_close,
+    assert_exact,
+    bits,
+    invoke,
+    noting,
+    sample,
+    succeed,
+    write_hdf5,
+    write_npy,
+)
 
 DATA = sample(9001, 6, offset=1e9)
 
@@ -90,3 +101,22 @@ def test_rows_added_to_a_file_that_only_one_shard_reads_are_noticed():
     write_npy("part-3.npy", DATA[300:500])
     succeed("fit part-*.npy --shard 1/2 -o second.h5")
     assert "An input changed between" in invoke("merge first.h5 second.h5 -o all.h5").stderr
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"missing": "drop-columns"}, {"regress_out": "t"}, {"column_weights": True}]
+)
+def test_named_columns_are_matched_in_any_order(options):
+    frame = pd.DataFrame(sample(90, 6, offset=50), columns=list("abcdet"))
+    frame.loc[70, "b"] = np.nan if "missing" in options else 49.0
+    weights = pd.Series(np.arange(1.0, 7), frame.columns)
+
+    def fit(part):
+        weighing = {"column_weights": weights[part.columns]} if "column_weights" in options else {}
+        return streampca.fit(part, **options | weighing)
+
+    parts = frame[:30], frame[30:60][list("tdbeca")], frame[60:][list("cabted")]
+    merged, whole = streampca.merge(list(map(fit, parts))), fit(frame)
+    assert merged.column_names == whole.column_names
+    assert_close(merged.explained_variance, whole.explained_variance, rtol=1e-11)
+    assert_close(merged.transform(parts[1]), whole.transform(parts[1]), atol=1e-10)

@@ -1,0 +1,104 @@
+"""The search of a fitted table for a column that is no measurement, or a row that is no sample.
+
+It goes by the model's means and variances, and by a few rows at either end.
+"""
+
+import re
+
+import numpy as np
+
+from streampca.bind.prepared import PreparedRows
+from streampca.core.arrays import Array, as_dense, is_total
+from streampca.core.model.data import Model
+from streampca.engine.passes.tiling import tiles_here
+from streampca.findings import Finding, finding
+from streampca.io.sources.stack import HEAD_ROWS, Stack, Uncounted
+
+_LEADING_SHARE, _TELLING_SHARE = 1 / 3, 0.01  # of the variance
+_MOST_COUNTERS = 2
+_FEWEST_STEPS, _FEWEST_IDS, _MOST_IDS_A_ROW = 5, 30, 3
+_LEAST_STAMP, _YEARS = 1900, range(1500, 2200)
+_EVEN_SPREAD = 0.985  # the correlation of ids with their ranks. A sorted bell curve has 0.977.
+# These are too common for a doubt by name alone.
+_CODE = re.compile(
+    r"((?<!ac|pa|lu|ip|qu|ol|ov|um)id|nr|num|[\W_](no|number)|code|key|zip|fips)$", re.IGNORECASE
+)
+_YEAR = re.compile(r"year|yr", re.IGNORECASE)
+
+
+def id_notes(rows: PreparedRows, model: Model) -> list[Finding]:
+    """Doubt columns that look like dates or ids.
+
+    One that numbers the rows is doubted if it tells at all, and others if they lead the variance.
+    """
+    variances = model.column_variances
+    if variances is None or rows.options.columns or len(variances) < 2 or not variances.any():
+        return []
+    shares = variances / variances.sum()
+    if not (is_screened := shares > _TELLING_SHARE).any():
+        return []
+    positions, shares = model.used[is_screened], shares[is_screened]
+    head = _first_rows(rows, positions)
+    steps = np.diff(head, axis=0)
+    counts = (len(head) >= _FEWEST_IDS) & (np.abs(steps) == 1).all(0) & (steps == steps[:1]).all(0)
+    notes = []
+    for at in np.flatnonzero((shares > _LEADING_SHARE) | counts & (counts.sum() <= _MOST_COUNTERS)):
+        column, values = rows.columns.label(int(positions[at])), head[:, at]
+        name = rows.columns.names[positions[at]] if rows.columns.names else ""
+        if how := _likeness_to_ids(values[~np.isnan(values)], name, model.rows):
+            details = {"column": column, "how": how, "share": shares[at]}
+            notes.append(finding("id-column.values", input=rows.own.name, **details))
+    return notes
+
+
+def _likeness_to_ids(values: Array, name: str, rows: int) -> str | None:
+    """Say how a column's first values are like dates or ids. Data that is merely sorted is not."""
+    if not values.size or (values % 1).any():
+        return None
+    steps, distinct = np.diff(values), len(np.unique(values))
+    if np.count_nonzero(steps) >= _FEWEST_STEPS:
+        if ((steps >= 0).all() or (steps <= 0).all()) and _is_numbering(values):
+            return f"only counts {'down' if (steps < 0).any() else 'up'}"
+        if np.mean(steps == 1) >= 0.8:
+            return "counts up and starts again"
+    if _FEWEST_IDS <= len(values) == distinct and np.ptp(values) <= _MOST_IDS_A_ROW * rows:
+        return "holds whole numbers that never repeat"
+    if _YEAR.search(name) and _YEARS.start <= values.min() <= values.max() < _YEARS.stop:
+        return "holds years"
+    is_code = _CODE.search(name) and values.min() >= 0 and values.max() > 1
+    return "holds whole numbers under a name like a code's" if is_code else None
+
+
+def _is_numbering(values: Array) -> bool:
+    """Tell whether whole numbers that only go one way are counters, stamps or the ids of groups."""
+    sizes = np.abs(np.diff(values))
+    if values.min() > max(_LEAST_STAMP, np.ptp(values)) or np.mean(sizes == 0) >= 0.5:
+        return True
+    if not sizes.all():
+        return bool(values[0] in (0, 1) and sizes.max() == 1)
+    is_even = abs(np.corrcoef(values, np.arange(len(values)))[0, 1]) > _EVEN_SPREAD
+    return bool(
+        np.mean(sizes == np.median(sizes)) > 0.5 or (len(values) >= _FEWEST_IDS and is_even)
+    )
+
+
+def totals_notes(rows: PreparedRows, model: Model) -> list[Finding]:
+    """Doubt a last row that is the sum of the others, and so half of the sum of all."""
+    own = rows.own
+    if rows.inputs.first.is_text or rows.row_info:  # a parser of text sees to it itself
+        return []
+    if not isinstance(own, Stack) or model.rows < _FEWEST_STEPS or model.rows != own.rows:
+        return []
+    end = own.between(own.rows - 1, own.rows)
+    (last,) = (tile.values[0, model.used].copy() for _, tile in tiles_here(end, end.tiles(1)))
+    holds_totals = is_total(last.astype(np.float64), model.data_mean * model.rows)
+    return [finding("samples.totals", input=own.name)] if holds_totals else []
+
+
+def _first_rows(rows: PreparedRows, positions: Array) -> Array:
+    if isinstance(rows.own, Uncounted):
+        return rows.own.head[:, positions].astype(np.float64)
+    head = rows.parts()[0]
+    head = head.between(0, min(head.rows, HEAD_ROWS))
+    tiles = (as_dense(t.values[:, positions]) for _, t in tiles_here(head, head.tiles(HEAD_ROWS)))
+    return np.concatenate([np.empty((0, len(positions))), *tiles])
