@@ -20,8 +20,8 @@ from streampca.io.sources.source import Source
 from streampca.io.writers.model_file import load_model
 from streampca.options.table import PER_ROW
 from streampca.storage import paths
-from streampca.storage.disk import Scratch
-from streampca.storage.places import Place
+from streampca.storage.disk import Scratch, stamp_on
+from streampca.storage.places import LocalPlace, Place
 from streampca.stored import UNIT_LENGTH
 
 _ROWS_MEASURED, _FEWEST_TELLING = 64, 16
@@ -43,10 +43,15 @@ def scores_to_restore(inputs: Inputs, model: Model, scratch: Scratch) -> Prepare
 
 
 def _maker_notes(scores: PreparedRows, model: Model) -> Iterator[Finding]:
-    """Refuse another model's scores, and doubt those that `reduce` seems to have made with one."""
+    """Refuse another model's scores, and doubt those that `reduce` seems to have made with one.
+
+    A format with no room for the model's id has it in an extended attribute, which a copy loses.
+    """
     places = {each.address: each for each in scores.inputs.items if isinstance(each, Place)}
     for each in (each for each in scores.opened if each.sources):
         place, maker = places.get(each.address or ""), each.sources[0].stamp.get("model_id")
+        if not maker and isinstance(place, LocalPlace):
+            maker = stamp_on(place.path).partition(" ")[0]
         if maker and maker != model.id:
             raise InputError(
                 f"{each.name} holds the scores of model {maker}, not of this one ({model.id}). "

@@ -319,11 +319,18 @@ def stamp(path: Path, text: str) -> None:
         os.setxattr(path, _STAMP_ATTRIBUTE, f"{text} {_stamped_state(path)}".encode())
 
 
+def stamp_on(path: Path) -> str:
+    """Return the text that `path` was stamped with, or "" if it has none or was written since."""
+    with suppress(AttributeError, OSError):
+        stored = os.getxattr(path, _STAMP_ATTRIBUTE).decode(errors="replace")
+        state = f" {_stamped_state(path)}"
+        return stored.removesuffix(state) if stored.endswith(state) else ""
+    return ""
+
+
 def has_stamp(path: Path, text: str) -> bool:
     """Tell whether `path` was stamped with `text`, and has not been written since."""
-    with suppress(AttributeError, OSError):
-        return os.getxattr(path, _STAMP_ATTRIBUTE) == f"{text} {_stamped_state(path)}".encode()
-    return False
+    return stamp_on(path) == text
 
 
 def was_altered(path: Path) -> bool:

@@ -1,6 +1,7 @@
 """Each doubt about options and numbers is provoked, and its own words give the right result."""
 
 import json
+import os
 import re
 import shutil
 from dataclasses import FrozenInstanceError, replace
@@ -269,6 +270,14 @@ def test_the_inverse_of_another_models_scores(suffix):
         shutil.copyfile(name, f"copied/{name}")
     line = f"inverse {{}} copied/s.{suffix} -o back.npy"
     quietly(line.format(remedy(line.format("other.h5"), "other-model", r"\S+\.model\.h5")))
+    assert_close(np.load("back.npy"), ROWS, atol=1e-12)
+
+    quietly(f"transform other.h5 t.parquet -o s.{suffix}")
+    if not (hasattr(os, "listxattr") and os.listxattr(f"s.{suffix}")):
+        pytest.skip("This file system keeps no extended attributes.")
+    with pytest.raises(InputError, match="holds the scores of model"):
+        streampca.load("s.model.h5").inverse_transform(f"s.{suffix}")
+    quietly(f"inverse other.h5 s.{suffix} -o back.npy")
     assert_close(np.load("back.npy"), ROWS, atol=1e-12)
 
 
