@@ -22,9 +22,10 @@ from streampca.bind.axes import (
     column_label,
     columns_of,
 )
-from streampca.bind.notes import array_notes, attribute_notes, stamp_notes
+from streampca.bind.notes import array_notes, attribute_notes
 from streampca.bind.row_table import RowTable, label_names
 from streampca.bind.spec import COLUMN, Spec, missing_numbers, not_there
+from streampca.bind.times import own_name, time_notes
 from streampca.bind.turned import turned
 from streampca.core.arrays import Array, Floats
 from streampca.core.labels.columns import DESCRIPTIONS, Columns, Coordinate, Grid, position_in
@@ -142,6 +143,8 @@ def with_markers(bound: BoundArray, spec: Spec) -> BoundArray:
 
 def _of_axes(array: LabelledArray, spec: Spec, keys: Sequence[str]) -> BoundArray:
     """Bind an array, whose sample axes are flattened to rows and the others to columns."""
+    if spec.revision < 2:  # which went by the times as they are stamped
+        array = replace(array, declared=replace(array.declared, bounds={}))
     axes, axis_notes = chosen_axes(array, spec)
     check_size(array.name, *axes.matrix_shape, spec.options)
     values = Deferred.of(array.open(axes))
@@ -159,8 +162,10 @@ def _of_axes(array: LabelledArray, spec: Spec, keys: Sequence[str]) -> BoundArra
     labelled = {COLUMN, *column_labels, *(each.name for each in row_table.with_role(Role.FILTER))}
     weights, weight_notes = named_weights(spec.options.name_in("column_weights"), samples, features)
     descriptions = _descriptions(array.attributes)
+    dated = [each.label for each in row_table.references if each.goes_by_middles]
+    dated += [own_name(name, array) for name in column_labels]
     return BoundArray(
-        array=array,
+        array=replace(array, revised=2) if row_table.middles else array,
         name=array.name,
         values=values,
         row_table=row_table,
@@ -182,7 +187,7 @@ def _of_axes(array: LabelledArray, spec: Spec, keys: Sequence[str]) -> BoundArra
             *weight_notes,
             *axis_notes,
             *array_notes(axes, features, spec),
-            *stamp_notes(array, row_table),
+            *time_notes(array, dated),
         ),
     )
 

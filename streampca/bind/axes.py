@@ -10,6 +10,7 @@ import psutil
 
 from streampca import wording
 from streampca.bind.spec import Spec, not_there
+from streampca.bind.times import TIME_NAMES, middles_of, own_name
 from streampca.core.arrays import Array
 from streampca.core.labels.columns import Columns, Coordinate, Grid, position_in
 from streampca.core.labels.labels import TEXT, Labels
@@ -39,7 +40,9 @@ def chosen_axes(array: LabelledArray, spec: Spec) -> tuple[Axes, list[Finding]]:
             return Axes(shape, tuple(axis for axis in range(len(shape)) if axis != along)), []
     has_time_axis = any(each.dtype.kind == "M" for each in array.coordinates)
     times = [] if has_time_axis else [each.name for each in array.declared.scalar_times]
-    if given := spec.sample_axes(dimensions, times):
+    other_words = [each for each in TIME_NAMES if own_name(each, array) != each]
+    if given := spec.sample_axes(dimensions, [*times, *other_words]):
+        given = tuple(own_name(each, array) if isinstance(each, str) else each for each in given)
         if all(each in times for each in given):
             return Axes(shape, ()), []
         return Axes.chosen(given, shape, dimensions, name), []
@@ -152,8 +155,9 @@ def row_coordinates(samples: AxisGroup, coordinates: Iterable[Labels]) -> list[L
 
 def column_label(name: str, samples: AxisGroup, features: AxisGroup) -> Labels | None:
     """Return the labels of this name with a value for each column, or None if there are none."""
-    own = [each for each in features.array.coordinates if each.name == name]
-    if not (found := own[0] if own else features.find(name)):
+    array, stored = features.array, own_name(name, features.array)
+    own = [each for each in array.coordinates if each.name == stored]
+    if not (found := (middles_of(array, stored) or own[0]) if own else features.find(name)):
         return None
     for places, each in features.along([at_first_step(found, samples)]):
         coordinate = Coordinate(places, unmasked(each.values()))

@@ -13,7 +13,6 @@ import numpy as np
 
 from streampca import wording
 from streampca.bind.axes import AxisGroup
-from streampca.bind.row_table import RowTable
 from streampca.bind.spec import Spec, missing_numbers
 from streampca.core.arrays import Array, as_dense
 from streampca.core.labels.units import canonical_units
@@ -63,13 +62,6 @@ def array_notes(axes: Axes, features: AxisGroup, spec: Spec) -> Iterator[Finding
             ):
                 yield finding("sample-axes.time", input=array.name, time=time, axis=own or 0)
                 return
-
-
-def stamp_notes(array: LabelledArray, rows: RowTable) -> list[Finding]:
-    """Doubt conditions on times, or parts of them, where each time is the end of its period."""
-    used = (each for each in rows.references if each.part or each.role == Role.FILTER)
-    names = filter(array.declared.is_end_stamped, dict.fromkeys(each.label for each in used))
-    return [finding("end-stamps", input=array.name, time=each) for each in names]
 
 
 def attribute_notes(

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ import numpy as np
 from streampca.bind.axes import NOT_BESIDE, AxisGroup, flattened, row_coordinates
 from streampca.bind.groups import Groups
 from streampca.bind.spec import FILE, Spec, missing_numbers, not_there
+from streampca.bind.times import are_alike, middles_of, own_name, the_time
 from streampca.core.arrays import Array
 from streampca.core.labels import times
 from streampca.core.labels.columns import Grid, cut_grid, grid_in
@@ -42,6 +43,11 @@ class Reference(NamedTuple):
     def role(self) -> Role | None:
         return ROWS[self.option].role
 
+    @property
+    def goes_by_middles(self) -> bool:
+        """Whether it takes a time that has bounds for the middle of those."""
+        return bool(self.part) or self.role == Role.FILTER
+
 
 @dataclass(frozen=True, kw_only=True)
 class RowTable:
@@ -58,6 +64,10 @@ class RowTable:
         The number of rows, or None until that is known.
     labels
         Those at hand, in the order in which they are written.
+    middles
+        Those of the bounds of some times, under the times' names, where that makes a difference.
+    spells_parts
+        Whether the parts of times that steps go by are written, since the times do not tell them.
     references
         Each label that an option names.
     own
@@ -75,6 +85,8 @@ class RowTable:
     owner: str
     count: int | None
     labels: Sequence[Labels] = ()
+    middles: Sequence[Labels] = ()
+    spells_parts: bool = False
     references: Sequence[Reference] = ()
     own: Collection[str] = ()
     table_columns: Sequence[int] = ()
@@ -107,7 +119,7 @@ class RowTable:
             if name in taken:
                 return name
             if not (found := samples.find(name)):
-                return None
+                return other if (other := own_name(name, array)) in taken else None
             if spread := row_coordinates(samples, [found]):
                 found = spread[0]
             elif ROWS[option].role == Role.FILTER and not samples.fits(found):
@@ -117,11 +129,15 @@ class RowTable:
             return labels[-1].name
 
         owner, known = NOT_BESIDE.format(array.name), partial(label_names, array)
+        references = references_in(spec, find, keys, owner, known)
+        middles = list(_middles(samples, references, labels))
         return cls(
             owner=array.name,
             count=count,
-            references=references_in(spec, find, keys, owner, known),
+            references=references,
             labels=labels,
+            middles=middles,
+            spells_parts=bool(middles),
             own=own,
             dimensions=samples.dimensions,
             grid=Grid(samples.shape, samples.dimensions) if samples.axes[1:] else None,
@@ -147,6 +163,8 @@ class RowTable:
         )
         stored = [each for each in references if not each.is_supplied]
         asked = [each.label for each in stored if each.role != Role.FILTER]
+        if spec.scores:  # a time goes along, even where its part has a column of its own
+            asked += [each.name.rpartition(".")[0] for each in stored if "." in each.name]
         if ids and find("id_column", ids):
             asked.append(ids)
         elif ids and "id_column" not in (*spec.inherited, *(each.option for each in references)):
@@ -204,11 +222,36 @@ class RowTable:
         return labels.converted(numbers, np.float64 if labels.dtype == TEXT else labels.dtype)
 
     def stored(self, reference: Reference) -> Labels:
-        """Return the labels that an option names, as the input has them."""
-        return next(each for each in self.labels if each.name == reference.label)
+        """Return the labels that an option names, as the input has them, or their `middles`."""
+        known = *(self.middles if reference.goes_by_middles else ()), *self.labels
+        return next(each for each in known if each.name == reference.label)
 
     def plus(self, labels: Iterable[Labels]) -> "RowTable":
         return replace(self, labels=[*self.labels, *labels])
+
+    def renamed(self, old: str, new: str) -> "RowTable":
+        """Give a label, and any axis that it names, a name that no other has."""
+        if any(each.name == new for each in self.labels):
+            return self
+
+        def name(given: Any) -> Any:
+            return new if given == old else given
+
+        def named(labels: Sequence[Labels]) -> list[Labels]:
+            return [
+                replace(each, name=name(each.name), dimensions=tuple(map(name, each.dimensions)))
+                for each in labels
+            ]
+
+        grid = self.grid
+        return replace(
+            self,
+            labels=named(self.labels),
+            middles=named(self.middles),
+            references=[each._replace(label=name(each.label)) for each in self.references],
+            own=list(map(name, self.own)),
+            grid=grid and replace(grid, dimensions=tuple(map(name, grid.dimensions))),
+        )
 
     def opened(self, rows: Rows, file: str, partition: Mapping[str, Labels]) -> "RowTable":
         """Add the labels that came with `rows`, and any wanted that hold for the whole input."""
@@ -231,6 +274,7 @@ class RowTable:
             self,
             count=kept.shape[0],
             labels=[each.at(kept) for each in self.labels],
+            middles=[each.at(kept) for each in self.middles],
             grid=cut_grid(self.grid, kept) if self.grid else None,
             kept=kept,
             left_out=(self.count or 0) - kept.shape[0],
@@ -246,11 +290,39 @@ class RowTable:
         wanted |= {ids, ids.rpartition("/")[2], *(each.label for each in carried if not each.part)}
         used_up = {each.label for each in self.with_role(Role.MASK, Role.WEIGHT)}
         used_up |= {each.label for each in self.references} - {*self.own}
-        parts = {each.name: each for each in carried if each.part}
+        adjusting = self.with_role(Role.GROUP, Role.COVARIATE) if self.spells_parts else []
+        parts = {(each.label, each.part): each for each in (*carried, *adjusting) if each.part}
         return [
             *(each for each in self.labels if each.name not in used_up - wanted),
             *(self.resolve(each, options) for each in parts.values()),
         ]
+
+
+def labelled_alike(tables: Sequence[RowTable]) -> list[RowTable]:
+    """Give the times of all inputs the first one's name, and have all or none spell their parts."""
+    clocks = [the_time(table.labels) for table in tables]
+    name = next((each.name for each in clocks if each), "")
+    spells_parts = any(table.spells_parts for table in tables)
+    return [
+        replace(table.renamed(time.name, name) if time else table, spells_parts=spells_parts)
+        for table, time in zip(tables, clocks, strict=True)
+    ]
+
+
+def _middles(
+    samples: AxisGroup, references: Sequence[Reference], labels: Sequence[Labels]
+) -> Iterator[Labels]:
+    """Yield for each row the middle of its time's bounds, where `references` would differ by it."""
+    array = samples.array
+    for name in array.declared.bounds:
+        parts = {each.part for each in references if each.label == name and each.goes_by_middles}
+        if not (parts and (middles := middles_of(array, name))):
+            continue
+        (stamps,) = (each for each in labels if each.name == name)
+        for each in row_coordinates(samples, [middles]) if samples.axes else [flattened(middles)]:
+            # The blocks of a lazy object are bound one by one, and must all get the same labels.
+            if not (array.place and all(are_alike(stamps, each, part) for part in parts)):
+                yield each
 
 
 def is_supplied(name: str) -> bool:
@@ -292,6 +364,8 @@ def references_in(
         if is_inherited:  # as another format, or a file of scores, would call it
             tries += [(each.rpartition("/")[2], part) for each, part in tries]
             tries += [(safe_name(each), part) for each, part in tries]
+        if spec.scores:  # whose times may not tell a part that they spell
+            tries.sort(key=lambda each: bool(each[1]))
         for each, own_part in tries:
             if label := find(option, each):
                 return Reference(option, name, label, own_part)

@@ -38,9 +38,19 @@ OF_ARRAYS = {
         "If some values mark gaps, give those to --na-values.",
     ),
     "end-stamps": doubt(
-        "Each {time} of {input} is the end of its bounds, so a mean for January counts as "
-        "February's.",
-        "Write the middle of each row's bounds as its {time}.",
+        "Each {time} of {input} is the turn of a month, and the bounds that it names are not "
+        "there, so a mean for January may count as February's.",
+        "Give the file or the Dataset that has them.",
+    ),
+    "time-units": doubt(
+        "The {time} of {input} cannot be read as dates, so --where goes by its stored numbers, "
+        "which are {units}.",
+        "Give it units such as 'days since 2000-01-01', and one of CF's calendars.",
+    ),
+    "time-units.rest": doubt(
+        "The units of {time} for {input} end in {rest!r}, which is passed over, so its times are "
+        "taken as written.",
+        "If that is a zone, spell it as an offset such as +01:00.",
     ),
     "masks": doubt("{input} has {mask} beside it, which is not applied.", "{remedy}"),
     "feature-types": doubt(
@@ -68,5 +78,4 @@ OF_ARRAYS = {
         "{label} has {shape} values where {input} needs {wanted}, so it is not used. Check that "
         "the file is whole."
     ),
-    "time-units": warning("The units of {time} for {input} end in {rest!r}, which is passed over."),
 }

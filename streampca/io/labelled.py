@@ -100,7 +100,9 @@ class Declared:
     navigation_axes: tuple[int, ...] = ()  # HyperSpy's, which are not the signal's
     masks: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # and gains, with shapes
     is_logged: bool = False
-    is_end_stamped: Callable[[str], bool] = lambda time: False  # at its upper bounds, as by CESM
+    # The decoded CF bounds of each time that names some, or None where the input lacks them.
+    bounds: Mapping[str, Labels | None] = field(default_factory=dict)
+    unread_units: Mapping[str, str] = field(default_factory=dict)  # how those of some times end
     has_revised_times: bool = False  # which `READING_REVISION` 0 decoded otherwise
     # Given markers of missing values as a file stores them, what they are among these values.
     unpacked: Callable[[Sequence[float]], Sequence[float]] = lambda markers: ()

@@ -195,8 +195,8 @@ def test_the_default_fill_is_a_gap_even_with_filling_off(dtype):
 
 
 def test_variables_of_different_names_and_times_that_name_no_dates_are_pointed_out():
-    field(DATA[:6], "months since 2000-01-01", "standard").to_netcdf("a.nc")
-    field(DATA[6:], "months since 2001-01-01", "standard").rename(tas="pr").to_netcdf("b.nc")
+    field(DATA[:6], "moons since 2000-01-01", "standard").to_netcdf("a.nc")
+    field(DATA[6:], "moons since 2001-01-01", "standard").rename(tas="pr").to_netcdf("b.nc")
     with doubting("/tas, /pr"):
         summary = succeed("reduce a.nc b.nc -k 2 -o scores.nc")
     (names,), (times,) = summary["notes"], summary["warnings"]

@@ -223,8 +223,10 @@ class _Scale:
     def between(self, low: str, high: str) -> Array:
         if self.is_longitude:
             west, east = self.read(low), self.read(high)
-            east += 360 * (east < west)
-            turns = [(self.values >= west + turn) & (self.values <= east + turn) for turn in _TURNS]
+            wraps = 360 * (east < west)
+            # 280.1 - 360 is not the float nearest to -79.9, until it is rounded.
+            ends = ((_turned(west, turn), _turned(east, turn + wraps)) for turn in _TURNS)
+            turns = [(self.values >= start) & (self.values <= end) for start, end in ends]
             return np.any(turns, axis=0)  # type: ignore[no-any-return]
         if not self.is_reversed(low, high):
             return self.at_least(low) & self.at_most(high)
@@ -236,6 +238,10 @@ class _Scale:
 
     def is_reversed(self, low: str, high: str) -> bool:
         return bool(self.read(low) > self.read(high))
+
+
+def _turned(longitude: float, degrees: int) -> float:
+    return round(longitude + degrees, 11) if degrees else longitude
 
 
 class _TimeScale(_Scale):

@@ -23,6 +23,8 @@ _SYNONYMS = {
     "365_day": "noleap",
     "366_day": "all_leap",
 }
+_SPELLINGS = {"360": "360_day", "365": "noleap", "366": "all_leap", "no_leap": "noleap"}
+_SPELLINGS["utc"] = "standard"  # whose leap seconds come to less than a minute
 _MICROSECONDS = "microseconds since 1970-01-01"
 _UNITS = {
     "D": "days",
@@ -39,6 +41,10 @@ _SINCE = re.compile(
     r"\s*(?:Z|UTC|GMT)?\s*(?:([+-]?)(\d\d?)(?::?(\d\d))?)?\s*",
     re.IGNORECASE,
 )
+_ABSOLUTE = re.compile(r"\s*(?:year as %Y|month as %Y%m|day as %Y%m%d)(?:\.%f)?\s*")  # CDO's
+_OF_DATES = re.compile(r"\s*\w+\s+(since\s+[-+]?\d|as\s+%Y)", re.IGNORECASE)
+_MONTHS_IN = {"month": 1, "year": 12}
+_NEAR_HALF_A_MONTH = 0.02  # in months, which allows for years that have three decimals
 
 _ISO = re.compile(
     r"(-?\d{4,5})(?:-(\d\d?)(?:-(\d\d?)(?:[T ](\d\d)(?::(\d\d)(?::(\d\d)(\.\d+)?)?)?"
@@ -99,6 +105,93 @@ class Clock:
         if known.dtype.kind == "f":
             ticks += np.rint((known - np.trunc(known)).astype("f8") * self.step).astype(np.int64)
         return np.where(absent, np.array("NaT", self.dtype), ticks.astype(self.dtype))
+
+
+@dataclass(frozen=True)
+class CalendarClock:
+    """A decoder of numbers that count calendar months or years, or that spell dates as CDO's do.
+
+    UDUNITS takes a month for 30.44 days, but those who write such files mean the calendar's.
+    """
+
+    unit: str  # "year", "month" or "day"
+    calendar: str
+    origin: tuple[int, ...] = ()  # from its year to its second, unless the numbers spell dates
+    dtype = np.dtype("M8[us]")
+
+    @classmethod
+    def of(cls, units: str, calendar: str) -> "CalendarClock | None":
+        if _ABSOLUTE.fullmatch(units):
+            return cls(units.split()[0], calendar)
+        found = _SINCE.match(units)
+        if not found or (unit := found[1].lower().removesuffix("s")) not in _MONTHS_IN:
+            return None
+        parts = found.groups()[1:4] if found[2] else found.groups()[4:7]
+        date = [int(each or 1) for each in parts] + [
+            int(each or 0) for each in found.groups()[7:10]
+        ]
+        return cls(unit, calendar, tuple(date))
+
+    def decode(self, numbers: Array) -> Array:
+        """Convert `numbers` to times, or raise `ValueError` if one names no certain date."""
+        given = np.ma.filled(numbers.astype("f8"), np.nan)
+        known, decoded = np.isfinite(given), np.full(given.shape, "NaT", self.dtype)
+        if known.any():
+            distinct, positions = np.unique(given[known], return_inverse=True)
+            try:
+                dates = np.array([self._date(each) for each in distinct.tolist()])
+            except OverflowError as error:
+                raise ValueError(error) from None
+            decoded[known] = from_dates(dates)[0][positions]
+        return decoded
+
+    def _date(self, number: float) -> Any:
+        if self.origin and self.unit == "year":
+            # Other fractions of a year may be of its months or of its days, which differ.
+            months, number = 12 * number, round(24 * number) / 2
+            if abs(months - number) > _NEAR_HALF_A_MONTH:
+                raise ValueError("a fraction of a year is no whole or half month")
+        whole, fraction = divmod(number, 1)
+        start, end = self._period(int(whole))
+        return start + timedelta(seconds=round((end - start).total_seconds() * fraction))
+
+    def _period(self, count: int) -> tuple[Any, Any]:
+        """Return the date that a whole number stands for, and that of the next."""
+        if self.origin:
+            return self._counted(count), self._counted(count + 1)
+        if self.unit == "year":
+            return self._month(12 * count), self._month(12 * count + 12)
+        year, month = divmod(count // 100 if self.unit == "day" else count, 100)
+        if not 1 <= month <= 12:
+            raise ValueError(f"there is no month {month}")
+        start = self._month(12 * year + month - 1)
+        if self.unit == "month":
+            return start, self._month(12 * year + month)
+        start = start.replace(day=count % 100)
+        return start, start + timedelta(days=1)
+
+    def _counted(self, months: int) -> Any:
+        year, month, day, hour, minute, second = self.origin
+        start = self._month(12 * year + month - 1 + months)
+        day = min(day, start.daysinmonth)
+        return start.replace(day=day, hour=hour, minute=minute, second=second)
+
+    def _month(self, count: int) -> Any:
+        """Return the start of a month, counted from January of the year 0."""
+        year, month = divmod(count, 12)
+        if not 1 <= year <= 99_999:
+            raise ValueError(f"the year {year} is out of range")
+        return cftime.datetime(year, month + 1, 1, calendar=self.calendar)
+
+
+def usual_name(calendar: str) -> str:
+    """Return cftime's name for a calendar."""
+    return _SPELLINGS.get(calendar, calendar)
+
+
+def are_of_dates(units: str) -> bool:
+    """Tell whether `units` set out to name dates, be they understood or not."""
+    return bool(_OF_DATES.match(units))
 
 
 def not_understood(units: str) -> str:

@@ -27,14 +27,14 @@ def describe(value: Any, name: str, request: Request, client: Any) -> LabelledAr
         is_on_disk = value.name and value.file.driver in ("sec2", "windows")
         if is_on_disk and _can_reopen(value.file.filename):
             return from_its_file(value.file.filename, value.name, request)
-        return hdf5.describe_open(value, name)
+        return hdf5.describe_open(value, name, request)
     if is_instance(value, "netCDF4", "Variable"):
         return _of_netcdf_variable(value, name, request, client)
     if is_instance(value.store, "zarr.storage", "LocalStore"):
         return from_its_file(value.store.root, value.path, request)
     from streampca.io.readers import zarr
 
-    return zarr.describe_open(value, name)
+    return zarr.describe_open(value, name, request)
 
 
 def from_its_file(path: Any, dataset: str, request: Request) -> LabelledArray:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -18,19 +18,26 @@ from streampca.core.model.loadings import blank_cells
 from streampca.errors import InputError
 from streampca.findings import Finding
 from streampca.io.adapters.arrays import held_array
+from streampca.io.conventions import cf
 from streampca.io.labelled import Declared, LabelledArray, Request, is_mask
 from streampca.io.objects import Results, Score, label_values
 from streampca.io.sources.views import RANGE_ATTRIBUTES, Packing, netcdf_fill, unused_range_note
 
 _DECODED = ("scale_factor", "add_offset", "_Unsigned")  # which xarray moves into `encoding`
+_UNDECODED = {"units": "", "calendar": "standard"}  # which a time's bounds share with it
 
 
 def describe(value: Any, name: str, request: Request, client: Any) -> LabelledArray:
     """Describe a `DataArray`, or the variable of a `Dataset` that `request` names."""
     if isinstance(value, xarray.Dataset):
         variable = _variable(value, name, request)
-        array = describe(variable, f"{request.name} in {name.lower()}", request, client)
-        return replace(array, is_one_of_several=True)
+        own = f"{request.name} in {name.lower()}"
+        return replace(_described(variable, own, request, client, value), is_one_of_several=True)
+    return _described(value, name, request, client, value.coords)
+
+
+def _described(value: Any, name: str, request: Request, client: Any, beside: Any) -> LabelledArray:
+    """Describe a `DataArray`. What its attributes refer to is looked up in `beside`."""
     packing = {key: each for key, each in value.attrs.items() if key not in RANGE_ATTRIBUTES}
     notes: tuple[Finding, ...] = ()
     try:
@@ -43,7 +50,7 @@ def describe(value: Any, name: str, request: Request, client: Any) -> LabelledAr
     values = value.data if value.chunks else _Lazy(value.variable)
     dataset, is_float = f"/{value.name}" if value.name else None, value.dtype.kind == "f"
     array = held_array(values, name, client, packing, dataset=dataset, is_netcdf=is_float)
-    return replace(_with_coordinates(array, value), notes=notes)
+    return replace(_with_coordinates(array, value, beside, request.revision), notes=notes)
 
 
 def variables(value: Any, request: Request) -> list[str]:
@@ -87,7 +94,8 @@ def map_blocks(value: Any, score: Score, sample_axes: Sequence[Any], labelled: b
     """Return what `wrap` would, on Dask. Unless `labelled`, return a 2-D Dask array instead."""
     import dask.array
 
-    arrays = value.data_vars if isinstance(value, xarray.Dataset) else {None: value}
+    arrays = {**value.data_vars} if isinstance(value, xarray.Dataset) else {None: value}
+    arrays |= value.coords
     scored = partial(_scored, score, labelled, {key: each.encoding for key, each in arrays.items()})
     value = value.chunk({name: -1 for name in value.dims if name not in sample_axes}).unify_chunks()
     none = value.isel(dict.fromkeys(sample_axes, slice(0)))
@@ -134,7 +142,7 @@ def _scored(
     block: Any,
     name: str = "A part of the input",
 ) -> Any:
-    """Score a block, having given it back its encoding, which tells how its markers were packed."""
+    """Score a block, having given it back its encoding, which may tell of markers and bounds."""
     block = block.copy(deep=False)
     for variable, encoding in encodings.items():
         (block if variable is None else block[variable]).encoding = encoding
@@ -177,8 +185,12 @@ def _variable(data: Any, owner: str, request: Request) -> Any:
 
 
 def _aside(data: Any, request: Request) -> set[Any]:
-    bounds = ((each.attrs | each.encoding).get("bounds") for each in data.variables.values())
-    return {*request.aside, *bounds}
+    return {*request.aside, *(_named_by(each, "bounds") for each in data.variables.values())}
+
+
+def _named_by(variable: Any, attribute: str) -> Any:
+    """Return an attribute that names other variables, which xarray may move to the encoding."""
+    return (variable.attrs | variable.encoding).get(attribute)
 
 
 def _markers_left(array: Any, name: str) -> list[Any]:
@@ -247,18 +259,26 @@ class _Lazy:
         return np.asarray(self._variable[box].values)
 
 
-def _with_coordinates(described: LabelledArray, array: Any) -> LabelledArray:
+def _with_coordinates(
+    described: LabelledArray, array: Any, beside: Any, revision: int
+) -> LabelledArray:
+    @cache
     def labels(name: str) -> Labels:
-        coordinate = array.coords[name]
-        values = np.atleast_1d(coordinate.values)
-        attributes = {key: text for key, text in coordinate.attrs.items() if isinstance(text, str)}
-        if values.size and hasattr(values.flat[0], "calendar"):
-            values, attributes["calendar"] = times.from_dates(values)
-        return Labels.of(str(name), values, dimensions=coordinate.dims, attributes=attributes)
+        return _as_labels(array.coords[name], {}, revision)
+
+    def bounds(time: Any) -> Labels | None:
+        if (name := _named_by(time, "bounds")) not in beside:
+            return None
+        shared = {key: time.attrs.get(key, each) for key, each in _UNDECODED.items()}
+        ends = beside[name].transpose(*time.dims, ..., missing_dims="ignore")
+        return _as_labels(ends, shared, revision) if ends.shape == (*time.shape, 2) else None
 
     names = [name for name in array.coords if _is_label(array, name)]
     names.sort(key=lambda name: name not in array.dims)
     masks = {name: array.coords[name].shape for name in names if is_mask(name)}
+    scalars = [name for name, each in array.coords.items() if _is_time(each, revision)]
+    dated = {name: array[name] for name in (*names, *scalars) if labels(name).dtype.kind == "M"}
+    methods = str(array.attrs.get("cell_methods", ""))
     return replace(
         described,
         dimensions=tuple(map(str, array.dims)),
@@ -266,16 +286,41 @@ def _with_coordinates(described: LabelledArray, array: Any) -> LabelledArray:
         attributes=array.attrs,
         find=lambda name, along: labels(name) if name in names else None,
         declared=Declared(
-            scalar_times=[labels(name) for name, each in array.coords.items() if _is_time(each)],
+            scalar_times=list(map(labels, scalars)),
+            bounds={
+                str(name): bounds(each)
+                for name, each in dated.items()
+                if _named_by(each, "bounds") and cf.is_spanned(str(name), methods)
+            },
+            unread_units={
+                str(name): times.not_understood(str(each.attrs.get("units", "")))
+                for name, each in dated.items()
+            },
             masks=masks,
             unpacked=partial(_given_markers, array),
         ),
     )
 
 
-def _is_time(coordinate: Any) -> bool:
-    is_scalar = coordinate.ndim == 0
-    return is_scalar and (coordinate.dtype.kind == "M" or hasattr(coordinate.item(), "calendar"))
+def _as_labels(variable: Any, defaults: dict[str, str], revision: int) -> Labels:
+    """Return a variable as labels, and decode any times that xarray has left as numbers."""
+    values = np.atleast_1d(variable.values)
+    attributes = defaults | {
+        key: text for key, text in variable.attrs.items() if isinstance(text, str)
+    }
+    if values.size and hasattr(values.flat[0], "calendar"):
+        values, attributes["calendar"] = times.from_dates(values)
+    elif not values.size and values.dtype == TEXT and (defaults or _named_by(variable, "bounds")):
+        values = values.astype("M8[us]")  # as in the trial of `map_blocks`, which has no dates
+    labels = Labels.of(str(variable.name), values, dimensions=variable.dims, attributes=attributes)
+    if values.dtype.kind not in "iuf" or revision < 2:
+        return labels
+    return cf.as_times(labels, attributes.get("calendar", "standard").lower(), revision)
+
+
+def _is_time(coordinate: Any, revision: int) -> bool:
+    """Tell whether a coordinate is one moment, which holds for the whole array."""
+    return coordinate.ndim == 0 and _as_labels(coordinate, {}, revision).dtype.kind == "M"
 
 
 def _is_label(array: Any, name: str) -> bool:

@@ -1,6 +1,7 @@
 """An array's axes as NetCDF and the CF conventions describe them, and xarray does in Zarr."""
 
 import re
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import count, takewhile
@@ -11,7 +12,6 @@ from streampca.core.arrays import Array
 from streampca.core.labels import times
 from streampca.core.labels.columns import DESCRIPTIONS
 from streampca.core.labels.labels import TEXT, Labels, plain
-from streampca.findings import Finding, finding
 from streampca.io.conventions.store import Node, Store, join_path
 from streampca.io.labelled import Declared, LabelledArray, is_mask
 from streampca.io.sources.views import Packing, netcdf_fill
@@ -32,42 +32,51 @@ GAINS = "channel_conversion"  # NWB's, for each channel
 _OF_COORDINATES = (*DESCRIPTIONS, "axis", "positive")
 
 
-def annotated(array: LabelledArray, store: Store, node: Node) -> LabelledArray:
+def annotated(array: LabelledArray, store: Store, node: Node, revision: int) -> LabelledArray:
     """Give an array its dimensions, its attributes and the coordinates that it refers to."""
     rank = len(array.shape)
     dimensions = node.dimensions or (None,) * rank
     names = [*filter(None, dimensions), *(node.text("coordinates") or "").split()]
     found = [each for name in dict.fromkeys(names) if (each := _nearest(store, node, name))]
-    clocks = [each for each in found if " since " in (each.text("units") or "")]
+    clocks = [each for each in found if is_clock(each.text("units") or "", revision)]
+    labels = {each.path: decoded(store, each, revision) for each in found if each.shape}
+    labels |= {each.path: decoded(store, each, revision) for each in clocks if not each.shape}
+    dated = [each for each in clocks if labels[each.path].dtype.kind == "M"]
 
     def find(name: str, along: object) -> Labels | None:
         named = _nearest(store, node, name)
-        return decoded(store, named) if named else None
+        return decoded(store, named, revision) if named else None
 
     def beside() -> list[str]:
         names = store.names_in(node.parent or "/") if node.path != "/" else []
         arrays = filter(None, (_nearest(store, node, name) for name in names))
         return [each.name for each in arrays if 0 < len(each.shape or ()) < rank]
 
-    def is_end_stamped(time: str) -> bool:
-        clock = next((each for each in clocks if each.name == time), None)
-        return clock is not None and _is_end_stamped(store, clock)
+    def bounds(clock: Node) -> Labels | None:
+        ends = _nearest(store, clock, clock.text("bounds") or "")
+        if not ends or ends.shape != (*(clock.shape or ()), 2):
+            return None
+        shared = {key: text for key in ("units", "calendar") if (text := clock.text(key))}
+        return decoded(store, replace(ends, attributes={**shared, **ends.attributes}), revision)
 
+    methods = node.text("cell_methods") or ""
+    spanning = [each for each in dated if each.text("bounds") and is_spanned(each.name, methods)]
     declared = replace(
         _declared_beside(store, node),
-        scalar_times=[decoded(store, each) for each in clocks if not each.shape],
-        is_end_stamped=is_end_stamped,
+        scalar_times=[labels[each.path] for each in clocks if not each.shape],
+        bounds={each.name: bounds(each) for each in spanning},
+        unread_units={each.name: times.not_understood(each.text("units") or "") for each in dated},
         has_revised_times=any(map(_is_misread_by_cftime, clocks)),
     )
     return replace(
         array,
         dimensions=dimensions,
-        coordinates=[decoded(store, each) for each in found if each.shape],
+        coordinates=[labels[each.path] for each in found if each.shape],
         attributes=node.attributes,
         find=find,
         findable=beside,
         declared=declared,
-        notes=tuple(_time_notes(store.name_of(node), clocks)),
+        revised=2 if any(not times.Clock.of(*_reckoning(each)) for each in dated) else 0,
     )
 
 
@@ -85,29 +94,23 @@ def _declared_beside(store: Store, node: Node) -> Declared:
     return Declared(masks=masks, navigation_axes=tuple(navigated))
 
 
-def _is_end_stamped(store: Store, clock: Node) -> bool:
-    """Tell whether a time's first values are each the upper end of their bounds."""
-    bounds = _nearest(store, clock, name) if (name := clock.text("bounds")) else None
-    if not (bounds and clock.shape and bounds.shape == (*clock.shape, 2)):
-        return False
-    stamps, ends = (next(store.labels(each).blocks()) for each in (clock, bounds))
-    count = min(len(stamps), len(ends))
-    return bool((stamps[:count] == ends[:count, 1]).all() and (ends[:, 0] < ends[:, 1]).all())
+def is_clock(units: str, revision: int) -> bool:
+    """Tell whether a coordinate's units are meant for times."""
+    return " since " in units or (revision > 1 and times.are_of_dates(units))
 
 
-def _time_notes(name: str, clocks: Sequence[Node]) -> Iterator[Finding]:
-    for clock in clocks:
-        if rest := times.not_understood(clock.text("units") or ""):
-            yield finding("time-units", time=clock.name, input=name, rest=rest)
+def is_spanned(time: str, cell_methods: str) -> bool:
+    """Tell whether values stand for the whole of a time's bounds, and not for its moment."""
+    return not re.search(rf"\b{re.escape(time)}:\s*point", cell_methods)
 
 
 def _is_misread_by_cftime(node: Node) -> bool:
-    given = node.text("units") or "", _calendar(node)
-    return times.Clock.of(*given) != times.Clock.by_cftime(*given)
+    return times.Clock.of(*_reckoning(node)) != times.Clock.by_cftime(*_reckoning(node))
 
 
-def _calendar(node: Node) -> str:
-    return (node.text("calendar") or "standard").lower()
+def _reckoning(node: Node) -> tuple[str, str]:
+    """Return a time's units and its calendar."""
+    return node.text("units") or "", (node.text("calendar") or "standard").lower()
 
 
 def supporting(store: Store, arrays: Sequence[Node]) -> set[str]:
@@ -123,7 +126,7 @@ def supporting(store: Store, arrays: Sequence[Node]) -> set[str]:
     return paths
 
 
-def decoded(store: Store, node: Node) -> Labels:
+def decoded(store: Store, node: Node, revision: int) -> Labels:
     """Return a coordinate unpacked, and as times if its units are those of a time."""
     stored = store.labels(node)
     attributes = {key: text for key in _OF_COORDINATES if (text := node.text(key))}
@@ -132,21 +135,42 @@ def decoded(store: Store, node: Node) -> Labels:
     if stored.dtype.kind not in "iuf":
         return replace(stored, attributes=attributes)
 
-    clock = times.Clock.of(attributes.get("units", ""), calendar := _calendar(node))
-    unwritten = netcdf_fill(stored.dtype) if clock else None
+    units, calendar = _reckoning(node)
+    unwritten = netcdf_fill(stored.dtype) if is_clock(units, revision) else None
     packing = Packing.of(node.attributes, stored.dtype, unwritten, store.name_of(node))
     dtype = packing.decode_labels(np.empty(0, stored.dtype)).dtype
-    if clock:
-        del attributes["units"]
-        attributes["calendar"], dtype = calendar, clock.dtype
-    elif node.text("dtype") == "bool":  # as xarray stores booleans
+    if node.text("dtype") == "bool":  # as xarray stores booleans
         dtype = np.dtype(bool)
 
     def blocks() -> Iterator[Array]:
-        for block in map(packing.decode_labels, stored.blocks()):
-            yield clock.decode(block) if clock else block.astype(dtype, copy=False)
+        return (packing.decode_labels(each).astype(dtype, copy=False) for each in stored.blocks())
 
-    return replace(stored, dtype=dtype, blocks=blocks, attributes=attributes)
+    numbers = replace(stored, dtype=dtype, blocks=blocks, attributes=attributes)
+    return as_times(numbers, calendar, revision)
+
+
+def as_times(numbers: Labels, calendar: str, revision: int) -> Labels:
+    """Return numbers as times if their units name dates, and otherwise as they are."""
+    attributes = dict(numbers.attributes)
+    units = attributes.pop("units", "")
+    if not units:
+        return numbers
+    calendar = times.usual_name(calendar) if revision > 1 else calendar
+    clock: times.Clock | times.CalendarClock | None = times.Clock.of(units, calendar)
+    if not clock and revision > 1 and (clock := times.CalendarClock.of(units, calendar)):
+        try:
+            deque(map(clock.decode, numbers.blocks()), maxlen=0)  # only the values tell
+        except ValueError:
+            clock = None
+    if not clock:
+        return numbers
+    decode, attributes["calendar"] = clock.decode, calendar
+    return replace(
+        numbers,
+        dtype=clock.dtype,
+        blocks=lambda: map(decode, numbers.blocks()),
+        attributes=attributes,
+    )
 
 
 def _joined_characters(store: Store, node: Node, stored: Labels) -> Labels:

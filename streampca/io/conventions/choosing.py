@@ -41,10 +41,10 @@ def list_store(store: Store) -> list[Listed]:
 def requested_array(store: Store, request: Request) -> LabelledArray:
     """Describe the table, sparse matrix or dense array that `request` means."""
     node = _chosen(store, request)
-    return replace(array_at(store, node), is_one_of_several=node.path != "/")
+    return replace(array_at(store, node, request), is_one_of_several=node.path != "/")
 
 
-def array_at(store: Store, node: Node) -> LabelledArray:
+def array_at(store: Store, node: Node, request: Request) -> LabelledArray:
     """Describe one node of a store."""
     if node.dtype.kind not in "biuf" and (
         table := hdf5_tables.table_at(store, node) or single_cell.frame_at(store, node)
@@ -60,8 +60,8 @@ def array_at(store: Store, node: Node) -> LabelledArray:
         raise not_found(node.path, list_store(store), store.place)
     return (
         _as_single_cell(array, store, node)
-        or _as_matlab(array, store, node)
-        or cf.annotated(array, store, node)
+        or _as_matlab(array, store, node, request.revision)
+        or cf.annotated(array, store, node, request.revision)
     )
 
 
@@ -159,7 +159,9 @@ def _as_single_cell(array: LabelledArray, store: Store, node: Node) -> LabelledA
     return None
 
 
-def _as_matlab(array: LabelledArray, store: Store, node: Node) -> LabelledArray | None:
+def _as_matlab(
+    array: LabelledArray, store: Store, node: Node, revision: int
+) -> LabelledArray | None:
     """Name the axes of a MATLAB matrix, or return None if MATLAB did not write the node."""
     kind = node.text("MATLAB_class")
     if kind is None:
@@ -170,7 +172,7 @@ def _as_matlab(array: LabelledArray, store: Store, node: Node) -> LabelledArray 
             "--dataset."
         )
     # MATLAB is column-major, so HDF5 shows its axes in reverse.
-    rank, beside = len(array.shape), cf.annotated(array, store, node)
+    rank, beside = len(array.shape), cf.annotated(array, store, node, revision)
     meanings = {axis: f"MATLAB's dimension {rank - axis}" for axis in range(rank)}
     return replace(
         array,

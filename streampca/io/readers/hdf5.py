@@ -95,11 +95,11 @@ def list_arrays(place: Place) -> list[Listed]:
         return list_store(Hdf5Store(place, file))
 
 
-def describe_open(dataset: h5py.Dataset, name: str) -> LabelledArray:
+def describe_open(dataset: h5py.Dataset, name: str, request: Request) -> LabelledArray:
     """Describe an open dataset, such as one in memory, as its file's path would."""
     check_numbers(dataset.shape or (), _dtype(dataset), name)
     store = _OpenHdf5(dataset, name)
-    return array_at(store, store.own)
+    return array_at(store, store.own, request)
 
 
 class Hdf5Store(Store):

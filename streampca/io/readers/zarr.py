@@ -264,13 +264,13 @@ def _attributes(metadata: Metadata, folder: Place) -> Metadata:
     return attributes
 
 
-def describe_open(array: Any, name: str) -> LabelledArray:
+def describe_open(array: Any, name: str, request: Request) -> LabelledArray:
     """Describe an open array in any of zarr's stores, as the path of that store would."""
     check_numbers(array.shape, array.dtype, name)
     store = _OpenZarr(array, name)
     if not (node := store.node(f"/{array.path}")):
         raise InputError(f"{name} has no metadata in its store. Check that it is still there.")
-    return array_at(store, node)
+    return array_at(store, node, request)
 
 
 class _OpenZarr(ZarrStore):
