@@ -39,6 +39,10 @@ OF_TABLES = {
         "{input}: its last row is the sum of the others.",
         "If that is a total, remove it.",
     ),
+    "numbers-as-text": doubt(
+        "{input}: numbers are held as text in {columns}, and text is left out.",
+        "If they are data, give --columns ':,{names}'. If not, give --exclude {names!r}.",
+    ),
     "pickled-names": warning(
         "{input} keeps some column names as pickled objects, which are never read, so they are "
         "called {names}, and match by place. Write them as plain str."

@@ -221,6 +221,12 @@ class Options:
         "drop-columns.",
         page="columns.md#matching-them",
     )
+    skip_footer: int | None = _reading(
+        None, "--skip-footer N",
+        "Leave out the last N rows of each table, such as totals. In a text file, N counts lines.",
+        limits={"ge": 0}, expects="a number of rows, 0 or more", verbs=READS, inherited=False,
+        page="tables.md#rows-that-are-no-samples",
+    )
 
     delimiter: str | None = _parsing(
         None, "--delimiter CHARACTER", "The character between cells. Default: detected.",
