@@ -25,6 +25,7 @@ from streampca.bind.axes import (
 from streampca.bind.notes import array_notes, attribute_notes
 from streampca.bind.row_table import RowTable, label_names
 from streampca.bind.spec import COLUMN, Spec, missing_numbers, not_there
+from streampca.bind.tables import settled
 from streampca.bind.times import own_name, time_notes
 from streampca.bind.turned import turned
 from streampca.core.arrays import Array, Floats
@@ -112,6 +113,7 @@ class BoundArray:
 
 def bind_array(array: LabelledArray, spec: Spec, keys: Sequence[str] = ()) -> BoundArray:
     """Apply `spec` to an array that is still open. `keys` are the partition keys in its path."""
+    array = settled(array, spec)
     if not (table := array.table):
         return with_markers(_of_axes(array, spec, keys), spec)
     notes = *array.notes, *attribute_notes(array.name, array.attributes, spec, applied=())

@@ -10,6 +10,7 @@ import numpy as np
 from streampca import wording
 from streampca.bind.arrays import BoundArray
 from streampca.bind.row_table import COMPUTED, RowTable, spilled
+from streampca.bind.tables import checked_rows
 from streampca.core.arrays import Array, Block, Floats, is_sparse, with_values, zeros
 from streampca.core.labels.conditions import Sieve, matching, nothing_selected
 from streampca.core.labels.labels import LABELS_AT_ONCE, Labels, Taker, in_step
@@ -47,7 +48,7 @@ class RowFilter:
             if each.name in filters and filters[each.name].label not in unknown
         ]
         if not tests:
-            return sources, table
+            return checked_rows(sources, table)
         self._used |= dict.fromkeys(sieve for sieve, _ in tests)
         ends, counts = (
             np.cumsum([source.shape[0] for source in sources]),
@@ -69,7 +70,7 @@ class RowFilter:
         with reading(table.owner):
             kept = spilled(passing(), _POSITION, self._scratch)
         if counts.sum() == table.count:
-            return sources, table
+            return checked_rows(sources, table)
         views = [
             SomeRows.of(source, replace(kept, offset=done - count), count, end - source.shape[0])
             for source, end, count, done in zip(
@@ -77,7 +78,7 @@ class RowFilter:
             )
         ]
         with_rows = [each for each in views if each.shape[0]] or views[:1]
-        return with_rows, table.only(kept.as_labels("row", int(counts.sum())))
+        return checked_rows(with_rows, table.only(kept.as_labels("row", int(counts.sum()))))
 
     def verdict(self, tables: Sequence[RowTable], name: str) -> list[Finding]:
         """Refuse conditions that have left no row, and return any warnings about them."""

@@ -129,6 +129,8 @@ class Spec:
             options.header,
             options.skip_rows,
             options.na_values or (),
+            options.skip_footer or 0,
+            defers_errors=bool(options.conditions),
         )
         aside = self.named | set(filter(None, self.aside))
         return Request(options.dataset, self.fallback, aside, text, self.revision)

@@ -25,6 +25,7 @@ from streampca.version import READING_REVISION
 
 # What a table's column may hold. Any other word, such as "text", is only shown.
 NUMBERS, VECTORS, ROW_LABELS = "numbers", "lists of numbers", "row labels"
+FLAWS = "\0flaws"  # a row label: why a row could not be parsed, with `TextOptions.defers_errors`
 SPARK_VECTOR = ("type", "size", "indices", "values")  # the fields of one, dense or sparse
 
 _MOST_COLUMNS_UNCOUNTED = 4096  # past this, the count of rows chooses the route
@@ -40,6 +41,8 @@ class TextOptions:
     header: bool | None = None
     skip_rows: int | None = None
     na_values: tuple[int | str, ...] = ()
+    skip_footer: int = 0
+    defers_errors: bool = False  # whether a row that holds stray text may yet be left out
 
 
 @dataclass(frozen=True)
@@ -209,6 +212,10 @@ class Table(ABC):
     def vector_length(self, place: int) -> int:
         """Return the length of the first vector in a column, or 0 if all are null."""
         return 0
+
+    def first_texts(self, places: Sequence[int]) -> Sequence[Sequence[str]]:
+        """Return the first cells that are not null in these columns of text, if that is cheap."""
+        return ()
 
     def dtype(self, taken: Taken) -> np.dtype[np.floating]:
         return np.dtype(np.float64)
