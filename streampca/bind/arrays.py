@@ -22,7 +22,7 @@ from streampca.bind.axes import (
     column_label,
     columns_of,
 )
-from streampca.bind.notes import array_notes, attribute_notes
+from streampca.bind.notes import array_notes, attribute_notes, slice_notes
 from streampca.bind.row_table import RowTable, label_names
 from streampca.bind.spec import COLUMN, Spec, missing_numbers, not_there
 from streampca.bind.tables import settled
@@ -149,7 +149,7 @@ def _of_axes(array: LabelledArray, spec: Spec, keys: Sequence[str]) -> BoundArra
         array = replace(array, declared=replace(array.declared, bounds={}))
     axes, axis_notes = chosen_axes(array, spec)
     check_size(array.name, *axes.matrix_shape, spec.options)
-    values = Deferred.of(array.open(axes))
+    values = Deferred.of(opened := array.open(axes))
     samples, features = AxisGroup(array, axes.sample), AxisGroup(array, axes.others)
     row_table, mask = RowTable.of_array(samples, spec, keys), features.named_by("column_mask", spec)
     found = {name: column_label(name, samples, features) for name in spec.compared}
@@ -178,7 +178,7 @@ def _of_axes(array: LabelledArray, spec: Spec, keys: Sequence[str]) -> BoundArra
             attributes=descriptions or None,
         ),
         rows_text=str(samples),
-        columns_text=str(features),
+        columns_text=str(features) if axes.others else "",
         mask=as_mask(mask, array.name) if mask else None,
         column_labels=column_labels,
         known_labels=() if labelled >= {*spec.compared} else label_names(array),
@@ -189,6 +189,7 @@ def _of_axes(array: LabelledArray, spec: Spec, keys: Sequence[str]) -> BoundArra
             *weight_notes,
             *axis_notes,
             *array_notes(axes, features, spec),
+            *slice_notes(samples, features, opened, spec),
             *time_notes(array, dated),
         ),
     )

@@ -1,7 +1,8 @@
 """The choice of an array's sample axes, and what its coordinates then say of rows and columns."""
 
 import math
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -22,6 +23,7 @@ from streampca.options.parsing import flag
 from streampca.options.table import Options
 
 NOT_BESIDE = "Beside {} there is no"  # opens the refusal of a name that an option gives
+_HORIZONTAL = re.compile(r"[xy]|r?lat|r?lon|l(at|ong)itude|(east|north)ing", re.IGNORECASE)
 
 # For each column, this is the least that choosing among them takes, and that using them all does.
 _CHOOSING_BYTES, _USING_BYTES = 24, 100
@@ -45,7 +47,7 @@ def chosen_axes(array: LabelledArray, spec: Spec) -> tuple[Axes, list[Finding]]:
         given = tuple(own_name(each, array) if isinstance(each, str) else each for each in given)
         if all(each in times for each in given):
             return Axes(shape, ()), []
-        return Axes.chosen(given, shape, dimensions, name), []
+        return Axes.chosen(given, shape, dimensions, name, is_variable(array, spec)), []
     usual = Axes.chosen((array.sample_axis,), shape, dimensions, name)
     if not times:
         return usual, []
@@ -55,6 +57,16 @@ def chosen_axes(array: LabelledArray, spec: Spec) -> tuple[Axes, list[Finding]]:
     if is_field and (has_company or (spec.one_of_many and spec.width is None)):
         return Axes(shape, ()), []
     return usual, [finding("sample-axes.moment", input=name, time=times[0])]
+
+
+def is_variable(array: LabelledArray, spec: Spec) -> bool:
+    """Tell whether an array is one of those set side by side, and so may be a single column."""
+    return array.declared.is_variable or bool(spec.options.variables)
+
+
+def horizontal_axes(dimensions: Sequence[str | None]) -> set[int]:
+    """Return the axes that are named as those of a map or an image are."""
+    return {at for at, name in enumerate(dimensions) if _HORIZONTAL.fullmatch(name or "")}
 
 
 def check_size(name: str, rows: int, columns: int, options: Options) -> None:
@@ -101,6 +113,14 @@ class AxisGroup:
     @property
     def dimensions(self) -> tuple[str | None, ...]:
         return tuple(self.array.dimensions[axis] for axis in self.axes)
+
+    @property
+    def grid(self) -> Grid:
+        """These axes without their coordinates, and with any projection if they span the map."""
+        rank, named = len(self.array.shape), horizontal_axes(self.array.dimensions)
+        spans_map = (named if len(named) > 1 else {rank - 2, rank - 1}) <= set(self.axes)
+        projection = self.array.declared.projection if spans_map else None
+        return Grid(self.shape, self.dimensions, projection=projection)
 
     def along(self, coordinates: Iterable[Labels]) -> Iterator[tuple[tuple[int, ...], Labels]]:
         """Yield `(places, coordinate)` for each coordinate that lies along some of these axes."""
@@ -183,6 +203,8 @@ def columns_of(samples: AxisGroup, features: AxisGroup) -> Columns:
     first_steps = (at_first_step(each, samples) for each in features.array.coordinates)
     along = list(features.along(first_steps))
     width, dimensions = math.prod(features.shape), features.dimensions
+    if not features.axes:
+        return Columns(1)
     if len(features.axes) == 1:
         for text in (each for _, each in along if each.dtype == TEXT):
             # A station's country does not name it, and must not hide the coordinate that does.
@@ -200,7 +222,7 @@ def columns_of(samples: AxisGroup, features: AxisGroup) -> Columns:
         each.name: Coordinate(places, unmasked(each.values()), each.attributes)
         for places, each in along
     }
-    return Columns(width, grid=Grid(features.shape, dimensions, coordinates))
+    return Columns(width, grid=replace(features.grid, coordinates=coordinates))
 
 
 def at_first_step(coordinate: Labels, samples: AxisGroup) -> Labels:

@@ -6,22 +6,24 @@ has several meanings: some formats divide by a `Scale_Factor`.
 
 import math
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from streampca import wording
-from streampca.bind.axes import AxisGroup
+from streampca.bind.axes import AxisGroup, horizontal_axes, is_variable
 from streampca.bind.spec import Spec, missing_numbers
 from streampca.core.arrays import Array, as_dense
 from streampca.core.labels.units import canonical_units
 from streampca.core.model.data import Model, input_record
 from streampca.core.prepare.steps import ColumnStep, Step, wanted_kinds
-from streampca.findings import Finding, finding
+from streampca.findings import DoubtError, Finding, finding
 from streampca.io.conventions.cf import GAINS
-from streampca.io.labelled import LabelledArray
-from streampca.io.sources.source import Axes, Source
+from streampca.io.labelled import LabelledArray, Opened
+from streampca.io.sources.memory import HeldSource
+from streampca.io.sources.source import Axes, Source, innermost
 from streampca.io.sources.views import RANGE_ATTRIBUTES
 from streampca.options.table import Role
 
@@ -35,33 +37,86 @@ _NEUTRAL = {"scalefactor": 1, "conversion": 1, "slope": 1, "addoffset": 0, "offs
 _APPLIED = ("_FillValue", "missing_value", "scale_factor", "add_offset", *RANGE_ATTRIBUTES)
 _MOST_SHOWN = 8
 _BANDS_SAMPLED, _VALUES_SAMPLED = 8, 1 << 16
+_BANDS = re.compile(r"c|wl|(band|channel|wavelength)s?", re.IGNORECASE)
+_MOST_SLICES, _ROWS_PROBED, _MOST_VALUES_PROBED = 4, 8, 1 << 21
+_CHOSEN_GENES = "highly_variable"  # which scanpy's PCA keeps to unasked
 _FEATURE_TYPES = ("feature_type", "feature_types")  # by Cell Ranger and by scanpy
 
 
 def array_notes(axes: Axes, features: AxisGroup, spec: Spec) -> Iterator[Finding]:
-    """Warn of all that an array declares and that is not applied, unless an option sees to it."""
-    array, navigated = features.array, features.array.declared.navigation_axes
-    yield from _feature_type_notes(features, spec)
+    """Yield findings about all that an array declares and that neither we nor an option apply."""
+    array = features.array
+    yield from _gene_notes(features, spec)
     yield from _misfit_notes(array)
     yield from attribute_notes(array.name, array.attributes, spec)
     yield from _sibling_notes(array.name, array.declared.masks, axes, spec)
-    if not axes.sample or spec.options.sample_axes is not None:
+    if axes.sample and spec.options.sample_axes is None:
+        yield from islice(_axis_notes(array, axes.sample[0], spec), 1)
+
+
+def _axis_notes(array: LabelledArray, axis: int, spec: Spec) -> Iterator[Finding]:
+    """Doubt the usual sample axis where the array says that its samples lie along others."""
+    names, everywhere = array.dimensions, range(len(array.shape))
+    details = {"input": array.name, "axis": names[axis] or f"axis {axis}"}
+    if (navigated := array.declared.navigation_axes) not in ((), (axis,)):
+        yield finding("sample-axes.navigation", axes=_spelt(navigated, names), **details)
+    if spec.width or spec.scores:  # the axes of a model's rows follow from its columns
         return
-    if navigated not in ((), axes.sample):
-        spelt = ",".join(map(str, navigated))
-        yield finding("sample-axes.navigation", input=array.name, axes=spelt, axis=axes.sample[0])
     clocks = [each.dimensions for each in array.coordinates if each.dtype.kind == "M"]
-    own = array.dimensions[axes.sample[0]]
-    # The axes of a model's rows follow from its columns. Rows may have a time of their own, too.
-    if not (spec.width or spec.scores or any(own in each for each in clocks)):
+    if not any(names[axis] in each for each in clocks):  # rows may have a time of their own
         for time, *others in filter(None, clocks):
-            if (
-                not others
-                and time in features.dimensions
-                and array.shape[array.dimensions.index(time)] > 1
-            ):
-                yield finding("sample-axes.time", input=array.name, time=time, axis=own or 0)
-                return
+            if time in names and not others and array.shape[names.index(time)] > 1:
+                yield finding("sample-axes.time", time=time, **details)
+    mapped = horizontal_axes(names)
+    bands = {at for at in everywhere if _BANDS.fullmatch(names[at] or "") and array.shape[at] > 1}
+    has_bands = bands or (is_variable(array, spec) and len(names) == 2)
+    is_one_scene = array.shape[axis] == 1 and not spec.one_of_many
+    if len(mapped) > 1 and has_bands and (axis in mapped | bands or is_one_scene):
+        pixels = _spelt([at for at in everywhere if at not in bands], names)
+        note = finding("sample-axes.bands", axes=pixels, **details)
+        if is_one_scene and note.name not in spec.answers:
+            raise DoubtError.of([note])  # or it would only be refused for having one row
+        yield note
+
+
+def slice_notes(
+    samples: AxisGroup, features: AxisGroup, opened: Opened, spec: Spec
+) -> Iterator[Finding]:
+    """Doubt an axis of the columns along which each row has values in just one slice.
+
+    ERA5's `expver` is such. Other short axes are looked into where that is cheap.
+    """
+    names, mapped = features.array.dimensions, horizontal_axes(features.dimensions)
+    if spec.width or spec.scores or not (samples.axes and features.axes[1:]):
+        return
+    for at, (name, length) in enumerate(zip(features.dimensions, features.shape, strict=True)):
+        if not name or name in spec.compared or at in mapped or not 1 < length <= _MOST_SLICES:
+            continue
+        if name == "expver" or _has_one_slice_a_row(opened, features.shape, at):
+            axes = _spelt([*samples.axes, features.axes[at]], names)
+            yield finding("sample-axes.slices", input=features.owner, axis=name, axes=axes)
+
+
+def _has_one_slice_a_row(opened: Opened, shape: tuple[int, ...], axis: int) -> bool:
+    source = opened[0] if isinstance(opened, list) else None
+    if not source or source.dtype.kind != "f" or source.shape[0] < _ROWS_PROBED:
+        return False
+    is_at_hand = source.address or isinstance(innermost(source), HeldSource)
+    if not is_at_hand or source.band_rows(1) * source.shape[1] > _MOST_VALUES_PROBED:
+        return False
+    filled = set()
+    for row in np.linspace(0, source.shape[0] - 1, _ROWS_PROBED, dtype=int).tolist():
+        gaps = np.moveaxis(np.isnan(source.read_once(row, row + 1)).reshape(shape), axis, 0)
+        own = np.flatnonzero(~gaps.reshape(shape[axis], -1).all(axis=1)).tolist()
+        if own[1:]:
+            return False
+        filled.update(own)
+    return len(filled) > 1
+
+
+def _spelt(axes: Iterable[int], names: Sequence[str | None]) -> str:
+    """Spell axes for `--sample-axes`: by name where that needs no quoting, or else by number."""
+    return ",".join(name if (name := names[at] or "").isidentifier() else str(at) for at in axes)
 
 
 def attribute_notes(
@@ -120,11 +175,18 @@ def _sibling_notes(
             yield finding("masks", input=name, mask=other, remedy=remedy)
 
 
-def _feature_type_notes(features: AxisGroup, spec: Spec) -> Iterator[Finding]:
-    """Warn of genes and antibodies in one matrix, as 10x Genomics writes them."""
+def _gene_notes(features: AxisGroup, spec: Spec) -> Iterator[Finding]:
+    """Point out genes that are marked as chosen, and genes beside antibodies in one matrix."""
     options = spec.options
-    is_chosen = options.columns or options.exclude or options.column_mask or spec.width
-    if is_chosen or any(name.endswith(_FEATURE_TYPES) for name in spec.compared):
+    if options.columns or options.exclude or options.column_mask or spec.width:
+        return
+    is_open = features.dimensions == ("var",) and not options.top_variable
+    if is_open and not any(name.endswith(_CHOSEN_GENES) for name in spec.compared):
+        marks = features.find(_CHOSEN_GENES)
+        is_mask = marks and marks.dtype.kind == "b" and features.fits(marks)
+        if marks and is_mask and 0 < (count := int(marks.values().sum())) < features.shape[0]:
+            yield finding("highly-variable", input=features.owner, count=count)
+    if any(name.endswith(_FEATURE_TYPES) for name in spec.compared):
         return
     for name in _FEATURE_TYPES if features.dimensions in (("feature",), ("var",)) else ():
         found = features.find(name)
@@ -140,7 +202,7 @@ def _feature_type_notes(features: AxisGroup, spec: Spec) -> Iterator[Finding]:
 
 
 def _misfit_notes(array: LabelledArray) -> Iterator[Finding]:
-    """Warn of coordinates that cannot label their axis, as when a writer was cut off."""
+    """Doubt coordinates that cannot label their axis, as when a writer was cut off."""
     lengths = dict(zip(array.dimensions, array.shape, strict=False))
     for each in array.coordinates:
         wanted = tuple(lengths.get(dimension) for dimension in each.dimensions if dimension)

@@ -140,7 +140,7 @@ class RowTable:
             spells_parts=bool(middles),
             own=own,
             dimensions=samples.dimensions,
-            grid=Grid(samples.shape, samples.dimensions) if samples.axes[1:] else None,
+            grid=samples.grid if samples.axes[1:] else None,
         )
 
     @classmethod

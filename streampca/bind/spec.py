@@ -195,7 +195,8 @@ class Spec:
     def _column_axes(self) -> int:
         """The number of axes that the model's input had besides its sample axes."""
         if not (grid := self.model and self.model.selection.grid):
-            return 1
+            names = self.model.selection.names if self.model else None
+            return 0 if names and {*names} <= {*self.fitted.variables} else 1
         return len(grid.shape) - bool(self.fitted.variables and grid.dimensions[0] == VARIABLE)
 
 

@@ -47,7 +47,8 @@ def side_by_side(arrays: Mapping[str, BoundArray], owner: str, spec: Spec) -> Bo
         found = {VARIABLE: [(0, own)], **_positions(part, parts), **part.column_labels}
         for label, spans in found.items():
             column_labels.setdefault(label, []).extend((start + at, each) for at, each in spans)
-    notes = [note for each in parts for note in each.notes] + _unit_notes(arrays, name, spec)
+    notes = [_of_all(note, name) for each in parts for note in each.notes]
+    notes += _unit_notes(arrays, name, spec)
     for label, spans in column_labels.items():
         covered = {at for at, _ in spans}
         whole = [variable for variable, at in zip(names, starts, strict=True) if at not in covered]
@@ -59,7 +60,10 @@ def side_by_side(arrays: Mapping[str, BoundArray], owner: str, spec: Spec) -> Bo
         first,
         name=name,
         columns=_columns(arrays),
-        columns_text=", ".join(f"{key}: {each.columns_text}" for key, each in arrays.items()),
+        columns_text=", ".join(
+            f"{key}: {each.columns_text}" if each.columns_text else key
+            for key, each in arrays.items()
+        ),
         values=Deferred(read),
         row_table=replace(first.row_table, owner=name),
         mask=np.concatenate(masks) if masks else None,
@@ -69,6 +73,12 @@ def side_by_side(arrays: Mapping[str, BoundArray], owner: str, spec: Spec) -> Bo
         variables=tuple(names),
         notes=tuple(notes),
     )
+
+
+def _of_all(note: Finding, name: str) -> Finding:
+    """Word a doubt about the sample axes, which the variables share, as one about them all."""
+    is_shared = note.name == "sample-axes"
+    return finding(note.key, **{**note.details, "input": name}) if is_shared else note
 
 
 def _positions(part: BoundArray, parts: Sequence[BoundArray]) -> dict[str, Spans]:
@@ -119,6 +129,8 @@ def _columns(arrays: Mapping[str, BoundArray]) -> Columns:
         units=spelt if len(units) > 1 else next(iter(units)),
         attributes=shared_attributes(parts.values()),
     )
+    if not any(each.columns_text for each in arrays.values()):  # all their axes are sample axes
+        return replace(columns, names=tuple(parts))
     if not all(each.names for each in parts.values()):
         grids = {name: each.grid or Grid((each.total,), (None,)) for name, each in parts.items()}
         return replace(columns, grid=_one_grid(grids))
@@ -135,7 +147,8 @@ def _one_grid(grids: Mapping[str, Grid]) -> Grid:
             for name, each in first.coordinates.items()
         }
         coordinates = {VARIABLE: Coordinate((0,), variables), **moved}
-        return Grid((len(grids), *first.shape), (VARIABLE, *first.dimensions), coordinates)
+        shape, dimensions = (len(grids), *first.shape), (VARIABLE, *first.dimensions)
+        return Grid(shape, dimensions, coordinates, first.projection)
     sizes = [int(np.prod(each.shape)) for each in grids.values()]
     coordinates = {VARIABLE: Coordinate((0,), variables.repeat(sizes))}
     for grid, stop, size in zip(grids.values(), accumulate(sizes), sizes, strict=True):

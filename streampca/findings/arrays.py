@@ -8,8 +8,16 @@ OF_ARRAYS = {
         "To make each time a row, give --sample-axes {time}. Otherwise name the samples' axes.",
     ),
     "sample-axes.navigation": doubt(
-        "{input} has the navigation axes {axes}, but only axis {axis} is taken as rows.",
+        "{input} has the navigation axes {axes}, but only {axis} is taken as rows.",
         "To make each signal a row, give --sample-axes {axes}.",
+    ),
+    "sample-axes.bands": doubt(
+        "The rows of {input} are taken along {axis}, though it is an image with several bands.",
+        "To make each pixel a row, give --sample-axes {axes}. Otherwise name the samples' axes.",
+    ),
+    "sample-axes.slices": doubt(
+        "Each row of {input} has values in only one slice along {axis}, and gaps in the others.",
+        "To fit the slices that have values, give --sample-axes {axes} --missing drop.",
     ),
     "sample-axes.moment": doubt(
         "{input} holds one moment and has no time axis, so its own axes are taken as rows and "
@@ -57,6 +65,10 @@ OF_ARRAYS = {
         "{input} holds features of several types ({types}), and all are read.",
         "To choose one, give --where '{label}={first}'.",
     ),
+    "highly-variable": warning(
+        "{input} marks {count:,} of its genes as highly_variable, and all are used. To keep to "
+        "those, as scanpy does, give --column-mask highly_variable."
+    ),
     "logged": doubt(
         "{input} is logged already, by its uns/log1p, and {steps} for raw counts.",
         "Name those with --dataset, such as layers/counts.",
@@ -74,8 +86,8 @@ OF_ARRAYS = {
         "{input} has the attribute {attribute} = {values}, which is not applied, so results are in "
         "the stored units."
     ),
-    "misfit-coordinate": warning(
-        "{label} has {shape} values where {input} needs {wanted}, so it is not used. Check that "
-        "the file is whole."
+    "misfit-coordinate": doubt(
+        "{label} has {shape} values where {input} needs {wanted}, so it is not used.",
+        "If the file was cut off, write it again.",
     ),
 }

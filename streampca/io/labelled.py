@@ -13,6 +13,7 @@ import numpy as np
 
 from streampca import wording
 from streampca.core.arrays import Array
+from streampca.core.labels.columns import Projection
 from streampca.core.labels.labels import Labels
 from streampca.errors import InputError
 from streampca.findings import Finding
@@ -101,6 +102,8 @@ class Declared:
     column_ids: Labels | None = None  # such as genes', besides their names
     axis_meanings: Mapping[int, str] = field(default_factory=dict)  # of axes that have no name
     navigation_axes: tuple[int, ...] = ()  # HyperSpy's, which are not the signal's
+    projection: Projection | None = None
+    is_variable: bool = False  # one of those that a dataset sets side by side unasked
     masks: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # and gains, with shapes
     is_logged: bool = False
     # The decoded CF bounds of each time that names some, or None where the input lacks them.

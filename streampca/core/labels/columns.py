@@ -9,6 +9,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,6 +23,7 @@ _POSITIONS = {  # their usual names, and CF's units
     "latitude": (r"(nav_|x)?lat(itude)?", r"degrees?_?(north|N)"),
     "longitude": (r"(nav_|x)?lon(g|gitude)?", r"degrees?_?(east|E)"),
 }
+_OF_THE_FILE = re.compile(r"_.*|coordinates|CLASS|NAME")  # attributes that describe no projection
 _ANGLE = re.compile(r"|(decimal.|arc.?)?(deg|rad|°).*|[NE]", re.IGNORECASE)
 
 
@@ -34,6 +36,30 @@ class Coordinate:
     attributes: Mapping[str, str] = field(default_factory=dict)
 
 
+class Projection(NamedTuple):
+    """A CF grid mapping: the variable whose attributes say where on Earth a grid lies."""
+
+    name: str
+    attributes: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, name: str, stored: Mapping[str, Any]) -> "Projection":
+        """Keep the attributes that are text or finite numbers, as JSON can hold them."""
+        attributes = {}
+        for key, value in stored.items():
+            values = np.ravel(value.decode(errors="replace") if isinstance(value, bytes) else value)
+            are_numbers = values.dtype.kind in "iuf" and np.isfinite(values).all()
+            is_plain = are_numbers or (values.dtype.kind == "U" and values.size == 1)
+            if is_plain and values.size and not _OF_THE_FILE.fullmatch(key):
+                attributes[key] = values.tolist() if values[1:].size else values.item()
+        return cls(name, attributes)
+
+    def for_other_cells(self) -> "Projection":
+        """Leave out GDAL's record of where the first cell lies, which coordinates also tell."""
+        kept = {key: each for key, each in self.attributes.items() if key != "GeoTransform"}
+        return self._replace(attributes=kept)
+
+
 @dataclass(frozen=True, eq=False)
 class Grid:
     """The axes that were flattened, in C order, to give an input's columns or rows."""
@@ -41,6 +67,7 @@ class Grid:
     shape: tuple[int, ...]
     dimensions: tuple[str | None, ...]
     coordinates: Mapping[str, Coordinate] = field(default_factory=dict)
+    projection: Projection | None = None
 
     def __str__(self) -> str:
         if not any(self.dimensions):
@@ -260,15 +287,18 @@ def _flattened(grid: Grid, coordinate: Coordinate) -> Array:
 
 
 def grid_text(grid: Grid) -> str:
-    """Return a grid's shape and dimensions as JSON, for outputs and models to record."""
-    return json.dumps({"shape": grid.shape, "dimensions": grid.dimensions})
+    """Return a grid's shape, dimensions and projection as JSON, for outputs and models."""
+    projection = {"projection": grid.projection} if grid.projection else {}
+    return json.dumps({"shape": grid.shape, "dimensions": grid.dimensions, **projection})
 
 
 def grid_in(text: str | None, rows: int) -> Grid | None:
     """Parse the JSON of `grid_text`. Return None without it, or if it has not `rows` cells."""
     found = json.loads(text or "null")
-    fits = found and math.prod(found["shape"]) == rows
-    return Grid(tuple(found["shape"]), tuple(found["dimensions"])) if fits else None
+    if not found or math.prod(found["shape"]) != rows:
+        return None
+    projection = Projection(*found["projection"]) if "projection" in found else None
+    return Grid(tuple(found["shape"]), tuple(found["dimensions"]), projection=projection)
 
 
 def dimensions_in(text: str | None) -> tuple[str, ...]:
@@ -283,7 +313,10 @@ def cut_grid(grid: Grid, kept: Labels) -> Grid | None:
         for used, indices in zip(are_used, np.unravel_index(numbers, grid.shape), strict=True):
             used[indices] = True
     shape = tuple(int(used.sum()) for used in are_used)
-    return Grid(shape, grid.dimensions) if math.prod(shape) == kept.shape[0] else None
+    projection = grid.projection and grid.projection.for_other_cells()
+    return (
+        Grid(shape, grid.dimensions, {}, projection) if math.prod(shape) == kept.shape[0] else None
+    )
 
 
 def stacked_grid(grids: Sequence[Grid | None]) -> Grid | None:
@@ -291,7 +324,13 @@ def stacked_grid(grids: Sequence[Grid | None]) -> Grid | None:
     known = [each for each in grids if each]
     if len(known) < len(grids) or len({(each.shape[1:], each.dimensions) for each in known}) != 1:
         return None
-    return Grid((sum(each.shape[0] for each in known), *known[0].shape[1:]), known[0].dimensions)
+    if not known[1:]:
+        return known[0]
+    shared, *others = (each.projection and each.projection.for_other_cells() for each in known)
+    shape = sum(each.shape[0] for each in known), *known[0].shape[1:]
+    return Grid(
+        shape, known[0].dimensions, {}, shared if all(p == shared for p in others) else None
+    )
 
 
 def unfolded(labels: Labels, grid: Grid) -> Labels:

@@ -12,7 +12,7 @@ import xarray
 from streampca import wording
 from streampca.core.arrays import Array
 from streampca.core.labels import times
-from streampca.core.labels.columns import Columns
+from streampca.core.labels.columns import Columns, Projection
 from streampca.core.labels.labels import TEXT, Labels
 from streampca.core.model.loadings import blank_cells
 from streampca.errors import InputError
@@ -32,7 +32,9 @@ def describe(value: Any, name: str, request: Request, client: Any) -> LabelledAr
     if isinstance(value, xarray.Dataset):
         variable = _variable(value, name, request)
         own = f"{request.name} in {name.lower()}"
-        return replace(_described(variable, own, request, client, value), is_one_of_several=True)
+        array = _described(variable, own, request, client, value)
+        declared = replace(array.declared, is_variable=len(_data_names(value, request)) > 1)
+        return replace(array, declared=declared, is_one_of_several=True)
     return _described(value, name, request, client, value.coords)
 
 
@@ -57,9 +59,8 @@ def variables(value: Any, request: Request) -> list[str]:
     """Name the variables of a `Dataset` that hold data. A `DataArray` has none."""
     if not isinstance(value, xarray.Dataset):
         return []
-    aside = _aside(value, request)
-    if names := [name for name, each in value.items() if each.ndim > 1 and name not in aside]:
-        return names  # type: ignore[return-value]
+    if names := _data_names(value, request):
+        return names
     raise InputError(
         "The dataset has no variable of two or more dimensions. If each variable is a column, "
         "give its to_dataframe()."
@@ -68,7 +69,7 @@ def variables(value: Any, request: Request) -> list[str]:
 
 def wrap(value: Any, results: Results) -> Any:
     """Return a `DataArray` along the sample axes of `value`, or for diagnostics a `Dataset`."""
-    blank = _samples_of(value, results)
+    blank = _samples_of(_with_mapping(value), results)
     if results.diagnostics:
         shaped = {
             name: blank.copy(data=each.reshape(blank.shape)) if np.ndim(each) else each
@@ -81,12 +82,14 @@ def wrap(value: Any, results: Results) -> Any:
         )
     else:
         cells = blank_cells(results.columns)
+    mapping = _mapping_of(cells) or (_mapping_of(value) if blank.ndim > 1 else "")
+    coordinates = blank.coords.merge(cells.coords).coords
     return xarray.DataArray(
         results.matrix.reshape(*blank.shape, *cells.shape),
-        blank.coords.merge(cells.coords).coords,
+        coordinates,
         (*blank.dims, *cells.dims),
         results.name,
-        results.attributes,
+        {**results.attributes, **({"grid_mapping": mapping} if mapping in coordinates else {})},
     )
 
 
@@ -94,6 +97,7 @@ def map_blocks(value: Any, score: Score, sample_axes: Sequence[Any], labelled: b
     """Return what `wrap` would, on Dask. Unless `labelled`, return a 2-D Dask array instead."""
     import dask.array
 
+    value = _with_mapping(value)
     arrays = {**value.data_vars} if isinstance(value, xarray.Dataset) else {None: value}
     arrays |= value.coords
     scored = partial(_scored, score, labelled, {key: each.encoding for key, each in arrays.items()})
@@ -182,6 +186,23 @@ def _variable(data: Any, owner: str, request: Request) -> Any:
         )
     labels = (_aside(data, request) & {*data.data_vars}) - {request.name}
     return data.set_coords([each for each in data.data_vars if each in labels])[request.name]
+
+
+def _data_names(data: Any, request: Request) -> list[str]:
+    aside = _aside(data, request)
+    return [name for name, each in data.items() if each.ndim > 1 and name not in aside]
+
+
+def _mapping_of(data: Any) -> str:
+    """Return the name of the variable that holds an object's projection, or else ""."""
+    arrays = data.values() if isinstance(data, xarray.Dataset) else [data]
+    return next(filter(None, (cf.mapping_name(_named_by(a, "grid_mapping")) for a in arrays)), "")
+
+
+def _with_mapping(data: Any) -> Any:
+    """Make a `Dataset`'s projection a coordinate, so that it goes along to the results."""
+    name = _mapping_of(data)
+    return data.set_coords(name) if name in getattr(data, "data_vars", ()) else data
 
 
 def _aside(data: Any, request: Request) -> set[Any]:
@@ -278,6 +299,7 @@ def _with_coordinates(
     masks = {name: array.coords[name].shape for name in names if is_mask(name)}
     scalars = [name for name, each in array.coords.items() if _is_time(each, revision)]
     dated = {name: array[name] for name in (*names, *scalars) if labels(name).dtype.kind == "M"}
+    mapping = _mapping_of(array)
     methods = str(array.attrs.get("cell_methods", ""))
     return replace(
         described,
@@ -296,6 +318,7 @@ def _with_coordinates(
                 str(name): times.not_understood(str(each.attrs.get("units", "")))
                 for name, each in dated.items()
             },
+            projection=Projection.of(mapping, beside[mapping].attrs) if mapping in beside else None,
             masks=masks,
             unpacked=partial(_given_markers, array),
         ),

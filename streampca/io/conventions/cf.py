@@ -4,13 +4,12 @@ import re
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import count, takewhile
 
 import numpy as np
 
 from streampca.core.arrays import Array
 from streampca.core.labels import times
-from streampca.core.labels.columns import DESCRIPTIONS
+from streampca.core.labels.columns import DESCRIPTIONS, Projection
 from streampca.core.labels.labels import TEXT, Labels, plain
 from streampca.io.conventions.store import Node, Store, join_path
 from streampca.io.labelled import Declared, LabelledArray, is_mask
@@ -66,6 +65,7 @@ def annotated(array: LabelledArray, store: Store, node: Node, revision: int) -> 
         scalar_times=[labels[each.path] for each in clocks if not each.shape],
         bounds={each.name: bounds(each) for each in spanning},
         unread_units={each.name: times.not_understood(each.text("units") or "") for each in dated},
+        projection=_projection(store, node),
         has_revised_times=any(map(_is_misread_by_cftime, clocks)),
     )
     return replace(
@@ -81,17 +81,25 @@ def annotated(array: LabelledArray, store: Store, node: Node, revision: int) -> 
 
 
 def _declared_beside(store: Store, node: Node) -> Declared:
-    """Find the masks, gains and navigation axes that other conventions keep beside an array."""
+    """Find the masks and gains that other conventions keep beside an array."""
     if node.path == "/":
         return Declared()
     names = [each for each in store.names_in(node.parent or "/") if each != node.name]
     wanted = (each for each in names if each == GAINS or is_mask(each))
     arrays = filter(None, (store.array(join_path(node.parent, each)) for each in wanted))
-    labels = takewhile(names.__contains__, (f"axis-{axis}" for axis in count()))
-    axes = enumerate(store.node(join_path(node.parent, each)) for each in labels)
-    navigated = (at for at, each in axes if each and np.any(each.attributes.get("navigate")))
     masks = {each.name: each.shape or () for each in arrays}
-    return Declared(masks=masks, navigation_axes=tuple(navigated))
+    return Declared(masks=masks)
+
+
+def _projection(store: Store, node: Node) -> Projection | None:
+    name = mapping_name(node.text("grid_mapping"))
+    found = _nearest(store, node, name) if name else None
+    return Projection.of(found.name, found.attributes) if found else None
+
+
+def mapping_name(grid_mapping: str | None) -> str:
+    """Return the variable that a `grid_mapping` names first, as in "crs" or in "crs: x y"."""
+    return (grid_mapping or "").partition(":")[0].strip()
 
 
 def is_clock(units: str, revision: int) -> bool:

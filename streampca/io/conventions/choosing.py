@@ -7,7 +7,7 @@ from functools import partial
 from streampca import wording
 from streampca.core.arrays import check_numbers
 from streampca.errors import InputError
-from streampca.io.conventions import cf, single_cell
+from streampca.io.conventions import cf, images, single_cell
 from streampca.io.conventions.single_cell import SparseGroup
 from streampca.io.conventions.store import Node, Store, join_path
 from streampca.io.labelled import (
@@ -55,21 +55,29 @@ def array_at(store: Store, node: Node, request: Request) -> LabelledArray:
         check_numbers(node.shape, node.dtype, name)
         array = LabelledArray(name=name, shape=node.shape, open=partial(store.sources, node))
     elif sparse := SparseGroup.at(store, node):
+        if not sparse.is_readable:
+            raise _unread_layout(name)
         array = LabelledArray(name=name, shape=sparse.shape, open=sparse.open)
     else:
         raise not_found(node.path, list_store(store), store.place)
     return (
         _as_single_cell(array, store, node)
         or _as_matlab(array, store, node, request.revision)
-        or cf.annotated(array, store, node, request.revision)
+        or _as_gridded(array, store, node, request.revision)
     )
+
+
+def _as_gridded(array: LabelledArray, store: Store, node: Node, revision: int) -> LabelledArray:
+    array = cf.annotated(array, store, node, revision)
+    return images.with_axes(array, store, node) if revision > 1 else array
 
 
 def _chosen(store: Store, request: Request) -> Node:
     """Return the node that holds the data.
 
     That is the first of: the root if it is an array, the dataset that the user named, the one that
-    the model was fitted on, a single-cell format's default, and the only likely matrix.
+    the model was fitted on, a single-cell format's default, an image's finest level, and the only
+    likely matrix.
     """
     if root := store.array("/"):
         return root  # there is nothing to choose from, so it can be stacked with other files
@@ -87,6 +95,8 @@ def _chosen(store: Store, request: Request) -> Node:
                 "stands for it with --dataset."
             )
 
+    if finest := store.array(images.full_resolution(store) or "/"):
+        return finest
     arrays = list_store(store)
     nodes = [node for array in arrays if (node := store.node(array.name))]
     aside = cf.supporting(store, nodes) | {node.path for node in nodes if _is_matlab_clutter(node)}
@@ -128,6 +138,8 @@ def _only_candidate(arrays: Sequence[Listed], aside: Collection[str], place: obj
         for array in arrays
         if array.numeric and len(array.shape) >= 2 and array.name not in aside
     ]
+    if candidates and all(each.dtype == single_cell.UNREAD for each in candidates):
+        raise _unread_layout(f"{candidates[0].name} in {place}")
     if len(candidates) > 1:
         raise InputError(
             f"{place} holds more than one array that could be the data: "
@@ -139,6 +151,13 @@ def _only_candidate(arrays: Sequence[Listed], aside: Collection[str], place: obj
             f"{contents_clause(arrays)}. Give a file that does, or name one with --dataset."
         )
     return candidates[0].name
+
+
+def _unread_layout(name: str) -> InputError:
+    return InputError(
+        f"{name} is a sparse matrix in a layout that streampca does not read, such as h5Seurat's "
+        "or BIOM's. Convert it to AnnData (.h5ad) or Matrix Market."
+    )
 
 
 def _as_single_cell(array: LabelledArray, store: Store, node: Node) -> LabelledArray | None:

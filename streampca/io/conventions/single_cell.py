@@ -31,6 +31,7 @@ from streampca.io.sources.sparse import by_rows, sparse_source
 from streampca.storage.disk import Scratch
 from streampca.storage.places import Watched
 
+UNREAD = "sparse, in a layout that is not read"
 GENE_IDS = ("gene_ids", "gene_id", "Accession", "id", "genes")  # in AnnData, loom and 10x
 _TENX_PARTS = ("data", "indices", "indptr", "shape", "features")
 _SPARSE_VECTORS = ("indptr", "indices", "data")
@@ -239,6 +240,7 @@ class SparseGroup:
     vectors: tuple[Node, ...]  # pointers, indices and values
     shape: tuple[int, int]
     compressed_axis: int | None  # the axis that the pointers run over, if the file tells
+    is_readable: bool = True  # whether it has its shape where we look, as h5Seurat and BIOM do not
 
     @classmethod
     def at(cls, store: Store, group: Node) -> "SparseGroup | None":
@@ -261,7 +263,7 @@ class SparseGroup:
         rows, columns = (lines, 0) if shape is None else map(int, shape)
         if axis is None and (rows == lines) != (columns == lines) and shape is not None:
             axis = int(columns == lines)
-        return cls(store, group, vectors, (rows, columns), axis)
+        return cls(store, group, vectors, (rows, columns), axis, shape is not None)
 
     def holds(self, path: str) -> bool:
         return any(vector.path == path for vector in self.vectors)
@@ -269,6 +271,10 @@ class SparseGroup:
     def listed(self, arrays: Sequence[Listed]) -> Listed:
         """Return one entry to stand for the three vectors, which are among `arrays`."""
         values = next(array for array in arrays if array.name == self.vectors[2].path)
+        if not self.is_readable:
+            return replace(
+                values, name=self.group.path, shape=(None, None), dtype=UNREAD, chunks=None
+            )
         kind = {0: "CSR", 1: "CSC", None: "sparse"}[self.compressed_axis]
         encoding = ", ".join(filter(None, (kind, f"{values.shape[0]:,} values", values.encoding)))
         return replace(

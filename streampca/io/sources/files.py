@@ -234,7 +234,7 @@ class ChunkedSource(Source):
 
     @property
     def _is_a_matrix(self) -> bool:
-        return len(self.stored_chunks) <= 2
+        return len(self.stored_chunks) <= 2 and len(self.axes.sample) < 2
 
     @property
     def _block_order(self) -> Order:

@@ -316,13 +316,14 @@ class Axes:
         shape: tuple[int, ...],
         dimensions: Sequence[str | None],
         name: str,
+        may_be_all: bool = False,
     ) -> "Axes":
         """Resolve the numbers or names given to `--sample-axes`, or raise `InputError`."""
         sample = tuple(_axis(item, dimensions, name) for item in given)
-        if len(set(sample)) < len(sample) or len(sample) == len(shape):
+        if len(set(sample)) < len(sample) or (len(sample) == len(shape) and not may_be_all):
             raise InputError(
                 f"{name} has {len(shape)} axes. Name each at most once in --sample-axes, and "
-                "leave at least one for the columns."
+                "leave at least one for the columns, unless --variables gives those."
             )
         return cls(shape, sample)
 

@@ -446,6 +446,7 @@ class Joined(Source):
                 dataset=dataset,
                 watched=tuple(dict.fromkeys(seen for each in sources for seen in each.watched)),
                 row_offset=start,
+                revised=2 if any(each.revised == 2 for each in sources) else sources[0].revised,
                 notes=tuple(note for each in sources for note in each.notes),
                 gaps=", ".join(dict.fromkeys(each.gaps for each in sources if each.gaps)),
             )

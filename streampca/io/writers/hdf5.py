@@ -32,6 +32,10 @@ class Hdf5Writer(FlatWriter):
             array.attrs.update({**layout.descriptions, **coordinates.attributes})
             for variable in coordinates.variables:
                 _write_variable(file, variable)
+            if projection := coordinates.projection:
+                file.create_dataset(projection.name, data=np.int32(0)).attrs.update(
+                    projection.attributes
+                )
             for axis, name, length in zip(
                 array.dims, coordinates.dimensions, layout.stored_shape, strict=True
             ):

@@ -22,7 +22,7 @@ import numpy as np
 
 from streampca.core.arrays import Array, zeros
 from streampca.core.labels import times
-from streampca.core.labels.columns import Columns, Grid, unfolded
+from streampca.core.labels.columns import Columns, Grid, Projection, unfolded
 from streampca.core.labels.labels import TEXT, Labels, safe_name
 from streampca.core.model.affine import VALUES, record_type
 from streampca.errors import InputError
@@ -308,6 +308,7 @@ class Coordinates:
 
     dimensions: tuple[str, ...]
     variables: list[Labels]
+    projection: Projection | None = None  # to store as a variable with no axes
 
     @classmethod
     def of(cls, layout: Layout, headings: Headings) -> "Coordinates":
@@ -315,6 +316,16 @@ class Coordinates:
 
         A dimension that gave the rows, such as time, keeps its name.
         """
+        found = cls._without_projection(layout, headings)
+        grids = headings.grid, None if headings.columns.names else headings.columns.grid
+        for projection in filter(None, (each.projection for each in grids if each)):
+            taken = *layout.arrays.values(), *found.dimensions, *(v.name for v in found.variables)
+            (name,) = unique_names([safe_name(projection.name)], taken)
+            return replace(found, projection=projection._replace(name=name))
+        return found
+
+    @classmethod
+    def _without_projection(cls, layout: Layout, headings: Headings) -> "Coordinates":
         columns = headings.columns
         grid = None if columns.names else columns.grid
         dimensions, variables = _of_grid(grid, layout) if grid else ([layout.column_dimension], [])
@@ -339,6 +350,9 @@ class Coordinates:
     def attributes(self) -> dict[str, str]:
         """Attributes that tie the auxiliary coordinates to the array that they label."""
         names = [each.name for each in self.variables if not is_dimension(each)]
+        if self.projection:
+            names.append(self.projection.name)
+            return {"coordinates": " ".join(names), "grid_mapping": self.projection.name}
         return {"coordinates": " ".join(names)} if names else {}
 
 

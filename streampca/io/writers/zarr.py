@@ -54,6 +54,8 @@ class ZarrWriter(Writer):
             arrays[variable.name] = _array(
                 variable.shape, chunk, variable.dtype, variable.dimensions, variable.attributes
             )
+        if projection := coordinates.projection:
+            arrays[projection.name] = _array((), (), np.dtype("i4"), (), projection.attributes)
         for name, array in arrays.items():
             (staged / name).mkdir(parents=True)
             (staged / name / "zarr.json").write_text(_as_json(array))
@@ -137,7 +139,9 @@ def _chunk_key(indices: Iterable[int], rank: int) -> str:
 
 def _chunk_keys(array: Metadata) -> list[str]:
     """Return the keys of all the chunks of an array that is chunked along its first axis only."""
-    shape, length = array["shape"], array["chunk_grid"]["configuration"]["chunk_shape"][0]
+    if not (shape := array["shape"]):  # a projection, which is all attributes
+        return []
+    length = array["chunk_grid"]["configuration"]["chunk_shape"][0]
     return [_chunk_key([index], len(shape)) for index in range(-(-shape[0] // length))]
 
 
