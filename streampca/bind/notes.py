@@ -18,14 +18,13 @@ from streampca.bind.spec import Spec, missing_numbers
 from streampca.core.arrays import Array, as_dense
 from streampca.core.labels.units import canonical_units
 from streampca.core.model.data import Model, input_record
-from streampca.core.prepare.steps import ColumnStep, Step, wanted_kinds
+from streampca.core.prepare.steps import Step, wanted_kinds
 from streampca.findings import DoubtError, Finding, finding
 from streampca.io.conventions.cf import GAINS
 from streampca.io.labelled import LabelledArray, Opened
 from streampca.io.sources.memory import HeldSource
 from streampca.io.sources.source import Axes, Source, innermost
 from streampca.io.sources.views import RANGE_ATTRIBUTES
-from streampca.options.table import Role
 
 # Each attribute is known in any case, and with any punctuation.
 _MARKERS = (
@@ -228,10 +227,6 @@ def option_notes(array: LabelledArray, spec: Spec) -> Iterator[Finding]:
     """Yield findings about options that may not do to this input what the user expects."""
     options = spec.options
     for_counts = [kind.spelt() for kind in wanted_kinds(options, Step) if kind.for_counts]
-    by_totals = [kind.spelt() for kind in wanted_kinds(options, ColumnStep) if kind.for_counts]
-    is_fit = not (spec.width or spec.scores)
-    if is_fit and by_totals and options.uses(Role.WEIGHT) and options.ddof == 0:
-        yield finding("weights.residuals", step=by_totals[0])
     if array.declared.is_logged and for_counts:
         steps = f"{' and '.join(for_counts)} {'are' if for_counts[1:] else 'is'}"
         yield finding("logged", input=array.name, steps=steps)
