@@ -22,7 +22,13 @@ from streampca.bind.axes import (
     column_label,
     columns_of,
 )
-from streampca.bind.notes import array_notes, attribute_notes, slice_notes
+from streampca.bind.notes import (
+    array_notes,
+    attribute_notes,
+    declared_markers,
+    slice_notes,
+    stored_scale,
+)
 from streampca.bind.row_table import RowTable, label_names
 from streampca.bind.spec import COLUMN, Spec, missing_numbers, not_there
 from streampca.bind.tables import settled
@@ -116,7 +122,7 @@ def bind_array(array: LabelledArray, spec: Spec, keys: Sequence[str] = ()) -> Bo
     array = settled(array, spec)
     if not (table := array.table):
         return with_markers(_of_axes(array, spec, keys), spec)
-    notes = *array.notes, *attribute_notes(array.name, array.attributes, spec, applied=())
+    notes = *array.notes, *attribute_notes(array, spec)
     if (column := _chosen_vectors(table, spec)) is not None:
         bound = _of_table(replace(table.vectors_as_array(column), place=array.place), spec, keys)
     elif spec.turns_tables:
@@ -130,17 +136,28 @@ def bind_array(array: LabelledArray, spec: Spec, keys: Sequence[str] = ()) -> Bo
 
 
 def with_markers(bound: BoundArray, spec: Spec) -> BoundArray:
-    """Take the numbers of `--na-values` for missing. Text is matched as it is parsed instead."""
-    if bound.is_text or not (given := missing_numbers(spec.options)):
+    """Take as missing the numbers of `--na-values`, and any that the input declares as CF does not.
+
+    Text is matched as it is parsed instead.
+    """
+    given, own = missing_numbers(spec.options), declared_markers(bound.array, spec)
+    if bound.is_text or not (numbers := [*given, *sorted(own.difference(given))]):
         return bound
-    markers = [*given, *map(float, bound.array.declared.unpacked(given))]
-    values = bound.values
+    markers = [*numbers, *map(float, bound.array.declared.unpacked(numbers))]
+    values, revised = bound.values, 2 if own.difference(given) else 1
+
+    def unsettled(notes: Sequence[Finding]) -> tuple[Finding, ...]:
+        return tuple(each for each in notes if not (given and each.name == "valid-range"))
 
     def read(columns: Array, label_columns: Sequence[int], scratch: Scratch) -> Rows:
         sources, labels = values.read(columns, label_columns, scratch)
-        return Rows([with_gap_values(source, markers) for source in sources], labels)
+        # The zeros of a sparse matrix are not stored, so no attribute can be about them.
+        known = [m for m in markers if m or m in given or not any(s.is_sparse for s in sources)]
+        marked = (with_gap_values(source, known, revised) for source in sources)
+        return Rows([replace(each, notes=unsettled(each.notes)) for each in marked], labels)
 
-    return replace(bound, values=Deferred(read))
+    array = replace(bound.array, revised=2) if revised == 2 else bound.array
+    return replace(bound, array=array, values=Deferred(read), notes=unsettled(bound.notes))
 
 
 def _of_axes(array: LabelledArray, spec: Spec, keys: Sequence[str]) -> BoundArray:
@@ -163,7 +180,7 @@ def _of_axes(array: LabelledArray, spec: Spec, keys: Sequence[str]) -> BoundArra
     )
     labelled = {COLUMN, *column_labels, *(each.name for each in row_table.with_role(Role.FILTER))}
     weights, weight_notes = named_weights(spec.options.name_in("column_weights"), samples, features)
-    descriptions = _descriptions(array.attributes)
+    descriptions = _descriptions(array.attributes) | stored_scale(array)
     dated = [each.label for each in row_table.references if each.goes_by_middles]
     dated += [own_name(name, array) for name in column_labels]
     return BoundArray(

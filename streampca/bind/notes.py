@@ -1,12 +1,11 @@
 """Findings about what an input declares, and about what the options do to it.
 
-Files describe their numbers in more ways than CF's. Those are named and not applied, since one name
-has several meanings: some formats divide by a `Scale_Factor`.
+A scale that is neither CF's nor NWB's is named and not applied, since one name has several
+meanings: some formats divide by a `Scale_Factor`.
 """
 
-import math
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -18,22 +17,25 @@ from streampca.bind.spec import Spec, missing_numbers
 from streampca.core.arrays import Array, as_dense
 from streampca.core.labels.units import canonical_units
 from streampca.core.model.data import Model, input_record
-from streampca.core.prepare.steps import Step, wanted_kinds
+from streampca.core.prepare.steps import RowStep, Step, wanted_kinds
 from streampca.findings import DoubtError, Finding, finding
-from streampca.io.conventions.cf import GAINS
-from streampca.io.labelled import LabelledArray, Opened
+from streampca.io.conventions.attributes import (
+    CF_MARKERS,
+    MARKERS,
+    numbers_in,
+    other_markers,
+    plain_name,
+)
+from streampca.io.labelled import LabelledArray, Opened, attribute_text
 from streampca.io.sources.memory import HeldSource
 from streampca.io.sources.source import Axes, Source, innermost
 from streampca.io.sources.views import RANGE_ATTRIBUTES
 
 # Each attribute is known in any case, and with any punctuation.
-_MARKERS = (
-    *("dataignorevalue", "fillvalue", "fillval", "missingvalue", "codemissingvalue", "badvalue"),
-    *("nodata", "nodatavalue", "nodatavals"),
-)
 _BOUNDS = ("validrange", "validmin", "validmax")
 _NEUTRAL = {"scalefactor": 1, "conversion": 1, "slope": 1, "addoffset": 0, "offset": 0}
-_APPLIED = ("_FillValue", "missing_value", "scale_factor", "add_offset", *RANGE_ATTRIBUTES)
+_SCALE, _ATTRIBUTE = "unapplied_scale", "{attribute} = {values}"
+_OF_CF = (*CF_MARKERS, "scale_factor", "add_offset", *RANGE_ATTRIBUTES)
 _MOST_SHOWN = 8
 _BANDS_SAMPLED, _VALUES_SAMPLED = 8, 1 << 16
 _BANDS = re.compile(r"c|wl|(band|channel|wavelength)s?", re.IGNORECASE)
@@ -47,7 +49,7 @@ def array_notes(axes: Axes, features: AxisGroup, spec: Spec) -> Iterator[Finding
     array = features.array
     yield from _gene_notes(features, spec)
     yield from _misfit_notes(array)
-    yield from attribute_notes(array.name, array.attributes, spec)
+    yield from attribute_notes(array, spec)
     yield from _sibling_notes(array.name, array.declared.masks, axes, spec)
     if axes.sample and spec.options.sample_axes is None:
         yield from islice(_axis_notes(array, axes.sample[0], spec), 1)
@@ -118,40 +120,87 @@ def _spelt(axes: Iterable[int], names: Sequence[str | None]) -> str:
     return ",".join(name if (name := names[at] or "").isidentifier() else str(at) for at in axes)
 
 
-def attribute_notes(
-    name: str, attributes: Mapping[str, Any], spec: Spec, applied: Collection[str] = _APPLIED
-) -> Iterator[Finding]:
-    """Yield a finding for each attribute, but those `applied`, that marks gaps or scales values."""
-    options = spec.options
-    marked = [
-        number for key in _APPLIED[:2] if key in applied for number in _numbers(attributes.get(key))
-    ]
-    # Standardising cancels a scale only if all the rows have it, and nothing comes in between.
-    cancels = options.standardize and not (spec.one_of_many or spec.width or options.log1p)
-    for key in attributes:
-        known = re.sub(r"[\W_]", "", str(key)).lower()
-        if key in applied or known not in (*_MARKERS, *_NEUTRAL, *_BOUNDS):
-            continue
-        if not (values := _numbers(attributes[key])):
-            continue
-        spelt = ",".join(str(value).removesuffix(".0") for value in values[:_MOST_SHOWN])
-        details = {"input": name, "attribute": key, "values": spelt}
-        if known in _MARKERS and set(values) - {*marked, *missing_numbers(options)}:
+def declared_markers(array: LabelledArray, spec: Spec) -> set[float]:
+    """Return the markers of missing values that an array declares, and `open` does not apply."""
+    if spec.revision < 2:
+        return set()
+    return {*array.declared.markers, *other_markers(array.attributes, _applied(array))}
+
+
+def attribute_notes(array: LabelledArray, spec: Spec) -> Iterator[Finding]:
+    """Yield a finding for each attribute that marks gaps or scales values, and is not applied."""
+    given = missing_numbers(spec.options)
+    marked = {*given, *declared_markers(array, spec)}
+    for key in {*CF_MARKERS} & {*_applied(array)}:
+        marked.update(numbers_in(array.attributes.get(key)))
+    for name, values, details in _unapplied(array):
+        if name in MARKERS and set(values) - marked:
             yield finding("gap-markers.attribute", **details)
-        elif known in _BOUNDS and not missing_numbers(options):
+        elif name in _BOUNDS and not given:
             yield finding("valid-range.attribute", **details)
-        elif _NEUTRAL.get(known) and len(set(values)) > 1 and options.column_weights is None:
-            yield from () if cancels or spec.width else [finding("gains", **details)]
-        elif known in _NEUTRAL and set(values) != {_NEUTRAL[known]} and not cancels:
-            yield finding("scale", **details)
+        elif name in _NEUTRAL and set(values) != {_NEUTRAL[name]}:
+            yield from _scale_notes(bool(_NEUTRAL[name]), len(set(values)) > 1, details, spec)
+    if spec.model and spec.revision > 1 and not array.table and (array.place or array.attributes):
+        scales = spec.model.selection.attributes or {}, stored_scale(array)
+        fitted, own = (each.get(_SCALE, "none") for each in scales)
+        if fitted != own:
+            yield finding("units.scale", scales=f"{fitted} for the model, {own} for {array.name}")
+
+
+def _scale_notes(
+    is_factor: bool, varies: bool, details: Mapping[str, Any], spec: Spec
+) -> Iterator[Finding]:
+    """Say what a factor or an offset that is not applied does: change the units, or more."""
+    options = spec.options
+    steps = [k for k in wanted_kinds(options, Step) if k.for_counts]
+    steps += [] if is_factor and not varies else wanted_kinds(options, RowStep)
+    changed = [kind.spelt() for kind in steps] + (
+        [] if is_factor or options.center else ["--no-center"]
+    )
+    # Standardising cancels a scale only if all the rows have it, and nothing comes in between.
+    if options.standardize and not (changed or spec.one_of_many or spec.width):
+        return
+    if is_factor and varies and options.column_weights is None:
+        yield from () if spec.width else [finding("gains", **details)]
+    elif changed and not spec.width:
+        yield finding("scale.steps", option=changed[0], **details)
+    else:
+        note = finding("scale", **details)
+        yield note.as_fact() if is_factor and varies else note  # column weights may see to it
+
+
+def stored_scale(array: LabelledArray) -> dict[str, str]:
+    """Return the attribute by which a model, and rows restored from it, record a scale."""
+    spelt = sorted(
+        _ATTRIBUTE.format(**details)
+        for name, values, details in _unapplied(array)
+        if name in _NEUTRAL and set(values) != {_NEUTRAL[name]}
+    )
+    text = " and ".join(spelt) or attribute_text(array.attributes, _SCALE)
+    return {_SCALE: text} if text else {}
 
 
 def unapplied_scale(notes: Iterable[Finding]) -> str:
     """Spell out the attributes that would scale an input's values, given its findings."""
-    scales = (each.details for each in notes if each.key == "scale")
-    return (
-        " and ".join(sorted("{attribute} = {values}".format(**each) for each in scales)) or "none"
-    )
+    scales = (each.details for each in notes if each.name == "scale")
+    return " and ".join(sorted(_ATTRIBUTE.format(**each) for each in scales)) or "none"
+
+
+def _applied(array: LabelledArray) -> tuple[str, ...]:
+    return () if array.table else (*_OF_CF, *array.declared.applied)
+
+
+def _unapplied(array: LabelledArray) -> Iterator[tuple[str, list[float], dict[str, Any]]]:
+    """Yield the plain name and the numbers of each known attribute, with details for a finding."""
+    for key in array.attributes:
+        is_known = (name := plain_name(key)) in (*MARKERS, *_NEUTRAL, *_BOUNDS)
+        if (
+            is_known
+            and key not in _applied(array)
+            and (values := numbers_in(array.attributes[key]))
+        ):
+            spelt = ",".join(str(value).removesuffix(".0") for value in values[:_MOST_SHOWN])
+            yield name, values, {"input": array.name, "attribute": key, "values": spelt}
 
 
 def _sibling_notes(
@@ -160,7 +209,7 @@ def _sibling_notes(
     named = *spec.aside, *spec.named
     for other in sorted(beside.keys() - {each.rpartition("/")[2] for each in named if each}):
         remedies = {
-            axes.shape: "If it marks gaps, write those as NaN.",
+            axes.shape: "If it marks gaps, write those as NaN in a file without it.",
             axes.lengths(
                 axes.sample
             ): f"To use the rows where it is true, give --row-mask {other}.",
@@ -168,8 +217,6 @@ def _sibling_notes(
                 f"To use the columns where it is true, give --column-mask {other}."
             ),
         }
-        if other == GAINS:
-            remedies = {beside[other]: f"To apply it, give --column-weights {other}."}
         if remedy := remedies.get(beside[other]):
             yield finding("masks", input=name, mask=other, remedy=remedy)
 
@@ -270,14 +317,3 @@ def is_among_values(fill: Any, source: Source) -> bool:
     blank_rows = [each.all(axis=1) for each in bands]
     are_rows_usual = not any(map(np.any, blank_rows)) or any(map(has_lone, blank_rows))
     return are_rows_usual and any(map(has_lone, bands))
-
-
-def _numbers(value: Any) -> list[float]:
-    """Return an attribute's numbers other than NaN, each as briefly as its own type allows."""
-    try:
-        texts = (
-            each.decode() if isinstance(each, bytes) else str(each) for each in np.ravel(value)
-        )
-        return [number for number in map(float, texts) if not math.isnan(number)]
-    except ValueError:
-        return []

@@ -9,6 +9,7 @@ import numpy as np
 
 from streampca import wording
 from streampca.bind.arrays import BoundArray, Spans
+from streampca.bind.notes import unapplied_scale
 from streampca.bind.spec import VARIABLE, Spec
 from streampca.core.arrays import Array
 from streampca.core.labels.columns import Columns, Coordinate, Grid, position_in, shared_attributes
@@ -49,12 +50,16 @@ def side_by_side(arrays: Mapping[str, BoundArray], owner: str, spec: Spec) -> Bo
             column_labels.setdefault(label, []).extend((start + at, each) for at, each in spans)
     notes = [_of_all(note, name) for each in parts for note in each.notes]
     notes += _unit_notes(arrays, name, spec)
+    if len(scales := {unapplied_scale(each.notes): each.name for each in parts}) > 1:
+        spelt = wording.some([f"{scale} for {each}" for scale, each in scales.items()])
+        notes.append(finding("units.scale", scales=spelt))
     for label, spans in column_labels.items():
         covered = {at for at, _ in spans}
         whole = [variable for variable, at in zip(names, starts, strict=True) if at not in covered]
         spelt = wording.some(whole)
         note = finding("unlabelled-variable", input=name, label=label, variables=spelt)
         notes += [note] if whole and not spec.width else []
+    revised = max(each.array.revised for each in parts)
     masks = [each.mask for each in parts if each.mask is not None]
     return replace(
         first,
@@ -69,7 +74,7 @@ def side_by_side(arrays: Mapping[str, BoundArray], owner: str, spec: Spec) -> Bo
         mask=np.concatenate(masks) if masks else None,
         column_labels=column_labels,
         known_labels=(*first.known_labels, VARIABLE),
-        array=replace(first.array, is_one_of_several=False),
+        array=replace(first.array, is_one_of_several=False, revised=revised),
         variables=tuple(names),
         notes=tuple(notes),
     )

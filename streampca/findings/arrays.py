@@ -80,11 +80,16 @@ OF_ARRAYS = {
     ),
     "gains": doubt(
         "{input} has the attribute {attribute} = {values}, which is not applied.",
-        "If it scales each column, give those factors to --column-weights.",
+        "If it scales each column, give --column-weights an array of those factors.",
     ),
     "scale": warning(
-        "{input} has the attribute {attribute} = {values}, which is not applied, so results are in "
-        "the stored units."
+        "{input} has the attribute {attribute} = {values}, which is not applied, so scores and "
+        "variances are in the stored units."
+    ),
+    "scale.steps": doubt(
+        "{input} has the attribute {attribute} = {values}, which is not applied, and which would "
+        "change the result of {option}.",
+        "To apply it, name it as CF does: scale_factor and add_offset.",
     ),
     "misfit-coordinate": doubt(
         "{label} has {shape} values where {input} needs {wanted}, so it is not used.",

@@ -104,7 +104,9 @@ class Declared:
     navigation_axes: tuple[int, ...] = ()  # HyperSpy's, which are not the signal's
     projection: Projection | None = None
     is_variable: bool = False  # one of those that a dataset sets side by side unasked
-    masks: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # and gains, with shapes
+    masks: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # with their shapes
+    markers: tuple[float, ...] = ()  # of missing values, besides those that attributes give
+    applied: tuple[str, ...] = ()  # the attributes, besides CF's, that `open` applies
     is_logged: bool = False
     # The decoded CF bounds of each time that names some, or None where the input lacks them.
     bounds: Mapping[str, Labels | None] = field(default_factory=dict)

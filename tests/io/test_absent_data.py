@@ -209,8 +209,8 @@ def test_netcdfs_default_fill_is_a_gap_without_any_attribute(dtype, fill):
 
 def test_another_fill_value_is_pointed_out_where_it_cannot_be_counted():
     with h5py.File("data.h5", "w") as file:
-        file.create_dataset("X", (3000, 6), "f8", fillvalue=-9999)[:900] = DATA[:900]
-    with doubting("fill value -9999"):
+        file.create_dataset("X", (3000, 6), "f8", fillvalue=-7)[:900] = DATA[:900]
+    with doubting("fill value -7"):
         streampca.fit("data.h5")
 
 

@@ -50,8 +50,9 @@ def daily(name, days, **attributes):
 @pytest.mark.parametrize("key", ["Data_Ignore_Value", "data ignore value", "NoData", "fill_value"])
 def test_another_name_for_a_marker(key):
     path = with_attributes(np.vstack([WHOLE, [-9999] * 4]), **{key: -9999.0})
-    with doubting(f"{key} = -9999, which is not applied.*--na-values=-9999"):
+    with pytest.raises(InputError, match=r"row 50, .* here -9999"):
         streampca.fit(path)
+    assert_exact(streampca.fit(path, missing="drop"), WHOLE)
     assert_exact(streampca.fit(path, na_values=-9999, missing="drop"), WHOLE)
 
 
@@ -62,8 +63,7 @@ def test_other_names_for_a_scale():
     write_hdf5(
         with_attributes(WHOLE, conversion=1.0, offset=0.0), [1, 1, 8, 8], "channel_conversion"
     )
-    with doubting("give --column-weights channel_conversion"):
-        streampca.fit("a.h5")
+    assert_exact(streampca.fit("a.h5"), WHOLE * [1, 1, 8, 8])
     assert_exact(streampca.fit("a.h5", column_weights="channel_conversion"), WHOLE * [1, 1, 8, 8])
 
 
@@ -285,8 +285,7 @@ def test_a_scale_is_reported_where_standardising_does_not_cancel_it():
 def test_the_markers_of_a_table_in_hdf5():
     rows = np.vstack([WHOLE, [-9999, 0, -9998, 0]]).astype("i2")
     path = with_attributes(rows.view("i2,i2,i2,i2").ravel(), missing_value=[-9999, -9998])
-    with doubting("give --na-values=-9999,-9998"):
-        streampca.fit(path)
+    assert_exact(streampca.fit(path, missing="drop"), WHOLE)
     assert_exact(streampca.fit(path, na_values="-9999,-9998", missing="drop"), WHOLE)
 
 

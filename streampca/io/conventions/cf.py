@@ -27,7 +27,6 @@ _REFERENCES = (
 )
 _BOUNDS = re.compile(r".*_(bnds|bounds|vertices)|(bnds|bounds|vertices)_.*")
 _POSITION_UNITS = re.compile(r"degrees?_?(north|east|N|E)")
-GAINS = "channel_conversion"  # NWB's, for each channel
 _OF_COORDINATES = (*DESCRIPTIONS, "axis", "positive")
 
 
@@ -81,11 +80,11 @@ def annotated(array: LabelledArray, store: Store, node: Node, revision: int) -> 
 
 
 def _declared_beside(store: Store, node: Node) -> Declared:
-    """Find the masks and gains that other conventions keep beside an array."""
+    """Find the masks that are kept beside an array."""
     if node.path == "/":
         return Declared()
     names = [each for each in store.names_in(node.parent or "/") if each != node.name]
-    wanted = (each for each in names if each == GAINS or is_mask(each))
+    wanted = (each for each in names if is_mask(each))
     arrays = filter(None, (store.array(join_path(node.parent, each)) for each in wanted))
     masks = {each.name: each.shape or () for each in arrays}
     return Declared(masks=masks)

@@ -7,7 +7,7 @@ from functools import partial
 from streampca import wording
 from streampca.core.arrays import check_numbers
 from streampca.errors import InputError
-from streampca.io.conventions import cf, images, single_cell
+from streampca.io.conventions import attributes, cf, images, single_cell
 from streampca.io.conventions.single_cell import SparseGroup
 from streampca.io.conventions.store import Node, Store, join_path
 from streampca.io.labelled import (
@@ -60,16 +60,15 @@ def array_at(store: Store, node: Node, request: Request) -> LabelledArray:
         array = LabelledArray(name=name, shape=sparse.shape, open=sparse.open)
     else:
         raise not_found(node.path, list_store(store), store.place)
-    return (
+    array = (
         _as_single_cell(array, store, node)
         or _as_matlab(array, store, node, request.revision)
-        or _as_gridded(array, store, node, request.revision)
+        or cf.annotated(array, store, node, request.revision)
     )
-
-
-def _as_gridded(array: LabelledArray, store: Store, node: Node, revision: int) -> LabelledArray:
-    array = cf.annotated(array, store, node, revision)
-    return images.with_axes(array, store, node) if revision > 1 else array
+    if node.shape is None or request.revision < 2:
+        return array
+    array = attributes.with_fill(images.with_axes(array, store, node), store, node)
+    return attributes.with_gains(array, store, node, request)
 
 
 def _chosen(store: Store, request: Request) -> Node:

@@ -81,6 +81,10 @@ class Store(ABC):
         It still works after the store is closed.
         """
 
+    def fill(self, node: Node) -> Any:
+        """Return what an array reads as where it was not written, if the format has such parts."""
+        return None
+
     def name_of(self, node: Node) -> str:
         return str(self.place) if node.path == "/" else f"{node.path} in {self.place}"
 

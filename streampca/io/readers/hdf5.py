@@ -151,6 +151,9 @@ class Hdf5Store(Store):
         parts = _stored_sources(file, dataset, axes.sample, self.place, (self._watched,))
         return [_with_conventions(part, dataset, file) for part in parts]
 
+    def fill(self, node: Node) -> Any:
+        return fill_of(self._file[node.path])
+
     def blocks(self, path: str, field: str | None) -> Iterator[Array]:
         with open_file(self.place) as file:
             yield from _blocks(file[path], field)
@@ -170,6 +173,9 @@ class _OpenHdf5(Hdf5Store):
         dataset, source = self._dataset, array_source(self._dataset, self._name, axes)
         source = replace(source, dataset=dataset.name, notes=unwritten_in(dataset, self._name))
         return [_with_conventions(source, dataset, self._file)]
+
+    def fill(self, node: Node) -> Any:
+        return fill_of(self._dataset)
 
     def blocks(self, path: str, field: str | None) -> Iterator[Array]:
         return _blocks(self._file[path], field)

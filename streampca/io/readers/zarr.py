@@ -102,6 +102,11 @@ class ZarrStore(Store):
         source = self._stored(node, axes)
         return [self._with_conventions(source, node, source.fill)]
 
+    def fill(self, node: Node) -> Any:
+        metadata = self._metadata(node.path)
+        is_usual = metadata.get("fill_value") in (None, 0, "NaN")
+        return None if is_usual else interpret(metadata, self.name_of(node)).fill_value
+
     def _with_conventions(self, stored: Source, node: Node, fill: Any) -> Source:
         metadata = self._metadata(node.path)
         is_implied = metadata["zarr_format"] == 2 and "_ARRAY_DIMENSIONS" in node.attributes

@@ -262,8 +262,10 @@ def apply_conventions(
     default = netcdf_fill(source.dtype) if has_default else fill
     packing, notes = Packing.of(attributes, source.dtype, default, source.name), source.notes
     is_netcdf_byte = source.dtype.itemsize == 1 and is_netcdf
-    if fill and not (np.isnan(fill) or fill in packing.markers or notes or is_netcdf_byte):
-        notes = (_fill_note(source.name, fill),)
+    is_settled = notes or is_netcdf_byte or source.dtype.kind == "b"
+    if fill and not (np.isnan(fill) or fill in packing.markers or is_settled):
+        spelt = str(fill).removesuffix(".0")
+        notes = (finding("gap-markers.fill", input=source.name, fill=spelt),)
     if any(key in attributes for key in RANGE_ATTRIBUTES):
         try:
             packing = packing.within_range(attributes, source.dtype)
@@ -275,20 +277,22 @@ def apply_conventions(
     return _decoded(replace(source, notes=notes, revised=revised), packing)
 
 
-def _fill_note(name: str, fill: Any) -> Finding:
-    return finding("gap-markers.fill", input=name, fill=str(fill).removesuffix(".0"))
-
-
 def unused_range_note(name: str, cause: object) -> Finding:
     """Return the doubt about an array's valid range, which cannot be applied because of `cause`."""
     return finding("valid-range.unusable", input=name, cause=str(cause))
 
 
-def with_gap_values(source: Source, numbers: Sequence[float]) -> Source:
-    """Return a source in which the stored values `numbers` are missing too (`--na-values`)."""
-    if isinstance(source, View) and not isinstance(source, DenseDecoded):
-        inner = with_gap_values(source.stored, numbers)
-        return replace(source, stored=inner, dtype=inner.dtype, gaps=inner.gaps, revised=1)
+def with_gap_values(source: Source, numbers: Sequence[float], revised: int = 1) -> Source:
+    """Return a source in which the stored values `numbers` are missing too.
+
+    `revised` is the `READING_REVISION` from which they have been so.
+    """
+    revised = max(revised, source.revised)
+    if isinstance(source, View) and not isinstance(source, DenseDecoded | Widened):
+        inner = with_gap_values(source.stored, numbers, revised)
+        dtype = source.dtype if isinstance(source, Gained) else inner.dtype
+        settled = {"gaps": inner.gaps, "notes": inner.notes, "revised": revised}
+        return replace(source, stored=inner, dtype=dtype, **settled)  # type: ignore[arg-type]
     if source.is_sparse and 0 in numbers:
         raise InputError(
             f"{source.name} is sparse, so its zeros cannot be gaps. Take 0 out of --na-values."
@@ -296,10 +300,11 @@ def with_gap_values(source: Source, numbers: Sequence[float]) -> Source:
     stored, packing = source, Packing()
     if isinstance(source, DenseDecoded):
         stored, packing = replace(source.stored, notes=source.notes), source.packing
-    settled = {_fill_note(stored.name, number) for number in numbers}
-    notes = with_harmless_fill((note for note in stored.notes if note not in settled), numbers)
+    fills = (note for note in stored.notes if note.key == "gap-markers.fill")
+    marked = {note for note in fills if float(note.details["fill"]) in map(float, numbers)}
+    notes = with_harmless_fill((note for note in stored.notes if note not in marked), numbers)
     dtype = np.dtype(np.float64) if stored.is_sparse else stored.dtype
-    return _decoded(replace(stored, notes=notes, revised=1), packing.marking(numbers, dtype))
+    return _decoded(replace(stored, notes=notes, revised=revised), packing.marking(numbers, dtype))
 
 
 def _decoded(source: Source, packing: Packing) -> Source:
@@ -311,6 +316,47 @@ def _decoded(source: Source, packing: Packing) -> Source:
     view = SparseDecoded if source.is_sparse else DenseDecoded
     common = source.common_fields(dtype=dtype, gaps=packing.missing_text)
     return view(**common, stored=source, packing=packing)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Gained(View):
+    """Float64 view of a dense source, times a gain for each channel and plus an offset.
+
+    The channels take turns along the columns, or else `by_row`, for `run` positions each.
+    """
+
+    gains: Array
+    offset: float
+    run: int
+    by_row: bool
+
+    @property
+    def column_run(self) -> int:
+        return self.stored.column_run
+
+    def needing(self, columns: Array) -> Source:
+        return replace(self, stored=self.stored.needing(columns))
+
+    def buffer_bytes(self, rows: int, columns: int | None = None) -> int:
+        own = aligned(8 * rows * (columns or self.shape[1]))
+        return own + self.stored.buffer_bytes(rows, columns)
+
+    def library_bytes(self, rows: int) -> int:
+        return 24 * (rows if self.by_row else self.shape[1]) + self.stored.library_bytes(rows)
+
+    @contextmanager
+    def open(self, upcoming: Iterable[Rectangle] | None = None) -> Iterator[Read]:
+        def read(rows: slice, columns: slice, buffer: Array) -> Array:
+            shape, along = shape_of(rows, columns), rows if self.by_row else columns
+            raw = read_stored(rows, columns, buffer[aligned(8 * shape[0] * shape[1]) :])
+            gains = self.gains[np.arange(along.start, along.stop) // self.run % len(self.gains)]
+            block = carve(buffer, shape, self.dtype, order_of(raw))
+            np.multiply(raw, gains[:, None] if self.by_row else gains, out=block)
+            block += self.offset
+            return block
+
+        with self.stored.open(upcoming) as read_stored:
+            yield read
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
