@@ -71,7 +71,7 @@ def _axis_notes(array: LabelledArray, axis: int, spec: Spec) -> Iterator[Finding
     mapped = horizontal_axes(names)
     bands = {at for at in everywhere if _BANDS.fullmatch(names[at] or "") and array.shape[at] > 1}
     has_bands = bands or (is_variable(array, spec) and len(names) == 2)
-    is_one_scene = array.shape[axis] == 1 and not spec.one_of_many
+    is_one_scene = array.shape[axis] == 1 and array.place and not spec.one_of_many
     if len(mapped) > 1 and has_bands and (axis in mapped | bands or is_one_scene):
         pixels = _spelt([at for at in everywhere if at not in bands], names)
         note = finding("sample-axes.bands", axes=pixels, **details)

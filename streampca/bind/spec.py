@@ -70,6 +70,8 @@ class Spec:
         Whether there are other inputs, or may be on another night.
     scores
         How many are in each row, if the inputs are a model's scores.
+    latest
+        The last `READING_REVISION` to read by, for the parts of an input that a model reads.
     """
 
     options: Options = field(default_factory=Options)
@@ -81,6 +83,7 @@ class Spec:
     carried: tuple[str, ...] = ()
     one_of_many: bool = False
     scores: int | None = None
+    latest: int = READING_REVISION
 
     @classmethod
     def for_rows(cls, model: Model, options: Options) -> "Spec":
@@ -138,7 +141,7 @@ class Spec:
     @property
     def revision(self) -> int:
         """The `READING_REVISION` to read by. A stored model reads its inputs as it did."""
-        return 1 if self.model and predates_doubts(self.model) else READING_REVISION
+        return 1 if self.model and predates_doubts(self.model) else self.latest
 
     @cached_property
     def fitted(self) -> InputRecord:

@@ -16,7 +16,7 @@ import xarray as xr
 import zarr
 
 import streampca
-from streampca import InputError, StreamPCAWarning
+from streampca import InputError
 from tests.helpers import assert_close, assert_exact, doubting, sample
 
 pytestmark = pytest.mark.filterwarnings("ignore:Left out for gaps")
@@ -174,7 +174,7 @@ def test_times_that_were_never_written_are_absent_or_reported(written):
             file.createVariable("v", "f8", ("time", "cell"))[:] = sample(60, 6)
             time = file.createVariable("time", "f8", ("time",))
             time.units, time[:written] = "days since 2000-01-01", np.arange(written)
-    with pytest.warns(StreamPCAWarning, match=f"time has {written} values where .* needs 60"):
+    with doubting(f"time has {written} values where .* needs 60"):
         streampca.fit("short.nc")
     streampca.reduce("full.nc", "s.parquet", n_components=1)
     assert pd.read_parquet("s.parquet")["time"].count() == written

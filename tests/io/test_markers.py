@@ -118,6 +118,7 @@ def test_the_gains_of_waveforms(axes):
     ("write", "stored"),
     [
         (series, WHOLE),
+        (lambda: iter([as_xarray(with_row(-9998), nodata=-9998)]), with_row(-9998)),
         (lambda: in_hdf5(with_row(-9998), Data_Ignore_Value=-9998), with_row(-9998)),
         (lambda: part_written(-9999, "contiguous"), np.vstack([WHOLE, np.full((40, 4), -9999)])),
     ],
