@@ -23,6 +23,7 @@ from streampca.options.parsing import flag
 from streampca.options.table import Options
 
 NOT_BESIDE = "Beside {} there is no"  # opens the refusal of a name that an option gives
+VERSIONS = "expver"  # ERA5's axis of final and preliminary data
 _HORIZONTAL = re.compile(r"[xy]|r?lat|r?lon|l(at|ong)itude|(east|north)ing", re.IGNORECASE)
 
 # For each column, this is the least that choosing among them takes, and that using them all does.
@@ -45,6 +46,8 @@ def chosen_axes(array: LabelledArray, spec: Spec) -> tuple[Axes, list[Finding]]:
     other_words = [each for each in TIME_NAMES if own_name(each, array) != each]
     if given := spec.sample_axes(dimensions, [*times, *other_words]):
         given = tuple(own_name(each, array) if isinstance(each, str) else each for each in given)
+        if given[1:] and VERSIONS not in dimensions:  # which only the latest of several files has
+            given = tuple(each for each in given if each != VERSIONS)
         if all(each in times for each in given):
             return Axes(shape, ()), []
         return Axes.chosen(given, shape, dimensions, name, is_variable(array, spec)), []

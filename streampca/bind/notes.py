@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from streampca import wording
-from streampca.bind.axes import AxisGroup, horizontal_axes, is_variable
+from streampca.bind.axes import VERSIONS, AxisGroup, horizontal_axes, is_variable
 from streampca.bind.spec import Spec, missing_numbers
 from streampca.core.arrays import Array, as_dense
 from streampca.core.labels.units import canonical_units
@@ -93,9 +93,12 @@ def slice_notes(
     for at, (name, length) in enumerate(zip(features.dimensions, features.shape, strict=True)):
         if not name or name in spec.compared or at in mapped or not 1 < length <= _MOST_SLICES:
             continue
-        if name == "expver" or _has_one_slice_a_row(opened, features.shape, at):
+        if name == VERSIONS or _has_one_slice_a_row(opened, features.shape, at):
             axes = _spelt([*samples.axes, features.axes[at]], names)
-            yield finding("sample-axes.slices", input=features.owner, axis=name, axes=axes)
+            note = finding("sample-axes.slices", input=features.owner, axis=name, axes=axes)
+            if name == VERSIONS and spec.one_of_many and note.name not in spec.answers:
+                raise DoubtError.of([note])  # or it would only be refused for its other grid
+            yield note
 
 
 def _has_one_slice_a_row(opened: Opened, shape: tuple[int, ...], axis: int) -> bool:

@@ -212,6 +212,20 @@ def test_an_axis_along_which_each_time_has_one_slice(axis, door):
     assert_exact(model, maps.reshape(21, 6)[:, 1:])
 
 
+def test_only_the_latest_file_has_expver():
+    maps, latest = PIXELS.reshape(21, 3, 2), np.full((4, 2, 3, 2), np.nan)
+    latest[:2, 0], latest[2:, 1] = maps[17:19], maps[19:]
+    files = [
+        saved(xr.Dataset({"t2m": (("time", "lat", "lon"), maps[:17])})),
+        saved(xr.Dataset({"t2m": (("time", "expver", "lat", "lon"), latest)}), "b.nc"),
+    ]
+    axes = remedy(files)
+    model = streampca.reduce(files, "s.nc", n_components=6, sample_axes=axes, missing="drop")
+    assert_exact(model, maps.reshape(21, 6))
+    expected = (maps[:17].reshape(17, 6) - model.mean) @ model.components.T
+    assert_close(model.transform(files[0]), expected, atol=1e-12)
+
+
 def test_a_level_that_is_always_missing_is_no_doubt():
     values = np.stack([PIXELS, np.full_like(PIXELS, np.nan)], axis=1)
     assert_exact(streampca.fit(xr.DataArray(values, dims=("time", "level", "cell"))), PIXELS)
