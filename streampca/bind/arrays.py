@@ -22,9 +22,17 @@ from streampca.bind.axes import (
     column_label,
     columns_of,
 )
-from streampca.bind.notes import array_notes, attribute_notes, stamp_notes
+from streampca.bind.notes import (
+    array_notes,
+    attribute_notes,
+    declared_markers,
+    slice_notes,
+    stored_scale,
+)
 from streampca.bind.row_table import RowTable, label_names
 from streampca.bind.spec import COLUMN, Spec, missing_numbers, not_there
+from streampca.bind.tables import settled
+from streampca.bind.times import own_name, time_notes
 from streampca.bind.turned import turned
 from streampca.core.arrays import Array, Floats
 from streampca.core.labels.columns import DESCRIPTIONS, Columns, Coordinate, Grid, position_in
@@ -111,9 +119,10 @@ class BoundArray:
 
 def bind_array(array: LabelledArray, spec: Spec, keys: Sequence[str] = ()) -> BoundArray:
     """Apply `spec` to an array that is still open. `keys` are the partition keys in its path."""
+    array = settled(array, spec)
     if not (table := array.table):
         return with_markers(_of_axes(array, spec, keys), spec)
-    notes = *array.notes, *attribute_notes(array.name, array.attributes, spec, applied=())
+    notes = *array.notes, *attribute_notes(array, spec)
     if (column := _chosen_vectors(table, spec)) is not None:
         bound = _of_table(replace(table.vectors_as_array(column), place=array.place), spec, keys)
     elif spec.turns_tables:
@@ -127,24 +136,37 @@ def bind_array(array: LabelledArray, spec: Spec, keys: Sequence[str] = ()) -> Bo
 
 
 def with_markers(bound: BoundArray, spec: Spec) -> BoundArray:
-    """Take the numbers of `--na-values` for missing. Text is matched as it is parsed instead."""
-    if bound.is_text or not (given := missing_numbers(spec.options)):
+    """Take as missing the numbers of `--na-values`, and any that the input declares as CF does not.
+
+    Text is matched as it is parsed instead.
+    """
+    given, own = missing_numbers(spec.options), declared_markers(bound.array, spec)
+    if bound.is_text or not (numbers := [*given, *sorted(own.difference(given))]):
         return bound
-    markers = [*given, *map(float, bound.array.declared.unpacked(given))]
-    values = bound.values
+    markers = [*numbers, *map(float, bound.array.declared.unpacked(numbers))]
+    values, revised = bound.values, 2 if own.difference(given) else 1
+
+    def unsettled(notes: Sequence[Finding]) -> tuple[Finding, ...]:
+        return tuple(each for each in notes if not (given and each.name == "valid-range"))
 
     def read(columns: Array, label_columns: Sequence[int], scratch: Scratch) -> Rows:
         sources, labels = values.read(columns, label_columns, scratch)
-        return Rows([with_gap_values(source, markers) for source in sources], labels)
+        # The zeros of a sparse matrix are not stored, so no attribute can be about them.
+        known = [m for m in markers if m or m in given or not any(s.is_sparse for s in sources)]
+        marked = (with_gap_values(source, known, revised) for source in sources)
+        return Rows([replace(each, notes=unsettled(each.notes)) for each in marked], labels)
 
-    return replace(bound, values=Deferred(read))
+    array = replace(bound.array, revised=2) if revised == 2 else bound.array
+    return replace(bound, array=array, values=Deferred(read), notes=unsettled(bound.notes))
 
 
 def _of_axes(array: LabelledArray, spec: Spec, keys: Sequence[str]) -> BoundArray:
     """Bind an array, whose sample axes are flattened to rows and the others to columns."""
+    if spec.revision < 2:  # which went by the times as they are stamped
+        array = replace(array, declared=replace(array.declared, bounds={}))
     axes, axis_notes = chosen_axes(array, spec)
     check_size(array.name, *axes.matrix_shape, spec.options)
-    values = Deferred.of(array.open(axes))
+    values = Deferred.of(opened := array.open(axes))
     samples, features = AxisGroup(array, axes.sample), AxisGroup(array, axes.others)
     row_table, mask = RowTable.of_array(samples, spec, keys), features.named_by("column_mask", spec)
     found = {name: column_label(name, samples, features) for name in spec.compared}
@@ -158,9 +180,11 @@ def _of_axes(array: LabelledArray, spec: Spec, keys: Sequence[str]) -> BoundArra
     )
     labelled = {COLUMN, *column_labels, *(each.name for each in row_table.with_role(Role.FILTER))}
     weights, weight_notes = named_weights(spec.options.name_in("column_weights"), samples, features)
-    descriptions = _descriptions(array.attributes)
+    descriptions = _descriptions(array.attributes) | stored_scale(array)
+    dated = [each.label for each in row_table.references if each.goes_by_middles]
+    dated += [own_name(name, array) for name in column_labels]
     return BoundArray(
-        array=array,
+        array=replace(array, revised=2) if row_table.middles else array,
         name=array.name,
         values=values,
         row_table=row_table,
@@ -171,7 +195,7 @@ def _of_axes(array: LabelledArray, spec: Spec, keys: Sequence[str]) -> BoundArra
             attributes=descriptions or None,
         ),
         rows_text=str(samples),
-        columns_text=str(features),
+        columns_text=str(features) if axes.others else "",
         mask=as_mask(mask, array.name) if mask else None,
         column_labels=column_labels,
         known_labels=() if labelled >= {*spec.compared} else label_names(array),
@@ -182,7 +206,8 @@ def _of_axes(array: LabelledArray, spec: Spec, keys: Sequence[str]) -> BoundArra
             *weight_notes,
             *axis_notes,
             *array_notes(axes, features, spec),
-            *stamp_notes(array, row_table),
+            *slice_notes(samples, features, opened, spec),
+            *time_notes(array, dated),
         ),
     )
 

@@ -1,7 +1,8 @@
 """The choice of an array's sample axes, and what its coordinates then say of rows and columns."""
 
 import math
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -10,6 +11,7 @@ import psutil
 
 from streampca import wording
 from streampca.bind.spec import Spec, not_there
+from streampca.bind.times import TIME_NAMES, middles_of, own_name
 from streampca.core.arrays import Array
 from streampca.core.labels.columns import Columns, Coordinate, Grid, position_in
 from streampca.core.labels.labels import TEXT, Labels
@@ -21,6 +23,8 @@ from streampca.options.parsing import flag
 from streampca.options.table import Options
 
 NOT_BESIDE = "Beside {} there is no"  # opens the refusal of a name that an option gives
+VERSIONS = "expver"  # ERA5's axis of final and preliminary data
+_HORIZONTAL = re.compile(r"[xy]|r?lat|r?lon|l(at|ong)itude|(east|north)ing", re.IGNORECASE)
 
 # For each column, this is the least that choosing among them takes, and that using them all does.
 _CHOOSING_BYTES, _USING_BYTES = 24, 100
@@ -39,10 +43,14 @@ def chosen_axes(array: LabelledArray, spec: Spec) -> tuple[Axes, list[Finding]]:
             return Axes(shape, tuple(axis for axis in range(len(shape)) if axis != along)), []
     has_time_axis = any(each.dtype.kind == "M" for each in array.coordinates)
     times = [] if has_time_axis else [each.name for each in array.declared.scalar_times]
-    if given := spec.sample_axes(dimensions, times):
+    other_words = [each for each in TIME_NAMES if own_name(each, array) != each]
+    if given := spec.sample_axes(dimensions, [*times, *other_words]):
+        given = tuple(own_name(each, array) if isinstance(each, str) else each for each in given)
+        if given[1:] and VERSIONS not in dimensions:  # which only the latest of several files has
+            given = tuple(each for each in given if each != VERSIONS)
         if all(each in times for each in given):
             return Axes(shape, ()), []
-        return Axes.chosen(given, shape, dimensions, name), []
+        return Axes.chosen(given, shape, dimensions, name, is_variable(array, spec)), []
     usual = Axes.chosen((array.sample_axis,), shape, dimensions, name)
     if not times:
         return usual, []
@@ -52,6 +60,16 @@ def chosen_axes(array: LabelledArray, spec: Spec) -> tuple[Axes, list[Finding]]:
     if is_field and (has_company or (spec.one_of_many and spec.width is None)):
         return Axes(shape, ()), []
     return usual, [finding("sample-axes.moment", input=name, time=times[0])]
+
+
+def is_variable(array: LabelledArray, spec: Spec) -> bool:
+    """Tell whether an array is one of those set side by side, and so may be a single column."""
+    return array.declared.is_variable or bool(spec.options.variables)
+
+
+def horizontal_axes(dimensions: Sequence[str | None]) -> set[int]:
+    """Return the axes that are named as those of a map or an image are."""
+    return {at for at, name in enumerate(dimensions) if _HORIZONTAL.fullmatch(name or "")}
 
 
 def check_size(name: str, rows: int, columns: int, options: Options) -> None:
@@ -98,6 +116,14 @@ class AxisGroup:
     @property
     def dimensions(self) -> tuple[str | None, ...]:
         return tuple(self.array.dimensions[axis] for axis in self.axes)
+
+    @property
+    def grid(self) -> Grid:
+        """These axes without their coordinates, and with any projection if they span the map."""
+        rank, named = len(self.array.shape), horizontal_axes(self.array.dimensions)
+        spans_map = (named if len(named) > 1 else {rank - 2, rank - 1}) <= set(self.axes)
+        projection = self.array.declared.projection if spans_map else None
+        return Grid(self.shape, self.dimensions, projection=projection)
 
     def along(self, coordinates: Iterable[Labels]) -> Iterator[tuple[tuple[int, ...], Labels]]:
         """Yield `(places, coordinate)` for each coordinate that lies along some of these axes."""
@@ -152,8 +178,9 @@ def row_coordinates(samples: AxisGroup, coordinates: Iterable[Labels]) -> list[L
 
 def column_label(name: str, samples: AxisGroup, features: AxisGroup) -> Labels | None:
     """Return the labels of this name with a value for each column, or None if there are none."""
-    own = [each for each in features.array.coordinates if each.name == name]
-    if not (found := own[0] if own else features.find(name)):
+    array, stored = features.array, own_name(name, features.array)
+    own = [each for each in array.coordinates if each.name == stored]
+    if not (found := (middles_of(array, stored) or own[0]) if own else features.find(name)):
         return None
     for places, each in features.along([at_first_step(found, samples)]):
         coordinate = Coordinate(places, unmasked(each.values()))
@@ -179,6 +206,8 @@ def columns_of(samples: AxisGroup, features: AxisGroup) -> Columns:
     first_steps = (at_first_step(each, samples) for each in features.array.coordinates)
     along = list(features.along(first_steps))
     width, dimensions = math.prod(features.shape), features.dimensions
+    if not features.axes:
+        return Columns(1)
     if len(features.axes) == 1:
         for text in (each for _, each in along if each.dtype == TEXT):
             # A station's country does not name it, and must not hide the coordinate that does.
@@ -196,7 +225,7 @@ def columns_of(samples: AxisGroup, features: AxisGroup) -> Columns:
         each.name: Coordinate(places, unmasked(each.values()), each.attributes)
         for places, each in along
     }
-    return Columns(width, grid=Grid(features.shape, dimensions, coordinates))
+    return Columns(width, grid=replace(features.grid, coordinates=coordinates))
 
 
 def at_first_step(coordinate: Labels, samples: AxisGroup) -> Labels:

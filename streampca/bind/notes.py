@@ -1,111 +1,209 @@
 """Findings about what an input declares, and about what the options do to it.
 
-Files describe their numbers in more ways than CF's. Those are named and not applied, since one name
-has several meanings: some formats divide by a `Scale_Factor`.
+A scale that is neither CF's nor NWB's is named and not applied, since one name has several
+meanings: some formats divide by a `Scale_Factor`.
 """
 
-import math
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from streampca import wording
-from streampca.bind.axes import AxisGroup
-from streampca.bind.row_table import RowTable
+from streampca.bind.axes import VERSIONS, AxisGroup, horizontal_axes, is_variable
 from streampca.bind.spec import Spec, missing_numbers
 from streampca.core.arrays import Array, as_dense
 from streampca.core.labels.units import canonical_units
 from streampca.core.model.data import Model, input_record
-from streampca.core.prepare.steps import ColumnStep, Step, wanted_kinds
-from streampca.findings import Finding, finding
-from streampca.io.conventions.cf import GAINS
-from streampca.io.labelled import LabelledArray
-from streampca.io.sources.source import Axes, Source
+from streampca.core.prepare.steps import RowStep, Step, wanted_kinds
+from streampca.findings import DoubtError, Finding, finding
+from streampca.io.conventions.attributes import (
+    CF_MARKERS,
+    MARKERS,
+    numbers_in,
+    other_markers,
+    plain_name,
+)
+from streampca.io.labelled import LabelledArray, Opened, attribute_text
+from streampca.io.sources.memory import HeldSource
+from streampca.io.sources.source import Axes, Source, innermost
 from streampca.io.sources.views import RANGE_ATTRIBUTES
-from streampca.options.table import Role
 
 # Each attribute is known in any case, and with any punctuation.
-_MARKERS = (
-    *("dataignorevalue", "fillvalue", "fillval", "missingvalue", "codemissingvalue", "badvalue"),
-    *("nodata", "nodatavalue", "nodatavals"),
-)
 _BOUNDS = ("validrange", "validmin", "validmax")
 _NEUTRAL = {"scalefactor": 1, "conversion": 1, "slope": 1, "addoffset": 0, "offset": 0}
-_APPLIED = ("_FillValue", "missing_value", "scale_factor", "add_offset", *RANGE_ATTRIBUTES)
+_SCALE, _ATTRIBUTE = "unapplied_scale", "{attribute} = {values}"
+_OF_CF = (*CF_MARKERS, "scale_factor", "add_offset", *RANGE_ATTRIBUTES)
 _MOST_SHOWN = 8
 _BANDS_SAMPLED, _VALUES_SAMPLED = 8, 1 << 16
+_BANDS = re.compile(r"c|wl|(band|channel|wavelength)s?", re.IGNORECASE)
+_MOST_SLICES, _ROWS_PROBED, _MOST_VALUES_PROBED = 4, 8, 1 << 21
+_CHOSEN_GENES = "highly_variable"  # which scanpy's PCA keeps to unasked
 _FEATURE_TYPES = ("feature_type", "feature_types")  # by Cell Ranger and by scanpy
 
 
 def array_notes(axes: Axes, features: AxisGroup, spec: Spec) -> Iterator[Finding]:
-    """Warn of all that an array declares and that is not applied, unless an option sees to it."""
-    array, navigated = features.array, features.array.declared.navigation_axes
-    yield from _feature_type_notes(features, spec)
+    """Yield findings about all that an array declares and that neither we nor an option apply."""
+    array = features.array
+    yield from _gene_notes(features, spec)
     yield from _misfit_notes(array)
-    yield from attribute_notes(array.name, array.attributes, spec)
+    yield from attribute_notes(array, spec)
     yield from _sibling_notes(array.name, array.declared.masks, axes, spec)
-    if not axes.sample or spec.options.sample_axes is not None:
+    if axes.sample and spec.options.sample_axes is None:
+        yield from islice(_axis_notes(array, axes.sample[0], spec), 1)
+
+
+def _axis_notes(array: LabelledArray, axis: int, spec: Spec) -> Iterator[Finding]:
+    """Doubt the usual sample axis where the array says that its samples lie along others."""
+    names, everywhere = array.dimensions, range(len(array.shape))
+    details = {"input": array.name, "axis": names[axis] or f"axis {axis}"}
+    if (navigated := array.declared.navigation_axes) not in ((), (axis,)):
+        yield finding("sample-axes.navigation", axes=_spelt(navigated, names), **details)
+    if spec.width or spec.scores:  # the axes of a model's rows follow from its columns
         return
-    if navigated not in ((), axes.sample):
-        spelt = ",".join(map(str, navigated))
-        yield finding("sample-axes.navigation", input=array.name, axes=spelt, axis=axes.sample[0])
     clocks = [each.dimensions for each in array.coordinates if each.dtype.kind == "M"]
-    own = array.dimensions[axes.sample[0]]
-    # The axes of a model's rows follow from its columns. Rows may have a time of their own, too.
-    if not (spec.width or spec.scores or any(own in each for each in clocks)):
+    if not any(names[axis] in each for each in clocks):  # rows may have a time of their own
         for time, *others in filter(None, clocks):
-            if (
-                not others
-                and time in features.dimensions
-                and array.shape[array.dimensions.index(time)] > 1
-            ):
-                yield finding("sample-axes.time", input=array.name, time=time, axis=own or 0)
-                return
+            if time in names and not others and array.shape[names.index(time)] > 1:
+                yield finding("sample-axes.time", time=time, **details)
+    mapped = horizontal_axes(names)
+    bands = {at for at in everywhere if _BANDS.fullmatch(names[at] or "") and array.shape[at] > 1}
+    has_bands = bands or (is_variable(array, spec) and len(names) == 2)
+    is_one_scene = array.shape[axis] == 1 and array.place and not spec.one_of_many
+    if len(mapped) > 1 and has_bands and (axis in mapped | bands or is_one_scene):
+        pixels = _spelt([at for at in everywhere if at not in bands], names)
+        note = finding("sample-axes.bands", axes=pixels, **details)
+        if is_one_scene and note.name not in spec.answers:
+            raise DoubtError.of([note])  # or it would only be refused for having one row
+        yield note
 
 
-def stamp_notes(array: LabelledArray, rows: RowTable) -> list[Finding]:
-    """Doubt conditions on times, or parts of them, where each time is the end of its period."""
-    used = (each for each in rows.references if each.part or each.role == Role.FILTER)
-    names = filter(array.declared.is_end_stamped, dict.fromkeys(each.label for each in used))
-    return [finding("end-stamps", input=array.name, time=each) for each in names]
-
-
-def attribute_notes(
-    name: str, attributes: Mapping[str, Any], spec: Spec, applied: Collection[str] = _APPLIED
+def slice_notes(
+    samples: AxisGroup, features: AxisGroup, opened: Opened, spec: Spec
 ) -> Iterator[Finding]:
-    """Yield a finding for each attribute, but those `applied`, that marks gaps or scales values."""
-    options = spec.options
-    marked = [
-        number for key in _APPLIED[:2] if key in applied for number in _numbers(attributes.get(key))
-    ]
-    # Standardising cancels a scale only if all the rows have it, and nothing comes in between.
-    cancels = options.standardize and not (spec.one_of_many or spec.width or options.log1p)
-    for key in attributes:
-        known = re.sub(r"[\W_]", "", str(key)).lower()
-        if key in applied or known not in (*_MARKERS, *_NEUTRAL, *_BOUNDS):
+    """Doubt an axis of the columns along which each row has values in just one slice.
+
+    ERA5's `expver` is such. Other short axes are looked into where that is cheap.
+    """
+    names, mapped = features.array.dimensions, horizontal_axes(features.dimensions)
+    if spec.width or spec.scores or not (samples.axes and features.axes[1:]):
+        return
+    for at, (name, length) in enumerate(zip(features.dimensions, features.shape, strict=True)):
+        if not name or name in spec.compared or at in mapped or not 1 < length <= _MOST_SLICES:
             continue
-        if not (values := _numbers(attributes[key])):
-            continue
-        spelt = ",".join(str(value).removesuffix(".0") for value in values[:_MOST_SHOWN])
-        details = {"input": name, "attribute": key, "values": spelt}
-        if known in _MARKERS and set(values) - {*marked, *missing_numbers(options)}:
+        if name == VERSIONS or _has_one_slice_a_row(opened, features.shape, at):
+            axes = _spelt([*samples.axes, features.axes[at]], names)
+            note = finding("sample-axes.slices", input=features.owner, axis=name, axes=axes)
+            if name == VERSIONS and spec.one_of_many and note.name not in spec.answers:
+                raise DoubtError.of([note])  # or it would only be refused for its other grid
+            yield note
+
+
+def _has_one_slice_a_row(opened: Opened, shape: tuple[int, ...], axis: int) -> bool:
+    source = opened[0] if isinstance(opened, list) else None
+    if not source or source.dtype.kind != "f" or source.shape[0] < _ROWS_PROBED:
+        return False
+    is_at_hand = source.address or isinstance(innermost(source), HeldSource)
+    if not is_at_hand or source.band_rows(1) * source.shape[1] > _MOST_VALUES_PROBED:
+        return False
+    filled = set()
+    for row in np.linspace(0, source.shape[0] - 1, _ROWS_PROBED, dtype=int).tolist():
+        gaps = np.moveaxis(np.isnan(source.read_once(row, row + 1)).reshape(shape), axis, 0)
+        own = np.flatnonzero(~gaps.reshape(shape[axis], -1).all(axis=1)).tolist()
+        if own[1:]:
+            return False
+        filled.update(own)
+    return len(filled) > 1
+
+
+def _spelt(axes: Iterable[int], names: Sequence[str | None]) -> str:
+    """Spell axes for `--sample-axes`: by name where that needs no quoting, or else by number."""
+    return ",".join(name if (name := names[at] or "").isidentifier() else str(at) for at in axes)
+
+
+def declared_markers(array: LabelledArray, spec: Spec) -> set[float]:
+    """Return the markers of missing values that an array declares, and `open` does not apply."""
+    if spec.revision < 2:
+        return set()
+    return {*array.declared.markers, *other_markers(array.attributes, _applied(array))}
+
+
+def attribute_notes(array: LabelledArray, spec: Spec) -> Iterator[Finding]:
+    """Yield a finding for each attribute that marks gaps or scales values, and is not applied."""
+    given = missing_numbers(spec.options)
+    marked = {*given, *declared_markers(array, spec)}
+    for key in {*CF_MARKERS} & {*_applied(array)}:
+        marked.update(numbers_in(array.attributes.get(key)))
+    for name, values, details in _unapplied(array):
+        if name in MARKERS and set(values) - marked:
             yield finding("gap-markers.attribute", **details)
-        elif known in _BOUNDS and not missing_numbers(options):
+        elif name in _BOUNDS and not given:
             yield finding("valid-range.attribute", **details)
-        elif _NEUTRAL.get(known) and len(set(values)) > 1 and options.column_weights is None:
-            yield from () if cancels or spec.width else [finding("gains", **details)]
-        elif known in _NEUTRAL and set(values) != {_NEUTRAL[known]} and not cancels:
-            yield finding("scale", **details)
+        elif name in _NEUTRAL and set(values) != {_NEUTRAL[name]}:
+            yield from _scale_notes(bool(_NEUTRAL[name]), len(set(values)) > 1, details, spec)
+    if spec.model and spec.revision > 1 and not array.table and (array.place or array.attributes):
+        scales = spec.model.selection.attributes or {}, stored_scale(array)
+        fitted, own = (each.get(_SCALE, "none") for each in scales)
+        if fitted != own:
+            yield finding("units.scale", scales=f"{fitted} for the model, {own} for {array.name}")
+
+
+def _scale_notes(
+    is_factor: bool, varies: bool, details: Mapping[str, Any], spec: Spec
+) -> Iterator[Finding]:
+    """Say what a factor or an offset that is not applied does: change the units, or more."""
+    options = spec.options
+    steps = [k for k in wanted_kinds(options, Step) if k.for_counts]
+    steps += [] if is_factor and not varies else wanted_kinds(options, RowStep)
+    changed = [kind.spelt() for kind in steps] + (
+        [] if is_factor or options.center else ["--no-center"]
+    )
+    # Standardising cancels a scale only if all the rows have it, and nothing comes in between.
+    if options.standardize and not (changed or spec.one_of_many or spec.width):
+        return
+    if is_factor and varies and options.column_weights is None:
+        yield from () if spec.width else [finding("gains", **details)]
+    elif changed and not spec.width:
+        yield finding("scale.steps", option=changed[0], **details)
+    else:
+        note = finding("scale", **details)
+        yield note.as_fact() if is_factor and varies else note  # column weights may see to it
+
+
+def stored_scale(array: LabelledArray) -> dict[str, str]:
+    """Return the attribute by which a model, and rows restored from it, record a scale."""
+    spelt = sorted(
+        _ATTRIBUTE.format(**details)
+        for name, values, details in _unapplied(array)
+        if name in _NEUTRAL and set(values) != {_NEUTRAL[name]}
+    )
+    text = " and ".join(spelt) or attribute_text(array.attributes, _SCALE)
+    return {_SCALE: text} if text else {}
 
 
 def unapplied_scale(notes: Iterable[Finding]) -> str:
     """Spell out the attributes that would scale an input's values, given its findings."""
-    scales = (each.details for each in notes if each.key == "scale")
-    return (
-        " and ".join(sorted("{attribute} = {values}".format(**each) for each in scales)) or "none"
-    )
+    scales = (each.details for each in notes if each.name == "scale")
+    return " and ".join(sorted(_ATTRIBUTE.format(**each) for each in scales)) or "none"
+
+
+def _applied(array: LabelledArray) -> tuple[str, ...]:
+    return () if array.table else (*_OF_CF, *array.declared.applied)
+
+
+def _unapplied(array: LabelledArray) -> Iterator[tuple[str, list[float], dict[str, Any]]]:
+    """Yield the plain name and the numbers of each known attribute, with details for a finding."""
+    for key in array.attributes:
+        is_known = (name := plain_name(key)) in (*MARKERS, *_NEUTRAL, *_BOUNDS)
+        if (
+            is_known
+            and key not in _applied(array)
+            and (values := numbers_in(array.attributes[key]))
+        ):
+            spelt = ",".join(str(value).removesuffix(".0") for value in values[:_MOST_SHOWN])
+            yield name, values, {"input": array.name, "attribute": key, "values": spelt}
 
 
 def _sibling_notes(
@@ -114,7 +212,7 @@ def _sibling_notes(
     named = *spec.aside, *spec.named
     for other in sorted(beside.keys() - {each.rpartition("/")[2] for each in named if each}):
         remedies = {
-            axes.shape: "If it marks gaps, write those as NaN.",
+            axes.shape: "If it marks gaps, write those as NaN in a file without it.",
             axes.lengths(
                 axes.sample
             ): f"To use the rows where it is true, give --row-mask {other}.",
@@ -122,17 +220,22 @@ def _sibling_notes(
                 f"To use the columns where it is true, give --column-mask {other}."
             ),
         }
-        if other == GAINS:
-            remedies = {beside[other]: f"To apply it, give --column-weights {other}."}
         if remedy := remedies.get(beside[other]):
             yield finding("masks", input=name, mask=other, remedy=remedy)
 
 
-def _feature_type_notes(features: AxisGroup, spec: Spec) -> Iterator[Finding]:
-    """Warn of genes and antibodies in one matrix, as 10x Genomics writes them."""
+def _gene_notes(features: AxisGroup, spec: Spec) -> Iterator[Finding]:
+    """Point out genes that are marked as chosen, and genes beside antibodies in one matrix."""
     options = spec.options
-    is_chosen = options.columns or options.exclude or options.column_mask or spec.width
-    if is_chosen or any(name.endswith(_FEATURE_TYPES) for name in spec.compared):
+    if options.columns or options.exclude or options.column_mask or spec.width:
+        return
+    is_open = features.dimensions == ("var",) and not options.top_variable
+    if is_open and not any(name.endswith(_CHOSEN_GENES) for name in spec.compared):
+        marks = features.find(_CHOSEN_GENES)
+        is_mask = marks and marks.dtype.kind == "b" and features.fits(marks)
+        if marks and is_mask and 0 < (count := int(marks.values().sum())) < features.shape[0]:
+            yield finding("highly-variable", input=features.owner, count=count)
+    if any(name.endswith(_FEATURE_TYPES) for name in spec.compared):
         return
     for name in _FEATURE_TYPES if features.dimensions in (("feature",), ("var",)) else ():
         found = features.find(name)
@@ -148,7 +251,7 @@ def _feature_type_notes(features: AxisGroup, spec: Spec) -> Iterator[Finding]:
 
 
 def _misfit_notes(array: LabelledArray) -> Iterator[Finding]:
-    """Warn of coordinates that cannot label their axis, as when a writer was cut off."""
+    """Doubt coordinates that cannot label their axis, as when a writer was cut off."""
     lengths = dict(zip(array.dimensions, array.shape, strict=False))
     for each in array.coordinates:
         wanted = tuple(lengths.get(dimension) for dimension in each.dimensions if dimension)
@@ -174,10 +277,6 @@ def option_notes(array: LabelledArray, spec: Spec) -> Iterator[Finding]:
     """Yield findings about options that may not do to this input what the user expects."""
     options = spec.options
     for_counts = [kind.spelt() for kind in wanted_kinds(options, Step) if kind.for_counts]
-    by_totals = [kind.spelt() for kind in wanted_kinds(options, ColumnStep) if kind.for_counts]
-    is_fit = not (spec.width or spec.scores)
-    if is_fit and by_totals and options.uses(Role.WEIGHT) and options.ddof == 0:
-        yield finding("weights.residuals", step=by_totals[0])
     if array.declared.is_logged and for_counts:
         steps = f"{' and '.join(for_counts)} {'are' if for_counts[1:] else 'is'}"
         yield finding("logged", input=array.name, steps=steps)
@@ -221,14 +320,3 @@ def is_among_values(fill: Any, source: Source) -> bool:
     blank_rows = [each.all(axis=1) for each in bands]
     are_rows_usual = not any(map(np.any, blank_rows)) or any(map(has_lone, blank_rows))
     return are_rows_usual and any(map(has_lone, bands))
-
-
-def _numbers(value: Any) -> list[float]:
-    """Return an attribute's numbers other than NaN, each as briefly as its own type allows."""
-    try:
-        texts = (
-            each.decode() if isinstance(each, bytes) else str(each) for each in np.ravel(value)
-        )
-        return [number for number in map(float, texts) if not math.isnan(number)]
-    except ValueError:
-        return []

@@ -8,8 +8,16 @@ OF_ARRAYS = {
         "To make each time a row, give --sample-axes {time}. Otherwise name the samples' axes.",
     ),
     "sample-axes.navigation": doubt(
-        "{input} has the navigation axes {axes}, but only axis {axis} is taken as rows.",
+        "{input} has the navigation axes {axes}, but only {axis} is taken as rows.",
         "To make each signal a row, give --sample-axes {axes}.",
+    ),
+    "sample-axes.bands": doubt(
+        "The rows of {input} are taken along {axis}, though it is an image with several bands.",
+        "To make each pixel a row, give --sample-axes {axes}. Otherwise name the samples' axes.",
+    ),
+    "sample-axes.slices": doubt(
+        "Each row of {input} has values in only one slice along {axis}, and gaps in the others.",
+        "To fit the slices that have values, give --sample-axes {axes} --missing drop.",
     ),
     "sample-axes.moment": doubt(
         "{input} holds one moment and has no time axis, so its own axes are taken as rows and "
@@ -38,14 +46,28 @@ OF_ARRAYS = {
         "If some values mark gaps, give those to --na-values.",
     ),
     "end-stamps": doubt(
-        "Each {time} of {input} is the end of its bounds, so a mean for January counts as "
-        "February's.",
-        "Write the middle of each row's bounds as its {time}.",
+        "Each {time} of {input} is the turn of a month, and the bounds that it names are not "
+        "there, so a mean for January may count as February's.",
+        "Give the file or the Dataset that has them.",
+    ),
+    "time-units": doubt(
+        "The {time} of {input} cannot be read as dates, so --where goes by its stored numbers, "
+        "which are {units}.",
+        "Give it units such as 'days since 2000-01-01', and one of CF's calendars.",
+    ),
+    "time-units.rest": doubt(
+        "The units of {time} for {input} end in {rest!r}, which is passed over, so its times are "
+        "taken as written.",
+        "If that is a zone, spell it as an offset such as +01:00.",
     ),
     "masks": doubt("{input} has {mask} beside it, which is not applied.", "{remedy}"),
     "feature-types": doubt(
         "{input} holds features of several types ({types}), and all are read.",
         "To choose one, give --where '{label}={first}'.",
+    ),
+    "highly-variable": warning(
+        "{input} marks {count:,} of its genes as highly_variable, and all are used. To keep to "
+        "those, as scanpy does, give --column-mask highly_variable."
     ),
     "logged": doubt(
         "{input} is logged already, by its uns/log1p, and {steps} for raw counts.",
@@ -58,15 +80,19 @@ OF_ARRAYS = {
     ),
     "gains": doubt(
         "{input} has the attribute {attribute} = {values}, which is not applied.",
-        "If it scales each column, give those factors to --column-weights.",
+        "If it scales each column, give --column-weights an array of those factors.",
     ),
     "scale": warning(
-        "{input} has the attribute {attribute} = {values}, which is not applied, so results are in "
-        "the stored units."
+        "{input} has the attribute {attribute} = {values}, which is not applied, so scores and "
+        "variances are in the stored units."
     ),
-    "misfit-coordinate": warning(
-        "{label} has {shape} values where {input} needs {wanted}, so it is not used. Check that "
-        "the file is whole."
+    "scale.steps": doubt(
+        "{input} has the attribute {attribute} = {values}, which is not applied, and which would "
+        "change the result of {option}.",
+        "To apply it, name it as CF does: scale_factor and add_offset.",
     ),
-    "time-units": warning("The units of {time} for {input} end in {rest!r}, which is passed over."),
+    "misfit-coordinate": doubt(
+        "{label} has {shape} values where {input} needs {wanted}, so it is not used.",
+        "If the file was cut off, write it again.",
+    ),
 }

@@ -95,11 +95,11 @@ def list_arrays(place: Place) -> list[Listed]:
         return list_store(Hdf5Store(place, file))
 
 
-def describe_open(dataset: h5py.Dataset, name: str) -> LabelledArray:
+def describe_open(dataset: h5py.Dataset, name: str, request: Request) -> LabelledArray:
     """Describe an open dataset, such as one in memory, as its file's path would."""
     check_numbers(dataset.shape or (), _dtype(dataset), name)
     store = _OpenHdf5(dataset, name)
-    return array_at(store, store.own)
+    return array_at(store, store.own, request)
 
 
 class Hdf5Store(Store):
@@ -151,6 +151,9 @@ class Hdf5Store(Store):
         parts = _stored_sources(file, dataset, axes.sample, self.place, (self._watched,))
         return [_with_conventions(part, dataset, file) for part in parts]
 
+    def fill(self, node: Node) -> Any:
+        return fill_of(self._file[node.path])
+
     def blocks(self, path: str, field: str | None) -> Iterator[Array]:
         with open_file(self.place) as file:
             yield from _blocks(file[path], field)
@@ -170,6 +173,9 @@ class _OpenHdf5(Hdf5Store):
         dataset, source = self._dataset, array_source(self._dataset, self._name, axes)
         source = replace(source, dataset=dataset.name, notes=unwritten_in(dataset, self._name))
         return [_with_conventions(source, dataset, self._file)]
+
+    def fill(self, node: Node) -> Any:
+        return fill_of(self._dataset)
 
     def blocks(self, path: str, field: str | None) -> Iterator[Array]:
         return _blocks(self._file[path], field)

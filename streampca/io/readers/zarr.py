@@ -102,6 +102,11 @@ class ZarrStore(Store):
         source = self._stored(node, axes)
         return [self._with_conventions(source, node, source.fill)]
 
+    def fill(self, node: Node) -> Any:
+        metadata = self._metadata(node.path)
+        is_usual = metadata.get("fill_value") in (None, 0, "NaN")
+        return None if is_usual else interpret(metadata, self.name_of(node)).fill_value
+
     def _with_conventions(self, stored: Source, node: Node, fill: Any) -> Source:
         metadata = self._metadata(node.path)
         is_implied = metadata["zarr_format"] == 2 and "_ARRAY_DIMENSIONS" in node.attributes
@@ -264,13 +269,13 @@ def _attributes(metadata: Metadata, folder: Place) -> Metadata:
     return attributes
 
 
-def describe_open(array: Any, name: str) -> LabelledArray:
+def describe_open(array: Any, name: str, request: Request) -> LabelledArray:
     """Describe an open array in any of zarr's stores, as the path of that store would."""
     check_numbers(array.shape, array.dtype, name)
     store = _OpenZarr(array, name)
     if not (node := store.node(f"/{array.path}")):
         raise InputError(f"{name} has no metadata in its store. Check that it is still there.")
-    return array_at(store, node)
+    return array_at(store, node, request)
 
 
 class _OpenZarr(ZarrStore):
