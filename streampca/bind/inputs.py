@@ -34,7 +34,7 @@ from streampca.bind.opening import (
     chosen_inputs,
     partitions_of,
 )
-from streampca.bind.row_table import RowTable
+from streampca.bind.row_table import RowTable, labelled_alike
 from streampca.bind.spec import COLUMN, Spec, Wanted, missing_numbers
 from streampca.bind.stream import Stream
 from streampca.core.arrays import ABSENT, Array, Picking
@@ -415,7 +415,8 @@ def _typed_alike(opened: Sequence[BoundInput]) -> list[BoundInput]:
         labels = (typed_like(e, typed.get(e.name, e)) if e.is_void else e for e in table.labels)
         return replace(table, labels=list(labels))
 
-    return [replace(each, row_table=alike(each.row_table)) for each in opened]
+    tables = labelled_alike([alike(each.row_table) for each in opened])
+    return [replace(each, row_table=table) for each, table in zip(opened, tables, strict=True)]
 
 
 def _computed_notes(

@@ -62,7 +62,7 @@ class Stream:
                 raise InputError(f"{self.name} has no arrays to name. Give {option} the values.")
         if spec.options.variables and "variables" not in spec.inherited:
             raise InputError(f"{self.name} holds just one thing to read. Drop --variables.")
-        self._spec = Spec().with_options(na_values=spec.options.na_values)
+        self._spec = Spec(latest=spec.revision).with_options(na_values=spec.options.na_values)
         idle = [flag(each) for each in ("id_column", "column_mask", "sample_axes") if each in given]
         notes = [finding("idle-options.stream", flag=each) for each in idle]
         if self._is_table and not (spec.wanted or spec.options.columns):

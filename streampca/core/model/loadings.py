@@ -142,7 +142,7 @@ def components_as_xarray(model: Model, scaling: LoadingScale | None) -> Any:
     coordinates = dict(cells.coords)
     coordinates["component"] = np.arange(1, model.n_components + 1)
     coordinates.setdefault("pc", ("component", coordinates["component"]))
-    attributes = {"model_id": model.id}
+    attributes = {"model_id": model.id, **cells.attrs}
     if scaling is None:  # a nightly job's rotation has never been a part of these
         model = replace(model, rotation=None)
     elif scaling == "covariance" and (units := covariance_units(model)):
@@ -175,7 +175,11 @@ def blank_cells(columns: Columns) -> Any:
     }
     if columns.names:
         coordinates["column"] = list(columns.names)
-    return xarray.DataArray(np.empty(grid.shape, bool), coordinates, dimensions)
+    attributes = {}
+    if projection := grid.projection:
+        coordinates[projection.name] = (), 0, dict(projection.attributes)
+        attributes["grid_mapping"] = projection.name
+    return xarray.DataArray(np.empty(grid.shape, bool), coordinates, dimensions, attrs=attributes)
 
 
 def _decoded(coordinate: Coordinate) -> tuple[Any, dict[str, str]]:

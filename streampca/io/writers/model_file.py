@@ -20,7 +20,7 @@ import h5py
 import numpy as np
 
 from streampca.core.arrays import Array, zeros
-from streampca.core.labels.columns import Columns, Coordinate, Grid
+from streampca.core.labels.columns import Columns, Coordinate, Grid, Projection
 from streampca.core.labels.labels import TEXT, plain
 from streampca.core.model.data import Model, Origin, check_consistent
 from streampca.core.model.diagnostics import CALIBRATION
@@ -190,7 +190,8 @@ def _write_selection(group: h5py.Group, model: Model) -> None:
                 {"name": name, "axes": each.axes, "attributes": {**each.attributes}, "times": times}
             )
         layout = {"shape": grid.shape, "dimensions": grid.dimensions, "coordinates": described}
-        group.attrs["grid"] = json.dumps(layout)
+        projection = {"projection": grid.projection} if grid.projection else {}
+        group.attrs["grid"] = json.dumps(layout | projection)
 
 
 def _write_steps(group: h5py.Group, stored: Mapping[str, Any]) -> None:
@@ -272,7 +273,8 @@ def _read_grid(group: h5py.Group) -> Grid:
         values = read_array(group[f"coordinate{number}"])
         values = values.view(each["times"]) if each["times"] else values
         coordinates[each["name"]] = Coordinate(tuple(each["axes"]), values, each["attributes"])
-    return Grid(tuple(layout["shape"]), tuple(layout["dimensions"]), coordinates)
+    projection = Projection(*layout["projection"]) if "projection" in layout else None
+    return Grid(tuple(layout["shape"]), tuple(layout["dimensions"]), coordinates, projection)
 
 
 def _read_steps(group: h5py.Group) -> dict[str, Any]:
