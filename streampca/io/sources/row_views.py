@@ -85,7 +85,7 @@ class SomeRows(View):
             return stored
         if 2 * count < stored.shape[0]:
             stored = with_innermost(stored, innermost(stored).for_few_rows())
-        digest, spread, last = hashlib.sha256(), 1, np.empty(0, np.int64)
+        digest, spread, last = hashlib.sha256(stored.cut.encode()), 1, np.empty(0, np.int64)
         for block in numbers.blocks(0, count):
             digest.update(block.data)
             edges = np.concatenate([last, block[::_SPREAD_ROWS], block[-1:] + 1])
@@ -94,6 +94,10 @@ class SomeRows(View):
         return cls(**common, stored=stored, numbers=numbers, first=first, spread=spread)
 
     def stored_row(self, row: int) -> int:
+        return self.stored.stored_row(self._number(row))
+
+    def _number(self, row: int) -> int:
+        """Return a row's position in `stored`, which may have left out rows itself."""
         return int(self.numbers.read(row, row + 1)[0]) - self.first
 
     def most_values(self, rows: int) -> int:
@@ -116,7 +120,7 @@ class SomeRows(View):
         return stored.buffer_bytes(step) + stored.library_bytes(step) + 48 * step + copies
 
     def portable(self, start: int, stop: int) -> Source:
-        stored = self.stored.portable(self.stored_row(start), self.stored_row(stop - 1) + 1)
+        stored = self.stored.portable(self._number(start), self._number(stop - 1) + 1)
         return replace(self, stored=stored, numbers=self.numbers.portable(start, stop))
 
     def portable_bytes(self, rows: int) -> int:
