@@ -27,12 +27,19 @@ from streampca.core.labels.labels import TEXT, Labels
 from streampca.errors import EmptyPartError, InputError, blaming
 from streampca.findings import Finding, finding
 from streampca.io.formats import read_place
-from streampca.io.labelled import LabelledArray
-from streampca.io.objects import adapter_of, is_arrow_frame, is_dask_frame, is_instance
+from streampca.io.labelled import NUMBERS, LabelledArray
+from streampca.io.objects import (
+    adapter_of,
+    is_arrow_frame,
+    is_dask_frame,
+    is_instance,
+    log_reader_of,
+)
 from streampca.io.sources.source import reading
 from streampca.options.table import Role
+from streampca.storage.lakes.logs import TableLogs, parts_of_object
 from streampca.storage.paths import input_places
-from streampca.storage.places import Place
+from streampca.storage.places import NULL_KEY, Place
 
 
 class Held(NamedTuple):
@@ -49,8 +56,8 @@ def find_inputs(data: Any) -> list[Input]:
     """Return the inputs in a path, an array-like, a list of those, or an iterable of blocks."""
     if is_instance(data, "xarray", "Dataset"):
         return [Held("The dataset", data)]
-    if _is_frame(data):
-        return [_held("The frame", data)]
+    if _is_frame(data) or log_reader_of(data):
+        return _inputs_in("The frame", data, TableLogs())
     if (isinstance(data, Mapping) or hasattr(data, "attrs")) and not hasattr(data, "shape"):
         raise InputError(f"A {type(data).__name__} holds arrays, and is not one. Give one of them.")
     if not (_is_path(data) or hasattr(data, "shape") or isinstance(data, list | tuple)):
@@ -70,10 +77,14 @@ def find_inputs(data: Any) -> list[Input]:
             raise InputError("The list of inputs is empty. Give at least one.")
         if any(map(_is_an_input, data)):
             named = {f"Item {index} of the list": item for index, item in enumerate(data)}
-    inputs: list[Input] = []
-    for name, item in named.items():
-        inputs += input_places(item) if _is_path(item) else [_held(name, item)]
-    return inputs
+    logs = TableLogs()
+    return [each for name, item in named.items() for each in _inputs_in(name, item, logs)]
+
+
+def _inputs_in(name: str, item: Any, logs: TableLogs) -> list[Input]:
+    if reader := log_reader_of(item):
+        return [*parts_of_object(item, reader)]
+    return [*input_places(item, logs)] if _is_path(item) else [_held(name, item)]
 
 
 def bind_input(item: Input, spec: Spec) -> BoundArray:
@@ -104,6 +115,11 @@ def opened(item: Place | Held, spec: Spec) -> Iterator[LabelledArray]:
     if isinstance(item, Held):
         adapter, client = adapter_of(item.array), spec.options.client
         array = adapter.describe(item.array, item.name, spec.request, client)
+    elif item.logged:  # so that a file which has lost its bytes is not taken for an empty part
+        from streampca.io.readers import parquet
+
+        with blaming(item.address), reading(item):
+            array = replace(parquet.read(item, spec.request), place=item)
     else:
         array = read_place(item, spec.request)
     with ExitStack() as exits:
@@ -115,18 +131,24 @@ def opened(item: Place | Held, spec: Spec) -> Iterator[LabelledArray]:
 
 
 def _bind_one(item: Place | Held, spec: Spec) -> BoundArray:
-    keys, own_keys = (tuple(item.partition), item.own_keys) if isinstance(item, Place) else ((), ())
-    if own_keys:  # a column of a key's name is no data either
-        spec = replace(spec, carried=(*spec.carried, *own_keys))
+    keys, own_keys = (item.partition, item.own_keys) if isinstance(item, Place) else ({}, ())
     with opened(item, spec) as array:
-        bound = bind_array(array, spec, keys)
+        if stored := _stored_keys(array, keys, own_keys, spec):
+            own_keys, array = (*own_keys, *stored), replace(array, revised=2)
+        if own_keys:  # a column of a key's name is no data either
+            spec = replace(spec, carried=(*spec.carried, *own_keys))
+        bound = bind_array(array, spec, tuple(keys))
+    bound = replace(
+        bound,
+        row_table=replace(bound.row_table, own=(*bound.row_table.own, *own_keys)),
+        notes=(*bound.notes, *(finding("stored-key", key=key) for key in stored)),
+    )
     if not array.place:
         return bound
     return replace(
         bound,
         values=bound.values._replace(read=reading(bound.name)(bound.values.read)),
-        row_table=replace(bound.row_table, own=(*bound.row_table.own, *own_keys)),
-        notes=(*bound.notes, *_key_notes(bound, array.place, spec)),
+        notes=(*array.place.notes, *bound.notes, *_key_notes(bound, array.place, spec)),
     )
 
 
@@ -140,8 +162,29 @@ def _own_variables(item: Place | Held, spec: Spec) -> Sequence[str]:
     return variables(item.array, spec.request) if variables else ()  # type: ignore[union-attr]
 
 
+def _stored_keys(
+    array: LabelledArray, keys: Mapping[str, str], own_keys: Sequence[str], spec: Spec
+) -> list[str]:
+    """Name the number columns that a table's own metadata shows to be partition keys.
+
+    Only Parquet and pyarrow's datasets can tell. A column that `--columns` or a model may choose
+    stays data.
+    """
+    is_key = getattr(array.table, "is_key", None)
+    if not is_key or spec.options.columns or spec.revision < 2:
+        return []
+    chosen = spec.wanted.columns.names if spec.wanted else None
+    labels = spec.named.difference(spec.options.names_in("where"))
+    settled = {*own_keys, *labels, *(spec.options.exclude or ()), *(chosen or ())}
+    return [
+        each.name
+        for at, each in enumerate(array.fields)
+        if each.holds == NUMBERS and each.name not in settled and is_key(at, keys)
+    ]
+
+
 def _key_notes(bound: BoundArray, place: Place, spec: Spec) -> Iterator[Finding]:
-    """Warn of a key that counts as data, as it does in a file that is named on its own."""
+    """Doubt a column that counts as data, and has the name of a key that it may not repeat."""
     options, names = spec.options, bound.columns.names or ()
     for key in place.partition if not (options.columns or spec.width) else ():
         if (
@@ -155,7 +198,7 @@ def _key_notes(bound: BoundArray, place: Place, spec: Spec) -> Iterator[Finding]
 def _is_an_input(item: Any) -> bool:
     """Tell whether an item of a list is a whole input, rather than a row."""
     is_whole = _is_frame(item) or _is_path(item) or is_instance(item, "xarray", "Dataset")
-    return is_whole or len(getattr(item, "shape", ())) >= 2
+    return is_whole or bool(log_reader_of(item)) or len(getattr(item, "shape", ())) >= 2
 
 
 def _is_frame(item: Any) -> bool:
@@ -179,12 +222,13 @@ def _is_path(item: Any) -> bool:
 Partition = Mapping[str, Labels]  # each of which has one value
 
 _PADDED = ("month", "day", "hour", "minute")  # whose leading zeros are only for sorting
-_NULLS = ("__HIVE_DEFAULT_PARTITION__", "NULL", "")
+_NULLS = (NULL_KEY, "NULL", "")
 _TYPES = {
     r"0|-?[1-9]\d{0,17}": "i8",  # since a code such as 007 is not 7
     r"\d{4}-\d\d-\d\d": "M8[D]",
     r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d(:\d\d(\.\d+)?)?": "M8[us]",
 }
+_FRACTION = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+([eE][-+]?\d+)?|[eE][-+]\d+)?")
 
 
 class Chosen(NamedTuple):
@@ -200,7 +244,7 @@ def chosen_inputs(items: Sequence[Input], spec: Spec) -> Chosen:
     """Label the inputs, and leave out those that a condition on `file` or on a key rules out."""
     files, partitions = (
         _file_labels(items, file_groups(spec.model) if spec.model else ()),
-        partitions_of(items),
+        partitions_of(items, with_fractions=spec.revision > 1),
     )
     sieves, passes = list[Sieve](), np.ones(len(items), bool)
     for condition in spec.options.conditions:
@@ -263,38 +307,64 @@ def _file_labels(items: Sequence[Input], known: Collection[str]) -> list[str]:
         parts = item.address.split("/")
         endings = ("/".join(parts[first:]) for first in range(len(parts)))
         own = item.stem if len(stems) == len(places) else item.address.removeprefix(folder)
-        return next(filter(known.__contains__, endings), own)
+        return next(filter(known.__contains__, map(_printable, endings)), _printable(own))
 
     return [label(at, item) for at, item in enumerate(items)]
 
 
-def partitions_of(items: Sequence[object]) -> list[Partition]:
-    """Return each input's keys, as whole numbers or times where all the inputs' values are such."""
-    texts = [item.partition if isinstance(item, Place) else {} for item in items]
+def _printable(name: str) -> str:
+    """Spell out, as in `caf\\xe9`, any bytes of a file's name that are not UTF-8."""
+    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
+def partitions_of(items: Sequence[object], with_fractions: bool = False) -> list[Partition]:
+    """Return each input's keys: in the types that a log declares, or else as they look.
+
+    They look like whole numbers or times if all the inputs' values do. Values such as 2.5 stay
+    text, as they are spelt, unless `with_fractions` asks for numbers to compare.
+    """
+    places = [item if isinstance(item, Place) else None for item in items]
+    texts = [place.partition if place else {} for place in places]
+    declared = defaultdict(set)
     by_key = defaultdict(list)
-    for own in texts:
+    for place, own in zip(places, texts, strict=True):
         for key, text in own.items():
             by_key[key].append(text)
+            declared[key].add(place.logged.key_types.get(key) if place and place.logged else None)
     labels: dict[tuple[str, str], Labels] = {}
     for key, found in by_key.items():
-        distinct = list(dict.fromkeys(found))
-        values = _typed(
-            [re.sub(r"^0(?=\d$)", "", each) if key in _PADDED else each for each in distinct]
-        )
+        distinct, (dtype, *others) = list(dict.fromkeys(found)), declared[key]
+        if dtype and not others:
+            values = _typed(distinct, (NULL_KEY,), dtype)
+        else:
+            spelt = [
+                re.sub(r"^0(?=\d$)", "", each) if key in _PADDED else each for each in distinct
+            ]
+            given = [each for each in spelt if each not in _NULLS]
+            values = _typed(spelt, _NULLS, _apparent_type(given, with_fractions))
         labels |= {
-            (key, text): Labels.of(key, values[at : at + 1]) for at, text in enumerate(distinct)
+            (key, text): Labels.of(_printable(key), values[at : at + 1])
+            for at, text in enumerate(distinct)
         }
     return [{key: labels[key, text] for key, text in own.items()} for own in texts]
 
 
-def _typed(texts: list[str]) -> Array:
-    absent = np.isin(texts, _NULLS)
-    given = np.array(texts, TEXT)[~absent]
+def _apparent_type(texts: Sequence[str], with_fractions: bool) -> str:
     for pattern, dtype in _TYPES.items():
-        if all(re.fullmatch(pattern, text) for text in given):
-            with suppress(ValueError):  # as for the 30th of February
-                given = given.astype(str).astype(dtype)
-            break
+        if all(re.fullmatch(pattern, text) for text in texts):
+            return dtype
+    if not (with_fractions and all(map(_FRACTION.fullmatch, texts))):
+        return "O"
+    # Among versions, 1.10 is not 1.1. A writer pads either all of its numbers with zeros or none.
+    is_padded = any(re.search(r"\.\d+0$", text) for text in texts)
+    return "O" if is_padded and len({len(t.partition(".")[2]) for t in texts}) > 1 else "f8"
+
+
+def _typed(texts: list[str], nulls: Collection[str], dtype: str) -> Array:
+    absent = np.array([text in nulls for text in texts])
+    given = np.array(list(map(_printable, texts)), TEXT)[~absent]
+    with suppress(ValueError):  # as for the 30th of February
+        given = given if dtype == "O" else given.astype(str).astype(dtype)
     values = np.full(len(texts), "" if given.dtype == TEXT else 0, given.dtype)
     values[~absent] = given
     return np.ma.array(values, mask=absent)

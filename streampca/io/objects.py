@@ -40,8 +40,12 @@ _ADAPTERS = (
     ("duckdb", ("DuckDBPyRelation", "DuckDBPyConnection"), "arrow"),
     ("pyarrow", ("Array", "ChunkedArray"), "arrow"),
     ("pyarrow.dataset", ("Dataset", "Scanner"), "arrow"),
+    ("datasets", ("Dataset", "IterableDataset"), "arrow"),
+    ("pyiceberg.table", ("DataScan",), "arrow"),
     ("streampca.io.adapters.arrow", ("RecordBatches",), "arrow"),
 )
+# These stand for a table's current files, which the module of `storage.lakes` lists.
+_LOGGED = (("deltalake", "DeltaTable", "delta"), ("pyiceberg.table", "Table", "iceberg"))
 _HELD_BY_ARROW = ("Table", "RecordBatch", "Array", "ChunkedArray")
 
 TRIAL_ROWS = 64  # of a lazy frame, where only values tell whether a column holds vectors
@@ -61,12 +65,17 @@ def _adapter_name(value: Any) -> str:
     if isinstance(value, list | tuple) and value and is_instance(value[0], "pandas", "Series"):
         return "pandas"
     is_frame = hasattr(type(value), "__arrow_c_stream__") and not hasattr(type(value), "dtype")
-    return "arrow" if is_frame else "arrays"
+    return "arrow" if is_frame and not log_reader_of(value) else "arrays"
 
 
 def is_instance(value: Any, module: str, kind: str) -> bool:
     """Tell whether `value` is of the class `module.kind`, without importing the module."""
     return isinstance(value, getattr(sys.modules.get(module), kind, ()))
+
+
+def log_reader_of(value: Any) -> str | None:
+    """Name the reader of the log, if `value` is a library's object for a table that has one."""
+    return next((name for module, kind, name in _LOGGED if is_instance(value, module, kind)), None)
 
 
 def is_arrow_frame(value: Any) -> bool:

@@ -1,11 +1,10 @@
 """Resolution of what users name: paths, URLs, globs, `@FILE` lists and TOML files.
 
-A folder of data files is a dataset, as Spark, Hive, Polars and DuckDB write it, and `input_places`
-expands it into its parts.
+`input_places` expands a folder of data files into its parts, and a table with a log into the files
+that are current.
 """
 
 import glob
-import json
 import os
 import re
 import tomllib
@@ -14,6 +13,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +21,11 @@ from natsort import natsorted
 
 from streampca import wording
 from streampca.errors import InputError, NoMatchError
+from streampca.findings import finding
+from streampca.storage.folders import files_below, parts_among
+from streampca.storage.lakes.logs import LoggedTable, TableLogs, lineage
 from streampca.storage.places import (
-    ZARR_MARKERS,
+    FileEntry,
     LocalPlace,
     Place,
     is_url,
@@ -32,22 +35,10 @@ from streampca.storage.places import (
 )
 from streampca.storage.urls import Url, UrlPlace
 
-_ONE_INPUT = (*ZARR_MARKERS, "matrix.mtx", "matrix.mtx.gz")  # mark a folder that is no dataset
-_HIDDEN = re.compile(r"\..*|_[^=]*|.*_\$folder\$")
-_NO_DATA = re.compile(
-    r"(README|LICEN[CS]E)(\.txt|\.rst)?|.*\.(md|json|ya?ml|html|log|tmp|crc|model\.h5)", re.I
-)
-_STORE = re.compile(r"(.*?\.zarr)/.*")
 _NUMBERED_BY_WRITER = re.compile(r"(part[-._]|data_)?\d+")
-# Only the log of such a table says which of its files are current.
-_LOGS = {
-    r"_delta_log/.*": "a Delta Lake",
-    r"metadata/[^/]*\.metadata\.json": "an Iceberg",
-    r"\.hoodie/.*": "a Hudi",
-}
-_KEYS_AT_THE_END = re.compile(r"(/[^/]+=[^/]*)*/?$")
-_TRANSACTION = re.compile(r"(.*/|)_(started|committed)_(\w+)")  # as Databricks marks its writes
-_HUGGING_FACE_CACHE = re.compile(r"(.*/|)cache-\w+\.arrow")
+_OF_A_TABLE = re.compile(r".*\.parquet|(.*/)?part-\d{5}-[^/]*")  # and so worth looking for a log
+_INSIDE_A_TABLE = re.compile(r".*/(data|[^/]+=[^/]*)")
+_DEEP_IN_A_TABLE = re.compile(r".*/(data/.*|\w\w)")  # among folders with random names
 
 
 def single(name: str | os.PathLike[str]) -> Place:
@@ -160,33 +151,90 @@ def check_stems_differ(named: Iterable[tuple[str, object]], consequence: str) ->
             raise InputError(f"{wording.some(alike)} share the stem {stem!r}, {consequence}")
 
 
-def input_places(name: Any) -> list[Place]:
-    """Return the inputs that a path, a glob or a list file names, with a dataset as its parts."""
-    return [place for line in matches_of(name) for place in _named_by(*line)]
+def input_places(name: Any, logs: TableLogs | None = None) -> list[Place]:
+    """Return the inputs that a path, a glob or a list file names, with a dataset as its parts.
+
+    Tables of Delta Lake and Iceberg are read through `logs`, and without it they are refused.
+    """
+    logs = logs or TableLogs(refuses=True)
+    return [place for line in matches_of(name) for place in _named_by(*line, logs)]
 
 
-def _named_by(pattern: str, matches: list[Place]) -> list[Place]:
+def _named_by(pattern: str, matches: list[Place], logs: TableLogs) -> list[Place]:
     """Expand the datasets among one pattern's matches, and set `below` where stems would clash."""
     fixed = fixed_part(pattern)
     belows = ["" if fixed is None else str(each).removeprefix(fixed) for each in matches]
     is_by_path = fixed is not None and _need_paths(matches, belows, pattern)
-    tabular = (each for each in matches if fixed is not None and each.address.endswith(".parquet"))
-    for root in {_KEYS_AT_THE_END.sub("", each.address.rpartition("/")[0]) for each in tabular}:
-        _refuse_part_of_table(root)
-    places = []
-    found = overlapped(_parts_of, matches, matches[0].most_requests if matches[1:] else 1)
-    for place, below, keys in zip(matches, belows, found, strict=True):
-        if keys is None:
+    listed = list(overlapped(files_below, matches, matches[0].most_requests if matches[1:] else 1))
+    if fixed is None and listed[0] is None:
+        return _file_named_outright(matches[0], logs)
+    tables = {*filter(None, map(partial(_table_around, logs), matches, listed))}
+    roots = {table.root.address: table for table in tables}
+    addresses, places, done = {each.address for each in matches}, list[Place](), set()
+    for place, below, entries in zip(matches, belows, listed, strict=True):
+        table = next(filter(None, map(roots.get, lineage(place.address))), None) if roots else None
+        if table and table.root.address not in addresses:
+            places += () if table in done else table.parts_among(addresses)
+            done.add(table)
+        elif table and table.root.address != place.address:
+            continue  # since the whole table is among the matches
+        elif entries is not None and (parts := _parts_in(place, below, entries, logs)) is not None:
+            places += parts
+        elif not logs.superseding(place):
             places.append(replace(place, below=below) if is_by_path else place)
-        for key in keys or ():
-            places.append(
-                replace(place / key, below=f"{below}/{key}".lstrip("/"), dataset=place.address)
-            )
+    if not places and (tables or listed[0] is None):
+        raise InputError(f"No file that is current matches {pattern}. Check the path.")
     if not places:
         raise NoMatchError(f"{matches[0]} is a folder with no data in it. Check the path.")
     # A pattern such as `lake/**` matches both folders and what they hold.
     firsts = {place.address: place for place in reversed(places)}
     return [place for place in places if firsts[place.address] is place]
+
+
+def _file_named_outright(place: Place, logs: TableLogs) -> list[Place]:
+    """Return a file as any log has it. One that is not current may come from a shell's glob."""
+    if (parts := logs.as_of(place)) is not None:
+        if not parts:
+            raise InputError(f"{place} lists no rows. Give a version of the table that has some.")
+        return parts
+    table = _table_around(logs, place, None)
+    if table and place.address in table.by_address:
+        return [table.by_address[place.address]]
+    folder = table.root if table else logs.superseding(place)
+    return [replace(place, notes=(finding("unlisted-files", folder=folder),)) if folder else place]
+
+
+def _table_around(
+    logs: TableLogs, place: Place, entries: list[FileEntry] | None
+) -> LoggedTable | None:
+    """Return the table that a file, or a folder with these `entries`, is or lies in."""
+    address = place.address
+    if entries is None:
+        return logs.around(address.rpartition("/")[0]) if _OF_A_TABLE.fullmatch(address) else None
+    keys = [each.key for each in entries]
+    if own := logs.within(place, keys).get(""):
+        return own
+    is_worth_asking = not is_url(address) or _DEEP_IN_A_TABLE.fullmatch(address)
+    may_be_inside = is_worth_asking and any(map(_OF_A_TABLE.fullmatch, keys))
+    return logs.around(address) if may_be_inside or _INSIDE_A_TABLE.fullmatch(address) else None
+
+
+def _parts_in(
+    folder: Place, below: str, entries: list[FileEntry], logs: TableLogs
+) -> list[Place] | None:
+    """Return the parts of a dataset and of any tables in it, or None if it is one input."""
+    tables = logs.within(folder, [each.key for each in entries])
+    plain = [each for each in entries if not each.key.startswith(tuple(tables))]
+    if (found := parts_among(folder, plain)) is None:
+        return None
+    parts = {key: [replace(folder / key, below=key, notes=found.notes)] for key in found.keys}
+    for key, table in tables.items():
+        parts[key] = [replace(part, below=key + part.below) for part in table.parts]
+    return [
+        replace(part, below=f"{below}/{part.below}".lstrip("/"), dataset=folder.address)
+        for key in (natsorted(parts) if tables else parts)
+        for part in parts[key]
+    ]
 
 
 def _need_paths(matches: list[Place], belows: list[str], pattern: str) -> bool:
@@ -198,97 +246,6 @@ def _need_paths(matches: list[Place], belows: list[str], pattern: str) -> bool:
     )
     is_first_partition = len(folders) == 1 and bool(partition_in(belows[0]))
     return len(stems) < len(matches) or (is_first_partition and will_recur)
-
-
-def _parts_of(place: Place) -> list[str] | None:
-    """Return the keys of a dataset's parts in natural order, or None for any other input."""
-    if place.is_listed_file or str(place).rstrip("/").endswith(".zarr") or not place.is_folder():
-        return None
-    if place.holds_any(_ONE_INPUT):
-        return None
-    parts, entries = set(), list(place.walk())
-    for entry in entries:
-        _refuse_logged(place, entry.key)
-    root = _KEYS_AT_THE_END.sub("", place.address)
-    is_inside = root != place.address.rstrip("/") or root.endswith("/data")
-    if is_inside or (not is_url(root) and any(e.key.endswith(".parquet") for e in entries)):
-        _refuse_part_of_table(root)
-    superseded = _superseded(place, [entry.key for entry in entries])
-    for entry in entries:
-        if (
-            not entry.size
-            or entry.key in superseded
-            or any(map(_HIDDEN.fullmatch, entry.key.split("/")))
-        ):
-            continue
-        if store := _STORE.fullmatch(entry.key):
-            parts.add(store[1])
-        elif not _NO_DATA.fullmatch(entry.key.rpartition("/")[2]):
-            parts.add(entry.key)
-        if not store and entry.key.endswith("zarr.json"):
-            return None  # so it is a Zarr group with no metadata of its own
-    return None if _are_chunks(parts) else natsorted(parts)
-
-
-def _are_chunks(keys: Iterable[str]) -> bool:
-    """Tell whether files are named like Zarr chunks, as in a store that has lost its metadata."""
-    return any(re.fullmatch(r"(.*/)?(c[./])?\d{1,5}([./]\d+)*", key) for key in keys)
-
-
-def _superseded(place: Place, keys: list[str]) -> set[str]:
-    """Return the files of a folder that its writer's own records show to be no part of the data.
-
-    Databricks leaves those of failed and overwritten writes, and Hugging Face those of its cache.
-    """
-    stored, found = set(keys), set[str]()
-    for marker in filter(None, map(_TRANSACTION.fullmatch, keys)):
-        folder, state, number = marker.groups()
-        if state == "committed":
-            with suppress(ValueError):  # while it is being written
-                removed = json.loads((place / marker[0]).read().tobytes()).get("removed", ())
-                found.update(folder + name for name in removed)
-        elif f"{folder}_committed_{number}" not in stored:
-            found.update(key for key in keys if key.startswith(folder) and f"-tid-{number}-" in key)
-    caches = filter(None, map(_HUGGING_FACE_CACHE.fullmatch, keys))
-    return found | {each[0] for each in caches if f"{each[1]}dataset_info.json" in stored}
-
-
-def _refuse_part_of_table(folder: str) -> None:
-    """Refuse files in a table that has a log: in this folder or, where that is cheap, any above."""
-    if folder.startswith("http"):  # which cannot tell a folder from a page
-        return
-    above = [] if is_url(folder) else map(str, Path(folder).parents)
-    for address in (folder, *above):
-        place = _place_at(address)
-        for log in ("_delta_log", ".hoodie"):
-            if _is_seen(place / log):
-                _refuse_logged(place, f"{log}/")
-        if address.endswith("/data"):
-            table = _place_at(address.removesuffix("/data") or "/")
-            for entry in (table / "metadata").walk() if _is_seen(table / "metadata") else ():
-                _refuse_logged(table, f"metadata/{entry.key}")
-
-
-def _is_seen(folder: Place) -> bool:
-    """Tell whether a folder is there. One beside the inputs may be closed to this user."""
-    with suppress(InputError, PermissionError):
-        return folder.is_folder()
-    return False
-
-
-def _place_at(address: str) -> Place:
-    return UrlPlace(Url(address)) if is_url(address) else LocalPlace.of(address)
-
-
-def _refuse_logged(place: object, key: str) -> None:
-    """Raise `InputError` if `key` belongs to the log of a Delta Lake, Iceberg or Hudi table."""
-    for pattern, kind in _LOGS.items():
-        if found := re.fullmatch(f"(?:(.*)/)?{pattern}", key):
-            table = f"{place}/{found[1]}" if found[1] else place
-            raise InputError(
-                f"{table} is {kind} table, whose folder keeps deleted rows too. Open it with "
-                "Polars or DuckDB, and give that frame."
-            )
 
 
 def read_toml(path: Path) -> dict[str, Any]:

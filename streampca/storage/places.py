@@ -14,7 +14,7 @@ import struct
 import zlib
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from contextvars import copy_context
@@ -29,14 +29,19 @@ import numpy as np
 
 from streampca.core.arrays import Array
 from streampca.credentials import redacted_url
+from streampca.findings import Finding
 from streampca.stored import files_fingerprint
 
 ZARR_MARKERS = ("zarr.json", ".zgroup", ".zarray")  # any of which makes a folder a store
+NULL_KEY = "__HIVE_DEFAULT_PARTITION__"
 
 _SCHEME = re.compile(r"[A-Za-z][\w+.-]+(://|::)")
 
 # A zip member's local header, which ends with the lengths of the two fields that follow it.
 _LOCAL_HEADER = struct.Struct("<26xHH")
+
+# Writers move files away from here, perhaps between the listing of a folder and that of the file.
+_STAGING = re.compile(r"/(_temporary|\.(spark|hive)-staging[^/]*|[._][^/]*\.(tmp|crc))/")
 
 _MOST_FILES, _WINDOWS, _WINDOW_BYTES = 64, 128, 1 << 13  # of `sample_digest`
 
@@ -58,6 +63,25 @@ class FileEntry(NamedTuple):
     changed_ns: int = 0  # a local file's ctime, which no program can put back
 
 
+class LoggedColumn(NamedTuple):
+    """A column of a table with a log, and how to find it in files that may predate its name."""
+
+    name: str
+    arrow_type: Any
+    stored_names: tuple[str, ...]
+    field_id: int | None = None  # which comes first, in a file that has ids
+    default: Any = None  # in files that lack it
+    is_key: bool = False
+
+
+class LoggedFile(NamedTuple):
+    """What a table's log says of one Parquet file. Its partition values are in `Place.below`."""
+
+    columns: Sequence[LoggedColumn]
+    key_types: Mapping[str, str]  # as NumPy spells them
+    deleted: Callable[[], Any] | None = None  # reads the positions of deleted rows, as a bitmap
+
+
 @dataclass(frozen=True)
 class Place(ABC):
     """Read-only, picklable handle on a file or a folder. `str()` names it in messages."""
@@ -67,6 +91,8 @@ class Place(ABC):
     dataset: str = field(default="", compare=False, kw_only=True)  # the address of that folder
 
     is_listed_file: bool = field(default=False, compare=False, kw_only=True)  # and so is no folder
+    logged: LoggedFile | None = field(default=None, compare=False, kw_only=True)
+    notes: tuple[Finding, ...] = field(default=(), compare=False, kw_only=True)  # of its listing
 
     # `read` allocates this many copies of a file's bytes on the way to the caller's buffer.
     copies: ClassVar[int] = 2
@@ -93,8 +119,8 @@ class Place(ABC):
 
     @property
     def partition(self) -> dict[str, str]:
-        """Keys and values of the `key=value` folders in the path, as it was spelt."""
-        return partition_in(str(self))
+        """Keys and values of the `key=value` folders in the path, as it was spelt, or in a log."""
+        return partition_in(self.below if self.logged else str(self))
 
     @property
     def own_keys(self) -> tuple[str, ...]:
@@ -225,7 +251,7 @@ def _walk_folder(folder: str, prefix: str) -> Iterator[FileEntry]:
                 else:
                     yield _entry(prefix + entry.name, entry.stat())
             except FileNotFoundError:
-                if "/_temporary/" not in f"/{prefix}":  # from where Spark moves its files
+                if not _STAGING.search(f"/{prefix}{entry.name}/"):
                     raise
 
 

@@ -211,13 +211,15 @@ def test_a_stored_key_is_no_data_or_else_says_so():
     pl.DataFrame(DATA, NAMES).with_columns(g=DAY).write_parquet("lake", partition_by="g")
     for given in (
         ["lake/g=0", "lake/g=1"],
+        sorted(Path("lake").glob("*/*")),
         ds.dataset(
             "lake", partitioning=ds.partitioning(pa.schema({"g": pa.int64()}), flavor="hive")
         ),
     ):
         assert streampca.fit(given).column_names == tuple(NAMES)
+    pl.DataFrame(DATA, NAMES).with_columns(g=DAY).write_parquet("lake/g=0/all.parquet")
     with doubting("'g' counts as data"):
-        streampca.fit(sorted(Path("lake").glob("*/*")))
+        streampca.fit("lake/g=0/all.parquet")
 
 
 def test_codes_keep_their_zeros_and_months_do_not():

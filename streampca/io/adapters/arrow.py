@@ -3,10 +3,10 @@
 import json
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,8 @@ from streampca.storage.disk import Scratch
 
 _VALUES_SCORED_AT_ONCE = 1 << 20
 _DUCKDB_ROWS = 2048  # which it works in itself
+_LANCE_BUFFER_BYTES = 1 << 26  # for its default of 2 GB
+_IS_KEY = {b"streampca": b"partition key"}  # the metadata of such a field
 
 
 def describe(value: Any, name: str, request: Request, client: Any) -> LabelledArray:
@@ -160,6 +162,12 @@ def batches_of(frame: Any, name: str) -> RecordBatches:
             )
         if is_instance(frame, "duckdb", "DuckDBPyConnection"):
             return _OneShot(_duckdb_reader(frame))
+        if is_instance(frame, "lance", "LanceDataset"):  # a pyarrow dataset only in name
+            return _of_lance(frame)
+        if any(is_instance(frame, "datasets", kind) for kind in ("Dataset", "IterableDataset")):
+            return _of_hugging_face(frame, name)
+        if is_instance(frame, "pyiceberg.table", "DataScan"):
+            return _OneShot(frame.to_arrow_batch_reader())
         if is_instance(frame, "pyarrow.dataset", "Dataset"):
             return _of_dataset(frame)
         if is_instance(frame, "pyarrow.dataset", "Scanner"):
@@ -206,11 +214,64 @@ def _of_dataset(dataset: Any) -> RecordBatches:
 
     partitioning = getattr(dataset, "partitioning", None)
     is_hive = is_instance(partitioning, "pyarrow.dataset", "HivePartitioning")
-    keys = partitioning.schema.names if partitioning and is_hive else ()
-    fields = (
-        each.with_metadata(IS_LABEL) if each.name in keys else each for each in dataset.schema
-    )
-    return _Repeatable(pa.schema(fields, dataset.schema.metadata), take)
+    if partitioning and is_hive:
+        schema = _marked(
+            dataset.schema, lambda each: each.name in partitioning.schema.names, IS_LABEL
+        )
+    else:
+        keys = _keys_of(dataset)
+        schema = _marked(dataset.schema, lambda each: each.name in keys, _IS_KEY)
+    return _Repeatable(schema, take)
+
+
+def _keys_of(dataset: Any) -> set[str]:
+    """Name a dataset's partition keys. Its `partitioning` may be absent, or list every column."""
+    from pyarrow.dataset import get_partition_keys
+
+    try:
+        fragments = dataset.get_fragments()
+        return {key for each in fragments for key in get_partition_keys(each.partition_expression)}
+    except ValueError:  # a filtered dataset gives no fragments
+        partitioning = getattr(dataset, "partitioning", None)
+        names = set(partitioning.schema.names if partitioning else ())
+        return names if len(names) < len(dataset.schema) else set()
+
+
+def _marked(schema: Any, is_chosen: Callable[[Any], bool], metadata: dict[bytes, bytes]) -> Any:
+    fields = (each.with_metadata(metadata) if is_chosen(each) else each for each in schema)
+    return pa.schema(fields, schema.metadata)
+
+
+def _of_lance(dataset: Any) -> RecordBatches:
+    def take(places: list[int], rows: int) -> Iterable[Any]:
+        names = [dataset.schema.names[place] for place in places]
+        few = {"batch_readahead": 1, "fragment_readahead": 1, "io_buffer_size": _LANCE_BUFFER_BYTES}
+        batches: Iterable[Any] = dataset.scanner(names, batch_size=rows, **few).to_batches()
+        return batches
+
+    return _Repeatable(dataset.schema, take)
+
+
+def _of_hugging_face(dataset: Any, name: str) -> RecordBatches:
+    """Read the rows that a dataset gives, which `select`, `filter` or `shuffle` may have chosen."""
+    shown = getattr(dataset, "format", {})
+    if shown.get("type") == "custom":
+        raise InputError(f"{name} has a transform, which is not applied. Apply it with its map().")
+    if shown.get("columns") and not shown["output_all_columns"]:
+        dataset = dataset.select_columns(shown["columns"])
+    dataset = dataset.with_format("arrow")
+    features: Any = dataset.features or {}
+    schema = features.arrow_schema if features else next(dataset.iter(TRIAL_ROWS)).schema
+    classes = {key for key, each in features.items() if is_instance(each, "datasets", "ClassLabel")}
+
+    def take(places: list[int], rows: int) -> Iterator[Any]:
+        own = pa.schema(map(schema.field, places))
+        # A stream's `map` may make these columns of others.
+        chosen = dataset.select_columns(own.names) if shown else dataset
+        for table in chosen.iter(rows):
+            yield from table.select(own.names).cast(own).combine_chunks().to_batches()
+
+    return _Repeatable(_marked(schema, lambda each: each.name in classes, IS_LABEL), take)
 
 
 def _duckdb_reader(result: Any) -> Any:
@@ -256,6 +317,18 @@ class ArrowFrame(ArrowTable):
 
         with self._explaining():
             return arrow.first_length(self.schema.field(place).type, columns())
+
+    def is_key(self, place: int, keys: Mapping[str, str]) -> bool:
+        """Tell whether a column is one of the partition keys of a pyarrow dataset."""
+        return bool(self.schema.field(place).metadata == _IS_KEY)
+
+    def first_cells(self, places: Sequence[int]) -> list[Any]:
+        with self._explaining():
+            if isinstance(self._batches, _OneShot):  # which must lose no batch
+                peeked = (filter(len, self._batches.peek(at)) for at in places)
+                return [each.column(0) for own in peeked for each in islice(own, 1)]
+            batch = next(filter(len, self._batches.take(places, 256)), None)
+            return [] if batch is None else list(batch.columns)
 
     def read(self, taken: Taken, label_places: Sequence[int], scratch: Scratch) -> Rows:
         if (table := self._batches.table) is None:

@@ -1,7 +1,7 @@
 """The reader of Parquet: a table described from its footer, with a source for each row group."""
 
 from collections import defaultdict
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -10,16 +10,18 @@ from typing import Any
 import numpy as np
 
 from streampca.core.arrays import Array, carve
-from streampca.core.labels.labels import LABELS_AT_ONCE, Labels
+from streampca.core.labels.labels import LABELS_AT_ONCE, Labels, as_number
 from streampca.errors import EmptyPartError
 from streampca.io import arrow
 from streampca.io.arrow import BYTES_A_BATCH_VALUE, ArrowTable, batch_rows, pa, pq
 from streampca.io.labelled import LabelledArray, Listed, Request, Rows, Taken
+from streampca.io.readers.parquet_logged import Added, logged_schema, without_deleted
 from streampca.io.readers.parquet_pages import PageIndex, SplicedFile, decoding_bytes, pages_of
 from streampca.io.sources.source import Read, Rectangle, Source, reading, stamp_in
 from streampca.sizes import SIZES
 from streampca.storage.disk import Scratch
 from streampca.storage.places import LocalPlace, Place, Watched
+from streampca.stored import fingerprint
 
 _USUAL_PAGES_BYTES = 5 << 20  # for a page and a dictionary of about a megabyte each
 _LABELS_A_BATCH = 512  # whose length the footer does not tell if they repeat
@@ -43,16 +45,43 @@ class _ParquetTable(ArrowTable):
     """A Parquet file as its footer describes it."""
 
     def __init__(self, place: Place) -> None:
-        self._file = Watched.of(place)
+        self._file = Watched.of(replace(place, logged=None, notes=()))  # which goes to workers
+        self._deleted = place.logged.deleted if place.logged else None
         with opened(self._file) as file:
-            super().__init__(str(place), file.schema_arrow, file.metadata.num_rows)
+            schema, self._stored_rows = file.schema_arrow, file.metadata.num_rows
+        self._origins: Sequence[str | Added] = schema.names  # of each column, in the file
+        if place.logged:
+            schema, self._origins = logged_schema(place, schema)
+        deleted = self._deleted() if self._deleted else ()
+        if deleted and deleted.max() >= self._stored_rows:
+            raise ValueError("its table's log deletes rows that it does not have")
+        super().__init__(str(place), schema, self._stored_rows - len(deleted))
+
+    def is_key(self, place: int, keys: Mapping[str, str]) -> bool:
+        """Tell whether the footer shows that a column of numbers only repeats one of `keys`."""
+        if (text := keys.get(self.fields[place].name)) is None:
+            return False
+        stored, leaves = footer(self._file), self._leaves(Taken((place,), 1))
+        groups = filter(
+            lambda group: group.num_rows, map(stored.row_group, range(stored.num_row_groups))
+        )
+        found = [group.column(leaf).statistics for group in groups for leaf in leaves]
+        if not all(each and each.has_min_max and each.null_count == 0 for each in found):
+            return False
+        bounds = {as_number(str(bound)) for each in found for bound in (each.min, each.max)}
+        return bounds == {as_number(text)}
 
     def vector_length(self, place: int) -> int:
-        return arrow.first_length(self.schema.field(place).type, self._column(place, 16))
+        rows = LABELS_AT_ONCE if isinstance(self._origins[place], Added) else 16
+        return arrow.first_length(self.schema.field(place).type, self._column(place, rows))
+
+    def first_cells(self, places: Sequence[int]) -> list[Any]:
+        return [next(self._column(at, 256), pa.nulls(0)) for at in places]
 
     def read(self, taken: Taken, label_places: Sequence[int], scratch: Scratch) -> Rows:
         labels = [*self.range_labels(self.rows or 0), *map(self._labels, label_places)]
-        return Rows(self._sources(taken), labels)
+        rows = Rows(self._sources(taken), labels)
+        return without_deleted(rows, self._deleted(), scratch) if self._deleted else rows
 
     def _sources(self, taken: Taken) -> list[Source]:
         """Return a source for each row group, or one empty source if there are none."""
@@ -61,6 +90,8 @@ class _ParquetTable(ArrowTable):
             for key, value in (self.schema.metadata or {}).items()
             if key.startswith((b"streampca", b"model_id", b"input_id"))
         }
+        origins = tuple(self._origins[place] for place in taken.places)
+        is_as_stored = origins == tuple(self.fields[place].name for place in taken.places)
         empty = RowGroupSource(
             name=self.name_of(taken),
             shape=(0, taken.width),
@@ -71,7 +102,9 @@ class _ParquetTable(ArrowTable):
             stamp=stamp_in(stamp),
             file=self._file,
             group=0,
-            names=tuple(self.fields[place].name for place in taken.places),
+            # The same file gives other values once a log has moved a name to another column.
+            cut="" if is_as_stored else fingerprint(map(str, origins)),
+            names=origins,
             taken=taken,
             page_bytes=0,
         )
@@ -89,9 +122,11 @@ class _ParquetTable(ArrowTable):
         """Return the footer's numbers for the columns, or for the parts of a column of vectors."""
         stored = footer(self._file)
         paths = {stored.schema.column(leaf).path: leaf for leaf in range(stored.num_columns)}
-        names = [self.fields[place].name for place in taken.places]
-        if taken.is_vectors:
-            return tuple(leaf for path, leaf in paths.items() if path.startswith(f"{names[0]}."))
+        names = [own for at in taken.places if isinstance(own := self._origins[at], str)]
+        if taken.is_vectors and names:
+            return tuple(
+                leaf for path, leaf in paths.items() if f"{path}.".startswith(f"{names[0]}.")
+            )
         return tuple(paths[name] for name in names if name in paths)
 
     def _band(self, index: int, leaves: Sequence[int], taken: Taken) -> int | None:
@@ -106,6 +141,8 @@ class _ParquetTable(ArrowTable):
             is_worthwhile and isinstance(place, LocalPlace) and len(leaves) == len(taken.places)
         ):
             return None
+        if taken.is_vectors and not stored.schema.column(leaves[0]).max_repetition_level:
+            return None  # since they are spelt as text, and its pages do not count their values
         largest = max(map(group.column, leaves), key=lambda chunk: chunk.total_compressed_size)
         with place.open() as file:
             width = taken.width if taken.is_vectors else 1
@@ -138,7 +175,9 @@ class _ParquetTable(ArrowTable):
         return list(map(int, totals))
 
     def _column(self, place: int, batch_rows: int) -> Iterator[Any]:
-        name = self.fields[place].name
+        if isinstance(name := self._origins[place], Added):
+            yield from map(name.column, _lengths(self._stored_rows, batch_rows))
+            return
         with reading(self.name), opened(self._file) as file:
             for batch in file.iter_batches(batch_rows, columns=[name], use_threads=False):
                 yield batch.column(name)
@@ -149,7 +188,7 @@ class _ParquetTable(ArrowTable):
         labels = arrow.labels(
             self.label_name(place),
             kind,
-            self.rows or 0,
+            self._stored_rows,
             lambda: self._column(place, batch_rows),
             self.name,
             self.fields[place].holds == "categories",
@@ -170,7 +209,7 @@ class RowGroupSource(Source):
 
     file: Watched
     group: int
-    names: tuple[str, ...]  # of the columns that are `taken`
+    names: tuple[str | Added, ...]  # of the columns that are `taken`, in the file
     taken: Taken
     page_bytes: int
     band: int | None = None
@@ -221,7 +260,8 @@ class RowGroupSource(Source):
     def _blocks(self, row: int) -> Generator[Array, None, None]:
         """Yield the values from `row` on. Columns whose pages start alike share a reader."""
         alike, step = defaultdict(list), batch_rows(self.taken)
-        for at, name in enumerate(self.names):
+        stored = [name for name in self.names if isinstance(name, str)]
+        for at, name in enumerate(stored):
             pages = _pages(self.file, self.group, self.leaves, self.taken)[at] if row else None
             alike[pages.start_for(row) if pages else 0].append((name, pages))
         with ExitStack() as exits:
@@ -232,11 +272,17 @@ class RowGroupSource(Source):
                 names = [name for name, _ in columns]
                 batches = file.iter_batches(step, [self.group], names, use_threads=False)
                 readers.append(_in_step(batches, row - start, step))
-            for parts in zip(*readers, strict=True):
+            for rows, *parts in zip(_lengths(self.shape[0] - row, step), *readers, strict=True):
                 found = {name: part.column(name) for part in parts for name in part.column_names}
-                columns, first = [found[name] for name in self.names], self.row_offset + row
+                columns = [found[n] if isinstance(n, str) else n.column(rows) for n in self.names]
+                first = self.row_offset + row
                 yield arrow.matrix_of(columns, self.taken, self.dtype, self.name, first)
-                row += len(parts[0])
+                row += rows
+
+
+def _lengths(rows: int, step: int) -> Iterator[int]:
+    """Yield the length of each batch that some rows are cut into."""
+    return (min(step, rows - start) for start in range(0, rows, step))
 
 
 @lru_cache(4)  # each row group is a source of its own, and the footer describes them all

@@ -1,0 +1,111 @@
+"""The parts of a folder that is a dataset, as Spark, Hive, Polars and DuckDB write it."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from natsort import natsorted
+
+from streampca.findings import Finding, finding
+from streampca.storage.lakes import hugging_face, spark
+from streampca.storage.places import ZARR_MARKERS, FileEntry, Place, folders_in
+
+_MATRICES = ("matrix.mtx", "matrix.mtx.gz")
+_HIDDEN = re.compile(r"\..*|_[^=]*|.*_\$folder\$")
+_NO_DATA = re.compile(
+    r"(README|LICEN[CS]E)(\.txt|\.rst)?|.*\.(md|ya?ml|html|log|tmp|crc|model\.h5)"
+    r"|(?!part-\d).*\.json",  # but Spark gives its parts of JSON Lines that suffix
+    re.I,
+)
+_STORE = re.compile(r"(.*?\.zarr)/.*")
+_BESIDE_MATRIX = re.compile(r"(.*)(?:barcodes|features|genes)\.tsv(?:\.gz)?")
+_FILTERED = re.compile(r"(.*/)?(sample_)?filtered_(feature_bc_matrix|gene_bc_matrices/[^/]+)")
+
+
+class FolderParts(NamedTuple):
+    """The paths of a dataset's parts below its folder, in natural order."""
+
+    keys: list[str]
+    notes: tuple[Finding, ...] = ()
+
+
+def files_below(place: Place) -> list[FileEntry] | None:
+    """List a folder that may be a dataset. Return None for anything that is one input."""
+    if place.is_listed_file or str(place).rstrip("/").endswith(".zarr") or not place.is_folder():
+        return None
+    return None if place.holds_any((*ZARR_MARKERS, *_MATRICES)) else list(place.walk())
+
+
+def parts_among(folder: Place, entries: Collection[FileEntry]) -> FolderParts | None:
+    """Choose a dataset's parts among its files. Return None if they are those of a Zarr store."""
+    keys, parts = {entry.key for entry in entries}, set[str]()
+    hugging_face.refuse_hub_cache(folder, keys)
+    for entry in entries:
+        if not entry.size or _is_hidden(entry.key):
+            continue
+        if store := _STORE.fullmatch(entry.key):
+            parts.add(store[1])
+        elif not _NO_DATA.fullmatch(entry.key.rpartition("/")[2]):
+            parts.add(entry.key)
+        if not store and entry.key.endswith("zarr.json"):
+            return None  # so it is a Zarr group with no metadata of its own
+    if _are_chunks(parts):
+        return None
+    notes = []
+    if left_out := parts & _superseded_below(folder, keys):
+        parts -= left_out
+        notes.append(finding("superseded-files", folder=folder))
+    parts = _with_whole_matrices(parts)
+    filtered = {*filter(_FILTERED.fullmatch, parts)}
+    if filtered and _are_outputs_beside(filtered, parts - filtered):
+        parts = filtered
+        notes.append(finding("filtered-cells", folder=folder))
+    return FolderParts(natsorted(parts), (*notes, *hugging_face.split_notes(folder, keys, parts)))
+
+
+def may_be_superseded(name: str) -> bool:
+    """Tell whether a file's name is one that a writer gives who keeps a list of its parts."""
+    return bool(spark.TRANSACTION.search(name) or hugging_face.OWN_FILE.fullmatch(name))
+
+
+def superseded(folder: Place, names: Collection[str]) -> set[str]:
+    """Return those of a folder's own files that its writer's records show to be no part of it."""
+    return spark.uncommitted(folder, names) | hugging_face.unlisted(folder, names)
+
+
+def _superseded_below(folder: Place, keys: Iterable[str]) -> set[str]:
+    names = defaultdict(set)
+    for key in keys:
+        names[folders_in(key) or ""].add(key.rpartition("/")[2])
+    shown = (own for own in names if not _is_hidden(own))
+    return {
+        own + name for own in shown for name in superseded(folder / own.rstrip("/"), names[own])
+    }
+
+
+def _is_hidden(key: str) -> bool:
+    return any(map(_HIDDEN.fullmatch, key.split("/")))
+
+
+def _with_whole_matrices(parts: set[str]) -> set[str]:
+    """Replace the files of each Matrix Market matrix by the one path that names them all."""
+    starts = {key.removesuffix(name) for key in parts for name in _MATRICES if key.endswith(name)}
+    folders = {start for start in starts if start.endswith("/")}
+
+    def is_own(key: str) -> bool:
+        beside = _BESIDE_MATRIX.fullmatch(key)
+        return not (folders_in(key) in folders or (beside and beside[1] in starts))
+
+    return {*filter(is_own, parts), *(each.rstrip("/") for each in folders)} if starts else parts
+
+
+def _are_outputs_beside(filtered: Iterable[str], others: Collection[str]) -> bool:
+    """Tell whether there are other parts, and all belong to runs that have a filtered matrix."""
+    runs = tuple(re.sub(r"(outs/.*|(sample_)?filtered_[^/]*_bc_.*)$", "", key) for key in filtered)
+    return bool(others) and all(key.startswith(runs) for key in others)
+
+
+def _are_chunks(keys: Iterable[str]) -> bool:
+    """Tell whether files are named like Zarr chunks, as in a store that has lost its metadata."""
+    return any(re.fullmatch(r"(.*/)?(c[./])?\d{1,5}([./]\d+)*", key) for key in keys)

@@ -1,0 +1,1 @@
+"""Tables and folders whose own records say which of their files are current."""
