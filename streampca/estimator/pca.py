@@ -35,6 +35,7 @@ from streampca.io.objects import (
     is_instance,
     is_lazy,
     is_on_dask,
+    log_reader_of,
 )
 from streampca.model import Model
 from streampca.options.parsing import called_from_python, parse_options
@@ -417,7 +418,7 @@ def _is_streamed(data: Any) -> bool:
         return not (
             is_instance(data, "polars", "DataFrame") or is_instance(data, "pyarrow", "Table")
         )
-    if is_on_dask(data) or is_instance(data, "anndata", "AnnData"):
+    if is_on_dask(data) or is_instance(data, "anndata", "AnnData") or log_reader_of(data):
         return True
     is_map = isinstance(data, np.memmap) and data.ndim == 2
     return is_map or isinstance(data, str | os.PathLike | Iterator) or _is_chunked(data)

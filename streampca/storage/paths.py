@@ -21,7 +21,7 @@ from natsort import natsorted
 
 from streampca import wording
 from streampca.errors import InputError, NoMatchError
-from streampca.findings import finding
+from streampca.findings import Finding, finding
 from streampca.storage.folders import files_below, parts_among
 from streampca.storage.lakes.logs import LoggedTable, TableLogs, lineage
 from streampca.storage.places import (
@@ -170,7 +170,8 @@ def _named_by(pattern: str, matches: list[Place], logs: TableLogs) -> list[Place
         return _file_named_outright(matches[0], logs)
     tables = {*filter(None, map(partial(_table_around, logs), matches, listed))}
     roots = {table.root.address: table for table in tables}
-    addresses, places, done = {each.address for each in matches}, list[Place](), set()
+    addresses, places = {each.address for each in matches}, list[Place]()
+    done, notes = set[LoggedTable](), set[Finding]()
     for place, below, entries in zip(matches, belows, listed, strict=True):
         table = next(filter(None, map(roots.get, lineage(place.address))), None) if roots else None
         if table and table.root.address not in addresses:
@@ -180,12 +181,16 @@ def _named_by(pattern: str, matches: list[Place], logs: TableLogs) -> list[Place
             continue  # since the whole table is among the matches
         elif entries is not None and (parts := _parts_in(place, below, entries, logs)) is not None:
             places += parts
-        elif not logs.superseding(place):
+        elif folder := logs.superseding(place):
+            notes.add(finding("superseded-files", folder=folder))
+        else:
             places.append(replace(place, below=below) if is_by_path else place)
     if not places and (tables or listed[0] is None):
         raise InputError(f"No file that is current matches {pattern}. Check the path.")
     if not places:
         raise NoMatchError(f"{matches[0]} is a folder with no data in it. Check the path.")
+    if notes:
+        places[0] = replace(places[0], notes=(*places[0].notes, *sorted(notes)))
     # A pattern such as `lake/**` matches both folders and what they hold.
     firsts = {place.address: place for place in reversed(places)}
     return [place for place in places if firsts[place.address] is place]
@@ -199,7 +204,8 @@ def _file_named_outright(place: Place, logs: TableLogs) -> list[Place]:
         return parts
     table = _table_around(logs, place, None)
     if table and place.address in table.by_address:
-        return [table.by_address[place.address]]
+        part = table.by_address[place.address]
+        return [part if part.logged else place]
     folder = table.root if table else logs.superseding(place)
     return [replace(place, notes=(finding("unlisted-files", folder=folder),)) if folder else place]
 
@@ -210,13 +216,13 @@ def _table_around(
     """Return the table that a file, or a folder with these `entries`, is or lies in."""
     address = place.address
     if entries is None:
-        return logs.around(address.rpartition("/")[0]) if _OF_A_TABLE.fullmatch(address) else None
+        return logs.holding(place) if _OF_A_TABLE.fullmatch(address) else None
     keys = [each.key for each in entries]
     if own := logs.within(place, keys).get(""):
         return own
     is_worth_asking = not is_url(address) or _DEEP_IN_A_TABLE.fullmatch(address)
     may_be_inside = is_worth_asking and any(map(_OF_A_TABLE.fullmatch, keys))
-    return logs.around(address) if may_be_inside or _INSIDE_A_TABLE.fullmatch(address) else None
+    return logs.around(place) if may_be_inside or _INSIDE_A_TABLE.fullmatch(address) else None
 
 
 def _parts_in(

@@ -125,6 +125,8 @@ class Place(ABC):
     @property
     def own_keys(self) -> tuple[str, ...]:
         """Keys of `partition` that set this part apart from the others of its dataset."""
+        if self.logged:
+            return tuple(self.partition)
         above = re.search(r"([^/]+=[^/]*/)*$", str(self).removesuffix(self.below))
         return tuple(partition_in((above[0] if above and self.dataset else "") + self.below))
 

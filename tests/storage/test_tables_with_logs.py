@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import distributed
@@ -308,7 +309,28 @@ def test_an_older_version_is_read_where_it_is_named(kind):
         file, first = table.metadata.metadata_log[-1].metadata_file, table.snapshots()[0]
         ways = [file, StaticTable.from_metadata(file), table.scan(snapshot_id=first.snapshot_id)]
     for given in ways:
-        assert_exact(streampca.fit(given, columns=NAMES), DATA * [9, 1, 1, 1, 1])
+        assert_exact(streampca.fit(given), DATA * [9, 1, 1, 1, 1])
+
+
+def test_the_pyarrow_dataset_of_a_delta_table_has_just_its_keys_as_labels():
+    table = delta_table()
+    write_deltalake(table, ROWS[:1].drop(["e"]), mode="append", schema_mode="merge")
+    write_deltalake(table, ROWS[:1].set_column(6, "e", pa.nulls(1, "f8")), mode="append")
+    assert_exact(streampca.fit(DeltaTable("table").to_pyarrow_dataset(), missing="drop"), DATA)
+
+
+def test_the_estimator_takes_a_table(kind):
+    table = WRITERS[kind]()
+    scores = streampca.PCA(2).fit(table).transform(table)
+    assert_same_up_to_signs(scores, scores_of(DATA, 2)[YEARS.argsort(kind="stable")], 1e-12)
+
+
+@pytest.mark.parametrize("name", ["50%20off", "é #1", "name=ours"])
+def test_a_table_whose_folder_has_an_odd_name(kind, name):
+    WRITERS[kind]()
+    Path("table").rename(name)
+    assert_exact(streampca.fit(name), DATA)
+    assert_exact(streampca.fit(f"{data_folder(kind, name)}/year=2010"), DATA[YEARS == 2010])
 
 
 def test_a_copy_of_an_iceberg_table_is_read_from_its_own_files():
@@ -391,6 +413,14 @@ def test_a_log_cannot_send_a_job_to_another_host():
     commit_to_delta("table", {"add": add | {"path": f"http://{HOST}:9/part.parquet"}})
     with pytest.raises(InputError, match="has files in another store"):
         streampca.fit("table")
+
+
+def test_a_file_in_an_archive_has_no_log_to_look_for():
+    with zipfile.ZipFile("all.zip", "w") as archive, archive.open("in/0.parquet", "w") as file:
+        pq.write_table(ROWS, file)
+    assert_exact(
+        streampca.fit(f"zip://in/0.parquet::file://{Path.cwd()}/all.zip", columns=NAMES), DATA
+    )
 
 
 def test_a_log_is_looked_for_once_for_all_the_partitions(bucket):

@@ -167,7 +167,7 @@ def batches_of(frame: Any, name: str) -> RecordBatches:
         if any(is_instance(frame, "datasets", kind) for kind in ("Dataset", "IterableDataset")):
             return _of_hugging_face(frame, name)
         if is_instance(frame, "pyiceberg.table", "DataScan"):
-            return _OneShot(frame.to_arrow_batch_reader())
+            return _of_iceberg(frame)
         if is_instance(frame, "pyarrow.dataset", "Dataset"):
             return _of_dataset(frame)
         if is_instance(frame, "pyarrow.dataset", "Scanner"):
@@ -228,13 +228,24 @@ def _keys_of(dataset: Any) -> set[str]:
     """Name a dataset's partition keys. Its `partitioning` may be absent, or list every column."""
     from pyarrow.dataset import get_partition_keys
 
+    partitioning = getattr(dataset, "partitioning", None)
+    if partitioning and 0 < len(partitioning.schema) < len(dataset.schema):
+        return set(partitioning.schema.names)
     try:
-        fragments = dataset.get_fragments()
-        return {key for each in fragments for key in get_partition_keys(each.partition_expression)}
+        promises = [each.partition_expression for each in dataset.get_fragments()]
     except ValueError:  # a filtered dataset gives no fragments
-        partitioning = getattr(dataset, "partitioning", None)
-        names = set(partitioning.schema.names if partitioning else ())
-        return names if len(names) < len(dataset.schema) else set()
+        return set()
+    # deltalake also promises that a column is null throughout one file, which makes it no key.
+    keys = [set(get_partition_keys(each)) for each in promises]
+    return set.intersection(*keys) if keys else set()
+
+
+def _of_iceberg(scan: Any) -> RecordBatches:
+    batches, metadata = _OneShot(scan.to_arrow_batch_reader()), scan.table_metadata
+    as_they_are = (each for each in metadata.spec().fields if str(each.transform) == "identity")
+    keys = {metadata.schema().find_column_name(each.source_id) for each in as_they_are}
+    batches.schema = _marked(batches.schema, lambda each: each.name in keys, _IS_KEY)
+    return batches
 
 
 def _marked(schema: Any, is_chosen: Callable[[Any], bool], metadata: dict[bytes, bytes]) -> Any:
@@ -319,7 +330,7 @@ class ArrowFrame(ArrowTable):
             return arrow.first_length(self.schema.field(place).type, columns())
 
     def is_key(self, place: int, keys: Mapping[str, str]) -> bool:
-        """Tell whether a column is one of the partition keys of a pyarrow dataset."""
+        """Tell whether a column is one of the partition keys of a dataset or a scan."""
         return bool(self.schema.field(place).metadata == _IS_KEY)
 
     def first_cells(self, places: Sequence[int]) -> list[Any]:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from importlib import import_module
-from itertools import compress, pairwise
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,11 +17,10 @@ from natsort import natsorted
 
 from streampca.errors import InputError
 from streampca.storage.folders import may_be_superseded, superseded
-from streampca.storage.lakes.snapshots import place_at
-from streampca.storage.places import Place, is_url, overlapped, partition_in
+from streampca.storage.places import LocalPlace, Place, overlapped, partition_in
 from streampca.storage.urls import UrlPlace
 
-METADATA_FILE = r"metadata/([^/]*\.metadata\.json(?:\.gz)?)"
+_METADATA_FILE = r"metadata/([^/]*\.metadata\.json(?:\.gz)?)"
 
 
 class LogFormat(NamedTuple):
@@ -34,7 +33,7 @@ class LogFormat(NamedTuple):
     remedy: str = ""  # if there is none
 
 
-_ICEBERG = LogFormat("an Iceberg table", "metadata", METADATA_FILE, "iceberg")
+_ICEBERG = LogFormat("an Iceberg table", "metadata", _METADATA_FILE, "iceberg")
 _STREAM = LogFormat(
     "the output of a Spark stream", "_spark_metadata", "_spark_metadata/.*", "spark"
 )
@@ -57,7 +56,6 @@ _FORMATS = (
     _STREAM,
     _LANCE,
 )
-_KEYS_AT_THE_END = re.compile(r"(/[^/]+=[^/]*)*/?$")
 
 
 @dataclass(frozen=True)
@@ -99,23 +97,25 @@ class LoggedTable:
         root, layouts, folders = f"{self.root.address}/", set(), dict[str, str]()
         for part in self.parts:
             path, own = part.address.removeprefix(root), part.below.rpartition("/")[0]
-            keys = partition_in(path)
+            keys, logged = partition_in(path), partition_in(part.below)
             layouts.add(re.sub(r"=[^/]*", "=", path.rpartition("/")[0]))
-            spelt = repr([keys.get(key) for key in part.own_keys])
-            if len(keys) < len(part.own_keys) or folders.setdefault(own, spelt) != spelt:
+            spelt = repr([keys.get(key) for key in logged])
+            if len(keys) < len(logged) or folders.setdefault(own, spelt) != spelt:
                 return False
         return len(layouts) == 1
 
 
 class TableLogs:
-    """The tables that one job's inputs lie in. Each folder is asked for a log only once.
+    """The tables that one job's inputs lie in. A log is looked for, and read, only once.
 
     With `refuses`, a table of Delta Lake or Iceberg is refused, for a caller that takes a file's
     size and time to tell whether its rows have changed.
     """
 
     def __init__(self, refuses: bool = False) -> None:
-        self._refuses, self._at = refuses, dict[str, LoggedTable | None]()
+        self._refuses, self._without_log = refuses, set[str]()
+        self._at: dict[str, LoggedTable] = {}  # by the address of its folder
+        self._around: dict[str, LoggedTable | None] = {}
         self._superseded: dict[str, set[str]] = {}
 
     def within(self, folder: Place, keys: Collection[str]) -> dict[str, LoggedTable]:
@@ -128,34 +128,42 @@ class TableLogs:
         outer = (at for at in found if not any(at != up and at.startswith(up) for up in found))
         return {at: self._table(folder / at.rstrip("/"), found[at]) for at in outer}
 
-    def around(self, folder: str) -> LoggedTable | None:
-        """Return the table whose folder is the one at this address, or holds it."""
-        for address in _possible_roots(folder):
-            if address not in self._at:
-                place = place_at(address)
+    def around(self, folder: Place) -> LoggedTable | None:
+        """Return the table whose folder this is, or lies in."""
+        for place in _possible_roots(folder):
+            # One folder answers for all those that differ from it only in the values of keys.
+            alike = re.sub(r"=[^/]*", "=", place.address)
+            if place.address not in self._at and alike not in self._without_log:
                 kinds = [each for each in _FORMATS if each is not _LANCE]
                 has = overlapped(partial(_has_log, place), kinds, place.most_requests)
-                found = list(compress(kinds, has))
-                self._at[address] = self._table(place, found[0]) if found else None
-            if table := self._at[address]:
+                if found := list(compress(kinds, has)):
+                    return self._table(place, found[0])
+                self._without_log.add(alike)
+            if table := self._at.get(place.address):
                 return table
         return None
 
+    def holding(self, file: Place) -> LoggedTable | None:
+        """Return the table that a file lies in."""
+        if (address := file.address.rpartition("/")[0]) not in self._around:
+            self._around[address] = self.around(_folder_of(file))
+        return self._around[address]
+
     def as_of(self, file: Place) -> list[Place] | None:
         """Return the parts that one of Iceberg's metadata files lists, or None for another file."""
-        if not (found := re.fullmatch(f"(.*)/{METADATA_FILE}", file.address)):
+        if not (found := re.fullmatch(f".*/{_METADATA_FILE}", file.address)):
             return None
-        root = self._table(place_at(found[1]), _ICEBERG).root
-        return _in_order(_reader("iceberg").parts_at(root, found[2]))
+        root = self._table(_folder_of(_folder_of(file)), _ICEBERG).root
+        return _in_order(_reader("iceberg").parts_at(root, found[1]))
 
     def superseding(self, file: Place) -> Place | None:
         """Return a file's folder, if that has a list of its parts which leaves the file out."""
         address, _, name = file.address.rpartition("/")
-        if not may_be_superseded(name) or address.startswith("http"):
+        if not may_be_superseded(name) or not _can_be_listed(file):
             return None
-        folder = place_at(address)
+        folder = _folder_of(file)
         if address not in self._superseded:
-            self._superseded[address] = superseded(folder, set(names_in(folder)))
+            self._superseded[address] = superseded(folder, _names_in(folder))
         return folder if name in self._superseded[address] else None
 
     def _table(self, root: Place, kind: LogFormat) -> LoggedTable:
@@ -164,8 +172,7 @@ class TableLogs:
                 f"{root} is {kind.kind}, whose log a nightly job does not follow. Use "
                 "`streampca reduce` on it, or give the job a folder of plain Parquet files."
             )
-        table = self._at[root.address] = self._at.get(root.address) or LoggedTable(root, kind)
-        return table
+        return self._at.setdefault(root.address, LoggedTable(root, kind))
 
 
 def parts_of_object(table: Any, reader: str) -> list[Place]:
@@ -191,32 +198,46 @@ def _in_order(parts: Iterable[Place]) -> list[Place]:
     return natsorted(parts, key=lambda part: (part.below, str(part)))
 
 
-def _possible_roots(folder: str) -> list[str]:
-    """Return where to look for a log: in every folder above, or where that is slow, in a few."""
-    if folder.startswith("http"):  # which cannot tell a folder from a page
-        return []
-    folder = _KEYS_AT_THE_END.sub("", folder) if is_url(folder) else folder
-    above = list(lineage(folder))
-    if not is_url(folder):
-        return above
-    # Iceberg's files lie anywhere below `data`, and Delta's may have a folder of random letters.
-    parents = pairwise(above)
-    return [folder, *(up for own, up in parents if re.search(r"/(data|\w\w)$", own))]
+def _possible_roots(folder: Place) -> Iterator[Place]:
+    """Yield where to look for a log: in every folder above, or where that is slow, in a few."""
+    if not isinstance(folder, UrlPlace):
+        yield from map(LocalPlace.of, lineage(folder.address))
+        return
+    is_near, below = True, ""  # up to the first folder that is no partition
+    for address in lineage(str(folder)) if _can_be_listed(folder) else ():
+        # Iceberg's files lie anywhere below `data`, and Delta's may be below two random letters.
+        if is_near or re.fullmatch(r"data|\w\w", below):
+            yield folder
+        folder, below = _folder_of(folder), address.rpartition("/")[2]
+        is_near &= "=" in below
+
+
+def _folder_of(place: Place) -> Place:
+    """Return the folder that holds a place. A URL keeps its credentials."""
+    if isinstance(place, UrlPlace):
+        return UrlPlace(place.url.parent)
+    return LocalPlace.of(Path(place.address).parent)
+
+
+def _can_be_listed(place: Place) -> bool:
+    """Tell whether the folders above a place can be listed, unlike on the web or in an archive."""
+    return not (isinstance(place, UrlPlace) and re.search(r"(^|::)https?:|://.*::", str(place)))
 
 
 def _has_log(folder: Place, kind: LogFormat) -> bool:
     """Tell whether a folder has a log. One beside the inputs may be closed to this user."""
-    log = folder / kind.folder
-    with suppress(InputError, PermissionError, FileNotFoundError):
-        if not log.is_folder():
+    with suppress(InputError, PermissionError):
+        if not (log := folder / kind.folder).is_folder():
             return False
-        paths = (f"{kind.folder}/{name}" for name in names_in(log))
-        return kind is not _ICEBERG or any(re.fullmatch(kind.files, each) for each in paths)
+        names = (f"{kind.folder}/{name}" for name in _names_in(log)) if kind is _ICEBERG else None
+        return names is None or any(re.fullmatch(kind.files, each) for each in names)
     return False
 
 
-def names_in(folder: Place) -> list[str]:
-    """Return the names of all that lies directly in a folder."""
-    if isinstance(folder, UrlPlace):
-        return folder.url.names()
-    return [each.name for each in Path(folder.address).iterdir()]
+def _names_in(folder: Place) -> set[str]:
+    """Return the names of all that lies directly in a folder, as far as this user may list it."""
+    with suppress(InputError, PermissionError, FileNotFoundError):
+        if isinstance(folder, UrlPlace):
+            return set(folder.url.names())
+        return {each.name for each in Path(folder.address).iterdir()}
+    return set()

@@ -10,7 +10,6 @@ from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import quote
 
-from streampca.credentials import current_storage_options
 from streampca.errors import InputError, StreamPCAError
 from streampca.findings import Finding
 from streampca.storage.places import NULL_KEY, LocalPlace, LoggedFile, Place, is_url
@@ -29,21 +28,17 @@ _S3_ARGUMENTS = {
 }
 
 
-def place_at(location: str) -> Place:
-    """Return the place of a path or a URL, as any engine spells it in a log."""
-    location = _plain(location)
-    return UrlPlace(Url(location)) if is_url(location) else LocalPlace.of(location)
-
-
 def _plain(location: str) -> str:
+    """Respell a path or a URL as any engine has it in a log."""
     return re.sub(r"^s3[an]:", "s3:", re.sub(r"^file:(//)?", "", location)).rstrip("/")
 
 
 def root_of_object(location: str, settings: Mapping[str, Any]) -> Place:
     """Return the folder of a library's table object, to be reached as its `settings` say."""
-    root = place_at(location)
-    if current_storage_options() or not (isinstance(root, UrlPlace) and root.url.is_s3):
-        return root
+    if not is_url(location := _plain(location)):
+        return LocalPlace.of(location)
+    if (url := Url(location)).options or not url.is_s3:
+        return UrlPlace(url)
     options: dict[str, Any] = {}
     for key, value in sorted(settings.items()):  # so that s3.region wins over client.region
         name = re.sub(r"^(aws_|s3\.|client\.)", "", key.lower()).replace("-", "_")
@@ -52,7 +47,7 @@ def root_of_object(location: str, settings: Mapping[str, Any]) -> Place:
         options["anon"] = str(options["anon"]).lower() == "true"
     if "region_name" in options:
         options["client_kwargs"] = {"region_name": options.pop("region_name")}
-    return UrlPlace(replace(root.url, options=options))
+    return UrlPlace(replace(url, options=options))
 
 
 def file_of(root: Place, location: str, logged_root: str = "") -> Place:

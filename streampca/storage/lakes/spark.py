@@ -30,7 +30,8 @@ def parts_at(root: Place) -> list[Place]:
             if version != b"v1":
                 raise ValueError("it is not of version 1")
             for entry in map(json.loads, filter(None, lines)):
-                change = current.discard if entry.get("action") == "delete" else current.add
+                is_data = entry.get("action") != "delete" and entry.get("size") != 0
+                change = current.add if is_data else current.discard
                 change(unquote(entry["path"]))
         keys = _keys_below(root, current)
     notes = (finding("table-version", table=root, version=f"batch {numbers.stop - 1}"),)
