@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import IO
+from zipfile import ZipFile
 
 from streampca.core.arrays import Array
 from streampca.errors import InputError
@@ -28,8 +29,8 @@ def read(place: Place, request: Request) -> LabelledArray:
             store.unpack(scratch)
             return Deferred.of(array.open(axes)).read(columns, labels, scratch)
 
-        opened = array.open(axes)  # from which the store learns what it has to unpack
-        return Deferred(unpacked) if store.compressed else opened
+        array.open(axes)  # from which the store learns what it has to unpack or check
+        return Deferred(unpacked)
 
     return replace(array, open=open_values)
 
@@ -45,6 +46,7 @@ class _NpzStore(FlatStore):
         super().__init__(place)
         self._zip, self.members, self._starts = ZipPlace.inside(place), {}, {}
         self.compressed: dict[str, tuple[Place, int]] = {}  # as `located` gives them
+        self._is_checked: dict[str, bool] = {}  # of the arrays that are read in place
         for entry in self._zip.walk():
             with (self._zip / entry.key).open() as file:
                 shape, order, dtype = read_header(file)
@@ -61,23 +63,36 @@ class _NpzStore(FlatStore):
     def located(self, member: FlatArray) -> tuple[Place, int]:
         file, start = self._file(member), self._starts[member.path]
         if (offset := file.stored_offset()) is not None:
+            self._is_checked.setdefault(member.path, False)
             return self.place, offset + start
         return self.compressed.setdefault(member.path, (file, start))
 
     @contextmanager
     def opened(self, member: FlatArray) -> Iterator[IO[bytes]]:
+        self._check(member.path)
         with self._file(member).open() as file:
             file.seek(self._starts[member.path])
             yield file
 
     def unpack(self, scratch: Scratch) -> None:
         """Copy the noted arrays to scratch space, since each seek in a zip starts from the top."""
+        for name in list(self._is_checked):
+            self._check(name)
         for name in self.compressed:
             scratch.reserve(str(self.place), _UNPACKING_BYTES, 1)
             path = scratch.new_folder() / "values"
             with self.opened(self.members[name]) as packed, path.open("wb") as plain:
                 shutil.copyfileobj(packed, plain)
             self.compressed[name] = LocalPlace.of(path), 0
+
+    def _check(self, name: str) -> None:
+        """Compare an uncompressed array with its checksum, which reading in place passes over."""
+        file = self._file(self.members[name])
+        if not self._is_checked.get(name) and file.stored_offset() is not None:
+            with self.place.open() as raw, ZipFile(raw) as archive, archive.open(file.key) as array:
+                while array.read(_UNPACKING_BYTES):
+                    pass
+        self._is_checked[name] = True
 
     def _file(self, member: FlatArray) -> ZipPlace:
         return self._zip / f"{member.path[1:]}.npy"
