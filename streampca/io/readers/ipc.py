@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+import numpy as np
+
 from streampca.io.adapters.arrow import ArrowFrame, RecordBatches
 from streampca.io.arrow import pa
 from streampca.io.labelled import LabelledArray, Listed, Request, Taken
@@ -29,26 +31,47 @@ class _StoredBatches(RecordBatches):
             self.schema = reader.schema
 
     def take(self, places: Sequence[int], rows: int) -> Iterator[Any]:
-        with self._opened() as (reader, pages):
+        stored = sorted(set(places))
+        with self._opened(stored) as (reader, pages):
             is_file = isinstance(reader, pa.ipc.RecordBatchFileReader)
             for batch in (
                 map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
             ):
+                batch.validate()
+                for column in filter(_is_dictionary, batch.columns):
+                    column.dictionary.validate(full=True)
+                wanted = batch.select(np.searchsorted(stored, places).tolist())
                 for start in range(0, len(batch), rows):
-                    yield batch.select(places).slice(start, rows)
+                    yield _validated(wanted.slice(start, rows))
                     if pages:  # or they would count as resident
                         pages.madvise(mmap.MADV_DONTNEED)
 
     @contextmanager
-    def _opened(self) -> Iterator[tuple[Any, mmap.mmap | None]]:
+    def _opened(self, places: Sequence[int] = ()) -> Iterator[tuple[Any, mmap.mmap | None]]:
+        """Open a reader, which decompresses only the columns at `places` if any are given."""
+        options = pa.ipc.IpcReadOptions(included_fields=list(places), use_threads=False)
         with self._place.open() as file:
             opener = pa.ipc.open_file if file.read(6) == b"ARROW1" else pa.ipc.open_stream
             file.seek(0)
             if isinstance(self._place, LocalPlace) and hasattr(mmap, "MADV_DONTNEED"):
                 pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-                yield opener(pa.py_buffer(pages)), pages
+                yield opener(pa.py_buffer(pages), options=options), pages
             else:
-                yield opener(file), None
+                yield opener(file, options=options), None
+
+
+def _is_dictionary(column: Any) -> bool:
+    return bool(pa.types.is_dictionary(column.type))
+
+
+def _validated(batch: Any) -> Any:
+    """Check a few rows' offsets, which Arrow would otherwise follow out of the file.
+
+    A dictionary is checked once for its whole batch, and its indices as they are looked up.
+    """
+    for column in batch.columns:
+        (column.indices if _is_dictionary(column) else column).validate(full=True)
+    return batch
 
 
 class _IpcTable(ArrowFrame):
