@@ -62,6 +62,8 @@ class Stream:
                 raise InputError(f"{self.name} has no arrays to name. Give {option} the values.")
         if spec.options.variables and "variables" not in spec.inherited:
             raise InputError(f"{self.name} holds just one thing to read. Drop --variables.")
+        if spec.options.skip_footer:
+            raise InputError(f"{self.name} is no table. Drop --skip-footer.")
         self._spec = Spec().with_options(na_values=spec.options.na_values)
         idle = [flag(each) for each in ("id_column", "column_mask", "sample_axes") if each in given]
         notes = [finding("idle-options.stream", flag=each) for each in idle]
@@ -115,7 +117,8 @@ class Stream:
 
     def _described(self, block: Any, index: int) -> BoundArray:
         name = f"Block {index} of the stream"
-        if is_arrow_frame(block) or (hasattr(block, "attrs") and not is_sparse(block)):
+        is_named = isinstance(block, list) and any(hasattr(row, "_fields") for row in block[:1])
+        if is_named or is_arrow_frame(block) or (hasattr(block, "attrs") and not is_sparse(block)):
             return self._bind_block(block, name, self._spec)
         bound = self._bind_block(as_matrix(block, name), name, Spec())
         return replace(bound, columns=replace(bound.columns, names=column_names(block)))
