@@ -27,8 +27,8 @@ import xarray as xr
 import zarr
 
 with atheris.instrument_imports(include=["streampca"]):
-    import streampca.io.readers.csv
     import streampca.io.readers.hdf5
+    import streampca.io.readers.lines
     import streampca.io.readers.netcdf3
     import streampca.io.readers.zarr
     from streampca.io.readers.hdf5_tables import literal_in

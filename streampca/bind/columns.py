@@ -12,6 +12,7 @@ import numpy as np
 from streampca import wording
 from streampca.bind.arrays import BoundArray, given_weights
 from streampca.bind.spec import COLUMN, Spec, Wanted, not_there
+from streampca.bind.tables import ID_NAME, text_notes
 from streampca.core.arrays import ABSENT, Array
 from streampca.core.labels.columns import FLOAT32_ROUNDING, Columns, cells_in, shared_attributes
 from streampca.core.labels.conditions import Sieve, nothing_selected
@@ -25,7 +26,6 @@ from streampca.storage import paths
 
 _RANGE = re.compile(r"(-?\d*):(-?\d*)(?::(-?0*[1-9]\d*)?)?")
 _INDEX = re.compile(r"-?\d+")
-_ID_NAME = re.compile(r"(\w+[_ ])?id|index|date|time(stamp)?|row_?(number|names?)", re.IGNORECASE)
 
 
 class Allowed(NamedTuple):
@@ -98,11 +98,16 @@ def choose_columns(
     if options.exclude:
         wanted &= ~_listed(options.exclude, bound, "--exclude")[0]
 
+    table = bound.array.table if bound.is_table else None
+    unsure = [at for at, holds in bound.others.items() if wanted[at] and holds != ROW_LABELS]
+    doubts = text_notes(table, unsure) if table and unsure else []
     left_out = defaultdict(list)
     for place, holds in bound.others.items():
         if wanted[place] and holds != ROW_LABELS:
             left_out[holds].append(bound.columns.label(place))
         wanted[place] = False
+    if doubts and not wanted.any():
+        raise InputError(doubts[0].with_remedy)
     if len(bound.others) >= bound.columns.total:
         raise InputError(
             f"{bound.name} has no columns of numbers. Check that it is the right file; if it is "
@@ -121,7 +126,7 @@ def choose_columns(
         )
         for holds, labels in left_out.items()
     ]
-    notes += _range_notes(bound, options)
+    notes += [*doubts, *_range_notes(bound, options)]
     places, names = np.flatnonzero(wanted), bound.columns.names
     if names and bound.is_table and not options.columns:
         notes += id_notes(bound.name, (names[at] for at in places))
@@ -130,7 +135,7 @@ def choose_columns(
 
 def id_notes(owner: str, names: Iterable[str]) -> list[Finding]:
     """Doubt the columns of a table's data that are named like labels."""
-    suspects = wording.some([repr(each) for each in names if _ID_NAME.fullmatch(each)])
+    suspects = wording.some([repr(each) for each in names if ID_NAME.fullmatch(each)])
     return [finding("id-column.named", input=owner, columns=suspects)] if suspects else []
 
 

@@ -12,10 +12,10 @@ from streampca.bind.spec import Spec
 from streampca.core.labels.labels import LABELS_AT_ONCE, Labels
 from streampca.errors import InputError
 from streampca.findings import Finding, finding
-from streampca.io.labelled import FLAWS, NUMBERS, Field, LabelledArray, Rows, Table, Taken
+from streampca.io.labelled import FLAWS, NUMBERS, VECTORS, Field, LabelledArray, Rows, Table, Taken
 from streampca.io.sources.row_views import SomeRows
 from streampca.io.sources.source import Source, split_rows
-from streampca.io.spelling import MISSING, NUMBER
+from streampca.io.spelling import MISSING, NUMBER, vector_length
 from streampca.storage.disk import Scratch
 
 ID_NAME = re.compile(r"(\w+[_ ])?id|index|date|time(stamp)?|row_?(number|names?)", re.IGNORECASE)
@@ -23,7 +23,7 @@ ID_NAME = re.compile(r"(\w+[_ ])?id|index|date|time(stamp)?|row_?(number|names?)
 _MOST_TEXT_COLUMNS = 256  # that are looked into
 _LEAST_SHARE = 0.8  # of a column's cells that must be numbers, since a stray word makes it text
 _SHORTEST_CODE = 4  # in digits, as of a year or a postcode
-_ABOUT_ROWS = {"samples.codes": 0, "samples.totals": -1, "samples.counters": -1}
+_ABOUT_ROWS = {"samples.codes": 0, "samples.total-line": -1, "samples.counters": -1}
 
 
 def settled(array: LabelledArray, spec: Spec) -> LabelledArray:
@@ -34,8 +34,9 @@ def settled(array: LabelledArray, spec: Spec) -> LabelledArray:
             raise InputError(f"{array.name} is no table. Drop --skip-footer.")
         return array
     wanted = spec.wanted.columns.names if spec.wanted else spec.options.columns
-    if wanted and not table.is_text:
-        _take_as_numbers(table, set(wanted))
+    _take_as_data(
+        table, set(wanted or ()), (spec.options.dataset or spec.fallback or "").lstrip("/")
+    )
     array = replace(array, notes=tuple(_graded(each, spec) for each in array.notes))
     if not footer or table.is_text:  # whose reader leaves it unparsed
         return array
@@ -57,15 +58,22 @@ def _text_places(table: Table) -> list[int]:
     return [at for at, each in enumerate(table.fields) if each.holds.startswith("text")]
 
 
-def _take_as_numbers(table: Table, names: set[int | str]) -> None:
-    """Make these columns of text columns of numbers, unless their first cells hold a word."""
-    if not (places := [at for at in _text_places(table) if table.fields[at].name in names]):
-        return
+def _take_as_data(table: Table, names: set[int | str], vectors: str) -> None:
+    """Take the columns of text with these `names` as numbers, and one as `vectors`, if they are."""
     fields = list(table.fields)
-    for at, cells in zip(places, table.first_texts(places), strict=False):
-        if all(map(NUMBER.fullmatch, _filled(cells))):
+    places = [
+        at for at in _text_places(table) if (name := fields[at].name) in names or name == vectors
+    ]
+    for at, cells in zip(places, table.first_texts(places) if places else (), strict=False):
+        if fields[at].name == vectors and vector_length(cells):
+            fields[at] = Field(vectors, VECTORS)
+        elif fields[at].name in names and not _has_many_words(_filled(cells)):
             fields[at] = Field(fields[at].name, NUMBERS)
     table.fields = fields
+
+
+def _has_many_words(cells: Sequence[str]) -> bool:
+    return sum(map(bool, map(NUMBER.fullmatch, cells))) < _LEAST_SHARE * len(cells)
 
 
 def _filled(cells: Iterable[str]) -> list[str]:
@@ -76,11 +84,12 @@ def text_notes(table: Table, places: Iterable[int]) -> list[Finding]:
     """Doubt those columns of text at `places` that seem to hold measurements."""
     places = set(places)
     texts = [at for at in _text_places(table) if at in places][:_MOST_TEXT_COLUMNS]
-    names = [
-        table.fields[at].name
-        for at, cells in zip(texts, table.first_texts(texts) if texts else (), strict=False)
-        if _are_measurements(table.fields[at].name, _filled(cells))
-    ]
+    names = []
+    for at, cells in zip(texts, table.first_texts(texts) if texts else (), strict=False):
+        if vector_length(cells):
+            return [finding("numbers-as-text.lists", input=table.name, name=table.fields[at].name)]
+        if _are_measurements(table.fields[at].name, _filled(cells)):
+            names.append(table.fields[at].name)
     if not names:
         return []
     spelt = wording.some([repr(each) for each in names])
@@ -90,7 +99,7 @@ def text_notes(table: Table, places: Iterable[int]) -> list[Finding]:
 def _are_measurements(name: str, cells: Sequence[str]) -> bool:
     """Tell whether text is mostly numbers, and unlike ids, years and codes."""
     numbers = list(filter(NUMBER.fullmatch, cells))
-    if len(numbers) <= _LEAST_SHARE * len(cells) or ID_NAME.fullmatch(name):
+    if not numbers or _has_many_words(cells) or ID_NAME.fullmatch(name):
         return False
     if not all(map(str.isdecimal, numbers)):
         return any("." in each or each[0] == "-" for each in numbers)  # since 12e4 may be a hash
@@ -147,7 +156,10 @@ def checked_rows(sources: Sequence[Source], table: RowTable) -> tuple[Sequence[S
     """Refuse flaws in the rows that conditions have kept, and drop the doubts about other rows."""
     refuse_flaws(table.labels)
     table = replace(table, labels=[each for each in table.labels if each.name != FLAWS])
-    if not (table.kept and any(note.key in _ABOUT_ROWS for s in sources for note in s.notes)):
+    is_turned = bool(table.dimensions)
+    if is_turned or not (
+        table.kept and any(n.key in _ABOUT_ROWS for s in sources for n in s.notes)
+    ):
         return sources, table
     ends = [int(block[at]) for block in table.kept.blocks() if len(block) for at in (0, -1)]
     total = (table.count or 0) + table.left_out

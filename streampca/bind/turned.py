@@ -6,26 +6,31 @@ The features' names must be known before anything else, so the table is read onc
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import compress, takewhile
 
 import numpy as np
 
 from streampca import wording
 from streampca.bind.axes import check_size
 from streampca.bind.spec import Spec, not_there
+from streampca.bind.tables import refuse_flaws
 from streampca.core.arrays import Array, zeros
+from streampca.core.labels.conditions import Sieve
 from streampca.core.labels.labels import TEXT, Labels, are_present, as_numbers
 from streampca.errors import InputError
-from streampca.findings import finding
+from streampca.findings import Finding, finding
 from streampca.io.copying import copy_to_scratch
-from streampca.io.labelled import NUMBERS, ROW_LABELS, Deferred, LabelledArray, Rows
+from streampca.io.labelled import FLAWS, NUMBERS, ROW_LABELS, Deferred, LabelledArray, Rows
 from streampca.io.sources.files import FlatSource
 from streampca.io.sources.source import Axes, Source, split_rows
+from streampca.io.spelling import COUNTER
 from streampca.storage.disk import Scratch, temporary_folder
 
 SAMPLE = "sample"  # the name of the row label that holds the table's column names
 
 _VALUES_AT_ONCE = 1 << 20
 _FEWEST_FOR_AN_AXIS = 8  # rows, below which numbers may run one way by chance
+_COUNTERS = "samples.counters"
 _ABOUT_GENES = ("start", "end", "length", "width", "strand", "chr")  # as featureCounts writes
 
 
@@ -47,7 +52,9 @@ def turned(array: LabelledArray, spec: Spec) -> LabelledArray:
     places = sorted(
         {*texts, *trailing, numbers[0], *(at for at, each in enumerate(names) if each in wanted)}
     )
-    labels, count = _labels(name, partial(read, np.array(numbers[:1]), places), len(numbers), spec)
+    # Text is not parsed in a sample that is left out. Another stands in for it, and is dropped.
+    parsed = _passing(numbers, names, spec) if array.table and array.table.is_text else numbers
+    labels, count = _labels(name, partial(read, np.array(parsed[:1]), places), len(numbers), spec)
 
     if trailing and not are_present(labels.pop("").values()).any():
         numbers.pop()
@@ -72,10 +79,17 @@ def turned(array: LabelledArray, spec: Spec) -> LabelledArray:
     axis = naming[0] if naming and naming[0] not in ("", SAMPLE) else "feature"
     along = {key: replace(each, dimensions=(axis,)) for key, each in labels.items()}
     own = Labels.of(SAMPLE, np.array([names[at] for at in samples], TEXT), dimensions=(SAMPLE,))
+    is_chosen = options.columns or options.exclude or spec.wanted or axis in spec.compared
+    if naming and not is_chosen:
+        notes += _counter_notes(name, labels[naming[0]])
     features = [_as_coordinate(along[each], axis, options.decimal) for each in naming[:1]]
 
     def convert(scratch: Scratch) -> list[Source]:
-        return [_transposed(read(np.array(samples), [], scratch).sources, scratch)]
+        is_parsed = np.isin(samples, parsed)
+        rows = read(np.where(is_parsed, samples, samples[is_parsed.argmax()]), [], scratch)
+        refuse_flaws(rows.labels)
+        source = _transposed(rows.sources, scratch)
+        return [replace(source, notes=tuple(n for n in source.notes if n.key != _COUNTERS))]
 
     return LabelledArray(
         name=name,
@@ -92,6 +106,24 @@ def turned(array: LabelledArray, spec: Spec) -> LabelledArray:
     )
 
 
+def _passing(places: list[int], names: Sequence[str], spec: Spec) -> list[int]:
+    """Return those of the samples at `places` that meet the conditions on their names."""
+    labels = Labels.of(SAMPLE, np.array([names[at] for at in places], TEXT))
+    passes = np.ones(len(places), bool)
+    for each in spec.options.conditions:
+        if each.name == SAMPLE:
+            passes &= Sieve(each).passes(labels.values(), labels, "the table")
+    return list(compress(places, passes)) or places
+
+
+def _counter_notes(name: str, features: Labels) -> list[Finding]:
+    """Doubt the features with which HTSeq closes its counts."""
+    last = np.ma.compressed(features.values()).tolist()[::-1]
+    counters = list(takewhile(lambda each: COUNTER.fullmatch(str(each)), last))[::-1]
+    note = finding(_COUNTERS, input=name, names=wording.some(counters), count=len(counters))
+    return [note] if counters else []
+
+
 def _labels(
     name: str, read: Callable[[Scratch], Rows], samples: int, spec: Spec
 ) -> tuple[dict[str, Labels], int]:
@@ -100,7 +132,8 @@ def _labels(
         rows = read(Scratch(folder, lambda *_: 1))
         count = sum(source.shape[0] for source in rows.sources)
         check_size(name, samples, count, spec.options)
-        return {each.name: Labels.of(each.name, each.values()) for each in rows.labels}, count
+        labels = (each for each in rows.labels if each.name != FLAWS)
+        return {each.name: Labels.of(each.name, each.values()) for each in labels}, count
 
 
 def _is_an_axis(labels: Labels, decimal: str) -> bool:

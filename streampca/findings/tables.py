@@ -1,6 +1,6 @@
 """What a table's layout, names or values leave open."""
 
-from streampca.findings.kinds import doubt, fact, warning
+from streampca.findings.kinds import doubt, fact
 
 OF_TABLES = {
     "header.words": doubt(
@@ -15,10 +15,6 @@ OF_TABLES = {
     "header.level": doubt(
         "{input}: line {line} is taken as a further level of names, since those above it repeat.",
         "If it is data, give --skip-rows {before}.",
-    ),
-    "empty-rows": doubt(
-        "{input} has {count} with every field empty, and skipping those moves the later rows up.",
-        "If they are rows of gaps, write NaN in them. If not, delete them.",
     ),
     "id-column.named": doubt(
         "{input}: {columns} counts as data, though it is named like a label.",
@@ -35,21 +31,45 @@ OF_TABLES = {
     "samples.annotation": doubt(
         "{input}: {columns} count as samples.", "If they are none, give --where {condition!r}."
     ),
+    "samples.codes": doubt(
+        "{input}: line {line} has a word where the rows below have a date.",
+        "If it is no sample, give --where {condition!r}.",
+    ),
+    "samples.counters": doubt(
+        "{input} ends with {names}, which count the reads that fell in no gene.",
+        "To leave them out, give --skip-footer {count}.",
+    ),
     "samples.totals": doubt(
         "{input}: its last row is the sum of the others.",
-        "If that is a total, remove it.",
+        "If that is a total, give --skip-footer 1.",
+    ),
+    "samples.total-line": doubt(
+        "{input}: its last row is the sum of the others, in line {line}.",
+        "If that is a total, give --skip-footer {count}.",
+    ),
+    "late-keys": doubt(
+        "{input}: line {line} has a number for {key!r}, which is left out since the first lines "
+        "lack that key.",
+        "If it is data, give the first line that key too, with null.",
     ),
     "numbers-as-text": doubt(
         "{input}: numbers are held as text in {columns}, and text is left out.",
         "If they are data, give --columns ':,{names}'. If not, give --exclude {names!r}.",
     ),
-    "pickled-names": warning(
+    "numbers-as-text.lists": doubt(
+        "{input}: lists of numbers are held as text in {name!r}, and text is left out.",
+        "If they are the data, give --dataset {name!r}. If not, give --exclude {name!r}.",
+    ),
+    "pickled-names": doubt(
         "{input} keeps some column names as pickled objects, which are never read, so they are "
-        "called {names}, and match by place. Write them as plain str."
+        "called {names}, and match by place.",
+        "If the columns' order may differ, write their names as plain str.",
     ),
-    "skipped-rows": warning(
-        "{input}: --skip-rows skips lines that look like part of the table: {lines}."
+    "skipped-rows": doubt(
+        "{input}: --skip-rows skips lines that look like part of the table: {lines}.",
+        "If they are, give --skip-rows {before}.",
     ),
+    "footer": fact("{input}: what follows the row in line {line} is left out as a footer."),
     "other-columns": fact("{input}: {count} of {holds} {verb} left out: {columns}."),
     "other-columns.vectors": fact(
         "{count} beside the lists in {vectors!r} {verb} left out: {columns}. --carry takes them "

@@ -1,7 +1,9 @@
 """Arrow's schemas and columns as tables, matrices and labels. Importing it imports pyarrow."""
 
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,14 @@ from streampca.core.arrays import Array
 from streampca.core.labels.labels import LABELS_AT_ONCE, TEXT, Labels
 from streampca.errors import InputError, missing_extra
 from streampca.io.labelled import NUMBERS, ROW_LABELS, SPARK_VECTOR, VECTORS, Field, Table, Taken
+from streampca.io.spelling import (
+    LIST_IN_A_CALL,
+    MISSING,
+    SCALAR_IN_A_CALL,
+    list_problem,
+    no_number,
+    vector_length,
+)
 from streampca.sizes import SIZES
 
 try:
@@ -24,11 +34,14 @@ except ImportError:
     raise missing_extra("Parquet or CSV", "tables") from None
 
 pa.array([])  # Arrow imports pandas, if it is there, on first use. The budget has to see that.
+if pandas := sys.modules.get("pandas"):  # which only now registers its type for periods
+    pa.array(pandas.array([], "period[D]"))
 
 __all__ = ["pa", "pa_csv", "pc", "pq"]  # which the others take from here, for the refusal above
 
 IS_LABEL = {b"streampca": b"row labels"}  # the metadata of a field that is no data
 BYTES_A_BATCH_VALUE = 48  # with its levels, and what Arrow's growing buffers leave behind
+_CELLS_GLANCED_AT, _VALUES_PARSED_AT_ONCE = 256, 1 << 14
 
 
 def number_type(types: Iterable[Any]) -> np.dtype[Any]:
@@ -37,7 +50,10 @@ def number_type(types: Iterable[Any]) -> np.dtype[Any]:
     It is a float even for integers, since any value may be null.
     """
     short = all(
-        pa.types.is_null(kind) or kind == pa.float32() or kind.bit_width <= 16 for kind in types
+        pa.types.is_null(kind)
+        or kind == pa.float32()
+        or (not _is_text(kind) and kind.bit_width <= 16)
+        for kind in types
     )
     return np.dtype(np.float32 if short else np.float64)
 
@@ -45,10 +61,42 @@ def number_type(types: Iterable[Any]) -> np.dtype[Any]:
 def numbers(column: Any) -> Array:
     """Return a column of numbers as a NumPy array, with NaN for nulls."""
     kind = column.type
+    if _is_text(kind):
+        column = with_nulls(pc.utf8_trim_whitespace(column.cast(pa.large_string())))
     if not (pa.types.is_floating(kind) or pa.types.is_integer(kind)):
         # Arrow's own cast of a decimal is not always the nearest float.
         column = (column.cast(pa.string()) if pa.types.is_decimal(kind) else column).cast("f8")
     return as_numpy(column)
+
+
+def with_nulls(cells: Any, missing: Iterable[str] = MISSING) -> Any:
+    """Return text with nulls in place of the spellings of a missing value."""
+    return pc.if_else(pc.is_in(cells, pa.array(missing, cells.type)), None, cells)
+
+
+def parsed_lists(cells: Any, length: int) -> Any:
+    """Parse text to lists of `length` floats, or return None if any cell but a null is not one."""
+    if pc.match_substring(cells, "(").true_count:
+        for call in (LIST_IN_A_CALL, SCALAR_IN_A_CALL):
+            cells = pc.replace_substring_regex(cells, call, r"\1")
+    last = pc.utf8_slice_codeunits(cells, -1).drop_null()
+    if pc.is_in(last, pa.array([*"]})"], last.type)).false_count:  # as in a file that is cut short
+        return None
+    lists = pc.ascii_split_whitespace(
+        pc.ascii_trim(pc.replace_substring(cells, ",", " "), "[]{}() \n")
+    )
+    if pc.equal(lists.value_lengths(), length).false_count:
+        return None
+    for has_gaps in (False, True):
+        with suppress(pa.ArrowInvalid):
+            values = (with_nulls(lists.values) if has_gaps else lists.values).cast(pa.float64())
+            return pa.ListArray.from_arrays(lists.offsets, values, mask=cells.is_null())
+    return None
+
+
+def _is_text(kind: Any) -> bool:
+    types = pa.types
+    return bool(types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind))
 
 
 def labels(
@@ -108,6 +156,8 @@ def _label_values(column: Any) -> Array:
         values = as_numpy(column.fill_null(pa.scalar(0).cast(kind)))
     elif types.is_floating(kind) or types.is_timestamp(kind) or types.is_date(kind):
         values = as_numpy(column)
+    elif getattr(kind, "extension_name", "") == "pandas.period":
+        values = np.array(list(map(str, column.to_pandas())), TEXT)
     else:
         items = column.to_pylist()
         values = np.array(
@@ -127,9 +177,9 @@ class ArrowTable(Table):
         self.name, self.schema, self.rows = name, schema, rows
         if len(set(schema.names)) < len(schema.names):
             raise InputError(f"{name} has several columns of one name. Rename all but one.")
-        pandas = schema.pandas_metadata or {}
-        index = pandas.get("index_columns", [])
-        by_pandas = {each.get("field_name"): each for each in pandas.get("columns", [])}
+        noted = schema.pandas_metadata or {}
+        index = noted.get("index_columns", [])
+        by_pandas = {each.get("field_name"): each for each in noted.get("columns", [])}
         self.fields = [
             Field(each.name, _column_holds(each, by_pandas.get(each.name, {}), index))
             for each in schema
@@ -139,6 +189,15 @@ class ArrowTable(Table):
     def dtype(self, taken: Taken) -> np.dtype[Any]:
         kinds = [self.schema.field(place).type for place in taken.places]
         return vector_type(kinds[0]) if taken.is_vectors else number_type(kinds)
+
+    def first_cells(self, places: Sequence[int]) -> list[Any]:
+        """Return a first batch of each of these columns, or nothing if there is none to be had."""
+        return []
+
+    def first_texts(self, places: Sequence[int]) -> list[list[str]]:
+        return [
+            each[:_CELLS_GLANCED_AT].drop_null().to_pylist() for each in self.first_cells(places)
+        ]
 
     def label_name(self, place: int) -> str:
         name = self.fields[place].name
@@ -165,12 +224,18 @@ def matrix_of(
         return _vectors(columns[0], taken.width, dtype, name, first_row)
     values = np.empty((len(columns[0]), taken.width), dtype, "F")
     for place, column in enumerate(columns):
-        values[:, place] = numbers(column)
+        try:
+            values[:, place] = numbers(column)
+        except pa.ArrowInvalid as error:
+            if not _is_text(column.type):
+                raise
+            raise no_number(name, error) from error
     return values
 
 
 def vector_type(kind: Any) -> np.dtype[Any]:
-    kind = _stored_type(kind)
+    if _is_text(kind := _stored_type(kind)):
+        return np.dtype(np.float64)
     return number_type([(kind["values"].type if _is_spark(kind) else kind).value_type])
 
 
@@ -179,7 +244,10 @@ def first_length(kind: Any, columns: Iterable[Any]) -> int:
     if pa.types.is_fixed_size_list(kind := _stored_type(kind)):
         return int(kind.list_size)
     for column in columns:
-        if len(lengths := _lengths(_stored(column)).drop_null()):
+        if _is_text(kind):
+            if length := vector_length(column[:_CELLS_GLANCED_AT].drop_null().to_pylist()):
+                return length
+        elif len(lengths := _lengths(_stored(column)).drop_null()):
             return int(lengths[0].as_py())
     return 0
 
@@ -190,7 +258,8 @@ def _vectors(column: Any, width: int, dtype: np.dtype[Any], name: str, first_row
             f"{name} holds tensors whose axes are stored in another order. Make them contiguous "
             "first, as with np.ascontiguousarray."
         )
-    column = _stored(column)
+    if _is_text((column := _stored(column)).type):
+        return _vectors_in_text(column, width, name, first_row)
     lengths = as_numpy(_lengths(column).fill_null(width))
     if (lengths != width).any():
         row = int((lengths != width).argmax())
@@ -207,6 +276,19 @@ def _vectors(column: Any, width: int, dtype: np.dtype[Any], name: str, first_row
         return present.astype(dtype, copy=False)
     values = np.full((len(column), width), np.nan, dtype)
     values[as_numpy(column.is_valid())] = present
+    return values
+
+
+def _vectors_in_text(column: Any, width: int, name: str, first_row: int) -> Array:
+    values, step = np.empty((len(column), width)), max(_VALUES_PARSED_AT_ONCE // width, 1)
+    for start in range(0, len(column), step):
+        cells = with_nulls(column[start : start + step].cast(pa.string()))
+        if (lists := parsed_lists(cells, width)) is None:
+            for row, cell in enumerate(cells.to_pylist(), first_row + start):
+                if problem := cell and list_problem(cell, width):
+                    raise InputError(f"{name}: row {row} (counting from 0) {problem}")
+            raise ValueError("a list cannot be parsed")
+        values[start : start + step] = _vectors(lists, width, values.dtype, name, first_row)
     return values
 
 
@@ -269,7 +351,7 @@ def _holds(kind: Any) -> str:
         return VECTORS if _holds(stored.value_type) == NUMBERS else "other values"
     if types.is_dictionary(kind):
         return "categories"
-    if types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind):
+    if _is_text(kind):
         return "text"
     numbers = types.is_integer, types.is_floating, types.is_boolean, types.is_decimal, types.is_null
     if any(is_one(kind) for is_one in numbers):

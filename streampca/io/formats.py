@@ -27,10 +27,11 @@ _READERS = {
     rb"....\x00{4}\{[\s\"}]": "safetensors",
 }
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
-_TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".dat", ".vec")
+_TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".dat", ".vec", ".jsonl", ".ndjson", ".json")
 _BINARY_SUFFIX = re.compile(
     r".*\.(h5|hdf5|h5ad|loom|mat|nc|npy|npz|parquet|arrow|feather|safetensors)", re.IGNORECASE
 )
+_VECTORS_SUFFIX = re.compile(r".*\.([fbi]vecs|(f|f16|i|[ui]8)bin)(\.\w+)?", re.IGNORECASE)
 
 # These are not read. Naming one beats any advice about delimiters.
 _FOREIGN = {
@@ -39,6 +40,11 @@ _FOREIGN = {
         "a VCF file. Convert it with bio2zarr or plink2, and give the matrix of dosages"
     ),
     rb"ENVI *\r?\n": "an ENVI header. Convert its image to NetCDF with gdal_translate",
+    rb"SIMPLE  = +T": "a FITS file. Load it with astropy, and give the array",
+    rb"FCS[23]\.\d {4}": "an FCS file. Export its events as Parquet or CSV",
+    rb"%PDF-": "a PDF document. Give the table itself, as CSV",
+    rb"<stata_dta>": "a Stata file. Save it as Parquet or CSV",
+    rb"(?i)\s*<(\?xml|!doctype html|html)": "XML or HTML. If it is a download, check its address",
 }
 # A table's header could start like one of these, so they count only in a file that is not text.
 _FOREIGN_BINARY = {
@@ -50,6 +56,15 @@ _FOREIGN_BINARY = {
     rb"II[*+]\x00|MM\x00[*+]": "a TIFF image. Convert it to NetCDF or Zarr",
     rb"\x80[\x02-\x05]": "a pickle, which is never read. Load it in Python, and give the array",
     rb"RD[AX][23]\n|X\n\x00\x00\x00[\x02\x03]": "an R data file. Save it as Parquet or CSV",
+    rb".{344}n[+i]1\x00|.{4}n[+i]2\x00": "a NIfTI image. Load it with nibabel, and give the array",
+    rb".{128}DICM": "a DICOM image. Load it with pydicom, and give the array",
+    rb".{208}MAP ": "an MRC image. Load it with mrcfile, and give the array",
+    rb"\x89PNG|\xff\xd8\xff": "a picture. Load it in Python, and give the array",
+    rb"\x0e\x03\x13\x01": "an HDF4 file. Convert it with h4toh5",
+    rb"SQLite format 3|.{8}DUCK": "a database. Query it with DuckDB, and give the result",
+    rb"Obj\x01|ORC": "an Avro or ORC file. Save it as Parquet",
+    rb"\$FL[23]|\x00{12}\xc2\xea\x81\x60": "an SPSS or SAS file. Save it as Parquet or CSV",
+    rb".{257}ustar|7z\xbc\xaf|Rar!": "an archive. Unpack it",
 }
 _CONTROL = re.compile(rb"[\x00-\x08\x0e-\x19\x1b-\x1f]")
 
@@ -101,12 +116,21 @@ def _reader_name(place: Place) -> str:
             if read_range(file, offset, 8).tobytes() == _HDF5_SIGNATURE:
                 return "hdf5"
             offset = max(512, 2 * offset)
+    if _VECTORS_SUFFIX.fullmatch(str(place)) and not is_text(start):
+        return "vecs"  # which have no signature
     if str(place).endswith((".mtx", ".mtx.gz")):
         return "matrix_market"
     refuse_foreign(place, start)
     if is_text(start) or not _BINARY_SUFFIX.fullmatch(str(place)):
-        return "csv"  # which has no signature, and may be compressed
-    raise InputError(
+        return "lines"  # which has no signature, and may be compressed
+    raise unknown(place, start)
+
+
+def unknown(place: Place, start: bytes) -> InputError:
+    """Return the error for a file that is not text, given its first bytes once decompressed."""
+    if any(re.match(each, start, re.DOTALL) for each in (*_READERS, _HDF5_SIGNATURE)):
+        return InputError(f"{place} is compressed, which only text can be. Decompress it.")
+    return InputError(
         f"{place} is in no format that streampca reads, or its start is damaged. Check that it "
         "is the right file, and that it was copied in full."
     )
@@ -115,7 +139,9 @@ def _reader_name(place: Place) -> str:
 def _zipped_format(place: Place, file: IO[bytes]) -> str:
     with ZipFile(file) as archive:
         names = [name for name in archive.namelist() if not name.startswith("__MACOSX")]
-    if "xl/workbook.xml" in names:
+    if {"content.xml", "mimetype"} <= {*names}:
+        raise InputError(f"{place} is an OpenDocument file. Save it as CSV.")
+    if {"xl/workbook.xml", "xl/workbook.bin"} & {*names}:
         raise InputError(f"{place} is an Excel workbook. Save it as CSV.")
     if names and all(name.endswith(".npy") for name in names):
         return "npz"
@@ -125,7 +151,7 @@ def _zipped_format(place: Place, file: IO[bytes]) -> str:
             "tensor, or save it as safetensors."
         )
     is_text = len(names) == 1 and names[0].lower().endswith(_TEXT_SUFFIXES)
-    return "csv" if is_text else "zarr"
+    return "lines" if is_text else "zarr"
 
 
 def is_text(start: bytes) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 from streampca.core.arrays import Array, carve
 from streampca.core.labels.labels import Labels
 from streampca.errors import InputError
+from streampca.io import spelling
 from streampca.io.adapters import arrays
 from streampca.io.labelled import (
     NUMBERS,
@@ -28,11 +29,12 @@ from streampca.io.labelled import (
 from streampca.io.objects import Results, label_values
 from streampca.io.sources.memory import HeldSource
 from streampca.io.sources.source import Read, Rectangle
+from streampca.io.spelling import MISSING, no_number
 from streampca.io.writers.writer import unique_names
 from streampca.storage.disk import Scratch
 
 _KINDS = {"b": NUMBERS, "i": NUMBERS, "u": NUMBERS, "f": NUMBERS, "M": "times", "m": "times"}
-_CELLS_AT_ONCE = 1024
+_CELLS_AT_ONCE, _CELLS_GLANCED_AT = 1024, 256
 
 
 def describe(value: Any, name: str, request: Request, client: Any) -> LabelledArray:
@@ -86,11 +88,22 @@ class FrameSource(HeldSource):
     @contextmanager
     def open(self, upcoming: Iterable[Rectangle] | None = None) -> Iterator[Read]:
         places = np.array(self.taken.places)
+        is_text = np.array([each.kind in "OU" for each in self.array.dtypes.to_numpy()[places]])
 
         def read(rows: slice, columns: slice, buffer: Array) -> Array:
             part = self.array.iloc[rows].iloc[:, places[columns]]
             block = carve(buffer, part.shape, self.dtype, "F")
-            block[...] = part.to_numpy(self.dtype, na_value=np.nan)
+            if not is_text[columns].any():
+                block[...] = part.to_numpy(self.dtype, na_value=np.nan)
+                return block
+            try:
+                block[...] = (
+                    part.mask(part.isin(MISSING))
+                    .astype(object)
+                    .to_numpy(self.dtype, na_value=np.nan)
+                )
+            except (TypeError, ValueError) as error:
+                raise no_number(self.name, error) from error
             return block
 
         yield self._read_vectors if self.taken.is_vectors else read
@@ -130,12 +143,17 @@ class PandasTable(Table):
         self.index_names = [] if is_default(frame.index) else level_names(frame.index)
 
     def vector_length(self, place: int) -> int:
-        return vector_length(self._vectors[place])
+        if place in self._vectors:
+            return vector_length(self._vectors[place])
+        return spelling.vector_length(*self.first_texts([place]))
+
+    def first_texts(self, places: Sequence[int]) -> list[list[str]]:
+        return first_texts(self._frame.iloc[:_CELLS_GLANCED_AT, list(places)])
 
     def dtype(self, taken: Taken) -> np.dtype[Any]:
         kinds = self._frame.dtypes.iloc[list(taken.places)]
         if taken.is_vectors:
-            kinds = [getattr(self._vectors[taken.places[0]], "dtype", None)]
+            kinds = [getattr(self._vectors.get(taken.places[0]), "dtype", None)]
         is_short = all(kind in (np.float16, np.float32) for kind in kinds)
         return np.dtype(np.float32 if is_short else np.float64)
 
@@ -166,6 +184,12 @@ def first_cells(frame: Any) -> dict[int, Any]:
                 cells[at] = _plain_vector(present.iloc[0])
                 break
     return cells
+
+
+def first_texts(frame: Any) -> list[list[str]]:
+    """Return the first values that are there in each column, as text. Categories give none."""
+    columns = (each for _, each in frame.iloc[:_CELLS_GLANCED_AT].items())
+    return [[] if each.dtype.name == "category" else [*map(str, each.dropna())] for each in columns]
 
 
 def vector_length(cell: Any) -> int:

@@ -1,124 +1,52 @@
-"""The reader of CSV and TSV.
-
-Parsing costs more than the PCA, so a file is parsed only once, into scratch space.
-"""
+"""Tables in CSV, TSV and the like."""
 
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from functools import partial
 from typing import IO, Any
 
 import numpy as np
 
 from streampca import wording
-from streampca.core.arrays import Array, is_total
-from streampca.core.labels.labels import Labels
-from streampca.errors import EmptyPartError, InputError
-from streampca.findings import finding
-from streampca.io import arrow
+from streampca.core.arrays import Array
+from streampca.errors import InputError
+from streampca.io import arrow, spelling
 from streampca.io.arrow import pa, pc
-from streampca.io.copying import copy_to_scratch
-from streampca.io.labelled import (
-    NUMBERS,
-    LabelledArray,
-    Listed,
-    Request,
-    Rows,
-    Table,
-    Taken,
-    TextOptions,
-)
+from streampca.io.labelled import NUMBERS, Request, Taken
 from streampca.io.readers.csv_dialect import line_offsets, sniff
-from streampca.io.readers.csv_layout import Cells, find_layout
-from streampca.io.readers.text import not_text, open_text
-from streampca.io.sources.source import reading
-from streampca.sizes import SIZES
-from streampca.storage.disk import Scratch
-from streampca.storage.places import Place, Watched, overlapped
+from streampca.io.readers.csv_layout import find_layout, with_phrase_whole
+from streampca.io.readers.text_table import LONGEST_LINE, Batch, Flaw, Parsed, TextTable
+from streampca.storage.places import Watched
 
-_SAMPLE_CHARACTERS = 1 << 18
-_SAMPLE_LINES = 24  # at least
-_LONGEST_LINE = 1 << 24
 _LONGEST_QUOTED = 1 << 20
-_BYTES_A_CHARACTER = 56  # at the peak of parsing a batch of one-digit numbers
-_MOST_THREADS = 4
 _DECIMAL_COMMAS = r"[-+]?\d*,\d+([eE].*)?|.*[;\t].*|\d+ +-?\d+"  # or rows that were split at them
+_PROSE = re.compile(r"[#*(]|[-=_]{3}|\w+( \w+)?:\s")  # how a note starts, and no row's name does
+_ESCAPED = rf"^'({spelling.FORMULA_START})"  # by our own writer
 
 
-def list_arrays(place: Place) -> list[Listed]:
-    table = _TextTable(place, TextOptions())
-    encoding = f"text, {table.dialect}"
-    return [Listed.of_table("/", None, table.layout.fields, encoding)]
+class CsvTable(TextTable):
+    """A file of delimited or aligned cells."""
 
+    most_threads = 4
 
-def read(place: Place, request: Request) -> LabelledArray:
-    table = _TextTable(place, request.text)
-    return table.as_array(notes=table.layout.notes)
+    def __init__(self, watched: Watched, request: Request, lines: list[str]) -> None:
+        super().__init__(watched, request, lines)
+        options, self._revision = request.text, request.revision
+        self.dialect, is_revised = sniff(lines, options, self._revision)
+        self.layout = layout = find_layout(self.name, lines, self.dialect, options, self._revision)
+        self.encoding, self._may_be_bare = f"text, {self.dialect}", options.decimal == "."
+        self.fields, self.has_names, self._lengths = layout.fields, layout.named, {**layout.lengths}
+        self.header_clause, self.former_names = layout.detail, layout.top_names
+        self.notes = layout.notes + (() if options.defers_errors else layout.row_notes)
+        self.row_notes = layout.row_notes if options.defers_errors else ()
+        self.revised = 2 if is_revised or layout.is_revised else 0
 
-
-class _TextTable(Table):
-    """A text file, whose dialect and layout are learnt from its first lines."""
-
-    is_text = True
-
-    def __init__(self, place: Place, options: TextOptions) -> None:
-        self._place, self._options, self._watched = place, options, Watched.of(place)
-        with open_text(place, options.encoding) as text:
-            lines = _sample(text, options.skip_rows or 0)
-        if place.dataset and not any(lines):
-            raise EmptyPartError(f"{place} is empty. Check that it was copied in full.")
-        if any("\0" in line for line in lines):
-            raise not_text(place, options.encoding)
-        self.dialect = sniff(lines, options)
-        self.layout = find_layout(str(place), lines, self.dialect, options)
-        self._batch_characters = max(SIZES.csv_batch_characters, 8 * max(map(len, lines)))
-        self._cells, self.name, self.rows = Cells(options), str(place), None
-        self._may_be_bare = options.decimal == "."
-        self.fields, self.has_names = self.layout.fields, self.layout.named
-        self.header_clause, self.former_names = self.layout.detail, self.layout.top_names
-
-    def read(self, taken: Taken, label_places: Sequence[int], scratch: Scratch) -> Rows:
-        """Parse the whole file into scratch space, and return the rows that are stored there."""
-        name, fields = self.name, self.fields
-        thread_bytes = _BYTES_A_CHARACTER * self._batch_characters
-        threads = scratch.reserve(name, thread_bytes, _MOST_THREADS)
-        label_names = [fields[place].name for place in label_places]
-        spill = arrow.LabelSpill(scratch.new_file(), label_names, name)
-        parse = partial(self._parse, places=np.array(taken.places), label_places=label_places)
-        notes = []
-
-        def blocks() -> Iterator[Array]:
-            empty = trailing = 0
-            sums, last = np.zeros(taken.width), np.zeros(taken.width)
-            with reading(name), open_text(self._place, self._options.encoding) as text:
-                for values, labels, is_filled in overlapped(parse, self._batches(text), threads):
-                    yield values
-                    spill.write(labels, len(values))
-                    empty += len(is_filled) - len(values)
-                    trailing += len(is_filled)
-                    if len(values):
-                        trailing = int(is_filled[::-1].argmax())
-                        with np.errstate(all="ignore"):
-                            sums, last = sums + np.nansum(values, axis=0), values[-1]
-            if empty > trailing:
-                count = wording.count(empty - trailing, "row")
-                notes.append(finding("empty-rows", input=name, count=count))
-            if spill.rows > 3 and is_total(last, sums):
-                notes.append(finding("samples.totals", input=name))
-
-        stored = {"address": self._place.address, "watched": (self._watched,)}
-        (source,) = copy_to_scratch(blocks(), taken.width, scratch, name, **stored)
-        source = replace(source, notes=tuple(notes))
-        return Rows([source], [self._labels(spill, *each) for each in enumerate(label_names)])
-
-    def _batches(self, text: IO[str]) -> Iterator[tuple[range, str]]:
+    def _batches(self, text: IO[str]) -> Iterator[Batch]:
         """Yield whole rows of text for one thread to parse, each time after their line numbers."""
         line, quote = self.layout.lines_before + 1, self.dialect.quote
         for _ in range(self.layout.lines_before):
             text.readline()
-        while batch := text.read(self._batch_characters) + text.readline(_LONGEST_LINE):
+        while batch := text.read(self._batch_characters) + text.readline(LONGEST_LINE):
             # A quoted cell may hold line breaks. A stray quote must not swallow the whole file.
             more, extra, quotes = [], 0, batch.count(quote) if quote else 0
             while quotes % 2 and extra < _LONGEST_QUOTED and (following := text.readline()):
@@ -129,32 +57,52 @@ class _TextTable(Table):
             yield lines, batch
             line = lines.stop
 
-    def _parse(
-        self, batch: tuple[range, str], places: Array, label_places: Sequence[int]
-    ) -> tuple[Array, list[Any], Array]:
-        """Return a batch's float64 values, its labels as text, and which rows are not empty."""
-        (text_lines, text), width = batch, len(self.fields)
+    def _parse(self, batch: Batch, taken: Taken, label_places: Sequence[int]) -> Parsed:
+        (text_lines, text), width, places = batch, len(self.fields), np.array(taken.places)
         rows = self.dialect.split(text)
         lines = text_lines.start + np.arange(len(rows))
         if len(rows) < len(text_lines):
             lines = text_lines.start + line_offsets(rows)[:-1]
             self._check_no_rows_in_cells(rows, lines)
+        if self.layout.has_phrases and pc.greater(rows.value_lengths(), width).true_count:
+            joined = (with_phrase_whole(row, width, self._cells) for row in rows.to_pylist())
+            rows = pa.array(joined, rows.type)
 
         cells, offsets = rows.values, arrow.as_numpy(rows.offsets)
         starts, is_whole = offsets[:-1], np.diff(offsets) == width
-        is_filled = is_whole
-        values = self._bare_numbers(cells, starts, places) if is_whole.all() else None
-        if values is None:
+        is_empty, flaws = np.zeros(len(rows), bool), dict[int, Flaw]()
+        is_plain = is_whole.all() and not taken.is_vectors
+        if (values := self._bare_numbers(cells, starts, places) if is_plain else None) is None:
             cells = pc.utf8_trim_whitespace(cells)
-            is_filled = np.add.reduceat(arrow.as_numpy(pc.binary_length(cells)), starts) > 0
-            for row in np.flatnonzero(is_filled & ~is_whole):
-                raise self._ragged(rows[row].as_py(), lines[row])
-            starts = starts[is_filled]
-            values = self._numbers(_cells_at(cells, starts, places), lines[is_filled], places)
-        if self._cells.missing_numbers:
-            values = np.where(np.isin(values, self._cells.missing_numbers), np.nan, values)
-        labels = [pc.utf8_trim_whitespace(cells.take(starts + place)) for place in label_places]
-        return values.reshape(-1, len(places)), labels, is_filled[is_whole]
+            is_empty = np.add.reduceat(arrow.as_numpy(pc.binary_length(cells)), starts) == 0
+            # A blank line is no row, but a line of delimiters is one of gaps.
+            kept = np.flatnonzero(~is_empty | (is_whole & (width > 1 and self._revision >= 2)))
+            starts = np.where(is_whole & ~is_empty, starts, len(cells))[kept]
+            cells = pa.concat_arrays([cells, pa.nulls(width, cells.type)])  # for all other rows
+            lines, is_empty, own = lines[kept], is_empty[kept], _cells_at(cells, starts, places)
+            values, messages = (self._lists if taken.is_vectors else self._numbers)(
+                own, lines, places
+            )
+            for row in sorted({*messages, *np.flatnonzero(~is_whole[kept]).tolist()}):
+                spelt = [each.strip() for each in rows[kept[row]].as_py()]
+                message = messages.get(row) or self._ragged(spelt, lines[row])
+                flaws[row] = Flaw(message, row in messages, self._is_prose(spelt))
+        names, *labels = (
+            pc.utf8_trim_whitespace(cells.take(starts + place))
+            for place in (self._naming_place, *label_places)
+        )
+        if self.layout.holds_scores:
+            labels = [pc.replace_substring_regex(each, _ESCAPED, r"\1") for each in labels]
+        values = values if taken.is_vectors else values.reshape(-1, len(places))
+        return Parsed(values, labels, names, lines, is_empty, flaws)
+
+    def _is_prose(self, cells: list[str]) -> bool:
+        """Tell a note, such as a table's source, from a row that is damaged or cut short."""
+        is_row = len(cells) == len(self.fields) and any(cells[1:])
+        if is_row or any(self._cells.number(cell) is not None for cell in cells):
+            return False
+        is_out_of_place = self.fields[0].holds == NUMBERS and re.search(r"[^\W\d]{3}", cells[0])
+        return bool(_PROSE.match(cells[0]) or (is_out_of_place and len(self.fields) > 1))
 
     def _bare_numbers(self, cells: Any, starts: Array, places: Array) -> Array | None:
         """Parse the usual numbers, which need no tidying, or return None and never try again."""
@@ -168,38 +116,62 @@ class _TextTable(Table):
         """Refuse a stray quote, which makes one cell of all the rows up to the next quote."""
         delimiter, fields = self.dialect.delimiter, self.fields
         numbers = sum(each.holds == NUMBERS for each in fields)
-        is_broken = pc.match_substring(rows.values, "\n")
+        is_list = pc.match_substring_regex(rows.values, r"^\w*\(?[\[{][-+\s\d.,eEnaif]*[\]}]")
+        is_broken = pc.and_not(pc.match_substring(rows.values, "\n"), is_list)
         owners = rows.value_parent_indices().filter(is_broken).to_pylist()
         for row, cell in zip(owners, rows.values.filter(is_broken).to_pylist(), strict=True):
             parts = cell.replace("\n", delimiter).split(delimiter)
             found = sum(self._cells.is_value(part.strip()) for part in parts[1:-1])
             if cell.count(delimiter) >= len(fields) - 1 and found >= numbers:
                 raise InputError(
-                    f"{self._place}: a quote in line {lines[row]} is not closed there, and takes "
+                    f"{self.name}: a quote in line {lines[row]} is not closed there, and takes "
                     "in the rows after it. Close it, or remove it."
                 )
 
-    def _ragged(self, cells: list[str], line: int) -> InputError:
-        """Return the error for a row of the wrong length."""
-        return InputError(
-            f"{self._place}: line {line} has {wording.count(len(cells), 'field')} where the others "
+    def _ragged(self, cells: list[str], line: int) -> str:
+        """Return the message for a row of the wrong length."""
+        return (
+            f"{self.name}: line {line} has {wording.count(len(cells), 'field')} where the others "
             f"have {len(self.fields):,}: {self.dialect.delimiter.join(cells)[:60]!r}. Correct or "
             "remove that line. If it is split at the wrong places, give --delimiter, or "
             "--decimal , for decimal commas. If it is a title, give --skip-rows."
         )
 
-    def _numbers(self, cells: Any, lines: Array, places: Array) -> Array:
-        """Parse the cells of these lines and columns, row after row, with NaN where missing."""
+    def _numbers(self, cells: Any, lines: Array, places: Array) -> tuple[Array, dict[int, str]]:
+        """Parse these lines and columns, row after row. Give a message for each row that fails."""
         if (numbers := self._cells.as_floats(cells)) is not None:
-            return arrow.numbers(numbers)
-        for at, cell in enumerate(cells.to_pylist()):
-            if not self._cells.is_value(cell):
-                row, column = divmod(at, len(places))
-                raise self._not_a_number(cell, lines[row], places[column])
-        raise ValueError("a number cannot be parsed")
+            return arrow.numbers(numbers), {}
+        is_wrong = self._cells.are_no_values(cells)
+        wrong = np.flatnonzero(arrow.as_numpy(is_wrong))
+        firsts = wrong[np.unique(wrong // len(places), return_index=True)[1]]
+        messages = {}
+        for at, cell in zip(firsts.tolist(), cells.take(firsts).to_pylist(), strict=True):
+            row, column = divmod(at, len(places))
+            messages[row] = self._not_a_number(cell, lines[row], places[column])
+        if (numbers := self._cells.as_floats(pc.if_else(is_wrong, None, cells))) is None:
+            raise ValueError("a number cannot be parsed")
+        return arrow.numbers(numbers), messages
 
-    def _not_a_number(self, cell: str, line: int, place: int) -> InputError:
-        """Return the error for a cell, with the likeliest remedy."""
+    def _lists(self, cells: Any, lines: Array, places: Array) -> tuple[Any, dict[int, str]]:
+        """Do as `_numbers`, for one column of vectors."""
+        cells, length = arrow.with_nulls(cells, self._cells.missing), self._lengths[places[0]]
+        if (lists := arrow.parsed_lists(cells, length)) is not None:
+            return lists, {}
+        texts, messages = cells.to_pylist(), {}
+        for row, cell in enumerate(texts):
+            if problem := cell and spelling.list_problem(cell, length):
+                messages[row] = f"{self._location(lines[row], places[0])} {problem}"
+                texts[row] = None
+        if (lists := arrow.parsed_lists(pa.array(texts, pa.string()), length)) is None:
+            raise ValueError("a list cannot be parsed")
+        return lists, messages
+
+    def _location(self, line: int, place: int) -> str:
+        column = repr(self.fields[place].name) if self.has_names else f"{place} (counting from 0)"
+        return f"{self.name}: line {line}, column {column}"
+
+    def _not_a_number(self, cell: str, line: int, place: int) -> str:
+        """Return the message for a cell, with the likeliest remedy."""
         name = self.layout.fields[place].name
         if cell.startswith("#") and place == 0 and not cell[1:2].isupper():  # unlike #DIV/0!
             remedy = "If that line is a comment, remove it."
@@ -216,56 +188,9 @@ class _TextTable(Table):
             )
             if not self.layout.named and line == self.layout.lines_before + 1:
                 remedy += " If that line names the columns, give --header."
-        column = repr(name) if self.layout.named else f"{place} (counting from 0)"
-        return InputError(
-            f"{self._place}: line {line}, column {column} holds {cell[:60]!r}, which is not a "
-            f"plain number. {remedy}"
-        )
-
-    def _labels(self, spill: arrow.LabelSpill, at: int, name: str) -> Labels:
-        """Return a column of the scratch file of labels.
-
-        They are numbers if every one would be written back just as it is spelt, and otherwise text.
-        Numbers with decimal commas are always numbers, since no output has such commas.
-        """
-        cells = partial(spill.batches, at)
-
-        def numbers() -> Iterator[Any]:
-            return map(self._cells.as_floats, cells())
-
-        def survives(kind: Any) -> bool:
-            try:
-                spellings = ((each, each.cast(kind).cast(pa.string())) for each in cells())
-                return all(
-                    pc.replace_substring_regex(one, r"\.0$", "").equals(other)
-                    for one, other in spellings
-                )
-            except pa.ArrowInvalid:
-                return False
-
-        if (
-            self._options.decimal == ","
-            and all(each is not None for each in numbers())
-            and any(pc.match_substring(each, ",").true_count for each in cells())
-        ):
-            return arrow.labels(name, pa.float64(), spill.rows, numbers, self.name)
-        kind = next(filter(survives, (pa.int64(), pa.float64())), pa.string())
-        return arrow.labels(name, kind, spill.rows, cells, self.name)
+        where = self._location(line, place)
+        return f"{where} holds {cell[:60]!r}, which is not a plain number. {remedy}"
 
 
 def _cells_at(cells: Any, row_starts: Array, places: Array) -> Any:
     return cells.take(np.add.outer(row_starts, places).ravel())
-
-
-def _sample(text: IO[str], skipped: int) -> list[str]:
-    """Return the first lines, enough to tell the layout by. Stop at any sign of binary data."""
-    lines: list[str] = []
-    characters = 0
-    while characters < _SAMPLE_CHARACTERS or len(lines) < _SAMPLE_LINES + skipped:
-        if not (line := text.readline(_LONGEST_LINE)):
-            break
-        lines.append(line)
-        characters += len(line)
-        if "\0" in line:
-            break
-    return lines or [""]

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,10 @@ from streampca.io.labelled import TextOptions
 _DELIMITERS = "\t;|,"  # of two that fit equally, the first is less likely to be part of a cell
 _NUMBER_LIKE = r"^\s*[-+]?[\d.,]+([eE][-+]?\d+)?\s*$"
 _WORD = re.compile(rb'"([^"]*)"(?!\S)|(\S+)')
+_QUOTED = rf'(?<![^\s{_DELIMITERS}])"(?:[^"]|"")*"(?![^\s{_DELIMITERS}])'
+_ITEMS = r"[-+\s\d.,eE]*(?:(?:nan|NULL|None|inf|np\.\w+\([^()]*\))[-+\s\d.,eE]*)*"
+# Three values or more, unlike a citation. The last list in a file's first lines may be cut short.
+_LIST = rf"[\[{{](?=\s*(?:[^\s,\]}}]{{1,40}}[\s,]+){{2}}){_ITEMS}(?:[\]}}]|\Z)"
 _ROW_END = b"\xff"  # which UTF-8 never has
 _LINE_BREAK = b"\r" + _ROW_END + b"\r"
 
@@ -27,6 +31,7 @@ class Dialect:
     quote: str | None = '"'
     escape: str | None = None  # where a quote is not simply doubled
     is_aligned: bool = False  # whether any run of spaces or tabs separates cells
+    has_bare_lists: bool = False  # whether a list of numbers is one cell, though not in quotes
 
     def __str__(self) -> str:
         return f"split at {'runs of spaces' if self.is_aligned else repr(self.delimiter)}"
@@ -37,6 +42,9 @@ class Dialect:
         Arrow wants rows of one length, which titles lack, and spends kilobytes on each column. So
         it is given one column, with a line for each cell and a marker after each row.
         """
+        if self.has_bare_lists:
+            before = r"(?<!\S)" if self.is_aligned else rf"(?<![^\n{re.escape(self.delimiter)}]) *"
+            text = re.sub(f"{before}({_LIST})", r'"\1"', text)
         data, delimiter = text.removesuffix("\n").encode() + b"\n", self.delimiter.encode()
         if self.is_aligned:
             data = b"\n".join(delimiter.join(_words(line)) for line in data.split(b"\n"))
@@ -84,9 +92,34 @@ def line_offsets(rows: Any) -> Array:
     return np.asarray(np.arange(len(rows) + 1) + breaks[arrow.as_numpy(rows.offsets)])
 
 
-def sniff(lines: list[str], options: TextOptions) -> Dialect:
-    """Find the dialect of a file's first lines, keeping to any delimiter that the options give."""
+def sniff(lines: list[str], options: TextOptions, revision: int) -> tuple[Dialect, bool]:
+    """Find the dialect of a file's first lines, and tell whether revision 1 found another."""
     lines = [line for line in lines[options.skip_rows or 0 :] if line.strip()]
+    text = "".join(lines)
+    if revision < 2 or not any(each in text for each in '"[{'):
+        return _best(lines, options), False
+    # Delimiters in quotes or in a list of numbers say nothing about the table.
+    unquoted = re.sub(_QUOTED, '"x"', text)
+    bare, count = re.subn(rf"(?<![^\s{_DELIMITERS}]){_LIST}", "0", unquoted)
+    has_bare_lists = 2 * count >= bare.count("\n")
+    outside = bare if has_bare_lists else unquoted
+    former = _best(lines, options)
+    if not has_bare_lists and (outside == text or former.delimiter in _later_half(outside)):
+        return former, False
+    found = _best(outside.splitlines(keepends=True), options)
+    if not found.is_aligned and found.delimiter != " ":
+        found = _with_quoting(found.delimiter, text)
+    found = replace(found, has_bare_lists=has_bare_lists)
+    return found, found != former
+
+
+def _later_half(text: str) -> str:
+    """Return the lines that lie below any titles."""
+    return text.split("\n", text.count("\n") // 2)[-1]
+
+
+def _best(lines: list[str], options: TextOptions) -> Dialect:
+    """Return the dialect that fits best, keeping to any delimiter that the options give."""
     text = "".join(lines)
     if options.decimal == ",":
         text = re.sub(r"(?<=\d),(?=\d)", ".", text)

@@ -6,27 +6,26 @@ a column with one for text. Each of those would lose data in silence.
 
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise, takewhile
 from typing import Any, NamedTuple
 
 from streampca import wording
 from streampca.errors import InputError
 from streampca.findings import Finding, finding
-from streampca.io.arrow import pa, pc
-from streampca.io.labelled import NUMBERS, ROW_LABELS, Field, TextOptions
+from streampca.io.arrow import pa, pc, with_nulls
+from streampca.io.labelled import NUMBERS, ROW_LABELS, VECTORS, Field, TextOptions
 from streampca.io.readers.csv_dialect import Dialect, line_offsets
+from streampca.io.spelling import FORMULA_START, MISSING, NUMBER, list_items, vector_length
 
-_MISSING = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None")
 _BOOLEANS = {
     spelling: str(int(value))
     for value in (True, False)
     for spelling in (str(value), str(value).upper(), str(value).lower())
 }
 
-_NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|[iI]nf(inity)?)")
 # Meant as numbers: 1,5 or 1 234.5, $12, 12%, (12), 12 kg, and wrongly split rows.
 _FORMATTED_NUMBER = re.compile(
     r"[-+−(<>'=]*[$€£¥]?\s?[-−]?\d([\d.,'’\s]*\d)?([eE][-+]?\d+)?(\s?[%$€£)]|\s[^\W\d]{1,3}|-)?"  # noqa: RUF001
@@ -35,6 +34,11 @@ _FORMATTED_NUMBER = re.compile(
 _DATE = re.compile(
     r"\d{1,2}\.\d{1,2}\.(\d\d){1,2}|\d+(\.\d+){3}|\d{4}-\d\d-\d\d.*|\d+ [A-Z][a-z]{2}"
 )
+_PERIOD = re.compile(
+    rf"{_DATE.pattern}|\d+/\d+/\d+.*|\d{{4}}([-/]\d\d|[- ]?[QM]\d\d?)|(\d+-)?[A-Z][a-z]{{2}}[- ]\d+"
+)
+_COMMENT_MARK = r"^# (?!of )"  # which NumPy puts before a header
+_MOST_CODE_ROWS, _FEWEST_DATES = 4, 8
 _INDEX_NAME = re.compile(r"|Unnamed: [\d.]+")
 _MOST_LEVELS = 8
 _YEARS = range(1800, 2201)
@@ -52,18 +56,18 @@ class Cells:
     """The spelling of numbers and of missing values, by which both are told from words."""
 
     def __init__(self, options: TextOptions) -> None:
-        self.missing = frozenset((*_MISSING, *map(str, options.na_values or ())))
+        self.missing = frozenset((*MISSING, *map(str, options.na_values or ())))
         self._swap = str.maketrans(",.", ".,") if options.decimal == "," else {}
         # -999 also stands for -999.0, as a column of floats spells it.
         self.missing_numbers = [each for each in map(self.number, self.missing) if each is not None]
 
     def number(self, cell: str) -> float | None:
         plain = _BOOLEANS.get(cell) or cell.translate(self._swap)
-        return float(plain) if _NUMBER.fullmatch(plain) else None
+        return float(plain) if NUMBER.fullmatch(plain) else None
 
     def as_floats(self, cells: Any) -> Any:
         """Cast Arrow's text to float64, with nulls where missing. Return None if any cell fails."""
-        plain = pc.if_else(pc.is_in(cells, pa.array(self.missing)), None, cells)
+        plain = with_nulls(cells, self.missing)
         if self._swap:  # a point may then part thousands, so it must fail
             plain = pc.replace_substring(pc.replace_substring(plain, ".", "_"), ",", ".")
         with suppress(pa.ArrowInvalid):
@@ -72,6 +76,13 @@ class Cells:
             digits = pa.array(_BOOLEANS.values()).take(pc.index_in(plain, pa.array(_BOOLEANS)))
             return pc.coalesce(digits, plain).cast(pa.float64())
         return None
+
+    def are_no_values(self, cells: Any) -> Any:
+        """Tell which of Arrow's cells `as_floats` fails on."""
+        number = NUMBER.pattern.replace(r"\.", ",") if self._swap else NUMBER.pattern
+        is_number = pc.match_substring_regex(cells, f"(?i)^({number}|[-+]?nan)$")
+        is_word = pc.is_in(cells, pa.array([*self.missing, *_BOOLEANS]))
+        return pc.invert(pc.or_(is_number, is_word)).fill_null(False)
 
     def is_value(self, cell: str) -> bool:
         return cell in self.missing or self.number(cell) is not None
@@ -154,23 +165,118 @@ class TextLayout:
     detail: str  # where the header is, as a clause of the summary
     notes: tuple[Finding, ...]
     top_names: tuple[str, ...] | None = None  # the first level, where the names have several
+    lengths: Mapping[int, int] = field(default_factory=dict)  # of each column's vectors
+    row_notes: tuple[Finding, ...] = ()  # about its first rows
+    has_phrases: bool = False  # whether a row's name may hold the spaces that part the cells
+    holds_scores: bool = False  # and so has an apostrophe before any label like a formula
+    is_revised: bool = False  # whether revision 1 found another layout
 
 
-def find_layout(name: str, lines: list[str], dialect: Dialect, options: TextOptions) -> TextLayout:
+def find_layout(
+    name: str, lines: list[str], dialect: Dialect, options: TextOptions, revision: int
+) -> TextLayout:
     """Work out the layout from a file's first lines, whose later half is taken to be data."""
     rows = _rows(lines, dialect, options.skip_rows or 0)
     if not rows:
         raise InputError(f"{name} has no rows. Check that it is the right file.")
     cells, later = Cells(options), rows[len(rows) // 2 :]
     width = Counter(len(row.cells) for row in later).most_common(1)[0][0]
-    classifier = RowClassifier(later, width, cells)
+    skipped_rows = _rows(lines[: options.skip_rows or 0], dialect, 0)
+    if revision < 2:
+        return _layout(
+            name, rows, skipped_rows, RowClassifier(later, width, cells), dialect, options, revision
+        )
 
+    whole = [row.cells for row in later if len(row.cells) == width]
+    lengths = {at: vector_length(column) for at, column in enumerate(zip(*whole, strict=True))}
+    if lengths := {at: length for at, length in lengths.items() if length}:
+        rows, options = _with_lists_as_numbers(rows, width, lengths, cells, options)
+    classifier = RowClassifier(rows[len(rows) // 2 :], width, cells)
+    is_spaced = dialect.is_aligned or dialect.delimiter == " "
+    if has_phrases := is_spaced and width > 2 and classifier.numeric == {*range(1, width)}:
+        rows = [row._replace(cells=with_phrase_whole(row.cells, width, cells)) for row in rows]
+    layout = _layout(name, rows, skipped_rows, classifier, dialect, options, revision)
+
+    names = [re.sub(rf"^'({FORMULA_START})", r"\1", each.name) for each in layout.fields]
+    names[0] = re.sub(_COMMENT_MARK, "", names[0])
+    fields = [
+        Field(own, VECTORS if at in lengths and each.holds == NUMBERS else each.holds)
+        for at, (own, each) in enumerate(zip(names, layout.fields, strict=True))
+    ]
+    body = [row for row in rows if row.line > layout.lines_before and len(row.cells) == width]
+    return replace(
+        layout,
+        fields=fields,
+        lengths=lengths,
+        row_notes=_code_notes(name, body, fields),
+        has_phrases=has_phrases,
+        holds_scores="PC1" in names,
+        is_revised=layout.is_revised or fields != list(layout.fields),
+    )
+
+
+def _with_lists_as_numbers(
+    rows: list[TextRow], width: int, lengths: Mapping[int, int], cells: Cells, options: TextOptions
+) -> tuple[list[TextRow], TextOptions]:
+    """Put a number in place of each list. Anything else above the first list is then a header."""
+
+    def is_list(cell: str) -> bool:
+        return cell[:1] in tuple("[{(") or list_items(cell) is not None
+
+    def masked(row: TextRow) -> TextRow:
+        own = ["0.5" if at in lengths and is_list(c) else c for at, c in enumerate(row.cells)]
+        return row._replace(cells=own)
+
+    first = next(row for row in rows if len(row.cells) == width).cells[min(lengths)]
+    if options.header is None and first not in cells.missing:
+        options = replace(options, header=not is_list(first))
+    return list(map(masked, rows)), options
+
+
+def with_phrase_whole(row: list[str], width: int, cells: Cells) -> list[str]:
+    """Join the words that start a row of word vectors, unless the last could be one value more."""
+    extra = len(row) - width
+    if extra < 1 or row[0] == "#" or cells.is_value(row[extra]):
+        return row
+    are_numbers = all(cells.number(cell) is not None for cell in row[extra + 1 :])
+    return [" ".join(row[: extra + 1]), *row[extra + 1 :]] if are_numbers else row
+
+
+def _code_notes(name: str, body: list[TextRow], fields: Sequence[Field]) -> tuple[Finding, ...]:
+    """Doubt first rows that have a word where all the others have a date, as FRED's codes do."""
+    for at, column in enumerate(fields):
+        if column.holds in (NUMBERS, VECTORS) or not body:
+            continue
+        labels = [row.cells[at] for row in body]
+        words = list(
+            takewhile(lambda cell: cell[:1].isalpha() and not _PERIOD.fullmatch(cell), labels)
+        )
+        dates = labels[len(words) : -1]  # since the last line may be a footer, or cut short
+        is_dated = len(dates) >= _FEWEST_DATES and all(map(_PERIOD.fullmatch, dates[:100]))
+        if is_dated and 0 < len(words) <= _MOST_CODE_ROWS and set(words).isdisjoint(MISSING):
+            condition = f"{column.name}!={','.join(words)}"
+            return (finding("samples.codes", input=name, line=body[0].line, condition=condition),)
+        break
+    return ()
+
+
+def _layout(
+    name: str,
+    rows: list[TextRow],
+    skipped_rows: list[TextRow],
+    classifier: RowClassifier,
+    dialect: Dialect,
+    options: TextOptions,
+    revision: int,
+) -> TextLayout:
+    """Find the titles, the header and the number columns among `rows`."""
+    cells, width, later = classifier.cells, classifier.width, rows[len(rows) // 2 :]
     as_split = rows
     rows = _with_titles_whole(rows, classifier) if dialect.is_aligned else rows
     if options.header is not False and (layout := _in_levels(name, rows, classifier, options)):
         return layout
 
-    position = _header_position(name, rows, classifier, options)
+    position = _header_position(name, rows, classifier, options, revision)
     header = None if position is None else rows[position]
     body = rows if position is None else rows[position + 1 :]
     # Without a header these are titles. Below one, they are units or more levels of names.
@@ -186,9 +292,10 @@ def find_layout(name: str, lines: list[str], dialect: Dialect, options: TextOpti
     if dialect.is_aligned and options.header is not False and options.skip_rows is None:
         notes += _uneven_header_notes(name, as_split, classifier, header)
     classifier = RowClassifier(body[len(preamble) :], width, cells)
-    skipped_rows = _rows(lines[: options.skip_rows or 0], dialect, 0)
     if lost := [row.line for row in skipped_rows if classifier.is_part_of_table(row, bool(header))]:
-        notes.append(finding("skipped-rows", input=name, lines=wording.some(lost)))
+        notes.append(
+            finding("skipped-rows", input=name, lines=wording.some(lost), before=lost[0] - 1)
+        )
 
     names = [str(place) for place in range(width)]
     if header:
@@ -207,6 +314,8 @@ def find_layout(name: str, lines: list[str], dialect: Dialect, options: TextOpti
         lines_before=skipped.last_line if skipped else options.skip_rows or 0,
         detail=f", named in line {header.line}" if header else ", with no header",
         notes=tuple(notes),
+        is_revised=revision > 1
+        and position != _header_position(name, rows, classifier, options, 1),
     )
 
 
@@ -368,7 +477,7 @@ def _row_names(names: Sequence[str]) -> list[str]:
 
 
 def _header_position(
-    name: str, rows: list[TextRow], classifier: RowClassifier, options: TextOptions
+    name: str, rows: list[TextRow], classifier: RowClassifier, options: TextOptions, revision: int
 ) -> int | None:
     """Return the index of the row that names the columns, or None if no row does.
 
@@ -396,7 +505,9 @@ def _header_position(
         if options.header:
             return position
         unnamed_first = len(row.cells) < width or not row.cells[0]
-        if not _could_be_names(list(map(classifier.numbers, rows[position:][:50])), unnamed_first):
+        numbers = list(map(classifier.numbers, rows[position:][:50]))
+        are_ids = revision > 1 and _could_be_ids(under, numbers[1:])
+        if not (are_ids or _could_be_names(numbers, unnamed_first)):
             return None
         if not row.cells[0] or (unnamed_first and _have_labels(rows[position + 1 :], classifier)):
             return position  # as pandas and R head their row names
@@ -419,6 +530,16 @@ def _are_whole(values: list[float]) -> bool:
 
 def _are_in_order(values: list[float]) -> bool:
     return all(a < b for a, b in pairwise(values)) or all(a > b for a, b in pairwise(values))
+
+
+def _could_be_ids(first: list[str], rest: list[list[float]]) -> bool:
+    """Tell whether a row is distinct whole numbers, as genes' ids are, and unlike the `rest`."""
+    ids, rest = list(filter(None, first)), list(filter(None, rest))
+    if len(set(ids)) < max(len(ids), 2) or not all(map(str.isdecimal, ids)) or len(rest) < 2:
+        return False
+    largest = max(abs(value) for row in rest for value in row)
+    dwarf_the_rest = 2 * sum(float(each) > 10 * largest for each in ids) > len(ids) > 2
+    return not any(map(_are_whole, rest)) or (dwarf_the_rest and len(rest) >= _FEWEST_DATES)
 
 
 def _could_be_names(numbers: list[list[float]], unnamed_first: bool) -> bool:

@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import IO, Any
@@ -15,6 +16,9 @@ try:
     from xopen import xopen
 except ImportError:
     raise missing_extra("CSV or Matrix Market", "tables") from None
+
+_BYTES_JUDGED = 4096
+_KINDS_OF_ENCODING = ("latin-1", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
 
 
 @contextmanager
@@ -49,8 +53,18 @@ class _Nameless(io.BufferedReader):
 
 
 def not_text(place: Place, encoding: str) -> InputError:
+    """Return the error for a file that cannot be decoded, whether or not it seems to be text."""
+    with decompressed(place) as raw:
+        start = raw.read(_BYTES_JUDGED)
+    if not any(_is_like_a_table(start.decode(each, "replace")) for each in _KINDS_OF_ENCODING):
+        return formats.unknown(place, start)
     return InputError(
-        f"{place} is not {encoding} text, nor any other format that streampca reads. If it is a "
-        "table in another encoding, name that, as in --encoding cp1252 or --encoding utf-16. "
-        "Otherwise check that it is the right file, and that it was copied in full."
+        f"{place} is not {encoding} text. If it is a table in another encoding, name that, as in "
+        "--encoding cp1252 or --encoding utf-16. Otherwise check that it was copied in full."
     )
+
+
+def _is_like_a_table(text: str) -> bool:
+    """Tell whether text has no control characters, and a table's share of digits and delimiters."""
+    plain = len(re.findall(r"[ -~\s]", text, re.ASCII))
+    return 4 * plain > len(text) and formats.is_text(text.encode(errors="replace"))

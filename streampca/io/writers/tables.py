@@ -17,6 +17,7 @@ from streampca.core.labels import times
 from streampca.core.labels.labels import LABELS_AT_ONCE, TEXT, Labels, in_step
 from streampca.core.model.affine import VALUES
 from streampca.errors import missing_extra
+from streampca.io.spelling import FORMULA_START
 from streampca.io.writers.writer import FlatWriter, Headings, Layout, unique_names
 from streampca.storage.targets import Target
 
@@ -34,7 +35,7 @@ _BYTES_PER_VALUE, _BYTES_PER_NAME, _LIBRARY_BYTES = 32, 500, 30_000_000
 _BYTES_PER_COLUMN = 7500  # of an Arrow table
 _BYTES_PER_COLUMN_CHUNK = 1500  # in a Parquet file's footer, which is held until the end
 _NEGATIVE_NUMBER = r"^-\d+(\.\d+)?$"
-_FORMULA = r"^(\s*[=+\-@]|[\t\r])"
+_FORMULA = f"^({FORMULA_START})"
 
 
 @dataclass(frozen=True)
