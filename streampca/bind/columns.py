@@ -135,8 +135,10 @@ def choose_columns(
 
 def id_notes(owner: str, names: Iterable[str]) -> list[Finding]:
     """Doubt the columns of a table's data that are named like labels."""
-    suspects = wording.some([repr(each) for each in names if ID_NAME.fullmatch(each)])
-    return [finding("id-column.named", input=owner, columns=suspects)] if suspects else []
+    if not (suspects := list(filter(ID_NAME.fullmatch, names))):
+        return []
+    spelt = wording.some(list(map(repr, suspects)))
+    return [finding("id-column.named", input=owner, columns=spelt, first=suspects[0])]
 
 
 def _range_notes(bound: BoundArray, options: Options) -> Iterator[Finding]:

@@ -14,7 +14,7 @@ from streampca import wording
 from streampca.bind.axes import check_size
 from streampca.bind.spec import Spec, not_there
 from streampca.bind.tables import refuse_flaws
-from streampca.core.arrays import Array, zeros
+from streampca.core.arrays import Array, is_total, zeros
 from streampca.core.labels.conditions import Sieve
 from streampca.core.labels.labels import TEXT, Labels, are_present, as_numbers
 from streampca.errors import InputError
@@ -53,7 +53,8 @@ def turned(array: LabelledArray, spec: Spec) -> LabelledArray:
         {*texts, *trailing, numbers[0], *(at for at, each in enumerate(names) if each in wanted)}
     )
     # Text is not parsed in a sample that is left out. Another stands in for it, and is dropped.
-    parsed = _passing(numbers, names, spec) if array.table and array.table.is_text else numbers
+    is_text = bool(array.table and array.table.is_text)
+    parsed = _passing(numbers, names, spec) if is_text else numbers
     labels, count = _labels(name, partial(read, np.array(parsed[:1]), places), len(numbers), spec)
 
     if trailing and not are_present(labels.pop("").values()).any():
@@ -68,7 +69,7 @@ def turned(array: LabelledArray, spec: Spec) -> LabelledArray:
         notes.append(finding("feature-axis", f"{naming[0]!r} only rises or falls", input=name))
     elif not naming and _could_be_ids(labels[names[numbers[0]]], options.decimal):
         quoting = f"{names[numbers[0]]!r} counts as a sample"
-        notes.append(finding("id-column.turned", quoting, input=name))
+        notes.append(finding("id-column.turned", quoting, input=name, first=names[numbers[0]]))
     samples = [at for at in numbers if names[at] not in (*naming[:1], *wanted)]
     if suspects := [names[at] for at in samples if names[at].lower() in _ABOUT_GENES]:
         leaving_out = f"{SAMPLE}!={','.join(suspects)}"
@@ -89,7 +90,10 @@ def turned(array: LabelledArray, spec: Spec) -> LabelledArray:
         rows = read(np.where(is_parsed, samples, samples[is_parsed.argmax()]), [], scratch)
         refuse_flaws(rows.labels)
         source = _transposed(rows.sources, scratch)
-        return [replace(source, notes=tuple(n for n in source.notes if n.key != _COUNTERS))]
+        own_notes = [each for each in source.notes if each.key != _COUNTERS]
+        if not (is_text or is_chosen) and _ends_in_totals(source):  # a parser of text has looked
+            own_notes.append(finding("samples.totals", input=name))
+        return [replace(source, notes=tuple(own_notes))]
 
     return LabelledArray(
         name=name,
@@ -122,6 +126,14 @@ def _counter_notes(name: str, features: Labels) -> list[Finding]:
     counters = list(takewhile(lambda each: COUNTER.fullmatch(str(each)), last))[::-1]
     note = finding(_COUNTERS, input=name, names=wording.some(counters), count=len(counters))
     return [note] if counters else []
+
+
+def _ends_in_totals(turned: Source) -> bool:
+    """Tell whether the last feature is the sum of the others, in the first samples."""
+    rows = min(turned.shape[0], max(_VALUES_AT_ONCE // turned.shape[1], 1))
+    values = np.asarray(turned.read_once(0, rows), np.float64)
+    with np.errstate(all="ignore"):
+        return turned.shape[1] > 3 and is_total(values[:, -1], np.nansum(values, axis=1))
 
 
 def _labels(

@@ -18,7 +18,8 @@ OF_TABLES = {
     ),
     "id-column.named": doubt(
         "{input}: {columns} counts as data, though it is named like a label.",
-        "If it is one, give --id-column or --exclude. If not, list the data in --columns.",
+        "If it is one, give --id-column {first!r}, or --exclude. If not, list the data in "
+        "--columns.",
     ),
     "id-column.values": doubt(
         "{input}: column {column} {how}, and makes {share:.0%} of the variance.",
@@ -26,7 +27,7 @@ OF_TABLES = {
     ),
     "id-column.turned": doubt(
         "{input} has no column of names, so its first counts as a sample.",
-        "If it names the features, give it to --id-column.",
+        "If it names the features, give --id-column {first!r}.",
     ),
     "samples.annotation": doubt(
         "{input}: {columns} count as samples.", "If they are none, give --where {condition!r}."

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pytest
 
 import streampca
-from streampca import InputError, StreamPCAWarning
+from streampca import InputError
 from streampca.sizes import SIZES
 from tests.helpers import assert_close, assert_exact, doubting, noting, sample
 
@@ -154,7 +154,7 @@ def test_text_columns_are_named_and_may_hold_anything_across_runs(monkeypatch):
 def test_rows_skipped_by_a_models_option_are_pointed_out():
     model = fitted("1,2\n3\n" + CLEAN, skip_rows=2)
     Path("clean.csv").write_text(CLEAN)
-    with pytest.warns(StreamPCAWarning, match="skips lines that look like part of the table: 1, 2"):
+    with doubting("skips lines that look like part of the table: 1, 2"):
         streampca.transform(model, "clean.csv", "scores.npy")
 
 
