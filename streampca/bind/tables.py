@@ -34,9 +34,10 @@ def settled(array: LabelledArray, spec: Spec) -> LabelledArray:
             raise InputError(f"{array.name} is no table. Drop --skip-footer.")
         return array
     wanted = spec.wanted.columns.names if spec.wanted else spec.options.columns
-    _take_as_data(
-        table, set(wanted or ()), (spec.options.dataset or spec.fallback or "").lstrip("/")
-    )
+    vectors = {(spec.options.dataset or spec.fallback or "").lstrip("/")}
+    if spec.width and not (wanted or array.place or table.vectors or any(vectors)):
+        vectors = {each.name for each in table.fields}  # a model does not record a frame's
+    _take_as_data(table, set(wanted or ()), vectors)
     array = replace(array, notes=tuple(_graded(each, spec) for each in array.notes))
     if not footer or table.is_text:  # whose reader leaves it unparsed
         return array
@@ -58,15 +59,13 @@ def _text_places(table: Table) -> list[int]:
     return [at for at, each in enumerate(table.fields) if each.holds.startswith("text")]
 
 
-def _take_as_data(table: Table, names: set[int | str], vectors: str) -> None:
-    """Take the columns of text with these `names` as numbers, and one as `vectors`, if they are."""
-    fields = list(table.fields)
-    places = [
-        at for at in _text_places(table) if (name := fields[at].name) in names or name == vectors
-    ]
+def _take_as_data(table: Table, names: set[int | str], vectors: set[str]) -> None:
+    """Take the columns of text with these `names` as numbers, or as `vectors`, if they are such."""
+    fields, either = list(table.fields), names | vectors
+    places = [at for at in _text_places(table) if fields[at].name in either]
     for at, cells in zip(places, table.first_texts(places) if places else (), strict=False):
-        if fields[at].name == vectors and vector_length(cells):
-            fields[at] = Field(vectors, VECTORS)
+        if fields[at].name in vectors and vector_length(cells):
+            fields[at] = Field(fields[at].name, VECTORS)
         elif fields[at].name in names and not _has_many_words(_filled(cells)):
             fields[at] = Field(fields[at].name, NUMBERS)
     table.fields = fields

@@ -105,7 +105,7 @@ SETTLED = {
         COUNTS[:, :4],
     ),
     "words": (
-        lambda: written("a,a,,d", "w,,,z", *LINES[1:]),
+        lambda: written(",,p,q", "a,b,,d", *LINES[1:]),
         r"--skip-rows \d --header",
         DATA,
     ),
@@ -139,12 +139,12 @@ SETTLED = {
 @pytest.mark.parametrize("case", SETTLED)
 def test_the_words_of_a_refusal_give_the_right_result(case):
     make, remedy, rows = SETTLED[case]
-    refused = run(line := f"reduce {make()} -k 2 -o s.npy --model m.h5 --quiet")
+    refused = run(line := f"reduce {make()} -k 2 -o s.parquet --model m.h5 --quiet")
     assert refused.exit_code == 2
     settled = run(f"{line} {re.search(remedy, refused.stderr)[0]}")
     assert (settled.exit_code, settled.stderr) == (0, "")
     assert_exact(streampca.load("m.h5"), rows)
-    assert len(np.load("s.npy")) == len(rows)
+    assert len(pd.read_parquet("s.parquet")) == len(rows)
 
 
 def test_ids_that_only_their_values_show():
@@ -163,7 +163,7 @@ def test_a_footer_is_no_part_of_the_model_and_a_frame_can_have_one():
         with pytest.raises(InputError, match=r"is no table. Drop skip_footer"):
             streampca.fit(data, skip_footer=1)
     for data in (FRAME, "t.csv"):
-        with pytest.raises(InputError, match="leaves no row"):
+        with pytest.raises(InputError, match=r"leaves no row|has 0 rows"):
             streampca.fit(data, skip_footer=40)
 
 
@@ -181,7 +181,7 @@ def test_a_note_below_the_table(footer, batch, monkeypatch):
     monkeypatch.setattr(SIZES, "csv_batch_characters", batch)
     with noting("follows the row in line 41"):
         assert_exact(streampca.fit(written(*LINES, footer)), DATA)
-    with pytest.raises(InputError, match="line 2[12]"):
+    with pytest.raises(InputError, match=r"line 2[12]"):
         streampca.fit(written(*LINES[:20], footer, *LINES[20:]))
 
 
@@ -201,10 +201,13 @@ def test_a_row_of_delimiters_is_gaps_unless_it_trails(batch, monkeypatch):
     model = streampca.reduce(name, "s.parquet", n_components=2, id_column="n", missing="drop")
     assert_exact(model, DATA)
     scores, kept = pd.read_parquet("s.parquet"), [*range(1, 10), *range(310, 341)]
-    assert (len(scores), scores["n"].dropna().to_dict()) == (341, dict(zip(kept, range(40), strict=True)))
+    assert (len(scores), scores["n"].dropna().to_dict()) == (
+        341,
+        dict(zip(kept, range(40), strict=True)),
+    )
     assert_close(scores.iloc[kept, 1:], model.transform(DATA), atol=1e-12)
-    streampca.transform(as_released(model), name, "old.npy")
-    assert_close(np.load("old.npy"), model.transform(DATA), atol=1e-12)
+    streampca.transform(as_released(model), name, "old.parquet")
+    assert_close(pd.read_parquet("old.parquet").iloc[:, 1:], model.transform(DATA), atol=1e-12)
 
 
 @pytest.mark.parametrize(("first", "name"), [("# a", "a"), ("# of rooms",) * 2, ("#CHR",) * 2])
@@ -227,7 +230,7 @@ def test_counts_need_no_header():
 
 
 @pytest.mark.parametrize("header", [False, True])
-@pytest.mark.parametrize("note", ["a|1|2|3|4|5|6|7", "x;1;2;3;4;5;6\t7", 'say ""|1|2|3|4|5|6'])
+@pytest.mark.parametrize("note", ["a|1|2|3|4|5|6|7", "x;1;2;3;4;5;6\tx", 'say ""|1|2|3|4|5|6'])
 def test_delimiters_in_quoted_text(note, header):
     rows = [f'{line},"{note}"' for line in LINES[1:]]
     assert_exact(streampca.fit(written(*[f"{LINES[0]},note"] * header, *rows)), DATA)
@@ -237,7 +240,9 @@ def test_delimiters_in_quoted_text(note, header):
 @pytest.mark.parametrize("phrase", [". . .", "new york"])
 def test_a_word_with_spaces_among_word_vectors(phrase, at):
     words = [phrase if n == at else f"w{n}" for n in range(40)]
-    lines = (f"{word} {line.replace(',', ' ')}" for word, line in zip(words, LINES[1:], strict=True))
+    lines = (
+        f"{word} {line.replace(',', ' ')}" for word, line in zip(words, LINES[1:], strict=True)
+    )
     assert_exact(streampca.reduce(written(*lines), "s.csv", n_components=2, id_column="0"), DATA)
     assert pd.read_csv("s.csv")["0"].tolist() == words
 
@@ -310,11 +315,10 @@ def test_rows_that_a_model_would_skip():
     assert_close(np.load("s.npy"), streampca.load("m.h5").transform(DATA), atol=1e-12)
 
 
-@pytest.mark.filterwarnings("ignore::pandas.errors.PerformanceWarning")
 def test_pickled_names_are_a_doubt_only_where_columns_are_matched():
-    frame = FRAME.set_axis(["a", "b", "c", 4], axis=1)
-    frame[:20].to_hdf("a.h5", key="t")
-    frame.iloc[20:, ::-1].to_hdf("b.h5", key="t")
+    frame = FRAME.set_axis(list(map(np.str_, "abcd")), axis=1)
+    frame[:20].to_hdf("a.h5", key="t", format="table")
+    frame.iloc[20:, ::-1].to_hdf("b.h5", key="t", format="table")
     with noting("pickled objects"):
         assert_exact(streampca.fit("a.h5"), DATA[:20])
     with pytest.raises(InputError, match="write their names as plain str"):

@@ -64,7 +64,9 @@ WITH_IDS = {
     "compressed": lambda: gzipped(json_lines(documents())),
     "nested": lambda: json_lines({"id": d["id"], "body": [{"e": d["e"]}]} for d in documents()),
     "lists in strings": lambda: json_lines(d | {"e": commas(d["e"])} for d in documents()),
-    "lists with ids": lambda: json_lines({"id": i, "e": [v]} for i, v in zip(IDS, LISTS, strict=True)),
+    "lists with ids": lambda: json_lines(
+        {"id": i, "e": [v]} for i, v in zip(IDS, LISTS, strict=True)
+    ),
     "pandas": lambda: cells(list),
     "pandas' index": lambda: cells(list, index=True),
     "tuples": lambda: cells(tuple),

@@ -97,11 +97,8 @@ class FrameSource(HeldSource):
                 block[...] = part.to_numpy(self.dtype, na_value=np.nan)
                 return block
             try:
-                block[...] = (
-                    part.mask(part.isin(MISSING))
-                    .astype(object)
-                    .to_numpy(self.dtype, na_value=np.nan)
-                )
+                is_gap = (part.isna() | part.isin(MISSING)).to_numpy(bool)
+                block[...] = np.where(is_gap, np.nan, part.to_numpy(object))
             except (TypeError, ValueError) as error:
                 raise no_number(self.name, error) from error
             return block

@@ -227,9 +227,15 @@ def _with_lists_as_numbers(
         own = ["0.5" if at in lengths and is_list(c) else c for at, c in enumerate(row.cells)]
         return row._replace(cells=own)
 
-    first = next(row for row in rows if len(row.cells) == width).cells[min(lengths)]
-    if options.header is None and first not in cells.missing:
-        options = replace(options, header=not is_list(first))
+    start = next(at for at, row in enumerate(rows) if len(row.cells) == width)
+    first = rows[start].cells[min(lengths)]
+    if is_list(first) and options.header is None:
+        options = replace(options, header=False)
+    elif options.header is not False and not (is_list(first) or first in cells.missing):
+        rows, options = (
+            rows[start:],
+            replace(options, header=True, skip_rows=options.skip_rows or 0),
+        )
     return list(map(masked, rows)), options
 
 

@@ -3,15 +3,20 @@
 import mmap
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from streampca.io.adapters.arrow import ArrowFrame, RecordBatches
-from streampca.io.arrow import pa
-from streampca.io.labelled import LabelledArray, Listed, Request, Taken
+from streampca.io.arrow import BYTES_A_BATCH_VALUE, batch_rows, pa
+from streampca.io.labelled import LabelledArray, Listed, Request, Rows, Taken
+from streampca.io.readers.ipc_sizes import unpacked_bytes
 from streampca.io.sources.source import reading
+from streampca.storage.disk import Scratch
 from streampca.storage.places import LocalPlace, Place, Watched
+
+_MOST_BYTES_GLANCED_AT = 1 << 25
 
 
 def list_arrays(place: Place) -> list[Listed]:
@@ -80,6 +85,24 @@ class _IpcTable(ArrowFrame):
     def __init__(self, place: Place) -> None:
         self._file = Watched.of(place)
         super().__init__(str(place), _StoredBatches(place))
+
+    @cached_property
+    def _unpacked_bytes(self) -> list[int]:
+        with self._explaining(), self._file.place.open() as file:
+            return unpacked_bytes(file, self.schema)
+
+    def first_cells(self, places: Sequence[int]) -> list[Any]:
+        """Pass over the largest columns, if unpacking them all would take much memory."""
+        by_size = sorted(places, key=self._unpacked_bytes.__getitem__)
+        totals = np.cumsum([self._unpacked_bytes[at] for at in by_size])
+        small = by_size[: totals.searchsorted(_MOST_BYTES_GLANCED_AT)]
+        found = dict(zip(small, super().first_cells(small) if small else (), strict=False))
+        return [found.get(at, pa.nulls(0)) for at in places]
+
+    def read(self, taken: Taken, label_places: Sequence[int], scratch: Scratch) -> Rows:
+        held = sum(self._unpacked_bytes[at] for at in {*taken.places, *label_places})
+        scratch.reserve(self.name, held + BYTES_A_BATCH_VALUE * batch_rows(taken) * taken.width, 1)
+        return super().read(taken, label_places, scratch)
 
     def once(self, taken: Taken) -> None:
         return None
