@@ -13,7 +13,6 @@ import numpy as np
 
 from streampca import wording
 from streampca.bind.axes import AxisGroup
-from streampca.bind.row_table import RowTable
 from streampca.bind.spec import Spec, missing_numbers
 from streampca.core.arrays import Array, as_dense
 from streampca.core.labels.units import canonical_units
@@ -63,13 +62,6 @@ def array_notes(axes: Axes, features: AxisGroup, spec: Spec) -> Iterator[Finding
             ):
                 yield finding("sample-axes.time", input=array.name, time=time, axis=own or 0)
                 return
-
-
-def stamp_notes(array: LabelledArray, rows: RowTable) -> list[Finding]:
-    """Doubt conditions on times, or parts of them, where each time is the end of its period."""
-    used = (each for each in rows.references if each.part or each.role == Role.FILTER)
-    names = filter(array.declared.is_end_stamped, dict.fromkeys(each.label for each in used))
-    return [finding("end-stamps", input=array.name, time=each) for each in names]
 
 
 def attribute_notes(
@@ -178,10 +170,6 @@ def option_notes(array: LabelledArray, spec: Spec) -> Iterator[Finding]:
     is_fit = not (spec.width or spec.scores)
     if is_fit and by_totals and options.uses(Role.WEIGHT) and options.ddof == 0:
         yield finding("weights.residuals", step=by_totals[0])
-    if is_fit and options.uses(Role.GROUP) and options.uses(Role.COVARIATE):
-        terms = options.regress_out if options.names_in("regress_out") else ()
-        both = *terms, *(f"C({n})" for n in options.names_in("center_by"))
-        yield finding("in-turn", both=f" '{','.join(both)}'" if both[1:] else "")
     if array.declared.is_logged and for_counts:
         steps = f"{' and '.join(for_counts)} {'are' if for_counts[1:] else 'is'}"
         yield finding("logged", input=array.name, steps=steps)
