@@ -1,6 +1,8 @@
-"""Lance's and Hugging Face's objects. Both libraries are large, so these run only if installed."""
+"""Other libraries' datasets. Lance and Hugging Face are large, so are tested only if installed."""
 
+import dask.dataframe
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
 
@@ -68,3 +70,11 @@ def test_the_folders_that_it_writes(datasets):
         with pytest.raises(InputError, match="several splits") as refusal:
             streampca.fit(folder)
         assert_exact(streampca.fit(str(refusal.value).split("'")[1]), DATA[:200])
+
+
+def test_numbers_held_as_text_are_doubted_in_a_dask_frame_too():
+    frame = pd.DataFrame(DATA[:, :3], columns=list("abc")).astype({"c": str})
+    lazy = dask.dataframe.from_pandas(frame, npartitions=3)
+    with pytest.raises(InputError, match="numbers-as-text"):
+        streampca.fit(lazy)
+    assert_exact(streampca.fit(lazy, columns=":,c"), DATA[:, :3])

@@ -18,6 +18,7 @@ from streampca.io.adapters.pandas import (
     FrameSource,
     PandasTable,
     first_cells,
+    first_texts,
     level_names,
     object_places,
     wrap,
@@ -148,6 +149,12 @@ class DaskTable(PandasTable):
                 spill.write(found.labels, found.rows)
         labels = spill.labels()
         return Rows(sources, labels[1:] if only_counts else labels)
+
+    def first_texts(self, places: Sequence[int]) -> list[list[str]]:
+        with computing(self.name):
+            blocks = LazyBlocks(self._columns(list(places)), self._client)
+            texts: list[list[str]] = blocks.apply(first_texts, 0)
+        return texts
 
     def _first_cells(self, name: str) -> dict[int, Any]:
         if not (places := object_places(self._lazy._meta)):
