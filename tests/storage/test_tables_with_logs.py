@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import zipfile
@@ -22,10 +23,12 @@ from pyiceberg.types import DoubleType
 
 import streampca
 from streampca import InputError
+from streampca.engine.passes import summing
 from tests.helpers import (
     assert_exact,
     assert_same_up_to_signs,
     at_the_least_budget,
+    before_call,
     bits,
     invoke,
     noting,
@@ -164,7 +167,21 @@ def test_a_damaged_or_lost_file_is_refused():
         streampca.fit("table")
 
 
-def test_a_job_does_not_resume_over_other_deletes(small_tiles):
+@pytest.mark.parametrize("is_changed", [False, True])
+def test_a_job_resumes_unless_other_rows_are_deleted(is_changed, small_tiles):
+    data, line = sample(6000, 5), "fit table -o m.h5"
+    write_deltalake("table", pa.table(list(data.T), NAMES), configuration=VECTORS)
+    write_deltalake("table", pa.table(list(data.T), NAMES), mode="append")
+    delete_by_vector("table", [7])
+    with before_call(summing.MergeTree, "add", 1, lambda: signal.raise_signal(signal.SIGINT)):
+        assert invoke(line).exit_code == 130
+    if is_changed:
+        delete_by_vector("table", [8])
+    assert (succeed(line)["rows_read"] == 2 * 5999) == is_changed
+    assert_exact(streampca.load("m.h5"), np.tile(np.delete(data, 7 + is_changed, 0), (2, 1)))
+
+
+def test_a_condition_does_not_hide_other_deletes_from_the_fingerprint():
     """The same file, and the same positions among the rows that are left."""
     rows = ROWS.drop(["year"]).append_column("set", pa.array(["x"] * 590 + ["y"] * 10))
     write_deltalake("table", rows, configuration=VECTORS)
@@ -239,6 +256,15 @@ def test_a_column_that_was_added_is_missing_in_the_older_rows():
     assert streampca.fit("table", columns="e", missing="drop").rows == 400
     streampca.reduce("table", "s.parquet", n_components=1, exclude="e", id_column="name")
     assert pd.read_parquet("s.parquet")["name"].isna().sum() == 200
+
+
+def test_an_added_column_has_its_default_in_the_older_rows():
+    table = iceberg_table(rows=ROWS[:200].drop(["e"]))
+    table.update_schema().add_column("e", DoubleType(), default_value=3.5).commit()
+    table.append(ROWS[200:])
+    expected = DATA.copy()
+    expected[:200, 4] = 3.5
+    assert_exact(streampca.fit("table"), expected)
 
 
 def test_files_that_were_added_to_iceberg_go_by_its_mapping_of_names():
