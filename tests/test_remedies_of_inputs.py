@@ -277,3 +277,11 @@ def test_a_measurement_that_looks_like_a_code(name):
 def test_the_rows_numbers_are_a_doubt_under_standardize():
     FRAME.assign(trial=np.arange(120)).to_parquet("t.parquet")
     assert "'trial' only counts up" in doubt("fit t.parquet --standardize -o m.h5", "id-column")
+
+
+def test_a_remedy_can_be_typed_in_python():
+    xr.DataArray(ROWS.T, {"time": MONTHS}, ("cell", "time"), "tas").to_netcdf("a.nc")
+    with pytest.raises(streampca.InputError) as raised:
+        streampca.fit("a.nc")
+    keyword, value = re.search(r'give (\w+)="(\w+)"', str(raised.value)).groups()
+    assert_exact(streampca.fit("a.nc", **{keyword: value}), ROWS)

@@ -20,10 +20,10 @@ from typer.core import TyperCommand, TyperGroup, TyperOption
 
 from streampca import wording
 from streampca.credentials import redacted
-from streampca.errors import BudgetError, RunError, StreamPCAError, refusal_of_path
+from streampca.errors import BudgetError, InputError, RunError, StreamPCAError, refusal_of_path
 from streampca.findings import DoubtError, finding
 from streampca.options.parsing import choices_of, is_switch, parse_options
-from streampca.options.table import ROWS, Options, accepted_by
+from streampca.options.table import NAMING_LABELS, ROWS, Options, accepted_by
 from streampca.version import __version__
 
 if TYPE_CHECKING:
@@ -31,6 +31,12 @@ if TYPE_CHECKING:
 
 _MOST_FACTS_SHOWN = 20
 _REPEATED = "streampca.repeated"
+# Whoever repeats one of these may mean both, so the last must not win.
+_NAMING_ONE = {
+    flag
+    for name in (*NAMING_LABELS, "dataset", "column_mask", "column_weights")
+    for flag in ROWS[name].flags
+}
 _JSON = typer.Option("--json", help="Print the summary as one JSON object.")
 
 InputPaths = Annotated[
@@ -227,6 +233,10 @@ def in_a_session(command: Callable[..., None]) -> Callable[..., None]:
     def run(**given: Any) -> None:
         with Session(verb, given) as session:
             for flag in given["context"].meta[_REPEATED]:
+                if flag in _NAMING_ONE:
+                    raise InputError(
+                        f"{flag} is given more than once, and takes one name. Give one."
+                    )
                 session.observer.note(finding("repeated-flag", flag=flag))
             command(session, *(given[each.name] for each in own))
 

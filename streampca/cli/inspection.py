@@ -8,6 +8,7 @@ from streampca.io.formats import list_arrays
 from streampca.io.labelled import Listed
 from streampca.io.writers.model_file import holds_model, load_model
 from streampca.storage import paths
+from streampca.storage.lakes.logs import TableLogs
 from streampca.storage.paths import input_places
 from streampca.verbs import summaries
 
@@ -17,7 +18,7 @@ _MOST_INPUTS_SHOWN, _MOST_COLUMNS_SHOWN = 20, 50
 def inspection(path: str) -> tuple[summaries.Record, str]:
     """Describe a file, both as `--json` prints it and as text."""
     paths.single(path)  # which refuses a glob of several
-    place, *others = input_places(path)
+    place, *others = input_places(path, TableLogs())
     if holds_model(place):
         model = load_model(place, with_moments=False)
         record = summaries.model_record(model) | summaries.provenance_record(model)

@@ -13,9 +13,11 @@ from streampca.errors import InputError
 from streampca.findings import finding
 from streampca.io.sources.source import Axes
 from streampca.nightly.listing import Member
-from streampca.options.table import Role
+from streampca.options.table import Options, Role
 from streampca.storage.places import Place
 from streampca.version import READING_REVISION
+
+_RESIDUALS = "pearson", "poisson"
 
 
 def with_revised_due(
@@ -45,9 +47,17 @@ def with_revised_due(
     return list(map(marked, members))
 
 
+def _is_prepared_otherwise(options: Options) -> bool:
+    """Tell whether revision 2 first heeded the groups of `--center-by` in one of these options."""
+    ranks = options.top_variable_by or (options.top_variable and options.normalize in _RESIDUALS)
+    return options.uses(Role.GROUP) and bool(options.uses(Role.COVARIATE) or ranks)
+
+
 def _last_revised(place: Place, spec: Spec) -> int:
     """Return the last `READING_REVISION` that changed an input's values or groups, or else 0."""
     options, revisions = spec.options, [0]
+    if not spec.model and _is_prepared_otherwise(options):
+        return 2
     for name in (not options.dataset and options.variables) or [options.dataset]:
         own = spec.with_options(dataset=name)
         # A refusal is for the run to report, if it has to read this input.

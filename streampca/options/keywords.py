@@ -67,6 +67,10 @@ class _WithDelimiter(_WithDataset, _WithProgress, total=False):
     shared_scratch: bool | None
 
 
+class _WithSkipFooter(_WithVariables, _WithDelimiter, total=False):
+    skip_footer: int | None
+
+
 class _WithNComponents(_WithOverwrite, _WithAllow, total=False):
     n_components: float | Literal["mle"] | None
 
@@ -106,7 +110,7 @@ class _WithDryRun(_WithProgress, total=False):
     dry_run: bool | None
 
 
-class _WithPrecision(_WithCenter, _WithVariables, _WithCheckpointEvery, total=False):
+class _WithPrecision(_WithCenter, _WithSkipFooter, _WithCheckpointEvery, total=False):
     precision: Precision | None
     refine: bool | None
     solver: Literal["exact", "iterative"] | None
@@ -128,7 +132,7 @@ class _WithPrecision(_WithCenter, _WithVariables, _WithCheckpointEvery, total=Fa
 
 
 class _WithDiagnostics(
-    _WithNormalizeScores, _WithVariables, _WithDtype, _WithConfidence, total=False
+    _WithNormalizeScores, _WithSkipFooter, _WithDtype, _WithConfidence, total=False
 ):
     diagnostics: bool | None
 
@@ -157,7 +161,7 @@ class TransformKeywords(_WithDiagnostics, _WithShard, _WithDryRun, total=False):
     """The keywords of `streampca.transform`."""
 
 
-class RecallKeywords(_WithNormalizeScores, _WithVariables, _WithDelimiter, total=False):
+class RecallKeywords(_WithNormalizeScores, _WithSkipFooter, total=False):
     """The keywords of `streampca.recall`."""
 
     queries: int | None
@@ -168,7 +172,7 @@ class InMemoryKeywords(_WithNormalizeScores, _WithVariables, _WithCarry, total=F
     """The keywords of `streampca.Model.transform`."""
 
 
-class CalibrateKeywords(_WithVariables, _WithDelimiter, _WithConfidence, total=False):
+class CalibrateKeywords(_WithSkipFooter, _WithConfidence, total=False):
     """The keywords of `streampca.calibrate`."""
 
 

@@ -85,11 +85,15 @@ _NAMES |= {off: name for name, row in ROWS.items() for off in re.findall(r"--no-
 _WORDS = "|".join(word for name in ROWS for word in choices_of(name) if word[0].isalpha())
 _CHOICE = rf"(?:{_WORDS}|local|cp1252|utf-16)(?![\w-])"
 _DOUBT = rf"(?<=--allow )(?:{'|'.join(DOUBTS)})(?![\w-])"
+_NAMING = "--sample-axes", "--row-mask", "--column-mask", "--column-weights"
+_NAME = "|".join(  # that a remedy gives to one of those, unquoted
+    rf"(?<=ive {each} )(?!(?:an|finite|from|numbers|or|the)\b)[\w/,]*\w" for each in _NAMING
+)
 _SETTING = re.compile(r"\b(give|pass|try|with|or) $", re.IGNORECASE)  # rather than just naming
 # A flag, and any value after it: a number, quoted text, or one or more of an option's words.
 _MENTION = re.compile(
     rf"(?<![^\s(])({'|'.join(_NAMES)})(?![\w/-]|\.\w)"
-    rf"(?: (\d+\b(?!,\d)|'[^']*'|{_DOUBT}|{_CHOICE}(?:(?:, | or ){_CHOICE})*))?"
+    rf"(?: (\d+\b(?!,\d)|'[^']*'|{_DOUBT}|{_NAME}|{_CHOICE}(?:(?:, | or ){_CHOICE})*))?"
 )
 _QUOTED = r"(?<![^\s(])'[^'\n]*'(?!\w)"
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -169,7 +173,7 @@ def _respelt(
             return mention[0].replace(
                 mention[1], name + equals + truths[not is_off] if is_set else name
             )
-        if value and name == "allow":
+        if value and mention[1] in ("--allow", *_NAMING) and not re.fullmatch(r"\d+|'.*", value):
             value = f'"{value}"'
         elif value and value[0].isalpha():
             value = re.sub(_CHOICE, r'"\g<0>"', value)

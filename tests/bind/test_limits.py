@@ -75,6 +75,7 @@ def test_one_long_name_among_many_groups():
 
 @pytest.mark.parametrize("version", ["1.0", "2.0"])
 def test_the_size_of_a_page_is_read_from_its_header(version):
+    pytest.importorskip("pyarrow", "23", "to write with max_rows_per_page")
     table = pa.table({"a": np.random.default_rng(0).random(500_000)})
     options = {
         "data_page_size": 1 << 30,

@@ -204,6 +204,13 @@ def test_two_relations_of_one_connection_and_a_stream_of_frames():
     assert_exact(streampca.fit(iter(blocks)), DATA)
 
 
+def test_a_polars_that_would_hide_a_failure_is_refused(monkeypatch):
+    monkeypatch.setattr(pl, "__version__", "1.36.1")
+    with pytest.raises(InputError, match=r"Upgrade polars to 1\.37"):
+        streampca.fit(pl.LazyFrame(DATA))
+    assert_exact(streampca.fit(pl.DataFrame(DATA)), DATA)
+
+
 def test_a_failing_frame_is_named():
     broken = pl.LazyFrame({"a": ["1", "x"], "b": [1, 2]}).cast(pl.Float64)
     with pytest.raises(InputError, match=r"The frame could not give its rows: .*conversion"):

@@ -93,7 +93,7 @@ def test_a_grid_in_another_order_is_matched_but_does_not_merge(change):
     streampca.transform(model, "b.nc", "scores.nc", dtype="float64")
     assert_close(xr.load_dataset("scores.nc")["scores"], model.transform(later), atol=1e-9)
     assert_close(model.transform(change(field(later))["tas"]), model.transform(later), atol=1e-9)
-    with pytest.raises(InputError, match="in one order"):
+    with pytest.raises(InputError, match="same columns"):
         streampca.merge([model, other])
 
 

@@ -135,3 +135,12 @@ def test_archived_moments_outlive_a_lost_manifest():
     data.append(deliver(2))
     night()
     assert_exact(current(), np.concatenate(data))
+
+
+def test_a_job_that_took_groups_and_covariates_in_turn_is_fitted_again(monkeypatch):
+    configure(center_by="file", regress_out="row_total"), deliver(0), deliver(1)
+    with monkeypatch.context() as older:
+        older.setattr("streampca.nightly.publishing.READING_REVISION", 1)
+        night()
+    assert night()["inputs_read"] == ["data/day-0.h5", "data/day-1.h5"]
+    assert night()["status"] == "unchanged"

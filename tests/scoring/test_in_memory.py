@@ -177,7 +177,8 @@ def test_a_reader_is_read_a_batch_at_a_time(labelled):
 
 def test_a_duckdb_relation_gives_a_reader():
     model = streampca.fit(FRAME, n_components=3)
-    scores = model.transform(duckdb.connect().from_arrow(TABLE)).read_pandas()
+    connection = duckdb.connect()  # which DuckDB 1.4 closes once nothing refers to it
+    scores = model.transform(connection.from_arrow(TABLE)).read_pandas()
     assert list(scores) == ["PC1", "PC2", "PC3"]
     assert_close(scores, scores_by_numpy(model), atol=1e-12)
 

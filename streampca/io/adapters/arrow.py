@@ -10,6 +10,7 @@ from itertools import chain, islice
 from typing import Any
 
 import numpy as np
+from natsort import natsort_key
 
 from streampca.core.arrays import Array, carve
 from streampca.core.labels.labels import LABELS_AT_ONCE, TEXT, Labels
@@ -27,6 +28,9 @@ from streampca.io.writers.writer import unique_names
 from streampca.storage.disk import Scratch
 
 _VALUES_SCORED_AT_ONCE = 1 << 20
+# Before these, Polars ends its batches without a word when a query fails, and DuckDB lacks a call.
+_OLDEST = {("polars", "LazyFrame"): "1.37", ("duckdb", "DuckDBPyRelation"): "1.4"}
+
 _DUCKDB_ROWS = 2048  # which it works in itself
 _LANCE_BUFFER_BYTES = 1 << 26  # for its default of 2 GB
 _IS_KEY = {b"streampca": b"partition key"}  # the metadata of such a field
@@ -152,6 +156,7 @@ def batches_of(frame: Any, name: str) -> RecordBatches:
     """Return the batches of anything that `objects.is_arrow_frame` accepts."""
     if isinstance(frame, RecordBatches):
         return frame
+    _check_version(frame, name)
     with computing(name):
         if is_instance(frame, "polars", "LazyFrame"):
             return _of_lazy_polars(frame)
@@ -179,6 +184,17 @@ def batches_of(frame: Any, name: str) -> RecordBatches:
         ):
             return _of_table(pa.table(frame))
         return _OneShot(pa.RecordBatchReader.from_stream(frame))
+
+
+def _check_version(frame: Any, name: str) -> None:
+    for (library, kind), oldest in _OLDEST.items():
+        if is_instance(frame, library, kind):
+            found = sys.modules[library].__version__
+            if natsort_key(found) < natsort_key(oldest):
+                raise InputError(
+                    f"{name} is from {library} {found}, whose batches cannot be relied on. "
+                    f"Upgrade {library} to {oldest} or later, or save the rows as Parquet."
+                )
 
 
 def _of_table(table: Any) -> RecordBatches:
