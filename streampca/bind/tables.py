@@ -38,11 +38,21 @@ def settled(array: LabelledArray, spec: Spec) -> LabelledArray:
     if spec.width and not (wanted or array.place or table.vectors or any(vectors)):
         vectors = {each.name for each in table.fields}  # a model does not record a frame's
     _take_as_data(table, set(wanted or ()), vectors)
-    array = replace(array, notes=tuple(_graded(each, spec) for each in array.notes))
+    array = replace(array, notes=tuple(_graded(n, spec) for n in array.notes if _applies(n, spec)))
     if not footer or table.is_text:  # whose reader leaves it unparsed
         return array
     short = _WithoutFooter(table, footer).as_array()
     return replace(array, shape=short.shape, open=short.open, table=short.table)
+
+
+def _applies(note: Finding, spec: Spec) -> bool:
+    """Tell whether a finding still holds, once the options or a model have chosen the columns."""
+    if note.key != "id-column.serial":
+        return True
+    options = spec.options
+    is_chosen = spec.wanted or options.columns or spec.turns_tables or options.dataset
+    aside = {options.id_column, *spec.named, *spec.carried, *map(str, options.exclude or ())}
+    return not is_chosen and note.details["column"] not in aside
 
 
 def _graded(note: Finding, spec: Spec) -> Finding:

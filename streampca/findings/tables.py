@@ -25,6 +25,10 @@ OF_TABLES = {
         "{input}: column {column} {how}, and makes {share:.0%} of the variance.",
         "If it is a date or an id, give it to --id-column.",
     ),
+    "id-column.serial": doubt(
+        "{input}: column {column!r} counts as data, though it runs like a spreadsheet's dates.",
+        "If they are dates, give --id-column {column!r}.",
+    ),
     "id-column.turned": doubt(
         "{input} has no column of names, so its first counts as a sample.",
         "If it names the features, give --id-column {first!r}.",

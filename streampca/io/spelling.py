@@ -54,7 +54,8 @@ def vector_length(cells: Iterable[str]) -> int:
 def list_problem(cell: str, length: int) -> str | None:
     """Say why a cell is no list of `length` numbers, in words that follow the cell's location."""
     if (items := list_items(cell)) is None:
-        return f"holds {cell[:60]!r}, which is no list of numbers. Correct it."
+        remedy = "Correct it, or give --na-values if it marks a gap."
+        return f"holds {cell[:60]!r}, which is no list of numbers. {remedy}"
     if ELLIPSIS in items:
         return (
             "holds a list that was printed with '...' in place of most values, so those are lost. "

@@ -77,7 +77,7 @@ REFUSALS = {
     "fit @utf16.txt -o m.h5": "utf16.txt is not UTF-8",
     "fit @notes.txt -o m.h5": r"a,b \(from @notes.txt\) does not exist",
     "fit notes.txt -o m.h5": "notes.txt has 1 row",
-    "fit photo.h5 -o m.h5": "photo.h5 is in no format that streampca reads",
+    "fit photo.h5 -o m.h5": "photo.h5 is a picture",
     "fit photo.jpg -o m.h5": "photo.jpg is a picture",
     "fit old.mat -o m.h5": "old.mat is a MATLAB file older than v7.3",
     "fit empty.h5 -o m.h5": "empty.h5 is empty",

@@ -125,6 +125,11 @@ SETTLED = {
         DATA.T,
     ),
     "named like an id": (lambda: saved(NAMED.assign(id=7), "csv"), r"--id-column '\w+'", DATA),
+    "serial dates": (
+        lambda: saved(NAMED.assign(day=43843 + np.arange(40)), "csv"),
+        r"--id-column '\w+'",
+        DATA,
+    ),
     "ids of features": (
         lambda: (
             written(FRAME.set_axis(np.arange(40) * 7 % 41).to_csv(index_label="g"))
@@ -223,6 +228,17 @@ def test_the_mark_before_a_header_of_numpy(first, name):
 def test_a_first_row_of_round_numbers_is_data(first):
     model = streampca.fit(written(first, *LINES[1:]))
     assert_exact(model, np.vstack([json.loads(f"[{first}]"), DATA]))
+
+
+def test_sorted_salaries_are_no_dates():
+    frame = FRAME.assign(pay=40_000 + np.sort(COUNTS[:, 0]), flat=45_000) * [9, 9, 9, 9, 1, 1]
+    frame["pay"] += np.arange(40) // 20 * 50
+    assert_exact(streampca.fit(written(frame.to_csv(index=False))), frame)
+
+
+def test_a_nul_among_the_rows_is_named():
+    with pytest.raises(InputError, match="line 4 has a NUL"):
+        streampca.fit(written(*LINES[:3], "\0", *LINES[3:]))
 
 
 def test_counts_need_no_header():

@@ -54,6 +54,11 @@ def unquoted(delimiter):
     return "e.csv"
 
 
+def above(text, name):
+    Path(name).write_text(text + Path(name).read_text())
+    return name
+
+
 def gzipped(name):
     Path("e.gz").write_bytes(gzip.compress(Path(name).read_bytes()))
     return "e.gz"
@@ -106,6 +111,8 @@ BARE = {
         dict(list(each.items())[:: (-1) ** n]) for n, each in enumerate(numbered(LISTS))
     ),
     "no header": lambda: cells(commas, header=False, sep="\t"),
+    "comments": lambda: above("// made by a script\n# today\n", json_lines(documents())),
+    "JSON above CSV": lambda: above('{"made": "today"}\n', cells(list)),
     "one column": lambda: cells(np.array, columns=["e"]),
     "a series": lambda: pd.Series(LISTS).to_csv("e.csv") or "e.csv",
 }
@@ -152,6 +159,17 @@ def test_a_file_cut_short_in_its_last_number_is_refused(write):
         streampca.fit(path)
 
 
+def test_nulls_of_postgres_and_of_a_lone_column():
+    rows = (f"d{n}\t{commas(each)}\n" for n, each in enumerate(LISTS))
+    Path("e.tsv").write_text("first\t\\N\n" + "".join(rows))
+    with pytest.raises(InputError, match=r"line 1, .* give na_values"):
+        streampca.fit("e.tsv")
+    pd.DataFrame({"e": [None, *LISTS]}).to_csv("e.csv", index=False)
+    for name in ("e.tsv", "e.csv"):
+        with noting("1 of 61 rows"):
+            assert_exact(streampca.fit(name, na_values="\\N", missing="drop"), DATA)
+
+
 def test_lists_that_numpy_has_elided_are_refused():
     name = cells(np.array, sample(60, 1536))
     with pytest.raises(InputError, match=r"line 2, column 'e' .* '\.\.\.' in place of"):
@@ -184,6 +202,12 @@ def test_one_json_document_is_called_that(document, indent):
     Path("e.json").write_text(json.dumps(document, indent=indent))
     with pytest.raises(InputError, match="is JSON, but its first line is no row"):
         streampca.fit("e.json")
+
+
+def test_a_title_above_json_is_no_reason_to_split_it():
+    with pytest.raises(InputError, match=r"is JSON, but .* give skip_rows"):
+        streampca.fit(name := above("Export\n", json_lines(documents())))
+    assert_exact(streampca.fit(name, skip_rows=1), DATA)
 
 
 def test_labels_keep_their_types_in_json():
@@ -247,6 +271,7 @@ UNREAD = {
     "a.raw": (DATA.tobytes(), "in no format"),
     "a.f4.gz": (gzip.compress(DATA.astype("f4").tobytes()), "in no format"),
     "a.i2": (np.arange(3000, dtype="i2").tobytes(), "in no format"),
+    "a.h5": (DATA.tobytes(), "in no format"),
     "white": (b"\xfe" * 5000, "in no format"),
 }
 

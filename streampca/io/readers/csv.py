@@ -76,7 +76,8 @@ class CsvTable(TextTable):
             cells = pc.utf8_trim_whitespace(cells)
             is_empty = np.add.reduceat(arrow.as_numpy(pc.binary_length(cells)), starts) == 0
             # A blank line is no row, but a line of delimiters is one of gaps.
-            kept = np.flatnonzero(~is_empty | (is_whole & (width > 1 and self._revision >= 2)))
+            has_gaps = taken.is_vectors or (width > 1 and self._revision >= 2)
+            kept = np.flatnonzero(~is_empty | (is_whole & has_gaps))
             starts = np.where(is_whole & ~is_empty, starts, len(cells))[kept]
             cells = pa.concat_arrays([cells, pa.nulls(width, cells.type)])  # for all other rows
             lines, is_empty, own = lines[kept], is_empty[kept], _cells_at(cells, starts, places)

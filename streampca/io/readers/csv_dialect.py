@@ -15,7 +15,7 @@ from streampca.io.labelled import TextOptions
 _DELIMITERS = "\t;|,"  # of two that fit equally, the first is less likely to be part of a cell
 _NUMBER_LIKE = r"^\s*[-+]?[\d.,]+([eE][-+]?\d+)?\s*$"
 _WORD = re.compile(rb'"([^"]*)"(?!\S)|(\S+)')
-_QUOTED = rf'(?<![^\s{_DELIMITERS}])"(?:[^"]|"")*"(?![^\s{_DELIMITERS}])'
+_QUOTED = rf'(?<![^\s{_DELIMITERS}])"[^"]*(?:""[^"]*)*"(?![^\s{_DELIMITERS}])'
 _ITEMS = r"[-+\s\d.,eE]*(?:(?:nan|NULL|None|inf|np\.\w+\([^()]*\))[-+\s\d.,eE]*)*"
 # Three values or more, unlike a citation. The last list in a file's first lines may be cut short.
 _LIST = rf"[\[{{](?=\s*(?:[^\s,\]}}]{{1,40}}[\s,]+){{2}}){_ITEMS}(?:[\]}}]|\Z)"

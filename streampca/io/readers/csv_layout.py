@@ -6,7 +6,7 @@ a column with one for text. Each of those would lose data in silence.
 
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import pairwise, takewhile
@@ -41,6 +41,8 @@ _COMMENT_MARK = r"^# (?!of )"  # which NumPy puts before a header
 _MOST_CODE_ROWS, _FEWEST_DATES = 4, 8
 _INDEX_NAME = re.compile(r"|Unnamed: [\d.]+")
 _MOST_LEVELS = 8
+_SERIAL_DAYS = 25_569, 54_789  # 1970 to 2050
+_STEPS_OF_DATES = {0, 1, 2, 3, 4}, {-1, -2, -3, -4}, {7}, {28, 29, 30, 31}  # with holidays
 _YEARS = range(1800, 2201)
 
 
@@ -187,7 +189,8 @@ def find_layout(
             name, rows, skipped_rows, RowClassifier(later, width, cells), dialect, options, revision
         )
 
-    whole = [row.cells for row in later if len(row.cells) == width]
+    has_brackets = any(mark in line for line in lines for mark in "]})")
+    whole = [row.cells for row in later if has_brackets and len(row.cells) == width]
     lengths = {at: vector_length(column) for at, column in enumerate(zip(*whole, strict=True))}
     if lengths := {at: length for at, length in lengths.items() if length}:
         rows, options = _with_lists_as_numbers(rows, width, lengths, cells, options)
@@ -204,8 +207,11 @@ def find_layout(
         for at, (own, each) in enumerate(zip(names, layout.fields, strict=True))
     ]
     body = [row for row in rows if row.line > layout.lines_before and len(row.cells) == width]
+    if lengths and not (names[-1] or any(row.cells[-1] for row in body)):
+        fields[-1] = Field("", "empty cells")  # where each line ends in a delimiter
     return replace(
         layout,
+        notes=(*layout.notes, *(() if lengths else _serial_date_notes(name, body, fields, cells))),
         fields=fields,
         lengths=lengths,
         row_notes=_code_notes(name, body, fields),
@@ -228,10 +234,12 @@ def _with_lists_as_numbers(
         return row._replace(cells=own)
 
     start = next(at for at, row in enumerate(rows) if len(row.cells) == width)
-    first = rows[start].cells[min(lengths)]
+    first, others = rows[start].cells[min(lengths)], rows[start].cells[: min(lengths)]
+    is_gap = first in (*cells.missing, r"\N")  # as Postgres writes a null
+    may_be_data = is_gap or any(cells.number(cell) is not None for cell in others)
     if is_list(first) and options.header is None:
         options = replace(options, header=False)
-    elif options.header is not False and not (is_list(first) or first in cells.missing):
+    elif options.header is not False and not (is_list(first) or may_be_data):
         rows, options = (
             rows[start:],
             replace(options, header=True, skip_rows=options.skip_rows or 0),
@@ -246,6 +254,19 @@ def with_phrase_whole(row: list[str], width: int, cells: Cells) -> list[str]:
         return row
     are_numbers = all(cells.number(cell) is not None for cell in row[extra + 1 :])
     return [" ".join(row[: extra + 1]), *row[extra + 1 :]] if are_numbers else row
+
+
+def _serial_date_notes(
+    name: str, body: list[TextRow], fields: Sequence[Field], cells: Cells
+) -> Iterator[Finding]:
+    """Doubt a column of days as a spreadsheet counts them, which may have little variance."""
+    for at, column in enumerate(fields if len(body) > _FEWEST_DATES else ()):
+        first = cells.number(body[0].cells[at]) or 0
+        if column.holds == NUMBERS and _SERIAL_DAYS[0] <= first < _SERIAL_DAYS[1]:
+            days = [cells.number(row.cells[at]) or 0 for row in body[:-1][:100]]
+            steps = {later - earlier for earlier, later in pairwise(days)}
+            if _are_whole(days) and any(steps <= each for each in _STEPS_OF_DATES) and any(steps):
+                yield finding("id-column.serial", input=name, column=column.name)
 
 
 def _code_notes(name: str, body: list[TextRow], fields: Sequence[Field]) -> tuple[Finding, ...]:
@@ -321,6 +342,7 @@ def _layout(
         detail=f", named in line {header.line}" if header else ", with no header",
         notes=tuple(notes),
         is_revised=revision > 1
+        and bool(header)
         and position != _header_position(name, rows, classifier, options, 1),
     )
 

@@ -16,7 +16,7 @@ _BATCHES_COMPARED = 16  # since writers make them alike
 _RECORD_BATCH = 3  # among the kinds of message
 
 
-class _Record(NamedTuple):
+class _Flatbuffer(NamedTuple):
     """A table of flatbuffers, at a position in `data`."""
 
     data: bytes
@@ -34,7 +34,7 @@ class _Record(NamedTuple):
     def number(self, field: int, layout: str) -> int:
         return (at := self.position(field)) and self._at(layout, at)
 
-    def child(self, field: int) -> "_Record":
+    def child(self, field: int) -> "_Flatbuffer":
         return self._replace(start=self.position(field) + self.number(field, "I"))
 
     def vector(self, field: int, layout: str) -> list[tuple[int, ...]]:
@@ -69,27 +69,27 @@ def unpacked_bytes(file: IO[bytes], schema: Any) -> list[int]:
     return [min(len(batches), 2) * size(each.type) for each in schema]
 
 
-def _batches(file: IO[bytes]) -> Iterator[tuple[_Record, int]]:
+def _batches(file: IO[bytes]) -> Iterator[tuple[_Flatbuffer, int]]:
     """Yield the metadata of each record batch, and the offset of its body."""
     size, offset = file.seek(0, os.SEEK_END), 0
     file.seek(0)
     if file.read(6) == b"ARROW1":  # whose footer tells where the first lies
         length = _number_at(file, size - 10, "i")
-        blocks = _record_at(file, size - 10 - length, length).vector(3, "qi4xq")
+        blocks = _root_at(file, size - 10 - length, length).vector(3, "qi4xq")
         offset = blocks[0][0] if blocks else size
     while offset + 8 <= size and _number_at(file, offset, "i") == -1:
         if (length := _number_at(file, offset + 4, "i")) <= 0:
             return
-        message, body = _record_at(file, offset + 8, length), offset + 8 + length
+        message, body = _root_at(file, offset + 8, length), offset + 8 + length
         if message.number(1, "B") == _RECORD_BATCH:
             yield message.child(2), body
         offset = body + max(message.number(3, "q"), 0)
 
 
-def _record_at(file: IO[bytes], offset: int, length: int) -> _Record:
+def _root_at(file: IO[bytes], offset: int, length: int) -> _Flatbuffer:
     file.seek(offset)
     data = file.read(length)
-    return _Record(data, int.from_bytes(data[:4], "little"))
+    return _Flatbuffer(data, int.from_bytes(data[:4], "little"))
 
 
 def _number_at(file: IO[bytes], offset: int, layout: str) -> int:

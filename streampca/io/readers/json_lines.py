@@ -24,15 +24,26 @@ from streampca.storage.places import Watched
 
 _BARE = "vectors"  # the name of the column, where each line is just a list of numbers
 _NUMBER_TYPES = {int, float, bool, type(None)}
+_COMMENTS, _LINES_JUDGED = ("#", "//", "```"), 9
+_CELLS_KEPT, _CHARACTERS_KEPT = 64, 40  # of each column of text, since there may be many files
+_FIRST_CELL = re.compile(r".*\}[\t;|,] *[-\d.]+\n")  # of a table that has an object in each row
 _START = re.compile(r'\{\s*"[^"\n]*"\s*:|\[\s*(\{\s*"|\[\s*[-\d])|\[[ \t]*\n')
 
 
 def are_json(lines: Sequence[str]) -> bool:
-    """Tell whether a file's first lines are JSON, in lines or not."""
-    first = list(islice(filter(str.strip, lines), 3))
-    with suppress(ValueError, IndexError, RecursionError):
-        return isinstance(json.loads(first[0]), dict | list)
-    return bool(_START.match("".join(first).lstrip()))
+    """Tell whether a file's first lines are JSON, in lines or not. A title may lie above either."""
+    first = list(islice(filter(_is_filled, lines), _LINES_JUDGED))
+    records = [line.lstrip()[0] for line in first if _record(line) is not None]
+    if 2 * records.count("{") >= max(len(first), 1):
+        return True
+    if first and _record(first[0]) is not None:
+        return 2 * len(records) >= len(first)
+    start = "".join(first).lstrip()
+    return bool(_START.match(start)) and not _FIRST_CELL.match(start)
+
+
+def _is_filled(line: str) -> bool:
+    return bool(start := line.lstrip()[:3]) and not start.startswith(_COMMENTS)
 
 
 class JsonTable(TextTable):
@@ -43,13 +54,14 @@ class JsonTable(TextTable):
     def __init__(self, watched: Watched, request: Request, lines: list[str]) -> None:
         super().__init__(watched, request, lines)
         self._columns: dict[str, list[Any]] = defaultdict(list)
-        filled = list(filter(str.strip, lines[self._options.skip_rows or 0 :]))
+        filled = list(filter(_is_filled, lines[self._options.skip_rows or 0 :]))
         for at, line in enumerate(filled):
             if (record := _record(line)) is None and not at:
                 raise InputError(
                     f"{self.name} is JSON, but its first line is no row of a table. Write an "
                     "object or a list of numbers in each line, as pandas does with "
-                    "to_json(orient='records', lines=True)."
+                    "to_json(orient='records', lines=True). If that line is a title, give "
+                    "--skip-rows."
                 )
             for key, value in (record or {}).items():
                 self._columns[key] += [] if value is None else [value]
@@ -57,7 +69,9 @@ class JsonTable(TextTable):
         self.has_names = not filled[0].lstrip().startswith("[")
         self._keys = set(self._columns)
         self._columns = {  # only text is looked at again
-            each.name: [cell for cell in self._columns[each.name][:256] if isinstance(cell, str)]
+            each.name: [
+                str(cell)[:_CHARACTERS_KEPT] for cell in self._columns[each.name][:_CELLS_KEPT]
+            ]
             for each in self.fields
             if each.holds == "text"
         }
@@ -104,7 +118,7 @@ class JsonTable(TextTable):
         label_keys = [naming, *(self.fields[at].name for at in label_places)]
         rows, labels, lines, flaws, notes = list[Any](), [], [], {}, list[Finding]()
         for line, text in zip(*batch, strict=True):
-            if not text.strip():
+            if not _is_filled(text):
                 continue
             if (record := _record(text)) is None:
                 record, flaws[len(rows)] = {}, self._no_row(line, text)

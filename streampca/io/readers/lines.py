@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import IO
 
 from streampca.errors import EmptyPartError, InputError
+from streampca.io.formats import is_text
 from streampca.io.labelled import LabelledArray, Listed, Request
 from streampca.io.readers.csv import CsvTable
 from streampca.io.readers.json_lines import JsonTable, are_json
@@ -32,7 +33,13 @@ def _table(place: Place, request: Request) -> TextTable:
         lines = _sample(text, options.skip_rows or 0)
     if place.dataset and not any(lines):
         raise EmptyPartError(f"{place} is empty. Check that it was copied in full.")
-    if any("\0" in line for line in lines):
+    if "\0" in lines[-1]:
+        if (
+            len(lines[0]) > 1
+            and lines[1:]
+            and is_text("".join(lines[:-1]).encode(errors="replace"))
+        ):
+            raise InputError(f"{place}: line {len(lines)} has a NUL byte. Remove it.")
         raise not_text(place, options.encoding)
     kind = JsonTable if are_json(lines[options.skip_rows or 0 :]) else CsvTable
     if request.revision >= 2:
