@@ -30,9 +30,8 @@ def settled(array: LabelledArray, spec: Spec) -> LabelledArray:
     """Leave out a table's footer, and take the columns of text that are asked for as numbers."""
     footer, table = spec.options.skip_footer, array.table
     if not table:
-        if footer:
-            raise InputError(f"{array.name} is no table. Drop --skip-footer.")
-        return array
+        idle = finding("idle-footer", input=array.name)
+        return replace(array, notes=(*array.notes, idle)) if footer else array
     wanted = spec.wanted.columns.names if spec.wanted else spec.options.columns
     vectors = {(spec.options.dataset or spec.fallback or "").lstrip("/")}
     if spec.width and not (wanted or array.place or table.vectors or any(vectors)):

@@ -1,6 +1,6 @@
 """What a table's layout, names or values leave open."""
 
-from streampca.findings.kinds import doubt, fact
+from streampca.findings.kinds import doubt, fact, warning
 
 OF_TABLES = {
     "header.words": doubt(
@@ -74,6 +74,7 @@ OF_TABLES = {
         "{input}: --skip-rows skips lines that look like part of the table: {lines}.",
         "If they are, give --skip-rows {before}.",
     ),
+    "idle-footer": warning("{input} is no table, so --skip-footer leaves out none of its rows."),
     "footer": fact("{input}: what follows the row in line {line} is left out as a footer."),
     "other-columns": fact("{input}: {count} of {holds} {verb} left out: {columns}."),
     "other-columns.vectors": fact(

@@ -16,7 +16,7 @@ FORMULA_START = r"\s*[=+\-@]|[\t\r]"  # of a cell that a spreadsheet would run
 # Arrow's regular expressions take these too. Each is replaced by its group.
 LIST_IN_A_CALL = r"(?s)^(?:array|tensor)\((\[.*\])[^\]]*\)$"  # with any dtype after the list
 SCALAR_IN_A_CALL = r"np\.\w+\(([^()]*)\)"
-ELLIPSIS = "..."
+ELLIPSIS, NULL_LIST = "...", r"\N"  # the second as Postgres writes it
 
 _LIST = re.compile(r"\[\[([^\[\]]*)\]\]|\[([^\[\]]*)\]|\{([^{}]*)\}|\(([^()]*)\)")
 _ELIDED_LENGTH = 1001  # the least at which NumPy and PyTorch leave values out
@@ -46,7 +46,7 @@ def vector_length(cells: Iterable[str]) -> int:
             else 0
         )
 
-    lengths = Counter(length(cell) for cell in cells if cell not in MISSING and cell != "[]")
+    lengths = Counter(length(cell) for cell in cells if cell not in (*MISSING, NULL_LIST, "[]"))
     usual, count = max(lengths.items(), key=lambda each: each[1], default=(0, 0))
     return usual if 3 * count >= 2 * lengths.total() else 0
 

@@ -164,9 +164,10 @@ def test_a_footer_is_no_part_of_the_model_and_a_frame_can_have_one():
     assert_exact(model, DATA)
     streampca.transform(model, saved(NAMED, "csv"), "s.npy")
     assert len(np.load("s.npy")) == 40
-    for data in (DATA, iter([FRAME])):
-        with pytest.raises(InputError, match=r"is no table. Drop skip_footer"):
-            streampca.fit(data, skip_footer=1)
+    with pytest.raises(InputError, match="Drop skip_footer"):
+        streampca.fit(iter([FRAME]), skip_footer=1)
+    with pytest.warns(streampca.StreamPCAWarning, match="is no table"):
+        assert_exact(streampca.fit(DATA, skip_footer=1), DATA)
     for data in (FRAME, "t.csv"):
         with pytest.raises(InputError, match=r"leaves no row|has 0 rows"):
             streampca.fit(data, skip_footer=40)

@@ -162,12 +162,10 @@ def test_a_file_cut_short_in_its_last_number_is_refused(write):
 def test_nulls_of_postgres_and_of_a_lone_column():
     rows = (f"d{n}\t{commas(each)}\n" for n, each in enumerate(LISTS))
     Path("e.tsv").write_text("first\t\\N\n" + "".join(rows))
-    with pytest.raises(InputError, match=r"line 1, .* give na_values"):
-        streampca.fit("e.tsv")
     pd.DataFrame({"e": [None, *LISTS]}).to_csv("e.csv", index=False)
     for name in ("e.tsv", "e.csv"):
         with noting("1 of 61 rows"):
-            assert_exact(streampca.fit(name, na_values="\\N", missing="drop"), DATA)
+            assert_exact(streampca.fit(name, missing="drop"), DATA)
 
 
 def test_lists_that_numpy_has_elided_are_refused():

@@ -155,7 +155,8 @@ class CsvTable(TextTable):
 
     def _lists(self, cells: Any, lines: Array, places: Array) -> tuple[Any, dict[int, str]]:
         """Do as `_numbers`, for one column of vectors."""
-        cells, length = arrow.with_nulls(cells, self._cells.missing), self._lengths[places[0]]
+        cells = arrow.with_nulls(cells, [*self._cells.missing, spelling.NULL_LIST])
+        length = self._lengths[places[0]]
         if (lists := arrow.parsed_lists(cells, length)) is not None:
             return lists, {}
         texts, messages = cells.to_pylist(), {}

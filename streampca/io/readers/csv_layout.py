@@ -18,7 +18,14 @@ from streampca.findings import Finding, finding
 from streampca.io.arrow import pa, pc, with_nulls
 from streampca.io.labelled import NUMBERS, ROW_LABELS, VECTORS, Field, TextOptions
 from streampca.io.readers.csv_dialect import Dialect, line_offsets
-from streampca.io.spelling import FORMULA_START, MISSING, NUMBER, list_items, vector_length
+from streampca.io.spelling import (
+    FORMULA_START,
+    MISSING,
+    NULL_LIST,
+    NUMBER,
+    list_items,
+    vector_length,
+)
 
 _BOOLEANS = {
     spelling: str(int(value))
@@ -227,7 +234,7 @@ def _with_lists_as_numbers(
     """Put a number in place of each list. Anything else above the first list is then a header."""
 
     def is_list(cell: str) -> bool:
-        return cell[:1] in tuple("[{(") or list_items(cell) is not None
+        return cell[:1] in tuple("[{(") or cell == NULL_LIST or list_items(cell) is not None
 
     def masked(row: TextRow) -> TextRow:
         own = ["0.5" if at in lengths and is_list(c) else c for at, c in enumerate(row.cells)]
@@ -235,8 +242,7 @@ def _with_lists_as_numbers(
 
     start = next(at for at, row in enumerate(rows) if len(row.cells) == width)
     first, others = rows[start].cells[min(lengths)], rows[start].cells[: min(lengths)]
-    is_gap = first in (*cells.missing, r"\N")  # as Postgres writes a null
-    may_be_data = is_gap or any(cells.number(cell) is not None for cell in others)
+    may_be_data = first in cells.missing or any(cells.number(cell) is not None for cell in others)
     if is_list(first) and options.header is None:
         options = replace(options, header=False)
     elif options.header is not False and not (is_list(first) or may_be_data):
