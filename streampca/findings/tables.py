@@ -1,6 +1,6 @@
 """What a table's layout, names or values leave open."""
 
-from streampca.findings.kinds import doubt, fact
+from streampca.findings.kinds import doubt, fact, warning
 
 OF_TABLES = {
     "header.words": doubt(
@@ -24,6 +24,10 @@ OF_TABLES = {
     "id-column.values": doubt(
         "{input}: column {column} {how}, and makes {share:.0%} of the variance.",
         "If it is a date or an id, give it to --id-column.",
+    ),
+    "id-column.serial": doubt(
+        "{input}: column {column!r} counts as data, though it runs like a spreadsheet's dates.",
+        "If they are dates, give --id-column {column!r}.",
     ),
     "id-column.turned": doubt(
         "{input} has no column of names, so its first counts as a sample.",
@@ -70,6 +74,7 @@ OF_TABLES = {
         "{input}: --skip-rows skips lines that look like part of the table: {lines}.",
         "If they are, give --skip-rows {before}.",
     ),
+    "idle-footer": warning("{input} is no table, so --skip-footer leaves out none of its rows."),
     "footer": fact("{input}: what follows the row in line {line} is left out as a footer."),
     "other-columns": fact("{input}: {count} of {holds} {verb} left out: {columns}."),
     "other-columns.vectors": fact(

@@ -16,7 +16,7 @@ FORMULA_START = r"\s*[=+\-@]|[\t\r]"  # of a cell that a spreadsheet would run
 # Arrow's regular expressions take these too. Each is replaced by its group.
 LIST_IN_A_CALL = r"(?s)^(?:array|tensor)\((\[.*\])[^\]]*\)$"  # with any dtype after the list
 SCALAR_IN_A_CALL = r"np\.\w+\(([^()]*)\)"
-ELLIPSIS = "..."
+ELLIPSIS, NULL_LIST = "...", r"\N"  # the second as Postgres writes it
 
 _LIST = re.compile(r"\[\[([^\[\]]*)\]\]|\[([^\[\]]*)\]|\{([^{}]*)\}|\(([^()]*)\)")
 _ELIDED_LENGTH = 1001  # the least at which NumPy and PyTorch leave values out
@@ -46,7 +46,7 @@ def vector_length(cells: Iterable[str]) -> int:
             else 0
         )
 
-    lengths = Counter(length(cell) for cell in cells if cell not in MISSING and cell != "[]")
+    lengths = Counter(length(cell) for cell in cells if cell not in (*MISSING, NULL_LIST, "[]"))
     usual, count = max(lengths.items(), key=lambda each: each[1], default=(0, 0))
     return usual if 3 * count >= 2 * lengths.total() else 0
 
@@ -54,7 +54,8 @@ def vector_length(cells: Iterable[str]) -> int:
 def list_problem(cell: str, length: int) -> str | None:
     """Say why a cell is no list of `length` numbers, in words that follow the cell's location."""
     if (items := list_items(cell)) is None:
-        return f"holds {cell[:60]!r}, which is no list of numbers. Correct it."
+        remedy = "Correct it, or give --na-values if it marks a gap."
+        return f"holds {cell[:60]!r}, which is no list of numbers. {remedy}"
     if ELLIPSIS in items:
         return (
             "holds a list that was printed with '...' in place of most values, so those are lost. "
