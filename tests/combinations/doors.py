@@ -141,6 +141,25 @@ def text(sample, name="data.csv", **options):
     return name
 
 
+def text_above_a_note(sample):
+    with Path(name := text(sample)).open("a") as file:
+        file.write("Source: a survey\n")
+    return name
+
+
+def lists_in_text(sample):
+    vectors(sample).to_pandas().assign(vector=sample.values.tolist()).to_csv(
+        "data.csv", index=False
+    )
+    return "data.csv"
+
+
+def json_lines(table):
+    lines = (json.dumps(row, default=str) + "\n" for row in table.to_pylist())
+    Path("data.jsonl").write_text("".join(lines))
+    return "data.jsonl"
+
+
 def text_in_a_dialect(sample):
     table = numbers(sample).to_pandas().to_csv(index=False, sep=";", decimal=",")
     Path("data.txt").write_text(f"Zählung;1\n{table}", encoding="cp1252")
@@ -304,6 +323,10 @@ DOORS = {
     "CSV": file(text, TABLE),
     "TSV, compressed": file(partial(text, name="data.tsv.gz", sep="\t"), TABLE),
     "CSV in a dialect": file(text_in_a_dialect, TABLE, **DIALECT),
+    "CSV above a note": file(text_above_a_note, TABLE, skip_footer=1),
+    "CSV of vectors": file(lists_in_text, VECTORS),
+    "JSON Lines": file(lambda sample: json_lines(numbers(sample)), TABLE),
+    "JSON Lines of vectors": file(lambda sample: json_lines(vectors(sample)), VECTORS),
     "CSV, turned": file(turned_text, {GAPS, NAMES}, sample_axes=[1]),
     "pandas, turned": held(turned, {GAPS, NAMES}, sample_axes=[1]),
     "HDFStore": file(pandas_store, TABLE),

@@ -250,7 +250,9 @@ def test_counts_need_no_header():
 @pytest.mark.parametrize("note", ["a|1|2|3|4|5|6|7", "x;1;2;3;4;5;6\tx", 'say ""|1|2|3|4|5|6'])
 def test_delimiters_in_quoted_text(note, header):
     rows = [f'{line},"{note}"' for line in LINES[1:]]
-    assert_exact(streampca.fit(written(*[f"{LINES[0]},note"] * header, *rows)), DATA)
+    assert_exact(model := streampca.fit(written(*[f"{LINES[0]},note"] * header, *rows)), DATA)
+    streampca.transform(as_released(model), "t.csv", "s.npy")
+    assert_close(np.load("s.npy"), model.transform(DATA), atol=1e-12)
 
 
 @pytest.mark.parametrize("at", [0, 20, 39])

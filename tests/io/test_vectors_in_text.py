@@ -294,6 +294,19 @@ def test_a_model_of_the_first_release_splits_json_as_it_did():
     assert_close(np.load("named.npy"), model.transform(DATA), atol=1e-12)
 
 
+def test_in_a_bucket(bucket):
+    for name in (gzipped(json_lines(documents())), benchmark_file("fvecs", DATA.astype("f4"))):
+        assert_exact(streampca.fit(bucket.put(name)), DATA if name == "e.gz" else DATA.astype("f4"))
+
+
+def test_a_nightly_feed_of_json_lines():
+    job = {"inputs": ["day-*.jsonl"], "output": "out", "n_components": 2, "id_column": "id"}
+    for day, rows in enumerate([slice(30), slice(30, 60)]):
+        json_lines(documents()[rows], f"day-{day}.jsonl")
+        assert streampca.run(job)["rows_read"] == 30
+    assert_exact(streampca.load("out/model.h5"), DATA)
+
+
 @pytest.mark.slow
 def test_on_a_cluster():
     names = [json_lines(documents()), cells(list), benchmark_file("fvecs", DATA.astype("f4"))]

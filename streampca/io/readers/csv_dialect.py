@@ -93,15 +93,15 @@ def line_offsets(rows: Any) -> Array:
 
 
 def sniff(lines: list[str], options: TextOptions, revision: int) -> tuple[Dialect, bool]:
-    """Find the dialect of a file's first lines, and tell whether revision 1 found another."""
+    """Find the dialect of a file's first lines, and tell whether revision 1 may have missed it."""
     lines = [line for line in lines[options.skip_rows or 0 :] if line.strip()]
     text = "".join(lines)
-    if revision < 2 or not any(each in text for each in '"[{'):
+    if not any(each in text for each in '"[{'):
         return _best(lines, options), False
     # Delimiters in quotes or in a list of numbers say nothing about the table.
     unquoted = re.sub(_QUOTED, '"x"', text)
     bare, count = re.subn(rf"(?<![^\s{_DELIMITERS}]){_LIST}", "0", unquoted)
-    has_bare_lists = 2 * count >= bare.count("\n")
+    has_bare_lists = revision >= 2 and 2 * count >= bare.count("\n")
     outside = bare if has_bare_lists else unquoted
     former = _best(lines, options)
     if not has_bare_lists and (outside == text or former.delimiter in _later_half(outside)):
