@@ -46,11 +46,11 @@ OF_TABLES = {
     ),
     "samples.totals": doubt(
         "{input}: its last row is the sum of the others.",
-        "If that is a total, give --skip-footer 1.",
+        "If that is a total, give --skip-footer 1, which cuts every input alike.",
     ),
     "samples.total-line": doubt(
         "{input}: its last row is the sum of the others, in line {line}.",
-        "If that is a total, give --skip-footer {count}.",
+        "If that is a total, give --skip-footer {count}, which cuts every input alike.",
     ),
     "late-keys": doubt(
         "{input}: line {line} has a number for {key!r}, which is left out since the first lines "
