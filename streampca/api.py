@@ -293,7 +293,7 @@ def annotate(
     --------
     >>> import anndata
     >>> adata = anndata.read_h5ad("cells.h5ad")
-    >>> model = streampca.reduce(adata, "cells.zarr", n_components=5, log1p=True)
+    >>> model = streampca.reduce(adata, "cells.zarr", n_components=5, column_mask="highly_variable")
     >>> streampca.annotate(adata, model, "cells.zarr")
     >>> adata.obsm["X_pca"].shape
     (300, 5)

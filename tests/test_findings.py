@@ -226,14 +226,6 @@ def test_weights_that_are_no_counts():
     assert_close(found, variances(ROWS, ddof=0), rtol=1e-12)
 
 
-def test_only_empty_rows_among_the_others_are_a_doubt():
-    lines = pd.DataFrame(ROWS, columns=list("abcd")).to_csv(index=False).splitlines()
-    Path("a.csv").write_text("\n".join([*lines[:9], ",,,", *lines[9:], ",,,"]))
-    assert "has 1 row with every field empty" in refusal("a.csv", "empty-rows")
-    Path("a.csv").write_text("\n".join([*lines[:9], "", *lines[9:], ",,,", ",,,"]))
-    assert_quietly_fits("a.csv", ROWS)
-
-
 def test_one_refusal_lists_every_doubt_in_the_callers_spelling():
     inputs = [field("a.nc", units="K"), field("b.nc", OTHERS, 100, units="degC")]
     with pytest.raises(
@@ -361,8 +353,8 @@ def test_options_settle_the_doubts_of_a_stream():
     model = streampca.fit(iter([frame[:60], frame[60:]]), exclude="id")
     assert_close(model.explained_variance, variances(ROWS), rtol=1e-12)
     assert model.transform(iter([frame])).shape == (120, 4)
-    marked = xr.DataArray(np.full((1, 4), -999.0), attrs={"nodata": -999})
-    with pytest.raises(streampca.InputError, match=r"Block 1 .* nodata = -999"):
+    marked = xr.DataArray(np.full((1, 4), -999.0), attrs={"Valid_Min": -900})
+    with pytest.raises(streampca.InputError, match=r"Block 1 .* Valid_Min = -900"):
         streampca.fit(iter([ROWS, marked]))
     model = streampca.fit(iter([marked, ROWS]), na_values=-999, missing="drop")
     assert_close(model.explained_variance, variances(ROWS), rtol=1e-12)

@@ -118,6 +118,16 @@ class Url:
             inside = [info for info in system.ls(path, detail=True) if info["type"] == "directory"]
         return [info["name"].rstrip("/").rpartition("/")[2] for info in inside]
 
+    def folders_at_a_glance(self) -> set[str] | None:
+        """Name the folders inside with one request to S3, or return None if that takes more."""
+        if not self.is_s3:
+            return None
+        with self._requesting() as (system, path):
+            bucket, key = f"{path.rstrip('/')}/".split("/", 1)
+            listing = system.call_s3("list_objects_v2", Bucket=bucket, Prefix=key, Delimiter="/")
+        found = {each["Prefix"][len(key) : -1] for each in listing.get("CommonPrefixes", ())}
+        return None if listing.get("IsTruncated") else found
+
     def names(self) -> list[str]:
         with self._requesting() as (system, path):
             return [name.rstrip("/").rpartition("/")[2] for name in system.ls(path, detail=False)]

@@ -93,11 +93,11 @@ def test_duplicate_names_are_refused_only_where_a_match_is_ambiguous():
         model.transform(twice.iloc[:, ::-1])
 
 
-def test_reordered_columns_are_refused_where_they_cannot_be_matched():
-    parts = [FRAME[:30], FRAME[30:][list("bacde")]]
+def test_columns_of_other_names_are_refused_in_a_stream_and_a_merge():
+    parts = [FRAME[:30], FRAME[30:].rename(columns={"a": "z"})]
     with pytest.raises(InputError, match="Block 1 of the stream has other columns"):
         streampca.fit(iter([FRAME, FRAME.rename(columns={"a": "z"})]))
-    with pytest.raises(InputError, match="has the column 'b' where an earlier model has 'a'"):
+    with pytest.raises(InputError, match="has the column 'z' where an earlier model has 'a'"):
         streampca.merge([streampca.fit(part) for part in parts])
     merged = streampca.merge([streampca.fit(DATA[:30]), streampca.fit(iter([FRAME[30:]]))])
     assert merged.column_names == tuple("abcde")

@@ -79,7 +79,7 @@ def test_inspect():
     (array,) = succeed("inspect data.h5")["arrays"]
     assert (array["name"], array["shape"], array["chunks"]) == ("/X", [3000, 30], [500, 30])
     succeed("reduce data.h5 -k 3 -o scores.zarr")
-    assert "/scores  3,000 x 3  float64" in invoke("inspect scores.zarr").stdout
+    assert re.search("/scores +3,000 x 3  float64", invoke("inspect scores.zarr").stdout)
     assert "data.h5, rows 0:3000" in invoke("inspect scores.model.h5").stdout
     assert succeed("inspect scores.model.h5")["options"]["n_components"] == 3
 

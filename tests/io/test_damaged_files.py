@@ -74,7 +74,7 @@ def test_the_unpacked_sizes_are_those_that_arrow_then_holds(writer):
     stored = (pa.ipc.open_stream if writer == "stream" else pa.ipc.open_file)(file.getvalue())
     stored = stored.read_all()
     held = [each.get_total_buffer_size() for each in stored.columns]
-    assert unpacked_bytes(file, stored.schema) == pytest.approx(held, abs=128)
+    assert unpacked_bytes(file, stored.schema) == pytest.approx(held, rel=0, abs=128)
 
 
 @pytest.mark.slow

@@ -237,8 +237,8 @@ def test_an_option_that_may_not_do_what_was_meant(line, told):
     write_hdf5(with_attributes(DATA), [1, 2, 3, 4], "cell_area")
     result = invoke(f"fit {line} -o m.h5 --quiet")
     (said,) = result.stderr.splitlines()
-    is_doubt = "cell_area" in line or "nonsense" in line
-    assert (told in said, result.exit_code) == (True, 2 if is_doubt else 0)
+    is_refused = "cell_area" in line or "nonsense" in line or "more than once" in told
+    assert (told in said, result.exit_code) == (True, 2 if is_refused else 0)
 
 
 def test_arrays_of_different_names_are_pointed_out():

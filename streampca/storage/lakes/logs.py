@@ -134,7 +134,7 @@ class TableLogs:
             # One folder answers for all those that differ from it only in the values of keys.
             alike = re.sub(r"=[^/]*", "=", place.address)
             if place.address not in self._at and alike not in self._without_log:
-                kinds = [each for each in _FORMATS if each is not _LANCE]
+                kinds = _possible_formats(place)
                 has = overlapped(partial(_has_log, place), kinds, place.most_requests)
                 if found := list(compress(kinds, has)):
                     return self._table(place, found[0])
@@ -210,6 +210,15 @@ def _possible_roots(folder: Place) -> Iterator[Place]:
             yield folder
         folder, below = _folder_of(folder), address.rpartition("/")[2]
         is_near &= "=" in below
+
+
+def _possible_formats(folder: Place) -> list[LogFormat]:
+    """Return the kinds of log to look for in a folder. In a bucket, each look costs requests."""
+    inside = None
+    with suppress(InputError, PermissionError, FileNotFoundError):
+        inside = folder.url.folders_at_a_glance() if isinstance(folder, UrlPlace) else None
+    kinds = (each for each in _FORMATS if each is not _LANCE)
+    return [each for each in kinds if inside is None or each.folder in inside]
 
 
 def _folder_of(place: Place) -> Place:
