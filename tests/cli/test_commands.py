@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 
+import hdf5plugin
 import pandas as pd
 import pytest
 
@@ -12,10 +13,12 @@ from streampca.engine import observer
 from tests.helpers import (
     COMMAND,
     assert_close,
+    assert_exact,
     contents,
     invoke,
     reference,
     sample,
+    spawn,
     succeed,
     write_hdf5,
     write_npy,
@@ -173,3 +176,9 @@ def test_only_a_flag_that_names_nothing_may_be_repeated():
     refused = invoke("fit t.parquet --center-by g --center-by h -o m.h5")
     assert (refused.exit_code, "--center-by is given more than once" in refused.stderr) == (2, True)
     assert succeed("fit t.parquet -k 1 -k 2 -o m.h5")["n_components"] == 2
+
+
+def test_a_fresh_process_has_the_filters_of_hdf5plugin():
+    write_hdf5("blosc.h5", rows := sample(50, 3), **hdf5plugin.Blosc())
+    assert spawn("fit blosc.h5 -o m.h5").returncode == 0
+    assert_exact(streampca.load("m.h5"), rows)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import h5py
+import hdf5plugin  # noqa: F401 (importing it registers its filters with HDF5)
 import numpy as np
 from h5py import h5d, h5s, h5t, h5z
 
