@@ -234,7 +234,8 @@ def _gene_notes(features: AxisGroup, spec: Spec) -> Iterator[Finding]:
         marks = features.find(_CHOSEN_GENES)
         is_mask = marks and marks.dtype.kind == "b" and features.fits(marks)
         if marks and is_mask and 0 < (count := int(marks.values().sum())) < features.shape[0]:
-            yield finding("highly-variable", input=features.owner, count=count)
+            note = finding("highly-variable", input=features.owner, count=count)
+            yield note.as_fact() if features.array.declared.has_own_pca else note
     if any(name.endswith(_FEATURE_TYPES) for name in spec.compared):
         return
     for name in _FEATURE_TYPES if features.dimensions in (("feature",), ("var",)) else ():

@@ -34,7 +34,7 @@ _REPEATED = "streampca.repeated"
 # Whoever repeats one of these may mean both, so the last must not win.
 _NAMING_ONE = {
     flag
-    for name in (*NAMING_LABELS, "dataset", "column_mask", "column_weights")
+    for name in (*NAMING_LABELS, "id_column", "dataset", "column_mask", "column_weights")
     for flag in ROWS[name].flags
 }
 _JSON = typer.Option("--json", help="Print the summary as one JSON object.")
@@ -43,8 +43,8 @@ InputPaths = Annotated[
     list[str],
     typer.Argument(
         metavar="INPUT...",
-        help="HDF5, h5ad, NetCDF, MATLAB, Zarr, NumPy, Parquet, Arrow or CSV: paths, folders, "
-        "quoted globs, or @FILE with one a line. Stacked by rows.",
+        help="HDF5, h5ad, NetCDF, MATLAB, Zarr, NumPy, Parquet, Delta, Iceberg, Arrow, CSV, JSON "
+        "Lines or fvecs: paths, folders, quoted globs, or @FILE with one a line. Stacked by rows.",
     ),
 ]
 ModelFile = Annotated[str, typer.Argument(metavar="MODEL", help="A model file.")]

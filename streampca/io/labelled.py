@@ -108,6 +108,7 @@ class Declared:
     markers: tuple[float, ...] = ()  # of missing values, besides those that attributes give
     applied: tuple[str, ...] = ()  # the attributes, besides CF's, that `open` applies
     is_logged: bool = False
+    has_own_pca: bool = False  # so that it is a finished dataset, and not on its way to one
     # The decoded CF bounds of each time that names some, or None where the input lacks them.
     bounds: Mapping[str, Labels | None] = field(default_factory=dict)
     unread_units: Mapping[str, str] = field(default_factory=dict)  # how those of some times end

@@ -15,7 +15,7 @@ from anndata import AnnData
 
 import streampca
 from streampca import InputError, StreamPCAWarning
-from tests.helpers import assert_close, assert_exact, sample, succeed
+from tests.helpers import assert_close, assert_exact, noting, sample, succeed
 
 WHOLE = np.rint(100 * sample(60, 4)).astype("i2") * 2 + 1  # odd, so never 0 or -9998
 COUNTS = np.abs(WHOLE).astype("f8")
@@ -260,3 +260,8 @@ def test_genes_that_are_marked_as_highly_variable():
     (words,) = re.findall(r"--column-mask \w+", warning)
     assert succeed(f"fit a.h5ad {words} -o n.h5")["warnings"] == []
     assert_exact(streampca.load("n.h5"), COUNTS[:, [0, 2, 3]])
+    data.uns["pca"] = {"variance": np.ones(2)}
+    data.write_h5ad("finished.h5ad")
+    for finished in (data, "finished.h5ad"):
+        with noting("marks 3 of its genes"):
+            streampca.fit(finished)

@@ -6,10 +6,7 @@ import pytest
 import streampca
 from tests.helpers import SAMPLES, assert_close
 
-pytestmark = [
-    pytest.mark.skipif(not SAMPLES.is_dir(), reason="the sample files are absent"),
-    pytest.mark.filterwarnings("ignore::streampca.StreamPCAWarning"),
-]
+pytestmark = pytest.mark.skipif(not SAMPLES.is_dir(), reason="the sample files are absent")
 
 PBMC = [40.351198627, 26.196982045, 18.604110898]
 
@@ -37,6 +34,7 @@ PBMC = [40.351198627, 26.196982045, 18.604110898]
         ("mtcars.parquet", {}, [18641.27316, 1455.275823, 9.431142743]),
     ],
 )
+@pytest.mark.filterwarnings("ignore:The data has rank")  # where the last that are asked for are 0
 def test_published_variances(name, options, variances):
     model = streampca.reduce(SAMPLES / name, "scores.nc", n_components=len(variances), **options)
     # They are published to nine decimals, or to ten digits.

@@ -458,8 +458,11 @@ def test_a_log_is_looked_for_once_for_all_the_partitions(bucket):
     for given in (f"{lake}/dt=0", f"{lake}/dt=*", files):
         bucket.relay.requests.clear()
         streampca.fit(given, columns=NAMES)
-        counts.append(sum("_delta_log" in path for _, path in bucket.relay.requests))
-    assert counts[0] == counts[1] == counts[2] > 0
+        counts.append(
+            sum("prefix=lake%2F&delimiter=%2F&enc" in path for _, path in bucket.relay.requests)
+        )
+        assert not any("_delta_log" in path for _, path in bucket.relay.requests)
+    assert counts == [1, 1, 1]
 
 
 def test_on_a_cluster():

@@ -69,5 +69,6 @@ def _annotated(array: LabelledArray, data: Any, var: Any, path: str) -> Labelled
         declared=Declared(
             column_ids=ids and replace(ids, dimensions=("var",)),
             is_logged=path == "X" and "log1p" in data.uns,
+            has_own_pca="pca" in data.uns,
         ),
     )

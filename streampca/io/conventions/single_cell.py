@@ -67,7 +67,9 @@ def annotated_anndata(
         array, store, ("obs", "var" if "var" in tables else None), 0, names, tables
     )
     is_logged = inside == "X" and bool(store.node(f"{root}/uns/log1p"))
-    return replace(array, declared=replace(array.declared, is_logged=is_logged))
+    has_own_pca = bool(store.node(f"{root}/uns/pca"))
+    declared = replace(array.declared, is_logged=is_logged, has_own_pca=has_own_pca)
+    return replace(array, declared=declared)
 
 
 def _index_name(table: Node) -> str:
