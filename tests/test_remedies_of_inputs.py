@@ -249,12 +249,16 @@ RANDOM = np.random.default_rng(0)
 CODES = {
     "firm": np.sort(RANDOM.choice(9000, 20, replace=False)).repeat(6),
     "case": np.sort(RANDOM.choice(90_000, 120, replace=False)),
+    "time": np.linspace(0, 1, 120),
+    "Time": RANDOM.uniform(1.7e9, 1.8e9, 120),
+    "TIME": np.resize([0.0, 0.5, 2], 120),
     "row": np.tile(np.arange(40), 3),
     "distid": RANDOM.integers(100, 900, 120),
     "birthYear": RANDOM.integers(1900, 2000, 120),
 }
 MEASUREMENTS = {
     "weight": np.sort(RANDOM.normal(900, 300, 120).round()),
+    "time": RANDOM.exponential(30, 120),
     "paid": RANDOM.integers(100, 900, 120),
     "sales_per_year": RANDOM.integers(100, 900, 120),
     "dose": np.resize([10, 20, 40, 80], 120),
@@ -285,3 +289,11 @@ def test_a_remedy_can_be_typed_in_python():
         streampca.fit("a.nc")
     keyword, value = re.search(r'give (\w+)="(\w+)"', str(raised.value)).groups()
     assert_exact(streampca.fit("a.nc", **{keyword: value}), ROWS)
+
+
+def test_paragraphs_in_a_cell_and_a_gap_among_numbers_like_dates():
+    frame = FRAME.assign(people=RANDOM.integers(40_000, 45_000, 120).astype(float), story="none")
+    frame.loc[3, "people"] = np.nan
+    frame.loc[5, "story"] = "\n\n".join(["In May, 2010, a disk, a tape and a card went"] * 8)
+    frame.to_csv("t.csv", index=False)
+    fits("t.csv --missing drop", frame.drop(columns="story").dropna().to_numpy())

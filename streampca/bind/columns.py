@@ -11,12 +11,13 @@ import numpy as np
 
 from streampca import wording
 from streampca.bind.arrays import BoundArray, given_weights
-from streampca.bind.spec import COLUMN, Spec, Wanted, not_there
+from streampca.bind.spec import COLUMN, TIME, Spec, Wanted, not_there
 from streampca.bind.tables import ID_NAME, text_notes
 from streampca.core.arrays import ABSENT, Array
 from streampca.core.labels.columns import FLOAT32_ROUNDING, Columns, cells_in, shared_attributes
 from streampca.core.labels.conditions import Sieve, nothing_selected
 from streampca.core.labels.labels import TEXT, Labels, as_numbers
+from streampca.core.prepare.steps import Step, wanted_kinds
 from streampca.errors import InputError
 from streampca.findings import Finding, finding
 from streampca.io.labelled import ROW_LABELS, check_name_lengths
@@ -129,7 +130,11 @@ def choose_columns(
     notes += [*doubts, *_range_notes(bound, options)]
     places, names = np.flatnonzero(wanted), bound.columns.names
     if names and bound.is_table and not options.columns:
-        notes += id_notes(bound.name, (names[at] for at in places))
+        # A time may be a measurement. Its values tell, if no step changes them first.
+        passed = () if wanted_kinds(options, Step) else (TIME,)
+        notes += id_notes(
+            bound.name, (names[at] for at in places if names[at].lower() not in passed)
+        )
     return places, notes
 
 

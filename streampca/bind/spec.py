@@ -30,6 +30,7 @@ from streampca.version import READING_REVISION
 
 # These labels are there for any input that has none of its own by their names.
 FILE, COLUMN = "file", "column"
+TIME = "time"  # as a table's column, this may be a label or a measurement
 VARIABLE = "variable"  # the axis, and the label, of arrays that are set side by side
 
 

@@ -23,7 +23,7 @@ OF_TABLES = {
     ),
     "id-column.values": doubt(
         "{input}: column {column} {how}, and makes {share:.0%} of the variance.",
-        "If it is a date or an id, give it to --id-column.",
+        "If it is a date or an id, give it to --id-column or --exclude.",
     ),
     "id-column.serial": doubt(
         "{input}: column {column!r} counts as data, though it runs like a spreadsheet's dates.",

@@ -8,6 +8,7 @@ import re
 import numpy as np
 
 from streampca.bind.prepared import PreparedRows
+from streampca.bind.spec import TIME
 from streampca.core.arrays import Array, as_dense, is_total
 from streampca.core.model.data import Model
 from streampca.engine.passes.tiling import tiles_here
@@ -29,23 +30,26 @@ _YEAR = re.compile(r"year|yr", re.IGNORECASE)
 def id_notes(rows: PreparedRows, model: Model) -> list[Finding]:
     """Doubt columns that look like dates or ids.
 
-    One that numbers the rows is doubted if it tells at all, and others if they lead the variance.
+    A time is looked at in any case, and one that numbers the rows if it tells at all. Others must
+    lead the variance.
     """
     variances = model.column_variances
     if variances is None or rows.options.columns or len(variances) < 2 or not variances.any():
         return []
     shares = variances / variances.sum()
-    if not (is_screened := shares > _TELLING_SHARE).any():
+    names = np.array(model.column_names or [""] * len(shares), object)
+    are_times = np.array([name.lower() == TIME for name in names])
+    if not (screened := (shares > _TELLING_SHARE) | are_times).any():
         return []
-    positions, shares = model.used[is_screened], shares[is_screened]
+    positions, shares, names = model.used[screened], shares[screened], names[screened]
     head = _first_rows(rows, positions)
     steps = np.diff(head, axis=0)
     counts = (len(head) >= _FEWEST_IDS) & (np.abs(steps) == 1).all(0) & (steps == steps[:1]).all(0)
     notes = []
-    for at in np.flatnonzero((shares > _LEADING_SHARE) | counts & (counts.sum() <= _MOST_COUNTERS)):
+    counts &= counts.sum() <= _MOST_COUNTERS
+    for at in np.flatnonzero((shares > _LEADING_SHARE) | counts | are_times[screened]):
         column, values = rows.columns.label(int(positions[at])), head[:, at]
-        name = rows.columns.names[positions[at]] if rows.columns.names else ""
-        if how := _likeness_to_ids(values[~np.isnan(values)], name, model.rows):
+        if how := _likeness_to_ids(values[~np.isnan(values)], names[at], model.rows):
             details = {"column": column, "how": how, "share": shares[at]}
             notes.append(finding("id-column.values", input=rows.own.name, **details))
     return notes
@@ -53,9 +57,11 @@ def id_notes(rows: PreparedRows, model: Model) -> list[Finding]:
 
 def _likeness_to_ids(values: Array, name: str, rows: int) -> str | None:
     """Say how a column's first values are like dates or ids. Data that is merely sorted is not."""
+    steps, distinct = np.diff(values), len(np.unique(values))
+    if name.lower() == TIME and steps.size and _is_clock(values):
+        return "runs like a clock"
     if not values.size or (values % 1).any():
         return None
-    steps, distinct = np.diff(values), len(np.unique(values))
     if np.count_nonzero(steps) >= _FEWEST_STEPS:
         if ((steps >= 0).all() or (steps <= 0).all()) and _is_numbering(values):
             return f"only counts {'down' if (steps < 0).any() else 'up'}"
@@ -67,6 +73,16 @@ def _likeness_to_ids(values: Array, name: str, rows: int) -> str | None:
         return "holds years"
     is_code = _CODE.search(name) and values.min() >= 0 and values.max() > 1
     return "holds whole numbers under a name like a code's" if is_code else None
+
+
+def _is_clock(values: Array) -> bool:
+    """Tell whether times are stamps, go one way, or recur for each subject, as no duration does."""
+    steps = np.diff(values)
+    go_one_way = max(np.mean(steps >= 0), np.mean(steps <= 0)) >= 0.75
+    recur = any(
+        np.mean(values[lag:] == values[:-lag]) >= 0.75 for lag in (2, 3) if steps[lag:].size
+    )
+    return bool(go_one_way or recur or values.min() > max(_LEAST_STAMP, np.ptp(values)))
 
 
 def _is_numbering(values: Array) -> bool:

@@ -269,7 +269,7 @@ def _serial_date_notes(
     for at, column in enumerate(fields if len(body) > _FEWEST_DATES else ()):
         first = cells.number(body[0].cells[at]) or 0
         if column.holds == NUMBERS and _SERIAL_DAYS[0] <= first < _SERIAL_DAYS[1]:
-            days = [cells.number(row.cells[at]) or 0 for row in body[:-1][:100]]
+            days = [cells.number(row.cells[at]) or 0.0 for row in body[:-1][:100]]
             steps = {later - earlier for earlier, later in pairwise(days)}
             if _are_whole(days) and any(steps <= each for each in _STEPS_OF_DATES) and any(steps):
                 yield finding("id-column.serial", input=name, column=column.name)
