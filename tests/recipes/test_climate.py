@@ -108,6 +108,7 @@ def test_inverse_gives_images_their_shape_and_knows_finished_ones():
     assert_close(np.load("s-back.npy"), images, atol=1e-12)
 
 
+@pytest.mark.filterwarnings("ignore:Degrees of freedom")  # by an old xarray, for the land
 def test_weights_by_name_spread_over_the_grid():
     array = field()
     xr.Dataset(

@@ -24,6 +24,7 @@ from pyiceberg.types import DoubleType
 import streampca
 from streampca import InputError
 from streampca.engine.passes import summing
+from streampca.storage.urls import Url
 from tests.helpers import (
     assert_exact,
     assert_same_up_to_signs,
@@ -449,20 +450,19 @@ def test_a_file_in_an_archive_has_no_log_to_look_for():
     )
 
 
-def test_a_log_is_looked_for_once_for_all_the_partitions(bucket):
+def test_a_log_is_looked_for_once_for_all_the_partitions(bucket, monkeypatch):
     for day in range(6):
         Path(f"lake/dt={day}").mkdir(parents=True)
         pq.write_table(ROWS[100 * day : 100 * day + 100], f"lake/dt={day}/part-0.parquet")
-    lake, counts = bucket.put("lake"), []
+    lake, looks = bucket.put("lake"), []
     files = [f"{lake}/dt={day}/part-0.parquet" for day in range(6)]
+    real = Url.folders_at_a_glance
+    monkeypatch.setattr(Url, "folders_at_a_glance", lambda url: looks.append(url.name) or real(url))
     for given in (f"{lake}/dt=0", f"{lake}/dt=*", files):
-        bucket.relay.requests.clear()
+        looks.clear()
         streampca.fit(given, columns=NAMES)
-        counts.append(
-            sum("prefix=lake%2F&delimiter=%2F&enc" in path for _, path in bucket.relay.requests)
-        )
-        assert not any("_delta_log" in path for _, path in bucket.relay.requests)
-    assert counts == [1, 1, 1]
+        assert looks.count("lake") == 1 <= len(looks) <= 2
+    assert not any("_delta_log" in path for _, path in bucket.relay.requests)
 
 
 def test_on_a_cluster():

@@ -121,7 +121,7 @@ class CsvTable(TextTable):
         is_broken = pc.and_not(pc.match_substring(rows.values, "\n"), is_list)
         owners = rows.value_parent_indices().filter(is_broken).to_pylist()
         for row, cell in zip(owners, rows.values.filter(is_broken).to_pylist(), strict=True):
-            parts = delimiter.join(filter(str.strip, cell.splitlines())).split(delimiter)
+            parts = re.sub(r"\n\s*", delimiter, cell).split(delimiter)  # paragraphs are no gaps
             found = sum(self._cells.is_value(part.strip()) for part in parts[1:-1])
             is_prose = 2 * found * len(fields) < numbers * len(parts[1:-1])
             if cell.count(delimiter) >= len(fields) - 1 and found >= numbers and not is_prose:
