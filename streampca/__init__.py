@@ -23,11 +23,13 @@ if TYPE_CHECKING:
         inverse,
         load,
         merge,
+        prune,
         recall,
         reduce,
         report,
         rollback,
         run,
+        status,
         transform,
     )
     from streampca.core.reductions.moments import Moments
@@ -71,11 +73,13 @@ __all__ = [
     "plot_scores",
     "plot_scree",
     "plot_time_series",
+    "prune",
     "recall",
     "reduce",
     "report",
     "rollback",
     "run",
+    "status",
     "transform",
 ]
 

@@ -23,11 +23,13 @@ from streampca.options.keywords import (
     FitKeywords,
     InverseKeywords,
     MergeKeywords,
+    PruneKeywords,
     RecallKeywords,
     ReduceKeywords,
     ReportKeywords,
     RollbackKeywords,
     RunKeywords,
+    StatusKeywords,
     TransformKeywords,
 )
 from streampca.options.parsing import (
@@ -472,9 +474,61 @@ def rollback(
     >>> streampca.load("undone/model.h5").rows
     300
     """
-    from streampca.nightly.night import roll_back
+    from streampca.nightly.rollback import roll_back
 
     return roll_back(config, to, *_call("rollback", options))
+
+
+@taking_options_of("status")
+def status(config: PathLike | Mapping[str, Any], **options: Unpack[StatusKeywords]) -> Record:
+    """Show what a nightly job has published and what it holds, without a run.
+
+    Parameters
+    ----------
+    config : path or dict
+        As for `run`.
+
+    Returns
+    -------
+    dict
+        `run`, the paths of its `model` and `scores`, `held`, `alerts`, and the recent `runs`.
+
+    Examples
+    --------
+    >>> job = {"inputs": ["day-1.h5"], "output": "shown", "n_components": 4}
+    >>> summary = streampca.run(job)
+    >>> streampca.status(job)["scores"]
+    ['shown/scores/day-1.zarr']
+    """
+    from streampca.nightly import status as upkeep
+
+    return upkeep.status(config, *_call("status", options))
+
+
+@taking_options_of("prune")
+def prune(config: PathLike | Mapping[str, Any], **options: Unpack[PruneKeywords]) -> Record:
+    """Delete a nightly job's scores that are not current, and the row labels of its past runs.
+
+    Parameters
+    ----------
+    config : path or dict
+        As for `run`.
+
+    Returns
+    -------
+    dict
+        The summary.
+
+    Examples
+    --------
+    >>> job = {"inputs": ["day-1.h5"], "output": "pruned", "n_components": 4}
+    >>> summary = streampca.run(job)
+    >>> streampca.prune(job)["scores_deleted"]
+    0
+    """
+    from streampca.nightly import status as upkeep
+
+    return upkeep.prune(config, *_call("prune", options))
 
 
 def _call(verb: str, given: Mapping[str, Any]) -> tuple[Options, Caller]:

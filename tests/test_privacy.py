@@ -402,7 +402,7 @@ def test_a_nightly_job_shows_others_only_what_it_publishes():
     seen = []
     with before_call(publishing, "commit", 1, lambda: seen.extend(open_to_others("out/state"))):
         night()
-    harmless = {f"out/state/{name}" for name in ("lock", "owed.json", "owner.json")}
+    harmless = {f"out/state/{name}" for name in ("lock", "manifest.json", "owner.json")}
     assert set(seen) <= harmless
     assert set(open_to_others("out/state")) <= harmless | {"out/state/runs/000001.json"}
     modes = [mode_of(f"out/{name}") for name in ("scores", "scores/day-1.npy", "model.h5")]

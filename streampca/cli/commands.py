@@ -489,13 +489,13 @@ def run(session: Session, config: JobFile) -> None:
     Example:
       streampca run nightly.toml
     """
-    from streampca.cli.terminal import night_text
+    from streampca.cli.terminal import alert_lines, night_text
     from streampca.engine.observer import to_standard_error
     from streampca.nightly.night import run_nightly
 
     record = run_nightly(config, *session.call)
-    for alert in record.get("alerts", ()):
-        to_standard_error(f"alert: {alert['message']}")
+    for line in alert_lines(record):
+        to_standard_error(line)
     session.show_with_findings(record, night_text(record))
     raise typer.Exit(record.get("exit_status", 0))
 
@@ -515,7 +515,37 @@ def rollback(
       streampca rollback nightly.toml --to 41
     """
     from streampca.cli.terminal import rollback_text
-    from streampca.nightly.night import roll_back
+    from streampca.nightly.rollback import roll_back
 
     record = roll_back(config, to, *session.call)
     session.show_with_findings(record, rollback_text(record))
+
+
+@command
+def status(session: Session, config: JobFile) -> None:
+    """Show what a nightly job has published, what it holds and why, and its recent runs.
+
+    \b
+    Example:
+      streampca status nightly.toml
+    """
+    from streampca.cli.terminal import status_text
+    from streampca.nightly import status as upkeep
+
+    record = upkeep.status(config, *session.call)
+    session.show(record, status_text(record))
+
+
+@command
+def prune(session: Session, config: JobFile) -> None:
+    """Delete a nightly job's scores that are not current, and the row labels of past runs.
+
+    \b
+    Example:
+      streampca prune nightly.toml
+    """
+    from streampca.nightly import status as upkeep
+
+    record = upkeep.prune(config, *session.call)
+    deleted = wording.count(record["scores_deleted"], "old file")
+    session.show_with_findings(record, f"Deleted {deleted} of scores. No past run names a row.")

@@ -4,12 +4,14 @@ from dataclasses import asdict
 
 from streampca import wording
 from streampca.core.model.data import Model
+from streampca.errors import InputError
 from streampca.io.formats import list_arrays
 from streampca.io.labelled import Listed
+from streampca.io.writers.history import HISTORY, MANIFEST
 from streampca.io.writers.model_file import holds_model, load_model
 from streampca.storage import paths
-from streampca.storage.lakes.logs import TableLogs
 from streampca.storage.paths import input_places
+from streampca.storage.places import Place
 from streampca.verbs import summaries
 
 _MOST_INPUTS_SHOWN, _MOST_COLUMNS_SHOWN = 20, 50
@@ -17,8 +19,8 @@ _MOST_INPUTS_SHOWN, _MOST_COLUMNS_SHOWN = 20, 50
 
 def inspection(path: str) -> tuple[summaries.Record, str]:
     """Describe a file, both as `--json` prints it and as text."""
-    paths.single(path)  # which refuses a glob of several
-    place, *others = input_places(path, TableLogs())
+    _refuse_a_job(paths.single(path))  # and a glob of several
+    place, *others = input_places(path)
     if holds_model(place):
         model = load_model(place, with_moments=False)
         record = summaries.model_record(model) | summaries.provenance_record(model)
@@ -31,6 +33,13 @@ def inspection(path: str) -> tuple[summaries.Record, str]:
     heading = f"A dataset of {wording.count(len(others) + 1, 'part')}{keys}. In {place.below}:"
     record |= {"parts": len(others) + 1, "keys": place.own_keys}
     return record, f"{wording.one_line(heading)}\n\n{text}"
+
+
+def _refuse_a_job(place: Place) -> None:
+    is_config = str(place).lower().endswith(".toml")
+    if is_config or (place.is_folder() and all((place / n).is_file() for n in (MANIFEST, HISTORY))):
+        what, config = ("config", place) if is_config else ("output", "JOB.toml")
+        raise InputError(f"{place} is a nightly job's {what}. Run: streampca status {config}")
 
 
 def _model_text(model: Model) -> str:

@@ -14,7 +14,7 @@ from streampca.verbs import comparing, summaries
 from streampca.verbs.job import DryRun, Outcome
 from streampca.verbs.summaries import Record, outcome_record, plan_record, plan_text
 
-_MOST_WARNINGS_SHOWN = 20
+_MOST_WARNINGS_SHOWN, _MOST_ALERTS_SHOWN = 20, 4
 _SECONDS_TO_STOP = 8.0
 _COUNTS = {
     "inputs_excluded": "inputs excluded",
@@ -31,7 +31,7 @@ _COUNTS = {
 _STATUSES = {
     "published": "Published as run {run}",
     "unchanged": "Nothing new since run {run}",
-    "held": "Held for its alerts, so run {run} stands. To publish it, run again with --accept",
+    "held": "Nothing to publish, so run {run} stands",
 }
 
 
@@ -128,6 +128,9 @@ def night_text(record: Record) -> str:
             f"{wording.count(record['n_components'], 'component')} of {record['rows']:,} rows x "
             f"{record['columns']:,} columns, with {share:.2%} of the variance",
         ),
+        ("Held", _held_text(record)),
+        ("Repacked", wording.some(record["repacked"], 3)),
+        ("Restated", wording.some(record["restated"], 3)),
         ("Read", wording.some(record["inputs_read"], 3)),
         ("Removed", wording.some(record["inputs_removed"], 3)),
         ("Skipped", wording.some([each["input"] for each in record["inputs_skipped"]], 3)),
@@ -144,6 +147,43 @@ def night_text(record: Record) -> str:
     peak = wording.size(record["peak_memory_bytes"])
     lines.append(("Took", f"{record['seconds']:,.1f} s, with a peak memory of {peak}"))
     return summaries.aligned([line for line in lines if line[1]])
+
+
+def alert_lines(record: Record) -> list[str]:
+    """Format a run's alerts. Those of a partition that was held before get one line in all."""
+    known = {each["partition"] for each in record.get("held", ()) if not each["is_new"]} - {None}
+    messages = [e["message"] for e in record.get("alerts", ()) if e.get("partition") not in known]
+    if len(messages) > _MOST_ALERTS_SHOWN:
+        messages[_MOST_ALERTS_SHOWN:] = ["There are more. streampca status lists them."]
+    if known:
+        messages.append(f"Still held: {wording.some(sorted(known), 3)}. streampca status says why.")
+    return [f"alert: {each}" for each in messages]
+
+
+def status_text(record: Record) -> str:
+    """Format the summary of `streampca status`."""
+    if not (record["run"] or record["runs"]):
+        return "The job has not run."
+    partitions = wording.count(record["partitions"], "partition")
+    lines = [
+        ("Run", f"{record['run']}, of {partitions}" if record["run"] else "None is published"),
+        ("Model", record["model"] and f"{record['model']} ({record['model_id']})"),
+        ("Scores", record["scores"] and wording.count(len(record["scores"]), "file")),
+        ("Held", _held_text(record)),
+        *(("Alert", each["message"]) for each in record["alerts"]),
+        ("Kept out", wording.some(record["kept_out"], 3)),
+    ]
+    for each in record["runs"]:
+        outcome = (
+            each.get("error") or f"run {each['run']}, exit status {each.get('exit_status', 0)}"
+        )
+        lines.append((each["time"][:16].replace("T", " "), f"{each['status']}: {outcome}"))
+    return summaries.aligned([line for line in lines if line[1]])
+
+
+def _held_text(record: Record) -> str:
+    names = [each["partition"] or "the whole run" for each in record["held"]]
+    return f"{wording.some(names, 3)}. Mend it, list it in skip, or give --accept." if names else ""
 
 
 def rollback_text(record: Record) -> str:

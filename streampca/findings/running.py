@@ -69,20 +69,44 @@ OF_NIGHTS = {
         "otherwise.",
         "To have them read again, bring them back.",
     ),
+    "being-repacked": warning(
+        "{inputs} holds the rows of files that are still there, so it waits until those have gone."
+    ),
+    "new-columns": warning(
+        "The inputs have gained {count} that the model leaves out: {names}. It keeps its columns "
+        "until columns or exclude is changed."
+    ),
+    "idle-skip": warning("skip names no partition that is there: {names}."),
+    "accepted": fact("Accepted: {alert}"),
     "lost-scores": warning(
-        "These scores have been {how} {output}: {scores}. To have them written again, {first}run "
-        "once with rescore = true."
+        "These scores were deleted or altered in {output}, and are written again: {scores}."
     ),
     "lost-scores.rollback": warning(
-        "The scores of {inputs} are gone, and their inputs are not as they were, so they cannot be "
-        "brought back."
+        "The scores of {inputs} are not brought back, since their rows may have left the inputs."
     ),
-    "lost-manifest": warning(
-        "{output} has lost its manifest, so the job starts anew, without any archived inputs. To "
-        "have those back, restore the manifest, and copy {aside} into {sums}."
+    "lost-inputs": doubt(
+        "{cause} So {inputs} would leave the model.",
+        "If a disk is not mounted, mount it. If they were archived, set keep_missing = true.",
     ),
-    "shared-output": warning(
-        "{output} is also the output of {config}, and each run replaces the other's results."
+    "lost-sums": doubt(
+        "The kept moments of {inputs} no longer apply or are lost, and the files are archived or "
+        "replaced, so their rows would leave the model.",
+        "Undo the change of options or columns, or bring the files back.",
+    ),
+    "lost-sums.archived": doubt(
+        "This run would drop the moments of {inputs}, which are archived and cannot be made again.",
+        "Keep them with keep_missing = true, or let them go with keep_missing = false.",
+    ),
+    "lost-manifest": doubt(
+        "{output} has lost its manifest, so the job would start anew, without any archived inputs.",
+        "Restore the manifest from a backup.",
+    ),
+    "restored-manifest": warning(
+        "{output} had lost its manifest, which is restored from its copy."
+    ),
+    "other-job": doubt(
+        "{output} is the output of {job}, and this run would replace its results.",
+        "Choose another output.",
     ),
     "stored-secret": warning(
         "An earlier streampca stored the login or the query of an input's URL in {output}, where "
@@ -103,5 +127,6 @@ OF_NIGHTS = {
     "idle-alert.angle": warning(
         "No component is well separated yet, so max_angle has none to watch."
     ),
+    "idle-alert.drift": warning("The model shares no columns with the last, so drift is unknown."),
     "idle-alert.unknown": warning("{cause}"),
 }

@@ -2,8 +2,9 @@
 
 import hashlib
 import random
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from streampca.findings import finding
 from streampca.io.sources.source import innermost
 from streampca.io.sources.stack import Stack
 from streampca.nightly.config import Config
-from streampca.nightly.listing import Member, member_of
+from streampca.nightly.listing import Member, member_of, relative_path
 from streampca.nightly.manifest import Entry, Manifest
 from streampca.storage.places import Place
 from streampca.stored import fingerprint
@@ -33,14 +34,18 @@ def spans_of(
     config: Config,
     inputs: Inputs,
     observer: Observer,
+    cuts: Collection[int] = (),
 ) -> tuple[list[Member], str]:
-    """Return a growing array's members, with one for any new rows, and its file's fingerprint."""
+    """Return a growing array's members, with one for any new rows, and its file's fingerprint.
+
+    The new rows are parted at any `cuts`, so that good ones do not dilute those that are held.
+    """
     if len(places) > 1:
         raise InputError(
             f"{config.path}: append_only is for one growing array, and {wording.some(places, 3)} "
             "match. Name just one."
         )
-    whole = member_of(places[0], None, config)
+    whole = whole_of(places[0], config)
     spans = [entry for entry in manifest.inputs if entry.span and entry.path == whole.entry.path]
     members = [replace(whole, entry=entry, is_new=False, is_due=False) for entry in spans]
     with scratch_here() as scratch, reading_here(rows := rows_as_stored(inputs, scratch), observer):
@@ -51,17 +56,21 @@ def spans_of(
             observer.note(finding("read-again.array", input=rows.stack.name, change=fault))
             members = []
         start, stop = span_of(members[-1].entry)[1] if members else 0, rows.stack.rows
-        if start < stop:
+        for span in pairwise(sorted({start, stop, *(cut for cut in cuts if start < cut < stop)})):
             # The file's fingerprint counts too, since the same few rows may recur among others.
             entry = Entry(
-                name=f"{whole.entry.name}.rows-{start}-{stop}",
+                name=f"{whole.entry.name}.rows-{span[0]}-{span[1]}",
                 path=whole.entry.path,
-                fingerprint=f"{_spot_digest(rows.stack, (start, stop))}-{files}",
-                span=(start, stop),
+                fingerprint=f"{_spot_digest(rows.stack, span)}-{files}",
+                span=span,
             )
             members.append(replace(whole, entry=entry))
-    window = config.settings.window
-    return members[-window:] if isinstance(window, int) else members, files
+    return [each.but(arrived_ns=whole.entry.arrived_ns) for each in members], files
+
+
+def whole_of(place: Place, config: Config) -> Member:
+    """Return all of a growing array as one member."""
+    return member_of(place, None, relative_path(place, config), place.known_as)
 
 
 def span_of(entry: Entry) -> tuple[int, int]:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -75,7 +76,7 @@ class Alerts(_Section):
     max_input_age: Annotated[float | None, BeforeValidator(_seconds)] = Field(
         None, gt=0, description='a time such as "36h" or "2d", or a number of seconds'
     )
-    repeat: bool = False
+    repeat: bool = True
 
 
 class Settings(_Section):
@@ -102,7 +103,10 @@ class Settings(_Section):
     ] = Field("zarr", description='"zarr", "h5", "nc", "npy", "parquet", "csv" or "none"')
     rescore: bool = False
     on_error: Literal["fail", "skip"] = Field("fail", description='"fail" or "skip"')
-    hold_on_alert: bool = False
+    hold_on_alert: bool = True
+    skip: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_as_list)] = Field(
+        [], description='partitions, such as ["dt=2026-12-03"]'
+    )
 
 
 @dataclass(frozen=True)
@@ -119,6 +123,11 @@ class Config:
     def spelt(self, message: str) -> str:
         """Respell the options in an error's message as this file's keys."""
         return as_keys(message, set(CONFIG_KEYS) - set(self.overridden), self.settings.inputs)
+
+    @cached_property
+    def folder(self) -> str:
+        """The absolute path at which its relative ones start."""
+        return os.fspath(self.path.absolute().parent)
 
     @property
     def output(self) -> str:
@@ -318,6 +327,8 @@ def _conflict(config: Config) -> str | None:
             "keep_missing is for files that get archived, and append_only for one that stays. Give "
             "just one"
         )
+    if settings.skip and settings.append_only:
+        return "skip is for partitions, and a growing array has none. Leave rows out with where"
     if settings.keep_missing and needs_survey(options):
         return (
             "keep_missing cannot go with an option that surveys all the rows, such as center_by or "

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
+from functools import lru_cache
 
 from streampca.errors import InputError
 from streampca.storage.places import partition_in
@@ -11,17 +12,34 @@ from streampca.storage.places import partition_in
 Extent = int | timedelta  # so many of the last inputs, or so long before the newest
 
 _DATE = re.compile(r"(?<!\d)((?:19|20|21)\d\d)([-/_]?)(\d\d)\2(\d\d)(?:\d{4}|\d{6})?(?!\d)")
+_DATED_FOLDER = re.compile(rf"/{_DATE.pattern}/")
+_UUID = re.compile(r"[\da-f]{8}(-[\da-f]{4}){3}-[\da-f]{12}|(?<![\da-f])[\da-f]{32}", re.IGNORECASE)
 _FAR_AHEAD = timedelta(days=14)
 
 
+@lru_cache(1 << 16)
 def date_of(path: str) -> datetime | None:
-    """Return the first date in a path's partition keys, or else the last one anywhere in it."""
+    """Return the date in a path's partition keys, or else the last one in its names.
+
+    Writers put digits of their own in a file's name, so those yield to a folder that is a date.
+    """
     keys = partition_in(path)
     with suppress(KeyError, ValueError):
         found = datetime(int(keys["year"]), int(keys["month"]), int(keys["day"]))
         return found + _hours(keys)
-    dates = list(_dates_in(" ".join(keys.values())))[:1] or list(_dates_in(path))
+    folders, _, name = _UUID.sub("", path).rpartition("/")
+    is_spelt_out = any(separator for _, separator, _, _ in _DATE.findall(name))
+    if not is_spelt_out and _DATED_FOLDER.search(f"/{folders}/"):
+        name = ""
+    dates = list(_dates_in(" ".join(keys.values())))[:1] or list(_dates_in(f"{folders}/{name}"))
     return dates[-1] + _hours(keys) if dates else None
+
+
+def end_of(path: str) -> float | None:
+    """Return when the day or the hour of a path's date ends in UTC, in seconds since 1970."""
+    length = timedelta(hours=1 if "hour" in partition_in(path) else 24)
+    date = date_of(path)
+    return (date + length).replace(tzinfo=UTC).timestamp() if date else None
 
 
 def ages_of(paths: Sequence[str]) -> list[timedelta]:

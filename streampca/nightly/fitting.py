@@ -33,29 +33,38 @@ from streampca.verbs.job import Caller, Outputs, Workspace, arithmetic_versions
 _MOST_COMPARED = 8
 
 
-def fitted(agenda: Agenda, cache: SumCache, caller: Caller) -> tuple[Model, list[Member]]:
-    """Fit all the members, and return the model and the members with their entries completed.
+def fitted(
+    members: Sequence[Member], agenda: Agenda, caller: Caller
+) -> tuple[Model, list[Member], Columns]:
+    """Fit the members. Return the model, the members as opened, and the columns chosen from.
 
     If the cache turns out to lack a member's sums, the fit starts again with that one opened too.
+    `Lost` is raised if it has no file.
     """
+    if not any(member.place for member in members):
+        raise InputError(f"{agenda.config.path} has no rows that can be read. Check its inputs.")
     everything = needs_survey(agenda.config.options)  # since all the inputs decide what is learnt
-    wanted = {member.entry.name for member in agenda.members if member.is_due or everything}
+    wanted = {member.entry.name for member in members if member.is_due or everything}
     while True:
         try:
-            return _fitted(agenda, wanted, cache, caller)
+            agenda.home.sums.in_use.clear()
+            return _fitted(members, wanted, agenda, caller)
         except Lost as lost:
-            _check_present([m for m in agenda.members if m.entry.name in lost.names])
+            if absent := [
+                m.entry.name for m in members if m.entry.name in lost.names and not m.place
+            ]:
+                raise Lost(absent) from None
             wanted |= set(lost.names)
 
 
 def _fitted(
-    agenda: Agenda, wanted: set[str], cache: SumCache, caller: Caller
-) -> tuple[Model, list[Member]]:
+    members: Sequence[Member], wanted: set[str], agenda: Agenda, caller: Caller
+) -> tuple[Model, list[Member], Columns]:
     """Try the fit with only the `wanted` members opened. Raise `Lost` if it needs others."""
-    config, members = agenda.config, agenda.members
-    inputs, opened = inputs_to_fit(members, wanted, config)
+    config, cache = agenda.config, agenda.home.sums
+    inputs, opened = inputs_to_fit(members, wanted, config, agenda.columns)
     check_fittable(inputs, pooled=True)
-    workspace = Workspace(Outputs(inputs.options), caller, agenda.home.work)
+    workspace = Workspace(Outputs(inputs.options), caller, agenda.home.store.work)
     rows = rows_to_fit(inputs, workspace.scratch(Eigenproblem.of(inputs, pooled=True)))
     fit = Fit(rows, pooled=True)
     known = {member.entry.name: member for member in with_facts(opened, rows)}
@@ -87,15 +96,24 @@ def _fitted(
     if runner.ages:  # the moments are the last to be merged
         model = replace(model, options={**model.options, "effective_rows": cache.effective_rows})
     caller.observer.note(*fit_notes(rows, model), allowing=inputs.answers)
-    return with_answers(model, inputs.answers), members
+    return with_answers(model, inputs.answers), members, inputs.columns
 
 
 def _overlapping(members: Sequence[Member]) -> set[str]:
-    """Name, for each member that is due, the last few others that cover some of its period."""
+    """Name, for each member that is due, the last few others that may have some of its rows.
+
+    Those are in its partition, or cover some of its period. State of format 2 has no periods.
+    """
     names: set[str] = set()
     earlier = [each.entry for each in members if each.place and not each.is_due]
-    for period in {each.entry.period for each in members if each.is_due}:
-        found = [e.name for e in earlier if period and e.period and e.period.overlaps(period)]
+    due = {(m.entry.partition, m.entry.period) for m in members if m.is_due and not m.entry.span}
+    for partition, period in due if earlier else ():
+        found = [
+            each.name
+            for each in earlier
+            if each.partition == partition
+            or (period and (each.period.overlaps(period) if each.period else not each.sketch))
+        ]
         names.update(found[-_MOST_COMPARED:])
     return names
 
@@ -188,16 +206,6 @@ class CachingRunner(Runner):
         count, inputs = wording.count(len(paths), "input"), wording.some(paths, 3)
         self.observer.note(
             finding("read-again.lost", sums=what, count=count, inputs=inputs, surveyed=surveyed)
-        )
-
-
-def _check_present(needed: Sequence[Member]) -> None:
-    """Refuse to go on if a member that must be read again has been archived."""
-    if archived := [member.entry.path for member in needed if member.place is None]:
-        raise InputError(
-            f"The kept moments of {wording.some(archived, 3)} no longer apply or are lost, and the "
-            "files are archived. Undo the change of options or columns, bring the files back, or "
-            "let them go with one run under keep_missing = false."
         )
 
 

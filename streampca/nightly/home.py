@@ -1,154 +1,260 @@
-"""`Home`: the interface to the folder or bucket prefix that holds a job's results and state.
+"""`Home`: a job's results and state, and the commit that takes them from one manifest to the next.
 
-Opening a home removes the secrets that streampca 0.1 stored. That version kept a job's inputs as
-the config gave them, with any password or signature: in the owner's marker, in the manifest and
-those of earlier runs, and in the errors of the history.
+A run builds its files where no reader looks, and commits by a conditional write of a manifest that
+names them there. So of two runs that began from one manifest, one wins. Only then are the files
+given their lasting places, and a second manifest names those. Each manifest is true for as long as
+it is the current one, and any run can finish what a killed one committed.
 """
 
-import json
-from abc import ABC, abstractmethod
+import time
+import uuid
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, suppress
-from functools import partial
-from pathlib import Path
+from contextlib import contextmanager, suppress
 from typing import Any
+from urllib.parse import quote
 
 from streampca import wording
 from streampca.core.model.data import Model
-from streampca.credentials import redacted
 from streampca.engine.observer import Observer
+from streampca.errors import InputError, OutputBusyError, RunError, StreamPCAError
 from streampca.findings import finding
-from streampca.io.writers.history import HISTORY
-from streampca.nightly import manifest as manifests
-from streampca.nightly.cache import SumCache
-from streampca.nightly.manifest import Manifest
-from streampca.storage.places import redacted_location
-from streampca.storage.urls import storable_location
+from streampca.io.writers.history import CURRENT_MODEL, HISTORY, MANIFEST, runs_in
+from streampca.nightly.bucket import Bucket
+from streampca.nightly.config import Config
+from streampca.nightly.folder import Folder
+from streampca.nightly.manifest import FORMAT_VERSION, Manifest, ModelFile, ScoresFile, Unsettled
+from streampca.nightly.metrics import METRICS, metrics_of
+from streampca.nightly.ownership import Owner
+from streampca.nightly.scrubbing import without_secrets
+from streampca.nightly.store import SCORES, Store
+from streampca.storage.places import is_url
 
-MARKER = "state/owner.json"  # of a folder: says which config owns it
-_VERSION_THAT_STORED_SECRETS = "0.1.0"
+_COPY = f"state/{MANIFEST}"
+_COMMITS_REMEMBERED = 16
 
 
-class Home(ABC):
-    """Store that takes a job from one manifest to the next. Every `path` starts at its root."""
+class Home:
+    """One run's view of the output that its config names."""
 
-    work: Path  # on the local disk, for as long as it is `held`
-    knows_its_config = False  # by its path, and so refuses another's
-    is_shared = False  # whether another config has it too
+    def __init__(self, config: Config, observer: Observer) -> None:
+        self._config, self._observer = config, observer
+        self._token = f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{uuid.uuid4().hex[:12]}"
+        output, shared = config.output, config.options.shared_scratch
+        is_bucket = is_url(output)
+        self.store: Store = (
+            Bucket(output, shared, self._token) if is_bucket else Folder(output, shared)
+        )
+        self.manifest = Manifest()
+        self._tag: str | None = None
+        self._take(self.store.read_tagged(MANIFEST))
+        self.owner = Owner.marked_in(self.store)
+        if not (self.owner or self.manifest.run) and (foreign := self.store.foreign()):
+            raise InputError(
+                f"{self} holds {foreign[0]}, which no job wrote and a run would replace. Choose "
+                "another output."
+            )
 
     def __str__(self) -> str:
-        return redacted_location(self.location())
+        return str(self.store)
 
-    @abstractmethod
-    def location(self, path: str = "") -> str:
-        """Return a path as a user would give it."""
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Hold the home for a run, with any killed run's commit completed."""
+        with self.store.held():
+            try:
+                self._open()
+                yield
+            except (InputError, RunError):
+                with suppress(InputError, RunError):  # it may have lost a file to the winner
+                    if self._tag and self._current().commits != self.manifest.commits:
+                        raise self._lost() from None
+                raise
 
-    @abstractmethod
-    def manifest(self) -> Manifest:
-        """Return the committed manifest, or raise `InputError` if the home is another job's."""
+    def prepare(self) -> None:
+        """Check that the store can take a commit, and mark it as this config's."""
+        self.store.prepare()
+        own, allowed = Owner.of(self._config, self.store), self._config.options.answers
+        is_theirs = self.owner and self.owner.is_other_than(own, self.store)
+        if self.owner != own and ("other-job" in allowed or not is_theirs):
+            own.mark(self.store)
+            self.owner = own
 
-    @abstractmethod
-    def held(self) -> AbstractContextManager[None]:
-        """Hold the home for a run. Raise `OutputBusyError` if another run gets in the way."""
+    def model(self) -> Model | None:
+        """Load the current model, if there is any, and put its copy right."""
+        if not (file := self.manifest.model):
+            return None
+        try:
+            model = self.store.get_model(file.path)
+        except InputError as error:
+            raise InputError(
+                f"{self}/{file.path}, the job's current model, is lost or damaged. Copy "
+                f"{self}/{CURRENT_MODEL} there, or restore it from a backup."
+            ) from error
+        self.store.put_right(CURRENT_MODEL, file.path)
+        return model
 
-    @abstractmethod
-    def opened(self, observer: Observer) -> Manifest:
-        """Return the manifest of a held home, after completing any killed run's commit."""
-
-    @abstractmethod
-    def read(self, path: str) -> bytes | None:
-        """Return a small file's bytes, or None if it is absent."""
-
-    @abstractmethod
-    def write(self, path: str, data: bytes | None) -> None:
-        """Replace a small file whole, or with None delete it."""
-
-    @abstractmethod
-    def rewrite(self, path: str, change: Callable[[bytes], bytes]) -> bool:
-        """Pass a small file through `change`, if it exists. Tell whether that altered it."""
-
-    @abstractmethod
-    def log(self, record: Mapping[str, Any]) -> None:
-        """Append a run's record to the history."""
-
-    @abstractmethod
     def history(self) -> Iterator[dict[str, Any]]:
         """Yield the records of past runs, oldest first."""
+        return runs_in((self.store.read(HISTORY) or b"").splitlines())
 
-    @abstractmethod
-    def committed_model(self, manifest: Manifest) -> Model | None:
-        """Load the manifest's model, or return None if it has none."""
+    def log(self, record: Mapping[str, Any]) -> None:
+        """Add a run's record to the history, and give its figures to a dashboard."""
+        self.store.append(HISTORY, record)
+        self.store.write(METRICS, metrics_of(record))
 
-    @abstractmethod
-    def sums(self) -> SumCache:
-        """Return the cache of the inputs' sums."""
-
-    def has(self, path: str) -> bool:
-        """Tell whether a file that the manifest names is still there, as far as that is cheap."""
+    def rewrite(self, path: str, change: Callable[[bytes], bytes]) -> bool:
+        """Pass a small file through `change`, if it exists. Tell whether that altered it."""
+        if not (found := self.store.read_tagged(path)) or (new := change(found[0])) == found[0]:
+            return False
+        if not self.store.write_if(path, new, found[1]):
+            raise self._lost()
         return True
 
-    def was_altered(self, path: str) -> bool:
-        """Tell whether a file is known to have been written to since it was published."""
+    def preserved(self, file: ScoresFile) -> ScoresFile:
+        """Keep scores past the commit that replaces them."""
+        aside = self.store.private(f"replaced/{self.manifest.run:06}-{quote(file.path, safe='=')}")
+        self.store.copy(file.path, aside)
+        return file.model_copy(update={"path": aside})
+
+    def commit(
+        self,
+        manifest: Manifest,
+        moves: Mapping[str, str] | None = None,
+        record: Mapping[str, Any] | None = None,
+        sums: Collection[str] | None = None,
+    ) -> None:
+        """Make a manifest current, and delete what only the last one needed.
+
+        Parameters
+        ----------
+        moves
+            The lasting place of each staged file that it names.
+        record
+            For the history.
+        sums
+            The keys of those to keep, or None to keep them all.
+        """
+        old, moves = self.manifest, dict(moves or {})
+        paths = self.store.put_sums(self.sums, self.sums.keys() if sums is None else sums, old)
+        commits = [*old.commits, self._token][-_COMMITS_REMEMBERED:]
+        manifest = manifest.but(sums=paths, commits=commits, format_version=FORMAT_VERSION)
+        kept = {*manifest.paths(), *moves.values()}
+        retired = [path for path in old.paths() if path not in kept]
+        left = Unsettled(moves=moves, retired=retired, record=dict(record or {}))
+        self.store.expose(moves)
+        if not self._swap(manifest.but(unsettled=left)):
+            if self._current().commits.count(self._token) <= old.commits.count(self._token):
+                raise self._lost()
+            return  # since another run has built on it already
+        try:
+            if self._settle() and sums is not None:
+                self.sums.keep_only(sums)
+        except RunError as error:
+            self._observer.note(finding("commit.untidy", cause=str(error)))
+
+    def _take(self, found: tuple[bytes, str] | None) -> None:
+        """Note the manifest that is current, unless it is the one that is known already."""
+        if not found:
+            self.manifest, self._tag = Manifest(), None
+        elif found[1] != self._tag:
+            self.manifest = Manifest.parsed(found[0], f"{self}/{MANIFEST}")
+            self._tag = found[1]
+
+    def _open(self) -> None:
+        self._take(self.store.read_tagged(MANIFEST))  # again, now that it is held
+        if not self._tag:
+            self._restore()
+        changes = without_secrets(self.manifest).items()
+        if cleaned := [path for path, change in changes if self.rewrite(path, change)]:
+            files = wording.some(cleaned, 3)
+            self._observer.note(finding("stored-secret", output=self, files=files))
+            self._take(self.store.read_tagged(MANIFEST))
+        if left := self.manifest.unsettled:
+            is_logged = not left.record or left.record in self.history()
+            if left.moves or not is_logged:
+                self._observer.note(finding("commit.completed"))
+            if not self._settle(is_logged=is_logged, again=True):
+                raise self._lost()
+        self.sums = self.store.sums(self.manifest)
+        # A bucket of format 2 has each file of scores where its run built it.
+        scores = self.manifest.scores.items()
+        moves = {file.path: lasting_path(name, file.path) for name, file in scores}
+        if moves := {built: lasting for built, lasting in moves.items() if built != lasting}:
+            absent = self.store.lacking(moves)
+            found = {name: file for name, file in scores if file.path not in absent}
+            moves = {file.path: moves[file.path] for file in found.values() if file.path in moves}
+            self.commit(self.manifest.but(scores=found), moves)
+
+    def _restore(self) -> None:
+        """Put back a manifest that has been lost, or else doubt that the job is a new one."""
+        if copy := self.store.read(_COPY):
+            if not self._swap(Manifest.parsed(copy, f"{self}/{_COPY}")):
+                raise self._lost()
+            self._observer.note(finding("restored-manifest", output=self))
+        elif any(run.get("status") == "published" for run in self.history()):
+            note = finding("lost-manifest", output=self)
+            self._observer.note(note, allowing=self._config.options.answers)
+
+    def _swap(self, manifest: Manifest) -> bool:
+        """Replace the manifest that this run knows, and tell whether the new one is current."""
+        data, failure = manifest.as_bytes(), None
+        try:
+            self.store.write_if(MANIFEST, data, self._tag)
+        except RunError as error:
+            failure = error
+        # A write whose answer was lost is sent again, and then fails on its own success.
+        found = self.store.read_tagged(MANIFEST)
+        if found and found[0] == data:
+            self.manifest, self._tag = manifest, found[1]
+            return True
+        if failure and self._tag == (found and found[1]):
+            raise failure
         return False
 
-    def prepare(self) -> None:  # noqa: B027
-        """Refuse a home that could not take a commit, before any work goes into one."""
+    def _settle(self, *, is_logged: bool = False, again: bool = False) -> bool:
+        """Finish a commit, and tell whether no other run has done so first.
 
-    @abstractmethod
-    def staging(self, key: str) -> str:
-        """Return the folder for a night's new files. `key` is a digest of what they will be."""
+        `again` is whether an earlier run may have done some of it.
+        """
+        manifest, store = self.manifest, self.store
+        left = manifest.unsettled
+        assert left is not None
+        assert manifest.model is not None
+        store.remove(set(left.retired) - set(left.moves.values()))
+        done = store.lacking(left.moves) if again else ()
+        for built, lasting in left.moves.items():
+            if built not in done:
+                store.copy(built, lasting)
 
-    @abstractmethod
-    def lasting(self, built: str, wanted: str) -> str:
-        """Return a staged file's final path: where it is `wanted`, or where it was `built`."""
+        def moved(file: ModelFile | ScoresFile) -> Any:
+            path = left.moves.get(file.path)
+            return file.model_copy(update={"path": path}) if path else file
 
-    @abstractmethod
-    def private(self, path: str) -> str:
-        """Return where this run may put a file that only later runs are to read."""
+        store.copy(moved(manifest.model).path, CURRENT_MODEL, may_link=False)
+        if left.record and not is_logged:
+            self.log(left.record)
+        settled = manifest.but(
+            model=moved(manifest.model),
+            models=list(map(moved, manifest.models)),
+            scores={name: moved(file) for name, file in manifest.scores.items()},
+            unsettled=None,
+        )
+        store.write(_COPY, settled.as_bytes())
+        if is_first := self._swap(settled):
+            store.remove(left.moves)
+            store.sweep(settled)
+        return is_first
 
-    @abstractmethod
-    def preserved(self, path: str, run: int) -> str:
-        """Keep scores past the commit that replaces them, and return where they then lie."""
+    def _current(self) -> Manifest:
+        return Manifest.parsed(self.store.read(MANIFEST) or b"", f"{self}/{MANIFEST}")
 
-    @abstractmethod
-    def put_model(self, model: Model, path: str) -> None: ...
-
-    @abstractmethod
-    def commit(self, manifest: Manifest, sums: Collection[str] | None) -> None:
-        """Make a manifest current, with the sums under these keys, or with all that there are."""
-
-
-def scrubbed_manifest(home: Home, observer: Observer) -> Manifest:
-    """Return the manifest of a held `home`, after taking any secrets out of its state."""
-    manifest = home.manifest()
-    if manifest.run and manifest.streampca_version != _VERSION_THAT_STORED_SECRETS:
-        return manifest
-    changes: dict[str, Callable[[bytes], bytes]] = {HISTORY: _clean_history}
-    changes[MARKER] = partial(_clean_inputs, "inputs")
-    changes |= dict.fromkeys(
-        [*manifest.earlier.values(), manifests.NAME], partial(_clean_inputs, "owner")
-    )
-    if not (cleaned := [path for path, change in changes.items() if home.rewrite(path, change)]):
-        return manifest
-    observer.note(finding("stored-secret", output=home, files=wording.some(cleaned, 3)))
-    return home.manifest()
-
-
-def _clean_inputs(key: str, document: bytes) -> bytes:
-    """Redact the list of locations under `key`. A clean or damaged document keeps its bytes."""
-    with suppress(LookupError, TypeError, ValueError):
-        stored = json.loads(document)
-        if (clean := list(map(storable_location, stored[key]))) != stored[key]:
-            return json.dumps(stored | {key: clean}, indent=1).encode()
-    return document
+    def _lost(self) -> StreamPCAError:
+        return OutputBusyError(
+            f"Another run has committed to {self} meanwhile, so this one is dropped. Run the "
+            "job again if its inputs have changed since."
+        )
 
 
-def _clean_history(history: bytes) -> bytes:
-    def clean(line: bytes) -> bytes:
-        with suppress(LookupError, TypeError, ValueError):
-            run = json.loads(line)
-            if (error := redacted(run["error"])) != run["error"]:
-                return json.dumps(run | {"error": error}).encode()
-        return line
-
-    return b"\n".join(map(clean, history.split(b"\n")))
+def lasting_path(name: str, path: str) -> str:
+    """Return where the scores of the input `name` are published, given a file of them."""
+    return f"{SCORES}/{name}.{path.rpartition('.')[2]}"

@@ -1,25 +1,20 @@
 """Listing of a run's inputs, from their names, sizes and times alone."""
 
 import os
-import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from natsort import natsorted
-
-from streampca.bind.opening import bind_input, chosen_inputs
+from streampca.bind.opening import chosen_inputs
 from streampca.bind.spec import Spec
-from streampca.engine.observer import Observer
-from streampca.errors import EmptyPartError, InputError, NoMatchError, blaming
-from streampca.findings import finding
+from streampca.errors import InputError, NoMatchError
 from streampca.io.sources.source import reading
 from streampca.nightly.config import Config
-from streampca.nightly.dates import date_of, within
+from streampca.nightly.dates import date_of
 from streampca.nightly.manifest import Entry, Manifest
 from streampca.storage import paths
-from streampca.storage.paths import input_places
-from streampca.storage.places import FileEntry, LocalPlace, Place, Watched, is_url, partition_in
+from streampca.storage.lakes.logs import TableLogs
+from streampca.storage.places import FileEntry, LocalPlace, Place, Watched, is_url
 from streampca.storage.urls import Url, UrlPlace, walked_together
 from streampca.stored import fingerprint
 
@@ -29,154 +24,125 @@ class Member:
     """One input of a run, or one span of the rows of a growing array."""
 
     entry: Entry
-    place: Place | None  # None once it is archived
-    is_new: bool = False  # or changed
+    place: Place | None  # None once only its sums are left
+    is_new: bool = False  # to the model, or changed
     is_due: bool = False  # to be summed: it is new, or the options have changed
-    modified_ns: int = 0
+    is_touched: bool = False  # so that its rows may have changed, though its size and time have not
+
+    def but(self, **changes: object) -> "Member":
+        """Return the member with changes to its entry."""
+        return replace(self, entry=self.entry.but(**changes))
 
 
 @dataclass(frozen=True)
 class Listing:
-    """A run's inputs, sorted into members and those left out.
-
-    `outside` and `left_out` are as in the manifest.
-    """
+    """What is there tonight."""
 
     members: Sequence[Member]
-    outside: Sequence[str] | None = None
-    left_out: Mapping[str, str] = field(default_factory=dict)
-    rewritten: Mapping[str, str] = field(default_factory=dict)  # the paths of such inputs, by name
+    unreadable: Mapping[str, str] = field(default_factory=dict)  # paths, with their names
+    lost_scores: Collection[str] = ()  # the paths of those that the manifest names in vain
+    altered_scores: Collection[str] = ()
 
 
-def matching_places(config: Config, observer: Observer) -> list[Place]:
-    """Return what the config's inputs match, except anything inside the job's own output."""
+def matching_places(config: Config) -> tuple[list[Place], dict[str, str]]:
+    """Return what the config's inputs match, except anything inside the job's own output.
+
+    With that come the patterns that match nothing, each with the message that says so.
+    """
     found: dict[str, Place] = {}
     output = Url(config.output) if is_url(config.output) else LocalPlace.of(config.output)
-    own, unmatched = output.address + "/", []
+    own, unmatched, logs = output.address + "/", {}, TableLogs()
     for pattern in config.patterns():
         try:
-            found |= {place.address: place for place in input_places(pattern)}
+            found |= {place.address: place for place in paths.input_places(pattern, logs)}
         except NoMatchError as error:
-            unmatched.append(str(error))
+            unmatched[pattern] = str(error)
     places = [place for address, place in found.items() if not address.startswith(own)]
     if not places:
-        cause = unmatched[0] if unmatched else "Every match lies inside the output folder."
+        cause = next(iter(unmatched.values()), "Every match lies inside the output folder.")
         raise InputError(f"{config.path} has no inputs, so its results stay as they are. {cause}")
-    observer.note(*(finding("unmatched-pattern", cause=each) for each in unmatched))
     spec = Spec(config.options_for("transform"), one_of_many=True)
-    return [each for each in chosen_inputs(places, spec).items if isinstance(each, Place)]
+    chosen = chosen_inputs(places, spec).items if config.options.conditions else places
+    return [each for each in chosen if isinstance(each, Place)], unmatched
 
 
 def listing_of(
-    places: Sequence[Place], manifest: Manifest, config: Config, skipped: Collection[str]
+    places: Sequence[Place], manifest: Manifest, config: Config, skipped: Collection[str] = ()
 ) -> Listing:
-    """Find the members that are in the window, in natural sort order."""
-    known, settings = {entry.name: entry for entry in manifest.inputs}, config.settings
-    present = {relative_path(place, config): place for place in places}
-    names = {path: place.known_as for path, place in present.items()}
-    names |= {entry.path: entry.name for entry in manifest.inputs if entry.path in present}
-    _check_stems((names[path], path) for path in (relative_path(each, config) for each in places))
-    readable = {path: place for path, place in present.items() if place.address not in skipped}
-
-    def members_at(chosen: Collection[str]) -> dict[str, Member]:
-        files = walked_together([readable[path] for path in chosen])
-        return {
-            path: member_of(readable[path], known.get(names[path]), config, names[path], own)
-            for path, own in zip(chosen, files, strict=True)
-        }
-
-    barred = members_at(manifest.left_out.keys() & readable.keys())
-    left_out = {
-        path: seen
-        for path, seen in manifest.left_out.items()
-        if path in present and (path not in barred or barred[path].entry.fingerprint == seen)
-    }
-    rewritten: dict[str, str] = {}
-    while True:  # until the window holds no empty part, and none that was written anew
-        usable = readable.keys() - left_out.keys()
-        taken = {names[path] for path in usable}
-        archived = {
-            entry.path: Member(entry.model_copy(update={"is_archived": True}), None)
-            for entry in (manifest.inputs if settings.keep_missing else ())
-            if entry.name not in taken and entry.name not in rewritten
-        }
-        inside = within(natsorted([*usable, *archived]), settings.window)
-        found = members_at([path for path in inside if path not in archived]) | archived
-        members = [found[path] for path in inside]
-        if empty := {m.entry.path: m.entry.fingerprint for m in members if _is_empty(m)}:
-            left_out |= empty
-        elif (gone := _rewritten(manifest, present.keys(), members)).keys() - rewritten.keys():
-            rewritten |= gone
-        else:
-            break
-    if settings.keep_missing:  # or a new file would oust an archived one of its name
-        new = [m.entry for m in members if m.is_new and m.entry.name in known]
-        others = (e for e in new if e.fingerprint != known[e.name].fingerprint)
-        _check_stems({(e.name, e.path) for entry in others for e in (entry, known[entry.name])})
-    return Listing(members, natsorted(usable - set(inside)), left_out, rewritten)
+    """Compare the places with the manifest. Those whose addresses are `skipped` cannot be read."""
+    known = {entry.path: entry for entry in manifest.inputs}
+    located = [(relative_path(place, config), place) for place in places]
+    names = _names(dict(located), manifest)
+    _check_stems((names[path], path) for path, _ in located)
+    readable = [(path, place) for path, place in located if place.address not in skipped]
+    files = walked_together([place for _, place in readable])
+    members = [
+        member_of(place, known.get(path), path, names[path], own)
+        for (path, place), own in zip(readable, files, strict=True)
+    ]
+    if config.settings.keep_missing:  # or a new file would oust an archived one of its name
+        by_name = {entry.name: entry for entry in manifest.inputs}
+        pairs = ((m.entry, by_name.get(m.entry.name)) for m in members if m.is_new)
+        others = [pair for pair in pairs if pair[1] and pair[0].fingerprint != pair[1].fingerprint]
+        _check_stems({(entry.name, entry.path) for pair in others for entry in pair if entry})
+    unreadable = {path: names[path] for path, place in located if place.address in skipped}
+    return Listing(members, unreadable)
 
 
 def member_of(
     place: Place,
     known: Entry | None,
-    config: Config,
-    name: str | None = None,
+    path: str,
+    name: str,
     files: Sequence[FileEntry] | None = None,
 ) -> Member:
     """Return the member at `place`, which is new unless the `known` entry still describes it."""
-    with blaming(place.address), reading(place):
+    with suppress(InputError), reading(place):  # which is reported only if it has to be read
         files = files or list(place.walk())
-    path, modified = relative_path(place, config), max((f.modified_ns for f in files), default=0)
-    seen = Watched.of(place, files).fingerprint
-    if isinstance(place, UrlPlace) and place.address != path:  # its query chooses the file
+    watched = Watched.of(place, files or ())
+    seen = watched.fingerprint
+    if place.logged:
+        seen = fingerprint([seen, place.logged.deletions]) if place.logged.deletions else seen
+    elif isinstance(place, UrlPlace) and place.address != path:  # its query chooses the file
         seen = fingerprint([seen, place.address])
-    is_same = known and (known.path, known.fingerprint) == (path, seen)
-    if known and is_same and not _other_files_changed(known):
-        return Member(known.model_copy(update={"is_archived": False}), place, modified_ns=modified)
-    entry = Entry(name=name or place.known_as, path=path, fingerprint=seen)
-    return Member(entry, place, is_new=True, is_due=True, modified_ns=modified)
+    facts = {"changes": watched.changes, "is_logged": bool(place.logged), "is_archived": False}
+    arrived = max((each.modified_ns for each in files or ()), default=0)
+    if known and known.fingerprint == seen and not _other_files_changed(known):
+        entry = known.but(**facts, arrived_ns=known.arrived_ns or arrived)
+        return Member(entry, place, is_touched=known.changes not in (0, watched.changes))
+    entry = Entry(name=name, path=path, fingerprint=seen, arrived_ns=arrived).but(**facts)
+    return Member(entry, place, is_new=True, is_due=True)
 
 
 def relative_path(place: Place, config: Config) -> str:
     """Return a local input's path from the config's folder, so that the whole job can be moved.
 
-    Any other input keeps its URL.
+    Any other input keeps its URL. A file in a table's log has the path that Hive would give it.
     """
     if isinstance(place, LocalPlace):
-        return os.path.relpath(place.path, config.path.absolute().parent)
-    return str(place)
+        path = os.fspath(place.path)
+        if place.logged and not path.endswith(f"/{place.below}"):
+            path = f"{place.dataset}/{place.below}"
+        return os.path.relpath(path, config.folder)
+    return f"{place.dataset}/{place.below}" if place.logged else str(place)
 
 
-def _rewritten(
-    manifest: Manifest, present: Collection[str], members: Sequence[Member]
-) -> dict[str, str]:
-    """Return the inputs that have gone from a partition which has new or changed ones."""
-    scored = {file.input_version for file in manifest.scores.values()}
-    fresh = (each for each in members if each.is_new and each.entry.version not in scored)
-    renewed = set(filter(None, map(_partition_of, fresh)))
-    known = {name: file.input for name, file in manifest.scores.items()}
-    known |= {entry.name: "" if entry.is_archived else entry.path for entry in manifest.inputs}
-    gone = ((name, path) for name, path in known.items() if path and path not in present)
-    return {name: path for name, path in gone if path.rpartition("/")[0] in renewed}
+def _names(present: Mapping[str, Place], manifest: Manifest) -> dict[str, str]:
+    """Name each input's scores as before, or else by its stem.
 
+    The date goes in front of a stem that an input of another date has had.
+    """
+    had = {name: file.input for name, file in manifest.scores.items() if file.input}
+    had |= {entry.name: entry.path for entry in manifest.inputs}
+    names = {path: name for name, path in had.items()}
 
-def _partition_of(member: Member) -> str | None:
-    """Return a member's folder, if that is a partition whose parts are written together."""
-    folder, _, name = member.entry.path.rpartition("/")
-    is_part = re.match(r"part[-._]|data_\d", name) or (member.place and "/" in member.place.below)
-    has_key = partition_in(f"{folder.rpartition('/')[2]}/")
-    is_dated = date_of(f"{folder}/") and not date_of(f"{folder.rpartition('/')[0]}/")
-    return folder if is_part and (has_key or is_dated) else None
+    def new_name(path: str, stem: str) -> str:
+        date, other = date_of(path), had.get(stem, path)
+        if date and other not in present and date_of(other) not in (date, None):
+            return f"{date.isoformat().removesuffix('T00:00:00').removesuffix(':00:00')}/{stem}"
+        return stem
 
-
-def _is_empty(member: Member) -> bool:
-    if member.is_new and member.place and member.place.below:
-        with suppress(InputError):  # which is for the fit to report
-            try:
-                bind_input(member.place, Spec())
-            except EmptyPartError:
-                return True
-    return False
+    return {p: names.get(p) or new_name(p, place.known_as) for p, place in present.items()}
 
 
 def _other_files_changed(entry: Entry) -> bool:

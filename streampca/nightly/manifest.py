@@ -5,18 +5,20 @@ stored format.
 """
 
 import json
+from functools import lru_cache
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
 from streampca.core.labels.periods import Period
 from streampca.core.model.data import Origin
+from streampca.core.reductions.sketch import Sketch
 from streampca.errors import InputError
+from streampca.nightly.partitions import partition_of
 from streampca.stored import fingerprint
 from streampca.version import __version__
 
-FORMAT_VERSION = 2
-NAME = "manifest.json"
+FORMAT_VERSION = 3
 
 
 class _Record(BaseModel):
@@ -39,6 +41,13 @@ class Entry(_Record):
     notes: tuple[str, ...] = ()
     period: Period | None = None  # of its rows' times, if those tell them apart
     revision: int = 0  # the `READING_REVISION` for whose sake it was read again, if any
+    sketch: str = ""  # of its rows, by which they are recognised in other files
+    sources: tuple[str, ...] = ()  # the versions that its rows first came as, if it replaced any
+    awaits: tuple[str, ...] = ()  # the paths that replaced it, and that a rollback keeps out
+    arrived_ns: int = 0  # when its rows came, which repacking leaves as it is
+    changes: int = 0  # the sum of its files' ctimes
+    edition: int = 0  # that sum, if only it has shown an edit
+    is_logged: bool = False  # whether a table's log lists it, so that it is never just archived
     is_archived: bool = False
     is_accepted: bool = False  # as healthy, so that it may calibrate the limits
 
@@ -50,8 +59,29 @@ class Entry(_Record):
     @property
     def version(self) -> str:
         """Digest that changes whenever the input does, or a file that it depends on."""
-        parts = [(self.name, self.path, self.fingerprint), *self.depends.items()]
-        return fingerprint([*parts, self.revision] if self.revision else parts)
+        own = self.name, self.path, self.fingerprint
+        return _digest(own, *self.depends.items(), *filter(None, (self.revision, self.edition)))
+
+    @property
+    def lineage(self) -> set[str]:
+        """The versions that its rows first came as."""
+        return set(self.sources or [self.version])
+
+    @property
+    def partition(self) -> str:
+        return self.label if self.span else partition_of(self.path, self.name)
+
+    @property
+    def rows(self) -> Sketch:
+        return Sketch.parsed(self.sketch) if self.sketch else Sketch()
+
+    def but(self, **changes: Any) -> "Entry":
+        return self.model_copy(update=changes)
+
+
+@lru_cache(1 << 16)
+def _digest(*parts: object) -> str:
+    return fingerprint(parts)
 
 
 class ModelFile(_Record):
@@ -70,10 +100,8 @@ class ScoresFile(_Record):
     settings: str  # a digest of the options that they were written with
     where: tuple[str, ...] = ()  # the conditions that chose their rows
     input: str = ""  # its path
-
-    @property
-    def made_from(self) -> tuple[object, ...]:
-        return self.model_id, self.input_version, self.settings, self.where
+    input_fingerprint: str = ""
+    is_logged: bool = False  # as for its `Entry`
 
 
 class Replaced(_Record):
@@ -89,7 +117,7 @@ class Unsettled(_Record):
 
     moves: dict[str, str]  # from where a file was built to its lasting place
     retired: list[str]
-    record: dict[str, Any]  # for the history
+    record: dict[str, Any]  # for the history, unless it is empty
 
 
 class Manifest(_Record):
@@ -105,18 +133,19 @@ class Manifest(_Record):
     array_fingerprint: str | None = None  # of the file that a growing array lies in
     reading: dict[str, Any] = {}  # the options that decide the moments
     solving: dict[str, Any] = {}  # those that decide the model from them
+    columns: list[str] | None = None  # the names that were chosen from, which stay as they are
+    is_stale: bool = False  # whether a rollback's model has rows that the inputs no longer have
     unsettled: Unsettled | None = None
     reading_revision: int = 0
     keeps_missing: bool = False  # whether inputs that are gone count as archived
     outside: list[str] | None = None  # the paths of the inputs before the window, if they are known
     left_out: dict[str, str] = {}  # the paths of empty or bad inputs, with their fingerprints then
-    owner: list[str] | None = None  # the config's `inputs`, where no path tells whose job it is
+    owner: list[str] | None = None  # the config's `inputs`
     # A rollback needs these.
     earlier: dict[int, str] = {}  # the paths of earlier runs' manifests
     replaced: list[Replaced] = []
     spare_sums: dict[str, int] = {}  # the keys of inputs' sums, with the last run that used each
-    # Only a bucket has these.
-    sums: dict[str, str] = {}  # their paths, by their keys
+    sums: dict[str, str] = {}  # the paths of all the sums by their keys, in a bucket
     commits: list[str] = []  # the tokens of the latest runs
 
     @classmethod
@@ -128,8 +157,8 @@ class Manifest(_Record):
                 return cls.model_validate(stored)
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(
-                f"{name} is damaged ({type(error).__name__}). Restore it from a backup, or delete "
-                "it to start from the inputs that are there."
+                f"{name} is damaged ({type(error).__name__}). Delete it, to have it restored from "
+                "the job's own copy, or restore it from a backup."
             ) from error
         raise InputError(
             f"{name} has format {version}, and this streampca reads formats up to "
@@ -137,12 +166,15 @@ class Manifest(_Record):
         )
 
     def as_bytes(self) -> bytes:
-        return json.dumps(self.model_dump(mode="json"), indent=1).encode()
+        return json.dumps(self.model_dump(mode="json")).encode()
 
     def for_a_rollback(self) -> "Manifest":
         """Return a copy without its own past, or what only the current manifest needs."""
         dropped = {"unsettled", "earlier", "replaced", "spare_sums", "sums", "commits"}
         return Manifest(**{name: value for name, value in self if name not in dropped})
+
+    def but(self, **changes: Any) -> "Manifest":
+        return self.model_copy(update=changes)
 
     def paths(self) -> list[str]:
         """Return the path of every file that the manifest names."""

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from streampca import wording
 from streampca.bind.inputs import Inputs, bind
 from streampca.bind.opening import Chosen, bind_input
 from streampca.bind.prepared import PreparedRows
@@ -10,20 +11,25 @@ from streampca.bind.repeats import periods_of
 from streampca.bind.spec import Spec
 from streampca.core.labels.periods import Period
 from streampca.core.model.data import Model
-from streampca.findings import Grade
+from streampca.findings import Grade, finding
 from streampca.io.sources.stack import Stack
 from streampca.nightly.config import Config
 from streampca.nightly.listing import Member
 from streampca.options.table import Options
+from streampca.storage.paths import lines_of
 from streampca.storage.places import LocalPlace, Place
 
 
 def inputs_to_fit(
-    members: Sequence[Member], wanted: Collection[str], config: Config
+    members: Sequence[Member],
+    wanted: Collection[str],
+    config: Config,
+    columns: Sequence[str] | None = None,
 ) -> tuple[Inputs, list[Member]]:
     """Describe the members whose names are `wanted`, and list those that it has opened.
 
     The first member that is known to be good decides the columns, whether it is wanted or not.
+    If it has any besides the `columns` that the job had before, those are left out.
     """
     present = [member for member in members if member.place]
     opened = [member for member in present if member.entry.name in wanted] or present[:1]
@@ -33,6 +39,16 @@ def inputs_to_fit(
     places = _places([first, *deciding, *opened])
     spec = Spec(config.options_for("fit"), carried=config.options.carry or (), one_of_many=True)
     inputs = bind(_chosen(places), spec)
+    names, known = inputs.columns.names or (), set(columns or ())
+    if (added := [name for name in names if name not in known]) and len(added) < len(names):
+        listed = spec.options.exclude or ()
+        if len(listed) == 1 and str(listed[0]).startswith("@"):
+            listed = tuple(lines_of(str(listed[0])[1:], "columns"))
+        inputs = bind(_chosen(places), spec.with_options(exclude=(*listed, *added)))
+        note = finding(
+            "new-columns", count=wording.count(len(added), "column"), names=wording.some(added)
+        )
+        inputs = replace(inputs, notes=[*inputs.notes, note])
     matched = dict(zip((each.address for each in places), inputs.bound, strict=True))
     own = [matched[each.address] for each in items]
     inputs = replace(inputs, items=items, files=_chosen(items).files, bound=own)
@@ -75,7 +91,7 @@ def with_facts(members: Sequence[Member], rows: PreparedRows) -> list[Member]:
             "notes": tuple(str(each) for each in part.notes() if each.grade != Grade.FACT),
         }
         facts |= {} if member.entry.span else {"depends": depends, "period": period}
-        return replace(member, entry=member.entry.model_copy(update=facts))
+        return replace(member, entry=member.entry.but(**facts))
 
     periods = [None] * len(members) if rows.inputs.spans else periods_of(rows.inputs)
     parts = zip(members, rows.parts(), periods, strict=True)

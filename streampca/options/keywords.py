@@ -9,14 +9,17 @@ from streampca.options.table import LoadingScale, Missing, Precision
 
 class _WithStorageOptions(TypedDict, total=False):
     storage_options: Mapping[str, Any] | None
+
+
+class _WithMemory(_WithStorageOptions, total=False):
     memory: float | str | None
 
 
-class _WithQuiet(_WithStorageOptions, total=False):
+class _WithQuiet(_WithMemory, total=False):
     quiet: bool | None
 
 
-class _WithWorkers(_WithStorageOptions, total=False):
+class _WithWorkers(_WithMemory, total=False):
     workers: int | None
 
 
@@ -24,7 +27,7 @@ class _WithOverwrite(_WithQuiet, total=False):
     overwrite: bool | None
 
 
-class _WithAllow(_WithStorageOptions, total=False):
+class _WithAllow(_WithMemory, total=False):
     allow: str | Iterable[str] | None
 
 
@@ -194,3 +197,11 @@ class RunKeywords(_WithDryRun, total=False):
 
 class RollbackKeywords(_WithProgress, total=False):
     """The keywords of `streampca.rollback`."""
+
+
+class StatusKeywords(_WithStorageOptions, total=False):
+    """The keywords of `streampca.status`."""
+
+
+class PruneKeywords(_WithStorageOptions, total=False):
+    """The keywords of `streampca.prune`."""

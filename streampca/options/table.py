@@ -94,7 +94,7 @@ FITS = ("fit", "reduce")
 SOLVES = (*FITS, "merge")
 READS = (*FITS, "transform", "recall", "calibrate")
 STREAMS = (*READS, "inverse")
-NIGHTLY = ("run", "rollback")
+NIGHTLY, UPKEEP = ("run", "rollback"), ("status", "prune")
 WRITES = (*FITS, "transform", "inverse")  # those that stream their rows into files
 
 # The rows of a panel have these in common, unless they say otherwise.
@@ -406,7 +406,8 @@ class Options:
 
     storage_options: Any = _running(
         None, "", "Credentials and endpoints for URLs, as fsspec takes them. Never stored.",
-        verbs=(*STREAMS, "merge", "report", "export", *NIGHTLY, IN_MEMORY), secret=True,
+        verbs=(*STREAMS, "merge", "report", "export", *NIGHTLY, *UPKEEP, IN_MEMORY),
+        secret=True,
         read=readers.settings, expects="a dict of fsspec's options", page="cluster.md#credentials",
     )
     memory: int | None = _running(
@@ -435,7 +436,7 @@ class Options:
         page="resuming.md",
     )
     accept: bool = _running(
-        False, "--accept", "Publish even if an alert would hold the results back.", verbs=("run",)
+        False, "--accept", "Publish what is held for an alert, as healthy.", verbs=("run",)
     )
     dry_run: bool = _running(
         False, "--dry-run", "Print the plan and stop.",

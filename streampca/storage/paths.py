@@ -154,9 +154,9 @@ def check_stems_differ(named: Iterable[tuple[str, object]], consequence: str) ->
 def input_places(name: Any, logs: TableLogs | None = None) -> list[Place]:
     """Return the inputs that a path, a glob or a list file names, with a dataset as its parts.
 
-    Tables of Delta Lake and Iceberg are read through `logs`, and without it they are refused.
+    Calls that share `logs` read each table's log only once.
     """
-    logs = logs or TableLogs(refuses=True)
+    logs = logs or TableLogs()
     return [place for line in matches_of(name) for place in _named_by(*line, logs)]
 
 

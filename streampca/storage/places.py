@@ -80,6 +80,7 @@ class LoggedFile(NamedTuple):
     columns: Sequence[LoggedColumn]
     key_types: Mapping[str, str]  # as NumPy spells them
     deleted: Callable[[], Any] | None = None  # reads the positions of deleted rows, as a bitmap
+    deletions: str = ""  # the log's name for those, which changes whenever they do
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from datetime import datetime
 from functools import cached_property
 from http import HTTPStatus
 from pathlib import Path
+from time import sleep
 from typing import IO, Any, ClassVar
 from urllib.parse import parse_qsl
 
@@ -31,7 +32,9 @@ Info = dict[str, Any]
 
 
 _HEADER = re.compile(r"[A-Z][A-Za-z0-9]*|\w+(-\w+)+")
-_UNMET = ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey", "NotImplemented")
+_UNMET = ("PreconditionFailed", "NoSuchKey", "NotImplemented")
+_SECONDS_AFTER_CONFLICTS = 0.1, 0.4, 1.6
+_EXPIRED = ("ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired")
 _ATTEMPTS = 3  # by botocore, which s3fs repeats up to five times when a connection breaks
 _LEAST_PART_BYTES, _MOST_PARTS = 8 << 20, 10_000
 # These parameters sign a request, as to S3 or Azure, and say nothing of which file it is for.
@@ -180,10 +183,13 @@ class Url:
             system.pipe_file(path, data)
 
     def read_tagged(self) -> tuple[bytes, str] | None:
-        """Return an object's bytes and an ETag that is no newer than they are, or None."""
-        with suppress(FileNotFoundError):
-            info = self.info() or {}
-            return (self.read_bytes(), version_of(info)[1]) if info.get("type") == "file" else None
+        """Return an S3 object's bytes and their ETag, or None if it is absent."""
+        from fsspec.asyn import sync
+
+        with suppress(FileNotFoundError), self._requesting() as (system, path):
+            bucket, key = path.split("/", 1)
+            answer = system.call_s3("get_object", Bucket=bucket, Key=key)
+            return bytes(sync(system.loop, answer["Body"].read)), version_of(answer)[1]
         return None
 
     def write_if(self, data: bytes, tag: str | None) -> bool:
@@ -194,12 +200,17 @@ class Url:
         condition = {"IfNoneMatch": "*"} if tag is None else {"IfMatch": f'"{tag}"'}
         with self._requesting(writing=True) as (system, path):
             bucket, key = path.split("/", 1)
-            try:
-                system.call_s3("put_object", Bucket=bucket, Key=key, Body=data, **condition)
-            except Exception as error:
-                if _code_of(error) not in _UNMET:
-                    raise
-                return False
+            for pause in (*_SECONDS_AFTER_CONFLICTS, None):
+                try:
+                    system.call_s3("put_object", Bucket=bucket, Key=key, Body=data, **condition)
+                    break
+                except Exception as error:
+                    if _code_of(error) in _UNMET:
+                        return False
+                    # A conflict says that another request was under way, not that it won.
+                    if _code_of(error) != "ConditionalRequestConflict" or pause is None:
+                        raise
+                    sleep(pause)
         return True
 
     def upload(self, local: Path) -> None:
@@ -219,7 +230,7 @@ class Url:
             system.cp_file(other._open()[1], path)
 
     def unlink(self) -> None:
-        with self._requesting() as (system, path):
+        with self._requesting(deleting=True) as (system, path):
             system.rm_file(path)
 
     @property
@@ -265,7 +276,9 @@ class Url:
         return own
 
     @contextmanager
-    def _requesting(self, writing: bool = False) -> Iterator[tuple[Any, str]]:
+    def _requesting(
+        self, writing: bool = False, deleting: bool = False
+    ) -> Iterator[tuple[Any, str]]:
         """Yield the file system and the path, and translate whatever a request to them raises."""
         try:
             system, path = self._open()
@@ -275,7 +288,7 @@ class Url:
         except (StreamPCAError, MemoryError):
             raise
         except Exception as error:
-            raise _translated(self, error, writing) from None
+            raise _translated(self, error, writing, deleting) from None
 
 
 def _first_wildcard(pattern: str) -> int:
@@ -296,11 +309,19 @@ def version_of(info: Info) -> tuple[int, str]:
 def _list_s3(system: Any, prefix: str) -> Iterator[tuple[str, Info]]:
     """List the objects page by page, since `find` would hold a kilobyte for each chunk."""
     bucket, key = prefix.split("/", 1)
-    page: Info = {}
+    asked, page = key, Info()
     while True:
-        listing = system.call_s3("list_objects_v2", Bucket=bucket, Prefix=key, **page)
+        try:
+            listing = system.call_s3("list_objects_v2", Bucket=bucket, Prefix=asked, **page)
+        except Exception as error:
+            folder = "".join(key.rpartition("/")[:2])
+            if _code_of(error) != "InvalidRequest" or asked == folder:
+                raise
+            asked = folder  # since a directory bucket lists only whole folders
+            continue
         for entry in listing.get("Contents", []):
-            yield f"{bucket}/{entry['Key']}", entry | {"size": entry["Size"]}
+            if entry["Key"].startswith(key):
+                yield f"{bucket}/{entry['Key']}", entry | {"size": entry["Size"]}
         if not listing.get("IsTruncated"):
             return
         page = {"ContinuationToken": listing["NextContinuationToken"]}
@@ -326,21 +347,26 @@ def _code_of(error: Exception) -> str | None:
     return response.get("Error", {}).get("Code") if isinstance(response, dict) else None
 
 
-def _translated(url: Url, error: Exception, writing: bool) -> Exception:
+def _translated(url: Url, error: Exception, writing: bool, deleting: bool) -> Exception:
     """Return the error to raise in place of a library's, with a remedy and without secrets."""
     cause, code = error.__cause__ or error, _code_of(error)
     status = getattr(cause, "status", None) or getattr(cause, "status_code", None)  # as Azure's
     kind = code or (f"HTTP {status}" if status else type(cause).__name__)
     if code == "NoSuchBucket":
         return InputError(f"The bucket of {url} does not exist. Check the URL and the endpoint.")
+    if code in _EXPIRED:
+        return InputError(f"The credentials for {url} have expired ({code}). Renew them.")
+    if code == "InvalidObjectState":
+        return InputError(f"{url} is archived, as in Glacier. Restore it, and run this again.")
     if isinstance(error, PermissionError) or status in (401, 403) or "Credential" in kind:
         public = (
             " For a public bucket, set FSSPEC_S3_ANON=true." if url.text.startswith("s3") else ""
         )
+        reading = f"read and list it.{public}"
         return InputError(
             f"The request for {url} was refused ({kind}). Check the credentials in "
             f"{'storage_options' if url.options else 'the environment'}, and that they may "
-            + ("write there." if writing else f"read and list it.{public}")
+            + ("delete there." if deleting else "write there." if writing else reading)
         )
     # fsspec reports any failed HTTP request for a file's details as its absence.
     if isinstance(error, FileNotFoundError) and (

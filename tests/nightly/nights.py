@@ -13,6 +13,7 @@ from tests.helpers import assert_close, contents, invoke, read_output
 
 COLUMNS = 12
 AXES = np.linalg.qr(np.random.default_rng(0).standard_normal((COLUMNS, COLUMNS)))[0]
+OF_EVERY_RUN = ["history.jsonl", "metrics.prom"]
 _CLOCK = count(1)
 
 
@@ -57,7 +58,7 @@ def manifest():
 
 
 def results():
-    return {path: held for path, held in contents("out").items() if path != "history.jsonl"}
+    return {path: held for path, held in contents("out").items() if path not in OF_EVERY_RUN}
 
 
 def assert_the_manifest_is_true(data_by_name):

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 import streampca
+from streampca.core.model import diagnostics
 from streampca.sizes import SIZES
 from tests.helpers import assert_close, doubting, succeed, write_npy
 from tests.nightly.feeds import SENSORS, current, day_of, deliver, job, run
@@ -67,18 +68,30 @@ def test_an_alert_gives_the_file_the_times_the_split_and_the_worst_rows():
         expected.outliers[300:].sum(),
     )
     assert_close(worst["spe"], expected.spe[444], rtol=1e-12)
-    minutes = 300 + np.flatnonzero(expected.outliers[300:])[[0, -1]]
-    times = pd.Timestamp(day_of(1)) + pd.to_timedelta(minutes, "min")
-    assert list(pd.to_datetime([file["first_time"], file["last_time"]])) == list(times)
-    for part in ("'s4'", f"SPE {counts[1]}", file["input"], file["last_time"], "row 144", "07:24"):
+    name = Path(file["input"]).name
+    for part in ("'s4'", f"SPE {counts[1]}", name, file["last_time"], "row 144", "07:24"):
         assert part in message
+
+
+@pytest.mark.parametrize("most_runs", [1 << 14, 64])
+def test_the_onset_is_where_flagged_rows_begin_to_persist(most_runs, monkeypatch, small_tiles):
+    monkeypatch.setattr(diagnostics, "_MOST_RUNS", most_runs)
+    config, data = job(alerts=ALERTS, id_column=None), rows_of(1, 1400)
+    deliver(0, rows_of(0, 1400))
+    run(config)
+    data[[20, 1300], 2] += 30
+    data[700:1000, 4] += 5
+    deliver(1, data)
+    file = run(config)["tonight"]["files"][0]
+    found = pd.to_datetime([file["first_time"], file["last_time"]]) - pd.Timestamp(day_of(1))
+    assert_close(found.total_seconds() / 60, [700, 999], atol=0 if most_runs > 1400 else 16)
 
 
 def test_an_alert_repeats_until_new_data_passes_or_it_is_accepted():
     def statuses(*options):
         return [run(config, **each)["exit_status"] for each in options]
 
-    config = job(alerts=ALERTS | {"repeat": True})
+    config = job(alerts=ALERTS, hold_on_alert=False)
     deliver(0, rows_of(0, 1400))
     run(config)
     deliver(1, faulty(1, 0))
@@ -87,13 +100,14 @@ def test_an_alert_repeats_until_new_data_passes_or_it_is_accepted():
     assert statuses({}, {}) == [0, 0]
     deliver(3, faulty(3, 7, "noise", slice(None)))
     assert statuses({}, {}, {"accept": True}, {}) == [3, 3, 0, 0]
-    config = job(alerts=ALERTS)
+    config = job(alerts=ALERTS | {"repeat": False}, hold_on_alert=False)
     deliver(4, faulty(4, 9, "noise", slice(None)))
     assert statuses({}, {}) == [3, 0]
 
 
 @pytest.mark.parametrize("change", ["added", "removed"])
 def test_a_column_that_comes_or_goes_is_named_and_turns_nothing(change):
+    """One that comes enters the model only once the config has changed."""
     config = job(
         inputs="*.parquet",
         window=2,
@@ -108,7 +122,11 @@ def test_a_column_that_comes_or_goes_is_named_and_turns_nothing(change):
             frame["extra"] = 3 * data[:, 0] + np.random.default_rng(day).normal(0, 20, 3000)
         frame.to_parquet(f"{day}.parquet")
         summaries.append(run(config))
-    assert [each["alerts"] for each in summaries] == [[]] * 5
+    if change == "added":
+        assert [each["columns"] for each in summaries] == [12] * 5
+        assert [text for text in summaries[4]["warnings"] if "gained 1 column" in text]
+        summaries.append(run(config | {"columns": [*SENSORS, "extra"]}))
+    assert not any(each["alerts"] for each in summaries)
     (summary,) = (each for each in summaries[1:] if each["drift"][f"columns_{change}"] == ["extra"])
     assert summary["drift"]["max_angle"] < 3
     assert [text for text in summary["warnings"] if f"{change} 1 column: 'extra'" in text]
@@ -151,6 +169,7 @@ def test_a_job_recalibrates_on_accepted_rows_as_they_were_judged():
     config = job(
         inputs="*.npy", id_column=None, calibrate="3d", alerts={"max_outlier_fraction": 0.2}
     )
+    config["hold_on_alert"] = False
     judged = {}
     for day in range(6):
         data = heavy_tailed(day, 1000) * (9 if day == 4 else 1)
@@ -160,6 +179,6 @@ def test_a_job_recalibrates_on_accepted_rows_as_they_were_judged():
         assert run(config)["exit_status"] == 3 * (day == 4)
     expected = np.quantile([judged[3], judged[5]], 0.99)
     assert_close(current(config).diagnostics(data).spe_limit, expected, rtol=1e-12)
-    assert len(list(Path("out/state/sums").glob("judged-*"))) == 2
+    assert len(list(Path("out/state/sums").glob("judged-*"))) == 5  # three for rollbacks
     assert run(config | {"calibrate": None})["rows_read"] == 0
     assert "calibration" not in current(config).options

@@ -107,10 +107,10 @@ def test_of_two_runs_one_wins_and_the_others_objects_go_in_time(bucket, monkeypa
     run(config)
     found = manifest(config)
     named = [each["path"] for each in (*found["models"], *found["scores"].values())]
-    assert {f"runs/{key}" for key in bucket.contents("out/runs")} == {
-        *named,
-        *found["sums"].values(),
+    stored = {
+        key for key in bucket.contents("out") if key.startswith(("runs/", "models/", "scores/"))
     }
+    assert stored == {*named, *found["sums"].values()}
     assert_fits(current(config), days)
 
 
@@ -130,7 +130,7 @@ def test_a_store_that_passes_over_conditions_is_refused(bucket):
     deliver(1)
     with pytest.raises(InputError, match="does not honour conditional writes"):
         run(job(output=f"{bucket}/out"))
-    assert list(bucket.contents("out")) == ["history.jsonl"]
+    assert list(bucket.contents("out")) == nights.OF_EVERY_RUN
 
 
 @pytest.mark.parametrize("inputs", ["lake", "lake/dt=*/*.parquet", "stores/*.zarr"])
@@ -152,11 +152,11 @@ KILLED_RUN = """
 import itertools, json, os, signal, sys, streampca
 from streampca.storage.urls import Url
 calls, real, last = itertools.count(1), Url._requesting, int(sys.argv[2])
-def requesting(url, writing=False):
+def requesting(url, writing=False, deleting=False):
     is_committed = url.name == "model.h5" and "/runs/" not in str(url)
     if writing and (is_committed if last < 0 else next(calls) == last):
         os.kill(os.getpid(), signal.SIGKILL)
-    return real(url, writing)
+    return real(url, writing, deleting)
 Url._requesting = requesting
 streampca.run(json.loads(sys.argv[1]))
 """
@@ -165,7 +165,8 @@ streampca.run(json.loads(sys.argv[1]))
 @pytest.mark.slow
 def test_sixty_nights_in_a_bucket_from_fresh_containers(bucket, monkeypatch):
     config = job(output=f"{bucket}/out", window="10d", half_life="4d", keep=3, on_error="skip")
-    config["alerts"] = {"max_outlier_fraction": 0.08, "repeat": True}
+    config["alerts"] = {"max_outlier_fraction": 0.08}
+    config["hold_on_alert"] = False
     late, rewritten, kills = {14: 11, 31: 29}, {20: 16, 37: 36}, {6: 2, 18: 7, 33: 10, 45: -1}
     days, fired = {}, []
     for day in range(1, 61):

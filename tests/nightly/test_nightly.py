@@ -209,8 +209,8 @@ def test_a_sensor_fault_is_judged_by_the_previous_model_and_held():
         summary = night(3)
         assert (summary["status"], manifest()) == ("held", before)
     assert summary["tonight"]["outlier_fraction"] == expected > 0.9
-    assert summary["drift"]["columns"][0]["column"] == 7
-    assert night(3, "--accept")["status"] == "published"
+    assert summary["tonight"]["columns"][0]["column"] == 7
+    assert night(0, "--accept")["status"] == "published"
     assert current().diagnostics(faulty).outliers.mean() < 0.1  # which the refit has absorbed
     assert "which is over max_outlier_fraction" in Path("r.html").read_text(encoding="utf-8")
 
@@ -223,7 +223,8 @@ def test_good_rows_do_not_release_a_hold_and_what_cannot_be_measured_holds():
     night(3)
     deliver(3, rows_of(3, 3000))
     summary = night(3)
-    assert (summary["status"], summary["tonight"]["outlier_fraction"] < 0.1) == ("held", True)
+    assert (summary["rows"], summary["tonight"]["outlier_fraction"] < 0.1) == (6000, True)
+    assert [each["partition"] for each in summary["held"]] == ["data/day-2.h5"]
     deliver(2)
     assert night()["status"] == "published"
     configure({"max_angle": 10}, hold_on_alert=True, window=1)
@@ -303,7 +304,8 @@ class Died(BaseException):
 
 @pytest.mark.slow
 def test_a_run_that_dies_at_any_flush_leaves_a_true_manifest_and_loses_no_alert():
-    configure({"max_outlier_fraction": 0.5}, rescore=True, scores_format="npy", keep=1)
+    keys = {"rescore": True, "scores_format": "npy", "keep": 1, "hold_on_alert": False}
+    configure({"max_outlier_fraction": 0.5, "repeat": False}, **keys)
     data = {"day-1": deliver(1)}
     night()
     shutil.copytree("out", "start")
@@ -332,7 +334,7 @@ def test_a_run_that_dies_at_any_flush_leaves_a_true_manifest_and_loses_no_alert(
 def test_an_interrupted_input_resumes_and_an_overlapping_run_is_turned_away():
     configure(workers=1)
     data = deliver(1, rows_of(1, 3000))
-    with before_call(summing.MergeTree, "add", 5, partial(signal.raise_signal, signal.SIGINT)):
+    with before_call(summing.MergeTree, "add", 20, partial(signal.raise_signal, signal.SIGINT)):
         night(130)
     with FileLock("out/state/lock"):
         night(4)

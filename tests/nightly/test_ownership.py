@@ -49,10 +49,12 @@ def test_another_config_cannot_take_the_folder():
     Path("other.toml").write_text('inputs = "data/day-1.h5"\noutput = "out"\nn_components = 1')
     assert "which has other inputs" in invoke("run other.toml").stderr
     Path("other.toml").write_text(Path("job.toml").read_text().replace("true", "false"))
-    assert "would drop the moments of data/day-0.h5" in invoke("run other.toml").stderr
+    assert "job.toml, which has other options" in invoke("run other.toml").stderr
+    Path("other.toml").write_text(Path("other.toml").read_text().replace('"out"', '"other"'))
+    assert invoke("run other.toml").exit_code == 0
     Path("job.toml").unlink()  # so the copy is the same job, renamed
     data.append(deliver(2))
-    assert "also the output" not in invoke("run first.toml").stderr
+    assert invoke("run first.toml --quiet").stderr == ""
     assert_exact(current(), np.vstack(data))
 
 
@@ -65,14 +67,13 @@ def test_archived_moments_go_only_when_the_config_says_so():
     assert_exact(current(), data[1])
 
 
-def test_deleted_scores_are_reported_and_can_be_written_again():
+def test_deleted_scores_are_written_again():
     configure()
     data = {"day-0": deliver(0)}
     night()
     shutil.rmtree("out/scores/day-0.zarr")
     (warning,) = night()["warnings"]
     assert "scores/day-0.zarr" in warning
-    configure(rescore=True)
     assert night()["warnings"] == []
     assert_the_manifest_is_true(data)
 
@@ -87,7 +88,7 @@ def test_inputs_that_an_upgrade_reads_otherwise_are_summed_again(monkeypatch, is
             file["X"].attrs.update({"valid_max": 2000.0} if day else {})
     with monkeypatch.context() as older:
         older.setattr("streampca.io.sources.views.RANGE_ATTRIBUTES", ())
-        older.setattr("streampca.nightly.publishing.READING_REVISION", 0)
+        older.setattr("streampca.nightly.night.READING_REVISION", 0)
         assert night()["rows"] == 1802
     Path("data/day-1.h5").rename("archived.h5")
     assert "To have them read again, bring them back" in invoke("run job.toml").stderr
@@ -106,7 +107,7 @@ def test_inputs_that_an_upgrade_reads_otherwise_are_summed_again(monkeypatch, is
     assert json.loads(Path("out/manifest.json").read_text())["reading_revision"] == 2
 
 
-def test_altered_results_are_put_right_or_reported():
+def test_altered_results_are_put_right():
     configure(), deliver(0), night()
     before = current().id
     Path("out/model.h5").write_bytes(b"cut short")
@@ -114,7 +115,8 @@ def test_altered_results_are_put_right_or_reported():
     warnings = night()["warnings"]
     assert current().id == before
     if os.listxattr("out/scores/day-0.zarr"):
-        assert "have been altered in" in warnings[0]
+        assert "are written again" in warnings[0]
+        assert_the_manifest_is_true({"day-0": rows_of(0)})
 
 
 def test_a_folder_that_has_the_name_of_new_scores_is_kept():
@@ -125,13 +127,16 @@ def test_a_folder_that_has_the_name_of_new_scores_is_kept():
     assert Path("out/scores/day-1.zarr/thesis.txt").read_text() == "mine"
 
 
-def test_archived_moments_outlive_a_lost_manifest():
+@pytest.mark.parametrize("has_a_copy", [True, False])
+def test_archived_moments_outlive_a_lost_manifest(has_a_copy):
     data = archived_job()
     Path("out/manifest.json").rename("backup.json")
-    assert "state/sums-before-2" in night()["warnings"][0]
-    assert_exact(current(), data[1])
-    Path("backup.json").replace("out/manifest.json")
-    shutil.copytree("out/state/sums-before-2", "out/state/sums", dirs_exist_ok=True)
+    if has_a_copy:
+        assert "restored from its copy" in night()["warnings"][0]
+    else:
+        Path("out/state/manifest.json").unlink()
+        assert "Restore the manifest from a backup" in night(2)["error"]
+        Path("backup.json").replace("out/manifest.json")
     data.append(deliver(2))
     night()
     assert_exact(current(), np.concatenate(data))
@@ -140,7 +145,7 @@ def test_archived_moments_outlive_a_lost_manifest():
 def test_a_job_that_took_groups_and_covariates_in_turn_is_fitted_again(monkeypatch):
     configure(center_by="file", regress_out="row_total"), deliver(0), deliver(1)
     with monkeypatch.context() as older:
-        older.setattr("streampca.nightly.publishing.READING_REVISION", 1)
+        older.setattr("streampca.nightly.night.READING_REVISION", 1)
         night()
     assert night()["inputs_read"] == ["data/day-0.h5", "data/day-1.h5"]
     assert night()["status"] == "unchanged"

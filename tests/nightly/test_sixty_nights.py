@@ -27,8 +27,8 @@ main()
 
 @pytest.mark.slow
 def test_the_model_is_exact_and_steady_and_alerts_only_at_the_change():
-    alerts = {"max_angle": 10, "max_outlier_fraction": 0.08, "max_input_age": "1h"}
-    configure(alerts, n_components=7, window=WINDOW, keep=2, on_error="skip")
+    alerts = {"max_angle": 10, "max_outlier_fraction": 0.08, "max_input_age": "1h", "repeat": False}
+    configure(alerts, n_components=7, window=WINDOW, keep=2, on_error="skip", hold_on_alert=False)
     files, before, fired, worst_of_noise = {}, None, {}, 0
     for day in range(1, 61):
         if day not in LATE.values():

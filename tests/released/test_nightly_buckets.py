@@ -50,12 +50,17 @@ def night(rows_read, inputs_read=()):
     return summary
 
 
-def test_an_idle_run_changes_nothing(job, bucket):
-    before = bucket.contents("out")
+def test_an_idle_run_only_moves_the_scores_into_one_folder(job, bucket):
+    before = current_scores(bucket)
     summary = night(0)
     assert (summary["status"], summary["model_id"]) == ("unchanged", IDS[job][1])
-    after = bucket.contents("out")
-    assert [key for key in before if after[key] != before[key]] == ["history.jsonl"]
+    assert [key for key in bucket.contents("out") if ".parquet" in key] == [
+        f"scores/day-{day}.parquet" for day in range(3)
+    ]
+    assert [each.equals(before[name]) for name, each in current_scores(bucket).items()] == [
+        True
+    ] * 3
+    assert summary["warnings"] == []
 
 
 def test_a_refit_reads_no_row_and_a_new_night_only_its_own(job, bucket):

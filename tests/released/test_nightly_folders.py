@@ -135,9 +135,8 @@ def test_a_refit_finds_all_the_kept_sums(job):
     assert contents("out/state/sums") == before
     assert_the_model_is_exact(job)
     written = json.loads(Path("out/manifest.json").read_text())
-    assert [entry.pop("revision") for entry in written["inputs"]] == [0] * len(manifest["inputs"])
-    for entry in written["inputs"]:
-        del entry["is_archived"], entry["is_accepted"], entry["period"]
+    assert [entry["revision"] for entry in written["inputs"]] == [0] * len(manifest["inputs"])
+    written["inputs"] = [{key: e[key] for key in manifest["inputs"][0]} for e in written["inputs"]]
     assert (written["inputs"], written["reading"]) == (manifest["inputs"], manifest["reading"])
 
 
@@ -182,7 +181,9 @@ def test_a_run_that_the_release_held_stays_held(job):
     result = invoke("run job.toml --json")
     summary = json.loads(result.stdout)
     assert summary["tonight"]["outlier_fraction"] < 0.5  # so the alert is the one on the disk
-    assert (result.exit_code, summary["status"]) == (3, "held")
+    assert (result.exit_code, len(summary["held"]), summary["status"]) == (3, 1, "published")
+    assert not set(summary["held"][0]["inputs"]) & set(summary["inputs_read"])
+    assert json.loads(invoke("run job.toml --json").stdout)["status"] == "held"
 
 
 @on(*(job for job in ANSWERS if job != "growing"))

@@ -26,6 +26,7 @@ from streampca import InputError
 from streampca.engine.passes import summing
 from streampca.storage.urls import Url
 from tests.helpers import (
+    assert_close,
     assert_exact,
     assert_same_up_to_signs,
     at_the_least_budget,
@@ -494,8 +495,10 @@ def test_a_missing_extra_is_named(kind):
     assert f'pip install ".[{kind}]"' in done.stderr
 
 
-def test_a_nightly_job_refuses_such_a_table(kind):
+def test_a_nightly_job_follows_the_log(kind):
     WRITERS[kind]()
-    for given in ("table", f"{data_folder(kind)}/*/*.parquet"):
-        with pytest.raises(InputError, match="a nightly job does not follow"):
-            streampca.run({"inputs": [given], "output": "out", "n_components": 2}, quiet=True)
+    for at, given in enumerate(("table", f"{data_folder(kind)}/*/*.parquet")):
+        job = {"inputs": [given], "output": f"out-{at}", "n_components": 2, "columns": NAMES}
+        assert [streampca.run(job)["status"] for _ in range(2)] == ["published", "unchanged"]
+        expected = streampca.fit("table", columns=NAMES, n_components=2).explained_variance
+        assert_close(streampca.load(f"out-{at}/model.h5").explained_variance, expected, rtol=1e-12)

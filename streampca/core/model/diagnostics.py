@@ -12,6 +12,7 @@ from typing import Annotated, Any
 import numpy as np
 import scipy  # whose `special` loads only when it is used
 from numpy.typing import NDArray
+from scipy.special import xlogy
 
 from streampca import wording
 from streampca.core.arrays import Array, Block, Floats, Tile, TileSize, as_dense
@@ -50,6 +51,8 @@ _CONFIDENCES_HIGH = (0.99, 0.9925, 0.995, 0.9973, 0.998, 0.999, 0.9995, 0.9999, 
 # `excess` is the larger of the two measures, each over its limit.
 OUTLIER = np.dtype([("row", "i8"), ("t2", "f8"), ("spe", "f8"), ("excess", "f8")])
 
+_RUN = np.dtype([("first", "i8"), ("last", "i8"), ("count", "i8")])  # of neighbouring outliers
+_MOST_RUNS = 1 << 14
 _WORST_ROWS = 5
 _VALUES_BLAMED_AT_ONCE = 1 << 17
 
@@ -262,7 +265,7 @@ class OutlierTotals:
     unexplained: float = 0.0  # the sum of the rows' SPE
     blame: Floats | float = 0.0  # each column's contributions to the outliers
     worst: Array = field(default_factory=lambda: np.empty(0, OUTLIER))
-    ends: Array = field(default_factory=lambda: np.empty(0, OUTLIER))  # the first and the last
+    flagged: Array = field(default_factory=lambda: np.empty(0, _RUN))  # where they lie, in order
     distributions: Distributions = NO_ROWS
 
 
@@ -334,11 +337,10 @@ class OutlierReduction(Reduction[OutlierTotals]):
     @staticmethod
     def merge(first: OutlierTotals, second: OutlierTotals) -> OutlierTotals:
         added = "rows", "outliers", "past_t2", "past_spe", "squares", "unexplained", "blame"
-        ends = np.concatenate([first.ends, second.ends])
         return OutlierTotals(
             **{name: getattr(first, name) + getattr(second, name) for name in added},
             worst=_worst(np.concatenate([first.worst, second.worst])),
-            ends=ends[[0, -1]] if len(ends) else ends,
+            flagged=_coarsened(np.concatenate([first.flagged, second.flagged])),
             distributions=first.distributions.plus(second.distributions),
         )
 
@@ -356,7 +358,9 @@ class OutlierReduction(Reduction[OutlierTotals]):
             "merging histograms": 6 * histograms,
         }
         shared = 2 * project.matrix.nbytes + 64 * columns
-        return Footprint(1024 + 8 * columns + histograms, working, shared)
+        return Footprint(
+            1024 + _MOST_RUNS * _RUN.itemsize + 8 * columns + histograms, working, shared
+        )
 
     @property
     def _blamed_at_once(self) -> TileSize:
@@ -384,7 +388,7 @@ class OutlierReduction(Reduction[OutlierTotals]):
             unexplained=float(measures["spe"].sum()),
             blame=self._blame(tile.values, positions, blaming_scratch),
             worst=_worst(found),
-            ends=found,
+            flagged=np.rec.fromarrays([found["row"], found["row"], np.ones(len(found))], _RUN),
         )
         if self.keeps_distributions:
             return replace(totals, distributions=Distributions.of(**measures))
@@ -404,6 +408,42 @@ class OutlierReduction(Reduction[OutlierTotals]):
     def _monitor(self) -> Monitor:
         assert self.project.monitor is not None
         return self.project.monitor
+
+
+def _coarsened(runs: Array) -> Array:
+    """Join neighbouring runs of outliers in pairs, until there are few enough."""
+    while len(runs) > _MOST_RUNS:
+        starts = np.arange(0, len(runs), 2)
+        joined = runs[starts]
+        joined["last"] = np.maximum.reduceat(runs["last"], starts)
+        joined["count"] = np.add.reduceat(runs["count"], starts)
+        runs = joined
+    return runs
+
+
+@np.errstate(all="ignore")
+def onset_and_end(found: OutlierTotals, by_chance: float) -> Array:
+    """Return the rows at which outliers begin to persist, and cease to. There must be some.
+
+    That is the stretch whose share of outliers is least likely, if each row is one `by_chance`.
+    """
+    runs = found.flagged
+
+    def evidence(counts: Array, lengths: Array) -> Array:
+        share = counts / lengths
+        rest = xlogy(lengths - counts, (1 - share) / (1 - by_chance))
+        return np.where(share > by_chance, xlogy(counts, share / by_chance) + rest, 0)
+
+    first, last = 0, len(runs) - 1
+    for _ in range(2):  # each end in turn, given the other
+        own = runs[: last + 1]
+        counts = own["count"][::-1].cumsum()[::-1]
+        first = int(evidence(counts, own["last"][-1] - own["first"] + 1).argmax())
+        own = runs[first:]
+        last = first + int(
+            evidence(own["count"].cumsum(), own["last"] - own["first"][0] + 1).argmax()
+        )
+    return np.array([runs["first"][first], runs["last"][last]])
 
 
 def _worst(found: Array) -> Array:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-HISTORY, CURRENT_MODEL = "history.jsonl", "model.h5"  # side by side
+HISTORY, CURRENT_MODEL, MANIFEST = "history.jsonl", "model.h5", "manifest.json"  # side by side
 
 
 def append_run(path: Path, record: Mapping[str, Any]) -> None:

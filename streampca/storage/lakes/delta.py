@@ -98,7 +98,8 @@ def _parts(table: Any, root: Place) -> list[Place]:
     parts = []
     for action in actions.select(wanted).to_pylist() if len(actions) else ():
         vector = action.get("deletion_vector")
-        logged = LoggedFile(columns, key_types, vector and partial(_deleted, root, vector))
+        deleted = vector and partial(_deleted, root, vector)
+        logged = LoggedFile(columns, key_types, deleted, repr(vector) if vector else "")
         file = file_of(root, unquote(action["path"]))
         values = {key: action["partition"][key] for key in keys}
         parts.append(snapshots.logged_part(root, file, values, logged, note))

@@ -139,7 +139,7 @@ def _parts(scan: Any, root: Place, version: str) -> list[Place]:
         lists = [file_of(root, each.file_path, metadata.location) for each in task.delete_files]
         deleted = partial(_deleted, root, task.file.file_path, lists) if lists else None
         file = file_of(root, task.file.file_path, metadata.location)
-        logged = LoggedFile(columns, key_types, deleted)
+        logged = LoggedFile(columns, key_types, deleted, " ".join(sorted(e.stem for e in lists)))
         parts.append(snapshots.logged_part(root, file, values, logged, note))
     return parts
 

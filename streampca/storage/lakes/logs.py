@@ -106,14 +106,10 @@ class LoggedTable:
 
 
 class TableLogs:
-    """The tables that one job's inputs lie in. A log is looked for, and read, only once.
+    """The tables that one job's inputs lie in. A log is looked for, and read, only once."""
 
-    With `refuses`, a table of Delta Lake or Iceberg is refused, for a caller that takes a file's
-    size and time to tell whether its rows have changed.
-    """
-
-    def __init__(self, refuses: bool = False) -> None:
-        self._refuses, self._without_log = refuses, set[str]()
+    def __init__(self) -> None:
+        self._without_log = set[str]()
         self._at: dict[str, LoggedTable] = {}  # by the address of its folder
         self._around: dict[str, LoggedTable | None] = {}
         self._superseded: dict[str, set[str]] = {}
@@ -167,11 +163,6 @@ class TableLogs:
         return folder if name in self._superseded[address] else None
 
     def _table(self, root: Place, kind: LogFormat) -> LoggedTable:
-        if self._refuses and kind.reader and kind is not _STREAM:
-            raise InputError(
-                f"{root} is {kind.kind}, whose log a nightly job does not follow. Use "
-                "`streampca reduce` on it, or give the job a folder of plain Parquet files."
-            )
         return self._at.setdefault(root.address, LoggedTable(root, kind))
 
 

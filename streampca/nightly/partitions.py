@@ -1,0 +1,41 @@
+"""The partition, which is a job's unit of account: a dated or keyed folder, or else a lone file.
+
+A folder's name ends in a slash here. Files are only how a partition is stored today.
+"""
+
+import re
+from collections.abc import Collection
+from functools import lru_cache
+
+from streampca.nightly.dates import date_of
+from streampca.storage.places import partition_in
+
+_NAMED_BY_A_WRITER = re.compile(r"part[-._]|data_\d")
+
+
+@lru_cache(1 << 16)
+def partition_of(path: str, name: str) -> str:
+    """Return the partition of the input at `path`. `name` is that of its scores."""
+    folder = folder_of(path)
+    above = folder_of(folder[:-1])
+    is_part = _NAMED_BY_A_WRITER.match(path.removeprefix(folder)) or "/" in name
+    is_set_apart = partition_in(folder.removeprefix(above)) or date_of(folder) != date_of(above)
+    return folder if is_part and is_set_apart and date_of(path) == date_of(folder) else path
+
+
+def folder_of(path: str) -> str:
+    return "".join(path.rpartition("/")[:2])
+
+
+def is_folder(partition: str) -> bool:
+    return partition.endswith("/")
+
+
+def spelt(partition: str) -> str:
+    """Return a partition's name in messages and summaries."""
+    return partition.removesuffix("/")
+
+
+def named_among(names: Collection[str], path: str, name: str) -> list[str]:
+    """Return those of `names` that are an input's stem, or a run of its path's parts."""
+    return [each for each in names if f"/{each.strip('/')}/" in f"/{path}/" or each == name]
