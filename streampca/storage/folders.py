@@ -1,23 +1,38 @@
 """The parts of a folder that is a dataset, as Spark, Hive, Polars and DuckDB write it."""
 
+import json
+import os
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from natsort import natsorted
 
 from streampca.findings import Finding, finding
 from streampca.storage.lakes import hugging_face, spark
-from streampca.storage.places import ZARR_MARKERS, FileEntry, Place, folders_in
+from streampca.storage.places import (
+    ZARR_MARKERS,
+    FileEntry,
+    Place,
+    folders_in,
+    overlapped,
+    read_range,
+)
 
 _MATRICES = ("matrix.mtx", "matrix.mtx.gz")
 _HIDDEN = re.compile(r"\..*|_[^=]*|.*_\$folder\$")
-_NO_DATA = re.compile(
-    r"(README|LICEN[CS]E)(\.txt|\.rst)?|.*\.(md|ya?ml|html|log|tmp|crc|model\.h5)"
-    r"|(?!part-\d).*\.json",  # but Spark gives its parts of JSON Lines that suffix
+_DOCUMENT = re.compile(
+    r"(README|LICEN[CS]E)(\.txt|\.rst)?|.*\.(md|ya?ml|html|crc)"
+    r"|(dataset_infos?|dataset_dict|state|zarr)\.json",
     re.I,
 )
+_LEFT_BY_JOBS = re.compile(r".*\.(log|tmp|model\.h5)", re.I)  # which a glob may yet mean
+_MAY_BE_A_DOCUMENT = re.compile(r"(?!part-\d).*\.json", re.I)  # unlike Spark's parts
+_IN_JSON = re.compile(r".*\.(nd)?jsonl?(\.\w+)?", re.I)
+_SERIAL = re.compile(r"[-\da-f]*\d[-\da-f]*")  # a number, a date or a hash
+_JSON_BYTES_JUDGED = 1 << 20
 _STORE = re.compile(r"(.*?\.zarr)/.*")
 _BESIDE_MATRIX = re.compile(r"(.*)(?:barcodes|features|genes)\.tsv(?:\.gz)?")
 _FILTERED = re.compile(r"(.*/)?(sample_)?filtered_(feature_bc_matrix|gene_bc_matrices/[^/]+)")
@@ -46,12 +61,14 @@ def parts_among(folder: Place, entries: Collection[FileEntry]) -> FolderParts | 
             continue
         if store := _STORE.fullmatch(entry.key):
             parts.add(store[1])
-        elif not _NO_DATA.fullmatch(entry.key.rpartition("/")[2]):
+        elif not _LEFT_BY_JOBS.fullmatch(entry.key):
             parts.add(entry.key)
         if not store and entry.key.endswith("zarr.json"):
             return None  # so it is a Zarr group with no metadata of its own
     if _are_chunks(parts):
         return None
+    sizes = {entry.key: entry.size for entry in entries}
+    parts -= documents_among(folder, sorted(parts, key=lambda key: (-sizes.get(key, 0), key)))
     notes = []
     if left_out := parts & _superseded_below(folder, keys):
         parts -= left_out
@@ -61,7 +78,61 @@ def parts_among(folder: Place, entries: Collection[FileEntry]) -> FolderParts | 
     if filtered and _are_outputs_beside(filtered, parts - filtered):
         parts = filtered
         notes.append(finding("filtered-cells", folder=folder))
-    return FolderParts(natsorted(parts), (*notes, *hugging_face.split_notes(folder, keys, parts)))
+    return FolderParts(natsorted(parts), tuple(notes))
+
+
+def documents_among(folder: Place, keys: Sequence[str]) -> set[str]:
+    """Return those of a folder's files that describe its data, and are none.
+
+    Only its content tells whether a `.json` file has rows. To save requests, the first two of the
+    files that are named alike answer for them all.
+    """
+    documents, alike = set[str](), defaultdict(list)
+    for key in keys:
+        if _DOCUMENT.fullmatch(name := key.rpartition("/")[2]):
+            documents.add(key)
+        elif _MAY_BE_A_DOCUMENT.fullmatch(name):
+            alike[_SERIAL.sub("0", name)].append(key)
+    if not alike:
+        return documents
+    data = set(keys).difference(documents, *alike.values())
+    known = sorted(key for key in data if _IN_JSON.fullmatch(key))
+    judged = [*known[:1], *(key for own in alike.values() for key in own[:2])]
+    found = overlapped(lambda key: _json_start(folder / key), judged, folder.most_requests)
+    starts = dict(zip(judged, found, strict=True))
+    columns = {
+        own.keys for key, own in starts.items() if own.keys and (own.has_rows or key in data)
+    }
+
+    def is_data(start: _JsonStart) -> bool:
+        """Tell whether it has rows, or one like the others', or a list that must be refused."""
+        return (
+            start.has_rows or start.keys in columns or (start.is_list and len(known) == len(data))
+        )
+
+    unlike = (own for own in alike.values() if not any(is_data(starts[key]) for key in own[:2]))
+    return documents.union(*unlike)
+
+
+class _JsonStart(NamedTuple):
+    has_rows: bool  # which are two or more, in a line each
+    is_list: bool  # of objects or of lists
+    keys: frozenset[str]  # of any object that is whole in the first line
+
+
+def _json_start(file: Place) -> _JsonStart:
+    with file.open() as stream:
+        size = min(stream.seek(0, os.SEEK_END), _JSON_BYTES_JUDGED)
+        text = read_range(stream, 0, size).tobytes().decode("utf-8-sig", "replace").lstrip()
+    line, _, rest = text.partition("\n")
+    first = None
+    with suppress(ValueError, RecursionError):
+        first = json.loads(line)
+    return _JsonStart(
+        has_rows=isinstance(first, dict | list) and bool(rest.strip()),
+        is_list=bool(re.match(r"\[\s*[\[{]", text)),
+        keys=frozenset(first if isinstance(first, dict) else ()),
+    )
 
 
 def may_be_superseded(name: str) -> bool:

@@ -22,7 +22,8 @@ from natsort import natsorted
 from streampca import wording
 from streampca.errors import InputError, NoMatchError
 from streampca.findings import Finding, finding
-from streampca.storage.folders import files_below, parts_among
+from streampca.storage.folders import documents_among, files_below, parts_among
+from streampca.storage.lakes.hugging_face import split_notes
 from streampca.storage.lakes.logs import LoggedTable, TableLogs, lineage
 from streampca.storage.places import (
     FileEntry,
@@ -172,6 +173,9 @@ def _named_by(pattern: str, matches: list[Place], logs: TableLogs) -> list[Place
     roots = {table.root.address: table for table in tables}
     addresses, places = {each.address for each in matches}, list[Place]()
     done, notes = set[LoggedTable](), set[Finding]()
+    top = matches[0] if fixed is None else _folder_above(matches[0], belows[0])
+    files = [below for below, entries in zip(belows, listed, strict=True) if entries is None]
+    documents = documents_among(top, files) if top and pattern.endswith("*") else set()
     for place, below, entries in zip(matches, belows, listed, strict=True):
         table = next(filter(None, map(roots.get, lineage(place.address))), None) if roots else None
         if table and table.root.address not in addresses:
@@ -181,6 +185,8 @@ def _named_by(pattern: str, matches: list[Place], logs: TableLogs) -> list[Place
             continue  # since the whole table is among the matches
         elif entries is not None and (parts := _parts_in(place, below, entries, logs)) is not None:
             places += parts
+        elif below in documents and len(documents) < len(matches):
+            continue
         elif folder := logs.superseding(place):
             notes.add(finding("superseded-files", folder=folder))
         else:
@@ -191,9 +197,26 @@ def _named_by(pattern: str, matches: list[Place], logs: TableLogs) -> list[Place
         raise NoMatchError(f"{matches[0]} is a folder with no data in it. Check the path.")
     if notes:
         places[0] = replace(places[0], notes=(*places[0].notes, *sorted(notes)))
+    keys = {each.key for each in listed[0] or ()} if fixed is None else None
+    start = f"{str(top).rstrip('/')}/" if fixed is None else fixed
+    paths = (str(each).removeprefix(start) for each in places if not each.logged)
+    if top and (splits := split_notes(top, paths, keys)):
+        places = [replace(each, notes=(*each.notes, *splits)) for each in places]
     # A pattern such as `lake/**` matches both folders and what they hold.
     firsts = {place.address: place for place in reversed(places)}
     return [place for place in places if firsts[place.address] is place]
+
+
+def _folder_above(match: Place, below: str) -> Place | None:
+    """Return the folder that a glob starts from, given a match and its path below that."""
+    if not isinstance(match, UrlPlace):
+        return LocalPlace.of(str(match).removesuffix(below) or ".")
+    if "::" in str(match):  # in an archive
+        return None
+    url = match.url
+    for _ in below.split("/"):
+        url = url.parent
+    return UrlPlace(url)
 
 
 def _file_named_outright(place: Place, logs: TableLogs) -> list[Place]:
@@ -234,6 +257,10 @@ def _parts_in(
     if (found := parts_among(folder, plain)) is None:
         return None
     parts = {key: [replace(folder / key, below=key, notes=found.notes)] for key in found.keys}
+    address = folder.address
+    for key, (part,) in parts.items() if isinstance(folder, LocalPlace) else ():
+        if part.address != f"{address}/{key}":  # a link, which may lead into a table
+            parts[key] = _file_named_outright(part, logs)
     for key, table in tables.items():
         parts[key] = [replace(part, below=key + part.below) for part in table.parts]
     return [

@@ -26,6 +26,8 @@ from streampca.io.sources.source import Read, Rectangle, computing
 from streampca.io.sources.stack import BlockStream, Uncounted
 from streampca.io.writers.writer import unique_names
 from streampca.storage.disk import Scratch
+from streampca.storage.lakes.logs import TableLogs, lineage
+from streampca.storage.places import LocalPlace, Place
 
 _VALUES_SCORED_AT_ONCE = 1 << 20
 # Before these, Polars ends its batches without a word when a query fails, and DuckDB lacks a call.
@@ -174,6 +176,7 @@ def batches_of(frame: Any, name: str) -> RecordBatches:
         if is_instance(frame, "pyiceberg.table", "DataScan"):
             return _of_iceberg(frame)
         if is_instance(frame, "pyarrow.dataset", "Dataset"):
+            _refuse_deleted_rows(frame, name)
             return _of_dataset(frame)
         if is_instance(frame, "pyarrow.dataset", "Scanner"):
             return _OneShot(frame.to_reader())
@@ -209,6 +212,32 @@ def _of_lazy_polars(frame: Any) -> RecordBatches:
             yield from pa.table(part).to_batches()
 
     return _Repeatable(pa.table(frame.clear().collect()).schema, take)
+
+
+def _refuse_deleted_rows(dataset: Any, name: str) -> None:
+    """Refuse a dataset that was made from the files of a table with a log, and not by that log."""
+    files, system = getattr(dataset, "files", None), getattr(dataset, "filesystem", None)
+    if not (files and system):
+        return
+    if system.type_name == "local":
+        logs, places = TableLogs(), map(LocalPlace.of, files)
+        tables = ((table, each.address) for each in places if (table := logs.holding(each)))
+        roots = (str(table.root) for table, at in tables if not _is_whole(table.by_address.get(at)))
+    else:  # where only the dataset has the credentials, so that no log can be read
+        folders = list(lineage(files[0]))[1:]
+        logs_there = system.get_file_info([f"{each}/_delta_log" for each in folders])
+        roots = (
+            at for at, log in zip(folders, logs_there, strict=True) if log.type.name == "Directory"
+        )
+    for root in roots:
+        raise InputError(
+            f"{name} reads the files of {root} without their log, so deleted rows would count. "
+            "Give that table's path, or its object from deltalake or pyiceberg."
+        )
+
+
+def _is_whole(part: Place | None) -> bool:
+    return bool(part and not (part.logged and part.logged.deleted))
 
 
 def _of_dataset(dataset: Any) -> RecordBatches:

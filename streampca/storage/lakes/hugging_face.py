@@ -10,14 +10,14 @@ from typing import Any
 from streampca import wording
 from streampca.errors import InputError
 from streampca.findings import Finding, finding
-from streampca.storage.places import Place
+from streampca.storage.places import Place, folders_in
 
 OWN_FILE = re.compile(r"(data-\d+-of-\d+|cache-\w+)\.arrow")
 
 _SPLIT = r"(?:train|test|val|valid|validation|dev|eval)(?:_\w+)?"
 _SHARD = re.compile(rf"((?:[^=]*/)?{_SPLIT}-)\d{{5}}-of-\d{{5}}[^/]*")
 _NAMED_FOR_SPLIT = re.compile(rf"((?:[^=]*/)?{_SPLIT})(/.*|\.[\w.]+)")
-_CACHED = re.compile(r"(.*/|)([^/]*?-[\w.]+?)(-\d{5}-of-\d{5})?\.arrow")
+_CACHED = re.compile(r"([^=]*/|)([^/]*?-[\w.]+?)(-\d{5}-of-\d{5})?\.arrow")
 
 
 def unlisted(folder: Place, names: Collection[str]) -> set[str]:
@@ -48,26 +48,32 @@ def refuse_hub_cache(folder: Place, keys: Iterable[str]) -> None:
             )
 
 
-def split_notes(folder: Place, keys: Collection[str], parts: Iterable[str]) -> list[Finding]:
-    """Doubt a folder whose parts belong to several splits. `keys` are those of all its files."""
-    readmes = [key for key in keys if key.rpartition("/")[2] == "README.md"]
+def split_notes(folder: Place, parts: Iterable[str], keys: Collection[str] | None) -> list[Finding]:
+    """Doubt parts that belong to several splits.
+
+    `parts` are paths below `folder`, and `keys` are those of all its files, if it has been listed.
+    """
+
+    @cache
+    def has(key: str) -> bool:
+        return (folder / key).is_file() if keys is None else key in keys
 
     @cache
     def is_card(key: str) -> bool:
-        return (folder / key).read()[:3].tobytes() == b"---"
+        return has(key) and (folder / key).read()[:3].tobytes() == b"---"
 
     def split_of(part: str) -> str | None:
         """Return the folder, file or pattern that names just this part's split."""
         own = part.rpartition("/")[0]
-        if own and f"{own[: own.rfind('/') + 1]}dataset_dict.json" in keys:
+        if own and part.endswith(".arrow") and has(f"{folders_in(own) or ''}dataset_dict.json"):
             return own
         if found := _SHARD.fullmatch(part):
             return f"{found[1]}*"
         found = _CACHED.fullmatch(part)
-        if found and f"{found[1]}dataset_info.json" in keys and not OWN_FILE.search(part):
+        if found and not OWN_FILE.search(part) and has(f"{found[1]}dataset_info.json"):
             return f"{found[1]}{found[2]}-*.arrow" if found[3] else part
         found = _NAMED_FOR_SPLIT.fullmatch(part)
-        above = (key for key in readmes if part.startswith(key.removesuffix("README.md")))
+        above = (f"{part[: start.end()]}README.md" for start in re.finditer("^|/", part))
         if found and any(map(is_card, above)):
             return found[1] if found[2].startswith("/") else part
         return None
