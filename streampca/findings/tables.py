@@ -18,12 +18,13 @@ OF_TABLES = {
     ),
     "id-column.named": doubt(
         "{input}: {columns} counts as data, though it is named like a label.",
-        "If it is one, give --id-column {first!r}, or --exclude. If not, list the data in "
-        "--columns.",
+        "If it is one, give --id-column {first!r}, or --exclude {first!r} if another column is "
+        "the id. If not, list the data in --columns.",
     ),
     "id-column.values": doubt(
         "{input}: column {column} {how}, and makes {share:.0%} of the variance.",
-        "If it is a date or an id, give it to --id-column or --exclude.",
+        "If it is a date or an id, give it to --id-column, or to --exclude if another column is "
+        "the id.",
     ),
     "id-column.serial": doubt(
         "{input}: column {column!r} counts as data, though it runs like a spreadsheet's dates.",
@@ -52,10 +53,19 @@ OF_TABLES = {
         "{input}: its last row is the sum of the others, in line {line}.",
         "If that is a total, give --skip-footer {count}, which cuts every input alike.",
     ),
+    "samples.total-row": doubt(
+        "{input}: the row in line {line} is the sum of the others.",
+        "If that is a total, give --where {condition!r}.",
+    ),
     "late-keys": doubt(
         "{input}: line {line} has a number for {key!r}, which is left out since the first lines "
         "lack that key.",
-        "If it is data, give the first line that key too, with null.",
+        "If it is data, give --columns ':,{key}'.",
+    ),
+    "late-keys.lists": doubt(
+        "{input}: line {line} has a list of numbers for {key!r}, which is left out since the "
+        "first lines lack that key.",
+        "If such lists are the data, give --dataset {key!r}.",
     ),
     "numbers-as-text": doubt(
         "{input}: numbers are held as text in {columns}, and text is left out.",
@@ -63,7 +73,7 @@ OF_TABLES = {
     ),
     "numbers-as-text.lists": doubt(
         "{input}: lists of numbers are held as text in {name!r}, and text is left out.",
-        "If they are the data, give --dataset {name!r}. If not, give --exclude {name!r}.",
+        "If they are the data, give --dataset {name!r}. If not, give --exclude {item!r}.",
     ),
     "pickled-names": doubt(
         "{input} keeps some column names as pickled objects, which are never read, so they are "

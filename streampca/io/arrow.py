@@ -17,6 +17,7 @@ from streampca.errors import InputError, missing_extra
 from streampca.io.labelled import NUMBERS, ROW_LABELS, SPARK_VECTOR, VECTORS, Field, Table, Taken
 from streampca.io.spelling import (
     LIST_IN_A_CALL,
+    LIST_MARKS,
     MISSING,
     SCALAR_IN_A_CALL,
     list_problem,
@@ -79,12 +80,23 @@ def parsed_lists(cells: Any, length: int) -> Any:
     if pc.match_substring(cells, "(").true_count:
         for call in (LIST_IN_A_CALL, SCALAR_IN_A_CALL):
             cells = pc.replace_substring_regex(cells, call, r"\1")
-    last = pc.utf8_slice_codeunits(cells, -1).drop_null()
-    if pc.is_in(last, pa.array([*"]})"], last.type)).false_count:  # as in a file that is cut short
-        return None
-    lists = pc.ascii_split_whitespace(
-        pc.ascii_trim(pc.replace_substring(cells, ",", " "), "[]{}() \n")
+    first, last = (pc.utf8_slice_codeunits(cells, *span) for span in ((0, 1), (-1,)))
+    is_open = pc.and_not(
+        pc.is_in(first, pa.array([*"[{("], first.type)),
+        pc.is_in(last, pa.array([*"]})"], last.type)),
     )
+    if is_open.true_count:  # as in a file that is cut short
+        return None
+    start = next((each.as_py() for each in cells if each.is_valid), "")
+    usual = [mark for mark in LIST_MARKS if mark in start]  # since each costs a pass
+    lists = _split_lists(cells, length, usual)
+    return _split_lists(cells, length, LIST_MARKS) if lists is None else lists
+
+
+def _split_lists(cells: Any, length: int, marks: Iterable[str]) -> Any:
+    for mark in marks:
+        cells = pc.replace_substring(cells, mark, " ")
+    lists = pc.ascii_split_whitespace(pc.ascii_trim(cells, "[]{}() \n"))
     if pc.equal(lists.value_lengths(), length).false_count:
         return None
     for has_gaps in (False, True):
@@ -245,7 +257,9 @@ def first_length(kind: Any, columns: Iterable[Any]) -> int:
         return int(kind.list_size)
     for column in columns:
         if _is_text(kind):
-            if length := vector_length(column[:_CELLS_GLANCED_AT].drop_null().to_pylist()):
+            if length := vector_length(
+                column[:_CELLS_GLANCED_AT].drop_null().to_pylist(), is_named=True
+            ):
                 return length
         elif len(lengths := _lengths(_stored(column)).drop_null()):
             return int(lengths[0].as_py())

@@ -42,6 +42,11 @@ _FOREIGN = {
     rb"ENVI *\r?\n": "an ENVI header. Convert its image to NetCDF with gdal_translate",
     rb"SIMPLE  = +T": "a FITS file. Load it with astropy, and give the array",
     rb"FCS[23]\.\d {4}": "an FCS file. Export its events as Parquet or CSV",
+    # A label and then index:value, which unlike a time of day need not end in 00 to 59.
+    rb"(#[^\n]*\n|[-+.,\d]+( +\d+:\S+)? *\r?\n)*[-+.,\d]+(?=([ \t]+(qid|\d+):[-+.\deE]+){2})"
+    rb"[^\n]*?[ \t]\d+:(?![0-5]\d\b)[-+.\d]": (
+        "a LIBSVM file. Load it with sklearn.datasets.load_svmlight_file, and give the matrix"
+    ),
     rb"%PDF-": "a PDF document. Give the table itself, as CSV",
     rb"<stata_dta>": "a Stata file. Save it as Parquet or CSV",
     rb"(?i)\s*<(\?xml|!doctype html|html)": "XML or HTML. If it is a download, check its address",

@@ -1,5 +1,6 @@
 """How text spells numbers, missing values and lists of numbers."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable
@@ -16,39 +17,56 @@ FORMULA_START = r"\s*[=+\-@]|[\t\r]"  # of a cell that a spreadsheet would run
 # Arrow's regular expressions take these too. Each is replaced by its group.
 LIST_IN_A_CALL = r"(?s)^(?:array|tensor)\((\[.*\])[^\]]*\)$"  # with any dtype after the list
 SCALAR_IN_A_CALL = r"np\.\w+\(([^()]*)\)"
+LIST_MARKS = ",;|'\""  # which lie between a list's items, as spaces do
 ELLIPSIS, NULL_LIST = "...", r"\N"  # the second as Postgres writes it
 
 _LIST = re.compile(r"\[\[([^\[\]]*)\]\]|\[([^\[\]]*)\]|\{([^{}]*)\}|\(([^()]*)\)")
+_BARE_LIST = re.compile(r"[^\s,;|]+(?:([,;| ]) *[^\s,;|]+)(?:\1 *[^\s,;|]+)*")  # with one separator
+_ONE_NUMBER = re.compile(r"[-+]?[1-9]\d{0,2}([, ]\d{3})+(\.\d+)?")  # in groups of three digits
+_SHORTEST_IN_DIGITS = 8  # of a bare list, since a telephone number has fewer groups
 _ELIDED_LENGTH = 1001  # the least at which NumPy and PyTorch leave values out
 _SHORTEST_LIST, _SHORTEST_TUPLE = 3, 5  # since shorter ones are intervals, places and colours
 
 
 def list_items(cell: str) -> list[str] | None:
-    """Split a list of numbers, as Python, NumPy or Postgres spells it, or else return None."""
+    """Split a list of numbers, as Python, NumPy or Postgres spells it, or with no brackets.
+
+    Return None for any other text.
+    """
     cell = re.sub(SCALAR_IN_A_CALL, r"\1", re.sub(LIST_IN_A_CALL, r"\1", cell))
-    if not (found := _LIST.fullmatch(cell)):
+    if found := _LIST.fullmatch(cell):
+        cell = "".join(filter(None, found.groups()))
+    elif not _BARE_LIST.fullmatch(cell):
         return None
-    items = "".join(filter(None, found.groups())).replace(",", " ").split()
+    items = re.sub(f"[{LIST_MARKS}]", " ", cell).split()
     words = {each for each in items if not NUMBER.fullmatch(each)}
     return items if words <= {*MISSING, ELLIPSIS} else None
 
 
-def vector_length(cells: Iterable[str]) -> int:
-    """Return the usual length of a column's lists of numbers, or 0 unless most cells have that."""
+def vector_length(cells: Iterable[str], is_named: bool = False) -> int:
+    """Return the usual length of a column's lists of numbers, or 0 unless most cells have that.
+
+    Short lists count only if the column `is_named` as the data.
+    """
 
     def length(cell: str) -> int:
-        items = (cell[-1] in "]})" and list_items(cell)) or ()
+        items = (cell[-1] in "]})0123456789.nN" and list_items(cell)) or ()
         if ELLIPSIS in items:
             return _ELIDED_LENGTH
-        return (
-            len(items)
-            if len(items) >= (_SHORTEST_TUPLE if cell[0] == "(" else _SHORTEST_LIST)
-            else 0
-        )
+        return len(items) if items and (is_named or len(items) >= _shortest(cell)) else 0
 
     lengths = Counter(length(cell) for cell in cells if cell not in (*MISSING, NULL_LIST, "[]"))
     usual, count = max(lengths.items(), key=lambda each: each[1], default=(0, 0))
     return usual if 3 * count >= 2 * lengths.total() else 0
+
+
+def _shortest(cell: str) -> float:
+    """Return the fewest values that make a list of this spelling a vector."""
+    if cell[-1] in "]})" and not ("'" in cell or '"' in cell):
+        return _SHORTEST_TUPLE if cell[0] == "(" else _SHORTEST_LIST
+    if "." in cell and not _ONE_NUMBER.fullmatch(cell):
+        return _SHORTEST_TUPLE
+    return math.inf if cell[-1] in "]})" else _SHORTEST_IN_DIGITS  # whole numbers in quotes are ids
 
 
 def list_problem(cell: str, length: int) -> str | None:

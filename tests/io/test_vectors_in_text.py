@@ -222,7 +222,7 @@ def test_a_key_that_comes_late_is_a_doubt():
     rows = numbered(data.tolist())
     for each in rows[:8000]:
         del each["x2"]
-    with pytest.raises(InputError, match=r"line 8001 has a number for 'x2'.*first line that key"):
+    with pytest.raises(InputError, match=r"line 8001 has a number for 'x2'.*columns=':,x2'"):
         streampca.fit(json_lines(rows), missing="drop")
     rows[0]["x2"] = None
     assert_exact(streampca.fit(json_lines(rows), missing="drop"), data[8000:])

@@ -142,7 +142,7 @@ class PandasTable(Table):
     def vector_length(self, place: int) -> int:
         if place in self._vectors:
             return vector_length(self._vectors[place])
-        return spelling.vector_length(*self.first_texts([place]))
+        return spelling.vector_length(self.first_texts([place])[0], is_named=True)
 
     def first_texts(self, places: Sequence[int]) -> list[list[str]]:
         return first_texts(self._frame.iloc[:_CELLS_GLANCED_AT, list(places)])

@@ -1,7 +1,7 @@
 """Tables in CSV, TSV and the like."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from typing import IO, Any
 
@@ -12,13 +12,14 @@ from streampca.core.arrays import Array
 from streampca.errors import InputError
 from streampca.io import arrow, spelling
 from streampca.io.arrow import pa, pc
-from streampca.io.labelled import NUMBERS, Request, Taken
+from streampca.io.labelled import NUMBERS, VECTORS, Request, Taken
 from streampca.io.readers.csv_dialect import line_offsets, sniff
 from streampca.io.readers.csv_layout import find_layout, with_phrase_whole
+from streampca.io.readers.text import open_text
 from streampca.io.readers.text_table import LONGEST_LINE, Batch, Flaw, Parsed, TextTable
 from streampca.storage.places import Watched
 
-_LONGEST_QUOTED = 1 << 20
+_LONGEST_QUOTED, _CELLS_JUDGED = 1 << 20, 16
 _DECIMAL_COMMAS = r"[-+]?\d*,\d+([eE].*)?|.*[;\t].*|\d+ +-?\d+"  # or rows that were split at them
 _PROSE = re.compile(r"[#*(]|[-=_]{3}|\w+( \w+)?:\s")  # how a note starts, and no row's name does
 _ESCAPED = rf"^'({spelling.FORMULA_START})"  # by our own writer
@@ -34,12 +35,33 @@ class CsvTable(TextTable):
         options, self._revision = request.text, request.revision
         self.dialect, is_revised = sniff(lines, options, self._revision)
         self.layout = layout = find_layout(self.name, lines, self.dialect, options, self._revision)
-        self.encoding, self._may_be_bare = f"text, {self.dialect}", options.decimal == "."
+        self.description, self._may_be_bare = f"text, {self.dialect}", options.decimal == "."
         self.fields, self.has_names, self._lengths = layout.fields, layout.named, {**layout.lengths}
         self.header_clause, self.former_names = layout.detail, layout.top_names
         self.notes = layout.notes + (() if options.defers_errors else layout.row_notes)
         self.row_notes = layout.row_notes if options.defers_errors else ()
         self.revised = 2 if is_revised or layout.is_revised else 0
+
+    def look_for(self, columns: Collection[str], vectors: Collection[str]) -> None:
+        for place, each in enumerate(self.fields):
+            if each.name not in vectors or each.holds == VECTORS:
+                continue
+            if not (cells := self._first_filled(place)):
+                self.blank_names = {*self.blank_names, each.name}
+            elif length := spelling.vector_length(cells, is_named=True):
+                self.take_as_vectors(each.name, length)
+
+    def _first_filled(self, place: int) -> list[str]:
+        """Return a column's first few cells that are not missing, however far down they are."""
+        gaps = [*self._cells.missing, spelling.NULL_LIST]
+        with open_text(self._watched.place, self._options.encoding) as text:
+            for _, batch in self._batches(text):
+                rows = self.dialect.split(batch)
+                whole = rows.filter(pc.equal(rows.value_lengths(), len(self.fields)))
+                cells = pc.utf8_trim_whitespace(pc.list_element(whole, place))
+                if len(filled := arrow.with_nulls(cells, gaps).drop_null()):
+                    return list(filled[:_CELLS_JUDGED].to_pylist())
+        return []
 
     def _batches(self, text: IO[str]) -> Iterator[Batch]:
         """Yield whole rows of text for one thread to parse, each time after their line numbers."""
@@ -178,6 +200,11 @@ class CsvTable(TextTable):
         name = self.layout.fields[place].name
         if cell.startswith("#") and place == 0 and not cell[1:2].isupper():  # unlike #DIV/0!
             remedy = "If that line is a comment, remove it."
+        elif len(self.fields) > 1 and _is_a_list(cell):
+            remedy = (
+                f"If such lists are the data, give --dataset {name!r}. If not, give --exclude "
+                f"{name!r}."
+            )
         elif self._options.decimal == "." and re.fullmatch(_DECIMAL_COMMAS, cell):
             remedy = "For decimal commas, give --decimal ','. Remove any thousands separators."
         elif self._options.decimal == "," and "." in cell:
@@ -193,6 +220,12 @@ class CsvTable(TextTable):
                 remedy += " If that line names the columns, give --header."
         where = self._location(line, place)
         return f"{where} holds {cell[:60]!r}, which is not a plain number. {remedy}"
+
+
+def _is_a_list(cell: str) -> bool:
+    """Tell a list from a number with a decimal comma or with spaces, and from a row of those."""
+    has_points = cell.count(".") > 1 and "," not in cell
+    return bool(spelling.vector_length([cell], is_named=has_points))
 
 
 def _cells_at(cells: Any, row_starts: Array, places: Array) -> Any:

@@ -11,6 +11,7 @@ from streampca.core.arrays import Array
 from streampca.io import arrow
 from streampca.io.arrow import pa, pa_csv, pc
 from streampca.io.labelled import TextOptions
+from streampca.io.spelling import vector_length
 
 _DELIMITERS = "\t;|,"  # of two that fit equally, the first is less likely to be part of a cell
 _NUMBER_LIKE = r"^\s*[-+]?[\d.,]+([eE][-+]?\d+)?\s*$"
@@ -19,6 +20,7 @@ _QUOTED = rf'(?<![^\s{_DELIMITERS}])"[^"]*(?:""[^"]*)*"(?![^\s{_DELIMITERS}])'
 _ITEMS = r"[-+\s\d.,eE]*(?:(?:nan|NULL|None|inf|np\.\w+\([^()]*\))[-+\s\d.,eE]*)*"
 # Three values or more, unlike a citation. The last list in a file's first lines may be cut short.
 _LIST = rf"[\[{{](?=\s*(?:[^\s,\]}}]{{1,40}}[\s,]+){{2}}){_ITEMS}(?:[\]}}]|\Z)"
+_LINES_TRIED = 16
 _ROW_END = b"\xff"  # which UTF-8 never has
 _LINE_BREAK = b"\r" + _ROW_END + b"\r"
 
@@ -95,6 +97,35 @@ def line_offsets(rows: Any) -> Array:
 def sniff(lines: list[str], options: TextOptions, revision: int) -> tuple[Dialect, bool]:
     """Find the dialect of a file's first lines, and tell whether revision 1 may have missed it."""
     lines = [line for line in lines[options.skip_rows or 0 :] if line.strip()]
+    found, is_revised = _outside_brackets(lines, options, revision)
+    if revision < 2 or found.is_aligned or found.has_bare_lists:
+        return found, is_revised
+    last = lines[len(lines) // 2 :][:_LINES_TRIED]
+    if options.delimiter == " " and last and all("\t" in line for line in last):
+        is_even = len(_later_widths(_ALIGNED.split("".join(lines)))) == 1
+        return (_ALIGNED, True) if is_even else (found, is_revised)
+    outer = None if options.delimiter else _around_lists(last, found)
+    return (_with_quoting(outer, "".join(lines)), True) if outer else (found, is_revised)
+
+
+def _around_lists(lines: list[str], found: Dialect) -> str | None:
+    """Return any other delimiter that sets apart a list, whose own separator has been `found`."""
+    text = "".join(lines)
+    for each in _DELIMITERS.replace(found.delimiter, ""):
+        # Beside whole numbers it could be a decimal comma, or part of a name such as TP53|7157.
+        edge = "\t" if each == "\t" else rf"[{each}] *-?\d*\.\d|\.\d+[{each}]"
+        if all(each in line for line in lines) and re.search(edge, text):
+            rows = Dialect(each).split(text).to_pylist()
+            columns = zip(*rows, strict=True) if len({*map(len, rows)}) == 1 else ()
+            lists = (own for own in columns if found.delimiter in own[0])
+            if any(vector_length(map(str.strip, own)) for own in lists):
+                return each
+    return None
+
+
+def _outside_brackets(
+    lines: list[str], options: TextOptions, revision: int
+) -> tuple[Dialect, bool]:
     text = "".join(lines)
     if not any(each in text for each in '"[{'):
         return _best(lines, options), False

@@ -44,6 +44,7 @@ _DATE = re.compile(
 _PERIOD = re.compile(
     rf"{_DATE.pattern}|\d+/\d+/\d+.*|\d{{4}}([-/]\d\d|[- ]?[QM]\d\d?)|(\d+-)?[A-Z][a-z]{{2}}[- ]\d+"
 )
+_SIGN_OF_A_LIST = re.compile(r"[\]})]|[,;| ]-?\d")
 _COMMENT_MARK = r"^# (?!of )"  # which NumPy puts before a header
 _MOST_CODE_ROWS, _FEWEST_DATES = 4, 8
 _INDEX_NAME = re.compile(r"|Unnamed: [\d.]+")
@@ -196,8 +197,8 @@ def find_layout(
             name, rows, skipped_rows, RowClassifier(later, width, cells), dialect, options, revision
         )
 
-    has_brackets = any(mark in line for line in lines for mark in "]})")
-    whole = [row.cells for row in later if has_brackets and len(row.cells) == width]
+    may_have_lists = _SIGN_OF_A_LIST.search("\n".join(cell for row in later for cell in row.cells))
+    whole = [row.cells for row in later if may_have_lists and len(row.cells) == width]
     lengths = {at: vector_length(column) for at, column in enumerate(zip(*whole, strict=True))}
     if lengths := {at: length for at, length in lengths.items() if length}:
         rows, options = _with_lists_as_numbers(rows, width, lengths, cells, options)

@@ -19,7 +19,7 @@ _SAMPLE_LINES = 24  # at least
 
 def list_arrays(place: Place) -> list[Listed]:
     table = _table(place, Request())
-    return table.listing(table.encoding)
+    return table.listing(table.description)
 
 
 def read(place: Place, request: Request) -> LabelledArray:

@@ -46,6 +46,7 @@ class _ParquetTable(ArrowTable):
 
     def __init__(self, place: Place) -> None:
         self._file = Watched.of(replace(place, logged=None, notes=()))  # which goes to workers
+        self._lengths: dict[int, int] = {}  # of vectors, since each costs a read
         self._deleted = place.logged.deleted if place.logged else None
         with opened(self._file) as file:
             schema, self._stored_rows = file.schema_arrow, file.metadata.num_rows
@@ -73,7 +74,10 @@ class _ParquetTable(ArrowTable):
 
     def vector_length(self, place: int) -> int:
         rows = LABELS_AT_ONCE if isinstance(self._origins[place], Added) else 16
-        return arrow.first_length(self.schema.field(place).type, self._column(place, rows))
+        if place not in self._lengths:
+            kind = self.schema.field(place).type
+            self._lengths[place] = arrow.first_length(kind, self._column(place, rows))
+        return self._lengths[place]
 
     def first_cells(self, places: Sequence[int]) -> list[Any]:
         return [next(self._column(at, 256), pa.nulls(0)) for at in places]

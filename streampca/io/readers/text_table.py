@@ -4,9 +4,10 @@ Parsing costs more than the PCA. Only the end of a file tells which rows are its
 row is stored, and the last are cut off afterwards.
 """
 
+import re
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
@@ -22,7 +23,7 @@ from streampca.findings import Finding, finding
 from streampca.io import arrow
 from streampca.io.arrow import pa, pc
 from streampca.io.copying import copy_to_scratch
-from streampca.io.labelled import FLAWS, NUMBERS, VECTORS, Request, Rows, Table, Taken
+from streampca.io.labelled import FLAWS, NUMBERS, VECTORS, Field, Request, Rows, Table, Taken
 from streampca.io.readers.csv_layout import Cells
 from streampca.io.readers.text import open_text
 from streampca.io.sources.source import reading
@@ -35,7 +36,12 @@ LONGEST_LINE = 1 << 24
 
 _BYTES_A_CHARACTER = 56  # at the peak of parsing a batch of one-digit numbers
 _LONGEST_FOOTER = 100  # in lines, besides those of `skip_footer`
-_LAST_ROWS_KEPT = 8
+_FIRST_ROWS_KEPT, _LAST_ROWS_KEPT = 4, 8
+_SUMMARY = re.compile(
+    r"(grand |sub-?)?totals?|sum|all|overall|average|avg|mean|median|min(imum)?|max(imum)?|count"
+    r"|st(d|dev)|sd",
+    re.IGNORECASE,
+)
 
 Batch = tuple[range, Any]  # line numbers, and their text
 
@@ -78,7 +84,8 @@ class TextTable(Table):
     """A text file, whose columns are learnt from its first lines."""
 
     is_text = True
-    encoding: str  # as `inspect` shows it
+    description: str  # of its format, as `inspect` shows it
+    blank_names: Collection[str] = ()  # of columns whose kind only later lines can tell
     notes: tuple[Finding, ...] = ()
     row_notes: tuple[Finding, ...] = ()  # about rows that a condition may yet leave out
     revised = 0
@@ -95,6 +102,20 @@ class TextTable(Table):
 
     @abstractmethod
     def _parse(self, batch: Batch, taken: Taken, label_places: Sequence[int]) -> Parsed: ...
+
+    @abstractmethod
+    def look_for(self, columns: Collection[str], vectors: Collection[str]) -> None:
+        """Read on until it shows what these hold, if the first lines have no value for them.
+
+        `vectors` are named as the data, so any lists in them count, however short.
+        """
+
+    def take_as_vectors(self, name: str, length: int) -> None:
+        """Make a column, which is added if need be, one of vectors."""
+        names = [each.name for each in self.fields]
+        place = names.index(name) if name in names else len(names)
+        self.fields = [*self.fields[:place], Field(name, VECTORS), *self.fields[place + 1 :]]
+        self._lengths[place] = length
 
     def _may_be_numbers(self, place: int) -> bool:
         """Tell whether a column of labels can be given as numbers, if all of them are such."""
@@ -116,13 +137,16 @@ class TextTable(Table):
         names = [self.fields[at].name for at in label_places] + [FLAWS] * options.defers_errors
         spill = arrow.LabelSpill(scratch.new_file(), names, name)
         parse = partial(self._parse, taken=taken, label_places=label_places)
-        end, notes = _End(self.name, options.skip_footer, options.defers_errors), list[Finding]()
+        naming, headings = self.fields[self._naming_place], [self.fields[at] for at in taken.places]
+        end = _End(self.name, options.skip_footer, options.defers_errors, naming, headings)
+        notes: dict[str, Finding] = {}  # the first of each kind
 
         def blocks() -> Iterator[Array]:
             with reading(self.name), open_text(place, options.encoding) as text:
                 for parsed in overlapped(parse, self._batches(text), threads):
                     end.add(parsed)
-                    notes.extend(() if notes else parsed.notes)
+                    for note in parsed.notes:
+                        notes.setdefault(note.key, note)
                     flaws = [_as_column(parsed)] if options.defers_errors else []
                     spill.write([*parsed.labels, *flaws], len(parsed.lines))
                     yield from self._matrices(parsed.values, taken)
@@ -134,7 +158,7 @@ class TextTable(Table):
             source,
             shape=(count, taken.width),
             dataset=self.dataset(taken),
-            notes=(*self.row_notes, *notes, *last_notes),
+            notes=(*self.row_notes, *notes.values(), *last_notes),
             revised=2 if end.first_empty < count else self.revised,
         )
         labels = [self._labels(spill, at, own, count) for at, own in enumerate(label_places)]
@@ -203,7 +227,7 @@ def _as_column(parsed: Parsed) -> Any:
     return pa.array([each and each.message for each in flaws], pa.string())
 
 
-class _LastRow(NamedTuple):
+class _EndRow(NamedTuple):
     position: int
     line: int
     name: str
@@ -214,9 +238,12 @@ class _LastRow(NamedTuple):
 class _End:
     """Where a table ends, going by the batches so far: above its footer and its empty rows."""
 
-    def __init__(self, name: str, skipped: int, defers_errors: bool) -> None:
+    def __init__(
+        self, name: str, skipped: int, defers_errors: bool, naming: Field, data: Sequence[Field]
+    ) -> None:
+        self._naming, self._data, self._first_rows = naming, data, list[_EndRow]()
         self._name, self._skipped, self._defers_errors = name, skipped, defers_errors
-        self._rows = deque[_LastRow](maxlen=skipped + _LAST_ROWS_KEPT)  # neither empty nor prose
+        self._rows = deque[_EndRow](maxlen=skipped + _LAST_ROWS_KEPT)  # neither empty nor prose
         self._count = self._last_line = 0
         self._sums: Any = 0.0
         self._first_flaw: tuple[int, int, str] | None = None  # its row, its line and its message
@@ -243,11 +270,14 @@ class _End:
         if matrix is not None:
             with np.errstate(all="ignore"):
                 self._sums = self._sums + np.nansum(matrix, axis=0)
-        for row in np.flatnonzero(is_row)[-self._skipped - _LAST_ROWS_KEPT :].tolist():
+
+        def end_row(row: int) -> _EndRow:
             name, values = parsed.names[row].as_py(), None if matrix is None else matrix[row].copy()
-            self._rows.append(
-                _LastRow(self._count + row, int(lines[row]), name or "", values, row in flaws)
-            )
+            return _EndRow(self._count + row, int(lines[row]), name or "", values, row in flaws)
+
+        rows = np.flatnonzero(is_row)
+        self._first_rows += map(end_row, rows[: _FIRST_ROWS_KEPT - len(self._first_rows)].tolist())
+        self._rows += map(end_row, rows[-self._skipped - _LAST_ROWS_KEPT :].tolist())
         self._count += len(lines)
 
     def found(self) -> tuple[int, list[Finding]]:
@@ -281,17 +311,38 @@ class _End:
             )
         if count > 3 and last.values is not None:
             with np.errstate(all="ignore"):
-                cut = sum(np.nan_to_num(each.values) for each in list(self._rows)[len(kept) :])
-                if is_total(last.values, self._sums - cut):
-                    notes.append(
-                        finding(
-                            "samples.total-line",
-                            input=self._name,
-                            line=last.line,
-                            count=self._lines_from(last.line),
-                        )
-                    )
+                notes += self._total_notes(kept, count)
         return count, notes
+
+    def _total_notes(self, kept: list[_EndRow], count: int) -> list[Finding]:
+        """Doubt a row at either end that is the sum of all but such rows as averages."""
+        first = [each for each in self._first_rows if each.position < kept[0].position]
+        ends, cut = [*first, *kept], list(self._rows)[len(kept) :]
+        named = {each.position: each for each in ends if _SUMMARY.fullmatch(each.name.rstrip(":"))}
+        for row in (ends[-1], ends[0], *named.values()):
+            others = [each for each in named.values() if each is not row]
+            for aside in (others, [])[: 1 + bool(others)]:
+                sums = self._sums - sum(np.nan_to_num(each.values) for each in (*cut, *aside))
+                if count - len(aside) > 3 and is_total(row.values, sums):
+                    return [self._total_note(row, aside, is_last=row is ends[-1] and not aside)]
+        return []
+
+    def _total_note(self, total: _EndRow, others: list[_EndRow], is_last: bool) -> Finding:
+        """Return the doubt, with a condition that only these rows fail."""
+        rows, place = [total, *others], int(np.nanargmax(np.abs(total.values)))
+        if all(_SUMMARY.fullmatch(each.name.rstrip(":")) for each in rows):
+            condition = f"{self._naming.name}!={','.join(each.name for each in rows)}"
+        else:  # any other name may be a sample's too
+            values = (repr(float(each.values[place])).removesuffix(".0") for each in rows)
+            condition = f"{self._data[place].name}!={','.join(values)}"
+        return finding(
+            "samples.total-line" if is_last else "samples.total-row",
+            input=self._name,
+            line=total.line,
+            count=self._lines_from(total.line),
+            condition=condition,
+            row=total.position,
+        )
 
     def _lines_from(self, line: int) -> int:
         return self._last_line - line + 1

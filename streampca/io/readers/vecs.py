@@ -37,7 +37,8 @@ def read(place: Place, request: Request) -> LabelledArray:
             rows, length, offset = count_at(0), count_at(_LENGTH_BYTES), 2 * _LENGTH_BYTES
             step = length * dtype.itemsize
             if size - offset != rows * step:
-                raise ValueError(f"it promises {rows * step + offset:,} bytes, and has {size:,}")
+                held = max(size - offset, 0) // max(step, 1)
+                raise ValueError(f"it promises {rows:,} rows of {length:,}, and holds {held:,}")
         else:
             length, offset = count_at(0), _LENGTH_BYTES
             rows, rest = divmod(size, step := offset + length * dtype.itemsize)
