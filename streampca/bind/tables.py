@@ -29,7 +29,6 @@ from streampca.io.labelled import (
 from streampca.io.sources.row_views import SomeRows
 from streampca.io.sources.source import Axes, Source, split_rows
 from streampca.io.spelling import MISSING, NUMBER, vector_length
-from streampca.options.readers import Condition
 from streampca.storage.disk import Scratch
 
 if TYPE_CHECKING:
@@ -80,13 +79,15 @@ def _settled_text(
     if spec.revision >= 2:
         is_known = table.vectors and not options.dataset
         named = set() if is_known else {(options.dataset or spec.fallback or "").lstrip("/")} - {""}
-        columns = {each for each in wanted if isinstance(each, str) and not _PLACES.fullmatch(each)}
+        excluded = set(() if table.vectors else options.exclude or ())
+        absent = excluded.difference(each.name for each in table.fields)
+        columns = {each for each in map(str, wanted | absent) if not _PLACES.fullmatch(each)}
         if not (wanted or table.vectors):
-            columns = set(table.blank_names).difference(options.exclude or ())
+            columns |= set(table.blank_names).difference(excluded)
         table.look_for(set() if options.dataset and named else columns, named)
-        absent = named.difference(each.name for each in table.fields)
-        may_be_absent = options.dataset and spec.one_of_many
-        for name in named & {*table.blank_names, *(absent if may_be_absent else ())}:
+        lacked = named.difference(each.name for each in table.fields)
+        may_lack = options.dataset and spec.one_of_many
+        for name in named & {*table.blank_names, *(lacked if may_lack else ())}:
             table.take_as_vectors(name, _length_elsewhere(table, spec))
     _take_as_data(table, wanted, vectors)
     values = Deferred.of(array.open(Axes(array.shape)))
@@ -127,7 +128,7 @@ def _applies(note: Finding, spec: Spec) -> bool:
         is_numbers = note.key == "late-keys.lists" and (options.columns or options.dataset == "/")
         return is_open and not (spec.wanted or is_numbers)
     if note.key == "samples.total-row":  # where features are rows, no row is left out
-        return Condition.parsed(note.details["condition"]) not in options.conditions
+        return note.details["condition"] not in map(str, options.conditions)
     if note.key != "id-column.serial":
         return True
     is_chosen = spec.wanted or options.columns or spec.turns_tables or options.dataset

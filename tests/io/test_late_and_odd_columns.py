@@ -71,6 +71,7 @@ def test_vectors_that_start_late(name, blank, remedy):
 def test_a_number_that_starts_late():
     name = saved(late({}, FEW[:, 2]), "t.jsonl")
     assert_exact(fitted(f"{name} --missing drop", "--columns '.*?'"), FEW[40:])
+    assert_exact(fitted(f"{name} --exclude e"), FEW[:, :2])
     assert_exact(model := fitted(f"{name} --columns a,b"), FEW[:, :2])
     streampca.transform(model, name, "s.npy")
     assert_close(np.load("s.npy"), model.transform(FEW[:, :2]), atol=1e-12)
@@ -154,6 +155,11 @@ TOTALS = {
 @pytest.mark.parametrize("name", ["t.csv", "t.jsonl"])
 def test_totals_that_are_not_last(case, name):
     saved(pd.concat(TOTALS[case]).to_dict("records"), name)
+    assert_exact(fitted(name, "--where '.*?'"), FEW)
+
+
+def test_totals_under_a_heading_with_an_operator():
+    name = saved(pd.concat(TOTALS["first"]).rename(columns={"name": "age>=18"}), "t.csv")
     assert_exact(fitted(name, "--where '.*?'"), FEW)
 
 

@@ -331,16 +331,17 @@ class _End:
         """Return the doubt, with a condition that only these rows fail."""
         rows, place = [total, *others], int(np.nanargmax(np.abs(total.values)))
         if all(_SUMMARY.fullmatch(each.name.rstrip(":")) for each in rows):
-            condition = f"{self._naming.name}!={','.join(each.name for each in rows)}"
+            label, values = self._naming.name, [each.name for each in rows]
         else:  # any other name may be a sample's too
-            values = (repr(float(each.values[place])).removesuffix(".0") for each in rows)
-            condition = f"{self._data[place].name}!={','.join(values)}"
+            label = self._data[place].name
+            values = [repr(float(each.values[place])).removesuffix(".0") for each in rows]
+        label = f'"{label}"' if re.search("[<>=!]", label) else label
         return finding(
             "samples.total-line" if is_last else "samples.total-row",
             input=self._name,
             line=total.line,
             count=self._lines_from(total.line),
-            condition=condition,
+            condition=f"{label}!={','.join(values)}",
             row=total.position,
         )
 
