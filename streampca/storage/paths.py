@@ -173,11 +173,15 @@ def _named_by(pattern: str, matches: list[Place], logs: TableLogs) -> list[Place
     roots = {table.root.address: table for table in tables}
     addresses, places = {each.address for each in matches}, list[Place]()
     done, notes = set[LoggedTable](), set[Finding]()
-    top = matches[0] if fixed is None else _folder_above(matches[0], belows[0])
-    files = [below for below, entries in zip(belows, listed, strict=True) if entries is None]
+    top = matches[0] if fixed is None else _fixed_folder(fixed, matches[0])
+    owners = [
+        next(filter(None, map(roots.get, lineage(each.address))), None) if roots else None
+        for each in matches
+    ]
+    found = list(zip(matches, belows, listed, owners, strict=True))
+    files = [below for _, below, entries, table in found if entries is None and not table]
     documents = documents_among(top, files) if top and pattern.endswith("*") else set()
-    for place, below, entries in zip(matches, belows, listed, strict=True):
-        table = next(filter(None, map(roots.get, lineage(place.address))), None) if roots else None
+    for place, below, entries, table in found:
         if table and table.root.address not in addresses:
             places += () if table in done else table.parts_among(addresses)
             done.add(table)
@@ -207,14 +211,14 @@ def _named_by(pattern: str, matches: list[Place], logs: TableLogs) -> list[Place
     return [place for place in places if firsts[place.address] is place]
 
 
-def _folder_above(match: Place, below: str) -> Place | None:
-    """Return the folder that a glob starts from, given a match and its path below that."""
+def _fixed_folder(fixed: str, match: Place) -> Place | None:
+    """Return a glob's fixed part as a place, with the credentials of one of its matches."""
     if not isinstance(match, UrlPlace):
-        return LocalPlace.of(str(match).removesuffix(below) or ".")
-    if "::" in str(match):  # in an archive
+        return LocalPlace.of(fixed or ".")
+    if "::" in str(match) or not f"{match}/".startswith(fixed):  # as in an archive
         return None
     url = match.url
-    for _ in below.split("/"):
+    for _ in range(f"{match}/".removeprefix(fixed).count("/")):
         url = url.parent
     return UrlPlace(url)
 

@@ -35,7 +35,7 @@ def json_parts(last):
 
 
 @pytest.mark.parametrize("last", ["03.json", "03.jsonl"])
-@pytest.mark.parametrize("name", ["feed", "feed/*"])
+@pytest.mark.parametrize("name", ["feed", "feed/*", "feed/**"])
 def test_json_parts_are_read_and_documents_are_not(name, last):
     json_parts(last)
     assert_exact(streampca.fit(name), DATA)
@@ -44,7 +44,7 @@ def test_json_parts_are_read_and_documents_are_not(name, last):
 def test_json_parts_in_a_bucket(bucket):
     json_parts("03.jsonl")
     url = bucket.put("feed")
-    for name in (url, f"{url}/*"):
+    for name in (url, f"{url}/*", f"{url}/**"):
         assert_exact(streampca.fit(name), DATA)
 
 

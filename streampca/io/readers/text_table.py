@@ -37,6 +37,7 @@ LONGEST_LINE = 1 << 24
 _BYTES_A_CHARACTER = 56  # at the peak of parsing a batch of one-digit numbers
 _LONGEST_FOOTER = 100  # in lines, besides those of `skip_footer`
 _FIRST_ROWS_KEPT, _LAST_ROWS_KEPT = 4, 8
+_CAN_BE_COMPARED = re.compile("[^<>=!]+")  # the name of a column, in a condition
 _SUMMARY = re.compile(
     r"(grand |sub-?)?totals?|sum|all|overall|average|avg|mean|median|min(imum)?|max(imum)?|count"
     r"|st(d|dev)|sd",
@@ -329,13 +330,14 @@ class _End:
 
     def _total_note(self, total: _EndRow, others: list[_EndRow], is_last: bool) -> Finding:
         """Return the doubt, with a condition that only these rows fail."""
-        rows, place = [total, *others], int(np.nanargmax(np.abs(total.values)))
-        if all(_SUMMARY.fullmatch(each.name.rstrip(":")) for each in rows):
+        rows, sizes = [total, *others], np.nan_to_num(np.abs(total.values))
+        are_named = all(_SUMMARY.fullmatch(each.name.rstrip(":")) for each in rows)
+        if are_named and _CAN_BE_COMPARED.fullmatch(self._naming.name):
             label, values = self._naming.name, [each.name for each in rows]
         else:  # any other name may be a sample's too
-            label = self._data[place].name
+            usable = [bool(_CAN_BE_COMPARED.fullmatch(each.name)) for each in self._data]
+            label = self._data[place := int(np.argmax(sizes * usable))].name
             values = [repr(float(each.values[place])).removesuffix(".0") for each in rows]
-        label = f'"{label}"' if re.search("[<>=!]", label) else label
         return finding(
             "samples.total-line" if is_last else "samples.total-row",
             input=self._name,
