@@ -72,7 +72,7 @@ class Spec:
     scores
         How many are in each row, if the inputs are a model's scores.
     latest
-        The last `READING_REVISION` to read by, for the parts of an input that a model reads.
+        The last `READING_REVISION` to read by, for a model's scores or the parts of its input.
     """
 
     options: Options = field(default_factory=Options)
@@ -117,6 +117,7 @@ class Spec:
             aside=MEASURES,
             carried=dimensions_in(grid) if options.unfold else (),
             scores=model.n_components,
+            latest=1 if predates_doubts(model) else READING_REVISION,  # as its labels were read
         )
 
     def with_options(self, **changes: Any) -> "Spec":
