@@ -35,7 +35,14 @@ from streampca.bind.tables import settled
 from streampca.bind.times import own_name, time_notes
 from streampca.bind.turned import turned
 from streampca.core.arrays import Array, Floats
-from streampca.core.labels.columns import DESCRIPTIONS, Columns, Coordinate, Grid, position_in
+from streampca.core.labels.columns import (
+    DESCRIPTIONS,
+    LEVEL,
+    Columns,
+    Coordinate,
+    Grid,
+    position_in,
+)
 from streampca.core.labels.labels import Labels
 from streampca.errors import InputError
 from streampca.findings import Finding, finding
@@ -181,6 +188,8 @@ def _of_axes(array: LabelledArray, spec: Spec, keys: Sequence[str]) -> BoundArra
     labelled = {COLUMN, *column_labels, *(each.name for each in row_table.with_role(Role.FILTER))}
     weights, weight_notes = named_weights(spec.options.name_in("column_weights"), samples, features)
     descriptions = _descriptions(array.attributes) | stored_scale(array)
+    if levels := sorted(array.declared.levels):
+        descriptions[LEVEL] = ", ".join(f"{each:g}" for each in levels)
     dated = [each.label for each in row_table.references if each.goes_by_middles]
     dated += [own_name(name, array) for name in column_labels]
     return BoundArray(

@@ -14,7 +14,13 @@ from streampca.bind.arrays import BoundArray, given_weights
 from streampca.bind.spec import COLUMN, TIME, Spec, Wanted, not_there
 from streampca.bind.tables import ID_NAME, text_notes
 from streampca.core.arrays import ABSENT, Array
-from streampca.core.labels.columns import FLOAT32_ROUNDING, Columns, cells_in, shared_attributes
+from streampca.core.labels.columns import (
+    FLOAT32_ROUNDING,
+    Columns,
+    cells_in,
+    other_labels,
+    shared_attributes,
+)
 from streampca.core.labels.conditions import Sieve, nothing_selected
 from streampca.core.labels.labels import TEXT, Labels, as_numbers
 from streampca.core.prepare.steps import Step, wanted_kinds
@@ -244,8 +250,9 @@ def match(wanted: Wanted, bound: BoundArray, absent_columns: str) -> Match:
     columns, found = wanted.columns, bound.columns
     if columns.names and found.names:
         matched = _by_name(wanted, bound, absent_columns)
+        matched = replace(matched, mismatch=other_labels(columns, found, by_place=False))
     else:
-        matched = _by_number(wanted, bound) or Match(_by_place(wanted, bound))
+        matched = _by_number(wanted, bound) or _by_cell(wanted, bound)
     for place in bound.others.keys() & set(matched.take.tolist()) if bound.others else ():
         raise InputError(
             f"The column {found.label(place)} of {bound.name} holds {bound.others[place]}, and "
@@ -269,7 +276,7 @@ def _by_number(wanted: Wanted, bound: BoundArray) -> Match | None:
     spelt = (
         wording.some([f"{n:g}" for n in each[~np.isnan(each)][:4]], 3) for each in (theirs, ours)
     )
-    return Match(_by_place(wanted, bound), mismatch=tuple(spelt))
+    return replace(_by_cell(wanted, bound), mismatch=tuple(spelt))
 
 
 def _column_numbers(columns: Columns, others: Collection[int] = ()) -> Array | None:
@@ -287,18 +294,26 @@ def _column_numbers(columns: Columns, others: Collection[int] = ()) -> Array | N
     return None if merely_count or not np.isfinite(given).all() else numbers
 
 
-def _by_place(wanted: Wanted, bound: BoundArray) -> Array:
+def _by_cell(wanted: Wanted, bound: BoundArray) -> Match:
+    """Match the cells of two grids by their coordinates, and any other columns by place."""
     columns, found = wanted.columns, bound.columns
     if columns.grid and found.grid and (difference := columns.grid.difference(found.grid)):
         cells = cells_in(columns.grid, found.grid)
         # It may hold all the same points, or just those that are selected.
         for some in (slice(None), columns.places):
             if cells is not None and len(cells[some]) == found.total and ABSENT not in cells[some]:
-                return cells[columns.places]
-        raise InputError(
-            f"{bound.name} is on another grid than {wanted.owner}: {difference}. Put the inputs "
-            "on one grid."
-        )
+                mismatch = other_labels(columns, found, by_place=False)
+                return Match(cells[columns.places], mismatch=mismatch)
+        if not (columns.grid.only_relabels(found.grid) and other_labels(columns, found)):
+            raise InputError(
+                f"{bound.name} is on another grid than {wanted.owner}: {difference}. Put the "
+                "inputs on one grid."
+            )
+    return Match(_by_place(wanted, bound), mismatch=other_labels(columns, found))
+
+
+def _by_place(wanted: Wanted, bound: BoundArray) -> Array:
+    columns, found = wanted.columns, bound.columns
     if found.total == columns.total:
         return columns.places
     usable = np.setdiff1d(np.arange(found.total), list(bound.others))

@@ -99,6 +99,7 @@ class Declared:
     """What a convention says of an array, besides its dimensions and coordinates."""
 
     scalar_times: Sequence[Labels] = ()  # that hold for the whole array
+    levels: Sequence[float] = ()  # heights, depths or pressures that do too
     column_ids: Labels | None = None  # such as genes', besides their names
     axis_meanings: Mapping[int, str] = field(default_factory=dict)  # of axes that have no name
     navigation_axes: tuple[int, ...] = ()  # HyperSpy's, which are not the signal's

@@ -16,9 +16,11 @@ import numpy as np
 from streampca import wording
 from streampca.core.arrays import ABSENT, Array
 from streampca.core.labels.labels import LABELS_AT_ONCE, Labels
+from streampca.core.labels.units import canonical_units
 
 FLOAT32_ROUNDING = 2.0**-22  # of a coordinate's largest value, with room to spare
 DESCRIPTIONS = ("units", "standard_name", "long_name")  # CF's attributes for what values are
+LEVEL = "scalar_level"  # the attribute that records the one height or depth of all the values
 _POSITIONS = {  # their usual names, and CF's units
     "latitude": (r"(nav_|x)?lat(itude)?", r"degrees?_?(north|N)"),
     "longitude": (r"(nav_|x)?lon(g|gitude)?", r"degrees?_?(east|E)"),
@@ -104,6 +106,15 @@ class Grid:
                 flipped = any(_are_alike(expected, flip) for flip in flips)
                 return f"its {other_name} {'runs the other way' if flipped else 'has other values'}"
         return None
+
+    def only_relabels(self, other: "Grid") -> bool:
+        """Tell whether `other` has these axes, and differs at most in numbers that are no map's."""
+        kept = {
+            name: each
+            for name, each in self.coordinates.items()
+            if each.values.dtype.kind not in "iuf" or position_in(name, each.attributes)
+        }
+        return self.shape == other.shape and not replace(self, coordinates=kept).difference(other)
 
     def in_each_cell(self, name: str) -> Array:
         """Return the coordinate `name` as a read-only view that has the shape of the grid."""
@@ -192,6 +203,36 @@ def shared_attributes(parts: Iterable[Columns]) -> dict[str, str] | None:
     first, *others = (each.attributes or {} for each in parts)
     shared = {key: text for key, text in first.items() if all(o.get(key) == text for o in others)}
     return shared or None
+
+
+def other_labels(ours: Columns, theirs: Columns, *, by_place: bool = True) -> tuple[str, ...]:
+    """Spell their labels and then ours, if the two differ, or else return nothing.
+
+    Levels and the units of coordinates are compared, and if `by_place` the coordinates' numbers.
+    """
+    levels = [(each.attributes or {}).get(LEVEL) for each in (theirs, ours)]
+    if all(levels) and levels[0] != levels[1]:
+        return tuple(f"level {each}" for each in levels)
+    if not (ours.grid and theirs.grid):
+        return ()
+    for name, one in ours.grid.coordinates.items():
+        other_name = ours.grid.counterpart(name, theirs.grid)
+        if not other_name or position_in(name, one.attributes):
+            continue
+        both = theirs.grid.coordinates[other_name], one
+        if any(each.values.dtype.kind not in "iuf" for each in both):
+            continue
+        units = [each.attributes.get("units", "") for each in both]
+        differ = all(units) and len(set(map(canonical_units, units))) > 1
+        if not differ and by_place and ours.grid.shape == theirs.grid.shape:
+            cells = ours.grid.in_each_cell(name), theirs.grid.in_each_cell(other_name)
+            differ = not (_are_alike(one.values, both[0].values) or _are_alike(*cells))
+        if differ:
+            return tuple(
+                f"{name} = {each.values.flat[0]:.7g} to {each.values.flat[-1]:.7g} {unit}".rstrip()
+                for each, unit in zip(both, units, strict=True)
+            )
+    return ()
 
 
 def position_in(name: str, attributes: Mapping[str, str]) -> str | None:

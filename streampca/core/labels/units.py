@@ -9,6 +9,8 @@ _SPELLINGS = {
     "degC": "c celsiu degc degreec degreesc degreecelsiu degreescelsiu",
     "degF": "fahrenheit degf degreef degreesf degreefahrenheit degreesfahrenheit",
     "m": "meter metre",
+    "nm": "nanometer nanometre",
+    "um": "µm μm micron micrometer micrometre",
     "mm": "millimeter millimetre",
     "cm": "centimeter centimetre",
     "km": "kilometer kilometre",

@@ -309,6 +309,12 @@ def _with_coordinates(
         find=lambda name, along: labels(name) if name in names else None,
         declared=Declared(
             scalar_times=list(map(labels, scalars)),
+            levels=[
+                float(each)
+                for name, each in array.coords.items()
+                if not each.ndim and each.dtype.kind in "iuf"
+                if cf.is_vertical(str(name), each.attrs)
+            ],
             bounds={
                 str(name): bounds(each)
                 for name, each in dated.items()

@@ -2,8 +2,9 @@
 
 import re
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from streampca.core.labels import times
 from streampca.core.labels.columns import DESCRIPTIONS, Projection
 from streampca.core.labels.labels import TEXT, Labels, plain
 from streampca.io.conventions.store import Node, Store, join_path
-from streampca.io.labelled import Declared, LabelledArray, is_mask
+from streampca.io.labelled import Declared, LabelledArray, attribute_text, is_mask
 from streampca.io.sources.views import Packing, netcdf_fill
 
 # Attributes that name other arrays, as "lat lon" or as "area: cell_area".
@@ -28,6 +29,7 @@ _REFERENCES = (
 _BOUNDS = re.compile(r".*_(bnds|bounds|vertices)|(bnds|bounds|vertices)_.*")
 _POSITION_UNITS = re.compile(r"degrees?_?(north|east|N|E)")
 _OF_COORDINATES = (*DESCRIPTIONS, "axis", "positive")
+_VERTICAL = re.compile(r"p?lev(el)?|pressure(_level)?|isobaric.*|depth.?|height", re.I)
 
 
 def annotated(array: LabelledArray, store: Store, node: Node, revision: int) -> LabelledArray:
@@ -62,6 +64,14 @@ def annotated(array: LabelledArray, store: Store, node: Node, revision: int) -> 
     declared = replace(
         _declared_beside(store, node),
         scalar_times=[labels[each.path] for each in clocks if not each.shape],
+        levels=[
+            level
+            for each in found
+            if not each.shape
+            and each.dtype.kind in "iuf"
+            and is_vertical(each.name, each.attributes)
+            for level in np.ma.compressed(next(decoded(store, each, revision).blocks())).tolist()
+        ],
         bounds={each.name: bounds(each) for each in spanning},
         unread_units={each.name: times.not_understood(each.text("units") or "") for each in dated},
         projection=_projection(store, node),
@@ -104,6 +114,12 @@ def mapping_name(grid_mapping: str | None) -> str:
 def is_clock(units: str, revision: int) -> bool:
     """Tell whether a coordinate's units are meant for times."""
     return " since " in units or (revision > 1 and times.are_of_dates(units))
+
+
+def is_vertical(name: str, attributes: Mapping[str, Any]) -> bool:
+    """Tell whether a coordinate is a level of a field. A station's own altitude is none."""
+    is_declared = attribute_text(attributes, "axis") == "Z" or "positive" in attributes
+    return (is_declared or bool(_VERTICAL.fullmatch(name))) and not name.lower().startswith("alt")
 
 
 def is_spanned(time: str, cell_methods: str) -> bool:
