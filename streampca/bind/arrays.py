@@ -22,11 +22,11 @@ from streampca.bind.axes import (
     column_label,
     columns_of,
 )
+from streampca.bind.axis_notes import sample_axis_notes
 from streampca.bind.notes import (
     array_notes,
     attribute_notes,
     declared_markers,
-    slice_notes,
     stored_scale,
 )
 from streampca.bind.row_table import RowTable, label_names
@@ -215,7 +215,7 @@ def _of_axes(array: LabelledArray, spec: Spec, keys: Sequence[str]) -> BoundArra
             *weight_notes,
             *axis_notes,
             *array_notes(axes, features, spec),
-            *slice_notes(samples, features, opened, spec),
+            *sample_axis_notes(samples, features, opened, spec),
             *time_notes(array, dated),
         ),
     )

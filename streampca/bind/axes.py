@@ -25,6 +25,7 @@ from streampca.options.table import Options
 NOT_BESIDE = "Beside {} there is no"  # opens the refusal of a name that an option gives
 VERSIONS = "expver"  # ERA5's axis of final and preliminary data
 _HORIZONTAL = re.compile(r"[xy]|r?lat|r?lon|l(at|ong)itude|(east|north)ing", re.IGNORECASE)
+_OF_IMAGES = ("row", "col"), ("row", "column"), ("line", "sample"), ("height", "width")
 
 # For each column, this is the least that choosing among them takes, and that using them all does.
 _CHOOSING_BYTES, _USING_BYTES = 24, 100
@@ -59,7 +60,10 @@ def chosen_axes(array: LabelledArray, spec: Spec) -> tuple[Axes, list[Finding]]:
     has_company = spec.width not in (None, usual.matrix_shape[1])
     if is_field and (has_company or (spec.one_of_many and spec.width is None)):
         return Axes(shape, ()), []
-    return usual, [finding("sample-axes.moment", input=name, time=times[0])]
+    if spec.one_of_many or spec.width:
+        return usual, [finding("sample-axes.moment", input=name, time=times[0])]
+    axis = dimensions[array.sample_axis] or array.sample_axis
+    return usual, [finding("sample-axes.alone", input=name, time=times[0], axis=axis)]
 
 
 def is_variable(array: LabelledArray, spec: Spec) -> bool:
@@ -69,7 +73,14 @@ def is_variable(array: LabelledArray, spec: Spec) -> bool:
 
 def horizontal_axes(dimensions: Sequence[str | None]) -> set[int]:
     """Return the axes that are named as those of a map or an image are."""
-    return {at for at, name in enumerate(dimensions) if _HORIZONTAL.fullmatch(name or "")}
+    words = [(name or "").lower().removesuffix("s") for name in dimensions]
+    # Each of these words has other meanings alone, and so has the pair in a plain matrix.
+    paired = {word for pair in _OF_IMAGES if words[2:] and {*pair} <= {*words} for word in pair}
+    return {
+        at
+        for at, name in enumerate(dimensions)
+        if _HORIZONTAL.fullmatch(name or "") or words[at] in paired
+    }
 
 
 def check_size(name: str, rows: int, columns: int, options: Options) -> None:

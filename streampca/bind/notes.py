@@ -4,21 +4,19 @@ A scale that is neither CF's nor NWB's is named and not applied, since one name 
 meanings: some formats divide by a `Scale_Factor`.
 """
 
-import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from streampca import wording
-from streampca.bind.axes import VERSIONS, AxisGroup, horizontal_axes, is_variable
+from streampca.bind.axes import AxisGroup
 from streampca.bind.spec import Spec, missing_numbers
 from streampca.core.arrays import Array, as_dense
 from streampca.core.labels.units import canonical_units
 from streampca.core.model.data import Model, input_record
 from streampca.core.prepare.steps import RowStep, Step, wanted_kinds
-from streampca.findings import DoubtError, Finding, finding
+from streampca.findings import Finding, finding
 from streampca.io.conventions.attributes import (
     CF_MARKERS,
     MARKERS,
@@ -26,9 +24,8 @@ from streampca.io.conventions.attributes import (
     other_markers,
     plain_name,
 )
-from streampca.io.labelled import LabelledArray, Opened, attribute_text
-from streampca.io.sources.memory import HeldSource
-from streampca.io.sources.source import Axes, Source, innermost
+from streampca.io.labelled import LabelledArray, attribute_text
+from streampca.io.sources.source import Axes, Source
 from streampca.io.sources.views import RANGE_ATTRIBUTES
 
 # Each attribute is known in any case, and with any punctuation.
@@ -38,8 +35,6 @@ _SCALE, _ATTRIBUTE = "unapplied_scale", "{attribute} = {values}"
 _OF_CF = (*CF_MARKERS, "scale_factor", "add_offset", *RANGE_ATTRIBUTES)
 _MOST_SHOWN = 8
 _BANDS_SAMPLED, _VALUES_SAMPLED = 8, 1 << 16
-_BANDS = re.compile(r"c|wl|(band|channel|wavelength)s?", re.IGNORECASE)
-_MOST_SLICES, _ROWS_PROBED, _MOST_VALUES_PROBED = 4, 8, 1 << 21
 _CHOSEN_GENES = "highly_variable"  # which scanpy's PCA keeps to unasked
 _FEATURE_TYPES = ("feature_type", "feature_types")  # by Cell Ranger and by scanpy
 
@@ -51,76 +46,6 @@ def array_notes(axes: Axes, features: AxisGroup, spec: Spec) -> Iterator[Finding
     yield from _misfit_notes(array)
     yield from attribute_notes(array, spec)
     yield from _sibling_notes(array.name, array.declared.masks, axes, spec)
-    if axes.sample and spec.options.sample_axes is None:
-        yield from islice(_axis_notes(array, axes.sample[0], spec), 1)
-
-
-def _axis_notes(array: LabelledArray, axis: int, spec: Spec) -> Iterator[Finding]:
-    """Doubt the usual sample axis where the array says that its samples lie along others."""
-    names, everywhere = array.dimensions, range(len(array.shape))
-    details = {"input": array.name, "axis": names[axis] or f"axis {axis}"}
-    if (navigated := array.declared.navigation_axes) not in ((), (axis,)):
-        yield finding("sample-axes.navigation", axes=_spelt(navigated, names), **details)
-    if spec.width or spec.scores:  # the axes of a model's rows follow from its columns
-        return
-    clocks = [each.dimensions for each in array.coordinates if each.dtype.kind == "M"]
-    if not any(names[axis] in each for each in clocks):  # rows may have a time of their own
-        for time, *others in filter(None, clocks):
-            if time in names and not others and array.shape[names.index(time)] > 1:
-                yield finding("sample-axes.time", time=time, **details)
-    mapped = horizontal_axes(names)
-    bands = {at for at in everywhere if _BANDS.fullmatch(names[at] or "") and array.shape[at] > 1}
-    has_bands = bands or (is_variable(array, spec) and len(names) == 2)
-    is_one_scene = array.shape[axis] == 1 and array.place and not spec.one_of_many
-    if len(mapped) > 1 and has_bands and (axis in mapped | bands or is_one_scene):
-        pixels = _spelt([at for at in everywhere if at not in bands], names)
-        note = finding("sample-axes.bands", axes=pixels, **details)
-        if is_one_scene and note.name not in spec.answers:
-            raise DoubtError.of([note])  # or it would only be refused for having one row
-        yield note
-
-
-def slice_notes(
-    samples: AxisGroup, features: AxisGroup, opened: Opened, spec: Spec
-) -> Iterator[Finding]:
-    """Doubt an axis of the columns along which each row has values in just one slice.
-
-    ERA5's `expver` is such. Other short axes are looked into where that is cheap.
-    """
-    names, mapped = features.array.dimensions, horizontal_axes(features.dimensions)
-    if spec.width or spec.scores or not (samples.axes and features.axes[1:]):
-        return
-    for at, (name, length) in enumerate(zip(features.dimensions, features.shape, strict=True)):
-        if not name or name in spec.compared or at in mapped or not 1 < length <= _MOST_SLICES:
-            continue
-        if name == VERSIONS or _has_one_slice_a_row(opened, features.shape, at):
-            axes = _spelt([*samples.axes, features.axes[at]], names)
-            note = finding("sample-axes.slices", input=features.owner, axis=name, axes=axes)
-            if name == VERSIONS and spec.one_of_many and note.name not in spec.answers:
-                raise DoubtError.of([note])  # or it would only be refused for its other grid
-            yield note
-
-
-def _has_one_slice_a_row(opened: Opened, shape: tuple[int, ...], axis: int) -> bool:
-    source = opened[0] if isinstance(opened, list) else None
-    if not source or source.dtype.kind != "f" or source.shape[0] < _ROWS_PROBED:
-        return False
-    is_at_hand = source.address or isinstance(innermost(source), HeldSource)
-    if not is_at_hand or source.band_rows(1) * source.shape[1] > _MOST_VALUES_PROBED:
-        return False
-    filled = set()
-    for row in np.linspace(0, source.shape[0] - 1, _ROWS_PROBED, dtype=int).tolist():
-        gaps = np.moveaxis(np.isnan(source.read_once(row, row + 1)).reshape(shape), axis, 0)
-        own = np.flatnonzero(~gaps.reshape(shape[axis], -1).all(axis=1)).tolist()
-        if own[1:]:
-            return False
-        filled.update(own)
-    return len(filled) > 1
-
-
-def _spelt(axes: Iterable[int], names: Sequence[str | None]) -> str:
-    """Spell axes for `--sample-axes`: by name where that needs no quoting, or else by number."""
-    return ",".join(name if (name := names[at] or "").isidentifier() else str(at) for at in axes)
 
 
 def declared_markers(array: LabelledArray, spec: Spec) -> set[float]:

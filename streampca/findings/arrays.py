@@ -24,6 +24,12 @@ OF_ARRAYS = {
         "columns.",
         "To make each file a row, give --sample-axes {time}.",
     ),
+    "sample-axes.alone": doubt(
+        "{input} holds one moment and has no time axis, so its own axes are taken as rows and "
+        "columns.",
+        "To keep those rows, give --sample-axes {axis}. To make each file a row, add more files "
+        "and give --sample-axes {time}.",
+    ),
     "gap-markers.attribute": doubt(
         "{input} has the attribute {attribute} = {values}, which is not applied.",
         "If it marks gaps, give --na-values={values}.",

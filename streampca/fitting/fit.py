@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from streampca import wording
+from streampca.bind.axis_notes import spare_axis
 from streampca.bind.inputs import Inputs
 from streampca.bind.prepared import PreparedRows
 from streampca.core.arrays import Array, Floats
@@ -511,7 +512,8 @@ def check_fittable(inputs: Inputs, *, pooled: bool = False) -> None:
     # The rows are not counted yet, so `Fit` checks again once it knows whether they are wide.
     route = Eigenproblem(options, None, inputs.planned_columns).route
     _check_parts(options, route, inputs.name, pooled)
-    check_solvable(None if pooled else inputs.rows, len(inputs.columns), options, inputs.name)
+    rows, axis = None if pooled else inputs.rows, spare_axis(inputs.first.array)
+    check_solvable(rows, len(inputs.columns), options, inputs.name, axis)
     check_solvable(None, inputs.planned_columns, options, "The choice of --top-variable")
 
 

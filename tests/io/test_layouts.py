@@ -1,5 +1,6 @@
 """Arrays whose axes, coordinates or levels leave open what the rows and the columns are."""
 
+import re
 from dataclasses import replace
 
 import h5py
@@ -105,3 +106,70 @@ def test_a_model_of_0_1_restores_scores_whose_times_it_took_as_numbers(monkeypat
     succeed("inverse old.h5 scores.nc -o restored.nc")
     restored = xarray.load_dataset("restored.nc", decode_times=False)["data"]
     assert_close(restored.values.reshape(24, 20), DATA, atol=1e-4)
+
+
+def advised(data, **options):
+    """Return the axes that a refusal gives for `--sample-axes`."""
+    with pytest.raises(InputError) as caught:
+        fit(data, **options)
+    return re.findall(r"\w+", re.search(r"sample.axes[ =]([^.]+)\.", str(caught.value))[1])
+
+
+@pytest.mark.parametrize("door", [saved, as_it_is])
+@pytest.mark.parametrize(
+    ("name", "times"),
+    [
+        ("time", None),
+        ("time", (np.arange(1950, 1974), {})),
+        ("year", (np.arange(1950, 1974), {})),
+        ("step", (np.arange(24) / 10, {"units": "years since 2000-01-01"})),
+        ("step", (np.arange(24.0), {"axis": "T"})),
+    ],
+)
+def test_time_last_is_a_doubt_without_dates_too(name, times, door):
+    array = field().rename(time=name).transpose("lat", "lon", name)
+    data = door(array.assign_coords({name: (name, *times)} if times else {}))
+    assert_exact(fit(data, sample_axes=advised(data)), DATA)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "energy y x",
+        "wavenumber y x",
+        "band row col",
+        "band line sample",
+        "channel height width",
+        "y x energy",
+        "rows columns depth",
+    ],
+)
+def test_an_image_s_bands_are_a_doubt_by_their_other_names(names):
+    names = names.split()
+    is_last = names[0] in ("y", "rows")
+    values = DATA.reshape(4, 6, 20) if is_last else DATA.T.reshape(20, 4, 6)
+    image = xarray.DataArray(values, dims=names)
+    assert_exact(fit(image, sample_axes=advised(image)), DATA)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "trial channel time",
+        "year month station",
+        "year lat lon",
+        "sample height width",
+        "image y x",
+        "time y energy",
+        "sample time height",
+    ],
+)
+def test_ordinary_layouts_raise_no_doubt(names):
+    assert_exact(fit(xarray.DataArray(DATA.reshape(24, 4, 5), dims=names.split())), DATA)
+
+
+@pytest.mark.parametrize("picked", [0, [0]])
+def test_the_remedy_for_a_lone_moment_works(picked):
+    days = np.arange(24).astype("M8[D]").astype("M8[ns]")
+    path = saved(field(time=days).isel(time=picked))
+    assert_exact(fit(path, sample_axes=advised(path)), DATA[0].reshape(4, 5))

@@ -188,7 +188,7 @@ def test_hyperspy():
     energy = model.to_xarray()["Energy loss"]
     assert (energy.values.tolist(), energy.units) == ([0.25, 0.75, 1.25], "eV")
     assert_exact(streampca.fit("a.hspy", sample_axes=axes, where="column>0.5"), PIXELS[:, 1:])
-    with pytest.raises(InputError, match="its Energy loss has other values"):
+    with pytest.raises(InputError, match="Energy loss = 100 to 101 eV are taken by place"):
         model.transform(hyperspy(offset=100))
 
 

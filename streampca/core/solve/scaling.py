@@ -21,12 +21,18 @@ from streampca.options.table import ALWAYS_RECORDED, SOLVING, Options
 _MIXED_FLOOR = 1e-6
 
 
-def check_solvable(rows: int | None, columns: int, options: Options, rows_name: str) -> None:
-    """Refuse a shape that cannot give the components asked for. `rows` may be unknown."""
+def check_solvable(
+    rows: int | None, columns: int, options: Options, rows_name: str, other_axis: str = ""
+) -> None:
+    """Refuse a shape that cannot give the components asked for.
+
+    `rows` may be unknown. `other_axis` is one along which the input would have more of them.
+    """
     if rows is not None and rows < 2:
+        other = f", or take them along another axis, as with --sample-axes {other_axis}"
         raise InputError(
             f"{rows_name} has {wording.count(rows, 'row')}, and a variance needs at least 2. "
-            "Give more rows."
+            f"Give more rows{other if other_axis else ''}."
         )
     chosen = min(columns, options.top_variable or columns)
     if options.n_components == "mle" and rows is not None and rows < chosen:
