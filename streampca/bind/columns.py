@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from streampca import wording
-from streampca.bind.arrays import BoundArray, given_weights
+from streampca.bind.arrays import BoundArray
 from streampca.bind.spec import COLUMN, TIME, Spec, Wanted, not_there
 from streampca.bind.tables import ID_NAME, text_notes
+from streampca.bind.weights import given_weight_notes, given_weights
 from streampca.core.arrays import ABSENT, Array
 from streampca.core.labels.columns import (
     FLOAT32_ROUNDING,
@@ -133,7 +134,11 @@ def choose_columns(
         )
         for holds, labels in left_out.items()
     ]
-    notes += [*doubts, *_range_notes(bound, options)]
+    notes += [
+        *doubts,
+        *_place_notes(bound, options),
+        *given_weight_notes(options.column_weights, bound.columns),
+    ]
     places, names = np.flatnonzero(wanted), bound.columns.names
     if names and bound.is_table and not options.columns:
         # A time may be a measurement. Its values tell, if no step changes them first.
@@ -152,19 +157,33 @@ def id_notes(owner: str, names: Iterable[str]) -> list[Finding]:
     return [finding("id-column.named", input=owner, columns=spelt, first=suspects[0])]
 
 
-def _range_notes(bound: BoundArray, options: Options) -> Iterator[Finding]:
-    """Warn of a range of places whose ends look like the numbers that name the columns."""
+def _place_notes(bound: BoundArray, options: Options) -> Iterator[Finding]:
+    """Doubt places, in a range or a list, that look like the numbers which name the columns."""
     lists = {"--columns": options.columns or (), "--exclude": options.exclude or ()}
-    ranges = [(flag, _RANGE.fullmatch(str(item))) for flag in lists for item in lists[flag]]
-    for flag, found in ranges:
-        if not found or (numbers := _numbers_of(bound)) is None:
+    names = set(bound.columns.names or ()) if any(lists.values()) else ()
+    for flag, items in lists.items():
+        ranges = list(filter(None, (_RANGE.fullmatch(str(item)) for item in items)))
+        listed = [int(each) for each in items if each not in names and _INDEX.fullmatch(str(each))]
+        if not (ranges or listed) or (numbers := _numbers_of(bound)) is None:
             continue
-        ends = [int(end) for end in found.groups()[:2] if end]
-        if ends and min(ends) > 0 and numbers.min() <= min(ends) <= numbers.max():
-            places = slice(*(int(end) if end else None for end in found.groups()))
-            taken = np.ma.compressed(numbers[places])
-            what = f"those from {taken[0]:g} to {taken[-1]:g}" if taken.size else "none"
-            yield finding("places", flag=flag, range=found[0], input=bound.name, meaning=what)
+        low, high = max(numbers.min(), 1), numbers.max()
+        for found in ranges:
+            ends = [int(end) for end in found.groups()[:2] if end]
+            if ends and low <= min(ends) <= high:
+                places = slice(*(int(end) if end else None for end in found.groups()))
+                taken = np.ma.compressed(numbers[places])
+                what = f"those from {taken[0]:g} to {taken[-1]:g}" if taken.size else "none"
+                yield finding("places", flag=flag, range=found[0], input=bound.name, meaning=what)
+        if listed and low <= min(listed) and max(listed) <= high:
+            taken, spelt = np.ma.compressed(numbers[listed]), ",".join(map(str, listed))
+            yield finding(
+                "places.listed",
+                flag=flag,
+                places=spelt,
+                input=bound.name,
+                meaning=wording.some([f"{each:g}" for each in taken]) or "none",
+                condition=f"{COLUMN}{'=' if flag == '--columns' else '!='}{spelt}",
+            )
 
 
 def _numbers_of(bound: BoundArray) -> Array | None:

@@ -15,6 +15,11 @@ OF_OPTIONS = {
         "in {input} it means {meaning}.",
         "If you meant the names, give --where 'column=LOW..HIGH'.",
     ),
+    "places.listed": doubt(
+        "{flag} {places} goes by the places of the columns, not by the numbers that name them, so "
+        "in {input} it means {meaning}.",
+        "If you meant the names, give --where '{condition}' instead.",
+    ),
     "spellings.condition": doubt(
         "--where lists a value of {label} that no {noun} has, though some differ from it only in "
         "case or spacing.",
@@ -32,6 +37,12 @@ OF_OPTIONS = {
         "--column-weights multiplies each column by {label}, so its variance counts by the square "
         "of that.",
         "To count it by area, give the square roots of the areas, or coslat.",
+    ),
+    "areas.given": doubt(
+        "--column-weights multiplies each column by {label}, which is named as an area, so its "
+        "variance counts by the square of that.",
+        "To count it by area, give the square roots under another name, as in "
+        "np.sqrt(areas).rename('root').",
     ),
     "weights.total": doubt(
         "--weights are taken for counts of rows, and they add up to {total:.4g} for {count}, so "
