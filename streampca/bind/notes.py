@@ -13,6 +13,7 @@ from streampca import wording
 from streampca.bind.axes import AxisGroup
 from streampca.bind.spec import Spec, missing_numbers
 from streampca.core.arrays import Array, as_dense
+from streampca.core.labels.labels import Labels
 from streampca.core.labels.units import canonical_units
 from streampca.core.model.data import Model, input_record
 from streampca.core.prepare.steps import RowStep, Step, wanted_kinds
@@ -20,6 +21,7 @@ from streampca.findings import Finding, finding
 from streampca.io.conventions.attributes import (
     CF_MARKERS,
     MARKERS,
+    float_limits,
     numbers_in,
     other_markers,
     plain_name,
@@ -31,7 +33,7 @@ from streampca.io.sources.views import RANGE_ATTRIBUTES
 # Each attribute is known in any case, and with any punctuation.
 _BOUNDS = ("validrange", "validmin", "validmax")
 _NEUTRAL = {"scalefactor": 1, "conversion": 1, "slope": 1, "addoffset": 0, "offset": 0}
-_SCALE, _ATTRIBUTE = "unapplied_scale", "{attribute} = {values}"
+_SCALE = "unapplied_scale"
 _OF_CF = (*CF_MARKERS, "scale_factor", "add_offset", *RANGE_ATTRIBUTES)
 _MOST_SHOWN = 8
 _BANDS_SAMPLED, _VALUES_SAMPLED = 8, 1 << 16
@@ -45,14 +47,16 @@ def array_notes(axes: Axes, features: AxisGroup, spec: Spec) -> Iterator[Finding
     yield from _gene_notes(features, spec)
     yield from _misfit_notes(array)
     yield from attribute_notes(array, spec)
-    yield from _sibling_notes(array.name, array.declared.masks, axes, spec)
+    yield from _sibling_notes(array, axes, spec)
 
 
 def declared_markers(array: LabelledArray, spec: Spec) -> set[float]:
     """Return the markers of missing values that an array declares, and `open` does not apply."""
     if spec.revision < 2:
         return set()
-    return {*array.declared.markers, *other_markers(array.attributes, _applied(array))}
+    markers = {*array.declared.markers, *other_markers(array.attributes, _applied(array))}
+    by_cf = (each for key in CF_MARKERS for each in numbers_in(array.attributes.get(key)))
+    return markers | float_limits([*markers, *by_cf, *missing_numbers(spec.options)])
 
 
 def attribute_notes(array: LabelledArray, spec: Spec) -> Iterator[Finding]:
@@ -99,19 +103,22 @@ def _scale_notes(
 
 def stored_scale(array: LabelledArray) -> dict[str, str]:
     """Return the attribute by which a model, and rows restored from it, record a scale."""
-    spelt = sorted(
-        _ATTRIBUTE.format(**details)
+    scales = (
+        details
         for name, values, details in _unapplied(array)
         if name in _NEUTRAL and set(values) != {_NEUTRAL[name]}
     )
-    text = " and ".join(spelt) or attribute_text(array.attributes, _SCALE)
+    text = _spelt_scales(scales) or attribute_text(array.attributes, _SCALE)
     return {_SCALE: text} if text else {}
 
 
 def unapplied_scale(notes: Iterable[Finding]) -> str:
     """Spell out the attributes that would scale an input's values, given its findings."""
-    scales = (each.details for each in notes if each.name == "scale")
-    return " and ".join(sorted(_ATTRIBUTE.format(**each) for each in scales)) or "none"
+    return _spelt_scales(each.details for each in notes if each.name == "scale") or "none"
+
+
+def _spelt_scales(details: Iterable[Mapping[str, Any]]) -> str:
+    return " and ".join(sorted(f"{each['attribute']} = {each['values']}" for each in details))
 
 
 def _applied(array: LabelledArray) -> tuple[str, ...]:
@@ -131,10 +138,8 @@ def _unapplied(array: LabelledArray) -> Iterator[tuple[str, list[float], dict[st
             yield name, values, {"input": array.name, "attribute": key, "values": spelt}
 
 
-def _sibling_notes(
-    name: str, beside: Mapping[str, tuple[int, ...]], axes: Axes, spec: Spec
-) -> Iterator[Finding]:
-    named = *spec.aside, *spec.named
+def _sibling_notes(array: LabelledArray, axes: Axes, spec: Spec) -> Iterator[Finding]:
+    named, beside = (*spec.aside, *spec.named), array.declared.masks
     for other in sorted(beside.keys() - {each.rpartition("/")[2] for each in named if each}):
         remedies = {
             axes.shape: "If it marks gaps, write those as NaN in a file without it.",
@@ -145,8 +150,16 @@ def _sibling_notes(
                 f"To use the columns where it is true, give --column-mask {other}."
             ),
         }
-        if remedy := remedies.get(beside[other]):
-            yield finding("masks", input=name, mask=other, remedy=remedy)
+        if (remedy := remedies.get(beside[other])) and not _has_fractions(array.find(other, ())):
+            yield finding("masks", input=array.name, mask=other, remedy=remedy)
+
+
+def _has_fractions(mask: Labels | None) -> bool:
+    """Tell whether an array that is named as a mask starts with shares or measurements instead."""
+    if not mask or mask.dtype.kind != "f":
+        return False
+    values = np.ma.compressed(next(mask.blocks(), np.empty(0)))
+    return bool((values[np.isfinite(values)] % 1).any())
 
 
 def _gene_notes(features: AxisGroup, spec: Spec) -> Iterator[Finding]:
@@ -203,10 +216,12 @@ def option_notes(array: LabelledArray, spec: Spec) -> Iterator[Finding]:
     """Yield findings about options that may not do to this input what the user expects."""
     options = spec.options
     for_counts = [kind.spelt() for kind in wanted_kinds(options, Step) if kind.for_counts]
-    if array.declared.is_logged and for_counts:
+    if not ((for_counts or options.top_variable) and array.declared.is_logged()):
+        return
+    if for_counts:
         steps = f"{' and '.join(for_counts)} {'are' if for_counts[1:] else 'is'}"
         yield finding("logged", input=array.name, steps=steps)
-    elif array.declared.is_logged and options.top_variable:
+    else:
         yield finding("ranked-logged", input=array.name)
 
 
@@ -230,7 +245,8 @@ def is_among_values(fill: Any, source: Source) -> bool:
     """Tell whether `fill` is an ordinary value of the data, as zero is among counts.
 
     Unwritten chunks give it in blocks. So it is ordinary if some value differs from all four of its
-    neighbours in being `fill` or not. Whole rows of it must likewise occur singly, or not at all.
+    neighbours in being `fill` or not. Whole rows of it must likewise occur singly, or not at all,
+    and so must whole columns.
     """
 
     def has_lone(flags: Array) -> bool:
@@ -243,6 +259,11 @@ def is_among_values(fill: Any, source: Source) -> bool:
     for start in {*starts[:: 1 + len(starts) // _BANDS_SAMPLED], *starts[-1:]}:
         values = source.read_once(start, start + min(step, total - start, most_rows))
         bands.append(as_dense(values) == fill)
+    if not any(map(has_lone, bands)):
+        return False
     blank_rows = [each.all(axis=1) for each in bands]
-    are_rows_usual = not any(map(np.any, blank_rows)) or any(map(has_lone, blank_rows))
-    return are_rows_usual and any(map(has_lone, bands))
+    blank_columns = [each.all(axis=0) for each in bands if not each.all()]
+    return all(
+        not any(map(np.any, lines)) or any(map(has_lone, lines))
+        for lines in (blank_rows, blank_columns, [np.all(blank_columns, axis=0)])
+    )

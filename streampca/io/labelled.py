@@ -108,7 +108,7 @@ class Declared:
     masks: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # with their shapes
     markers: tuple[float, ...] = ()  # of missing values, besides those that attributes give
     applied: tuple[str, ...] = ()  # the attributes, besides CF's, that `open` applies
-    is_logged: bool = False
+    is_logged: Callable[[], bool] = lambda: False  # which may read its first values
     has_own_pca: bool = False  # so that it is a finished dataset, and not on its way to one
     # The decoded CF bounds of each time that names some, or None where the input lacks them.
     bounds: Mapping[str, Labels | None] = field(default_factory=dict)

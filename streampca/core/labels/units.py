@@ -23,6 +23,11 @@ _SPELLINGS = {
     "hPa": "hpa mb mbar millibar",
     "W": "watt",
     "V": "volt",
+    "psu": "psu",
+    "ppm": "ppm",
+    "ppb": "ppb",
+    "ppmv": "ppmv",
+    "ppbv": "ppbv",
     "%": "percent",
     "1": "1 none dimensionles unitles fraction",
 }

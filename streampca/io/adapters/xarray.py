@@ -19,9 +19,16 @@ from streampca.errors import InputError
 from streampca.findings import Finding
 from streampca.io.adapters.arrays import held_array
 from streampca.io.conventions import cf
+from streampca.io.conventions.attributes import CF_MARKERS, float_limits, numbers_in
 from streampca.io.labelled import Declared, LabelledArray, Request, is_mask
 from streampca.io.objects import Results, Score, label_values
-from streampca.io.sources.views import RANGE_ATTRIBUTES, Packing, netcdf_fill, unused_range_note
+from streampca.io.sources.views import (
+    RANGE_ATTRIBUTES,
+    Packing,
+    is_empty_range,
+    netcdf_fill,
+    unused_range_note,
+)
 
 _DECODED = ("scale_factor", "add_offset", "_Unsigned")  # which xarray moves into `encoding`
 _UNDECODED = {"units": "", "calendar": "standard"}  # which a time's bounds share with it
@@ -206,7 +213,11 @@ def _with_mapping(data: Any) -> Any:
 
 
 def _aside(data: Any, request: Request) -> set[Any]:
-    return {*request.aside, *(_named_by(each, "bounds") for each in data.variables.values())}
+    return {*request.aside, *(_bounds_of(name, data.variables) for name in data.variables)}
+
+
+def _bounds_of(name: Any, beside: Any) -> str:
+    return cf.bounds_name(str(name), beside[name].attrs | beside[name].encoding, beside)
 
 
 def _named_by(variable: Any, attribute: str) -> Any:
@@ -255,6 +266,8 @@ def _valid_range(array: Any, name: str) -> dict[str, Any]:
     Arithmetic keeps an array's attributes, and drops its encoding.
     """
     encoding = array.encoding
+    if is_empty_range(array.attrs):
+        return {}
     if "dtype" not in encoding:
         raise ValueError("its values may have been changed since it was read from a file")
     if not (decoded := {key: encoding[key] for key in _DECODED if key in encoding}):
@@ -288,9 +301,9 @@ def _with_coordinates(
         return _as_labels(array.coords[name], {}, revision)
 
     def bounds(time: Any) -> Labels | None:
-        if (name := _named_by(time, "bounds")) not in beside:
+        if (name := _bounds_of(time.name, beside)) not in beside:
             return None
-        shared = {key: time.attrs.get(key, each) for key, each in _UNDECODED.items()}
+        shared = {key: _named_by(time, key) or each for key, each in _UNDECODED.items()}
         ends = beside[name].transpose(*time.dims, ..., missing_dims="ignore")
         return _as_labels(ends, shared, revision) if ends.shape == (*time.shape, 2) else None
 
@@ -318,7 +331,7 @@ def _with_coordinates(
             bounds={
                 str(name): bounds(each)
                 for name, each in dated.items()
-                if _named_by(each, "bounds") and cf.is_spanned(str(name), methods)
+                if _bounds_of(name, beside) and cf.is_spanned(str(name), methods)
             },
             unread_units={
                 str(name): times.not_understood(str(each.attrs.get("units", "")))
@@ -326,6 +339,9 @@ def _with_coordinates(
             },
             projection=Projection.of(mapping, beside[mapping].attrs) if mapping in beside else None,
             masks=masks,
+            markers=tuple(
+                float_limits(n for key in CF_MARKERS for n in numbers_in(array.encoding.get(key)))
+            ),
             unpacked=partial(_given_markers, array),
         ),
     )
@@ -339,12 +355,18 @@ def _as_labels(variable: Any, defaults: dict[str, str], revision: int) -> Labels
     }
     if values.size and hasattr(values.flat[0], "calendar"):
         values, attributes["calendar"] = times.from_dates(values)
-    elif not values.size and values.dtype == TEXT and (defaults or _named_by(variable, "bounds")):
+    elif not values.size and values.dtype == TEXT and (defaults or _had_dates(variable)):
         values = values.astype("M8[us]")  # as in the trial of `map_blocks`, which has no dates
     labels = Labels.of(str(variable.name), values, dimensions=variable.dims, attributes=attributes)
     if values.dtype.kind not in "iuf" or revision < 2:
         return labels
     return cf.as_times(labels, attributes.get("calendar", "standard").lower(), revision)
+
+
+def _had_dates(empty: Any) -> bool:
+    """Tell whether a coordinate that has been cut to no values is one of cftime's dates."""
+    is_indexed = any(isinstance(each, xarray.CFTimeIndex) for each in empty.indexes.values())
+    return bool(_named_by(empty, "bounds")) or (is_indexed and empty.name in empty.dims)
 
 
 def _is_time(coordinate: Any, revision: int) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -18,12 +18,13 @@ from streampca.io.sources.views import Gained, Packing
 CF_MARKERS = ("_FillValue", "missing_value")
 MARKERS = (  # as `plain_name` spells them
     *("dataignorevalue", "fillvalue", "fillval", "missingvalue", "codemissingvalue", "badvalue"),
-    *("nodata", "nodatavalue", "nodatavals"),
+    *("nodata", "nodatavalue", "nodatavals", "gdalnodata", "fmissingvalue", "missing"),
 )
 _CHANNEL_GAINS = "channel_conversion"
 _NWB_DEFAULTS = {"conversion": 1, "offset": 0}
 _NINES = re.compile(r"[-9]99+(\.(0|9+))?")
 _LEAST_EXTREME = 2**15 - 1
+_FLOAT_LIMITS = float(np.finfo("f4").max), float(np.finfo("f8").max)
 
 
 def plain_name(key: object) -> str:
@@ -45,13 +46,14 @@ def numbers_in(value: Any) -> list[float]:
 def other_markers(attributes: Mapping[str, Any], applied: Collection[str]) -> set[float]:
     """Return the values that attributes mark as missing, beyond those of the ones `applied`.
 
-    Two kinds are left out as uncertain: a fill of zero, which is many libraries' default, and
-    markers that differ from band to band.
+    Three kinds are left out as uncertain: a fill of zero, which is many libraries' default, markers
+    that differ from band to band, and a `missing` that may be a count or a flag.
     """
     markers = set()
     for key in attributes:
         if (name := plain_name(key)) in MARKERS and key not in applied:
             values = set(numbers_in(attributes[key]))
+            values = set(filter(_is_like_a_marker, values)) if name == "missing" else values
             is_default = name.startswith("fill") and values == {0}
             markers |= set() if is_default or (name == "nodatavals" and len(values) > 1) else values
     known = (
@@ -60,10 +62,24 @@ def other_markers(attributes: Mapping[str, Any], applied: Collection[str]) -> se
     return markers - set(known)
 
 
+def float_limits(markers: Iterable[float]) -> set[float]:
+    """Return the ends of a float's range that markers such as -3.40282e38 are roundings of."""
+    return {
+        math.copysign(limit, marker)
+        for marker in markers
+        for limit in _FLOAT_LIMITS
+        if 2**-25 < abs(abs(marker) / limit - 1) < 1e-3  # a closer one rounds to it anyway
+    }
+
+
+def _is_like_a_marker(number: Any) -> bool:
+    return bool(_NINES.fullmatch(str(number))) or abs(float(number)) >= _LEAST_EXTREME
+
+
 def with_fill(array: LabelledArray, store: Store, node: Node) -> LabelledArray:
     """Declare the value of an array's unwritten parts missing, if it is one such as -9999."""
     fill = store.fill(node)
-    if not fill or not (_NINES.fullmatch(str(fill)) or abs(float(fill)) >= _LEAST_EXTREME):
+    if not fill or not _is_like_a_marker(fill):
         return array
     if fill in Packing.of(node.attributes, node.dtype, fill, array.name).markers:
         return array

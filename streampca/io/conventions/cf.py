@@ -2,7 +2,7 @@
 
 import re
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -48,21 +48,22 @@ def annotated(array: LabelledArray, store: Store, node: Node, revision: int) -> 
         return decoded(store, named, revision) if named else None
 
     def beside() -> list[str]:
-        names = store.names_in(node.parent or "/") if node.path != "/" else []
-        arrays = filter(None, (_nearest(store, node, name) for name in names))
+        arrays = filter(None, (_nearest(store, node, name) for name in siblings))
         return [each.name for each in arrays if 0 < len(each.shape or ()) < rank]
 
     def bounds(clock: Node) -> Labels | None:
-        ends = _nearest(store, clock, clock.text("bounds") or "")
+        ends = _nearest(store, clock, bounds_name(clock.name, clock.attributes, siblings))
         if not ends or ends.shape != (*(clock.shape or ()), 2):
             return None
         shared = {key: text for key in ("units", "calendar") if (text := clock.text(key))}
         return decoded(store, replace(ends, attributes={**shared, **ends.attributes}), revision)
 
     methods = node.text("cell_methods") or ""
-    spanning = [each for each in dated if each.text("bounds") and is_spanned(each.name, methods)]
+    siblings = store.names_in(node.parent or "/") if node.path != "/" else []
+    bounded = (each for each in dated if bounds_name(each.name, each.attributes, siblings))
+    spanning = [each for each in bounded if is_spanned(each.name, methods)]
     declared = replace(
-        _declared_beside(store, node),
+        _declared_beside(store, node, siblings),
         scalar_times=[labels[each.path] for each in clocks if not each.shape],
         levels=[
             level
@@ -89,12 +90,9 @@ def annotated(array: LabelledArray, store: Store, node: Node, revision: int) -> 
     )
 
 
-def _declared_beside(store: Store, node: Node) -> Declared:
+def _declared_beside(store: Store, node: Node, siblings: Sequence[str]) -> Declared:
     """Find the masks that are kept beside an array."""
-    if node.path == "/":
-        return Declared()
-    names = [each for each in store.names_in(node.parent or "/") if each != node.name]
-    wanted = (each for each in names if is_mask(each))
+    wanted = (each for each in siblings if is_mask(each) and each != node.name)
     arrays = filter(None, (store.array(join_path(node.parent, each)) for each in wanted))
     masks = {each.name: each.shape or () for each in arrays}
     return Declared(masks=masks)
@@ -114,6 +112,15 @@ def mapping_name(grid_mapping: str | None) -> str:
 def is_clock(units: str, revision: int) -> bool:
     """Tell whether a coordinate's units are meant for times."""
     return " since " in units or (revision > 1 and times.are_of_dates(units))
+
+
+def bounds_name(name: str, attributes: Mapping[str, Any], beside: Container[str]) -> str:
+    """Return the name of a coordinate's bounds, or else "".
+
+    Tools drop the attribute that names them, so one of the usual names among those `beside` counts.
+    """
+    usual = () if "climatology" in attributes else (f"{name}_bnds", f"{name}_bounds")
+    return attribute_text(attributes, "bounds") or next((n for n in usual if n in beside), "")
 
 
 def is_vertical(name: str, attributes: Mapping[str, Any]) -> bool:

@@ -3,8 +3,10 @@
 SciPy and MATLAB lay out a sparse matrix in the same way.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -41,6 +43,8 @@ _LOOM_NAMES = {
     "cell": ("CellID", "obs_names", "cell_names", "cell_id"),
 }
 
+_LARGEST_LOG = 20  # about that of a million, in base 2
+
 
 def is_in_anndata(path: str | None) -> bool:
     """Tell whether a path names one of the matrices that AnnData keeps beside X."""
@@ -66,10 +70,26 @@ def annotated_anndata(
     array = _with_tables(
         array, store, ("obs", "var" if "var" in tables else None), 0, names, tables
     )
-    is_logged = inside == "X" and bool(store.node(f"{root}/uns/log1p"))
+    values = node.path if node.shape is not None else f"{node.path}/data"
+    has_log1p = bool(store.node(f"{root}/uns/log1p"))
+    is_logged = partial(
+        seems_logged, inside, has_log1p, lambda: next(store.blocks(values, None), ())
+    )
     has_own_pca = bool(store.node(f"{root}/uns/pca"))
     declared = replace(array.declared, is_logged=is_logged, has_own_pca=has_own_pca)
     return replace(array, declared=declared)
+
+
+def seems_logged(path: str, has_log1p: bool, first_values: Callable[[], Any]) -> bool:
+    """Tell whether the matrix at `path` in an AnnData is logged.
+
+    `uns/log1p` says that X is. The raw matrix and the layers may have been put aside before that or
+    after, so they count as logged if they start with fractions and with no large value.
+    """
+    if not (has_log1p and path.startswith(("raw", "layers/"))):
+        return has_log1p and path == "X"
+    values = np.nan_to_num(np.asarray(first_values(), np.float64))
+    return bool((values % 1).any() and values.max() < _LARGEST_LOG)
 
 
 def _index_name(table: Node) -> str:

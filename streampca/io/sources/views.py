@@ -86,14 +86,15 @@ class Packing:
 
     def within_range(self, attributes: Mapping[str, Any], dtype: np.dtype[Any]) -> "Packing":
         """Add the valid range, or raise `ValueError` with the reason that it cannot be used."""
-        if "valid_range" in attributes:
-            ends = list(np.ravel(attributes["valid_range"]))
-        else:
-            ends = [np.ravel(attributes.get(key, [None]))[0] for key in RANGE_ATTRIBUTES[1:]]
+        if is_empty_range(attributes):
+            return self
+        ends = _range_ends(attributes)
         kinds = {np.asarray(end).dtype.kind for end in ends if end is not None}
         if len(ends) != 2 or not kinds <= set("iuf"):
             raise ValueError("it is not a pair of numbers")
         if "f" in kinds and dtype.kind != "f" and self.is_scaled:
+            if self._is_all_within(ends, attributes.get("actual_range", ()), dtype):
+                return self
             raise ValueError("it lacks the packed values' type, and may be meant for unpacked ones")
         own = self.with_sign(np.empty(0, dtype)).dtype
         low, high = (
@@ -106,6 +107,29 @@ class Packing:
             low = None if low is None or low <= np.iinfo(own).min else low
             high = None if high is None or high >= np.iinfo(own).max else high
         return replace(self, low=low, high=high)
+
+    def _is_all_within(self, ends: Sequence[Any], actual: Any, dtype: np.dtype[Any]) -> bool:
+        """Tell whether a range of floats is for the unpacked values, and leaves out none of them.
+
+        It must hold all that the packing can give, or else the array's `actual_range`. Without an
+        offset, a range for the packed values might do so by chance.
+        """
+        if dtype.kind not in "iu":
+            return False
+        limits = np.iinfo(self.with_sign(np.empty(0, dtype)).dtype)
+        packed, actual = np.array([limits.min, limits.max], "f8"), np.ravel(actual)
+        low, high = (
+            -np.inf if ends[0] is None else ends[0],
+            np.inf if ends[1] is None else ends[1],
+        )
+
+        def holds(span: Array) -> bool:
+            return (
+                span.dtype.kind == "f" and span.size == 2 and low <= min(span) <= max(span) <= high
+            )
+
+        is_unpacked = bool(self.offset) or holds(packed)
+        return is_unpacked and (holds(packed * self.factor + self.offset) or holds(actual))
 
     def marking(self, numbers: Sequence[float], dtype: np.dtype[Any]) -> "Packing":
         """Add the user's missing-value markers.
@@ -162,6 +186,24 @@ class Packing:
         """View stored integers with the signedness that `_Unsigned` declares."""
         other = stored.dtype.str.translate(str.maketrans("iu", "ui"))
         return stored.view(other) if self.flips_sign else stored
+
+
+def _range_ends(attributes: Mapping[str, Any]) -> list[Any]:
+    if "valid_range" in attributes:
+        return list(np.ravel(attributes["valid_range"]))
+    return [np.ravel(attributes.get(key, [None]))[0] for key in RANGE_ATTRIBUTES[1:]]
+
+
+def is_empty_range(attributes: Mapping[str, Any]) -> bool:
+    """Tell whether a valid range was left unset, as from 1e20 to -1e20, and so says nothing.
+
+    Integers from 0 to -1 may be unsigned ones instead, and other ends may have been swapped.
+    """
+    ends = _range_ends(attributes)
+    if len(ends) != 2 or any(np.asarray(end).dtype.kind not in "iuf" for end in ends):
+        return False
+    low, high = map(float, ends)
+    return low == high or low == -high > 0
 
 
 def netcdf_fill(dtype: np.dtype[Any]) -> Any:
