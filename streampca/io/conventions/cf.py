@@ -2,8 +2,9 @@
 
 import re
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from streampca.core.labels import times
 from streampca.core.labels.columns import DESCRIPTIONS, Projection
 from streampca.core.labels.labels import TEXT, Labels, plain
 from streampca.io.conventions.store import Node, Store, join_path
-from streampca.io.labelled import Declared, LabelledArray, is_mask
+from streampca.io.labelled import Declared, LabelledArray, attribute_text, is_mask
 from streampca.io.sources.views import Packing, netcdf_fill
 
 # Attributes that name other arrays, as "lat lon" or as "area: cell_area".
@@ -28,6 +29,7 @@ _REFERENCES = (
 _BOUNDS = re.compile(r".*_(bnds|bounds|vertices)|(bnds|bounds|vertices)_.*")
 _POSITION_UNITS = re.compile(r"degrees?_?(north|east|N|E)")
 _OF_COORDINATES = (*DESCRIPTIONS, "axis", "positive")
+_VERTICAL = re.compile(r"p?lev(el)?|pressure(_level)?|isobaric.*|depth.?|height", re.I)
 
 
 def annotated(array: LabelledArray, store: Store, node: Node, revision: int) -> LabelledArray:
@@ -46,22 +48,31 @@ def annotated(array: LabelledArray, store: Store, node: Node, revision: int) -> 
         return decoded(store, named, revision) if named else None
 
     def beside() -> list[str]:
-        names = store.names_in(node.parent or "/") if node.path != "/" else []
-        arrays = filter(None, (_nearest(store, node, name) for name in names))
+        arrays = filter(None, (_nearest(store, node, name) for name in siblings))
         return [each.name for each in arrays if 0 < len(each.shape or ()) < rank]
 
     def bounds(clock: Node) -> Labels | None:
-        ends = _nearest(store, clock, clock.text("bounds") or "")
+        ends = _nearest(store, clock, bounds_name(clock.name, clock.attributes, siblings))
         if not ends or ends.shape != (*(clock.shape or ()), 2):
             return None
         shared = {key: text for key in ("units", "calendar") if (text := clock.text(key))}
         return decoded(store, replace(ends, attributes={**shared, **ends.attributes}), revision)
 
     methods = node.text("cell_methods") or ""
-    spanning = [each for each in dated if each.text("bounds") and is_spanned(each.name, methods)]
+    siblings = store.names_in(node.parent or "/") if node.path != "/" else []
+    bounded = (each for each in dated if bounds_name(each.name, each.attributes, siblings))
+    spanning = [each for each in bounded if is_spanned(each.name, methods)]
     declared = replace(
-        _declared_beside(store, node),
+        _declared_beside(store, node, siblings),
         scalar_times=[labels[each.path] for each in clocks if not each.shape],
+        levels=[
+            level
+            for each in found
+            if not each.shape
+            and each.dtype.kind in "iuf"
+            and is_vertical(each.name, each.attributes)
+            for level in np.ma.compressed(next(decoded(store, each, revision).blocks())).tolist()
+        ],
         bounds={each.name: bounds(each) for each in spanning},
         unread_units={each.name: times.not_understood(each.text("units") or "") for each in dated},
         projection=_projection(store, node),
@@ -79,12 +90,9 @@ def annotated(array: LabelledArray, store: Store, node: Node, revision: int) -> 
     )
 
 
-def _declared_beside(store: Store, node: Node) -> Declared:
+def _declared_beside(store: Store, node: Node, siblings: Sequence[str]) -> Declared:
     """Find the masks that are kept beside an array."""
-    if node.path == "/":
-        return Declared()
-    names = [each for each in store.names_in(node.parent or "/") if each != node.name]
-    wanted = (each for each in names if is_mask(each))
+    wanted = (each for each in siblings if is_mask(each) and each != node.name)
     arrays = filter(None, (store.array(join_path(node.parent, each)) for each in wanted))
     masks = {each.name: each.shape or () for each in arrays}
     return Declared(masks=masks)
@@ -104,6 +112,21 @@ def mapping_name(grid_mapping: str | None) -> str:
 def is_clock(units: str, revision: int) -> bool:
     """Tell whether a coordinate's units are meant for times."""
     return " since " in units or (revision > 1 and times.are_of_dates(units))
+
+
+def bounds_name(name: str, attributes: Mapping[str, Any], beside: Container[str]) -> str:
+    """Return the name of a coordinate's bounds, or else "".
+
+    Tools drop the attribute that names them, so one of the usual names among those `beside` counts.
+    """
+    usual = () if "climatology" in attributes else (f"{name}_bnds", f"{name}_bounds")
+    return attribute_text(attributes, "bounds") or next((n for n in usual if n in beside), "")
+
+
+def is_vertical(name: str, attributes: Mapping[str, Any]) -> bool:
+    """Tell whether a coordinate is a level of a field. A station's own altitude is none."""
+    is_declared = attribute_text(attributes, "axis") == "Z" or "positive" in attributes
+    return (is_declared or bool(_VERTICAL.fullmatch(name))) and not name.lower().startswith("alt")
 
 
 def is_spanned(time: str, cell_methods: str) -> bool:
