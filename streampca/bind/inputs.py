@@ -66,6 +66,7 @@ class BoundInput:
     match: Match
     row_table: RowTable
     computed: ComputedLabels | None
+    revised: int  # as for a `LabelledArray`
     sources: Sequence[Source] = ()
 
     @property
@@ -308,6 +309,7 @@ class _Matcher:
             match=found,
             row_table=bound.row_table,
             computed=computed,
+            revised=bound.array.revised,
         )
 
     def layout(self) -> str:

@@ -49,6 +49,10 @@ OF_INPUTS = {
         "{input} differ in their units ({units}), so the one with the largest numbers will "
         "prevail. Give --standardize, or weigh them with --column-weights."
     ),
+    "old-reading": doubt(
+        "{old} has rows that streampca 0.1 read, which read inputs like those of {new} otherwise.",
+        "If their inputs are alike, fit those of {old} again.",
+    ),
     "array-names": doubt(
         "Arrays of different names are taken for the same thing: {names}.",
         "If they are not, choose with --dataset.",

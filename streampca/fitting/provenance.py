@@ -74,6 +74,9 @@ def recorded_options(rows: PreparedRows) -> dict[str, Any]:
         recorded["shard"] = {"index": index, "count": count, "job": job, "version": version}
     inputs = rows.inputs
     carried = [name for option in CARRYING for name in rows.options.names_in(option)]
+    revised = max(
+        [each.revised for each in inputs.bound] + [each.revised for each in rows.whole.sources]
+    )
     recorded |= InputRecord(
         variables=inputs.first.variables,
         column_conditions=tuple(inputs.column_conditions),
@@ -82,6 +85,7 @@ def recorded_options(rows: PreparedRows) -> dict[str, Any]:
         row_grid=grid_text(rows.grid) if rows.grid and not rows.shard else None,
         measured_columns=inputs.measured,
         normalized_columns=inputs.spanned,
+        revised=revised if revised > 1 else None,
     ).as_options()
     periods = (
         {each for each in periods_of(inputs) if each and each.even_count} if rows.opened else ()

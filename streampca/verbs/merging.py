@@ -19,7 +19,7 @@ from streampca.core.arrays import Array, zeros
 from streampca.core.labels.columns import Columns, shared_attributes
 from streampca.core.labels.conditions import are_disjoint
 from streampca.core.labels.periods import PERIODS, Period
-from streampca.core.model.data import InputRecord, Model, Origin
+from streampca.core.model.data import InputRecord, Model, Origin, predates_doubts
 from streampca.core.prepare.column_steps import RegressOut
 from streampca.core.prepare.steps import NO_STEPS, Steps
 from streampca.core.reductions.moments import Moments, absorb_any
@@ -57,6 +57,7 @@ class Operand:
     notes: tuple[str, ...] = ()
     answers: frozenset[str] = frozenset()
     rows_masked: int = 0
+    old_version: str | None = None  # of streampca, if the model still reads its inputs as that did
     steps_digest: str = NO_STEPS.digest()  # of those that came before the sums
     is_joint: bool = False  # whether its moments take in covariates
     file_groups: tuple[str, ...] = ()  # the values of the label `file` among those
@@ -88,6 +89,7 @@ class Operand:
             columns=model.selection,
             used=model.used.astype(np.int64).tobytes(),
             rows_masked=model.rows_masked,
+            old_version=model.version if predates_doubts(model) else None,
             steps_digest=(model.steps.without(RegressOut) if is_joint else model.steps).digest(),
             is_joint=is_joint,
             file_groups=file_groups(model) if is_joint else (),
@@ -100,6 +102,11 @@ class Operand:
     @cached_property
     def periods(self) -> list[Period]:
         return list(starmap(Period, self.options.get(PERIODS, ())))
+
+    @property
+    def has_old_rows(self) -> bool:
+        """Whether 0.1 read any of its rows."""
+        return bool(self.old_version or InputRecord.among(self.options).oldest_revision)
 
     def steps(self) -> Steps:
         source = self.source
@@ -238,6 +245,13 @@ def span_notes(operands: list[Operand]) -> list[Finding]:
         note = finding("row-totals.merged", done=done, counts=wording.some(spelt))
         notes += [note] if spelt[1:] else []
     return notes
+
+
+def revision_notes(operands: list[Operand]) -> list[Finding]:
+    """Doubt rows that 0.1 read, beside rows of a kind that it read otherwise."""
+    old = [each.name for each in operands if each.has_old_rows]
+    new = [each.name for each in operands if InputRecord.among(each.options).revised]
+    return [finding("old-reading", old=wording.some(old, 3), new=new[0])] if old and new else []
 
 
 def _common_columns(operands: list[Operand]) -> Columns:
@@ -414,6 +428,7 @@ def merge(
     columns = check_mergeable(given, options)
     options = with_inherited(options, given)
     notes = overlap_notes(operands) + period_notes(operands) + span_notes(operands)
+    notes += revision_notes(operands)
     notes += dataset_notes(InputRecord.among(each.options).dataset for each in operands)
     notes += units_notes({each.columns.units: each.name for each in reversed(operands)})
     answers = options.answers.union(*(each.answers for each in given))
@@ -490,6 +505,13 @@ def _solved(
     }
     if periods := sorted({period for each in operands for period in each.periods}):
         agreed[PERIODS] = list(map(list, periods))
+    if all(each.old_version for each in operands):  # so it reads its inputs as they all do
+        model = replace(model, version=str(operands[0].old_version))
+    else:
+        agreed |= InputRecord(
+            revised=max(InputRecord.among(each.options).revised or 0 for each in operands),
+            oldest_revision=1 if any(each.has_old_rows for each in operands) else None,
+        ).as_options()
     origins = [origin for each in operands for origin in each.inputs]
     masked = sum(each.rows_masked for each in operands)
     return Provenance(origins, [*stored, *notes], masked).added_to(model, agreed)

@@ -433,6 +433,8 @@ class InputRecord:
     measured_columns: int | None = None  # behind any computed labels that steps go by
     normalized_columns: int | None = None  # in a row's total or norm, if a step takes that
     dataset: str | None = None  # the array's name, if all the inputs had the same
+    revised: int | None = None  # the `READING_REVISION` that changed how they are read, since 0.1
+    oldest_revision: int | None = None  # that read some of a merge's rows, if it is not the latest
 
     @classmethod
     def among(cls, options: Mapping[str, Any]) -> Self:
