@@ -1,11 +1,13 @@
 """Rows that would count twice or were read otherwise, ids among the data, and stale scores."""
 
 import json
+import re
 from dataclasses import replace
 
 import h5py
 import numpy as np
 import pandas as pd
+import pytest
 import xarray as xr
 
 import streampca
@@ -81,3 +83,138 @@ def test_a_merge_of_released_models_reads_as_they_do():
     gives("merge a.h5 b.h5", ROWS)
     succeed(f"transform m.h5 {recording('a.nwb', ROWS)} -o s.npy")
     assert_close(np.load("s.npy"), streampca.load("m.h5").transform(ROWS), atol=1e-6)
+
+
+def fitted_apart(names, options=""):
+    for at, name in enumerate(names.split()):
+        succeed(f"fit {name} {options} -o {at}.h5 --overwrite")
+    return "merge 0.h5 1.h5"
+
+
+def members(name, part, numbers=(1, 2)):
+    values = np.stack([ROWS, OTHERS])[:, part] + numbers[0]
+    coordinates = {"member": list(numbers), "time": MONTHS[:-1][part]}
+    xr.DataArray(values, coordinates, ("member", "time", "cell"), "tas").to_netcdf(name)
+    return name
+
+
+def stations(name, part):
+    index = pd.MultiIndex.from_product([MONTHS[part], ["north", "south"]], names=["day", "site"])
+    FRAME[: len(index)].set_index(index).to_parquet(name)
+    return name
+
+
+AXES, SHARED = "--sample-axes member,time", slice(40, None)
+OVERLAPS = {
+    "winters": (
+        lambda: [monthly("a", EARLY), monthly("b", SHARED, OTHERS)],
+        "--where time.season=DJF",
+    ),
+    "a month missing": (lambda: [monthly("a", np.r_[:5, 6:60]), monthly("b", SHARED, OTHERS)], ""),
+    "members": (lambda: [members("a", EARLY), members("b", SHARED)], AXES),
+    "winters of members": (
+        lambda: [members("a", EARLY), members("b", SHARED)],
+        f"{AXES} --where time.season=DJF",
+    ),
+    "stations": (lambda: [stations("a", slice(30)), stations("b", slice(20, 50))], ""),
+    "float32": (lambda: [monthly("a", EARLY), monthly("b", EARLY, ROWS.astype("f4"))], ""),
+    "other stamps": (lambda: [monthly("a", EARLY, ROWS, 1), monthly("b", SHARED, OTHERS, 0.5)], ""),
+    "lost bounds": (lambda: [monthly("a", EARLY, ROWS, 0), monthly("b", SHARED, OTHERS)], ""),
+    "revised end": (lambda: [monthly("a", EARLY), monthly("b", slice(54, 60), OTHERS)], ""),
+}
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("case", OVERLAPS)
+def test_fit_and_merge_doubt_the_same_overlaps(case, order):
+    write, options = OVERLAPS[case]
+    names = " ".join(write()[::order])
+    doubt(f"fit {names} {options} -o m.h5", "repeats")
+    doubt(f"{fitted_apart(names, options)} -o m.h5", "repeats")
+
+
+DISTINCT = {
+    "a shared stamp": (
+        lambda: [monthly("a", EARLY, stamps=1), monthly("b", LATE, stamps=0)],
+        "",
+        ROWS,
+    ),
+    "seasons": (lambda: [monthly("a", IS_WINTER), monthly("b", ~IS_WINTER)], "", ROWS),
+    "a member that lacks a month": (
+        lambda: [monthly("a", np.r_[:5, 6:60]), monthly("b", EARLY, OTHERS)],
+        "",
+        np.vstack([ROWS[:5], ROWS[6:60], OTHERS[EARLY]]),
+    ),
+    "other members": (
+        lambda: [members("a", EARLY), members("b", SHARED, (3, 4))],
+        AXES,
+        np.vstack([ROWS[EARLY] + 1, OTHERS[EARLY] + 1, ROWS[SHARED] + 3, OTHERS[SHARED] + 3]),
+    ),
+}
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("case", DISTINCT)
+def test_fit_and_merge_pass_the_same_distinct_rows(case, order):
+    write, options, rows = DISTINCT[case]
+    names = " ".join(write()[::order])
+    gives(f"fit {names} {options}", rows)
+    gives(fitted_apart(names, options), rows)
+
+
+@pytest.mark.parametrize("is_uneven", [False, True])
+def test_a_long_series_is_recorded_in_few_bytes(is_uneven):
+    random = np.random.default_rng(0)
+    hours = np.arange(200_000) * 3600 + is_uneven * random.integers(0, 3000, 200_000)
+    data = xr.DataArray(sample(200_000, 2), {"time": hours.astype("M8[s]")}, ("time", "cell"))
+    early, late = streampca.fit(data[:100_010]), streampca.fit(data[100_000:])
+    assert len(json.dumps(early.options["periods"])) < (4200 if is_uneven else 200)
+    with pytest.raises(streampca.InputError, match="overlap in time"):
+        streampca.merge([early, late])
+    assert_exact(streampca.merge([early, streampca.fit(data[100_010:])]), data.values)
+
+
+def test_the_times_of_events_are_not_recorded():
+    seconds = np.random.default_rng(0).choice(10**6, 120, replace=False)
+    assert "periods" not in streampca.fit(FRAME.set_index(seconds.astype("M8[s]"))).options
+
+
+@pytest.mark.parametrize("options", ["", AXES])
+def test_times_that_recur_in_one_array(options):
+    (members if options else monthly)("joined.nc", np.r_[:60, 40:120])
+    rows = np.vstack([ROWS, OTHERS]) + 1 if options else ROWS
+    message = doubt(f"fit joined.nc {options} -o m.h5", "repeats")
+    assert re.search("time of 20 steps.*2003-05-01.*drop_duplicates", message)
+    gives(f"fit joined.nc {options} --where time>=2005", rows[np.arange(len(rows)) % 120 >= 60])
+    with pytest.raises(streampca.InputError, match="time of 20 steps"):
+        streampca.fit(xr.load_dataarray("joined.nc"), sample_axes="time")
+    xr.load_dataset("joined.nc").drop_duplicates("time").to_netcdf("once.nc")
+    gives(f"fit once.nc {options}", rows)
+
+
+def test_times_may_recur_in_a_table_or_along_another_axis():
+    times = MONTHS[:60].repeat(2)
+    assert_exact(streampca.fit(FRAME.set_index(times)), ROWS)
+    assert_exact(streampca.fit(xr.DataArray(ROWS, {"time": ("obs", times)}, ("obs", "v"))), ROWS)
+
+
+@pytest.mark.parametrize("winter", ["time.season=DJF", "time.month=12..2"])
+def test_a_season_merges_with_other_months(winter):
+    succeed(f"fit {monthly('a.nc', slice(None))} --where {winter} -o a.h5")
+    succeed("fit a.nc --where time.month=2..11 -o b.h5")
+    assert "meets the --where of both" in invoke("merge a.h5 b.h5 -o m.h5").stderr
+    succeed("fit a.nc --where time.month=3..11 -o b.h5 --overwrite")
+    gives("merge a.h5 b.h5", ROWS)
+
+
+def test_models_of_the_same_rows_packed_otherwise():
+    FRAME.to_parquet("a")
+    FRAME.sample(frac=1, random_state=0).to_parquet("b", index=False)
+    assert "leave one out" in doubt(f"{fitted_apart('a b')} -o m.h5", "repeats")
+    gives("merge 0.h5", ROWS)
+    gives("merge 0.h5 1.h5 --allow repeats", np.vstack([ROWS, ROWS]))
+
+
+def test_models_of_rows_that_were_standardized_apart_are_no_copies():
+    parts = [(each - each.mean(0)) / each.std(0) for each in (ROWS, OTHERS)]
+    assert_exact(streampca.merge([streampca.fit(each) for each in parts]), np.vstack(parts))

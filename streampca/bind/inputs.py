@@ -13,6 +13,7 @@ import numpy as np
 
 from streampca import wording
 from streampca.bind.arrays import BoundArray
+from streampca.bind.clocks import TimeAxis
 from streampca.bind.columns import (
     Allowed,
     Match,
@@ -66,6 +67,7 @@ class BoundInput:
     match: Match
     row_table: RowTable
     computed: ComputedLabels | None
+    time_axis: TimeAxis | None
     revised: int  # as for a `LabelledArray`
     sources: Sequence[Source] = ()
 
@@ -309,6 +311,7 @@ class _Matcher:
             match=found,
             row_table=bound.row_table,
             computed=computed,
+            time_axis=TimeAxis.of(bound),
             revised=bound.array.revised,
         )
 

@@ -1,11 +1,13 @@
-"""The search for stacked inputs that overlap in time or share ids, and so count some rows twice.
+"""The search for times and ids that recur among the inputs, and so count some rows twice.
 
 Each row's labels are hashed. Past some number of rows only the smallest hashes are kept, which are
 those of the same labels in every input, along with the hashes of each input's first and last rows.
 """
 
 import hashlib
+import zlib
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 import numpy as np
 
@@ -13,27 +15,50 @@ from streampca import wording
 from streampca.bind.inputs import BoundInput, Inputs
 from streampca.bind.row_table import RowTable
 from streampca.bind.spec import FILE
+from streampca.bind.times import the_time
 from streampca.core.arrays import Array, as_dense
 from streampca.core.labels.labels import LABELS_AT_ONCE, TEXT, Labels, in_step
-from streampca.core.labels.periods import Period
+from streampca.core.labels.periods import Period, ticks_in
 from streampca.findings import Finding, finding
 from streampca.options.table import Options, Role
 from streampca.sizes import SIZES
 from streampca.storage.places import Place
 
 _MOST_NAMED, _MOST_COMPARED = 3, 8
+_MOST_STEPS = 1 << 19  # of one array, among which a time is found twice
 _SEEN = np.dtype([("hash", "u8"), ("input", "i4"), ("row", "i8"), ("is_edge", "?")])
 
 
 def repeat_notes(inputs: Inputs) -> list[Finding]:
-    """Doubt rows of different opened inputs that have the same times, names or ids.
+    """Doubt rows of the opened inputs that seem to count twice."""
+    notes = [note for each in inputs.bound for note in _own_time_notes(each)]
+    return notes + _shared_label_notes(inputs) if inputs.bound[1:] else notes
 
-    They are no repeats if their values differ, unless they are times of which only some are shared.
-    So the members of an ensemble pass, and so do barcodes that recur among samples.
+
+def _own_time_notes(bound: BoundInput) -> Iterator[Finding]:
+    """Doubt a time that recurs along an axis, as where files that overlap were joined."""
+    if not (axis := bound.time_axis) or axis.stamps.shape[0] < 2:
+        return
+    times = axis.kept(axis.middles or axis.stamps, bound.row_table)
+    blocks = islice(ticks_in(times), _MOST_STEPS // LABELS_AT_ONCE)
+    ticks = np.concatenate([np.empty(0, np.int64), *blocks])
+    ticks.sort()
+    if (again := ticks[1:][ticks[1:] == ticks[:-1]]).size:
+        examples = times.as_text(np.unique(again)[:_MOST_NAMED].view("M8[us]"))
+        count, quoting = wording.count(len(again), "step"), f"starting with {', '.join(examples)}"
+        yield finding("repeats.times", quoting, input=bound.name, time=times.name, count=count)
+
+
+def _shared_label_notes(inputs: Inputs) -> list[Finding]:
+    """Doubt rows of different inputs that have the same times, names or ids.
+
+    They are no repeats if their values differ, unless the inputs' periods clash. So the members of
+    an ensemble pass, and so do barcodes that recur among samples.
     """
-    if len(opened := inputs.bound) < 2:
-        return []
-    keys = _keys(inputs)
+    opened, stamped = inputs.bound, _keys(inputs)
+    keys = stamped
+    if all(each.time_axis and each.time_axis.middles for each in opened if each.count):
+        keys = list(map(_by_middles, opened, stamped))
     first_with = {each.address or at: at for at, each in reversed(list(enumerate(opened)))}
     distinct = [at for at in sorted(first_with.values()) if keys[at]]  # others have their own note
     seen, is_whole = _sample(keys, distinct if distinct[1:] else [])
@@ -43,36 +68,62 @@ def repeat_notes(inputs: Inputs) -> list[Finding]:
         return []
     order = seen[1:][again].argsort(order=["input", "row"])
     earlier, later = seen[:-1][again][order], seen[1:][again][order]
-    names = [opened[at].name for at in np.union1d(earlier["input"], later["input"])]
-    examples = [_spelt(keys[each["input"]], int(each["row"])) for each in later[:_MOST_NAMED]]
+    sharing = np.union1d(earlier["input"], later["input"]).tolist()
+    names = [opened[at].name for at in sharing]
+    examples = [_spelt(stamped[each["input"]], int(each["row"])) for each in later[:_MOST_NAMED]]
     kinds = " and ".join(each.name for each in keys[later["input"][0]])
     count = ("" if is_whole else "at least ") + wording.count(len(later), "row")
     compared = np.linspace(0, len(later) - 1, min(len(later), _MOST_COMPARED)).astype(int)
     are_same = any(_are_alike(opened, earlier[at], later[at]) for at in compared)
-    in_later = seen[np.isin(seen["input"], later["input"]) & ~seen["is_edge"]]
-    is_partial = len(in_later) > (~later["is_edge"]).sum()
-    are_times = _are_steps_in_time(keys[later["input"][0]])
-    key = "repeats.rows" if are_same or (are_times and is_partial) else "shared-labels"
+    periods = {at: _period(opened[at], stamped[at]) for at in sharing}
+    pairs = set(zip(earlier["input"].tolist(), later["input"].tolist(), strict=True))
+    both = ((periods[first], periods[second]) for first, second in pairs)
+    clash = any(one and other and one.clashes_with(other) for one, other in both)
+    key = "repeats.rows" if are_same or clash else "shared-labels"
     quoting = f"starting with {', '.join(examples)}"
     return [finding(key, quoting, inputs=wording.some(names, 5), labels=kinds, count=count)]
 
 
-def _are_steps_in_time(keys: Sequence[Labels]) -> bool:
-    """Tell whether rows follow a clock. The times of events may coincide by chance, or in runs."""
-    clocks = [each for each in keys if each.dtype.kind == "M"]
-    if not clocks:
-        return False
-    steps = np.diff(np.unique(first := np.ma.compressed(next(clocks[0].blocks()))).view(np.int64))
-    is_told_apart = bool(keys[1:]) or len(steps) + 1 == len(first)
-    return is_told_apart and (not steps.size or np.mean(steps < 1.5 * steps.min()) > 0.5)
-
-
 def periods_of(inputs: Inputs) -> list[Period | None]:
-    """Return the period of each opened input, or None unless times alone tell its rows apart."""
-    return [
-        Period.of(keys[0]) if len(keys) == 1 and keys[0].dtype.kind == "M" else None
-        for keys in _keys(inputs)
-    ]
+    """Return the period of each opened input, or None unless times help to tell its rows apart."""
+    return list(map(_period, inputs.bound, _keys(inputs)))
+
+
+def _period(bound: BoundInput, keys: Sequence[Labels]) -> Period | None:
+    if not (bound.count and (time := _time_among(keys, bound))):
+        return None
+    table, axis = bound.row_table, bound.time_axis
+    # Any other label along an array's time changes with it, and so names no series.
+    others = [e for e in keys if e is not time and (not axis or e.name in table.dimensions)]
+    series = zlib.crc32(_spelt(others, 0).encode(errors="replace")) >> 8
+    if not axis:
+        return Period.of(time, None, series, are_events=_are_events(time, bool(others)))
+    middles = axis.middles and axis.kept(axis.middles, table)
+    return Period.of(axis.kept(axis.stamps, table), middles, series, are_events=False)
+
+
+def _time_among(keys: Sequence[Labels], bound: BoundInput) -> Labels | None:
+    times, axis = [each for each in keys if each.dtype.kind == "M"], bound.time_axis
+    named = [each for each in times if axis and each.name == axis.stamps.name]
+    return next(iter(named), None) or the_time(times) or next(iter(times), None)
+
+
+def _by_middles(bound: BoundInput, keys: list[Labels]) -> list[Labels]:
+    """Return an input's identifying labels, with the middles of its time's bounds for the time."""
+    axis, time = bound.time_axis, _time_among(keys, bound)
+    if not (axis and axis.middles):
+        return keys
+    return [axis.for_rows(axis.middles, bound.row_table) if e is time else e for e in keys]
+
+
+def _are_events(times: Labels, has_other_labels: bool) -> bool:
+    """Tell whether rows follow no clock. The times of events may coincide by chance, or in runs."""
+    first = np.sort(next(ticks_in(times), np.empty(0, np.int64)))
+    steps = np.diff(first)
+    if not (has_other_labels or steps.all()):
+        return True
+    steps = steps[steps > 0]
+    return bool(steps.size and np.mean(steps < 1.5 * steps.min()) <= 0.5)
 
 
 def _keys(inputs: Inputs) -> list[list[Labels]]:

@@ -24,6 +24,10 @@ OF_INPUTS = {
         "of them count.",
         "If they are the same rows, take the repeats out.",
     ),
+    "repeats.times": doubt(
+        "{input}: the {time} of {count} is also that of an earlier one. All of them count.",
+        "If they are the same rows, take the repeats out, as xarray's drop_duplicates does.",
+    ),
     "repeats.merged": doubt(
         "{one} and {other} chose among the same rows of {input}. Any row that meets the --where "
         "of both counts twice.",
@@ -32,6 +36,10 @@ OF_INPUTS = {
     "repeats.periods": doubt(
         "{one} and {other} overlap in time, so the rows of those times count twice.",
         "If they are the same rows, fit one again with a --where on the time that leaves them out.",
+    ),
+    "repeats.sums": doubt(
+        "{one} and {other} have as many rows and, but for rounding, the same sums.",
+        "If they were fitted on copies of the same rows, leave one out.",
     ),
     "shared-labels": fact(
         "{inputs} share the {labels} of {count}, with other values. All of them count."

@@ -11,7 +11,7 @@ from streampca.bind.prepared import PreparedRows
 from streampca.bind.repeats import periods_of
 from streampca.core.arrays import Array
 from streampca.core.labels.columns import grid_text
-from streampca.core.labels.periods import PERIODS
+from streampca.core.labels.periods import periods_as_options
 from streampca.core.model.data import (
     FEWEST_GOOD_DIGITS,
     REFINED,
@@ -87,11 +87,7 @@ def recorded_options(rows: PreparedRows) -> dict[str, Any]:
         normalized_columns=inputs.spanned,
         revised=revised if revised > 1 else None,
     ).as_options()
-    periods = (
-        {each for each in periods_of(inputs) if each and each.even_count} if rows.opened else ()
-    )
-    if periods:
-        recorded[PERIODS] = list(map(list, sorted(periods)))
+    recorded |= periods_as_options(periods_of(inputs) if rows.opened else ())
     if rows.options.top_variable:
         recorded["ranked_by"] = "dispersion" if ranks_by_dispersion(rows.options) else "variance"
     return recorded

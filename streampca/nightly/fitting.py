@@ -9,7 +9,7 @@ from streampca import wording
 from streampca.bind.notes import dataset_notes
 from streampca.bind.prepared import rows_to_fit
 from streampca.core.labels.columns import Columns
-from streampca.core.labels.periods import PERIODS
+from streampca.core.labels.periods import periods_as_options
 from streampca.core.model.data import Model
 from streampca.core.prepare.column_steps import FillAbsent
 from streampca.core.prepare.steps import needs_survey
@@ -81,8 +81,7 @@ def _fitted(
         rows_masked=sum(entry.rows_masked for entry in entries),
     )
     model = fit.run(runner, provenance)
-    periods = {each.period for each in entries if each.period and each.period.even_count}
-    recorded = {PERIODS: list(map(list, sorted(periods)))} if periods else {}
+    recorded = periods_as_options(each.period for each in entries)
     model = replace(model, options={**model.options, **recorded})
     if runner.ages:  # the moments are the last to be merged
         model = replace(model, options={**model.options, "effective_rows": cache.effective_rows})

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import product, starmap
+from itertools import pairwise, product, starmap
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from streampca.bind.spec import file_groups
 from streampca.core.arrays import Array, zeros
 from streampca.core.labels.columns import Columns, shared_attributes
 from streampca.core.labels.conditions import are_disjoint
-from streampca.core.labels.periods import PERIODS, Period
+from streampca.core.labels.periods import Period, periods_among, periods_as_options
 from streampca.core.model.data import InputRecord, Model, Origin, predates_doubts
 from streampca.core.prepare.column_steps import RegressOut
 from streampca.core.prepare.steps import NO_STEPS, Steps
@@ -41,6 +41,10 @@ from streampca.options.table import RECORDED, SOLVING, Options
 from streampca.storage import paths
 from streampca.storage.places import Place
 from streampca.verbs.job import Caller, DryRun, Outcome, Outputs, model_target_named
+
+_FEWEST_COMPARED = 10  # rows, since fewer can have the same sums by chance
+_MOST_SKETCHED = 16  # groups of columns
+_MOST_ROUNDING = 3e-3  # of a value in another format, as a share of its column's spread
 
 
 @dataclass(frozen=True)
@@ -101,7 +105,7 @@ class Operand:
 
     @cached_property
     def periods(self) -> list[Period]:
-        return list(starmap(Period, self.options.get(PERIODS, ())))
+        return periods_among(self.options)
 
     @property
     def has_old_rows(self) -> bool:
@@ -356,17 +360,14 @@ def overlap_notes(operands: list[Operand]) -> list[Finding]:
 
 
 def period_notes(operands: list[Operand]) -> list[Finding]:
-    """Doubt models whose rows have some of the same times, unless they span just the same."""
-    by_span: dict[tuple[int, int], Operand] = {}  # so the members of an ensemble count as one
-    for operand in operands:
-        if own := operand.periods:
-            by_span.setdefault((min(p.first for p in own), max(p.last for p in own)), operand)
-    owned = [(period, each) for each in by_span.values() for period in each.periods]
+    """Doubt models whose periods of one series clash."""
+    # The members of an ensemble count as one, since there may be thousands.
+    owned = list({period: each for each in reversed(operands) for period in each.periods}.items())
     spans = ((period.first, period.last + 1, at) for at, (period, _) in enumerate(owned))
     pairs = {}
     for earlier, later, *_ in _overlaps(spans):
         (ours, one), (theirs, other) = owned[earlier], owned[later]
-        if one is not other and ours.is_in_step_with(theirs):
+        if ours.series == theirs.series and ours.clashes_with(theirs):
             pairs[one.name, other.name] = one, other
     on_columns = _on_columns(operands)
     return [
@@ -448,9 +449,11 @@ def merge(
         return DryRun(plan, options, name, rows, len(columns))
 
     def make() -> Model:
-        model = with_answers(
-            _solved(operands, columns, options, name, notes, caller.observer), answers
-        )
+        moments, twins = _pooled(operands)
+        caller.observer.note(*twins, allowing=answers)
+        found = [*notes, *twins]
+        model = _solved(moments, operands, columns, options, name, found, caller.observer)
+        model = with_answers(model, answers)
         caller.observer.note(*model_notes(model), allowing=answers)
         return model
 
@@ -485,6 +488,7 @@ def _plan(
 
 
 def _solved(
+    moments: Moments,
     operands: list[Operand],
     columns: Columns,
     options: Options,
@@ -492,7 +496,6 @@ def _solved(
     notes: Sequence[Finding],
     observer: Observer,
 ) -> Model:
-    moments = _pooled(operands)
     scaling = scaling_of(moments, options, name, columns, operands[0].steps())
     with observer.uninterruptible(moments.columns):
         model = finished(solve(moments, scaling, options), options)
@@ -503,8 +506,7 @@ def _solved(
         for key in _AGREED
         if key in first and all(each.get(key) == first[key] for each in others)
     }
-    if periods := sorted({period for each in operands for period in each.periods}):
-        agreed[PERIODS] = list(map(list, periods))
+    agreed |= periods_as_options(period for each in operands for period in each.periods)
     if all(each.old_version for each in operands):  # so it reads its inputs as they all do
         model = replace(model, version=str(operands[0].old_version))
     else:
@@ -517,8 +519,9 @@ def _solved(
     return Provenance(origins, [*stored, *notes], masked).added_to(model, agreed)
 
 
-def _pooled(operands: list[Operand]) -> Moments:
-    total = None
+def _pooled(operands: list[Operand]) -> tuple[Moments, list[Finding]]:
+    """Return the moments of all the rows, and doubts about models that seem to have the same."""
+    total, sketches = None, []
     first_seen: dict[tuple[int, int], Operand] = {}
     for operand in operands:
         moments = operand.moments(to_use_up=total is not None)
@@ -530,6 +533,28 @@ def _pooled(operands: list[Operand]) -> Moments:
                 f"{twin.name} and {operand.name} were fitted on the same rows, which would "
                 "count twice. Leave one out."
             )
+        if "shard" not in operand.options and moments.count >= _FEWEST_COMPARED:
+            sketches.append((moments.count, *_sketch(moments), operand.name))
         total = moments if total is None else absorb_any(total, moments)
     assert total is not None
-    return total
+    sketches.sort(key=lambda each: (each[0], each[1].sum()))  # which brings twins together
+    return total, [
+        finding("repeats.sums", one=one, other=other)
+        for (count, ours, slack, one), (their_count, theirs, _, other) in pairwise(sketches)
+        if count == their_count and (np.abs(ours - theirs) <= slack).all()
+    ]
+
+
+@np.errstate(all="ignore")
+def _sketch(moments: Moments) -> tuple[Array, Array]:
+    """Fold means, spreads and correlations into a few numbers, and say how far a copy's may differ.
+
+    Two samples of n rows differ by about 1 / √n of the spread, and two copies by far less.
+    """
+    roots = np.sqrt(moments.gram.diagonal())
+    correlations = np.r_[moments.gram.diagonal(1) / roots[1:] / roots[:-1], 0]
+    numbers = np.nan_to_num([moments.shift, np.log(roots), correlations], posinf=0, neginf=0)
+    variances = np.array([roots**2 / moments.weight, roots > 0, roots > 0])
+    starts = np.unique(np.linspace(0, len(roots) - 1, _MOST_SKETCHED).astype(int))
+    folded, variances = (np.add.reduceat(each, starts, axis=1) for each in (numbers, variances))
+    return folded, _MOST_ROUNDING * np.sqrt(variances / moments.count) + 1e-14 * np.abs(folded)

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
+from datetime import date
 from fnmatch import translate
 from itertools import product
 from typing import Any
@@ -123,7 +124,11 @@ def loosely(text: str) -> str:
 def are_disjoint(one: Condition, other: Condition) -> bool:
     """Tell whether the conditions' own text shows that no label can meet both."""
     if one.name != other.name:
-        return False
+        (time, _, part), (other_time, _, other_part) = (
+            each.name.rpartition(".") for each in (one, other)
+        )
+        by_months = time and time == other_time and {part, other_part} == {"month", "season"}
+        return bool(by_months) and not (_months_of(one) & _months_of(other)).any()
     if "!=" in (one.operator, other.operator):
         listed, excluded = sorted((one, other), key=lambda each: each.operator == "!=")
         return listed.operator == "=" and set(_items_of(listed)) <= set(_items_of(excluded))
@@ -133,6 +138,14 @@ def are_disjoint(one: Condition, other: Condition) -> bool:
         return False
     pairs = product(_spans_of(one), _spans_of(other))
     return all(_is_before(first, second) or _is_before(second, first) for first, second in pairs)
+
+
+def _months_of(condition: Condition) -> Array:
+    """Tell which of the twelve months meet a condition on a time's month or season."""
+    values = np.arange(1, 13)
+    if condition.name.endswith(".season"):
+        values = np.array([times.part_of(date(2000, each, 1), "season") for each in values], TEXT)
+    return Sieve(condition).passes(values, Labels.of(condition.name, values), "the months")
 
 
 def _items_of(condition: Condition) -> list[str]:
@@ -146,8 +159,11 @@ def _spans_of(condition: Condition) -> list[tuple[str, str]]:
         return [("", value) if "<" in condition.operator else (value, "")]
     ends = (item.partition("..") for item in _items_of(condition))
     spans = [(low, high or low) for low, _, high in ends]
-    # A range that runs backwards wraps round, as over the turn of a year.
-    return [("", "") if _is_less(high, low) else (low, high) for low, high in spans]
+    forward = [(low, high) for low, high in spans if not _is_less(high, low)]
+    backward = [each for each in spans if each not in forward]
+    if condition.name.endswith(_CYCLIC):  # so it wraps round, as over the turn of a year
+        return forward + [each for low, high in backward for each in ((low, ""), ("", high))]
+    return [("", "")] if backward else forward
 
 
 def _is_before(first: tuple[str, str], second: tuple[str, str]) -> bool:
