@@ -218,3 +218,17 @@ def test_models_of_the_same_rows_packed_otherwise():
 def test_models_of_rows_that_were_standardized_apart_are_no_copies():
     parts = [(each - each.mean(0)) / each.std(0) for each in (ROWS, OTHERS)]
     assert_exact(streampca.merge([streampca.fit(each) for each in parts]), np.vstack(parts))
+
+
+def test_models_and_blocks_on_another_axis():
+    def spectra(part, first):
+        return xr.DataArray(ROWS[part], {"energy": first + np.arange(4) / 2}, ("row", "energy"))
+
+    early, shifted, late = spectra(EARLY, 1.25), spectra(LATE, 7.25), spectra(LATE, 1.25)
+    for pool in (
+        lambda p: streampca.merge(list(map(streampca.fit, p))),
+        lambda p: streampca.fit(iter(p)),
+    ):
+        with pytest.raises(streampca.InputError, match=r"energy = 7\.25.*on one axis"):
+            pool([early, shifted])
+        assert_exact(pool([early, late]), ROWS)

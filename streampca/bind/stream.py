@@ -138,4 +138,8 @@ class Stream:
                 f"{block.name} has other columns than the first: it lacks "
                 f"{wording.some(found.absent)}. Make them alike."
             )
+        if found.mismatch:
+            (theirs, ours), owner = found.mismatch, self._wanted.owner
+            note = finding("coordinates", inputs=block.name, theirs=theirs, ours=ours, owner=owner)
+            self._keep([note])
         return found.take

@@ -16,7 +16,7 @@ from streampca import wording
 from streampca.bind.notes import dataset_notes, units_notes
 from streampca.bind.spec import file_groups
 from streampca.core.arrays import Array, zeros
-from streampca.core.labels.columns import Columns, shared_attributes
+from streampca.core.labels.columns import Columns, other_labels, shared_attributes
 from streampca.core.labels.conditions import are_disjoint
 from streampca.core.labels.periods import Period, periods_among, periods_as_options
 from streampca.core.model.data import InputRecord, Model, Origin, predates_doubts
@@ -276,7 +276,7 @@ def _common_columns(operands: list[Operand]) -> Columns:
             fault = f"and {first.name} were fitted on different selections of columns"
         elif not _weighted_alike(own, common):
             fault = f"and {first.name} differ in their --column-weights"
-        elif own.grid and common.grid and (difference := common.grid.difference(own.grid)):
+        elif difference := _grid_difference(common, own):
             fault = f"is on another grid than an earlier model: {difference}"
         elif operand.used != first.used and operand.options.get("missing", "error") == "error":
             fault = f"and {first.name} left out different columns as missing"
@@ -290,6 +290,24 @@ def _common_columns(operands: list[Operand]) -> Columns:
             continue
         raise InputError(f"{operand.name} {fault}. Merge only models of the same columns.")
     return common
+
+
+def _grid_difference(ours: Columns, theirs: Columns) -> str | None:
+    """Say how two grids differ, unless that is just for `coordinate_notes` to doubt."""
+    if not (ours.grid and theirs.grid):
+        return None
+    is_doubted = ours.grid.only_relabels(theirs.grid) and other_labels(ours, theirs)
+    return None if is_doubted else ours.grid.difference(theirs.grid)
+
+
+def coordinate_notes(operands: list[Operand]) -> list[Finding]:
+    """Doubt models whose columns lie at other points of an axis, or at another level."""
+    first = next((each for each in operands if each.columns.grid), operands[0])
+    return [
+        finding("coordinates", inputs=each.name, theirs=labels[0], ours=labels[1], owner=first.name)
+        for each in operands
+        if (labels := other_labels(first.columns, each.columns))
+    ]
 
 
 def _weighted_alike(one: Columns, other: Columns) -> bool:
@@ -429,7 +447,7 @@ def merge(
     columns = check_mergeable(given, options)
     options = with_inherited(options, given)
     notes = overlap_notes(operands) + period_notes(operands) + span_notes(operands)
-    notes += revision_notes(operands)
+    notes += revision_notes(operands) + coordinate_notes(given)
     notes += dataset_notes(InputRecord.among(each.options).dataset for each in operands)
     notes += units_notes({each.columns.units: each.name for each in reversed(operands)})
     answers = options.answers.union(*(each.answers for each in given))
