@@ -24,6 +24,10 @@ _EVEN_SPREAD = 0.985  # the correlation of ids with their ranks. A sorted bell c
 _CODE = re.compile(
     r"((?<!ac|pa|lu|ip|qu|ol|ov|um)id|nr|num|[\W_](no|number)|code|key|zip|fips)$", re.IGNORECASE
 )
+_CODE_WORD = re.compile(r"\b(sku|hash|isbn|ean|upc|gtin|imei|ssn|serial|(tele)?phone)$")
+_STAMP_WORD = re.compile(r"\b(at|ts|epoch|unix|created|updated|modified)\b|time|stamp|date\b")
+_EPOCH_SECONDS = 6e8, 2.3e9  # from 1989 to 2042
+_HASH_BITS = 31, 32, 63, 64
 _YEAR = re.compile(r"year|yr", re.IGNORECASE)
 
 
@@ -31,15 +35,17 @@ def id_notes(rows: PreparedRows, model: Model) -> list[Finding]:
     """Doubt columns that look like dates or ids.
 
     A time is looked at in any case, and one that numbers the rows if it tells at all. Others must
-    lead the variance.
+    lead the variance, as it is or as it was before `--standardize`.
     """
     variances = model.column_variances
     if variances is None or rows.options.columns or len(variances) < 2 or not variances.any():
         return []
     shares = variances / variances.sum()
+    unscaled = variances * model.scale**2
+    larger = np.maximum(shares, unscaled / unscaled.sum())
     names = np.array(model.column_names or [""] * len(shares), object)
     are_times = np.array([name.lower() == TIME for name in names])
-    if not (screened := (shares > _TELLING_SHARE) | are_times).any():
+    if not (screened := (larger > _TELLING_SHARE) | are_times).any():
         return []
     positions, shares, names = model.used[screened], shares[screened], names[screened]
     head = _first_rows(rows, positions)
@@ -47,7 +53,7 @@ def id_notes(rows: PreparedRows, model: Model) -> list[Finding]:
     counts = (len(head) >= _FEWEST_IDS) & (np.abs(steps) == 1).all(0) & (steps == steps[:1]).all(0)
     notes = []
     counts &= counts.sum() <= _MOST_COUNTERS
-    for at in np.flatnonzero((shares > _LEADING_SHARE) | counts | are_times[screened]):
+    for at in np.flatnonzero((larger[screened] > _LEADING_SHARE) | counts | are_times[screened]):
         column, values = rows.columns.label(int(positions[at])), head[:, at]
         if how := _likeness_to_ids(values[~np.isnan(values)], names[at], model.rows):
             details = {"column": column, "how": how, "share": shares[at]}
@@ -60,6 +66,9 @@ def _likeness_to_ids(values: Array, name: str, rows: int) -> str | None:
     steps, distinct = np.diff(values), len(np.unique(values))
     if name.lower() == TIME and steps.size and _is_clock(values):
         return "runs like a clock"
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|_", " ", name).lower()
+    if distinct > _FEWEST_STEPS and _are_stamps(values, bool(_STAMP_WORD.search(words))):
+        return "holds numbers like times counted from 1970"
     if not values.size or (values % 1).any():
         return None
     if np.count_nonzero(steps) >= _FEWEST_STEPS:
@@ -71,8 +80,41 @@ def _likeness_to_ids(values: Array, name: str, rows: int) -> str | None:
         return "holds whole numbers that never repeat"
     if _YEAR.search(name) and _YEARS.start <= values.min() <= values.max() < _YEARS.stop:
         return "holds years"
-    is_code = _CODE.search(name) and values.min() >= 0 and values.max() > 1
+    if distinct >= _FEWEST_IDS and _are_hashes(values):
+        return "holds whole numbers that are spread like hashes"
+    if distinct >= _FEWEST_IDS and _are_dates(values):
+        return "holds dates such as 20011231"
+    is_named = _CODE.search(name) or _CODE_WORD.search(words)
+    is_code = is_named and values.min() >= 0 and values.max() > 1
     return "holds whole numbers under a name like a code's" if is_code else None
+
+
+def _are_stamps(values: Array, is_named: bool) -> bool:
+    """Tell whether numbers, in any order, are recent times in seconds or thousandths of those.
+
+    Amounts of that size vary by more than a tenth, so a wider span needs a name like a time's.
+    """
+    (earliest, latest), low, high = _EPOCH_SECONDS, values.min(), values.max()
+    are_recent = any(earliest < low / unit and high / unit < latest for unit in (1, 1e3, 1e6, 1e9))
+    are_close = len(values) >= _FEWEST_IDS and high < 1.1 * low and not (values % 1).any()
+    return are_recent and bool(is_named or are_close)
+
+
+def _are_hashes(values: Array) -> bool:
+    """Tell whether whole numbers fill the range of an integer type evenly."""
+    sizes = np.sort(np.abs(values))
+    even = np.linspace(0, 1, len(sizes))
+    return any(
+        1 - 8 / len(sizes) < sizes[-1] / 2.0**bits <= 1
+        and np.abs(sizes / 2.0**bits - even).max() < 2 / len(sizes) ** 0.5
+        for bits in _HASH_BITS
+    )
+
+
+def _are_dates(values: Array) -> bool:
+    years, months, days = values // 10_000, values // 100 % 100, values % 100
+    are_valid = np.isin(years, _YEARS) & np.isin(months, range(1, 13)) & np.isin(days, range(1, 32))
+    return bool(are_valid.all())
 
 
 def _is_clock(values: Array) -> bool:
