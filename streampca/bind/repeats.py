@@ -12,11 +12,12 @@ from itertools import islice
 import numpy as np
 
 from streampca import wording
+from streampca.bind.copies import copy_notes, sorted_values
 from streampca.bind.inputs import BoundInput, Inputs
 from streampca.bind.row_table import RowTable
 from streampca.bind.spec import FILE
 from streampca.bind.times import the_time
-from streampca.core.arrays import Array, as_dense
+from streampca.core.arrays import Array
 from streampca.core.labels.labels import LABELS_AT_ONCE, TEXT, Labels, in_step
 from streampca.core.labels.periods import Period, ticks_in
 from streampca.findings import Finding, finding
@@ -32,7 +33,12 @@ _SEEN = np.dtype([("hash", "u8"), ("input", "i4"), ("row", "i8"), ("is_edge", "?
 def repeat_notes(inputs: Inputs) -> list[Finding]:
     """Doubt rows of the opened inputs that seem to count twice."""
     notes = [note for each in inputs.bound for note in _own_time_notes(each)]
-    return notes + _shared_label_notes(inputs) if inputs.bound[1:] else notes
+    if not inputs.bound[1:]:
+        return notes
+    keys = _keys(inputs)
+    notes += _shared_label_notes(inputs.bound, keys)
+    # A night opens just some of its inputs, so what it found would depend on which.
+    return notes if inputs.may_be_empty else notes + copy_notes(inputs, list(map(bool, keys)))
 
 
 def _own_time_notes(bound: BoundInput) -> Iterator[Finding]:
@@ -49,13 +55,12 @@ def _own_time_notes(bound: BoundInput) -> Iterator[Finding]:
         yield finding("repeats.times", quoting, input=bound.name, time=times.name, count=count)
 
 
-def _shared_label_notes(inputs: Inputs) -> list[Finding]:
+def _shared_label_notes(opened: Sequence[BoundInput], stamped: list[list[Labels]]) -> list[Finding]:
     """Doubt rows of different inputs that have the same times, names or ids.
 
     They are no repeats if their values differ, unless the inputs' periods clash. So the members of
     an ensemble pass, and so do barcodes that recur among samples.
     """
-    opened, stamped = inputs.bound, _keys(inputs)
     keys = stamped
     if all(each.time_axis and each.time_axis.middles for each in opened if each.count):
         keys = list(map(_by_middles, opened, stamped))
@@ -137,20 +142,9 @@ def _keys(inputs: Inputs) -> list[list[Labels]]:
 
 def _are_alike(opened: Sequence[BoundInput], *records: Array) -> bool:
     """Tell whether two rows have the same values, but for the rounding of another format."""
-    one, other = (_sorted_values(opened[int(each["input"])], int(each["row"])) for each in records)
+    one, other = (sorted_values(opened[int(each["input"])], int(each["row"])) for each in records)
     spread = np.median(np.abs(one - np.median(one))) if one.size else 0
     return one.shape == other.shape and np.allclose(one, other, rtol=1e-6, atol=1e-2 * spread)
-
-
-def _sorted_values(bound: BoundInput, row: int) -> Array:
-    """Return a row's values other than gaps, sorted since inputs may differ in their order."""
-    for source in bound.sources:
-        if row < source.shape[0]:
-            break
-        row -= source.shape[0]
-    block = source.read_once(row, row + 1)
-    values = as_dense(block).astype(np.float64)
-    return np.sort(values[np.isfinite(values)])
 
 
 def _identifying(table: RowTable, options: Options) -> list[Labels]:

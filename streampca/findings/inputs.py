@@ -19,6 +19,10 @@ OF_INPUTS = {
     "repeats.input": doubt(
         "{input} is given more than once, so its rows count again.", "Give it once."
     ),
+    "repeats.copy": doubt(
+        "{one} and {other} have as many rows, and those that were compared are the same.",
+        "If one is a copy, leave it out.",
+    ),
     "repeats.rows": doubt(
         "{inputs} overlap: the {labels} of {count} is also that of a row in an earlier input. All "
         "of them count.",
