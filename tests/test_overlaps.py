@@ -2,7 +2,9 @@
 
 import json
 import re
+import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -11,6 +13,7 @@ import pytest
 import xarray as xr
 
 import streampca
+from streampca.bind import copies
 from tests.helpers import assert_close, assert_exact, invoke, sample, succeed
 
 ROWS, OTHERS = sample(120, 4) + 9, sample(120, 4, seed=1) + 9
@@ -232,3 +235,119 @@ def test_models_and_blocks_on_another_axis():
         with pytest.raises(streampca.InputError, match=r"energy = 7\.25.*on one axis"):
             pool([early, shifted])
         assert_exact(pool([early, late]), ROWS)
+
+
+COPIES = {
+    "data (1).parquet": lambda name: shutil.copy("in/data.parquet", name),
+    "data.csv": lambda name: FRAME.to_csv(name, index=False, float_format="%.7g"),
+    "export.jsonl": lambda name: FRAME[list("dcba")].to_json(name, orient="records", lines=True),
+}
+
+
+@pytest.mark.parametrize("name", COPIES)
+def test_a_copy_without_ids(name):
+    Path("in").mkdir()
+    FRAME.to_parquet("in/data.parquet")
+    COPIES[name](f"in/{name}")
+    assert "leave it out" in doubt("fit in/* -o m.h5", "repeats")
+    Path("in", name).unlink()
+    gives("fit in/*", ROWS)
+
+
+def test_a_copy_among_many_inputs_is_found_by_reading_few(monkeypatch):
+    for at in range(100):
+        np.save(f"part-{at}.npy", sample(12, 4, seed=at))
+    shutil.copy("part-70.npy", "part-70 copy.npy")
+    read, real = set(), copies.sorted_values
+    monkeypatch.setattr(copies, "sorted_values", lambda b, row: read.add(b.name) or real(b, row))
+    assert "part-70 copy.npy" in doubt("fit part-*.npy -o m.h5", "repeats")
+    assert len(read) == 2
+
+
+NO_COPIES = {
+    "constant": (np.ones((20, 4)), np.ones((20, 4)), ROWS),
+    "tiny": (ROWS[:3], ROWS[:3], OTHERS),
+    "padded": tuple(np.pad(each, [(1, 1), (0, 0)]) for each in (ROWS, OTHERS)),
+    "one-hot": tuple(np.eye(4)[each.argmax(1)] for each in (ROWS, OTHERS)),
+}
+
+
+@pytest.mark.parametrize("case", NO_COPIES)
+def test_inputs_that_are_no_copies(case):
+    assert_exact(streampca.fit(list(NO_COPIES[case])), np.vstack(NO_COPIES[case]))
+
+
+RANDOM = np.random.default_rng(0)
+IDS = {
+    "created_at": RANDOM.integers(1_200_000_000, 1_800_000_000, 120),
+    "lastSeenAt": RANDOM.uniform(1.2e9, 1.8e9, 120),
+    "t": RANDOM.integers(1_700_000_000_000, 1_710_000_000_000, 120),
+    "sku": RANDOM.choice(10**7, 120),
+    "h": RANDOM.integers(0, 2**63, 120),
+    "crc": RANDOM.integers(-(2**31), 2**31, 120),
+    "day": MONTHS[RANDOM.integers(0, 120, 120)].strftime("%Y%m%d").astype(int),
+    "CustomerID": RANDOM.choice(10**9, 120),
+}
+AMOUNTS = {
+    "revenue": RANDOM.integers(10**9, 2 * 10**9, 120),
+    "volume": RANDOM.lognormal(21, 0.15, 120).astype(int),
+    "population": RANDOM.lognormal(15, 2, 120).astype(int),
+    "bytes": RANDOM.integers(0, 10**9, 120),
+    "mean": RANDOM.integers(100, 900, 120),
+    "fat": RANDOM.integers(10**9, 2 * 10**9, 120),
+}
+
+
+@pytest.mark.parametrize("scaling", ["", "--standardize"])
+@pytest.mark.parametrize("name", IDS)
+def test_an_id_in_no_order(name, scaling):
+    FRAME.assign(**{name: IDS[name]}).to_parquet("t.parquet")
+    flag = re.search(r"to (--[\w-]+)", doubt(f"fit t.parquet {scaling} -o m.h5", "id-column"))[1]
+    gives(f"fit t.parquet {scaling} {flag} {name}", ROWS / (ROWS.std(0, ddof=1) if scaling else 1))
+
+
+@pytest.mark.parametrize("name", AMOUNTS)
+def test_a_large_amount_is_a_measurement(name):
+    (frame := FRAME.assign(**{name: AMOUNTS[name]})).to_parquet("t.parquet")
+    gives("fit t.parquet --standardize", (frame / frame.std()).to_numpy())
+
+
+def lake(is_delta=False):
+    frame = FRAME.assign(dt=np.repeat(["a", "b", "c"], 40))
+    if is_delta:
+        pytest.importorskip("deltalake").write_deltalake("lake", frame, partition_by=["dt"])
+    else:
+        frame.to_parquet("lake", partition_cols=["dt"], index=False)
+    succeed("reduce lake -k 2 -o out/{stem}.parquet")
+
+
+@pytest.mark.parametrize("is_delta", [False, True])
+@pytest.mark.parametrize("verb", ["reduce -k 2", "transform out.model.h5"])
+def test_the_scores_of_a_dropped_partition(verb, is_delta):
+    lake(is_delta)
+    if is_delta:
+        pytest.importorskip("deltalake").DeltaTable("lake").delete("dt = 'a'")
+    else:
+        shutil.rmtree("lake/dt=a")
+    line = f"{verb} lake -o out/{{stem}}.parquet"
+    Path(re.search(r"behind (\S+),", doubt(line, "old-outputs"))[1]).unlink()
+    succeed(f"{line} --overwrite")
+    assert len(pd.read_parquet("out")) == 80
+
+
+@pytest.mark.parametrize(
+    ("given", "folder", "is_delta"),
+    [
+        ("lake --where dt=b", "out", False),
+        ("lake/dt=b", "out/dt=b", False),
+        ("lake/dt=[b]", "out", False),
+        ("lake --where dt=b", "out", True),
+        ("lake/dt=b", "out", True),
+        ("lake/dt=b/*.parquet", "out", True),
+    ],
+)
+def test_one_partition_is_scored_beside_the_others(given, folder, is_delta):
+    lake(is_delta)
+    line = f"transform out.model.h5 {given} -o {folder}/{{stem}}.parquet --overwrite"
+    assert succeed(line)["warnings"] == []
+    assert len(pd.read_parquet("out")) == 120

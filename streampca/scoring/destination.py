@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import compress, islice
+from typing import Any
 
 import numpy as np
 
@@ -27,6 +28,7 @@ from streampca.engine.passes.mapping import Delivery, mapped_tiles
 from streampca.engine.runner import Runner
 from streampca.errors import InputError, RunError
 from streampca.findings import Finding, finding
+from streampca.io.objects import log_reader_of
 from streampca.io.sources.source import Source
 from streampca.io.sources.stack import Stack
 from streampca.io.writers.writer import Headings, Layout, Writer, Written, is_intact, writer_for
@@ -117,8 +119,11 @@ class Destination:
             return self.target.sibling(f"{name.replace(STEM, 'scores')}.model.h5")
         return self.target.beside_folder(".model.h5") or self.target.sibling("_scores.model.h5")
 
-    def leftover_notes(self) -> list[Finding]:
-        """Warn of other parts in the partitions that it writes, as a rewritten input leaves."""
+    def leftover_notes(self, data: Any, found: Sequence[Input]) -> list[Finding]:
+        """Doubt other outputs in the partitions that it writes, and any in those that are gone.
+
+        `found` has all the inputs in `data`, with any that conditions leave out.
+        """
         if self.target.folders is None or self.target.name != STEM + self.target.suffix:
             return []
         try:
@@ -127,9 +132,9 @@ class Destination:
             return []
         own, folders = set(self.stems), set(map(folders_in, self.stems))
         alike = (each for each in parts if str(each).endswith(self.target.suffix))
-        others = [
-            each for each in alike if folders_in(each.below) in folders and each.known_as not in own
-        ]
+        foreign = [each for each in alike if each.known_as not in own]
+        others = [each for each in foreign if folders_in(each.below) in folders]
+        others += _in_dropped_partitions(foreign, data, found)
         return [finding("old-outputs", outputs=wording.some(others, 3))] if others else []
 
     @property
@@ -197,6 +202,27 @@ class Destination:
         if undecoded and len(rows.opened) > 1 and not self.stems:
             notes.append(finding("labels.undated", units=wording.some(undecoded, 3)))
         return notes
+
+
+def _in_dropped_partitions(outputs: list[Place], data: Any, found: Sequence[Input]) -> list[Place]:
+    """Return the outputs in partitions that a dataset, which was given whole, has no longer.
+
+    A glob, or the folder of one partition, says nothing of the others.
+    """
+
+    def layout(part: Place) -> tuple[object, ...]:
+        return part.below.count("/"), *partition_in(part.below)
+
+    places = [each for each in found if isinstance(each, Place)]
+    folders = {folders_in(each.below) for each in places}
+    if not (outputs := [each for each in outputs if folders_in(each.below) not in folders]):
+        return []
+    given = data if isinstance(data, list | tuple) else [data]
+    names = [os.fspath(each) for each in given if isinstance(each, str | os.PathLike)]
+    wholes = {p.address for n in names if paths.fixed_part(n) is None for p in paths.expand(n)}
+    are_tables = all(map(log_reader_of, given))
+    layouts = {layout(each) for each in places if are_tables or each.dataset in wholes}
+    return [each for each in outputs if layout(each) in layouts]
 
 
 def _without_keys(labels: Sequence[Labels], target: Target) -> list[Labels]:

@@ -82,7 +82,8 @@ def reduce(
         runner = workspace.runner(rows, job_identity("reduce", rows, model_target.address))
         plan = fitting.plan(runner)
         workspace.check_room(plan, rows)
-        notes = [*rows.notes(), *destination.label_notes(rows), *destination.leftover_notes()]
+        notes = [*rows.notes(), *destination.label_notes(rows)]
+        notes += destination.leftover_notes(data, items)
         if options.dry_run:
             caller.observer.note(*notes, *plan.notes(), allowing=inputs.answers)
             return DryRun.of(plan, rows)

@@ -40,9 +40,10 @@ def project(
         place = paths.single(model)
         model, model_address = load_model(place, with_moments=False), place.address
     spec = direction.spec(model, options)
-    chosen = chosen_inputs(find_inputs(data), spec)
+    found = find_inputs(data)
+    chosen = chosen_inputs(found, spec)
     destination = destination.for_inputs(chosen.items)
-    notes = destination.leftover_notes()
+    notes = destination.leftover_notes(data, found)
     if options.shard:
         chosen, destination, own_notes = _share(chosen, destination, *options.shard)
         notes += own_notes
