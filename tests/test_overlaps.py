@@ -15,6 +15,7 @@ import xarray as xr
 import streampca
 from streampca.bind import copies
 from tests.helpers import assert_close, assert_exact, invoke, sample, succeed
+from tests.io.test_late_and_odd_columns import DATA, with_a_part_of_nulls
 
 ROWS, OTHERS = sample(120, 4) + 9, sample(120, 4, seed=1) + 9
 FRAME = pd.DataFrame(ROWS, columns=list("abcd"))
@@ -351,3 +352,13 @@ def test_one_partition_is_scored_beside_the_others(given, folder, is_delta):
     line = f"transform out.model.h5 {given} -o {folder}/{{stem}}.parquet --overwrite"
     assert succeed(line)["warnings"] == []
     assert len(pd.read_parquet("out")) == 120
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "jsonl", "csv"])
+@pytest.mark.parametrize("at", [0, 2])
+def test_a_part_whose_vectors_are_all_null_is_rows_of_gaps(suffix, at):
+    with_a_part_of_nulls(suffix, at)
+    model = streampca.reduce("f", "s.npy", n_components=2, dataset="e", missing="drop")
+    assert_exact(model, DATA)
+    gaps = np.flatnonzero(np.isnan(np.load("s.npy")[:, 0]))
+    assert gaps.tolist() == list(range(60, 65) if at else range(5))

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -38,6 +38,7 @@ from streampca.bind.opening import (
 from streampca.bind.row_table import RowTable, labelled_alike
 from streampca.bind.spec import COLUMN, Spec, Wanted, missing_numbers
 from streampca.bind.stream import Stream
+from streampca.bind.tables import NoVectorsError
 from streampca.core.arrays import ABSENT, Array, Picking
 from streampca.core.labels.columns import Columns
 from streampca.core.labels.labels import typed_like
@@ -267,9 +268,21 @@ def _each_bound(items: Sequence[Input], spec: Spec) -> Iterator[BoundArray | Non
         later = replace(spec.with_options(**dict.fromkeys(first_only)), aside=aside)
     in_flight = items[0].most_requests if isinstance(items[0], Place) and items[1:] else 1
 
+    @cache
+    def vectors_elsewhere() -> Wanted | None:
+        """Return the columns of the first input whose vectors are not all null."""
+        for item in (each for each in items if isinstance(each, Place)):
+            with suppress(EmptyPartError, NoVectorsError):
+                return Wanted((found := bind_input(item, later)).columns, found.name)
+        return None
+
     def bound(at: int) -> BoundArray | None:
+        own = later if at else spec
         with suppress(EmptyPartError):
-            return bind_input(items[at], later if at else spec)
+            try:
+                return bind_input(items[at], own)
+            except NoVectorsError:
+                return bind_input(items[at], replace(own, wanted=vectors_elsewhere()))
         return None
 
     return overlapped(bound, range(len(items)), in_flight)
