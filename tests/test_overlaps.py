@@ -259,14 +259,16 @@ def test_a_copy_among_many_inputs_is_found_by_reading_few(monkeypatch):
     for at in range(100):
         np.save(f"part-{at}.npy", sample(12, 4, seed=at))
     shutil.copy("part-70.npy", "part-70 copy.npy")
-    read, real = set(), copies.sorted_values
-    monkeypatch.setattr(copies, "sorted_values", lambda b, row: read.add(b.name) or real(b, row))
+    read, real = set(), copies.row_of
+    monkeypatch.setattr(copies, "row_of", lambda b, row: read.add(b.name) or real(b, row))
     assert "part-70 copy.npy" in doubt("fit part-*.npy -o m.h5", "repeats")
     assert len(read) == 2
 
 
 NO_COPIES = {
     "constant": (np.ones((20, 4)), np.ones((20, 4)), ROWS),
+    "far from zero": (ROWS + 1e9, OTHERS + 1e9),
+    "votes": tuple(np.random.default_rng(0).integers(0, 2, (32, 20, 3)).astype(float)),
     "tiny": (ROWS[:3], ROWS[:3], OTHERS),
     "padded": tuple(np.pad(each, [(1, 1), (0, 0)]) for each in (ROWS, OTHERS)),
     "one-hot": tuple(np.eye(4)[each.argmax(1)] for each in (ROWS, OTHERS)),

@@ -13,7 +13,7 @@ import numpy as np
 
 from streampca.bind.inputs import BoundInput, Inputs
 from streampca.bind.opening import Input
-from streampca.core.arrays import Array, as_dense
+from streampca.core.arrays import ABSENT, Array, as_dense
 from streampca.findings import Finding, finding
 from streampca.storage.places import LocalPlace, Place
 
@@ -30,16 +30,22 @@ def copy_notes(inputs: Inputs, are_labelled: Sequence[bool]) -> list[Finding]:
 
     @cache
     def row(at: int, which: int) -> Array:
-        bound = inputs.bound[at]
-        values = sorted_values(bound, (bound.count - 1) * which // (_ROWS_COMPARED - 1))
-        values = values[values != 0]
-        return np.array(values[:: len(values) // _VALUES_COMPARED + 1])
+        """Return the positions and the values of a few of a row's entries, but for 0 and gaps."""
+        bound, take = inputs.bound[at], inputs.bound[at].match.among_read()
+        values = row_of(bound, (bound.count - 1) * which // (_ROWS_COMPARED - 1))[take]
+        places = np.flatnonzero((take != ABSENT) & np.isfinite(values) & (values != 0))
+        places = places[:: len(places) // _VALUES_COMPARED + 1]
+        return np.array([places, values[places]])
 
     def are_copies(one: int, other: int) -> bool:
         both = ((row(one, which), row(other, which)) for which in range(_ROWS_COMPARED))
         if not all(a.shape == b.shape and np.allclose(a, b, rtol=1e-5, atol=0) for a, b in both):
             return False
-        return len({row(one, which).tobytes() for which in range(_ROWS_COMPARED)}) > 2
+        ours, theirs = ([row(at, which) for which in range(_ROWS_COMPARED)] for at in (one, other))
+        # At a large offset any values are close, so the rows must differ far more among themselves.
+        firsts = np.array([[each[1, :1].sum() for each in rows] for rows in (ours, theirs)])
+        is_rounding = np.abs(firsts[0] - firsts[1]).max() <= 1e-2 * np.ptp(firsts[0])
+        return is_rounding and len({each.tobytes() for each in ours}) > _ROWS_COMPARED // 2
 
     return [
         finding("repeats.copy", one=inputs.bound[one].name, other=inputs.bound[other].name)
@@ -53,9 +59,10 @@ def _suspects(inputs: Inputs, are_labelled: Sequence[bool]) -> Iterator[tuple[in
     alike: dict[Hashable, list[int]] = defaultdict(list)
     first_with = {each.address or at: at for at, each in reversed(list(enumerate(inputs.bound)))}
     for at in sorted(first_with.values()):  # the others have their own note
-        if (bound := inputs.bound[at]).count >= _FEWEST_ROWS:
-            for trait in _traits(inputs.items[at], bound):
-                alike[bound.count, trait].append(at)
+        item, bound = inputs.items[at], inputs.bound[at]
+        keys = tuple(item.partition.items()) if isinstance(item, Place) else ()  # tell rows apart
+        for trait in _traits(item, bound) if bound.count >= _FEWEST_ROWS else ():
+            alike[bound.count, keys, trait].append(at)
     chosen: set[int] = set()
     for group in sorted(alike.values(), key=len):
         is_open = group[1:] and not all(are_labelled[at] for at in group)
@@ -71,6 +78,8 @@ def _traits(item: Input, bound: BoundInput) -> Iterator[Hashable]:
     if not isinstance(item, Place):
         yield from [None] if source.is_plain else []  # since a lazy object would have to compute
         return
+    if item.logged:  # and the log says that its rows are the table's
+        return
     yield item.address.rpartition("/")[0], _COPY_MARK.sub("", item.stem)
     if isinstance(item, LocalPlace) and item.is_file():
         yield item.path.stat().st_size
@@ -78,11 +87,10 @@ def _traits(item: Input, bound: BoundInput) -> Iterator[Hashable]:
         yield None
 
 
-def sorted_values(bound: BoundInput, row: int) -> Array:
-    """Return a row's values other than gaps, sorted since inputs may differ in their order."""
+def row_of(bound: BoundInput, row: int) -> Array:
+    """Read one row of an opened input, with the columns in its own order."""
     for source in bound.sources:
         if row < source.shape[0]:
             break
         row -= source.shape[0]
-    values = as_dense(source.read_once(row, row + 1)).astype(np.float64)
-    return np.sort(values[np.isfinite(values)])
+    return as_dense(source.read_once(row, row + 1)).astype(np.float64).ravel()

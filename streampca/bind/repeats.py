@@ -12,7 +12,7 @@ from itertools import islice
 import numpy as np
 
 from streampca import wording
-from streampca.bind.copies import copy_notes, sorted_values
+from streampca.bind.copies import copy_notes, row_of
 from streampca.bind.inputs import BoundInput, Inputs
 from streampca.bind.row_table import RowTable
 from streampca.bind.spec import FILE
@@ -142,7 +142,8 @@ def _keys(inputs: Inputs) -> list[list[Labels]]:
 
 def _are_alike(opened: Sequence[BoundInput], *records: Array) -> bool:
     """Tell whether two rows have the same values, but for the rounding of another format."""
-    one, other = (sorted_values(opened[int(each["input"])], int(each["row"])) for each in records)
+    rows = (row_of(opened[int(each["input"])], int(each["row"])) for each in records)
+    one, other = (np.sort(each[np.isfinite(each)]) for each in rows)  # in any order of columns
     spread = np.median(np.abs(one - np.median(one))) if one.size else 0
     return one.shape == other.shape and np.allclose(one, other, rtol=1e-6, atol=1e-2 * spread)
 
