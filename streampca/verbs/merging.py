@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import product, starmap
+from itertools import pairwise, product, starmap
 from typing import Any
 
 import numpy as np
@@ -16,10 +16,10 @@ from streampca import wording
 from streampca.bind.notes import dataset_notes, units_notes
 from streampca.bind.spec import file_groups
 from streampca.core.arrays import Array, zeros
-from streampca.core.labels.columns import Columns, shared_attributes
+from streampca.core.labels.columns import Columns, other_labels, shared_attributes
 from streampca.core.labels.conditions import are_disjoint
-from streampca.core.labels.periods import PERIODS, Period
-from streampca.core.model.data import InputRecord, Model, Origin
+from streampca.core.labels.periods import Period, periods_among, periods_as_options
+from streampca.core.model.data import InputRecord, Model, Origin, predates_doubts
 from streampca.core.prepare.column_steps import RegressOut
 from streampca.core.prepare.steps import NO_STEPS, Steps
 from streampca.core.reductions.moments import Moments, absorb_any
@@ -42,6 +42,10 @@ from streampca.storage import paths
 from streampca.storage.places import Place
 from streampca.verbs.job import Caller, DryRun, Outcome, Outputs, model_target_named
 
+_FEWEST_COMPARED = 10  # rows, since fewer can have the same sums by chance
+_MOST_SKETCHED = 16  # groups of columns
+_MOST_ROUNDING = 3e-3  # of a value in another format, as a share of its column's spread
+
 
 @dataclass(frozen=True)
 class Operand:
@@ -57,6 +61,7 @@ class Operand:
     notes: tuple[str, ...] = ()
     answers: frozenset[str] = frozenset()
     rows_masked: int = 0
+    old_version: str | None = None  # of streampca, if the model still reads its inputs as that did
     steps_digest: str = NO_STEPS.digest()  # of those that came before the sums
     is_joint: bool = False  # whether its moments take in covariates
     file_groups: tuple[str, ...] = ()  # the values of the label `file` among those
@@ -88,6 +93,7 @@ class Operand:
             columns=model.selection,
             used=model.used.astype(np.int64).tobytes(),
             rows_masked=model.rows_masked,
+            old_version=model.version if predates_doubts(model) else None,
             steps_digest=(model.steps.without(RegressOut) if is_joint else model.steps).digest(),
             is_joint=is_joint,
             file_groups=file_groups(model) if is_joint else (),
@@ -99,7 +105,12 @@ class Operand:
 
     @cached_property
     def periods(self) -> list[Period]:
-        return list(starmap(Period, self.options.get(PERIODS, ())))
+        return periods_among(self.options)
+
+    @property
+    def has_old_rows(self) -> bool:
+        """Whether 0.1 read any of its rows."""
+        return bool(self.old_version or InputRecord.among(self.options).oldest_revision)
 
     def steps(self) -> Steps:
         source = self.source
@@ -240,6 +251,13 @@ def span_notes(operands: list[Operand]) -> list[Finding]:
     return notes
 
 
+def revision_notes(operands: list[Operand]) -> list[Finding]:
+    """Doubt rows that 0.1 read, beside rows of a kind that it read otherwise."""
+    old = [each.name for each in operands if each.has_old_rows]
+    new = [each.name for each in operands if InputRecord.among(each.options).revised]
+    return [finding("old-reading", old=wording.some(old, 3), new=new[0])] if old and new else []
+
+
 def _common_columns(operands: list[Operand]) -> Columns:
     """Return the models' columns, with the names and the grid of the first that has any."""
     first, common = operands[0], operands[0].columns
@@ -258,7 +276,7 @@ def _common_columns(operands: list[Operand]) -> Columns:
             fault = f"and {first.name} were fitted on different selections of columns"
         elif not _weighted_alike(own, common):
             fault = f"and {first.name} differ in their --column-weights"
-        elif own.grid and common.grid and (difference := common.grid.difference(own.grid)):
+        elif difference := _grid_difference(common, own):
             fault = f"is on another grid than an earlier model: {difference}"
         elif operand.used != first.used and operand.options.get("missing", "error") == "error":
             fault = f"and {first.name} left out different columns as missing"
@@ -272,6 +290,24 @@ def _common_columns(operands: list[Operand]) -> Columns:
             continue
         raise InputError(f"{operand.name} {fault}. Merge only models of the same columns.")
     return common
+
+
+def _grid_difference(ours: Columns, theirs: Columns) -> str | None:
+    """Say how two grids differ, unless that is just for `coordinate_notes` to doubt."""
+    if not (ours.grid and theirs.grid):
+        return None
+    is_doubted = ours.grid.only_relabels(theirs.grid) and other_labels(ours, theirs)
+    return None if is_doubted else ours.grid.difference(theirs.grid)
+
+
+def coordinate_notes(operands: list[Operand]) -> list[Finding]:
+    """Doubt models whose columns lie at other points of an axis, or at another level."""
+    first = next((each for each in operands if each.columns.grid), operands[0])
+    return [
+        finding("coordinates", inputs=each.name, theirs=labels[0], ours=labels[1], owner=first.name)
+        for each in operands
+        if (labels := other_labels(first.columns, each.columns))
+    ]
 
 
 def _weighted_alike(one: Columns, other: Columns) -> bool:
@@ -342,17 +378,14 @@ def overlap_notes(operands: list[Operand]) -> list[Finding]:
 
 
 def period_notes(operands: list[Operand]) -> list[Finding]:
-    """Doubt models whose rows have some of the same times, unless they span just the same."""
-    by_span: dict[tuple[int, int], Operand] = {}  # so the members of an ensemble count as one
-    for operand in operands:
-        if own := operand.periods:
-            by_span.setdefault((min(p.first for p in own), max(p.last for p in own)), operand)
-    owned = [(period, each) for each in by_span.values() for period in each.periods]
+    """Doubt models whose periods of one series clash."""
+    # The members of an ensemble count as one, since there may be thousands.
+    owned = list({period: each for each in reversed(operands) for period in each.periods}.items())
     spans = ((period.first, period.last + 1, at) for at, (period, _) in enumerate(owned))
     pairs = {}
     for earlier, later, *_ in _overlaps(spans):
         (ours, one), (theirs, other) = owned[earlier], owned[later]
-        if one is not other and ours.is_in_step_with(theirs):
+        if ours.series == theirs.series and ours.clashes_with(theirs):
             pairs[one.name, other.name] = one, other
     on_columns = _on_columns(operands)
     return [
@@ -414,6 +447,7 @@ def merge(
     columns = check_mergeable(given, options)
     options = with_inherited(options, given)
     notes = overlap_notes(operands) + period_notes(operands) + span_notes(operands)
+    notes += revision_notes(operands) + coordinate_notes(given)
     notes += dataset_notes(InputRecord.among(each.options).dataset for each in operands)
     notes += units_notes({each.columns.units: each.name for each in reversed(operands)})
     answers = options.answers.union(*(each.answers for each in given))
@@ -433,9 +467,11 @@ def merge(
         return DryRun(plan, options, name, rows, len(columns))
 
     def make() -> Model:
-        model = with_answers(
-            _solved(operands, columns, options, name, notes, caller.observer), answers
-        )
+        moments, twins = _pooled(operands)
+        caller.observer.note(*twins, allowing=answers)
+        found = [*notes, *twins]
+        model = _solved(moments, operands, columns, options, name, found, caller.observer)
+        model = with_answers(model, answers)
         caller.observer.note(*model_notes(model), allowing=answers)
         return model
 
@@ -470,6 +506,7 @@ def _plan(
 
 
 def _solved(
+    moments: Moments,
     operands: list[Operand],
     columns: Columns,
     options: Options,
@@ -477,7 +514,6 @@ def _solved(
     notes: Sequence[Finding],
     observer: Observer,
 ) -> Model:
-    moments = _pooled(operands)
     scaling = scaling_of(moments, options, name, columns, operands[0].steps())
     with observer.uninterruptible(moments.columns):
         model = finished(solve(moments, scaling, options), options)
@@ -488,15 +524,22 @@ def _solved(
         for key in _AGREED
         if key in first and all(each.get(key) == first[key] for each in others)
     }
-    if periods := sorted({period for each in operands for period in each.periods}):
-        agreed[PERIODS] = list(map(list, periods))
+    agreed |= periods_as_options(period for each in operands for period in each.periods)
+    if all(each.old_version for each in operands):  # so it reads its inputs as they all do
+        model = replace(model, version=str(operands[0].old_version))
+    else:
+        agreed |= InputRecord(
+            revised=max(InputRecord.among(each.options).revised or 0 for each in operands),
+            oldest_revision=1 if any(each.has_old_rows for each in operands) else None,
+        ).as_options()
     origins = [origin for each in operands for origin in each.inputs]
     masked = sum(each.rows_masked for each in operands)
     return Provenance(origins, [*stored, *notes], masked).added_to(model, agreed)
 
 
-def _pooled(operands: list[Operand]) -> Moments:
-    total = None
+def _pooled(operands: list[Operand]) -> tuple[Moments, list[Finding]]:
+    """Return the moments of all the rows, and doubts about models that seem to have the same."""
+    total, sketches = None, []
     first_seen: dict[tuple[int, int], Operand] = {}
     for operand in operands:
         moments = operand.moments(to_use_up=total is not None)
@@ -508,6 +551,28 @@ def _pooled(operands: list[Operand]) -> Moments:
                 f"{twin.name} and {operand.name} were fitted on the same rows, which would "
                 "count twice. Leave one out."
             )
+        if "shard" not in operand.options and moments.count >= _FEWEST_COMPARED:
+            sketches.append((moments.count, *_sketch(moments), operand.name))
         total = moments if total is None else absorb_any(total, moments)
     assert total is not None
-    return total
+    sketches.sort(key=lambda each: (each[0], each[1].sum()))  # which brings twins together
+    return total, [
+        finding("repeats.sums", one=one, other=other)
+        for (count, ours, slack, one), (their_count, theirs, _, other) in pairwise(sketches)
+        if count == their_count and (np.abs(ours - theirs) <= slack).all()
+    ]
+
+
+@np.errstate(all="ignore")
+def _sketch(moments: Moments) -> tuple[Array, Array]:
+    """Fold means, spreads and correlations into a few numbers, and say how far a copy's may differ.
+
+    Two samples of n rows differ by about 1 / √n of the spread, and two copies by far less.
+    """
+    roots = np.sqrt(moments.gram.diagonal())
+    correlations = np.r_[moments.gram.diagonal(1) / roots[1:] / roots[:-1], 0]
+    numbers = np.nan_to_num([moments.shift, np.log(roots), correlations], posinf=0, neginf=0)
+    variances = np.array([roots**2 / moments.weight, roots > 0, roots > 0])
+    starts = np.unique(np.linspace(0, len(roots) - 1, _MOST_SKETCHED).astype(int))
+    folded, variances = (np.add.reduceat(each, starts, axis=1) for each in (numbers, variances))
+    return folded, _MOST_ROUNDING * np.sqrt(variances / moments.count) + 1e-14 * np.abs(folded)
