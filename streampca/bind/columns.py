@@ -10,11 +10,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from streampca import wording
-from streampca.bind.arrays import BoundArray, given_weights
+from streampca.bind.arrays import BoundArray
 from streampca.bind.spec import COLUMN, TIME, Spec, Wanted, not_there
 from streampca.bind.tables import ID_NAME, text_notes
+from streampca.bind.weights import given_weight_notes, given_weights
 from streampca.core.arrays import ABSENT, Array
-from streampca.core.labels.columns import FLOAT32_ROUNDING, Columns, cells_in, shared_attributes
+from streampca.core.labels.columns import (
+    FLOAT32_ROUNDING,
+    Columns,
+    cells_in,
+    other_labels,
+    shared_attributes,
+)
 from streampca.core.labels.conditions import Sieve, nothing_selected
 from streampca.core.labels.labels import TEXT, Labels, as_numbers
 from streampca.core.prepare.steps import Step, wanted_kinds
@@ -127,7 +134,11 @@ def choose_columns(
         )
         for holds, labels in left_out.items()
     ]
-    notes += [*doubts, *_range_notes(bound, options)]
+    notes += [
+        *doubts,
+        *_place_notes(bound, options),
+        *given_weight_notes(options.column_weights, bound.columns),
+    ]
     places, names = np.flatnonzero(wanted), bound.columns.names
     if names and bound.is_table and not options.columns:
         # A time may be a measurement. Its values tell, if no step changes them first.
@@ -146,19 +157,33 @@ def id_notes(owner: str, names: Iterable[str]) -> list[Finding]:
     return [finding("id-column.named", input=owner, columns=spelt, first=suspects[0])]
 
 
-def _range_notes(bound: BoundArray, options: Options) -> Iterator[Finding]:
-    """Warn of a range of places whose ends look like the numbers that name the columns."""
+def _place_notes(bound: BoundArray, options: Options) -> Iterator[Finding]:
+    """Doubt places, in a range or a list, that look like the numbers which name the columns."""
     lists = {"--columns": options.columns or (), "--exclude": options.exclude or ()}
-    ranges = [(flag, _RANGE.fullmatch(str(item))) for flag in lists for item in lists[flag]]
-    for flag, found in ranges:
-        if not found or (numbers := _numbers_of(bound)) is None:
+    names = set(bound.columns.names or ()) if any(lists.values()) else ()
+    for flag, items in lists.items():
+        ranges = list(filter(None, (_RANGE.fullmatch(str(item)) for item in items)))
+        listed = [int(each) for each in items if each not in names and _INDEX.fullmatch(str(each))]
+        if not (ranges or listed) or (numbers := _numbers_of(bound)) is None:
             continue
-        ends = [int(end) for end in found.groups()[:2] if end]
-        if ends and min(ends) > 0 and numbers.min() <= min(ends) <= numbers.max():
-            places = slice(*(int(end) if end else None for end in found.groups()))
-            taken = np.ma.compressed(numbers[places])
-            what = f"those from {taken[0]:g} to {taken[-1]:g}" if taken.size else "none"
-            yield finding("places", flag=flag, range=found[0], input=bound.name, meaning=what)
+        low, high = max(numbers.min(), 1), numbers.max()
+        for found in ranges:
+            ends = [int(end) for end in found.groups()[:2] if end]
+            if ends and low <= min(ends) <= high:
+                places = slice(*(int(end) if end else None for end in found.groups()))
+                taken = np.ma.compressed(numbers[places])
+                what = f"those from {taken[0]:g} to {taken[-1]:g}" if taken.size else "none"
+                yield finding("places", flag=flag, range=found[0], input=bound.name, meaning=what)
+        if listed and low <= min(listed) and max(listed) <= high:
+            taken, spelt = np.ma.compressed(numbers[listed]), ",".join(map(str, listed))
+            yield finding(
+                "places.listed",
+                flag=flag,
+                places=spelt,
+                input=bound.name,
+                meaning=wording.some([f"{each:g}" for each in taken]) or "none",
+                condition=f"{COLUMN}{'=' if flag == '--columns' else '!='}{spelt}",
+            )
 
 
 def _numbers_of(bound: BoundArray) -> Array | None:
@@ -244,8 +269,9 @@ def match(wanted: Wanted, bound: BoundArray, absent_columns: str) -> Match:
     columns, found = wanted.columns, bound.columns
     if columns.names and found.names:
         matched = _by_name(wanted, bound, absent_columns)
+        matched = replace(matched, mismatch=other_labels(columns, found, by_place=False))
     else:
-        matched = _by_number(wanted, bound) or Match(_by_place(wanted, bound))
+        matched = _by_number(wanted, bound) or _by_cell(wanted, bound)
     for place in bound.others.keys() & set(matched.take.tolist()) if bound.others else ():
         raise InputError(
             f"The column {found.label(place)} of {bound.name} holds {bound.others[place]}, and "
@@ -269,7 +295,7 @@ def _by_number(wanted: Wanted, bound: BoundArray) -> Match | None:
     spelt = (
         wording.some([f"{n:g}" for n in each[~np.isnan(each)][:4]], 3) for each in (theirs, ours)
     )
-    return Match(_by_place(wanted, bound), mismatch=tuple(spelt))
+    return replace(_by_cell(wanted, bound), mismatch=tuple(spelt))
 
 
 def _column_numbers(columns: Columns, others: Collection[int] = ()) -> Array | None:
@@ -287,18 +313,26 @@ def _column_numbers(columns: Columns, others: Collection[int] = ()) -> Array | N
     return None if merely_count or not np.isfinite(given).all() else numbers
 
 
-def _by_place(wanted: Wanted, bound: BoundArray) -> Array:
+def _by_cell(wanted: Wanted, bound: BoundArray) -> Match:
+    """Match the cells of two grids by their coordinates, and any other columns by place."""
     columns, found = wanted.columns, bound.columns
     if columns.grid and found.grid and (difference := columns.grid.difference(found.grid)):
         cells = cells_in(columns.grid, found.grid)
         # It may hold all the same points, or just those that are selected.
         for some in (slice(None), columns.places):
             if cells is not None and len(cells[some]) == found.total and ABSENT not in cells[some]:
-                return cells[columns.places]
-        raise InputError(
-            f"{bound.name} is on another grid than {wanted.owner}: {difference}. Put the inputs "
-            "on one grid."
-        )
+                mismatch = other_labels(columns, found, by_place=False)
+                return Match(cells[columns.places], mismatch=mismatch)
+        if not (columns.grid.only_relabels(found.grid) and other_labels(columns, found)):
+            raise InputError(
+                f"{bound.name} is on another grid than {wanted.owner}: {difference}. Put the "
+                "inputs on one grid."
+            )
+    return Match(_by_place(wanted, bound), mismatch=other_labels(columns, found))
+
+
+def _by_place(wanted: Wanted, bound: BoundArray) -> Array:
+    columns, found = wanted.columns, bound.columns
     if found.total == columns.total:
         return columns.places
     usable = np.setdiff1d(np.arange(found.total), list(bound.others))

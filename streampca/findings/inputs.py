@@ -19,10 +19,18 @@ OF_INPUTS = {
     "repeats.input": doubt(
         "{input} is given more than once, so its rows count again.", "Give it once."
     ),
+    "repeats.copy": doubt(
+        "{one} and {other} have as many rows, and those that were compared are the same.",
+        "If one is a copy, leave it out.",
+    ),
     "repeats.rows": doubt(
         "{inputs} overlap: the {labels} of {count} is also that of a row in an earlier input. All "
         "of them count.",
         "If they are the same rows, take the repeats out.",
+    ),
+    "repeats.times": doubt(
+        "{input}: the {time} of {count} is also that of an earlier one. All of them count.",
+        "If they are the same rows, take the repeats out, as xarray's drop_duplicates does.",
     ),
     "repeats.merged": doubt(
         "{one} and {other} chose among the same rows of {input}. Any row that meets the --where "
@@ -32,6 +40,10 @@ OF_INPUTS = {
     "repeats.periods": doubt(
         "{one} and {other} overlap in time, so the rows of those times count twice.",
         "If they are the same rows, fit one again with a --where on the time that leaves them out.",
+    ),
+    "repeats.sums": doubt(
+        "{one} and {other} have as many rows and, but for rounding, the same sums.",
+        "If they were fitted on copies of the same rows, leave one out.",
     ),
     "shared-labels": fact(
         "{inputs} share the {labels} of {count}, with other values. All of them count."
@@ -48,6 +60,10 @@ OF_INPUTS = {
     "variable-units": warning(
         "{input} differ in their units ({units}), so the one with the largest numbers will "
         "prevail. Give --standardize, or weigh them with --column-weights."
+    ),
+    "old-reading": doubt(
+        "{old} has rows that streampca 0.1 read, which read inputs like those of {new} otherwise.",
+        "If their inputs are alike, fit those of {old} again.",
     ),
     "array-names": doubt(
         "Arrays of different names are taken for the same thing: {names}.",
