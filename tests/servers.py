@@ -163,7 +163,7 @@ def web_server(answer, admits=lambda request: True):
 class Relay(ThreadingHTTPServer):
     """Stands before an S3 server, to watch its requests and to fail some.
 
-    `verdict(method, path)` may return a status to answer with instead.
+    `verdict(method, path)` may return a status to answer with instead, perhaps with S3's code.
     """
 
     daemon_threads = True
@@ -191,7 +191,8 @@ class _RelayHandler(BaseHTTPRequestHandler):
         relay.in_flight.add(self)
         relay.most_in_flight = max(relay.most_in_flight, len(relay.in_flight))
         if status := relay.verdict(self.command, self.path):
-            code = {403: "AccessDenied", 404: "NoSuchBucket", 500: "InternalError"}[status]
+            codes = {403: "AccessDenied", 404: "NoSuchBucket", 500: "InternalError"}
+            status, code = (status, codes[status]) if isinstance(status, int) else status
             # As real servers do, it repeats the request's credentials in its message.
             message = f"<Message>{self.headers['Authorization']}</Message>"
             text = f"<Error><Code>{code}</Code>{message}</Error>"

@@ -21,6 +21,7 @@ from tests.examples import write_examples
 from tests.helpers import ROOT, succeed
 
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+FOLLOWED = ["tutorial.md", "nightly.md"]  # which make their own data, and show all their output
 EXAMPLE = re.compile(r"```(sh|python)\n(.*?)```|\| `(streampca fit [^`]+)` \|$", re.S | re.M)
 
 
@@ -36,7 +37,7 @@ def _example_files(monkeypatch):
 
 @pytest.mark.usefixtures("_example_files")
 @pytest.mark.parametrize(
-    "name", [name for name in PAGES if EXAMPLE.search(text(name)) and name != "tutorial.md"]
+    "name", [name for name in PAGES if EXAMPLE.search(text(name)) and name not in FOLLOWED]
 )
 def test_examples_run(name):
     namespace = {}
@@ -67,10 +68,12 @@ def test_the_examples_in_docstrings_run():
     assert shown == public | {"Model", "PCA", "IncrementalPCA"}
 
 
-def test_the_tutorial_shows_what_its_commands_print(monkeypatch, capsys):
+@pytest.mark.parametrize("name", FOLLOWED)
+def test_a_page_shows_what_its_commands_print(name, monkeypatch, capsys):
     monkeypatch.setattr(machine, "resident_bytes", lambda: 10**8)
     namespace, compared = {}, 0
-    for language, block in re.findall(r"```(\w+)\n(.*?)```", text("tutorial.md"), re.S):
+    page = text(name).partition("## Scheduling it")[0]
+    for language, block in re.findall(r"```(\w+)\n(.*?)```", page, re.S):
         if language == "toml":
             Path("job.toml").write_text(block)
         elif language == "python":
@@ -82,15 +85,15 @@ def test_the_tutorial_shows_what_its_commands_print(monkeypatch, capsys):
                 assert stable(printed_by(line)) == stable(shown), line
                 compared += 1
     pyplot.close("all")
-    assert compared == text("tutorial.md").count("\n$ ") > 0
+    assert compared == page.count("\n$ ") > 0
 
 
 def printed_by(line):
     program, *arguments = shlex.split(line)
     assert program == "streampca"
     result = CliRunner().invoke(app, arguments, catch_exceptions=False)
-    assert result.exit_code == 0, result.stderr
-    return result.stdout
+    assert result.exit_code == (3 if "alert:" in result.stderr else 0), result.stderr
+    return "".join(re.findall(r"(?m)^(?:alert|warning): .*\n", result.stderr)) + result.stdout
 
 
 def stable(output):
@@ -98,7 +101,7 @@ def stable(output):
     lines = [
         line for line in output.strip().splitlines() if not line.startswith(("Took", "Kernel"))
     ]
-    return [re.sub(r"\b[0-9a-f]{16}\b", "ID", line.rstrip()) for line in lines]
+    return [re.sub(r"\b[0-9a-f]{16}\b|^[\d-]{10} \d\d:\d\d", "ID", line.rstrip()) for line in lines]
 
 
 @pytest.mark.usefixtures("_example_files")

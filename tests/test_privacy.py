@@ -292,7 +292,7 @@ def test_the_next_run_scrubs_what_the_first_release_stored(state):
                 write(name, json.dumps(stored | old | {"streampca_version": "0.1.0"}).encode())
         failure = {"status": "failed", "error": f"It is the output of a job on {url}, and so on."}
         write("history.jsonl", files()["history.jsonl"] + json.dumps(failure).encode() + b"\n")
-        assert len(files_with_the_secret(files())) == (4 if output == "out" else 3)
+        assert len(files_with_the_secret(files())) == 5
 
         job = job_on(signed(home, "a.npy", "fresh"), output)
         with pytest.warns(StreamPCAWarning, match="Replace any password or signature"):

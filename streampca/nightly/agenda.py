@@ -123,7 +123,7 @@ class Agenda:
             any(member.is_due for member in members)
             or names != [entry.name for entry in self.manifest.inputs]
             or not self.has_same_options
-            or self.manifest.is_stale
+            or (self.manifest.is_stale and any(member.place for member in members))
         )
 
     def to_score(

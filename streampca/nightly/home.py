@@ -22,14 +22,20 @@ from streampca.io.writers.history import CURRENT_MODEL, HISTORY, MANIFEST, runs_
 from streampca.nightly.bucket import Bucket
 from streampca.nightly.config import Config
 from streampca.nightly.folder import Folder
-from streampca.nightly.manifest import FORMAT_VERSION, Manifest, ModelFile, ScoresFile, Unsettled
+from streampca.nightly.manifest import (
+    COPY,
+    FORMAT_VERSION,
+    Manifest,
+    ModelFile,
+    ScoresFile,
+    Unsettled,
+)
 from streampca.nightly.metrics import METRICS, metrics_of
 from streampca.nightly.ownership import Owner
 from streampca.nightly.scrubbing import without_secrets
 from streampca.nightly.store import SCORES, Store
 from streampca.storage.places import is_url
 
-_COPY = f"state/{MANIFEST}"
 _COMMITS_REMEMBERED = 16
 
 
@@ -187,8 +193,8 @@ class Home:
 
     def _restore(self) -> None:
         """Put back a manifest that has been lost, or else doubt that the job is a new one."""
-        if copy := self.store.read(_COPY):
-            if not self._swap(Manifest.parsed(copy, f"{self}/{_COPY}")):
+        if copy := self.store.read(COPY):
+            if not self._swap(Manifest.parsed(copy, f"{self}/{COPY}")):
                 raise self._lost()
             self._observer.note(finding("restored-manifest", output=self))
         elif any(run.get("status") == "published" for run in self.history()):
@@ -239,7 +245,7 @@ class Home:
             scores={name: moved(file) for name, file in manifest.scores.items()},
             unsettled=None,
         )
-        store.write(_COPY, settled.as_bytes())
+        store.write(COPY, settled.as_bytes())
         if is_first := self._swap(settled):
             store.remove(left.moves)
             store.sweep(settled)

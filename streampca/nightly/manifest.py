@@ -19,6 +19,7 @@ from streampca.stored import fingerprint
 from streampca.version import __version__
 
 FORMAT_VERSION = 3
+COPY = "state/manifest.json"  # from which a lost one is restored
 
 
 class _Record(BaseModel):

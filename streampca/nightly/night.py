@@ -335,6 +335,7 @@ class Night:
             reading=agenda.reading,
             solving=agenda.solving,
             columns=None if proposal.columns is None else list(proposal.columns),
+            is_stale=agenda.manifest.is_stale and not proposal.is_changed,
             reading_revision=READING_REVISION,
             outside=None if self._config.settings.append_only else list(decision.outside),
             left_out=dict(decision.left_out),

@@ -10,7 +10,8 @@ from functools import lru_cache
 from streampca.nightly.dates import date_of
 from streampca.storage.places import partition_in
 
-_NAMED_BY_A_WRITER = re.compile(r"part[-._]|data_\d")
+_NAMED_BY_A_WRITER = re.compile(r"part[-._]|data_\d|\d{6}_\d|[\da-f]{8}[-_\da-f]{8}")
+_QUERY_ID = re.compile(r"\d{8}_\d{6}_\d{5}_")  # with which Trino and Athena start a file's name
 
 
 @lru_cache(1 << 16)
@@ -19,8 +20,11 @@ def partition_of(path: str, name: str) -> str:
     folder = folder_of(path)
     above = folder_of(folder[:-1])
     is_part = _NAMED_BY_A_WRITER.match(path.removeprefix(folder)) or "/" in name
-    is_set_apart = partition_in(folder.removeprefix(above)) or date_of(folder) != date_of(above)
-    return folder if is_part and is_set_apart and date_of(path) == date_of(folder) else path
+    is_keyed, is_dated = partition_in(folder.removeprefix(above)), date_of(folder) != date_of(above)
+    # Either sign alone may be that of a folder of daily files.
+    is_partition = (is_keyed and is_dated) or (is_part and (is_keyed or is_dated))
+    has_own_date = date_of(path) != date_of(folder) and not _QUERY_ID.match(path, len(folder))
+    return folder if is_partition and not has_own_date else path
 
 
 def folder_of(path: str) -> str:

@@ -13,7 +13,7 @@ from typing import Any
 from streampca import wording
 from streampca.credentials import redacted
 from streampca.io.writers.history import HISTORY, MANIFEST
-from streampca.nightly.manifest import Manifest
+from streampca.nightly.manifest import COPY, Manifest
 from streampca.nightly.ownership import MARKER
 from streampca.storage.urls import storable_location
 
@@ -25,7 +25,7 @@ def without_secrets(manifest: Manifest) -> dict[str, Callable[[bytes], bytes]]:
     """Return the files that may hold secrets, each with the function that cleans it."""
     if manifest.run and manifest.streampca_version != _VERSION_THAT_STORED_SECRETS:
         return {}
-    copies = [*manifest.earlier.values(), MANIFEST]
+    copies = [*manifest.earlier.values(), COPY, MANIFEST]
     return {
         HISTORY: partial(_each_line, _without_secret),
         MARKER: partial(_clean_inputs, "inputs"),

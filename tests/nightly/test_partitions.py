@@ -6,6 +6,7 @@ import re
 import shutil
 import time
 from datetime import UTC, datetime
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -50,7 +51,7 @@ def spoilt(frame):
 def sketch_of(values, names=None, cuts=()):
     reduce = SketchReduction(TileSize(*values.shape), names).reducer(map)
     ends = sorted({0, *cuts, values.shape[0]})
-    return reduce(Tile(values[a:b]) for a, b in zip(ends, ends[1:], strict=False))  # noqa: RUF007
+    return reduce(Tile(values[a:b]) for a, b in pairwise(ends))
 
 
 @given(st.integers(0, 999), st.lists(st.integers(0, 60), max_size=3))
@@ -65,7 +66,7 @@ def test_a_sketch_goes_by_the_rows_and_not_by_how_they_are_stored(seed, cuts):
         assert sketch_of(other, list(names)).total != sketch.total
 
 
-@pytest.mark.parametrize("keys", [{}, {"keep_missing": True}, {"missing": "mean", "clip": 9.0}])
+@pytest.mark.parametrize("keys", [{}, {"keep_missing": True}, {"missing": "mean"}])
 def test_compaction_changes_nothing_and_hides_no_bad_night(keys):
     lake, config = lake_of(range(9), alerts=ALERTS, **keys)
     good, before = list(lake.days.values()), current(config).id
@@ -126,7 +127,8 @@ def test_a_delta_table_with_no_partitions():
     run(config, accept=True), lake.compact(0), run(config)
     run(config, streampca.rollback, to=1)
     assert run(config)["exit_status"] == 0
-    assert_holds(config, good)
+    lake.append(4, frame_of(4)), run(config)
+    assert_holds(config, [*good, frame_of(4)])
 
 
 @pytest.mark.parametrize("kind", [Hive, Delta])
@@ -206,6 +208,19 @@ def test_age_goes_by_the_date_or_else_by_when_the_rows_first_came():
     shutil.copyfile("flat/part-0.parquet", "flat/part-1.parquet")
     Path("flat/part-0.parquet").unlink()
     assert [run(config)["exit_status"] for _ in range(2)] == [3, 3]
+
+
+@pytest.mark.parametrize("folder", ["dt=2026-12-01", "2026-12-01", "site=a"])
+def test_a_partition_that_is_reached_by_a_glob_is_restated(folder):
+    config = job(inputs="lake/*/*.parquet", id_column="id")
+    for seed, name in enumerate(
+        ["20261215_021500_00012_abcde", "9f3a60b27c1e4b0a9d3e5f6a7b8c9d0e-0"]
+    ):
+        shutil.rmtree("lake", ignore_errors=True)
+        Path("lake", folder).mkdir(parents=True)
+        frame_of(seed).to_parquet(f"lake/{folder}/{name}.parquet")
+        run(config)
+        assert_holds(config, [frame_of(seed)])
 
 
 def test_namesakes_in_dated_folders_that_are_cleared():
