@@ -14,7 +14,7 @@ import xarray as xr
 
 import streampca
 from streampca.bind import copies
-from tests.helpers import assert_close, assert_exact, invoke, sample, succeed
+from tests.helpers import assert_close, assert_exact, invoke, sample, succeed, write_npy
 from tests.io.test_late_and_odd_columns import DATA, with_a_part_of_nulls
 
 ROWS, OTHERS = sample(120, 4) + 9, sample(120, 4, seed=1) + 9
@@ -241,7 +241,7 @@ def test_models_and_blocks_on_another_axis():
 COPIES = {
     "data (1).parquet": lambda name: shutil.copy("in/data.parquet", name),
     "data.csv": lambda name: FRAME.to_csv(name, index=False, float_format="%.7g"),
-    "export.jsonl": lambda name: FRAME[list("dcba")].to_json(name, orient="records", lines=True),
+    "data.jsonl": lambda name: FRAME[list("dcba")].to_json(name, orient="records", lines=True),
 }
 
 
@@ -277,7 +277,8 @@ NO_COPIES = {
 
 @pytest.mark.parametrize("case", NO_COPIES)
 def test_inputs_that_are_no_copies(case):
-    assert_exact(streampca.fit(list(NO_COPIES[case])), np.vstack(NO_COPIES[case]))
+    names = [write_npy(f"data ({at}).npy", each) for at, each in enumerate(NO_COPIES[case])]
+    assert_exact(streampca.fit(names), np.vstack(NO_COPIES[case]))
 
 
 RANDOM = np.random.default_rng(0)

@@ -1,24 +1,22 @@
 """The search for inputs that hold the same rows, where no labels tell.
 
-Reading a row may mean decoding a chunk, so only a few inputs are compared, the likeliest first.
+Reading a row may mean decoding a chunk, so only files whose names suggest it are compared.
 """
 
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from functools import cache
-from itertools import combinations
+from itertools import combinations, islice
 
 import numpy as np
 
 from streampca.bind.inputs import BoundInput, Inputs
-from streampca.bind.opening import Input
 from streampca.core.arrays import ABSENT, Array, as_dense
 from streampca.findings import Finding, finding
-from streampca.storage.places import LocalPlace, Place
+from streampca.storage.places import Place
 
-_MOST_INPUTS, _FEWEST_ROWS, _ROWS_COMPARED, _VALUES_COMPARED = 32, 10, 8, 64
-_CHEAP_BYTES = 1 << 24  # that reading a row may take, where only the lengths are alike
+_MOST_PAIRS, _FEWEST_ROWS, _ROWS_COMPARED, _VALUES_COMPARED = 16, 10, 8, 64
 _COPY_MARK = re.compile(r"\s*\(\d+\)|[-_ ]*(copy( of)?|backup|bak|old)( \d+)?\s*", re.IGNORECASE)
 
 
@@ -55,36 +53,20 @@ def copy_notes(inputs: Inputs, are_labelled: Sequence[bool]) -> list[Finding]:
 
 
 def _suspects(inputs: Inputs, are_labelled: Sequence[bool]) -> Iterator[tuple[int, int]]:
-    """Yield pairs of inputs that are alike in some way, starting with the rarest likeness."""
+    """Yield pairs of files of one length and folder, of which one is named as the other's copy.
+
+    A table's export to another format counts as one.
+    """
     alike: dict[Hashable, list[int]] = defaultdict(list)
     first_with = {each.address or at: at for at, each in reversed(list(enumerate(inputs.bound)))}
     for at in sorted(first_with.values()):  # the others have their own note
-        item, bound = inputs.items[at], inputs.bound[at]
-        keys = tuple(item.partition.items()) if isinstance(item, Place) else ()  # tell rows apart
-        for trait in _traits(item, bound) if bound.count >= _FEWEST_ROWS else ():
-            alike[bound.count, keys, trait].append(at)
-    chosen: set[int] = set()
-    for group in sorted(alike.values(), key=len):
-        is_open = group[1:] and not all(are_labelled[at] for at in group)
-        if is_open and len(chosen.union(group)) <= _MOST_INPUTS:
-            chosen.update(group)
-            pairs = combinations(group, 2)
-            yield from ((a, b) for a, b in pairs if not (are_labelled[a] and are_labelled[b]))
-
-
-def _traits(item: Input, bound: BoundInput) -> Iterator[Hashable]:
-    """Yield what an input would share with a copy, besides its length."""
-    source = bound.sources[0]
-    if not isinstance(item, Place):
-        yield from [None] if source.is_plain else []  # since a lazy object would have to compute
-        return
-    if item.logged:  # and the log says that its rows are the table's
-        return
-    yield item.address.rpartition("/")[0], _COPY_MARK.sub("", item.stem)
-    if isinstance(item, LocalPlace) and item.is_file():
-        yield item.path.stat().st_size
-    if source.buffer_bytes(1) + source.library_bytes(1) <= _CHEAP_BYTES:
-        yield None
+        item, count = inputs.items[at], inputs.bound[at].count
+        if isinstance(item, Place) and not item.logged and count >= _FEWEST_ROWS:
+            folder, _, name = item.address.rpartition("/")
+            original = _COPY_MARK.sub("", item.stem if inputs.first.is_table else name)
+            alike[count, folder, original].append(at)
+    pairs = (pair for group in alike.values() for pair in combinations(group, 2))
+    yield from islice((p for p in pairs if not all(are_labelled[at] for at in p)), _MOST_PAIRS)
 
 
 def row_of(bound: BoundInput, row: int) -> Array:

@@ -324,3 +324,10 @@ def test_within_the_budget(line):
             line.format(n, lists[n % 200] if n < 20_000 else "null") for n in range(60_000)
         )
     at_the_least_budget("fit big.txt -k 2 --missing drop -o m.h5")
+
+
+def test_a_dotted_key_beside_an_object_of_its_name():
+    rows = np.random.default_rng(0).normal(size=(20, 2))
+    records = ({"a.b": one, "a": {"b": other}} for one, other in rows.tolist())
+    Path("t.jsonl").write_text("\n".join(map(json.dumps, records)))
+    assert_exact(streampca.fit("t.jsonl"), rows)

@@ -140,7 +140,10 @@ def test_an_interrupted_job_gives_the_same_bytes():
 def test_unfold_is_refused_for_tables_and_idle_for_one_axis():
     cube().to_netcdf("cube.nc")
     assert "is a table" in invoke(f"reduce {CUBE} -k 2 --unfold -o s.csv").stderr
-    assert "does nothing" in succeed("reduce cube.nc -k 2 --unfold -o s.nc")["warnings"][0]
+    assert (
+        "does nothing"
+        in succeed("reduce cube.nc --sample-axes y -k 2 --unfold -o s.nc")["warnings"][0]
+    )
 
 
 @pytest.mark.parametrize(
@@ -160,7 +163,7 @@ def test_a_reconstruction_has_only_the_attributes_that_still_hold(flags, scores,
 
 def test_variables_in_different_units_share_none():
     xr.Dataset({"a": cube(), "b": cube().assign_attrs(units="Pa")}).to_netcdf("ab.nc")
-    succeed("reduce ab.nc --variables a,b --standardize -k 2 -o s.nc")
+    succeed("reduce ab.nc --variables a,b --sample-axes y --standardize -k 2 -o s.nc")
     succeed("inverse s.model.h5 s.nc -o back.nc")
     assert "units" not in xr.load_dataset("back.nc")["data"].attrs
 

@@ -231,9 +231,11 @@ def _flattened(record: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     for key, value in record.items():
         is_wrapped = type(value) is list and len(value) == 1 and type(value[0]) in (dict, list)
         own = value[0] if is_wrapped else value  # as services answer with a batch of one
-        flat.update(
-            _flattened(own, f"{prefix}{key}.") if type(own) is dict else {prefix + key: own}
-        )
+        inner = _flattened(own, f"{prefix}{key}.") if type(own) is dict else {prefix + key: own}
+        for name, each in inner.items():
+            while name in flat:  # as "a.b" is, beside an object "a" with the key "b"
+                name += "_"
+            flat[name] = each
     return flat
 
 
