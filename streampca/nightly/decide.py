@@ -10,14 +10,13 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from natsort import natsorted
 from pydantic import BaseModel
 
 from streampca.nightly.config import Settings
 from streampca.nightly.dates import within
 from streampca.nightly.listing import Listing, Member
 from streampca.nightly.manifest import Entry, Manifest, ScoresFile
-from streampca.nightly.partitions import is_folder, named_among, partition_of
+from streampca.nightly.partitions import in_natural_order, is_folder, named_among, partition_of
 from streampca.nightly.succession import Change, Succession, successions
 
 Partitions = dict[str, list[Member]]
@@ -246,7 +245,7 @@ class _Night:
                 members += [Member(entry, None)] if self._keeps_sums else []
             elif self._settings.keep_missing and not (entry.is_logged or self._change_of(entry)):
                 members.append(Member(entry.but(is_archived=True), None))
-        return natsorted(members, key=lambda each: each.entry.label)
+        return sorted(members, key=lambda each: in_natural_order(each.entry.label))
 
     @cached_property
     def window(self) -> set[str]:

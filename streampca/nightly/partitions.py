@@ -6,6 +6,9 @@ A folder's name ends in a slash here. Files are only how a partition is stored t
 import re
 from collections.abc import Collection
 from functools import lru_cache
+from typing import Any
+
+from natsort import natsort_key
 
 from streampca.nightly.dates import date_of
 from streampca.storage.places import partition_in
@@ -25,6 +28,12 @@ def partition_of(path: str, name: str) -> str:
     is_partition = (is_keyed and is_dated) or (is_part and (is_keyed or is_dated))
     has_own_date = date_of(path) != date_of(folder) and not _QUERY_ID.match(path, len(folder))
     return folder if is_partition and not has_own_date else path
+
+
+@lru_cache(1 << 16)
+def in_natural_order(label: str) -> Any:
+    """Return the key by which inputs are sorted, so that `day-2` comes before `day-10`."""
+    return natsort_key(label)
 
 
 def folder_of(path: str) -> str:

@@ -220,7 +220,7 @@ class LocalPlace(Place):
 
     @cached_property
     def address(self) -> str:
-        return self.path.resolve().as_posix()
+        return os.path.realpath(self.path).replace(os.sep, "/")  # in half the time of pathlib's
 
     def is_file(self) -> bool:
         return self.path.is_file()
