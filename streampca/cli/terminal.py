@@ -182,7 +182,9 @@ def status_text(record: Record) -> str:
 
 
 def _held_text(record: Record) -> str:
-    names = [each["partition"] or "the whole run" for each in record["held"]]
+    names = [each["partition"] for each in record["held"]]
+    if None in names:
+        return "The whole run. Undo the change that turned the model, or give --accept."
     return f"{wording.some(names, 3)}. Mend it, list it in skip, or give --accept." if names else ""
 
 

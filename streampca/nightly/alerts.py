@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from scipy.special import bdtrc
 
 from streampca import wording
+from streampca.core.model.data import Model
 from streampca.nightly.config import Alerts
 from streampca.nightly.dates import end_of
 from streampca.nightly.decide import Verdict
@@ -41,17 +42,34 @@ def judged_together(found: Mapping[str, Measured], limit: float) -> list[list[st
 
     def is_telling(each: Measured) -> bool:
         rows, outliers = each.totals.rows, each.totals.outliers
-        is_plain = outliers and bdtrc(outliers - 1, rows, limit) < _LEAST_CHANCE
-        return bool(rows * limit >= _FEWEST_AT_THE_LIMIT or is_plain)
+        return (
+            rows * limit >= _FEWEST_AT_THE_LIMIT
+            or _chance_of(outliers, rows, limit) < _LEAST_CHANCE
+        )
 
     small = [partition for partition, each in found.items() if not is_telling(each)]
     return [[each] for each in found if each not in small] + ([small] if small else [])
 
 
-def outlier_alerts(tonight: Record, partition: str, limits: Alerts) -> list[Record]:
-    """Return the alert, if any, about the outliers that a partition is judged by."""
-    fraction, limit = tonight["outlier_fraction"], limits.max_outlier_fraction
-    if fraction is None or limit is None or fraction <= limit:
+def _chance_of(outliers: int, rows: int, share: float) -> float:
+    """Return the chance of so many outliers or more, if that share of all rows are."""
+    return float(bdtrc(outliers - 1, rows, share)) if outliers else 1.0
+
+
+def outlier_alerts(found: Measured, model: Model, partition: str, limits: Alerts) -> list[Record]:
+    """Return the alert, if any, about the outliers that a partition is judged by.
+
+    New rows that were compacted with old ones show as a stretch that is plainly over the limit.
+    """
+    tonight, limit = found.record(model), limits.max_outlier_fraction
+    if limit is None or not tonight["rows"]:
+        return []
+    plain = (
+        outliers / rows
+        for rows, outliers in found.stretches
+        if _chance_of(outliers, rows, limit) < _LEAST_CHANCE * rows / tonight["rows"]
+    )
+    if (fraction := max([tonight["outlier_fraction"], *plain])) <= limit:
         return []
     columns = [f"{each['column']!r} ({each['share']:.0%})" for each in tonight["columns"][:3]]
     file, row = tonight["files"][0], tonight["worst_rows"][0]

@@ -5,7 +5,7 @@ decision lists what must still be found, so a run calls it again until that is n
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -15,8 +15,14 @@ from pydantic import BaseModel
 from streampca.nightly.config import Settings
 from streampca.nightly.dates import within
 from streampca.nightly.listing import Listing, Member
-from streampca.nightly.manifest import Entry, Manifest, ScoresFile
-from streampca.nightly.partitions import in_natural_order, is_folder, named_among, partition_of
+from streampca.nightly.manifest import Entry, Manifest, ScoresFile, with_entries
+from streampca.nightly.partitions import (
+    folder_of,
+    in_natural_order,
+    is_folder,
+    named_among,
+    partition_of,
+)
 from streampca.nightly.succession import Change, Succession, successions
 
 Partitions = dict[str, list[Member]]
@@ -49,27 +55,38 @@ class Findings:
     verdicts: dict[str, Verdict] = field(default_factory=dict)  # by partition
     # By the name of scores that a held file would replace: whether it lacks some of their rows.
     lost_rows: dict[str, bool] = field(default_factory=dict)
+    # By the name of old scores with no sketch: whether new files in their folder have their ids.
+    akin: dict[str, bool] = field(default_factory=dict)
     lost_sums: set[str] = field(default_factory=set)  # the names of inputs that may be let go
+
+
+Comparison = tuple[dict[str, ScoresFile], list[Member]]  # old scores, and new files
 
 
 @dataclass(frozen=True, kw_only=True)
 class Decision:
-    """A night's actions. They are final once there is nothing to examine, judge or compare."""
+    """A night's actions. They are final once nothing is left `to_` do first."""
 
     members: Sequence[Member]  # of the model, in order
-    arrivals: Partitions  # those of them that are judged
+    earlier: Sequence[Member]  # before the window, and with scores or due to have them
+    arrivals: Partitions  # those of both that are judged
+    added_rows: Mapping[str, int]  # by partition, where new rows lie among published ones
     held: Sequence[Verdict]
     scores: dict[str, ScoresFile]  # that stand
-    superseded: Collection[str]  # the names of those others that no rollback will want
-    earlier: Sequence[Member]  # before the window, and with scores or due to have them
-    outside: Sequence[str]  # as in the manifest
-    left_out: Mapping[str, str]  # likewise
+    outside: Sequence[str]  # as in the manifest, and so are the next two
+    left_out: dict[str, str]
+    kept_out: list[Entry]
     successions: Sequence[Succession]
     present: Sequence[Entry]  # all that has rows, held or not
 
     to_examine: Sequence[Member]
+    to_trace: Sequence[Comparison]  # for `Findings.akin`
     to_judge: Partitions
-    to_compare: Sequence[tuple[dict[str, ScoresFile], list[Member]]]  # old scores, and new files
+    to_compare: Sequence[Comparison]  # for `Findings.lost_rows`
+
+    def replaced_by(self, *changes: Change) -> set[str]:
+        """Return the names of the old entries whose rows have changed in one of these ways."""
+        return {old.name for each in self.successions if each.change in changes for old in each.old}
 
 
 def decide(
@@ -77,26 +94,28 @@ def decide(
 ) -> Decision:
     """Decide a night. `keeps_sums` is whether an input's sums still serve once its file is gone."""
     night = _Night(manifest, listing, findings, settings, keeps_sums)
-    inside, members = night.window, night.candidates
-    arrivals = {
-        key: own for key, own in night.arriving.items() if key in inside - night.held.keys()
-    }
-    outside = [each for each in members if each.place and each.entry.partition not in inside]
-    scores = night.standing_scores()
-    is_same_rows = (each for each in night.successions if each.change != Change.RESTATED)
-    earlier = [m for m in outside if m.entry.name in scores or m.entry.partition in night.renewed]
+    inside, scores = night.window, night.standing_scores()
+    members = [each for each in night.candidates if each.entry.partition in inside]
+    outside = [m for m in night.candidates if m.place and m.entry.partition not in inside]
+    earlier = [m for m in outside if m.entry.name in scores or night.replaces_scores(m)]
+    counted = inside | {each.entry.partition for each in earlier if each.is_new}
+    arrivals = {key: own for key, own in night.arriving.items() if key in counted - {*night.held}}
+    summed = {each.label for each in manifest.inputs}
+    known = [*night.absent, *(each.entry for each in outside)]
     return Decision(
-        members=[each for each in members if each.entry.partition in inside],
-        arrivals=arrivals,
-        held=list(night.held.values()),
-        scores=scores,
-        superseded={entry.name for each in is_same_rows for entry in each.old},
+        members=[m if m.entry.label in summed else replace(m, is_due=True) for m in members],
         earlier=earlier,
+        arrivals=arrivals,
+        added_rows={key: night.added_rows(own) for key, own in arrivals.items()},
+        held=list(night.held.values()),
+        scores=with_entries(scores, known, (each.entry for each in members)),
         outside=[each.entry.path for each in outside],
-        left_out=night.left_out,
+        left_out=night.left_out | {each.path: each.fingerprint for each in night.barred},
+        kept_out=[each.outside_the_model() for each in (*night.still_out, *night.barred)],
         successions=night.successions,
-        present=[each.entry for each in (*members, *night.held_members) if each.place],
-        to_examine=night.unexamined([each for each in earlier if each.entry.name not in scores]),
+        present=[each.entry for each in (*night.candidates, *night.held_members) if each.place],
+        to_examine=night.unexamined(),
+        to_trace=night.untraced(),
         to_judge={key: own for key, own in arrivals.items() if not night.verdict_on(key)},
         to_compare=night.uncompared(),
     )
@@ -115,35 +134,49 @@ class _Night:
     ) -> None:
         self._manifest, self._listing, self._findings = manifest, listing, findings
         self._settings, self._keeps_sums = settings, keeps_sums
-        self._known = {entry.label: entry for entry in manifest.inputs}
-        self._unreadable = {partition_of(*each) for each in listing.unreadable.items()}
+        self._summed = {entry.name for entry in manifest.inputs}
         self.left_out = {
             p: seen for p, seen in manifest.left_out.items() if p in listing.unreadable
         }
         self._empty: list[Entry] = []  # since the last run
-        self._files: dict[str, Member] = {}  # that count, by their names
+        files: list[Member] = []
         for member in listing.members:
             entry = member.entry
-            if self._is_skipped(entry.path, entry.name):
+            if self._is_skipped(entry):
                 continue
             if manifest.left_out.get(entry.path) == entry.fingerprint:
                 self.left_out[entry.path] = entry.fingerprint
             elif examined := self._examined(member):
-                self._files[entry.name] = examined
+                files.append(examined)
             else:
                 self.left_out[entry.path] = entry.fingerprint
                 self._empty.append(entry)
-        self._fresh = [each for each in self._files.values() if each.is_new]
-        self._kept = [each for each in self._files.values() if not each.is_new]
+        self._fresh = [each for each in files if each.is_new]
+        self._kept = [each for each in files if not each.is_new]
         kept = {each.entry.label for each in self._kept}
-        self._gone = [
-            entry
-            for label, entry in self._known.items()
-            if label not in kept and not self._is_skipped(entry.path, entry.name)
+        self._gone = [e for e in listing.known if e.label not in kept and not self._is_skipped(e)]
+
+        # The rows of some files are not to be published, even once those have been repacked.
+        there = {(each.entry.label, each.entry.fingerprint) for each in listing.members}
+        verdicts = [each for each in findings.verdicts.values() if each.alerts]
+        self._was_held = {id(entry): each for each in verdicts for entry in each.entries}
+        held = [entry for each in verdicts for entry in each.entries]
+        skipped = [each for each in (*listing.known, *held) if self._is_skipped(each)]
+        out = {each.label: each for each in (*manifest.kept_out, *skipped) if each.sketch}
+        self._unwanted = [
+            each
+            for each in (*out.values(), *(each for each in held if each.label not in out))
+            if (each.label, each.fingerprint) not in there
+        ]
+        self.still_out = [
+            each
+            for each in out.values()
+            if (each.label, each.fingerprint) in there
+            and (each.path in self.left_out or self._is_skipped(each))
         ]
 
-    def _is_skipped(self, path: str, name: str) -> bool:
-        return bool(named_among(self._settings.skip, path, name))
+    def _is_skipped(self, entry: Entry) -> bool:
+        return bool(named_among(self._settings.skip, entry.path, entry.name))
 
     def _examined(self, member: Member) -> Member | None:
         """Return a member with what reading it has told, or None if it has no rows."""
@@ -157,26 +190,25 @@ class _Night:
         edited = Entry(**entry.model_dump(include={"name", "path", "fingerprint", "is_logged"}))
         facts = {"sketch": entry.sketch, "changes": entry.changes, "edition": entry.changes}
         edited = edited.but(**facts, depends=entry.depends, arrived_ns=entry.arrived_ns)
-        return Member(edited, member.place, is_new=True, is_due=True, is_touched=True)
+        # With no sketch to compare, a file that was only copied looks as if it was edited.
+        is_unsure = not member.entry.sketch
+        return Member(edited, member.place, is_new=True, is_due=True, is_touched=is_unsure)
 
     def _is_awaiting(self, entry: Entry) -> bool:
-        """Tell whether an entry stands in for files that a rollback still keeps out."""
+        """Tell whether an entry stands in for files that are still kept out."""
         return bool(entry.awaits) and all(path in self.left_out for path in entry.awaits)
-
-    def _has_its_scores(self, member: Member) -> bool:
-        """Tell whether a file has been scored as it is now."""
-        entry, file = member.entry, self._manifest.scores.get(member.entry.name)
-        if not file or not member.is_new:
-            return bool(file)
-        if file.input_fingerprint and entry.label not in self._known:
-            return (file.input, file.input_fingerprint) == (entry.path, entry.fingerprint)
-        return file.input_version == entry.version
 
     @cached_property
     def successions(self) -> list[Succession]:
-        new = [each.entry for each in self._fresh if not self._has_its_scores(each)]
-        gone = [each for each in self._gone if not self._is_awaiting(each)]
-        return successions(new, self._empty, gone, [each.entry for each in self._kept])
+        new, present = ([each.entry for each in own] for own in (self._fresh, self._kept))
+        unwanted = {source for each in self._unwanted for source in each.lineage}
+        # A file that is kept out holds the rows of those that stand in for it.
+        gone = [e for e in self._gone if not self._is_awaiting(e) and not e.lineage <= unwanted]
+        recent = {each.name for each in (*self._manifest.inputs, *self._unwanted)}
+        akin = {name for name, is_akin in self._findings.akin.items() if is_akin}
+        found = successions(new, self._empty, [*gone, *self._unwanted], present, recent, akin)
+        covered = [each for each in self._gone if each.lineage <= unwanted]
+        return [each.with_old([e for e in covered if e.lineage <= each.lineage]) for each in found]
 
     @cached_property
     def _succession_of(self) -> dict[int, Succession]:
@@ -186,27 +218,81 @@ class _Night:
     def _change_of(self, entry: Entry) -> Change | None:
         return found.change if (found := self._succession_of.get(id(entry))) else None
 
+    def _unwanted_in(self, entry: Entry) -> list[Entry]:
+        """Return the held and kept-out entries that a new file is the successor of."""
+        found, unwanted = self._succession_of.get(id(entry)), set(map(id, self._unwanted))
+        return [each for each in found.old if id(each) in unwanted] if found else []
+
+    @cached_property
+    def barred(self) -> list[Entry]:
+        """The new files that only hold, in another form, rows that were kept out."""
+        found = []
+        for entry in (each.entry for each in self._fresh if self._unwanted):
+            out = [each for each in self._unwanted_in(entry) if id(each) not in self._was_held]
+            is_touched = [(each.path, each.sketch) for each in out] == [(entry.path, entry.sketch)]
+            if out and not is_touched and self._change_of(entry) != Change.RESTATED:
+                found.append(self._succession_of[id(entry)].inherited(entry))
+        return found
+
+    @cached_property
+    def _eligible(self) -> list[Member]:
+        """The new files, but for those that are barred, or wait for a compaction to end."""
+        barred = {each.label for each in self.barred}
+        return [
+            each
+            for each in self._fresh
+            if each.entry.label not in barred
+            and self._change_of(each.entry) != Change.BEING_REPACKED
+        ]
+
     @cached_property
     def arriving(self) -> Partitions:
-        """The files with rows that have not been judged."""
+        """The files with rows that have not passed a judgement."""
         found = defaultdict(list)
-        for member in self._fresh:
-            is_repacked = self._change_of(member.entry) in (Change.REPACKED, Change.BEING_REPACKED)
-            # With no sketch to compare, a file that was only copied looks as if it was edited.
-            is_unsure = member.is_touched and not self._known[member.entry.label].sketch
-            if not (is_repacked or is_unsure or self._has_its_scores(member)):
+        for member in self._eligible:
+            is_known = self._change_of(member.entry) in (Change.REPACKED, Change.THINNED)
+            if not member.is_touched and (not is_known or self._unwanted_in(member.entry)):
                 found[member.entry.partition].append(member)
         return dict(found)
 
+    def added_rows(self, members: Sequence[Member]) -> int:
+        """Return how many rows some files have beyond the published ones that they replace."""
+        found = (self._succession_of.get(id(each.entry)) for each in members)
+        total, gone = 0, set(map(id, self._gone))
+        for own in {id(each): each for each in found if each}.values():
+            had = sum(each.rows.rows for each in own.old if id(each) in gone)
+            total += max(sum(each.rows.rows for each in own.new) - had, 0) if had else 0
+        return total
+
     def verdict_on(self, partition: str) -> Verdict | None:
-        found = self._findings.verdicts.get(partition)
-        return found if found and found.is_about(self.arriving[partition]) else None
+        """Return the verdict on a partition's new files, or on the same rows in other files."""
+        members, found = self.arriving[partition], self._findings.verdicts.get(partition)
+        if found and found.is_about(members):
+            return found
+        repacked = (m.entry for m in members if self._change_of(m.entry) == Change.REPACKED)
+        had = (self._was_held.get(id(old)) for new in repacked for old in self._unwanted_in(new))
+        if not (found := next(filter(None, had), None)):
+            return None
+        return found.model_copy(
+            update={"partition": partition, "entries": [m.entry for m in members]}
+        )
 
     @cached_property
     def held(self) -> dict[str, Verdict]:
         verdicts = filter(None, map(self.verdict_on, self.arriving))
-        holds = self._settings.hold_on_alert
-        return {each.partition: each for each in verdicts if each.alerts and holds}
+        return {
+            each.partition: each.model_copy(update={"entries": self._heirs(each.partition)})
+            for each in verdicts
+            if each.alerts and self._settings.hold_on_alert
+        }
+
+    def _heirs(self, partition: str) -> list[Entry]:
+        return [self._heir(each).entry for each in self.arriving[partition]]
+
+    def _heir(self, member: Member) -> Member:
+        """Return a new file with what it takes over from any that it replaces."""
+        found = self._succession_of.get(id(member.entry))
+        return replace(member, entry=found.inherited(member.entry)) if found else member
 
     @cached_property
     def held_members(self) -> list[Member]:
@@ -217,34 +303,41 @@ class _Night:
         return [*found, *later]
 
     @cached_property
-    def _standing_in(self) -> dict[str, Succession | None]:
-        """The names of old entries that stay for the present, with any files that are held."""
-        held = {id(each.entry) for each in self.held_members}
-        found: dict[str, Succession | None] = {}
+    def _published(self) -> list[Member]:
+        """The new files that are neither held nor kept out."""
+        held = set(map(id, self.held_members))
+        return [each for each in self._eligible if id(each) not in held]
+
+    @cached_property
+    def _standing_in(self) -> dict[str, Entry]:
+        """The old entries that stay for the present, since their successors do not count yet."""
+        published, barred = {id(m.entry) for m in self._published}, {e.path for e in self.barred}
+        found = {}
         for entry in self._gone:
             own = self._succession_of.get(id(entry))
-            if self._is_awaiting(entry) or (own and own.change == Change.BEING_REPACKED):
-                found[entry.name] = None
-            elif own and own.new and held.issuperset(map(id, own.new)):
-                found[entry.name] = own
+            if own and own.new and published.isdisjoint(map(id, own.new)):
+                awaits = tuple(each.path for each in own.new if each.path in barred)
+                found[entry.name] = entry.but(awaits=awaits)
+            elif self._is_awaiting(entry):
+                found[entry.name] = entry
         return found
+
+    @cached_property
+    def absent(self) -> list[Entry]:
+        """The entries that have no files and no successors, or that stand in for those."""
+        keeps = self._settings.keep_missing
+        left = (e for e in self._gone if e.name not in self._standing_in and not self._change_of(e))
+        flagged = (e if e.is_archived == keeps else e.but(is_archived=keeps) for e in left)
+        return [*self._standing_in.values(), *(each for each in flagged if not each.is_logged)]
 
     @cached_property
     def candidates(self) -> list[Member]:
         """All that would be in the model if there were no window, in order."""
-        members, held = list(self._kept), {id(each) for each in self.held_members}
-        for member in self._fresh:
-            own = self._succession_of.get(id(member.entry))
-            if id(member) not in held and not (own and own.change == Change.BEING_REPACKED):
-                members.append(
-                    replace(member, entry=own.inherited(member.entry)) if own else member
-                )
-        taken = {each.entry.name for each in members} | self._findings.lost_sums
-        for entry in (each for each in self._gone if each.name not in taken):
-            if entry.name in self._standing_in:
-                members += [Member(entry, None)] if self._keeps_sums else []
-            elif self._settings.keep_missing and not (entry.is_logged or self._change_of(entry)):
-                members.append(Member(entry.but(is_archived=True), None))
+        members = [*self._kept, *map(self._heir, self._published)]
+        has_sums = self._summed - {each.entry.name for each in members} - self._findings.lost_sums
+        for entry in (each for each in self.absent if each.name in has_sums):
+            if self._keeps_sums if entry.name in self._standing_in else entry.is_archived:
+                members.append(Member(entry, None))
         return sorted(members, key=lambda each: in_natural_order(each.entry.label))
 
     @cached_property
@@ -254,55 +347,36 @@ class _Night:
         return set(within(partitions, self._settings.window))
 
     @cached_property
-    def _orphans(self) -> dict[str, ScoresFile]:
-        """The scores whose inputs are not there as they were."""
-        files = self._files
-        return {
-            name: file
-            for name, file in self._manifest.scores.items()
-            if not (name in files and self._has_its_scores(files[name]))
-        }
+    def _replacing_scores(self) -> set[str]:
+        scored = self._manifest.scores
+        replacing = (each for each in self.successions if any(e.name in scored for e in each.old))
+        return {entry.name for each in replacing for entry in each.new}
 
-    @cached_property
-    def renewed(self) -> set[str]:
-        """The partitions that have lost files with scores, and gained others."""
-        unscored = (each.entry for each in self._fresh if not self._has_its_scores(each))
-        arrived = {each.name: each.partition for each in (*unscored, *self._empty)}
-        bereft = {
-            arrived.get(name) or partition_of(file.input, name)
-            for name, file in self._orphans.items()
-        }
-        return bereft & set(arrived.values())
+    def replaces_scores(self, member: Member) -> bool:
+        """Tell whether a new file takes the place of some that have scores."""
+        return member.entry.name in self._replacing_scores
 
     def standing_scores(self) -> dict[str, ScoresFile]:
         """Return the scores that stay as they are."""
-        listing, members = self._listing, {each.entry.name: each for each in self.candidates}
-        occupied = {each.entry.partition for each in self._files.values()}
-        gone = {each.name: each for each in self._gone}
-        recut = any(m.is_new and m.entry.span and not m.entry.span[0] for m in members.values())
-        held_or_empty = {*self._files, *(each.name for each in self._empty)}
+        listing, scores = self._listing, self._manifest.scores
+        names = {m.entry.name for m in self._kept}
+        names -= {name for name, file in scores.items() if file.path in listing.altered_scores}
+        # A partition that has only lost files is restated, unless those may be archived.
+        occupied = {m.entry.partition for m in listing.members if is_folder(m.entry.partition)}
+        occupied -= {partition_of(*each) for each in listing.unreadable.items()}
+        for entry in self.absent:
+            if entry.name in self._standing_in:
+                names.update([] if self._findings.lost_rows.get(entry.name) else [entry.name])
+            elif entry.is_archived or entry.partition not in occupied:
+                names.add(entry.name)
+        return {n: f for n, f in scores.items() if n in names and f.path not in listing.lost_scores}
 
-        def stays(name: str, file: ScoresFile) -> bool:
-            if file.path in listing.lost_scores or self._is_skipped(file.input, name):
-                return False
-            if name not in self._orphans:
-                return file.path not in listing.altered_scores
-            if name in self._standing_in:
-                return not self._findings.lost_rows.get(name)
-            entry, partition = gone.get(name), partition_of(file.input, name)
-            if recut or name in held_or_empty or (entry and self._change_of(entry)):
-                return False
-            if partition in self._unreadable or (entry and name in members):  # which is archived
-                return True
-            is_thinned = is_folder(partition) and partition in occupied
-            is_thinned &= not self._settings.keep_missing
-            return not (file.is_logged or is_thinned or partition in self.renewed)
-
-        return {name: file for name, file in self._manifest.scores.items() if stays(name, file)}
-
-    def unexamined(self, to_score: Sequence[Member]) -> list[Member]:
+    def unexamined(self) -> list[Member]:
         """Return the files that must be sketched before the decision can be relied on."""
-        wanted = [m for m in self._fresh if m.entry.partition in self.window] + list(to_score)
+        bereft = {each.partition for each in (*self._gone, *self._unwanted)}
+        bereft |= {folder_of(each) for each in bereft if not is_folder(each)}
+        known = {each.entry.partition for each in self._kept} | self.window | bereft
+        wanted = [m for m in self._fresh if {m.entry.partition, folder_of(m.entry.path)} & known]
         # State of format 2 has no sketches, so a file gets its own once it may be repacked.
         busy = {each.entry.partition for each in wanted}
         wanted += [
@@ -313,13 +387,24 @@ class _Night:
         done = self._findings.examined
         return [m for m in wanted if not m.entry.span and state_of(m.entry) not in done]
 
-    def uncompared(self) -> list[tuple[dict[str, ScoresFile], list[Member]]]:
-        """Return the scores that stay only if the held files still have all their rows."""
-        found, scores, done = [], self._manifest.scores, self._findings.lost_rows
-        for own in {id(each): each for each in self._standing_in.values() if each}.values():
-            old = {
-                e.name: scores[e.name] for e in own.old if e.name in scores and e.name not in done
-            }
-            new = set(map(id, own.new))
-            found += [(old, [m for m in self._fresh if id(m.entry) in new])] if old else []
+    def untraced(self) -> list[Comparison]:
+        """Return the scores of lone files that have gone with no sketch, beside new files."""
+        found, scores = [], self._manifest.scores
+        for entry in self._gone if self._fresh else ():
+            is_open = entry.name in self._summed and entry.name not in self._findings.akin
+            is_lone = not (is_folder(entry.partition) or entry.span or entry.is_archived)
+            if is_open and is_lone and not entry.sketch and entry.name in scores:
+                new = [m for m in self._fresh if folder_of(m.entry.path) == folder_of(entry.path)]
+                found += [({entry.name: scores[entry.name]}, new)] if new else []
+        return found
+
+    def uncompared(self) -> list[Comparison]:
+        """Return the scores that stay only if their successors still have all their rows."""
+        found, scores = [], self._manifest.scores
+        waiting = (self._standing_in.keys() & scores.keys()) - self._findings.lost_rows.keys()
+        for own in self.successions:
+            old = {each.name: scores[each.name] for each in own.old if each.name in waiting}
+            if old and own.change != Change.BEING_REPACKED:
+                new = set(map(id, own.new))
+                found.append((old, [each for each in self._fresh if id(each.entry) in new]))
         return found

@@ -50,10 +50,13 @@ def examined(
     return [found.get(each.entry.label) for each in members]
 
 
-def lack_rows_of(members: Sequence[Member], files: Iterable[ScoresFile], agenda: Agenda) -> bool:
-    """Tell whether some scored rows may not be among the members'.
+def share_kept(
+    members: Sequence[Member], files: Iterable[ScoresFile], agenda: Agenda, *, or_by_count: bool
+) -> float:
+    """Return the share of some scored rows that are among the members', or 0 if it is unknown.
 
-    It goes by the ids, or by any names or times that label the rows, or else by the counts.
+    It goes by the ids, or by any names or times that label the rows. If there are none, it may go
+    `or_by_count`.
     """
     locations = [agenda.home.store.location(each.path) for each in files]
     with suppress(InputError), scratch_here() as scratch:
@@ -66,11 +69,11 @@ def lack_rows_of(members: Sequence[Member], files: Iterable[ScoresFile], agenda:
         spec = Spec(fallback="/scores", carried=tuple(labels[name].name for name in names))
         old = rows_as_stored(bind(find_inputs(locations), spec), scratch)
         theirs = {safe_name(each.name): each for each in old.labels()}
-        if old.stack.rows > new.stack.rows or not (names := [n for n in names if n in theirs]):
-            return old.stack.rows > new.stack.rows
+        if not (names := [name for name in names if name in theirs]):
+            return float(or_by_count and old.stack.rows <= new.stack.rows)
         had, has = (_hashed([own[name] for name in names]) for own in (theirs, labels))
-        return not np.isin(had, has).all()
-    return True
+        return float(np.isin(had, has).mean()) if len(had) else 1.0
+    return 0.0
 
 
 def _inputs(members: Sequence[Member], known: Sequence[Member], agenda: Agenda) -> Inputs:

@@ -201,9 +201,11 @@ class Home:
             note = finding("lost-manifest", output=self)
             self._observer.note(note, allowing=self._config.options.answers)
 
-    def _swap(self, manifest: Manifest) -> bool:
+    def _swap(self, manifest: Manifest, with_a_copy: bool = False) -> bool:
         """Replace the manifest that this run knows, and tell whether the new one is current."""
         data, failure = manifest.as_bytes(), None
+        if with_a_copy:
+            self.store.write(COPY, data)
         try:
             self.store.write_if(MANIFEST, data, self._tag)
         except RunError as error:
@@ -245,8 +247,7 @@ class Home:
             scores={name: moved(file) for name, file in manifest.scores.items()},
             unsettled=None,
         )
-        store.write(COPY, settled.as_bytes())
-        if is_first := self._swap(settled):
+        if is_first := self._swap(settled, with_a_copy=True):
             store.remove(left.moves)
             store.sweep(settled)
         return is_first

@@ -20,7 +20,7 @@ from streampca.nightly.alerts import (
 from streampca.nightly.appending import spans_of, whole_of
 from streampca.nightly.dates import check_none_ahead
 from streampca.nightly.decide import Decision, Findings, Partitions, Verdict, decide, state_of
-from streampca.nightly.examining import examined, lack_rows_of
+from streampca.nightly.examining import examined, share_kept
 from streampca.nightly.listing import Listing, Member, listing_of, relative_path
 from streampca.nightly.monitoring import Measured, measured
 from streampca.nightly.opening import inputs_to_fit, inputs_to_score
@@ -87,11 +87,15 @@ class Inquiry:
             if members := decision.to_examine:
                 entries = examined(members, decision.members, agenda, self._caller)
                 findings.examined |= zip((state_of(m.entry) for m in members), entries, strict=True)
+            elif decision.to_trace:
+                for files, members in decision.to_trace:
+                    share = share_kept(members, files.values(), agenda, or_by_count=False)
+                    findings.akin |= dict.fromkeys(files, share >= 0.5)
             elif decision.to_judge:
-                self._judge(decision.to_judge)
+                self._judge(decision.to_judge, decision.added_rows)
             elif decision.to_compare:
                 for files, members in decision.to_compare:
-                    is_lost = lack_rows_of(members, files.values(), agenda)
+                    is_lost = share_kept(members, files.values(), agenda, or_by_count=True) < 1
                     findings.lost_rows |= dict.fromkeys(files, is_lost)
             elif decision.members or decision.held:
                 return decision
@@ -176,7 +180,7 @@ class Inquiry:
             f.path for name, f in manifest.scores.items() if name in names and f.path in damaged
         ]:
             yield finding("lost-scores", output=self._agenda.home, scores=wording.some(again, 3))
-        entries = (*(each.entry for each in listing.members), *manifest.inputs)
+        entries = (*(each.entry for each in listing.members), *listing.known)
         met = {
             name for each in entries for name in named_among(settings.skip, each.path, each.name)
         }
@@ -191,13 +195,19 @@ class Inquiry:
         if all(place.address in skipped for place in places):
             raise InputError(f"No input of {config.path} can be read. Mend one, and run it again.")
         if settings.append_only:
-            listing = Listing(self._spans(places))
+            listing = Listing(self._spans(places), agenda.manifest.entries())
         else:
             listing = listing_of(places, agenda.manifest, config, skipped)
         if spans := [e for e in (settings.window, settings.half_life) if isinstance(e, timedelta)]:
             entries = (each.entry for each in listing.members)
             usable = [e.path for e in entries if not named_among(settings.skip, e.path, e.name)]
             check_none_ahead(usable, min(spans))
+        logged = (each.entry for each in listing.members if each.entry.is_logged)
+        if isinstance(settings.window, int) and any(each.partition == each.path for each in logged):
+            raise InputError(
+                f"{config.path}: window counts partitions, and this table has none. Take window "
+                "out, and choose its rows with where."
+            )
         store, files = agenda.home.store, agenda.manifest.scores
         kept = (files.get(each.entry.name) for each in listing.members if not each.is_new)
         return replace(
@@ -246,30 +256,32 @@ class Inquiry:
             if lost := [each.path for each in manifest.inputs if each.path not in known]:
                 yield finding("lost-sums.archived", inputs=wording.some(lost, 3))
 
-    def _judge(self, partitions: Partitions) -> None:
+    def _judge(self, partitions: Partitions, added_rows: Mapping[str, int]) -> None:
         """Hold new rows against the limits of the model from before they came."""
         agenda, limits = self._agenda, self._config.alerts
         model, limit = agenda.frozen or agenda.previous, limits.max_outlier_fraction
         alerts: dict[str, list[Record]] = {}
-        found, causes = self._measure(partitions) if model else ({}, {})
+        found, causes = self._measure(partitions, added_rows) if model else ({}, {})
         self._measured |= found
         for partition, cause in causes.items() if limit is not None else ():
             alerts[partition] = [alert(OUTLIERS, None, limits, cause, partition)]
         for group in judged_together(found, limit) if model and limit is not None else ():
             assert model is not None
-            tonight = sum(map(found.__getitem__, group), Measured()).record(model)
-            alerts |= {each: outlier_alerts(tonight, each, limits) for each in group}
+            pooled = sum(map(found.__getitem__, group), Measured())
+            alerts |= {each: outlier_alerts(pooled, model, each, limits) for each in group}
         for partition, members in partitions.items():
             earlier = self._owed.holding([m.entry.version for m in members], agenda.manifest.run)
             self.hold(partition, members, alerts.get(partition) or still_firing(earlier, limits))
 
-    def _measure(self, partitions: Partitions) -> tuple[dict[str, Measured], dict[str, str]]:
+    def _measure(
+        self, partitions: Partitions, added_rows: Mapping[str, int]
+    ) -> tuple[dict[str, Measured], dict[str, str]]:
         """Return each partition's outliers, and for any that cannot be measured, the reason."""
         agenda, model = self._agenda, self._agenda.frozen or self._agenda.previous
         assert model is not None
         members = [member for own in partitions.values() for member in own]
         try:
-            return measured(members, model, agenda, self._caller), {}
+            return measured(members, added_rows, model, agenda, self._caller), {}
         except InputError as error:
             # A fit would stop at these too, unless its options have changed.
             is_fault = isinstance(error, BadValueError | DoubtError) and agenda.reads_as_before
@@ -281,6 +293,6 @@ class Inquiry:
                 self._causes.append(cause := self._config.spelt(cause))
                 self._note(finding("idle-alert.unknown", cause=cause))
                 return {}, {partition: cause}
-        results = [self._measure({key: own}) for key, own in partitions.items()]
+        results = [self._measure({key: own}, added_rows) for key, own in partitions.items()]
         found = {key: value for each, _ in results for key, value in each.items()}
         return found, {key: value for _, each in results for key, value in each.items()}

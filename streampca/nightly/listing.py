@@ -39,6 +39,7 @@ class Listing:
     """What is there tonight."""
 
     members: Sequence[Member]
+    known: Sequence[Entry]  # all that the last run had in its model, or had scores of
     unreadable: Mapping[str, str] = field(default_factory=dict)  # paths, with their names
     lost_scores: Collection[str] = ()  # the paths of those that the manifest names in vain
     altered_scores: Collection[str] = ()
@@ -70,23 +71,24 @@ def listing_of(
     places: Sequence[Place], manifest: Manifest, config: Config, skipped: Collection[str] = ()
 ) -> Listing:
     """Compare the places with the manifest. Those whose addresses are `skipped` cannot be read."""
-    known = {entry.path: entry for entry in manifest.inputs}
     located = [(relative_path(place, config), place) for place in places]
     names = _names(dict(located), manifest)
     _check_stems((names[path], path) for path, _ in located)
     readable = [(path, place) for path, place in located if place.address not in skipped]
     files = walked_together([place for _, place in readable])
+    known = {entry.path: entry for entry in manifest.entries()}
     members = [
         member_of(place, known.get(path), path, names[path], own)
         for (path, place), own in zip(readable, files, strict=True)
     ]
+    members, older = _with_older_scores(members, manifest)
     if config.settings.keep_missing:  # or a new file would oust an archived one of its name
         by_name = {entry.name: entry for entry in manifest.inputs}
         pairs = ((m.entry, by_name.get(m.entry.name)) for m in members if m.is_new)
         others = [pair for pair in pairs if pair[1] and pair[0].fingerprint != pair[1].fingerprint]
         _check_stems({(entry.name, entry.path) for pair in others for entry in pair if entry})
     unreadable = {path: names[path] for path, place in located if place.address in skipped}
-    return Listing(members, unreadable)
+    return Listing(members, [*known.values(), *older], unreadable)
 
 
 def member_of(
@@ -125,6 +127,26 @@ def relative_path(place: Place, config: Config) -> str:
             path = f"{place.dataset}/{place.below}"
         return os.path.relpath(path, config.folder)
     return f"{place.dataset}/{place.below}" if place.logged else str(place)
+
+
+def _with_older_scores(
+    members: list[Member], manifest: Manifest
+) -> tuple[list[Member], list[Entry]]:
+    """Make the entries that format 2 lacks for inputs which only have scores."""
+    named = {entry.name for entry in manifest.entries()}
+    by_name, entries = {each.entry.name: each for each in members}, []
+    for name, file in manifest.scores.items():
+        if name in named:
+            continue
+        member = by_name.get(name)
+        versions = [member.entry.but(revision=n).version for n in (0, 1)] if member else ()
+        if member and file.input_version in versions:
+            by_name[name] = Member(member.entry, member.place)
+            entries.append(member.entry)
+        else:
+            path = file.input or (member.entry.path if member else name)
+            entries.append(Entry(name=name, path=path, fingerprint=file.input_version))
+    return list(by_name.values()), entries
 
 
 def _names(present: Mapping[str, Place], manifest: Manifest) -> dict[str, str]:

@@ -5,6 +5,7 @@ stored format.
 """
 
 import json
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -79,6 +80,10 @@ class Entry(_Record):
     def but(self, **changes: Any) -> "Entry":
         return self.model_copy(update=changes)
 
+    def outside_the_model(self) -> "Entry":
+        """Return it without what only a model needs."""
+        return self.but(origins=(), notes=(), period=None) if self.origins else self
+
 
 @lru_cache(1 << 16)
 def _digest(*parts: object) -> str:
@@ -101,8 +106,7 @@ class ScoresFile(_Record):
     settings: str  # a digest of the options that they were written with
     where: tuple[str, ...] = ()  # the conditions that chose their rows
     input: str = ""  # its path
-    input_fingerprint: str = ""
-    is_logged: bool = False  # as for its `Entry`
+    entry: Entry | None = None  # of that input, once it is no longer among the model's
 
 
 class Replaced(_Record):
@@ -141,6 +145,7 @@ class Manifest(_Record):
     keeps_missing: bool = False  # whether inputs that are gone count as archived
     outside: list[str] | None = None  # the paths of the inputs before the window, if they are known
     left_out: dict[str, str] = {}  # the paths of empty or bad inputs, with their fingerprints then
+    kept_out: list[Entry] = []  # by a rollback or `skip`, so that they are known when repacked
     owner: list[str] | None = None  # the config's `inputs`
     # A rollback needs these.
     earlier: dict[int, str] = {}  # the paths of earlier runs' manifests
@@ -174,6 +179,10 @@ class Manifest(_Record):
         dropped = {"unsettled", "earlier", "replaced", "spare_sums", "sums", "commits"}
         return Manifest(**{name: value for name, value in self if name not in dropped})
 
+    def entries(self) -> list[Entry]:
+        """Return the entries of the model's inputs, and of those that only have scores."""
+        return [*self.inputs, *filter(None, (file.entry for file in self.scores.values()))]
+
     def but(self, **changes: Any) -> "Manifest":
         return self.model_copy(update=changes)
 
@@ -182,3 +191,16 @@ class Manifest(_Record):
         scores = [*self.scores.values(), *(each.file for each in self.replaced)]
         named = [*(file.path for file in self.models), *(file.path for file in scores)]
         return [*named, *self.earlier.values(), *self.sums.values()]
+
+
+def with_entries(
+    scores: Mapping[str, ScoresFile], known: Iterable[Entry], inputs: Iterable[Entry]
+) -> dict[str, ScoresFile]:
+    """Give each file of scores its entry among those `known`, unless that is one of `inputs`."""
+    entries: dict[str, Entry | None] = {each.name: each.outside_the_model() for each in known}
+    entries |= dict.fromkeys(each.name for each in inputs)
+    wanted = ((name, file, entries.get(name, file.entry)) for name, file in scores.items())
+    return {
+        name: file if file.entry == entry else file.model_copy(update={"entry": entry})
+        for name, file, entry in wanted
+    }

@@ -22,6 +22,7 @@ from streampca.core.model.diagnostics import (
     OutlierTotals,
     calibrated,
     limit_notes,
+    most_flagged,
     onset_and_end,
 )
 from streampca.engine.passes.mapping import tiles_for
@@ -50,10 +51,12 @@ class Measured:
     files: tuple[Record, ...] = ()
     worst: tuple[Record, ...] = ()
     limits: Mapping[str, float] = field(default_factory=dict)
+    stretches: tuple[tuple[int, int], ...] = ()  # rows and outliers, where those are densest
 
     def __add__(self, other: "Measured") -> "Measured":
         totals = OutlierReduction.merge(self.totals, other.totals)
-        return Measured(totals, self.files + other.files, self.worst + other.worst, other.limits)
+        files, worst = self.files + other.files, self.worst + other.worst
+        return Measured(totals, files, worst, other.limits, self.stretches + other.stretches)
 
     def record(self, model: Model) -> Record:
         """Return them as the `tonight` of a summary. `model` is the one that they were held to."""
@@ -76,11 +79,16 @@ class Measured:
 
 
 def measured(
-    members: Sequence[Member], model: Model, agenda: Agenda, caller: Caller
+    members: Sequence[Member],
+    added_rows: Mapping[str, int],
+    model: Model,
+    agenda: Agenda,
+    caller: Caller,
 ) -> dict[str, Measured]:
     """Find the outliers among new members, by their partitions.
 
-    A refit would absorb a fault, so `model` is the one from before these members arrived.
+    A refit would absorb a fault, so `model` is the one from before these members arrived. Where
+    only `added_rows` of a partition are new, the worst stretch of that length is found too.
     """
     config = agenda.config
     changes: Record = {"diagnostics": True, "confidence": config.options.confidence}
@@ -112,11 +120,13 @@ def measured(
             found = runner.sum(replace(summing, rows=part))
         if counting.keeps_distributions:
             agenda.home.sums.put(_judged_key(member.entry.version, agenda), found.distributions)
+        length = min(added_rows.get(member.entry.partition, 0), found.rows)
         partitions[member.entry.partition] += Measured(
             replace(found, distributions=NO_ROWS, flagged=found.flagged[:0]),
             (_file_record(member, found, labels, by_chance),),
             tuple(_row_records(member, found.worst, part, labels)),
             affine.monitor.limits,
+            ((length, most_flagged(found, length)),) if length else (),
         )
     return dict(partitions)
 

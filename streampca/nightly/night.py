@@ -28,7 +28,7 @@ from streampca.nightly.fitting import fitted
 from streampca.nightly.home import Home
 from streampca.nightly.inquiry import Inquiry
 from streampca.nightly.listing import Member, matching_places
-from streampca.nightly.manifest import Manifest
+from streampca.nightly.manifest import Manifest, with_entries
 from streampca.nightly.monitoring import recalibrated
 from streampca.nightly.partitions import spelt
 from streampca.nightly.publishing import Staged
@@ -170,6 +170,7 @@ class Night:
 
         staged = None
         scored = agenda.to_score(decision, proposal.members, proposal.model.id)
+        is_stopped |= not any(each.place for each in proposal.members) and proposal.is_changed
         is_withdrawing = len(decision.scores) < len(agenda.manifest.scores)
         if not is_stopped and (proposal.is_changed or scored or is_withdrawing):
             self._home.prepare()
@@ -218,7 +219,9 @@ class Night:
             decision = inquiry.decision()
             members = agenda.with_due(decision.members, self._observer)
             is_changed, columns = agenda.changes_the_model(members), agenda.manifest.columns
-            if model := self._frozen or (None if is_changed else previous):
+            # With all its files held, a job has none to take the columns from.
+            must_wait = decision.held and not any(each.place for each in members)
+            if model := self._frozen or (previous if must_wait or not is_changed else None):
                 is_new = agenda.solving != agenda.manifest.solving
                 drift = self._drift(model) if is_new else None
                 return Proposal(decision, members, model, is_changed, is_new, drift, columns)
@@ -338,21 +341,37 @@ class Night:
             is_stale=agenda.manifest.is_stale and not proposal.is_changed,
             reading_revision=READING_REVISION,
             outside=None if self._config.settings.append_only else list(decision.outside),
-            left_out=dict(decision.left_out),
+            left_out=decision.left_out,
+            kept_out=decision.kept_out,
         )
         sums = self._home.sums.in_use if proposal.is_changed and not self._frozen else None
-        staged = staged.plus(decision.scores)
-        publishing.commit(new, staged, agenda, record, sums, decision.superseded)
+        staged, earlier = staged.plus(decision.scores), (each.entry for each in decision.earlier)
+        staged = replace(staged, scores=with_entries(staged.scores, earlier, new.inputs))
+        publishing.commit(new, staged, agenda, record, sums, decision.replaced_by(Change.THINNED))
 
     def _end_without_a_run(self, proposal: Proposal, record: Record) -> None:
-        """Record a night that publishes nothing. Note any file that was only touched."""
-        touched = {m.entry.name: m.entry for m in proposal.members if m.is_touched and not m.is_new}
-        if touched:
-            manifest = self._agenda.manifest
+        """Record a night that publishes nothing, with what it has learnt of the files.
+
+        Even so, rows that may have been erased lose their scores.
+        """
+        old, decision = self._agenda.manifest, proposal.decision
+        # Format 2 has no ctimes and no times of arrival, and gets them with its next run.
+        known = {m.entry.name: m.entry for m in proposal.members if not (m.is_new or m.is_due)}
+        inputs = [
+            known.get(each.name, each) if each.arrived_ns or each.sketch else each
+            for each in old.inputs
+        ]
+        inputs = [e.but(is_archived=known.get(e.name, e).is_archived) for e in inputs]
+        repacked = decision.replaced_by(Change.REPACKED)
+        scores = {name: file for name, file in old.scores.items() if name in repacked}
+        scores |= {
+            name: file if old.scores[name].entry else old.scores[name]
+            for name, file in decision.scores.items()
+        }
+        new = old.but(inputs=inputs, scores=scores, kept_out=decision.kept_out)
+        if (inputs, scores, decision.kept_out) != (old.inputs, old.scores, old.kept_out):
             self._home.prepare()
-            self._home.commit(
-                manifest.but(inputs=[touched.get(e.name, e) for e in manifest.inputs])
-            )
+            self._home.commit(new.but(left_out=old.left_out | decision.left_out))
         self._home.log(record)
 
     def _summary(

@@ -60,8 +60,6 @@ def stage(
             settings=agenda.scoring,
             where=agenda.conditions,
             input=entry.path,
-            input_fingerprint=entry.fingerprint,
-            is_logged=entry.is_logged,
         )
     if not file:
         file = ModelFile(id=model.id, path=f"{staging}/model.h5")
@@ -84,7 +82,7 @@ def commit(
     agenda: Agenda,
     record: Record,
     sums: Collection[str] | None = None,
-    superseded: Collection[str] = (),
+    thinned: Collection[str] = (),
 ) -> None:
     """Commit a run, and retire what is no longer needed.
 
@@ -99,8 +97,8 @@ def commit(
         Its model, and all its scores.
     sums
         The keys in use, if it has fitted.
-    superseded
-        The names of old scores that no rollback will want.
+    thinned
+        The names of old scores that have erased rows, and so are not kept.
     """
     old, home, config = agenda.manifest, agenda.home, agenda.config
     keep, scores = config.settings.keep, staged.scores
@@ -115,7 +113,7 @@ def commit(
     leaving = {
         name: file
         for name, file in (old.scores.items() if earlier else ())
-        if name not in superseded
+        if name not in thinned
         and (name not in scores or scores[name].input_version != file.input_version)
     }
     absent = home.store.lacking([file.path for file in leaving.values()])

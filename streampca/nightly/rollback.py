@@ -9,8 +9,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 
-from natsort import natsorted
-
 from streampca import wording
 from streampca.credentials import using_storage_options
 from streampca.engine.runner import executor_for
@@ -21,10 +19,11 @@ from streampca.nightly import publishing
 from streampca.nightly.agenda import Agenda
 from streampca.nightly.alerts import Owed
 from streampca.nightly.config import Config, Job, load_config
-from streampca.nightly.examining import lack_rows_of
+from streampca.nightly.examining import share_kept
 from streampca.nightly.home import Home
 from streampca.nightly.listing import Member, listing_of, matching_places
-from streampca.nightly.manifest import Entry, Manifest, ScoresFile
+from streampca.nightly.manifest import Entry, Manifest, ScoresFile, with_entries
+from streampca.nightly.partitions import in_natural_order, named_among
 from streampca.options.parsing import errors_spelt
 from streampca.options.table import Options, accepted_by
 from streampca.verbs.job import Caller
@@ -57,11 +56,12 @@ def roll_back(job: Job, run: int, flags: Options, caller: Caller) -> Record:
 
 def rolled_back(target: Manifest, later: Sequence[Manifest]) -> tuple[list[Entry], list[Entry]]:
     """Return the entries that now hold the rows of `target`, and the later ones to keep out."""
-    entries, bad = list(target.inputs), dict[str, Entry]()
+    entries, bad = target.entries(), dict[str, Entry]()
     sources = {source for each in entries for source in each.lineage}
+    named = {each.name for each in entries}  # format 2 has scores with no entry
     known = {(each.path, each.fingerprint, each.edition) for each in entries}
     for manifest in later:
-        new = [e for e in manifest.inputs if (e.path, e.fingerprint, e.edition) not in known]
+        new = [e for e in manifest.entries() if (e.path, e.fingerprint, e.edition) not in known]
         heirs = [each for each in new if each.sources and each.lineage <= sources]
         taken = {source for each in heirs for source in each.lineage}
         # An entry of which they hold only some rows stays, and they do not.
@@ -70,13 +70,12 @@ def rolled_back(target: Manifest, later: Sequence[Manifest]) -> tuple[list[Entry
         taken = {source for each in heirs for source in each.lineage}
         entries = [each for each in entries if not each.lineage <= taken] + heirs
         known |= {(each.path, each.fingerprint, each.edition) for each in heirs}
-        others = (
-            each
-            for each in new
-            if not (each.lineage <= sources or each.path in (target.outside or ()))
-        )
-        bad |= {each.version: each for each in others}
-    current = {each.version for each in later[-1].inputs if not each.awaits}
+        for each in new:
+            was_there = not each.sources and each.path in (target.outside or ())
+            is_older = not each.sources and each.name in target.scores.keys() - named
+            if not (each.lineage <= sources or was_there or is_older):
+                bad[each.version] = each
+    current = {each.version for each in later[-1].entries() if not each.awaits}
     by_kin = defaultdict(list)
     for each in bad.values():
         for key in (each.partition, *each.lineage):
@@ -122,12 +121,18 @@ def _restored(
     unwanted = {each.version for each in bad}
     scores = {n: file for n, file in current.scores.items() if file.input_version not in unwanted}
     scores |= _scores_to_restore(entries, scores, there, agenda)
+    skip = config.settings.skip
+    scores = {n: file for n, file in scores.items() if not named_among(skip, file.input, n)}
     scored = _to_score_again(entries, scores, there, target, agenda)
+    scored = [each for each in scored if not named_among(skip, each.entry.path, each.entry.name)]
     has_scores = {*scores, *(each.entry.name for each in scored)}
     if lost := [e.label for e in entries if e.name in target.scores and e.name not in has_scores]:
         caller.observer.note(finding("lost-scores.rollback", inputs=wording.some(lost, 3)))
 
     staged = publishing.stage(model, file, scored, agenda, caller).plus(scores)
+    summed = {source for each in target.inputs for source in each.lineage}
+    inputs = [each for each in entries if not each.lineage.isdisjoint(summed)]
+    staged = replace(staged, scores=with_entries(staged.scores, entries, inputs))
     kept_out = sorted({each.path for each in bad})
     record = {
         "status": "rolled back",
@@ -138,9 +143,9 @@ def _restored(
         "inputs_kept_out": kept_out,
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
     }
-    is_thinned = sum(e.rows.rows for e in entries) != sum(e.rows.rows for e in target.inputs)
+    is_thinned = sum(e.rows.rows for e in inputs) != sum(e.rows.rows for e in target.inputs)
     new = Manifest(
-        inputs=natsorted(entries, key=lambda each: each.label),
+        inputs=sorted(inputs, key=lambda each: in_natural_order(each.label)),
         reading=target.reading,
         solving=target.solving,
         columns=target.columns,
@@ -148,6 +153,7 @@ def _restored(
         reading_revision=target.reading_revision,
         outside=target.outside,
         left_out=left_out,
+        kept_out=[*target.kept_out, *(each.outside_the_model() for each in bad)],
     )
     publishing.commit(new, staged, agenda, record)
     Owed(held=Owed.load(home.store).held).save(home.store)
@@ -169,7 +175,10 @@ def _scores_to_restore(
             groups[entry.awaits][entry.name] = file
     found: dict[str, ScoresFile] = {}
     for paths, files in groups.items():
-        if not lack_rows_of([there[path] for path in paths], files.values(), agenda):
+        if (
+            share_kept([there[path] for path in paths], files.values(), agenda, or_by_count=True)
+            == 1
+        ):
             found |= files
     return found
 
@@ -187,7 +196,7 @@ def _to_score_again(
     models, found = {each.id for each in target.models}, {}
     for name, file in scores.items():
         member = there.get(file.input)
-        if member and file.model_id not in models and file.input_version == member.entry.version:
+        if member and file.model_id not in models and not member.is_new:
             found[name] = member
     for entry in entries:
         member = there.get(entry.path)

@@ -1,10 +1,9 @@
 """Which of tonight's new files take the place of which old ones, by their paths and their rows."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from enum import Enum, auto
-from typing import Any
 
 from natsort import natsorted
 
@@ -30,9 +29,17 @@ class Succession:
     old: Sequence[Entry]
     change: Change
 
+    @property
+    def lineage(self) -> set[str]:
+        """The versions that the old rows first came as."""
+        return {source for each in self.old for source in each.lineage}
+
+    def with_old(self, more: Sequence[Entry]) -> "Succession":
+        return replace(self, old=[*self.old, *more]) if more else self
+
     def inherited(self, entry: Entry) -> Entry:
         """Return one of the new entries with what it takes over from the old."""
-        sources = {source for each in self.old for source in each.lineage}
+        sources = self.lineage
         if self.change == Change.RESTATED:
             return entry.but(sources=tuple(sorted(sources | {entry.version})))
         return entry.but(
@@ -43,11 +50,23 @@ class Succession:
 
 
 def successions(
-    new: Sequence[Entry], empty: Sequence[Entry], gone: Sequence[Entry], present: Sequence[Entry]
+    new: Sequence[Entry],
+    empty: Sequence[Entry],
+    gone: Sequence[Entry],
+    present: Sequence[Entry],
+    recent: Collection[str],
+    akin: Collection[str],
 ) -> list[Succession]:
     """Find what `new` files, and newly `empty` ones, stand for.
 
-    `gone` are the old entries whose files have left or changed, and `present` the others.
+    Parameters
+    ----------
+    gone, present
+        The old entries whose files have left or changed, and the others.
+    recent
+        The names of those that are known to have been there until tonight.
+    akin
+        The names of those with no sketch whose ids have been found in the new files.
     """
     if not (new or empty):
         return []
@@ -57,7 +76,7 @@ def successions(
     # An archived file is no part of a rewrite, unless one of its very name has come.
     names = {each.name for each in (*new, *empty)}
     gone = [each for each in gone if each.name in names or not each.is_archived]
-    return found + list(_rewrites(new, empty, gone))
+    return found + list(_rewrites(new, empty, gone, recent, akin))
 
 
 def _repacks(
@@ -109,7 +128,11 @@ def _may_be_repacked(old: Sequence[Entry], new: Sequence[Entry], is_under_way: b
 
 
 def _rewrites(
-    new: Sequence[Entry], empty: Sequence[Entry], gone: Sequence[Entry]
+    new: Sequence[Entry],
+    empty: Sequence[Entry],
+    gone: Sequence[Entry],
+    recent: Collection[str],
+    akin: Collection[str],
 ) -> Iterator[Succession]:
     """Yield the new files that replace old ones of their partition, their name or their rows."""
     partition_of = {each.name: each.partition for each in (*new, *empty)}
@@ -128,14 +151,15 @@ def _rewrites(
         for files in (arriving, leaving)
     )
     for folder in lone_new.keys() & lone_old.keys():
-        old = lone_old[folder]
-        if related := [each for each in lone_new[folder] if _is_rewrite_of(each, old)]:
-            yield _succession(related, old)
-
-
-def _is_rewrite_of(new: Entry, old: Sequence[Entry]) -> bool:
-    is_updated = new.is_logged and any(new.rows.rows == each.rows.rows for each in old)
-    return is_updated or new.rows.share_within([each.rows for each in old]) >= 0.5
+        arrived, left = lone_new[folder], lone_old[folder]
+        sampled = {value for each in arrived for value in each.rows.distinctive}
+        sharing = [e for e in left if e.name in akin or sampled.intersection(e.rows.distinctive)]
+        # A sample shows only some, so the others that went at once are taken to go with them.
+        old = [each for each in left if each in sharing or each.name in recent or each.is_logged]
+        theirs = {value for each in sharing for value in each.rows.distinctive}
+        related = [each for each in arrived if theirs.intersection(each.rows.distinctive)]
+        if old and (sharing or old[0].is_logged):
+            yield _succession(related or arrived, old)
 
 
 def _succession(new: Sequence[Entry], old: Sequence[Entry]) -> Succession:
@@ -153,7 +177,7 @@ def _by_folder(entries: Iterable[Entry]) -> dict[str, list[Entry]]:
     return _grouped(entries, lambda each: folder_of(each.path))
 
 
-def _grouped(entries: Iterable[Entry], key: Any) -> dict[str, list[Entry]]:
+def _grouped(entries: Iterable[Entry], key: Callable[[Entry], str]) -> dict[str, list[Entry]]:
     groups = defaultdict(list)
     for entry in entries:
         groups[key(entry)].append(entry)

@@ -40,10 +40,11 @@ class Hive:
     def erase(self, day, ids):
         self.overwrite(day, self.days[day][~self.days[day]["id"].isin(ids)])
 
-    def compact(self, day, meanwhile=None):
+    def compact(self, day, meanwhile=None, shuffled=True):
         """Join a partition's files. `meanwhile` is called before the old ones are deleted."""
         old = list(self._folder(day).iterdir())
-        self._write(day, self.days[day].sample(frac=1, random_state=0), replacing=False)
+        rows = self.days[day].sample(frac=1, random_state=0) if shuffled else self.days[day]
+        self._write(day, rows, replacing=False)
         if meanwhile:
             meanwhile()
         for path in old:
@@ -83,7 +84,7 @@ class Delta(Hive):
         self.days[day] = self.days[day][~self.days[day]["id"].isin(ids)]
         DeltaTable("lake").delete(f"id IN ({', '.join(map(repr, ids))})")
 
-    def compact(self, day, meanwhile=None):
+    def compact(self, day, meanwhile=None, shuffled=False):
         filters = [("dt", "=", str(day_of(day)))] if self.partition_by else None
         DeltaTable("lake").optimize.compact(filters)
 

@@ -183,6 +183,70 @@ def test_a_hold_outlasts_a_rollback():
     assert_holds(config, good)
 
 
+@pytest.mark.parametrize("kind", [Hive, FlatDelta])
+@pytest.mark.parametrize("seen_as", [None, "held", "skipped"])
+def test_bad_rows_stay_out_when_they_are_compacted_with_many_good_ones(kind, seen_as):
+    lake, config = kind(), job(id_column="id", alerts=ALERTS)
+    lake.append(0, good := frame_of(0, 3000)), run(config)
+    lake.append(0, spoilt(frame_of(1, 200)))
+    if seen_as:
+        (held,) = run(config)["held"]
+    if seen_as == "skipped":
+        run(config := config | {"skip": [Path(held["inputs"][0]).name]})
+    lake.compact(0, shuffled=bool(seen_as))
+    assert run(config)["exit_status"] == (0 if seen_as == "skipped" else 3)
+    assert_holds(config, [good])
+
+
+@pytest.mark.parametrize("kind", [Hive, Delta])
+def test_rows_that_were_rolled_back_stay_out_through_upkeep(kind):
+    lake, config = lake_of([0], kind)
+    good = list(lake.days.values())
+    lake.append(1, spoilt(frame_of(1))), lake.append(1, spoilt(frame_of(2))), run(config)
+    run(config, streampca.rollback, to=1)
+    lake.compact(1), run(config)
+    lake.erase(1, ["person-1-5"])
+    assert len(run(config)["inputs_kept_out"]) == 1
+    assert_holds(config, good)
+
+
+def test_an_erasure_among_accepted_rows_is_not_judged_again():
+    lake, config = lake_of(range(9), Delta, alerts=ALERTS)
+    lake.append(9, spoilt(frame_of(9))), run(config, accept=True)
+    lake.erase(9, ["person-9-5"])
+    assert run(config)["exit_status"] == 0
+    assert_holds(config, list(lake.days.values()))
+
+
+def test_a_bad_backfill_before_the_window_is_held():
+    lake, config = Hive(), job(id_column="id", window="2d", alerts=ALERTS)
+    for day in range(3):
+        lake.append(day, frame_of(day, 200)), run(config)
+    days, before = list(lake.days.values()), contents("out/scores")
+    lake.overwrite(0, spoilt(days[0]))
+    assert [each["partition"] for each in run(config)["held"]] == [f"lake/dt={day_of(0)}"]
+    assert contents("out/scores") == before
+
+
+def test_erased_rows_lose_their_scores_while_the_whole_run_is_held():
+    lake, config = lake_of(range(2), alerts={"max_angle": 1})
+    lake.erase(1, ["person-1-5"])
+    assert run(config | {"standardize": True})["status"] == "held"
+    assert scored_ids("out") == sorted(lake.days[0]["id"])
+
+
+def test_a_late_part_does_not_oust_archived_ones():
+    lake, config = lake_of(range(2), keep_missing=True)
+    shutil.rmtree(f"lake/dt={day_of(0)}"), run(config)
+    lake.append(0, frame_of(7)), run(config)
+    assert_holds(config, list(lake.days.values()))
+
+
+def test_a_table_with_no_partitions_has_none_to_count():
+    with pytest.raises(InputError, match="window counts partitions, and this table has none"):
+        lake_of([0], FlatDelta, window=2)
+
+
 def test_good_rows_of_a_growing_array_do_not_dilute_held_ones():
     configure(ALERTS, inputs="data/day-0.h5", append_only=True)
     data = rows_of(0, 9000)

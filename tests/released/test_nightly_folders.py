@@ -119,10 +119,15 @@ def assert_the_model_is_exact(job):
 
 @on(*ANSWERS, "frozen")
 def test_an_idle_run_changes_nothing(job):
+    if job == "archived":  # since the release's last run, which the first one notes
+        night(0)
+        entries = json.loads(Path("out/manifest.json").read_text())["inputs"]
+        assert [each["is_archived"] for each in entries] == [True] * 6 + [False] * 6
     before = contents("out")
     assert night(0)["status"] == "unchanged"
     after = contents("out")
-    assert [path for path in before if after[path] != before[path]] == ["history.jsonl"]
+    changed = {path for path in before if after[path] != before[path]}
+    assert changed - {"metrics.prom"} == {"history.jsonl"}
 
 
 @on(*ANSWERS)

@@ -421,6 +421,14 @@ def _coarsened(runs: Array) -> Array:
     return runs
 
 
+def most_flagged(found: OutlierTotals, rows: int) -> int:
+    """Return the most outliers that lie within so many consecutive rows."""
+    runs = found.flagged
+    before = np.concatenate([[0], runs["count"].cumsum()])
+    ends = runs["last"].searchsorted(runs["first"] + rows)
+    return int((before[ends] - before[:-1]).max(initial=0))
+
+
 @np.errstate(all="ignore")
 def onset_and_end(found: OutlierTotals, by_chance: float) -> Array:
     """Return the rows at which outliers begin to persist, and cease to. There must be some.

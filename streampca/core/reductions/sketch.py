@@ -49,14 +49,16 @@ class Sketch:
         total, *least = np.frombuffer(bytes.fromhex(digits), ">u8").tolist()
         return Sketch(int(rows), total, tuple(least))
 
-    def share_within(self, others: Sequence["Sketch"]) -> float:
-        """Estimate the share of these rows that are among the others', or 0 if it cannot be told.
+    @property
+    def distinctive(self) -> tuple[int, ...]:
+        """Its sample, unless rows recur in that by themselves, as those of small counts do."""
+        return self.least if len(set(self.least)) == len(self.least) else ()
 
-        It cannot where rows recur by themselves, as small counts do.
-        """
+    def share_within(self, others: Sequence["Sketch"]) -> float:
+        """Estimate the share of these rows that are among the others', or 0 if none can tell."""
         reach = min((each.least[-1] for each in others if each.rows > _SAMPLED), default=2**64)
-        sample = [each for each in self.least if each <= reach]
-        if len(set(sample)) < max(len(sample), min(_FEWEST_TELLING, self.rows), 1):
+        sample = [each for each in self.distinctive if each <= reach]
+        if len(sample) < max(min(_FEWEST_TELLING, self.rows), 1):
             return 0.0
         theirs = {value for each in others for value in each.least}
         return sum(each in theirs for each in sample) / len(sample)
