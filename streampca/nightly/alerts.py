@@ -16,7 +16,7 @@ from streampca.nightly.decide import Verdict
 from streampca.nightly.manifest import Entry
 from streampca.nightly.monitoring import Measured
 from streampca.nightly.partitions import spelt
-from streampca.nightly.store import Store
+from streampca.nightly.store import OutputStore
 from streampca.verbs.comparing import column_text
 from streampca.verbs.summaries import Record
 
@@ -132,13 +132,13 @@ class Owed(BaseModel):
     versions: set[str] = set()  # of the inputs of a whole run that format 2 held for `alerts`
 
     @classmethod
-    def load(cls, store: Store) -> "Owed":
+    def load(cls, store: OutputStore) -> "Owed":
         """Return what is saved, or nothing if the file is absent or damaged."""
         with suppress(ValueError):
             return cls.model_validate_json(store.read(OWED) or b"")
         return cls()
 
-    def save(self, store: Store) -> None:
+    def save(self, store: OutputStore) -> None:
         if self.held or self.alerts:
             store.write(OWED, self.model_dump_json().encode())
         else:

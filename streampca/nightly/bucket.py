@@ -16,7 +16,7 @@ from streampca.io.writers.history import CURRENT_MODEL
 from streampca.io.writers.model_file import as_model, write_model
 from streampca.nightly.cache import SumCache
 from streampca.nightly.manifest import Manifest
-from streampca.nightly.store import SCORES, Store
+from streampca.nightly.store import SCORES, OutputStore
 from streampca.storage.disk import temporary_folder, writing
 from streampca.storage.places import MOST_IN_FLIGHT, ZARR_MARKERS, overlapped
 from streampca.storage.urls import Url, version_of
@@ -26,8 +26,8 @@ _SECONDS_SPARED = 86_400  # since another run may be about to commit what it has
 _TRIES_TO_APPEND = 5
 
 
-class Bucket(Store):
-    """Store in a bucket, for the run that has this `token`."""
+class Bucket(OutputStore):
+    """OutputStore in a bucket, for the run that has this `token`."""
 
     def __init__(self, root: str, shared: bool, token: str) -> None:
         self._root, self._shared, self._token = Url(root), shared, token

@@ -20,7 +20,7 @@ from streampca.io.writers.history import CURRENT_MODEL, HISTORY, MANIFEST, appen
 from streampca.io.writers.model_file import as_model, write_model
 from streampca.nightly.cache import SumCache
 from streampca.nightly.manifest import Manifest
-from streampca.nightly.store import SCORES, Store
+from streampca.nightly.store import SCORES, OutputStore
 from streampca.storage.disk import (
     locked,
     move_into_place,
@@ -36,8 +36,8 @@ _PUBLISHED = (CURRENT_MODEL, MANIFEST, HISTORY, "models", SCORES)
 _STATE = ("lock*", "sums*", "work", "owed.json", "new-*", "runs", "replaced", ".*.draft")
 
 
-class Folder(Store):
-    """Store in a local folder. Unless it is `shared`, only its owner may see sums and work."""
+class Folder(OutputStore):
+    """OutputStore in a local folder. Unless it is `shared`, only its owner may see sums and work."""
 
     def __init__(self, root: str, shared: bool) -> None:
         self.root, self._shared = Path(root), shared

@@ -33,7 +33,7 @@ from streampca.nightly.manifest import (
 from streampca.nightly.metrics import METRICS, metrics_of
 from streampca.nightly.ownership import Owner
 from streampca.nightly.scrubbing import without_secrets
-from streampca.nightly.store import SCORES, Store
+from streampca.nightly.store import SCORES, OutputStore
 from streampca.storage.places import is_url
 
 _COMMITS_REMEMBERED = 16
@@ -47,7 +47,7 @@ class Home:
         self._token = f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{uuid.uuid4().hex[:12]}"
         output, shared = config.output, config.options.shared_scratch
         is_bucket = is_url(output)
-        self.store: Store = (
+        self.store: OutputStore = (
             Bucket(output, shared, self._token) if is_bucket else Folder(output, shared)
         )
         self.manifest = Manifest()

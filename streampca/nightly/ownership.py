@@ -9,7 +9,7 @@ from streampca import wording
 from streampca.findings import Finding, finding
 from streampca.nightly.config import FROM_A_DICT, Config
 from streampca.nightly.manifest import Manifest
-from streampca.nightly.store import Store
+from streampca.nightly.store import OutputStore
 from streampca.storage.urls import storable_location
 
 MARKER = "state/owner.json"
@@ -22,22 +22,22 @@ class Owner(NamedTuple):
     inputs: list[str]
 
     @classmethod
-    def of(cls, config: Config, store: Store) -> Self:
+    def of(cls, config: Config, store: OutputStore) -> Self:
         path = "" if config.path == FROM_A_DICT else store.path_to(config.path)
         return cls(config=path, inputs=config.storable_inputs)
 
     @classmethod
-    def marked_in(cls, store: Store) -> Self | None:
+    def marked_in(cls, store: OutputStore) -> Self | None:
         with suppress(LookupError, TypeError, ValueError):
             stored = json.loads(store.read(MARKER) or b"")
             inputs = list(map(storable_location, stored["inputs"]))
             return cls(config=str(stored["config"]), inputs=inputs)
         return None
 
-    def mark(self, store: Store) -> None:
+    def mark(self, store: OutputStore) -> None:
         store.write(MARKER, json.dumps(self._asdict()).encode())
 
-    def is_other_than(self, own: "Owner", store: Store) -> bool:
+    def is_other_than(self, own: "Owner", store: OutputStore) -> bool:
         """Tell whether it is another config. One that has vanished counts as renamed."""
         return self.config not in ("", own.config) and store.config_at(self.config).is_file()
 
@@ -45,7 +45,7 @@ class Owner(NamedTuple):
 def ownership_notes(
     owner: Owner | None,
     config: Config,
-    store: Store,
+    store: OutputStore,
     manifest: Manifest,
     recipe: tuple[dict[str, Any], dict[str, Any]],
     found: Collection[str],

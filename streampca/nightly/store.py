@@ -1,4 +1,4 @@
-"""`Store`: the few things that a job needs of the folder or the bucket that holds it."""
+"""`OutputStore`: the few things that a job needs of the folder or the bucket that holds it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping
@@ -14,7 +14,7 @@ from streampca.storage.places import redacted_location
 SCORES = "scores"
 
 
-class Store(ABC):
+class OutputStore(ABC):
     """Files below one root, at which every `path` starts. A path may name a Zarr store."""
 
     work: Path  # on the local disk, for as long as it is `held`

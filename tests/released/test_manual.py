@@ -201,8 +201,9 @@ def test_the_keys_and_statuses_of_nights():
         manual.below("tonight", manual.OF_TONIGHT),
         manual.below("drift", manual.OF_DRIFT),
     ]
-    night("held", 3, " ".join(judged))
-    night("published", 3, " ".join(judged), "--accept")
+    # The changelog has both breaks: what is held is not fitted, and what is accepted is no alert.
+    night("held", 3, " ".join(judged[:2]))
+    night("published", 0, " ".join(judged[1:]), "--accept")
 
     manifest = json.loads(Path("out/manifest.json").read_text())
     assert {"format_version", "model.id", "model.path", "models.id", "models.path"} <= keys_of(
