@@ -27,7 +27,7 @@ _TRIES_TO_APPEND = 5
 
 
 class Bucket(OutputStore):
-    """OutputStore in a bucket, for the run that has this `token`."""
+    """Store in a bucket, for the run that has this `token`."""
 
     def __init__(self, root: str, shared: bool, token: str) -> None:
         self._root, self._shared, self._token = Url(root), shared, token

@@ -93,7 +93,7 @@ def decide(
     manifest: Manifest, listing: Listing, findings: Findings, settings: Settings, keeps_sums: bool
 ) -> Decision:
     """Decide a night. `keeps_sums` is whether an input's sums still serve once its file is gone."""
-    night = _Night(manifest, listing, findings, settings, keeps_sums)
+    night = _Deciding(manifest, listing, findings, settings, keeps_sums)
     inside, scores = night.window, night.standing_scores()
     members = [each for each in night.candidates if each.entry.partition in inside]
     outside = [m for m in night.candidates if m.place and m.entry.partition not in inside]
@@ -121,7 +121,7 @@ def decide(
     )
 
 
-class _Night:
+class _Deciding:
     """The steps of `decide`, each of which builds on those above it."""
 
     def __init__(

@@ -37,7 +37,7 @@ _STATE = ("lock*", "sums*", "work", "owed.json", "new-*", "runs", "replaced", ".
 
 
 class Folder(OutputStore):
-    """OutputStore in a local folder. Unless it is `shared`, only its owner may see sums and work."""
+    """Store in a local folder. Unless it is `shared`, only its owner may see sums and work."""
 
     def __init__(self, root: str, shared: bool) -> None:
         self.root, self._shared = Path(root), shared
