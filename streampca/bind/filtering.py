@@ -21,7 +21,7 @@ from streampca.io.sources.source import Source, reading, split_rows
 from streampca.options.readers import unquoted
 from streampca.options.table import Options
 from streampca.storage.disk import Scratch
-from streampca.storage.places import MOST_IN_FLIGHT, overlapped
+from streampca.storage.fetching import MOST_IN_FLIGHT, overlapped
 
 _VALUES_AT_ONCE = 1 << 20
 _READS_A_TASK = 8

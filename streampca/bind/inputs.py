@@ -51,7 +51,8 @@ from streampca.io.sources.views import selected
 from streampca.options.parsing import flag
 from streampca.options.table import ROWS, Options, Role
 from streampca.storage.disk import Scratch
-from streampca.storage.places import Place, overlapped
+from streampca.storage.fetching import overlapped
+from streampca.storage.places import Place
 from streampca.stored import fingerprint
 
 

@@ -100,6 +100,11 @@ class Demand:
     outgoing_bytes: int = 0  # for each task, the rows that only this process holds
     groupable: bool = True  # whether a task of several segments has no larger a result
 
+    @property
+    def waits(self) -> bool:
+        """Whether its tasks spend much of their time waiting for storage."""
+        return any(source.is_remote for source in self.sources)
+
     def buffer_bytes(self, block_rows: int) -> int:
         """Return the size of the buffer that a worker reads its blocks into."""
         return max((s.buffer_bytes(self._rows(s, block_rows)) for s in self.sources), default=0)

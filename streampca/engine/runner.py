@@ -214,10 +214,9 @@ def executor_for(
     Dask is imported only if it is used, and a cluster is started or joined only once it is needed.
     `work` takes its scratch files.
     """
-    cores = options.workers or machine.usable_cores()
     client = options.client if options.client is not None else _client_of(sources)
     if client is None and not (options.scheduler or options.cluster):
-        yield Threads(cores)
+        yield Threads(options.workers)
         return
 
     from streampca.engine.executors import launchers
@@ -227,6 +226,7 @@ def executor_for(
     if options.cluster:
         launcher = launchers.JobQueue(options.cluster, options.cluster_timeout)
     elif options.scheduler == "local":
+        cores = options.workers or machine.usable_cores()
         launcher = launchers.LocalProcesses(cores, work, options.cluster_timeout)
     elif options.scheduler:
         launcher = launchers.RunningCluster(options.scheduler, options.cluster_timeout)

@@ -12,7 +12,7 @@ from streampca.core.kernels.kernel import tiles
 from streampca.core.reductions.moments import Moments, absorb
 from streampca.errors import BadValueError
 from streampca.fitting.fit import is_wide
-from streampca.storage.places import overlapped
+from streampca.storage.fetching import overlapped
 
 # Moments cost n² to make and to pool, so a piece needs many rows. Threads need several pieces.
 _PIECE_ROWS, _PIECE_VALUES = 4096, 1 << 22

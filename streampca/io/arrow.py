@@ -4,7 +4,8 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +55,7 @@ def number_type(types: Iterable[Any]) -> np.dtype[Any]:
         pa.types.is_null(kind)
         or kind == pa.float32()
         or (not _is_text(kind) and kind.bit_width <= 16)
-        for kind in types
+        for kind, _ in groupby(types)
     )
     return np.dtype(np.float32 if short else np.float64)
 
@@ -186,20 +187,24 @@ class ArrowTable(Table):
     """A table with an Arrow schema, in a file or not."""
 
     def __init__(self, name: str, schema: Any, rows: int | None) -> None:
-        self.name, self.schema, self.rows = name, schema, rows
-        if len(set(schema.names)) < len(schema.names):
-            raise InputError(f"{name} has several columns of one name. Rename all but one.")
+        self.name, self.rows = name, rows
         noted = schema.pandas_metadata or {}
         index = noted.get("index_columns", [])
-        by_pandas = {each.get("field_name"): each for each in noted.get("columns", [])}
-        self.fields = [
-            Field(each.name, _column_holds(each, by_pandas.get(each.name, {}), index))
-            for each in schema
-        ]
         self._ranges = [each for each in index if isinstance(each, dict)]
+        self.metadata = schema.metadata or {}
+        # Thousands of files may have the same columns, which are then described and held once.
+        about = repr([noted.get("columns"), [each for each in index if isinstance(each, str)]])
+        slot = _slot_for_columns(schema.remove_metadata().serialize().to_pybytes(), about)
+        if not slot:
+            if len(set(schema.names)) < len(schema.names):
+                raise InputError(f"{name} has several columns of one name. Rename all but one.")
+            by_pandas = {each.get("field_name"): each for each in noted.get("columns", [])}
+            holds = (_column_holds(each, by_pandas.get(each.name, {}), index) for each in schema)
+            slot.append((schema, schema.types, tuple(map(Field, schema.names, holds))))
+        self.schema, self._types, self.fields = slot[0]
 
     def dtype(self, taken: Taken) -> np.dtype[Any]:
-        kinds = [self.schema.field(place).type for place in taken.places]
+        kinds = [self._types[place] for place in taken.places]
         return vector_type(kinds[0]) if taken.is_vectors else number_type(kinds)
 
     def first_cells(self, places: Sequence[int]) -> list[Any]:
@@ -223,17 +228,30 @@ class ArrowTable(Table):
                 yield Labels.of_range(str(each["name"] or "index"), numbers)
 
 
+@lru_cache(8)
+def _slot_for_columns(schema: bytes, about: str) -> list[Any]:
+    return []
+
+
 def batch_rows(taken: Taken) -> int:
     """Return how many rows to convert at once. Each column of each batch takes a call."""
     return max(SIZES.arrow_batch_values // taken.width, 1 if taken.is_vectors else 256)
 
 
-def matrix_of(
-    columns: Sequence[Any], taken: Taken, dtype: np.dtype[Any], name: str, first_row: int
-) -> Array:
-    """Return a batch's columns as a matrix, with NaN for nulls. The last two are for errors."""
+def matrix_of(columns: Any, taken: Taken, dtype: np.dtype[Any], name: str, first_row: int) -> Array:
+    """Return a batch, or a list of its columns, as a matrix with NaN for nulls.
+
+    The last two arguments are for errors.
+    """
     if taken.is_vectors:
         return _vectors(columns[0], taken.width, dtype, name, first_row)
+    if isinstance(columns, pa.Table) and len(batches := columns.to_batches()) == 1:
+        columns = batches[0]
+    if isinstance(columns, pa.RecordBatch):
+        with suppress(TypeError, NotImplementedError):  # as for booleans, decimals or text
+            tensor = columns.to_tensor(null_to_nan=True, row_major=False)
+            return np.asarray(tensor.to_numpy(), dtype)
+    columns = getattr(columns, "columns", columns)
     values = np.empty((len(columns[0]), taken.width), dtype, "F")
     for place, column in enumerate(columns):
         try:
@@ -274,7 +292,10 @@ def _vectors(column: Any, width: int, dtype: np.dtype[Any], name: str, first_row
         )
     if _is_text((column := _stored(column)).type):
         return _vectors_in_text(column, width, name, first_row)
-    lengths = as_numpy(_lengths(column).fill_null(width))
+    if hasattr(column, "offsets") and not column.null_count:  # in a tenth of the time
+        lengths = np.diff(column.offsets)
+    else:
+        lengths = as_numpy(_lengths(column).fill_null(width))
     if (lengths != width).any():
         row = int((lengths != width).argmax())
         raise InputError(

@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
@@ -76,8 +77,15 @@ _CONTROL = re.compile(rb"[\x00-\x08\x0e-\x19\x1b-\x1f]")
 
 def read_place(place: Place, request: Request) -> LabelledArray:
     """Describe what `request` asks for in a file or a store. The caller closes it."""
+    if place.listed and place.listed.size and str(place).endswith(".parquet"):
+        with suppress(InputError):  # its start is asked for only if its end is not Parquet's
+            return _read_as("parquet", place, request)
+    return _read_as(None, place, request)
+
+
+def _read_as(name: str | None, place: Place, request: Request) -> LabelledArray:
     with blaming(place.address), reading(place):
-        array: LabelledArray = _reader_of(place).read(place, request)
+        array: LabelledArray = _reader_of(place, name).read(place, request)
         return replace(array, place=place)
 
 
@@ -94,9 +102,9 @@ def list_arrays(place: Place) -> list[Listed]:
         return [Listed.of("/", array.shape, dtype, array.dimensions)]
 
 
-def _reader_of(place: Place) -> Any:
+def _reader_of(place: Place, name: str | None = None) -> Any:
     """Import the module that reads a place, so that libraries load only when they are needed."""
-    return import_module(f"streampca.io.readers.{_reader_name(place)}")
+    return import_module(f"streampca.io.readers.{name or _reader_name(place)}")
 
 
 def _reader_name(place: Place) -> str:

@@ -18,7 +18,8 @@ from streampca.nightly.cache import SumCache
 from streampca.nightly.manifest import Manifest
 from streampca.nightly.store import SCORES, OutputStore
 from streampca.storage.disk import temporary_folder, writing
-from streampca.storage.places import MOST_IN_FLIGHT, ZARR_MARKERS, overlapped
+from streampca.storage.fetching import MOST_IN_FLIGHT, overlapped
+from streampca.storage.places import ZARR_MARKERS
 from streampca.storage.urls import Url, version_of
 
 _RUNS = "runs"

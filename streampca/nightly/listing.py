@@ -75,11 +75,12 @@ def listing_of(
     names = _names(dict(located), manifest)
     _check_stems((names[path], path) for path, _ in located)
     readable = [(path, place) for path, place in located if place.address not in skipped]
-    files = walked_together([place for _, place in readable])
+    unlisted = [place for _, place in readable if not place.listed]
+    files = dict(zip(unlisted, walked_together(unlisted), strict=True))
     known = {entry.path: entry for entry in manifest.entries()}
     members = [
-        member_of(place, known.get(path), path, names[path], own)
-        for (path, place), own in zip(readable, files, strict=True)
+        member_of(place, known.get(path), path, names[path], files.get(place) if files else None)
+        for path, place in readable
     ]
     members, older = _with_older_scores(members, manifest)
     if config.settings.keep_missing:  # or a new file would oust an archived one of its name
@@ -100,7 +101,7 @@ def member_of(
 ) -> Member:
     """Return the member at `place`, which is new unless the `known` entry still describes it."""
     with suppress(InputError), reading(place):  # which is reported only if it has to be read
-        files = files or list(place.walk())
+        files = files or list(place.first_seen())
     watched = Watched.of(place, files or ())
     seen = watched.fingerprint
     if place.logged:

@@ -11,15 +11,9 @@ from typing import NamedTuple
 from natsort import natsorted
 
 from streampca.findings import Finding, finding
+from streampca.storage.fetching import overlapped
 from streampca.storage.lakes import hugging_face, spark
-from streampca.storage.places import (
-    ZARR_MARKERS,
-    FileEntry,
-    Place,
-    folders_in,
-    overlapped,
-    read_range,
-)
+from streampca.storage.places import ZARR_MARKERS, FileEntry, Place, folders_in, read_range
 
 _MATRICES = ("matrix.mtx", "matrix.mtx.gz")
 _HIDDEN = re.compile(r"\..*|_[^=]*|.*_\$folder\$")
@@ -47,7 +41,7 @@ class FolderParts(NamedTuple):
 
 def files_below(place: Place) -> list[FileEntry] | None:
     """List a folder that may be a dataset. Return None for anything that is one input."""
-    if place.is_listed_file or str(place).rstrip("/").endswith(".zarr") or not place.is_folder():
+    if place.listed or str(place).rstrip("/").endswith(".zarr") or not place.is_folder():
         return None
     return None if place.holds_any((*ZARR_MARKERS, *_MATRICES)) else list(place.walk())
 

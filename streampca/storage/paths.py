@@ -22,6 +22,7 @@ from natsort import natsorted
 from streampca import wording
 from streampca.errors import InputError, NoMatchError
 from streampca.findings import Finding, finding
+from streampca.storage.fetching import overlapped
 from streampca.storage.folders import documents_among, files_below, parts_among
 from streampca.storage.lakes.hugging_face import split_notes
 from streampca.storage.lakes.logs import LoggedTable, TableLogs, lineage
@@ -30,11 +31,10 @@ from streampca.storage.places import (
     LocalPlace,
     Place,
     is_url,
-    overlapped,
     partition_in,
     redacted_location,
 )
-from streampca.storage.urls import Url, UrlPlace
+from streampca.storage.urls import Url, UrlPlace, remote_entry
 
 _NUMBERED_BY_WRITER = re.compile(r"(part[-._]|data_)?\d+")
 _OF_A_TABLE = re.compile(r".*\.parquet|(.*/)?part-\d{5}-[^/]*")  # and so worth looking for a log
@@ -104,10 +104,12 @@ def _url_matches(url: Url, context: str) -> list[Place]:
             listed = url.glob()
             matches = (each for each in listed if not _is_hidden(str(each), str(url)))
             if found := natsorted(matches, key=str):
-                return [
-                    UrlPlace(each, is_listed_file=listed[each].get("type") == "file" and each.is_s3)
-                    for each in found
-                ]
+                files = {
+                    each: remote_entry("", info)
+                    for each, info in listed.items()
+                    if each.is_s3 and info.get("type") == "file"
+                }
+                return [UrlPlace(each, listed=files.get(each)) for each in found]
         raise NoMatchError(f"No file matches {url}{context}. Check the pattern and the bucket.")
     return [UrlPlace(url)]  # whether it exists is asked when it is opened, many at a time
 
@@ -260,7 +262,13 @@ def _parts_in(
     plain = [each for each in entries if not each.key.startswith(tuple(tables))]
     if (found := parts_among(folder, plain)) is None:
         return None
-    parts = {key: [replace(folder / key, below=key, notes=found.notes)] for key in found.keys}
+    # Of a web server's files, the listing tells no more than the names.
+    is_telling = not isinstance(folder, UrlPlace) or folder.url.is_s3
+    listed = {each.key: each for each in plain if is_telling}
+    parts = {
+        key: [replace(folder / key, below=key, notes=found.notes, listed=listed.get(key))]
+        for key in found.keys
+    }
     address = folder.address
     for key, (part,) in parts.items() if isinstance(folder, LocalPlace) else ():
         if part.address != f"{address}/{key}":  # a link, which may lead into a table

@@ -1,8 +1,7 @@
 """Places: the files and folders that are read, so that a format need not know where they are.
 
 `LocalPlace` and `ZipPlace` are here, and `UrlPlace` is in `urls`. `Watched` and `sample_digest`
-detect changes to a place. `overlapped` and `fetching` keep several slow requests in flight, with
-bounded memory.
+detect changes to a place.
 """
 
 import hashlib
@@ -13,15 +12,12 @@ import re
 import struct
 import zlib
 from abc import ABC, abstractmethod
-from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, contextmanager
-from contextvars import copy_context
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path, PurePath
-from typing import IO, Any, ClassVar, NamedTuple, TypeVar
+from typing import IO, Any, ClassVar, NamedTuple
 from urllib.parse import unquote
 from zipfile import ZIP_STORED, ZipFile, ZipInfo
 
@@ -30,6 +26,7 @@ import numpy as np
 from streampca.core.arrays import Array
 from streampca.credentials import redacted_url
 from streampca.findings import Finding
+from streampca.storage.fetching import Lane
 from streampca.stored import files_fingerprint
 
 ZARR_MARKERS = ("zarr.json", ".zgroup", ".zarray")  # any of which makes a folder a store
@@ -44,13 +41,6 @@ _LOCAL_HEADER = struct.Struct("<26xHH")
 _STAGING = re.compile(r"/(_temporary|\.(spark|hive)-staging[^/]*|[._][^/]*\.(tmp|crc))/")
 
 _MOST_FILES, _WINDOWS, _WINDOW_BYTES = 64, 128, 1 << 13  # of `sample_digest`
-
-Request = TypeVar("Request")
-Answer = TypeVar("Answer")
-
-MOST_IN_FLIGHT = 16
-
-_AHEAD_BYTES = 1 << 24  # that `fetching` aims to have in flight
 
 
 class FileEntry(NamedTuple):
@@ -91,7 +81,8 @@ class Place(ABC):
     below: str = field(default="", compare=False, kw_only=True)
     dataset: str = field(default="", compare=False, kw_only=True)  # the address of that folder
 
-    is_listed_file: bool = field(default=False, compare=False, kw_only=True)  # and so is no folder
+    # What the listing that found a file has told of it, which need not be asked again.
+    listed: FileEntry | None = field(default=None, compare=False, kw_only=True)
     logged: LoggedFile | None = field(default=None, compare=False, kw_only=True)
     notes: tuple[Finding, ...] = field(default=(), compare=False, kw_only=True)  # of its listing
 
@@ -148,6 +139,14 @@ class Place(ABC):
     @abstractmethod
     def open(self) -> IO[bytes]:
         """Open the file to read at any offset. Raise `FileNotFoundError` only if it is absent."""
+
+    def open_for(self, lanes: Sequence[Lane]) -> IO[bytes]:
+        """Open the file, and start on these requests if reading it takes any."""
+        return self.open()
+
+    def first_seen(self) -> Iterable[FileEntry]:
+        """Do as `walk`, though perhaps from an earlier answer."""
+        return [self.listed._replace(key="")] if self.listed else self.walk()
 
     def holds_any(self, names: Iterable[str]) -> bool:
         """Tell whether a folder has a file of any of these names."""
@@ -226,7 +225,7 @@ class LocalPlace(Place):
         return self.path.is_file()
 
     def is_folder(self) -> bool:
-        return self.path.is_dir()
+        return not self.listed and self.path.is_dir()
 
     def folders(self) -> list[str]:
         with os.scandir(self.path) as entries:
@@ -282,19 +281,20 @@ class Watched:
     place: Place
     fingerprint: str
     changes: int = 0  # the sum of its ctimes, which a copy does not keep
+    size: int = 0  # of all its files
 
     @classmethod
     def of(cls, place: Place, entries: Iterable[FileEntry] | None = None) -> "Watched":
         """Fingerprint a place, from its `entries` if the caller has listed it already."""
-        changes = 0
+        changes = size = 0
 
         def lasting_parts() -> Iterator[tuple[str, int, int, str]]:
-            nonlocal changes
-            for entry in place.walk() if entries is None else entries:
-                changes += entry.changed_ns
+            nonlocal changes, size
+            for entry in place.first_seen() if entries is None else entries:
+                changes, size = changes + entry.changed_ns, size + entry.size
                 yield entry[:4]
 
-        return cls(place, files_fingerprint(lasting_parts()), changes)
+        return cls(place, files_fingerprint(lasting_parts()), changes, size)
 
     def landmark(self) -> "Watched":
         """Return what is quick to check: the file itself, or one file of a folder."""
@@ -311,14 +311,17 @@ class Watched:
     def has_changed(self) -> bool:
         """Tell whether a size or a modification time differs. Any machine can check that."""
         try:
-            return Watched.of(self.place).fingerprint != self.fingerprint
+            return Watched.of(self.place, self.place.walk()).fingerprint != self.fingerprint
         except FileNotFoundError:
             return True
 
-    def was_touched(self) -> bool:
-        """Tell whether it has changed at all, even with its modification time put back."""
+    def was_touched(self, entries: Iterable[FileEntry] | None = None) -> bool:
+        """Tell whether it has changed at all, even with its modification time put back.
+
+        `entries` are those of a fresh listing, if the caller has one.
+        """
         try:
-            return Watched.of(self.place) != self
+            return Watched.of(self.place, entries or self.place.walk()) != self
         except FileNotFoundError:
             return True
 
@@ -455,54 +458,3 @@ def sample_digest(watched: Sequence[Watched]) -> str:
                 file.seek(last * window // (windows - 1))
                 digest.update(file.read(_WINDOW_BYTES))
     return digest.hexdigest()[:16]
-
-
-def overlapped(
-    ask: Callable[[Request], Answer], requests: Iterable[Request], in_flight: int
-) -> Generator[Answer, None, None]:
-    """Yield the answers in order, as `map` does, with up to `in_flight` calls started ahead."""
-    if in_flight == 1:
-        yield from map(ask, requests)
-        return
-    waiting: deque[Future[Answer]] = deque()
-    with ThreadPoolExecutor(in_flight, "streampca-request") as threads:
-        for request in requests:
-            waiting.append(threads.submit(copy_context().run, ask, request))
-            if len(waiting) == in_flight:
-                yield waiting.popleft().result()
-        while waiting:
-            yield waiting.popleft().result()
-
-
-def requests_in_flight(place: Place, request_bytes: int) -> int:
-    """Return how many requests of this size to keep in flight at once."""
-    return min(max(_AHEAD_BYTES // max(request_bytes, 1), 2), place.most_requests)
-
-
-def fetching_bytes(place: Place, request_bytes: int) -> int:
-    """Return the bytes that `fetching` allocates outside the caller's buffer."""
-    return requests_in_flight(place, request_bytes) * place.copies * request_bytes
-
-
-@contextmanager
-def fetching(
-    fetch: Callable[[Request, Array | None], Answer],
-    upcoming: Iterable[Request] | None,
-    in_flight: int,
-) -> Iterator[Callable[[Request, Array | None], Answer]]:
-    """Yield a replacement for `fetch(request, buffer)` that prefetches `upcoming`.
-
-    The replacement must be called with exactly those requests, in their order.
-    """
-    if upcoming is None or in_flight == 1:
-        yield fetch
-        return
-
-    def next_answer(request: Request, buffer: Array | None) -> Answer:
-        expected, answer = next(answers)
-        assert expected == request
-        return answer
-
-    answers = overlapped(lambda request: (request, fetch(request, None)), upcoming, in_flight)
-    with closing(answers):
-        yield next_answer

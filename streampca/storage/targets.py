@@ -33,15 +33,8 @@ from streampca.storage.disk import (
     remove,
     writing,
 )
-from streampca.storage.places import (
-    MOST_IN_FLIGHT,
-    ZARR_MARKERS,
-    LocalPlace,
-    Place,
-    folders_in,
-    is_url,
-    overlapped,
-)
+from streampca.storage.fetching import MOST_IN_FLIGHT, overlapped
+from streampca.storage.places import ZARR_MARKERS, LocalPlace, Place, folders_in, is_url
 from streampca.storage.urls import Url, UrlPlace, upload_bytes
 
 _REPLACING = "replacing"  # marks a staged store whose chunks are under the hidden prefix

@@ -5,7 +5,6 @@ without them, and errors name only the kind of failure. `UrlPlace` lets a format
 reads any other place.
 """
 
-import gc
 import hashlib
 import io
 import os
@@ -14,7 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from functools import cached_property
+from functools import lru_cache
 from http import HTTPStatus
 from pathlib import Path
 from time import sleep
@@ -26,7 +25,8 @@ import numpy as np
 from streampca.core.arrays import Array
 from streampca.credentials import StorageOptions, current_storage_options, redacted_url
 from streampca.errors import InputError, RunError, StreamPCAError, missing_extra
-from streampca.storage.places import MOST_IN_FLIGHT, ZARR_MARKERS, FileEntry, Place, is_url
+from streampca.storage.fetching import MOST_IN_FLIGHT, Lane, RangeFile
+from streampca.storage.places import ZARR_MARKERS, FileEntry, Place, is_url
 
 Info = dict[str, Any]
 
@@ -45,7 +45,8 @@ _SIGNING = re.compile(
 )
 
 _BLOCK_BYTES = 1 << 16  # HDF5 and zip files read their metadata a few bytes at a time
-_LARGEST_REQUEST_BYTES = 1 << 23
+_KEYS_WORTH_A_REQUEST = 100  # in a listing
+_MOST_CONNECTIONS = 128  # where botocore would queue all but ten requests
 
 
 def upload_bytes(size: int) -> int:
@@ -247,7 +248,8 @@ class Url:
             from fsspec.config import conf
 
             configured = conf.get("s3", {}).get("config_kwargs", {})
-            bounds = {"retries": {"total_max_attempts": _ATTEMPTS, "mode": "standard"}}
+            retries = {"total_max_attempts": _ATTEMPTS, "mode": "standard"}
+            bounds = {"retries": retries, "max_pool_connections": _MOST_CONNECTIONS}
             given = options.get("config_kwargs", {})
             options |= {"max_concurrency": 1, "config_kwargs": bounds | configured | given}
         try:
@@ -396,6 +398,8 @@ class UrlPlace(Place):
     """File or folder behind a URL. Every read of it is a request."""
 
     url: Url
+    # Until Python 3.12, `cached_property` would let only one place at a time make its request.
+    _told: dict[str, Any] = field(default_factory=dict, compare=False, repr=False, kw_only=True)
 
     copies: ClassVar[int] = 3
     most_requests: ClassVar[int] = MOST_IN_FLIGHT
@@ -410,14 +414,25 @@ class UrlPlace(Place):
     def address(self) -> str:
         return self.url.address
 
-    @cached_property
+    @property
     def _serves_parts(self) -> bool:
         is_asked_for_whole = self._info["size"] <= _BLOCK_BYTES
-        return is_asked_for_whole or not self.url.text.startswith("http") or self.url.serves_parts()
+        if is_asked_for_whole or not self.url.text.startswith("http"):
+            return True
+        if "parts" not in self._told:
+            self._told["parts"] = self.url.serves_parts()
+        return bool(self._told["parts"])
 
-    @cached_property
+    @property
     def _info(self) -> Info:
         """Details from fsspec, requested only once, since only `walk` must see changes."""
+        if self.listed:
+            return {"type": "file", "size": self.listed.size}
+        if "info" not in self._told:
+            self._told["info"] = self._asked_info()
+        return self._told["info"]  # type: ignore[no-any-return]
+
+    def _asked_info(self) -> Info:
         info = self.url.info() or {}
         # A web server answers for a folder with a page, or not at all.
         maybe_folder = info.get("mimetype", "text/html") == "text/html"
@@ -444,30 +459,54 @@ class UrlPlace(Place):
         for key, info in found:
             if info is None:
                 raise FileNotFoundError(str(self))
-            yield _remote_entry(key, info)
+            yield remote_entry(key, info)
+
+    def first_seen(self) -> Iterable[FileEntry]:
+        is_known = self.is_file() and not self.listed
+        return [remote_entry("", self._info)] if is_known else super().first_seen()
 
     def open(self) -> IO[bytes]:
+        return io.BufferedReader(RangeFile(self, self._size()), _BLOCK_BYTES)
+
+    def open_for(self, lanes: Sequence[Lane]) -> IO[bytes]:
+        return RangeFile(self, self._size(), lanes)  # type: ignore[return-value]
+
+    def _size(self) -> int:
+        """Return the size of a file that can be read in parts, and refuse any other."""
         if not self.is_file():
             raise FileNotFoundError(str(self))
         if self._info["size"] is None:
             raise InputError(f"The server does not say how long {self} is. Download it first.")
         if not self._serves_parts:
             raise self._not_in_parts()
-        return io.BufferedReader(RangeFile(self, self._info["size"]), _BLOCK_BYTES)
+        return int(self._info["size"])
 
     def read(self, buffer: Array | None = None) -> Array:
         return np.frombuffer(self.url.read_bytes(), np.uint8)
 
     def read_range(self, offset: int, size: int, buffer: Array | None = None) -> Array:
-        data = self.url.read_bytes(offset, offset + size)
+        seen = next(iter(self.first_seen()), None) if offset == 0 and self._is_described else None
+        if seen and seen.checksum and size <= _BLOCK_BYTES:
+            data = _first_block(self.url, seen)[:size]
+        else:
+            data = self.url.read_bytes(offset, offset + size)
         if len(data) > size:
             raise self._not_in_parts()
         if len(data) < size:
             raise EOFError(f"it ends before byte {offset + size:,}")
         return np.frombuffer(data, np.uint8)
 
+    @property
+    def _is_described(self) -> bool:
+        return bool(self.listed or "info" in self._told) and self.is_file()
+
     def _not_in_parts(self) -> InputError:
         return InputError(f"The server does not serve parts of {self}. Download it first.")
+
+
+@lru_cache(2 * MOST_IN_FLIGHT)  # since it is read to tell the format, and then by the reader
+def _first_block(url: Url, version: FileEntry) -> bytes:
+    return url.read_bytes(0, min(version.size, _BLOCK_BYTES))
 
 
 def walked_together(places: Sequence[Place]) -> list[list[FileEntry] | None]:
@@ -476,46 +515,17 @@ def walked_together(places: Sequence[Place]) -> list[list[FileEntry] | None]:
     folder, _, start = os.path.commonprefix(list(map(str, urls))).rpartition("/")  # noqa: RUF071
     files: dict[str, list[FileEntry]] = {str(each): [] for each in urls}
     if len(urls) > 2 and folder.partition("://")[2] and not any("?" in each.text for each in urls):
+        strangers_left = _KEYS_WORTH_A_REQUEST * (len(urls) + 10)
         for key, info in Url(folder, urls[0].options).walk(start):
-            parts = key.split("/")
+            parts, strangers_left = key.split("/"), strangers_left - 1
             for depth in range(1, len(parts) + 1):
                 if (own := files.get("/".join([folder, *parts[:depth]]))) is not None:
-                    own.append(_remote_entry("/".join(parts[depth:]), info))
+                    own.append(remote_entry("/".join(parts[depth:]), info))
+                    strangers_left += 1
+            if strangers_left < 0:  # so the places are a few among very many
+                return [None] * len(places)
     return [files.get(str(place)) or None for place in places]
 
 
-def _remote_entry(key: str, info: Info) -> FileEntry:
+def remote_entry(key: str, info: Info) -> FileEntry:
     return FileEntry(key, info["size"] or 0, *version_of(info))
-
-
-class RangeFile(io.RawIOBase):
-    """Seekable file that turns each read into a request for a range of bytes."""
-
-    def __init__(self, place: Place, size: int) -> None:
-        self._place, self._size, self._position = place, size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = (0, self._position, self._size)[whence] + offset
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        size = min(len(buffer), self._size - self._position, _LARGEST_REQUEST_BYTES)
-        if size <= 0:
-            return 0
-        # h5py calls this with its lock held. Were fsspec's thread to collect an h5py object
-        # meanwhile, it would wait for that lock, and this for it.
-        collecting = gc.isenabled()
-        gc.disable()
-        try:
-            buffer[:size] = self._place.read_range(self._position, size).data
-        finally:
-            if collecting:
-                gc.enable()
-        self._position += size
-        return size

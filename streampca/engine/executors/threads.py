@@ -24,6 +24,7 @@ from streampca.engine.plan import (
 from streampca.storage.places import Watched
 
 _POLL_SECONDS = 0.1
+_WAITING_WORKERS_A_CORE = 3
 _MOST_KEPT_BY_MALLOC = 64 << 20
 # Spare tasks keep a worker busy while an earlier result is awaited. With results larger than
 # this, tasks are so long that the wait does not matter.
@@ -36,18 +37,20 @@ class Threads(Executor):
     distributed = False
 
     def __init__(self, cores: int | None) -> None:
-        """Make an executor. With no `cores`, it counts the usable ones when it first plans."""
-        self._cores = cores
+        """Make an executor with this many workers at most, or by default enough for the cores."""
+        self._cores, self._may_oversubscribe = cores, cores is None
 
     def schedule(self, demand: Demand, room_bytes: int, most_workers: int | None) -> Schedule:
         self._cores = self._cores or machine.usable_cores()
-        cores = min(self._cores, most_workers or self._cores)
+        # While some workers wait, others use their cores.
+        share = _WAITING_WORKERS_A_CORE if demand.waits and self._may_oversubscribe else 1
+        cores, most = (min(n, most_workers or n) for n in (self._cores, share * self._cores))
         memory = demand.coordinator + Memory({"shared arrays": demand.shared_bytes})
         room = room_bytes - memory.total()
         # Decoding each chunk once comes first, then workers, then helpers, then spare tasks.
         block_rows = demand.block_rows_within(room)
         each = demand.worker_bytes(block_rows) + demand.task_bytes
-        workers = max(min(cores, demand.tasks or cores, room // each), 1)
+        workers = max(min(most, demand.tasks or cores, room // each), 1)
         left = max(room - workers * each, 0)
 
         # Threads that fill panels do all of the workers' arithmetic, so they come on top.
@@ -57,7 +60,7 @@ class Threads(Executor):
 
         spares = 0
         if demand.task_bytes <= _LARGEST_SPARE_TASK_BYTES and workers > 1:
-            spares = min(workers, left // demand.task_bytes, (demand.tasks or 2 * cores) - workers)
+            spares = min(workers, left // demand.task_bytes, (demand.tasks or 2 * most) - workers)
         library = min(demand.library_bytes(block_rows), _MOST_KEPT_BY_MALLOC)
         memory.update({name: workers * n for name, n in demand.worker_memory(block_rows).items()})
         memory[BLAS_BUFFERS] += helpers * demand.thread_bytes

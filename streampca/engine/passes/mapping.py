@@ -28,6 +28,7 @@ from streampca.engine.passes.tiling import (
     TileReader,
     blas_thread_bytes,
     least_segment_rows,
+    opening_ahead_bytes,
     outgoing_bytes,
     reader_here,
     tiles_here,
@@ -197,6 +198,7 @@ class MapPass(Pass):
             + tiles.rows * (row_bytes + kept_row_bytes),
             "diagnostics": monitor_working_bytes(tiles, columns) if is_monitored else 0,
             "steps": rows.preparing_bytes(tiles.rows),
+            "requests": opening_ahead_bytes(rows.sources),
             "output chunks": _CHUNK_COPIES * chunk_bytes,
         }
         coordinator = {

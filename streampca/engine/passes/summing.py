@@ -21,6 +21,7 @@ from streampca.engine.passes.tiling import (
     TileReader,
     blas_thread_bytes,
     least_segment_rows,
+    opening_ahead_bytes,
     outgoing_bytes,
 )
 from streampca.engine.plan import Demand, Executor, Handle, Memory, Pass, Schedule, Workplace
@@ -268,7 +269,11 @@ class SumPass(Pass, Generic[Result]):
             outgoing = outgoing_bytes(rows, self._segments())
         levels = math.inf if tasks is None else (tasks - 1).bit_length()
         waiting = int(min(most_waiting(result_bytes), levels, 64))
-        working = {**footprint.working, "steps": rows.preparing_bytes(tiles.rows)}
+        working = {
+            **footprint.working,
+            "steps": rows.preparing_bytes(tiles.rows),
+            "requests": opening_ahead_bytes(rows.sources),
+        }
         coordinator = {
             "results waiting to merge": waiting * result_bytes,
             "checkpoints": 2 * min(result_bytes, _SPILL_COPY_BYTES),

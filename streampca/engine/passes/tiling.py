@@ -1,15 +1,20 @@
 """The reading of a segment as tiles, whose edges never depend on how much is read at once."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
 from streampca.core.arrays import Array, Block, Reusable, Tile, TileSize, zeros
 from streampca.core.kernels.kernel import tiles
 from streampca.core.prepare.steps import Steps
+from streampca.io.sources.source import Read, Source
 from streampca.io.sources.stack import Piece, Segment, Stack
 from streampca.sizes import SIZES
+from streampca.storage.fetching import AHEAD_BYTES, MOST_IN_FLIGHT, with_copies
 
 _LEAST_SEGMENT_ROWS, _MOST_SEGMENT_TILES = 64, 1024
 
@@ -78,18 +83,48 @@ def tiles_here(rows: Stack, largest: TileSize) -> Iterator[tuple[int, Tile]]:
     return reader_here(rows, largest).start()(Segment(0, rows.pieces))
 
 
+def opening_ahead_bytes(sources: Sequence[Source]) -> int:
+    """Return the memory for what a worker fetches of the sources after the one that it reads."""
+    sizes = (each.fetched_bytes for each in sources[1:] if each.is_remote)
+    return with_copies(min(sum(size for size in sizes if size <= AHEAD_BYTES), AHEAD_BYTES))
+
+
 def _read(segment: Segment, tile_rows: int, block_rows: int, buffer: Array) -> Iterator[Block]:
     """Yield the raw values of each tile in a segment, reading a block of tiles at a time."""
-    for piece in map(Piece.counted, segment.pieces):
+    opened, waiting = (
+        deque[tuple[Piece, list[list[slice]], Read, ExitStack]](),
+        deque(segment.pieces),
+    )
+
+    def open_next() -> None:
+        piece, exits = waiting.popleft().counted(), ExitStack()
         blocks, columns = list(_blocks(piece, tile_rows, block_rows)), piece.source.all_columns
-        spans = [slice(block[0].start, block[-1].stop) for block in blocks]
-        with piece.source.open([(rows, columns) for rows in spans]) as read:
-            for block, rows in zip(blocks, spans, strict=True):
-                first, values = rows.start, read(rows, columns, buffer)
-                is_cut = len(block) > 1  # a slice of a sparse block is a copy
-                for tile in block:
-                    yield values[tile.start - first : tile.stop - first] if is_cut else values
-        piece.source.check_same_file()
+        upcoming = [(slice(block[0].start, block[-1].stop), columns) for block in blocks]
+        opened.append((piece, blocks, exits.enter_context(piece.source.open(upcoming)), exits))
+
+    def is_next_due() -> bool:
+        """Tell whether to open another already, which starts its requests."""
+        if not (waiting and waiting[0].source.is_remote and len(opened) < MOST_IN_FLIGHT):
+            return False
+        ahead = sum(piece.source.fetched_bytes for piece, *_ in islice(opened, 1, None))
+        return ahead + waiting[0].source.fetched_bytes <= AHEAD_BYTES
+
+    try:
+        while opened or waiting:
+            while not opened or is_next_due():
+                open_next()
+            piece, blocks, read, exits = opened[0]
+            with exits:
+                for block in blocks:
+                    first, is_cut = block[0].start, len(block) > 1  # a sparse slice is a copy
+                    values = read(slice(first, block[-1].stop), piece.source.all_columns, buffer)
+                    for tile in block:
+                        yield values[tile.start - first : tile.stop - first] if is_cut else values
+            opened.popleft()
+            piece.source.check_same_file()
+    finally:
+        for *_, exits in opened:
+            exits.close()
 
 
 def _blocks(piece: Piece, tile_rows: int, block_rows: int) -> Iterator[list[slice]]:

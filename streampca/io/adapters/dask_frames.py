@@ -30,7 +30,7 @@ from streampca.io.sources.dask_blocks import UNCOUNTED, DaskSource, LazyBlocks, 
 from streampca.io.sources.source import Source, computing
 from streampca.io.sources.stack import HEAD_ROWS, Uncounted
 from streampca.storage.disk import Scratch
-from streampca.storage.places import overlapped
+from streampca.storage.fetching import overlapped
 
 _ROWS_CHECKED = 64  # of a partition, to tell whether it comes out as it did in the census
 

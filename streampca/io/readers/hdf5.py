@@ -60,14 +60,8 @@ from streampca.io.sources.memory import array_source
 from streampca.io.sources.source import Axes, Source, reading, stamp_in
 from streampca.io.sources.views import apply_conventions
 from streampca.sizes import SIZES
-from streampca.storage.places import (
-    LocalPlace,
-    Place,
-    Watched,
-    fetching,
-    fetching_bytes,
-    requests_in_flight,
-)
+from streampca.storage.fetching import fetching, fetching_bytes, requests_in_flight
+from streampca.storage.places import LocalPlace, Place, Watched
 
 _MOST_INDEXED_CHUNKS = 1 << 16
 _KNOWN_PIPELINE = (h5z.FILTER_SHUFFLE, h5z.FILTER_DEFLATE, h5z.FILTER_FLETCHER32)

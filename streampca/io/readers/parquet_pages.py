@@ -77,10 +77,14 @@ class SplicedFile(io.RawIOBase):
         return read_range(self._file, offset, size).tobytes() if size > 0 else b""
 
 
-def decoding_bytes(file: IO[bytes], chunk: Any) -> int:
-    """Return the memory for a column chunk's largest page and its dictionary."""
+def decoding_bytes(file: IO[bytes], chunk: Any, is_slow: bool = False) -> int:
+    """Return the memory for a column chunk's largest page and its dictionary.
+
+    Each page takes a read, so where that `is_slow`, the first with values stands for the others.
+    """
     try:
-        pages = list(islice(_walk(file, chunk), _MOST_PAGES))
+        count = 1 + chunk.has_dictionary_page if is_slow else _MOST_PAGES
+        pages = list(islice(_walk(file, chunk), count))
     except _UNREADABLE:
         return int(2 * chunk.total_uncompressed_size + chunk.total_compressed_size)
     largest = max((each.decoding_bytes for each in pages if each.values is not None), default=0)
@@ -90,7 +94,7 @@ def decoding_bytes(file: IO[bytes], chunk: Any) -> int:
 def pages_of(file: IO[bytes], chunk: Any, rows: int, width: int) -> PageIndex | None:
     """Find a chunk's pages, or return None unless each of its rows has `width` values."""
     with suppress(*_UNREADABLE):
-        pages, values = PageIndex([], [], _start_of(chunk) + chunk.total_compressed_size), 0
+        pages, values = PageIndex([], [], span_of(chunk)[1]), 0
         for page in _walk(file, chunk):
             if page.values and values % width == 0:
                 pages.first_rows.append(values // width)
@@ -100,14 +104,16 @@ def pages_of(file: IO[bytes], chunk: Any, rows: int, width: int) -> PageIndex | 
     return None
 
 
-def _start_of(chunk: Any) -> int:
-    offset = chunk.dictionary_page_offset if chunk.has_dictionary_page else 0
-    return int(offset or chunk.data_page_offset)
+def span_of(chunk: Any) -> tuple[int, int]:
+    """Return the offsets of a column chunk's start and end."""
+    start = (
+        chunk.dictionary_page_offset if chunk.has_dictionary_page else 0
+    ) or chunk.data_page_offset
+    return start, start + chunk.total_compressed_size
 
 
 def _walk(file: IO[bytes], chunk: Any) -> Iterator[_Page]:
-    offset = _start_of(chunk)
-    stop = offset + chunk.total_compressed_size
+    offset, stop = span_of(chunk)
     while offset < stop:
         header = io.BytesIO(read_range(file, offset, min(stop - offset, _LONGEST_HEADER)).data)
         numbers = _numbers_in(header)

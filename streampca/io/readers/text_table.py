@@ -30,7 +30,8 @@ from streampca.io.sources.source import reading
 from streampca.io.spelling import COUNTER
 from streampca.sizes import SIZES
 from streampca.storage.disk import Scratch
-from streampca.storage.places import Watched, overlapped
+from streampca.storage.fetching import UNPLANNED_BYTES, overlapped
+from streampca.storage.places import Watched
 
 LONGEST_LINE = 1 << 24
 
@@ -134,6 +135,7 @@ class TextTable(Table):
         """Parse the whole file into scratch space, and return the rows that are stored there."""
         name, options, place = self.name_of(taken), self._options, self._watched.place
         thread_bytes = _BYTES_A_CHARACTER * self._batch_characters
+        thread_bytes += UNPLANNED_BYTES if place.most_requests > 1 else 0
         threads = scratch.reserve(name, thread_bytes, self.most_threads)
         names = [self.fields[at].name for at in label_places] + [FLAWS] * options.defers_errors
         spill = arrow.LabelSpill(scratch.new_file(), names, name)

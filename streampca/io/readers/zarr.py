@@ -41,8 +41,8 @@ from streampca.io.sources.files import chunk_grid, count_chunks
 from streampca.io.sources.memory import array_source
 from streampca.io.sources.source import Axes, Source, reading, stamp_in, unwritten_note
 from streampca.io.sources.views import apply_conventions
+from streampca.storage.fetching import RangeFile
 from streampca.storage.places import FileEntry, Place, Watched, ZipPlace
-from streampca.storage.urls import RangeFile
 
 _DEEPEST_PLAIN_FOLDER = 2  # so that naming a home directory is refused quickly
 

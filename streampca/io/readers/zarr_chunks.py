@@ -27,16 +27,8 @@ from streampca.core.arrays import Array, Order
 from streampca.errors import InputError
 from streampca.io.sources.files import ChunkedSource, Corner, Load, chunk_grid, grid_position
 from streampca.io.sources.source import reading
-from streampca.storage.places import (
-    FileEntry,
-    Place,
-    Watched,
-    fetching,
-    fetching_bytes,
-    overlapped,
-    read_range,
-    requests_in_flight,
-)
+from streampca.storage.fetching import fetching, fetching_bytes, overlapped, requests_in_flight
+from streampca.storage.places import FileEntry, Place, Watched, read_range
 
 Metadata = dict[str, Any]
 

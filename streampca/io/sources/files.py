@@ -29,10 +29,10 @@ from streampca.io.sources.source import (
     reading,
     shape_of,
 )
-from streampca.storage.places import Place, fetching, fetching_bytes, requests_in_flight
+from streampca.storage.fetching import REQUEST_BYTES, fetching, fetching_bytes, requests_in_flight
+from streampca.storage.places import Place
 
 _LEAST_RUN_BYTES = 1 << 14  # column-major data takes one read a column, so make each worthwhile
-_REQUEST_BYTES = 1 << 21  # a store answers many short requests at once faster than one long one
 
 Corner = tuple[int, ...]  # the position of a chunk's first value in the stored array
 Load = Callable[[Corner, Array, Array], Array]  # see `ChunkedSource.open_chunks`
@@ -115,7 +115,7 @@ class FlatSource(Source):
     def _rows_a_run(self) -> int:
         """Most rows of a row-major matrix to ask for in one request."""
         row_bytes = self.shape[1] * self.dtype.itemsize
-        return max(_REQUEST_BYTES // row_bytes if self.place.copies else self.shape[0], 1)
+        return max(REQUEST_BYTES // row_bytes if self.place.copies else self.shape[0], 1)
 
     def _runs(self, rows: slice, columns: slice) -> Iterator[tuple[int, int]]:
         """Yield the offset and size of each run of bytes that the rectangle takes."""

@@ -70,6 +70,16 @@ class Source(ABC):
         """Number of adjacent columns that cost as much to read as any one of them."""
         return self.shape[1]
 
+    @property
+    def is_remote(self) -> bool:
+        """Whether reading it means waiting for requests."""
+        return any(each.place.most_requests > 1 for each in self.watched)
+
+    @property
+    def fetched_bytes(self) -> int:
+        """The most that it fetches ahead once it is open, if it `is_remote`."""
+        return sum(each.size for each in self.watched)
+
     def stored_row(self, row: int) -> int:
         """Return the position of `row` among the stored rows, counted from `row_offset`."""
         return row
@@ -176,6 +186,10 @@ class View(Source):
     @property
     def is_sparse(self) -> bool:
         return self.stored.is_sparse
+
+    @property
+    def fetched_bytes(self) -> int:
+        return self.stored.fetched_bytes
 
     def stored_row(self, row: int) -> int:
         return self.stored.stored_row(row)

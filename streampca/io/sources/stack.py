@@ -36,7 +36,9 @@ from streampca.io.sources.memory import array_source
 from streampca.io.sources.row_views import WithRowInfo
 from streampca.io.sources.source import Read, Rectangle, Source, aligned, reading, split_rows
 from streampca.sizes import SIZES
-from streampca.storage.places import Watched, overlapped, sample_digest
+from streampca.storage.fetching import overlapped
+from streampca.storage.places import Watched, sample_digest
+from streampca.storage.urls import walked_together
 from streampca.stored import fingerprint, origins_fingerprint
 
 _LANDMARKS = 4
@@ -191,7 +193,9 @@ class Pieces:
         """Raise an error if any input has changed or gone missing since it was opened."""
         everything = self.watched()
         in_flight = max((watched.place.most_requests for watched in everything), default=1)
-        changes = overlapped(Watched.was_touched, everything, in_flight)
+        listed = [each.place for each in everything if each.place.listed and in_flight > 1]
+        now = dict(zip(listed, walked_together(listed), strict=True))
+        changes = overlapped(lambda w: w.was_touched(now.get(w.place)), everything, in_flight)
         for watched in compress(everything, changes):
             with blaming(next(each.address for each in self.sources if watched in each.watched)):
                 if watched.is_gone():  # it may come back unchanged, as a mount does

@@ -27,7 +27,7 @@ from streampca.core.labels.labels import TEXT, Labels, safe_name
 from streampca.core.model.affine import VALUES, record_type
 from streampca.errors import InputError
 from streampca.storage.disk import start_flushing
-from streampca.storage.places import overlapped
+from streampca.storage.fetching import overlapped
 from streampca.storage.targets import Target
 
 _WRITERS = {

@@ -18,9 +18,10 @@ from urllib.parse import unquote
 from streampca import wording
 from streampca.errors import missing_extra
 from streampca.findings import finding
+from streampca.storage.fetching import overlapped
 from streampca.storage.lakes import snapshots
 from streampca.storage.lakes.snapshots import file_of, not_read, reading_log
-from streampca.storage.places import LocalPlace, LoggedColumn, LoggedFile, Place, overlapped
+from streampca.storage.places import LocalPlace, LoggedColumn, LoggedFile, Place
 
 try:
     import pyarrow as pa

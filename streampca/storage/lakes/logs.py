@@ -16,8 +16,9 @@ from typing import Any, NamedTuple
 from natsort import natsorted
 
 from streampca.errors import InputError
+from streampca.storage.fetching import overlapped
 from streampca.storage.folders import may_be_superseded, superseded
-from streampca.storage.places import LocalPlace, Place, overlapped, partition_in
+from streampca.storage.places import LocalPlace, Place, partition_in
 from streampca.storage.urls import UrlPlace
 
 _METADATA_FILE = r"metadata/([^/]*\.metadata\.json(?:\.gz)?)"

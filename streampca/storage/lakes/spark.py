@@ -7,8 +7,9 @@ from dataclasses import replace
 from urllib.parse import unquote
 
 from streampca.findings import finding
+from streampca.storage.fetching import overlapped
 from streampca.storage.lakes.snapshots import reading_log
-from streampca.storage.places import Place, overlapped
+from streampca.storage.places import Place
 
 _MARKER = re.compile(r"_(started|committed)_(\w+)")
 TRANSACTION = re.compile(r"-tid-(\d+)-")  # in the name of a file that Databricks wrote
