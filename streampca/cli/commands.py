@@ -4,12 +4,13 @@ Their options, the panels of `--help` and the shell completion all derive from t
 A `Session` handles a command's signals, output and exit status.
 """
 
+import gc
 import json
 import signal
 import sys
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial, wraps
 from inspect import Parameter, Signature, signature
 from types import TracebackType
@@ -115,6 +116,9 @@ class Session:
         from streampca.verbs.job import Caller
 
         options = parse_options(self._given, accepted_by(self._verb))
+        if not gc.isenabled():  # as `main` leaves it for the imports
+            gc.freeze()
+            gc.enable()
         return options, Caller(self.observer, baseline_bytes=0)
 
     def report(self, result: "Outcome | DryRun | None") -> None:
@@ -209,6 +213,12 @@ def flag_of(name: str) -> Any:
         rich_help_panel=row.panel,
         autocompletion=(lambda: choices_of(name)) if choices_of(name) else None,
     )
+
+
+def narrow_to(names: Sequence[str]) -> None:
+    """Drop the other commands if one is named, since typer prepares each option of them all."""
+    named = [c for c in app.registered_commands if c.callback and c.callback.__name__ in names]
+    app.registered_commands = named or app.registered_commands
 
 
 def in_a_session(command: Callable[..., None]) -> Callable[..., None]:

@@ -11,10 +11,7 @@ import time
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from multiprocessing import resource_tracker
 from typing import Any
-
-from tqdm import tqdm
 
 from streampca import wording
 from streampca.credentials import redacted
@@ -139,6 +136,8 @@ class Progress(AbstractContextManager["Progress"]):
         self._lock = threading.Lock()
         self._bar = None
         if not observer.quiet and sys.stderr is not None and sys.stderr.isatty():
+            from tqdm import tqdm
+
             self._bar = tqdm(
                 desc=wording.one_line(label),
                 total=total,
@@ -174,6 +173,8 @@ class Progress(AbstractContextManager["Progress"]):
         elif now - self._last_line >= _SECONDS_BETWEEN_LINES:
             self._last_line, line = now, f"{done:,} {self._unit}, {throughput}"
             if self._total:
+                from tqdm import tqdm
+
                 left = tqdm.format_interval((self._total - done) / rate) if rate else "?"
                 line = f"{done / self._total:.0%}, {line}, {left} left"
         else:
@@ -264,6 +265,8 @@ def children_shielded() -> Iterator[None]:
         if not hasattr(signal, "pthread_sigmask"):
             yield
             return
+        from multiprocessing import resource_tracker
+
         resource_tracker.ensure_running()  # now, because starting it lifts the mask
         before = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
         try:

@@ -1,7 +1,9 @@
 """`PCA` and `IncrementalPCA`: scikit-learn's interface to a `Model`."""
 
+import operator
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import wraps
 from typing import Any, Self
@@ -10,6 +12,7 @@ import numpy as np
 import sklearn.decomposition
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.exceptions import NotFittedError
+from sklearn.utils import assert_all_finite
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from streampca.bind.inputs import bind
@@ -39,6 +42,7 @@ from streampca.io.objects import (
 )
 from streampca.model import Model
 from streampca.options.parsing import called_from_python, parse_options
+from streampca.scoring.direct import keep_for_plain_rows
 from streampca.verbs import in_memory
 from streampca.verbs.reading import reading_here, scratch_here
 
@@ -73,8 +77,10 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
     dataset, memory, workers
         The array inside a file, the budget for `fit` and for scoring a streamed `X`, and the
         number of threads.
-    copy, svd_solver, tol, iterated_power, n_oversamples, power_iteration_normalizer, \
-random_state, batch_size
+    svd_solver : str
+        With "arpack" or "randomized", a few components of a large matrix are found by iteration,
+        if that is cheaper. It is as exact, but `partial_fit` cannot follow.
+    copy, tol, iterated_power, n_oversamples, power_iteration_normalizer, random_state, batch_size
         Accepted, and without effect: the method is exact, and never writes to `X`.
 
     Attributes
@@ -88,6 +94,8 @@ random_state, batch_size
     >>> pca.transform("new.h5").shape
     (300, 8)
     """
+
+    n_features_in_: int
 
     def __init__(
         self,
@@ -135,13 +143,18 @@ random_state, batch_size
         weights = _row_weights(sample_weight, None if streamed else data.shape[0])
         if isinstance(weights, np.ndarray) and not weights.any():
             raise InputError("sample_weight is zero for every row. Give some a positive weight.")
-        model = solved(data, options | {"weights": weights})
+        if self.svd_solver in ("arpack", "randomized"):
+            options["moments"] = False
+        with _refusing_nonfinite(data, always=weights is not None):
+            model = solved(data, options | {"weights": weights})
         if streamed:
             self._take_columns(model.selection)
         self._batches = Batches(model.moments) if model.moments else None
         self.n_samples_seen_ = model.rows
         self.batch_size_ = self.batch_size or 5 * len(model.mean)
         self._take(model)
+        if not streamed and model.n_components:
+            keep_for_plain_rows(self._model, data)
         return self
 
     @called_from_python
@@ -156,14 +169,14 @@ random_state, batch_size
         options, batches = parse_options(given, _OPTIONS), vars(self).get("_batches", Batches())
         if batches is None:
             raise InputError(
-                "partial_fit cannot follow a fit on more columns than rows, which keeps no "
-                "moments. Give all the rows to partial_fit."
+                "partial_fit cannot follow a fit that keeps no moments, as on more columns than "
+                'rows, or with svd_solver="arpack". Give all the rows to partial_fit.'
             )
         first, workers = "_batches" not in vars(self), self._threads()
         if _is_streamed(X):
             batches = self._with_streamed(batches, X, _row_weights(sample_weight, None), first)
         else:
-            rows = self._checked(X, reset=first, ensure_all_finite=False)  # summing checks that
+            rows = self._checked(X, reset=first)
             weights: Any = _row_weights(sample_weight, rows.shape[0])
             check_solvable(None, rows.shape[1], options, "X")
             batches = batches.plus(rows, weights, workers)
@@ -182,7 +195,8 @@ random_state, batch_size
             "polars", and otherwise one in memory.
         """
         model, (rows, options) = self.model_, self._readable(X)
-        scores = _in_type_of(rows, model.transform(rows, **options))
+        with _refusing_nonfinite(rows, always=not model.n_components):
+            scores = _in_type_of(rows, model.transform(rows, **options))
         if self._stays_lazy(X):
             return _lazy_frame(X, scores, list(self.get_feature_names_out()))
         return _collected(scores) if is_lazy(X) and self._container() != "default" else scores
@@ -202,7 +216,8 @@ random_state, batch_size
         """Return each row's log-likelihood under probabilistic PCA."""
         model, (rows, options) = self.model_, self._readable(X)
         plain = replace(model, options={**model.options, "whiten": False})
-        scores, measures = in_memory.diagnosed(plain, rows, options)
+        with _refusing_nonfinite(rows, always=True):
+            scores, measures = in_memory.diagnosed(plain, rows, options)
         residuals = np.maximum(measures.spe - (scores[:, model.below_floor] ** 2).sum(axis=1), 0)
         return Gaussian(model, self.noise_variance_).log_densities(scores, residuals)
 
@@ -267,8 +282,13 @@ random_state, batch_size
 
     def _as_it_stands(self) -> Model:
         """Return the model with the present attributes, as people flip signs in `components_`."""
-        check_is_fitted(self)
+        if "_batches" not in vars(self):
+            check_is_fitted(self)
         model: Model = self._model
+        own = self.components_, self.explained_variance_, self.mean_, bool(self.whiten)
+        fitted = model.components, model.explained_variance, model.mean, model.options["whiten"]
+        if all(map(operator.is_, own, fitted)):
+            return model
         return replace(
             model,
             components=self.components_,
@@ -298,9 +318,36 @@ random_state, batch_size
         return {name: getattr(self, name) for name in _OPTIONS}
 
     def _checked(self, X: Any, **checks: Any) -> Any:
-        """Validate an array as scikit-learn does, with masked values taken for NaN."""
+        """Validate an array as scikit-learn does, with masked values taken for NaN.
+
+        Whether its values are finite is left to the arithmetic, which finds that on its way.
+        """
+        if (floats := self._as_floats(X, checks["reset"])) is not None:
+            return floats
         values = X.astype(np.float64).filled(np.nan) if np.ma.is_masked(X) else X
-        return validate_data(self, values, accept_sparse="csr", dtype="numeric", **checks)
+        checks |= {"accept_sparse": "csr", "dtype": "numeric", "ensure_all_finite": False}
+        return validate_data(self, values, **checks)
+
+    def _as_floats(self, X: Any, reset: bool) -> Floats | None:
+        """Return the values of a usual array or frame, in which validation could find no fault."""
+        names = vars(self).get("feature_names_in_")
+        if names is None:
+            values = X
+        elif (
+            not reset
+            and is_instance(X, "pandas", "DataFrame")
+            and X.columns.tolist() == names.tolist()
+        ):
+            values = X.to_numpy()
+        else:
+            return None
+        if not (type(values) is np.ndarray and values.ndim == 2 and values.dtype.char in "fd"):
+            return None
+        rows, columns = values.shape
+        if rows <= reset or not columns or not (reset or columns == self.n_features_in_):
+            return None
+        self.n_features_in_ = columns
+        return values
 
     def _readable(self, X: Any) -> tuple[Any, dict[str, Any]]:
         """Return `X`, checked if it is in memory, and the options to read it with."""
@@ -370,6 +417,20 @@ class IncrementalPCA(PCA):
     """
 
 
+@contextmanager
+def _refusing_nonfinite(rows: Any, always: bool) -> Iterator[None]:
+    """Raise scikit-learn's own error if the block fails on a NaN, or `always` look for one."""
+    is_held = not _is_streamed(rows)
+    if always and is_held:
+        assert_all_finite(rows, input_name="X", estimator_name="PCA")
+    try:
+        yield
+    except InputError:
+        if is_held:
+            assert_all_finite(rows, input_name="X", estimator_name="PCA")
+        raise
+
+
 def _past_the_container(method: Any) -> Any:
     """Keep scikit-learn's wrapper around `method` from putting a lazy frame into an eager one."""
 
@@ -412,6 +473,8 @@ def _in_type_of(given: Any, result: Any) -> Any:
 
 def _is_streamed(data: Any) -> bool:
     """Tell whether `data` is something that `np.asarray` would load whole, or not understand."""
+    if type(data) is np.ndarray:
+        return False
     if isinstance(data, list | tuple):
         return bool(data) and (isinstance(data[0], str | os.PathLike) or _is_chunked(data[0]))
     if is_arrow_frame(data):

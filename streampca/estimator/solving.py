@@ -1,6 +1,6 @@
 """The model that scikit-learn's `PCA` would hold, and the Gaussian that it stands for."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,25 +16,38 @@ from streampca.engine import machine
 from streampca.engine.observer import Collecting, Observer
 from streampca.errors import InputError
 from streampca.findings import DOUBTS, DOUBTS_OF_NUMBERS
+from streampca.fitting.direct import fitted_directly
 from streampca.model import Model, public
 from streampca.options.parsing import called_from_python, parse_options
-from streampca.options.table import accepted_by
+from streampca.options.table import Options, accepted_by
 from streampca.verbs import fitting, merging
 from streampca.verbs.job import Caller, Outcome
+
+_OF_FIT, _OF_MERGE = accepted_by("fit"), accepted_by("merge")
 
 
 @called_from_python
 def solved(data: Any, options: Mapping[str, Any]) -> Model:
     """Fit a model to data or to `Moments`. Unlike elsewhere, `n_components` may be 0."""
-    wanted, observer = options["n_components"], Collecting(quiet=True)
-    # scikit-learn takes `X` as it is, and only warns if it doubts its own arithmetic.
-    given = {**options, "n_components": 1 if wanted == 0 else wanted, "allow": DOUBTS}
+    wanted = options["n_components"]
+    given = {**options, "n_components": 1 if wanted == 0 else wanted}
     if isinstance(data, Moments):
         given |= {"workers": None, "dataset": None}
-        verb, checked = partial(merging.merge, [data]), parse_options(given, accepted_by("merge"))
+        model = _by_verb(partial(merging.merge, [data]), parse_options(given, _OF_MERGE))
+    elif direct := fitted_directly(data, checked := parse_options(given, _OF_FIT)):
+        model = public(direct)
     else:
-        verb, checked = partial(fitting.fit, data), parse_options(given, accepted_by("fit"))
-    result = verb(None, checked, Caller(observer, machine.resident_bytes()))
+        model = _by_verb(partial(fitting.fit, data), checked)
+    count = model.n_components if wanted != 0 else 0
+    if wanted is None and model.moments:  # a row of weight 3 is three rows
+        count = max(count, min(int(model.total_weight), len(model.mean)))
+    return _with_count(model, count)
+
+
+def _by_verb(verb: Callable[..., object], options: Options) -> Model:
+    """Run a verb. scikit-learn takes `X` as it is, and only warns if it doubts its arithmetic."""
+    observer, allowing = Collecting(quiet=True), options.updated({"allow": tuple(DOUBTS)})
+    result = verb(None, allowing, Caller(observer, machine.resident_bytes()))
     assert isinstance(result, Outcome)
     recorded = {name: each for name, each in result.model.options.items() if name != "allow"}
     model = public(replace(result.model, options=recorded))
@@ -45,10 +58,7 @@ def solved(data: Any, options: Mapping[str, Any]) -> Model:
         )
     doubts = (each for each in observer.facts.values() if each.name in DOUBTS_OF_NUMBERS)
     Observer(quiet=True).mind(*observer.warnings.values(), *doubts)
-    count = model.n_components if wanted != 0 else 0
-    if wanted is None and model.moments:  # a row of weight 3 is three rows
-        count = max(count, min(int(model.total_weight), len(model.mean)))
-    return _with_count(model, count)
+    return model
 
 
 def _with_count(model: Model, count: int) -> Model:

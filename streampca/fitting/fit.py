@@ -5,6 +5,7 @@ learns its steps and its most variable columns from all the rows, so that shards
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -51,9 +52,13 @@ from streampca.fitting.routes import (
     ExpectationMaximization,
     Iterative,
     Route,
+    Search,
+    SearchFailedError,
+    passes_worth_searching,
     passing_tiles,
 )
 from streampca.fitting.wide import Wide
+from streampca.io.sources.stack import Stack
 from streampca.options.table import FILLING, Missing, Options, Role
 from streampca.sizes import SIZES
 from streampca.stored import BATCHES_PASS, SURVEY_PASS, nested_digest
@@ -94,6 +99,15 @@ class Eigenproblem:
         return ExpectationMaximization if self.options.missing == "em" else Covariance
 
     @property
+    def may_search(self) -> bool:
+        """Whether the job wants nothing that only an exact route gives."""
+        options = self.options
+        is_plain = self.route in (Covariance, Wide) and "solver" not in options.given_names
+        needs_matrix = options.moments or options.refine or options.diagnostics or self.pooled
+        is_counted = isinstance(options.n_components, int) and self.rows is not None
+        return is_plain and is_counted and not needs_matrix and options.precision == "float64"
+
+    @property
     def size(self) -> int:
         """Side of the matrix that an exact route solves."""
         return {Iterative: 0, Wide: self.rows or 0}.get(self.route, self.columns)
@@ -101,6 +115,8 @@ class Eigenproblem:
     @property
     def least_bytes(self) -> int:
         """Memory that the solve is sure to need, even if a mask leaves few rows."""
+        if self.may_search:
+            return 0
         may_be_fewer = self.options.uses(Role.MASK, Role.WEIGHT)
         rows = 1 if may_be_fewer or self.rows is None else self.rows
         size = replace(self, rows=rows).size
@@ -417,6 +433,7 @@ class Fit:
         `pooled` is whether the runner adds the sums of other rows, as a nightly job's does.
         """
         self._then, self._pooled, self._n_components = then, pooled, 0
+        self._has_searched = False
         self._learnt_bytes, self.rows_read = learnt_bytes(rows), 0  # by the main pass, in this run
         self._check_solvable(rows)
         problem = Eigenproblem(
@@ -456,7 +473,7 @@ class Fit:
             self.rows = rows
             self.plan(runner)
         with self.rows.explaining_errors():
-            model = self._route.fit(runner, partial(self.plan, runner))
+            model = self._fitted(runner)
         model = finished(model, self.rows.options)
         self.rows_read = self._route.rows_read
         rows = self.rows
@@ -476,6 +493,14 @@ class Fit:
             self.plan(runner, model.n_components)
         return replace(rows, weighs=False).to_project()
 
+    def _fitted(self, runner: Runner) -> Model:
+        with suppress(SearchFailedError):
+            return self._route.fit(runner, partial(self.plan, runner))
+        self._has_searched = True
+        self._settle(self.rows)
+        self.plan(runner)
+        return self._fitted(runner)
+
     def _expect(self, learning: Learning) -> None:
         self._learning = [*self._own_passes, *learning.passes]
         self._settle(learning.rows)
@@ -492,7 +517,10 @@ class Fit:
             self._planned = replace(rows, steps=rows.steps.plus(kind.stand_in(rows.design, width)))
             rows = replace(rows, steps=rows.steps.without(kind))
         self._problem = Eigenproblem(options, count, width, self._pooled or bool(self._deferred))
-        self._route = self._problem.route(rows, count)
+        may_search, passes = self._problem.may_search and not self._has_searched, 0
+        if may_search and isinstance(rows.own, Stack) and isinstance(options.n_components, int):
+            passes = passes_worth_searching(rows.own, options.n_components)
+        self._route = Search(rows, count, passes) if passes else self._problem.route(rows, count)
         _check_parts(
             rows.inputs.effective_options, self._problem.route, rows.own.name, self._pooled
         )

@@ -264,6 +264,8 @@ def gap_notes(
 
 def left_out_notes(model: Model) -> list[Finding]:
     """Return the facts that name the columns which a model leaves out for missing values."""
+    if len(model.used) == len(model.selection):
+        return []
     unused = np.setdiff1d(np.arange(len(model.selection)), model.used, assume_unique=True)
     all_missing = model.gaps[unused] == model.rows + model.rows_dropped
     reasons = {

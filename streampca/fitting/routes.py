@@ -7,7 +7,7 @@ has cost the result too much, it plans again and takes a second pass.
 eigensolve, which takes far fewer passes than the usual updates of probabilistic PCA.
 
 `Iterative` is for data that is too large on both sides. It takes a survey, and then one pass for
-each block product.
+each block product. `Search` takes it unasked, where that is cheaper and no moments are wanted.
 """
 
 from abc import ABC, abstractmethod
@@ -45,6 +45,7 @@ from streampca.core.solve.covariance import (
     solve,
     solve_bytes,
 )
+from streampca.core.solve.eigen import loses_digits
 from streampca.core.solve.iterative import (
     BlockLanczos,
     Product,
@@ -63,6 +64,9 @@ from streampca.io.sources.stack import BlockStream, Stack, Uncounted
 from streampca.options.table import FILLING, Role
 from streampca.sizes import SIZES
 from streampca.stored import MEANS_PASS, MOMENTS_PASS, pack, unpack
+
+_EXACT_RESIDUAL = 1e-12  # of λ₁, which bounds the error of each variance
+_USUAL_SEARCHING_PASSES, _MOST_SEARCHING_PASSES = 40, 300
 
 VECTOR_BYTES = 120  # for each column: a survey's or a model's vectors, and their temporaries
 
@@ -406,6 +410,56 @@ class Iterative(Route):
             reduction=ProductReduction(tiles, vectors, self.options.missing, project),
             number=number,
         )
+
+
+class SearchFailedError(Exception):
+    """The end of a `Search` that has not kept the promise of the exact routes."""
+
+
+class Search(Iterative):
+    """The iterative route in place of an exact one that would cost more, and as accurate.
+
+    It gives up once it has cost as much, or if some variance is too small for it.
+    """
+
+    def __init__(self, rows: PreparedRows, row_count: int | None, passes: int) -> None:
+        super().__init__(rows, row_count)
+        self.options = self.options.updated({"tolerance": _EXACT_RESIDUAL, "max_passes": passes})
+
+    def fit(self, runner: Runner, replan: Callable[[int], object]) -> Model:
+        if earlier := runner.checkpoint.recall("no search"):
+            with earlier:
+                raise SearchFailedError
+        model = super().fit(runner, replan)
+        assert model.residuals is not None
+        is_exact = has_converged(model.residuals, model.explained_variance, _EXACT_RESIDUAL)
+        if not is_exact or loses_digits(model.spectrum, model.n_components):
+            runner.checkpoint.remember("no search", dict)
+            raise SearchFailedError
+        return model
+
+
+def passes_worth_searching(rows: Stack, n_components: int) -> int:
+    """Return how many iterations cost as much as an exact route, or 0 if they would hardly do.
+
+    It goes by shapes and types alone, so that no result depends on the machine. Costs are in the
+    time of one of the dense kernel's multiply-adds.
+    """
+    size, longer = sorted((rows.rows, rows.columns))
+    vectors = block_size(rows.columns, n_components)
+    is_held = all(each.address is None and not each.chunks for each in rows.sources)
+    is_plain = all(each.is_plain and not (each.chunks or each.is_remote) for each in rows.sources)
+    reading = 600 if rows.steps or not (is_held or is_plain) else 0 if is_held else 60
+    if rows.is_sparse:
+        stored = sum(piece.source.most_values(piece.rows) for piece in rows.pieces)
+        is_tall = rows.rows >= rows.columns  # or the wide route makes its tiles dense
+        summing = 25 * stored**2 / longer if is_tall else longer * size**2 / 2
+        one_pass = stored * (8 * vectors + 150 + reading)
+    else:
+        summing, one_pass = longer * size**2 / 2, size * longer * (2 * vectors + 40 + reading)
+    solving = size**2 * (200 * vectors if size > SIZES.largest_direct_solve else 8 * size)
+    passes = int((summing + solving) / (one_pass + 70 * rows.columns * vectors**2 + 5e8))
+    return min(passes, _MOST_SEARCHING_PASSES) if passes >= _USUAL_SEARCHING_PASSES else 0
 
 
 def _saved_search(search: BlockLanczos, done: int) -> dict[str, Array]:

@@ -14,7 +14,7 @@ from streampca.bind.prepared import PreparedRows
 from streampca.core.arrays import Array, Floats
 from streampca.core.kernels.compiled import is_compiled, new_kernel
 from streampca.core.model.affine import AffineMap
-from streampca.core.model.data import Model
+from streampca.core.model.data import Model, projection
 from streampca.io.sources.memory import ArraySource
 
 _MOST_VALUES = 1 << 20  # of the rows, and of the components: past it the long way is as quick
@@ -58,7 +58,17 @@ def keep_if_direct(model: Model, rows: Any, opened: PreparedRows, affine: Affine
         and np.array_equal(bound.match.take, range(rows.shape[1]))
         and not opened.notes()
     ):
-        _KEPT[model] = _Kept(affine, [bytes(each) for each in _ingredients(model)])
+        _keep(model, affine)
+
+
+def keep_for_plain_rows(model: Model, rows: Any) -> None:
+    """Keep the map of a model that has just been fitted on these rows, with no options for them."""
+    if _is_small_and_plain(rows) and model.components.size <= _MOST_VALUES and is_compiled():
+        _keep(model, projection(model, "error"))
+
+
+def _keep(model: Model, affine: AffineMap) -> None:
+    _KEPT[model] = _Kept(affine, [bytes(each) for each in _ingredients(model)])
 
 
 def _is_small_and_plain(rows: Any) -> bool:

@@ -29,6 +29,7 @@ from streampca.core.model.diagnostics import CALIBRATION, Diagnostics, limit_not
 from streampca.core.prepare.column_steps import RegressOut
 from streampca.core.prepare.steps import Undoing
 from streampca.core.solve.scaling import count_for_share
+from streampca.engine import machine
 from streampca.engine.passes.mapping import Counts, Delivery, MapPass
 from streampca.engine.plan import Memory
 from streampca.engine.runner import Runner
@@ -211,10 +212,10 @@ class Scorer:
         )
         limits = limit_notes(model, affine.monitor.confidence) if affine.monitor else []
         runner.observer.note(*self._range_notes(model), *limits, allowing=self.rows.inputs.answers)
-        deliveries = []
+        deliveries, threads = [], self.rows.options.workers or machine.usable_cores()
         for index, output in enumerate(outputs):  # any refusal comes before the first is written
             grid, as_list = output.grid if output.is_unfolded else None, self.rows.inputs.are_lists
-            headings = Headings(output.labels, columns, self.is_inverse, as_list, grid)
+            headings = Headings(output.labels, columns, self.is_inverse, as_list, grid, threads)
             layout = self._layout(output, columns, mapping, affine, model)
             if delivery := deliver(index, output, layout, headings):
                 deliveries.append(delivery)

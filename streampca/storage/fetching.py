@@ -36,19 +36,22 @@ _UNPLANNED_REQUESTS = 8  # short ones, ahead of a reader that has been going str
 
 
 def overlapped(
-    ask: Callable[[Request], Answer], requests: Iterable[Request], in_flight: int
+    ask: Callable[[Request], Answer], requests: Iterable[Request], in_flight: int, queued: int = 0
 ) -> Generator[Answer, None, None]:
-    """Yield the answers in order, as `map` does, with up to `in_flight` calls started ahead."""
+    """Yield the answers in order, as `map` does, with up to `in_flight` calls started ahead.
+
+    So many more are `queued`, to keep the threads busy while the caller takes an answer.
+    """
     if in_flight == 1:
         yield from map(ask, requests)
         return
-    with _started(ask, requests, in_flight) as answers:
+    with _started(ask, requests, in_flight, queued) as answers:
         yield from answers
 
 
 @contextmanager
 def _started(
-    ask: Callable[[Request], Answer], requests: Iterable[Request], in_flight: int
+    ask: Callable[[Request], Answer], requests: Iterable[Request], in_flight: int, queued: int = 0
 ) -> Iterator[Iterator[Answer]]:
     """Start the first calls at once, and yield an iterator over all the answers."""
     waiting, left = deque[Future[Answer]](), iter(requests)
@@ -56,7 +59,7 @@ def _started(
     def top_up() -> None:
         for request in left:
             waiting.append(threads.submit(copy_context().run, ask, request))
-            if len(waiting) == in_flight:
+            if len(waiting) == in_flight + queued:
                 return
 
     def answers() -> Iterator[Answer]:

@@ -265,21 +265,23 @@ def _parts_in(
     # Of a web server's files, the listing tells no more than the names.
     is_telling = not isinstance(folder, UrlPlace) or folder.url.is_s3
     listed = {each.key: each for each in plain if is_telling}
-    parts = {
-        key: [replace(folder / key, below=key, notes=found.notes, listed=listed.get(key))]
-        for key in found.keys
-    }
-    address = folder.address
-    for key, (part,) in parts.items() if isinstance(folder, LocalPlace) else ():
-        if part.address != f"{address}/{key}":  # a link, which may lead into a table
-            parts[key] = _file_named_outright(part, logs)
+    address, parts = folder.address, dict[str, list[Place]]()
+
+    def inside(key: str) -> dict[str, Any]:
+        return {"below": f"{below}/{key}".lstrip("/"), "dataset": address}
+
+    for key in found.keys:
+        own = inside(key) | {"notes": found.notes}
+        entry = listed.get(key)
+        part = folder.listed_below(entry, **own) if entry else replace(folder / key, **own)
+        parts[key] = [part]
+        if isinstance(folder, LocalPlace) and part.address != f"{address}/{key}":
+            # It is a link, which may lead into a table.
+            linked = _file_named_outright(replace(part, below=key), logs)
+            parts[key] = [replace(each, **inside(each.below)) for each in linked]
     for key, table in tables.items():
-        parts[key] = [replace(part, below=key + part.below) for part in table.parts]
-    return [
-        replace(part, below=f"{below}/{part.below}".lstrip("/"), dataset=folder.address)
-        for key in (natsorted(parts) if tables else parts)
-        for part in parts[key]
-    ]
+        parts[key] = [replace(part, **inside(key + part.below)) for part in table.parts]
+    return [part for key in (natsorted(parts) if tables else parts) for part in parts[key]]
 
 
 def _need_paths(matches: list[Place], belows: list[str], pattern: str) -> bool:

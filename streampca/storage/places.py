@@ -9,12 +9,13 @@ import heapq
 import io
 import os
 import re
+import stat
 import struct
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path, PurePath
 from typing import IO, Any, ClassVar, NamedTuple
@@ -51,6 +52,7 @@ class FileEntry(NamedTuple):
     modified_ns: int
     checksum: str = ""  # where the store keeps one
     changed_ns: int = 0  # a local file's ctime, which no program can put back
+    is_linked: bool = False  # whether its key goes by way of a symbolic link
 
 
 class LoggedColumn(NamedTuple):
@@ -144,6 +146,10 @@ class Place(ABC):
         """Open the file, and start on these requests if reading it takes any."""
         return self.open()
 
+    def listed_below(self, entry: FileEntry, **fields: Any) -> "Place":
+        """Return the file that `walk` has listed as `entry`, with these further fields."""
+        return replace(self / entry.key, listed=entry, **fields)
+
     def first_seen(self) -> Iterable[FileEntry]:
         """Do as `walk`, though perhaps from an earlier answer."""
         return [self.listed._replace(key="")] if self.listed else self.walk()
@@ -203,6 +209,7 @@ class LocalPlace(Place):
 
     path: Path  # absolute, so that a worker or a later `chdir` finds the same file
     spelling: str
+    real_path: str = field(default="", compare=False, kw_only=True)  # if a listing has shown it
 
     copies: ClassVar[int] = 0
 
@@ -217,12 +224,17 @@ class LocalPlace(Place):
     def __truediv__(self, key: str) -> "LocalPlace":
         return LocalPlace(self.path / key, f"{self.spelling.rstrip('/')}/{key}") if key else self
 
+    def listed_below(self, entry: FileEntry, **fields: Any) -> "LocalPlace":
+        real = "" if entry.is_linked else f"{self.address.rstrip('/')}/{entry.key}"
+        path, spelling = self.path / entry.key, f"{self.spelling.rstrip('/')}/{entry.key}"
+        return LocalPlace(path, spelling, listed=entry, real_path=real, **fields)
+
     @cached_property
     def address(self) -> str:
-        return os.path.realpath(self.path).replace(os.sep, "/")  # in half the time of pathlib's
+        return self.real_path or os.path.realpath(self.path).replace(os.sep, "/")
 
     def is_file(self) -> bool:
-        return self.path.is_file()
+        return bool(self.listed) or self.path.is_file()
 
     def is_folder(self) -> bool:
         return not self.listed and self.path.is_dir()
@@ -232,9 +244,9 @@ class LocalPlace(Place):
             return [entry.name for entry in entries if entry.is_dir()]
 
     def walk(self) -> Iterator[FileEntry]:
-        if self.is_folder():
-            return _walk_folder(str(self.path), "")
-        return iter([_entry("", self.path.stat())])
+        if stat.S_ISDIR((status := self.path.stat()).st_mode):
+            return _walk_folder(str(self.path), "", is_linked=False)
+        return iter([_entry("", status)])
 
     def arrived(self) -> int:
         # A copy or a move can keep an old modification time, but not an old ctime.
@@ -244,21 +256,22 @@ class LocalPlace(Place):
         return self.path.open("rb", buffering=0)
 
 
-def _walk_folder(folder: str, prefix: str) -> Iterator[FileEntry]:
+def _walk_folder(folder: str, prefix: str, is_linked: bool) -> Iterator[FileEntry]:
     with os.scandir(folder) as entries:
         for entry in entries:
             try:
+                by_link = is_linked or entry.is_symlink()
                 if entry.is_dir():
-                    yield from _walk_folder(entry.path, f"{prefix}{entry.name}/")
+                    yield from _walk_folder(entry.path, f"{prefix}{entry.name}/", by_link)
                 else:
-                    yield _entry(prefix + entry.name, entry.stat())
+                    yield _entry(prefix + entry.name, entry.stat(), by_link)
             except FileNotFoundError:
                 if not _STAGING.search(f"/{prefix}{entry.name}/"):
                     raise
 
 
-def _entry(key: str, status: os.stat_result) -> FileEntry:
-    return FileEntry(key, status.st_size, status.st_mtime_ns, changed_ns=status.st_ctime_ns)
+def _entry(key: str, status: os.stat_result, is_linked: bool = False) -> FileEntry:
+    return FileEntry(key, status.st_size, status.st_mtime_ns, "", status.st_ctime_ns, is_linked)
 
 
 def read_range(file: IO[bytes], offset: int, size: int, buffer: Array | None = None) -> Array:
@@ -448,7 +461,7 @@ def sample_digest(watched: Sequence[Watched]) -> str:
     entries = (
         (zlib.crc32(ascii((at, entry.key)).encode()), at, entry.key, entry.size)
         for at, place in enumerate(local)
-        for entry in place.walk()
+        for entry in place.first_seen()
     )
     chosen = heapq.nsmallest(_MOST_FILES, entries)
     for _, at, key, size in chosen:

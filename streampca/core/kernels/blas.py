@@ -26,6 +26,7 @@ from streampca.core.arrays import (
 )
 from streampca.core.kernels.kernel import (
     HAS_SMALL_KERNELS,
+    Centring,
     Kernel,
     PanelMap,
     flag_varying,
@@ -123,6 +124,24 @@ class BlasKernel(Kernel):
 
     def add_sparse_product(self, rows: Block, matrix: Floats, out: Floats) -> None:
         out += rows @ matrix
+
+    def add_transposed_product(
+        self, rows: Block, matrix: Floats, out: Floats, shift: Floats | None = None
+    ) -> None:
+        out += (rows if shift is None else self._shifted(rows, shift, np.float64)).T @ matrix
+
+    def subtract_means(self, values: Array, by: Centring, out: Floats) -> tuple[Floats, Floats]:
+        means, groups, weights, gaps = by
+        np.subtract(values, means if groups is None else means[groups], out=out, dtype=np.float64)
+        if gaps is not None:
+            np.copyto(out, 0, where=gaps)
+        squares = np.einsum("i,ij,ij->j", weights, out, out)
+        if groups is None:
+            return (weights @ out)[None], squares
+        from scipy.sparse import csr_array
+
+        members = weights, (groups, np.arange(len(out)))
+        return csr_array(members, shape=(len(means), len(out))) @ out, squares
 
     def squared_lengths(self, rows: Floats) -> Floats:
         return np.einsum("ij,ij->i", rows, rows)  # type: ignore[no-any-return]

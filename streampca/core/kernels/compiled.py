@@ -6,9 +6,17 @@ from typing import TypeVar
 
 import numpy as np
 
-from streampca.core.arrays import Array, Block, Floats, Split, TileSize, carve, zeros
+from streampca.core.arrays import Array, Block, Floats, Split, TileSize, carve, is_sparse, zeros
 from streampca.core.kernels.blas import BlasKernel
-from streampca.core.kernels.kernel import Affine, Kernel, Lengths, PanelMap, flag_varying, panels
+from streampca.core.kernels.kernel import (
+    Affine,
+    Centring,
+    Kernel,
+    Lengths,
+    PanelMap,
+    flag_varying,
+    panels,
+)
 from streampca.errors import InputError
 
 try:
@@ -153,7 +161,25 @@ class CompiledKernel(Kernel):
         self.map_at_once(rows, Affine(matrix), out)
 
     def add_sparse_product(self, rows: Block, matrix: Floats, out: Floats) -> None:
-        _native.add_sparse_product(self._index, *_arrays_of(rows), _flat(matrix), out)
+        _native.add_sparse_product(self._index, *_arrays_of(rows), False, _flat(matrix), out)
+
+    def add_transposed_product(
+        self, rows: Block, matrix: Floats, out: Floats, shift: Floats | None = None
+    ) -> None:
+        if is_sparse(rows):
+            _native.add_sparse_product(self._index, *_arrays_of(rows), True, _flat(matrix), out)
+            return
+        given = _scratch(), _readable(rows), _flat(shift), None
+        for panel in panels(matrix.shape[1]) if matrix.size else ():
+            _native.add_transposed_product(self._index, *given, matrix[:, panel], out[:, panel])
+
+    def subtract_means(self, values: Array, by: Centring, out: Floats) -> tuple[Floats, Floats]:
+        groups = None if by.groups is None else _unsigned(by.groups)
+        gaps = None if by.gaps is None else by.gaps.ravel()
+        totals = np.zeros(by.means.shape), np.zeros(values.shape[1])
+        centring = _flat(by.means), groups, _flat(by.weights), gaps, *totals
+        _native.subtract_means(self._index, _scratch(), _readable(values), *centring, out)
+        return totals
 
     def squared_lengths(self, rows: Floats) -> Floats:
         count, columns = rows.shape

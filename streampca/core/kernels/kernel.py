@@ -52,7 +52,7 @@ HAS_SMALL_KERNELS = bool(_LIBRARIES) and all(
     for library in _LIBRARIES
 )
 
-_lock = threading.Lock()
+_lock, _this_thread = threading.Lock(), threading.local()
 _holders: list[list[int]] = []  # the process-wide limits that each holder found
 
 
@@ -71,6 +71,15 @@ class Lengths(NamedTuple):
     squares: Floats
     remainder: Floats
     gains: Floats
+
+
+class Centring(NamedTuple):
+    """The subtraction from each row of its group's row of `means`, which leaves `gaps` at zero."""
+
+    means: Floats
+    groups: Array | None  # or there is just one
+    weights: Floats
+    gaps: Array | None = None
 
 
 class Kernel(ABC):
@@ -131,6 +140,19 @@ class Kernel(ABC):
     @abstractmethod
     def add_sparse_product(self, rows: Block, matrix: Floats, out: Floats) -> None:
         """Add `rows @ matrix` to the row-major `out`."""
+
+    @abstractmethod
+    def add_transposed_product(
+        self, rows: Block, matrix: Floats, out: Floats, shift: Floats | None = None
+    ) -> None:
+        """Add `rows.T @ matrix` to the row-major `out`. Only dense rows may have a `shift`."""
+
+    @abstractmethod
+    def subtract_means(self, values: Array, by: Centring, out: Floats) -> tuple[Floats, Floats]:
+        """Centre the rows into the row-major `out`, which may be `values` itself.
+
+        Return the weighted sums of what is left, by group, and those of its squares, in all.
+        """
 
     @abstractmethod
     def squared_lengths(self, rows: Floats) -> Floats:
@@ -219,12 +241,16 @@ def single_thread() -> Iterator[None]:
 
     A process-wide limit is put back only when the last thread that needs it leaves.
     """
+    if getattr(_this_thread, "is_limited", False):
+        yield
+        return
     with _lock:
         _holders.append(_swap_limits(_PROCESS_WIDE))
-    own = _swap_limits(_PER_THREAD)
+    own, _this_thread.is_limited = _swap_limits(_PER_THREAD), True
     try:
         yield
     finally:
+        _this_thread.is_limited = False
         _swap_limits(_PER_THREAD, own)
         with _lock:
             _swap_limits(_PROCESS_WIDE, _holders.pop())

@@ -202,10 +202,15 @@ class Shifted:
 
     def add_transposed_times(self, matrix: Floats, total: Floats) -> None:
         """Add the product of the transposed rows and `matrix` to `total`, in place."""
-        total[self.dense_columns] += self.dense.T @ matrix
-        if self.sparse is not None and self.pending is not None:
-            total += self.sparse.T @ matrix
-            total -= np.multiply.outer(self.pending, matrix.sum(axis=0))
+        if self.sparse is None or self.pending is None:
+            self.kernel.add_transposed_product(self.dense, matrix, total)
+            return
+        of_dense = np.zeros((self.dense.shape[1], matrix.shape[1]))
+        self.kernel.add_transposed_product(self.dense, matrix, of_dense)
+        total[self.dense_columns] += of_dense
+        self.kernel.add_transposed_product(self.sparse, matrix, total)
+        sums = self.kernel.sum_columns(matrix)
+        self.kernel.add_transposed_product(self.pending[None], -sums[None], total)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Collection, Mapping
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, fields
 from functools import cached_property, partial
 from typing import Annotated, Any, NamedTuple, Self
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 
 from streampca import wording
 from streampca.core.arrays import Array, Floats, zeros
-from streampca.core.kernels.compiled import new_kernel
+from streampca.core.kernels.compiled import is_compiled, new_kernel
 from streampca.core.kernels.kernel import single_thread
 from streampca.core.labels.columns import Columns
 from streampca.core.model.affine import AffineMap, ProbabilisticPCA
@@ -204,7 +205,7 @@ def projection(model: Model, missing: Missing) -> AffineMap:
     if model.column_weights is not None:
         matrix *= widened(model.column_weights, used, width)[:, None]
     remainder, kernel = widened(model.mean_remainder, used, width), new_kernel()
-    with single_thread():
+    with nullcontext() if is_compiled() else single_thread():
         if mixing := score_mixing(model):
             matrix = kernel.times(matrix, mixing.forward)
         bias = -kernel.times(remainder, matrix)

@@ -12,7 +12,6 @@ from typing import Annotated, Any
 import numpy as np
 import scipy  # whose `special` loads only when it is used
 from numpy.typing import NDArray
-from scipy.special import xlogy
 
 from streampca import wording
 from streampca.core.arrays import Array, Block, Floats, Tile, TileSize, as_dense
@@ -439,8 +438,8 @@ def onset_and_end(found: OutlierTotals, by_chance: float) -> Array:
 
     def evidence(counts: Array, lengths: Array) -> Array:
         share = counts / lengths
-        rest = xlogy(lengths - counts, (1 - share) / (1 - by_chance))
-        return np.where(share > by_chance, xlogy(counts, share / by_chance) + rest, 0)
+        rest = scipy.special.xlogy(lengths - counts, (1 - share) / (1 - by_chance))
+        return np.where(share > by_chance, scipy.special.xlogy(counts, share / by_chance) + rest, 0)
 
     first, last = 0, len(runs) - 1
     for _ in range(2):  # each end in turn, given the other

@@ -106,10 +106,13 @@ class StandardNormalVariate(RowStep):
 
     def measure(self, block: Block) -> Floats:
         """Return each row's mean in two terms, and its spread, which is infinite if it is flat."""
-        counts = np.maximum(block.shape[1] - np.isnan(block).sum(axis=1), 1)
-        shifts = row_sums(block, block) / counts
-        if np.isinf(block).any():
-            raise first_bad(block, np.isinf(block), "so its row has no mean. Replace it.")
+        totals, counts = new_kernel().times(block, np.ones(block.shape[1])), block.shape[1]
+        if not np.isfinite(totals).all():
+            totals, counts = row_sums(block, block), counts - np.isnan(block).sum(axis=1)
+            if np.isinf(block).any():
+                raise first_bad(block, np.isinf(block), "so its row has no mean. Replace it.")
+        counts = np.maximum(counts, 1)
+        shifts = totals / counts
         centred = block - shifts[:, None]
         remainders = row_sums(centred, centred) / counts
         centred -= remainders[:, None]

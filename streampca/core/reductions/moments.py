@@ -107,8 +107,10 @@ class Moments(Tally):
         sparse = is_sparse(rows)
         matrix = canonical(rows, "The array", copy=True) if sparse else as_matrix(rows)
         count, columns = matrix.shape
-        row_info = np.zeros(count, ROW_INFO)
-        row_info["weight"] = 1 if weights is None else checked_weights(weights, count, "weights")
+        row_info = None
+        if weights is not None:
+            row_info = np.zeros(count, ROW_INFO)
+            row_info["weight"] = checked_weights(weights, count, "weights")
         most_rows, integers = moments_tile_rows(columns, sparse), are_small_integers(matrix.dtype)
         largest = TileSize(most_rows, columns, not sparse, getattr(matrix, "nnz", None), integers)
         raw, tile = RawBlock(matrix, row_info=row_info), Tile(matrix)

@@ -21,14 +21,19 @@ from streampca.core.arrays import (
     carve,
     for_each_value,
     is_sparse,
-    order_of,
     weighted_sums,
     with_values,
     worst_value,
     zeros,
 )
 from streampca.core.kernels.compiled import new_kernel
-from streampca.core.kernels.kernel import UNDERFLOW_LIMIT, UNDERFLOW_SENTINEL, PanelMap, tiles
+from streampca.core.kernels.kernel import (
+    UNDERFLOW_LIMIT,
+    UNDERFLOW_SENTINEL,
+    Centring,
+    PanelMap,
+    tiles,
+)
 from streampca.core.reductions.moments import two_sum
 from streampca.core.reductions.reduction import (
     Footprint,
@@ -184,9 +189,8 @@ def survey_tile(
         centred = block.data.copy()
         present, shifts, remainders, squares = _sparse_sums(block, centred, by, has_missing)
     else:
-        centred = carve(scratch, block.shape, np.float64, order_of(block))
-        centred[...] = block
-        present, shifts, remainders, squares = _dense_sums(centred, by, has_missing)
+        centred = carve(scratch, block.shape, np.float64)
+        present, shifts, remainders, squares = _dense_sums(block, centred, by, has_missing)
     if not np.isfinite(squares).all():
         raise worst_value(MissingValues(block).filled()).among(kept)
     means: dict[str, Any] = {"present": present, "shifts": shifts, "remainders": remainders}
@@ -215,11 +219,7 @@ class _Grouping:
             return self.kernel.sum_columns(tile, weights=self.weights)[None]
         return self.kernel.times(self._matrix, tile.astype(np.float64, copy=False))
 
-    def for_each_row(self, table: Floats) -> Floats:
-        """Expand `table`, which has a row for each group, so that it broadcasts over the tile."""
-        return table if self.groups is None else table[self.groups]
-
-    def some_value(self, tile: Floats, has_missing: bool) -> Floats:
+    def some_value(self, tile: Array, has_missing: bool) -> Floats:
         """Return one of the values of each group and column, or zero where there is none."""
         found = np.zeros((self.count, tile.shape[1]))
         met, firsts = np.unique(self.places, return_index=True)
@@ -230,26 +230,24 @@ class _Grouping:
         return np.where(np.isnan(found), 0, found)
 
 
-def _dense_sums(tile: Floats, by: _Grouping, has_missing: bool) -> _Sums:
-    """Return the sums of `tile`, and centre each group's part of each column twice, in place."""
-    gaps = np.isnan(tile) if has_missing else None
+def _dense_sums(block: Array, tile: Floats, by: _Grouping, has_missing: bool) -> _Sums:
+    """Return the sums of `block`. Each group's part of each column is centred twice into `tile`."""
+    gaps = np.isnan(block, order="C") if has_missing else None
     present = np.repeat(by.totals, tile.shape[1], axis=1) if gaps is None else by.sums(~gaps)
     divisor = np.where(present > 0, present, 1)
 
-    def subtract(means: Floats) -> Floats:
-        """Subtract `means` from the tile, and return the means of what is left."""
-        np.subtract(tile, by.for_each_row(means), out=tile)
-        if gaps is not None:
-            np.copyto(tile, 0, where=gaps)
-        return by.sums(tile) / divisor
+    def subtract(values: Array, means: Floats) -> tuple[Floats, Floats]:
+        """Subtract `means`, and return the means of what is left, and its squares."""
+        centring = Centring(means, by.groups, by.weights, gaps)
+        sums, squares = by.kernel.subtract_means(values, centring, tile)
+        return sums / divisor, squares
 
     # Going by way of one of its values gives a constant column a variance of exactly zero.
-    pivot = by.some_value(tile, has_missing)
-    rough = subtract(pivot)
-    rest = subtract(rough)
-    subtract(rest)
+    pivot = by.some_value(block, has_missing)
+    rough, _ = subtract(block, pivot)
+    rest, _ = subtract(tile, rough)
+    _, squares = subtract(tile, rest)
     shifts, remainders = two_sum(pivot, rough)
-    squares = by.kernel.sum_columns(tile**2, weights=by.weights)
     tiny = np.flatnonzero((squares < UNDERFLOW_LIMIT) & present.any(axis=0))
     squares[tiny[tile[:, tiny].any(axis=0)]] += UNDERFLOW_SENTINEL
     return present, shifts, remainders + rest, squares

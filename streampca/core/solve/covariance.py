@@ -138,7 +138,9 @@ class _CovarianceMatrix:
         """Return its upper triangle, in units of `_unit`."""
         moments, used = self.moments, self.used
         matrix = zeros((used.size, used.size))
-        for position, row in enumerate(used):
+        if are_all := used.size == len(moments.gram):
+            matrix[...] = moments.gram
+        for position, row in enumerate(() if are_all else used):
             np.take(
                 moments.gram[row], used[position:], out=matrix[position, position:], mode="clip"
             )

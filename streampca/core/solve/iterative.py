@@ -7,15 +7,17 @@ takes such a product with the covariance in one pass, without forming it.
 """
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import scipy.linalg
 
-from streampca.core.arrays import Floats, Tile, zeros
+from streampca.core.arrays import Floats, Tile, carve, is_sparse, zeros
+from streampca.core.kernels.compiled import new_kernel
 from streampca.core.kernels.kernel import PanelMap, single_thread, tiles
 from streampca.core.model.affine import AffineMap, map_working_bytes
 from streampca.core.reductions.reduction import Footprint, Reduction
+from streampca.errors import BadValueError
 from streampca.options.table import Missing
 
 _SEED = 0
@@ -25,6 +27,8 @@ _EXTRA_VECTORS = 12  # beyond those wanted, so that a close neighbour does not s
 _BLOCKS_IN_THE_BASIS = 6
 _BLOCKS_AFTER_A_RESTART = 3
 _COLUMNS_AT_ONCE = 4096
+_CACHED_ROWS = 256  # of a dense tile, which are multiplied twice
+_LEAST_PIVOT = 1e-5  # of a Cholesky factor, below which its rounding could matter
 
 
 def block_size(columns: int, n_components: int) -> int:
@@ -52,12 +56,12 @@ def residuals_allowed(variances: Floats, tolerance: float) -> Floats:
 def lanczos_bytes(columns: int, n_components: int) -> tuple[int, int]:
     """Return the memory that a `BlockLanczos` holds, and what one of its steps takes on top.
 
-    It holds the basis and its images in float64. A step is allowed four blocks, six matrices for
+    It holds the basis and its images in float64. A step is allowed four blocks, seven matrices for
     the projected problem, and the strip of the basis that a restart recombines.
     """
     block = block_size(columns, n_components)
     basis = min(_BLOCKS_IN_THE_BASIS * block, columns)
-    return 16 * basis * columns, 8 * (4 * block * columns + 6 * basis**2 + basis * _COLUMNS_AT_ONCE)
+    return 16 * basis * columns, 8 * (4 * block * columns + 7 * basis**2 + basis * _COLUMNS_AT_ONCE)
 
 
 class BlockLanczos:
@@ -70,6 +74,9 @@ class BlockLanczos:
         self._wanted, self._block_size = n_components, block_size(columns, n_components)
         shape = min(_BLOCKS_IN_THE_BASIS * self._block_size, columns), columns
         self.basis, self.images = zeros(shape), zeros(shape)
+        self._projected = np.zeros(
+            (shape[0], shape[0])
+        )  # the matrix in the basis, below the diagonal
         self.size = 0
         self.residuals = np.full(n_components, np.inf)  # ‖Cv − λv‖ / λ₁
 
@@ -80,12 +87,14 @@ class BlockLanczos:
 
     def extend(self, images: Floats) -> None:
         """Take `block` into the basis, given its products with the matrix."""
-        self.images[self.size : self.size + len(images)] = images
-        self.size += len(images)
+        new = slice(self.size, self.size + len(images))
+        self.images[new], self.size = images, new.stop
+        with single_thread():
+            self._projected[new, : new.stop] = self.images[new] @ self.basis[: new.stop].T
 
     def state(self) -> dict[str, Floats]:
         """Return views of all that a later `advance` depends on, a block at a time."""
-        blocks = {"block": self.block}
+        blocks = {"block": self.block, "projected": self._projected}
         for start in range(0, self.size, self._block_size):
             rows = slice(start, min(start + self._block_size, self.size))
             blocks |= {f"basis{start}": self.basis[rows], f"images{start}": self.images[rows]}
@@ -118,8 +127,7 @@ class BlockLanczos:
     def _rayleigh_ritz(self) -> Floats:
         """Solve the problem within the basis, and return the residuals of its best vectors."""
         basis, images = self.basis[: self.size], self.images[: self.size]
-        projected = basis @ images.T
-        values, vectors = np.linalg.eigh((projected + projected.T) / 2)
+        values, vectors = np.linalg.eigh(self._projected[: self.size, : self.size])
         self._values, self._mix = values[::-1], vectors.T[::-1].copy()
         best = self._mix[: self._block_size]
         residuals: Floats = best @ images
@@ -135,6 +143,8 @@ class BlockLanczos:
             for columns in tiles(0, vectors.shape[1], _COLUMNS_AT_ONCE):
                 vectors[:kept, columns] = self._mix[:kept] @ vectors[: self.size, columns]
         self.size, self._mix = kept, np.eye(kept)
+        # Afresh, and not from the values, so that rounding in the recombination cannot build up.
+        self._projected[:kept, :kept] = self.images[:kept] @ self.basis[:kept].T
 
     def _choose_block(self, residuals: Floats) -> None:
         """Fill `block` with the residuals, made orthonormal to the basis and to each other."""
@@ -142,12 +152,15 @@ class BlockLanczos:
         if not len(block):
             return
         # A residual that has vanished gives way to noise, which is as good a direction as any.
-        np.random.default_rng([_SEED, self.size]).standard_normal(out=block)
+        np.random.default_rng([_SEED, self.size]).random(out=block)
+        block -= 0.5
         block *= np.finfo(np.float64).eps / np.sqrt(block.shape[1])
         block += residuals[: len(block)]
-        for _ in range(3):  # twice is enough, unless the first round leaves mere rounding error
-            block -= (block @ basis.T) @ basis
+        for done in range(3):  # twice is enough, unless the first leaves mere rounding error
+            block -= (overlaps := block @ basis.T) @ basis
             orthonormalise(block)
+            if done and np.abs(overlaps).max() < 1e-3:
+                break
 
 
 def orthonormalise(vectors: Floats) -> None:
@@ -155,11 +168,32 @@ def orthonormalise(vectors: Floats) -> None:
 
     Aᵀu magnifies u's rounding error along the leading components, and is only noise where there
     is no variance. Householder QR removes the first, and completes the basis for the second.
+    Rows that are far from dependent go by their Cholesky factor, in a fifth of the time.
     """
     with single_thread():
+        if _orthonormalised_by_cholesky(vectors):
+            return
         basis, _ = scipy.linalg.qr(vectors.T, overwrite_a=True, mode="economic", check_finite=False)
     if not np.shares_memory(basis, vectors):
         vectors[...] = basis.T
+
+
+@np.errstate(all="ignore")
+def _orthonormalised_by_cholesky(vectors: Floats) -> bool:
+    """Try CholeskyQR, which is accurate once the rows that it starts from are nearly orthogonal."""
+    for _ in range(3):
+        products = vectors @ vectors.T
+        lengths = np.sqrt(products.diagonal())
+        cosines = products / lengths / lengths[:, None]
+        factor, failed = scipy.linalg.lapack.dpotrf(cosines, lower=True)
+        if failed or not (factor.diagonal().min() > _LEAST_PIVOT and lengths.min() > 1e-140):
+            return False
+        mix = scipy.linalg.lapack.dtrtri(factor, lower=True)[0] / lengths
+        for columns in tiles(0, vectors.shape[1], _COLUMNS_AT_ONCE):
+            vectors[:, columns] = mix @ vectors[:, columns]
+        if np.linalg.norm(cosines - np.eye(len(cosines))) < 0.5:
+            return True
+    return False
 
 
 @dataclass(frozen=True, eq=False)
@@ -182,17 +216,41 @@ class ProductReduction(Reduction[Product]):
     def reducer(self, panel_map: PanelMap) -> Callable[[Iterable[Tile]], Product]:
         project = self.project
         assert project is not None
-        scratch = project.new_scratch(self.tiles)
+        scratch, kernel, plain = project.new_scratch(self.tiles), new_kernel(), project.plain
 
-        def product(tiles: Iterable[Tile]) -> Product:
+        def add_at_once(tile: Tile, total: Floats) -> bool:
+            """Add complete dense rows as they are stored, or return False for any others."""
+            if plain is None or is_sparse(tile.values):
+                return False
+            scores = carve(scratch, (len(tile.values), total.shape[1]), np.float64)
+            if not kernel.map_at_once(tile.values, plain, scores):
+                return False
+            if tile.weights is not None:
+                scores *= tile.weights[:, None]
+            kernel.add_transposed_product(tile.values, scores, total, project.shift)
+            return True
+
+        def add_step_by_step(tile: Tile, total: Floats) -> None:
+            mapped = project.map(tile.values, scratch)
+            if tile.weights is not None:
+                mapped.result[...] *= tile.weights[:, None]
+            if mapped.dropped is not None:
+                mapped.result[mapped.dropped] = 0
+            mapped.shifted.add_transposed_times(mapped.result, total)
+
+        def product(given: Iterable[Tile]) -> Product:
             total = zeros(project.matrix.shape)
-            for tile in tiles:
-                mapped = project.map(tile.values, scratch)
-                if tile.weights is not None:
-                    mapped.result[...] *= tile.weights[:, None]
-                if mapped.dropped is not None:
-                    mapped.result[mapped.dropped] = 0
-                mapped.shifted.add_transposed_times(mapped.result, total)
+            for tile in given:
+                rows = tile.values.shape[0]
+                for cut in tiles(0, rows, rows if is_sparse(tile.values) else _CACHED_ROWS):
+                    weights = None if tile.weights is None else tile.weights[cut]
+                    part = replace(tile.part(cut), weights=weights)
+                    try:
+                        if not add_at_once(part, total):
+                            add_step_by_step(part, total)
+                    except BadValueError as error:
+                        raise error.moved(cut.start) from None
+            total[project.ignored] = 0
             return Product(total)
 
         return product
@@ -209,4 +267,8 @@ class ProductReduction(Reduction[Product]):
 
     @property
     def least_segment_rows(self) -> int:
-        return 4 * self.tiles.rows if not self.tiles.dense else 16 * self.vectors
+        """Enough that a result is small beside the products behind it."""
+        if self.tiles.dense:
+            return 16 * self.vectors
+        count = 32 * self.tiles.columns // max(self.tiles.sparse_values or 0, 1)
+        return self.tiles.rows * min(max(count, 1), 4)

@@ -7,7 +7,7 @@ import numpy as np
 
 from streampca import wording
 from streampca.core.arrays import Array, Floats
-from streampca.core.kernels.kernel import UNDERFLOW_LIMIT
+from streampca.core.kernels.kernel import UNDERFLOW_LIMIT, tiles
 from streampca.core.labels.columns import Columns
 from streampca.core.model.affine import AffineMap
 from streampca.core.model.data import EPSILON, Model, widened
@@ -19,6 +19,7 @@ from streampca.options.table import ALWAYS_RECORDED, SOLVING, Options
 
 # float32 products leave noise of up to this share of λ₁ in directions that have no variance.
 _MIXED_FLOOR = 1e-6
+_VALUES_AT_ONCE = 1 << 16
 
 
 def check_solvable(
@@ -279,8 +280,9 @@ def make_model(
 
 def orient(components: Floats) -> None:
     """Make each row's largest entry positive, as in scikit-learn."""
-    for component in components:
-        component *= np.sign(component[np.abs(component).argmax()])
+    for rows in tiles(0, len(components), max(_VALUES_AT_ONCE // components.shape[1], 1)):
+        some = components[rows]
+        some *= np.sign(some[np.arange(len(some)), np.abs(some).argmax(axis=1)])[:, None]
 
 
 def rounding_floor(spectrum: Floats, columns: int, mixed: bool) -> float:

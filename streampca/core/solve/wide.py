@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from streampca.core.arrays import Array, Floats, Tile, TileSize, zeros
-from streampca.core.kernels.blas import add_gram
+from streampca.core.kernels.compiled import new_kernel
 from streampca.core.kernels.kernel import PanelMap, single_thread
 from streampca.core.model.data import rows_that_count
 from streampca.core.prepare.steps import are_constant, degrees_of, divisors_of, scale_of
@@ -139,12 +139,13 @@ class RowGramReduction(Reduction[RowGram]):
     def reducer(self, panel_map: PanelMap) -> Callable[[Iterable[Tile]], RowGram]:
         scratch, kept = zeros((self.tiles.dense_values(),)), self.preparation.kept_rows
         rows = self.tiles.columns if kept is None else len(kept)
+        kernel = new_kernel(panel_map)
 
         def row_gram(tiles: Iterable[Tile]) -> RowGram:
             gram, used = zeros((rows, rows)), 0
             for tile in tiles:
                 survey, values = self.preparation.apply(tile, scratch)
-                add_gram(gram, values.T, panel_map=panel_map)
+                kernel.add_gram(gram, values.T)
                 used += survey.used.size
             return RowGram(gram, used)
 
@@ -158,7 +159,8 @@ class RowGramReduction(Reduction[RowGram]):
 
     @property
     def footprint(self) -> Footprint:
-        working = {"tiles": self.preparation.working_bytes(self.tiles)}
+        multiplying = new_kernel().gram_bytes(self.tiles, mixed=False)
+        working = {"tiles": self.preparation.working_bytes(self.tiles) + multiplying}
         return Footprint(8 * self.tiles.columns**2, working, self.preparation.nbytes)
 
     @property
@@ -255,7 +257,9 @@ class LoadingsReduction(Reduction[Loadings]):
                 else MissingValues(tile.values.T).counts
             )
             sums = survey.shift, survey.remainder, survey.squares
-            return Loadings(vectors @ values, gaps, *sums)
+            products = np.zeros((values.shape[1], len(vectors)))
+            new_kernel().add_transposed_product(values, vectors.T, products)
+            return Loadings(products.T, gaps, *sums)
 
         return lambda tiles: Loadings.joined([of_tile(tile) for tile in tiles])
 

@@ -20,6 +20,8 @@ from streampca.io.readers.text_table import LONGEST_LINE, Batch, Flaw, Parsed, T
 from streampca.storage.places import Watched
 
 _LONGEST_QUOTED, _CELLS_JUDGED = 1 << 20, 16
+_MOST_TYPED_COLUMNS = 1024  # past which a batch has too few rows to repay Arrow's work for each
+_IRREGULAR_BATCHES, _F8 = 8, np.dtype(np.float64)
 _DECIMAL_COMMAS = r"[-+]?\d*,\d+([eE].*)?|.*[;\t].*|\d+ +-?\d+"  # or rows that were split at them
 _PROSE = re.compile(r"[#*(]|[-=_]{3}|\w+( \w+)?:\s")  # how a note starts, and no row's name does
 _ESCAPED = rf"^'({spelling.FORMULA_START})"  # by our own writer
@@ -40,6 +42,11 @@ class CsvTable(TextTable):
         self.header_clause, self.former_names = layout.detail, layout.top_names
         self.notes = layout.notes + (() if options.defers_errors else layout.row_notes)
         self.row_notes = layout.row_notes if options.defers_errors else ()
+        is_plain = (
+            not (self.dialect.is_aligned or self.dialect.has_bare_lists) and self._may_be_bare
+        )
+        is_narrow = len(self.fields) <= _MOST_TYPED_COLUMNS
+        self._may_be_regular = _IRREGULAR_BATCHES if is_plain and is_narrow else 0
         self.revised = 2 if is_revised or layout.is_revised else 0
 
     def look_for(self, columns: Collection[str], vectors: Collection[str]) -> None:
@@ -70,17 +77,20 @@ class CsvTable(TextTable):
             text.readline()
         while batch := text.read(self._batch_characters) + text.readline(LONGEST_LINE):
             # A quoted cell may hold line breaks. A stray quote must not swallow the whole file.
-            more, extra, quotes = [], 0, batch.count(quote) if quote else 0
+            more, extra, quotes = [], 0, batch.count(quote) if quote and quote in batch else 0
             while quotes % 2 and extra < _LONGEST_QUOTED and (following := text.readline()):
                 more.append(following)
                 extra, quotes = extra + len(following), quotes + following.count(quote or "")
             batch += "".join(more)
-            lines = range(line, line + batch.count("\n", 0, -1) + 1)
+            breaks = np.frombuffer(batch.encode(), np.uint8)[:-1] == ord("\n")  # `count` is slower
+            lines = range(line, line + int(np.count_nonzero(breaks)) + 1)
             yield lines, batch
             line = lines.stop
 
     def _parse(self, batch: Batch, taken: Taken, label_places: Sequence[int]) -> Parsed:
         (text_lines, text), width, places = batch, len(self.fields), np.array(taken.places)
+        if self._may_be_regular > 0 and (parsed := self._parse_regular(batch, taken, label_places)):
+            return parsed
         rows = self.dialect.split(text)
         lines = text_lines.start + np.arange(len(rows))
         if len(rows) < len(text_lines):
@@ -110,14 +120,42 @@ class CsvTable(TextTable):
                 spelt = [each.strip() for each in rows[kept[row]].as_py()]
                 message = messages.get(row) or self._ragged(spelt, lines[row])
                 flaws[row] = Flaw(message, row in messages, self._is_prose(spelt))
-        names, *labels = (
-            pc.utf8_trim_whitespace(cells.take(starts + place))
-            for place in (self._naming_place, *label_places)
-        )
-        if self.layout.holds_scores:
-            labels = [pc.replace_substring_regex(each, _ESCAPED, r"\1") for each in labels]
+        names, *labels = (cells.take(starts + at) for at in (self._naming_place, *label_places))
         values = values if taken.is_vectors else values.reshape(-1, len(places))
-        return Parsed(values, labels, names, lines, is_empty, flaws)
+        return Parsed(
+            values, self._tidied(labels), pc.utf8_trim_whitespace(names), lines, is_empty, flaws
+        )
+
+    def _parse_regular(self, batch: Batch, taken: Taken, labels: Sequence[int]) -> Parsed | None:
+        """Have Arrow convert whole rows of plain numbers as it splits them, in half the time.
+
+        Return None for any other batch. After a few of those, it is tried no more.
+        """
+        (lines, text), places, naming = batch, taken.places, self._naming_place
+        if taken.is_vectors or set(places).intersection(labels):
+            return None
+        kinds = dict.fromkeys([*labels, naming], pa.string()) | dict.fromkeys(places, pa.float64())
+        with suppress(pa.ArrowInvalid):
+            table = self.dialect.typed(text, len(self.fields), kinds, self._cells.missing)
+            values = arrow.matrix_of(table.select(list(map(str, places))), taken, _F8, self.name, 0)
+            if (
+                len(values) == len(lines)
+                and not np.isnan(values[np.isnan(values[:, 0])]).all(1).any()
+            ):
+                own = [table[str(at)].combine_chunks() for at in labels]
+                # A number is no name, such as that of a row of totals.
+                names = table[str(naming)].combine_chunks()
+                names = pa.nulls(len(lines)) if naming in places else pc.utf8_trim_whitespace(names)
+                starts, is_empty = np.arange(lines.start, lines.stop), np.zeros(len(lines), bool)
+                return Parsed(values, self._tidied(own), names, starts, is_empty, {})
+        self._may_be_regular -= 1
+        return None
+
+    def _tidied(self, labels: Sequence[Any]) -> list[Any]:
+        trimmed = list(map(pc.utf8_trim_whitespace, labels))
+        if self.layout.holds_scores:
+            return [pc.replace_substring_regex(each, _ESCAPED, r"\1") for each in trimmed]
+        return trimmed
 
     def _is_prose(self, cells: list[str]) -> bool:
         """Tell a note, such as a table's source, from a row that is damaged or cut short."""

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -38,6 +39,33 @@ class Dialect:
     def __str__(self) -> str:
         return f"split at {'runs of spaces' if self.is_aligned else repr(self.delimiter)}"
 
+    def typed(self, text: str, width: int, kinds: Mapping[int, Any], nulls: Iterable[str]) -> Any:
+        """Parse rows of `width` cells to a table with these types, by their places as its names."""
+        data = text.encode()
+        return pa_csv.read_csv(
+            pa.BufferReader(data),
+            pa_csv.ReadOptions(
+                column_names=list(map(str, range(width))),
+                use_threads=False,
+                block_size=len(data) + 1,
+            ),
+            self._parsing(),
+            pa_csv.ConvertOptions(
+                column_types={str(at): kind for at, kind in kinds.items()},
+                include_columns=list(map(str, kinds)),
+                null_values=list(nulls),
+            ),
+        )
+
+    def _parsing(self) -> Any:
+        return pa_csv.ParseOptions(
+            delimiter=self.delimiter,
+            quote_char=self.quote or False,
+            escape_char=self.escape or False,
+            newlines_in_values=True,
+            ignore_empty_lines=False,
+        )
+
     def split(self, text: str) -> Any:
         """Parse lines into an Arrow array with a list of cells for each row, blank or not.
 
@@ -57,13 +85,7 @@ class Dialect:
             pa_csv.ReadOptions(
                 column_names=["cell"], use_threads=False, block_size=len(column) + 1
             ),
-            pa_csv.ParseOptions(
-                delimiter=self.delimiter,
-                quote_char=self.quote or False,
-                escape_char=self.escape or False,
-                newlines_in_values=True,
-                ignore_empty_lines=False,
-            ),
+            self._parsing(),
             pa_csv.ConvertOptions(column_types={"cell": pa.binary()}),
         )
         cells = table["cell"].combine_chunks()

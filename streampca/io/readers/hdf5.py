@@ -34,6 +34,7 @@ from streampca.io.labelled import Field, LabelledArray, Listed, Request, check_d
 from streampca.io.readers import hdf5_tables
 from streampca.io.readers.hdf5_storage import (
     StorageInfo,
+    attributes_of,
     examine,
     fill_of,
     filters_of,
@@ -75,6 +76,7 @@ _MOST_CHUNKS_A_READ = 256
 _ROWS_A_READ = 1024
 _VALUES_A_READ = 1 << 22
 _VECTOR_VALUES_A_READ = 1 << 16
+_NODES_KEPT = 32
 _TEXTS_AT_ONCE = 1024  # few, since the next may be far longer than the last
 
 
@@ -101,12 +103,23 @@ class Hdf5Store(Store):
 
     def __init__(self, place: Place, file: h5py.File) -> None:
         self.place, self._file, self._watched = place, file, Watched.of(place)
+        # Conventions ask for the same few again and again, and h5py is slow to answer.
+        self._latest: dict[str, tuple[Any, Node | None]] = {}
 
     def node(self, path: str) -> Node | None:
-        found = self._at(path)
-        if isinstance(found, h5py.Dataset):
-            return _array_node(path, found)
-        return Node(path, found.attrs) if isinstance(found, h5py.Group) else None
+        return self._found(path)[1]
+
+    def _found(self, path: str) -> tuple[Any, Node | None]:
+        """Return what lies at a path, both as h5py's object and as a node."""
+        if path not in self._latest:
+            if len(self._latest) > _NODES_KEPT:
+                self._latest.clear()
+            if isinstance(found := self._at(path), h5py.Dataset):
+                self._latest[path] = found, _array_node(path, found)
+            else:
+                is_group = isinstance(found, h5py.Group)
+                self._latest[path] = found, Node(path, attributes_of(found)) if is_group else None
+        return self._latest[path]
 
     def listing(self) -> list[Listed]:
         """List each dataset once, whatever its links, and skip NetCDF's bare dimensions."""
@@ -121,17 +134,20 @@ class Hdf5Store(Store):
         self._file.visit_links(note)
         check_depth(names[-1] if names else "", self.place)
         for name in names:
-            found = self._at(name)
-            if isinstance(found, h5py.Dataset) and found.id not in seen:
+            found, node = self._found(f"/{name}" if isinstance(name, str) else name)
+            if node and isinstance(found, h5py.Dataset) and found.id not in seen:
                 seen.add(found.id)
-                if not Node(name, found.attrs).is_bare_dimension:
-                    arrays.append(_listed(f"/{name}", found))
+                if not node.is_bare_dimension:
+                    arrays.append(_listed(f"/{name}", found, node))
         return arrays
 
     def _at(self, path: str) -> Any:
         """Return what lies at a path, or None if a link leads nowhere or round in a circle."""
+        first = path.strip("/").partition("/")[0] if isinstance(path, str) else "?"
+        if first.isidentifier() and not self._file.id.links.exists(first.encode()):
+            return None  # which `get` finds out by way of an exception
         try:
-            return self._file.get(path)
+            return self._file.get(path) if first else self._file
         except RuntimeError as error:
             if "too many links" not in str(error):
                 raise
@@ -141,12 +157,27 @@ class Hdf5Store(Store):
         return [name for name in self._file[path] if isinstance(name, str)]
 
     def sources(self, node: Node, axes: Axes) -> list[Source]:
-        file, dataset = self._file, self._file[node.path]
+        file, dataset = self._file, self._found(node.path)[0]
         parts = _stored_sources(file, dataset, axes.sample, self.place, (self._watched,))
-        return [_with_conventions(part, dataset, file) for part in parts]
+        return [self._with_conventions(part, dataset, node) for part in parts]
+
+    def _with_conventions(self, stored: Source, dataset: h5py.Dataset, node: Node) -> Source:
+        """Decode a dataset's source. Its dimension scales alone do not make it NetCDF's.
+
+        NetCDF's default fill for floats is never data, but those for integers are saturated values.
+        """
+        attributes, dtype = node.attributes, node.dtype
+        has_scales = "DIMENSION_LIST" in attributes
+        is_netcdf = has_scales and (dtype.kind == "f" or "_NCProperties" in dataset.file.attrs)
+        is_plain = has_scales and not is_netcdf and "_FillValue" not in attributes
+        # The unmapped parts of a virtual dataset have a note of their own.
+        fill = None if dataset.is_virtual else fill_of(dataset)
+        stamp, revised = stamp_in(attributes_of(self._file)), int(is_plain and dtype.itemsize > 1)
+        stored = replace(stored, stamp=stamp, revised=revised) if stamp or revised else stored
+        return apply_conventions(stored, attributes, fill, is_netcdf=is_netcdf)
 
     def fill(self, node: Node) -> Any:
-        return fill_of(self._file[node.path])
+        return fill_of(self._found(node.path)[0])
 
     def blocks(self, path: str, field: str | None) -> Iterator[Array]:
         with open_file(self.place) as file:
@@ -157,7 +188,7 @@ class _OpenHdf5(Hdf5Store):
     """An HDF5 file that cannot be opened again, and so is read through the caller's handle."""
 
     def __init__(self, dataset: h5py.Dataset, name: str) -> None:
-        self._file, self._dataset, self._name = dataset.file, dataset, name
+        self._file, self._dataset, self._name, self._latest = dataset.file, dataset, name, {}
         self.own = _array_node(dataset.name or "/", dataset)
 
     def name_of(self, node: Node) -> str:
@@ -166,7 +197,7 @@ class _OpenHdf5(Hdf5Store):
     def sources(self, node: Node, axes: Axes) -> list[Source]:
         dataset, source = self._dataset, array_source(self._dataset, self._name, axes)
         source = replace(source, dataset=dataset.name, notes=unwritten_in(dataset, self._name))
-        return [_with_conventions(source, dataset, self._file)]
+        return [self._with_conventions(source, dataset, node)]
 
     def fill(self, node: Node) -> Any:
         return fill_of(self._dataset)
@@ -176,22 +207,9 @@ class _OpenHdf5(Hdf5Store):
 
 
 def _array_node(path: str, dataset: h5py.Dataset) -> Node:
-    return Node(path, dataset.attrs, dataset.shape or (), _dtype(dataset), _dimensions(dataset))
-
-
-def _with_conventions(stored: Source, dataset: h5py.Dataset, file: h5py.File) -> Source:
-    """Decode a dataset's source. Its dimension scales alone do not make it NetCDF's.
-
-    NetCDF's default fill for floats is never data, but those for integers are saturated values.
-    """
-    attributes, dtype = dataset.attrs, dataset.dtype
-    has_scales = "DIMENSION_LIST" in attributes
-    is_netcdf = has_scales and (dtype.kind == "f" or "_NCProperties" in dataset.file.attrs)
-    revised = has_scales and not is_netcdf and dtype.itemsize > 1 and "_FillValue" not in attributes
-    # The unmapped parts of a virtual dataset have a note of their own.
-    fill = None if dataset.is_virtual else fill_of(dataset)
-    stored = replace(stored, stamp=stamp_in(file.attrs), revised=int(revised))
-    return apply_conventions(stored, attributes, fill, is_netcdf=is_netcdf)
+    attributes = attributes_of(dataset)
+    dimensions = _dimensions(dataset) if attributes else ()
+    return Node(path, attributes, dataset.shape or (), _dtype(dataset), dimensions)
 
 
 def _blocks(dataset: h5py.Dataset, field: str | None) -> Iterator[Array]:
@@ -220,16 +238,15 @@ def _blocks(dataset: h5py.Dataset, field: str | None) -> Iterator[Array]:
         yield read_rows(dataset, rows, field)
 
 
-def _listed(name: str, dataset: h5py.Dataset) -> Listed:
+def _listed(name: str, dataset: h5py.Dataset, node: Node) -> Listed:
     """Describe a dataset for the listing. A vector of records is described as a table."""
     filters = ", ".join(filter_name.split()[0] for _, filter_name in filters_of(dataset))
     encoding = "virtual" if dataset.is_virtual else filters
-    if _dtype(dataset).names and dataset.ndim == 1:
+    if node.dtype.names and dataset.ndim == 1:
         columns = hdf5_tables.compound_columns(name, dataset.dtype)
         fields = [Field(column.name, column.holds) for column in columns]
         return Listed.of_table(name, len(dataset), fields, encoding)
-    shape, dimensions = dataset.shape or (), _dimensions(dataset)
-    return Listed.of(name, shape, _dtype(dataset), dimensions, dataset.chunks, encoding)
+    return Listed.of(name, node.shape or (), node.dtype, node.dimensions, dataset.chunks, encoding)
 
 
 def _dtype(dataset: h5py.Dataset) -> Any:
@@ -272,7 +289,7 @@ def _stored_sources(
     The values are as stored, before any convention is applied. `sample` holds the axes that run
     over the rows, and `watched` the files that were passed through to reach the dataset.
     """
-    if dataset.file.filename != file.filename:
+    if dataset.id.fileno != file.id.fileno and dataset.file.filename != file.filename:
         if not isinstance(place, LocalPlace):
             raise InputError(f"{place} links to another file for its data. Give that file's URL.")
         place = LocalPlace.of(dataset.file.filename)  # reached through an external link

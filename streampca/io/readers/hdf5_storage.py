@@ -3,7 +3,7 @@
 import errno
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import Any
 import h5py
 import hdf5plugin  # noqa: F401 (importing it registers its filters with HDF5)
 import numpy as np
-from h5py import h5d, h5s, h5t, h5z
+from h5py import h5a, h5d, h5s, h5t, h5z
 
 from streampca.core.arrays import Array
 from streampca.errors import InputError
@@ -62,6 +62,11 @@ def _explain_lock(error: OSError, place: Place) -> None:
             f"{place} cannot be locked for reading, as on some network filesystems. If nothing "
             "is writing it, set HDF5_USE_FILE_LOCKING=FALSE."
         ) from error
+
+
+def attributes_of(owner: h5py.HLObject) -> Mapping[str, Any]:
+    """Return an object's attributes. Most have none, which a plain dict tells far sooner."""
+    return owner.attrs if h5a.get_num_attrs(owner.id) else {}
 
 
 def has_bitfields(dataset: h5py.Dataset) -> bool:
@@ -160,14 +165,14 @@ def unwritten_in(dataset: h5py.Dataset, name: str) -> tuple[Finding, ...]:
     if dataset.is_virtual or dataset.external or not dataset.size:
         return ()
     if not dataset.chunks:
-        return unwritten_note(name, int(not dataset.id.get_storage_size()), 1, fill_of(dataset))
+        return () if dataset.id.get_storage_size() else unwritten_note(name, 1, 1, fill_of(dataset))
     total = count_chunks(dataset.shape, dataset.chunks)
     return unwritten_note(name, total - dataset.id.get_num_chunks(), total, fill_of(dataset))
 
 
 def fill_of(dataset: h5py.Dataset) -> Any:
-    """Return a dataset's fill value, or zero if its writer left that undefined."""
-    is_defined = dataset.id.get_create_plist().fill_value_defined() != h5d.FILL_VALUE_UNDEFINED
+    """Return a dataset's fill value, or zero if its writer gave none."""
+    is_defined = dataset.id.get_create_plist().fill_value_defined() == h5d.FILL_VALUE_USER_DEFINED
     is_readable = is_defined and not has_bitfields(dataset)
     return dataset.fillvalue if is_readable else np.zeros((), dataset.dtype)[()]
 

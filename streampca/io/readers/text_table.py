@@ -146,7 +146,7 @@ class TextTable(Table):
 
         def blocks() -> Iterator[Array]:
             with reading(self.name), open_text(place, options.encoding) as text:
-                for parsed in overlapped(parse, self._batches(text), threads):
+                for parsed in overlapped(parse, self._batches(text), threads, queued=2):
                     end.add(parsed)
                     for note in parsed.notes:
                         notes.setdefault(note.key, note)
@@ -272,7 +272,8 @@ class _End:
         matrix = parsed.values if isinstance(parsed.values, np.ndarray) else None
         if matrix is not None:
             with np.errstate(all="ignore"):
-                self._sums = self._sums + np.nansum(matrix, axis=0)
+                sums = matrix.sum(axis=0)
+                self._sums = self._sums + (np.nansum(matrix, 0) if np.isnan(sums).any() else sums)
 
         def end_row(row: int) -> _EndRow:
             name, values = parsed.names[row].as_py(), None if matrix is None else matrix[row].copy()

@@ -170,7 +170,7 @@ class Source(ABC):
         """
         for watched in self.watched:
             place = watched.place
-            if isinstance(place, LocalPlace) and place.is_file() and watched.has_changed():
+            if isinstance(place, LocalPlace) and place.path.is_file() and watched.has_changed():
                 raise InputError(
                     f"{place}, as seen from {socket.gethostname()}, is not the file that "
                     "the job began with. Give every worker the same file at the same path."

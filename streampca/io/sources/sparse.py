@@ -19,6 +19,7 @@ from scipy.sparse import csr_array
 from streampca.core.arrays import Array, Block, for_each_value, index_error, zeros
 from streampca.errors import InputError
 from streampca.io.sources.files import FlatSource
+from streampca.io.sources.memory import ArraySource
 from streampca.io.sources.source import Read, Rectangle, Source, aligned, split_rows
 from streampca.sizes import SIZES
 from streampca.storage.disk import Scratch
@@ -105,13 +106,15 @@ class SparseSource(Source):
             if not 0 <= stored.min() <= stored.max() < self.shape[1]:
                 raise index_error(self.name, self.shape[1])
             index_type = np.int32 if max(count, self.shape[1]) < 2**31 else np.int64
-            indices = stored.astype(index_type)
-            values = read_values(run, _ONLY_COLUMN, buffer)[:, 0].astype(np.float64)
+            indices = _lasting(stored, index_type, self.indices)
+            values = _lasting(read_values(run, _ONLY_COLUMN, buffer)[:, 0], np.float64, self.values)
             block = csr_array(
                 (values, indices, (pointers - run.start).astype(index_type)),
                 shape=(len(pointers) - 1, self.shape[1]),
             )
-            block.sum_duplicates()  # which also sorts
+            if not block.has_canonical_format:
+                block = block if values.flags.owndata and indices.flags.owndata else block.copy()
+                block.sum_duplicates()  # which also sorts
             return block if columns == self.all_columns else block[:, columns]
 
         ahead = {rows.start: self._pointers(rows) for rows, _ in upcoming or ()}
@@ -156,6 +159,13 @@ def sparse_source(
     return SparseSource(
         **common, pointers=pointers, indices=indices, values=values, fullest_runs=runs
     )
+
+
+def _lasting(read: Array, dtype: type[np.generic], vector: Source) -> Array:
+    """Return what was read of a vector as `dtype`, out of the buffer that the next read takes."""
+    if isinstance(vector, ArraySource) and read.dtype == dtype and read.flags.carray:
+        return np.asarray(read.data)  # which is no view of a longer array, or SciPy would copy it
+    return read.astype(dtype)
 
 
 def _read_vector(vector: Source, start: int, stop: int) -> Array:

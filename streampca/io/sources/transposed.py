@@ -62,7 +62,9 @@ class Flipped(Source):
         piece = self.piece
         steps = list(split_rows(piece.start, piece.stop, self._step))
 
-        def read(rows: slice, columns: slice, buffer: Array) -> Array:
+        def read(rows: slice, columns: slice, buffer: Array) -> Block:
+            if isinstance(piece.source, ArraySource):  # which lends any rectangle
+                return read_stored(slice(piece.start, piece.stop), rows, buffer).T[:, columns]
             block = carve(buffer, (piece.rows, rows.stop - rows.start), self.dtype)
             for each in steps:
                 stored = read_stored(each, rows, buffer[aligned(block.nbytes) :])
@@ -123,12 +125,14 @@ class SideBySide(Source):
 
     @contextmanager
     def open(self, upcoming: Iterable[Rectangle] | None = None) -> Iterator[Read]:
-        def read(rows: slice, columns: slice, buffer: Array) -> Array:
+        def read(rows: slice, columns: slice, buffer: Array) -> Block:
             block = carve(buffer, (rows.stop - rows.start, self.shape[1]), self.dtype, self.order)
             start = 0
             for part in self.parts:  # opened in turn, since there may be thousands
                 with part.open([(rows, part.all_columns)]) as read_part:
                     values = read_part(rows, part.all_columns, buffer[aligned(block.nbytes) :])
+                    if len(self.parts) == 1 and isinstance(part, Flipped):
+                        return values[:, columns]  # which is the caller's array, or in the buffer
                     block[:, start : start + part.shape[1]] = values
                 start += part.shape[1]
             return block[:, columns]

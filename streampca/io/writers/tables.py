@@ -19,6 +19,8 @@ from streampca.core.model.affine import VALUES
 from streampca.errors import missing_extra
 from streampca.io.spelling import FORMULA_START
 from streampca.io.writers.writer import FlatWriter, Headings, Layout, unique_names
+from streampca.storage.disk import start_flushing
+from streampca.storage.fetching import overlapped
 from streampca.storage.targets import Target
 
 try:
@@ -32,6 +34,7 @@ pa.array([])  # Arrow imports pandas, if it is there, on first use. The budget h
 
 _VALUES_AT_ONCE = 1 << 20
 _BYTES_PER_VALUE, _BYTES_PER_NAME, _LIBRARY_BYTES = 32, 500, 30_000_000
+_MOST_THREADS = 4  # with an eighth of those values each, as CSV, for which the same room serves
 _BYTES_PER_COLUMN = 7500  # of an Arrow table
 _BYTES_PER_COLUMN_CHUNK = 1500  # in a Parquet file's footer, which is held until the end
 _NEGATIVE_NUMBER = r"^-\d+(\.\d+)?$"
@@ -44,7 +47,7 @@ class _TableWriter(FlatWriter):
 
     staged: Path
 
-    holds_axes = False
+    holds_axes, is_scratch = False, True
 
     @classmethod
     def create(cls, target: Target, work: Path, layout: Layout, headings: Headings) -> Self:
@@ -127,11 +130,12 @@ class ParquetWriter(_TableWriter):
         schema = table.schema.with_metadata(dict(self.layout.attributes))
         # Scores barely compress, and a dictionary of them is all cost.
         texts = [field.name for field in schema if pa.types.is_string(field.type)]
-        with pq.ParquetWriter(
-            file, schema, use_dictionary=texts, write_page_checksum=True
-        ) as writer:
+        labels = names[: len(headings.labels)]
+        storage = {"use_dictionary": texts, "compression": dict.fromkeys(labels, "snappy")}
+        with pq.ParquetWriter(file, schema, write_page_checksum=True, **storage) as writer:
             while table is not None:
                 writer.write_table(table)
+                start_flushing(file)
                 del table  # before the next is built
                 table = next(tables, None)
 
@@ -153,14 +157,21 @@ class CsvWriter(_TableWriter):
         header = _csv_cells(_escape_formulas(pa.array(names, pa.string()))).to_pylist()
         file.write(",".join(header).encode() + b"\n")
         most_rows = max(_rows_at_once(self.layout.shape[1]) // 8, 1)
-        for labels, records in self._batches(headings, most_rows):
-            values = records[VALUES].astype(np.promote_types(self.layout.dtype, "f4"), order="C")
-            ends = np.arange(0, values.size + 1, values.shape[1], dtype=np.int32)
-            cells = pa.ListArray.from_arrays(ends, _csv_cells(pa.array(values.ravel())))
-            measures = (pa.array(records[name].copy()) for name in self.layout.limits)
-            parts = *map(_csv_cells, labels), pc.binary_join(cells, ","), *map(_csv_cells, measures)
-            lines = pc.binary_join_element_wise(*parts, ",").to_pylist()
-            file.write("\n".join([*lines, ""]).encode())
+        batches, threads = self._batches(headings, most_rows), min(headings.threads, _MOST_THREADS)
+        for text in overlapped(self._lines, batches, threads, queued=2):
+            offset = file.tell()
+            start_flushing(file, offset, file.write(text))
+
+    def _lines(self, batch: tuple[list[Any], Array]) -> Any:
+        """Return a buffer with the text of a batch."""
+        labels, records = batch
+        values = records[VALUES].astype(np.promote_types(self.layout.dtype, "f4"), order="C")
+        ends = np.arange(0, values.size + 1, values.shape[1], dtype=np.int32)
+        cells = pa.ListArray.from_arrays(ends, _csv_cells(pa.array(values.ravel())))
+        measures = (pa.array(records[name].copy()) for name in self.layout.limits)
+        parts = *map(_csv_cells, labels), pc.binary_join(cells, ","), *map(_csv_cells, measures)
+        lines = pa.concat_arrays([pc.binary_join_element_wise(*parts, ","), pa.array([""])])
+        return pc.binary_join(pa.ListArray.from_arrays([0, len(lines)], lines), "\n")[0].as_buffer()
 
 
 def _csv_cells(column: Any) -> Any:

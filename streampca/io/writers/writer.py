@@ -93,6 +93,7 @@ class Headings:
     own_names: bool = False  # whether the columns' names are the user's, rather than PC1 and so on
     as_list: bool = False  # whether a table that can should hold them all in one column
     grid: Grid | None = None  # that the rows are unfolded onto
+    threads: int = 1  # that `Writer.finish` may use
 
 
 @dataclass(frozen=True)
@@ -162,11 +163,14 @@ class FlatWriter(Writer):
     path: Path
     offsets: Mapping[str, int]
 
+    is_scratch: ClassVar[bool] = False  # so that it need never reach the disk
+
     def _write_field(self, name: str, first_row: int, values: Array) -> None:
         with self.path.open("r+b") as file:
             offset = file.seek(self._offset(name, first_row))
             file.write(values.data)
-            start_flushing(file, offset, values.nbytes)
+            if not self.is_scratch:
+                start_flushing(file, offset, values.nbytes)
 
     def _read_field(self, name: str, first_row: int, rows: int) -> Array:
         size = rows * self.layout.record[name].itemsize

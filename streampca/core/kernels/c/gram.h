@@ -84,6 +84,29 @@ INLINE Operand packed_operand(Shifted slab, Arithmetic arithmetic, ptrdiff_t fir
     return (Operand){packed, panels, first, slab.values.columns, slab.values.rows};
 }
 
+/* Add the product of the transposed `rows` and `matrix` to `out`, which has at most WIDEST columns. */
+static void add_transposed_product(Shifted rows, Matrix matrix, Matrix out, Scratch *scratch) {
+    Block block;
+    for (ptrdiff_t row = 0; row < matrix.rows; row += SLAB_ROWS) {
+        Shifted factors = {.values = part(matrix, row, SLAB_ROWS, 0, WIDEST)};
+        Panels right = pack(factors, IN_FLOAT64, &scratch->right, scratch);
+        for (ptrdiff_t first = 0; first < out.rows; first += BLOCK_COLUMNS) {
+            Shifted slab = shifted_part(rows, row, SLAB_ROWS, first, BLOCK_COLUMNS);
+            Panels left = pack(slab, IN_FLOAT64, &scratch->left, scratch);
+            for (ptrdiff_t i = 0; i < slab.values.columns; i += BLOCK_ROWS) {
+                Scalars scalars = {packed_at(left, IN_FLOAT64, i), sizeof(double), LINE_BYTES};
+                for (ptrdiff_t j = 0, width; j < out.columns; j += width) {
+                    width = multiply(IN_FLOAT64, scalars, right, j, out.columns, &block);
+                    for (int own = 0; own < least(BLOCK_ROWS, slab.values.columns - i); own++) {
+                        double *restrict sums = (double *)address(out, first + i + own, j);
+                        for (ptrdiff_t at = 0; at < width; at++) sums[at] += block.doubles[own][at];
+                    }
+                }
+            }
+        }
+    }
+}
+
 /* Tell whether the squares of an operand keep to float32's normal range. NaN does not. */
 static bool suits_float32(Operand operand) {
     double least_sum = 1e-15 * (double)operand.rows;

@@ -45,6 +45,16 @@ typedef struct {
     const double *weights; /* or NULL, for ones */
 } Shifted;
 
+/* This takes from each row the row of `means` for its group, and leaves zeros in the `gaps`. */
+typedef struct {
+    Matrix means;
+    const uint32_t *groups; /* or NULL, if there is one */
+    const double *weights;
+    const bool *gaps; /* row-major, or NULL */
+    Matrix sums;      /* of what is left, by group */
+    double *squares;  /* and of its squares, in all */
+} Centring;
+
 /* This is the type in which values are multiplied. IN_INTEGERS takes bytes and a whole shift. */
 typedef enum { IN_FLOAT64, IN_FLOAT32, IN_INTEGERS } Arithmetic;
 
@@ -108,11 +118,13 @@ typedef struct {
 typedef struct {
     const char *name;
     void (*sum_columns)(Shifted, double *sums, Scratch *);
+    void (*subtract_means)(Matrix, Centring, Matrix out, Scratch *);
     void (*add_gram)(Matrix, Shifted, Arithmetic, double sign, double *sums, Scratch *);
+    void (*add_transposed_product)(Shifted, Matrix, Matrix out, Scratch *);
     bool (*map_rows)(Matrix, Affine, Matrix out, Lengths, Scratch *);
     void (*add_sparse_gram)(Matrix, Split, ByColumn, ptrdiff_t first, ptrdiff_t stop, Totals,
                             double *products);
-    void (*add_sparse_product)(Sparse, Matrix, Matrix out);
+    void (*add_sparse_product)(Sparse, bool is_transposed, Matrix, Matrix out);
     void (*unshuffle)(const uint8_t *, uint8_t *out, ptrdiff_t count, ptrdiff_t size);
 } Kernels;
 

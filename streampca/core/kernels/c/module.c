@@ -95,6 +95,39 @@ FUNCTION(add_gram) {
     return finish(&call, Py_None);
 }
 
+FUNCTION(subtract_means) {
+    Call call = begin(given, count);
+    const Kernels *kernels = take_kernels(&call);
+    Scratch *scratch = take_scratch(&call);
+    Matrix values = take_matrix(&call, READ, ANY, ANY);
+    Centring by = {.means = take_doubles(&call, READ, ANY, values.columns)};
+    by.groups = take_optional(&call, READ, UINT32, values.rows);
+    by.weights = take_vector(&call, READ, FLOAT64, values.rows);
+    by.gaps = take_optional(&call, READ, BOOL, values.rows * values.columns);
+    by.sums = take_doubles(&call, WRITE, by.means.rows, values.columns);
+    by.squares = take_vector(&call, WRITE, FLOAT64, values.columns);
+    Matrix out = take_doubles(&call, WRITE, values.rows, values.columns);
+    ptrdiff_t last = 0;
+    for (ptrdiff_t row = 0; !call.failed && by.groups && row < values.rows; row++) {
+        last = most(last, by.groups[row]);
+    }
+    require(&call, last < by.means.rows, "A row's group has no means.");
+    WITHOUT_GIL(call, kernels->subtract_means(values, by, out, scratch))
+    return finish(&call, Py_None);
+}
+
+FUNCTION(add_transposed_product) {
+    Call call = begin(given, count);
+    const Kernels *kernels = take_kernels(&call);
+    Scratch *scratch = take_scratch(&call);
+    Shifted rows = take_shifted(&call);
+    Matrix matrix = take_matrix(&call, READ, rows.values.rows, ANY);
+    Matrix out = take_doubles(&call, WRITE, rows.values.columns, matrix.columns);
+    require(&call, matrix.columns <= WIDEST, "This matrix is too wide.");
+    WITHOUT_GIL(call, kernels->add_transposed_product(rows, matrix, out, scratch))
+    return finish(&call, Py_None);
+}
+
 FUNCTION(map_rows) {
     Call call = begin(given, count);
     const Kernels *kernels = take_kernels(&call);
@@ -137,9 +170,10 @@ FUNCTION(add_sparse_product) {
     Call call = begin(given, count);
     const Kernels *kernels = take_kernels(&call);
     Sparse sparse = take_sparse(&call, READ);
-    Matrix matrix = take_doubles(&call, READ, sparse.columns, ANY);
-    Matrix out = take_doubles(&call, WRITE, sparse.rows, matrix.columns);
-    WITHOUT_GIL(call, kernels->add_sparse_product(sparse, matrix, out))
+    bool turned = take_integer(&call, 0, 1);
+    Matrix matrix = take_doubles(&call, READ, turned ? sparse.rows : sparse.columns, ANY);
+    Matrix out = take_doubles(&call, WRITE, turned ? sparse.columns : sparse.rows, matrix.columns);
+    WITHOUT_GIL(call, kernels->add_sparse_product(sparse, turned, matrix, out))
     return finish(&call, Py_None);
 }
 
@@ -216,6 +250,7 @@ static PyMethodDef functions[] = {
     ENTRY(sum_columns),     ENTRY(add_gram),           ENTRY(map_rows),  ENTRY(unshuffle),
     ENTRY(add_sparse_gram), ENTRY(add_sparse_product), ENTRY(add_upper_at),
     ENTRY(count_by_column), ENTRY(deal_columns),       ENTRY(index_by_column),
+    ENTRY(subtract_means),  ENTRY(add_transposed_product),
     {0},
 };
 

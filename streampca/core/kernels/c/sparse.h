@@ -1,6 +1,7 @@
 /* These are the products of sparse tiles. */
 
 enum { ENTRIES_AHEAD = 4, LINES_AHEAD = 3, DENSE_RUN = 4 * LANES };
+enum { ROW_VECTORS = 4, WALKED_ROWS = 4096, CACHED_VALUES = 1 << 16 };
 
 INLINE bool stores_any(ByColumn index, ptrdiff_t column) {
     return index.starts[column] < index.starts[column + 1];
@@ -88,13 +89,66 @@ static void add_sparse_gram(Matrix gram, Split tile, ByColumn index, ptrdiff_t f
     }
 }
 
-/* Add sparse @ matrix to `out`. Both are float64, with contiguous rows. */
-static void add_sparse_product(Sparse sparse, Matrix matrix, Matrix out) {
-    for (ptrdiff_t row = 0; row < sparse.rows; row++) {
-        double *sums = (double *)address(out, row, 0);
-        for (size_t at = sparse.pointers[row]; at < sparse.pointers[row + 1]; at++) {
-            const double *factors = (const double *)address(matrix, sparse.indices[at], 0);
-            add_scaled(sums, sparse.values[at], factors, matrix.columns);
+/* Go through a row's values from `at` on, up to the column `stop`, and return where that is. The
+ * registers hold `vectors` vectors of `own`: to sum into, or else to spread over the `others`. */
+INLINE uint32_t walk_row(Sparse sparse, size_t at, size_t end, ptrdiff_t stop, bool spreads,
+                         int vectors, double *own, Matrix others) {
+    Doubles held[ROW_VECTORS];
+    for (int v = 0; v < vectors; v++) held[v] = load(own + v * LANES);
+    for (; at < end && sparse.indices[at] < stop; at++) {
+        double *other = (double *)address(others, sparse.indices[at], 0);
+        Doubles value = broadcast(sparse.values[at]);
+        PRAGMA(GCC unroll 4)
+        for (int v = 0; v < vectors; v++) {
+            if (spreads) store(other + v * LANES, fused(value, held[v], load(other + v * LANES)));
+            else held[v] = fused(value, load(other + v * LANES), held[v]);
         }
     }
+    for (int v = 0; !spreads && v < vectors; v++) store(own + v * LANES, held[v]);
+    return (uint32_t)at;
+}
+
+/* Do that for all the rows, a range of columns at a time, so that its part of `across` stays in
+ * the L2 cache. Rows with few values take fewer ranges. */
+INLINE void walk_run(Sparse sparse, bool spreads, int vectors, Matrix along, Matrix across) {
+    ptrdiff_t each_row = sparse.pointers[sparse.rows] / most(sparse.rows, 1);
+    ptrdiff_t ranges = least(sparse.columns * along.columns / CACHED_VALUES, each_row / 32) + 1;
+    uint32_t places[WALKED_ROWS];
+    for (ptrdiff_t first = 0; first < sparse.rows; first += WALKED_ROWS) {
+        const uint32_t *pointers = sparse.pointers + first;
+        for (ptrdiff_t range = 1; range <= ranges; range++) {
+            ptrdiff_t stop = sparse.columns * range / ranges;
+            for (ptrdiff_t row = 0; row < least(WALKED_ROWS, sparse.rows - first); row++) {
+                places[row] = walk_row(sparse, range > 1 ? places[row] : pointers[row],
+                                       pointers[row + 1], stop, spreads, vectors,
+                                       (double *)address(along, first + row, 0), across);
+            }
+        }
+    }
+}
+
+/* `along` has a row for each sparse row, and `across` one for each column. */
+INLINE void walk_rows(Sparse sparse, bool spreads, Matrix along, Matrix across) {
+    ptrdiff_t first = 0;
+#define RUNS(vectors)                                                                    \
+    for (; first + vectors * LANES <= along.columns; first += vectors * LANES) {         \
+        walk_run(sparse, spreads, vectors, part(along, 0, along.rows, first, vectors * LANES), \
+                 part(across, 0, across.rows, first, vectors * LANES));                  \
+    }
+    RUNS(ROW_VECTORS) RUNS(3) RUNS(2) RUNS(1)
+#undef RUNS
+    for (ptrdiff_t row = 0; first < along.columns && row < sparse.rows; row++) {
+        double *own = (double *)address(along, row, first);
+        for (size_t at = sparse.pointers[row]; at < sparse.pointers[row + 1]; at++) {
+            double *other = (double *)address(across, sparse.indices[at], first);
+            add_scaled(spreads ? other : own, sparse.values[at], spreads ? own : other,
+                       along.columns - first);
+        }
+    }
+}
+
+/* Add sparse @ matrix to `out`, or the same of the transpose. Both are float64, by rows. */
+static void add_sparse_product(Sparse sparse, bool is_transposed, Matrix matrix, Matrix out) {
+    if (is_transposed) walk_rows(sparse, true, matrix, out);
+    else walk_rows(sparse, false, out, matrix);
 }

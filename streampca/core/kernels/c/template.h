@@ -12,11 +12,13 @@
 #include "block.h"
 #include "packing.h"
 
+#include "centring.h"
 #include "gram.h"
 #include "mapping.h"
 #include "shuffle.h"
 #include "sparse.h"
 
 const Kernels KERNELS = {
-    NAME, sum_columns, add_gram, map_rows, add_sparse_gram, add_sparse_product, unshuffle,
+    NAME,     sum_columns,     subtract_means,     add_gram,  add_transposed_product,
+    map_rows, add_sparse_gram, add_sparse_product, unshuffle,
 };
