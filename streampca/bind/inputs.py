@@ -55,6 +55,8 @@ from streampca.storage.fetching import overlapped
 from streampca.storage.places import Place
 from streampca.stored import fingerprint
 
+_BUDGET_TO_DESCRIBE_ONE_MORE = 50_000_000  # input at a time, which may be fetched whole
+
 
 @dataclass(frozen=True, kw_only=True)
 class BoundInput:
@@ -268,6 +270,8 @@ def _each_bound(items: Sequence[Input], spec: Spec) -> Iterator[BoundArray | Non
         aside = *spec.aside, *map(spec.options.name_in, first_only)
         later = replace(spec.with_options(**dict.fromkeys(first_only)), aside=aside)
     in_flight = items[0].most_requests if isinstance(items[0], Place) and items[1:] else 1
+    if budget := spec.options.memory:
+        in_flight = min(in_flight, max(int(budget) // _BUDGET_TO_DESCRIBE_ONE_MORE, 4))
 
     @cache
     def vectors_elsewhere() -> Wanted | None:

@@ -8,12 +8,13 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate, pairwise
 
 import numpy as np
 
 from streampca import wording
+from streampca.bind.ahead import labels_in_flight, read_ahead
 from streampca.bind.inputs import BoundInput, Inputs
 from streampca.bind.notes import dataset_notes
 from streampca.bind.repeats import repeat_notes
@@ -148,7 +149,13 @@ class PreparedRows:
         """Return the row labels that all the inputs have."""
         by_name = [{each.name: each for each in own} for own in self.written_labels]
         names = [name for name in by_name[0] if all(name in own for own in by_name)]
-        return [stacked([own[name] for own in by_name]) for name in names]
+        return [self._stacked([own[name] for own in by_name]) for name in names]
+
+    def _stacked(self, parts: Sequence[Labels]) -> Labels:
+        in_flight = labels_in_flight(self.inputs, parts)
+        ahead = partial(read_ahead, lambda e: e.blocks(), rows=lambda e: e.shape[0])
+        whole = stacked(parts, partial(ahead, in_flight=in_flight))
+        return replace(whole, library_bytes=in_flight * whole.library_bytes)
 
     def labels_of_parts(self) -> list[list[Labels]]:
         """Return all the row labels of each of `parts`."""

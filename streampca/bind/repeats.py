@@ -7,11 +7,12 @@ those of the same labels in every input, along with the hashes of each input's f
 import hashlib
 import zlib
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 
 from streampca import wording
+from streampca.bind.ahead import labels_in_flight, read_ahead
 from streampca.bind.copies import copy_notes, row_of
 from streampca.bind.inputs import BoundInput, Inputs
 from streampca.bind.row_table import RowTable
@@ -36,7 +37,7 @@ def repeat_notes(inputs: Inputs) -> list[Finding]:
     if not inputs.bound[1:]:
         return notes
     keys = _keys(inputs)
-    notes += _shared_label_notes(inputs.bound, keys)
+    notes += _shared_label_notes(inputs.bound, keys, labels_in_flight(inputs, chain(*keys)))
     # A night opens just some of its inputs, so what it found would depend on which.
     return notes if inputs.may_be_empty else notes + copy_notes(inputs, list(map(bool, keys)))
 
@@ -55,7 +56,9 @@ def _own_time_notes(bound: BoundInput) -> Iterator[Finding]:
         yield finding("repeats.times", quoting, input=bound.name, time=times.name, count=count)
 
 
-def _shared_label_notes(opened: Sequence[BoundInput], stamped: list[list[Labels]]) -> list[Finding]:
+def _shared_label_notes(
+    opened: Sequence[BoundInput], stamped: list[list[Labels]], in_flight: int
+) -> list[Finding]:
     """Doubt rows of different inputs that have the same times, names or ids.
 
     They are no repeats if their values differ, unless the inputs' periods clash. So the members of
@@ -66,7 +69,7 @@ def _shared_label_notes(opened: Sequence[BoundInput], stamped: list[list[Labels]
         keys = list(map(_by_middles, opened, stamped))
     first_with = {each.address or at: at for at, each in reversed(list(enumerate(opened)))}
     distinct = [at for at in sorted(first_with.values()) if keys[at]]  # others have their own note
-    seen, is_whole = _sample(keys, distinct if distinct[1:] else [])
+    seen, is_whole = _sample(keys, distinct if distinct[1:] else [], in_flight)
     seen.sort(order=["hash", "input", "row"])
     again = (seen["hash"][1:] == seen["hash"][:-1]) & (seen["input"][1:] != seen["input"][:-1])
     if not again.any():
@@ -168,11 +171,14 @@ def _identifying(table: RowTable, options: Options) -> list[Labels]:
     return own if any(each.dtype.kind in "MO" for each in own) else []
 
 
-def _sample(keys: Sequence[list[Labels]], chosen: Sequence[int]) -> tuple[Array, bool]:
+def _sample(
+    keys: Sequence[list[Labels]], chosen: Sequence[int], in_flight: int
+) -> tuple[Array, bool]:
     """Return the rows that are kept of the `chosen` inputs, and whether those are all of them."""
     parts, count, limit = [np.zeros(0, _SEEN)], 0, np.iinfo(np.uint64).max
-    for at in chosen:
-        for part in _hashed(keys[at], at):
+    hashed, rows = (lambda at: _hashed(keys[at], at)), (lambda at: keys[at][0].shape[0])
+    for own in read_ahead(hashed, chosen, rows, in_flight):
+        for part in own:
             parts.append(part[(part["hash"] <= limit) | part["is_edge"]])
             count += int((~parts[-1]["is_edge"]).sum())
             while count > SIZES.most_label_hashes and limit:

@@ -99,11 +99,12 @@ class Demand:
     shared_bytes: int = 0  # the arrays that all the tasks are given
     outgoing_bytes: int = 0  # for each task, the rows that only this process holds
     groupable: bool = True  # whether a task of several segments has no larger a result
+    writes_remotely: bool = False
 
     @property
     def waits(self) -> bool:
         """Whether its tasks spend much of their time waiting for storage."""
-        return any(source.is_remote for source in self.sources)
+        return self.writes_remotely or any(source.is_remote for source in self.sources)
 
     def buffer_bytes(self, block_rows: int) -> int:
         """Return the size of the buffer that a worker reads its blocks into."""

@@ -134,6 +134,7 @@ class Scorer:
             title=title or self.title,
             output_bytes=self.rows.stack.rows * mapping.record.itemsize,
             workers_write=destination.workers_write,
+            writes_remotely=destination.workers_write and not destination.target.works_in_place,
             label_bytes=max(reading_bytes(output.labels) for output in outputs),
         )
 

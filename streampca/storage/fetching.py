@@ -12,6 +12,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import copy_context
+from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from streampca.core.arrays import Array
@@ -32,6 +33,7 @@ REQUEST_BYTES = 1 << 22  # a store answers several such at once faster than one 
 _SHORT_REQUEST_BYTES = 1 << 20
 _LONGEST_SHORT_STREAM = 2 * _SHORT_REQUEST_BYTES
 _WIDEST_GAP_BYTES = 1 << 18  # that costs less to fetch in vain than another request does
+_JOINED_BYTES, _MOST_EXTENTS_JOINED, _MOST_JOINED = 1 << 19, 1024, 16
 _UNPLANNED_REQUESTS = 8  # short ones, ahead of a reader that has been going straight on
 
 
@@ -103,6 +105,64 @@ def fetching(
 
     with _started(lambda request: (request, fetch(request, None)), upcoming, in_flight) as answers:
         yield next_answer
+
+
+class Extent(NamedTuple):
+    """Some bytes of a file, such as those of one chunk."""
+
+    place: "Place"
+    offset: int
+    size: int
+
+
+def joining_bytes(place: "Place", extent_bytes: int) -> int:
+    """Return the bytes that `fetching_joined` allocates, for extents of at most this size."""
+    size = max(extent_bytes, _JOINED_BYTES)
+    return min(requests_in_flight(place, size), _MOST_JOINED) * place.copies * size
+
+
+@contextmanager
+def fetching_joined(
+    extents: Iterable[Extent | None], place: "Place", extent_bytes: int
+) -> Iterator[Iterator[Array | None]]:
+    """Begin to fetch extents below `place`, and yield an iterator over their bytes, or None.
+
+    Those that follow one another and lie near take one request.
+    """
+
+    def groups() -> Iterator[list[Extent | None]]:
+        group, whole = list[Extent | None](), None
+        for each in extents:
+            both = _around(whole, each) if whole and each else whole or each
+            if not both and each:
+                yield group
+                group, both = [], each
+            whole = both
+            group.append(each)
+            if len(group) >= _MOST_EXTENTS_JOINED:
+                yield group
+                group, whole = [], None
+        yield group
+
+    def fetch(group: list[Extent | None]) -> list[Array | None]:
+        if not (present := list(filter(None, group))):
+            return [None] * len(group)
+        start = min(each.offset for each in present)
+        stop = max(each.offset + each.size for each in present)
+        data = present[0].place.read_range(start, stop - start)
+        return [each and data[each.offset - start :][: each.size] for each in group]
+
+    in_flight = min(requests_in_flight(place, max(extent_bytes, _JOINED_BYTES)), _MOST_JOINED)
+    with _started(fetch, groups(), in_flight) as answers:
+        yield chain.from_iterable(answers)
+
+
+def _around(one: Extent, other: Extent) -> Extent | None:
+    """Return the extent that holds both, if one request for it is the cheaper."""
+    start = min(one.offset, other.offset)
+    size = max(one.offset + one.size, other.offset + other.size) - start
+    is_near = size <= min(_JOINED_BYTES, one.size + other.size + _WIDEST_GAP_BYTES)
+    return Extent(one.place, start, size) if is_near and one.place == other.place else None
 
 
 class Lane(NamedTuple):
@@ -271,6 +331,3 @@ class RangeFile(io.RawIOBase):
             answer = self._threads.submit(copy_context().run, read, start, stop - start)
             self._fetched[start], self._starts = _Fetched(start, stop, answer, lane), []
             lane.starts.append(start)
-
-
-UNPLANNED_BYTES = with_copies(_UNPLANNED_REQUESTS * _SHORT_REQUEST_BYTES)  # of a `RangeFile`

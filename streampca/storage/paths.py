@@ -271,7 +271,7 @@ def _parts_in(
         return {"below": f"{below}/{key}".lstrip("/"), "dataset": address}
 
     for key in found.keys:
-        own = inside(key) | {"notes": found.notes}
+        own: dict[str, Any] = inside(key) | {"notes": found.notes}
         entry = listed.get(key)
         part = folder.listed_below(entry, **own) if entry else replace(folder / key, **own)
         parts[key] = [part]

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import lru_cache
 from http import HTTPStatus
+from itertools import chain
 from pathlib import Path
 from time import sleep
 from typing import IO, Any, ClassVar
@@ -25,7 +26,7 @@ import numpy as np
 from streampca.core.arrays import Array
 from streampca.credentials import StorageOptions, current_storage_options, redacted_url
 from streampca.errors import InputError, RunError, StreamPCAError, missing_extra
-from streampca.storage.fetching import MOST_IN_FLIGHT, Lane, RangeFile
+from streampca.storage.fetching import MOST_IN_FLIGHT, Lane, RangeFile, overlapped
 from streampca.storage.places import ZARR_MARKERS, FileEntry, Place, is_url
 
 Info = dict[str, Any]
@@ -36,7 +37,7 @@ _UNMET = ("PreconditionFailed", "NoSuchKey", "NotImplemented")
 _SECONDS_AFTER_CONFLICTS = 0.1, 0.4, 1.6
 _EXPIRED = ("ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired")
 _ATTEMPTS = 3  # by botocore, which s3fs repeats up to five times when a connection breaks
-_LEAST_PART_BYTES, _MOST_PARTS = 8 << 20, 10_000
+_LEAST_PART_BYTES, _MOST_PARTS, _PARTS_IN_FLIGHT = 5 << 20, 10_000, 4
 # These parameters sign a request, as to S3 or Azure, and say nothing of which file it is for.
 _SIGNING = re.compile(
     r"x-(amz|goog)-.*|(aws|google)access(key)?id|expires|policy|key-pair-id"
@@ -50,8 +51,8 @@ _MOST_CONNECTIONS = 128  # where botocore would queue all but ten requests
 
 
 def upload_bytes(size: int) -> int:
-    """Return the memory for uploading a file: two parts in flight, and the client's copies."""
-    return 6 * _part_bytes(size)
+    """Return the memory for uploading a file: the parts in flight, and the client's copies."""
+    return 3 * _PARTS_IN_FLIGHT * _part_bytes(size)
 
 
 def _part_bytes(size: int) -> int:
@@ -145,6 +146,8 @@ class Url:
             prefix = path.rstrip("/") + "/"
             if self.is_s3:
                 found = _list_s3(system, prefix + start)
+            elif self.text.startswith(("http://", "https://")):
+                found = _list_web_folders(system, prefix)
             else:
                 found = system.find(prefix, detail=True).items()
             for name, info in found:
@@ -217,7 +220,7 @@ class Url:
     def upload(self, local: Path) -> None:
         """Upload a local file. In an object store, it appears whole or not at all."""
         part = _part_bytes(local.stat().st_size)
-        limits = {"chunksize": part, "max_concurrency": 2} if self.is_s3 else {}
+        limits = {"chunksize": part, "max_concurrency": _PARTS_IN_FLIGHT} if self.is_s3 else {}
         with self._requesting(writing=True) as (system, path):
             system.put_file(str(local), path, **limits)
 
@@ -327,6 +330,19 @@ def _list_s3(system: Any, prefix: str) -> Iterator[tuple[str, Info]]:
         if not listing.get("IsTruncated"):
             return
         page = {"ContinuationToken": listing["NextContinuationToken"]}
+
+
+def _list_web_folders(system: Any, top: str) -> Iterator[tuple[str, Info]]:
+    """List a web server's folders many at a time, where `find` takes one after another."""
+    folders, seen = [top], {top}
+    while folders:
+        pages, folders = overlapped(system.ls, folders, MOST_IN_FLIGHT), []
+        for info in chain.from_iterable(pages):
+            if info["type"] != "directory":
+                yield info["name"], info
+            elif info["name"].startswith(top) and info["name"] not in seen:
+                seen.add(info["name"])
+                folders.append(info["name"])
 
 
 def _glob_s3(system: Any, pattern: str) -> dict[str, Info]:

@@ -283,8 +283,14 @@ def typed_like(absent: Labels, other: Labels) -> Labels:
     return replace(other, shape=absent.shape, blocks=blocks)
 
 
-def stacked(parts: Sequence[Labels]) -> Labels:
-    """Join the labels of several inputs end to end. Where their types clash they become text."""
+BlocksOfEach = Callable[[Sequence[Labels]], Iterable[Iterable[Array]]]
+
+
+def stacked(parts: Sequence[Labels], reading: BlocksOfEach | None = None) -> Labels:
+    """Join the labels of several inputs end to end. Where their types clash they become text.
+
+    `reading` gives the blocks of each part in turn, and may fetch them ahead.
+    """
     first = parts[0]
     kinds = {part.dtype.kind for part in parts}
     alike = (len(kinds) == 1 or kinds <= set("iuf")) and all(
@@ -297,8 +303,9 @@ def stacked(parts: Sequence[Labels]) -> Labels:
         dtype, alike = TEXT, False  # float64 would round large ids
 
     def blocks() -> Iterator[Array]:
-        for part in parts:
-            for block in part.blocks():
+        all_blocks = reading(parts) if reading else (part.blocks() for part in parts)
+        for part, own in zip(parts, all_blocks, strict=True):
+            for block in own:
                 yield block.astype(dtype, copy=False) if alike else part.as_text(block)
 
     same_type = all(part.arrow_type == first.arrow_type for part in parts)

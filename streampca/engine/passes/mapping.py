@@ -153,6 +153,7 @@ class MapPass(Pass):
     workers_write: bool  # whether workers on other machines can, or must hand their rows back
     output_shapes: Sequence[tuple[int, ...]]  # in which each output stores its rows
     label_bytes: int
+    writes_remotely: bool = False  # so that each chunk is a request
 
     @cached_property
     def tiles(self) -> TileSize:
@@ -218,6 +219,7 @@ class MapPass(Pass):
             shared_bytes=8 * (rows.columns + 4) * (columns + 4) + self.table_bytes,
             outgoing_bytes=outgoing_bytes(rows, segments()),
             groupable=not hands_back_all,
+            writes_remotely=self.writes_remotely,
         )
 
     def task(self, affine: AffineMap, schedule: Schedule) -> MappingTask:

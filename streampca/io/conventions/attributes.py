@@ -34,6 +34,8 @@ def plain_name(key: object) -> str:
 
 def numbers_in(value: Any) -> list[float]:
     """Return an attribute's numbers other than NaN, each as briefly as its own type allows."""
+    if value is None:
+        return []
     try:
         texts = (
             each.decode() if isinstance(each, bytes) else str(each) for each in np.ravel(value)

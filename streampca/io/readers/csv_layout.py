@@ -62,6 +62,9 @@ class TextRow(NamedTuple):
     cells: list[str]
 
 
+_PLAIN_NUMBERS = re.compile(r"(?:-?[0-9]++(?:\.[0-9]++)?(?:[eE][-+]?[0-9]++)?\0)*+")
+
+
 class Cells:
     """The spelling of numbers and of missing values, by which both are told from words."""
 
@@ -106,6 +109,8 @@ class Cells:
     def are_numbers(self, cells: Sequence[str]) -> bool:
         """Tell whether a column is meant as numbers, though some of its cells may not be."""
         distinct = set(cells) - self.missing
+        if not self._swap and _PLAIN_NUMBERS.fullmatch("\0".join([*distinct, ""])):
+            return True
         words = set(filter(self.is_word, distinct))
         in_cells = sum(cell in words for cell in cells), sum(cell in distinct for cell in cells)
         return 2 * len(words) <= len(distinct) or 2 * in_cells[0] <= in_cells[1]

@@ -61,7 +61,11 @@ from streampca.io.sources.memory import array_source
 from streampca.io.sources.source import Axes, Source, reading, stamp_in
 from streampca.io.sources.views import apply_conventions
 from streampca.sizes import SIZES
-from streampca.storage.fetching import fetching, fetching_bytes, requests_in_flight
+from streampca.storage.fetching import (
+    Extent,
+    fetching_joined,
+    joining_bytes,
+)
 from streampca.storage.places import LocalPlace, Place, Watched
 
 _MOST_INDEXED_CHUNKS = 1 << 16
@@ -464,7 +468,7 @@ class Hdf5Source(ChunkedSource):
         """
         decoding = (4 if self.filters is None else 3) * self.stored_chunk_bytes
         caches = _LIBRARY_CACHE_BYTES if self.index is None else _ODD_CHUNK_BYTES
-        fetched = fetching_bytes(self.place, self.chunk_bytes)
+        fetched = joining_bytes(self.place, self.chunk_bytes)
         return decoding + fetched + caches + self.virtual_bytes
 
     def portable(self, start: int, stop: int) -> Source:
@@ -481,11 +485,17 @@ class Hdf5Source(ChunkedSource):
         def dataset() -> h5py.Dataset:
             return exits.enter_context(open_file(self.place))[self.dataset]
 
-        def stored_bytes(corner: Corner, spare: Array | None) -> tuple[int, Any] | None:
+        def indexed(corner: Corner) -> tuple[int, int, int]:
+            assert self.index is not None
+            chunk_row, *rest = grid_position(corner, self.stored_chunks)
+            return self.index[chunk_row - self.index_start, *rest].tolist()  # type: ignore[no-any-return]
+
+        def stored_bytes(corner: Corner) -> tuple[int, Any] | None:
             """Return a chunk's mask of skipped filters and its bytes, or None if that fails."""
             if self.index is not None:
-                chunk_row, *rest = grid_position(corner, self.stored_chunks)
-                offset, size, skipped = self.index[chunk_row - self.index_start, *rest].tolist()
+                offset, size, skipped = indexed(corner)
+                if fetched:
+                    return None if (data := next(fetched)) is None else (skipped, data)
                 return (skipped, read_range(offset, size, None)) if size else None
             identifier = dataset().id
             with suppress(RuntimeError, OSError, ValueError):  # unwritten or damaged: ask h5py
@@ -493,16 +503,20 @@ class Hdf5Source(ChunkedSource):
             return None
 
         def load(corner: Corner, out: Array, spare: Array) -> Array:
-            stored = None if self.filters is None else fetch(corner, None)
+            stored = None if self.filters is None else stored_bytes(corner)
             chunk = None if stored is None else self._decode_here(*stored, corner, out, kernel)
             return self._read_by_h5py(dataset(), corner, out) if chunk is None else chunk
 
-        kernel = new_kernel()
-        in_flight = 1 if self.index is None else requests_in_flight(self.place, self.chunk_bytes)
+        kernel, fetched = new_kernel(), None
         with ExitStack() as exits:
             with reading(self.name):
                 read_range = exits.enter_context(self.place.ranges())
-            fetch = exits.enter_context(fetching(stored_bytes, upcoming, in_flight))
+            if upcoming and self.index is not None and self.place.most_requests > 1:
+                spans = (indexed(corner)[:2] for corner in upcoming)
+                extents = (Extent(self.place, *span) if span[1] else None for span in spans)
+                fetched = exits.enter_context(
+                    fetching_joined(extents, self.place, self.chunk_bytes)
+                )
             yield load
 
     def _decode_here(

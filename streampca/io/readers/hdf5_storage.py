@@ -1,6 +1,7 @@
 """HDF5 files, and how a dataset is stored: filters, external files and virtual sources."""
 
 import errno
+import io
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,15 +25,17 @@ from streampca.storage.places import LocalPlace, Place, Watched
 # HDF5 lets this cache grow to 32 MiB as measured on disk, and several times that in memory.
 _METADATA_CACHE_BYTES = 1 << 18
 _DEEPEST_NESTING = 16
+_FETCHED_WHOLE_BYTES = 1 << 21
 
 
 @contextmanager
 def open_file(place: Place) -> Iterator[h5py.File]:
     with ExitStack() as exits:
         with reading(place):
-            name = (
-                place.path if isinstance(place, LocalPlace) else exits.enter_context(place.open())
-            )
+            name: Any = place.path if isinstance(place, LocalPlace) else None
+            if not name and place.listed and place.listed.size <= _FETCHED_WHOLE_BYTES:
+                name = io.BytesIO(place.read())  # since h5py waits for each read under one lock
+            name = name or exits.enter_context(place.open())
             try:
                 # Reads are aligned to chunks, so a chunk cache would only cost memory.
                 file = exits.enter_context(h5py.File(name, "r", rdcc_nbytes=0))

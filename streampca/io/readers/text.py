@@ -10,6 +10,7 @@ from zipfile import ZipFile
 
 from streampca.errors import InputError, missing_extra
 from streampca.io import formats
+from streampca.storage.fetching import lanes_for
 from streampca.storage.places import Place
 
 try:
@@ -22,12 +23,15 @@ _KINDS_OF_ENCODING = ("latin-1", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-
 
 
 @contextmanager
-def open_text(place: Place, encoding: str) -> Iterator[IO[str]]:
-    """Open a file as text, with any line ending read as a newline. Refuse another format."""
+def open_text(place: Place, encoding: str, read_bytes: int = 0) -> Iterator[IO[str]]:
+    """Open a file as text, with any line ending read as a newline. Refuse another format.
+
+    `read_bytes` of it are sure to be read, and so may be fetched ahead.
+    """
     with decompressed(place) as raw:
         formats.refuse_foreign(place, raw.read(formats.START_BYTES))
     codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
-    with decompressed(place) as raw:
+    with decompressed(place, read_bytes) as raw:
         try:
             yield io.TextIOWrapper(raw, codec)
         except UnicodeError as error:
@@ -35,10 +39,12 @@ def open_text(place: Place, encoding: str) -> Iterator[IO[str]]:
 
 
 @contextmanager
-def decompressed(place: Place) -> Iterator[IO[bytes]]:
+def decompressed(place: Place, read_bytes: int = 0) -> Iterator[IO[bytes]]:
     """Open a file as the bytes that it holds, whether or not they are compressed."""
+    is_remote = read_bytes and place.most_requests > 1
+    opened = place.open_for(lanes_for([[(0, read_bytes)]])) if is_remote else place.open()
     with ExitStack() as exits:
-        raw: Any = exits.enter_context(place.open())
+        raw: Any = exits.enter_context(opened)
         is_archive, _ = raw.read(4) == formats.ZIP_SIGNATURE, raw.seek(0)
         if is_archive:
             archive = exits.enter_context(ZipFile(raw))

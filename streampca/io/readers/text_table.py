@@ -30,7 +30,7 @@ from streampca.io.sources.source import reading
 from streampca.io.spelling import COUNTER
 from streampca.sizes import SIZES
 from streampca.storage.disk import Scratch
-from streampca.storage.fetching import UNPLANNED_BYTES, overlapped
+from streampca.storage.fetching import AHEAD_BYTES, overlapped, with_copies
 from streampca.storage.places import Watched
 
 LONGEST_LINE = 1 << 24
@@ -135,7 +135,9 @@ class TextTable(Table):
         """Parse the whole file into scratch space, and return the rows that are stored there."""
         name, options, place = self.name_of(taken), self._options, self._watched.place
         thread_bytes = _BYTES_A_CHARACTER * self._batch_characters
-        thread_bytes += UNPLANNED_BYTES if place.most_requests > 1 else 0
+        thread_bytes += (
+            with_copies(min(self._watched.size, AHEAD_BYTES)) if place.most_requests > 1 else 0
+        )
         threads = scratch.reserve(name, thread_bytes, self.most_threads)
         names = [self.fields[at].name for at in label_places] + [FLAWS] * options.defers_errors
         spill = arrow.LabelSpill(scratch.new_file(), names, name)
@@ -145,7 +147,7 @@ class TextTable(Table):
         notes: dict[str, Finding] = {}  # the first of each kind
 
         def blocks() -> Iterator[Array]:
-            with reading(self.name), open_text(place, options.encoding) as text:
+            with reading(self.name), open_text(place, options.encoding, self._watched.size) as text:
                 for parsed in overlapped(parse, self._batches(text), threads, queued=2):
                     end.add(parsed)
                     for note in parsed.notes:

@@ -9,11 +9,10 @@ import json
 import math
 import os
 import struct
-import threading
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property, lru_cache, partial
 from typing import Any
 
 import numcodecs
@@ -27,7 +26,15 @@ from streampca.core.arrays import Array, Order
 from streampca.errors import InputError
 from streampca.io.sources.files import ChunkedSource, Corner, Load, chunk_grid, grid_position
 from streampca.io.sources.source import reading
-from streampca.storage.fetching import fetching, fetching_bytes, overlapped, requests_in_flight
+from streampca.storage.fetching import (
+    Extent,
+    fetching,
+    fetching_bytes,
+    fetching_joined,
+    joining_bytes,
+    overlapped,
+    requests_in_flight,
+)
 from streampca.storage.places import FileEntry, Place, Watched, read_range
 
 Metadata = dict[str, Any]
@@ -239,35 +246,45 @@ class ZarrSource(ChunkedSource):
         """
         indexes = (_INDEXES_KEPT + 3) * self.shards.index_bytes if self.shards else 0
         decoding = self.decoder.copies * self.chunk_bytes
-        return fetching_bytes(self.place, self.chunk_bytes) + decoding + indexes
+        fetched = (joining_bytes if self.shards else fetching_bytes)(self.place, self.chunk_bytes)
+        return fetched + decoding + indexes
 
     @contextmanager
     def open_chunks(self, upcoming: Iterable[Corner] | None) -> Iterator[Load]:
-        index_lock = threading.Lock()
         store_is_there = cache(self.place.is_folder)
 
-        @lru_cache(_INDEXES_KEPT)
-        def index_of(key: str) -> Array:
-            assert self.shards
-            return self.shards.read_index(self.place / key)
-
-        def stored_bytes(corner: Corner, spare: Array | None) -> Array | None:
-            """Return a chunk's encoded bytes, or None if it was never written."""
-            position = grid_position(corner, self.stored_chunks)
+        def unless_absent(read: Callable[[], Array]) -> Array | None:
             try:
-                if self.shards is None:
-                    return (self.place / self.keys.spell(position)).read(spare)
-                shard, inside = zip(*map(divmod, position, self.shards.grid), strict=True)
-                key = self.keys.spell(shard)
-                with index_lock:
-                    offset, size = index_of(key)[inside].tolist()
-                if offset == _ABSENT:
-                    return None
-                return (self.place / key).read_range(offset, size, spare)
+                return read()
             except FileNotFoundError:
                 if self.complete or not store_is_there():  # as on a worker that lacks the mount
                     raise
                 return None
+
+        @lru_cache(_INDEXES_KEPT)
+        def shard_at(position: tuple[int, ...]) -> tuple[Place, Array | None]:
+            assert self.shards
+            shard = self.place / self.keys.spell(position)
+            with reading(shard):
+                return shard, unless_absent(partial(self.shards.read_index, shard))
+
+        def extent_of(corner: Corner) -> Extent | None:
+            assert self.shards
+            position = grid_position(corner, self.stored_chunks)
+            outer, inside = zip(*map(divmod, position, self.shards.grid), strict=True)
+            shard, index = shard_at(outer)
+            offset, size = (_ABSENT, 0) if index is None else index[inside].tolist()
+            return None if offset == _ABSENT else Extent(shard, offset, size)
+
+        def stored_bytes(corner: Corner, spare: Array | None) -> Array | None:
+            """Return a chunk's encoded bytes, or None if it was never written."""
+            if self.shards is None:
+                file = self.place / self.keys.spell(grid_position(corner, self.stored_chunks))
+                return unless_absent(partial(file.read, spare))
+            if joined:
+                return next(joined)
+            extent = extent_of(corner)
+            return extent and extent.place.read_range(extent.offset, extent.size, spare)
 
         def load(corner: Corner, out: Array, spare: Array) -> Array:
             data = fetch(corner, spare)
@@ -276,8 +293,12 @@ class ZarrSource(ChunkedSource):
                 return out
             return self.decoder.decode(data, out)
 
-        in_flight = requests_in_flight(self.place, self.chunk_bytes)
-        with fetching(stored_bytes, upcoming, in_flight) as fetch:
+        joined, in_flight = None, requests_in_flight(self.place, self.chunk_bytes)
+        with ExitStack() as exits:
+            if self.shards and upcoming and in_flight > 1:
+                extents, upcoming = map(extent_of, upcoming), None
+                joined = exits.enter_context(fetching_joined(extents, self.place, self.chunk_bytes))
+            fetch = exits.enter_context(fetching(stored_bytes, upcoming, in_flight))
             yield load
 
 
