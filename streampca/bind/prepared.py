@@ -30,6 +30,7 @@ from streampca.core.reductions.regression import Design
 from streampca.core.reductions.survey import Survey
 from streampca.errors import BadValueError, InputError
 from streampca.findings import Finding
+from streampca.io.sources.kept import Keeper
 from streampca.io.sources.row_views import RowInfo, WithRowInfo
 from streampca.io.sources.stack import Stack, Uncounted
 from streampca.io.sources.views import selected
@@ -56,6 +57,7 @@ class PreparedRows:
     gap_fill_digest: str | None = None  # set only if something is filled, for `merge` to compare
     row_notes: Sequence[Finding] = ()  # about conditions, and rows that seem to be repeated
     shard: tuple[int, int] | None = None  # the share of the rows that this run fits
+    keeper: Keeper | None = None  # of decoded rows, from one pass to the next
 
     @property
     def options(self) -> Options:
@@ -241,7 +243,9 @@ def rows_to_fit(inputs: Inputs, scratch: Scratch, *, scored: bool = False) -> Pr
     if not scored and (uncounted := _read_once(inputs)):
         return replace(rows, uncounted=uncounted)
     rows = opened_with(rows, scratch, RowInfoWriter(options, are_scored=scored))
-    return replace(rows, row_notes=[*rows.row_notes, *repeat_notes(rows.inputs)])
+    notes, keeper = [*rows.row_notes, *repeat_notes(rows.inputs)], Keeper()
+    bound = [replace(e, sources=list(map(keeper.around, e.sources))) for e in rows.inputs.bound]
+    return replace(rows, inputs=replace(rows.inputs, bound=bound), row_notes=notes, keeper=keeper)
 
 
 def rows_to_score(inputs: Inputs, model: Model, scratch: Scratch) -> PreparedRows:

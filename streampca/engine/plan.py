@@ -11,6 +11,7 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, ClassVar, Protocol, Self
 
 from streampca import wording
@@ -23,6 +24,7 @@ from streampca.io.sources.stack import Swap
 from streampca.options.table import Options
 from streampca.storage.places import Watched
 from streampca.storage.targets import Target
+from streampca.storage.uncached import LARGE_BYTES
 
 _TASK_COST_SECONDS = 0.01  # to the client and the scheduler, with its merge, on a busy machine
 _LEAST_TASK_SECONDS = 2.0
@@ -101,10 +103,14 @@ class Demand:
     groupable: bool = True  # whether a task of several segments has no larger a result
     writes_remotely: bool = False
 
-    @property
+    @cached_property
     def waits(self) -> bool:
         """Whether its tasks spend much of their time waiting for storage."""
-        return self.writes_remotely or any(source.is_remote for source in self.sources)
+        if self.writes_remotely or any(source.is_remote for source in self.sources):
+            return True
+        files = list({id(each): each for s in self.sources for each in s.watched}.values())
+        is_large = sum(each.size for each in files) >= LARGE_BYTES
+        return is_large and any(map(Watched.is_uncached, (files[len(files) // 2], files[-1])))
 
     def buffer_bytes(self, block_rows: int) -> int:
         """Return the size of the buffer that a worker reads its blocks into."""
@@ -351,6 +357,11 @@ class Plan:
     def peak_bytes(self) -> int:
         passes = (each.memory.total() for each in self.passes.values())
         return max(self.solve_memory.total(), self.earlier_peak_bytes, *passes)
+
+    def holding(self, more: Mapping[str, int]) -> "Plan":
+        """Return the plan for a job that holds `more` as well, from start to end."""
+        passes = {k: replace(v, memory=v.memory + Memory(more)) for k, v in self.passes.items()}
+        return replace(self, passes=passes, solve_memory=self.solve_memory + Memory(more))
 
     def notes(self) -> list[Finding]:
         """Return a warning if the budget is so tight that it slows the job down."""

@@ -90,6 +90,11 @@ class Runner:
             cause, remedy = budget.cause_of(plan.peak_bytes, blame)
             cause = cause or _largest_chunks(demands.values())
             raise budget.refusal(rows.own.name, plan.peak_bytes, cause, remedy)
+        if rows.keeper:  # it gets only memory that no pass could use, and leaves some of that
+            is_of_use = len(demands) > 1 and not (distributed or rows.shard)
+            spare = (budget.limit_bytes - plan.peak_bytes) // 2
+            if kept := rows.keeper.allow(spare if is_of_use else 0):
+                plan = plan.holding({"decoded rows": kept})
         self.planned = replace(plan, earlier_peak_bytes=self.peak_bytes)
         self.peak_bytes = self.planned.peak_bytes
         return self.planned

@@ -14,9 +14,10 @@ import struct
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path, PurePath
 from typing import IO, Any, ClassVar, NamedTuple
 from urllib.parse import unquote
@@ -28,6 +29,7 @@ from streampca.core.arrays import Array
 from streampca.credentials import redacted_url
 from streampca.findings import Finding
 from streampca.storage.fetching import Lane
+from streampca.storage.uncached import is_uncached
 from streampca.stored import files_fingerprint
 
 ZARR_MARKERS = ("zarr.json", ".zgroup", ".zarray")  # any of which makes a folder a store
@@ -314,6 +316,15 @@ class Watched:
         if not self.place.is_folder():
             return self
         return Watched.of(self.place / next(self.place.walk()).key)
+
+    def is_uncached(self) -> bool:
+        """Tell whether it is local, and a sample of its bytes is not in the page cache."""
+        if not isinstance(place := self.place, LocalPlace):
+            return False
+        with suppress(OSError):
+            for entry in (e for e in islice(place.walk(), _MOST_FILES) if e.size > _WINDOW_BYTES):
+                return is_uncached((place / entry.key).path, entry.size // 2, entry.size)
+        return False
 
     def is_gone(self) -> bool:
         try:

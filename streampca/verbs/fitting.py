@@ -14,7 +14,7 @@ from streampca.fitting.fit import Eigenproblem, Fit, check_fittable
 from streampca.io.writers.model_file import holds_model
 from streampca.options.readers import PathLike
 from streampca.options.table import Options
-from streampca.scoring.destination import Destination
+from streampca.scoring.destination import STEM, Destination
 from streampca.scoring.scorer import Scorer
 from streampca.storage.places import Place
 from streampca.storage.targets import Target
@@ -32,7 +32,8 @@ from streampca.verbs.job import (
 def fit(data: Any, output: PathLike | None, options: Options, caller: Caller) -> Outcome | DryRun:
     """Fit a model to `data`, and save it if there is an `output`."""
     outputs = Outputs(options, model_target=model_target_named(output))
-    inputs = bind(find_inputs(data), Spec(options))
+    outputs.check_before_describing(items := find_inputs(data))
+    inputs = bind(items, Spec(options))
     check_fittable(inputs)
     with Workspace(outputs, caller) as workspace:
         workspace.claim(inputs)
@@ -63,6 +64,10 @@ def reduce(
     destination = Destination.named(output, options)
     model_target = model_target_named(model_output)
     items = _without_model(find_inputs(data), model_target or destination.model_target())
+    if STEM not in destination.target.name:  # or the inputs decide what the outputs are
+        Outputs(
+            options, destination, model_target or destination.model_target()
+        ).check_before_describing(items)
     inputs = bind(items, Spec(options))
     destination = destination.for_inputs(inputs.items)
     model_target = model_target or destination.model_target()

@@ -41,6 +41,7 @@ from streampca.storage.targets import Target, check_apart, claim, target_named
 from streampca.stored import fingerprint, nested_digest
 from streampca.version import SIZES_REVISION, __version__
 
+_FEW_INPUTS = 20
 _NO_MODELS = (".csv", ".tsv", ".txt", ".xlsx", ".parquet", ".json", ".npy", ".npz", ".zarr", ".pkl")
 
 
@@ -65,6 +66,19 @@ class Outputs:
         report = [target_named(self.options.report)] if self.options.report else []
         read = {*inputs, *filter(None, [self.model_address])}
         check_apart([*each, *self.targets, *report], read)
+
+    def check_before_describing(self, items: Sequence[object]) -> None:
+        """Give the refusals of `Workspace.claim` at once, if describing the inputs takes long."""
+        if len(items) > _FEW_INPUTS and not any(each.work_folder.exists() for each in self.targets):
+            self.check_usable(items)
+            self.check_replaceable(State())
+
+    def check_usable(self, items: Sequence[object]) -> None:
+        """Refuse outputs that cannot be written, or that would change one of these inputs."""
+        for target in self.targets:
+            target.check_writable()
+        places = (each for each in items if isinstance(each, Place))
+        self.check_apart_from({each.dataset or each.address for each in places})
 
     def check_replaceable(
         self, state: State, rows: int | None = None, model_is_ours: bool = False
@@ -162,10 +176,7 @@ class Workspace(ExitStack):
     def claim(self, inputs: Inputs) -> None:
         """Check the outputs and lock them against other runs, before anything slow is done."""
         outputs, options, shared = self._outputs, self._options, self._options.shared_scratch
-        for target in outputs.targets:
-            target.check_writable()
-        places = (each for each in inputs.items if isinstance(each, Place))
-        outputs.check_apart_from({each.dataset or each.address for each in places})
+        outputs.check_usable(inputs.items)
         if options.dry_run:
             may_resume = any(target.work_folder.exists() for target in outputs.targets)
         else:

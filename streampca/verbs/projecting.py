@@ -50,6 +50,7 @@ def project(
     if not chosen.items:
         caller.observer.note(finding("shard.idle"))
         return None
+    Outputs(options, destination, model_address=model_address).check_before_describing(chosen.items)
     inputs = replace(bind(chosen, spec), may_be_empty=bool(options.shard))
     outputs = Outputs(
         options, destination.without_empty(chosen.items, inputs.items), model_address=model_address

@@ -225,9 +225,11 @@ def _admit(
     """
     is_closer = values > closeness[:, -1]
     is_closer[selves] = False
-    queries, positions = np.divmod(np.flatnonzero(is_closer.T), len(values))
+    positions, queries = np.divmod(np.flatnonzero(is_closer), is_closer.shape[1])
     if not positions.size:
         return
+    order = queries.argsort(kind="stable")
+    positions, queries = positions[order], queries[order]
     starts = np.flatnonzero(np.diff(queries, prepend=-1))
     changed, counts = queries[starts], np.diff(starts, append=len(queries))
     at = np.arange(len(starts)).repeat(counts), np.arange(len(queries)) - starts.repeat(counts)

@@ -7,7 +7,7 @@ from typing import Annotated
 import numpy as np
 
 from streampca.core.arrays import Array, Floats, Tile, is_sparse, with_values, zeros
-from streampca.core.kernels.kernel import PanelMap
+from streampca.core.kernels.kernel import PanelMap, tiles
 from streampca.core.prepare.row_steps import Log1p, stored_values
 from streampca.core.reductions.reduction import (
     Footprint,
@@ -17,11 +17,17 @@ from streampca.core.reductions.reduction import (
     pool_tallies,
     tally_of,
 )
-from streampca.core.reductions.survey import Survey, SurveyReduction, survey_tile, survey_tile_bytes
+from streampca.core.reductions.survey import (
+    Survey,
+    SurveyReduction,
+    sums_by_group,
+    survey_tile_bytes,
+)
 from streampca.errors import BadValueError
 from streampca.options.table import Missing
 from streampca.stored import StoredAs
 
+_MEANS_AT_ONCE = 1 << 16
 _BINS = 20
 _TIE = 1e-9  # normalised dispersions this close differ only by the order of their sums
 
@@ -165,10 +171,10 @@ class BatchReduction(Reduction[BatchSurvey]):
     def reducer(self, panel_map: PanelMap) -> Callable[[Iterable[Tile]], BatchSurvey]:
         scratch = zeros((self.tiles.dense_values() if self.tiles.dense else 0,))
 
-        def survey(tiles: Iterable[Tile]) -> BatchSurvey:
+        def survey(given: Iterable[Tile]) -> BatchSurvey:
             tally = Tally.blank(self.tiles.columns, self.missing)
             sums = zeros((len(self.batches), 3, self.tiles.columns))
-            for tile in tiles:
+            for tile in given:
                 own, _ = tally_of(
                     tile.values, MissingValues(tile.values), self.missing, tile.weights
                 )
@@ -183,8 +189,9 @@ class BatchReduction(Reduction[BatchSurvey]):
 
     @staticmethod
     def merge(first: BatchSurvey, second: BatchSurvey) -> BatchSurvey:
-        for into, other in zip(second.sums, first.sums, strict=True):
-            _pool_batch(into, *other)
+        for some in tiles(0, len(first.sums), _batches_at_once(first.sums)):
+            if first.sums[some, 0].any():
+                _pool_batches(second.sums[some], *first.sums[some].transpose(1, 0, 2))
         return replace(second, **vars(pool_tallies(first, second)[0]))
 
     @property
@@ -195,24 +202,39 @@ class BatchReduction(Reduction[BatchSurvey]):
     def footprint(self) -> Footprint:
         tiles = self.tiles
         copied = 8 * (tiles.dense_values() if tiles.dense else 0) + 12 * (tiles.sparse_values or 0)
-        working = {"tiles": survey_tile_bytes(tiles, "mean") + copied + 64 * tiles.columns}
+        at_once = min(max(_MEANS_AT_ONCE // tiles.columns, 1), len(self.batches))
+        surveying = survey_tile_bytes(tiles, "mean", max(at_once, 1)) + 2 * copied
+        working = {"tiles": surveying + 96 * max(at_once, 1) * tiles.columns}
         return Footprint((24 * len(self.batches) + 8) * tiles.columns, working)
+
+    @property
+    def least_segment_rows(self) -> int:
+        return 16 * len(self.batches)
+
+
+def _batches_at_once(sums: Floats) -> int:
+    return max(_MEANS_AT_ONCE // int(sums.shape[2]), 1)
 
 
 def _add_by_batch(sums: Floats, tile: Tile, scratch: Floats) -> None:
     assert tile.row_info is not None
-    batches = tile.row_info["batch"]
-    for batch in np.unique(batches):
-        rows = np.flatnonzero(batches == batch)
+    met, groups = np.unique(tile.row_info["batch"], return_inverse=True)
+    for some in tiles(0, len(met), _batches_at_once(sums)):
+        rows = np.flatnonzero((some.start <= groups) & (groups < some.stop))
         weights = None if tile.weights is None else tile.weights[rows]
         try:
-            own, _ = survey_tile(tile.values[rows], "mean", scratch, weights)
+            found = sums_by_group(tile.values[rows], scratch, weights, groups[rows] - some.start)
         except BadValueError as error:
             raise error.among(rows) from None
-        _pool_batch(sums[batch], own.present[0], own.shift, own.squares)
+        pooled = sums[met[some]]
+        _pool_batches(pooled, *found)
+        sums[met[some]] = pooled
 
 
 @np.errstate(all="ignore")
-def _pool_batch(into: Floats, weight: Floats, mean: Floats, squares: Floats) -> None:
-    share, step = np.where(weight > 0, weight / (into[0] + weight), 0), mean - into[1]
-    into += weight, step * share, squares + step**2 * into[0] * share
+def _pool_batches(into: Floats, weight: Floats, mean: Floats, squares: Floats) -> None:
+    had = into[:, 0]
+    share, step = np.where(weight > 0, weight / (had + weight), 0), mean - into[:, 1]
+    into[:, 2] += squares + step**2 * had * share
+    into[:, 1] += step * share
+    had += weight

@@ -188,6 +188,7 @@ def survey_tile(
     if is_sparse(block):
         centred = block.data.copy()
         present, shifts, remainders, squares = _sparse_sums(block, centred, by, has_missing)
+        squares = squares.sum(axis=0)
     else:
         centred = carve(scratch, block.shape, np.float64)
         present, shifts, remainders, squares = _dense_sums(block, centred, by, has_missing)
@@ -195,6 +196,24 @@ def survey_tile(
         raise worst_value(MissingValues(block).filled()).among(kept)
     means: dict[str, Any] = {"present": present, "shifts": shifts, "remainders": remainders}
     return Survey(**vars(tally), **means, squares=squares), centred
+
+
+@np.errstate(all="ignore")
+def sums_by_group(
+    block: Block, scratch: Floats, weights: Floats | None, groups: Array
+) -> tuple[Floats, Floats, Floats]:
+    """Return each group's weight, mean and squares about that, of the values that are present."""
+    by = _Grouping(np.ones(block.shape[0]) if weights is None else weights, groups)
+    has_missing = bool(MissingValues(block).counts.any())
+    if is_sparse(block):
+        present, shifts, _, squares = _sparse_sums(block, block.data.copy(), by, has_missing)
+    else:
+        centred = carve(scratch, block.shape, np.float64)
+        present, shifts, _, _ = _dense_sums(block, centred, by, has_missing)
+        squares = by.sums(np.square(centred, out=centred))
+    if not np.isfinite(squares).all():
+        raise worst_value(MissingValues(block).filled())
+    return present, shifts, squares
 
 
 class _Grouping:
@@ -256,7 +275,7 @@ def _dense_sums(block: Array, tile: Floats, by: _Grouping, has_missing: bool) ->
 def _sparse_sums(block: Block, values: Floats, by: _Grouping, has_missing: bool) -> _Sums:
     """Return the sums of a sparse block, and centre its stored `values` in place.
 
-    The zeros are counted by their weight, so nothing cancels.
+    The zeros are counted by their weight, so nothing cancels. Each group has its own squares.
     """
     shape = by.count, block.shape[1]
     cells = block.indices
@@ -280,9 +299,9 @@ def _sparse_sums(block: Block, values: Floats, by: _Grouping, has_missing: bool)
     rest = sums(values) / np.where(present > 0, present, 1)
     values -= rest.take(cells)
     values[gaps] = 0
-    squares = (sums(values**2) + unstored * rest**2).sum(axis=0)
-    if (tiny := (squares < UNDERFLOW_LIMIT) & stored.any(axis=0)).any():
-        squares[tiny & sums(np.abs(values)).any(axis=0)] += UNDERFLOW_SENTINEL
+    squares = sums(values**2) + unstored * rest**2
+    if (tiny := (squares.sum(axis=0) < UNDERFLOW_LIMIT) & stored.any(axis=0)).any():
+        squares[0, tiny & sums(np.abs(values)).any(axis=0)] += UNDERFLOW_SENTINEL
     return present, *two_sum(pivot, rest), squares
 
 

@@ -446,6 +446,10 @@ class Hdf5Source(ChunkedSource):
     index: Array | None = None  # from `_chunk_index`
     index_start: int = 0  # the row of chunks at which `index` starts
 
+    @property
+    def is_costly(self) -> bool:
+        return self.filters != () or self.is_remote
+
     def needing(self, columns: Array) -> Source:
         ungrouped = ChunkedSource.needing(self._ungrouped(self.axes.others), columns)
         needed = ungrouped.needed if isinstance(ungrouped, ChunkedSource) else None

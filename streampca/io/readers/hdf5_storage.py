@@ -34,7 +34,9 @@ def open_file(place: Place) -> Iterator[h5py.File]:
         with reading(place):
             name: Any = place.path if isinstance(place, LocalPlace) else None
             if not name and place.listed and place.listed.size <= _FETCHED_WHOLE_BYTES:
-                name = io.BytesIO(place.read())  # since h5py waits for each read under one lock
+                name = io.BytesIO(
+                    place.read().data
+                )  # since h5py waits for each read under one lock
             name = name or exits.enter_context(place.open())
             try:
                 # Reads are aligned to chunks, so a chunk cache would only cost memory.

@@ -235,7 +235,7 @@ class RowGroupSource(Source):
     spans: tuple[Span, ...] = ()  # to fetch whole, without waiting for the footer to tell more
     most_fetched: int = 0
 
-    import_bytes = 60_000_000
+    import_bytes, is_costly = 60_000_000, True
 
     @property
     def fetched_bytes(self) -> int:

@@ -46,6 +46,7 @@ _V3_CODECS: dict[str, Metadata] = {
     "blosc": {"id": "blosc"},
     "crc32c": {"id": "crc32c", "location": "end"},
 }
+_CHECKSUM = _V3_CODECS["crc32c"]
 _ABSENT = 2**64 - 1
 _INDEXES_KEPT = 4
 _SENTINEL = np.frombuffer(bytes.fromhex("5d9bf1c2a7e03846"), np.uint8)
@@ -228,6 +229,10 @@ class ZarrSource(ChunkedSource):
     decoder: Decoder
     fill: Any
     complete: bool  # whether every chunk was there when the array was opened
+
+    @property
+    def is_costly(self) -> bool:
+        return self.is_remote or getattr(self.decoder, "configs", None) not in ((), (_CHECKSUM,))
 
     @property
     def spare_bytes(self) -> int:

@@ -30,7 +30,8 @@ from streampca.io.sources.source import (
     shape_of,
 )
 from streampca.storage.fetching import REQUEST_BYTES, fetching, fetching_bytes, requests_in_flight
-from streampca.storage.places import Place
+from streampca.storage.places import LocalPlace, Place
+from streampca.storage.uncached import LARGE_BYTES, SLACK_BYTES, direct_reader
 
 _LEAST_RUN_BYTES = 1 << 14  # column-major data takes one read a column, so make each worthwhile
 
@@ -55,6 +56,10 @@ class FlatSource(Source):
 
     is_plain = True
 
+    @property
+    def is_costly(self) -> bool:
+        return self.place.most_requests > 1
+
     def band_rows(self, tile_rows: int) -> int:
         if self.order == "C":
             return tile_rows
@@ -65,7 +70,8 @@ class FlatSource(Source):
         return self.shape[1] if self.order == "C" and self.place.copies else 1
 
     def buffer_bytes(self, rows: int, columns: int | None = None) -> int:
-        return super().buffer_bytes(rows, None if self._reads_whole_rows else columns)
+        slack = SLACK_BYTES if self._may_go_direct else 0
+        return super().buffer_bytes(rows, None if self._reads_whole_rows else columns) + slack
 
     def library_bytes(self, rows: int) -> int:
         return fetching_bytes(self.place, self._run_bytes(rows))
@@ -77,8 +83,11 @@ class FlatSource(Source):
 
         def read(rows: slice, columns: slice, buffer: Array) -> Array:
             filled, whole = 0, fetched(columns)
+            runs = list(self._runs(rows, whole))
+            if direct and len(runs) == 1 and (data := direct.read(*runs[0], buffer)) is not None:
+                buffer, runs = data, []
             with reading(self.name):
-                for offset, size in self._runs(rows, whole):
+                for offset, size in runs:
                     data = fetch((offset, size), buffer[filled:])
                     if self.place.copies:  # or it went straight into the buffer
                         buffer[filled : filled + size] = data
@@ -93,11 +102,18 @@ class FlatSource(Source):
         with ExitStack() as exits:
             with reading(self.name):
                 read_range = exits.enter_context(self.place.ranges())
+            direct = None
+            if self._may_go_direct and isinstance(self.place, LocalPlace):
+                direct = exits.enter_context(direct_reader(self.place.path))
             ahead = runs if blocks else None
             fetch = exits.enter_context(
                 fetching(lambda run, into: read_range(*run, into), ahead, in_flight)
             )
             yield read
+
+    @property
+    def _may_go_direct(self) -> bool:
+        return math.prod(self.shape) * self.dtype.itemsize >= LARGE_BYTES and self.order == "C"
 
     @property
     def _reads_whole_rows(self) -> bool:

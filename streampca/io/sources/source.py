@@ -76,6 +76,11 @@ class Source(ABC):
         return any(each.place.most_requests > 1 for each in self.watched)
 
     @property
+    def is_costly(self) -> bool:
+        """Whether reading it takes far longer than copying its values would."""
+        return False
+
+    @property
     def fetched_bytes(self) -> int:
         """The most that it fetches ahead once it is open, if it `is_remote`."""
         return sum(each.size for each in self.watched)
