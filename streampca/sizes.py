@@ -20,6 +20,7 @@ class Sizes:
     shortest_search_segment: int = 1 << 16  # since each starts with no neighbours to beat
     sparse_chunks_a_band: int = 4  # a chunk that straddles two bands is decoded twice
     least_parquet_band_values: int = 1 << 24
+    small_parquet_bytes: int = 1 << 21  # of a file that is read whole, and never in bands
     least_sparse_segment_tiles: int = 16  # since sparse rows are quicker to sum
 
     # These choose a method.
@@ -29,6 +30,7 @@ class Sizes:
     most_varimax_iterations: int = 2000
     narrowest_blas_integers: int = 128  # so few rows at a time cost too much on narrower data
     most_median_bins: int = 1 << 17
+    large_file_bytes: int = 1 << 27  # below which a file is always read through the page cache
     most_label_hashes: int = 1 << 17  # kept to find repeated rows
 
     # These bound what is held at once.

@@ -22,9 +22,9 @@ from streampca.findings import Finding, finding
 from streampca.io.sources.source import Source
 from streampca.io.sources.stack import Swap
 from streampca.options.table import Options
+from streampca.sizes import SIZES
 from streampca.storage.places import Watched
 from streampca.storage.targets import Target
-from streampca.storage.uncached import LARGE_BYTES
 
 _TASK_COST_SECONDS = 0.01  # to the client and the scheduler, with its merge, on a busy machine
 _LEAST_TASK_SECONDS = 2.0
@@ -109,7 +109,7 @@ class Demand:
         if self.writes_remotely or any(source.is_remote for source in self.sources):
             return True
         files = list({id(each): each for s in self.sources for each in s.watched}.values())
-        is_large = sum(each.size for each in files) >= LARGE_BYTES
+        is_large = sum(each.size for each in files) >= SIZES.large_file_bytes
         return is_large and any(map(Watched.is_uncached, (files[len(files) // 2], files[-1])))
 
     def buffer_bytes(self, block_rows: int) -> int:

@@ -20,7 +20,6 @@ from streampca.core.arrays import Array
 _BLOCK = 4096  # to which a direct read's offset, length and memory must all be aligned
 SLACK_BYTES = 3 * _BLOCK  # that a buffer needs for that
 
-LARGE_BYTES = 1 << 27  # below which a file is always read through the cache
 _LEAST_DIRECT_BYTES = 1 << 20
 _SLOW_BYTES_A_SECOND, _SLOW_READS = 3e8, 8  # so many more slow than quick reads mark a disk
 

@@ -198,3 +198,12 @@ def test_durations_are_refused_until_they_have_a_unit(options):
     for each in (data, table, "table.parquet"):
         with pytest.raises(InputError, match="step holds durations"):
             streampca.fit(each, **options)
+
+
+@pytest.mark.parametrize("verb", [streampca.fit, streampca.reduce])
+def test_an_output_in_the_way_is_refused_before_many_inputs_are_opened(verb):
+    for day in range(30):
+        Path(f"day-{day}.h5").write_text("damaged")
+    Path("out.h5").write_text("mine")
+    with pytest.raises(InputError, match=r"out\.h5 already exists"):
+        verb("day-*.h5", "out.h5", n_components=2)

@@ -8,8 +8,9 @@ import pytest
 
 import streampca
 from streampca import InputError
+from streampca.estimator import solving
 from streampca.verbs import in_memory
-from tests.helpers import assert_close, noting, sample
+from tests.helpers import assert_close, assert_exact, bits, noting, sample
 
 DATA = sample(300, 9, offset=1e3)
 
@@ -69,3 +70,30 @@ def test_bad_rows_are_still_refused_and_gaps_still_filled():
 def test_a_rotation_of_any_type(each_kernel):
     model, swap = streampca.fit(DATA, n_components=2), np.array([[0, 1], [1, 0]])
     assert_close(replace(model, rotation=swap).transform(DATA), model.transform(DATA) @ swap)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"n_components": 3, "whiten": True}, {"n_components": 0.9}]
+)
+@pytest.mark.parametrize("rows", [DATA, DATA.astype("f4"), DATA.T.copy().T, DATA[:12], DATA[::-2]])
+def test_a_small_fit_binds_nothing_and_gives_the_same_model(
+    options, rows, monkeypatch, each_kernel
+):
+    with monkeypatch.context() as patch:
+        patch.delattr(solving, "_by_verb")
+        short = streampca.PCA(**options).fit(rows)
+    monkeypatch.setattr(solving, "fitted_directly", lambda *_: None)
+    long = streampca.PCA(**options).fit(rows)
+    assert_exact(short.model_, rows)
+    assert (bits(short.model_), short.model_.id) == (bits(long.model_), long.model_.id)
+    assert np.array_equal(short.transform(rows), long.transform(rows))
+
+
+@pytest.mark.parametrize(("bad", "word"), [(np.nan, "NaN"), (np.inf, "inf")])
+def test_the_short_ways_refuse_what_is_not_finite(bad, word):
+    spoilt, fitted = DATA.copy(), streampca.PCA(2).fit(DATA)
+    spoilt[200, 4] = bad
+    fitted.transform(DATA)
+    for call in (fitted.transform, streampca.PCA(2).fit, streampca.PCA(2).partial_fit):
+        with pytest.raises(ValueError, match=word):
+            call(spoilt)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from streampca.core.kernels import _native
 from streampca.core.kernels.blas import BlasKernel
 from streampca.core.kernels.compiled import CompiledKernel
-from streampca.core.kernels.kernel import Affine, Lengths
+from streampca.core.kernels.kernel import Affine, Centring, Lengths
 
 EPS, EPS32 = np.finfo("f8").eps, float(np.finfo("f4").eps)
 TYPES = ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8", "g"]
@@ -224,6 +224,60 @@ def test_sparse_products(rows, columns, density, seed):
         assert_within(gram, np.triu(values.T @ values), error * np.triu(sizes.T @ sizes))
         assert_within(sums, values.sum(axis=0), error * sizes.sum(axis=0))
         assert_within(product, values @ matrix, error * (sizes @ matrix))
+
+
+@given(SHAPES, st.sampled_from(EDGES), st.sampled_from(TYPES), st.sampled_from(LAYOUTS), SEEDS)
+def test_a_transposed_product_of_any_shape_type_and_layout(shape, count, dtype, layout, seed):
+    random = np.random.default_rng(seed)
+    values, matrix = drawn(random, shape, dtype), random.standard_normal((shape[0], count))
+    shift = random.standard_normal(shape[1]) if seed % 2 else None
+    before = random.standard_normal((shape[1], count))
+
+    def work(kernel):
+        kernel.add_transposed_product(laid_out(values, layout), matrix, out := before.copy(), shift)
+        return [out]
+
+    rows = (values.astype("f8") - (0 if shift is None else shift)).astype("g")
+    bound = EPS * (4 + np.sqrt(shape[0])) * (np.abs(rows.T) @ np.abs(matrix) + np.abs(before))
+    for (out,) in by_each(work):
+        assert_within(out, before + rows.T @ matrix, bound)
+
+
+@given(st.sampled_from([1, 9, 300]), st.sampled_from([1, 65]), st.sampled_from(EDGES), SEEDS)
+def test_sparse_rows_times_any_number_of_vectors(rows, columns, count, seed):
+    random = np.random.default_rng(seed)
+    values = (random.random((rows, columns)) < 0.2) * random.standard_normal((rows, columns))
+    right, left = random.random((columns, count)), random.random((rows, count))
+    block = scipy.sparse.csr_array(values)
+
+    def work(kernel):
+        kernel.add_transposed_product(block, left, out := np.ones((columns, count)))
+        return kernel.times(block, right), out
+
+    error, sizes = EPS * (4 + np.sqrt(max(rows, columns))), np.abs(values)
+    for product, transposed in by_each(work):
+        assert_within(product, values @ right, error * (sizes @ right))
+        assert_within(transposed, 1 + values.T @ left, error * (1 + sizes.T @ left))
+
+
+@given(SHAPES, st.sampled_from([1, 5]), st.sampled_from(TYPES), st.sampled_from(LAYOUTS), SEEDS)
+def test_the_means_of_groups_come_off_rows_of_any_type(shape, count, dtype, layout, seed):
+    random = np.random.default_rng(seed)
+    values, means = drawn(random, shape, dtype), random.standard_normal((count, shape[1]))
+    groups, weights = random.integers(count, size=shape[0]), random.random(shape[0])
+    gaps = random.random(shape) < 0.2 if seed % 2 else None
+    by = Centring(means, groups if count > 1 else None, weights, gaps)
+
+    def work(kernel):
+        return (out := np.empty(shape)), *kernel.subtract_means(laid_out(values, layout), by, out)
+
+    left = np.where(False if gaps is None else gaps, 0, values.astype("f8") - means[groups])
+    members = (groups == np.arange(count)[:, None]) * weights.astype("g")
+    error, squared = EPS * (4 + np.sqrt(shape[0])), weights @ left.astype("g") ** 2
+    for out, sums, squares in by_each(work):
+        assert np.array_equal(out, left)
+        assert_within(sums, members @ left, error * (members @ np.abs(left)))
+        assert_within(squares, squared, error * squared)
 
 
 @given(st.sampled_from([1, 2, 3, 4, 8, 16]), st.integers(1, 300), SEEDS)

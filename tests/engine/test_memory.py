@@ -60,7 +60,9 @@ QUICK_JOBS = ("large zstd chunks", "large lzf chunks")
 )
 def test_the_peak_is_within_the_plan_and_the_plan_is_not_idle(job):
     line = f"reduce {JOBS[job]()} -k 20 -o scores.zarr --workers 3"
-    for peak, predicted in (at_the_least_budget(line), measured(line)):
+    _, ample = measured(line)  # which may keep decoded rows, and still allows for decoding them
+    just_enough = f"{line} --memory {ample // 10**6 + 3}MB"
+    for peak, predicted in (at_the_least_budget(line), measured(just_enough)):
         assert peak > 0.5 * predicted
 
 

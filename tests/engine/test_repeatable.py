@@ -93,17 +93,22 @@ def test_the_callers_blas_threads_neither_matter_nor_change():
         assert threadpool_info() == before
 
 
-@pytest.mark.parametrize("tight", [False, True])
-def test_chunks_are_decoded_as_often_as_the_plan_says(monkeypatch, tight):
-    path = write_hdf5("data.h5", sample(60_000, 200, dtype="f4"), chunks=(30_000, 1), shuffle=True)
+@pytest.mark.parametrize("budget", ["tight", "enough", "room to keep the rows"])
+def test_chunks_are_decoded_as_often_as_the_plan_says(monkeypatch, budget):
+    rows = sample(60_000, 200, dtype="f4")
+    path = write_hdf5("data.h5", rows, chunks=(30_000, 1), shuffle=True)
     options = {"n_components": 2}
-    if tight:
+    if tight := budget == "tight":
         options["memory"] = least_memory(path, "scores.npy", **options)
+    if budget == "enough":
+        plan = streampca.reduce(path, "scores.npy", dry_run=True, **options)
+        options["memory"] = plan["predicted_peak_memory_bytes"]
     plan = streampca.reduce(path, "scores.npy", dry_run=True, **options)
     planned = [stage["decodes_per_chunk"] for stage in plan["passes"]]
     assert (min(planned) > 1) == tight
 
     decoded, real = [], Hdf5Source._decode_here
     monkeypatch.setattr(Hdf5Source, "_decode_here", lambda *each: decoded.append(1) or real(*each))
-    streampca.reduce(path, "scores.npy", **options)
-    assert len(decoded) == 400 * sum(planned)
+    model = streampca.reduce(path, "scores.npy", **options)
+    assert len(decoded) == 400 * (1 if budget == "room to keep the rows" else sum(planned))
+    assert_close(np.load("scores.npy"), model.transform(rows), atol=1e-4)

@@ -34,6 +34,7 @@ WRITERS = {
 @pytest.fixture
 def tasks(monkeypatch, small_tiles):
     monkeypatch.setattr(SIZES, "least_parquet_band_values", 10_000)
+    monkeypatch.setattr(SIZES, "small_parquet_bytes", 0)
     made, real = [], summing.Subtree
     monkeypatch.setattr(summing, "Subtree", lambda *its: made.append(its) or real(*its))
     return made

@@ -13,6 +13,7 @@ import pytest
 
 import streampca
 from streampca import InputError
+from streampca.io.readers.csv import CsvTable
 from streampca.sizes import SIZES
 from tests.helpers import assert_close, assert_exact, doubting, noting, sample
 
@@ -353,3 +354,20 @@ def test_a_line_number_counts_the_lines_inside_cells():
     text = with_notes({3: '"one\ntwo"'}).replace(LINES[30], "1,x,3")
     with pytest.raises(InputError, match="line 32, column 'b' holds 'x'"):
         fitted(text, exclude="note")
+
+
+SPELLINGS = ["1", "-0", "+2.5", ".5", "5.", "1e3", " 7", "7 ", '"8"', "", "NA", "nan", "NaN", "inf"]
+SPELLINGS += ["-Infinity", "0x10", "1_0", "1e999", "1d3", "true", "4e-400", "nan(1)", '""', " "]
+
+
+@pytest.mark.parametrize("cell", SPELLINGS)
+def test_arrow_s_typed_parser_agrees_with_the_careful_one(cell, monkeypatch):
+    def outcome():
+        try:
+            return fitted(with_cell(cell), missing="mean").id
+        except InputError as error:
+            return str(error)
+
+    quick = outcome()
+    monkeypatch.setattr(CsvTable, "_parse_regular", lambda *_: None)
+    assert quick == outcome()

@@ -39,6 +39,7 @@ from tests.servers import HOST, DaskProcesses, Relay, free_port, running, wait_u
 pytestmark = [pytest.mark.xdist_group("s3"), pytest.mark.usefixtures("short_segments")]
 
 DATA = sample(30_000, 12, offset=10, dtype="f4")
+LONG = sample(100_000, 12, dtype="f4")  # so that its chunks are too far apart for one request
 
 
 def files_in(folder):
@@ -60,7 +61,7 @@ def in_a_group():
 INPUTS = {
     "zarr": lambda: write_zarr("data.zarr", DATA, chunks=(2000, 6)),
     "zarr shards": lambda: write_zarr("data.zarr", DATA, chunks=(2000, 6), shards=(16_000, 12)),
-    "hdf5 gzip": lambda: write_hdf5("data.h5", DATA, chunks=(5000, 2), compression="gzip"),
+    "hdf5 gzip": lambda: write_hdf5("data.h5", LONG, chunks=(50_000, 2), compression="gzip"),
     "hdf5 contiguous": lambda: write_hdf5("data.h5", DATA),
     "npy": lambda: write_npy("data.npy", DATA),
 }

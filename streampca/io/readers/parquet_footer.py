@@ -10,6 +10,7 @@ import numpy as np
 from streampca.core.arrays import Array
 from streampca.io.arrow import pa, pq
 from streampca.io.readers.parquet_pages import SplicedFile, decoding_bytes, span_of
+from streampca.sizes import SIZES
 from streampca.storage.fetching import Span, Stream, lanes_for, most_held_bytes, overlapped
 from streampca.storage.places import LocalPlace, Watched
 
@@ -17,10 +18,9 @@ BUFFER_BYTES = 1 << 16  # for each column. Without one, Arrow reads a whole colu
 
 _USUAL_PAGES_BYTES = 5 << 20  # for a page and a dictionary of about a megabyte each
 _TAIL_BYTES = 1 << 16  # that Arrow reads at least, to find the footer
-_SMALL_FILE_BYTES, _SMALL_FILE_UNPACKED_BYTES = 1 << 21, 1 << 23
 
 
-class Group(NamedTuple):
+class RowGroup(NamedTuple):
     rows: int
     span: Span
 
@@ -31,7 +31,7 @@ class Extents(NamedTuple):
     A small file's columns are not told apart, and so it has no `paths`.
     """
 
-    groups: Sequence[Group]
+    groups: Sequence[RowGroup]
     tail: Span  # that is read for the footer
     paths: tuple[str, ...]
     stored: Array
@@ -44,12 +44,9 @@ class Extents(NamedTuple):
         groups = list(map(stored.row_group, range(stored.num_row_groups)))
         tail = max(size - max(stored.serialized_size + 8, _TAIL_BYTES), 0), size
         unpacked = sum(each.total_byte_size for each in groups)
-        if (
-            len(groups) == 1
-            and size <= _SMALL_FILE_BYTES
-            and unpacked <= _SMALL_FILE_UNPACKED_BYTES
-        ):
-            whole = Group(groups[0].num_rows, (0, size))
+        most_bytes = SIZES.small_parquet_bytes
+        if len(groups) == 1 and size <= most_bytes and unpacked <= 4 * most_bytes:
+            whole = RowGroup(groups[0].num_rows, (0, size))
             return cls([whole], tail, (), np.array([size]), np.array([2 * (unpacked + size)]))
 
         leaves, found = range(stored.num_columns), []
@@ -62,7 +59,7 @@ class Extents(NamedTuple):
             largest[sizes[1] > most[1]] = at
             np.maximum(most, sizes, out=most)
             span = int(starts.min(initial=size)), int(stops.max(initial=0))
-            found.append(Group(group.num_rows, span))
+            found.append(RowGroup(group.num_rows, span))
 
         def measured(leaf: int) -> int:
             with file.place.open() as raw:

@@ -29,9 +29,10 @@ from streampca.io.sources.source import (
     reading,
     shape_of,
 )
+from streampca.sizes import SIZES
 from streampca.storage.fetching import REQUEST_BYTES, fetching, fetching_bytes, requests_in_flight
 from streampca.storage.places import LocalPlace, Place
-from streampca.storage.uncached import LARGE_BYTES, SLACK_BYTES, direct_reader
+from streampca.storage.uncached import SLACK_BYTES, direct_reader
 
 _LEAST_RUN_BYTES = 1 << 14  # column-major data takes one read a column, so make each worthwhile
 
@@ -113,7 +114,8 @@ class FlatSource(Source):
 
     @property
     def _may_go_direct(self) -> bool:
-        return math.prod(self.shape) * self.dtype.itemsize >= LARGE_BYTES and self.order == "C"
+        size = math.prod(self.shape) * self.dtype.itemsize
+        return size >= SIZES.large_file_bytes and self.order == "C"
 
     @property
     def _reads_whole_rows(self) -> bool:

@@ -32,7 +32,9 @@ class Keeper:
         if stored.is_sparse or not stored.is_costly:
             return source
         self.size += (stored.shape[1] * stored.dtype.itemsize + 1) * stored.shape[0]
-        return with_innermost(source, Kept(**stored.common_fields(), stored=stored, keeper=self))
+        return with_innermost(
+            source, KeptRows(**stored.common_fields(), stored=stored, keeper=self)
+        )
 
     def allow(self, n_bytes: float) -> int:
         """Switch on if all the rows fit in so many bytes, or else off. Return what that takes."""
@@ -55,7 +57,7 @@ class Keeper:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Kept(View):
+class KeptRows(View):
     """View that gives the rows of its source as they are, from memory if they were read before."""
 
     keeper: Keeper

@@ -1,0 +1,78 @@
+"""A few components that need no moments come by iteration, where that is cheaper, and exactly."""
+
+import numpy as np
+import pytest
+import scipy.sparse
+
+import streampca
+from streampca.fitting import fit
+from tests.helpers import assert_exact, sample, write_hdf5
+
+DATA = sample(900, 300, offset=1e4)
+FEW = {"n_components": 4, "moments": False}
+
+
+@pytest.fixture
+def worth(monkeypatch):
+    """Call it with the passes that a search is to be worth, as it is for far larger data."""
+    return lambda passes: monkeypatch.setattr(fit, "passes_worth_searching", lambda *_: passes)
+
+
+def route_for(shape, density=None, **options):
+    if density:
+        rows = scipy.sparse.random_array(shape, density=density, format="csr", rng=0)
+    else:
+        rows = np.broadcast_to(np.float32(1), shape)
+    return streampca.fit(rows, dry_run=True, **FEW | options)["route"]
+
+
+def test_shape_type_and_count_choose_the_route():
+    assert route_for((8000, 6000)) == route_for((20_000, 8000), 0.001) == "iterative"
+    assert route_for((8000, 6000), workers=1, memory="900MB") == "iterative"
+    assert route_for((100_000, 200)) == route_for((8000, 6000), n_components=1000) == "covariance"
+    assert route_for((300, 50_000)) == "wide"
+
+
+@pytest.mark.parametrize(
+    "options", [{"moments": True}, {"solver": "exact"}, {"n_components": 0.5}, {"refine": True}]
+)
+def test_a_job_that_wants_the_covariance_gets_it(options, worth):
+    worth(100)
+    assert route_for((900, 300), **options) == "covariance"
+
+
+@pytest.mark.parametrize("kind", [np.asarray, scipy.sparse.csr_array, lambda x: write_hdf5("x", x)])
+def test_a_search_keeps_the_exact_promise(kind, worth, each_kernel):
+    worth(100)
+    rows = np.maximum(DATA - 1e4, 0) if kind is scipy.sparse.csr_array else DATA
+    model = streampca.fit(given := kind(rows), **FEW)
+    assert model.options["route"] == "iterative"
+    assert_exact(model, rows)
+    assert streampca.fit(given, workers=1, **FEW).id == model.id
+
+
+def test_a_search_that_does_not_converge_gives_way(worth):
+    worth(2)
+    model = streampca.reduce(write_hdf5("x", DATA), "scores.npy", **FEW)
+    assert model.id == streampca.fit(DATA, solver="exact", **FEW).id
+    assert np.array_equal(np.load("scores.npy"), model.transform(DATA))
+
+
+def test_variances_too_small_for_a_search_get_the_covariance(worth):
+    worth(100)
+    model = streampca.fit(DATA * np.r_[1e7, np.ones(299)], **FEW)
+    assert model.options["route"] == "covariance"
+
+
+@pytest.mark.parametrize("solver", ["arpack", "randomized"])
+def test_the_estimator_searches_when_scikit_learn_would(solver, worth):
+    worth(100)
+    rows = sample(5000, 300, offset=1e4)  # a single tile is fitted directly
+    estimator = streampca.PCA(4, svd_solver=solver).fit(rows)
+    assert estimator.model_.options["route"] == "iterative"
+    assert_exact(estimator.model_, rows)
+    left = np.linalg.eigvalsh(np.cov(rows.T))[:-4]
+    assert estimator.noise_variance_ == pytest.approx(left.mean(), rel=1e-10)
+    with pytest.raises(ValueError, match="Give all the rows to partial_fit"):
+        estimator.partial_fit(rows)
+    assert streampca.PCA(4).fit(rows).model_.options["route"] == "covariance"
