@@ -23,9 +23,10 @@ _READ_BYTES = 1 << 20
 
 @cache
 def bare_multiply_adds() -> Callable[[int, float], float]:
-    """Compile `peak.c` for this CPU."""
+    """Compile `peak.c` for this CPU, or for AVX2 if streampca is held to that."""
+    target = "haswell" if os.environ.get("STREAMPCA_KERNEL") == "avx2" else "native"
     with tempfile.TemporaryDirectory() as folder:
-        flags = "-O2", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC"
+        flags = "-O2", f"-march={target}", "-ffp-contract=fast", "-shared", "-fPIC"
         source, library = Path(__file__).with_name("peak.c"), f"{folder}/peak.so"
         subprocess.run(["cc", *flags, source, "-o", library], check=True)
         function = ctypes.CDLL(library).multiply_add

@@ -1,4 +1,4 @@
-"""One workload's tallies as a table, and as the ratios that the targets are stated in."""
+"""One workload's tallies as a table, and as streampca's speed over each peer's."""
 
 import math
 

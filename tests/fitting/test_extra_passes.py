@@ -184,3 +184,10 @@ def test_integers_that_float64_blurs_are_a_doubt_behind_any_step(steps):
     with doubting("Values over 2\\^53"):
         streampca.fit(small + 2**62, quiet=True, **steps)
     assert streampca.fit(small * 2**40 + 2**62, **steps).notes == ()
+
+
+def test_the_means_of_many_like_groups_need_no_second_pass():
+    rows = np.random.default_rng(0).normal(size=(8000, 300))
+    model = streampca.fit(rows, n_components=5, regress_out=(np.arange(8000) % 400).astype(str))
+    assert "second_pass" not in model.options
+    assert_exact(model, rows - np.tile(rows.reshape(20, 400, 300).mean(axis=0), (20, 1)))

@@ -58,6 +58,7 @@ MOST_TERMS = 1000
 
 # A term is redundant if the terms before it leave less than this share of its squares.
 _LEAST_SHARE = 1e-12
+_FEW_CATEGORIES = 8  # for which the plain sum of a fit's parts is a close enough bound
 
 JOINTLY = "jointly"  # the value of `options["regressed"]` in a model that was fitted so
 
@@ -423,7 +424,13 @@ class JointMoments(Moments):
 
     @cached_property
     def fit(self) -> LeastSquares:
-        return least_squares(self.terms.gram[..., None], self.cross)
+        found, design = least_squares(self.terms.gram[..., None], self.cross), self.design
+        if design.are_categories.sum() <= _FEW_CATEGORIES:
+            return found
+        # A covariate's categories have no row in common, so their parts add as squares.
+        squares = found.coefficients**2 * self.terms.gram.diagonal()[:, None]
+        firsts = np.unique([at for at, _ in design.terms], return_index=True)[1]
+        return found._replace(reach=np.sqrt(np.add.reduceat(squares, firsts)).sum(axis=0))
 
     def _to_solve(self) -> Moments:
         """Return the moments of what the fit leaves, which is nothing if it is only rounding."""

@@ -6,6 +6,7 @@ Both formats can only be written in order, so the values gather in a scratch fil
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, starmap
 from pathlib import Path
 from typing import IO, Any, Self
@@ -13,6 +14,7 @@ from typing import IO, Any, Self
 import numpy as np
 
 from streampca.core.arrays import Array
+from streampca.core.kernels.kernel import tiles
 from streampca.core.labels import times
 from streampca.core.labels.labels import LABELS_AT_ONCE, TEXT, Labels, in_step
 from streampca.core.model.affine import VALUES
@@ -39,6 +41,10 @@ _BYTES_PER_COLUMN = 7500  # of an Arrow table
 _BYTES_PER_COLUMN_CHUNK = 1500  # in a Parquet file's footer, which is held until the end
 _NEGATIVE_NUMBER = r"^-\d+(\.\d+)?$"
 _FORMULA = f"^({FORMULA_START})"
+
+_POOL = pa.system_memory_pool()  # Arrow's default keeps tens of megabytes for each thread
+_join = partial(pc.binary_join, memory_pool=_POOL)
+_join_across = partial(pc.binary_join_element_wise, memory_pool=_POOL)
 
 
 @dataclass(frozen=True)
@@ -156,9 +162,14 @@ class CsvWriter(_TableWriter):
         """Write the lines. Arrow's own writer would take a call for each column of each batch."""
         header = _csv_cells(_escape_formulas(pa.array(names, pa.string()))).to_pylist()
         file.write(",".join(header).encode() + b"\n")
-        most_rows = max(_rows_at_once(self.layout.shape[1]) // 8, 1)
-        batches, threads = self._batches(headings, most_rows), min(headings.threads, _MOST_THREADS)
-        for text in overlapped(self._lines, batches, threads, queued=2):
+        eighths = (
+            ([each[cut] for each in labels], records[cut])
+            for labels, records in self._batches(headings, _rows_at_once(self.layout.shape[1]))
+            for cut in tiles(0, len(records), len(records) // 8 + 1)
+        )
+        has_text = any(each.dtype == TEXT for each in headings.labels)  # which may be long
+        threads = min(headings.threads, 2 if has_text else _MOST_THREADS)
+        for text in overlapped(self._lines, eighths, threads, queued=2):
             offset = file.tell()
             start_flushing(file, offset, file.write(text))
 
@@ -169,16 +180,17 @@ class CsvWriter(_TableWriter):
         ends = np.arange(0, values.size + 1, values.shape[1], dtype=np.int32)
         cells = pa.ListArray.from_arrays(ends, _csv_cells(pa.array(values.ravel())))
         measures = (pa.array(records[name].copy()) for name in self.layout.limits)
-        parts = *map(_csv_cells, labels), pc.binary_join(cells, ","), *map(_csv_cells, measures)
-        lines = pa.concat_arrays([pc.binary_join_element_wise(*parts, ","), pa.array([""])])
-        return pc.binary_join(pa.ListArray.from_arrays([0, len(lines)], lines), "\n")[0].as_buffer()
+        parts = *map(_csv_cells, labels), _join(cells, ","), *map(_csv_cells, measures)
+        lines = pa.concat_arrays([_join_across(*parts, ","), pa.array([""])], _POOL)
+        return _join(pa.ListArray.from_arrays([0, len(lines)], lines), "\n")[0].as_buffer()
 
 
 def _csv_cells(column: Any) -> Any:
     """Return a column as cells of CSV, with text in quotes and nothing for a null."""
     if pa.types.is_string(column.type):
-        column = pc.binary_join_element_wise('"', pc.replace_substring(column, '"', '""'), '"', "")
-    return column.cast(pa.string()).fill_null("")
+        doubled = pc.replace_substring(column, '"', '""', memory_pool=_POOL)
+        column = _join_across('"', doubled, '"', "")
+    return pc.cast(column, pa.string(), memory_pool=_POOL).fill_null("")
 
 
 def _rows_at_once(columns: int) -> int:

@@ -15,7 +15,10 @@ INLINE Doubles fused(Doubles a, Doubles b, Doubles c) { return _mm256_fmadd_pd(a
 INLINE Floats fused32(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
 INLINE Words dot(Words a, Words b, Words c) {
-    return c + (Words)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+    Doubles sum = (Doubles)c;
+    /* Given a plain sum, the compiler regroups several and runs out of registers. */
+    __asm__("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16((__m256i)a, (__m256i)b)));
+    return (Words)sum;
 }
 
 #define KERNELS avx2_kernels

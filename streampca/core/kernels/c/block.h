@@ -28,6 +28,11 @@ typedef struct {
 INLINE ptrdiff_t item_bytes(Arithmetic arithmetic) { return arithmetic == IN_FLOAT64 ? 8 : 4; }
 INLINE ptrdiff_t lanes_in(Arithmetic arithmetic) { return VECTOR_BYTES / item_bytes(arithmetic); }
 
+/* Return a block's width in vectors. AVX2's integer products each need a register of their own. */
+INLINE ptrdiff_t widest_block(Arithmetic arithmetic) {
+    return arithmetic == IN_INTEGERS && VECTOR_BYTES == 32 ? 2 : BLOCK_VECTORS;
+}
+
 /* Return where a column lies in the first line of its panel. */
 INLINE char *packed_at(Panels panels, Arithmetic arithmetic, ptrdiff_t column) {
     size_t byte = (size_t)(column * item_bytes(arithmetic));
@@ -75,7 +80,7 @@ INLINE ptrdiff_t multiply(Arithmetic arithmetic, Scalars left, Panels right, ptr
                           ptrdiff_t stop, Block *out) {
     ptrdiff_t lanes = lanes_in(arithmetic), vectors = (stop - column + lanes - 1) / lanes;
     /* Four vectors go as two and two, since a block of one waits on its loads. */
-    vectors = vectors == 4 ? 2 : least(vectors, BLOCK_VECTORS);
+    vectors = vectors == 4 ? 2 : least(vectors, widest_block(arithmetic));
     switch (vectors) { /* so that each loop is compiled for its width */
     case 1: multiply_vectors(arithmetic, 1, left, right, column, out); break;
     case 2: multiply_vectors(arithmetic, 2, left, right, column, out); break;
