@@ -165,7 +165,8 @@ class Options:
     )
     solver: Literal["exact", "iterative"] = _method(
         "exact", "--solver exact|iterative",
-        "iterative is for data that is too large on both sides. Default: exact.",
+        "iterative is for data that is too large on both sides, and exact rules it out. By default "
+        "it is taken only where it is as exact, and cheaper.",
         page="routes.md#the-iterative-solver",
     )
     tolerance: float = _method(
@@ -425,7 +426,7 @@ class Options:
         verbs=(*STREAMS, IN_MEMORY), page="findings.md",
     )
     workers: int | None = _running(
-        None, "--workers N", "How many workers. Default: the cores that the job may use.",
+        None, "--workers N", "How many workers. Default: one a core, or more if they wait for reads.",
         verbs=(*STREAMS, *NIGHTLY, IN_MEMORY), limits={"ge": 1},
         expects="a whole number, 1 or more",
     )

@@ -350,12 +350,13 @@ class Histogram:
     @classmethod
     def of(cls, bins: Array, weights: Floats, bits_dropped: int) -> "Histogram":
         """Sum the weights of equal bins, and drop further bits until the bins are few enough."""
-        while True:
-            bins, positions = np.unique(bins, return_inverse=True)
-            weights = np.bincount(positions, weights).astype(np.float64)
-            if len(bins) <= SIZES.most_median_bins:
-                return cls(bins, weights, bits_dropped)
-            bins, bits_dropped = bins >> 1, bits_dropped + 1
+        order = bins.argsort(kind="stable")  # which merely merges runs that are in order
+        bins, weights = bins[order], weights[order].astype(np.float64, copy=False)
+        changes, most, more = bins[1:] ^ bins[:-1], SIZES.most_median_bins, 0
+        if len(changes) >= most:  # neighbours stay apart while a bit in which they differ is kept
+            more = int(np.partition(changes, -most)[-most]).bit_length()
+        firsts = np.flatnonzero(np.append(True, changes >> more != 0))[: len(bins)]
+        return cls(bins[firsts] >> more, np.add.reduceat(weights, firsts), bits_dropped + more)
 
     def plus(self, other: "Histogram") -> "Histogram":
         dropped = max(self.bits_dropped, other.bits_dropped)
