@@ -17,6 +17,7 @@ _Record = TypeVar("_Record")
 # A nightly job files each input's sums under the name of the pass that made them.
 TOTALS_PASS, SURVEY_PASS, MEANS_PASS, MOMENTS_PASS = "totals", "learn", "means", "moments"
 REGRESSION_PASS, BATCHES_PASS = "regression", "batches"
+CENSUS_PASS, BASELINE_PASS = "census", "baseline"
 
 # These attributes of an output are read back with it. The last two are there only if they apply.
 UNIT_LENGTH, SAMPLE_AXES = "streampca_unit_length", "streampca_sample_axes"

@@ -229,7 +229,9 @@ def columns_of(samples: AxisGroup, features: AxisGroup) -> Columns:
                 own = (
                     tuple(np.ma.filled(ids.as_text(ids.values()), "")) if ids and has_ids else None
                 )
-                return Columns(width, names=names, ids=own)
+                pairs = features.array.declared.alleles
+                alleles = tuple(pairs.values()) if pairs else None
+                return Columns(width, names, ids=own, alleles=alleles)
         if not along:
             return Columns(width)
     coordinates = {

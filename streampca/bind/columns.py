@@ -25,6 +25,7 @@ from streampca.core.labels.columns import (
 from streampca.core.labels.conditions import Sieve, nothing_selected
 from streampca.core.labels.labels import TEXT, Labels, as_numbers
 from streampca.core.prepare.steps import Step, wanted_kinds
+from streampca.core.reductions.census import CENSUS_LABELS
 from streampca.errors import InputError
 from streampca.findings import Finding, finding
 from streampca.io.labelled import ROW_LABELS, check_name_lengths
@@ -34,6 +35,7 @@ from streampca.storage import paths
 
 _RANGE = re.compile(r"(-?\d*):(-?\d*)(?::(-?0*[1-9]\d*)?)?")
 _INDEX = re.compile(r"-?\d+")
+_UNSEEN_ALLELES = {"0", "."}  # which stand for one that no sample has
 
 
 class Allowed(NamedTuple):
@@ -42,6 +44,7 @@ class Allowed(NamedTuple):
     mask: Array  # which is true also for the columns that hold no numbers
     conditions: list[str]
     notes: list[Finding]
+    pending: list[Condition]  # on labels that only a census of the rows can give
 
 
 def allowed_columns(bound: BoundArray, conditions: Sequence[Condition], *, strict: bool) -> Allowed:
@@ -50,7 +53,7 @@ def allowed_columns(bound: BoundArray, conditions: Sequence[Condition], *, stric
     If `strict`, refuse one whose label is unknown or ambiguous, and any that leave no column.
     """
     on_rows = {each.name: each for each in bound.row_table.with_role(Role.FILTER) if strict}
-    mask, sieves = np.ones(bound.columns.total, bool), []
+    mask, sieves, pending = np.ones(bound.columns.total, bool), [], []
     for condition in conditions:
         name, row_label = condition.name, on_rows.get(condition.name)
         spans = bound.column_labels.get(name)
@@ -61,7 +64,9 @@ def allowed_columns(bound: BoundArray, conditions: Sequence[Condition], *, stric
             )
         if not (spans or row_label) and name == COLUMN:
             spans = [(0, _names_as_labels(bound))]
-        if not (spans or row_label) and strict:
+        if not (spans or row_label) and name in CENSUS_LABELS:
+            pending.append(condition)
+        elif not (spans or row_label) and strict:
             raise not_there("where", name, f"{bound.name} has no label", bound.known_labels)
         sieves += [Sieve(condition)] if spans else []
         for start, labels in spans or ():
@@ -72,7 +77,9 @@ def allowed_columns(bound: BoundArray, conditions: Sequence[Condition], *, stric
         raise nothing_selected(sieves, f"the columns of {bound.name}")
     mask[list(bound.others)] = True
     notes = [note for sieve in sieves for note in sieve.notes("column")]
-    return Allowed(mask, [str(sieve.condition) for sieve in sieves], notes)
+    return Allowed(
+        mask, list(map(str, [*(each.condition for each in sieves), *pending])), notes, pending
+    )
 
 
 def _names_as_labels(bound: BoundArray) -> Labels:
@@ -251,6 +258,7 @@ class Match:
     extra: tuple[str, ...] = ()
     spanned: Array | None = None  # the places of all its numbers, if rows are normalised whole
     mismatch: tuple[str, ...] = ()  # its labels and the wanted ones, if matched despite those
+    flipped: Array | None = None  # the places of any variants whose other allele it counts
 
     @property
     def places_read(self) -> Array:
@@ -263,6 +271,17 @@ class Match:
             return np.where(present, np.cumsum(present) - 1, ABSENT)
         return np.where(present, self.spanned.searchsorted(self.take), ABSENT)
 
+    def narrowed(self, kept: Array, counted: Array) -> tuple["Match", Array]:
+        """Return the match of some wanted columns, and which of `places_read` it still reads.
+
+        Those `counted` stay in a row's total.
+        """
+        take = self.take[kept]
+        if self.spanned is None:
+            return Match(take), self.among_read()[kept][take != ABSENT]
+        spanned = np.setdiff1d(self.take[counted], ABSENT)
+        return Match(take, spanned=spanned), self.spanned.searchsorted(spanned)
+
 
 def match(wanted: Wanted, bound: BoundArray, absent_columns: str) -> Match:
     """Find the wanted columns: by name where both sides have names, and otherwise by place."""
@@ -270,6 +289,7 @@ def match(wanted: Wanted, bound: BoundArray, absent_columns: str) -> Match:
     if columns.names and found.names:
         matched = _by_name(wanted, bound, absent_columns)
         matched = replace(matched, mismatch=other_labels(columns, found, by_place=False))
+        matched = _by_alleles(matched, wanted, bound, absent_columns)
     else:
         matched = _by_number(wanted, bound) or _by_cell(wanted, bound)
     for place in bound.others.keys() & set(matched.take.tolist()) if bound.others else ():
@@ -278,6 +298,39 @@ def match(wanted: Wanted, bound: BoundArray, absent_columns: str) -> Match:
             f"for {wanted.owner} it holds numbers. Correct it, or leave it out with --exclude."
         )
     return matched
+
+
+def _by_alleles(matched: Match, wanted: Wanted, bound: BoundArray, absent_columns: str) -> Match:
+    """Note the variants that count their other allele. Those with other alleles are absent."""
+    ours, theirs, take = wanted.columns.alleles, bound.columns.alleles, matched.take.copy()
+    if not (ours and theirs):
+        return matched
+
+    def agree(one: Iterable[str], other: Iterable[str]) -> bool:
+        pairs = zip(one, other, strict=False)
+        return all(a.upper() == b.upper() or {a, b} & _UNSEEN_ALLELES for a, b in pairs)
+
+    flipped, unlike = [], []
+    for at, place in enumerate(take.tolist()):
+        if place != ABSENT and ours[at] != theirs[place]:
+            one, other = ours[at].split("/"), theirs[place].split("/")
+            if agree(one, other):
+                continue
+            if agree(one, other[::-1]):
+                flipped.append(place)
+            else:
+                unlike.append(f"{wanted.columns.label(at)} ({theirs[place]} for {ours[at]})")
+                take[at] = ABSENT
+    if unlike and absent_columns in ("error", "" if wanted.needed is None else "drop-columns"):
+        raise InputError(
+            f"{bound.name} has other alleles than {wanted.owner} in "
+            f"{wording.count(len(unlike), 'variant')}: {wording.some(unlike, 3)}. Put both on one "
+            "strand and build, or give --absent-columns mean to pass over those."
+        )
+    absent = *matched.absent, *unlike
+    return replace(
+        matched, take=take, absent=absent, flipped=np.array(flipped) if flipped else None
+    )
 
 
 def _by_number(wanted: Wanted, bound: BoundArray) -> Match | None:
@@ -446,6 +499,10 @@ def match_allowed(wanted: Wanted, bound: BoundArray, allowed: Allowed, spec: Spe
     cut = ~(allowed.mask & allowed_columns(bound, spec.repeated, strict=False).mask)
     if names and cut.any():
         wanted = replace(wanted, passed_over={*wanted.passed_over, *compress(names, cut)})
+    if new := [each for each in allowed.pending if spec.model and each not in spec.repeated]:
+        raise InputError(
+            f"--where {str(new[0])!r} chooses columns, and the model has chosen its own. Drop it."
+        )
     found = match(wanted, bound, options.absent_columns)
     lost = np.flatnonzero(~allowed.mask[found.take] & (found.take != ABSENT))
     if lost.size and options.absent_columns == "drop-columns" and wanted.needed is None:
@@ -467,6 +524,9 @@ def spanned_columns(
     counts = allowed.mask & allowed_columns(bound, spec.repeated, strict=False).mask
     if spec.repeated and wanted.spanned == len(wanted.columns):  # whatever this input's labels say
         counts[...] = False
+    if spanned := wanted.columns.spanned:
+        places = match(Wanted(spanned, wanted.owner), bound, "zero").take
+        counts = np.isin(np.arange(len(counts)), places)
     counts[found.take[found.take != ABSENT]] = True
     counts[list(bound.others)] = False
     return np.flatnonzero(counts)

@@ -1,5 +1,6 @@
 """Row labels as the numbers of groups, for `--center-by`, and as the covariates of a regression."""
 
+import json
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -44,6 +45,7 @@ class LabelBlock:
     option: str
     owner: str
     numbers: Array  # of these rows in the input
+    part: str | None = None  # of a time, if the groups are still to take it
 
     def refuse_any(self, wrong: Array, wanted: str) -> None:
         """Refuse the first row that is `wrong`, and say that each should have what is `wanted`."""
@@ -82,9 +84,16 @@ class Groups:
     def names(self) -> tuple[str, ...]:
         return tuple(self._numbers)
 
-    def numbers(self, block: Array, labels: Labels, part: str | None, owner: str) -> Array:
-        """Return each label's group number, or `NO_LABEL` or `UNKNOWN`, adding any new groups."""
-        names, places = self.names_in(block, labels, part, owner)
+    def numbers(self, blocks: Sequence[LabelBlock], rows: Array) -> Array:
+        """Return the group numbers of some rows, or `NO_LABEL` or `UNKNOWN`, adding new groups.
+
+        With several blocks of labels, the groups are their combinations.
+        """
+        (names, places), labels, owner = (
+            self._named(blocks, rows),
+            blocks[0].labels,
+            blocks[0].owner,
+        )
         new = [] if self.is_closed else [n for n in names if n and n not in self._numbers]
         check_name_lengths(new, f"{labels.name} for {owner} has a group")
         for name in new:
@@ -99,13 +108,25 @@ class Groups:
         numbers = [self._numbers.get(name, UNKNOWN) if name else NO_LABEL for name in names]
         return np.array(numbers, np.int32)[places]
 
-    def refuse_unknown(self, numbers: Array, block: LabelBlock, part: str | None) -> None:
+    def _named(self, blocks: Sequence[LabelBlock], rows: Array) -> tuple[list[str], Array]:
+        """Return what `names_in` does. A combination is named by the JSON of its labels."""
+        found = [self.names_in(b.values[rows], b.labels, b.part, b.owner) for b in blocks]
+        if len(found) == 1:
+            return found[0]
+        places = np.zeros(len(found[0][1]), np.int64)
+        for names, own in found:
+            _, firsts, places = np.unique(places * len(names) + own, True, True)
+        combined = ([names[own[row]] for names, own in found] for row in firsts)
+        return [json.dumps(c, ensure_ascii=False) if all(c) else "" for c in combined], places
+
+    def refuse_unknown(self, numbers: Array, blocks: Sequence[LabelBlock]) -> None:
         for row in np.flatnonzero(numbers == UNKNOWN)[:1]:
-            name = self.names_in(block.values[row : row + 1], block.labels, part, block.owner)[0][0]
+            block, name = blocks[0], self._named(blocks, np.array([row]))[0][0]
             raise InputError(
                 f"{block.owner}: row {block.numbers[row]} (counting from 0) is in the group "
                 f"{name!r}, and the model has means only for {wording.some(self.names, 12)}. Fit "
-                "it on rows of every group, or leave the row out with --row-mask or --where."
+                "it on rows of every group, give --recenter, or leave the row out with --row-mask "
+                "or --where."
             )
 
     def count(self, numbers: Array) -> None:
@@ -114,12 +135,14 @@ class Groups:
         counts[: len(self._rows_in_each)] += self._rows_in_each
         self._rows_in_each = counts
 
-    def notes(self) -> list[Finding]:
+    def notes(self, baseline: bool = False) -> list[Finding]:
         """Refuse new groups that have no weight, and warn of those that look like mistakes."""
         if self.is_closed:
             return []
         names, notes = np.array(self.names, TEXT), []
         if weightless := names[self._rows_in_each == 0].tolist():
+            if baseline:
+                raise _outside_baseline(self._flag, weightless)
             raise InputError(
                 f"{self._flag} has groups whose rows all have the weight 0, so they have no mean: "
                 f"{wording.some(weightless)}. Leave them out with --row-mask."
@@ -211,7 +234,10 @@ class CovariateReader:
     That is unless its `name` has the form `C(label)`, for categories, or `I(label)`, for numbers.
     """
 
-    def __init__(self, name: str, decimal: str, known: Covariate | None = None) -> None:
+    def __init__(
+        self, name: str, decimal: str, known: Covariate | None = None, baseline: bool = False
+    ) -> None:
+        self._has_baseline = baseline
         self._letter, self._name = ("", name) if known else term(name)
         self._decimal, self._found = decimal, known
         self._rows, self._values = 0, set[complex]()  # the first few distinct ones
@@ -258,6 +284,8 @@ class CovariateReader:
         if self._groups.is_closed:
             return found
         if weightless := [name for at, name in enumerate(names) if at not in self._weighed]:
+            if self._has_baseline:
+                raise _outside_baseline("--regress-out", weightless)
             raise InputError(
                 f"{self._name} has groups whose rows all have the weight 0, so --regress-out has "
                 f"no mean for them: {wording.some(weightless)}. Leave them out with --where."
@@ -308,11 +336,9 @@ class CovariateReader:
 
     def _codes(self, block: LabelBlock, wanted: Array, weighs: Array) -> Floats:
         numbers = np.zeros(len(wanted), np.int32)
-        numbers[wanted] = self._groups.numbers(
-            block.values[wanted], block.labels, None, block.owner
-        )
+        numbers[wanted] = self._groups.numbers([block], wanted)
         assert NO_LABEL not in numbers
-        self._groups.refuse_unknown(numbers, block, None)
+        self._groups.refuse_unknown(numbers, [block])
         if len(self._groups.names) > MOST_TERMS:
             raise _too_many_terms(self._name)
         self._weighed.update(np.unique(numbers[weighs]).tolist())
@@ -336,6 +362,13 @@ def design_of(readers: Sequence[CovariateReader]) -> Design:
     if len(design.terms) > MOST_TERMS:
         raise _too_many_terms(", ".join(each.name for each in design.covariates))
     return design
+
+
+def _outside_baseline(option: str, groups: Sequence[str]) -> InputError:
+    return InputError(
+        f"{option} has groups with no row in --baseline, so they have no mean: "
+        f"{wording.some(groups)}. Widen it, or leave them out with --where."
+    )
 
 
 def _too_many_terms(names: str) -> InputError:

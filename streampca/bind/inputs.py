@@ -47,8 +47,9 @@ from streampca.errors import EmptyPartError, InputError, blaming
 from streampca.findings import DoubtError, Finding, Grade, finding
 from streampca.io.labelled import Deferred
 from streampca.io.sources.source import Source, with_harmless_fill
-from streampca.io.sources.views import selected
+from streampca.io.sources.views import other_alleles, selected
 from streampca.options.parsing import flag
+from streampca.options.readers import Condition
 from streampca.options.table import ROWS, Options, Role
 from streampca.storage.disk import Scratch
 from streampca.storage.fetching import overlapped
@@ -90,6 +91,8 @@ class BoundInput:
             candidates = rows.applied(sources, table, unknown=computed.shares)
             table = table.plus(computed.labels(*candidates, scratch))
             sources = [selected(each, read.searchsorted(columns)) for each in sources]
+        if self.match.flipped is not None:
+            sources = [other_alleles(s, np.isin(columns, self.match.flipped)) for s in sources]
         sources, table = rows.applied(sources, table)
         return replace(self, sources=sources, row_table=table)
 
@@ -111,6 +114,8 @@ class Inputs:
     has_usual_axes: bool  # as for a `BoundArray`, of them all
     are_lists: bool  # whether each is a table's column of vectors
     column_conditions: Sequence[str] = ()  # those of `--where`
+    pending: Sequence[Condition] = ()  # those that wait for a census, after which it is `narrowed`
+    asked: Array | None = None  # the places of the columns to fit, if more are there for that
     inputs_excluded: int = 0  # by `--where`
     columns_excluded: int = 0  # by that, or because some input lacks them
     may_be_empty: bool = False  # whether they are only a part of the job, which has other rows
@@ -129,7 +134,32 @@ class Inputs:
     @property
     def planned_columns(self) -> int:
         """The number of columns that the model is to span."""
-        return min(len(self.columns), self.options.top_variable or len(self.columns))
+        count = len(self.columns if self.asked is None else self.asked)
+        return min(count, self.options.top_variable or count)
+
+    def narrowed(self, passing: Array) -> "Inputs":
+        """Cut opened inputs down to the `passing` columns, as if they had never had the others."""
+        are_asked = True if self.asked is None else np.isin(self.columns.places, self.asked)
+        if not (kept := np.flatnonzero(passing & are_asked)).size:
+            raise InputError(f"The selection leaves none of the columns of {self.name}. Widen it.")
+        columns, spanned = self.columns.only(kept), self.columns.only(np.flatnonzero(passing))
+        matches: dict[tuple[int, int], tuple[Match, Array]] = {}  # which many inputs may share
+        bound = []
+        for each in self.bound:
+            key = id(each.match.take), id(each.match.spanned)
+            found, read = matches[key] = matches.get(key) or each.match.narrowed(kept, passing)
+            own = replace(each.match, take=found.take, spanned=found.spanned)
+            bound.append(
+                replace(each, match=own, sources=[selected(s, read) for s in each.sources])
+            )
+        return replace(
+            self,
+            bound=bound,
+            columns=replace(columns, spanned=spanned) if self.spanned else columns,
+            pending=(),
+            asked=None,
+            columns_excluded=self.columns_excluded + len(passing) - len(spanned),
+        )
 
     def lacking(self, option: str) -> list[str]:
         """Return the names of the inputs that have no values for a per-row option."""
@@ -257,6 +287,8 @@ def bind(items: Sequence[Input] | Chosen, spec: Spec) -> Inputs:
         has_usual_axes=matcher.has_usual_axes,
         are_lists=matcher.are_lists,
         column_conditions=allowed.conditions,
+        pending=() if spec.model else allowed.pending,
+        asked=matcher.asked,
         inputs_excluded=chosen.left_out,
         columns_excluded=int((~allowed.mask).sum()) + len(wanted.columns) - len(columns),
     )
@@ -299,6 +331,7 @@ class _Matcher:
     first: BoundArray
     allowed: Allowed  # of the first
     wanted: Wanted
+    asked: Array | None = None  # as for `Inputs`
 
     def __init__(self, spec: Spec) -> None:
         self._spec, self.notes = spec, list[Finding]()
@@ -394,6 +427,9 @@ class _Matcher:
         else:
             places, notes = choose_columns(bound, spec.options, allowed.mask)
             self.notes += notes
+            if allowed.pending and self._is_normalised:  # the others count too, if they pass
+                numbers = np.setdiff1d(np.flatnonzero(allowed.mask), list(bound.others))
+                self.asked, places = places, numbers
             wanted, found = wanted_of(bound, places, spec.options), Match(places)
         if is_first:
             self.first, self.allowed = bound, allowed

@@ -51,6 +51,7 @@ class PreparedRows:
     uncounted: Uncounted | None = None
     row_info: RowInfoFile | None = None  # each row's weight and group, if any option gives them
     weighs: bool = False  # whether the weights count, as in a fit, or only the mask does
+    baseline_only: bool = False  # whether the rows outside `--baseline` are left out
     steps: Steps = NO_STEPS
     chosen: Array | None = None  # the positions, among the inputs' columns, of the most variable
     gap_fill: Means | None = None  # for missing values, once a survey has found it
@@ -104,12 +105,12 @@ class PreparedRows:
         if self.uncounted:
             return self.uncounted.with_steps(self.steps)
         sources, row, records = [], 0, self.row_info.records if self.row_info else None
-        pickings = self.inputs.pickings(self.chosen)
+        pickings, counting = self.inputs.pickings(self.chosen), (self.weighs, self.baseline_only)
         for rows, (take, picking) in zip(self.opened, pickings, strict=True):
             for source in rows.sources:
                 source = source if take is None else selected(source, take)
-                info = RowInfo(records.store, records.dtype, row, self.weighs) if records else None
-                if info or self.steps:
+                info = RowInfo(records.store, records.dtype, row, *counting) if records else None
+                if info or self.steps or take is None:
                     source = WithRowInfo.of(source, picking, info)
                 sources.append(source)
                 row += source.shape[0]
@@ -191,10 +192,21 @@ class PreparedRows:
 
     def as_fitted(self, model: Model) -> "PreparedRows":
         """Return the rows with the steps and the columns of the model that was fitted on them."""
-        places, chosen = model.selection.places, None
-        if len(places) < len(self.inputs.columns):
-            chosen = self.inputs.columns.places.searchsorted(places)
-        return replace(self, steps=steps_of(model, self.inputs), chosen=chosen)
+        inputs, own = self.inputs, model.selection
+        if inputs.pending:  # since an earlier run took the census
+            inputs = inputs.narrowed(np.isin(inputs.columns.places, (own.spanned or own).places))
+        is_all = len(own) == len(inputs.columns)
+        chosen = None if is_all else inputs.columns.places.searchsorted(own.places)
+        return replace(self, inputs=inputs, steps=steps_of(model, inputs), chosen=chosen)
+
+    def narrowed(self, passing: Array) -> "PreparedRows":
+        """Cut rows that have learnt nothing yet down to the `passing` columns."""
+        inputs = self.inputs.narrowed(passing)
+        return replace(self, inputs=inputs, steps=_unlearnt_steps(inputs))
+
+    def as_stored(self) -> "PreparedRows":
+        """Return the rows without the steps that change their values."""
+        return replace(self, steps=Steps(tuple(s for s in self.steps if not s.changes_values)))
 
     def to_project(self) -> "PreparedRows":
         """Leave a regression that would make sparse rows dense to the affine map, where it can."""
@@ -235,10 +247,7 @@ def rows_to_fit(inputs: Inputs, scratch: Scratch, *, scored: bool = False) -> Pr
 
     The steps are those that can be made from the options. `Fit` learns the others.
     """
-    options, kinds = inputs.options, wanted_kinds(inputs.options, RowStep)
-    steps = Steps(tuple(kind.from_option(getattr(options, kind.option)) for kind in kinds))
-    if FillAbsent.is_wanted(inputs.effective_options):  # as missing values, until the survey
-        steps = steps.plus(FillAbsent(np.full(len(inputs.columns), np.nan)))
+    options, steps = inputs.options, _unlearnt_steps(inputs)
     rows = PreparedRows(inputs=inputs, steps=steps, weighs=True, shard=options.shard)
     if not scored and (uncounted := _read_once(inputs)):
         return replace(rows, uncounted=uncounted)
@@ -248,9 +257,18 @@ def rows_to_fit(inputs: Inputs, scratch: Scratch, *, scored: bool = False) -> Pr
     return replace(rows, inputs=replace(rows.inputs, bound=bound), row_notes=notes, keeper=keeper)
 
 
+def _unlearnt_steps(inputs: Inputs) -> Steps:
+    options, kinds = inputs.options, wanted_kinds(inputs.options, RowStep)
+    steps = Steps(tuple(kind.from_option(getattr(options, kind.option)) for kind in kinds))
+    if FillAbsent.is_wanted(inputs.effective_options):  # as missing values, until the survey
+        return steps.plus(FillAbsent(np.full(len(inputs.columns), np.nan)))
+    return steps
+
+
 def rows_to_score(inputs: Inputs, model: Model, scratch: Scratch) -> PreparedRows:
-    """Open inputs to be prepared as a model's own rows were."""
-    for option in (step.option for step in model.steps if step.needs_labels):
+    """Open inputs to be prepared as a model's own rows were, or else to be recentred."""
+    options, needed = inputs.options, [step.option for step in model.steps if step.needs_labels]
+    for option in needed + (["baseline"] if options.recenter and options.baseline else []):
         if lacking := inputs.lacking(option):
             labels = ", ".join(inputs.options.names_in(option)) or "labels"
             raise InputError(
@@ -258,8 +276,10 @@ def rows_to_score(inputs: Inputs, model: Model, scratch: Scratch) -> PreparedRow
                 f"{labels} for it. Name them with {flag(option)}, which from Python also takes the "
                 "labels themselves."
             )
-    writer = RowInfoWriter(inputs.options, model, ignored=with_role(Role.WEIGHT))
     rows = PreparedRows(inputs=inputs, steps=steps_of(model, inputs))
+    if options.recenter:
+        return opened_with(rows, scratch, RowInfoWriter(options, are_scored=True))
+    writer = RowInfoWriter(options, model, ignored=with_role(Role.WEIGHT, Role.BASELINE))
     return opened_with(rows, scratch, writer).to_project()
 
 

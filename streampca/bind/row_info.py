@@ -7,7 +7,7 @@ They are read and checked once, before any pass, and kept in a scratch file of 1
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import accumulate, chain, product
+from itertools import accumulate, chain, groupby, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,8 @@ from streampca import wording
 from streampca.bind.groups import NO_LABEL, CovariateReader, Groups, LabelBlock, design_of
 from streampca.bind.inputs import Inputs
 from streampca.bind.row_table import Reference, RowTable, spilled
-from streampca.core.arrays import Array, row_info_type
+from streampca.core.arrays import BASELINE, Array, row_info_type
+from streampca.core.labels.conditions import Sieve, nothing_selected
 from streampca.core.labels.labels import (
     LABELS_AT_ONCE,
     TEXT,
@@ -34,6 +35,7 @@ from streampca.io.adapters.pandas import series_labels
 from streampca.io.objects import is_instance
 from streampca.io.sources.row_views import RowRecords
 from streampca.io.sources.source import reading
+from streampca.options.readers import Condition
 from streampca.options.table import PER_ROW, ROWS, Options, Role, with_role
 from streampca.storage.disk import Scratch
 
@@ -60,6 +62,7 @@ class _Asked(NamedTuple):
     labels: Labels
     part: str | None = None  # of a time, if the groups are still to take it
     position: int = 0  # among the option's labels
+    name: str = ""  # as the option has it
 
     @property
     def role(self) -> Role | None:
@@ -119,7 +122,10 @@ class RowInfoWriter:
         starts = list(accumulate(((t.count or 0) + t.left_out for t in tables), initial=0))
         given = [each for option in options for each in self._given(option, starts[-1])]
         self._covariates = self._readers() if Role.COVARIATE in roles else []
-        dtype = row_info_type(len(self._covariates), Role.BATCH in roles)
+        baseline = self._options.baseline if Role.BASELINE in roles else None
+        self._sieves = [Sieve(Condition.parsed(each)) for each in baseline or ()]
+        self._baseline_rows = 0
+        dtype = row_info_type(len(self._covariates), Role.BATCH in roles, bool(baseline))
         if is_fine:
             dtype = np.dtype([*dtype.descr, (FINE, "<f8", (len(self._covariates),))])
 
@@ -133,9 +139,13 @@ class RowInfoWriter:
 
         with reading(inputs.bound[0].name):
             stored = spilled(records(), dtype, scratch)
+        if baseline and not self._baseline_rows:
+            raise nothing_selected(self._sieves, f"the rows of {inputs.name}", "--baseline")
         groups, batches = self._groups.values()
         design = design_of(self._covariates) if self._covariates else None
-        notes = *groups.notes(), *batches.notes(), *(n for c in self._covariates for n in c.notes())
+        notes = *groups.notes(bool(baseline)), *batches.notes()
+        notes += tuple(note for each in self._covariates for note in each.notes())
+        notes += tuple(note for each in self._sieves for note in each.notes("row"))
         return RowInfoFile(
             stored, options, groups.names, groups.calendar, batches.names, design, notes
         )
@@ -160,7 +170,9 @@ class RowInfoWriter:
         names, decimal = self._covariate_names(), self._options.decimal
         if not self._known:
             terms = self._options.regress_out if self._options.names_in("regress_out") else names
-            return [CovariateReader(each, decimal) for each in terms]
+            return [
+                CovariateReader(each, decimal, None, bool(self._options.baseline)) for each in terms
+            ]
         if len(names) != len(self._known):
             raise InputError(
                 f"The model regresses out {', '.join(each.name for each in self._known)}, and "
@@ -187,10 +199,10 @@ class RowInfoWriter:
 
     def _named(self, reference: Reference, table: RowTable) -> _Asked:
         option = reference.option
-        if reference.role != Role.COVARIATE:
+        if reference.role not in (Role.COVARIATE, Role.BASELINE):
             return _Asked(option, table.stored(reference), reference.part)
         labels = table.resolve(reference, self._options)
-        return _Asked(option, labels, None, self._position(option, reference.name))
+        return _Asked(option, labels, None, self._position(option, reference.name), reference.name)
 
     def _blocks(
         self, asked: Sequence[_Asked], table: RowTable, dtype: np.dtype[Any]
@@ -200,9 +212,22 @@ class RowInfoWriter:
         for counted, *blocks in in_step([numbers, *(a.labels for a in asked)], LABELS_AT_ONCE):
             row_info = np.zeros(len(counted), dtype)
             row_info["weight"] = 1
-            for each, values in zip(asked, blocks, strict=True):
-                block = LabelBlock(values, each.labels, each.option, table.owner, counted)
-                self._fill(row_info, block, each)
+            if self._sieves:
+                row_info[BASELINE] = True
+            given = (
+                (
+                    each,
+                    LabelBlock(values, each.labels, each.option, table.owner, counted, each.part),
+                )
+                for each, values in zip(asked, blocks, strict=True)
+            )
+            for role, alike in groupby(given, lambda pair: pair[0].role):
+                if role in _GROUP_FIELDS:
+                    self._fill_groups(row_info, [block for _, block in alike], role)
+                else:
+                    for each, block in alike:
+                        self._fill(row_info, block, each)
+            self._baseline_rows += int(_learnt_from(row_info).sum())
             yield row_info
 
     def _fill(self, row_info: Array, block: LabelBlock, asked: _Asked) -> None:
@@ -218,38 +243,42 @@ class RowInfoWriter:
                 wrong = ~np.isnan(weights) & ~(np.isfinite(own) & (own >= 0))
                 block.refuse_any(wrong, "a finite number, 0 or more")
                 weights *= own
+            case Role.BASELINE:
+                for sieve in (each for each in self._sieves if each.condition.name == asked.name):
+                    row_info[BASELINE] &= sieve.passes(block.values, block.labels, block.owner)
             case Role.COVARIATE:
                 if self._masks_unlabelled:
                     weights[~are_present(block.values)] = np.nan
                 reader = self._covariates[asked.position]
-                carried, fine = reader.carried(block, self._wanted(weights), weights > 0)
+                carried, fine = reader.carried(block, self._wanted(weights), _learnt_from(row_info))
                 row_info["covariates"][:, asked.position] = carried
                 if FINE in (row_info.dtype.names or ()):
                     row_info[FINE][:, asked.position] = fine
                 elif fine.any() and not self._rounds:
                     raise _TooFine
-            case Role.GROUP | Role.BATCH as role:
-                row_info[_GROUP_FIELDS[role]] = self._group_numbers(
-                    weights, block, role, asked.part
-                )
 
     def _wanted(self, weights: Array) -> Array:
         return weights >= 0 if self._are_scored else weights > 0
 
-    def _group_numbers(
-        self, weights: Array, block: LabelBlock, role: Role, part: str | None
-    ) -> Array:
-        """Return each row's group, and count the rows of each."""
-        groups = self._groups[role]
+    def _fill_groups(self, row_info: Array, blocks: Sequence[LabelBlock], role: Role) -> None:
+        """Put each row's group into the records, and count the rows of each."""
+        groups, weights = self._groups[role], row_info["weight"]
         wanted = self._wanted(weights) if role == Role.GROUP else weights > 0
-        numbers = np.zeros(len(weights), np.int32)
-        numbers[wanted] = groups.numbers(block.values[wanted], block.labels, part, block.owner)
+        numbers = row_info[_GROUP_FIELDS[role]]
+        numbers[wanted] = groups.numbers(blocks, wanted)
         if self._masks_unlabelled:
             weights[numbers < 0], numbers[numbers < 0] = np.nan, 0
-        block.refuse_any(numbers == NO_LABEL, "a label, or leave it out with --row-mask")
-        groups.refuse_unknown(numbers, block, part)
-        groups.count(numbers[weights > 0])
-        return numbers
+        for block in blocks:
+            unlabelled = (numbers == NO_LABEL) & ~are_present(block.values)
+            block.refuse_any(unlabelled, "a label, or leave it out with --row-mask")
+        groups.refuse_unknown(numbers, blocks)
+        groups.count(numbers[_learnt_from(row_info) if role == Role.GROUP else weights > 0])
+
+
+def _learnt_from(row_info: Array) -> Array:
+    """Tell which rows count towards the groups' means and the regression."""
+    counts: Array = row_info["weight"] > 0
+    return counts & row_info[BASELINE] if BASELINE in (row_info.dtype.names or ()) else counts
 
 
 def _share(labels: Labels, start: int, table: RowTable) -> Labels:

@@ -46,7 +46,7 @@ class Reference(NamedTuple):
     @property
     def goes_by_middles(self) -> bool:
         """Whether it takes a time that has bounds for the middle of those."""
-        return bool(self.part) or self.role == Role.FILTER
+        return bool(self.part) or self.role in (Role.FILTER, Role.BASELINE)
 
 
 @dataclass(frozen=True, kw_only=True)

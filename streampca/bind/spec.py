@@ -1,5 +1,6 @@
 """The `Spec`: all that decides how inputs are read, whether it comes from options or a model."""
 
+import json
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -21,6 +22,7 @@ from streampca.core.model.data import (
 )
 from streampca.core.prepare.column_steps import CenterBy, RegressOut
 from streampca.core.prepare.steps import step_kinds
+from streampca.core.reductions.census import CENSUS_LABELS
 from streampca.errors import InputError
 from streampca.io.labelled import Request, TextOptions
 from streampca.options.parsing import flag, parse_options
@@ -217,7 +219,10 @@ def missing_numbers(options: Options) -> list[float]:
 def file_groups(model: Model) -> tuple[str, ...]:
     """Return the values of the label `file` that the model has means for."""
     centring, regression = model.steps.get(CenterBy), model.steps.get(RegressOut)
-    groups = centring.groups if centring and model.options.get("center_by") == FILE else ()
+    by = model.options.get("center_by")
+    groups = centring.groups if centring and by in (FILE, [FILE]) else ()
+    if centring and isinstance(by, list) and by[1:] and FILE in by:
+        groups = tuple(json.loads(each)[by.index(FILE)] for each in centring.groups)
     covariates = regression.design.covariates if regression else ()
     return (
         *groups,
@@ -232,8 +237,9 @@ def not_there(option: str, wanted: str, owner: str, known: Iterable[str] = ()) -
     """
     names = list(dict.fromkeys(known))
     remedy: str | None
-    if ROWS[option].role in (Role.FILTER, Role.CARRY, Role.COVARIATE):
-        others = [FILE, *([COLUMN] if option == "where" else []), "row_total", "row_nonzero"]
+    if ROWS[option].role in (Role.FILTER, Role.BASELINE, Role.CARRY, Role.COVARIATE):
+        of_columns = [COLUMN, *CENSUS_LABELS] if option == "where" else []
+        others = [FILE, *of_columns, "row_total", "row_nonzero"]
         guess = wording.did_you_mean(wanted.rpartition("/")[2], names + others)
         listed = filter(None, [wording.some(names, 40), *others, "row_share(PATTERN)"])
         remedy = f"{guess or ''} The labels are {', '.join(listed)}.".lstrip()
@@ -247,21 +253,46 @@ def not_there(option: str, wanted: str, owner: str, known: Iterable[str] = ()) -
     return InputError(f"{owner} {wanted!r} for {flag(option)}. {remedy}")
 
 
+def _with_groups_of(model: Model, options: Options, fitted: tuple[str, ...]) -> Options:
+    """Settle what `--center-by` means for a model whose groups are those of the labels `fitted`."""
+    given, centring = options.center_by, model.steps.get(CenterBy)
+    if isinstance(given, tuple) and centring and {*given} <= {*centring.groups}:
+        return options.updated({"center_by": list(given)})  # the groups of a few rows
+    names = options.names_in("center_by")
+    if sorted(names) == sorted(fitted) and names[1:]:
+        return options.updated({"center_by": fitted})
+    parts = (
+        {each.rpartition(".")[2] for each in pair} for pair in zip(names, fitted, strict=False)
+    )
+    is_other_part = any(len(each & {*times.PARTS}) > 1 for each in parts)
+    if is_other_part or (names and fitted and len(names) != len(fitted)):
+        raise InputError(
+            f"The model's groups are those of {','.join(fitted)}, not of {','.join(names)}. Give "
+            "--center-by the same part of the time, and as many labels, or drop it."
+        )
+    return options
+
+
 def _inheriting(
     model: Model, options: Options, names: Collection[str]
 ) -> tuple[Options, frozenset[str]]:
     """Fill in those of `names` that the model records and that are not given, and list them."""
-    recorded = parse_options({name: model.options.get(name) for name in names}, names)
+    stored = {name: model.options.get(name) for name in names}
+    recorded = parse_options(stored, names)
+    if isinstance(by := stored.get("center_by"), str):  # one name, even if it holds a comma
+        recorded = recorded.updated({"center_by": by})
     for kind in step_kinds():
         if kind.needs_labels and kind.is_wanted(options) and not model.steps.get(kind):
             raise InputError(
                 f"The model was fitted without {kind.spelt()}. Drop it, or fit again with it."
             )
-    parts = {(each.name_in("center_by") or "").rpartition(".")[2] for each in (options, recorded)}
-    if len(parts & set(times.PARTS)) > 1:
+    if options.baseline not in (None, recorded.baseline) and not options.recenter:
+        raise InputError("The model has learnt its means. Give --recenter too, or drop --baseline.")
+    if options.baseline and not any(step.needs_labels for step in model.steps):
         raise InputError(
-            f"The model's groups are those of {recorded.center_by}, not of {options.center_by}. "
-            "Give --center-by the same part of the time, or drop it."
+            "--baseline is for --center-by and --regress-out, and the model was fitted with "
+            "neither. Drop it."
         )
+    options = _with_groups_of(model, options, recorded.names_in("center_by"))
     inherited = recorded.given_names - options.given_names
     return options.updated({name: getattr(recorded, name) for name in inherited}), inherited

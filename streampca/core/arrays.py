@@ -31,6 +31,7 @@ ABSENT = -1  # stands for the position of a column that an input lacks
 
 # A row that `--row-mask` leaves out has the weight NaN.
 ROW_INFO = np.dtype([("weight", "<f8"), ("group", "<i4")])
+BASELINE = "baseline"  # a further field: whether the row is in `--baseline`
 
 _MISSING_CHOICES = "drop, drop-columns, mean or em"
 _IS_MISSING = "is missing (NaN, empty or a fill value"
@@ -382,10 +383,11 @@ class TileSize:
         return 0 if self.sparse_values is None else 32 * self.sparse_values + 64 * self.columns
 
 
-def row_info_type(covariates: int, has_batches: bool) -> np.dtype[Any]:
-    """Return `ROW_INFO`, with any fields for `--regress-out` and `--top-variable-by`."""
+def row_info_type(covariates: int, has_batches: bool, has_baseline: bool) -> np.dtype[Any]:
+    """Return `ROW_INFO`, with any fields for a regression, batches and a baseline."""
     own: list[Any] = [("covariates", "<f8", (covariates,))] if covariates else []
-    return np.dtype([*ROW_INFO.descr, *own, *([("batch", "<i4")] if has_batches else [])])
+    own += [("batch", "<i4")] * has_batches + [(BASELINE, "?")] * has_baseline
+    return np.dtype([*ROW_INFO.descr, *own])
 
 
 @dataclass(frozen=True, eq=False)

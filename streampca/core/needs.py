@@ -43,6 +43,14 @@ ITERATIONS = Need(
     "Give one of those too, or drop it.",
     by_default=False,
 )
+ADJUSTING = Need(
+    "is for --center-by and --regress-out", "Give one of those too, or drop it.", by_default=False
+)
+COUNTS = Need(
+    "goes by counts, with or without their logarithm",
+    "Give --normalize-total or --log1p too, or choose seurat_v3.",
+    by_default=False,
+)
 RANKING = Need("is for --top-variable", "Give that too, or drop it.", by_default=False)
 STANDARD_UNITS = Need(
     "limits standardised values", "Give --standardize too, or drop it.", by_default=False
@@ -52,6 +60,7 @@ STANDARD_UNITS = Need(
 COVARIANCE = Need("works on the float64 covariance of all the rows")
 MOMENTS = Need("saves moments for a later merge")
 RAW_COUNTS = Need("needs the raw counts")
+FREQUENCIES = Need("centres and scales each column by its mean, which is twice a frequency")
 SEPARATE_BATCHES = Need("ranks the columns within each batch")
 KEPT_ROWS = Need(
     "must know which rows --missing drop leaves", "Give --missing mean or drop-columns instead."
@@ -74,7 +83,17 @@ def parts_of(options: Options, pooled: bool) -> list[JobPart]:
             parts.append(part)
 
     declare(isinstance(options.n_components, int), JobPart("-k", provides=[COUNT]))
-    declare(options.standardize, JobPart("--standardize", provides=[STANDARD_UNITS]))
+    rescaling = {FREQUENCIES: "would scale it again"}
+    declare(
+        options.standardize,
+        JobPart("--standardize", provides=[STANDARD_UNITS], precludes=rescaling),
+    )
+    declare(not options.center, JobPart("--no-center", precludes={FREQUENCIES: "keeps the mean"}))
+    declare(
+        options.normalize == "binomial",
+        JobPart("--normalize binomial", needs=[RAW_COUNTS, FREQUENCIES]),
+    )
+    declare(options.baseline, JobPart("--baseline", needs=[ADJUSTING]))
     declare(
         options.missing == "em", JobPart("--missing em", needs=[COVARIANCE, COUNT, REPEATED_PASSES])
     )
@@ -108,6 +127,9 @@ def parts_of(options: Options, pooled: bool) -> list[JobPart]:
         options.top_variable_by is not None,
         JobPart("--top-variable-by", needs=[RANKING, SEPARATE_BATCHES]),
     )
+    flavor = options.top_variable_flavor
+    needs = [RANKING, COUNTS] if flavor == "seurat" else [RANKING]
+    declare(flavor, JobPart(f"--top-variable-flavor {flavor}", needs=needs))
     rereading = "would have to read every input many times each night"
     declare(pooled, JobPart("a nightly job", precludes={REPEATED_PASSES: rereading}))
     return parts

@@ -57,6 +57,7 @@ _SHARED_WITH_SKLEARN = (
     "n_components_",
     "n_samples_",
 )
+_LARGEST_NEVER_SEARCHED = 1000  # rows or columns, whose moments are kept for partial_fit
 _SOLVED = (*_SHARED_WITH_SKLEARN, "var_", "_model")
 
 
@@ -143,7 +144,8 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
         weights = _row_weights(sample_weight, None if streamed else data.shape[0])
         if isinstance(weights, np.ndarray) and not weights.any():
             raise InputError("sample_weight is zero for every row. Give some a positive weight.")
-        if self.svd_solver in ("arpack", "randomized"):
+        is_large = streamed or min(data.shape) > _LARGEST_NEVER_SEARCHED
+        if self.svd_solver in ("arpack", "randomized") and is_large:
             options["moments"] = False
         with _refusing_nonfinite(data, always=weights is not None):
             model = solved(data, options | {"weights": weights})

@@ -183,6 +183,10 @@ OF_NUMBERS = {
         "--rotate varimax has not converged, since some components have no simple structure to "
         "find. Its scores are valid, but another rotation may be simpler. Lower -k."
     ),
+    "shrinkage": fact(
+        "The model has {columns:,} columns and only {rows:,} rows, so the scores of other rows are "
+        "shrunk towards zero: to about {shares} of the size that they would have had in the fit."
+    ),
     "dropped-rows": fact("Left out for gaps, and NaN in any output: {dropped:,} of {rows:,} rows."),
     "dropped-columns": fact(
         "The model leaves out {count} {reason} that it was fitted on: {columns}."

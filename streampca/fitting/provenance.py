@@ -22,12 +22,14 @@ from streampca.core.model.data import (
     cancellation_in,
     column_gains,
     has_few_digits,
+    sample_size,
     score_names,
 )
 from streampca.core.prepare.column_steps import FillAbsent, Pearson, Poisson, RegressOut
 from streampca.core.prepare.row_steps import NormalizeL2, NormalizeTotal
 from streampca.core.prepare.steps import are_constant, ranks_by_dispersion
 from streampca.core.solve.iterative import has_converged, residuals_allowed
+from streampca.core.solve.scaling import noise_edge
 from streampca.findings import KINDS, Finding, Grade, finding
 from streampca.fitting.screening import id_notes, totals_notes
 from streampca.options.table import CARRYING, FILLING, RECORDED, Options, Role
@@ -88,7 +90,9 @@ def recorded_options(rows: PreparedRows) -> dict[str, Any]:
         revised=revised if revised > 1 else None,
     ).as_options()
     recorded |= periods_as_options(periods_of(inputs) if rows.opened else ())
-    if rows.options.top_variable:
+    if rows.options.top_variable_flavor == "seurat_v3":
+        recorded["ranked_by"] = "standardised variance"
+    elif rows.options.top_variable:
         recorded["ranked_by"] = "dispersion" if ranks_by_dispersion(rows.options) else "variance"
     return recorded
 
@@ -96,6 +100,7 @@ def recorded_options(rows: PreparedRows) -> dict[str, Any]:
 _MOST_COLUMNS_NAMED = 10
 _TELLING_SHARE = 0.01  # of the variances
 _ERROR_SEEN = 1e-9  # the estimate is cautious, so a smaller one only gets a warning
+_LEAST_UNSHRUNK = 0.95
 _MOST_FILLED = 0.05  # of the values, by their columns' means
 _SUMMING_ROWS = NormalizeTotal, NormalizeL2, Poisson, Pearson
 
@@ -282,6 +287,24 @@ def left_out_notes(model: Model) -> list[Finding]:
         for reason, positions in reasons.items()
         if positions.size
     ]
+
+
+def shrinkage_notes(model: Model) -> list[Finding]:
+    """Say how much smaller the scores of new rows come out, where columns far outnumber rows.
+
+    A component then fits part of its own rows' noise, which no other row shares. For noise of the
+    variance σ² along each of the rows' directions, that is σ² of its λ (Lee, Zou and Wright, 2010).
+    """
+    rows, columns, variances = sample_size(model) - 1, len(model.mean), model.explained_variance
+    edge = noise_edge(model.spectrum, model.total_variance, rows, columns)
+    signal = variances[variances > (edge or 0)]
+    if columns < 2 * rows or not 0 < len(signal) < rows:
+        return []
+    noise = max(model.total_variance - signal.sum(), 0) / (rows - len(signal))
+    shares = np.maximum(1 - noise / signal, 0)
+    spelt = [f"{share:.0%} on {name}" for share, name in zip(shares, score_names(5), strict=False)]
+    note = finding("shrinkage", columns=columns, rows=model.rows, shares=wording.some(spelt))
+    return [note] if shares.min() < _LEAST_UNSHRUNK else []
 
 
 def _named(model: Model, positions: Array) -> str:

@@ -19,7 +19,7 @@ from typing import ClassVar
 import numpy as np
 
 from streampca.bind.prepared import PreparedRows
-from streampca.core.arrays import Array, TileSize
+from streampca.core.arrays import Array, Floats, TileSize
 from streampca.core.kernels.kernel import SPARSE_TILE_ROWS, passing_tile_rows
 from streampca.core.model.affine import AffineMap, ProbabilisticPCA, map_tile_rows
 from streampca.core.model.data import (
@@ -45,7 +45,6 @@ from streampca.core.solve.covariance import (
     solve,
     solve_bytes,
 )
-from streampca.core.solve.eigen import loses_digits
 from streampca.core.solve.iterative import (
     BlockLanczos,
     Product,
@@ -66,7 +65,9 @@ from streampca.sizes import SIZES
 from streampca.stored import MEANS_PASS, MOMENTS_PASS, pack, unpack
 
 _EXACT_RESIDUAL = 1e-12  # of λ₁, which bounds the error of each variance
-_USUAL_SEARCHING_PASSES, _MOST_SEARCHING_PASSES = 40, 300
+_OWN_RESIDUAL = 1e-10  # of that variance, which bounds the error of its component
+_LEAST_SHARE = 1e-4  # of λ₁, below which rounding would keep a residual above that
+_TELLING_PASSES, _USUAL_SEARCHING_PASSES, _MOST_SEARCHING_PASSES = 3, 40, 300
 
 VECTOR_BYTES = 120  # for each column: a survey's or a model's vectors, and their temporaries
 
@@ -380,12 +381,15 @@ class Iterative(Route):
             search.advance()
             worst = search.residuals.max()
             runner.observer.mention(f"Iteration {done}: residuals of up to {worst:.1e}")
-            if has_converged(search.residuals, search.variances, options.tolerance):
+            if self._is_done(search.residuals, search.variances, done):
                 break
         rows.whole.check_unchanged()
         model = make_model(scaling, *search.eigenpairs(), options, self.name)
         recorded = {"tolerance": options.tolerance, "iterations": done}
         return replace(model, residuals=search.residuals, options={**model.options, **recorded})
+
+    def _is_done(self, residuals: Floats, variances: Floats, iterations: int) -> bool:
+        return has_converged(residuals, variances, self.options.tolerance)
 
     def _survey_pass(self) -> SumPass[Survey]:
         return SumPass(
@@ -432,11 +436,22 @@ class Search(Iterative):
                 raise SearchFailedError
         model = super().fit(runner, replan)
         assert model.residuals is not None
-        is_exact = has_converged(model.residuals, model.explained_variance, _EXACT_RESIDUAL)
-        if not is_exact or loses_digits(model.spectrum, model.n_components):
+        if not self._is_exact(model.residuals, model.explained_variance):
             runner.checkpoint.remember("no search", dict)
+            runner.observer.tell("The search for a few components gives way to an exact solve.")
             raise SearchFailedError
         return model
+
+    def _is_done(self, residuals: Floats, variances: Floats, iterations: int) -> bool:
+        is_hopeless = iterations >= _TELLING_PASSES and variances[-1] < _LEAST_SHARE * variances[0]
+        return is_hopeless or self._is_exact(residuals, variances)
+
+    @staticmethod
+    def _is_exact(residuals: Floats, variances: Floats) -> bool:
+        """Tell whether each residual is small beside λ₁, and beside its own variance too."""
+        shares = variances / (variances[0] or np.inf)
+        allowed = np.minimum(_EXACT_RESIDUAL, _OWN_RESIDUAL * shares)
+        return bool(shares[-1] >= _LEAST_SHARE and (residuals <= allowed).all())
 
 
 def passes_worth_searching(rows: Stack, n_components: int) -> int:

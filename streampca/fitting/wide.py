@@ -73,7 +73,7 @@ class Wide(Route):
         self._tiles = TileSize(tile_rows(self._count), self._count)
         self._by_columns = ByColumns(stack)
         self._preparation = Preparation(
-            self.options.only((*SOLVING, "missing")),
+            self.options.only((*SOLVING, "missing", "normalize")),
             row_weights=None if (self._weights == 1).all() else self._weights,
             column_weights=rows.columns.weights,
             taken_off=rows.steps.taken_off(self.columns),

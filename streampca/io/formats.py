@@ -24,6 +24,7 @@ _READERS = {
     rb"\x93NUMPY": "npy",
     rb"CDF[\x01\x02\x05]": "netcdf3",
     rb"PAR1": "parquet",
+    rb"l\x1b\x01": "bed",
     rb"ARROW1|\xff{4}...\x00[\x04-\x20]\x00\x00\x00": "ipc",
     rb"....\x00{4}\{[\s\"}]": "safetensors",
 }
@@ -38,7 +39,7 @@ _VECTORS_SUFFIX = re.compile(r".*\.([fbi]vecs|(f|f16|i|[ui]8)bin)(\.\w+)?", re.I
 _FOREIGN = {
     rb"%%MatrixMarket": "a Matrix Market file. Name it matrix.mtx, in its 10x folder",
     rb"##fileformat=VCF|BCF\x02": (
-        "a VCF file. Convert it with bio2zarr or plink2, and give the matrix of dosages"
+        "a VCF file. Convert it with plink2 --make-bed, or to VCF Zarr with bio2zarr"
     ),
     rb"ENVI *\r?\n": "an ENVI header. Convert its image to NetCDF with gdal_translate",
     rb"SIMPLE  = +T": "a FITS file. Load it with astropy, and give the array",
@@ -58,7 +59,7 @@ _FOREIGN_BINARY = {
     rb"FEA1": "a Feather file of version 1. Save it again, or as Parquet",
     rb"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
     rb"GRIB": "a GRIB file. Convert it to NetCDF",
-    rb"l\x1b[\x00\x01]": "a PLINK .bed file. Convert it with plink2 --export A, or with bio2zarr",
+    rb"l\x1b[\x00\x02-\x21]": "in an unread layout of PLINK's. Run plink2 --make-bed on it",
     rb"II[*+]\x00|MM\x00[*+]": "a TIFF image. Convert it to NetCDF or Zarr",
     rb"\x80[\x02-\x05]": "a pickle, which is never read. Load it in Python, and give the array",
     rb"RD[AX][23]\n|X\n\x00\x00\x00[\x02\x03]": "an R data file. Save it as Parquet or CSV",

@@ -101,6 +101,7 @@ class Declared:
     scalar_times: Sequence[Labels] = ()  # that hold for the whole array
     levels: Sequence[float] = ()  # heights, depths or pressures that do too
     column_ids: Labels | None = None  # such as genes', besides their names
+    alleles: Labels | None = None  # of variants, as `Columns` has them
     axis_meanings: Mapping[int, str] = field(default_factory=dict)  # of axes that have no name
     navigation_axes: tuple[int, ...] = ()  # HyperSpy's, which are not the signal's
     projection: Projection | None = None

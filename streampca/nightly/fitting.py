@@ -210,8 +210,11 @@ class CachingRunner(Runner):
 
 def _columns_digest(columns: Columns) -> str:
     """Digest the columns by their names if they have any, and otherwise by position and grid."""
+    if columns.spanned:
+        both = replace(columns, spanned=None), columns.spanned
+        return nested_digest(list(map(_columns_digest, both)))
     if columns.names:
-        return nested_digest([columns.names, columns.weights])
+        return nested_digest([columns.names, columns.weights, *filter(None, [columns.alleles])])
     grid = columns.grid
     numbers = [each.values for each in grid.coordinates.values()] if grid else []
     coarse = [each.astype("f4") if each.dtype.kind in "iuf" else each.tolist() for each in numbers]

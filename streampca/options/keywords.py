@@ -78,6 +78,10 @@ class _WithNComponents(_WithOverwrite, _WithAllow, total=False):
     n_components: float | Literal["mle"] | None
 
 
+class _WithBaseline(_WithNormalizeScores, _WithVariables, total=False):
+    baseline: str | Iterable[str] | None
+
+
 class _WithCarry(_WithDataset, total=False):
     carry: str | Iterable[str] | None
 
@@ -113,7 +117,9 @@ class _WithDryRun(_WithProgress, total=False):
     dry_run: bool | None
 
 
-class _WithPrecision(_WithCenter, _WithSkipFooter, _WithCheckpointEvery, total=False):
+class _WithPrecision(
+    _WithCenter, _WithSkipFooter, _WithBaseline, _WithCheckpointEvery, total=False
+):
     precision: Precision | None
     refine: bool | None
     solver: Literal["exact", "iterative"] | None
@@ -126,17 +132,20 @@ class _WithPrecision(_WithCenter, _WithSkipFooter, _WithCheckpointEvery, total=F
     normalize_total: float | Literal["median"] | None
     log1p: bool | None
     normalize_l2: bool | None
-    normalize: Literal["snv", "poisson", "pearson"] | None
+    normalize: Literal["snv", "poisson", "pearson", "binomial"] | None
     top_variable: int | None
+    top_variable_flavor: Literal["seurat", "seurat_v3"] | None
     top_variable_by: Any
     clip: float | None
     column_weights: Any
     report: PathLike | None
 
 
-class _WithDiagnostics(
-    _WithNormalizeScores, _WithSkipFooter, _WithDtype, _WithConfidence, total=False
-):
+class _WithRecenter(_WithBaseline, _WithCarry, total=False):
+    recenter: bool | None
+
+
+class _WithDiagnostics(_WithSkipFooter, _WithBaseline, _WithDtype, _WithConfidence, total=False):
     diagnostics: bool | None
 
 
@@ -160,7 +169,7 @@ class InverseKeywords(_WithNComponents, _WithDtype, _WithShard, _WithDryRun, tot
     """The keywords of `streampca.inverse`."""
 
 
-class TransformKeywords(_WithDiagnostics, _WithShard, _WithDryRun, total=False):
+class TransformKeywords(_WithRecenter, _WithDiagnostics, _WithShard, _WithDryRun, total=False):
     """The keywords of `streampca.transform`."""
 
 
@@ -171,7 +180,7 @@ class RecallKeywords(_WithNormalizeScores, _WithSkipFooter, total=False):
     seed: int | None
 
 
-class InMemoryKeywords(_WithNormalizeScores, _WithVariables, _WithCarry, total=False):
+class InMemoryKeywords(_WithRecenter, total=False):
     """The keywords of `streampca.Model.transform`."""
 
 

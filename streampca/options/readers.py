@@ -16,6 +16,8 @@ PathLike = str | os.PathLike[str]
 Items = str | int | slice | Iterable[str | int | slice]
 Markers = str | float | Iterable[str | float]
 
+_MOST_NAMES = 8
+
 
 def count_or_fraction(value: float | Literal["mle"]) -> int | float | str:
     """Read a number of components, a share of the variance, or "mle"."""
@@ -163,6 +165,16 @@ def name_or_values(value: Any) -> Any:
     if isinstance(value, Mapping) or not (isinstance(value, Sized) and len(value)):
         raise ValueError(value)
     return value
+
+
+def names_or_values(value: Any) -> Any:
+    """Read a name, a list of names, or else an array. A few texts that all differ are names."""
+    if isinstance(value, str):
+        return found if (found := names(value))[1:] else value
+    if not isinstance(value, list | tuple):
+        return name_or_values(value)
+    are_texts = len(value) <= _MOST_NAMES and all(isinstance(each, str) and each for each in value)
+    return names(value) if are_texts and len(set(value)) == len(value) else [*name_or_values(value)]
 
 
 def total(value: float | Literal["median"]) -> float | str:

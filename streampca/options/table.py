@@ -32,6 +32,7 @@ class Role(IntEnum):
 
     MASK = auto()  # leaves out the rows where it is false, and gives them blank scores
     WEIGHT = auto()  # says how many times each row counts
+    BASELINE = auto()  # chooses the rows that the groups' means and the regression are learnt from
     GROUP = auto()  # sorts the rows into groups, each with its own mean
     COVARIATE = auto()  # is regressed out
     BATCH = auto()  # sorts the rows into batches, within which columns are ranked
@@ -86,13 +87,15 @@ Missing = Literal["error", "drop", "drop-columns", "mean", "em"]
 LoadingScale = Literal["unit", "covariance", "correlation"]
 FILLING = ("mean", "em")  # those that keep every row and column, and fill the gaps
 
-_OF_LISTS = readers.items, readers.names, readers.names_or_columns, readers.markers, readers.doubts
-_OF_VALUES = readers.name_or_values, readers.names_or_columns
+_OF_LABELS = readers.names_or_values, readers.names_or_columns
+_OF_LISTS = readers.items, readers.names, readers.markers, readers.doubts, *_OF_LABELS
+_OF_VALUES = readers.name_or_values, *_OF_LABELS
 
 IN_MEMORY = "Model.transform"  # stands for all the methods of a model that take rows
 FITS = ("fit", "reduce")
 SOLVES = (*FITS, "merge")
-READS = (*FITS, "transform", "recall", "calibrate")
+PREPARES = FITS  # those that learn their steps from their rows
+READS = (*PREPARES, "transform", "recall", "calibrate")
 STREAMS = (*READS, "inverse")
 NIGHTLY, UPKEEP = ("run", "rollback"), ("status", "prune")
 WRITES = (*FITS, "transform", "inverse")  # those that stream their rows into files
@@ -165,8 +168,8 @@ class Options:
     )
     solver: Literal["exact", "iterative"] = _method(
         "exact", "--solver exact|iterative",
-        "iterative is for data that is too large on both sides, and exact rules it out. By default "
-        "it is taken only where it is as exact, and cheaper.",
+        "iterative is for data that is too large on both sides, and exact rules it out. By "
+        "default it is taken only where it is as exact, and cheaper.",
         page="routes.md#the-iterative-solver",
     )
     tolerance: float = _method(
@@ -271,9 +274,11 @@ class Options:
         page="steps.md#weights",
     )
     center_by: Any = _labelling(
-        None, "--center-by NAME",
-        "Subtract each group's own mean. The groups are those of a row label, such as time.month.",
-        verbs=(*STREAMS, IN_MEMORY), expects="a row label such as time.month or obs/batch",
+        None, "--center-by LIST",
+        "Subtract each group's own mean. The groups are those of a row label, such as time.month, "
+        "or the combinations of several.",
+        verbs=(*STREAMS, IN_MEMORY), read=readers.names_or_values,
+        expects="row labels such as time.month or obs/batch",
         role=Role.GROUP, page="steps.md#groups",
     )
     regress_out: Any = _labelling(
@@ -283,6 +288,20 @@ class Options:
         verbs=(*STREAMS, IN_MEMORY), read=readers.names_or_columns, role=Role.COVARIATE,
         expects="row labels, such as time or row_total,batch", page="steps.md#regression",
     )
+    baseline: tuple[str, ...] | None = _preparing(
+        None, "--baseline CONDITION",
+        "Learn --center-by and --regress-out from just the rows that meet this, such as "
+        "'time=1961..1990'. Repeat it for more.",
+        verbs=(*PREPARES, "transform", IN_MEMORY), read=readers.conditions, repeats=True,
+        role=Role.BASELINE, page="steps.md#a-base-period",
+        expects="a label, then =, !=, <, <=, > or >=, then a value, such as 'time=1961..1990'",
+    )
+    recenter: bool = _preparing(
+        False, "--recenter",
+        "Learn the groups' means, any regression and the mean from these rows, in place of the "
+        "model's.",
+        verbs=("transform", IN_MEMORY), affects=Affects.SCORES, page="steps.md#recentring",
+    )
     normalize_total: float | Literal["median"] | None = _preparing(
         None, "--normalize-total T|median", "Scale each row to this sum, or to the median sum.",
         read=readers.total, expects="a positive number such as 10000, or median",
@@ -291,15 +310,21 @@ class Options:
     normalize_l2: bool = _preparing(
         False, "--normalize-l2", "Scale each row to length 1, after --log1p."
     )
-    normalize: Literal["snv", "poisson", "pearson"] | None = _preparing(
-        None, "--normalize snv|poisson|pearson",
-        "The standard normal variate of spectra, Poisson scaling, or Pearson residuals of counts.",
+    normalize: Literal["snv", "poisson", "pearson", "binomial"] | None = _preparing(
+        None, "--normalize snv|poisson|pearson|binomial",
+        "The standard normal variate of spectra, Poisson scaling, Pearson residuals of counts, or "
+        "the binomial scaling of allele counts.",
         page="steps.md#spectra-and-counts",
     )
     top_variable: int | None = _preparing(
         None, "--top-variable N", "Use only the most variable columns: this many.",
         limits={"ge": 1}, expects="a number of columns, such as 2000", inherited=False,
         page="steps.md#the-most-variable-columns",
+    )
+    top_variable_flavor: Literal["seurat", "seurat_v3"] | None = _preparing(
+        None, "--top-variable-flavor seurat|seurat_v3",
+        "Rank counts by this rule of scanpy's. seurat_v3 goes by the raw counts.",
+        inherited=False, page="steps.md#the-most-variable-columns",
     )
     top_variable_by: Any = _labelling(
         None, "--top-variable-by NAME", "With --top-variable, rank within each of these batches.",
@@ -426,7 +451,7 @@ class Options:
         verbs=(*STREAMS, IN_MEMORY), page="findings.md",
     )
     workers: int | None = _running(
-        None, "--workers N", "How many workers. Default: one a core, or more if they wait for reads.",
+        None, "--workers N", "How many workers. Default: one a core, or more if they must wait.",
         verbs=(*STREAMS, *NIGHTLY, IN_MEMORY), limits={"ge": 1},
         expects="a whole number, 1 or more",
     )
@@ -468,9 +493,9 @@ class Options:
 
     def names_in(self, name: str) -> tuple[str, ...]:
         """Return the names of all the labels that an option goes by. Values have none."""
-        if name == "where":
-            return tuple(dict.fromkeys(each.name for each in self.conditions))
         value = getattr(self, name)
+        if ROWS[name].read is readers.conditions:
+            return tuple(dict.fromkeys(Condition.parsed(each).name for each in value or ()))
         names = (value,) if isinstance(value, str) else value if isinstance(value, tuple) else ()
         is_covariate = ROWS[name].role == Role.COVARIATE
         return tuple(readers.term(each)[1] for each in names) if is_covariate else names
@@ -541,7 +566,7 @@ SOLVING = affecting(Affects.SOLVE)
 # Every model records these. It has the others of `SOLVING` only where they were changed.
 ALWAYS_RECORDED = ("n_components", "center", "standardize", "whiten", "ddof")
 # These name, or in Python are, a value for each row, which every pass is given with the row.
-PER_ROW = with_role(Role.MASK, Role.WEIGHT, Role.GROUP, Role.COVARIATE, Role.BATCH)
+PER_ROW = with_role(Role.MASK, Role.WEIGHT, Role.BASELINE, Role.GROUP, Role.COVARIATE, Role.BATCH)
 CARRYING = with_role(Role.CARRY)
 NAMING_LABELS = with_role(*Role)
 RECORDED = tuple(name for name in affecting(Affects.MOMENTS) if ROWS[name].recorded)

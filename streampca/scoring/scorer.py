@@ -71,6 +71,7 @@ class Scorer:
     rows: PreparedRows
     n_components: int
     of_fitted_rows: bool = field(default=False, kw_only=True)
+    recentred: Model | None = field(default=None, kw_only=True)  # to apply in the model's place
 
     title: ClassVar[str] = "Transform"
     is_inverse: ClassVar[bool] = False
@@ -98,7 +99,7 @@ class Scorer:
 
     def affine(self, model: Model) -> AffineMap:
         """Return the map that takes each prepared tile to its results."""
-        options = self.rows.options
+        options, model = self.rows.options, self.recentred or model
         affine = replace(projection(model, self._missing), unit_length=options.normalize_scores)
         if options.diagnostics:
             return replace(affine, monitor=monitor_of(model, options.confidence))
@@ -254,6 +255,8 @@ class Scorer:
         made_from = input_id(output.rows, self.rows.options, self.dtype, self.is_inverse)
         if monitor and CALIBRATION in model.options:  # which the model's id says nothing of
             made_from = fingerprint([made_from, *monitor.limits.items()])
+        if self.recentred:  # which other inputs have had a say in
+            made_from = fingerprint([made_from, self.recentred.id])
         if output.grid and not output.is_unfolded:
             facts[SAMPLE_AXES] = grid_text(output.grid)
         return Layout(

@@ -39,7 +39,8 @@ def drift_record(old: Model, new: Model, common: Common, observer: Observer) -> 
         if count := len(names) - len(shared):
             spelt, columns = wording.count(count, "column"), wording.some(list(map(repr, own)))
             observer.note(finding("drift.columns", change=key, count=spelt, columns=columns))
-    ways = [(m.steps.flags(), m.options["standardize"], m.options["center"]) for m in (old, new)]
+    solving = "standardize", "center", "normalize"
+    ways = [(m.steps.flags(), *map(m.options.get, solving)) for m in (old, new)]
     if ways[0] != ways[1]:
         both = " against ".join("; ".join(step_texts(m)) or "no steps" for m in (old, new))
         observer.note(finding("drift.steps", steps=both))

@@ -50,7 +50,13 @@ def fit(data: Any, output: PathLike | None, options: Options, caller: Caller) ->
         with workspace.running(runner, rows, rows.notes()) as solved:
             model = workspace.judged(solved or fitting.run(runner), rows, runner, is_new=not solved)
     return Outcome(
-        model, runner.peak_bytes, outputs, inputs, fitting.rows_read, None, rows.exclusions()
+        model,
+        runner.peak_bytes,
+        outputs,
+        inputs,
+        fitting.rows_read,
+        None,
+        fitting.rows.exclusions(),
     )
 
 
@@ -99,7 +105,13 @@ def reduce(
             scorer = scored(fitting.rows_to_score(model, runner), model.n_components)
             delivered = scorer.run(model, destination, runner, workspace.publish_model)
     return Outcome(
-        model, runner.peak_bytes, outputs, inputs, fitting.rows_read, delivered, rows.exclusions()
+        model,
+        runner.peak_bytes,
+        outputs,
+        inputs,
+        fitting.rows_read,
+        delivered,
+        scorer.rows.exclusions(),
     )
 
 

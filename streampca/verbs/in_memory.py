@@ -32,6 +32,7 @@ from streampca.engine.passes.mapping import tiles_for
 from streampca.engine.passes.tiling import reader_here, tiles_here
 from streampca.engine.runner import Runner
 from streampca.errors import BadValueError, InputError
+from streampca.fitting.recentring import Recentring
 from streampca.io.labelled import LabelledArray
 from streampca.io.objects import Results, adapter_of, is_instance, is_lazy, is_on_dask, is_xarray
 from streampca.options.parsing import called_from_python, checked, parse_options
@@ -107,7 +108,9 @@ def contributions(model: Model, rows: Any, given: Mapping[str, Any]) -> Contribu
                     found.shifted.dense[found.dropped] = np.nan
                 kept = np.arange(count) if tile.kept is None else tile.kept
                 centred[tile.first_row + kept] = found.shifted.dense
-        return contributions_of(model, centred[:, model.used] - model.mean_remainder)
+        return contributions_of(
+            model, centred[:, model.used] - (scorer.recentred or model).mean_remainder
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -165,6 +168,11 @@ class _Call:
             scorer = self.direction.open(inputs, self.model, workspace.scratch())
             rows = scorer.rows
             observer.note(*scorer.notes(self.model), allowing=inputs.answers)
+            if options.recenter:
+                recentring = Recentring(rows, self.model, lambda _: ())
+                recentring.plan(runner := workspace.runner(rows))
+                recentred, rows = recentring.run(runner)
+                scorer = replace(scorer, rows=rows, recentred=recentred)
             yield scorer, partial(workspace.runner, rows)
 
     def _labelled(self, data: Any) -> Any:
@@ -181,6 +189,8 @@ class _Call:
     def _block_axes(self, data: Any) -> tuple[Any, ...] | None:
         """Return a lazy input's sample axes, or None if a block cannot be scored by itself."""
         options, spec = self.options, self.direction.spec(self.model, self.options)
+        if options.recenter:
+            return None
         given = options.given_names & {*PER_ROW, *with_role(Role.FILTER)}
         if is_dask_array(data):
             if given or data.ndim < 2:

@@ -20,6 +20,7 @@ from streampca.core.labels.columns import Columns, other_labels, shared_attribut
 from streampca.core.labels.conditions import are_disjoint
 from streampca.core.labels.periods import Period, periods_among, periods_as_options
 from streampca.core.model.data import InputRecord, Model, Origin, predates_doubts
+from streampca.core.needs import check_needs, parts_of
 from streampca.core.prepare.column_steps import RegressOut
 from streampca.core.prepare.steps import NO_STEPS, Steps
 from streampca.core.reductions.moments import Moments, absorb_any
@@ -145,6 +146,7 @@ def in_one_order(operands: list[Operand]) -> list[Operand]:
         used = np.flatnonzero(np.isin(order, np.frombuffer(operand.used, np.int64)))
         weights = None if own.weights is None else own.weights[order]
         columns = replace(own, names=names, weights=weights, grid=None, ids=None)
+        columns = replace(columns, alleles=own.alleles and tuple(own.alleles[at] for at in order))
         return replace(operand, columns=columns, used=used.astype(np.int64).tobytes(), order=order)
 
     return list(map(ordered, operands))
@@ -180,7 +182,11 @@ def with_inherited(options: Options, operands: list[Operand]) -> Options:
             inherited[name] = values.pop()
         elif values and name != "n_components":  # whose default, every component, loses nothing
             raise InputError(f"The models differ in {flag(name)}. Say which the merge should use.")
-    return options.updated(inherited)
+    if operands[0].options.get("normalize") != "binomial":
+        return options.updated(inherited)
+    options = options.updated(inherited | {"normalize": "binomial"})  # which the solve applies
+    check_needs(parts_of(options, pooled=False))
+    return options
 
 
 def _check_gaps(operands: list[Operand]) -> None:
@@ -202,7 +208,8 @@ def _check_gaps(operands: list[Operand]) -> None:
 def _check_steps(operands: list[Operand], options: Options) -> None:
     first = operands[0]
     for operand in operands:
-        if (operand.steps_digest, operand.is_joint) != (first.steps_digest, first.is_joint):
+        ways = {(e.steps_digest, e.is_joint, e.options.get("normalize")) for e in (first, operand)}
+        if len(ways) > 1:
             names = [n for n in RECORDED if operand.options.get(n) != first.options.get(n)]
             how = (
                 f"differ in {flag(names[0])}"
@@ -274,6 +281,8 @@ def _common_columns(operands: list[Operand]) -> Columns:
             and (own.places != common.places).any()
         ):
             fault = f"and {first.name} were fitted on different selections of columns"
+        elif own.alleles and common.alleles and own.alleles != common.alleles:
+            fault = f"and {first.name} count different alleles"
         elif not _weighted_alike(own, common):
             fault = f"and {first.name} differ in their --column-weights"
         elif difference := _grid_difference(common, own):

@@ -8,12 +8,14 @@ from typing import Any
 from streampca import wording
 from streampca.bind.inputs import Inputs, bind
 from streampca.bind.opening import Chosen, chosen_inputs, find_inputs
-from streampca.bind.prepared import check_has_rows
+from streampca.bind.prepared import PreparedRows, check_has_rows
 from streampca.bind.stream import Stream
 from streampca.core.model.data import Model
+from streampca.engine.plan import Stage
 from streampca.errors import InputError
 from streampca.findings import Finding, finding
-from streampca.fitting.provenance import gap_notes, left_out_notes
+from streampca.fitting.provenance import gap_notes, left_out_notes, shrinkage_notes
+from streampca.fitting.recentring import Recentring
 from streampca.io.writers.model_file import load_model
 from streampca.options.readers import PathLike
 from streampca.options.table import Options
@@ -79,7 +81,12 @@ def project_inputs(
         if not destination.stems:
             check_has_rows(rows)
         runner = workspace.runner(rows, job_identity(direction.title, rows, model.id))
-        plan = runner.plan([scorer.map_pass(destination)], rows)
+
+        def scoring(rows: PreparedRows) -> list[Stage]:
+            return [replace(scorer, rows=rows).map_pass(destination)]
+
+        recentring = Recentring(rows, model, scoring) if inputs.options.recenter else None
+        plan = recentring.plan(runner) if recentring else runner.plan(scoring(rows), rows)
         workspace.check_room(plan, rows)
         notes = [*scorer.notes(model), *notes, *destination.label_notes(rows)]
         if outputs.options.dry_run:
@@ -88,6 +95,11 @@ def project_inputs(
 
         with workspace.running(runner, rows, notes):
             caller.observer.note(*left_out_notes(model))
+            if not direction.is_inverse and not {*rows.stack.origins()} & {*model.inputs}:
+                caller.observer.note(*shrinkage_notes(model))
+            if recentring:
+                recentred, prepared = recentring.run(runner)
+                scorer = replace(scorer, rows=prepared, recentred=recentred)
             delivered = scorer.run(model, destination, runner)
         counts, stack, masked = delivered.counts, rows.stack, rows.stack.masked
     caller.observer.note(

@@ -45,6 +45,10 @@ def step_texts(model: Model) -> list[str]:
     if ranked_by := options.get("ranked_by"):
         texts.append(f"{wording.count(len(model.selection), 'column')} chosen by {ranked_by}")
     texts += [step.describe(options) for step in steps.without(Clip).of_kind(ColumnStep)]
+    if options.get("baseline"):
+        texts.append(f"learnt where {' and '.join(options['baseline'])}")
+    if options.get("normalize") == "binomial":
+        texts.append("binomial scaling")
     if options["standardize"]:
         texts.append("standardised")
     texts += [step.describe(options) for step in steps.of_kind(Clip)]  # in standard deviations

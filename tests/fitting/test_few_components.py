@@ -6,7 +6,7 @@ import scipy.sparse
 
 import streampca
 from streampca.fitting import fit
-from tests.helpers import assert_exact, sample, write_hdf5
+from tests.helpers import assert_exact, assert_same_up_to_signs, reference, sample, write_hdf5
 
 DATA = sample(900, 300, offset=1e4)
 FEW = {"n_components": 4, "moments": False}
@@ -58,16 +58,20 @@ def test_a_search_that_does_not_converge_gives_way(worth):
     assert np.array_equal(np.load("scores.npy"), model.transform(DATA))
 
 
-def test_variances_too_small_for_a_search_get_the_covariance(worth):
+@pytest.mark.parametrize(("factor", "route"), [(100, "iterative"), (3000, "covariance")])
+def test_one_large_column_costs_the_other_components_no_digits(factor, route, worth):
     worth(100)
-    model = streampca.fit(DATA * np.r_[1e7, np.ones(299)], **FEW)
-    assert model.options["route"] == "covariance"
+    rows, passes = DATA * np.r_[factor, np.ones(299)], set()
+    model = streampca.fit(rows, progress=lambda name, *_: passes.add(name), **FEW)
+    assert model.options["route"] == route
+    assert_same_up_to_signs(model.components.T, reference(rows)[1][:4].T, atol=1e-10)
+    assert route == "iterative" or len(passes) <= 5
 
 
 @pytest.mark.parametrize("solver", ["arpack", "randomized"])
 def test_the_estimator_searches_when_scikit_learn_would(solver, worth):
     worth(100)
-    rows = sample(5000, 300, offset=1e4)  # a single tile is fitted directly
+    rows = sample(1100, 1001, offset=1e4)
     estimator = streampca.PCA(4, svd_solver=solver).fit(rows)
     assert estimator.model_.options["route"] == "iterative"
     assert_exact(estimator.model_, rows)
@@ -75,4 +79,4 @@ def test_the_estimator_searches_when_scikit_learn_would(solver, worth):
     assert estimator.noise_variance_ == pytest.approx(left.mean(), rel=1e-10)
     with pytest.raises(ValueError, match="Give all the rows to partial_fit"):
         estimator.partial_fit(rows)
-    assert streampca.PCA(4).fit(rows).model_.options["route"] == "covariance"
+    assert streampca.PCA(4, svd_solver=solver).fit(DATA).partial_fit(DATA).n_samples_seen_ == 1800

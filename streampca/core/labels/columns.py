@@ -156,6 +156,9 @@ class Columns:
     ids: tuple[str, ...] | None = None  # that tell them apart where names may not, as for genes
     units: str | None = None  # of the values, or of each variable's where those differ
     attributes: Mapping[str, str] | None = None  # of `DESCRIPTIONS`, that hold for all the values
+    alleles: tuple[str, ...] | None = None  # of variants: the one that is counted, "/", the other
+    # Those that count in a row's total, if labels that were computed from the rows chose them.
+    spanned: "Columns | None" = None
 
     def __len__(self) -> int:
         return self.total if self.index is None else len(self.index)
@@ -177,10 +180,13 @@ class Columns:
         """Return the columns at `positions` among these. The positions must be increasing."""
         if len(positions) == len(self):
             return self
-        names = self.names and tuple(self.names[position] for position in positions)
-        ids = self.ids and tuple(self.ids[position] for position in positions)
-        weights = None if self.weights is None else self.weights[positions]
-        return replace(self, index=self.places[positions], names=names, weights=weights, ids=ids)
+        names, ids, alleles = (
+            texts and tuple(map(texts.__getitem__, positions.tolist()))
+            for texts in (self.names, self.ids, self.alleles)
+        )
+        index, weights = self.places[positions], self.weights
+        weights = None if weights is None else weights[positions]
+        return replace(self, index=index, names=names, weights=weights, ids=ids, alleles=alleles)
 
     def label(self, position: int) -> str:
         """Name a column for a message, by its quoted name or else its position in the input."""

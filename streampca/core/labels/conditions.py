@@ -177,17 +177,17 @@ def _is_less(one: str, other: str) -> bool:
         return one < other and not (one[:4].isdecimal() and other.startswith(one))
 
 
-def nothing_selected(sieves: Sequence[Sieve], what: str) -> InputError:
+def nothing_selected(sieves: Sequence[Sieve], what: str, flag: str = "--where") -> InputError:
     """Return the error for conditions that leave none of `what`."""
     for sieve in sieves:
         if not sieve.has_passed_any:
             return InputError(
-                f"--where {str(sieve.condition)!r} selects none of {what}: {sieve.examples}. "
+                f"{flag} {str(sieve.condition)!r} selects none of {what}: {sieve.examples}. "
                 "Change the condition."
             )
     spelt = " and ".join(repr(str(sieve.condition)) for sieve in sieves)
     return InputError(
-        f"None of {what} meets all of --where {spelt}. For alternatives give one list, as in "
+        f"None of {what} meets all of {flag} {spelt}. For alternatives give one list, as in "
         "'NAME=a,b'."
     )
 

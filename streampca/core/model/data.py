@@ -161,6 +161,10 @@ def id_of(model: Model) -> str:
         parts += ["varimax", model.varimax, model.explained_variance]
     if model.options.get("normalize_scores"):
         parts.append("normalized scores")
+    if spanned := model.selection.spanned:
+        parts += ["spanned", spanned.places.astype(np.int64), json.dumps(spanned.names)]
+    if model.selection.alleles:
+        parts += ["alleles", json.dumps(model.selection.alleles)]
     return values_digest(parts)
 
 
@@ -410,7 +414,9 @@ def check_consistent(model: Model) -> None:
 
     tables = (part for step in model.steps.of_kind(ColumnStep) for part in vars(step).values())
     widths = [table.shape[-1] for table in tables if isinstance(table, np.ndarray)]
-    widths += [len(each) for each in (columns.names, columns.ids) if each is not None]
+    widths += [
+        len(each) for each in (columns.names, columns.ids, columns.alleles) if each is not None
+    ]
     if set(widths) - {width} or (columns.grid and math.prod(columns.grid.shape) != columns.total):
         raise ValueError("its parts disagree on the number of columns")
     if moments and (moments.count, moments.weight) != (model.rows, model.total_weight):

@@ -61,7 +61,8 @@ def patterns(model: Model, chosen: slice = _ALL) -> Floats:
 
 def covariance_units(model: Model) -> str | None:
     """Return the units of the covariances, which are the input's own if no step changes those."""
-    is_kept = not model.options["standardize"] and all(step.keeps_units for step in model.steps)
+    is_scaled = model.options["standardize"] or model.options.get("normalize") == "binomial"
+    is_kept = not is_scaled and all(step.keeps_units for step in model.steps)
     return (model.selection.attributes or {}).get("units") if is_kept else None
 
 

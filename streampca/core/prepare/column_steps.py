@@ -22,6 +22,8 @@ from streampca.core.arrays import (
 from streampca.core.kernels.compiled import new_kernel
 from streampca.core.kernels.kernel import tiles
 from streampca.core.needs import (
+    ADJUSTING,
+    FREQUENCIES,
     KEPT_ROWS,
     RAW_COUNTS,
     SEPARATE_BATCHES,
@@ -133,6 +135,8 @@ class CenterBy(ColumnStep):
     option, stored_name = "center_by", "centring"
     undoing, dense_bytes = Undoing.EXACT, 8
     needs_labels = keeps_units = True
+    provides = (ADJUSTING,)
+    precludes: ClassVar = {FREQUENCIES: "would take that off first"}
 
     @classmethod
     def learn(cls, found: ColumnStatistics, options: Options) -> Self:
@@ -177,6 +181,7 @@ class RegressOut(ColumnStep):
     undoing, dense_bytes = Undoing.EXACT, 8
     needs_labels = keeps_units = True
     pass_name = REGRESSION_PASS
+    provides, precludes = CenterBy.provides, CenterBy.precludes
 
     @classmethod
     def reduction(
@@ -194,6 +199,8 @@ class RegressOut(ColumnStep):
         else:
             fit, shift = least_squares(found.products, found.cross), found.shift
             constant, slopes = fit.coefficients[0], fit.coefficients[1:]
+        if options.baseline:  # a column with no value there has no fit to take off elsewhere
+            shift = np.where(found.all_missing, np.nan, shift)
         return cls(found.design_text, slopes, shift, constant, fit.reach / math.sqrt(found.weight))
 
     def earlier_steps(self, steps: Steps, found: NormalEquations) -> Steps:
@@ -211,7 +218,7 @@ class RegressOut(ColumnStep):
         """Tell whether no option needs the residuals themselves, rather than their moments."""
         is_exact = options.solver == "exact" and options.precision == "float64"
         needs_rows = options.refine or options.missing in FILLING or CenterBy.is_wanted(options)
-        return is_exact and not needs_rows
+        return is_exact and not (needs_rows or options.baseline)
 
     @classmethod
     def with_moments(cls, plain: MomentsReduction, design: Design | None) -> Reduction[Any]:

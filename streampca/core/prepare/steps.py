@@ -30,7 +30,8 @@ from streampca.core.arrays import (
     take_columns,
     with_values,
 )
-from streampca.core.needs import KEPT_ROWS, RAW_COUNTS, JobPart, Need
+from streampca.core.needs import COUNTS, KEPT_ROWS, RAW_COUNTS, JobPart, Need
+from streampca.core.reductions.census import CENSUS_LABELS
 from streampca.core.reductions.moments import MomentsReduction
 from streampca.core.reductions.reduction import Means, Reduction
 from streampca.core.reductions.regression import Design
@@ -145,7 +146,8 @@ class RowStep(Step):
     @classmethod
     def as_part(cls, options: Options) -> JobPart:
         changes = {RAW_COUNTS: "would change them first"}
-        return replace(super().as_part(options), precludes={**changes, **cls.precludes})
+        provides = [*cls.provides, *[COUNTS] * ranks_by_dispersion(options)]
+        return JobPart(cls.spelt(), cls.needs, provides, {**changes, **cls.precludes})
 
     @classmethod
     def from_option(cls, value: Any) -> Self:
@@ -400,7 +402,8 @@ class Steps:
         raw = read if isinstance(read, RawBlock) else RawBlock(read)
         tile = raw.unmasked(first_row)
         if not self:
-            return tile
+            take = raw.picking.take
+            return tile if take is None else replace(tile, values=take_columns(tile.values, take))
         try:
             values, measures = self._apply_row_steps(tile.values, raw.picking, scratch)
             for step in self.of_kind(ColumnStep):
@@ -507,7 +510,9 @@ def deferred_kind(options: Options) -> type[ColumnStep] | None:
 
 def needs_survey(options: Options) -> bool:
     """Tell whether a fit needs any pass over all its rows before it can sum the moments."""
-    return bool(own_passes(options) or survey_reasons(options) or options.missing in FILLING)
+    has_census = not set(CENSUS_LABELS).isdisjoint(options.names_in("where"))
+    learns = own_passes(options) or survey_reasons(options)
+    return bool(has_census or learns or options.missing in FILLING)
 
 
 def ranks_by_dispersion(options: Options) -> bool:
@@ -541,6 +546,13 @@ def are_constant(squares: Floats, weight: float, magnitudes: Floats) -> Array:
     """
     allowed = min(max(weight, 4), _MOST_ROUNDINGS) * np.finfo(np.float64).eps
     return np.sqrt(squares / weight) <= allowed * np.abs(magnitudes)
+
+
+@np.errstate(invalid="ignore")
+def binomial_scale(means: Floats) -> Floats:
+    """Return √(2p(1 − p)) for allele counts of the mean 2p, or 1 if there is only one allele."""
+    scale = np.sqrt(means * (1 - means / 2))
+    return np.where(scale > 0, scale, 1)
 
 
 def scale_of(squares: Floats, degrees: float, constant: Array, options: Options) -> Floats:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import numpy as np
 
-from streampca.core.arrays import Array, Floats, Tile, is_sparse, with_values, zeros
+from streampca.core.arrays import Array, Floats, Tile, for_each_value, is_sparse, with_values, zeros
 from streampca.core.kernels.kernel import PanelMap, tiles
 from streampca.core.prepare.row_steps import Log1p, stored_values
 from streampca.core.reductions.reduction import (
@@ -23,12 +23,13 @@ from streampca.core.reductions.survey import (
     sums_by_group,
     survey_tile_bytes,
 )
-from streampca.errors import BadValueError
+from streampca.errors import BadValueError, InputError
 from streampca.options.table import Missing
-from streampca.stored import StoredAs
+from streampca.stored import StoredAs, nested_digest
 
 _MEANS_AT_ONCE = 1 << 16
 _BINS = 20
+_FEWEST_FOR_A_TREND = 15  # distinct means, of which a parabola takes three tenths
 _TIE = 1e-9  # normalised dispersions this close differ only by the order of their sums
 
 
@@ -62,6 +63,58 @@ def in_batches(sums: Floats, usable: Array, wanted: int, of_counts: bool) -> Arr
         totals, scored = totals + np.nan_to_num(scores), scored + ~np.isnan(scores)
     order = np.lexsort((-totals / scored, -votes))
     return usable[np.sort(order[votes[order] > 0][:wanted])]
+
+
+def expected_spreads(sums: Floats, rows_name: str) -> Floats:
+    """Return each column's standard deviation in each batch, as its mean would lead one to expect.
+
+    `sums` are a `BatchSurvey`'s, of raw counts. This is the trend of Stuart et al. (2019).
+    """
+    from skmisc.loess import loess
+
+    spreads = np.ones(sums[:, 0].shape)
+    for own, (weights, means, squares) in zip(spreads, sums, strict=True):
+        varying = (squares > 0) & (weights > 1)
+        variances = squares[varying] / (weights[varying] - 1)
+        try:
+            if (means < 0).any() or len(np.unique(means[varying])) < _FEWEST_FOR_A_TREND:
+                raise ValueError
+            trend = loess(np.log10(means[varying]), np.log10(variances), span=0.3, degree=2)
+            trend.fit()
+        except ValueError:
+            raise InputError(
+                f"{rows_name} gives seurat_v3 no trend of variance with mean: in some batch the "
+                "values are no counts, or too many columns have the same mean. Leave out the "
+                "rarest, as with --where 'column_nonzero>=10', or choose the flavor seurat."
+            ) from None
+        own[varying] = np.sqrt(10**trend.outputs.fitted_values)
+    return spreads
+
+
+def count_ceilings(sums: Floats, spreads: Floats) -> Floats:
+    """Return the largest count that each batch may have in each column, for seurat_v3."""
+    return sums[:, 1] + spreads * np.sqrt(sums[:, 0])
+
+
+def by_standardized_variance(
+    sums: Floats, clipped: Floats, spreads: Floats, usable: Array, wanted: int
+) -> Array:
+    """Return the `usable` columns whose `clipped` counts vary most beyond their expected `spreads`.
+
+    As in scanpy's "seurat_v3", they go by their median rank in the batches that choose them, and
+    then by how many those are.
+    """
+    ranks = np.full((len(sums), len(usable)), np.nan)
+    for own, before, after, spread in zip(ranks, sums, clipped, spreads, strict=True):
+        weights, means, squares = after[:, usable]
+        squares = squares + weights * (means - before[1, usable]) ** 2
+        scores = squares / np.maximum(weights - 1, 1) / spread[usable] ** 2
+        best = np.argsort(-scores, kind="stable")[:wanted]
+        own[best] = np.arange(len(best))
+    votes = (~np.isnan(ranks)).sum(axis=0)
+    met = np.flatnonzero(votes)
+    order = np.lexsort((-votes[met], np.nanmedian(ranks[:, met], axis=0)))
+    return usable[np.sort(met[order[:wanted]])]
 
 
 def _highest(scores: Floats, wanted: int) -> Array:
@@ -164,7 +217,8 @@ class BatchReduction(Reduction[BatchSurvey]):
     """Reduction that surveys each batch apart. It drops no row for missing values."""
 
     missing: Missing
-    batches: tuple[str, ...]
+    batches: tuple[str, ...]  # or one name, for rows that have none
+    ceilings: Floats | None = None  # (batches, columns), that larger values are lowered to
 
     result_type = BatchSurvey
 
@@ -182,7 +236,7 @@ class BatchReduction(Reduction[BatchSurvey]):
                     tally = pool_tallies(tally, own)[0]
                 except BadValueError as error:
                     raise error.moved(-tally.seen) from None
-                _add_by_batch(sums, tile, scratch)
+                _add_by_batch(sums, self._lowered(tile), self._batches_of(tile), scratch)
             return BatchSurvey(**vars(tally), sums=sums)
 
         return survey
@@ -196,7 +250,23 @@ class BatchReduction(Reduction[BatchSurvey]):
 
     @property
     def parameters(self) -> object:
-        return self.batches
+        return (
+            self.batches if self.ceilings is None else (self.batches, nested_digest(self.ceilings))
+        )
+
+    def _batches_of(self, tile: Tile) -> Array:
+        if len(self.batches) == 1 or tile.row_info is None:
+            return np.zeros(tile.values.shape[0], int)
+        return tile.row_info["batch"]
+
+    def _lowered(self, tile: Tile) -> Tile:
+        if self.ceilings is None:
+            return tile
+        block, batches = tile.values, self._batches_of(tile)
+        if not is_sparse(block):
+            return replace(tile, values=np.minimum(block, self.ceilings[batches]))
+        ceilings = self.ceilings[for_each_value(block, batches), block.indices]
+        return replace(tile, values=with_values(block, np.minimum(block.data, ceilings)))
 
     @property
     def footprint(self) -> Footprint:
@@ -205,7 +275,10 @@ class BatchReduction(Reduction[BatchSurvey]):
         at_once = min(max(_MEANS_AT_ONCE // tiles.columns, 1), len(self.batches))
         surveying = survey_tile_bytes(tiles, "mean", max(at_once, 1)) + 2 * copied
         working = {"tiles": surveying + 96 * max(at_once, 1) * tiles.columns}
-        return Footprint((24 * len(self.batches) + 8) * tiles.columns, working)
+        result = (24 * len(self.batches) + 8) * tiles.columns
+        if self.ceilings is None:
+            return Footprint(result, working)
+        return Footprint(result, working | {"lowered copies": 3 * copied}, 2 * self.ceilings.nbytes)
 
     @property
     def least_segment_rows(self) -> int:
@@ -216,9 +289,8 @@ def _batches_at_once(sums: Floats) -> int:
     return max(_MEANS_AT_ONCE // int(sums.shape[2]), 1)
 
 
-def _add_by_batch(sums: Floats, tile: Tile, scratch: Floats) -> None:
-    assert tile.row_info is not None
-    met, groups = np.unique(tile.row_info["batch"], return_inverse=True)
+def _add_by_batch(sums: Floats, tile: Tile, batches: Array, scratch: Floats) -> None:
+    met, groups = np.unique(batches, return_inverse=True)
     for some in tiles(0, len(met), _batches_at_once(sums)):
         rows = np.flatnonzero((some.start <= groups) & (groups < some.stop))
         weights = None if tile.weights is None else tile.weights[rows]

@@ -139,14 +139,14 @@ class SurveyReduction(Reduction[Survey]):
 
     @property
     def footprint(self) -> Footprint:
-        """Memory: three float64 for each group and column, and two more a column.
+        """Memory: three float64 for each group and column, and three more a column.
 
         Pooling is allowed 16 float64 temporaries for each mean that it takes at once.
         """
         pooled = max(_MEANS_POOLED_AT_ONCE if self.groups > 1 else 0, self.tiles.columns)
         surveying = survey_tile_bytes(self.tiles, self.missing, self.groups)
         working = {"tiles": surveying, "pooling": 128 * pooled}
-        return Footprint((24 * self.groups + 16) * self.tiles.columns, working)
+        return Footprint((24 * self.groups + 24) * self.tiles.columns, working)
 
     @property
     def least_segment_rows(self) -> int:

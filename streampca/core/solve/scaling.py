@@ -11,7 +11,14 @@ from streampca.core.kernels.kernel import UNDERFLOW_LIMIT, tiles
 from streampca.core.labels.columns import Columns
 from streampca.core.model.affine import AffineMap
 from streampca.core.model.data import EPSILON, Model, widened
-from streampca.core.prepare.steps import Steps, are_constant, degrees_of, divisors_of, scale_of
+from streampca.core.prepare.steps import (
+    Steps,
+    are_constant,
+    binomial_scale,
+    degrees_of,
+    divisors_of,
+    scale_of,
+)
 from streampca.core.reductions.moments import Moments
 from streampca.core.reductions.reduction import Means, Tally
 from streampca.errors import InputError
@@ -20,6 +27,7 @@ from streampca.options.table import ALWAYS_RECORDED, SOLVING, Options
 # float32 products leave noise of up to this share of λ₁ in directions that have no variance.
 _MIXED_FLOOR = 1e-6
 _VALUES_AT_ONCE = 1 << 16
+_DOSAGE_SLACK = 1e-5  # for imputed counts that were rounded
 
 
 def check_solvable(
@@ -206,6 +214,9 @@ class Scaling:
         magnitudes = (np.abs(shift) + steps.taken_off(len(shift)))[used]
         constant = are_constant(squares, tally.weight, magnitudes)
         found = scale_of(squares, degrees, constant, options)
+        if options.normalize == "binomial":
+            _check_allele_counts(shift[used], squares / tally.weight, columns.only(used), rows_name)
+            found = binomial_scale(shift[used])
         scale = found if steps.scale is None else steps.scale[used]
         divisors = divisors_of(scale, _checked_weights(columns.only(used), rows_name))
         variances = squares / degrees / divisors**2
@@ -302,6 +313,17 @@ def _checked_weights(used: Columns, rows_name: str) -> Floats | None:
             "in --column-weights is missing. Give it one, or leave the column out."
         )
     return used.weights
+
+
+def _check_allele_counts(means: Floats, variances: Floats, used: Columns, rows_name: str) -> None:
+    """Refuse columns whose mean and variance no values from 0 to 2 can have."""
+    if (wrong := variances > means * (2 - means) + _DOSAGE_SLACK).any():
+        at = int(wrong.argmax())
+        raise InputError(
+            f"{rows_name}: column {used.label(at)} has values outside 0 to 2, and --normalize "
+            "binomial is for allele counts. Give any mark of a missing call to --na-values, or "
+            "give --standardize instead."
+        )
 
 
 def _check_range(

@@ -14,7 +14,13 @@ from streampca.core.arrays import Array, Floats, Tile, TileSize, zeros
 from streampca.core.kernels.compiled import new_kernel
 from streampca.core.kernels.kernel import PanelMap, single_thread
 from streampca.core.model.data import rows_that_count
-from streampca.core.prepare.steps import are_constant, degrees_of, divisors_of, scale_of
+from streampca.core.prepare.steps import (
+    are_constant,
+    binomial_scale,
+    degrees_of,
+    divisors_of,
+    scale_of,
+)
 from streampca.core.reductions.reduction import (
     Footprint,
     Mask,
@@ -102,10 +108,12 @@ class Preparation:
             values += survey.remainder
             values += survey.shift
             squares = squares + survey.weight * survey.shift**2
-        if options.standardize or self.column_weights is not None:
+        is_binomial = options.normalize == "binomial"
+        if options.standardize or is_binomial or self.column_weights is not None:
             magnitudes = np.abs(survey.shift) + self.taken_off[own]
             constant = are_constant(squares, survey.weight, magnitudes)
             found = scale_of(squares, survey.weight - options.ddof, constant, options)
+            found = binomial_scale(survey.shift) if is_binomial else found
             values /= divisors_of(
                 found if self.scale is None else self.scale[own],
                 None if self.column_weights is None else self.column_weights[own],

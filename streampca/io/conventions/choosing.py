@@ -7,8 +7,8 @@ from functools import partial
 from streampca import wording
 from streampca.core.arrays import check_numbers
 from streampca.errors import InputError
-from streampca.io.conventions import attributes, cf, images, single_cell
-from streampca.io.conventions.single_cell import SparseGroup
+from streampca.io.conventions import attributes, cf, genotypes, images, single_cell
+from streampca.io.conventions.single_cell import PCA_SCORES, SparseGroup
 from streampca.io.conventions.store import Node, Store, join_path
 from streampca.io.labelled import (
     Declared,
@@ -50,6 +50,8 @@ def array_at(store: Store, node: Node, request: Request) -> LabelledArray:
         table := hdf5_tables.table_at(store, node) or single_cell.frame_at(store, node)
     ):
         return table
+    if request.revision > 1 and (counts := genotypes.as_vcf_zarr(store, node)):
+        return counts
     name = store.name_of(node)
     if node.shape is not None:
         check_numbers(node.shape, node.dtype, name)
@@ -85,6 +87,12 @@ def _chosen(store: Store, request: Request) -> Node:
         if node := store.node("/" + request.name.strip("/")):
             return node
         raise not_found(request.name, list_store(store), store.place)
+    if (
+        request.fallback == "/scores"
+        and _is_anndata(store, "")
+        and (own := store.array(PCA_SCORES))
+    ):
+        return own
     for path in filter(None, (request.fallback, _default_dataset(store))):
         if node := store.node(path):
             return node
@@ -105,7 +113,9 @@ def _chosen(store: Store, request: Request) -> Node:
 
 
 def _default_dataset(store: Store) -> str | None:
-    """Return the path of the main matrix in an AnnData or loom file, or None in any other."""
+    """Return the path of the main matrix in AnnData, loom or VCF Zarr, or None in any other."""
+    if store.array(f"/{genotypes.CALLS}"):
+        return f"/{genotypes.CALLS}"
     return "/X" if _is_anndata(store, "") else "/matrix" if _is_loom(store) else None
 
 

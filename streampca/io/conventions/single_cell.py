@@ -28,11 +28,12 @@ from streampca.io.labelled import (
     Table,
     Taken,
 )
-from streampca.io.sources.source import Axes, Source
+from streampca.io.sources.source import Axes, Source, stamp_in
 from streampca.io.sources.sparse import by_rows, sparse_source
 from streampca.storage.disk import Scratch
 from streampca.storage.places import Watched
 
+PCA_SCORES = "/obsm/X_pca"
 UNREAD = "sparse, in a layout that is not read"
 GENE_IDS = ("gene_ids", "gene_id", "Accession", "id", "genes")  # in AnnData, loom and 10x
 _TENX_PARTS = ("data", "indices", "indptr", "shape", "features")
@@ -67,6 +68,14 @@ def annotated_anndata(
     for dimension, path in tables.items():
         if (table := store.node(path)) and (index := _column_of(store, table, _index_name(table))):
             names.append(replace(index, name=f"{dimension}_names", dimensions=(dimension,)))
+    if node.path == PCA_SCORES and stamp_in((store.node("/") or node).attributes):  # so it is ours
+        cells = store.node(tables["obs"]) or node
+        carried = ((name, _column_of(store, cells, name)) for name in store.names_in(cells.path))
+        names = [
+            replace(each, name=key, dimensions=("obs",))
+            for key, each in carried
+            if each and key[0] != "_"
+        ]
     array = _with_tables(
         array, store, ("obs", "var" if "var" in tables else None), 0, names, tables
     )

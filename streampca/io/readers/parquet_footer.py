@@ -1,5 +1,6 @@
 """The footer of a Parquet file, and the little that is kept of it, since there may be thousands."""
 
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache
@@ -17,6 +18,8 @@ from streampca.storage.places import LocalPlace, Watched
 BUFFER_BYTES = 1 << 16  # for each column. Without one, Arrow reads a whole column chunk at once.
 
 _USUAL_PAGES_BYTES = 5 << 20  # for a page and a dictionary of about a megabyte each
+_BYTES_A_CHUNK = 1000  # in a parsed footer, for each column of each row group
+_MOST_RECENT, _RECENT_BYTES = 8, 1 << 22
 _TAIL_BYTES = 1 << 16  # that Arrow reads at least, to find the footer
 
 
@@ -83,7 +86,9 @@ class Extents(NamedTuple):
         return tuple(numbers[name] for name in names if name in numbers) if numbers else ()
 
     def decoding_bytes(self, leaves: Sequence[int]) -> int:
-        return int((self.decoding[list(leaves)] if self.paths else self.decoding).sum())
+        """Return the memory for these columns' pages, and for this footer and the one before."""
+        footers = 2 * _BYTES_A_CHUNK * len(self.groups) * len(self.paths)
+        return footers + int((self.decoding[list(leaves)] if self.paths else self.decoding).sum())
 
     def stored_bytes(self, leaves: Sequence[int]) -> list[int]:
         return list((self.stored[list(leaves)] if self.paths else self.stored).tolist())
@@ -98,17 +103,22 @@ def _shared(paths: tuple[str, ...]) -> tuple[str, ...]:
     return paths
 
 
-@lru_cache(8)  # each row group is a source of its own, and the footer describes them all
-def _slot_for_footer(file: Watched) -> list[Any]:
-    return []
+# Each row group is a source of its own, and the footer describes them all.
+_recent: dict[Watched, Any] = {}
+_lock = threading.Lock()
 
 
 def footer(file: Watched, raw: IO[bytes] | None = None) -> Any:
     """Return a file's parsed footer. It is read, from any open `raw`, unless it was lately."""
-    if not (slot := _slot_for_footer(file)):
-        with opened(file, raw=raw) as parsed:
-            slot.append(parsed.metadata)
-    return slot[0]
+    if stored := _recent.get(file):
+        return stored
+    with opened(file, raw=raw) as parsed, _lock:
+        _recent[file] = stored = parsed.metadata
+        chunks = [each.num_row_groups * each.num_columns for each in _recent.values()]
+        kept = _MOST_RECENT if sum(chunks) * _BYTES_A_CHUNK < _RECENT_BYTES else 2
+        for old in list(_recent)[:-kept]:
+            del _recent[old]
+    return stored
 
 
 def streams_of(stored: Any, groups: Iterable[int], leaves: Iterable[int]) -> Iterator[Stream]:

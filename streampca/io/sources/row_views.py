@@ -14,7 +14,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from streampca.core.arrays import ROW_INFO, Array, Block, Picking, RawBlock, carve, zeros
+from streampca.core.arrays import BASELINE, ROW_INFO, Array, Block, Picking, RawBlock, carve, zeros
 from streampca.core.labels.labels import LABELS_AT_ONCE, Labels
 from streampca.io.sources.source import (
     Read,
@@ -207,11 +207,14 @@ class RowInfo(RowRecords):
     """Weight, group and any covariates of each row of a source."""
 
     weighs: bool = True  # or every row that is not masked has the weight 1
+    baseline_only: bool = False  # whether the other rows have the weight 0
 
     def read(self, start: int, stop: int) -> Array:
         row_info = super().read(start, stop)
         if not self.weighs:
             row_info["weight"][~np.isnan(row_info["weight"])] = 1
+        if self.baseline_only:
+            row_info["weight"] *= row_info[BASELINE]
         return row_info
 
 

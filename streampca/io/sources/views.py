@@ -368,7 +368,7 @@ class Gained(View):
     """
 
     gains: Array
-    offset: float
+    offset: float | Array  # or one for each column
     run: int
     by_row: bool
 
@@ -394,11 +394,18 @@ class Gained(View):
             gains = self.gains[np.arange(along.start, along.stop) // self.run % len(self.gains)]
             block = carve(buffer, shape, self.dtype, order_of(raw))
             np.multiply(raw, gains[:, None] if self.by_row else gains, out=block)
-            block += self.offset
+            block += self.offset[columns] if isinstance(self.offset, np.ndarray) else self.offset
             return block
 
         with self.stored.open(upcoming) as read_stored:
             yield read
+
+
+def other_alleles(source: Source, columns: Array) -> Source:
+    """Return a source of allele counts that has 2 − x where the mask `columns` is true."""
+    common = source.common_fields(dtype=np.dtype(np.float64))
+    gains, offset = np.where(columns, -1.0, 1.0), 2.0 * columns
+    return Gained(**common, stored=source, gains=gains, offset=offset, run=1, by_row=False)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -440,9 +447,14 @@ class _Selected(View):
 class DenseSelected(_Selected):
     """Column selection that reads a dense source a few rows at a time, and copies from those."""
 
+    @property
+    def column_run(self) -> int:
+        return self.stored.column_run if (np.diff(self.take) > 0).all() else self.shape[1]
+
     def buffer_bytes(self, rows: int, columns: int | None = None) -> int:
-        stored = self.stored.buffer_bytes(min(rows, self._step), self._span.stop - self._span.start)
-        return aligned(rows * self.shape[1] * self.dtype.itemsize) + stored
+        span = self._span(self.all_columns)
+        stored = self.stored.buffer_bytes(min(rows, self._step), span.stop - span.start)
+        return aligned(super(View, self).buffer_bytes(rows, columns)) + stored
 
     def library_bytes(self, rows: int) -> int:
         taken = min(rows, self._step) * self.shape[1] * self.stored.dtype.itemsize
@@ -450,32 +462,31 @@ class DenseSelected(_Selected):
 
     @contextmanager
     def open(self, upcoming: Iterable[Rectangle] | None = None) -> Iterator[Read]:
-        span = self._span
-        positions = np.where(self.take == ABSENT, ABSENT, self.take - span.start)
-
         def read(rows: slice, columns: slice, buffer: Array) -> Array:
-            block = carve(buffer, (rows.stop - rows.start, self.shape[1]), self.dtype)
+            block, take = carve(buffer, shape_of(rows, columns), self.dtype), self.take[columns]
+            span = self._span(columns)
+            positions = np.where(take == ABSENT, ABSENT, take - span.start)
             for step in self._steps(rows):
                 stored = read_stored(step, span, buffer[aligned(block.nbytes) :])
                 in_block = slice(step.start - rows.start, step.stop - rows.start)
                 block[in_block] = take_columns(stored, positions)
-            return block[:, columns]
+            return block
 
-        ahead = upcoming and [(step, span) for rows, _ in upcoming for step in self._steps(rows)]
-        with self.stored.open(ahead) as read_stored:
+        spans = [(rows, self._span(columns)) for rows, columns in upcoming or ()]
+        ahead = [(step, span) for rows, span in spans for step in self._steps(rows)]
+        with self.stored.open(ahead or None) as read_stored:
             yield read
 
-    @cached_property
-    def _span(self) -> slice:
-        """Shortest range of stored columns that holds all the selected ones."""
-        present = self.take[self.take != ABSENT]
+    def _span(self, columns: slice) -> slice:
+        """Return the shortest range of stored columns that holds these selected ones."""
+        present = (take := self.take[columns])[take != ABSENT]
         return slice(int(present.min()), int(present.max()) + 1) if present.size else slice(0, 1)
 
     @cached_property
     def _step(self) -> int:
         """Number of rows to read from the stored source at a time."""
-        width = self._span.stop - self._span.start
-        return self.stored.band_rows(max(_VALUES_AT_ONCE // width, 1))
+        span = self._span(self.all_columns)
+        return self.stored.band_rows(max(_VALUES_AT_ONCE // (span.stop - span.start), 1))
 
     def _steps(self, rows: slice) -> Iterator[slice]:
         return split_rows(rows.start, rows.stop, self._step)

@@ -36,7 +36,7 @@ from streampca.storage.places import Place
 from streampca.storage.targets import Target, check_apart, published, target_named
 from streampca.stored import pack, unpack
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 _ARRAYS = (
     "components",
@@ -138,7 +138,7 @@ def write_model(model: Model, path: Path) -> None:
             file.attrs["squared_variances"] = model.squared_variances
         for name in (*_ARRAYS, *_OPTIONAL_ARRAYS, "column_index", "column_names", "column_weights"):
             write_array(file, name, getattr(model, name))
-        _write_selection(file.create_group("selection"), model)
+        _write_selection(file.create_group("selection"), model.selection, model.gaps)
         if model.steps:
             _write_steps(file.create_group("steps"), _STEP_DEFAULTS | model.steps.stored())
         if model.moments is not None:
@@ -159,8 +159,18 @@ def _oldest_format_for(model: Model) -> int:
     """Return the oldest format version whose readers understand all of this model.
 
     A reader that ignored steps, weights, a rotation or normalising would give wrong scores. One
-    that ignored a calibration would give other control limits.
+    that ignored a calibration would give other control limits, and one that ignored the rest would
+    read or merge rows wrongly.
     """
+    options, columns = model.options, model.selection
+    has_new_steps = options.get("baseline") or isinstance(options.get("center_by"), list)
+    if (
+        columns.alleles
+        or columns.spanned
+        or has_new_steps
+        or options.get("normalize") == "binomial"
+    ):
+        return 5
     if model.varimax is not None or any(map(model.options.get, ("normalize_scores", CALIBRATION))):
         return 4
     if model.rotation is not None:
@@ -168,13 +178,15 @@ def _oldest_format_for(model: Model) -> int:
     return 2 if model.steps or model.column_weights is not None else 1
 
 
-def _write_selection(group: h5py.Group, model: Model) -> None:
-    columns = model.selection
+def _write_selection(group: h5py.Group, columns: Columns, gaps: Array | None = None) -> None:
     write_array(group, "index", columns.index)
     write_array(group, "names", columns.names)
     write_array(group, "ids", columns.ids)
-    write_array(group, "gaps", model.gaps)
+    write_array(group, "gaps", gaps)
     write_array(group, "weights", columns.weights)
+    write_array(group, "alleles", columns.alleles)
+    if columns.spanned:
+        _write_selection(group.create_group("spanned"), columns.spanned)
     if columns.units:
         group.attrs["units"] = json.dumps(columns.units)
     if columns.attributes:
@@ -264,7 +276,9 @@ def _read_selection(group: Any, total: int) -> Columns:
     attributes = group.attrs if group else {}
     grid = _read_grid(group) if "grid" in attributes else None
     units, described = (json.loads(attributes.get(key, "null")) for key in ("units", "attributes"))
-    return Columns(total, names, grid, index, weights, ids, units, described)
+    alleles = tuple(read_array(group["alleles"])) if "alleles" in group else None
+    spanned = _read_selection(group["spanned"], total) if "spanned" in group else None
+    return Columns(total, names, grid, index, weights, ids, units, described, alleles, spanned)
 
 
 def _read_grid(group: h5py.Group) -> Grid:
