@@ -26,6 +26,7 @@ if TYPE_CHECKING:
         prune,
         recall,
         reduce,
+        relate,
         report,
         rollback,
         run,
@@ -33,7 +34,7 @@ if TYPE_CHECKING:
         transform,
     )
     from streampca.core.reductions.moments import Moments
-    from streampca.estimator import PCA, IncrementalPCA
+    from streampca.estimator import PCA, IncrementalPCA, TruncatedSVD
     from streampca.model import Model
     from streampca.plotting import (
         plot_biplot,
@@ -56,6 +57,7 @@ __all__ = [
     "RunError",
     "StreamPCAError",
     "StreamPCAWarning",
+    "TruncatedSVD",
     "__version__",
     "annotate",
     "calibrate",
@@ -76,6 +78,7 @@ __all__ = [
     "prune",
     "recall",
     "reduce",
+    "relate",
     "report",
     "rollback",
     "run",
@@ -89,7 +92,13 @@ _answer_to_moved_modules()
 def __getattr__(name: str) -> Any:
     # NumPy, SciPy and h5py take most of a second to import, which `--help` must not pay.
     if name in __all__:
-        home = "estimator" if "PCA" in name else "plotting" if "plot_" in name else "api"
+        home = (
+            "estimator"
+            if name.endswith(("PCA", "SVD"))
+            else "plotting"
+            if "plot_" in name
+            else "api"
+        )
         return getattr(import_module(f"streampca.{home}"), name)
     raise AttributeError(f"module 'streampca' has no attribute {name!r}")
 

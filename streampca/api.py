@@ -26,6 +26,7 @@ from streampca.options.keywords import (
     PruneKeywords,
     RecallKeywords,
     ReduceKeywords,
+    RelateKeywords,
     ReportKeywords,
     RollbackKeywords,
     RunKeywords,
@@ -50,9 +51,11 @@ from streampca.verbs import (
     fitting,
     merging,
     projecting,
+    relating,
     searching,
 )
 from streampca.verbs.job import Caller, DryRun, Outcome
+from streampca.verbs.relating import Relations
 from streampca.verbs.summaries import Record, outcome_record, plan_record, plan_text
 
 _Verb = Callable[[Options, Caller], Outcome | DryRun | None]
@@ -127,7 +130,7 @@ def reduce(data: Any, output: PathLike, model: ModelPath = None, **options: Any)
     data
         As for `fit`. An iterable of blocks is first copied to a scratch file beside `output`.
     output : path
-        For the scores. Its suffix picks the format: .zarr, .h5, .nc, .npy, .parquet or .csv.
+        For the scores. Its suffix picks the format: .zarr, .h5, .h5ad, .nc, .npy, .parquet or .csv.
     model : path, optional
         Where to save the model. By default it is `scores.model.h5` for `scores.zarr`.
 
@@ -305,19 +308,48 @@ def annotate(
 
 @taking_options_of("export")
 def export(model: Model | PathLike, output: PathLike, **options: Unpack[ExportKeywords]) -> None:
-    """Write a model's loadings. For an array in memory, see `Model.loadings`.
+    """Write a model's loadings, or its whole transform for serving.
 
     Parameters
     ----------
     model : Model or path
     output : path
-        Its suffix picks the format: a table with a row for each column, or the input's grid.
+        Its suffix picks the format: a table with a row for each column, or the input's grid; or
+        .onnx or .npz for the transform. For loadings in memory, see `Model.loadings`.
 
     Examples
     --------
     >>> streampca.export("model.h5", "loadings.csv", scaling="correlation")
     """
     exporting.export(model, output, *_call("export", options))
+
+
+@taking_options_of("relate")
+def relate(
+    scores: Any, data: Any, output: PathLike | None = None, **options: Unpack[RelateKeywords]
+) -> Relations:
+    """Relate other variables of the same rows to their scores, in one pass.
+
+    Parameters
+    ----------
+    scores : path, array or frame
+    data
+        As for `fit`. Its rows are paired with the scores by labels that both have, or else by
+        place. Each column goes by the rows in which it has a value.
+    output : path, optional
+        For the correlations or covariances, laid out as by `export`.
+
+    Returns
+    -------
+    Relations
+        With `correlation`, `covariance`, and in `groups` the mean scores of a table's categories.
+
+    Examples
+    --------
+    >>> streampca.relate("scores.zarr", "data.h5").correlation.shape
+    (64, 8)
+    """
+    return relating.relate(scores, data, output, *_call("relate", options))[0]
 
 
 @taking_options_of("recall")

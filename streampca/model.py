@@ -9,7 +9,7 @@ from streampca.core.arrays import Floats
 from streampca.core.model import data
 from streampca.core.model.data import projection, widened
 from streampca.core.model.diagnostics import Contributions, Diagnostics
-from streampca.core.model.loadings import loadings
+from streampca.core.model.loadings import flipped, loadings
 from streampca.credentials import StorageOptions
 from streampca.errors import InputError
 from streampca.fitting.provenance import model_notes
@@ -247,13 +247,35 @@ class Model(data.Model):
         if flags := self.steps.flags() + normalizing:
             raise InputError(
                 f"The model was fitted with {' and '.join(flags)}, which no matrix and bias can "
-                "do. Use its transform(). Or prepare the rows yourself, and fit on those."
+                "do. Use its transform(), or export it as .onnx or .npz."
             )
         mapping = projection(self, "error")
         bias = mapping.bias - np.einsum("nk,n->k", mapping.matrix, mapping.shift)
         if self.selection.names:
             return mapping.matrix, bias
         return widened(mapping.matrix, self.selection.places, self.input_columns), bias
+
+    @called_from_python
+    def flipped(self, *components: int) -> "Model":
+        """Return a model whose scores and loadings have the other sign in these components.
+
+        Parameters
+        ----------
+        *components : int
+            Counting from 1. Those of a rotated model are the rotated ones.
+
+        Returns
+        -------
+        Model
+            A new one, with another id.
+
+        Examples
+        --------
+        >>> model = streampca.load("model.h5")
+        >>> np.array_equal(model.flipped(2).loadings()[:, 1], -model.loadings()[:, 1])
+        True
+        """
+        return public(flipped(self, components))
 
     @called_from_python
     def loadings(self, scaling: LoadingScale = "unit") -> Floats:

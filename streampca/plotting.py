@@ -17,6 +17,7 @@ from streampca.reporting.clouds import Cloud, Shown, cloud_of, colouring_of
 from streampca.reporting.components import pattern_of
 from streampca.reporting.scores import Scores
 from streampca.reporting.series import control_chart, images_of, time_series_of
+from streampca.verbs.relating import Relations
 
 
 @called_from_python
@@ -187,6 +188,7 @@ def plot_biplot(
     components: Sequence[int] = (1, 2),
     *,
     color_by: Any = None,
+    supplementary: Relations | None = None,
     ax: Any = None,
     storage_options: StorageOptions | None = None,
 ) -> Any:
@@ -202,6 +204,8 @@ def plot_biplot(
         The model's scores. Files are read a block at a time, so they may be larger than memory.
     components : pair of int, default (1, 2)
         The components along the horizontal and the vertical axis, counting from 1.
+    supplementary : Relations, optional
+        From `streampca.relate`: other columns to draw as green arrows, and categories as squares.
     color_by : str or array-like, optional
         The name of a label that is stored with the scores, or a value for each row. Text, and
         whole numbers with up to 20 values, are categories. Other numbers and times get a scale.
@@ -227,7 +231,7 @@ def plot_biplot(
 
     shown = _shown(model := as_model(model), components, fewest=2)
     cloud = _cloud(model, scores, shown, color_by)
-    drawing.draw_biplot(ax := _axes(ax), model, cloud, shown)
+    drawing.draw_biplot(ax := _axes(ax), model, cloud, shown, _checked(supplementary))
     drawing.draw_legend(ax, cloud.colouring)
     return ax
 
@@ -237,6 +241,7 @@ def plot_correlation_circle(
     model: Model | PathLike,
     components: Sequence[int] = (1, 2),
     *,
+    supplementary: Relations | None = None,
     ax: Any = None,
     storage_options: StorageOptions | None = None,
 ) -> Any:
@@ -250,6 +255,8 @@ def plot_correlation_circle(
         A fitted model, or the path or URL of a model file.
     components : pair of int, default (1, 2)
         The components along the horizontal and the vertical axis, counting from 1.
+    supplementary : Relations, optional
+        From `streampca.relate`: other columns to draw as green arrows.
     ax : matplotlib.axes.Axes, optional
         The axes to draw on. By default, those of a new figure.
     storage_options : dict, optional
@@ -271,7 +278,7 @@ def plot_correlation_circle(
     from streampca.reporting import drawing
 
     shown = _shown(model := as_model(model), components, fewest=2)
-    drawing.draw_correlation_circle(ax := _axes(ax), model, shown)
+    drawing.draw_correlation_circle(ax := _axes(ax), model, shown, _checked(supplementary))
     return ax
 
 
@@ -287,7 +294,7 @@ def plot_time_series(
     """Plot one component's scores against the time that labels their rows.
 
     The scores must have a label that is a time and rises along the rows. A long series is drawn
-    as the mean and the range of consecutive rows.
+    as the mean and the range of consecutive rows, and an ensemble as those of its members.
 
     Parameters
     ----------
@@ -434,6 +441,12 @@ def _axes(given: Any) -> Any:
     from streampca.reporting.drawing import new_axes
 
     return given or new_axes()
+
+
+def _checked(supplementary: object) -> Relations | None:
+    if not isinstance(supplementary, Relations | None):
+        raise InputError("supplementary is no result of streampca.relate. Give one.")
+    return supplementary
 
 
 def _cloud(model: Model, scores: Any, shown: Shown, color_by: Any) -> Cloud:

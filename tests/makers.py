@@ -24,6 +24,7 @@ import xarray as xr
 import zarr
 from zarr import codecs
 
+from tests.genotypes import calls, write_bed
 from tests.helpers import sample, write_hdf5, write_npy, write_zarr
 
 DATA = (sample(2500, 23, offset=3) * 100).round().astype("f4")
@@ -175,6 +176,16 @@ LABELLED_JOBS = {
     "sparse regression": (_CELLS, f"{_GOOD_CELLS} --regress-out batch,row_total"),
     "batches": (_CELLS, "--log1p --top-variable 20 --top-variable-by batch"),
     "pearson": (_CELLS, f"{_GOOD_CELLS} --normalize pearson"),
+    "baseline": (winds, f"{_REGION} --center-by time.month --baseline time=2001..2003"),
+    "seurat_v3": (
+        _CELLS,
+        "--where column_mean>0.55 --normalize-total 50 "
+        "--top-variable 9 --top-variable-flavor seurat_v3",
+    ),
+    "genotypes": (
+        lambda: write_bed("panel", calls(2000, 40)),
+        "--where column_maf>0.1 --normalize binomial --missing mean",
+    ),
 }
 
 

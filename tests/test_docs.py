@@ -16,7 +16,7 @@ import streampca
 from streampca import api, model, plotting
 from streampca.cli.commands import app
 from streampca.engine import machine
-from streampca.estimator import pca
+from streampca.estimator import pca, svd
 from tests.examples import write_examples
 from tests.helpers import ROOT, succeed
 
@@ -55,7 +55,7 @@ def test_examples_run(name):
 def test_the_examples_in_docstrings_run():
     streampca.reduce("data.h5", "scores.zarr", "model.h5", n_components=8)
     runner, shown = doctest.DocTestRunner(), set()
-    for module in (api, model, pca, plotting):
+    for module in (api, model, pca, svd, plotting):
         for test in doctest.DocTestFinder().find(module, globs={"np": np, "streampca": streampca}):
             if test.examples:
                 shown.add(test.name.removeprefix(f"{module.__name__}."))
@@ -65,7 +65,7 @@ def test_the_examples_in_docstrings_run():
     functions = [name for name in streampca.__all__ if name.islower() and name[0] != "_"]
     methods = [name for name, each in vars(model.Model).items() if inspect.isfunction(each)]
     public = {*functions, *(f"Model.{name}" for name in methods if name[0] != "_")}
-    assert shown == public | {"Model", "PCA", "IncrementalPCA"}
+    assert shown == public | {"Model", "PCA", "IncrementalPCA", "TruncatedSVD"}
 
 
 @pytest.mark.parametrize("name", FOLLOWED)

@@ -45,7 +45,8 @@ InputPaths = Annotated[
     typer.Argument(
         metavar="INPUT...",
         help="HDF5, h5ad, NetCDF, MATLAB, Zarr, NumPy, Parquet, Delta, Iceberg, Arrow, CSV, JSON "
-        "Lines or fvecs: paths, folders, quoted globs, or @FILE with one a line. Stacked by rows.",
+        "Lines, fvecs or PLINK: paths, folders, quoted globs, or @FILE with one a line. Stacked by "
+        "rows.",
     ),
 ]
 ModelFile = Annotated[str, typer.Argument(metavar="MODEL", help="A model file.")]
@@ -56,8 +57,8 @@ ArrayOutput = Annotated[
         "-o",
         "--output",
         metavar="PATH",
-        help="Ends in .zarr, .h5, .nc, .npy, .parquet or .csv. With {stem} in its name, one for "
-        "each input.",
+        help="Ends in .zarr, .h5, .h5ad, .nc, .npy, .parquet or .csv. With {stem} in its name, "
+        "one for each input.",
     ),
 ]
 ModelOutput = Annotated[
@@ -429,11 +430,11 @@ def export(
             "--output",
             metavar="FILE",
             help="Ends in .csv or .parquet for a table, .nc, .zarr or .h5 for the input's "
-            "grid, or .npy.",
+            "grid, or .npy. For serving, .onnx or .npz.",
         ),
     ],
 ) -> None:
-    """Write a model's loadings, as a table or as maps.
+    """Write a model's loadings, or its whole transform for serving.
 
     \b
     Example:
@@ -443,6 +444,27 @@ def export(
 
     record = exporting.export(model, output, *session.call)
     session.show_with_findings(record, exporting.export_text(record))
+
+
+@command
+def relate(
+    session: Session,
+    scores: Annotated[str, typer.Argument(metavar="SCORES", help="Scores: a path or a glob.")],
+    inputs: InputPaths,
+    output: Annotated[
+        str, typer.Option("-o", "--output", metavar="FILE", help="A table or maps, as for export.")
+    ],
+) -> None:
+    """Relate other variables of the same rows to their scores.
+
+    \b
+    Example:
+      streampca relate pcs.nc 'pr-*.nc' --scaling covariance -o maps.nc
+    """
+    from streampca.verbs import relating
+
+    _, record = relating.relate(scores, inputs, output, *session.call)
+    session.show_with_findings(record, relating.relation_text(record))
 
 
 @command

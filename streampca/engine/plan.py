@@ -417,7 +417,7 @@ def make_plan(
 
     plan = within(budget.limit_bytes, None)
     # What one pass's threads leave behind can crowd out the later stages.
-    threads = max(each.schedule.threads for each in plan.passes.values())
+    threads = max((each.schedule.threads for each in plan.passes.values()), default=1)
     while plan.peak_bytes > budget.limit_bytes and threads > 1:
         threads = threads * 3 // 4
         plan = within(budget.limit_bytes, threads)

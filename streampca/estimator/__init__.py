@@ -16,7 +16,9 @@ except ImportError:
 
     PCA: Any = _Absent
     IncrementalPCA: Any = _Absent
+    TruncatedSVD: Any = _Absent
 else:
     from streampca.estimator.pca import PCA, IncrementalPCA
+    from streampca.estimator.svd import TruncatedSVD
 
-__all__ = ["PCA", "IncrementalPCA"]
+__all__ = ["PCA", "IncrementalPCA", "TruncatedSVD"]

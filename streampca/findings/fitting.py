@@ -183,6 +183,10 @@ OF_NUMBERS = {
         "--rotate varimax has not converged, since some components have no simple structure to "
         "find. Its scores are valid, but another rotation may be simpler. Lower -k."
     ),
+    "unpaired-rows": fact(
+        "Of {rows:,} rows, {paired:,} have scores and take part. There are {scores:,} rows of "
+        "scores."
+    ),
     "shrinkage": fact(
         "The model has {columns:,} columns and only {rows:,} rows, so the scores of other rows are "
         "shrunk towards zero: to about {shares} of the size that they would have had in the fit."

@@ -19,7 +19,7 @@ from streampca.fitting.fit import is_wide
 from streampca.fitting.provenance import model_notes
 from streampca.options.table import Options
 
-_SERVED = frozenset(["n_components", "whiten", "ddof", "workers", "moments"])
+_SERVED = frozenset(["n_components", "center", "whiten", "ddof", "workers", "moments"])
 
 
 def fitted_directly(rows: Any, options: Options) -> Model | None:

@@ -235,7 +235,7 @@ def _slot_for_columns(schema: bytes, about: str) -> list[Any]:
 
 def batch_rows(taken: Taken) -> int:
     """Return how many rows to convert at once. Each column of each batch takes a call."""
-    return max(SIZES.arrow_batch_values // taken.width, 1 if taken.is_vectors else 256)
+    return max(SIZES.arrow_batch_values // (taken.width or 1), 1 if taken.is_vectors else 256)
 
 
 def matrix_of(columns: Any, taken: Taken, dtype: np.dtype[Any], name: str, first_row: int) -> Array:
@@ -245,6 +245,8 @@ def matrix_of(columns: Any, taken: Taken, dtype: np.dtype[Any], name: str, first
     """
     if taken.is_vectors:
         return _vectors(columns[0], taken.width, dtype, name, first_row)
+    if not taken.width:  # as where only the labels are wanted
+        return np.empty((len(columns), 0), dtype)
     if isinstance(columns, pa.Table) and len(batches := columns.to_batches()) == 1:
         columns = batches[0]
     if isinstance(columns, pa.RecordBatch):

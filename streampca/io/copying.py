@@ -50,7 +50,7 @@ def copy_to_scratch(
 
     With no blocks, there is one empty source. `fields` are further fields of each source.
     """
-    path, step = scratch.new_folder() / "values", max(_VALUES_AT_ONCE // columns, 1)
+    path, step = scratch.new_folder() / "values", max(_VALUES_AT_ONCE // (columns or 1), 1)
     sources: list[FlatSource] = []
 
     def add(rows: int, dtype: np.dtype[Any], offset: int) -> None:

@@ -235,8 +235,9 @@ class Table(ABC):
 
     def name_of(self, taken: Taken) -> str:
         """Name what is read, for messages."""
-        column, owner = self.fields[taken.places[0]].name, self.name.replace("The ", "the ", 1)
-        return f"{column} in {owner}" if taken.is_vectors else self.name
+        if not taken.is_vectors:
+            return self.name
+        return f"{self.fields[taken.places[0]].name} in {self.name.replace('The ', 'the ', 1)}"
 
     def dataset(self, taken: Taken) -> str | None:
         """Name what is read, as a model records it."""

@@ -99,7 +99,8 @@ class Settings(_Section):
     append_only: bool = False
     align: Literal["signs", "rotate"] = Field("signs", description='"signs" or "rotate"')
     scores_format: Annotated[
-        Literal["zarr", "h5", "nc", "npy", "parquet", "csv", "none"], BeforeValidator(_format)
+        Literal["zarr", "h5", "h5ad", "nc", "npy", "parquet", "csv", "none"],
+        BeforeValidator(_format),
     ] = Field("zarr", description='"zarr", "h5", "nc", "npy", "parquet", "csv" or "none"')
     rescore: bool = False
     on_error: Literal["fail", "skip"] = Field("fail", description='"fail" or "skip"')
@@ -338,7 +339,7 @@ def _conflict(config: Config) -> str | None:
         return (
             "diagnostics are written beside the scores. Give a scores_format that has room for them"
         )
-    if options.unfold and settings.scores_format in ("parquet", "csv", "none"):
+    if options.unfold and settings.scores_format in ("parquet", "csv", "h5ad", "none"):
         return "unfold needs scores that are arrays. Give a scores_format such as zarr"
     if options.color_by and not options.report:
         return "color_by is for report. Give that too, or take it out"

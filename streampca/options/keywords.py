@@ -44,15 +44,10 @@ class _WithDataset(_WithAllow, _WithWorkers, total=False):
     allow_missing_chunks: bool | None
 
 
-class _WithNormalizeScores(_WithAllow, total=False):
-    normalize_scores: bool | None
-
-
 class _WithVariables(_WithDataset, total=False):
     variables: str | Iterable[str] | None
     sample_axes: Items | None
     where: str | Iterable[str] | None
-    missing: Missing | None
     absent_columns: Literal["error", "zero", "mean", "drop-columns"] | None
     row_mask: Any
 
@@ -70,15 +65,19 @@ class _WithDelimiter(_WithDataset, _WithProgress, total=False):
     shared_scratch: bool | None
 
 
+class _WithNormalizeScores(_WithAllow, total=False):
+    normalize_scores: bool | None
+
+
+class _WithMissing(_WithVariables, total=False):
+    missing: Missing | None
+
+
 class _WithSkipFooter(_WithVariables, _WithDelimiter, total=False):
     skip_footer: int | None
 
 
-class _WithNComponents(_WithOverwrite, _WithAllow, total=False):
-    n_components: float | Literal["mle"] | None
-
-
-class _WithBaseline(_WithNormalizeScores, _WithVariables, total=False):
+class _WithBaseline(_WithVariables, total=False):
     baseline: str | Iterable[str] | None
 
 
@@ -86,12 +85,20 @@ class _WithCarry(_WithDataset, total=False):
     carry: str | Iterable[str] | None
 
 
-class _WithConfidence(_WithOverwrite, total=False):
-    confidence: float | None
-
-
 class _WithCheckpointEvery(_WithDelimiter, _WithOverwrite, total=False):
     checkpoint_every: float | None
+
+
+class _WithNComponents(_WithOverwrite, _WithAllow, total=False):
+    n_components: float | Literal["mle"] | None
+
+
+class _WithDtype(_WithOverwrite, total=False):
+    dtype: Any
+
+
+class _WithConfidence(_WithOverwrite, total=False):
+    confidence: float | None
 
 
 class _WithCenter(_WithNComponents, _WithNormalizeScores, total=False):
@@ -104,8 +111,17 @@ class _WithCenter(_WithNComponents, _WithNormalizeScores, total=False):
     moments: bool | None
 
 
-class _WithDtype(_WithCarry, _WithCheckpointEvery, total=False):
-    dtype: Any
+class _WithColumns(_WithSkipFooter, _WithBaseline, _WithCheckpointEvery, total=False):
+    columns: Items | None
+    exclude: Items | None
+    column_mask: str | None
+    weights: Any
+    normalize_total: float | Literal["median"] | None
+    log1p: bool | None
+    normalize_l2: bool | None
+
+
+class _WithUnfold(_WithDtype, _WithCarry, _WithCheckpointEvery, total=False):
     unfold: bool | None
 
 
@@ -117,21 +133,12 @@ class _WithDryRun(_WithProgress, total=False):
     dry_run: bool | None
 
 
-class _WithPrecision(
-    _WithCenter, _WithSkipFooter, _WithBaseline, _WithCheckpointEvery, total=False
-):
+class _WithPrecision(_WithCenter, _WithMissing, _WithColumns, total=False):
     precision: Precision | None
     refine: bool | None
     solver: Literal["exact", "iterative"] | None
     tolerance: float | None
     max_passes: int | None
-    columns: Items | None
-    exclude: Items | None
-    column_mask: str | None
-    weights: Any
-    normalize_total: float | Literal["median"] | None
-    log1p: bool | None
-    normalize_l2: bool | None
     normalize: Literal["snv", "poisson", "pearson", "binomial"] | None
     top_variable: int | None
     top_variable_flavor: Literal["seurat", "seurat_v3"] | None
@@ -141,12 +148,24 @@ class _WithPrecision(
     report: PathLike | None
 
 
-class _WithRecenter(_WithBaseline, _WithCarry, total=False):
+class _WithRecenter(_WithNormalizeScores, _WithMissing, _WithBaseline, _WithCarry, total=False):
     recenter: bool | None
 
 
-class _WithDiagnostics(_WithSkipFooter, _WithBaseline, _WithDtype, _WithConfidence, total=False):
+class _WithDiagnostics(
+    _WithNormalizeScores,
+    _WithMissing,
+    _WithSkipFooter,
+    _WithBaseline,
+    _WithConfidence,
+    _WithUnfold,
+    total=False,
+):
     diagnostics: bool | None
+
+
+class _WithScaling(_WithOverwrite, total=False):
+    scaling: LoadingScale | None
 
 
 class _WithColorBy(_WithConfidence, total=False):
@@ -165,7 +184,7 @@ class MergeKeywords(_WithCenter, total=False):
     """The keywords of `streampca.merge`."""
 
 
-class InverseKeywords(_WithNComponents, _WithDtype, _WithShard, _WithDryRun, total=False):
+class InverseKeywords(_WithNComponents, _WithUnfold, _WithShard, _WithDryRun, total=False):
     """The keywords of `streampca.inverse`."""
 
 
@@ -173,7 +192,7 @@ class TransformKeywords(_WithRecenter, _WithDiagnostics, _WithShard, _WithDryRun
     """The keywords of `streampca.transform`."""
 
 
-class RecallKeywords(_WithNormalizeScores, _WithSkipFooter, total=False):
+class RecallKeywords(_WithNormalizeScores, _WithMissing, _WithSkipFooter, total=False):
     """The keywords of `streampca.recall`."""
 
     queries: int | None
@@ -184,18 +203,22 @@ class InMemoryKeywords(_WithRecenter, total=False):
     """The keywords of `streampca.Model.transform`."""
 
 
-class CalibrateKeywords(_WithSkipFooter, _WithConfidence, total=False):
+class RelateKeywords(_WithColumns, _WithCarry, _WithScaling, total=False):
+    """The keywords of `streampca.relate`."""
+
+
+class CalibrateKeywords(_WithMissing, _WithSkipFooter, _WithConfidence, total=False):
     """The keywords of `streampca.calibrate`."""
+
+
+class ExportKeywords(_WithDtype, _WithScaling, total=False):
+    """The keywords of `streampca.export`."""
 
 
 class ReportKeywords(_WithColorBy, total=False):
     """The keywords of `streampca.report`."""
 
-
-class ExportKeywords(_WithOverwrite, total=False):
-    """The keywords of `streampca.export`."""
-
-    scaling: LoadingScale | None
+    supplementary: Any
 
 
 class RunKeywords(_WithDryRun, total=False):

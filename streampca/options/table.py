@@ -94,7 +94,7 @@ _OF_VALUES = readers.name_or_values, *_OF_LABELS
 IN_MEMORY = "Model.transform"  # stands for all the methods of a model that take rows
 FITS = ("fit", "reduce")
 SOLVES = (*FITS, "merge")
-PREPARES = FITS  # those that learn their steps from their rows
+PREPARES = (*FITS, "relate")  # those that learn their steps from their rows
 READS = (*PREPARES, "transform", "recall", "calibrate")
 STREAMS = (*READS, "inverse")
 NIGHTLY, UPKEEP = ("run", "rollback"), ("status", "prune")
@@ -105,7 +105,7 @@ _solving = partial(option, panel="The model", verbs=SOLVES, affects=Affects.SOLV
 _method = partial(option, panel="The method", verbs=FITS, recorded=False)
 _reading = partial(option, panel="Reading", verbs=(*READS, IN_MEMORY))
 _parsing = partial(option, panel="Text tables", verbs=STREAMS, page="tables.md#csv-and-tsv")
-_choosing = partial(option, panel="Columns", verbs=FITS, page="columns.md", indirect=True)
+_choosing = partial(option, panel="Columns", verbs=PREPARES, page="columns.md", indirect=True)
 _preparing = partial(option, panel="Preparing the rows", verbs=FITS, page="steps.md")
 _labelling = partial(_preparing, read=readers.name_or_values, indirect=True)
 _writing = partial(option, panel="Outputs", affects=Affects.SCORES)
@@ -212,6 +212,7 @@ class Options:
     missing: Missing = _reading(
         "error", "--missing HOW",
         "What to do with missing values: error (the default), drop, drop-columns, mean or em.",
+        verbs=(*FITS, "transform", "recall", "calibrate", IN_MEMORY),
         page="gaps.md",
     )
     na_values: tuple[int | str, ...] | None = _reading(
@@ -270,7 +271,7 @@ class Options:
     )
     weights: Any = _labelling(
         None, "--weights NAME", "An array or column that says how many times each row counts.",
-        expects="the name of an array or column of weights", role=Role.WEIGHT,
+        verbs=PREPARES, expects="the name of an array or column of weights", role=Role.WEIGHT,
         page="steps.md#weights",
     )
     center_by: Any = _labelling(
@@ -304,11 +305,13 @@ class Options:
     )
     normalize_total: float | Literal["median"] | None = _preparing(
         None, "--normalize-total T|median", "Scale each row to this sum, or to the median sum.",
-        read=readers.total, expects="a positive number such as 10000, or median",
+        verbs=PREPARES, read=readers.total, expects="a positive number such as 10000, or median",
     )
-    log1p: bool = _preparing(False, "--log1p", "Take log(1 + x), after --normalize-total.")
+    log1p: bool = _preparing(
+        False, "--log1p", "Take log(1 + x), after --normalize-total.", verbs=PREPARES
+    )
     normalize_l2: bool = _preparing(
-        False, "--normalize-l2", "Scale each row to length 1, after --log1p."
+        False, "--normalize-l2", "Scale each row to length 1, after --log1p.", verbs=PREPARES
     )
     normalize: Literal["snv", "poisson", "pearson", "binomial"] | None = _preparing(
         None, "--normalize snv|poisson|pearson|binomial",
@@ -344,13 +347,15 @@ class Options:
 
     dtype: Literal["float16", "float32", "float64"] | None = _writing(
         None, "--dtype TYPE",
-        "float16, float32 or float64. Default: float64 for float64 input, else float32.",
-        verbs=("reduce", "transform", "inverse"), read=readers.dtype_name, indirect=True,
+        "float16, float32 or float64. Default: float64 for float64 input, else float32. For "
+        "export, the type of an ONNX graph's input and output.",
+        verbs=("reduce", "transform", "inverse", "export"), read=readers.dtype_name, indirect=True,
     )
     carry: tuple[str, ...] | None = _writing(
-        None, "--carry LIST", "More row labels to write beside the results, such as file.",
-        verbs=("reduce", "transform", "inverse", IN_MEMORY), read=readers.names, page="labels.md",
-        expects="row labels, such as file,batch", role=Role.CARRY,
+        None, "--carry LIST", "More row labels to write beside the results, such as file. For "
+        "relate, more labels to take as categories.",
+        verbs=("reduce", "transform", "inverse", "relate", IN_MEMORY), read=readers.names,
+        expects="row labels, such as file,batch", role=Role.CARRY, page="labels.md",
     )
     diagnostics: bool = _writing(
         False, "--diagnostics", "Also write each row's t2 and spe, to find outliers.",
@@ -368,8 +373,8 @@ class Options:
     scaling: LoadingScale = _writing(
         "unit", "--scaling unit|covariance|correlation",
         "The loadings as unit vectors (the default), or each column's covariance or correlation "
-        "with each score.",
-        verbs=("export",), page="loadings.md",
+        "with each score. For relate, the default is correlation.",
+        verbs=("export", "relate"), page="loadings.md",
     )
     report: str | None = _writing(
         None, "--report FILE", "Also write an HTML report.",
@@ -382,10 +387,16 @@ class Options:
         verbs=("reduce", "report"), expects="a row label, such as cell_type", role=Role.CARRY,
         page="report.md",
     )
+    supplementary: Any = _writing(
+        None, "--supplementary INPUT",
+        "A table of other columns and categories of the same rows, to show in the biplot.",
+        verbs=("report",), affects=Affects.NOTHING, expects="a table",
+        page="relate.md#in-the-biplot",
+    )
     overwrite: bool = _writing(
         False, "--overwrite", "Replace an output that exists.",
-        verbs=(*WRITES, "merge", "report", "export", "calibrate"), affects=Affects.NOTHING,
-        in_config=False,
+        verbs=(*WRITES, "merge", "report", "export", "calibrate", "relate"),
+        affects=Affects.NOTHING, in_config=False,
     )
 
     queries: int = _searching(
@@ -458,7 +469,7 @@ class Options:
     checkpoint_every: float = _running(
         60, "--checkpoint-every SECONDS",
         "The time between checkpoints, from which the same command resumes. Default: 60.",
-        verbs=WRITES, limits={"ge": 0}, expects="a number of seconds, 0 or more",
+        verbs=(*WRITES, "relate"), limits={"ge": 0}, expects="a number of seconds, 0 or more",
         page="resuming.md",
     )
     accept: bool = _running(

@@ -62,7 +62,8 @@ def colouring_of(scores: Scores, given: Any) -> Colouring | None:
     if by_time := _colouring_by_time(labels):
         return by_time
     counts, are_numbers, are_whole = _count_labels(labels)
-    is_coded = labels.are_categories or (are_whole and len(counts) <= _MOST_CODES)
+    is_text = labels.dtype == TEXT and labels.name not in scores.numbers_as_text
+    is_coded = labels.are_categories or is_text or (are_whole and len(counts) <= _MOST_CODES)
     if are_numbers and not is_coded:
         units = labels.attributes.get("units")
         title = f"{labels.name} ({units})" if units else labels.name

@@ -138,7 +138,7 @@ class Curve:
 
 @dataclass(frozen=True)
 class Bars:
-    """The loadings of largest magnitude with their columns' names, in ascending order."""
+    """The largest loadings of each sign with their columns' names, in ascending order."""
 
     names: list[str]
     values: Floats
@@ -198,7 +198,7 @@ def pattern_of(
         own = np.flatnonzero(owners == variable)
         grid, cube, selected = _along_first_axis(grid, own), cube[own], selected[own]
     if has_picture(grid):
-        return Pattern(picture_on(grid, cube, selected), measure, variable)
+        return Pattern(picture_on(grid, cube, selected & ~np.isnan(cube)), measure, variable)
     curve = _grid_curve(grid, cube.ravel(), selected.ravel(), is_forced=bool(variables))
     return Pattern(curve or _bars(model, values), measure, variable)
 
@@ -215,7 +215,12 @@ def _along_first_axis(grid: Grid, kept: Array) -> Grid:
 
 
 def _bars(model: Model, values: Floats) -> Bars:
-    positions = strongest(values, _MOST_BARS)
+    """Return the largest loadings of each sign, in equal numbers as far as there are such."""
+    order = strongest(values, len(values))
+    is_positive = values[order] > 0
+    ranks = np.where(is_positive, is_positive.cumsum(), (~is_positive).cumsum())
+    ranks[~(np.abs(values[order]) > 0)] = len(values)
+    positions = order[np.argsort(ranks, kind="stable")[:_MOST_BARS]]
     positions = positions[np.argsort(values[positions])]
     return Bars([column_name(model, at) for at in positions], values[positions])
 

@@ -8,6 +8,7 @@ import io
 import math
 import warnings
 from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -16,9 +17,9 @@ from streampca import wording
 from streampca.core.arrays import Array, Floats
 from streampca.core.model.data import Model, axis_shares
 from streampca.core.model.loadings import loadings
-from streampca.errors import missing_extra
+from streampca.errors import InputError, missing_extra
 from streampca.options.table import LoadingScale
-from streampca.reporting.clouds import Cloud, Colouring, Densities, Scatter, Shown
+from streampca.reporting.clouds import MOST_CATEGORIES, Cloud, Colouring, Densities, Scatter, Shown
 from streampca.reporting.components import (
     Bars,
     Curve,
@@ -31,6 +32,7 @@ from streampca.reporting.components import (
 from streampca.reporting.pictures import Picture, Side, degrees_text
 from streampca.reporting.series import MEASURE_TITLES, ControlChart, PastRun, TimeSeries
 from streampca.verbs import summaries
+from streampca.verbs.relating import Relations
 
 try:
     import matplotlib
@@ -43,6 +45,7 @@ except ImportError:
 Axes = Any
 
 BLUE, RED, ORANGE, GREY, INK = "#2b6cb0", "#c53030", "#dd7a1e", "#a0aab8", "#1d2733"
+GREEN = "#1a7f4b"  # for what had no part in the fit
 BLANK = "#c9ced6"  # for a cell or a row that has no value
 MOST_MARKED = 200
 _LITERAL_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
@@ -60,17 +63,20 @@ _STYLE = {
 }
 
 _LABEL_POINTS, _LETTER_WIDTH, _LABEL_PADDING = 7, 0.62, 2.5
+_BACKING = {"facecolor": "white", "alpha": 0.75, "linewidth": 0, "pad": 0.5}
 _DIRECTIONS = np.array([(1, 0), (-1, 0), (0, 1), (0, -1), (1, 1), (-1, 1), (1, -1), (-1, -1)])
 
 _DEEPEST_FLOOR = 100  # times below the last point, past which it would squash the others
 _FEWEST_ON_LOG_SCALE = 40  # which is enough to show where the noise levels off
 
+_HOT = 2  # times the span of the other pixels
+_PIXELS_TO_A_HOT_ONE, _FEWEST_TRIMMED = 200, 30
 _TICKS = 5
 _LONGEST_ASPECT = 8  # past which a picture is stretched, rather than drawn as a sliver
 
 MOST_ARROWS = 16
 
-_ARROWS_TRIED, _ARROW_SPACING = 100, 0.15
+_ARROWS_TRIED, _ARROW_SPACING = 100, 0.15  # as a share of the longest
 _MOST_NAMED, _FARTHEST_NAMED = 80, 8
 _PAIRED = matplotlib.colormaps["tab20"].colors  # type: ignore[attr-defined]
 _PALETTE = [
@@ -137,11 +143,17 @@ class LabelPlacer:
         self._taken = np.empty((0, 2, 2))  # the lowest and highest corner of each, in points
 
     def write(
-        self, names: Sequence[str], positions: Floats, colour: str, outwards: bool = False
+        self,
+        names: Sequence[str],
+        positions: Floats,
+        colour: str,
+        outwards: bool = False,
+        optional: bool = False,
     ) -> None:
         """Write each name beside its position, on the side where it is least in the way.
 
-        With `outwards`, the positions are the tips of arrows, which are in the way too.
+        With `outwards`, the positions are the tips of arrows, which are in the way too. An
+        `optional` name is left out if it has no room.
         """
         points = self._axes.transData.transform(positions) * self._scale
         self._taken = np.concatenate([self._taken, points[:, None] + [[-2], [2]]])
@@ -161,6 +173,8 @@ class LabelPlacer:
                     / (np.hypot(*position) or 1)
                 )
             across, up = _DIRECTIONS[best := costs.argmin()]
+            if optional and costs[best] > half.prod() / 2:
+                continue
             self._taken = np.concatenate([self._taken, boxes[best, None]])
             self._axes.annotate(
                 text,
@@ -171,6 +185,7 @@ class LabelPlacer:
                 va=("center", "bottom", "top")[up],
                 fontsize=_LABEL_POINTS,
                 color=colour,
+                bbox=None if optional or colour == INK else _BACKING,
                 **_LITERAL_TEXT,
             )
 
@@ -187,7 +202,7 @@ def _overlaps(boxes: Floats, others: Floats) -> Floats:
 def draw_scree(axes: Axes, model: Model, log: bool = False) -> None:
     """Draw each component's share of the variance, and of some that were not kept, if known."""
     kept, total = model.n_components, model.total_variance or 1
-    count = max(kept + max(kept // 2, 5), _FEWEST_ON_LOG_SCALE if log else 0)
+    count = _scree_count(model, log)
     shares, rounding = model.spectrum[:count] / total, model.rounding_floor / total
     log = log and shares[0] > 0
     if log:
@@ -212,11 +227,21 @@ def draw_scree(axes: Axes, model: Model, log: bool = False) -> None:
         axes.plot(
             numbers[: len(rotated)], rotated, "x", color=INK, markersize=4, label="after varimax"
         )
-    floor = (noise_floor(model) or 0) / total
-    if floor > (shares[-1] / _DEEPEST_FLOOR if log else 0):
-        axes.axhline(floor, color=INK, linestyle="--", linewidth=0.8, label="noise floor")
+    if floor := shown_noise_floor(model):
+        axes.axhline(floor / total, color=INK, linestyle="--", linewidth=0.8, label="noise floor")
     axes.legend(frameon=False)
     _format_share_axes(axes, "Share of the variance", log)
+
+
+def shown_noise_floor(model: Model) -> float | None:
+    """Return the noise floor, unless it lies so far below the scree that it would squash it."""
+    floor, shown = noise_floor(model), model.spectrum[: _scree_count(model, log=True)]
+    return floor if floor and floor > shown[-1] / _DEEPEST_FLOOR else None
+
+
+def _scree_count(model: Model, log: bool) -> int:
+    kept = model.n_components
+    return max(kept + max(kept // 2, 5), _FEWEST_ON_LOG_SCALE if log else 0)
 
 
 def draw_cumulative(axes: Axes, model: Model) -> None:
@@ -261,8 +286,9 @@ def draw_score_image(axes: Axes, model: Model, index: int, picture: Picture) -> 
 
 def draw_time_series(axes: Axes, model: Model, index: int, series: TimeSeries) -> None:
     """Draw one component's scores along time, with their range where rows share a point."""
-    if series.bucket_rows > 1:
-        label = f"range of {series.bucket_rows:,} rows"
+    if series.bucket_rows * series.members > 1:
+        label = f"range of {series.members:,} members"
+        label = label if series.members > 1 else f"range of {series.bucket_rows:,} rows"
         bounds = series.lows[index], series.highs[index]
         axes.fill_between(
             series.times, *bounds, color=GREY, linewidth=0, label=label, rasterized=True
@@ -301,8 +327,8 @@ def _draw_picture(
     axes: Axes, picture: Picture, title: str, measure: str, is_signed: bool = True
 ) -> None:
     """Draw a picture in red and blue about zero, or else by a scale that spans just its values."""
-    (down, across), largest = picture.sides, np.abs(np.nan_to_num(picture.values)).max() or 1
-    ends = (-largest, largest) if is_signed else (None, None)
+    (down, across), known = picture.sides, picture.values[np.isfinite(picture.values)]
+    ends = _colour_ends(known, is_signed)
     image = axes.imshow(
         picture.values,
         cmap=matplotlib.colormaps["RdBu_r" if is_signed else "viridis"].with_extremes(bad=BLANK),
@@ -320,7 +346,20 @@ def _draw_picture(
     axes.spines[:].set(visible=True, color=GREY)
     where = f" at {wording.shortened(picture.where)}" if picture.where else ""
     axes.set_title(title + where, **_LITERAL_TEXT)
-    _add_colour_bar(axes, image, measure)
+    is_cut = (known < ends[0]).any() + 2 * (known > ends[1]).any()
+    _add_colour_bar(axes, image, measure, extend=("neither", "min", "max", "both")[is_cut])
+
+
+def _colour_ends(values: Floats, is_signed: bool) -> tuple[float, float]:
+    """Return the ends of a picture's scale, short of a few pixels that would wash out the rest."""
+    ordered = np.sort(np.abs(values) if is_signed else values) if values.size else np.zeros(1)
+    few = len(ordered) // _PIXELS_TO_A_HOT_ONE + (len(ordered) > _FEWEST_TRIMMED)
+    low, high = (0 if is_signed else ordered[few]), ordered[-1 - few]
+    reach = _HOT * (high - low) or np.inf
+    high = high if ordered[-1] > low + reach else ordered[-1]
+    if is_signed:
+        return -high or -1, high or 1
+    return (low if ordered[0] < high - reach else ordered[0]), high
 
 
 def _aspect(down: Side, across: Side) -> float | str:
@@ -381,27 +420,39 @@ def draw_legend(axes: Axes, colouring: Colouring | None) -> None:
             text.set(text=wording.shortened(name), **_LITERAL_TEXT)
 
 
-def draw_biplot(axes: Axes, model: Model, cloud: Cloud, shown: Shown) -> None:
+def draw_biplot(
+    axes: Axes, model: Model, cloud: Cloud, shown: Shown, related: Relations | None = None
+) -> None:
     """Draw the scores, and over them each column's covariances with them, at any one scale."""
     _title_axes(axes, model, shown)
     if isinstance(cloud, Densities):
         _draw_density(axes, cloud, shown, is_faint=True)
     else:
-        positions = _draw_points(axes, cloud, shown)
+        positions = _draw_points(axes, cloud, shown, alpha=0.5)
     names, tips = _arrows(model, shown, "covariance")
     axes.autoscale_view()
     reach = np.abs([axes.get_xlim(), axes.get_ylim()]).max(axis=1)
     tips *= 0.9 / ((np.abs(tips).max(axis=0) / reach).max() or 1)
     _draw_arrows(axes, tips)
-    axes.update_datalim([(0, 0), *1.2 * tips])
+    other_names, others = _supplementary_arrows(model, related, shown)
+    _draw_arrows(axes, others := others * np.hypot(*tips.T).max(), GREEN)
+    groups = dict(islice(related.groups.items(), MOST_CATEGORIES)) if related else {}
+    means = np.array([each[list(shown)] for each in groups.values()]).reshape(-1, 2)
+    if groups:
+        axes.plot(*means.T, "s", color=GREEN, markeredgecolor="white")
+    axes.update_datalim([(0, 0), *1.2 * tips, *1.2 * others])
     axes.set_autoscale_on(True)
     axes.set_aspect("equal", "datalim")  # so that angles are true
     (placer := LabelPlacer(axes)).write(names, tips, RED, outwards=True)
+    placer.write(other_names, others, GREEN, outwards=True)
+    placer.write(list(groups), means, GREEN)
     if isinstance(cloud, Scatter):
-        _label_rows(placer, cloud, positions, _MOST_NAMED - 2 * len(names))
+        _label_rows(placer, cloud, positions, _MOST_NAMED - 2 * len(names), optional=True)
 
 
-def draw_correlation_circle(axes: Axes, model: Model, shown: Shown) -> None:
+def draw_correlation_circle(
+    axes: Axes, model: Model, shown: Shown, related: Relations | None = None
+) -> None:
     """Draw each column's correlations with two scores.
 
     A column on the unit circle is wholly explained by those two.
@@ -412,7 +463,10 @@ def draw_correlation_circle(axes: Axes, model: Model, shown: Shown) -> None:
     _draw_zero_lines(axes)
     _draw_arrows(axes, tips)
     axes.set(xlim=(-1.3, 1.3), ylim=(-1.1, 1.1), aspect="equal")
-    LabelPlacer(axes).write(names, tips, RED, outwards=True)
+    other_names, others = _supplementary_arrows(model, related, shown)
+    _draw_arrows(axes, others, GREEN)
+    (placer := LabelPlacer(axes)).write(names, tips, RED, outwards=True)
+    placer.write(other_names, others, GREEN, outwards=True)
 
 
 def _title_axes(axes: Axes, model: Model, shown: Shown) -> None:
@@ -431,7 +485,7 @@ def _draw_zero_lines(axes: Axes) -> None:
         )
 
 
-def _draw_points(axes: Axes, scatter: Scatter, shown: Shown) -> Floats:
+def _draw_points(axes: Axes, scatter: Scatter, shown: Shown, alpha: float = 1) -> Floats:
     """Draw a point for each row, and return their positions. One component is drawn by rank."""
     across = scatter.values[shown[0]]
     up = scatter.values[shown[1]] if shown[1:] else across.argsort().argsort() + 1.0
@@ -444,7 +498,7 @@ def _draw_points(axes: Axes, scatter: Scatter, shown: Shown) -> Floats:
         style |= _colour_scale(scatter.colouring)
     size, is_raster = np.clip(6000 / max(scatter.rows, 1), 4, 16), scatter.rows > MOST_MARKED
     drawn = axes.scatter(
-        across[order], up[order], size, linewidths=0, rasterized=is_raster, **style
+        across[order], up[order], size, linewidths=0, alpha=alpha, rasterized=is_raster, **style
     )
     _add_value_bar(axes, drawn, scatter.colouring)
     _draw_zero_lines(axes)
@@ -452,7 +506,9 @@ def _draw_points(axes: Axes, scatter: Scatter, shown: Shown) -> Floats:
     return np.column_stack([across, up])
 
 
-def _label_rows(placer: LabelPlacer, scatter: Scatter, positions: Floats, most: int) -> None:
+def _label_rows(
+    placer: LabelPlacer, scatter: Scatter, positions: Floats, most: int, optional: bool = False
+) -> None:
     """Name all the rows if there are at most `most`, and otherwise those farthest out."""
     if not scatter.names:
         return
@@ -463,7 +519,7 @@ def _label_rows(placer: LabelPlacer, scatter: Scatter, positions: Floats, most: 
             *((positions - positions.mean(axis=0)) / np.where(spreads, spreads, 1)).T
         )
         chosen = strongest(distances, 0 if scatter.colouring else _FARTHEST_NAMED)
-    placer.write([scatter.names[at] for at in chosen], positions[chosen], INK)
+    placer.write([scatter.names[at] for at in chosen], positions[chosen], INK, optional=optional)
 
 
 def _draw_histogram(axes: Axes, densities: Densities, shown: Shown) -> None:
@@ -528,7 +584,8 @@ def _add_value_bar(axes: Axes, scale: Any, colouring: Colouring | None) -> None:
 def _arrows(model: Model, shown: Shown, scaling: LoadingScale) -> tuple[list[str], Floats]:
     """Return the names and the loadings of the columns that lie most in this plane.
 
-    Where there are too many to draw, those that would overlap a longer arrow are skipped.
+    Where there are too many to draw, those that would overlap a longer arrow are skipped. So are
+    short ones, if several would crowd the centre.
     """
     tips = np.nan_to_num(np.hstack([loadings(model, scaling, slice(at, at + 1)) for at in shown]))
     lengths = np.hypot(*tips.T)
@@ -536,15 +593,41 @@ def _arrows(model: Model, shown: Shown, scaling: LoadingScale) -> tuple[list[str
         lengths, min(_ARROWS_TRIED, int(np.count_nonzero(lengths)) or 1)
     ).tolist()
     chosen, least = [longest], _ARROW_SPACING * np.hypot(*tips[longest]) * (len(tips) > MOST_ARROWS)
-    for at in others:
+    short = {at for at in others if lengths[at] < _ARROW_SPACING * lengths[longest]}
+    for at in (each for each in others if len(short) < 3 or each not in short):
         if len(chosen) < MOST_ARROWS and np.hypot(*(tips[chosen] - tips[at]).T).min() >= least:
             chosen.append(at)
     return [column_name(model, at) for at in chosen], tips[chosen]
 
 
-def _draw_arrows(axes: Axes, tips: Floats) -> None:
+def hides_arrows(model: Model, shown: Shown, has_biplot: bool) -> bool:
+    """Tell whether the biplot or the circle leaves out some column."""
+    scalings: list[LoadingScale] = ["covariance"] if has_biplot else []
+    scalings += [] if model.column_variances is None else ["correlation"]
+    return any(len(_arrows(model, shown, each)[0]) < len(model.mean) for each in scalings)
+
+
+def _supplementary_arrows(
+    model: Model, related: Relations | None, shown: Shown
+) -> tuple[list[str], Floats]:
+    """Return the names and the correlations of the other columns that lie most in this plane."""
+    if not related:
+        return [], np.zeros((0, 2))
+    if related.correlation.shape[1] <= max(shown):
+        raise InputError(
+            "The supplementary columns are related to fewer scores. Give this model's."
+        )
+    tips = np.nan_to_num(related.correlation[:, list(shown)])
+    names = related.column_names or [f"column {at}" for at in related.column_index]
+    others = np.flatnonzero(~np.isin(names, model.column_names or ()))
+    chosen = others[strongest(np.hypot(*tips[others].T), MOST_ARROWS)]
+    return [names[at] for at in chosen], tips[chosen]
+
+
+def _draw_arrows(axes: Axes, tips: Floats, colour: str = RED) -> None:
     style = {"angles": "xy", "scale_units": "xy", "scale": 1, "width": 0.003, "headwidth": 6}
-    axes.quiver(*np.zeros_like(tips).T, *tips.T, color=RED, alpha=0.8, **style)
+    if len(tips):
+        axes.quiver(*np.zeros_like(tips).T, *tips.T, color=colour, alpha=0.8, **style)
 
 
 @np.errstate(invalid="ignore")

@@ -28,11 +28,11 @@ from streampca.reporting.clouds import Cloud, Densities, Scatter, Shown, cloud_o
 from streampca.reporting.components import (
     Bars,
     component_rows,
-    noise_floor,
     pattern_of,
+    tied_runs,
     variables_of,
 )
-from streampca.reporting.drawing import MOST_ARROWS, Axes, legend_of
+from streampca.reporting.drawing import Axes, legend_of
 from streampca.reporting.pictures import Picture
 from streampca.reporting.scores import Scores
 from streampca.reporting.series import (
@@ -49,6 +49,7 @@ from streampca.reporting.templating import render
 from streampca.storage.disk import writing
 from streampca.storage.targets import Target, check_apart, published, target_named
 from streampca.verbs import summaries
+from streampca.verbs.relating import Relations
 from streampca.verbs.summaries import Record
 
 Panel = Callable[[Axes], None]
@@ -77,14 +78,16 @@ class ScoreViews:
     chart: ControlChart | None = None
     series: TimeSeries | None = None
     images: dict[int, Picture] = field(default_factory=dict)
+    related: Relations | None = None
 
     @classmethod
     def of(cls, scores: Scores, confidence: float, color_by: Any) -> "ScoreViews":
         """Read the scores, and compute every summary that applies to them."""
         leading = range(min(scores.model.n_components, _MOST_DRAWN))
         cloud = cloud_of(scores, _planes_of(scores.model), colouring_of(scores, color_by))
-        images = images_of(scores, leading) or {}
-        series = None if images else time_series_of(scores, leading)
+        is_image = scores.grid and sum(length > 1 for length in scores.grid.shape) > 2
+        series = None if is_image else time_series_of(scores, leading)
+        images = {} if series else images_of(scores, leading) or {}
         return cls(cloud, control_chart(scores, confidence), series, images)
 
 
@@ -163,13 +166,16 @@ def _is_wide(shape: Picture | Any) -> bool:
 
 def _table_panels(model: Model, views: ScoreViews) -> list[Panel]:
     """Return the biplot and the correlation circle, unless the columns form a curve or grid."""
-    if model.n_components < 2 or not isinstance(pattern_of(model, 0).shape, Bars):
+    if model.n_components < 2 or not (
+        views.related or isinstance(pattern_of(model, 0).shape, Bars)
+    ):
         return []
     panels: list[Panel] = []
+    plane: dict[str, Any] = {"model": model, "shown": (0, 1), "related": views.related}
     if views.cloud:
-        panels.append(partial(drawing.draw_biplot, model=model, cloud=views.cloud, shown=(0, 1)))
+        panels.append(partial(drawing.draw_biplot, cloud=views.cloud, **plane))
     if model.column_variances is not None:
-        panels.append(partial(drawing.draw_correlation_circle, model=model, shown=(0, 1)))
+        panels.append(partial(drawing.draw_correlation_circle, **plane))
     return panels
 
 
@@ -202,11 +208,12 @@ def write_report(
     observer: Observer,
     budget: Budget | None = None,
     runs: Iterable[Record] = (),
+    related: Relations | None = None,
 ) -> None:
     """Write and publish the page for a model, and for its scores unless they are None.
 
     `budget` is None where a job's plan has allowed for the report. `runs` are a nightly job's
-    history.
+    history, and `related` has supplementary columns and categories.
     """
     with published(target, options.overwrite) as work:
         with nullcontext() if scores is None else Scores.open(model, scores, observer) as opened:
@@ -215,43 +222,51 @@ def write_report(
                 needed_bytes += reader_here(opened.stack, opened.tiles).buffer_bytes
             if budget:
                 budget.check_fits(str(target), needed_bytes)
-            page = _render_page(model, opened, options, runs)
+            page = _render_page(model, opened, options, runs, related)
         with writing(target):
             target.staged(work).write_text(page, encoding="utf-8", errors="replace")
 
 
 def _render_page(
-    model: Model, scores: Scores | None, options: Options, runs: Iterable[Record]
+    model: Model,
+    scores: Scores | None,
+    options: Options,
+    runs: Iterable[Record],
+    related: Relations | None,
 ) -> str:
     views = ScoreViews.of(scores, options.confidence, options.color_by) if scores else ScoreViews()
+    views = replace(views, related=related)
     cloud, chart = views.cloud, views.chart
     short, left_out = _short_paths(each.path for each in model.inputs), _left_out(model)
     inputs = [summaries.origin_text(replace(each, path=short[each.path])) for each in model.inputs]
     provenance = summaries.provenance_lines(model) + _listed("Input", inputs)
     if scores and cloud:
-        left_out.append(("Rows with no scores", f"{scores.stack.rows - cloud.rows:,}"))
+        if unscored := scores.stack.rows - cloud.rows:
+            left_out.append(("Rows with no scores", f"{unscored:,}"))
         stored = _short_paths(filter(None, (each.address for each in scores.stack.sources)))
         provenance.append(("Scores", wording.some(list(stored.values()), 3) or scores.stack.name))
     nights = nights_in(runs)
     alerts = [(night.time, text) for night in nights for text in night.alerts]
     warnings = [*model.notes, *(limit_notes(model, options.confidence) if chart else ())]
     files = list(dict.fromkeys(PurePath(origin.path).name for origin in model.inputs))
+    figures = _draw_figures(model, views, nights)
     return render(
         "report.html",
         title=wording.some(files, 1) or "data in memory",
         model=model,
         size=wording.count(model.n_components, "component"),
         components=component_rows(model, _MOST_COMPONENTS),
-        figures=_draw_figures(model, views, nights),
+        figures=figures,
         views=views,
         cloud=cloud,
         is_density=isinstance(cloud, Densities),
         legend=legend_of(cloud.colouring) if cloud and cloud.colouring else [],
-        noise_floor=noise_floor(model),
+        noise_floor=drawing.shown_noise_floor(model),
+        has_ties=bool(tied_runs(model)),
         chart=chart,
         alerts=_without_folders(alerts[::-1][:_MOST_LISTED], short),
         confidence=options.confidence,
-        most_arrows=MOST_ARROWS,
+        hides_arrows="biplot" in figures and drawing.hides_arrows(model, (0, 1), bool(cloud)),
         titles=MEASURE_TITLES,
         worst_labels=scores.labels_of(chart.worst_rows) if scores and chart else None,
         left_out=left_out + _without_folders(_listed("Warning", warnings), short),
@@ -269,7 +284,7 @@ def _left_out(model: Model) -> Facts:
     }
     unexplained = max(1 - model.explained_variance_ratio.sum(), 0) if model.total_variance else 0
     return [
-        *((name, f"{count:,}") for name, count in counts.items()),
+        *((name, f"{count:,}") for name, count in counts.items() if count),
         ("Variance not explained", f"{unexplained:.2%}"),
     ]
 

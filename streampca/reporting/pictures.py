@@ -7,7 +7,7 @@ import numpy as np
 
 from streampca.core.arrays import ABSENT, Array, Floats
 from streampca.core.labels import times
-from streampca.core.labels.columns import Coordinate, Grid, position_in
+from streampca.core.labels.columns import Coordinate, Grid, position_in, unwrapped
 
 MOST_PIXELS = 40_000
 
@@ -180,7 +180,7 @@ def _pixels_along(grid: Grid, axis: int, wanted: Array) -> tuple[Array, Side]:
         return cells, Side(name, (-0.5, len(cells) - 0.5), False, points_down=True, texts=texts)
     position, units = position_in(name, own.attributes), own.attributes.get("units", "")
     step = float(np.median(np.diff(np.sort(values))))
-    values = _unwrapped(values, values[wanted]) if position == "longitude" else values
+    values = unwrapped(values, values[wanted]) if position == "longitude" else values
     order = np.unique(values, return_index=True)[1]
     order = order[(values[order] >= values[wanted].min()) & (values[order] <= values[wanted].max())]
     centres = values[order]
@@ -197,16 +197,6 @@ def _pixels_along(grid: Grid, axis: int, wanted: Array) -> tuple[Array, Side]:
     return order, Side(name, ends, True, units, position, is_down)
 
 
-def _unwrapped(longitudes: Floats, wanted: Floats) -> Floats:
-    """Move the seam of the longitudes into the widest gap among the `wanted`, if one stands out."""
-    circle = np.unique(wanted % 360)
-    gaps = np.diff(circle, prepend=circle[-1] - 360)
-    if len(gaps) > 1 and gaps.max() < 1.5 * np.sort(gaps)[-2]:
-        return longitudes
-    west = circle[gaps.argmax()]
-    return (longitudes % 360 - west) % 360 + (west - 360 if west >= 180 else west)  # type: ignore[no-any-return]
-
-
 def _nearest_cell_raster(
     values: Floats, wanted: Array, latitudes: Array, longitudes: Array, names: tuple[str, ...]
 ) -> Picture:
@@ -219,7 +209,7 @@ def _nearest_cell_raster(
     used &= _are_valid_positions(latitudes, longitudes)
     north, east = latitudes[used].astype(np.float64), longitudes[used].astype(np.float64)
     shown = wanted[used] if wanted[used].any() else slice(None)
-    tree = KDTree(points := np.column_stack([north, _unwrapped(east, east[shown])]))
+    tree = KDTree(points := np.column_stack([north, unwrapped(east, east[shown])]))
     lows, highs = points[shown].min(axis=0), points[shown].max(axis=0)
     pixel = float((highs - lows).max() or 1) / _RASTER_LENGTH
     # On a grid, the fourth neighbour lies along a cell's longer side.

@@ -39,6 +39,7 @@ class Scores:
     def __init__(self, model: Model, rows: PreparedRows) -> None:
         self.model, self.stack, self.grid = model, rows.stack, rows.grid
         self.labels = {each.name: each for each in rows.labels()}
+        self.numbers_as_text = rows.opened[0].row_table.numbers_as_text  # as in CSV
         self.tiles = rows.stack.tiles(passing_tile_rows(rows.stack.columns))
         self.have_unit_length = have_unit_length(rows, model)
 

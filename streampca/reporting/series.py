@@ -30,7 +30,7 @@ from streampca.reporting.pictures import (
 from streampca.reporting.scores import Scores
 from streampca.verbs.summaries import Record
 
-_MOST_STEPS = 1500
+_MOST_STEPS, _MOST_SHARED_TIMES, _SHORTEST_RUN = 1500, 200_000, 8
 _TIME_NAME = re.compile(r"(.*_)?(t|time|date|datetime|timestamp|year)s?", re.IGNORECASE)
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")
 
@@ -57,38 +57,86 @@ class TimeSeries:
     means: Mapping[int, Floats]  # for each component, with NaN where no row has scores
     lows: Mapping[int, Floats]
     highs: Mapping[int, Floats]
+    members: int = 1  # of an ensemble, whose rows at one time are in one bucket
 
 
 @np.errstate(invalid="ignore")
 def time_series_of(scores: Scores, components: Sequence[int]) -> TimeSeries | None:
-    """Return the scores along the first label that is a time and keeps rising, if there is one."""
+    """Return the scores along the first time that keeps rising, or else that members share."""
     step = -(-scores.stack.rows // _MOST_STEPS)
-    timed = (found for each in scores.row_labels if (found := _times_in(each, step)))
-    if not (found := next(timed, None)):
-        return None
-    shape = len(components), len(found[1])
+    clocks = [e for e in scores.row_labels if e.dtype.kind == "M" or _TIME_NAME.fullmatch(e.name)]
+    for labels in clocks:
+        if (instants := _rising_times(labels, step)) is not None:
+            buckets = Labels.of_range("", range(labels.shape[0])).converted(
+                lambda n: n // step, int
+            )
+            return _bucketed(scores, components, labels, instants, buckets, step)
+    for labels in clocks:
+        if (shared := _shared_times(labels, scores.grid)) is not None:
+            return _of_ensemble(scores, components, labels, shared)
+    return None
+
+
+def _of_ensemble(
+    scores: Scores, components: Sequence[int], labels: Labels, shared: Array
+) -> TimeSeries:
+    step = -(-len(shared) // _MOST_STEPS)
+    buckets = labels.converted(lambda block: shared.searchsorted(as_times(block)) // step, int)  # type: ignore[arg-type]
+    series = _bucketed(scores, components, labels, shared[::step], buckets, step)
+    return replace(series, members=-(-labels.shape[0] // len(shared)))
+
+
+def _bucketed(
+    scores: Scores,
+    components: Sequence[int],
+    labels: Labels,
+    instants: Array,
+    buckets: Labels,
+    step: int,
+) -> TimeSeries:
+    """Return the mean and the range of the rows in each bucket, which starts at its instant."""
+    shape = len(components), len(instants)
     counts, sums, (lows, highs) = np.zeros(shape[1]), np.zeros(shape), np.full((2, *shape), np.nan)
-    for rows, values, _ in scores.blocks(components):
-        starts = np.flatnonzero(np.diff(rows // step, prepend=-1))
-        if starts.size:
-            at = rows[starts] // step
-            counts[at] += np.diff(starts, append=len(rows))
+    for _, values, places in scores.blocks(components, buckets):
+        values, at = values[order := places.argsort(kind="stable")], places[order].astype(int)
+        if (starts := np.flatnonzero(np.diff(at, prepend=-1))).size:
+            counts[at := at[starts]] += np.diff(starts, append=len(values))
             sums[:, at] += np.add.reduceat(values, starts).T
             lows[:, at] = np.fmin(lows[:, at], np.minimum.reduceat(values, starts).T)
             highs[:, at] = np.fmax(highs[:, at], np.maximum.reduceat(values, starts).T)
-    (title, instants), breaks = found, np.flatnonzero(breaks_in(found[1])) + 1
+    units = "UTC" if labels.zone else labels.attributes.get("units")
+    if instants.dtype.kind == "M" and not times.same_calendar(labels.calendar, times.GREGORIAN):
+        instants, units = times.as_years(instants, labels.calendar), "year"
+    breaks = np.flatnonzero(breaks_in(instants)) + 1
     broken = (np.insert(each, breaks, np.nan, axis=1) for each in (sums / counts, lows, highs))
-    tables = (dict(zip(components, each, strict=True)) for each in broken)
-    return TimeSeries(title, np.insert(instants, breaks, instants[breaks]), step, *tables)
+    means, least, most = (dict(zip(components, each, strict=True)) for each in broken)
+    title = f"{labels.name} ({units})" if units else labels.name
+    return TimeSeries(
+        title, np.insert(instants, breaks, instants[breaks]), step, means, least, most
+    )
 
 
-def _times_in(labels: Labels, step: int) -> tuple[str, Array] | None:
-    """Return a title and every `step`th of these labels, if they are times that keep rising.
+def _shared_times(labels: Labels, grid: Grid | None) -> Array | None:
+    """Return the distinct times of an ensemble: along an axis, or in runs that start again."""
+    distinct, restarts = None, 0
+    for block in labels.blocks():
+        values = as_times(block)
+        if values is None or (distinct is not None and values.dtype.kind != distinct.dtype.kind):
+            return None
+        distinct = np.unique(values if distinct is None else np.concatenate([distinct, values]))
+        restarts += int((values[1:] <= values[:-1]).sum())
+        if len(distinct) > _MOST_SHARED_TIMES:
+            return None
+    is_axis = grid and safe_name(labels.name) in [safe_name(each or "") for each in grid.dimensions]
+    is_ensemble = is_axis or _SHORTEST_RUN * (restarts + 1) <= labels.shape[0]
+    return distinct if is_ensemble and distinct is not None and len(distinct) > 1 else None
+
+
+def _rising_times(labels: Labels, step: int) -> Array | None:
+    """Return every `step`th of these labels, if they are times that keep rising.
 
     A clock may be too coarse to tell all the rows apart, but not so coarse as to group them.
     """
-    if labels.dtype.kind != "M" and not _TIME_NAME.fullmatch(labels.name):
-        return None
     kept, last, first_row, repeats = [], None, 0, 0
     for block in labels.blocks():
         values = as_times(block)
@@ -102,11 +150,7 @@ def _times_in(labels: Labels, step: int) -> tuple[str, Array] | None:
         last, first_row = values[-1:], first_row + len(values)
     if first_row - repeats < max(min(first_row / 2, _MOST_STEPS), 2):
         return None
-    found = np.concatenate(kept)
-    if found.dtype.kind == "M" and not times.same_calendar(labels.calendar, times.GREGORIAN):
-        return f"{labels.name} (year)", times.as_years(found, labels.calendar)
-    units = "UTC" if labels.zone else labels.attributes.get("units")
-    return f"{labels.name} ({units})" if units else labels.name, found
+    return np.concatenate(kept)
 
 
 def as_times(block: Array) -> Array | None:

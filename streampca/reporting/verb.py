@@ -23,16 +23,21 @@ def report(
 ) -> str:
     """Write the page for a model and any of its scores, and return its name."""
     from streampca.reporting import page
+    from streampca.verbs.relating import Relations, relate
 
     # A nightly job's current model has its history beside it.
     is_current = not isinstance(model, Model) and Path(model).name == CURRENT_MODEL
     runs = read_history(Path(str(model)).with_name(HISTORY)) if is_current else ()
     if options.color_by is not None and scores is None:
         raise InputError("--color-by colours the scores. Give those too, or drop it.")
-    model = as_model(model)
+    if options.supplementary is not None and scores is None:
+        raise InputError("--supplementary is related to the scores. Give those too, or drop it.")
+    model, related = as_model(model), options.supplementary
     target = page.report_target(output, options, [origin.path for origin in model.inputs])
     budget = Budget.measure(options, caller.baseline_bytes, [target])
-    page.write_report(model, scores, target, options, caller.observer, budget, runs)
+    if not isinstance(related, Relations | None):
+        related = relate(scores, related, None, options.only(["memory"]), caller)[0]
+    page.write_report(model, scores, target, options, caller.observer, budget, runs, related)
     return str(target)
 
 

@@ -43,6 +43,8 @@ from streampca.storage.targets import Target, target_named
 
 STEM = "{stem}"
 
+_WITHOUT_FLOAT16 = {".nc": "NetCDF", ".h5ad": "for scanpy"}
+
 
 @dataclass(frozen=True)
 class Output:
@@ -72,8 +74,8 @@ class Destination:
         """Refuse a name whose format cannot be written, or cannot hold what the options ask."""
         target = target_named(output)
         holds_measures = writer_for(target).holds_labels
-        if target.suffix == ".nc" and options.dtype == "float16":
-            raise InputError(f"{target} is NetCDF, which has no float16. Choose another --dtype.")
+        if (name := _WITHOUT_FLOAT16.get(target.suffix)) and options.dtype == "float16":
+            raise InputError(f"{target} is {name}, which has no float16. Choose another --dtype.")
         if STEM in str(target).removesuffix(target.name):
             raise InputError(f"{target} has {STEM} in a folder's name. Put it in the file's name.")
         if options.given(["confidence"]) and not (options.diagnostics or options.report):

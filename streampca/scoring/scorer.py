@@ -13,10 +13,11 @@ from streampca.bind.inputs import Inputs
 from streampca.bind.prepared import PreparedRows, rows_to_score
 from streampca.bind.spec import Spec
 from streampca.bind.stored_scores import have_unit_length, scores_to_restore
-from streampca.core.arrays import Floats
+from streampca.core.arrays import ABSENT, Floats
 from streampca.core.labels.columns import Columns, grid_text
 from streampca.core.labels.labels import Labels, reading_bytes
 from streampca.core.model.affine import MEASURES, AffineMap, Monitor, record_type
+from streampca.core.model.annotation import Annotation, is_of_genes
 from streampca.core.model.data import (
     Model,
     axis_variances,
@@ -124,14 +125,19 @@ class Scorer:
     def map_pass(self, destination: Destination, title: str = "") -> MapPass:
         """Return the pass that writes to `destination`, to be planned."""
         outputs, target = destination.outputs(self.rows), destination.target
+        if self.is_inverse and writer_for(target).holds_only_scores:
+            raise InputError(f"{target} can only hold scores. Choose another format, such as .h5.")
         mapping = self._pass(self.dtype, writer_for(target), [each.shape for each in outputs])
         # The budget has allowed for an ordinary upload. Text takes up to six times the bytes.
         largest = max(output.rows.rows for output in outputs) * mapping.record.itemsize
         size = largest * (6 if target.suffix == ".csv" else 1)
         uploading = target.publishing_bytes(size) - target.publishing_bytes()
+        genes, cells = self.rows.inputs.first.columns.total, self.rows.stack.rows
+        annotating = genes * (24 * self.n_components + 200) + 48 * cells
+        annotating *= writer_for(target).holds_only_scores
         return replace(
             mapping,
-            held=+Memory({"a large upload": uploading}),
+            held=+Memory({"a large upload": uploading, "annotations": annotating}),
             title=title or self.title,
             output_bytes=self.rows.stack.rows * mapping.record.itemsize,
             workers_write=destination.workers_write,
@@ -218,6 +224,7 @@ class Scorer:
         for index, output in enumerate(outputs):  # any refusal comes before the first is written
             grid, as_list = output.grid if output.is_unfolded else None, self.rows.inputs.are_lists
             headings = Headings(output.labels, columns, self.is_inverse, as_list, grid, threads)
+            headings = replace(headings, annotate=partial(self._annotation, model))
             layout = self._layout(output, columns, mapping, affine, model)
             if delivery := deliver(index, output, layout, headings):
                 deliveries.append(delivery)
@@ -226,6 +233,17 @@ class Scorer:
             counts = runner.map(mapping, affine, deliveries) if deliveries else Counts()
         names, skipped = [str(each.target) for each in outputs], len(outputs) - len(deliveries)
         return Delivered(names, skipped, rows_left, counts, affine.monitor, self.n_components)
+
+    def _annotation(self, model: Model) -> tuple[Columns, Annotation]:
+        """Return the first input's genes, if it has all the model's, and its entries for those."""
+        if not is_of_genes(model):
+            return Columns(0), Annotation.of(model, None, 0)
+        inputs, chosen = self.rows.inputs, self.rows.chosen
+        places = inputs.bound[0].match.take[slice(None) if chosen is None else chosen][model.used]
+        genes = inputs.first.columns
+        if ABSENT in places or inputs.first.is_table:
+            genes, places = model.selection, model.used
+        return genes, Annotation.of(model, places, len(genes))
 
     def _pass(
         self, dtype: np.dtype[Any], writer: type[Writer], shapes: list[tuple[int, ...]]

@@ -8,17 +8,18 @@ import numpy as np
 
 from streampca import wording
 from streampca.bind.columns import are_the_same
+from streampca.bind.spec import FILE
 from streampca.core.arrays import Array, as_matrix
-from streampca.core.model.data import Model, axis_shares, axis_variances, input_record, widened
-from streampca.core.model.loadings import loadings
+from streampca.core.model.annotation import Annotation, is_of_genes
+from streampca.core.model.data import Model
 from streampca.engine.passes.tiling import tiles_here
 from streampca.errors import InputError
+from streampca.io.conventions.single_cell import CELL_NAMES
 from streampca.io.objects import is_instance
 from streampca.scoring.scorer import Scorer
 from streampca.verbs.reading import opened_scores
 
 _ROWS_AT_ONCE = 4096
-_CELL_NAMES = ("obs_names", "barcodes", "CellID", "cell_names", "cell_id")
 
 
 def annotate(data: Any, model: Model, scores: Any) -> None:
@@ -26,28 +27,14 @@ def annotate(data: Any, model: Model, scores: Any) -> None:
     if not is_instance(data, "anndata", "AnnData"):
         raise InputError(f"annotate fills an AnnData, not a {type(data).__name__}. Give one.")
     values = _scores_for(data, model, scores)
-    dataset = str(input_record(model).dataset or "").strip("/")
-    params: dict[str, Any] = {"zero_center": bool(model.options["center"]), "mask_var": None}
-    axes = loadings(model)
-    summary = {
-        "params": params,
-        "variance": axis_variances(model).copy(),
-        "variance_ratio": axis_shares(model),
-    }
-    if dataset.startswith("obsm/"):  # whose columns are no genes
-        params["obsm"] = dataset.removeprefix("obsm/")
-        summary["components"] = axes
-    else:
-        places = _gene_places(data, model)
-        data.varm["PCs"] = np.array(widened(axes, places, data.n_vars))
-        if model.options.get("top_variable"):
-            data.var["highly_variable"] = np.isin(np.arange(data.n_vars), places)
-            params["mask_var"] = "highly_variable"
-        elif mask := model.options.get("column_mask"):
-            params["mask_var"] = mask.rpartition("/")[2]
-        if dataset.startswith("layers/"):
-            params["layer"] = dataset.removeprefix("layers/")
-    data.obsm["X_pca"], data.uns["pca"] = values, summary
+    places = _gene_places(data, model) if is_of_genes(model) else None
+    found = Annotation.of(model, places, data.n_vars)
+    for name, mask in found.var.items():
+        if model.options.get("top_variable") or name not in data.var:
+            data.var[name] = mask
+    data.varm.update(found.varm)
+    data.uns.update(found.uns)
+    data.obsm["X_pca"] = values
 
 
 def _gene_places(data: Any, model: Model) -> Array:
@@ -66,11 +53,21 @@ def _gene_places(data: Any, model: Model) -> Array:
 
 def _scores_for(data: Any, model: Model, scores: Any) -> Array:
     if isinstance(scores, str | os.PathLike | list | tuple):
-        values, names = _read(model, scores)
+        values, names, files = _read(model, scores)
     else:
-        values, names = as_matrix(scores, "scores").copy(), None
-    own = [str(name) for name in data.obs_names]
-    if names is not None and model.options.get("where") and set(names) < set(own):
+        values, names, files = as_matrix(scores, "scores").copy(), None, None
+    own, is_filtered = [str(name) for name in data.obs_names], bool(model.options.get("where"))
+    if names is not None and files is not None and (theirs := _files_in(data, files)):
+        names, own = (
+            list(map(" of ".join, zip(*each, strict=True)))
+            for each in ((names, files), (own, theirs))
+        )
+        if is_filtered and {*names} - {*own}:  # so it has only some of the files, or of their cells
+            kept = np.flatnonzero(np.isin(names, own))
+            values, names = values[kept], [names[at] for at in kept]
+    elif names is not None and is_filtered and len({e.path for e in model.inputs}) > 1:
+        _check_one_sample(names, files, own)
+    if names is not None and is_filtered and set(names) < set(own):
         values, some = np.full((len(own), values.shape[1]), np.nan, values.dtype), values
         values[_places(names, own, "cells", "the scores", "the AnnData")] = some
     elif names is not None and not are_the_same(names, own):
@@ -84,15 +81,42 @@ def _scores_for(data: Any, model: Model, scores: Any) -> Array:
     return values.astype(np.promote_types(values.dtype, np.float32), copy=False)
 
 
-def _read(model: Model, scores: Any) -> tuple[Array, list[str] | None]:
-    """Read a file of scores, and the names of their cells if it has any."""
-    with opened_scores(model, scores, _CELL_NAMES) as rows:
+def _files_in(data: Any, files: list[str]) -> list[str] | None:
+    """Return each cell's input, from the column of `obs` that names those."""
+    for name in sorted(data.obs, key=lambda name: name != FILE):
+        values = data.obs[name].astype(str)
+        if (name == FILE or data.obs[name].dtype.kind == "O") and {*values.unique()} <= {*files}:
+            return values.tolist()  # type: ignore[no-any-return]
+    return None
+
+
+def _check_one_sample(names: list[str], files: list[str] | None, own: list[str]) -> None:
+    """Refuse cells that conditions may have dropped, while another sample has their barcodes."""
+    if are_the_same(names, own) or set(names) <= set(own):
+        return
+    wanted = set(own)
+    if (
+        not files
+        or len({file for name, file in zip(names, files, strict=True) if name in wanted}) > 1
+    ):
+        raise InputError(
+            "The scores are of several inputs, whose cells may share barcodes, and the AnnData "
+            "does not tell which input each cell is from. Write the scores with --carry file, and "
+            "put each cell's file in obs['file']."
+        )
+
+
+def _read(model: Model, scores: Any) -> tuple[Array, list[str] | None, list[str] | None]:
+    """Read a file of scores, and the names and files of their cells, as far as it has those."""
+    with opened_scores(model, scores, (*CELL_NAMES, FILE)) as rows:
         values = np.empty((rows.stack.rows, model.n_components), Scorer(rows, 0).dtype)
         for count, tile in tiles_here(rows.stack, rows.stack.tiles(_ROWS_AT_ONCE)):
             values[tile.first_row : tile.first_row + count] = tile.values
-        texts = (each for each in rows.labels() if each.name in _CELL_NAMES)
-        names = next((each.as_text(each.values()).tolist() for each in texts), None)
-    return values, names
+        names, files = (
+            next((e.as_text(e.values()).tolist() for e in rows.labels() if e.name in known), None)
+            for known in (CELL_NAMES, [FILE])
+        )
+    return values, names, files
 
 
 def _places(wanted: Sequence[str], among: list[str], noun: str, owner: str, other: str) -> Array:

@@ -42,7 +42,10 @@ from streampca.stored import fingerprint, nested_digest
 from streampca.version import SIZES_REVISION, __version__
 
 _FEW_INPUTS = 20
-_NO_MODELS = (".csv", ".tsv", ".txt", ".xlsx", ".parquet", ".json", ".npy", ".npz", ".zarr", ".pkl")
+_NO_MODELS = (
+    *(".csv", ".tsv", ".txt", ".xlsx", ".parquet", ".json"),
+    *(".npy", ".npz", ".zarr", ".pkl", ".h5ad", ".onnx"),
+)
 
 
 @dataclass(frozen=True)

@@ -173,8 +173,8 @@ def test_a_line_end_in_a_name_starts_no_line(line):
 
 def test_only_a_flag_that_names_nothing_may_be_repeated():
     pd.DataFrame(sample(20, 3), columns=list("abc")).assign(g="x", h="y").to_parquet("t.parquet")
-    refused = invoke("fit t.parquet --center-by g --center-by h -o m.h5")
-    assert (refused.exit_code, "--center-by is given more than once" in refused.stderr) == (2, True)
+    refused = invoke("fit t.parquet --id-column g --id-column h -o m.h5")
+    assert (refused.exit_code, "--id-column is given more than once" in refused.stderr) == (2, True)
     assert succeed("fit t.parquet -k 1 -k 2 -o m.h5")["n_components"] == 2
 
 

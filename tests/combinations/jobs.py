@@ -72,6 +72,8 @@ JOBS = {
     "regressed": job(
         regress_out=["dose", "batch"], exclude=[0, 9], rotate="varimax", carry=["site"], inputs=2
     ),
+    "based": job(center_by="batch", baseline=["row_nonzero>45"], where=["column_mean>1.5"]),
+    "ranked": job(top_variable=44, top_variable_flavor="seurat_v3", log1p=True),
     "refined": job(
         regress_out=["dose"],
         normalize="snv",

@@ -237,6 +237,12 @@ def model_transform_labelled(trial):
     return {name: found[name] for name in ("scores", *carried(trial.only("id_column", "carry")))}
 
 
+def model_recentred(trial):
+    """The rows of the fit have the model's own means."""
+    scores = trial.model.transform(trial.data(), recenter=True, **trial.reading)
+    return {"scores": collect(scores)["scores"]}
+
+
 def model_diagnostics(trial):
     found = collect(trial.model.diagnostics(trial.data(), **trial.reading))
     return {"t2": found["t2"], "spe": found["spe"]}
@@ -265,6 +271,7 @@ VERBS = {
     "run": run,
     "Model.transform": model_transform,
     "Model.transform labelled": model_transform_labelled,
+    "Model.transform recentred": model_recentred,
     "Model.diagnostics": model_diagnostics,
     "Model.inverse_transform": model_inverse_transform,
 }
@@ -280,6 +287,8 @@ def applies(door, name, verb):
         return PATH in door.has and is_text
     if verb == "Model.transform labelled":
         return FRAME in door.has and job.inputs == 1
+    if verb == "Model.transform recentred" and name not in ("based", "regressed"):
+        return False
     if verb.startswith("Model.") and "delimiter" in options:
         return False
     return verb != "shards" or PATH in door.has

@@ -1,5 +1,6 @@
 import json
 import os
+import pickle
 import signal
 import subprocess
 import tempfile
@@ -13,6 +14,7 @@ import distributed
 import numpy as np
 import psutil
 import pytest
+import sklearn
 
 import streampca
 from streampca.engine.executors import cluster as cluster_module
@@ -161,6 +163,27 @@ def test_labelled_jobs_give_the_bytes_of_threads(cluster, job):
     succeed(f"{line} -o threads.zarr")
     succeed(f"{line} -o dask.zarr --scheduler {cluster.client.scheduler.address}")
     assert contents("dask.zarr") == contents("threads.zarr")
+
+
+def test_relating_and_recentring_give_the_bytes_of_threads(cluster):
+    streampca.reduce("data-1.h5", "s.npy", n_components=2)
+    for name, flags in {
+        "here": "",
+        "there": f"--scheduler {cluster.client.scheduler.address}",
+    }.items():
+        Path(name).mkdir()
+        succeed(f"relate s.npy data-1.h5 -o {name}/related.csv {flags}")
+        succeed(f"transform s.model.h5 data-2.zarr --recenter -o {name}/scores.npy {flags}")
+    assert contents("here") == contents("there")
+
+
+@pytest.mark.parametrize("kind", ["PCA", "TruncatedSVD"])
+def test_an_estimator_fits_on_its_client(cluster, kind):
+    estimator = sklearn.clone(getattr(streampca, kind)(2, client=cluster.client))
+    with before_call(cluster_module.Cluster, "combine", 1):
+        estimator.fit("data-1.h5")
+    expected = getattr(streampca, kind)(2).fit("data-1.h5")
+    assert pickle.loads(pickle.dumps(estimator)).model_.id == expected.model_.id
 
 
 def test_only_moments_reach_the_client_and_the_tasks_stay_few(cluster, monkeypatch):

@@ -43,7 +43,7 @@ def test_every_check_of_scikit_learn_passes_and_none_is_skipped():
 import sys, streampca
 assert "sklearn" not in sys.modules and streampca.fit and "sklearn" not in sys.modules
 from sklearn.utils.estimator_checks import check_estimator
-results = check_estimator(streampca.PCA())
+results = check_estimator(streampca.PCA()) + check_estimator(streampca.TruncatedSVD())
 assert {result["status"] for result in results} == {"passed"}
 """
     environment = os.environ | {"SCIPY_ARRAY_API": "1"}  # or one check skips itself

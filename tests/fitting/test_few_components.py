@@ -6,7 +6,14 @@ import scipy.sparse
 
 import streampca
 from streampca.fitting import fit
-from tests.helpers import assert_exact, assert_same_up_to_signs, reference, sample, write_hdf5
+from tests.helpers import (
+    assert_close,
+    assert_exact,
+    assert_same_up_to_signs,
+    reference,
+    sample,
+    write_hdf5,
+)
 
 DATA = sample(900, 300, offset=1e4)
 FEW = {"n_components": 4, "moments": False}
@@ -76,7 +83,7 @@ def test_the_estimator_searches_when_scikit_learn_would(solver, worth):
     assert estimator.model_.options["route"] == "iterative"
     assert_exact(estimator.model_, rows)
     left = np.linalg.eigvalsh(np.cov(rows.T))[:-4]
-    assert estimator.noise_variance_ == pytest.approx(left.mean(), rel=1e-10)
+    assert_close(estimator.noise_variance_, left.mean(), rtol=1e-10)
     with pytest.raises(ValueError, match="Give all the rows to partial_fit"):
         estimator.partial_fit(rows)
     assert streampca.PCA(4, svd_solver=solver).fit(DATA).partial_fit(DATA).n_samples_seen_ == 1800

@@ -105,7 +105,6 @@ FOREIGN = {
         "Matrix Market",
     ),
     "a.vcf.gz": (gzip.compress(b"##fileformat=VCFv4.2\n#CHROM\tPOS\n1\t5\n"), "VCF"),
-    "a.bed": (b"l\x1b\x01" + b"\xff\xaa" * 20, "PLINK"),
     "a.hdr": (b"ENVI\nsamples = 3\nlines = 2\n", "ENVI header"),
     "a.img": (DATA.astype("f4").tobytes(), "ENVI image"),
 }

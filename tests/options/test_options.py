@@ -49,6 +49,7 @@ VALUES = {
     "top_variable_by": "groups",
     "variables": "X,other",
     "where": "row_total>22",
+    "baseline": "row_total>22",
     "carry": "file",
     "column_weights": "trust",
     "shard": "0/2",
@@ -61,6 +62,8 @@ NEEDED = {
     "tolerance": {"solver": "iterative"},
     "max_passes": {"solver": "iterative"},
     "top_variable_by": {"top_variable": 3},
+    "top_variable_flavor": {"top_variable": 3, "log1p": True},
+    "baseline": {"center_by": "groups"},
     "variables": {"dataset": None},
     "clip": {"standardize": True},
     "confidence": {"diagnostics": True},
@@ -75,6 +78,7 @@ PROVEN_ELSEWHERE = {
     "client",
     "accept",
     "dry_run",
+    "supplementary",
 }
 # Those of export and recall have no checkpoint to reach.
 RESUMED = {*accepted_by("fit"), *accepted_by("reduce")}
@@ -136,6 +140,7 @@ def test_an_option_of_transform_reaches_the_stamp_on_the_scores(name):
     write_hdf5(data, np.arange(6) % 2, "groups")
     write_hdf5(data, np.arange(6) % 3, "times")
     labels = {name: np.arange(6) // 3} if name in ("center_by", "regress_out") else {}
+    labels |= {"center_by": np.arange(6) % 2} if name == "baseline" else {}
     model = streampca.fit(
         COUNTS[:6].repeat(1 + (name == "variables"), 1), n_components=2, **labels, allow="limits"
     )
@@ -145,6 +150,8 @@ def test_an_option_of_transform_reaches_the_stamp_on_the_scores(name):
     )
     if name == "variables":
         unchanged = {"variables": "other,X"}
+    if name == "baseline":
+        changed, unchanged = changed | {"recenter": True}, {"dataset": "X", "recenter": True}
     for _ in range(2):  # the second run takes its output for finished
         streampca.transform(model, data, "{stem}.zarr", **labels, **unchanged)
     with pytest.raises(InputError, match=r"square\.zarr already exists"):

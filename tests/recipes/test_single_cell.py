@@ -76,10 +76,19 @@ def on_the_sample(total, genes):
     return pytest.param("tenx_v3.h5", total, genes, marks=absent)
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(
+needs_scanpy = pytest.mark.skipif(
     not os.environ.keys() & {"SCANPY_PYTHON", "CI"}, reason="SCANPY_PYTHON names no Python"
 )
+
+
+def run_scanpy(script, *arguments):
+    python = os.environ.get("SCANPY_PYTHON")
+    assert python, "In CI, SCANPY_PYTHON must name a Python that has scanpy."
+    subprocess.run([python, Path(__file__).with_name(script), *map(str, arguments)], check=True)
+
+
+@pytest.mark.slow
+@needs_scanpy
 @pytest.mark.parametrize(
     ("name", "total", "genes"),
     [
@@ -91,11 +100,8 @@ def on_the_sample(total, genes):
     ],
 )
 def test_against_scanpy_itself(name, total, genes):
-    python = os.environ.get("SCANPY_PYTHON")
-    assert python, "In CI, SCANPY_PYTHON must name a Python that has scanpy."
     path = makers.h5ad(counts()) if name == "generated" else SAMPLES / name
-    arguments = Path(__file__).with_name("scanpy_pipeline.py"), path, total, genes, "theirs.h5ad"
-    subprocess.run([python, *map(str, arguments)], check=True)
+    run_scanpy("scanpy_pipeline.py", path, total, genes, "theirs.h5ad")
     succeed(f"reduce {path} --normalize-total {total} --top-variable {genes} {JOB}")
     theirs = anndata.read_h5ad("theirs.h5ad")
     ours = anndata.AnnData(obs=theirs.obs[[]], var=theirs.var[[]])
@@ -106,6 +112,28 @@ def test_against_scanpy_itself(name, total, genes):
         assert_close(ours.uns["pca"][key], theirs.uns["pca"][key], rtol=1e-5)
     assert_same_scores(ours.obsm["X_pca"], theirs.obsm["X_pca"], 1e-4)
     assert_same_scores(ours.varm["PCs"], theirs.varm["PCs"], 1e-4)
+
+
+@pytest.mark.slow
+@needs_scanpy
+@pytest.mark.parametrize("batch", ["", "batch"])
+def test_filtered_genes_seurat_v3_and_neighbours_against_scanpy(batch):
+    cells = makers.annotated(counts())
+    cells.obs["batch"] = pd.Categorical(np.resize(["a", "b", "b"], 600))
+    cells.write_h5ad("cells.h5ad")
+    ranking = (
+        f"--top-variable 60 --top-variable-flavor seurat_v3 {batch and '--top-variable-by batch'}"
+    )
+    steps = f"--where column_nonzero>=10 {ranking} --normalize-total 1e4 --log1p"
+    succeed(f"reduce cells.h5ad {steps} -k 5 --dtype float64 -o ours.h5ad")
+    run_scanpy("scanpy_seurat_v3.py", "cells.h5ad", "ours.h5ad", "theirs.h5ad", *batch.split())
+    ours, theirs = anndata.read_h5ad("ours.h5ad"), anndata.read_h5ad("theirs.h5ad")
+    assert 60 < theirs.n_vars < 400
+    assert list(ours.var.query("highly_variable").index) == list(
+        theirs.var.query("highly_variable").index
+    )
+    assert_same_scores(ours.obsm["X_pca"], theirs.obsm["X_pca"], 1e-8)
+    assert_close(theirs.obsp["ours"].toarray(), theirs.obsp["distances"].toarray(), atol=1e-5)
 
 
 @pytest.fixture
@@ -172,8 +200,45 @@ def test_annotate_fills_scanpys_keys(cells):
     assert not cells.varm["PCs"][~chosen].any()
     cells.write_h5ad("annotated.h5ad")
     stored = anndata.read_h5ad("annotated.h5ad").uns["pca"]
-    assert stored["params"] == {"zero_center": True, "mask_var": "highly_variable"}
+    assert stored["params"] == {
+        "zero_center": True,
+        "use_highly_variable": True,
+        "mask_var": "highly_variable",
+    }
     np.testing.assert_array_equal(stored["variance_ratio"], model.explained_variance_ratio)
+
+
+def test_scores_as_h5ad_are_what_annotate_gives(cells):
+    job = "cells.h5ad --row-mask passed --log1p --top-variable 20 --carry batch -k 4 --diagnostics"
+    for name in ("a.h5ad", "b.zarr"):
+        succeed(f"reduce {job} -o {name}")
+    streampca.annotate(cells, "b.model.h5", "b.zarr")
+    ours = anndata.read_h5ad("a.h5ad")
+    assert (ours.X, list(ours.obs_names)) == (None, list(cells.obs_names))
+    assert list(ours.obs["batch"]) == list(cells.obs["batch"])
+    np.testing.assert_equal(ours.obsm["X_pca"], cells.obsm["X_pca"])
+    np.testing.assert_equal(ours.obs["t2"].to_numpy(), read_output("b.zarr", "t2"))
+    np.testing.assert_equal(ours.varm["PCs"], cells[:, ours.var_names].varm["PCs"])
+    np.testing.assert_equal(ours.uns["pca"], cells.uns["pca"])
+    assert ours.var["highly_variable"].sum() == cells.var["highly_variable"].sum() == 20
+    for name in ("a.h5ad", "b.zarr"):
+        succeed(f"inverse b.model.h5 {name} -o {name}.npy")
+    np.testing.assert_equal(np.load("a.h5ad.npy"), np.load("b.zarr.npy"))
+
+
+def test_samples_that_share_barcodes_are_told_apart():
+    data = counts(80, 30).astype(int)
+    for number in range(2):
+        makers.tenx_folder(data[40 * number : 40 * number + 40], f"donor-{number}")
+    for name in ("a.h5ad", "b.parquet"):
+        succeed(f"reduce donor-* --log1p -k 2 -o {name} --carry file")
+    ours = anndata.read_h5ad("a.h5ad")
+    assert ours.obs_names.is_unique
+    obs = pd.DataFrame({"file": ["donor-1", "donor-0"]}, ["c3-1", "c5-1"])
+    streampca.annotate(
+        some := anndata.AnnData(obs=obs, var=ours.var[[]]), "b.model.h5", "b.parquet"
+    )
+    np.testing.assert_equal(some.obsm["X_pca"], ours.obsm["X_pca"][[43, 5]])
 
 
 def test_annotate_refuses_what_does_not_belong_together(cells):

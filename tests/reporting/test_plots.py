@@ -322,3 +322,45 @@ def test_a_nightly_report_is_coloured():
     configure(inputs=["a.parquet"], n_components=2, report="r.html", color_by="shift")
     assert night()["columns"] == 3
     assert "<strong>shift</strong>" in Path("r.html").read_text(encoding="utf-8")
+
+
+def test_an_exported_region_is_cropped_and_whole_across_the_meridian():
+    places = {"time": range(20), "lat": [80, 50, 20, 0], "lon": np.arange(0, 360, 30)}
+    field = xr.DataArray(sample(20, 48).reshape(20, 4, 12), places)
+    model = streampca.fit(field, n_components=1, where=["lat=20..50", "lon=-60..30"])
+    streampca.export(model, "maps.nc")
+    maps = xr.load_dataset("maps.nc")["loadings"]
+    assert (list(maps.lat), list(maps.lon)) == ([50, 20], [-60, -30, 0, 30])
+    assert_close(maps, model.to_xarray().sel(lat=[50, 20], lon=[300, 330, 0, 30]))
+
+
+def test_a_hot_pixel_washes_out_no_image():
+    cube = sample(400, 3).reshape(20, 20, 3)
+    cube[3, 4] += 500
+    model = streampca.reduce(cube, "s.nc", n_components=1, sample_axes="0,1")
+    image = drawn(streampca.plot_score_image, model, "s.nc").images[0]
+    assert image.get_array().max() > 500 > 50 * image.get_clim()[1]
+
+
+def test_bars_show_both_signs():
+    pattern = np.r_[np.linspace(3, 2, 30), -np.linspace(0.2, 0.1, 10)]
+    table = pd.DataFrame(
+        np.outer(np.arange(9.0), pattern), columns=[f"g{n**2}x" for n in range(40)]
+    )
+    axes = drawn(streampca.plot_loadings, streampca.fit(table, n_components=1))
+    assert np.sign([bar.get_width() for bar in axes.patches]).tolist() == [-1] * 6 + [1] * 6
+
+
+def test_text_that_looks_like_numbers_stays_categories():
+    table = pd.DataFrame(sample(100, 3)).assign(cluster=[str(n % 25) for n in range(100)])
+    model = streampca.reduce(table, "s.parquet", n_components=2, carry="cluster")
+    axes = drawn(streampca.plot_scores, model, "s.parquet", color_by="cluster")
+    assert list(colours_in(axes.get_legend())) == list(map(str, range(25)))
+
+
+def test_an_ensemble_has_the_mean_of_its_members_as_a_time_series():
+    places = {"member": range(3), "time": pd.date_range("2000", periods=10), "x": range(4)}
+    runs = xr.DataArray(sample(30, 4).reshape(3, 10, 4), places)
+    model = streampca.reduce(runs, "s.nc", n_components=1, sample_axes="member,time")
+    line = drawn(streampca.plot_time_series, model, "s.nc").lines[0]
+    assert_close(line.get_ydata(), model.transform(runs).reshape(3, 10).mean(axis=0), atol=1e-14)

@@ -257,6 +257,54 @@ def position_in(name: str, attributes: Mapping[str, str]) -> str | None:
     return None
 
 
+def unwrapped(longitudes: Array, wanted: Array) -> Array:
+    """Move the seam of the longitudes into the widest gap among the `wanted`, if one stands out."""
+    circle = np.unique(wanted % 360)
+    gaps = np.diff(circle, prepend=circle[-1] - 360)
+    if len(gaps) > 1 and gaps.max() < 1.5 * np.sort(gaps)[-2]:
+        return longitudes
+    west = circle[gaps.argmax()]
+    return (longitudes % 360 - west) % 360 + (west - 360 if west >= 180 else west)  # type: ignore[no-any-return]
+
+
+def cropped(grid: Grid, places: Array) -> tuple[Grid, Array]:
+    """Cut a map down to the box around some cells, and return it with their places in it.
+
+    A box that lies across the grid's seam is put together, with longitudes that keep rising.
+    """
+    cells, coordinates = list(np.unravel_index(places, grid.shape)), dict(grid.coordinates)
+    kept = [np.arange(length) for length in grid.shape]
+    for name, own in grid.coordinates.items():
+        position, (axis, *others) = position_in(name, own.attributes), own.axes
+        if (
+            others
+            or not position
+            or name != grid.dimensions[axis]
+            or own.values.dtype.kind not in "iuf"
+        ):
+            continue
+        kept[axis] = np.arange(cells[axis].min(), cells[axis].max() + 1)
+        if position == "longitude":
+            values = unwrapped(own.values, own.values[cells[axis]])
+            inside = np.flatnonzero(
+                (values >= values[cells[axis]].min()) & (values <= values[cells[axis]].max())
+            )
+            if len(inside) < len(kept[axis]):
+                kept[axis] = inside[values[inside].argsort(kind="stable")]
+                coordinates[name] = replace(own, values=values)
+        cells[axis] = (order := kept[axis].argsort())[
+            kept[axis].searchsorted(cells[axis], sorter=order)
+        ]
+    if (shape := tuple(map(len, kept))) == grid.shape:
+        return grid, places
+    cut = {
+        name: replace(each, values=each.values[np.ix_(*(kept[axis] for axis in each.axes))])
+        for name, each in coordinates.items()
+    }
+    projection = grid.projection and grid.projection.for_other_cells()
+    return Grid(shape, grid.dimensions, cut, projection), np.ravel_multi_index(cells, shape)
+
+
 def _are_alike(one: Array, other: Array) -> bool:
     """Tell whether two coordinates have the same values.
 

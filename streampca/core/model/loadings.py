@@ -4,6 +4,7 @@ Varimax rotates the loadings until each component has a few large ones, and the 
 criterion is the variance of each component's squared loadings, summed (Kaiser, 1958).
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -37,6 +38,7 @@ _CLEAR_OF_ROUNDING = 1e6  # times the rounding, past which a variance has six go
 _ROUGH_RISE = 1e-5  # in the criterion, at which R's `varimax` stops
 _DAMPING = 0.1  # of a typical singular value of the gradient
 _FLAT = 1e-11  # of the criterion's slope and curvature, for each column
+_NEARLY_FLAT = 1e-7
 
 
 def loadings(model: Model, scaling: LoadingScale = "unit", chosen: slice = _ALL) -> Floats:
@@ -194,6 +196,32 @@ def _decoded(coordinate: Coordinate) -> tuple[Any, dict[str, str]]:
     return times.as_dates(coordinate.values, calendar), attributes
 
 
+def flipped(model: Model, numbers: Sequence[int]) -> Model:
+    """Return the model with the other sign in the scores of these numbers, which count from 1."""
+    signs = np.ones(model.n_components)
+    for number in numbers:
+        if not isinstance(number, int | np.integer) or not 1 <= number <= len(signs):
+            raise InputError(
+                f"The model has no component {number!r}. Give one from 1 to {len(signs)}."
+            )
+        signs[number - 1] = -1
+    if model.varimax is not None:
+        return replace(model, varimax=model.varimax * signs)
+    if model.rotation is not None:
+        return replace(model, rotation=model.rotation * signs)
+    return replace(model, components=model.components * signs[:, None])
+
+
+def is_varimax_of_components(model: Model) -> bool:
+    """Tell whether any varimax rotation still belongs to the components, as after no flip."""
+    if model.varimax is None or model.options.get("varimax_converged") is False:
+        return True
+    normalised = _kaiser_normalised(model)[1]
+    rank = normalised.shape[1]
+    with single_thread():
+        return not _best_plane_rotation(normalised @ model.varimax[:rank, :rank], _NEARLY_FLAT)
+
+
 def varimax_bytes(columns: int, count: int) -> int:
     """Return the memory that rotating `count` components takes."""
     return 8 * count * (6 * columns + 16 * count)
@@ -202,25 +230,32 @@ def varimax_bytes(columns: int, count: int) -> int:
 def with_varimax(model: Model) -> Model:
     """Return the model with the rotation of its components, ordered by variance.
 
-    Components that are only rounding noise stay as they are. Kaiser's normalisation gives every
-    column the same say, so those that the components hold nothing of must have none.
+    Components that are only rounding noise stay as they are.
     """
     rank, rotation = int((~model.below_floor).sum()), np.eye(model.n_components)
     variances = model.explained_variance[:rank]
-    loadings = model.components[:rank].T * np.sqrt(variances)
-    communalities = np.einsum("nk,nk->n", loadings, loadings)
-    counts, has_converged = are_varying(model) & (communalities > least_square(model)), True
+    (loadings, normalised), has_converged = _kaiser_normalised(model), True
     if rank > 1:
         with single_thread():
-            found, has_converged = _maximised(
-                loadings[counts] / np.sqrt(communalities[counts, None])
-            )
+            found, has_converged = _maximised(normalised)
             found = found[:, np.argsort(-(variances @ found**2), kind="stable")]
             rotated = loadings @ found
         largest = rotated[np.abs(rotated).argmax(axis=0), np.arange(rank)]
         rotation[:rank, :rank] = found * np.sign(largest)
     unsettled = {} if has_converged else {"varimax_converged": False}
     return replace(model, varimax=rotation, options={**model.options, **unsettled})
+
+
+def _kaiser_normalised(model: Model) -> tuple[Floats, Floats]:
+    """Return the loadings that are rotated, and their rows at length 1.
+
+    That gives every column the same say, so those that the components hold nothing of get no row.
+    """
+    rank = int((~model.below_floor).sum())
+    loadings = model.components[:rank].T * np.sqrt(model.explained_variance[:rank])
+    communalities = np.einsum("nk,nk->n", loadings, loadings)
+    counts = are_varying(model) & (communalities > least_square(model))
+    return loadings, loadings[counts] / np.sqrt(communalities[counts, None])
 
 
 def _maximised(loadings: Floats) -> tuple[Floats, bool]:
@@ -252,7 +287,7 @@ def _stepped(loadings: Floats, rotation: Floats, damping: float) -> tuple[Floats
     return left @ right, float(singular.sum())
 
 
-def _best_plane_rotation(loadings: Floats) -> tuple[list[int], Floats] | None:
+def _best_plane_rotation(loadings: Floats, flat: float = _FLAT) -> tuple[list[int], Floats] | None:
     """Return the pair of components that gains most from a rotation, with that, or None.
 
     In the plane of a pair, the criterion is a constant plus slope · sin 4θ + curvature · cos 4θ.
@@ -267,7 +302,7 @@ def _best_plane_rotation(loadings: Floats) -> tuple[list[int], Floats] | None:
     slopes = 4 * (thirds - thirds.T - gaps * products / columns)
     curvatures = np.add.outer(fourths.diagonal(), fourths.diagonal()) - 6 * fourths
     curvatures -= (gaps**2 - 4 * products**2) / columns
-    is_open = np.triu(np.maximum(np.abs(slopes), -curvatures) > _FLAT * columns, 1)
+    is_open = np.triu(np.maximum(np.abs(slopes), -curvatures) > flat * columns, 1)
     if not is_open.any():
         return None
     angles = np.arctan2(slopes, curvatures) / 4

@@ -54,7 +54,7 @@ from streampca.core.reductions.regression import (
 from streampca.options.table import FILLING, Missing, Options
 from streampca.stored import REGRESSION_PASS, StoredAs
 
-_OVERDISPERSION = 100  # θ, of the negative binomial
+OVERDISPERSION = 100  # θ, of the negative binomial
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,7 +113,7 @@ class Pearson(ColumnStep):
     def apply(self, block: Block, row_info: Array | None, absent: Array | None) -> Block:
         expected = np.multiply.outer(totals_of(block, "--normalize pearson"), self.shares)
         block -= expected
-        expected *= expected / _OVERDISPERSION + 1
+        expected *= expected / OVERDISPERSION + 1
         expected[expected == 0] = np.inf
         block /= np.sqrt(expected, out=expected)
         return np.clip(block, -self.limit, self.limit, out=block)

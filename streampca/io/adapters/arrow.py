@@ -430,8 +430,8 @@ class ArrowFrame(ArrowTable):
         with self._explaining():
             for batch in self._batches.take(places, step):
                 for start in range(0, len(batch), step):
-                    columns = batch.slice(start, step).columns
-                    data = columns[: len(taken.places)]
+                    columns = (part := batch.slice(start, step)).columns
+                    data = columns[: len(taken.places)] or part.select([])
                     values = arrow.matrix_of(data, taken, dtype, name, row)
                     yield values, [columns[places.index(place)] for place in label_places]
                     row += len(values)

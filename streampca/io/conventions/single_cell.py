@@ -35,6 +35,7 @@ from streampca.storage.places import Watched
 
 PCA_SCORES = "/obsm/X_pca"
 UNREAD = "sparse, in a layout that is not read"
+CELL_NAMES = ("obs_names", "barcodes", "CellID", "cell_names", "cell_id")
 GENE_IDS = ("gene_ids", "gene_id", "Accession", "id", "genes")  # in AnnData, loom and 10x
 _TENX_PARTS = ("data", "indices", "indptr", "shape", "features")
 _SPARSE_VECTORS = ("indptr", "indices", "data")

@@ -121,7 +121,7 @@ class CsvTable(TextTable):
                 message = messages.get(row) or self._ragged(spelt, lines[row])
                 flaws[row] = Flaw(message, row in messages, self._is_prose(spelt))
         names, *labels = (cells.take(starts + at) for at in (self._naming_place, *label_places))
-        values = values if taken.is_vectors else values.reshape(-1, len(places))
+        values = values if taken.is_vectors else values.reshape(len(lines), len(places))
         return Parsed(
             values, self._tidied(labels), pc.utf8_trim_whitespace(names), lines, is_empty, flaws
         )
@@ -132,7 +132,7 @@ class CsvTable(TextTable):
         Return None for any other batch. After a few of those, it is tried no more.
         """
         (lines, text), places, naming = batch, taken.places, self._naming_place
-        if taken.is_vectors or set(places).intersection(labels):
+        if taken.is_vectors or not places or set(places).intersection(labels):
             return None
         kinds = dict.fromkeys([*labels, naming], pa.string()) | dict.fromkeys(places, pa.float64())
         with suppress(pa.ArrowInvalid):
@@ -267,4 +267,4 @@ def _is_a_list(cell: str) -> bool:
 
 
 def _cells_at(cells: Any, row_starts: Array, places: Array) -> Any:
-    return cells.take(np.add.outer(row_starts, places).ravel())
+    return cells.take(np.add.outer(row_starts, np.array(places, int)).ravel())

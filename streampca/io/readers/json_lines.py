@@ -160,7 +160,7 @@ class JsonTable(TextTable):
         if taken.is_vectors:
             data = pa.array(rows, pa.list_(pa.float64()))
         else:
-            data = np.array(rows, np.float64).reshape(-1, taken.width)
+            data = np.array(rows, np.float64).reshape(len(rows), taken.width)
         return Parsed(
             data,
             columns,

@@ -166,7 +166,7 @@ class _ParquetTable(ArrowTable):
         Finding the pages takes a read for each, which is too slow in a bucket.
         """
         groups, place = self._extents.groups, self._file.place
-        least = SIZES.least_parquet_band_values // taken.width
+        least = SIZES.least_parquet_band_values // (taken.width or 1)
         is_worthwhile = len(groups) < _FEW_GROUPS and groups[index].rows >= 2 * least
         if not (
             is_worthwhile and isinstance(place, LocalPlace) and len(leaves) == len(taken.places)

@@ -1,5 +1,7 @@
 """The writer of HDF5, which follows NetCDF 4's conventions and so serves for both formats."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,18 +22,11 @@ class Hdf5Writer(FlatWriter):
     @classmethod
     def create(cls, target: Target, work: Path, layout: Layout, headings: Headings) -> Self:
         coordinates = Coordinates.of(layout, headings)
-        # Through a Python file, a full disk is an OSError and HDF5 takes no lock of its own.
-        with target.staged(work).open("w+b") as raw, h5py.File(raw, "w", track_order=True) as file:
-            cache = file.id.get_mdc_config()
-            cache.set_initial_size = True
-            cache.initial_size = cache.min_size = cache.max_size = _METADATA_CACHE_BYTES
-            file.id.set_mdc_config(cache)
-
-            file.attrs.update(layout.attributes)
-            array = _create_flat(file, layout.name, layout.stored_shape, layout.dtype)
+        with laid_out(target.staged(work), layout) as file:
+            array = create_flat(file, layout.name, layout.stored_shape, layout.dtype)
             array.attrs.update({**layout.descriptions, **coordinates.attributes})
             for variable in coordinates.variables:
-                _write_variable(file, variable)
+                write_variable(file, variable)
             if projection := coordinates.projection:
                 file.create_dataset(projection.name, data=np.int32(0)).attrs.update(
                     projection.attributes
@@ -41,7 +36,7 @@ class Hdf5Writer(FlatWriter):
             ):
                 axis.attach_scale(_scale(file, name, length))
             for name in layout.limits:
-                measure = _create_flat(file, name, layout.samples, "<f8")
+                measure = create_flat(file, name, layout.samples, "<f8")
                 measure.attrs.update(layout.measure_attributes(name))
                 for axis, along in zip(measure.dims, coordinates.dimensions, strict=False):
                     axis.attach_scale(file[along])
@@ -62,14 +57,28 @@ class Hdf5Writer(FlatWriter):
             return cls(layout, target.staged(work), offsets)
 
 
-def _create_flat(file: h5py.File, name: str, shape: tuple[int, ...], dtype: Any) -> h5py.Dataset:
+@contextmanager
+def laid_out(path: Path, layout: Layout) -> Iterator[h5py.File]:
+    """Create a file with the layout's attributes, which holds little of its metadata in memory."""
+    # Through a Python file, a full disk is an OSError and HDF5 takes no lock of its own.
+    with path.open("w+b") as raw, h5py.File(raw, "w", track_order=True) as file:
+        cache = file.id.get_mdc_config()
+        cache.set_initial_size = True
+        cache.initial_size = cache.min_size = cache.max_size = _METADATA_CACHE_BYTES
+        file.id.set_mdc_config(cache)
+        file.attrs.update(layout.attributes)
+        yield file
+
+
+def create_flat(file: h5py.File, name: str, shape: tuple[int, ...], dtype: Any) -> h5py.Dataset:
     """Create a contiguous dataset and allocate it at once, so that it has an offset to write at."""
     properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
     properties.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
     return file.create_dataset(name, shape, dtype, dcpl=properties, fill_time="never")
 
 
-def _write_variable(file: h5py.File, variable: Labels) -> None:
+def write_variable(file: h5py.Group, variable: Labels) -> None:
+    """Write labels that have no mask, a block at a time."""
     is_text, start = variable.dtype == TEXT, 0
     dtype = h5py.string_dtype() if is_text else variable.dtype
     dataset = file.create_dataset(variable.name, variable.shape, dtype)

@@ -24,6 +24,7 @@ from streampca.core.labels.columns import Columns, Coordinate, Grid, Projection
 from streampca.core.labels.labels import TEXT, plain
 from streampca.core.model.data import Model, Origin, check_consistent
 from streampca.core.model.diagnostics import CALIBRATION
+from streampca.core.model.loadings import is_varimax_of_components
 from streampca.core.prepare.steps import NO_STEPS, Steps
 from streampca.core.reductions.moments import Moments
 from streampca.core.reductions.regression import JointMoments
@@ -66,6 +67,11 @@ def save_model(model: Model, path: str | os.PathLike[str], *, overwrite: bool) -
         check_consistent(model)
     except ValueError as error:
         raise InputError(f"The model was changed, and {error}. Undo that, or fit again.") from None
+    if not is_varimax_of_components(model):
+        raise InputError(
+            "The model was changed, and its rotation is no longer that of its components. Undo "
+            "that. To change a sign, use its flipped()."
+        )
     target = target_named(path)
     target.check_writable()
     check_apart([target], {origin.path for origin in model.inputs})

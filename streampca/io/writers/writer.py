@@ -11,7 +11,7 @@ Zarr.
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from pkgutil import resolve_name
@@ -25,6 +25,7 @@ from streampca.core.labels import times
 from streampca.core.labels.columns import Columns, Grid, Projection, unfolded
 from streampca.core.labels.labels import TEXT, Labels, safe_name
 from streampca.core.model.affine import VALUES, record_type
+from streampca.core.model.annotation import Annotation
 from streampca.errors import InputError
 from streampca.storage.disk import start_flushing
 from streampca.storage.fetching import overlapped
@@ -35,6 +36,7 @@ _WRITERS = {
     ".h5": "hdf5:Hdf5Writer",
     ".hdf5": "hdf5:Hdf5Writer",
     ".nc": "hdf5:Hdf5Writer",
+    ".h5ad": "h5ad:H5adWriter",
     ".npy": "npy:NpyWriter",
     ".parquet": "tables:ParquetWriter",
     ".csv": "tables:CsvWriter",
@@ -94,6 +96,7 @@ class Headings:
     as_list: bool = False  # whether a table that can should hold them all in one column
     grid: Grid | None = None  # that the rows are unfolded onto
     threads: int = 1  # that `Writer.finish` may use
+    annotate: Callable[[], tuple[Columns, Annotation]] | None = None  # the genes, and the model
 
 
 @dataclass(frozen=True)
@@ -108,6 +111,7 @@ class Writer(ABC):
     distributed: ClassVar[bool] = False  # whether several machines may write to it at once
     holds_labels: ClassVar[bool] = True  # whether it has room for labels and measures
     holds_axes: ClassVar[bool] = True  # whether it can have more than two
+    holds_only_scores: ClassVar[bool] = False
 
     @classmethod
     @abstractmethod
