@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from tests import makers
+from tests import genotypes, makers
 from tests.helpers import sample, write_hdf5, write_npy, write_zarr
 
 
@@ -20,6 +20,7 @@ def write_examples():
     cells.var_names = names = [f"{'MT-' * (n < 2)}G{n}" for n in range(64)]
     for number in range(2):
         makers.tenx_folder(counts[number::2].astype(int), f"donor-{number}", names=names)
+    makers.tenx_folder(counts[::3].astype(int) + 1, "query", names=names)
     pd.DataFrame(counts[:12].T, names).add_prefix("sample ").to_csv("expression.csv")
     cube = xr.DataArray(counts.reshape(15, 20, 64), dims=["y", "x", "energy"], name="counts")
     cube.assign_coords(energy=np.linspace(0, 20, 64)).to_netcdf("spectrum-image.nc")
@@ -47,6 +48,11 @@ def write_examples():
         xr.DataArray(sample(12, 20, seed=year).reshape(12, 4, 5), axes, name="tas").to_netcdf(
             f"tas-{year}.nc"
         )
+    observed = xr.concat(
+        [xr.load_dataarray(f"tas-{year}.nc") for year in (2000, 2001, 2002)], "time"
+    )
+    (observed[::-1].copy().assign_coords(time=observed.time) + 2).to_netcdf("simulated.nc")
+    (observed**2).rename("pr").to_netcdf("pr.nc")
     winds = {name: xr.load_dataarray(f"tas-{2000 + at}.nc") for at, name in enumerate("uv")}
     xr.Dataset(winds | {"v": winds["u"].copy(data=winds["v"].values)}).to_netcdf("wind.nc")
     for part in range(2):
@@ -54,6 +60,12 @@ def write_examples():
         pd.DataFrame({"id": np.arange(100) + 100 * part, "embedding": vectors}).to_parquet(
             f"part-{part}.parquet"
         )
+
+    calls = genotypes.calls(120, 1500, gaps=0.01)
+    genotypes.write_bed("panel", calls[:90])
+    genotypes.write_bed("study", calls[90:])
+    origins = {"IID": calls.index, "population": np.resize(["east", "north", "west"], 120)}
+    pd.DataFrame(origins).to_csv("populations.tsv", sep="\t", index=False)
 
     np.savez("data.npz", sample(300, 64))
     for day in (1, 2, 3):
@@ -69,3 +81,4 @@ def write_examples():
     names = [f"person {number}" for number in range(50)]
     table = table.assign(name=names, households=np.arange(50) % 4, adult=table["age"] > -1)
     table.to_csv("table.csv", index=False)
+    table.assign(site=["north", "south"] * 25).to_csv("people.csv", index=False)

@@ -22,7 +22,12 @@ from tests.helpers import ROOT, succeed
 
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 FOLLOWED = ["tutorial.md", "nightly.md"]  # which make their own data, and show all their output
-EXAMPLE = re.compile(r"```(sh|python)\n(.*?)```|\| `(streampca fit [^`]+)` \|$", re.S | re.M)
+EXAMPLE = re.compile(
+    r"```(sh|python|console(?=\n\$ streampca))\n(.*?)```|\| `(streampca fit [^`]+)` \|$",
+    re.S | re.M,
+)
+
+COMMAND_AND_OUTPUT = re.compile(r"^\$ (.*)\n((?:[^$].*\n|\n)*)", re.M)
 
 
 def text(name):
@@ -44,6 +49,10 @@ def test_examples_run(name):
     for language, block, in_a_table in EXAMPLE.findall(text(name)):
         if language == "python":
             exec(block, namespace)
+            continue
+        if language == "console":
+            for line, shown in COMMAND_AND_OUTPUT.findall(block):
+                assert_shows(stable(printed_by(line)), stable(shown))
             continue
         for line in (block or in_a_table).splitlines():
             program, *arguments = shlex.split(line, comments=True)
@@ -81,7 +90,7 @@ def test_a_page_shows_what_its_commands_print(name, monkeypatch, capsys):
         elif language == "text":
             assert capsys.readouterr().out == block
         else:
-            for line, shown in re.findall(r"^\$ (.*)\n((?:[^$].*\n|\n)*)", block, re.M):
+            for line, shown in COMMAND_AND_OUTPUT.findall(block):
                 assert stable(printed_by(line)) == stable(shown), line
                 compared += 1
     pyplot.close("all")
@@ -94,6 +103,12 @@ def printed_by(line):
     result = CliRunner().invoke(app, arguments, catch_exceptions=False)
     assert result.exit_code == (3 if "alert:" in result.stderr else 0), result.stderr
     return "".join(re.findall(r"(?m)^(?:alert|warning): .*\n", result.stderr)) + result.stdout
+
+
+def assert_shows(printed, shown):
+    """A page may leave lines out, and marks where with three dots."""
+    pattern = "".join("(.*\n)+" if line == "..." else re.escape(line) + "\n" for line in shown)
+    assert re.fullmatch(pattern, "\n".join([*printed, ""])), "\n".join(printed)
 
 
 def stable(output):

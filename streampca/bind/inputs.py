@@ -424,7 +424,7 @@ class _Matcher:
         if wanted := spec.wanted if is_first else self.wanted:
             found = match_allowed(wanted, bound, allowed, spec)
             wanted = with_names_and_grid(wanted, bound, found)
-        elif not spec.needs_numbers and len(bound.others) >= bound.columns.total:
+        elif spec.labels_alone:
             wanted, found = wanted_of(bound, none := np.zeros(0, int), spec.options), Match(none)
         else:
             places, notes = choose_columns(bound, spec.options, allowed.mask)

@@ -5,7 +5,7 @@ labels, and the scores, are held in memory.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
@@ -20,6 +20,7 @@ from streampca.core.arrays import Array
 from streampca.core.labels.labels import LABELS_AT_ONCE, TEXT, Labels, Taker, in_step, safe_name
 from streampca.core.model.affine import MEASURES
 from streampca.errors import InputError
+from streampca.findings import Finding, finding
 from streampca.io.labelled import NUMBERS, VECTORS
 from streampca.options.table import Options
 from streampca.storage.disk import Scratch
@@ -29,6 +30,10 @@ UNPAIRED = -1
 _SCORE_NAME = re.compile(r"(PC|pca)\d+")
 _HASHING_BYTES = 48  # for each row of either side
 _MIDNIGHT = re.compile(r"(?<=\d{4}-\d\d-\d\d)[T ]00:00:00Z?$")
+
+_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d|$)")
+# The length of a period's text, and by how many months, days or hours its stamps may vary.
+_PERIODS = {"year": (4, 0), "month": (7, 3), "day": (10, 0)}
 
 _Pair = tuple[Labels, Labels]  # the scores', and the other rows'
 
@@ -66,6 +71,7 @@ class Pairing:
 
     by: Sequence[str]  # the names of their labels that told, if any did
     positions: Array | None = None  # unless they are in step
+    notes: Sequence[Finding] = ()
 
     def taker(self, rows: int) -> Taker:
         whole = self.positions
@@ -75,16 +81,23 @@ class Pairing:
 def paired(
     ours: Sequence[Labels],
     theirs: Sequence[Labels],
+    middles: Sequence[Labels],
     shapes: tuple[tuple[int, int], tuple[int, int]],
     names: tuple[str, str],
     scratch: Scratch,
 ) -> Pairing:
-    """Pair rows with scores, or refuse to. Each argument has the scores' part first."""
+    """Pair rows with scores, or refuse to. Each pair has the scores' part first.
+
+    `middles` are like `theirs`, with the middle of its bounds for a time that has any.
+    """
     (count, width), (rows, _) = shapes
-    shared = _shared(ours, theirs)
+    shared, notes = _shared(ours, theirs), list[Finding]()
+    for at, (own, other) in enumerate(shared):
+        middle = next(each for each in middles if each.name == other.name)
+        shared[at] = _by_periods(own, other, middle, names[1], notes) or (own, other)
     keys = [*([pair] for pair in shared if seem_distinct(pair[0])), shared]
     if count == rows and _are_in_step(keys[0]):
-        return Pairing([other.name for _, other in keys[0]])
+        return Pairing([other.name for _, other in keys[0]], None, notes)
     if not shared:
         raise InputError(
             f"{names[0]} has {wording.count(count, 'row')} and {names[1]} has {rows:,}, with no "
@@ -92,11 +105,11 @@ def paired(
         )
     scratch.reserve(names[1], _HASHING_BYTES * (count + rows) + 8 * width * count, 1)
     for key in keys:
-        own, other = (_hashes(side) for side in zip(*key, strict=True))
-        order = own.argsort()
-        own, spelt = own[order], wording.some([each.name for _, each in key])
-        places = own.searchsorted(other).clip(max=count - 1)
-        positions = np.where(own[places] == other, order[places], UNPAIRED)
+        known, sought = (_hashes(side) for side in zip(*key, strict=True))
+        order = known.argsort()
+        known, spelt = known[order], wording.some([each.name for _, each in key])
+        places = known.searchsorted(sought).clip(max=count - 1)
+        positions = np.where(known[places] == sought, order[places], UNPAIRED)
         if not (found := positions[positions != UNPAIRED]).size:
             examples = (repr(first_texts(each)[0]) for each in key[0])
             raise InputError(
@@ -104,8 +117,8 @@ def paired(
                 f"{' and '.join(reversed(list(examples)))}. Label both alike. To pair them by "
                 "place, give the scores as .npy."
             )
-        if (own[1:] != own[:-1]).all() and len(np.unique(found)) == len(found):
-            return Pairing([each.name for _, each in key], positions)
+        if (known[1:] != known[:-1]).all() and len(np.unique(found)) == len(found):
+            return Pairing([each.name for _, each in key], positions, notes)
     raise InputError(
         f"The rows of {names[1]} are not in the order of {names[0]}, and several have the same "
         f"{spelt}, so they cannot be paired. Give both a label that tells them apart."
@@ -122,8 +135,45 @@ def _shared(ours: Sequence[Labels], theirs: Sequence[Labels]) -> list[_Pair]:
     if len(clocks) == 1 and clocks[0] not in named:
         return clocks + named
     ids = ((a, b) for a, b in pairs if TEXT in (a.dtype, b.dtype) and seem_distinct(a))
-    found = next(((a, b) for a, b in ids if {*first_texts(a)} & {*first_texts(b)}), None)
-    return [found, *named] if found else named
+    common = {(a, b): len({*first_texts(a)} & {*first_texts(b)}) for a, b in ids}
+    return [max(common, key=common.__getitem__), *named] if any(common.values()) else named
+
+
+def _by_periods(
+    own: Labels, other: Labels, middles: Labels, owner: str, notes: list[Finding]
+) -> _Pair | None:
+    """Return two series' years, months or days, if they have a row for each, stamped otherwise."""
+    ours, stamps, theirs = (set(first_texts(each)) - {""} for each in (own, other, middles))
+    (period, offset), (their_period, their_offset) = _period_of(ours), _period_of(theirs)
+    if not period or period != their_period:
+        return None
+    length, slack = _PERIODS[period]
+    common = {each[:length] for each in ours} & {each[:length] for each in theirs}
+    if len(ours & stamps) >= len(common) - 1 and (ours & stamps or not common):
+        return None  # the stamps agree, even if the middles lie one period before them
+    if abs(offset - their_offset) > slack:
+        one, another = (
+            next(t for t in each if t.startswith(min(common))) for each in (ours, theirs)
+        )
+        notes.append(finding("periods", input=owner, period=period, ours=one, theirs=another))
+
+    def cut(labels: Labels) -> Labels:
+        def periods(block: Array) -> Array:
+            return np.array([each[:length] for each in _texts(labels, block)], TEXT)
+
+        return labels.converted(periods, TEXT, name=other.name)
+
+    return cut(own), cut(middles)
+
+
+def _period_of(texts: Collection[str]) -> tuple[str | None, int]:
+    """Return the period that each time stands for, and the month, day or hour of their stamps."""
+    if len(texts) > 2 and all(map(_DATE.match, texts)):
+        for period, (length, slack) in _PERIODS.items():
+            if len({each[:length] for each in texts}) == len(texts):
+                offsets = [int(each[length + 1 : length + 3] or 0) for each in texts]
+                return period if max(offsets) - min(offsets) <= slack else None, min(offsets)
+    return None, 0
 
 
 def _texts(labels: Labels, block: Array) -> list[str]:

@@ -66,7 +66,7 @@ def _shared_label_notes(
     """
     keys = stamped
     if all(each.time_axis and each.time_axis.middles for each in opened if each.count):
-        keys = list(map(_by_middles, opened, stamped))
+        keys = list(map(by_middles, opened, stamped))
     first_with = {each.address or at: at for at, each in reversed(list(enumerate(opened)))}
     distinct = [at for at in sorted(first_with.values()) if keys[at]]  # others have their own note
     seen, is_whole = _sample(keys, distinct if distinct[1:] else [], in_flight)
@@ -116,7 +116,7 @@ def _time_among(keys: Sequence[Labels], bound: BoundInput) -> Labels | None:
     return next(iter(named), None) or the_time(times) or next(iter(times), None)
 
 
-def _by_middles(bound: BoundInput, keys: list[Labels]) -> list[Labels]:
+def by_middles(bound: BoundInput, keys: list[Labels]) -> list[Labels]:
     """Return an input's identifying labels, with the middles of its time's bounds for the time."""
     axis, time = bound.time_axis, _time_among(keys, bound)
     if not (axis and axis.middles):

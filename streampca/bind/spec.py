@@ -73,8 +73,8 @@ class Spec:
         Whether there are other inputs, or may be on another night.
     scores
         How many are in each row, if the inputs are a model's scores.
-    needs_numbers
-        Whether a table that has only labels is refused.
+    labels_alone
+        Whether to take no columns, since only the row labels are wanted.
     latest
         The last `READING_REVISION` to read by, for a model's scores or the parts of its input.
     """
@@ -88,7 +88,7 @@ class Spec:
     carried: tuple[str, ...] = ()
     one_of_many: bool = False
     scores: int | None = None
-    needs_numbers: bool = True
+    labels_alone: bool = False
     latest: int = READING_REVISION
 
     @classmethod

@@ -183,6 +183,11 @@ OF_NUMBERS = {
         "--rotate varimax has not converged, since some components have no simple structure to "
         "find. Its scores are valid, but another rotation may be simpler. Lower -k."
     ),
+    "periods": doubt(
+        "{input} has one row a {period}, as the scores have, but at other times, such as {theirs} "
+        "for {ours}. Rows are paired by the {period} that their times fall in.",
+        "If either is stamped at the end of its {period}, stamp it in the middle.",
+    ),
     "unpaired-rows": fact(
         "Of {rows:,} rows, {paired:,} have scores and take part. There are {scores:,} rows of "
         "scores."

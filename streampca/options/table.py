@@ -154,7 +154,7 @@ class Options:
     moments: bool = _solving(
         True, "--moments/--no-moments",
         "Keep the n x n sums that merge needs, which is the default. Serving needs none.",
-        page="search.md#serving", in_config=False,
+        page="serving.md#with-streampca", in_config=False,
     )
 
     precision: Precision = _method(

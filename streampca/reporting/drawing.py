@@ -519,6 +519,7 @@ def _label_rows(
             *((positions - positions.mean(axis=0)) / np.where(spreads, spreads, 1)).T
         )
         chosen = strongest(distances, 0 if scatter.colouring else _FARTHEST_NAMED)
+    optional = optional or scatter.rows > most
     placer.write([scatter.names[at] for at in chosen], positions[chosen], INK, optional=optional)
 
 

@@ -19,6 +19,7 @@ from streampca.bind.pairing import (
     seem_distinct,
 )
 from streampca.bind.prepared import PreparedRows, check_has_rows, rows_as_stored, rows_to_fit
+from streampca.bind.repeats import by_middles
 from streampca.bind.row_info import RowInfoFile
 from streampca.bind.row_table import spilled
 from streampca.bind.spec import Spec
@@ -26,7 +27,7 @@ from streampca.bind.stream import Stream
 from streampca.core.arrays import ROW_INFO, Array, Floats, as_dense
 from streampca.core.kernels.kernel import passing_tile_rows
 from streampca.core.labels.columns import Columns
-from streampca.core.labels.labels import LABELS_AT_ONCE, TEXT, Labels, in_step, safe_name
+from streampca.core.labels.labels import LABELS_AT_ONCE, TEXT, Labels, in_step, safe_name, stacked
 from streampca.core.model.affine import MEASURES
 from streampca.core.needs import check_needs, parts_of
 from streampca.core.prepare.steps import ColumnStep, are_constant, wanted_kinds
@@ -99,11 +100,13 @@ def relate(
         # Open both sides, and give each row its scores.
         workspace.claim(of_scores)
         stored = _StoredScores(rows_as_stored(of_scores, scratch := workspace.scratch()), scratch)
-        inputs, has_numbers = _bound_beside(stored.labels, items, options)
+        inputs = _bound_beside(stored.labels, items, options)
+        has_numbers = bool(len(inputs.columns))
         rows = rows_to_fit(inputs, scratch, scored=True)
         check_has_rows(rows)
         shapes = stored.shape, (rows.stack.rows, len(rows.columns))
-        pairing = paired(stored.labels, rows.labels(), shapes, (stored.name, inputs.name), scratch)
+        sides = stored.labels, rows.labels(), _with_middles(rows)
+        pairing = paired(*sides, shapes, (stored.name, inputs.name), scratch)
         totals = _Totals(stored.shape[1], _categories(rows, pairing), inputs.name)
         scored = _with_scores(rows, stored, pairing, totals, scratch)
 
@@ -203,13 +206,8 @@ class _StoredScores:
         stack.check_unchanged()
 
 
-def _bound_beside(
-    labels: Sequence[Labels], items: Sequence[Input], options: Options
-) -> tuple[Inputs, bool]:
-    """Describe inputs with the labels that may pair their rows, or be categories.
-
-    Also tell whether any of their numbers are wanted.
-    """
+def _bound_beside(labels: Sequence[Labels], items: Sequence[Input], options: Options) -> Inputs:
+    """Describe inputs with the labels that may pair their rows, or be categories."""
     if isinstance(items[0], Stream):
         raise InputError("relate pairs rows, and a stream has no labels. Give arrays or paths.")
     spec = Spec(options)
@@ -228,9 +226,22 @@ def _bound_beside(
     if named:
         carry = *(options.carry or ()), *map(str, named)
         options = options.updated({"columns": tuple(numbers) or None, "carry": carry})
-    names = tuple(carried)
-    inputs = bind(items, Spec(options, carried=names, aside=names, needs_numbers=False))
-    return inputs, bool(len(inputs.columns) and (numbers or not named))
+    spec = Spec(options, carried=tuple(carried), aside=tuple(carried))
+    has_numbers = any(each.name not in (*texts, *carried) for each in fields)
+    lacks_numbers = not numbers if named else bool(fields) and not has_numbers
+    return bind(items, replace(spec, labels_alone=lacks_numbers))
+
+
+def _with_middles(rows: PreparedRows) -> list[Labels]:
+    """Return the rows' labels, with the middles of its bounds for a time that has any."""
+    parts = [
+        {given.name: taken for given, taken in zip(own, by_middles(bound, own), strict=True)}
+        for bound, own in zip(rows.opened, rows.written_labels, strict=True)
+    ]
+    return [
+        replace(stacked([part[each.name] for part in parts]), name=each.name)
+        for each in rows.labels()
+    ]
 
 
 def _categories(rows: PreparedRows, pairing: Pairing) -> list[Labels]:
@@ -294,7 +305,7 @@ class _Totals:
         (scores, _), (rows, _) = shapes
         note = finding("unpaired-rows", paired=self.rows, rows=rows, scores=scores)
         spelling = [each for groups in self._groups for each in groups.spelling_notes()]
-        return spelling + ([note] if self.rows < max(rows, scores) else [])
+        return [*pairing.notes, *spelling] + ([note] if self.rows < max(rows, scores) else [])
 
 
 def _with_scores(

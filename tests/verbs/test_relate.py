@@ -118,6 +118,34 @@ def test_a_regression_map_of_another_field():
     assert maps.attrs["units"] == "mm"
 
 
+def test_months_are_paired_however_they_are_stamped():
+    starts, values = pd.date_range("1990", periods=37, freq="MS"), sample(36, 4)
+    middles, ends = starts[:-1] + (starts[1:] - starts[:-1]) / 2, starts[1:]
+    scores = pd.DataFrame({"time": middles, "PC1": values[:, 0]})[6:]
+    expected = np.corrcoef(values[6:].T)[:, :1]
+
+    def field(times, **bounds):
+        return xr.Dataset({"pr": (("time", "x"), values)} | bounds, {"time": times})
+
+    field(ends, time_bnds=(("time", "two"), np.stack([starts[:-1], ends], 1))).to_netcdf("cesm.nc")
+    for data in (field(starts[:-1] + pd.Timedelta(days=15))["pr"], "cesm.nc"):
+        assert_close(streampca.relate(scores, data).correlation, expected, atol=1e-12)
+    same_run = streampca.relate(scores.assign(time=ends[6:]), "cesm.nc")
+    assert_close(same_run.correlation, expected, atol=1e-12)
+    with pytest.raises(InputError, match="one row a month"):
+        streampca.relate(scores, field(starts[:-1])["pr"])
+    allowed = streampca.relate(scores, field(starts[:-1])["pr"], allow="periods")
+    assert_close(allowed.correlation, expected, atol=1e-12)
+
+
+def test_ids_of_another_name_are_those_that_match_most(people):
+    families = people["id"].where(people.index < 9, "f")
+    table = pd.DataFrame({"FID": families, "IID": people["id"], "site": people["site"]})
+    table.assign(dad=["p7", "0", "0"] * 20)[::-1].to_csv("pedigree.csv", index=False)
+    summary = succeed("relate scores.csv pedigree.csv --columns site -o means.csv")
+    assert (summary["paired_by"], summary["rows"], summary["columns"]) == (["IID"], 60, 0)
+
+
 def test_rows_that_cannot_be_paired_are_refused(people):
     for data, message in [
         (people[["x"]][:50], "no label in common"),
