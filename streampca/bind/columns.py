@@ -418,17 +418,21 @@ def _by_name(wanted: Wanted, bound: BoundArray, absent_columns: str) -> Match:
         take = _places_of_names(wanted, found, bound.name)
     needed = range(len(names)) if wanted.needed is None else wanted.needed
     absent = tuple(repr(names[position]) for position in needed if take[position] == ABSENT)
+    has_alleles = bool(wanted.columns.alleles)  # where zero would be a genotype
     if len(absent) == len(needed):
         raise InputError(
             f"{bound.name} has none of the columns of {wanted.owner}: it has "
             f"{wording.some(found, 3)} instead of {wording.some(names, 3)}. Name them alike."
+            + " If each file has one chromosome, join them with plink2 --pmerge-list."
+            * has_alleles
         )
     is_for_a_model = wanted.needed is not None
     if absent and absent_columns in ("error", "drop-columns" if is_for_a_model else ""):
+        fills = "mean" if has_alleles else "zero or mean"
         others = "" if is_for_a_model else ", or drop-columns to use those that all inputs have"
         raise InputError(
             f"{bound.name} lacks {wording.count(len(absent), 'column')} of {wanted.owner}: "
-            f"{wording.some(absent)}. Give --absent-columns zero or mean to fill them in{others}."
+            f"{wording.some(absent)}. Give --absent-columns {fills} to fill them in{others}."
         )
     known = {*take.tolist(), *bound.others}
     extra = (name for at, name in enumerate(found) if at not in known)

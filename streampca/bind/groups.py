@@ -125,8 +125,8 @@ class Groups:
             raise InputError(
                 f"{block.owner}: row {block.numbers[row]} (counting from 0) is in the group "
                 f"{name!r}, and the model has means only for {wording.some(self.names, 12)}. Fit "
-                "it on rows of every group, give --recenter, or leave the row out with --row-mask "
-                "or --where."
+                "it on rows of every group, score the rows with --recenter, or leave this one out "
+                "with --row-mask or --where."
             )
 
     def count(self, numbers: Array) -> None:

@@ -14,14 +14,16 @@ import numpy as np
 from streampca import wording
 from streampca.bind.groups import Groups
 from streampca.bind.inputs import Inputs, bind
-from streampca.bind.opening import Input, bind_input
+from streampca.bind.opening import Held, Input, bind_input
 from streampca.bind.spec import Spec
 from streampca.core.arrays import Array
 from streampca.core.labels.labels import LABELS_AT_ONCE, TEXT, Labels, Taker, in_step, safe_name
 from streampca.core.model.affine import MEASURES
 from streampca.errors import InputError
 from streampca.findings import Finding, finding
+from streampca.io.conventions.single_cell import PCA_SCORES
 from streampca.io.labelled import NUMBERS, VECTORS
+from streampca.io.objects import is_instance
 from streampca.options.table import Options
 from streampca.storage.disk import Scratch
 
@@ -31,7 +33,8 @@ _SCORE_NAME = re.compile(r"(PC|pca)\d+")
 _HASHING_BYTES = 48  # for each row of either side
 _MIDNIGHT = re.compile(r"(?<=\d{4}-\d\d-\d\d)[T ]00:00:00Z?$")
 
-_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d|$)")
+_DATE = re.compile(r"\d{4}-(0[1-9]|1[0-2])(-\d\d([T ]\d\d|$)|$)")
+_YEAR, _TIME_NAME = re.compile(rf"\d{{4}}$|{_DATE.pattern}"), re.compile(r"(?i)year|yr|time|date")
 # The length of a period's text, and by how many months, days or hours its stamps may vary.
 _PERIODS = {"year": (4, 0), "month": (7, 3), "day": (10, 0)}
 
@@ -40,7 +43,11 @@ _Pair = tuple[Labels, Labels]  # the scores', and the other rows'
 
 def bound_scores(items: Sequence[Input]) -> Inputs:
     """Describe any model's scores, with all their labels. Other series will do as well."""
-    spec = Spec(fallback="/scores", aside=MEASURES)
+    is_annotated = isinstance(held := items[0], Held) and is_instance(
+        held.array, "anndata", "AnnData"
+    )
+    options = Options().updated({"dataset": PCA_SCORES} if is_annotated else {})
+    spec = Spec(options, fallback="/scores", aside=MEASURES)
     first = bind_input(items[0], spec)
     fields = first.array.table.fields if first.array.table else ()
     own = [each.name for each in fields if _SCORE_NAME.fullmatch(each.name)]
@@ -49,7 +56,7 @@ def bound_scores(items: Sequence[Input]) -> Inputs:
     carried = tuple(e.name for e in fields if e.name not in own and e.holds != VECTORS)
     shape, dimensions = first.array.shape, first.array.dimensions
     count = len(own) or shape[dimensions.index("component") if "component" in dimensions else -1]
-    options = Options().updated({"columns": tuple(own)} if first.is_table else {})
+    options = options.updated({"columns": tuple(own)} if first.is_table else {})
     return bind(items, replace(spec, options=options, carried=carried, scores=count))
 
 
@@ -78,102 +85,157 @@ class Pairing:
         return Taker(Labels.of_range("row", range(rows)) if whole is None else Labels.of("", whole))
 
 
-def paired(
-    ours: Sequence[Labels],
-    theirs: Sequence[Labels],
-    middles: Sequence[Labels],
-    shapes: tuple[tuple[int, int], tuple[int, int]],
-    names: tuple[str, str],
-    scratch: Scratch,
-) -> Pairing:
-    """Pair rows with scores, or refuse to. Each pair has the scores' part first.
+@dataclass(frozen=True)
+class Side:
+    """The scores, or the rows that are to be paired with them."""
 
-    `middles` are like `theirs`, with the middle of its bounds for a time that has any.
-    """
-    (count, width), (rows, _) = shapes
-    shared, notes = _shared(ours, theirs), list[Finding]()
-    for at, (own, other) in enumerate(shared):
-        middle = next(each for each in middles if each.name == other.name)
-        shared[at] = _by_periods(own, other, middle, names[1], notes) or (own, other)
+    name: str
+    rows: int
+    labels: Sequence[Labels]
+    middles: Sequence[
+        Labels
+    ] = ()  # the same, with the middle of its bounds for a time that has any
+    id_name: str | None = None  # of the label that the user has said names the rows
+
+    def by_middles(self, labels: Labels) -> Labels:
+        return next((each for each in self.middles if each.name == labels.name), labels)
+
+
+def paired(scores: Side, other: Side, score_bytes: int, scratch: Scratch) -> Pairing:
+    """Pair rows with scores, or refuse to. `score_bytes` are those of one row."""
+    notes: list[Finding] = []
+    shared = [_by_periods(pair, other, notes) or pair for pair in _shared(scores, other)]
     keys = [*([pair] for pair in shared if seem_distinct(pair[0])), shared]
-    if count == rows and _are_in_step(keys[0]):
-        return Pairing([other.name for _, other in keys[0]], None, notes)
+    if scores.rows == other.rows and _are_in_step(keys[0]):
+        notes += [] if shared else _place_notes(scores, other)
+        return Pairing([each.name for _, each in keys[0]], None, notes)
     if not shared:
         raise InputError(
-            f"{names[0]} has {wording.count(count, 'row')} and {names[1]} has {rows:,}, with no "
-            "label in common to pair them by. Give both their ids, with --id-column."
+            f"{scores.name} has {wording.count(scores.rows, 'row')} and {other.name} has "
+            f"{other.rows:,}, with no label in common to pair them by. Name the ids with "
+            "--id-column, both here and where the scores are written, and spell them alike."
         )
-    scratch.reserve(names[1], _HASHING_BYTES * (count + rows) + 8 * width * count, 1)
+    held = _HASHING_BYTES * (scores.rows + other.rows) + score_bytes * scores.rows
+    scratch.reserve(other.name, held, 1)
     for key in keys:
         known, sought = (_hashes(side) for side in zip(*key, strict=True))
         order = known.argsort()
         known, spelt = known[order], wording.some([each.name for _, each in key])
-        places = known.searchsorted(sought).clip(max=count - 1)
+        places = known.searchsorted(sought).clip(max=scores.rows - 1)
         positions = np.where(known[places] == sought, order[places], UNPAIRED)
         if not (found := positions[positions != UNPAIRED]).size:
             examples = (repr(first_texts(each)[0]) for each in key[0])
             raise InputError(
-                f"No row of {names[1]} has the {spelt} of a row of {names[0]}: they start with "
-                f"{' and '.join(reversed(list(examples)))}. Label both alike. To pair them by "
+                f"No row of {other.name} has the {spelt} of a row of {scores.name}: they start "
+                f"with {' and '.join(reversed(list(examples)))}. Label both alike. To pair them by "
                 "place, give the scores as .npy."
             )
         if (known[1:] != known[:-1]).all() and len(np.unique(found)) == len(found):
+            is_few = 2 * len(found) < min(scores.rows, other.rows)
+            if is_few and not any(_are_dates(own) for own, _ in key):
+                notes.append(finding("pairing.few", input=other.name, count=len(found), by=spelt))
             return Pairing([each.name for _, each in key], positions, notes)
     raise InputError(
-        f"The rows of {names[1]} are not in the order of {names[0]}, and several have the same "
-        f"{spelt}, so they cannot be paired. Give both a label that tells them apart."
+        f"The rows of {other.name} are not in the order of {scores.name}, and several have the "
+        f"same {spelt}, so they cannot be paired. Give both a label that tells them apart, as with "
+        "--carry file."
     )
 
 
-def _shared(ours: Sequence[Labels], theirs: Sequence[Labels]) -> list[_Pair]:
-    """Return the labels that both sides have: under one name, as their times, or by their ids."""
-    pairs = list(product(ours, theirs))
+def _shared(scores: Side, other: Side) -> list[_Pair]:
+    """Return the labels that both have, the best first: by name, as times, or by their values."""
+    pairs = list(product(scores.labels, other.labels))
     named = [(a, b) for a, b in pairs if safe_name(a.name) == safe_name(b.name)]
-    clocks = [(a, b) for a, b in pairs if a.dtype.kind == b.dtype.kind == "M"]
-    if any(seem_distinct(a) for a, _ in named):
+    if given := [(a, b) for a, b in pairs if b.name == other.id_name]:
+        pairs, named = given, [pair for pair in named if not _count_rows(pair[1]) or pair in given]
+    named.sort(key=lambda pair: (pair not in pairs, _count_rows(pair[0])))
+    if any(seem_distinct(a) for a, b in named if (a, b) in pairs):
         return named
+    clocks = [(a, b) for a, b in pairs if _are_dates(a) and _are_dates(b)]
     if len(clocks) == 1 and clocks[0] not in named:
         return clocks + named
-    ids = ((a, b) for a, b in pairs if TEXT in (a.dtype, b.dtype) and seem_distinct(a))
-    common = {(a, b): len({*first_texts(a)} & {*first_texts(b)}) for a, b in ids}
+    # Whole numbers of two kinds may well be alike, so those must have been called ids.
+    ids = ((a, b) for a, b in pairs if (given or TEXT in (a.dtype, b.dtype)) and seem_distinct(a))
+    common = {(a, b): _count_in_common(a, b) for a, b in ids}
     return [max(common, key=common.__getitem__), *named] if any(common.values()) else named
 
 
-def _by_periods(
-    own: Labels, other: Labels, middles: Labels, owner: str, notes: list[Finding]
-) -> _Pair | None:
+def _count_in_common(some: Labels, among: Labels) -> int:
+    """Count how many of the first of `some` are anywhere `among` the others."""
+    wanted = set(first_texts(some)) - {""}
+    blocks = among.in_blocks_of(LABELS_AT_ONCE)
+    return len(set().union(*(wanted.intersection(_texts(among, block)) for block in blocks)))
+
+
+def _count_rows(labels: Labels) -> bool:
+    """Tell whether labels are 0, 1, 2 and so on, as in a frame that has no index of its own."""
+    texts = first_texts(labels)
+    return texts == list(map(str, range(len(texts))))
+
+
+def _are_dates(labels: Labels) -> bool:
+    spelling = _YEAR if _TIME_NAME.fullmatch(labels.name) else _DATE
+    texts = set(first_texts(labels)) - {""}
+    return bool(texts) and all(map(spelling.match, texts))
+
+
+def _place_notes(scores: Side, other: Side) -> list[Finding]:
+    """Doubt the order of rows where both sides have ids, or one has its row numbers shuffled."""
+    ids = [
+        [each for each in side.labels if seem_distinct(each) and not _count_rows(each)]
+        for side in (scores, other)
+    ]
+    is_shuffled = any(
+        {"0", str(other.rows - 1)} & {*texts}
+        and all(t.isdigit() and int(t) < other.rows for t in texts)
+        for texts in map(first_texts, [*ids[0], *ids[1]])
+    )
+    if not (all(ids) or is_shuffled):
+        return []
+    ours, theirs = (wording.some([each.name for each in own]) or "nothing" for own in ids)
+    return [finding("pairing.place", input=other.name, ours=ours, theirs=theirs)]
+
+
+def _by_periods(pair: _Pair, side: Side, notes: list[Finding]) -> _Pair | None:
     """Return two series' years, months or days, if they have a row for each, stamped otherwise."""
+    own, other = pair
+    if not (_are_dates(own) and _are_dates(other)):
+        return None
+    middles = side.by_middles(other)
     ours, stamps, theirs = (set(first_texts(each)) - {""} for each in (own, other, middles))
     (period, offset), (their_period, their_offset) = _period_of(ours), _period_of(theirs)
+    if period and their_period and period != their_period:
+        notes.append(finding("pairing.rates", input=side.name, ours=period, theirs=their_period))
     if not period or period != their_period:
         return None
     length, slack = _PERIODS[period]
     common = {each[:length] for each in ours} & {each[:length] for each in theirs}
     if len(ours & stamps) >= len(common) - 1 and (ours & stamps or not common):
         return None  # the stamps agree, even if the middles lie one period before them
-    if abs(offset - their_offset) > slack:
-        one, another = (
-            next(t for t in each if t.startswith(min(common))) for each in (ours, theirs)
+    if offset is not None and their_offset is not None and abs(offset - their_offset) > slack:
+        one, two = (next(t for t in each if t.startswith(min(common))) for each in (ours, theirs))
+        notes.append(
+            finding("pairing.stamps", input=side.name, period=period, ours=one, theirs=two)
         )
-        notes.append(finding("periods", input=owner, period=period, ours=one, theirs=another))
 
     def cut(labels: Labels) -> Labels:
         def periods(block: Array) -> Array:
             return np.array([each[:length] for each in _texts(labels, block)], TEXT)
 
-        return labels.converted(periods, TEXT, name=other.name)
+        return labels.converted(periods, TEXT, name="year" if period == "year" else other.name)
 
     return cut(own), cut(middles)
 
 
-def _period_of(texts: Collection[str]) -> tuple[str | None, int]:
-    """Return the period that each time stands for, and the month, day or hour of their stamps."""
-    if len(texts) > 2 and all(map(_DATE.match, texts)):
-        for period, (length, slack) in _PERIODS.items():
-            if len({each[:length] for each in texts}) == len(texts):
-                offsets = [int(each[length + 1 : length + 3] or 0) for each in texts]
-                return period if max(offsets) - min(offsets) <= slack else None, min(offsets)
-    return None, 0
+def _period_of(texts: Collection[str]) -> tuple[str | None, int | None]:
+    """Return the period that each time stands for, and any month, day or hour of their stamps."""
+    for period, (length, slack) in _PERIODS.items() if len(texts) > 2 else ():
+        if len({each[:length] for each in texts}) == len(texts):
+            if period != "day" and all(len(each) == length for each in texts):
+                return period, None
+            offsets = [int(each[length + 1 : length + 3] or 0) for each in texts]
+            return period if max(offsets) - min(offsets) <= slack else None, min(offsets)
+    return None, None
 
 
 def _texts(labels: Labels, block: Array) -> list[str]:

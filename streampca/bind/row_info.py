@@ -140,7 +140,12 @@ class RowInfoWriter:
         with reading(inputs.bound[0].name):
             stored = spilled(records(), dtype, scratch)
         if baseline and not self._baseline_rows:
-            raise nothing_selected(self._sieves, f"the rows of {inputs.name}", "--baseline")
+            error = nothing_selected(self._sieves, f"the rows of {inputs.name}", "--baseline")
+            whole = f"{self._sieves[0].condition.name}=*"
+            also = (
+                f" The model's holds unless you give another, such as '{whole}' for all the rows."
+            )
+            raise InputError(f"{error}{also}") if self._options.recenter else error
         groups, batches = self._groups.values()
         design = design_of(self._covariates) if self._covariates else None
         notes = *groups.notes(bool(baseline)), *batches.notes()

@@ -183,10 +183,24 @@ OF_NUMBERS = {
         "--rotate varimax has not converged, since some components have no simple structure to "
         "find. Its scores are valid, but another rotation may be simpler. Lower -k."
     ),
-    "periods": doubt(
+    "pairing.stamps": doubt(
         "{input} has one row a {period}, as the scores have, but at other times, such as {theirs} "
         "for {ours}. Rows are paired by the {period} that their times fall in.",
         "If either is stamped at the end of its {period}, stamp it in the middle.",
+    ),
+    "pairing.rates": doubt(
+        "{input} has a row a {theirs}, and the scores one a {ours}. Only rows of the very same "
+        "time are paired.",
+        "Average the finer of the two over the other's periods.",
+    ),
+    "pairing.place": doubt(
+        "The rows of {input} are labelled by {theirs}, and the scores by {ours}. Those share no "
+        "value, so rows are paired by their places.",
+        "If they are in another order, label both alike.",
+    ),
+    "pairing.few": doubt(
+        "Only {count:,} rows of {input} have the {by} of a row of scores, as if by chance.",
+        "Check that the scores are of these rows.",
     ),
     "unpaired-rows": fact(
         "Of {rows:,} rows, {paired:,} have scores and take part. There are {scores:,} rows of "

@@ -289,11 +289,12 @@ def left_out_notes(model: Model) -> list[Finding]:
     ]
 
 
-def shrinkage_notes(model: Model) -> list[Finding]:
+def shrinkage_notes(model: Model, present: Array) -> list[Finding]:
     """Say how much smaller the scores of new rows come out, where columns far outnumber rows.
 
     A component then fits part of its own rows' noise, which no other row shares. For noise of the
     variance σ² along each of the rows' directions, that is σ² of its λ (Lee, Zou and Wright, 2010).
+    Scores shrink further if only some of the model's columns are `present`.
     """
     rows, columns, variances = sample_size(model) - 1, len(model.mean), model.explained_variance
     edge = noise_edge(model.spectrum, model.total_variance, rows, columns)
@@ -301,7 +302,7 @@ def shrinkage_notes(model: Model) -> list[Finding]:
     if columns < 2 * rows or not 0 < len(signal) < rows:
         return []
     noise = max(model.total_variance - signal.sum(), 0) / (rows - len(signal))
-    shares = np.maximum(1 - noise / signal, 0)
+    shares = np.maximum(1 - noise / signal, 0) * (model.components[: len(signal)] ** 2 @ present)
     spelt = [f"{share:.0%} on {name}" for share, name in zip(shares, score_names(5), strict=False)]
     note = finding("shrinkage", columns=columns, rows=model.rows, shares=wording.some(spelt))
     return [note] if shares.min() < _LEAST_UNSHRUNK else []

@@ -7,6 +7,7 @@ import numpy as np
 
 from streampca.bind.prepared import PreparedRows
 from streampca.core.model.data import Model
+from streampca.core.prepare.column_steps import Clip
 from streampca.core.prepare.steps import Steps
 from streampca.core.reductions.survey import Survey, SurveyReduction
 from streampca.engine.passes.summing import SumPass
@@ -33,6 +34,11 @@ class Recentring:
             raise InputError("The model subtracts no means for --recenter to learn. Drop it.")
         if rows.options.shard:
             raise InputError("--recenter learns from all the rows, so drop --shard.")
+        if rows.options.missing == "em":
+            raise InputError(
+                "--recenter cannot learn the means as --missing em did. Give --missing mean."
+            )
+        self._clip = rows.steps.get(Clip)
         earlier = rows.steps.up_to(kinds[0]).without(kinds[0]) if kinds else rows.steps
         # A gap in a column that the model has kept is refused later, when its row is scored.
         missing = "mean" if rows.options.missing == "drop-columns" else rows.options.missing
@@ -46,7 +52,11 @@ class Recentring:
     def plan(self, runner: Runner) -> Plan:
         """Plan the whole job, or refuse it."""
         expected = self._learner.expected
-        later = [*self._means_passes(expected), *self._then(self._to_score(expected))]
+        later = [
+            *self._clipping_passes(expected),
+            *self._means_passes(expected),
+            *self._then(self._to_score(expected)),
+        ]
         held = {"survey": learnt_bytes(expected)}
         return runner.plan([*self._learner.passes, *(e.holding(held) for e in later)], self._rows)
 
@@ -54,6 +64,13 @@ class Recentring:
         """Return the model with the rows' own means, and the rows with its steps."""
         learnt = self._learner.run(runner, lambda: self.plan(runner))
         self.plan(runner)
+        for summing in self._clipping_passes(learnt):
+            with learnt.explaining_errors():
+                survey, clip = runner.sum(summing), self._clip
+            assert clip is not None
+            moved = np.where(survey.all_missing, 0, survey.shift - (clip.low + clip.high) / 2)
+            self._clip = replace(clip, low=clip.low + moved, high=clip.high + moved)
+            self.plan(runner)
         model = replace(self._model, steps=self._steps(learnt))
         for summing in self._means_passes(learnt):
             with learnt.explaining_errors():
@@ -67,7 +84,7 @@ class Recentring:
         return model, self._to_score(learnt)
 
     def _steps(self, learnt: PreparedRows) -> Steps:
-        steps = self._rows.steps
+        steps = self._rows.steps.plus(self._clip) if self._clip else self._rows.steps
         for step in (each for each in learnt.steps if each.needs_labels):
             steps = steps.plus(step)
         return steps
@@ -75,11 +92,20 @@ class Recentring:
     def _to_score(self, learnt: PreparedRows) -> PreparedRows:
         return replace(self._rows, steps=self._steps(learnt))
 
+    def _clipping_passes(self, learnt: PreparedRows) -> list[SumPass[Survey]]:
+        """Return any pass for the means that the limits of `--clip` are to lie about."""
+        if not self._clip:
+            return []
+        return self._surveying(learnt, self._steps(learnt).up_to(Clip).without(Clip), "unclipped")
+
     def _means_passes(self, learnt: PreparedRows) -> list[SumPass[Survey]]:
-        """Return the pass for the mean of what all the steps leave, unless the model keeps it."""
-        whole = replace(learnt, steps=self._steps(learnt)).whole
+        return self._surveying(learnt, self._steps(learnt), MEANS_PASS)
+
+    def _surveying(self, learnt: PreparedRows, steps: Steps, name: str) -> list[SumPass[Survey]]:
+        """Return the pass for the mean of what `steps` leave, unless the model keeps the mean."""
+        whole = replace(learnt, steps=steps).whole
         summing = SumPass(
-            name=MEANS_PASS,
+            name=name,
             title="Means",
             purpose="an extra pass, to find the column means for --recenter",
             rows=whole,

@@ -10,6 +10,7 @@ from streampca.bind.inputs import Inputs, bind
 from streampca.bind.opening import Chosen, chosen_inputs, find_inputs
 from streampca.bind.prepared import PreparedRows, check_has_rows
 from streampca.bind.stream import Stream
+from streampca.core.arrays import ABSENT
 from streampca.core.model.data import Model
 from streampca.engine.plan import Stage
 from streampca.errors import InputError
@@ -96,7 +97,8 @@ def project_inputs(
         with workspace.running(runner, rows, notes):
             caller.observer.note(*left_out_notes(model))
             if not direction.is_inverse and not {*rows.stack.origins()} & {*model.inputs}:
-                caller.observer.note(*shrinkage_notes(model))
+                present = rows.opened[0].match.take[model.used] != ABSENT
+                caller.observer.note(*shrinkage_notes(model, present))
             if recentring:
                 recentred, prepared = recentring.run(runner)
                 scorer = replace(scorer, rows=prepared, recentred=recentred)

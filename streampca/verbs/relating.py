@@ -13,6 +13,7 @@ from streampca.bind.opening import Input, bind_input, chosen_inputs, find_inputs
 from streampca.bind.pairing import (
     UNPAIRED,
     Pairing,
+    Side,
     bound_scores,
     first_texts,
     paired,
@@ -80,7 +81,7 @@ class Relations:
 
     def __repr__(self) -> str:
         columns, groups = len(self.correlation), len(self.groups)
-        return f"<Relations of {wording.count(columns, 'column')} and {groups:,} categories>"
+        return f"<Relations of {wording.count(columns, 'column')} and {_categories_text(groups)}>"
 
 
 def relate(
@@ -105,8 +106,11 @@ def relate(
         rows = rows_to_fit(inputs, scratch, scored=True)
         check_has_rows(rows)
         shapes = stored.shape, (rows.stack.rows, len(rows.columns))
-        sides = stored.labels, rows.labels(), _with_middles(rows)
-        pairing = paired(*sides, shapes, (stored.name, inputs.name), scratch)
+        other = Side(
+            inputs.name, rows.stack.rows, rows.labels(), _with_middles(rows), options.id_column
+        )
+        own = Side(stored.name, stored.shape[0], stored.labels)
+        pairing = paired(own, other, 8 * stored.shape[1], scratch)
         totals = _Totals(stored.shape[1], _categories(rows, pairing), inputs.name)
         scored = _with_scores(rows, stored, pairing, totals, scratch)
 
@@ -175,12 +179,16 @@ def relation_text(record: Record) -> str:
                 "Rows",
                 f"{record['rows']:,}, paired by {wording.some(record['paired_by']) or 'place'}",
             ),
-            ("Related", f"{columns}{f' and {groups:,} categories' if groups else ''}"),
+            ("Related", f"{columns}{f' and {_categories_text(groups)}' if groups else ''}"),
             ("Scores", str(record["n_components"])),
             ("Scaling", record["scaling"]),
             ("Output", record["output"]),
         ]
     )
+
+
+def _categories_text(count: int) -> str:
+    return "1 category" if count == 1 else f"{count:,} categories"
 
 
 class _StoredScores:
@@ -258,7 +266,14 @@ def _categories(rows: PreparedRows, pairing: Pairing) -> list[Labels]:
         texts, is_text = first_texts(labels), labels.dtype == TEXT or labels.are_categories
         return is_text and 0 < len(set(texts) - {""}) <= min(len(texts) / 2, _MOST_CATEGORIES)
 
-    return [each for each in rows.labels() if each.name in asked or is_category(each)]
+    carried = [each for each in rows.labels() if each.name in asked - {*pairing.by}]
+    for each in carried:
+        if each.dtype.kind == "f" and any("." in text for text in first_texts(each)):
+            raise InputError(
+                f"--carry names categories, and {each.name} holds measurements. To correlate it, "
+                f"give its table with --columns {each.name}. In AnnData, that is -d obs."
+            )
+    return carried + [each for each in rows.labels() if is_category(each)]
 
 
 class _Totals:

@@ -94,6 +94,23 @@ def test_without_steps_recentring_learns_the_mean():
     assert_close(model.transform(rows, recenter=True), expected, atol=1e-12)
 
 
+@pytest.mark.parametrize("steps", [{}, {"center_by": "time.month", "baseline": BASELINE}])
+def test_the_limits_of_clipping_move_with_the_mean(steps):
+    observed = field(0)
+    model = streampca.fit(observed, n_components=3, standardize=True, clip=1.5, **steps)
+    assert_close(
+        model.transform(observed + 20, recenter=True), model.transform(observed), atol=1e-9
+    )
+
+
+def test_a_run_after_the_models_baseline_is_told_how_to_go_on():
+    model = streampca.fit(field(0), n_components=2, center_by="time.month", baseline=BASELINE)
+    with pytest.raises(InputError, match=r"time=\*"):
+        model.transform(field(1)[-24:], recenter=True)
+    scores = model.transform(field(1)[-24:], recenter=True, baseline="time=*")
+    assert_close(scores[:12], -scores[12:], atol=1e-10)
+
+
 def test_the_groups_of_several_labels_are_their_combinations():
     labels = {"site": np.resize(["a", "b", "a,b"], 60), "arm": np.resize(["b", "c"], 60)}
     table = pd.DataFrame(sample(60, 4)).add_prefix("x").assign(**labels)

@@ -89,14 +89,16 @@ def test_variants_are_matched_by_id_and_allele():
     assert_close(model.transform("strand.bed", absent_columns="mean"), without, atol=1e-10)
 
 
-def test_the_shrinkage_of_new_samples_is_estimated():
+@pytest.mark.parametrize("step", [1, 2])
+def test_the_shrinkage_of_new_samples_is_estimated(step):
     counts = calls(660, 3000, gaps=0)
     noise = np.random.default_rng(0).permuted(calls(660, 9000, gaps=0, seed=1).to_numpy(), axis=0)
     counts = pd.concat(
-        [counts.iloc[:, :800], pd.DataFrame(noise, counts.index).add_prefix("rs9")], axis=1
+        [counts.iloc[:, :800], pd.DataFrame(noise, counts.index).add_prefix("rs900")], axis=1
     )
     succeed(f"reduce {write_bed('panel', counts[:60])} {FLAGS} {FILTERS} -o panel.csv")
-    line = f"transform panel.model.h5 {write_bed('study', counts[60:])} -o study.csv"
+    study = write_bed("study", counts.iloc[60:, ::step])
+    line = f"transform panel.model.h5 {study} --absent-columns mean -o study.csv"
     (note,) = (each for each in succeed(line)["notes"] if "shrunk" in each)
     sizes = [
         np.linalg.norm(pd.read_csv(name).groupby("family_id")[["PC1", "PC2"]].mean())
@@ -104,7 +106,7 @@ def test_the_shrinkage_of_new_samples_is_estimated():
     ]
     stated = float(note.split("about ")[1].split("%")[0]) / 100
     assert stated < 0.6
-    assert_close(stated, sizes[0] / sizes[1], atol=0.1)
+    assert_close(stated, sizes[0] / sizes[1], atol=0.1 / step)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 import streampca
 from streampca import InputError
 from streampca.engine.passes import summing
+from tests import makers
 from tests.helpers import (
     assert_close,
     assert_same_up_to_signs,
@@ -134,7 +135,7 @@ def test_months_are_paired_however_they_are_stamped():
     assert_close(same_run.correlation, expected, atol=1e-12)
     with pytest.raises(InputError, match="one row a month"):
         streampca.relate(scores, field(starts[:-1])["pr"])
-    allowed = streampca.relate(scores, field(starts[:-1])["pr"], allow="periods")
+    allowed = streampca.relate(scores, field(starts[:-1])["pr"], allow="pairing")
     assert_close(allowed.correlation, expected, atol=1e-12)
 
 
@@ -144,6 +145,54 @@ def test_ids_of_another_name_are_those_that_match_most(people):
     table.assign(dad=["p7", "0", "0"] * 20)[::-1].to_csv("pedigree.csv", index=False)
     summary = succeed("relate scores.csv pedigree.csv --columns site -o means.csv")
     assert (summary["paired_by"], summary["rows"], summary["columns"]) == (["IID"], 60, 0)
+
+
+@pytest.mark.parametrize("ids", [np.arange(40_000) * 7 + 3, np.arange(40_000).astype(str) + "x"])
+def test_ids_are_found_anywhere_and_go_before_an_index(ids):
+    values, index = sample(len(ids), 2), pd.Index(list(range(len(ids))))
+    scores = pd.DataFrame({"id": ids, "PC1": values[:, 0]}, index)
+    other = pd.DataFrame({"subject": ids[::-1], "y": values[::-1, 1]}, index)
+    found = streampca.relate(scores, other, id_column="subject")
+    assert_close(found.correlation[0, 0], np.corrcoef(values.T)[0, 1], atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("name", "step", "spelling"), [("year", "YS", "%Y"), ("date", "MS", "%Y-%m")]
+)
+def test_a_table_of_years_or_months_is_paired_with_times(name, step, spelling):
+    starts, values = pd.date_range("1990", periods=30, freq=step), sample(30, 2)
+    scores = pd.DataFrame({"time": starts + pd.Timedelta(days=14), "PC1": values[:, 0]})[:20]
+    table = pd.DataFrame({name: starts.strftime(spelling), "y": values[:, 1]})[10:]
+    table[::-1].to_csv("index.csv", index=False)
+    found = streampca.relate(scores, "index.csv", id_column=name)
+    assert_close(found.correlation[0, 0], np.corrcoef(values[10:20].T)[0, 1], atol=1e-12)
+
+
+def test_a_pairing_that_may_be_by_chance_is_a_doubt(people):
+    days = pd.DataFrame({"time": pd.date_range("1990", periods=400), "y": sample(400, 1)[:, 0]})
+    months = days[days["time"].dt.day == 15].rename(columns={"y": "PC1"}).reset_index(drop=True)
+    ids = people["id"].str.upper()
+    for scores, data, message in [
+        ("scores.csv", people[["x"]].assign(who=ids).set_index("who"), "share no value"),
+        (people[PCS], people[["x"]].sort_values("x"), "by their places"),
+        ("scores.csv", people[["x"]].assign(id=ids.where(ids.index > 5, people["id"])), "Only 6"),
+        (months, days, "a row a day"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            streampca.relate(scores, data)
+        assert streampca.relate(scores, data, allow="pairing").rows > 5
+
+
+def test_the_scores_and_the_measurements_of_an_anndata():
+    cells = makers.annotated(sample(40, 9))
+    cells.obs["depth"], cells.obsm["X_pca"] = sample(40, 1, seed=1)[:, 0], sample(40, 2, seed=2)
+    cells.write_h5ad("cells.h5ad")
+    assert streampca.relate(cells, cells).correlation.shape == (9, 2)
+    with pytest.raises(InputError, match="-d obs"):
+        streampca.relate(cells, "cells.h5ad", carry="depth")
+    found = streampca.relate(cells, "cells.h5ad", dataset="obs", columns="depth")
+    expected = np.corrcoef(cells.obs["depth"], cells.obsm["X_pca"].T)[0, 1:]
+    assert_close(found.correlation[0], expected, atol=1e-12)
 
 
 def test_rows_that_cannot_be_paired_are_refused(people):

@@ -52,6 +52,15 @@ def test_onnxruntime_gives_the_scores(name):
         assert_close(found, expected, atol=bound * np.abs(expected).max())
 
 
+@pytest.mark.parametrize("normalize", ["poisson", "pearson"])
+def test_a_column_that_was_dropped_still_counts_in_the_totals(normalize):
+    counts = COUNTS.copy()
+    counts[7, 2] = np.nan
+    model = streampca.fit(counts, n_components=3, normalize=normalize, missing="drop-columns")
+    streampca.export(model, "model.onnx", dtype="float64")
+    assert_close(served("model.onnx", NEW), model.transform(NEW), atol=1e-12)
+
+
 def test_the_arrays_give_the_scores():
     model = streampca.fit(COUNTS, "model.h5", n_components=3, **MODELS["cosine"] | {"center": True})
     succeed("export model.h5 -o model.npz")

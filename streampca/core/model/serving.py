@@ -22,7 +22,7 @@ _FARTHEST_IN_FLOAT32 = 1e3  # standard deviations from zero, where four digits a
 
 
 def serving_arrays(model: Model) -> dict[str, Any]:
-    """Return the arrays that `docs/search.md` lists, in the order in which they are applied."""
+    """Return the arrays that `docs/serving.md` lists, in the order in which they are applied."""
     if others := [step.spelt() for step in model.steps if not isinstance(step, _SERVED)]:
         raise InputError(
             f"The model was fitted with {' and '.join(others)}, which no function of a row's "
@@ -35,14 +35,17 @@ def serving_arrays(model: Model) -> dict[str, Any]:
         "input_columns": len(given),
         "input_index": given.places,
         **({"input_names": np.array(given.names)} if given.names else {}),
+        **({"input_alleles": np.array(given.alleles)} if given.alleles else {}),
         "normalize_total": total.total if total else 0.0,
         **{name: bool(model.steps.get(kind)) for name, kind in _FLAGS.items()},
         "columns": columns[used],
     }
     if poisson := model.steps.get(Poisson):
-        arrays["poisson_totals"] = poisson.totals[used]
+        arrays["poisson_totals"] = poisson.totals
     if pearson := model.steps.get(Pearson):
-        arrays |= {"pearson_shares": pearson.shares[used], "pearson_limit": pearson.limit}
+        arrays |= {"pearson_shares": pearson.shares, "pearson_limit": pearson.limit}
+    if (poisson or pearson) and len(used) < len(columns):  # a row's total has the others too
+        arrays |= {"columns": columns, "kept": used}
     if clip := model.steps.get(Clip):
         arrays |= {"clip_low": clip.low[used], "clip_high": clip.high[used]}
     if model.options.get("missing") == "mean":

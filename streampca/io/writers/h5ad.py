@@ -57,7 +57,7 @@ class H5adWriter(FlatWriter):
 
 
 def _made_unique(names: Labels) -> Labels:
-    """Number the repeats of a name, as anndata does: samples share barcodes, and scanpy minds."""
+    """Number the repeats of a name, since samples share barcodes, and scanpy minds."""
     texts = _storable(replace(names, are_categories=True))
     each = chain.from_iterable(block.tolist() for block in texts.blocks())
     hashes = np.fromiter(map(hash, each), np.int64, names.shape[0])
@@ -72,7 +72,7 @@ def _made_unique(names: Labels) -> Labels:
         for block, counts in in_step([texts, Labels.of("", earlier)], LABELS_AT_ONCE):
             yield np.where(counts > 0, block + "-" + counts.astype(str).astype(TEXT), block)
 
-    return replace(texts, name="_index", blocks=blocks)
+    return _made_unique(replace(texts, name="_index", blocks=blocks))  # as A-1 may be taken
 
 
 def _tag(node: Any, kind: str, version: str = "0.2.0") -> Any:

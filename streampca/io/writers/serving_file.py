@@ -43,7 +43,7 @@ def write_onnx(arrays: Mapping[str, Any], dtype: str, path: Path) -> None:
         producer_name="streampca",
         producer_version=__version__,
     )
-    inputs = arrays.keys() & {"input_names", "input_index"}
+    inputs = arrays.keys() & {"input_names", "input_index", "input_alleles"}
     about = {name: json.dumps(arrays[name].tolist()) for name in sorted(inputs)}
     helper.set_model_props(model, {"model_id": arrays["model_id"], **about})
     path.write_bytes(model.SerializeToString())
@@ -131,6 +131,8 @@ def _prepared(graph: _Graph, rows: str, arrays: Mapping[str, Any]) -> str:
         )
         rows = graph.divided(graph("Sub", rows, expected), graph("Sqrt", spreads), np.inf)
         rows = graph.clipped(rows, -limit, limit)
+    if "kept" in arrays:
+        rows = graph("Gather", rows, arrays["kept"].astype(np.int64), axis=1)
     if "clip_low" in arrays:
         rows = graph.clipped(rows, arrays["clip_low"], arrays["clip_high"])
     if "fill" in arrays:
