@@ -17,6 +17,7 @@ class Sizes:
     segment_values: int = 1 << 22
     shortest_wide_segment: int = 16_384  # in rows, for a Gram matrix that is costly to merge
     longest_wide_segment: int = 32_768  # so that an interruption loses minutes at most
+    device_segment_factor: int = 4  # since the CPU merges what a GPU has summed far more quickly
     shortest_search_segment: int = 1 << 16  # since each starts with no neighbours to beat
     sparse_chunks_a_band: int = 4  # a chunk that straddles two bands is decoded twice
     least_parquet_band_values: int = 1 << 24
@@ -27,6 +28,7 @@ class Sizes:
     most_columns_never_wide: int = 4096  # the covariance is cheap, and can be merged
     most_graded_columns: int = 2000  # where the sweeps take about half a minute
     largest_direct_solve: int = 4000  # at half this, searching a flat spectrum took twice as long
+    least_device_solve: int = 1024
     most_varimax_iterations: int = 2000
     narrowest_blas_integers: int = 128  # so few rows at a time cost too much on narrower data
     most_median_bins: int = 1 << 17

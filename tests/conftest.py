@@ -5,7 +5,8 @@ import hdf5plugin  # noqa: F401 (before netCDF4, whose copies of the filters h5p
 import pytest
 from hypothesis import HealthCheck, settings
 
-from streampca.core.kernels.compiled import usable_kernels
+from streampca.core.kernels.compiled import kernel_name, usable_kernels
+from streampca.core.kernels.device import current_device
 from streampca.sizes import SIZES
 
 # No S3 client in a test may find real credentials, a real endpoint or instance metadata.
@@ -42,7 +43,7 @@ def _in_a_scratch_folder(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.fixture(params=usable_kernels())
+@pytest.fixture(params=[kernel_name()] if current_device() else usable_kernels())
 def each_kernel(request, monkeypatch):
     monkeypatch.setenv("STREAMPCA_KERNEL", request.param)
     return request.param

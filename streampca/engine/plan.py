@@ -102,6 +102,7 @@ class Demand:
     outgoing_bytes: int = 0  # for each task, the rows that only this process holds
     groupable: bool = True  # whether a task of several segments has no larger a result
     writes_remotely: bool = False
+    device_bytes: int = 0  # for each worker, on a GPU
 
     @cached_property
     def waits(self) -> bool:
@@ -164,6 +165,7 @@ class Schedule:
     decodes: int
     memory: Memory  # in this process, on top of what it held before the pass
     kept_bytes: int = 0  # of that, what each thread may leave with malloc and BLAS afterwards
+    device_bytes: int = 0  # that all the workers of this process, or each of Dask's, take on a GPU
     pace: Pace = field(default_factory=Pace)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from streampca import wording
 from streampca.bind.prepared import PreparedRows
+from streampca.core.kernels.device import Device, using
 from streampca.core.kernels.kernel import panels
 from streampca.core.model.affine import AffineMap
 from streampca.core.reductions.reduction import Result
@@ -221,7 +222,8 @@ def executor_for(
     """
     client = options.client if options.client is not None else _client_of(sources)
     if client is None and not (options.scheduler or options.cluster):
-        yield Threads(options.workers)
+        with using(opened_device(options)):
+            yield Threads(options.workers)
         return
 
     from streampca.engine.executors import launchers
@@ -237,8 +239,19 @@ def executor_for(
         launcher = launchers.RunningCluster(options.scheduler, options.cluster_timeout)
     else:
         launcher = launchers.GivenClient(client, options.cluster_timeout)
-    with Connection(launcher, options.memory, options.workers) as connection:
+    with (
+        using(Device.asked_for(options.device, is_here=False)),
+        Connection(launcher, options.memory, options.workers) as connection,
+    ):
         yield Cluster(connection)
+
+
+def opened_device(options: Options) -> Device | None:
+    """Return any device that the options ask of this process, or refuse one that it lacks."""
+    is_here = options.client is None and not (options.scheduler or options.cluster)
+    if device := Device.asked_for(options.device) if is_here else None:
+        device.open()
+    return device
 
 
 def _client_of(sources: Sequence[Source]) -> Any:

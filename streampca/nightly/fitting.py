@@ -184,7 +184,10 @@ class CachingRunner(Runner):
         """Sum one member with a checkpoint of its own, which the next run finds after a kill."""
         assert member.place is not None
         sample = summing.rows.sample_digest()
-        identity, name = fingerprint([(key, sample, arithmetic_versions())]), summing.name
+        identity, name = (
+            fingerprint([(key, sample, arithmetic_versions(self.fit.rows.options))]),
+            summing.name,
+        )
         every = self.fit.rows.options.checkpoint_every
         checkpoint = Checkpoint([self.checkpoint.work], identity, every)
         if checkpoint.load():

@@ -85,6 +85,10 @@ class _WithCarry(_WithDataset, total=False):
     carry: str | Iterable[str] | None
 
 
+class _WithDevice(_WithDelimiter, _WithOverwrite, total=False):
+    device: Literal["cpu", "cuda"] | None
+
+
 class _WithCheckpointEvery(_WithDelimiter, _WithOverwrite, total=False):
     checkpoint_every: float | None
 
@@ -121,11 +125,11 @@ class _WithColumns(_WithSkipFooter, _WithBaseline, _WithCheckpointEvery, total=F
     normalize_l2: bool | None
 
 
-class _WithUnfold(_WithDtype, _WithCarry, _WithCheckpointEvery, total=False):
+class _WithUnfold(_WithDtype, _WithCarry, _WithDevice, _WithCheckpointEvery, total=False):
     unfold: bool | None
 
 
-class _WithShard(_WithCheckpointEvery, total=False):
+class _WithShard(_WithDevice, _WithCheckpointEvery, total=False):
     shard: str | tuple[int, int] | None
 
 
@@ -133,7 +137,7 @@ class _WithDryRun(_WithProgress, total=False):
     dry_run: bool | None
 
 
-class _WithPrecision(_WithCenter, _WithMissing, _WithColumns, total=False):
+class _WithPrecision(_WithCenter, _WithMissing, _WithColumns, _WithDevice, total=False):
     precision: Precision | None
     refine: bool | None
     solver: Literal["exact", "iterative"] | None
@@ -207,7 +211,7 @@ class RelateKeywords(_WithColumns, _WithCarry, _WithScaling, total=False):
     """The keywords of `streampca.relate`."""
 
 
-class CalibrateKeywords(_WithMissing, _WithSkipFooter, _WithConfidence, total=False):
+class CalibrateKeywords(_WithMissing, _WithSkipFooter, _WithConfidence, _WithDevice, total=False):
     """The keywords of `streampca.calibrate`."""
 
 

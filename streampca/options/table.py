@@ -466,6 +466,12 @@ class Options:
         verbs=(*STREAMS, *NIGHTLY, IN_MEMORY), limits={"ge": 1},
         expects="a whole number, 1 or more",
     )
+    device: Literal["cpu", "cuda"] = _running(
+        "cpu", "--device cpu|cuda",
+        "Where the products are computed. cuda is tested on PyTorch's CPU device, and has not yet "
+        "run on a GPU.",
+        verbs=(*WRITES, "calibrate"), page="gpu.md",
+    )
     checkpoint_every: float = _running(
         60, "--checkpoint-every SECONDS",
         "The time between checkpoints, from which the same command resumes. Default: 60.",

@@ -12,12 +12,13 @@ import scipy
 from streampca.bind.inputs import Inputs
 from streampca.bind.prepared import PreparedRows
 from streampca.core.kernels.compiled import is_compiled
+from streampca.core.kernels.device import Device
 from streampca.core.model.data import Model
 from streampca.engine import machine
 from streampca.engine.checkpoint import DAMAGED, Checkpoint, State
 from streampca.engine.observer import Observer
 from streampca.engine.plan import Budget, Executor, Plan, reporting_bytes
-from streampca.engine.runner import Runner, executor_for
+from streampca.engine.runner import Runner, executor_for, opened_device
 from streampca.errors import BadValueError, BudgetError, InputChangedError, InputError
 from streampca.findings import Finding, finding
 from streampca.fitting.fit import Eigenproblem
@@ -142,13 +143,14 @@ def job_identity(verb: str, rows: PreparedRows, model: str | None) -> str | None
         options.shard,
     )
     of_columns = rows.inputs.identity(), nested_digest(rows.columns.weights), options.dtype
-    job = verb, model, of_rows, of_columns, arithmetic_versions()
+    job = verb, model, of_rows, of_columns, arithmetic_versions(options)
     return fingerprint([job, *options.changed(DIGESTED).items()])
 
 
-def arithmetic_versions() -> tuple[object, ...]:
+def arithmetic_versions(options: Options) -> tuple[object, ...]:
     """Return what must stay the same for half-made sums to be carried on with the same bits."""
-    return __version__, SIZES_REVISION, np.__version__, scipy.__version__, is_compiled()
+    kernel = device.kernel if (device := Device.asked_for(options.device)) else is_compiled()
+    return __version__, SIZES_REVISION, np.__version__, scipy.__version__, kernel
 
 
 _UNPLANNED_BYTES = 130_000_000  # for one worker's tiles, the labels, and writing a table
@@ -180,6 +182,7 @@ class Workspace(ExitStack):
         """Check the outputs and lock them against other runs, before anything slow is done."""
         outputs, options, shared = self._outputs, self._options, self._options.shared_scratch
         outputs.check_usable(inputs.items)
+        opened_device(options)
         if options.dry_run:
             may_resume = any(target.work_folder.exists() for target in outputs.targets)
         else:

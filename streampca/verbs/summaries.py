@@ -155,7 +155,7 @@ def plan_record(dry_run: DryRun) -> Record:
         "rows": dry_run.rows,
         "columns": dry_run.columns,
         "route": plan.route,
-        "kernel": kernel_name(),
+        "kernel": kernel_name(dry_run.options.device),
         "n_components": plan.n_components,
         "passes": [
             {
@@ -165,6 +165,7 @@ def plan_record(dry_run: DryRun) -> Record:
                 "block_rows": each.schedule.block_rows,
                 "decodes_per_chunk": each.schedule.decodes,
                 "peak_memory_bytes": each.memory.total(),
+                "device_memory_bytes": each.schedule.device_bytes,
                 "memory_bytes": dict(each.memory.most_common()),
             }
             for each in plan.passes.values()
@@ -188,14 +189,15 @@ def plan_text(dry_run: DryRun) -> str:
     lines = [("Input", f"{dry_run.name}: {rows} rows x {dry_run.columns:,} columns")]
     if dry_run.layout:
         lines.append(("Read as", dry_run.layout))
-    lines.append(("Kernel", kernel_name()))
+    lines.append(("Kernel", kernel_name(dry_run.options.device)))
     for each in plan.passes.values():
         schedule, decoding = each.schedule, "nothing decoded twice"
         if schedule.decodes > 1:
             decoding = f"chunks decoded up to {schedule.decodes} times"
         workers = wording.count(schedule.threads, "worker")
         how = f"{workers}, blocks of up to {schedule.block_rows:,}, {decoding}"
-        lines += _stage_lines(each.label, [each.purpose, how], each.memory)
+        card = f"{wording.size(schedule.device_bytes)} on the GPU" * bool(schedule.device_bytes)
+        lines += _stage_lines(each.label, [each.purpose, how, card], each.memory)
     if plan.route:
         how = f"{bound}{wording.count(plan.n_components, 'component')}, {ROUTE_TEXTS[plan.route]}"
         lines += _stage_lines("Solve", [how], plan.solve_memory)
@@ -235,7 +237,7 @@ def outcome_record(outcome: Outcome | None, seconds: float) -> Record:
         "outputs_skipped": delivered.outputs_skipped if delivered else 0,
         "diagnostics": _outliers_record(delivered) if delivered else None,
         "report": outcome.report,
-        "kernel": kernel_name(),
+        "kernel": kernel_name(outcome.outputs.options.device),
         "seconds": seconds,
         "peak_memory_bytes": machine.peak_resident_bytes(),
         "predicted_peak_memory_bytes": outcome.predicted_peak_bytes,

@@ -8,6 +8,7 @@ import pytest
 
 import streampca
 from streampca import InputError
+from streampca.core.kernels.compiled import is_compiled
 from streampca.estimator import solving
 from streampca.verbs import in_memory
 from tests.helpers import assert_close, assert_exact, bits, noting, sample
@@ -23,6 +24,7 @@ def the_long_way(model, rows):
     "options", [{}, {"whiten": True, "standardize": True}, {"column_weights": range(1, 10)}]
 )
 @pytest.mark.parametrize("dtype", ["f8", "f4", ">i2"])
+@pytest.mark.skipif(not is_compiled(), reason="only a compiled kernel has the short way")
 def test_later_rows_go_straight_to_the_kernel_for_the_same_bits(options, dtype, monkeypatch):
     model, rows = streampca.fit(DATA, n_components=4, **options), DATA.astype(dtype)
     scores = model.transform(rows)

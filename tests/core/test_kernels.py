@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from streampca.core.kernels import _native
 from streampca.core.kernels.blas import BlasKernel
-from streampca.core.kernels.compiled import CompiledKernel
+from streampca.core.kernels.compiled import CompiledKernel, new_kernel
+from streampca.core.kernels.device import current_device
 from streampca.core.kernels.kernel import Affine, Centring, Lengths
 
 EPS, EPS32 = np.finfo("f8").eps, float(np.finfo("f4").eps)
@@ -32,11 +33,11 @@ def compiled_kernels():
 
 
 def by_each(work):
-    """The results of a compiled kernel and of BLAS, once all the compiled ones have agreed."""
+    """The results of a compiled kernel, BLAS and any device, once the compiled ones have agreed."""
     first, *others = (work(kernel) for kernel in compiled_kernels())
     for other in others:
         assert [each.tobytes() for each in other] == [each.tobytes() for each in first]
-    return first, work(BlasKernel())
+    return first, work(BlasKernel()), *([work(new_kernel())] if current_device() else [])
 
 
 def drawn(random, shape, dtype):
@@ -77,9 +78,9 @@ def check_gram(values, shift, weights=None, sign=1, mixed=False):
     columns = values.shape[1]
 
     def work(kernel):
-        gram = np.zeros((columns, columns))
+        gram = kernel.resident(np.zeros((columns, columns)))
         sums = kernel.add_gram(gram, values, shift, weights, sign=sign, mixed=mixed)
-        return gram, sums, kernel.sum_columns(values, shift, weights)
+        return kernel.collected(gram), sums, kernel.sum_columns(values, shift, weights)
 
     rows = (values.astype("f8") - shift).astype("g" if values.size * columns < 1e7 else "f8")
     weighted = rows if weights is None else rows * weights[:, None]
@@ -174,6 +175,10 @@ def test_a_map_of_any_shape_type_and_layout(shape, count, dtype, layout, matrix_
         return kernel.times(shifted, matrix) + affine.bias, kernel.squared_lengths(offsets)
 
     results = by_each(step_by_step)
+    if current_device():
+        results += ((np.empty((rows, count)), np.zeros(rows)),)
+        out, lengths = results[-1][0], Lengths(results[-1][1], remainder, gains)
+        assert new_kernel().map_at_once(values, affine, out, lengths)
     error = EPS * (4 + np.sqrt(columns))
     for scores, squares in results:
         sizes = np.abs(shifted) @ np.abs(matrix) + np.abs(affine.bias)
@@ -196,7 +201,7 @@ def test_a_map_of_any_shape_type_and_layout(shape, count, dtype, layout, matrix_
 def test_a_map_tells_of_a_result_that_is_not_finite(bad, rows):
     values, out = np.ones((rows, 11)), np.empty((rows, 3), "f4")
     values[-1, -1] = bad
-    for kernel in compiled_kernels():
+    for kernel in compiled_kernels() + [new_kernel()] * bool(current_device()):
         assert not kernel.map_at_once(values, Affine(np.ones((11, 3))), out)
         assert kernel.map_at_once(values, Affine(np.ones((11, 3)), ignored=values[-1] != 1), out)
         assert (out == 10).all()
@@ -216,8 +221,9 @@ def test_sparse_products(rows, columns, density, seed):
     block = scipy.sparse.csr_array(values)
 
     def work(kernel):
-        gram, tile = np.zeros((columns, columns)), kernel.split(block, np.empty(values.size), 0.3)
-        return gram, kernel.add_split_gram(gram, tile), kernel.times(block, matrix)
+        gram = kernel.resident(np.zeros((columns, columns)))
+        sums = kernel.add_split_gram(gram, kernel.split(block, np.empty(values.size), 0.3))
+        return kernel.collected(gram), sums, kernel.times(block, matrix)
 
     error, sizes = EPS * (4 + np.sqrt(max(rows, columns))), np.abs(values)
     for gram, sums, product in by_each(work):

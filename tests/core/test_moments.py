@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import streampca
 from streampca import InputError, Moments
+from streampca.core.kernels.device import current_device
 from tests.helpers import assert_close, assert_exact, centred, sample
 
 pytestmark = pytest.mark.filterwarnings("ignore:The data has")
@@ -110,6 +111,7 @@ def test_mixed_precision_shifts_float64_before_rounding_it(offset, scale):
     assert_exact(streampca.fit(data, precision="mixed"), data, tolerance=1e-7)
 
 
+@pytest.mark.skipif(bool(current_device()), reason="a device computes only in float64")
 def test_mixed_precision_does_use_float32_even_beside_a_constant_column():
     data = sample(5000, 8, dtype="f4")
     data[:, 2] = 0.1

@@ -79,6 +79,7 @@ PROVEN_ELSEWHERE = {
     "accept",
     "dry_run",
     "supplementary",
+    "device",
 }
 # Those of export and recall have no checkpoint to reach.
 RESUMED = {*accepted_by("fit"), *accepted_by("reduce")}

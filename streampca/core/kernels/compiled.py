@@ -1,4 +1,4 @@
-"""The compiled kernel, which gives the same bits on every CPU, and the fallback from it to BLAS."""
+"""The compiled kernel, which gives the same bits on every CPU, and the choice among all kernels."""
 
 import os
 import threading
@@ -8,6 +8,7 @@ import numpy as np
 
 from streampca.core.arrays import Array, Block, Floats, Split, TileSize, carve, is_sparse, zeros
 from streampca.core.kernels.blas import BlasKernel
+from streampca.core.kernels.device import TORCH_DEVICES, current_device, tensors
 from streampca.core.kernels.kernel import (
     Affine,
     Centring,
@@ -38,14 +39,14 @@ _this_thread = threading.local()
 
 
 def usable_kernels() -> tuple[str, ...]:
-    """Return the names that STREAMPCA_KERNEL may have here."""
+    """Return the names that STREAMPCA_KERNEL may have here, besides those that need PyTorch."""
     return _USABLE
 
 
-def kernel_name() -> str:
-    """Return the name of the kernel that this process uses."""
-    name = os.environ.get("STREAMPCA_KERNEL") or _FASTEST
-    if name not in _USABLE:
+def kernel_name(device: str = "cpu") -> str:
+    """Return the name of the kernel that this process uses, with this `--device`."""
+    name = device if device != "cpu" else os.environ.get("STREAMPCA_KERNEL") or _FASTEST
+    if name not in _USABLE and name not in TORCH_DEVICES:
         why = (
             "on this CPU" if len(_USABLE) > 1 else "since streampca was built without a C compiler"
         )
@@ -58,15 +59,15 @@ def kernel_name() -> str:
 
 def is_compiled() -> bool:
     """Tell whether this process uses a compiled kernel. All of those give the same bits."""
-    return kernel_name() != BlasKernel.name
+    return kernel_name() in _COMPILED
 
 
 def new_kernel(panel_map: PanelMap = map) -> Kernel:
     """Return a kernel for the calling thread. Its buffers last as long as it does."""
-    name = kernel_name()
-    if name == BlasKernel.name:
-        return BlasKernel(panel_map)
-    return CompiledKernel(name, panel_map)
+    name, device = kernel_name(), current_device()
+    name = _FASTEST if name in TORCH_DEVICES else name
+    host = BlasKernel(panel_map) if name == BlasKernel.name else CompiledKernel(name, panel_map)
+    return tensors().TorchKernel(device, host) if device and device.is_here else host
 
 
 class CompiledKernel(Kernel):

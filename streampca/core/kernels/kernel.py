@@ -26,6 +26,10 @@ from streampca.sizes import SIZES
 # Calls a function on each panel, in any order: the built-in `map`, or a thread pool's.
 PanelMap = Callable[[Callable[[slice], None], Iterable[slice]], Iterable[None]]
 
+# What a kernel adds to: an array, or what its `resident` has made of one. Of that, a caller may
+# only take the `diagonal()`, and set entries.
+Sums = Any
+
 _PANEL_COLUMNS = 512
 _WIDEST_WITHOUT_PANELS = 1024
 _TILE_VALUES = 1 << 19
@@ -108,7 +112,7 @@ class Kernel(ABC):
     @abstractmethod
     def add_gram(
         self,
-        gram: Floats,
+        gram: Sums,
         values: Array,
         shift: Floats | None = None,
         weights: Floats | None = None,
@@ -127,7 +131,7 @@ class Kernel(ABC):
         """Move the columns that store over the share `fullest` of their rows into `scratch`."""
 
     @abstractmethod
-    def add_split_gram(self, gram: Floats, tile: Split) -> Floats:
+    def add_split_gram(self, gram: Sums, tile: Split) -> Floats:
         """Add a split tile's products to `gram`, and return the column sums.
 
         Sparse columns whose squares underflow are flagged.
@@ -167,10 +171,31 @@ class Kernel(ABC):
     ) -> bool:
         """Map the rows into a float32 or float64 `out` in one walk, and tell if all is finite.
 
-        If not, or if the kernel has no such walk, the caller must go step by step. That gives the
-        same bits.
+        If not, or if the kernel has no such walk, the caller must go step by step. On the CPU that
+        gives the same bits.
         """
         return False
+
+    def resident(self, sums: Floats) -> Sums:
+        """Return what to add to in place of `sums`, until it is `collected`."""
+        return sums
+
+    def collected(self, sums: Sums) -> Floats:
+        """Return the array that was made `resident`, with all that has been added since."""
+        return sums  # type: ignore[no-any-return]
+
+    def add_round_trip(
+        self, values: Array, affine: Affine, weights: Floats | None, sums: Sums
+    ) -> bool:
+        """Add the shifted rows' transpose times their weighted scores to resident `sums`.
+
+        Return False, with nothing added, if a score is not finite or the kernel has no such walk.
+        """
+        return False
+
+    def leading_eigenpairs(self, matrix: Floats, count: int) -> tuple[Floats, Floats] | None:
+        """Solve an upper triangle for all its values and `count` vectors, or leave it to LAPACK."""
+        return None
 
     def times(self, rows: Block, matrix: Floats) -> Floats:
         """Return `rows @ matrix` in float64. Either or both may be a vector."""
@@ -214,7 +239,7 @@ def panels(columns: int) -> list[slice]:
 
 
 def flag_underflow(
-    gram: Floats, rows: Array, shift: Floats | None = None, columns: Array | None = None
+    gram: Sums, rows: Array, shift: Floats | None = None, columns: Array | None = None
 ) -> None:
     """Flag the columns whose squares are tiny although `rows` differ from `shift`, or from zero.
 
@@ -230,9 +255,9 @@ def flag_underflow(
         flag_varying(gram, varying if columns is None else columns[varying])
 
 
-def flag_varying(gram: Floats, columns: Array) -> None:
+def flag_varying(gram: Sums, columns: Array) -> None:
     """Raise these columns' entries on the diagonal of `gram` to at least `UNDERFLOW_SENTINEL`."""
-    gram[columns, columns] = np.maximum(gram[columns, columns], UNDERFLOW_SENTINEL)
+    gram[columns, columns] = np.maximum(gram.diagonal()[columns], UNDERFLOW_SENTINEL)
 
 
 @contextmanager

@@ -35,6 +35,7 @@ from streampca.core.kernels.kernel import (
     SPARSE_TILE_ROWS,
     Kernel,
     PanelMap,
+    Sums,
     flag_underflow,
     single_thread,
     tile_rows,
@@ -227,7 +228,7 @@ def absorb_any(first: Moments, second: Moments) -> Moments:
 
 
 def pool_means(
-    gram: Floats, weights: Floats, shifts: Floats, remainders: Floats, kernel: Kernel
+    gram: Sums, weights: Floats, shifts: Floats, remainders: Floats, kernel: Kernel
 ) -> tuple[Floats, Floats]:
     """Add the spread between groups to `gram`, and return their pooled shift and remainder.
 
@@ -301,7 +302,7 @@ class Accumulator:
         """Begin a new sum, and discard any that is under way."""
         vars(self).pop("_gram", None)  # before the next is made
         self._kernel = new_kernel(self._panel_map)  # so that no sum depends on the one before
-        self._gram = zeros((self._columns, self._columns))
+        self._gram = self._kernel.resident(zeros((self._columns, self._columns)))
         self._weights[0] = self._shifts[0] = self._remainders[0] = 0
         self._entries = 1
         self._previous_rows = 0
@@ -333,7 +334,7 @@ class Accumulator:
         The caller owns all three.
         """
         self._pool()
-        gram = self._gram
+        gram = self._kernel.collected(self._gram)
         del self._gram
         return self._shifts[0].copy(), self._remainders[0].copy(), gram
 

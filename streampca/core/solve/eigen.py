@@ -14,6 +14,8 @@ import numpy as np
 from scipy.linalg import LinAlgError, blas, eigh, eigh_tridiagonal, eigvalsh_tridiagonal, lapack
 
 from streampca.core.arrays import Floats
+from streampca.core.kernels.compiled import new_kernel
+from streampca.core.kernels.device import current_device
 from streampca.core.model.data import EPSILON, variances_drawn_on
 from streampca.core.solve.iterative import LEAST_RESIDUAL, BlockLanczos, block_size, lanczos_bytes
 from streampca.sizes import SIZES
@@ -58,6 +60,9 @@ def leading_eigenpairs(make_matrix: Callable[[], Floats], size: int, count: int)
         )
         return Eigenpairs.of(values[::-1], vectors.T[::-1][:count])
 
+    is_large = size >= SIZES.least_device_solve and count and current_device()
+    if is_large and (solved := new_kernel().leading_eigenpairs(make_matrix(), count)):
+        return Eigenpairs.of(*solved)
     if not _subset_pays(size, count):
         return by_driver("evd" if size < _EVD_LIMIT else "evr")
     if _lanczos_pays(size, count) and (found := _by_lanczos(make_matrix(), count)):

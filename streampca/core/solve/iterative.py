@@ -240,9 +240,16 @@ class ProductReduction(Reduction[Product]):
 
         def product(given: Iterable[Tile]) -> Product:
             total = zeros(project.matrix.shape)
+            resident = kernel.resident(total) if self.tiles.dense else None
             for tile in given:
-                rows = tile.values.shape[0]
-                for cut in tiles(0, rows, rows if is_sparse(tile.values) else _CACHED_ROWS):
+                rows, is_dense = tile.values.shape[0], not is_sparse(tile.values)
+                if (
+                    is_dense
+                    and plain
+                    and kernel.add_round_trip(tile.values, plain, tile.weights, resident)
+                ):
+                    continue
+                for cut in tiles(0, rows, _CACHED_ROWS if is_dense else rows):
                     weights = None if tile.weights is None else tile.weights[cut]
                     part = replace(tile.part(cut), weights=weights)
                     try:
@@ -250,6 +257,7 @@ class ProductReduction(Reduction[Product]):
                             add_step_by_step(part, total)
                     except BadValueError as error:
                         raise error.moved(cut.start) from None
+            total = total if resident is None else kernel.collected(resident)
             total[project.ignored] = 0
             return Product(total)
 

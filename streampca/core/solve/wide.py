@@ -150,12 +150,12 @@ class RowGramReduction(Reduction[RowGram]):
         kernel = new_kernel(panel_map)
 
         def row_gram(tiles: Iterable[Tile]) -> RowGram:
-            gram, used = zeros((rows, rows)), 0
+            gram, used = kernel.resident(zeros((rows, rows))), 0
             for tile in tiles:
                 survey, values = self.preparation.apply(tile, scratch)
                 kernel.add_gram(gram, values.T)
                 used += survey.used.size
-            return RowGram(gram, used)
+            return RowGram(kernel.collected(gram), used)
 
         return row_gram
 

@@ -24,6 +24,7 @@ import distributed
 
 from streampca import wording
 from streampca.core.kernels.compiled import is_compiled
+from streampca.core.kernels.device import Device, current_device, too_small, using
 from streampca.core.kernels.kernel import single_thread
 from streampca.engine.executors.launchers import Launcher, slot_bytes
 from streampca.engine.plan import (
@@ -72,12 +73,14 @@ class Connection(ExitStack):
         self, launcher: Launcher, budget_bytes: int | None, most_slots: int | None
     ) -> None:
         super().__init__()
+        self.device = (device := current_device()) and device.kernel  # which the workers are to use
         self._launcher, self._budget_bytes, self._most_slots = launcher, budget_bytes, most_slots
         self._files: Sequence[Watched] = ()
         self._workers: dict[str, int] = {}  # the threads of each
         self._threads = 0
         self.alert: Callable[[str], None] = lambda text: None  # is told of a worker that is lost
         self._checked: set[str] = set()
+        self.device_bytes = 0  # that each of a worker's threads needs on its GPU
         self._on_other_kernels: set[str] = set()
         self._last_check = self._last_had_workers = time.monotonic()
 
@@ -251,9 +254,8 @@ class Connection(ExitStack):
         for address, fault in faults.items():
             if fault is not None and not isinstance(fault, OSError):
                 raise InputError(f"The worker at {address} {fault}")
-        for address, answer in self.client.run(
-            is_compiled, workers=workers, on_error="return"
-        ).items():
+        asked = _is_compiled, self.device, self.device_bytes
+        for address, answer in self.client.run(*asked, workers=workers, on_error="return").items():
             if isinstance(answer, InputError):
                 raise InputError(f"On the worker at {address}, {answer}")
             if answer is (not is_compiled()):
@@ -300,6 +302,15 @@ class Connection(ExitStack):
         )
 
 
+def _is_compiled(device: str | None, bytes_each: int, dask_worker: Any) -> bool | None:
+    """Tell which kind of kernel a worker has, or else refuse a GPU that it lacks or has filled."""
+    if not device:
+        return is_compiled()
+    if (needed := bytes_each * dask_worker.state.nthreads) > (free := Device(device).open()):
+        raise too_small(needed, free)
+    return None
+
+
 def _first_unreadable(files: Sequence[Watched]) -> str | None:
     """Say what is wrong with the first of `files` that this worker sees otherwise, if any."""
     remedy = (
@@ -333,6 +344,7 @@ class Cluster(Executor):
         self._is_mapping = False
 
     def schedule(self, demand: Demand, room_bytes: int, most_workers: int | None) -> Schedule:
+        self._connection.device_bytes = max(self._connection.device_bytes, demand.device_bytes)
         slots, slot_bytes = self._connection.capacity()
         stored = [innermost(source) for source in demand.sources]
         slot_bytes -= max((each.import_bytes for each in stored), default=0)
@@ -366,6 +378,7 @@ class Cluster(Executor):
             decodes=demand.decodes(block_rows),
             memory=demand.coordinator + Memory(here),
             kept_bytes=(_DASK_CLIENT_BYTES + demand.task_bytes) // slots,
+            device_bytes=demand.device_bytes,
             pace=Pace(slots, 1 << doublings if is_grouped else 1),
         )
 
@@ -395,10 +408,11 @@ class Cluster(Executor):
 
         self._poll, connection.alert, self._is_mapping = watch.poll, watch.alert, True
         self._name = f"streampca-{watch.name}"
+        recipe = task, Device(connection.device) if connection.device else None
         try:
             with distributed.span("streampca", watch.name):
                 # A task makes this, not a scatter, so that it survives the loss of any worker.
-                shared, taken = self._submit("-setup", _unwrap, _Wrapped(task)), count()
+                shared, taken = self._submit("-setup", _unwrap, _Wrapped(recipe)), count()
                 for position, item in enumerate(items):
                     future = self._submit("", _run, shared, *self._portable(item), after=position)
                     running.append((item, future))
@@ -499,7 +513,7 @@ def _unwrap(value: Any) -> Any:
     return value.value if isinstance(value, _Wrapped) else value
 
 
-def _run(task: Task, item: _Wrapped, *computed: Any) -> _Done:
+def _run(recipe: tuple[Task, Device | None], item: _Wrapped, *computed: Any) -> _Done:
     """Run one task on a worker. `computed` are the values of the item's Dask blocks, in order."""
     blocks, done, started = iter(computed), 0, time.perf_counter()
     worker = distributed.get_worker()
@@ -518,7 +532,8 @@ def _run(task: Task, item: _Wrapped, *computed: Any) -> _Done:
         if getattr(worker.state.tasks.get(key), "state", None) == "cancelled":
             raise CancelledError
 
-    with single_thread():
+    task, device = recipe
+    with single_thread(), using(device):
         value = task.worker(Workplace(map, advance))(item.value.with_sources(swap))
     return _Done(value, (done, time.perf_counter() - started))
 

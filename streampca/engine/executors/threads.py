@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from typing import Any
 
+from streampca.core.kernels.device import current_device, too_small, using
 from streampca.core.kernels.kernel import limit_this_thread, single_thread
 from streampca.engine import machine
 from streampca.engine.plan import (
@@ -51,6 +52,7 @@ class Threads(Executor):
         block_rows = demand.block_rows_within(room)
         each = demand.worker_bytes(block_rows) + demand.task_bytes
         workers = max(min(most, demand.tasks or cores, room // each), 1)
+        workers = min(workers, _most_on_device(demand.device_bytes) or workers)
         left = max(room - workers * each, 0)
 
         # Threads that fill panels do all of the workers' arithmetic, so they come on top.
@@ -75,6 +77,7 @@ class Threads(Executor):
             decodes=demand.decodes(block_rows),
             memory=memory,
             kept_bytes=library + demand.thread_bytes,
+            device_bytes=workers * demand.device_bytes,
         )
 
     def start(self, files: Sequence[Watched]) -> None:
@@ -92,6 +95,7 @@ class Threads(Executor):
                 raise CancelledError
             watch.advance(rows)
 
+        @using(current_device())
         def run(item: Item) -> Any:
             if not hasattr(this_thread, "worker"):
                 panel_map = helpers.map if schedule.share_panels else map
@@ -126,3 +130,12 @@ class Threads(Executor):
 
     def fetch(self, handle: Handle) -> Any:
         return handle
+
+
+def _most_on_device(bytes_each: int) -> int | None:
+    """Return how many workers a job's GPU has room for, if it uses one."""
+    if not (bytes_each and (device := current_device())):
+        return None
+    if (free := device.open()) < bytes_each:
+        raise too_small(bytes_each, free)
+    return free // bytes_each

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from streampca.core.arrays import Array, TileSize, zeros
+from streampca.core.kernels.device import device_bytes
 from streampca.core.kernels.kernel import single_thread
 from streampca.core.model.affine import (
     VALUES,
@@ -194,7 +195,11 @@ class MapPass(Pass):
         hands_back_all = distributed and not self.workers_write
         longest = max(segment.rows for segment in segments()) if hands_back_all else 0
         kept_row_bytes = row_bytes + 8 * columns if self.skips_rows else 0
+        # The matrix has a few vectors beside it, along each side.
+        matrix_bytes = 8 * (rows.columns + 4) * (columns + 4)
+        on_device = device_bytes(tiles, columns, matrix_bytes, has_gram=False)
         working = {
+            "staging for the GPU": on_device.staging,
             "tiles": map_working_bytes(tiles.part, columns, self.missing)
             + tiles.rows * (row_bytes + kept_row_bytes),
             "diagnostics": monitor_working_bytes(tiles, columns) if is_monitored else 0,
@@ -215,8 +220,8 @@ class MapPass(Pass):
             working=Memory(working),
             task_bytes=max(longest * row_bytes, 2 * chunk_bytes),
             coordinator=Memory(coordinator),
-            # The matrix has a few vectors beside it, along each side.
-            shared_bytes=8 * (rows.columns + 4) * (columns + 4) + self.table_bytes,
+            device_bytes=on_device.held,
+            shared_bytes=matrix_bytes + self.table_bytes,
             outgoing_bytes=outgoing_bytes(rows, segments()),
             groupable=not hands_back_all,
             writes_remotely=self.writes_remotely,

@@ -14,6 +14,7 @@ from itertools import accumulate, pairwise, takewhile
 from typing import Any, Generic, Protocol
 
 from streampca.core.arrays import Tile, TileSize
+from streampca.core.kernels.device import current_device, device_bytes
 from streampca.core.kernels.kernel import panels
 from streampca.core.reductions.reduction import Reduction, Result
 from streampca.engine.checkpoint import Checkpoint, Span
@@ -269,8 +270,12 @@ class SumPass(Pass, Generic[Result]):
             outgoing = outgoing_bytes(rows, self._segments())
         levels = math.inf if tasks is None else (tasks - 1).bit_length()
         waiting = int(min(most_waiting(result_bytes), levels, 64))
+        arrays, has_gram = result_bytes + footprint.shared, bool(reduction.gram_size)
+        results = 0 if has_gram else min(result_bytes // (8 * tiles.columns), tiles.columns)
+        on_device = device_bytes(tiles, results, arrays, has_gram)
         working = {
             **footprint.working,
+            "staging for the GPU": on_device.staging,
             "steps": rows.preparing_bytes(tiles.rows),
             "requests": opening_ahead_bytes(rows.sources),
         }
@@ -283,7 +288,8 @@ class SumPass(Pass, Generic[Result]):
             sources=rows.sources,
             tile_rows=tiles.rows,
             tasks=tasks,
-            panels=len(panels(reduction.gram_size or 1)),
+            panels=1 if on_device.held else len(panels(reduction.gram_size or 1)),
+            device_bytes=on_device.held,
             thread_bytes=blas_thread_bytes(reduction.gram_size),
             working=Memory(working),
             task_bytes=result_bytes + copy_bytes,
@@ -334,6 +340,7 @@ def segment_rows(tiles: TileSize, gram_size: int = 0) -> int:
         if gram_size
         else 0
     )
+    for_width *= SIZES.device_segment_factor if current_device() else 1
     return max(least_segment_rows(tiles), for_width)
 
 
