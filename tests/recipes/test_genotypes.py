@@ -19,6 +19,7 @@ from tests.helpers import (
     scores_of,
     succeed,
 )
+from tests.released.cases import FIXTURES
 
 JOB = {"n_components": 2, "normalize": "binomial", "missing": "mean"}
 FLAGS = "-k 2 --normalize binomial --missing mean"
@@ -59,6 +60,14 @@ def test_against_plink2():
     assert_close(variances * 119 / summary["columns"], np.loadtxt("its.eigenval"), rtol=1e-5)
     theirs = pd.read_csv("its.eigenvec", sep="\t")[["PC1", "PC2"]]
     assert_same_up_to_signs(scores[["PC1", "PC2"]] / np.sqrt(119 * variances), theirs, 2e-6)
+
+
+def test_a_model_of_format_5_keeps_its_id_and_its_alleles():
+    model, counts = streampca.load(FIXTURES / "model-format-5.h5"), calls(12, 20, gaps=0)
+    kept = counts[list(model.column_names)]
+    turned = write_bed("turned", 2 - counts, dict.fromkeys(counts, "G A"))
+    assert model.id == "84831c3739c6f2d4"
+    assert_same_up_to_signs(model.transform(turned), scores_of(scaled(kept), 2), 1e-10)
 
 
 def test_a_variant_with_one_allele_adds_nothing():

@@ -220,3 +220,13 @@ def test_a_folder_of_format_2():
     shutil.copy("data/2026-01-01.npy", "data/2026-01-04.npy")
     assert night(200, ["data/2026-01-04.npy"])["rows"] == 600
     assert succeed("rollback job.toml --to 1")["restored_run"] == 1
+
+
+def test_a_folder_of_format_3():
+    """It holds a bad third day."""
+    unpack("nightly-format-3")
+    result = invoke("run job.toml --json")
+    summary = json.loads(result.stdout)
+    assert (result.exit_code, summary["rows_read"], len(summary["held"])) == (3, 0, 1)
+    assert succeed("run job.toml --accept")["rows"] == 600
+    assert succeed("rollback job.toml --to 1")["restored_run"] == 1
