@@ -17,7 +17,7 @@ class Sizes:
     segment_values: int = 1 << 22
     shortest_wide_segment: int = 16_384  # in rows, for a Gram matrix that is costly to merge
     longest_wide_segment: int = 32_768  # so that an interruption loses minutes at most
-    device_segment_factor: int = 4  # since the CPU merges what a GPU has summed far more quickly
+    device_factor: int = 4  # on tiles and segments, since a GPU needs long ones to keep it busy
     shortest_search_segment: int = 1 << 16  # since each starts with no neighbours to beat
     sparse_chunks_a_band: int = 4  # a chunk that straddles two bands is decoded twice
     least_parquet_band_values: int = 1 << 24
@@ -39,6 +39,7 @@ class Sizes:
     output_chunk_bytes: int = 1 << 21
     # Older results wait on the disk to merge. Each is needed half as often as the next.
     waiting_result_bytes: int = 16_000_000
+    waiting_device_result_bytes: int = 1_000_000_000  # since a GPU would outrun the disk
     most_task_doublings: int = 12  # of the segments in a cluster's task
     kept_dask_bytes: int = 16_000_000  # of shared results, without a cluster
     label_characters_at_once: int = 1 << 21

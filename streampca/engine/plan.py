@@ -32,6 +32,7 @@ _SEGMENTS_UNTIMED = 4
 
 Memory = Counter[str]  # bytes, under names that `--dry-run` prints
 BLAS_BUFFERS, RESULTS_IN_FLIGHT = "BLAS buffers", "results in flight"
+STAGING = "staging for the GPU"
 
 # A handle is a result as the executor keeps it: the value itself, or a reference on a cluster.
 Handle = Any

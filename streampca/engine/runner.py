@@ -220,6 +220,8 @@ def executor_for(
     Dask is imported only if it is used, and a cluster is started or joined only once it is needed.
     `work` takes its scratch files.
     """
+    if options.device != "cpu" and options.precision == "mixed":
+        raise InputError("--device cuda computes only in float64. Drop --precision mixed.")
     client = options.client if options.client is not None else _client_of(sources)
     if client is None and not (options.scheduler or options.cluster):
         with using(opened_device(options)):

@@ -85,10 +85,6 @@ class _WithCarry(_WithDataset, total=False):
     carry: str | Iterable[str] | None
 
 
-class _WithDevice(_WithDelimiter, _WithOverwrite, total=False):
-    device: Literal["cpu", "cuda"] | None
-
-
 class _WithCheckpointEvery(_WithDelimiter, _WithOverwrite, total=False):
     checkpoint_every: float | None
 
@@ -103,6 +99,10 @@ class _WithDtype(_WithOverwrite, total=False):
 
 class _WithConfidence(_WithOverwrite, total=False):
     confidence: float | None
+
+
+class _WithDevice(_WithCheckpointEvery, total=False):
+    device: Literal["cpu", "cuda"] | None
 
 
 class _WithCenter(_WithNComponents, _WithNormalizeScores, total=False):
@@ -125,11 +125,11 @@ class _WithColumns(_WithSkipFooter, _WithBaseline, _WithCheckpointEvery, total=F
     normalize_l2: bool | None
 
 
-class _WithUnfold(_WithDtype, _WithCarry, _WithDevice, _WithCheckpointEvery, total=False):
+class _WithUnfold(_WithDtype, _WithCarry, _WithDevice, total=False):
     unfold: bool | None
 
 
-class _WithShard(_WithDevice, _WithCheckpointEvery, total=False):
+class _WithShard(_WithDevice, total=False):
     shard: str | tuple[int, int] | None
 
 
@@ -211,7 +211,7 @@ class RelateKeywords(_WithColumns, _WithCarry, _WithScaling, total=False):
     """The keywords of `streampca.relate`."""
 
 
-class CalibrateKeywords(_WithMissing, _WithSkipFooter, _WithConfidence, _WithDevice, total=False):
+class CalibrateKeywords(_WithMissing, _WithSkipFooter, _WithConfidence, total=False):
     """The keywords of `streampca.calibrate`."""
 
 

@@ -470,7 +470,7 @@ class Options:
         "cpu", "--device cpu|cuda",
         "Where the products are computed. cuda is tested on PyTorch's CPU device, and has not yet "
         "run on a GPU.",
-        verbs=(*WRITES, "calibrate"), page="gpu.md",
+        verbs=WRITES, page="gpu.md",
     )
     checkpoint_every: float = _running(
         60, "--checkpoint-every SECONDS",

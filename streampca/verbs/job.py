@@ -182,7 +182,8 @@ class Workspace(ExitStack):
         """Check the outputs and lock them against other runs, before anything slow is done."""
         outputs, options, shared = self._outputs, self._options, self._options.shared_scratch
         outputs.check_usable(inputs.items)
-        opened_device(options)
+        if isinstance(inputs.items[0], Place):  # others may be on a cluster, which has the cards
+            opened_device(options)
         if options.dry_run:
             may_resume = any(target.work_folder.exists() for target in outputs.targets)
         else:

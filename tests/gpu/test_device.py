@@ -13,7 +13,7 @@ import scipy.sparse
 
 import streampca
 from streampca import InputError, RunError
-from streampca.core.kernels.device import current_device, tensors
+from streampca.core.kernels.device import TORCH_DEVICES, current_device, tensors
 from streampca.engine.passes import summing
 from streampca.sizes import SIZES
 from tests.helpers import (
@@ -57,6 +57,12 @@ def test_a_refusal_names_what_is_missing(flags, monkeypatch):
     assert (done.returncode, lacking in done.stderr) == (2, True), done.stderr
     assert ("On the worker at" in done.stderr) == bool(flags)
     assert list(contents()) == ["data.h5"]
+
+
+def test_a_broken_pytorch_is_refused(monkeypatch):
+    Path("torch.py").write_text("raise ImportError('libcudnn.so.9: cannot open')")
+    done = run(["-m", "streampca", "fit", "data.h5", "-o", "m.h5", "--device", "cuda"], monkeypatch)
+    assert (done.returncode, "cannot use the GPU: libcudnn" in done.stderr) == (2, True)
 
 
 @pytest.fixture
@@ -133,25 +139,48 @@ def test_a_checkpoint_does_not_pass_to_the_cpu(monkeypatch):
 
 
 @on_a_device
-@pytest.mark.parametrize("product", ["Gram matrix", "scores", "eigenvectors"])
-def test_a_device_that_rounds_to_float32_stops_the_job(product, monkeypatch):
+@pytest.mark.parametrize(
+    ("product", "make", "options"),
+    [
+        ("Gram matrix", np.asarray, {}),
+        ("Gram matrix", scipy.sparse.csr_array, {}),
+        ("products", np.asarray, {"solver": "iterative"}),
+        ("scores", np.asarray, {}),
+        ("eigenvectors", np.asarray, {}),
+    ],
+)
+def test_a_device_that_rounds_to_float32_stops_the_job(product, make, options, monkeypatch):
     import torch
 
+    owner, name = {
+        "scores": (torch.Tensor, "__matmul__"),
+        "eigenvectors": (torch.linalg, "eigh"),
+    }.get(product, (torch.Tensor, "addmm_"))
+    real = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *a, **k: real(*a[:-1], a[-1].float().double(), **k))
     monkeypatch.setattr(SIZES, "least_device_solve", 10)
-    model = streampca.fit(write_hdf5("x.h5", sample(200, 20)), n_components=2)
-    eigh = torch.linalg.eigh
-    if product == "eigenvectors":
-        monkeypatch.setattr(
-            torch.linalg, "eigh", lambda a, **k: [e.double() for e in eigh(a.float(), **k)]
-        )
-    else:
-        monkeypatch.setattr(
-            torch.Tensor, "__matmul__", lambda a, b: a.float().mm(b.float()).double()
-        )
-    job = partial(streampca.transform, model) if product == "scores" else streampca.fit
     with pytest.raises(RunError, match=f"disagree on the first rows' {product}"):
-        job("x.h5", "out.h5")
+        streampca.reduce(make(sample(200, 60)), "out.h5", n_components=2, **options)
     assert not Path("out.h5").exists()
+
+
+@on_a_device
+def test_the_option_alone_takes_each_verb_to_the_device(crossings, monkeypatch):
+    monkeypatch.delenv("STREAMPCA_KERNEL")
+    monkeypatch.setitem(TORCH_DEVICES, "cuda", TORCH_DEVICES[DEVICE])
+    data, config = write_hdf5("x.h5", sample(300, 40)), Path("job.toml")
+    config.write_text('inputs = ["x.h5"]\noutput = "out"\nn_components = 3\ndevice = "cuda"')
+    for line, shape, count in [
+        (f"fit {data} -k 3 -o m.h5 --device cuda", (300, 40), 1),
+        (f"transform m.h5 {data} -o s.h5 --device cuda", (300, 40), 1),
+        ("inverse m.h5 s.h5 -o back.h5 --device cuda", (300, 3), 1),
+        ("run job.toml", (300, 40), 2),
+        (f"reduce {data} -k 3 -o cpu.h5", (300, 40), 0),
+    ]:
+        crossings.clear()
+        succeed(line)
+        assert [each for each, _ in crossings].count(shape) == count, line
+    assert "only in float64" in invoke(f"fit {data} -o n.h5 --device cuda --precision mixed").stderr
 
 
 @on_a_device
@@ -160,10 +189,10 @@ def test_the_plan_keeps_to_the_devices_memory(monkeypatch):
     line = f"fit {write_hdf5('x.h5', sample(4000, 70))} -o m.h5 --workers 4 {FLAG}"
     (roomy,) = succeed(f"{line} --dry-run")["passes"]
     each = roomy["device_memory_bytes"] // 4
-    monkeypatch.setattr(tensors(), "free_bytes", lambda device: 2 * each + 1)
+    monkeypatch.setattr(tensors(), "memory_of", lambda device: (2 * each + 1, 1 << 40))
     (tight,) = succeed(f"{line} --dry-run")["passes"]
     assert (roomy["workers"], tight["workers"], tight["device_memory_bytes"]) == (4, 2, 2 * each)
-    monkeypatch.setattr(tensors(), "free_bytes", lambda device: each - 1)
+    monkeypatch.setattr(tensors(), "memory_of", lambda device: (each - 1, 1 << 40))
     with pytest.raises(InputError, match="on the GPU, which has"):
         streampca.fit("x.h5")
 

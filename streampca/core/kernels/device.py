@@ -8,13 +8,13 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import ModuleType
 from typing import Any, NamedTuple
 
 from streampca import wording
 from streampca.core.arrays import TileSize
-from streampca.errors import InputError, missing_extra
+from streampca.errors import InputError, StreamPCAError, missing_extra
 
 TORCH_DEVICES = {"cuda": "cuda", "torch": "cpu"}  # by the kernel's name
 
@@ -44,7 +44,19 @@ class Device:
 
     def open(self) -> int:
         """Load the device's libraries, or refuse it. Return the bytes that it has free."""
-        return int(tensors().free_bytes(TORCH_DEVICES[self.kernel]))
+        try:
+            return int(tensors().memory_of(TORCH_DEVICES[self.kernel])[0])
+        except (ImportError, OSError, RuntimeError) as error:
+            if isinstance(error, StreamPCAError):
+                raise
+            raise InputError(
+                f"PyTorch cannot use the GPU: {str(error).splitlines()[0].rstrip('.')}. Check "
+                "nvidia-smi and PyTorch's install, or give --device cpu."
+            ) from error
+
+    def for_a_pass(self) -> "Device":
+        """Return the same device, without the map of an earlier pass."""
+        return replace(self, current_map=[])
 
 
 class DeviceBytes(NamedTuple):
@@ -78,7 +90,8 @@ def device_bytes(tiles: TileSize, results: int, arrays_bytes: int, has_gram: boo
     values = tiles.rows * (tiles.columns + results)
     held = 8 * _FLOAT64_COPIES * values + arrays_bytes + _WORKSPACE_BYTES
     staged = values if tiles.dense else 2 * (tiles.sparse_values or 0) + tiles.dense_part(0.25)
-    return DeviceBytes(_STAGED_BYTES * staged + min(arrays_bytes, 8 * values), held)
+    strip = min(arrays_bytes, 8 * values)  # of a Gram matrix on its way back
+    return DeviceBytes(_STAGED_BYTES * staged + (strip if has_gram else 2 * arrays_bytes), held)
 
 
 def tensors() -> ModuleType:

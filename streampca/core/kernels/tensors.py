@@ -6,14 +6,15 @@ less than the crossing stays with the CPU's kernel.
 """
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from operator import is_not
 from typing import Any
 
 import numpy as np
 import torch
 
-from streampca.core.arrays import Array, Block, Floats, Split, TileSize, is_sparse
+from streampca.core.arrays import Array, Block, Floats, Split, TileSize
 from streampca.core.kernels.device import TORCH_DEVICES, Device
 from streampca.core.kernels.kernel import (
     Affine,
@@ -28,7 +29,7 @@ from streampca.errors import InputError, RunError
 Tensor = Any
 
 _PANEL_COLUMNS = 512
-_CHECKED_ROWS, _CHECKED_COLUMNS = 32, 256
+_CHECKED_ROWS = 32
 _AGREEMENT = 1e-12  # of the sizes of the terms. Float32 would be off by 1e-7.
 _LEAST_COMPARED = 1e-290  # below which underflow may differ
 _SOLVE_MATRICES = 5  # that an eigensolve takes on the device, with its workspace
@@ -40,10 +41,10 @@ _lock, _this_thread = threading.Lock(), threading.local()
 # These two functions, and the pinning in `_up`, are all that only CUDA has.
 
 
-def free_bytes(device: str) -> int:
-    """Return the memory that a job may take on a device, once its libraries are loaded."""
+def memory_of(device: str) -> tuple[int, int]:
+    """Return the bytes that a device has free, once its libraries are loaded, and in all."""
     if device == "cpu":
-        return 1 << 62  # the budget of --memory covers it
+        return 1 << 62, 1 << 62  # the budget of --memory covers it
     if not torch.cuda.is_available():
         why = "finds none" if torch.version.cuda else "was built without CUDA"
         raise InputError(
@@ -52,7 +53,8 @@ def free_bytes(device: str) -> int:
         )
     ones = torch.ones((2, 2), dtype=torch.float64, device=device)
     (ones @ ones).cpu()
-    return int(torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved())
+    free, total = torch.cuda.mem_get_info()
+    return free + torch.cuda.memory_reserved() - torch.cuda.memory_allocated(), total
 
 
 def _own_stream(device: str) -> AbstractContextManager[Any]:
@@ -148,14 +150,18 @@ class TorchKernel(Kernel):
         if not isinstance(gram, Resident):
             return self._host.add_gram(gram, values, shift, weights, sign=sign)
         with _working_on(self._device):
-            self._check_gram(values, shift)
             tile = self._shifted(values, shift)
             if weights is None:
                 sums = tile.sum(0)
             else:
                 sums = (counts := _up(weights, self._device)) @ tile
                 tile *= counts.sqrt()[:, None]
-            _add_upper(gram, tile, sign)
+
+            def by_the_host(column: int) -> Floats:
+                own = _on_host(values[:, [column]], None if shift is None else shift[[column]])
+                return self._transposed(values, own * sign, weights, shift)
+
+            self._add_upper(gram, tile, sign, by_the_host)
             return _down(sums)
 
     def add_split_gram(self, gram: Sums, tile: Split) -> Floats:
@@ -163,15 +169,22 @@ class TorchKernel(Kernel):
             return self._host.add_split_gram(gram, tile)
         sparse, device = tile.sparse, self._device
         with _working_on(device):
-            if "Gram matrix" not in self._checked:
-                self._check_gram(sparse[:_CHECKED_ROWS].toarray(), None)
             rows = np.repeat(np.arange(sparse.shape[0], dtype=np.int32), np.diff(sparse.indptr))
             places = tuple(_up(each, device).long() for each in (rows, sparse.indices))
             dense = torch.zeros(sparse.shape, dtype=torch.float64, device=device)
             dense[places] = _up(sparse.data, device).double()
             varying = np.flatnonzero(_down(dense.any(0)))
             dense[:, _up(tile.dense_columns, device)] = _up(tile.dense, device)
-            _add_upper(gram, dense, 1)
+
+            def by_the_host(column: int) -> Floats:
+                own = sparse[:, [column]].toarray()[:, 0] + tile.dense @ (
+                    tile.dense_columns == column
+                )
+                products: Floats = own @ sparse
+                products[tile.dense_columns] = own @ tile.dense
+                return products
+
+            self._add_upper(gram, dense, 1, by_the_host)
             sums = _down(dense.sum(0))
         flag_varying(gram, varying)
         return sums
@@ -197,26 +210,30 @@ class TorchKernel(Kernel):
                 return False
             if weights is not None:
                 scores *= _up(weights, self._device)[:, None]
-            sums.tensor.addmm_(tile.T, scores)
+
+            def by_the_host(column: int) -> Floats:
+                own = _down(scores[:, [column]])
+                return self._transposed(values, own, None, affine.shift)
+
+            with self._checking("products", sums.tensor[:, -1], tile, scores, by_the_host):
+                sums.tensor.addmm_(tile.T, scores)
         return True
 
     def add_transposed_product(
         self, rows: Block, matrix: Floats, out: Floats, shift: Floats | None = None
     ) -> None:
-        if is_sparse(rows):
-            self._host.add_transposed_product(rows, matrix, out)
-            return
-        with _working_on(self._device):
-            out += _down(self._shifted(rows, shift).T @ _up(matrix, self._device))
+        self._host.add_transposed_product(rows, matrix, out, shift)
 
     def leading_eigenpairs(self, matrix: Floats, count: int) -> tuple[Floats, Floats] | None:
-        if len(matrix) > _LARGEST_SOLVE or _SOLVE_MATRICES * matrix.nbytes > free_bytes(
-            self._device
-        ):
+        room = memory_of(self._device)[1]  # not what is free, so that the choice repeats
+        if len(matrix) > _LARGEST_SOLVE or _SOLVE_MATRICES * matrix.nbytes > room / 2:
             return None
-        with _working_on(self._device):
-            solved = torch.linalg.eigh(torch.from_numpy(matrix).to(self._device), UPLO="U")
-            values, vectors = _down(solved[0].flip(0)), _down(solved[1].T[-count:].flip(0))
+        try:
+            with _own_stream(self._device):
+                solved = torch.linalg.eigh(torch.from_numpy(matrix).to(self._device), UPLO="U")
+                values, vectors = _down(solved[0].flip(0)), _down(solved[1].T[-count:].flip(0))
+        except (torch.OutOfMemoryError, torch.linalg.LinAlgError):
+            return None
         first = np.triu(matrix[:_CHECKED_ROWS])  # whole rows, once the corner is mirrored
         first[:, :_CHECKED_ROWS] += np.triu(first[:, :_CHECKED_ROWS], 1).T
         found, expected = (values[:count, None] * vectors).T[:_CHECKED_ROWS], first @ vectors.T
@@ -253,7 +270,7 @@ class TorchKernel(Kernel):
     def _mapped(self, values: Array, affine: Affine) -> tuple[Tensor, Tensor]:
         """Return the shifted tile and its scores. A pass's map crosses only once."""
         with _lock:
-            if not self._map or self._map[0] is not affine:
+            if not self._map or any(map(is_not, self._map[0], affine)):
                 parts = (
                     each if each is None else _up(each, self._device, wait=True) for each in affine
                 )
@@ -268,20 +285,49 @@ class TorchKernel(Kernel):
         if "scores" not in self._checked:
             first = _on_host(values[:_CHECKED_ROWS], affine.shift)
             first[:, affine.ignored if affine.ignored is not None else []] = 0
-            self._check("scores", _down(scores[:_CHECKED_ROWS]), first, affine.matrix)
+            times, own = self._host.times, affine.matrix
+            found, sizes = _down(scores[:_CHECKED_ROWS]), times(np.abs(first), np.abs(own))
+            self._compare("scores", found, times(first, own), sizes)
         return tile, scores if bias is None else scores.add_(bias)
 
-    def _check_gram(self, values: Array, shift: Floats | None) -> None:
-        if "Gram matrix" not in self._checked:
-            step = -(-values.shape[1] // _CHECKED_COLUMNS)
-            corner, own = values[:_CHECKED_ROWS, ::step], None if shift is None else shift[::step]
-            tile, first = self._shifted(corner, own), _on_host(corner, own)
-            self._check("Gram matrix", _down(tile.T @ tile), first.T, first)
+    def _add_upper(
+        self, gram: Resident, tile: Tensor, sign: int, by_the_host: Callable[[int], Floats]
+    ) -> None:
+        """Add the panels on and above the diagonal. PyTorch has no `syrk`."""
+        gram.is_triangular = True
+        with self._checking("Gram matrix", gram.tensor[:, -1], tile, tile, by_the_host):
+            for start in range(0, tile.shape[1], _PANEL_COLUMNS):
+                panel = slice(start, start + _PANEL_COLUMNS)
+                gram.tensor[panel, start:].addmm_(tile[:, panel].T, tile[:, start:], alpha=sign)
 
-    @np.errstate(all="ignore")
-    def _check(self, product: str, found: Floats, left: Floats, right: Floats) -> None:
-        times = self._host.times
-        self._compare(product, found, times(left, right), times(np.abs(left), np.abs(right)))
+    @contextmanager
+    def _checking(
+        self,
+        product: str,
+        sums: Tensor,
+        left: Tensor,
+        right: Tensor,
+        by_the_host: Callable[[int], Floats],
+    ) -> Iterator[None]:
+        """Compare what a block adds to `sums`, the last column of leftᵀ right, with the host's."""
+        if product in self._checked:
+            yield
+            return
+        before = _down(sums.clone())
+        yield
+        sizes = _down(left.norm(dim=0) * right[:, -1].norm())
+        with np.errstate(all="ignore"):
+            expected = before + by_the_host(right.shape[1] - 1)
+            sizes = np.where(sizes > 0, sizes + np.abs(before), 0)
+        self._compare(product, _down(sums.clone()), expected, sizes)
+
+    def _transposed(
+        self, values: Array, column: Floats, weights: Floats | None, shift: Floats | None
+    ) -> Floats:
+        out = np.zeros((values.shape[1], 1))
+        weighted = column if weights is None else column * weights[:, None]
+        self._host.add_transposed_product(values, weighted, out, shift)
+        return out[:, 0]
 
     @np.errstate(all="ignore")
     def _compare(self, product: str, found: Floats, expected: Floats, sizes: Any) -> None:
@@ -301,11 +347,3 @@ class TorchKernel(Kernel):
 @np.errstate(all="ignore")
 def _on_host(values: Array, shift: Floats | None) -> Floats:
     return np.subtract(values, 0 if shift is None else shift, dtype=np.float64)
-
-
-def _add_upper(gram: Resident, tile: Tensor, sign: int) -> None:
-    """Add the panels on and above the diagonal. PyTorch has no `syrk`."""
-    gram.is_triangular = True
-    for start in range(0, tile.shape[1], _PANEL_COLUMNS):
-        panel = slice(start, start + _PANEL_COLUMNS)
-        gram.tensor[panel, start:].addmm_(tile[:, panel].T, tile[:, start:], alpha=sign)

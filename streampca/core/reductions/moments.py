@@ -31,6 +31,7 @@ from streampca.core.arrays import (
     zeros,
 )
 from streampca.core.kernels.compiled import new_kernel
+from streampca.core.kernels.device import current_device
 from streampca.core.kernels.kernel import (
     SPARSE_TILE_ROWS,
     Kernel,
@@ -179,7 +180,10 @@ def checked_weights(given: Any, rows: int | None, name: str) -> Floats:
 
 def moments_tile_rows(columns: int, sparse: bool) -> int:
     """Return the rows of a tile in the moments pass. `sparse` says that all of the input is."""
-    return SPARSE_TILE_ROWS if sparse else tile_rows(columns)
+    if sparse:
+        return SPARSE_TILE_ROWS
+    factor = SIZES.device_factor if current_device() else 1
+    return min(factor * tile_rows(columns), SIZES.most_tile_rows)
 
 
 @np.errstate(all="ignore")  # the solve refuses sums that overflowed

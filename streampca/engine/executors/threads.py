@@ -12,6 +12,7 @@ from streampca.engine import machine
 from streampca.engine.plan import (
     BLAS_BUFFERS,
     RESULTS_IN_FLIGHT,
+    STAGING,
     Demand,
     Executor,
     Handle,
@@ -76,7 +77,7 @@ class Threads(Executor):
             buffer_bytes=demand.buffer_bytes(block_rows),
             decodes=demand.decodes(block_rows),
             memory=memory,
-            kept_bytes=library + demand.thread_bytes,
+            kept_bytes=library + demand.thread_bytes + demand.working[STAGING],
             device_bytes=workers * demand.device_bytes,
         )
 
@@ -95,7 +96,7 @@ class Threads(Executor):
                 raise CancelledError
             watch.advance(rows)
 
-        @using(current_device())
+        @using((device := current_device()) and device.for_a_pass())
         def run(item: Item) -> Any:
             if not hasattr(this_thread, "worker"):
                 panel_map = helpers.map if schedule.share_panels else map

@@ -34,7 +34,16 @@ from streampca.engine.passes.tiling import (
     reader_here,
     tiles_here,
 )
-from streampca.engine.plan import Demand, Executor, Handle, Memory, Pass, Schedule, Workplace
+from streampca.engine.plan import (
+    STAGING,
+    Demand,
+    Executor,
+    Handle,
+    Memory,
+    Pass,
+    Schedule,
+    Workplace,
+)
 from streampca.errors import BadValueError
 from streampca.io.sources.stack import Segment, Stack, Swap
 from streampca.io.writers.memory import MemoryWriter
@@ -199,7 +208,7 @@ class MapPass(Pass):
         matrix_bytes = 8 * (rows.columns + 4) * (columns + 4)
         on_device = device_bytes(tiles, columns, matrix_bytes, has_gram=False)
         working = {
-            "staging for the GPU": on_device.staging,
+            STAGING: on_device.staging,
             "tiles": map_working_bytes(tiles.part, columns, self.missing)
             + tiles.rows * (row_bytes + kept_row_bytes),
             "diagnostics": monitor_working_bytes(tiles, columns) if is_monitored else 0,

@@ -25,7 +25,16 @@ from streampca.engine.passes.tiling import (
     opening_ahead_bytes,
     outgoing_bytes,
 )
-from streampca.engine.plan import Demand, Executor, Handle, Memory, Pass, Schedule, Workplace
+from streampca.engine.plan import (
+    STAGING,
+    Demand,
+    Executor,
+    Handle,
+    Memory,
+    Pass,
+    Schedule,
+    Workplace,
+)
 from streampca.errors import BadValueError
 from streampca.io.sources.stack import Segment, Stack, Swap, Uncounted
 from streampca.sizes import SIZES
@@ -51,7 +60,8 @@ class Collector(Protocol):
 
 def most_waiting(result_bytes: int) -> int:
     """Return how many results of this size may wait in memory."""
-    return max(SIZES.waiting_result_bytes // result_bytes, 1)
+    room = SIZES.waiting_device_result_bytes if current_device() else SIZES.waiting_result_bytes
+    return max(room // result_bytes, 1)
 
 
 def merge_at(
@@ -275,7 +285,7 @@ class SumPass(Pass, Generic[Result]):
         on_device = device_bytes(tiles, results, arrays, has_gram)
         working = {
             **footprint.working,
-            "staging for the GPU": on_device.staging,
+            STAGING: on_device.staging,
             "steps": rows.preparing_bytes(tiles.rows),
             "requests": opening_ahead_bytes(rows.sources),
         }
@@ -340,7 +350,7 @@ def segment_rows(tiles: TileSize, gram_size: int = 0) -> int:
         if gram_size
         else 0
     )
-    for_width *= SIZES.device_segment_factor if current_device() else 1
+    for_width *= SIZES.device_factor if current_device() else 1
     return max(least_segment_rows(tiles), for_width)
 
 
