@@ -86,22 +86,20 @@ class Pairing:
 
 
 @dataclass(frozen=True)
-class Side:
+class Partner:
     """The scores, or the rows that are to be paired with them."""
 
     name: str
     rows: int
     labels: Sequence[Labels]
-    middles: Sequence[
-        Labels
-    ] = ()  # the same, with the middle of its bounds for a time that has any
+    middles: Sequence[Labels] = ()  # the same, with each bounded time at its period's middle
     id_name: str | None = None  # of the label that the user has said names the rows
 
     def by_middles(self, labels: Labels) -> Labels:
         return next((each for each in self.middles if each.name == labels.name), labels)
 
 
-def paired(scores: Side, other: Side, score_bytes: int, scratch: Scratch) -> Pairing:
+def paired(scores: Partner, other: Partner, score_bytes: int, scratch: Scratch) -> Pairing:
     """Pair rows with scores, or refuse to. `score_bytes` are those of one row."""
     notes: list[Finding] = []
     shared = [_by_periods(pair, other, notes) or pair for pair in _shared(scores, other)]
@@ -142,7 +140,7 @@ def paired(scores: Side, other: Side, score_bytes: int, scratch: Scratch) -> Pai
     )
 
 
-def _shared(scores: Side, other: Side) -> list[_Pair]:
+def _shared(scores: Partner, other: Partner) -> list[_Pair]:
     """Return the labels that both have, the best first: by name, as times, or by their values."""
     pairs = list(product(scores.labels, other.labels))
     named = [(a, b) for a, b in pairs if safe_name(a.name) == safe_name(b.name)]
@@ -179,7 +177,7 @@ def _are_dates(labels: Labels) -> bool:
     return bool(texts) and all(map(spelling.match, texts))
 
 
-def _place_notes(scores: Side, other: Side) -> list[Finding]:
+def _place_notes(scores: Partner, other: Partner) -> list[Finding]:
     """Doubt the order of rows where both sides have ids, or one has its row numbers shuffled."""
     ids = [
         [each for each in side.labels if seem_distinct(each) and not _count_rows(each)]
@@ -196,7 +194,7 @@ def _place_notes(scores: Side, other: Side) -> list[Finding]:
     return [finding("pairing.place", input=other.name, ours=ours, theirs=theirs)]
 
 
-def _by_periods(pair: _Pair, side: Side, notes: list[Finding]) -> _Pair | None:
+def _by_periods(pair: _Pair, side: Partner, notes: list[Finding]) -> _Pair | None:
     """Return two series' years, months or days, if they have a row for each, stamped otherwise."""
     own, other = pair
     if not (_are_dates(own) and _are_dates(other)):

@@ -13,7 +13,7 @@ from streampca.bind.opening import Input, bind_input, chosen_inputs, find_inputs
 from streampca.bind.pairing import (
     UNPAIRED,
     Pairing,
-    Side,
+    Partner,
     bound_scores,
     first_texts,
     paired,
@@ -106,10 +106,10 @@ def relate(
         rows = rows_to_fit(inputs, scratch, scored=True)
         check_has_rows(rows)
         shapes = stored.shape, (rows.stack.rows, len(rows.columns))
-        other = Side(
+        other = Partner(
             inputs.name, rows.stack.rows, rows.labels(), _with_middles(rows), options.id_column
         )
-        own = Side(stored.name, stored.shape[0], stored.labels)
+        own = Partner(stored.name, stored.shape[0], stored.labels)
         pairing = paired(own, other, 8 * stored.shape[1], scratch)
         totals = _Totals(stored.shape[1], _categories(rows, pairing), inputs.name)
         scored = _with_scores(rows, stored, pairing, totals, scratch)

@@ -43,8 +43,11 @@ def adjusted(values, fitted, options, drawn):
         means, limit = product / values[fitted].sum(), np.sqrt(len(fitted))
         values = divided(values - means, np.sqrt(means + means**2 / 100)).clip(-limit, limit)
     if "center_by" in options:
-        groups = label(drawn, options["center_by"])
-        values = values - [values[fitted[groups[fitted] == each]].mean(axis=0) for each in groups]
+        groups, base = label(drawn, options["center_by"]), fitted
+        if "row_nonzero>45" in options.get("baseline", ()):
+            base = fitted[np.count_nonzero(drawn.values[fitted], axis=1) > 45]
+            assert len(base) < len(fitted)
+        values = values - [values[base[groups[base] == each]].mean(axis=0) for each in groups]
     if "regress_out" in options:
         labels = (label(drawn, name) for name in options["regress_out"])
         terms = [each == each[0] if each.dtype.kind == "U" else each for each in labels]
@@ -64,6 +67,8 @@ def used_columns(drawn, options, model):
     places = np.array([int(name[1:]) for name in drawn.names])
     used = np.isin(places, options.get("columns", places))
     used &= ~np.isin(places, options.get("exclude", ()))
+    if "column_mean>1.5" in options.get("where", ()):
+        used &= drawn.values.mean(axis=0) > 1.5
     if "column_mask" in options:
         used &= drawn.column_labels[options["column_mask"]]
     if options.get("missing") == "drop-columns":

@@ -220,6 +220,6 @@ def test_the_time_of_a_forecast_s_start_is_another_label():
 @pytest.mark.parametrize(("first", "span"), [(-1800, "280.1..281.1"), (0, "-79.9..-78.9")])
 def test_wrapped_longitudes_keep_their_ends(first, span, dtype):
     lon = (np.arange(first, first + 3600) / 10).astype(dtype)
-    array = xr.DataArray(sample(6, 3600), {"lon": lon}, ("time", "lon"))
+    array = xr.DataArray(sample(3600, 6).T, {"lon": lon}, ("time", "lon"))
     model = streampca.fit(array, where=f"lon={span}", n_components=2)
     assert list(model.column_index) == list(range(2801 % 3600 + first, 2812 + first))
