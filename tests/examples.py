@@ -81,4 +81,4 @@ def write_examples():
     names = [f"person {number}" for number in range(50)]
     table = table.assign(name=names, households=np.arange(50) % 4, adult=table["age"] > -1)
     table.to_csv("table.csv", index=False)
-    table.assign(site=["north", "south"] * 25).to_csv("people.csv", index=False)
+    table.assign(site=["north", "south"] * 25).to_csv("adults.csv", index=False)
