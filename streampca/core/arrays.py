@@ -53,6 +53,17 @@ def zeros(shape: tuple[int, ...], dtype: DTypeLike = np.float64, order: Order = 
     return np.frombuffer(pages, dtype).reshape(shape, order=order)
 
 
+def accumulator(shape: tuple[int, ...]) -> Floats:
+    """Allocate float64 `zeros` that are to be added to.
+
+    A new page that is read before it is written faults twice, and the second fault interrupts
+    every other thread. So the zeros are written first.
+    """
+    array = zeros(shape)
+    array[...] = 0
+    return array
+
+
 def carve(buffer: Array, shape: tuple[int, ...], dtype: DTypeLike, order: Order = "C") -> Array:
     """View the start of a flat `buffer` as a contiguous array."""
     return np.ndarray(shape, dtype, buffer, order=order)

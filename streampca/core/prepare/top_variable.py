@@ -6,7 +6,16 @@ from typing import Annotated
 
 import numpy as np
 
-from streampca.core.arrays import Array, Floats, Tile, for_each_value, is_sparse, with_values, zeros
+from streampca.core.arrays import (
+    Array,
+    Floats,
+    Tile,
+    accumulator,
+    for_each_value,
+    is_sparse,
+    with_values,
+    zeros,
+)
 from streampca.core.kernels.kernel import PanelMap, tiles
 from streampca.core.prepare.row_steps import Log1p, stored_values
 from streampca.core.reductions.reduction import (
@@ -227,7 +236,7 @@ class BatchReduction(Reduction[BatchSurvey]):
 
         def survey(given: Iterable[Tile]) -> BatchSurvey:
             tally = Tally.blank(self.tiles.columns, self.missing)
-            sums = zeros((len(self.batches), 3, self.tiles.columns))
+            sums = accumulator((len(self.batches), 3, self.tiles.columns))
             for tile in given:
                 own, _ = tally_of(
                     tile.values, MissingValues(tile.values), self.missing, tile.weights

@@ -21,6 +21,7 @@ from streampca.core.arrays import (
     RawBlock,
     Tile,
     TileSize,
+    accumulator,
     are_small_integers,
     as_matrix,
     canonical,
@@ -306,7 +307,7 @@ class Accumulator:
         """Begin a new sum, and discard any that is under way."""
         vars(self).pop("_gram", None)  # before the next is made
         self._kernel = new_kernel(self._panel_map)  # so that no sum depends on the one before
-        self._gram = self._kernel.resident(zeros((self._columns, self._columns)))
+        self._gram = self._kernel.resident(accumulator((self._columns, self._columns)))
         self._weights[0] = self._shifts[0] = self._remainders[0] = 0
         self._entries = 1
         self._previous_rows = 0

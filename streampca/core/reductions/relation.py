@@ -6,7 +6,15 @@ from typing import Annotated
 
 import numpy as np
 
-from streampca.core.arrays import Array, Block, Floats, Tile, is_sparse, with_values, zeros
+from streampca.core.arrays import (
+    Array,
+    Block,
+    Floats,
+    Tile,
+    accumulator,
+    is_sparse,
+    with_values,
+)
 from streampca.core.kernels.compiled import new_kernel
 from streampca.core.kernels.kernel import PanelMap
 from streampca.core.reductions.reduction import Footprint, MissingValues, Reduction
@@ -49,7 +57,7 @@ class RelationReduction(Reduction[Relation]):
         scratch = surveying.new_scratch()
 
         def relation(tiles: Iterable[Tile]) -> Relation:
-            total = Relation(surveying.blank(), *zeros((3, self.tiles.columns, self.count)))
+            total = Relation(surveying.blank(), *accumulator((3, self.tiles.columns, self.count)))
             for tile in tiles:
                 total = self.merge(self._of_tile(tile, scratch), total)
             return total

@@ -11,16 +11,18 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.linalg import LinAlgError, blas, eigh, eigh_tridiagonal, eigvalsh_tridiagonal, lapack
+from scipy.linalg import LinAlgError, eigh, eigh_tridiagonal, eigvalsh_tridiagonal, lapack
 
 from streampca.core.arrays import Floats
 from streampca.core.kernels.compiled import new_kernel
 from streampca.core.kernels.device import current_device
+from streampca.core.kernels.kernel import tiles
 from streampca.core.model.data import EPSILON, variances_drawn_on
 from streampca.core.solve.iterative import LEAST_RESIDUAL, BlockLanczos, block_size, lanczos_bytes
 from streampca.sizes import SIZES
 
 _EVD_LIMIT = 32_767  # from here, the size of its workspace overflows a 32-bit integer
+_MIRRORED_AT_ONCE = 128
 
 _INACCURATE_BELOW = 1e-6  # of λ₁, where an ordinary solver may keep under nine digits
 _UNLIKE_VARIANCES = 100
@@ -81,10 +83,13 @@ def _by_lanczos(matrix: Floats, count: int) -> Eigenpairs | None:
 
     It gives up once it has cost about as much as the direct solve would.
     """
-    size, search = len(matrix), BlockLanczos(len(matrix), count + 1)
+    size, search, kernel = len(matrix), BlockLanczos(len(matrix), count + 1), new_kernel()
+    _mirror(matrix)  # the kernel's product with all of it beats BLAS's with one triangle
 
     def times(vectors: Floats) -> Floats:
-        return blas.dsymm(1.0, matrix.T, vectors.T, lower=True).T  # type: ignore[no-any-return]
+        images = np.empty(vectors.T.shape)
+        kernel.multiply(matrix, vectors.T, images)
+        return images.T
 
     search.advance()
     for _ in range(size // len(search.block)):
@@ -93,13 +98,21 @@ def _by_lanczos(matrix: Floats, count: int) -> Eigenpairs | None:
         if search.residuals.max() <= LEAST_RESIDUAL / 2:
             break
     values, vectors = search.eigenpairs()
-    values, diagonal = values[: count + 1], matrix.diagonal()
+    values = values[: count + 1]
     # The residuals are taken afresh, since the search has its own from recombined products.
     residuals = np.linalg.norm(times(vectors) - values[:, None] * vectors, axis=1)
     if not residuals.max() <= LEAST_RESIDUAL * values[0]:
         return None
-    squares = 2 * sum(row[at:] @ row[at:] for at, row in enumerate(matrix)) - diagonal @ diagonal
-    return Eigenpairs.of(values, vectors[:count], float(squares))
+    return Eigenpairs.of(values, vectors[:count], float(sum(row @ row for row in matrix)))
+
+
+def _mirror(matrix: Floats) -> None:
+    """Copy the upper triangle over the lower, in squares that stay in the cache."""
+    strips = list(tiles(0, len(matrix), _MIRRORED_AT_ONCE))
+    for at, rows in enumerate(strips):
+        matrix[rows, rows] = np.triu(matrix[rows, rows]) + np.triu(matrix[rows, rows], 1).T
+        for columns in strips[:at]:
+            matrix[rows, columns] = matrix[columns, rows].T
 
 
 def _by_subset(matrix: Floats, count: int) -> tuple[Floats, Floats]:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import scipy.linalg
 
-from streampca.core.arrays import Floats, Tile, carve, is_sparse, zeros
+from streampca.core.arrays import Floats, Tile, accumulator, carve, is_sparse, zeros
 from streampca.core.kernels.compiled import new_kernel
 from streampca.core.kernels.kernel import PanelMap, single_thread, tiles
 from streampca.core.model.affine import AffineMap, map_working_bytes
@@ -74,9 +74,7 @@ class BlockLanczos:
         self._wanted, self._block_size = n_components, block_size(columns, n_components)
         shape = min(_BLOCKS_IN_THE_BASIS * self._block_size, columns), columns
         self.basis, self.images = zeros(shape), zeros(shape)
-        self._projected = np.zeros(
-            (shape[0], shape[0])
-        )  # the matrix in the basis, below the diagonal
+        self._projected = np.zeros((shape[0],) * 2)  # the matrix in the basis, below the diagonal
         self.size = 0
         self.residuals = np.full(n_components, np.inf)  # ‖Cv − λv‖ / λ₁
 
@@ -239,7 +237,7 @@ class ProductReduction(Reduction[Product]):
             mapped.shifted.add_transposed_times(mapped.result, total)
 
         def product(given: Iterable[Tile]) -> Product:
-            total = zeros(project.matrix.shape)
+            total = accumulator(project.matrix.shape)
             resident = kernel.resident(total) if self.tiles.dense else None
             for tile in given:
                 rows, is_dense = tile.values.shape[0], not is_sparse(tile.values)

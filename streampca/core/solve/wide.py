@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from streampca.core.arrays import Array, Floats, Tile, TileSize, zeros
+from streampca.core.arrays import Array, Floats, Tile, TileSize, accumulator, zeros
 from streampca.core.kernels.compiled import new_kernel
 from streampca.core.kernels.kernel import PanelMap, single_thread
 from streampca.core.model.data import rows_that_count
@@ -150,7 +150,7 @@ class RowGramReduction(Reduction[RowGram]):
         kernel = new_kernel(panel_map)
 
         def row_gram(tiles: Iterable[Tile]) -> RowGram:
-            gram, used = kernel.resident(zeros((rows, rows))), 0
+            gram, used = kernel.resident(accumulator((rows, rows))), 0
             for tile in tiles:
                 survey, values = self.preparation.apply(tile, scratch)
                 kernel.add_gram(gram, values.T)
