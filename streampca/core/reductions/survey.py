@@ -321,6 +321,11 @@ def _pooled(tally: Tally, into: Survey, counts: bool, other: Survey | None, at: 
     for theirs in tiles(0, len(at), at_once):
         ours = at[theirs]
         one, two = into.present[ours], other.present[theirs]
+        if not one.any():  # as at the start of each segment, where there is nothing to pool with
+            means = two_sum(other.shifts[theirs], other.remainders[theirs])
+            into.shifts[ours], into.remainders[ours] = means
+            into.present[ours] = two
+            continue
         share = np.where(two > 0, two / (one + two), 0)
         anchor = np.where(one >= two, into.shifts[ours], other.shifts[theirs])
         offset = np.where(one > 0, (into.shifts[ours] - anchor) + into.remainders[ours], 0)
