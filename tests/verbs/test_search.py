@@ -61,9 +61,8 @@ def test_recall_matches_a_brute_force_search(flags, monkeypatch):
     found = succeed("recall model.h5 data.h5 --queries 50 --seed 4")
     scores = streampca.load("model.h5").transform(data, normalize_scores=False)
     queries = np.random.default_rng(4).choice(900, 50, replace=False)
-    # With one component, cosines are all ties.
-    assert found["recall"][1:] == brute_force(data, scores, (2, 4, 6), queries, "scores" in flags)
-    assert (found["rows"], found["queries"], found["recall"][0]["n_components"]) == (900, 50, 1)
+    assert found["recall"] == brute_force(data, scores, (1, 2, 4, 6), queries, "scores" in flags)
+    assert (found["rows"], found["queries"]) == (900, 50)
     assert (
         succeed("recall model.h5 data.h5 --queries 50 --seed 4 --workers 1")["recall"]
         == found["recall"]
@@ -95,8 +94,8 @@ def test_only_rows_with_scores_are_searched_as_they_are_prepared():
     found = streampca.recall(model, scipy.sparse.csr_array(counts), row_mask=mask, missing="drop")
     mask[1] = False
     assert (found["rows"], found["queries"], found["rows_left_out"]) == (149, 149, 51)
-    assert found["recall"][1:] == brute_force(
-        np.log1p(counts[mask]), model.transform(counts[mask]), (2, 4)
+    assert found["recall"] == brute_force(
+        np.log1p(counts[mask]), model.transform(counts[mask]), (1, 2, 4)
     )
     with pytest.raises(InputError, match="row 1, column 2"):
         streampca.recall(model, counts, queries=3)

@@ -195,7 +195,8 @@ class _Comparer:
             scores = np.ascontiguousarray(points.scores[:, rung])
             products += kernel.times(scores, self._scores[rung])
             squares = squares + kernel.squared_lengths(scores)[:, None]  # type: ignore[assignment]
-            cosines = products * _inverse_roots(squares)
+            # On one axis, half of the rows tie. Rounding must not choose among them.
+            cosines = np.sign(products) if rung.stop == 1 else products * _inverse_roots(squares)
             yield cosines
             if self._project.unit_length:  # on the sphere, all three put the rows in one order
                 yield from (cosines, cosines)
