@@ -44,6 +44,20 @@ def test_scores_are_rounded_once_to_their_type(suffix, stored, asked, written):
     assert {path.name for path in Path().iterdir()} == {f"scores.{suffix}", "scores.model.h5"}
 
 
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@pytest.mark.parametrize("count", [1, 3])
+def test_csv_holds_every_bit_of_scores_of_any_size(dtype, count):
+    model, info = streampca.fit(DATA, n_components=count, center=False), np.finfo(dtype)
+    sizes = np.geomspace(float(info.smallest_subnormal), float(info.max) / 1e4, len(DATA))
+    rows = DATA * sizes[:, None]
+    rows[[0, 70, -1], 2], rows[9] = np.nan, 0
+    for output in ("s.csv", "s.npy"):
+        streampca.transform(model, rows, output, dtype=dtype, missing="drop")
+    written = np.loadtxt("s.csv", dtype, delimiter=",", skiprows=1, ndmin=2)
+    assert np.isnan(written).sum() == 3 * count
+    assert np.array_equal(written, np.load("s.npy"), equal_nan=True)
+
+
 @pytest.mark.parametrize("suffix", SUFFIXES)
 def test_inverse_restores_the_rows(suffix):
     write_npy("data.npy", DATA)
