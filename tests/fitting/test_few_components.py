@@ -27,7 +27,7 @@ def worth(monkeypatch):
 
 def route_for(shape, density=None, **options):
     if density:
-        rows = scipy.sparse.random_array(shape, density=density, format="csr", rng=0)
+        rows = scipy.sparse.random_array(shape, density=density, format="csr", random_state=0)
     else:
         rows = np.broadcast_to(np.float32(1), shape)
     return streampca.fit(rows, dry_run=True, **FEW | options)["route"]

@@ -100,6 +100,7 @@ def test_many_tiles_with_gaps_weights_and_offsets(make, offset):
     assert_close(found.correlation, correlations(table, list("abcde")), atol=1e-9)
 
 
+@pytest.mark.filterwarnings("ignore:Degrees of freedom")  # by xarray, of the empty cell
 def test_a_regression_map_of_another_field():
     times, grid = pd.date_range("1990", periods=72, freq="MS"), {"lat": [0, 9, 18], "lon": [0, 9]}
     warmth = xr.DataArray(sample(72, 6).reshape(72, 3, 2), {"time": times} | grid, name="sst")
