@@ -50,6 +50,19 @@ INLINE void prefetch_block(Matrix gram, Arithmetic arithmetic, ptrdiff_t row, pt
     }
 }
 
+/* This is a call of its own, so that nothing else needs a register. AVX2 has none to spare, and one
+ * sum that goes to the stack halves the speed. */
+__attribute__((noinline)) static ptrdiff_t multiply_packed(Arithmetic arithmetic, const char *left,
+                                                           Panels right, ptrdiff_t column,
+                                                           ptrdiff_t stop, Block *out) {
+    Scalars scalars = {left, item_bytes(arithmetic), LINE_BYTES};
+    switch (arithmetic) {
+    case IN_FLOAT64: return multiply(IN_FLOAT64, scalars, right, column, stop, out);
+    case IN_FLOAT32: return multiply(IN_FLOAT32, scalars, right, column, stop, out);
+    default: return multiply(IN_INTEGERS, scalars, right, column, stop, out);
+    }
+}
+
 INLINE void add_products_in(Matrix gram, Arithmetic arithmetic, double sign, Operand left,
                             Operand right) {
     ptrdiff_t lanes = lanes_in(arithmetic);
@@ -57,11 +70,11 @@ INLINE void add_products_in(Matrix gram, Arithmetic arithmetic, double sign, Ope
     for (ptrdiff_t start = 0; start < right.columns; start += BLOCK_COLUMNS) {
         ptrdiff_t stop = least(start + BLOCK_COLUMNS, right.columns);
         for (ptrdiff_t i = 0; i < least(left.columns, right.first + stop); i += BLOCK_ROWS) {
-            Scalars scalars = {packed_at(left.panels, arithmetic, i), item_bytes(arithmetic),
-                               LINE_BYTES};
+            const char *scalars = packed_at(left.panels, arithmetic, i);
             for (ptrdiff_t j = most(start, (i - right.first) / lanes * lanes); j < stop;) {
                 prefetch_block(gram, arithmetic, i, right.first + j);
-                ptrdiff_t width = multiply(arithmetic, scalars, right.panels, j, stop, &block);
+                ptrdiff_t width =
+                    multiply_packed(arithmetic, scalars, right.panels, j, stop, &block);
                 add_block(gram, arithmetic, sign, &block, left, i, right, j, width);
                 j += width;
             }
