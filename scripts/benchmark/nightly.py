@@ -13,15 +13,11 @@ import h5py
 from benchmark.workloads import Workload
 
 ROWS, COLUMNS, NIGHTS, REPEATS = 50_000, 256, 365, 5
-_DISTINCT_FILES = 8  # the others are hard links to these, under their own names
+_DISTINCT_FILES = 8  # the earlier days are hard links to these, under their own names
 
 
 def report_nights(folder: Path, scale: float) -> None:
     nights = max(int(NIGHTS * scale), 3)
-    blocks = Workload("day", ROWS * _DISTINCT_FILES, COLUMNS, "contiguous").blocks(ROWS)
-    for number, block in enumerate(blocks):
-        with h5py.File(folder / f"{number}.h5", "w") as file:
-            file["X"] = block
     jobs = {night: _job_before(night, folder) for night in (2, nights)}
     runs: dict[int, list[tuple[float, dict]]] = {night: [] for night in jobs}
     for _ in range(REPEATS):  # in turn, so that a noisy minute hits both alike
@@ -41,11 +37,18 @@ def _job_before(night: int, folder: Path) -> Path:
     job = folder / f"night-{night}"
     (job / "data").mkdir(parents=True)
     (job / "job.toml").write_text('inputs = ["data/day-*.h5"]\noutput = "out"\nn_components = 16')
-    for day in range(1, night + 1):
-        if day == night:
-            _timed(job)
-            shutil.copytree(job / "out", job / "before", copy_function=_link_unless_history)
-        (job / "data" / f"day-{day}.h5").hardlink_to(folder / f"{day % _DISTINCT_FILES}.h5")
+    blocks = Workload("day", ROWS * (_DISTINCT_FILES + 1), COLUMNS, "contiguous").blocks(ROWS)
+    *distinct, tonight = files = [job / f"{number}.h5" for number in range(_DISTINCT_FILES + 1)]
+    for path, block in zip(files, blocks, strict=True):
+        with h5py.File(path, "w") as file:
+            file["X"] = block
+    # No link is made after the run: it would change the ctime of every day that shares the file,
+    # and the job would then look into each of those for an edit.
+    for day in range(1, night):
+        (job / "data" / f"day-{day}.h5").hardlink_to(distinct[day % _DISTINCT_FILES])
+    _timed(job)
+    shutil.copytree(job / "out", job / "before", copy_function=_link_unless_history)
+    tonight.rename(job / "data" / f"day-{night}.h5")
     return job
 
 
