@@ -8,6 +8,7 @@ outputs look stale, and loses the moments of archived inputs. `tests/released` h
 import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, is_dataclass
+from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -40,6 +41,7 @@ class StoredAs:
     name: str
 
 
+@cache
 def stored_names(kind: Any) -> dict[str, str]:
     """Return the stored name for each field of a dataclass."""
     return {each.name: getattr(each.type, "__metadata__", [each])[0].name for each in fields(kind)}
@@ -48,7 +50,8 @@ def stored_names(kind: Any) -> dict[str, str]:
 def pack(record: Any) -> dict[str, Any]:
     """Return a dataclass's values by their stored names. Nested ones are named `outer.inner`."""
     parts: dict[str, Any] = {}
-    for attribute, name in stored_names(record).items():
+    kind: Any = type(record)
+    for attribute, name in stored_names(kind).items():
         if is_dataclass(value := getattr(record, attribute)):
             parts |= {f"{name}.{inner}": part for inner, part in pack(value).items()}
         else:

@@ -10,6 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -168,6 +169,7 @@ class _Group:
         return {self.key}.union(*(part.keys() for part in self.parts))
 
 
+@lru_cache(1 << 16)
 def _level(name: str) -> int:
     """Return the highest level at which a group starts at a name, from its hash's last zeros."""
     number = int.from_bytes(hashlib.sha256(name.encode(errors="replace")).digest())

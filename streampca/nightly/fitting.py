@@ -138,10 +138,10 @@ class CachingRunner(Runner):
     def sum(self, summing: SumPass[Result]) -> Result:
         assert isinstance(summing.rows, Stack)
         parts = dict(zip(self.opened, self.fit.rows.parts(summing.rows), strict=True))
-        key_of, keys = self._keying(summing), {}
+        key_of, keys, cached = self._keying(summing), {}, self.cache.keys()
         for member in self.members:
-            candidates = key_of(member, False), key_of(member, True)
-            keys[member.entry.name] = next(filter(self.cache.has, candidates), "")
+            candidates = (key_of(member, has_gaps) for has_gaps in (False, True))
+            keys[member.entry.name] = next((key for key in candidates if key in cached), "")
         lacking = [member for member in self.members if not keys[member.entry.name]]
         if unopened := [m.entry.name for m in lacking if m.entry.name not in parts]:
             raise Lost(unopened)

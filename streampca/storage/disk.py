@@ -26,7 +26,8 @@ from filelock import BaseFileLock, FileLock, SoftFileLease, Timeout
 from streampca import wording
 from streampca.core.arrays import Array
 from streampca.errors import InputError, OutputBusyError, RunError
-from streampca.storage.places import LocalPlace, Watched
+from streampca.storage.places import walk_folder
+from streampca.stored import files_fingerprint
 
 _NO_LOCKS = {errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, 524}  # the last is Linux's ENOTSUPP
 _LEASE_SECONDS = 60.0
@@ -309,7 +310,8 @@ class ArrayFolder:
 
     def keep_only(self, keys: Iterable[str]) -> None:
         """Delete the arrays under every other key, and any drafts that a crash has left."""
-        for path in set(self.folder.glob("*.npz*")) - set(map(self.path, keys)):
+        kept = {f"{self.prefix}{key}.npz" for key in keys}
+        for path in [each for each in self.folder.glob("*.npz*") if each.name not in kept]:
             path.unlink()
 
 
@@ -341,7 +343,7 @@ def was_altered(path: Path) -> bool:
 
 
 def _stamped_state(path: Path) -> str:
-    if path.is_dir():
-        return Watched.of(LocalPlace.of(path)).fingerprint
     status = path.stat()
+    if stat.S_ISDIR(status.st_mode):
+        return files_fingerprint([entry[:4] for entry in walk_folder(str(path))])
     return f"{status.st_size} {status.st_mtime_ns}"

@@ -95,7 +95,7 @@ def _matches(text: str, context: str) -> list[Place]:
     found = natsorted(each for each in matches if not _is_hidden(each, pattern))
     if not found:
         raise NoMatchError(f"No file matches {text}{context}. Check the pattern.")
-    return [LocalPlace.of(path) for path in found]
+    return [*LocalPlace.of_many(found)]
 
 
 def _url_matches(url: Url, context: str) -> list[Place]:

@@ -16,7 +16,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from itertools import islice
 from pathlib import Path, PurePath
 from typing import IO, Any, ClassVar, NamedTuple
@@ -220,6 +220,19 @@ class LocalPlace(Place):
         # pathlib raises on an unknown user, where the name should be taken as it is.
         return cls(Path(os.path.expanduser(path)).absolute(), os.fspath(path))  # noqa: PTH111
 
+    @classmethod
+    def of_many(cls, paths: Iterable[str]) -> list["LocalPlace"]:
+        """Return the places of a glob's matches, resolving each of their folders only once."""
+        folder_at, places = cache(cls.of), []
+        for path in paths:
+            head, name = os.path.split(path)
+            folder = folder_at(head)
+            own = folder.path / name
+            is_plain = name not in ("", ".", "..") and not own.is_symlink()
+            real = f"{folder.address.rstrip('/')}/{name}" if is_plain else ""
+            places.append(cls(own, path, real_path=real))
+        return places
+
     def __str__(self) -> str:
         return self.spelling
 
@@ -247,7 +260,7 @@ class LocalPlace(Place):
 
     def walk(self) -> Iterator[FileEntry]:
         if stat.S_ISDIR((status := self.path.stat()).st_mode):
-            return _walk_folder(str(self.path), "", is_linked=False)
+            return walk_folder(str(self.path))
         return iter([_entry("", status)])
 
     def arrived(self) -> int:
@@ -258,13 +271,14 @@ class LocalPlace(Place):
         return self.path.open("rb", buffering=0)
 
 
-def _walk_folder(folder: str, prefix: str, is_linked: bool) -> Iterator[FileEntry]:
+def walk_folder(folder: str, prefix: str = "", is_linked: bool = False) -> Iterator[FileEntry]:
+    """List every file below a local folder, with `prefix` before its key."""
     with os.scandir(folder) as entries:
         for entry in entries:
             try:
                 by_link = is_linked or entry.is_symlink()
                 if entry.is_dir():
-                    yield from _walk_folder(entry.path, f"{prefix}{entry.name}/", by_link)
+                    yield from walk_folder(entry.path, f"{prefix}{entry.name}/", by_link)
                 else:
                     yield _entry(prefix + entry.name, entry.stat(), by_link)
             except FileNotFoundError:

@@ -191,7 +191,7 @@ def test_a_lance_folder_is_named():
 def test_a_staging_folder_may_vanish_while_it_is_listed():
     write("lake/part-0.parquet", DATA)
     write("lake/_temporary/0/part-1.parquet", DATA)
-    with before_call(places, "_walk_folder", 2, lambda: shutil.rmtree("lake/_temporary")):
+    with before_call(places, "walk_folder", 2, lambda: shutil.rmtree("lake/_temporary")):
         assert_exact(streampca.fit("lake"), DATA)
 
 
