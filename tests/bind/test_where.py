@@ -215,6 +215,7 @@ def bytes_read(call):
     return so_far() - before
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="only Linux counts the bytes read")
 @pytest.mark.parametrize(
     ("suffix", "chunk_rows", "most"),

@@ -475,6 +475,7 @@ def test_tls_settings_are_honoured(tmp_path):
     assert seen[0].startswith("tls://127.0.0.1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("question", [1, 2, 3])
 def test_a_worker_that_dies_as_it_is_checked(own_cluster, question):
     own_cluster.add_worker()

@@ -33,6 +33,7 @@ def route_for(shape, density=None, **options):
     return streampca.fit(rows, dry_run=True, **FEW | options)["route"]
 
 
+@pytest.mark.slow
 def test_shape_type_and_count_choose_the_route():
     assert route_for((8000, 6000)) == route_for((20_000, 8000), 0.001) == "iterative"
     assert route_for((8000, 6000), workers=1, memory="900MB") == "iterative"

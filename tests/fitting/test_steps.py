@@ -63,6 +63,7 @@ def by_hand(data, groups, fitted, options):
     return values * options.get("column_weights", np.ones(data.shape[1]))[columns], columns
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ROUTES)
 @settings(max_examples=50)
 @given(

@@ -38,6 +38,7 @@ def test_each_pass_resumes_to_the_same_bytes(stage):
     assert contents("out") == contents("whole")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("job", LABELLED_JOBS)
 def test_a_labelled_job_interrupted_again_and_again_gives_the_same_bytes(job):
     make, flags = LABELLED_JOBS[job]

@@ -63,6 +63,7 @@ def counted_frame():
     return dd.from_delayed(blocks, FRAME[:0]), loads
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "sweeps"),
     [
@@ -130,6 +131,7 @@ def as_grid(values):
     return xr.DataArray(values, coordinates, ("time", "x"), "v")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("persisted", [False, True])
 @pytest.mark.parametrize("kind", ["array", "frame", "xarray"])
 def test_results_are_made_on_the_cluster(kind, persisted, client, monkeypatch):

@@ -39,6 +39,7 @@ def roll_back(config, to):
     return run(config, streampca.rollback, to=to)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rescore", [False, True])
 def test_a_rollback_restores_the_model_and_its_scores_and_keeps_bad_inputs_out(output, rescore):
     config, days = job(output=output, rescore=rescore), {day: deliver(day) for day in (1, 2)}
