@@ -1,8 +1,5 @@
 """The inquiry of one night: it lists the inputs, and reads whatever `decide` still asks about."""
 
-import math
-import os
-import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -34,8 +31,6 @@ from streampca.storage import paths
 from streampca.storage.places import LocalPlace, Place, is_url, redacted_location
 from streampca.verbs.job import Caller
 from streampca.verbs.summaries import Record
-
-_MOST_STORES_WALKED = 100  # on average, in a run that has new inputs
 
 
 class Inquiry:
@@ -214,29 +209,12 @@ class Inquiry:
                 "out, and choose its rows with where."
             )
         store, files = agenda.home.store, agenda.manifest.scores
+        kept = (files.get(each.entry.name) for each in listing.members if not each.is_new)
         return replace(
             listing,
             lost_scores=store.lacking([each.path for each in files.values()]),
-            altered_scores=set(filter(store.was_altered, self._scores_to_check(listing.members))),
+            altered_scores={each.path for each in kept if each and store.was_altered(each.path)},
         )
-
-    def _scores_to_check(self, members: Sequence[Member]) -> list[str]:
-        """Return the paths of the scores that this run checks for changes.
-
-        Checking a Zarr store takes a look at each chunk. So that a night's cost does not grow with
-        all the rows before it, the stores of a long history take turns, unless nothing is new.
-        """
-        manifest = self._agenda.manifest
-        files = (manifest.scores.get(each.entry.name) for each in members if not each.is_new)
-        kept = [each.path for each in files if each]
-        is_busy = any(each.is_new for each in members)
-        turns = math.ceil(len(kept) / _MOST_STORES_WALKED) if is_busy else 1
-        return [
-            path
-            for path in kept
-            if not path.endswith(".zarr")
-            or (zlib.crc32(os.fsencode(path)) + manifest.run) % turns == 0
-        ]
 
     def _spans(self, places: Sequence[Place]) -> list[Member]:
         agenda, config = self._agenda, self._config

@@ -9,7 +9,6 @@ import h5py
 import numpy as np
 import pytest
 
-from streampca.nightly import inquiry
 from tests.helpers import assert_exact, contents, invoke
 from tests.nightly.nights import (
     assert_the_manifest_is_true,
@@ -120,23 +119,15 @@ def test_altered_results_are_put_right():
         assert_the_manifest_is_true({"day-0": rows_of(0)})
 
 
-@pytest.mark.parametrize("new_days", [[], [8, 9, 10]], ids=["idle", "busy"])
-def test_altered_scores_of_a_long_history_are_found_in_turn(new_days, monkeypatch):
-    configure(), [deliver(day) for day in range(8)], night()
+@pytest.mark.parametrize("keys", [{}, {"skip": ["day-8"]}], ids=["new", "skipped"])
+def test_all_altered_scores_are_put_right_at_once_beside_another_file(keys):
+    configure(**keys), [deliver(day) for day in range(8)], night()
     if not os.listxattr("out/scores/day-0.zarr"):
         pytest.skip("this disk keeps no stamps")
-    monkeypatch.setattr(inquiry, "_MOST_STORES_WALKED", 3.5)  # three turns, for 8 to 10 inputs
-    arrays = [Path(f"out/scores/day-{day}.zarr/scores") for day in range(8)]
-    for each in arrays:
-        shutil.rmtree(each)
-    mended = []
-    for day in new_days or [None]:
-        day and deliver(day)
-        night()
-        mended.append(sum(each.exists() for each in arrays))
-    assert mended[-1] == 8
-    assert mended[0] < 8 or not new_days
-    assert_the_manifest_is_true({f"day-{day}": rows_of(day) for day in [*range(8), *new_days]})
+    for day in range(8):
+        shutil.rmtree(f"out/scores/day-{day}.zarr/scores")
+    deliver(8), night()
+    assert_the_manifest_is_true({f"day-{day}": rows_of(day) for day in range(8 if keys else 9)})
 
 
 def test_a_folder_that_has_the_name_of_new_scores_is_kept():
