@@ -24,7 +24,6 @@ CENSUS_PASS, BASELINE_PASS = "census", "baseline"
 UNIT_LENGTH, SAMPLE_AXES = "streampca_unit_length", "streampca_sample_axes"
 STAMP_KEYS = ("model_id", "input_id", UNIT_LENGTH, SAMPLE_AXES)
 
-_FILE = "Entry(key={!r}, size={!r}, modified_ns={!r}, checksum={!r})"
 _ORIGIN = (
     "({number}, Origin(path={path!r}, dataset={dataset!r}, start={start!r}, stop={stop!r}, "
     "fingerprint={fingerprint!r}))"
@@ -62,14 +61,22 @@ def pack(record: Any) -> dict[str, Any]:
 def unpack(kind: type[_Record], parts: Mapping[str, Any], prefix: str = "") -> _Record:
     """Undo `pack`. NumPy's scalars and 0-D arrays become Python's own numbers and text."""
     values: dict[str, Any] = {}
-    for each, name in zip(fields(kind), stored_names(kind).values(), strict=True):  # type: ignore[arg-type]
-        inner: Any = getattr(each.type, "__origin__", each.type)
-        if is_dataclass(inner):
-            values[each.name] = unpack(inner, parts, f"{prefix}{name}.")  # type: ignore[arg-type]
+    key: Any = kind
+    nested = _nested_records(key)
+    for attribute, name in stored_names(key).items():
+        if attribute in nested:
+            values[attribute] = unpack(nested[attribute], parts, f"{prefix}{name}.")
         elif prefix + name in parts:
             part = parts[prefix + name]
-            values[each.name] = part.item() if getattr(part, "ndim", None) == 0 else part
+            values[attribute] = part.item() if getattr(part, "ndim", None) == 0 else part
     return kind(**values)
+
+
+@cache
+def _nested_records(kind: Any) -> dict[str, Any]:
+    """Return the type of each field of a dataclass that is a dataclass itself."""
+    types = {each.name: getattr(each.type, "__origin__", each.type) for each in fields(kind)}
+    return {name: own for name, own in types.items() if is_dataclass(own)}
 
 
 def fingerprint(entries: Iterable[object]) -> str:
@@ -79,7 +86,10 @@ def fingerprint(entries: Iterable[object]) -> str:
 
 def files_fingerprint(files: Iterable[tuple[str, int, int, str]]) -> str:
     """Digest the key, size, modification time and checksum of each file of an input."""
-    return _unordered(_FILE.format(*file) for file in files)
+    return _unordered(
+        f"Entry(key={key!r}, size={size!r}, modified_ns={modified!r}, checksum={checksum!r})"
+        for key, size, modified, checksum in files
+    )
 
 
 def origins_fingerprint(origins: Iterable[Any]) -> str:
@@ -109,15 +119,17 @@ def nested_digest(value: object) -> str:
 
 def _unordered(texts: Iterable[str]) -> str:
     """Return a digest of texts that does not depend on their order: the sum of their hashes."""
-    digests = (hashlib.sha256(text.encode()).digest()[:8] for text in texts)
-    return f"{sum(int.from_bytes(digest) for digest in digests) % 2**64:016x}"
+    total = 0
+    for text in texts:
+        total += int.from_bytes(hashlib.sha256(text.encode()).digest()[:8])
+    return f"{total % 2**64:016x}"
 
 
 def _spelling(value: object) -> str:
     """Return a value's `repr`, asserting that it would put none of our class names in a digest."""
-    waiting = [value]
-    while waiting:
-        part = waiting.pop()
-        assert not type(part).__module__.startswith("streampca"), f"{type(part)} has no spelling"
-        waiting += part if isinstance(part, tuple | list) else ()
+    parts = [value]
+    for part in parts:
+        if (kind := type(part)) is not str:
+            assert not kind.__module__.startswith("streampca"), f"{kind} has no spelling"
+            parts += part if isinstance(part, (tuple, list)) else ()
     return repr(value)

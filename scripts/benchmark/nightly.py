@@ -1,4 +1,4 @@
-"""A year of one file a night: the whole command on its second night and on its last."""
+"""One file a night: the whole command, with ten nights behind it and with a thousand."""
 
 import json
 import shutil
@@ -12,13 +12,13 @@ import h5py
 
 from benchmark.workloads import Workload
 
-ROWS, COLUMNS, NIGHTS, REPEATS = 50_000, 256, 365, 5
+ROWS, COLUMNS, HISTORIES, REPEATS = 50_000, 256, (10, 1000), 11
 _DISTINCT_FILES = 8  # the earlier days are hard links to these, under their own names
 
 
 def report_nights(folder: Path, scale: float) -> None:
-    nights = max(int(NIGHTS * scale), 3)
-    jobs = {night: _job_before(night, folder) for night in (2, nights)}
+    nights = {max(int(history * scale), 1) + 1 for history in HISTORIES}
+    jobs = {night: _job_before(night, folder) for night in sorted(nights)}
     runs: dict[int, list[tuple[float, dict]]] = {night: [] for night in jobs}
     for _ in range(REPEATS):  # in turn, so that a noisy minute hits both alike
         for night, job in jobs.items():

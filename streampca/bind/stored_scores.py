@@ -20,8 +20,9 @@ from streampca.io.sources.source import Source
 from streampca.io.writers.model_file import load_model
 from streampca.options.table import PER_ROW
 from streampca.storage import paths
-from streampca.storage.disk import Scratch, stamp_on
+from streampca.storage.disk import Scratch
 from streampca.storage.places import LocalPlace, Place
+from streampca.storage.stamps import stamp_on
 from streampca.stored import UNIT_LENGTH
 
 _ROWS_MEASURED, _FEWEST_TELLING = 64, 16

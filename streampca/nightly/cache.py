@@ -75,7 +75,8 @@ class SumCache:
 
     def put(self, key: str, result: Any, **extra: float) -> None:
         self._stored.pop(key, None)
-        self._arrays.put(key, pack(result) | extra, durably=True)
+        # A group that a crash has damaged is merged again, but an input's file may be gone.
+        self._arrays.put(key, pack(result) | extra, durably=not key.startswith(_GROUP))
 
     def get(self, key: str, kind: type[Result]) -> Result | None:
         """Return the sums under `key`, or None if they are absent. Damaged ones are deleted."""

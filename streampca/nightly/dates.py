@@ -37,9 +37,10 @@ def date_of(path: str) -> datetime | None:
 
 def end_of(path: str) -> float | None:
     """Return when the day or the hour of a path's date ends in UTC, in seconds since 1970."""
+    if not (date := date_of(path)):
+        return None
     length = timedelta(hours=1 if "hour" in partition_in(path) else 24)
-    date = date_of(path)
-    return (date + length).replace(tzinfo=UTC).timestamp() if date else None
+    return (date + length).replace(tzinfo=UTC).timestamp()
 
 
 def ages_of(paths: Sequence[str]) -> list[timedelta]:

@@ -176,7 +176,8 @@ class _Deciding:
         ]
 
     def _is_skipped(self, entry: Entry) -> bool:
-        return bool(named_among(self._settings.skip, entry.path, entry.name))
+        skip = self._settings.skip
+        return bool(skip and named_among(skip, entry.path, entry.name))
 
     def _examined(self, member: Member) -> Member | None:
         """Return a member with what reading it has told, or None if it has no rows."""

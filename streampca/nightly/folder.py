@@ -28,9 +28,9 @@ from streampca.storage.disk import (
     remove,
     replacing,
     take_access,
-    was_altered,
     writing,
 )
+from streampca.storage.stamps import altered_among
 
 _PUBLISHED = (CURRENT_MODEL, MANIFEST, HISTORY, "models", SCORES)
 _STATE = ("lock*", "sums*", "work", "owed.json", "new-*", "runs", "replaced", ".*.draft")
@@ -120,8 +120,9 @@ class Folder(OutputStore):
         root = os.fspath(self.root)  # since there may be thousands
         return {path for path in paths if not os.path.exists(f"{root}/{path}")}  # noqa: PTH110
 
-    def was_altered(self, path: str) -> bool:
-        return was_altered(self.root / path)
+    def altered(self, paths: Iterable[str]) -> set[str]:
+        root = f"{self.root}/"
+        return {each.removeprefix(root) for each in altered_among(root + path for path in paths)}
 
     def staging(self, key: str) -> str:
         """Return the folder for `key`, which a rerun finds again, and delete any other."""

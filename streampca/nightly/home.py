@@ -51,6 +51,7 @@ class Home:
             Bucket(output, shared, self._token) if is_bucket else Folder(output, shared)
         )
         self.manifest = Manifest()
+        self._stored = b""
         self._tag: str | None = None
         self._take(self.store.read_tagged(MANIFEST))
         self.owner = Owner.marked_in(self.store)
@@ -122,6 +123,12 @@ class Home:
         self.store.copy(file.path, aside)
         return file.model_copy(update={"path": aside})
 
+    def preserved_manifest(self) -> str:
+        """Keep the current manifest for a rollback, and return the path of that copy."""
+        path = self.store.private(f"runs/{self.manifest.run:06}.json")
+        self.store.write(path, self._stored)
+        return path
+
     def commit(
         self,
         manifest: Manifest,
@@ -164,7 +171,7 @@ class Home:
             self.manifest, self._tag = Manifest(), None
         elif found[1] != self._tag:
             self.manifest = Manifest.parsed(found[0], f"{self}/{MANIFEST}")
-            self._tag = found[1]
+            self._stored, self._tag = found
 
     def _open(self) -> None:
         self._take(self.store.read_tagged(MANIFEST))  # again, now that it is held
@@ -213,7 +220,7 @@ class Home:
         # A write whose answer was lost is sent again, and then fails on its own success.
         found = self.store.read_tagged(MANIFEST)
         if found and found[0] == data:
-            self.manifest, self._tag = manifest, found[1]
+            self.manifest, (self._stored, self._tag) = manifest, found
             return True
         if failure and self._tag == (found and found[1]):
             raise failure

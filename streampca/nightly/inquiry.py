@@ -213,7 +213,7 @@ class Inquiry:
         return replace(
             listing,
             lost_scores=store.lacking([each.path for each in files.values()]),
-            altered_scores={each.path for each in kept if each and store.was_altered(each.path)},
+            altered_scores=store.altered(each.path for each in kept if each),
         )
 
     def _spans(self, places: Sequence[Place]) -> list[Member]:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
 from streampca.bind.opening import chosen_inputs
 from streampca.bind.spec import Spec
@@ -111,7 +112,8 @@ def member_of(
     facts = {"changes": watched.changes, "is_logged": bool(place.logged), "is_archived": False}
     arrived = max((each.modified_ns for each in files or ()), default=0)
     if known and known.fingerprint == seen and not _other_files_changed(known):
-        entry = known.but(**facts, arrived_ns=known.arrived_ns or arrived)
+        facts["arrived_ns"] = known.arrived_ns or arrived
+        entry = known if facts.items() <= vars(known).items() else known.but(**facts)
         return Member(entry, place, is_touched=known.changes not in (0, watched.changes))
     entry = Entry(name=name, path=path, fingerprint=seen, arrived_ns=arrived).but(**facts)
     return Member(entry, place, is_new=True, is_due=True)
@@ -126,8 +128,12 @@ def relative_path(place: Place, config: Config) -> str:
         path = os.fspath(place.path)
         if place.logged and not path.endswith(f"/{place.below}"):
             path = f"{place.dataset}/{place.below}"
-        return os.path.relpath(path, config.folder)
+        folder, name = os.path.split(path)
+        return os.path.normpath(f"{_folder_from(folder, config.folder)}/{name}")
     return f"{place.dataset}/{place.below}" if place.logged else str(place)
+
+
+_folder_from = lru_cache(1 << 8)(os.path.relpath)  # of absolute paths
 
 
 def _with_older_scores(

@@ -172,12 +172,7 @@ class Manifest(_Record):
         )
 
     def as_bytes(self) -> bytes:
-        return json.dumps(self.model_dump(mode="json")).encode()
-
-    def for_a_rollback(self) -> "Manifest":
-        """Return a copy without its own past, or what only the current manifest needs."""
-        dropped = {"unsettled", "earlier", "replaced", "spare_sums", "sums", "commits"}
-        return Manifest(**{name: value for name, value in self if name not in dropped})
+        return json.dumps(self.model_dump(mode="json"), check_circular=False).encode()
 
     def entries(self) -> list[Entry]:
         """Return the entries of the model's inputs, and of those that only have scores."""

@@ -25,9 +25,10 @@ def partition_of(path: str, name: str) -> str:
     is_part = _NAMED_BY_A_WRITER.match(path.removeprefix(folder)) or "/" in name
     is_keyed, is_dated = partition_in(folder.removeprefix(above)), date_of(folder) != date_of(above)
     # Either sign alone may be that of a folder of daily files.
-    is_partition = (is_keyed and is_dated) or (is_part and (is_keyed or is_dated))
+    if not ((is_keyed and is_dated) or (is_part and (is_keyed or is_dated))):
+        return path
     has_own_date = date_of(path) != date_of(folder) and not _QUERY_ID.match(path, len(folder))
-    return folder if is_partition and not has_own_date else path
+    return path if has_own_date else folder
 
 
 @lru_cache(1 << 16)

@@ -104,8 +104,7 @@ def commit(
     keep, scores = config.settings.keep, staged.scores
     earlier = {run: path for run, path in old.earlier.items() if run > old.run + 1 - keep}
     if old.run and keep > 1:
-        earlier[old.run] = home.store.private(f"runs/{old.run:06}.json")
-        home.store.write(earlier[old.run], old.for_a_rollback().as_bytes())
+        earlier[old.run] = home.preserved_manifest()
     replaced = [
         each for each in old.replaced if each.run in earlier and each.file.path not in staged.moves
     ]

@@ -74,9 +74,9 @@ class OutputStore(ABC):
     def lacking(self, paths: Collection[str]) -> set[str]:
         """Return those of the paths at which there is nothing."""
 
-    def was_altered(self, path: str) -> bool:
-        """Tell whether a file is known to have been written to since it was published."""
-        return False
+    def altered(self, paths: Iterable[str]) -> set[str]:
+        """Return those that are known to have been written to since they were published."""
+        return set()
 
     @abstractmethod
     def staging(self, key: str) -> str:

@@ -36,9 +36,10 @@ from streampca.options.parsing import flag
 from streampca.options.readers import PathLike
 from streampca.options.table import CARRYING, Options
 from streampca.storage import paths
-from streampca.storage.disk import Scratch, has_stamp, remove, stamp, writing
+from streampca.storage.disk import Scratch, remove, writing
 from streampca.storage.paths import input_places
 from streampca.storage.places import LocalPlace, Place, folders_in, partition_in
+from streampca.storage.stamps import has_stamp, stamp
 from streampca.storage.targets import Target, target_named
 
 STEM = "{stem}"

@@ -1,12 +1,10 @@
-"""Writing to the local disk: atomic replacement, locks, private folders, cached sums and stamps.
+"""Writing to the local disk: atomic replacement, locks, private folders and cached sums.
 
 Work, scratch and cache folders hold copies of rows, so only their owner may enter them.
-
-A stamp is an extended attribute of an output, where its disk has those. It says what the output was
-made from, and shows whether it has been written to since.
 """
 
 import errno
+import glob
 import os
 import shutil
 import stat
@@ -26,8 +24,6 @@ from filelock import BaseFileLock, FileLock, SoftFileLease, Timeout
 from streampca import wording
 from streampca.core.arrays import Array
 from streampca.errors import InputError, OutputBusyError, RunError
-from streampca.storage.places import walk_folder
-from streampca.stored import files_fingerprint
 
 _NO_LOCKS = {errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, 524}  # the last is Linux's ENOTSUPP
 _LEASE_SECONDS = 60.0
@@ -35,8 +31,6 @@ _LEASE_SECONDS = 60.0
 _OTHERS = stat.S_IRWXG | stat.S_IRWXO
 
 Arrays = Mapping[str, Array]
-
-_STAMP_ATTRIBUTE = "user.streampca"
 
 
 @contextmanager
@@ -305,45 +299,14 @@ class ArrayFolder:
         return arrays
 
     def keys(self) -> set[str]:
-        found = self.folder.glob(f"{self.prefix}*.npz")
-        return {path.stem.removeprefix(self.prefix) for path in found}
+        found = self._named(f"{self.prefix}*.npz")
+        return {name.removeprefix(self.prefix).removesuffix(".npz") for name in found}
 
     def keep_only(self, keys: Iterable[str]) -> None:
         """Delete the arrays under every other key, and any drafts that a crash has left."""
         kept = {f"{self.prefix}{key}.npz" for key in keys}
-        for path in [each for each in self.folder.glob("*.npz*") if each.name not in kept]:
-            path.unlink()
+        for name in self._named("*.npz*") - kept:
+            (self.folder / name).unlink()
 
-
-def stamp(path: Path, text: str) -> None:
-    """Stamp a file or a folder with `text` and with its present size and modification time."""
-    with suppress(AttributeError, OSError):
-        os.setxattr(path, _STAMP_ATTRIBUTE, f"{text} {_stamped_state(path)}".encode())
-
-
-def stamp_on(path: Path) -> str:
-    """Return the text that `path` was stamped with, or "" if it has none or was written since."""
-    with suppress(AttributeError, OSError):
-        stored = os.getxattr(path, _STAMP_ATTRIBUTE).decode(errors="replace")
-        state = f" {_stamped_state(path)}"
-        return stored.removesuffix(state) if stored.endswith(state) else ""
-    return ""
-
-
-def has_stamp(path: Path, text: str) -> bool:
-    """Tell whether `path` was stamped with `text`, and has not been written since."""
-    return stamp_on(path) == text
-
-
-def was_altered(path: Path) -> bool:
-    """Tell whether `path` has a stamp, and has been written since."""
-    with suppress(AttributeError, OSError):
-        return not os.getxattr(path, _STAMP_ATTRIBUTE).endswith(f" {_stamped_state(path)}".encode())
-    return False
-
-
-def _stamped_state(path: Path) -> str:
-    status = path.stat()
-    if stat.S_ISDIR(status.st_mode):
-        return files_fingerprint([entry[:4] for entry in walk_folder(str(path))])
-    return f"{status.st_size} {status.st_mtime_ns}"
+    def _named(self, pattern: str) -> set[str]:
+        return set(glob.glob(pattern, root_dir=self.folder, include_hidden=True))  # noqa: PTH207

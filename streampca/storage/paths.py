@@ -37,6 +37,7 @@ from streampca.storage.places import (
 from streampca.storage.urls import Url, UrlPlace, remote_entry
 
 _NUMBERED_BY_WRITER = re.compile(r"(part[-._]|data_)?\d+")
+_MAY_BE_HIDDEN = re.compile(r"(^|[/\\:])[._]")
 _OF_A_TABLE = re.compile(r".*\.parquet|(.*/)?part-\d{5}-[^/]*")  # and so worth looking for a log
 _INSIDE_A_TABLE = re.compile(r".*/(data|[^/]+=[^/]*)")
 _DEEP_IN_A_TABLE = re.compile(r".*/(data/.*|\w\w)")  # among folders with random names
@@ -116,6 +117,8 @@ def _url_matches(url: Url, context: str) -> list[Place]:
 
 def _is_hidden(path: str, pattern: str) -> bool:
     """Tell whether a wildcard has matched a hidden name, or one such as Spark's `_temporary`."""
+    if not _MAY_BE_HIDDEN.search(path):
+        return False
     spelt_out = [part for part in _parts(pattern) if part.startswith((".", "_"))]
     hidden = (part for part in _parts(path) if re.fullmatch(r"\..*|_[^.=]*", part))
     return any(not any(fnmatchcase(part, each) for each in spelt_out) for part in hidden)

@@ -18,7 +18,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from itertools import islice
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import IO, Any, ClassVar, NamedTuple
 from urllib.parse import unquote
 from zipfile import ZIP_STORED, ZipFile, ZipInfo
@@ -35,6 +35,7 @@ from streampca.stored import files_fingerprint
 ZARR_MARKERS = ("zarr.json", ".zgroup", ".zarray")  # any of which makes a folder a store
 NULL_KEY = "__HIVE_DEFAULT_PARTITION__"
 
+_COMPRESSED, _SUFFIX = re.compile(r"\.(zip|gz|bz2|xz|zst)\Z"), re.compile(r"(?<=.)\.[^.]+\Z")
 _SCHEME = re.compile(r"[A-Za-z][\w+.-]+(://|::)")
 
 # A zip member's local header, which ends with the lengths of the two fields that follow it.
@@ -106,7 +107,8 @@ class Place(ABC):
     @property
     def stem(self) -> str:
         """Name without its suffix. `.zarr.zip` and `.csv.gz` each count as one suffix."""
-        return PurePath(re.sub(r"\.(zip|gz|bz2|xz|zst)$", "", PurePath(str(self)).name)).stem
+        name = _COMPRESSED.sub("", os.path.basename(os.path.normpath(str(self))))  # noqa: PTH119
+        return _SUFFIX.sub("", name)
 
     @property
     def known_as(self) -> str:
@@ -222,15 +224,18 @@ class LocalPlace(Place):
 
     @classmethod
     def of_many(cls, paths: Iterable[str]) -> list["LocalPlace"]:
-        """Return the places of a glob's matches, resolving each of their folders only once."""
+        """Return the places of a glob's matches, looking at each, and at its folder, only once."""
         folder_at, places = cache(cls.of), []
         for path in paths:
             head, name = os.path.split(path)
             folder = folder_at(head)
-            own = folder.path / name
-            is_plain = name not in ("", ".", "..") and not own.is_symlink()
-            real = f"{folder.address.rstrip('/')}/{name}" if is_plain else ""
-            places.append(cls(own, path, real_path=real))
+            real, listed = "", None
+            with suppress(OSError):  # which is reported when it is opened
+                status = os.lstat(path)
+                if name not in ("", ".", "..") and not stat.S_ISLNK(status.st_mode):
+                    real = f"{folder.address.rstrip('/')}/{name}"
+                    listed = _entry("", status) if stat.S_ISREG(status.st_mode) else None
+            places.append(cls(folder.path / name, path, real_path=real, listed=listed))
         return places
 
     def __str__(self) -> str:
