@@ -18,7 +18,7 @@ class Sizes:
     shortest_wide_segment: int = 16_384  # in rows, for a Gram matrix that is costly to merge
     longest_wide_segment: int = 32_768  # so that an interruption loses minutes at most
     device_factor: int = 4  # on tiles and segments, since a GPU needs long ones to keep it busy
-    shortest_search_segment: int = 1 << 16  # since each starts with no neighbours to beat
+    shortest_search_segment: int = 1 << 14  # since each starts with no neighbours to beat
     sparse_chunks_a_band: int = 4  # a chunk that straddles two bands is decoded twice
     least_parquet_band_values: int = 1 << 24
     small_parquet_bytes: int = 1 << 21  # of a file that is read whole, and never in bands

@@ -82,11 +82,6 @@ class Reusable:
             self._buffer = zeros((math.prod(shape),))
         return carve(self._buffer, shape, dtype, order)
 
-    def float64_copy(self, values: Array) -> Floats:
-        copy = self.array(values.shape, np.float64, order_of(values))
-        copy[...] = values
-        return copy
-
 
 def order_of(block: Array) -> Order:
     """Return the memory order that copies `block` without transposing it."""

@@ -28,7 +28,7 @@ def compiled_kernels():
     """By their places, since AVX-512 has one name with and without its 8-bit dot product."""
     kernels = [CompiledKernel(name) for name in _native.KERNELS]
     for place, kernel in enumerate(kernels):
-        kernel._place = place
+        kernel._index = place
     return kernels
 
 
@@ -284,6 +284,30 @@ def test_the_means_of_groups_come_off_rows_of_any_type(shape, count, dtype, layo
         assert np.array_equal(out, left)
         assert_within(sums, members @ left, error * (members @ np.abs(left)))
         assert_within(squares, squared, error * squared)
+
+
+@given(SHAPES, st.sampled_from(TYPES), st.sampled_from(LAYOUTS), SEEDS)
+def test_rows_of_any_type_are_widened_measured_and_rescaled(shape, dtype, layout, seed):
+    random = np.random.default_rng(seed)
+    values, divisors = drawn(random, shape, dtype), random.uniform(1, 2, shape[0])
+
+    def work(kernel):
+        rows = kernel.widen(laid_out(values, layout), np.empty(shape))
+        measures, scaled = kernel.measure_rows(rows), rows.copy(order="CF"[seed % 2])
+        kernel.rescale_rows(scaled, divisors, measures[:2])
+        return rows, measures, scaled
+
+    wide, error = values.astype("f8"), EPS * (4 + np.sqrt(shape[1]))
+    offsets = wide.astype("g") - wide[:, :1]
+    centred = offsets - offsets.mean(axis=1, keepdims=True)
+    squared, spreads = (centred**2).sum(axis=1), np.abs(centred).max(axis=1)
+    for rows, (shifts, remainders, squares), scaled in by_each(work):
+        assert np.array_equal(rows, wide)
+        found = shifts.astype("g") - wide[:, 0] + remainders
+        assert_within(found, offsets.mean(axis=1), error * spreads)
+        assert_within(squares, squared, error * squared)
+        left = wide - shifts[:, None] - remainders[:, None]
+        assert np.array_equal(scaled, left / divisors[:, None])
 
 
 @given(st.sampled_from([1, 2, 3, 4, 8, 16]), st.integers(1, 300), SEEDS)

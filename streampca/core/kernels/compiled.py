@@ -191,6 +191,22 @@ class CompiledKernel(Kernel):
     def unshuffle(self, planes: Array, out: Array) -> None:
         _native.unshuffle(self._index, planes, out.reshape(-1).view(np.uint8), out.itemsize)
 
+    def widen(self, values: Array, out: Floats) -> Floats:
+        _native.widen(self._index, _readable(values), np.reshape(out, -1, copy=False))
+        return out
+
+    def measure_rows(self, rows: Floats) -> Floats:
+        found = np.empty((3, len(rows)))
+        _native.measure_rows(self._index, _flat(rows), *found)
+        return found
+
+    def rescale_rows(self, rows: Floats, divisors: Floats, means: Floats | None = None) -> None:
+        if rows.flags.c_contiguous:
+            terms = np.zeros((2, len(rows))) if means is None else means
+            _native.rescale_rows(self._index, rows, *map(_flat, (*terms, divisors)))
+        else:
+            super().rescale_rows(rows, divisors, means)
+
     def map_at_once(
         self, values: Array, affine: Affine, out: Array, lengths: Lengths | None = None
     ) -> bool:

@@ -166,6 +166,25 @@ class Kernel(ABC):
     def unshuffle(self, planes: Array, out: Array) -> None:
         """Fill the contiguous `out` from its values' first bytes, then their second, and so on."""
 
+    def widen(self, values: Array, out: Floats) -> Floats:
+        """Copy `values` into the contiguous, row-major `out`, and return that."""
+        out[...] = values
+        return out
+
+    def measure_rows(self, rows: Floats) -> Floats:
+        """Return, as three vectors, each row's mean in two terms and its squares about that."""
+        shifts = rows.mean(axis=1)
+        centred = rows - shifts[:, None]
+        remainders = centred.mean(axis=1)
+        centred -= remainders[:, None]
+        return np.stack([shifts, remainders, self.squared_lengths(centred)])
+
+    def rescale_rows(self, rows: Floats, divisors: Floats, means: Floats | None = None) -> None:
+        """Take any `means`, in two terms, off the rows in place, and then divide them."""
+        for term in () if means is None else means:
+            rows -= term[:, None]
+        rows /= divisors[:, None]
+
     def map_at_once(
         self, values: Array, affine: Affine, out: Array, lengths: Lengths | None = None
     ) -> bool:

@@ -260,6 +260,15 @@ class TorchKernel(Kernel):
     def squared_lengths(self, rows: Floats) -> Floats:
         return self._host.squared_lengths(rows)
 
+    def widen(self, values: Array, out: Floats) -> Floats:
+        return self._host.widen(values, out)
+
+    def measure_rows(self, rows: Floats) -> Floats:
+        return self._host.measure_rows(rows)
+
+    def rescale_rows(self, rows: Floats, divisors: Floats, means: Floats | None = None) -> None:
+        self._host.rescale_rows(rows, divisors, means)
+
     def unshuffle(self, planes: Array, out: Array) -> None:
         self._host.unshuffle(planes, out)
 

@@ -1,9 +1,9 @@
 """Reductions that search for exact nearest neighbours, among rows and among their scores."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -134,19 +134,27 @@ class SearchReduction(_PointsReduction):
         queries = self.queries
         assert queries is not None
         compare = _Comparer(queries, self.project, self.ladder)
-        shape = len(self.ladder) + 1, len(METRICS), len(queries.rows), NEIGHBOURS
+        count = len(queries.rows)
+        shape = len(self.ladder) + 1, len(METRICS), count, NEIGHBOURS
 
         def search(given: Iterable[Tile]) -> Neighbours:
-            (closeness, truth), searched = np.full((2, *shape), -np.inf), 0
+            best, searched = np.full((2, *shape), -np.inf), 0
+            closeness, truth = best.reshape(2, -1, NEIGHBOURS)
             for points in self._points_in(given):
                 own = np.flatnonzero(np.isin(points.rows, queries.rows))
                 selves = own, queries.rows.searchsorted(points.rows[own])
                 true = compare.as_rows(points)
-                found = chain(true, compare.as_scores(points))
-                for at, values in zip(np.ndindex(shape[:2]), found, strict=True):
-                    _admit(closeness[at], truth[at], values, true[at[1]], selves)
+                least, waiting = closeness[:, -1].reshape(-1, count).copy(), list[_Candidates]()
+                for at, values in enumerate(chain(true, compare.as_scores(points))):
+                    new = _candidates(values, true[at % len(true)], least[at], selves, at * count)
+                    # Few at a time are slow to admit, and lists past this many take more memory.
+                    if waiting and sum(len(each.lists) for each in (*waiting, new)) > count:
+                        _admit(closeness, truth, waiting)
+                        waiting = []
+                    waiting.append(new)
+                _admit(closeness, truth, waiting)
                 searched += len(points.rows)
-            return Neighbours(closeness, truth, searched)
+            return Neighbours(best[0], best[1], searched)
 
         return search
 
@@ -217,26 +225,41 @@ def _inverse_roots(squares: Any) -> Floats:
     return 1 / np.sqrt(np.where(squares > 0, squares, np.inf))
 
 
-def _admit(
-    closeness: Floats, truth: Floats, values: Floats, true: Floats, selves: tuple[Array, Array]
-) -> None:
-    """Put some rows among each query's neighbours, in place, where they are closer.
+class _Candidates(NamedTuple):
+    """Rows that are closer than a query's last neighbour, in the order of their numbers."""
+
+    lists: Array  # the flat index of each one's space, metric and query
+    closeness: Floats
+    truth: Floats
+
+
+def _candidates(
+    values: Floats, true: Floats, least: Floats, selves: tuple[Array, Array], first_list: int
+) -> _Candidates:
+    """Find the rows that beat `least`, the closeness of each query's last neighbour.
 
     `values` and `true` are (rows, queries), and `selves` are their places where a row is the query.
     """
-    is_closer = values > closeness[:, -1]
+    is_closer = values > least
+    if len(values) > NEIGHBOURS and np.count_nonzero(is_closer) > 2 * NEIGHBOURS * len(least):
+        # So many must first beat each other. One more stays, in case it is the query itself.
+        is_closer &= values >= np.partition(values, -NEIGHBOURS - 1, axis=0)[-NEIGHBOURS - 1]
     is_closer[selves] = False
-    positions, queries = np.divmod(np.flatnonzero(is_closer), is_closer.shape[1])
-    if not positions.size:
+    places = np.flatnonzero(is_closer)
+    return _Candidates(first_list + places % len(least), values.take(places), true.take(places))
+
+
+def _admit(closeness: Floats, truth: Floats, found: Sequence[_Candidates]) -> None:
+    """Put candidates among the neighbours, in place. Those are (lists, neighbours)."""
+    lists, values, true = map(np.concatenate, zip(*found, strict=True))
+    if not lists.size:
         return
-    order = queries.argsort(kind="stable")
-    positions, queries = positions[order], queries[order]
-    starts = np.flatnonzero(np.diff(queries, prepend=-1))
-    changed, counts = queries[starts], np.diff(starts, append=len(queries))
-    at = np.arange(len(starts)).repeat(counts), np.arange(len(queries)) - starts.repeat(counts)
+    order = lists.argsort(kind="stable")
+    changed, starts, counts = np.unique(lists[order], return_index=True, return_counts=True)
+    at = np.arange(len(starts)).repeat(counts), np.arange(len(lists)) - starts.repeat(counts)
     shape = len(starts), counts.max()
     more = Neighbours(np.full(shape, -np.inf), np.zeros(shape), 0)
-    more.closeness[at], more.truth[at] = values[positions, queries], true[positions, queries]
+    more.closeness[at], more.truth[at] = values[order], true[order]
     best = SearchReduction.merge(Neighbours(closeness[changed], truth[changed], 0), more)
     closeness[changed], truth[changed] = best.closeness, best.truth
 

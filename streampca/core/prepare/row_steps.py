@@ -106,26 +106,21 @@ class StandardNormalVariate(RowStep):
 
     def measure(self, block: Block) -> Floats:
         """Return each row's mean in two terms, and its spread, which is infinite if it is flat."""
-        totals, counts = new_kernel().times(block, np.ones(block.shape[1])), block.shape[1]
-        if not np.isfinite(totals).all():
-            totals, counts = row_sums(block, block), counts - np.isnan(block).sum(axis=1)
-            if np.isinf(block).any():
-                raise first_bad(block, np.isinf(block), "so its row has no mean. Replace it.")
-        counts = np.maximum(counts, 1)
-        shifts = totals / counts
-        centred = block - shifts[:, None]
-        remainders = row_sums(centred, centred) / counts
-        centred -= remainders[:, None]
-        lengths = lengths_of(centred)
+        shifts, remainders, squares = new_kernel().measure_rows(block)
+        lengths, counts = np.sqrt(squares), np.full(len(block), block.shape[1])
+        # Each row goes the same way in any tile, so that its bits do not depend on its neighbours.
+        odd = np.flatnonzero(~((lengths >= _SHORTEST) & (lengths <= _LONGEST)))
+        if odd.size:
+            try:
+                shifts[odd], remainders[odd], lengths[odd], counts[odd] = _of_present(block[odd])
+            except BadValueError as error:
+                raise error.among(odd) from None
         spreads = lengths / np.sqrt(np.maximum(counts - 1, 1))
         spreads[are_constant(lengths**2, block.shape[1], shifts)] = np.inf
-        return np.stack([shifts, remainders, spreads])[..., None]
+        return np.stack([shifts, remainders, spreads])
 
     def apply(self, block: Block, measures: Floats) -> None:
-        shifts, remainders, spreads = measures
-        block -= shifts
-        block -= remainders
-        block /= spreads
+        new_kernel().rescale_rows(block, measures[2], measures[:2])
 
     def describe(self, recorded: Mapping[str, Any]) -> str:
         return "standard normal variate"
@@ -146,6 +141,21 @@ class NormalizeL2(RowStep):
 
     def describe(self, recorded: Mapping[str, Any]) -> str:
         return "rows scaled to length 1"
+
+
+def _of_present(rows: Floats) -> tuple[Floats, Floats, Floats, Array]:
+    """Return each row's mean in two terms, its length about that, and its count of values.
+
+    It passes over NaN, refuses what is out of range, and overwrites `rows`.
+    """
+    if np.isinf(rows).any():
+        raise first_bad(rows, np.isinf(rows), "so its row has no mean. Replace it.")
+    counts = np.maximum(rows.shape[1] - np.isnan(rows).sum(axis=1), 1)
+    shifts = row_sums(rows, rows) / counts
+    rows -= shifts[:, None]
+    remainders = row_sums(rows, rows) / counts
+    rows -= remainders[:, None]
+    return shifts, remainders, lengths_of(rows), counts
 
 
 def stored_values(block: Block) -> Floats:
@@ -183,8 +193,11 @@ def lengths_of(block: Block) -> Floats:
 
 def divide_rows(block: Block, divisors: Floats) -> None:
     """Divide each row in place, unless its divisor is zero."""
-    divisors, values = np.where(divisors > 0, divisors, 1), stored_values(block)
-    values /= for_each_value(block, divisors)
+    divisors = np.where(divisors > 0, divisors, 1)
+    if is_sparse(block):
+        block.data /= for_each_value(block, divisors)
+    else:
+        new_kernel().rescale_rows(block, divisors)
 
 
 def _squares_of_present(rows: Floats) -> Floats:

@@ -30,6 +30,7 @@ from streampca.core.arrays import (
     take_columns,
     with_values,
 )
+from streampca.core.kernels.compiled import new_kernel
 from streampca.core.needs import COUNTS, KEPT_ROWS, RAW_COUNTS, JobPart, Need
 from streampca.core.reductions.census import CENSUS_LABELS
 from streampca.core.reductions.moments import MomentsReduction
@@ -451,8 +452,9 @@ class Steps:
         """
         steps: list[RowStep] = self.of_kind(RowStep)
         last_to_measure = next((step for step in reversed(steps) if step.measures_rows()), None)
-        values = read if is_sparse(read) else scratch.float64_copy(read)
-        take, measures = picking.take, None
+        values, take, measures = read, picking.take, None
+        if not is_sparse(read):
+            values = new_kernel().widen(read, scratch.array(read.shape, np.float64))
         try:
             for step in steps:
                 values = _fit_for(step, values, scratch)

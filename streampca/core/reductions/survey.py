@@ -49,6 +49,7 @@ from streampca.sizes import SIZES, Sizes
 from streampca.stored import StoredAs
 
 _MEANS_POOLED_AT_ONCE = 1 << 16
+_NEGLIGIBLE_SQUARES = 1e-28  # as a share, which a mean that is off by mere rounding adds
 
 _Sums = tuple[Floats, Floats, Floats, Floats]  # weights, means in two terms, and squares
 
@@ -150,7 +151,7 @@ class SurveyReduction(Reduction[Survey]):
 
     @property
     def least_segment_rows(self) -> int:
-        return 4 * self.groups
+        return 16 * self.groups
 
 
 def survey_tile_bytes(tiles: TileSize, missing: Missing, groups: int = 1) -> int:
@@ -264,8 +265,9 @@ def _dense_sums(block: Array, tile: Floats, by: _Grouping, has_missing: bool) ->
     # Going by way of one of its values gives a constant column a variance of exactly zero.
     pivot = by.some_value(block, has_missing)
     rough, _ = subtract(block, pivot)
-    rest, _ = subtract(tile, rough)
-    _, squares = subtract(tile, rest)
+    rest, squares = subtract(tile, rough)
+    if not ((present * rest**2).sum(axis=0) <= _NEGLIGIBLE_SQUARES * squares).all():
+        _, squares = subtract(tile, rest)
     shifts, remainders = two_sum(pivot, rough)
     tiny = np.flatnonzero((squares < UNDERFLOW_LIMIT) & present.any(axis=0))
     squares[tiny[tile[:, tiny].any(axis=0)]] += UNDERFLOW_SENTINEL

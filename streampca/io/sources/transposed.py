@@ -16,6 +16,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from streampca.core.arrays import Array, Block, Order, carve, is_sparse, zeros
+from streampca.core.kernels.compiled import new_kernel
 from streampca.io.sources.files import FlatSource
 from streampca.io.sources.memory import ArraySource
 from streampca.io.sources.source import Read, Rectangle, Source, aligned, reading, split_rows
@@ -147,7 +148,10 @@ def write_copy(tile: Block, path: Path) -> Array:
         arrays = [flipped.indptr.astype("i8"), flipped.data, flipped.indices.astype("i4")]
     else:
         arrays = [zeros(tile.T.shape, tile.dtype)]  # malloc would keep it into the later passes
-        arrays[0][...] = tile.T
+        if tile.dtype == np.float64:
+            new_kernel().widen(tile.T, arrays[0])  # which transposes faster than NumPy
+        else:
+            arrays[0][...] = tile.T
     crc = 0
     with path.open("wb") as file:
         for array in arrays:

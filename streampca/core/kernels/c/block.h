@@ -28,11 +28,6 @@ typedef struct {
 INLINE ptrdiff_t item_bytes(Arithmetic arithmetic) { return arithmetic == IN_FLOAT64 ? 8 : 4; }
 INLINE ptrdiff_t lanes_in(Arithmetic arithmetic) { return VECTOR_BYTES / item_bytes(arithmetic); }
 
-/* Return a block's width in vectors. AVX2's integer products each need a register of their own. */
-INLINE ptrdiff_t widest_block(Arithmetic arithmetic) {
-    return arithmetic == IN_INTEGERS && VECTOR_BYTES == 32 ? 2 : BLOCK_VECTORS;
-}
-
 /* Return where a column lies in the first line of its panel. */
 INLINE char *packed_at(Panels panels, Arithmetic arithmetic, ptrdiff_t column) {
     size_t byte = (size_t)(column * item_bytes(arithmetic));
@@ -44,7 +39,7 @@ INLINE Doubles multiply_add(Arithmetic arithmetic, const char *left, Doubles rig
     case IN_FLOAT64: return fused(broadcast(LOAD(double, left)), right, sum);
     case IN_FLOAT32:
         return (Doubles)fused32(LOAD(float, left) - (Floats){0}, (Floats)right, (Floats)sum);
-    default: return (Doubles)dot(LOAD(int32_t, left) - (Words){0}, (Words)right, (Words)sum);
+    default: return (Doubles)dot(broadcast_word(left), (Words)right, (Words)sum);
     }
 }
 
@@ -60,6 +55,10 @@ INLINE void multiply_vectors(Arithmetic arithmetic, int vectors, Scalars left, P
         PRAGMA(GCC unroll 8)
         for (int row = 0; row < BLOCK_ROWS; row++) {
             const char *scalar = left.data + row * left.row_step + line * left.depth_step;
+            /* AVX2's integer products need a register, so the third vector is read each time. */
+            if (arithmetic == IN_INTEGERS && VECTOR_BYTES == 32 && vectors == 3) {
+                __asm__ volatile("" : "+r"(panels[2]));
+            }
             PRAGMA(GCC unroll 3)
             for (int v = 0; v < vectors; v++) {
                 Doubles vector = load(panels[v] + line * LINE_BYTES);
@@ -80,7 +79,7 @@ INLINE ptrdiff_t multiply(Arithmetic arithmetic, Scalars left, Panels right, ptr
                           ptrdiff_t stop, Block *out) {
     ptrdiff_t lanes = lanes_in(arithmetic), vectors = (stop - column + lanes - 1) / lanes;
     /* Four vectors go as two and two, since a block of one waits on its loads. */
-    vectors = vectors == 4 ? 2 : least(vectors, widest_block(arithmetic));
+    vectors = vectors == 4 ? 2 : least(vectors, BLOCK_VECTORS);
     switch (vectors) { /* so that each loop is compiled for its width */
     case 1: multiply_vectors(arithmetic, 1, left, right, column, out); break;
     case 2: multiply_vectors(arithmetic, 2, left, right, column, out); break;

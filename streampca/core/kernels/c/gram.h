@@ -24,7 +24,7 @@ INLINE double block_entry(Arithmetic arithmetic, const Block *block, int row, pt
 /* Add the part of a block of `width` columns that lies inside the upper triangle of `gram`. */
 INLINE void add_block(Matrix gram, Arithmetic arithmetic, double sign, const Block *block,
                       Operand left, ptrdiff_t i, Operand right, ptrdiff_t j, ptrdiff_t width) {
-    ptrdiff_t column = right.first + j, widest = widest_block(arithmetic) * lanes_in(arithmetic);
+    ptrdiff_t column = right.first + j, widest = BLOCK_VECTORS * lanes_in(arithmetic);
     for (int row = 0; row < least(BLOCK_ROWS, left.columns - i); row++) {
         double *restrict out = (double *)address(gram, i + row, column);
         ptrdiff_t first = most(i + row - column, 0);
@@ -41,7 +41,7 @@ INLINE void add_block(Matrix gram, Arithmetic arithmetic, double sign, const Blo
 
 /* Start loading the block that is about to be worked out, since `gram` is larger than the cache. */
 INLINE void prefetch_block(Matrix gram, Arithmetic arithmetic, ptrdiff_t row, ptrdiff_t column) {
-    ptrdiff_t width = widest_block(arithmetic) * lanes_in(arithmetic);
+    ptrdiff_t width = BLOCK_VECTORS * lanes_in(arithmetic);
     Matrix block = part(gram, row, BLOCK_ROWS, column, width);
     for (row = 0; row < block.rows; row++) {
         for (column = 0; column < block.columns; column += LINE_DOUBLES) {

@@ -126,6 +126,10 @@ typedef struct {
                             double *products);
     void (*add_sparse_product)(Sparse, bool is_transposed, Matrix, Matrix out);
     void (*unshuffle)(const uint8_t *, uint8_t *out, ptrdiff_t count, ptrdiff_t size);
+    void (*measure_rows)(Matrix, double *shifts, double *remainders, double *squares);
+    void (*rescale_rows)(Matrix, const double *shifts, const double *remainders,
+                         const double *divisors);
+    void (*widen)(Matrix, double *out);
 } Kernels;
 
 /* Fill `found` with the kernels that this CPU can run, the fastest first, and count them. */

@@ -7,6 +7,7 @@
 enum {
     PACKED_MATRIX_VALUES = 1 << 16, /* stay in the L2 cache */
     MOST_UNPACKED_ROWS = 3,
+    CHAINS = 16,
 };
 
 /* Cast and shift the part of some rows that starts at column `first`, into `strip`. */
@@ -26,7 +27,6 @@ static void shift_strip(Matrix rows, Affine map, ptrdiff_t first, double *restri
  * into a fixed number of chains, which is a multiple of every vector's width. */
 static double squared_length(const double *row, const double *remainder, const double *gains,
                              ptrdiff_t columns) {
-    enum { CHAINS = 16 };
     Doubles chains[CHAINS / LANES] = {0};
     ptrdiff_t at = 0;
     for (; at + CHAINS <= columns; at += CHAINS) {

@@ -187,6 +187,35 @@ FUNCTION(unshuffle) {
     return finish(&call, Py_None);
 }
 
+FUNCTION(measure_rows) {
+    Call call = begin(given, count);
+    const Kernels *kernels = take_kernels(&call);
+    Matrix rows = take_doubles(&call, READ, ANY, ANY);
+    double *found[3];
+    for (int at = 0; at < 3; at++) found[at] = take_vector(&call, WRITE, FLOAT64, rows.rows);
+    WITHOUT_GIL(call, kernels->measure_rows(rows, found[0], found[1], found[2]))
+    return finish(&call, Py_None);
+}
+
+FUNCTION(rescale_rows) {
+    Call call = begin(given, count);
+    const Kernels *kernels = take_kernels(&call);
+    Matrix rows = take_doubles(&call, WRITE, ANY, ANY);
+    const double *by[3];
+    for (int at = 0; at < 3; at++) by[at] = take_vector(&call, READ, FLOAT64, rows.rows);
+    WITHOUT_GIL(call, kernels->rescale_rows(rows, by[0], by[1], by[2]))
+    return finish(&call, Py_None);
+}
+
+FUNCTION(widen) {
+    Call call = begin(given, count);
+    const Kernels *kernels = take_kernels(&call);
+    Matrix values = take_matrix(&call, READ, ANY, ANY);
+    double *out = take_vector(&call, WRITE, FLOAT64, values.rows * values.columns);
+    WITHOUT_GIL(call, kernels->widen(values, out))
+    return finish(&call, Py_None);
+}
+
 FUNCTION(count_by_column) {
     Call call = begin(given, count);
     Sparse sparse = take_sparse(&call, READ);
@@ -251,6 +280,7 @@ static PyMethodDef functions[] = {
     ENTRY(add_sparse_gram), ENTRY(add_sparse_product), ENTRY(add_upper_at),
     ENTRY(count_by_column), ENTRY(deal_columns),       ENTRY(index_by_column),
     ENTRY(subtract_means),  ENTRY(add_transposed_product),
+    ENTRY(measure_rows),    ENTRY(rescale_rows),       ENTRY(widen),
     {0},
 };
 

@@ -15,10 +15,12 @@
 #include "centring.h"
 #include "gram.h"
 #include "mapping.h"
+#include "rows.h"
 #include "shuffle.h"
 #include "sparse.h"
 
 const Kernels KERNELS = {
     NAME,     sum_columns,     subtract_means,     add_gram,  add_transposed_product,
-    map_rows, add_sparse_gram, add_sparse_product, unshuffle,
+    map_rows, add_sparse_gram, add_sparse_product, unshuffle, measure_rows,
+    rescale_rows, widen_all,
 };

@@ -19,6 +19,19 @@ INLINE void store(void *to, Doubles vector) { __builtin_memcpy(to, &vector, size
 /* Subtracting zero changes no value, not even -0, so this compiles to a plain broadcast. */
 INLINE Doubles broadcast(double value) { return value - (Doubles){0}; }
 
+INLINE Words broadcast_word(const void *from) {
+#if VECTOR_BYTES == 32
+    /* As a float it takes just a load. As an integer, on Zen, it takes a turn from the products. */
+    Floats vector;
+    __asm__("vbroadcastss %1, %0" : "=x"(vector) : "m"(*(const char (*)[4])from));
+    return (Words)vector;
+#else
+    int32_t word;
+    __builtin_memcpy(&word, from, sizeof word);
+    return word - (Words){0};
+#endif
+}
+
 INLINE Doubles magnitude(Doubles vector) { return (Doubles)((Longs)vector & INT64_MAX); }
 
 /* These pick the lanes that interleave the first halves of two vectors, and their second halves. */
