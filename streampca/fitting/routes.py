@@ -59,7 +59,7 @@ from streampca.engine.passes.summing import SumPass
 from streampca.engine.passes.tiling import blas_thread_bytes
 from streampca.engine.plan import BLAS_BUFFERS, Memory, Stage
 from streampca.engine.runner import Runner
-from streampca.io.sources.stack import BlockStream, Stack, Uncounted
+from streampca.io.sources.stack import BlockStream, Pieces, Stack, Uncounted
 from streampca.options.table import FILLING, Role
 from streampca.sizes import SIZES
 from streampca.stored import MEANS_PASS, MOMENTS_PASS, pack, unpack
@@ -369,24 +369,33 @@ class Iterative(Route):
         sums = survey.shift, survey.remainder, survey.squares
         scaling = Scaling.of(survey, *sums, options, rows.own.name, rows.columns, rows.steps)
 
-        search = BlockLanczos(scaling.used.size, self.planned_components)
-        done = _resume_search(search, checkpoint)
-        while len(search.block) and done < options.max_passes:
-            checkpoint.remember("search", partial(_saved_search, search, done), done)
+        search = BlockLanczos(scaling.used.size, self.planned_components, self._passes_an_iteration)
+        done, passes = _resume_search(search, checkpoint)
+
+        def times(vectors: Floats) -> Floats:
+            nonlocal passes
+            passes += 1
+            multiplying = self._product_pass(scaling.projection(vectors, options), passes)
+            product = runner.sum(multiplying).values[scaling.used]
+            return product.T / (scaling.divisors * scaling.degrees)
+
+        while len(search.block) and (done < options.max_passes or not search.size):
+            checkpoint.remember("search", partial(_saved_search, search, done, passes), done)
             done += 1
-            multiplying = self._product_pass(scaling.projection(search.block, options), done)
-            product = runner.sum(multiplying).values
-            search.extend(product[scaling.used].T / (scaling.divisors * scaling.degrees))
-            del multiplying, product  # the plan does not count them beside the next
+            search.extend(times)
             search.advance()
             worst = search.residuals.max()
             runner.observer.mention(f"Iteration {done}: residuals of up to {worst:.1e}")
-            if self._is_done(search.residuals, search.variances, done):
+            if search.size and self._is_done(search.residuals, search.variances, done):
                 break
         rows.whole.check_unchanged()
         model = make_model(scaling, *search.eigenpairs(), options, self.name)
         recorded = {"tolerance": options.tolerance, "iterations": done}
         return replace(model, residuals=search.residuals, options={**model.options, **recorded})
+
+    @property
+    def _passes_an_iteration(self) -> int:
+        return 1
 
     def _is_done(self, residuals: Floats, variances: Floats, iterations: int) -> bool:
         return has_converged(residuals, variances, self.options.tolerance)
@@ -442,6 +451,12 @@ class Search(Iterative):
             raise SearchFailedError
         return model
 
+    @property
+    def _passes_an_iteration(self) -> int:
+        """Narrow ones take less arithmetic, which is most of a pass over sparse rows in memory."""
+        own = self.rows.own
+        return 4 if own.is_sparse and _is_held(own) and not own.steps else 1
+
     def _is_done(self, residuals: Floats, variances: Floats, iterations: int) -> bool:
         is_hopeless = iterations >= _TELLING_PASSES and variances[-1] < _LEAST_SHARE * variances[0]
         return is_hopeless or self._is_exact(residuals, variances)
@@ -462,7 +477,7 @@ def passes_worth_searching(rows: Stack, n_components: int) -> int:
     """
     size, longer = sorted((rows.rows, rows.columns))
     vectors = block_size(rows.columns, n_components)
-    is_held = all(each.address is None and not each.chunks for each in rows.sources)
+    is_held = _is_held(rows)
     is_plain = all(each.is_plain and not (each.chunks or each.is_remote) for each in rows.sources)
     reading = 600 if rows.steps or not (is_held or is_plain) else 0 if is_held else 60
     if rows.is_sparse:
@@ -477,18 +492,23 @@ def passes_worth_searching(rows: Stack, n_components: int) -> int:
     return min(passes, _MOST_SEARCHING_PASSES) if passes >= _USUAL_SEARCHING_PASSES else 0
 
 
-def _saved_search(search: BlockLanczos, done: int) -> dict[str, Array]:
-    return {"done": np.array(done), "size": np.array(search.size), **search.state()}
+def _is_held(rows: Pieces) -> bool:
+    """Tell whether the rows are in memory."""
+    return all(each.address is None and not each.chunks for each in rows.sources)
 
 
-def _resume_search(search: BlockLanczos, checkpoint: Checkpoint) -> int:
-    """Start the search, or take it up from the checkpoint, and return the iterations done."""
+def _saved_search(search: BlockLanczos, done: int, passes: int) -> dict[str, Array]:
+    return {"counts": np.array([done, passes, search.size, search.step]), **search.state()}
+
+
+def _resume_search(search: BlockLanczos, checkpoint: Checkpoint) -> tuple[int, int]:
+    """Start the search, or take it up from the checkpoint. Return its iterations and passes."""
     earlier = checkpoint.recall("search")
     if earlier is None:
         search.advance()
-        return 0
+        return 0, 0
     with earlier as arrays:
-        search.size = int(arrays["size"])
+        done, passes, search.size, search.step = arrays["counts"].tolist()
         for name, view in search.state().items():
             view[...] = arrays[name]
-        return int(arrays["done"])
+        return done, passes

@@ -59,6 +59,21 @@ def test_a_search_keeps_the_exact_promise(kind, worth, each_kernel):
     assert streampca.fit(given, workers=1, **FEW).id == model.id
 
 
+@pytest.mark.parametrize("gap", [0, 1e-13, 1e-11, 1e-9, 1e-7, 1e-5])
+@pytest.mark.parametrize("copies", [3, 5, 6, 9])
+def test_a_search_in_memory_finds_every_copy_of_a_variance(gap, copies, worth):
+    worth(100)
+    tied, rest = 2 + gap * np.arange(copies)[::-1], np.linspace(0.5, 0.01, 297 - copies)
+    variances = np.r_[2.1, tied, 1.99, 1.98, rest]
+    random = np.random.default_rng(copies)
+    noise = random.standard_normal((400, 300))
+    left, right = (np.linalg.qr(each)[0] for each in (noise - noise.mean(axis=0), noise[:300].T))
+    rows = left * np.sqrt(399 * variances) @ right
+    model = streampca.fit(scipy.sparse.csr_array(rows), n_components=copies + 1, moments=False)
+    assert model.options["route"] == "iterative"
+    assert_close(model.explained_variance, variances[: copies + 1], atol=2e-12)
+
+
 def test_a_search_that_does_not_converge_gives_way(worth):
     worth(2)
     model = streampca.reduce(write_hdf5("x", DATA), "scores.npy", **FEW)

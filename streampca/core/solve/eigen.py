@@ -93,7 +93,7 @@ def _by_lanczos(matrix: Floats, count: int) -> Eigenpairs | None:
 
     search.advance()
     for _ in range(size // len(search.block)):
-        search.extend(times(search.block))
+        search.extend(times)
         search.advance()
         if search.residuals.max() <= LEAST_RESIDUAL / 2:
             break

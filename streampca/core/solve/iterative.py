@@ -4,6 +4,9 @@ The method is block Lanczos with full reorthogonalisation and thick restarts, wr
 iteration: each step multiplies the residuals of the best vectors so far, which span the next Krylov
 block. The products are kept beside the basis, so residuals cost no further one. `ProductReduction`
 takes such a product with the covariance in one pass, without forming it.
+
+Where a product costs little but its arithmetic, each block is built in several narrow steps, which
+go deeper for the same work. Those cannot see more equal eigenvalues than they are wide.
 """
 
 from collections.abc import Callable, Iterable
@@ -24,6 +27,8 @@ _SEED = 0
 LEAST_RESIDUAL = 1e-13  # rounding is sure to allow one this small
 _LEAST_RESIDUAL_TRIED = 1e-15  # and usually allows this, in a component far below the first
 _EXTRA_VECTORS = 12  # beyond those wanted, so that a close neighbour does not slow the last down
+_LANES = 4  # of a kernel, of which a narrow step is a multiple
+_TIED = 1e-8  # of λ₁, and so far above the gaps that a converged search can miss
 _BLOCKS_IN_THE_BASIS = 6
 _BLOCKS_AFTER_A_RESTART = 3
 _COLUMNS_AT_ONCE = 4096
@@ -67,11 +72,15 @@ def lanczos_bytes(columns: int, n_components: int) -> tuple[int, int]:
 class BlockLanczos:
     """The Krylov basis so far, and its images under the matrix. Vectors are rows.
 
-    Call `advance`, then `extend` with the matrix times `block`, until `residuals` are small.
+    Call `advance`, and then `extend` and `advance` in turn, until `residuals` are small. With
+    several `steps`, `extend` takes about so many narrower products, for as long as that is safe.
     """
 
-    def __init__(self, columns: int, n_components: int) -> None:
+    def __init__(self, columns: int, n_components: int, steps: int = 1) -> None:
         self._wanted, self._block_size = n_components, block_size(columns, n_components)
+        self.step = self._block_size  # the vectors in one product
+        if steps > 1 and columns > _BLOCKS_IN_THE_BASIS * self._block_size:
+            self.step = max(self._block_size // steps // _LANES, 1) * _LANES
         shape = min(_BLOCKS_IN_THE_BASIS * self._block_size, columns), columns
         self.basis, self.images = zeros(shape), zeros(shape)
         self._projected = np.zeros((shape[0],) * 2)  # the matrix in the basis, below the diagonal
@@ -81,14 +90,18 @@ class BlockLanczos:
     @property
     def block(self) -> Floats:
         """Vectors to multiply next. None are left once the basis spans everything."""
-        return self.basis[self.size : self.size + self._block_size]
+        return self.basis[self.size : self.size + self.step]
 
-    def extend(self, images: Floats) -> None:
-        """Take `block` into the basis, given its products with the matrix."""
-        new = slice(self.size, self.size + len(images))
-        self.images[new], self.size = images, new.stop
-        with single_thread():
-            self._projected[new, : new.stop] = self.images[new] @ self.basis[: new.stop].T
+    def extend(self, times: Callable[[Floats], Floats]) -> None:
+        """Take a block into the basis. `times` gives the products of vectors with the matrix."""
+        for done in range(self._block_size // self.step):
+            if done:
+                with single_thread():
+                    self._choose_block(self._next_directions())
+            new = slice(self.size, self.size + len(self.block))
+            self.images[new], self.size = times(self.block), new.stop
+            with single_thread():
+                self._projected[new, : new.stop] = self.images[new] @ self.basis[: new.stop].T
 
     def state(self) -> dict[str, Floats]:
         """Return views of all that a later `advance` depends on, a block at a time."""
@@ -101,11 +114,15 @@ class BlockLanczos:
     def advance(self) -> None:
         """Find the best vectors in the basis, and choose the next block."""
         with single_thread():
+            if self.size:
+                residuals = self._rayleigh_ritz()
+                self._widen_if_need_be()
             if not self.size:
                 np.random.default_rng(_SEED).standard_normal(out=self.block)
                 orthonormalise(self.block)
                 return
-            residuals = self._rayleigh_ritz()
+            if self.step < self._block_size:
+                residuals = self._next_directions()
             room, columns = self.basis.shape
             if room < columns and self.size + self._block_size > room:
                 self._restart()
@@ -133,6 +150,23 @@ class BlockLanczos:
         residuals /= self._values[0] if self._values[0] > 0 else 1
         self.residuals = np.sqrt(np.einsum("ij,ij->i", residuals, residuals))[: self._wanted]
         return residuals
+
+    def _next_directions(self) -> Floats:
+        """Return what the last narrow step's images add to the basis, as a share of about λ₁."""
+        last, known = slice(self.size - self.step, self.size), slice(self.size)
+        added = self.images[last] - self._projected[last, known] @ self.basis[known]
+        return added / (self._projected.diagonal()[known].max() or 1)
+
+    def _widen_if_need_be(self) -> None:
+        """End narrow steps that may have missed an eigenvalue, or that rounding may stall."""
+        if self.step == self._block_size:
+            return
+        values = self._values[: self._wanted + 1]
+        spans = values[: 1 - self.step] - values[self.step - 1 :]
+        if (spans <= _TIED * values[0]).any():  # so it starts again
+            self.step, self.size, self.residuals[:] = self._block_size, 0, np.inf
+        elif self.residuals.max() < LEAST_RESIDUAL:
+            self.step = self._block_size
 
     def _restart(self) -> None:
         """Shrink the basis to its best vectors, in place, to make room for further blocks."""
