@@ -138,11 +138,12 @@ def _bind_one(item: Place | Held, spec: Spec) -> BoundArray:
         if own_keys:  # a column of a key's name is no data either
             spec = replace(spec, carried=(*spec.carried, *own_keys))
         bound = bind_array(array, spec, tuple(keys))
-    bound = replace(
-        bound,
-        row_table=replace(bound.row_table, own=(*bound.row_table.own, *own_keys)),
-        notes=(*bound.notes, *(finding("stored-key", key=key) for key in stored)),
-    )
+    if own_keys:
+        bound = replace(
+            bound,
+            row_table=replace(bound.row_table, own=(*bound.row_table.own, *own_keys)),
+            notes=(*bound.notes, *(finding("stored-key", key=key) for key in stored)),
+        )
     if not array.place:
         return bound
     return replace(

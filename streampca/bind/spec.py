@@ -175,11 +175,11 @@ class Spec:
         """The names of the labels that conditions go by."""
         return list(dict.fromkeys(each.name for each in (*self.options.conditions, *self.repeated)))
 
-    @property
-    def named(self) -> set[str]:
+    @cached_property
+    def named(self) -> frozenset[str]:
         """The names that the options give to anything but the data."""
         options = "column_mask", "column_weights", *NAMING_LABELS
-        return {name for option in options for name in self.options.names_in(option)}
+        return frozenset(name for option in options for name in self.options.names_in(option))
 
     @property
     def turns_tables(self) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from streampca.bind.prepared import PreparedRows
 from streampca.bind.spec import TIME
 from streampca.core.arrays import Array, as_dense, is_total
-from streampca.core.model.data import Model
+from streampca.core.model.data import Model, column_gains
 from streampca.engine.passes.tiling import tiles_here
 from streampca.findings import Finding, finding
 from streampca.io.sources.stack import HEAD_ROWS, Stack, Uncounted
@@ -147,10 +147,22 @@ def totals_notes(rows: PreparedRows, model: Model) -> list[Finding]:
         return []
     if not isinstance(own, Stack) or model.rows < _FEWEST_STEPS or model.rows != own.rows:
         return []
+    if not _may_hold_totals(model):  # which saves decoding the last pages again
+        return []
     end = own.between(own.rows - 1, own.rows)
     (last,) = (tile.values[0, model.used].copy() for _, tile in tiles_here(end, end.tiles(1)))
     holds_totals = is_total(last.astype(np.float64), model.data_mean * model.rows)
     return [finding("samples.totals", input=own.name)] if holds_totals else []
+
+
+@np.errstate(all="ignore")
+def _may_hold_totals(model: Model) -> bool:
+    """Tell whether most columns vary enough for one row to hold half of their sum."""
+    if model.column_variances is None:
+        return True
+    squares = model.column_variances / column_gains(model) ** 2 * model.rows
+    too_even = squares < (model.data_mean * (model.rows / 2 - 1) / 2) ** 2
+    return bool(2 * too_even.sum() < len(squares))
 
 
 def _first_rows(rows: PreparedRows, positions: Array) -> Array:

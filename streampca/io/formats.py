@@ -110,7 +110,8 @@ def _reader_of(place: Place, name: str | None = None) -> Any:
 
 def _reader_name(place: Place) -> str:
     if place.is_folder():
-        is_tenx = any((place / name).is_file() for name in ("matrix.mtx.gz", "matrix.mtx"))
+        is_named = str(place).rstrip("/").endswith(".zarr")  # which saves requests
+        is_tenx = not is_named and place.holds_any(("matrix.mtx.gz", "matrix.mtx"))
         return "matrix_market" if is_tenx else "zarr"
     if not place.is_file():
         raise InputError(f"{place} does not exist, or is not a regular file. Check the path.")

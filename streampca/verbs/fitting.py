@@ -39,8 +39,9 @@ def fit(data: Any, output: PathLike | None, options: Options, caller: Caller) ->
         workspace.claim(inputs)
         rows = rows_to_fit(inputs, workspace.scratch(Eigenproblem.of(inputs)))
         fitting = Fit(rows, then=_report_stages)
-        model_address = outputs.model_target.address if outputs.model_target else None
-        runner = workspace.runner(rows, job_identity("fit", rows, model_address))
+        target = outputs.model_target
+        identity = job_identity("fit", rows, target.address) if target else None
+        runner = workspace.runner(rows, identity)
         plan = fitting.plan(runner)
         workspace.check_room(plan, rows)
         if options.dry_run:

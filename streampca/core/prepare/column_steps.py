@@ -56,6 +56,8 @@ from streampca.stored import REGRESSION_PASS, StoredAs
 
 OVERDISPERSION = 100  # θ, of the negative binomial
 
+_CACHED_VALUES = 1 << 15
+
 
 @dataclass(frozen=True, eq=False)
 class Poisson(ColumnStep):
@@ -144,8 +146,10 @@ class CenterBy(ColumnStep):
 
     def apply(self, block: Block, row_info: Array | None, absent: Array | None) -> Block:
         assert row_info is not None
-        block -= self.shifts[row_info["group"]]
-        block -= self.remainders[row_info["group"]]
+        for rows in tiles(0, len(block), max(_CACHED_VALUES // block.shape[1], 1)):
+            groups = row_info["group"][rows]
+            block[rows] -= self.shifts[groups]
+            block[rows] -= self.remainders[groups]
         return block
 
     def undo(self, values: Floats, row_info: Array | None) -> None:

@@ -158,7 +158,7 @@ class Hdf5Store(Store):
             return None
 
     def names_in(self, path: str) -> list[str]:
-        return [name for name in self._file[path] if isinstance(name, str)]
+        return [name for name in self._found(path)[0] if isinstance(name, str)]
 
     def sources(self, node: Node, axes: Axes) -> list[Source]:
         file, dataset = self._file, self._found(node.path)[0]
