@@ -379,14 +379,14 @@ class Iterative(Route):
             product = runner.sum(multiplying).values[scaling.used]
             return product.T / (scaling.divisors * scaling.degrees)
 
-        while len(search.block) and (done < options.max_passes or not search.size):
+        while len(search.block) and (done < options.max_passes or not search.has_estimates):
             checkpoint.remember("search", partial(_saved_search, search, done, passes), done)
             done += 1
             search.extend(times)
             search.advance()
             worst = search.residuals.max()
             runner.observer.mention(f"Iteration {done}: residuals of up to {worst:.1e}")
-            if search.size and self._is_done(search.residuals, search.variances, done):
+            if search.has_estimates and self._is_done(search.residuals, search.variances, done):
                 break
         rows.whole.check_unchanged()
         model = make_model(scaling, *search.eigenpairs(), options, self.name)

@@ -161,7 +161,8 @@ def _may_hold_totals(model: Model) -> bool:
     if model.column_variances is None:
         return True
     squares = model.column_variances / column_gains(model) ** 2 * model.rows
-    too_even = squares < (model.data_mean * (model.rows / 2 - 1) / 2) ** 2
+    distances = model.data_mean * (model.rows / 2 - 1)  # of such a row from the mean
+    too_even = squares < (distances / 2) ** 2  # with room for totals that were rounded
     return bool(2 * too_even.sum() < len(squares))
 
 

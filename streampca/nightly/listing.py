@@ -113,7 +113,8 @@ def member_of(
     arrived = max((each.modified_ns for each in files or ()), default=0)
     if known and known.fingerprint == seen and not _other_files_changed(known):
         facts["arrived_ns"] = known.arrived_ns or arrived
-        entry = known if facts.items() <= vars(known).items() else known.but(**facts)
+        is_same = all(getattr(known, fact) == value for fact, value in facts.items())
+        entry = known if is_same else known.but(**facts)
         return Member(entry, place, is_touched=known.changes not in (0, watched.changes))
     entry = Entry(name=name, path=path, fingerprint=seen, arrived_ns=arrived).but(**facts)
     return Member(entry, place, is_new=True, is_due=True)
@@ -128,12 +129,17 @@ def relative_path(place: Place, config: Config) -> str:
         path = os.fspath(place.path)
         if place.logged and not path.endswith(f"/{place.below}"):
             path = f"{place.dataset}/{place.below}"
-        folder, name = os.path.split(path)
+        if not place.listed:
+            return os.path.relpath(path, config.folder)
+        folder, name = os.path.split(path)  # of which there may be thousands in one folder
         return os.path.normpath(f"{_folder_from(folder, config.folder)}/{name}")
     return f"{place.dataset}/{place.below}" if place.logged else str(place)
 
 
-_folder_from = lru_cache(1 << 8)(os.path.relpath)  # of absolute paths
+@lru_cache(1 << 8)
+def _folder_from(folder: str, start: str) -> str:
+    """Return the way from one absolute path to another."""
+    return os.path.relpath(folder, start)
 
 
 def _with_older_scores(

@@ -35,7 +35,7 @@ from streampca.stored import files_fingerprint
 ZARR_MARKERS = ("zarr.json", ".zgroup", ".zarray")  # any of which makes a folder a store
 NULL_KEY = "__HIVE_DEFAULT_PARTITION__"
 
-_COMPRESSED, _SUFFIX = re.compile(r"\.(zip|gz|bz2|xz|zst)\Z"), re.compile(r"(?<=.)\.[^.]+\Z")
+_COMPRESSED, _SUFFIX = re.compile(r"\.(zip|gz|bz2|xz|zst)\Z"), re.compile(r"(?s)(?<=.)\.[^.]+\Z")
 _SCHEME = re.compile(r"[A-Za-z][\w+.-]+(://|::)")
 
 # A zip member's local header, which ends with the lengths of the two fields that follow it.
@@ -107,8 +107,10 @@ class Place(ABC):
     @property
     def stem(self) -> str:
         """Name without its suffix. `.zarr.zip` and `.csv.gz` each count as one suffix."""
-        name = _COMPRESSED.sub("", os.path.basename(os.path.normpath(str(self))))  # noqa: PTH119
-        return _SUFFIX.sub("", name)
+        # It is as `PurePath` would give it, which is slow for thousands.
+        parts = str(self).replace(os.sep, "/").split("/")
+        name = next((part for part in reversed(parts) if part not in ("", ".")), "")
+        return _SUFFIX.sub("", _COMPRESSED.sub("", name))
 
     @property
     def known_as(self) -> str:

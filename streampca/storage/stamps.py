@@ -64,7 +64,10 @@ def _state(path: str) -> tuple[str, list[str]]:
 
 
 def _holds_just(path: str, keys: Sequence[str], folders: Iterable[str], stored: str) -> bool:
-    """Tell whether the files that were stamped are these, as they were, and none has come since."""
+    """Tell whether the files that were stamped are these, as they were, and none has come since.
+
+    One that has come shows in its folder's time, unless that is put back, as a file's can be.
+    """
     top = os.open(path, os.O_PATH)
     try:
         found = [os.stat(key, dir_fd=top) for key in keys]

@@ -74,6 +74,16 @@ def test_a_search_in_memory_finds_every_copy_of_a_variance(gap, copies, worth):
     assert_close(model.explained_variance, variances[: copies + 1], atol=2e-12)
 
 
+@pytest.mark.parametrize("count", [1, 2, 3, 7])
+def test_a_search_in_memory_takes_rows_of_a_low_rank(count, worth):
+    worth(100)
+    few = scipy.sparse.random_array((count + 2, 300), density=0.1, format="csr", random_state=0)
+    rows = few[np.arange(900) % (count + 2)]
+    model = streampca.fit(rows, n_components=count, moments=False, allow="repeats")
+    assert model.options["route"] == "iterative"
+    assert_close(model.explained_variance, reference(rows.toarray())[0][:count], rtol=1e-12)
+
+
 def test_a_search_that_does_not_converge_gives_way(worth):
     worth(2)
     model = streampca.reduce(write_hdf5("x", DATA), "scores.npy", **FEW)

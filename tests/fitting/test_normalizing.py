@@ -46,6 +46,15 @@ def test_against_the_formula(formula, kind, route, by):
     assert_close(model.transform(kind(data[:9])), expected[:9], atol=1e-12)
 
 
+@pytest.mark.parametrize(("value", "lacking"), [(1.7e308, "mean"), (1e200, "length")])
+def test_snv_refuses_a_row_that_overflows_and_never_takes_it_for_missing(value, lacking):
+    rows = np.random.default_rng(0).random((100, 40))
+    rows[3, 5], rows[45, 17:19] = np.nan, value
+    with pytest.raises(streampca.InputError, match=f"row 45, column 17 .* row's {lacking}") as info:
+        streampca.fit(rows, n_components=2, normalize="snv", missing="mean")
+    assert f"is {value:.6g}," in str(info.value)
+
+
 def test_snv_far_from_zero_with_gaps_and_a_flat_row():
     data = sample(50, 9, offset=1e9)
     data[3], data[5, 2] = 0.1, np.nan

@@ -336,3 +336,14 @@ def test_an_absent_column_is_the_mean_of_the_prepared_ones(kind):
     scores = centred(values) @ model.components.T
     assert_close(read_output("s.npy"), scores, atol=1e-12)
     assert_close(model.transform(lacking), scores[40:], atol=1e-12)
+
+
+def test_a_light_first_row_far_from_its_group_costs_the_others_no_digits():
+    rows, groups = np.random.default_rng(0).standard_normal((60, 30)), np.arange(60) % 4
+    weights = np.r_[1e-30, np.ones(59)]
+    rows[0] += 1e14
+    means = [np.average(rows[groups == g], 0, weights[groups == g]) for g in range(4)]
+    left = (rows - np.array(means)[groups]) * np.sqrt(weights)[:, None]
+    expected = np.linalg.svd(left, compute_uv=False)[:5] ** 2 / (left**2).sum()
+    model = streampca.fit(rows, n_components=5, weights=weights, center_by=groups, ddof=0)
+    assert_close(model.explained_variance_ratio, expected, rtol=1e-12)

@@ -7,16 +7,19 @@ import shutil
 import socket
 import subprocess
 import sys
-from pathlib import Path
+from pathlib import Path, PurePath
 
 import fsspec
 import numpy as np
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
+from hypothesis import assume, given
+from hypothesis import strategies as st
 
 import streampca
 from streampca import InputError, OutputBusyError
 from streampca.storage import disk, paths, urls
+from streampca.storage.places import LocalPlace
 from tests.helpers import assert_exact, doubting, sample, write_npy, write_zarr
 from tests.nightly.nights import configure, night
 from tests.servers import web_server
@@ -109,3 +112,13 @@ def test_a_file_system_with_no_locks(code, monkeypatch):
     lease.write_text(lease.read_text().replace(socket.gethostname(), "another-node"))
     assert_exact(streampca.fit(DATA, "model.h5"), DATA)
     assert os.listdir() == ["model.h5"]  # noqa: PTH208
+
+
+@given(
+    st.lists(st.sampled_from(["a", ".", "/", "\n", ".h5", ".gz", "-1"]), max_size=7).map("".join)
+)
+def test_a_stem_is_as_pathlib_gives_it(name):
+    last = PurePath(name).name
+    assume(not last.removesuffix(".gz").endswith("."))  # on which its versions differ
+    assume(not last.startswith(".."))
+    assert LocalPlace.of(name).stem == PurePath(last.removesuffix(".gz")).stem

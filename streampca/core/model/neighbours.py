@@ -144,10 +144,12 @@ class SearchReduction(_PointsReduction):
                 own = np.flatnonzero(np.isin(points.rows, queries.rows))
                 selves = own, queries.rows.searchsorted(points.rows[own])
                 true = compare.as_rows(points)
-                least, waiting = closeness[:, -1].reshape(-1, count).copy(), list[_Candidates]()
+                least = closeness[:, -1].reshape(-1, count).copy()
+                waiting: list[_Candidates] = []
                 for at, values in enumerate(chain(true, compare.as_scores(points))):
-                    new = _candidates(values, true[at % len(true)], least[at], selves, at * count)
-                    # Few at a time are slow to admit, and lists past this many take more memory.
+                    metric = at % len(METRICS)
+                    new = _candidates(values, true[metric], least[at], selves, at * count)
+                    # They are admitted together, but the plan has room for one for each query.
                     if waiting and sum(len(each.lists) for each in (*waiting, new)) > count:
                         _admit(closeness, truth, waiting)
                         waiting = []

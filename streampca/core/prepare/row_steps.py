@@ -29,6 +29,7 @@ from streampca.stored import TOTALS_PASS
 
 # Outside this range, a sum of squares may have overflowed or underflowed.
 _SHORTEST, _LONGEST = 1e-140, 1e140
+_NO_LENGTH = "so float64 cannot give its row's length. Rescale it."
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,7 @@ class StandardNormalVariate(RowStep):
     """Scaling of each row to mean 0 and standard deviation 1 (Barnes et al., 1989)."""
 
     option, choice, stored_name = "normalize", "snv", "snv"
-    dense_bytes = 18
+    dense_bytes = 26
 
     def measure(self, block: Block) -> Floats:
         """Return each row's mean in two terms, and its spread, which is infinite if it is flat."""
@@ -146,16 +147,21 @@ class NormalizeL2(RowStep):
 def _of_present(rows: Floats) -> tuple[Floats, Floats, Floats, Array]:
     """Return each row's mean in two terms, its length about that, and its count of values.
 
-    It passes over NaN, refuses what is out of range, and overwrites `rows`.
+    It passes over NaN, and refuses what is out of range.
     """
     if np.isinf(rows).any():
         raise first_bad(rows, np.isinf(rows), "so its row has no mean. Replace it.")
     counts = np.maximum(rows.shape[1] - np.isnan(rows).sum(axis=1), 1)
     shifts = row_sums(rows, rows) / counts
-    rows -= shifts[:, None]
-    remainders = row_sums(rows, rows) / counts
-    rows -= remainders[:, None]
-    return shifts, remainders, lengths_of(rows), counts
+    centred = rows - shifts[:, None]
+    remainders = row_sums(centred, centred) / counts
+    if (overflowed := ~np.isfinite(shifts + remainders)).any():
+        raise _largest_in(rows, overflowed, "so float64 cannot give its row's mean. Rescale it.")
+    centred -= remainders[:, None]
+    try:
+        return shifts, remainders, lengths_of(centred), counts
+    except BadValueError as error:  # which quotes a centred value
+        raise _largest_in(rows, np.arange(len(rows)) == error.row, _NO_LENGTH) from None
 
 
 def stored_values(block: Block) -> Floats:
@@ -187,7 +193,7 @@ def lengths_of(block: Block) -> Floats:
         np.abs(stored_values(suspects), out=stored_values(suspects))
         extreme[extreme] = row_sums(suspects, stored_values(suspects)) > 0
     if extreme.any():
-        raise _largest_in(block, extreme, "so float64 cannot give its row's length. Rescale it.")
+        raise _largest_in(block, extreme, _NO_LENGTH)
     return lengths
 
 

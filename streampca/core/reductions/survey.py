@@ -242,8 +242,9 @@ class _Grouping:
     def some_value(self, tile: Array, has_missing: bool) -> Floats:
         """Return one of the values of each group and column, or zero where there is none."""
         found = np.zeros((self.count, tile.shape[1]))
-        met, firsts = np.unique(self.places, return_index=True)
-        found[met] = tile[firsts]
+        heaviest = np.argsort(-self.weights, kind="stable")  # a light row may lie far from the mean
+        met, firsts = np.unique(self.places[heaviest], return_index=True)
+        found[met] = tile[heaviest[firsts]]
         for group in np.flatnonzero(np.isnan(found).any(axis=1)) if has_missing else ():
             members = tile if self.groups is None else tile[self.groups == group]
             found[group] = np.fmax.reduce(members)

@@ -92,9 +92,14 @@ class BlockLanczos:
         """Vectors to multiply next. None are left once the basis spans everything."""
         return self.basis[self.size : self.size + self.step]
 
+    @property
+    def _growth(self) -> int:
+        """The vectors that `extend` adds: a block, rounded up to whole steps."""
+        return -(-self._block_size // self.step) * self.step
+
     def extend(self, times: Callable[[Floats], Floats]) -> None:
         """Take a block into the basis. `times` gives the products of vectors with the matrix."""
-        for done in range(self._block_size // self.step):
+        for done in range(self._growth // self.step):
             if done:
                 with single_thread():
                     self._choose_block(self._next_directions())
@@ -114,19 +119,21 @@ class BlockLanczos:
     def advance(self) -> None:
         """Find the best vectors in the basis, and choose the next block."""
         with single_thread():
-            if self.size:
-                residuals = self._rayleigh_ritz()
-                self._widen_if_need_be()
             if not self.size:
-                np.random.default_rng(_SEED).standard_normal(out=self.block)
-                orthonormalise(self.block)
-                return
+                return self._begin()
+            directions = self._rayleigh_ritz()
             if self.step < self._block_size:
-                residuals = self._next_directions()
+                if self._may_hide_ties():
+                    self.step = self._block_size
+                    return self._begin()
+                if self.residuals.max() < LEAST_RESIDUAL:  # where rounding may stall narrow steps
+                    self.step = self._block_size
+                else:
+                    directions = self._next_directions()
             room, columns = self.basis.shape
-            if room < columns and self.size + self._block_size > room:
+            if room < columns and self.size + self._growth > room:
                 self._restart()
-            self._choose_block(residuals)
+            return self._choose_block(directions)
 
     @property
     def variances(self) -> Floats:
@@ -138,6 +145,16 @@ class BlockLanczos:
             vectors = self._mix[: self._wanted] @ self.basis[: self.size]
         # The next is only a lower bound, but tells whether the last is close to its neighbour.
         return self._values[: self._wanted + 1], vectors
+
+    @property
+    def has_estimates(self) -> bool:
+        """Whether there are `eigenpairs`. A search that has just begun, or begun anew, has none."""
+        return bool(self.size)
+
+    def _begin(self) -> None:
+        self.size, self.residuals[:] = 0, np.inf
+        np.random.default_rng(_SEED).standard_normal(out=self.block)
+        orthonormalise(self.block)
 
     def _rayleigh_ritz(self) -> Floats:
         """Solve the problem within the basis, and return the residuals of its best vectors."""
@@ -157,16 +174,11 @@ class BlockLanczos:
         added = self.images[last] - self._projected[last, known] @ self.basis[known]
         return added / (self._projected.diagonal()[known].max() or 1)
 
-    def _widen_if_need_be(self) -> None:
-        """End narrow steps that may have missed an eigenvalue, or that rounding may stall."""
-        if self.step == self._block_size:
-            return
+    def _may_hide_ties(self) -> bool:
+        """Tell whether as many eigenvalues in a row are equal as a step is wide."""
         values = self._values[: self._wanted + 1]
-        spans = values[: 1 - self.step] - values[self.step - 1 :]
-        if (spans <= _TIED * values[0]).any():  # so it starts again
-            self.step, self.size, self.residuals[:] = self._block_size, 0, np.inf
-        elif self.residuals.max() < LEAST_RESIDUAL:
-            self.step = self._block_size
+        firsts, lasts = values[: 1 - self.step], values[self.step - 1 :]
+        return bool((firsts - lasts <= _TIED * values[0]).any())
 
     def _restart(self) -> None:
         """Shrink the basis to its best vectors, in place, to make room for further blocks."""

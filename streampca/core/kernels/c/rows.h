@@ -1,10 +1,11 @@
 /* These measure and rescale each row by itself, while it is in the L1 cache. */
 
 /* Sum (row - shift) - remainder, or its squares, in the chains of `squared_length`. */
-INLINE double sum_along(const double *row, ptrdiff_t columns, double shift, double remainder,
+INLINE double sum_along(Matrix rows, ptrdiff_t number, double shift, double remainder,
                         bool squared) {
+    const double *row = (const double *)address(rows, number, 0);
     Doubles chains[CHAINS / LANES] = {0};
-    ptrdiff_t at = 0;
+    ptrdiff_t at = 0, columns = rows.columns;
     for (; at + CHAINS <= columns; at += CHAINS) {
         for (int v = 0; v < CHAINS / LANES; v++) {
             Doubles values = load(row + at + v * LANES) - shift - remainder;
@@ -23,15 +24,18 @@ INLINE double sum_along(const double *row, ptrdiff_t columns, double shift, doub
 /* Find each float64 row's mean, in two terms, and its sum of squares about that. The three are
  * found for several rows in turn, since each waits for the one before. */
 static void measure_rows(Matrix rows, double *shifts, double *remainders, double *squares) {
-    ptrdiff_t columns = rows.columns;
+    double count = (double)rows.columns;
     for (ptrdiff_t first = 0; first < rows.rows; first += MOST_BLOCK_ROWS) {
-#define EACH_ROW for (ptrdiff_t at = first; at < least(first + MOST_BLOCK_ROWS, rows.rows); at++)
-#define SUM(...) sum_along((const double *)address(rows, at, 0), columns, __VA_ARGS__)
-        EACH_ROW shifts[at] = SUM(0, 0, false) / (double)columns;
-        EACH_ROW remainders[at] = SUM(shifts[at], 0, false) / (double)columns;
-        EACH_ROW squares[at] = SUM(shifts[at], remainders[at], true);
-#undef SUM
-#undef EACH_ROW
+        ptrdiff_t stop = least(first + MOST_BLOCK_ROWS, rows.rows);
+        for (ptrdiff_t at = first; at < stop; at++) {
+            shifts[at] = sum_along(rows, at, 0, 0, false) / count;
+        }
+        for (ptrdiff_t at = first; at < stop; at++) {
+            remainders[at] = sum_along(rows, at, shifts[at], 0, false) / count;
+        }
+        for (ptrdiff_t at = first; at < stop; at++) {
+            squares[at] = sum_along(rows, at, shifts[at], remainders[at], true);
+        }
     }
 }
 
