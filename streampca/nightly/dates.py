@@ -23,6 +23,8 @@ def date_of(path: str) -> datetime | None:
 
     Writers put digits of their own in a file's name, so those yield to a folder that is a date.
     """
+    if "=" not in path and not _DATE.search(path):
+        return None
     keys = partition_in(path)
     with suppress(KeyError, ValueError):
         found = datetime(int(keys["year"]), int(keys["month"]), int(keys["day"]))

@@ -84,6 +84,8 @@ def _repacks(
 ) -> Iterator[Succession]:
     """Yield the new files that hold exactly the rows of some old ones."""
     sampled = {value for each in new for value in each.rows.least}
+    if not sampled:  # as before they have been read
+        return
     old = [each for each in (*gone, *present) if each.rows.rows]
     owners: dict[int, list[Entry]] = defaultdict(list)
     for entry in old:

@@ -138,7 +138,10 @@ class ParquetWriter(_TableWriter):
         texts = [field.name for field in schema if pa.types.is_string(field.type)]
         labels = names[: len(headings.labels)]
         storage = {"use_dictionary": texts, "compression": dict.fromkeys(labels, "snappy")}
-        with pq.ParquetWriter(file, schema, write_page_checksum=True, **storage) as writer:
+        with (
+            pa.OSFile(bytes(self.staged), "wb") as own,  # since Arrow copies for a Python file
+            pq.ParquetWriter(own, schema, write_page_checksum=True, **storage) as writer,
+        ):
             while table is not None:
                 writer.write_table(table)
                 start_flushing(file)
