@@ -52,7 +52,7 @@ def main() -> None:
     parser.add_argument("--cluster", action="store_true", help="compare on a running Dask cluster")
     parser.add_argument("--tls", action="store_true", help="give that cluster TLS")
     parser.add_argument("--large", nargs="+", choices=LARGE_JOBS, help="run whole jobs instead")
-    parser.add_argument("--nightly", action="store_true", help="time a year of nights instead")
+    parser.add_argument("--nightly", action="store_true", help="time a nightly job instead")
     parser.add_argument("--coordinator", action="store_true", help="feed 2,000 sleeping cores")
     parser.add_argument("--scaling", nargs="+", choices=SCALING, help="needs 30 GB of disk")
     parser.add_argument("--chart", type=Path, help="a PNG file to draw the fits in")
