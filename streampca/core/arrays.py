@@ -255,10 +255,8 @@ def with_values(block: Block, values: Floats) -> Block:
 
 
 def for_each_value(block: Block, for_each_row: Array) -> Array:
-    """Spread one number for each row so that it broadcasts over the values that `block` stores."""
-    if is_sparse(block):
-        return np.repeat(for_each_row, np.diff(block.indptr))
-    return for_each_row[:, None]
+    """Repeat one number for each row, once for each value that the sparse `block` stores in it."""
+    return np.repeat(for_each_row, np.diff(block.indptr))
 
 
 def with_rows_scaled(block: Block, factors: Floats) -> Block:

@@ -14,6 +14,7 @@ import numpy as np
 from streampca.errors import EmptyPartError, InputError, blaming
 from streampca.io.labelled import Deferred, LabelledArray, Listed, Request
 from streampca.io.sources.source import Axes, reading
+from streampca.storage.folders import MATRIX_FILES, is_named_as_store
 from streampca.storage.places import LocalPlace, Place, read_range
 
 START_BYTES = 512
@@ -110,8 +111,7 @@ def _reader_of(place: Place, name: str | None = None) -> Any:
 
 def _reader_name(place: Place) -> str:
     if place.is_folder():
-        is_named = str(place).rstrip("/").endswith(".zarr")  # which saves requests
-        is_tenx = not is_named and place.holds_any(("matrix.mtx.gz", "matrix.mtx"))
+        is_tenx = not is_named_as_store(place) and place.holds_any(MATRIX_FILES)
         return "matrix_market" if is_tenx else "zarr"
     if not place.is_file():
         raise InputError(f"{place} does not exist, or is not a regular file. Check the path.")

@@ -15,7 +15,7 @@ from streampca.storage.fetching import overlapped
 from streampca.storage.lakes import hugging_face, spark
 from streampca.storage.places import ZARR_MARKERS, FileEntry, Place, folders_in, read_range
 
-_MATRICES = ("matrix.mtx", "matrix.mtx.gz")
+MATRIX_FILES = ("matrix.mtx", "matrix.mtx.gz")
 _HIDDEN = re.compile(r"\..*|_[^=]*|.*_\$folder\$")
 _DOCUMENT = re.compile(
     r"(README|LICEN[CS]E)(\.txt|\.rst)?|.*\.(md|ya?ml|html|crc)"
@@ -39,11 +39,16 @@ class FolderParts(NamedTuple):
     notes: tuple[Finding, ...] = ()
 
 
+def is_named_as_store(place: Place) -> bool:
+    """Tell whether a place's name says that it is a Zarr store, which takes no request."""
+    return str(place).rstrip("/").endswith(".zarr")
+
+
 def files_below(place: Place) -> list[FileEntry] | None:
     """List a folder that may be a dataset. Return None for anything that is one input."""
-    if place.listed or str(place).rstrip("/").endswith(".zarr") or not place.is_folder():
+    if place.listed or is_named_as_store(place) or not place.is_folder():
         return None
-    return None if place.holds_any((*ZARR_MARKERS, *_MATRICES)) else list(place.walk())
+    return None if place.holds_any((*ZARR_MARKERS, *MATRIX_FILES)) else list(place.walk())
 
 
 def parts_among(folder: Place, entries: Collection[FileEntry]) -> FolderParts | None:
@@ -155,7 +160,9 @@ def _is_hidden(key: str) -> bool:
 
 def _with_whole_matrices(parts: set[str]) -> set[str]:
     """Replace the files of each Matrix Market matrix by the one path that names them all."""
-    starts = {key.removesuffix(name) for key in parts for name in _MATRICES if key.endswith(name)}
+    starts = {
+        key.removesuffix(name) for key in parts for name in MATRIX_FILES if key.endswith(name)
+    }
     folders = {start for start in starts if start.endswith("/")}
 
     def is_own(key: str) -> bool:

@@ -71,6 +71,11 @@ typedef struct {
     double *squares; /* or NULL, if they are not wanted */
 } Lengths;
 
+/* These are each row's mean, in two terms, and a size: its squares about that, or its divisor. */
+typedef struct {
+    double *shifts, *remainders, *sizes;
+} Measures;
+
 /* These are compressed sparse rows. Their indices are sorted, distinct and below `columns`. */
 typedef struct {
     uint32_t *pointers, *indices;
@@ -126,9 +131,8 @@ typedef struct {
                             double *products);
     void (*add_sparse_product)(Sparse, bool is_transposed, Matrix, Matrix out);
     void (*unshuffle)(const uint8_t *, uint8_t *out, ptrdiff_t count, ptrdiff_t size);
-    void (*measure_rows)(Matrix, double *shifts, double *remainders, double *squares);
-    void (*rescale_rows)(Matrix, const double *shifts, const double *remainders,
-                         const double *divisors);
+    void (*measure_rows)(Matrix, Measures out);
+    void (*rescale_rows)(Matrix, Measures);
     void (*widen)(Matrix, double *out);
 } Kernels;
 

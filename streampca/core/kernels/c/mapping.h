@@ -7,7 +7,7 @@
 enum {
     PACKED_MATRIX_VALUES = 1 << 16, /* stay in the L2 cache */
     MOST_UNPACKED_ROWS = 3,
-    CHAINS = 16,
+    CHAINS = 16, /* into which a sum along a row is cut */
 };
 
 /* Cast and shift the part of some rows that starts at column `first`, into `strip`. */

@@ -40,6 +40,13 @@ static Shifted take_shifted(Call *call) {
     return rows;
 }
 
+static Measures take_measures(Call *call, int flags, Matrix rows) {
+    Measures measures = {.shifts = take_vector(call, flags, FLOAT64, rows.rows)};
+    measures.remainders = take_vector(call, flags, FLOAT64, rows.rows);
+    measures.sizes = take_vector(call, flags, FLOAT64, rows.rows);
+    return measures;
+}
+
 static Sparse take_sparse(Call *call, int flags) {
     Matrix pointers = take_row(call, flags, UINT32, ANY);
     Matrix indices = take_row(call, flags, UINT32, ANY);
@@ -191,9 +198,8 @@ FUNCTION(measure_rows) {
     Call call = begin(given, count);
     const Kernels *kernels = take_kernels(&call);
     Matrix rows = take_doubles(&call, READ, ANY, ANY);
-    double *found[3];
-    for (int at = 0; at < 3; at++) found[at] = take_vector(&call, WRITE, FLOAT64, rows.rows);
-    WITHOUT_GIL(call, kernels->measure_rows(rows, found[0], found[1], found[2]))
+    Measures found = take_measures(&call, WRITE, rows);
+    WITHOUT_GIL(call, kernels->measure_rows(rows, found))
     return finish(&call, Py_None);
 }
 
@@ -201,9 +207,8 @@ FUNCTION(rescale_rows) {
     Call call = begin(given, count);
     const Kernels *kernels = take_kernels(&call);
     Matrix rows = take_doubles(&call, WRITE, ANY, ANY);
-    const double *by[3];
-    for (int at = 0; at < 3; at++) by[at] = take_vector(&call, READ, FLOAT64, rows.rows);
-    WITHOUT_GIL(call, kernels->rescale_rows(rows, by[0], by[1], by[2]))
+    Measures by = take_measures(&call, READ, rows);
+    WITHOUT_GIL(call, kernels->rescale_rows(rows, by))
     return finish(&call, Py_None);
 }
 

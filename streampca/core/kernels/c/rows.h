@@ -23,7 +23,8 @@ INLINE double sum_along(Matrix rows, ptrdiff_t number, double shift, double rema
 
 /* Find each float64 row's mean, in two terms, and its sum of squares about that. The three are
  * found for several rows in turn, since each waits for the one before. */
-static void measure_rows(Matrix rows, double *shifts, double *remainders, double *squares) {
+static void measure_rows(Matrix rows, Measures out) {
+    double *shifts = out.shifts, *remainders = out.remainders, *squares = out.sizes;
     double count = (double)rows.columns;
     for (ptrdiff_t first = 0; first < rows.rows; first += MOST_BLOCK_ROWS) {
         ptrdiff_t stop = least(first + MOST_BLOCK_ROWS, rows.rows);
@@ -40,11 +41,10 @@ static void measure_rows(Matrix rows, double *shifts, double *remainders, double
 }
 
 /* Replace each float64 row by ((row - shift) - remainder) / divisor. */
-static void rescale_rows(Matrix rows, const double *shifts, const double *remainders,
-                         const double *divisors) {
+static void rescale_rows(Matrix rows, Measures by) {
     for (ptrdiff_t at = 0; at < rows.rows; at++) {
         double *row = (double *)address(rows, at, 0);
-        double shift = shifts[at], remainder = remainders[at], divisor = divisors[at];
+        double shift = by.shifts[at], remainder = by.remainders[at], divisor = by.sizes[at];
         for (ptrdiff_t column = 0; column < rows.columns; column++) {
             row[column] = (row[column] - shift - remainder) / divisor;
         }
