@@ -131,7 +131,8 @@ class Runner:
         total, done = sum(d.rows.rows for d in deliveries), sum(map(mapping.first_row, deliveries))
         row_bytes = deliveries[0].rows.row_bytes
         try:
-            with Progress(self.observer, planned.label, total, done, row_bytes) as bar:
+            bar = Progress(self.observer, planned.label, total, done, row_bytes)
+            with bar, closing(collector):
                 take, save = collector.take, collector.save
                 self._run(mapping.name, task, parts, planned.schedule, bar, take, save)
         except InputError as error:

@@ -386,8 +386,6 @@ def delivery_of(
         # Of many outputs, those published since the last checkpoint are known by their stamps.
         if not (one_of_many and target.works_in_place):
             checkpoint.save(output=index, written=written)
-        with writing(target):
-            writer.finish(headings)
         stamp(target.staged(work), stamp_text(layout))
         output.rows.check_unchanged()
         target.check_still_free(work, options.overwrite)
@@ -398,7 +396,9 @@ def delivery_of(
 
     address = output.rows.sources[0].address if one_of_many else None
     written = resumed[1] if resumed else Written(0, 0)
-    return Delivery(index, str(target), address, output.rows, written, open_writer, publish)
+    return Delivery(
+        index, str(target), address, output.rows, written, open_writer, publish, headings
+    )
 
 
 def _written_earlier(

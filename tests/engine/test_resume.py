@@ -10,6 +10,7 @@ import pytest
 
 import streampca
 from streampca.engine.passes import mapping, summing
+from streampca.io.writers import tables
 from streampca.io.writers.zarr import ZarrWriter
 from streampca.storage import targets
 from tests.helpers import (
@@ -83,6 +84,26 @@ def test_pass_2_writes_only_what_is_left(suffix):
     assert summary["rows_read"] == 0
     assert 0 < summary["rows_written"] < ROWS
     assert contents("out") == uninterrupted(suffix)
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "csv"])
+@pytest.mark.parametrize(("event", "status"), [(press_ctrl_c, 130), (fill_the_disk, 1)])
+def test_a_table_grows_during_the_pass_and_is_made_again_after_a_stop(
+    suffix, event, status, monkeypatch
+):
+    monkeypatch.setattr(tables, "_VALUES_AT_ONCE", 3000)
+    sizes = []
+
+    def look_and_stop():
+        (staged,) = Path("out").glob(f".*/new/scores.{suffix}")
+        sizes.append(staged.stat().st_size)
+        event()
+
+    stopped = run_until(tables._TableWriter, "read", 20, look_and_stop, line(suffix))
+    assert (stopped.exit_code, visible()) == (status, [])
+    assert 0 < succeed(line(suffix))["rows_written"] < ROWS
+    assert contents("out") == uninterrupted(suffix)
+    assert 0.1 < sizes[0] / Path(f"out/scores.{suffix}").stat().st_size < 0.9
 
 
 @pytest.mark.parametrize("calls", [1, 2])

@@ -5,7 +5,8 @@ Tasks write the chunks that are all their own. The coordinator joins the rest, a
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import islice
@@ -47,7 +48,7 @@ from streampca.engine.plan import (
 from streampca.errors import BadValueError
 from streampca.io.sources.stack import Segment, Stack, Swap
 from streampca.io.writers.memory import MemoryWriter
-from streampca.io.writers.writer import ChunkFiller, Handed, RowCounts, Writer, Written
+from streampca.io.writers.writer import ChunkFiller, Handed, Headings, RowCounts, Writer, Written
 from streampca.options.table import Missing
 from streampca.sizes import SIZES
 from streampca.storage.disk import writing
@@ -70,6 +71,7 @@ class Delivery:
     written: Written  # by an earlier run
     open: Callable[[], Writer]  # called when its turn comes
     publish: Callable[[Writer, Written], None]
+    headings: Headings | None = None  # unless it stays in memory
 
 
 @dataclass(frozen=True)
@@ -310,6 +312,8 @@ class OutputCollector:
         self._waiting = deque(deliveries)
         self._executor, self._checkpoint = executor, checkpoint
         self._filler: ChunkFiller | None = None
+        self._finishing: Generator[int, None, None] | None = None
+        self._awaited = 0.0  # the rows that its next step needs
         self._written = self.current.written
         self.counts = Counts()
 
@@ -334,18 +338,33 @@ class OutputCollector:
                 assert isinstance(joined, Written)
                 self._count(joined)
 
+        with writing(part.name):
+            self._keep_up(part.writer)
         if self._written.stop == self.current.rows.rows:
             self.current.publish(part.writer, self._written)
             self.counts.rows_dropped += self._written.counts.blank - self.current.rows.masked
             self.counts.rows = self.counts.rows.plus(self._written.counts)
             self._waiting.popleft()
-            self._filler = None
+            self._filler, self._finishing, self._awaited = None, None, 0
             self._written = self.current.written if self._waiting else Written(0, 0)
 
     def save(self) -> None:
         """Record in the checkpoint how far the outputs have come."""
         if self._waiting and (self._written.stop or self.current.index):
             self._checkpoint.save(output=self.current.index, written=self._written)
+
+    def close(self) -> None:
+        """Let go of an output that was left unfinished."""
+        if self._finishing:
+            with suppress(OSError):  # the first error is the one to report
+                self._finishing.close()
+
+    def _keep_up(self, writer: Writer) -> None:
+        """Finish as much of the output as is written, while the workers map the next rows."""
+        if headings := self.current.headings:
+            self._finishing = self._finishing or writer.finishing(headings)
+            while self._awaited <= self._written.stop:
+                self._awaited = next(self._finishing, math.inf)
 
     def _count(self, chunk: Written) -> None:
         self._written = self._written.followed_by(chunk)

@@ -82,7 +82,7 @@ def write_loadings(table: LoadingTable, target: Target, work: Path) -> None:
         records = np.empty(len(rows := values[start : start + layout.chunk_rows]), layout.record)
         records[VALUES] = rows
         writer.write(start, records)
-    writer.finish(headings)
+    list(writer.finishing(headings))
 
 
 def loadings_bytes(columns: Columns, count: int, target: Target) -> int:

@@ -1,13 +1,17 @@
 """The writers of Parquet and CSV.
 
-Both formats can only be written in order, so the values gather in a scratch file first.
+Both formats can only be written in order. So workers put the values in a scratch file, from which
+the coordinator extends the table as soon as there are no holes before them.
 """
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, starmap
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any, Self
 
@@ -22,7 +26,6 @@ from streampca.errors import missing_extra
 from streampca.io.spelling import FORMULA_START
 from streampca.io.writers.writer import FlatWriter, Headings, Layout, unique_names
 from streampca.storage.disk import start_flushing
-from streampca.storage.fetching import overlapped
 from streampca.storage.targets import Target
 
 try:
@@ -46,10 +49,12 @@ _POOL = pa.system_memory_pool()  # Arrow's default keeps tens of megabytes for e
 _join = partial(pc.binary_join, memory_pool=_POOL)
 _join_across = partial(pc.binary_join_element_wise, memory_pool=_POOL)
 
+_Append = Callable[[list[Any], Array], None]  # which takes a batch's Arrow labels and its records
+
 
 @dataclass(frozen=True)
 class _TableWriter(FlatWriter):
-    """Writer that fills a scratch file at `path`, which `finish` turns into the table `staged`."""
+    """Writer that fills a scratch file at `path`, from which it makes the table `staged`."""
 
     staged: Path
 
@@ -74,23 +79,29 @@ class _TableWriter(FlatWriter):
         values = min(rows, _rows_at_once(columns)) * columns
         return _LIBRARY_BYTES + _BYTES_PER_VALUE * values + _BYTES_PER_NAME * columns
 
-    def finish(self, headings: Headings) -> None:
+    def finishing(self, headings: Headings) -> Generator[int, None, None]:
         columns = [*self._value_names(headings), *self.layout.limits]
         names = [*unique_names((each.name for each in headings.labels), columns), *columns]
-        with self.staged.open("wb") as file:
-            self._write(file, names, headings)
+        with (
+            pa.OSFile(bytes(self.staged), "wb") as file,  # since Arrow copies for a Python file
+            self._appending(file, names, headings) as append,
+        ):
+            start = 0
+            for rows, labels in self._label_batches(headings):
+                yield start + rows
+                append(labels, self.read(start, rows))
+                start += rows
 
     def clean_up(self) -> None:
         self.path.unlink(missing_ok=True)
 
-    def _batches(self, headings: Headings, most_rows: int) -> Iterator[tuple[list[Any], Array]]:
-        """Yield each batch's Arrow labels and its records. No rows give one empty batch."""
+    def _label_batches(self, headings: Headings) -> Iterator[tuple[int, list[Any]]]:
+        """Yield each batch's length and its Arrow labels. No rows give one empty batch."""
         numbers = Labels.of_range("row", range(self.layout.shape[0]))
-        labels, start = [numbers, *headings.labels], 0
+        labels, most_rows = [numbers, *headings.labels], _rows_at_once(self.layout.shape[1])
         nothing = [] if numbers.shape[0] else [[np.empty(0, each.dtype) for each in labels]]
         for counted, *blocks in chain(in_step(labels, most_rows), nothing):
-            yield list(map(self._label_column, labels[1:], blocks)), self.read(start, len(counted))
-            start += len(counted)
+            yield len(counted), list(map(self._label_column, labels[1:], blocks))
 
     @abstractmethod
     def _label_column(self, labels: Labels, block: Array) -> Any: ...
@@ -99,7 +110,10 @@ class _TableWriter(FlatWriter):
         return headings.columns.names or [str(position) for position in headings.columns.places]
 
     @abstractmethod
-    def _write(self, file: IO[bytes], names: Sequence[str], headings: Headings) -> None: ...
+    def _appending(
+        self, file: IO[bytes], names: Sequence[str], headings: Headings
+    ) -> AbstractContextManager[_Append]:
+        """Begin a table with these column names, and end it when the context is left."""
 
 
 class ParquetWriter(_TableWriter):
@@ -127,26 +141,31 @@ class ParquetWriter(_TableWriter):
             columns = [pa.array(column) for column in np.ascontiguousarray(values.T)]
         return columns + [pa.array(records[name].copy()) for name in self.layout.limits]
 
-    def _write(self, file: IO[bytes], names: Sequence[str], headings: Headings) -> None:
-        def table_of(labels: list[Any], records: Array) -> Any:
-            return pa.table([*labels, *self._columns(records, headings)], names)
+    @contextmanager
+    def _appending(
+        self, file: IO[bytes], names: Sequence[str], headings: Headings
+    ) -> Iterator[_Append]:
+        writer: Any = None
 
-        tables = starmap(table_of, self._batches(headings, _rows_at_once(self.layout.shape[1])))
-        table = next(tables)
-        schema = table.schema.with_metadata(dict(self.layout.attributes))
-        # Scores barely compress, and a dictionary of them is all cost.
-        texts = [field.name for field in schema if pa.types.is_string(field.type)]
-        labels = names[: len(headings.labels)]
-        storage = {"use_dictionary": texts, "compression": dict.fromkeys(labels, "snappy")}
-        with (
-            pa.OSFile(bytes(self.staged), "wb") as own,  # since Arrow copies for a Python file
-            pq.ParquetWriter(own, schema, write_page_checksum=True, **storage) as writer,
-        ):
-            while table is not None:
-                writer.write_table(table)
-                start_flushing(file)
-                del table  # before the next is built
-                table = next(tables, None)
+        def begin(schema: Any) -> Any:
+            # Scores barely compress, and a dictionary of them is all cost.
+            return pq.ParquetWriter(
+                file,
+                schema.with_metadata(dict(self.layout.attributes)),
+                use_dictionary=[field.name for field in schema if pa.types.is_string(field.type)],
+                compression=dict.fromkeys(names[: len(headings.labels)], "snappy"),
+                write_page_checksum=True,
+            )
+
+        def append(labels: list[Any], records: Array) -> None:
+            nonlocal writer
+            table = pa.table([*labels, *self._columns(records, headings)], names)
+            writer = writer or exits.enter_context(begin(table.schema))
+            writer.write_table(table)
+            start_flushing(file)
+
+        with ExitStack() as exits:
+            yield append
 
 
 class CsvWriter(_TableWriter):
@@ -161,31 +180,43 @@ class CsvWriter(_TableWriter):
         in_utc = getattr(labels.arrow_type, "tz", None)
         return pc.replace_substring_regex(text, "(.)$", r"\1Z") if in_utc else text
 
-    def _write(self, file: IO[bytes], names: Sequence[str], headings: Headings) -> None:
+    @contextmanager
+    def _appending(
+        self, file: IO[bytes], names: Sequence[str], headings: Headings
+    ) -> Iterator[_Append]:
         """Write the lines. Arrow's own writer would take a call for each column of each batch."""
-        header = _csv_cells(_escape_formulas(pa.array(names, pa.string()))).to_pylist()
-        file.write(",".join(header).encode() + b"\n")
-        eighths = (
-            ([each[cut] for each in labels], records[cut])
-            for labels, records in self._batches(headings, _rows_at_once(self.layout.shape[1]))
-            for cut in tiles(0, len(records), len(records) // 8 + 1)
-        )
         has_text = any(each.dtype == TEXT for each in headings.labels)  # which may be long
         threads = min(headings.threads, 2 if has_text else _MOST_THREADS)
-        for text in overlapped(self._lines, eighths, threads, queued=2):
-            offset = file.tell()
-            start_flushing(file, offset, file.write(text))
 
-    def _lines(self, batch: tuple[list[Any], Array]) -> Any:
+        printing = deque[Future[Any]]()
+
+        def write_all_but(count: int) -> None:
+            while len(printing) > count:
+                offset = file.tell()
+                start_flushing(file, offset, file.write(printing.popleft().result()))
+
+        def append(labels: list[Any], records: Array) -> None:
+            for cut in tiles(0, len(records), len(records) // 8 + 1):
+                eighth = [each[cut] for each in labels], records[cut]
+                printing.append(printers.submit(self._lines, *eighth))
+                write_all_but(threads + 1)  # which keep the threads busy until the next batch
+
+        header = _csv_cells(_escape_formulas(pa.array(names, pa.string()))).to_pylist()
+        file.write(",".join(header).encode() + b"\n")
+        with ThreadPoolExecutor(threads, "streampca-print") as printers:
+            yield append
+            write_all_but(0)
+
+    def _lines(self, labels: list[Any], records: Array) -> Any:
         """Return a buffer with the text of a batch."""
-        labels, records = batch
         values = records[VALUES].astype(np.promote_types(self.layout.dtype, "f4"), order="C")
         ends = np.arange(0, values.size + 1, values.shape[1], dtype=np.int32)
         cells = pa.ListArray.from_arrays(ends, _csv_cells(pa.array(values.ravel())))
         measures = (pa.array(records[name].copy()) for name in self.layout.limits)
         parts = *map(_csv_cells, labels), _join(cells, ","), *map(_csv_cells, measures)
-        lines = pa.concat_arrays([_join_across(*parts, ","), pa.array([""])], _POOL)
-        return _join(pa.ListArray.from_arrays([0, len(lines)], lines), "\n")[0].as_buffer()
+        with_commas = [each for part in parts for each in (part, ",")]
+        _, offsets, text = _join_across(*with_commas[:-1], "\n", "").buffers()
+        return text[: np.frombuffer(offsets, np.int32)[len(records)]]
 
 
 def _csv_cells(column: Any) -> Any:

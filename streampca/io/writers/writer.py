@@ -11,7 +11,7 @@ Zarr.
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from pkgutil import resolve_name
@@ -95,7 +95,7 @@ class Headings:
     own_names: bool = False  # whether the columns' names are the user's, rather than PC1 and so on
     as_list: bool = False  # whether a table that can should hold them all in one column
     grid: Grid | None = None  # that the rows are unfolded onto
-    threads: int = 1  # that `Writer.finish` may use
+    threads: int = 1  # that `Writer.finishing` may use
     annotate: Callable[[], tuple[Columns, Annotation]] | None = None  # the genes, and the model
 
 
@@ -150,11 +150,15 @@ class Writer(ABC):
 
     @staticmethod
     def finishing_bytes(rows: int, columns: int) -> int:
-        """Return the memory that `finish` needs for an array of this shape."""
+        """Return the memory that `finishing` needs for an array of this shape."""
         return 0
 
-    def finish(self, headings: Headings) -> None:  # noqa: B027
-        """Make the staged output ready to publish, after the last chunk. Safe to repeat."""
+    def finishing(self, headings: Headings) -> Generator[int, None, None]:
+        """Make the staged output ready to publish, in steps. Each call starts afresh.
+
+        Before each step it yields how many of the first rows must have been written by then.
+        """
+        yield from ()
 
     def clean_up(self) -> None:  # noqa: B027
         """Remove any scratch files, once the output is published."""
