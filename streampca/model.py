@@ -6,6 +6,7 @@ from typing import Any, Literal, Unpack, overload
 import numpy as np
 
 from streampca.core.arrays import Floats
+from streampca.core.kernels.libraries import load_scipy
 from streampca.core.model import data
 from streampca.core.model.data import projection, widened
 from streampca.core.model.diagnostics import Contributions, Diagnostics
@@ -20,6 +21,8 @@ from streampca.options.readers import PathLike
 from streampca.options.table import IN_MEMORY, LoadingScale
 from streampca.verbs import in_memory
 from streampca.verbs.summaries import Record, model_record
+
+load_scipy()  # now, since in Python a budget is for what the call adds
 
 
 class Model(data.Model):

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
+import scipy
 from numpy.typing import DTypeLike, NDArray
 
 from streampca import wording
@@ -212,12 +213,10 @@ def canonical(matrix: Any, name: str, *, copy: bool) -> Block:
 
     Without `copy`, the matrix's own arrays may be reordered in place.
     """
-    from scipy.sparse import csr_array
-
     check_matrix(matrix.shape, matrix.dtype, name)
     if getattr(matrix, "format", None) == "coo":  # or duplicates would be summed in its own type
         matrix = type(matrix)((matrix.data.astype(np.float64), matrix.coords), shape=matrix.shape)
-    block = csr_array(matrix, dtype=np.float64, copy=copy)
+    block = scipy.sparse.csr_array(matrix, dtype=np.float64, copy=copy)
     # SciPy's routines trust the indices, and would read and write out of bounds.
     if block.nnz and not 0 <= block.indices.min() <= block.indices.max() < block.shape[1]:
         raise index_error(name, block.shape[1])

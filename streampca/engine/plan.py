@@ -16,6 +16,7 @@ from typing import Any, ClassVar, Protocol, Self
 
 from streampca import wording
 from streampca.core.kernels.kernel import PanelMap
+from streampca.core.kernels.libraries import load_scipy
 from streampca.engine import machine
 from streampca.errors import BudgetError
 from streampca.findings import Finding, finding
@@ -293,6 +294,8 @@ class Budget:
 
         `baseline_bytes` of this process are the caller's own, and do not count.
         """
+        if options.memory:  # the machine's own budget leaves room for it
+            load_scipy()
         spent = max(machine.resident_bytes() - baseline_bytes, 0) + _UNCOUNTED_BYTES
         spent += max((target.publishing_bytes() for target in targets), default=0)
         return cls(int(options.memory or max(machine.usable_memory() - baseline_bytes, 0)), spent)

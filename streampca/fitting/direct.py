@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from streampca.core.kernels.kernel import panels, single_thread, tile_rows
+from streampca.core.kernels.kernel import panels, tile_rows
+from streampca.core.kernels.libraries import single_thread
 from streampca.core.labels.columns import Columns
 from streampca.core.model.data import Model, has_few_digits
 from streampca.core.prepare.steps import NO_STEPS

@@ -15,7 +15,7 @@ from streampca.bind.axes import chosen_axes
 from streampca.bind.inputs import bind
 from streampca.bind.opening import Held, find_inputs
 from streampca.core.arrays import Floats, as_dense, is_dask_array, is_sparse
-from streampca.core.kernels.kernel import single_thread
+from streampca.core.kernels.libraries import single_thread
 from streampca.core.model.affine import Monitor
 from streampca.core.model.data import Model, answers_of
 from streampca.core.model.diagnostics import (

@@ -3,13 +3,13 @@ import warnings
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.linalg
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.decomposition import PCA
 
 import streampca
 from streampca import InputError, StreamPCAWarning
-from streampca.core.solve import eigen
 from streampca.sizes import SIZES
 from tests.helpers import (
     assert_close,
@@ -120,7 +120,7 @@ def test_tied_eigenvalues_all_come_back(classes, n_components):
 
 @pytest.mark.parametrize("fault", ["short", "error"])
 def test_a_subset_that_comes_back_short_is_solved_again(monkeypatch, fault):
-    real = eigen.eigh_tridiagonal
+    real = scipy.linalg.eigh_tridiagonal
 
     def faulty(*arguments, **options):
         if fault == "error":
@@ -128,9 +128,9 @@ def test_a_subset_that_comes_back_short_is_solved_again(monkeypatch, fault):
         values, vectors = real(*arguments, **options)
         return values[1:], vectors[:, 1:]
 
-    monkeypatch.setattr(eigen, "eigh_tridiagonal", faulty)
+    monkeypatch.setattr(scipy.linalg, "eigh_tridiagonal", faulty)
     data = sample(400, 300)
-    with before_call(eigen, "eigh_tridiagonal", 1):
+    with before_call(scipy.linalg, "eigh_tridiagonal", 1):
         model = streampca.fit(data, n_components=5)
     assert model.n_components == 5
     assert_exact(model, data)

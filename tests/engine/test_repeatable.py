@@ -1,6 +1,8 @@
 """The same bits for any budget and any number of threads."""
 
 import re
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,6 +10,7 @@ import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import streampca
+from streampca.core.kernels.compiled import is_compiled
 from streampca.engine import machine
 from streampca.engine.passes import summing
 from streampca.io.readers.hdf5 import Hdf5Source
@@ -112,3 +115,26 @@ def test_chunks_are_decoded_as_often_as_the_plan_says(monkeypatch, budget):
     model = streampca.reduce(path, "scores.npy", **options)
     assert len(decoded) == 400 * (1 if budget == "room to keep the rows" else sum(planned))
     assert_close(np.load("scores.npy"), model.transform(rows), atol=1e-4)
+
+
+_LOADING_LATE = """
+import sys
+from threadpoolctl import threadpool_info
+from streampca.cli.commands import app
+from streampca.core.kernels.libraries import single_thread, with_lapack
+
+app("fit data.h5 -k 2 -o model.h5".split(), standalone_mode=False)
+assert not {"scipy.linalg", "scipy.sparse"} & set(sys.modules)
+with single_thread(), with_lapack():
+    assert "scipy.linalg" in sys.modules
+    assert {each["num_threads"] for each in threadpool_info()} == {1}
+assert {each["num_threads"] for each in threadpool_info()} == {2}
+"""
+
+
+@pytest.mark.skipif(not is_compiled(), reason="the BLAS kernel needs SciPy from the start")
+@pytest.mark.skipif(machine.usable_cores() < 2, reason="BLAS would have one thread anyway")
+def test_a_small_command_loads_no_scipy_whose_blas_is_limited_when_it_comes(monkeypatch):
+    write_hdf5("data.h5", sample(300, 8))
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "2")
+    subprocess.run([sys.executable, "-c", _LOADING_LATE], check=True, capture_output=True)

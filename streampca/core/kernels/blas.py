@@ -11,7 +11,7 @@ from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
-from scipy.linalg import cython_blas
+import scipy
 
 from streampca.core.arrays import (
     Array,
@@ -25,7 +25,6 @@ from streampca.core.arrays import (
     zeros,
 )
 from streampca.core.kernels.kernel import (
-    HAS_SMALL_KERNELS,
     Centring,
     Kernel,
     PanelMap,
@@ -34,6 +33,7 @@ from streampca.core.kernels.kernel import (
     tile_rows,
     tiles,
 )
+from streampca.core.kernels.libraries import HAS_SMALL_KERNELS
 from streampca.sizes import SIZES
 
 _FLOAT32_ROWS = 1024  # float32 sums lose accuracy with their length
@@ -138,10 +138,8 @@ class BlasKernel(Kernel):
         squares = np.einsum("i,ij,ij->j", weights, out, out)
         if groups is None:
             return (weights @ out)[None], squares
-        from scipy.sparse import csr_array
-
         members = weights, (groups, np.arange(len(out)))
-        return csr_array(members, shape=(len(means), len(out))) @ out, squares
+        return scipy.sparse.csr_array(members, shape=(len(means), len(out))) @ out, squares
 
     def squared_lengths(self, rows: Floats) -> Floats:
         return np.einsum("ij,ij->i", rows, rows)  # type: ignore[no-any-return]
@@ -333,6 +331,8 @@ def _constant(value: bytes | int | float, kind: str) -> Any:
 @cache
 def _routine(name: str, n_arguments: int) -> Callable[..., None]:
     """Wrap SciPy's pointer to the BLAS routine `name` as a function that releases the GIL."""
+    from scipy.linalg import cython_blas
+
     capsule = cython_blas.__pyx_capi__[name]
     get_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)
     get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)

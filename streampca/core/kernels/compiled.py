@@ -18,6 +18,7 @@ from streampca.core.kernels.kernel import (
     flag_varying,
     panels,
 )
+from streampca.core.kernels.libraries import load_scipy
 from streampca.errors import InputError
 
 try:
@@ -30,6 +31,8 @@ else:
     _BEATS_BLAS = _COMPILED[0] != "portable" or _native.PORTABLE_IS_FAST
     _FASTEST = _COMPILED[0] if _BEATS_BLAS else BlasKernel.name
 _USABLE = (*dict.fromkeys(_COMPILED), BlasKernel.name)
+if BlasKernel.name in (_FASTEST, os.environ.get("STREAMPCA_KERNEL")):
+    load_scipy()  # before any pass, whose limit on threads must cover its BLAS
 
 _DENSE_PANEL_COLUMNS = 256
 _Optional = TypeVar("_Optional", Array, Array | None)

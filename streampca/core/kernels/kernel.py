@@ -4,21 +4,13 @@ Tile and panel sizes fix the order of every sum, so they depend on the width alo
 CPU, the budget or the number of workers.
 
 A column whose squares underflow is flagged, so that it does not pass for a constant one.
-
-BLAS is kept to one thread. Its own threading changes the last bits with the thread count, is slower
-here than one call for each worker, and in OpenBLAS has crashed on a wide `syrk` (numpy issue
-19685).
 """
 
-import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.linalg  # noqa: F401 (it loads SciPy's BLAS, which the controller must find)
-from threadpoolctl import ThreadpoolController
 
 from streampca.core.arrays import Array, Block, Floats, Split, TileSize
 from streampca.sizes import SIZES
@@ -41,23 +33,6 @@ SPARSE_TILE_ROWS = 2048
 UNDERFLOW_LIMIT = 1e-280
 # Such a sum is raised to this if its column varies. No other sum notices it, but it is not zero.
 UNDERFLOW_SENTINEL = 1e-300
-
-_LIBRARIES = ThreadpoolController().select(user_api="blas").lib_controllers
-_PER_THREAD = [
-    library
-    for library in _LIBRARIES
-    if library.internal_api == "mkl" or getattr(library, "threading_layer", None) == "openmp"
-]
-_PROCESS_WIDE = [library for library in _LIBRARIES if library not in _PER_THREAD]
-
-# On these processors, small products are done without packing their operands.
-HAS_SMALL_KERNELS = bool(_LIBRARIES) and all(
-    getattr(library, "architecture", None) in ("SkylakeX", "Cooperlake", "SapphireRapids")
-    for library in _LIBRARIES
-)
-
-_lock, _this_thread = threading.Lock(), threading.local()
-_holders: list[list[int]] = []  # the process-wide limits that each holder found
 
 
 class Affine(NamedTuple):
@@ -277,41 +252,3 @@ def flag_underflow(
 def flag_varying(gram: Sums, columns: Array) -> None:
     """Raise these columns' entries on the diagonal of `gram` to at least `UNDERFLOW_SENTINEL`."""
     gram[columns, columns] = np.maximum(gram.diagonal()[columns], UNDERFLOW_SENTINEL)
-
-
-@contextmanager
-def single_thread() -> Iterator[None]:
-    """Limit BLAS to one thread for the length of a `with` block.
-
-    A process-wide limit is put back only when the last thread that needs it leaves.
-    """
-    if getattr(_this_thread, "is_limited", False):
-        yield
-        return
-    with _lock:
-        _holders.append(_swap_limits(_PROCESS_WIDE))
-    own, _this_thread.is_limited = _swap_limits(_PER_THREAD), True
-    try:
-        yield
-    finally:
-        _this_thread.is_limited = False
-        _swap_limits(_PER_THREAD, own)
-        with _lock:
-            _swap_limits(_PROCESS_WIDE, _holders.pop())
-
-
-def limit_this_thread() -> None:
-    """Limit BLAS in a new thread, since some libraries do not carry `single_thread` over to it."""
-    _swap_limits(_PER_THREAD)
-
-
-def _swap_limits(libraries: Sequence[Any], limits: Sequence[int] | None = None) -> list[int]:
-    """Give the libraries these `limits`, or 1 each, and return the limits that were in force."""
-    found = [library.get_num_threads() for library in libraries]
-    for library, limit in zip(libraries, limits or [1] * len(libraries), strict=True):
-        # threadpoolctl silently ignores every thread but the first to limit OpenBLAS.
-        release = getattr(library, "clear_controlling_thread", lambda force: None)
-        release(force=True)
-        library.set_num_threads(limit)
-        release(force=True)
-    return found

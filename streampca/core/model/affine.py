@@ -26,14 +26,8 @@ from streampca.core.arrays import (
 )
 from streampca.core.kernels.blas import subtract_row
 from streampca.core.kernels.compiled import new_kernel
-from streampca.core.kernels.kernel import (
-    Affine,
-    Kernel,
-    Lengths,
-    passing_tile_rows,
-    single_thread,
-    tiles,
-)
+from streampca.core.kernels.kernel import Affine, Kernel, Lengths, passing_tile_rows, tiles
+from streampca.core.kernels.libraries import single_thread
 from streampca.core.prepare.column_steps import RegressOut
 from streampca.core.prepare.row_steps import divide_rows, lengths_of
 from streampca.core.prepare.steps import NO_STEPS, Steps

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from streampca import wording
 from streampca.core.arrays import Array, Floats, zeros
 from streampca.core.kernels.compiled import is_compiled, new_kernel
-from streampca.core.kernels.kernel import single_thread
+from streampca.core.kernels.libraries import single_thread
 from streampca.core.labels.columns import Columns
 from streampca.core.model.affine import AffineMap, ProbabilisticPCA
 from streampca.core.prepare.column_steps import RegressOut

@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from streampca.core.arrays import ABSENT, Array, Floats
-from streampca.core.kernels.kernel import single_thread
+from streampca.core.kernels.libraries import single_thread
 from streampca.core.labels.columns import cells_in
 from streampca.core.model.data import Model, column_gains, knows_spectrum, sample_size, widened
 from streampca.core.model.loadings import loadings

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from streampca.core.arrays import Array, Floats
-from streampca.core.kernels.kernel import single_thread
+from streampca.core.kernels.libraries import single_thread
 from streampca.core.labels import times
 from streampca.core.labels.columns import Columns, Coordinate, Grid
 from streampca.core.model.data import (

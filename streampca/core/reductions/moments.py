@@ -39,10 +39,10 @@ from streampca.core.kernels.kernel import (
     PanelMap,
     Sums,
     flag_underflow,
-    single_thread,
     tile_rows,
     tiles,
 )
+from streampca.core.kernels.libraries import single_thread
 from streampca.core.reductions.reduction import (
     Footprint,
     Means,

@@ -24,11 +24,12 @@ from itertools import starmap
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
-from scipy.sparse import csr_array, hstack
+import scipy
 
 from streampca import wording
 from streampca.core.arrays import (
     Array,
+    Block,
     Floats,
     Reusable,
     Tile,
@@ -39,7 +40,8 @@ from streampca.core.arrays import (
     zeros,
 )
 from streampca.core.kernels.compiled import new_kernel
-from streampca.core.kernels.kernel import PanelMap, single_thread
+from streampca.core.kernels.kernel import PanelMap
+from streampca.core.kernels.libraries import single_thread
 from streampca.core.reductions.moments import Moments, MomentsReduction, absorb, two_sum
 from streampca.core.reductions.reduction import (
     Footprint,
@@ -131,7 +133,7 @@ class Design:
         """Whether each term stands for a category."""
         return np.array([self.covariates[at].kind == CATEGORIES for at, _ in self.terms], bool)
 
-    def matrix(self, row_info: Array | None) -> csr_array:
+    def matrix(self, row_info: Array | None) -> Block:
         """Return each row's terms. Only a row that is to be dropped may have another category."""
         assert row_info is not None
         carried, fine = row_info["covariates"], _fine_parts(row_info)
@@ -147,7 +149,7 @@ class Design:
                     values[:, at] += fine[:, at]
         pointers = np.arange(0, carried.size + 1, carried.shape[1], dtype=np.int32)
         shape = len(carried), len(self.terms)
-        return csr_array((values.ravel(), columns.ravel(), pointers), shape=shape)
+        return scipy.sparse.csr_array((values.ravel(), columns.ravel(), pointers), shape=shape)
 
     def roundings(self, row_info: Array) -> Floats:
         """Return what rounding takes from each value that `matrix` stores, by row and covariate."""
@@ -348,7 +350,8 @@ class RegressionReduction(Reduction[NormalEquations]):
         weights = np.ones(rows) if tile.weights is None else tile.weights
         if kept is not None:
             weights = np.where(np.isin(np.arange(rows), kept), weights, 0)
-        terms = hstack([csr_array(np.ones((rows, 1))), self.design.matrix(tile.row_info)], "csr")
+        ones = scipy.sparse.csr_array(np.ones((rows, 1)))
+        terms = scipy.sparse.hstack([ones, self.design.matrix(tile.row_info)], "csr")
         shift = np.nan_to_num(np.fmax.reduce(values), posinf=0, neginf=0).astype(np.float64)
         filled = gaps.filled(shift)
         cross = kernel.times(with_rows_scaled(terms, weights).T.tocsr(), filled - shift)
@@ -360,7 +363,9 @@ class RegressionReduction(Reduction[NormalEquations]):
         if self.groups and tile.row_info is not None:
             met, groups = np.unique(tile.row_info["group"], return_inverse=True)
             places = terms.indices + np.repeat(groups * self._size, np.diff(terms.indptr))
-            apart = csr_array((terms.data, places, terms.indptr), (rows, len(met) * self._size))
+            apart = scipy.sparse.csr_array(
+                (terms.data, places, terms.indptr), (rows, len(met) * self._size)
+            )
             sums = kernel.times(with_rows_scaled(apart, weights).T.tocsr(), present)
             by_group = sums.reshape(shape)
         own = NormalEquations(
@@ -397,13 +402,13 @@ def _pooled(
     )
 
 
-def _pairs(terms: csr_array) -> csr_array:
+def _pairs(terms: Block) -> Block:
     """Return each row's products of two terms. Every row must store as many as the others."""
     rows, size = terms.shape
     values, columns = terms.data.reshape(rows, -1, 1), terms.indices.reshape(rows, -1, 1)
     positions: Array = size * columns + columns.transpose(0, 2, 1)
     products = values * values.transpose(0, 2, 1)
-    return csr_array(
+    return scipy.sparse.csr_array(
         (products.ravel(), positions.ravel(), terms.indptr * values.shape[1]), (rows, size**2)
     )
 
@@ -522,7 +527,7 @@ class JointReduction(Reduction[JointMoments]):
                     local = design.about(origins)  # which leaves room for the fine parts
                 terms = local.matrix(tile.row_info)
                 if is_sparse(tile.values) and not self.write_residuals:
-                    return replace(tile, values=hstack([tile.values, terms], "csr"))
+                    return replace(tile, values=scipy.sparse.hstack([tile.values, terms], "csr"))
                 both = scratch.array((terms.shape[0], width + terms.shape[1]), np.float64)
                 both[:, width:] = terms.toarray()
                 if self.write_residuals:

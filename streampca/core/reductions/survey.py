@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 import numpy as np
-from scipy.sparse import csr_array
+import scipy
 
 from streampca.core.arrays import (
     Array,
@@ -228,7 +228,9 @@ class _Grouping:
         self.kernel = new_kernel()
         if groups is not None:
             rows = np.arange(len(weights))
-            self._matrix = csr_array((weights, (groups, rows)), shape=(self.count, len(rows)))
+            self._matrix = scipy.sparse.csr_array(
+                (weights, (groups, rows)), shape=(self.count, len(rows))
+            )
 
     def only(self, rows: Array) -> "_Grouping":
         groups = None if self.groups is None else self.groups[rows]
@@ -284,7 +286,9 @@ def _sparse_sums(block: Block, values: Floats, by: _Grouping, has_missing: bool)
     cells = block.indices
     if by.groups is not None:
         cells = cells + for_each_value(block, by.groups * shape[1])
-    spread = csr_array((values, cells, block.indptr), shape=(block.shape[0], shape[0] * shape[1]))
+    spread = scipy.sparse.csr_array(
+        (values, cells, block.indptr), shape=(block.shape[0], shape[0] * shape[1])
+    )
 
     def sums(values: Floats) -> Floats:
         return weighted_sums(with_values(spread, values), by.weights).reshape(shape)

@@ -16,7 +16,8 @@ import numpy as np
 from streampca.core.arrays import Array, Floats, Tile, TileSize, zeros
 from streampca.core.kernels.blas import add_gram
 from streampca.core.kernels.compiled import new_kernel
-from streampca.core.kernels.kernel import UNDERFLOW_LIMIT, PanelMap, single_thread
+from streampca.core.kernels.kernel import UNDERFLOW_LIMIT, PanelMap
+from streampca.core.kernels.libraries import single_thread
 from streampca.core.labels.columns import Columns
 from streampca.core.model.affine import (
     AffineMap,

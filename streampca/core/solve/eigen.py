@@ -11,17 +11,20 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.linalg import LinAlgError, eigh, eigh_tridiagonal, eigvalsh_tridiagonal, lapack
+import scipy
+from numpy.linalg import LinAlgError
 
 from streampca.core.arrays import Floats
 from streampca.core.kernels.compiled import new_kernel
 from streampca.core.kernels.device import current_device
 from streampca.core.kernels.kernel import tiles
+from streampca.core.kernels.libraries import with_lapack
 from streampca.core.model.data import EPSILON, variances_drawn_on
 from streampca.core.solve.iterative import LEAST_RESIDUAL, BlockLanczos, block_size, lanczos_bytes
 from streampca.sizes import SIZES
 
 _EVD_LIMIT = 32_767  # from here, the size of its workspace overflows a 32-bit integer
+_LARGEST_SMALL = 256  # up to which NumPy solves, since its copies cost less than loading SciPy
 _MIRRORED_AT_ONCE = 128
 
 _INACCURATE_BELOW = 1e-6  # of λ₁, where an ordinary solver may keep under nine digits
@@ -52,8 +55,9 @@ def leading_eigenpairs(make_matrix: Callable[[], Floats], size: int, count: int)
     LAPACK destroys it, so a second attempt makes it again rather than keep a copy.
     """
 
+    @with_lapack()
     def by_driver(driver: str) -> Eigenpairs:
-        values, vectors = eigh(
+        values, vectors = scipy.linalg.eigh(
             make_matrix().T,  # column-major, so that SciPy does not copy it
             lower=True,
             overwrite_a=True,
@@ -65,6 +69,9 @@ def leading_eigenpairs(make_matrix: Callable[[], Floats], size: int, count: int)
     is_large = size >= SIZES.least_device_solve and count and current_device()
     if is_large and (solved := new_kernel().leading_eigenpairs(make_matrix(), count)):
         return Eigenpairs.of(*solved)
+    if size <= _LARGEST_SMALL:
+        values, vectors = np.linalg.eigh(make_matrix().T, "L")
+        return Eigenpairs.of(values[::-1], vectors.T[::-1][:count])
     if not _subset_pays(size, count):
         return by_driver("evd" if size < _EVD_LIMIT else "evr")
     if _lanczos_pays(size, count) and (found := _by_lanczos(make_matrix(), count)):
@@ -115,6 +122,7 @@ def _mirror(matrix: Floats) -> None:
             matrix[rows, columns] = matrix[columns, rows].T
 
 
+@with_lapack()
 def _by_subset(matrix: Floats, count: int) -> tuple[Floats, Floats]:
     """Return every eigenvalue and the `count` leading eigenvectors. It overwrites `matrix`.
 
@@ -122,17 +130,19 @@ def _by_subset(matrix: Floats, count: int) -> tuple[Floats, Floats]:
     tridiagonal matrix, which gives all of the eigenvalues.
     """
     size = len(matrix)
-    work, _ = lapack.dsytrd_lwork(size, lower=True)
-    reflectors, diagonal, beside, scales, _ = lapack.dsytrd(
+    work, _ = scipy.linalg.lapack.dsytrd_lwork(size, lower=True)
+    reflectors, diagonal, beside, scales, _ = scipy.linalg.lapack.dsytrd(
         matrix.T, lower=True, lwork=int(work), overwrite_a=True
     )
-    values = eigvalsh_tridiagonal(diagonal, beside, lapack_driver="sterf")
-    _, vectors = eigh_tridiagonal(
+    values = scipy.linalg.eigvalsh_tridiagonal(diagonal, beside, lapack_driver="sterf")
+    _, vectors = scipy.linalg.eigh_tridiagonal(
         diagonal, beside, select="i", select_range=(size - count, size - 1), lapack_driver="stebz"
     )
     # The reflectors start one row down. Seen from one element on, they need no copy.
     below = reflectors.T.reshape(-1)[1 : 1 + size * (size - 1)].reshape(size - 1, size).T
-    vectors[1:] = lapack.dormqr("L", "N", below, scales, vectors[1:], 64 * (count + 65))[0]
+    vectors[1:] = scipy.linalg.lapack.dormqr(
+        "L", "N", below, scales, vectors[1:], 64 * (count + 65)
+    )[0]
     return values[::-1], vectors.T[::-1]
 
 
@@ -140,15 +150,16 @@ def eigensolve_bytes(size: int, count: int) -> int:
     """Return the peak memory of `leading_eigenpairs`, with the matrix and the vectors.
 
     A subset takes the matrix and three copies of the vectors, and a full solve three matrices.
-    Either is allowed 128 more vectors of workspace.
+    NumPy's copies add two. Each is allowed 128 more vectors of workspace.
     """
     matrices = size + 3 * count if _subset_pays(size, count) else 3 * size
+    matrices += 2 * size if size <= _LARGEST_SMALL else 0
     searching = sum(lanczos_bytes(size, count + 1)) if _lanczos_pays(size, count) else 0
     return 8 * size * (matrices + 128) + searching
 
 
 def _subset_pays(size: int, count: int) -> bool:
-    return size > 256 and count <= size // 4
+    return size > _LARGEST_SMALL and count <= size // 4
 
 
 def _lanczos_pays(size: int, count: int) -> bool:
@@ -171,6 +182,7 @@ def floors_of(vectors: Floats, variances: Floats) -> Floats:
     return _slack(len(variances)) * variances_drawn_on(vectors, variances)
 
 
+@with_lapack()
 def graded_eigenpairs(matrix: Floats, variances: Floats) -> tuple[Floats, Floats]:
     """Return all the eigenvalues of `matrix`, and its eigenvectors as rows.
 
@@ -184,14 +196,16 @@ def graded_eigenpairs(matrix: Floats, variances: Floats) -> tuple[Floats, Floats
     matrix *= inverses[:, None]
     # A pivot this small is rounding, and all such pivots together are within the promise.
     least = min(_slack(size), 5e-13 / size)
-    factor, pivots, rank, _ = lapack.dpstrf(matrix.T, least, lower=True, overwrite_a=True)
+    factor, pivots, rank, _ = scipy.linalg.lapack.dpstrf(
+        matrix.T, least, lower=True, overwrite_a=True
+    )
     order, upper = pivots - 1, factor.T
     dependent = size - int((factor.diagonal()[:rank] ** 2 > _slack(size)).sum())
     for row in range(size):
         upper[row, : row if row < rank else size] = 0
     upper *= spreads[order]
     _transpose_in_place(factor)  # LAPACK wants its columns contiguous, and the plan has no copy
-    singular, _, vectors, work, _, failed = lapack.dgejsv(
+    singular, _, vectors, work, _, failed = scipy.linalg.lapack.dgejsv(
         factor, **_JOBS, lwork=70 * (size + 1), overwrite_a=True
     )
     if failed:

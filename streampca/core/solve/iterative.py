@@ -13,11 +13,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
-import scipy.linalg
+import scipy
 
 from streampca.core.arrays import Floats, Tile, accumulator, carve, is_sparse, zeros
 from streampca.core.kernels.compiled import new_kernel
-from streampca.core.kernels.kernel import PanelMap, single_thread, tiles
+from streampca.core.kernels.kernel import PanelMap, tiles
+from streampca.core.kernels.libraries import single_thread, with_lapack
 from streampca.core.model.affine import AffineMap, map_working_bytes
 from streampca.core.reductions.reduction import Footprint, Reduction
 from streampca.errors import BadValueError
@@ -214,7 +215,7 @@ def orthonormalise(vectors: Floats) -> None:
     is no variance. Householder QR removes the first, and completes the basis for the second.
     Rows that are far from dependent go by their Cholesky factor, in a fifth of the time.
     """
-    with single_thread():
+    with with_lapack():
         if _orthonormalised_by_cholesky(vectors):
             return
         basis, _ = scipy.linalg.qr(vectors.T, overwrite_a=True, mode="economic", check_finite=False)

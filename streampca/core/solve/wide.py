@@ -12,7 +12,8 @@ import numpy as np
 
 from streampca.core.arrays import Array, Floats, Tile, TileSize, accumulator, zeros
 from streampca.core.kernels.compiled import new_kernel
-from streampca.core.kernels.kernel import PanelMap, single_thread
+from streampca.core.kernels.kernel import PanelMap
+from streampca.core.kernels.libraries import single_thread
 from streampca.core.model.data import rows_that_count
 from streampca.core.prepare.steps import (
     are_constant,

@@ -25,7 +25,7 @@ import distributed
 from streampca import wording
 from streampca.core.kernels.compiled import is_compiled
 from streampca.core.kernels.device import Device, current_device, too_small, using
-from streampca.core.kernels.kernel import single_thread
+from streampca.core.kernels.libraries import single_thread
 from streampca.engine.executors.launchers import Launcher, slot_bytes
 from streampca.engine.plan import (
     RESULTS_IN_FLIGHT,

@@ -7,7 +7,7 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from typing import Any
 
 from streampca.core.kernels.device import current_device, too_small, using
-from streampca.core.kernels.kernel import limit_this_thread, single_thread
+from streampca.core.kernels.libraries import limit_this_thread, single_thread
 from streampca.engine import machine
 from streampca.engine.plan import (
     BLAS_BUFFERS,

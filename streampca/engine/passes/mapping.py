@@ -16,7 +16,7 @@ import numpy as np
 
 from streampca.core.arrays import Array, TileSize, zeros
 from streampca.core.kernels.device import device_bytes
-from streampca.core.kernels.kernel import single_thread
+from streampca.core.kernels.libraries import single_thread
 from streampca.core.model.affine import (
     VALUES,
     AffineMap,

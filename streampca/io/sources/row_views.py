@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+import scipy
 
 from streampca.core.arrays import BASELINE, ROW_INFO, Array, Block, Picking, RawBlock, carve, zeros
 from streampca.core.labels.labels import LABELS_AT_ONCE, Labels
@@ -148,10 +149,8 @@ class SomeRows(View):
 
         def read(rows: slice, columns: slice, buffer: Array) -> Block:
             if self.is_sparse:
-                from scipy.sparse import vstack
-
                 first, *others = parts(rows)
-                block = vstack([first, *others], "csr") if others else first
+                block = scipy.sparse.vstack([first, *others], "csr") if others else first
                 return block if columns == whole else block[:, columns]
             block, done = carve(buffer, (rows.stop - rows.start, self.shape[1]), self.dtype), 0
             for part in parts(rows):

@@ -14,7 +14,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
-from scipy.sparse import csr_array
+import scipy
 
 from streampca.core.arrays import Array, Block, for_each_value, index_error, zeros
 from streampca.errors import InputError
@@ -100,7 +100,7 @@ class SparseSource(Source):
             pointers = ahead.pop(rows.start) if ahead else self._pointers(rows)
             run, count = slice(int(pointers[0]), int(pointers[-1])), pointers[-1] - pointers[0]
             if not count:
-                return csr_array((len(pointers) - 1, columns.stop - columns.start))
+                return scipy.sparse.csr_array((len(pointers) - 1, columns.stop - columns.start))
             stored = read_indices(run, _ONLY_COLUMN, buffer)[:, 0]
             # SciPy's routines trust the indices, and would read and write out of bounds.
             if not 0 <= stored.min() <= stored.max() < self.shape[1]:
@@ -108,7 +108,7 @@ class SparseSource(Source):
             index_type = np.int32 if max(count, self.shape[1]) < 2**31 else np.int64
             indices = _lasting(stored, index_type, self.indices)
             values = _lasting(read_values(run, _ONLY_COLUMN, buffer)[:, 0], np.float64, self.values)
-            block = csr_array(
+            block = scipy.sparse.csr_array(
                 (values, indices, (pointers - run.start).astype(index_type)),
                 shape=(len(pointers) - 1, self.shape[1]),
             )
@@ -303,7 +303,7 @@ def _sort_buckets(edges: Array, columns: int, folder: Path) -> None:
             entries = np.fromfile(path, _ENTRY) if path.exists() else np.empty(0, _ENTRY)
             path.unlink(missing_ok=True)
             positions = entries["row"].astype(np.int32), entries["column"]
-            block = csr_array((entries["value"], positions), shape=(rows, columns))
+            block = scipy.sparse.csr_array((entries["value"], positions), shape=(rows, columns))
             vectors = block.indptr[1:] + np.int64(written), block.indices, block.data
             for (name, dtype), values in zip(_VECTORS.items(), vectors, strict=True):
                 files[name].write(values.astype(dtype, copy=False).data)

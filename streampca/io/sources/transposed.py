@@ -13,7 +13,7 @@ from typing import Any
 
 import deflate
 import numpy as np
-from scipy.sparse import csr_array
+import scipy
 
 from streampca.core.arrays import Array, Block, Order, carve, is_sparse, zeros
 from streampca.core.kernels.compiled import new_kernel
@@ -217,7 +217,9 @@ class _SparseCopy(Source):
                 values, indices = vector(values_at, "f8", *run), vector(indices_at, "i4", *run)
             block = carve(buffer, (rows.stop - rows.start, self.shape[1]), self.dtype)
             pointers = (pointers - run[0]).astype("i4")
-            csr_array((values, indices, pointers), shape=block.shape).toarray(out=block)
+            scipy.sparse.csr_array((values, indices, pointers), shape=block.shape).toarray(
+                out=block
+            )
             return block[:, columns]
 
         yield read
