@@ -46,7 +46,7 @@ from streampca.io.labelled import (
     attribute_text,
     not_found,
 )
-from streampca.io.sources.source import Axes
+from streampca.io.sources.source import Axes, Source
 from streampca.io.sources.views import with_gap_values
 from streampca.options.table import Role
 from streampca.storage.disk import Scratch
@@ -81,6 +81,8 @@ class BoundArray:
         Whether its samples are where its format has them by default.
     variables
         The arrays that it sets side by side, if several.
+    stored
+        Its values as the reader opened them, if they are one source that needs no converting.
     """
 
     array: LabelledArray
@@ -99,6 +101,7 @@ class BoundArray:
     has_usual_axes: bool = True
     variables: tuple[str, ...] = ()
     notes: tuple[Finding, ...] = ()
+    stored: Source | None = None
 
     @property
     def address(self) -> str | None:
@@ -186,6 +189,7 @@ def _of_axes(array: LabelledArray, spec: Spec, keys: Sequence[str]) -> BoundArra
         array=replace(array, revised=2) if row_table.middles else array,
         name=array.name,
         values=values,
+        stored=opened[0] if isinstance(opened, list) and len(opened) == 1 else None,
         row_table=row_table,
         columns=replace(
             columns_of(samples, features),

@@ -26,6 +26,7 @@ from streampca.bind.columns import (
     with_names_and_grid,
 )
 from streampca.bind.filtering import ComputedLabels, RowFilter
+from streampca.bind.lookalikes import Lookalikes
 from streampca.bind.notes import is_among_values, option_notes, unapplied_scale, units_notes
 from streampca.bind.opening import (
     Chosen,
@@ -301,6 +302,7 @@ def _each_bound(items: Sequence[Input], spec: Spec) -> Iterator[BoundArray | Non
     if items[1:]:
         aside = *spec.aside, *map(spec.options.name_in, first_only)
         later = replace(spec.with_options(**dict.fromkeys(first_only)), aside=aside)
+    lookalikes = Lookalikes(later)
     in_flight = items[0].most_requests if isinstance(items[0], Place) and items[1:] else 1
     if budget := spec.options.memory:
         in_flight = min(in_flight, max(int(budget) // _BUDGET_TO_DESCRIBE_ONE_MORE, 4))
@@ -314,12 +316,12 @@ def _each_bound(items: Sequence[Input], spec: Spec) -> Iterator[BoundArray | Non
         return None
 
     def bound(at: int) -> BoundArray | None:
-        own = later if at else spec
         with suppress(EmptyPartError):
             try:
-                return bind_input(items[at], own)
+                return lookalikes.bind(items[at]) if at else bind_input(items[at], spec)
             except NoVectorsError:
-                return bind_input(items[at], replace(own, wanted=vectors_elsewhere()))
+                own = replace(later if at else spec, wanted=vectors_elsewhere())
+                return bind_input(items[at], own)
         return None
 
     return overlapped(bound, range(len(items)), in_flight)

@@ -131,7 +131,7 @@ def _reader_name(place: Place) -> str:
             if read_range(file, offset, 8).tobytes() == _HDF5_SIGNATURE:
                 return "hdf5"
             offset = max(512, 2 * offset)
-    if _VECTORS_SUFFIX.fullmatch(str(place)) and not is_text(start):
+    if telling_suffix(place) and not is_text(start):
         return "vecs"  # which have no signature
     if str(place).endswith((".mtx", ".mtx.gz")):
         return "matrix_market"
@@ -139,6 +139,12 @@ def _reader_name(place: Place) -> str:
     if is_text(start) or not _BINARY_SUFFIX.fullmatch(str(place)):
         return "lines"  # which has no signature, and may be compressed
     raise unknown(place, start)
+
+
+def telling_suffix(place: Place) -> str | None:
+    """Return the suffix of a file of vectors, whose bytes alone do not tell how to read them."""
+    found = _VECTORS_SUFFIX.fullmatch(str(place))
+    return found and found.string[found.start(1) :]
 
 
 def unknown(place: Place, start: bytes) -> InputError:
