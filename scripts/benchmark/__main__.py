@@ -16,6 +16,7 @@ from benchmark.everyday import JOBS
 from benchmark.large import LARGE_JOBS, run_large_jobs
 from benchmark.nightly import report_nights
 from benchmark.one_row import report_one_row
+from benchmark.other_jobs import OTHER_JOBS
 from benchmark.races import report_races
 from benchmark.ratios import EXACT, peers, report
 from benchmark.running import Tally, run_once
@@ -48,6 +49,9 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--contestants", nargs="+", choices=CONTESTANTS | ON_A_CLUSTER)
     parser.add_argument("--jobs", nargs="*", choices=JOBS, help="time these or all everyday jobs")
+    parser.add_argument(
+        "--other-jobs", nargs="*", choices=OTHER_JOBS, help="time these or all steps and verbs"
+    )
     parser.add_argument("--seed", type=int, default=0, help="from which their shapes are drawn")
     parser.add_argument("--cluster", action="store_true", help="compare on a running Dask cluster")
     parser.add_argument("--tls", action="store_true", help="give that cluster TLS")
@@ -63,10 +67,11 @@ def main() -> None:
     arguments = parser.parse_args()
 
     arguments.data.mkdir(parents=True, exist_ok=True)
-    if arguments.jobs is not None:
-        sizes = arguments.seed, arguments.scale, arguments.repeats
-        report_races(arguments.jobs or list(JOBS), arguments.data, *sizes)
-        return
+    for named, known in ((arguments.jobs, JOBS), (arguments.other_jobs, OTHER_JOBS)):
+        if named is not None:
+            sizes = arguments.seed, arguments.scale, arguments.repeats
+            report_races(named or list(known), arguments.data, *sizes)
+            return
     if arguments.nightly or arguments.coordinator:
         with tempfile.TemporaryDirectory(dir=arguments.data) as folder:
             (report_nights if arguments.nightly else report_coordinator)(

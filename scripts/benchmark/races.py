@@ -15,7 +15,10 @@ from pathlib import Path
 import numpy as np
 
 from benchmark.everyday import JOBS, Bench, Race
+from benchmark.other_jobs import OTHER_JOBS
 from benchmark.slow_bucket import slow_bucket
+
+ALL_JOBS = JOBS | OTHER_JOBS
 
 _REST_SECONDS = 0.15  # for which idle BLAS threads go on spinning
 
@@ -26,7 +29,7 @@ def race_of(name: str, folder: Path, seed: int, scale: float) -> Iterator[Race]:
     with tempfile.TemporaryDirectory(dir=folder.absolute()) as root, slow_bucket(Path(root)):
         (own := Path(root, "bench")).mkdir()
         random = np.random.default_rng([seed, zlib.crc32(name.encode())])
-        race = JOBS[name][2](Bench(own, "s3://bench", random, scale))
+        race = ALL_JOBS[name][2](Bench(own, "s3://bench", random, scale))
         os.sync()  # or writing the data back would compete with the runs
         yield race
 
@@ -58,5 +61,5 @@ def report_races(names: Sequence[str], folder: Path, seed: int, scale: float, re
             ours, peer = process.submit(seconds_of, name, folder, seed, scale, repeats).result()
         ratios.append(peer / ours)
         times = (f"{1e3 * each:,.{2 if each < 0.01 else 0}f}" for each in (ours, peer))
-        print("|", " | ".join([*JOBS[name][:2], *times, f"{ratios[-1]:.2f}"]), "|", flush=True)
+        print("|", " | ".join([*ALL_JOBS[name][:2], *times, f"{ratios[-1]:.2f}"]), "|", flush=True)
     print(f"\nGeometric mean: {statistics.geometric_mean(ratios):.2f}")
