@@ -215,17 +215,19 @@ def relate(bench: Bench) -> Race:
 
 
 def merge(bench: Bench) -> Race:
-    """The peer's parts are `.npz` files of each one's count, sums and Gram matrix."""
     parts = np.array_split(values := bench.matrix(300_000, 100, "f8"), len(values) // 3000 + 2)
     for at, part in enumerate(parts):
         path = hdf5(bench.folder / f"{at}.h5", part)
         streampca.fit(path, bench.folder / f"model-{at}.h5", n_components=K, quiet=True)
-        np.savez(bench.folder / f"{at}.npz", rows=len(part), sums=part.sum(0), gram=part.T @ part)
 
     def peer() -> np.ndarray:
-        stored = [dict(np.load(path)) for path in bench.folder.glob("*.npz")]
-        rows, sums, gram = (sum(each[name] for each in stored) for name in ("rows", "sums", "gram"))
-        return np.linalg.eigh((gram - np.outer(sums, sums) / rows) / (rows - 1))[0][::-1][:K]
+        rows, sums, gram = 0, 0.0, 0.0
+        for path in bench.folder.glob("model-*.h5"):
+            with h5py.File(path) as file:
+                count, mean = file.attrs["rows"], file["moments/shift"][...]
+                gram = gram + file["moments/gram"][...] + count * np.outer(mean, mean)
+            rows, sums = rows + count, sums + count * mean
+        return np.linalg.eigh((gram - np.outer(sums, sums) / rows) / (rows - 1), "U")[0][::-1][:K]
 
     models = bench.folder / "model-*.h5"
     return Race(lambda: streampca.merge(models, quiet=True).explained_variance, peer)

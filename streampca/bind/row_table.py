@@ -406,5 +406,5 @@ def spilled(blocks: Iterable[Array], dtype: np.dtype[Any], scratch: Scratch) -> 
     """Write a record for each row to scratch space, where it takes no memory."""
     with (path := scratch.new_file()).open("wb") as file:
         for block in blocks:
-            file.write(block.tobytes())
+            file.write(np.ascontiguousarray(block).reshape(-1).view(np.uint8).data)
     return RowRecords(path, dtype)

@@ -425,7 +425,8 @@ class RawBlock:
         counts = self.row_info["weight"] > 0
         kept = None if counts.all() else np.flatnonzero(counts)
         values = self.values if kept is None else self.values[kept]
-        weights, own = self.row_info["weight"][counts], self.row_info[counts]
+        own = self.row_info if kept is None else self.row_info.take(kept)
+        weights = own["weight"].copy()
         return Tile(values, None if (weights == 1).all() else weights, own, kept, first_row)
 
 

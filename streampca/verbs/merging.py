@@ -35,7 +35,7 @@ from streampca.findings import Finding, finding
 from streampca.fitting.fit import finished, finishing_bytes
 from streampca.fitting.provenance import Provenance, model_notes, with_answers
 from streampca.fitting.routes import solve_memory
-from streampca.io.writers.model_file import load_model, publish_model
+from streampca.io.writers.model_file import load_model, load_moments, publish_model
 from streampca.options.parsing import flag
 from streampca.options.readers import Condition, PathLike
 from streampca.options.table import RECORDED, SOLVING, Options
@@ -57,6 +57,7 @@ class Operand:
     rows: int
     columns: Columns
     used: bytes
+    model_id: str = ""  # by which its file is known again
     options: Mapping[str, Any] = field(default_factory=dict)
     inputs: tuple[Origin, ...] = ()
     notes: tuple[str, ...] = ()
@@ -90,6 +91,7 @@ class Operand:
         return cls(
             name=name,
             source=source,
+            model_id=model.id if isinstance(source, Place) else "",
             rows=model.rows,
             columns=model.selection,
             used=model.used.astype(np.int64).tobytes(),
@@ -119,15 +121,17 @@ class Operand:
         return source.steps if isinstance(source, Model) else NO_STEPS
 
     def moments(self, *, to_use_up: bool) -> Moments:
-        source = load_model(self.source) if isinstance(self.source, Place) else self.source
-        moments = source.moments if isinstance(source, Model) else source
+        if isinstance(source := self.source, Place):
+            moments = load_moments(source, self.model_id, len(self.columns))
+        else:
+            moments = source.moments if isinstance(source, Model) else source
         if moments is None:
             raise InputError(
                 f"{self.name} holds no moments to merge. Give a copy that has them, or fit again."
             )
         if self.order is not None:
             return _reordered(moments, self.order)
-        if to_use_up and source is self.source:  # the caller's own
+        if to_use_up and not isinstance(source, Place):  # the caller's own
             return replace(moments, gram=np.copy(moments.gram))
         return moments
 

@@ -26,6 +26,7 @@ from streampca.bind.row_table import spilled
 from streampca.bind.spec import Spec
 from streampca.bind.stream import Stream
 from streampca.core.arrays import ROW_INFO, Array, Floats, as_dense
+from streampca.core.kernels.compiled import new_kernel
 from streampca.core.kernels.kernel import passing_tile_rows
 from streampca.core.labels.columns import Columns
 from streampca.core.labels.labels import LABELS_AT_ONCE, TEXT, Labels, in_step, safe_name, stacked
@@ -116,7 +117,7 @@ def relate(
 
         # Plan, learn any steps from all the rows, and sum those that are paired.
         learner, count = Learner(rows, kinds), stored.shape[1]
-        runner = workspace.runner(scored, job_identity("relate", scored, None))
+        runner = workspace.runner(scored, job_identity("relate", scored, None) if target else None)
 
         def summing(prepared: PreparedRows) -> SumPass[Relation]:
             whole = replace(prepared, row_info=scored.row_info).whole
@@ -283,27 +284,28 @@ class _Totals:
         self.categories, self._owner, self.rows = categories, owner, 0
         self._groups = [Groups(option="carry") for _ in categories]
         self._sums = [np.zeros((0, count + 1)) for _ in categories]
-        self._overall = np.zeros((2, count + 1))
+        self._weight, self._overall = 0.0, np.zeros((2, count))  # their sums, and their squares
 
     def add(self, row_info: Array, blocks: Sequence[Array]) -> None:
         counts = row_info["weight"] > 0
-        weights, scores = row_info["weight"][counts, None], row_info[SCORES][counts]
-        weighted = np.hstack([weights, weights * scores])
+        paired = row_info if counts.all() else row_info[counts]
+        weights, scores, kernel = paired["weight"], paired[SCORES], new_kernel()
         self.rows += len(scores)
-        self._overall[0] += weighted.sum(axis=0)
-        self._overall[1, 1:] += (weighted[:, 1:] * scores).sum(axis=0)
+        self._weight += weights.sum()
+        self._overall += [kernel.sum_columns(each, weights=weights) for each in (scores, scores**2)]
         for at, (labels, block) in enumerate(zip(self.categories, blocks, strict=True)):
             given = LabelBlock(block, labels, "carry", self._owner, counts)
             numbers = self._groups[at].numbers([given], counts)
             more = len(self._groups[at].names) - len(self._sums[at])
             self._sums[at] = np.pad(self._sums[at], ((0, more), (0, 0)))
+            weighted = np.column_stack([weights, weights[:, None] * scores])
             np.add.at(self._sums[at], numbers[numbers >= 0], weighted[numbers >= 0])
 
     def spreads(self) -> Floats:
         """Return the standard deviations. Weights that add up to under a row each are no counts."""
-        (weight, *_), sums, squares = self._overall[0], self._overall[0, 1:], self._overall[1, 1:]
+        weight, (sums, squares) = self._weight, self._overall
         degrees = weight - min(weight / self.rows, 1)
-        return np.sqrt(np.maximum(squares - sums**2 / weight, 0) / degrees)  # type: ignore[no-any-return]
+        return np.sqrt(np.maximum(squares - sums**2 / weight, 0) / degrees)
 
     def means(self) -> Iterator[tuple[str, Floats]]:
         for labels, groups, sums in zip(self.categories, self._groups, self._sums, strict=True):
@@ -342,8 +344,11 @@ def _with_scores(
             if earlier:
                 row_info[list(own.names or ())] = earlier.records.read(*span)
             scores = stored.records.read(*span) if held is None else held[places]
-            row_info[SCORES] = (scores - stored.mean) / stored.scale
-            row_info["weight"][(places == UNPAIRED) | ~np.isfinite(scores).all(axis=1)] = np.nan
+            row_info["weight"][places == UNPAIRED] = np.nan
+            if not (finite := np.isfinite(scores)).all():
+                row_info["weight"][~finite.all(axis=1)] = np.nan
+            scores -= stored.mean
+            row_info[SCORES] = np.divide(scores, stored.scale, out=scores)
             totals.add(row_info, blocks)
             yield row_info
 

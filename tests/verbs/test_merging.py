@@ -1,15 +1,18 @@
 import shutil
 from dataclasses import replace
 
+import h5py
 import numpy as np
 import pandas as pd
 import pytest
 
 import streampca
 from streampca import InputError
+from streampca.verbs import merging
 from tests.helpers import (
     assert_close,
     assert_exact,
+    before_call,
     bits,
     invoke,
     noting,
@@ -31,6 +34,20 @@ def test_merged_models_equal_one_fit_and_need_no_data(tmp_path):
     merged = streampca.load("all.h5")
     assert_exact(merged, DATA)
     assert [origin.stop for origin in merged.inputs] == [10, 4990, 4001]
+
+
+def test_moments_that_are_damaged_or_replaced_meanwhile_are_refused():
+    for name, block in zip("abc", np.split(DATA, [3000, 5000]), strict=True):
+        streampca.fit(block, f"{name}.h5", n_components=2)
+    with h5py.File("a.h5", "r+") as file:
+        file["moments"].attrs["count"] += 1
+    with pytest.raises(InputError, match=r"a\.h5 is damaged.*not that of its moments"):
+        streampca.merge(["a.h5", "b.h5"])
+    with (
+        before_call(merging, "_pooled", 1, lambda: shutil.copy("b.h5", "c.h5")),
+        pytest.raises(InputError, match=r"c\.h5 was replaced"),
+    ):
+        streampca.merge(["b.h5", "c.h5"])
 
 
 def test_one_model_is_solved_again_keeping_the_options_not_given():

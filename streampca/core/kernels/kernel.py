@@ -215,7 +215,7 @@ def passing_tile_rows(columns: int) -> int:
 
     Such a pass may meet millions of columns, so its tiles can be as short as one row.
     """
-    return min(tile_rows(2 * columns), 4096, max(_MOST_PASSING_VALUES // columns, 1))
+    return min(tile_rows(columns), 4096, max(_MOST_PASSING_VALUES // columns, 1))
 
 
 def tiles(start: int, stop: int, most_rows: int) -> Iterator[slice]:

@@ -26,7 +26,14 @@ from streampca.core.arrays import (
 )
 from streampca.core.kernels.blas import subtract_row
 from streampca.core.kernels.compiled import new_kernel
-from streampca.core.kernels.kernel import Affine, Kernel, Lengths, passing_tile_rows, tiles
+from streampca.core.kernels.kernel import (
+    Affine,
+    Kernel,
+    Lengths,
+    passing_tile_rows,
+    tile_rows,
+    tiles,
+)
 from streampca.core.kernels.libraries import single_thread
 from streampca.core.prepare.column_steps import RegressOut
 from streampca.core.prepare.row_steps import divide_rows, lengths_of
@@ -318,20 +325,28 @@ class AffineMap:
 
     def _apply_at_once(self, values: Block, records: Array, scratch: Floats) -> bool:
         """Try to fill `records` in one walk. Return False if the rows need care."""
-        affine, monitor, out = self.plain, self.monitor, records[VALUES]
-        if affine is None or is_sparse(values):
-            return False
+        monitor, out = self.monitor, records[VALUES]
         if kernels_write(records.dtype, self.unit_length):
-            return new_kernel().map_at_once(values, affine, out)
-        results = carve(scratch, out.shape, np.float64)
-        lengths = Lengths(np.zeros(len(out)), monitor.remainder, monitor.gains) if monitor else None
-        if not new_kernel().map_at_once(values, affine, results, lengths):
+            return self.map_at_once(values, out)
+        results, squares = carve(scratch, out.shape, np.float64), np.zeros(len(out))
+        if not self.map_at_once(values, results, squares):
             return False
-        if monitor and lengths:
-            for name, measured in monitor.measures(lengths.squares, results).items():
-                records[name] = measured
+        for name, measured in monitor.measures(squares, results).items() if monitor else ():
+            records[name] = measured
         out[...] = self.normalized(results)
         return not np.isinf(out).any()
+
+    def map_at_once(self, values: Block, out: Array, squares: Floats | None = None) -> bool:
+        """Try to map the rows into `out` in one walk. Return False if they need care.
+
+        If the map has a monitor, the rows' squared lengths are added to any `squares`.
+        """
+        if self.plain is None or is_sparse(values):
+            return False
+        lengths = None
+        if self.monitor and squares is not None:
+            lengths = Lengths(squares, self.monitor.remainder, self.monitor.gains)
+        return new_kernel().map_at_once(values, self.plain, out, lengths)
 
     def normalized(self, results: Floats) -> Floats:
         """Scale the rows of `results` in place, if the map does that. Zeros stay as they are."""
@@ -382,7 +397,8 @@ def kernels_write(record: np.dtype[Any], unit_length: bool) -> bool:
 
 def map_tile_rows(columns_in: int, columns_out: int, sparse: bool) -> int:
     """Return the rows of a tile in a mapping pass. `sparse` says that all of the input is."""
-    return passing_tile_rows(max(columns_out, 1) if sparse else max(columns_in, columns_out))
+    columns = max(columns_out, 1) if sparse else max(columns_in, columns_out)
+    return min(passing_tile_rows(columns), tile_rows(2 * columns))  # for its rows in and out
 
 
 def map_working_bytes(tiles: TileSize, columns_out: int, missing: Missing) -> int:

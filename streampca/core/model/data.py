@@ -404,13 +404,8 @@ def check_consistent(model: Model) -> None:
     }
     shapes["selection/weights"] = columns.weights, (width,)
     shapes["spectrum"] = model.spectrum[:count], (count,)
-    if moments:
-        shapes["moments/gram"] = moments.gram, (width, width)
-        for name in ("shift", "remainder", "gaps"):
-            shapes[f"moments/{name}"] = getattr(moments, name), (width,)
     for name, (array, shape) in shapes.items():
-        if array is not None and (array.shape != shape or array.dtype.kind not in "fiu"):
-            raise ValueError(f"its {name} is not {shape} numbers")
+        _check_numbers(name, array, shape)
 
     tables = (part for step in model.steps.of_kind(ColumnStep) for part in vars(step).values())
     widths = [table.shape[-1] for table in tables if isinstance(table, np.ndarray)]
@@ -419,10 +414,24 @@ def check_consistent(model: Model) -> None:
     ]
     if set(widths) - {width} or (columns.grid and math.prod(columns.grid.shape) != columns.total):
         raise ValueError("its parts disagree on the number of columns")
-    if moments and (moments.count, moments.weight) != (model.rows, model.total_weight):
-        raise ValueError("its count of rows is not that of its moments")
+    if moments:
+        check_moments(moments, width, model.rows, model.total_weight)
     if lacking := [name for name in ALWAYS_RECORDED if name not in model.options]:
         raise ValueError(f"its options lack {lacking[0]}")
+
+
+def check_moments(moments: Moments, columns: int, rows: int, weight: float) -> None:
+    """Do as `check_consistent` for the moments of a model of this size."""
+    _check_numbers("moments/gram", moments.gram, (columns, columns))
+    for name in ("shift", "remainder", "gaps"):
+        _check_numbers(f"moments/{name}", getattr(moments, name), (columns,))
+    if (moments.count, moments.weight) != (rows, weight):
+        raise ValueError("its count of rows is not that of its moments")
+
+
+def _check_numbers(name: str, array: Array | None, shape: tuple[int, ...]) -> None:
+    if array is not None and (array.shape != shape or array.dtype.kind not in "fiu"):
+        raise ValueError(f"its {name} is not {shape} numbers")
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ import scipy  # whose `special` loads only when it is used
 from numpy.typing import NDArray
 
 from streampca import wording
-from streampca.core.arrays import Array, Block, Floats, Tile, TileSize, as_dense
+from streampca.core.arrays import Array, Block, Floats, Tile, TileSize, as_dense, carve
 from streampca.core.kernels.kernel import PanelMap, tiles
 from streampca.core.model.affine import (
     MEASURES,
@@ -223,9 +223,8 @@ class Distributions:
 
     @classmethod
     def of(cls, t2: Floats, spe: Floats) -> "Distributions":
-        return cls(
-            *(Histogram(np.abs(each).view(np.int64), np.ones(len(each))) for each in (t2, spe))
-        )
+        in_order = (np.sort(np.abs(each).view(np.int64)) for each in (t2, spe))  # to merge fast
+        return cls(*(Histogram(bins, np.ones(len(bins))) for bins in in_order))
 
     @property
     def rows(self) -> int:
@@ -367,11 +366,8 @@ class OutlierReduction(Reduction[OutlierTotals]):
         return TileSize(max(_VALUES_BLAMED_AT_ONCE // columns, 1), columns)
 
     def _checked(self, tile: Tile, scratch: Floats, blaming_scratch: Floats) -> OutlierTotals:
-        mapped, monitor = self.project.map(tile.values, scratch), self._monitor
-        positions = np.arange(len(mapped.result))
-        positions = positions if mapped.dropped is None else positions[~mapped.dropped]
-        squares = mapped.shifted.squared_lengths(monitor.remainder, monitor.gains)[positions]
-        measures, limits = monitor.measures(squares, mapped.result[positions]), monitor.limits
+        positions, scores, squares = self._scored(tile.values, scratch)
+        measures, limits = self._monitor.measures(squares, scores), self._monitor.limits
         past_t2, past_spe = (~(measures[name] <= limit) for name, limit in limits.items())
         flagged = np.flatnonzero(past_t2 | past_spe)
         found, positions = np.empty(len(flagged), OUTLIER), positions[flagged]
@@ -392,6 +388,17 @@ class OutlierReduction(Reduction[OutlierTotals]):
         if self.keeps_distributions:
             return replace(totals, distributions=Distributions.of(**measures))
         return totals
+
+    def _scored(self, values: Block, scratch: Floats) -> tuple[Array, Floats, Floats]:
+        """Return the positions of the rows that are kept, their scores and squared lengths."""
+        project, monitor, rows = self.project, self._monitor, np.arange(values.shape[0])
+        scores = carve(scratch, (len(rows), len(project.bias)), np.float64)
+        if project.map_at_once(values, scores, squares := np.zeros(len(rows))):
+            return rows, scores, squares
+        mapped = project.map(values, scratch)
+        rows = rows if mapped.dropped is None else rows[~mapped.dropped]
+        squares = mapped.shifted.squared_lengths(monitor.remainder, monitor.gains)
+        return rows, mapped.result[rows], squares[rows]
 
     def _blame(self, values: Block, positions: Array, scratch: Floats) -> Floats:
         total, monitor = np.zeros(self.tiles.columns), self._monitor

@@ -147,9 +147,9 @@ class CenterBy(ColumnStep):
     def apply(self, block: Block, row_info: Array | None, absent: Array | None) -> Block:
         assert row_info is not None
         for rows in tiles(0, len(block), max(_CACHED_VALUES // block.shape[1], 1)):
-            groups = row_info["group"][rows]
-            block[rows] -= self.shifts[groups]
-            block[rows] -= self.remainders[groups]
+            groups, part = row_info["group"][rows].astype(np.intp), block[rows]
+            part -= self.shifts.take(groups, axis=0)
+            part -= self.remainders.take(groups, axis=0)
         return block
 
     def undo(self, values: Floats, row_info: Array | None) -> None:
@@ -333,7 +333,9 @@ class Clip(ColumnStep):
 
     def apply(self, block: Block, row_info: Array | None, absent: Array | None) -> Block:
         if not is_sparse(block):
-            return np.clip(block, self.low, self.high, out=block, where=~np.isinf(block))
+            finite = ~infinite if (infinite := np.isinf(block)).any() else True  # a mask is slow
+            np.maximum(block, self.low, out=block, where=finite)
+            return np.minimum(block, self.high, out=block, where=finite)
         data, columns = block.data, block.indices
         np.clip(data, self.low[columns], self.high[columns], out=data, where=~np.isinf(data))
         if not (moved := self._columns_whose_zeros_move).size:

@@ -125,8 +125,9 @@ class MissingValues:
             self.counts += np.bincount(block.indices[self._found], minlength=block.shape[1])
         elif block.dtype.kind == "f":
             self._found = np.isnan(block)
-            if self._found.any():
-                self._found.sum(axis=0, out=self.counts)
+            if self._found.any():  # the narrowest type that holds a count sums fastest
+                kind = np.min_scalar_type(len(block))
+                self.counts += self._found.view(np.uint8).sum(axis=0, dtype=kind)
 
     def rows_with_any(self, ignored: Mask) -> Mask:
         """Return a mask of the rows that have a NaN outside the `ignored` columns."""

@@ -93,18 +93,19 @@ class RelationReduction(Reduction[Relation]):
     def _of_tile(self, tile: Tile, scratch: Floats) -> Relation:
         assert tile.row_info is not None
         block, scores, kernel = tile.values, tile.row_info[SCORES].copy(), new_kernel()
-        weights = np.ones(len(scores)) if tile.weights is None else tile.weights
         survey, centred = survey_tile(block, "mean", scratch, tile.weights)
-        powers = np.hstack([scores, scores**2]) * weights[:, None]
-        totals, shape = kernel.sum_columns(powers), (block.shape[1], self.count)
-        cross, absent = np.zeros(shape), np.zeros((shape[0], 2 * self.count))
+        weighted = scores if tile.weights is None else scores * tile.weights[:, None]
+        sums, squares, cross = np.zeros((3, block.shape[1], self.count))
+        for powers, present in ((weighted * scores, squares), (weighted, sums)):
+            if survey.gaps.any():
+                kernel.add_transposed_product(_gaps_in(block), powers, present)
+            totals = kernel.sum_columns(powers)
+            present[...] = (totals - present) * ~survey.all_missing[:, None]
         if is_sparse(block):  # whose zeros stay, so it is the scores that are centred
             centred = MissingValues(block).filled(survey.shift)
-            scores -= totals[: self.count] / weights.sum()
-        kernel.add_transposed_product(centred, scores * weights[:, None], cross)
-        if survey.gaps.any():
-            kernel.add_transposed_product(_gaps_in(block), powers, absent)
-        sums, squares = np.hsplit((totals - absent) * ~survey.all_missing[:, None], 2)
+            weighted = scores - totals / survey.weight
+            weighted *= 1 if tile.weights is None else tile.weights[:, None]
+        kernel.add_transposed_product(centred, weighted, cross)
         return Relation(survey, sums, squares, cross)
 
 

@@ -226,11 +226,6 @@ class _Grouping:
         self.places = np.zeros(len(weights), int) if groups is None else groups
         self.totals = np.bincount(self.places, weights, self.count).astype(np.float64)[:, None]
         self.kernel = new_kernel()
-        if groups is not None:
-            rows = np.arange(len(weights))
-            self._matrix = scipy.sparse.csr_array(
-                (weights, (groups, rows)), shape=(self.count, len(rows))
-            )
 
     def only(self, rows: Array) -> "_Grouping":
         groups = None if self.groups is None else self.groups[rows]
@@ -239,14 +234,18 @@ class _Grouping:
     def sums(self, tile: Array) -> Floats:
         if self.groups is None:
             return self.kernel.sum_columns(tile, weights=self.weights)[None]
-        return self.kernel.times(self._matrix, tile.astype(np.float64, copy=False))
+        where, shape = (self.groups, np.arange(len(tile))), (self.count, len(tile))
+        members = scipy.sparse.csr_array((self.weights, where), shape=shape)
+        return self.kernel.times(members, tile.astype(np.float64, copy=False))
 
     def some_value(self, tile: Array, has_missing: bool) -> Floats:
         """Return one of the values of each group and column, or zero where there is none."""
         found = np.zeros((self.count, tile.shape[1]))
-        heaviest = np.argsort(-self.weights, kind="stable")  # a light row may lie far from the mean
-        met, firsts = np.unique(self.places[heaviest], return_index=True)
-        found[met] = tile[heaviest[firsts]]
+        # It is from the group's first heaviest row, since a light row may lie far from the mean.
+        heaviest, firsts = np.argsort(-self.weights, kind="stable"), np.full(self.count, len(tile))
+        np.minimum.at(firsts, self.places[heaviest], np.arange(len(tile)))
+        met = firsts < len(tile)
+        found[met] = tile[heaviest[firsts[met]]]
         for group in np.flatnonzero(np.isnan(found).any(axis=1)) if has_missing else ():
             members = tile if self.groups is None else tile[self.groups == group]
             found[group] = np.fmax.reduce(members)

@@ -26,6 +26,7 @@ from streampca.io.sources.source import (
     reading,
     with_innermost,
 )
+from streampca.storage.places import read_range
 
 _VALUES_AT_ONCE = 1 << 20
 _LEAST_SKIPPED_BYTES = 1 << 15  # of plain values, for which one more read is the cheaper
@@ -49,9 +50,10 @@ class RowRecords:
         first = self.offset + start
         if not isinstance(self.store, Path):
             return self.store[first : first + stop - start].copy()
-        with reading(self.store):
-            first_byte = first * self.dtype.itemsize
-            return np.fromfile(self.store, self.dtype, stop - start, offset=first_byte)
+        size = self.dtype.itemsize
+        with reading(self.store), self.store.open("rb", buffering=0) as file:
+            data = read_range(file, first * size, (stop - start) * size)
+        return np.frombuffer(data, self.dtype)
 
     def blocks(self, start: int, stop: int) -> Iterator[Array]:
         for first in range(start, stop, LABELS_AT_ONCE):

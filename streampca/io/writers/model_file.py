@@ -22,7 +22,7 @@ import numpy as np
 from streampca.core.arrays import Array, zeros
 from streampca.core.labels.columns import Columns, Coordinate, Grid, Projection
 from streampca.core.labels.labels import TEXT, plain
-from streampca.core.model.data import Model, Origin, check_consistent
+from streampca.core.model.data import Model, Origin, check_consistent, check_moments
 from streampca.core.model.diagnostics import CALIBRATION
 from streampca.core.model.loadings import is_varimax_of_components
 from streampca.core.prepare.steps import NO_STEPS, Steps
@@ -98,6 +98,17 @@ def load_model(place: Place, *, with_moments: bool = True) -> Model:
         )
     with reading(place), place.open() as file:
         return read_model(file, place, with_moments=with_moments)
+
+
+def load_moments(place: Place, model_id: str, columns: int) -> Moments | None:
+    """Read just the moments, if any, of a model that `load_model` has read without them."""
+    with reading(place), place.open() as raw, _open(raw, place) as file:
+        if file.attrs["model_id"] != model_id:
+            raise InputError(f"{place} was replaced while it was in use. Run this again.")
+        if moments := _read_moments(file):
+            rows = int(file.attrs["rows"])
+            check_moments(moments, columns, rows, float(file.attrs.get("total_weight", rows)))
+        return moments
 
 
 def as_model(model: Model | str | os.PathLike[str], *, with_moments: bool = False) -> Model:
@@ -235,12 +246,7 @@ def read_model(raw: IO[bytes], name: object, *, with_moments: bool = True) -> Mo
     `with_moments=False` saves the moments' 8n² bytes, where only the components are needed.
     """
     with _open(raw, name) as file:
-        moments = None
-        if with_moments and "moments" in file:
-            group = file["moments"]
-            arrays = {key: read_array(array) for key, array in group.items()}
-            kind = JointMoments if "design" in group.attrs else Moments
-            moments = unpack(kind, dict(group.attrs) | arrays)
+        moments = _read_moments(file) if with_moments else None
         parts: dict[str, Any] = {key: file.attrs[key].item() for key in _NUMBERS}
         parts |= {key: read_array(file[key]) for key in _ARRAYS}
         parts |= {"data_mean": parts["mean"], "spectrum": parts["explained_variance"]}
@@ -272,6 +278,13 @@ def read_model(raw: IO[bytes], name: object, *, with_moments: bool = True) -> Mo
         if "crc32" in file.attrs and file.attrs["crc32"] != _checksum_of_attributes(file):
             raise ValueError("its attributes are not those that it was written with")
         return model
+
+
+def _read_moments(file: h5py.File) -> Moments | None:
+    if (group := file.get("moments")) is None:
+        return None
+    arrays = {key: read_array(array) for key, array in group.items()}
+    return unpack(JointMoments if "design" in group.attrs else Moments, dict(group.attrs) | arrays)
 
 
 def _read_selection(group: Any, total: int) -> Columns:
