@@ -11,6 +11,7 @@ import stat
 import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -111,6 +112,29 @@ def start_flushing(file: IO[bytes], offset: int = 0, size: int = 0) -> None:
     file.flush()
     with suppress(AttributeError, OSError):  # only a hint, on which Linux starts the writing
         os.posix_fadvise(file.fileno(), offset, size, os.POSIX_FADV_DONTNEED)
+
+
+@contextmanager
+def flushing(path: Path) -> Iterator[Callable[[], None]]:
+    """Yield a function that starts to `sync` a file in another thread, unless that is under way.
+
+    It empties the disk's own cache too, as `start_flushing` cannot. Any failure is raised here,
+    since the system would not report it again to the last `sync`.
+    """
+    latest: Future[None] | None = None
+
+    def flush() -> None:
+        nonlocal latest
+        if latest and not latest.done():
+            return
+        if latest:
+            latest.result()
+        latest = thread.submit(sync, path)
+
+    with ThreadPoolExecutor(1, "streampca-flush") as thread:
+        yield flush
+    if latest:
+        latest.result()
 
 
 def check_free(work: Path, n_bytes: int, name: object) -> None:

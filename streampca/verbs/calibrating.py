@@ -14,11 +14,11 @@ from streampca.core.model.diagnostics import (
     limit_notes,
     monitor_of,
 )
-from streampca.engine.passes.mapping import tiles_for
 from streampca.engine.passes.summing import SumPass
 from streampca.errors import InputError
 from streampca.findings import finding
 from streampca.fitting.provenance import with_answers
+from streampca.fitting.routes import passing_tiles
 from streampca.io.writers.model_file import as_model
 from streampca.options.readers import PathLike
 from streampca.options.table import Options
@@ -38,7 +38,7 @@ def calibrate(
     with Workspace(outputs, caller) as workspace:
         workspace.claim(inputs)
         scorer = Scorer.open(inputs, model, workspace.scratch())
-        rows, tiles = scorer.rows, tiles_for(scorer.rows.stack, model.n_components)
+        rows, tiles = scorer.rows, passing_tiles(scorer.rows.stack)
         checking = OutlierReduction(tiles, scorer.affine(model), keeps_distributions=True)
         summing = SumPass(name="outliers", title="Calibrate", rows=rows.stack, reduction=checking)
         runner = workspace.runner(rows)

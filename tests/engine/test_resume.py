@@ -3,6 +3,7 @@
 import errno
 import os
 import signal
+import threading
 from pathlib import Path
 
 import h5py
@@ -10,7 +11,7 @@ import pytest
 
 import streampca
 from streampca.engine.passes import mapping, summing
-from streampca.io.writers import tables
+from streampca.io.writers import tables, writer
 from streampca.io.writers.zarr import ZarrWriter
 from streampca.storage import targets
 from tests.helpers import (
@@ -104,6 +105,25 @@ def test_a_table_grows_during_the_pass_and_is_made_again_after_a_stop(
     assert 0 < succeed(line(suffix))["rows_written"] < ROWS
     assert contents("out") == uninterrupted(suffix)
     assert 0.1 < sizes[0] / Path(f"out/scores.{suffix}").stat().st_size < 0.9
+
+
+@pytest.mark.parametrize("suffix", ["h5", "parquet"])
+def test_a_flush_that_fails_in_the_background_fails_the_job(suffix, monkeypatch):
+    monkeypatch.setattr(tables, "_VALUES_AT_ONCE", 30_000)
+    monkeypatch.setattr(writer, "_FLUSHED_BYTES", 100_000)
+    failures, fsync = [fill_the_disk], os.fsync
+
+    def fail_once(file):  # as Linux does, which then forgets
+        if threading.current_thread() is not threading.main_thread() and failures:
+            failures.pop()()
+        fsync(file)
+
+    monkeypatch.setattr(os, "fsync", fail_once)
+    stopped = invoke(line(suffix))
+    assert (stopped.exit_code, visible()) == (1, [])
+    assert "No space left" in stopped.stderr
+    succeed(line(suffix))
+    assert contents("out") == uninterrupted(suffix)
 
 
 @pytest.mark.parametrize("calls", [1, 2])

@@ -25,7 +25,7 @@ from streampca.core.model.affine import VALUES
 from streampca.errors import missing_extra
 from streampca.io.spelling import FORMULA_START
 from streampca.io.writers.writer import FlatWriter, Headings, Layout, unique_names
-from streampca.storage.disk import start_flushing
+from streampca.storage.disk import flushing, start_flushing
 from streampca.storage.targets import Target
 
 try:
@@ -85,10 +85,13 @@ class _TableWriter(FlatWriter):
         with (
             pa.OSFile(bytes(self.staged), "wb") as file,  # since Arrow copies for a Python file
             self._appending(file, names, headings) as append,
+            flushing(self.staged) as flush,
         ):
             start = 0
             for rows, labels in self._label_batches(headings):
                 yield start + rows
+                if start:
+                    flush()
                 append(labels, self.read(start, rows))
                 start += rows
 

@@ -27,7 +27,7 @@ from streampca.core.labels.labels import TEXT, Labels, safe_name
 from streampca.core.model.affine import VALUES, record_type
 from streampca.core.model.annotation import Annotation
 from streampca.errors import InputError
-from streampca.storage.disk import start_flushing
+from streampca.storage.disk import flushing, start_flushing
 from streampca.storage.fetching import overlapped
 from streampca.storage.targets import Target
 
@@ -42,6 +42,7 @@ _WRITERS = {
     ".csv": "tables:CsvWriter",
 }
 
+_FLUSHED_BYTES = 1 << 22  # at least, at a time
 _READS_IN_FLIGHT = 2  # no more than the mapping pass has budgeted for
 
 
@@ -172,6 +173,13 @@ class FlatWriter(Writer):
     offsets: Mapping[str, int]
 
     is_scratch: ClassVar[bool] = False  # so that it need never reach the disk
+
+    def finishing(self, headings: Headings) -> Generator[int, None, None]:
+        step = max(_FLUSHED_BYTES // self.layout.record.itemsize, 1)
+        with flushing(self.path) as flush:
+            for rows in range(step, self.layout.shape[0], step):
+                yield rows
+                flush()
 
     def _write_field(self, name: str, first_row: int, values: Array) -> None:
         with self.path.open("r+b") as file:
