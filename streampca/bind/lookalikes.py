@@ -7,14 +7,16 @@ are those of an earlier file, then so is its description.
 import hashlib
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from streampca.bind.arrays import BoundArray
 from streampca.bind.opening import Input, bind_input
 from streampca.bind.spec import Spec
 from streampca.core.arrays import Array
-from streampca.io.formats import telling_suffix
+from streampca.errors import InputError
+from streampca.io.formats import refers_elsewhere, telling_suffix
 from streampca.io.labelled import Deferred, Rows
 from streampca.io.sources.files import FlatSource
 from streampca.io.sources.source import Source, View
@@ -24,33 +26,46 @@ from streampca.storage.places import LocalPlace, Watched, read_range
 _MOST_KINDS, _MOST_METADATA_BYTES = 256, 1 << 16
 
 
+@dataclass
+class _Original:
+    """A file that was bound in full. It is looked into only once another has the same size."""
+
+    bound: BoundArray
+    stored: FlatSource
+
+    def is_like(self, other: Watched) -> bool:
+        return _metadata_digest(other, self.stored) == self._digest and self._stands_alone
+
+    @cached_property
+    def _digest(self) -> bytes:
+        return _metadata_digest(self.stored.watched[0], self.stored)
+
+    @cached_property
+    def _stands_alone(self) -> bool:
+        """Whether it has no link, which from another folder would lead to another file."""
+        return not refers_elsewhere(self.stored.place)
+
+
 class Lookalikes:
     """Binder of many inputs by one `spec`, which remembers a file of each size."""
 
     def __init__(self, spec: Spec) -> None:
-        self._spec = spec
-        self._known: dict[object, tuple[BoundArray, FlatSource, bytes]] = {}
+        self._spec, self._originals = spec, dict[object, _Original]()
 
     def bind(self, item: Input) -> BoundArray:
         """Return what `bind_input` would."""
         if not (isinstance(item, LocalPlace) and item.is_file()) or item.logged or item.notes:
             return bind_input(item, self._spec)
-        with suppress(OSError, EOFError):  # which `bind_input` explains
-            file = Watched.of(item)
-            if known := self._known.get(_kind_of(file)):
-                earlier, stored, metadata = known
-                if _metadata_digest(file, stored) == metadata:
-                    return _moved(earlier, file)
-        self._remember(bound := bind_input(item, self._spec))
+        with suppress(OSError, EOFError, InputError):  # the long way explains any that matters
+            original = self._originals.get(_kind_of(file := Watched.of(item)))
+            if original and original.is_like(file):
+                return _moved(original.bound, file)
+        bound = bind_input(item, self._spec)
+        if stored := _bare_matrix(bound):
+            kind = _kind_of(stored.watched[0])
+            if kind in self._originals or len(self._originals) < _MOST_KINDS:
+                self._originals[kind] = _Original(bound, stored)
         return bound
-
-    def _remember(self, bound: BoundArray) -> None:
-        if not (stored := _bare_matrix(bound)):
-            return
-        kind = _kind_of(file := stored.watched[0])
-        if kind in self._known or len(self._known) < _MOST_KINDS:
-            with suppress(OSError, EOFError):  # which the pass explains
-                self._known[kind] = bound, stored, _metadata_digest(file, stored)
 
 
 def _bare_matrix(bound: BoundArray) -> FlatSource | None:
@@ -106,5 +121,6 @@ def _moved(bound: BoundArray, file: Watched) -> BoundArray:
         name=name,
         array=replace(bound.array, name=name, place=place),
         values=Deferred(read),
+        stored=None,
         row_table=replace(bound.row_table, owner=name),
     )

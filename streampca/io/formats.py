@@ -104,6 +104,13 @@ def list_arrays(place: Place) -> list[Listed]:
         return [Listed.of("/", array.shape, dtype, array.dimensions)]
 
 
+def refers_elsewhere(place: Place) -> bool:
+    """Tell whether a file may be described by way of others, as through HDF5's external links."""
+    with reading(place):
+        reader = _reader_of(place)
+        return hasattr(reader, "refers_elsewhere") and bool(reader.refers_elsewhere(place))
+
+
 def _reader_of(place: Place, name: str | None = None) -> Any:
     """Import the module that reads a place, so that libraries load only when they are needed."""
     return import_module(f"streampca.io.readers.{name or _reader_name(place)}")

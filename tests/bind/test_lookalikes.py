@@ -98,6 +98,15 @@ def test_an_attribute_that_differs_counts():
         streampca.fit(paths)
 
 
+def test_a_link_is_followed_from_each_folder():
+    for at, path in enumerate(paths := shards(name="{}/part")):
+        write_hdf5(path.with_name("labels.h5"), np.arange(6) < 4 - (at == 4), "keep")
+        with h5py.File(path, "r+") as file:
+            file["keep"] = h5py.ExternalLink("labels.h5", "keep")
+    with pytest.raises(streampca.InputError, match=r"leaves out 1 column of /X in 4/part\.h5"):
+        streampca.fit(paths, where=["keep=true"])
+
+
 def test_a_doubt_names_each_file():
     for path in (paths := shards()[:3]):
         with h5py.File(path, "r+") as file:

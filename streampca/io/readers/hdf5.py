@@ -95,6 +95,19 @@ def list_arrays(place: Place) -> list[Listed]:
         return list_store(Hdf5Store(place, file))
 
 
+def refers_elsewhere(place: Place) -> bool:
+    """Tell whether any link or dataset in a file leads to another file."""
+
+    def leads_out(name: str, link: object) -> bool | None:
+        if not isinstance(link, h5py.HardLink):
+            return not isinstance(link, h5py.SoftLink) or None
+        found = file[name]
+        return (isinstance(found, h5py.Dataset) and (found.is_virtual or found.external)) or None
+
+    with open_file(place) as file:
+        return bool(file.visititems_links(leads_out))
+
+
 def describe_open(dataset: h5py.Dataset, name: str, request: Request) -> LabelledArray:
     """Describe an open dataset, such as one in memory, as its file's path would."""
     check_numbers(dataset.shape or (), _dtype(dataset), name)
