@@ -123,7 +123,7 @@ from threadpoolctl import threadpool_info
 from streampca.cli.commands import app
 from streampca.core.kernels.libraries import single_thread, with_lapack
 
-app("fit data.h5 -k 2 -o model.h5".split(), standalone_mode=False)
+app("reduce data.h5 -k 2 --no-center --missing mean -o scores.h5".split(), standalone_mode=False)
 assert not {"scipy.linalg", "scipy.sparse"} & set(sys.modules)
 with single_thread(), with_lapack():
     assert "scipy.linalg" in sys.modules
@@ -135,6 +135,8 @@ assert {each["num_threads"] for each in threadpool_info()} == {2}
 @pytest.mark.skipif(not is_compiled(), reason="the BLAS kernel needs SciPy from the start")
 @pytest.mark.skipif(machine.usable_cores() < 2, reason="BLAS would have one thread anyway")
 def test_a_small_command_loads_no_scipy_whose_blas_is_limited_when_it_comes(monkeypatch):
-    write_hdf5("data.h5", sample(300, 8))
+    data = sample(3000, 8)
+    data[5, 5] = np.nan  # which takes the careful way through each pass
+    write_hdf5("data.h5", data)
     monkeypatch.setenv("OPENBLAS_NUM_THREADS", "2")
     subprocess.run([sys.executable, "-c", _LOADING_LATE], check=True, capture_output=True)

@@ -24,7 +24,6 @@ from streampca.core.arrays import (
     worst_value,
     zeros,
 )
-from streampca.core.kernels.blas import subtract_row
 from streampca.core.kernels.compiled import new_kernel
 from streampca.core.kernels.kernel import (
     Affine,
@@ -370,7 +369,7 @@ class AffineMap:
         kernel = new_kernel()
         if not is_sparse(tile):
             dense = carve(scratch, tile.shape, np.float64, order_of(tile))
-            subtract_row(tile, self.shift, dense)
+            np.subtract(tile, self.shift, out=dense, dtype=np.float64)
             if self._ignored_columns.size:
                 np.copyto(dense, 0, where=self.ignored)
             return Shifted(kernel, dense, slice(None))

@@ -14,7 +14,6 @@ from functools import cached_property
 import numpy as np
 
 from streampca.core.arrays import Array, Floats, Tile, TileSize, zeros
-from streampca.core.kernels.blas import add_gram
 from streampca.core.kernels.compiled import new_kernel
 from streampca.core.kernels.kernel import UNDERFLOW_LIMIT, PanelMap
 from streampca.core.kernels.libraries import single_thread
@@ -146,7 +145,9 @@ class _CovarianceMatrix:
                 moments.gram[row], used[position:], out=matrix[position, position:], mode="clip"
             )
         if not self.is_centred:  # the mean counts as one more row of deviations
-            add_gram(matrix, np.sqrt(moments.weight) * moments.shift[None, used])
+            mean = np.sqrt(moments.weight) * moments.shift[used]
+            for position, value in enumerate(mean):
+                matrix[position, position:] += value * mean[position:]
         matrix /= self.divisors[:, None] * self.degrees
         matrix /= self.divisors * self._unit
         return matrix
