@@ -71,7 +71,8 @@ def main() -> None:
         if named is not None:
             sizes = arguments.seed, arguments.scale, arguments.repeats
             report_races(named or list(known), arguments.data, *sizes)
-            return
+    if arguments.jobs is not None or arguments.other_jobs is not None:
+        return
     if arguments.nightly or arguments.coordinator:
         with tempfile.TemporaryDirectory(dir=arguments.data) as folder:
             (report_nights if arguments.nightly else report_coordinator)(

@@ -60,20 +60,15 @@ def clipped(rows: np.ndarray, file: h5py.File) -> np.ndarray:
     return standardised(rows, file).clip(-3, 3, out=rows)
 
 
-def weighted(rows: np.ndarray, file: h5py.File) -> np.ndarray:
-    weights = file["weight"][...]
-    rows -= weights @ rows / weights.sum()
-    rows *= np.sqrt(weights)[:, None]
-    return rows
-
-
 def weights(bench: Bench) -> Race:
     path = labelled(bench)
 
     def peer() -> np.ndarray:
         with h5py.File(path) as file:
-            rows, total = weighted(file["X"][...].astype("f8"), file), file["weight"][...].sum()
-        return np.linalg.eigh(rows.T @ rows / (total - 1))[0][::-1][:K]
+            rows, counts = file["X"][...].astype("f8"), file["weight"][...]
+        rows -= counts @ rows / counts.sum()
+        rows *= np.sqrt(counts)[:, None]
+        return np.linalg.eigh(rows.T @ rows / (counts.sum() - 1))[0][::-1][:K]
 
     return Race(fit(path, weights="weight"), peer)
 
@@ -136,8 +131,12 @@ def scored(bench: Bench) -> tuple[Path, streampca.Model, Path, Path]:
 
 
 def writing(output: Path, ours: Callable[..., Any], peer: Callable[[], dict[str, Any]]) -> Race:
-    """Race a verb against a peer that returns what to write. Their last arrays must agree."""
-    *_, name = peer()
+    """Race a verb against a peer that returns what to write, once all of that agrees."""
+    verb = partial(ours, output, overwrite=True, quiet=True)
+    verb()
+    with h5py.File(output) as file:
+        for name, values in peer().items():
+            np.testing.assert_allclose(file[name], values, 0, 1e-6 * np.abs(values).max())
 
     def after(write: Callable[[], Any]) -> np.ndarray:
         write()
@@ -148,19 +147,18 @@ def writing(output: Path, ours: Callable[..., Any], peer: Callable[[], dict[str,
         with h5py.File(output, "w") as file:
             file.update(peer())
 
-    verb = partial(ours, output, overwrite=True, quiet=True)
     return Race(partial(after, verb), partial(after, write), tolerance=1e-6)
 
 
-def measured(path: Path, model: streampca.Model) -> dict[str, np.ndarray]:
+def measured(path: Path, model: streampca.Model, with_scores: bool) -> dict[str, np.ndarray]:
     parts = []
     for block in hdf5_blocks(path):
         centred = block - model.mean
         squares = (scores := centred @ model.components.T) ** 2
         spe = np.einsum("ij,ij->i", centred, centred) - squares.sum(axis=1)
-        parts.append((scores.astype("f4"), squares @ (1 / model.explained_variance), spe))
-    columns = map(np.concatenate, zip(*parts, strict=True))
-    return dict(zip(("scores", "t2", "spe"), columns, strict=True))
+        kept = {"scores": scores.astype("f4")} if with_scores else {}
+        parts.append(kept | {"t2": squares @ (1 / model.explained_variance), "spe": spe})
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
 def transform(bench: Bench, **options: Any) -> Race:
@@ -168,7 +166,7 @@ def transform(bench: Bench, **options: Any) -> Race:
 
     def peer() -> dict[str, np.ndarray]:
         if "diagnostics" in options:
-            return measured(path, model)
+            return measured(path, model, with_scores=True)
         scores = np.concatenate([each @ model.components.T for each in hdf5_blocks(path)])
         scores -= scores.mean(axis=0) if options else model.components @ model.mean
         return {"scores": scores.astype("f4")}
@@ -197,7 +195,7 @@ def calibrate(bench: Bench) -> Race:
         return [found.t2_limit, found.spe_limit]
 
     def peer() -> list[float]:
-        found = measured(path, model)
+        found = measured(path, model, with_scores=False)
         return [np.quantile(found[name], 0.99) for name in ("t2", "spe")]
 
     return Race(ours, peer, tolerance=1e-3)  # since it counts in bins

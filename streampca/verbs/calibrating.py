@@ -14,6 +14,7 @@ from streampca.core.model.diagnostics import (
     limit_notes,
     monitor_of,
 )
+from streampca.engine.passes.mapping import tiles_for
 from streampca.engine.passes.summing import SumPass
 from streampca.errors import InputError
 from streampca.findings import finding
@@ -38,7 +39,9 @@ def calibrate(
     with Workspace(outputs, caller) as workspace:
         workspace.claim(inputs)
         scorer = Scorer.open(inputs, model, workspace.scratch())
-        rows, tiles = scorer.rows, passing_tiles(scorer.rows.stack)
+        rows, stack = scorer.rows, scorer.rows.stack
+        # Dense tiles can be longer than for scores, so that the histograms merge less often.
+        tiles = tiles_for(stack, model.n_components) if stack.is_sparse else passing_tiles(stack)
         checking = OutlierReduction(tiles, scorer.affine(model), keeps_distributions=True)
         summing = SumPass(name="outliers", title="Calibrate", rows=rows.stack, reduction=checking)
         runner = workspace.runner(rows)
