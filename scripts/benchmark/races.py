@@ -43,6 +43,7 @@ def seconds_of(name: str, folder: Path, seed: int, scale: float, repeats: int) -
         times: list[list[float]] = [[], []]
         for _ in range(repeats):  # in turn, so that a noisy minute hits both alike
             for own, function in zip(times, (race.ours, race.peer), strict=True):
+                os.sync()  # or one's flush would write what the other left in the cache
                 time.sleep(_REST_SECONDS)
                 started = time.perf_counter()
                 for _ in range(race.calls):
