@@ -16,7 +16,7 @@ from typing import Any, ClassVar, Protocol, Self
 
 from streampca import wording
 from streampca.core.kernels.kernel import PanelMap
-from streampca.core.kernels.libraries import load_scipy
+from streampca.core.kernels.libraries import load_scipy, unloaded_bytes
 from streampca.engine import machine
 from streampca.errors import BudgetError
 from streampca.findings import Finding, finding
@@ -294,9 +294,10 @@ class Budget:
 
         `baseline_bytes` of this process are the caller's own, and do not count.
         """
-        if options.memory:  # the machine's own budget leaves room for it
+        if options.memory:  # which may be tight, so SciPy is measured rather than allowed for
             load_scipy()
         spent = max(machine.resident_bytes() - baseline_bytes, 0) + _UNCOUNTED_BYTES
+        spent += unloaded_bytes()
         spent += max((target.publishing_bytes() for target in targets), default=0)
         return cls(int(options.memory or max(machine.usable_memory() - baseline_bytes, 0)), spent)
 

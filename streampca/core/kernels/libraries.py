@@ -19,6 +19,8 @@ from typing import Any, NamedTuple
 import numpy as np  # noqa: F401 (it loads the first BLAS, which the controller must find)
 from threadpoolctl import ThreadpoolController
 
+_SCIPY_BYTES = 25_000_000
+
 
 class _Loaded(NamedTuple):
     """The controllers of the BLAS libraries in this process, by how far a limit reaches."""
@@ -55,6 +57,11 @@ def load_scipy() -> None:
     for name in ("scipy.linalg", "scipy.sparse"):
         import_module(name)
     _loaded = _Loaded.now()
+
+
+def unloaded_bytes() -> int:
+    """Return the memory that `load_scipy` may yet take."""
+    return 0 if load_scipy.cache_info().currsize else _SCIPY_BYTES
 
 
 @contextmanager
