@@ -94,18 +94,23 @@ class RelationReduction(Reduction[Relation]):
         assert tile.row_info is not None
         block, scores, kernel = tile.values, tile.row_info[SCORES].copy(), new_kernel()
         survey, centred = survey_tile(block, "mean", scratch, tile.weights)
-        weighted = scores if tile.weights is None else scores * tile.weights[:, None]
-        sums, squares, cross = np.zeros((3, block.shape[1], self.count))
-        for powers, present in ((weighted * scores, squares), (weighted, sums)):
-            if survey.gaps.any():
-                kernel.add_transposed_product(_gaps_in(block), powers, present)
-            totals = kernel.sum_columns(powers)
-            present[...] = (totals - present) * ~survey.all_missing[:, None]
+        gaps, shape = _gaps_in(block) if survey.gaps.any() else None, (block.shape[1], self.count)
+
+        def weighted(values: Floats) -> Floats:
+            return values if tile.weights is None else values * tile.weights[:, None]
+
+        def over_present_rows(values: Floats) -> Floats:
+            absent = np.zeros(shape)
+            if gaps is not None:
+                kernel.add_transposed_product(gaps, values, absent)
+            return (kernel.sum_columns(values) - absent) * ~survey.all_missing[:, None]
+
+        factors, cross = weighted(scores), np.zeros(shape)
+        sums, squares = over_present_rows(factors), over_present_rows(factors * scores)
         if is_sparse(block):  # whose zeros stay, so it is the scores that are centred
             centred = MissingValues(block).filled(survey.shift)
-            weighted = scores - totals / survey.weight
-            weighted *= 1 if tile.weights is None else tile.weights[:, None]
-        kernel.add_transposed_product(centred, weighted, cross)
+            factors = weighted(scores - kernel.sum_columns(factors) / survey.weight)
+        kernel.add_transposed_product(centred, factors, cross)
         return Relation(survey, sums, squares, cross)
 
 
